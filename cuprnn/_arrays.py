@@ -1,0 +1,173 @@
+"""Devices, dtypes and the few array operations that differ between NumPy and CuPy."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cuprnn._errors import OutOfMemory, Unsupported, format_bytes
+
+Array: TypeAlias = Any
+"""A NumPy or a CuPy array. CuPy is optional and ships no types."""
+
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32 = np.dtype("float32")
+DTYPE_NAMES = ("float16", "bfloat16", "float32", "float64")
+_DLPACK_GPU_KINDS = (2, 13)  # device and managed memory
+_STAY = contextlib.nullcontext()
+
+
+def as_dtype(dtype: Any) -> DType:
+    """One of the four float types, from a name or a type."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    try:
+        found = None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        found = None
+    if found is None or found.name not in DTYPE_NAMES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPE_NAMES)}; got {dtype!r}")
+    return found.newbyteorder("=") if not found.isnative else found
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type that sums and the LSTM's c are kept in: float32 for the half types."""
+    return FLOAT32 if dtype.itemsize == 2 else dtype
+
+
+@functools.cache
+def cupy() -> Any:
+    """The CuPy module, imported on first use."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise Unsupported(
+            'the GPU needs CuPy, which did not import. Run `pip install ".[cuda12]"` in the cuprnn '
+            "checkout (cuda13 for CUDA 13), then `cuprnn check`"
+        ) from error
+    return cupy
+
+
+def as_device(device: Any) -> str:
+    """`"cpu"` or `"cuda:N"`, checked to exist. Plain `"cuda"` is the current GPU."""
+    if device == "cpu":
+        return "cpu"
+    if not isinstance(device, str) or not re.fullmatch(r"cuda(:\d+)?", device):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N'; got {device!r}")
+    runtime = cupy().cuda.runtime
+    try:
+        count = runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise Unsupported(f"no usable GPU ({error}). `cuprnn check` finds the cause") from error
+    index = runtime.getDevice() if device == "cuda" else int(device[5:])
+    if index >= count:
+        raise ValueError(f"device is {device!r}, but the GPUs are cuda:0 to cuda:{count - 1}")
+    return f"cuda:{index}"
+
+
+def device_of(array: Array) -> str:
+    """`"cpu"` or `"cuda:N"`."""
+    return "cpu" if isinstance(array, np.ndarray | np.generic) else f"cuda:{array.data.device_id}"
+
+
+def namespace(array: Array) -> Any:
+    """The module, NumPy or CuPy, that an array belongs to."""
+    return np if isinstance(array, np.ndarray | np.generic) else cupy()
+
+
+def on_device(device: str) -> AbstractContextManager[Any]:
+    """A context in which `device` is current."""
+    if device == "cpu":
+        return _STAY
+    cuda, index = cupy().cuda, int(device[5:])
+    return _STAY if cuda.runtime.getDevice() == index else cuda.Device(index)
+
+
+def as_array(value: Any, name: str) -> Array:
+    """`value` as a NumPy or CuPy array, without a copy. `name` is the argument, for the error."""
+    if isinstance(value, np.ndarray):
+        return value if type(value) is np.ndarray else np.asarray(value)
+    loaded = sys.modules.get("cupy")
+    if loaded is not None and isinstance(value, loaded.ndarray):
+        return value
+    if hasattr(value, "__dlpack_device__"):
+        on_gpu = value.__dlpack_device__()[0] in _DLPACK_GPU_KINDS
+        try:
+            return cupy().from_dlpack(value) if on_gpu else np.from_dlpack(value)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"{name} could not be taken through DLPack: {error}") from error
+    raise TypeError(
+        f"{name} must be a NumPy or CuPy array; got {type(value).__name__}. "
+        "Use numpy.asarray, or cuprnn.pad_sequence for a list of sequences"
+    )
+
+
+def to_host(array: Array) -> np.ndarray:
+    """A NumPy array with the same values. Waits for the GPU if the array is on one."""
+    return np.asarray(array) if namespace(array) is np else array.get()
+
+
+def to_device(array: Array, device: str) -> Array:
+    """The array itself if it is on `device` already, else a copy there."""
+    if device == "cpu":
+        return to_host(array)
+    with on_device(device):
+        return cupy().asarray(array)
+
+
+def require_memory(nbytes: int, device: str, what: str) -> None:
+    """Raise `OutOfMemory` if `nbytes` exceeds all the memory of `device`."""
+    if device != "cpu":
+        total = _gpu_memory(device)
+    elif hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    if nbytes > total:
+        raise OutOfMemory(f"{what} need {format_bytes(nbytes)}, but {device} has {format_bytes(total)}")
+
+
+@functools.cache
+def _gpu_memory(device: str) -> int:
+    with on_device(device):
+        return int(cupy().cuda.runtime.memGetInfo()[1])
+
+
+def take_rows(source: Array, index: Array) -> Array:
+    """`source[index]` for a matrix, with a row of zeros wherever the index is negative."""
+    xp = namespace(source)
+    if xp is np:
+        taken = np.zeros((len(index), source.shape[1]), source.dtype)
+        taken[index >= 0] = source[index[index >= 0]]
+        return taken
+    source = xp.ascontiguousarray(source)
+    taken = xp.empty((len(index), source.shape[1]), source.dtype)
+    if taken.size:
+        # Copying in the widest words that divide a row is several times faster than by element.
+        row_bytes = source.shape[1] * source.itemsize
+        word = next(size for size in _WORDS if (row_bytes | source.data.ptr) % size == 0)
+        words = xp.ndarray((taken.nbytes // word,), _WORDS[word], taken.data)
+        _take_kernel()(xp.ndarray((1,), _WORDS[word], source.data), index, row_bytes // word, words)
+    return taken
+
+
+_WORDS = {16: "complex128", 8: "uint64", 4: "uint32", 2: "uint16", 1: "uint8"}
+
+
+@functools.cache
+def _take_kernel() -> Any:
+    return cupy().ElementwiseKernel(
+        "raw T source, raw int64 index, int64 width",
+        "T word",
+        "const long long row = index[i / width];"
+        "word = row < 0 ? T(0) : (&source[0])[row * width + i % width];",
+        "cuprnn_take_rows",
+    )

@@ -1,0 +1,22 @@
+"""The package's own errors. Bad arguments raise plain ValueError and TypeError instead."""
+
+
+class Error(Exception):
+    """Base of every error that cuprnn defines."""
+
+
+class Unsupported(Error):
+    """The chosen back end, device or file format cannot express what was asked."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """An allocation cannot fit. The message gives the size."""
+
+
+def format_bytes(count: float) -> str:
+    """A size for people to read, such as `1.5 GiB`."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

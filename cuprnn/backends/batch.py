@@ -1,0 +1,151 @@
+"""`Batch`: how the steps of B sequences are laid out as the N rows that back ends work on."""
+
+import functools
+
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array
+
+
+class Batch:
+    """Rows go step by step, and within a step by sequence, longest first. Padding has no row.
+
+    This is PyTorch's packed order. For sequences of equal length it is simply (T, B) flattened.
+    Every table is on the host; `table` gives a copy on a device.
+
+    Attributes:
+        lengths: (B,) descending. Zeros are allowed.
+        order: (B,) the caller's index of each sequence, or `None` where nothing moved.
+        padded_steps: The T of the caller's arrays, which may exceed `steps`.
+        steps: The longest length.
+        size: B.
+        rows: N, the sum of the lengths.
+        ragged: Whether the lengths differ.
+        dense: Whether the rows are exactly the caller's (T, B) flattened.
+    """
+
+    def __init__(self, lengths: np.ndarray, order: np.ndarray | None, padded_steps: int) -> None:
+        self.lengths, self.order, self.padded_steps = lengths, order, padded_steps
+        self.size = len(lengths)
+        self.steps = int(lengths[0]) if self.size else 0
+        self.rows = int(lengths.sum())
+        self.ragged = self.rows != self.steps * self.size
+        self.dense = order is None and self.rows == padded_steps * self.size
+        self._tables: dict[tuple[str, str, int], Array] = {}
+
+    @functools.cached_property
+    def batch_sizes(self) -> np.ndarray:
+        """(steps,) how many sequences reach each step."""
+        return self.size - np.cumsum(np.bincount(self.lengths, minlength=self.steps + 1))[: self.steps]
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """(steps + 1,) the first row of each step."""
+        return np.concatenate([[0], np.cumsum(self.batch_sizes)])
+
+    @functools.cached_property
+    def callers(self) -> np.ndarray:
+        """(B,) like `order`, but never `None`."""
+        return np.arange(self.size) if self.order is None else self.order
+
+    @functools.cached_property
+    def ranks(self) -> np.ndarray:
+        """(B,) the place of each of the caller's sequences: the inverse of `callers`."""
+        return np.argsort(self.callers)
+
+    @functools.cached_property
+    def row_steps(self) -> np.ndarray:
+        """(N,) the step of each row."""
+        return np.repeat(np.arange(self.steps), self.batch_sizes)
+
+    @functools.cached_property
+    def row_ranks(self) -> np.ndarray:
+        """(N,) the sequence of each row, in sorted order."""
+        return np.arange(self.rows) - self.offsets[self.row_steps]
+
+    @functools.cached_property
+    def row_callers(self) -> np.ndarray:
+        """(N,) the sequence of each row, in the caller's order."""
+        return self.callers[self.row_ranks]
+
+    @functools.cached_property
+    def next_rows(self) -> np.ndarray:
+        """(N,) the row of the same sequence one step later, or -1 at its end."""
+        later = self.offsets[self.row_steps + 1] + self.row_ranks
+        return np.where(self.row_steps + 1 < self.lengths[self.row_ranks], later, -1)
+
+    @functools.cached_property
+    def row_positions(self) -> np.ndarray:
+        """(N,) where each row lies in the caller's (T, B) flattened."""
+        return self.row_steps * self.size + self.row_callers
+
+    @functools.cached_property
+    def position_rows(self) -> np.ndarray:
+        """(T·B,) the row at each of the caller's positions, or -1 in the padding."""
+        rows = np.full(self.padded_steps * self.size, -1)
+        rows[self.row_positions] = np.arange(self.rows)
+        return rows
+
+    def table(self, name: str, device: str) -> Array:
+        """The attribute `name` as an int64 array on `device`."""
+        if device == "cpu":
+            return getattr(self, name)
+        cupy = _arrays.cupy()
+        # The upload is asynchronous, so a copy is only safe on the stream that made it.
+        key = name, device, cupy.cuda.get_current_stream().ptr
+        if key not in self._tables:
+            self._tables[key] = cupy.asarray(getattr(self, name).astype(np.int64, copy=False))
+        return self._tables[key]
+
+    def pack(self, padded: Array) -> Array:
+        """(T, B, F) with any strides, in the caller's order, as contiguous rows (N, F)."""
+        flattened = _arrays.namespace(padded).ascontiguousarray(padded).reshape(-1, padded.shape[2])
+        if self.dense:
+            return flattened
+        return _arrays.take_rows(flattened, self.table("row_positions", _arrays.device_of(padded)))
+
+    def pad(self, rows: Array) -> Array:
+        """Rows (N, F) as (T, B, F) in the caller's order, with zeros in the padding."""
+        if not self.dense:
+            rows = _arrays.take_rows(rows, self.table("position_rows", _arrays.device_of(rows)))
+        return rows.reshape(self.padded_steps, self.size, rows.shape[1])
+
+    def sort(self, state: Array) -> Array:
+        """A state (L·D, B, ·) in the caller's order as a contiguous one in sorted order."""
+        if self.order is None:
+            return _arrays.namespace(state).ascontiguousarray(state)
+        return state.take(self.table("callers", _arrays.device_of(state)), axis=1)
+
+    def unsort(self, state: Array) -> Array:
+        """The inverse of `sort`."""
+        if self.order is None:
+            return state
+        return state.take(self.table("ranks", _arrays.device_of(state)), axis=1)
+
+
+@functools.lru_cache(maxsize=16)
+def full_batch(steps: int, size: int) -> Batch:
+    """`size` sequences of `steps` steps each."""
+    return Batch(np.full(size, steps, np.int64), None, steps)
+
+
+def ragged_batch(lengths: np.ndarray, padded_steps: int, order: np.ndarray | None = None) -> Batch:
+    """Sequences of these lengths, in the caller's order. `order` fixes how ties are sorted."""
+    order_bytes = None if order is None else order.astype(np.int64).tobytes()
+    return _ragged_batch(lengths.astype(np.int64).tobytes(), padded_steps, order_bytes)
+
+
+@functools.lru_cache(maxsize=4)
+def _ragged_batch(length_bytes: bytes, padded_steps: int, order_bytes: bytes | None) -> Batch:
+    lengths = np.frombuffer(length_bytes, np.int64)
+    order = (
+        np.argsort(-lengths, kind="stable") if order_bytes is None else np.frombuffer(order_bytes, np.int64)
+    )
+    moved = (order != np.arange(len(order))).any()
+    return Batch(lengths[order], order if moved else None, padded_steps)
+
+
+def clear_cache() -> None:
+    full_batch.cache_clear()
+    _ragged_batch.cache_clear()

@@ -1,0 +1,31 @@
+import functools
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        import cupy
+
+        return None if cupy.cuda.runtime.getDeviceCount() else "no GPU is visible"
+    except ImportError:
+        return "CuPy is not installed"
+    except RuntimeError as error:
+        return f"no usable GPU: {error}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real model files and published figures that may lie beside the checkout."""
+    if not SHARED.is_dir():
+        pytest.skip("the folder ../shared is absent")
+    return SHARED
