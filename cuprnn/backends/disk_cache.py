@@ -1,0 +1,42 @@
+"""Small files that outlive a process: compiled kernels and timed choices.
+
+The cache only ever saves time. A damaged entry is a miss, and a folder that cannot be written is skipped.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    """`CUPRNN_CACHE_DIR`, or else `cuprnn` in the user's cache folder."""
+    if chosen := os.environ.get("CUPRNN_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "cuprnn"
+
+
+def read(name: str) -> bytes | None:
+    """What was written under `name`, or `None` if it is missing or damaged."""
+    try:
+        stored = (folder() / name).read_bytes()
+    except OSError:
+        return None
+    digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return data if digest == hashlib.sha256(data).digest() else None
+
+
+def write(name: str, data: bytes) -> None:
+    """Store `data` under `name`. Another process sees all of it or none."""
+    with contextlib.suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+        handle, partial = tempfile.mkstemp(dir=folder(), suffix=".partial")
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(hashlib.sha256(data).digest() + data)
+            os.replace(partial, folder() / name)
+        finally:
+            Path(partial).unlink(missing_ok=True)
