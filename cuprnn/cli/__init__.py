@@ -1,0 +1,36 @@
+"""The `cuprnn` command: arguments and printing only.
+
+Each command imports what it works with when it runs, so that `--help` stays quick.
+"""
+
+from typing import Any
+
+import click
+
+import cuprnn
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    """Shows an error that the user can repair as one line, with exit status 1."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader, such as `head`, has gone
+        except (cuprnn.Error, ValueError, TypeError, OSError, MemoryError) as error:
+            raise click.ClickException(_one_line(error)) from error
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(line.strip() for line in str(error).splitlines()) or type(error).__name__
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(cuprnn.__version__, prog_name="cuprnn", message="%(prog)s %(version)s")
+def main() -> None:
+    """Recurrent layers for NumPy and CuPy."""
