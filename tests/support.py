@@ -1,0 +1,241 @@
+"""What the tests share: the error measure, its bounds, random problems and ways to run them.
+
+case = random_case("gru", precision="bfloat16", num_layers=2, lengths=[3, 7, 0, 1, 5])
+check(case, FUSED)  # every output and gradient against the float64 reference
+"""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cuprnn
+
+CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "tf32": 3e-3, "float16": 3e-3, "bfloat16": 2e-2}
+# Rounding carries a unit across a kink, where its slope jumps. A share ε of the units crosses, so the
+# gradients' error grows as √ε and not as ε.
+KINKED_GRADIENT_TOLERANCES = TOLERANCES | {"tf32": 6e-2, "float16": 6e-2, "bfloat16": 1.5e-1}
+
+_SPEC_FIELDS = {field.name for field in fields(cuprnn.Spec)}
+
+
+class Target(NamedTuple):
+    """A back end on a device."""
+
+    backend: str
+    device: str
+
+    @property
+    def precision(self):
+        """The one that tests of behaviour use here."""
+        return "float64" if self.device == "cpu" else "float32"
+
+    def put(self, value):
+        """Weights, arrays or tuples of them on this device."""
+        if isinstance(value, cuprnn.Weights):
+            return value.to(self.device)
+        if self.device == "cpu":
+            return value
+        import cupy
+
+        return map_arrays(cupy.asarray, value)
+
+
+CPU = Target("reference", "cpu")
+GPU_REFERENCE, CUDNN, FUSED = (Target(name, "cuda") for name in ("reference", "cudnn", "fused"))
+
+
+def on(*targets):
+    """Parametrise a test's `target`, with the GPU marker where it is needed."""
+    return pytest.mark.parametrize(
+        "target",
+        [
+            pytest.param(target, id="cpu")
+            if target.device == "cpu"
+            else pytest.param(target, id=f"gpu-{target.backend}", marks=pytest.mark.gpu)
+            for target in targets
+        ],
+    )
+
+
+everywhere = on(CPU, GPU_REFERENCE, CUDNN, FUSED)
+on_gpu = on(GPU_REFERENCE, CUDNN, FUSED)
+on_both_devices = on(CPU, GPU_REFERENCE)
+beyond_cudnn = on(CPU, GPU_REFERENCE, FUSED)
+
+
+def dtype_of(precision):
+    return np.dtype({"tf32": "float32", "bfloat16": ml_dtypes.bfloat16}.get(precision, precision))
+
+
+def map_arrays(function, value):
+    """`function` of an array, of a packed sequence's data, or of each array in a state."""
+    if isinstance(value, cuprnn.PackedSequence):
+        return value._replace(data=function(value.data))
+    if isinstance(value, tuple):
+        return cuprnn.State(*(map_arrays(function, part) for part in value))
+    return None if value is None else function(value)
+
+
+def host(array):
+    """A float64 NumPy copy of an array from any device."""
+    return np.asarray(array.get() if hasattr(array, "get") else array).astype(np.float64)
+
+
+def relative_error(actual, expected):
+    """‖actual − expected‖ / ‖expected‖. Infinite if either is not finite, or if only `expected` is zero."""
+    actual, expected = host(actual), host(expected)
+    assert actual.shape == expected.shape, f"shape {actual.shape}, expected {expected.shape}"
+    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
+        return np.inf
+    distance, size = np.linalg.norm(actual - expected), np.linalg.norm(expected)
+    return distance / size if size else np.inf if distance else 0.0
+
+
+def assert_close(actual, expected, precision, name="result"):
+    error = relative_error(actual, expected)
+    assert error <= TOLERANCES[precision], f"{name}: error {error:.3g}, allowed {TOLERANCES[precision]}"
+
+
+def assert_same_bits(actual, expected):
+    """For two arrays, or two results of `run`."""
+    if not isinstance(expected, dict):
+        actual, expected = {"result": actual}, {"result": expected}
+    assert actual.keys() == expected.keys()
+    differing = [name for name in expected if relative_error(actual[name], expected[name]) != 0]
+    assert not differing, f"not the same: {differing}"
+
+
+@dataclass
+class Case:
+    """The arguments of one forward and one backward, on the host."""
+
+    precision: str
+    w: cuprnn.Weights
+    x: Any
+    state: Any
+    dy: Any
+    dstate: Any
+    options: dict[str, Any]
+
+    def but(self, **changes):
+        """A case with other fields or options."""
+        own = {field.name: changes.pop(field.name) for field in fields(self) if field.name in changes}
+        return replace(self, **{"options": self.options | changes} | own)
+
+    def mapped(self, function):
+        """A case with `function` of x, dy and each part of both states."""
+        arrays = ("x", "state", "dy", "dstate")
+        return self.but(**{name: map_arrays(function, getattr(self, name)) for name in arrays})
+
+    def packed(self):
+        """The same case with x and dy packed by its lengths."""
+        options = dict(self.options)
+        lengths = options.pop("lengths")
+        x, dy = (cuprnn.pack_padded_sequence(a, lengths) if a.ndim == 3 else a for a in (self.x, self.dy))
+        return self.but(x=x, dy=dy, options=options)
+
+    def to(self, target):
+        """The same case on the target's device, with its back end among the options."""
+        flags = {name: target.put(self.options[name]) for name in ("mask", "reset") if name in self.options}
+        return self.mapped(target.put).but(w=target.put(self.w), backend=target.backend, **flags)
+
+
+def random_case(cell="lstm", *, precision="float64", steps=7, size=5, data_seed=0, **settings):
+    """Random weights, inputs, states and gradients. `settings` are fields of `Spec` and options.
+
+    `mask=True` and `reset=True` draw those too.
+    """
+    rng, dtype = np.random.default_rng(data_seed), dtype_of(precision)
+    sizes = {"input_size": 11, "hidden_size": 24}
+    spec = sizes | {name: settings.pop(name) for name in list(settings) if name in _SPEC_FIELDS}
+    w = cuprnn.init(cell, dtype=dtype, seed=data_seed, **spec)
+    for name in w:
+        if name.startswith(("ln_", "h0", "c0")):  # ones and zeros would hide a mix-up
+            w[name] = host(w[name]) + rng.uniform(-0.4, 0.4, w[name].shape)
+
+    def draw(*shape, dtype=dtype):
+        return rng.standard_normal(shape).astype(dtype)
+
+    def draw_state():
+        leading = w.spec.num_layers * w.spec.directions, size
+        c = draw(*leading, w.spec.hidden_size, dtype="float32" if dtype.itemsize == 2 else dtype)
+        return cuprnn.State(draw(*leading, w.spec.state_size), c if cell == "lstm" else None)
+
+    axes = (size, steps) if settings.get("batch_first") else (steps, size)
+    x, state, dstate = draw(*axes, w.spec.input_size), draw_state(), draw_state()
+    dy = draw(*((size,) if settings.get("output") == "last" else axes), w.spec.output_size)
+    for name, share in (("mask", 0.7), ("reset", 0.3)):
+        if settings.get(name) is True:
+            settings[name] = rng.random(axes) < share
+    return Case(precision, w, x, state, dy, dstate, {"seed": 1, "tf32": precision == "tf32"} | settings)
+
+
+def forward(case):
+    """`cuprnn.forward` of a case from `Case.to`, checked to have run on its back end."""
+    y, state, tape = cuprnn.forward(case.w, case.x, case.state, **case.options)
+    assert tape.backend == case.options["backend"]
+    return y, state, tape
+
+
+def infer(case):
+    """`cuprnn.infer` of a case from `Case.to`. A named back end runs or raises."""
+    assert case.options["backend"] != "auto"
+    options = {name: value for name, value in case.options.items() if not name.endswith("dropout")}
+    return cuprnn.infer(case.w, case.x, case.state, **options)
+
+
+def named(y=None, state=None, dw=None, dx=None, dstate=None):
+    """Results as float64 host arrays: y, h, c, dx, dh, dc, and `dw.` with each parameter's name."""
+    found = {"y": y, "dx": dx} | {f"dw.{name}": value for name, value in (dw or {}).items()}
+    found |= dict(zip(("h", "c", "dh", "dc"), (*(state or [None] * 2), *(dstate or [None] * 2)), strict=True))
+    return {
+        name: host(value.data if isinstance(value, cuprnn.PackedSequence) else value)
+        for name, value in found.items()
+        if value is not None
+    }
+
+
+def train(case, **backward_options):
+    """y, the state, dw, dx and dstate of a case from `Case.to`, without waiting for the GPU."""
+    y, state, tape = forward(case)
+    return y, state, *cuprnn.backward(tape, case.dy, case.dstate, **backward_options)
+
+
+def run(case, target, **backward_options):
+    """The `named` results of forward and backward on `target`."""
+    return named(*train(case.to(target), **backward_options))
+
+
+def widened(case):
+    """The same values in float64, for the reference on the CPU."""
+    return case.mapped(host).but(w=case.w.to(dtype="float64"), precision="float64", tf32=False)
+
+
+def has_kinks(spec):
+    """Whether the cell's slope jumps somewhere."""
+    names = spec.cell, spec.activation or "", spec.gate_activation or ""
+    return spec.cell_clip is not None or any("relu" in name or "hard" in name for name in names)
+
+
+def assert_results_close(actual, expected, case):
+    """Compare two sets of `named` results within the bounds for the case."""
+    assert actual.keys() == expected.keys()
+    for_gradients = KINKED_GRADIENT_TOLERANCES if has_kinks(case.w.spec) else TOLERANCES
+    errors = {name: relative_error(actual[name], expected[name]) for name in expected}
+    bounds = {name: (for_gradients if name[0] == "d" else TOLERANCES)[case.precision] for name in expected}
+    failed = [
+        f"{name} {error:.3g} > {bounds[name]}" for name, error in errors.items() if error > bounds[name]
+    ]
+    assert not failed, f"{case.w.spec} in {case.precision}: {'; '.join(failed)}"
+
+
+def check(case, target, **backward_options):
+    """Training and inference on `target` against the float64 reference. Returns the training results."""
+    exact, results = widened(case), run(case, target, **backward_options)
+    assert_results_close(results, run(exact, CPU, **backward_options), case)
+    assert_results_close(named(*infer(case.to(target))), named(*infer(exact.to(CPU))), case)
+    return results
