@@ -1,0 +1,131 @@
+"""Between `Weights` and the arrays of each layer and direction, and what a target cannot hold."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array, DType
+from cuprnn._errors import Unsupported
+from cuprnn._layout import key, layout_of
+from cuprnn.spec import Spec
+from cuprnn.weights import Weights
+
+Part = dict[str, Array]
+"""One layer and direction: `weight_ih`, `bias_hh` and so on, with `h0` and `c0` as vectors."""
+
+STATES = ("h0", "c0")
+KINDS = (
+    *("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh", "weight_ch"),
+    *("ln_ih", "ln_hh", "ln_c", "ln_c_bias"),
+)
+_ALWAYS_HELD = ("cell", "input_size", "hidden_size", "bias", "layer_norm_eps")
+_CELL_OF_GATES = {4: "lstm", 3: "gru", 1: "rnn_tanh"}
+
+
+def cell_of(rows: int, hidden_size: int) -> str:
+    """The cell whose gates take `rows` rows. A plain RNN counts as tanh."""
+    if hidden_size < 1 or rows % hidden_size or rows // hidden_size not in _CELL_OF_GATES:
+        raise ValueError(
+            f"a recurrent matrix has 4, 3 or 1 blocks of H = {hidden_size} units; got {rows} units. "
+            "Is it transposed?"
+        )
+    return _CELL_OF_GATES[rows // hidden_size]
+
+
+def weights_dtype(*dtypes: Any) -> DType:
+    """The narrowest of the four float types that holds all of `dtypes`."""
+    names = {np.dtype(dtype).name for dtype in dtypes}
+    if not names <= set(_arrays.DTYPE_NAMES):
+        others = ", ".join(sorted(names - set(_arrays.DTYPE_NAMES)))
+        raise TypeError(f"weights must be one of {', '.join(_arrays.DTYPE_NAMES)}; got {others}")
+    if len(names) == 1:
+        return _arrays.as_dtype(names.pop())
+    return np.dtype("float64" if "float64" in names else "float32")
+
+
+def assemble(spec: Spec, parts: Sequence[Mapping[str, Array]], dtype: Any = None) -> Weights:
+    """Weights from one part per layer and direction, in PyTorch's shapes and gate order.
+
+    Entries that are `None` count as absent. The result is on the device of the arrays.
+    """
+    if len(parts) != spec.num_layers * spec.directions:
+        raise ValueError(
+            f"{spec.num_layers} layers in {spec.directions} directions need "
+            f"{spec.num_layers * spec.directions} sets of arrays; got {len(parts)}"
+        )
+    named = {
+        key(kind, *divmod(index, spec.directions)): array
+        for index, part in enumerate(parts)
+        for kind, array in part.items()
+        if array is not None and kind not in STATES
+    }
+    for state in STATES:
+        if any(part.get(state) is not None for part in parts):
+            rows = [part[state].reshape(1, -1) for part in parts]
+            named[state] = _arrays.namespace(rows[0]).stack(rows)
+    return from_named(spec, named, dtype)
+
+
+def from_named(spec: Spec, named: Mapping[str, Array], dtype: Any = None) -> Weights:
+    """Weights from exactly the arrays that `spec` has. Shapes are checked before anything is allocated."""
+    check_shapes(spec, {name: array.shape for name, array in named.items()})
+    dtype = weights_dtype(*(array.dtype for array in named.values())) if dtype is None else dtype
+    w = Weights.zeros(spec, dtype=dtype, device=_arrays.device_of(named["weight_hh_l0"]))
+    for name, array in named.items():
+        w[name] = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return w
+
+
+def check_shapes(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> None:
+    """`shapes` must be those of the parameters of `spec`, under their names."""
+    slots = layout_of(spec).slots
+    for name, slot in slots.items():
+        if name not in shapes:
+            raise ValueError(f"{name} is missing for {spec}")
+        if tuple(shapes[name]) != slot.shape:
+            raise ValueError(f"{name} must have shape {slot.shape} for {spec}; got {tuple(shapes[name])}")
+    if extra := [name for name in shapes if name not in slots]:
+        raise ValueError(f"{spec} has no place for {', '.join(extra)}")
+
+
+def parts_of(w: Weights) -> list[Part]:
+    """The inverse of `assemble`, as views of a NumPy copy."""
+    if not isinstance(w, Weights):
+        raise TypeError(f"w must be cuprnn.Weights; got {type(w).__name__}")
+    w, parts = w.to("cpu"), []
+    for index in range(w.spec.num_layers * w.spec.directions):
+        names = {kind: key(kind, *divmod(index, w.spec.directions)) for kind in KINDS}
+        part = {kind: w[name] for kind, name in names.items() if name in w}
+        parts.append(part | {state: w[state][index, 0] for state in STATES if state in w})
+    return parts
+
+
+def both_biases(part: Part) -> tuple[np.ndarray, np.ndarray]:
+    """The input and the recurrent bias, with zeros for what is absent."""
+    zeros = np.zeros(len(part["weight_hh"]), part["weight_hh"].dtype)
+    return part.get("bias_ih", zeros), part.get("bias_hh", zeros.copy())
+
+
+def single_bias(spec: Spec, part: Part, target: str) -> np.ndarray:
+    """The one input-side bias that does the work of both, where there is one."""
+    bias_ih, bias_hh = both_biases(part)
+    if spec.cell == "gru" and spec.reset_after and bias_hh[2 * spec.hidden_size :].any():
+        raise Unsupported(
+            f"{target} cannot express bias={spec.bias!r}: it has no place for the recurrent bias of a "
+            "GRU's candidate, which the reset gate multiplies"
+        )
+    return bias_ih + bias_hh
+
+
+def refuse_unless(spec: Spec, target: str, holds: Collection[str]) -> None:
+    """Raise `Unsupported`, naming each field that is not at its default and not among `holds`."""
+    fields = spec.__dataclass_fields__
+    lost = [
+        f"{name}={value!r}"
+        for name, value in vars(spec).items()
+        if name not in (*_ALWAYS_HELD, *holds) and value != fields[name].default
+    ]
+    if lost:
+        raise Unsupported(f"{target} cannot express {', '.join(lost)}")

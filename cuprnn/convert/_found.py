@@ -1,0 +1,48 @@
+"""What a reader finds in a file: recurrent layers and other arrays, neither read until asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from cuprnn._arrays import DType
+from cuprnn.spec import Spec
+from cuprnn.weights import Weights
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """A recurrent layer in a file.
+
+    Attributes:
+        name: What `load` takes as `layer`.
+        spec: The function that the layer computes.
+        dtype: The type of its weights in the file.
+        assumed: The fields of `spec` that the file does not settle, each with the reason.
+        unsupported: What the layer does that a `Spec` cannot say, each with the reason. `load`
+            refuses such a layer, unless the key is a field of `Spec` and is overridden.
+        notes: How the original layer was called, where that differs from cuprnn's way.
+    """
+
+    name: str
+    spec: Spec
+    dtype: DType
+    _: KW_ONLY
+    assumed: Mapping[str, str] = field(default_factory=dict)
+    unsupported: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+class Found(NamedTuple):
+    """A layer, and the call that reads its weights: on the CPU, with `info.spec` as their spec."""
+
+    info: LayerInfo
+    read: Callable[[], Weights]
+
+
+class Contents(NamedTuple):
+    """The recurrent layers in the model's order, and the arrays that belong to none of them."""
+
+    layers: Sequence[Found]
+    tensors: Mapping[str, Callable[[], np.ndarray]]

@@ -1,0 +1,39 @@
+"""How each framework arranges its arrays. One module per layout, with `from_arrays` and `to_arrays`."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+from cuprnn.spec import check_choice
+from cuprnn.weights import Weights
+
+LAYOUTS = ("cudnn", "torch", "keras", "onnx", "flax", "dl4j", "cudnn.torch", "torch-rnn", "flux", "tmva")
+
+
+def from_arrays(layout: str, /, *arrays: Any, **spec: Any) -> Weights:
+    """Weights from arrays as another framework holds them, on the device of the arrays.
+
+    Args:
+        layout: `"cudnn"`, `"torch"`, `"keras"`, `"onnx"`, `"flax"`, `"dl4j"`, `"cudnn.torch"`,
+            `"torch-rnn"`, `"flux"` or `"tmva"`.
+        *arrays: What `to_arrays` gives for that layout.
+        **spec: The fields of `Spec` that the arrays do not show.
+    """
+    w: Weights = _module(layout).from_arrays(*arrays, **spec)
+    return w
+
+
+def to_arrays(w: Weights, layout: str, **options: Any) -> Any:
+    """NumPy copies of the weights, arranged as another framework holds them.
+
+    Raises:
+        Unsupported: The layout cannot express `w.spec`. The message names the fields.
+    """
+    if not isinstance(w, Weights):
+        raise TypeError(f"w must be cuprnn.Weights; got {type(w).__name__}")
+    return _module(layout).to_arrays(w, **options)
+
+
+def _module(layout: str) -> ModuleType:
+    check_choice("layout", layout, LAYOUTS)
+    return importlib.import_module(f"{__name__}.{layout.replace('.', '_').replace('-', '_')}")

@@ -1,0 +1,158 @@
+"""`inspect`, `load` and `tensors`: reading any format through one door."""
+
+import collections
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._errors import Unsupported
+from cuprnn.convert import _select
+from cuprnn.convert._formats import Opened, PathLike, open_file
+from cuprnn.convert._found import LayerInfo
+from cuprnn.convert._guards import FileError
+from cuprnn.convert._select import Choice
+from cuprnn.spec import activations_of
+from cuprnn.weights import Weights
+
+
+class AssumptionWarning(UserWarning):
+    """`load` had to guess something that the file does not record."""
+
+
+def inspect(path: PathLike) -> list[LayerInfo]:
+    """The recurrent layers in a file, in the model's order. The format is found from the content.
+
+    Raises:
+        FileError: The file is empty, truncated, damaged or of an unknown format.
+    """
+    with open_file(path) as file:
+        return layers_of(file)
+
+
+def load(
+    path: PathLike, layer: Choice = None, *, device: str = "cpu", dtype: Any = None, **overrides: Any
+) -> Weights:
+    """Read recurrent weights from a file of any supported format. Nothing in the file is run.
+
+    Args:
+        path: The file. Its format is found from its content.
+        layer: A name or an index from `inspect`, a list of them that form one stack, or `None` where
+            the file has just one. The end of a name is enough if no other name ends so.
+        device: `"cpu"`, `"cuda"` or `"cuda:N"`.
+        dtype: `None` keeps the file's.
+        **overrides: Fields of `Spec` that replace what the file says or what was assumed.
+
+    Raises:
+        FileError: The file is empty, truncated, damaged, unknown or without recurrent layers.
+        Unsupported: The layer does something that `Spec` cannot express.
+        ValueError: `layer` is wrong or ambiguous. The message lists the candidates.
+
+    Warns:
+        AssumptionWarning: The file does not settle a field, and no override does.
+    """
+    device, dtype = _arrays.as_device(device), None if dtype is None else _arrays.as_dtype(dtype)
+    with open_file(path) as file:
+        chosen = choose_layers(file, layer, overrides)
+        check_stack(file, [info for _, info in chosen])
+        w = _select.stacked([read_layer(file, index, info) for index, info in chosen])
+    for guess in guesses([info for _, info in chosen]):
+        warnings.warn(f"{file.path}: {guess}", AssumptionWarning, stacklevel=2)
+    return w if device == "cpu" and (dtype is None or dtype == w.dtype) else w.to(device, dtype)
+
+
+def tensors(path: PathLike, prefix: str = "") -> dict[str, np.ndarray]:
+    """The arrays in a file that belong to no recurrent layer, such as embeddings and heads.
+
+    Args:
+        path: The file. Its format is found from its content.
+        prefix: Read only the arrays whose names start with this.
+    """
+    with open_file(path) as file, file.reading():
+        wanted = {name: read for name, read in file.contents.tensors.items() if name.startswith(prefix)}
+        return {name: _native(read()) for name, read in wanted.items()}
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    return np.require(array, array.dtype.newbyteorder("="), ["C", "W", "O", "E"])
+
+
+def layers_of(file: Opened) -> list[LayerInfo]:
+    """The file's layers. A name that comes again gets `#2`, `#3` and so on."""
+    seen: collections.Counter[str] = collections.Counter()
+    layers = []
+    for info, _ in file.contents.layers:
+        seen[info.name] += 1
+        count = seen[info.name]
+        layers.append(info if count == 1 else dataclasses.replace(info, name=f"{info.name}#{count}"))
+    return layers
+
+
+def choose_layers(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> list[tuple[int, LayerInfo]]:
+    """The index of each chosen layer, and its description with the overrides applied."""
+    _select.check_fields(overrides)
+    layers = layers_of(file)
+    if not layers:
+        names = list(file.contents.tensors)
+        sample = f" among its {len(names)} arrays, such as {', '.join(map(repr, names[:3]))}" if names else ""
+        raise FileError(f"{file.path}: no recurrent layer was found in this {file.format} file{sample}")
+    with _about(file):
+        indices = _select.choose(layers, layer)
+        shares = _shares(overrides, [layers[index].spec.num_layers for index in indices])
+        return [(i, _select.overridden(layers[i], share)) for i, share in zip(indices, shares, strict=True)]
+
+
+def _shares(overrides: Mapping[str, Any], depths: list[int]) -> list[Mapping[str, Any]]:
+    """The overrides for each entry of a stack: all the same, but for a `merge` given per layer."""
+    merge = overrides.get("merge")
+    if not isinstance(merge, list | tuple):
+        return [overrides] * len(depths)
+    if len(merge) != sum(depths):
+        raise ValueError(f"merge must be one value or {sum(depths)}, one per layer; got {merge}")
+    merges = iter(merge)
+    return [{**overrides, "merge": [next(merges) for _ in range(depth)]} for depth in depths]
+
+
+def check_stack(file: Opened, layers: list[LayerInfo]) -> None:
+    try:
+        _select.stacked_spec([info.spec for info in layers])
+    except ValueError as error:
+        raise ValueError(
+            f"{file.path}: layers {[info.name for info in layers]} do not form one stack: {error}. "
+            "Load them one at a time and run them in turn"
+        ) from None
+
+
+def read_layer(file: Opened, index: int, info: LayerInfo) -> Weights:
+    with file.reading():
+        return _select.with_spec(file.contents.layers[index].read(), info.spec)
+
+
+def guesses(layers: list[LayerInfo]) -> list[str]:
+    """One sentence for each thing that was assumed, however many of the layers share it."""
+    names = collections.defaultdict(list)
+    for info in layers:
+        for field, why in info.assumed.items():
+            names[field, assumed_value(info, field), why].append(repr(info.name))
+    return [
+        f"assumed {field}={value!r} for {', '.join(those)}: {why}. Pass {field} to confirm or change it"
+        for (field, value, why), those in names.items()
+    ]
+
+
+def assumed_value(info: LayerInfo, field: str) -> Any:
+    """The field's value, with the usual activations spelled out."""
+    spelled = dict(zip(("activation", "gate_activation"), activations_of(info.spec), strict=True))
+    return spelled.get(field, getattr(info.spec, field))
+
+
+@contextlib.contextmanager
+def _about(file: Opened) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, Unsupported) as error:
+        raise type(error)(f"{file.path}: {error}") from None

@@ -1,0 +1,131 @@
+"""Choosing layers from a file, overriding what they say, and joining them into one stack."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cuprnn._errors import Unsupported
+from cuprnn._layout import layout_of
+from cuprnn.convert._assemble import STATES, assemble, parts_of, weights_dtype
+from cuprnn.convert._found import LayerInfo
+from cuprnn.spec import Spec
+from cuprnn.weights import Weights
+
+Choice: TypeAlias = str | int | Sequence[str | int] | None
+
+_LISTED = 20
+_PER_LAYER = ("input_size", "num_layers", "merge")
+_FILLED_WITH_ZEROS = ("bias", "learned_state", "peephole")
+
+
+def choose(layers: Sequence[LayerInfo], layer: Choice) -> list[int]:
+    """The indices that `layer` stands for."""
+    if layer is None:
+        if len(layers) > 1:
+            raise ValueError(f"there are {len(layers)} recurrent layers; pass layer, {_candidates(layers)}")
+        return [0]
+    wanted = list(layer) if isinstance(layer, list | tuple | range) else [layer]
+    if not wanted:
+        raise ValueError(f"layer is an empty list; it takes {_candidates(layers)}")
+    return [_index_of(layers, one) for one in wanted]
+
+
+def _index_of(layers: Sequence[LayerInfo], layer: Any) -> int:
+    if isinstance(layer, str):
+        matches = [index for index, info in enumerate(layers) if info.name == layer]
+        # A name may leave out the wrappers before it, such as `state_dict.module.`.
+        endings = (f".{layer}", f"/{layer}")
+        matches = matches or [index for index, info in enumerate(layers) if info.name.endswith(endings)]
+        if len(matches) > 1:
+            raise ValueError(f"layer {layer!r} is ambiguous; pass {_candidates(layers, matches)}")
+        if matches:
+            return matches[0]
+    elif isinstance(layer, bool) or not isinstance(layer, int | np.integer):
+        raise TypeError(f"layer must be a name, an index or a list of them; got {layer!r}")
+    elif -len(layers) <= layer < len(layers):
+        return int(layer) % len(layers)
+    nearest = difflib.get_close_matches(str(layer), [info.name for info in layers], n=1)
+    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+    raise ValueError(f"there is no layer {layer!r}{hint}; pass {_candidates(layers)}")
+
+
+def _candidates(layers: Sequence[LayerInfo], indices: Sequence[int] | None = None) -> str:
+    indices = range(len(layers)) if indices is None else indices
+    listed = ", ".join(f"{index}: {layers[index].name!r}" for index in indices[:_LISTED])
+    more = f" and {len(indices) - _LISTED} more that `inspect` lists" if len(indices) > _LISTED else ""
+    return f"an index or a name among {listed}{more}"
+
+
+def check_fields(overrides: Mapping[str, Any]) -> None:
+    fields = [field.name for field in dataclasses.fields(Spec)]
+    if unknown := [name for name in overrides if name not in fields]:
+        raise TypeError(f"{unknown[0]!r} is not a field of Spec; those are {', '.join(fields)}")
+
+
+def overridden(info: LayerInfo, overrides: Mapping[str, Any]) -> LayerInfo:
+    """The layer as the caller says it is. An override gives the same arrays another meaning."""
+    settled = set(overrides)
+    changes = dict(overrides)
+    if info.spec.num_gates == 1 and settled & {"cell", "activation"}:  # two ways to say the same thing
+        settled |= {"cell", "activation"}
+        changes = {"cell": "rnn_tanh", "activation": None} | changes
+    if reasons := [f"{name}: {why}" for name, why in info.unsupported.items() if name not in settled]:
+        raise Unsupported(f"layer {info.name!r} cannot be expressed ({'; '.join(reasons)})")
+    spec = dataclasses.replace(info.spec, **changes)
+    if spec.num_layers != info.spec.num_layers or _shapes(spec) != _shapes(info.spec):
+        given = ", ".join(f"{name}={value!r}" for name, value in overrides.items())
+        raise ValueError(f"{given} does not fit the arrays of layer {info.name!r}, which is {info.spec}")
+    assumed = {name: why for name, why in info.assumed.items() if name not in settled}
+    return dataclasses.replace(info, spec=spec, assumed=assumed, unsupported={})
+
+
+def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
+    return {name: slot.shape for name, slot in layout_of(spec).slots.items() if name not in STATES}
+
+
+def with_spec(w: Weights, spec: Spec) -> Weights:
+    """The same arrays under `spec`, which may add a learned state of zeros or drop one."""
+    if spec.learned_state == w.spec.learned_state:
+        return Weights(spec, w.flat)
+    changed = Weights.zeros(spec, dtype=w.dtype, device=w.device)
+    for name in _shapes(spec):
+        changed[name] = w[name]
+    return changed
+
+
+def stacked_spec(specs: Sequence[Spec]) -> Spec:
+    """The spec of these layers run one after another. `ValueError` says why there is none."""
+    first = specs[0]
+    for position, (below, above) in enumerate(zip(specs, specs[1:], strict=False), start=1):
+        for name, value in vars(above).items():
+            expected = False if name == "skip_input" else getattr(first, name)
+            if name not in (*_PER_LAYER, *_FILLED_WITH_ZEROS) and value != expected:
+                raise ValueError(f"entry {position} has {name}={value!r} where {expected!r} is needed")
+        if above.input_size != below.output_size:
+            raise ValueError(
+                f"entry {position} takes {above.input_size} inputs, "
+                f"but the one before it gives {below.output_size}"
+            )
+    biases = {spec.bias for spec in specs} - {"none"}
+    return dataclasses.replace(
+        first,
+        num_layers=sum(spec.num_layers for spec in specs),
+        merge=[spec.layer_merge(layer) for spec in specs for layer in range(spec.num_layers)],
+        bias="both" if len(biases) > 1 else next(iter(biases), "none"),
+        learned_state=any(spec.learned_state for spec in specs),
+        peephole=any(spec.peephole for spec in specs),
+    )
+
+
+def stacked(layers: Sequence[Weights]) -> Weights:
+    """One stack. A bias, peephole or learned state that only some layers have is zero in the others."""
+    if len(layers) == 1:
+        return layers[0]
+    spec = stacked_spec([w.spec for w in layers])
+    dtype = weights_dtype(*(w.dtype for w in layers))
+    zeros = parts_of(Weights.zeros(spec, dtype=dtype))
+    parts = [part for w in layers for part in parts_of(w)]
+    return assemble(spec, [blank | part for blank, part in zip(zeros, parts, strict=True)], dtype)

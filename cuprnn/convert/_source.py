@@ -1,0 +1,98 @@
+"""An open file, and the zip archive in it, with every read checked against what is there."""
+
+import contextlib
+import functools
+import os
+import struct
+import zipfile
+from pathlib import Path
+from typing import IO, TypeVar
+
+from cuprnn._errors import format_bytes
+from cuprnn.convert._guards import MAX_METADATA, Damaged, check_expansion, check_span
+
+_T = TypeVar("_T")
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+class Source:
+    """The file being read. It stays open until the caller has taken the arrays it wants."""
+
+    def __init__(self, path: Path, cleanup: contextlib.ExitStack) -> None:
+        self.path, self._cleanup = path, cleanup
+        self.file: IO[bytes] = self.keep(path.open("rb"))
+        self.size = os.fstat(self.file.fileno()).st_size
+
+    def keep(self, resource: contextlib.AbstractContextManager[_T]) -> _T:
+        """Enter `resource`, and leave it when the file is closed."""
+        return self._cleanup.enter_context(resource)
+
+    def read(self, offset: int, nbytes: int, what: str) -> bytes:
+        check_span(offset, nbytes, self.size, what)
+        self.file.seek(offset)
+        return self.file.read(nbytes)
+
+    def read_all(self) -> bytes:
+        return self.read(0, self.size, "the file")
+
+    @functools.cached_property
+    def zip(self) -> "Archive":
+        return Archive(self)
+
+
+class Archive:
+    """A zip file whose members are read into memory, never extracted."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        try:
+            self._zip = source.keep(zipfile.ZipFile(source.file))
+        except zipfile.BadZipFile as error:
+            raise Damaged(f"truncated or damaged zip archive ({error})") from error
+        self.names = self._zip.namelist()
+
+    def size(self, name: str) -> int:
+        """The member's size once decompressed, checked against the file and the limit on expansion."""
+        try:
+            member = self._zip.getinfo(name)
+        except KeyError:
+            raise Damaged(f"the archive lacks {name!r}") from None
+        check_span(member.header_offset, member.compress_size, self._source.size, name)
+        if member.compress_type == zipfile.ZIP_STORED:
+            check_span(0, member.file_size, member.compress_size, name)
+        elif member.compress_type != zipfile.ZIP_DEFLATED:  # zipfile bounds the output of no other method
+            raise Damaged(f"{name} is compressed by method {member.compress_type}; only deflate is read")
+        check_expansion(member.file_size, member.compress_size, name)
+        return member.file_size
+
+    def open(self, name: str) -> IO[bytes]:
+        """The member as a seekable stream, which the caller closes."""
+        self.size(name)
+        return self._zip.open(name)
+
+    def read(self, name: str) -> bytes:
+        """The whole member, with its checksum verified."""
+        return self.read_part(name, 0, self.size(name))
+
+    def read_metadata(self, name: str) -> bytes:
+        """A member that holds structure rather than weights, and so has a fixed limit."""
+        if self.size(name) > MAX_METADATA:
+            raise Damaged(f"{name} is larger than the limit of {format_bytes(MAX_METADATA)}")
+        return self.read(name)
+
+    def read_part(self, name: str, offset: int, nbytes: int) -> bytes:
+        """Some of a member. Part of an uncompressed one costs only that part, and has no checksum."""
+        check_span(offset, nbytes, self.size(name), name)
+        member = self._zip.getinfo(name)
+        if member.compress_type == zipfile.ZIP_STORED and nbytes < member.file_size:
+            header = self._source.read(member.header_offset, _LOCAL_HEADER.size, name)
+            magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+            if magic != b"PK\x03\x04":
+                raise Damaged(f"the zip header of {name} is damaged")
+            start = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+            return self._source.read(start + offset, nbytes, name)
+        with self._zip.open(name) as stream:
+            stream.seek(offset)
+            data = stream.read(nbytes)
+        check_span(0, nbytes, len(data), name)
+        return data

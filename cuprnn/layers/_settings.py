@@ -1,0 +1,56 @@
+"""The options that a layer is built with, checked at once rather than at its first call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cuprnn import _arrays, backends
+from cuprnn.spec import check_choice, check_flag, check_number
+from cuprnn.weights import Weights
+
+
+@dataclass(kw_only=True)
+class Settings:
+    stateful: bool = False
+    compute_dtype: Any = None
+    batch_first: bool = False
+    output: str = "all"
+    dropout: float = 0.0
+    recurrent_dropout: float = 0.0
+    zoneout: float = 0.0
+    tf32: bool = False
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("stateful", "batch_first", "tf32"):
+            check_flag(name, getattr(self, name))
+        for name in ("dropout", "recurrent_dropout", "zoneout"):
+            check_rate(name, getattr(self, name))
+        check_choice("output", self.output, ("all", "last"))
+        check_choice("backend", self.backend, ("auto", *backends.NAMES))
+        if self.compute_dtype is not None:
+            self.compute_dtype = _arrays.as_dtype(self.compute_dtype).name
+
+    def check_against(self, w: Weights) -> None:
+        if self.stateful and w.spec.bidirectional:
+            raise ValueError(
+                "stateful=True needs one direction: a reverse direction ends at step 0, "
+                "so the next piece cannot go on from its state"
+            )
+        computed = _arrays.as_dtype(self.compute_dtype or w.dtype)
+        if w.dtype not in (computed, _arrays.accumulator(computed)):
+            raise ValueError(
+                f"compute_dtype runs float32 weights in a half type; got {computed} for {w.dtype} weights"
+            )
+
+    def options(self, training: bool) -> dict[str, Any]:
+        """Keyword arguments for `forward`, or for `infer`."""
+        names = ["batch_first", "output", "zoneout", "tf32", "backend"]
+        if training:
+            names += ["dropout", "recurrent_dropout"]
+        return {name: getattr(self, name) for name in names}
+
+
+def check_rate(name: str, value: Any) -> float:
+    if not 0 <= check_number(name, value) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
+    return float(value)
