@@ -1,6 +1,7 @@
 """Objects over the functional API: layers that own their weights, and step-by-step inference."""
 
-from cuprnn.layers._layer import GRU, LSTM, RNN, Layer
+from cuprnn.layers._cells import GRU, LSTM, RNN
+from cuprnn.layers._layer import Layer
 from cuprnn.layers._stream import Stream
 
 __all__ = ["GRU", "LSTM", "RNN", "Layer", "Stream"]

@@ -1,4 +1,4 @@
-"""`LSTM`, `GRU` and `RNN`: weights, their gradient and a carried state in one object."""
+"""`Layer`: weights, their gradient and a carried state in one object."""
 
 import dataclasses
 import functools
@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from cuprnn import _arrays, functional
-from cuprnn._arrays import Array
+from cuprnn._arrays import Array, DType
 from cuprnn._errors import Error, Unsupported
 from cuprnn.functional import State, Tape
 from cuprnn.layers._settings import Settings
 from cuprnn.packing import PackedSequence
-from cuprnn.spec import Spec, check_choice, check_flag
+from cuprnn.spec import Spec, check_flag, check_integer
 from cuprnn.weights import Weights, init
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
@@ -51,17 +51,22 @@ class Layer:
         seed: int | None = None,
         **options: Any,
     ) -> None:
+        if not hasattr(self, "_cell"):
+            raise TypeError("Layer has no cell of its own; use LSTM, GRU or RNN")
         settings = Settings(**{name: options.pop(name) for name in _SETTINGS if name in options})
         options |= {"num_layers": num_layers, "dtype": dtype, "device": device, "seed": seed}
         self._adopt(init(self._cell, input_size, hidden_size, **options), settings, seed)
 
     @classmethod
     def from_weights(cls, w: Weights, *, seed: int | None = None, **options: Any) -> Self:
-        """A layer around `w` itself, not a copy. `options` are the constructor's, less those of `Spec`."""
+        """A layer around `w` itself, not a copy. `options` are the constructor's, less those of `Spec`.
+
+        `Layer.from_weights` takes any cell.
+        """
         if not isinstance(w, Weights):
             raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
         family = w.spec.cell.partition("_")[0]
-        if not getattr(cls, "_cell", "").startswith(family):
+        if not getattr(cls, "_cell", family).startswith(family):
             raise ValueError(f"w is for the cell {w.spec.cell!r}; use {family.upper()}.from_weights")
         layer = cls.__new__(cls)
         layer._adopt(w, Settings(**options), seed)
@@ -71,6 +76,7 @@ class Layer:
         settings.check_against(w)
         self._weights, self._settings, self.training = w, settings, True
         # Spawned, so that the masks are independent of the weights that the same seed drew.
+        seed = None if seed is None else check_integer("seed", seed, 0)
         self._seeds = None if seed is None else np.random.default_rng(seed).spawn(1)[0]
         self._grad: Weights | None = None
         self._state: State | None = None
@@ -126,7 +132,7 @@ class Layer:
         self._last_call = None  # its memory then serves this call
         if state is None and self._state is not None:
             state = self._carried_state(x)
-        if settings.compute_dtype not in (None, w.dtype.name):
+        if settings.computed_in(w) != w.dtype:
             w = w.to(dtype=settings.compute_dtype)
         options = settings.options(self.training) | {"lengths": lengths, "mask": mask, "reset": reset}
         if self.training:
@@ -185,6 +191,15 @@ class Layer:
         """Run calls as `cuprnn.infer` does: no dropout and no tape. Returns the layer."""
         return self.train(False)
 
+    def to(self, device: str | None = None, dtype: Any = None) -> Self:
+        """Move or cast `weights`, `grad` and `state`, which become new objects. Returns the layer."""
+        w = self._weights.to(device, dtype)
+        self._settings.check_against(w)
+        grad = None if self._grad is None else self._grad.to(w.device, _arrays.accumulator(w.dtype))
+        state = _moved(self._state, w.device, self._settings.computed_in(w))
+        self._weights, self._grad, self._state, self._last_call = w, grad, state, None
+        return self
+
     def reset_parameters(self, seed: int | None = None) -> None:
         """Draw the weights anew, in place, as `cuprnn.init` does."""
         self.weights = init(**vars(self.spec), dtype=self._weights.dtype, seed=seed)
@@ -199,13 +214,17 @@ class Layer:
         return f"{type(self).__name__}({w.spec}, dtype={w.dtype.name!r}, device={w.device!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_settings": dataclasses.asdict(self._settings), "_last_call": None}
+        # Plain values in place of private classes, so that a pickle outlives changes to those.
+        state = _moved(self._state, "cpu", self._settings.computed_in(self._weights))
+        return vars(self) | {
+            "_settings": dataclasses.asdict(self._settings),
+            "_state": None if state is None else tuple(state),
+            "_last_call": None,
+        }
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, _settings=Settings(**fields["_settings"]))
-        if self._state is not None:  # CuPy unpickles onto the current GPU
-            device = self._weights.device
-            self._state = State(*(p if p is None else _arrays.to_device(p, device) for p in self._state))
+        self._state = _moved(self._state, self._weights.device, self._settings.computed_in(self._weights))
 
     def _carried_state(self, x: Any) -> State:
         assert self._state is not None
@@ -230,6 +249,16 @@ class Layer:
         return self._last_call
 
 
+def _moved(state: State | None, device: str, dtype: DType) -> State | None:
+    if state is None:
+        return None
+    h, c = state
+    with _arrays.on_device(device):
+        if c is not None:
+            c = _arrays.to_device(c, device).astype(_arrays.accumulator(dtype))
+        return State(_arrays.to_device(h, device).astype(dtype), c)
+
+
 def _batch_size(x: Any, batch_first: bool) -> int | None:
     """B, or `None` for an x that the call itself will refuse."""
     if not isinstance(x, PackedSequence):
@@ -239,35 +268,3 @@ def _batch_size(x: Any, batch_first: bool) -> int | None:
     if indices is not None:
         return len(indices)
     return int(x.batch_sizes[0]) if len(x.batch_sizes) else 0
-
-
-class LSTM(Layer):
-    """A stack of LSTM layers. See `Layer` for the arguments and methods."""
-
-    _cell = "lstm"
-
-
-class GRU(Layer):
-    """A stack of GRU layers. See `Layer` for the arguments and methods."""
-
-    _cell = "gru"
-
-
-class RNN(Layer):
-    """A stack of plain recurrent layers. `nonlinearity` is `"tanh"` or `"relu"`; see `Layer` for the rest."""
-
-    _cell = "rnn_tanh"
-
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        nonlinearity: str | None = None,
-        **options: Any,
-    ) -> None:
-        if nonlinearity is not None:
-            check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
-            if options.setdefault("activation", nonlinearity) != nonlinearity:
-                raise ValueError("nonlinearity and activation name the same thing; pass only one")
-        super().__init__(input_size, hidden_size, num_layers, **options)

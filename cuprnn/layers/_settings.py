@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuprnn import _arrays, backends
+from cuprnn._arrays import DType
 from cuprnn.spec import check_choice, check_flag, check_number
 from cuprnn.weights import Weights
 
@@ -30,13 +31,17 @@ class Settings:
         if self.compute_dtype is not None:
             self.compute_dtype = _arrays.as_dtype(self.compute_dtype).name
 
+    def computed_in(self, w: Weights) -> DType:
+        """The type of x, y and h."""
+        return w.dtype if self.compute_dtype is None else _arrays.as_dtype(self.compute_dtype)
+
     def check_against(self, w: Weights) -> None:
         if self.stateful and w.spec.bidirectional:
             raise ValueError(
                 "stateful=True needs one direction: a reverse direction ends at step 0, "
                 "so the next piece cannot go on from its state"
             )
-        computed = _arrays.as_dtype(self.compute_dtype or w.dtype)
+        computed = self.computed_in(w)
         if w.dtype not in (computed, _arrays.accumulator(computed)):
             raise ValueError(
                 f"compute_dtype runs float32 weights in a half type; got {computed} for {w.dtype} weights"
