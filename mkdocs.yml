@@ -1,0 +1,34 @@
+site_name: cuprnn
+site_description: LSTM, GRU and plain RNN layers for NumPy and CuPy, tied to no framework
+
+nav:
+  - index.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            filters: ["!^_"]
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+
+validation:
+  anchors: warn
