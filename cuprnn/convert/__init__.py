@@ -8,6 +8,7 @@ from cuprnn.convert._gates import reorder_gates
 from cuprnn.convert._guards import FileError
 from cuprnn.convert._layouts import from_arrays, to_arrays
 from cuprnn.convert._load import AssumptionWarning, inspect, load, tensors
+from cuprnn.convert._save import save
 
 if TYPE_CHECKING:
     from cuprnn.convert._live.flax import from_flax, to_flax
@@ -25,6 +26,7 @@ __all__ = [
     "inspect",
     "load",
     "reorder_gates",
+    "save",
     "tensors",
     "to_arrays",
     "to_flax",

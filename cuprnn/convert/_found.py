@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
-from cuprnn._arrays import DType
+from cuprnn._arrays import Array, DType
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -23,6 +24,7 @@ class LayerInfo:
         unsupported: What the layer does that a `Spec` cannot say, each with the reason. `load`
             refuses such a layer, unless the key is a field of `Spec` and is overridden.
         notes: How the original layer was called, where that differs from cuprnn's way.
+        aliases: Other names that `load` takes for it.
     """
 
     name: str
@@ -32,6 +34,19 @@ class LayerInfo:
     assumed: Mapping[str, str] = field(default_factory=dict)
     unsupported: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+
+
+class Stored(NamedTuple):
+    """An array that is described now and read later."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    read: Callable[[], Array]
+
+    @classmethod
+    def of(cls, array: Array) -> "Stored":
+        return cls(array.shape, array.dtype, lambda: array)
 
 
 class Found(NamedTuple):
@@ -42,7 +57,11 @@ class Found(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """The recurrent layers in the model's order, and the arrays that belong to none of them."""
+    """The recurrent layers in the model's order, and the arrays that belong to none of them.
+
+    `skipped` says, by name, why something that looks recurrent is not among the layers.
+    """
 
     layers: Sequence[Found]
     tensors: Mapping[str, Callable[[], np.ndarray]]
+    skipped: Mapping[str, str] = MappingProxyType({})

@@ -37,15 +37,16 @@ def naming(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except Damaged as error:
-        raise FileError(_one_line(f"{path}: {error}")) from error
+        raise FileError(one_line(f"{path}: {error}")) from error
     except Error as error:
-        raise type(error)(_one_line(f"{path}: {error}")) from error
+        raise type(error)(one_line(f"{path}: {error}")) from error
     except Exception as error:  # container libraries raise every kind of error on damaged input
         cause = f"{type(error).__name__}: {error}"
-        raise FileError(_one_line(f"{path}: damaged or truncated {kind} file ({cause})")) from error
+        raise FileError(one_line(f"{path}: damaged or truncated {kind} file ({cause})")) from error
 
 
-def _one_line(message: str) -> str:
+def one_line(message: str) -> str:
+    """Text that may quote a file, made safe for a terminal."""
     printable = "".join(letter if letter.isprintable() else " " for letter in message[:2000])
     return " ".join(filter(None, printable.split(" ")))
 

@@ -14,7 +14,7 @@ from cuprnn._errors import Unsupported
 from cuprnn.convert import _select
 from cuprnn.convert._formats import Opened, PathLike, open_file
 from cuprnn.convert._found import LayerInfo
-from cuprnn.convert._guards import FileError
+from cuprnn.convert._guards import FileError, one_line
 from cuprnn.convert._select import Choice
 from cuprnn.spec import activations_of
 from cuprnn.weights import Weights
@@ -31,7 +31,9 @@ def inspect(path: PathLike) -> list[LayerInfo]:
         FileError: The file is empty, truncated, damaged or of an unknown format.
     """
     with open_file(path) as file:
-        return layers_of(file)
+        layers = layers_of(file)
+    _warn(file, omissions(file))
+    return layers
 
 
 def load(
@@ -60,8 +62,7 @@ def load(
         chosen = choose_layers(file, layer, overrides)
         check_stack(file, [info for _, info in chosen])
         w = _select.stacked([read_layer(file, index, info) for index, info in chosen])
-    for guess in guesses([info for _, info in chosen]):
-        warnings.warn(f"{file.path}: {guess}", AssumptionWarning, stacklevel=2)
+    _warn(file, guesses([info for _, info in chosen]) + (omissions(file) if layer is None else []))
     return w if device == "cpu" and (dtype is None or dtype == w.dtype) else w.to(device, dtype)
 
 
@@ -77,12 +78,19 @@ def tensors(path: PathLike, prefix: str = "") -> dict[str, np.ndarray]:
         return {name: _native(read()) for name, read in wanted.items()}
 
 
+def _warn(file: Opened, sentences: list[str]) -> None:
+    for sentence in sentences:
+        warnings.warn(one_line(f"{file.path}: {sentence}"), AssumptionWarning, stacklevel=3)
+
+
 def _native(array: np.ndarray) -> np.ndarray:
     return np.require(array, array.dtype.newbyteorder("="), ["C", "W", "O", "E"])
 
 
 def layers_of(file: Opened) -> list[LayerInfo]:
     """The file's layers. A name that comes again gets `#2`, `#3` and so on."""
+    if file.contents.skipped and not file.contents.layers:
+        raise FileError(one_line(f"{file.path}: {'; '.join(omissions(file))}"))
     seen: collections.Counter[str] = collections.Counter()
     layers = []
     for info, _ in file.contents.layers:
@@ -90,6 +98,11 @@ def layers_of(file: Opened) -> list[LayerInfo]:
         count = seen[info.name]
         layers.append(info if count == 1 else dataclasses.replace(info, name=f"{info.name}#{count}"))
     return layers
+
+
+def omissions(file: Opened) -> list[str]:
+    """One sentence for each thing that looks recurrent but is not among the layers."""
+    return [f"{name!r} cannot be read as a layer: {why}" for name, why in file.contents.skipped.items()]
 
 
 def choose_layers(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> list[tuple[int, LayerInfo]]:
@@ -101,7 +114,10 @@ def choose_layers(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> 
         sample = f" among its {len(names)} arrays, such as {', '.join(map(repr, names[:3]))}" if names else ""
         raise FileError(f"{file.path}: no recurrent layer was found in this {file.format} file{sample}")
     with _about(file):
-        indices = _select.choose(layers, layer)
+        try:
+            indices = _select.choose(layers, layer)
+        except ValueError as error:
+            raise ValueError(". ".join([str(error), *omissions(file)])) from None
         shares = _shares(overrides, [layers[index].spec.num_layers for index in indices])
         return [(i, _select.overridden(layers[i], share)) for i, share in zip(indices, shares, strict=True)]
 
@@ -155,4 +171,4 @@ def _about(file: Opened) -> Iterator[None]:
     try:
         yield
     except (ValueError, Unsupported) as error:
-        raise type(error)(f"{file.path}: {error}") from None
+        raise type(error)(one_line(f"{file.path}: {error}")) from None

@@ -35,10 +35,7 @@ def choose(layers: Sequence[LayerInfo], layer: Choice) -> list[int]:
 
 def _index_of(layers: Sequence[LayerInfo], layer: Any) -> int:
     if isinstance(layer, str):
-        matches = [index for index, info in enumerate(layers) if info.name == layer]
-        # A name may leave out the wrappers before it, such as `state_dict.module.`.
-        endings = (f".{layer}", f"/{layer}")
-        matches = matches or [index for index, info in enumerate(layers) if info.name.endswith(endings)]
+        matches = _named(layers, layer)
         if len(matches) > 1:
             raise ValueError(f"layer {layer!r} is ambiguous; pass {_candidates(layers, matches)}")
         if matches:
@@ -50,6 +47,20 @@ def _index_of(layers: Sequence[LayerInfo], layer: Any) -> int:
     nearest = difflib.get_close_matches(str(layer), [info.name for info in layers], n=1)
     hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
     raise ValueError(f"there is no layer {layer!r}{hint}; pass {_candidates(layers)}")
+
+
+def _named(layers: Sequence[LayerInfo], name: str) -> list[int]:
+    """The layers with this name, else with this alias, else with a name that ends so."""
+    endings = (f".{name}", f"/{name}")
+    return (
+        [index for index, info in enumerate(layers) if info.name == name]
+        or [index for index, info in enumerate(layers) if name in info.aliases]
+        or [
+            index
+            for index, info in enumerate(layers)
+            if any(known.endswith(endings) for known in (info.name, *info.aliases))
+        ]
+    )
 
 
 def _candidates(layers: Sequence[LayerInfo], indices: Sequence[int] | None = None) -> str:

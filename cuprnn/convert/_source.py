@@ -13,6 +13,7 @@ from cuprnn.convert._guards import MAX_METADATA, Damaged, check_expansion, check
 
 _T = TypeVar("_T")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ALWAYS_VERIFIED = 16 << 20
 
 
 class Source:
@@ -50,6 +51,8 @@ class Archive:
         except zipfile.BadZipFile as error:
             raise Damaged(f"truncated or damaged zip archive ({error})") from error
         self.names = self._zip.namelist()
+        self.comment = self._zip.comment
+        self._verified: set[str] = set()
 
     def size(self, name: str) -> int:
         """The member's size once decompressed, checked against the file and the limit on expansion."""
@@ -81,18 +84,28 @@ class Archive:
         return self.read(name)
 
     def read_part(self, name: str, offset: int, nbytes: int) -> bytes:
-        """Some of a member. Part of an uncompressed one costs only that part, and has no checksum."""
-        check_span(offset, nbytes, self.size(name), name)
+        """Some of a member. A small part of a large one costs only that part, so its checksum is not used."""
+        size = self.size(name)
+        check_span(offset, nbytes, size, name)
         member = self._zip.getinfo(name)
-        if member.compress_type == zipfile.ZIP_STORED and nbytes < member.file_size:
-            header = self._source.read(member.header_offset, _LOCAL_HEADER.size, name)
-            magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
-            if magic != b"PK\x03\x04":
-                raise Damaged(f"the zip header of {name} is damaged")
-            start = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-            return self._source.read(start + offset, nbytes, name)
-        with self._zip.open(name) as stream:
-            stream.seek(offset)
-            data = stream.read(nbytes)
+        # PyTorch can be told to leave the checksums at zero.
+        verify = member.CRC != 0 and name not in self._verified and size <= max(2 * nbytes, _ALWAYS_VERIFIED)
+        if verify:
+            with self._zip.open(name) as stream:
+                data = stream.read(size)[offset : offset + nbytes]  # the size bounds what is inflated
+            self._verified.add(name)
+        elif member.compress_type == zipfile.ZIP_STORED:
+            data = self._source.read(self._start(member) + offset, nbytes, name)
+        else:
+            with self._zip.open(name) as stream:
+                stream.seek(offset)
+                data = stream.read(nbytes)
         check_span(0, nbytes, len(data), name)
         return data
+
+    def _start(self, member: zipfile.ZipInfo) -> int:
+        header = self._source.read(member.header_offset, _LOCAL_HEADER.size, member.filename)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+        if magic != b"PK\x03\x04":
+            raise Damaged(f"the zip header of {member.filename} is damaged")
+        return int(member.header_offset + _LOCAL_HEADER.size + name_length + extra_length)
