@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -143,19 +144,29 @@ def check_stack(file: Opened, layers: list[LayerInfo]) -> None:
         ) from None
 
 
+def check_chain(file: Opened, layers: list[LayerInfo]) -> None:
+    with _about(file):
+        for below, above in itertools.pairwise(layers):
+            if above.spec.input_size != below.spec.output_size:
+                raise ValueError(
+                    f"layer {above.name!r} takes {above.spec.input_size} inputs, "
+                    f"but {below.name!r} gives {below.spec.output_size}"
+                )
+
+
 def read_layer(file: Opened, index: int, info: LayerInfo) -> Weights:
     with file.reading():
         return _select.with_spec(file.contents.layers[index].read(), info.spec)
 
 
-def guesses(layers: list[LayerInfo]) -> list[str]:
+def guesses(layers: list[LayerInfo], flag: str = "") -> list[str]:
     """One sentence for each thing that was assumed, however many of the layers share it."""
     names = collections.defaultdict(list)
     for info in layers:
         for field, why in info.assumed.items():
             names[field, assumed_value(info, field), why].append(repr(info.name))
     return [
-        f"assumed {field}={value!r} for {', '.join(those)}: {why}. Pass {field} to confirm or change it"
+        f"assumed {field}={value!r} for {', '.join(those)}: {why}. Pass {flag}{field} to confirm or change it"
         for (field, value, why), those in names.items()
     ]
 

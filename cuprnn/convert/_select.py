@@ -2,6 +2,8 @@
 
 import dataclasses
 import difflib
+import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -31,6 +33,14 @@ def choose(layers: Sequence[LayerInfo], layer: Choice) -> list[int]:
     if not wanted:
         raise ValueError(f"layer is an empty list; it takes {_candidates(layers)}")
     return [_index_of(layers, one) for one in wanted]
+
+
+def from_text(words: Sequence[str], names: Sequence[str]) -> Choice:
+    """A choice from the command line. A number is an index, unless a layer has it as its name."""
+    parts = [part for word in words for part in ([word] if word in names else word.split(","))]
+    return [
+        int(part) if part not in names and re.fullmatch(r"-?\d+", part) else part for part in parts
+    ] or None
 
 
 def _index_of(layers: Sequence[LayerInfo], layer: Any) -> int:
@@ -110,7 +120,7 @@ def with_spec(w: Weights, spec: Spec) -> Weights:
 def stacked_spec(specs: Sequence[Spec]) -> Spec:
     """The spec of these layers run one after another. `ValueError` says why there is none."""
     first = specs[0]
-    for position, (below, above) in enumerate(zip(specs, specs[1:], strict=False), start=1):
+    for position, (below, above) in enumerate(itertools.pairwise(specs), start=1):
         for name, value in vars(above).items():
             expected = False if name == "skip_input" else getattr(first, name)
             if name not in (*_PER_LAYER, *_FILLED_WITH_ZEROS) and value != expected:

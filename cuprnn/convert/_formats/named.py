@@ -27,9 +27,9 @@ _PARALLEL = re.compile(r"\A((module|_orig_mod)\.)+")
 
 @dataclass
 class Module:
-    """What a file says of a module besides its arrays."""
+    """What a file says of a module besides its arrays: fields of `Spec`, and how it was called."""
 
-    cell: str | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict)
     batch_first: bool = False
 
 
@@ -70,7 +70,9 @@ def contents(
     for (prefix, group), name in zip(groups.items(), names, strict=True):
         module = (modules or {}).get(prefix[:-1], Module())
         try:
-            layers.append(_layer(name, prefix, group, arrays, module, _stranger(ordered, name, prefix, group)))
+            layers.append(
+                _layer(name, prefix, group, arrays, module, _stranger(ordered, name, prefix, group))
+            )
         except (ValueError, TypeError) as error:
             skipped[name or "the state dict"] = str(error)
         else:
@@ -121,8 +123,7 @@ def _layer(
     name: str, prefix: str, group: Group, arrays: Mapping[str, Stored], module: Module, stranger: str | None
 ) -> Found:
     parameters = group.parameters(arrays)
-    given: dict[str, Any] = {"cell": module.cell} if module.cell else {}
-    spec = spec_of({name: array.shape for name, array in parameters.items()}, **given)
+    spec = spec_of({name: array.shape for name, array in parameters.items()}, **module.fields)
     dtype = weights_dtype(*(array.dtype for array in parameters.values()))
     notes = ["its names are home-made; the arrays are taken in PyTorch's gate order"] * group.home_made
     notes += ["it took batch-first input: pass batch_first=True"] * module.batch_first
@@ -130,18 +131,18 @@ def _layer(
         name or default_name(spec),
         spec,
         dtype,
-        assumed=_assumed(spec, module, stranger),
+        assumed={name: why for name, why in _guesses(spec, stranger).items() if name not in module.fields},
         notes=tuple(notes),
         aliases=() if name and name == prefix[:-1] else (prefix[:-1],),
     )
     return Found(info, lambda: from_named(spec, {name: a.read() for name, a in parameters.items()}, dtype))
 
 
-def _assumed(spec: Spec, module: Module, stranger: str | None) -> dict[str, str]:
+def _guesses(spec: Spec, stranger: str | None) -> dict[str, str]:
     assumed = {}
-    if stranger and not module.cell:
+    if stranger:
         assumed["cell"] = f"the module also holds {stranger}, so it may not be one of torch.nn's"
-    if spec.num_gates == 1 and not module.cell:
+    if spec.num_gates == 1:
         assumed["cell"] = "a state dict does not tell rnn_tanh from rnn_relu"
     if spec.cell == "gru" and spec.bias in ("input", "recurrent"):
         assumed["reset_after"] = "it is PyTorch's way, but PyTorch's GRU has two biases and this has one"

@@ -35,7 +35,9 @@ def write(w: Weights, path: Path) -> None:
 def _stored(archive: Archive, name: str) -> Stored:
     npy = np.lib.format
     with archive.open(name) as stream:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
+        )
         shape, by_column, dtype = read_header(stream)
         start = stream.tell()
     shape = checked_shape(shape, name)

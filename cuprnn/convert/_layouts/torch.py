@@ -19,7 +19,9 @@ from cuprnn.weights import Weights
 def from_arrays(state_dict: Mapping[str, Array], /, **spec: Any) -> Weights:
     """The state dict of one layer or cell. A plain RNN counts as tanh unless `cell` is given."""
     if not isinstance(state_dict, Mapping):
-        raise TypeError(f"the torch layout is a mapping from names to arrays; got {type(state_dict).__name__}")
+        raise TypeError(
+            f"the torch layout is a mapping from names to arrays; got {type(state_dict).__name__}"
+        )
     check_fields(spec)
     arrays = {name: Stored.of(_arrays.as_array(array, name)) for name, array in state_dict.items()}
     groups = groups_in(arrays)

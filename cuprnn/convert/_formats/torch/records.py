@@ -1,0 +1,115 @@
+"""The records from which PyTorch and NumPy rebuild an array, read as descriptions of one."""
+
+import io
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from cuprnn._arrays import DType
+from cuprnn.convert._formats.torch.storages import Container, from_stream, storage_of
+from cuprnn.convert._formats.torch.unpickle import Inert, called
+from cuprnn.convert._found import Stored
+from cuprnn.convert._guards import (
+    Budget,
+    array_from,
+    check_depth,
+    check_expansion,
+    check_span,
+    checked_shape,
+    extent,
+    strided,
+)
+
+_PLAIN_NUMBERS = re.compile(r"[biufc]\d{1,2}")
+_WRAPPERS = (
+    *("Parameter", "Variable", "_rebuild_parameter", "_rebuild_parameter_with_state"),
+    *("_rebuild_device_tensor_from_numpy", "_rebuild_device_tensor_from_cpu_tensor"),
+)
+
+
+class Records:
+    """Reads one file's records. Views can repeat a storage at will, so their total size has a limit."""
+
+    def __init__(self, file_size: int, budget: Budget) -> None:
+        self._file_size, self._budget, self._made = file_size, budget, 0
+
+    def array(self, record: Any, container: Container, name: str, depth: int = 0) -> Stored | None:
+        """The array that `record` stands for, if it stands for a dense one of numbers."""
+        check_depth(depth)
+        if not isinstance(record, Inert):
+            return None
+        library, function = record.name.partition(".")[0], record.name.rpartition(".")[2]
+        match library, function, record.args:
+            case "torch", "_rebuild_tensor" | "_rebuild_tensor_v2", (_, _, _, _, *rest):
+                return self._tensor(record.args, None, rest[2:], container, name)
+            case "torch", "_rebuild_tensor_v3", (_, _, _, _, _, _, Inert(name=dtype), *flags):
+                known = _named_dtype(dtype.removeprefix("torch."))
+                return None if known is None else self._tensor(record.args, known, flags, container, name)
+            case "torch", "_rebuild_from_type" | "_rebuild_from_type_v2", (rebuild, _, args, _):
+                return self.array(called(rebuild, args), container, name, depth + 1)
+            case "torch", _, args if function in _WRAPPERS:
+                inner = args or record.state  # before 0.4, a parameter's tensor came first in its state
+                return self.array(inner[0], container, name, depth + 1) if type(inner) is tuple else None
+            case "numpy", "_frombuffer", (data, dtype, shape, "C" | "F" as order):
+                return self._ndarray(data, dtype, shape, order, name)
+            case "numpy", "_reconstruct", _ if type(record.state) is tuple and len(record.state) == 5:
+                _, shape, dtype, by_column, data = record.state
+                return self._ndarray(data, dtype, shape, "F" if by_column else "C", name)
+        return None
+
+    def _tensor(
+        self, args: tuple[Any, ...], given: DType | None, flags: list[Any], container: Container, name: str
+    ) -> Stored:
+        reference, offset, shape, strides = args[:4]
+        match reference:
+            case Inert(name="torch.storage._load_from_bytes", args=(payload,)):  # from `pickle.dump`
+                data = self._bytes(payload)
+                container = from_stream(io.BytesIO(data), len(data), self._budget)
+                reference = container.value
+        storage = storage_of(reference)
+        dtype = storage.dtype if given is None else given
+        shape, count = checked_shape(shape, name), extent(shape, strides, name)
+        start, nbytes = (
+            sum(checked_shape((storage.offset, offset), name)) * dtype.itemsize,
+            count * dtype.itemsize,
+        )
+        if count:
+            check_span(start, nbytes, container.size(storage.key), name)
+        check_expansion(math.prod(shape) * dtype.itemsize, nbytes, name)
+        pending = flags[0] if flags and isinstance(flags[0], dict) else {}
+
+        def read() -> np.ndarray:
+            self._spend(math.prod(shape) * dtype.itemsize)
+            vector = np.frombuffer(container.read(storage.key, start, nbytes) if count else b"", dtype)
+            array = strided(vector.byteswap() if container.big_endian else vector, 0, shape, strides, name)
+            array = array.conj() if pending.get("conj") else array
+            return -array if pending.get("neg") else array
+
+        return Stored(shape, dtype, read)
+
+    def _ndarray(self, payload: Any, dtype: Any, shape: Any, order: str, name: str) -> Stored | None:
+        match dtype:
+            case Inert(args=(str() as code, *_), state=(_, "<" | ">" | "|" as byte_order, *_)):
+                if _PLAIN_NUMBERS.fullmatch(code):
+                    array = array_from(self._bytes(payload), byte_order + code, shape, name, order)
+                    return Stored.of(array)
+        return None
+
+    def _bytes(self, payload: Any) -> bytes:
+        """Python 2 wrote bytes as text, and protocol 2 writes a call that encodes text."""
+        if isinstance(payload, Inert):
+            payload = payload.args[0] if payload.args else b""
+        self._spend(len(payload))
+        return payload.encode("latin-1") if isinstance(payload, str) else bytes(memoryview(payload))
+
+    def _spend(self, nbytes: int) -> None:
+        self._made += nbytes
+        check_expansion(self._made, self._file_size, "its tensors")
+
+
+def _named_dtype(name: str) -> DType | None:
+    """Only the newer types are given by name. ml_dtypes has PyTorch's names for the 8-bit floats."""
+    is_known = re.fullmatch(r"(u?int|b?float|complex)(8|16|32|64|128)|float8_\w+", name)
+    return np.dtype(name) if is_known and name in np.sctypeDict else None

@@ -1,0 +1,80 @@
+"""From a pickled checkpoint or model to its arrays, under the dotted names of a state dict."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from cuprnn.convert._formats.named import Module
+from cuprnn.convert._formats.torch.records import Records
+from cuprnn.convert._formats.torch.storages import Container
+from cuprnn.convert._formats.torch.unpickle import Inert, as_key
+from cuprnn.convert._found import Stored
+from cuprnn.convert._guards import Budget, check_depth
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_SECOND_NAMES = ("_flat_weights", "_all_weights", "_flat_weight_refs")  # of an RNN's parameters
+_CELL_OF_MODE = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
+_LETTERS_PER_VALUE = 32
+
+
+class Tree:
+    """The arrays and the objects that a walk has met, by name and in the file's order."""
+
+    def __init__(self, records: Records, budget: Budget) -> None:
+        self.arrays: dict[str, Stored] = {}
+        self.objects: dict[str, Inert] = {}
+        self._records, self._budget = records, budget
+        self._visited: set[int] = set()
+
+    def walk(self, value: Any, container: Container, name: str = "", depth: int = 0) -> None:
+        check_depth(depth)
+        if array := self._records.array(value, container, name):
+            self.arrays[unused(name or "tensor", self.arrays)] = array
+        elif id(value) not in self._visited:
+            self._visited.add(id(value))
+            if isinstance(value, Inert):
+                self.objects[name] = value
+            for part, child in children(value):
+                if isinstance(child, Inert | dict | list | tuple):
+                    self._budget.spend(1 + (len(name) + len(part)) // _LETTERS_PER_VALUE)
+                    self.walk(
+                        child, container, f"{name}.{part}" if name and part else name or part, depth + 1
+                    )
+
+
+def unused(name: str, taken: dict[str, Any]) -> str:
+    return f"{name}#{len(taken)}" if name in taken else name
+
+
+def children(value: Any) -> Iterable[tuple[str, Any]]:
+    """What a value holds. A child without a name stands in its parent's place."""
+    match value:
+        case dict():
+            return value.items()
+        case list() | tuple():
+            return ((str(index), child) for index, child in enumerate(value))
+        case Inert(name="collections.OrderedDict", args=(list() as pairs,)):  # from Python 2
+            return ((as_key(key, index), child) for index, (key, child) in enumerate(pairs))
+        case Inert(name=name, args=(inner, *_)) if name.startswith("torch.jit._pickle."):
+            return [("", inner)]
+        case Inert(state={"_parameters": _} as state):
+            tables = [("", state.get(table)) for table in _MODULE_TABLES]
+            return tables + [(k, v) for k, v in state.items() if k not in (*_MODULE_TABLES, *_SECOND_NAMES)]
+        case Inert(state=dict() as state):
+            return [*value.items.items(), *((k, v) for k, v in state.items() if k not in _SECOND_NAMES)]
+        case Inert():
+            return [*value.items.items(), ("", value.args), ("", value.state)]
+    return ()
+
+
+def pickled_module(module: Inert) -> Module:
+    """`torch.save(model)` keeps each module's settings among its attributes."""
+    attributes = module.state if isinstance(module.state, dict) else {}
+    batch_first = attributes.get("batch_first") is True
+    match attributes:
+        case {"spec": Inert(name="cuprnn.spec.Spec", state=dict() as fields)}:
+            return Module(fields, batch_first)
+        case {"mode": str() as mode} if mode in _CELL_OF_MODE:
+            return Module({"cell": _CELL_OF_MODE[mode]}, batch_first)
+        case {"nonlinearity": "tanh" | "relu" as function} if module.name.endswith(".rnn.RNNCell"):
+            return Module({"cell": f"rnn_{function}"})
+    return Module()
