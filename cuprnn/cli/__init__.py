@@ -8,6 +8,9 @@ from typing import Any
 import click
 
 import cuprnn
+from cuprnn.cli._check import check_command
+from cuprnn.cli._demo import demo_command
+from cuprnn.cli._files import convert_command, inspect_command, run_command
 
 __all__ = ["main"]
 
@@ -34,3 +37,10 @@ def _one_line(error: Exception) -> str:
 @click.version_option(cuprnn.__version__, prog_name="cuprnn", message="%(prog)s %(version)s")
 def main() -> None:
     """Recurrent layers for NumPy and CuPy."""
+
+
+main.add_command(check_command)
+main.add_command(demo_command)
+main.add_command(inspect_command)
+main.add_command(convert_command)
+main.add_command(run_command)

@@ -134,7 +134,8 @@ class Layer:
             state = self._carried_state(x)
         if settings.computed_in(w) != w.dtype:
             w = w.to(dtype=settings.compute_dtype)
-        options = settings.options(self.training) | {"lengths": lengths, "mask": mask, "reset": reset}
+        options = settings.options(self.training)
+        options.update(lengths=lengths, mask=mask, reset=reset)
         if self.training:
             if seed is None and self._seeds is not None:
                 seed = int(self._seeds.integers(1 << 63))

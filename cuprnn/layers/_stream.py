@@ -58,7 +58,7 @@ class Stream:
         self._shape = check_integer("batch_size", batch_size, 1), w.spec.input_size
         self._w, self._dtype = w.copy(), w.dtype
         self._stepper: Callable[[Array], Array] | None = None
-        self._direct_type: type | None = None  # the arrays that may go straight to the stepper
+        self._direct_type: Any = None  # the arrays that may go straight to the stepper
         with _arrays.on_device(w.device):
             self._state = self._empty_state()
             self.state = state
@@ -118,7 +118,8 @@ class Stream:
     def __setstate__(self, fields: dict[str, Any]) -> None:
         device = fields["w"].device
         state = [None if part is None else _arrays.to_device(part, device) for part in fields["state"]]
-        Stream.__init__(self, **fields | {"state": state})
+        fields = fields | {"state": state}
+        Stream.__init__(self, **fields)
 
     def _empty_state(self) -> State:
         spec, xp = self.spec, _arrays.namespace(self._w.flat)
@@ -172,7 +173,7 @@ class Stream:
         with _arrays.on_device(self._w.device):
             for target, part in zip(self._state, with_learned(state, self._w), strict=True):
                 if target is not None:
-                    new = target.dtype.type(0) if part is None else part.astype(target.dtype, copy=False)
+                    new = xp.zeros((), target.dtype) if part is None else part.astype(target.dtype)
                     target[...] = new if flags is None else xp.where(flags[:, None], new, target)
 
     def _flags(self, rows: Any) -> Array:
