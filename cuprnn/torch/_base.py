@@ -1,0 +1,221 @@
+"""`RNNBase`: the module that `LSTM`, `GRU` and `RNN` are."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from cuprnn import _arrays, backends
+from cuprnn._errors import Unsupported
+from cuprnn.layers._settings import check_rate
+from cuprnn.spec import Spec, check_choice, check_flag
+from cuprnn.torch import _autograd
+from cuprnn.torch._inputs import Inputs
+from cuprnn.torch._parameters import FlatLayout, names_by_direction
+from cuprnn.torch._tensors import FLOAT_DTYPES, tf32_allowed, to_array, to_tensor
+from cuprnn.weights import Weights
+
+_RATES = ("dropout", "recurrent_dropout", "zoneout")
+_OPTIONS = {"batch_first": False, **dict.fromkeys(_RATES, 0.0), "output": "all", "backend": "auto"}
+
+
+class RNNBase(torch.nn.Module):
+    """What `LSTM`, `GRU` and `RNN` share. The options stay attributes, and may be changed.
+
+    Args:
+        spec: The function that the parameters define.
+        batch_first: Swaps the first two axes of the input, the output, `mask` and `reset`.
+        dropout: Between layers, in training mode.
+        recurrent_dropout: One mask per sequence on the h that enters the recurrent product.
+        zoneout: Each unit keeps its old value with this probability. Eval mode takes the expectation.
+        output: `"all"`, or `"last"` for the top layer's final h, (B, ·).
+        backend: `"auto"`, `"fused"`, `"cudnn"` or `"reference"`.
+        device: Where the parameters are made.
+        dtype: Their type.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        output: str = "all",
+        backend: str = "auto",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("output", output, ("all", "last"))
+        check_choice("backend", backend, ("auto", *backends.NAMES))
+        self.spec, self.output, self.backend = spec, output, backend
+        self.batch_first = check_flag("batch_first", batch_first)
+        self.dropout = check_rate("dropout", dropout)
+        self.recurrent_dropout = check_rate("recurrent_dropout", recurrent_dropout)
+        self.zoneout = check_rate("zoneout", zoneout)
+        if dropout and spec.num_layers == 1:
+            warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=3)
+        self.mode, self.bias = spec.cell.upper(), spec.bias != "none"
+        self.input_size, self.hidden_size, self.proj_size = spec.input_size, spec.hidden_size, spec.proj_size
+        self.num_layers, self.bidirectional = spec.num_layers, spec.bidirectional
+        self._layout = FlatLayout(spec)
+        self._flat: Tensor | None = self._make_parameters(torch.empty(0, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    @classmethod
+    def from_weights(cls, w: Weights, **options: Any) -> Self:
+        """A module with a copy of `w`, on its device. `options` are those of `RNNBase`."""
+        if not isinstance(w, Weights):
+            raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
+        family = w.spec.cell.partition("_")[0]
+        if getattr(cls, "_family", family) != family:
+            raise ValueError(f"w is for the cell {w.spec.cell!r}; use {family.upper()}.from_weights")
+        values = to_tensor(_arrays.to_host(w.flat), torch.device("cpu"))
+        module = cls.__new__(cls)
+        RNNBase.__init__(module, w.spec, **{"device": w.device, "dtype": values.dtype} | options)
+        module.load_state_dict(dict(zip(module._layout.names, module._layout.split(values), strict=True)))
+        return module
+
+    def to_weights(self) -> Weights:
+        """A copy of the parameters on the CPU, for `cuprnn.save` or the functional API."""
+        return Weights(self.spec, to_array(self._layout.join(self._current()).cpu()))
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """The parameters of each layer and direction."""
+        return [[getattr(self, name) for name in names] for names in names_by_direction(self.spec)]
+
+    def reset_parameters(self) -> None:
+        """Draw as `torch.nn` does, from ±1/√H. Gains start at 1; `ln_c_bias` and a learned state at 0."""
+        bound = self.hidden_size**-0.5
+        for name, parameter in self.named_parameters():
+            if name.startswith(("h0", "c0", "ln_c_bias")):
+                torch.nn.init.zeros_(parameter)
+            elif name.startswith("ln_"):
+                torch.nn.init.ones_(parameter)
+            else:
+                torch.nn.init.uniform_(parameter, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """Make the parameters views of one buffer again. Until then a replaced one costs a copy a call."""
+        self._flat = self._layout.flatten(self._flat, [self._parameters.get(n) for n in self._layout.names])
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        input: Any,
+        hx: Any = None,
+        *,
+        lengths: Any = None,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+        seed: int | None = None,
+    ) -> tuple[Any, Any]:
+        """Run the layers. Returns the output and the final h, or (h, c) for an LSTM.
+
+        Args:
+            input: (T, B, I), (T, I) for one sequence, or PyTorch's `PackedSequence`.
+            hx: h, or (h, c) for an LSTM, each (L·D, B, ·). `None` is the learned state, or zeros.
+            lengths: B integers in 0..T, in any order. Best on the host: a GPU tensor costs a wait.
+            mask: (T, B) bool. A false step leaves the state as it is, and its output is zero.
+            reset: (T, B) bool. True cuts between t − 1 and t, as if the pieces were run apart.
+            seed: Fixes the random masks. `None` draws it from PyTorch's CPU generator.
+        """
+        if torch.jit.is_tracing():
+            raise Unsupported(
+                "a trace would record constants. Export with cuprnn.save(module.to_weights(), …)"
+            )
+        parameters, is_lstm = self._current(), self.mode == "LSTM"
+        flat = self._flat
+        if flat is None or not self._layout.holds(flat, parameters):
+            flat = self._layout.join(parameters)
+        if is_lstm and hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            raise TypeError(f"hx of an LSTM must be the pair (h, c); got {type(hx).__name__}")
+        h, c = hx if is_lstm and hx is not None else (hx, None)
+
+        inputs = Inputs(input, flat, self.batch_first)
+        h, c = inputs.state(h, "h"), inputs.state(c, "c", may_be_float32=True)
+        draws_masks, options = self._options(lengths, seed)
+        job = _autograd.Job(
+            self.spec,
+            self._layout,
+            flat if flat.dtype == inputs.dtype else flat.to(inputs.dtype),
+            None if inputs.packed is None else inputs.packed.batch_sizes.numpy(),
+            inputs.flags(mask, "mask"),
+            inputs.flags(reset, "reset"),
+            options,
+            draws_masks,
+        )
+        y, h, c = _autograd.run(job, inputs.x, h, c, parameters)
+
+        y = inputs.in_callers_order(y, 0) if self.output == "last" else inputs.output(y)
+        if c is None:
+            return y, inputs.in_callers_order(h, 1)
+        # The next layer of a half model cannot take a float32 c, except under autocast.
+        c = c if inputs.autocast or c.dtype == h.dtype else c.to(h.dtype)
+        return y, (inputs.in_callers_order(h, 1), inputs.in_callers_order(c, 1))
+
+    def extra_repr(self) -> str:
+        fields = dataclasses.fields(Spec)[3:]  # all after the cell and the two sizes
+        settings = [(field.name, getattr(self.spec, field.name), field.default) for field in fields]
+        settings += [(name, getattr(self, name), default) for name, default in _OPTIONS.items()]
+        changed = [f"{name}={value!r}" for name, value, default in settings if value != default]
+        return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in super().__getstate__().items() if name != "_layout"}
+        return state | {"spec": dataclasses.asdict(self.spec)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        spec = Spec(**state["spec"])
+        super().__setstate__(state | {"spec": spec, "_layout": FlatLayout(spec)})
+        self.flatten_parameters()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.flatten_parameters()
+        return self
+
+    def _make_parameters(self, like: Tensor) -> Tensor:
+        if like.dtype not in FLOAT_DTYPES:
+            raise TypeError(f"dtype must be float16, bfloat16, float32 or float64; got {like.dtype}")
+        size = self._layout.size
+        if like.is_cpu:  # where too large a request may be granted, and the process killed later
+            _arrays.require_memory(size * like.element_size(), "cpu", f"{size:,} {like.dtype} weights")
+        flat = like.new_empty(size)
+        views = dict(zip(self._layout.names, self._layout.split(flat), strict=True))
+        ordered = [name for names in names_by_direction(self.spec) for name in names]
+        for name in dict.fromkeys([*ordered, *views]):
+            parameter = torch.nn.Parameter(like.clone())
+            parameter.data = views[name]  # unlike Parameter(view), this counts its writes apart
+            self.register_parameter(name, parameter)
+        return flat
+
+    def _current(self) -> list[Any]:
+        """The parameters in the layout's order, or what weight norm and the like put in their place."""
+        own = self._parameters
+        return [own[name] if name in own else getattr(self, name) for name in self._layout.names]
+
+    def _options(self, lengths: Any, seed: int | None) -> tuple[bool, dict[str, Any]]:
+        """Whether this call draws random masks, and its options for the functional API."""
+        dropout = self.dropout if self.num_layers > 1 else 0.0
+        draws_masks = bool(self.training and (dropout or self.recurrent_dropout or self.zoneout))
+        if seed is None:
+            seed = int(torch.randint(1 << 62, (), device="cpu")) if draws_masks else 0
+        options = {
+            "lengths": lengths.cpu().numpy() if isinstance(lengths, Tensor) else lengths,
+            "batch_first": self.batch_first,
+            "output": self.output,
+            "zoneout": self.zoneout,
+            "seed": seed,
+            "tf32": tf32_allowed(),
+            "backend": self.backend,
+        }
+        if draws_masks:
+            options |= {"dropout": dropout, "recurrent_dropout": self.recurrent_dropout}
+        return draws_masks, options

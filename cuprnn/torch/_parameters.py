@@ -1,0 +1,88 @@
+"""A module's parameters as views of one buffer, laid out as `Weights.flat` is."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuprnn._layout import key, layout_of
+from cuprnn.spec import Spec
+
+_KINDS = (
+    *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
+    *("weight_ch", "ln_ih", "ln_hh", "ln_c", "ln_c_bias"),
+)
+
+
+class FlatLayout:
+    """Moves between the flat vector and a list of parameters in the order of `names`."""
+
+    def __init__(self, spec: Spec) -> None:
+        slots, self.size = layout_of(spec)
+        self.names = list(slots)
+        self.shapes = [slot.shape for slot in slots.values()]
+        self._offsets = [slot.offset for slot in slots.values()]
+        self._sizes = [math.prod(shape) for shape in self.shapes]
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """A view of `flat` for each parameter."""
+        parts = zip(flat.split_with_sizes(self._sizes), self.shapes, strict=True)
+        return [part.view(shape) if len(shape) > 1 else part for part, shape in parts]
+
+    def join(self, parameters: Sequence[Tensor]) -> Tensor:
+        """A flat copy of the parameters, outside any graph."""
+        first = parameters[0]
+        for name, shape, parameter in zip(self.names, self.shapes, parameters, strict=True):
+            if parameter.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}; got {tuple(parameter.shape)}")
+            if parameter.device != first.device:
+                raise TypeError(f"{name} is on {parameter.device}, but {self.names[0]} is on {first.device}")
+        return torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
+
+    def holds(self, flat: Tensor | None, parameters: Sequence[Tensor]) -> bool:
+        """Whether each parameter is the view of `flat` that `split` gives."""
+        if flat is None or flat.is_meta:
+            return False
+        start, size, dtype = flat.data_ptr(), flat.element_size(), flat.dtype
+        return all(
+            p.data_ptr() == start + offset * size
+            and p.dtype == dtype
+            and p.shape == shape
+            and p.is_contiguous()
+            for p, offset, shape in zip(parameters, self._offsets, self.shapes, strict=True)
+        )
+
+    def flatten(self, flat: Tensor | None, parameters: Sequence[Any]) -> Tensor | None:
+        """The buffer that holds the parameters, moving them to a new one unless `flat` does.
+
+        `None` if they cannot share one: some are tied, computed, sharded or unlike the others.
+        """
+        if any(type(p) is not torch.nn.Parameter or p.is_meta for p in parameters):
+            return None
+        if self.holds(flat, parameters):
+            return flat
+        if len({(p.dtype, p.device) for p in parameters}) > 1:
+            return None
+        if len({p.data_ptr() for p in parameters}) < len(parameters):
+            return None
+        flat = self.join(parameters)
+        if parameters[0].is_shared():
+            flat.share_memory_()
+        for parameter, view in zip(parameters, self.split(flat), strict=True):
+            parameter.data = view
+        return flat
+
+
+def names_by_direction(spec: Spec) -> list[list[str]]:
+    """The parameters' names for each layer and direction, in the order that `torch.nn` registers them.
+
+    Optimisers' state dicts and seeded initialisation go by that order.
+    """
+    slots = layout_of(spec).slots
+    return [
+        [key(kind, layer, direction) for kind in _KINDS if key(kind, layer, direction) in slots]
+        for layer in range(spec.num_layers)
+        for direction in range(spec.directions)
+    ]

@@ -1,0 +1,191 @@
+"""The ways in which recurrent layers under autograd have failed their users."""
+
+import gc
+import itertools
+import weakref
+
+import pytest
+
+import cuprnn
+from tests.frameworks.torch_support import (
+    assert_all_close,
+    assert_all_equal,
+    beside,
+    leaves,
+    loss_of,
+    on_devices,
+    ours,
+    precision_on,
+    torch,
+    twins,
+    with_gradients,
+)
+
+rnn = torch.nn.utils.rnn
+
+
+@on_devices
+@pytest.mark.parametrize("constant_dy", [True, False])
+def test_a_gradient_of_a_gradient_raises(constant_dy, device):
+    module = ours.LSTM(3, 8, device=device)
+    x = beside(module, torch.randn(4, 2, 3))
+    y, _ = module(x)
+    loss = y.sum() if constant_dy else y.square().sum()
+    (dx,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert_all_equal(dx, torch.autograd.grad(loss, x, retain_graph=True))
+    with pytest.raises(cuprnn.Unsupported, match="gradient of a gradient"):
+        (loss + dx.square().sum()).backward()
+
+
+@on_devices
+@pytest.mark.parametrize("frozen", ["", "weight_hh", ("weight", "bias")], ids=["none", "some", "all"])
+def test_backward_in_eval_mode_and_with_frozen_weights(frozen, device):
+    x = torch.randn(4, 2, 3)
+
+    def gradients(layer):
+        for name, parameter in layer.eval().named_parameters():
+            parameter.requires_grad_(not (frozen and name.startswith(frozen)))
+        given = beside(layer, x)
+        loss_of(layer(given)).backward()
+        return [given.grad, *(p.grad for p in layer.parameters() if p.grad is not None)]
+
+    assert_all_close(*map(gradients, twins("LSTM", device, 3, 8, 2, dropout=0.5)), precision_on(device))
+
+
+def test_zoneout_in_eval_mode_has_no_gradient_and_says_so():
+    y, _ = ours.GRU(3, 8, zoneout=0.2).eval()(torch.randn(4, 2, 3))
+    with pytest.raises(cuprnn.Unsupported, match="eval mode"):
+        y.sum().backward()
+
+
+@on_devices
+def test_two_backward_passes_are_equal_or_refused(device):
+    module = ours.LSTM(3, 8, 2, dropout=0.3, device=device)
+    loss, parameters = loss_of(module(torch.randn(4, 2, 3, device=device))), list(module.parameters())
+    first = torch.autograd.grad(loss, parameters, retain_graph=True)
+    assert_all_equal(torch.autograd.grad(loss, parameters), first)
+    y, _ = module(torch.randn(4, 2, 3, device=device))
+    y.sum().backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        y.sum().backward()
+
+
+@on_devices
+def test_every_subset_of_the_results_may_feed_the_loss(device):
+    x, layers = torch.randn(4, 2, 3), twins("LSTM", device, 3, 8, 2)
+    for chosen in list(itertools.product([False, True], repeat=3))[1:]:
+        found, expected = (
+            with_gradients(layer, list(itertools.compress(leaves(layer(beside(layer, x))), chosen)))
+            for layer in layers
+        )
+        assert_all_close(found, expected, precision_on(device))
+
+
+@on_devices
+@pytest.mark.parametrize("written", ["x", "h", "y", "weight"])
+def test_a_write_between_forward_and_backward_is_refused(written, device):
+    module = ours.GRU(3, 8, device=device)
+    x, h = torch.randn(4, 2, 3, device=device), torch.randn(1, 2, 8, device=device)
+    y, _ = module(x, h)
+    with torch.no_grad():
+        {"x": x, "h": h, "y": y, "weight": module.weight_hh_l0}[written].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@on_devices
+@pytest.mark.parametrize(("steps", "size"), [(1, 1), (1, 3), (5, 1), (5, 3)])
+def test_sliced_transposed_and_expanded_tensors(steps, size, device):
+    x, h, c = torch.randn(size + 1, steps, 7), torch.randn(8, size, 2), torch.randn(2, 1, 9)
+
+    def run(layer):
+        a, b, d = inputs = [beside(layer, values) for values in (x, h, c)]
+        y, final = layer(a[1:, :, 1::2].transpose(0, 1), (b.transpose(0, 2), d[..., 1:].expand(2, size, 8)))
+        return y, final, torch.autograd.grad(y.sum() + final[1].sum(), inputs)
+
+    assert_all_close(*map(run, twins("LSTM", device, 3, 8, 2)), precision_on(device))
+
+
+@on_devices
+@pytest.mark.parametrize(("steps", "size"), [(0, 2), (4, 0)])
+def test_empty_input(steps, size, device):
+    module = ours.GRU(3, 8, device=device)
+    x, h = beside(module, torch.randn(steps, size, 3)), beside(module, torch.randn(1, size, 8))
+    y, final = module(x, h)
+    (y.sum() + final.sum()).backward()
+    assert y.shape == (steps, size, 8) and x.grad.shape == x.shape
+    assert torch.equal(final, h) and torch.equal(h.grad, torch.ones_like(h))
+    assert not any(parameter.grad.any() for parameter in module.parameters())
+
+
+@on_devices
+def test_nan_in_the_padding_reaches_nothing(device):
+    module, x = ours.GRU(3, 8, bidirectional=True, device=device), torch.randn(3, 3, 3)
+    padding = torch.arange(3)[:, None] >= torch.tensor([3, 0, 2])
+    x = beside(module, x.masked_fill(padding[..., None], torch.nan))
+    y, _ = module(x, lengths=[3, 0, 2])
+    y.backward(torch.ones(y.shape).masked_fill(padding[..., None], torch.nan).to(device))
+    assert not y.cpu()[padding].any() and not x.grad.cpu()[padding].any()
+    assert all(parameter.grad.isfinite().all() for parameter in module.parameters())
+
+
+@on_devices
+def test_a_dropped_graph_is_freed_without_the_collector(device):
+    module = ours.LSTM(3, 8, device=device)
+    gc.disable()
+    try:
+        y, state = module(torch.randn(4, 2, 3, device=device))
+        node, output = weakref.ref(y.grad_fn), weakref.ref(y)
+        del y, state
+        assert node() is None and output() is None
+    finally:
+        gc.enable()
+
+
+def test_dropout_with_one_layer_warns_once():
+    with pytest.warns(UserWarning, match="num_layers=1") as caught:
+        ours.LSTM(3, 8, dropout=0.5)(torch.randn(4, 2, 3))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@on_devices
+def test_bad_calls_raise_and_leave_the_module_usable(device):
+    module = ours.LSTM(3, 8, device=device)
+    x, h = torch.randn(4, 2, 3, device=device), torch.randn(1, 2, 8, device=device)
+    packed, expected = rnn.pack_padded_sequence(x, [2, 4], enforce_sorted=False), module(x)
+    elsewhere = h.to("meta" if device == "cpu" else "cpu")
+    for error, message, arguments, options in [
+        (ValueError, "input_size = 3", [x[..., :2]], {}),
+        (ValueError, "3 axes", [x[None]], {}),
+        (TypeError, "must be torch.float32", [x.double()], {}),
+        (TypeError, "must be a tensor", [[x]], {}),
+        (TypeError, "pair", [x, h], {}),
+        (ValueError, "layers", [x, (h.repeat(2, 1, 1), h)], {}),
+        (ValueError, "layers", [packed, (h.repeat(1, 2, 1), h)], {}),
+        (ValueError, "unbatched", [x[:, 0], (h, h)], {}),
+        (TypeError, "the module is on", [x, (h, elsewhere)], {}),
+        (ValueError, "lengths", [x], {"lengths": [5, 1]}),
+        (ValueError, "carries its own", [packed], {"lengths": [2, 4]}),
+        (ValueError, "mask must be", [x], {"mask": x[:, 0] > 0}),
+        (TypeError, "torch.bool", [x], {"mask": x[..., 0]}),
+        (ValueError, "never rise", [rnn.PackedSequence(x[:3, 0], torch.tensor([1, 2]))], {}),
+    ]:
+        with pytest.raises(error, match=message):
+            module(*arguments, **options)
+    assert_all_equal(module(x), expected)
+
+
+def test_bad_constructions_raise():
+    for error, message, keywords in [
+        (ValueError, "nonlinearity", {"nonlinearity": "gelu"}),
+        (ValueError, "proj_size is for an LSTM", {"proj_size": 2}),
+        (ValueError, "dropout", {"dropout": 1.5}),
+        (TypeError, "dtype", {"dtype": torch.complex64}),
+        (TypeError, "layernorm", {"layernorm": True}),
+    ]:
+        with pytest.raises(error, match=message):
+            ours.RNN(3, 8, **keywords)
+    with pytest.raises(cuprnn.OutOfMemory, match="TiB"):
+        ours.LSTM(7040, 1_126_400, bidirectional=True)
+    with pytest.raises(cuprnn.Unsupported, match="needs a GPU"):
+        ours.RNN(3, 8, backend="fused")(torch.randn(4, 2, 3))
