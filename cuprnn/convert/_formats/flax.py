@@ -1,0 +1,41 @@
+"""The msgpack files of `flax.serialization`: nested maps with arrays as an extension type."""
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from cuprnn.convert._flax_tree import find_layers, leaves_of
+from cuprnn.convert._found import Contents, Stored
+from cuprnn.convert._guards import Damaged, array_from, checked_shape, require
+from cuprnn.convert._source import Source
+
+_ARRAY, _SCALAR = 1, 3
+_CHUNKED = "__msgpack_chunked_array__"
+
+
+def read(source: Source) -> Contents:
+    msgpack = require("msgpack", "reading a Flax file")
+    extension = functools.partial(_extension, msgpack)
+    tree = msgpack.unpackb(source.read_all(), ext_hook=extension, object_hook=_map, strict_map_key=False)
+    return find_layers(leaves_of(tree))
+
+
+def _extension(msgpack: Any, code: int, data: bytes) -> Stored | None:
+    if code not in (_ARRAY, _SCALAR):
+        return None
+    shape, name, values = msgpack.unpackb(data, raw=True)
+    if not name.replace(b"_", b"").isalnum():  # NumPy would parse anything else as a structure
+        raise Damaged(f"an array has the unknown type {name!r}")
+    dtype = getattr(ml_dtypes, name.decode(), None) or name.decode()
+    return Stored.of(array_from(values, dtype, shape, "an array"))
+
+
+def _map(entries: dict[Any, Any]) -> Any:
+    """An array past 1 GiB is written as a map of flat chunks."""
+    if _CHUNKED not in entries:
+        return entries
+    shape, chunks = checked_shape(list(entries["shape"].values()), "an array"), entries["chunks"].values()
+    dtype = next(iter(chunks)).dtype
+    return Stored(shape, dtype, lambda: np.concatenate([chunk.read() for chunk in chunks]).reshape(shape))

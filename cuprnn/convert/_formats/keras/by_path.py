@@ -1,0 +1,157 @@
+"""The layout of `.keras` and `.weights.h5`, in which a path follows the attributes of Python objects.
+
+A layer's group is named after its class and numbered, so `layers/lstm_1` may hold the layer named `lstm`.
+"""
+
+import collections
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cuprnn.convert._formats.keras.config import Config
+from cuprnn.convert._formats.keras.describe import NOT_STANDARD, Cell, Sides, configured, guessed
+from cuprnn.convert._formats.keras.hdf5 import Hdf5, Path
+from cuprnn.convert._found import Contents, Stored
+from cuprnn.convert._guards import check_depth
+from cuprnn.convert._layouts.keras import fits
+
+_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")  # the second is Keras 2.12's and 2.13's
+_SIDES = ("forward_layer", "backward_layer")
+_STANDARD_CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_\d+)?")
+_TRAINING_STATE = ("optimizer", "metrics", "_metrics", "compiled_metrics", "_compile_metrics")
+
+
+def read(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
+    tree = _Tree(file)
+    configs = dict(tree.match(Config.parse(model), ()))
+    held = {path: sides for path in tree.layer_paths() if (sides := tree.sides(path))}
+    layers, taken = [], set()
+    for path in tree.in_order(held, list(configs)):
+        config, sides, name = configs.get(path), held[path], tree.name(path, configs)
+        if config is not None and config.is_recurrent and config.is_standard:
+            layers += configured(name, config, sides, version)
+        elif not (config and config.is_recurrent) and all(fits(c.shapes) for cells in sides for c in cells):
+            layers += guessed(name, sides, version)
+        else:
+            continue
+        taken |= {array for cells in sides for cell in cells for array in cell.arrays}
+    recurrent = {path: config for path, config in configs.items() if config.is_recurrent}
+    # A layer that two models share is saved only once.
+    saved = {config.name for path, config in recurrent.items() if path in held}
+    skipped = {
+        tree.name(path, configs): "the file holds no weights for it" if config.is_standard else NOT_STANDARD
+        for path, config in recurrent.items()
+        if not config.is_standard or config.name not in saved
+    }
+    tensors = {}
+    for path, array in file.arrays.items():
+        if array not in taken and path[0] not in _TRAINING_STATE:
+            key = f"{tree.name(path[:-2], configs)}/{path[-1]}".lstrip("/")
+            tensors[key if path[-2:-1] == ("vars",) and key not in tensors else "/".join(path)] = array.read
+    return Contents(layers, tensors, skipped)
+
+
+class _Tree:
+    """The saved objects: which lie below which, and the variables of each."""
+
+    def __init__(self, file: Hdf5) -> None:
+        self._file = file
+        self._children: dict[Path, dict[str, None]] = collections.defaultdict(dict)
+        for path in (*file.groups, *file.arrays):
+            for depth, name in enumerate(path):
+                self._children[path[:depth]][name] = None
+
+    def match(self, config: Config, path: Path) -> Iterator[tuple[Path, Config]]:
+        """The path of every layer that the configuration lists, in the model's order."""
+        check_depth(len(path))
+        yield path, config
+        if config.is_recurrent:
+            return
+        if wrapped := config.child("layer"):
+            yield from self.match(wrapped, (*path, "layer"))
+        folder = next(((*path, name) for name in _LAYER_LISTS if name in self._children[path]), None)
+        if folder is not None:
+            layers = config.children()
+            for layer, group in zip(layers, self._groups(folder, layers), strict=True):
+                yield from self.match(layer, (*folder, group))
+
+    def _groups(self, folder: Path, layers: list[Config]) -> Iterator[str]:
+        """The group of each layer in a list of them."""
+        by_name = {self._saved_name((*folder, group)): group for group in self._children[folder]}
+        totals = collections.Counter(layer.group for layer in layers)
+        present = collections.defaultdict(list)
+        for group in sorted(self._children[folder], key=lambda group: _stem_and_number(group)[1]):
+            present[_stem_and_number(group)[0]].append(group)
+        seen: collections.Counter[str] = collections.Counter()
+        for layer in layers:
+            stem, rank = layer.group, seen[layer.group]
+            seen[stem] += 1
+            if layer.name in by_name:
+                yield by_name[layer.name]
+            elif len(present[stem]) == totals[stem]:  # Keras 2.13 numbers them 0, 2, 4
+                yield present[stem][rank]
+            else:
+                yield f"{stem}_{rank}" if rank else stem
+
+    def layer_paths(self) -> Iterator[Path]:
+        """Whatever may be a recurrent layer, or a cell that a custom layer steps itself."""
+        for path, children in list(self._children.items()):
+            if {"cell", *_SIDES} & set(path):
+                continue
+            if {"cell", *_SIDES} & set(children) or self._is_lone_cell(path):
+                yield path
+
+    def sides(self, path: Path) -> Sides:
+        """The cells of each direction, or nothing where some are absent."""
+        is_bidirectional = _SIDES[0] in self._children[path]
+        owners = [(*path, side) for side in _SIDES] if is_bidirectional else [path]
+        sides = [[Cell(self._variables(cell)) for cell in self._cell_paths(owner)] for owner in owners]
+        return sides if all(cells and all(cell.arrays for cell in cells) for cells in sides) else []
+
+    def _cell_paths(self, path: Path) -> list[Path]:
+        if self._is_lone_cell(path):
+            return [path]
+        folder = (*path, "cell", "cells")
+        stacked = [(*folder, name) for name in self._children[folder]]
+        if len({_stem_and_number(cell[-1])[0] for cell in stacked}) > 1:
+            return sorted(stacked, key=self._position)
+        return sorted(stacked, key=lambda cell: _stem_and_number(cell[-1])) or [(*path, "cell")]
+
+    def _is_lone_cell(self, path: Path) -> bool:
+        names = (*path[-1:], self._saved_name(path) or "")
+        return bool(self._variables(path)) and any(map(_STANDARD_CELL.fullmatch, names))
+
+    def _variables(self, path: Path) -> list[Stored]:
+        paths = [(*path, "vars", str(index)) for index in range(len(self._children[(*path, "vars")]))]
+        return [self._file.arrays[path] for path in paths if path in self._file.arrays]
+
+    def in_order(self, paths: Mapping[Path, Sides], listed: list[Path]) -> list[Path]:
+        """The configuration's order. Without one, the order of writing is the only trace of the model's."""
+        ranks = {path: rank for rank, path in enumerate(listed)}
+
+        def place(path: Path) -> tuple[int, int]:
+            return max(ranks.get(path[:depth], 0) for depth in range(len(path) + 1)), self._position(path)
+
+        return sorted(paths, key=place)
+
+    def _position(self, path: Path) -> int:
+        """How far into the file the arrays below `path` reach."""
+        below = (self._position((*path, name)) for name in self._children[path])
+        return max(below, default=self._file.offsets.get(path, 0))
+
+    def name(self, path: Path, configs: Mapping[Path, Config]) -> str:
+        """The names of the layers along `path`, or of their groups where the file omits them."""
+        names = []
+        for depth, group in enumerate(path, start=1):
+            config = configs.get(path[:depth])
+            if group not in _LAYER_LISTS:
+                names.append((config and config.name) or self._saved_name(path[:depth]) or group)
+        return "/".join(names) if path else self._saved_name(path) or ""
+
+    def _saved_name(self, path: Path) -> str | None:
+        return self._file.text((*path, "vars"), "name")
+
+
+def _stem_and_number(group: str) -> tuple[str, int]:
+    stem, _, number = group.rpartition("_")
+    return (stem, int(number)) if number.isdecimal() else (group, 0)

@@ -1,0 +1,181 @@
+"""What a Keras layer computes: from its configuration where there is one, else from its arrays."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuprnn.convert._assemble import assemble, weights_dtype
+from cuprnn.convert._combine import amended, join_directions, join_stack
+from cuprnn.convert._formats.keras.config import Config
+from cuprnn.convert._found import Found, LayerInfo, Stored
+from cuprnn.convert._guards import Damaged
+from cuprnn.convert._layouts.keras import fields_of, is_cudnn, part_of
+from cuprnn.spec import Spec
+from cuprnn.weights import Weights
+
+MERGES = {"concat": "concat", "sum": "sum", "mul": "mul", "ave": "mean"}
+_ACTIVATIONS = {name: name for name in ("tanh", "sigmoid", "relu", "softsign")} | {"linear": "identity"}
+_ACTIVATIONS |= {f"cuprnn>{name}": name for name in ("hard_sigmoid_5", "hard_sigmoid_6")}  # from to_keras
+_SETTINGS = {"activation": "activation", "gate_activation": "recurrent_activation"}
+NOT_STANDARD = "its cell is not Keras's own LSTM, GRU or SimpleRNN"
+_NO_CONFIG = "the file has no configuration for it"
+_BATCH_FIRST = "Keras takes x as (B, T, I), as batch_first=True does"
+
+
+class Cell(NamedTuple):
+    """Kernel, recurrent kernel and perhaps a bias; for a PeepholeLSTMCell, also three vectors i f o."""
+
+    arrays: Sequence[Stored]
+    peepholes: Sequence[Stored] = ()
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [array.shape for array in self.arrays]
+
+
+Sides = Sequence[Sequence[Cell]]
+"""The cells of each direction, from the bottom up."""
+
+
+def sides_of(config: Config, cells: Sequence[Cell]) -> Sides:
+    """A layer's cells, in the order of its weights, by direction."""
+    first = len(config.sides()[0].cells())
+    return [cells[:first], cells[first:]] if len(config.sides()) == 2 else [cells]
+
+
+def configured(name: str, config: Config, sides: Sides, version: str | None) -> list[Found]:
+    """The layer that `config` describes, given the version of Keras that wrote it."""
+    expected = [len(side.cells()) for side in config.sides()]
+    if [len(cells) for cells in sides] != expected:
+        raise Damaged(f"layer {name!r} lacks weights that its configuration calls for")
+    stacks = []
+    for side, cells in zip(config.sides(), sides, strict=True):
+        reverse = bool(side.settings.get("go_backwards"))
+        notes = _notes(side.settings, is_flipped=reverse != (len(stacks) == 1))
+        pairs = zip(side.cells(), cells, strict=True)
+        stacks.append([_configured_cell(name, *pair, version, reverse, notes) for pair in pairs])
+    merge = config.settings.get("merge_mode", "concat")
+    layers = _joined(name, stacks, MERGES[merge or "concat"])
+    if merge is None:
+        note = "merge_mode is None: Keras returns the two halves of y apart"
+        return [amended(layer, notes=(*layer.info.notes, note)) for layer in layers]
+    return layers
+
+
+def guessed(name: str, sides: Sides, version: str | None) -> list[Found]:
+    """The layer that these arrays make under the defaults of the version that wrote them."""
+    stacks = [
+        [_guessed_cell(name, cell, version, reverse=index == 1, is_alone=len(sides) == 1) for cell in cells]
+        for index, cells in enumerate(sides)
+    ]
+    return [
+        amended(layer, assumed={**layer.info.assumed, "merge": _NO_CONFIG})
+        if layer.info.spec.bidirectional
+        else layer
+        for layer in _joined(name, stacks, "concat")
+    ]
+
+
+def hard_sigmoid_of(version: str) -> str:
+    """Keras 3, and its preview numbered 0.x, changed the slope from 1/5 to 1/6."""
+    return "hard_sigmoid_5" if _numbers(version)[0] in (1, 2) else "hard_sigmoid_6"
+
+
+def _joined(name: str, stacks: Sequence[Sequence[Found]], merge: str) -> list[Found]:
+    if len(stacks) == 1:
+        return join_stack(name, stacks[0])
+    forward, backward = join_stack(f"{name}/forward", stacks[0]), join_stack(f"{name}/backward", stacks[1])
+    if len(forward) == len(backward) == 1:
+        return join_directions(name, forward[0], backward[0], merge)
+    return forward + backward
+
+
+def _configured_cell(
+    name: str, config: Config, cell: Cell, version: str | None, reverse: bool, notes: tuple[str, ...]
+) -> Found:
+    fields, settings = fields_of(cell.shapes) | {"reverse": reverse}, config.settings
+    stated = {"cell": config.cell, "hidden_size": settings.get("units")}
+    if config.cell == "gru":  # a configuration from before the setting existed resets before
+        stated["reset_after"] = bool(settings.get("reset_after", is_cudnn(cell.shapes)))
+    has_bias = fields["bias"] != "none"
+    if fields | stated != stated | fields or has_bias != bool(settings.get("use_bias", True)):
+        raise Damaged(f"the arrays of layer {name!r}, {cell.shapes}, do not fit its configuration")
+    assumed, unsupported = {}, {}
+    for field in _activation_fields(fields, cell):
+        activation = _function_name(settings[_SETTINGS[field]])
+        if activation == "hard_sigmoid":
+            fields[field] = hard_sigmoid_of(version or "2")
+            if version is None:
+                assumed[field] = "the slope of hard_sigmoid depends on Keras's version, which the file omits"
+        elif activation in _ACTIVATIONS:
+            fields[field] = _ACTIVATIONS[activation]
+        else:
+            unsupported[field] = f"Keras's {_SETTINGS[field]} is {activation!r}"
+    return _found(name, cell, fields | stated, assumed=assumed, unsupported=unsupported, notes=notes)
+
+
+def _guessed_cell(name: str, cell: Cell, version: str | None, reverse: bool, is_alone: bool) -> Found:
+    fields = fields_of(cell.shapes) | {"reverse": reverse}
+    assumed = dict.fromkeys(_activation_fields(fields, cell), _NO_CONFIG)
+    has_old_defaults = _has_old_defaults(version, fields)
+    if "gate_activation" in assumed and has_old_defaults:
+        fields["gate_activation"] = "hard_sigmoid_5"
+        assumed["gate_activation"] += f", and this was the default of Keras {version}"
+    if fields["cell"] == "gru" and "reset_after" not in fields:
+        fields["reset_after"] = not has_old_defaults
+        assumed["reset_after"] = f"{_NO_CONFIG}, and no bias whose shape would tell"
+    if is_alone:
+        assumed["reverse"] = _NO_CONFIG
+    return _found(name, cell, fields, assumed=assumed, notes=(_BATCH_FIRST,))
+
+
+def _has_old_defaults(version: str | None, fields: Mapping[str, Any]) -> bool:
+    """Whether gates defaulted to the hard sigmoid, as before Keras 2.3 and TensorFlow 2."""
+    if version is None:
+        return False
+    if version == "2.2.4-tf":  # TensorFlow 1.13 to 2.1 all say this; only 1.x resets before by default
+        return fields.get("reset_after") is False
+    return (1,) <= _numbers(version) < (2, 3)
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2]) or (3,)
+
+
+def _activation_fields(fields: Mapping[str, Any], cell: Cell) -> list[str]:
+    """The activations that this cell lets its user choose."""
+    if is_cudnn(cell.shapes):
+        return []
+    return ["activation"] if fields["cell"] == "rnn_tanh" else ["activation", "gate_activation"]
+
+
+def _function_name(entry: Any) -> str:
+    if isinstance(entry, Mapping):  # a function that is not Keras's own, or a layer used as one
+        return str(entry.get("config") if entry.get("class_name") == "function" else entry.get("class_name"))
+    return "linear" if entry is None else str(entry)
+
+
+def _notes(settings: Mapping[str, Any], is_flipped: bool) -> tuple[str, ...]:
+    notes = [] if settings.get("time_major") else [_BATCH_FIRST]
+    if not settings.get("return_sequences", True):
+        notes.append("Keras returns only the final h, as output='last' does")
+    elif is_flipped:
+        notes.append("Keras returns y flipped in time; cuprnn keeps it aligned with x")
+    if settings.get("stateful"):
+        notes.append("Keras carries the state from one call to the next")
+    return tuple(notes)
+
+
+def _found(name: str, cell: Cell, fields: Mapping[str, Any], **remarks: Any) -> Found:
+    spec = Spec(**fields, peephole=bool(cell.peepholes))
+
+    def read() -> Weights:
+        part = part_of([array.read() for array in cell.arrays])
+        if cell.peepholes:
+            part["weight_ch"] = np.concatenate([vector.read() for vector in cell.peepholes])
+        return assemble(spec, [part])
+
+    dtype = weights_dtype(*(array.dtype for array in (*cell.arrays, *cell.peepholes)))
+    return Found(LayerInfo(name, spec, dtype, **remarks), read)

@@ -1,0 +1,139 @@
+"""The nodes of an ONNX model, through subgraphs and functions, and the values that are constant."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cuprnn.convert._formats.onnx import operators, tensor
+from cuprnn.convert._found import Stored
+from cuprnn.convert._guards import Budget, Damaged, check_depth, check_expansion, require
+from cuprnn.convert._source import Source
+
+_MAX_NODES = 1_000_000
+
+
+class NotConstant(Exception):
+    """A value is known only when the model runs. The message names what it depends on."""
+
+
+class Model:
+    """Every node in the order of the file, each with the scope in which its inputs are named."""
+
+    def __init__(self, proto: Any, source: Source) -> None:
+        self.source = source
+        self.nodes: list[tuple[Scope, Any]] = []
+        self.scopes: list[Scope] = []
+        self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+        self._budget, self._made = Budget(_MAX_NODES), 0
+        self.external_sizes: dict[Any, int] = {}
+        self._visit(Scope(self, proto.graph), 0)
+
+    def _visit(self, scope: "Scope", depth: int) -> None:
+        check_depth(depth)
+        self._budget.spend(1 + len(scope.body.node))
+        self.scopes.append(scope)
+        for node in scope.body.node:
+            if function := self._functions.get((node.domain, node.op_type, node.overload)):
+                self._visit(Scope(self, function, scope, call=node), depth + 1)
+                continue
+            self.nodes.append((scope, node))
+            for attribute in node.attribute:
+                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    self._visit(Scope(self, graph, scope), depth + 1)
+
+    def allow(self, nbytes: int) -> None:
+        """Count an array that is about to be made: a few nodes can double a value without end."""
+        self._made += nbytes
+        check_expansion(self._made, self.source.size + sum(self.external_sizes.values()), "its constants")
+
+
+class Scope:
+    """A graph, a subgraph, or one call of a function, and the names that it defines."""
+
+    def __init__(self, model: Model, body: Any, outer: "Scope | None" = None, call: Any = None) -> None:
+        self.body, self._model, self._outer = body, model, outer
+        self.prefix: str = outer.prefix if outer else ""
+        self._passed: Mapping[str, Any] = outer._passed if outer else {}
+        self._makers = {name: node for node in body.node for name in node.output}
+        self._tensors = {} if call else {t.name: t for t in body.initializer}
+        self._inputs = set() if call else {value.name for value in body.input}
+        self._arguments: dict[str, str] = {}
+        if outer and call:
+            self.prefix += f"{call.name or call.op_type}/"
+            self._arguments = dict.fromkeys(body.input, "") | dict(zip(body.input, call.input, strict=False))
+            self._passed = {a.name: _decoded(a) for a in body.attribute_proto} | outer.attributes(call)
+        self._values: dict[tuple[str, bool], np.ndarray] = {}
+        self._used: set[str] = set()
+
+    def attributes(self, node: Any) -> dict[str, Any]:
+        own = {a.name: _decoded(a) for a in node.attribute if not a.ref_attr_name}
+        passed = [a for a in node.attribute if a.ref_attr_name in self._passed]
+        return own | {a.name: self._passed[a.ref_attr_name] for a in passed}
+
+    def value(self, name: str, depth: int = 0, *, one_row: bool = False) -> np.ndarray | None:
+        """The constant of this name, or `None` for the empty name of an input that is left out.
+
+        With `one_row`, a constant that is only repeated to the size of the batch counts as it is.
+        """
+        check_depth(depth)
+        if not name:
+            return None
+        if name in self._tensors or name in self._makers:
+            if (name, one_row) not in self._values:
+                self._values[name, one_row] = self._compute(name, depth, one_row)
+            self._used.add(name)
+            return self._values[name, one_row]
+        if name in self._inputs:
+            raise NotConstant(f"the input {name!r}")
+        if self._outer is None:
+            raise Damaged(f"nothing defines the value {name!r}")
+        return self._outer.value(self._arguments.get(name, name), depth + 1, one_row=one_row)
+
+    def _compute(self, name: str, depth: int, one_row: bool) -> np.ndarray:
+        if name in self._tensors:
+            return self._read(self._tensors[name])
+        node = self._makers[name]
+        attributes = self.attributes(node)
+        if node.op_type == "Constant":
+            if "sparse_value" in attributes:
+                raise NotConstant(f"the sparse constant {name!r}")
+            (value,) = attributes.values()
+            if "value" in attributes:
+                return self._read(value)
+            return np.array(value, "float32" if attributes.keys() & {"value_float", "value_floats"} else None)
+        if node.domain not in ("", "ai.onnx") or node.op_type not in operators.OPERATORS:
+            raise NotConstant(f"a {node.op_type} node, which is not evaluated")
+        inputs = []
+        for source in node.input:
+            try:
+                inputs.append(self.value(source, depth + 1, one_row=one_row and not inputs))
+            except NotConstant:
+                if one_row and inputs and inputs[0] is not None and node.op_type in ("Expand", "Tile"):
+                    return inputs[0]
+                raise
+        call = operators.Call(inputs, attributes, list(node.output).index(name), len(node.output))
+        return operators.evaluate(node.op_type, call, self._model.allow)
+
+    def _read(self, proto: Any) -> np.ndarray:
+        if (path := tensor.external_file(proto, self._model.source)) is not None:
+            self._model.external_sizes[path] = path.stat().st_size
+        self._model.allow(tensor.nbytes_of(proto))
+        return tensor.read(proto, self._model.source)
+
+    def unused_arrays(self) -> Iterator[tuple[str, Stored]]:
+        """The stored arrays that no recurrent node took. Constant nodes count unless they hold indices."""
+        nodes = [(name, node) for name, node in self._makers.items() if node.op_type == "Constant"]
+        constants = {name: a.t for name, node in nodes for a in node.attribute if a.HasField("t")}
+        for name, proto in (constants | self._tensors).items():
+            dtype = None if name in self._used else tensor.dtype_of(proto)
+            if dtype is not None and (name in self._tensors or (proto.dims and dtype.kind not in "bi")):
+                yield (
+                    self.prefix + name,
+                    Stored(tuple(proto.dims), dtype, functools.partial(self._read, proto)),
+                )
+
+
+def _decoded(attribute: Any) -> Any:
+    return require("onnx", "reading an ONNX file").helper.get_attribute_value(attribute)

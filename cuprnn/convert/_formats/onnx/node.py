@@ -1,0 +1,114 @@
+"""What one LSTM, GRU or RNN node computes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cuprnn.convert._assemble import Part, assemble, weights_dtype
+from cuprnn.convert._combine import join_directions
+from cuprnn.convert._formats.onnx.activations import names_in
+from cuprnn.convert._formats.onnx.graph import NotConstant, Scope
+from cuprnn.convert._found import Found, LayerInfo
+from cuprnn.convert._guards import Damaged
+from cuprnn.convert._layouts.onnx import directions_of, fields_of
+from cuprnn.spec import ACTIVATIONS, Spec
+
+CELLS = {"LSTM": "lstm", "GRU": "gru", "RNN": "rnn_tanh"}
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", "h0", "c0", "P")
+_REVERSED = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}
+_USUAL = {"lstm": ["sigmoid", "tanh", "tanh"], "gru": ["sigmoid", "tanh"], "rnn_tanh": ["tanh"]}
+_SYMMETRIC_GATES = ("sigmoid", "hard_sigmoid_5", "hard_sigmoid_6")  # 1 − f(a) = f(−a)
+
+
+def layers_of(name: str, node: Any, scope: Scope) -> list[Found]:
+    """The node as a layer, or as two where its directions differ. Its weights must be constant."""
+    inputs, attributes = dict(zip(_INPUTS, node.input, strict=False)), scope.attributes(node)
+    arrays = {key: a for key in "WRBP" if (a := scope.value(inputs.get(key, ""))) is not None}
+    fields = fields_of(arrays)
+    directions = _REVERSED.get(attributes.get("direction", b"forward"), [])
+    stated = (CELLS[node.op_type], attributes.get("hidden_size", fields["hidden_size"]), len(directions))
+    if stated != (fields["cell"], fields["hidden_size"], len(arrays["R"])):
+        raise Damaged(f"node {name!r} has attributes that do not fit its R of shape {arrays['R'].shape}")
+    states, notes, unsupported = _initial_states(inputs, attributes, scope, arrays["R"].shape)
+    if attributes.get("layout"):
+        notes.append("the node takes x as (B, T, I), as batch_first=True does")
+    if inputs.get("sequence_lens"):
+        notes.append("the node takes each sequence's length, as lengths does")
+    if np.isfinite(attributes.get("clip", np.inf)):
+        unsupported["clip"] = "ONNX clamps the input of every activation, which cell_clip does not"
+    fields |= {"bidirectional": False, "learned_state": bool(states)}
+    if fields["cell"] == "gru":
+        fields["reset_after"] = bool(attributes.get("linear_before_reset"))
+    width = len(_USUAL[fields["cell"]])
+    functions = names_in(attributes) or _USUAL[fields["cell"]] * 2
+    if len(functions) < width * len(directions):
+        raise Damaged(f"node {name!r} lists {len(functions)} activations, not {width * len(directions)}")
+    sides = []
+    for index, reverse in enumerate(directions):
+        chosen, refused = _activations(functions[index * width :][:width], attributes)
+        info = LayerInfo(
+            name,
+            Spec(**fields, **chosen, reverse=reverse),
+            weights_dtype(*(array.dtype for array in arrays.values())),
+            unsupported=unsupported | refused,
+            notes=tuple(notes),
+        )
+        sides.append(_side(info, index, arrays, states, bool(attributes.get("input_forget"))))
+    return sides if len(sides) == 1 else join_directions(name, sides[0], sides[1])
+
+
+def _activations(
+    functions: Sequence[str], attributes: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """One direction's activations as fields of `Spec`, and those that it cannot take."""
+    wanted = {"activation": functions[0]}
+    if len(functions) > 1:
+        wanted = {"gate_activation": functions[0], "activation": functions[1]}
+    refused = {field: f"the node's is {name}" for field, name in wanted.items() if name not in ACTIVATIONS}
+    if len(functions) == 3 and functions[1] != functions[2]:
+        refused["activation"] = f"the node applies {functions[1]} to the candidate but {functions[2]} to c"
+    if attributes.get("input_forget") and functions[0] not in _SYMMETRIC_GATES:
+        refused["input_forget"] = f"no weights make f = 1 − i with {functions[0]} gates"
+    return {field: name for field, name in wanted.items() if field not in refused}, refused
+
+
+def _initial_states(
+    inputs: Mapping[str, str], attributes: Mapping[str, Any], scope: Scope, shape: Sequence[int]
+) -> tuple[dict[str, np.ndarray], list[str], dict[str, str]]:
+    """A constant initial state that is not zero, as (D, H) arrays; then notes, and what is unsupported."""
+    count, rows, hidden_size = shape
+    names = ("h0", "c0") if rows == 4 * hidden_size else ("h0",)
+    states, notes = {name: np.zeros((count, hidden_size)) for name in names}, []
+    for name in names:
+        try:
+            state = scope.value(inputs.get(name, ""), one_row=True)
+        except NotConstant:
+            notes.append(f"the graph feeds the node its initial {name[0]}; pass a state unless that is zero")
+            continue
+        if state is None or not state.any():
+            continue
+        state = state.reshape((1,) * (3 - state.ndim) + state.shape)
+        by_row = state if attributes.get("layout") else state.swapaxes(0, 1)
+        if (by_row != by_row[0]).any():
+            return {}, notes, {"learned_state": "the node's constant initial state differs from row to row"}
+        states[name] = np.broadcast_to(by_row[0], (count, hidden_size))
+    return states if any(state.any() for state in states.values()) else {}, notes, {}
+
+
+def _side(
+    info: LayerInfo,
+    index: int,
+    arrays: Mapping[str, np.ndarray],
+    states: Mapping[str, np.ndarray],
+    couples_gates: bool,
+) -> Found:
+    def part() -> Part:
+        (own,) = directions_of({name: array[index : index + 1] for name, array in arrays.items()})
+        if couples_gates:  # input_forget: f = 1 − i, which is i's function of the negated weights
+            size = info.spec.hidden_size
+            for array in own.values():
+                array[size : 2 * size] = -array[:size]
+        return own | {name: state[index].astype(info.dtype) for name, state in states.items()}
+
+    return Found(info, lambda: assemble(info.spec, [part()]))

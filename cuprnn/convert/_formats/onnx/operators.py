@@ -1,0 +1,152 @@
+"""The operators that exporters put between a stored array and a recurrent node, on NumPy arrays."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuprnn.convert._formats.onnx.tensor import dtype_for
+from cuprnn.convert._guards import Damaged, array_from
+
+
+class Call(NamedTuple):
+    """A node's inputs and attributes, and which of its outputs is wanted."""
+
+    inputs: Sequence[Any]
+    attributes: Mapping[str, Any]
+    output: int
+    outputs: int
+
+    @property
+    def x(self) -> np.ndarray:
+        array: np.ndarray = self.inputs[0]
+        return array
+
+    def optional(self, position: int) -> Any:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def integers(self, position: int, attribute: str = "") -> list[int]:
+        """Newer operator sets take as an input what older ones take as an attribute."""
+        given = self.optional(position)
+        return list(self.attributes.get(attribute, [])) if given is None else given.reshape(-1).tolist()
+
+    def axis(self, default: int = 0) -> int:
+        return int(self.attributes.get("axis", default))
+
+
+def evaluate(operator: str, call: Call, allow: Callable[[int], None]) -> np.ndarray:
+    """The operator's result. `allow` hears of its size before it is made."""
+    count = _SIZES[operator](call) if operator in _SIZES else call.x.size
+    allow(max(count, 0) * max(array.itemsize for array in call.inputs if array is not None))
+    with np.errstate(all="ignore"):
+        return np.asarray(OPERATORS[operator](call))
+
+
+def _slice(call: Call) -> np.ndarray:
+    starts, ends = call.integers(1, "starts"), call.integers(2, "ends")
+    axes, steps = call.integers(3, "axes") or range(len(starts)), call.integers(4) or [1] * len(starts)
+    index = [slice(None)] * call.x.ndim
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        index[axis] = slice(start, end, step)
+    return call.x[tuple(index)]
+
+
+def _split(call: Call) -> np.ndarray:
+    length = call.x.shape[call.axis()]
+    sizes = call.integers(1, "split") or [-(-length // call.outputs)] * call.outputs
+    start = sum(sizes[: call.output])
+    return np.split(call.x, [start, start + sizes[call.output]], call.axis())[1]
+
+
+def _reshape(call: Call) -> np.ndarray:
+    keeps = not call.attributes.get("allowzero")
+    shape = call.integers(1, "shape")
+    return call.x.reshape([call.x.shape[axis] if keeps and n == 0 else n for axis, n in enumerate(shape)])
+
+
+def _cast(call: Call) -> np.ndarray:
+    if (dtype := dtype_for(call.attributes["to"])) is None:
+        raise Damaged(f"weights are cast to ONNX's data type {call.attributes['to']}, which is not read")
+    return call.x.astype(dtype)
+
+
+def _divide(call: Call) -> np.ndarray:
+    return (call.x / call.inputs[1]).astype(call.x.dtype)  # integers round towards zero
+
+
+def _dequantise(call: Call) -> np.ndarray:
+    def spread(array: np.ndarray) -> np.ndarray:
+        axis = call.axis(1) % max(call.x.ndim, 1)
+        if array.size == 1:
+            return array.reshape(())
+        if block := call.attributes.get("block_size"):
+            return array.take(np.arange(call.x.shape[axis]) // block, axis).reshape(call.x.shape)
+        return array.reshape([n if index == axis else 1 for index, n in enumerate(call.x.shape)])
+
+    scale, zero = call.inputs[1], call.optional(2)
+    steps = call.x.astype(np.int32) - (0 if zero is None else spread(zero))
+    return (steps.astype(np.float32) * spread(scale)).astype(scale.dtype)
+
+
+def _norm(call: Call) -> np.ndarray:
+    axes = tuple(call.integers(1, "axes")) or None
+    return np.sqrt(np.square(call.x).sum(axes, keepdims=bool(call.attributes.get("keepdims", 1))))
+
+
+def _filled(call: Call) -> np.ndarray:
+    proto = call.attributes.get("value")
+    if proto is None:
+        return np.zeros(call.integers(0), np.float32)
+    dtype = dtype_for(proto.data_type)
+    listed = [*proto.float_data, *proto.double_data, *proto.int64_data, *proto.int32_data]
+    if dtype == np.float16 and listed:  # listed as its bits
+        listed = list(np.array(listed, np.uint16).view(dtype))
+    value = listed or array_from(proto.raw_data, dtype, [1], "the value of a ConstantOfShape node")
+    return np.full(call.integers(0), value[0], dtype)
+
+
+def _expanded_shape(call: Call) -> tuple[int, ...]:
+    return np.broadcast_shapes(call.x.shape, tuple(call.integers(1)))
+
+
+def _broadcast_size(call: Call) -> int:
+    return math.prod(np.broadcast_shapes(*(array.shape for array in call.inputs)))
+
+
+OPERATORS: dict[str, Callable[[Call], Any]] = {
+    "Identity": lambda call: call.x,
+    "Slice": _slice,
+    "Split": _split,
+    "Gather": lambda call: call.x.take(call.inputs[1], call.axis()),
+    "Concat": lambda call: np.concatenate(call.inputs, call.axis()),
+    "Reshape": _reshape,
+    "Flatten": lambda call: call.x.reshape(math.prod(call.x.shape[: call.axis(1)]), -1),
+    "Squeeze": lambda call: call.x.squeeze(tuple(call.integers(1, "axes")) or None),
+    "Unsqueeze": lambda call: np.expand_dims(call.x, tuple(call.integers(1, "axes"))),
+    "Transpose": lambda call: call.x.transpose(call.attributes.get("perm")),
+    "Expand": lambda call: np.broadcast_to(call.x, _expanded_shape(call)),
+    "Tile": lambda call: np.tile(call.x, call.integers(1)),
+    "Shape": lambda call: np.array(
+        call.x.shape[call.attributes.get("start") : call.attributes.get("end")], np.int64
+    ),
+    "ConstantOfShape": _filled,
+    "Cast": _cast,
+    "CastLike": lambda call: call.x.astype(call.inputs[1].dtype),
+    "DequantizeLinear": _dequantise,
+    "Add": lambda call: call.x + call.inputs[1],
+    "Sub": lambda call: call.x - call.inputs[1],
+    "Mul": lambda call: call.x * call.inputs[1],
+    "Div": _divide,
+    "Neg": lambda call: -call.x,
+    "ReduceL2": _norm,
+}
+_SIZES: dict[str, Callable[[Call], int]] = {  # where the result can be larger than the first input
+    "Gather": lambda call: call.x.size // max(call.x.shape[call.axis()], 1) * call.inputs[1].size,
+    "Concat": lambda call: sum(array.size for array in call.inputs),
+    "Expand": lambda call: math.prod(_expanded_shape(call)),
+    "Tile": lambda call: call.x.size * math.prod(max(abs(n), 1) for n in call.integers(1)),
+    "ConstantOfShape": lambda call: math.prod(call.integers(0)),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _broadcast_size),
+    **dict.fromkeys(("Identity", "Slice", "Split", "Squeeze", "Unsqueeze", "Shape"), lambda call: 0),  # views
+}

@@ -1,0 +1,62 @@
+"""One `TensorProto` as an array, with its size checked first and its external file kept to the folder."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from cuprnn.convert._guards import Damaged, array_from, check_span, checked_shape, require, sibling
+from cuprnn.convert._source import Source
+
+_BFLOAT16 = 16
+
+
+def dtype_for(code: int) -> np.dtype | None:
+    """The type that ONNX numbers so, or `None` for strings and for types narrower than a byte."""
+    if code == _BFLOAT16:
+        return np.dtype(ml_dtypes.bfloat16)
+    if code not in range(1, _BFLOAT16):
+        return None
+    dtype = np.dtype(require("onnx", "reading an ONNX file").helper.tensor_dtype_to_np_dtype(code))
+    return None if dtype.hasobject else dtype
+
+
+def dtype_of(proto: Any) -> np.dtype | None:
+    return dtype_for(proto.data_type)
+
+
+def nbytes_of(proto: Any) -> int:
+    dtype = dtype_of(proto)
+    if dtype is None:
+        raise Damaged(f"tensor {proto.name!r} has ONNX's data type {proto.data_type}, which is not read")
+    return math.prod(checked_shape(list(proto.dims), f"tensor {proto.name!r}")) * dtype.itemsize
+
+
+def external_file(proto: Any, source: Source) -> Path | None:
+    if proto.data_location != proto.EXTERNAL:
+        return None
+    return sibling(source.path, _external(proto).get("location", ""))
+
+
+def read(proto: Any, source: Source) -> np.ndarray:
+    what, nbytes, dtype = f"tensor {proto.name!r}", nbytes_of(proto), dtype_of(proto)
+    if (path := external_file(proto, source)) is not None:
+        offset = int(_external(proto).get("offset", 0))
+        if int(_external(proto).get("length", nbytes)) != nbytes:
+            raise Damaged(f"{what} has a length in {path.name} that does not fit its shape")
+        check_span(offset, nbytes, path.stat().st_size, f"{what} in {path.name}")
+        with path.open("rb") as file:
+            file.seek(offset)
+            return array_from(file.read(nbytes), dtype, list(proto.dims), what)
+    if proto.HasField("raw_data"):
+        return array_from(proto.raw_data, dtype, list(proto.dims), what)
+    if proto.data_type == _BFLOAT16:  # onnx gives these as bfloat16 only from 1.19 on
+        return array_from(np.array(proto.int32_data, np.uint16).tobytes(), dtype, list(proto.dims), what)
+    array: np.ndarray = require("onnx", "reading an ONNX file").numpy_helper.to_array(proto)
+    return array
+
+
+def _external(proto: Any) -> dict[str, str]:
+    return {entry.key: entry.value for entry in proto.external_data}

@@ -1,0 +1,133 @@
+"""Weights from and to Keras layers."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from cuprnn._errors import Unsupported
+from cuprnn.convert._combine import respecified
+from cuprnn.convert._formats.keras.config import Config
+from cuprnn.convert._formats.keras.describe import (
+    MERGES,
+    NOT_STANDARD,
+    Cell,
+    configured,
+    hard_sigmoid_of,
+    sides_of,
+)
+from cuprnn.convert._found import Contents, Found, Stored
+from cuprnn.convert._guards import require
+from cuprnn.convert._layouts import to_arrays
+from cuprnn.convert._layouts.keras import split_cells
+from cuprnn.convert._pick import pick
+from cuprnn.convert._select import Choice
+from cuprnn.spec import Spec, activations_of
+from cuprnn.weights import Weights
+
+_CLASSES = {4: "LSTM", 3: "GRU", 1: "SimpleRNN"}
+
+
+def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overrides: Any) -> Weights:
+    """A copy of the weights of a layer of Keras 2 or 3.
+
+    Args:
+        model: `LSTM`, `GRU`, `SimpleRNN`, `RNN` or `Bidirectional`, or a model that holds such layers.
+        layer: As in `load`. `None` also takes a whole `Sequential` of nothing but recurrent layers.
+        device: `"cpu"`, `"cuda"` or `"cuda:N"`.
+        **overrides: Fields of `Spec` that replace what the layer says.
+
+    Raises:
+        Unsupported: The layer does something that `Spec` cannot express.
+    """
+    if not hasattr(model, "get_weights"):
+        raise TypeError(f"model must be a Keras layer or model; got {type(model).__name__}")
+    layers, skipped = [], {}
+    for name, live, config in _recurrent_layers(model, ()):
+        if not config.is_standard:
+            skipped[name] = NOT_STANDARD
+            continue
+        if not (arrays := live.get_weights()):
+            raise ValueError(f"layer {name!r} has no weights yet; call it on an input, or build it, first")
+        cells = [Cell([Stored.of(array) for array in cell]) for cell in split_cells(arrays)]
+        version = sys.modules[type(live).__module__.partition(".")[0]].__version__
+        layers += configured(name, config, sides_of(config, cells), version)
+    is_stack = type(model).__name__ == "Sequential" and [f.info.name for f in layers] == _names(model)
+    if is_stack and layer is None:
+        layers = list(_in_input_order(layers))
+    return pick(Contents(layers, {}, skipped), layer, overrides, is_stack=is_stack)[0].to(device)
+
+
+def to_keras(w: Weights, **options: Any) -> Any:
+    """A built Keras 3 layer with a copy of the weights, or a `Sequential` of them for a stack.
+
+    It takes x as (B, T, I). For `reverse=True` it returns y flipped in time, as `go_backwards` does.
+
+    Args:
+        w: The weights.
+        **options: What the top layer takes besides its function, such as `return_sequences=False`.
+
+    Raises:
+        Unsupported: Keras cannot express `w.spec`. The message names the fields.
+    """
+    arrays, spec = to_arrays(w, "keras"), w.spec
+    keras = require("keras", "to_keras", "keras")
+    top = spec.num_layers - 1
+    layers = [_layer(keras, spec, n, w.dtype.name, options if n == top else {}) for n in range(top + 1)]
+    model = keras.Sequential(layers) if top else layers[0]
+    model.build((None, None, spec.input_size))
+    model.set_weights(arrays)
+    if model.get_weights()[0].dtype.itemsize < w.dtype.itemsize:
+        raise Unsupported(
+            f"Keras cannot express dtype={w.dtype.name!r} as its back end is set up; use w.to()"
+        )
+    return model
+
+
+def _layer(keras: Any, spec: Spec, index: int, dtype: str, options: dict[str, Any]) -> Any:
+    activation, gate = (_activation(keras, name) for name in activations_of(spec))
+    settings = {"activation": activation, "use_bias": spec.bias != "none", "dtype": dtype}
+    settings |= {"recurrent_activation": gate} if spec.num_gates > 1 else {}
+    settings |= {"reset_after": spec.reset_after} if spec.cell == "gru" else {}
+    settings |= {"kernel_initializer": "zeros", "recurrent_initializer": "zeros"}  # no QR in half types
+    # The bottom layer flips time for those above it too.
+    settings |= {"go_backwards": spec.reverse and index == 0}
+    kind = getattr(keras.layers, _CLASSES[spec.num_gates])
+    layer = kind(spec.hidden_size, **settings, **({"return_sequences": True} | options))
+    if not spec.bidirectional:
+        return layer
+    mode = next(mode for mode, merge in MERGES.items() if merge == spec.layer_merge(index))
+    return keras.layers.Bidirectional(layer, merge_mode=mode, dtype=dtype, name=options.get("name"))
+
+
+def _activation(keras: Any, name: str) -> Any:
+    if not name.startswith("hard_sigmoid"):
+        return "linear" if name == "identity" else name
+    if name == hard_sigmoid_of(keras.__version__):
+        return "hard_sigmoid"
+
+    def hard_sigmoid_5(x: Any) -> Any:
+        return keras.ops.clip(x / 5 + 0.5, 0, 1)
+
+    return keras.saving.register_keras_serializable("cuprnn")(hard_sigmoid_5)
+
+
+def _recurrent_layers(live: Any, above: tuple[str, ...]) -> Iterator[tuple[str, Any, Config]]:
+    """The recurrent layers at or below `live`, named as in a file."""
+    if hasattr(live, "go_backwards") or hasattr(live, "forward_layer"):
+        entry = {"class_name": type(live).__name__, "module": type(live).__module__}
+        yield "/".join(above or [live.name]), live, Config.parse(entry | {"config": live.get_config()})
+        return
+    for inner in getattr(live, "layers", [live.layer] if hasattr(live, "layer") else []):
+        yield from _recurrent_layers(inner, (*above, inner.name))
+
+
+def _names(model: Any) -> list[str]:
+    return [layer.name for layer in model.layers]
+
+
+def _in_input_order(layers: list[Found]) -> Iterator[Found]:
+    """A layer that goes backwards hands its outputs on flipped, which turns every layer above it round."""
+    is_flipped = False
+    for layer in layers:
+        is_flipped ^= layer.info.spec.reverse
+        yield layer if layer.info.spec.bidirectional else respecified(layer, reverse=is_flipped)
