@@ -1,0 +1,119 @@
+"""Torch7: `.t7` files that hold the recurrent modules of cudnn.torch or of torch-rnn."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from cuprnn._layout import layout_of
+from cuprnn.convert._assemble import weights_dtype
+from cuprnn.convert._formats.torch7.serial import Table, Tensor, parse
+from cuprnn.convert._found import Contents, Found, LayerInfo
+from cuprnn.convert._guards import MAX_METADATA, Budget, Damaged
+from cuprnn.convert._layouts import cudnn_torch, torch_rnn
+from cuprnn.convert._source import Source
+from cuprnn.spec import Spec
+from cuprnn.weights import Weights
+
+# Element-Research's SeqLSTM is torch-rnn's LSTM under another name. Its nn.LSTM is not, and has no weight.
+_TORCH_RNN = {"nn.LSTM": "lstm", "nn.SeqLSTM": "lstm", "nn.VanillaRNN": "rnn_tanh"}
+_OTHER_RECURRENT = re.compile(r"nn\.\w*(LSTMP?|GRU|Recurrent)")
+_SCRATCH = re.compile(r"grad[A-Z_].*|_?output|_input|f(grad)?[iI]nput")
+_MAX_LAYERS = 10_000
+
+
+def read(source: Source) -> Contents:
+    layers, skipped = [], {}
+    tensors: dict[Tensor, str] = {}
+    for name, value in _walk(parse(source)):
+        if isinstance(value, Tensor):
+            tensors.setdefault(value, name)
+        elif _is_cudnn(value):
+            layers.append(_cudnn_layer(name or value.kind, value.fields))
+        elif _is_torch_rnn(value):
+            layers.append(_torch_rnn_layer(name or value.kind, value))
+        elif _OTHER_RECURRENT.fullmatch(value.kind):
+            skipped[name or value.kind] = f"this {value.kind} is from neither cudnn.torch nor torch-rnn"
+    return Contents(layers, {name or "tensor": tensor.read for tensor, name in tensors.items()}, skipped)
+
+
+def _is_cudnn(table: Table) -> bool:
+    return table.fields.get("mode") in cudnn_torch.MODES and "hiddenSize" in table.fields
+
+
+def _is_torch_rnn(table: Table) -> bool:
+    return table.kind in _TORCH_RNN and "weight" in table.fields and "weightO" not in table.fields
+
+
+def _walk(root: Any) -> Iterator[tuple[str, Table | Tensor]]:
+    """Each table once, and the tensors outside recurrent modules, under their paths in the model's order."""
+    stack, seen, letters = [("", root)], set(), Budget(MAX_METADATA)
+    while stack:
+        name, value = stack.pop()
+        if isinstance(value, Tensor):
+            yield name, value
+        elif isinstance(value, Table) and value not in seen:
+            seen.add(value)
+            yield name, value
+            if not _is_cudnn(value) and not _is_torch_rnn(value):
+                for label, child in reversed(_children(value)):
+                    letters.spend(len(name) + len(label))
+                    stack.append((f"{name}.{label}" if name else label, child))
+
+
+def _children(table: Table) -> list[tuple[str, Table | Tensor]]:
+    """Lua writes a table in no set order. Containers come first here: they hold modules in the order run."""
+    ranked = []
+    for key, value in table.fields.items():
+        if not isinstance(value, Table | Tensor):
+            continue
+        if isinstance(key, float):
+            ranked.append(((1, key, ""), f"{key:.15g}", value))
+        elif not isinstance(key, str):
+            ranked.append(((4, 0.0, ""), f"key{len(ranked)}", value))
+        elif not _SCRATCH.fullmatch(key):
+            is_container = isinstance(value, Table) and "modules" in value.fields
+            ranked.append(((0 if key == "modules" else 2 if is_container else 3, 0.0, key), key, value))
+    return [(label, value) for _, label, value in sorted(ranked, key=lambda entry: entry[0])]
+
+
+def _tensor(name: str, fields: dict[Any, Any], key: str) -> Tensor:
+    if not isinstance(tensor := fields.get(key), Tensor):
+        raise Damaged(f"the module {name} has no {key}")
+    return tensor
+
+
+def _notes(batch_first: Any, stateful: Any) -> tuple[str, ...]:
+    notes = {
+        "Torch7 passes x as (B, T, I), as with batch_first=True": batch_first,
+        "the state is carried from one call to the next": stateful,
+    }
+    return tuple(filter(notes.get, notes))
+
+
+def _cudnn_layer(name: str, fields: dict[Any, Any]) -> Found:
+    weight, spec = _tensor(name, fields, "weight"), Spec(**cudnn_torch.fields_of(fields))
+    if spec.num_layers > _MAX_LAYERS:
+        raise Damaged(f"the module {name} has {spec.num_layers:,} layers; the limit is {_MAX_LAYERS:,}")
+    if fields.get("numDirections", spec.directions) != spec.directions:
+        raise Damaged(f"numDirections and bidirectional disagree in the module {name}")
+    if (size := math.prod(weight.shape)) != layout_of(spec).size:
+        raise Damaged(f"the module {name} has {size:,} weights, but {spec} needs {layout_of(spec).size:,}")
+    notes = _notes(fields.get("batchFirst"), fields.get("rememberStates"))
+    return Found(
+        LayerInfo(name, spec, weights_dtype(weight.dtype), notes=notes),
+        lambda: cudnn_torch.from_arrays(weight.read().reshape(-1), **vars(spec)),
+    )
+
+
+def _torch_rnn_layer(name: str, module: Table) -> Found:
+    fields, cell = module.fields, _TORCH_RNN[module.kind]
+    weight, bias = _tensor(name, fields, "weight"), _tensor(name, fields, "bias")
+    spec = Spec(cell, *torch_rnn.sizes_of(cell, weight.shape), bias="input")
+
+    def read_weights() -> Weights:
+        return torch_rnn.from_arrays({"weight": weight.read(), "bias": bias.read()}, cell=cell)
+
+    batch_first = module.kind != "nn.SeqLSTM" or fields.get("batchfirst")
+    notes = _notes(batch_first, fields.get("remember_states"))
+    return Found(LayerInfo(name, spec, weights_dtype(weight.dtype, bias.dtype), notes=notes), read_weights)

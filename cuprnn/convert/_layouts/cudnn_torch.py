@@ -1,0 +1,52 @@
+"""cudnn.torch: the fields of a `cudnn.RNN`, whose `weight` is cuDNN's flat buffer with both biases."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from cuprnn.convert._assemble import assemble, both_biases, parts_of, refuse_unless
+from cuprnn.convert._layouts import cudnn
+from cuprnn.convert._layouts._tables import Table, entry
+from cuprnn.spec import check_choice
+from cuprnn.weights import Weights
+
+MODES = {"CUDNN_LSTM": "lstm", "CUDNN_GRU": "gru", "CUDNN_RNN_TANH": "rnn_tanh", "CUDNN_RNN_RELU": "rnn_relu"}
+_SIZES = {"inputSize": "input_size", "hiddenSize": "hidden_size", "numLayers": "num_layers"}
+_SWITCHES = {  # the field of Spec, and the module's words for False and True
+    "bidirectional": ("bidirectional", ("CUDNN_UNIDIRECTIONAL", "CUDNN_BIDIRECTIONAL")),
+    "inputMode": ("skip_input", ("CUDNN_LINEAR_INPUT", "CUDNN_SKIP_INPUT")),
+}
+
+
+def from_arrays(module: Table | Any, /, **spec: Any) -> Weights:
+    """The module's fields, or its `weight` alone with the spec given in full."""
+    if not isinstance(module, Mapping):
+        return cudnn.from_arrays(module, **spec)
+    return cudnn.from_arrays(entry(module, "weight"), **fields_of(module) | spec)
+
+
+def fields_of(module: Table) -> dict[str, Any]:
+    """The fields of `Spec` that the module states. Its class says nothing: users change these freely."""
+    check_choice("mode", entry(module, "mode"), tuple(MODES))
+    fields: dict[str, Any] = {"cell": MODES[module["mode"]]}
+    for name, field in _SIZES.items():
+        size = entry(module, name)
+        fields[field] = int(size) if isinstance(size, float) and size.is_integer() else size  # Lua's numbers
+    for name, (field, words) in _SWITCHES.items():
+        word = module.get(name, words[False])
+        check_choice(name, word, words)
+        fields[field] = word == words[True]
+    return fields
+
+
+def to_arrays(w: Weights) -> dict[str, Any]:
+    refuse_unless(w.spec, "cudnn.torch", ("num_layers", "bidirectional", "skip_input"))
+    spec = dataclasses.replace(w.spec, bias="both")
+    parts = [part | dict(zip(("bias_ih", "bias_hh"), both_biases(part), strict=True)) for part in parts_of(w)]
+    return {
+        "weight": assemble(spec, parts).flat,
+        "mode": next(mode for mode, cell in MODES.items() if cell == spec.cell),
+        "numDirections": spec.directions,
+        **{name: getattr(spec, field) for name, field in _SIZES.items()},
+        **{name: words[getattr(spec, field)] for name, (field, words) in _SWITCHES.items()},
+    }
