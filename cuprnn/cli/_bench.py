@@ -1,0 +1,212 @@
+"""`cuprnn bench`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import cuprnn
+from cuprnn import _arrays
+from cuprnn.diagnostics.bench import shapes, suites
+from cuprnn.diagnostics.bench.shapes import Floor, Shape
+from cuprnn.spec import GATE_LETTERS
+
+if TYPE_CHECKING:
+    from cuprnn.diagnostics.bench.report import Report
+
+_COUNT = click.IntRange(min=1)
+_POSITIVE = click.FloatRange(min=0, min_open=True, max=1e9)
+_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+_CONTENDER = click.Choice(list(suites.CONTENDERS))
+_USUAL_PRECISIONS = {"shapes": ["float16"], "options": ["bfloat16"], "stream": ["float16", "float32"]}
+
+
+@click.command("bench", short_help="Time the back ends against cuDNN and PyTorch.")
+@click.option("-s", "--shape", "names", multiple=True, metavar="NAME", help="A shipped shape; see --list.")
+@click.option(
+    "-p", "--precision", "precisions", multiple=True, type=click.Choice([*shapes.PRECISIONS, "all"])
+)
+@click.option("-m", "--mode", "modes", multiple=True, type=click.Choice(["infer", "train"]))
+@click.option("-c", "--contender", "contenders", multiple=True, type=_CONTENDER, help="Run only these.")
+@click.option("--without", multiple=True, type=_CONTENDER, metavar="CONTENDER", help="Leave these out.")
+@click.option("--cell", type=click.Choice(list(GATE_LETTERS)), help="Own shape: the cell.  [lstm]")
+@click.option("--input", type=_COUNT, metavar="I", help="Own shape: the input size.  [H]")
+@click.option("--hidden", type=_COUNT, metavar="H", help="Own shape: the hidden size.  [64]")
+@click.option("--batch", type=_COUNT, metavar="B", help="Own shape: the sequences.  [16]")
+@click.option("--steps", type=_COUNT, metavar="T", help="Own shape: the steps.  [32]")
+@click.option("--layers", type=_COUNT, metavar="L", help="Own shape: the layers.  [1]")
+@click.option("--bidirectional", is_flag=True, help="Own shape: both directions.")
+@click.option("--ragged", is_flag=True, help="Own shape: lengths from T down to T/2.")
+@click.option("--steps-factor", "factors", multiple=True, type=_POSITIVE, metavar="X",
+              help="Multiply every T. Two or more show how time and memory grow.")  # fmt: skip
+@click.option(
+    "--options", "all_options", is_flag=True, help="Time each option against plain and a PyTorch loop."
+)
+@click.option("--option", "options", multiple=True, type=click.Choice(list(suites.OPTIONS)), metavar="NAME",
+              help=f"Only this one: {', '.join(suites.OPTIONS)}.")  # fmt: skip
+@click.option("--stream", is_flag=True, help="Time single steps of a Stream against torch.nn.")
+@click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [a GPU if there is one]")
+@click.option("--seconds", type=_POSITIVE, default=suites.Settings.seconds, metavar="S", show_default=True,
+              help="How long to repeat each contender.")  # fmt: skip
+@click.option("--floor", type=(_POSITIVE, _POSITIVE), default=tuple(Floor()), metavar="TFLOPS US", show_default=True,
+              help="The GPU's float16 rate and quickest step; an H100's by default.")  # fmt: skip
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--markdown", is_flag=True, help="Print Markdown.")
+@click.option("--save", type=_NEW_FILE, help="Also keep the JSON in this file, updated as results come.")
+@click.option("--plot", type=_NEW_FILE, help="Draw the speed-ups in this .png, .svg or .pdf.")
+@click.option("--from", "saved", multiple=True, type=click.Path(exists=True, dir_okay=False, path_type=Path),
+              help="Time nothing: show these saved results.")  # fmt: skip
+@click.option("--list", "list_shapes", is_flag=True, help="List the shipped shapes.")
+def bench_command(
+    as_json: bool,
+    markdown: bool,
+    save: Path | None,
+    plot: Path | None,
+    saved: tuple[Path, ...],
+    list_shapes: bool,
+    **choices: Any,
+) -> None:
+    """Time inference and training on sixteen shapes of real models, or on your own.
+
+    The contenders are this package's back ends through the public calls (auto, fused, cudnn, reference),
+    its PyTorch module (cuprnn.torch), torch.nn, and cuDNN itself: called directly on ready buffers
+    (standard, static, small_h) and replayed from a CUDA graph (graph). Each result is checked against
+    float64 first. A time runs from the call until the device has finished, so it includes the host's share.
+
+    Filters can be repeated. Without a GPU a small shape runs on the CPU. The exit status is 1 if a
+    contender failed.
+    """
+    from cuprnn.diagnostics.bench import plot as plotting
+    from cuprnn.diagnostics.bench import report as reports
+    from cuprnn.diagnostics.bench import tables
+
+    if as_json and markdown:
+        raise click.UsageError("--json and --markdown exclude each other; --save keeps the JSON")
+    if list_shapes:
+        rows = [[shape.name, shape.source, *map(str, shape[1:-1])] for shape in shapes.shipped().values()]
+        _show([tables.Table("Shapes", ["name", "source", *Shape._fields[1:-1]], rows, labels=3)], markdown)
+        return
+    if plot:
+        plotting.require_matplotlib()
+    report = reports.read(list(saved)) if saved else _run(save, **choices)
+    if save and saved:
+        report.save(save)
+    if as_json:
+        click.echo(report.to_json())
+    else:
+        click.echo("; ".join(f"{name}: {value}" for name, value in report.machine.items()))
+        _show(list(tables.tables(report)), markdown)
+    if plot:
+        plotting.save(report, plot)
+    if report.failures and not saved:
+        raise click.ClickException(f"{report.failures} of the measurements failed")
+
+
+def _run(save: Path | None, *, all_options: bool, stream: bool, **choices: Any) -> "Report":
+    from cuprnn.diagnostics.bench.report import Report, describe_machine
+
+    with_options = all_options or bool(choices["options"])
+    chosen = ["options"] * with_options + ["stream"] * stream or ["shapes"]
+    if chosen != ["shapes"] and (choices["contenders"] or choices["without"]):
+        raise click.UsageError("--contender and --without do not apply to --options or --stream")
+    device = _device(choices.pop("device"))
+    settings = {suite: _settings(suite, device, **choices) for suite in chosen}
+    with _arrays.on_device(device):
+        report = Report(describe_machine(device))
+        for suite in chosen:
+            for case, outcomes in getattr(suites, suite)(settings[suite]):
+                report.cases[case] = outcomes
+                times = (
+                    f"{name} {outcome.seconds * 1e3:.3g} ms" if outcome.seconds else f"{name} FAILED"
+                    for name, outcome in outcomes.items()
+                    if outcome.status != "skipped"
+                )
+                subject = " ".join(filter(None, (case.shape.name, case.option, case.precision, case.mode)))
+                click.echo(f"{subject}: {', '.join(times)}", err=True)
+                if save:
+                    report.save(save)
+    return report
+
+
+def _device(named: str | None) -> str:
+    try:
+        return _arrays.as_device(named or "cuda")
+    except cuprnn.Unsupported as error:
+        if named:
+            raise
+        click.echo(f"Running on the CPU: {error}", err=True)
+        return "cpu"
+
+
+def _settings(
+    suite: str,
+    device: str,
+    *,
+    names: tuple[str, ...],
+    precisions: tuple[str, ...],
+    modes: tuple[str, ...],
+    contenders: tuple[str, ...],
+    without: tuple[str, ...],
+    factors: tuple[float, ...],
+    options: tuple[str, ...],
+    seconds: float,
+    floor: tuple[float, float],
+    **own_shape: Any,
+) -> suites.Settings:
+    usual_precisions = ["float32"] if device == "cpu" else _USUAL_PRECISIONS[suite]
+    usual_modes = ["train"] if suite == "options" else ["infer", "train"]
+    return suites.Settings(
+        device,
+        _shapes(suite, device, names, own_shape),
+        shapes.PRECISIONS if "all" in precisions else precisions or usual_precisions,
+        ["infer"] if suite == "stream" else modes or usual_modes,
+        factors or (1.0,),
+        contenders,
+        without,
+        options or tuple(suites.OPTIONS),
+        seconds,
+        Floor(*floor),
+    )
+
+
+def _shapes(suite: str, device: str, names: tuple[str, ...], own: dict[str, Any]) -> list[Shape]:
+    shipped = shapes.shipped()
+    if unknown := [name for name in names if name not in shipped]:
+        raise click.BadParameter(
+            f"no shape {unknown[0]!r}; there are {', '.join(shipped)}", param_hint="--shape"
+        )
+    chosen = [shipped[name] for name in names]
+    if own := {name: value for name, value in own.items() if value}:
+        directions = 2 if own.pop("bidirectional", False) else 1
+        own.setdefault("input", own.get("hidden", Shape("").hidden))
+        chosen.append(Shape("own", directions=directions, **own))
+    if chosen:
+        return chosen
+    if suite == "stream":
+        return [suites.STREAM_SHAPE]
+    if device == "cpu":
+        return [Shape("small")]
+    return [shipped[name] for name in (suites.OPTION_SHAPES if suite == "options" else shipped)]
+
+
+def _show(tables: list[Any], markdown: bool) -> None:
+    if markdown:
+        click.echo("".join(f"\n{table.markdown()}\n" for table in tables), nl=False)
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160  # a log has no edge to cut the figures at
+    for table in tables:
+        drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+        for column, name in enumerate(table.header):
+            drawn.add_column(name, justify="left" if column < table.labels else "right", overflow="fold")
+        for row in table.rows:
+            drawn.add_row(*row)
+        console.print(f"\n{table.title}", style="bold")
+        console.print(drawn)
+        if table.caption:
+            console.print(table.caption, style="dim")

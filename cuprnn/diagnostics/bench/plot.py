@@ -1,0 +1,61 @@
+"""A report as a picture: each shape's speed-up, losses included."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+
+from cuprnn._errors import Error, Unsupported
+from cuprnn.diagnostics.bench.report import Report
+from cuprnn.diagnostics.bench.suites import CUDNN_PEERS
+from cuprnn.diagnostics.bench.tables import by_setting, fastest, speed_up
+
+_TITLES = {"train": "Training", "infer": "Inference"}
+
+
+def require_matplotlib() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise Unsupported("a plot needs matplotlib: run `pip install matplotlib`")
+
+
+def save(report: Report, path: Path) -> None:
+    """One panel for each mode, and one colour for each precision. The file's suffix gives its format."""
+    require_matplotlib()
+    from matplotlib.figure import Figure
+
+    with_cudnn = any(fastest(outcomes, CUDNN_PEERS) for outcomes in report.cases.values())
+    peers, peer_name = (CUDNN_PEERS, "cuDNN at its best") if with_cudnn else (("torch.nn",), "torch.nn")
+    panels: dict[str, dict[str, dict[str, float]]] = {}
+    for cases in by_setting(report, "shapes").values():
+        for case, outcomes in cases.items():
+            if gain := speed_up(outcomes, "auto", peers):
+                label = case.precision + ("" if case.factor == 1 else f", steps × {case.factor:g}")
+                panels.setdefault(case.mode, {}).setdefault(label, {})[case.shape.name] = gain
+    if not panels:
+        raise Error("there is nothing to plot: it takes times of auto, and of cuDNN or torch.nn")
+
+    labels = list(dict.fromkeys(label for series in panels.values() for label in series))
+    names = list(
+        dict.fromkeys(name for series in panels.values() for gains in series.values() for name in gains)
+    )
+    figure = Figure(
+        figsize=(1.5 + 4.5 * len(panels), 1.8 + 0.12 * len(names) * (len(labels) + 1)), layout="constrained"
+    )
+    all_axes = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
+    height, legend = 0.8 / len(labels), {}
+    for axes, (mode, series) in zip(all_axes, panels.items(), strict=True):
+        for label, gains in series.items():
+            place = labels.index(label)
+            rows = np.array([names.index(name) for name in gains]) - 0.4 + height * (place + 0.5)
+            widths = np.array(list(gains.values())) - 1
+            legend[label] = axes.barh(rows, widths, height, left=1, color=f"C{place}")
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}×")
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.grid(axis="x", alpha=0.3)
+        axes.set(title=_TITLES[mode], xlabel=f"speed-up over {peer_name}")
+    all_axes[0].set_yticks(range(len(names)), names)
+    all_axes[0].invert_yaxis()
+    figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=min(len(legend), 4))
+    figure.suptitle(f"cuprnn on {report.machine.get('device', 'an unnamed device')}")
+    figure.savefig(path, dpi=130)
