@@ -93,7 +93,7 @@ def inspect_command(file: Path, as_json: bool) -> None:
 @click.option(
     "--format",
     type=click.Choice(["cuprnn", "safetensors", "npz", "onnx"]),
-    help="safetensors and npz are state dicts for PyTorch.  [default: npz or onnx if DST ends so, else cuprnn]",
+    help="safetensors and npz are PyTorch state dicts.  [default: npz or onnx if DST ends so, else cuprnn]",
 )
 @click.option("--dtype", type=click.Choice(DTYPE_NAMES), help="Cast the weights.  [default: the file's]")
 @click.option("--force", is_flag=True, help="Overwrite DST.")

@@ -17,7 +17,7 @@ from cuprnn.spec import Spec
 _PARAMETER = re.compile(
     r"(?P<prefix>|.*[._/])"
     r"(?:(?P<role>weights?|w|bias|b)_?(?P<side>ih|hh|hr|ch)|(?P<gain>ln_(?:ih|hh|c|c_bias)))"
-    r"(?:[._]?l?(?P<layer>\d{1,6}))?(?P<reverse>_(?:reverse|rev|r|backward|bwd|bw))?",
+    r"(?:[._]?l?(?P<layer>\d{1,6}))?(?P<reverse>_(?:reverse|rev|backward|bwd|bw))?",
     re.IGNORECASE,
 )
 _TORCH_PARAMETER = re.compile(r"(.*[./])?(weight|bias|ln)_(ih|hh|hr|ch|c|c_bias)(_l\d+(_reverse)?)?")
@@ -131,14 +131,18 @@ def _layer(
         name or default_name(spec),
         spec,
         dtype,
-        assumed={name: why for name, why in _guesses(spec, stranger).items() if name not in module.fields},
+        assumed={
+            name: why
+            for name, why in _guesses(spec, stranger, group.home_made).items()
+            if name not in module.fields
+        },
         notes=tuple(notes),
         aliases=() if name and name == prefix[:-1] else (prefix[:-1],),
     )
     return Found(info, lambda: from_named(spec, {name: a.read() for name, a in parameters.items()}, dtype))
 
 
-def _guesses(spec: Spec, stranger: str | None) -> dict[str, str]:
+def _guesses(spec: Spec, stranger: str | None, home_made: bool) -> dict[str, str]:
     assumed = {}
     if stranger:
         assumed["cell"] = f"the module also holds {stranger}, so it may not be one of torch.nn's"
@@ -146,6 +150,8 @@ def _guesses(spec: Spec, stranger: str | None) -> dict[str, str]:
         assumed["cell"] = "a state dict does not tell rnn_tanh from rnn_relu"
     if spec.cell == "gru" and spec.bias in ("input", "recurrent"):
         assumed["reset_after"] = "it is PyTorch's way, but PyTorch's GRU has two biases and this has one"
+    if home_made and spec.bias == "none":
+        assumed["bias"] = "its names are home-made, and none of them is known as a bias"
     if spec.merge != "concat":
         assumed["merge"] = "the shapes show only that the directions are not concatenated"
     if spec.layer_norm:

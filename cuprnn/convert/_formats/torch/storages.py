@@ -15,10 +15,24 @@ from cuprnn.convert._source import Archive
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _COUNT_BYTES = 8
 _STORAGE_TYPES = {
-    **{"Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": ml_dtypes.bfloat16, "Bool": "?"},
-    **{"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1", "Untyped": "u1"},
-    **{"ComplexDouble": "c16", "ComplexFloat": "c8"},
-    **{"QInt32": "i4", "QInt8": "i1", "QUInt8": "u1", "QUInt4x2": "u1", "QUInt2x4": "u1"},
+    "Double": "f8",
+    "Float": "f4",
+    "Half": "f2",
+    "BFloat16": ml_dtypes.bfloat16,
+    "Bool": "?",
+    "Long": "i8",
+    "Int": "i4",
+    "Short": "i2",
+    "Char": "i1",
+    "Byte": "u1",
+    "Untyped": "u1",
+    "ComplexDouble": "c16",
+    "ComplexFloat": "c8",
+    "QInt32": "i4",
+    "QInt8": "i1",
+    "QUInt8": "u1",
+    "QUInt4x2": "u1",
+    "QUInt2x4": "u1",
 }
 
 

@@ -1,0 +1,206 @@
+"""Choosing, overriding and stacking layers, finding them by name, and files that hold none."""
+
+import gzip
+import io
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import cuprnn
+from cuprnn.convert import AssumptionWarning, FileError, tensors
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def under(prefix, w):
+    return {prefix + name: array for name, array in w.items()}
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def write(arrays, save=np.savez):
+        save(tmp_path / "model.npz", **arrays)
+        return tmp_path / "model.npz"
+
+    return write
+
+
+@pytest.fixture
+def layers(random_weights):
+    return {
+        "encoder.rnn": random_weights("gru", 3, 5),
+        "decoder.rnn": random_weights("gru", 5, 5, bias=False, seed=1),
+        "extra": random_weights("lstm", 5, 4),
+    }
+
+
+@pytest.fixture
+def model(npz, layers):
+    arrays = {name: a for prefix, w in layers.items() for name, a in under(f"{prefix}.", w).items()}
+    return npz(arrays | {"head.weight": np.eye(2), "embedding": np.arange(3)})
+
+
+def test_inspect_and_tensors_share_the_file(model, layers):
+    assert [(info.name, info.spec) for info in cuprnn.inspect(model)] == [
+        (n, w.spec) for n, w in layers.items()
+    ]
+    assert list(tensors(model)) == ["head.weight", "embedding"]
+    (head,) = tensors(model, "head.").values()
+    assert head.tolist() == [[1, 0], [0, 1]] and head.flags.writeable
+
+
+@pytest.mark.parametrize("layer", ["extra", 2, -1, ["extra"], np.int64(2)])
+def test_ways_to_name_a_layer(model, layers, layer):
+    np.testing.assert_array_equal(cuprnn.load(model, layer).flat, layers["extra"].flat)
+
+
+@pytest.mark.parametrize("layer", [None, "rnn", "encoder.rn", 3, []])
+def test_a_wrong_choice_lists_the_candidates(model, layer):
+    with pytest.raises(ValueError, match=r"model\.npz.*0: 'encoder\.rnn', 1: 'decoder\.rnn'"):
+        cuprnn.load(model, layer)
+
+
+def test_a_list_is_one_stack(model, layers):
+    x = np.random.default_rng(0).standard_normal((4, 2, 3))
+    expected = cuprnn.infer(layers["decoder.rnn"], cuprnn.infer(layers["encoder.rnn"], x)[0])[0]
+    np.testing.assert_allclose(
+        cuprnn.infer(cuprnn.load(model, [0, "decoder.rnn"]), x)[0], expected, atol=1e-14
+    )
+    with pytest.raises(ValueError, match=r"one stack.*cell='lstm'"):
+        cuprnn.load(model, [1, 2])
+    with pytest.raises(ValueError, match="takes 3 inputs"):
+        cuprnn.load(model, [1, 0])
+
+
+def test_a_guess_warns_until_it_is_overridden(npz, random_weights):
+    path = npz(random_weights("rnn_relu"))
+    assert list(cuprnn.inspect(path)[0].assumed) == ["cell"]
+    with pytest.warns(AssumptionWarning, match="cell='rnn_tanh'") as caught:
+        cuprnn.load(path)
+    assert caught[0].filename == __file__
+    assert cuprnn.load(path, cell="rnn_relu").spec.cell == "rnn_relu"
+    assert cuprnn.load(path, activation="relu").spec.cell == "rnn_relu"
+
+
+def test_an_override_must_fit(model):
+    assert not cuprnn.load(model, 0, reset_after=False).spec.reset_after
+    with pytest.raises(ValueError, match="does not fit"):
+        cuprnn.load(model, 0, cell="lstm")
+    with pytest.raises(TypeError, match="'batch_first' is not a field"):
+        cuprnn.load(model, 0, batch_first=True)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "enc_w_ih enc_w_hh enc_b_ih enc_b_hh",
+        "enc.W_ih enc.W_hh enc.b_ih enc.b_hh",
+        "enc/weight_ih_0 enc/weight_hh_0 enc/bias_ih_0 enc/bias_hh_0",
+        "enc_Wih enc_Whh enc_bih enc_bhh",
+        "module._orig_mod.enc.weight_ih module._orig_mod.enc.weight_hh module._orig_mod.enc.bias_ih "
+        "module._orig_mod.enc.bias_hh",
+    ],
+)
+def test_other_names(npz, names, random_weights):
+    w = random_weights("gru")
+    path = npz(dict(zip(names.split(), w.values(), strict=True)))
+    assert [info.name for info in cuprnn.inspect(path)] == ["enc"]
+    np.testing.assert_array_equal(cuprnn.load(path).flat, w.flat)
+
+
+def test_a_lone_bias_is_never_dropped_silently(npz, random_weights):
+    w = random_weights("lstm", bias="input")
+    path = npz(dict(zip(["w_ih", "w_hh", "b"], w.values(), strict=True)))
+    np.testing.assert_array_equal(cuprnn.load(path).flat, w.flat)
+    with pytest.warns(AssumptionWarning, match="bias='none'"):
+        cuprnn.load(npz(dict(zip(["w_ih", "w_hh", "offset"], w.values(), strict=True))))
+
+
+def test_a_custom_cell_is_doubted(npz, random_weights):
+    path = npz(under("cell.", random_weights("lstm")) | {"cell.layernorm_i.weight": np.ones(20)})
+    with pytest.warns(AssumptionWarning, match="also holds cell.layernorm_i.weight"):
+        cuprnn.load(path)
+
+
+def test_cuprnn_parameters_are_known_without_metadata(npz, random_weights):
+    w = random_weights(
+        "lstm", num_layers=2, bidirectional=True, merge="mul", peephole=True, learned_state=True
+    )
+    path = npz(under("rnn.", w))
+    assert list(cuprnn.inspect(path)[0].assumed) == ["merge"]
+    back = cuprnn.load(path, merge="mul")
+    assert back.spec == w.spec and back.flat.tobytes() == w.flat.tobytes()
+
+
+def test_what_is_no_layer_is_named_and_blocks_no_other(npz, random_weights):
+    convolution = {"conv.weight_hh": np.zeros((8, 2, 3, 3))}
+    path = npz(under("rnn.", random_weights("gru")) | convolution)
+    assert cuprnn.load(path, "rnn").spec.cell == "gru" and list(tensors(path)) == ["conv.weight_hh"]
+    with pytest.warns(AssumptionWarning, match="'conv' cannot be read.*must be a matrix"):
+        cuprnn.load(path)
+    with pytest.raises(ValueError, match="must be a matrix"):
+        cuprnn.load(path, "conv")
+    with pytest.raises(FileError, match="must be a matrix"):
+        cuprnn.inspect(npz(convolution))
+    with pytest.raises(FileError, match=r"no recurrent layer.*'head'"):
+        cuprnn.load(npz({"head": np.eye(2)}))
+
+
+def test_npz_compressed_by_column_big_endian_and_with_objects(npz, random_weights):
+    w = random_weights("lstm")
+    arrays = {name: np.asfortranarray(array.astype(">f8")) for name, array in w.items()}
+    path = npz(arrays | {"config": np.array({"a": 1})}, np.savez_compressed)
+    np.testing.assert_array_equal(cuprnn.load(path).flat, w.flat, strict=True)
+    assert tensors(path) == {}
+
+
+def test_safetensors_layers_come_in_counting_order(tmp_path, random_weights):
+    w = random_weights("gru", dtype="bfloat16")
+    safetensors.numpy.save_file(under("rnn.10.", w) | under("rnn.2.", w), tmp_path / "model")
+    assert [info.name for info in cuprnn.inspect(tmp_path / "model")] == ["rnn.2", "rnn.10"]
+    assert cuprnn.load(tmp_path / "model", 1).flat.tobytes() == w.flat.tobytes()
+
+
+def zipped(name, data):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def npy_header(shape):
+    buffer = io.BytesIO()
+    np.lib.format.write_array_header_1_0(buffer, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return buffer.getvalue()
+
+
+BAD_FILES = {
+    "empty": lambda: b"",
+    "unknown format": lambda: b"hello",
+    "git lfs pull": lambda: b"version https://git-lfs.github.com/spec/v1\n",
+    "web page": lambda: b"<!DOCTYPE html><html>",
+    "unpack it": lambda: gzip.compress(b"weights"),
+    "holds notes.txt": lambda: zipped("notes.txt", b""),
+    "truncated": lambda: zipped("w.npy", npy_header((4,)))[:-9],
+    "needs 4,000,000,000,000 bytes": lambda: zipped("w.npy", npy_header((10**6, 10**6))),
+    "would expand": lambda: zipped("w.npy", npy_header((17 << 20,)) + bytes(68 << 20)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, cause):
+    (tmp_path / "bad.pt").write_bytes(BAD_FILES[cause]())
+    for read in (cuprnn.inspect, cuprnn.load, tensors):
+        with pytest.raises(FileError, match=rf"bad\.pt: .*{cause}"):
+            read(tmp_path / "bad.pt")
+
+
+def test_paths_that_are_no_files(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        cuprnn.load(tmp_path / "absent")
+    with pytest.raises(FileError, match="is a folder"):
+        cuprnn.load(tmp_path)
+    with pytest.raises(TypeError, match="path must be"):
+        cuprnn.load(3)
