@@ -38,7 +38,7 @@ def reorder_gates(a: Array, src: str, dst: str, axis: int = 0, *, cell: str | No
     if cell is not None and cell not in GATE_LETTERS:
         raise ValueError(f"cell must be one of {', '.join(GATE_LETTERS)}; got {cell!r}")
     sources, targets = _orders("src", src), _orders("dst", dst)
-    counts = [n for n in (4, 3) if n in sources and n in targets]
+    counts: list[int] = [n for n in (4, 3) if n in sources and n in targets]
     if cell is not None:
         counts = [n for n in (*counts, 1) if n == len(GATE_LETTERS[cell])]
     if not counts:

@@ -23,7 +23,7 @@ def spec_of(shapes: Shapes, **given: Any) -> Spec:
     rows, state_size = _matrix(shapes, "weight_hh_l0")
     proj_size, hidden_size = _matrix(shapes, "weight_hr_l0") if "weight_hr_l0" in shapes else (0, state_size)
     num_layers = sum(bool(re.fullmatch(r"weight_hh_l\d+", name)) for name in shapes)
-    fields = {
+    fields: dict[str, Any] = {
         "cell": cell_of(rows, hidden_size),
         "input_size": hidden_size if given.get("skip_input") else _matrix(shapes, "weight_ih_l0")[1],
         "hidden_size": hidden_size,

@@ -107,6 +107,15 @@ def test_a_whole_model_says_which_rnn_it_is(saved, writer):
     assert list(tensors(path)) == ["3.weight", "3.bias"]
 
 
+def test_a_cuprnn_module_says_its_whole_spec(saved, random_weights):
+    w = random_weights("gru", bidirectional=True, merge="mul", reset_after=False, learned_state=True)
+    module = cuprnn.torch.GRU.from_weights(w)
+    path = saved(module)
+    for back in cuprnn.load(path), cuprnn.convert.from_torch(module):
+        assert back.spec == w.spec and back.flat.tobytes() == w.flat.tobytes()
+    assert tensors(path) == {}
+
+
 class Scripted(nn.Module):
     def __init__(self):
         super().__init__()
@@ -117,6 +126,15 @@ class Scripted(nn.Module):
 
     def forward(self, x):
         return self.first(x)[0], self.second(x)[0], self.third(x[0]), self.fourth(x[0])
+
+
+class Single(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRUCell(2, 2)
+
+    def forward(self, x):
+        return self.rnn(x)
 
 
 def scripted(net, how):
@@ -255,11 +273,7 @@ def test_mutations(writer, survives_mutation):
 @pytest.mark.parametrize("member", ["/data.pkl", ".py"])
 def test_mutations_behind_the_checksums(member, survives_mutation):
     torch.manual_seed(0)
-    data = (
-        scripted(Scripted().double().eval(), "frozen")
-        if member == ".py"
-        else dumps(nn.GRU(2, 2).state_dict())
-    )
+    data = scripted(Single().eval(), "frozen") if member == ".py" else dumps(nn.GRU(2, 2).state_dict())
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         target = next(name for name in archive.namelist() if name.endswith(member))
         content = archive.read(target)
@@ -267,4 +281,4 @@ def test_mutations_behind_the_checksums(member, survives_mutation):
     def wrap(new):
         return rezipped(data, lambda name, old: new if name == target else old)
 
-    survives_mutation(content, count=15 if member == ".py" else 100, wrap=wrap)
+    survives_mutation(content, count=100, wrap=wrap)

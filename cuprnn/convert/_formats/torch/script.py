@@ -46,9 +46,19 @@ class Code:
         cells = {f"rnn_{setting[1].lower()}"} if setting else {call[1] for call in _CALL.finditer(body)}
         if not cells and name == "RNNCell" and path.startswith("__torch__.torch.nn."):
             cells = {f"rnn_{function}" for function in re.findall(r"torch\.(relu|tanh)_?\(", body)}
+        if not cells and name == "RNN" and path.startswith("__torch__.torch.nn."):  # its call was inlined
+            cells = set(self._plain_cells)
         traced = _STACK_ARGUMENTS.search(body)
         batch_first = "batch_first : Final[bool] = True" in body or bool(traced and traced[5] == "True")
         return Module({"cell": cells.pop()} if len(cells) == 1 else {}, batch_first)
+
+    @functools.cached_property
+    def _plain_cells(self) -> set[str]:
+        return {
+            cell
+            for file in self._files
+            for cell in re.findall(r"torch\.(rnn_tanh|rnn_relu)\(", self._text(file))
+        }
 
     def frozen_layers(self) -> Iterator[Frozen]:
         seen = set()

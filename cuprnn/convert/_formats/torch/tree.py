@@ -11,7 +11,7 @@ from cuprnn.convert._found import Stored
 from cuprnn.convert._guards import Budget, check_depth
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_SECOND_NAMES = ("_flat_weights", "_all_weights", "_flat_weight_refs")  # of an RNN's parameters
+_SECOND_NAMES = ("_flat", "_flat_weights", "_all_weights", "_flat_weight_refs")  # of an RNN's parameters
 _CELL_OF_MODE = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
 _LETTERS_PER_VALUE = 32
 
@@ -71,7 +71,7 @@ def pickled_module(module: Inert) -> Module:
     attributes = module.state if isinstance(module.state, dict) else {}
     batch_first = attributes.get("batch_first") is True
     match attributes:
-        case {"spec": Inert(name="cuprnn.spec.Spec", state=dict() as fields)}:
+        case {"spec": {"cell": str(), "reset_after": bool()} as fields}:  # one of cuprnn.torch
             return Module(fields, batch_first)
         case {"mode": str() as mode} if mode in _CELL_OF_MODE:
             return Module({"cell": _CELL_OF_MODE[mode]}, batch_first)
