@@ -3,6 +3,21 @@ site_description: LSTM, GRU and plain RNN layers for NumPy and CuPy, tied to no 
 
 nav:
   - index.md
+  - Using cuprnn:
+      - shapes.md
+      - training.md
+      - layers.md
+      - convert.md
+      - frameworks.md
+      - porting.md
+      - troubleshooting.md
+  - Reference:
+      - equations.md
+      - backends.md
+      - api.md
+      - command.md
+  - Internals:
+      - architecture.md
 
 theme:
   name: material
