@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import cuprnn
+from cuprnn.cli._bench import bench_command
 from cuprnn.cli._check import check_command
 from cuprnn.cli._demo import demo_command
 from cuprnn.cli._files import convert_command, inspect_command, run_command
@@ -41,6 +42,7 @@ def main() -> None:
 
 main.add_command(check_command)
 main.add_command(demo_command)
+main.add_command(bench_command)
 main.add_command(inspect_command)
 main.add_command(convert_command)
 main.add_command(run_command)
