@@ -20,6 +20,7 @@ DType: TypeAlias = np.dtype[Any]
 FLOAT32 = np.dtype("float32")
 DTYPE_NAMES = ("float16", "bfloat16", "float32", "float64")
 _DLPACK_GPU_KINDS = (2, 13)  # device and managed memory
+_HOST_TYPES = (np.ndarray, np.generic)
 _STAY = contextlib.nullcontext()
 
 
@@ -75,12 +76,12 @@ def as_device(device: Any) -> str:
 
 def device_of(array: Array) -> str:
     """`"cpu"` or `"cuda:N"`."""
-    return "cpu" if isinstance(array, np.ndarray | np.generic) else f"cuda:{array.data.device_id}"
+    return "cpu" if isinstance(array, _HOST_TYPES) else f"cuda:{array.data.device_id}"
 
 
 def namespace(array: Array) -> Any:
     """The module, NumPy or CuPy, that an array belongs to."""
-    return np if isinstance(array, np.ndarray | np.generic) else cupy()
+    return np if isinstance(array, _HOST_TYPES) else cupy()
 
 
 def on_device(device: str) -> AbstractContextManager[Any]:
@@ -125,41 +126,61 @@ def to_device(array: Array, device: str) -> Array:
 
 def require_memory(nbytes: int, device: str, what: str) -> None:
     """Raise `OutOfMemory` if `nbytes` exceeds all the memory of `device`."""
-    if device != "cpu":
-        total = _gpu_memory(device)
-    elif hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
-        return
+    total = _total_memory(device)
     if nbytes > total:
         raise OutOfMemory(f"{what} need {format_bytes(nbytes)}, but {device} has {format_bytes(total)}")
 
 
 @functools.cache
-def _gpu_memory(device: str) -> int:
-    with on_device(device):
-        return int(cupy().cuda.runtime.memGetInfo()[1])
+def _total_memory(device: str) -> int:
+    if device != "cpu":
+        with on_device(device):
+            return int(cupy().cuda.runtime.memGetInfo()[1])
+    limits = [sys.maxsize]
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    # A container that passes its limit is killed without a message.
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as file:
+        limits.append(int(file.read()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def keep_where(flags: Array, values: Array) -> Array:
+    """`values` where `flags` is true, and zeros elsewhere even if they hold NaN."""
+    if isinstance(values, np.ndarray):
+        return np.where(flags, values, values.dtype.type(0))
+    return _keep_kernel()(flags, values)
+
+
+@functools.cache
+def _keep_kernel() -> Any:
+    """`cupy.where` would widen bfloat16 to float32."""
+    return cupy().ElementwiseKernel(
+        "bool keep, T value", "T kept", "kept = keep ? value : T(0.0f);", "cuprnn_keep_where"
+    )
 
 
 def take_rows(source: Array, index: Array) -> Array:
     """`source[index]` for a matrix, with a row of zeros wherever the index is negative."""
-    xp = namespace(source)
+    xp, shape = namespace(source), (len(index), source.shape[1])
+    if not (source.size and index.size):
+        return xp.zeros(shape, source.dtype)
     if xp is np:
-        taken = np.zeros((len(index), source.shape[1]), source.dtype)
-        taken[index >= 0] = source[index[index >= 0]]
+        taken = source.take(index, axis=0)
+        taken[index < 0] = 0
         return taken
-    source = xp.ascontiguousarray(source)
-    taken = xp.empty((len(index), source.shape[1]), source.dtype)
-    if taken.size:
-        # Copying in the widest words that divide a row is several times faster than by element.
-        row_bytes = source.shape[1] * source.itemsize
-        word = next(size for size in _WORDS if (row_bytes | source.data.ptr) % size == 0)
-        words = xp.ndarray((taken.nbytes // word,), _WORDS[word], taken.data)
-        _take_kernel()(xp.ndarray((1,), _WORDS[word], source.data), index, row_bytes // word, words)
+    source, taken = xp.ascontiguousarray(source), xp.empty(shape, source.dtype)
+    # Copying in the widest words that divide a row is several times faster than by element.
+    row_bytes = source.shape[1] * source.itemsize
+    alignment = row_bytes | source.data.ptr | 16
+    word = alignment & -alignment
+    source_words = xp.ndarray((source.nbytes // word,), _WORDS[word], source.data)
+    taken_words = xp.ndarray((taken.nbytes // word,), _WORDS[word], taken.data)
+    _take_kernel()(source_words, index, row_bytes // word, taken_words)
     return taken
 
 
-_WORDS = {16: "complex128", 8: "uint64", 4: "uint32", 2: "uint16", 1: "uint8"}
+_WORDS = {dtype.itemsize: dtype for dtype in map(np.dtype, ("complex128", "u8", "u4", "u2", "u1"))}
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """One call: its arguments checked once, and its arrays taken to a back end's rows and back."""
 
+import operator
+import os
 import random
 import warnings
 from typing import Any, NamedTuple
@@ -15,7 +17,10 @@ from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_leng
 from cuprnn.spec import check_choice, check_flag, check_integer, check_number
 from cuprnn.weights import Weights
 
-_SEEDS = random.SystemRandom()  # stays distinct across forks, and leaves the program's generator alone
+_SEEDS = random.Random()  # leaves the program's own generator alone
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_SEEDS.seed)
+
 _BOOL = np.dtype(bool)
 _BACKENDS = ("auto", *backends.NAMES)
 
@@ -37,7 +42,7 @@ class Options(NamedTuple):
 class Call:
     """Checked arguments. Making one does no GPU work; `problem` does."""
 
-    __slots__ = ("batch", "mask", "mode", "options", "packed", "reset", "seed", "state", "w", "x")
+    __slots__ = ("batch", "mask", "mode", "options", "packed", "rates", "reset", "seed", "state", "w", "x")
 
     def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
         if not isinstance(w, Weights):
@@ -51,17 +56,17 @@ class Call:
         self.reset = None if options.reset is None else self._checked_flags(options.reset, "reset")
 
     def problem(self) -> Problem:
-        w, batch, options = self.w, self.batch, self.options
+        w, batch = self.w, self.batch
         x = self.to_rows(self.x)
         h0, c0 = sorted_state(with_learned(self.state, w), w, batch)
         mask = restart = None
         if self.mask is not None:
             mask = self._flag_rows(self.mask)
-            x = _arrays.namespace(x).where(mask[:, None], x, w.dtype.type(0))  # NaN must not reach a GEMM
+            x = _arrays.keep_where(mask[:, None], x)  # NaN must not reach a GEMM
         if self.reset is not None:
             restart = self._restarts(self._flag_rows(self.reset))
-        rates = options.dropout, options.recurrent_dropout, options.zoneout
-        return Problem(self.mode, w, batch, x, h0, c0, mask, restart, *rates, self.seed, options.tf32)
+        tf32 = bool(self.options.tf32)
+        return Problem(self.mode, w, batch, x, h0, c0, mask, restart, *self.rates, self.seed, tf32)
 
     def to_rows(self, array: Array) -> Array:
         """x or dy as rows (N, ·)."""
@@ -81,21 +86,23 @@ class Call:
         spec, batch = self.w.spec, self.batch
         shape = (batch.size,) if self.options.output == "last" else self.x.shape[:-1]
         if self.packed is not None and self.options.output == "all":
-            if not isinstance(dy, PackedSequence):
-                raise TypeError("dy must be a PackedSequence, as y is. Use y._replace(data=gradient)")
-            layout = batch_of_packed(dy, _arrays.as_array(dy.data, "dy"))
-            if not (
-                np.array_equal(layout.lengths, batch.lengths)
-                and np.array_equal(layout.callers, batch.callers)
-            ):
-                raise ValueError(
-                    "dy is packed with other lengths or another order than y. Use y._replace(data=...)"
-                )
+            self._check_packed_alike(dy, self.packed)
             dy = dy.data
         dy = checked_array(dy, "dy", self.w, self.w.dtype)
         if dy.shape != (*shape, spec.output_size):
             raise ValueError(f"dy must have y's shape, {(*shape, spec.output_size)}; got {dy.shape}")
         return dy
+
+    def _check_packed_alike(self, dy: Any, x: PackedSequence) -> None:
+        if not isinstance(dy, PackedSequence):
+            raise TypeError("dy must be a PackedSequence, as y is. Use y._replace(data=gradient)")
+        if all(map(operator.is_, dy[1:], x[1:])):
+            return
+        theirs, ours = batch_of_packed(dy, _arrays.as_array(dy.data, "dy")), self.batch
+        if not (np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers)):
+            raise ValueError(
+                "dy is packed with other lengths or another order than y. Use y._replace(data=...)"
+            )
 
     def _check_options(self) -> None:
         options = self.options
@@ -103,9 +110,11 @@ class Call:
         check_flag("tf32", options.tf32)
         check_choice("output", options.output, ("all", "last"))
         check_choice("backend", options.backend, _BACKENDS)
-        for name in ("dropout", "recurrent_dropout", "zoneout"):
-            if not 0 <= check_number(name, getattr(options, name)) < 1:
-                raise ValueError(f"{name} must be at least 0 and below 1; got {getattr(options, name)}")
+        self.rates = (
+            _checked_rate("dropout", options.dropout),
+            _checked_rate("recurrent_dropout", options.recurrent_dropout),
+            _checked_rate("zoneout", options.zoneout),
+        )
         if options.dropout and self.w.spec.num_layers == 1:
             warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
         if options.seed is None:
@@ -159,3 +168,10 @@ class Call:
             return reset[None]
         behind = _arrays.take_rows(reset[:, None], self.batch.table("next_rows", self.w.device)).T
         return behind if spec.reverse else _arrays.namespace(reset).concatenate([reset[None], behind])
+
+
+def _checked_rate(name: str, value: Any) -> float:
+    rate = value if type(value) is float else check_number(name, value)
+    if not 0 <= rate < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
+    return rate

@@ -64,7 +64,8 @@ def run_on(device: str, batch: Batch, work: Callable[..., Result], *arguments: A
         if device == "cpu":
             return work(*arguments)
         with _arrays.on_device(device):
-            if not _arrays.cupy().cuda.get_current_stream().is_capturing():
+            stream = _arrays.cupy().cuda.get_current_stream()
+            if not (stream.ptr and stream.is_capturing()):  # the default stream cannot be captured
                 return work(*arguments)
             with _kept_for_graph(batch):
                 return work(*arguments)

@@ -70,15 +70,15 @@ class Record:
         learned = request.dw is not None and w.spec.learned_state
         request.need_state = need_state or learned
 
-        cut = None
+        whole = None
         if truncate is not None and truncate < call.batch.steps:
-            request.window, cut = self._window(truncate)
+            request.window, whole = self._window(truncate)
         if call.batch.rows:
             dx, dh0, dc0 = backends.get(self.backend).backward(problem, self.saved, request)
         else:
             dx, dh0, dc0 = self._without_rows(request)
-        if cut is not None and request.need_state:
-            dh0, dc0 = (None if part is None else _zero_where(cut, part) for part in (dh0, dc0))
+        if whole is not None and request.need_state:
+            dh0, dc0 = (None if part is None else _arrays.keep_where(whole, part) for part in (dh0, dc0))
         if learned:
             self._add_to_learned(request, State(dh0, dc0))
 
@@ -97,18 +97,18 @@ class Record:
         return total
 
     def _window(self, steps: int) -> tuple[Array, Array]:
-        """(N,) the rows within each sequence's last `steps` unmasked ones, and (B,) who has more."""
+        """(N,) the rows within each sequence's last `steps` unmasked ones, and who has no more."""
         problem, batch, xp = self.problem, self.call.batch, _arrays.namespace(self.problem.x)
         counted = xp.ones(batch.rows, bool) if problem.mask is None else problem.mask
         unmasked = batch.pad(counted[:, None]).astype(np.int32)
         # A reversed layer ends at step 0.
         remaining = unmasked.cumsum(axis=0) if problem.w.spec.reverse else unmasked[::-1].cumsum(axis=0)[::-1]
-        cut = batch.sort(unmasked.sum(axis=0, keepdims=True) > steps)
-        return batch.pack(remaining <= steps).ravel(), cut
+        whole = batch.sort(unmasked.sum(axis=0, keepdims=True) <= steps)
+        return batch.pack(remaining <= steps).ravel(), whole
 
     def _without_rows(self, request: Request) -> Gradients:
         if request.dw is not None and not request.accumulate:
-            request.dw.flat = 0
+            request.dw.flat.fill(0)
         return Gradients(self.problem.x.copy(), *filled_state(self.problem, request.dh, request.dc))
 
     def _add_to_learned(self, request: Request, dstate0: State) -> None:
@@ -125,9 +125,5 @@ def filled_state(problem: Problem, h: Array | None, c: Array | None) -> State:
     state = State(*stack.empty_state(problem))
     for target, part in zip(state, (h, c), strict=True):
         if target is not None:
-            target[...] = target.dtype.type(0) if part is None else part
+            target[...] = 0 if part is None else part
     return state
-
-
-def _zero_where(flags: Array, part: Array) -> Array:
-    return _arrays.namespace(part).where(flags, part.dtype.type(0), part)

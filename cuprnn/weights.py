@@ -1,5 +1,6 @@
 """`Weights`: one flat vector with named views, and `init`, which draws one."""
 
+import contextlib
 import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
+from cuprnn._errors import OutOfMemory, format_bytes
 from cuprnn._layout import layout_of
 from cuprnn.spec import GATE_LETTERS, Spec, check_integer
 
@@ -45,8 +47,7 @@ class Weights(Mapping[str, Array]):
         """All zeros: a place to add gradients to, or to copy parameters into."""
         dtype, device = _arrays.as_dtype(dtype), _arrays.as_device(device)
         size = layout_of(spec).size
-        _arrays.require_memory(size * dtype.itemsize, device, f"{size:,} {dtype.name} weights")
-        with _arrays.on_device(device):
+        with _room_for(size, dtype, device), _arrays.on_device(device):
             return cls(spec, (np if device == "cpu" else _arrays.cupy()).zeros(size, dtype))
 
     @property
@@ -90,9 +91,7 @@ class Weights(Mapping[str, Array]):
         """A copy on `device` in `dtype`. What is not named stays as it is."""
         device = self._device if device is None else _arrays.as_device(device)
         dtype = self.dtype if dtype is None else _arrays.as_dtype(dtype)
-        size = self._flat.size
-        _arrays.require_memory(size * dtype.itemsize, device, f"{size:,} {dtype.name} weights")
-        with _arrays.on_device(self._device):
+        with _room_for(self._flat.size, dtype, device), _arrays.on_device(self._device):
             cast = self._flat.astype(dtype, copy=device == self._device)
             return Weights(self._spec, _arrays.to_device(cast, device))
 
@@ -109,6 +108,10 @@ class Weights(Mapping[str, Array]):
 
     def __setitem__(self, name: str, values: Any) -> None:
         self._copy_in(name, self[name], values)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The view `name`, or `default` where these weights have none."""
+        return self[name] if name in self._slots else default
 
     def __contains__(self, name: object) -> bool:
         return name in self._slots
@@ -146,6 +149,17 @@ class Weights(Mapping[str, Array]):
             raise TypeError(f"{name} takes real numbers; got {values.dtype}")
         with _arrays.on_device(self._device):
             target[...] = _arrays.to_device(values, self._device).astype(self.dtype, copy=False)
+
+
+@contextlib.contextmanager
+def _room_for(size: int, dtype: DType, device: str) -> Iterator[None]:
+    """Refuse weights that could never fit, and give the same error where they do not fit now."""
+    nbytes, what = size * dtype.itemsize, f"{size:,} {dtype.type.__name__} weights"
+    _arrays.require_memory(nbytes, device, what)
+    try:
+        yield
+    except MemoryError as error:
+        raise OutOfMemory(f"{what} need {format_bytes(nbytes)}, more than is free on {device}") from error
 
 
 def _unpickle(fields: dict[str, Any], raw: np.ndarray, dtype: str, device: str) -> Weights:

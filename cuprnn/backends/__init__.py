@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from typing import cast
+from typing import Any, cast
 
 from cuprnn._errors import Unsupported
 from cuprnn.backends.problem import Backend, Problem
@@ -32,9 +32,9 @@ def choose(problem: Problem, wanted: str) -> str:
         return wanted
     if refusal("fused", problem) is not None:
         return "cudnn" if refusal("cudnn", problem) is None else "reference"
-    from cuprnn.backends import fused
-
-    return "fused" if fused.outruns_cudnn(problem) or refusal("cudnn", problem) is not None else "cudnn"
+    if not problem.batch.rows or cast(Any, get("fused")).outruns_cudnn(problem):
+        return "fused"
+    return "cudnn" if refusal("cudnn", problem) is None else "fused"
 
 
 _warned: set[str] = set()
@@ -49,5 +49,5 @@ def warn_of_fallback(problem: Problem) -> None:
             f"cuprnn is running the slow reference back end on the GPU ({reasons}). "
             "Pass backend='reference' to accept that",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )

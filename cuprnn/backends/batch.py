@@ -6,6 +6,7 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._errors import Error
 
 
 class Batch:
@@ -93,10 +94,20 @@ class Batch:
             return getattr(self, name)
         cupy = _arrays.cupy()
         # The upload is asynchronous, so a copy is only safe on the stream that made it.
-        key = name, device, cupy.cuda.get_current_stream().ptr
+        stream = cupy.cuda.get_current_stream()
+        key = name, device, stream.ptr
         if key not in self._tables:
+            if stream.ptr and stream.is_capturing():
+                return self._warm_table(name, device)
             self._tables[key] = cupy.asarray(getattr(self, name).astype(np.int64, copy=False))
         return self._tables[key]
+
+    def _warm_table(self, name: str, device: str) -> Array:
+        """A capture cannot upload, so it takes the copy of whichever stream the warm-up ran on."""
+        for key, table in list(self._tables.items()):
+            if key[:2] == (name, device):
+                return table
+        raise Error("make the same call, with the same lengths, just before capturing it in a CUDA graph")
 
     def pack(self, padded: Array) -> Array:
         """(T, B, F) with any strides, in the caller's order, as contiguous rows (N, F)."""

@@ -63,19 +63,23 @@ def drop_between_layers(problem: Problem, layer: int, rows: Array) -> Array:
         dropped = hits(key, Purpose.DROPOUT, 0, steps, sequences, rows.shape[1], p)
         return np.where(dropped, 0, rows.astype(wide, copy=False) * factor).astype(rows.dtype, copy=False)
     stream = mix(key ^ 2 * Purpose.DROPOUT)
-    return _dropout_kernel()(
+    return _dropout_kernel(wide.itemsize)(
         rows, steps, sequences, rows.shape[1], np.uint32(stream), np.uint32(threshold(p)), factor
     )
 
 
 @functools.cache
-def _dropout_kernel() -> Any:
+def _dropout_kernel(factor_bytes: int) -> Any:
     """`hits` and the product in one pass: as array code it would take a dozen."""
+    # CuPy does not infer a type from a scalar argument, so the factor's is spelled out.
+    dtype, wide = ("float64", "double") if factor_bytes == 8 else ("float32", "float")
     return _arrays.cupy().ElementwiseKernel(
-        "T value, raw int64 steps, raw int64 sequences, int64 width, uint32 key, uint32 threshold, W factor",
+        "T value, raw int64 steps, raw int64 sequences, int64 width, uint32 key, uint32 threshold, "
+        f"{dtype} factor",
         "T kept",
         f"""const unsigned row = mix(mix(unsigned(steps[i / width]) ^ key) + unsigned(sequences[i / width]));
-        kept = T(mix(row + unsigned(i % width) * {_GOLDEN}u) < threshold ? W(0) : W(value) * factor);""",
+        const bool dropped = mix(row + unsigned(i % width) * {_GOLDEN}u) < threshold;
+        kept = T(dropped ? {wide}(0) : {wide}(value) * factor);""",
         "cuprnn_dropout",
         preamble="""__device__ unsigned mix(unsigned word) {
             word = (word ^ word >> 16) * 0x85EBCA6Bu;

@@ -74,6 +74,6 @@ def _order_of(packed: PackedSequence, widest: int) -> np.ndarray:
         if len(indices) < widest or (np.sort(indices) != np.arange(len(indices))).any():
             raise ValueError(f"{name} must be a permutation of at least {widest} sequences; got {indices}")
         orders.append(indices if name == "sorted_indices" else np.argsort(indices))
-    if len(orders) == 2 and not np.array_equal(*orders):
+    if len(orders) == 2 and not np.array_equal(orders[0], orders[1]):
         raise ValueError("unsorted_indices must be the inverse of sorted_indices")
     return orders[0] if orders else np.arange(widest)

@@ -67,7 +67,7 @@ class Direction:
             if problem.restart is not None:
                 old = self._select(problem.restart[self.direction, rows], fresh, old)
             step = self.cell.step(a[rows], old[0] if kept is None else old[0] * kept[:n], old[0], old[-1])
-            new = [step.h, step.c][: len(old)]
+            new: list[Array] = [step.h, step.c][: len(old)]
             for part, stays in enumerate(zoned):
                 new[part] = stays[rows] * old[part] + (1 - stays[rows]) * new[part]
             # h is carried as it is returned, so that running in pieces equals running whole.
