@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cuprnn import _arrays, _foreign
 from cuprnn._arrays import Array
+from cuprnn._errors import OutOfMemory
 
 Result = TypeVar("Result")
 
@@ -23,12 +24,18 @@ def call_on(device: torch.device, work: Callable[..., Result], *arguments: Any) 
     if device.type == "cpu":
         return work(*arguments)
     index = device.index
+    refusals: list[str] = []
     with (
         torch.cuda.device(index),
         _foreign.stream_on(index, torch._C._cuda_getCurrentRawStream(index)),
-        _arrays.cupy().cuda.using_allocator(functools.partial(_allocate, device)),
+        _arrays.cupy().cuda.using_allocator(functools.partial(_allocate, device, refusals)),
     ):
-        return work(*arguments)
+        try:
+            return work(*arguments)
+        except OutOfMemory:
+            if not refusals:
+                raise
+    raise torch.OutOfMemoryError(refusals[-1])  # what PyTorch programs catch
 
 
 def to_array(tensor: Tensor | None) -> Array:
@@ -66,8 +73,13 @@ def tf32_allowed() -> bool:
     return torch.backends.cudnn.allow_tf32
 
 
-def _allocate(device: torch.device, size: int) -> Any:
-    return _pointer_into(torch.UntypedStorage(size, device=device), 0, device.index)
+def _allocate(device: torch.device, refusals: list[str], size: int) -> Any:
+    try:
+        storage = torch.UntypedStorage(size, device=device)
+    except torch.OutOfMemoryError as error:
+        refusals.append(str(error))
+        raise MemoryError(refusals[-1]) from None  # what a back end catches, if it can do with less
+    return _pointer_into(storage, 0, device.index)
 
 
 def _pointer_into(storage: torch.UntypedStorage, offset: int, index: int) -> Any:

@@ -9,6 +9,7 @@ from tests.frameworks.torch_support import assert_all_equal, host, ours, torch, 
 
 pytestmark = pytest.mark.gpu
 backends = pytest.mark.parametrize("backend", ["fused", "cudnn"])
+held = torch.cuda.memory_allocated
 
 
 @backends
@@ -52,8 +53,19 @@ def test_memory_comes_from_pytorch_and_goes_back(backend):
     assert held() - before < x.nbytes and cupy.cuda.get_allocator() == allocator
 
 
-def held():
-    return torch.cuda.memory_allocated()
+@backends
+def test_a_warm_module_can_be_captured_in_a_graph(backend):
+    module, x = ours.GRU(16, 64, device="cuda", backend=backend), torch.randn(30, 8, 16, device="cuda")
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.no_grad():
+        with torch.cuda.stream(stream):
+            module(x)
+        with torch.cuda.graph(graph, stream=stream):
+            results = module(x)
+        x.normal_()
+        graph.replay()
+        assert_all_equal(results, module(x))
 
 
 def test_results_own_memory_of_pytorchs_allocator():

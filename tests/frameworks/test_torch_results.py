@@ -116,9 +116,10 @@ def test_autocast_runs_in_the_half_type_with_float32_gradients(precision, device
     assert_all_close(found, with_gradients(theirs, theirs(exact), exact), precision)
 
 
-@on_devices
-def test_a_gradient_under_autocast_may_exceed_the_half_range(device):
-    module = ours.RNN(8, 16, device=device)
+@support.beyond_cudnn
+def test_a_gradient_under_autocast_may_exceed_the_half_range(target):
+    device = target.device
+    module = ours.RNN(8, 16, device=device, backend=target.backend)
     with torch.autocast(device, dtype=torch.float16):
         y, _ = module(torch.zeros(1, 256, 8, device=device))
     y.backward(torch.full_like(y, 1000.0))
