@@ -45,8 +45,7 @@ class Call:
     __slots__ = ("batch", "mask", "mode", "options", "packed", "rates", "reset", "seed", "state", "w", "x")
 
     def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
-        if not isinstance(w, Weights):
-            raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
+        check_weights(w)
         self.mode, self.w, self.options = mode, w, options
         self._check_options()
         self.packed = x if isinstance(x, PackedSequence) else None
@@ -99,7 +98,9 @@ class Call:
         if all(map(operator.is_, dy[1:], x[1:])):
             return
         theirs, ours = batch_of_packed(dy, _arrays.as_array(dy.data, "dy")), self.batch
-        if not (np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers)):
+        if not (
+            np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers)
+        ):
             raise ValueError(
                 "dy is packed with other lengths or another order than y. Use y._replace(data=...)"
             )
@@ -168,6 +169,11 @@ class Call:
             return reset[None]
         behind = _arrays.take_rows(reset[:, None], self.batch.table("next_rows", self.w.device)).T
         return behind if spec.reverse else _arrays.namespace(reset).concatenate([reset[None], behind])
+
+
+def check_weights(w: Any) -> None:
+    if not isinstance(w, Weights):
+        raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
 
 
 def _checked_rate(name: str, value: Any) -> float:

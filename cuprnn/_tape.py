@@ -72,6 +72,7 @@ class Record:
 
         whole = None
         if truncate is not None and truncate < call.batch.steps:
+            request.truncate = truncate
             request.window, whole = self._window(truncate)
         if call.batch.rows:
             dx, dh0, dc0 = backends.get(self.backend).backward(problem, self.saved, request)

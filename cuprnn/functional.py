@@ -1,11 +1,11 @@
 """The functional API: check the arguments once, pick a back end, run."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import Array
-from cuprnn._call import Call, Options
+from cuprnn._call import Call, Options, check_weights
 from cuprnn._errors import format_bytes
 from cuprnn._memory import run_on
 from cuprnn._state import State, checked_state, unsorted_state
@@ -158,13 +158,14 @@ def step(
 
     For many steps in a row, `cuprnn.layers.Stream` is faster.
     """
-    if isinstance(w, Weights) and (w.spec.bidirectional or w.spec.reverse):
+    check_weights(w)
+    if w.spec.bidirectional or w.spec.reverse:
         raise ValueError("step runs forward in time only, but w is bidirectional or reversed; use infer")
     x_t = _arrays.as_array(x_t, "x_t")
-    if x_t.ndim != 2:
-        raise ValueError(f"x_t must be (B, input_size); got {x_t.shape}. For whole sequences use infer")
-    mask = None if mask is None else _arrays.as_array(mask, "mask")[None]
-    reset = None if reset is None else _arrays.as_array(reset, "reset")[None]
+    if x_t.shape[1:] != (w.spec.input_size,):
+        hint = ". For whole sequences use infer" if x_t.ndim == 3 else ""
+        raise ValueError(f"x_t must be (B, input_size = {w.spec.input_size}); got {x_t.shape}{hint}")
+    mask, reset = _one_step(mask, "mask", len(x_t)), _one_step(reset, "reset", len(x_t))
     y, final = infer(w, x_t[None], state, mask=mask, reset=reset, zoneout=zoneout, tf32=tf32, backend=backend)
     return y[0], final
 
@@ -221,6 +222,8 @@ def backward(
     record = tape._open()
     call, w = record.call, record.call.w
     if need is not _EVERYTHING:
+        if not isinstance(need, Iterable):
+            raise TypeError(f"need must be a collection of {', '.join(map(repr, _EVERYTHING))}; got {need!r}")
         need = (need,) if isinstance(need, str) else tuple(need)
         for part in need:
             check_choice("need", part, _EVERYTHING)
@@ -253,6 +256,15 @@ def explain(w: Weights, x: Any, state: Any = None, **options: Any) -> Explanatio
         raise TypeError(f"explain takes the options of forward; got {', '.join(sorted(unknown))}")
     call = Call("train", w, x, state, Options(**options))
     return run_on(w.device, call.batch, _explain, call)
+
+
+def _one_step(flags: Array | None, name: str, size: int) -> Array | None:
+    if flags is None:
+        return None
+    flags = _arrays.as_array(flags, name)
+    if flags.shape != (size,):
+        raise ValueError(f"{name} must be (B,) = ({size},) for one step; got {flags.shape}")
+    return flags[None]
 
 
 def _outputs(call: Call) -> tuple[Problem, str, Outputs]:

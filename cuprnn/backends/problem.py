@@ -62,6 +62,7 @@ class Request:
     need_state: bool = True
     retain: bool = False  # `saved` must serve another backward
     window: Array | None = None  # (N,) bool, for truncation: the gradient skips false rows unchanged
+    truncate: int | None = None  # the steps in each sequence's window; set whenever `window` is
 
 
 class Gradients(NamedTuple):

@@ -49,7 +49,10 @@ VARIANTS = [
 EVERY_OPTION = {"mask": True, "reset": True, "dropout": 0.2, "recurrent_dropout": 0.2, "zoneout": 0.2}
 MIXTURES = [
     ("lstm", EVERY_OPTION | {"learned_state": True, "peephole": True, "cell_clip": 0.8, "layer_norm": True}),
-    ("gru", EVERY_OPTION | {"learned_state": True, "reset_after": False, "merge": "mul", "batch_first": True}),
+    (
+        "gru",
+        EVERY_OPTION | {"learned_state": True, "reset_after": False, "merge": "mul", "batch_first": True},
+    ),
     ("rnn_relu", EVERY_OPTION | {"skip_input": True, "input_size": 24, "output": "last"}),
 ]
 

@@ -41,5 +41,7 @@ def test_published_sums(sample, cell, bidirectional, target):
     results = run(Case("float64", w, x, state, dy, state, {}), target)
 
     for name, expected in published["published"].items():
-        total = sum(value.sum() for key, value in results.items() if key.split(".")[0] == PUBLISHED_NAMES[name])
+        total = sum(
+            value.sum() for key, value in results.items() if key.split(".")[0] == PUBLISHED_NAMES[name]
+        )
         assert total * setup["batch"] / size == pytest.approx(expected, rel=sample["rtol_float64"]), name

@@ -75,7 +75,9 @@ def test_flags_follow_batch_first_and_serve_packed_input(target):
     case = random_case(precision=target.precision, mask=True, reset=True, lengths=LENGTHS, **DEEP)
     expected = run(widened(case), CPU)
     flags = {name: case.options[name].T for name in ("mask", "reset")}
-    swapped = run(case.but(x=case.x.swapaxes(0, 1), dy=case.dy.swapaxes(0, 1), batch_first=True, **flags), target)
+    swapped = run(
+        case.but(x=case.x.swapaxes(0, 1), dy=case.dy.swapaxes(0, 1), batch_first=True, **flags), target
+    )
     packed = run(case.packed(), target)
     for name in ("y", "dx"):
         swapped[name] = swapped[name].swapaxes(0, 1)

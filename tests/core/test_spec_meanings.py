@@ -98,7 +98,9 @@ def by_the_equations(case):
     def normal(a, gain):
         if not spec.layer_norm:
             return a
-        return (a - a.mean(1, keepdims=True)) / np.sqrt(a.var(1, keepdims=True) + spec.layer_norm_eps) * w[gain]
+        return (
+            (a - a.mean(1, keepdims=True)) / np.sqrt(a.var(1, keepdims=True) + spec.layer_norm_eps) * w[gain]
+        )
 
     h, c = (None if part is None else host(part[0]) for part in case.state)
     for x in host(case.x):
@@ -161,7 +163,9 @@ def test_no_gradient_passes_a_clamped_unit(target):
 
 @beyond_cudnn
 def test_a_trace_holds_every_layer_and_is_zero_at_padding_and_masked_steps(target):
-    case = random_case(precision=target.precision, num_layers=2, bidirectional=True, mask=True, lengths=LENGTHS)
+    case = random_case(
+        precision=target.precision, num_layers=2, bidirectional=True, mask=True, lengths=LENGTHS
+    )
     trace = [host(field) for field in traced(case, target)]
     ran = case.options["mask"] & (np.arange(7)[:, None] < LENGTHS)
     results = named(*infer(widened(case).to(CPU)))

@@ -1,0 +1,176 @@
+"""Work is ordered on the caller's stream, and can be captured in a CUDA graph."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cuprnn
+from tests.core.oracles import DEEP, EVERY_OPTION, LENGTHS
+from tests.support import (
+    CPU,
+    CUDNN,
+    FUSED,
+    assert_results_close,
+    assert_same_bits,
+    infer,
+    named,
+    on,
+    on_gpu,
+    random_case,
+    run,
+    train,
+    widened,
+)
+
+fast = on(CUDNN, FUSED)
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+def flatly_named(y, state, dw, dx, dstate):
+    """`named` with dw in one piece, which takes fewer waits for the GPU."""
+    return named(y, state, {"flat": dw.flat}, dx, dstate)
+
+
+def copy_values(source, target):
+    """Write one case's arrays into another's, on the current stream."""
+    arrays = ((case.w.flat, case.x, case.dy, *case.state, *case.dstate) for case in (source, target))
+    for values, destination in zip(*arrays, strict=True):
+        if values is not None:
+            destination[...] = values
+
+
+@on_gpu
+def test_work_waits_for_what_the_stream_holds(target, cupy):
+    delay = cupy.RawKernel(
+        'extern "C" __global__ void delay() { for (long long t = clock64(); clock64() - t < 200000000;); }',
+        "delay",
+    )
+    case = random_case(precision="float32", lengths=LENGTHS, **DEEP)
+    with cupy.cuda.Stream(non_blocking=True):
+        source, moved = case.to(target), random_case(precision="float32", data_seed=1, **DEEP).to(target)
+        moved = moved.but(lengths=LENGTHS)
+        train(moved)
+        copy_values(moved, moved.mapped(cupy.copy))  # compiling must not use up the delay
+        delay((1,), (1,), ())
+        copy_values(source, moved)
+        results = named(*train(moved))
+    assert_results_close(results, run(widened(case), CPU), case)
+
+
+@fast
+def test_hundreds_of_calls_without_waiting(target, cupy):
+    case, rng = (
+        random_case(precision="float16", steps=12, size=9, **DEEP).to(target),
+        np.random.default_rng(0),
+    )
+    cases = [case.but(lengths=rng.integers(0, 13, 9) if index % 2 else None) for index in range(300)]
+    unsynchronised = [train(each) for each in cases]
+    for each, results in zip(cases, unsynchronised, strict=True):
+        cupy.cuda.Device().synchronize()
+        assert_same_bits(flatly_named(*results), flatly_named(*train(each)))
+
+
+def assert_threads_agree(target, threads, repeats, enter_stream):
+    """Each thread repeats its own problem, all of one shape, so shared scratch would mix them."""
+    lengths = np.arange(16) % 9 + 12
+    cases = [
+        random_case(precision=target.precision, steps=20, size=16, data_seed=seed, lengths=lengths, **DEEP)
+        for seed in range(threads)
+    ]
+
+    def repeat(case):
+        with enter_stream():
+            moved = case.to(target)
+            results = [train(moved) for _ in range(repeats)]
+            return [flatly_named(*result) for result in results]
+
+    with ThreadPoolExecutor(threads) as pool:
+        by_thread = list(pool.map(repeat, cases))
+    for case, results in zip(cases, by_thread, strict=True):
+        assert_results_close(results[0], flatly_named(*train(widened(case).to(CPU))), case)
+        for later in results[1:]:
+            assert_same_bits(later, results[0])
+
+
+def test_two_threads_on_the_cpu():
+    assert_threads_agree(CPU, 2, 3, contextlib.nullcontext)
+
+
+@fast
+def test_two_threads_on_the_default_stream(target):
+    assert_threads_agree(target, 2, 20, contextlib.nullcontext)
+
+
+@fast
+@pytest.mark.stress
+def test_four_threads_on_their_own_streams(target, cupy):
+    assert_threads_agree(target, 4, 100, lambda: cupy.cuda.Stream(non_blocking=True))
+
+
+def captured(stream, work):
+    stream.begin_capture()
+    try:
+        results = work()
+    finally:
+        graph = stream.end_capture()
+    return graph, results
+
+
+def assert_replays(cupy, work, target, cell="lstm", **settings):
+    """Replays follow new values in the same arrays, and leave memory that was handed out since alone."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        case = random_case(cell, **settings).to(target)
+        work(case)
+        graph, results = captured(stream, lambda: work(case))
+        for data_seed in (1, 2):
+            bystanders = [cupy.full(128 << (index % 10), 7, "int32") for index in range(100)]
+            copy_values(random_case(cell, data_seed=data_seed, **settings).to(target), case)
+            graph.launch(stream)
+            assert (cupy.concatenate(bystanders).get() == 7).all()
+            assert_same_bits(named(*results), named(*work(case)))
+            del bystanders
+            cuprnn.clear_cache()
+
+
+@fast
+@pytest.mark.parametrize("work", [infer, train])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"lengths": LENGTHS, "dropout": 0.3, **DEEP}], ids=["plain", "ragged"]
+)
+def test_a_warm_call_can_be_captured(settings, precision, work, target, cupy):
+    assert_replays(cupy, work, target, precision=precision, **settings)
+
+
+@on(FUSED)
+def test_every_option_can_be_captured(target, cupy):
+    settings = {"learned_state": True, "peephole": True, "cell_clip": 0.8, "layer_norm": True} | EVERY_OPTION
+    settings |= {"precision": "float32", "lengths": LENGTHS, "num_layers": 2, "output": "last"}
+    assert_replays(cupy, lambda case: train(case, truncate=4), target, **settings)
+
+
+@fast
+def test_a_capture_may_follow_a_warm_up_on_another_stream(target, cupy):
+    case = random_case(precision="float32", lengths=LENGTHS).to(target)
+    expected = named(*train(case))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        graph, results = captured(stream, lambda: train(case))
+        graph.launch(stream)
+        assert_same_bits(named(*results), expected)
+    assert cuprnn.memory_info().graphs > 0
+    cuprnn.clear_cache(graphs=True)
+    assert cuprnn.memory_info().graphs == 0
+
+
+@on(FUSED)
+def test_capturing_new_lengths_asks_for_a_warm_up(target, cupy):
+    case = random_case(precision="float32", lengths=LENGTHS).to(target)
+    cuprnn.clear_cache()
+    with cupy.cuda.Stream(non_blocking=True) as stream, pytest.raises(cuprnn.Error, match="before capturing"):
+        captured(stream, lambda: infer(case))
