@@ -48,8 +48,8 @@ _USUAL_PRECISIONS = {"shapes": ["float16"], "options": ["bfloat16"], "stream": [
 @click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [a GPU if there is one]")
 @click.option("--seconds", type=_POSITIVE, default=suites.Settings.seconds, metavar="S", show_default=True,
               help="How long to repeat each contender.")  # fmt: skip
-@click.option("--floor", type=(_POSITIVE, _POSITIVE), default=tuple(Floor()), metavar="TFLOPS US", show_default=True,
-              help="The GPU's float16 rate and quickest step; an H100's by default.")  # fmt: skip
+@click.option("--floor", type=(_POSITIVE, _POSITIVE), default=tuple(Floor()), metavar="TFLOPS US",
+              show_default=True, help="The GPU's float16 rate and quickest step; an H100's by default.")  # fmt: skip
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--markdown", is_flag=True, help="Print Markdown.")
 @click.option("--save", type=_NEW_FILE, help="Also keep the JSON in this file, updated as results come.")

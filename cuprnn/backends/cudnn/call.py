@@ -64,8 +64,12 @@ def backward(
     return dx, _state_out(batch, dstart, dend)
 
 
+def is_aligned(array: Array) -> bool:
+    return bool(array.data.ptr % ALIGNMENT == 0)
+
+
 def aligned(array: Array) -> Array:
-    return array if array.data.ptr % ALIGNMENT == 0 else array.copy()
+    return array if is_aligned(array) else array.copy()
 
 
 def live_lengths(batch: Batch) -> np.ndarray:

@@ -9,7 +9,7 @@ from cuprnn._arrays import Array
 from cuprnn._layout import key, layout_of
 from cuprnn.backends import stack
 from cuprnn.backends.cudnn import library
-from cuprnn.backends.cudnn.call import ALIGNMENT, aligned
+from cuprnn.backends.cudnn.call import ALIGNMENT, aligned, is_aligned
 from cuprnn.backends.cudnn.descriptors import Algorithm, Net, TensorDescriptor
 from cuprnn.backends.cudnn.plan import clear, rnn_descriptor
 from cuprnn.backends.problem import Request
@@ -89,7 +89,7 @@ class WeightSpace:
         for ours, theirs, size in self.runs:
             space[theirs : theirs + size] = flat[ours : ours + size]
         for block in self._identities:
-            space[block.offset : block.offset + block.size : self._hidden_size + 1] = flat.dtype.type(1)
+            space[block.offset : block.offset + block.size : self._hidden_size + 1] = 1
         return space
 
     def gradient_buffer(self, request: Request, like: Array) -> Array | None:
@@ -99,7 +99,7 @@ class WeightSpace:
         flat = request.dw.flat
         # cuDNN adds in many small parts, which a half type would lose beside an earlier sum.
         lossy = request.accumulate and flat.dtype.itemsize == 2
-        usable = flat.dtype == like.dtype and request.scale == 1 and flat.data.ptr % ALIGNMENT == 0
+        usable = flat.dtype == like.dtype and request.scale == 1 and is_aligned(flat)
         if lossy or not (self.shared and usable):
             return _arrays.cupy().zeros(self.size, like.dtype)
         if not request.accumulate:

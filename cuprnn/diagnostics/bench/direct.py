@@ -39,7 +39,7 @@ def called(algorithm: Algorithm, workload: Workload, mode: str) -> Iterator[Runn
     except CudnnError as error:
         if not error.refused:
             raise
-        raise Unsupported("cuDNN refuses this algorithm for the shape") from error
+        raise Unsupported(f"cuDNN refuses it: {error}") from error
 
 
 @contextlib.contextmanager

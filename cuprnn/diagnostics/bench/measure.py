@@ -26,12 +26,13 @@ class Runner(NamedTuple):
     Attributes:
         run: What is timed. It may return before the GPU has finished.
         results: Turns what `run` returned into arrays to check.
-        held_bytes: The buffers that it has set aside, and so will not allocate.
+        held_bytes: The buffers that it has set aside, and so will not allocate. `None` where
+            its memory cannot be watched.
     """
 
     run: Callable[[], Any]
     results: Callable[[Any], Results]
-    held_bytes: int = 0
+    held_bytes: int | None = 0
 
 
 Contender = Callable[[Workload, str], AbstractContextManager[Runner]]
@@ -157,7 +158,7 @@ def _time(runner: Runner, device: str, effort: Effort) -> tuple[list[float], int
     # The watch slows a call, by nothing that matters if it is a long one on a GPU.
     while not effort.is_enough(times) or (device == "cpu" and len(times) == 1):
         times.append(once())
-    return times[1:] or times, peak[0] + runner.held_bytes
+    return times[1:] or times, None if runner.held_bytes is None else peak[0] + runner.held_bytes
 
 
 @contextlib.contextmanager

@@ -12,7 +12,8 @@ from cuprnn.diagnostics.bench.workload import Results, Workload
 
 @contextlib.contextmanager
 def functional(backend: str, workload: Workload, mode: str) -> Iterator[Runner]:
-    w, x, options = workload.w, workload.argument(workload.x), workload.options | {"backend": backend}
+    w, x = workload.w, workload.argument(workload.x)
+    options: dict[str, Any] = workload.options | {"backend": backend}
     if mode == "infer":
         yield Runner(lambda: cuprnn.infer(w, x, **options), _results)
         return

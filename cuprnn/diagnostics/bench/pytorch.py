@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuprnn import _arrays
@@ -52,6 +52,11 @@ def results_of(y: Any, h: Any, gradients: Any = None) -> Results:
     }
 
 
+def runner(workload: Workload, run: Callable[[], tuple[Any, ...]]) -> Runner:
+    """`run` returns the arguments of `results_of`. PyTorch keeps no count of its memory on the host."""
+    return Runner(run, lambda returned: results_of(*returned), None if workload.device == "cpu" else 0)
+
+
 @contextlib.contextmanager
 def module(package: str, workload: Workload, mode: str) -> Iterator[Runner]:
     """The layer from `package`: `"torch.nn"` or `"cuprnn.torch"`."""
@@ -69,7 +74,7 @@ def module(package: str, workload: Workload, mode: str) -> Iterator[Runner]:
             h = state[0] if isinstance(state, tuple) else state
             return y, h, torch.autograd.grad(y, inputs, dy) if train else None
 
-        yield Runner(run, lambda returned: results_of(*returned))
+        yield runner(workload, run)
 
 
 @contextlib.contextmanager
@@ -79,7 +84,7 @@ def stepped(workload: Workload, mode: str) -> Iterator[Runner]:
         layer, wait = _layer("torch.nn", workload).eval(), waiter(workload.device)
         steps = tensor(workload.batch.pad(workload.x)).split(1)
 
-        def run() -> tuple[list[Any], Any]:
+        def run() -> tuple[Any, ...]:
             ys, state = [], None
             for x_t in steps:
                 y_t, state = layer(x_t, state)
@@ -88,7 +93,7 @@ def stepped(workload: Workload, mode: str) -> Iterator[Runner]:
                     wait()
             return ys, state[0] if isinstance(state, tuple) else state
 
-        yield Runner(run, lambda returned: results_of(torch.cat(returned[0]), returned[1]))
+        yield runner(workload, run)._replace(results=lambda ran: results_of(torch.cat(ran[0]), ran[1]))
 
 
 def _layer(package: str, workload: Workload) -> Any:

@@ -96,4 +96,4 @@ def describe_machine(device: str) -> dict[str, str]:
 
 def _read_case(fields: dict[str, Any]) -> tuple[Case, dict[str, Outcome]]:
     outcomes = {name: Outcome(**outcome) for name, outcome in fields.pop("contenders").items()}
-    return Case(**fields | {"shape": Shape(**fields["shape"])}), outcomes
+    return Case(shape=Shape(**fields.pop("shape")), **fields), outcomes

@@ -11,7 +11,7 @@ from cuprnn._errors import Unsupported
 from cuprnn.backends import noise
 from cuprnn.backends.noise import Purpose
 from cuprnn.diagnostics.bench.measure import Runner
-from cuprnn.diagnostics.bench.pytorch import results_of, session, tensor
+from cuprnn.diagnostics.bench.pytorch import runner, session, tensor
 from cuprnn.diagnostics.bench.workload import Workload
 from cuprnn.spec import activations_of
 
@@ -38,7 +38,7 @@ def loop(workload: Workload, mode: str) -> Iterator[Runner]:
                 torch.autograd.grad(y, [x, *parameters.values()], dy) if train else None,
             )
 
-        yield Runner(run, lambda returned: results_of(*returned))
+        yield runner(workload, run)
 
 
 class _Layer:

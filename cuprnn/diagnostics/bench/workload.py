@@ -36,7 +36,7 @@ class Workload:
         self.xp = np if device == "cpu" else _arrays.cupy()
         self.dtype = _arrays.as_dtype("float32" if precision == "tf32" else precision)
         self.batch = Batch(shape.lengths, None, shape.steps)
-        self._backward, self._plain, self._random = backward, not variant, self.xp.random.default_rng(0)
+        self._backward, self._plain, self._random = backward, not variant, self.xp.random.RandomState(0)
         fields = {
             name: variant.pop(name) for name in list(variant) if name in cuprnn.Spec.__dataclass_fields__
         }
@@ -47,8 +47,8 @@ class Workload:
         self.x = self._draw_rows(spec.input_size)
         self.dy = self._draw_rows(spec.output_size) if backward else None
         for name in _FLAG_SHARES.keys() & variant.keys():
-            variant[name] = self._random.random((shape.steps, shape.batch), np.float32) < _FLAG_SHARES[name]
-        self.options = {"tf32": precision == "tf32", "seed": 0, **variant}
+            variant[name] = self._random.random_sample((shape.steps, shape.batch)) < _FLAG_SHARES[name]
+        self.options: dict[str, Any] = {"tf32": precision == "tf32", "seed": 0, **variant}
 
     def argument(self, rows: Array) -> Any:
         """x or dy in the form that the public calls take."""
@@ -67,7 +67,7 @@ class Workload:
 
     @functools.cached_property
     def exact(self) -> Results:
-        """The results in float64, kept as float32. On a GPU cuDNN gives them, if it can: it is far quicker."""
+        """The results in float64, kept as float32. On a GPU cuDNN gives them, being far quicker."""
         xp, batch, w = self.xp, self.batch, self.w.to(dtype="float64")
         x = batch.pad(self.x)
         dy = batch.pad(self.dy) if self._backward else None
@@ -81,7 +81,7 @@ class Workload:
         ys, hs, dxs = [], [], []
         for first in range(0, batch.size, at_once):
             some = slice(first, first + at_once)
-            options = self.options | {"lengths": batch.lengths[some], "backend": backend}
+            options: dict[str, Any] = self.options | {"lengths": batch.lengths[some], "backend": backend}
             y, state, tape = cuprnn.forward(w, _widened(x[:, some]), **options)
             ys.append(y.astype(np.float32))
             hs.append(state.h.astype(np.float32))
@@ -96,14 +96,14 @@ class Workload:
     def _draw_weights(self, spec: cuprnn.Spec) -> cuprnn.Weights:
         """Like `cuprnn.init`, but drawn on the device."""
         w = cuprnn.Weights.zeros(spec, device=self.device)
-        w.flat = (self._random.random(w.flat.size, np.float32) * 2 - 1) * spec.hidden_size**-0.5
+        w.flat = self._random.uniform(-1, 1, w.flat.size) * spec.hidden_size**-0.5
         for name, view in w.items():
             if name.startswith("ln_") and not name.startswith("ln_c_bias"):
                 view += 1
         return w.to(dtype=self.dtype)
 
     def _draw_rows(self, width: int) -> Array:
-        drawn = self._random.standard_normal((self.batch.rows, width), np.float32)
+        drawn = self._random.standard_normal((self.batch.rows, width)).astype(np.float32)
         return drawn.astype(self.dtype, copy=False)
 
 
