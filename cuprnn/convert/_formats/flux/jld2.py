@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuprnn.convert._formats.flux.tree import Struct, kind_of, numbered
-from cuprnn.convert._formats.keras import hdf5
+from cuprnn.convert._formats.hdf5_storage import check_storage
 from cuprnn.convert._found import Stored
-from cuprnn.convert._guards import Budget, Damaged, check_depth, check_expansion, require
+from cuprnn.convert._guards import Budget, check_depth, check_expansion, require
 from cuprnn.convert._source import Source
 
 _MAX_OBJECTS = 1_000_000
@@ -68,8 +68,7 @@ class _Reader:
         dtype = self._readable(datatype, depth)
         if dtype is None:
             return None
-        if dataset.external or dataset.is_virtual:
-            raise Damaged("a value is stored in another file, which is not read")
+        check_storage(dataset, self._size, "a value")
         self._budget.spend(dataset.size)
         records = np.empty(dataset.shape, dtype)
         dataset.id.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, records)
@@ -78,8 +77,11 @@ class _Reader:
         return _collection(values) if dataset.shape else values[0]
 
     def _array(self, dataset: Any) -> Stored:
-        array = hdf5.Stored(dataset, ("an array",), self._size)
-        return Stored(array.shape[::-1], array.dtype, lambda: array.read().T)
+        def read() -> np.ndarray:
+            check_storage(dataset, self._size, "an array")
+            return np.asarray(dataset[()]).T  # Julia's axes run the other way
+
+        return Stored(dataset.shape[::-1], dataset.dtype, read)
 
     def _readable(self, datatype: Any, depth: int) -> np.dtype | None:
         """The part of a type that can lead to an array or name one. h5py cannot read all of the rest."""

@@ -1,5 +1,6 @@
 """Torch7's serialisation, read as data: objects keep their class as a name, and bytecode is skipped."""
 
+import contextlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -67,11 +68,14 @@ def parse(source: Source) -> Any:
         return _Parser(Ascii(source)).run()
     try:
         return _Parser(Binary(source, long_bytes=8)).run()
-    except Damaged as error:
-        try:  # the file does not say how wide the writer's C long was
-            return _Parser(Binary(source, long_bytes=4)).run()
-        except Damaged:
-            raise error from None
+    except Damaged:
+        # The file does not say how wide the writer's C long was. A wrong width seldom ends at the file's end.
+        narrow = Binary(source, long_bytes=4)
+        with contextlib.suppress(Damaged):
+            value = _Parser(narrow).run()
+            if narrow.is_at_end:
+                return value
+        raise
 
 
 class _Parser:

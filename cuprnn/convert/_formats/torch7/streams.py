@@ -20,6 +20,10 @@ class Binary:
         self._source, self._position = source, 0
         self.long_dtype = np.dtype(f"<i{long_bytes}")
 
+    @property
+    def is_at_end(self) -> bool:
+        return self._position == self._source.size
+
     def text(self, length: int) -> bytes:
         data = self._source.read(self._position, length, "a value")
         self._position += length
