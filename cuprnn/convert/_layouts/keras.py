@@ -27,14 +27,17 @@ def from_arrays(*arrays: Any, **spec: Any) -> Weights:
     """Takes the list, or its arrays one by one. CuDNNLSTM and CuDNNGRU are known by their biases."""
     if len(arrays) == 1 and isinstance(arrays[0], list | tuple):
         arrays = tuple(arrays[0])
-    cells = split_cells([_arrays.as_array(array, "each Keras array") for array in arrays])
+    listed = [_arrays.as_array(array, "each Keras array") for array in arrays]
+    size = 3 if spec.get("bias") not in ("none", False) and _has_biases(listed) else 2
+    cells = [listed[start : start + size] for start in range(0, max(len(listed), 1), size)]
     shown = fields_of([array.shape for array in cells[0]])
     if "reset_after" in shown and spec.get("reset_after", shown["reset_after"]) != shown["reset_after"]:
         raise ValueError(f"a GRU bias of shape {cells[0][2].shape} means reset_after={shown['reset_after']}")
     if "bidirectional" not in spec:
         spec["bidirectional"] = _is_bidirectional(cells, spec)
     layers = max(1, len(cells) // (2 if spec["bidirectional"] else 1))
-    return assemble(Spec(**(shown | {"num_layers": layers} | spec)), [part_of(cell) for cell in cells])
+    shown["num_layers"] = layers
+    return assemble(Spec(**(shown | spec)), [part_of(cell) for cell in cells])
 
 
 def to_arrays(w: Weights) -> list[np.ndarray]:
@@ -50,28 +53,19 @@ def to_arrays(w: Weights) -> list[np.ndarray]:
     return [np.ascontiguousarray(array) for array in arrays]
 
 
-def split_cells(arrays: Sequence[Array]) -> list[Sequence[Array]]:
-    """The arrays of each layer and direction. Either every cell has a bias or none has."""
-    shapes = [array.shape for array in arrays]
-    # A GRU's bias of two rows looks like the next kernel, so the count has a say too.
-    has_bias = len(shapes) > 2 and (len(shapes[2]) == 1 or (len(shapes) % 3 == 0 and fits(shapes[:3])))
-    size = 3 if has_bias else 2
-    return [arrays[start : start + size] for start in range(0, max(len(arrays), 1), size)]
-
-
 def fields_of(shapes: Sequence[Sequence[int]]) -> dict[str, Any]:
     """The fields of `Spec` that the shapes of one cell's arrays show."""
     shapes = [tuple(shape) for shape in shapes]
     if len(shapes) not in (2, 3) or {len(shapes[0]), len(shapes[1])} != {2} or shapes[0][1] != shapes[1][1]:
         raise ValueError(
-            f"a Keras cell has a kernel (I, G·H), a recurrent kernel (H, G·H) and perhaps a bias; got {shapes}"
+            f"a Keras cell has a kernel (I, G·H), a recurrent kernel (H, G·H) and maybe a bias; got {shapes}"
         )
     hidden_size, width = shapes[1]
     cell = cell_of(width, hidden_size)
     fields = {"cell": cell, "input_size": shapes[0][0], "hidden_size": hidden_size, "bias": "none"}
     if len(shapes) == 2:
         return fields
-    biases = {(width,): "input"}
+    biases: dict[tuple[int, ...], str] = {(width,): "input"}
     if cell != "rnn_tanh":
         biases[(2 * width,)] = "both"
     two_rows = cell == "gru" and shapes[2] == (2, width)
@@ -108,6 +102,12 @@ def fits(shapes: Sequence[Sequence[int]]) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _has_biases(arrays: Sequence[Array]) -> bool:
+    """A GRU's bias of two rows looks like the next kernel, so the count has a say too."""
+    shapes = [array.shape for array in arrays]
+    return len(shapes) > 2 and (len(shapes[2]) == 1 or (len(shapes) % 3 == 0 and fits(shapes[:3])))
 
 
 def _is_bidirectional(cells: Sequence[Sequence[Array]], spec: dict[str, Any]) -> bool:

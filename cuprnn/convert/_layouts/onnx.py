@@ -29,7 +29,8 @@ def from_arrays(*arrays: Any, **spec: Any) -> Weights:
         raise ValueError(f"an ONNX node has the arrays W, R, B and P; got {len(arrays)} arrays")
     layers = arrays if is_mappings else [dict(zip(_INPUTS, arrays, strict=False))]
     nodes = [_inputs_of(layer) for layer in layers]
-    shown = fields_of(nodes[0]) | {"num_layers": len(nodes)}
+    shown = fields_of(nodes[0])
+    shown["num_layers"] = len(nodes)
     if shown["cell"] == "gru" and "reset_after" not in spec:
         resets = {None if _RESET not in layer else bool(layer[_RESET]) for layer in layers}
         if resets not in ({True}, {False}):

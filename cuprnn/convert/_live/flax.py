@@ -145,14 +145,14 @@ def _module_at(module: Any, path: Path) -> Any:
         if module is None or hasattr(module, key) or not listed:
             module = getattr(module, key, None)
             continue
-        items = getattr(module, listed[1], None) if listed[1] else module
+        items: Any = getattr(module, listed[1], None) if listed[1] else module
         module = items[int(listed[2])] if hasattr(items, "__getitem__") else None
     return module
 
 
 def _shared_sides(module: Any, leaves: Mapping[Path, Stored]) -> dict[Path, Stored]:
     """The other direction's parameters, where a `Bidirectional` runs one cell both ways."""
-    shared = {}
+    shared: dict[Path, Stored] = {}
     for path, leaf in leaves.items():
         if len(path) >= 4 and path[-4] in SIDES:
             forward, backward = (_module_at(module, (*path[:-4], side, "cell")) for side in SIDES)

@@ -1,5 +1,6 @@
 """Weights from and to Keras layers."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,6 @@ from cuprnn.convert._formats.keras.describe import (
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import require
 from cuprnn.convert._layouts import to_arrays
-from cuprnn.convert._layouts.keras import split_cells
 from cuprnn.convert._pick import pick
 from cuprnn.convert._select import Choice
 from cuprnn.spec import Spec, activations_of
@@ -46,9 +46,11 @@ def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overr
         if not config.is_standard:
             skipped[name] = NOT_STANDARD
             continue
-        if not (arrays := live.get_weights()):
+        if not (weights := [Stored.of(array) for array in live.get_weights()]):
             raise ValueError(f"layer {name!r} has no weights yet; call it on an input, or build it, first")
-        cells = [Cell([Stored.of(array) for array in cell]) for cell in split_cells(arrays)]
+        cells, arrays = [], iter(weights)
+        for cell in (cell for side in config.sides() for cell in side.cells()):
+            cells.append(Cell(list(itertools.islice(arrays, 2 + cell.settings.get("use_bias", True)))))
         version = sys.modules[type(live).__module__.partition(".")[0]].__version__
         layers += configured(name, config, sides_of(config, cells), version)
     is_stack = type(model).__name__ == "Sequential" and [f.info.name for f in layers] == _names(model)

@@ -29,7 +29,7 @@ def _read_archive(source: Source) -> Contents:
         held = next(name for name in archive.names if name.startswith("model.weights."))
         raise Unsupported(f"its weights are in {held}; only {_WEIGHTS} is read")
     config, metadata = (
-        json.loads(archive.read_metadata(name)) if name in archive.names else {}
+        json.loads(archive.read_metadata(name) if name in archive.names else "{}")
         for name in (_CONFIG, _METADATA)
     )
     data = archive.read(_WEIGHTS)

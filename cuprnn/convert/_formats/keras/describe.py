@@ -50,7 +50,7 @@ def configured(name: str, config: Config, sides: Sides, version: str | None) -> 
     expected = [len(side.cells()) for side in config.sides()]
     if [len(cells) for cells in sides] != expected:
         raise Damaged(f"layer {name!r} lacks weights that its configuration calls for")
-    stacks = []
+    stacks: list[list[Found]] = []
     for side, cells in zip(config.sides(), sides, strict=True):
         reverse = bool(side.settings.get("go_backwards"))
         notes = _notes(side.settings, is_flipped=reverse != (len(stacks) == 1))

@@ -105,7 +105,7 @@ class Scope:
             return np.array(value, "float32" if attributes.keys() & {"value_float", "value_floats"} else None)
         if node.domain not in ("", "ai.onnx") or node.op_type not in operators.OPERATORS:
             raise NotConstant(f"a {node.op_type} node, which is not evaluated")
-        inputs = []
+        inputs: list[np.ndarray | None] = []
         for source in node.input:
             try:
                 inputs.append(self.value(source, depth + 1, one_row=one_row and not inputs))

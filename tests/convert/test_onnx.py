@@ -1,0 +1,204 @@
+"""Against ONNX Runtime: nodes built here are read, and models written here are run."""
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn.convert import from_arrays, to_arrays
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+X = np.random.default_rng(0).normal(0, 2, (6, 3, 4)).astype("float32")
+LENGTHS = np.array([2, 6, 5], "int32")
+H = 5
+
+
+def assert_agree(actual, expected, tolerance=2e-5):
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def run_model(path, **inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(None, inputs)
+
+
+def node_model(path, operator, given="WRB", **attributes):
+    """One node with random arrays for the inputs in `given`. Returns the arrays."""
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    rows = {"LSTM": 4, "GRU": 3, "RNN": 1}[operator] * H
+    shapes = {"W": (count, rows, 4), "R": (count, rows, H), "B": (count, 2 * rows), "P": (count, 3 * H)}
+    rng = np.random.default_rng(1)
+    arrays = {
+        name: rng.uniform(-0.6, 0.6, shapes[name]).astype("float32") for name in given if name in shapes
+    }
+    arrays |= {
+        name: rng.normal(size=(count, 1, H)).repeat(3, 1).astype("f") for name in "hc" if name in given
+    }
+    inputs = [
+        "x",
+        *(name if name in given else "" for name in ("WRB-hcP" if operator == "LSTM" else "WRB-h")),
+    ]
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node(operator, inputs, ["y"], hidden_size=H, **attributes)],
+        "graph",
+        [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, X.shape)],
+        [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
+        [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()],
+    )
+    onnx.save(
+        onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 14)]), path
+    )
+    return arrays
+
+
+def node_output(path):
+    return run_model(path, x=X)[0].transpose(0, 2, 1, 3).reshape(*X.shape[:2], -1)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("operator", "given", "attributes"),
+    [
+        ("LSTM", "WRB", {}),
+        ("LSTM", "WR", {}),
+        ("LSTM", "WRBP", {}),
+        ("LSTM", "WRBhc", {}),
+        ("LSTM", "WRBc", {}),
+        ("LSTM", "WRBP", {"input_forget": 1}),
+        ("LSTM", "WRB", {"activations": ["HardSigmoid", "Softsign", "Softsign"]}),
+        ("GRU", "WRB", {}),
+        ("GRU", "WRBh", {"linear_before_reset": 1}),
+        ("GRU", "WRB", {"activations": ["HardSigmoid", "Relu"], "activation_alpha": [1 / 6]}),
+        (
+            "GRU",
+            "WRB",
+            {"activations": ["Sigmoid", "Affine"], "activation_alpha": [1.0], "activation_beta": [0.0]},
+        ),
+        ("RNN", "WRB", {}),
+        ("RNN", "WRB", {"activations": ["Relu"]}),
+    ],
+)
+def test_a_node_is_read_as_onnx_runtime_runs_it(tmp_path, operator, given, attributes, direction):
+    count = 2 if direction == "bidirectional" else 1
+    attributes = {
+        name: value * count if isinstance(value, list) else value for name, value in attributes.items()
+    }
+    path = tmp_path / "node.onnx"
+    node_model(path, operator, given, direction=direction, **attributes)
+    (info,) = cuprnn.inspect(path)
+    assert not info.assumed
+    assert_agree(cuprnn.infer(cuprnn.load(path), X)[0], node_output(path))
+
+
+def test_directions_with_unlike_activations_come_apart(tmp_path):
+    path = tmp_path / "node.onnx"
+    node_model(path, "RNN", direction="bidirectional", activations=["Relu", "Tanh"])
+    ys = [cuprnn.infer(cuprnn.load(path, side), X)[0] for side in ("forward", "backward")]
+    assert_agree(np.concatenate(ys, -1), node_output(path))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "named"),
+    [
+        ({"clip": 1.0}, "clip"),
+        ({"activations": ["Sigmoid", "Tanh", "Relu"]}, "relu to c"),
+        ({"activations": ["Sigmoid", "Elu", "Elu"]}, "Elu"),
+        ({"activations": ["HardSigmoid", "Tanh", "Tanh"], "activation_alpha": [0.3]}, r"HardSigmoid\(0.3"),
+        ({"activations": ["Relu", "Tanh", "Tanh"], "input_forget": 1}, "input_forget"),
+    ],
+)
+def test_what_a_spec_cannot_say_is_refused_by_name(tmp_path, attributes, named):
+    node_model(tmp_path / "node.onnx", "LSTM", **attributes)
+    with pytest.raises(cuprnn.Unsupported, match=named):
+        cuprnn.load(tmp_path / "node.onnx")
+
+
+def test_layout(tmp_path):
+    path = tmp_path / "node.onnx"
+    arrays = node_model(path, "LSTM", "WRBP", direction="bidirectional")
+    w = from_arrays("onnx", *arrays.values())
+    assert_agree(cuprnn.infer(w, X)[0], node_output(path))
+    np.testing.assert_equal(to_arrays(w, "onnx"), [arrays])
+    with pytest.raises(ValueError, match=r"expected W \(D"):
+        from_arrays("onnx", arrays["W"][0], arrays["R"][0])
+    with pytest.raises(ValueError, match="pass reset_after"):
+        from_arrays("onnx", node_model(path, "GRU"))
+
+
+@pytest.mark.parametrize("reset_after", [False, True])
+def test_layout_keeps_where_a_gru_resets(random_weights, assert_same_function, reset_after):
+    w = random_weights("gru", num_layers=2, reset_after=reset_after)
+    assert_same_function(from_arrays("onnx", to_arrays(w, "onnx")), w)
+
+
+@pytest.mark.parametrize(
+    ("cell", "spec"),
+    [
+        ("lstm", {}),
+        ("lstm", {"num_layers": 4, "bidirectional": True, "merge": ["sum", "concat", "mul", "mean"]}),
+        ("lstm", {"peephole": True, "learned_state": True, "num_layers": 2, "bidirectional": True}),
+        ("lstm", {"activation": "identity", "gate_activation": "hard_sigmoid_6", "bidirectional": True}),
+        ("gru", {"num_layers": 2, "reverse": True, "bias": "recurrent", "learned_state": True}),
+        ("gru", {"reset_after": False, "activation": "softsign", "gate_activation": "hard_sigmoid_5"}),
+        ("rnn_relu", {"bidirectional": True, "bias": "none", "num_layers": 2}),
+        ("rnn_tanh", {"activation": "sigmoid", "bias": "input"}),
+    ],
+)
+def test_a_written_model_runs_and_comes_back(tmp_path, random_weights, assert_same_function, cell, spec):
+    w, path = random_weights(cell, 4, dtype="float32", **spec), tmp_path / "model.onnx"
+    cuprnn.save(w, path)
+    onnx.checker.check_model(path, full_check=True)
+    y, state = cuprnn.infer(w, X)
+    expected = [y, *(part for part in state if part is not None)]
+    for actual, wanted in zip(run_model(path, x=X), expected, strict=True):
+        assert_agree(actual, wanted)
+    y, final = cuprnn.infer(w, X, state, lengths=LENGTHS)
+    fed = dict(zip(("h0", "c0"), expected[1:], strict=False))
+    for actual, wanted in zip(run_model(path, x=X, lengths=LENGTHS, **fed), [y, *final], strict=False):
+        assert_agree(actual, wanted)
+    assert_same_function(cuprnn.load(path), w)
+    assert cuprnn.convert.tensors(path).keys() <= {"lengths"}
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [("float16",) * 2, ("bfloat16", "float32"), ("float64",) * 2])
+def test_no_type_loses_bits(tmp_path, random_weights, dtype, stored):
+    w, path = random_weights("lstm", 4, dtype=dtype), tmp_path / "model.onnx"
+    cuprnn.save(w, path)
+    onnx.checker.check_model(path, full_check=True)
+    assert cuprnn.load(path).flat.tobytes() == w.to(dtype=stored).flat.tobytes()
+    if stored != "float64":  # ONNX Runtime has no such kernel
+        y = cuprnn.infer(w.to(dtype="float32"), X.astype(stored).astype("float32"))[0]
+        assert_agree(run_model(path, x=X.astype(stored))[0], y, 3e-3)
+
+
+@pytest.mark.parametrize(
+    "spec", [{"proj_size": 2}, {"cell_clip": 1.0}, {"layer_norm": True}, {"skip_input": True}]
+)
+def test_what_onnx_lacks_is_refused_and_nothing_is_written(tmp_path, random_weights, spec):
+    with pytest.raises(cuprnn.Unsupported, match=next(iter(spec))):
+        cuprnn.save(random_weights("lstm", 5, **spec), tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("folding", "opset"), [(True, 17), (False, 17), (False, 9)])
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_an_export_from_pytorch(tmp_path, kind, folding, opset):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = getattr(torch.nn, kind)(4, H, 2, bidirectional=True)
+            self.h0 = torch.nn.Parameter(torch.randn(4, 1, H))
+
+        def forward(self, x):
+            return self.rnn(x, self.h0.repeat(1, x.shape[1], 1) if kind == "GRU" else None)[0]
+
+    model, x, path = Model(), torch.from_numpy(X), tmp_path / "export.onnx"
+    settings = {"input_names": ["x"], "dynamic_axes": {"x": {0: "T", 1: "B"}}, "opset_version": opset}
+    torch.onnx.export(model, (x,), path, dynamo=False, do_constant_folding=folding, **settings)
+    assert_agree(cuprnn.infer(cuprnn.load(path, [0, 1]), X)[0], model(x).detach().numpy())
