@@ -13,7 +13,7 @@ from cuprnn import _arrays
 if TYPE_CHECKING:
     from cuprnn.diagnostics.demo.model import CharacterModel
 
-_SECONDS = 45  # keeps the whole demo under a minute on a slow machine
+_SECONDS = 40  # keeps the whole demo under a minute on a slow machine
 _REPORTS = 5
 _SAMPLE_LENGTH = 400
 

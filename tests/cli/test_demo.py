@@ -47,7 +47,9 @@ def test_it_writes_what_the_users_text_taught_it(verse):
 
 def test_a_seed_fixes_the_run(verse):
     first, again, other = (
-        command("--text", verse, "--steps", 1, "--seed", seed).output.partition("A sample:")[2]
+        command("--device", "cpu", "--text", verse, "--steps", 1, "--seed", seed).output.partition(
+            "A sample:"
+        )[2]
         for seed in (1, 1, 2)
     )
     assert first == again != other
