@@ -39,9 +39,7 @@ _USUAL_PRECISIONS = {"shapes": ["float16"], "options": ["bfloat16"], "stream": [
 @click.option("--ragged", is_flag=True, help="Own shape: lengths from T down to T/2.")
 @click.option("--steps-factor", "factors", multiple=True, type=_POSITIVE, metavar="X",
               help="Multiply every T. Two or more show how time and memory grow.")  # fmt: skip
-@click.option(
-    "--options", "all_options", is_flag=True, help="Time each option against plain and a PyTorch loop."
-)
+@click.option("--options", "all_options", is_flag=True, help="Time the options, and a PyTorch loop.")
 @click.option("--option", "options", multiple=True, type=click.Choice(list(suites.OPTIONS)), metavar="NAME",
               help=f"Only this one: {', '.join(suites.OPTIONS)}.")  # fmt: skip
 @click.option("--stream", is_flag=True, help="Time single steps of a Stream against torch.nn.")
@@ -49,7 +47,7 @@ _USUAL_PRECISIONS = {"shapes": ["float16"], "options": ["bfloat16"], "stream": [
 @click.option("--seconds", type=_POSITIVE, default=suites.Settings.seconds, metavar="S", show_default=True,
               help="How long to repeat each contender.")  # fmt: skip
 @click.option("--floor", type=(_POSITIVE, _POSITIVE), default=tuple(Floor()), metavar="TFLOPS US",
-              show_default=True, help="The GPU's float16 rate and quickest step; an H100's by default.")  # fmt: skip
+              show_default=True, help="The GPU's float16 rate and quickest step (an H100's).")  # fmt: skip
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--markdown", is_flag=True, help="Print Markdown.")
 @click.option("--save", type=_NEW_FILE, help="Also keep the JSON in this file, updated as results come.")

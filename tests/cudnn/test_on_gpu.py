@@ -221,9 +221,9 @@ def test_the_estimate_of_memory_covers_what_cudnn_asks_for():
 
 
 def test_each_thread_has_a_handle_that_a_later_thread_reuses():
-    handles = []
+    own, handles = library.handle(), []
     for _ in range(2):
         thread = threading.Thread(target=lambda: handles.append(library.handle()))
         thread.start()
         thread.join()
-    assert handles[0] == handles[1] != library.handle()
+    assert handles[0] == handles[1] != own

@@ -58,10 +58,10 @@ class Part:
         else:
             dy = self._oriented(problem, dy)
         dend, dweights = self._share(request.dh, request.dc), self.space.gradient_buffer(request, weights)
-        if request.window is None:
+        if request.truncate is None:
             dx, dstart = pieces.backward(weights, batch, saved.calls, dy, dend, dweights, request.retain)
         else:
-            start, steps = self._share(problem.h0, problem.c0), _window_steps(problem, request)
+            start, steps = self._share(problem.h0, problem.c0), request.truncate
             dx, dstart = pieces.truncated_backward(
                 net, weights, batch, saved.x, start, dy, dend, dweights, steps
             )
@@ -78,9 +78,3 @@ class Part:
 
 
 part_of = functools.lru_cache(maxsize=256)(Part)
-
-
-def _window_steps(problem: Problem, request: Request) -> int:
-    """How many steps of the longest sequence lie in the window. This waits for the GPU."""
-    assert request.window is not None
-    return int(request.window[problem.batch.table("offsets", problem.w.device)[:-1]].sum())

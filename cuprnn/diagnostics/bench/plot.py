@@ -56,6 +56,8 @@ def save(report: Report, path: Path) -> None:
         axes.set(title=_TITLES[mode], xlabel=f"speed-up over {peer_name}")
     all_axes[0].set_yticks(range(len(names)), names)
     all_axes[0].invert_yaxis()
+    left, right = all_axes[0].get_xlim()
+    all_axes[0].set_xlim(min(left, 0.5), max(right, 2))
     figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=min(len(legend), 4))
     figure.suptitle(f"cuprnn on {report.machine.get('device', 'an unnamed device')}")
     figure.savefig(path, dpi=130)
