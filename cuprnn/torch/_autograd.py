@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from cuprnn import functional
 from cuprnn._errors import Unsupported
@@ -38,7 +39,9 @@ class Job(NamedTuple):
 def run(job: Job, x: Tensor, h: Tensor | None, c: Tensor | None, parameters: list[Tensor]) -> Results:
     """y, h and c, attached to the graph if anything asks for a gradient."""
     inputs = x, h, c, *parameters
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
+    tracked = torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in inputs)
+    # In forward mode the node refuses a tangent, which would otherwise be dropped in silence.
+    if tracked or forward_ad._current_level >= 0:
         results: Results = Recurrence.apply(job, *inputs)
         return results
     return call_on(x.device, _forward, job, x, h, c, job.draws_masks)[0]

@@ -8,13 +8,13 @@ import torch
 from cuprnn.spec import Spec, check_choice
 from cuprnn.torch._base import RNNBase
 
-_SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec))
+_SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec) if field.kw_only)
 
 
-def _take_spec(cell: str, sizes: tuple[int, ...], extras: dict[str, Any], **fields: Any) -> Spec:
+def _take_spec(cell: str, sizes: tuple[int, int, int], extras: dict[str, Any], **fields: Any) -> Spec:
     """The spec, with its other fields taken out of `extras`."""
-    others = {name: extras.pop(name) for name in _SPEC_FIELDS if name in extras}
-    return Spec(cell, *sizes, **fields, **others)
+    fields |= {name: extras.pop(name) for name in _SPEC_FIELDS if name in extras}
+    return Spec(cell, *sizes, **fields)
 
 
 class LSTM(RNNBase):

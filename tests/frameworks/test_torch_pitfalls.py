@@ -52,6 +52,13 @@ def test_backward_in_eval_mode_and_with_frozen_weights(frozen, device):
     assert_all_close(*map(gradients, twins("LSTM", device, 3, 8, 2, dropout=0.5)), precision_on(device))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_tangent_is_refused_rather_than_dropped():
+    forward_ad, x = torch.autograd.forward_ad, torch.randn(4, 2, 3)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        ours.GRU(3, 8).requires_grad_(False)(forward_ad.make_dual(x, x))
+
+
 def test_zoneout_in_eval_mode_has_no_gradient_and_says_so():
     y, _ = ours.GRU(3, 8, zoneout=0.2).eval()(torch.randn(4, 2, 3))
     with pytest.raises(cuprnn.Unsupported, match="eval mode"):
