@@ -1,5 +1,6 @@
 """What a reader finds in a file: recurrent layers and other arrays, neither read until asked for."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
@@ -47,6 +48,13 @@ class Stored(NamedTuple):
     @classmethod
     def of(cls, array: Array) -> "Stored":
         return cls(array.shape, array.dtype, lambda: array)
+
+
+def dtype_named(name: str) -> DType:
+    """NumPy's type of that name. ml_dtypes adds the newer floats, but is slow to import."""
+    if name.startswith(("bfloat", "float8")):
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 class Found(NamedTuple):

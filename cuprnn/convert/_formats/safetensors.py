@@ -5,13 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16, which the library asks it for)
 import numpy as np
 import safetensors
 
 from cuprnn._errors import Unsupported
 from cuprnn.convert._formats import named, own
-from cuprnn.convert._found import Contents, Stored
+from cuprnn.convert._found import Contents, Stored, dtype_named
 from cuprnn.convert._layouts.torch import as_torch
 from cuprnn.convert._source import Source
 from cuprnn.weights import Weights
@@ -40,7 +39,7 @@ def _stored(file: Any, name: str) -> Stored:
     shape, kind = tuple(entry.get_shape()), entry.get_dtype()
     if kind not in _DTYPES:
         return Stored(shape, np.dtype("void"), functools.partial(_refuse, name, kind))
-    return Stored(shape, np.dtype(_DTYPES[kind]), functools.partial(file.get_tensor, name))
+    return Stored(shape, dtype_named(_DTYPES[kind]), functools.partial(file.get_tensor, name))
 
 
 def _refuse(name: str, kind: str) -> None:

@@ -1,5 +1,6 @@
 """The records from which PyTorch and NumPy rebuild an array, read as descriptions of one."""
 
+import contextlib
 import io
 import math
 import re
@@ -10,7 +11,7 @@ import numpy as np
 from cuprnn._arrays import DType
 from cuprnn.convert._formats.torch.storages import Container, from_stream, storage_of
 from cuprnn.convert._formats.torch.unpickle import Inert, called
-from cuprnn.convert._found import Stored
+from cuprnn.convert._found import Stored, dtype_named
 from cuprnn.convert._guards import (
     Budget,
     array_from,
@@ -45,7 +46,7 @@ class Records:
             case "torch", "_rebuild_tensor" | "_rebuild_tensor_v2", (_, _, _, _, *rest):
                 return self._tensor(record.args, None, rest[2:], container, name)
             case "torch", "_rebuild_tensor_v3", (_, _, _, _, _, _, Inert(name=dtype), *flags):
-                known = _named_dtype(dtype.removeprefix("torch."))
+                known = _newer_dtype(dtype.removeprefix("torch."))
                 return None if known is None else self._tensor(record.args, known, flags, container, name)
             case "torch", "_rebuild_from_type" | "_rebuild_from_type_v2", (rebuild, _, args, _):
                 return self.array(called(rebuild, args), container, name, depth + 1)
@@ -109,7 +110,8 @@ class Records:
         check_expansion(self._made, self._file_size, "its tensors")
 
 
-def _named_dtype(name: str) -> DType | None:
+def _newer_dtype(name: str) -> DType | None:
     """Only the newer types are given by name. ml_dtypes has PyTorch's names for the 8-bit floats."""
-    is_known = re.fullmatch(r"(u?int|b?float|complex)(8|16|32|64|128)|float8_\w+", name)
-    return np.dtype(name) if is_known and name in np.sctypeDict else None
+    with contextlib.suppress(TypeError):  # NumPy lacks it
+        return dtype_named(name) if re.fullmatch(r"u?int(16|32|64)|float8_\w+", name) else None
+    return None

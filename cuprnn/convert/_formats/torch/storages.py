@@ -4,11 +4,9 @@ import io
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
-import ml_dtypes
-import numpy as np
-
 from cuprnn._arrays import DType
 from cuprnn.convert._formats.torch.unpickle import Inert, unpickle
+from cuprnn.convert._found import dtype_named
 from cuprnn.convert._guards import Budget, Damaged, check_span
 from cuprnn.convert._source import Archive
 
@@ -18,7 +16,7 @@ _STORAGE_TYPES = {
     "Double": "f8",
     "Float": "f4",
     "Half": "f2",
-    "BFloat16": ml_dtypes.bfloat16,
+    "BFloat16": "bfloat16",
     "Bool": "?",
     "Long": "i8",
     "Int": "i4",
@@ -60,7 +58,7 @@ def storage_of(reference: Any) -> Storage:
             if kind not in _STORAGE_TYPES:
                 raise Damaged(f"it has a storage of the unknown type {cls}")
             offset = view[0][1] if view and view[0] is not None else 0
-            return Storage(str(key), np.dtype(_STORAGE_TYPES[kind]), offset)
+            return Storage(str(key), dtype_named(_STORAGE_TYPES[kind]), offset)
     raise Damaged("a tensor refers to something that is no storage")
 
 
