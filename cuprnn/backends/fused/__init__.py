@@ -1,0 +1,74 @@
+"""The package's own kernels: each layer's time loop is one launch. `docs/kernels.md` explains them."""
+
+from typing import Any
+
+from cuprnn.backends import stack
+from cuprnn.backends.fused import gpu as gpus
+from cuprnn.backends.fused import layer
+from cuprnn.backends.fused.plan import Plan, best_plan
+from cuprnn.backends.fused.recurrence import plan_of, recurrence_for, scratch_sizes
+from cuprnn.backends.fused.variant import padded, variant_of
+from cuprnn.backends.problem import Gradients, Outputs, Problem, Request
+
+_MOST_ROWS = 2**31 - 1  # cuBLAS counts them in an int
+_ALWAYS_FITS = 2048  # an H that needs no planning to know that
+
+
+def refusal(problem: Problem) -> str | None:
+    w = problem.w
+    if w.dtype.itemsize == 8:
+        return "it has no float64"
+    if w.spec.proj_size:
+        return "it has no projection (proj_size)"
+    if problem.batch.rows > _MOST_ROWS:
+        return f"it takes at most {_MOST_ROWS:,} steps over all sequences"
+    if w.device == "cpu":
+        return None
+    architecture = gpus.named(w.device).architecture
+    if architecture < gpus.OLDEST_ARCHITECTURE:
+        return f"it needs compute capability 8.0 or later, and this GPU has {architecture / 10}"
+    if w.spec.hidden_size > _ALWAYS_FITS and problem.batch.rows and None in _plans(problem):
+        return f"hidden_size = {w.spec.hidden_size} is more than this GPU's processors can share out"
+    return None
+
+
+def outruns_cudnn(problem: Problem) -> bool:
+    return True
+
+
+def memory(problem: Problem) -> int:
+    spec, rows, itemsize = problem.w.spec, problem.batch.rows, problem.w.dtype.itemsize
+    plans = [plan for plan in _plans(problem) if plan is not None]
+    variant = plans[0].tiling.variant
+    y = rows * spec.directions * variant.pitch * itemsize
+    loop = max(sum(scratch_sizes(plan, problem.batch.size, spec.directions)) for plan in plans)
+    scratch = layer.scratch_size(loop, variant.slots * y)
+    if problem.mode != "train":
+        return scratch + (variant.slots + min(spec.num_layers, 2)) * y
+    dx = rows * padded(spec.input_size) * itemsize
+    return int(scratch + spec.num_layers * (variant.slots + 1) * y + max(dx, y) + problem.w.flat.nbytes)
+
+
+def forward(problem: Problem) -> Outputs:
+    return stack.forward(problem, layer.forward)
+
+
+def backward(problem: Problem, saved: Any, request: Request) -> Gradients:
+    return stack.backward(problem, saved, request, layer.backward)
+
+
+def cache_entries() -> int:
+    return recurrence_for.cache_info().currsize
+
+
+def clear_cache() -> None:
+    recurrence_for.cache_clear()
+    best_plan.cache_clear()
+
+
+def _plans(problem: Problem) -> list[Plan | None]:
+    """One for each of the problem's passes."""
+    w, switches = problem.w, layer.switches_of(problem, (problem.mask, problem.restart))
+    modes = ("train", "backward") if problem.mode == "train" else (problem.mode,)
+    variants = (variant_of(w.spec, w.dtype, problem.tf32, mode, switches) for mode in modes)
+    return [plan_of(gpus.named(w.device), variant, problem.batch.size, w.spec.directions) for variant in variants]

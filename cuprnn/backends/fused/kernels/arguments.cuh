@@ -1,0 +1,63 @@
+// What one pass over one layer is given. N rows, B sequences, D directions; sequences are longest first.
+#pragma once
+
+#include "cell.cuh"
+
+enum class Mode { infer, train, trace, backward };
+constexpr Mode MODE = Mode::SET_MODE;
+constexpr bool BACKWARD = MODE == Mode::backward;
+constexpr bool MASK = SET_MASK, RESTART = SET_RESTART;
+constexpr bool RECURRENT_DROPOUT = SET_RECURRENT_DROPOUT, ZONEOUT = SET_ZONEOUT;
+
+constexpr int PITCH = ceil_div(HIDDEN, 8) * 8;  // H padded, so that every block of units is aligned
+
+// A row of the tape is SLOTS blocks of PITCH. Backward leaves the factors of the weight gradients in it.
+namespace slots {
+constexpr bool TAPED = MODE == Mode::train || BACKWARD;
+constexpr int INPUT = 0;  // Wx; after backward, its gradient
+constexpr int OLD_H = INPUT + GATES;
+constexpr int OLD_C = OLD_H + 1;
+constexpr int EXTRA = OLD_C + HAS_C;
+constexpr int RECURRENT = EXTRA + HAS_EXTRA;  // with a layer norm, Rh; after backward, its gradient
+constexpr int ACTIVATED = TAPED && LAYER_NORM ? RECURRENT + GATES : INPUT;  // the gates
+constexpr int COUNT = TAPED ? RECURRENT + 2 * GATES * LAYER_NORM : GATES;
+static_assert(COUNT == SET_SLOTS);
+}  // namespace slots
+
+struct RowMoments { Moments input, recurrent, c; };
+
+// Field for field as recurrence.py packs them. Backward reads "gradient of" into the state and y.
+struct Arguments {
+  Index parameter_at[2][vectors::PARAMETERS];  // by direction, offsets into `weights`; -1 if absent
+  Index directions, reversed;
+  float cell_clip, epsilon;
+
+  Index sequences, steps, rows;
+  const Index* lengths;  // (B,), or null if all are `steps`
+  const Index* offsets;  // (steps + 1,) each step's first row; null likewise
+  const Index* callers;  // (B,) each sequence's number for the random masks, or null if it is its place
+  const bool* mask;      // (N,)
+  const bool* restart;   // (D, N)
+  Word noise_key, dropout_threshold, zoneout_threshold;
+  float dropout_scale, zoneout, gradient_scale;
+
+  const Real* weights;    // the flat vector
+  Real* tape;             // (D, N, SLOTS, PITCH)
+  RowMoments* moments;    // (D, N)
+  Real* y;                // (N, D, PITCH); backward: may be null
+  float* traced_c;        // (N, D, PITCH)
+  const Real* first_h;    // (D, B, H) where the pass starts, or null for zeros
+  const float* first_c;   // (D, B, H) likewise
+  Real* last_h;           // (D, B, H) where it ends
+  float* last_c;          // (D, B, H)
+  void* gradients;        // laid out like `weights`, or null
+  Index gradients_are_float, accumulate;
+
+  Index groups;           // per direction
+  Words<4>* fragments;    // (D, MEMBERS, CHUNKS, M_TILES, 2, THREADS) R in the order that threads hold it
+  Word* operand_rings;    // (D, tiles, RING_SLOTS, COPIES, SPLIT, SLICE_WORDS)
+  Word* total_rings;      // (D, groups, RING_SLOTS, ROWS, MEMBERS, 4)
+  State* parked;          // (D, tiles, MEMBERS, OWNERS)
+  float* partials;        // (D, groups, ROWS, vectors::COUNT, PITCH) the vectors' gradients, not yet added up
+  Index first_direction;  // of this launch
+};

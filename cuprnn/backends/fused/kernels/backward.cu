@@ -1,0 +1,106 @@
+// One layer's recurrence, backward. It leaves the gradients of Wx and Rh in the tape, for cuBLAS.
+#include "prepare.cuh"
+#include "time_loop.cuh"
+
+// A visit completes the state's gradient with the product's share, and takes it through one step.
+struct Backward : Pass {
+  Packed dy, fetched[slots::COUNT];
+  RowMoments moments;
+
+  INLINE void fetch(const Visit& visit) {
+    fetch_flags(visit, visit.count, visit.count - 1);
+    dy = step.exists() && args.y ? load<Packed>(args.y + output_at(step.row)) : Packed{};
+    EACH(slot, slots::COUNT) fetched[slot] = step.exists() && is_read(slot) ? load<Packed>(tape(step.row, slot)) : Packed{};
+    if constexpr (LAYER_NORM) moments = step.exists() ? *moments_at(step.row) : RowMoments{};
+    if (const int row = row_ahead(); row >= 0) {
+      if (args.y) prefetch_to_l2(args.y + output_at(row));
+      EACH(slot, slots::COUNT) if (is_read(slot)) prefetch_to_l2(tape(row, slot));
+      if constexpr (LAYER_NORM) prefetch_to_l2(moments_at(row));
+    }
+  }
+
+  INLINE void run(const Visit& visit) {
+    if (!visit.first()) state.h += context.after_dropout(context.receive()[0]);
+    if constexpr (RESTART) {
+      context.add_gradient(vectors::FRESH_H, where(restarts, state.h, 0));
+      context.add_gradient(vectors::FRESH_C, where(restarts, state.c, 0));
+      state = where(restarts, State{0, 0}, state);
+    }
+    if (visit.last()) return;
+
+    const State old = {saved(slots::OLD_H), HAS_C ? saved(slots::OLD_C) : 0};
+    Record record = {saved_gates(slots::ACTIVATED), HAS_EXTRA ? saved(slots::EXTRA) : 0};
+    if constexpr (LAYER_NORM) record.c_moments = moments.c;
+    const State dnew = where(live(), State{state.h + unpack(dy), state.c}, State{0, 0});
+    const State dcell = ZONEOUT ? State{h_stays.choose(0, dnew.h), c_stays.choose(0, dnew.c)} : dnew;
+    Gates dshares[2];
+    State dold = Cell::backward(context, record, old, dcell, dshares[0], dshares[1]);
+    if constexpr (ZONEOUT) dold = {dold.h + h_stays.choose(dnew.h, 0), dold.c + c_stays.choose(dnew.c, 0)};
+
+    if constexpr (LAYER_NORM) {
+      add_bias_gradients(dshares);
+      const Moments both[] = {moments.input, moments.recurrent};
+      const Gates products[] = {saved_gates(slots::INPUT), saved_gates(slots::RECURRENT)};
+      context.norm_backward(vectors::INPUT_GAIN, both, products, dshares);
+    }
+    context.send(dshares[1]);
+
+    if constexpr (!LAYER_NORM) add_bias_gradients(dshares);
+    state = where(live(), dold, state);
+    if (!step.exists()) return;
+    EACH(g, GATES) save(slots::INPUT + g, dshares[0][g]);
+    if constexpr (LAYER_NORM) EACH(g, GATES) save(slots::RECURRENT + g, dshares[1][g]);
+    else if constexpr (APART_GATE >= 0) save(slots::EXTRA, dshares[1][APART_GATE]);
+    if constexpr (RECURRENT_DROPOUT) save(slots::OLD_H, context.after_dropout(old.h));
+  }
+
+ private:
+  // The cells with an extra slot are the ones that carry h past the product.
+  static constexpr bool is_read(int slot) { return slot != slots::OLD_H || HAS_EXTRA || RECURRENT_DROPOUT; }
+
+  INLINE Units saved(int slot) const { return unpack(fetched[slot]); }
+  INLINE void save(int slot, const Units& value) const { store(tape(step.row, slot), pack(value)); }
+
+  INLINE Gates saved_gates(int first_slot) const {
+    Gates gates;
+    EACH(g, GATES) gates[g] = saved(first_slot + g);
+    return gates;
+  }
+
+  INLINE void add_bias_gradients(const Gates (&dshares)[2]) {
+    EACH(g, GATES) context.add_gradient(vectors::BIAS + g, dshares[0][g]);
+    if constexpr (APART_GATE >= 0) context.add_gradient(vectors::APART_BIAS, dshares[1][APART_GATE]);
+  }
+};
+
+KERNEL(recur, THREADS, Arguments) { run_time_loop<Backward>(args); }
+
+// Adds up the vectors' gradients in a fixed order. A block takes 8 units of one vector of one direction.
+constexpr int GATHER_THREADS = 256, GATHER_LANES = GATHER_THREADS / 8;
+
+KERNEL(gather_gradients, GATHER_THREADS, Arguments) {
+  auto& shares = shared_memory<float[GATHER_LANES][8]>();
+  const int column = thread_index() % 8, lane = thread_index() / 8, unit = block_index() % (PITCH / 8) * 8 + column;
+  const int number = block_index() / (PITCH / 8) % vectors::COUNT, direction = block_index() / (PITCH / 8) / vectors::COUNT;
+  const Index rows = args.groups * ROWS;
+  float sum = 0;
+  for (Index row = lane; row < rows; row += GATHER_LANES)
+    sum += args.partials[((direction * rows + row) * vectors::COUNT + number) * PITCH + unit];
+  shares[lane][column] = sum;
+  sync_block();
+  if (lane || unit >= HIDDEN) return;
+  EACH(other, GATHER_LANES - 1) sum += shares[other + 1][column];
+  sum *= args.gradient_scale;
+
+  vectors::for_sources(number, [&](vectors::Parameter parameter, int block) {
+    if (args.parameter_at[direction][parameter] < 0) return;
+    const Index at = args.parameter_at[direction][parameter] + block * HIDDEN + unit;
+    if (args.gradients_are_float) {
+      float& target = static_cast<float*>(args.gradients)[at];
+      target = args.accumulate ? target + sum : sum;
+    } else {
+      Real& target = static_cast<Real*>(args.gradients)[at];
+      target = narrow(args.accumulate ? widen(target) + sum : sum);
+    }
+  });
+}

@@ -1,0 +1,82 @@
+// What a cell's header is given, and the header itself.
+//
+// A cell is a struct `Cell` with two functions. `context` gives it the layer's parameter vectors and
+// the operations that need other threads: see `context.cuh`.
+//
+//   State forward(context, input, recurrent, old, record)
+//       `input` and `recurrent` are the two shares of the pre-activations. It fills `record`.
+//   State backward(context, record, old, dnew, dinput, drecurrent)
+//       It fills `dinput` and `drecurrent`, and returns the gradient that reaches the old state
+//       without passing through the recurrent product.
+#pragma once
+
+#include "activations.cuh"
+
+constexpr int HIDDEN = SET_HIDDEN;  // H
+constexpr int GATES = SET_GATES;    // G
+constexpr bool HAS_C = SET_HAS_C;
+constexpr bool HAS_EXTRA = SET_HAS_EXTRA;
+constexpr int APART_GATE = SET_APART_GATE;  // the gate whose two shares are not simply added, or -1
+constexpr int PRODUCTS = SET_PRODUCTS;      // recurrent products per step
+constexpr bool PEEPHOLE = SET_PEEPHOLE, CELL_CLIP = SET_CELL_CLIP, LAYER_NORM = SET_LAYER_NORM;
+constexpr bool LEARNED_STATE = SET_LEARNED_STATE;
+
+struct State { Units h, c; };
+
+INLINE State where(bool flag, const State& yes, const State& no) {
+  return {where(flag, yes.h, no.h), where(flag, yes.c, no.c)};
+}
+
+template <int N> struct Blocks {
+  Units blocks[N];
+  INLINE Units& operator[](int index) { return blocks[index]; }
+  INLINE const Units& operator[](int index) const { return blocks[index]; }
+};
+using Gates = Blocks<GATES>;
+
+// A layer norm's statistics for one row.
+struct alignas(8) Moments {
+  float mean, scale;
+  INLINE Units normalise(const Units& a) const { return (a - mean) * scale; }
+};
+
+// What a step leaves for its backward, beside the old state.
+struct Record {
+  Gates gates;        // after their activation
+  Units extra;        // the cell's own, if HAS_EXTRA
+  Moments c_moments;  // if LAYER_NORM and HAS_C
+};
+
+// The parameters that have a value per unit, numbered in blocks of H. Absent ones take no number.
+namespace vectors {
+constexpr int BIAS = 0;  // both biases added, but the recurrent one of APART_GATE
+constexpr int APART_BIAS = BIAS + GATES;
+constexpr int PEEPHOLES = APART_BIAS + (APART_GATE >= 0);
+constexpr int INPUT_GAIN = PEEPHOLES + 3 * PEEPHOLE;
+constexpr int RECURRENT_GAIN = INPUT_GAIN + GATES * LAYER_NORM;
+constexpr int C_GAIN = RECURRENT_GAIN + GATES * LAYER_NORM;
+constexpr int C_BIAS = C_GAIN + (LAYER_NORM && HAS_C);
+constexpr int FRESH_H = C_BIAS + (LAYER_NORM && HAS_C);
+constexpr int FRESH_C = FRESH_H + LEARNED_STATE;
+constexpr int COUNT = FRESH_C + (LEARNED_STATE && HAS_C);
+static_assert(COUNT == SET_VECTORS);
+
+// In the order of `PARAMETERS` in recurrence.py.
+enum Parameter { WEIGHT_HH, BIAS_IH, BIAS_HH, WEIGHT_CH, LN_IH, LN_HH, LN_C, LN_C_BIAS, H0, C0, PARAMETERS };
+
+// Calls `use(parameter, block)` for each block of H in the weights that vector `number` is the sum of.
+template <class Use> INLINE void for_sources(int number, Use use) {
+  if (number < APART_BIAS) {
+    use(BIAS_IH, number);
+    if (number != APART_GATE) use(BIAS_HH, number);
+  } else if (number < PEEPHOLES) use(BIAS_HH, APART_GATE);
+  else if (number < INPUT_GAIN) use(WEIGHT_CH, number - PEEPHOLES);
+  else if (number < RECURRENT_GAIN) use(LN_IH, number - INPUT_GAIN);
+  else if (number < C_GAIN) use(LN_HH, number - RECURRENT_GAIN);
+  else if (number < C_BIAS) use(LN_C, 0);
+  else if (number < FRESH_H) use(LN_C_BIAS, 0);
+  else use(number < FRESH_C ? H0 : C0, 0);
+}
+}  // namespace vectors
+
+#include SET_CELL_HEADER

@@ -1,0 +1,152 @@
+// What a pass and its cell work with: the recurrent product, the parameter vectors and the layer norm.
+#pragma once
+
+#include "noise.cuh"
+#include "operand.cuh"
+#include "row_totals.cuh"
+#include "sums.cuh"
+
+class Context {
+  struct Shared {
+    Matrix::Shared matrix;
+    OperandChannel::Shared operand;
+    SumsChannel::Shared sums;
+    RowTotals::Shared totals;
+  };
+  static_assert(sizeof(Shared) <= SET_SHARED_BYTES);
+
+ public:
+  const Seat& seat;
+  noise::Hits dropped = {};  // the units of h that recurrent dropout keeps out of the product
+
+  INLINE explicit Context(const Seat& seat, Shared& shared = shared_memory<Shared>())
+      : seat(seat), matrix(seat, shared.matrix), operands(seat, shared.operand), sums(seat, shared.sums),
+        totals(seat, shared.totals) {
+    EACH(number, vectors::COUNT) {
+      parameters[number] = gradients[number] = 0;
+      vectors::for_sources(number, [&](vectors::Parameter parameter, int block) {
+        const Index at = seat.args.parameter_at[seat.direction][parameter];
+        const Real* const source = seat.args.weights + at + block * HIDDEN + seat.unit;
+        parameters[number] += for_units([&](int u) { return at >= 0 && seat.is_real(u) ? widen(source[u]) : 0; });
+      });
+    }
+    sync_peers();
+  }
+
+  // Peers may write to a block's shared memory only between its two calls of this.
+  static INLINE void sync_peers() {
+    if constexpr (CLUSTER > 1) sync_cluster();
+    else sync_block();
+  }
+
+  // The product. Every warp calls `multiply`; those that run the cell then call `receive`.
+
+  INLINE void move_to(const Visit& visit) {
+    tile = visit.tile;
+    if constexpr (INTERLEAVED) turn = visit.first() ? -1 : BACKWARD ? visit.count * PRODUCTS - 1 : (visit.count - 1) * PRODUCTS;
+  }
+
+  INLINE void send(const Operand& operand) { operands.send(tile, turn + 1, operand); }
+  INLINE void end_turn() { turn++; }
+
+  INLINE void multiply(const Visit& next) {
+    sync_block();  // the last sums have been read, and an operand from this block has been written
+    Accumulators accumulators;
+    operands.multiply(tile, turn, matrix, accumulators);
+    operands.look_ahead(next);
+    sums.send(accumulators);
+  }
+
+  INLINE Sums receive() { return sums.receive(); }
+
+  // A further product from inside the cell.
+  INLINE Sums product(const Operand& operand) {
+    send(operand);
+    end_turn();
+    multiply({});
+    return receive();
+  }
+
+  INLINE Units after_dropout(const Units& h) const {
+    return RECURRENT_DROPOUT ? h * dropped.choose(0, seat.args.dropout_scale) : h;
+  }
+
+  // Parameters.
+
+  INLINE Units vector(int number) const { return number < vectors::COUNT ? parameters[number] : 0; }
+  INLINE void add_gradient(int number, const Units& gradient) { if (number < vectors::COUNT) gradients[number] += gradient; }
+  INLINE Units clipped(const Units& c) const { return CELL_CLIP ? clip(c, seat.args.cell_clip) : c; }
+
+  INLINE void store_gradients() const {
+    if (!seat.has_units || !seat.args.gradients) return;
+    float* const target = seat.args.partials + (seat.group_number() * ROWS + seat.tile_row) * vectors::COUNT * PITCH;
+    EACH(number, vectors::COUNT) store(target + number * PITCH + seat.unit, gradients[number]);
+  }
+
+  // The layer norm. Several norms share one exchange.
+
+  template <int COUNT, int N> INLINE void moments(const Blocks<N> (&values)[COUNT], Moments (&found)[COUNT]) {
+    constexpr float SHARE = 1.0f / (N * HIDDEN);
+    float shifts[COUNT] = {}, powers[2 * COUNT] = {};
+    if constexpr (!HALF) {
+      // E[a²] − E[a]² cancels. That is lost in a half type's rounding; float32 centres first.
+      EACH(i, COUNT) EACH(block, N) shifts[i] += total(real_part(values[i][block])) * SHARE;
+      totals.add_up(shifts);
+    }
+    EACH(i, COUNT) EACH(block, N) {
+      const Units a = real_part(HALF ? values[i][block] : values[i][block] - shifts[i]);
+      powers[2 * i] += total(a), powers[2 * i + 1] += total(a * a);
+    }
+    totals.add_up(powers);
+    EACH(i, COUNT) {
+      const float mean = powers[2 * i] * SHARE, variance = powers[2 * i + 1] * SHARE - mean * mean;
+      found[i] = {shifts[i] + mean, quick_rsqrt((variance < 0 ? 0 : variance) + seat.args.epsilon)};
+    }
+  }
+
+  INLINE Moments moments(const Units& a) {
+    const Blocks<1> values[] = {{a}};
+    Moments found[1];
+    moments(values, found);
+    return found[0];
+  }
+
+  // Turns `d` from the gradients of LN(values)·gain into those of `values`. The gains follow each other.
+  template <int COUNT, int N>
+  INLINE void norm_backward(int first_gain, const Moments (&moments)[COUNT], const Blocks<N> (&values)[COUNT], Blocks<N> (&d)[COUNT]) {
+    constexpr float SHARE = 1.0f / (N * HIDDEN);
+    float along[2 * COUNT] = {};
+    EACH(i, COUNT) EACH(block, N) {
+      const Units normal = moments[i].normalise(values[i][block]);
+      add_gradient(first_gain + i * N + block, d[i][block] * normal);
+      d[i][block] *= vector(first_gain + i * N + block);
+      along[2 * i] += total(d[i][block]), along[2 * i + 1] += total(d[i][block] * normal);
+    }
+    totals.add_up(along);
+    EACH(i, COUNT) EACH(block, N) {
+      const Units normal = moments[i].normalise(values[i][block]);
+      d[i][block] = (d[i][block] - along[2 * i] * SHARE - normal * (along[2 * i + 1] * SHARE)) * moments[i].scale;
+    }
+  }
+
+  INLINE Units norm_backward(int gain, const Moments& of_a, const Units& a, const Units& dnormalised) {
+    const Moments moments[] = {of_a};
+    const Blocks<1> values[] = {{a}};
+    Blocks<1> d[] = {{dnormalised}};
+    norm_backward(gain, moments, values, d);
+    return d[0][0];
+  }
+
+ private:
+  INLINE Units real_part(const Units& a) const {
+    if constexpr (MEMBERS * ROW_LANES * WIDTH == HIDDEN) return a;
+    return for_units([&](int u) { return seat.is_real(u) ? a[u] : 0; });
+  }
+
+  Matrix matrix;
+  OperandChannel operands;
+  SumsChannel sums;
+  RowTotals totals;
+  Units parameters[vectors::COUNT], gradients[vectors::COUNT];
+  int tile = 0, turn = -1;  // the last operand that was sent
+};

@@ -1,0 +1,72 @@
+// One layer's recurrence, forward. The tape arrives holding Wx.
+#include "prepare.cuh"
+#include "time_loop.cuh"
+
+// A visit finishes the step before it, and sends the h that the next step starts from.
+struct Forward : Pass {
+  Packed fetched[GATES];
+
+  INLINE void fetch(const Visit& visit) {
+    fetch_flags(visit, visit.count - 1, visit.count);
+    EACH(g, GATES) fetched[g] = step.exists() ? load<Packed>(tape(step.row, slots::INPUT + g)) : Packed{};
+    if (const int row = row_ahead(); row >= 0) EACH(g, GATES) prefetch_to_l2(tape(row, slots::INPUT + g));
+  }
+
+  INLINE void run(const Visit& visit) {
+    if (visit.first()) return send_state(visit);
+    const Gates product = context.receive();
+    // h is carried as it is returned, so that running in pieces equals running whole.
+    const State old = {rounded(state.h), state.c};
+    Gates shares[2] = {{}, product};
+    EACH(g, GATES) shares[0][g] = unpack(fetched[g]);
+    Moments moments[2];
+    if constexpr (LAYER_NORM) {
+      context.moments(shares, moments);
+      EACH(i, 2) EACH(g, GATES) shares[i][g] = moments[i].normalise(shares[i][g]) * context.vector(vectors::INPUT_GAIN + i * GATES + g);
+    }
+    EACH(g, GATES) shares[0][g] += context.vector(vectors::BIAS + g);
+    if constexpr (APART_GATE >= 0) shares[1][APART_GATE] += context.vector(vectors::APART_BIAS);
+
+    Record record;
+    const State next = zoned_out(old, Cell::forward(context, shares[0], shares[1], old, record));
+    state = where(live(), next, old);
+    send_state(visit);
+
+    if (!step.exists()) return;
+    store(args.y + output_at(step.row), pack(shown(next.h)));
+    if constexpr (MODE == Mode::trace) {
+      EACH(g, GATES) save(slots::ACTIVATED + g, shown(record.gates[g]));
+      if constexpr (HAS_C) store(args.traced_c + output_at(step.row), shown(next.c));
+    }
+    if constexpr (MODE == Mode::train) {
+      EACH(g, GATES) save(slots::ACTIVATED + g, record.gates[g]);
+      save(slots::OLD_H, old.h);
+      // c is float32, and may outgrow float16. Its gradient has long vanished by then, unless it meets an infinity.
+      if constexpr (HAS_C) save(slots::OLD_C, PRECISION == Precision::float16 ? clip(old.c, 65504) : old.c);
+      if constexpr (HAS_EXTRA) save(slots::EXTRA, record.extra);
+      if constexpr (LAYER_NORM) {
+        EACH(g, GATES) save(slots::RECURRENT + g, product[g]);
+        if (seat.unit == 0) *moments_at(step.row) = {moments[0], moments[1], HAS_C ? record.c_moments : Moments{}};
+      }
+    }
+  }
+
+ private:
+  INLINE void send_state(const Visit& visit) {
+    if (visit.last()) return;
+    if constexpr (RESTART) state = where(restarts, State{context.vector(vectors::FRESH_H), context.vector(vectors::FRESH_C)}, state);
+    context.send({context.after_dropout(state.h)});
+  }
+
+  INLINE State zoned_out(const State& old, const State& next) const {
+    if constexpr (!ZONEOUT) return next;
+    if constexpr (MODE == Mode::train) return {h_stays.choose(old.h, next.h), c_stays.choose(old.c, next.c)};
+    const float p = args.zoneout;
+    return {p * old.h + (1 - p) * next.h, p * old.c + (1 - p) * next.c};
+  }
+
+  INLINE Units shown(const Units& value) const { return MASK ? where(unmasked, value, 0) : value; }
+  INLINE void save(int slot, const Units& value) const { store(tape(step.row, slot), pack(value)); }
+};
+
+KERNEL(recur, THREADS, Arguments) { run_time_loop<Forward>(args); }

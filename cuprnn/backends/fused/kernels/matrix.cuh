@@ -1,0 +1,79 @@
+// A block's part of the recurrent matrix, and its product with an operand on the tensor cores.
+#pragma once
+
+#include "schedule.cuh"
+
+constexpr int CHUNK_FRAGMENTS = M_TILES * 2;
+using Accumulators = float[M_TILES][N_TILES][4];
+using OperandChunks = Words<4>[POLLED_CHUNKS][N_TILES];
+
+// What TF32 cuts off a float32.
+INLINE float low_part(Word word) { return float_of(word) - float_of(word & 0xFFFFE000u); }
+
+class Matrix {
+ public:
+  struct Shared { Words<4> fragments[at_least(1, SHARED_CHUNKS * CHUNK_FRAGMENTS * THREADS)]; };
+
+  INLINE Matrix(const Seat& seat, Shared& shared)
+      : in_global(seat.args.fragments + seat.thread +
+                  Index(seat.direction * MEMBERS + seat.member) * CHUNKS * CHUNK_FRAGMENTS * THREADS),
+        in_shared(shared.fragments + seat.thread) {
+    constexpr int HELD = REGISTER_CHUNKS * CHUNK_FRAGMENTS;
+    // Each thread reads back only what it wrote, so no barrier follows.
+    for (int i = 0; i < SHARED_CHUNKS * CHUNK_FRAGMENTS; i++) in_shared[i * THREADS] = in_global[(HELD + i) * THREADS];
+    EACH(i, HELD) in_registers[i] = in_global[i * THREADS];
+  }
+
+  // `read(first, chunks)` gives this lane's share of the operand, POLLED_CHUNKS at a time.
+  template <class Read> INLINE void multiply(Accumulators& sums, Read read) const {
+    Accumulators second;
+    EACH(m, M_TILES) EACH(n, N_TILES) EACH(i, 4) sums[m][n][i] = second[m][n][i] = 0;
+#pragma unroll(STREAMED ? 1 : CHUNKS)
+    for (int first = 0; first < CHUNKS; first += POLLED_CHUNKS) {
+      OperandChunks operand;
+      read(first, operand);
+      EACH(chunk, POLLED_CHUNKS) {
+        if (first + chunk >= CHUNKS) break;
+        EACH(half, 2) EACH(m, M_TILES) {
+          const Words<4> a = fragment(first + chunk, 2 * m + half);
+          add_products(TWO_CHAINS && half ? second[m] : sums[m], second[m], a, operand[chunk], 2 * half);
+        }
+      }
+    }
+    if constexpr (TWO_CHAINS || CORRECTED) EACH(m, M_TILES) EACH(n, N_TILES) EACH(i, 4) sums[m][n][i] += second[m][n][i];
+  }
+
+ private:
+  static constexpr bool CORRECTED = PRECISION == Precision::float32;
+  // With few tiles, one chain of dependent mma each would leave the tensor cores waiting.
+  static constexpr bool TWO_CHAINS = !CORRECTED && M_TILES * N_TILES < 4;
+
+  INLINE Words<4> fragment(int chunk, int index) const {
+    if (!STREAMED && chunk < REGISTER_CHUNKS) return in_registers[chunk * CHUNK_FRAGMENTS + index];
+    if (!STREAMED || chunk < SHARED_CHUNKS) return in_shared[((chunk - REGISTER_CHUNKS) * CHUNK_FRAGMENTS + index) * THREADS];
+    return in_global[(chunk * CHUNK_FRAGMENTS + index) * THREADS];
+  }
+
+  static INLINE void add_products(float (&sums)[N_TILES][4], float (&corrections)[N_TILES][4], const Words<4>& a,
+                                  const Words<4> (&b)[N_TILES], int word) {
+    EACH(n, N_TILES) {
+      if constexpr (PRECISION == Precision::float16) mma_float16(sums[n], a, b[n][word], b[n][word + 1]);
+      else if constexpr (PRECISION == Precision::bfloat16) mma_bfloat16(sums[n], a, b[n][word], b[n][word + 1]);
+      else mma_tf32(sums[n], a, b[n][word], b[n][word + 1]);
+    }
+    if constexpr (CORRECTED) {
+      // TF32 misses low(a)·b + a·low(b). Both are 2¹⁰ times smaller, so one bfloat16 mma does for the two.
+      Words<4> split_a;
+      EACH(i, 4) {
+        const Word whole = opaque(a[i]);
+        split_a[i] = pack_bfloat16(low_part(whole), float_of(whole));
+      }
+      const auto split = [](Word whole) { return pack_bfloat16(float_of(whole), low_part(whole)); };
+      EACH(n, N_TILES) mma_bfloat16(corrections[n], split_a, split(b[n][word]), split(b[n][word + 1]));
+    }
+  }
+
+  Words<4> in_registers[at_least(1, REGISTER_CHUNKS * CHUNK_FRAGMENTS)];
+  const Words<4>* const in_global;  // (CHUNKS, CHUNK_FRAGMENTS, THREADS), from this thread's first
+  Words<4>* const in_shared;        // (SHARED_CHUNKS, CHUNK_FRAGMENTS, THREADS), likewise
+};

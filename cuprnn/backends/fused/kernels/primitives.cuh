@@ -1,0 +1,169 @@
+// Everything that only a GPU can do. The tests swap this header for one that runs on the host.
+#ifndef CUPRNN_PRIMITIVES
+#define CUPRNN_PRIMITIVES
+
+#include "words.cuh"
+
+#define KERNEL(name, threads, Arguments) \
+  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments args)
+
+// Where a thread is.
+
+INLINE int thread_index() { return threadIdx.x; }
+INLINE int block_index() { return blockIdx.x; }
+INLINE int block_count() { return gridDim.x; }
+
+extern __shared__ __align__(16) char shared_bytes[];
+template <class Layout> INLINE Layout& shared_memory() { return *reinterpret_cast<Layout*>(shared_bytes); }
+
+// Numbers.
+
+INLINE Word bits_of(float value) { return __float_as_uint(value); }
+INLINE float float_of(Word bits) { return __uint_as_float(bits); }
+
+INLINE Word pack_float16(float low, float high) {
+  Word pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE Word pack_bfloat16(float low, float high) {
+  Word pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE float unpack_float16(Word pair, int half) {
+  float value;
+  if (half) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, h;}" : "=f"(value) : "r"(pair));
+  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l;}" : "=f"(value) : "r"(pair));
+  return value;
+}
+
+INLINE Word round_to_tf32(float value) {
+  Word bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// Good to 11 bits.
+INLINE float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// These three are good to a unit or two in the last place.
+INLINE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float quick_rsqrt(float x) { return rsqrtf(x); }
+
+// Hides a value's origin, so that what is derived from it is not hoisted into registers of its own.
+INLINE Word opaque(Word value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Warps.
+
+INLINE Word shuffle(Word value, int lane) { return __shfl_sync(~0u, value, lane); }
+INLINE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+INLINE bool any_in_warp(bool flag) { return __any_sync(~0u, flag); }
+
+// sums (16, 8) += a (16, 8 words) · b (8 words, 8). Lane 4r + q holds a[r][q], a[r + 8][q], a[r][q + 4],
+// a[r + 8][q + 4]; b[q][r], b[q + 4][r]; and sums[r][2q], [r][2q + 1], [r + 8][2q], [r + 8][2q + 1].
+#define DEFINE_MMA(name, shape, type)                                                              \
+  INLINE void name(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {                        \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                            \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
+  }
+DEFINE_MMA(mma_float16, "m16n8k16", "f16")
+DEFINE_MMA(mma_bfloat16, "m16n8k16", "bf16")
+DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
+
+// Blocks and clusters. Only `sync_block` exists before sm_90.
+
+INLINE void sync_block() { __syncthreads(); }
+
+INLINE void sync_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+INLINE Word shared_address(const void* pointer) { return Word(__cvta_generic_to_shared(pointer)); }
+
+INLINE Word peer_address(const void* pointer, int peer) {
+  Word address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(peer));
+  return address;
+}
+
+// Counts the bytes that a cluster's blocks send to this one. A phase ends when all that are expected are in.
+struct alignas(8) ByteBarrier {
+  unsigned long long state;
+
+  INLINE void init() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+  }
+
+  INLINE void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  INLINE void wait(int phase_parity) {
+    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "@!done bra again;}" ::"r"(shared_address(this)), "r"(phase_parity)
+                 : "memory");
+  }
+};
+
+// Writes to block `peer` of the cluster. `target` and `barrier` are this block's copies of the peer's.
+template <int N> INLINE void store_to_peer(int peer, void* target, ByteBarrier& barrier, const Words<N>& w) {
+  const Word to = peer_address(target, peer), counter = peer_address(&barrier, peer);
+#define STORE "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+  if constexpr (N == 1)
+    asm volatile(STORE ".b32 [%0], %2, [%1];" ::"r"(to), "r"(counter), "r"(w[0]) : "memory");
+  else if constexpr (N == 2)
+    asm volatile(STORE ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(counter), "r"(w[0]), "r"(w[1]) : "memory");
+  else
+    asm volatile(STORE ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(counter), "r"(w[0]), "r"(w[1]),
+                 "r"(w[2]), "r"(w[3])
+                 : "memory");
+#undef STORE
+}
+
+// The whole GPU: these go to L2, where every block sees them.
+
+INLINE Words<4> load_from_l2(const Word* source) {
+  Words<4> w;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(source)
+               : "memory");
+  return w;
+}
+
+template <int N> INLINE void store_to_l2(Word* target, const Words<N>& w) {
+  if constexpr (N == 1)
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(target), "r"(w[0]) : "memory");
+  else if constexpr (N == 2)
+    asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1]) : "memory");
+  else
+    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(w[0]), "r"(w[1]),
+                 "r"(w[2]), "r"(w[3])
+                 : "memory");
+}
+
+INLINE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+#endif

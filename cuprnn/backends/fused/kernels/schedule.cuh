@@ -1,0 +1,71 @@
+// Which units and sequences a thread works on, and in which order.
+#pragma once
+
+#include "tiling.cuh"
+
+// A tile of `length` steps is visited length + 1 times. A visit takes the sums that the one before
+// it asked for, and sends the operand for the next.
+struct Visit {
+  int tile, count, length;
+  INLINE bool first() const { return count == 0; }
+  INLINE bool last() const { return count == length; }
+  INLINE bool exists() const { return count <= length; }
+};
+
+// One step of a thread's sequence.
+struct Step {
+  int time;
+  int row;     // -1 if the sequence has no such step
+  int stride;  // about how many rows on the next step lies
+  INLINE bool exists() const { return row >= 0; }
+};
+
+struct Seat {
+  const Arguments& args;
+  const int thread = thread_index(), lane = thread % 32, warp = thread / 32;
+  const int warp_m = warp % WARPS_M, warp_k = warp / WARPS_M;
+  const int member = block_index() % MEMBERS;
+  const int group = block_index() / MEMBERS % int(args.groups);
+  const int direction = block_index() / MEMBERS / int(args.groups) + int(args.first_direction);
+  const bool from_the_end = (direction || args.reversed) != BACKWARD;
+
+  const int tile_row = thread / ROW_LANES, row_lane = thread % ROW_LANES;
+  const int own_unit = row_lane * WIDTH, unit = member * UNITS + own_unit;
+  const bool owner = (OWNERS == THREADS || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
+  const bool has_units = owner && (MEMBERS * UNITS == PITCH || unit < PITCH);
+
+  // A second product inside the cell needs every warp.
+  INLINE bool warp_runs_cell() const { return PRODUCTS > 1 || OWNERS > THREADS - 32 || warp * 32 < OWNERS; }
+  INLINE bool is_real(int u) const { return owner && unit + u < HIDDEN; }
+  INLINE int sequence(const Visit& visit) const { return visit.tile * ROWS + tile_row; }
+  INLINE Index tile_number(int tile) const { return Index(direction) * tile_count(args) + tile; }
+  INLINE Index group_number() const { return direction * args.groups + group; }
+
+  INLINE Visit visit_to(int tile, int count) const {
+    return {tile, count, int(args.lengths ? args.lengths[tile * ROWS] : args.steps)};
+  }
+
+  // Tiles take turns, so that one's exchange is under way while the others compute.
+  INLINE Visit after(const Visit& visit) const {
+    if constexpr (!INTERLEAVED) return {visit.tile, visit.count + 1, visit.length};
+    const int tile = visit.tile + int(args.groups);
+    if (tile < tile_count(args)) {
+      const Visit shorter = visit_to(tile, visit.count);
+      if (shorter.exists()) return shorter;
+    }
+    return visit_to(group, visit.count + 1);
+  }
+
+  // The step that this pass takes as its `count`th in the visit's tile.
+  INLINE Step step(const Visit& visit, int count) const {
+    const int time = from_the_end ? visit.length - 1 - count : count;
+    const bool within = Word(count) < Word(visit.length);
+    int size = int(args.sequences), first_row = time * size;
+    if (args.offsets && within) {
+      first_row = int(args.offsets[time]);
+      size = int(args.offsets[time + 1]) - first_row;
+    }
+    const bool exists = within && has_units && sequence(visit) < size;
+    return {time, exists ? first_row + sequence(visit) : -1, from_the_end ? -size : size};
+  }
+};

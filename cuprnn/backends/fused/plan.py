@@ -1,0 +1,52 @@
+"""Choosing a tiling: a pure function of the problem and the GPU's limits."""
+
+import functools
+from typing import NamedTuple
+
+from cuprnn.backends.fused.cost import visit_time
+from cuprnn.backends.fused.tiling import Limits, Tiling, tilings
+from cuprnn.backends.fused.variant import Variant, ceil_div
+
+
+class Plan(NamedTuple):
+    tiling: Tiling
+    groups: int  # for each direction
+    side_by_side: int  # directions in one launch
+    step_time: float  # an estimate, in µs, for all directions
+
+
+@functools.lru_cache(maxsize=512)
+def best_plan(variant: Variant, sequences: int, directions: int, limits: Limits) -> Plan | None:
+    """The plan that should be fastest, or `None` if the layer is too wide for any."""
+    return min(plans(variant, sequences, directions, limits), key=lambda plan: plan.step_time, default=None)
+
+
+def plans(variant: Variant, sequences: int, directions: int, limits: Limits) -> list[Plan]:
+    found = (plan_for(tiling, sequences, directions, limits) for tiling in _tilings(variant, limits))
+    return [plan for plan in found if plan is not None]
+
+
+def plan_for(tiling: Tiling, sequences: int, directions: int, limits: Limits) -> Plan | None:
+    """How to spread the batch over the GPU with this tiling, if it suits the batch at all."""
+    tiles = ceil_div(sequences, tiling.rows)
+    if tiling.rows - 8 >= sequences:
+        return None
+    room = limits.resident_blocks(tiling.cluster) // tiling.members
+    if tiling.route != "l2":
+        # These groups wait for nobody outside their cluster, so the GPU may run them in waves.
+        groups, side_by_side, turns = tiles, directions, ceil_div(tiles * directions, room)
+        running = min(room, tiles * directions)
+    else:
+        side_by_side = min(directions, room)
+        groups = min(tiles, room // side_by_side)
+        if tiling.interleaved != (groups < tiles):
+            return None
+        turns = ceil_div(tiles, groups)
+        groups = ceil_div(tiles, turns)
+        turns, running = turns * directions // side_by_side, groups * side_by_side
+    return Plan(tiling, groups, side_by_side, turns * visit_time(tiling, running * tiling.members))
+
+
+@functools.lru_cache(maxsize=16)
+def _tilings(variant: Variant, limits: Limits) -> list[Tiling]:
+    return list(tilings(variant, limits))

@@ -1,0 +1,48 @@
+import shutil
+import sys
+
+import pytest
+
+from cuprnn import backends
+from cuprnn.backends import fused
+from cuprnn.backends.fused import gpu as gpus
+from cuprnn.backends.fused import plan as planning
+from tests.fused.host import HostGpu
+from tests.support import FUSED, Target
+
+HOST = Target("fused", "cpu")
+
+
+@pytest.fixture
+def host_gpu(monkeypatch, tmp_path_factory):
+    """Makes `backend="fused"` run its kernels on the CPU."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("running the kernels on the host needs Linux and g++")
+    gpu = HostGpu(tmp_path_factory.getbasetemp())
+    monkeypatch.setattr(gpus, "named", lambda device: gpu)
+    monkeypatch.setattr(backends, "refusal", lambda name, problem: backends.get(name).refusal(problem))
+    yield gpu
+    assert gpu.launched
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def target(request):
+    """The fused kernels, on the CPU and on a GPU."""
+    if request.param == "gpu":
+        return FUSED
+    request.getfixturevalue("host_gpu")
+    return HOST
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """`force(family)` makes the planner choose within one of `families.FAMILIES`."""
+
+    def restrict(family):
+        if "cluster" in family.needs and gpus.named("cuda:0").limits.architecture < 90:
+            pytest.skip("this GPU has no clusters")
+        monkeypatch.setattr(planning, "best_plan", family.plan)
+        fused.recurrence_for.cache_clear()
+
+    yield restrict
+    fused.recurrence_for.cache_clear()

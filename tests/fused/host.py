@@ -1,0 +1,98 @@
+"""Runs the fused back end's own kernel sources and launch code on the CPU.
+
+This finds index and protocol errors cheaply. It says nothing of a GPU's memory ordering or speed.
+"""
+
+import ctypes
+import functools
+import hashlib
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from cuprnn.backends.fused import compiler
+from cuprnn.backends.fused.tiling import Limits
+from tests.support import dtype_of
+
+HEADER = Path(__file__).with_name("host_primitives.h")
+SMALL_GPU = Limits(90, 8, 100_000, 65536, (4, 2, 2))
+_FENCE = 256
+
+
+class PoisonedNumpy:
+    """NumPy, but fresh arrays hold NaN and lie between fences that show a stray write."""
+
+    def __init__(self):
+        self.fenced = []
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def empty(self, shape, dtype):
+        nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        self.fenced.append(np.full(nbytes + 2 * _FENCE, 0xFF, np.uint8))
+        return self.fenced[-1][_FENCE : _FENCE + nbytes].view(dtype).reshape(shape)
+
+    def assert_fences_stand(self):
+        assert all((raw[:_FENCE] == 0xFF).all() and (raw[-_FENCE:] == 0xFF).all() for raw in self.fenced)
+
+
+class HostGpu:
+    """What `cuprnn.backends.fused.gpu.Gpu` offers, on NumPy arrays."""
+
+    def __init__(self, folder, limits=SMALL_GPU):
+        self.folder, self.limits, self.xp = folder, limits, PoisonedNumpy()
+        self.launched = []
+
+    def allocate(self, nbytes):
+        return SimpleNamespace(ptr=self.address(self.xp.empty(nbytes, np.uint8)))
+
+    def address(self, array):
+        return 0 if array is None else array.ctypes.data
+
+    def stream(self):
+        return 0
+
+    def blas(self, stream, workspace, nbytes):
+        ctypes.memset(workspace, 0xFF, nbytes)
+        return self
+
+    def kernel(self, source, settings, name, threads, shared_bytes=0, cluster=1, cooperative=False):
+        function = getattr(_compiled(self.folder, source, tuple(compiler.macros(settings))), name)
+        assert shared_bytes <= self.limits.shared_bytes
+
+        def launch(blocks, arguments, stream):
+            assert not cooperative or blocks <= self.limits.resident_blocks(cluster)
+            status = function(blocks, threads, shared_bytes, cluster, cooperative, arguments, len(arguments))
+            assert not status, f"{name} {'hangs' if status == 1 else 'was launched wrongly'}"
+            self.xp.assert_fences_stand()
+            self.launched.append(name)
+
+        return launch
+
+    def multiply(self, precision, shape, a, b, c, count=1, scale=1.0, accumulate=False, to_float32=False):
+        (m, n, k), dtype = shape, dtype_of(precision)
+        for index in range(count):
+            target = _view(c, index, m, n, np.dtype("float32") if to_float32 else dtype)
+            product = scale * _view(a, index, m, k, dtype).astype(float) @ _view(b, index, k, n, dtype).astype(float)
+            target[...] = product + target.astype(float) if accumulate else product
+
+
+def _view(matrices, index, rows, columns, dtype):
+    if matrices.transposed:
+        return _view(matrices._replace(transposed=False), index, columns, rows, dtype).T
+    nbytes = ((rows - 1) * matrices.pitch + columns) * dtype.itemsize
+    memory = (ctypes.c_char * nbytes).from_address(matrices.address + index * matrices.stride * dtype.itemsize)
+    return np.ndarray((rows, columns), dtype, memory, strides=(matrices.pitch * dtype.itemsize, dtype.itemsize))
+
+
+@functools.cache
+def _compiled(folder, source, macros):
+    library = folder / f"{hashlib.sha256(repr((source, macros)).encode()).hexdigest()}.so"
+    options = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -x c++"
+    command = ["g++", *options.split(), f"-I{compiler.KERNELS}", "-include", HEADER, *macros]
+    done = subprocess.run([*command, compiler.KERNELS / source, "-o", library], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    return ctypes.CDLL(str(library))

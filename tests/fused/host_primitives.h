@@ -1,0 +1,207 @@
+// kernels/primitives.cuh for the CPU. Every GPU thread is a fiber, and warps advance in a random order.
+#define CUPRNN_PRIMITIVES
+#undef _FORTIFY_SOURCE  // it forbids jumping between stacks
+#include <math.h>
+#include <setjmp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include "words.cuh"
+
+namespace host {
+
+constexpr int STACK_BYTES = 64 << 10, HANG_ROUNDS = 2000;
+
+struct Meeting { int arrived, round; };
+struct Warp { Meeting meeting; Word posted[2][32][6]; };
+struct Block { Meeting meeting, cluster_meeting; Warp warps[32]; char* shared; };
+struct Fiber { jmp_buf place; ucontext_t start; Block* block; int number, thread, state; };
+enum { NEW, RUNNING, DONE };
+
+static Fiber* self;
+static jmp_buf scheduler;
+static int grid, threads, cluster;
+static long progress;
+static void (*body)(const void*);
+static const void* arguments;
+
+static void yield() { if (!_setjmp(self->place)) _longjmp(scheduler, 1); }
+
+static void meet(Meeting& meeting, int count) {
+  const int round = meeting.round;
+  if (++meeting.arrived == count) meeting.arrived = 0, meeting.round++;
+  while (meeting.round == round) yield();
+}
+
+// What every lane of the warp passed.
+static Word (*swap(const Word* words, int count))[6] {
+  Warp& warp = self->block->warps[self->thread / 32];
+  Word(*posted)[6] = warp.posted[warp.meeting.round & 1];
+  memcpy(posted[self->thread % 32], words, 4 * count);
+  meet(warp.meeting, 32);
+  return posted;
+}
+
+static void run_fiber() {
+  body(arguments);
+  self->state = DONE, progress++;
+  _longjmp(scheduler, 1);
+}
+
+static void __attribute__((noinline)) resume(Fiber& fiber) {
+  self = &fiber;
+  if (_setjmp(scheduler)) return;
+  if (fiber.state == RUNNING) _longjmp(fiber.place, 1);
+  fiber.state = RUNNING;
+  setcontext(&fiber.start);
+}
+
+// Runs `together` blocks at a time. Returns 1 if they hang.
+static int launch(int together, int shared_bytes) {
+  const int count = together * threads;
+  Fiber* fibers = (Fiber*)calloc(count, sizeof(Fiber));
+  Block* blocks = (Block*)calloc(together, sizeof(Block));
+  char* stacks = (char*)malloc(size_t(count) * STACK_BYTES);
+  for (int b = 0; b < together; b++) blocks[b].shared = (char*)malloc(shared_bytes);
+  int idle = 0;
+  for (int first = 0; first < grid && idle < HANG_ROUNDS; first += together) {
+    for (int b = 0; b < together; b++) memset(blocks[b].shared, 0xFF, shared_bytes);
+    for (int i = 0; i < count; i++) {
+      Fiber& fiber = fibers[i];
+      fiber.block = blocks + i / threads, fiber.number = first + i / threads, fiber.thread = i % threads, fiber.state = NEW;
+      if (first == 0) getcontext(&fiber.start);
+      fiber.start.uc_stack = {stacks + size_t(i) * STACK_BYTES, 0, STACK_BYTES};
+      makecontext(&fiber.start, run_fiber, 0);
+    }
+    for (bool busy = true; busy && idle < HANG_ROUNDS;) {
+      const long before = progress;
+      busy = false;
+      for (int warp = 0; warp < count; warp += 32) {
+        // Some warps rush ahead while others stand still, as a race would need.
+        const int bursts = rand() % 3 ? rand() % 3 : 12;
+        for (int i = 0; i < 32 * bursts; i++) if (fibers[warp + i % 32].state != DONE) resume(fibers[warp + i % 32]);
+        for (int i = 0; i < 32; i++) busy |= fibers[warp + i].state != DONE;
+      }
+      idle = progress == before ? idle + 1 : 0;
+    }
+  }
+  for (int b = 0; b < together; b++) free(blocks[b].shared);
+  free(fibers), free(blocks), free(stacks);
+  return idle >= HANG_ROUNDS;
+}
+
+template <class Value> static Value* of_peer(Value* own, int peer) {
+  Block* const other = self->block - self->number % cluster + peer;
+  if (peer < 0 || peer >= cluster) abort();
+  return (Value*)(other->shared + ((char*)own - self->block->shared));
+}
+
+}  // namespace host
+
+#define KERNEL(name, block_threads, Arguments)                                                                    \
+  static void name##_body(const Arguments& args);                                                                 \
+  extern "C" int name(int blocks, int threads, int shared, int cluster, int cooperative, const void* args, int size) { \
+    if (threads != block_threads || size != sizeof(Arguments) || blocks % cluster) return 2;                      \
+    host::grid = blocks, host::threads = threads, host::cluster = cluster, host::arguments = args;                \
+    host::body = [](const void* given) { name##_body(*static_cast<const Arguments*>(given)); };                   \
+    return host::launch(cooperative ? blocks : cluster, shared);                                                  \
+  }                                                                                                               \
+  static void name##_body(const Arguments& args)
+
+static int thread_index() { return host::self->thread; }
+static int block_index() { return host::self->number; }
+static int block_count() { return host::grid; }
+template <class Layout> static Layout& shared_memory() { return *reinterpret_cast<Layout*>(host::self->block->shared); }
+
+static Word min(Word a, Word b) { return a < b ? a : b; }
+static Word max(Word a, Word b) { return a < b ? b : a; }
+static Word bits_of(float value) { Word bits; memcpy(&bits, &value, 4); return bits; }
+static float float_of(Word bits) { float value; memcpy(&value, &bits, 4); return value; }
+
+static Word to_float16(float value) {
+  const Word sign = bits_of(value) >> 16 & 0x8000;
+  const float size = fabsf(value);
+  if (size != size) return 0x7FFF;
+  if (size >= 65520) return sign | 0x7C00;
+  if (size < 0x1p-14f) return sign | Word(rintf(size * 0x1p24f));
+  const Word bits = bits_of(size) - (112 << 23);
+  return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
+}
+
+static Word to_bfloat16(float value) {
+  return value != value ? 0x7FFF : (bits_of(value) + 0x7FFF + (bits_of(value) >> 16 & 1)) >> 16;
+}
+
+static Word pack_float16(float low, float high) { return to_float16(low) | to_float16(high) << 16; }
+static Word pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
+
+static float unpack_float16(Word pair, int half) {
+  const Word bits = pair >> 16 * half, size = (bits & 0x7FFF) << 13, sign = (bits & 0x8000) << 16;
+  return float_of(sign | ((bits & 0x7C00) == 0x7C00 ? size | 0x7F800000 : bits_of(float_of(size) * 0x1p112f)));
+}
+
+static Word round_to_tf32(float value) { return value != value ? 0x7FFFE000 : (bits_of(value) + 0x1000) & 0xFFFFE000; }
+static float rough_tanh(float x) { return tanhf(x); }
+static float quick_exp2(float x) { return exp2f(x); }
+static float quick_reciprocal(float x) { return 1 / x; }
+static float quick_rsqrt(float x) { return 1 / sqrtf(x); }
+static Word opaque(Word value) { return value; }
+
+static Word shuffle(Word value, int lane) { return host::swap(&value, 1)[lane][0]; }
+static float shuffle_xor(float value, int mask) { return float_of(shuffle(bits_of(value), thread_index() % 32 ^ mask)); }
+
+static bool any_in_warp(bool flag) {
+  Word any = flag;
+  const auto posted = host::swap(&any, 1);
+  for (int lane = 0; lane < 32; lane++) any |= posted[lane][0];
+  return any;
+}
+
+static void mma(float (&sums)[4], const Words<4>& a, Word b0, Word b1, int parts, float (*value)(Word, int)) {
+  const Word own[] = {a[0], a[1], a[2], a[3], b0, b1};
+  const auto posted = host::swap(own, 6);
+  const int r = thread_index() % 32 / 4, q = thread_index() % 4;
+  for (int i = 0; i < 4; i++)
+    for (int word = 0; word < 8; word++)
+      for (int part = 0; part < parts; part++)
+        sums[i] += value(posted[4 * r + word % 4][i / 2 + word / 4 * 2], part) *
+                   value(posted[4 * (2 * q + i % 2) + word % 4][4 + word / 4], part);
+  host::progress++;
+}
+
+static void mma_float16(float (&sums)[4], const Words<4>& a, Word b0, Word b1) { mma(sums, a, b0, b1, 2, unpack_float16); }
+
+static void mma_bfloat16(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
+  mma(sums, a, b0, b1, 2, [](Word pair, int half) { return float_of(pair >> 16 * half << 16); });
+}
+
+static void mma_tf32(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
+  mma(sums, a, b0, b1, 1, [](Word word, int) { return float_of(word & 0xFFFFE000); });
+}
+
+static void sync_block() { host::progress++, host::meet(host::self->block->meeting, host::threads); }
+
+static void sync_cluster() {
+  host::meet((host::self->block - block_index() % host::cluster)->cluster_meeting, host::threads * host::cluster);
+}
+
+struct alignas(8) ByteBarrier {
+  int owed;
+  bool armed, phase;
+
+  void init() { *this = {}; }
+  void count(int bytes) { if (!(owed += bytes) && armed) armed = false, phase = !phase; }
+  void expect(int bytes) { if (armed) abort(); armed = true, count(bytes); }
+  void wait(int phase_parity) { while (phase == phase_parity) host::yield(); }
+};
+
+template <int N> static void store_to_peer(int peer, void* target, ByteBarrier& barrier, const Words<N>& w) {
+  store(host::of_peer(target, peer), w);
+  host::of_peer(&barrier, peer)->count(-4 * N);
+}
+
+static Words<4> load_from_l2(const Word* source) { return load<Words<4>>(source); }
+template <int N> static void store_to_l2(Word* target, const Words<N>& w) { store(target, w); }
+static void fence_gpu() {}
+static void prefetch_to_l2(const void*) {}

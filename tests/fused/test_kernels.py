@@ -1,0 +1,85 @@
+"""Every path through the kernels against the float64 reference, on the host and on a GPU."""
+
+import numpy as np
+import pytest
+
+import cuprnn
+from tests.fused.families import FAMILIES
+from tests.support import CPU, assert_close, assert_results_close, check, host, random_case, run, train, widened
+
+# Three tiles of unequal length, and more steps than a ring has slots.
+LENGTHS = [11, 3, 0, 7, 11, 1, 2, 9, 4, 4, 10, 1, 5, 2, 6, 3, 0, 0, 8]
+RAGGED = {"steps": 11, "size": len(LENGTHS), "lengths": LENGTHS}
+EVERY_OPTION = {"mask": True, "reset": True, "recurrent_dropout": 0.3, "zoneout": 0.2, "learned_state": True}
+
+CASES = [
+    ("block", "lstm", "float16", {"bidirectional": True, "num_layers": 2, "dropout": 0.2}),
+    ("block-tall", "gru", "float32", {"reverse": True, "hidden_size": 43, "bias": "recurrent"}),
+    ("cluster", "gru", "bfloat16", {"bidirectional": True, "input_size": 16}),
+    ("cluster-tall", "lstm", "tf32", {"hidden_size": 45, "bias": "none"}),
+    ("scatter", "lstm", "float32", {"peephole": True, "cell_clip": 0.8, **EVERY_OPTION}),
+    ("scatter-deep", "rnn_relu", "float32", {"skip_input": True, "input_size": 41, "hidden_size": 41}),
+    ("l2", "lstm", "float16", {"bidirectional": True, "hidden_size": 47}),
+    ("l2-split", "rnn_tanh", "bfloat16", {"mask": True, "reset": True}),
+    ("interleaved", "gru", "float32", {"bidirectional": True, **EVERY_OPTION}),
+    ("interleaved-split", "lstm", "float16", {"activation": "softsign", "gate_activation": "hard_sigmoid_6"}),
+    ("streamed", "lstm", "float32", {}),
+    ("block", "lstm", "float32", {"layer_norm": True, "hidden_size": 42, "mask": True}),
+    ("cluster", "lstm", "float16", {"layer_norm": True, "peephole": True}),
+    ("interleaved-split", "gru", "float32", {"layer_norm": True, "hidden_size": 44, **EVERY_OPTION}),
+    ("scatter", "gru", "float16", {"reset_after": False}),
+    ("interleaved", "gru", "float32", {"reset_after": False, "hidden_size": 46, **EVERY_OPTION}),
+]
+
+
+@pytest.mark.parametrize(("family", "cell", "precision", "settings"), CASES)
+def test_family_agrees_with_the_reference(target, force, family, cell, precision, settings):
+    force(FAMILIES[family])
+    check(random_case(cell, precision=precision, **{"hidden_size": 48} | RAGGED | settings), target)
+
+
+@pytest.mark.parametrize("family", ["cluster", "interleaved"])
+def test_nan_stays_in_its_sequence_and_never_hangs(target, force, family):
+    force(FAMILIES[family])
+    case = random_case("rnn_tanh", precision="float32", hidden_size=48, steps=10, size=17)
+    clean = run(case, target)
+    # All bits set is the NaN that the rings use for "not yet".
+    case.state.h[0, 2].view(np.uint32)[:] = case.dy[4, 2].view(np.uint32)[:] = 0xFFFFFFFF
+    results = run(case, target)
+    for name in ("y", "h", "dx", "dh"):
+        assert np.isnan(results[name][:, 2]).all()
+        np.testing.assert_array_equal(np.delete(results[name], 2, axis=1), np.delete(clean[name], 2, axis=1))
+
+
+@pytest.mark.parametrize("hidden_size", [8, 5])
+def test_gradients_add_to_float32_and_truncate(target, hidden_size):
+    case = random_case("gru", precision="float16", input_size=8, hidden_size=hidden_size, learned_state=True)
+    start = cuprnn.init("gru", 8, hidden_size, learned_state=True, seed=5)
+    options = {"scale": 0.5, "truncate": 3}
+    expected = run(widened(case), CPU, into=start.to(dtype="float64"), **options)
+    assert_results_close(run(case, target, into=target.put(start), **options), expected, case)
+
+
+def test_trace(target):
+    case = random_case(precision="float32", hidden_size=13, bidirectional=True, mask=True, zoneout=0.1, **RAGGED)
+
+    def traced(case):
+        options = {name: value for name, value in case.options.items() if name != "seed"}
+        return cuprnn.trace(case.w, case.x, case.state, **options)
+
+    for actual, expected in zip(traced(case.to(target)), traced(widened(case).to(CPU)), strict=True):
+        assert_close(actual, expected, "float32")
+
+
+def test_misaligned_arrays(target):
+    case = random_case(precision="float16", input_size=8, hidden_size=8).to(target)
+
+    def shifted(array):
+        room = target.put(np.empty(array.size + 1, array.dtype))[1:].reshape(array.shape)
+        room[...] = array
+        return room
+
+    moved = case.mapped(shifted).but(w=cuprnn.Weights(case.w.spec, shifted(case.w.flat)))
+    (y, _, dw, dx, _), (moved_y, _, moved_dw, moved_dx, _) = train(case), train(moved)
+    for actual, expected in ((moved_y, y), (moved_dw.flat, dw.flat), (moved_dx, dx)):
+        assert_close(actual, host(expected), "float16")
