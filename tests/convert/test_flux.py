@@ -184,6 +184,16 @@ def test_truncated_files(write, as_file):
         cuprnn.load(as_file(write(chain(layer_of("GRU", 16, fields_of("GRU", 16))))[:-40]))
 
 
+@pytest.mark.timeout(60, method="thread")  # a loop inside HDF5 ignores signals
+@pytest.mark.parametrize("header", [bytes(16), b"\x01" + bytes(7) + (2**64 - 16).to_bytes(8, "little")])
+def test_a_heap_that_would_hang_hdf5_is_refused(header, as_file):
+    data = bytearray(as_jld2(chain(layer_of("GRU", 16, fields_of("GRU", 16)))))
+    first = data.index(b"GCOL") + 16
+    data[first : first + 16] = header
+    with pytest.raises(FileError, match="heap at offset"):
+        cuprnn.load(as_file(data))
+
+
 def test_jld2_stays_inside_its_file(as_file, tmp_path):
     h5py = pytest.importorskip("h5py")
     other = tmp_path / "other.jld2"

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -11,8 +11,13 @@ from cuprnn.convert._guards import Damaged, check_span, checked_shape, extent
 from cuprnn.convert._source import Archive
 
 _COUNT_BYTES = {"DIRECT": 4, "HEAP": 4, "JAVACPP": 4, "LONG_SHAPE": 8, "MIXED_DATA_TYPES": 8}
-_INTEGERS = {"INT": np.int32, "LONG": np.int64}
-_FLOATS = {"FLOAT": np.float32, "DOUBLE": np.float64, "HALF": np.float16, "BFLOAT16": ml_dtypes.bfloat16}
+_INTEGERS: dict[str, Any] = {"INT": np.int32, "LONG": np.int64}
+_FLOATS: dict[str, Any] = {
+    "FLOAT": np.float32,
+    "DOUBLE": np.float64,
+    "HALF": np.float16,
+    "BFLOAT16": ml_dtypes.bfloat16,
+}
 _HEAD = 1024  # holds the whole first buffer and the header of the second
 
 
@@ -59,7 +64,7 @@ class Vector:
         return self._data.values(self._archive.read(self._name))[:: self._step]
 
 
-def _buffer(head: bytes, offset: int, types: dict[str, type], name: str) -> _Buffer:
+def _buffer(head: bytes, offset: int, types: dict[str, Any], name: str) -> _Buffer:
     def take(count: int) -> bytes:
         nonlocal offset
         check_span(offset, count, len(head), f"a header in {name}")

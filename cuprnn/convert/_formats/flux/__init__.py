@@ -52,7 +52,7 @@ class _Search:
             if taken.isdisjoint(keys):
                 self.layers.append(cells.found(prefix + keys[0], cell, _BY_SHAPES))
                 taken.update(keys)
-        if isinstance(cell := struct.fields.get("cell"), Struct) and cells.is_cell(cell):
+        if isinstance(inner := struct.fields.get("cell"), Struct) and cells.is_cell(inner):
             taken |= {"state", "init"}  # a Recur's: what its last call left, and the cell's state again
         for key, value in struct.fields.items():
             if key not in taken:

@@ -92,7 +92,7 @@ class _Reader:
             data = values
         else:
             keys = _FIELDS.get((kind.rpartition(".")[2], len(data)), ())
-        names = [key.get("name") if isinstance(key, dict) else key for key in self._resolved(keys)]
+        names: list[Any] = [key.get("name") if isinstance(key, dict) else key for key in self._resolved(keys)]
         if all(isinstance(name, str) for name in names) and len(set(names)) == len(data):
             return dict(zip(names, data, strict=True))
         return numbered(data)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuprnn.convert._formats.flux.tree import Struct, kind_of, numbered
-from cuprnn.convert._formats.hdf5_storage import check_storage
+from cuprnn.convert._formats.hdf5_storage import CheckedStream, check_storage
 from cuprnn.convert._found import Stored
 from cuprnn.convert._guards import Budget, check_depth, check_expansion, require
 from cuprnn.convert._source import Source
@@ -27,7 +27,7 @@ class _Type(NamedTuple):
 
 def parse(source: Source) -> Any:
     h5py = require("h5py", "reading a JLD2 file")
-    file = source.keep(h5py.File(source.file, "r"))
+    file = source.keep(h5py.File(CheckedStream(source.file), "r"))
     return _Reader(h5py, file, source.size).value(file, 0)
 
 
@@ -108,12 +108,9 @@ class _Reader:
             return record.decode("utf-8", "replace")
         if not isinstance(record, np.void):
             return self.value(self._file[record], depth) if record else None
-        julia = self._type(committed)
-        self._budget.spend(len(record))
-        fields = {
-            name: self._inline(record[name], julia.fields.get(name), depth + 1)
-            for name in record.dtype.names or ()
-        }
+        julia, names = self._type(committed), record.dtype.names or ()
+        self._budget.spend(len(names))
+        fields = {name: self._inline(record[name], julia.fields.get(name), depth + 1) for name in names}
         if julia.activation is not None:
             fields.setdefault("σ", Struct(julia.activation))
         return Struct(kind_of(julia.name), fields)
@@ -128,7 +125,7 @@ class _Reader:
             names = [_text(field) for field in attributes.get("field_names", members)]
             types = attributes.get("field_types", attributes.get("field_datatypes", ()))
             fields = {field: self._file[ref] for field, ref in zip(names, types, strict=False) if ref}
-            parameters = self._parameters(committed) if name.endswith(".RNNCell") else ()
+            parameters: Any = self._parameters(committed) if name.endswith(".RNNCell") else ()
             activation = self._name(self._file[parameters[0]]) if len(parameters) else None
             self._types[committed.id] = _Type(name, fields, activation)
         return self._types[committed.id]
