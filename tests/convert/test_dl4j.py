@@ -150,7 +150,6 @@ def test_strides_are_followed(as_file):
     [
         (layer("EmbeddingSequenceLayer", hasBias=False), {"W": (3, 4)}),
         (layer("DenseLayer", hasLayerNorm=True), {"W": (3, 4), "b": 4, "g": 4}),
-        (layer("AutoEncoder"), {"W": (3, 4), "b": 4, "vb": 3}),
         (layer("Convolution1DLayer", kernelSize=[5, 1]), {"b": 4, "W": (4, 3, 5, 1)}),
         (
             layer("BatchNormalization", useLogStd=True),

@@ -1,5 +1,6 @@
 import functools
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -94,6 +95,15 @@ def test_cells_are_found_once_in_anyones_containers(write, as_file):
 
 
 @each_writer
+def test_an_optimisers_state_holds_no_layers(write, as_file):
+    fields = fields_of("LSTM", 16)
+    leaves = {name: Struct("Optimisers.Leaf", {"state": (0 * a, 0 * a)}) for name, a in fields.items()}
+    saved = chain(layer_of("LSTM", 16, fields)) | {"new": {"cell": leaves}, "old": list(fields.values())}
+    with warnings.catch_warnings(action="error"):
+        assert [info.name for info in cuprnn.inspect(as_file(write(saved)))] == ["model.layers.1"]
+
+
+@each_writer
 def test_a_bias_may_be_false(write, as_file):
     fields = fields_of("LSTM", 16) | {"bias": False}
     w = cuprnn.load(as_file(write(chain(layer_of("LSTM", 16, fields)))))
@@ -115,13 +125,20 @@ def test_the_files_type_is_kept(write, dtype, as_file):
     assert (w.dtype.name, w["weight_ih_l0"].tobytes()) == (dtype, fields["Wi"].tobytes())
 
 
-def test_tracked_arrays_and_cycles(as_file):
+@each_writer
+def test_tracked_arrays(write, as_file):
     fields = fields_of("LSTM", 11)
     tracked = {
-        name: Struct("Tracker.TrackedArray", {"tracker": None, "data": array, "grad": 0 * array})
+        name: Struct("Tracker.TrackedArray", {"tracker": 0.0, "data": array, "grad": 0 * array})
         for name, array in fields.items()
     }
-    ring = Struct("Main.Ring", {"layer": layer_of("LSTM", 11, tracked)}, mutable=True)
+    w = cuprnn.load(as_file(write(chain(layer_of("LSTM", 11, tracked)))))
+    assert_computes(w, lambda x: equations.flux(fields, x))
+
+
+def test_a_struct_may_hold_itself(as_file):
+    fields = fields_of("LSTM", 11)
+    ring = Struct("Main.Ring", {"layer": layer_of("LSTM", 11, fields)}, mutable=True)
     ring.fields["next"] = ring
     assert_computes(cuprnn.load(as_file(as_bson({"ring": ring}))), lambda x: equations.flux(fields, x))
 

@@ -109,6 +109,15 @@ def test_another_packages_lstm_is_not_mistaken(as_file):
         cuprnn.load(path)
 
 
+def test_overlapping_views_cannot_fill_the_memory(as_file):
+    store = storage(np.zeros(100))
+    views = [view(store, offset, (2**20,), (0,)) for offset in range(100)]
+    path = as_file(dumps([module("nn.LSTM", **LSTM), *views]))
+    assert cuprnn.load(path).spec.cell == "lstm"
+    with pytest.raises(FileError, match="its tensors would expand"):
+        tensors(path)
+
+
 def with_weight(*where):
     return dumps(module("nn.LSTM", weight=view(storage(LSTM["weight"]), *where), bias=LSTM["bias"]))
 

@@ -13,10 +13,8 @@ Fields = dict[str, Any]
 # Kinds are in lower case and without "Layer", where the old short names and the class names agree.
 _RECURRENT = ("lstm", "graveslstm", "gravesbidirectionallstm", "simplernn")
 _WRAPPERS = ("frozen", "frozenlayerwithbackprop", "maskzero", "lasttimestep", "timedistributed")
-_DENSE = (
-    *("dense", "output", "rnnoutput", "embedding", "embeddingsequence"),
-    *("autoencoder", "rbm", "centerlossoutput"),
-)
+_DENSE = ("dense", "output", "rnnoutput", "embedding", "embeddingsequence")
+_CONVOLUTIONS = ("convolution", "convolution1d", "convolution2d")
 _WRAPPER_NOTES = {
     "lasttimestep": 'only the last step is passed on, as with output="last"',
     "maskzero": "steps whose inputs all equal the masking value are masked",
@@ -146,22 +144,16 @@ def _both_ways(layer: Layer, names: Sequence[str], merge: str) -> Layer:
 
 def _feed_forward(kind: str, fields: Fields) -> list[Parameter] | None:
     """The parameters of the common layers, which a recurrent layer's place in the vector depends on."""
-    if "nout" not in fields:
+    if kind not in (*_DENSE, *_CONVOLUTIONS, "batchnormalization"):
         return None
     inputs, outputs = _sizes(fields)
     bias = [Parameter("b", (outputs,))] if fields.get("hasbias", True) else []
     if kind in _DENSE:
-        extras = {
-            Parameter("g", (outputs,)): fields.get("haslayernorm"),
-            Parameter("vb", (inputs,)): kind in ("autoencoder", "rbm"),
-            Parameter("cL", (outputs, inputs), "C"): kind == "centerlossoutput",
-        }
-        return [Parameter("W", (inputs, outputs)), *bias, *filter(extras.get, extras)]
-    if kind in ("convolution", "convolution1d", "convolution2d"):
+        gains = [Parameter("g", (outputs,))] if fields.get("haslayernorm") else []
+        return [Parameter("W", (inputs, outputs)), *bias, *gains]
+    if kind in _CONVOLUTIONS:
         kernel = checked_shape(fields["kernelsize"], "a convolution")
         return [*bias, Parameter("W", (outputs, inputs, *kernel), "C")]
-    if kind == "batchnormalization":
-        learned = () if fields.get("lockgammabeta") else ("gamma", "beta")
-        spread = "log10stdev" if fields.get("uselogstd") else "var"
-        return [Parameter(name, (outputs,)) for name in (*learned, "mean", spread)]
-    return None
+    learned = () if fields.get("lockgammabeta") else ("gamma", "beta")
+    spread = "log10stdev" if fields.get("uselogstd") else "var"
+    return [Parameter(name, (outputs,)) for name in (*learned, "mean", spread)]

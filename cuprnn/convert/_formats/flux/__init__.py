@@ -17,43 +17,51 @@ _BY_SHAPES = {"cell": "the file is a bare list of arrays, and these have the sha
 
 def read(source: Source) -> Contents:
     is_jld2 = source.read(0, min(source.size, 16), "the start").startswith(_JLD2_HEADERS)
-    search = _Search()
-    search.visit("", (jld2 if is_jld2 else bson).parse(source))
-    return Contents(search.layers, search.tensors, search.skipped)
+    root = (jld2 if is_jld2 else bson).parse(source)
+    contents = _Search(by_shapes=False).run(root)
+    return contents if contents.layers or contents.skipped else _Search(by_shapes=True).run(root)
 
 
 class _Search:
-    """Goes through the whole tree, since cells may sit inside anyone's structs."""
+    """Goes through the whole tree, since cells may sit inside anyone's structs. Shared values count once."""
 
-    def __init__(self) -> None:
-        self.layers: list[Found] = []
-        self.tensors: dict[str, Callable[[], np.ndarray]] = {}
-        self.skipped: dict[str, str] = {}
-        self._seen: set[Struct] = set()
+    def __init__(self, by_shapes: bool) -> None:
+        self._by_shapes = by_shapes
+        self._layers: list[Found] = []
+        self._tensors: dict[str, Callable[[], np.ndarray]] = {}
+        self._skipped: dict[str, str] = {}
+        self._seen: set[int] = set()
         self._letters = Budget(MAX_METADATA)
 
-    def visit(self, path: str, value: Any) -> None:
+    def run(self, root: Any) -> Contents:
+        self._visit("", root)
+        return Contents(self._layers, self._tensors, self._skipped)
+
+    def _visit(self, path: str, value: Any) -> None:
+        if not isinstance(value, Stored | Struct) or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
         self._letters.spend(len(path))
         if isinstance(value, Stored):
-            self.tensors[path] = value.read
-        elif isinstance(value, Struct) and value not in self._seen:
-            self._seen.add(value)
-            if cells.is_cell(value):
-                name = path.removesuffix(".cell")
-                if (reason := cells.why_not(value)) is None:
-                    self.layers.append(cells.found(name or "cell", value))
-                    return
-                self.skipped[name] = reason
-            self._visit_fields(f"{path}." if path else "", value)
+            self._tensors[path] = value.read
+            return
+        if cells.is_cell(value):
+            name = path.removesuffix(".cell") or "cell"
+            if (reason := cells.why_not(value)) is None:
+                self._add(name, value, {})
+                return
+            self._skipped[name] = reason
+        self._visit_fields(f"{path}." if path else "", value)
 
     def _visit_fields(self, prefix: str, struct: Struct) -> None:
-        taken: set[str] = set()
-        for keys, cell in cells.runs_in(struct):
-            if taken.isdisjoint(keys):
-                self.layers.append(cells.found(prefix + keys[0], cell, _BY_SHAPES))
-                taken.update(keys)
-        if isinstance(inner := struct.fields.get("cell"), Struct) and cells.is_cell(inner):
-            taken |= {"state", "init"}  # a Recur's: what its last call left, and the cell's state again
+        for first, cell in cells.runs_in(struct) if self._by_shapes else ():
+            if self._seen.isdisjoint(map(id, cell.fields.values())):
+                self._add(prefix + first, cell, _BY_SHAPES)
+        is_recur = isinstance(inner := struct.fields.get("cell"), Struct) and cells.is_cell(inner)
         for key, value in struct.fields.items():
-            if key not in taken:
-                self.visit(prefix + key, value)
+            if not (is_recur and key in ("state", "init")):  # what its last call left, and state0 again
+                self._visit(prefix + key, value)
+
+    def _add(self, name: str, cell: Struct, assumed: dict[str, str]) -> None:
+        self._layers.append(cells.found(name, cell, assumed))
+        self._seen.update(map(id, cell.fields.values()))

@@ -26,7 +26,8 @@ _ACTIVATIONS = {
 
 def is_cell(struct: Struct) -> bool:
     """Whether it is, or may be, a recurrent cell. `why_not` has the last word."""
-    return {"Wi", "Wh"} <= struct.fields.keys() or (struct.is_from_flux and struct.name in _GATES)
+    has_matrices = all(isinstance(struct.fields.get(name), Stored) for name in ("Wi", "Wh"))
+    return has_matrices or (struct.is_from_flux and struct.name in _GATES)
 
 
 def why_not(cell: Struct) -> str | None:
@@ -55,8 +56,8 @@ def _fields(cell: Struct) -> dict[str, Any]:
     return fields
 
 
-def found(name: str, cell: Struct, assumed: Mapping[str, str] | None = None) -> Found:
-    fields, assumed, unsupported = _fields(cell), dict(assumed or {}), {}
+def found(name: str, cell: Struct, assumed: Mapping[str, str]) -> Found:
+    fields, assumed, unsupported = _fields(cell), dict(assumed), {}
     (rows, inputs), size = fields["Wi"].shape, fields["Wh"].shape[1]
     arrays = {key: fields[key] for key in ("Wi", "Wh", CANDIDATE) if key in fields}
     if (bias := layout.bias_of(fields)) is not None:
@@ -114,8 +115,8 @@ def _check_shapes(name: str, cell: Struct, arrays: Mapping[str, Any], rows: int,
             raise Damaged(f"{key} of {name} has shape {shape} where {shapes[0]} is needed")
 
 
-def runs_in(values: Struct) -> Iterator[tuple[list[str], Struct]]:
-    """The cells in a saved `params(model)`, a bare list of arrays, each with the keys that it takes up."""
+def runs_in(values: Struct) -> Iterator[tuple[str, Struct]]:
+    """The cells in a saved `params(model)`, a bare list of arrays, each with the key of its first."""
     keys, arrays = list(values.fields), list(values.fields.values())
     if values.kind or not all(key.isdecimal() for key in keys):
         return
@@ -134,5 +135,4 @@ def runs_in(values: Struct) -> Iterator[tuple[list[str], Struct]]:
             states = ["h", "c"] if rows == 4 * size else ["h"]
             if after[: len(states)] in ([(size,)] * len(states), [(size, 1)] * len(states)):
                 names += states
-        end = start + len(names)
-        yield keys[start:end], Struct("", dict(zip(names, arrays[start:end], strict=True)))
+        yield keys[start], Struct("", dict(zip(names, arrays[start:], strict=False)))

@@ -111,6 +111,8 @@ class _Reader:
         julia, names = self._type(committed), record.dtype.names or ()
         self._budget.spend(len(names))
         fields = {name: self._inline(record[name], julia.fields.get(name), depth + 1) for name in names}
+        if julia.name.endswith(".TrackedArray"):  # before Flux 0.10
+            return fields.get("data")
         if julia.activation is not None:
             fields.setdefault("σ", Struct(julia.activation))
         return Struct(kind_of(julia.name), fields)

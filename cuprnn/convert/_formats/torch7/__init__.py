@@ -3,13 +3,16 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from cuprnn._layout import layout_of
 from cuprnn.convert._assemble import weights_dtype
 from cuprnn.convert._formats.torch7.serial import Table, Tensor, parse
 from cuprnn.convert._found import Contents, Found, LayerInfo
-from cuprnn.convert._guards import MAX_METADATA, Budget, Damaged
+from cuprnn.convert._guards import MAX_METADATA, Budget, Damaged, check_expansion
 from cuprnn.convert._layouts import cudnn_torch, torch_rnn
 from cuprnn.convert._source import Source
 from cuprnn.spec import Spec
@@ -34,7 +37,15 @@ def read(source: Source) -> Contents:
             layers.append(_torch_rnn_layer(name or value.kind, value))
         elif _OTHER_RECURRENT.fullmatch(value.kind):
             skipped[name or value.kind] = f"this {value.kind} is from neither cudnn.torch nor torch-rnn"
-    return Contents(layers, {name or "tensor": tensor.read for tensor, name in tensors.items()}, skipped)
+    total = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+
+    def read_tensor(tensor: Tensor) -> np.ndarray:
+        check_expansion(total, source.size, "its tensors")  # views may overlap without bound
+        return tensor.read()
+
+    return Contents(
+        layers, {name or "tensor": partial(read_tensor, t) for t, name in tensors.items()}, skipped
+    )
 
 
 def _is_cudnn(table: Table) -> bool:
