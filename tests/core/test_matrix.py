@@ -1,5 +1,8 @@
 """Every back end in every precision against the float64 reference."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -19,7 +22,6 @@ from tests.support import (
     everywhere,
     named,
     on,
-    on_gpu,
     random_case,
     run,
     train,
@@ -136,7 +138,12 @@ def test_repeating_a_call_gives_the_same_bits(precision, target):
     assert_same_bits(run(case, target), run(case, target))
 
 
-@on_gpu
-def test_float32_ignores_cupys_tf32_switch(target, monkeypatch):
-    monkeypatch.setenv("CUPY_TF32", "1")
+@pytest.mark.gpu
+def test_float32_ignores_cupys_tf32_switch(pytestconfig, monkeypatch):
+    monkeypatch.setenv("CUPY_TF32", "1")  # CuPy reads it once, so it takes a new process
+    program = """
+from tests.support import *
+for target in (GPU_REFERENCE, CUDNN, FUSED):
     check(random_case(precision="float32", input_size=256, size=64), target)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)

@@ -122,18 +122,19 @@ def captured(stream, work):
     return graph, results
 
 
-def assert_replays(cupy, work, target, cell="lstm", **settings):
+def assert_replays(cupy, work, target, **settings):
     """Replays follow new values in the same arrays, and leave memory that was handed out since alone."""
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        case = random_case(cell, **settings).to(target)
-        work(case)
+        case, *others = (random_case(data_seed=seed, **settings).to(target) for seed in range(3))
+        others = [other.but(options=case.options) for other in others]
+        expected = [named(*work(other)) for other in others]
         graph, results = captured(stream, lambda: work(case))
-        for data_seed in (1, 2):
+        for other, eager in zip(others, expected, strict=True):
             bystanders = [cupy.full(128 << (index % 10), 7, "int32") for index in range(100)]
-            copy_values(random_case(cell, data_seed=data_seed, **settings).to(target), case)
+            copy_values(other, case)
             graph.launch(stream)
-            assert (cupy.concatenate(bystanders).get() == 7).all()
-            assert_same_bits(named(*results), named(*work(case)))
+            assert all((bystander.get() == 7).all() for bystander in bystanders)
+            assert_same_bits(named(*results), eager)
             del bystanders
             cuprnn.clear_cache()
 

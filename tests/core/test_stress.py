@@ -101,14 +101,22 @@ def test_running_out_of_memory_gives_the_size_and_the_next_call_works(target):
     check(case, target)
 
 
-@pytest.mark.parametrize(("backend", "ragged"), [("fused", False), ("auto", True)])
-def test_offsets_past_two_to_the_31(backend, ragged):
-    """Only four sequences have a gradient, so the reference can give all of dw from them alone."""
+def test_offsets_past_two_to_the_31():
     import cupy
 
-    steps, size, chosen = 520, 2**15, [0, 1, 2**15 - 2, 2**15 - 1]
     if cupy.cuda.runtime.memGetInfo()[1] < 70 * 2**30:
         pytest.skip("needs a GPU with 70 GiB")
+    # In turn, since parallel workers would not fit side by side.
+    for backend, ragged in (("fused", False), ("fused", True), ("cudnn", False)):
+        try:
+            check_a_huge_batch(cupy, backend, ragged)
+        finally:
+            cuprnn.clear_cache()
+
+
+def check_a_huge_batch(cupy, backend, ragged):
+    """Only four sequences have a gradient, so the reference can give all of dw from them alone."""
+    steps, size, chosen = 520, 2**15, [0, 1, 2**15 - 2, 2**15 - 1]
     case = random_case("rnn_tanh", precision="float16", input_size=8, hidden_size=128, steps=steps, size=4)
     case = case.but(state=None, dstate=None, lengths=[steps - ragged, steps, steps, steps])
     lengths = np.full(size, steps)
@@ -125,11 +133,9 @@ def test_offsets_past_two_to_the_31(backend, ragged):
 
     y, state, tape = cuprnn.forward(case.w.to("cuda"), spread(case.x), lengths=lengths, backend=backend)
     assert y.size > 2**31
-    assert tape.backend in ("fused", "cudnn")
+    assert tape.backend == backend
     dw, dx, dstate = cuprnn.backward(tape, spread(case.dy))
     results = named(gather(y), (gather(state.h), None), dw, gather(dx), (gather(dstate.h), None))
-    del y, dx
-    cuprnn.clear_cache()
     assert_results_close(results, run(widened(case), CPU), case)
 
 
