@@ -2,22 +2,17 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
+from cuprnn.convert._found import dtype_named
 from cuprnn.convert._guards import Damaged, check_span, checked_shape, extent
 from cuprnn.convert._source import Archive
 
 _COUNT_BYTES = {"DIRECT": 4, "HEAP": 4, "JAVACPP": 4, "LONG_SHAPE": 8, "MIXED_DATA_TYPES": 8}
-_INTEGERS: dict[str, Any] = {"INT": np.int32, "LONG": np.int64}
-_FLOATS: dict[str, Any] = {
-    "FLOAT": np.float32,
-    "DOUBLE": np.float64,
-    "HALF": np.float16,
-    "BFLOAT16": ml_dtypes.bfloat16,
-}
+_INTEGERS = {"INT": "int32", "LONG": "int64"}
+_FLOATS = {"FLOAT": "float32", "DOUBLE": "float64", "HALF": "float16", "BFLOAT16": "bfloat16"}
 _HEAD = 1024  # holds the whole first buffer and the header of the second
 
 
@@ -64,7 +59,7 @@ class Vector:
         return self._data.values(self._archive.read(self._name))[:: self._step]
 
 
-def _buffer(head: bytes, offset: int, types: dict[str, Any], name: str) -> _Buffer:
+def _buffer(head: bytes, offset: int, types: dict[str, str], name: str) -> _Buffer:
     def take(count: int) -> bytes:
         nonlocal offset
         check_span(offset, count, len(head), f"a header in {name}")
@@ -79,4 +74,4 @@ def _buffer(head: bytes, offset: int, types: dict[str, Any], name: str) -> _Buff
     length = int.from_bytes(take(_COUNT_BYTES[mode]), "big")
     if (kind := word()) not in types:
         raise Damaged(f"{name} holds values of type {kind!r} where {' or '.join(types)} is needed")
-    return _Buffer(np.dtype(types[kind]), offset, length)
+    return _Buffer(dtype_named(types[kind]), offset, length)

@@ -1,23 +1,15 @@
 """BSON.jl's files. Structs are stored without field names, so those of Flux's layers are supplied here."""
 
+import re
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from cuprnn.convert._formats.flux.tree import Struct, kind_of, numbered
-from cuprnn.convert._found import Stored
+from cuprnn.convert._found import Stored, dtype_named
 from cuprnn.convert._guards import Budget, Damaged, array_from, check_depth, require
 from cuprnn.convert._layouts.flux import CANDIDATE
 from cuprnn.convert._source import Source
 
-_DTYPES: dict[str, Any] = {
-    **{f"Float{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
-    **{f"Int{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
-    **{f"UInt{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
-    "BFloat16": ml_dtypes.bfloat16,
-    "Bool": "?",
-}
+_NUMBER = re.compile("Bool|BFloat16|Float(16|32|64)|U?Int(8|16|32|64)")  # NumPy's names, in lower case
 _FIELDS = {  # by type and number of fields, which together tell the versions of Flux apart
     ("RNNCell", 4): ("σ", "Wi", "Wh", "bias"),
     ("RNNCell", 5): ("σ", "Wi", "Wh", "b", "state0"),
@@ -98,12 +90,11 @@ class _Reader:
         return numbered(data)
 
     def _array(self, raw: dict[str, Any], data: bytes) -> Stored | None:
-        dtype = _DTYPES.get(self._type_name(raw["type"]).rpartition(".")[2])
-        if dtype is None:
+        element = self._type_name(raw["type"]).rpartition(".")[2]
+        if not _NUMBER.fullmatch(element):
             return None
-        return Stored.of(
-            array_from(data, np.dtype(dtype), self._resolved(raw["size"]), "an array", order="F")
-        )
+        shape = self._resolved(raw["size"])
+        return Stored.of(array_from(data, dtype_named(element.lower()), shape, "an array", order="F"))
 
     def _type_name(self, datatype: Any) -> str:
         path = self._resolved(self._resolved(datatype).get("name"))
