@@ -70,7 +70,10 @@ def test_layouts(cell, settings, target):
 @beyond_cudnn
 @each(VARIANTS + MIXTURES)
 def test_variants_in_float32(cell, settings, target):
-    check(random_case(cell, precision="float32", lengths=LENGTHS, **DEEP, **settings), target)
+    # Layer norm amplifies rounding at each step: over seven, NumPy's own float32 comes near the bound.
+    lengths = [3, 4, 0, 1, 2] if "layer_norm" in settings else LENGTHS
+    case = random_case(cell, precision="float32", steps=max(lengths), lengths=lengths, **DEEP, **settings)
+    check(case, target)
 
 
 @beyond_cudnn

@@ -112,7 +112,7 @@ def _unfit_installation(dtype: DType, device: str) -> str | None:
         return None
     if version < _FIRST_WITH_BFLOAT16:
         return f"bfloat16 needs cuDNN 9.13 or later, and this is {version[0]}.{version[1]}"
-    if int(_arrays.cupy().cuda.Device(int(device[5:])).compute_capability) < 80:
+    if device != "cpu" and int(_arrays.cupy().cuda.Device(int(device[5:])).compute_capability) < 80:
         return "bfloat16 needs a GPU of compute capability 8.0 or more"
     return None
 
