@@ -147,6 +147,7 @@ static float quick_exp2(float x) { return exp2f(x); }
 static float quick_reciprocal(float x) { return 1 / x; }
 static float quick_rsqrt(float x) { return 1 / sqrtf(x); }
 static Word opaque(Word value) { return value; }
+template <class Value> static Value* row_of(Value* first, int row, int pitch) { return first + Index(row) * pitch; }
 
 static Word shuffle(Word value, int lane) { return host::swap(&value, 1)[lane][0]; }
 static float shuffle_xor(float value, int mask) { return float_of(shuffle(bits_of(value), thread_index() % 32 ^ mask)); }

@@ -31,7 +31,8 @@ def compile_source(source: str, settings: Settings, architecture: int) -> tuple[
     program = nvrtc.createProgram((KERNELS / source).read_text("utf-8"), source, (), ())
     try:
         nvrtc.compileProgram(program, options)
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        # CuPy takes the last byte, a zero, for a terminator and drops it.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         raise Error(
             f"NVRTC could not compile {source} for sm_{architecture} ({error}). `cuprnn check` looks for "

@@ -9,11 +9,11 @@ struct Backward : Pass {
 
   INLINE void fetch(const Visit& visit) {
     fetch_flags(visit, visit.count, visit.count - 1);
-    dy = step.exists() && args.y ? load<Packed>(args.y + output_at(step.row)) : Packed{};
+    dy = step.exists() && args.y ? load<Packed>(output(args.y, step.row)) : Packed{};
     EACH(slot, slots::COUNT) fetched[slot] = step.exists() && is_read(slot) ? load<Packed>(tape(step.row, slot)) : Packed{};
     if constexpr (LAYER_NORM) moments = step.exists() ? *moments_at(step.row) : RowMoments{};
     if (const int row = row_ahead(); row >= 0) {
-      if (args.y) prefetch_to_l2(args.y + output_at(row));
+      if (args.y) prefetch_to_l2(output(args.y, row));
       EACH(slot, slots::COUNT) if (is_read(slot)) prefetch_to_l2(tape(row, slot));
       if constexpr (LAYER_NORM) prefetch_to_l2(moments_at(row));
     }

@@ -33,10 +33,10 @@ struct Forward : Pass {
     send_state(visit);
 
     if (!step.exists()) return;
-    store(args.y + output_at(step.row), pack(shown(next.h)));
+    store(output(args.y, step.row), pack(shown(next.h)));
     if constexpr (MODE == Mode::trace) {
       EACH(g, GATES) save(slots::ACTIVATED + g, shown(record.gates[g]));
-      if constexpr (HAS_C) store(args.traced_c + output_at(step.row), shown(next.c));
+      if constexpr (HAS_C) store(output(args.traced_c, step.row), shown(next.c));
     }
     if constexpr (MODE == Mode::train) {
       EACH(g, GATES) save(slots::ACTIVATED + g, record.gates[g]);

@@ -95,7 +95,7 @@ class RingOperand {
       const int word = seat.member % SENDERS * OWN_WORDS + own_word;
       const int chunk = seat.tile_row / 8 * BLOCK_CHUNKS + word / CHUNK_WORDS;
       const int in_slice = (chunk * 8 + seat.tile_row % 8) * CHUNK_WORDS + word % CHUNK_WORDS;
-      return slot_of(tile, slot) + (seat.member / SENDERS * SLICE_WORDS + in_slice) + copy * COPY_WORDS;
+      return in_slot(tile, slot, seat.member / SENDERS * SLICE_WORDS + in_slice) + copy * COPY_WORDS;
     };
     for_pieces(seat, operand, [&](int word, const Piece& piece) {
       EACH(copy, COPIES) ring::post(at(ring::slot(turn), copy, word), piece);
@@ -138,13 +138,13 @@ class RingOperand {
  private:
   static constexpr bool LOOKS_AHEAD = INTERLEAVED && PRODUCTS == 1 && !STREAMED;
 
-  INLINE Word* slot_of(int tile, int slot) const {
-    return seat.args.operand_rings + (seat.tile_number(tile) * RING_SLOTS + slot) * SLOT_WORDS;
+  INLINE Word* in_slot(int tile, int slot, int word) const {
+    return row_of(seat.args.operand_rings + word, seat.tile_number(tile) * RING_SLOTS + slot, SLOT_WORDS);
   }
 
   INLINE const Word* share_of(int tile, int turn) const {
     const int slice = seat.member / SPLIT % COPIES * SPLIT + seat.member % SPLIT;
-    return slot_of(tile, ring::slot(turn)) + (slice * SLICE_WORDS + seat.warp_k * CHUNKS * 8 * CHUNK_WORDS + seat.lane * 4);
+    return in_slot(tile, ring::slot(turn), slice * SLICE_WORDS + seat.warp_k * CHUNKS * 8 * CHUNK_WORDS + seat.lane * 4);
   }
 
   static INLINE void request(const Word* words, int first, OperandChunks& operand) {

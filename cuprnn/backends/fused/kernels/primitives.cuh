@@ -71,6 +71,15 @@ INLINE Word opaque(Word value) {
   return value;
 }
 
+// `first + row * pitch` in global memory, in one instruction. Left to itself, the compiler mixes
+// constant offsets into the sum and spends six on each.
+template <class Value> INLINE Value* row_of(Value* first, int row, int pitch) {
+  Value* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch * int(sizeof(Value))), "l"(first));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // Warps.
 
 INLINE Word shuffle(Word value, int lane) { return __shfl_sync(~0u, value, lane); }

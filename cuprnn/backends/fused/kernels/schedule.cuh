@@ -38,7 +38,7 @@ struct Seat {
   INLINE bool warp_runs_cell() const { return PRODUCTS > 1 || OWNERS > THREADS - 32 || warp * 32 < OWNERS; }
   INLINE bool is_real(int u) const { return owner && unit + u < HIDDEN; }
   INLINE int sequence(const Visit& visit) const { return visit.tile * ROWS + tile_row; }
-  INLINE Index tile_number(int tile) const { return Index(direction) * tile_count(args) + tile; }
+  INLINE int tile_number(int tile) const { return direction * tile_count(args) + tile; }
   INLINE Index group_number() const { return direction * args.groups + group; }
 
   INLINE Visit visit_to(int tile, int count) const {

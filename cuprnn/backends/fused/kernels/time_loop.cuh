@@ -22,15 +22,16 @@ struct Pass {
   INLINE bool live() const { return step.exists() && (!MASK || unmasked); }
 
   INLINE Real* tape(int row, int slot) const {
-    return args.tape + (seat.direction * args.rows * (slots::COUNT * PITCH) + seat.unit) +
-           Index(row) * (slots::COUNT * PITCH) + slot * PITCH;
+    constexpr int ROW = slots::COUNT * PITCH;
+    return row_of(args.tape + (seat.direction * args.rows * ROW + seat.unit), row, ROW) + slot * PITCH;
   }
 
-  INLINE Index output_at(int row) const {
-    return Index(row) * (int(args.directions) * PITCH) + (seat.direction * PITCH + seat.unit);
+  // The thread's units in an array like y.
+  template <class Value> INLINE Value* output(Value* array /* (N, D, PITCH) */, int row) const {
+    return row_of(array + (seat.direction * PITCH + seat.unit), row, int(args.directions) * PITCH);
   }
 
-  INLINE RowMoments* moments_at(int row) const { return args.moments + seat.direction * args.rows + row; }
+  INLINE RowMoments* moments_at(int row) const { return row_of(args.moments + seat.direction * args.rows, row, 1); }
 
   // The row to prefetch, or -1.
   INLINE int row_ahead() const {
@@ -86,7 +87,7 @@ struct Pass {
 
  private:
   INLINE State& parked(const Visit& visit) const {
-    return args.parked[(seat.tile_number(visit.tile) * MEMBERS + seat.member) * OWNERS + seat.thread];
+    return *row_of(args.parked + (seat.member * OWNERS + seat.thread), seat.tile_number(visit.tile), MEMBERS * OWNERS);
   }
 
   template <class Use> INLINE void for_state(const Visit& visit, Use use) const {
