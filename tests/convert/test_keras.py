@@ -166,6 +166,11 @@ def test_what_has_no_spec_is_refused_by_name(tmp_path, file):
         from_keras(model)
 
 
+def test_weights_alone_doubt_a_cell_with_another_name(tmp_path):
+    path = saved(sequential(layers.RNN(OwnCell(3))), tmp_path / "m.weights.h5")
+    assert "own_cell" in cuprnn.inspect(path)[0].assumed["cell"]
+
+
 def test_a_subclassed_model_and_a_model_saved_as_a_folder(tmp_path):
     class Tagger(keras.Model):
         def __init__(self):

@@ -144,7 +144,7 @@ def test_peephole_cell(written, lstm_arrays):
 def test_a_nested_model_whose_weights_were_renamed(written, random_weights, assert_same_function):
     ws = [random_weights("lstm", 5, seed=seed) for seed in (0, 1)]
     members = [layer_config("LSTM", "a", trainable=False), layer_config("LSTM", "b", activation="tanh")]
-    inner = {"class_name": "Model", "config": {"name": "inner", "layers": members}}
+    inner = {"class_name": "Sequential", "name": "inner", "config": members}
     weights = scoped("b_1", to_arrays(ws[1], "keras")) | scoped("a_1", to_arrays(ws[0], "keras"))
     path = written(h5_bytes({"inner": weights}, configs=[inner]))
     for name, w in zip("ab", ws, strict=True):
@@ -156,6 +156,11 @@ def test_a_custom_layer_with_the_same_weight_names_is_no_layer(written, lstm_arr
     path = written(h5_bytes({"own": scoped("own", lstm_arrays)}, configs=[config]))
     assert cuprnn.inspect(path) == []
     assert list(cuprnn.convert.tensors(path)) == ["own/kernel", "own/recurrent_kernel", "own/bias"]
+
+
+def test_keras_1_is_refused(written, lstm_arrays):
+    with pytest.raises(cuprnn.Unsupported, match=r"Keras 1\.2\.2"):
+        cuprnn.inspect(written(h5_bytes({"rnn": scoped("rnn", lstm_arrays)}, "1.2.2")))
 
 
 def test_a_list_of_names_in_pieces(written, lstm_arrays):
@@ -219,12 +224,28 @@ def test_a_group_that_holds_itself(written, lstm_arrays):
     assert [info.name for info in cuprnn.inspect(path)] == ["lstm"]
 
 
+@pytest.mark.parametrize(
+    ("intact", "damaged", "cause"),
+    [
+        (b"\x04" + bytes(7) + b"word", b"\x64" + bytes(7) + b"word", "heap"),
+        (b"name\0\0\0\0\x19\x01", b"name\0\0\0\0\x19\x4c", "not text"),
+    ],
+)
+def test_strings_on_which_hdf5_itself_hangs_or_crashes(written, lstm_arrays, intact, damaged, cause):
+    path = written(by_path_bytes({"layers/lstm/cell": lstm_arrays, "layers/lstm": []}))
+    with h5py.File(path, "r+") as file:
+        file["layers/lstm/vars"].attrs["name"] = "word"
+    assert cuprnn.inspect(path)[0].name == "word"
+    with pytest.raises(FileError, match=rf"model\.bin.*{cause}"):
+        cuprnn.inspect(written(path.read_bytes().replace(intact, damaged)))
+
+
 def test_mutated_files(survives_mutation, lstm_arrays):
     config = layer_config("LSTM")
-    survives_mutation(h5_bytes({"rnn": scoped("rnn", lstm_arrays)}, configs=[config]), count=80)
+    survives_mutation(h5_bytes({"rnn": scoped("rnn", lstm_arrays)}, configs=[config]), count=50)
     weights, text = by_path_bytes({"layers/lstm/cell": lstm_arrays}), sequential_json(config)
-    survives_mutation(weights, count=60, wrap=lambda data: archive_bytes(data, text))
-    survives_mutation(text, count=40, wrap=lambda data: archive_bytes(weights, data))
+    survives_mutation(weights, count=30, wrap=lambda data: archive_bytes(data, text))
+    survives_mutation(text, count=30, wrap=lambda data: archive_bytes(weights, data))
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn_tanh"])

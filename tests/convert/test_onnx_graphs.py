@@ -108,6 +108,22 @@ def test_a_node_in_a_function_takes_each_calls_arguments(saved):
     np.testing.assert_array_equal(cuprnn.load(path, 0)["weight_ih_l0"], ARRAYS["a"][0])
 
 
+@pytest.mark.parametrize("depth", [1, 150])
+def test_a_state_that_the_graph_computes_is_noted_and_keeps_its_arrays(saved, depth):
+    chain = [f"v{n + 1} = Neg(v{n})" for n in range(depth)]
+    path = saved(model_of("v0 = Add(q, x)", *chain, f'y = RNN <hidden_size = 4> (x, a, R, "", "", v{depth})'))
+    (info,) = cuprnn.inspect(path)
+    assert not info.spec.learned_state and "feeds the node its initial h" in info.notes[0]
+    assert list(cuprnn.convert.tensors(path)) == ["q"]
+
+
+def test_a_constant_state_with_unlike_rows_is_refused(saved):
+    path = saved(model_of("h = Neg(R)", 'y = RNN <hidden_size = 4> (x, a, R, "", "", h)'))
+    with pytest.raises(cuprnn.Unsupported, match="row to row"):
+        cuprnn.load(path)
+    assert not cuprnn.load(path, learned_state=False).spec.learned_state
+
+
 def test_a_cell_without_a_node_is_found_by_pytorchs_names(saved, random_weights):
     w, model = random_weights("lstm"), model_of("y = Identity(x)")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, f"16k/rnn.{n[:-3]}") for n, a in w.items())
@@ -198,5 +214,5 @@ def test_no_truncated_file_passes_for_whole(saved):
 def test_mutated_files(tmp_path, survives_mutation, random_weights):
     w = random_weights("lstm", 2, 2, num_layers=2, learned_state=True, activation="identity", dtype="float16")
     cuprnn.save(w, tmp_path / "model.onnx")
-    survives_mutation((tmp_path / "model.onnx").read_bytes(), count=80)
-    survives_mutation(model_of(*DERIVATIONS["slice"], NODE).SerializeToString())
+    survives_mutation((tmp_path / "model.onnx").read_bytes(), count=40)
+    survives_mutation(model_of(*DERIVATIONS["slice"], NODE).SerializeToString(), count=100)

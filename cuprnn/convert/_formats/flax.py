@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cuprnn.convert._flax_tree import find_layers, leaves_of
-from cuprnn.convert._found import Contents, Stored
+from cuprnn.convert._found import Contents, Stored, dtype_named
 from cuprnn.convert._guards import Damaged, array_from, checked_shape, require
 from cuprnn.convert._source import Source
 
@@ -28,8 +27,7 @@ def _extension(msgpack: Any, code: int, data: bytes) -> Stored | None:
     shape, name, values = msgpack.unpackb(data, raw=True)
     if not name.replace(b"_", b"").isalnum():  # NumPy would parse anything else as a structure
         raise Damaged(f"an array has the unknown type {name!r}")
-    dtype = getattr(ml_dtypes, name.decode(), None) or name.decode()
-    return Stored.of(array_from(values, dtype, shape, "an array"))
+    return Stored.of(array_from(values, dtype_named(name.decode()), shape, "an array"))
 
 
 def _map(entries: dict[Any, Any]) -> Any:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from cuprnn.convert._combine import amended
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NOT_STANDARD, Cell, Sides, configured, guessed
 from cuprnn.convert._formats.keras.hdf5 import Hdf5, Path
@@ -31,7 +32,8 @@ def read(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
         if config is not None and config.is_recurrent and config.is_standard:
             layers += configured(name, config, sides, version)
         elif not (config and config.is_recurrent) and all(fits(c.shapes) for cells in sides for c in cells):
-            layers += guessed(name, sides, version)
+            doubt = tree.doubt(path)
+            layers += [amended(f, assumed={**f.info.assumed, **doubt}) for f in guessed(name, sides, version)]
         else:
             continue
         taken |= {array for cells in sides for cell in cells for array in cell.arrays}
@@ -103,10 +105,18 @@ class _Tree:
 
     def sides(self, path: Path) -> Sides:
         """The cells of each direction, or nothing where some are absent."""
-        is_bidirectional = _SIDES[0] in self._children[path]
-        owners = [(*path, side) for side in _SIDES] if is_bidirectional else [path]
+        owners = self._owners(path)
         sides = [[Cell(self._variables(cell)) for cell in self._cell_paths(owner)] for owner in owners]
         return sides if all(cells and all(cell.arrays for cell in cells) for cells in sides) else []
+
+    def doubt(self, path: Path) -> dict[str, str]:
+        """Why the cells at `path` may be the user's own, although their arrays are as Keras's."""
+        names = [self._saved_name(cell) for owner in self._owners(path) for cell in self._cell_paths(owner)]
+        odd = [name for name in names if name and not _STANDARD_CELL.fullmatch(name)]
+        return {"cell": f"its cell is named {odd[0]!r}, so it may not be one of Keras's"} if odd else {}
+
+    def _owners(self, path: Path) -> list[Path]:
+        return [(*path, side) for side in _SIDES] if _SIDES[0] in self._children[path] else [path]
 
     def _cell_paths(self, path: Path) -> list[Path]:
         if self._is_lone_cell(path):

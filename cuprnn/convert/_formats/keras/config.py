@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cuprnn.convert._guards import check_depth
 
 _CELLS = {"LSTM": "lstm", "PeepholeLSTM": "lstm", "GRU": "gru", "SimpleRNN": "rnn_tanh"}
-_CELLS |= {"CuDNNLSTM": "lstm", "CuDNNGRU": "gru"}
+_CELLS |= {"CuDNNLSTM": "lstm", "CuDNNGRU": "gru", "Addons>PeepholeLSTM": "lstm"}
 
 
 class Config(NamedTuple):
@@ -20,7 +20,7 @@ class Config(NamedTuple):
     def parse(cls, entry: Mapping[str, Any]) -> "Config":
         settings = entry.get("config") or {}
         if isinstance(settings, list):  # a Sequential before Keras 2.2.3
-            settings = {"layers": settings}
+            settings = {"name": entry.get("name", ""), "layers": settings}
         kind = entry.get("class_name", "")
         is_users_own = not (entry.get("module") or "keras").startswith(("keras", "tf_keras", "tensorflow"))
         return cls(f"custom>{kind}" if is_users_own else kind, settings)

@@ -4,17 +4,16 @@ import functools
 import math
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 
-from cuprnn.convert._found import Stored
-from cuprnn.convert._guards import Budget, Damaged, check_depth, check_expansion, check_span, require
+from cuprnn.convert._formats.hdf5_storage import CheckedStream, check_storage
+from cuprnn.convert._found import Stored, dtype_named
+from cuprnn.convert._guards import Budget, Damaged, check_depth, check_expansion, require
 from cuprnn.convert._source import Source
 
 Path = tuple[str, ...]
 
 _MAX_OBJECTS = 200_000
-_BUILT_IN_FILTERS = {1, 2, 3, 32000}  # deflate, shuffle, checksum, lzf; others make HDF5 load plug-ins
 
 
 class Hdf5:
@@ -27,7 +26,7 @@ class Hdf5:
         self.groups: dict[Path, Any] = {}
         self.arrays: dict[Path, Stored] = {}
         self.offsets: dict[Path, int] = {}
-        self._visit(owner.keep(self._h5py.File(stream, "r")), ())
+        self._visit(owner.keep(self._h5py.File(CheckedStream(stream), "r")), ())
         check_expansion(
             sum(math.prod(a.shape) * a.dtype.itemsize for a in self.arrays.values()), size, "its arrays"
         )
@@ -50,7 +49,7 @@ class Hdf5:
 
     def _add(self, dataset: Any, path: Path) -> None:
         if dataset.dtype == np.dtype("V2"):  # HDF5 has no bfloat16, so Keras stores two opaque bytes
-            dtype = np.dtype(ml_dtypes.bfloat16)
+            dtype = dtype_named("bfloat16")
         elif dataset.dtype.kind in "biufc":
             dtype = dataset.dtype.newbyteorder("=")
         else:
@@ -62,35 +61,31 @@ class Hdf5:
         )
 
     def _read(self, dataset: Any, dtype: np.dtype, name: str) -> np.ndarray:
-        storage = dataset.id.get_create_plist()
-        if storage.get_external_count() or dataset.is_virtual:
-            raise Damaged(f"{name} is stored in another file, which is not read")
-        filters = {storage.get_filter(index)[0] for index in range(storage.get_nfilters())}
-        if plug_ins := filters - _BUILT_IN_FILTERS:
-            raise Damaged(f"{name} needs HDF5's plug-in number {min(plug_ins)}, which is not loaded")
-        if not filters:
-            check_span(0, dataset.nbytes, min(dataset.id.get_storage_size(), self._size), name)
-        check_expansion(math.prod(dataset.chunks or ()) * dtype.itemsize, self._size, name)
+        check_storage(dataset, self._size, name)
         array = np.asarray(dataset[()])
         return array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype, copy=False)
 
     def text(self, path: Path, attribute: str) -> str | None:
         """A group's attribute that is one string."""
-        value = self.groups[path].attrs.get(attribute) if path in self.groups else None
-        return None if value is None else _decoded(value)
+        return next(iter(self.texts(path, attribute)), None) if path in self.groups else None
 
     def texts(self, path: Path, attribute: str) -> list[str]:
         """A group's attribute that is a list of strings. Keras splits a long one into numbered pieces."""
         attributes = self.groups[path].attrs
-        if attribute in attributes:
-            return [_decoded(value) for value in attributes[attribute]]
-        pieces = (f"{attribute}{index}" for index in range(len(attributes)))
-        return [_decoded(value) for piece in pieces if piece in attributes for value in attributes[piece]]
+        pieces = (
+            [attribute] if attribute in attributes else [f"{attribute}{n}" for n in range(len(attributes))]
+        )
+        return [text for piece in pieces if piece in attributes for text in self._strings(attributes, piece)]
+
+    def _strings(self, attributes: Any, name: str) -> list[str]:
+        stored = attributes.get_id(name)
+        if stored.shape is None or 0 in stored.shape:
+            return []
+        if stored.get_type().get_class() != self._h5py.h5t.STRING:  # the library crashes on a damaged type
+            raise Damaged(f"its attribute {name!r} is not text")
+        values = np.asarray(attributes[name], object).ravel()
+        return [value.decode() if isinstance(value, bytes) else str(value) for value in values]
 
 
 def split(name: str) -> Path:
     return tuple(filter(None, name.replace("\\", "/").split("/")))
-
-
-def _decoded(value: Any) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from cuprnn._errors import Unsupported
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NOT_STANDARD, Cell, Sides, configured, guessed, sides_of
 from cuprnn.convert._formats.keras.hdf5 import Hdf5, Path, split
@@ -44,6 +45,8 @@ def recognises(file: Hdf5) -> bool:
 def read(file: Hdf5) -> Contents:
     root = _root(file)
     version = file.text(root, "keras_version") or file.text((), "keras_version")
+    if version and version.startswith("1."):
+        raise Unsupported(f"Keras {version} wrote it; only files of Keras 2 and 3 are read")
     model = Config.parse(json.loads(file.text((), "model_config") or "{}"))
     configs = {layer.name: layer for layer in model.children()}
     names = file.texts(root, "layer_names") + [_OWN_WEIGHTS] * ((*root, _OWN_WEIGHTS) in file.groups)

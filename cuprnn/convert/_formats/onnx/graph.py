@@ -8,7 +8,7 @@ import numpy as np
 
 from cuprnn.convert._formats.onnx import operators, tensor
 from cuprnn.convert._found import Stored
-from cuprnn.convert._guards import Budget, Damaged, check_depth, check_expansion, require
+from cuprnn.convert._guards import MAX_DEPTH, Budget, Damaged, check_depth, check_expansion, require
 from cuprnn.convert._source import Source
 
 _MAX_NODES = 1_000_000
@@ -72,24 +72,38 @@ class Scope:
         passed = [a for a in node.attribute if a.ref_attr_name in self._passed]
         return own | {a.name: self._passed[a.ref_attr_name] for a in passed}
 
-    def value(self, name: str, depth: int = 0, *, one_row: bool = False) -> np.ndarray | None:
+    def take(self, name: str, *, one_row: bool = False) -> np.ndarray | None:
         """The constant of this name, or `None` for the empty name of an input that is left out.
 
         With `one_row`, a constant that is only repeated to the size of the batch counts as it is.
         """
-        check_depth(depth)
+        value = self._value(name, 0, one_row)
+        self._mark_used(name, one_row)
+        return value
+
+    def _mark_used(self, name: str, one_row: bool) -> None:
+        if name not in self._tensors and name not in self._makers:
+            if name and self._outer:
+                self._outer._mark_used(self._arguments.get(name, name), one_row)
+        elif name not in self._used and (name, one_row) in self._values:
+            self._used.add(name)
+            for position, source in enumerate(self._makers[name].input if name in self._makers else ()):
+                self._mark_used(source, one_row and position == 0)
+
+    def _value(self, name: str, depth: int, one_row: bool) -> np.ndarray | None:
         if not name:
             return None
+        if depth > MAX_DEPTH:
+            raise NotConstant(f"a chain of nodes longer than the limit of {MAX_DEPTH}")
         if name in self._tensors or name in self._makers:
             if (name, one_row) not in self._values:
                 self._values[name, one_row] = self._compute(name, depth, one_row)
-            self._used.add(name)
             return self._values[name, one_row]
         if name in self._inputs:
             raise NotConstant(f"the input {name!r}")
         if self._outer is None:
             raise Damaged(f"nothing defines the value {name!r}")
-        return self._outer.value(self._arguments.get(name, name), depth + 1, one_row=one_row)
+        return self._outer._value(self._arguments.get(name, name), depth + 1, one_row)
 
     def _compute(self, name: str, depth: int, one_row: bool) -> np.ndarray:
         if name in self._tensors:
@@ -108,7 +122,7 @@ class Scope:
         inputs: list[np.ndarray | None] = []
         for source in node.input:
             try:
-                inputs.append(self.value(source, depth + 1, one_row=one_row and not inputs))
+                inputs.append(self._value(source, depth + 1, one_row and not inputs))
             except NotConstant:
                 if one_row and inputs and inputs[0] is not None and node.op_type in ("Expand", "Tile"):
                     return inputs[0]
@@ -127,7 +141,7 @@ class Scope:
         nodes = [(name, node) for name, node in self._makers.items() if node.op_type == "Constant"]
         constants = {name: a.t for name, node in nodes for a in node.attribute if a.HasField("t")}
         for name, proto in (constants | self._tensors).items():
-            dtype = None if name in self._used else tensor.dtype_of(proto)
+            dtype = None if name in self._used else tensor.dtype_for(proto.data_type)
             if dtype is not None and (name in self._tensors or (proto.dims and dtype.kind not in "bi")):
                 yield (
                     self.prefix + name,

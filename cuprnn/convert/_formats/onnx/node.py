@@ -24,7 +24,7 @@ _SYMMETRIC_GATES = ("sigmoid", "hard_sigmoid_5", "hard_sigmoid_6")  # 1 − f(a)
 def layers_of(name: str, node: Any, scope: Scope) -> list[Found]:
     """The node as a layer, or as two where its directions differ. Its weights must be constant."""
     inputs, attributes = dict(zip(_INPUTS, node.input, strict=False)), scope.attributes(node)
-    arrays = {key: a for key in "WRBP" if (a := scope.value(inputs.get(key, ""))) is not None}
+    arrays = {key: a for key in "WRBP" if (a := scope.take(inputs.get(key, ""))) is not None}
     fields = fields_of(arrays)
     directions = _REVERSED.get(attributes.get("direction", b"forward"), [])
     stated = (CELLS[node.op_type], attributes.get("hidden_size", fields["hidden_size"]), len(directions))
@@ -82,18 +82,23 @@ def _initial_states(
     states, notes = {name: np.zeros((count, hidden_size)) for name in names}, []
     for name in names:
         try:
-            state = scope.value(inputs.get(name, ""), one_row=True)
-        except NotConstant:
+            by_row = _rows_of(scope.take(inputs.get(name, ""), one_row=True), attributes, count, hidden_size)
+        except (NotConstant, ValueError, IndexError):  # the last two: it needed the batch's real size
             notes.append(f"the graph feeds the node its initial {name[0]}; pass a state unless that is zero")
             continue
-        if state is None or not state.any():
-            continue
-        state = state.reshape((1,) * (3 - state.ndim) + state.shape)
-        by_row = state if attributes.get("layout") else state.swapaxes(0, 1)
         if (by_row != by_row[0]).any():
             return {}, notes, {"learned_state": "the node's constant initial state differs from row to row"}
-        states[name] = np.broadcast_to(by_row[0], (count, hidden_size))
+        states[name] = by_row[0]
     return states if any(state.any() for state in states.values()) else {}, notes, {}
+
+
+def _rows_of(state: np.ndarray | None, attributes: Mapping[str, Any], count: int, size: int) -> np.ndarray:
+    """An initial state as (B, D, H), with B at least 1."""
+    if state is None or (state.size and not state.any()):
+        return np.zeros((1, count, size))
+    state = state.reshape((1,) * (3 - state.ndim) + state.shape)
+    by_row = state if attributes.get("layout") else state.swapaxes(0, 1)
+    return np.broadcast_to(by_row, (max(len(by_row), 1), count, size))
 
 
 def _side(

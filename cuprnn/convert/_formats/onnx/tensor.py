@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from cuprnn.convert._found import dtype_named
 from cuprnn.convert._guards import Damaged, array_from, check_span, checked_shape, require, sibling
 from cuprnn.convert._source import Source
 
@@ -16,19 +16,15 @@ _BFLOAT16 = 16
 def dtype_for(code: int) -> np.dtype | None:
     """The type that ONNX numbers so, or `None` for strings and for types narrower than a byte."""
     if code == _BFLOAT16:
-        return np.dtype(ml_dtypes.bfloat16)
+        return dtype_named("bfloat16")
     if code not in range(1, _BFLOAT16):
         return None
     dtype = np.dtype(require("onnx", "reading an ONNX file").helper.tensor_dtype_to_np_dtype(code))
     return None if dtype.hasobject else dtype
 
 
-def dtype_of(proto: Any) -> np.dtype | None:
-    return dtype_for(proto.data_type)
-
-
 def nbytes_of(proto: Any) -> int:
-    dtype = dtype_of(proto)
+    dtype = dtype_for(proto.data_type)
     if dtype is None:
         raise Damaged(f"tensor {proto.name!r} has ONNX's data type {proto.data_type}, which is not read")
     return math.prod(checked_shape(list(proto.dims), f"tensor {proto.name!r}")) * dtype.itemsize
@@ -41,7 +37,7 @@ def external_file(proto: Any, source: Source) -> Path | None:
 
 
 def read(proto: Any, source: Source) -> np.ndarray:
-    what, nbytes, dtype = f"tensor {proto.name!r}", nbytes_of(proto), dtype_of(proto)
+    what, nbytes, dtype = f"tensor {proto.name!r}", nbytes_of(proto), dtype_for(proto.data_type)
     if (path := external_file(proto, source)) is not None:
         offset = int(_external(proto).get("offset", 0))
         if int(_external(proto).get("length", nbytes)) != nbytes:
