@@ -27,9 +27,7 @@ class Recipe(NamedTuple):
 
 
 CPU_RECIPE = Recipe(hidden_size=128, num_layers=1, batch_size=32, dropout=0, learning_rate=0.01, steps=600)
-GPU_RECIPE = Recipe(
-    hidden_size=256, num_layers=2, batch_size=64, dropout=0.3, learning_rate=0.005, steps=1200
-)
+GPU_RECIPE = Recipe(hidden_size=256, num_layers=2, batch_size=64, dropout=0.3, learning_rate=0.005, steps=800)
 
 
 class CharacterModel:
