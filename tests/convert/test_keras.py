@@ -118,6 +118,13 @@ def test_every_container_lists_layers_in_the_models_order(zoo):
         assert [info.name for info in cuprnn.inspect(path)] == [layer.name for layer in members.values()]
 
 
+def test_weights_alone_keep_the_order_of_large_and_small_layers(tmp_path):
+    kinds = [layers.SimpleRNN, layers.LSTM, layers.GRU] * 2
+    model = sequential(*(kind(units, **ALL) for kind, units in zip(kinds, (2, 40, 2, 1, 20, 1), strict=True)))
+    infos = cuprnn.inspect(saved(model, tmp_path / "m.weights.h5"))
+    assert [info.name for info in infos] == [layer.name for layer in model.layers]
+
+
 @pytest.mark.parametrize("file", ["m.keras", "m.h5", "m.weights.h5"])
 def test_nested_models_custom_layers_and_other_arrays(tmp_path, file):
     frozen, second = layers.GRU(3, name="frozen", trainable=False, **ALL), layers.GRU(3, name="second", **ALL)
@@ -233,6 +240,13 @@ def test_arrays_are_those_of_get_weights():
     assert_agree(run(w), output_of(layer))
     for ours, theirs in zip(to_arrays(w, "keras"), layer.get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_two_outputs_are_the_halves_of_y():
+    layer = layers.Bidirectional(layers.GRU(4, **ALL), merge_mode=None)
+    layer.build(X.shape)
+    halves = [keras.ops.convert_to_numpy(half) for half in randomised(layer)(X)]
+    assert_agree(run(from_keras(layer)), np.concatenate(halves, -1))
 
 
 def test_from_keras_says_what_is_wrong():

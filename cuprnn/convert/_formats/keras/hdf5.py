@@ -46,6 +46,8 @@ class Hdf5:
                 self._visit(child, inner)
             elif isinstance(child, self._h5py.Dataset) and child.shape is not None:
                 self._add(child, inner)
+                # Headers are laid down in the order of writing; the values of small arrays fill gaps.
+                self.offsets[inner] = group.id.links.get_info(name.encode()).u
 
     def _add(self, dataset: Any, path: Path) -> None:
         if dataset.dtype == np.dtype("V2"):  # HDF5 has no bfloat16, so Keras stores two opaque bytes
@@ -55,10 +57,7 @@ class Hdf5:
         else:
             return
         read = functools.partial(self._read, dataset, dtype, "/".join(path))
-        self.arrays[path], self.offsets[path] = (
-            Stored(dataset.shape, dtype, read),
-            dataset.id.get_offset() or 0,
-        )
+        self.arrays[path] = Stored(dataset.shape, dtype, read)
 
     def _read(self, dataset: Any, dtype: np.dtype, name: str) -> np.ndarray:
         check_storage(dataset, self._size, name)
