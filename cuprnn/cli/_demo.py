@@ -33,6 +33,8 @@ _SAMPLE_LENGTH = 400
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Fixes the whole run.")
 def demo_command(text: Path | None, device: str | None, steps: int | None, seed: int) -> None:
     """Train a character model and let it write."""
+    from threadpoolctl import threadpool_limits
+
     from cuprnn.diagnostics.demo import corpus as texts
     from cuprnn.diagnostics.demo.model import CPU_RECIPE, GPU_RECIPE, CharacterModel
 
@@ -44,7 +46,8 @@ def demo_command(text: Path | None, device: str | None, steps: int | None, seed:
     click.echo(f"Model: LSTM, {recipe.num_layers} x {recipe.hidden_size} units, on {device}")
     click.echo(f"Loss is in bits per character. Letter frequencies alone give {corpus.baseline():.2f}.\n")
     try:
-        with _arrays.on_device(device):
+        # Products this small gain little from BLAS threads, which stall each other on a busy machine.
+        with _arrays.on_device(device), threadpool_limits(1, "blas"):
             model = CharacterModel(corpus, recipe, device, seed)
             _train(model, steps or recipe.steps, _SECONDS if steps is None else float("inf"))
             sample = model.sample(_SAMPLE_LENGTH)
