@@ -104,7 +104,7 @@ def test_the_cpu_runs_the_reference_without_a_warning():
         assert cuprnn.forward(case.w, case.x)[2].backend == "reference"
     explanation = cuprnn.explain(case.w, case.x)
     assert explanation.backend == "reference"
-    assert explanation.rejected.keys() == {"fused", "cudnn"}
+    assert explanation.rejected.keys() == ("fused", "cudnn")
     assert "not cudnn: it needs a GPU" in str(explanation)
 
 
@@ -122,10 +122,10 @@ def test_explain_gives_memory_of_the_right_order(target):
 @pytest.mark.parametrize(
     ("settings", "allowed"),
     [
-        ({"precision": "float32"}, {"fused", "cudnn"}),
-        ({"precision": "float32", "mask": True}, {"fused"}),
-        ({"precision": "float32", "proj_size": 9}, {"cudnn"}),
-        ({"precision": "float64"}, {"cudnn"}),
+        ({"precision": "float32"}, ("fused", "cudnn")),
+        ({"precision": "float32", "mask": True}, ("fused",)),
+        ({"precision": "float32", "proj_size": 9}, ("cudnn",)),
+        ({"precision": "float64"}, ("cudnn",)),
     ],
     ids=str,
 )

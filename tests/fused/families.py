@@ -29,10 +29,10 @@ class Family(NamedTuple):
             and self.warps in (None, (plan.tiling.warps_m, plan.tiling.warps_k))
         ]
         plan = min(fitting, key=lambda plan: (plan.tiling.threads, plan.step_time))
-        tiling = replace(plan.tiling, interleaved=self.groups is not None)
+        tiling = replace(plan.tiling, interleaved=True, stages=1, ring_slots=8) if self.groups else replace(plan.tiling, ring_slots=8)
         if self.matrix != "registers":
             in_shared = tiling.chunks if self.matrix == "shared" else tiling.chunks // 2
-            tiling = replace(tiling, register_chunks=0, shared_chunks=in_shared, polled_chunks=1)
+            tiling = replace(tiling, register_chunks=0, shared_chunks=in_shared, window=1)
         groups = self.groups or -(-sequences // self.rows)
         return plan._replace(tiling=tiling, groups=groups, side_by_side=1 if self.one_by_one else directions)
 

@@ -17,7 +17,7 @@ from cuprnn.backends.fused.tiling import Limits
 from tests.support import dtype_of
 
 HEADER = Path(__file__).with_name("host_primitives.h")
-SMALL_GPU = Limits(90, 8, 100_000, 65536, (4, 2, 2))
+SMALL_GPU = Limits(90, 8, 160_000, 65536, (4, 2, 2))
 _FENCE = 256
 
 
@@ -64,7 +64,8 @@ class HostGpu:
         assert shared_bytes <= self.limits.shared_bytes
 
         def launch(blocks, arguments, stream):
-            assert not cooperative or blocks <= self.limits.resident_blocks(cluster)
+            per_processor = 1 if shared_bytes else self.limits.registers // (256 * threads)
+            assert not cooperative or blocks <= per_processor * self.limits.resident_blocks(cluster)
             status = function(blocks, threads, shared_bytes, cluster, cooperative, arguments, len(arguments))
             assert not status, f"{name} {'hangs' if status == 1 else 'was launched wrongly'}"
             self.xp.assert_fences_stand()

@@ -204,5 +204,19 @@ template <int N> static void store_to_peer(int peer, void* target, ByteBarrier& 
 
 static Words<4> load_from_l2(const Word* source) { return load<Words<4>>(source); }
 template <int N> static void store_to_l2(Word* target, const Words<N>& w) { store(target, w); }
-static void fence_gpu() {}
-static void prefetch_to_l2(const void*) {}
+static void order_stores() {}
+
+static void sync_grid(Index* arrivals) {
+  sync_block();
+  if (thread_index() == 0)
+    for (const Index all = ((*arrivals)++ / block_count() + 1) * block_count(); *arrivals < all;) host::yield();
+  sync_block();
+}
+
+template <int BYTES> static void copy_async(void* target, const void* source, bool exists) {
+  if (size_t(target) % BYTES || (exists && size_t(source) % BYTES)) abort();
+  exists ? memcpy(target, source, BYTES) : memset(target, 0, BYTES);
+}
+
+static void end_copies() {}
+template <int LATEST> static void wait_for_copies() {}

@@ -10,6 +10,8 @@ from tests.support import CPU, assert_close, assert_results_close, check, host, 
 # Three tiles of unequal length, and more steps than a ring has slots.
 LENGTHS = [11, 3, 0, 7, 11, 1, 2, 9, 4, 4, 10, 1, 5, 2, 6, 3, 0, 0, 8]
 RAGGED = {"steps": 11, "size": len(LENGTHS), "lengths": LENGTHS}
+# A normalised LSTM magnifies rounding from step to step: over 11, rounding h alone nears the float16 bound.
+SHORT = {"lengths": [min(length, 4) for length in LENGTHS]}
 EVERY_OPTION = {"mask": True, "reset": True, "recurrent_dropout": 0.3, "zoneout": 0.2, "learned_state": True}
 
 CASES = [
@@ -25,7 +27,7 @@ CASES = [
     ("interleaved-split", "lstm", "float16", {"activation": "softsign", "gate_activation": "hard_sigmoid_6"}),
     ("streamed", "lstm", "float32", {}),
     ("block", "lstm", "float32", {"layer_norm": True, "hidden_size": 42, "mask": True}),
-    ("cluster", "lstm", "float16", {"layer_norm": True, "peephole": True}),
+    ("cluster", "lstm", "float16", {"layer_norm": True, "peephole": True, **SHORT}),
     ("interleaved-split", "gru", "float32", {"layer_norm": True, "hidden_size": 44, **EVERY_OPTION}),
     ("scatter", "gru", "float16", {"reset_after": False}),
     ("interleaved", "gru", "float32", {"reset_after": False, "hidden_size": 46, **EVERY_OPTION}),

@@ -7,6 +7,7 @@ from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused import layer
 from cuprnn.backends.fused.plan import Plan, best_plan
 from cuprnn.backends.fused.recurrence import plan_of, recurrence_for, scratch_sizes
+from cuprnn.backends.fused.support import weights_refusal
 from cuprnn.backends.fused.variant import padded, variant_of
 from cuprnn.backends.problem import Gradients, Outputs, Problem, Request
 
@@ -16,18 +17,11 @@ _ALWAYS_FITS = 2048  # an H that needs no planning to know that
 
 def refusal(problem: Problem) -> str | None:
     w = problem.w
-    if w.dtype.itemsize == 8:
-        return "it has no float64"
-    if w.spec.proj_size:
-        return "it has no projection (proj_size)"
+    if reason := weights_refusal(w):
+        return reason
     if problem.batch.rows > _MOST_ROWS:
         return f"it takes at most {_MOST_ROWS:,} steps over all sequences"
-    if w.device == "cpu":
-        return None
-    architecture = gpus.named(w.device).architecture
-    if architecture < gpus.OLDEST_ARCHITECTURE:
-        return f"it needs compute capability 8.0 or later, and this GPU has {architecture / 10}"
-    if w.spec.hidden_size > _ALWAYS_FITS and problem.batch.rows and None in _plans(problem):
+    if w.spec.hidden_size > _ALWAYS_FITS and w.device != "cpu" and problem.batch.rows and None in _plans(problem):
         return f"hidden_size = {w.spec.hidden_size} is more than this GPU's processors can share out"
     return None
 

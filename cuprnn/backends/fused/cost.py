@@ -17,10 +17,10 @@ def visit_time(tiling: Tiling, blocks: int) -> float:
     cell = 250 + t.width * 20 * (variant.cell.gates + 1) * max(1, t.rows * t.row_lanes / 200)
     exchange = 0.0
     if t.route == "cluster":
-        exchange = 350 + t.slice_bytes / 24
+        exchange = 350 + t.slice_bytes / 20
     if t.route == "l2":
-        exchange = (500 if t.interleaved else 1400) + t.slice_bytes * t.warps_m / min(50, 3000 / blocks)
-        exchange += 500 * (-(-t.chunks // t.polled_chunks) - 1)
+        exchange = (300 if t.interleaved else 750) + t.slice_bytes * t.warps_m / 60
+        exchange += 100 * (-(-t.chunks // t.window) - 1)
     if t.split > 1:
-        exchange += 350 + t.split * t.rows * t.own_sums * 4 / 24
+        exchange += 350 + t.split * t.rows * t.own_sums * 4 / 14
     return (variant.cell.products * (product + sums + exchange) + cell + warps * 4) / 1750

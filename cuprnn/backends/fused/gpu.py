@@ -11,7 +11,6 @@ from cuprnn.backends.fused.cublas import Blas
 from cuprnn.backends.fused.tiling import Limits
 from cuprnn.backends.fused.variant import Settings
 
-OLDEST_ARCHITECTURE = 80
 _LARGEST_CLUSTER = 16
 
 

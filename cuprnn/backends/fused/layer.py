@@ -26,7 +26,7 @@ def forward(problem: Problem, layer: int, x: Array, h: Array, c: Array | None) -
 
     products = Products(gpu, variant, problem.w, layer, x)
     tape = empty((directions, rows, variant.slots, pitch), x.dtype)
-    scratch_bytes = scratch_size(recurrence.scratch_bytes, tape.nbytes)
+    scratch_bytes = scratch_size(recurrence.scratch_bytes(problem.batch.rows), tape.nbytes)
     scratch, stream = gpu.allocate(scratch_bytes), gpu.stream()
     products.fill_tape(gpu.blas(stream, scratch.ptr, scratch_bytes), address(tape))
 
@@ -54,7 +54,7 @@ def backward(
     tape = saved.tape.copy() if request.retain else saved.tape  # the time loop writes over it
     if dy is not None:
         dy = padding.with_width(gpu, dy, problem.w.spec.directions, recurrence.variant.pitch)
-    scratch_bytes = scratch_size(recurrence.scratch_bytes, tape.nbytes)
+    scratch_bytes = scratch_size(recurrence.scratch_bytes(problem.batch.rows), tape.nbytes)
     scratch, stream = gpu.allocate(scratch_bytes), gpu.stream()
     states = _layer_states(problem, layer, address, request.dh, request.dc, dh0, dc0)
     buffers = Buffers(address(tape), address(saved.moments), address(dy), 0, *states)

@@ -19,7 +19,7 @@ PARAMETERS = ("weight_hh", "bias_ih", "bias_hh", "weight_ch", "ln_ih", "ln_hh", 
 # The parts of `Arguments` in arguments.cuh.
 _LAYER = struct.Struct(f"{2 * len(PARAMETERS)}q2q2f")
 _CALL = struct.Struct("3q5P3I3f10P2q")
-_SCRATCH = struct.Struct("q5Pq")
+_SCRATCH = struct.Struct("q6Pq")
 _NO_NOISE = 0, 0, 0, 1.0, 0.0
 _HELPER_THREADS = 256
 _ALIGNMENT = 256
@@ -48,9 +48,11 @@ class Recurrence:
         self._layers = [_layer_arguments(spec, layer) for layer in range(spec.num_layers)]
 
         sizes = scratch_sizes(plan, sequences, spec.directions)
-        self._scratch_offsets = [sum(sizes[:part]) for part in range(len(sizes))]
-        self.scratch_bytes = sum(sizes)
+        self._scratch_offsets = [sum(sizes[:part]) for part in range(len(sizes) + 1)]
+        self._flag_bytes = 4 * spec.directions * (variant.mask or variant.restart)
         self._prepare_blocks = min(ceil_div(max(sizes[:3]), 16 * _HELPER_THREADS), 16 * gpu.limits.processors)
+        if self._flag_bytes:
+            self._prepare_blocks = max(self._prepare_blocks, gpu.limits.processors)
         self._blocks = plan.side_by_side * plan.groups * tiling.members
         self._gather_blocks = spec.directions * variant.vectors * variant.pitch // 8
 
@@ -59,6 +61,9 @@ class Recurrence:
         self._recur = kernel("recur", tiling.threads, tiling.shared_bytes, tiling.cluster, tiling.route == "l2")
         if variant.backward:
             self._gather = kernel("gather_gradients", _HELPER_THREADS, 4 * _HELPER_THREADS)
+
+    def scratch_bytes(self, rows: int) -> int:
+        return self._scratch_offsets[-1] + rows * self._flag_bytes
 
     def run(
         self,
@@ -117,24 +122,29 @@ def scratch_sizes(plan: planning.Plan, sequences: int, directions: int) -> list[
     tiles, slots = ceil_div(sequences, tiling.rows), tiling.ring_slots * (tiling.route == "l2")
     sizes = (
         tiling.members * tiling.chunks * tiling.chunk_bytes,
-        tiles * slots * tiling.copies * tiling.split * tiling.slice_bytes,
+        tiles * slots * tiling.split * tiling.slice_bytes,
         variant.layer_norm * plan.groups * slots * tiling.rows * tiling.members * 16,
-        tiling.interleaved * tiles * tiling.members * tiling.rows * tiling.row_lanes * tiling.width * 8,
+        tiling.interleaved * tiles * tiling.members * tiling.cell_threads * tiling.width * 8,
         variant.backward * plan.groups * tiling.rows * variant.vectors * variant.pitch * 4,
     )
     return [padded(directions * size, _ALIGNMENT) for size in sizes]
 
 
-def _layer_arguments(spec: Spec, layer: int) -> bytes:
+def parameter_offsets(spec: Spec, layer: int, direction: int) -> list[int]:
+    """Where each of `PARAMETERS` lies in the flat vector, or -1."""
     slots = layout_of(spec).slots
 
-    def offset(kind: str, direction: int) -> int:
+    def offset(kind: str) -> int:
         if kind in slots:  # a learned state is one array for the whole stack
             return slots[kind].offset + (layer * spec.directions + direction) * spec.hidden_size
         slot = slots.get(key(kind, layer, direction))
         return -1 if slot is None else slot.offset
 
-    offsets = (offset(kind, direction) for direction in (0, 1) for kind in PARAMETERS)
+    return [offset(kind) for kind in PARAMETERS]
+
+
+def _layer_arguments(spec: Spec, layer: int) -> bytes:
+    offsets = parameter_offsets(spec, layer, 0) + parameter_offsets(spec, layer, 1)
     return _LAYER.pack(*offsets, spec.directions, spec.reverse, spec.cell_clip or 0, spec.layer_norm_eps)
 
 

@@ -44,8 +44,8 @@ class Tiling:
         interleaved: A group takes several tiles in turn.
         register_chunks, shared_chunks: How much of a warp's matrix stays in registers and in shared
             memory. The rest is read from global memory at every step.
-        polled_chunks: How much of the operand a warp asks for at once.
-        copies: Of the operand in L2, so that fewer blocks poll each.
+        window: How much of the operand a warp asks for at once.
+        stages: How many visits ahead the inputs are copied into shared memory.
         ring_slots: Steps after which the ring in L2 comes round.
     """
 
@@ -61,8 +61,8 @@ class Tiling:
     interleaved: bool = False
     register_chunks: int = 0
     shared_chunks: int = 0
-    polled_chunks: int = 1
-    copies: int = 1
+    window: int = 1
+    stages: int = 1
     ring_slots: int = 8
     experiment: int = 0
 
@@ -79,6 +79,19 @@ class Tiling:
         """Threads for one sequence. The layer norm adds them up by halving."""
         lanes = self.units // self.width
         return max(4, 1 << (lanes - 1).bit_length()) if self.variant.layer_norm else lanes
+
+    @property
+    def cell_threads(self) -> int:
+        return self.threads if self.variant.cell.products > 1 else padded(self.rows * self.row_lanes, 32)
+
+    @property
+    def stage_bytes(self) -> int:
+        """The size of `Stage`, or a little more."""
+        variant = self.variant
+        blocks = variant.slots + 1 if variant.backward else variant.cell.gates
+        per_unit = blocks * variant.itemsize + self.interleaved * (1 + variant.cell.has_c) * 4
+        per_row = 4 * (1 + variant.mask + variant.restart + 6 * (variant.backward and variant.layer_norm))
+        return self.cell_threads * (self.width * per_unit + per_row) + 112
 
     @property
     def own_sums(self) -> int:
@@ -118,18 +131,17 @@ class Tiling:
         inbox_rows = 2 * self.split * self.rows if self.split > 1 else 1
         sums = 4 * (partial_rows * (self.warps_m * self.m_tiles * 16 + 4) + inbox_rows * (self.own_sums + 4))
         totals = 32 * self.members * self.rows if self.variant.layer_norm and self.route != "l2" else 0
-        return self.shared_chunks * self.chunk_bytes + operand + sums + totals + 128
+        return self.shared_chunks * self.chunk_bytes + self.stages * self.stage_bytes + operand + sums + totals + 128
 
     @property
     def working_registers(self) -> int:
         """An estimate of what a thread needs beside the matrix, on the safe side."""
         variant, cell, n_tiles = self.variant, self.variant.cell, self.rows // 8
         vectors = variant.vectors + variant.backward * (variant.vectors - cell.gates)
-        fetched = (variant.slots if variant.backward else cell.gates) * variant.itemsize / 4
-        lasting = self.width * (vectors + 1 + cell.has_c + fetched)
+        lasting = self.width * (vectors + 1 + cell.has_c)
         corrected = variant.precision == "float32"
         chains = 2 if corrected or self.m_tiles * n_tiles < 4 else 1
-        operand = 4 * n_tiles * (self.polled_chunks if self.route == "l2" else 2)
+        operand = 4 * n_tiles * (self.window if self.route == "l2" else 2)
         product = 4 * chains * self.m_tiles * n_tiles + operand + 8 + corrected * (4 + 2 * n_tiles)
         cell_work = self.width * (cell.gates * (2 + 2 * variant.layer_norm) + 3)
         if cell.products > 1:
@@ -162,19 +174,25 @@ def with_matrix_placed(tiling: Tiling, limits: Limits) -> Tiling | None:
     """The tiling with as much of the matrix in registers, then in shared memory, as there is room for."""
     if tiling.route == "l2":
         batches = ceil_div(tiling.chunks, max(1, 12 // (tiling.rows // 8)))
-        tiling = replace(tiling, polled_chunks=ceil_div(tiling.chunks, batches))
-    tiling = replace(tiling, register_chunks=0, shared_chunks=0)
+        tiling = replace(tiling, window=ceil_div(tiling.chunks, batches))
+    # Short visits need their inputs several ahead; long ones need the memory, in L2 too.
+    stages = 1 if tiling.interleaved else 4 if tiling.stage_bytes <= 6000 else 2
+    ring_slots = 16 if tiling.rows == 8 and not tiling.interleaved else 8
+    tiling = replace(tiling, register_chunks=0, shared_chunks=0, stages=stages, ring_slots=ring_slots)
     spare_registers = min(_MAX_REGISTERS, limits.registers // tiling.threads // 8 * 8) - tiling.working_registers
     spare_shared = limits.shared_bytes - tiling.shared_bytes
+    in_registers = min(tiling.chunks, spare_registers // (8 * tiling.m_tiles))
+    if spare_shared < (tiling.chunks - in_registers) * tiling.chunk_bytes:
+        tiling = replace(tiling, stages=1)
+        spare_shared = limits.shared_bytes - tiling.shared_bytes
     if spare_registers < 0 or spare_shared < 0:
         return None
-    in_registers = min(tiling.chunks, spare_registers // (8 * tiling.m_tiles))
     in_shared = min(tiling.chunks - in_registers, spare_shared // tiling.chunk_bytes)
     if in_registers + in_shared == tiling.chunks:
         return replace(tiling, register_chunks=in_registers, shared_chunks=in_shared)
     if tiling.route != "l2" or tiling.threads != 256:
         return None
-    return replace(tiling, shared_chunks=in_shared, polled_chunks=min(tiling.polled_chunks, 4))
+    return replace(tiling, shared_chunks=in_shared, window=min(tiling.window, 4))
 
 
 def _groups(pitch: int, limits: Limits) -> Iterator[tuple[str, int, int, int]]:

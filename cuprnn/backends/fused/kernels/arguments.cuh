@@ -24,7 +24,8 @@ constexpr int COUNT = TAPED ? RECURRENT + 2 * GATES * LAYER_NORM : GATES;
 static_assert(COUNT == SET_SLOTS);
 }  // namespace slots
 
-struct RowMoments { Moments input, recurrent, c; };
+using RowMoments = Moments[3];  // of Wx, Rh and c
+enum Flag { UNMASKED = 1, RESTARTS = 2 };
 
 // Field for field as recurrence.py packs them. Backward reads "gradient of" into the state and y.
 struct Arguments {
@@ -55,9 +56,10 @@ struct Arguments {
 
   Index groups;           // per direction
   Words<4>* fragments;    // (D, MEMBERS, CHUNKS, M_TILES, 2, THREADS) R in the order that threads hold it
-  Word* operand_rings;    // (D, tiles, RING_SLOTS, COPIES, SPLIT, SLICE_WORDS)
+  Word* operand_rings;    // (D, tiles, RING_SLOTS, SPLIT, SLICE_WORDS)
   Word* total_rings;      // (D, groups, RING_SLOTS, ROWS, MEMBERS, 4)
-  State* parked;          // (D, tiles, MEMBERS, OWNERS)
+  Units* parked;          // (D, tiles, MEMBERS, 2, CELL_THREADS) the states of interleaved tiles
   float* partials;        // (D, groups, ROWS, vectors::COUNT, PITCH) the vectors' gradients, not yet added up
+  Word* flags;            // (D, N) `mask` and `restart` in a size that can be copied asynchronously
   Index first_direction;  // of this launch
 };

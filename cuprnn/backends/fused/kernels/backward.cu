@@ -4,22 +4,11 @@
 
 // A visit completes the state's gradient with the product's share, and takes it through one step.
 struct Backward : Pass {
-  Packed dy, fetched[slots::COUNT];
-  RowMoments moments;
+  Packed fetched[slots::COUNT];
 
-  INLINE void fetch(const Visit& visit) {
-    fetch_flags(visit, visit.count, visit.count - 1);
-    dy = step.exists() && args.y ? load<Packed>(output(args.y, step.row)) : Packed{};
-    EACH(slot, slots::COUNT) fetched[slot] = step.exists() && is_read(slot) ? load<Packed>(tape(step.row, slot)) : Packed{};
-    if constexpr (LAYER_NORM) moments = step.exists() ? *moments_at(step.row) : RowMoments{};
-    if (const int row = row_ahead(); row >= 0) {
-      if (args.y) prefetch_to_l2(output(args.y, row));
-      EACH(slot, slots::COUNT) if (is_read(slot)) prefetch_to_l2(tape(row, slot));
-      if constexpr (LAYER_NORM) prefetch_to_l2(moments_at(row));
-    }
-  }
-
-  INLINE void run(const Visit& visit) {
+  INLINE void run(const Visit& visit, const Stage& stage) {
+    const Units dy = unpack(stage.dy[0][thread]);
+    EACH(slot, slots::COUNT) fetched[slot] = is_read(slot) ? stage.tape[slot][thread] : Packed{};
     if (!visit.first()) state.h += context.after_dropout(context.receive()[0]);
     if constexpr (RESTART) {
       context.add_gradient(vectors::FRESH_H, where(restarts, state.h, 0));
@@ -30,8 +19,8 @@ struct Backward : Pass {
 
     const State old = {saved(slots::OLD_H), HAS_C ? saved(slots::OLD_C) : 0};
     Record record = {saved_gates(slots::ACTIVATED), HAS_EXTRA ? saved(slots::EXTRA) : 0};
-    if constexpr (LAYER_NORM) record.c_moments = moments.c;
-    const State dnew = where(live(), State{state.h + unpack(dy), state.c}, State{0, 0});
+    if constexpr (LAYER_NORM) record.c_moments = stage.moments[2][thread];
+    const State dnew = where(live, State{state.h + dy, state.c}, State{0, 0});
     const State dcell = ZONEOUT ? State{h_stays.choose(0, dnew.h), c_stays.choose(0, dnew.c)} : dnew;
     Gates dshares[2];
     State dold = Cell::backward(context, record, old, dcell, dshares[0], dshares[1]);
@@ -39,15 +28,15 @@ struct Backward : Pass {
 
     if constexpr (LAYER_NORM) {
       add_bias_gradients(dshares);
-      const Moments both[] = {moments.input, moments.recurrent};
+      const Moments both[] = {stage.moments[0][thread], stage.moments[1][thread]};
       const Gates products[] = {saved_gates(slots::INPUT), saved_gates(slots::RECURRENT)};
       context.norm_backward(vectors::INPUT_GAIN, both, products, dshares);
     }
     context.send(dshares[1]);
 
     if constexpr (!LAYER_NORM) add_bias_gradients(dshares);
-    state = where(live(), dold, state);
-    if (!step.exists()) return;
+    state = where(live, dold, state);
+    if (row < 0) return;
     EACH(g, GATES) save(slots::INPUT + g, dshares[0][g]);
     if constexpr (LAYER_NORM) EACH(g, GATES) save(slots::RECURRENT + g, dshares[1][g]);
     else if constexpr (APART_GATE >= 0) save(slots::EXTRA, dshares[1][APART_GATE]);
@@ -55,11 +44,7 @@ struct Backward : Pass {
   }
 
  private:
-  // The cells with an extra slot are the ones that carry h past the product.
-  static constexpr bool is_read(int slot) { return slot != slots::OLD_H || HAS_EXTRA || RECURRENT_DROPOUT; }
-
   INLINE Units saved(int slot) const { return unpack(fetched[slot]); }
-  INLINE void save(int slot, const Units& value) const { store(tape(step.row, slot), pack(value)); }
 
   INLINE Gates saved_gates(int first_slot) const {
     Gates gates;

@@ -77,6 +77,17 @@ template <class Use> INLINE void for_sources(int number, Use use) {
   else if (number < FRESH_H) use(LN_C_BIAS, 0);
   else use(number < FRESH_C ? H0 : C0, 0);
 }
+
+// The thread's units of a vector. `parameter_at` (PARAMETERS,) are offsets into `weights`, or -1.
+template <class IsReal>
+INLINE Units load(const Real* weights, const Index* parameter_at, int number, int unit, IsReal is_real) {
+  Units sum = 0;
+  for_sources(number, [&](Parameter parameter, int block) {
+    const Index at = parameter_at[parameter];
+    sum += for_units([&](int u) { return at >= 0 && is_real(u) ? widen(weights[at + block * HIDDEN + unit + u]) : 0; });
+  });
+  return sum;
+}
 }  // namespace vectors
 
 #include SET_CELL_HEADER

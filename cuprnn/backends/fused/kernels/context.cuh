@@ -1,21 +1,23 @@
 // What a pass and its cell work with: the recurrent product, the parameter vectors and the layer norm.
 #pragma once
 
+#include "inputs.cuh"
 #include "noise.cuh"
 #include "operand.cuh"
 #include "row_totals.cuh"
 #include "sums.cuh"
 
 class Context {
+ public:
   struct Shared {
     Matrix::Shared matrix;
+    Stage stages[STAGES];
     OperandChannel::Shared operand;
     SumsChannel::Shared sums;
     RowTotals::Shared totals;
   };
   static_assert(sizeof(Shared) <= SET_SHARED_BYTES);
 
- public:
   const Seat& seat;
   noise::Hits dropped = {};  // the units of h that recurrent dropout keeps out of the product
 
@@ -23,12 +25,9 @@ class Context {
       : seat(seat), matrix(seat, shared.matrix), operands(seat, shared.operand), sums(seat, shared.sums),
         totals(seat, shared.totals) {
     EACH(number, vectors::COUNT) {
-      parameters[number] = gradients[number] = 0;
-      vectors::for_sources(number, [&](vectors::Parameter parameter, int block) {
-        const Index at = seat.args.parameter_at[seat.direction][parameter];
-        const Real* const source = seat.args.weights + at + block * HIDDEN + seat.unit;
-        parameters[number] += for_units([&](int u) { return at >= 0 && seat.is_real(u) ? widen(source[u]) : 0; });
-      });
+      parameters[number] = vectors::load(seat.args.weights, seat.args.parameter_at[seat.direction], number, seat.unit,
+                                         [&](int u) { return seat.is_real(u); });
+      gradients[number] = 0;
     }
     sync_peers();
   }

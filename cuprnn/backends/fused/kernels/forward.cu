@@ -4,21 +4,13 @@
 
 // A visit finishes the step before it, and sends the h that the next step starts from.
 struct Forward : Pass {
-  Packed fetched[GATES];
-
-  INLINE void fetch(const Visit& visit) {
-    fetch_flags(visit, visit.count - 1, visit.count);
-    EACH(g, GATES) fetched[g] = step.exists() ? load<Packed>(tape(step.row, slots::INPUT + g)) : Packed{};
-    if (const int row = row_ahead(); row >= 0) EACH(g, GATES) prefetch_to_l2(tape(row, slots::INPUT + g));
-  }
-
-  INLINE void run(const Visit& visit) {
+  INLINE void run(const Visit& visit, const Stage& stage) {
     if (visit.first()) return send_state(visit);
-    const Gates product = context.receive();
+    Gates shares[2];
+    EACH(g, GATES) shares[0][g] = unpack(stage.tape[slots::INPUT + g][thread]);
+    const Gates product = shares[1] = context.receive();
     // h is carried as it is returned, so that running in pieces equals running whole.
     const State old = {rounded(state.h), state.c};
-    Gates shares[2] = {{}, product};
-    EACH(g, GATES) shares[0][g] = unpack(fetched[g]);
     Moments moments[2];
     if constexpr (LAYER_NORM) {
       context.moments(shares, moments);
@@ -29,14 +21,14 @@ struct Forward : Pass {
 
     Record record;
     const State next = zoned_out(old, Cell::forward(context, shares[0], shares[1], old, record));
-    state = where(live(), next, old);
+    state = where(live, next, old);
     send_state(visit);
 
-    if (!step.exists()) return;
-    store(output(args.y, step.row), pack(shown(next.h)));
+    if (row < 0) return;
+    store(output(args.y, row), pack(shown(next.h)));
     if constexpr (MODE == Mode::trace) {
       EACH(g, GATES) save(slots::ACTIVATED + g, shown(record.gates[g]));
-      if constexpr (HAS_C) store(output(args.traced_c, step.row), shown(next.c));
+      if constexpr (HAS_C) store(output(args.traced_c, row), shown(next.c));
     }
     if constexpr (MODE == Mode::train) {
       EACH(g, GATES) save(slots::ACTIVATED + g, record.gates[g]);
@@ -46,7 +38,7 @@ struct Forward : Pass {
       if constexpr (HAS_EXTRA) save(slots::EXTRA, record.extra);
       if constexpr (LAYER_NORM) {
         EACH(g, GATES) save(slots::RECURRENT + g, product[g]);
-        if (seat.unit == 0) *moments_at(step.row) = {moments[0], moments[1], HAS_C ? record.c_moments : Moments{}};
+        if (seat.unit == 0) EACH(norm, 3) (*per_row(args.moments, row))[norm] = HAS_C && norm == 2 ? record.c_moments : moments[norm % 2];
       }
     }
   }
@@ -65,8 +57,7 @@ struct Forward : Pass {
     return {p * old.h + (1 - p) * next.h, p * old.c + (1 - p) * next.c};
   }
 
-  INLINE Units shown(const Units& value) const { return MASK ? where(unmasked, value, 0) : value; }
-  INLINE void save(int slot, const Units& value) const { store(tape(step.row, slot), pack(value)); }
+  INLINE Units shown(const Units& value) const { return MASK ? where(live, value, 0) : value; }
 };
 
 KERNEL(recur, THREADS, Arguments) { run_time_loop<Forward>(args); }

@@ -5,7 +5,7 @@
 
 constexpr int CHUNK_FRAGMENTS = M_TILES * 2;
 using Accumulators = float[M_TILES][N_TILES][4];
-using OperandChunks = Words<4>[POLLED_CHUNKS][N_TILES];
+using OperandChunk = Words<4>[N_TILES];
 
 // What TF32 cuts off a float32.
 INLINE float low_part(Word word) { return float_of(word) - float_of(word & 0xFFFFE000u); }
@@ -24,19 +24,19 @@ class Matrix {
     EACH(i, HELD) in_registers[i] = in_global[i * THREADS];
   }
 
-  // `read(first, chunks)` gives this lane's share of the operand, POLLED_CHUNKS at a time.
+  // `read(chunk, place, operand)` gives this lane's share of the operand. `place` is chunk % WINDOW, as a constant.
   template <class Read> INLINE void multiply(Accumulators& sums, Read read) const {
     Accumulators second;
     EACH(m, M_TILES) EACH(n, N_TILES) EACH(i, 4) sums[m][n][i] = second[m][n][i] = 0;
 #pragma unroll(STREAMED ? 1 : CHUNKS)
-    for (int first = 0; first < CHUNKS; first += POLLED_CHUNKS) {
-      OperandChunks operand;
-      read(first, operand);
-      EACH(chunk, POLLED_CHUNKS) {
-        if (first + chunk >= CHUNKS) break;
+    for (int first = 0; first < CHUNKS; first += WINDOW) {
+      EACH(place, WINDOW) {
+        if (first + place >= CHUNKS) break;
+        OperandChunk operand;
+        read(first + place, place, operand);
         EACH(half, 2) EACH(m, M_TILES) {
-          const Words<4> a = fragment(first + chunk, 2 * m + half);
-          add_products(TWO_CHAINS && half ? second[m] : sums[m], second[m], a, operand[chunk], 2 * half);
+          const Words<4> a = fragment(first + place, 2 * m + half);
+          add_products(TWO_CHAINS && half ? second[m] : sums[m], second[m], a, operand, 2 * half);
         }
       }
     }

@@ -36,10 +36,11 @@ class SharedOperand {
   }
 
   INLINE void send(int, int turn, const Operand& operand) {
-    Word* const own = shared.words[turn & 1][seat.owner ? seat.tile_row : 0] + seat.member / SPLIT * OWN_WORDS;
+    if (!seat.owner) return;
+    Word* const own = shared.words[turn & 1][seat.tile_row] + seat.member / SPLIT * OWN_WORDS;
     for_pieces(seat, operand, [&](int word, const Piece& piece) {
-      if constexpr (ROUTE == Route::cluster) broadcast(own + word, shared.doorbell.of(turn), piece);
-      else if (seat.owner) store(own + word, piece);
+      if constexpr (ROUTE == Route::block) store(own + word, piece);
+      else EACH(i, MEMBERS) store_to_peer((seat.member + i + 1) % MEMBERS, own + word, shared.doorbell.of(turn), piece);
     });
     if constexpr (ROUTE == Route::cluster) shared.doorbell.expect(turn, ROWS * BLOCK_WORDS * sizeof(Word));
   }
@@ -48,119 +49,102 @@ class SharedOperand {
     const Word* const words =
         shared.words[turn & 1][seat.lane / 4] + seat.warp_k * CHUNKS * CHUNK_WORDS + seat.lane % 4 * 4;
     if constexpr (ROUTE == Route::cluster) shared.doorbell.wait(turn);
-    matrix.multiply(sums, [&](int chunk, OperandChunks& operand) {
-      EACH(n, N_TILES) operand[0][n] = load<Words<4>>(words + n * 8 * ROW_WORDS + chunk * CHUNK_WORDS);
+    matrix.multiply(sums, [&](int chunk, int, OperandChunk& operand) {
+      EACH(n, N_TILES) operand[n] = load<Words<4>>(words + n * 8 * ROW_WORDS + chunk * CHUNK_WORDS);
     });
   }
 
   INLINE void look_ahead(const Visit&) {}
 
  private:
-  // Neighbouring lanes pool their pieces into 16 bytes, and share out the peers.
-  INLINE void broadcast(Word* target, ByteBarrier& barrier, const Piece& piece) {
-#if SET_EXPERIMENT & 1
-    EACH(i, MEMBERS) if (seat.owner) store_to_peer((seat.member + i + 1) % MEMBERS, target, barrier, piece);
-#else
-    constexpr int POOL = 4 / PIECE_WORDS;
-    const int place = seat.lane % POOL;
-    Words<4> pooled;
-    EACH(w, 4) pooled[w] = POOL == 1 ? piece[w % PIECE_WORDS] : shuffle(piece[w % PIECE_WORDS], seat.lane - place + w / PIECE_WORDS);
-    EACH(round, ceil_div(MEMBERS, POOL)) {
-      const int peer = round * POOL + place;
-      if (seat.owner && (MEMBERS % POOL == 0 || peer < MEMBERS)) store_to_peer(peer, target - place * PIECE_WORDS, barrier, pooled);
-    }
-#endif
-  }
-
   const Seat& seat;
   Shared& shared;
 };
 
 // A slice is what one block multiplies, as (N_TILES, BLOCK_CHUNKS, 8, CHUNK_WORDS): a warp reads 512 bytes in a row.
 constexpr int SLICE_WORDS = ROWS * BLOCK_CHUNKS * CHUNK_WORDS;
-constexpr int COPY_WORDS = SPLIT * SLICE_WORDS, SLOT_WORDS = COPIES * COPY_WORDS;
+constexpr int SLOT_WORDS = SPLIT * SLICE_WORDS;
 
-// Through a ring in L2, from which each warp reads straight into its registers.
+// Through a ring in L2, from which each warp reads straight into a window of registers.
 class RingOperand {
  public:
   struct Shared {};
 
   INLINE RingOperand(const Seat& seat, Shared&) : seat(seat) {
-    EACH(chunk, POLLED_CHUNKS) EACH(n, N_TILES) early[chunk][n] = {ring::EMPTY};
+    EACH(place, WINDOW) EACH(n, N_TILES) window[place][n] = {ring::EMPTY};
   }
 
   INLINE void send(int tile, int turn, const Operand& operand) {
     if (!seat.owner) return;
-    const auto at = [&](int slot, int copy, int own_word) {
+    const auto at = [&](int slot, int own_word) {
       const int word = seat.member % SENDERS * OWN_WORDS + own_word;
       const int chunk = seat.tile_row / 8 * BLOCK_CHUNKS + word / CHUNK_WORDS;
       const int in_slice = (chunk * 8 + seat.tile_row % 8) * CHUNK_WORDS + word % CHUNK_WORDS;
-      return in_slot(tile, slot, seat.member / SENDERS * SLICE_WORDS + in_slice) + copy * COPY_WORDS;
+      return in_slot(tile, slot, seat.member / SENDERS * SLICE_WORDS + in_slice);
     };
-    for_pieces(seat, operand, [&](int word, const Piece& piece) {
-      EACH(copy, COPIES) ring::post(at(ring::slot(turn), copy, word), piece);
-    });
-    for_pieces(seat, operand, [&](int word, const Piece&) {
-      EACH(copy, COPIES) ring::clear<PIECE_WORDS>(at(ring::spent_slot(turn), copy, word));
-    });
+    for_pieces(seat, operand, [&](int word, const Piece& piece) { ring::post(at(ring::slot(turn), word), piece); });
+    for_pieces(seat, operand, [&](int word, const Piece&) { ring::clear<PIECE_WORDS>(at(ring::spent_slot(turn), word)); });
     ring::settle(turn);
   }
 
   INLINE void multiply(int tile, int turn, const Matrix& matrix, Accumulators& sums) {
     const Word* const words = share_of(tile, turn);
-    matrix.multiply(sums, [&](int first, OperandChunks& operand) {
-      if (LOOKS_AHEAD && first == 0) EACH(chunk, POLLED_CHUNKS) EACH(n, N_TILES) operand[chunk][n] = early[chunk][n];
-      else {
-#if SET_EXPERIMENT & 2
-        if (first == 0) while (any_in_warp(!ring::is_complete(load_from_l2(words + (seat.member % POLLED_CHUNKS) * 8 * CHUNK_WORDS)))) {}
-#endif
-        request(words, first, operand);
+    if constexpr (!LOOKS_AHEAD) fill_window(words, 0);
+#if SET_EXPERIMENT & 1
+    matrix.multiply(sums, [&](int chunk, int place, OperandChunk& operand) {
+      if (place == 0) {
+        if (chunk) fill_window(words, chunk);
+        while (any_in_warp(!window_is_complete(chunk))) fill_window(words, chunk);
       }
-#if SET_EXPERIMENT & 4
-      while (true) {
-        bool missing[POLLED_CHUNKS][N_TILES], any = false;
-        EACH(chunk, POLLED_CHUNKS) EACH(n, N_TILES) any |= missing[chunk][n] = first + chunk < CHUNKS && !ring::is_complete(operand[chunk][n]);
-        if (!any_in_warp(any)) break;
-        EACH(chunk, POLLED_CHUNKS) EACH(n, N_TILES) if (missing[chunk][n]) operand[chunk][n] = load_from_l2(words + (n * BLOCK_CHUNKS + first + chunk) * 8 * CHUNK_WORDS);
-      }
-#else
-      while (any_in_warp(!is_complete(first, operand))) request(words, first, operand);
-#endif
+      EACH(n, N_TILES) operand[n] = window[place][n];
     });
+#else
+    while (true) {
+      while (any_in_warp(!window_is_complete(0))) fill_window(words, 0);
+      // The rest has very likely arrived too, so it streams through the window and is checked afterwards.
+      bool complete = true;
+      matrix.multiply(sums, [&](int chunk, int place, OperandChunk& operand) {
+        EACH(n, N_TILES) operand[n] = window[place][n];
+        if (chunk >= WINDOW) EACH(n, N_TILES) complete &= ring::is_complete(operand[n]);
+        request(words, chunk + WINDOW, window[place]);
+      });
+      if (CHUNKS <= WINDOW || !any_in_warp(!complete)) return;
+      fill_window(words, 0);
+    }
+#endif
   }
 
   // Asks for the next visit's operand now, so that it travels while the cell runs.
   INLINE void look_ahead(const Visit& next) {
-    if constexpr (!LOOKS_AHEAD) return;
-    if (next.exists()) request(share_of(next.tile, next.count - 1), 0, early);
+    if constexpr (LOOKS_AHEAD) if (next.exists()) fill_window(share_of(next.tile, next.count - 1), 0);
   }
 
  private:
-  static constexpr bool LOOKS_AHEAD = INTERLEAVED && PRODUCTS == 1 && !STREAMED;
+  static constexpr bool LOOKS_AHEAD = INTERLEAVED && PRODUCTS == 1 && !(SET_EXPERIMENT & 2);
 
   INLINE Word* in_slot(int tile, int slot, int word) const {
     return row_of(seat.args.operand_rings + word, seat.tile_number(tile) * RING_SLOTS + slot, SLOT_WORDS);
   }
 
   INLINE const Word* share_of(int tile, int turn) const {
-    const int slice = seat.member / SPLIT % COPIES * SPLIT + seat.member % SPLIT;
-    return in_slot(tile, ring::slot(turn), slice * SLICE_WORDS + seat.warp_k * CHUNKS * 8 * CHUNK_WORDS + seat.lane * 4);
+    const int in_slice = seat.warp_k * CHUNKS * 8 * CHUNK_WORDS + seat.lane * 4;
+    return in_slot(tile, ring::slot(turn), seat.member % SPLIT * SLICE_WORDS + in_slice);
   }
 
-  static INLINE void request(const Word* words, int first, OperandChunks& operand) {
-    EACH(chunk, POLLED_CHUNKS) EACH(n, N_TILES) {
-      if (first + chunk < CHUNKS) operand[chunk][n] = load_from_l2(words + (n * BLOCK_CHUNKS + first + chunk) * 8 * CHUNK_WORDS);
-    }
+  static INLINE void request(const Word* words, int chunk, OperandChunk& operand) {
+    if (chunk < CHUNKS) EACH(n, N_TILES) operand[n] = load_from_l2(words + (n * BLOCK_CHUNKS + chunk) * 8 * CHUNK_WORDS);
   }
 
-  static INLINE bool is_complete(int first, const OperandChunks& operand) {
+  INLINE void fill_window(const Word* words, int first) { EACH(place, WINDOW) request(words, first + place, window[place]); }
+
+  INLINE bool window_is_complete(int first) const {
     bool complete = true;
-    EACH(chunk, POLLED_CHUNKS) EACH(n, N_TILES) if (first + chunk < CHUNKS) complete &= ring::is_complete(operand[chunk][n]);
+    EACH(place, WINDOW) EACH(n, N_TILES) if (first + place < CHUNKS) complete &= ring::is_complete(window[place][n]);
     return complete;
   }
 
   const Seat& seat;
-  OperandChunks early;
+  OperandChunk window[WINDOW];
 };
 
 template <Route route> struct OperandVia { using Channel = SharedOperand; };

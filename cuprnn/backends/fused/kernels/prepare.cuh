@@ -40,6 +40,9 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
     const Real* const matrix = args.weights + args.parameter_at[block / MEMBERS][vectors::WEIGHT_HH];
     args.fragments[i] = fragment_of(matrix, block % MEMBERS, fragment / CHUNK_FRAGMENTS, fragment % CHUNK_FRAGMENTS, within % THREADS);
   }
+  if constexpr (MASK || RESTART)
+    for (Index i = start; i < args.directions * args.rows; i += stride)
+      args.flags[i] = (MASK && args.mask[i % args.rows] ? UNMASKED : 0) | (RESTART && args.restart[i] ? RESTARTS : 0);
   if constexpr (ROUTE != Route::l2) return;
 
   for (Index i = 4 * start; i < args.directions * tile_count(args) * RING_SLOTS * SLOT_WORDS; i += 4 * stride) {

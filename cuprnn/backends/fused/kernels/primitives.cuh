@@ -172,7 +172,44 @@ template <int N> INLINE void store_to_l2(Word* target, const Words<N>& w) {
                  : "memory");
 }
 
-INLINE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+// Earlier stores reach L2 before later ones.
+INLINE void order_stores() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.gpu;" ::: "memory");  // leaves L1 as it is
+#else
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+}
+
+// A barrier for a cooperative launch. `arrivals` only ever grows, so it needs no reset.
+INLINE void sync_grid(Index* arrivals) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    unsigned long long seen;
+    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(seen) : "l"(arrivals) : "memory");
+    const unsigned long long all = (seen / gridDim.x + 1) * gridDim.x;
+    while (seen < all) asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(arrivals) : "memory");
+  }
+  __syncthreads();
+}
+
+// Copies from global to shared memory that no register waits for.
+
+template <int BYTES> INLINE void copy_async(void* target, const void* source, bool exists) {
+  const int present = exists ? BYTES : 0;  // the rest is filled with zeros
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+                 "r"(present)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(source),
+                 "n"(BYTES), "r"(present)
+                 : "memory");
+}
+
+INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the last LATEST groups that `end_copies` closed.
+template <int LATEST> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
 
 #endif

@@ -10,14 +10,7 @@ struct Visit {
   INLINE bool first() const { return count == 0; }
   INLINE bool last() const { return count == length; }
   INLINE bool exists() const { return count <= length; }
-};
-
-// One step of a thread's sequence.
-struct Step {
-  int time;
-  int row;     // -1 if the sequence has no such step
-  int stride;  // about how many rows on the next step lies
-  INLINE bool exists() const { return row >= 0; }
+  INLINE Visit later(int visits) const { return {tile, count + visits, length}; }
 };
 
 struct Seat {
@@ -34,8 +27,6 @@ struct Seat {
   const bool owner = (OWNERS == THREADS || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
   const bool has_units = owner && (MEMBERS * UNITS == PITCH || unit < PITCH);
 
-  // A second product inside the cell needs every warp.
-  INLINE bool warp_runs_cell() const { return PRODUCTS > 1 || OWNERS > THREADS - 32 || warp * 32 < OWNERS; }
   INLINE bool is_real(int u) const { return owner && unit + u < HIDDEN; }
   INLINE int sequence(const Visit& visit) const { return visit.tile * ROWS + tile_row; }
   INLINE int tile_number(int tile) const { return direction * tile_count(args) + tile; }
@@ -47,7 +38,7 @@ struct Seat {
 
   // Tiles take turns, so that one's exchange is under way while the others compute.
   INLINE Visit after(const Visit& visit) const {
-    if constexpr (!INTERLEAVED) return {visit.tile, visit.count + 1, visit.length};
+    if constexpr (!INTERLEAVED) return visit.later(1);
     const int tile = visit.tile + int(args.groups);
     if (tile < tile_count(args)) {
       const Visit shorter = visit_to(tile, visit.count);
@@ -56,16 +47,17 @@ struct Seat {
     return visit_to(group, visit.count + 1);
   }
 
-  // The step that this pass takes as its `count`th in the visit's tile.
-  INLINE Step step(const Visit& visit, int count) const {
-    const int time = from_the_end ? visit.length - 1 - count : count;
+  // The time of the step that this pass takes as its `count`th in the visit's tile.
+  INLINE int time(const Visit& visit, int count) const { return from_the_end ? visit.length - 1 - count : count; }
+
+  // The thread's row in that step, or -1 if it has none.
+  INLINE int row(const Visit& visit, int count) const {
     const bool within = Word(count) < Word(visit.length);
-    int size = int(args.sequences), first_row = time * size;
+    int size = int(args.sequences), first_row = time(visit, count) * size;
     if (args.offsets && within) {
-      first_row = int(args.offsets[time]);
-      size = int(args.offsets[time + 1]) - first_row;
+      const Index* const offsets = args.offsets + time(visit, count);
+      first_row = int(offsets[0]), size = int(offsets[1]) - first_row;
     }
-    const bool exists = within && has_units && sequence(visit) < size;
-    return {time, exists ? first_row + sequence(visit) : -1, from_the_end ? -size : size};
+    return within && has_units && sequence(visit) < size ? first_row + sequence(visit) : -1;
   }
 };

@@ -39,7 +39,7 @@ template <int N> INLINE void clear(Word* target) {
 }
 
 // An emptied slot must look empty before it comes round again. A fence every half lap sees to that.
-INLINE void settle(int turn) { if (Word(turn) % (RING_SLOTS / 2) == RING_SLOTS / 2 - 1) fence_gpu(); }
+INLINE void settle(int turn) { if (Word(turn) % (RING_SLOTS / 2) == RING_SLOTS / 2 - 1) order_stores(); }
 
 static_assert(RING_SLOTS >= 8);
 

@@ -10,11 +10,13 @@ constexpr Route ROUTE = Route::SET_ROUTE;
 constexpr int MEMBERS = SET_MEMBERS, UNITS = SET_UNITS, SPLIT = SET_SPLIT, ROWS = SET_ROWS;
 constexpr int WARPS_M = SET_WARPS_M, WARPS_K = SET_WARPS_K, ROW_LANES = SET_ROW_LANES;
 constexpr int REGISTER_CHUNKS = SET_REGISTER_CHUNKS, SHARED_CHUNKS = SET_SHARED_CHUNKS;
-constexpr int POLLED_CHUNKS = SET_POLLED_CHUNKS, COPIES = SET_COPIES, RING_SLOTS = SET_RING_SLOTS;
+constexpr int WINDOW = SET_WINDOW, STAGES = SET_STAGES, RING_SLOTS = SET_RING_SLOTS;
 constexpr bool INTERLEAVED = SET_INTERLEAVED;
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_K;
-constexpr int OWNERS = ROWS * ROW_LANES;  // the threads that run the cell
+constexpr int OWNERS = ROWS * ROW_LANES;  // the threads that have units
+// The warps that run the cell. A second product inside it needs them all.
+constexpr int CELL_THREADS = PRODUCTS > 1 ? THREADS : ceil_div(OWNERS, 32) * 32;
 constexpr int CLUSTER = ROUTE == Route::cluster ? MEMBERS : SPLIT;
 constexpr int SENDERS = MEMBERS / SPLIT;  // the blocks whose operand one block multiplies
 
@@ -47,4 +49,5 @@ static_assert(UNITS % 8 == 0 && ROWS % 8 == 0 && MEMBERS * UNITS >= HIDDEN && ME
 static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= THREADS);
 static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_SUMS, "nobody would wait for a warp that has no sums");
 static_assert(ROUTE == Route::l2 || (!INTERLEAVED && (ROUTE == Route::block ? SENDERS : SPLIT) == 1));
+static_assert(!INTERLEAVED || STAGES == 1);
 static_assert(!STREAMED || REGISTER_CHUNKS == 0, "the loop over a streamed matrix is not unrolled");

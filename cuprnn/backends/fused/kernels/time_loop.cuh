@@ -3,23 +3,23 @@
 
 #include "context.cuh"
 
-// Inputs are called into L2 this many steps ahead, and into registers one visit ahead.
-constexpr int PREFETCH_STEPS = INTERLEAVED ? 1 : 4;
+// Forward, a visit finishes the step before it; backward, it begins the step after it. Either way the
+// restart that it applies belongs to the step on its other side.
+constexpr int CELL_STEP = BACKWARD ? 0 : -1, RESTART_STEP = BACKWARD ? -1 : 0;
 
 struct Pass {
   Context& context;
   const Seat& seat = context.seat;
   const Arguments& args = seat.args;
+  const int thread = seat.thread;
 
   State state;  // backward: its gradient
   Word caller;  // the sequence's number for the random masks
-
-  // Fetched for the coming visit. They stay as loaded until then, or the thread would wait for them at once.
-  Step step;
-  unsigned char unmasked, restarts;
   noise::Hits h_stays, c_stays;
 
-  INLINE bool live() const { return step.exists() && (!MASK || unmasked); }
+  // Of the visit under way.
+  int row;  // -1 if the sequence has no such step
+  bool live, restarts;
 
   INLINE Real* tape(int row, int slot) const {
     constexpr int ROW = slots::COUNT * PITCH;
@@ -31,16 +31,46 @@ struct Pass {
     return row_of(array + (seat.direction * PITCH + seat.unit), row, int(args.directions) * PITCH);
   }
 
-  INLINE RowMoments* moments_at(int row) const { return row_of(args.moments + seat.direction * args.rows, row, 1); }
-
-  // The row to prefetch, or -1.
-  INLINE int row_ahead() const {
-    const Word row = step.row + PREFETCH_STEPS * step.stride;
-    return step.exists() && row < Word(args.rows) ? int(row) : -1;
+  template <class Value> INLINE Value* per_row(Value* array /* (D, N) */, int row) const {
+    return row_of(array + seat.direction * args.rows, row, 1);
   }
 
-  // Takes up a tile's state: the given one, or the one that the last visit parked.
-  INLINE void take_up(const Visit& visit) {
+  INLINE void save(int slot, const Units& value) const { store(tape(row, slot), pack(value)); }
+
+  // Starts copying a later visit's inputs.
+  INLINE void fetch(const Visit& visit, Stage& stage) const {
+    const int found = seat.row(visit, visit.count + CELL_STEP), at = at_least(0, found);
+    const bool exists = found >= 0;
+    stage.row[thread] = found;
+    const Real* const first_slot = tape(at, 0);
+    EACH(slot, slots::COUNT) if (is_read(slot)) start_copy(stage.tape[slot][thread], first_slot + slot * PITCH, exists);
+    if constexpr (BACKWARD) start_copy(stage.dy[0][thread], output(args.y ? args.y : args.tape, at), exists && args.y);
+    if constexpr (BACKWARD && LAYER_NORM)
+      EACH(norm, 3) start_copy(stage.moments[norm][thread], &(*per_row(args.moments, at))[norm], exists);
+    if constexpr (MASK) start_copy(stage.mask_flags[0][thread], per_row(args.flags, at), exists);
+    if constexpr (RESTART) {
+      const int cut = seat.row(visit, visit.count + RESTART_STEP);
+      start_copy(stage.restart_flags[0][thread], per_row(args.flags, at_least(0, cut)), cut >= 0);
+    }
+    end_copies();
+  }
+
+  INLINE void open(const Stage& stage) {
+    wait_for_copies<STAGES - 1>();
+    row = stage.row[thread];
+    live = MASK ? stage.mask_flags[0][thread] & UNMASKED : row >= 0;
+    restarts = RESTART && stage.restart_flags[0][thread] & RESTARTS;
+  }
+
+  INLINE void draw_zoneout(const Visit& visit) {
+    if constexpr (!ZONEOUT || !slots::TAPED) return;
+    const int time = seat.time(visit, visit.count + CELL_STEP);
+    h_stays = noise::draw(seat, noise::ZONEOUT_H, time, caller, args.zoneout_threshold);
+    c_stays = noise::draw(seat, noise::ZONEOUT_C, time, caller, args.zoneout_threshold);
+  }
+
+  // Turns to a tile. Its state is the given one at first; later the parked one, which `unpark` completes.
+  INLINE void take_up(const Visit& visit, Stage& stage) {
     const int sequence = seat.sequence(visit);
     if constexpr (RECURRENT_DROPOUT || ZONEOUT)
       caller = args.callers && sequence < args.sequences ? Word(args.callers[sequence]) : sequence;
@@ -52,17 +82,16 @@ struct Pass {
         if (args.first_h) state.h[u] = widen(args.first_h[at]);
         if (HAS_C && args.first_c) state.c[u] = args.first_c[at];
       });
-    } else if (seat.owner) {
-      state.h = parked(visit).h;
-      if constexpr (HAS_C) state.c = parked(visit).c;
+    } else if constexpr (INTERLEAVED) {
+      EACH(part, 1 + HAS_C) start_copy(stage.parked[part][thread], parked(visit, part), true);
     }
   }
 
   INLINE void park(const Visit& visit) const {
-    if (!seat.owner) return;
-    parked(visit).h = state.h;
-    if constexpr (HAS_C) parked(visit).c = state.c;
+    EACH(part, 1 + HAS_C) *parked(visit, part) = part ? state.c : state.h;
   }
+
+  INLINE void unpark(const Stage& stage) { state = {stage.parked[0][thread], HAS_C ? stage.parked[HAS_C][thread] : 0}; }
 
   INLINE void store_last_state(const Visit& visit) const {
     for_state(visit, [&](int u, Index at) {
@@ -71,23 +100,10 @@ struct Pass {
     });
   }
 
-  // The visit runs the cell on step `count`. After it, or before it in backward, comes the restart of `cut`.
-  INLINE void fetch_flags(const Visit& visit, int count, int cut) {
-    step = seat.step(visit, count);
-    if constexpr (MASK) unmasked = step.exists() ? args.mask[step.row] : false;
-    if constexpr (RESTART) {
-      const Step restarted = seat.step(visit, cut);
-      restarts = restarted.exists() ? args.restart[seat.direction * args.rows + restarted.row] : false;
-    }
-    if constexpr (ZONEOUT && slots::TAPED) {
-      h_stays = noise::draw(seat, noise::ZONEOUT_H, step.time, caller, args.zoneout_threshold);
-      c_stays = noise::draw(seat, noise::ZONEOUT_C, step.time, caller, args.zoneout_threshold);
-    }
-  }
-
  private:
-  INLINE State& parked(const Visit& visit) const {
-    return *row_of(args.parked + (seat.member * OWNERS + seat.thread), seat.tile_number(visit.tile), MEMBERS * OWNERS);
+  INLINE Units* parked(const Visit& visit, int part) const {
+    Units* const own = args.parked + (seat.member * 2 * CELL_THREADS + thread);
+    return row_of(own, seat.tile_number(visit.tile), MEMBERS * 2 * CELL_THREADS) + part * CELL_THREADS;
   }
 
   template <class Use> INLINE void for_state(const Visit& visit, Use use) const {
@@ -100,26 +116,38 @@ template <class OnePass> INLINE void run_time_loop(const Arguments& args) {
   const Seat seat{args};
   Context context(seat);
   OnePass pass{{context}};
-  const bool runs_cell = seat.warp_runs_cell();
+  Stage* const stages = shared_memory<Context::Shared>().stages;
+  const bool runs_cell = CELL_THREADS == THREADS || seat.thread < CELL_THREADS;
 
   Visit visit = seat.visit_to(seat.group, 0);
-  pass.take_up(visit);
-  pass.fetch(visit);
-  while (true) {
+  if (runs_cell) {
+    pass.take_up(visit, stages[0]);
+    pass.draw_zoneout(visit);
+    for (int count = 0; count < STAGES; count++) pass.fetch(visit.later(count), stages[count]);
+  }
+  for (bool was_parked = false;;) {
     const Visit next = seat.after(visit);
     context.move_to(visit);
     if (!visit.first()) context.multiply(next);
-    if (runs_cell) pass.run(visit);
-    context.end_turn();
-    if (INTERLEAVED && runs_cell && visit.last()) pass.store_last_state(visit);
-    if (!next.exists()) break;
     if (runs_cell) {
-      if constexpr (INTERLEAVED) pass.park(visit), pass.take_up(next);
-      pass.fetch(next);
+      Stage& stage = stages[Word(visit.count) % STAGES];
+      pass.open(stage);
+      if (INTERLEAVED && was_parked) pass.unpark(stage);
+      pass.run(visit, stage);
+      if constexpr (INTERLEAVED) {
+        if (visit.last()) pass.store_last_state(visit);
+        was_parked = next.tile != visit.tile && !next.first();
+        if (next.tile != visit.tile) pass.park(visit), pass.take_up(next, stage);
+      }
+      pass.fetch(INTERLEAVED ? next : visit.later(STAGES), stage);
+      pass.draw_zoneout(next);
     }
+    context.end_turn();
+    if (!next.exists()) break;
     visit = next;
   }
-  if constexpr (!INTERLEAVED) pass.store_last_state(visit);
+  if (!INTERLEAVED && runs_cell) pass.store_last_state(visit);
   if constexpr (BACKWARD) context.store_gradients();
+  wait_for_copies<0>();
   Context::sync_peers();
 }

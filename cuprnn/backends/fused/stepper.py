@@ -1,0 +1,72 @@
+"""`Stepper`: one inference step of a whole stack in one launch. `cuprnn.layers.Stream` runs on it."""
+
+import struct
+
+from cuprnn._arrays import Array
+from cuprnn.backends.fused import gpu as gpus
+from cuprnn.backends.fused.products import matrices_of
+from cuprnn.backends.fused.recurrence import PARAMETERS, parameter_offsets
+from cuprnn.backends.fused.support import weights_refusal
+from cuprnn.backends.fused.variant import ceil_div, variant_of
+from cuprnn.weights import Weights
+
+_THREADS, _MOST_LAYERS, _WIDTH = 128, 16, 2
+# `Arguments` in step.cu.
+_CALL = struct.Struct("2P")
+_FIXED = struct.Struct(f"5P2q{_MOST_LAYERS}q{_MOST_LAYERS * len(PARAMETERS)}qf4x")
+# Each sequence reads the weights for itself. Past this many reads, matrix products are faster.
+_MOST_WEIGHT_READS = 1 << 26
+
+
+def refusal(w: Weights, batch_size: int) -> str | None:
+    """Why a `Stepper` cannot run these weights, or `None` if it can."""
+    if reason := weights_refusal(w):
+        return reason
+    if w.spec.layer_norm:
+        return "it has no layer norm"
+    if w.spec.num_layers > _MOST_LAYERS:
+        return f"it takes at most {_MOST_LAYERS} layers"
+    if batch_size * w.flat.size > _MOST_WEIGHT_READS or _blocks(w, 1) > _resident_blocks(w):
+        return "it is for small batches and layers"
+    return None
+
+
+class Stepper:
+    """Calling it with x (B, I) returns y (B, H), and moves h and c (L, B, H) on in place."""
+
+    def __init__(self, w: Weights, h: Array, c: Array | None) -> None:
+        spec, gpu = w.spec, gpus.named(w.device)
+        layers, sequences, _ = h.shape
+        settings = variant_of(spec, w.dtype, False, "infer", ()).settings()
+        settings |= {"inputs": spec.input_size, "width": _WIDTH}
+        self._kernel = gpu.kernel("step.cu", settings, "step", _THREADS, cooperative=True)
+        self._blocks = min(_blocks(w, sequences), _resident_blocks(w))
+        self._gpu, self._y_shape, self._dtype = gpu, h.shape[1:], w.dtype
+
+        self._arrays = h, c, gpu.xp.empty((layers + 1, *h.shape[1:]), w.dtype), gpu.xp.zeros(1, "int64"), w.flat
+        each_layer = [min(layer, layers - 1) for layer in range(_MOST_LAYERS)]
+        weight_ih = (matrices_of(spec, layer).weight_ih for layer in each_layer)
+        self._fixed = _FIXED.pack(
+            *map(gpu.address, self._arrays),
+            layers,
+            sequences,
+            *(-1 if offset is None else offset for offset in weight_ih),
+            *(offset for layer in each_layer for offset in parameter_offsets(spec, layer, 0)),
+            spec.cell_clip or 0,
+        )
+
+    def __call__(self, x: Array) -> Array:
+        gpu = self._gpu
+        y = gpu.xp.ndarray(self._y_shape, self._dtype)
+        self._kernel(self._blocks, _CALL.pack(gpu.address(x), gpu.address(y)) + self._fixed, gpu.stream())
+        return y
+
+
+def _blocks(w: Weights, sequences: int) -> int:
+    return ceil_div(sequences * ceil_div(w.spec.hidden_size, _WIDTH), _THREADS // 32)
+
+
+def _resident_blocks(w: Weights) -> int:
+    """Even if every thread took all the registers it may."""
+    limits = gpus.named(w.device).limits
+    return limits.processors * (limits.registers // (256 * _THREADS))
