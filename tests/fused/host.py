@@ -57,7 +57,7 @@ class HostGpu:
 
     def blas(self, stream, workspace, nbytes):
         ctypes.memset(workspace, 0xFF, nbytes)
-        return self
+        return SimpleNamespace(multiply=self.multiply, stream=stream)
 
     def kernel(self, source, settings, name, threads, shared_bytes=0, cluster=1, cooperative=False):
         function = getattr(_compiled(self.folder, source, tuple(compiler.macros(settings))), name)
@@ -73,12 +73,13 @@ class HostGpu:
 
         return launch
 
-    def multiply(self, precision, shape, a, b, c, count=1, scale=1.0, accumulate=False, to_float32=False):
-        (m, n, k), dtype = shape, dtype_of(precision)
+    def multiply(self, product):
+        precision, (m, n, k), a, b, c, count, scale, accumulate, to_float32 = product
+        dtype = dtype_of(precision)
         for index in range(count):
             target = _view(c, index, m, n, np.dtype("float32") if to_float32 else dtype)
-            product = scale * _view(a, index, m, k, dtype).astype(float) @ _view(b, index, k, n, dtype).astype(float)
-            target[...] = product + target.astype(float) if accumulate else product
+            result = scale * _view(a, index, m, k, dtype).astype(float) @ _view(b, index, k, n, dtype).astype(float)
+            target[...] = result + target.astype(float) if accumulate else result
 
 
 def _view(matrices, index, rows, columns, dtype):

@@ -218,5 +218,6 @@ template <int BYTES> static void copy_async(void* target, const void* source, bo
   exists ? memcpy(target, source, BYTES) : memset(target, 0, BYTES);
 }
 
+static void prefetch_to_l2(const void*) {}
 static void end_copies() {}
 template <int LATEST> static void wait_for_copies() {}

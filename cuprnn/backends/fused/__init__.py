@@ -1,15 +1,19 @@
 """The package's own kernels: each layer's time loop is one launch. `docs/kernels.md` explains them."""
 
+import functools
 from typing import Any
 
+from cuprnn._arrays import DType
 from cuprnn.backends import stack
 from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused import layer
 from cuprnn.backends.fused.plan import Plan, best_plan
 from cuprnn.backends.fused.recurrence import plan_of, recurrence_for, scratch_sizes
+from cuprnn.backends.fused.rival import cudnn_step_time
 from cuprnn.backends.fused.support import weights_refusal
 from cuprnn.backends.fused.variant import padded, variant_of
 from cuprnn.backends.problem import Gradients, Outputs, Problem, Request
+from cuprnn.spec import Spec
 
 _MOST_ROWS = 2**31 - 1  # cuBLAS counts them in an int
 _ALWAYS_FITS = 2048  # an H that needs no planning to know that
@@ -27,7 +31,8 @@ def refusal(problem: Problem) -> str | None:
 
 
 def outruns_cudnn(problem: Problem) -> bool:
-    return True
+    w = problem.w
+    return _outruns_cudnn(w.device, w.spec, w.dtype, problem.tf32, problem.mode, padded(problem.batch.size))
 
 
 def memory(problem: Problem) -> int:
@@ -58,11 +63,26 @@ def cache_entries() -> int:
 def clear_cache() -> None:
     recurrence_for.cache_clear()
     best_plan.cache_clear()
+    _outruns_cudnn.cache_clear()
+
+
+@functools.lru_cache(maxsize=256)
+def _outruns_cudnn(device: str, spec: Spec, dtype: DType, tf32: bool, mode: str, sequences: int) -> bool:
+    if not sequences:
+        return True
+    plans = [plan for plan in _plans_for(device, spec, dtype, tf32, mode, (), sequences) if plan is not None]
+    return sum(plan.step_time - cudnn_step_time(plan, sequences, spec.directions) for plan in plans) < 0
 
 
 def _plans(problem: Problem) -> list[Plan | None]:
-    """One for each of the problem's passes."""
     w, switches = problem.w, layer.switches_of(problem, (problem.mask, problem.restart))
-    modes = ("train", "backward") if problem.mode == "train" else (problem.mode,)
-    variants = (variant_of(w.spec, w.dtype, problem.tf32, mode, switches) for mode in modes)
-    return [plan_of(gpus.named(w.device), variant, problem.batch.size, w.spec.directions) for variant in variants]
+    return _plans_for(w.device, w.spec, w.dtype, problem.tf32, problem.mode, switches, problem.batch.size)
+
+
+def _plans_for(
+    device: str, spec: Spec, dtype: DType, tf32: bool, mode: str, switches: tuple[bool, ...], sequences: int
+) -> list[Plan | None]:
+    """One for each pass."""
+    modes = ("train", "backward") if mode == "train" else (mode,)
+    variants = (variant_of(spec, dtype, tf32, each, switches) for each in modes)
+    return [plan_of(gpus.named(device), variant, sequences, spec.directions) for variant in variants]

@@ -1,26 +1,121 @@
-"""A model of how long a tiling takes."""
+"""How long a visit takes: a sum of terms, with weights that `tools/fit_cost_model.py` measures."""
 
 from cuprnn.backends.fused.tiling import Tiling
+from cuprnn.backends.fused.variant import ceil_div
+
+# Nanoseconds on an H100. Only their ratios matter.
+NANOSECONDS: dict[str, float] = {
+    "backward_cell": 7.88,
+    "block": 91.4,
+    "broadcast": 37.9,
+    "chunks_in_a_row": 0.324,
+    "cluster": 62.3,
+    "corrections": 6.64,
+    "exact_forward_cell": 10.8,
+    "exact_forward_cell_in_a_row": 1.82,
+    "forward_cell": 6.09,
+    "l2": 773.0,
+    "l2_crowding": 0.00193,
+    "l2_interleaved": 586.0,
+    "l2_operand": 6.77,
+    "l2_posts": 30.2,
+    "l2_ragged_sectors": 47.7,
+    "l2_senders": 1.53,
+    "l2_windows": 111.0,
+    "late_inputs": 229.0,
+    "mma": 0.102,
+    "mma_in_a_row": 3.91,
+    "partial_sums": 8.75,
+    "peers": 10.2,
+    "ragged_scatter": 22.2,
+    "scatter": 33.8,
+    "scatter_peers": 17.3,
+    "second_meeting": 15.9,
+    "shared_matrix": 1.61,
+    "shared_operand": 3.58,
+    "split": 74.9,
+    "streamed_matrix": 12.9,
+    "sums_in_a_row": 0.413,
+    "tape": 3.86,
+    "tape_crowding": 0.12,
+    "l2_norms": 600,
+    "cluster_norms": 300
+}
 
 
-def visit_time(tiling: Tiling, blocks: int) -> float:
-    """µs for one step of one tile, with `blocks` blocks at work on the GPU."""
-    t, variant = tiling, tiling.variant
-    warps, n_tiles = t.threads // 32, t.rows // 8
-    fragments = 2 * t.m_tiles * warps
-    mma = fragments * t.chunks * n_tiles * 1.6
-    if variant.precision == "float32":
-        mma = 2 * mma + fragments * t.chunks * 2.5
-    shared = 4 * fragments * t.shared_chunks + (t.route != "l2") * 4 * warps * t.chunks * n_tiles
-    product = max(mma, shared) + 0.3 * min(mma, shared) + fragments * t.streamed_chunks * 24
-    sums = t.warps_k * t.rows * t.split * t.own_sums / 16 * (t.split == 1 or t.warps_k > 1)
-    cell = 250 + t.width * 20 * (variant.cell.gates + 1) * max(1, t.rows * t.row_lanes / 200)
-    exchange = 0.0
-    if t.route == "cluster":
-        exchange = 350 + t.slice_bytes / 20
-    if t.route == "l2":
-        exchange = (300 if t.interleaved else 750) + t.slice_bytes * t.warps_m / 60
-        exchange += 100 * (-(-t.chunks // t.window) - 1)
-    if t.split > 1:
-        exchange += 350 + t.split * t.rows * t.own_sums * 4 / 14
-    return (variant.cell.products * (product + sums + exchange) + cell + warps * 4) / 1750
+def visit_time(tiling: Tiling) -> tuple[float, float]:
+    """µs for one step of one tile: on an idle GPU, and the extra for each block that works beside it."""
+    times = {name: NANOSECONDS.get(name, 0) * amount / 1000 for name, amount in terms(tiling).items()}
+    crowding = times.pop("l2_crowding", 0) + times.pop("tape_crowding")
+    return sum(times.values()), crowding
+
+
+def terms(tiling: Tiling) -> dict[str, float]:
+    """How much of each thing a visit does. Sizes are in KiB; crowding is for each block at work."""
+    per_product = _product_terms(tiling) | _operand_terms(tiling) | _sums_terms(tiling)
+    products = tiling.variant.cell.products
+    return {name: products * amount for name, amount in per_product.items()} | _cell_terms(tiling)
+
+
+def _product_terms(tiling: Tiling) -> dict[str, float]:
+    warps, n_tiles, corrected = tiling.threads // 32, tiling.rows // 8, tiling.variant.precision == "float32"
+    per_scheduler = warps / 4
+    mma = 2 * tiling.m_tiles * tiling.chunks * n_tiles * (1 + corrected)
+    return {
+        "warps": warps,
+        "mma": per_scheduler * mma,
+        "mma_in_a_row": mma,
+        "chunks_in_a_row": tiling.chunks,
+        "corrections": corrected * per_scheduler * tiling.chunks * (2 * tiling.m_tiles + n_tiles),
+        "shared_matrix": tiling.shared_chunks * tiling.chunk_bytes / 1024,
+        "streamed_matrix": tiling.streamed_chunks * tiling.chunk_bytes / 1024,
+    }
+
+
+def _operand_terms(tiling: Tiling) -> dict[str, float]:
+    sent, read = tiling.slice_bytes / 1024, tiling.slice_bytes * tiling.warps_m / 1024
+    # A block's part that ends in mid-sector is written in pieces.
+    ragged_sectors = tiling.units * tiling.variant.itemsize % 32 > 0
+    if tiling.route == "block":
+        return {"block": 1, "shared_operand": read}
+    if tiling.route == "cluster":
+        return {"cluster": 1, "shared_operand": read, "broadcast": sent, "peers": tiling.members}
+    return {
+        "l2_interleaved" if tiling.interleaved else "l2": 1,
+        "l2_operand": read,
+        "l2_crowding": read,
+        "l2_windows": ceil_div(tiling.chunks, tiling.window) - 1,
+        "l2_senders": tiling.members // tiling.split * (not tiling.interleaved),
+        "l2_posts": tiling.rows * tiling.own_words / 256,
+        "l2_ragged_sectors": ragged_sectors * tiling.rows / 8,
+    }
+
+
+def _sums_terms(tiling: Tiling) -> dict[str, float]:
+    size, meets_in_block = tiling.rows * tiling.split * tiling.own_sums / 256, tiling.split == 1 or tiling.warps_k > 1
+    sources = tiling.split if tiling.split > 1 else tiling.warps_k
+    found = {
+        "partial_sums": meets_in_block * tiling.warps_k * size,
+        "sums_in_a_row": sources * tiling.own_sums // tiling.units * tiling.width,
+    }
+    if tiling.split == 1:
+        return found
+    ragged_lines = tiling.own_sums % 32 > 0 or (tiling.m_tiles % 2 and not meets_in_block)
+    scatter = {"scatter": size, "ragged_scatter": ragged_lines * size, "scatter_peers": tiling.split}
+    return found | scatter | {"split": 1, "second_meeting": meets_in_block}
+
+
+def _cell_terms(tiling: Tiling) -> dict[str, float]:
+    variant = tiling.variant
+    kind = "backward" if variant.backward else "forward" if variant.itemsize == 2 else "exact_forward"
+    work = tiling.width * (variant.cell.gates + 1) * (1 + variant.layer_norm)
+    norms = variant.layer_norm * (1 + variant.cell.has_c) * (tiling.members > 1)
+    tape = tiling.rows * tiling.units * (variant.cell.gates + 1) * variant.itemsize / 1024
+    return {
+        f"{kind}_cell": work * ceil_div(tiling.cell_threads, 128),
+        f"{kind}_cell_in_a_row": work,
+        "tape": tape,
+        "tape_crowding": tape,
+        "late_inputs": tiling.stages == 1 and not tiling.interleaved,
+        "l2_norms" if tiling.route == "l2" else "cluster_norms": norms,
+    }

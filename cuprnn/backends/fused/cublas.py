@@ -29,11 +29,25 @@ class Strided(NamedTuple):
     transposed: bool = False
 
 
+class Product(NamedTuple):
+    """c (m, n) = or += scale · a (m, k) · b (k, n), for that many `matrices`."""
+
+    precision: str
+    shape: tuple[int, int, int]  # m, n, k
+    a: Strided
+    b: Strided
+    c: Strided
+    matrices: int = 1
+    scale: float = 1.0
+    accumulate: bool = False
+    to_float32: bool = False
+
+
 class Blas:
     """A handle for one thread on the current GPU."""
 
     def __init__(self) -> None:
-        self._library, self._handle, self._stream = _library(), c_void_p(), 0
+        self._library, self._handle, self.stream = _library(), c_void_p(), 0
         _check(self._library.cublasCreate_v2(byref(self._handle)))
         weakref.finalize(self, self._library.cublasDestroy_v2, self._handle).atexit = False
         _check(self._library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_REDUCTION))
@@ -43,25 +57,14 @@ class Blas:
 
     def work_in(self, stream: int, workspace: int, nbytes: int) -> None:
         """Where the next products run. The workspace is the call's own, so streams share nothing."""
-        if stream != self._stream:
+        if stream != self.stream:
             _check(self._library.cublasSetStream_v2(self._handle, stream))
-            self._stream = stream
+            self.stream = stream
         _check(self._library.cublasSetWorkspace_v2(self._handle, workspace, nbytes))
 
-    def multiply(
-        self,
-        precision: str,
-        shape: tuple[int, int, int],
-        a: Strided,
-        b: Strided,
-        c: Strided,
-        count: int = 1,
-        scale: float = 1.0,
-        accumulate: bool = False,
-        to_float32: bool = False,
-    ) -> None:
-        """c (m, n) = or += scale · a (m, k) · b (k, n), for `count` of each. `shape` is (m, n, k)."""
-        (m, n, k), kind = shape, _TYPES[precision]
+    def multiply(self, product: Product) -> None:
+        precision, (m, n, k), a, b, c, count, scale, accumulate, to_float32 = product
+        kind = _TYPES[precision]
         alpha, beta, c_kind = _scalar(scale), _scalar(accumulate), 0 if to_float32 else kind
         # cuBLAS is column-major, so it computes cᵀ = bᵀ·aᵀ.
         if count == 1:

@@ -1,6 +1,7 @@
 """Choosing a tiling: a pure function of the problem and the GPU's limits."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from cuprnn.backends.fused.cost import visit_time
@@ -12,17 +13,32 @@ class Plan(NamedTuple):
     tiling: Tiling
     groups: int  # for each direction
     side_by_side: int  # directions in one launch
-    step_time: float  # an estimate, in µs, for all directions
+    visits: int  # that one step of the whole batch takes, one after the other
+    busy_blocks: int
+
+    @property
+    def step_time(self) -> float:
+        """An estimate in µs, for all directions."""
+        alone, crowding = visit_time(self.tiling)
+        return self.visits * (alone + crowding * self.busy_blocks)
 
 
 @functools.lru_cache(maxsize=512)
 def best_plan(variant: Variant, sequences: int, directions: int, limits: Limits) -> Plan | None:
     """The plan that should be fastest, or `None` if the layer is too wide for any."""
-    return min(plans(variant, sequences, directions, limits), key=lambda plan: plan.step_time, default=None)
+    best, least = None, math.inf
+    for alone, tiling in _ranked_tilings(variant, limits):
+        if alone >= least:
+            break
+        plan = plan_for(tiling, sequences, directions, limits)
+        if plan is not None and plan.visits * alone < least and (time := plan.step_time) < least:
+            best, least = plan, time
+    return best
 
 
 def plans(variant: Variant, sequences: int, directions: int, limits: Limits) -> list[Plan]:
-    found = (plan_for(tiling, sequences, directions, limits) for tiling in _tilings(variant, limits))
+    """All that could run."""
+    found = (plan_for(tiling, sequences, directions, limits) for _, tiling in _ranked_tilings(variant, limits))
     return [plan for plan in found if plan is not None]
 
 
@@ -44,9 +60,10 @@ def plan_for(tiling: Tiling, sequences: int, directions: int, limits: Limits) ->
         turns = ceil_div(tiles, groups)
         groups = ceil_div(tiles, turns)
         turns, running = turns * directions // side_by_side, groups * side_by_side
-    return Plan(tiling, groups, side_by_side, turns * visit_time(tiling, running * tiling.members))
+    return Plan(tiling, groups, side_by_side, turns, running * tiling.members)
 
 
 @functools.lru_cache(maxsize=16)
-def _tilings(variant: Variant, limits: Limits) -> list[Tiling]:
-    return list(tilings(variant, limits))
+def _ranked_tilings(variant: Variant, limits: Limits) -> list[tuple[float, Tiling]]:
+    """Each with the time of one visit on an idle GPU, which no plan with it can beat."""
+    return sorted(((visit_time(tiling)[0], tiling) for tiling in tilings(variant, limits)), key=lambda each: each[0])

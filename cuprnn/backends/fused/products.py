@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from cuprnn._arrays import Array
 from cuprnn._layout import key, layout_of
-from cuprnn.backends.fused import padding
-from cuprnn.backends.fused.cublas import Blas, Strided
+from cuprnn.backends.fused import float32_product, padding
+from cuprnn.backends.fused.cublas import Blas, Product, Strided
 from cuprnn.backends.fused.gpu import Gpu
 from cuprnn.backends.fused.variant import Variant, padded
 from cuprnn.backends.problem import Request
@@ -59,15 +59,15 @@ class Products:
         """Write Wx to the tape's first slots."""
         x, w = Strided(self.gpu.address(self.x), self.inputs), Strided(self._w_at, self.inputs, self._w_stride, True)
         shape = self.rows, self.gate_rows, self.inputs
-        blas.multiply(self.precision, shape, x, w, self._slots(tape, 0), self.directions)
+        self._multiply(blas, Product(self.precision, shape, x, w, self._slots(tape, 0), self.directions))
 
     def input_gradient(self, blas: Blas, tape: int) -> Array:
         dx = self.gpu.xp.empty((self.rows, self.inputs), self.w.dtype)
         target, shape = Strided(self.gpu.address(dx), self.inputs), (self.rows, self.inputs, self.gate_rows)
         slots, w = self._slots(tape, 0), Strided(self._w_at, self.inputs, self._w_stride)
         for direction in range(self.directions):
-            factors = (_nth(factor, direction, self.variant.itemsize) for factor in (slots, w))
-            blas.multiply(self.precision, shape, *factors, target, accumulate=direction > 0)
+            a, b = _nth(slots, direction, self.variant.itemsize), _nth(w, direction, self.variant.itemsize)
+            self._multiply(blas, Product(self.precision, shape, a, b, target, accumulate=direction > 0))
         return padding.with_width(self.gpu, dx, 1, self.matrices.inputs)
 
     def store_weight_gradients(self, blas: Blas, tape: int, request: Request) -> None:
@@ -78,6 +78,10 @@ class Products:
         for first_gate, gates, gradient_slot, operand_slot in self.variant.recurrent_factors():
             factors = self._slots(tape, gradient_slot, True), self._slots(tape, operand_slot)
             self._store_gradient(blas, request, matrices.weight_hh + first_gate * hidden**2, gates, hidden, *factors)
+
+    def _multiply(self, blas: Blas, product: Product) -> None:
+        if self.precision != "float32" or not float32_product.try_multiply(self.gpu, product, blas.stream):
+            blas.multiply(product)
 
     def _slots(self, tape: int, first: int, transposed: bool = False) -> Strided:
         address = tape + first * self.pitch * self.variant.itemsize
@@ -93,14 +97,14 @@ class Products:
         target = Strided(gpu.address(dw) + offset * dw.itemsize, columns, self.matrices.stride)
         shape, to_float32 = (gates * wide[0], wide[1], self.rows), dw.itemsize == 4
         if exact == wide and (self.directions == 1 or self.rows <= _LONGEST_BATCHED_SUM):
-            blas.multiply(self.precision, shape, a, b, target, self.directions, request.scale, request.accumulate, to_float32)
+            self._multiply(blas, Product(self.precision, shape, a, b, target, self.directions, request.scale, request.accumulate, to_float32))
             return
         spare = None if exact == wide else gpu.xp.empty(shape[:2], dw.dtype)
         for direction in range(self.directions):
             own_a, own_b = _nth(a, direction, itemsize), _nth(b, direction, itemsize)
             own = _nth(target, direction, dw.itemsize)
             c, accumulate = (own, request.accumulate) if spare is None else (Strided(gpu.address(spare), wide[1]), False)
-            blas.multiply(self.precision, shape, own_a, own_b, c, 1, request.scale, accumulate, to_float32)
+            self._multiply(blas, Product(self.precision, shape, own_a, own_b, c, 1, request.scale, accumulate, to_float32))
             if spare is not None:
                 padding.repitch(gpu, dw.dtype, c.address, wide, own.address, exact, gates, request.accumulate)
 

@@ -56,7 +56,7 @@ class Recurrence:
         self._blocks = plan.side_by_side * plan.groups * tiling.members
         self._gather_blocks = spec.directions * variant.vectors * variant.pitch // 8
 
-        kernel = functools.partial(gpu.kernel, "backward.cu" if variant.backward else "forward.cu", tiling.settings())
+        kernel = functools.partial(gpu.kernel, variant.source, tiling.settings())
         self._prepare = kernel("prepare", _HELPER_THREADS)
         self._recur = kernel("recur", tiling.threads, tiling.shared_bytes, tiling.cluster, tiling.route == "l2")
         if variant.backward:

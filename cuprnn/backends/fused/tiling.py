@@ -141,13 +141,13 @@ class Tiling:
         lasting = self.width * (vectors + 1 + cell.has_c)
         corrected = variant.precision == "float32"
         chains = 2 if corrected or self.m_tiles * n_tiles < 4 else 1
-        operand = 4 * n_tiles * (self.window if self.route == "l2" else 2)
+        operand = 4 * n_tiles * (self.window + 2 * (self.window < self.chunks) if self.route == "l2" else 2)
         product = 4 * chains * self.m_tiles * n_tiles + operand + 8 + corrected * (4 + 2 * n_tiles)
         cell_work = self.width * (cell.gates * (2 + 2 * variant.layer_norm) + 3)
         if cell.products > 1:
             product += cell_work
         switches = variant.mask + variant.restart + variant.recurrent_dropout + 2 * variant.zoneout
-        bookkeeping = 34 + 3 * switches + 8 * variant.layer_norm + 6 * (self.route == "l2") + 8 * self.interleaved
+        bookkeeping = 38 + 3 * switches + 12 * variant.layer_norm + 6 * (self.route == "l2") + 8 * self.interleaved
         return int(bookkeeping + lasting + max(product, cell_work + self.interleaved * operand))
 
     def settings(self) -> Settings:
@@ -171,28 +171,36 @@ def tilings(variant: Variant, limits: Limits) -> Iterator[Tiling]:
 
 
 def with_matrix_placed(tiling: Tiling, limits: Limits) -> Tiling | None:
-    """The tiling with as much of the matrix in registers, then in shared memory, as there is room for."""
-    if tiling.route == "l2":
-        batches = ceil_div(tiling.chunks, max(1, 12 // (tiling.rows // 8)))
-        tiling = replace(tiling, window=ceil_div(tiling.chunks, batches))
-    # Short visits need their inputs several ahead; long ones need the memory, in L2 too.
+    """The tiling with its matrix in registers and shared memory, or as much of it as there is room for."""
+    # Short visits need their inputs several ahead and a long ring; long ones need the memory.
     stages = 1 if tiling.interleaved else 4 if tiling.stage_bytes <= 6000 else 2
     ring_slots = 16 if tiling.rows == 8 and not tiling.interleaved else 8
-    tiling = replace(tiling, register_chunks=0, shared_chunks=0, stages=stages, ring_slots=ring_slots)
-    spare_registers = min(_MAX_REGISTERS, limits.registers // tiling.threads // 8 * 8) - tiling.working_registers
-    spare_shared = limits.shared_bytes - tiling.shared_bytes
-    in_registers = min(tiling.chunks, spare_registers // (8 * tiling.m_tiles))
-    if spare_shared < (tiling.chunks - in_registers) * tiling.chunk_bytes:
-        tiling = replace(tiling, stages=1)
-        spare_shared = limits.shared_bytes - tiling.shared_bytes
-    if spare_registers < 0 or spare_shared < 0:
+    windows = [_window(tiling, vectors) for vectors in (12, 8)]
+    placed = None
+    for window, stages_left in dict.fromkeys((window, count) for count in (stages, 1) for window in windows):
+        placed = _filled(replace(tiling, window=window, stages=stages_left, ring_slots=ring_slots), limits)
+        if placed is not None and not placed.streamed_chunks:
+            return placed
+    if placed is None or tiling.route != "l2" or tiling.threads != 256:
         return None
-    in_shared = min(tiling.chunks - in_registers, spare_shared // tiling.chunk_bytes)
-    if in_registers + in_shared == tiling.chunks:
-        return replace(tiling, register_chunks=in_registers, shared_chunks=in_shared)
-    if tiling.route != "l2" or tiling.threads != 256:
+    return replace(placed, register_chunks=0, window=min(placed.window, 4))
+
+
+def _window(tiling: Tiling, vectors: int) -> int:
+    """The chunks that fit in so many 16-byte registers, evened out over the operand."""
+    if tiling.route != "l2":
+        return 1
+    return ceil_div(tiling.chunks, ceil_div(tiling.chunks, vectors // (tiling.rows // 8)))
+
+
+def _filled(tiling: Tiling, limits: Limits) -> Tiling | None:
+    registers = min(_MAX_REGISTERS, limits.registers // tiling.threads // 8 * 8) - tiling.working_registers
+    shared_bytes = limits.shared_bytes - tiling.shared_bytes
+    if registers < 0 or shared_bytes < 0:
         return None
-    return replace(tiling, shared_chunks=in_shared, window=min(tiling.window, 4))
+    in_registers = min(tiling.chunks, registers // (8 * tiling.m_tiles))
+    in_shared = min(tiling.chunks - in_registers, shared_bytes // tiling.chunk_bytes)
+    return replace(tiling, register_chunks=in_registers, shared_chunks=in_shared)
 
 
 def _groups(pitch: int, limits: Limits) -> Iterator[tuple[str, int, int, int]]:

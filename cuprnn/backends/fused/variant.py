@@ -58,6 +58,10 @@ class Variant(NamedTuple):
         return self.mode == "backward"
 
     @property
+    def source(self) -> str:
+        return "backward.cu" if self.backward else "forward.cu"
+
+    @property
     def itemsize(self) -> int:
         return 2 if self.precision.endswith("16") else 4
 

@@ -1,14 +1,12 @@
 // A block's part of the recurrent matrix, and its product with an operand on the tensor cores.
 #pragma once
 
+#include "float32.cuh"
 #include "schedule.cuh"
 
 constexpr int CHUNK_FRAGMENTS = M_TILES * 2;
 using Accumulators = float[M_TILES][N_TILES][4];
 using OperandChunk = Words<4>[N_TILES];
-
-// What TF32 cuts off a float32.
-INLINE float low_part(Word word) { return float_of(word) - float_of(word & 0xFFFFE000u); }
 
 class Matrix {
  public:
@@ -56,20 +54,13 @@ class Matrix {
 
   static INLINE void add_products(float (&sums)[N_TILES][4], float (&corrections)[N_TILES][4], const Words<4>& a,
                                   const Words<4> (&b)[N_TILES], int word) {
-    EACH(n, N_TILES) {
+    if constexpr (CORRECTED) {
+      const Words<4> fresh = {opaque(a[0]), opaque(a[1]), opaque(a[2]), opaque(a[3])};
+      mma_float32(sums, corrections, fresh, [&](int n, int i) { return b[n][word + i]; });
+    } else EACH(n, N_TILES) {
       if constexpr (PRECISION == Precision::float16) mma_float16(sums[n], a, b[n][word], b[n][word + 1]);
       else if constexpr (PRECISION == Precision::bfloat16) mma_bfloat16(sums[n], a, b[n][word], b[n][word + 1]);
       else mma_tf32(sums[n], a, b[n][word], b[n][word + 1]);
-    }
-    if constexpr (CORRECTED) {
-      // TF32 misses low(a)·b + a·low(b). Both are 2¹⁰ times smaller, so one bfloat16 mma does for the two.
-      Words<4> split_a;
-      EACH(i, 4) {
-        const Word whole = opaque(a[i]);
-        split_a[i] = pack_bfloat16(low_part(whole), float_of(whole));
-      }
-      const auto split = [](Word whole) { return pack_bfloat16(float_of(whole), low_part(whole)); };
-      EACH(n, N_TILES) mma_bfloat16(corrections[n], split_a, split(b[n][word]), split(b[n][word + 1]));
     }
   }
 

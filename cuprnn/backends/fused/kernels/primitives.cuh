@@ -195,6 +195,8 @@ INLINE void sync_grid(Index* arrivals) {
 
 // Copies from global to shared memory that no register waits for.
 
+INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
 template <int BYTES> INLINE void copy_async(void* target, const void* source, bool exists) {
   const int present = exists ? BYTES : 0;  // the rest is filled with zeros
   if constexpr (BYTES == 16)

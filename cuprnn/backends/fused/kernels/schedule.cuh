@@ -13,6 +13,11 @@ struct Visit {
   INLINE Visit later(int visits) const { return {tile, count + visits, length}; }
 };
 
+struct Row {
+  int number;  // -1 if the sequence has no such step
+  int stride;  // about how many rows on its next step lies
+};
+
 struct Seat {
   const Arguments& args;
   const int thread = thread_index(), lane = thread % 32, warp = thread / 32;
@@ -50,14 +55,15 @@ struct Seat {
   // The time of the step that this pass takes as its `count`th in the visit's tile.
   INLINE int time(const Visit& visit, int count) const { return from_the_end ? visit.length - 1 - count : count; }
 
-  // The thread's row in that step, or -1 if it has none.
-  INLINE int row(const Visit& visit, int count) const {
+  // The thread's row in that step.
+  INLINE Row row(const Visit& visit, int count) const {
     const bool within = Word(count) < Word(visit.length);
     int size = int(args.sequences), first_row = time(visit, count) * size;
     if (args.offsets && within) {
       const Index* const offsets = args.offsets + time(visit, count);
       first_row = int(offsets[0]), size = int(offsets[1]) - first_row;
     }
-    return within && has_units && sequence(visit) < size ? first_row + sequence(visit) : -1;
+    const bool exists = within && has_units && sequence(visit) < size;
+    return {exists ? first_row + sequence(visit) : -1, from_the_end ? -size : size};
   }
 };

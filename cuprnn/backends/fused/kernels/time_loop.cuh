@@ -39,7 +39,8 @@ struct Pass {
 
   // Starts copying a later visit's inputs.
   INLINE void fetch(const Visit& visit, Stage& stage) const {
-    const int found = seat.row(visit, visit.count + CELL_STEP), at = at_least(0, found);
+    const auto [found, stride] = seat.row(visit, visit.count + CELL_STEP);
+    const int at = at_least(0, found);
     const bool exists = found >= 0;
     stage.row[thread] = found;
     const Real* const first_slot = tape(at, 0);
@@ -49,10 +50,20 @@ struct Pass {
       EACH(norm, 3) start_copy(stage.moments[norm][thread], &(*per_row(args.moments, at))[norm], exists);
     if constexpr (MASK) start_copy(stage.mask_flags[0][thread], per_row(args.flags, at), exists);
     if constexpr (RESTART) {
-      const int cut = seat.row(visit, visit.count + RESTART_STEP);
+      const int cut = seat.row(visit, visit.count + RESTART_STEP).number;
       start_copy(stage.restart_flags[0][thread], per_row(args.flags, at_least(0, cut)), cut >= 0);
     }
     end_copies();
+    // Loads return in order, so a copy that had to go to DRAM would hold up the polling behind it.
+    if constexpr (ROUTE == Route::l2 && !(SET_EXPERIMENT & 4)) if (exists) prefetch(found + (INTERLEAVED ? 1 : 3) * stride);
+  }
+
+  INLINE void prefetch(int row) const {
+    if (Word(row) >= Word(args.rows)) return;
+    EACH(slot, slots::COUNT) if (is_read(slot)) prefetch_to_l2(tape(row, slot));
+    if (BACKWARD && args.y) prefetch_to_l2(output(args.y, row));
+    if constexpr (BACKWARD && LAYER_NORM) prefetch_to_l2(per_row(args.moments, row));
+    if constexpr (MASK || RESTART) prefetch_to_l2(per_row(args.flags, row));
   }
 
   INLINE void open(const Stage& stage) {
