@@ -57,7 +57,7 @@ class Call:
     def problem(self) -> Problem:
         w, batch = self.w, self.batch
         x = self.to_rows(self.x)
-        h0, c0 = sorted_state(with_learned(self.state, w), w, batch)
+        h0, c0 = sorted_state(self.state, w, batch)
         mask = restart = None
         if self.mask is not None:
             mask = self._flag_rows(self.mask)
@@ -66,6 +66,13 @@ class Call:
             restart = self._restarts(self._flag_rows(self.reset))
         tf32 = bool(self.options.tf32)
         return Problem(self.mode, w, batch, x, h0, c0, mask, restart, *self.rates, self.seed, tf32)
+
+    def start_from_learned(self, problem: Problem, by_backend: bool) -> None:
+        """Have the learned state stand in for the parts that were not passed."""
+        if by_backend:
+            problem.learned = self.state.h is None, self.state.c is None
+        else:
+            problem.h0, problem.c0 = sorted_state(with_learned(self.state, self.w), self.w, self.batch)
 
     def to_rows(self, array: Array) -> Array:
         """x or dy as rows (N, ·)."""
@@ -160,7 +167,7 @@ class Call:
 
     def _flag_rows(self, flags: Array) -> Array:
         # A copy, since a tape does not borrow these: the caller may reuse them before backward.
-        return self.batch.pack(flags.copy()[:, :, None]).ravel()
+        return flags.flatten() if self.batch.dense else self.batch.pack(flags[:, :, None]).ravel()
 
     def _restarts(self, reset: Array) -> Array:
         """(D, N). A cut before step t restarts the forward direction at t and the reverse one at t − 1."""

@@ -74,13 +74,15 @@ class Record:
         if truncate is not None and truncate < call.batch.steps:
             request.truncate = truncate
             request.window, whole = self._window(truncate)
+        elif learned:
+            request.learned = problem.learned
         if call.batch.rows:
             dx, dh0, dc0 = backends.get(self.backend).backward(problem, self.saved, request)
         else:
             dx, dh0, dc0 = self._without_rows(request)
         if whole is not None and request.need_state:
             dh0, dc0 = (None if part is None else _arrays.keep_where(whole, part) for part in (dh0, dc0))
-        if learned:
+        if learned and not any(request.learned):
             self._add_to_learned(request, State(dh0, dc0))
 
         dstate0 = None

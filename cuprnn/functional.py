@@ -270,6 +270,8 @@ def _one_step(flags: Array | None, name: str, size: int) -> Array | None:
 def _outputs(call: Call) -> tuple[Problem, str, Outputs]:
     problem = call.problem()
     name = backends.choose(problem, call.options.backend)
+    if call.w.spec.learned_state:
+        call.start_from_learned(problem, call.batch.rows > 0 and backends.get(name).TAKES_LEARNED_STATE)
     if not call.batch.rows:
         y = _arrays.namespace(problem.x).empty((0, call.w.spec.output_size), call.w.dtype)
         return problem, name, Outputs(y, *filled_state(problem, problem.h0, problem.c0), None)

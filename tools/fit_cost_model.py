@@ -18,14 +18,14 @@ import click
 import numpy as np
 
 import cuprnn
-from cuprnn.backends.batch import full_batch
 from cuprnn.backends.fused import compiler, cost
 from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused.plan import Plan, plans
-from cuprnn.backends.fused.recurrence import Buffers, Recurrence
+from cuprnn.backends.fused.recurrence import Arrays, add_time_loop
+from cuprnn.backends.fused.script import Buffer, Place, Script
+from cuprnn.backends.fused.task import Task
 from cuprnn.backends.fused.tiling import Limits, Tiling
 from cuprnn.backends.fused.variant import Cell, Variant, padded, variant_of
-from cuprnn.backends.problem import Problem
 
 SHORT, LONG = 8, 136
 
@@ -59,15 +59,16 @@ def candidates(limits: Limits, count: int) -> Iterator[tuple[Layer, Plan]]:
         precisions = [("float16", False), ("float32", True), ("float32", False)]
         for dtype, tf32 in precisions[: 1 if layer.layer_norm else 3]:
             for mode in ("train", "backward"):
-                variant = variant_of(layer.spec, np.dtype(dtype), tf32, mode, ())
+                variant = variant_of(layer.spec, np.dtype(dtype), tf32, mode)
                 ranked = plans(variant, padded(layer.sequences), layer.directions, limits)
                 ranked.sort(key=lambda plan: plan.step_time)
                 seen: Counter[Any] = Counter()
                 picked = []
                 for plan in ranked:
-                    kind = plan.tiling.route, plan.tiling.split > 1, plan.tiling.rows
-                    group = *kind, plan.tiling.members
-                    if seen[kind] < count // 2 and seen[group] < 2 and plan.step_time < 1.6 * ranked[0].step_time:
+                    tiling = plan.tiling
+                    kind = tiling.route, tiling.split > 1, tiling.rows, tiling.interleaved, tiling.cell_warps > 0
+                    group = *kind, tiling.members
+                    if seen[kind] < count // 3 and seen[group] < 2 and plan.step_time < 1.6 * ranked[0].step_time:
                         seen.update([kind, group])
                         picked.append((layer, plan))
                 yield from picked[: count if variant.itemsize == 2 else count * 2 // 3]
@@ -83,22 +84,28 @@ def step_time(gpu: gpus.Gpu, layer: Layer, plan: Plan, values: Any) -> float:
     cupy, variant = gpu.xp, plan.tiling.variant
     w = cuprnn.Weights.zeros(layer.spec, dtype=values.dtype, device="cuda")
     w.flat = (values[: w.flat.size] - 0.5) / layer.hidden**0.5
-    recurrence = Recurrence(gpu, layer.spec, plan, layer.sequences)
-    scratch = gpu.allocate(recurrence.scratch_bytes(0))
-    start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), {SHORT: [], LONG: []}
-    for steps in 2 * [SHORT, LONG]:
-        rows = steps * layer.sequences * layer.directions
-        y, moments = values[: rows * variant.pitch].copy(), cupy.ones(6 * rows, "float32")
-        state = cupy.empty((2, layer.directions * layer.sequences * layer.hidden), "float32")
-        tape = values[: y.size * variant.slots].copy()
-        values[: 1 << 25].copy()  # keeps the GPU busy while the host launches, and the tape out of L2
-        buffers = Buffers(*map(gpu.address, (tape, moments, y, None, None, None, *state)))
-        start.record()
-        recurrence.run(Problem("train", w, full_batch(steps, layer.sequences), None), 0, (None, None), buffers, scratch.ptr, 0)
-        end.record()
-        end.synchronize()
-        times[steps].append(1000 * cupy.cuda.get_elapsed_time(start, end))
-    return (min(times[LONG]) - min(times[SHORT])) / (LONG - SHORT)
+    start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), []
+    for steps in (SHORT, LONG):
+        task = Task(w.device, w.spec, w.dtype, False, variant.mode, layer.sequences, steps, steps * layer.sequences)
+        script, rows = Script(), task.rows * layer.directions
+        add_time_loop(script, gpu, task, plan, 0, Arrays(Place(Buffer.Y), Place(Buffer.KEPT), Place(Buffer.X)))
+        buffers = {
+            Buffer.WEIGHTS: w.flat,
+            Buffer.Y: values[: rows * variant.pitch].copy(),
+            Buffer.X: cupy.ones(6 * rows, "float32"),
+            Buffer.LAST_H: cupy.empty(rows * layer.hidden // steps, "float32"),
+            Buffer.LAST_C: cupy.empty(rows * layer.hidden // steps, "float32"),
+            Buffer.SCRATCH: cupy.empty(script.scratch.nbytes, "uint8"),
+        }
+        for _ in range(2):
+            buffers[Buffer.KEPT] = values[: rows * variant.pitch * variant.slots].copy()
+            values[: 1 << 25].copy()  # keeps the GPU busy while the host launches, and the tape out of L2
+            start.record()
+            script.run(gpu.addresses(map(buffers.get, Buffer)), gpu.stream())
+            end.record()
+            end.synchronize()
+            times.append(1000 * cupy.cuda.get_elapsed_time(start, end))
+    return (min(times[2:]) - min(times[:2])) / (LONG - SHORT)
 
 
 @click.group(help=__doc__)
@@ -135,29 +142,37 @@ def read_timings(path: Path) -> dict[Any, list[tuple[Plan, float]]]:
 @click.argument("path", type=Path)
 def fit(path: Path) -> None:
     """Print the weights that fit the timings in PATH, and how well they choose."""
-    from scipy.optimize import nnls
-
     groups = list(read_timings(path).values())
-    names = sorted({name for group in groups for plan, _ in group for name in cost.terms(plan.tiling)})
-    rows, targets = [], []
-    for group in groups:
-        times = np.array([time for _, time in group])
-        amounts = np.array([[_amount(plan, name) for name in names] for plan, _ in group]) / 1000
-        relative, weights = amounts / times[:, None], (times.min() / times) ** 2
-        # What counts is the order within a group, so its common error weighs less.
-        common = 0.7 * np.average(relative, axis=0, weights=weights)
-        rows.append((relative - common) * weights[:, None])
-        targets.append(0.3 * weights)
-    fitted, _ = nnls(np.concatenate(rows), np.concatenate(targets))
-    cost.NANOSECONDS = {name: float(f"{value:.3g}") for name, value in zip(names, fitted, strict=True) if value}
+    for _ in range(4):  # which bound holds depends on the weights
+        cost.NANOSECONDS = fitted_weights(groups)
     print(f"NANOSECONDS = {json.dumps(cost.NANOSECONDS, indent=4)}")
     losses = [min(group, key=lambda each: each[0].step_time)[1] / min(time for _, time in group) for group in groups]
     print(f"# The choice takes {np.mean(losses):.3f} times the best timed; {max(losses):.2f} at worst.")
 
 
-def _amount(plan: Plan, name: str) -> float:
-    blocks = plan.busy_blocks if name.endswith("crowding") else 1
-    return plan.visits * blocks * cost.terms(plan.tiling).get(name, 0)
+def fitted_weights(groups: list[list[tuple[Plan, float]]]) -> dict[str, float]:
+    from scipy.optimize import nnls
+
+    amounts = [[_amounts(plan) for plan, _ in group] for group in groups]
+    names = sorted({name for group in amounts for each in group for name in each})
+    rows, targets = [], []
+    for group, own in zip(groups, amounts, strict=True):
+        times = np.array([time for _, time in group])
+        relative = np.array([[each.get(name, 0) for name in names] for each in own]) / (1000 * times[:, None])
+        weights = (times.min() / times) ** 2
+        # What counts is the order within a group, so its common error weighs less.
+        rows.append((relative - 0.7 * np.average(relative, axis=0, weights=weights)) * weights[:, None])
+        targets.append(0.3 * weights)
+    fitted, _ = nnls(np.concatenate(rows), np.concatenate(targets))
+    return {name: float(f"{value:.3g}") for name, value in zip(names, fitted, strict=True) if value}
+
+
+def _amounts(plan: Plan) -> dict[str, float]:
+    bound = max(plan.bounds(), key=lambda each: each.linear_time)
+    return {
+        name: amount * bound.visits * (bound.busy_blocks if name.endswith("crowding") else 1)
+        for name, amount in cost.terms(bound.tiling).items()
+    }
 
 
 if __name__ == "__main__":

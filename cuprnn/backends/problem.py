@@ -31,6 +31,7 @@ class Problem:
     zoneout: float = 0.0  # drawn in training, else its expectation
     seed: int = 0
     tf32: bool = False
+    learned: tuple[bool, bool] = (False, False)  # h0, c0: `None` stands for the learned state, not zeros
 
 
 class LayerTrace(NamedTuple):
@@ -63,6 +64,7 @@ class Request:
     retain: bool = False  # `saved` must serve another backward
     window: Array | None = None  # (N,) bool, for truncation: the gradient skips false rows unchanged
     truncate: int | None = None  # the steps in each sequence's window; set whenever `window` is
+    learned: tuple[bool, bool] = (False, False)  # add the sum of dh0, dc0 to the learned state's gradient
 
 
 class Gradients(NamedTuple):
@@ -75,6 +77,9 @@ class Gradients(NamedTuple):
 
 class Backend(Protocol):
     """The functions that a back end's package exports."""
+
+    TAKES_LEARNED_STATE: bool
+    """Whether it honours `learned`. If not, it is given the learned state as h0 and c0."""
 
     def refusal(self, problem: Problem) -> str | None:
         """Why this back end cannot run the problem, or `None` if it can."""

@@ -104,7 +104,7 @@ def test_the_cpu_runs_the_reference_without_a_warning():
         assert cuprnn.forward(case.w, case.x)[2].backend == "reference"
     explanation = cuprnn.explain(case.w, case.x)
     assert explanation.backend == "reference"
-    assert explanation.rejected.keys() == ("fused", "cudnn")
+    assert explanation.rejected.keys() == {"fused", "cudnn"}
     assert "not cudnn: it needs a GPU" in str(explanation)
 
 

@@ -21,7 +21,9 @@ def host_gpu(monkeypatch, tmp_path_factory):
     gpu = HostGpu(tmp_path_factory.getbasetemp())
     monkeypatch.setattr(gpus, "named", lambda device: gpu)
     monkeypatch.setattr(backends, "refusal", lambda name, problem: backends.get(name).refusal(problem))
+    fused.clear_cache()
     yield gpu
+    fused.clear_cache()
     assert gpu.launched
 
 
@@ -39,10 +41,10 @@ def force(monkeypatch):
     """`force(family)` makes the planner choose within one of `families.FAMILIES`."""
 
     def restrict(family):
-        if "cluster" in family.needs and gpus.named("cuda:0").limits.architecture < 90:
-            pytest.skip("this GPU has no clusters")
+        if not family.suits(gpus.named("cuda:0").limits.architecture):
+            pytest.skip("this GPU has no clusters, or cannot trade registers")
         monkeypatch.setattr(planning, "best_plan", family.plan)
-        fused.recurrence_for.cache_clear()
+        fused.clear_cache()
 
     yield restrict
-    fused.recurrence_for.cache_clear()
+    fused.clear_cache()

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cuprnn.backends.fused.plan import plans
+from cuprnn.backends.fused.tiling import with_matrix_placed
 
 
 class Family(NamedTuple):
@@ -15,10 +16,12 @@ class Family(NamedTuple):
     groups: int | None = None  # fewer than the tiles, which then interleave
     matrix: str = "registers"
     one_by_one: bool = False
+    cell_warps: int = 0
+    trades_registers: bool = False
 
-    @property
-    def needs(self):
-        return ["cluster"] if self.route == "cluster" or self.split > 1 else []
+    def suits(self, architecture):
+        clusters = self.route == "cluster" or self.split > 1
+        return architecture == 90 if self.trades_registers else architecture >= 90 or not clusters
 
     def plan(self, variant, sequences, directions, limits):
         roomy = limits._replace(processors=10_000, clusters=(1000,) * len(limits.clusters))
@@ -26,10 +29,14 @@ class Family(NamedTuple):
             plan
             for plan in plans(variant, self.rows, directions, roomy)
             if (plan.tiling.route, plan.tiling.members, plan.tiling.split, plan.tiling.rows) == self[:4]
+            and plan.tiling.cell_warps == self.cell_warps
             and self.warps in (None, (plan.tiling.warps_m, plan.tiling.warps_k))
         ]
         plan = min(fitting, key=lambda plan: (plan.tiling.threads, plan.step_time))
-        tiling = replace(plan.tiling, interleaved=True, stages=1, ring_slots=8) if self.groups else replace(plan.tiling, ring_slots=8)
+        tiling = replace(plan.tiling, interleaved=self.groups is not None)
+        if self.trades_registers:
+            tiling = replace(tiling, warps_k=2 * tiling.warps_k)
+        tiling = replace(with_matrix_placed(replace(tiling, register_chunks=0, shared_chunks=0), limits), ring_slots=8)
         if self.matrix != "registers":
             in_shared = tiling.chunks if self.matrix == "shared" else tiling.chunks // 2
             tiling = replace(tiling, register_chunks=0, shared_chunks=in_shared, window=1)
@@ -50,4 +57,11 @@ FAMILIES = {
     "interleaved": Family("l2", 2, groups=2),
     "interleaved-split": Family("l2", 4, split=2, groups=1),
     "streamed": Family("l2", 2, groups=1, matrix="streamed", warps=(2, 2)),
+    "block-apart": Family("block", 1, cell_warps=4),
+    "cluster-apart": Family("cluster", 3, cell_warps=4),
+    "scatter-apart": Family("block", 2, split=2, cell_warps=4),
+    "l2-apart": Family("l2", 2, cell_warps=4),
+    "interleaved-apart": Family("l2", 2, groups=2, cell_warps=4),
+    "interleaved-split-apart": Family("l2", 4, split=2, groups=1, warps=(2, 2), cell_warps=4),
+    "trading": Family("l2", 2, groups=1, cell_warps=4, trades_registers=True),
 }

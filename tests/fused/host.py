@@ -17,7 +17,7 @@ from cuprnn.backends.fused.tiling import Limits
 from tests.support import dtype_of
 
 HEADER = Path(__file__).with_name("host_primitives.h")
-SMALL_GPU = Limits(90, 8, 160_000, 65536, (4, 2, 2))
+SMALL_GPU = Limits(90, 8, 160_000, (4, 2, 2))
 _FENCE = 256
 
 
@@ -44,7 +44,7 @@ class HostGpu:
 
     def __init__(self, folder, limits=SMALL_GPU):
         self.folder, self.limits, self.xp = folder, limits, PoisonedNumpy()
-        self.launched = []
+        self.empty, self.launched = self.xp.empty, []
 
     def allocate(self, nbytes):
         return SimpleNamespace(ptr=self.address(self.xp.empty(nbytes, np.uint8)))
@@ -52,19 +52,18 @@ class HostGpu:
     def address(self, array):
         return 0 if array is None else array.ctypes.data
 
+    def addresses(self, arrays):
+        return map(self.address, arrays)
+
     def stream(self):
         return 0
-
-    def blas(self, stream, workspace, nbytes):
-        ctypes.memset(workspace, 0xFF, nbytes)
-        return SimpleNamespace(multiply=self.multiply, stream=stream)
 
     def kernel(self, source, settings, name, threads, shared_bytes=0, cluster=1, cooperative=False):
         function = getattr(_compiled(self.folder, source, tuple(compiler.macros(settings))), name)
         assert shared_bytes <= self.limits.shared_bytes
 
         def launch(blocks, arguments, stream):
-            per_processor = 1 if shared_bytes else self.limits.registers // (256 * threads)
+            per_processor = 1 if shared_bytes else 256 // threads
             assert not cooperative or blocks <= per_processor * self.limits.resident_blocks(cluster)
             status = function(blocks, threads, shared_bytes, cluster, cooperative, arguments, len(arguments))
             assert not status, f"{name} {'hangs' if status == 1 else 'was launched wrongly'}"
@@ -73,20 +72,27 @@ class HostGpu:
 
         return launch
 
-    def multiply(self, product):
+    def product_step(self, product, workspace, nbytes):
         precision, (m, n, k), a, b, c, count, scale, accumulate, to_float32 = product
         dtype = dtype_of(precision)
-        for index in range(count):
-            target = _view(c, index, m, n, np.dtype("float32") if to_float32 else dtype)
-            result = scale * _view(a, index, m, k, dtype).astype(float) @ _view(b, index, k, n, dtype).astype(float)
-            target[...] = result + target.astype(float) if accumulate else result
+
+        def step(addresses, stream):
+            ctypes.memset(addresses[workspace.buffer] + workspace.offset, 0xFF, nbytes)
+            for index in range(count):
+                left, right = _view(addresses, a, index, m, k, dtype), _view(addresses, b, index, k, n, dtype)
+                target = _view(addresses, c, index, m, n, np.dtype("float32") if to_float32 else dtype)
+                result = scale * left.astype(float) @ right.astype(float)
+                target[...] = result + target.astype(float) if accumulate else result
+
+        return step
 
 
-def _view(matrices, index, rows, columns, dtype):
+def _view(addresses, matrices, index, rows, columns, dtype):
     if matrices.transposed:
-        return _view(matrices._replace(transposed=False), index, columns, rows, dtype).T
+        return _view(addresses, matrices._replace(transposed=False), index, columns, rows, dtype).T
+    buffer, offset = matrices.nth(index, dtype.itemsize).place
     nbytes = ((rows - 1) * matrices.pitch + columns) * dtype.itemsize
-    memory = (ctypes.c_char * nbytes).from_address(matrices.address + index * matrices.stride * dtype.itemsize)
+    memory = (ctypes.c_char * nbytes).from_address(addresses[buffer] + offset)
     return np.ndarray((rows, columns), dtype, memory, strides=(matrices.pitch * dtype.itemsize, dtype.itemsize))
 
 

@@ -15,7 +15,7 @@ constexpr int STACK_BYTES = 64 << 10, HANG_ROUNDS = 2000;
 
 struct Meeting { int arrived, round; };
 struct Warp { Meeting meeting; Word posted[2][32][6]; };
-struct Block { Meeting meeting, cluster_meeting; Warp warps[32]; char* shared; };
+struct Block { Meeting meetings[16], cluster_meeting; Warp warps[32]; char* shared; };
 struct Fiber { jmp_buf place; ucontext_t start; Block* block; int number, thread, state; };
 enum { NEW, RUNNING, DONE };
 
@@ -28,9 +28,11 @@ static const void* arguments;
 
 static void yield() { if (!_setjmp(self->place)) _longjmp(scheduler, 1); }
 
+static void arrive(Meeting& meeting, int count) { if (++meeting.arrived == count) meeting.arrived = 0, meeting.round++; }
+
 static void meet(Meeting& meeting, int count) {
   const int round = meeting.round;
-  if (++meeting.arrived == count) meeting.arrived = 0, meeting.round++;
+  arrive(meeting, count);
   while (meeting.round == round) yield();
 }
 
@@ -181,7 +183,10 @@ static void mma_tf32(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
   mma(sums, a, b0, b1, 1, [](Word word, int) { return float_of(word & 0xFFFFE000); });
 }
 
-static void sync_block() { host::progress++, host::meet(host::self->block->meeting, host::threads); }
+static void sync_block() { host::progress++, host::meet(host::self->block->meetings[0], host::threads); }
+template <int NUMBER, int COUNT> static void sync_at() { host::progress++, host::meet(host::self->block->meetings[NUMBER], COUNT); }
+template <int NUMBER, int COUNT> static void arrive_at() { host::arrive(host::self->block->meetings[NUMBER], COUNT); }
+template <int FROM, int TO> static void trade_registers() {}
 
 static void sync_cluster() {
   host::meet((host::self->block - block_index() % host::cluster)->cluster_meeting, host::threads * host::cluster);

@@ -7,6 +7,7 @@ from cuprnn.backends.fused import float32_product
 from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused.cublas import Product, Strided
 from cuprnn.backends.fused.float32_product import Cut, best_cut
+from cuprnn.backends.fused.script import Buffer, Place, Script
 from tests.support import FUSED, relative_error
 
 # float32 itself, summed in order, comes to about this over a few thousand terms.
@@ -19,8 +20,15 @@ def error_of(target, shape, transposed, count=1, scale=1.0, accumulate=False, me
     expected = scale * a.astype(float) @ b.astype(float) + (c if accumulate else 0)
     flips = *transposed, False
     stored = [target.put((each.swapaxes(1, 2) if flip else each).copy()) for each, flip in zip((a, b, c), flips, strict=True)]
-    views = (Strided(gpu.address(each), each.shape[2], each[0].size, flip) for each, flip in zip(stored, flips, strict=True))
-    assert float32_product.try_multiply(gpu, Product("float32", shape, *views, count, scale, accumulate), gpu.stream())
+    views = (
+        Strided(Place(index), each.shape[2], each[0].size, flip)
+        for index, (each, flip) in enumerate(zip(stored, flips, strict=True))
+    )
+    script = Script()
+    assert float32_product.try_add(script, gpu, Product("float32", shape, *views, count, scale, accumulate))
+    scratch, addresses = gpu.allocate(script.scratch.nbytes), [*gpu.addresses(stored)] + [0] * len(Buffer)
+    addresses[Buffer.SCRATCH] = scratch.ptr
+    script.run(addresses, gpu.stream())
     return relative_error(stored[2], expected)
 
 

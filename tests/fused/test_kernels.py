@@ -31,6 +31,13 @@ CASES = [
     ("interleaved-split", "gru", "float32", {"layer_norm": True, "hidden_size": 44, **EVERY_OPTION}),
     ("scatter", "gru", "float16", {"reset_after": False}),
     ("interleaved", "gru", "float32", {"reset_after": False, "hidden_size": 46, **EVERY_OPTION}),
+    ("block-apart", "gru", "float16", {"learned_state": True}),
+    ("cluster-apart", "lstm", "float32", {"layer_norm": True, "reverse": True, **SHORT}),
+    ("scatter-apart", "lstm", "bfloat16", {"bidirectional": True, "zoneout": 0.2}),
+    ("l2-apart", "gru", "tf32", {"layer_norm": True, **EVERY_OPTION}),
+    ("interleaved-apart", "lstm", "float32", {"bidirectional": True, **EVERY_OPTION}),
+    ("interleaved-split-apart", "lstm", "float16", {"num_layers": 2}),
+    ("trading", "lstm", "float32", {}),
 ]
 
 
@@ -85,3 +92,15 @@ def test_misaligned_arrays(target):
     (y, _, dw, dx, _), (moved_y, _, moved_dw, moved_dx, _) = train(case), train(moved)
     for actual, expected in ((moved_y, y), (moved_dw.flat, dw.flat), (moved_dx, dx)):
         assert_close(actual, host(expected), "float16")
+
+
+@pytest.mark.parametrize("passed", [0, 1])
+def test_learned_state_stands_in_for_what_is_not_passed(target, force, passed):
+    force(FAMILIES["interleaved-apart"])
+    case = random_case(precision="float32", hidden_size=48, bidirectional=True, **RAGGED | EVERY_OPTION)
+    check(case.but(state=cuprnn.State(case.state.h if passed else None, None)), target)
+
+
+def test_truncation_of_a_tape_that_borrows_y(target):
+    case = random_case(precision="float16", input_size=8, hidden_size=8)
+    check(case.but(state=None), target, truncate=3)

@@ -21,6 +21,8 @@ from cuprnn.spec import Spec
 
 _FIRST_WITH_BFLOAT16 = (9, 13)
 
+TAKES_LEARNED_STATE = False
+
 
 def refusal(problem: Problem) -> str | None:
     w = problem.w

@@ -23,6 +23,7 @@ from cuprnn.backends.cudnn.plan import BareCall, Plan
 
 _SHORT, _LONG = 8, 72
 _REPEATS = 3
+_ROUND_SIZE = 32
 _HOPELESS = 4  # times STANDARD's cost: such a run is not repeated
 _MOST_PROBE_UNITS = 1 << 21  # B·H·L·D: beyond it a step fills the GPU, and persistence has nothing to save
 
@@ -57,6 +58,17 @@ def fastest(net: Net, lengths: np.ndarray, train: bool) -> Algorithm:
             return cheapest(costs(net, size, train, _arrays.cupy().cuda.runtime.getDevice()), int(lengths[0]))
     except _Unmeasured:
         return Algorithm.STANDARD
+
+
+def trusted_algorithms(hidden_size: int) -> list[Algorithm]:
+    """The persistent ones that may be used.
+
+    In cuDNN 9.19, PERSIST_STATIC's float16 backward returns NaN now and then at H = 24, 40 and 136.
+    In float32 both round their activations so coarsely that the error passes 1e-5 at the smallest H.
+    """
+    if hidden_size < _ROUND_SIZE:
+        return []
+    return [Algorithm.PERSIST_STATIC] * (hidden_size % _ROUND_SIZE == 0) + [Algorithm.PERSIST_STATIC_SMALL_H]
 
 
 def cheapest(known: dict[Algorithm, Cost], steps: int) -> Algorithm:
@@ -94,7 +106,7 @@ def _measure(net: Net, size: int, train: bool) -> dict[Algorithm, Cost]:
 
     standard = timed(Algorithm.STANDARD, math.inf)
     measured = {Algorithm.STANDARD: standard}
-    for algorithm in (Algorithm.PERSIST_STATIC, Algorithm.PERSIST_STATIC_SMALL_H):
+    for algorithm in trusted_algorithms(net.hidden_size):
         with contextlib.suppress(library.CudnnError):
             measured[algorithm] = timed(algorithm, _HOPELESS * (standard.fixed + standard.per_step * _LONG))
     return measured

@@ -27,7 +27,8 @@ def compile_source(source: str, settings: Settings, architecture: int) -> tuple[
     """The cubin, and the assembler's report on registers and spills."""
     from cupy.cuda import nvrtc
 
-    options = [*_OPTIONS, f"--gpu-architecture=sm_{architecture}", f"--include-path={KERNELS}", *macros(settings)]
+    target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # for the trade in registers
+    options = [*_OPTIONS, f"--gpu-architecture={target}", f"--include-path={KERNELS}", *macros(settings)]
     program = nvrtc.createProgram((KERNELS / source).read_text("utf-8"), source, (), ())
     try:
         nvrtc.compileProgram(program, options)

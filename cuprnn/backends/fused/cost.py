@@ -37,14 +37,48 @@ NANOSECONDS: dict[str, float] = {
     "streamed_matrix": 14.1,
     "tape": 3.71,
     "tape_crowding": 0.101,
-    "warps": 4.19
+    "warps": 4.19,
+    "apart_backward_cell": 6.732,
+    "overlapped_backward_cell": 3.168,
+    "apart_backward_cell_in_a_row": 4.190499999999999,
+    "overlapped_backward_cell_in_a_row": 1.972,
+    "apart_block": 101.14999999999999,
+    "overlapped_block": 47.6,
+    "apart_cluster": 64.77,
+    "overlapped_cluster": 30.480000000000004,
+    "apart_cluster_norms": 283.9,
+    "overlapped_cluster_norms": 133.6,
+    "apart_exact_forward_cell": 16.405,
+    "overlapped_exact_forward_cell": 7.720000000000001,
+    "apart_forward_cell": 6.8,
+    "overlapped_forward_cell": 3.2,
+    "apart_l2": 494.7,
+    "overlapped_l2": 232.8,
+    "apart_l2_interleaved": 424.15,
+    "overlapped_l2_interleaved": 199.60000000000002,
+    "apart_l2_norms": 475.15,
+    "overlapped_l2_norms": 223.60000000000002,
+    "apart_l2_posts": 11.475,
+    "overlapped_l2_posts": 5.4,
+    "apart_l2_ragged_sectors": 38.42,
+    "overlapped_l2_ragged_sectors": 18.080000000000002,
+    "apart_late_inputs": 157.25,
+    "overlapped_late_inputs": 74.0,
+    "apart_split": 38.08,
+    "overlapped_split": 17.919999999999998,
+    "apart_tape": 1.113,
+    "overlapped_tape": 1.484,
+    "apart_tape_crowding": 0.0303,
+    "overlapped_tape_crowding": 0.040400000000000005
 }
+
+_PARTLY_HIDDEN = ("block", "cluster", "l2", "l2_interleaved", "split", "l2_posts", "l2_ragged_sectors")
 
 
 def visit_time(tiling: Tiling) -> tuple[float, float]:
     """µs for one step of one tile: on an idle GPU, and the extra for each block that works beside it."""
     times = {name: NANOSECONDS.get(name, 0) * amount / 1000 for name, amount in terms(tiling).items()}
-    crowding = times.pop("l2_crowding", 0) + times.pop("tape_crowding")
+    crowding = sum(times.pop(name) for name in list(times) if name.endswith("crowding"))
     return sum(times.values()), crowding
 
 
@@ -52,7 +86,14 @@ def terms(tiling: Tiling) -> dict[str, float]:
     """How much of each thing a visit does. Sizes are in KiB; crowding is for each block at work."""
     per_product = _product_terms(tiling) | _operand_terms(tiling) | _sums_terms(tiling)
     products = tiling.variant.cell.products
-    return {name: products * amount for name, amount in per_product.items()} | _cell_terms(tiling)
+    found = {name: products * amount for name, amount in per_product.items()}
+    cell = _cell_terms(tiling)
+    if not tiling.cell_warps:
+        return found | cell
+    # With warps of its own, part of the cell's work is hidden, and so is part of the wait.
+    kind = "overlapped" if tiling.interleaved else "apart"
+    hidden = {name: found.pop(name) for name in _PARTLY_HIDDEN if name in found} | cell
+    return found | {f"{kind}_{name}": amount for name, amount in hidden.items()}
 
 
 def _product_terms(tiling: Tiling) -> dict[str, float]:
@@ -81,7 +122,6 @@ def _operand_terms(tiling: Tiling) -> dict[str, float]:
     return {
         "l2_interleaved" if tiling.interleaved else "l2": 1,
         "l2_operand": read,
-        "l2_crowding": read,
         "l2_windows": ceil_div(tiling.chunks, tiling.window) - 1,
         "l2_senders": tiling.members // tiling.split * (not tiling.interleaved),
         "l2_posts": tiling.rows * tiling.own_words / 256,

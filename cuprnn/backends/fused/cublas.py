@@ -8,10 +8,12 @@ import ctypes
 import functools
 import os
 import weakref
-from ctypes import byref, c_float, c_int, c_longlong, c_size_t, c_void_p
+from ctypes import byref, c_float, c_longlong, c_size_t, c_void_p
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cuprnn._errors import Error
+from cuprnn.backends.fused.script import Place, Step
 
 _TYPES = {"float32": 0, "tf32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_TF32 = 68, 69, 77
@@ -23,10 +25,13 @@ _ALLOCATION_FAILED = 3
 class Strided(NamedTuple):
     """Row-major matrices in GPU memory. Distances count elements."""
 
-    address: int
+    place: Place
     pitch: int  # from row to row
     stride: int = 0  # from matrix to matrix
     transposed: bool = False
+
+    def nth(self, index: int, itemsize: int) -> "Strided":
+        return self._replace(place=self.place.plus(index * self.stride * itemsize))
 
 
 class Product(NamedTuple):
@@ -43,48 +48,50 @@ class Product(NamedTuple):
     to_float32: bool = False
 
 
-class Blas:
-    """A handle for one thread on the current GPU."""
+class Handle:
+    """For one thread on the current GPU."""
 
     def __init__(self) -> None:
-        self._library, self._handle, self.stream = _library(), c_void_p(), 0
+        self._library, self._handle, self._stream, self._workspace = _library(), c_void_p(), 0, (0, 0)
         _check(self._library.cublasCreate_v2(byref(self._handle)))
         weakref.finalize(self, self._library.cublasDestroy_v2, self._handle).atexit = False
         _check(self._library.cublasSetMathMode(self._handle, _NO_REDUCED_PRECISION_REDUCTION))
-        # That variable would turn plain float32 into TF32.
-        exact = _COMPUTE_32F_PEDANTIC if os.environ.get("NVIDIA_TF32_OVERRIDE") == "1" else _COMPUTE_32F
-        self._compute = dict.fromkeys(_TYPES, _COMPUTE_32F) | {"float32": exact, "tf32": _COMPUTE_TF32}
 
-    def work_in(self, stream: int, workspace: int, nbytes: int) -> None:
-        """Where the next products run. The workspace is the call's own, so streams share nothing."""
-        if stream != self.stream:
-            _check(self._library.cublasSetStream_v2(self._handle, stream))
-            self.stream = stream
-        _check(self._library.cublasSetWorkspace_v2(self._handle, workspace, nbytes))
-
-    def multiply(self, product: Product) -> None:
-        precision, (m, n, k), a, b, c, count, scale, accumulate, to_float32 = product
-        kind = _TYPES[precision]
-        alpha, beta, c_kind = _scalar(scale), _scalar(accumulate), 0 if to_float32 else kind
-        # cuBLAS is column-major, so it computes cᵀ = bᵀ·aᵀ.
-        if count == 1:
-            status = self._library.cublasGemmEx(
-                self._handle, b.transposed, a.transposed, n, m, k,
-                alpha, b.address, kind, b.pitch, a.address, kind, a.pitch,
-                beta, c.address, c_kind, c.pitch, self._compute[precision], _DEFAULT_ALGORITHM,
-            )  # fmt: skip
-        else:
-            status = self._library.cublasGemmStridedBatchedEx(
-                self._handle, b.transposed, a.transposed, n, m, k,
-                alpha, b.address, kind, b.pitch, b.stride, a.address, kind, a.pitch, a.stride,
-                beta, c.address, c_kind, c.pitch, c.stride, count, self._compute[precision], _DEFAULT_ALGORITHM,
-            )  # fmt: skip
-        _check(status)
+    def working_in(self, stream: int, workspace: tuple[int, int]) -> c_void_p:
+        """The handle, set to a stream and to an address and size. Streams must not share a workspace."""
+        if stream != self._stream:
+            _check(self._library.cublasSetStream_v2(self._handle, c_void_p(stream)))
+            self._stream, self._workspace = stream, (0, 0)  # setting a stream drops the workspace
+        if workspace != self._workspace:
+            _check(self._library.cublasSetWorkspace_v2(self._handle, c_void_p(workspace[0]), c_size_t(workspace[1])))
+            self._workspace = workspace
+        return self._handle
 
 
-@functools.lru_cache(maxsize=16)
-def _scalar(value: float) -> bytes:
-    return bytes(c_float(value))
+def product_step(own_handle: Callable[[], Handle], product: Product, workspace: Place, nbytes: int) -> Step:
+    precision, (m, n, k), a, b, c, matrices, scale, accumulate, to_float32 = product
+    kind, batched = _TYPES[precision], matrices > 1
+    compute = _COMPUTE_TF32 if precision == "tf32" else _COMPUTE_32F
+    if precision == "float32" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "1":
+        compute = _COMPUTE_32F_PEDANTIC  # or that variable would turn it into TF32
+
+    def described(matrix: Strided, kind: int) -> tuple[object, ...]:
+        return (kind, matrix.pitch, c_longlong(matrix.stride))[: 2 + batched]
+
+    # cuBLAS is column-major, so it computes cᵀ = bᵀ·aᵀ.
+    function = _library().cublasGemmStridedBatchedEx if batched else _library().cublasGemmEx
+    head = int(b.transposed), int(a.transposed), n, m, k, bytes(c_float(scale))
+    after_b, after_a = described(b, kind), (*described(a, kind), bytes(c_float(accumulate)))
+    tail = *described(c, 0 if to_float32 else kind), *[matrices] * batched, compute, _DEFAULT_ALGORITHM
+    places = [(int(buffer), offset) for buffer, offset in (a.place, b.place, c.place, workspace)]
+
+    def step(addresses: Sequence[int], stream: int) -> None:
+        at_a, at_b, at_c, room = [addresses[buffer] + offset for buffer, offset in places]
+        handle = own_handle().working_in(stream, (room, nbytes))
+        if status := function(handle, *head, c_void_p(at_b), *after_b, c_void_p(at_a), *after_a, c_void_p(at_c), *tail):
+            _check(status)
+
+    return step
 
 
 @functools.cache
@@ -92,12 +99,6 @@ def _library() -> ctypes.CDLL:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
-    head, matrix = [c_void_p, *[c_int] * 5, c_void_p], [c_void_p, c_int, c_int]
-    strided = [*matrix, c_longlong]
-    library.cublasSetStream_v2.argtypes = [c_void_p, c_void_p]
-    library.cublasSetWorkspace_v2.argtypes = [c_void_p, c_void_p, c_size_t]
-    library.cublasGemmEx.argtypes = [*head, *matrix, *matrix, c_void_p, *matrix, c_int, c_int]
-    library.cublasGemmStridedBatchedEx.argtypes = [*head, *strided, *strided, c_void_p, *strided, *[c_int] * 3]
     library.cublasGetStatusName.restype = ctypes.c_char_p
     return library
 

@@ -17,6 +17,7 @@ _COOPERATIVE, _CLUSTER_SIZE = 2, 4  # CUlaunchAttributeID
 _OUT_OF_MEMORY = 2
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
 _CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
+_Parameters = c_char_p * 1
 
 
 class Module:
@@ -40,7 +41,8 @@ class Kernel:
         cuda, self._function = _cuda(), c_void_p()
         self._name, self._threads, self._shared_bytes, self._cluster = name, threads, shared_bytes, cluster
         _check(cuda.cuModuleGetFunction(byref(self._function), module.handle, name.encode()), name)
-        _check(cuda.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED, shared_bytes), name)
+        if shared_bytes:
+            _check(cuda.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED, shared_bytes), name)
         attributes = [_ATTRIBUTE.pack(_COOPERATIVE, 1, 0, 0)] if cooperative else []
         if cluster > 1:
             _check(cuda.cuFuncSetAttribute(self._function, _NON_PORTABLE_CLUSTERS, 1), name)
@@ -49,8 +51,8 @@ class Kernel:
         self._attributes = ctypes.addressof(self._attribute_bytes), len(attributes)
         self._launch = cuda.cuLaunchKernelEx
 
-    def __call__(self, blocks: int, arguments: bytes, stream: int) -> None:
-        status = self._launch(self._config(blocks, stream), self._function, byref(c_char_p(arguments)), None)
+    def launch(self, blocks: int, arguments: bytes, stream: int) -> None:
+        status = self._launch(self._config(blocks, stream), self._function, _Parameters(arguments), None)
         if status:
             _check(status, f"launching {self._name} with {blocks} blocks")
 

@@ -2,16 +2,16 @@
 
 import functools
 import struct
-from collections.abc import Callable
 from typing import NamedTuple
 
 from cuprnn.backends.fused.cublas import Product
 from cuprnn.backends.fused.gpu import Gpu
+from cuprnn.backends.fused.script import NOWHERE, Kernel, Script
 from cuprnn.backends.fused.variant import ceil_div
 
 _THREADS, _TILE, _DEPTH = 256, 128, 32
 _SHARED_BYTES = 3 * 2 * _TILE * _DEPTH * 4
-_ARGUMENTS = struct.Struct("P2q" * 3 + "6qPqf4x")  # `Arguments` in float32_product.cu
+_FIXED = struct.Struct("13qf4x")  # `Arguments` in float32_product.cu, up to the addresses
 # Elsewhere TF32 is hardly quicker than plain float32, and this takes two mma for each product.
 _ARCHITECTURES = (80, 90)
 # Costs, counted in the time that a block takes for one stage.
@@ -26,23 +26,21 @@ class Cut(NamedTuple):
     depth: int
 
 
-def try_multiply(gpu: Gpu, product: Product, stream: int) -> bool:
-    """Launch the product, unless cuBLAS would do better. Returns whether it was launched."""
-    a, b, c = product.a, product.b, product.c
-    if gpu.limits.architecture not in _ARCHITECTURES or (a.address | b.address | c.address) % 16:
-        return False
+def try_add(script: Script, gpu: Gpu, product: Product) -> bool:
+    """Add the product of aligned matrices, unless cuBLAS would do better. Returns whether it was added."""
     (m, n, k), count, processors = product.shape, product.matrices, gpu.limits.processors
-    cut = best_cut(m, n, k, count, processors)
-    if cut is None:
+    cut = best_cut(m, n, k, count, processors) if gpu.limits.architecture in _ARCHITECTURES else None
+    matrices = product.a, product.b, product.c
+    if cut is None or any((matrix.place.offset // 4 | matrix.stride) % 4 for matrix in matrices):
         return False
-    multiply, add_parts = _kernels(gpu, not a.transposed, b.transposed)
-    partials = gpu.allocate(4 * count * cut.parts * m * n) if cut.parts > 1 else None
-    arguments = _ARGUMENTS.pack(
-        *a[:3], *b[:3], *c[:3], m, n, k, count, *cut, partials.ptr if partials else 0, product.accumulate, product.scale
-    )
-    multiply(min(processors, cut.parts * _tiles(m, n, count)), arguments, stream)
-    if partials:
-        add_parts(ceil_div(count * m * n, 4 * _THREADS), arguments, stream)
+    multiply, add_parts = _kernels(gpu, not product.a.transposed, product.b.transposed)
+    launches, partials = [(multiply, min(processors, cut.parts * _tiles(m, n, count)))], NOWHERE
+    if cut.parts > 1:
+        launches.append((add_parts, ceil_div(count * m * n, 4 * _THREADS)))
+        partials = script.scratch.take(4 * count * cut.parts * m * n)
+    strides = (distance for matrix in matrices for distance in (matrix.pitch, matrix.stride))
+    fixed = _FIXED.pack(*strides, m, n, k, count, *cut, product.accumulate, product.scale)
+    script.launch(launches, fixed, [*(matrix.place for matrix in matrices), partials])
     return True
 
 
@@ -66,6 +64,6 @@ def _tiles(m: int, n: int, count: int) -> int:
 
 
 @functools.cache
-def _kernels(gpu: Gpu, a_along_k: bool, b_along_k: bool) -> tuple[Callable[[int, bytes, int], None], ...]:
+def _kernels(gpu: Gpu, a_along_k: bool, b_along_k: bool) -> tuple[Kernel, ...]:
     kernel = functools.partial(gpu.kernel, "float32_product.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k})
     return kernel("multiply", _THREADS, _SHARED_BYTES), kernel("add_parts", _THREADS)

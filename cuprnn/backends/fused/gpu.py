@@ -2,12 +2,12 @@
 
 import functools
 import threading
-from typing import Any
+from collections.abc import Iterable
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn.backends.fused import compiler, driver
-from cuprnn.backends.fused.cublas import Blas
+from cuprnn.backends.fused import compiler, cublas, driver
+from cuprnn.backends.fused.script import Kernel, Place, Step
 from cuprnn.backends.fused.tiling import Limits
 from cuprnn.backends.fused.variant import Settings
 
@@ -19,7 +19,7 @@ class Gpu:
 
     def __init__(self, device: str) -> None:
         self.xp = cupy = _arrays.cupy()
-        self.allocate = cupy.cuda.alloc
+        self.empty, self.allocate, self._current_stream = cupy.ndarray, cupy.cuda.alloc, cupy.cuda.get_current_stream
         self._device = cupy.cuda.Device(int(device.removeprefix("cuda:")))
         self.architecture = int(self._device.compute_capability)
         self._modules: dict[tuple[str, ...], driver.Module] = {}
@@ -29,14 +29,14 @@ class Gpu:
     def limits(self) -> Limits:
         attributes = self._device.attributes
         shared_bytes = attributes["MaxSharedMemoryPerBlockOptin"]
+        probe = self._module("repitch.cu", {"precision": "float32"})
         clusters = tuple(
             # Any kernel will do: with all the shared memory, each block has a processor to itself.
-            self.kernel("repitch.cu", {"precision": "float32"}, "repitch", 256, shared_bytes, size).resident_clusters()
+            driver.Kernel(probe, "repitch", 256, shared_bytes, size, False).resident_clusters()
             for size in range(2, _LARGEST_CLUSTER + 1)
             if self.architecture >= 90
         )
-        processors, registers = attributes["MultiProcessorCount"], attributes["MaxRegistersPerMultiprocessor"]
-        return Limits(self.architecture, processors, shared_bytes, registers, clusters)
+        return Limits(self.architecture, attributes["MultiProcessorCount"], shared_bytes, clusters)
 
     def kernel(
         self,
@@ -47,29 +47,39 @@ class Gpu:
         shared_bytes: int = 0,
         cluster: int = 1,
         cooperative: bool = False,
-    ) -> driver.Kernel:
-        key = source, *compiler.macros(settings)
-        self._enter()
-        if key not in self._modules:
-            self._modules[key] = driver.Module(compiler.machine_code(source, settings, self.architecture))
-        return driver.Kernel(self._modules[key], name, threads, shared_bytes, cluster, cooperative)
+    ) -> Kernel:
+        return driver.Kernel(self._module(source, settings), name, threads, shared_bytes, cluster, cooperative).launch
+
+    def product_step(self, product: cublas.Product, workspace: Place, nbytes: int) -> Step:
+        return cublas.product_step(self._own_handle, product, workspace, nbytes)
 
     def stream(self) -> int:
         """The current stream, ready to be launched on."""
         if not hasattr(self._thread, "entered"):
             self._enter()
-        return int(self.xp.cuda.get_current_stream().ptr)
-
-    def blas(self, stream: int, workspace: int, nbytes: int) -> Blas:
-        blas: Blas | None = getattr(self._thread, "blas", None)
-        if blas is None:
-            blas = self._thread.blas = Blas()
-        blas.work_in(stream, workspace, nbytes)
-        return blas
+        pointer: int = self._current_stream().ptr
+        return pointer
 
     @staticmethod
-    def address(array: Array | None) -> Any:
+    def address(array: Array | None) -> int:
         return 0 if array is None else array.data.ptr
+
+    @staticmethod
+    def addresses(arrays: Iterable[Array | None]) -> list[int]:
+        return [0 if array is None else array.data.ptr for array in arrays]
+
+    def _module(self, source: str, settings: Settings) -> driver.Module:
+        key = source, *compiler.macros(settings)
+        self._enter()
+        if key not in self._modules:
+            self._modules[key] = driver.Module(compiler.machine_code(source, settings, self.architecture))
+        return self._modules[key]
+
+    def _own_handle(self) -> cublas.Handle:
+        handle: cublas.Handle | None = getattr(self._thread, "handle", None)
+        if handle is None:
+            handle = self._thread.handle = cublas.Handle()
+        return handle
 
     def _enter(self) -> None:
         """The driver needs a context, which a new thread has only once it has set its device."""

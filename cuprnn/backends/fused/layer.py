@@ -1,88 +1,56 @@
-"""One layer, forward and backward: the products over all steps around a time loop."""
+"""One layer's scripts, forward and backward: the products over all steps around a time loop."""
 
-from typing import Any, NamedTuple
-
-from cuprnn._arrays import FLOAT32, Array
-from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused import padding
+from cuprnn.backends.fused.gpu import Gpu
 from cuprnn.backends.fused.products import Products
-from cuprnn.backends.fused.recurrence import Buffers, Recurrence, recurrence_for
-from cuprnn.backends.problem import LayerTrace, Problem, Request, backward_rows
-
-Flags = tuple[Array | None, Array | None]
-
-
-class Saved(NamedTuple):
-    products: Products
-    tape: Array  # (D, N, slots, pitch)
-    moments: Array | None  # (D, N, 6) the layer norms' means and scales
+from cuprnn.backends.fused.recurrence import Arrays, add_time_loop, plan_of
+from cuprnn.backends.fused.script import NOWHERE, Arena, Buffer, Place, Script
+from cuprnn.backends.fused.task import Task, Wanted
 
 
-def forward(problem: Problem, layer: int, x: Array, h: Array, c: Array | None) -> tuple[Array, Any]:
-    flags = problem.mask, problem.restart
-    recurrence = _recurrence(problem, problem.mode, flags)
-    gpu, variant, directions, rows = recurrence.gpu, recurrence.variant, problem.w.spec.directions, len(x)
-    empty, address, pitch = gpu.xp.empty, gpu.address, variant.pitch
+class Layer:
+    """Attributes:
+    forward: Its script.
+    kept_bytes: The size of `Buffer.KEPT`. Inference has none.
+    arrays: Where the forward leaves its rows.
+    """
 
-    products = Products(gpu, variant, problem.w, layer, x)
-    tape = empty((directions, rows, variant.slots, pitch), x.dtype)
-    scratch_bytes = scratch_size(recurrence.scratch_bytes(problem.batch.rows), tape.nbytes)
-    scratch, stream = gpu.allocate(scratch_bytes), gpu.stream()
-    products.fill_tape(gpu.blas(stream, scratch.ptr, scratch_bytes), address(tape))
+    def __init__(self, gpu: Gpu, task: Task, number: int) -> None:
+        self._gpu, self._task, self._number = gpu, task, number
+        self.variant = variant = task.variant
+        self.forward = script = Script()
+        kept = script.scratch if task.mode == "infer" else Arena(Buffer.KEPT)
+        self.products = Products(script, kept, gpu, task, number)
 
-    y = empty((rows, directions * pitch), x.dtype)
-    moments = empty((directions, rows, 6), FLOAT32) if variant.layer_norm and problem.mode == "train" else None
-    traced_c = empty((rows, directions, pitch), FLOAT32) if c is not None and problem.mode == "trace" else None
-    states = _layer_states(problem, layer, address, problem.h0, problem.c0, h, c)
-    buffers = Buffers(address(tape), address(moments), address(y), address(traced_c), *states)
-    recurrence.run(problem, layer, flags, buffers, scratch.ptr, stream)
+        rows = task.rows * task.spec.directions
+        self._exact, self._wide = (rows, variant.hidden), (rows, variant.pitch)
+        self._y_bytes = rows * variant.pitch * variant.itemsize
+        self.arrays = Arrays(
+            Place(Buffer.Y) if self._exact == self._wide else script.scratch.take(self._y_bytes),
+            self.products.tape,
+            kept.take(rows * 6 * 4) if variant.layer_norm and task.mode == "train" else NOWHERE,
+            kept.take(rows * variant.pitch * 4) if variant.cell.has_c and task.mode == "trace" else NOWHERE,
+        )
+        self.kept_bytes = 0 if kept is script.scratch else kept.nbytes
+        plan = plan_of(gpu, variant, task.sequences, task.spec.directions)
+        assert plan is not None
+        add_time_loop(script, gpu, task, plan, number, self.arrays)
+        if self._exact != self._wide:
+            padding.add_copy(script, gpu, variant.precision, self.arrays.y, self._wide, Place(Buffer.Y), self._exact)
 
-    hidden = variant.hidden
-    y = padding.with_width(gpu, y, directions, hidden)
-    if problem.mode != "trace":
-        return y, Saved(products, tape, moments) if problem.mode == "train" else None
-    gates = tape[..., :hidden].swapaxes(0, 1).reshape(rows, directions, -1)
-    return y, LayerTrace(y.reshape(rows, directions, hidden), None if traced_c is None else traced_c[..., :hidden], gates)
-
-
-def backward(
-    problem: Problem, layer: int, saved: Saved, request: Request, dy: Array | None, dh0: Array, dc0: Array | None
-) -> Array | None:
-    flags = backward_rows(problem, request)
-    recurrence = _recurrence(problem, "backward", flags)
-    gpu, address = recurrence.gpu, recurrence.gpu.address
-    tape = saved.tape.copy() if request.retain else saved.tape  # the time loop writes over it
-    if dy is not None:
-        dy = padding.with_width(gpu, dy, problem.w.spec.directions, recurrence.variant.pitch)
-    scratch_bytes = scratch_size(recurrence.scratch_bytes(problem.batch.rows), tape.nbytes)
-    scratch, stream = gpu.allocate(scratch_bytes), gpu.stream()
-    states = _layer_states(problem, layer, address, request.dh, request.dc, dh0, dc0)
-    buffers = Buffers(address(tape), address(saved.moments), address(dy), 0, *states)
-    recurrence.run(problem, layer, flags, buffers, scratch.ptr, stream, request)
-
-    blas = gpu.blas(stream, scratch.ptr, scratch_bytes)
-    if request.dw is not None:
-        saved.products.store_weight_gradients(blas, buffers.tape, request)
-    return saved.products.input_gradient(blas, buffers.tape) if layer or request.need_x else None
-
-
-def switches_of(problem: Problem, flags: Flags) -> tuple[bool, ...]:
-    """The fields of `Switches`."""
-    return flags[0] is not None, flags[1] is not None, problem.recurrent_dropout > 0, problem.zoneout > 0
-
-
-def scratch_size(loop_bytes: int, tape_bytes: int) -> int:
-    """The time loop and cuBLAS take turns in one buffer. cuBLAS wants more for longer sums, up to 32 MiB."""
-    return max(loop_bytes, min(tape_bytes // 8, 32 << 20), 1 << 18)
-
-
-def _recurrence(problem: Problem, mode: str, flags: Flags) -> Recurrence:
-    w, switches = problem.w, switches_of(problem, flags)
-    return recurrence_for(gpus.named(w.device), w.spec, w.dtype, problem.tf32, mode, switches, problem.batch.size)
-
-
-def _layer_states(problem: Problem, layer: int, address: Any, *parts: Array | None) -> list[int]:
-    """The address of the layer's share in each (L·D, B, H) array."""
-    spec = problem.w.spec
-    start = layer * spec.directions * problem.batch.size * spec.hidden_size
-    return [0 if part is None else address(part) + start * part.itemsize for part in parts]
+    def backward(self, wanted: Wanted) -> Script:
+        gpu, task, script = self._gpu, self._task, Script()
+        variant = self.variant._replace(mode="backward", mask=wanted.masked)
+        plan = plan_of(gpu, variant, task.sequences, task.spec.directions)
+        assert plan is not None
+        with script.scratch.borrowing():
+            dy = Place(Buffer.Y)
+            if wanted.has_dy and not (wanted.aligned and self._exact == self._wide):
+                dy = script.scratch.take(self._y_bytes)
+                padding.add_copy(script, gpu, variant.precision, Place(Buffer.Y), self._exact, dy, self._wide)
+            add_time_loop(script, gpu, task, plan, self._number, self.arrays._replace(y=dy), wanted)
+        if wanted.dw_itemsize:
+            self.products.add_weight_gradients(script, wanted)
+        if wanted.need_x or self._number:
+            self.products.add_input_gradient(script, wanted)
+        return script

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from cuprnn.backends.fused.cost import visit_time
@@ -19,8 +20,18 @@ class Plan(NamedTuple):
     @property
     def step_time(self) -> float:
         """An estimate in µs, for all directions."""
+        return max(bound.linear_time for bound in self.bounds())
+
+    @property
+    def linear_time(self) -> float:
         alone, crowding = visit_time(self.tiling)
         return self.visits * (alone + crowding * self.busy_blocks)
+
+    def bounds(self) -> list["Plan"]:
+        """However well interleaved tiles overlap, a step takes as long as it would for one tile alone."""
+        if not self.tiling.interleaved:
+            return [self]
+        return [self, self._replace(tiling=replace(self.tiling, interleaved=False, stages=2), visits=1)]
 
 
 @functools.lru_cache(maxsize=512)

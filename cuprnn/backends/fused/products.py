@@ -3,17 +3,16 @@
 import functools
 from typing import NamedTuple
 
-from cuprnn._arrays import Array
 from cuprnn._layout import key, layout_of
 from cuprnn.backends.fused import float32_product, padding
-from cuprnn.backends.fused.cublas import Blas, Product, Strided
+from cuprnn.backends.fused.cublas import Product, Strided
 from cuprnn.backends.fused.gpu import Gpu
-from cuprnn.backends.fused.variant import Variant, padded
-from cuprnn.backends.problem import Request
+from cuprnn.backends.fused.script import NOWHERE, Arena, Buffer, Place, Script
+from cuprnn.backends.fused.task import Task, Wanted
+from cuprnn.backends.fused.variant import padded
 from cuprnn.spec import Spec
-from cuprnn.weights import Weights
 
-# A batched product is not split along its inner axis, so beyond this each direction goes alone.
+# cuBLAS does not split a batched product along its inner axis, so beyond this each direction goes alone.
 _LONGEST_BATCHED_SUM = 4096
 
 
@@ -31,97 +30,123 @@ def matrices_of(spec: Spec, layer: int) -> Matrices:
     slots = layout_of(spec).slots
     first, second = slots.get(key("weight_ih", layer, 0)), slots[key("weight_hh", layer, 0)]
     stride = second.end - (first or second).offset
-    return Matrices(spec.layer_input_size(layer), first and first.offset, second.offset, stride)
+    return Matrices(spec.layer_input_size(layer), None if first is None else first.offset, second.offset, stride)
+
+
+def workspace_bytes(tape_bytes: int) -> int:
+    """For cuBLAS, which wants more for longer sums."""
+    return padded(min(max(tape_bytes // 8, 1 << 18), 32 << 20), 256)
 
 
 class Products:
-    """One layer's products. `x` and the tape's blocks are padded to multiples of 8, and so is W if need be."""
+    """Adds one layer's products to scripts. Their factors are padded to multiples of 8 where need be.
 
-    def __init__(self, gpu: Gpu, variant: Variant, w: Weights, layer: int, x: Array) -> None:
-        self.gpu, self.variant, self.w = gpu, variant, w
-        self.matrices = matrices = matrices_of(w.spec, layer)
-        self.directions, self.precision = w.spec.directions, variant.precision
-        self.rows, self.inputs, self.pitch = len(x), padded(matrices.inputs), variant.pitch
-        self.gate_rows, self.tape_pitch = variant.cell.gates * self.pitch, variant.slots * self.pitch
-        self.x = padding.with_width(gpu, x, 1, self.inputs)
-        self._w_copy = None
-        if matrices.weight_ih is None or (self.pitch, self.inputs) != (variant.hidden, matrices.inputs):
-            self._w_copy = self._copy_of_w()
-            self._w_at, self._w_stride = gpu.address(self._w_copy), self.gate_rows * self.inputs
-        else:
-            self._w_at, self._w_stride = gpu.address(w.flat) + matrices.weight_ih * variant.itemsize, matrices.stride
+    Args:
+        script: The forward's, which gets the padding and Wx at once.
+        kept: Where to put what backward needs too.
+    """
+
+    def __init__(self, script: Script, kept: Arena, gpu: Gpu, task: Task, layer: int) -> None:
+        self._gpu, self._task = gpu, task
+        self._variant = variant = task.variant
+        self._matrices = matrices = matrices_of(task.spec, layer)
+        self._directions, self._itemsize = task.spec.directions, variant.itemsize
+        self._inputs, self._gate_rows = padded(matrices.inputs), variant.cell.gates * variant.pitch
+        self._tape_pitch = variant.slots * variant.pitch
+        tape_bytes = self._directions * task.rows * self._tape_pitch * self._itemsize
+        self.tape, self._workspace_bytes = kept.take(tape_bytes), workspace_bytes(tape_bytes)
+        self._x, self._w = self._padded_x(script, kept), self._padded_w(script, kept)
+
+        shape, w = (task.rows, self._gate_rows, self._inputs), self._w._replace(transposed=True)
+        self._add(script, Product(variant.precision, shape, self._x, w, self._slots(0), self._directions))
 
     @property
-    def nbytes(self) -> int:
-        return int(self.x.nbytes + (0 if self._w_copy is None else self._w_copy.nbytes))
+    def copies_x(self) -> bool:
+        return self._x.place.buffer != Buffer.X
 
-    def fill_tape(self, blas: Blas, tape: int) -> None:
-        """Write Wx to the tape's first slots."""
-        x, w = Strided(self.gpu.address(self.x), self.inputs), Strided(self._w_at, self.inputs, self._w_stride, True)
-        shape = self.rows, self.gate_rows, self.inputs
-        self._multiply(blas, Product(self.precision, shape, x, w, self._slots(tape, 0), self.directions))
+    def add_input_gradient(self, script: Script, wanted: Wanted) -> None:
+        rows, exact = self._task.rows, self._matrices.inputs
+        with script.scratch.borrowing():
+            wide = script.scratch.take(rows * self._inputs * self._itemsize) if exact != self._inputs else None
+            dx, shape = Strided(wide or Place(Buffer.DX), self._inputs), (rows, self._inputs, self._gate_rows)
+            for direction in range(self._directions):
+                a, b = self._slots(0).nth(direction, self._itemsize), self._w.nth(direction, self._itemsize)
+                self._add(script, Product(self._variant.precision, shape, a, b, dx, accumulate=direction > 0), wanted)
+            if wide:
+                self._copy(script, wide, (rows, self._inputs), Place(Buffer.DX), (rows, exact))
 
-    def input_gradient(self, blas: Blas, tape: int) -> Array:
-        dx = self.gpu.xp.empty((self.rows, self.inputs), self.w.dtype)
-        target, shape = Strided(self.gpu.address(dx), self.inputs), (self.rows, self.inputs, self.gate_rows)
-        slots, w = self._slots(tape, 0), Strided(self._w_at, self.inputs, self._w_stride)
-        for direction in range(self.directions):
-            a, b = _nth(slots, direction, self.variant.itemsize), _nth(w, direction, self.variant.itemsize)
-            self._multiply(blas, Product(self.precision, shape, a, b, target, accumulate=direction > 0))
-        return padding.with_width(self.gpu, dx, 1, self.matrices.inputs)
-
-    def store_weight_gradients(self, blas: Blas, tape: int, request: Request) -> None:
-        matrices, hidden = self.matrices, self.variant.hidden
+    def add_weight_gradients(self, script: Script, wanted: Wanted) -> None:
+        matrices, variant = self._matrices, self._variant
         if matrices.weight_ih is not None:
-            factors = self._slots(tape, 0, True), Strided(self.gpu.address(self.x), self.inputs)
-            self._store_gradient(blas, request, matrices.weight_ih, self.variant.cell.gates, matrices.inputs, *factors)
-        for first_gate, gates, gradient_slot, operand_slot in self.variant.recurrent_factors():
-            factors = self._slots(tape, gradient_slot, True), self._slots(tape, operand_slot)
-            self._store_gradient(blas, request, matrices.weight_hh + first_gate * hidden**2, gates, hidden, *factors)
+            factors = self._slots(0, transposed=True), self._x
+            self._add_gradient(script, wanted, matrices.weight_ih, variant.cell.gates, matrices.inputs, *factors)
+        for first_gate, gates, gradient_slot, operand_slot in variant.recurrent_factors():
+            factors = self._slots(gradient_slot, transposed=True), self._slots(operand_slot)
+            offset = matrices.weight_hh + first_gate * variant.hidden**2
+            self._add_gradient(script, wanted, offset, gates, variant.hidden, *factors)
 
-    def _multiply(self, blas: Blas, product: Product) -> None:
-        if self.precision != "float32" or not float32_product.try_multiply(self.gpu, product, blas.stream):
-            blas.multiply(product)
-
-    def _slots(self, tape: int, first: int, transposed: bool = False) -> Strided:
-        address = tape + first * self.pitch * self.variant.itemsize
-        return Strided(address, self.tape_pitch, self.rows * self.tape_pitch, transposed)
-
-    def _store_gradient(
-        self, blas: Blas, request: Request, offset: int, gates: int, columns: int, a: Strided, b: Strided
+    def _add_gradient(
+        self, script: Script, wanted: Wanted, offset: int, gates: int, columns: int, a: Strided, b: Strided
     ) -> None:
         """a·b, for each direction, is the gradient of the (gates·H, columns) matrix at `offset`."""
-        assert request.dw is not None
-        gpu, dw, itemsize = self.gpu, request.dw.flat, self.variant.itemsize
-        exact, wide = (self.variant.hidden, columns), (self.pitch, padded(columns))
-        target = Strided(gpu.address(dw) + offset * dw.itemsize, columns, self.matrices.stride)
-        shape, to_float32 = (gates * wide[0], wide[1], self.rows), dw.itemsize == 4
-        if exact == wide and (self.directions == 1 or self.rows <= _LONGEST_BATCHED_SUM):
-            self._multiply(blas, Product(self.precision, shape, a, b, target, self.directions, request.scale, request.accumulate, to_float32))
+        variant, rows, itemsize = self._variant, self._task.rows, wanted.dw_itemsize
+        exact, wide = (variant.hidden, columns), (variant.pitch, padded(columns))
+        target = Strided(Place(Buffer.GRADIENTS, offset * itemsize), columns, self._matrices.stride)
+        shape = gates * wide[0], wide[1], rows
+        whole = Product(
+            variant.precision, shape, a, b, target, self._directions, wanted.scale, wanted.accumulate, itemsize == 4
+        )
+        if exact == wide and (rows <= _LONGEST_BATCHED_SUM or variant.precision == "float32"):
+            self._add(script, whole, wanted)
             return
-        spare = None if exact == wide else gpu.xp.empty(shape[:2], dw.dtype)
-        for direction in range(self.directions):
-            own_a, own_b = _nth(a, direction, itemsize), _nth(b, direction, itemsize)
-            own = _nth(target, direction, dw.itemsize)
-            c, accumulate = (own, request.accumulate) if spare is None else (Strided(gpu.address(spare), wide[1]), False)
-            self._multiply(blas, Product(self.precision, shape, own_a, own_b, c, 1, request.scale, accumulate, to_float32))
-            if spare is not None:
-                padding.repitch(gpu, dw.dtype, c.address, wide, own.address, exact, gates, request.accumulate)
+        for direction in range(self._directions):
+            own = target.nth(direction, itemsize)
+            one = whole._replace(a=a.nth(direction, self._itemsize), b=b.nth(direction, self._itemsize), c=own, matrices=1)
+            if exact == wide:
+                self._add(script, one, wanted)
+                continue
+            with script.scratch.borrowing():
+                spare = script.scratch.take(shape[0] * shape[1] * itemsize)
+                self._add(script, one._replace(c=Strided(spare, wide[1]), accumulate=False), wanted)
+                precision = "float32" if one.to_float32 else variant.precision
+                padding.add_copy(script, self._gpu, precision, spare, wide, own.place, exact, gates, wanted.accumulate)
 
-    def _copy_of_w(self) -> Array:
-        """(D, G, pitch, inputs). `skip_input` is a W of identity matrices."""
-        gpu, matrices, gates = self.gpu, self.matrices, self.variant.cell.gates
-        copy = gpu.xp.empty((self.directions, gates, self.pitch, self.inputs), self.w.dtype)
-        if matrices.weight_ih is None:
-            copy[...] = gpu.xp.eye(self.pitch, dtype="float32").astype(copy.dtype)
-            return copy
-        exact, wide = (self.variant.hidden, matrices.inputs), (self.pitch, self.inputs)
-        for direction in range(self.directions):
-            source = gpu.address(self.w.flat) + (matrices.weight_ih + direction * matrices.stride) * copy.itemsize
-            target = gpu.address(copy) + direction * copy.nbytes // self.directions
-            padding.repitch(gpu, copy.dtype, source, exact, target, wide, gates)
+    def _add(self, script: Script, product: Product, wanted: Wanted | None = None) -> None:
+        aligned = self._task.aligned and (wanted is None or wanted.aligned)
+        with script.scratch.borrowing():
+            if not (aligned and product.precision == "float32" and float32_product.try_add(script, self._gpu, product)):
+                workspace = script.scratch.take(self._workspace_bytes)
+                script.steps.append(self._gpu.product_step(product, workspace, self._workspace_bytes))
+
+    def _copy(
+        self, script: Script, source: Place, exact: tuple[int, int], target: Place, wide: tuple[int, int], count: int = 1
+    ) -> None:
+        padding.add_copy(script, self._gpu, self._variant.precision, source, exact, target, wide, count)
+
+    def _slots(self, first: int, transposed: bool = False) -> Strided:
+        place = self.tape.plus(first * self._variant.pitch * self._itemsize)
+        return Strided(place, self._tape_pitch, self._task.rows * self._tape_pitch, transposed)
+
+    def _padded_x(self, script: Script, kept: Arena) -> Strided:
+        rows, exact = self._task.rows, self._matrices.inputs
+        if exact == self._inputs:
+            return Strided(Place(Buffer.X), exact)
+        copy = kept.take(rows * self._inputs * self._itemsize)
+        self._copy(script, Place(Buffer.X), (rows, exact), copy, (rows, self._inputs))
+        return Strided(copy, self._inputs)
+
+    def _padded_w(self, script: Script, kept: Arena) -> Strided:
+        """(D, G·pitch, inputs). `skip_input` is a W of identity matrices."""
+        matrices, variant, itemsize = self._matrices, self._variant, self._itemsize
+        exact, wide = (variant.hidden, matrices.inputs), (variant.pitch, self._inputs)
+        w = Strided(NOWHERE, self._inputs)
+        if matrices.weight_ih is not None:
+            w = Strided(Place(Buffer.WEIGHTS, matrices.weight_ih * itemsize), matrices.inputs, matrices.stride)
+            if exact == wide:
+                return w
+        size = self._gate_rows * self._inputs
+        copy = Strided(kept.take(self._directions * size * itemsize), self._inputs, size)
+        for direction in range(self._directions):
+            source, target = w.nth(direction, itemsize).place, copy.nth(direction, itemsize).place
+            self._copy(script, source, exact, target, wide, variant.cell.gates)
         return copy
-
-
-def _nth(matrices: Strided, index: int, itemsize: int) -> Strided:
-    return matrices._replace(address=matrices.address + index * matrices.stride * itemsize) if index else matrices

@@ -37,13 +37,13 @@ class Stepper:
     def __init__(self, w: Weights, h: Array, c: Array | None) -> None:
         spec, gpu = w.spec, gpus.named(w.device)
         layers, sequences, _ = h.shape
-        settings = variant_of(spec, w.dtype, False, "infer", ()).settings()
+        settings = variant_of(spec, w.dtype, False, "infer").settings()
         settings |= {"inputs": spec.input_size, "width": _WIDTH}
         self._kernel = gpu.kernel("step.cu", settings, "step", _THREADS, cooperative=True)
         self._blocks = min(_blocks(w, sequences), _resident_blocks(w))
         self._gpu, self._y_shape, self._dtype = gpu, h.shape[1:], w.dtype
 
-        self._arrays = h, c, gpu.xp.empty((layers + 1, *h.shape[1:]), w.dtype), gpu.xp.zeros(1, "int64"), w.flat
+        self._arrays = h, c, gpu.empty((layers + 1, *h.shape[1:]), w.dtype), gpu.xp.zeros(1, "int64"), w.flat
         each_layer = [min(layer, layers - 1) for layer in range(_MOST_LAYERS)]
         weight_ih = (matrices_of(spec, layer).weight_ih for layer in each_layer)
         self._fixed = _FIXED.pack(
@@ -57,7 +57,7 @@ class Stepper:
 
     def __call__(self, x: Array) -> Array:
         gpu = self._gpu
-        y = gpu.xp.ndarray(self._y_shape, self._dtype)
+        y = gpu.empty(self._y_shape, self._dtype)
         self._kernel(self._blocks, _CALL.pack(gpu.address(x), gpu.address(y)) + self._fixed, gpu.stream())
         return y
 
@@ -67,6 +67,5 @@ def _blocks(w: Weights, sequences: int) -> int:
 
 
 def _resident_blocks(w: Weights) -> int:
-    """Even if every thread took all the registers it may."""
-    limits = gpus.named(w.device).limits
-    return limits.processors * (limits.registers // (256 * _THREADS))
+    """Two fit on a processor even if every thread takes all the registers it may."""
+    return 2 * gpus.named(w.device).limits.processors

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cuprnn.backends.fused.variant import Settings, Variant, ceil_div, padded
 
 CHUNK_WORDS = 16
-_MAX_REGISTERS = 255
+_REGISTERS, _MAX_REGISTERS = 65536, 255  # of a processor and a thread, on every GPU from sm_80 on
 
 
 class Limits(NamedTuple):
@@ -18,7 +18,6 @@ class Limits(NamedTuple):
     architecture: int  # 90 for sm_90
     processors: int
     shared_bytes: int  # the most that one block may have
-    registers: int  # of one processor
     clusters: tuple[int, ...] = ()  # how many of 2, 3, ... blocks fit at once, each block alone on a processor
 
     def resident_blocks(self, cluster: int) -> int:
@@ -47,6 +46,7 @@ class Tiling:
         window: How much of the operand a warp asks for at once.
         stages: How many visits ahead the inputs are copied into shared memory.
         ring_slots: Steps after which the ring in L2 comes round.
+        cell_warps: Further warps that only run the cell. With none, the same warps do both.
     """
 
     variant: Variant
@@ -64,11 +64,16 @@ class Tiling:
     window: int = 1
     stages: int = 1
     ring_slots: int = 8
-    experiment: int = 0
+    cell_warps: int = 0
 
     @property
     def threads(self) -> int:
+        """That multiply."""
         return 32 * self.warps_m * self.warps_k
+
+    @property
+    def block_threads(self) -> int:
+        return self.threads + 32 * self.cell_warps
 
     @property
     def cluster(self) -> int:
@@ -76,9 +81,7 @@ class Tiling:
 
     @property
     def row_lanes(self) -> int:
-        """Threads for one sequence. The layer norm adds them up by halving."""
-        lanes = self.units // self.width
-        return max(4, 1 << (lanes - 1).bit_length()) if self.variant.layer_norm else lanes
+        return _row_lanes(self.variant, self.units, self.width)
 
     @property
     def cell_threads(self) -> int:
@@ -133,41 +136,73 @@ class Tiling:
         totals = 32 * self.members * self.rows if self.variant.layer_norm and self.route != "l2" else 0
         return self.shared_chunks * self.chunk_bytes + self.stages * self.stage_bytes + operand + sums + totals + 128
 
-    @property
-    def working_registers(self) -> int:
-        """An estimate of what a thread needs beside the matrix, on the safe side."""
-        variant, cell, n_tiles = self.variant, self.variant.cell, self.rows // 8
-        vectors = variant.vectors + variant.backward * (variant.vectors - cell.gates)
-        lasting = self.width * (vectors + 1 + cell.has_c)
-        corrected = variant.precision == "float32"
-        chains = 2 if corrected or self.m_tiles * n_tiles < 4 else 1
-        operand = 4 * n_tiles * (self.window + 2 * (self.window < self.chunks) if self.route == "l2" else 2)
-        product = 4 * chains * self.m_tiles * n_tiles + operand + 8 + corrected * (4 + 2 * n_tiles)
-        cell_work = self.width * (cell.gates * (2 + 2 * variant.layer_norm) + 3)
-        if cell.products > 1:
-            product += cell_work
-        switches = variant.mask + variant.restart + variant.recurrent_dropout + 2 * variant.zoneout
-        bookkeeping = 38 + 3 * switches + 12 * variant.layer_norm + 6 * (self.route == "l2") + 8 * self.interleaved
-        return int(bookkeeping + lasting + max(product, cell_work + self.interleaved * operand))
-
     def settings(self) -> Settings:
-        own = {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}
+        own = {name: getattr(self, name) for name in (*self.__dataclass_fields__, "row_lanes", "shared_bytes")}
         del own["variant"]
-        return self.variant.settings() | own | {"row_lanes": self.row_lanes, "shared_bytes": self.shared_bytes}
+        budget = {f"{role}_registers": count for role, count in registers_of(self)._asdict().items()}
+        return self.variant.settings() | own | budget
+
+
+class Registers(NamedTuple):
+    """Per thread. Warps of two roles start alike, and then trade."""
+
+    launch: int
+    cell: int
+    product: int
+
+
+def registers_of(tiling: Tiling) -> Registers:
+    launch = min(_MAX_REGISTERS, _REGISTERS // tiling.block_threads // 8 * 8)
+    if not tiling.cell_warps or launch == _MAX_REGISTERS:
+        return Registers(launch, launch, launch)
+    cell = padded(sum(_cell_registers(tiling)))
+    rest = launch * tiling.block_threads - cell * 32 * tiling.cell_warps
+    return Registers(launch, cell, min(_MAX_REGISTERS, rest // tiling.threads) // 8 * 8)
+
+
+def working_registers(tiling: Tiling) -> int:
+    """An estimate, on the safe side, of what a multiplying thread needs beside the matrix."""
+    n_tiles, corrected = tiling.rows // 8, tiling.variant.precision == "float32"
+    chains = 2 if corrected or tiling.m_tiles * n_tiles < 4 else 1
+    operand = 4 * n_tiles * (tiling.window + 2 * (tiling.window < tiling.chunks) if tiling.route == "l2" else 2)
+    product = 4 * chains * tiling.m_tiles * n_tiles + operand + 8 + corrected * (4 + 2 * n_tiles)
+    if tiling.cell_warps:
+        return product + 20 + 4 * (tiling.split > 1) + 6 * tiling.interleaved
+    lasting, passing = _cell_registers(tiling)
+    if tiling.variant.cell.products > 1:
+        return lasting + passing + product
+    return lasting + max(product, passing + tiling.interleaved * operand)
+
+
+def _cell_registers(tiling: Tiling) -> tuple[int, int]:
+    """Those that the cell holds throughout, and those that it needs while it runs."""
+    variant, cell = tiling.variant, tiling.variant.cell
+    vectors = variant.vectors + variant.backward * (variant.vectors - cell.gates)
+    switches = variant.mask + variant.restart + variant.recurrent_dropout + 2 * variant.zoneout
+    bookkeeping = 38 + 3 * switches + 12 * variant.layer_norm + 6 * (tiling.route == "l2") + 8 * tiling.interleaved
+    passing = tiling.width * (cell.gates * (2 + 2 * variant.layer_norm) + 3)
+    return bookkeeping + tiling.width * (vectors + 1 + cell.has_c), passing
 
 
 def tilings(variant: Variant, limits: Limits) -> Iterator[Tiling]:
     """Every sensible tiling that the GPU can run."""
-    for (route, members, units, split), rows, warps in itertools.product(
-        _groups(variant.pitch, limits), (8, 16, 24, 32), (4, 8, 12, 16)
+    teams = [(4, 0), (8, 0), (12, 0)]
+    if variant.cell.products == 1:
+        # More warps than these would have too few registers, unless they can trade them.
+        teams += [(4, 4), (8, 4), (8, 8)] if limits.architecture == 90 else [(4, 4)]
+    for (route, members, units, split), rows, (warps, cell_warps) in itertools.product(
+        _groups(variant, limits), (8, 16, 24, 32), teams
     ):
-        for warps_m in (count for count in range(1, warps + 1) if warps % count == 0):
-            bare = _with_width(Tiling(variant, route, members, units, split, rows, warps_m, warps // warps_m, 2))
-            if bare is None or not _is_even(bare):
+        width = _width(variant, rows, units, 32 * (cell_warps or warps))
+        if width is None or (cell_warps == 8 and _width(variant, rows, units, 128) == width):
+            continue
+        for warps_m in (1, 2, 4) if route == "l2" else (1, 2, 3, 4, 6, 8, 12):
+            bare = Tiling(variant, route, members, units, split, rows, warps_m, warps // warps_m, width, cell_warps=cell_warps)
+            if warps % warps_m or not _is_even(bare):
                 continue
-            for interleaved in (False, True) if route == "l2" else (False,):
-                if fitted := with_matrix_placed(replace(bare, interleaved=interleaved), limits):
-                    yield fitted
+            for each in (bare, replace(bare, interleaved=True)) if route == "l2" else (bare,):
+                if placed := with_matrix_placed(each, limits):
+                    yield placed
 
 
 def with_matrix_placed(tiling: Tiling, limits: Limits) -> Tiling | None:
@@ -181,7 +216,7 @@ def with_matrix_placed(tiling: Tiling, limits: Limits) -> Tiling | None:
         placed = _filled(replace(tiling, window=window, stages=stages_left, ring_slots=ring_slots), limits)
         if placed is not None and not placed.streamed_chunks:
             return placed
-    if placed is None or tiling.route != "l2" or tiling.threads != 256:
+    if placed is None or tiling.route != "l2" or tiling.threads != 256 or tiling.cell_warps == 8:
         return None
     return replace(placed, register_chunks=0, window=min(placed.window, 4))
 
@@ -194,34 +229,43 @@ def _window(tiling: Tiling, vectors: int) -> int:
 
 
 def _filled(tiling: Tiling, limits: Limits) -> Tiling | None:
-    registers = min(_MAX_REGISTERS, limits.registers // tiling.threads // 8 * 8) - tiling.working_registers
+    registers = registers_of(tiling).product - working_registers(tiling)
     shared_bytes = limits.shared_bytes - tiling.shared_bytes
-    if registers < 0 or shared_bytes < 0:
+    if registers < 0 or shared_bytes < 0 or registers_of(tiling).cell > _MAX_REGISTERS:
         return None
     in_registers = min(tiling.chunks, registers // (8 * tiling.m_tiles))
     in_shared = min(tiling.chunks - in_registers, shared_bytes // tiling.chunk_bytes)
     return replace(tiling, register_chunks=in_registers, shared_chunks=in_shared)
 
 
-def _groups(pitch: int, limits: Limits) -> Iterator[tuple[str, int, int, int]]:
+def _groups(variant: Variant, limits: Limits) -> Iterator[tuple[str, int, int, int]]:
     """Route, members, units and split."""
-    fewest_units = {ceil_div(pitch, units): units for units in range(min(pitch, 256), 0, -8)}
+    pitch = variant.pitch
+    # Much more than a processor can hold is only worth a look if the GPU has no more processors to offer.
+    resident_units = (limits.shared_bytes + 3 * _REGISTERS) // (variant.cell.gates * pitch * variant.itemsize)
+    most_units = min(pitch, 256, padded(max(resident_units, 2 * ceil_div(pitch, limits.processors))))
+    fewest_units = {ceil_div(pitch, units): units for units in range(most_units, 0, -8)}
     for members, units in fewest_units.items():
         if members <= limits.resident_blocks(members):
             yield "block", members, units, members
             if members > 1:
                 yield "cluster", members, units, 1
-        for split in (1, 2, 4, 8):
+        for split in (1, 2, 4) if variant.backward else (1, 2):
             if 2 * split <= padded(members, split) <= limits.resident_blocks(split):
                 yield "l2", padded(members, split), units, split
 
 
-def _with_width(tiling: Tiling) -> Tiling | None:
-    """The tiling with the fewest units to a thread that its threads can cover."""
+def _row_lanes(variant: Variant, units: int, width: int) -> int:
+    """Threads for one sequence. The layer norm adds them up by halving."""
+    return max(4, 1 << (units // width - 1).bit_length()) if variant.layer_norm else units // width
+
+
+def _width(variant: Variant, rows: int, units: int, threads: int) -> int | None:
+    """The fewest units to a thread with which `threads` cover a tile."""
     for width in (2, 4, 8):
-        wider = replace(tiling, width=width)
-        if wider.rows * wider.row_lanes <= wider.threads and (wider.row_lanes <= 32 or not wider.variant.layer_norm):
-            return wider
+        lanes = _row_lanes(variant, units, width)
+        if rows * lanes <= threads and (lanes <= 32 or not variant.layer_norm):
+            return width
     return None
 
 

@@ -52,6 +52,7 @@ class Variant(NamedTuple):
     restart: bool = False
     recurrent_dropout: bool = False
     zoneout: bool = False
+    borrows_y: bool = False  # backward finds each old h in y, which saves a slot of the tape
 
     @property
     def backward(self) -> bool:
@@ -103,7 +104,7 @@ class Variant(NamedTuple):
 
     @property
     def _plain_slots(self) -> int:
-        return self.cell.gates + 1 + self.cell.has_c + self.cell.has_extra
+        return self.cell.gates + (not self.borrows_y) + self.cell.has_c + self.cell.has_extra
 
 
 class Switches(NamedTuple):
@@ -115,7 +116,8 @@ class Switches(NamedTuple):
     zoneout: bool = False
 
 
-def variant_of(spec: Spec, dtype: DType, tf32: bool, mode: str, switches: tuple[bool, ...]) -> Variant:
+def variant_of(spec: Spec, dtype: DType, tf32: bool, mode: str, switches: Switches = Switches()) -> Variant:  # noqa: B008
+    h_is_y = not (switches.mask or switches.restart or switches.recurrent_dropout or spec.learned_state)
     return Variant(
         mode,
         "tf32" if tf32 and dtype.itemsize == 4 else dtype.name,
@@ -126,7 +128,8 @@ def variant_of(spec: Spec, dtype: DType, tf32: bool, mode: str, switches: tuple[
         spec.cell_clip is not None,
         spec.layer_norm,
         spec.learned_state,
-        *Switches(*switches),
+        *switches,
+        borrows_y=h_is_y and spec.cell == "lstm" and spec.hidden_size % 8 == 0 and mode in ("train", "backward"),
     )
 
 

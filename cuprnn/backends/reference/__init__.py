@@ -8,6 +8,8 @@ from cuprnn.backends import stack
 from cuprnn.backends.problem import Gradients, LayerTrace, Outputs, Problem, Request
 from cuprnn.backends.reference.direction import Direction, tape_bytes
 
+TAKES_LEARNED_STATE = False
+
 
 def refusal(problem: Problem) -> None:
     return None

@@ -1,4 +1,5 @@
 // One layer's recurrence, backward. It leaves the gradients of Wx and Rh in the tape, for cuBLAS.
+#include "finish.cuh"
 #include "prepare.cuh"
 #include "time_loop.cuh"
 
@@ -58,34 +59,4 @@ struct Backward : Pass {
   }
 };
 
-KERNEL(recur, THREADS, Arguments) { run_time_loop<Backward>(args); }
-
-// Adds up the vectors' gradients in a fixed order. A block takes 8 units of one vector of one direction.
-constexpr int GATHER_THREADS = 256, GATHER_LANES = GATHER_THREADS / 8;
-
-KERNEL(gather_gradients, GATHER_THREADS, Arguments) {
-  auto& shares = shared_memory<float[GATHER_LANES][8]>();
-  const int column = thread_index() % 8, lane = thread_index() / 8, unit = block_index() % (PITCH / 8) * 8 + column;
-  const int number = block_index() / (PITCH / 8) % vectors::COUNT, direction = block_index() / (PITCH / 8) / vectors::COUNT;
-  const Index rows = args.groups * ROWS;
-  float sum = 0;
-  for (Index row = lane; row < rows; row += GATHER_LANES)
-    sum += args.partials[((direction * rows + row) * vectors::COUNT + number) * PITCH + unit];
-  shares[lane][column] = sum;
-  sync_block();
-  if (lane || unit >= HIDDEN) return;
-  EACH(other, GATHER_LANES - 1) sum += shares[other + 1][column];
-  sum *= args.gradient_scale;
-
-  vectors::for_sources(number, [&](vectors::Parameter parameter, int block) {
-    if (args.parameter_at[direction][parameter] < 0) return;
-    const Index at = args.parameter_at[direction][parameter] + block * HIDDEN + unit;
-    if (args.gradients_are_float) {
-      float& target = static_cast<float*>(args.gradients)[at];
-      target = args.accumulate ? target + sum : sum;
-    } else {
-      Real& target = static_cast<Real*>(args.gradients)[at];
-      target = narrow(args.accumulate ? widen(target) + sum : sum);
-    }
-  });
-}
+KERNEL(recur, BLOCK_THREADS, Arguments) { run_time_loop<Backward>(args); }

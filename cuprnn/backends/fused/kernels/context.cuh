@@ -29,34 +29,40 @@ class Context {
                                          [&](int u) { return seat.is_real(u); });
       gradients[number] = 0;
     }
-    sync_peers();
+    roles::sync_peers();
+    if (seat.has_cell && INTERLEAVED && seat.thread < CELL_THREADS) roles::signal_go();
   }
 
-  // Peers may write to a block's shared memory only between its two calls of this.
-  static INLINE void sync_peers() {
-    if constexpr (CLUSTER > 1) sync_cluster();
-    else sync_block();
-  }
-
-  // The product. Every warp calls `multiply`; those that run the cell then call `receive`.
+  // The product. Warps that run the cell `send` an operand and `receive` the sums that `multiply` makes of it.
 
   INLINE void move_to(const Visit& visit) {
     tile = visit.tile;
     if constexpr (INTERLEAVED) turn = visit.first() ? -1 : BACKWARD ? visit.count * PRODUCTS - 1 : (visit.count - 1) * PRODUCTS;
   }
 
-  INLINE void send(const Operand& operand) { operands.send(tile, turn + 1, operand); }
+  INLINE void send(const Operand& operand) {
+    operands.send(tile, turn + 1, operand);
+    if constexpr (!INTERLEAVED) roles::signal_go();
+    operands.tidy_up(tile, turn + 1);
+  }
+
   INLINE void end_turn() { turn++; }
 
   INLINE void multiply(const Visit& next) {
-    sync_block();  // the last sums have been read, and an operand from this block has been written
+    constexpr bool OVERLAPS_CELL = APART && INTERLEAVED;
+    if constexpr (!OVERLAPS_CELL) roles::await_go();
     Accumulators accumulators;
     operands.multiply(tile, turn, matrix, accumulators);
     operands.look_ahead(next);
+    if constexpr (OVERLAPS_CELL) roles::await_go();
     sums.send(accumulators);
   }
 
-  INLINE Sums receive() { return sums.receive(); }
+  INLINE Sums receive() {
+    const Sums received = sums.receive();
+    if constexpr (INTERLEAVED) roles::signal_go();
+    return received;
+  }
 
   // A further product from inside the cell.
   INLINE Sums product(const Operand& operand) {

@@ -7,18 +7,18 @@ constexpr int THREADS = 256, TILE = 128, DEPTH = 32, STAGES = 3;
 
 using Floats = Vector<float, 4>;
 
-struct Strided {
-  float* values;  // (count, ·, pitch), 16-byte aligned like every row in it
-  Index pitch, stride;
-};
+struct Strides { Index pitch, matrix; };  // a pitch is a multiple of 4
 
 struct Arguments {
-  Strided a, b, c;  // (m, k) or its transpose; (k, n) or its transpose; (m, n)
+  Strides of_a, of_b, of_c;
   Index m, n, k, count;
   Index parts, part_depth;  // k is cut into parts, where c alone has too few tiles for the GPU
-  float* partials;          // (count, parts, m, n) if there is more than one
   Index accumulate;
   float scale;
+  const float* a;   // (count, m, k) or its transpose; 16-byte aligned, like the rest
+  const float* b;   // (count, k, n) or its transpose
+  float* c;         // (count, m, n)
+  float* partials;  // (count, parts, m, n) if there is more than one part
 };
 
 // One tile of c over one part of k.
@@ -43,14 +43,14 @@ template <bool ALONG_K> struct Panel {
 
   INLINE Words<4>& at(int row, int column) { return pieces[row][column ^ (ALONG_K ? row & 4 : row >> 1 & 6)]; }
 
-  INLINE void start_copy(const Strided& source, const Job& job, int first, int size) {
+  INLINE void start_copy(const float* source, const Strides& strides, const Job& job, int first, int size) {
     constexpr int STEP = THREADS / COLUMNS;
     const Word thread = opaque(thread_index());  // what follows is cheaper to redo than to keep
     const int row = thread / COLUMNS, column = thread % COLUMNS;
     const int source_row = (ALONG_K ? first : job.k) + row, source_column = (ALONG_K ? job.k : first) + 4 * column;
     const int rows_left = source_column < (ALONG_K ? job.k_end : size) ? (ALONG_K ? size : job.k_end) - source_row : 0;
-    const float* const own = row_of(source.values + job.matrix * source.stride + source_column, source_row, int(source.pitch));
-    EACH(i, ROWS / STEP) copy_async<16>(&at(row + i * STEP, column), row_of(own, i * STEP, int(source.pitch)), i * STEP < rows_left);
+    const float* const own = row_of(source + job.matrix * strides.matrix + source_column, source_row, int(strides.pitch));
+    EACH(i, ROWS / STEP) copy_async<16>(&at(row + i * STEP, column), row_of(own, i * STEP, int(strides.pitch)), i * STEP < rows_left);
   }
 
   // Lane 4r + q gets words[i][j] at place `first` + 4r + i and depth `k` + 4q + j. Both operands
@@ -102,7 +102,7 @@ struct WarpSums {
 };
 
 INLINE void store_result(const Arguments& args, Index matrix, Index row, int column, Floats values) {
-  float* const target = args.c.values + matrix * args.c.stride + row * args.c.pitch + column;
+  float* const target = args.c + matrix * args.of_c.matrix + row * args.of_c.pitch + column;
   const Floats old = args.accumulate ? load<Floats>(target) : Floats{};
   EACH(i, 4) values[i] = old[i] + args.scale * values[i];
   store(target, values);
@@ -116,8 +116,8 @@ KERNEL(multiply, THREADS, Arguments) {
   Job loading(args, loading_number);
   const auto load_next = [&](Stage& stage) {
     if (loading_number < jobs) {
-      stage.a.start_copy(args.a, loading, loading.m, int(args.m));
-      stage.b.start_copy(args.b, loading, loading.n, int(args.n));
+      stage.a.start_copy(args.a, args.of_a, loading, loading.m, int(args.m));
+      stage.b.start_copy(args.b, args.of_b, loading, loading.n, int(args.n));
       if ((loading.k += DEPTH) >= loading.k_end) loading = Job(args, loading_number += block_count());
     }
     end_copies();

@@ -32,7 +32,7 @@ struct Forward : Pass {
     }
     if constexpr (MODE == Mode::train) {
       EACH(g, GATES) save(slots::ACTIVATED + g, record.gates[g]);
-      save(slots::OLD_H, old.h);
+      if constexpr (!BORROWS_Y) save(slots::OLD_H, old.h);
       // c is float32, and may outgrow float16. Its gradient has long vanished by then, unless it meets an infinity.
       if constexpr (HAS_C) save(slots::OLD_C, PRECISION == Precision::float16 ? clip(old.c, 65504) : old.c);
       if constexpr (HAS_EXTRA) save(slots::EXTRA, record.extra);
@@ -60,4 +60,4 @@ struct Forward : Pass {
   INLINE Units shown(const Units& value) const { return MASK ? where(live, value, 0) : value; }
 };
 
-KERNEL(recur, THREADS, Arguments) { run_time_loop<Forward>(args); }
+KERNEL(recur, BLOCK_THREADS, Arguments) { run_time_loop<Forward>(args); }

@@ -6,7 +6,7 @@
 
 // Backward needs the old h only where the cell carries it past the product, or to drop units from it.
 constexpr bool is_read(int slot) {
-  return BACKWARD ? slot != slots::OLD_H || HAS_EXTRA || RECURRENT_DROPOUT : slot < GATES;
+  return BACKWARD ? slot != slots::OLD_H || HAS_EXTRA || RECURRENT_DROPOUT || BORROWS_Y : slot < GATES;
 }
 
 template <class Value, int COUNT> using PerThread = Value[at_least(1, COUNT)][COUNT ? CELL_THREADS : 1];

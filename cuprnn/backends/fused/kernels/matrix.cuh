@@ -16,6 +16,7 @@ class Matrix {
       : in_global(seat.args.fragments + seat.thread +
                   Index(seat.direction * MEMBERS + seat.member) * CHUNKS * CHUNK_FRAGMENTS * THREADS),
         in_shared(shared.fragments + seat.thread) {
+    if (!seat.multiplies) return;
     constexpr int HELD = REGISTER_CHUNKS * CHUNK_FRAGMENTS;
     // Each thread reads back only what it wrote, so no barrier follows.
     for (int i = 0; i < SHARED_CHUNKS * CHUNK_FRAGMENTS; i++) in_shared[i * THREADS] = in_global[(HELD + i) * THREADS];

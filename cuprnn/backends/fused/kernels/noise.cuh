@@ -22,7 +22,7 @@ struct Hits {
 };
 
 INLINE Hits draw(const Seat& seat, Purpose purpose, int time, Word sequence, Word threshold) {
-  const Word stream = mix(seat.args.noise_key ^ (2 * purpose + seat.direction));
+  const Word stream = mix(Word(seat.args.noise_key) ^ (2 * purpose + seat.direction));
   const Word row = mix(mix(time ^ stream) + sequence);
   Word bits = 0;
   EACH(u, WIDTH) bits |= Word(mix(row + (seat.unit + u) * 0x9E3779B9u) < threshold) << u;

@@ -31,6 +31,7 @@ class SharedOperand {
   };
 
   INLINE SharedOperand(const Seat& seat, Shared& shared) : seat(seat), shared(shared) {
+    if (!seat.multiplies) return;
     for (int i = seat.thread; i < 2 * ROWS * ROW_WORDS; i += THREADS) (&shared.words[0][0][0])[i] = 0;
     if constexpr (ROUTE == Route::cluster) if (seat.thread == 0) shared.doorbell.init();
   }
@@ -54,6 +55,7 @@ class SharedOperand {
     });
   }
 
+  INLINE void tidy_up(int, int) {}
   INLINE void look_ahead(const Visit&) {}
 
  private:
@@ -76,31 +78,20 @@ class RingOperand {
 
   INLINE void send(int tile, int turn, const Operand& operand) {
     if (!seat.owner) return;
-    const auto at = [&](int slot, int own_word) {
-      const int word = seat.member % SENDERS * OWN_WORDS + own_word;
-      const int chunk = seat.tile_row / 8 * BLOCK_CHUNKS + word / CHUNK_WORDS;
-      const int in_slice = (chunk * 8 + seat.tile_row % 8) * CHUNK_WORDS + word % CHUNK_WORDS;
-      return in_slot(tile, slot, seat.member / SENDERS * SLICE_WORDS + in_slice);
-    };
-    for_pieces(seat, operand, [&](int word, const Piece& piece) { ring::post(at(ring::slot(turn), word), piece); });
-    for_pieces(seat, operand, [&](int word, const Piece&) { ring::clear<PIECE_WORDS>(at(ring::spent_slot(turn), word)); });
+    for_pieces(seat, operand, [&](int word, const Piece& piece) { ring::post(own_word(tile, ring::slot(turn), word), piece); });
+  }
+
+  INLINE void tidy_up(int tile, int turn) {
+    if (!seat.owner) return;
+    for_pieces(seat, {}, [&](int word, const Piece&) { ring::clear<PIECE_WORDS>(own_word(tile, ring::spent_slot(turn), word)); });
     ring::settle(turn);
   }
 
   INLINE void multiply(int tile, int turn, const Matrix& matrix, Accumulators& sums) {
     const Word* const words = share_of(tile, turn);
-    if constexpr (!LOOKS_AHEAD) fill_window(words, 0);
-#if SET_EXPERIMENT & 1
-    matrix.multiply(sums, [&](int chunk, int place, OperandChunk& operand) {
-      if (place == 0) {
-        if (chunk) fill_window(words, chunk);
-        while (any_in_warp(!window_is_complete(chunk))) fill_window(words, chunk);
-      }
-      EACH(n, N_TILES) operand[n] = window[place][n];
-    });
-#else
+    if constexpr (!LOOKS_AHEAD) fill_window(words);
     while (true) {
-      while (any_in_warp(!window_is_complete(0))) fill_window(words, 0);
+      while (any_in_warp(!window_is_complete())) fill_window(words);
       // The rest has very likely arrived too, so it streams through the window and is checked afterwards.
       bool complete = true;
       matrix.multiply(sums, [&](int chunk, int place, OperandChunk& operand) {
@@ -109,21 +100,28 @@ class RingOperand {
         request(words, chunk + WINDOW, window[place]);
       });
       if (CHUNKS <= WINDOW || !any_in_warp(!complete)) return;
-      fill_window(words, 0);
+      fill_window(words);
     }
-#endif
   }
 
   // Asks for the next visit's operand now, so that it travels while the cell runs.
   INLINE void look_ahead(const Visit& next) {
-    if constexpr (LOOKS_AHEAD) if (next.exists()) fill_window(share_of(next.tile, next.count - 1), 0);
+    if constexpr (LOOKS_AHEAD) if (next.exists()) fill_window(share_of(next.tile, next.count - 1));
   }
 
  private:
-  static constexpr bool LOOKS_AHEAD = INTERLEAVED && PRODUCTS == 1 && !(SET_EXPERIMENT & 2);
+  static constexpr bool LOOKS_AHEAD = INTERLEAVED && PRODUCTS == 1;
 
   INLINE Word* in_slot(int tile, int slot, int word) const {
     return row_of(seat.args.operand_rings + word, seat.tile_number(tile) * RING_SLOTS + slot, SLOT_WORDS);
+  }
+
+  // Where a word of the block's own operand goes.
+  INLINE Word* own_word(int tile, int slot, int own) const {
+    const int word = seat.member % SENDERS * OWN_WORDS + own;
+    const int chunk = seat.tile_row / 8 * BLOCK_CHUNKS + word / CHUNK_WORDS;
+    const int in_slice = (chunk * 8 + seat.tile_row % 8) * CHUNK_WORDS + word % CHUNK_WORDS;
+    return in_slot(tile, slot, seat.member / SENDERS * SLICE_WORDS + in_slice);
   }
 
   INLINE const Word* share_of(int tile, int turn) const {
@@ -135,11 +133,11 @@ class RingOperand {
     if (chunk < CHUNKS) EACH(n, N_TILES) operand[n] = load_from_l2(words + (n * BLOCK_CHUNKS + chunk) * 8 * CHUNK_WORDS);
   }
 
-  INLINE void fill_window(const Word* words, int first) { EACH(place, WINDOW) request(words, first + place, window[place]); }
+  INLINE void fill_window(const Word* words) { EACH(place, WINDOW) request(words, place, window[place]); }
 
-  INLINE bool window_is_complete(int first) const {
+  INLINE bool window_is_complete() const {
     bool complete = true;
-    EACH(place, WINDOW) EACH(n, N_TILES) if (first + place < CHUNKS) complete &= ring::is_complete(window[place][n]);
+    EACH(place, WINDOW) EACH(n, N_TILES) complete &= ring::is_complete(window[place][n]);
     return complete;
   }
 

@@ -99,9 +99,24 @@ DEFINE_MMA(mma_float16, "m16n8k16", "f16")
 DEFINE_MMA(mma_bfloat16, "m16n8k16", "bf16")
 DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
 
-// Blocks and clusters. Only `sync_block` exists before sm_90.
+// Blocks and clusters. Clusters and the trade in registers need sm_90.
 
 INLINE void sync_block() { __syncthreads(); }
+
+// A numbered barrier for COUNT of the block's threads. Those that only arrive do not wait.
+template <int NUMBER, int COUNT> INLINE void sync_at() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(NUMBER), "n"(COUNT) : "memory");
+}
+
+template <int NUMBER, int COUNT> INLINE void arrive_at() {
+  asm volatile("barrier.arrive %0, %1;" ::"n"(NUMBER), "n"(COUNT) : "memory");
+}
+
+// Changes the registers of four warps from FROM to TO, out of the block's own.
+template <int FROM, int TO> INLINE void trade_registers() {
+  if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(TO));
+  if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TO));
+}
 
 INLINE void sync_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

@@ -4,10 +4,10 @@
 constexpr int THREADS = 256;
 
 struct Arguments {
-  const Real* source;  // (matrices, source_rows, source_columns)
-  Real* target;        // (matrices, rows, columns); zero where the source has nothing
   Index matrices, source_rows, source_columns, rows, columns;
   Index accumulate;
+  const Real* source;  // (matrices, source_rows, source_columns), or null for identity matrices
+  Real* target;        // (matrices, rows, columns); zero where the source has nothing
 };
 
 // A warp takes a row.
@@ -18,10 +18,10 @@ KERNEL(repitch, THREADS, Arguments) {
     const Index matrix = args.matrices == 1 ? 0 : i / args.rows, row = i - matrix * args.rows;
     const Real* const source = args.source + (matrix * args.source_rows + row) * args.source_columns;
     Real* const target = args.target + i * columns;
-    const int present = row < args.source_rows ? int(args.source_columns) : 0;
+    const int present = args.source && row < args.source_rows ? int(args.source_columns) : 0;
     for (int first = thread_index() % 32; first < columns; first += 8 * 32) {
       Real values[8];
-      EACH(j, 8) values[j] = first + 32 * j < present ? source[first + 32 * j] : Real{};
+      EACH(j, 8) values[j] = first + 32 * j < present ? source[first + 32 * j] : narrow(!args.source && first + 32 * j == row);
       EACH(j, 8) {
         const int column = first + 32 * j;
         if (column < columns) target[column] = args.accumulate ? narrow(widen(target[column]) + widen(values[j])) : values[j];

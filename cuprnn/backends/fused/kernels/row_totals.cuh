@@ -17,7 +17,7 @@ class RowTotals {
   };
 
   INLINE RowTotals(const Seat& seat, Shared& shared) : seat(seat), shared(shared) {
-    if constexpr (IN_CLUSTER) if (seat.thread == 0) shared.doorbell.init();
+    if constexpr (IN_CLUSTER) if (seat.has_cell && seat.thread == 0) shared.doorbell.init();
   }
 
   // Replaces each thread's shares by their totals.

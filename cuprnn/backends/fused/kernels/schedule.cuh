@@ -20,7 +20,9 @@ struct Row {
 
 struct Seat {
   const Arguments& args;
-  const int thread = thread_index(), lane = thread % 32, warp = thread / 32;
+  const bool multiplies = true, has_cell = true;
+  const int thread = thread_index() - (has_cell ? 0 : 32 * CELL_WARPS);  // among those with its role
+  const int lane = thread % 32, warp = thread / 32;
   const int warp_m = warp % WARPS_M, warp_k = warp / WARPS_M;
   const int member = block_index() % MEMBERS;
   const int group = block_index() / MEMBERS % int(args.groups);
@@ -29,7 +31,7 @@ struct Seat {
 
   const int tile_row = thread / ROW_LANES, row_lane = thread % ROW_LANES;
   const int own_unit = row_lane * WIDTH, unit = member * UNITS + own_unit;
-  const bool owner = (OWNERS == THREADS || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
+  const bool owner = (OWNERS == (APART ? 32 * CELL_WARPS : THREADS) || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
   const bool has_units = owner && (MEMBERS * UNITS == PITCH || unit < PITCH);
 
   INLINE bool is_real(int u) const { return owner && unit + u < HIDDEN; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matrix.cuh"
+#include "roles.cuh"
 #include "signals.cuh"
 
 class SumsChannel {
@@ -18,11 +19,11 @@ class SumsChannel {
   };
 
   INLINE SumsChannel(const Seat& seat, Shared& shared) : seat(seat), shared(shared) {
-    if constexpr (SPLIT > 1) if (seat.thread == 0) shared.doorbell.init();
+    if constexpr (SPLIT > 1) if (seat.has_cell && seat.thread == 0) shared.doorbell.init();
   }
 
   INLINE void send(const Accumulators& sums) {
-    turn++;
+    sent++;
     EACH(n, N_TILES) EACH(odd, 2) EACH(span, M_TILES * 2 / SPAN) {
       const int tile = span * SPAN / 2, row = n * 8 + seat.lane % 4 * 2 + odd;
       const int first = first_sum(seat.warp_m, tile, seat.lane);
@@ -31,19 +32,20 @@ class SumsChannel {
       if constexpr (MEETS_IN_BLOCK) store(&shared.partials[seat.warp_k * ROWS + row][first], words);
       else if (WARPS_M * M_TILES * 16 == BLOCK_SUMS || first < BLOCK_SUMS) send_to_owner(row, first, words);
     }
-    if constexpr (MEETS_IN_BLOCK) sync_block();
-    if constexpr (MEETS_IN_BLOCK && SPLIT > 1) forward_partials();
-    if constexpr (SPLIT > 1) shared.doorbell.expect(turn, SPLIT * ROWS * OWN_SUMS * sizeof(float));
+    if constexpr (SPLIT == 1) roles::signal_sums();
+    else if constexpr (MEETS_IN_BLOCK) roles::sync_product(), forward_partials();
   }
 
   INLINE Sums receive() {
-    if constexpr (SPLIT > 1) shared.doorbell.wait(turn);
+    received++;
+    if constexpr (SPLIT == 1) roles::await_sums();
+    else shared.doorbell.expect(received, SPLIT * ROWS * OWN_SUMS * sizeof(float)), shared.doorbell.wait(received);
     Sums sums = {};
     if (!seat.owner) return sums;
     EACH(block, SUM_BLOCKS) {
       const int column = block * UNITS + seat.own_unit;
       EACH(source, SPLIT > 1 ? SPLIT : WARPS_K) {
-        const Units part = load<Units>(SPLIT > 1 ? inbox(source, seat.tile_row) + column
+        const Units part = load<Units>(SPLIT > 1 ? inbox(received, source, seat.tile_row) + column
                                                  : shared.partials[source * ROWS + seat.tile_row] + column);
         sums[block] = source ? sums[block] + part : part;
       }
@@ -52,10 +54,10 @@ class SumsChannel {
   }
 
  private:
-  INLINE float* inbox(int source, int row) { return shared.inbox[((turn & 1) * SPLIT + source) * ROWS + row]; }
+  INLINE float* inbox(int turn, int source, int row) { return shared.inbox[((turn & 1) * SPLIT + source) * ROWS + row]; }
 
   template <int N> INLINE void send_to_owner(int row, int sum, const Words<N>& words) {
-    store_to_peer(sum / OWN_SUMS, inbox(seat.member % SPLIT, row) + sum % OWN_SUMS, shared.doorbell.of(turn), words);
+    store_to_peer(sum / OWN_SUMS, inbox(sent, seat.member % SPLIT, row) + sum % OWN_SUMS, shared.doorbell.of(sent), words);
   }
 
   INLINE void forward_partials() {
@@ -74,5 +76,5 @@ class SumsChannel {
 
   const Seat& seat;
   Shared& shared;
-  int turn = -1;
+  int sent = -1, received = -1;
 };

@@ -13,7 +13,11 @@ constexpr int REGISTER_CHUNKS = SET_REGISTER_CHUNKS, SHARED_CHUNKS = SET_SHARED_
 constexpr int WINDOW = SET_WINDOW, STAGES = SET_STAGES, RING_SLOTS = SET_RING_SLOTS;
 constexpr bool INTERLEAVED = SET_INTERLEAVED;
 
-constexpr int THREADS = 32 * WARPS_M * WARPS_K;
+constexpr int CELL_WARPS = SET_CELL_WARPS;
+constexpr bool APART = CELL_WARPS > 0;
+
+constexpr int THREADS = 32 * WARPS_M * WARPS_K;  // that multiply
+constexpr int BLOCK_THREADS = 32 * CELL_WARPS + THREADS;
 constexpr int OWNERS = ROWS * ROW_LANES;  // the threads that have units
 // The warps that run the cell. A second product inside it needs them all.
 constexpr int CELL_THREADS = PRODUCTS > 1 ? THREADS : ceil_div(OWNERS, 32) * 32;
@@ -46,7 +50,7 @@ INLINE int first_sum(int warp_m, int tile, int lane) {
 INLINE int tile_count(const Arguments& args) { return ceil_div(args.sequences, ROWS); }
 
 static_assert(UNITS % 8 == 0 && ROWS % 8 == 0 && MEMBERS * UNITS >= HIDDEN && MEMBERS % SPLIT == 0);
-static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= THREADS);
+static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= (APART ? 32 * CELL_WARPS : THREADS) && (!APART || PRODUCTS == 1));
 static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_SUMS, "nobody would wait for a warp that has no sums");
 static_assert(ROUTE == Route::l2 || (!INTERLEAVED && (ROUTE == Route::block ? SENDERS : SPLIT) == 1));
 static_assert(!INTERLEAVED || STAGES == 1);

@@ -55,7 +55,7 @@ struct Pass {
     }
     end_copies();
     // Loads return in order, so a copy that had to go to DRAM would hold up the polling behind it.
-    if constexpr (ROUTE == Route::l2 && !(SET_EXPERIMENT & 4)) if (exists) prefetch(found + (INTERLEAVED ? 1 : 3) * stride);
+    if constexpr (ROUTE == Route::l2) if (exists) prefetch(found + (INTERLEAVED ? 1 : 3) * stride);
   }
 
   INLINE void prefetch(int row) const {
@@ -89,6 +89,8 @@ struct Pass {
       context.dropped = noise::draw(seat, noise::RECURRENT_DROPOUT, 0, caller, args.dropout_threshold);
     if (visit.first()) {
       state = {0, 0};
+      if constexpr (LEARNED_STATE && !BACKWARD)
+        state = {where(args.learned_h, context.vector(vectors::FRESH_H), 0), where(args.learned_c, context.vector(vectors::FRESH_C), 0)};
       for_state(visit, [&](int u, Index at) {
         if (args.first_h) state.h[u] = widen(args.first_h[at]);
         if (HAS_C && args.first_c) state.c[u] = args.first_c[at];
@@ -109,6 +111,10 @@ struct Pass {
       args.last_h[at] = narrow(state.h[u]);
       if constexpr (HAS_C) args.last_c[at] = state.c[u];
     });
+    if constexpr (LEARNED_STATE && BACKWARD) {
+      context.add_gradient(vectors::FRESH_H, where(args.learned_h, state.h, 0));
+      context.add_gradient(vectors::FRESH_C, where(args.learned_c, state.c, 0));
+    }
   }
 
  private:
@@ -118,17 +124,16 @@ struct Pass {
   }
 
   template <class Use> INLINE void for_state(const Visit& visit, Use use) const {
-    const Index first = (seat.direction * args.sequences + seat.sequence(visit)) * HIDDEN + seat.unit;
+    const Index first = args.state_at + (seat.direction * args.sequences + seat.sequence(visit)) * HIDDEN + seat.unit;
     EACH(u, WIDTH) if (seat.is_real(u) && seat.sequence(visit) < args.sequences) use(u, first + u);
   }
 };
 
-template <class OnePass> INLINE void run_time_loop(const Arguments& args) {
-  const Seat seat{args};
+template <class OnePass> INLINE void loop(const Seat& seat) {
   Context context(seat);
   OnePass pass{{context}};
   Stage* const stages = shared_memory<Context::Shared>().stages;
-  const bool runs_cell = CELL_THREADS == THREADS || seat.thread < CELL_THREADS;
+  const bool runs_cell = seat.has_cell && (CELL_THREADS == (APART ? 32 * CELL_WARPS : THREADS) || seat.thread < CELL_THREADS);
 
   Visit visit = seat.visit_to(seat.group, 0);
   if (runs_cell) {
@@ -136,10 +141,10 @@ template <class OnePass> INLINE void run_time_loop(const Arguments& args) {
     pass.draw_zoneout(visit);
     for (int count = 0; count < STAGES; count++) pass.fetch(visit.later(count), stages[count]);
   }
-  for (bool was_parked = false;;) {
+  for (bool was_parked = false; seat.multiplies || runs_cell;) {
     const Visit next = seat.after(visit);
     context.move_to(visit);
-    if (!visit.first()) context.multiply(next);
+    if (seat.multiplies && !visit.first()) context.multiply(next);
     if (runs_cell) {
       Stage& stage = stages[Word(visit.count) % STAGES];
       pass.open(stage);
@@ -158,7 +163,21 @@ template <class OnePass> INLINE void run_time_loop(const Arguments& args) {
     visit = next;
   }
   if (!INTERLEAVED && runs_cell) pass.store_last_state(visit);
-  if constexpr (BACKWARD) context.store_gradients();
+  if (BACKWARD && runs_cell) context.store_gradients();
+  if (APART && INTERLEAVED && seat.multiplies) roles::await_go();  // the last one, which no product took up
   wait_for_copies<0>();
-  Context::sync_peers();
+  roles::sync_peers();
+}
+
+// Each role gets a copy of the loop, from which the compiler drops the other's work.
+template <class OnePass> INLINE void run_time_loop(const Arguments& args) {
+  if constexpr (!APART) {
+    loop<OnePass>({args});
+  } else if (thread_index() < 32 * CELL_WARPS) {
+    trade_registers<SET_LAUNCH_REGISTERS, SET_CELL_REGISTERS>();
+    loop<OnePass>({args, false, true});
+  } else {
+    trade_registers<SET_LAUNCH_REGISTERS, SET_PRODUCT_REGISTERS>();
+    loop<OnePass>({args, true, false});
+  }
 }
