@@ -4,7 +4,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cuprnn.backends.fused.plan import plans
-from cuprnn.backends.fused.tiling import with_matrix_placed
+from cuprnn.backends.fused.tiling import Limits, with_matrix_placed
+
+H100 = Limits(90, 132, 232_448, (66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+A100 = Limits(80, 108, 166_912)
+RTX_4090 = Limits(89, 128, 101_376)
 
 
 class Family(NamedTuple):
