@@ -61,7 +61,6 @@ class Call:
         mask = restart = None
         if self.mask is not None:
             mask = self._flag_rows(self.mask)
-            x = _arrays.keep_where(mask[:, None], x)  # NaN must not reach a GEMM
         if self.reset is not None:
             restart = self._restarts(self._flag_rows(self.reset))
         tf32 = bool(self.options.tf32)
@@ -167,7 +166,7 @@ class Call:
 
     def _flag_rows(self, flags: Array) -> Array:
         # A copy, since a tape does not borrow these: the caller may reuse them before backward.
-        return flags.flatten() if self.batch.dense else self.batch.pack(flags[:, :, None]).ravel()
+        return flags.copy().ravel() if self.batch.dense else self.batch.pack(flags[:, :, None]).ravel()
 
     def _restarts(self, reset: Array) -> Array:
         """(D, N). A cut before step t restarts the forward direction at t and the reverse one at t − 1."""

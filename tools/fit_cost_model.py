@@ -121,7 +121,7 @@ def measure(path: Path, count: int) -> None:
     with multiprocessing.Pool() as pool, path.open("a") as file:  # forks before CUDA starts
         gpu = gpus.named("cuda:0")
         jobs = list(candidates(gpu.limits, count))
-        wide = gpu.xp.random.default_rng(0).random(1 << 28, dtype="float32") * 0.8 + 0.1
+        wide = gpu.xp.random.default_rng(0).random(1 << 29, dtype="float32") * 0.8 + 0.1
         values = {4: wide, 2: wide.astype("float16")}
         compiled = pool.imap(precompile, [(plan, gpu.architecture) for _, plan in jobs])
         for (layer, plan), _ in zip(jobs, compiled, strict=True):

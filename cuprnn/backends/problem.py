@@ -21,7 +21,7 @@ class Problem:
     mode: Mode
     w: Weights
     batch: Batch
-    x: Array  # (N, I), zero at masked rows
+    x: Array  # (N, I); masked rows may hold anything
     h0: Array | None = None  # (L·D, B, P); None is zeros
     c0: Array | None = None  # (L·D, B, H), float32 for the half types; None is zeros
     mask: Array | None = None  # (N,) bool: a false row leaves the state as it is

@@ -55,6 +55,12 @@ class HostGpu:
     def addresses(self, arrays):
         return map(self.address, arrays)
 
+    def run(self, script, addresses):
+        script.run(addresses, self.stream())
+
+    def store_word(self, address, word):
+        ctypes.c_uint.from_address(address).value = word
+
     def stream(self):
         return 0
 

@@ -5,7 +5,7 @@ import pytest
 
 import cuprnn
 from cuprnn.backends.fused.plan import best_plan, plans
-from cuprnn.backends.fused.rival import cudnn_step_time
+from cuprnn.backends.fused.rival import lead_over_cudnn
 from cuprnn.backends.fused.tiling import registers_of
 from cuprnn.backends.fused.variant import variant_of
 from tests.fused.families import A100, H100, RTX_4090
@@ -73,4 +73,4 @@ def test_a_layer_too_wide_for_the_gpu_has_no_plan():
 @pytest.mark.parametrize(("hidden", "sequences", "fused_wins"), [(256, 64, True), (1024, 32, True), (4096, 256, False)])
 def test_only_large_products_are_left_to_cudnn(hidden, sequences, fused_wins):
     plan = best_plan(variant("lstm", hidden), sequences, 1, H100)
-    assert (plan.step_time < cudnn_step_time(plan, sequences, 1)) == fused_wins
+    assert (lead_over_cudnn(plan, sequences, 1) > 0) == fused_wins

@@ -9,7 +9,7 @@ from cuprnn.backends.fused.passes import backward, forward
 from cuprnn.backends.fused.plan import Plan
 from cuprnn.backends.fused.products import workspace_bytes
 from cuprnn.backends.fused.recurrence import kernels_of, plan_of, scratch_sizes
-from cuprnn.backends.fused.rival import cudnn_step_time
+from cuprnn.backends.fused.rival import lead_over_cudnn
 from cuprnn.backends.fused.support import weights_refusal
 from cuprnn.backends.fused.task import Task
 from cuprnn.backends.fused.variant import padded
@@ -70,7 +70,7 @@ def _fits(device: str, spec: Spec, dtype: DType) -> bool:
 @functools.lru_cache(maxsize=256)
 def _outruns_cudnn(device: str, spec: Spec, dtype: DType, tf32: bool, mode: str, sequences: int) -> bool:
     plans = [plan for plan in _plans(Task(device, spec, dtype, tf32, mode, sequences, 1, 1)) if plan is not None]
-    return sum(plan.step_time - cudnn_step_time(plan, sequences, spec.directions) for plan in plans) < 0
+    return sum(lead_over_cudnn(plan, sequences, spec.directions) for plan in plans) > 0
 
 
 def _plans(task: Task) -> list[Plan | None]:

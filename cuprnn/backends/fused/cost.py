@@ -5,62 +5,61 @@ from cuprnn.backends.fused.variant import ceil_div
 
 # Nanoseconds on an H100. Only their ratios matter.
 NANOSECONDS: dict[str, float] = {
-    "apart_backward_cell": 8.79,
-    "apart_block": 71.3,
-    "apart_cluster": 76.3,
-    "apart_cluster_norms": 154.0,
-    "apart_exact_forward_cell": 8.98,
-    "apart_exact_forward_cell_in_a_row": 4.89,
-    "apart_forward_cell": 2.49,
-    "apart_forward_cell_in_a_row": 0.978,
-    "apart_l2": 454.0,
-    "apart_l2_ragged_sectors": 77.6,
-    "apart_late_inputs": 903.0,
-    "apart_norm_cell": 10.2,
-    "apart_norm_shuffles": 11.5,
-    "apart_split": 93.0,
+    "apart_backward_cell": 8.42,
+    "apart_block": 71.5,
+    "apart_cluster": 72.7,
+    "apart_exact_forward_cell": 8.88,
+    "apart_exact_forward_cell_in_a_row": 4.73,
+    "apart_forward_cell": 2.67,
+    "apart_forward_cell_in_a_row": 0.78,
+    "apart_l2": 457.0,
+    "apart_l2_ragged_sectors": 90.2,
+    "apart_late_inputs": 998.0,
+    "apart_split": 86.9,
     "apart_tape": 18.1,
-    "backward_cell": 6.49,
-    "backward_cell_in_a_row": 4.4,
-    "block": 122.0,
-    "broadcast": 37.7,
-    "cluster": 88.0,
-    "cluster_norms": 237.0,
-    "corrections": 7.93,
-    "exact_forward_cell": 17.6,
-    "forward_cell": 6.29,
-    "l2": 547.0,
-    "l2_interleaved": 570.0,
-    "l2_norms": 485.0,
-    "l2_operand": 5.88,
-    "l2_posts": 28.8,
-    "l2_ragged_sectors": 52.0,
-    "l2_senders": 3.7,
-    "l2_windows": 66.2,
-    "late_inputs": 265.0,
-    "mma": 1.49,
-    "mma_in_a_row": 1.44,
-    "norm_cell": 14.9,
-    "norm_shuffles": 9.22,
-    "overlapped_backward_cell": 11.5,
-    "overlapped_exact_forward_cell": 7.73,
-    "overlapped_exact_forward_cell_in_a_row": 9.32,
-    "overlapped_forward_cell": 7.2,
-    "overlapped_l2_interleaved": 369.0,
-    "overlapped_l2_posts": 4.17,
-    "overlapped_l2_ragged_sectors": 87.2,
-    "partial_sums": 6.18,
-    "peers": 13.3,
-    "ragged_scatter": 16.1,
-    "scatter": 32.3,
-    "scatter_peers": 7.17,
-    "shared_matrix": 1.4,
-    "shared_operand": 1.12,
-    "split": 118.0,
-    "streamed_matrix": 12.1,
-    "tape": 10.4,
-    "tape_crowding": 0.127,
-    "warps": 4.1
+    "backward_cell": 6.29,
+    "backward_cell_in_a_row": 4.38,
+    "block": 119.0,
+    "broadcast": 37.8,
+    "cluster": 81.9,
+    "cluster_norms": 132.0,
+    "corrections": 7.79,
+    "exact_forward_cell": 17.4,
+    "forward_cell": 6.27,
+    "l2": 540.0,
+    "l2_interleaved": 563.0,
+    "l2_norms": 429.0,
+    "l2_operand": 6.01,
+    "l2_posts": 29.7,
+    "l2_ragged_sectors": 57.5,
+    "l2_senders": 3.46,
+    "l2_windows": 60.2,
+    "late_inputs": 303.0,
+    "mma": 1.57,
+    "mma_in_a_row": 1.46,
+    "norm_cell": 9.05,
+    "norm_cell_in_a_row": 1.83,
+    "norm_lanes": 95.9,
+    "norm_peers": 10.9,
+    "overlapped_backward_cell": 12.8,
+    "overlapped_exact_forward_cell": 8.85,
+    "overlapped_exact_forward_cell_in_a_row": 9.4,
+    "overlapped_forward_cell": 9.91,
+    "overlapped_l2_interleaved": 349.0,
+    "overlapped_l2_ragged_sectors": 85.5,
+    "partial_sums": 6.05,
+    "peers": 14.4,
+    "ragged_scatter": 15.4,
+    "scatter": 32.4,
+    "scatter_peers": 8.51,
+    "shared_matrix": 1.37,
+    "shared_operand": 1.09,
+    "split": 113.0,
+    "streamed_crowding": 0.0507,
+    "streamed_matrix": 6.25,
+    "tape": 10.8,
+    "tape_crowding": 0.129,
+    "warps": 4.15
 }
 
 _PARTLY_HIDDEN = ("block", "cluster", "l2", "l2_interleaved", "split", "l2_posts", "l2_ragged_sectors")
@@ -77,7 +76,7 @@ def terms(tiling: Tiling) -> dict[str, float]:
     """How much of each thing a visit does. Sizes are in KiB; crowding is for each block at work."""
     per_product = _product_terms(tiling) | _operand_terms(tiling) | _sums_terms(tiling)
     products = tiling.variant.cell.products
-    found = {name: products * amount for name, amount in per_product.items()}
+    found = {name: products * amount for name, amount in per_product.items()} | _norm_terms(tiling)
     cell = _cell_terms(tiling)
     if not tiling.cell_warps:
         return found | cell
@@ -89,7 +88,7 @@ def terms(tiling: Tiling) -> dict[str, float]:
 
 def _product_terms(tiling: Tiling) -> dict[str, float]:
     warps, n_tiles, corrected = tiling.threads // 32, tiling.rows // 8, tiling.variant.precision == "float32"
-    per_scheduler = warps / 4
+    per_scheduler, streamed = warps / 4, tiling.streamed_chunks * tiling.chunk_bytes / 1024
     mma = 2 * tiling.m_tiles * tiling.chunks * n_tiles * (1 + corrected)
     return {
         "warps": warps,
@@ -98,7 +97,8 @@ def _product_terms(tiling: Tiling) -> dict[str, float]:
         "chunks_in_a_row": tiling.chunks,
         "corrections": corrected * per_scheduler * tiling.chunks * (2 * tiling.m_tiles + n_tiles),
         "shared_matrix": tiling.shared_chunks * tiling.chunk_bytes / 1024,
-        "streamed_matrix": tiling.streamed_chunks * tiling.chunk_bytes / 1024,
+        "streamed_matrix": streamed,
+        "streamed_crowding": streamed,
     }
 
 
@@ -138,15 +138,25 @@ def _cell_terms(tiling: Tiling) -> dict[str, float]:
     variant = tiling.variant
     kind = "backward" if variant.backward else "forward" if variant.itemsize == 2 else "exact_forward"
     work = tiling.width * (variant.cell.gates + 1)
-    norms = variant.layer_norm * (1 + variant.cell.has_c) * (tiling.members > 1)
     tape = tiling.rows * tiling.units * (variant.cell.gates + 1) * variant.itemsize / 1024
     return {
         f"{kind}_cell": work * ceil_div(tiling.cell_threads, 128),
         f"{kind}_cell_in_a_row": work,
-        "norm_cell": variant.layer_norm * (1 + variant.backward) * work * ceil_div(tiling.cell_threads, 128),
-        "norm_shuffles": variant.layer_norm * (1 + variant.cell.has_c) * tiling.row_lanes.bit_length(),
         "tape": tape,
         "tape_crowding": tape,
         "late_inputs": tiling.stages == 1 and not tiling.interleaved,
-        "l2_norms" if tiling.route == "l2" else "cluster_norms": norms,
+    }
+
+
+def _norm_terms(tiling: Tiling) -> dict[str, float]:
+    variant = tiling.variant
+    if not variant.layer_norm:
+        return {}
+    norms, work = 1 + variant.cell.has_c, tiling.width * (variant.cell.gates + 1) * (1 + variant.backward)
+    return {
+        "norm_cell": work * ceil_div(tiling.cell_threads, 128),
+        "norm_cell_in_a_row": work,
+        "norm_lanes": norms * tiling.rows * tiling.row_lanes / 128,
+        "l2_norms" if tiling.route == "l2" else "cluster_norms": norms * (tiling.members > 1),
+        "norm_peers": norms * tiling.members,
     }

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import struct
 import sys
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
 from cuprnn._errors import Error
 
@@ -65,6 +65,11 @@ class Kernel:
 
     def _config(self, blocks: int, stream: int) -> bytes:
         return _CONFIG.pack(blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, *self._attributes)
+
+
+def store_word(address: int, word: int, stream: int) -> None:
+    status = _cuda().cuMemsetD32Async(c_void_p(address), c_uint(word), c_size_t(1), c_void_p(stream))
+    _check(status, "writing a word")
 
 
 @functools.cache

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn.backends.fused import compiler, cublas, driver
-from cuprnn.backends.fused.script import Kernel, Place, Step
+from cuprnn.backends.fused import compiler, cublas, driver, replay
+from cuprnn.backends.fused.script import Kernel, Place, Script, Step
 from cuprnn.backends.fused.tiling import Limits
 from cuprnn.backends.fused.variant import Settings
 
@@ -52,6 +52,14 @@ class Gpu:
 
     def product_step(self, product: cublas.Product, workspace: Place, nbytes: int) -> Step:
         return cublas.product_step(self._own_handle, product, workspace, nbytes)
+
+    def run(self, script: Script, addresses: tuple[int, ...]) -> None:
+        if not hasattr(self._thread, "entered"):
+            self._enter()
+        replay.run(script, addresses, self._current_stream())
+
+    def store_word(self, address: int, word: int) -> None:
+        driver.store_word(address, word, self.stream())
 
     def stream(self) -> int:
         """The current stream, ready to be launched on."""

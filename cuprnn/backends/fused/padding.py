@@ -4,11 +4,11 @@ import functools
 import struct
 
 from cuprnn.backends.fused.gpu import Gpu
-from cuprnn.backends.fused.script import Kernel, Place, Script
+from cuprnn.backends.fused.script import NOWHERE, Kernel, Place, Script
 from cuprnn.backends.fused.variant import ceil_div
 
 _FIXED = struct.Struct("6q")  # `Arguments` in repitch.cu, up to the addresses
-_THREADS = 256
+_THREADS, _PER_THREAD = 256, 8
 
 
 def add_copy(
@@ -21,12 +21,16 @@ def add_copy(
     target_shape: tuple[int, int],
     matrices: int = 1,
     accumulate: bool = False,
+    keep: Place = NOWHERE,
 ) -> None:
-    """Copy or add matrices, cutting them or filling them up with zeros. From `NOWHERE` come identities."""
-    blocks = min(ceil_div(matrices * target_shape[0], _THREADS // 32), 32 * gpu.limits.processors)
+    """Copy or add matrices, cutting them or filling them up with zeros.
+
+    From `NOWHERE` come identity matrices. `keep` has a flag for each row, and a false row becomes zeros.
+    """
+    blocks = ceil_div(matrices * target_shape[0] * target_shape[1], _THREADS * _PER_THREAD)
     fixed = _FIXED.pack(matrices, *source_shape, *target_shape, accumulate)
     kernel = _kernel(gpu, "float32" if precision == "tf32" else precision)
-    script.launch([(kernel, blocks)], fixed, [source, target])
+    script.launch([(kernel, blocks)], fixed, [source, target, keep])
 
 
 @functools.cache

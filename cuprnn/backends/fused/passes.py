@@ -94,14 +94,13 @@ class Forward:
     def _run(self, script: Script, problem: Problem, number: int, arrays: tuple[Array | None, ...]) -> None:
         """`arrays` are the buffers from `MASK` to `KEPT`."""
         gpu, batch = self.gpu, problem.batch
-        key, lengths, offsets, callers = 0, None, None, None
+        scratch, lengths, offsets, callers = gpu.allocate(script.scratch.nbytes), None, None, None
         if batch.ragged:
             lengths, offsets = batch.table("lengths", self.task.device), batch.table("offsets", self.task.device)
         if problem.recurrent_dropout or problem.zoneout:
-            key = noise.layer_key(problem.seed, number)
+            gpu.store_word(scratch.ptr, noise.layer_key(problem.seed, number))
             callers = None if batch.order is None else batch.table("callers", self.task.device)
-        scratch = gpu.allocate(script.scratch.nbytes)
-        script.run([key, *gpu.addresses((lengths, offsets, callers, *arrays)), scratch.ptr, 0], gpu.stream())
+        gpu.run(script, (scratch.ptr, *gpu.addresses((lengths, offsets, callers, *arrays)), scratch.ptr, 0))
 
     def _trace(self, layer: Layer, kept: Array, y: Array) -> LayerTrace:
         rows, directions, variant = self.task.rows, self.task.spec.directions, layer.variant

@@ -55,7 +55,7 @@ class Products:
         self._tape_pitch = variant.slots * variant.pitch
         tape_bytes = self._directions * task.rows * self._tape_pitch * self._itemsize
         self.tape, self._workspace_bytes = kept.take(tape_bytes), workspace_bytes(tape_bytes)
-        self._x, self._w = self._padded_x(script, kept), self._padded_w(script, kept)
+        self._x, self._w = self._padded_x(script, kept, task.masked and layer == 0), self._padded_w(script, kept)
 
         shape, w = (task.rows, self._gate_rows, self._inputs), self._w._replace(transposed=True)
         self._add(script, Product(variant.precision, shape, self._x, w, self._slots(0), self._directions))
@@ -127,12 +127,13 @@ class Products:
         place = self.tape.plus(first * self._variant.pitch * self._itemsize)
         return Strided(place, self._tape_pitch, self._task.rows * self._tape_pitch, transposed)
 
-    def _padded_x(self, script: Script, kept: Arena) -> Strided:
-        rows, exact = self._task.rows, self._matrices.inputs
-        if exact == self._inputs:
-            return Strided(Place(Buffer.X), exact)
-        copy = kept.take(rows * self._inputs * self._itemsize)
-        self._copy(script, Place(Buffer.X), (rows, exact), copy, (rows, self._inputs))
+    def _padded_x(self, script: Script, kept: Arena, masked: bool) -> Strided:
+        """Masked rows become zeros, or their NaN would reach dW."""
+        exact, wide = (self._task.rows, self._matrices.inputs), (self._task.rows, self._inputs)
+        if exact == wide and not masked:
+            return Strided(Place(Buffer.X), self._inputs)
+        copy, keep = kept.take(wide[0] * wide[1] * self._itemsize), Place(Buffer.MASK) if masked else NOWHERE
+        padding.add_copy(script, self._gpu, self._variant.precision, Place(Buffer.X), exact, copy, wide, keep=keep)
         return Strided(copy, self._inputs)
 
     def _padded_w(self, script: Script, kept: Arena) -> Strided:

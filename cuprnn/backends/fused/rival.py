@@ -8,18 +8,21 @@ from cuprnn.backends.fused.plan import Plan
 
 # Per µs on an H100, like the weights in cost.py.
 _OPERATIONS = {"float16": 600e6, "bfloat16": 600e6, "tf32": 300e6, "float32": 45e6}
-_OUR_FLOAT32_OPERATIONS = 90e6
+_OUR_FLOAT32_OPERATIONS = 100e6
 _BYTES = 2.5e6
-_LAUNCH_TIME = 7
+_FIXED_TIME, _LAUNCH_BOUND_TIME = 5, 25
+# The weights in cost.py are fitted to smaller layers, and flatter ours here by about this much.
+_OPTIMISM = 1.3
 
 
-def cudnn_step_time(plan: Plan, sequences: int, directions: int) -> float:
-    """µs that compare with `plan.step_time`."""
+def lead_over_cudnn(plan: Plan, sequences: int, directions: int) -> float:
+    """µs that a step of one pass saves against cuDNN's."""
     variant = plan.tiling.variant
     sums = variant.cell.gates * variant.hidden
-    operations = 2 * sequences * sums * variant.hidden
-    product = max(operations / _OPERATIONS[variant.precision], sums * variant.hidden * variant.itemsize / _BYTES)
-    cell = 4 * sequences * sums * variant.itemsize / _BYTES
-    # The products outside the loop are about as large again, and in float32 ours are quicker.
-    outside = operations * (1 / _OPERATIONS["float32"] - 1 / _OUR_FLOAT32_OPERATIONS) * (variant.precision == "float32")
-    return _LAUNCH_TIME + directions * (product + cell + outside)
+    operations, matrix_time = 2 * sequences * sums * variant.hidden, sums * variant.hidden * variant.itemsize / _BYTES
+    step = max(operations / _OPERATIONS[variant.precision], matrix_time) + 4 * sequences * sums * variant.itemsize / _BYTES
+    if variant.precision == "float32":  # the products outside the loop are as large again, and ours are quicker
+        step += operations * (1 / _OPERATIONS["float32"] - 1 / _OUR_FLOAT32_OPERATIONS)
+    # Each visit reads the streamed part of the matrix again.
+    streaming = plan.visits * plan.side_by_side * matrix_time * plan.tiling.streamed_chunks / plan.tiling.chunks
+    return max(_LAUNCH_BOUND_TIME, _FIXED_TIME + directions * step) - max(_OPTIMISM * plan.step_time, streaming)

@@ -7,7 +7,7 @@ import contextlib
 import enum
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuprnn.backends.fused.variant import padded
 
@@ -80,6 +80,10 @@ class Script:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.scratch = Arena(Buffer.SCRATCH)
+        self.scratch.take(4)  # the noise key, which is in memory so that a graph can follow a new one
+        # For replay.py, by addresses.
+        self.sightings: dict[tuple[int, ...], int] = {}
+        self.graphs: dict[tuple[int, ...], Any] = {}
 
     def launch(self, launches: Sequence[tuple[Kernel, int]], fixed: bytes, places: Sequence[Place]) -> None:
         """Add kernels, each with its blocks, whose `Arguments` are `fixed` and then these addresses."""

@@ -178,7 +178,7 @@ def _cell_registers(tiling: Tiling) -> tuple[int, int]:
     """Those that the cell holds throughout, and those that it needs while it runs."""
     variant, cell = tiling.variant, tiling.variant.cell
     vectors = variant.vectors + variant.backward * (variant.vectors - cell.gates)
-    switches = variant.mask + variant.restart + variant.recurrent_dropout + 2 * variant.zoneout
+    switches = variant.mask + variant.restart + variant.recurrent_dropout + 3 * variant.zoneout
     bookkeeping = 38 + 3 * switches + 12 * variant.layer_norm + 6 * (tiling.route == "l2") + 8 * tiling.interleaved
     passing = tiling.width * (cell.gates * (2 + 2 * variant.layer_norm) + 3)
     return bookkeeping + tiling.width * (vectors + 1 + cell.has_c), passing
@@ -230,6 +230,7 @@ def _window(tiling: Tiling, vectors: int) -> int:
 
 def _filled(tiling: Tiling, limits: Limits) -> Tiling | None:
     registers = registers_of(tiling).product - working_registers(tiling)
+    registers -= 6 * (limits.architecture < 90)  # code for sm_80 needs a few more
     shared_bytes = limits.shared_bytes - tiling.shared_bytes
     if registers < 0 or shared_bytes < 0 or registers_of(tiling).cell > _MAX_REGISTERS:
         return None

@@ -38,6 +38,8 @@ def clear_cache() -> None:
 
 def _layer_forward(problem: Problem, layer: int, x: Array, h: Array, c: Array | None) -> tuple[Array, Any]:
     xp, dtype = _arrays.namespace(x), problem.w.dtype
+    if layer == 0 and problem.mask is not None:
+        x = _arrays.keep_where(problem.mask[:, None], x)  # NaN must not reach a GEMM
     directions = [Direction(problem, layer, index) for index in range(problem.w.spec.directions)]
     traces = []
     for direction in directions:

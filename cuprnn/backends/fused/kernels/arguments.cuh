@@ -41,7 +41,7 @@ struct Arguments {
   float dropout_scale, zoneout, cell_clip, epsilon, gradient_scale;
 
   // From here on they differ from call to call.
-  Index noise_key;
+  const Word* noise_key;   // (1,)
   const Index* lengths;    // (B,), or null if all are `steps`
   const Index* offsets;    // (steps + 1,) each step's first row; null likewise
   const Index* callers;    // (B,) each sequence's number for the random masks, or null if it is its place

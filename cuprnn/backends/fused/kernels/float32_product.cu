@@ -125,14 +125,14 @@ KERNEL(multiply, THREADS, Arguments) {
   for (int i = 0; i < STAGES - 1; i++) load_next(stages[i]);
 
   WarpSums sums;
-  int ready = 0, spent = STAGES - 1;
+  int ready = 0;
   for (Word number = block_index(); number < jobs; number += block_count()) {
     for (int left = Job(args, number).stages(); left; left--) {
       wait_for_copies<STAGES - 2>();
       sync_block();
-      load_next(stages[spent]);
+      load_next(stages[ready ? ready - 1 : STAGES - 1]);
       sums.add(stages[ready]);
-      spent = ready, ready = ready + 1 < STAGES ? ready + 1 : 0;
+      ready = ready + 1 < STAGES ? ready + 1 : 0;
     }
     const Job job(args, opaque(number));  // not kept in registers meanwhile
     sums.drain([&](int down, int across, const Floats& values) {

@@ -21,8 +21,10 @@ struct Hits {
   }
 };
 
-INLINE Hits draw(const Seat& seat, Purpose purpose, int time, Word sequence, Word threshold) {
-  const Word stream = mix(Word(seat.args.noise_key) ^ (2 * purpose + seat.direction));
+// One layer's and direction's masks of one purpose.
+INLINE Word stream_of(const Seat& seat, Purpose purpose) { return mix(*seat.args.noise_key ^ (2 * purpose + seat.direction)); }
+
+INLINE Hits draw(const Seat& seat, Word stream, int time, Word sequence, Word threshold) {
   const Word row = mix(mix(time ^ stream) + sequence);
   Word bits = 0;
   EACH(u, WIDTH) bits |= Word(mix(row + (seat.unit + u) * 0x9E3779B9u) < threshold) << u;

@@ -1,31 +1,32 @@
 // Copies matrices between their exact size and one padded to multiples of 8, which cuBLAS and the time loops want.
 #include "real.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, PER_THREAD = 8;
 
 struct Arguments {
   Index matrices, source_rows, source_columns, rows, columns;
   Index accumulate;
   const Real* source;  // (matrices, source_rows, source_columns), or null for identity matrices
   Real* target;        // (matrices, rows, columns); zero where the source has nothing
+  const bool* keep;    // (source_rows,) or null; a false row counts as nothing
 };
 
-// A warp takes a row.
+// A block takes a run of the target's elements. Only where it starts needs 64-bit division.
 KERNEL(repitch, THREADS, Arguments) {
-  const Index warps = Index(block_count()) * (THREADS / 32);
-  const int columns = int(args.columns);
-  for (Index i = Index(block_index()) * (THREADS / 32) + thread_index() / 32; i < args.matrices * args.rows; i += warps) {
-    const Index matrix = args.matrices == 1 ? 0 : i / args.rows, row = i - matrix * args.rows;
-    const Real* const source = args.source + (matrix * args.source_rows + row) * args.source_columns;
-    Real* const target = args.target + i * columns;
-    const int present = args.source && row < args.source_rows ? int(args.source_columns) : 0;
-    for (int first = thread_index() % 32; first < columns; first += 8 * 32) {
-      Real values[8];
-      EACH(j, 8) values[j] = first + 32 * j < present ? source[first + 32 * j] : narrow(!args.source && first + 32 * j == row);
-      EACH(j, 8) {
-        const int column = first + 32 * j;
-        if (column < columns) target[column] = args.accumulate ? narrow(widen(target[column]) + widen(values[j])) : values[j];
-      }
-    }
+  const Index start = Index(block_index()) * THREADS * PER_THREAD, size = args.matrices * args.rows * args.columns;
+  const Word columns = args.columns, rows = args.rows, first_row = start / columns;
+  const Word first_column = start - Index(first_row) * columns;
+  Real values[PER_THREAD];
+  EACH(i, PER_THREAD) {
+    const Word within = first_column + i * THREADS + thread_index(), column = within % columns;
+    const Word overall_row = first_row + within / columns, matrix = overall_row / rows, row = overall_row % rows;
+    const bool present = matrix < args.matrices && row < args.source_rows && column < args.source_columns;
+    if (!args.source) values[i] = narrow(row == column);
+    else if (!present || (args.keep && !args.keep[row])) values[i] = {};
+    else values[i] = args.source[(matrix * args.source_rows + row) * args.source_columns + column];
+  }
+  EACH(i, PER_THREAD) {
+    const Index at = start + i * THREADS + thread_index();
+    if (at < size) args.target[at] = args.accumulate ? narrow(widen(args.target[at]) + widen(values[i])) : values[i];
   }
 }

@@ -13,6 +13,10 @@ struct Pass {
   const Arguments& args = seat.args;
   const int thread = seat.thread;
 
+  const Word dropout_stream = RECURRENT_DROPOUT ? noise::stream_of(seat, noise::RECURRENT_DROPOUT) : 0;
+  const Word h_stream = ZONEOUT ? noise::stream_of(seat, noise::ZONEOUT_H) : 0;
+  const Word c_stream = ZONEOUT ? noise::stream_of(seat, noise::ZONEOUT_C) : 0;
+
   State state;  // backward: its gradient
   Word caller;  // the sequence's number for the random masks
   noise::Hits h_stays, c_stays;
@@ -76,8 +80,8 @@ struct Pass {
   INLINE void draw_zoneout(const Visit& visit) {
     if constexpr (!ZONEOUT || !slots::TAPED) return;
     const int time = seat.time(visit, visit.count + CELL_STEP);
-    h_stays = noise::draw(seat, noise::ZONEOUT_H, time, caller, args.zoneout_threshold);
-    c_stays = noise::draw(seat, noise::ZONEOUT_C, time, caller, args.zoneout_threshold);
+    h_stays = noise::draw(seat, h_stream, time, caller, args.zoneout_threshold);
+    c_stays = noise::draw(seat, c_stream, time, caller, args.zoneout_threshold);
   }
 
   // Turns to a tile. Its state is the given one at first; later the parked one, which `unpark` completes.
@@ -86,7 +90,7 @@ struct Pass {
     if constexpr (RECURRENT_DROPOUT || ZONEOUT)
       caller = args.callers && sequence < args.sequences ? Word(args.callers[sequence]) : sequence;
     if constexpr (RECURRENT_DROPOUT)
-      context.dropped = noise::draw(seat, noise::RECURRENT_DROPOUT, 0, caller, args.dropout_threshold);
+      context.dropped = noise::draw(seat, dropout_stream, 0, caller, args.dropout_threshold);
     if (visit.first()) {
       state = {0, 0};
       if constexpr (LEARNED_STATE && !BACKWARD)
