@@ -14,10 +14,12 @@ nav:
   - Reference:
       - equations.md
       - backends.md
+      - performance.md
       - api.md
       - command.md
   - Internals:
       - architecture.md
+      - kernels.md
 
 theme:
   name: material

@@ -39,12 +39,20 @@ class Layer(NamedTuple):
 
     @property
     def spec(self) -> cuprnn.Spec:
-        return cuprnn.Spec(self.cell, 8, self.hidden, bidirectional=self.directions == 2, layer_norm=self.layer_norm)
+        return cuprnn.Spec(
+            self.cell, 8, self.hidden, bidirectional=self.directions == 2, layer_norm=self.layer_norm
+        )
 
 
 LAYERS = [
-    *(Layer("lstm", *sizes) for sizes in ((32, 64), (64, 2048), (128, 256), (200, 100), (256, 4), (256, 640))),
-    *(Layer("lstm", *sizes) for sizes in ((256, 64, 2), (384, 64), (512, 64), (768, 16), (1024, 128), (1150, 20))),
+    *(
+        Layer("lstm", *sizes)
+        for sizes in ((32, 64), (64, 2048), (128, 256), (200, 100), (256, 4), (256, 640))
+    ),
+    *(
+        Layer("lstm", *sizes)
+        for sizes in ((256, 64, 2), (384, 64), (512, 64), (768, 16), (1024, 128), (1150, 20))
+    ),
     *(Layer("lstm", *sizes) for sizes in ((1024, 192), (2048, 16))),
     *(Layer("gru", *sizes) for sizes in ((96, 16), (384, 128), (512, 32), (640, 256), (1024, 32))),
     Layer("rnn_relu", 1760, 16),
@@ -66,9 +74,19 @@ def candidates(limits: Limits, count: int) -> Iterator[tuple[Layer, Plan]]:
                 picked = []
                 for plan in ranked:
                     tiling = plan.tiling
-                    kind = tiling.route, tiling.split > 1, tiling.rows, tiling.interleaved, tiling.cell_warps > 0
+                    kind = (
+                        tiling.route,
+                        tiling.split > 1,
+                        tiling.rows,
+                        tiling.interleaved,
+                        tiling.cell_warps > 0,
+                    )
                     group = *kind, tiling.members
-                    if seen[kind] < count // 3 and seen[group] < 2 and plan.step_time < 1.6 * ranked[0].step_time:
+                    if (
+                        seen[kind] < count // 3
+                        and seen[group] < 2
+                        and plan.step_time < 1.6 * ranked[0].step_time
+                    ):
                         seen.update([kind, group])
                         picked.append((layer, plan))
                 yield from picked[: count if variant.itemsize == 2 else count * 2 // 3]
@@ -86,9 +104,13 @@ def step_time(gpu: gpus.Gpu, layer: Layer, plan: Plan, values: Any) -> float:
     w.flat = (values[: w.flat.size] - 0.5) / layer.hidden**0.5
     start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), []
     for steps in (SHORT, LONG):
-        task = Task(w.device, w.spec, w.dtype, False, variant.mode, layer.sequences, steps, steps * layer.sequences)
+        task = Task(
+            w.device, w.spec, w.dtype, False, variant.mode, layer.sequences, steps, steps * layer.sequences
+        )
         script, rows = Script(), task.rows * layer.directions
-        add_time_loop(script, gpu, task, plan, 0, Arrays(Place(Buffer.Y), Place(Buffer.KEPT), Place(Buffer.X)))
+        add_time_loop(
+            script, gpu, task, plan, 0, Arrays(Place(Buffer.Y), Place(Buffer.KEPT), Place(Buffer.X))
+        )
         buffers = {
             Buffer.WEIGHTS: w.flat,
             Buffer.Y: values[: rows * variant.pitch].copy(),
@@ -146,7 +168,9 @@ def fit(path: Path) -> None:
     for _ in range(4):  # which bound holds depends on the weights
         cost.NANOSECONDS = fitted_weights(groups)
     print(f"NANOSECONDS = {json.dumps(cost.NANOSECONDS, indent=4)}")
-    losses = [min(group, key=lambda each: each[0].step_time)[1] / min(time for _, time in group) for group in groups]
+    losses = [
+        min(group, key=lambda each: each[0].step_time)[1] / min(time for _, time in group) for group in groups
+    ]
     print(f"# The choice takes {np.mean(losses):.3f} times the best timed; {max(losses):.2f} at worst.")
 
 

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from cuprnn.backends.fused.candidates import with_matrix_placed
 from cuprnn.backends.fused.plan import plans
-from cuprnn.backends.fused.tiling import Limits, with_matrix_placed
+from cuprnn.backends.fused.tiling import Limits
 
 H100 = Limits(90, 132, 232_448, (66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
 A100 = Limits(80, 108, 166_912)
@@ -40,7 +41,9 @@ class Family(NamedTuple):
         tiling = replace(plan.tiling, interleaved=self.groups is not None)
         if self.trades_registers:
             tiling = replace(tiling, warps_k=2 * tiling.warps_k)
-        tiling = replace(with_matrix_placed(replace(tiling, register_chunks=0, shared_chunks=0), limits), ring_slots=8)
+        tiling = replace(
+            with_matrix_placed(replace(tiling, register_chunks=0, shared_chunks=0), limits), ring_slots=8
+        )
         if self.matrix != "registers":
             in_shared = tiling.chunks if self.matrix == "shared" else tiling.chunks // 2
             tiling = replace(tiling, register_chunks=0, shared_chunks=in_shared, window=1)

@@ -99,7 +99,9 @@ def _view(addresses, matrices, index, rows, columns, dtype):
     buffer, offset = matrices.nth(index, dtype.itemsize).place
     nbytes = ((rows - 1) * matrices.pitch + columns) * dtype.itemsize
     memory = (ctypes.c_char * nbytes).from_address(addresses[buffer] + offset)
-    return np.ndarray((rows, columns), dtype, memory, strides=(matrices.pitch * dtype.itemsize, dtype.itemsize))
+    return np.ndarray(
+        (rows, columns), dtype, memory, strides=(matrices.pitch * dtype.itemsize, dtype.itemsize)
+    )
 
 
 @functools.cache
@@ -107,6 +109,8 @@ def _compiled(folder, source, macros):
     library = folder / f"{hashlib.sha256(repr((source, macros)).encode()).hexdigest()}.so"
     options = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -x c++"
     command = ["g++", *options.split(), f"-I{compiler.KERNELS}", "-include", HEADER, *macros]
-    done = subprocess.run([*command, compiler.KERNELS / source, "-o", library], capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, compiler.KERNELS / source, "-o", library], capture_output=True, text=True
+    )
     assert not done.returncode, done.stderr
     return ctypes.CDLL(str(library))

@@ -13,10 +13,24 @@ namespace host {
 
 constexpr int STACK_BYTES = 64 << 10, HANG_ROUNDS = 2000;
 
-struct Meeting { int arrived, round; };
-struct Warp { Meeting meeting; Word posted[2][32][6]; };
-struct Block { Meeting meetings[16], cluster_meeting; Warp warps[32]; char* shared; };
-struct Fiber { jmp_buf place; ucontext_t start; Block* block; int number, thread, state; };
+struct Meeting {
+  int arrived, round;
+};
+struct Warp {
+  Meeting meeting;
+  Word posted[2][32][6];
+};
+struct Block {
+  Meeting meetings[16], cluster_meeting;
+  Warp warps[32];
+  char* shared;
+};
+struct Fiber {
+  jmp_buf place;
+  ucontext_t start;
+  Block* block;
+  int number, thread, state;
+};
 enum { NEW, RUNNING, DONE };
 
 static Fiber* self;
@@ -26,9 +40,13 @@ static long progress;
 static void (*body)(const void*);
 static const void* arguments;
 
-static void yield() { if (!_setjmp(self->place)) _longjmp(scheduler, 1); }
+static void yield() {
+  if (!_setjmp(self->place)) _longjmp(scheduler, 1);
+}
 
-static void arrive(Meeting& meeting, int count) { if (++meeting.arrived == count) meeting.arrived = 0, meeting.round++; }
+static void arrive(Meeting& meeting, int count) {
+  if (++meeting.arrived == count) meeting.arrived = 0, meeting.round++;
+}
 
 static void meet(Meeting& meeting, int count) {
   const int round = meeting.round;
@@ -71,7 +89,8 @@ static int launch(int together, int shared_bytes) {
     for (int b = 0; b < together; b++) memset(blocks[b].shared, 0xFF, shared_bytes);
     for (int i = 0; i < count; i++) {
       Fiber& fiber = fibers[i];
-      fiber.block = blocks + i / threads, fiber.number = first + i / threads, fiber.thread = i % threads, fiber.state = NEW;
+      fiber.block = blocks + i / threads, fiber.number = first + i / threads, fiber.thread = i % threads,
+      fiber.state = NEW;
       if (first == 0) getcontext(&fiber.start);
       fiber.start.uc_stack = {stacks + size_t(i) * STACK_BYTES, 0, STACK_BYTES};
       makecontext(&fiber.start, run_fiber, 0);
@@ -82,7 +101,8 @@ static int launch(int together, int shared_bytes) {
       for (int warp = 0; warp < count; warp += 32) {
         // Some warps rush ahead while others stand still, as a race would need.
         const int bursts = rand() % 3 ? rand() % 3 : 12;
-        for (int i = 0; i < 32 * bursts; i++) if (fibers[warp + i % 32].state != DONE) resume(fibers[warp + i % 32]);
+        for (int i = 0; i < 32 * bursts; i++)
+          if (fibers[warp + i % 32].state != DONE) resume(fibers[warp + i % 32]);
         for (int i = 0; i < 32; i++) busy |= fibers[warp + i].state != DONE;
       }
       idle = progress == before ? idle + 1 : 0;
@@ -101,25 +121,36 @@ template <class Value> static Value* of_peer(Value* own, int peer) {
 
 }  // namespace host
 
-#define KERNEL(name, block_threads, Arguments)                                                                    \
-  static void name##_body(const Arguments& args);                                                                 \
-  extern "C" int name(int blocks, int threads, int shared, int cluster, int cooperative, const void* args, int size) { \
-    if (threads != block_threads || size != sizeof(Arguments) || blocks % cluster) return 2;                      \
-    host::grid = blocks, host::threads = threads, host::cluster = cluster, host::arguments = args;                \
-    host::body = [](const void* given) { name##_body(*static_cast<const Arguments*>(given)); };                   \
-    return host::launch(cooperative ? blocks : cluster, shared);                                                  \
-  }                                                                                                               \
+#define KERNEL(name, block_threads, Arguments)                                                             \
+  static void name##_body(const Arguments& args);                                                          \
+  extern "C" int name(int blocks, int threads, int shared, int cluster, int cooperative, const void* args, \
+                      int size) {                                                                          \
+    if (threads != block_threads || size != sizeof(Arguments) || blocks % cluster) return 2;               \
+    host::grid = blocks, host::threads = threads, host::cluster = cluster, host::arguments = args;         \
+    host::body = [](const void* given) { name##_body(*static_cast<const Arguments*>(given)); };            \
+    return host::launch(cooperative ? blocks : cluster, shared);                                           \
+  }                                                                                                        \
   static void name##_body(const Arguments& args)
 
 static int thread_index() { return host::self->thread; }
 static int block_index() { return host::self->number; }
 static int block_count() { return host::grid; }
-template <class Layout> static Layout& shared_memory() { return *reinterpret_cast<Layout*>(host::self->block->shared); }
+template <class Layout> static Layout& shared_memory() {
+  return *reinterpret_cast<Layout*>(host::self->block->shared);
+}
 
 static Word min(Word a, Word b) { return a < b ? a : b; }
 static Word max(Word a, Word b) { return a < b ? b : a; }
-static Word bits_of(float value) { Word bits; memcpy(&bits, &value, 4); return bits; }
-static float float_of(Word bits) { float value; memcpy(&value, &bits, 4); return value; }
+static Word bits_of(float value) {
+  Word bits;
+  memcpy(&bits, &value, 4);
+  return bits;
+}
+static float float_of(Word bits) {
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
 
 static Word to_float16(float value) {
   const Word sign = bits_of(value) >> 16 & 0x8000;
@@ -140,19 +171,26 @@ static Word pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_
 
 static float unpack_float16(Word pair, int half) {
   const Word bits = pair >> 16 * half, size = (bits & 0x7FFF) << 13, sign = (bits & 0x8000) << 16;
-  return float_of(sign | ((bits & 0x7C00) == 0x7C00 ? size | 0x7F800000 : bits_of(float_of(size) * 0x1p112f)));
+  return float_of(sign |
+                  ((bits & 0x7C00) == 0x7C00 ? size | 0x7F800000 : bits_of(float_of(size) * 0x1p112f)));
 }
 
-static Word round_to_tf32(float value) { return value != value ? 0x7FFFE000 : (bits_of(value) + 0x1000) & 0xFFFFE000; }
+static Word round_to_tf32(float value) {
+  return value != value ? 0x7FFFE000 : (bits_of(value) + 0x1000) & 0xFFFFE000;
+}
 static float rough_tanh(float x) { return tanhf(x); }
 static float quick_exp2(float x) { return exp2f(x); }
 static float quick_reciprocal(float x) { return 1 / x; }
 static float quick_rsqrt(float x) { return 1 / sqrtf(x); }
 static Word opaque(Word value) { return value; }
-template <class Value> static Value* row_of(Value* first, int row, int pitch) { return first + Index(row) * pitch; }
+template <class Value> static Value* row_of(Value* first, int row, int pitch) {
+  return first + Index(row) * pitch;
+}
 
 static Word shuffle(Word value, int lane) { return host::swap(&value, 1)[lane][0]; }
-static float shuffle_xor(float value, int mask) { return float_of(shuffle(bits_of(value), thread_index() % 32 ^ mask)); }
+static float shuffle_xor(float value, int mask) {
+  return float_of(shuffle(bits_of(value), thread_index() % 32 ^ mask));
+}
 
 static bool any_in_warp(bool flag) {
   Word any = flag;
@@ -173,7 +211,9 @@ static void mma(float (&sums)[4], const Words<4>& a, Word b0, Word b1, int parts
   host::progress++;
 }
 
-static void mma_float16(float (&sums)[4], const Words<4>& a, Word b0, Word b1) { mma(sums, a, b0, b1, 2, unpack_float16); }
+static void mma_float16(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
+  mma(sums, a, b0, b1, 2, unpack_float16);
+}
 
 static void mma_bfloat16(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
   mma(sums, a, b0, b1, 2, [](Word pair, int half) { return float_of(pair >> 16 * half << 16); });
@@ -184,12 +224,17 @@ static void mma_tf32(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
 }
 
 static void sync_block() { host::progress++, host::meet(host::self->block->meetings[0], host::threads); }
-template <int NUMBER, int COUNT> static void sync_at() { host::progress++, host::meet(host::self->block->meetings[NUMBER], COUNT); }
-template <int NUMBER, int COUNT> static void arrive_at() { host::arrive(host::self->block->meetings[NUMBER], COUNT); }
+template <int NUMBER, int COUNT> static void sync_at() {
+  host::progress++, host::meet(host::self->block->meetings[NUMBER], COUNT);
+}
+template <int NUMBER, int COUNT> static void arrive_at() {
+  host::arrive(host::self->block->meetings[NUMBER], COUNT);
+}
 template <int FROM, int TO> static void trade_registers() {}
 
 static void sync_cluster() {
-  host::meet((host::self->block - block_index() % host::cluster)->cluster_meeting, host::threads * host::cluster);
+  host::meet((host::self->block - block_index() % host::cluster)->cluster_meeting,
+             host::threads * host::cluster);
 }
 
 struct alignas(8) ByteBarrier {
@@ -197,9 +242,16 @@ struct alignas(8) ByteBarrier {
   bool armed, phase;
 
   void init() { *this = {}; }
-  void count(int bytes) { if (!(owed += bytes) && armed) armed = false, phase = !phase; }
-  void expect(int bytes) { if (armed) abort(); armed = true, count(bytes); }
-  void wait(int phase_parity) { while (phase == phase_parity) host::yield(); }
+  void count(int bytes) {
+    if (!(owed += bytes) && armed) armed = false, phase = !phase;
+  }
+  void expect(int bytes) {
+    if (armed) abort();
+    armed = true, count(bytes);
+  }
+  void wait(int phase_parity) {
+    while (phase == phase_parity) host::yield();
+  }
 };
 
 template <int N> static void store_to_peer(int peer, void* target, ByteBarrier& barrier, const Words<N>& w) {
@@ -214,7 +266,8 @@ static void order_stores() {}
 static void sync_grid(Index* arrivals) {
   sync_block();
   if (thread_index() == 0)
-    for (const Index all = ((*arrivals)++ / block_count() + 1) * block_count(); *arrivals < all;) host::yield();
+    for (const Index all = ((*arrivals)++ / block_count() + 1) * block_count(); *arrivals < all;)
+      host::yield();
   sync_block();
 }
 

@@ -1,4 +1,4 @@
-"""Every kernel compiles for sm_80 and sm_90, and keeps its time loop in registers. Needs NVRTC, but no GPU."""
+"""Every kernel compiles for sm_80 and sm_90 without spilling registers. Needs NVRTC, but no GPU."""
 
 import re
 
@@ -21,7 +21,9 @@ on_both = pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"]
 def registers_used(source, settings, limits, kernel):
     """Fails if `kernel` spills."""
     _, report = compiler.compile_source(source, settings, limits.architecture)
-    found = re.search(rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report)
+    found = re.search(
+        rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report
+    )
     assert found, report
     assert int(found[1]) == 0, report
     return int(found[2])
@@ -31,14 +33,22 @@ def check_both_passes(planner, spec, precision, sequences, limits, switches=()):
     for mode in ("train", "backward"):
         variant = variant_of(spec, dtype_of(precision), precision == "tf32", mode, Switches(*switches))
         tiling = planner(variant, sequences, spec.directions, limits).tiling
-        used, budget = registers_used(variant.source, tiling.settings(), limits, "recur"), registers_of(tiling)
+        used, budget = (
+            registers_used(variant.source, tiling.settings(), limits, "recur"),
+            registers_of(tiling),
+        )
         # A block that started with fewer registers than its warps trade would wait for ever.
         assert used == budget.launch or budget.cell == budget.product == budget.launch
 
 
 @pytest.mark.parametrize(
     ("name", "limits"),
-    [(name, limits) for name in FAMILIES for limits in (A100, H100) if FAMILIES[name].suits(limits.architecture)],
+    [
+        (name, limits)
+        for name in FAMILIES
+        for limits in (A100, H100)
+        if FAMILIES[name].suits(limits.architecture)
+    ],
     ids=lambda value: value if isinstance(value, str) else f"sm_{value.architecture}",
 )
 def test_families(name, limits):
@@ -58,7 +68,9 @@ def test_the_plans_of_real_models(shape, limits):
     "spec",
     [
         cuprnn.Spec("lstm", 8, 200, layer_norm=True, peephole=True, cell_clip=1, learned_state=True),
-        cuprnn.Spec("gru", 8, 200, reset_after=False, activation="softsign", gate_activation="hard_sigmoid_5"),
+        cuprnn.Spec(
+            "gru", 8, 200, reset_after=False, activation="softsign", gate_activation="hard_sigmoid_5"
+        ),
     ],
     ids=["lstm", "gru"],
 )
@@ -69,7 +81,9 @@ def test_every_option_at_once(spec, limits):
 @on_both
 def test_the_other_kernels(limits):
     for a_along_k, b_along_k in ((True, True), (True, False), (False, False)):
-        registers_used("float32_product.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}, limits, "multiply")
+        registers_used(
+            "float32_product.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}, limits, "multiply"
+        )
     variant = variant_of(cuprnn.Spec("lstm", 192, 160), dtype_of("float32"), False, "infer")
     registers_used("step.cu", variant.settings() | {"inputs": 192, "width": 2}, limits, "step")
     registers_used("repitch.cu", {"precision": "bfloat16"}, limits, "repitch")

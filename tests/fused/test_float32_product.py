@@ -19,7 +19,10 @@ def error_of(target, shape, transposed, count=1, scale=1.0, accumulate=False, me
     a, b, c = (rng.normal(mean, 1, (count, *size)).astype("float32") for size in ((m, k), (k, n), (m, n)))
     expected = scale * a.astype(float) @ b.astype(float) + (c if accumulate else 0)
     flips = *transposed, False
-    stored = [target.put((each.swapaxes(1, 2) if flip else each).copy()) for each, flip in zip((a, b, c), flips, strict=True)]
+    stored = [
+        target.put((each.swapaxes(1, 2) if flip else each).copy())
+        for each, flip in zip((a, b, c), flips, strict=True)
+    ]
     views = (
         Strided(Place(index), each.shape[2], each[0].size, flip)
         for index, (each, flip) in enumerate(zip(stored, flips, strict=True))

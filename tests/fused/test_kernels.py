@@ -5,7 +5,17 @@ import pytest
 
 import cuprnn
 from tests.fused.families import FAMILIES
-from tests.support import CPU, assert_close, assert_results_close, check, host, random_case, run, train, widened
+from tests.support import (
+    CPU,
+    assert_close,
+    assert_results_close,
+    check,
+    host,
+    random_case,
+    run,
+    train,
+    widened,
+)
 
 # Three tiles of unequal length, and more steps than a ring has slots.
 LENGTHS = [11, 3, 0, 7, 11, 1, 2, 9, 4, 4, 10, 1, 5, 2, 6, 3, 0, 0, 8]
@@ -70,7 +80,9 @@ def test_gradients_add_to_float32_and_truncate(target, hidden_size):
 
 
 def test_trace(target):
-    case = random_case(precision="float32", hidden_size=13, bidirectional=True, mask=True, zoneout=0.1, **RAGGED)
+    case = random_case(
+        precision="float32", hidden_size=13, bidirectional=True, mask=True, zoneout=0.1, **RAGGED
+    )
 
     def traced(case):
         options = {name: value for name, value in case.options.items() if name != "seed"}

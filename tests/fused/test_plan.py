@@ -70,7 +70,9 @@ def test_a_layer_too_wide_for_the_gpu_has_no_plan():
     assert best_plan(variant("lstm", 40_000), 8, 1, H100) is None
 
 
-@pytest.mark.parametrize(("hidden", "sequences", "fused_wins"), [(256, 64, True), (1024, 32, True), (4096, 256, False)])
+@pytest.mark.parametrize(
+    ("hidden", "sequences", "fused_wins"), [(256, 64, True), (1024, 32, True), (4096, 256, False)]
+)
 def test_only_large_products_are_left_to_cudnn(hidden, sequences, fused_wins):
     plan = best_plan(variant("lstm", hidden), sequences, 1, H100)
     assert (lead_over_cudnn(plan, sequences, 1) > 0) == fused_wins

@@ -69,11 +69,18 @@ def _fits(device: str, spec: Spec, dtype: DType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _outruns_cudnn(device: str, spec: Spec, dtype: DType, tf32: bool, mode: str, sequences: int) -> bool:
-    plans = [plan for plan in _plans(Task(device, spec, dtype, tf32, mode, sequences, 1, 1)) if plan is not None]
+    plans = [
+        plan for plan in _plans(Task(device, spec, dtype, tf32, mode, sequences, 1, 1)) if plan is not None
+    ]
     return sum(lead_over_cudnn(plan, sequences, spec.directions) for plan in plans) > 0
 
 
 def _plans(task: Task) -> list[Plan | None]:
     """One for each pass."""
-    variants = [task.variant._replace(mode=mode) for mode in [task.mode, "backward"][: 1 + (task.mode == "train")]]
-    return [plan_of(gpus.named(task.device), variant, task.sequences, task.spec.directions) for variant in variants]
+    variants = [
+        task.variant._replace(mode=mode) for mode in [task.mode, "backward"][: 1 + (task.mode == "train")]
+    ]
+    return [
+        plan_of(gpus.named(task.device), variant, task.sequences, task.spec.directions)
+        for variant in variants
+    ]

@@ -59,7 +59,7 @@ NANOSECONDS: dict[str, float] = {
     "streamed_matrix": 6.25,
     "tape": 10.8,
     "tape_crowding": 0.129,
-    "warps": 4.15
+    "warps": 4.15,
 }
 
 _PARTLY_HIDDEN = ("block", "cluster", "l2", "l2_interleaved", "split", "l2_posts", "l2_ragged_sectors")
@@ -121,7 +121,10 @@ def _operand_terms(tiling: Tiling) -> dict[str, float]:
 
 
 def _sums_terms(tiling: Tiling) -> dict[str, float]:
-    size, meets_in_block = tiling.rows * tiling.split * tiling.own_sums / 256, tiling.split == 1 or tiling.warps_k > 1
+    size, meets_in_block = (
+        tiling.rows * tiling.split * tiling.own_sums / 256,
+        tiling.split == 1 or tiling.warps_k > 1,
+    )
     sources = tiling.split if tiling.split > 1 else tiling.warps_k
     found = {
         "partial_sums": meets_in_block * tiling.warps_k * size,

@@ -8,8 +8,8 @@ import ctypes
 import functools
 import os
 import weakref
-from ctypes import byref, c_float, c_longlong, c_size_t, c_void_p
 from collections.abc import Callable, Sequence
+from ctypes import byref, c_float, c_longlong, c_size_t, c_void_p
 from typing import NamedTuple
 
 from cuprnn._errors import Error
@@ -63,7 +63,11 @@ class Handle:
             _check(self._library.cublasSetStream_v2(self._handle, c_void_p(stream)))
             self._stream, self._workspace = stream, (0, 0)  # setting a stream drops the workspace
         if workspace != self._workspace:
-            _check(self._library.cublasSetWorkspace_v2(self._handle, c_void_p(workspace[0]), c_size_t(workspace[1])))
+            _check(
+                self._library.cublasSetWorkspace_v2(
+                    self._handle, c_void_p(workspace[0]), c_size_t(workspace[1])
+                )
+            )
             self._workspace = workspace
         return self._handle
 
@@ -88,7 +92,9 @@ def product_step(own_handle: Callable[[], Handle], product: Product, workspace: 
     def step(addresses: Sequence[int], stream: int) -> None:
         at_a, at_b, at_c, room = [addresses[buffer] + offset for buffer, offset in places]
         handle = own_handle().working_in(stream, (room, nbytes))
-        if status := function(handle, *head, c_void_p(at_b), *after_b, c_void_p(at_a), *after_a, c_void_p(at_c), *tail):
+        if status := function(
+            handle, *head, c_void_p(at_b), *after_b, c_void_p(at_a), *after_a, c_void_p(at_c), *tail
+        ):
             _check(status)
 
     return step

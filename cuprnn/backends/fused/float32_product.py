@@ -65,5 +65,7 @@ def _tiles(m: int, n: int, count: int) -> int:
 
 @functools.cache
 def _kernels(gpu: Gpu, a_along_k: bool, b_along_k: bool) -> tuple[Kernel, ...]:
-    kernel = functools.partial(gpu.kernel, "float32_product.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k})
+    kernel = functools.partial(
+        gpu.kernel, "float32_product.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}
+    )
     return kernel("multiply", _THREADS, _SHARED_BYTES), kernel("add_parts", _THREADS)

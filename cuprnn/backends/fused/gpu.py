@@ -19,7 +19,11 @@ class Gpu:
 
     def __init__(self, device: str) -> None:
         self.xp = cupy = _arrays.cupy()
-        self.empty, self.allocate, self._current_stream = cupy.ndarray, cupy.cuda.alloc, cupy.cuda.get_current_stream
+        self.empty, self.allocate, self._current_stream = (
+            cupy.ndarray,
+            cupy.cuda.alloc,
+            cupy.cuda.get_current_stream,
+        )
         self._device = cupy.cuda.Device(int(device.removeprefix("cuda:")))
         self.architecture = int(self._device.compute_capability)
         self._modules: dict[tuple[str, ...], driver.Module] = {}
@@ -48,7 +52,9 @@ class Gpu:
         cluster: int = 1,
         cooperative: bool = False,
     ) -> Kernel:
-        return driver.Kernel(self._module(source, settings), name, threads, shared_bytes, cluster, cooperative).launch
+        return driver.Kernel(
+            self._module(source, settings), name, threads, shared_bytes, cluster, cooperative
+        ).launch
 
     def product_step(self, product: cublas.Product, workspace: Place, nbytes: int) -> Step:
         return cublas.product_step(self._own_handle, product, workspace, nbytes)

@@ -9,10 +9,12 @@ from cuprnn.backends.fused.task import Task, Wanted
 
 
 class Layer:
-    """Attributes:
-    forward: Its script.
-    kept_bytes: The size of `Buffer.KEPT`. Inference has none.
-    arrays: Where the forward leaves its rows.
+    """Layer `number` of a task.
+
+    Attributes:
+        forward: Its script.
+        kept_bytes: The size of `Buffer.KEPT`. Inference has none.
+        arrays: Where the forward leaves its rows.
     """
 
     def __init__(self, gpu: Gpu, task: Task, number: int) -> None:
@@ -36,7 +38,9 @@ class Layer:
         assert plan is not None
         add_time_loop(script, gpu, task, plan, number, self.arrays)
         if self._exact != self._wide:
-            padding.add_copy(script, gpu, variant.precision, self.arrays.y, self._wide, Place(Buffer.Y), self._exact)
+            padding.add_copy(
+                script, gpu, variant.precision, self.arrays.y, self._wide, Place(Buffer.Y), self._exact
+            )
 
     def backward(self, wanted: Wanted) -> Script:
         gpu, task, script = self._gpu, self._task, Script()

@@ -62,14 +62,18 @@ class Forward:
         self._y_shape = task.rows, spec.directions * spec.hidden_size
         self._x_shapes = [(task.rows, spec.layer_input_size(number)) for number in range(spec.num_layers)]
 
-    def run_layer(self, problem: Problem, number: int, x: Array, h: Array, c: Array | None) -> tuple[Array, Any]:
+    def run_layer(
+        self, problem: Problem, number: int, x: Array, h: Array, c: Array | None
+    ) -> tuple[Array, Any]:
         gpu, layer = self.gpu, self.layers[number]
         y = gpu.empty(self._y_shape, self.task.dtype)
         kept = gpu.empty(layer.kept_bytes, _BYTE) if layer.kept_bytes else None
         arrays = problem.mask, problem.restart, problem.w.flat, None, problem.h0, problem.c0, h, c
         self._run(layer.forward, problem, number, (*arrays, None, None, x, y, None, kept))
         if problem.mode == "train":
-            return y, Saved(self, kept, None if layer.products.copies_x else x, y if layer.variant.borrows_y else None)
+            return y, Saved(
+                self, kept, None if layer.products.copies_x else x, y if layer.variant.borrows_y else None
+            )
         return y, None if kept is None else self._trace(layer, kept, y)
 
     def run_layer_backward(
@@ -96,7 +100,10 @@ class Forward:
         gpu, batch = self.gpu, problem.batch
         scratch, lengths, offsets, callers = gpu.allocate(script.scratch.nbytes), None, None, None
         if batch.ragged:
-            lengths, offsets = batch.table("lengths", self.task.device), batch.table("offsets", self.task.device)
+            lengths, offsets = (
+                batch.table("lengths", self.task.device),
+                batch.table("offsets", self.task.device),
+            )
         if problem.recurrent_dropout or problem.zoneout:
             gpu.store_word(scratch.ptr, noise.layer_key(problem.seed, number))
             callers = None if batch.order is None else batch.table("callers", self.task.device)
@@ -111,7 +118,9 @@ class Forward:
 
         gates = view(layer.arrays.tape.offset, self.task.dtype, directions, rows, variant.cell.gates)
         c = view(layer.arrays.traced_c.offset, FLOAT32, rows, directions) if variant.cell.has_c else None
-        return LayerTrace(y.reshape(rows, directions, -1), c, gates.swapaxes(0, 1).reshape(rows, directions, -1))
+        return LayerTrace(
+            y.reshape(rows, directions, -1), c, gates.swapaxes(0, 1).reshape(rows, directions, -1)
+        )
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,8 +5,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from cuprnn.backends.fused.candidates import tilings
 from cuprnn.backends.fused.cost import visit_time
-from cuprnn.backends.fused.tiling import Limits, Tiling, tilings
+from cuprnn.backends.fused.tiling import Limits, Tiling
 from cuprnn.backends.fused.variant import Variant, ceil_div
 
 
@@ -49,7 +50,9 @@ def best_plan(variant: Variant, sequences: int, directions: int, limits: Limits)
 
 def plans(variant: Variant, sequences: int, directions: int, limits: Limits) -> list[Plan]:
     """All that could run."""
-    found = (plan_for(tiling, sequences, directions, limits) for _, tiling in _ranked_tilings(variant, limits))
+    found = (
+        plan_for(tiling, sequences, directions, limits) for _, tiling in _ranked_tilings(variant, limits)
+    )
     return [plan for plan in found if plan is not None]
 
 
@@ -77,4 +80,6 @@ def plan_for(tiling: Tiling, sequences: int, directions: int, limits: Limits) ->
 @functools.lru_cache(maxsize=16)
 def _ranked_tilings(variant: Variant, limits: Limits) -> list[tuple[float, Tiling]]:
     """Each with the time of one visit on an idle GPU, which no plan with it can beat."""
-    return sorted(((visit_time(tiling)[0], tiling) for tiling in tilings(variant, limits)), key=lambda each: each[0])
+    return sorted(
+        ((visit_time(tiling)[0], tiling) for tiling in tilings(variant, limits)), key=lambda each: each[0]
+    )

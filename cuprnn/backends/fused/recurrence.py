@@ -15,9 +15,22 @@ from cuprnn.backends.fused.variant import Variant, ceil_div, padded
 from cuprnn.spec import Spec
 
 # In the order of `Parameter` in cell.cuh.
-PARAMETERS = ("weight_hh", "bias_ih", "bias_hh", "weight_ch", "ln_ih", "ln_hh", "ln_c", "ln_c_bias", "h0", "c0")
+PARAMETERS = (
+    "weight_hh",
+    "bias_ih",
+    "bias_hh",
+    "weight_ch",
+    "ln_ih",
+    "ln_hh",
+    "ln_c",
+    "ln_c_bias",
+    "h0",
+    "c0",
+)
 
-_FIXED = struct.Struct(f"{2 * len(PARAMETERS)}q12q2I5f4x")  # `Arguments` in arguments.cuh, up to the addresses
+_FIXED = struct.Struct(
+    f"{2 * len(PARAMETERS)}q12q2I5f4x"
+)  # `Arguments` in arguments.cuh, up to the addresses
 _AS_GIVEN = [Place(buffer) for buffer in Buffer if buffer <= Buffer.FORWARD_Y]
 _HELPER_THREADS = 256
 _HELPER_BLOCKS_PER_PROCESSOR = 8
@@ -37,7 +50,13 @@ def plan_of(gpu: Gpu, variant: Variant, sequences: int, directions: int) -> plan
 
 
 def add_time_loop(
-    script: Script, gpu: Gpu, task: Task, plan: planning.Plan, layer: int, arrays: Arrays, wanted: Wanted | None = None
+    script: Script,
+    gpu: Gpu,
+    task: Task,
+    plan: planning.Plan,
+    layer: int,
+    arrays: Arrays,
+    wanted: Wanted | None = None,
 ) -> None:
     spec, variant, directions = task.spec, plan.tiling.variant, task.spec.directions
     prepare, recur, finish = kernels_of(gpu, plan.tiling)

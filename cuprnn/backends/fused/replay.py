@@ -31,7 +31,12 @@ def _graph_if_due(script: Script, addresses: tuple[int, ...]) -> Any:
     count = seen[addresses] = seen.get(addresses, 0) + 1
     if len(seen) > _MOST_WATCHED:
         seen.clear()
-    if count < _SIGHTINGS or len(script.graphs) >= _MOST_GRAPHS or addresses in script.graphs or not _may_capture():
+    if (
+        count < _SIGHTINGS
+        or len(script.graphs) >= _MOST_GRAPHS
+        or addresses in script.graphs
+        or not _may_capture()
+    ):
         return None
     graph = script.graphs[addresses] = _capture(script, addresses)
     return graph

@@ -19,10 +19,22 @@ def lead_over_cudnn(plan: Plan, sequences: int, directions: int) -> float:
     """µs that a step of one pass saves against cuDNN's."""
     variant = plan.tiling.variant
     sums = variant.cell.gates * variant.hidden
-    operations, matrix_time = 2 * sequences * sums * variant.hidden, sums * variant.hidden * variant.itemsize / _BYTES
-    step = max(operations / _OPERATIONS[variant.precision], matrix_time) + 4 * sequences * sums * variant.itemsize / _BYTES
-    if variant.precision == "float32":  # the products outside the loop are as large again, and ours are quicker
+    operations, matrix_time = (
+        2 * sequences * sums * variant.hidden,
+        sums * variant.hidden * variant.itemsize / _BYTES,
+    )
+    step = (
+        max(operations / _OPERATIONS[variant.precision], matrix_time)
+        + 4 * sequences * sums * variant.itemsize / _BYTES
+    )
+    if (
+        variant.precision == "float32"
+    ):  # the products outside the loop are as large again, and ours are quicker
         step += operations * (1 / _OPERATIONS["float32"] - 1 / _OUR_FLOAT32_OPERATIONS)
     # Each visit reads the streamed part of the matrix again.
-    streaming = plan.visits * plan.side_by_side * matrix_time * plan.tiling.streamed_chunks / plan.tiling.chunks
-    return max(_LAUNCH_BOUND_TIME, _FIXED_TIME + directions * step) - max(_OPTIMISM * plan.step_time, streaming)
+    streaming = (
+        plan.visits * plan.side_by_side * matrix_time * plan.tiling.streamed_chunks / plan.tiling.chunks
+    )
+    return max(_LAUNCH_BOUND_TIME, _FIXED_TIME + directions * step) - max(
+        _OPTIMISM * plan.step_time, streaming
+    )

@@ -1,15 +1,13 @@
-"""The ways to cut a layer's recurrence into blocks and warps, and what each asks of a GPU."""
+"""`Tiling`: one way to cut a layer's recurrence into blocks and warps, and what it asks of a GPU."""
 
 import functools
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cuprnn.backends.fused.variant import Settings, Variant, ceil_div, padded
 
 CHUNK_WORDS = 16
-_REGISTERS, _MAX_REGISTERS = 65536, 255  # of a processor and a thread, on every GPU from sm_80 on
+REGISTERS, MAX_REGISTERS = 65536, 255  # of a processor and a thread, on every GPU from sm_80 on
 
 
 class Limits(NamedTuple):
@@ -18,7 +16,9 @@ class Limits(NamedTuple):
     architecture: int  # 90 for sm_90
     processors: int
     shared_bytes: int  # the most that one block may have
-    clusters: tuple[int, ...] = ()  # how many of 2, 3, ... blocks fit at once, each block alone on a processor
+    clusters: tuple[
+        int, ...
+    ] = ()  # how many of 2, 3, ... blocks fit at once, each block alone on a processor
 
     def resident_blocks(self, cluster: int) -> int:
         if cluster == 1:
@@ -81,7 +81,7 @@ class Tiling:
 
     @property
     def row_lanes(self) -> int:
-        return _row_lanes(self.variant, self.units, self.width)
+        return row_lanes(self.variant, self.units, self.width)
 
     @property
     def cell_threads(self) -> int:
@@ -102,7 +102,12 @@ class Tiling:
 
     @property
     def own_words(self) -> int:
-        return self.units * (self.variant.cell.gates if self.variant.backward else 1) * self.variant.itemsize // 4
+        return (
+            self.units
+            * (self.variant.cell.gates if self.variant.backward else 1)
+            * self.variant.itemsize
+            // 4
+        )
 
     @functools.cached_property
     def m_tiles(self) -> int:
@@ -129,15 +134,26 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         """The size of `Context::Shared`, or a little more."""
-        operand = 0 if self.route == "l2" else 2 * self.rows * (self.chunks * self.warps_k | 1) * CHUNK_WORDS * 4
+        operand = (
+            0 if self.route == "l2" else 2 * self.rows * (self.chunks * self.warps_k | 1) * CHUNK_WORDS * 4
+        )
         partial_rows = self.warps_k * self.rows if self.split == 1 or self.warps_k > 1 else 1
         inbox_rows = 2 * self.split * self.rows if self.split > 1 else 1
         sums = 4 * (partial_rows * (self.warps_m * self.m_tiles * 16 + 4) + inbox_rows * (self.own_sums + 4))
         totals = 32 * self.members * self.rows if self.variant.layer_norm and self.route != "l2" else 0
-        return self.shared_chunks * self.chunk_bytes + self.stages * self.stage_bytes + operand + sums + totals + 128
+        return (
+            self.shared_chunks * self.chunk_bytes
+            + self.stages * self.stage_bytes
+            + operand
+            + sums
+            + totals
+            + 128
+        )
 
     def settings(self) -> Settings:
-        own = {name: getattr(self, name) for name in (*self.__dataclass_fields__, "row_lanes", "shared_bytes")}
+        own = {
+            name: getattr(self, name) for name in (*self.__dataclass_fields__, "row_lanes", "shared_bytes")
+        }
         del own["variant"]
         budget = {f"{role}_registers": count for role, count in registers_of(self)._asdict().items()}
         return self.variant.settings() | own | budget
@@ -152,19 +168,21 @@ class Registers(NamedTuple):
 
 
 def registers_of(tiling: Tiling) -> Registers:
-    launch = min(_MAX_REGISTERS, _REGISTERS // tiling.block_threads // 8 * 8)
-    if not tiling.cell_warps or launch == _MAX_REGISTERS:
+    launch = min(MAX_REGISTERS, REGISTERS // tiling.block_threads // 8 * 8)
+    if not tiling.cell_warps or launch == MAX_REGISTERS:
         return Registers(launch, launch, launch)
     cell = padded(sum(_cell_registers(tiling)))
     rest = launch * tiling.block_threads - cell * 32 * tiling.cell_warps
-    return Registers(launch, cell, min(_MAX_REGISTERS, rest // tiling.threads) // 8 * 8)
+    return Registers(launch, cell, min(MAX_REGISTERS, rest // tiling.threads) // 8 * 8)
 
 
 def working_registers(tiling: Tiling) -> int:
     """An estimate, on the safe side, of what a multiplying thread needs beside the matrix."""
     n_tiles, corrected = tiling.rows // 8, tiling.variant.precision == "float32"
     chains = 2 if corrected or tiling.m_tiles * n_tiles < 4 else 1
-    operand = 4 * n_tiles * (tiling.window + 2 * (tiling.window < tiling.chunks) if tiling.route == "l2" else 2)
+    operand = (
+        4 * n_tiles * (tiling.window + 2 * (tiling.window < tiling.chunks) if tiling.route == "l2" else 2)
+    )
     product = 4 * chains * tiling.m_tiles * n_tiles + operand + 8 + corrected * (4 + 2 * n_tiles)
     if tiling.cell_warps:
         return product + 20 + 4 * (tiling.split > 1) + 6 * tiling.interleaved
@@ -179,100 +197,13 @@ def _cell_registers(tiling: Tiling) -> tuple[int, int]:
     variant, cell = tiling.variant, tiling.variant.cell
     vectors = variant.vectors + variant.backward * (variant.vectors - cell.gates)
     switches = variant.mask + variant.restart + variant.recurrent_dropout + 3 * variant.zoneout
-    bookkeeping = 38 + 3 * switches + 12 * variant.layer_norm + 6 * (tiling.route == "l2") + 8 * tiling.interleaved
+    bookkeeping = (
+        38 + 3 * switches + 12 * variant.layer_norm + 6 * (tiling.route == "l2") + 8 * tiling.interleaved
+    )
     passing = tiling.width * (cell.gates * (2 + 2 * variant.layer_norm) + 3)
     return bookkeeping + tiling.width * (vectors + 1 + cell.has_c), passing
 
 
-def tilings(variant: Variant, limits: Limits) -> Iterator[Tiling]:
-    """Every sensible tiling that the GPU can run."""
-    teams = [(4, 0), (8, 0), (12, 0)]
-    if variant.cell.products == 1:
-        # More warps than these would have too few registers, unless they can trade them.
-        teams += [(4, 4), (8, 4), (8, 8)] if limits.architecture == 90 else [(4, 4)]
-    for (route, members, units, split), rows, (warps, cell_warps) in itertools.product(
-        _groups(variant, limits), (8, 16, 24, 32), teams
-    ):
-        width = _width(variant, rows, units, 32 * (cell_warps or warps))
-        if width is None or (cell_warps == 8 and _width(variant, rows, units, 128) == width):
-            continue
-        for warps_m in (1, 2, 4) if route == "l2" else (1, 2, 3, 4, 6, 8, 12):
-            bare = Tiling(variant, route, members, units, split, rows, warps_m, warps // warps_m, width, cell_warps=cell_warps)
-            if warps % warps_m or not _is_even(bare):
-                continue
-            for each in (bare, replace(bare, interleaved=True)) if route == "l2" else (bare,):
-                if placed := with_matrix_placed(each, limits):
-                    yield placed
-
-
-def with_matrix_placed(tiling: Tiling, limits: Limits) -> Tiling | None:
-    """The tiling with its matrix in registers and shared memory, or as much of it as there is room for."""
-    # Short visits need their inputs several ahead and a long ring; long ones need the memory.
-    stages = 1 if tiling.interleaved else 4 if tiling.stage_bytes <= 6000 else 2
-    ring_slots = 16 if tiling.rows == 8 and not tiling.interleaved else 8
-    windows = [_window(tiling, vectors) for vectors in (12, 8)]
-    placed = None
-    for window, stages_left in dict.fromkeys((window, count) for count in (stages, 1) for window in windows):
-        placed = _filled(replace(tiling, window=window, stages=stages_left, ring_slots=ring_slots), limits)
-        if placed is not None and not placed.streamed_chunks:
-            return placed
-    if placed is None or tiling.route != "l2" or tiling.threads != 256 or tiling.cell_warps == 8:
-        return None
-    return replace(placed, register_chunks=0, window=min(placed.window, 4))
-
-
-def _window(tiling: Tiling, vectors: int) -> int:
-    """The chunks that fit in so many 16-byte registers, evened out over the operand."""
-    if tiling.route != "l2":
-        return 1
-    return ceil_div(tiling.chunks, ceil_div(tiling.chunks, vectors // (tiling.rows // 8)))
-
-
-def _filled(tiling: Tiling, limits: Limits) -> Tiling | None:
-    registers = registers_of(tiling).product - working_registers(tiling)
-    registers -= 6 * (limits.architecture < 90)  # code for sm_80 needs a few more
-    shared_bytes = limits.shared_bytes - tiling.shared_bytes
-    if registers < 0 or shared_bytes < 0 or registers_of(tiling).cell > _MAX_REGISTERS:
-        return None
-    in_registers = min(tiling.chunks, registers // (8 * tiling.m_tiles))
-    in_shared = min(tiling.chunks - in_registers, shared_bytes // tiling.chunk_bytes)
-    return replace(tiling, register_chunks=in_registers, shared_chunks=in_shared)
-
-
-def _groups(variant: Variant, limits: Limits) -> Iterator[tuple[str, int, int, int]]:
-    """Route, members, units and split."""
-    pitch = variant.pitch
-    # Much more than a processor can hold is only worth a look if the GPU has no more processors to offer.
-    resident_units = (limits.shared_bytes + 3 * _REGISTERS) // (variant.cell.gates * pitch * variant.itemsize)
-    most_units = min(pitch, 256, padded(max(resident_units, 2 * ceil_div(pitch, limits.processors))))
-    fewest_units = {ceil_div(pitch, units): units for units in range(most_units, 0, -8)}
-    for members, units in fewest_units.items():
-        if members <= limits.resident_blocks(members):
-            yield "block", members, units, members
-            if members > 1:
-                yield "cluster", members, units, 1
-        for split in (1, 2, 4) if variant.backward else (1, 2):
-            if 2 * split <= padded(members, split) <= limits.resident_blocks(split):
-                yield "l2", padded(members, split), units, split
-
-
-def _row_lanes(variant: Variant, units: int, width: int) -> int:
+def row_lanes(variant: Variant, units: int, width: int) -> int:
     """Threads for one sequence. The layer norm adds them up by halving."""
     return max(4, 1 << (units // width - 1).bit_length()) if variant.layer_norm else units // width
-
-
-def _width(variant: Variant, rows: int, units: int, threads: int) -> int | None:
-    """The fewest units to a thread with which `threads` cover a tile."""
-    for width in (2, 4, 8):
-        lanes = _row_lanes(variant, units, width)
-        if rows * lanes <= threads and (lanes <= 32 or not variant.layer_norm):
-            return width
-    return None
-
-
-def _is_even(tiling: Tiling) -> bool:
-    """Whether every warp has work, and no more than its accumulators can hold."""
-    has_sums = (tiling.warps_m - 1) * tiling.m_tiles * 16 < tiling.split * tiling.own_sums
-    words = tiling.members // tiling.split * tiling.own_words
-    has_operand = (tiling.warps_k - 1) * tiling.chunks * CHUNK_WORDS < words or tiling.threads == 128
-    return has_sums and has_operand and tiling.m_tiles * tiling.rows <= 192

@@ -16,13 +16,13 @@ class Cell(NamedTuple):
     gates: int
     has_c: bool = False
     has_extra: bool = False  # it saves one more block of H for backward
-    apart_gate: int = -1  # the gate whose input and recurrent shares are not simply added
+    separate_gate: int = -1  # the gate whose input and recurrent shares are not simply added
     products: int = 1  # per step; a second one serves the last gate and takes the extra block
 
 
 PLAIN = Cell("plain", 1)
 LSTM = Cell("lstm", 4, has_c=True)
-GRU = Cell("gru", 3, has_extra=True, apart_gate=2)
+GRU = Cell("gru", 3, has_extra=True, separate_gate=2)
 EARLY_RESET_GRU = Cell("early_reset_gru", 3, has_extra=True, products=2)
 
 
@@ -84,14 +84,14 @@ class Variant(NamedTuple):
         cell = self.cell
         norms = (2 * cell.gates + 2 * cell.has_c) * self.layer_norm
         fresh = (1 + cell.has_c) * self.learned_state
-        return cell.gates + (cell.apart_gate >= 0) + 3 * self.peephole + norms + fresh
+        return cell.gates + (cell.separate_gate >= 0) + 3 * self.peephole + norms + fresh
 
     def recurrent_factors(self) -> list[RecurrentFactors]:
         gates = self.cell.gates
         old_h, extra, last = gates, self._plain_slots - 1, gates - 1
         if self.layer_norm:
             return [RecurrentFactors(0, gates, self._plain_slots, old_h)]
-        if self.cell.apart_gate == last:
+        if self.cell.separate_gate == last:
             return [RecurrentFactors(0, last, 0, old_h), RecurrentFactors(last, 1, extra, old_h)]
         if self.cell.products > 1:
             return [RecurrentFactors(0, last, 0, old_h), RecurrentFactors(last, 1, last, extra)]
@@ -129,7 +129,10 @@ def variant_of(spec: Spec, dtype: DType, tf32: bool, mode: str, switches: Switch
         spec.layer_norm,
         spec.learned_state,
         *switches,
-        borrows_y=h_is_y and spec.cell == "lstm" and spec.hidden_size % 8 == 0 and mode in ("train", "backward"),
+        borrows_y=h_is_y
+        and spec.cell == "lstm"
+        and spec.hidden_size % 8 == 0
+        and mode in ("train", "backward"),
     )
 
 

@@ -42,8 +42,12 @@ using hard_sigmoid_5 = hard_sigmoid<5>;
 using hard_sigmoid_6 = hard_sigmoid<6>;
 
 template <class Scalar> struct OnUnits {
-  static INLINE Units value(const Units& a) { return for_units([&](int u) { return Scalar::value(a[u]); }); }
-  static INLINE Units slope(const Units& y) { return for_units([&](int u) { return Scalar::slope(y[u]); }); }
+  static INLINE Units value(const Units& a) {
+    return for_units([&](int u) { return Scalar::value(a[u]); });
+  }
+  static INLINE Units slope(const Units& y) {
+    return for_units([&](int u) { return Scalar::slope(y[u]); });
+  }
 };
 
 }  // namespace activation

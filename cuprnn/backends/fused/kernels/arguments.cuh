@@ -8,7 +8,8 @@ constexpr Mode MODE = Mode::SET_MODE;
 constexpr bool BACKWARD = MODE == Mode::backward;
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART;
 constexpr bool RECURRENT_DROPOUT = SET_RECURRENT_DROPOUT, ZONEOUT = SET_ZONEOUT;
-// Every old h can be found in y. So the tape has no slot for it, and gets it in the place of c after backward.
+// Every old h can be found in y. So the tape has no slot for it, and gets it in the place of c after
+// backward.
 constexpr bool BORROWS_Y = SET_BORROWS_Y;
 
 constexpr int PITCH = ceil_div(HIDDEN, 8) * 8;  // H padded, so that every block of units is aligned

@@ -39,8 +39,9 @@ struct Backward : Pass {
     state = where(live, dold, state);
     if (row < 0) return;
     EACH(g, GATES) save(slots::INPUT + g, dshares[0][g]);
-    if constexpr (LAYER_NORM) EACH(g, GATES) save(slots::RECURRENT + g, dshares[1][g]);
-    else if constexpr (APART_GATE >= 0) save(slots::EXTRA, dshares[1][APART_GATE]);
+    if constexpr (LAYER_NORM)
+      EACH(g, GATES) save(slots::RECURRENT + g, dshares[1][g]);
+    else if constexpr (SEPARATE_GATE >= 0) save(slots::EXTRA, dshares[1][SEPARATE_GATE]);
     if constexpr (RECURRENT_DROPOUT) save(slots::OLD_H, context.after_dropout(old.h));
   }
 
@@ -55,7 +56,7 @@ struct Backward : Pass {
 
   INLINE void add_bias_gradients(const Gates (&dshares)[2]) {
     EACH(g, GATES) context.add_gradient(vectors::BIAS + g, dshares[0][g]);
-    if constexpr (APART_GATE >= 0) context.add_gradient(vectors::APART_BIAS, dshares[1][APART_GATE]);
+    if constexpr (SEPARATE_GATE >= 0) context.add_gradient(vectors::SEPARATE_BIAS, dshares[1][SEPARATE_GATE]);
   }
 };
 

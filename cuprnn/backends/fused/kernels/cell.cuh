@@ -16,12 +16,14 @@ constexpr int HIDDEN = SET_HIDDEN;  // H
 constexpr int GATES = SET_GATES;    // G
 constexpr bool HAS_C = SET_HAS_C;
 constexpr bool HAS_EXTRA = SET_HAS_EXTRA;
-constexpr int APART_GATE = SET_APART_GATE;  // the gate whose two shares are not simply added, or -1
-constexpr int PRODUCTS = SET_PRODUCTS;      // recurrent products per step
+constexpr int SEPARATE_GATE = SET_SEPARATE_GATE;  // the gate whose two shares are not simply added, or -1
+constexpr int PRODUCTS = SET_PRODUCTS;            // recurrent products per step
 constexpr bool PEEPHOLE = SET_PEEPHOLE, CELL_CLIP = SET_CELL_CLIP, LAYER_NORM = SET_LAYER_NORM;
 constexpr bool LEARNED_STATE = SET_LEARNED_STATE;
 
-struct State { Units h, c; };
+struct State {
+  Units h, c;
+};
 
 INLINE State where(bool flag, const State& yes, const State& no) {
   return {where(flag, yes.h, no.h), where(flag, yes.c, no.c)};
@@ -49,9 +51,9 @@ struct Record {
 
 // The parameters that have a value per unit, numbered in blocks of H. Absent ones take no number.
 namespace vectors {
-constexpr int BIAS = 0;  // both biases added, but the recurrent one of APART_GATE
-constexpr int APART_BIAS = BIAS + GATES;
-constexpr int PEEPHOLES = APART_BIAS + (APART_GATE >= 0);
+constexpr int BIAS = 0;  // both biases added, but the recurrent one of SEPARATE_GATE
+constexpr int SEPARATE_BIAS = BIAS + GATES;
+constexpr int PEEPHOLES = SEPARATE_BIAS + (SEPARATE_GATE >= 0);
 constexpr int INPUT_GAIN = PEEPHOLES + 3 * PEEPHOLE;
 constexpr int RECURRENT_GAIN = INPUT_GAIN + GATES * LAYER_NORM;
 constexpr int C_GAIN = RECURRENT_GAIN + GATES * LAYER_NORM;
@@ -66,10 +68,10 @@ enum Parameter { WEIGHT_HH, BIAS_IH, BIAS_HH, WEIGHT_CH, LN_IH, LN_HH, LN_C, LN_
 
 // Calls `use(parameter, block)` for each block of H in the weights that vector `number` is the sum of.
 template <class Use> INLINE void for_sources(int number, Use use) {
-  if (number < APART_BIAS) {
+  if (number < SEPARATE_BIAS) {
     use(BIAS_IH, number);
-    if (number != APART_GATE) use(BIAS_HH, number);
-  } else if (number < PEEPHOLES) use(BIAS_HH, APART_GATE);
+    if (number != SEPARATE_GATE) use(BIAS_HH, number);
+  } else if (number < PEEPHOLES) use(BIAS_HH, SEPARATE_GATE);
   else if (number < INPUT_GAIN) use(WEIGHT_CH, number - PEEPHOLES);
   else if (number < RECURRENT_GAIN) use(LN_IH, number - INPUT_GAIN);
   else if (number < C_GAIN) use(LN_HH, number - RECURRENT_GAIN);
@@ -84,7 +86,8 @@ INLINE Units load(const Real* weights, const Index* parameter_at, int number, in
   Units sum = 0;
   for_sources(number, [&](Parameter parameter, int block) {
     const Index at = parameter_at[parameter];
-    sum += for_units([&](int u) { return at >= 0 && is_real(u) ? widen(weights[at + block * HIDDEN + unit + u]) : 0; });
+    sum += for_units(
+        [&](int u) { return at >= 0 && is_real(u) ? widen(weights[at + block * HIDDEN + unit + u]) : 0; });
   });
   return sum;
 }

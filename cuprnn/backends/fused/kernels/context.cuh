@@ -22,22 +22,27 @@ class Context {
   noise::Hits dropped = {};  // the units of h that recurrent dropout keeps out of the product
 
   INLINE explicit Context(const Seat& seat, Shared& shared = shared_memory<Shared>())
-      : seat(seat), matrix(seat, shared.matrix), operands(seat, shared.operand), sums(seat, shared.sums),
+      : seat(seat),
+        matrix(seat, shared.matrix),
+        operands(seat, shared.operand),
+        sums(seat, shared.sums),
         totals(seat, shared.totals) {
     EACH(number, vectors::COUNT) {
-      parameters[number] = vectors::load(seat.args.weights, seat.args.parameter_at[seat.direction], number, seat.unit,
-                                         [&](int u) { return seat.is_real(u); });
+      parameters[number] = vectors::load(seat.args.weights, seat.args.parameter_at[seat.direction], number,
+                                         seat.unit, [&](int u) { return seat.is_real(u); });
       gradients[number] = 0;
     }
     roles::sync_peers();
     if (seat.has_cell && INTERLEAVED && seat.thread < CELL_THREADS) roles::signal_go();
   }
 
-  // The product. Warps that run the cell `send` an operand and `receive` the sums that `multiply` makes of it.
+  // The product. Warps that run the cell `send` an operand and `receive` the sums that `multiply` makes of
+  // it.
 
   INLINE void move_to(const Visit& visit) {
     tile = visit.tile;
-    if constexpr (INTERLEAVED) turn = visit.first() ? -1 : BACKWARD ? visit.count * PRODUCTS - 1 : (visit.count - 1) * PRODUCTS;
+    if constexpr (INTERLEAVED)
+      turn = visit.first() ? -1 : BACKWARD ? visit.count * PRODUCTS - 1 : (visit.count - 1) * PRODUCTS;
   }
 
   INLINE void send(const Operand& operand) {
@@ -79,12 +84,15 @@ class Context {
   // Parameters.
 
   INLINE Units vector(int number) const { return number < vectors::COUNT ? parameters[number] : 0; }
-  INLINE void add_gradient(int number, const Units& gradient) { if (number < vectors::COUNT) gradients[number] += gradient; }
+  INLINE void add_gradient(int number, const Units& gradient) {
+    if (number < vectors::COUNT) gradients[number] += gradient;
+  }
   INLINE Units clipped(const Units& c) const { return CELL_CLIP ? clip(c, seat.args.cell_clip) : c; }
 
   INLINE void store_gradients() const {
     if (!seat.has_units || !seat.args.gradients) return;
-    float* const target = seat.args.partials + (seat.group_number() * ROWS + seat.tile_row) * vectors::COUNT * PITCH;
+    float* const target =
+        seat.args.partials + (seat.group_number() * ROWS + seat.tile_row) * vectors::COUNT * PITCH;
     EACH(number, vectors::COUNT) store(target + number * PITCH + seat.unit, gradients[number]);
   }
 
@@ -95,13 +103,15 @@ class Context {
     float shifts[COUNT] = {}, powers[2 * COUNT] = {};
     if constexpr (!HALF) {
       // E[a²] − E[a]² cancels. That is lost in a half type's rounding; float32 centres first.
-      EACH(i, COUNT) EACH(block, N) shifts[i] += total(real_part(values[i][block])) * SHARE;
+      EACH(i, COUNT)
+        EACH(block, N) shifts[i] += total(real_part(values[i][block])) * SHARE;
       totals.add_up(shifts);
     }
-    EACH(i, COUNT) EACH(block, N) {
-      const Units a = real_part(HALF ? values[i][block] : values[i][block] - shifts[i]);
-      powers[2 * i] += total(a), powers[2 * i + 1] += total(a * a);
-    }
+    EACH(i, COUNT)
+      EACH(block, N) {
+        const Units a = real_part(HALF ? values[i][block] : values[i][block] - shifts[i]);
+        powers[2 * i] += total(a), powers[2 * i + 1] += total(a * a);
+      }
     totals.add_up(powers);
     EACH(i, COUNT) {
       const float mean = powers[2 * i] * SHARE, variance = powers[2 * i + 1] * SHARE - mean * mean;
@@ -118,20 +128,24 @@ class Context {
 
   // Turns `d` from the gradients of LN(values)·gain into those of `values`. The gains follow each other.
   template <int COUNT, int N>
-  INLINE void norm_backward(int first_gain, const Moments (&moments)[COUNT], const Blocks<N> (&values)[COUNT], Blocks<N> (&d)[COUNT]) {
+  INLINE void norm_backward(int first_gain, const Moments (&moments)[COUNT], const Blocks<N> (&values)[COUNT],
+                            Blocks<N> (&d)[COUNT]) {
     constexpr float SHARE = 1.0f / (N * HIDDEN);
     float along[2 * COUNT] = {};
-    EACH(i, COUNT) EACH(block, N) {
-      const Units normal = moments[i].normalise(values[i][block]);
-      add_gradient(first_gain + i * N + block, d[i][block] * normal);
-      d[i][block] *= vector(first_gain + i * N + block);
-      along[2 * i] += total(d[i][block]), along[2 * i + 1] += total(d[i][block] * normal);
-    }
+    EACH(i, COUNT)
+      EACH(block, N) {
+        const Units normal = moments[i].normalise(values[i][block]);
+        add_gradient(first_gain + i * N + block, d[i][block] * normal);
+        d[i][block] *= vector(first_gain + i * N + block);
+        along[2 * i] += total(d[i][block]), along[2 * i + 1] += total(d[i][block] * normal);
+      }
     totals.add_up(along);
-    EACH(i, COUNT) EACH(block, N) {
-      const Units normal = moments[i].normalise(values[i][block]);
-      d[i][block] = (d[i][block] - along[2 * i] * SHARE - normal * (along[2 * i + 1] * SHARE)) * moments[i].scale;
-    }
+    EACH(i, COUNT)
+      EACH(block, N) {
+        const Units normal = moments[i].normalise(values[i][block]);
+        d[i][block] =
+            (d[i][block] - along[2 * i] * SHARE - normal * (along[2 * i + 1] * SHARE)) * moments[i].scale;
+      }
   }
 
   INLINE Units norm_backward(int gain, const Moments& of_a, const Units& a, const Units& dnormalised) {

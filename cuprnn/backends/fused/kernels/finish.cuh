@@ -46,17 +46,20 @@ INLINE void copy_old_h(const Arguments& args, int block, int blocks) {
   constexpr int WARPS = FINISH_THREADS / 32, PIECE = 4 * PER_WORD;
   const int lane = thread_index() % 32;
   for (Index i = block * WARPS + thread_index() / 32; i < args.steps * args.sequences; i += blocks * WARPS) {
-    const Index time = i / args.sequences, sequence = i - time * args.sequences, row = row_at(args, time, sequence);
+    const Index time = i / args.sequences, sequence = i - time * args.sequences,
+                row = row_at(args, time, sequence);
     for (int direction = 0; direction < args.directions && row >= 0; direction++) {
       const Index before = row_at(args, direction || args.reversed ? time + 1 : time - 1, sequence);
       Real* const target = args.tape + ((direction * args.rows + row) * slots::COUNT + slots::OLD_H) * PITCH;
       if (before >= 0) {
         const Real* const source = args.forward_y + (before * args.directions + direction) * PITCH;
 #pragma unroll 4
-        for (int unit = lane * PIECE; unit < PITCH; unit += 32 * PIECE) store(target + unit, load<Words<4>>(source + unit));
+        for (int unit = lane * PIECE; unit < PITCH; unit += 32 * PIECE)
+          store(target + unit, load<Words<4>>(source + unit));
       } else {
         const Index first = args.state_at + (direction * args.sequences + sequence) * HIDDEN;
-        for (int unit = lane; unit < HIDDEN; unit += 32) target[unit] = args.forward_h0 ? args.forward_h0[first + unit] : Real{};
+        for (int unit = lane; unit < HIDDEN; unit += 32)
+          target[unit] = args.forward_h0 ? args.forward_h0[first + unit] : Real{};
       }
     }
   }

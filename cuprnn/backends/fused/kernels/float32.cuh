@@ -6,7 +6,9 @@
 
 #include "primitives.cuh"
 
-struct Factor { Word high, correction; };
+struct Factor {
+  Word high, correction;
+};
 
 // Veltkamp's split: `whole` rounded to 11 bits. It overflows beyond 4e34.
 INLINE float high_part(float whole) { return fmaf(whole, -8192, whole * 8193); }
@@ -22,9 +24,11 @@ INLINE Factor split_b(Word b) {
 }
 
 // Adds a·b[n] to the sum of `sums[n]` and `corrections[n]`, which may be the same. `b(n, i)` gives b's words.
-template <int N, class B> INLINE void mma_float32(float (&sums)[N][4], float (&corrections)[N][4], const Words<4>& a, B b) {
+template <int N, class B>
+INLINE void mma_float32(float (&sums)[N][4], float (&corrections)[N][4], const Words<4>& a, B b) {
   Words<4> high, correction;
   EACH(i, 4) high[i] = split_a(a[i]).high, correction[i] = split_a(a[i]).correction;
-  EACH(n, N) mma_bfloat16(corrections[n], correction, split_b(b(n, 0)).correction, split_b(b(n, 1)).correction);
+  EACH(n, N)
+    mma_bfloat16(corrections[n], correction, split_b(b(n, 0)).correction, split_b(b(n, 1)).correction);
   EACH(n, N) mma_tf32(sums[n], high, split_b(b(n, 0)).high, split_b(b(n, 1)).high);
 }

@@ -7,7 +7,9 @@ constexpr int THREADS = 256, TILE = 128, DEPTH = 32, STAGES = 3;
 
 using Floats = Vector<float, 4>;
 
-struct Strides { Index pitch, matrix; };  // a pitch is a multiple of 4
+struct Strides {
+  Index pitch, matrix;
+};  // a pitch is a multiple of 4
 
 struct Arguments {
   Strides of_a, of_b, of_c;
@@ -36,21 +38,29 @@ struct Job {
   INLINE int stages() const { return ceil_div(k_end - k, DEPTH); }
 };
 
-// TILE by DEPTH of an operand in shared memory. Its columns are shuffled, so that `read` meets no bank conflict.
+// TILE by DEPTH of an operand in shared memory. Its columns are shuffled, so that `read` meets no bank
+// conflict.
 template <bool ALONG_K> struct Panel {
   static constexpr int COLUMNS = (ALONG_K ? DEPTH : TILE) / 4, ROWS = ALONG_K ? TILE : DEPTH;
   Words<4> pieces[ROWS][COLUMNS];
 
-  INLINE Words<4>& at(int row, int column) { return pieces[row][column ^ (ALONG_K ? row & 4 : row >> 1 & 6)]; }
+  INLINE Words<4>& at(int row, int column) {
+    return pieces[row][column ^ (ALONG_K ? row & 4 : row >> 1 & 6)];
+  }
 
   INLINE void start_copy(const float* source, const Strides& strides, const Job& job, int first, int size) {
     constexpr int STEP = THREADS / COLUMNS;
     const Word thread = opaque(thread_index());  // what follows is cheaper to redo than to keep
     const int row = thread / COLUMNS, column = thread % COLUMNS;
-    const int source_row = (ALONG_K ? first : job.k) + row, source_column = (ALONG_K ? job.k : first) + 4 * column;
-    const int rows_left = source_column < (ALONG_K ? job.k_end : size) ? (ALONG_K ? size : job.k_end) - source_row : 0;
-    const float* const own = row_of(source + job.matrix * strides.matrix + source_column, source_row, int(strides.pitch));
-    EACH(i, ROWS / STEP) copy_async<16>(&at(row + i * STEP, column), row_of(own, i * STEP, int(strides.pitch)), i * STEP < rows_left);
+    const int source_row = (ALONG_K ? first : job.k) + row,
+              source_column = (ALONG_K ? job.k : first) + 4 * column;
+    const int rows_left =
+        source_column < (ALONG_K ? job.k_end : size) ? (ALONG_K ? size : job.k_end) - source_row : 0;
+    const float* const own =
+        row_of(source + job.matrix * strides.matrix + source_column, source_row, int(strides.pitch));
+    EACH(i, ROWS / STEP)
+      copy_async<16>(&at(row + i * STEP, column), row_of(own, i * STEP, int(strides.pitch)),
+                     i * STEP < rows_left);
   }
 
   // Lane 4r + q gets words[i][j] at place `first` + 4r + i and depth `k` + 4q + j. Both operands
@@ -58,7 +68,8 @@ template <bool ALONG_K> struct Panel {
   INLINE void read(int first, int k, Word (&words)[4][4]) {
     const int r = thread_index() % 32 / 4, q = thread_index() % 4;
     EACH(outer, 4) {
-      const Words<4> piece = ALONG_K ? at(first + 4 * r + outer, k / 4 + q) : at(k + 4 * q + outer, first / 4 + r);
+      const Words<4> piece =
+          ALONG_K ? at(first + 4 * r + outer, k / 4 + q) : at(k + 4 * q + outer, first / 4 + r);
       EACH(inner, 4) (ALONG_K ? words[outer][inner] : words[inner][outer]) = piece[inner];
     }
   }
@@ -81,23 +92,28 @@ struct WarpSums {
       Word a[2][4][4], b[4][4];
       EACH(half, 2) stage.a.read(m + 32 * half, 16 * sixteen, a[half]);
       stage.b.read(n, 16 * sixteen, b);
-      EACH(eight, 2) EACH(down, 4) {
-        Words<4> fragment;
-        EACH(i, 4) fragment[i] = a[down / 2][down % 2 * 2 + i % 2][2 * eight + i / 2];
-        mma_float32(sums[down], sums[down], fragment, [&](int across, int i) { return b[across][2 * eight + i]; });
-      }
+      EACH(eight, 2)
+        EACH(down, 4) {
+          Words<4> fragment;
+          EACH(i, 4) fragment[i] = a[down / 2][down % 2 * 2 + i % 2][2 * eight + i / 2];
+          mma_float32(sums[down], sums[down], fragment,
+                      [&](int across, int i) { return b[across][2 * eight + i]; });
+        }
     }
-    EACH(down, 4) EACH(across, 4) EACH(i, 4) totals[down][across][i] += sums[down][across][i];
+    EACH(down, 4)
+      EACH(across, 4)
+        EACH(i, 4) totals[down][across][i] += sums[down][across][i];
   }
 
   // Calls `use(row, column, values)` for the lane's share of the tile, and starts again from zero.
   template <class Use> INLINE void drain(Use use) {
     const int r = thread_index() % 32 / 4, q = thread_index() % 4;
-    EACH(down, 4) EACH(i, 4) {
-      Floats values;
-      EACH(across, 4) values[across] = totals[down][across][i], totals[down][across][i] = 0;
-      use(m + down / 2 * 32 + 4 * r + down % 2 * 2 + i / 2, n + 8 * q + i % 2 * 4, values);
-    }
+    EACH(down, 4)
+      EACH(i, 4) {
+        Floats values;
+        EACH(across, 4) values[across] = totals[down][across][i], totals[down][across][i] = 0;
+        use(m + down / 2 * 32 + 4 * r + down % 2 * 2 + i / 2, n + 8 * q + i % 2 * 4, values);
+      }
   }
 };
 
@@ -139,7 +155,9 @@ KERNEL(multiply, THREADS, Arguments) {
       const int row = job.m + down, column = job.n + across;
       if (row >= args.m || column >= args.n) return;
       if (args.parts == 1) store_result(args, job.matrix, row, column, values);
-      else store(args.partials + ((job.matrix * args.parts + job.part) * args.m + row) * args.n + column, values);
+      else
+        store(args.partials + ((job.matrix * args.parts + job.part) * args.m + row) * args.n + column,
+              values);
     });
   }
 }

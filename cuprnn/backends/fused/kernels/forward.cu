@@ -14,10 +14,13 @@ struct Forward : Pass {
     Moments moments[2];
     if constexpr (LAYER_NORM) {
       context.moments(shares, moments);
-      EACH(i, 2) EACH(g, GATES) shares[i][g] = moments[i].normalise(shares[i][g]) * context.vector(vectors::INPUT_GAIN + i * GATES + g);
+      EACH(i, 2)
+        EACH(g, GATES)
+          shares[i][g] =
+              moments[i].normalise(shares[i][g]) * context.vector(vectors::INPUT_GAIN + i * GATES + g);
     }
     EACH(g, GATES) shares[0][g] += context.vector(vectors::BIAS + g);
-    if constexpr (APART_GATE >= 0) shares[1][APART_GATE] += context.vector(vectors::APART_BIAS);
+    if constexpr (SEPARATE_GATE >= 0) shares[1][SEPARATE_GATE] += context.vector(vectors::SEPARATE_BIAS);
 
     Record record;
     const State next = zoned_out(old, Cell::forward(context, shares[0], shares[1], old, record));
@@ -33,12 +36,14 @@ struct Forward : Pass {
     if constexpr (MODE == Mode::train) {
       EACH(g, GATES) save(slots::ACTIVATED + g, record.gates[g]);
       if constexpr (!BORROWS_Y) save(slots::OLD_H, old.h);
-      // c is float32, and may outgrow float16. Its gradient has long vanished by then, unless it meets an infinity.
+      // c may outgrow float16, and an infinity would turn its vanished gradient into NaN.
       if constexpr (HAS_C) save(slots::OLD_C, PRECISION == Precision::float16 ? clip(old.c, 65504) : old.c);
       if constexpr (HAS_EXTRA) save(slots::EXTRA, record.extra);
       if constexpr (LAYER_NORM) {
         EACH(g, GATES) save(slots::RECURRENT + g, product[g]);
-        if (seat.unit == 0) EACH(norm, 3) (*per_row(args.moments, row))[norm] = HAS_C && norm == 2 ? record.c_moments : moments[norm % 2];
+        if (seat.unit == 0)
+          EACH(norm, 3)
+            (*per_row(args.moments, row))[norm] = HAS_C && norm == 2 ? record.c_moments : moments[norm % 2];
       }
     }
   }
@@ -46,7 +51,9 @@ struct Forward : Pass {
  private:
   INLINE void send_state(const Visit& visit) {
     if (visit.last()) return;
-    if constexpr (RESTART) state = where(restarts, State{context.vector(vectors::FRESH_H), context.vector(vectors::FRESH_C)}, state);
+    if constexpr (RESTART)
+      state =
+          where(restarts, State{context.vector(vectors::FRESH_H), context.vector(vectors::FRESH_C)}, state);
     context.send({context.after_dropout(state.h)});
   }
 

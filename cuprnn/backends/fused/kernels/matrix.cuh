@@ -10,62 +10,71 @@ using OperandChunk = Words<4>[N_TILES];
 
 class Matrix {
  public:
-  struct Shared { Words<4> fragments[at_least(1, SHARED_CHUNKS * CHUNK_FRAGMENTS * THREADS)]; };
+  struct Shared {
+    Words<4> fragments[at_least(1, SHARED_CHUNKS * CHUNK_FRAGMENTS * THREADS)];
+  };
 
   INLINE Matrix(const Seat& seat, Shared& shared)
       : in_global(seat.args.fragments + seat.thread +
                   Index(seat.direction * MEMBERS + seat.member) * CHUNKS * CHUNK_FRAGMENTS * THREADS),
         in_shared(shared.fragments + seat.thread) {
     if (!seat.multiplies) return;
-    constexpr int HELD = REGISTER_CHUNKS * CHUNK_FRAGMENTS;
     // Each thread reads back only what it wrote, so no barrier follows.
-    for (int i = 0; i < SHARED_CHUNKS * CHUNK_FRAGMENTS; i++) in_shared[i * THREADS] = in_global[(HELD + i) * THREADS];
+    for (int i = 0; i < SHARED_CHUNKS * CHUNK_FRAGMENTS; i++)
+      in_shared[i * THREADS] = in_global[(HELD + i) * THREADS];
     EACH(i, HELD) in_registers[i] = in_global[i * THREADS];
   }
 
-  // `read(chunk, place, operand)` gives this lane's share of the operand. `place` is chunk % WINDOW, as a constant.
+  // `read(chunk, place, operand)` gives the lane's share of the operand. `place` is chunk % WINDOW.
   template <class Read> INLINE void multiply(Accumulators& sums, Read read) const {
     Accumulators second;
-    EACH(m, M_TILES) EACH(n, N_TILES) EACH(i, 4) sums[m][n][i] = second[m][n][i] = 0;
+    EACH(m, M_TILES)
+      EACH(n, N_TILES)
+        EACH(i, 4) sums[m][n][i] = second[m][n][i] = 0;
 #pragma unroll(STREAMED ? 1 : CHUNKS)
     for (int first = 0; first < CHUNKS; first += WINDOW) {
       EACH(place, WINDOW) {
         if (first + place >= CHUNKS) break;
         OperandChunk operand;
         read(first + place, place, operand);
-        EACH(half, 2) EACH(m, M_TILES) {
-          const Words<4> a = fragment(first + place, 2 * m + half);
-          add_products(TWO_CHAINS && half ? second[m] : sums[m], second[m], a, operand, 2 * half);
-        }
+        EACH(half, 2)
+          EACH(m, M_TILES) {
+            const Words<4> a = fragment(first + place, 2 * m + half);
+            add_products(TWO_CHAINS && half ? second[m] : sums[m], second[m], a, operand, 2 * half);
+          }
       }
     }
-    if constexpr (TWO_CHAINS || CORRECTED) EACH(m, M_TILES) EACH(n, N_TILES) EACH(i, 4) sums[m][n][i] += second[m][n][i];
+    if constexpr (TWO_CHAINS || CORRECTED)
+      EACH(m, M_TILES)
+        EACH(n, N_TILES)
+          EACH(i, 4) sums[m][n][i] += second[m][n][i];
   }
 
  private:
+  static constexpr int HELD = REGISTER_CHUNKS * CHUNK_FRAGMENTS;
   static constexpr bool CORRECTED = PRECISION == Precision::float32;
   // With few tiles, one chain of dependent mma each would leave the tensor cores waiting.
   static constexpr bool TWO_CHAINS = !CORRECTED && M_TILES * N_TILES < 4;
 
   INLINE Words<4> fragment(int chunk, int index) const {
     if (!STREAMED && chunk < REGISTER_CHUNKS) return in_registers[chunk * CHUNK_FRAGMENTS + index];
-    if (!STREAMED || chunk < SHARED_CHUNKS) return in_shared[((chunk - REGISTER_CHUNKS) * CHUNK_FRAGMENTS + index) * THREADS];
+    if (!STREAMED || chunk < SHARED_CHUNKS)
+      return in_shared[((chunk - REGISTER_CHUNKS) * CHUNK_FRAGMENTS + index) * THREADS];
     return in_global[(chunk * CHUNK_FRAGMENTS + index) * THREADS];
   }
 
-  static INLINE void add_products(float (&sums)[N_TILES][4], float (&corrections)[N_TILES][4], const Words<4>& a,
-                                  const Words<4> (&b)[N_TILES], int word) {
+  static INLINE void add_products(float (&sums)[N_TILES][4], float (&corrections)[N_TILES][4],
+                                  const Words<4>& a, const Words<4> (&b)[N_TILES], int word) {
     if constexpr (CORRECTED) {
       const Words<4> fresh = {opaque(a[0]), opaque(a[1]), opaque(a[2]), opaque(a[3])};
       mma_float32(sums, corrections, fresh, [&](int n, int i) { return b[n][word + i]; });
-    } else EACH(n, N_TILES) {
-      if constexpr (PRECISION == Precision::float16) mma_float16(sums[n], a, b[n][word], b[n][word + 1]);
-      else if constexpr (PRECISION == Precision::bfloat16) mma_bfloat16(sums[n], a, b[n][word], b[n][word + 1]);
-      else mma_tf32(sums[n], a, b[n][word], b[n][word + 1]);
+    } else {
+      constexpr auto mma = PRECISION == Precision::float16 ? mma_float16 : HALF ? mma_bfloat16 : mma_tf32;
+      EACH(n, N_TILES) mma(sums[n], a, b[n][word], b[n][word + 1]);
     }
   }
 
-  Words<4> in_registers[at_least(1, REGISTER_CHUNKS * CHUNK_FRAGMENTS)];
+  Words<4> in_registers[at_least(1, HELD)];
   const Words<4>* const in_global;  // (CHUNKS, CHUNK_FRAGMENTS, THREADS), from this thread's first
   Words<4>* const in_shared;        // (SHARED_CHUNKS, CHUNK_FRAGMENTS, THREADS), likewise
 };

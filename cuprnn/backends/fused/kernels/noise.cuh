@@ -22,7 +22,9 @@ struct Hits {
 };
 
 // One layer's and direction's masks of one purpose.
-INLINE Word stream_of(const Seat& seat, Purpose purpose) { return mix(*seat.args.noise_key ^ (2 * purpose + seat.direction)); }
+INLINE Word stream_of(const Seat& seat, Purpose purpose) {
+  return mix(*seat.args.noise_key ^ (2 * purpose + seat.direction));
+}
 
 INLINE Hits draw(const Seat& seat, Word stream, int time, Word sequence, Word threshold) {
   const Word row = mix(mix(time ^ stream) + sequence);

@@ -33,7 +33,8 @@ class SharedOperand {
   INLINE SharedOperand(const Seat& seat, Shared& shared) : seat(seat), shared(shared) {
     if (!seat.multiplies) return;
     for (int i = seat.thread; i < 2 * ROWS * ROW_WORDS; i += THREADS) (&shared.words[0][0][0])[i] = 0;
-    if constexpr (ROUTE == Route::cluster) if (seat.thread == 0) shared.doorbell.init();
+    if constexpr (ROUTE == Route::cluster)
+      if (seat.thread == 0) shared.doorbell.init();
   }
 
   INLINE void send(int, int turn, const Operand& operand) {
@@ -41,7 +42,9 @@ class SharedOperand {
     Word* const own = shared.words[turn & 1][seat.tile_row] + seat.member / SPLIT * OWN_WORDS;
     for_pieces(seat, operand, [&](int word, const Piece& piece) {
       if constexpr (ROUTE == Route::block) store(own + word, piece);
-      else EACH(i, MEMBERS) store_to_peer((seat.member + i + 1) % MEMBERS, own + word, shared.doorbell.of(turn), piece);
+      else
+        EACH(i, MEMBERS)
+          store_to_peer((seat.member + i + 1) % MEMBERS, own + word, shared.doorbell.of(turn), piece);
     });
     if constexpr (ROUTE == Route::cluster) shared.doorbell.expect(turn, ROWS * BLOCK_WORDS * sizeof(Word));
   }
@@ -63,7 +66,7 @@ class SharedOperand {
   Shared& shared;
 };
 
-// A slice is what one block multiplies, as (N_TILES, BLOCK_CHUNKS, 8, CHUNK_WORDS): a warp reads 512 bytes in a row.
+// A slice is what one block multiplies. As (N_TILES, BLOCK_CHUNKS, 8, CHUNK_WORDS), a warp reads it by lines.
 constexpr int SLICE_WORDS = ROWS * BLOCK_CHUNKS * CHUNK_WORDS;
 constexpr int SLOT_WORDS = SPLIT * SLICE_WORDS;
 
@@ -73,17 +76,22 @@ class RingOperand {
   struct Shared {};
 
   INLINE RingOperand(const Seat& seat, Shared&) : seat(seat) {
-    EACH(place, WINDOW) EACH(n, N_TILES) window[place][n] = {ring::EMPTY};
+    EACH(place, WINDOW)
+      EACH(n, N_TILES) window[place][n] = {ring::EMPTY};
   }
 
   INLINE void send(int tile, int turn, const Operand& operand) {
     if (!seat.owner) return;
-    for_pieces(seat, operand, [&](int word, const Piece& piece) { ring::post(own_word(tile, ring::slot(turn), word), piece); });
+    for_pieces(seat, operand, [&](int word, const Piece& piece) {
+      ring::post(own_word(tile, ring::slot(turn), word), piece);
+    });
   }
 
   INLINE void tidy_up(int tile, int turn) {
     if (!seat.owner) return;
-    for_pieces(seat, {}, [&](int word, const Piece&) { ring::clear<PIECE_WORDS>(own_word(tile, ring::spent_slot(turn), word)); });
+    for_pieces(seat, {}, [&](int word, const Piece&) {
+      ring::clear<PIECE_WORDS>(own_word(tile, ring::spent_slot(turn), word));
+    });
     ring::settle(turn);
   }
 
@@ -96,7 +104,8 @@ class RingOperand {
       bool complete = true;
       matrix.multiply(sums, [&](int chunk, int place, OperandChunk& operand) {
         EACH(n, N_TILES) operand[n] = window[place][n];
-        if (chunk >= WINDOW) EACH(n, N_TILES) complete &= ring::is_complete(operand[n]);
+        if (chunk >= WINDOW)
+          EACH(n, N_TILES) complete &= ring::is_complete(operand[n]);
         request(words, chunk + WINDOW, window[place]);
       });
       if (CHUNKS <= WINDOW || !any_in_warp(!complete)) return;
@@ -106,7 +115,8 @@ class RingOperand {
 
   // Asks for the next visit's operand now, so that it travels while the cell runs.
   INLINE void look_ahead(const Visit& next) {
-    if constexpr (LOOKS_AHEAD) if (next.exists()) fill_window(share_of(next.tile, next.count - 1));
+    if constexpr (LOOKS_AHEAD)
+      if (next.exists()) fill_window(share_of(next.tile, next.count - 1));
   }
 
  private:
@@ -130,14 +140,18 @@ class RingOperand {
   }
 
   static INLINE void request(const Word* words, int chunk, OperandChunk& operand) {
-    if (chunk < CHUNKS) EACH(n, N_TILES) operand[n] = load_from_l2(words + (n * BLOCK_CHUNKS + chunk) * 8 * CHUNK_WORDS);
+    if (chunk < CHUNKS)
+      EACH(n, N_TILES) operand[n] = load_from_l2(words + (n * BLOCK_CHUNKS + chunk) * 8 * CHUNK_WORDS);
   }
 
-  INLINE void fill_window(const Word* words) { EACH(place, WINDOW) request(words, place, window[place]); }
+  INLINE void fill_window(const Word* words) {
+    EACH(place, WINDOW) request(words, place, window[place]);
+  }
 
   INLINE bool window_is_complete() const {
     bool complete = true;
-    EACH(place, WINDOW) EACH(n, N_TILES) complete &= ring::is_complete(window[place][n]);
+    EACH(place, WINDOW)
+      EACH(n, N_TILES) complete &= ring::is_complete(window[place][n]);
     return complete;
   }
 
@@ -145,6 +159,10 @@ class RingOperand {
   OperandChunk window[WINDOW];
 };
 
-template <Route route> struct OperandVia { using Channel = SharedOperand; };
-template <> struct OperandVia<Route::l2> { using Channel = RingOperand; };
+template <Route route> struct OperandVia {
+  using Channel = SharedOperand;
+};
+template <> struct OperandVia<Route::l2> {
+  using Channel = RingOperand;
+};
 using OperandChannel = OperandVia<ROUTE>::Channel;

@@ -6,7 +6,8 @@
 
 constexpr int PREPARE_THREADS = 256;
 
-// A place on an axis that runs by owning block, gate and unit, as an index into (gates, H). -1 in the padding.
+// A place on an axis that runs by owning block, gate and unit, as an index into (gates, H). -1 in the
+// padding.
 INLINE int index_in_matrix(int place, int first_member, int members, int gates) {
   const int member = place / (gates * UNITS), unit = (first_member + member) * UNITS + place % UNITS;
   return member < members && unit < HIDDEN ? place / UNITS % gates * HIDDEN + unit : -1;
@@ -16,7 +17,8 @@ INLINE Words<4> fragment_of(const Real* matrix /* (G·H, H) */, int member, int 
   const int lane = thread % 32, warp_m = thread / 32 % WARPS_M, warp_k = thread / 32 / WARPS_M;
   const int word = (warp_k * CHUNKS + chunk) * CHUNK_WORDS + lane % 4 * 4 + index % 2 * 2;
   // Neighbours on either axis have the same block and gate, so one lookup serves them all.
-  const int sum = index_in_matrix(first_sum(warp_m, index / 2, lane), member / SPLIT * SPLIT, SPLIT, SUM_BLOCKS);
+  const int sum =
+      index_in_matrix(first_sum(warp_m, index / 2, lane), member / SPLIT * SPLIT, SPLIT, SUM_BLOCKS);
   const int factor = index_in_matrix(word * PER_WORD, member % SPLIT * SENDERS, SENDERS, OPERAND_BLOCKS);
   Words<4> fragment = {};
   if (sum < 0 || factor < 0) return fragment;
@@ -24,7 +26,8 @@ INLINE Words<4> fragment_of(const Real* matrix /* (G·H, H) */, int member, int 
     EACH(part, PER_WORD) {
       const int down = i % 2, across = i / 2 * PER_WORD + part;
       if (HIDDEN % 8 && (sum % HIDDEN + down >= HIDDEN || factor % HIDDEN + across >= HIDDEN)) continue;
-      const Index at = BACKWARD ? Index(factor + across) * HIDDEN + sum + down : Index(sum + down) * HIDDEN + factor + across;
+      const Index at = BACKWARD ? Index(factor + across) * HIDDEN + sum + down
+                                : Index(sum + down) * HIDDEN + factor + across;
       fragment[i] |= Word(matrix[at].bits) << 16 * part;
     }
     fragment[i] = as_factor(fragment[i]);
@@ -33,23 +36,28 @@ INLINE Words<4> fragment_of(const Real* matrix /* (G·H, H) */, int member, int 
 }
 
 KERNEL(prepare, PREPARE_THREADS, Arguments) {
-  const Index start = Index(block_index()) * PREPARE_THREADS + thread_index(), stride = Index(block_count()) * PREPARE_THREADS;
+  const Index start = Index(block_index()) * PREPARE_THREADS + thread_index(),
+              stride = Index(block_count()) * PREPARE_THREADS;
   constexpr int PER_MEMBER = CHUNKS * CHUNK_FRAGMENTS * THREADS;
   for (Index i = start; i < args.directions * MEMBERS * PER_MEMBER; i += stride) {
     const int block = i / PER_MEMBER, within = i % PER_MEMBER, fragment = within / THREADS;
     const Real* const matrix = args.weights + args.parameter_at[block / MEMBERS][vectors::WEIGHT_HH];
-    args.fragments[i] = fragment_of(matrix, block % MEMBERS, fragment / CHUNK_FRAGMENTS, fragment % CHUNK_FRAGMENTS, within % THREADS);
+    args.fragments[i] = fragment_of(matrix, block % MEMBERS, fragment / CHUNK_FRAGMENTS,
+                                    fragment % CHUNK_FRAGMENTS, within % THREADS);
   }
   if constexpr (MASK || RESTART)
     for (Index i = start; i < args.directions * args.rows; i += stride)
-      args.flags[i] = (MASK && args.mask[i % args.rows] ? UNMASKED : 0) | (RESTART && args.restart[i] ? RESTARTS : 0);
+      args.flags[i] =
+          (MASK && args.mask[i % args.rows] ? UNMASKED : 0) | (RESTART && args.restart[i] ? RESTARTS : 0);
   if constexpr (ROUTE != Route::l2) return;
 
-  for (Index i = 4 * start; i < args.directions * tile_count(args) * RING_SLOTS * SLOT_WORDS; i += 4 * stride) {
+  for (Index i = 4 * start; i < args.directions * tile_count(args) * RING_SLOTS * SLOT_WORDS;
+       i += 4 * stride) {
     const int word = i / (8 * CHUNK_WORDS) % BLOCK_CHUNKS * CHUNK_WORDS + i % CHUNK_WORDS;
     const Word fill = word < BLOCK_WORDS ? ring::EMPTY : 0;  // nobody ever sends the padding
     store(args.operand_rings + i, Words<4>{fill, fill, fill, fill});
   }
   if constexpr (LAYER_NORM)
-    for (Index i = start; i < args.directions * args.groups * RING_SLOTS * TOTALS_SLOT_WORDS; i += stride) args.total_rings[i] = ring::EMPTY;
+    for (Index i = start; i < args.directions * args.groups * RING_SLOTS * TOTALS_SLOT_WORDS; i += stride)
+      args.total_rings[i] = ring::EMPTY;
 }

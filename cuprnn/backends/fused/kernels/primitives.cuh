@@ -88,12 +88,13 @@ INLINE bool any_in_warp(bool flag) { return __any_sync(~0u, flag); }
 
 // sums (16, 8) += a (16, 8 words) · b (8 words, 8). Lane 4r + q holds a[r][q], a[r + 8][q], a[r][q + 4],
 // a[r + 8][q + 4]; b[q][r], b[q + 4][r]; and sums[r][2q], [r][2q + 1], [r + 8][2q], [r + 8][2q + 1].
-#define DEFINE_MMA(name, shape, type)                                                              \
-  INLINE void name(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {                        \
-    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                            \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
+#define DEFINE_MMA(name, shape, type)                                       \
+  INLINE void name(float (&sums)[4], const Words<4>& a, Word b0, Word b1) { \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type             \
+        ".f32 "                                                             \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])        \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));    \
   }
 DEFINE_MMA(mma_float16, "m16n8k16", "f16")
 DEFINE_MMA(mma_bfloat16, "m16n8k16", "bf16")
@@ -119,7 +120,8 @@ template <int FROM, int TO> INLINE void trade_registers() {
 }
 
 INLINE void sync_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+                   : "memory");
 }
 
 INLINE Word shared_address(const void* pointer) { return Word(__cvta_generic_to_shared(pointer)); }
@@ -139,14 +141,17 @@ struct alignas(8) ByteBarrier {
   }
 
   INLINE void expect(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
                  : "memory");
   }
 
   INLINE void wait(int phase_parity) {
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra again;}" ::"r"(shared_address(this)), "r"(phase_parity)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra again;}" ::"r"(shared_address(this)),
+        "r"(phase_parity)
+        : "memory");
   }
 };
 
@@ -157,7 +162,8 @@ template <int N> INLINE void store_to_peer(int peer, void* target, ByteBarrier& 
   if constexpr (N == 1)
     asm volatile(STORE ".b32 [%0], %2, [%1];" ::"r"(to), "r"(counter), "r"(w[0]) : "memory");
   else if constexpr (N == 2)
-    asm volatile(STORE ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(counter), "r"(w[0]), "r"(w[1]) : "memory");
+    asm volatile(STORE ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(counter), "r"(w[0]), "r"(w[1])
+                 : "memory");
   else
     asm volatile(STORE ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(counter), "r"(w[0]), "r"(w[1]),
                  "r"(w[2]), "r"(w[3])
@@ -180,7 +186,8 @@ template <int N> INLINE void store_to_l2(Word* target, const Words<N>& w) {
   if constexpr (N == 1)
     asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(target), "r"(w[0]) : "memory");
   else if constexpr (N == 2)
-    asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1]) : "memory");
+    asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1])
+                 : "memory");
   else
     asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(w[0]), "r"(w[1]),
                  "r"(w[2]), "r"(w[3])
@@ -203,7 +210,8 @@ INLINE void sync_grid(Index* arrivals) {
     unsigned long long seen;
     asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(seen) : "l"(arrivals) : "memory");
     const unsigned long long all = (seen / gridDim.x + 1) * gridDim.x;
-    while (seen < all) asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(arrivals) : "memory");
+    while (seen < all)
+      asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(arrivals) : "memory");
   }
   __syncthreads();
 }
@@ -227,6 +235,8 @@ template <int BYTES> INLINE void copy_async(void* target, const void* source, bo
 INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the last LATEST groups that `end_copies` closed.
-template <int LATEST> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
+template <int LATEST> INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+}
 
 #endif

@@ -7,9 +7,15 @@ enum class Precision { float16, bfloat16, tf32, float32 };
 constexpr Precision PRECISION = Precision::SET_PRECISION;
 constexpr bool HALF = PRECISION == Precision::float16 || PRECISION == Precision::bfloat16;
 
-template <bool half> struct Storage { using Bits = Word; };
-template <> struct Storage<true> { using Bits = unsigned short; };
-struct Real { Storage<HALF>::Bits bits; };
+template <bool half> struct Storage {
+  using Bits = Word;
+};
+template <> struct Storage<true> {
+  using Bits = unsigned short;
+};
+struct Real {
+  Storage<HALF>::Bits bits;
+};
 
 constexpr int PER_WORD = sizeof(Word) / sizeof(Real);
 
@@ -22,7 +28,8 @@ INLINE Word pack_word(const float* values) {
 
 INLINE float unpack_word(Word word, int part) {
   if constexpr (PRECISION == Precision::float16) return unpack_float16(word, part);
-  else if constexpr (PRECISION == Precision::bfloat16) return float_of(part ? word & 0xFFFF0000u : word << 16);
+  else if constexpr (PRECISION == Precision::bfloat16)
+    return float_of(part ? word & 0xFFFF0000u : word << 16);
   else return float_of(word);
 }
 
@@ -34,4 +41,6 @@ INLINE Real narrow(float value) {
 }
 
 // A word as a factor of a product. The tensor cores would cut TF32 off instead of rounding it.
-INLINE Word as_factor(Word word) { return PRECISION == Precision::tf32 ? round_to_tf32(float_of(word)) : word; }
+INLINE Word as_factor(Word word) {
+  return PRECISION == Precision::tf32 ? round_to_tf32(float_of(word)) : word;
+}

@@ -12,7 +12,9 @@ enum Barrier { GO = 1, SUMS, PRODUCT };
 constexpr int BOTH = THREADS + CELL_THREADS;
 
 // The last sums have been read and, unless tiles are interleaved, the block's operand has been sent.
-INLINE void signal_go() { if constexpr (APART) arrive_at<GO, BOTH>(); }
+INLINE void signal_go() {
+  if constexpr (APART) arrive_at<GO, BOTH>();
+}
 
 INLINE void await_go() {
   if constexpr (APART) sync_at<GO, BOTH>();
@@ -25,7 +27,9 @@ INLINE void signal_sums() {
   else sync_block();
 }
 
-INLINE void await_sums() { if constexpr (APART) sync_at<SUMS, BOTH>(); }
+INLINE void await_sums() {
+  if constexpr (APART) sync_at<SUMS, BOTH>();
+}
 
 INLINE void sync_product() {
   if constexpr (APART) sync_at<PRODUCT, THREADS>();

@@ -8,7 +8,8 @@ constexpr int TOTALS_SLOT_WORDS = ROWS * MEMBERS * 4;
 
 class RowTotals {
   static constexpr bool IN_CLUSTER = LAYER_NORM && MEMBERS > 1 && ROUTE != Route::l2;
-  static_assert(!LAYER_NORM || (32 % ROW_LANES == 0 && OWNERS % 32 == 0), "a row's owners are lanes of one warp");
+  static_assert(!LAYER_NORM || (32 % ROW_LANES == 0 && OWNERS % 32 == 0),
+                "a row's owners are lanes of one warp");
 
  public:
   struct Shared {
@@ -17,7 +18,8 @@ class RowTotals {
   };
 
   INLINE RowTotals(const Seat& seat, Shared& shared) : seat(seat), shared(shared) {
-    if constexpr (IN_CLUSTER) if (seat.has_cell && seat.thread == 0) shared.doorbell.init();
+    if constexpr (IN_CLUSTER)
+      if (seat.has_cell && seat.thread == 0) shared.doorbell.init();
   }
 
   // Replaces each thread's shares by their totals.
@@ -26,7 +28,9 @@ class RowTotals {
     if constexpr (MEMBERS > 1) {
       Words<4> message = {};
       EACH(i, N) message[i] = bits_of(values[i]), values[i] = 0;
-      const auto add = [&](const Words<4>& part) { EACH(i, N) values[i] += float_of(part[i]); };
+      const auto add = [&](const Words<4>& part) {
+        EACH(i, N) values[i] += float_of(part[i]);
+      };
       if constexpr (IN_CLUSTER) swap_in_cluster(message, add);
       else swap_through_l2(message, add), add_lanes(values);
       turn++;
@@ -37,7 +41,8 @@ class RowTotals {
   static constexpr int ROUNDS = ceil_div(MEMBERS, ROW_LANES);
 
   template <int N> INLINE void add_lanes(float (&values)[N]) {
-    UNROLL for (int distance = 1; distance < ROW_LANES; distance *= 2) EACH(i, N) values[i] += shuffle_xor(values[i], distance);
+    UNROLL for (int distance = 1; distance < ROW_LANES; distance *= 2)
+      EACH(i, N) values[i] += shuffle_xor(values[i], distance);
   }
 
   template <class Add> INLINE void swap_in_cluster(const Words<4>& message, Add add) {
@@ -66,7 +71,9 @@ class RowTotals {
     for (int first = seat.row_lane; first < seat.row_lane + MEMBERS; first += AT_ONCE * ROW_LANES) {
       Words<4> parts[AT_ONCE] = {};
       for (bool complete = false; any_in_warp(!complete);) {
-        EACH(i, AT_ONCE) if (first + i * ROW_LANES < MEMBERS) parts[i] = load_from_l2(at(ring::slot(turn), first + i * ROW_LANES));
+        EACH(i, AT_ONCE)
+          if (first + i * ROW_LANES < MEMBERS)
+            parts[i] = load_from_l2(at(ring::slot(turn), first + i * ROW_LANES));
         complete = true;
         EACH(i, AT_ONCE) complete &= ring::is_complete(parts[i]);
       }

@@ -31,7 +31,8 @@ struct Seat {
 
   const int tile_row = thread / ROW_LANES, row_lane = thread % ROW_LANES;
   const int own_unit = row_lane * WIDTH, unit = member * UNITS + own_unit;
-  const bool owner = (OWNERS == (APART ? 32 * CELL_WARPS : THREADS) || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
+  const bool owner =
+      (OWNERS == CELL_TEAM || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
   const bool has_units = owner && (MEMBERS * UNITS == PITCH || unit < PITCH);
 
   INLINE bool is_real(int u) const { return owner && unit + u < HIDDEN; }
@@ -55,7 +56,9 @@ struct Seat {
   }
 
   // The time of the step that this pass takes as its `count`th in the visit's tile.
-  INLINE int time(const Visit& visit, int count) const { return from_the_end ? visit.length - 1 - count : count; }
+  INLINE int time(const Visit& visit, int count) const {
+    return from_the_end ? visit.length - 1 - count : count;
+  }
 
   // The thread's row in that step.
   INLINE Row row(const Visit& visit, int count) const {

@@ -8,9 +8,13 @@
 struct Doorbell {
   ByteBarrier barriers[2];
 
-  INLINE void init() { EACH(i, 2) barriers[i].init(); }
+  INLINE void init() {
+    EACH(i, 2) barriers[i].init();
+  }
   INLINE ByteBarrier& of(int turn) { return barriers[turn & 1]; }
-  INLINE void expect(int turn, int bytes) { if (thread_index() == 0) of(turn).expect(bytes); }
+  INLINE void expect(int turn, int bytes) {
+    if (thread_index() == 0) of(turn).expect(bytes);
+  }
   INLINE void wait(int turn) { of(turn).wait(turn >> 1 & 1); }
 };
 
@@ -39,7 +43,9 @@ template <int N> INLINE void clear(Word* target) {
 }
 
 // An emptied slot must look empty before it comes round again. A fence every half lap sees to that.
-INLINE void settle(int turn) { if (Word(turn) % (RING_SLOTS / 2) == RING_SLOTS / 2 - 1) order_stores(); }
+INLINE void settle(int turn) {
+  if (Word(turn) % (RING_SLOTS / 2) == RING_SLOTS / 2 - 1) order_stores();
+}
 
 static_assert(RING_SLOTS >= 8);
 

@@ -32,7 +32,8 @@ struct StepContext {
   template <class Value> INLINE Moments moments(const Value&) const;  // there is no layer norm here
 
   INLINE Units vector(int number) const {
-    return vectors::load(args.weights, args.parameter_at[layer], number, unit, [&](int u) { return is_real(u); });
+    return vectors::load(args.weights, args.parameter_at[layer], number, unit,
+                         [&](int u) { return is_real(u); });
   }
 
   INLINE Units read(const Real* row /* (H,) */) const {
@@ -40,7 +41,8 @@ struct StepContext {
   }
 
   INLINE void write(Real* row /* (H,) */, const Units& values) const {
-    EACH(u, WIDTH) if (is_real(u) && thread_index() % 32 == 0) row[unit + u] = narrow(values[u]);
+    EACH(u, WIDTH)
+      if (is_real(u) && thread_index() % 32 == 0) row[unit + u] = narrow(values[u]);
   }
 
   // This lane's share of the units' rows of the matrix at `offset`, times `operand`.
@@ -51,14 +53,19 @@ struct StepContext {
       const int k = first + thread_index() % 32;
       if (k >= SIZE || !busy) continue;
       const float factor = widen(operand[k]);
-      EACH(g, GATES) EACH(u, WIDTH)
-        sums[g][u] += widen(args.weights[offset + Index(g * HIDDEN + at_most(HIDDEN - 1, unit + u)) * SIZE + k]) * factor;
+      EACH(g, GATES)
+        EACH(u, WIDTH)
+          sums[g][u] +=
+              widen(args.weights[offset + Index(g * HIDDEN + at_most(HIDDEN - 1, unit + u)) * SIZE + k]) *
+              factor;
     }
     return sums;
   }
 
   static INLINE Gates over_lanes(Gates sums) {
-    EACH(level, 5) EACH(g, GATES) EACH(u, WIDTH) sums[g][u] += shuffle_xor(sums[g][u], 1 << level);
+    EACH(level, 5)
+      EACH(g, GATES)
+        EACH(u, WIDTH) sums[g][u] += shuffle_xor(sums[g][u], 1 << level);
     return sums;
   }
 
@@ -74,7 +81,8 @@ struct StepContext {
 
   INLINE void run() {
     State old = {read(args.h + at(layer)), 0};
-    if constexpr (HAS_C) old.c = for_units([&](int u) { return is_real(u) ? args.c[at(layer) + unit + u] : 0; });
+    if constexpr (HAS_C)
+      old.c = for_units([&](int u) { return is_real(u) ? args.c[at(layer) + unit + u] : 0; });
     Gates biases;
     EACH(g, GATES) biases[g] = vector(vectors::BIAS + g);
 
@@ -83,15 +91,18 @@ struct StepContext {
     if (layer) input = lane_product<HIDDEN>(weight_ih, args.passed + at(layer - 1));
     else if (weight_ih >= 0) input = lane_product<INPUTS>(weight_ih, args.x + Index(sequence) * INPUTS);
     input = over_lanes(input), recurrent = over_lanes(recurrent);
-    if (weight_ih < 0) EACH(g, GATES) input[g] = read(args.x + at(0));
+    if (weight_ih < 0)
+      EACH(g, GATES) input[g] = read(args.x + at(0));
     EACH(g, GATES) input[g] += biases[g];
-    if constexpr (APART_GATE >= 0) recurrent[APART_GATE] += vector(vectors::APART_BIAS);
+    if constexpr (SEPARATE_GATE >= 0) recurrent[SEPARATE_GATE] += vector(vectors::SEPARATE_BIAS);
 
     Record record;
     const State next = Cell::forward(*this, input, recurrent, old, record);
     write(args.passed + at(layer), next.h);
     if (layer == args.layers - 1) write(args.y + at(0), next.h);
-    if constexpr (HAS_C) EACH(u, WIDTH) if (is_real(u) && thread_index() % 32 == 0) args.c[at(layer) + unit + u] = next.c[u];
+    if constexpr (HAS_C)
+      EACH(u, WIDTH)
+        if (is_real(u) && thread_index() % 32 == 0) args.c[at(layer) + unit + u] = next.c[u];
   }
 };
 

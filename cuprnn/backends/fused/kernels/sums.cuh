@@ -19,19 +19,23 @@ class SumsChannel {
   };
 
   INLINE SumsChannel(const Seat& seat, Shared& shared) : seat(seat), shared(shared) {
-    if constexpr (SPLIT > 1) if (seat.has_cell && seat.thread == 0) shared.doorbell.init();
+    if constexpr (SPLIT > 1)
+      if (seat.has_cell && seat.thread == 0) shared.doorbell.init();
   }
 
   INLINE void send(const Accumulators& sums) {
     sent++;
-    EACH(n, N_TILES) EACH(odd, 2) EACH(span, M_TILES * 2 / SPAN) {
-      const int tile = span * SPAN / 2, row = n * 8 + seat.lane % 4 * 2 + odd;
-      const int first = first_sum(seat.warp_m, tile, seat.lane);
-      Words<SPAN> words;
-      EACH(i, SPAN) words[i] = bits_of(sums[tile + i / 2][n][i % 2 * 2 + odd]);
-      if constexpr (MEETS_IN_BLOCK) store(&shared.partials[seat.warp_k * ROWS + row][first], words);
-      else if (WARPS_M * M_TILES * 16 == BLOCK_SUMS || first < BLOCK_SUMS) send_to_owner(row, first, words);
-    }
+    EACH(n, N_TILES)
+      EACH(odd, 2)
+        EACH(span, M_TILES * 2 / SPAN) {
+          const int tile = span * SPAN / 2, row = n * 8 + seat.lane % 4 * 2 + odd;
+          const int first = first_sum(seat.warp_m, tile, seat.lane);
+          Words<SPAN> words;
+          EACH(i, SPAN) words[i] = bits_of(sums[tile + i / 2][n][i % 2 * 2 + odd]);
+          if constexpr (MEETS_IN_BLOCK) store(&shared.partials[seat.warp_k * ROWS + row][first], words);
+          else if (WARPS_M * M_TILES * 16 == BLOCK_SUMS || first < BLOCK_SUMS)
+            send_to_owner(row, first, words);
+        }
     if constexpr (SPLIT == 1) roles::signal_sums();
     else if constexpr (MEETS_IN_BLOCK) roles::sync_product(), forward_partials();
   }
@@ -39,7 +43,9 @@ class SumsChannel {
   INLINE Sums receive() {
     received++;
     if constexpr (SPLIT == 1) roles::await_sums();
-    else shared.doorbell.expect(received, SPLIT * ROWS * OWN_SUMS * sizeof(float)), shared.doorbell.wait(received);
+    else
+      shared.doorbell.expect(received, SPLIT * ROWS * OWN_SUMS * sizeof(float)),
+          shared.doorbell.wait(received);
     Sums sums = {};
     if (!seat.owner) return sums;
     EACH(block, SUM_BLOCKS) {
@@ -54,10 +60,13 @@ class SumsChannel {
   }
 
  private:
-  INLINE float* inbox(int turn, int source, int row) { return shared.inbox[((turn & 1) * SPLIT + source) * ROWS + row]; }
+  INLINE float* inbox(int turn, int source, int row) {
+    return shared.inbox[((turn & 1) * SPLIT + source) * ROWS + row];
+  }
 
   template <int N> INLINE void send_to_owner(int row, int sum, const Words<N>& words) {
-    store_to_peer(sum / OWN_SUMS, inbox(sent, seat.member % SPLIT, row) + sum % OWN_SUMS, shared.doorbell.of(sent), words);
+    store_to_peer(sum / OWN_SUMS, inbox(sent, seat.member % SPLIT, row) + sum % OWN_SUMS,
+                  shared.doorbell.of(sent), words);
   }
 
   INLINE void forward_partials() {

@@ -18,7 +18,8 @@ constexpr bool APART = CELL_WARPS > 0;
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_K;  // that multiply
 constexpr int BLOCK_THREADS = 32 * CELL_WARPS + THREADS;
-constexpr int OWNERS = ROWS * ROW_LANES;  // the threads that have units
+constexpr int CELL_TEAM = APART ? 32 * CELL_WARPS : THREADS;  // that could run the cell
+constexpr int OWNERS = ROWS * ROW_LANES;                      // the threads that have units
 // The warps that run the cell. A second product inside it needs them all.
 constexpr int CELL_THREADS = PRODUCTS > 1 ? THREADS : ceil_div(OWNERS, 32) * 32;
 constexpr int CLUSTER = ROUTE == Route::cluster ? MEMBERS : SPLIT;
@@ -35,7 +36,7 @@ constexpr int OWN_WORDS = OPERAND_BLOCKS * UNITS / PER_WORD, BLOCK_WORDS = SENDE
 // A warp holds M_TILES tiles of 16 sums by CHUNKS chunks. A chunk is two mma deep: 16 bytes for each lane.
 constexpr int CHUNK_WORDS = 16;
 constexpr int M_TILES = ceil_div(BLOCK_SUMS, 16 * WARPS_M), N_TILES = ROWS / 8;
-constexpr int CHUNKS = ceil_div(BLOCK_WORDS, CHUNK_WORDS * WARPS_K), BLOCK_CHUNKS = CHUNKS * WARPS_K;
+constexpr int CHUNKS = ceil_div(BLOCK_WORDS, CHUNK_WORDS* WARPS_K), BLOCK_CHUNKS = CHUNKS * WARPS_K;
 constexpr bool STREAMED = REGISTER_CHUNKS + SHARED_CHUNKS < CHUNKS;
 
 // The matrix's rows are dealt out so that a lane ends up with SPAN neighbouring sums.
@@ -50,7 +51,7 @@ INLINE int first_sum(int warp_m, int tile, int lane) {
 INLINE int tile_count(const Arguments& args) { return ceil_div(args.sequences, ROWS); }
 
 static_assert(UNITS % 8 == 0 && ROWS % 8 == 0 && MEMBERS * UNITS >= HIDDEN && MEMBERS % SPLIT == 0);
-static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= (APART ? 32 * CELL_WARPS : THREADS) && (!APART || PRODUCTS == 1));
+static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= CELL_TEAM && (!APART || PRODUCTS == 1));
 static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_SUMS, "nobody would wait for a warp that has no sums");
 static_assert(ROUTE == Route::l2 || (!INTERLEAVED && (ROUTE == Route::block ? SENDERS : SPLIT) == 1));
 static_assert(!INTERLEAVED || STAGES == 1);

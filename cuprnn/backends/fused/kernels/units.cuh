@@ -7,7 +7,9 @@ constexpr int WIDTH = SET_WIDTH;
 
 struct Units : Vector<float, WIDTH> {
   Units() = default;
-  INLINE Units(float value) { EACH(u, WIDTH) values[u] = value; }
+  INLINE Units(float value) {
+    EACH(u, WIDTH) values[u] = value;
+  }
 };
 
 template <class Function> INLINE Units for_units(Function value_of) {
@@ -16,11 +18,11 @@ template <class Function> INLINE Units for_units(Function value_of) {
   return result;
 }
 
-#define DEFINE_OPERATOR(op)                                                   \
-  INLINE Units operator op(const Units& a, const Units& b) {                  \
-    return for_units([&](int u) { return a[u] op b[u]; });                    \
-  }                                                                           \
-  INLINE void operator op##=(Units& a, const Units& b) { a = a op b; }
+#define DEFINE_OPERATOR(op)                                  \
+  INLINE Units operator op(const Units& a, const Units& b) { \
+    return for_units([&](int u) { return a[u] op b[u]; });   \
+  }                                                          \
+  INLINE void operator op## = (Units & a, const Units& b) { a = a op b; }
 DEFINE_OPERATOR(+)
 DEFINE_OPERATOR(-)
 DEFINE_OPERATOR(*)

@@ -23,4 +23,6 @@ template <class Value, int N> struct alignas(at_most(16, N * sizeof(Value))) Vec
 template <int N> using Words = Vector<Word, N>;
 
 template <class Moved> INLINE Moved load(const void* source) { return *static_cast<const Moved*>(source); }
-template <class Moved> INLINE void store(void* target, const Moved& value) { *static_cast<Moved*>(target) = value; }
+template <class Moved> INLINE void store(void* target, const Moved& value) {
+  *static_cast<Moved*>(target) = value;
+}

@@ -13,8 +13,8 @@ struct Cell {
   }
 
   template <class Context>
-  static INLINE State backward(Context&, const Record& record, const State& old, const State& dnew, Gates& dinput,
-                               Gates& drecurrent) {
+  static INLINE State backward(Context&, const Record& record, const State& old, const State& dnew,
+                               Gates& dinput, Gates& drecurrent) {
     const Units r = record.gates[R], z = record.gates[Z], n = record.gates[N];
     const Units dn = dnew.h * ((1 - z) * Act::slope(n));
     const Units dz = dnew.h * ((old.h - n) * Gate::slope(z));

@@ -10,7 +10,8 @@ struct Cell {
       const Units a = input[index] + recurrent[index];
       return Gate::value(PEEPHOLE ? a + context.vector(peephole) * c : a);
     };
-    const Units i = gate(I, PEEP_I, old.c), f = gate(F, PEEP_F, old.c), g = Act::value(input[G] + recurrent[G]);
+    const Units i = gate(I, PEEP_I, old.c), f = gate(F, PEEP_F, old.c),
+                g = Act::value(input[G] + recurrent[G]);
     const Units c = context.clipped(f * old.c + i * g);
     const Units o = gate(O, PEEP_O, c);
     record.gates = {i, f, g, o};

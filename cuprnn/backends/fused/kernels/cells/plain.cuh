@@ -1,7 +1,8 @@
 // h = act(Wx + Rh + b)
 struct Cell {
   template <class Context>
-  static INLINE State forward(Context&, const Gates& input, const Gates& recurrent, const State&, Record& record) {
+  static INLINE State forward(Context&, const Gates& input, const Gates& recurrent, const State&,
+                              Record& record) {
     record.gates[0] = Act::value(input[0] + recurrent[0]);
     return {record.gates[0], 0};
   }
