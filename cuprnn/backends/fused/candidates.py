@@ -74,7 +74,7 @@ def _window(tiling: Tiling, vectors: int) -> int:
 
 def _filled(tiling: Tiling, limits: Limits) -> Tiling | None:
     registers = registers_of(tiling).product - working_registers(tiling)
-    registers -= 6 * (limits.architecture < 90)  # code for sm_80 needs a few more
+    registers -= 12 * (limits.architecture < 90)  # code for sm_80 needs a few more
     shared_bytes = limits.shared_bytes - tiling.shared_bytes
     if registers < 0 or shared_bytes < 0 or registers_of(tiling).cell > MAX_REGISTERS:
         return None
