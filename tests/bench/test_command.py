@@ -59,6 +59,12 @@ def test_the_loop_computes_each_option(cell, count):
     assert statuses(found) == all_ok("plain", "cuprnn", "loop")
 
 
+def test_a_normalised_lstm_can_be_checked_in_bfloat16():
+    pytest.importorskip("torch")
+    found = cases(f"{TINY} --option layer_norm -p bfloat16 --hidden 128 --layers 3 --steps 24")
+    assert statuses(found) == all_ok("plain", "cuprnn", "loop")
+
+
 def test_streaming():
     pytest.importorskip("torch")
     assert statuses(cases(f"{TINY} --stream --layers 2")) == all_ok("Stream", "torch.nn")

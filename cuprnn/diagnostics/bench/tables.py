@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from cuprnn.diagnostics.bench.measure import Outcome
 from cuprnn.diagnostics.bench.report import Case, Report
-from cuprnn.diagnostics.bench.suites import CUDNN_PEERS, DIRECT, LOOP_STEPS
+from cuprnn.diagnostics.bench.suites import CUDNN_PEERS, DIRECT, LOOP_STEPS, NORM_CHECK_STEPS
 
 Outcomes = dict[str, Outcome]
 Cases = dict[Case, Outcomes]
@@ -150,7 +150,10 @@ def _options(title: str, cases: Cases) -> Table:
         for case, outcomes in cases.items()
     ]
     header = ["shape", "option", "plain, ms", "with it, ms", "PyTorch loop, ms", "cost ×", "speed-up ×"]
-    caption = f"The loop runs at most {LOOP_STEPS} steps, and its time is scaled to the shape's."
+    caption = (
+        f"The loop runs at most {LOOP_STEPS} steps, and its time is scaled to the shape's. Results are "
+        f"checked on as many, or on {NORM_CHECK_STEPS} with layer_norm, which magnifies rounding."
+    )
     return Table(f"Options, {title}", header, rows, caption, labels=2)
 
 
