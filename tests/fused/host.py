@@ -19,6 +19,7 @@ from tests.support import dtype_of
 HEADER = Path(__file__).with_name("host_primitives.h")
 SMALL_GPU = Limits(90, 8, 160_000, (4, 2, 2))
 _FENCE = 256
+_FAILURES = {1: "hangs", 2: "was launched wrongly", 3: "has a race in shared memory"}
 
 
 class PoisonedNumpy:
@@ -72,7 +73,7 @@ class HostGpu:
             per_processor = 1 if shared_bytes else 256 // threads
             assert not cooperative or blocks <= per_processor * self.limits.resident_blocks(cluster)
             status = function(blocks, threads, shared_bytes, cluster, cooperative, arguments, len(arguments))
-            assert not status, f"{name} {'hangs' if status == 1 else 'was launched wrongly'}"
+            assert not status, f"{name} {_FAILURES[status]}"
             self.xp.assert_fences_stand()
             self.launched.append(name)
 
@@ -106,11 +107,23 @@ def _view(addresses, matrices, index, rows, columns, dtype):
 
 @functools.cache
 def _compiled(folder, source, macros):
-    library = folder / f"{hashlib.sha256(repr((source, macros)).encode()).hexdigest()}.so"
-    options = "-std=c++17 -O0 -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -x c++"
-    command = ["g++", *options.split(), f"-I{compiler.KERNELS}", "-include", HEADER, *macros]
-    done = subprocess.run(
-        [*command, compiler.KERNELS / source, "-o", library], capture_output=True, text=True
-    )
-    assert not done.returncode, done.stderr
+    name = folder / hashlib.sha256(repr((source, macros)).encode()).hexdigest()
+    code, library = name.with_suffix(".o"), name.with_suffix(".so")
+    options = "-O0 -w -fno-gnu-unique -fno-strict-aliasing -x c++ -c"
+    hooks = "-fsanitize=thread --param tsan-instrument-func-entry-exit=0"
+    headers = [f"-I{compiler.KERNELS}", "-include", HEADER]
+    _gcc(*options.split(), *hooks.split(), *headers, *macros, compiler.KERNELS / source, "-o", code)
+    # Linked apart, or g++ would add the sanitizer's own library.
+    _gcc("-shared", code, _race_finder(folder), "-o", library)
     return ctypes.CDLL(str(library))
+
+
+@functools.cache
+def _race_finder(folder):
+    _gcc("-O3", "-shared", HEADER.with_name("races.cpp"), "-o", folder / "races.so")
+    return folder / "races.so"
+
+
+def _gcc(*arguments):
+    done = subprocess.run(["g++", "-std=c++17", "-fPIC", *arguments], capture_output=True, text=True)
+    assert not done.returncode, done.stderr

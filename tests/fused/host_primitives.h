@@ -7,7 +7,11 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include "races.h"
 #include "words.cuh"
+
+// For what the hardware keeps, or does at once: no race, and quicker.
+#define UNWATCHED __attribute__((no_sanitize("thread")))
 
 namespace host {
 
@@ -32,6 +36,7 @@ struct Fiber {
   int number, thread, state;
 };
 enum { NEW, RUNNING, DONE };
+enum Status { FINE, HANGS, WRONG_LAUNCH, RACES };
 
 static Fiber* self;
 static jmp_buf scheduler;
@@ -40,26 +45,31 @@ static long progress;
 static void (*body)(const void*);
 static const void* arguments;
 
-static void yield() {
+UNWATCHED static void yield() {
   if (!_setjmp(self->place)) _longjmp(scheduler, 1);
 }
 
-static void arrive(Meeting& meeting, int count) {
+// A token for each of two rounds, so that a slow thread does not learn what a quick one did in the next.
+static const void* token(const void* barrier, int round) { return (const char*)barrier + (round & 1); }
+
+UNWATCHED static void arrive(Meeting& meeting, int count, bool orders = true) {
+  if (orders) races::release(token(&meeting, meeting.round));
   if (++meeting.arrived == count) meeting.arrived = 0, meeting.round++;
 }
 
-static void meet(Meeting& meeting, int count) {
+UNWATCHED static void meet(Meeting& meeting, int count, bool orders = true) {
   const int round = meeting.round;
-  arrive(meeting, count);
+  arrive(meeting, count, orders);
   while (meeting.round == round) yield();
+  if (orders) races::acquire(token(&meeting, round));
 }
 
 // What every lane of the warp passed.
-static Word (*swap(const Word* words, int count))[6] {
+UNWATCHED static Word (*swap(const Word* words, int count, bool orders = false))[6] {
   Warp& warp = self->block->warps[self->thread / 32];
   Word(*posted)[6] = warp.posted[warp.meeting.round & 1];
   memcpy(posted[self->thread % 32], words, 4 * count);
-  meet(warp.meeting, 32);
+  meet(warp.meeting, 32, orders);
   return posted;
 }
 
@@ -69,24 +79,29 @@ static void run_fiber() {
   _longjmp(scheduler, 1);
 }
 
-static void __attribute__((noinline)) resume(Fiber& fiber) {
-  self = &fiber;
+UNWATCHED static void __attribute__((noinline)) resume(Fiber* fibers, int index) {
+  Fiber& fiber = *(self = fibers + index);
+  races::switch_to(index);
   if (_setjmp(scheduler)) return;
   if (fiber.state == RUNNING) _longjmp(fiber.place, 1);
   fiber.state = RUNNING;
   setcontext(&fiber.start);
 }
 
-// Runs `together` blocks at a time. Returns 1 if they hang.
-static int launch(int together, int shared_bytes) {
+// Runs `together` blocks at a time.
+UNWATCHED static Status launch(int together, size_t shared_bytes) {
   const int count = together * threads;
   Fiber* fibers = (Fiber*)calloc(count, sizeof(Fiber));
   Block* blocks = (Block*)calloc(together, sizeof(Block));
   char* stacks = (char*)malloc(size_t(count) * STACK_BYTES);
-  for (int b = 0; b < together; b++) blocks[b].shared = (char*)malloc(shared_bytes);
+  const size_t pitch = (shared_bytes + 15) / 16 * 16;
+  char* shared = (char*)malloc(together * pitch);
+  for (int b = 0; b < together; b++) blocks[b].shared = shared + b * pitch;
   int idle = 0;
+  bool raced = false;
   for (int first = 0; first < grid && idle < HANG_ROUNDS; first += together) {
-    for (int b = 0; b < together; b++) memset(blocks[b].shared, 0xFF, shared_bytes);
+    memset(shared, 0xFF, together * pitch);
+    races::start(count, cluster * threads, shared, together * pitch);
     for (int i = 0; i < count; i++) {
       Fiber& fiber = fibers[i];
       fiber.block = blocks + i / threads, fiber.number = first + i / threads, fiber.thread = i % threads,
@@ -102,15 +117,15 @@ static int launch(int together, int shared_bytes) {
         // Some warps rush ahead while others stand still, as a race would need.
         const int bursts = rand() % 3 ? rand() % 3 : 12;
         for (int i = 0; i < 32 * bursts; i++)
-          if (fibers[warp + i % 32].state != DONE) resume(fibers[warp + i % 32]);
+          if (fibers[warp + i % 32].state != DONE) resume(fibers, warp + i % 32);
         for (int i = 0; i < 32; i++) busy |= fibers[warp + i].state != DONE;
       }
       idle = progress == before ? idle + 1 : 0;
     }
+    raced |= races::finish();
   }
-  for (int b = 0; b < together; b++) free(blocks[b].shared);
-  free(fibers), free(blocks), free(stacks);
-  return idle >= HANG_ROUNDS;
+  free(fibers), free(blocks), free(stacks), free(shared);
+  return idle >= HANG_ROUNDS ? HANGS : raced ? RACES : FINE;
 }
 
 template <class Value> static Value* of_peer(Value* own, int peer) {
@@ -125,7 +140,8 @@ template <class Value> static Value* of_peer(Value* own, int peer) {
   static void name##_body(const Arguments& args);                                                          \
   extern "C" int name(int blocks, int threads, int shared, int cluster, int cooperative, const void* args, \
                       int size) {                                                                          \
-    if (threads != block_threads || size != sizeof(Arguments) || blocks % cluster) return 2;               \
+    if (threads != block_threads || size != sizeof(Arguments) || blocks % cluster)                         \
+      return host::WRONG_LAUNCH;                                                                           \
     host::grid = blocks, host::threads = threads, host::cluster = cluster, host::arguments = args;         \
     host::body = [](const void* given) { name##_body(*static_cast<const Arguments*>(given)); };            \
     return host::launch(cooperative ? blocks : cluster, shared);                                           \
@@ -187,7 +203,8 @@ template <class Value> static Value* row_of(Value* first, int row, int pitch) {
   return first + Index(row) * pitch;
 }
 
-static Word shuffle(Word value, int lane) { return host::swap(&value, 1)[lane][0]; }
+// The lanes meet at a shuffle with their earlier loads issued, and `RowTotals` relies on that.
+static Word shuffle(Word value, int lane) { return host::swap(&value, 1, true)[lane][0]; }
 static float shuffle_xor(float value, int mask) {
   return float_of(shuffle(bits_of(value), thread_index() % 32 ^ mask));
 }
@@ -199,7 +216,8 @@ static bool any_in_warp(bool flag) {
   return any;
 }
 
-static void mma(float (&sums)[4], const Words<4>& a, Word b0, Word b1, int parts, float (*value)(Word, int)) {
+UNWATCHED static void mma(float (&sums)[4], const Words<4>& a, Word b0, Word b1, int parts,
+                          float (*value)(Word, int)) {
   const Word own[] = {a[0], a[1], a[2], a[3], b0, b1};
   const auto posted = host::swap(own, 6);
   const int r = thread_index() % 32 / 4, q = thread_index() % 4;
@@ -242,15 +260,19 @@ struct alignas(8) ByteBarrier {
   bool armed, phase;
 
   void init() { *this = {}; }
-  void count(int bytes) {
+  UNWATCHED void count(int bytes) {
+    races::access(this, sizeof(*this), false);  // so that `init` must come before
+    races::release(host::token(this, phase));
     if (!(owed += bytes) && armed) armed = false, phase = !phase;
   }
-  void expect(int bytes) {
+  UNWATCHED void expect(int bytes) {
     if (armed) abort();
     armed = true, count(bytes);
   }
-  void wait(int phase_parity) {
+  UNWATCHED void wait(int phase_parity) {
+    races::access(this, sizeof(*this), false);
     while (phase == phase_parity) host::yield();
+    races::acquire(host::token(this, phase_parity));
   }
 };
 
@@ -273,6 +295,7 @@ static void sync_grid(Index* arrivals) {
 
 template <int BYTES> static void copy_async(void* target, const void* source, bool exists) {
   if (size_t(target) % BYTES || (exists && size_t(source) % BYTES)) abort();
+  races::access(target, BYTES, true);
   exists ? memcpy(target, source, BYTES) : memset(target, 0, BYTES);
 }
 

@@ -1,0 +1,40 @@
+"""The host's check for races, which every test of the kernels relies on, finds a wait that is missing."""
+
+import shutil
+
+import pytest
+
+from cuprnn.backends.fused import compiler
+from tests.fused.conftest import HOST
+from tests.fused.families import FAMILIES
+from tests.support import random_case, run
+
+# Each leaves the barriers' counts in balance, so that nothing hangs.
+FAULTS = {
+    "sums announced before they are stored": (
+        "block-apart",
+        "sums.cuh",
+        {"sent++;": "sent++, roles::signal_sums();", "roles::signal_sums();\n    else": "{}\n    else"},
+    ),
+    "one buffer for a cluster's operand": (
+        "cluster",
+        "operand.cuh",
+        {"shared.words[turn & 1]": "shared.words[0]"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("family", "header", "edits"), FAULTS.values(), ids=FAULTS)
+def test_a_planted_race_is_found(host_gpu, force, monkeypatch, tmp_path, capfd, family, header, edits):
+    kernels = shutil.copytree(compiler.KERNELS, tmp_path / "kernels")
+    source = (kernels / header).read_text()
+    for right, wrong in edits.items():
+        assert right in source
+        source = source.replace(right, wrong)
+    (kernels / header).write_text(source)
+    monkeypatch.setattr(compiler, "KERNELS", kernels)
+    host_gpu.folder = tmp_path
+    force(FAMILIES[family])
+    with pytest.raises(AssertionError, match="recur has a race"):
+        run(random_case(precision="float16", hidden_size=48), HOST)
+    assert "of a cluster, at byte" in capfd.readouterr().err
