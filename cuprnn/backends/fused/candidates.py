@@ -74,7 +74,9 @@ def _window(tiling: Tiling, vectors: int) -> int:
 
 def _filled(tiling: Tiling, limits: Limits) -> Tiling | None:
     registers = registers_of(tiling).product - working_registers(tiling)
-    registers -= 12 * (limits.architecture < 90)  # code for sm_80 needs a few more
+    if limits.architecture < 90:
+        # Code for sm_80 needs more, above all while a tall operand streams through its window.
+        registers -= 12 + tiling.rows * (tiling.route == "l2" and tiling.window < tiling.chunks)
     shared_bytes = limits.shared_bytes - tiling.shared_bytes
     if registers < 0 or shared_bytes < 0 or registers_of(tiling).cell > MAX_REGISTERS:
         return None
