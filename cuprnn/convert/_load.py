@@ -20,6 +20,8 @@ from cuprnn.convert._select import Choice
 from cuprnn.spec import activations_of
 from cuprnn.weights import Weights
 
+_NAMED = 8
+
 
 class AssumptionWarning(UserWarning):
     """`load` had to guess something that the file does not record."""
@@ -102,8 +104,19 @@ def layers_of(file: Opened) -> list[LayerInfo]:
 
 
 def omissions(file: Opened) -> list[str]:
-    """One sentence for each thing that looks recurrent but is not among the layers."""
-    return [f"{name!r} cannot be read as a layer: {why}" for name, why in file.contents.skipped.items()]
+    """One sentence for each reason why something that looks recurrent is not among the layers."""
+    names = collections.defaultdict(list)
+    for name, why in file.contents.skipped.items():
+        names[why].append(repr(name))
+    return [
+        f"{_some(those)} cannot be read as {'a layer:' if len(those) == 1 else 'layers: for each,'} {why}"
+        for why, those in names.items()
+    ]
+
+
+def _some(names: list[str]) -> str:
+    rest = len(names) - _NAMED
+    return ", ".join(names[:_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def choose_layers(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> list[tuple[int, LayerInfo]]:

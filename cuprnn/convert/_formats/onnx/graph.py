@@ -1,5 +1,6 @@
 """The nodes of an ONNX model, through subgraphs and functions, and the values that are constant."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,10 @@ from cuprnn.convert._guards import MAX_DEPTH, Budget, Damaged, check_depth, chec
 from cuprnn.convert._source import Source
 
 _MAX_NODES = 1_000_000
+_KEEP_ZEROS = {  # the result holds only values of the first input
+    *("Identity", "Slice", "Split", "Gather", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
+    *("Expand", "Tile", "Cast", "CastLike"),
+}
 
 
 class NotConstant(Exception):
@@ -41,7 +46,11 @@ class Model:
             self.nodes.append((scope, node))
             for attribute in node.attribute:
                 for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    self._visit(Scope(self, graph, scope), depth + 1)
+                    inner = Scope(self, graph, scope)
+                    if node.op_type == "If":
+                        side = attribute.name.replace("_", " ")
+                        inner.branches += (f"the {side} of {scope.name_of(node)!r}",)
+                    self._visit(inner, depth + 1)
 
     def allow(self, nbytes: int) -> None:
         """Count an array that is about to be made: a few nodes can double a value without end."""
@@ -55,6 +64,7 @@ class Scope:
     def __init__(self, model: Model, body: Any, outer: "Scope | None" = None, call: Any = None) -> None:
         self.body, self._model, self._outer = body, model, outer
         self.prefix: str = outer.prefix if outer else ""
+        self.branches: tuple[str, ...] = outer.branches if outer else ()
         self._passed: Mapping[str, Any] = outer._passed if outer else {}
         self._makers = {name: node for node in body.node for name in node.output}
         self._tensors = {} if call else {t.name: t for t in body.initializer}
@@ -65,7 +75,58 @@ class Scope:
             self._arguments = dict.fromkeys(body.input, "") | dict(zip(body.input, call.input, strict=False))
             self._passed = {a.name: _decoded(a) for a in body.attribute_proto} | outer.attributes(call)
         self._values: dict[tuple[str, bool], np.ndarray] = {}
+        self._zeros: dict[str, bool] = {}
         self._used: set[str] = set()
+
+    def name_of(self, node: Any) -> str:
+        return self.prefix + str(node.name or next(filter(None, node.output), node.op_type))
+
+    @functools.cached_property
+    def _declarations(self) -> dict[str, Any]:
+        values = [value for value in (*self.body.input, *self.body.value_info) if not isinstance(value, str)]
+        return {v.name: v.type.tensor_type.shape for v in values if v.type.tensor_type.HasField("shape")}
+
+    def declared_shape(self, name: str) -> list[int] | None:
+        """The shape that the file states for a value, with 0 for each size that it leaves open."""
+        if name in self._declarations:
+            return [max(axis.dim_value, 0) for axis in self._declarations[name].dim]
+        if name in self._tensors or name in self._makers or name in self._inputs or self._outer is None:
+            return None
+        return self._outer.declared_shape(self._arguments.get(name, name))
+
+    def declared_width(self, name: str) -> int:
+        """The stated size of a value's third axis, or 0. One layer's slice of a state often has none."""
+        node = self._makers.get(name)
+        if self.declared_shape(name) is None and node is not None and node.op_type == "Slice":
+            with contextlib.suppress(NotConstant):
+                axes = self._value(node.input[3], 0, False) if len(node.input) > 3 else None
+                name = node.input[0] if axes is not None and axes.tolist() == [0] else name
+        shape = self.declared_shape(name) or []
+        return shape[2] if len(shape) == 3 else 0
+
+    def is_zero(self, name: str, depth: int = 0) -> bool:
+        """Whether a value is surely all zeros, even if its shape is known only when the model runs."""
+        if name not in self._zeros:
+            self._zeros[name] = bool(name) and depth <= MAX_DEPTH and self._is_zero(name, depth)
+        return self._zeros[name]
+
+    def _is_zero(self, name: str, depth: int) -> bool:
+        node = self._makers.get(name)
+        if name in self._tensors or (node is not None and node.op_type == "Constant"):
+            try:
+                return not np.any(np.asarray(self._value(name, depth, False)))
+            except NotConstant:
+                return False
+        if node is None:
+            outer = None if name in self._inputs else self._outer
+            return outer is not None and outer.is_zero(self._arguments.get(name, name), depth + 1)
+        if node.domain not in ("", "ai.onnx"):
+            return False
+        if node.op_type == "ConstantOfShape":
+            fill = self.attributes(node).get("value")
+            return fill is None or not self._read(fill).any()
+        sources = node.input if node.op_type == "Concat" else node.input[: node.op_type in _KEEP_ZEROS]
+        return bool(sources) and all(self.is_zero(source, depth + 1) for source in sources)
 
     def attributes(self, node: Any) -> dict[str, Any]:
         own = {a.name: _decoded(a) for a in node.attribute if not a.ref_attr_name}
@@ -126,6 +187,12 @@ class Scope:
             except NotConstant:
                 if one_row and inputs and inputs[0] is not None and node.op_type in ("Expand", "Tile"):
                     return inputs[0]
+                if node.op_type == "Shape":  # exporters take the hidden size from the state's shape
+                    sizes = (self.declared_shape(source) or [])[
+                        attributes.get("start") : attributes.get("end")
+                    ]
+                    if sizes and all(sizes):
+                        return np.array(sizes, np.int64)
                 raise
         call = operators.Call(inputs, attributes, list(node.output).index(name), len(node.output))
         return operators.evaluate(node.op_type, call, self._model.allow)

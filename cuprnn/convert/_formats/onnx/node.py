@@ -21,6 +21,10 @@ _USUAL = {"lstm": ["sigmoid", "tanh", "tanh"], "gru": ["sigmoid", "tanh"], "rnn_
 _SYMMETRIC_GATES = ("sigmoid", "hard_sigmoid_5", "hard_sigmoid_6")  # 1 − f(a) = f(−a)
 
 
+class Invalid(Exception):
+    """An exporter wrote a node that ONNX does not define. The message says how."""
+
+
 def layers_of(name: str, node: Any, scope: Scope) -> list[Found]:
     """The node as a layer, or as two where its directions differ. Its weights must be constant."""
     inputs, attributes = dict(zip(_INPUTS, node.input, strict=False)), scope.attributes(node)
@@ -31,6 +35,8 @@ def layers_of(name: str, node: Any, scope: Scope) -> list[Found]:
     if stated != (fields["cell"], fields["hidden_size"], len(arrays["R"])):
         raise Damaged(f"node {name!r} has attributes that do not fit its R of shape {arrays['R'].shape}")
     states, notes, unsupported = _initial_states(inputs, attributes, scope, arrays["R"].shape)
+    if scope.branches:
+        notes.append(f"the node runs only in {', within '.join(reversed(scope.branches))}")
     if attributes.get("layout"):
         notes.append("the node takes x as (B, T, I), as batch_first=True does")
     if inputs.get("sequence_lens"):
@@ -79,17 +85,32 @@ def _initial_states(
     """A constant initial state that is not zero, as (D, H) arrays; then notes, and what is unsupported."""
     count, rows, hidden_size = shape
     names = ("h0", "c0") if rows == 4 * hidden_size else ("h0",)
-    states, notes = {name: np.zeros((count, hidden_size)) for name in names}, []
+    states, fed, unsupported = {name: np.zeros((count, hidden_size)) for name in names}, [], {}
     for name in names:
+        source = inputs.get(name, "")
+        _check_width(name, scope.declared_width(source), hidden_size)
         try:
-            by_row = _rows_of(scope.take(inputs.get(name, ""), one_row=True), attributes, count, hidden_size)
+            state = scope.take(source, one_row=True)
+            _check_width(name, state.shape[2] if state is not None and state.ndim == 3 else 0, hidden_size)
+            by_row = _rows_of(state, attributes, count, hidden_size)
         except (NotConstant, ValueError, IndexError):  # the last two: it needed the batch's real size
-            notes.append(f"the graph feeds the node its initial {name[0]}; pass a state unless that is zero")
+            fed += [] if scope.is_zero(source) else [name[0]]
             continue
         if (by_row != by_row[0]).any():
-            return {}, notes, {"learned_state": "the node's constant initial state differs from row to row"}
+            unsupported["learned_state"] = "the node's constant initial state differs from row to row"
         states[name] = by_row[0]
-    return states if any(state.any() for state in states.values()) else {}, notes, {}
+    note = f"the graph feeds the node its initial {' and '.join(fed)}; pass a state unless that is zero"
+    is_learned = not unsupported and any(state.any() for state in states.values())
+    return states if is_learned else {}, [note] * bool(fed), unsupported
+
+
+def _check_width(name: str, width: int, hidden_size: int) -> None:
+    """PyTorch exports an LSTM with a projection as a node of that width, and cuts the matrices to fit."""
+    if name == "c0" and width > hidden_size:
+        raise Invalid(
+            f"its initial c is {width} wide, but its hidden size is {hidden_size}. That is how PyTorch "
+            "miswrites an LSTM with proj_size, which ONNX lacks; use the checkpoint"
+        )
 
 
 def _rows_of(state: np.ndarray | None, attributes: Mapping[str, Any], count: int, size: int) -> np.ndarray:
