@@ -275,3 +275,33 @@ def test_layout_says_what_is_wrong(random_weights, lstm_arrays):
 def test_what_keras_lacks_is_refused(random_weights, spec):
     with pytest.raises(cuprnn.Unsupported, match=next(iter(spec))):
         to_arrays(random_weights("lstm", **spec), "keras")
+
+
+@pytest.mark.parametrize("scope", ["enc/lstm", "enc/lstm_2/lstm_cell", "model/enc/lstm/lstm_cell"])
+def test_a_name_with_slashes_is_not_repeated(written, lstm_arrays, scope):
+    path = written(
+        h5_bytes({"enc/lstm": scoped(scope, lstm_arrays), "enc/out": scoped("enc/out", [np.eye(2)])})
+    )
+    assert [info.name for info in cuprnn.inspect(path)] == ["enc/lstm"]
+    assert list(cuprnn.convert.tensors(path)) == ["enc/out/kernel"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "activation"),
+    [
+        ({"class_name": "Activation", "config": {"activation": "softsign"}}, "softsign"),
+        (
+            {"class_name": "ReLU", "config": {"max_value": None, "negative_slope": 0.0, "threshold": 0.0}},
+            "relu",
+        ),
+        ({"class_name": "ReLU", "config": {"max_value": 0.0}}, None),
+        ({"class_name": "ReLU", "config": {"negative_slope": 0.1}}, None),
+        ({"class_name": "ReLU", "config": {"threshold": 1.0}}, None),
+        ({"class_name": "ReLU", "module": "mine", "config": {}}, None),
+        ({"class_name": "Activation", "config": {"activation": "elu"}}, None),
+    ],
+)
+def test_a_layer_as_the_activation(written, lstm_arrays, layer, activation):
+    config = layer_config("LSTM", activation=layer)
+    (info,) = cuprnn.inspect(written(h5_bytes({"rnn": scoped("rnn", lstm_arrays)}, "2.15.0", [config])))
+    assert info.spec.activation == activation and ("activation" in info.unsupported) == (activation is None)

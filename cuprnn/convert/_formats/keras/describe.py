@@ -152,9 +152,17 @@ def _activation_fields(fields: Mapping[str, Any], cell: Cell) -> list[str]:
 
 
 def _function_name(entry: Any) -> str:
-    if isinstance(entry, Mapping):  # a function that is not Keras's own, or a layer used as one
-        return str(entry.get("config") if entry.get("class_name") == "function" else entry.get("class_name"))
-    return "linear" if entry is None else str(entry)
+    if not isinstance(entry, Mapping):
+        return "linear" if entry is None else str(entry)
+    if entry.get("class_name") == "function":  # one that is not Keras's own
+        return str(entry.get("config"))
+    layer = Config.parse(entry)
+    if layer.kind == "Activation" and isinstance(layer.settings.get("activation"), str):
+        return str(layer.settings["activation"])
+    is_plain = layer.settings.get("max_value") is None and not any(
+        layer.settings.get(key) for key in ("negative_slope", "threshold")
+    )
+    return "relu" if layer.kind == "ReLU" and is_plain else layer.kind
 
 
 def _notes(settings: Mapping[str, Any], is_flipped: bool) -> tuple[str, ...]:

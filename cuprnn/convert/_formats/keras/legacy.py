@@ -147,6 +147,9 @@ def _is_side(scope: Path, side: str) -> bool:
 
 def _below(name: str, scope: Path) -> Path:
     """What is left of a weight's scope after its top-level layer's name, which TensorFlow may number."""
-    if name in scope:
-        return scope[scope.index(name) + 1 :]
-    return scope[1:] if scope and re.fullmatch(rf"{re.escape(name)}(_\d+)+", scope[0]) else scope
+    own = split(name)  # a name may hold slashes
+    for start in range(len(scope)):
+        if scope[start : start + len(own)] == own:
+            return scope[start + len(own) :]
+    is_numbered = re.fullmatch(rf"{re.escape(name)}(_\d+)+", "/".join(scope[: len(own)]))
+    return scope[len(own) :] if is_numbered else scope
