@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import pickle
 import zipfile
 
 import numpy as np
@@ -156,6 +157,26 @@ def test_npz_compressed_by_column_big_endian_and_with_objects(npz, random_weight
     assert tensors(path) == {}
 
 
+def test_a_dictionary_that_numpy_saved_as_one_object(tmp_path, npz, random_weights, survives_mutation):
+    w, head = random_weights("lstm"), np.eye(2)
+    state = under("rnn.", w) | {"head": head, "epoch": 3}
+    np.save(tmp_path / "model.npy", state)
+    for path, prefix in ((tmp_path / "model.npy", ""), (npz({"model": state, "more": {"a": 1}}), "model.")):
+        assert [info.name for info in cuprnn.inspect(path)] == ["rnn"]
+        np.testing.assert_array_equal(cuprnn.load(path).flat, w.flat, strict=True)
+        np.testing.assert_equal(tensors(path), {f"{prefix}head": head})
+    survives_mutation((tmp_path / "model.npy").read_bytes())
+
+
+def test_an_object_that_numpy_saved_is_not_run(tmp_path, capsys):
+    class Loud:
+        def __reduce__(self):
+            return print, ("ran",)
+
+    np.save(tmp_path / "model.npy", {"w": np.eye(2), "other": Loud()})
+    assert list(tensors(tmp_path / "model.npy")) == ["w"] and not capsys.readouterr().out
+
+
 def test_safetensors_layers_come_in_counting_order(tmp_path, random_weights):
     w = random_weights("gru", dtype="bfloat16")
     safetensors.numpy.save_file(under("rnn.10.", w) | under("rnn.2.", w), tmp_path / "model")
@@ -182,6 +203,16 @@ BAD_FILES = {
     "git lfs pull": lambda: b"version https://git-lfs.github.com/spec/v1\n",
     "web page": lambda: b"<!DOCTYPE html><html>",
     "unpack it": lambda: gzip.compress(b"weights"),
+    "TensorFlow Lite": lambda: b"\x1c\x00\x00\x00TFL3" + bytes(20),
+    "ONNX Runtime's own": lambda: b"\x14\x00\x00\x00ORTM" + bytes(20),
+    "Core ML": lambda: b"\x08\x01\x12\x02\x0a\x00\xa2\x1f\x00",
+    "SavedModel": lambda: b"\x08\x01\x12\x82\x01\x0a" + bytes(129),
+    "TensorFlow checkpoint": lambda: bytes(40) + bytes.fromhex("57fb808b247547db"),
+    "protocol 0 or 1": lambda: pickle.dumps({"w": np.eye(2)}, 0),
+    "protocol 2 or later": lambda: pickle.dumps({"w": np.eye(2)}, 1),
+    "joblib's arrays": lambda: b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81}b\x0b" + bytes(20),
+    "torch.package": lambda: zipped("model/.data/extern_modules", b""),
+    "single NumPy array": lambda: npy_header((4,)) + bytes(16),
     "holds notes.txt": lambda: zipped("notes.txt", b""),
     "truncated": lambda: zipped("w.npy", npy_header((4,)))[:-9],
     "needs 4,000,000,000,000 bytes": lambda: zipped("w.npy", npy_header((10**6, 10**6))),

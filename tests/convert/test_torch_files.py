@@ -198,6 +198,54 @@ def test_parameters_stored_in_pieces(saved, how):
     assert_agrees(cuprnn.load(saved(nn.ModuleDict({"rnn": module}).state_dict()), "rnn"), module)
 
 
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 5, 2, bidirectional=True, proj_size=2).double()
+        self.gru = nn.GRU(4, 4).double()
+        self.register_buffer("table", torch.arange(12, dtype=torch.bfloat16).view(3, 4)[1:].T)
+        self.scale = torch.rand(4, dtype=torch.float64)
+
+    def forward(self, x):
+        return self.gru(self.lstm(x)[0])[0] * self.scale + self.table.sum()
+
+
+def exported(module):
+    buffer = io.BytesIO()
+    torch.export.save(torch.export.export(module, (torch.zeros(2, 2, 3, dtype=torch.float64),)), buffer)
+    if not any(name.endswith("_weights_config.json") for name in zipfile.ZipFile(buffer).namelist()):
+        pytest.skip("this PyTorch writes the older form of torch.export archives")
+    return buffer.getvalue()
+
+
+def test_a_torch_export_archive(saved, survives_mutation):
+    module = Chain()
+    data = exported(module)
+    path = saved(data)
+    assert [info.name for info in cuprnn.inspect(path)] == ["lstm", "gru"]
+    assert_agrees(cuprnn.load(path, "lstm"), module.lstm)
+    others = tensors(path)
+    assert others["table"].dtype.name == "bfloat16" and others["table"].tolist() == module.table.tolist()
+    np.testing.assert_array_equal(others["scale"], module.scale.numpy(), strict=True)
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        (table,) = (name for name in archive.namelist() if name.endswith("_weights_config.json"))
+        content = archive.read(table)
+    survives_mutation(
+        content, wrap=lambda new: rezipped(data, lambda name, old: new if name == table else old)
+    )
+    with pytest.raises(FileError, match=r"needs .* bytes"):
+        cuprnn.inspect(
+            saved(rezipped(data, lambda name, old: old[:-8] if name.endswith("weight_0") else old))
+        )
+
+
+def test_a_model_traced_by_fx_keeps_its_names(saved):
+    module = Chain()
+    path = saved(torch.fx.symbolic_trace(module))
+    assert [info.name for info in cuprnn.inspect(path)] == ["lstm", "gru"]
+    assert_agrees(cuprnn.load(path, "lstm"), module.lstm)
+
+
 def test_weight_drop_takes_the_weight_without_its_mask(saved):
     module = nn.LSTM(3, 4).double()
     state = {f"rnn.module.{name}": tensor for name, tensor in module.state_dict().items()}

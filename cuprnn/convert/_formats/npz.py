@@ -1,26 +1,56 @@
-"""NumPy's npz archives. Arrays of objects are pickles, and are passed over."""
+"""NumPy's npz archives, and dictionaries of arrays that `save` or `savez` pickled as one object."""
 
+import io
 import json
 import math
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from cuprnn.convert._formats import named, own
+from cuprnn.convert._formats.torch.records import Records
+from cuprnn.convert._formats.torch.storages import from_stream
+from cuprnn.convert._formats.torch.tree import Tree
+from cuprnn.convert._formats.torch.unpickle import Inert
 from cuprnn.convert._found import Contents, Stored
-from cuprnn.convert._guards import array_from, check_span, checked_shape
+from cuprnn.convert._guards import Budget, array_from, check_span, checked_shape
 from cuprnn.convert._layouts.torch import as_torch
 from cuprnn.convert._source import Archive, Source
 from cuprnn.weights import Weights
 
 
 def read(source: Source) -> Contents:
+    if source.read(0, 2, "the start") != b"PK":
+        return named.contents(_unpickled([("", source.read_all())], source.size))
     archive = source.zip
     members = {name[:-4]: _stored(archive, name) for name in archive.names if name.endswith(".npy")}
     arrays = {name: array for name, array in members.items() if not array.dtype.hasobject}
     metadata = json.loads(archive.comment) if archive.comment.startswith(b'{"format": "pt"') else {}
-    return own.contents(metadata, arrays) if own.is_own(metadata) else named.contents(arrays)
+    if own.is_own(metadata):
+        return own.contents(metadata, arrays)
+    boxes = [name for name, array in members.items() if array.dtype.hasobject and array.shape in ((), (1,))]
+    if not boxes or named.groups_in(arrays):  # beside plain weights, an object is only their configuration
+        return named.contents(arrays)
+    pickles = ((name, archive.read(f"{name}.npy")) for name in boxes)
+    return named.contents(arrays | _unpickled(pickles, source.size), wrappers=boxes)
+
+
+def _unpickled(files: Iterable[tuple[str, bytes]], file_size: int) -> dict[str, Stored]:
+    """The arrays within npy files of objects, which are pickles and are read as data."""
+    budget = Budget()
+    tree, containers = Tree(Records(file_size, budget), Budget()), []
+    for name, data in files:
+        stream = io.BytesIO(data)
+        _header(stream)
+        pickled = stream.read()
+        containers.append(from_stream(io.BytesIO(pickled), len(pickled), budget))  # kept: the walk goes by id
+        match containers[-1].value:
+            case Inert(state=(_, _, _, _, list() as objects)):
+                tree.walk(objects[0] if len(objects) == 1 else objects, containers[-1], name)
+    return tree.arrays
 
 
 def write(w: Weights, path: Path) -> None:
@@ -32,13 +62,16 @@ def write(w: Weights, path: Path) -> None:
         archive.comment = json.dumps(own.metadata_for(w.spec)).encode()
 
 
-def _stored(archive: Archive, name: str) -> Stored:
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     npy = np.lib.format
+    return (npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0)(
+        stream
+    )
+
+
+def _stored(archive: Archive, name: str) -> Stored:
     with archive.open(name) as stream:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-        )
-        shape, by_column, dtype = read_header(stream)
+        shape, by_column, dtype = _header(stream)
         start = stream.tell()
     shape = checked_shape(shape, name)
     nbytes = math.prod(shape) * dtype.itemsize

@@ -2,6 +2,7 @@
 
 import re
 
+from cuprnn.convert._formats.foreign import foreign, foreign_protobuf
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._source import Source
 
@@ -14,18 +15,12 @@ _SIGNATURES = (
     ("flux", rb"HDF5-based Julia Data Format|Julia data file \(HDF5\)"),
     ("keras", rb"(.{512})?" + re.escape(_HDF5)),
     ("safetensors", rb'.{4}\x00{4}\{\s*["}]'),
+    ("npz", rb"\x93NUMPY.{4,6}\{'descr': '\|O'"),
     ("torch", rb"\x80[\x02-\x05]"),
     ("torch7", rb"[\x03\x04]\x00\x00\x00\x01\x00\x00\x00|[34]\r?\n1\r?\n"),
     ("tmva", rb"(\xef\xbb\xbf)?\s*(<\?xml|<!--|<!DOCTYPE MethodSetup|<MethodSetup)"),
     ("onnx", rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"),
     ("flax", rb"([\x81-\x8f]|\xde..|\xdf....)([\xa1-\xbf][ -~]|\xd9.[ -~]|[\x00-\x7f][\x81-\x8f\xc7-\xc9])"),
-)
-_NOT_WEIGHTS = (
-    (rb"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"),
-    (rb"(?i)\s*<(!doctype )?html", "a web page, not a model; the download probably failed"),
-    (rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "a compressed file; unpack it first"),
-    (rb".{257}ustar", "a tar archive; unpack it first"),
-    (rb"\x93NUMPY", "a single NumPy array; weights need an npz file with PyTorch's names"),
 )
 
 
@@ -40,10 +35,11 @@ def sniff(source: Source) -> str:
         return "flux"  # a BSON file opens with its size, which can look like any other signature
     for module, pattern in _SIGNATURES:
         if re.match(pattern, head, re.DOTALL):
+            if module == "onnx" and (what := foreign_protobuf(source, head)):
+                raise Damaged(f"this is {what}")
             return module
-    for pattern, what in _NOT_WEIGHTS:
-        if re.match(pattern, head, re.DOTALL):
-            raise Damaged(f"this is {what}")
+    if what := foreign(source, head):
+        raise Damaged(f"this is {what}")
     if re.match(_BSON_START, head, re.DOTALL):
         return "flux"
     raise Damaged(
@@ -53,7 +49,7 @@ def sniff(source: Source) -> str:
 
 
 def _sniff_zip(names: list[str]) -> str:
-    if any(re.fullmatch(r"[^/]*/data\.pkl", name) for name in names):
+    if any(re.fullmatch(r"[^/]*/(data\.pkl|archive_format)", name) for name in names):
         return "torch"
     if "coefficients.bin" in names or "configuration.json" in names:
         return "dl4j"
@@ -61,5 +57,7 @@ def _sniff_zip(names: list[str]) -> str:
         return "keras"
     if any(name.endswith(".npy") for name in names):
         return "npz"
+    if any(name.endswith("/.data/extern_modules") for name in names):
+        raise Damaged("this is a torch.package archive, which is not read; save the model's state dict")
     listed = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
     raise Damaged(f"unknown format: a zip archive that holds {listed or 'nothing'}")

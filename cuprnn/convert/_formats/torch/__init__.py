@@ -1,7 +1,7 @@
-"""PyTorch's files: zip and legacy checkpoints, whole models, TorchScript, and plain pickles of arrays."""
+"""PyTorch's files: zip and legacy checkpoints, whole models, TorchScript, exports, and plain pickles."""
 
 from cuprnn.convert._formats import named
-from cuprnn.convert._formats.torch import storages
+from cuprnn.convert._formats.torch import export, storages
 from cuprnn.convert._formats.torch.records import Records
 from cuprnn.convert._formats.torch.script import Code
 from cuprnn.convert._formats.torch.tree import Tree, children, pickled_module, unused
@@ -12,7 +12,10 @@ from cuprnn.convert._source import Source
 
 
 def read(source: Source) -> Contents:
-    budget, root = Budget(), _zip_root(source)
+    is_zip = source.read(0, 2, "the start") == b"PK"
+    budget, root = Budget(), _zip_root(source) if is_zip else None
+    if is_zip and root is None:
+        return export.read(source)
     if root is None:
         container = storages.from_stream(source.file, source.size, budget)
     else:
@@ -31,9 +34,8 @@ def read(source: Source) -> Contents:
 
 def _zip_root(source: Source) -> str | None:
     """The archive's one folder, which is named after the file as it was first saved."""
-    if source.read(0, 2, "the start") != b"PK":
-        return None
-    return next(root for root, _, rest in (n.partition("/") for n in source.zip.names) if rest == "data.pkl")
+    members = (name.partition("/") for name in source.zip.names)
+    return next((root for root, _, rest in members if rest == "data.pkl"), None)
 
 
 def _script_contents(tree: Tree, code: Code, constants: storages.Container) -> Contents:

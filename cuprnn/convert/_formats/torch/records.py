@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cuprnn._arrays import DType
-from cuprnn.convert._formats.torch.storages import Container, from_stream, storage_of
+from cuprnn.convert._formats.torch.storages import Container, Storage, from_stream, storage_of
 from cuprnn.convert._formats.torch.unpickle import Inert, called
 from cuprnn.convert._found import Stored, dtype_named
 from cuprnn.convert._guards import (
@@ -70,7 +70,21 @@ class Records:
                 container = from_stream(io.BytesIO(data), len(data), self._budget)
                 reference = container.value
         storage = storage_of(reference)
-        dtype = storage.dtype if given is None else given
+        storage = storage if given is None else storage._replace(dtype=given)
+        array = self.view(storage, offset, shape, strides, container, name)
+        pending = flags[0] if flags and isinstance(flags[0], dict) else {}
+
+        def read() -> np.ndarray:
+            values: np.ndarray = array.read().conj() if pending.get("conj") else array.read()
+            return -values if pending.get("neg") else values
+
+        return array._replace(read=read)
+
+    def view(
+        self, storage: Storage, offset: Any, shape: Any, strides: Any, container: Container, name: str
+    ) -> Stored:
+        """A tensor as a view of a storage, checked against that storage's size."""
+        dtype = storage.dtype
         shape, count = checked_shape(shape, name), extent(shape, strides, name)
         start, nbytes = (
             sum(checked_shape((storage.offset, offset), name)) * dtype.itemsize,
@@ -79,14 +93,11 @@ class Records:
         if count:
             check_span(start, nbytes, container.size(storage.key), name)
         check_expansion(math.prod(shape) * dtype.itemsize, nbytes, name)
-        pending = flags[0] if flags and isinstance(flags[0], dict) else {}
 
         def read() -> np.ndarray:
             self._spend(math.prod(shape) * dtype.itemsize)
             vector = np.frombuffer(container.read(storage.key, start, nbytes) if count else b"", dtype)
-            array = strided(vector.byteswap() if container.big_endian else vector, 0, shape, strides, name)
-            array = array.conj() if pending.get("conj") else array
-            return -array if pending.get("neg") else array
+            return strided(vector.byteswap() if container.big_endian else vector, 0, shape, strides, name)
 
         return Stored(shape, dtype, read)
 

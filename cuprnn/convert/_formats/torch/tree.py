@@ -56,6 +56,8 @@ def children(value: Any) -> Iterable[tuple[str, Any]]:
             return ((as_key(key, index), child) for index, (key, child) in enumerate(pairs))
         case Inert(name=name, args=(inner, *_)) if name.startswith("torch.jit._pickle."):
             return [("", inner)]
+        case Inert(name="torch.fx.graph_module.reduce_graph_module", args=(dict() as state, *_)):
+            return children(Inert("", state=state))
         case Inert(state={"_parameters": _} as state):
             tables = [("", state.get(table)) for table in _MODULE_TABLES]
             return tables + [(k, v) for k, v in state.items() if k not in (*_MODULE_TABLES, *_SECOND_NAMES)]

@@ -96,6 +96,8 @@ class _Machine:
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
+                if stack[-1].name.endswith("numpy_pickle.NumpyArrayWrapper"):  # raw bytes follow, not opcodes
+                    raise Damaged("joblib's arrays are not read; write them with pickle.dump or numpy.savez")
             case "POP" if not self._marks or self._marks[-1] < len(stack):
                 stack.pop()
             case "POP" | "POP_MARK":
