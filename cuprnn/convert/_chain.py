@@ -20,6 +20,7 @@ from cuprnn.weights import Weights
 
 _PROOF_SHAPE = (12, 3)  # T, B
 _PROOF_TOLERANCE = 1e-6
+_ROUNDING_SPREAD = 10  # how much more another program's float32 may err than this one's
 _SIGMOIDS = ("hard_sigmoid_5", "hard_sigmoid_6", "sigmoid")
 
 
@@ -92,9 +93,23 @@ def suspect(
     for (change, variant), reading in sorted(trials, key=lambda t: bool(t[0][0]) + bool(t[1].advice))[1:]:
         given = _arranged(x, reading.swap_x, reading.flip_x)
         wanted = _arranged(expected, reading.swap_y, reading.flip_y)
-        if given.shape[:2] == wanted.shape[:2] and difference(run(variant, given), wanted) <= tolerance:
+        if given.shape[:2] == wanted.shape[:2] and difference(_tried(variant, given), wanted) <= tolerance:
             return "; and ".join(filter(None, (change, reading.advice)))
-    return None
+    return _rounding(chain, x, expected)
+
+
+def _tried(chain: Sequence[Weights], x: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):  # a wrong guess, such as ReLU, may overflow
+        return run(chain, x)
+
+
+def _rounding(chain: Sequence[Weights], x: np.ndarray, expected: np.ndarray) -> str | None:
+    """Trained weights can magnify rounding so much that no two float32 programs agree."""
+    single, double = (_tried(chain, x.astype(dtype)) for dtype in ("float32", "float64"))
+    own = difference(single, double)
+    if not difference(double, expected) <= _ROUNDING_SPREAD * own < math.inf:
+        return None
+    return f"rounding, which alone moves y by {own:.2g} on this input; compute both sides in float64"
 
 
 def _arranged(a: np.ndarray, swap: bool, flip: bool) -> np.ndarray:

@@ -111,6 +111,19 @@ def test_run_names_the_suspect_that_fits(layers, spec, transform, verdict):
     assert verdict in refusal("run model.npz --layer a --input x.npy --expect y.npy")
 
 
+@pytest.mark.filterwarnings("error")
+def test_run_tells_rounding_from_a_mistake_and_tries_suspects_quietly(random_weights):
+    w = random_weights("lstm", hidden_size=32, dtype="float32")
+    w.flat *= 8  # large enough to magnify rounding, and to overflow under ReLU
+    x = np.random.default_rng(0).standard_normal((25, 4, 3)).astype("float32")
+    y = cuprnn.infer(w.to(dtype="float64"), x.astype("float64"))[0]
+    cuprnn.save(w, "large")
+    np.save("x.npy", x)
+    for expected, verdict in ((y, "What fits: rounding"), (y + 0.5, "None of the usual")):
+        np.save("y.npy", expected)
+        assert verdict in refusal("run large --input x.npy --expect y.npy --tolerance 1e-7")
+
+
 def test_run_refuses_what_does_not_fit():
     assert "(T, B, 5)" in refusal("run model.npz --layer b --input x.npy")
     assert "takes 3 inputs" in refusal("run model.npz --layer a,a --input x.npy")
