@@ -149,6 +149,13 @@ def test_what_is_no_layer_is_named_and_blocks_no_other(npz, random_weights):
         cuprnn.load(npz({"head": np.eye(2)}))
 
 
+def test_arrays_under_the_names_of_keras_are_pointed_out(npz):
+    path = npz({"lstm/cell/kernel": np.zeros((3, 8)), "lstm/cell/recurrent_kernel": np.zeros((2, 8))})
+    with pytest.raises(FileError, match=r"'lstm/cell' cannot be read.*from_arrays\('keras'"):
+        cuprnn.inspect(path)
+    assert cuprnn.convert.from_arrays("keras", *tensors(path).values()).spec.cell == "lstm"
+
+
 def test_npz_compressed_by_column_big_endian_and_with_objects(npz, random_weights):
     w = random_weights("lstm")
     arrays = {name: np.asfortranarray(array.astype(">f8")) for name, array in w.items()}

@@ -22,6 +22,7 @@ _PARAMETER = re.compile(
 )
 _TORCH_PARAMETER = re.compile(r"(.*[./])?(weight|bias|ln)_(ih|hh|hr|ch|c|c_bias)(_l\d+(_reverse)?)?")
 _QUANTISED = re.compile(r"((?P<module>.*?)\.)?(_all_weight_values\.\d|_packed_weight_hh)")
+_KERAS = re.compile(r"((?P<module>.*)[./])?recurrent_kernel(:\d+)?")
 _PARALLEL = re.compile(r"\A((module|_orig_mod)\.)+")
 
 
@@ -66,7 +67,7 @@ def contents(
     """
     groups, ordered = groups_in(arrays), sorted(arrays)
     names = _short_names([prefix[:-1] for prefix in groups], wrappers)
-    layers, skipped, taken = [], _quantised(arrays), set[str]()
+    layers, skipped, taken = [], _quantised(arrays) | _of_keras(arrays), set[str]()
     for (prefix, group), name in zip(groups.items(), names, strict=True):
         module = (modules or {}).get(prefix[:-1], Module())
         try:
@@ -179,3 +180,8 @@ def _quantised(arrays: Mapping[str, Stored]) -> dict[str, str]:
     why = "it is quantised, and rounds its activations too; load the model from before quantisation"
     matches = filter(None, map(_QUANTISED.match, arrays))
     return {match["module"] or "the state dict": why for match in matches}
+
+
+def _of_keras(arrays: Mapping[str, Stored]) -> dict[str, str]:
+    why = "it has Keras's names; take its arrays from `tensors` and pass them to from_arrays('keras', ...)"
+    return {match["module"] or "the state dict": why for match in filter(None, map(_KERAS.fullmatch, arrays))}
