@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cuprnn import packing
 from cuprnn._errors import Error, OutOfMemory, Unsupported
 from cuprnn._memory import MemoryInfo, clear_cache, memory_info
+from cuprnn._public import claim_classes as _claim_classes
 from cuprnn.functional import Explanation, State, Tape, Trace, backward, explain, forward, infer, step, trace
 from cuprnn.packing import (
     PackedSequence,
@@ -57,6 +58,7 @@ __all__ = [
     "trace",
     "unpad_sequence",
 ]
+_claim_classes(__name__)
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,7 @@ Sequences may have any trailing axes and come in any order of lengths, zeros inc
 indices stay on the host, so nothing here waits for the GPU.
 """
 
+from cuprnn._public import claim_classes as _claim_classes
 from cuprnn.packing._packed import PackedSequence
 from cuprnn.packing._reshape import (
     pack_padded_sequence,
@@ -21,3 +22,4 @@ __all__ = [
     "pad_sequence",
     "unpad_sequence",
 ]
+_claim_classes(__name__)
