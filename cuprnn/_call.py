@@ -14,7 +14,7 @@ from cuprnn._state import checked_array, checked_state, sorted_state, with_learn
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
 from cuprnn.backends.problem import Mode, Problem
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
-from cuprnn.spec import check_choice, check_flag, check_integer, check_number
+from cuprnn.spec import check_choice, check_flag, check_integer, check_rate
 from cuprnn.weights import Weights
 
 _SEEDS = random.Random()  # leaves the program's own generator alone
@@ -118,9 +118,9 @@ class Call:
         check_choice("output", options.output, ("all", "last"))
         check_choice("backend", options.backend, _BACKENDS)
         self.rates = (
-            _checked_rate("dropout", options.dropout),
-            _checked_rate("recurrent_dropout", options.recurrent_dropout),
-            _checked_rate("zoneout", options.zoneout),
+            check_rate("dropout", options.dropout),
+            check_rate("recurrent_dropout", options.recurrent_dropout),
+            check_rate("zoneout", options.zoneout),
         )
         if options.dropout and self.w.spec.num_layers == 1:
             warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
@@ -180,10 +180,3 @@ class Call:
 def check_weights(w: Any) -> None:
     if not isinstance(w, Weights):
         raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
-
-
-def _checked_rate(name: str, value: Any) -> float:
-    rate = value if type(value) is float else check_number(name, value)
-    if not 0 <= rate < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
-    return rate

@@ -200,6 +200,13 @@ def check_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_rate(name: str, value: Any) -> float:
+    rate = value if type(value) is float else check_number(name, value)
+    if not 0 <= rate < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
+    return rate
+
+
 def _check_positive(name: str, value: Any) -> float:
     if check_number(name, value) <= 0:
         raise ValueError(f"{name} must be above 0; got {value}")

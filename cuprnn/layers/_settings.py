@@ -5,7 +5,7 @@ from typing import Any
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import DType
-from cuprnn.spec import check_choice, check_flag, check_number
+from cuprnn.spec import check_choice, check_flag, check_rate
 from cuprnn.weights import Weights
 
 
@@ -53,9 +53,3 @@ class Settings:
         if training:
             names += ["dropout", "recurrent_dropout"]
         return {name: getattr(self, name) for name in names}
-
-
-def check_rate(name: str, value: Any) -> float:
-    if not 0 <= check_number(name, value) < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
-    return float(value)

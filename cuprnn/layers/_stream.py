@@ -10,9 +10,8 @@ from cuprnn._arrays import Array
 from cuprnn._call import Call, Options
 from cuprnn._errors import Unsupported
 from cuprnn._state import State, checked_array, checked_state, with_learned
-from cuprnn.layers._settings import check_rate
 from cuprnn.packing._packed import host_integers
-from cuprnn.spec import Spec, check_choice, check_flag, check_integer
+from cuprnn.spec import Spec, check_choice, check_flag, check_integer, check_rate
 from cuprnn.weights import Weights
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from cuprnn import _arrays, backends
 from cuprnn._errors import Unsupported
-from cuprnn.layers._settings import check_rate
-from cuprnn.spec import Spec, check_choice, check_flag
+from cuprnn.spec import Spec, check_choice, check_flag, check_rate
 from cuprnn.torch import _autograd
 from cuprnn.torch._inputs import Inputs
 from cuprnn.torch._parameters import FlatLayout, names_by_direction
