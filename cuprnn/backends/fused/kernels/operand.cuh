@@ -98,17 +98,15 @@ class RingOperand {
   INLINE void multiply(int tile, int turn, const Matrix& matrix, Accumulators& sums) {
     const Word* const words = share_of(tile, turn);
     if constexpr (!LOOKS_AHEAD) fill_window(words);
-    while (true) {
+    for (bool certain = CHUNKS <= WINDOW;; certain = true) {
       while (any_in_warp(!window_is_complete())) fill_window(words);
-      // The rest has very likely arrived too, so it streams through the window and is checked afterwards.
-      bool complete = true;
+      // The rest has very likely arrived too, so it streams through the window unchecked.
       matrix.multiply(sums, [&](int chunk, int place, OperandChunk& operand) {
         EACH(n, N_TILES) operand[n] = window[place][n];
-        if (chunk >= WINDOW)
-          EACH(n, N_TILES) complete &= ring::is_complete(operand[n]);
         request(words, chunk + WINDOW, window[place]);
       });
-      if (CHUNKS <= WINDOW || !any_in_warp(!complete)) return;
+      if (certain || !any_in_warp(has_nan(sums))) return;
+      await_rest(words);
       fill_window(words);
     }
   }
@@ -153,6 +151,21 @@ class RingOperand {
     EACH(place, WINDOW)
       EACH(n, N_TILES) complete &= ring::is_complete(window[place][n]);
     return complete;
+  }
+
+  // A word that had not arrived is a NaN, and so is every sum of its sequence. One tile of sums shows them all.
+  static INLINE bool has_nan(const Accumulators& sums) {
+    float total = 0;
+    EACH(n, N_TILES) total += sums[0][n][0] + sums[0][n][1];
+    return total != total;
+  }
+
+  INLINE void await_rest(const Word* words) {
+#pragma unroll 1
+    for (int first = WINDOW; first < CHUNKS; first += WINDOW) {
+      do EACH(place, WINDOW) request(words, at_most(CHUNKS - 1, first + place), window[place]);
+      while (any_in_warp(!window_is_complete()));
+    }
   }
 
   const Seat& seat;
