@@ -52,14 +52,10 @@ UNWATCHED static void yield() {
 // A token for each of two rounds, so that a slow thread does not learn what a quick one did in the next.
 static const void* token(const void* barrier, int round) { return (const char*)barrier + (round & 1); }
 
-UNWATCHED static void arrive(Meeting& meeting, int count, bool orders = true) {
-  if (orders) races::release(token(&meeting, meeting.round));
-  if (++meeting.arrived == count) meeting.arrived = 0, meeting.round++;
-}
-
 UNWATCHED static void meet(Meeting& meeting, int count, bool orders = true) {
   const int round = meeting.round;
-  arrive(meeting, count, orders);
+  if (orders) races::release(token(&meeting, round));
+  if (++meeting.arrived == count) meeting.arrived = 0, meeting.round++;
   while (meeting.round == round) yield();
   if (orders) races::acquire(token(&meeting, round));
 }
@@ -245,15 +241,30 @@ static void sync_block() { host::progress++, host::meet(host::self->block->meeti
 template <int NUMBER, int COUNT> static void sync_at() {
   host::progress++, host::meet(host::self->block->meetings[NUMBER], COUNT);
 }
-template <int NUMBER, int COUNT> static void arrive_at() {
-  host::arrive(host::self->block->meetings[NUMBER], COUNT);
-}
 template <int FROM, int TO> static void trade_registers() {}
 
 static void sync_cluster() {
   host::meet((host::self->block - block_index() % host::cluster)->cluster_meeting,
              host::threads * host::cluster);
 }
+
+struct alignas(8) ThreadBarrier {
+  short count, arrived;
+  bool phase;
+
+  void init(int threads) { *this = {short(threads)}; }
+  UNWATCHED void arrive() {
+    races::access(this, sizeof(*this), false);  // so that `init` must come before
+    races::release(host::token(this, phase));
+    host::progress++;
+    if (++arrived == count) arrived = 0, phase = !phase;
+  }
+  UNWATCHED void wait(int phase_parity) {
+    races::access(this, sizeof(*this), false);
+    while (phase == phase_parity) host::yield();
+    races::acquire(host::token(this, phase_parity));
+  }
+};
 
 struct alignas(8) ByteBarrier {
   int owed;

@@ -14,7 +14,12 @@ FAULTS = {
     "sums announced before they are stored": (
         "block-apart",
         "sums.cuh",
-        {"sent++;": "sent++, roles::signal_sums();", "roles::signal_sums();\n    else": "{}\n    else"},
+        {"roles.signal_sums();": "", "sent++;": "sent++, roles.signal_sums();"},
+    ),
+    "partial sums overwritten while another warp forwards them": (
+        "interleaved-split-apart",
+        "roles.cuh",
+        {" + (SPLIT > 1) * THREADS": "", "if constexpr (SPLIT > 1) signal_go();": "if (SPLIT > 1) return;"},
     ),
     "one buffer for a cluster's operand": (
         "cluster",

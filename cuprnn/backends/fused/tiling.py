@@ -147,7 +147,7 @@ class Tiling:
             + operand
             + sums
             + totals
-            + 128
+            + 144
         )
 
     def settings(self) -> Settings:

@@ -15,6 +15,7 @@ class Context {
     OperandChannel::Shared operand;
     SumsChannel::Shared sums;
     RowTotals::Shared totals;
+    Roles::Shared roles;
   };
   static_assert(sizeof(Shared) <= SET_SHARED_BYTES);
 
@@ -23,6 +24,7 @@ class Context {
 
   INLINE explicit Context(const Seat& seat, Shared& shared = shared_memory<Shared>())
       : seat(seat),
+        roles(seat, shared.roles),
         matrix(seat, shared.matrix),
         operands(seat, shared.operand),
         sums(seat, shared.sums),
@@ -32,8 +34,9 @@ class Context {
                                          seat.unit, [&](int u) { return seat.is_real(u); });
       gradients[number] = 0;
     }
-    roles::sync_peers();
-    if (seat.has_cell && INTERLEAVED && seat.thread < CELL_THREADS) roles::signal_go();
+    roles.sync_peers();
+    if (seat.has_cell && INTERLEAVED && seat.thread < CELL_THREADS) roles.signal_go();
+    if (seat.multiplies && SPLIT > 1) roles.signal_sums();
   }
 
   // The product. Warps that run the cell `send` an operand and `receive` the sums that `multiply` makes of
@@ -47,7 +50,7 @@ class Context {
 
   INLINE void send(const Operand& operand) {
     operands.send(tile, turn + 1, operand);
-    if constexpr (!INTERLEAVED) roles::signal_go();
+    if constexpr (!INTERLEAVED) roles.signal_go();
     operands.tidy_up(tile, turn + 1);
   }
 
@@ -55,17 +58,17 @@ class Context {
 
   INLINE void multiply(const Visit& next) {
     constexpr bool OVERLAPS_CELL = APART && INTERLEAVED;
-    if constexpr (!OVERLAPS_CELL) roles::await_go();
+    if constexpr (!OVERLAPS_CELL) roles.await_go();
     Accumulators accumulators;
     operands.multiply(tile, turn, matrix, accumulators);
     operands.look_ahead(next);
-    if constexpr (OVERLAPS_CELL) roles::await_go();
-    sums.send(accumulators);
+    if constexpr (OVERLAPS_CELL) roles.await_go();
+    sums.send(accumulators, roles);
   }
 
   INLINE Sums receive() {
-    const Sums received = sums.receive();
-    if constexpr (INTERLEAVED) roles::signal_go();
+    const Sums received = sums.receive(roles);
+    if constexpr (INTERLEAVED) roles.signal_go();
     return received;
   }
 
@@ -162,6 +165,7 @@ class Context {
     return for_units([&](int u) { return seat.is_real(u) ? a[u] : 0; });
   }
 
+  Roles roles;
   Matrix matrix;
   OperandChannel operands;
   SumsChannel sums;

@@ -153,7 +153,8 @@ class RingOperand {
     return complete;
   }
 
-  // A word that had not arrived is a NaN, and so is every sum of its sequence. One tile of sums shows them all.
+  // A word that had not arrived is a NaN, and so is every sum of its sequence. One tile of sums shows them
+  // all.
   static INLINE bool has_nan(const Accumulators& sums) {
     float total = 0;
     EACH(n, N_TILES) total += sums[0][n][0] + sums[0][n][1];
@@ -163,7 +164,8 @@ class RingOperand {
   INLINE void await_rest(const Word* words) {
 #pragma unroll 1
     for (int first = WINDOW; first < CHUNKS; first += WINDOW) {
-      do EACH(place, WINDOW) request(words, at_most(CHUNKS - 1, first + place), window[place]);
+      do
+        EACH(place, WINDOW) request(words, at_most(CHUNKS - 1, first + place), window[place]);
       while (any_in_warp(!window_is_complete()));
     }
   }

@@ -104,13 +104,9 @@ DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
 
 INLINE void sync_block() { __syncthreads(); }
 
-// A numbered barrier for COUNT of the block's threads. Those that only arrive do not wait.
+// A numbered barrier for COUNT of the block's threads.
 template <int NUMBER, int COUNT> INLINE void sync_at() {
   asm volatile("barrier.sync %0, %1;" ::"n"(NUMBER), "n"(COUNT) : "memory");
-}
-
-template <int NUMBER, int COUNT> INLINE void arrive_at() {
-  asm volatile("barrier.arrive %0, %1;" ::"n"(NUMBER), "n"(COUNT) : "memory");
 }
 
 // Changes the registers of four warps from FROM to TO, out of the block's own.
@@ -132,26 +128,42 @@ INLINE Word peer_address(const void* pointer, int peer) {
   return address;
 }
 
-// Counts the bytes that a cluster's blocks send to this one. A phase ends when all that are expected are in.
-struct alignas(8) ByteBarrier {
+// A barrier in shared memory. A phase ends when `count` threads have arrived, and any others may wait for
+// that.
+struct alignas(8) ThreadBarrier {
   unsigned long long state;
 
-  INLINE void init() {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+  INLINE void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
   }
+
+  INLINE void arrive() {
+    asm volatile("{.reg .b64 phase; mbarrier.arrive.shared.b64 phase, [%0];}" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  INLINE void wait(int phase_parity) {
+#if __CUDA_ARCH__ >= 900
+#define POLL "mbarrier.try_wait"
+#else
+#define POLL "mbarrier.test_wait"
+#endif
+    asm volatile("{.reg .pred done; again: " POLL
+                 ".parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(shared_address(this)),
+                 "r"(phase_parity)
+                 : "memory");
+#undef POLL
+  }
+};
+
+// Counts the bytes that a cluster's blocks send to this one. A phase ends when all that are expected are in.
+struct ByteBarrier : ThreadBarrier {
+  INLINE void init() { ThreadBarrier::init(1); }
 
   INLINE void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)
                  : "memory");
-  }
-
-  INLINE void wait(int phase_parity) {
-    asm volatile(
-        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "@!done bra again;}" ::"r"(shared_address(this)),
-        "r"(phase_parity)
-        : "memory");
   }
 };
 

@@ -23,7 +23,7 @@ class SumsChannel {
       if (seat.has_cell && seat.thread == 0) shared.doorbell.init();
   }
 
-  INLINE void send(const Accumulators& sums) {
+  INLINE void send(const Accumulators& sums, Roles& roles) {
     sent++;
     EACH(n, N_TILES)
       EACH(odd, 2)
@@ -36,13 +36,13 @@ class SumsChannel {
           else if (WARPS_M * M_TILES * 16 == BLOCK_SUMS || first < BLOCK_SUMS)
             send_to_owner(row, first, words);
         }
-    if constexpr (SPLIT == 1) roles::signal_sums();
-    else if constexpr (MEETS_IN_BLOCK) roles::sync_product(), forward_partials();
+    if constexpr (SPLIT > 1 && MEETS_IN_BLOCK) roles.sync_product(), forward_partials();
+    roles.signal_sums();
   }
 
-  INLINE Sums receive() {
+  INLINE Sums receive(Roles& roles) {
     received++;
-    if constexpr (SPLIT == 1) roles::await_sums();
+    if constexpr (SPLIT == 1) roles.await_sums();
     else
       shared.doorbell.expect(received, SPLIT * ROWS * OWN_SUMS * sizeof(float)),
           shared.doorbell.wait(received);

@@ -38,9 +38,8 @@ template <class OnePass> INLINE void loop(const Seat& seat) {
   }
   if (!INTERLEAVED && runs_cell) pass.store_last_state(visit);
   if (BACKWARD && runs_cell) context.store_gradients();
-  if (APART && INTERLEAVED && seat.multiplies) roles::await_go();  // the last one, which no product took up
   wait_for_copies<0>();
-  roles::sync_peers();
+  Roles::sync_peers();
 }
 
 // Each role gets a copy of the loop, from which the compiler drops the other's work.
