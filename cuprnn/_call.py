@@ -165,8 +165,9 @@ class Call:
         return flags.T if batch_first else flags
 
     def _flag_rows(self, flags: Array) -> Array:
-        # A copy, since a tape does not borrow these: the caller may reuse them before backward.
-        return flags.copy().ravel() if self.batch.dense else self.batch.pack(flags[:, :, None]).ravel()
+        if self.batch.dense and flags.flags.c_contiguous:
+            return flags.ravel()
+        return self.batch.pack(flags[:, :, None]).ravel()
 
     def _restarts(self, reset: Array) -> Array:
         """(D, N). A cut before step t restarts the forward direction at t and the reverse one at t − 1."""

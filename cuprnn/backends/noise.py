@@ -1,7 +1,7 @@
 """Random masks from a counter-based generator, so that no mask is stored and all back ends agree.
 
 A draw is a hash of seed, purpose, layer, direction, step, sequence and unit. The fused kernels
-compute the same hash in `noise.cuh`.
+compute the same hash in `hash.cuh`.
 """
 
 import enum
@@ -32,9 +32,13 @@ def mix(word: Any) -> Any:
     return word ^ (word >> 16)
 
 
+def seed_key(seed: int) -> int:
+    """The part of the hash that a whole stack shares."""
+    return int(mix(mix(seed & _WORD ^ _GOLDEN) ^ seed >> 32))
+
+
 def layer_key(seed: int, layer: int) -> int:
-    """The part of the hash that a whole layer shares."""
-    return int(mix(mix(mix(seed & _WORD ^ _GOLDEN) ^ seed >> 32) ^ layer))
+    return int(mix(seed_key(seed) ^ layer))
 
 
 def threshold(probability: float) -> int:

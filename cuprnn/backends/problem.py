@@ -16,6 +16,8 @@ class Problem:
 
     Arrays are contiguous and on the weights' device, which is current. Sequences are in the batch's
     sorted order, and there is at least one row. A back end never writes to what it is given.
+
+    The caller may reuse `mask` and `restart` before backward, so training puts copies in their place.
     """
 
     mode: Mode

@@ -56,10 +56,10 @@ class HostGpu:
     def addresses(self, arrays):
         return map(self.address, arrays)
 
-    def run(self, script, addresses):
-        script.run(addresses, self.stream())
+    def run(self, script, addresses, stream):
+        script.run(addresses, stream)
 
-    def store_word(self, address, word):
+    def store_word(self, address, word, stream):
         ctypes.c_uint.from_address(address).value = word
 
     def stream(self):
@@ -84,7 +84,7 @@ class HostGpu:
         dtype = dtype_of(precision)
 
         def step(addresses, stream):
-            ctypes.memset(addresses[workspace.buffer] + workspace.offset, 0xFF, nbytes)
+            ctypes.memset(getattr(addresses, workspace.buffer) + workspace.offset, 0xFF, nbytes)
             for index in range(count):
                 left, right = _view(addresses, a, index, m, k, dtype), _view(addresses, b, index, k, n, dtype)
                 target = _view(addresses, c, index, m, n, np.dtype("float32") if to_float32 else dtype)
@@ -99,7 +99,7 @@ def _view(addresses, matrices, index, rows, columns, dtype):
         return _view(addresses, matrices._replace(transposed=False), index, columns, rows, dtype).T
     buffer, offset = matrices.nth(index, dtype.itemsize).place
     nbytes = ((rows - 1) * matrices.pitch + columns) * dtype.itemsize
-    memory = (ctypes.c_char * nbytes).from_address(addresses[buffer] + offset)
+    memory = (ctypes.c_char * nbytes).from_address(getattr(addresses, buffer) + offset)
     return np.ndarray(
         (rows, columns), dtype, memory, strides=(matrices.pitch * dtype.itemsize, dtype.itemsize)
     )

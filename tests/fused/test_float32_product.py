@@ -7,7 +7,7 @@ from cuprnn.backends.fused import float32_product
 from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused.cublas import Product, Strided
 from cuprnn.backends.fused.float32_product import Cut, best_cut
-from cuprnn.backends.fused.script import Buffer, Place, Script
+from cuprnn.backends.fused.script import Addresses, Place, Script
 from tests.support import FUSED, relative_error
 
 # float32 itself, summed in order, comes to about this over a few thousand terms.
@@ -24,14 +24,13 @@ def error_of(target, shape, transposed, count=1, scale=1.0, accumulate=False, me
         for each, flip in zip((a, b, c), flips, strict=True)
     ]
     views = (
-        Strided(Place(index), each.shape[2], each[0].size, flip)
-        for index, (each, flip) in enumerate(zip(stored, flips, strict=True))
+        Strided(Place(name), each.shape[2], each[0].size, flip)
+        for name, each, flip in zip(("weights", "x", "y"), stored, flips, strict=True)
     )
     script = Script()
     assert float32_product.try_add(script, gpu, Product("float32", shape, *views, count, scale, accumulate))
-    scratch, addresses = gpu.allocate(script.scratch.nbytes), [*gpu.addresses(stored)] + [0] * len(Buffer)
-    addresses[Buffer.SCRATCH] = scratch.ptr
-    script.run(addresses, gpu.stream())
+    scratch = gpu.allocate(script.scratch.nbytes)
+    script.run(Addresses(scratch.ptr, 0, *gpu.addresses(stored)), gpu.stream())
     return relative_error(stored[2], expected)
 
 

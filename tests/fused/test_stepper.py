@@ -31,7 +31,6 @@ def test_steps_equal_the_whole_sequence(target, cell, precision, settings):
     ("settings", "batch_size", "reason"),
     [
         ({"layer_norm": True}, 1, "layer norm"),
-        ({"num_layers": 17}, 1, "16 layers"),
         ({"proj_size": 2}, 1, "projection"),
         ({}, 10**7, "small batches"),
     ],

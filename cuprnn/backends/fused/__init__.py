@@ -1,18 +1,22 @@
-"""The package's own kernels: each layer's time loop is one launch. `docs/kernels.md` explains them."""
+"""The package's own kernels: a time loop is one launch. `docs/kernels.md` explains them."""
 
 import functools
 
 from cuprnn._arrays import DType
 from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused import passes
+from cuprnn.backends.fused.layout import lay_out_backward, lay_out_forward
 from cuprnn.backends.fused.passes import backward, forward
 from cuprnn.backends.fused.plan import Plan
 from cuprnn.backends.fused.products import workspace_bytes
-from cuprnn.backends.fused.recurrence import kernels_of, plan_of, scratch_sizes
+from cuprnn.backends.fused.program import backward_for, program_for
+from cuprnn.backends.fused.recurrence import kernels_of, scratch_sizes
 from cuprnn.backends.fused.rival import lead_over_cudnn
+from cuprnn.backends.fused.script import Arena
 from cuprnn.backends.fused.support import weights_refusal
-from cuprnn.backends.fused.task import Task
-from cuprnn.backends.fused.variant import padded
+from cuprnn.backends.fused.task import Task, Wanted
+from cuprnn.backends.fused.variant import Variant
+from cuprnn.backends.fused.waves import best_order, layer_plan
 from cuprnn.backends.problem import Problem
 from cuprnn.spec import Spec
 
@@ -42,14 +46,18 @@ def outruns_cudnn(problem: Problem) -> bool:
 
 def memory(problem: Problem) -> int:
     task = Task(*passes.task_fields(problem))
-    spec, variant = task.spec, task.variant
-    y = task.rows * spec.directions * variant.pitch * variant.itemsize
-    loops = (sum(scratch_sizes(plan, task)) for plan in _plans(task) if plan is not None)
-    scratch = max(workspace_bytes(variant.slots * y), *loops)
-    if task.mode != "train":
-        return scratch + (variant.slots + min(spec.num_layers, 2)) * y
-    dx = task.rows * padded(spec.input_size) * variant.itemsize
-    return int(scratch + spec.num_layers * (variant.slots + 1) * y + max(dx, y) + problem.w.flat.nbytes)
+    limits, itemsize = gpus.named(task.device).limits, task.dtype.itemsize
+    orders = [best_order(task, variant, limits) for variant in _variants(task)]
+    scratches, kept = [Arena("scratch") for _ in orders], Arena("kept")
+    arrays = lay_out_forward(task, orders[0].span, scratches[0], kept)
+    results = task.rows * task.spec.output_size * itemsize
+    if task.mode == "train":
+        wanted = Wanted(task.masked, task.learned, True, True, True, itemsize, False, 1.0)
+        lay_out_backward(task, wanted, arrays, orders[1].span, scratches[1])
+        results += problem.x.nbytes + problem.w.flat.nbytes
+    rows = task.rows if task.mode == "train" else orders[0].span * task.sequences or task.rows
+    working = max(workspace_bytes(task, rows), *(sum(scratch_sizes(order.plan, task)) for order in orders))
+    return int(kept.nbytes + max(scratch.nbytes for scratch in scratches) + working + results)
 
 
 def cache_entries() -> int:
@@ -57,14 +65,14 @@ def cache_entries() -> int:
 
 
 def clear_cache() -> None:
-    for cached in (passes.forward_for, passes.backward_scripts, kernels_of, _outruns_cudnn):
+    for cached in (program_for, backward_for, kernels_of, _outruns_cudnn):
         cached.cache_clear()
 
 
 @functools.lru_cache(maxsize=64)
 def _fits(device: str, spec: Spec, dtype: DType) -> bool:
     """With every option, which takes the most room."""
-    return None not in _plans(Task(device, spec, dtype, False, "train", 1, 1, 1, True, True, 0.5, 0.5))
+    return None not in _plans(Task(device, spec, dtype, False, "train", 1, 1, 1, True, True, 0, 0.5, 0.5))
 
 
 @functools.lru_cache(maxsize=256)
@@ -76,11 +84,9 @@ def _outruns_cudnn(device: str, spec: Spec, dtype: DType, tf32: bool, mode: str,
 
 
 def _plans(task: Task) -> list[Plan | None]:
+    return [layer_plan(task, variant, gpus.named(task.device).limits) for variant in _variants(task)]
+
+
+def _variants(task: Task) -> list[Variant]:
     """One for each pass."""
-    variants = [
-        task.variant._replace(mode=mode) for mode in [task.mode, "backward"][: 1 + (task.mode == "train")]
-    ]
-    return [
-        plan_of(gpus.named(task.device), variant, task.sequences, task.spec.directions)
-        for variant in variants
-    ]
+    return [task.variant, *[task.variant._replace(mode="backward")] * (task.mode == "train")]

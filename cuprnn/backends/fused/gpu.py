@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.backends.fused import compiler, cublas, driver, replay
-from cuprnn.backends.fused.script import Kernel, Place, Script, Step
+from cuprnn.backends.fused.script import Kernel, Place, Step
 from cuprnn.backends.fused.tiling import Limits
 from cuprnn.backends.fused.variant import Settings
 
@@ -24,6 +24,7 @@ class Gpu:
             cupy.cuda.alloc,
             cupy.cuda.get_current_stream,
         )
+        self.run, self.store_word = replay.Replayer().run, driver.store_word
         self._device = cupy.cuda.Device(int(device.removeprefix("cuda:")))
         self.architecture = int(self._device.compute_capability)
         self._modules: dict[tuple[str, ...], driver.Module] = {}
@@ -59,18 +60,15 @@ class Gpu:
     def product_step(self, product: cublas.Product, workspace: Place, nbytes: int) -> Step:
         return cublas.product_step(self._own_handle, product, workspace, nbytes)
 
-    def run(self, script: Script, addresses: tuple[int, ...]) -> None:
+    def enter(self) -> None:
+        """The driver needs a context, which a new thread has only once it has set its device."""
         if not hasattr(self._thread, "entered"):
-            self._enter()
-        replay.run(script, addresses, self._current_stream())
-
-    def store_word(self, address: int, word: int) -> None:
-        driver.store_word(address, word, self.stream())
+            self.xp.cuda.runtime.setDevice(self._device.id)
+            self._thread.entered = True
 
     def stream(self) -> int:
         """The current stream, ready to be launched on."""
-        if not hasattr(self._thread, "entered"):
-            self._enter()
+        self.enter()
         pointer: int = self._current_stream().ptr
         return pointer
 
@@ -84,7 +82,7 @@ class Gpu:
 
     def _module(self, source: str, settings: Settings) -> driver.Module:
         key = source, *compiler.macros(settings)
-        self._enter()
+        self.enter()
         if key not in self._modules:
             self._modules[key] = driver.Module(compiler.machine_code(source, settings, self.architecture))
         return self._modules[key]
@@ -94,11 +92,6 @@ class Gpu:
         if handle is None:
             handle = self._thread.handle = cublas.Handle()
         return handle
-
-    def _enter(self) -> None:
-        """The driver needs a context, which a new thread has only once it has set its device."""
-        self.xp.cuda.runtime.setDevice(self._device.id)
-        self._thread.entered = True
 
 
 @functools.cache

@@ -1,138 +1,121 @@
-"""Running a stack's scripts: allocating each layer's buffers and handing over their addresses."""
+"""Running a program on CuPy arrays: allocating its buffers and handing over their addresses."""
 
-import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuprnn._arrays import FLOAT32, Array
-from cuprnn.backends import noise, stack
+from cuprnn._arrays import FLOAT32, Array, DType
+from cuprnn.backends import noise
 from cuprnn.backends.fused import gpu as gpus
-from cuprnn.backends.fused.layer import Layer
-from cuprnn.backends.fused.script import Script
-from cuprnn.backends.fused.task import Task, Wanted
+from cuprnn.backends.fused.layout import Arrays
+from cuprnn.backends.fused.program import Program, backward_for, program_for
+from cuprnn.backends.fused.script import Addresses, Place, Script
 from cuprnn.backends.problem import Gradients, LayerTrace, Outputs, Problem, Request, backward_rows
 
 _BYTE = np.dtype("uint8")
 
 
 class Saved(NamedTuple):
-    """What one layer keeps."""
-
-    owner: "Forward"
+    program: Program
     kept: Array  # bytes
-    x: Array | None
-    y: Array | None
+    y: Array | None  # if backward reads it
 
 
 def forward(problem: Problem) -> Outputs:
-    return stack.forward(problem, forward_for(task_fields(problem)).run_layer)
+    program = program_for(*task_fields(problem))
+    gpu, task, mask, restart = program.gpu, program.task, problem.mask, problem.restart
+    y, (h, c) = gpu.empty(program.y_shape, task.dtype), _empty_state(program)
+    kept = gpu.empty(program.kept_bytes, _BYTE) if program.kept_bytes else None
+    copies: tuple[Array, Array] = None, None
+    if task.mode == "train" and (task.masked or task.restarted):
+        copies = problem.mask, problem.restart = _empty_like(gpu, mask), _empty_like(gpu, restart)
+    _run(program, program.forward, problem, kept, y, (h, c, *[None] * 7), (mask, restart, *copies))
+    if task.mode == "train":
+        return Outputs(y, h, c, Saved(program, kept, y if program.backward_reads_y else None))
+    return Outputs(y, h, c, None if kept is None else [_trace(program, own, kept) for own in program.arrays])
 
 
-def backward(problem: Problem, saved: list[stack.SavedLayer], request: Request) -> Gradients:
-    owner, dw, address = saved[0].inner.owner, request.dw, gpus.named(problem.w.device).address
-    flags = backward_rows(problem, request)
-    aligned = not (address(request.dy) | (0 if dw is None else address(dw.flat))) % 16
-    wanted = (
-        flags[0] is not None, request.learned, aligned, request.dy is not None, request.need_x,
-        0 if dw is None else dw.flat.itemsize, request.accumulate, request.scale,
+def backward(problem: Problem, saved: Saved, request: Request) -> Gradients:
+    (program, kept, y), dy, dw = saved, request.dy, None if request.dw is None else request.dw.flat
+    gpu, flags = program.gpu, backward_rows(problem, request)
+    script = backward_for(
+        program, flags[0] is not None, request.learned, not (gpu.address(dy) | gpu.address(dw)) % 16,
+        dy is not None, request.need_x, 0 if dw is None else dw.itemsize, request.accumulate, request.scale,
     )  # fmt: skip
-    run_layer = functools.partial(owner.run_layer_backward, backward_scripts(owner, wanted), flags)
-    return stack.backward(problem, saved, request, run_layer)
+    dx = gpu.empty(problem.x.shape, program.task.dtype) if request.need_x else None
+    dh0, dc0 = _empty_state(program)
+    kept = kept.copy() if request.retain else kept  # the time loop writes over the tape
+    _run(program, script, problem, kept, y, (None, None, dw, dx, dy, dh0, dc0, request.dh, request.dc), flags)
+    return Gradients(dx, dh0, dc0)
 
 
 def task_fields(problem: Problem) -> tuple[Any, ...]:
-    """A `Task` as a plain tuple, which is quicker to make."""
     w, batch = problem.w, problem.batch
     device, flat = w.device, w.flat
     address = gpus.named(device).address
     return (
         device, w.spec, flat.dtype, problem.tf32, problem.mode, batch.size, batch.steps, batch.rows,
-        problem.mask is not None, problem.restart is not None, problem.recurrent_dropout, problem.zoneout,
+        problem.mask is not None, problem.restart is not None,
+        problem.dropout, problem.recurrent_dropout, problem.zoneout,
         problem.learned, not (address(flat) | address(problem.x)) % 16,
     )  # fmt: skip
 
 
-class Forward:
-    """A task's layers."""
-
-    def __init__(self, task: Task) -> None:
-        self.task, self.gpu, spec = task, gpus.named(task.device), task.spec
-        self.layers = [Layer(self.gpu, task, number) for number in range(spec.num_layers)]
-        self._y_shape = task.rows, spec.directions * spec.hidden_size
-        self._x_shapes = [(task.rows, spec.layer_input_size(number)) for number in range(spec.num_layers)]
-
-    def run_layer(
-        self, problem: Problem, number: int, x: Array, h: Array, c: Array | None
-    ) -> tuple[Array, Any]:
-        gpu, layer = self.gpu, self.layers[number]
-        y = gpu.empty(self._y_shape, self.task.dtype)
-        kept = gpu.empty(layer.kept_bytes, _BYTE) if layer.kept_bytes else None
-        arrays = problem.mask, problem.restart, problem.w.flat, None, problem.h0, problem.c0, h, c
-        self._run(layer.forward, problem, number, (*arrays, None, None, x, y, None, kept))
-        if problem.mode == "train":
-            return y, Saved(
-                self, kept, None if layer.products.copies_x else x, y if layer.variant.borrows_y else None
-            )
-        return y, None if kept is None else self._trace(layer, kept, y)
-
-    def run_layer_backward(
-        self,
-        scripts: list[Script],
-        flags: tuple[Array | None, Array | None],
-        problem: Problem,
-        number: int,
-        saved: Saved,
-        request: Request,
-        dy: Array | None,
-        dh0: Array,
-        dc0: Array | None,
-    ) -> Array | None:
-        dx = self.gpu.empty(self._x_shapes[number], self.task.dtype) if number or request.need_x else None
-        kept = saved.kept.copy() if request.retain else saved.kept  # the time loop writes over the tape
-        dw = None if request.dw is None else request.dw.flat
-        arrays = *flags, problem.w.flat, dw, request.dh, request.dc, dh0, dc0
-        self._run(scripts[number], problem, number, (*arrays, problem.h0, saved.y, saved.x, dy, dx, kept))
-        return dx
-
-    def _run(self, script: Script, problem: Problem, number: int, arrays: tuple[Array | None, ...]) -> None:
-        """`arrays` are the buffers from `MASK` to `KEPT`."""
-        gpu, batch = self.gpu, problem.batch
-        scratch, lengths, offsets, callers = gpu.allocate(script.scratch.nbytes), None, None, None
-        if batch.ragged:
-            lengths, offsets = (
-                batch.table("lengths", self.task.device),
-                batch.table("offsets", self.task.device),
-            )
-        if problem.recurrent_dropout or problem.zoneout:
-            gpu.store_word(scratch.ptr, noise.layer_key(problem.seed, number))
-            callers = None if batch.order is None else batch.table("callers", self.task.device)
-        gpu.run(script, (scratch.ptr, *gpu.addresses((lengths, offsets, callers, *arrays)), scratch.ptr, 0))
-
-    def _trace(self, layer: Layer, kept: Array, y: Array) -> LayerTrace:
-        rows, directions, variant = self.task.rows, self.task.spec.directions, layer.variant
-
-        def view(offset: int, dtype: Any, *shape: int) -> Array:
-            nbytes = int(np.prod(shape)) * variant.pitch * dtype.itemsize
-            return kept[offset : offset + nbytes].view(dtype).reshape(*shape, -1)[..., : variant.hidden]
-
-        gates = view(layer.arrays.tape.offset, self.task.dtype, directions, rows, variant.cell.gates)
-        c = view(layer.arrays.traced_c.offset, FLOAT32, rows, directions) if variant.cell.has_c else None
-        return LayerTrace(
-            y.reshape(rows, directions, -1), c, gates.swapaxes(0, 1).reshape(rows, directions, -1)
-        )
+def _run(
+    program: Program,
+    script: Script,
+    problem: Problem,
+    kept: Array | None,
+    y: Array | None,
+    own: tuple[Array | None, ...],
+    flags: tuple[Array | None, ...],
+) -> None:
+    """In `Addresses`, `own` are those from h to dc, and `flags` those from the mask on."""
+    gpu, batch, device = program.gpu, problem.batch, program.task.device
+    scratch, stream = gpu.allocate(script.scratch.nbytes), gpu.stream()
+    lengths = offsets = callers = None
+    if batch.ragged:
+        lengths, offsets = batch.table("lengths", device), batch.table("offsets", device)
+    if program.draws:
+        gpu.store_word(scratch.ptr, noise.seed_key(problem.seed), stream)
+        callers = None if batch.order is None else batch.table("callers", device)
+    arrays = (
+        kept,
+        problem.w.flat,
+        problem.x,
+        y,
+        problem.h0,
+        problem.c0,
+        *own,
+        lengths,
+        offsets,
+        callers,
+        *flags,
+    )
+    gpu.run(script, Addresses(scratch.ptr, *gpu.addresses(arrays)), stream)
 
 
-@functools.lru_cache(maxsize=64)
-def forward_for(fields: tuple[Any, ...]) -> Forward:
-    return Forward(Task(*fields))
+def _empty_state(program: Program) -> tuple[Array, Array | None]:
+    empty, shape = program.gpu.empty, program.state_shape
+    return empty(shape, program.task.dtype), empty(shape, FLOAT32) if program.has_c else None
 
 
-@functools.lru_cache(maxsize=64)
-def backward_scripts(owner: Forward, fields: tuple[Any, ...]) -> list[Script]:
-    wanted, top = Wanted(*fields), len(owner.layers) - 1
-    # Below the top there is always a dy: the dx of the layer above.
-    return [
-        layer.backward(wanted if number == top else wanted._replace(has_dy=True))
-        for number, layer in enumerate(owner.layers)
-    ]
+def _empty_like(gpu: gpus.Gpu, array: Array | None) -> Array | None:
+    return None if array is None else gpu.empty(array.shape, array.dtype)
+
+
+def _trace(program: Program, arrays: Arrays, kept: Array) -> LayerTrace:
+    task, variant = program.task, program.task.variant
+    rows, directions = task.rows, task.spec.directions
+
+    def view(place: Place, dtype: DType, *shape: int) -> Array:
+        end = place.offset + math.prod(shape) * variant.pitch * dtype.itemsize
+        return kept[place.offset : end].view(dtype).reshape(*shape, -1)[..., : variant.hidden]
+
+    gates = view(arrays.tape.place, task.dtype, directions, rows, variant.cell.gates)
+    return LayerTrace(
+        view(arrays.y.place, task.dtype, rows, directions),
+        view(arrays.traced_c, FLOAT32, rows, directions) if program.has_c else None,
+        gates.swapaxes(0, 1).reshape(rows, directions, -1),
+    )

@@ -13,14 +13,14 @@ from cuprnn.backends.fused.variant import Variant, ceil_div
 
 class Plan(NamedTuple):
     tiling: Tiling
-    groups: int  # for each direction
-    side_by_side: int  # directions in one launch
+    groups: int  # for each strand, which is a direction or a layer
+    side_by_side: int  # strands in one launch
     visits: int  # that one step of the whole batch takes, one after the other
     busy_blocks: int
 
     @property
     def step_time(self) -> float:
-        """An estimate in µs, for all directions."""
+        """An estimate in µs, for all strands."""
         return max(bound.linear_time for bound in self.bounds())
 
     @property
@@ -36,27 +36,25 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=512)
-def best_plan(variant: Variant, sequences: int, directions: int, limits: Limits) -> Plan | None:
+def best_plan(variant: Variant, sequences: int, strands: int, limits: Limits) -> Plan | None:
     """The plan that should be fastest, or `None` if the layer is too wide for any."""
     best, least = None, math.inf
     for alone, tiling in _ranked_tilings(variant, limits):
         if alone >= least:
             break
-        plan = plan_for(tiling, sequences, directions, limits)
+        plan = plan_for(tiling, sequences, strands, limits)
         if plan is not None and plan.visits * alone < least and (time := plan.step_time) < least:
             best, least = plan, time
     return best
 
 
-def plans(variant: Variant, sequences: int, directions: int, limits: Limits) -> list[Plan]:
+def plans(variant: Variant, sequences: int, strands: int, limits: Limits) -> list[Plan]:
     """All that could run."""
-    found = (
-        plan_for(tiling, sequences, directions, limits) for _, tiling in _ranked_tilings(variant, limits)
-    )
+    found = (plan_for(tiling, sequences, strands, limits) for _, tiling in _ranked_tilings(variant, limits))
     return [plan for plan in found if plan is not None]
 
 
-def plan_for(tiling: Tiling, sequences: int, directions: int, limits: Limits) -> Plan | None:
+def plan_for(tiling: Tiling, sequences: int, strands: int, limits: Limits) -> Plan | None:
     """How to spread the batch over the GPU with this tiling, if it suits the batch at all."""
     tiles = ceil_div(sequences, tiling.rows)
     if tiling.rows - 8 >= sequences:
@@ -64,16 +62,16 @@ def plan_for(tiling: Tiling, sequences: int, directions: int, limits: Limits) ->
     room = limits.resident_blocks(tiling.cluster) // tiling.members
     if tiling.route != "l2":
         # These groups wait for nobody outside their cluster, so the GPU may run them in waves.
-        groups, side_by_side, turns = tiles, directions, ceil_div(tiles * directions, room)
-        running = min(room, tiles * directions)
+        groups, side_by_side, turns = tiles, strands, ceil_div(tiles * strands, room)
+        running = min(room, tiles * strands)
     else:
-        side_by_side = min(directions, room)
+        side_by_side = min(strands, room)
         groups = min(tiles, room // side_by_side)
         if tiling.interleaved != (groups < tiles):
             return None
         turns = ceil_div(tiles, groups)
         groups = ceil_div(tiles, turns)
-        turns, running = turns * directions // side_by_side, groups * side_by_side
+        turns, running = turns * ceil_div(strands, side_by_side), groups * side_by_side
     return Plan(tiling, groups, side_by_side, turns, running * tiling.members)
 
 

@@ -1,124 +1,105 @@
-"""The products over all steps at once: Wx before the time loop, and dx, dW and dR after its backward."""
+"""The products over many steps at once: Wx before a time loop, and dx, dW and dR after its backward."""
 
-import functools
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable
 
-from cuprnn._layout import key, layout_of
 from cuprnn.backends.fused import float32_product, padding
 from cuprnn.backends.fused.cublas import Product, Strided
 from cuprnn.backends.fused.gpu import Gpu
-from cuprnn.backends.fused.script import NOWHERE, Arena, Buffer, Place, Script
+from cuprnn.backends.fused.layout import Arrays, Gradients
+from cuprnn.backends.fused.parameters import matrices_of
+from cuprnn.backends.fused.script import NOWHERE, Place, Script
 from cuprnn.backends.fused.task import Task, Wanted
 from cuprnn.backends.fused.variant import padded
-from cuprnn.spec import Spec
+from cuprnn.backends.fused.waves import Piece
 
 # cuBLAS does not split a batched product along its inner axis, so beyond this each direction goes alone.
 _LONGEST_BATCHED_SUM = 4096
 
 
-class Matrices(NamedTuple):
-    """Where a layer's matrices lie in the flat vector."""
-
-    inputs: int  # the width of the layer's input
-    weight_ih: int | None  # the first direction's offset; `None` with `skip_input`
-    weight_hh: int
-    stride: int  # from one direction to the next
-
-
-@functools.lru_cache(maxsize=256)
-def matrices_of(spec: Spec, layer: int) -> Matrices:
-    slots = layout_of(spec).slots
-    first, second = slots.get(key("weight_ih", layer, 0)), slots[key("weight_hh", layer, 0)]
-    stride = second.end - (first or second).offset
-    return Matrices(
-        spec.layer_input_size(layer), None if first is None else first.offset, second.offset, stride
-    )
-
-
-def workspace_bytes(tape_bytes: int) -> int:
+def workspace_bytes(task: Task, rows: int) -> int:
     """For cuBLAS, which wants more for longer sums."""
+    variant = task.variant
+    tape_bytes = task.spec.directions * rows * variant.slots * variant.pitch * variant.itemsize
     return padded(min(max(tape_bytes // 8, 1 << 18), 32 << 20), 256)
 
 
 class Products:
-    """Adds one layer's products to scripts. Their factors are padded to multiples of 8 where need be.
+    """Adds a stack's products to a script. Their factors are padded to multiples of 8 where need be."""
 
-    Args:
-        script: The forward's, which gets the padding and Wx at once.
-        kept: Where to put what backward needs too.
-    """
-
-    def __init__(self, script: Script, kept: Arena, gpu: Gpu, task: Task, layer: int) -> None:
-        self._gpu, self._task = gpu, task
+    def __init__(self, script: Script, gpu: Gpu, task: Task, arrays: list[Arrays], aligned: bool) -> None:
+        self._script, self._gpu, self._task, self._arrays, self._aligned = script, gpu, task, arrays, aligned
         self._variant = variant = task.variant
-        self._matrices = matrices = matrices_of(task.spec, layer)
         self._directions, self._itemsize = task.spec.directions, variant.itemsize
-        self._inputs, self._gate_rows = padded(matrices.inputs), variant.cell.gates * variant.pitch
-        self._tape_pitch = variant.slots * variant.pitch
-        tape_bytes = self._directions * task.rows * self._tape_pitch * self._itemsize
-        self.tape, self._workspace_bytes = kept.take(tape_bytes), workspace_bytes(tape_bytes)
-        self._x, self._w = (
-            self._padded_x(script, kept, task.masked and layer == 0),
-            self._padded_w(script, kept),
-        )
+        self._gate_rows = variant.cell.gates * variant.pitch
 
-        shape, w = (task.rows, self._gate_rows, self._inputs), self._w._replace(transposed=True)
-        self._add(script, Product(variant.precision, shape, self._x, w, self._slots(0), self._directions))
-
-    @property
-    def copies_x(self) -> bool:
-        return self._x.place.buffer != Buffer.X
-
-    def add_input_gradient(self, script: Script, wanted: Wanted) -> None:
-        rows, exact = self._task.rows, self._matrices.inputs
-        with script.scratch.borrowing():
-            wide = (
-                script.scratch.take(rows * self._inputs * self._itemsize) if exact != self._inputs else None
-            )
-            dx, shape = Strided(wide or Place(Buffer.DX), self._inputs), (rows, self._inputs, self._gate_rows)
+    def add_padding(self) -> None:
+        """Fill the copies of x and W that the layout asks for. `skip_input` is a W of identity matrices."""
+        task, variant, x = self._task, self._variant, self._arrays[0].x
+        if x.place.buffer != "x":
+            exact, keep = (task.rows, task.spec.input_size), Place("mask") if task.masked else NOWHERE
+            self._copy(Place("x"), exact, x.place, (task.rows, x.pitch), keep=keep)
+        for layer, arrays in enumerate(self._arrays):
+            if arrays.w.place.buffer == "weights":
+                continue
+            inputs, weight_ih, _, stride = matrices_of(task.spec, layer)
+            source = NOWHERE if weight_ih is None else Place("weights", weight_ih * self._itemsize)
             for direction in range(self._directions):
-                a, b = self._slots(0).nth(direction, self._itemsize), self._w.nth(direction, self._itemsize)
-                self._add(
-                    script,
-                    Product(self._variant.precision, shape, a, b, dx, accumulate=direction > 0),
-                    wanted,
+                self._copy(
+                    source.plus(direction * stride * self._itemsize),
+                    (variant.hidden, inputs),
+                    arrays.w.nth(direction, self._itemsize).place,
+                    (variant.pitch, arrays.w.pitch),
+                    variant.cell.gates,
                 )
-            if wide:
-                self._copy(script, wide, (rows, self._inputs), Place(Buffer.DX), (rows, exact))
 
-    def add_weight_gradients(self, script: Script, wanted: Wanted) -> None:
-        matrices, variant = self._matrices, self._variant
+    def add_input_products(self, pieces: list[Piece]) -> None:
+        def product(piece: Piece) -> Product:
+            x, w = self._arrays[piece.layer][:2]
+            factors = Strided(x.of(piece), x.pitch), w._replace(transposed=True), self._slots(piece, 0)
+            shape = piece.rows, self._gate_rows, x.pitch
+            return Product(self._variant.precision, shape, *factors, self._directions)
+
+        self._add_for_each(pieces, product)
+
+    def add_input_gradients(self, pieces: list[Piece], gradients: list[Gradients]) -> None:
+        pieces = [piece for piece in pieces if gradients[piece.layer].dx.place is not NOWHERE]
+        for direction in range(self._directions):
+
+            def product(piece: Piece, direction: int = direction) -> Product:
+                dx, factors = gradients[piece.layer].dx, (self._slots(piece, 0), self._arrays[piece.layer].w)
+                a, b = (factor.nth(direction, self._itemsize) for factor in factors)
+                shape, c = (piece.rows, dx.pitch, self._gate_rows), Strided(dx.of(piece), dx.pitch)
+                return Product(self._variant.precision, shape, a, b, c, accumulate=direction > 0)
+
+            self._add_for_each(pieces, product)
+        wide, exact = gradients[0].dx, self._task.spec.input_size
+        if pieces and pieces[0].layer == 0 and wide.pitch != exact:
+            target, rows = Place("dx", pieces[0].first_row * exact * self._itemsize), pieces[0].rows
+            self._copy(wide.of(pieces[0]), (rows, wide.pitch), target, (rows, exact))
+
+    def add_weight_gradients(self, layer: int, wanted: Wanted) -> None:
+        variant, matrices, x = self._variant, matrices_of(self._task.spec, layer), self._arrays[layer].x
+        whole = Piece(layer, 0, self._task.steps, 0, self._task.rows, True)
+
+        def add(offset: int, gates: int, columns: int, gradient_slot: int, b: Strided) -> None:
+            target = Strided(Place("dw", offset * wanted.dw_itemsize), columns, matrices.stride)
+            self._add_gradient(wanted, gates, self._slots(whole, gradient_slot, True), b, target)
+
         if matrices.weight_ih is not None:
-            factors = self._slots(0, transposed=True), self._x
-            self._add_gradient(
-                script, wanted, matrices.weight_ih, variant.cell.gates, matrices.inputs, *factors
-            )
+            add(matrices.weight_ih, variant.cell.gates, matrices.inputs, 0, Strided(x.place, x.pitch))
         for first_gate, gates, gradient_slot, operand_slot in variant.recurrent_factors():
-            factors = self._slots(gradient_slot, transposed=True), self._slots(operand_slot)
             offset = matrices.weight_hh + first_gate * variant.hidden**2
-            self._add_gradient(script, wanted, offset, gates, variant.hidden, *factors)
+            add(offset, gates, variant.hidden, gradient_slot, self._slots(whole, operand_slot))
 
-    def _add_gradient(
-        self, script: Script, wanted: Wanted, offset: int, gates: int, columns: int, a: Strided, b: Strided
-    ) -> None:
-        """a·b, for each direction, is the gradient of the (gates·H, columns) matrix at `offset`."""
+    def _add_gradient(self, wanted: Wanted, gates: int, a: Strided, b: Strided, target: Strided) -> None:
+        """a·b, for each direction, is the gradient of a matrix of gates·H rows."""
         variant, rows, itemsize = self._variant, self._task.rows, wanted.dw_itemsize
-        exact, wide = (variant.hidden, columns), (variant.pitch, padded(columns))
-        target = Strided(Place(Buffer.GRADIENTS, offset * itemsize), columns, self._matrices.stride)
-        shape = gates * wide[0], wide[1], rows
-        whole = Product(
-            variant.precision,
-            shape,
-            a,
-            b,
-            target,
-            self._directions,
-            wanted.scale,
-            wanted.accumulate,
-            itemsize == 4,
-        )
+        exact, wide = (variant.hidden, target.pitch), (variant.pitch, padded(target.pitch))
+        shape, how = (gates * wide[0], wide[1], rows), (wanted.scale, wanted.accumulate, itemsize == 4)
+        whole = Product(variant.precision, shape, a, b, target, self._directions, *how)
         if exact == wide and (rows <= _LONGEST_BATCHED_SUM or variant.precision == "float32"):
-            self._add(script, whole, wanted)
+            self._add(whole, rows)
             return
         for direction in range(self._directions):
             own = target.nth(direction, itemsize)
@@ -126,67 +107,71 @@ class Products:
                 a=a.nth(direction, self._itemsize), b=b.nth(direction, self._itemsize), c=own, matrices=1
             )
             if exact == wide:
-                self._add(script, one, wanted)
+                self._add(one, rows)
                 continue
-            with script.scratch.borrowing():
-                spare = script.scratch.take(shape[0] * shape[1] * itemsize)
-                self._add(script, one._replace(c=Strided(spare, wide[1]), accumulate=False), wanted)
+            with self._script.scratch.borrowing():
+                spare = self._script.scratch.take(shape[0] * shape[1] * itemsize)
+                self._add(one._replace(c=Strided(spare, wide[1]), accumulate=False), rows)
                 precision = "float32" if one.to_float32 else variant.precision
                 padding.add_copy(
-                    script, self._gpu, precision, spare, wide, own.place, exact, gates, wanted.accumulate
+                    self._script,
+                    self._gpu,
+                    precision,
+                    spare,
+                    wide,
+                    own.place,
+                    exact,
+                    gates,
+                    wanted.accumulate,
                 )
 
-    def _add(self, script: Script, product: Product, wanted: Wanted | None = None) -> None:
-        aligned = self._task.aligned and (wanted is None or wanted.aligned)
+    def _add_for_each(self, pieces: list[Piece], product_of: Callable[[Piece], Product]) -> None:
+        """Equal pieces of the layers above the first are evenly spaced, so they share a batched product."""
+        for _, alike in itertools.groupby(pieces, lambda piece: (piece.layer > 0, piece.rows)):
+            first, *others = alike
+            product = product_of(first)
+            if others:
+                a, b, c = (
+                    own._replace(stride=(following.place.offset - own.place.offset) // self._itemsize)
+                    for own, following in zip(product[2:5], product_of(others[0])[2:5], strict=True)
+                )
+                product = product._replace(a=a, b=b, c=c, matrices=1 + len(others))
+            self._add(product, first.rows)
+
+    def _add(self, product: Product, rows: int) -> None:
+        script, gpu = self._script, self._gpu
         with script.scratch.borrowing():
-            if not (
-                aligned
+            if (
+                self._aligned
                 and product.precision == "float32"
-                and float32_product.try_add(script, self._gpu, product)
+                and float32_product.try_add(script, gpu, product)
             ):
-                workspace = script.scratch.take(self._workspace_bytes)
-                script.steps.append(self._gpu.product_step(product, workspace, self._workspace_bytes))
+                return
+            nbytes = workspace_bytes(self._task, rows)
+            script.steps.append(gpu.product_step(product, script.scratch.take(nbytes), nbytes))
 
     def _copy(
         self,
-        script: Script,
         source: Place,
-        exact: tuple[int, int],
+        source_shape: tuple[int, int],
         target: Place,
-        wide: tuple[int, int],
+        target_shape: tuple[int, int],
         count: int = 1,
+        keep: Place = NOWHERE,
     ) -> None:
-        padding.add_copy(script, self._gpu, self._variant.precision, source, exact, target, wide, count)
-
-    def _slots(self, first: int, transposed: bool = False) -> Strided:
-        place = self.tape.plus(first * self._variant.pitch * self._itemsize)
-        return Strided(place, self._tape_pitch, self._task.rows * self._tape_pitch, transposed)
-
-    def _padded_x(self, script: Script, kept: Arena, masked: bool) -> Strided:
-        """Masked rows become zeros, or their NaN would reach dW."""
-        exact, wide = (self._task.rows, self._matrices.inputs), (self._task.rows, self._inputs)
-        if exact == wide and not masked:
-            return Strided(Place(Buffer.X), self._inputs)
-        copy, keep = kept.take(wide[0] * wide[1] * self._itemsize), Place(Buffer.MASK) if masked else NOWHERE
         padding.add_copy(
-            script, self._gpu, self._variant.precision, Place(Buffer.X), exact, copy, wide, keep=keep
+            self._script,
+            self._gpu,
+            self._variant.precision,
+            source,
+            source_shape,
+            target,
+            target_shape,
+            count,
+            keep=keep,
         )
-        return Strided(copy, self._inputs)
 
-    def _padded_w(self, script: Script, kept: Arena) -> Strided:
-        """(D, G·pitch, inputs). `skip_input` is a W of identity matrices."""
-        matrices, variant, itemsize = self._matrices, self._variant, self._itemsize
-        exact, wide = (variant.hidden, matrices.inputs), (variant.pitch, self._inputs)
-        w = Strided(NOWHERE, self._inputs)
-        if matrices.weight_ih is not None:
-            w = Strided(
-                Place(Buffer.WEIGHTS, matrices.weight_ih * itemsize), matrices.inputs, matrices.stride
-            )
-            if exact == wide:
-                return w
-        size = self._gate_rows * self._inputs
-        copy = Strided(kept.take(self._directions * size * itemsize), self._inputs, size)
-        for direction in range(self._directions):
-            source, target = w.nth(direction, itemsize).place, copy.nth(direction, itemsize).place
-            self._copy(script, source, exact, target, wide, variant.cell.gates)
-        return copy
+    def _slots(self, piece: Piece, first: int, transposed: bool = False) -> Strided:
+        tape = self._arrays[piece.layer].tape
+        place = tape.of(piece).plus(first * self._variant.pitch * self._itemsize)
+        return Strided(place, tape.pitch, self._task.rows * tape.pitch, transposed)

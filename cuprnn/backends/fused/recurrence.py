@@ -1,88 +1,117 @@
-"""A layer's time loop as steps of a script."""
+"""A pass's time loops as steps of a script."""
 
 import functools
 import struct
-from typing import NamedTuple
 
-from cuprnn._layout import key, layout_of
 from cuprnn.backends import noise
-from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.gpu import Gpu
-from cuprnn.backends.fused.script import NOWHERE, Buffer, Kernel, Place, Script
+from cuprnn.backends.fused.layout import MOMENTS_BYTES, Arrays, Rows
+from cuprnn.backends.fused.parameters import PLACES_FORMAT, places_of
+from cuprnn.backends.fused.plan import Plan
+from cuprnn.backends.fused.script import NOISE_KEY, NOWHERE, Kernel, Place, Script
 from cuprnn.backends.fused.task import Task, Wanted
 from cuprnn.backends.fused.tiling import Tiling
-from cuprnn.backends.fused.variant import Variant, ceil_div, padded
-from cuprnn.spec import Spec
+from cuprnn.backends.fused.variant import ceil_div
+from cuprnn.backends.fused.waves import MOST_LAYERS, Order, Piece
 
-# In the order of `Parameter` in cell.cuh.
-PARAMETERS = (
-    "weight_hh",
-    "bias_ih",
-    "bias_hh",
-    "weight_ch",
-    "ln_ih",
-    "ln_hh",
-    "ln_c",
-    "ln_c_bias",
-    "h0",
-    "c0",
-)
-
-_FIXED = struct.Struct(
-    f"{2 * len(PARAMETERS)}q12q2I5f4x"
-)  # `Arguments` in arguments.cuh, up to the addresses
-_AS_GIVEN = [Place(buffer) for buffer in Buffer if buffer <= Buffer.FORWARD_Y]
+# `Arguments` in arguments.cuh: up to the addresses, and the first of those in each pass.
+_FIXED = struct.Struct(f"{PLACES_FORMAT}14q2I5f4x")
+_BATCH = "lengths", "offsets", "callers", "mask", "restart", "mask_copy", "restart_copy", "weights"
+_FORWARD = [*map(Place, (*_BATCH, "nothing", "h0", "c0", "h", "c", "nothing")), NOISE_KEY]
+_BACKWARD = [*map(Place, (*_BATCH, "dw", "dh", "dc", "dh0", "dc0", "h0")), NOISE_KEY]
+_PARTIALS = 4  # among `scratch_sizes`
 _HELPER_THREADS = 256
 _HELPER_BLOCKS_PER_PROCESSOR = 8
 
 
-class Arrays(NamedTuple):
-    """Where the loop's rows are. `Arguments` gives their shapes."""
+class TimeLoops:
+    """Adds them wave by wave.
 
-    y: Place
-    tape: Place
-    moments: Place = NOWHERE
-    traced_c: Place = NOWHERE
+    Args:
+        ys: Each layer's y or, backward, its gradient.
+        wanted: For backward.
+    """
 
+    def __init__(
+        self,
+        script: Script,
+        gpu: Gpu,
+        task: Task,
+        order: Order,
+        arrays: list[Arrays],
+        ys: list[Rows],
+        wanted: Wanted | None = None,
+    ) -> None:
+        self._script, self._task, self._arrays, self._ys, self._wanted = script, task, arrays, ys, wanted
+        self._plan, self._span = order
+        self._prepare, self._recur, self._finish = kernels_of(gpu, order.plan.tiling)
+        self._strands = task.spec.num_layers if order.span else task.spec.directions
+        self._sizes = scratch_sizes(order.plan, task)
+        self._most_blocks = _HELPER_BLOCKS_PER_PROCESSOR * gpu.limits.processors
+        if order.span:
+            self._scratch = list(map(script.scratch.take, self._sizes))
+        else:
+            with script.scratch.borrowing():  # a loop that runs at one go leaves nothing in it
+                self._scratch = list(map(script.scratch.take, self._sizes))
 
-def plan_of(gpu: Gpu, variant: Variant, sequences: int, directions: int) -> planning.Plan | None:
-    return planning.best_plan(variant, padded(sequences), directions, gpu.limits)
+    def add_wave(self, wave: int, pieces: list[Piece]) -> None:
+        plan, stacked = self._plan, self._span > 0
+        layer, first = (0, pieces[0].layer) if stacked else (pieces[0].layer, 0)
+        end = first + len(pieces) if stacked else self._strands
+        places = self._places(layer, self._scratch, pieces, first)
+        for start in range(first, end, plan.side_by_side):
+            launches = [
+                (self._recur, min(plan.side_by_side, end - start) * plan.groups * plan.tiling.members)
+            ]
+            if start == first and not (stacked and wave):
+                blocks = ceil_div(max(self._sizes), 16 * _HELPER_THREADS)
+                launches.insert(0, (self._prepare, min(blocks, self._most_blocks)))
+            self._script.launch(launches, self._fixed(layer, self._strands, start, wave), places)
+        if self._wanted is not None and self._wanted.dw_itemsize:
+            for piece in pieces:
+                if piece.is_last:
+                    self._add_finish(piece)
 
+    def _add_finish(self, piece: Piece) -> None:
+        """It sees one layer, also in a stack."""
+        assert self._finish is not None
+        variant, directions, scratch = self._plan.tiling.variant, self._task.spec.directions, [*self._scratch]
+        if self._span:
+            scratch[_PARTIALS] = scratch[_PARTIALS].plus(
+                piece.layer * self._sizes[_PARTIALS] // self._strands
+            )
+        copying = variant.borrows_y * min(ceil_div(self._task.rows, _HELPER_THREADS // 32), self._most_blocks)
+        self._script.launch(
+            [(self._finish, directions * variant.vectors * variant.pitch // 8 + copying)],
+            self._fixed(piece.layer, directions),
+            self._places(piece.layer, scratch, [piece]),
+        )
 
-def add_time_loop(
-    script: Script,
-    gpu: Gpu,
-    task: Task,
-    plan: planning.Plan,
-    layer: int,
-    arrays: Arrays,
-    wanted: Wanted | None = None,
-) -> None:
-    spec, variant, directions = task.spec, plan.tiling.variant, task.spec.directions
-    prepare, recur, finish = kernels_of(gpu, plan.tiling)
-    sizes = scratch_sizes(plan, task)
-    with script.scratch.borrowing():
-        places = [*_AS_GIVEN, *arrays, *map(script.scratch.take, sizes)]
-    most_blocks = _HELPER_BLOCKS_PER_PROCESSOR * gpu.limits.processors
-    dw_itemsize, accumulate, scale = wanted[-3:] if wanted else (0, False, 1.0)
-
-    for first_direction in range(0, directions, plan.side_by_side):
-        launches = [(recur, plan.side_by_side * plan.groups * plan.tiling.members)]
-        if first_direction == 0:
-            launches.insert(0, (prepare, min(ceil_div(max(sizes), 16 * _HELPER_THREADS), most_blocks)))
-        if dw_itemsize and first_direction + plan.side_by_side == directions:
-            assert finish is not None
-            copying = variant.borrows_y * min(ceil_div(task.rows, _HELPER_THREADS // 32), most_blocks)
-            launches.append((finish, directions * variant.vectors * variant.pitch // 8 + copying))
-        fixed = _FIXED.pack(
-            *parameter_offsets(spec, layer, 0), *parameter_offsets(spec, layer, 1),
-            directions, spec.reverse, task.sequences, task.steps, task.rows,
-            layer * directions * task.sequences * spec.hidden_size, *(wanted or task).learned,
-            dw_itemsize == 4, accumulate, plan.groups, first_direction,
+    def _fixed(self, layer: int, strands: int, first_strand: int = 0, wave: int = 0) -> bytes:
+        task, spec, wanted = self._task, self._task.spec, self._wanted
+        dw_itemsize, accumulate, scale = wanted[-3:] if wanted else (0, False, 1.0)
+        return _FIXED.pack(
+            *places_of(spec, layer), strands, spec.reverse, task.sequences, task.steps, task.rows, layer,
+            *(wanted or task).learned, dw_itemsize == 4, accumulate,
+            self._plan.groups, first_strand, wave, self._span,
             noise.threshold(task.recurrent_dropout), noise.threshold(task.zoneout),
             1 / (1 - task.recurrent_dropout), task.zoneout, spec.cell_clip or 0, spec.layer_norm_eps, scale,
         )  # fmt: skip
-        script.launch(launches, fixed, places)
+
+    def _places(self, layer: int, scratch: list[Place], pieces: list[Piece], first: int = 0) -> list[Place]:
+        """The addresses in `Arguments`. `first` is the strand that the pieces start at."""
+        task, strands = self._task, [NOWHERE] * 3 * first
+        for piece in pieces:
+            arrays, y = self._arrays[piece.layer], self._ys[piece.layer]
+            for direction in range(task.spec.directions):
+                strands += (
+                    y.origin(piece).plus(direction * y.pitch // 2 * y.itemsize),
+                    arrays.tape.origin(piece).plus(direction * task.rows * arrays.tape.pitch * y.itemsize),
+                    arrays.moments.plus(direction * task.rows * MOMENTS_BYTES),
+                )
+        strands += [NOWHERE] * (3 * (MOST_LAYERS if self._span else 2) - len(strands))
+        own = self._arrays[layer]
+        return [*(_BACKWARD if self._wanted else _FORWARD), own.y.place, own.traced_c, *scratch, *strands]
 
 
 @functools.lru_cache(maxsize=256)
@@ -96,30 +125,17 @@ def kernels_of(gpu: Gpu, tiling: Tiling) -> tuple[Kernel, Kernel, Kernel | None]
     )
 
 
-def scratch_sizes(plan: planning.Plan, task: Task) -> list[int]:
+def scratch_sizes(plan: Plan, task: Task) -> list[int]:
     """The bytes of the fragments, operand rings, total rings, parked states, partial gradients and flags."""
-    tiling, variant = plan.tiling, plan.tiling.variant
+    tiling, variant, spec = plan.tiling, plan.tiling.variant, task.spec
     tiles, slots = ceil_div(task.sequences, tiling.rows), tiling.ring_slots * (tiling.route == "l2")
-    sizes = (
+    per_strand = (
         tiling.members * tiling.chunks * tiling.chunk_bytes,
         tiles * slots * tiling.split * tiling.slice_bytes,
         variant.layer_norm * plan.groups * slots * tiling.rows * tiling.members * 16,
         tiling.interleaved * tiles * tiling.members * tiling.cell_threads * tiling.width * 8,
         variant.backward * plan.groups * tiling.rows * variant.vectors * variant.pitch * 4,
-        (variant.mask or variant.restart) * task.rows * 4,
     )
-    return [task.spec.directions * size for size in sizes]
-
-
-@functools.lru_cache(maxsize=256)
-def parameter_offsets(spec: Spec, layer: int, direction: int) -> tuple[int, ...]:
-    """Where each of `PARAMETERS` lies in the flat vector, or -1."""
-    slots = layout_of(spec).slots
-
-    def offset(kind: str) -> int:
-        if kind in slots:  # a learned state is one array for the whole stack
-            return slots[kind].offset + (layer * spec.directions + direction) * spec.hidden_size
-        slot = slots.get(key(kind, layer, direction))
-        return -1 if slot is None else slot.offset
-
-    return tuple(map(offset, PARAMETERS))
+    strands = spec.num_layers if tiling.stacked else spec.directions
+    flags = (variant.mask or variant.restart) * spec.directions * task.rows * 4
+    return [*(strands * size for size in per_strand), flags]

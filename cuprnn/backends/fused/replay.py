@@ -3,43 +3,55 @@
 A graph fixes every address. A training loop soon gets the same ones from its memory pool at each turn.
 """
 
+import collections
 import os
 import threading
 from typing import Any
 
 from cuprnn import _arrays
 from cuprnn._errors import Error
-from cuprnn.backends.fused.script import Script
+from cuprnn.backends.fused.script import Addresses, Script
 
 _SIGHTINGS = 3  # before a set of addresses is worth a capture
 _MOST_WATCHED = _MOST_GRAPHS = 8
+_MOST_DUE = 64
 
 
-def run(script: Script, addresses: tuple[int, ...], stream: Any) -> None:
-    """Run the script on `stream`, a CuPy stream, from a graph if it has one for these addresses."""
-    pointer = stream.ptr
-    if not (pointer and stream.is_capturing()):
-        graph = script.graphs.get(addresses) or _graph_if_due(script, addresses)
-        if graph is not None:
-            graph.launch(stream)
+class Replayer:
+    """Runs scripts on one GPU, from a graph if they have one for the addresses."""
+
+    def __init__(self) -> None:
+        self._runtime = _arrays.cupy().cuda.runtime
+        # A thread that may not capture, such as PyTorch's for backward, leaves that to the one that may.
+        self._due: collections.deque[tuple[Script, Addresses]] = collections.deque(maxlen=_MOST_DUE)
+
+    def run(self, script: Script, addresses: Addresses, stream: int) -> None:
+        if stream and self._runtime.streamIsCapturing(stream):
+            script.run(addresses, stream)
             return
-    script.run(addresses, pointer)
+        graph = script.graphs.get(addresses)
+        if graph is not None:
+            self._runtime.graphLaunch(graph.graphExec, stream)
+        else:
+            script.run(addresses, stream)
+            if _is_due(script, addresses):
+                self._due.append((script, addresses))
+        if self._due and _may_capture():
+            self._capture_due()
+
+    def _capture_due(self) -> None:
+        while self._due:
+            script, addresses = self._due.popleft()
+            if len(script.graphs) < _MOST_GRAPHS and addresses not in script.graphs:
+                script.graphs[addresses] = _capture(script, addresses)
 
 
-def _graph_if_due(script: Script, addresses: tuple[int, ...]) -> Any:
+def _is_due(script: Script, addresses: Addresses) -> bool:
     seen = script.sightings
     count = seen[addresses] = seen.get(addresses, 0) + 1
     if len(seen) > _MOST_WATCHED:
         seen.clear()
-    if (
-        count < _SIGHTINGS
-        or len(script.graphs) >= _MOST_GRAPHS
-        or addresses in script.graphs
-        or not _may_capture()
-    ):
-        return None
-    graph = script.graphs[addresses] = _capture(script, addresses)
-    return graph
+    return count >= _SIGHTINGS and len(script.graphs) < _MOST_GRAPHS and addresses not in script.graphs
 
 
 def _may_capture() -> bool:
@@ -52,7 +64,7 @@ def _may_capture() -> bool:
     return sum(not thread.daemon for thread in threading.enumerate()) == 1
 
 
-def _capture(script: Script, addresses: tuple[int, ...]) -> Any:
+def _capture(script: Script, addresses: Addresses) -> Any:
     """The graph, or `None` if it could not be made. Nothing runs."""
     side = _arrays.cupy().cuda.Stream(non_blocking=True)
     try:

@@ -1,12 +1,11 @@
-"""`Script`: a layer's launches, worked out once. A call only supplies the addresses of its buffers.
+"""`Script`: a pass's launches, worked out once. A call only supplies the addresses of its buffers.
 
 A small layer takes less time on the GPU than Python would need to describe it afresh.
 """
 
 import contextlib
-import enum
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cuprnn.backends.fused.variant import padded
@@ -14,52 +13,63 @@ from cuprnn.backends.fused.variant import padded
 Kernel = Callable[[int, bytes, int], None]
 """`(blocks, arguments, stream)` launches it."""
 
-Step = Callable[[Sequence[int], int], None]
-"""`(addresses, stream)`. There is an address for each `Buffer`; 0 is none."""
+Step = Callable[["Addresses", int], None]
+"""`(addresses, stream)`."""
 
 _ALIGNMENT = 256
 
 
-class Buffer(enum.IntEnum):
-    """Those from `NOISE_KEY` to `FORWARD_Y` go to the time loop as they are, in this order."""
+class Addresses(NamedTuple):
+    """A call's buffers, of which `Problem` and `Request` give the shapes. 0 is none."""
 
-    NOISE_KEY = 0
-    LENGTHS = 1
-    OFFSETS = 2
-    CALLERS = 3
-    MASK = 4
-    RESTART = 5
-    WEIGHTS = 6
-    GRADIENTS = 7
-    FIRST_H = 8
-    FIRST_C = 9
-    LAST_H = 10
-    LAST_C = 11
-    FORWARD_H0 = 12
-    FORWARD_Y = 13
-    X = 14
-    Y = 15  # backward: dy
-    DX = 16
-    KEPT = 17  # from forward for backward
-    SCRATCH = 18
-    NOTHING = 19
+    scratch: int = 0
+    kept: int = 0  # by forward for backward
+    weights: int = 0
+    x: int = 0
+    y: int = 0
+    h0: int = 0
+    c0: int = 0
+    h: int = 0
+    c: int = 0
+    dw: int = 0
+    dx: int = 0
+    dy: int = 0
+    dh0: int = 0
+    dc0: int = 0
+    dh: int = 0
+    dc: int = 0
+    lengths: int = 0
+    offsets: int = 0
+    callers: int = 0
+    mask: int = 0
+    restart: int = 0
+    mask_copy: int = 0
+    restart_copy: int = 0
+    nothing: int = 0
 
 
 class Place(NamedTuple):
-    buffer: int
+    buffer: str  # a field of `Addresses`
     offset: int = 0  # bytes
 
     def plus(self, nbytes: int) -> "Place":
-        return Place(self.buffer, self.offset + nbytes)
+        return self if self is NOWHERE else Place(self.buffer, self.offset + nbytes)
 
 
-NOWHERE = Place(Buffer.NOTHING)
+NOWHERE = Place("nothing")
+NOISE_KEY = Place("scratch")  # in memory, so that a graph can follow a new one
+_FIELD_NUMBERS = {name: number for number, name in enumerate(Addresses._fields)}
+
+
+def numbered(places: Iterable[Place]) -> list[tuple[int, int]]:
+    """Each as an index into `Addresses`, and its offset."""
+    return [(_FIELD_NUMBERS[buffer], offset) for buffer, offset in places]
 
 
 class Arena:
     """Hands out parts of one buffer, whose size is known in the end."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: str) -> None:
         self._buffer, self._used, self.nbytes = buffer, 0, 0
 
     def take(self, nbytes: int) -> Place:
@@ -79,24 +89,24 @@ class Arena:
 class Script:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.scratch = Arena(Buffer.SCRATCH)
-        self.scratch.take(4)  # the noise key, which is in memory so that a graph can follow a new one
+        self.scratch = Arena("scratch")
+        self.scratch.take(4)  # NOISE_KEY
         # For replay.py, by addresses.
-        self.sightings: dict[tuple[int, ...], int] = {}
-        self.graphs: dict[tuple[int, ...], Any] = {}
+        self.sightings: dict[Addresses, int] = {}
+        self.graphs: dict[Addresses, Any] = {}
 
     def launch(self, launches: Sequence[tuple[Kernel, int]], fixed: bytes, places: Sequence[Place]) -> None:
         """Add kernels, each with its blocks, whose `Arguments` are `fixed` and then these addresses."""
         pack = struct.Struct(f"{len(fixed)}s{len(places)}P").pack
-        plain = [(int(buffer), offset) for buffer, offset in places]
+        plain = numbered(places)
 
-        def step(addresses: Sequence[int], stream: int) -> None:
+        def step(addresses: Addresses, stream: int) -> None:
             arguments = pack(fixed, *[addresses[buffer] + offset for buffer, offset in plain])
             for kernel, blocks in launches:
                 kernel(blocks, arguments, stream)
 
         self.steps.append(step)
 
-    def run(self, addresses: Sequence[int], stream: int) -> None:
+    def run(self, addresses: Addresses, stream: int) -> None:
         for step in self.steps:
             step(addresses, stream)

@@ -4,16 +4,15 @@ import struct
 
 from cuprnn._arrays import Array
 from cuprnn.backends.fused import gpu as gpus
-from cuprnn.backends.fused.products import matrices_of
-from cuprnn.backends.fused.recurrence import PARAMETERS, parameter_offsets
+from cuprnn.backends.fused.parameters import PLACES_FORMAT, matrices_of, places_of
 from cuprnn.backends.fused.support import weights_refusal
 from cuprnn.backends.fused.variant import ceil_div, variant_of
 from cuprnn.weights import Weights
 
-_THREADS, _MOST_LAYERS, _WIDTH = 128, 16, 2
+_THREADS, _WIDTH = 128, 2
 # `Arguments` in step.cu.
 _CALL = struct.Struct("2P")
-_FIXED = struct.Struct(f"5P2q{_MOST_LAYERS}q{_MOST_LAYERS * len(PARAMETERS)}qf4x")
+_FIXED = struct.Struct(f"5P3q{PLACES_FORMAT}f4x")
 # Each sequence reads the weights for itself. Past this many reads, matrix products are faster.
 _MOST_WEIGHT_READS = 1 << 26
 
@@ -24,8 +23,6 @@ def refusal(w: Weights, batch_size: int) -> str | None:
         return reason
     if w.spec.layer_norm:
         return "it has no layer norm"
-    if w.spec.num_layers > _MOST_LAYERS:
-        return f"it takes at most {_MOST_LAYERS} layers"
     if batch_size * w.flat.size > _MOST_WEIGHT_READS or _blocks(w, 1) > _resident_blocks(w):
         return "it is for small batches and layers"
     return None
@@ -44,14 +41,13 @@ class Stepper:
         self._gpu, self._y_shape, self._dtype = gpu, h.shape[1:], w.dtype
 
         self._arrays = h, c, gpu.empty((layers + 1, *h.shape[1:]), w.dtype), gpu.xp.zeros(1, "int64"), w.flat
-        each_layer = [min(layer, layers - 1) for layer in range(_MOST_LAYERS)]
-        weight_ih = (matrices_of(spec, layer).weight_ih for layer in each_layer)
+        weight_ih = matrices_of(spec, 0).weight_ih
         self._fixed = _FIXED.pack(
             *map(gpu.address, self._arrays),
             layers,
             sequences,
-            *(-1 if offset is None else offset for offset in weight_ih),
-            *(offset for layer in each_layer for offset in parameter_offsets(spec, layer, 0)),
+            -1 if weight_ih is None else weight_ih,
+            *places_of(spec, 0),
             spec.cell_clip or 0,
         )
 

@@ -18,6 +18,7 @@ class Task(NamedTuple):
     rows: int
     masked: bool = False
     restarted: bool = False
+    dropout: float = 0.0
     recurrent_dropout: float = 0.0
     zoneout: float = 0.0
     learned: tuple[bool, bool] = (False, False)  # whether h and c start from the learned state

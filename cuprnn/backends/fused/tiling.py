@@ -47,6 +47,7 @@ class Tiling:
         stages: How many visits ahead the inputs are copied into shared memory.
         ring_slots: Steps after which the ring in L2 comes round.
         cell_warps: Further warps that only run the cell. With none, the same warps do both.
+        stacked: What runs side by side is the layers of a stack, not one layer's directions.
     """
 
     variant: Variant
@@ -65,6 +66,7 @@ class Tiling:
     stages: int = 1
     ring_slots: int = 8
     cell_warps: int = 0
+    stacked: bool = False
 
     @property
     def threads(self) -> int:

@@ -1,5 +1,6 @@
 """What a kernel computes: the cell, the precision and the compile-time switches."""
 
+import functools
 from typing import NamedTuple
 
 from cuprnn._arrays import DType
@@ -116,6 +117,7 @@ class Switches(NamedTuple):
     zoneout: bool = False
 
 
+@functools.lru_cache(maxsize=256)
 def variant_of(spec: Spec, dtype: DType, tf32: bool, mode: str, switches: Switches = Switches()) -> Variant:  # noqa: B008
     h_is_y = not (switches.mask or switches.restart or switches.recurrent_dropout or spec.learned_state)
     return Variant(

@@ -21,6 +21,10 @@ def memory(problem: Problem) -> int:
 
 
 def forward(problem: Problem) -> Outputs:
+    if problem.mode == "train":
+        problem.mask, problem.restart = (
+            None if own is None else own.copy() for own in (problem.mask, problem.restart)
+        )
     return stack.forward(problem, _layer_forward)
 
 

@@ -1,4 +1,7 @@
-// What one pass over one layer is given. N rows, B sequences, D directions; sequences are longest first.
+// What a time loop is given. N rows, B sequences, D directions; sequences are longest first.
+//
+// It runs S strands side by side. They are one layer's directions or, if STACKED, all the layers of a stack,
+// each some steps behind the one that feeds it.
 #pragma once
 
 #include "cell.cuh"
@@ -6,6 +9,7 @@
 enum class Mode { infer, train, trace, backward };
 constexpr Mode MODE = Mode::SET_MODE;
 constexpr bool BACKWARD = MODE == Mode::backward;
+constexpr bool STACKED = SET_STACKED;
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART;
 constexpr bool RECURRENT_DROPOUT = SET_RECURRENT_DROPOUT, ZONEOUT = SET_ZONEOUT;
 // Every old h can be found in y. So the tape has no slot for it, and gets it in the place of c after
@@ -30,42 +34,56 @@ static_assert(COUNT == SET_SLOTS);
 using RowMoments = Moments[3];  // of Wx, Rh and c
 enum Flag { UNMASKED = 1, RESTARTS = 2 };
 
-// Field for field as recurrence.py packs them. Backward reads "gradient of" into the state and y.
+// Only the rows that a launch runs need exist. Backward's y is its gradient, and may be null.
+struct Strand {
+  Real* y;              // (N, D, PITCH), from the strand's own direction on
+  Real* tape;           // (N, slots::COUNT, PITCH)
+  RowMoments* moments;  // (N,)
+};
+
+// Field for field as recurrence.py packs them. Backward reads "gradient of" into the state.
 struct Arguments {
-  Index parameter_at[2][vectors::PARAMETERS];  // by direction, offsets into `weights`; -1 if absent
-  Index directions, reversed, sequences, steps, rows;
-  Index state_at;              // the layer's offset into each state
+  vectors::Places parameters;  // by strand
+  Index strands, reversed, sequences, steps, rows;
+  Index layer;                 // of the first strand
   Index learned_h, learned_c;  // whether the sequences start from the learned state
   Index gradients_are_float, accumulate;
-  Index groups, first_direction;  // groups per direction, and this launch's first
+  Index groups, first_strand;  // groups per strand, and this launch's first
+  Index wave, span;            // if STACKED: the launch's number, and the steps that a strand takes in one
   Word dropout_threshold, zoneout_threshold;
   float dropout_scale, zoneout, cell_clip, epsilon, gradient_scale;
 
   // From here on they differ from call to call.
-  const Word* noise_key;   // (1,)
   const Index* lengths;    // (B,), or null if all are `steps`
   const Index* offsets;    // (steps + 1,) each step's first row; null likewise
   const Index* callers;    // (B,) each sequence's number for the random masks, or null if it is its place
   const bool* mask;        // (N,)
   const bool* restart;     // (D, N)
+  bool* mask_copy;         // (N,) for backward, or null
+  bool* restart_copy;      // (D, N) likewise
   const Real* weights;     // the flat vector
   void* gradients;         // laid out like `weights`, or null
   const Real* first_h;     // (L·D, B, H) where the pass starts, or null for zeros
   const float* first_c;    // (L·D, B, H) likewise
-  Real* last_h;            // (L·D, B, H) where it ends
+  Real* last_h;            // (L·D, B, H) where it ends, and where it rests between waves
   float* last_c;           // (L·D, B, H)
   const Real* forward_h0;  // (L·D, B, H) or null, if BORROWS_Y
+  const Word* noise_key;   // (1,)
   const Real* forward_y;   // (N, D, PITCH), if BORROWS_Y
+  float* traced_c;         // (N, D, PITCH)
 
-  Real* y;              // (N, D, PITCH); backward: may be null
-  Real* tape;           // (D, N, slots::COUNT, PITCH)
-  RowMoments* moments;  // (D, N)
-  float* traced_c;      // (N, D, PITCH)
-
-  Words<4>* fragments;  // (D, MEMBERS, CHUNKS, M_TILES, 2, THREADS) R in the order that threads hold it
-  Word* operand_rings;  // (D, tiles, RING_SLOTS, SPLIT, SLICE_WORDS)
-  Word* total_rings;    // (D, groups, RING_SLOTS, ROWS, MEMBERS, 4)
-  Units* parked;        // (D, tiles, MEMBERS, 2, CELL_THREADS) the states of interleaved tiles
-  float* partials;      // (D, groups, ROWS, vectors::COUNT, PITCH) the vectors' gradients, not yet added up
+  Words<4>* fragments;  // (S, MEMBERS, CHUNKS, M_TILES, 2, THREADS) R in the order that threads hold it
+  Word* operand_rings;  // (S, tiles, RING_SLOTS, SPLIT, SLICE_WORDS)
+  Word* total_rings;    // (S, groups, RING_SLOTS, ROWS, MEMBERS, 4)
+  Units* parked;        // (S, tiles, MEMBERS, 2, CELL_THREADS) the states of interleaved tiles
+  float* partials;      // (S, groups, ROWS, vectors::COUNT, PITCH) the vectors' gradients, not yet added up
   Word* flags;          // (D, N) `mask` and `restart` in a size that can be copied asynchronously
+
+  Strand strand[STACKED ? 8 : 2];
+
+  INLINE int directions() const { return STACKED ? 1 : int(strands); }
+  // Where a sequence starts in a state.
+  INLINE Index state_at(int strand, Index sequence) const {
+    return ((layer * directions() + strand) * sequences + sequence) * HIDDEN;
+  }
 };

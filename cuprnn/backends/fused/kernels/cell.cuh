@@ -66,6 +66,14 @@ static_assert(COUNT == SET_VECTORS);
 // In the order of `PARAMETERS` in recurrence.py.
 enum Parameter { WEIGHT_HH, BIAS_IH, BIAS_HH, WEIGHT_CH, LN_IH, LN_HH, LN_C, LN_C_BIAS, H0, C0, PARAMETERS };
 
+// Where the parameters of evenly spaced layers or directions lie in the weights. -1 is absent.
+struct Places {
+  Index first[PARAMETERS], stride[PARAMETERS];
+  INLINE Index of(Parameter parameter, int which) const {
+    return first[parameter] + which * stride[parameter];
+  }
+};
+
 // Calls `use(parameter, block)` for each block of H in the weights that vector `number` is the sum of.
 template <class Use> INLINE void for_sources(int number, Use use) {
   if (number < SEPARATE_BIAS) {
@@ -80,12 +88,13 @@ template <class Use> INLINE void for_sources(int number, Use use) {
   else use(number < FRESH_C ? H0 : C0, 0);
 }
 
-// The thread's units of a vector. `parameter_at` (PARAMETERS,) are offsets into `weights`, or -1.
+// The thread's units of a vector.
 template <class IsReal>
-INLINE Units load(const Real* weights, const Index* parameter_at, int number, int unit, IsReal is_real) {
+INLINE Units load(const Real* weights, const Places& places, int which, int number, int unit,
+                  IsReal is_real) {
   Units sum = 0;
   for_sources(number, [&](Parameter parameter, int block) {
-    const Index at = parameter_at[parameter];
+    const Index at = places.of(parameter, which);
     sum += for_units(
         [&](int u) { return at >= 0 && is_real(u) ? widen(weights[at + block * HIDDEN + unit + u]) : 0; });
   });

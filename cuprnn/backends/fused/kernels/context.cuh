@@ -30,7 +30,7 @@ class Context {
         sums(seat, shared.sums),
         totals(seat, shared.totals) {
     EACH(number, vectors::COUNT) {
-      parameters[number] = vectors::load(seat.args.weights, seat.args.parameter_at[seat.direction], number,
+      parameters[number] = vectors::load(seat.args.weights, seat.args.parameters, seat.strand, number,
                                          seat.unit, [&](int u) { return seat.is_real(u); });
       gradients[number] = 0;
     }
@@ -96,7 +96,10 @@ class Context {
     if (!seat.has_units || !seat.args.gradients) return;
     float* const target =
         seat.args.partials + (seat.group_number() * ROWS + seat.tile_row) * vectors::COUNT * PITCH;
-    EACH(number, vectors::COUNT) store(target + number * PITCH + seat.unit, gradients[number]);
+    EACH(number, vectors::COUNT) {
+      float* const own = target + number * PITCH + seat.unit;
+      store(own, seat.resumes() ? gradients[number] + load<Units>(own) : gradients[number]);
+    }
   }
 
   // The layer norm. Several norms share one exchange.

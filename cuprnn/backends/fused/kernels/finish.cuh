@@ -1,4 +1,4 @@
-// The kernel that runs after a backward time loop, if the weights' gradient is wanted.
+// The kernel that runs after one layer's backward time loop, if the weights' gradient is wanted.
 #pragma once
 
 #include "tiling.cuh"
@@ -22,8 +22,8 @@ INLINE void gather_gradient(const Arguments& args, int block) {
   sum *= args.gradient_scale;
 
   vectors::for_sources(number, [&](vectors::Parameter parameter, int part) {
-    if (args.parameter_at[direction][parameter] < 0) return;
-    const Index at = args.parameter_at[direction][parameter] + part * HIDDEN + unit;
+    if (args.parameters.of(parameter, direction) < 0) return;
+    const Index at = args.parameters.of(parameter, direction) + part * HIDDEN + unit;
     if (args.gradients_are_float) {
       float& target = static_cast<float*>(args.gradients)[at];
       target = args.accumulate ? target + sum : sum;
@@ -48,16 +48,16 @@ INLINE void copy_old_h(const Arguments& args, int block, int blocks) {
   for (Index i = block * WARPS + thread_index() / 32; i < args.steps * args.sequences; i += blocks * WARPS) {
     const Index time = i / args.sequences, sequence = i - time * args.sequences,
                 row = row_at(args, time, sequence);
-    for (int direction = 0; direction < args.directions && row >= 0; direction++) {
+    for (int direction = 0; direction < args.directions() && row >= 0; direction++) {
       const Index before = row_at(args, direction || args.reversed ? time + 1 : time - 1, sequence);
-      Real* const target = args.tape + ((direction * args.rows + row) * slots::COUNT + slots::OLD_H) * PITCH;
+      Real* const target = args.strand[direction].tape + (row * slots::COUNT + slots::OLD_H) * PITCH;
       if (before >= 0) {
-        const Real* const source = args.forward_y + (before * args.directions + direction) * PITCH;
+        const Real* const source = args.forward_y + (before * args.directions() + direction) * PITCH;
 #pragma unroll 4
         for (int unit = lane * PIECE; unit < PITCH; unit += 32 * PIECE)
           store(target + unit, load<Words<4>>(source + unit));
       } else {
-        const Index first = args.state_at + (direction * args.sequences + sequence) * HIDDEN;
+        const Index first = args.state_at(direction, sequence);
         for (int unit = lane; unit < HIDDEN; unit += 32)
           target[unit] = args.forward_h0 ? args.forward_h0[first + unit] : Real{};
       }
@@ -66,7 +66,7 @@ INLINE void copy_old_h(const Arguments& args, int block, int blocks) {
 }
 
 KERNEL(finish, FINISH_THREADS, Arguments) {
-  const int gathering = int(args.directions) * vectors::COUNT * (PITCH / 8);
+  const int gathering = args.directions() * vectors::COUNT * (PITCH / 8);
   if (block_index() < gathering) gather_gradient(args, block_index());
   else if constexpr (BORROWS_Y) copy_old_h(args, block_index() - gathering, block_count() - gathering);
 }

@@ -28,10 +28,10 @@ struct Forward : Pass {
     send_state(visit);
 
     if (row < 0) return;
-    store(output(args.y, row), pack(shown(next.h)));
+    store(output(strand.y, row), pack(shown(next.h)));
     if constexpr (MODE == Mode::trace) {
       EACH(g, GATES) save(slots::ACTIVATED + g, shown(record.gates[g]));
-      if constexpr (HAS_C) store(output(args.traced_c, row), shown(next.c));
+      if constexpr (HAS_C) store(output(args.traced_c + seat.direction * PITCH, row), shown(next.c));
     }
     if constexpr (MODE == Mode::train) {
       EACH(g, GATES) save(slots::ACTIVATED + g, record.gates[g]);
@@ -42,8 +42,7 @@ struct Forward : Pass {
       if constexpr (LAYER_NORM) {
         EACH(g, GATES) save(slots::RECURRENT + g, product[g]);
         if (seat.unit == 0)
-          EACH(norm, 3)
-            (*per_row(args.moments, row))[norm] = HAS_C && norm == 2 ? record.c_moments : moments[norm % 2];
+          EACH(norm, 3) moments_of(row)[norm] = HAS_C && norm == 2 ? record.c_moments : moments[norm % 2];
       }
     }
   }

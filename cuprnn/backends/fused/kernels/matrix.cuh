@@ -16,7 +16,7 @@ class Matrix {
 
   INLINE Matrix(const Seat& seat, Shared& shared)
       : in_global(seat.args.fragments + seat.thread +
-                  Index(seat.direction * MEMBERS + seat.member) * CHUNKS * CHUNK_FRAGMENTS * THREADS),
+                  Index(seat.strand * MEMBERS + seat.member) * CHUNKS * CHUNK_FRAGMENTS * THREADS),
         in_shared(shared.fragments + seat.thread) {
     if (!seat.multiplies) return;
     // Each thread reads back only what it wrote, so no barrier follows.

@@ -1,17 +1,10 @@
-// The random masks: the same hash as in noise.py, so that backward and every back end draw alike.
+// The random masks of the time loop.
 #pragma once
 
+#include "hash.cuh"
 #include "schedule.cuh"
 
 namespace noise {
-
-enum Purpose { DROPOUT, RECURRENT_DROPOUT, ZONEOUT_H, ZONEOUT_C };
-
-INLINE Word mix(Word word) {
-  word = (word ^ word >> 16) * 0x85EBCA6Bu;
-  word = (word ^ word >> 13) * 0xC2B2AE35u;
-  return word ^ word >> 16;
-}
 
 // One bit for each of a thread's units.
 struct Hits {
@@ -21,15 +14,14 @@ struct Hits {
   }
 };
 
-// One layer's and direction's masks of one purpose.
 INLINE Word stream_of(const Seat& seat, Purpose purpose) {
-  return mix(*seat.args.noise_key ^ (2 * purpose + seat.direction));
+  return stream_of(*seat.args.noise_key, seat.args.layer + STACKED * seat.strand, seat.direction, purpose);
 }
 
 INLINE Hits draw(const Seat& seat, Word stream, int time, Word sequence, Word threshold) {
-  const Word row = mix(mix(time ^ stream) + sequence);
+  const Word row = of_row(stream, time, sequence);
   Word bits = 0;
-  EACH(u, WIDTH) bits |= Word(mix(row + (seat.unit + u) * 0x9E3779B9u) < threshold) << u;
+  EACH(u, WIDTH) bits |= Word(is_hit(row, seat.unit + u, threshold)) << u;
   return {bits};
 }
 

@@ -11,6 +11,7 @@ struct Pass {
   Context& context;
   const Seat& seat = context.seat;
   const Arguments& args = seat.args;
+  const Strand& strand = args.strand[seat.strand];
   const int thread = seat.thread;
 
   const Word dropout_stream = RECURRENT_DROPOUT ? noise::stream_of(seat, noise::RECURRENT_DROPOUT) : 0;
@@ -26,38 +27,37 @@ struct Pass {
   bool live, restarts;
 
   INLINE Real* tape(int row, int slot) const {
-    constexpr int ROW = slots::COUNT * PITCH;
-    return row_of(args.tape + (seat.direction * args.rows * ROW + seat.unit), row, ROW) + slot * PITCH;
+    return row_of(strand.tape + seat.unit, row, slots::COUNT * PITCH) + slot * PITCH;
   }
 
   // The thread's units in an array like y.
-  template <class Value> INLINE Value* output(Value* array /* (N, D, PITCH) */, int row) const {
-    return row_of(array + (seat.direction * PITCH + seat.unit), row, int(args.directions) * PITCH);
+  template <class Value>
+  INLINE Value* output(Value* array /* (N, D, PITCH), from the strand's direction */, int row) const {
+    return row_of(array + seat.unit, row, args.directions() * PITCH);
   }
 
-  template <class Value> INLINE Value* per_row(Value* array /* (D, N) */, int row) const {
-    return row_of(array + seat.direction * args.rows, row, 1);
-  }
+  INLINE RowMoments& moments_of(int row) const { return *row_of(strand.moments, row, 1); }
+  INLINE Word* flags_of(int row) const { return row_of(args.flags + seat.direction * args.rows, row, 1); }
 
   INLINE void save(int slot, const Units& value) const { store(tape(row, slot), pack(value)); }
 
   // Starts copying a later visit's inputs.
   INLINE void fetch(const Visit& visit, Stage& stage) const {
     const auto [found, stride] = seat.row(visit, visit.count + CELL_STEP);
-    const int at = at_least(0, found);
     const bool exists = found >= 0;
+    const int at = exists ? found : seat.any_row();
     stage.row[thread] = found;
     const Real* const first_slot = tape(at, 0);
     EACH(slot, slots::COUNT)
       if (is_read(slot)) start_copy(stage.tape[slot][thread], first_slot + slot * PITCH, exists);
     if constexpr (BACKWARD)
-      start_copy(stage.dy[0][thread], output(args.y ? args.y : args.tape, at), exists && args.y);
+      start_copy(stage.dy[0][thread], output(strand.y ? strand.y : strand.tape, at), exists && strand.y);
     if constexpr (BACKWARD && LAYER_NORM)
-      EACH(norm, 3) start_copy(stage.moments[norm][thread], &(*per_row(args.moments, at))[norm], exists);
-    if constexpr (MASK) start_copy(stage.mask_flags[0][thread], per_row(args.flags, at), exists);
+      EACH(norm, 3) start_copy(stage.moments[norm][thread], &moments_of(at)[norm], exists);
+    if constexpr (MASK) start_copy(stage.mask_flags[0][thread], flags_of(at), exists);
     if constexpr (RESTART) {
       const int cut = seat.row(visit, visit.count + RESTART_STEP).number;
-      start_copy(stage.restart_flags[0][thread], per_row(args.flags, at_least(0, cut)), cut >= 0);
+      start_copy(stage.restart_flags[0][thread], flags_of(at_least(0, cut)), cut >= 0);
     }
     end_copies();
     // Loads return in order, so a copy that had to go to DRAM would hold up the polling behind it.
@@ -69,9 +69,9 @@ struct Pass {
     if (Word(row) >= Word(args.rows)) return;
     EACH(slot, slots::COUNT)
       if (is_read(slot)) prefetch_to_l2(tape(row, slot));
-    if (BACKWARD && args.y) prefetch_to_l2(output(args.y, row));
-    if constexpr (BACKWARD && LAYER_NORM) prefetch_to_l2(per_row(args.moments, row));
-    if constexpr (MASK || RESTART) prefetch_to_l2(per_row(args.flags, row));
+    if (BACKWARD && strand.y) prefetch_to_l2(output(strand.y, row));
+    if constexpr (BACKWARD && LAYER_NORM) prefetch_to_l2(&moments_of(row));
+    if constexpr (MASK || RESTART) prefetch_to_l2(flags_of(row));
   }
 
   INLINE void open(const Stage& stage) {
@@ -100,9 +100,11 @@ struct Pass {
       if constexpr (LEARNED_STATE && !BACKWARD)
         state = {where(args.learned_h, context.vector(vectors::FRESH_H), 0),
                  where(args.learned_c, context.vector(vectors::FRESH_C), 0)};
+      const Real* const h = seat.resumes() ? args.last_h : args.first_h;
+      const float* const c = seat.resumes() ? args.last_c : args.first_c;
       for_state(visit, [&](int u, Index at) {
-        if (args.first_h) state.h[u] = widen(args.first_h[at]);
-        if (HAS_C && args.first_c) state.c[u] = args.first_c[at];
+        if (h) state.h[u] = widen(h[at]);
+        if (HAS_C && c) state.c[u] = c[at];
       });
     } else if constexpr (INTERLEAVED) {
       EACH(part, 1 + HAS_C) start_copy(stage.parked[part][thread], parked(visit, part), true);
@@ -122,7 +124,7 @@ struct Pass {
       args.last_h[at] = narrow(state.h[u]);
       if constexpr (HAS_C) args.last_c[at] = state.c[u];
     });
-    if constexpr (LEARNED_STATE && BACKWARD) {
+    if (LEARNED_STATE && BACKWARD && seat.finishes()) {
       context.add_gradient(vectors::FRESH_H, where(args.learned_h, state.h, 0));
       context.add_gradient(vectors::FRESH_C, where(args.learned_c, state.c, 0));
     }
@@ -135,8 +137,7 @@ struct Pass {
   }
 
   template <class Use> INLINE void for_state(const Visit& visit, Use use) const {
-    const Index first =
-        args.state_at + (seat.direction * args.sequences + seat.sequence(visit)) * HIDDEN + seat.unit;
+    const Index first = args.state_at(seat.strand, seat.sequence(visit)) + seat.unit;
     EACH(u, WIDTH)
       if (seat.is_real(u) && seat.sequence(visit) < args.sequences) use(u, first + u);
   }

@@ -39,25 +39,27 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
   const Index start = Index(block_index()) * PREPARE_THREADS + thread_index(),
               stride = Index(block_count()) * PREPARE_THREADS;
   constexpr int PER_MEMBER = CHUNKS * CHUNK_FRAGMENTS * THREADS;
-  for (Index i = start; i < args.directions * MEMBERS * PER_MEMBER; i += stride) {
+  for (Index i = start; i < args.strands * MEMBERS * PER_MEMBER; i += stride) {
     const int block = i / PER_MEMBER, within = i % PER_MEMBER, fragment = within / THREADS;
-    const Real* const matrix = args.weights + args.parameter_at[block / MEMBERS][vectors::WEIGHT_HH];
+    const Real* const matrix = args.weights + args.parameters.of(vectors::WEIGHT_HH, block / MEMBERS);
     args.fragments[i] = fragment_of(matrix, block % MEMBERS, fragment / CHUNK_FRAGMENTS,
                                     fragment % CHUNK_FRAGMENTS, within % THREADS);
   }
   if constexpr (MASK || RESTART)
-    for (Index i = start; i < args.directions * args.rows; i += stride)
-      args.flags[i] =
-          (MASK && args.mask[i % args.rows] ? UNMASKED : 0) | (RESTART && args.restart[i] ? RESTARTS : 0);
+    for (Index i = start; i < args.directions() * args.rows; i += stride) {
+      const bool unmasked = MASK && args.mask[i % args.rows], restarts = RESTART && args.restart[i];
+      args.flags[i] = (unmasked ? UNMASKED : 0) | (restarts ? RESTARTS : 0);
+      if (MASK && args.mask_copy && i < args.rows) args.mask_copy[i] = unmasked;
+      if (RESTART && args.restart_copy) args.restart_copy[i] = restarts;
+    }
   if constexpr (ROUTE != Route::l2) return;
 
-  for (Index i = 4 * start; i < args.directions * tile_count(args) * RING_SLOTS * SLOT_WORDS;
-       i += 4 * stride) {
+  for (Index i = 4 * start; i < args.strands * tile_count(args) * RING_SLOTS * SLOT_WORDS; i += 4 * stride) {
     const int word = i / (8 * CHUNK_WORDS) % BLOCK_CHUNKS * CHUNK_WORDS + i % CHUNK_WORDS;
     const Word fill = word < BLOCK_WORDS ? ring::EMPTY : 0;  // nobody ever sends the padding
     store(args.operand_rings + i, Words<4>{fill, fill, fill, fill});
   }
   if constexpr (LAYER_NORM)
-    for (Index i = start; i < args.directions * args.groups * RING_SLOTS * TOTALS_SLOT_WORDS; i += stride)
+    for (Index i = start; i < args.strands * args.groups * RING_SLOTS * TOTALS_SLOT_WORDS; i += stride)
       args.total_rings[i] = ring::EMPTY;
 }

@@ -26,8 +26,12 @@ struct Seat {
   const int warp_m = warp % WARPS_M, warp_k = warp / WARPS_M;
   const int member = block_index() % MEMBERS;
   const int group = block_index() / MEMBERS % int(args.groups);
-  const int direction = block_index() / MEMBERS / int(args.groups) + int(args.first_direction);
+  const int strand = block_index() / MEMBERS / int(args.groups) + int(args.first_strand);
+  const int direction = STACKED ? 0 : strand;
   const bool from_the_end = (direction || args.reversed) != BACKWARD;
+  // The steps that earlier waves took.
+  const int done =
+      STACKED ? int(args.span) * (int(args.wave) - (BACKWARD ? int(args.strands) - 1 - strand : strand)) : 0;
 
   const int tile_row = thread / ROW_LANES, row_lane = thread % ROW_LANES;
   const int own_unit = row_lane * WIDTH, unit = member * UNITS + own_unit;
@@ -37,10 +41,13 @@ struct Seat {
 
   INLINE bool is_real(int u) const { return owner && unit + u < HIDDEN; }
   INLINE int sequence(const Visit& visit) const { return visit.tile * ROWS + tile_row; }
-  INLINE int tile_number(int tile) const { return direction * tile_count(args) + tile; }
-  INLINE Index group_number() const { return direction * args.groups + group; }
+  INLINE int tile_number(int tile) const { return strand * tile_count(args) + tile; }
+  INLINE Index group_number() const { return strand * args.groups + group; }
+  INLINE bool resumes() const { return done > 0; }
+  INLINE bool finishes() const { return !STACKED || done + args.span >= args.steps; }
 
   INLINE Visit visit_to(int tile, int count) const {
+    if constexpr (STACKED) return {tile, count, at_most(args.span, args.steps - done)};
     return {tile, count, int(args.lengths ? args.lengths[tile * ROWS] : args.steps)};
   }
 
@@ -57,18 +64,21 @@ struct Seat {
 
   // The time of the step that this pass takes as its `count`th in the visit's tile.
   INLINE int time(const Visit& visit, int count) const {
-    return from_the_end ? visit.length - 1 - count : count;
+    return from_the_end ? (STACKED ? int(args.steps) - done : visit.length) - 1 - count : done + count;
   }
 
   // The thread's row in that step.
   INLINE Row row(const Visit& visit, int count) const {
     const bool within = Word(count) < Word(visit.length);
     int size = int(args.sequences), first_row = time(visit, count) * size;
-    if (args.offsets && within) {
+    if (!STACKED && args.offsets && within) {
       const Index* const offsets = args.offsets + time(visit, count);
       first_row = int(offsets[0]), size = int(offsets[1]) - first_row;
     }
     const bool exists = within && has_units && sequence(visit) < size;
     return {exists ? first_row + sequence(visit) : -1, from_the_end ? -size : size};
   }
+
+  // A row that this launch may point to.
+  INLINE int any_row() const { return STACKED ? time({}, 0) * int(args.sequences) : 0; }
 };

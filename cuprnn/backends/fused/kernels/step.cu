@@ -1,7 +1,7 @@
 // One inference step of a whole stack in one launch, for `Stream`. A warp takes WIDTH units of one sequence.
 #include "cell.cuh"
 
-constexpr int THREADS = 128, MOST_LAYERS = 16;
+constexpr int THREADS = 128;
 constexpr int INPUTS = SET_INPUTS;
 constexpr int SEQUENCE_WARPS = ceil_div(HIDDEN, WIDTH);
 
@@ -14,8 +14,8 @@ struct Arguments {
   Index* arrivals;      // (1,) counts the blocks that ever reached a barrier
   const Real* weights;  // the flat vector
   Index layers, sequences;
-  Index weight_ih_at[MOST_LAYERS];  // offsets into `weights`; -1 if absent
-  Index parameter_at[MOST_LAYERS][vectors::PARAMETERS];
+  Index first_weight_ih;       // its offset into `weights`; -1 if absent
+  vectors::Places parameters;  // by layer
   float cell_clip;
 };
 
@@ -32,7 +32,7 @@ struct StepContext {
   template <class Value> INLINE Moments moments(const Value&) const;  // there is no layer norm here
 
   INLINE Units vector(int number) const {
-    return vectors::load(args.weights, args.parameter_at[layer], number, unit,
+    return vectors::load(args.weights, args.parameters, layer, number, unit,
                          [&](int u) { return is_real(u); });
   }
 
@@ -70,7 +70,7 @@ struct StepContext {
   }
 
   INLINE Gates recurrent_product(const Real* h /* (H,) */) const {
-    return lane_product<HIDDEN>(args.parameter_at[layer][vectors::WEIGHT_HH], h);
+    return lane_product<HIDDEN>(args.parameters.of(vectors::WEIGHT_HH, layer), h);
   }
 
   INLINE Gates product(const Blocks<1>& operand) const {
@@ -86,7 +86,9 @@ struct StepContext {
     Gates biases;
     EACH(g, GATES) biases[g] = vector(vectors::BIAS + g);
 
-    const Index weight_ih = args.weight_ih_at[layer];
+    const Index weight_ih =
+        layer ? args.parameters.of(vectors::WEIGHT_HH, layer) - Index(GATES * HIDDEN) * HIDDEN
+              : args.first_weight_ih;
     Gates input = {}, recurrent = recurrent_product(args.h + at(layer));
     if (layer) input = lane_product<HIDDEN>(weight_ih, args.passed + at(layer - 1));
     else if (weight_ih >= 0) input = lane_product<INPUTS>(weight_ih, args.x + Index(sequence) * INPUTS);

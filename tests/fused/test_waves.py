@@ -1,0 +1,106 @@
+"""Layers that overlap in waves, and what lies between layers, on the host and on a GPU."""
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn.backends.fused import waves
+from cuprnn.backends.fused.task import Task
+from tests.fused.families import FAMILIES, H100
+from tests.fused.test_kernels import EVERY_OPTION, RAGGED
+from tests.support import CPU, assert_results_close, check, named, random_case, run, widened
+
+# Two whole waves and a short one.
+STACK = {"hidden_size": 48, "num_layers": 3, "steps": 35, "size": 3}
+
+CASES = [
+    ("block-apart", "lstm", "float16", {"input_size": 16}),
+    ("cluster", "gru", "float32", {"reverse": True, "hidden_size": 43, "dropout": 0.2, **EVERY_OPTION}),
+    (
+        "scatter-apart",
+        "lstm",
+        "float32",
+        {"dropout": 0.3, "num_layers": 2, "steps": 32, "learned_state": True},
+    ),
+    ("l2", "rnn_tanh", "tf32", {"reverse": True, "skip_input": True, "input_size": 48}),
+    ("l2-apart", "gru", "float32", {"layer_norm": True, "num_layers": 2}),
+    ("interleaved-apart", "lstm", "bfloat16", {"num_layers": 2, "size": 17, "steps": 19}),
+    ("interleaved", "gru", "float32", {"num_layers": 2, "size": 17, "steps": 17, "reset_after": False}),
+]
+
+
+@pytest.fixture
+def in_waves(monkeypatch):
+    """Makes every pass run in waves of 16 steps, and checks that some did."""
+    asked = []
+    monkeypatch.setattr(waves, "best_span", lambda *arguments: asked.append(arguments) or 16)
+    yield
+    assert asked
+
+
+@pytest.mark.parametrize(("family", "cell", "precision", "settings"), CASES)
+def test_waves_agree_with_the_reference(target, force, in_waves, family, cell, precision, settings):
+    force(FAMILIES[family])
+    check(random_case(cell, precision=precision, **STACK | settings), target)
+
+
+def test_every_way_to_call_backward(target, force, in_waves):
+    force(FAMILIES["block"])
+    case = random_case("gru", precision="float32", learned_state=True, **STACK | {"num_layers": 2}).but(
+        state=None
+    )
+    start = cuprnn.Weights(case.w.spec, np.ones_like(case.w.flat))
+    options = {"scale": 0.5, "truncate": 20}
+    expected = run(widened(case), CPU, into=start.to(dtype="float64"), **options)
+    assert_results_close(run(case, target, into=target.put(start), **options), expected, case)
+    case = case.but(dy=None)
+    assert_results_close(run(case, target, need=["state"]), run(widened(case), CPU, need=["state"]), case)
+
+
+@pytest.mark.parametrize(
+    ("hidden_size", "merge", "dropout"),
+    [(8, ("mul", "concat", "mean"), 0), (5, ("concat", "sum", "mul"), 0.3)],
+)
+def test_merges_dropout_and_padding_between_layers(target, hidden_size, merge, dropout):
+    settings = {"hidden_size": hidden_size, "num_layers": 3, "bidirectional": True, "merge": merge}
+    check(random_case(precision="float32", dropout=dropout, **settings | RAGGED), target)
+
+
+def test_the_tape_has_its_own_flags(target):
+    case = random_case("gru", precision="float32", hidden_size=8, mask=True, reset=True)
+    expected, case = run(widened(case), CPU, truncate=4), case.to(target)
+    y, state, tape = cuprnn.forward(case.w, case.x, case.state, **case.options)
+    case.options["mask"][...], case.options["reset"][...] = False, True
+    assert_results_close(
+        named(y, state, *cuprnn.backward(tape, case.dy, case.dstate, truncate=4)), expected, case
+    )
+
+
+def order_of(steps=1000, sequences=32, rows=None, mode="train", hidden=256, layers=3, **spec):
+    spec = cuprnn.Spec("lstm", 8, hidden, layers, **spec)
+    task = Task("cuda:0", spec, np.dtype("float16"), False, mode, sequences, steps, rows or steps * sequences)
+    return task, waves.best_order(task, task.variant, H100)
+
+
+def test_only_long_stacks_that_leave_room_overlap():
+    assert order_of()[1].span > 0
+    for change in (
+        {"steps": 20},
+        {"layers": 1},
+        {"layers": waves.MOST_LAYERS + 1},
+        {"bidirectional": True},
+        {"rows": 20_000},
+        {"hidden": 1024, "sequences": 256},
+    ):
+        assert order_of(**change)[1].span == 0, change
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_each_piece_comes_one_wave_after_the_one_that_feeds_it(reverse):
+    task, order = order_of(reverse=reverse)
+    wave_of = {piece[:3]: wave for wave, pieces in enumerate(order.waves(task)) for piece in pieces}
+    for layer in range(3):
+        own = [piece for piece in wave_of if piece[0] == layer]
+        steps = [step for _, first, count in own for step in range(first, first + count)[:: 1 - 2 * reverse]]
+        assert steps == sorted(range(task.steps), reverse=reverse)
+        assert [wave_of[piece] for piece in own] == list(range(layer, layer + len(own)))
