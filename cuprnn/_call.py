@@ -14,7 +14,7 @@ from cuprnn._state import checked_array, checked_state, sorted_state, with_learn
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
 from cuprnn.backends.problem import Mode, Problem
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
-from cuprnn.spec import check_choice, check_flag, check_integer, check_rate
+from cuprnn.spec import check_choice, check_flag, check_rate, check_seed
 from cuprnn.weights import Weights
 
 _SEEDS = random.Random()  # leaves the program's own generator alone
@@ -127,9 +127,7 @@ class Call:
         if options.seed is None:
             self.seed = _SEEDS.getrandbits(63) if self.mode == "train" else 0
         else:
-            self.seed = check_integer("seed", options.seed, 0)
-            if self.seed >> 64:
-                raise ValueError(f"seed must be below 2**64; got {self.seed}")
+            self.seed = check_seed(options.seed)
 
     def _take_padded(self, x: Any) -> Batch:
         x = self.x = checked_array(x, "x", self.w, self.w.dtype)

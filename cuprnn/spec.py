@@ -200,6 +200,13 @@ def check_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_seed(seed: Any) -> int:
+    checked = check_integer("seed", seed, 0)
+    if checked >> 64:
+        raise ValueError(f"seed must be below 2**64; got {checked}")
+    return checked
+
+
 def check_rate(name: str, value: Any) -> float:
     rate = value if type(value) is float else check_number(name, value)
     if not 0 <= rate < 1:

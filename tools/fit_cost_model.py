@@ -20,12 +20,14 @@ import numpy as np
 import cuprnn
 from cuprnn.backends.fused import compiler, cost
 from cuprnn.backends.fused import gpu as gpus
+from cuprnn.backends.fused.layout import lay_out_forward
 from cuprnn.backends.fused.plan import Plan, plans
-from cuprnn.backends.fused.recurrence import Arrays, add_time_loop
-from cuprnn.backends.fused.script import Buffer, Place, Script
-from cuprnn.backends.fused.task import Task
+from cuprnn.backends.fused.recurrence import TimeLoops
+from cuprnn.backends.fused.script import Addresses, Arena, Script
+from cuprnn.backends.fused.task import Task, Wanted
 from cuprnn.backends.fused.tiling import Limits, Tiling
 from cuprnn.backends.fused.variant import Cell, Variant, padded, variant_of
+from cuprnn.backends.fused.waves import Order
 
 SHORT, LONG = 8, 136
 
@@ -99,31 +101,30 @@ def precompile(job: tuple[Plan, int]) -> None:
 
 def step_time(gpu: gpus.Gpu, layer: Layer, plan: Plan, values: Any) -> float:
     """µs for a step, from two lengths. `values` are plausible gates and inputs."""
-    cupy, variant = gpu.xp, plan.tiling.variant
+    cupy, backward = gpu.xp, plan.tiling.variant.backward
     w = cuprnn.Weights.zeros(layer.spec, dtype=values.dtype, device="cuda")
     w.flat = (values[: w.flat.size] - 0.5) / layer.hidden**0.5
+    wanted = Wanted(False, (False, False), True, True, False, 0, False, 1.0) if backward else None
     start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), []
     for steps in (SHORT, LONG):
         task = Task(
-            w.device, w.spec, w.dtype, False, variant.mode, layer.sequences, steps, steps * layer.sequences
+            w.device, w.spec, w.dtype, False, "train", layer.sequences, steps, steps * layer.sequences
         )
-        script, rows = Script(), task.rows * layer.directions
-        add_time_loop(
-            script, gpu, task, plan, 0, Arrays(Place(Buffer.Y), Place(Buffer.KEPT), Place(Buffer.X))
+        script, kept, order = Script(), Arena("kept"), Order(plan)
+        arrays = lay_out_forward(task, 0, script.scratch, kept)
+        TimeLoops(script, gpu, task, order, arrays, [arrays[0].y], wanted).add_wave(0, order.waves(task)[0])
+        h, c = cupy.empty((2, layer.directions * layer.sequences * layer.hidden), "float32")
+        y, scratch = (
+            values[: task.rows * w.spec.output_size].copy(),
+            cupy.empty(script.scratch.nbytes, "uint8"),
         )
-        buffers = {
-            Buffer.WEIGHTS: w.flat,
-            Buffer.Y: values[: rows * variant.pitch].copy(),
-            Buffer.X: cupy.ones(6 * rows, "float32"),
-            Buffer.LAST_H: cupy.empty(rows * layer.hidden // steps, "float32"),
-            Buffer.LAST_C: cupy.empty(rows * layer.hidden // steps, "float32"),
-            Buffer.SCRATCH: cupy.empty(script.scratch.nbytes, "uint8"),
-        }
+        buffers = {"weights": w.flat, "y": y, "scratch": scratch, "h": h, "c": c, "dh0": h, "dc0": c}
         for _ in range(2):
-            buffers[Buffer.KEPT] = values[: rows * variant.pitch * variant.slots].copy()
+            buffers["kept"] = values[: kept.nbytes // values.itemsize].copy()
+            addresses = Addresses(**{name: gpu.address(array) for name, array in buffers.items()})
             values[: 1 << 25].copy()  # keeps the GPU busy while the host launches, and the tape out of L2
             start.record()
-            script.run(gpu.addresses(map(buffers.get, Buffer)), gpu.stream())
+            script.run(addresses, gpu.stream())
             end.record()
             end.synchronize()
             times.append(1000 * cupy.cuda.get_elapsed_time(start, end))

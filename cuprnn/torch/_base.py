@@ -10,9 +10,10 @@ from torch import Tensor
 
 from cuprnn import _arrays, backends
 from cuprnn._errors import Unsupported
-from cuprnn.spec import Spec, check_choice, check_flag, check_rate
-from cuprnn.torch import _autograd
+from cuprnn.spec import Spec, check_choice, check_flag, check_rate, check_seed
+from cuprnn.torch import _autograd, _direct
 from cuprnn.torch._inputs import Inputs
+from cuprnn.torch._job import FunctionalJob
 from cuprnn.torch._parameters import FlatLayout, names_by_direction
 from cuprnn.torch._tensors import FLOAT_DTYPES, tf32_allowed, to_array, to_tensor
 from cuprnn.weights import Weights
@@ -139,18 +140,7 @@ class RNNBase(torch.nn.Module):
 
         inputs = Inputs(input, flat, self.batch_first)
         h, c = inputs.state(h, "h"), inputs.state(c, "c", may_be_float32=True)
-        draws_masks, options = self._options(lengths, seed)
-        job = _autograd.Job(
-            self.spec,
-            self._layout,
-            flat if flat.dtype == inputs.dtype else flat.to(inputs.dtype),
-            None if inputs.packed is None else inputs.packed.batch_sizes.numpy(),
-            inputs.flags(mask, "mask"),
-            inputs.flags(reset, "reset"),
-            options,
-            draws_masks,
-        )
-        y, h, c = _autograd.run(job, inputs.x, h, c, parameters)
+        y, h, c = self._run(inputs, h, c, flat, parameters, lengths, mask, reset, seed)
 
         y = inputs.in_callers_order(y, 0) if self.output == "last" else inputs.output(y)
         if c is None:
@@ -200,12 +190,44 @@ class RNNBase(torch.nn.Module):
         own = self._parameters
         return [own[name] if name in own else getattr(self, name) for name in self._layout.names]
 
+    def _run(
+        self,
+        inputs: Inputs,
+        h: Tensor | None,
+        c: Tensor | None,
+        flat: Tensor,
+        parameters: list[Any],
+        lengths: Any,
+        mask: Any,
+        reset: Any,
+        seed: int | None,
+    ) -> _autograd.Results:
+        """y, h and c, attached to the graph if anything asks for a gradient."""
+        x, flags = inputs.x, (inputs.flags(mask, "mask"), inputs.flags(reset, "reset"))
+        flat = flat if flat.dtype == inputs.dtype else flat.to(inputs.dtype)
+        draws_masks, options = self._options(lengths, seed)
+        tracked = _autograd.is_tracked((x, h, c, *parameters))
+        # A tape always draws zoneout's masks, whereas eval mode takes their expectation.
+        taped = draws_masks or (tracked and not self.zoneout)
+
+        direct = _direct.DirectJob(self.spec, flat, *flags, options)
+        job: _autograd.Job = direct
+        if inputs.packed is not None or not _direct.suits(direct, x, h, c, "train" if taped else "infer"):
+            batch_sizes = None if inputs.packed is None else inputs.packed.batch_sizes.numpy()
+            job = FunctionalJob(self.spec, flat, batch_sizes, *flags, options)
+        if not tracked:
+            return job.forward(x, h, c, taped)[0]
+        results: _autograd.Results = _autograd.Recurrence.apply(job, taped, x, h, c, *parameters)
+        return results
+
     def _options(self, lengths: Any, seed: int | None) -> tuple[bool, dict[str, Any]]:
         """Whether this call draws random masks, and its options for the functional API."""
         dropout = self.dropout if self.num_layers > 1 else 0.0
         draws_masks = bool(self.training and (dropout or self.recurrent_dropout or self.zoneout))
         if seed is None:
             seed = int(torch.randint(1 << 62, (), device="cpu")) if draws_masks else 0
+        else:
+            seed = check_seed(seed)
         options = {
             "lengths": lengths.cpu().numpy() if isinstance(lengths, Tensor) else lengths,
             "batch_first": self.batch_first,

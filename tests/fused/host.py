@@ -62,6 +62,9 @@ class HostGpu:
     def store_word(self, address, word, stream):
         ctypes.c_uint.from_address(address).value = word
 
+    def enter(self):
+        pass
+
     def stream(self):
         return 0
 

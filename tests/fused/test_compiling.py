@@ -7,8 +7,10 @@ import pytest
 import cuprnn
 from cuprnn.backends.fused import compiler
 from cuprnn.backends.fused.plan import best_plan
+from cuprnn.backends.fused.task import Task
 from cuprnn.backends.fused.tiling import registers_of
-from cuprnn.backends.fused.variant import Switches, padded, variant_of
+from cuprnn.backends.fused.variant import Switches, variant_of
+from cuprnn.backends.fused.waves import best_order
 from cuprnn.diagnostics.bench.shapes import shipped
 from tests.fused.families import A100, FAMILIES, H100
 from tests.support import dtype_of
@@ -29,16 +31,19 @@ def registers_used(source, settings, limits, kernel):
     return int(found[2])
 
 
+def check_tiling(tiling, limits):
+    used, budget = (
+        registers_used(tiling.variant.source, tiling.settings(), limits, "recur"),
+        registers_of(tiling),
+    )
+    # A block that started with fewer registers than its warps trade would wait for ever.
+    assert used == budget.launch or budget.cell == budget.product == budget.launch
+
+
 def check_both_passes(planner, spec, precision, sequences, limits, switches=()):
     for mode in ("train", "backward"):
         variant = variant_of(spec, dtype_of(precision), precision == "tf32", mode, Switches(*switches))
-        tiling = planner(variant, sequences, spec.directions, limits).tiling
-        used, budget = (
-            registers_used(variant.source, tiling.settings(), limits, "recur"),
-            registers_of(tiling),
-        )
-        # A block that started with fewer registers than its warps trade would wait for ever.
-        assert used == budget.launch or budget.cell == budget.product == budget.launch
+        check_tiling(planner(variant, sequences, spec.directions, limits).tiling, limits)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +64,14 @@ def test_families(name, limits):
 @on_both
 @pytest.mark.parametrize("shape", shipped().values(), ids=lambda shape: shape.name)
 def test_the_plans_of_real_models(shape, limits):
-    spec = cuprnn.Spec(shape.cell, shape.input, shape.hidden, bidirectional=shape.directions == 2)
-    check_both_passes(best_plan, spec, "float16", padded(shape.batch), limits)
+    spec = cuprnn.Spec(
+        shape.cell, shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2
+    )
+    task = Task(
+        "cuda:0", spec, dtype_of("float16"), False, "train", shape.batch, shape.steps, shape.lengths.sum()
+    )
+    for mode in ("train", "backward"):
+        check_tiling(best_order(task, task.variant._replace(mode=mode), limits).plan.tiling, limits)
 
 
 @on_both
@@ -87,6 +98,16 @@ def test_the_other_kernels(limits):
     variant = variant_of(cuprnn.Spec("lstm", 192, 160), dtype_of("float32"), False, "infer")
     registers_used("step.cu", variant.settings() | {"inputs": 192, "width": 2}, limits, "step")
     registers_used("repitch.cu", {"precision": "bfloat16"}, limits, "repitch")
+    link = {
+        "precision": "float16",
+        "merge": "mul",
+        "drops": True,
+        "hidden": 37,
+        "directions": 2,
+        "output_pitch": 40,
+    }
+    for backward in (False, True):
+        registers_used("link.cu", link | {"backward": backward}, limits, "link_rows")
 
 
 def test_machine_code_is_compiled_once_and_errors_are_clear(tmp_path, monkeypatch):

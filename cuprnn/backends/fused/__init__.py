@@ -13,7 +13,7 @@ from cuprnn.backends.fused.program import backward_for, program_for
 from cuprnn.backends.fused.recurrence import kernels_of, scratch_sizes
 from cuprnn.backends.fused.rival import lead_over_cudnn
 from cuprnn.backends.fused.script import Arena
-from cuprnn.backends.fused.support import weights_refusal
+from cuprnn.backends.fused.support import kind_refusal
 from cuprnn.backends.fused.task import Task, Wanted
 from cuprnn.backends.fused.variant import Variant
 from cuprnn.backends.fused.waves import best_order, layer_plan
@@ -24,24 +24,19 @@ __all__ = ["backward", "cache_entries", "clear_cache", "forward", "memory", "out
 
 TAKES_LEARNED_STATE = True
 
-_MOST_ROWS = 2**31 - 1  # cuBLAS counts them in an int
+MOST_ROWS = 2**31 - 1  # cuBLAS counts them in an int
 _ALWAYS_FITS = 1024  # an H that needs no planning to know that
 
 
 def refusal(problem: Problem) -> str | None:
-    w = problem.w
-    if reason := weights_refusal(w):
-        return reason
-    if problem.batch.rows > _MOST_ROWS:
-        return f"it takes at most {_MOST_ROWS:,} steps over all sequences"
-    if w.spec.hidden_size > _ALWAYS_FITS and w.device != "cpu" and not _fits(w.device, w.spec, w.dtype):
-        return f"hidden_size = {w.spec.hidden_size} is more than this GPU's processors can share out"
-    return None
+    if problem.batch.rows > MOST_ROWS:
+        return f"it takes at most {MOST_ROWS:,} steps over all sequences"
+    return layers_refusal(problem.w.device, problem.w.spec, problem.w.dtype)
 
 
 def outruns_cudnn(problem: Problem) -> bool:
     w = problem.w
-    return _outruns_cudnn(w.device, w.spec, w.dtype, problem.tf32, problem.mode, problem.batch.size)
+    return layers_outrun_cudnn(w.device, w.spec, w.dtype, problem.tf32, problem.mode, problem.batch.size)
 
 
 def memory(problem: Problem) -> int:
@@ -65,18 +60,24 @@ def cache_entries() -> int:
 
 
 def clear_cache() -> None:
-    for cached in (program_for, backward_for, kernels_of, _outruns_cudnn):
+    for cached in (program_for, backward_for, kernels_of, layers_refusal, layers_outrun_cudnn):
         cached.cache_clear()
 
 
-@functools.lru_cache(maxsize=64)
-def _fits(device: str, spec: Spec, dtype: DType) -> bool:
-    """With every option, which takes the most room."""
-    return None not in _plans(Task(device, spec, dtype, False, "train", 1, 1, 1, True, True, 0, 0.5, 0.5))
+@functools.lru_cache(maxsize=256)
+def layers_refusal(device: str, spec: Spec, dtype: DType) -> str | None:
+    if reason := kind_refusal(device, spec, dtype):
+        return reason
+    if spec.hidden_size <= _ALWAYS_FITS or device == "cpu":
+        return None
+    with_every_option = Task(device, spec, dtype, False, "train", 1, 1, 1, True, True, 0, 0.5, 0.5)
+    if None in _plans(with_every_option):
+        return f"hidden_size = {spec.hidden_size} is more than this GPU's processors can share out"
+    return None
 
 
 @functools.lru_cache(maxsize=256)
-def _outruns_cudnn(device: str, spec: Spec, dtype: DType, tf32: bool, mode: str, sequences: int) -> bool:
+def layers_outrun_cudnn(device: str, spec: Spec, dtype: DType, tf32: bool, mode: str, sequences: int) -> bool:
     plans = [
         plan for plan in _plans(Task(device, spec, dtype, tf32, mode, sequences, 1, 1)) if plan is not None
     ]

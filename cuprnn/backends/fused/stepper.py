@@ -5,7 +5,7 @@ import struct
 from cuprnn._arrays import Array
 from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused.parameters import PLACES_FORMAT, matrices_of, places_of
-from cuprnn.backends.fused.support import weights_refusal
+from cuprnn.backends.fused.support import kind_refusal
 from cuprnn.backends.fused.variant import ceil_div, variant_of
 from cuprnn.weights import Weights
 
@@ -19,7 +19,7 @@ _MOST_WEIGHT_READS = 1 << 26
 
 def refusal(w: Weights, batch_size: int) -> str | None:
     """Why a `Stepper` cannot run these weights, or `None` if it can."""
-    if reason := weights_refusal(w):
+    if reason := kind_refusal(w.device, w.spec, w.dtype):
         return reason
     if w.spec.layer_norm:
         return "it has no layer norm"

@@ -1,0 +1,168 @@
+"""One call of a module straight on the fused back end's scripts, for a batch of equal lengths.
+
+A small layer takes the GPU less time than wrapping its tensors as CuPy arrays takes Python.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cuprnn.backends import fused, noise
+from cuprnn.backends.fused.program import Program, backward_for, program_for
+from cuprnn.backends.fused.script import Addresses, Script
+from cuprnn.spec import Spec, check_rate
+from cuprnn.torch._autograd import Results, Wishes
+from cuprnn.torch._tensors import FLOAT_DTYPES
+
+
+class Tape(NamedTuple):
+    program: Program
+    kept: torch.UntypedStorage  # the program's, and then the copies of the flags
+    borrowed: tuple[Tensor | None, ...]  # x, y, h and c
+
+
+class DirectJob(NamedTuple):
+    """A `Job` whose tensors are known to have their full shapes."""
+
+    spec: Spec
+    flat: Tensor
+    mask: Tensor | None
+    reset: Tensor | None
+    options: dict[str, Any]
+
+    def forward(self, x: Tensor, h0: Any, c0: Any, taped: bool) -> tuple[Results, Tape | None]:
+        spec, flat, options = self.spec, self.flat, self.options
+        x, mask, reset = self._time_major(x), self._time_major(self.mask), self._time_major(self.reset)
+        h0, c0, (steps, size, _) = _dense(h0), _dense(c0, torch.float32), x.shape
+        weights_at, x_at = flat.data_ptr(), x.data_ptr()
+        learned = spec.learned_state and h0 is None, spec.learned_state and c0 is None
+        program = program_for(
+            str(flat.device), spec, FLOAT_DTYPES[flat.dtype], options["tf32"], "train" if taped else "infer",
+            size, steps, steps * size, mask is not None, reset is not None, *_rates(options),
+            learned, not (weights_at | x_at) % 16,
+        )  # fmt: skip
+        y, (h, c) = self._empty_rows(steps, size, program.y_shape[1]), self._empty_state(program)
+        kept = (
+            torch.UntypedStorage(program.kept_bytes + 2 * steps * size, device=flat.device) if taped else None
+        )
+        own = weights_at, x_at, y.data_ptr(), *map(_address, (h0, c0, h, c))
+        mask_copy, restart_copy = _flag_copies(program, kept)
+        self._run(
+            program, program.forward, kept, own,
+            mask=_address(mask), restart=_address(reset), mask_copy=mask_copy, restart_copy=restart_copy,
+        )  # fmt: skip
+        if kept is None:
+            return (y, h, c), None
+        # y itself would tie the tape and the graph that owns it into a cycle.
+        return (y, h, c), Tape(program, kept, (x, y.detach() if program.backward_reads_y else None, h0, c0))
+
+    def backward(self, tape: Tape, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
+        (program, kept, borrowed), flat, task = tape, self.flat, tape.program.task
+        dy, dh, dc = self._time_major(given[0]), _dense(given[1]), _dense(given[2])
+        dw = None if wishes.dw_dtype is None else torch.empty_like(flat, dtype=wishes.dw_dtype)
+        dx = self._empty_rows(task.steps, task.sequences, task.spec.input_size) if wishes.x else None
+        dh0, dc0 = self._empty_state(program)
+        kept = kept.clone() if wishes.retain else kept  # the time loop writes over it
+        mask, restart = _flag_copies(program, kept)
+        with torch.cuda.device(flat.get_device()):
+            script = backward_for(
+                program, task.masked, task.learned, not _address(dy) % 16, dy is not None, wishes.x,
+                0 if dw is None else dw.element_size(), False, 1.0,
+            )  # fmt: skip
+            own = map(_address, (flat, *borrowed, None, None, dw, dx, dy, dh0, dc0, dh, dc))
+            self._run(program, script, kept, own, mask=mask, restart=restart)
+        return [dx, dh0 if wishes.h else None, dc0 if wishes.c else None, dw]
+
+    def _run(self, program: Program, script: Script, kept: Any, own: Any, **flags: int) -> None:
+        """`own` are the `Addresses` from the weights on."""
+        gpu, stream = program.gpu, current_stream(self.flat)
+        scratch = torch.UntypedStorage(script.scratch.nbytes, device=self.flat.device)
+        gpu.enter()
+        if program.draws:
+            gpu.store_word(scratch.data_ptr(), noise.seed_key(self.options["seed"]), stream)
+        gpu.run(script, Addresses(scratch.data_ptr(), _address(kept), *own, **flags), stream)
+
+    def _time_major(self, tensor: Tensor | None) -> Any:
+        return _dense(
+            tensor.transpose(0, 1) if tensor is not None and self.options["batch_first"] else tensor
+        )
+
+    def _empty_rows(self, steps: int, size: int, width: int) -> Tensor:
+        """Time-major in memory. Autograd would forbid writing to a transposed view."""
+        if self.options["batch_first"]:
+            return self.flat.new_empty_strided((size, steps, width), (width, size * width, 1))
+        return self.flat.new_empty((steps, size, width))
+
+    def _empty_state(self, program: Program) -> tuple[Tensor, Tensor | None]:
+        empty, shape = self.flat.new_empty, program.state_shape
+        return empty(shape), empty(shape, dtype=torch.float32) if program.has_c else None
+
+
+def suits(job: DirectJob, x: Tensor, h: Tensor | None, c: Tensor | None, mode: str) -> bool:
+    """Whether the functional API would accept the call as it is, and choose the fused back end."""
+    spec, options, shape = job.spec, job.options, x.shape
+    if options["lengths"] is not None or options["output"] != "all" or not is_on_current_gpu(x):
+        return False
+    if len(shape) != 3 or shape[2] != spec.input_size or not 0 < shape[0] * shape[1] <= fused.MOST_ROWS:
+        return False
+    size = shape[0 if options["batch_first"] else 1]
+    for part in (h, c):
+        if part is not None and part.shape != (spec.num_layers * spec.directions, size, spec.hidden_size):
+            return False
+    for flags in (job.mask, job.reset):
+        if flags is not None and flags.shape != shape[:2]:
+            return False
+    if job.reset is not None and (spec.reverse or spec.bidirectional):  # its restarts lie a step earlier
+        return False
+    return _is_fused(
+        x.device, spec, x.dtype, options["tf32"], mode, size, options["backend"], _rates(options)
+    )
+
+
+def is_on_current_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
+
+
+def current_stream(tensor: Tensor) -> int:
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+
+
+@functools.lru_cache(maxsize=256)
+def _is_fused(
+    device: torch.device,
+    spec: Spec,
+    dtype: torch.dtype,
+    tf32: bool,
+    mode: str,
+    size: int,
+    backend: str,
+    rates: tuple[float, ...],
+) -> bool:
+    for name, rate in zip(("dropout", "recurrent_dropout", "zoneout"), rates, strict=True):
+        check_rate(name, rate)
+    layers = str(device), spec, FLOAT_DTYPES[dtype]
+    if backend not in ("auto", "fused") or fused.layers_refusal(*layers):
+        return False
+    return backend == "fused" or fused.layers_outrun_cudnn(*layers, tf32, mode, size)
+
+
+def _rates(options: dict[str, Any]) -> tuple[float, float, float]:
+    return options.get("dropout", 0.0), options.get("recurrent_dropout", 0.0), options["zoneout"]
+
+
+def _flag_copies(program: Program, kept: Any) -> tuple[int, int]:
+    """Where the mask and the resets are kept. A kernel that has none ignores its address."""
+    first = 0 if kept is None else kept.data_ptr() + program.kept_bytes
+    return first, first and first + program.task.rows
+
+
+def _dense(tensor: Any, dtype: torch.dtype | None = None) -> Any:
+    if tensor is None or (tensor.is_contiguous() and not tensor.is_neg() and dtype in (None, tensor.dtype)):
+        return tensor
+    return tensor.detach().resolve_neg().to(dtype or tensor.dtype).contiguous()
+
+
+def _address(memory: Any) -> int:
+    return 0 if memory is None else int(memory.data_ptr())
