@@ -144,6 +144,8 @@ template <class Value> static Value* of_peer(Value* own, int peer) {
   }                                                                                                        \
   static void name##_body(const Arguments& args)
 
+#define CROWDED_KERNEL(name, threads, blocks, Arguments) KERNEL(name, threads, Arguments)
+
 static int thread_index() { return host::self->thread; }
 static int block_index() { return host::self->number; }
 static int block_count() { return host::grid; }

@@ -51,7 +51,9 @@ def memory(problem: Problem) -> int:
         lay_out_backward(task, wanted, arrays, orders[1].span, scratches[1])
         results += problem.x.nbytes + problem.w.flat.nbytes
     rows = task.rows if task.mode == "train" else orders[0].span * task.sequences or task.rows
-    working = max(workspace_bytes(task, rows), *(sum(scratch_sizes(order.plan, task)) for order in orders))
+    working = max(
+        workspace_bytes(task, rows), *(sum(scratch_sizes(order.plan, task, limits)) for order in orders)
+    )
     return int(kept.nbytes + max(scratch.nbytes for scratch in scratches) + working + results)
 
 

@@ -155,7 +155,7 @@ def _norm_terms(tiling: Tiling) -> dict[str, float]:
     variant = tiling.variant
     if not variant.layer_norm:
         return {}
-    norms, work = 1 + variant.cell.has_c, tiling.width * (variant.cell.gates + 1) * (1 + variant.backward)
+    norms, work = 1 + variant.cell.has_c, tiling.width * (variant.cell.gates + 1)
     return {
         "norm_cell": work * ceil_div(tiling.cell_threads, 128),
         "norm_cell_in_a_row": work,

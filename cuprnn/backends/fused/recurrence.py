@@ -4,18 +4,19 @@ import functools
 import struct
 
 from cuprnn.backends import noise
+from cuprnn.backends.fused import norms
 from cuprnn.backends.fused.gpu import Gpu
 from cuprnn.backends.fused.layout import MOMENTS_BYTES, Arrays, Rows
 from cuprnn.backends.fused.parameters import PLACES_FORMAT, places_of
 from cuprnn.backends.fused.plan import Plan
 from cuprnn.backends.fused.script import NOISE_KEY, NOWHERE, Kernel, Place, Script
 from cuprnn.backends.fused.task import Task, Wanted
-from cuprnn.backends.fused.tiling import Tiling
+from cuprnn.backends.fused.tiling import Limits, Tiling
 from cuprnn.backends.fused.variant import ceil_div
 from cuprnn.backends.fused.waves import MOST_LAYERS, Order, Piece
 
 # `Arguments` in arguments.cuh: up to the addresses, and the first of those in each pass.
-_FIXED = struct.Struct(f"{PLACES_FORMAT}14q2I5f4x")
+_FIXED = struct.Struct(f"{PLACES_FORMAT}16q2I5f4x")
 _BATCH = "lengths", "offsets", "callers", "mask", "restart", "mask_copy", "restart_copy", "weights"
 _FORWARD = [*map(Place, (*_BATCH, "nothing", "h0", "c0", "h", "c", "nothing")), NOISE_KEY]
 _BACKWARD = [*map(Place, (*_BATCH, "dw", "dh", "dc", "dh0", "dc0", "h0")), NOISE_KEY]
@@ -46,7 +47,12 @@ class TimeLoops:
         self._plan, self._span = order
         self._prepare, self._recur, self._finish = kernels_of(gpu, order.plan.tiling)
         self._strands = task.spec.num_layers if order.span else task.spec.directions
-        self._sizes = scratch_sizes(order.plan, task)
+        self._sizes = scratch_sizes(order.plan, task, gpu.limits)
+        self._norm_blocks = norms.blocks_for(order.plan.tiling, task, gpu.limits)
+        self._partial_rows = self._norm_blocks + order.plan.groups * order.plan.tiling.rows
+        self._norms = (
+            norms.kernel_of(gpu, order.plan.tiling.variant, order.span > 0) if self._norm_blocks else None
+        )
         self._most_blocks = _HELPER_BLOCKS_PER_PROCESSOR * gpu.limits.processors
         if order.span:
             self._scratch = list(map(script.scratch.take, self._sizes))
@@ -67,6 +73,9 @@ class TimeLoops:
                 blocks = ceil_div(max(self._sizes), 16 * _HELPER_THREADS)
                 launches.insert(0, (self._prepare, min(blocks, self._most_blocks)))
             self._script.launch(launches, self._fixed(layer, self._strands, start, wave), places)
+        if self._norms is not None:
+            launches = [(self._norms, (end - first) * self._norm_blocks)]
+            self._script.launch(launches, self._fixed(layer, self._strands, first, wave), places)
         if self._wanted is not None and self._wanted.dw_itemsize:
             for piece in pieces:
                 if piece.is_last:
@@ -93,7 +102,7 @@ class TimeLoops:
         return _FIXED.pack(
             *places_of(spec, layer), strands, spec.reverse, task.sequences, task.steps, task.rows, layer,
             *(wanted or task).learned, dw_itemsize == 4, accumulate,
-            self._plan.groups, first_strand, wave, self._span,
+            self._plan.groups, first_strand, wave, self._span, self._norm_blocks, self._partial_rows,
             noise.threshold(task.recurrent_dropout), noise.threshold(task.zoneout),
             1 / (1 - task.recurrent_dropout), task.zoneout, spec.cell_clip or 0, spec.layer_norm_eps, scale,
         )  # fmt: skip
@@ -125,16 +134,17 @@ def kernels_of(gpu: Gpu, tiling: Tiling) -> tuple[Kernel, Kernel, Kernel | None]
     )
 
 
-def scratch_sizes(plan: Plan, task: Task) -> list[int]:
+def scratch_sizes(plan: Plan, task: Task, limits: Limits) -> list[int]:
     """The bytes of the fragments, operand rings, total rings, parked states, partial gradients and flags."""
     tiling, variant, spec = plan.tiling, plan.tiling.variant, task.spec
     tiles, slots = ceil_div(task.sequences, tiling.rows), tiling.ring_slots * (tiling.route == "l2")
+    partial_rows = norms.blocks_for(tiling, task, limits) + plan.groups * tiling.rows
     per_strand = (
         tiling.members * tiling.chunks * tiling.chunk_bytes,
         tiles * slots * tiling.split * tiling.slice_bytes,
         variant.layer_norm * plan.groups * slots * tiling.rows * tiling.members * 16,
         tiling.interleaved * tiles * tiling.members * tiling.cell_threads * tiling.width * 8,
-        variant.backward * plan.groups * tiling.rows * variant.vectors * variant.pitch * 4,
+        variant.backward * partial_rows * variant.vectors * variant.pitch * 4,
     )
     strands = spec.num_layers if tiling.stacked else spec.directions
     flags = (variant.mask or variant.restart) * spec.directions * task.rows * 4

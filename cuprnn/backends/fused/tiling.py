@@ -8,6 +8,7 @@ from cuprnn.backends.fused.variant import Settings, Variant, ceil_div, padded
 
 CHUNK_WORDS = 16
 REGISTERS, MAX_REGISTERS = 65536, 255  # of a processor and a thread, on every GPU from sm_80 on
+_CAUTION = 25  # registers by which the estimates below are on the safe side
 
 
 class Limits(NamedTuple):
@@ -93,9 +94,11 @@ class Tiling:
     def stage_bytes(self) -> int:
         """The size of `Stage`, or a little more."""
         variant = self.variant
-        blocks = variant.slots + 1 if variant.backward else variant.cell.gates
+        blocks = variant.cell.gates
+        if variant.backward:
+            blocks = variant.slots + 1 - variant.layer_norm * variant.cell.gates
         per_unit = blocks * variant.itemsize + self.interleaved * (1 + variant.cell.has_c) * 4
-        per_row = 4 * (1 + variant.mask + variant.restart + 6 * (variant.backward and variant.layer_norm))
+        per_row = 4 * (1 + variant.mask + variant.restart + 4 * (variant.backward and variant.layer_norm))
         return self.cell_threads * (self.width * per_unit + per_row) + 112
 
     @property
@@ -171,9 +174,9 @@ class Registers(NamedTuple):
 
 def registers_of(tiling: Tiling) -> Registers:
     launch = min(MAX_REGISTERS, REGISTERS // tiling.block_threads // 8 * 8)
-    if not tiling.cell_warps or launch == MAX_REGISTERS:
-        return Registers(launch, launch, launch)
     cell = padded(sum(_cell_registers(tiling)))
+    if not tiling.cell_warps or (launch == MAX_REGISTERS and cell <= launch + _CAUTION):
+        return Registers(launch, launch, launch)
     rest = launch * tiling.block_threads - cell * 32 * tiling.cell_warps
     return Registers(launch, cell, min(MAX_REGISTERS, rest // tiling.threads) // 8 * 8)
 
@@ -198,11 +201,12 @@ def _cell_registers(tiling: Tiling) -> tuple[int, int]:
     """Those that the cell holds throughout, and those that it needs while it runs."""
     variant, cell = tiling.variant, tiling.variant.cell
     vectors = variant.vectors + variant.backward * (variant.vectors - cell.gates)
+    vectors -= variant.backward * variant.layer_norm * 4 * cell.gates  # norms.cu sees to those
     switches = variant.mask + variant.restart + variant.recurrent_dropout + 3 * variant.zoneout
     bookkeeping = (
         38 + 3 * switches + 12 * variant.layer_norm + 6 * (tiling.route == "l2") + 8 * tiling.interleaved
     )
-    passing = tiling.width * (cell.gates * (2 + 2 * variant.layer_norm) + 3)
+    passing = tiling.width * (cell.gates * (2 + variant.backward * variant.layer_norm) + 3)
     return bookkeeping + tiling.width * (vectors + 1 + cell.has_c), passing
 
 

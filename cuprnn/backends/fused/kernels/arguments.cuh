@@ -26,7 +26,8 @@ constexpr int OLD_H = INPUT + GATES;
 constexpr int OLD_C = OLD_H + !BORROWS_Y;
 constexpr int EXTRA = OLD_C + HAS_C;
 constexpr int RECURRENT = EXTRA + HAS_EXTRA;  // with a layer norm, Rh; after backward, its gradient
-constexpr int ACTIVATED = TAPED && LAYER_NORM ? RECURRENT + GATES : INPUT;  // the gates
+constexpr int ACTIVATED =
+    TAPED && LAYER_NORM ? RECURRENT + GATES : INPUT;  // the gates; after the loop, their gradient
 constexpr int COUNT = TAPED ? RECURRENT + 2 * GATES * LAYER_NORM : GATES;
 static_assert(COUNT == SET_SLOTS);
 }  // namespace slots
@@ -50,6 +51,8 @@ struct Arguments {
   Index gradients_are_float, accumulate;
   Index groups, first_strand;  // groups per strand, and this launch's first
   Index wave, span;            // if STACKED: the launch's number, and the steps that a strand takes in one
+  Index norm_blocks;           // that norms.cu has for each strand
+  Index partial_rows;  // the vectors' gradients come in so many parts: from those blocks, then from the loop
   Word dropout_threshold, zoneout_threshold;
   float dropout_scale, zoneout, cell_clip, epsilon, gradient_scale;
 
@@ -76,12 +79,19 @@ struct Arguments {
   Word* operand_rings;  // (S, tiles, RING_SLOTS, SPLIT, SLICE_WORDS)
   Word* total_rings;    // (S, groups, RING_SLOTS, ROWS, MEMBERS, 4)
   Units* parked;        // (S, tiles, MEMBERS, 2, CELL_THREADS) the states of interleaved tiles
-  float* partials;      // (S, groups, ROWS, vectors::COUNT, PITCH) the vectors' gradients, not yet added up
+  float* partials;      // (S, partial_rows, vectors::COUNT, PITCH) the vectors' gradients, not yet added up
   Word* flags;          // (D, N) `mask` and `restart` in a size that can be copied asynchronously
 
   Strand strand[STACKED ? 8 : 2];
 
   INLINE int directions() const { return STACKED ? 1 : int(strands); }
+  // By earlier waves.
+  INLINE int steps_done(int strand) const {
+    return STACKED ? int(span) * (int(wave) - (BACKWARD ? int(strands) - 1 - strand : strand)) : 0;
+  }
+  INLINE float* partials_at(int strand, Index row) const {
+    return partials + (strand * partial_rows + row) * vectors::COUNT * PITCH;
+  }
   // Where a sequence starts in a state.
   INLINE Index state_at(int strand, Index sequence) const {
     return ((layer * directions() + strand) * sequences + sequence) * HIDDEN;

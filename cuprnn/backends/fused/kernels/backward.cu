@@ -1,4 +1,4 @@
-// One layer's recurrence, backward. It leaves the gradients of Wx and Rh in the tape, for cuBLAS.
+// One layer's recurrence, backward. It leaves the gates' gradients in the tape, for cuBLAS or norms.cu.
 #include "finish.cuh"
 #include "prepare.cuh"
 #include "time_loop.cuh"
@@ -9,7 +9,7 @@ struct Backward : Pass {
 
   INLINE void run(const Visit& visit, const Stage& stage) {
     const Units dy = unpack(stage.dy[0][thread]);
-    EACH(slot, slots::COUNT) fetched[slot] = is_read(slot) ? stage.tape[slot][thread] : Packed{};
+    EACH(slot, slots::COUNT) fetched[slot] = is_read(slot) ? stage.tape[slot - FIRST_READ][thread] : Packed{};
     if (!visit.first()) state.h += context.after_dropout(context.receive()[0]);
     if constexpr (RESTART) {
       context.add_gradient(vectors::FRESH_H, where(restarts, state.h, 0));
@@ -20,7 +20,7 @@ struct Backward : Pass {
 
     const State old = {saved(slots::OLD_H), HAS_C ? saved(slots::OLD_C) : 0};
     Record record = {saved_gates(slots::ACTIVATED), HAS_EXTRA ? saved(slots::EXTRA) : 0};
-    if constexpr (LAYER_NORM) record.c_moments = stage.moments[2][thread];
+    if constexpr (LAYER_NORM) record.c_moments = stage.moments[1][thread];
     const State dnew = where(live, State{state.h + dy, state.c}, State{0, 0});
     const State dcell = ZONEOUT ? State{h_stays.choose(0, dnew.h), c_stays.choose(0, dnew.c)} : dnew;
     Gates dshares[2];
@@ -28,20 +28,18 @@ struct Backward : Pass {
     if constexpr (ZONEOUT) dold = {dold.h + h_stays.choose(dnew.h, 0), dold.c + c_stays.choose(dnew.c, 0)};
 
     if constexpr (LAYER_NORM) {
-      add_bias_gradients(dshares);
-      const Moments both[] = {stage.moments[0][thread], stage.moments[1][thread]};
-      const Gates products[] = {saved_gates(slots::INPUT), saved_gates(slots::RECURRENT)};
-      context.norm_backward(vectors::INPUT_GAIN, both, products, dshares);
+      const Gates product = saved_gates(slots::RECURRENT);
+      context.send(
+          context.norm_backward(vectors::RECURRENT_GAIN, stage.moments[0][thread], product, dshares[1]));
+    } else {
+      context.send(dshares[1]);
     }
-    context.send(dshares[1]);
 
-    if constexpr (!LAYER_NORM) add_bias_gradients(dshares);
+    add_bias_gradients(dshares);
     state = where(live, dold, state);
     if (row < 0) return;
-    EACH(g, GATES) save(slots::INPUT + g, dshares[0][g]);
-    if constexpr (LAYER_NORM)
-      EACH(g, GATES) save(slots::RECURRENT + g, dshares[1][g]);
-    else if constexpr (SEPARATE_GATE >= 0) save(slots::EXTRA, dshares[1][SEPARATE_GATE]);
+    EACH(g, GATES) save(slots::ACTIVATED + g, dshares[0][g]);
+    if constexpr (SEPARATE_GATE >= 0) save(slots::EXTRA, dshares[1][SEPARATE_GATE]);
     if constexpr (RECURRENT_DROPOUT) save(slots::OLD_H, context.after_dropout(old.h));
   }
 

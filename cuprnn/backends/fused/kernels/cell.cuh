@@ -39,7 +39,13 @@ using Gates = Blocks<GATES>;
 // A layer norm's statistics for one row.
 struct alignas(8) Moments {
   float mean, scale;
-  INLINE Units normalise(const Units& a) const { return (a - mean) * scale; }
+  INLINE Units normalise(const Units& a) const {
+    return HALF ? a * scale - mean * scale : (a - mean) * scale;
+  }
+  // The gradient of a, from that of its normal and the row's means of that and of that times the normal.
+  INLINE Units backward(const Units& d, const Units& normal, float mean_d, float mean_along) const {
+    return d * scale - mean_d * scale - normal * (mean_along * scale);
+  }
 };
 
 // What a step leaves for its backward, beside the old state.
@@ -63,7 +69,12 @@ constexpr int FRESH_C = FRESH_H + LEARNED_STATE;
 constexpr int COUNT = FRESH_C + (LEARNED_STATE && HAS_C);
 static_assert(COUNT == SET_VECTORS);
 
-// In the order of `PARAMETERS` in recurrence.py.
+// Whether its gradient comes from norms.cu, not from the time loop.
+constexpr bool is_left_to_norms(int number) {
+  return LAYER_NORM && (number < PEEPHOLES || (number >= INPUT_GAIN && number < C_GAIN));
+}
+
+// In the order of `KINDS` in parameters.py.
 enum Parameter { WEIGHT_HH, BIAS_IH, BIAS_HH, WEIGHT_CH, LN_IH, LN_HH, LN_C, LN_C_BIAS, H0, C0, PARAMETERS };
 
 // Where the parameters of evenly spaced layers or directions lie in the weights. -1 is absent.

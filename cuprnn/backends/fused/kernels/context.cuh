@@ -88,34 +88,36 @@ class Context {
 
   INLINE Units vector(int number) const { return number < vectors::COUNT ? parameters[number] : 0; }
   INLINE void add_gradient(int number, const Units& gradient) {
-    if (number < vectors::COUNT) gradients[number] += gradient;
+    if (number < vectors::COUNT && !vectors::is_left_to_norms(number)) gradients[number] += gradient;
   }
   INLINE Units clipped(const Units& c) const { return CELL_CLIP ? clip(c, seat.args.cell_clip) : c; }
 
   INLINE void store_gradients() const {
     if (!seat.has_units || !seat.args.gradients) return;
     float* const target =
-        seat.args.partials + (seat.group_number() * ROWS + seat.tile_row) * vectors::COUNT * PITCH;
+        seat.args.partials_at(seat.strand, seat.args.norm_blocks + seat.group * ROWS + seat.tile_row);
     EACH(number, vectors::COUNT) {
+      if (vectors::is_left_to_norms(number)) continue;
       float* const own = target + number * PITCH + seat.unit;
       store(own, seat.resumes() ? gradients[number] + load<Units>(own) : gradients[number]);
     }
   }
 
-  // The layer norm. Several norms share one exchange.
+  // The layer norm.
 
+  // Several norms share one exchange. The values are zero in the padding.
   template <int COUNT, int N> INLINE void moments(const Blocks<N> (&values)[COUNT], Moments (&found)[COUNT]) {
     constexpr float SHARE = 1.0f / (N * HIDDEN);
     float shifts[COUNT] = {}, powers[2 * COUNT] = {};
     if constexpr (!HALF) {
       // E[a²] − E[a]² cancels. That is lost in a half type's rounding; float32 centres first.
       EACH(i, COUNT)
-        EACH(block, N) shifts[i] += total(real_part(values[i][block])) * SHARE;
+        EACH(block, N) shifts[i] += total(values[i][block]) * SHARE;
       totals.add_up(shifts);
     }
     EACH(i, COUNT)
       EACH(block, N) {
-        const Units a = real_part(HALF ? values[i][block] : values[i][block] - shifts[i]);
+        const Units a = HALF ? values[i][block] : real_part(values[i][block] - shifts[i]);
         powers[2 * i] += total(a), powers[2 * i + 1] += total(a * a);
       }
     totals.add_up(powers);
@@ -126,40 +128,33 @@ class Context {
   }
 
   INLINE Moments moments(const Units& a) {
-    const Blocks<1> values[] = {{a}};
+    const Blocks<1> values[] = {{real_part(a)}};
     Moments found[1];
     moments(values, found);
     return found[0];
   }
 
-  // Turns `d` from the gradients of LN(values)·gain into those of `values`. The gains follow each other.
-  template <int COUNT, int N>
-  INLINE void norm_backward(int first_gain, const Moments (&moments)[COUNT], const Blocks<N> (&values)[COUNT],
-                            Blocks<N> (&d)[COUNT]) {
+  // From the gradient of LN(values)·gain to that of `values`. The gains of the blocks follow each other.
+  template <int N>
+  INLINE Blocks<N> norm_backward(int first_gain, const Moments& moments, const Blocks<N>& values,
+                                 Blocks<N> d) {
     constexpr float SHARE = 1.0f / (N * HIDDEN);
-    float along[2 * COUNT] = {};
-    EACH(i, COUNT)
-      EACH(block, N) {
-        const Units normal = moments[i].normalise(values[i][block]);
-        add_gradient(first_gain + i * N + block, d[i][block] * normal);
-        d[i][block] *= vector(first_gain + i * N + block);
-        along[2 * i] += total(d[i][block]), along[2 * i + 1] += total(d[i][block] * normal);
-      }
+    float along[2] = {};
+    EACH(block, N) {
+      const Units normal = moments.normalise(values[block]);
+      add_gradient(first_gain + block, d[block] * normal);
+      d[block] *= vector(first_gain + block);
+      along[0] += total(d[block]), along[1] += total(d[block] * normal);
+    }
     totals.add_up(along);
-    EACH(i, COUNT)
-      EACH(block, N) {
-        const Units normal = moments[i].normalise(values[i][block]);
-        d[i][block] =
-            (d[i][block] - along[2 * i] * SHARE - normal * (along[2 * i + 1] * SHARE)) * moments[i].scale;
-      }
+    EACH(block, N)
+      d[block] =
+          moments.backward(d[block], moments.normalise(values[block]), along[0] * SHARE, along[1] * SHARE);
+    return d;
   }
 
   INLINE Units norm_backward(int gain, const Moments& of_a, const Units& a, const Units& dnormalised) {
-    const Moments moments[] = {of_a};
-    const Blocks<1> values[] = {{a}};
-    Blocks<1> d[] = {{dnormalised}};
-    norm_backward(gain, moments, values, d);
-    return d[0][0];
+    return norm_backward<1>(gain, of_a, {a}, {dnormalised})[0];
   }
 
  private:

@@ -1,7 +1,7 @@
 // The kernel that runs after one layer's backward time loop, if the weights' gradient is wanted.
 #pragma once
 
-#include "tiling.cuh"
+#include "arguments.cuh"
 
 constexpr int FINISH_THREADS = 256;
 
@@ -11,10 +11,13 @@ INLINE void gather_gradient(const Arguments& args, int block) {
   auto& shares = shared_memory<float[LANES][8]>();
   const int column = thread_index() % 8, lane = thread_index() / 8, unit = block % (PITCH / 8) * 8 + column;
   const int number = block / (PITCH / 8) % vectors::COUNT, direction = block / (PITCH / 8) / vectors::COUNT;
-  const Index rows = args.groups * ROWS;
+  const bool from_norms = vectors::is_left_to_norms(number);
+  const Index begin = from_norms ? 0 : args.norm_blocks,
+              end = from_norms ? args.norm_blocks : args.partial_rows;
   float sum = 0;
-  for (Index row = lane; row < rows; row += LANES)
-    sum += args.partials[((direction * rows + row) * vectors::COUNT + number) * PITCH + unit];
+#pragma unroll 4
+  for (Index row = begin + lane; row < end; row += LANES)
+    sum += args.partials_at(direction, row)[number * PITCH + unit];
   shares[lane][column] = sum;
   sync_block();
   if (lane || unit >= HIDDEN) return;

@@ -4,8 +4,11 @@
 
 #include "schedule.cuh"
 
+constexpr int FIRST_READ = BACKWARD && LAYER_NORM ? slots::OLD_H : slots::INPUT;
+
 // Backward needs the old h only where the cell carries it past the product, or to drop units from it.
 constexpr bool is_read(int slot) {
+  if (slot < FIRST_READ) return false;
   return BACKWARD ? slot != slots::OLD_H || HAS_EXTRA || RECURRENT_DROPOUT || BORROWS_Y : slot < GATES;
 }
 
@@ -13,9 +16,9 @@ template <class Value, int COUNT> using PerThread = Value[at_least(1, COUNT)][CO
 
 struct alignas(16) Stage {
   PerThread<Units, INTERLEAVED * (1 + HAS_C)> parked;
-  PerThread<Packed, BACKWARD ? slots::COUNT : GATES> tape;
+  PerThread<Packed, BACKWARD ? slots::COUNT - FIRST_READ : GATES> tape;
   PerThread<Packed, BACKWARD> dy;
-  PerThread<Moments, 3 * (BACKWARD && LAYER_NORM)> moments;
+  PerThread<Moments, 2 * (BACKWARD && LAYER_NORM)> moments;  // of Rh and c
   PerThread<Word, MASK> mask_flags;
   PerThread<Word, RESTART> restart_flags;
   int row[CELL_THREADS];

@@ -49,11 +49,11 @@ struct Pass {
     stage.row[thread] = found;
     const Real* const first_slot = tape(at, 0);
     EACH(slot, slots::COUNT)
-      if (is_read(slot)) start_copy(stage.tape[slot][thread], first_slot + slot * PITCH, exists);
+      if (is_read(slot)) start_copy(stage.tape[slot - FIRST_READ][thread], first_slot + slot * PITCH, exists);
     if constexpr (BACKWARD)
       start_copy(stage.dy[0][thread], output(strand.y ? strand.y : strand.tape, at), exists && strand.y);
     if constexpr (BACKWARD && LAYER_NORM)
-      EACH(norm, 3) start_copy(stage.moments[norm][thread], &moments_of(at)[norm], exists);
+      EACH(norm, 2) start_copy(stage.moments[norm][thread], &moments_of(at)[1 + norm], exists);
     if constexpr (MASK) start_copy(stage.mask_flags[0][thread], flags_of(at), exists);
     if constexpr (RESTART) {
       const int cut = seat.row(visit, visit.count + RESTART_STEP).number;

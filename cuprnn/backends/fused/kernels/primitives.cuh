@@ -4,8 +4,10 @@
 
 #include "words.cuh"
 
-#define KERNEL(name, threads, Arguments) \
-  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments args)
+// It leaves registers for so many blocks on a processor.
+#define CROWDED_KERNEL(name, threads, blocks, Arguments) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments args)
+#define KERNEL(name, threads, Arguments) CROWDED_KERNEL(name, threads, 1, Arguments)
 
 // Where a thread is.
 

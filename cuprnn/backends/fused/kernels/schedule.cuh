@@ -29,9 +29,7 @@ struct Seat {
   const int strand = block_index() / MEMBERS / int(args.groups) + int(args.first_strand);
   const int direction = STACKED ? 0 : strand;
   const bool from_the_end = (direction || args.reversed) != BACKWARD;
-  // The steps that earlier waves took.
-  const int done =
-      STACKED ? int(args.span) * (int(args.wave) - (BACKWARD ? int(args.strands) - 1 - strand : strand)) : 0;
+  const int done = args.steps_done(strand);
 
   const int tile_row = thread / ROW_LANES, row_lane = thread % ROW_LANES;
   const int own_unit = row_lane * WIDTH, unit = member * UNITS + own_unit;
