@@ -52,7 +52,8 @@ def memory(problem: Problem) -> int:
         results += problem.x.nbytes + problem.w.flat.nbytes
     rows = task.rows if task.mode == "train" else orders[0].span * task.sequences or task.rows
     working = max(
-        workspace_bytes(task, rows), *(sum(scratch_sizes(order.plan, task, limits)) for order in orders)
+        workspace_bytes(task.variant, task.spec.directions * rows),
+        *(sum(scratch_sizes(order.plan, task, limits)) for order in orders),
     )
     return int(kept.nbytes + max(scratch.nbytes for scratch in scratches) + working + results)
 

@@ -13,7 +13,7 @@ from ctypes import byref, c_float, c_longlong, c_size_t, c_void_p
 from typing import NamedTuple
 
 from cuprnn._errors import Error
-from cuprnn.backends.fused.script import Addresses, Place, Step, numbered
+from cuprnn.backends.fused.script import Addresses, Place, Step
 
 _TYPES = {"float32": 0, "tf32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_TF32 = 68, 69, 77
@@ -87,10 +87,10 @@ def product_step(own_handle: Callable[[], Handle], product: Product, workspace: 
     head = int(b.transposed), int(a.transposed), n, m, k, bytes(c_float(scale))
     after_b, after_a = described(b, kind), (*described(a, kind), bytes(c_float(accumulate)))
     tail = *described(c, 0 if to_float32 else kind), *[matrices] * batched, compute, _DEFAULT_ALGORITHM
-    places = numbered((a.place, b.place, c.place, workspace))
+    places = a.place, b.place, c.place, workspace
 
     def step(addresses: Addresses, stream: int) -> None:
-        at_a, at_b, at_c, room = [addresses[buffer] + offset for buffer, offset in places]
+        at_a, at_b, at_c, room = addresses.of(places)
         handle = own_handle().working_in(stream, (room, nbytes))
         if status := function(
             handle, *head, c_void_p(at_b), *after_b, c_void_p(at_a), *after_a, c_void_p(at_c), *tail

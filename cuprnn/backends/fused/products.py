@@ -10,17 +10,16 @@ from cuprnn.backends.fused.layout import Arrays, Gradients
 from cuprnn.backends.fused.parameters import matrices_of
 from cuprnn.backends.fused.script import NOWHERE, Place, Script
 from cuprnn.backends.fused.task import Task, Wanted
-from cuprnn.backends.fused.variant import padded
+from cuprnn.backends.fused.variant import Variant, padded
 from cuprnn.backends.fused.waves import Piece
 
 # cuBLAS does not split a batched product along its inner axis, so beyond this each direction goes alone.
 _LONGEST_BATCHED_SUM = 4096
 
 
-def workspace_bytes(task: Task, rows: int) -> int:
+def workspace_bytes(variant: Variant, tape_rows: int) -> int:
     """For cuBLAS, which wants more for longer sums."""
-    variant = task.variant
-    tape_bytes = task.spec.directions * rows * variant.slots * variant.pitch * variant.itemsize
+    tape_bytes = tape_rows * variant.slots * variant.pitch * variant.itemsize
     return padded(min(max(tape_bytes // 8, 1 << 18), 32 << 20), 256)
 
 
@@ -31,7 +30,10 @@ class Products:
         self._script, self._gpu, self._task, self._arrays, self._aligned = script, gpu, task, arrays, aligned
         self._variant = variant = task.variant
         self._directions, self._itemsize = task.spec.directions, variant.itemsize
-        self._gate_rows = variant.cell.gates * variant.pitch
+        self._gate_rows, self._slot_bytes = (
+            variant.cell.gates * variant.pitch,
+            variant.pitch * variant.itemsize,
+        )
 
     def add_padding(self) -> None:
         """Fill the copies of x and W that the layout asks for. `skip_input` is a W of identity matrices."""
@@ -147,7 +149,7 @@ class Products:
                 and float32_product.try_add(script, gpu, product)
             ):
                 return
-            nbytes = workspace_bytes(self._task, rows)
+            nbytes = workspace_bytes(self._variant, self._directions * rows)
             script.steps.append(gpu.product_step(product, script.scratch.take(nbytes), nbytes))
 
     def _copy(
@@ -173,5 +175,5 @@ class Products:
 
     def _slots(self, piece: Piece, first: int, transposed: bool = False) -> Strided:
         tape = self._arrays[piece.layer].tape
-        place = tape.of(piece).plus(first * self._variant.pitch * self._itemsize)
+        place = tape.of(piece).plus(first * self._slot_bytes)
         return Strided(place, tape.pitch, self._task.rows * tape.pitch, transposed)

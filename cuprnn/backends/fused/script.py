@@ -3,8 +3,8 @@
 A small layer takes less time on the GPU than Python would need to describe it afresh.
 """
 
+import array
 import contextlib
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -47,23 +47,20 @@ class Addresses(NamedTuple):
     restart_copy: int = 0
     nothing: int = 0
 
+    def of(self, places: Iterable["Place"]) -> list[int]:
+        return [getattr(self, buffer) + offset for buffer, offset in places]
+
 
 class Place(NamedTuple):
     buffer: str  # a field of `Addresses`
     offset: int = 0  # bytes
 
     def plus(self, nbytes: int) -> "Place":
-        return self if self is NOWHERE else Place(self.buffer, self.offset + nbytes)
+        return self if self is NOWHERE or not nbytes else Place(self.buffer, self.offset + nbytes)
 
 
 NOWHERE = Place("nothing")
 NOISE_KEY = Place("scratch")  # in memory, so that a graph can follow a new one
-_FIELD_NUMBERS = {name: number for number, name in enumerate(Addresses._fields)}
-
-
-def numbered(places: Iterable[Place]) -> list[tuple[int, int]]:
-    """Each as an index into `Addresses`, and its offset."""
-    return [(_FIELD_NUMBERS[buffer], offset) for buffer, offset in places]
 
 
 class Arena:
@@ -97,11 +94,9 @@ class Script:
 
     def launch(self, launches: Sequence[tuple[Kernel, int]], fixed: bytes, places: Sequence[Place]) -> None:
         """Add kernels, each with its blocks, whose `Arguments` are `fixed` and then these addresses."""
-        pack = struct.Struct(f"{len(fixed)}s{len(places)}P").pack
-        plain = numbered(places)
 
         def step(addresses: Addresses, stream: int) -> None:
-            arguments = pack(fixed, *[addresses[buffer] + offset for buffer, offset in plain])
+            arguments = fixed + array.array("Q", addresses.of(places)).tobytes()
             for kernel, blocks in launches:
                 kernel(blocks, arguments, stream)
 
