@@ -210,7 +210,7 @@ class RNNBase(torch.nn.Module):
         # A tape always draws zoneout's masks, whereas eval mode takes their expectation.
         taped = draws_masks or (tracked and not self.zoneout)
 
-        direct = _direct.DirectJob(self.spec, flat, *flags, options)
+        direct = _direct.DirectJob(self.spec, flat, inputs.device, *flags, options)
         job: _autograd.Job = direct
         if inputs.packed is not None or not _direct.suits(direct, x, h, c, "train" if taped else "infer"):
             batch_sizes = None if inputs.packed is None else inputs.packed.batch_sizes.numpy()

@@ -4,10 +4,11 @@ A small layer takes the GPU less time than wrapping its tensors as CuPy arrays t
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from cuprnn.backends import fused, noise
 from cuprnn.backends.fused.program import Program, backward_for, program_for
@@ -19,7 +20,7 @@ from cuprnn.torch._tensors import FLOAT_DTYPES
 
 class Tape(NamedTuple):
     program: Program
-    kept: torch.UntypedStorage  # the program's, and then the copies of the flags
+    kept: UntypedStorage  # the program's, and then the copies of the flags
     borrowed: tuple[Tensor | None, ...]  # x, y, h and c
 
 
@@ -28,66 +29,73 @@ class DirectJob(NamedTuple):
 
     spec: Spec
     flat: Tensor
+    device: torch.device
     mask: Tensor | None
     reset: Tensor | None
     options: dict[str, Any]
 
     def forward(self, x: Tensor, h0: Any, c0: Any, taped: bool) -> tuple[Results, Tape | None]:
-        spec, flat, options = self.spec, self.flat, self.options
-        x, mask, reset = self._time_major(x), self._time_major(self.mask), self._time_major(self.reset)
+        spec, flat, device, mask, reset, options = self
+        x, mask, reset = self._time_major(x), self._time_major(mask), self._time_major(reset)
         h0, c0, (steps, size, _) = _dense(h0), _dense(c0, torch.float32), x.shape
-        weights_at, x_at = flat.data_ptr(), x.data_ptr()
+        weights_at, x_at, rows = flat.data_ptr(), x.data_ptr(), steps * size
         learned = spec.learned_state and h0 is None, spec.learned_state and c0 is None
         program = program_for(
-            str(flat.device), spec, FLOAT_DTYPES[flat.dtype], options["tf32"], "train" if taped else "infer",
-            size, steps, steps * size, mask is not None, reset is not None, *_rates(options),
+            _name_of(device), spec, FLOAT_DTYPES[flat.dtype], options["tf32"], "train" if taped else "infer",
+            size, steps, rows, mask is not None, reset is not None, *_rates(options),
             learned, not (weights_at | x_at) % 16,
         )  # fmt: skip
         y, (h, c) = self._empty_rows(steps, size, program.y_shape[1]), self._empty_state(program)
-        kept = (
-            torch.UntypedStorage(program.kept_bytes + 2 * steps * size, device=flat.device) if taped else None
-        )
-        own = weights_at, x_at, y.data_ptr(), *map(_address, (h0, c0, h, c))
+        scratch = UntypedStorage(program.forward.scratch.nbytes, device=device)
+        kept = UntypedStorage(program.kept_bytes + 2 * rows, device=device) if taped else None
         mask_copy, restart_copy = _flag_copies(program, kept)
-        self._run(
-            program, program.forward, kept, own,
-            mask=_address(mask), restart=_address(reset), mask_copy=mask_copy, restart_copy=restart_copy,
+        scratch_at, kept_at, *others, mask_at, reset_at = _addresses(
+            scratch, kept, y, h0, c0, h, c, mask, reset
+        )
+        addresses = Addresses(
+            scratch_at, kept_at, weights_at, x_at, *others,
+            mask=mask_at, restart=reset_at, mask_copy=mask_copy, restart_copy=restart_copy,
         )  # fmt: skip
+        self._run(program, program.forward, addresses)
         if kept is None:
             return (y, h, c), None
         # y itself would tie the tape and the graph that owns it into a cycle.
         return (y, h, c), Tape(program, kept, (x, y.detach() if program.backward_reads_y else None, h0, c0))
 
     def backward(self, tape: Tape, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
+        if not is_current(self.device):
+            with torch.cuda.device(self.device):
+                return self.backward(tape, given, wishes)
         (program, kept, borrowed), flat, task = tape, self.flat, tape.program.task
         dy, dh, dc = self._time_major(given[0]), _dense(given[1]), _dense(given[2])
+        script = backward_for(
+            program, task.masked, task.learned, dy is None or not dy.data_ptr() % 16, dy is not None, wishes.x,
+            0 if wishes.dw_dtype is None else wishes.dw_dtype.itemsize, False, 1.0,
+        )  # fmt: skip
         dw = None if wishes.dw_dtype is None else torch.empty_like(flat, dtype=wishes.dw_dtype)
         dx = self._empty_rows(task.steps, task.sequences, task.spec.input_size) if wishes.x else None
-        dh0, dc0 = self._empty_state(program)
+        if wishes.h or wishes.c:
+            dh0, dc0 = self._empty_state(program)
+        else:  # the kernels write them all the same, and a storage is quicker to make than a tensor
+            dh0, dc0 = (UntypedStorage(4 * math.prod(program.state_shape), device=self.device) for _ in "hc")
+        scratch = UntypedStorage(script.scratch.nbytes, device=self.device)
         kept = kept.clone() if wishes.retain else kept  # the time loop writes over it
         mask, restart = _flag_copies(program, kept)
-        with torch.cuda.device(flat.get_device()):
-            script = backward_for(
-                program, task.masked, task.learned, not _address(dy) % 16, dy is not None, wishes.x,
-                0 if dw is None else dw.element_size(), False, 1.0,
-            )  # fmt: skip
-            own = map(_address, (flat, *borrowed, None, None, dw, dx, dy, dh0, dc0, dh, dc))
-            self._run(program, script, kept, own, mask=mask, restart=restart)
+        own = _addresses(scratch, kept, flat, *borrowed, None, None, dw, dx, dy, dh0, dc0, dh, dc)
+        self._run(program, script, Addresses(*own, mask=mask, restart=restart))
         return [dx, dh0 if wishes.h else None, dc0 if wishes.c else None, dw]
 
-    def _run(self, program: Program, script: Script, kept: Any, own: Any, **flags: int) -> None:
-        """`own` are the `Addresses` from the weights on."""
-        gpu, stream = program.gpu, current_stream(self.flat)
-        scratch = torch.UntypedStorage(script.scratch.nbytes, device=self.flat.device)
+    def _run(self, program: Program, script: Script, addresses: Addresses) -> None:
+        gpu, stream = program.gpu, current_stream(self.device)
         gpu.enter()
         if program.draws:
-            gpu.store_word(scratch.data_ptr(), noise.seed_key(self.options["seed"]), stream)
-        gpu.run(script, Addresses(scratch.data_ptr(), _address(kept), *own, **flags), stream)
+            gpu.store_word(addresses.scratch, noise.seed_key(self.options["seed"]), stream)
+        gpu.run(script, addresses, stream)
 
     def _time_major(self, tensor: Tensor | None) -> Any:
-        return _dense(
-            tensor.transpose(0, 1) if tensor is not None and self.options["batch_first"] else tensor
-        )
+        if tensor is None:
+            return None
+        return _dense(tensor.transpose(0, 1) if self.options["batch_first"] else tensor)
 
     def _empty_rows(self, steps: int, size: int, width: int) -> Tensor:
         """Time-major in memory. Autograd would forbid writing to a transposed view."""
@@ -95,7 +103,7 @@ class DirectJob(NamedTuple):
             return self.flat.new_empty_strided((size, steps, width), (width, size * width, 1))
         return self.flat.new_empty((steps, size, width))
 
-    def _empty_state(self, program: Program) -> tuple[Tensor, Tensor | None]:
+    def _empty_state(self, program: Program) -> tuple[Any, Any]:
         empty, shape = self.flat.new_empty, program.state_shape
         return empty(shape), empty(shape, dtype=torch.float32) if program.has_c else None
 
@@ -103,7 +111,7 @@ class DirectJob(NamedTuple):
 def suits(job: DirectJob, x: Tensor, h: Tensor | None, c: Tensor | None, mode: str) -> bool:
     """Whether the functional API would accept the call as it is, and choose the fused back end."""
     spec, options, shape = job.spec, job.options, x.shape
-    if options["lengths"] is not None or options["output"] != "all" or not is_on_current_gpu(x):
+    if options["lengths"] is not None or options["output"] != "all" or not is_current(job.device):
         return False
     if len(shape) != 3 or shape[2] != spec.input_size or not 0 < shape[0] * shape[1] <= fused.MOST_ROWS:
         return False
@@ -117,16 +125,20 @@ def suits(job: DirectJob, x: Tensor, h: Tensor | None, c: Tensor | None, mode: s
     if job.reset is not None and (spec.reverse or spec.bidirectional):  # its restarts lie a step earlier
         return False
     return _is_fused(
-        x.device, spec, x.dtype, options["tf32"], mode, size, options["backend"], _rates(options)
+        job.device, spec, x.dtype, options["tf32"], mode, size, options["backend"], _rates(options)
     )
 
 
-def is_on_current_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
+def is_current(device: torch.device) -> bool:
+    """Whether it is the current GPU."""
+    return device.type == "cuda" and device.index == torch._C._cuda_getDevice()
 
 
-def current_stream(tensor: Tensor) -> int:
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+def current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+_name_of = functools.cache(str)
 
 
 @functools.lru_cache(maxsize=256)
@@ -152,10 +164,12 @@ def _rates(options: dict[str, Any]) -> tuple[float, float, float]:
     return options.get("dropout", 0.0), options.get("recurrent_dropout", 0.0), options["zoneout"]
 
 
-def _flag_copies(program: Program, kept: Any) -> tuple[int, int]:
+def _flag_copies(program: Program, kept: UntypedStorage | None) -> tuple[int, int]:
     """Where the mask and the resets are kept. A kernel that has none ignores its address."""
-    first = 0 if kept is None else kept.data_ptr() + program.kept_bytes
-    return first, first and first + program.task.rows
+    if kept is None:
+        return 0, 0
+    first = kept.data_ptr() + program.kept_bytes
+    return first, first + program.task.rows
 
 
 def _dense(tensor: Any, dtype: torch.dtype | None = None) -> Any:
@@ -164,5 +178,5 @@ def _dense(tensor: Any, dtype: torch.dtype | None = None) -> Any:
     return tensor.detach().resolve_neg().to(dtype or tensor.dtype).contiguous()
 
 
-def _address(memory: Any) -> int:
-    return 0 if memory is None else int(memory.data_ptr())
+def _addresses(*buffers: Tensor | UntypedStorage | None) -> list[Any]:
+    return [0 if buffer is None else buffer.data_ptr() for buffer in buffers]

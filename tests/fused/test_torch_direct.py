@@ -22,8 +22,8 @@ def device(target, monkeypatch):
     """Where to put a module. Every call on `fused` must then take the direct way."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if target.device == "cpu":
-        monkeypatch.setattr(_direct, "is_on_current_gpu", lambda tensor: True)
-        monkeypatch.setattr(_direct, "current_stream", lambda tensor: 0)
+        monkeypatch.setattr(_direct, "is_current", lambda device: True)
+        monkeypatch.setattr(_direct, "current_stream", lambda device: 0)
     calls, forward = [], _direct.DirectJob.forward
     monkeypatch.setattr(_direct.DirectJob, "forward", lambda *given: calls.append(1) or forward(*given))
     yield target.device
