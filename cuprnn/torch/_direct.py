@@ -38,24 +38,18 @@ class DirectJob(NamedTuple):
         spec, flat, device, mask, reset, options = self
         x, mask, reset = self._time_major(x), self._time_major(mask), self._time_major(reset)
         h0, c0, (steps, size, _) = _dense(h0), _dense(c0, torch.float32), x.shape
-        weights_at, x_at, rows = flat.data_ptr(), x.data_ptr(), steps * size
+        rows, aligned = steps * size, not (flat.data_ptr() | x.data_ptr()) % 16
         learned = spec.learned_state and h0 is None, spec.learned_state and c0 is None
         program = program_for(
             _name_of(device), spec, FLOAT_DTYPES[flat.dtype], options["tf32"], "train" if taped else "infer",
             size, steps, rows, mask is not None, reset is not None, *_rates(options),
-            learned, not (weights_at | x_at) % 16,
+            learned, aligned,
         )  # fmt: skip
         y, (h, c) = self._empty_rows(steps, size, program.y_shape[1]), self._empty_state(program)
         scratch = UntypedStorage(program.forward.scratch.nbytes, device=device)
         kept = UntypedStorage(program.kept_bytes + 2 * rows, device=device) if taped else None
-        mask_copy, restart_copy = _flag_copies(program, kept)
-        scratch_at, kept_at, *others, mask_at, reset_at = _addresses(
-            scratch, kept, y, h0, c0, h, c, mask, reset
-        )
-        addresses = Addresses(
-            scratch_at, kept_at, weights_at, x_at, *others,
-            mask=mask_at, restart=reset_at, mask_copy=mask_copy, restart_copy=restart_copy,
-        )  # fmt: skip
+        own = _addresses(kept, flat, x, y, h0, c0, h, c)
+        addresses = Addresses(*_addresses(scratch, mask, reset), *_flag_copies(program, kept), *own)
         self._run(program, program.forward, addresses)
         if kept is None:
             return (y, h, c), None
@@ -69,8 +63,8 @@ class DirectJob(NamedTuple):
         (program, kept, borrowed), flat, task = tape, self.flat, tape.program.task
         dy, dh, dc = self._time_major(given[0]), _dense(given[1]), _dense(given[2])
         script = backward_for(
-            program, task.masked, task.learned, dy is None or not dy.data_ptr() % 16, dy is not None, wishes.x,
-            0 if wishes.dw_dtype is None else wishes.dw_dtype.itemsize, False, 1.0,
+            program, task.masked, task.learned, dy is None or not dy.data_ptr() % 16, dy is not None,
+            wishes.x, 0 if wishes.dw_dtype is None else wishes.dw_dtype.itemsize, False, 1.0,
         )  # fmt: skip
         dw = None if wishes.dw_dtype is None else torch.empty_like(flat, dtype=wishes.dw_dtype)
         dx = self._empty_rows(task.steps, task.sequences, task.spec.input_size) if wishes.x else None
@@ -80,9 +74,8 @@ class DirectJob(NamedTuple):
             dh0, dc0 = (UntypedStorage(4 * math.prod(program.state_shape), device=self.device) for _ in "hc")
         scratch = UntypedStorage(script.scratch.nbytes, device=self.device)
         kept = kept.clone() if wishes.retain else kept  # the time loop writes over it
-        mask, restart = _flag_copies(program, kept)
-        own = _addresses(scratch, kept, flat, *borrowed, None, None, dw, dx, dy, dh0, dc0, dh, dc)
-        self._run(program, script, Addresses(*own, mask=mask, restart=restart))
+        own = _addresses(None, None, kept, flat, *borrowed, None, None, dw, dx, dy, dh0, dc0, dh, dc)
+        self._run(program, script, Addresses(scratch.data_ptr(), *_flag_copies(program, kept), *own))
         return [dx, dh0 if wishes.h else None, dc0 if wishes.c else None, dw]
 
     def _run(self, program: Program, script: Script, addresses: Addresses) -> None:

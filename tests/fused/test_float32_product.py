@@ -30,7 +30,8 @@ def error_of(target, shape, transposed, count=1, scale=1.0, accumulate=False, me
     script = Script()
     assert float32_product.try_add(script, gpu, Product("float32", shape, *views, count, scale, accumulate))
     scratch = gpu.allocate(script.scratch.nbytes)
-    script.run(Addresses(scratch.ptr, 0, *gpu.addresses(stored)), gpu.stream())
+    weights, x, y = gpu.addresses(stored)
+    script.run(Addresses(scratch.ptr, weights=weights, x=x, y=y), gpu.stream())
     return relative_error(stored[2], expected)
 
 

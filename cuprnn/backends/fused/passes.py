@@ -27,10 +27,12 @@ def forward(problem: Problem) -> Outputs:
     gpu, task, mask, restart = program.gpu, program.task, problem.mask, problem.restart
     y, (h, c) = gpu.empty(program.y_shape, task.dtype), _empty_state(program)
     kept = gpu.empty(program.kept_bytes, _BYTE) if program.kept_bytes else None
-    copies: tuple[Array, Array] = None, None
+    flags = mask, restart, None, None
     if task.mode == "train" and (task.masked or task.restarted):
-        copies = problem.mask, problem.restart = _empty_like(gpu, mask), _empty_like(gpu, restart)
-    _run(program, program.forward, problem, kept, y, (h, c, *[None] * 7), (mask, restart, *copies))
+        problem.mask, problem.restart = _empty_like(gpu, mask), _empty_like(gpu, restart)
+        flags = mask, restart, problem.mask, problem.restart
+    given = problem.w.flat, problem.x, y, problem.h0, problem.c0
+    _run(program, program.forward, problem, (*flags, kept, *given, h, c, *[None] * 7))
     if task.mode == "train":
         return Outputs(y, h, c, Saved(program, kept, y if program.backward_reads_y else None))
     return Outputs(y, h, c, None if kept is None else [_trace(program, own, kept) for own in program.arrays])
@@ -46,7 +48,9 @@ def backward(problem: Problem, saved: Saved, request: Request) -> Gradients:
     dx = gpu.empty(problem.x.shape, program.task.dtype) if request.need_x else None
     dh0, dc0 = _empty_state(program)
     kept = kept.copy() if request.retain else kept  # the time loop writes over the tape
-    _run(program, script, problem, kept, y, (None, None, dw, dx, dy, dh0, dc0, request.dh, request.dc), flags)
+    given = problem.w.flat, problem.x, y, problem.h0, None, None, None
+    gradients = dw, dx, dy, dh0, dc0, request.dh, request.dc
+    _run(program, script, problem, (*flags, None, None, kept, *given, *gradients))
     return Gradients(dx, dh0, dc0)
 
 
@@ -62,16 +66,8 @@ def task_fields(problem: Problem) -> tuple[Any, ...]:
     )  # fmt: skip
 
 
-def _run(
-    program: Program,
-    script: Script,
-    problem: Problem,
-    kept: Array | None,
-    y: Array | None,
-    own: tuple[Array | None, ...],
-    flags: tuple[Array | None, ...],
-) -> None:
-    """In `Addresses`, `own` are those from h to dc, and `flags` those from the mask on."""
+def _run(program: Program, script: Script, problem: Problem, arrays: tuple[Array | None, ...]) -> None:
+    """`arrays` are those in `Addresses` from the mask to dc."""
     gpu, batch, device = program.gpu, problem.batch, program.task.device
     scratch, stream = gpu.allocate(script.scratch.nbytes), gpu.stream()
     lengths = offsets = callers = None
@@ -80,20 +76,7 @@ def _run(
     if program.draws:
         gpu.store_word(scratch.ptr, noise.seed_key(problem.seed), stream)
         callers = None if batch.order is None else batch.table("callers", device)
-    arrays = (
-        kept,
-        problem.w.flat,
-        problem.x,
-        y,
-        problem.h0,
-        problem.c0,
-        *own,
-        lengths,
-        offsets,
-        callers,
-        *flags,
-    )
-    gpu.run(script, Addresses(scratch.ptr, *gpu.addresses(arrays)), stream)
+    gpu.run(script, Addresses(scratch.ptr, *gpu.addresses((*arrays, lengths, offsets, callers))), stream)
 
 
 def _empty_state(program: Program) -> tuple[Array, Array | None]:

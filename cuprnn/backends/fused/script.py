@@ -23,6 +23,10 @@ class Addresses(NamedTuple):
     """A call's buffers, of which `Problem` and `Request` give the shapes. 0 is none."""
 
     scratch: int = 0
+    mask: int = 0
+    restart: int = 0
+    mask_copy: int = 0
+    restart_copy: int = 0
     kept: int = 0  # by forward for backward
     weights: int = 0
     x: int = 0
@@ -41,10 +45,6 @@ class Addresses(NamedTuple):
     lengths: int = 0
     offsets: int = 0
     callers: int = 0
-    mask: int = 0
-    restart: int = 0
-    mask_copy: int = 0
-    restart_copy: int = 0
     nothing: int = 0
 
     def of(self, places: Iterable["Place"]) -> list[int]:
