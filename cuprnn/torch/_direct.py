@@ -49,8 +49,8 @@ class DirectJob(NamedTuple):
         scratch = UntypedStorage(program.forward.scratch.nbytes, device=device)
         kept = UntypedStorage(program.kept_bytes + 2 * rows, device=device) if taped else None
         own = _addresses(kept, flat, x, y, h0, c0, h, c)
-        addresses = Addresses(*_addresses(scratch, mask, reset), *_flag_copies(program, kept), *own)
-        self._run(program, program.forward, addresses)
+        flags = *_addresses(mask, reset), *_flag_copies(program, kept)
+        self._run(program, program.forward, Addresses(scratch.data_ptr(), *flags, *own))
         if kept is None:
             return (y, h, c), None
         # y itself would tie the tape and the graph that owns it into a cycle.
