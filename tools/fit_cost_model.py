@@ -55,10 +55,10 @@ LAYERS = [
         Layer("lstm", *sizes)
         for sizes in ((256, 64, 2), (384, 64), (512, 64), (768, 16), (1024, 128), (1150, 20))
     ),
-    *(Layer("lstm", *sizes) for sizes in ((1024, 192), (2048, 16))),
+    *(Layer("lstm", *sizes) for sizes in ((384, 320), (1024, 192), (2048, 16))),
     *(Layer("gru", *sizes) for sizes in ((96, 16), (384, 128), (512, 32), (640, 256), (1024, 32))),
     Layer("rnn_relu", 1760, 16),
-    *(Layer("lstm", *sizes, layer_norm=True) for sizes in ((128, 256), (256, 640), (384, 64))),
+    *(Layer("lstm", *sizes, layer_norm=True) for sizes in ((128, 256), (256, 640), (384, 64), (384, 320))),
     Layer("gru", 512, 32, layer_norm=True),
 ]
 

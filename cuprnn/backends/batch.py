@@ -8,6 +8,9 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._errors import Error
 
+# An upload costs the host far more than these tables do.
+_SENT_TOGETHER = ("lengths", "offsets", "callers", "ranks"), ("row_positions", "position_rows")
+
 
 class Batch:
     """Rows go step by step, and within a step by sequence, longest first. Padding has no row.
@@ -99,7 +102,11 @@ class Batch:
         if key not in self._tables:
             if stream.ptr and stream.is_capturing():
                 return self._warm_table(name, device)
-            self._tables[key] = cupy.asarray(getattr(self, name).astype(np.int64, copy=False))
+            names = next((group for group in _SENT_TOGETHER if name in group), (name,))
+            tables = [getattr(self, each) for each in names]
+            joined, start = cupy.asarray(np.concatenate(tables, dtype=np.int64)), 0
+            for each, table in zip(names, tables, strict=True):
+                self._tables[each, device, stream.ptr] = joined[start : (start := start + len(table))]
         return self._tables[key]
 
     def _warm_table(self, name: str, device: str) -> Array:

@@ -67,9 +67,10 @@ def bench_command(
     """Time inference and training on sixteen shapes of real models, or on your own.
 
     The contenders are this package's back ends through the public calls (auto, fused, cudnn, reference),
-    its PyTorch module (cuprnn.torch), torch.nn, and cuDNN itself: called directly on ready buffers
-    (standard, static, small_h) and replayed from a CUDA graph (graph). Each result is checked against
-    float64 first. A time runs from the call until the device has finished, so it includes the host's share.
+    its PyTorch module (cuprnn.torch; inline keeps backward on the calling thread), torch.nn, and cuDNN
+    itself: called directly on ready buffers (standard, static, small_h) and replayed from a CUDA graph
+    (graph). Each result is checked against float64 first. A time runs from the call until the device has
+    finished, so it includes the host's share.
 
     Filters can be repeated. Without a GPU a small shape runs on the CPU. The exit status is 1 if a
     contender failed.

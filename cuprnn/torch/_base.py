@@ -145,8 +145,7 @@ class RNNBase(torch.nn.Module):
         y = inputs.in_callers_order(y, 0) if self.output == "last" else inputs.output(y)
         if c is None:
             return y, inputs.in_callers_order(h, 1)
-        # The next layer of a half model cannot take a float32 c, except under autocast.
-        c = c if inputs.autocast or c.dtype == h.dtype else c.to(h.dtype)
+        c = c if c.dtype == inputs.c_dtype else c.to(inputs.c_dtype)
         return y, (inputs.in_callers_order(h, 1), inputs.in_callers_order(c, 1))
 
     def extra_repr(self) -> str:
@@ -210,7 +209,7 @@ class RNNBase(torch.nn.Module):
         # A tape always draws zoneout's masks, whereas eval mode takes their expectation.
         taped = draws_masks or (tracked and not self.zoneout)
 
-        direct = _direct.DirectJob(self.spec, flat, inputs.device, *flags, options)
+        direct = _direct.DirectJob(self.spec, flat, inputs.device, *flags, options, inputs.c_dtype)
         job: _autograd.Job = direct
         if inputs.packed is not None or not _direct.suits(direct, x, h, c, "train" if taped else "infer"):
             batch_sizes = None if inputs.packed is None else inputs.packed.batch_sizes.numpy()

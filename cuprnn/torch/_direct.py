@@ -33,9 +33,10 @@ class DirectJob(NamedTuple):
     mask: Tensor | None
     reset: Tensor | None
     options: dict[str, Any]
+    c_dtype: torch.dtype  # of the final c
 
     def forward(self, x: Tensor, h0: Any, c0: Any, taped: bool) -> tuple[Results, Tape | None]:
-        spec, flat, device, mask, reset, options = self
+        spec, flat, device, mask, reset, options, c_dtype = self
         x, mask, reset = self._time_major(x), self._time_major(mask), self._time_major(reset)
         h0, c0, (steps, size, _) = _dense(h0), _dense(c0, torch.float32), x.shape
         rows, aligned = steps * size, not (flat.data_ptr() | x.data_ptr()) % 16
@@ -45,10 +46,11 @@ class DirectJob(NamedTuple):
             size, steps, rows, mask is not None, reset is not None, *_rates(options),
             learned, aligned,
         )  # fmt: skip
-        y, (h, c) = self._empty_rows(steps, size, program.y_shape[1]), self._empty_state(program)
+        y, (h, c) = self._empty_rows(steps, size, program.y_shape[1]), self._empty_state(program, c_dtype)
+        cs = (c, None) if c is None or c_dtype == torch.float32 else (self._unwanted_state(program), c)
         scratch = UntypedStorage(program.forward.scratch.nbytes, device=device)
         kept = UntypedStorage(program.kept_bytes + 2 * rows, device=device) if taped else None
-        own = _addresses(kept, flat, x, y, h0, c0, h, c)
+        own = _addresses(kept, flat, x, y, h0, c0, h, *cs)
         flags = *_addresses(mask, reset), *_flag_copies(program, kept)
         self._run(program, program.forward, Addresses(scratch.data_ptr(), *flags, *own))
         if kept is None:
@@ -61,7 +63,7 @@ class DirectJob(NamedTuple):
             with torch.cuda.device(self.device):
                 return self.backward(tape, given, wishes)
         (program, kept, borrowed), flat, task = tape, self.flat, tape.program.task
-        dy, dh, dc = self._time_major(given[0]), _dense(given[1]), _dense(given[2])
+        dy, dh, dc = self._time_major(given[0]), _dense(given[1]), _dense(given[2], torch.float32)
         script = backward_for(
             program, task.masked, task.learned, dy is None or not dy.data_ptr() % 16, dy is not None,
             wishes.x, 0 if wishes.dw_dtype is None else wishes.dw_dtype.itemsize, False, 1.0,
@@ -69,12 +71,12 @@ class DirectJob(NamedTuple):
         dw = None if wishes.dw_dtype is None else torch.empty_like(flat, dtype=wishes.dw_dtype)
         dx = self._empty_rows(task.steps, task.sequences, task.spec.input_size) if wishes.x else None
         if wishes.h or wishes.c:
-            dh0, dc0 = self._empty_state(program)
-        else:  # the kernels write them all the same, and a storage is quicker to make than a tensor
-            dh0, dc0 = (UntypedStorage(4 * math.prod(program.state_shape), device=self.device) for _ in "hc")
+            dh0, dc0 = self._empty_state(program, torch.float32)
+        else:
+            dh0, dc0 = self._unwanted_state(program), self._unwanted_state(program) if program.has_c else None
         scratch = UntypedStorage(script.scratch.nbytes, device=self.device)
         kept = kept.clone() if wishes.retain else kept  # the time loop writes over it
-        own = _addresses(None, None, kept, flat, *borrowed, None, None, dw, dx, dy, dh0, dc0, dh, dc)
+        own = _addresses(None, None, kept, flat, *borrowed, None, None, None, dw, dx, dy, dh0, dc0, dh, dc)
         self._run(program, script, Addresses(scratch.data_ptr(), *_flag_copies(program, kept), *own))
         return [dx, dh0 if wishes.h else None, dc0 if wishes.c else None, dw]
 
@@ -96,9 +98,13 @@ class DirectJob(NamedTuple):
             return self.flat.new_empty_strided((size, steps, width), (width, size * width, 1))
         return self.flat.new_empty((steps, size, width))
 
-    def _empty_state(self, program: Program) -> tuple[Any, Any]:
+    def _empty_state(self, program: Program, c_dtype: torch.dtype) -> tuple[Any, Any]:
         empty, shape = self.flat.new_empty, program.state_shape
-        return empty(shape), empty(shape, dtype=torch.float32) if program.has_c else None
+        return empty(shape), empty(shape, dtype=c_dtype) if program.has_c else None
+
+    def _unwanted_state(self, program: Program) -> UntypedStorage:
+        """Room for what the kernels write all the same. A storage is quicker to make than a tensor."""
+        return UntypedStorage(4 * math.prod(program.state_shape), device=self.device)
 
 
 def suits(job: DirectJob, x: Tensor, h: Tensor | None, c: Tensor | None, mode: str) -> bool:

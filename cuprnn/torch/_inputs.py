@@ -26,6 +26,8 @@ class Inputs:
         self.autocast = torch.is_autocast_enabled(self.device.type) and self.dtype != torch.float64
         if self.autocast:
             self.dtype = torch.get_autocast_dtype(self.device.type)
+        # The next layer of a half model cannot take a float32 c, except under autocast.
+        self.c_dtype = torch.float32 if self.autocast else self.dtype
         self.packed = input if isinstance(input, PackedSequence) else None
         self.batch_axis = 0 if batch_first else 1
         x = self._checked(input if self.packed is None else input.data, "input", self.dtype)

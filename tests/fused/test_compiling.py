@@ -5,7 +5,7 @@ import re
 import pytest
 
 import cuprnn
-from cuprnn.backends.fused import compiler
+from cuprnn.backends.fused import compiler, norms
 from cuprnn.backends.fused.plan import best_plan
 from cuprnn.backends.fused.task import Task
 from cuprnn.backends.fused.tiling import registers_of
@@ -91,6 +91,11 @@ def test_every_option_at_once(spec, limits):
 
 @on_both
 def test_the_other_kernels(limits):
+    for cell in ("lstm", "gru"):
+        normed = variant_of(
+            cuprnn.Spec(cell, 8, 256, layer_norm=True), dtype_of("float16"), False, "backward"
+        )
+        registers_used("norms.cu", norms.settings_of(normed, False), limits, "norms")
     for a_along_k, b_along_k in ((True, True), (True, False), (False, False)):
         registers_used(
             "float32_product.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}, limits, "multiply"

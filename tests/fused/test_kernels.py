@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn.backends import fused
+from cuprnn.backends.fused.program import program_for
 from tests.fused.families import FAMILIES
 from tests.support import (
     CPU,
@@ -77,6 +79,18 @@ def test_gradients_add_to_float32_and_truncate(target, hidden_size):
     options = {"scale": 0.5, "truncate": 3}
     expected = run(widened(case), CPU, into=start.to(dtype="float64"), **options)
     assert_results_close(run(case, target, into=target.put(start), **options), expected, case)
+
+
+def test_ragged_batches_of_like_size_share_a_program(target):
+    fused.clear_cache()
+    settings = {"hidden_size": 8, "num_layers": 2, "bidirectional": True, "mask": True, "reset": True}
+    for lengths in ([7, 2, 5, 1, 7], [1, 4, 0, 4, 3]):
+        check(random_case(precision="float32", lengths=lengths, **settings), target)
+    assert program_for.cache_info().misses == 2, "one to train and one to infer"
+
+
+def test_a_layer_norm_whose_threads_take_several_parts_of_a_row(target):
+    check(random_case(precision="float32", hidden_size=261, layer_norm=True, steps=2, size=3), target)
 
 
 def test_trace(target):

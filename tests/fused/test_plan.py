@@ -6,6 +6,7 @@ import pytest
 import cuprnn
 from cuprnn.backends.fused.plan import best_plan, plans
 from cuprnn.backends.fused.rival import lead_over_cudnn
+from cuprnn.backends.fused.task import roomy_extent
 from cuprnn.backends.fused.tiling import registers_of
 from cuprnn.backends.fused.variant import variant_of
 from tests.fused.families import A100, H100, RTX_4090
@@ -64,6 +65,13 @@ def test_the_search_finds_the_best_of_all(sequences):
 def test_many_batch_sizes_share_few_kernels():
     tilings = {best_plan(variant("lstm", 256), size, 1, H100).tiling for size in range(8, 1025, 8)}
     assert len(tilings) <= 12
+
+
+def test_spare_rows_are_few_and_only_for_small_batches():
+    extents = {rows: roomy_extent(50, rows, 10**6) for rows in range(1, 5000)}
+    assert all(0 <= room - rows <= max(31, rows / 8) for rows, (_, room) in extents.items())
+    assert len({extents[rows] for rows in range(900, 1100)}) <= 3
+    assert roomy_extent(750, 36_001, 10**7) == (750, 36_001)
 
 
 def test_a_layer_too_wide_for_the_gpu_has_no_plan():

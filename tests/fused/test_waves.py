@@ -24,6 +24,7 @@ CASES = [
     ),
     ("l2", "rnn_tanh", "tf32", {"reverse": True, "skip_input": True, "input_size": 48}),
     ("l2-apart", "gru", "float32", {"layer_norm": True, "num_layers": 2}),
+    ("block", "rnn_tanh", "float32", {"layer_norm": True, "reverse": True, "num_layers": 2}),
     ("interleaved-apart", "lstm", "bfloat16", {"num_layers": 2, "size": 17, "steps": 19}),
     ("interleaved", "gru", "float32", {"num_layers": 2, "size": 17, "steps": 17, "reset_after": False}),
 ]

@@ -107,7 +107,7 @@ def lay_out_backward(
 def _first_input(task: Task, arena: Arena) -> Rows:
     """In training, masked rows become zeros in a copy, or their NaN would reach dW."""
     exact, itemsize = task.spec.input_size, task.dtype.itemsize
-    if exact == padded(exact) and not (task.masked and task.mode == "train"):
+    if exact == padded(exact) and not task.is_roomy and not (task.masked and task.mode == "train"):
         return Rows(Place("x"), exact, itemsize)
     return Rows(arena.take(task.rows * padded(exact) * itemsize), padded(exact), itemsize)
 

@@ -11,7 +11,7 @@ from cuprnn.backends.fused.task import Task
 from cuprnn.backends.fused.variant import ceil_div
 from cuprnn.backends.fused.waves import Piece
 
-_FIXED = struct.Struct("4qIf")  # `Arguments` in link.cu, up to the addresses
+_FIXED = struct.Struct("5qIf")  # `Arguments` in link.cu, up to the addresses
 _THREADS, _BLOCKS_PER_PROCESSOR = 256, 16
 
 
@@ -33,13 +33,19 @@ def add_link(
         directions=spec.directions,
         output_pitch=arrays.output.pitch,
     )
-    blocks = ceil_div(piece.steps * task.sequences, _THREADS // 32)
+    blocks = ceil_div(piece.rows, _THREADS // 32)
     fixed = _FIXED.pack(
-        piece.layer, task.sequences, piece.first_step, piece.steps, noise.threshold(rate), 1 / (1 - rate)
+        piece.layer,
+        task.sequences,
+        task.rows,
+        piece.first_step,
+        piece.steps,
+        noise.threshold(rate),
+        1 / (1 - rate),
     )
     y = arrays.y.origin(piece) if gradients is None or spec.layer_merge(piece.layer) == "mul" else NOWHERE
     doutput = NOWHERE if gradients is None else source.origin(piece)
-    places = NOISE_KEY, Place("offsets"), Place("callers"), y, doutput, target.origin(piece)
+    places = NOISE_KEY, *map(Place, ("lengths", "offsets", "callers")), y, doutput, target.origin(piece)
     script.launch([(kernel, min(blocks, _BLOCKS_PER_PROCESSOR * gpu.limits.processors))], fixed, places)
 
 

@@ -21,16 +21,18 @@ def add_copy(
     target_shape: tuple[int, int],
     matrices: int = 1,
     accumulate: bool = False,
-    keep: Place = NOWHERE,
+    is_batch: bool = False,
 ) -> None:
     """Copy or add matrices, cutting them or filling them up with zeros.
 
-    From `NOWHERE` come identity matrices. `keep` has a flag for each row, and a false row becomes zeros.
+    From `NOWHERE` come identity matrices.
+    If the rows are a batch's, the masked and spare ones become zeros.
     """
     blocks = ceil_div(matrices * target_shape[0] * target_shape[1], _THREADS * _PER_THREAD)
     fixed = _FIXED.pack(matrices, *source_shape, *target_shape, accumulate)
     kernel = _kernel(gpu, "float32" if precision == "tf32" else precision)
-    script.launch([(kernel, blocks)], fixed, [source, target, keep])
+    batch = map(Place, ("mask", "lengths", "offsets")) if is_batch else [NOWHERE] * 3
+    script.launch([(kernel, blocks)], fixed, [source, target, *batch])
 
 
 @functools.cache

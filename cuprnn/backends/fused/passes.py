@@ -11,6 +11,7 @@ from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused.layout import Arrays
 from cuprnn.backends.fused.program import Program, backward_for, program_for
 from cuprnn.backends.fused.script import Addresses, Place, Script
+from cuprnn.backends.fused.task import roomy_extent
 from cuprnn.backends.problem import Gradients, LayerTrace, Outputs, Problem, Request, backward_rows
 
 _BYTE = np.dtype("uint8")
@@ -32,7 +33,8 @@ def forward(problem: Problem) -> Outputs:
         problem.mask, problem.restart = _empty_like(gpu, mask), _empty_like(gpu, restart)
         flags = mask, restart, problem.mask, problem.restart
     given = problem.w.flat, problem.x, y, problem.h0, problem.c0
-    _run(program, program.forward, problem, (*flags, kept, *given, h, c, *[None] * 7))
+    _run(program, program.forward, problem, (*flags, kept, *given, h, c, *[None] * 8))
+    y = y[: problem.batch.rows] if task.is_roomy else y
     if task.mode == "train":
         return Outputs(y, h, c, Saved(program, kept, y if program.backward_reads_y else None))
     return Outputs(y, h, c, None if kept is None else [_trace(program, own, kept) for own in program.arrays])
@@ -40,26 +42,29 @@ def forward(problem: Problem) -> Outputs:
 
 def backward(problem: Problem, saved: Saved, request: Request) -> Gradients:
     (program, kept, y), dy, dw = saved, request.dy, None if request.dw is None else request.dw.flat
-    gpu, flags = program.gpu, backward_rows(problem, request)
+    gpu, task, flags = program.gpu, program.task, backward_rows(problem, request)
     script = backward_for(
         program, flags[0] is not None, request.learned, not (gpu.address(dy) | gpu.address(dw)) % 16,
         dy is not None, request.need_x, 0 if dw is None else dw.itemsize, request.accumulate, request.scale,
     )  # fmt: skip
-    dx = gpu.empty(problem.x.shape, program.task.dtype) if request.need_x else None
+    dx = gpu.empty((task.rows, task.spec.input_size), task.dtype) if request.need_x else None
     dh0, dc0 = _empty_state(program)
     kept = kept.copy() if request.retain else kept  # the time loop writes over the tape
-    given = problem.w.flat, problem.x, y, problem.h0, None, None, None
+    given = problem.w.flat, problem.x, y, problem.h0, None, None, None, None
     gradients = dw, dx, dy, dh0, dc0, request.dh, request.dc
     _run(program, script, problem, (*flags, None, None, kept, *given, *gradients))
-    return Gradients(dx, dh0, dc0)
+    return Gradients(dx[: problem.batch.rows] if dx is not None and task.is_roomy else dx, dh0, dc0)
 
 
 def task_fields(problem: Problem) -> tuple[Any, ...]:
     w, batch = problem.w, problem.batch
     device, flat = w.device, w.flat
     address = gpus.named(device).address
+    steps, rows = batch.steps, batch.rows
+    if batch.ragged and problem.mode != "trace":
+        steps, rows = roomy_extent(steps, rows, flat.size)
     return (
-        device, w.spec, flat.dtype, problem.tf32, problem.mode, batch.size, batch.steps, batch.rows,
+        device, w.spec, flat.dtype, problem.tf32, problem.mode, batch.size, steps, rows,
         problem.mask is not None, problem.restart is not None,
         problem.dropout, problem.recurrent_dropout, problem.zoneout,
         problem.learned, not (address(flat) | address(problem.x)) % 16,

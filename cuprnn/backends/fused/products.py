@@ -39,8 +39,8 @@ class Products:
         """Fill the copies of x and W that the layout asks for. `skip_input` is a W of identity matrices."""
         task, variant, x = self._task, self._variant, self._arrays[0].x
         if x.place.buffer != "x":
-            exact, keep = (task.rows, task.spec.input_size), Place("mask") if task.masked else NOWHERE
-            self._copy(Place("x"), exact, x.place, (task.rows, x.pitch), keep=keep)
+            exact = task.rows, task.spec.input_size
+            self._copy(Place("x"), exact, x.place, (task.rows, x.pitch), is_batch=True)
         for layer, arrays in enumerate(self._arrays):
             if arrays.w.place.buffer == "weights":
                 continue
@@ -159,7 +159,7 @@ class Products:
         target: Place,
         target_shape: tuple[int, int],
         count: int = 1,
-        keep: Place = NOWHERE,
+        is_batch: bool = False,
     ) -> None:
         padding.add_copy(
             self._script,
@@ -170,7 +170,7 @@ class Products:
             target,
             target_shape,
             count,
-            keep=keep,
+            is_batch=is_batch,
         )
 
     def _slots(self, piece: Piece, first: int, transposed: bool = False) -> Strided:

@@ -18,8 +18,8 @@ from cuprnn.backends.fused.waves import MOST_LAYERS, Order, Piece
 # `Arguments` in arguments.cuh: up to the addresses, and the first of those in each pass.
 _FIXED = struct.Struct(f"{PLACES_FORMAT}16q2I5f4x")
 _BATCH = "lengths", "offsets", "callers", "mask", "restart", "mask_copy", "restart_copy", "weights"
-_FORWARD = [*map(Place, (*_BATCH, "nothing", "h0", "c0", "h", "c", "nothing")), NOISE_KEY]
-_BACKWARD = [*map(Place, (*_BATCH, "dw", "dh", "dc", "dh0", "dc0", "h0")), NOISE_KEY]
+_FORWARD = [*map(Place, (*_BATCH, "nothing", "h0", "c0", "h", "c", "narrow_c", "nothing")), NOISE_KEY]
+_BACKWARD = [*map(Place, (*_BATCH, "dw", "dh", "dc", "dh0", "dc0", "nothing", "h0")), NOISE_KEY]
 _PARTIALS = 4  # among `scratch_sizes`
 _HELPER_THREADS = 256
 _HELPER_BLOCKS_PER_PROCESSOR = 8
@@ -70,7 +70,8 @@ class TimeLoops:
                 (self._recur, min(plan.side_by_side, end - start) * plan.groups * plan.tiling.members)
             ]
             if start == first and not (stacked and wave):
-                blocks = ceil_div(max(self._sizes), 16 * _HELPER_THREADS)
+                spare = self._task.most_spare_rows * self._arrays[0].tape.pitch
+                blocks = ceil_div(max(*self._sizes, spare), 16 * _HELPER_THREADS)
                 launches.insert(0, (self._prepare, min(blocks, self._most_blocks)))
             self._script.launch(launches, self._fixed(layer, self._strands, start, wave), places)
         if self._norms is not None:

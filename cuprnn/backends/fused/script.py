@@ -35,6 +35,7 @@ class Addresses(NamedTuple):
     c0: int = 0
     h: int = 0
     c: int = 0
+    narrow_c: int = 0  # c once more, in a half type
     dw: int = 0
     dx: int = 0
     dy: int = 0

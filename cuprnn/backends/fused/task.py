@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from cuprnn._arrays import DType
-from cuprnn.backends.fused.variant import Switches, Variant, variant_of
+from cuprnn.backends.fused.variant import Switches, Variant, padded, variant_of
 from cuprnn.spec import Spec
+
+_MOST_ROOMY_ROWS, _MOST_ROOMY_WORK = 1 << 16, 1e11  # beyond these the GPU's time hides the host's
 
 
 class Task(NamedTuple):
@@ -14,7 +16,7 @@ class Task(NamedTuple):
     tf32: bool
     mode: str
     sequences: int
-    steps: int
+    steps: int  # 0 if it is roomy
     rows: int
     masked: bool = False
     restarted: bool = False
@@ -23,6 +25,15 @@ class Task(NamedTuple):
     zoneout: float = 0.0
     learned: tuple[bool, bool] = (False, False)  # whether h and c start from the learned state
     aligned: bool = True  # the caller's arrays start at multiples of 16 bytes
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether it serves ragged batches of any length, and of somewhat fewer rows."""
+        return not self.steps
+
+    @property
+    def most_spare_rows(self) -> int:
+        return _row_multiple(self.rows) * self.is_roomy
 
     @property
     def variant(self) -> Variant:
@@ -41,3 +52,18 @@ class Wanted(NamedTuple):
     dw_itemsize: int  # 0 if the weights' gradient is not wanted
     accumulate: bool
     scale: float
+
+
+def roomy_extent(steps: int, rows: int, parameters: int) -> tuple[int, int]:
+    """A task's steps and rows for a ragged batch.
+
+    Each new count of rows costs the host a new program, and cuBLAS a search for each product. So a
+    small batch gets up to an eighth more rows, which hold zeros, and shares its program with many others.
+    """
+    if rows > _MOST_ROOMY_ROWS or rows * parameters > _MOST_ROOMY_WORK:
+        return steps, rows
+    return 0, padded(rows, _row_multiple(rows))
+
+
+def _row_multiple(rows: int) -> int:
+    return max(32, 1 << rows.bit_length() >> 4)

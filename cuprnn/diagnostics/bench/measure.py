@@ -1,12 +1,13 @@
 """Checking one contender and timing it."""
 
 import contextlib
+import functools
 import math
 import statistics
 import sys
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -107,6 +108,23 @@ def measure(
         return failed(failure)
 
 
+def time_in_turn(
+    contender: Contender, workloads: Sequence[Workload], mode: str, effort: Effort
+) -> list[list[float]]:
+    """The times of each workload, which has been checked already.
+
+    A host's speed drifts by more than a cheap option costs, so they take turns call by call.
+    """
+    wait = waiter(workloads[0].device)
+    with contextlib.ExitStack() as stack:
+        runners = [stack.enter_context(contender(workload, mode)) for workload in workloads]
+        times = [[_seconds_of(runner, wait)] for runner in runners]
+        while len(times[0]) == 1 or not effort.is_enough(times[0]):
+            for runner, own in zip(runners, times, strict=True):
+                own.append(_seconds_of(runner, wait))
+    return [own[1:] for own in times]
+
+
 def failed(failure: Exception) -> Outcome:
     text = " ".join(str(failure).split())[:400]
     return Outcome("failed", text if isinstance(failure, _Wrong) else f"{type(failure).__name__}: {text}")
@@ -142,17 +160,17 @@ def _require_finite(workload: Workload, results: Results) -> None:
             raise _Wrong(f"wrong {name}: it is not finite")
 
 
+def _seconds_of(runner: Runner, wait: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    returned = runner.run()
+    wait()
+    seconds = time.perf_counter() - start
+    del returned
+    return seconds
+
+
 def _time(runner: Runner, device: str, effort: Effort) -> tuple[list[float], int | None]:
-    wait = waiter(device)
-
-    def once() -> float:
-        start = time.perf_counter()
-        returned = runner.run()
-        wait()
-        seconds = time.perf_counter() - start
-        del returned
-        return seconds
-
+    once = functools.partial(_seconds_of, runner, waiter(device))
     with _watch_host() if device == "cpu" else _watch_gpu() as peak:
         times = [once()]
     # The watch slows a call, by nothing that matters if it is a long one on a GPU.

@@ -78,6 +78,18 @@ def module(package: str, workload: Workload, mode: str) -> Iterator[Runner]:
 
 
 @contextlib.contextmanager
+def inline(workload: Workload, mode: str) -> Iterator[Runner]:
+    """Our module without the hand-over to autograd's thread, which a model pays once for all its layers."""
+    if mode != "train":
+        raise Unsupported("it differs from cuprnn.torch in training only")
+    with module("cuprnn.torch", workload, mode) as ready:
+        import torch
+
+        with torch.autograd.set_multithreading_enabled(False):
+            yield ready
+
+
+@contextlib.contextmanager
 def stepped(workload: Workload, mode: str) -> Iterator[Runner]:
     """`torch.nn`'s layer, one step to a call."""
     with session(workload, train=False) as torch:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 
 from cuprnn.backends.cudnn.descriptors import Algorithm
 from cuprnn.diagnostics.bench import direct, own, pytorch, torch_loop
-from cuprnn.diagnostics.bench.measure import Contender, Effort, Outcome, failed, measure
+from cuprnn.diagnostics.bench.measure import Contender, Effort, Outcome, failed, measure, time_in_turn
 from cuprnn.diagnostics.bench.report import Case
 from cuprnn.diagnostics.bench.shapes import Floor, Shape
 from cuprnn.diagnostics.bench.workload import Workload
@@ -24,6 +25,7 @@ CONTENDERS: dict[str, Contender] = {
     "standard": partial(direct.called, Algorithm.STANDARD),
     **{backend: partial(own.functional, backend) for backend in ("auto", "fused", "cudnn", "reference")},
     **{package: partial(pytorch.module, package) for package in ("torch.nn", "cuprnn.torch")},
+    "inline": pytorch.inline,
 }
 DIRECT = ("standard", "static", "small_h")
 CUDNN_PEERS = (*DIRECT, "graph")
@@ -106,7 +108,8 @@ def options(settings: Settings) -> Measured:
     ours = partial(own.functional, "reference" if settings.device == "cpu" else "fused")
     effort = Effort(settings.seconds)
     for (precision, factor, shape), mode in itertools.product(settings.sizes(), settings.modes):
-        plain = _outcome(ours, _workload(settings, shape, precision), mode, effort)
+        without = _workload(settings, shape, precision)
+        plain = _outcome(ours, without, mode, effort)
         few = shape._replace(steps=min(shape.steps, LOOP_STEPS))
         for option in settings.options:
             variant, cells = OPTIONS[option]
@@ -122,6 +125,8 @@ def options(settings: Settings) -> Measured:
                 loop = loop._replace(seconds=loop.seconds * shape.steps / few.steps, peak_bytes=None)
             with_option = _outcome(ours, full, mode, effort, check)
             outcomes = {"plain": plain, "cuprnn": with_option, "loop": loop}
+            if plain.seconds and with_option.seconds:
+                outcomes |= _retimed(ours, {"plain": without, "cuprnn": full}, outcomes, mode, effort)
             yield Case("options", shape, precision, mode, factor, option), outcomes
 
 
@@ -136,6 +141,16 @@ def stream(settings: Settings) -> Measured:
             effort = Effort(settings.seconds)
             outcomes = {name: _outcome(each, workload, mode, effort) for name, each in contenders.items()}
             yield Case("stream", shape, precision, mode, factor), outcomes
+
+
+def _retimed(
+    contender: Contender, workloads: dict[str, Any], outcomes: dict[str, Outcome], mode: str, effort: Effort
+) -> dict[str, Outcome]:
+    times = time_in_turn(contender, list(workloads.values()), mode, effort)
+    return {
+        name: outcomes[name]._replace(seconds=statistics.median(taken), repeats=len(taken))
+        for name, taken in zip(workloads, times, strict=True)
+    }
 
 
 def _workload(

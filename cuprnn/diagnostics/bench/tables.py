@@ -13,7 +13,7 @@ Outcomes = dict[str, Outcome]
 Cases = dict[Case, Outcomes]
 Key = TypeVar("Key", bound=Hashable)
 
-_COLUMNS = ("auto", "fused", "cudnn", "reference", "cuprnn.torch", "torch.nn", *CUDNN_PEERS)
+_COLUMNS = ("auto", "fused", "cudnn", "reference", "cuprnn.torch", "inline", "torch.nn", *CUDNN_PEERS)
 _MODES = {"train": "training", "infer": "inference"}
 _ABSENT = "–"
 
@@ -51,6 +51,7 @@ _COMPARISONS: dict[str, Callable[[Case, Outcomes], float | None]] = {
     "cudnn / direct": lambda _, outcomes: speed_up(outcomes, "cudnn", DIRECT),
     "auto / torch.nn": lambda _, outcomes: speed_up(outcomes, "auto", ["torch.nn"]),
     "cuprnn.torch / auto": lambda _, outcomes: speed_up(outcomes, "cuprnn.torch", ["auto"]),
+    "inline / auto": lambda _, outcomes: speed_up(outcomes, "inline", ["auto"]),
     "auto, in floors": lambda case, outcomes: _ratio(fastest(outcomes, ["auto"]), case.floor_seconds),
 }
 _COMPARISONS_CAPTION = (
@@ -151,6 +152,7 @@ def _options(title: str, cases: Cases) -> Table:
     ]
     header = ["shape", "option", "plain, ms", "with it, ms", "PyTorch loop, ms", "cost ×", "speed-up ×"]
     caption = (
+        "The plain layer and the option are timed in turn. "
         f"The loop runs at most {LOOP_STEPS} steps, and its time is scaled to the shape's. Results are "
         f"checked on as many, or on {NORM_CHECK_STEPS} with layer_norm, which magnifies rounding."
     )

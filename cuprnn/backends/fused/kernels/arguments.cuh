@@ -45,7 +45,8 @@ struct Strand {
 // Field for field as recurrence.py packs them. Backward reads "gradient of" into the state.
 struct Arguments {
   vectors::Places parameters;  // by strand
-  Index strands, reversed, sequences, steps, rows;
+  Index strands, reversed, sequences;
+  Index steps, rows;           // with `lengths`, steps is unused and rows may be more than the batch has
   Index layer;                 // of the first strand
   Index learned_h, learned_c;  // whether the sequences start from the learned state
   Index gradients_are_float, accumulate;
@@ -60,16 +61,17 @@ struct Arguments {
   const Index* lengths;    // (B,), or null if all are `steps`
   const Index* offsets;    // (steps + 1,) each step's first row; null likewise
   const Index* callers;    // (B,) each sequence's number for the random masks, or null if it is its place
-  const bool* mask;        // (N,)
-  const bool* restart;     // (D, N)
-  bool* mask_copy;         // (N,) for backward, or null
-  bool* restart_copy;      // (D, N) likewise
+  const bool* mask;        // (used rows,)
+  const bool* restart;     // (D, used rows)
+  bool* mask_copy;         // the same for backward, or null
+  bool* restart_copy;      // likewise
   const Real* weights;     // the flat vector
   void* gradients;         // laid out like `weights`, or null
   const Real* first_h;     // (L·D, B, H) where the pass starts, or null for zeros
   const float* first_c;    // (L·D, B, H) likewise
   Real* last_h;            // (L·D, B, H) where it ends, and where it rests between waves
   float* last_c;           // (L·D, B, H)
+  Real* narrow_c;          // (L·D, B, H) last_c once more, or null
   const Real* forward_h0;  // (L·D, B, H) or null, if BORROWS_Y
   const Word* noise_key;   // (1,)
   const Real* forward_y;   // (N, D, PITCH), if BORROWS_Y
@@ -85,6 +87,8 @@ struct Arguments {
   Strand strand[STACKED ? 8 : 2];
 
   INLINE int directions() const { return STACKED ? 1 : int(strands); }
+  INLINE Index used_steps() const { return lengths ? lengths[0] : steps; }
+  INLINE Index used_rows() const { return lengths ? offsets[lengths[0]] : rows; }
   // By earlier waves.
   INLINE int steps_done(int strand) const {
     return STACKED ? int(span) * (int(wave) - (BACKWARD ? int(strands) - 1 - strand : strand)) : 0;

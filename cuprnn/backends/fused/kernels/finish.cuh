@@ -39,7 +39,7 @@ INLINE void gather_gradient(const Arguments& args, int block) {
 
 // The row of a sequence at a time, or -1.
 INLINE Index row_at(const Arguments& args, Index time, Index sequence) {
-  if (time < 0 || time >= args.steps) return -1;
+  if (time < 0 || time >= args.used_steps()) return -1;
   if (!args.offsets) return time * args.sequences + sequence;
   return args.offsets[time] + sequence < args.offsets[time + 1] ? args.offsets[time] + sequence : -1;
 }
@@ -48,7 +48,8 @@ INLINE Index row_at(const Arguments& args, Index time, Index sequence) {
 INLINE void copy_old_h(const Arguments& args, int block, int blocks) {
   constexpr int WARPS = FINISH_THREADS / 32, PIECE = 4 * PER_WORD;
   const int lane = thread_index() % 32;
-  for (Index i = block * WARPS + thread_index() / 32; i < args.steps * args.sequences; i += blocks * WARPS) {
+  const Index positions = args.used_steps() * args.sequences;
+  for (Index i = block * WARPS + thread_index() / 32; i < positions; i += blocks * WARPS) {
     const Index time = i / args.sequences, sequence = i - time * args.sequences,
                 row = row_at(args, time, sequence);
     for (int direction = 0; direction < args.directions() && row >= 0; direction++) {

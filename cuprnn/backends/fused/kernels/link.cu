@@ -11,11 +11,13 @@ constexpr int OUTPUTS = MERGE == Merge::concat ? DIRECTIONS * HIDDEN : HIDDEN;
 constexpr int THREADS = 256, WARPS = THREADS / 32, AT_ONCE = 8;
 
 struct Arguments {
-  Index layer, sequences, first_step, steps;
+  Index layer, sequences, rows;
+  Index first_step, steps;  // with `lengths`, it takes all steps and clears the spare rows
   Word threshold;
   float scale;
   const Word* noise_key;  // (1,)
-  const Index* offsets;   // (T + 1,) each step's first row, or null if every step has all sequences
+  const Index* lengths;   // (B,), or null if all are equal
+  const Index* offsets;   // (lengths[0] + 1,) each step's first row; null likewise
   const Index* callers;   // (B,) each sequence's number for the mask, or null if it is its place
   const Real* y;          // (N, D, PITCH); backward needs it for `mul` alone
   const Real* doutput;    // (N, OUTPUT_PITCH), backward
@@ -57,8 +59,12 @@ struct Link {
 KERNEL(link_rows, THREADS, Arguments) {
   constexpr int COLUMNS = BACKWARD ? Y_PITCH : OUTPUT_PITCH;
   const Word stream = DROPS ? noise::stream_of(*args.noise_key, args.layer, 0, noise::DROPOUT) : 0;
-  for (Index i = block_index() * WARPS + thread_index() / 32; i < args.steps * args.sequences;
-       i += block_count() * WARPS) {
+  const Index steps = args.lengths ? args.lengths[0] : args.steps;
+  const Index thread = block_index() * THREADS + thread_index(), threads = block_count() * THREADS;
+  if (!BACKWARD && args.lengths)
+    for (Index i = args.offsets[steps] * COLUMNS + thread; i < args.rows * COLUMNS; i += threads)
+      args.target[i] = {};
+  for (Index i = thread / 32; i < steps * args.sequences; i += threads / 32) {
     const Index time = args.first_step + i / args.sequences, sequence = i % args.sequences;
     const Index row = (args.offsets ? args.offsets[time] : time * args.sequences) + sequence;
     if (args.offsets && row >= args.offsets[time + 1]) continue;

@@ -62,6 +62,14 @@ struct RowShare {
     }
   }
 
+  static INLINE void prefetch(const Strand& strand, Index row, const Part (&parts)[PARTS]) {
+    const Real* const tape = strand.tape + row * slots::COUNT * PITCH;
+    EACH(p, PARTS) {
+      EACH(i, 2) prefetch_to_l2(tape + parts[p].product_at(i));
+      EACH(i, 1 + (SEPARATE_GATE >= 0)) prefetch_to_l2(tape + parts[p].gradient_at(i));
+    }
+  }
+
   INLINE Totals totals(const Part (&parts)[PARTS]) const {
     Totals found = {};
     EACH(p, PARTS)
@@ -108,16 +116,19 @@ CROWDED_KERNEL(norms, THREADS, SET_BLOCKS_PER_PROCESSOR, Arguments) {
   Part parts[PARTS];
   EACH(p, PARTS) parts[p].start(args, strand, p * THREADS + thread);
 
-  Index begin = 0, end = args.rows;
+  Index begin = 0, end = args.used_rows();
   if constexpr (STACKED) {
     const Index done = args.steps_done(strand), steps = at_most(args.span, args.steps - done);
     begin = (args.reversed ? done : args.steps - done - steps) * args.sequences;
     end = begin + steps * args.sequences;
   }
+  const Index stride = args.norm_blocks * AT_ONCE;
   int turn = 0;
-  for (Index first = begin + block * AT_ONCE; first < end; first += args.norm_blocks * AT_ONCE, turn ^= 1) {
+  for (Index first = begin + block * AT_ONCE; first < end; first += stride, turn ^= 1) {
     RowShare rows[AT_ONCE];
     EACH(r, AT_ONCE) rows[r].fetch(args.strand[strand], first + r < end ? first + r : first, parts);
+    EACH(r, AT_ONCE)
+      if (first + stride + r < end) RowShare::prefetch(args.strand[strand], first + stride + r, parts);
     EACH(r, AT_ONCE) {
       const Totals found = rows[r].totals(parts);
       if (thread % 32 == 0) shares[turn][r][thread / 32] = found;

@@ -123,6 +123,7 @@ struct Pass {
     for_state(visit, [&](int u, Index at) {
       args.last_h[at] = narrow(state.h[u]);
       if constexpr (HAS_C) args.last_c[at] = state.c[u];
+      if (HAS_C && HALF && !BACKWARD && args.narrow_c) args.narrow_c[at] = narrow(state.c[u]);
     });
     if (LEARNED_STATE && BACKWARD && seat.finishes()) {
       context.add_gradient(vectors::FRESH_H, where(args.learned_h, state.h, 0));

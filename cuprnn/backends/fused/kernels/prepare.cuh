@@ -1,4 +1,5 @@
-// The kernel that runs before a time loop: it lays R out as the threads will hold it, and empties the rings.
+// The kernel that runs before a time loop: it lays out R and the flags as the threads will read them,
+// and empties the rings.
 #pragma once
 
 #include "operand.cuh"
@@ -45,13 +46,24 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
     args.fragments[i] = fragment_of(matrix, block % MEMBERS, fragment / CHUNK_FRAGMENTS,
                                     fragment % CHUNK_FRAGMENTS, within % THREADS);
   }
+  const Index rows = args.used_rows();
   if constexpr (MASK || RESTART)
-    for (Index i = start; i < args.directions() * args.rows; i += stride) {
-      const bool unmasked = MASK && args.mask[i % args.rows], restarts = RESTART && args.restart[i];
-      args.flags[i] = (unmasked ? UNMASKED : 0) | (restarts ? RESTARTS : 0);
-      if (MASK && args.mask_copy && i < args.rows) args.mask_copy[i] = unmasked;
+    for (Index i = start; i < args.directions() * rows; i += stride) {
+      const bool unmasked = MASK && args.mask[i % rows], restarts = RESTART && args.restart[i];
+      args.flags[i / rows * args.rows + i % rows] = (unmasked ? UNMASKED : 0) | (restarts ? RESTARTS : 0);
+      if (MASK && args.mask_copy && i < rows) args.mask_copy[i] = unmasked;
       if (RESTART && args.restart_copy) args.restart_copy[i] = restarts;
     }
+  if constexpr (MODE == Mode::train && !STACKED) {
+    // The weights' gradients are sums over the spare rows too.
+    const auto clear_spare_rows = [&](Real* array /* (args.rows, pitch) */, int pitch) {
+      for (Index i = rows * pitch + start * 4 * PER_WORD; i < args.rows * pitch; i += stride * 4 * PER_WORD)
+        store(array + i, Words<4>{});
+    };
+    clear_spare_rows(args.strand[0].y, args.directions() * PITCH);
+    for (int direction = 0; direction < args.directions(); direction++)
+      clear_spare_rows(args.strand[direction].tape, slots::COUNT * PITCH);
+  }
   if constexpr (ROUTE != Route::l2) return;
 
   for (Index i = 4 * start; i < args.strands * tile_count(args) * RING_SLOTS * SLOT_WORDS; i += 4 * stride) {

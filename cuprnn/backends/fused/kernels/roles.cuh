@@ -35,7 +35,9 @@ class Roles {
   }
 
   INLINE void await_sums() {
-    if constexpr (APART) await(shared.sums);
+    if constexpr (APART && SPLIT == 1) await(shared.sums);
+    // The doorbell implies this, by way of remote stores, which racecheck does not follow.
+    else if constexpr (APART && ROUTE == Route::block) await(shared.go);
   }
 
   static INLINE void sync_product() {

@@ -42,10 +42,11 @@ class SumsChannel {
 
   INLINE Sums receive(Roles& roles) {
     received++;
-    if constexpr (SPLIT == 1) roles.await_sums();
-    else
-      shared.doorbell.expect(received, SPLIT * ROWS * OWN_SUMS * sizeof(float)),
-          shared.doorbell.wait(received);
+    roles.await_sums();
+    if constexpr (SPLIT > 1) {
+      shared.doorbell.expect(received, SPLIT * ROWS * OWN_SUMS * sizeof(float));
+      shared.doorbell.wait(received);
+    }
     Sums sums = {};
     if (!seat.owner) return sums;
     EACH(block, SUM_BLOCKS) {
