@@ -8,7 +8,7 @@ from cuprnn.backends.fused.task import Task
 from cuprnn.backends.fused.tiling import REGISTERS, Limits, Tiling
 from cuprnn.backends.fused.variant import Settings, Variant, ceil_div, padded
 
-_WIDTH, _MOST_THREADS, _MOST_BLOCKS_PER_PROCESSOR, _MOST_ROWS_AT_ONCE = 4, 256, 4, 4
+_WIDTH, _MOST_THREADS, _MOST_BLOCKS_PER_PROCESSOR, _MOST_ROWS_AT_ONCE = 4, 256, 4, 2
 _SHARED_BYTES = 2 * _MOST_ROWS_AT_ONCE * _MOST_THREADS // 32 * 16
 
 

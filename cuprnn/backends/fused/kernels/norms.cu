@@ -7,7 +7,7 @@
 constexpr int THREADS = SET_THREADS, WARPS = THREADS / 32;
 constexpr int GATE_PARTS = PITCH / WIDTH;                     // a part is one `Units` of one gate
 constexpr int PARTS = ceil_div(GATES * GATE_PARTS, THREADS);  // that a thread takes of each row
-constexpr int AT_ONCE = ceil_div(HALF && SEPARATE_GATE < 0 ? 4 : 2, PARTS);  // rows
+constexpr int AT_ONCE = ceil_div(2, PARTS);                   // rows
 
 using Totals = Vector<float, 4>;  // over a row, for Wx and then Rh: of d·gain, and of that times the normal
 

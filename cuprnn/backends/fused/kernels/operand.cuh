@@ -153,8 +153,7 @@ class RingOperand {
     return complete;
   }
 
-  // A word that had not arrived is a NaN, and so is every sum of its sequence. One tile of sums shows them
-  // all.
+  // A word that had not arrived makes every sum of its sequence NaN, so one tile of sums shows them all.
   static INLINE bool has_nan(const Accumulators& sums) {
     float total = 0;
     EACH(n, N_TILES) total += sums[0][n][0] + sums[0][n][1];
