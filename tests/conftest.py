@@ -18,6 +18,17 @@ def why_no_gpu():
         return f"no usable GPU: {error}"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-pool", action="store_true", help="allocate each GPU array apart, for memcheck")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-pool"):
+        import cupy
+
+        cupy.cuda.set_allocator(None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())

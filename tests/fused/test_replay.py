@@ -1,12 +1,14 @@
 """Repeated calls are replayed from CUDA graphs, and nobody can tell but by the time."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cuprnn
 from cuprnn.backends.fused import replay
-from tests.support import FUSED, assert_same_bits, named, random_case, train
+from cuprnn.backends.fused.program import backward_for
+from tests.support import FUSED, assert_same_bits, forward, named, random_case, train
 
 pytestmark = pytest.mark.gpu
 
@@ -14,6 +16,7 @@ SETTINGS = [
     {"precision": "float16", "hidden_size": 256, "input_size": 64, "num_layers": 2},
     {"precision": "float32", "hidden_size": 600, "size": 40, "bidirectional": True},
     {"precision": "float32", "lengths": [3, 7, 0, 1, 5], "mask": True, "zoneout": 0.3},
+    {"precision": "bfloat16", "hidden_size": 128, "num_layers": 3, "steps": 400, "dropout": 0.2},  # in waves
 ]
 
 
@@ -47,6 +50,22 @@ def test_replays_follow_new_inputs_weights_and_seeds(captures, monkeypatch, sett
         assert_same_bits(actual, launched_one_by_one)
     assert len(captures) >= 2
     assert None not in captures
+
+
+def test_a_backward_on_another_thread_is_captured_by_the_one_that_may(captures, monkeypatch):
+    own = threading.get_ident()
+    monkeypatch.setattr(replay, "_may_capture", lambda: threading.get_ident() == own)
+    case, results = random_case(**SETTINGS[0]).to(FUSED), []
+    with ThreadPoolExecutor(1) as other:
+        for _ in range(10):
+            y, state, tape = forward(case)
+            tape_program = tape._record.saved.program
+            results.append(named(y, state, *other.submit(cuprnn.backward, tape, case.dy).result()))
+            del y, state
+    script = backward_for(tape_program, False, (False, False), True, True, True, 2, False, 1.0)
+    assert script.graphs
+    assert None not in captures
+    assert_same_bits(results[-1], results[0])
 
 
 def test_nothing_is_captured_beside_a_working_thread(captures):
