@@ -9,6 +9,7 @@ from cuprnn.backends.fused.program import program_for
 from tests.fused.families import FAMILIES
 from tests.support import (
     CPU,
+    FUSED,
     assert_close,
     assert_results_close,
     check,
@@ -91,6 +92,11 @@ def test_ragged_batches_of_like_size_share_a_program(target):
 
 def test_a_layer_norm_whose_threads_take_several_parts_of_a_row(target):
     check(random_case(precision="float32", hidden_size=261, layer_norm=True, steps=2, size=3), target)
+
+
+@pytest.mark.gpu
+def test_a_layer_norm_too_wide_for_registers():
+    check(random_case(precision="float32", hidden_size=1400, layer_norm=True, steps=2, size=3), FUSED)
 
 
 def test_trace(target):

@@ -9,6 +9,9 @@ constexpr int GATE_PARTS = PITCH / WIDTH;                     // a part is one `
 constexpr int PARTS = ceil_div(GATES * GATE_PARTS, THREADS);  // that a thread takes of each row
 constexpr int AT_ONCE = ceil_div(2, PARTS);                   // rows
 
+// More parts than this would not stay in registers, and take long to compile if unrolled.
+#define EACH_PART(p) _Pragma("unroll(PARTS <= 4 ? PARTS : 1)") for (int p = 0; p < PARTS; p++)
+
 using Totals = Vector<float, 4>;  // over a row, for Wx and then Rh: of d·gain, and of that times the normal
 
 // A thread's columns. Those beyond the row have no gain, and so add nothing.
@@ -54,7 +57,7 @@ struct RowShare {
     tape = strand.tape + row * slots::COUNT * PITCH;
     EACH(i, 2) {
       moments[i] = strand.moments[row][i];
-      EACH(p, PARTS) {
+      EACH_PART(p) {
         products[p][i] = load<Packed>(tape + parts[p].product_at(i));
         gradients[p][i] =
             i && SEPARATE_GATE < 0 ? gradients[p][0] : load<Packed>(tape + parts[p].gradient_at(i));
@@ -64,7 +67,7 @@ struct RowShare {
 
   static INLINE void prefetch(const Strand& strand, Index row, const Part (&parts)[PARTS]) {
     const Real* const tape = strand.tape + row * slots::COUNT * PITCH;
-    EACH(p, PARTS) {
+    EACH_PART(p) {
       EACH(i, 2) prefetch_to_l2(tape + parts[p].product_at(i));
       EACH(i, 1 + (SEPARATE_GATE >= 0)) prefetch_to_l2(tape + parts[p].gradient_at(i));
     }
@@ -72,7 +75,7 @@ struct RowShare {
 
   INLINE Totals totals(const Part (&parts)[PARTS]) const {
     Totals found = {};
-    EACH(p, PARTS)
+    EACH_PART(p)
       EACH(i, 2) {
         const Units d = unpack(gradients[p][i]) * parts[p].gains[i];
         found[2 * i] += total(d), found[2 * i + 1] += total(d * normal(p, i));
@@ -84,7 +87,7 @@ struct RowShare {
 
   // Keeps the row packed across the barrier.
   INLINE void forget_unpacked() {
-    EACH(p, PARTS)
+    EACH_PART(p)
       EACH(w, PACKED_WORDS)
         EACH(i, 2) {
           products[p][i][w] = opaque(products[p][i][w]);
@@ -95,7 +98,7 @@ struct RowShare {
   INLINE void finish(Part (&parts)[PARTS], const Totals& totals) {
     forget_unpacked();
     constexpr float SHARE = 1.0f / (GATES * HIDDEN);
-    EACH(p, PARTS)
+    EACH_PART(p)
       EACH(i, 2) {
         const Units d = unpack(gradients[p][i]);
         parts[p].dbiases[i] += d, parts[p].dgains[i] += d * normal(p, i);
@@ -114,7 +117,7 @@ CROWDED_KERNEL(norms, THREADS, SET_BLOCKS_PER_PROCESSOR, Arguments) {
   const int thread = thread_index(), block = block_index() % int(args.norm_blocks);
   const int strand = block_index() / int(args.norm_blocks) + int(args.first_strand);
   Part parts[PARTS];
-  EACH(p, PARTS) parts[p].start(args, strand, p * THREADS + thread);
+  EACH_PART(p) parts[p].start(args, strand, p * THREADS + thread);
 
   Index begin = 0, end = args.used_rows();
   if constexpr (STACKED) {
@@ -143,6 +146,6 @@ CROWDED_KERNEL(norms, THREADS, SET_BLOCKS_PER_PROCESSOR, Arguments) {
   }
   if (!args.gradients) return;
   float* const partials = args.partials_at(strand, block);
-  EACH(p, PARTS)
+  EACH_PART(p)
     if (parts[p].exists) parts[p].store_gradients(partials, args.steps_done(strand) > 0);
 }
