@@ -12,13 +12,15 @@ from tests.support import CPU, assert_results_close, host, infer, named, random_
     ("cell", "precision", "settings"),
     [
         ("lstm", "float32", {"peephole": True, "cell_clip": 0.7, "input_size": 70}),
-        ("gru", "float16", {"bias": "recurrent"}),
+        ("gru", "float16", {"bias": "recurrent", "num_layers": 1}),
         ("gru", "float32", {"reset_after": False}),
-        ("rnn_relu", "bfloat16", {"skip_input": True, "input_size": 37}),
+        ("rnn_relu", "bfloat16", {"skip_input": True, "input_size": 37, "num_layers": 2}),
     ],
 )
 def test_steps_equal_the_whole_sequence(target, cell, precision, settings):
-    case = random_case(cell, precision=precision, steps=3, size=4, hidden_size=37, num_layers=3, **settings)
+    case = random_case(
+        cell, precision=precision, steps=3, size=4, hidden_size=37, **{"num_layers": 3} | settings
+    )
     expected = named(*infer(widened(case).to(CPU)))
     moved = case.to(target)
     assert stepper.refusal(moved.w, 4) is None

@@ -39,6 +39,7 @@ class Stepper:
         self._kernel = gpu.kernel("step.cu", settings, "step", _THREADS, cooperative=True)
         self._blocks = min(_blocks(w, sequences), _resident_blocks(w))
         self._gpu, self._y_shape, self._dtype = gpu, h.shape[1:], w.dtype
+        self._next_y: tuple[Array, int | None] = None, None
 
         self._arrays = h, c, gpu.empty((layers + 1, *h.shape[1:]), w.dtype), gpu.xp.zeros(1, "int64"), w.flat
         weight_ih = matrices_of(spec, 0).weight_ih
@@ -53,8 +54,11 @@ class Stepper:
 
     def __call__(self, x: Array) -> Array:
         gpu = self._gpu
-        y = gpu.empty(self._y_shape, self._dtype)
-        self._kernel(self._blocks, _CALL.pack(gpu.address(x), gpu.address(y)) + self._fixed, gpu.stream())
+        stream, (y, made_on) = gpu.stream(), self._next_y
+        if made_on != stream:  # memory belongs to a stream
+            y = gpu.empty(self._y_shape, self._dtype)
+        self._kernel(self._blocks, _CALL.pack(gpu.address(x), gpu.address(y)) + self._fixed, stream)
+        self._next_y = gpu.empty(self._y_shape, self._dtype), stream  # while the kernel runs
         return y
 
 

@@ -6,11 +6,11 @@ constexpr int INPUTS = SET_INPUTS;
 constexpr int SEQUENCE_WARPS = ceil_div(HIDDEN, WIDTH);
 
 struct Arguments {
-  const Real* x;        // (B, I)
-  Real* y;              // (B, H)
-  Real* h;              // (L, B, H)
-  float* c;             // (L, B, H)
-  Real* passed;         // (L + 1, B, H) each layer's new h, then the operand of a second product
+  const Real* x;  // (B, I)
+  Real* y;        // (B, H)
+  Real* h;        // (L, B, H)
+  float* c;       // (L, B, H)
+  Real* spare;    // (L + 1, B, H) the first layer's new h, the others' old h, and a second product's operand
   Index* arrivals;      // (1,) counts the blocks that ever reached a barrier
   const Real* weights;  // the flat vector
   Index layers, sequences;
@@ -26,6 +26,9 @@ struct StepContext {
   const bool busy;  // idle warps still come to the barriers
 
   INLINE Index at(int depth) const { return (depth * args.sequences + sequence) * HIDDEN; }
+  // A layer's h may be overwritten only once all have read it. This way that takes no barrier of its own.
+  INLINE const Real* old_h(int depth) const { return (depth ? args.spare : args.h) + at(depth); }
+  INLINE Real* new_h(int depth) const { return (depth ? args.h : args.spare) + at(depth); }
   INLINE bool is_real(int u) const { return busy && unit + u < HIDDEN; }
   INLINE Units after_dropout(const Units& h) const { return h; }
   INLINE Units clipped(const Units& c) const { return CELL_CLIP ? clip(c, args.cell_clip) : c; }
@@ -74,13 +77,13 @@ struct StepContext {
   }
 
   INLINE Gates product(const Blocks<1>& operand) const {
-    write(args.passed + at(args.layers), operand[0]);
+    write(args.spare + at(args.layers), operand[0]);
     sync_grid(args.arrivals);
-    return over_lanes(recurrent_product(args.passed + at(args.layers)));
+    return over_lanes(recurrent_product(args.spare + at(args.layers)));
   }
 
   INLINE void run() {
-    State old = {read(args.h + at(layer)), 0};
+    State old = {read(old_h(layer)), 0};
     if constexpr (HAS_C)
       old.c = for_units([&](int u) { return is_real(u) ? args.c[at(layer) + unit + u] : 0; });
     Gates biases;
@@ -89,8 +92,8 @@ struct StepContext {
     const Index weight_ih =
         layer ? args.parameters.of(vectors::WEIGHT_HH, layer) - Index(GATES * HIDDEN) * HIDDEN
               : args.first_weight_ih;
-    Gates input = {}, recurrent = recurrent_product(args.h + at(layer));
-    if (layer) input = lane_product<HIDDEN>(weight_ih, args.passed + at(layer - 1));
+    Gates input = {}, recurrent = recurrent_product(old_h(layer));
+    if (layer) input = lane_product<HIDDEN>(weight_ih, new_h(layer - 1));
     else if (weight_ih >= 0) input = lane_product<INPUTS>(weight_ih, args.x + Index(sequence) * INPUTS);
     input = over_lanes(input), recurrent = over_lanes(recurrent);
     if (weight_ih < 0)
@@ -100,7 +103,7 @@ struct StepContext {
 
     Record record;
     const State next = Cell::forward(*this, input, recurrent, old, record);
-    write(args.passed + at(layer), next.h);
+    write(new_h(layer), next.h);
     if (layer == args.layers - 1) write(args.y + at(0), next.h);
     if constexpr (HAS_C)
       EACH(u, WIDTH)
@@ -112,13 +115,14 @@ KERNEL(step, THREADS, Arguments) {
   const int thread = block_index() * THREADS + thread_index(), threads = block_count() * THREADS;
   // A round takes whole sequences, since a second product needs all of a sequence's units.
   const int together = threads / 32 / SEQUENCE_WARPS, place = thread / 32 / SEQUENCE_WARPS;
+  const Index layer_size = args.sequences * HIDDEN;
+  for (Index i = layer_size + thread; i < args.layers * layer_size; i += threads) args.spare[i] = args.h[i];
   for (int layer = 0; layer < args.layers; layer++) {
     for (int first = 0; first < args.sequences; first += together) {
       const bool busy = place < together && first + place < args.sequences;
       StepContext{args, layer, first + place, thread / 32 % SEQUENCE_WARPS * WIDTH, busy}.run();
     }
-    sync_grid(args.arrivals);
+    if (layer == 0 || layer + 1 < args.layers) sync_grid(args.arrivals);
   }
-  // Only now has everybody read the old h.
-  for (Index i = thread; i < args.layers * args.sequences * HIDDEN; i += threads) args.h[i] = args.passed[i];
+  for (Index i = thread; i < layer_size; i += threads) args.h[i] = args.spare[i];
 }
