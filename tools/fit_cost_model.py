@@ -104,7 +104,7 @@ def step_time(gpu: gpus.Gpu, layer: Layer, plan: Plan, values: Any) -> float:
     cupy, backward = gpu.xp, plan.tiling.variant.backward
     w = cuprnn.Weights.zeros(layer.spec, dtype=values.dtype, device="cuda")
     w.flat = (values[: w.flat.size] - 0.5) / layer.hidden**0.5
-    wanted = Wanted(False, (False, False), True, True, False, 0, False, 1.0) if backward else None
+    wanted = Wanted(False, (False, False), True, True, False, False, 0, False, 1.0) if backward else None
     start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), []
     for steps in (SHORT, LONG):
         task = Task(
@@ -118,7 +118,7 @@ def step_time(gpu: gpus.Gpu, layer: Layer, plan: Plan, values: Any) -> float:
             values[: task.rows * w.spec.output_size].copy(),
             cupy.empty(script.scratch.nbytes, "uint8"),
         )
-        buffers = {"weights": w.flat, "y": y, "scratch": scratch, "h": h, "c": c, "dh0": h, "dc0": c}
+        buffers = {"weights": w.flat, "y": y, "scratch": scratch, "h": h, "c": c}
         for _ in range(2):
             buffers["kept"] = values[: kept.nbytes // values.itemsize].copy()
             addresses = Addresses(**{name: gpu.address(array) for name, array in buffers.items()})

@@ -4,7 +4,6 @@ A small layer takes the GPU less time than wrapping its tensors as CuPy arrays t
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -43,11 +42,12 @@ class DirectJob(NamedTuple):
         learned = spec.learned_state and h0 is None, spec.learned_state and c0 is None
         program = program_for(
             _name_of(device), spec, FLOAT_DTYPES[flat.dtype], options["tf32"], "train" if taped else "infer",
-            size, steps, rows, mask is not None, reset is not None, *_rates(options),
-            learned, aligned,
+            size, steps, rows, mask is not None, reset is not None, *_rates(options), learned, aligned,
         )  # fmt: skip
         y, (h, c) = self._empty_rows(steps, size, program.y_shape[1]), self._empty_state(program, c_dtype)
-        cs = (c, None) if c is None or c_dtype == torch.float32 else (self._unwanted_state(program), c)
+        cs: tuple[Any, Any] = c, None
+        if c is not None and c_dtype != torch.float32:  # the kernels write a float32 one all the same
+            cs = UntypedStorage(4 * c.numel(), device=device), c
         scratch = UntypedStorage(program.forward.scratch.nbytes, device=device)
         kept = UntypedStorage(program.kept_bytes + 2 * rows, device=device) if taped else None
         own = _addresses(kept, flat, x, y, h0, c0, h, *cs)
@@ -64,16 +64,14 @@ class DirectJob(NamedTuple):
                 return self.backward(tape, given, wishes)
         (program, kept, borrowed), flat, task = tape, self.flat, tape.program.task
         dy, dh, dc = self._time_major(given[0]), _dense(given[1]), _dense(given[2], torch.float32)
+        need_state = wishes.h or wishes.c
         script = backward_for(
             program, task.masked, task.learned, dy is None or not dy.data_ptr() % 16, dy is not None,
-            wishes.x, 0 if wishes.dw_dtype is None else wishes.dw_dtype.itemsize, False, 1.0,
+            wishes.x, need_state, 0 if wishes.dw_dtype is None else wishes.dw_dtype.itemsize, False, 1.0,
         )  # fmt: skip
         dw = None if wishes.dw_dtype is None else torch.empty_like(flat, dtype=wishes.dw_dtype)
         dx = self._empty_rows(task.steps, task.sequences, task.spec.input_size) if wishes.x else None
-        if wishes.h or wishes.c:
-            dh0, dc0 = self._empty_state(program, torch.float32)
-        else:
-            dh0, dc0 = self._unwanted_state(program), self._unwanted_state(program) if program.has_c else None
+        dh0, dc0 = self._empty_state(program, torch.float32) if need_state else (None, None)
         scratch = UntypedStorage(script.scratch.nbytes, device=self.device)
         kept = kept.clone() if wishes.retain else kept  # the time loop writes over it
         own = _addresses(None, None, kept, flat, *borrowed, None, None, None, dw, dx, dy, dh0, dc0, dh, dc)
@@ -101,10 +99,6 @@ class DirectJob(NamedTuple):
     def _empty_state(self, program: Program, c_dtype: torch.dtype) -> tuple[Any, Any]:
         empty, shape = self.flat.new_empty, program.state_shape
         return empty(shape), empty(shape, dtype=c_dtype) if program.has_c else None
-
-    def _unwanted_state(self, program: Program) -> UntypedStorage:
-        """Room for what the kernels write all the same. A storage is quicker to make than a tensor."""
-        return UntypedStorage(4 * math.prod(program.state_shape), device=self.device)
 
 
 def suits(job: DirectJob, x: Tensor, h: Tensor | None, c: Tensor | None, mode: str) -> bool:

@@ -62,7 +62,7 @@ def test_a_backward_on_another_thread_is_captured_by_the_one_that_may(captures, 
             tape_program = tape._record.saved.program
             results.append(named(y, state, *other.submit(cuprnn.backward, tape, case.dy).result()))
             del y, state
-    script = backward_for(tape_program, False, (False, False), True, True, True, 2, False, 1.0)
+    script = backward_for(tape_program, False, (False, False), True, True, True, True, 2, False, 1.0)
     assert script.graphs
     assert None not in captures
     assert_same_bits(results[-1], results[0])

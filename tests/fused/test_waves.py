@@ -54,6 +54,8 @@ def test_every_way_to_call_backward(target, force, in_waves):
     options = {"scale": 0.5, "truncate": 20}
     expected = run(widened(case), CPU, into=start.to(dtype="float64"), **options)
     assert_results_close(run(case, target, into=target.put(start), **options), expected, case)
+    plain = random_case(precision="float32", **STACK | {"num_layers": 2})
+    assert_results_close(run(plain, target, need=["w"]), run(widened(plain), CPU, need=["w"]), plain)
     case = case.but(dy=None)
     assert_results_close(run(case, target, need=["state"]), run(widened(case), CPU, need=["state"]), case)
 

@@ -47,7 +47,7 @@ def memory(problem: Problem) -> int:
     arrays = lay_out_forward(task, orders[0].span, scratches[0], kept)
     results = task.rows * task.spec.output_size * itemsize
     if task.mode == "train":
-        wanted = Wanted(task.masked, task.learned, True, True, True, itemsize, False, 1.0)
+        wanted = Wanted(task.masked, task.learned, True, True, True, True, itemsize, False, 1.0)
         lay_out_backward(task, wanted, arrays, orders[1].span, scratches[1])
         results += problem.x.nbytes + problem.w.flat.nbytes
     rows = task.rows if task.mode == "train" else orders[0].span * task.sequences or task.rows

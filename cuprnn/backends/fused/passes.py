@@ -45,10 +45,11 @@ def backward(problem: Problem, saved: Saved, request: Request) -> Gradients:
     gpu, task, flags = program.gpu, program.task, backward_rows(problem, request)
     script = backward_for(
         program, flags[0] is not None, request.learned, not (gpu.address(dy) | gpu.address(dw)) % 16,
-        dy is not None, request.need_x, 0 if dw is None else dw.itemsize, request.accumulate, request.scale,
+        dy is not None, request.need_x, request.need_state,
+        0 if dw is None else dw.itemsize, request.accumulate, request.scale,
     )  # fmt: skip
     dx = gpu.empty((task.rows, task.spec.input_size), task.dtype) if request.need_x else None
-    dh0, dc0 = _empty_state(program)
+    dh0, dc0 = _empty_state(program) if request.need_state else (None, None)
     kept = kept.copy() if request.retain else kept  # the time loop writes over the tape
     given = problem.w.flat, problem.x, y, problem.h0, None, None, None, None
     gradients = dw, dx, dy, dh0, dc0, request.dh, request.dc

@@ -9,17 +9,17 @@ from cuprnn.backends.fused.gpu import Gpu
 from cuprnn.backends.fused.layout import MOMENTS_BYTES, Arrays, Rows
 from cuprnn.backends.fused.parameters import PLACES_FORMAT, places_of
 from cuprnn.backends.fused.plan import Plan
-from cuprnn.backends.fused.script import NOISE_KEY, NOWHERE, Kernel, Place, Script
+from cuprnn.backends.fused.script import NOISE_KEY, NOWHERE, Arena, Kernel, Place, Script
 from cuprnn.backends.fused.task import Task, Wanted
 from cuprnn.backends.fused.tiling import Limits, Tiling
 from cuprnn.backends.fused.variant import ceil_div
 from cuprnn.backends.fused.waves import MOST_LAYERS, Order, Piece
 
-# `Arguments` in arguments.cuh: up to the addresses, and the first of those in each pass.
+# `Arguments` in arguments.cuh: up to the addresses, and the first of those.
 _FIXED = struct.Struct(f"{PLACES_FORMAT}16q2I5f4x")
-_BATCH = "lengths", "offsets", "callers", "mask", "restart", "mask_copy", "restart_copy", "weights"
-_FORWARD = [*map(Place, (*_BATCH, "nothing", "h0", "c0", "h", "c", "narrow_c", "nothing")), NOISE_KEY]
-_BACKWARD = [*map(Place, (*_BATCH, "dw", "dh", "dc", "dh0", "dc0", "nothing", "h0")), NOISE_KEY]
+_GIVEN = [
+    *map(Place, ("lengths", "offsets", "callers", "mask", "restart", "mask_copy", "restart_copy", "weights"))
+]
 _PARTIALS = 4  # among `scratch_sizes`
 _HELPER_THREADS = 256
 _HELPER_BLOCKS_PER_PROCESSOR = 8
@@ -54,6 +54,7 @@ class TimeLoops:
             norms.kernel_of(gpu, order.plan.tiling.variant, order.span > 0) if self._norm_blocks else None
         )
         self._most_blocks = _HELPER_BLOCKS_PER_PROCESSOR * gpu.limits.processors
+        self._of_the_call = [*_GIVEN, *_state_places(task, wanted, script.scratch), NOISE_KEY]
         if order.span:
             self._scratch = list(map(script.scratch.take, self._sizes))
         else:
@@ -121,7 +122,21 @@ class TimeLoops:
                 )
         strands += [NOWHERE] * (3 * (MOST_LAYERS if self._span else 2) - len(strands))
         own = self._arrays[layer]
-        return [*(_BACKWARD if self._wanted else _FORWARD), own.y.place, own.traced_c, *scratch, *strands]
+        return [*self._of_the_call, own.y.place, own.traced_c, *scratch, *strands]
+
+
+def _state_places(task: Task, wanted: Wanted | None, scratch: Arena) -> list[Place]:
+    """From `gradients` to `forward_h0` in `Arguments`."""
+    if wanted is None:
+        return [NOWHERE, *map(Place, ("h0", "c0", "h", "c", "narrow_c")), NOWHERE]
+    last = [Place("dh0"), Place("dc0")]
+    if not wanted.need_state:  # the loop writes it all the same
+        spec = task.spec
+        last = [
+            scratch.take(4 * spec.num_layers * spec.directions * task.sequences * spec.hidden_size)
+            for _ in last
+        ]
+    return [*map(Place, ("dw", "dh", "dc")), *last, NOWHERE, Place("h0")]
 
 
 @functools.lru_cache(maxsize=256)

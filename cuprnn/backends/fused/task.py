@@ -49,6 +49,7 @@ class Wanted(NamedTuple):
     aligned: bool
     has_dy: bool
     need_x: bool
+    need_state: bool
     dw_itemsize: int  # 0 if the weights' gradient is not wanted
     accumulate: bool
     scale: float
