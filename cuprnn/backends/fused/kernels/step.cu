@@ -51,16 +51,18 @@ struct StepContext {
   // This lane's share of the units' rows of the matrix at `offset`, times `operand`.
   template <int SIZE> INLINE Gates lane_product(Index offset, const Real* operand /* (SIZE,) */) const {
     Gates sums = {};
+    if (!busy) return sums;
+    const int lane = thread_index() % 32;
+    const Real* rows[GATES][WIDTH];
+    EACH(g, GATES)
+      EACH(u, WIDTH)
+        rows[g][u] = row_of(args.weights + offset + lane, g * HIDDEN + at_most(HIDDEN - 1, unit + u), SIZE);
 #pragma unroll 6
     for (int first = 0; first < SIZE; first += 32) {
-      const int k = first + thread_index() % 32;
-      if (k >= SIZE || !busy) continue;
-      const float factor = widen(operand[k]);
+      if (SIZE % 32 && first + lane >= SIZE) continue;
+      const float factor = widen(operand[first + lane]);
       EACH(g, GATES)
-        EACH(u, WIDTH)
-          sums[g][u] +=
-              widen(args.weights[offset + Index(g * HIDDEN + at_most(HIDDEN - 1, unit + u)) * SIZE + k]) *
-              factor;
+        EACH(u, WIDTH) sums[g][u] += widen(rows[g][u][first]) * factor;
     }
     return sums;
   }
