@@ -114,4 +114,5 @@ def test_cudnn_and_the_back_ends_pass_their_checks_on_the_gpu(shape):
     found = cases(f"--device cuda --hidden 128 --batch 8 --steps 6 --layers 2 --seconds 0.001 -p all {shape}")
     assert statuses(found) >= all_ok("graph", "standard", "auto", "cudnn", "reference")
     for case in found:
-        assert all(each["peak_bytes"] > 0 for each in case["contenders"].values() if each["status"] == "ok")
+        timed = {name: each for name, each in case["contenders"].items() if each["status"] == "ok"}
+        assert not [name for name, each in timed.items() if each["peak_bytes"] <= 0]

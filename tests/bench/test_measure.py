@@ -1,6 +1,7 @@
 """Nothing is timed before it is checked, and the arithmetic of shapes and tables."""
 
 import contextlib
+import gc
 import json
 import math
 
@@ -76,6 +77,21 @@ def test_a_refusal_is_a_skip_and_an_error_a_failure(workload):
 
     assert raising(cuprnn.Unsupported("not this")) == Outcome("skipped", "not this")
     assert raising(RuntimeError("broke")) == Outcome("failed", "RuntimeError: broke")
+
+
+def test_no_garbage_is_collected_while_memory_is_counted(workload):
+    collections = []
+
+    def contender(workload, mode):
+        before = gc.get_stats()
+        _ = [[] for _ in range(10 * gc.get_threshold()[0])]
+        collections.append(gc.get_stats() != before)
+        return own.functional("reference", workload, mode)
+
+    assert measure(contender, workload, "infer", QUICK).status == "ok"
+    assert collections == [False]
+    contender(workload, "infer")
+    assert collections == [False, True]
 
 
 def test_repeats_adapt():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 import statistics
 import sys
@@ -82,6 +83,19 @@ class _Wrong(Exception):
     """A result that is not worth timing."""
 
 
+@contextlib.contextmanager
+def _garbage_kept() -> Iterator[None]:
+    """An earlier contender's buffers, if they were collected now, would be taken off this one's memory."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@_garbage_kept()
 def measure(
     contender: Contender, workload: Workload, mode: str, effort: Effort, check_on: Workload | None = None
 ) -> Outcome:
