@@ -8,7 +8,7 @@ import pytest
 import cuprnn
 from cuprnn.backends.fused import replay
 from cuprnn.backends.fused.program import backward_for
-from tests.support import FUSED, assert_same_bits, forward, named, random_case, train
+from tests.support import FUSED, assert_same_bits, forward, infer, named, random_case, train
 
 pytestmark = pytest.mark.gpu
 
@@ -66,6 +66,20 @@ def test_a_backward_on_another_thread_is_captured_by_the_one_that_may(captures, 
     assert script.graphs
     assert None not in captures
     assert_same_bits(results[-1], results[0])
+
+
+def test_a_loop_that_moves_to_other_arrays_is_replayed_again(captures, monkeypatch):
+    monkeypatch.setattr(replay, "_may_capture", lambda: True)
+    case = random_case(**SETTINGS[0]).to(FUSED)
+    expected = named(*infer(case))
+    moved = [case.but(x=case.x.copy()) for _ in range(2 * replay._MOST_GRAPHS)]
+    for each in moved:
+        for _ in range(3 * replay._SIGHTINGS_TO_DISPLACE):
+            infer(each)
+        assert captures
+        assert None not in captures
+        assert_same_bits(named(*infer(each)), expected)
+        captures.clear()  # or it would keep the displaced graphs alive
 
 
 def test_nothing_is_captured_beside_a_working_thread(captures):

@@ -13,6 +13,7 @@ from cuprnn._errors import Error
 from cuprnn.backends.fused.script import Addresses, Script
 
 _SIGHTINGS = 3  # before a set of addresses is worth a capture
+_SIGHTINGS_TO_DISPLACE = 16  # so that a loop with too many sets does not spend its time capturing
 _MOST_WATCHED = _MOST_GRAPHS = 8
 _MOST_DUE = 64
 
@@ -42,8 +43,12 @@ class Replayer:
     def _capture_due(self) -> None:
         while self._due:
             script, addresses = self._due.popleft()
-            if len(script.graphs) < _MOST_GRAPHS and addresses not in script.graphs:
-                script.graphs[addresses] = _capture(script, addresses)
+            if addresses in script.graphs:
+                continue
+            if len(script.graphs) >= _MOST_GRAPHS:
+                del script.graphs[next(iter(script.graphs))]
+            script.graphs[addresses] = _capture(script, addresses)
+            script.sightings.pop(addresses, None)
 
 
 def _is_due(script: Script, addresses: Addresses) -> bool:
@@ -51,7 +56,8 @@ def _is_due(script: Script, addresses: Addresses) -> bool:
     count = seen[addresses] = seen.get(addresses, 0) + 1
     if len(seen) > _MOST_WATCHED:
         seen.clear()
-    return count >= _SIGHTINGS and len(script.graphs) < _MOST_GRAPHS and addresses not in script.graphs
+    enough = _SIGHTINGS if len(script.graphs) < _MOST_GRAPHS else _SIGHTINGS_TO_DISPLACE
+    return count >= enough and addresses not in script.graphs
 
 
 def _may_capture() -> bool:
