@@ -74,7 +74,7 @@ def test_a_loop_that_moves_to_other_arrays_is_replayed_again(captures, monkeypat
     expected = named(*infer(case))
     moved = [case.but(x=case.x.copy()) for _ in range(2 * replay._MOST_GRAPHS)]
     for each in moved:
-        for _ in range(3 * replay._SIGHTINGS_TO_DISPLACE):
+        for _ in range(8 * replay._SIGHTINGS_TO_DISPLACE):  # the pool may rotate its blocks
             infer(each)
         assert captures
         assert None not in captures
