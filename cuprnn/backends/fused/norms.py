@@ -17,8 +17,7 @@ def blocks_for(tiling: Tiling, task: Task, limits: Limits) -> int:
     if not (tiling.variant.backward and tiling.variant.layer_norm):
         return 0
     resident = _block_shape(tiling.variant)[1] * limits.processors
-    strands = task.spec.num_layers if tiling.stacked else task.spec.directions
-    return max(1, min(resident // strands, task.rows // _MOST_ROWS_AT_ONCE))
+    return max(1, min(resident // task.strands(tiling.stacked), task.rows // _MOST_ROWS_AT_ONCE))
 
 
 @functools.lru_cache(maxsize=64)

@@ -30,10 +30,8 @@ class Products:
         self._script, self._gpu, self._task, self._arrays, self._aligned = script, gpu, task, arrays, aligned
         self._variant = variant = task.variant
         self._directions, self._itemsize = task.spec.directions, variant.itemsize
-        self._gate_rows, self._slot_bytes = (
-            variant.cell.gates * variant.pitch,
-            variant.pitch * variant.itemsize,
-        )
+        self._gate_rows = variant.cell.gates * variant.pitch
+        self._slot_bytes = variant.pitch * variant.itemsize
 
     def add_padding(self) -> None:
         """Fill the copies of x and W that the layout asks for. `skip_input` is a W of identity matrices."""

@@ -46,10 +46,10 @@ class TimeLoops:
         self._script, self._task, self._arrays, self._ys, self._wanted = script, task, arrays, ys, wanted
         self._plan, self._span = order
         self._prepare, self._recur, self._finish = kernels_of(gpu, order.plan.tiling)
-        self._strands = task.spec.num_layers if order.span else task.spec.directions
+        self._strands = task.strands(order.plan.tiling.stacked)
         self._sizes = scratch_sizes(order.plan, task, gpu.limits)
         self._norm_blocks = norms.blocks_for(order.plan.tiling, task, gpu.limits)
-        self._partial_rows = self._norm_blocks + order.plan.groups * order.plan.tiling.rows
+        self._partial_rows = _partial_rows(order.plan, task, gpu.limits)
         self._norms = (
             norms.kernel_of(gpu, order.plan.tiling.variant, order.span > 0) if self._norm_blocks else None
         )
@@ -154,14 +154,17 @@ def scratch_sizes(plan: Plan, task: Task, limits: Limits) -> list[int]:
     """The bytes of the fragments, operand rings, total rings, parked states, partial gradients and flags."""
     tiling, variant, spec = plan.tiling, plan.tiling.variant, task.spec
     tiles, slots = ceil_div(task.sequences, tiling.rows), tiling.ring_slots * (tiling.route == "l2")
-    partial_rows = norms.blocks_for(tiling, task, limits) + plan.groups * tiling.rows
     per_strand = (
         tiling.members * tiling.chunks * tiling.chunk_bytes,
         tiles * slots * tiling.split * tiling.slice_bytes,
         variant.layer_norm * plan.groups * slots * tiling.rows * tiling.members * 16,
         tiling.interleaved * tiles * tiling.members * tiling.cell_threads * tiling.width * 8,
-        variant.backward * partial_rows * variant.vectors * variant.pitch * 4,
+        variant.backward * _partial_rows(plan, task, limits) * variant.vectors * variant.pitch * 4,
     )
-    strands = spec.num_layers if tiling.stacked else spec.directions
     flags = (variant.mask or variant.restart) * spec.directions * task.rows * 4
-    return [*(strands * size for size in per_strand), flags]
+    return [*(task.strands(tiling.stacked) * size for size in per_strand), flags]
+
+
+def _partial_rows(plan: Plan, task: Task, limits: Limits) -> int:
+    """Of a strand's partial gradients: one for each block of the norms, and each row of each group."""
+    return norms.blocks_for(plan.tiling, task, limits) + plan.groups * plan.tiling.rows

@@ -40,6 +40,10 @@ class Task(NamedTuple):
         switches = Switches(self.masked, self.restarted, self.recurrent_dropout > 0, self.zoneout > 0)
         return variant_of(self.spec, self.dtype, self.tf32, self.mode, switches)
 
+    def strands(self, stacked: bool) -> int:
+        """How many time loops run side by side: the layers of a stack, or a layer's directions."""
+        return self.spec.num_layers if stacked else self.spec.directions
+
 
 class Wanted(NamedTuple):
     """What a backward pass has to do, beyond its forward's `Task`."""
