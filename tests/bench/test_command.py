@@ -116,3 +116,9 @@ def test_cudnn_and_the_back_ends_pass_their_checks_on_the_gpu(shape):
     for case in found:
         timed = {name: each for name, each in case["contenders"].items() if each["status"] == "ok"}
         assert not [name for name, each in timed.items() if each["peak_bytes"] <= 0]
+
+
+def test_a_failure_in_an_options_second_timing_is_reported(monkeypatch):
+    monkeypatch.setattr(suites, "time_in_turn", lambda *_: 1 / 0)
+    found = cases(f"{TINY} --option mask --option peephole -m infer", status=1)
+    assert [case["contenders"]["cuprnn"]["status"] for case in found] == ["failed"] * 2

@@ -146,7 +146,10 @@ def stream(settings: Settings) -> Measured:
 def _retimed(
     contender: Contender, workloads: dict[str, Any], outcomes: dict[str, Outcome], mode: str, effort: Effort
 ) -> dict[str, Outcome]:
-    times = time_in_turn(contender, list(workloads.values()), mode, effort)
+    try:
+        times = time_in_turn(contender, list(workloads.values()), mode, effort)
+    except Exception as failure:  # both are in memory now, which may be too much
+        return dict.fromkeys(workloads, failed(failure))
     return {
         name: outcomes[name]._replace(seconds=statistics.median(taken), repeats=len(taken))
         for name, taken in zip(workloads, times, strict=True)
