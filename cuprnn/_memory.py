@@ -79,6 +79,11 @@ def run_on(device: str, batch: Batch, work: Callable[..., Result], *arguments: A
     )
 
 
+def keep_tables_for_graph(batch: Batch) -> None:
+    """A replay reads them, long after the batch has left the cache."""
+    _graph_batches.append(batch)
+
+
 @contextlib.contextmanager
 def _kept_for_graph(batch: Batch) -> Iterator[None]:
     """A replay writes to the same addresses, so scratch must not go back to the pool."""
@@ -90,7 +95,7 @@ def _kept_for_graph(batch: Batch) -> Iterator[None]:
         _graph_buffers.append(buffer)
         return buffer
 
-    _graph_batches.append(batch)
+    keep_tables_for_graph(batch)
     with cuda.using_allocator(allocate_and_keep):
         yield
 

@@ -109,6 +109,10 @@ class Batch:
                 self._tables[each, device, stream.ptr] = joined[start : (start := start + len(table))]
         return self._tables[key]
 
+    def sent_table(self, name: str, device: str, stream: int) -> Array | None:
+        """The copy that `table` has made on this stream, if any."""
+        return self._tables.get((name, device, stream))
+
     def _warm_table(self, name: str, device: str) -> Array:
         """A capture cannot upload, so it takes the copy of whichever stream the warm-up ran on."""
         for key, table in list(self._tables.items()):

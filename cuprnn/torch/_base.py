@@ -209,14 +209,15 @@ class RNNBase(torch.nn.Module):
         # A tape always draws zoneout's masks, whereas eval mode takes their expectation.
         taped = draws_masks or (tracked and not self.zoneout)
 
-        direct = _direct.DirectJob(self.spec, flat, inputs.device, *flags, options, inputs.c_dtype)
-        job: _autograd.Job = direct
-        if inputs.packed is not None or not _direct.suits(direct, x, h, c, "train" if taped else "infer"):
+        mode = "train" if taped else "infer"
+        job: _autograd.Job | None = _direct.job_for(self.spec, flat, inputs, (h, c), flags, options, mode)
+        if job is None:
             batch_sizes = None if inputs.packed is None else inputs.packed.batch_sizes.numpy()
             job = FunctionalJob(self.spec, flat, batch_sizes, *flags, options)
-        if not tracked:
-            return job.forward(x, h, c, taped)[0]
-        results: _autograd.Results = _autograd.Recurrence.apply(job, taped, x, h, c, *parameters)
+        results, tape = job.forward(x, h, c, taped)
+        if tracked:  # after the launch, so that the GPU works meanwhile
+            done = _autograd.Done(job, tape, self._layout, results)
+            results = _autograd.Recurrence.apply(done, x, h, c, *parameters)
         return results
 
     def _options(self, lengths: Any, seed: int | None) -> tuple[bool, dict[str, Any]]:

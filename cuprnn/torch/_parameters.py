@@ -1,6 +1,5 @@
 """A module's parameters as views of one buffer, laid out as `Weights.flat` is."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,12 +23,13 @@ class FlatLayout:
         self.names = list(slots)
         self.shapes = [slot.shape for slot in slots.values()]
         self._offsets = [slot.offset for slot in slots.values()]
-        self._sizes = [math.prod(shape) for shape in self.shapes]
+        self._strides = [torch.empty(shape, device="meta").stride() for shape in self.shapes]
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """A view of `flat` for each parameter."""
-        parts = zip(flat.split_with_sizes(self._sizes), self.shapes, strict=True)
-        return [part.view(shape) if len(shape) > 1 else part for part, shape in parts]
+        """A view of `flat`, which is contiguous, for each parameter."""
+        start = flat.storage_offset()
+        offsets = [start + offset for offset in self._offsets]
+        return list(map(flat.as_strided, self.shapes, self._strides, offsets))
 
     def join(self, parameters: Sequence[Tensor]) -> Tensor:
         """A flat copy of the parameters, outside any graph."""

@@ -13,9 +13,13 @@ held = torch.cuda.memory_allocated
 
 
 @backends
-def test_work_is_ordered_on_each_threads_current_stream(backend):
+@pytest.mark.parametrize("packed", [False, True])
+def test_work_is_ordered_on_each_threads_current_stream(backend, packed):
+    def in_form(padded):
+        return torch.nn.utils.rnn.pack_padded_sequence(padded, range(30, 22, -1)) if packed else padded
+
     module, x = ours.LSTM(16, 64, 2, device="cuda", backend=backend), torch.randn(30, 8, 16, device="cuda")
-    expected = with_gradients(module, module(x))
+    expected = with_gradients(module, module(in_form(x)))
     torch.cuda.synchronize()
     # Their own parameters, since a parameter's gradient node stays with the stream that first used it.
     modules = [ours.LSTM.from_weights(module.to_weights(), device="cuda", backend=backend) for _ in range(2)]
@@ -26,7 +30,7 @@ def test_work_is_ordered_on_each_threads_current_stream(backend):
             for _ in range(3):  # the first rounds may wait for the GPU while handles are made
                 given = torch.full_like(x, torch.nan)
                 torch.cuda._sleep(100_000_000)  # work on any other stream would read the NaN
-                results = with_gradients(own, own(given.copy_(x)))
+                results = with_gradients(own, own(in_form(given.copy_(x))))
             return [result.cpu() for result in results]
 
     with ThreadPoolExecutor(2) as pool:
@@ -64,6 +68,25 @@ def test_a_warm_module_can_be_captured_in_a_graph(backend):
         with torch.cuda.graph(graph, stream=stream):
             results = module(x)
         x.normal_()
+        graph.replay()
+        assert_all_equal(results, module(x))
+
+
+@backends
+def test_a_graph_of_packed_input_outlives_other_batches(backend):
+    def packed(*lengths):
+        return torch.nn.utils.rnn.pack_sequence([torch.randn(each, 16, device="cuda") for each in lengths])
+
+    module, x = ours.GRU(16, 64, device="cuda", backend=backend), packed(9, 7, 4)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.no_grad(), torch.cuda.stream(stream):
+        module(x)
+        with torch.cuda.graph(graph, stream=stream):
+            results = module(x)
+        for longest in range(3, 20):  # their tables would take the place of freed ones
+            module(packed(longest, 2, 1))
+        x.data.normal_()
         graph.replay()
         assert_all_equal(results, module(x))
 

@@ -59,6 +59,14 @@ def test_a_tangent_is_refused_rather_than_dropped():
         ours.GRU(3, 8).requires_grad_(False)(forward_ad.make_dual(x, x))
 
 
+@pytest.mark.parametrize("transform", ["grad", "vmap"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_function_transform_is_refused_by_name(transform, frozen):
+    module = ours.GRU(3, 4).requires_grad_(not frozen)
+    with pytest.raises(cuprnn.Unsupported, match=r"torch\.func"):
+        getattr(torch.func, transform)(lambda x: module(x)[0].sum())(torch.randn(5, 2, 3))
+
+
 def test_zoneout_in_eval_mode_has_no_gradient_and_says_so():
     y, _ = ours.GRU(3, 8, zoneout=0.2).eval()(torch.randn(4, 2, 3))
     with pytest.raises(cuprnn.Unsupported, match="eval mode"):

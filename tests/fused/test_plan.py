@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn.backends.batch import Batch, full_batch
 from cuprnn.backends.fused.plan import best_plan, plans
 from cuprnn.backends.fused.rival import lead_over_cudnn
-from cuprnn.backends.fused.task import roomy_extent
+from cuprnn.backends.fused.task import extent_of
 from cuprnn.backends.fused.tiling import registers_of
 from cuprnn.backends.fused.variant import variant_of
 from tests.fused.families import A100, H100, RTX_4090
@@ -68,10 +69,14 @@ def test_many_batch_sizes_share_few_kernels():
 
 
 def test_spare_rows_are_few_and_only_for_small_batches():
-    extents = {rows: roomy_extent(50, rows, 10**6) for rows in range(1, 5000)}
+    def ragged(rows):
+        return Batch(np.array([rows, 0]), None, rows)
+
+    extents = {rows: extent_of(ragged(rows), 10**6) for rows in range(1, 5000)}
     assert all(0 <= room - rows <= max(31, rows / 8) for rows, (_, room) in extents.items())
     assert len({extents[rows] for rows in range(900, 1100)}) <= 3
-    assert roomy_extent(750, 36_001, 10**7) == (750, 36_001)
+    assert extent_of(ragged(36_001), 10**7) == (36_001, 36_001)
+    assert extent_of(full_batch(7, 3), 10**6) == (7, 21)
 
 
 def test_a_layer_too_wide_for_the_gpu_has_no_plan():

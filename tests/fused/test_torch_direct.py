@@ -6,6 +6,7 @@ from tests import support
 from tests.frameworks.torch_support import (
     assert_all_close,
     assert_all_equal,
+    beside,
     loss_of,
     ours,
     run_case,
@@ -80,3 +81,41 @@ def test_autocast_gives_float32_gradients(device):
         found = with_gradients(module, module(x.to(device)))
     assert [part.dtype for part in found[:4]] == [torch.float16] * 2 + [torch.float32] * 2
     assert_all_close(found, with_gradients(exact, exact(x.double())), "float16")
+
+
+def packed_pass(module, x, state, lengths, **keywords):
+    """The results and gradients of a call on packed input."""
+    x, *state = (beside(module, part) for part in (x, *state))
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+    y, final = module(packed, state, **keywords)
+    assert y.data.shape[0] == sum(lengths)
+    return with_gradients(module, (y, final), x, *state)
+
+
+@pytest.mark.parametrize("lengths", [[5, 3, 1], [2, 5, 4], [5, 5, 5]], ids=["sorted", "unsorted", "equal"])
+@pytest.mark.parametrize("keywords", [{"batch_first": True}, {"dropout": 0.3, "zoneout": 0.2}], ids=str)
+def test_packed_input_follows_the_reference(device, lengths, keywords):
+    module, exact = twins(device, **keywords)
+    x, state = torch.randn(5, 3, 8), torch.randn(2, 2, 3, 8)
+    found, expected = (packed_pass(each, x, state, lengths, seed=3) for each in (module, exact))
+    assert_all_close(found, expected, "float32")
+
+
+def test_packed_batches_that_share_a_program_and_inference(device):
+    module, exact = twins(device)
+    for lengths in ([6, 6, 5], [4, 2, 1], [7, 3, 3]):
+        x, state = torch.randn(7, 3, 8), torch.randn(2, 2, 3, 8)
+        expected = packed_pass(exact, x, state, lengths)
+        assert_all_close(packed_pass(module, x, state, lengths), expected, "float32")
+        with torch.inference_mode():
+            packed = torch.nn.utils.rnn.pack_padded_sequence(x.to(device), lengths)
+            assert_all_close(module(packed, tuple(state.to(device))), expected[:3], "float32")
+
+
+def test_packed_output_may_be_written_to(device):
+    x = torch.nn.utils.rnn.pack_sequence([torch.randn(length, 8) for length in (4, 2, 1)])
+    module, exact = twins(device)
+    found, expected = (each(x.to(each.weight_ih_l0))[0].data.relu_() for each in (module, exact))
+    assert_all_close(found, expected, "float32")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        found.sum().backward()

@@ -11,7 +11,7 @@ from cuprnn.backends.fused import gpu as gpus
 from cuprnn.backends.fused.layout import Arrays
 from cuprnn.backends.fused.program import Program, backward_for, program_for
 from cuprnn.backends.fused.script import Addresses, Place, Script
-from cuprnn.backends.fused.task import roomy_extent
+from cuprnn.backends.fused.task import extent_of
 from cuprnn.backends.problem import Gradients, LayerTrace, Outputs, Problem, Request, backward_rows
 
 _BYTE = np.dtype("uint8")
@@ -61,9 +61,7 @@ def task_fields(problem: Problem) -> tuple[Any, ...]:
     w, batch = problem.w, problem.batch
     device, flat = w.device, w.flat
     address = gpus.named(device).address
-    steps, rows = batch.steps, batch.rows
-    if batch.ragged and problem.mode != "trace":
-        steps, rows = roomy_extent(steps, rows, flat.size)
+    steps, rows = (batch.steps, batch.rows) if problem.mode == "trace" else extent_of(batch, flat.size)
     return (
         device, w.spec, flat.dtype, problem.tf32, problem.mode, batch.size, steps, rows,
         problem.mask is not None, problem.restart is not None,

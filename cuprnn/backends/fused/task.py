@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cuprnn._arrays import DType
+from cuprnn.backends.batch import Batch
 from cuprnn.backends.fused.variant import Switches, Variant, padded, variant_of
 from cuprnn.spec import Spec
 
@@ -59,14 +60,15 @@ class Wanted(NamedTuple):
     scale: float
 
 
-def roomy_extent(steps: int, rows: int, parameters: int) -> tuple[int, int]:
-    """A task's steps and rows for a ragged batch.
+def extent_of(batch: Batch, parameters: int) -> tuple[int, int]:
+    """A task's steps and rows.
 
     Each new count of rows costs the host a new program, and cuBLAS a search for each product. So a
-    small batch gets up to an eighth more rows, which hold zeros, and shares its program with many others.
+    small ragged batch gets up to an eighth more rows, which hold zeros, and shares its program with others.
     """
-    if rows > _MOST_ROOMY_ROWS or rows * parameters > _MOST_ROOMY_WORK:
-        return steps, rows
+    rows = batch.rows
+    if not batch.ragged or rows > _MOST_ROOMY_ROWS or rows * parameters > _MOST_ROOMY_WORK:
+        return batch.steps, rows
     return 0, padded(rows, _row_multiple(rows))
 
 
