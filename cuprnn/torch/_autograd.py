@@ -12,6 +12,18 @@ from cuprnn.torch._parameters import FlatLayout
 Results = tuple[Tensor, Tensor, Tensor | None]
 
 
+class Operands(NamedTuple):
+    """What differs between two runs of a job."""
+
+    flat: Tensor  # the parameters' values, in x's dtype
+    x: Tensor
+    h: Tensor | None
+    c: Tensor | None
+    mask: Tensor | None
+    reset: Tensor | None
+    seed: int
+
+
 class Wishes(NamedTuple):
     """Which gradients a backward has to give."""
 
@@ -23,48 +35,52 @@ class Wishes(NamedTuple):
 
 
 class Job(Protocol):
-    """What a call needs besides the tensors that get a gradient, and the way to run it."""
+    """The way to run a call with certain shapes and options."""
 
-    def forward(self, x: Tensor, h: Any, c: Any, taped: bool) -> tuple[Results, Any]:
+    def forward(self, operands: Operands) -> tuple[Results, Any]:
         """y, h and c, and a tape or `None`."""
 
     def backward(self, tape: Any, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
         """From the gradients of y, h and c, those of x, h, c and the flat parameters."""
 
 
-class Done(NamedTuple):
-    """A forward that has run, outside the graph."""
-
-    job: Job
-    tape: Any
-    layout: FlatLayout
-    results: Results
-
-
-def is_tracked(inputs: tuple[Tensor | None, ...]) -> bool:
-    """Whether a call has to be a node of the graph."""
-    if torch._C._are_functorch_transforms_active():
-        _refuse_transformed([part for part in inputs if part is not None])
+def is_tracked(sources: tuple[Any, ...]) -> bool:
+    """Whether a call has to be a node of the graph. Refuses one that cannot be. `sources` are unchecked."""
+    if torch._C._is_tracing():
+        raise Unsupported("a trace would record constants. Export with cuprnn.save(module.to_weights(), …)")
     # In forward mode the node refuses a tangent, which would otherwise be dropped in silence.
-    if forward_ad._current_level >= 0:
-        return True
-    return torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in inputs)
-
-
-def _refuse_transformed(inputs: list[Tensor]) -> None:
-    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, inputs)):
+    tracked = forward_ad._current_level >= 0
+    if torch.is_grad_enabled():
+        for source in sources:
+            if tracked := tracked or getattr(source, "requires_grad", False):
+                break
+    if torch._C._are_functorch_transforms_active() and (tracked or any(map(_is_transformed, sources))):
         raise Unsupported(
             "torch.func's transforms cannot see into cuprnn's layers. Use torch.autograd.grad, and a loop"
         )
+    return tracked
+
+
+def _is_transformed(source: Any) -> bool:
+    return isinstance(source, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(source)
+
+
+def run(job: Job, operands: Operands, layout: FlatLayout, parameters: list[Any], tracked: bool) -> Results:
+    """y, h and c. The node is made after the launch, so that the GPU works meanwhile."""
+    results, tape = job.forward(operands)
+    if tracked:
+        results = _attach((job, tape, layout, results), operands.x, operands.h, operands.c, *parameters)
+    return results
 
 
 class Recurrence(torch.autograd.Function):
-    """`(done, x, h, c, *parameters) -> y, h, c` ties the results to what they came from."""
+    """Ties the results of a forward that has run to what they came from."""
 
     @staticmethod
-    def forward(ctx: Any, done: Done, x: Tensor, h: Any, c: Any, *parameters: Tensor) -> Results:
-        job, tape, layout, results = done
-        ctx.work = job, tape, layout
+    def forward(
+        ctx: Any, done: tuple[Job, Any, FlatLayout, Results], x: Tensor, h: Any, c: Any, *parameters: Tensor
+    ) -> Results:
+        ctx.work, results = done[:3], done[3]
         ctx.set_materialize_grads(False)
         # The tape borrows these. Saving them makes PyTorch refuse a backward after a write to one.
         ctx.save_for_backward(x, h, c, results[0], *parameters)
@@ -88,6 +104,10 @@ class Recurrence(torch.autograd.Function):
         if torch.is_grad_enabled():
             gradients = FirstOrderOnly.apply(gradients, x, h, c, dy, dh, dc, *parameters)
         return None, *gradients
+
+
+# `Recurrence.apply` without its slow search for torch.func's tensors, which `is_tracked` has refused.
+_attach = super(torch.autograd.Function, Recurrence).apply
 
 
 class FirstOrderOnly(torch.autograd.Function):

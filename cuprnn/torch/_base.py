@@ -1,25 +1,30 @@
 """`RNNBase`: the module that `LSTM`, `GRU` and `RNN` are."""
 
 import dataclasses
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from cuprnn import _arrays, backends
-from cuprnn._errors import Unsupported
 from cuprnn.spec import Spec, check_choice, check_flag, check_rate, check_seed
 from cuprnn.torch import _autograd, _direct
+from cuprnn.torch._autograd import Operands
 from cuprnn.torch._inputs import Inputs
 from cuprnn.torch._job import FunctionalJob
-from cuprnn.torch._parameters import FlatLayout, names_by_direction
+from cuprnn.torch._parameters import FlatLayout, are_views, names_by_direction
+from cuprnn.torch._repeat import Repeatable, signature_of
 from cuprnn.torch._tensors import FLOAT_DTYPES, tf32_allowed, to_array, to_tensor
 from cuprnn.weights import Weights
 
 _RATES = ("dropout", "recurrent_dropout", "zoneout")
 _OPTIONS = {"batch_first": False, **dict.fromkeys(_RATES, 0.0), "output": "all", "backend": "auto"}
+_settings_of = operator.attrgetter("training", *_OPTIONS)
+_NOT_SAVED = ("_layout", "_views", "_last_call")
 
 
 class RNNBase(torch.nn.Module):
@@ -36,6 +41,8 @@ class RNNBase(torch.nn.Module):
         device: Where the parameters are made.
         dtype: Their type.
     """
+
+    _last_call: Repeatable | None = None
 
     def __init__(
         self,
@@ -65,6 +72,7 @@ class RNNBase(torch.nn.Module):
         self.num_layers, self.bidirectional = spec.num_layers, spec.bidirectional
         self._layout = FlatLayout(spec)
         self._flat: Tensor | None = self._make_parameters(torch.empty(0, device=device, dtype=dtype))
+        self.flatten_parameters()
         self.reset_parameters()
 
     @classmethod
@@ -104,6 +112,7 @@ class RNNBase(torch.nn.Module):
     def flatten_parameters(self) -> None:
         """Make the parameters views of one buffer again. Until then a replaced one costs a copy a call."""
         self._flat = self._layout.flatten(self._flat, [self._parameters.get(n) for n in self._layout.names])
+        self._views = [] if self._flat is None else self._layout.split(self._flat)
 
     @torch.compiler.disable
     def forward(
@@ -126,27 +135,26 @@ class RNNBase(torch.nn.Module):
             reset: (T, B) bool. True cuts between t − 1 and t, as if the pieces were run apart.
             seed: Fixes the random masks. `None` draws it from PyTorch's CPU generator.
         """
-        if torch.jit.is_tracing():
-            raise Unsupported(
-                "a trace would record constants. Export with cuprnn.save(module.to_weights(), …)"
-            )
-        parameters, is_lstm = self._current(), self.mode == "LSTM"
-        flat = self._flat
-        if flat is None or not self._layout.holds(flat, parameters):
+        h, c = hx, None
+        if hx is not None and self.mode == "LSTM":
+            if not (isinstance(hx, tuple | list) and len(hx) == 2):
+                raise TypeError(f"hx of an LSTM must be the pair (h, c); got {type(hx).__name__}")
+            h, c = hx
+        parameters, flat, given = self._current(), self._flat, (input, h, c, mask, reset)
+        tracked = _autograd.is_tracked(
+            (input.data if isinstance(input, PackedSequence) else input, *parameters, h, c)
+        )
+        if flat is None or not are_views(parameters, self._views):
             flat = self._layout.join(parameters)
-        if is_lstm and hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
-            raise TypeError(f"hx of an LSTM must be the pair (h, c); got {type(hx).__name__}")
-        h, c = hx if is_lstm and hx is not None else (hx, None)
 
-        inputs = Inputs(input, flat, self.batch_first)
-        h, c = inputs.state(h, "h"), inputs.state(c, "c", may_be_float32=True)
-        y, h, c = self._run(inputs, h, c, flat, parameters, lengths, mask, reset, seed)
-
-        y = inputs.in_callers_order(y, 0) if self.output == "last" else inputs.output(y)
-        if c is None:
-            return y, inputs.in_callers_order(h, 1)
-        c = c if c.dtype == inputs.c_dtype else c.to(inputs.c_dtype)
-        return y, (inputs.in_callers_order(h, 1), inputs.in_callers_order(c, 1))
+        signature = signature_of(flat, given, _settings_of(self), tracked, lengths is None)
+        last = self._last_call
+        if last is None or signature != last.signature or not _direct.is_current(last.job.device):
+            return self._checked_call(flat, parameters, given, lengths, seed, tracked, signature)
+        flat = flat if flat.dtype == last.job.dtype else flat.to(last.job.dtype)
+        operands = Operands(flat, *given, _seed(seed, last.draws_masks))
+        y, h, c = _autograd.run(last.job, operands, self._layout, parameters, tracked)
+        return y, h if c is None else (h, c)
 
     def extra_repr(self) -> str:
         fields = dataclasses.fields(Spec)[3:]  # all after the cell and the two sizes
@@ -156,7 +164,7 @@ class RNNBase(torch.nn.Module):
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in super().__getstate__().items() if name != "_layout"}
+        state = {name: value for name, value in super().__getstate__().items() if name not in _NOT_SAVED}
         return state | {"spec": dataclasses.asdict(self.spec)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -189,54 +197,57 @@ class RNNBase(torch.nn.Module):
         own = self._parameters
         return [own[name] if name in own else getattr(self, name) for name in self._layout.names]
 
-    def _run(
+    def _checked_call(
         self,
-        inputs: Inputs,
-        h: Tensor | None,
-        c: Tensor | None,
         flat: Tensor,
         parameters: list[Any],
+        given: tuple[Any, ...],
         lengths: Any,
-        mask: Any,
-        reset: Any,
         seed: int | None,
-    ) -> _autograd.Results:
-        """y, h and c, attached to the graph if anything asks for a gradient."""
-        x, flags = inputs.x, (inputs.flags(mask, "mask"), inputs.flags(reset, "reset"))
+        tracked: bool,
+        signature: list[Any],
+    ) -> tuple[Any, Any]:
+        """Check the arguments, choose a job and run it. The job is remembered if it can be repeated."""
+        input, h, c, mask, reset = given
+        inputs = Inputs(input, flat, self.batch_first)
+        state = inputs.state(h, "h"), inputs.state(c, "c", may_be_float32=True)
+        tensors = inputs.x, *state, inputs.flags(mask, "mask"), inputs.flags(reset, "reset")
+        draws_masks, options = self._options(lengths)
         flat = flat if flat.dtype == inputs.dtype else flat.to(inputs.dtype)
-        draws_masks, options = self._options(lengths, seed)
-        tracked = _autograd.is_tracked((x, h, c, *parameters))
+        operands = Operands(flat, *tensors, _seed(seed, draws_masks))
         # A tape always draws zoneout's masks, whereas eval mode takes their expectation.
         taped = draws_masks or (tracked and not self.zoneout)
 
-        mode = "train" if taped else "infer"
-        job: _autograd.Job | None = _direct.job_for(self.spec, flat, inputs, (h, c), flags, options, mode)
-        if job is None:
-            batch_sizes = None if inputs.packed is None else inputs.packed.batch_sizes.numpy()
-            job = FunctionalJob(self.spec, flat, batch_sizes, *flags, options)
-        results, tape = job.forward(x, h, c, taped)
-        if tracked:  # after the launch, so that the GPU works meanwhile
-            done = _autograd.Done(job, tape, self._layout, results)
-            results = _autograd.Recurrence.apply(done, x, h, c, *parameters)
-        return results
+        direct = _direct.job_for(self.spec, inputs, operands, options, taped)
+        if direct is not None and all(map(operator.is_, tensors, given)):
+            vars(self)["_last_call"] = Repeatable(signature, direct, draws_masks)  # setattr is slow
+        job = direct or FunctionalJob(self.spec, inputs.device, inputs.batch_sizes, options, taped)
+        y, h, c = _autograd.run(job, operands, self._layout, parameters, tracked)
 
-    def _options(self, lengths: Any, seed: int | None) -> tuple[bool, dict[str, Any]]:
+        y = inputs.in_callers_order(y, 0) if self.output == "last" else inputs.output(y)
+        if c is None:
+            return y, inputs.in_callers_order(h, 1)
+        c = c if c.dtype == inputs.c_dtype else c.to(inputs.c_dtype)
+        return y, (inputs.in_callers_order(h, 1), inputs.in_callers_order(c, 1))
+
+    def _options(self, lengths: Any) -> tuple[bool, dict[str, Any]]:
         """Whether this call draws random masks, and its options for the functional API."""
         dropout = self.dropout if self.num_layers > 1 else 0.0
         draws_masks = bool(self.training and (dropout or self.recurrent_dropout or self.zoneout))
-        if seed is None:
-            seed = int(torch.randint(1 << 62, (), device="cpu")) if draws_masks else 0
-        else:
-            seed = check_seed(seed)
         options = {
             "lengths": lengths.cpu().numpy() if isinstance(lengths, Tensor) else lengths,
             "batch_first": self.batch_first,
             "output": self.output,
             "zoneout": self.zoneout,
-            "seed": seed,
             "tf32": tf32_allowed(),
             "backend": self.backend,
         }
         if draws_masks:
             options |= {"dropout": dropout, "recurrent_dropout": self.recurrent_dropout}
         return draws_masks, options
+
+
+def _seed(given: int | None, draws_masks: bool) -> int:
+    if given is not None:
+        return check_seed(given)
+    return int(torch.randint(1 << 62, (), device="cpu")) if draws_masks else 0

@@ -4,6 +4,7 @@ A small layer takes the GPU less time than wrapping its tensors as CuPy arrays t
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from cuprnn.backends.fused.script import Addresses, Script
 from cuprnn.backends.fused.task import extent_of
 from cuprnn.packing._packed import PackedSequence, batch_of_packed
 from cuprnn.spec import Spec, check_rate
-from cuprnn.torch._autograd import Results, Wishes
+from cuprnn.torch._autograd import Operands, Results, Wishes
 from cuprnn.torch._inputs import Inputs
 from cuprnn.torch._tensors import FLOAT_DTYPES, call_on
 
@@ -25,148 +26,171 @@ from cuprnn.torch._tensors import FLOAT_DTYPES, call_on
 class Tape(NamedTuple):
     program: Program
     kept: UntypedStorage  # the program's, and then the copies of the flags
+    flat: Tensor
     x: Tensor
     y: Tensor | None  # if backward reads it
     h0: Tensor | None
+    seed: int
 
 
-class DirectJob(NamedTuple):
-    """A `Job` whose tensors are known to have their full shapes."""
+class DirectJob:
+    """A `Job` whose tensors are known to have their full shapes.
 
-    spec: Spec
-    flat: Tensor
-    device: torch.device
-    batch: Batch
-    form: str  # of x, y and their gradients: "time_major", "batch_first" or "packed"
-    mask: Tensor | None
-    reset: Tensor | None
-    options: dict[str, Any]
-    c_dtype: torch.dtype  # of the final c
+    Attributes:
+        form: Of x, y and their gradients: "time_major", "batch_first" or "packed".
+        dtype: Of x and the weights.
+        c_dtype: Of the final c.
+    """
 
-    def forward(self, x: Tensor, h0: Any, c0: Any, taped: bool) -> tuple[Results, Tape | None]:
-        spec, flat, device, batch, _, mask, reset, options, c_dtype = self
-        x, mask, reset = self._as_rows(x), self._as_rows(mask), self._as_rows(reset)
-        h0, c0 = _dense(h0), _dense(c0, torch.float32)
-        x_at, flat_at, (steps, rows) = x.data_ptr(), flat.data_ptr(), extent_of(batch, flat.numel())
-        program = program_for(
-            _name_of(device), spec, FLOAT_DTYPES[flat.dtype], options["tf32"], "train" if taped else "infer",
-            batch.size, steps, rows, mask is not None, reset is not None, *_rates(options),
-            (spec.learned_state and h0 is None, spec.learned_state and c0 is None), not (x_at | flat_at) % 16,
-        )  # fmt: skip
-        y, (h, c) = self._empty_rows(*program.y_shape), self._empty_state(program, c_dtype)
-        wide_c: Any = c
-        if c is not None and c_dtype != torch.float32:  # the kernels write a float32 one all the same
-            wide_c = UntypedStorage(4 * c.numel(), device=device)
-        kept = UntypedStorage(program.kept_bytes + 2 * rows, device=device) if taped else None
-        mask_copy, reset_copy = _flag_copies(program, kept)
-        self._run(
-            program, program.forward,
-            weights=flat_at, x=x_at, y=y.data_ptr(), kept=_address(kept),
-            mask=_address(mask), restart=_address(reset), mask_copy=mask_copy, restart_copy=reset_copy,
-            h0=_address(h0), c0=_address(c0), h=h.data_ptr(), c=_address(wide_c),
-            narrow_c=0 if wide_c is c else c.data_ptr(),
-        )  # fmt: skip
+    def __init__(self, program: Program, batch: Batch, form: str, inputs: Inputs) -> None:
+        self.program, self.batch, self.form = program, batch, form
+        self.device, self.dtype, self.c_dtype = inputs.device, inputs.dtype, inputs.c_dtype
+        # The kernels write a float32 c in any case. If it is not the result, it follows the scratch.
+        narrows_c = program.has_c and self.c_dtype != torch.float32
+        self._wide_c_bytes = 4 * math.prod(program.state_shape) * narrows_c
+        self._kept_bytes = (program.kept_bytes + 2 * program.task.rows) * (program.task.mode == "train")
+
+    def forward(self, operands: Operands) -> tuple[Results, Tape | None]:
+        (flat, x, h0, c0, mask, reset, seed), program, device = operands, self.program, self.device
+        x = self._as_rows(x)
+        x_at, flat_at = x.data_ptr(), flat.data_ptr()
+        if (x_at | flat_at) % 16:
+            program = program_for(*program.task._replace(aligned=False))
+        y, h = self._empty_rows(flat, *program.y_shape), flat.new_empty(*program.state_shape)
+        c = flat.new_empty(*program.state_shape, dtype=self.c_dtype) if program.has_c else None
+        scratch = UntypedStorage(program.forward.scratch.nbytes + self._wide_c_bytes, device=device)
+        kept = UntypedStorage(self._kept_bytes, device=device) if self._kept_bytes else None
+        scratch_at, kept_at, extras = scratch.data_ptr(), 0 if kept is None else kept.data_ptr(), {}
+        if self._wide_c_bytes and c is not None:
+            extras = {"c": scratch_at + program.forward.scratch.nbytes, "narrow_c": c.data_ptr()}
+        elif c is not None:
+            extras = {"c": c.data_ptr()}
+        if h0 is not None:
+            extras["h0"] = (h0 := _dense(h0)).data_ptr()
+        if c0 is not None:
+            extras["c0"] = (c0 := _dense(c0, torch.float32)).data_ptr()
+        if mask is not None:
+            extras["mask"] = (mask := self._as_rows(mask)).data_ptr()
+        if reset is not None:
+            extras["restart"] = (reset := self._as_rows(reset)).data_ptr()
+        if kept_at and (mask is not None or reset is not None):
+            extras["mask_copy"], extras["restart_copy"] = _flag_copies(program, kept_at)
+        addresses = Addresses(
+            scratch_at, kept=kept_at, weights=flat_at, x=x_at, y=y.data_ptr(), h=h.data_ptr(), **extras
+        )
+        self._run(program, program.forward, addresses, seed)
         if kept is None:
             return (y, h, c), None
         # y itself would tie the tape and the graph that owns it into a cycle.
-        return (y, h, c), Tape(program, kept, x, y.detach() if program.backward_reads_y else None, h0)
+        return (y, h, c), Tape(
+            program, kept, flat, x, y.detach() if program.backward_reads_y else None, h0, seed
+        )
 
     def backward(self, tape: Tape, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
         if not is_current(self.device):
             with torch.cuda.device(self.device):
                 return self.backward(tape, given, wishes)
-        (program, kept, x, y, h0), flat, task = tape, self.flat, tape.program.task
-        dy, dh, dc = self._as_rows(given[0]), _dense(given[1]), _dense(given[2], torch.float32)
-        need_state, dy_at = wishes.h or wishes.c, _address(dy)
+        (program, kept, flat, x, y, h0, seed), (dy, dh, dc) = tape, given
+        need_x, need_h, need_c, dw_dtype, retain = wishes
+        task, dw, dx, dh0, dc0 = program.task, None, None, None, None
+        kept = kept.clone() if retain else kept  # the time loop writes over it
+        at = {"kept": kept.data_ptr(), "weights": flat.data_ptr(), "x": x.data_ptr()}
+        if y is not None:
+            at["y"] = y.data_ptr()
+        if h0 is not None:
+            at["h0"] = h0.data_ptr()
+        if task.masked or task.restarted:
+            at["mask"], at["restart"] = _flag_copies(program, at["kept"])
+        if dy is not None:
+            at["dy"] = (dy := self._as_rows(dy)).data_ptr()
+        if dh is not None:
+            at["dh"] = (dh := _dense(dh)).data_ptr()
+        if dc is not None:
+            at["dc"] = (dc := _dense(dc, torch.float32)).data_ptr()
+        if dw_dtype is not None:
+            at["dw"] = (dw := flat.new_empty(flat.numel(), dtype=dw_dtype)).data_ptr()
+        if need_x:
+            at["dx"] = (dx := self._empty_rows(flat, task.rows, task.spec.input_size)).data_ptr()
+        if need_h or need_c:
+            at["dh0"] = (dh0 := flat.new_empty(*program.state_shape)).data_ptr()
+            if program.has_c:
+                at["dc0"] = (dc0 := flat.new_empty(*program.state_shape, dtype=torch.float32)).data_ptr()
         script = backward_for(
-            program, task.masked, task.learned, not dy_at % 16, dy is not None,
-            wishes.x, need_state, 0 if wishes.dw_dtype is None else wishes.dw_dtype.itemsize, False, 1.0,
+            program, task.masked, task.learned, not at.get("dy", 0) % 16, dy is not None,
+            need_x, need_h or need_c, 0 if dw_dtype is None else dw_dtype.itemsize, False, 1.0,
         )  # fmt: skip
-        dw = None if wishes.dw_dtype is None else flat.new_empty(flat.numel(), dtype=wishes.dw_dtype)
-        dx = self._empty_rows(task.rows, task.spec.input_size) if wishes.x else None
-        dh0, dc0 = self._empty_state(program, torch.float32) if need_state else (None, None)
-        kept = kept.clone() if wishes.retain else kept  # the time loop writes over it
-        mask, reset = _flag_copies(program, kept)
-        self._run(
-            program, script,
-            weights=flat.data_ptr(), x=x.data_ptr(), y=_address(y), kept=kept.data_ptr(),
-            mask=mask, restart=reset, h0=_address(h0), dy=dy_at, dh=_address(dh), dc=_address(dc),
-            dw=_address(dw), dx=_address(dx), dh0=_address(dh0), dc0=_address(dc0),
-        )  # fmt: skip
-        return [dx, dh0 if wishes.h else None, dc0 if wishes.c else None, dw]
-
-    def _run(self, program: Program, script: Script, **addresses: int) -> None:
-        gpu, stream = program.gpu, current_stream(self.device)
         scratch = UntypedStorage(script.scratch.nbytes, device=self.device)
+        self._run(program, script, Addresses(scratch.data_ptr(), **at), seed)
+        return [dx, dh0 if need_h else None, dc0 if need_c else None, dw]
+
+    def _run(self, program: Program, script: Script, addresses: Addresses, seed: int) -> None:
+        gpu, stream = program.gpu, current_stream(self.device)
         gpu.enter()
         if self.batch.ragged:
-            addresses |= {name: gpu.address(self._table(name, stream)) for name in ("lengths", "offsets")}
+            lengths, offsets = (gpu.address(self._table(name, stream)) for name in ("lengths", "offsets"))
+            addresses = addresses._replace(lengths=lengths, offsets=offsets)
             if stream and torch.cuda.is_current_stream_capturing():
                 _memory.keep_tables_for_graph(self.batch)
         if program.draws:
-            gpu.store_word(scratch.data_ptr(), noise.seed_key(self.options["seed"]), stream)
-        gpu.run(script, Addresses(scratch.data_ptr(), **addresses), stream)
+            gpu.store_word(addresses.scratch, noise.seed_key(seed), stream)
+        gpu.run(script, addresses, stream)
 
     def _table(self, name: str, stream: int) -> Any:
         table = self.batch.sent_table(name, _name_of(self.device), stream)
         return call_on(self.device, self.batch.table, name, _name_of(self.device)) if table is None else table
 
-    def _as_rows(self, tensor: Tensor | None) -> Any:
-        if tensor is None:
-            return None
+    def _as_rows(self, tensor: Tensor) -> Tensor:
         return _dense(tensor.detach().transpose(0, 1) if self.form == "batch_first" else tensor)
 
-    def _empty_rows(self, room: int, width: int) -> Tensor:
+    def _empty_rows(self, like: Tensor, room: int, width: int) -> Tensor:
         """A tensor in the call's form, over `room` rows. Autograd would forbid writing to a view."""
         batch = self.batch
-        if self.form == "packed":
-            return self.flat.new_empty(room, width).resize_(batch.rows, width)
         if self.form == "time_major":
-            return self.flat.new_empty(batch.steps, batch.size, width)
-        return self.flat.new_empty_strided((batch.size, batch.steps, width), (width, batch.size * width, 1))
-
-    def _empty_state(self, program: Program, c_dtype: torch.dtype) -> tuple[Any, Any]:
-        empty, shape = self.flat.new_empty, program.state_shape
-        return empty(*shape), empty(*shape, dtype=c_dtype) if program.has_c else None
+            return like.new_empty(batch.steps, batch.size, width)
+        if self.form == "packed":
+            return like.new_empty(room, width).resize_(batch.rows, width)
+        return like.new_empty_strided((batch.size, batch.steps, width), (width, batch.size * width, 1))
 
 
 def job_for(
-    spec: Spec,
-    flat: Tensor,
-    inputs: Inputs,
-    state: tuple[Tensor | None, Tensor | None],
-    flags: tuple[Tensor | None, Tensor | None],
-    options: dict[str, Any],
-    mode: str,
+    spec: Spec, inputs: Inputs, operands: Operands, options: dict[str, Any], taped: bool
 ) -> DirectJob | None:
     """`None` unless the functional API would accept the call as it is, and choose the fused back end."""
-    device, shape, (mask, reset) = inputs.device, inputs.x.shape, flags
+    (flat, x, h, c, mask, reset, _), device, shape = operands, inputs.device, inputs.x.shape
     if options["lengths"] is not None or options["output"] != "all" or not is_current(device):
         return None
     if len(shape) != (3 if inputs.packed is None else 2) or shape[-1] != spec.input_size:
         return None
     if inputs.packed is not None:
-        form, sizes = "packed", inputs.packed.batch_sizes.numpy()
-        batch = batch_of_packed(PackedSequence(inputs.x, sizes), inputs.x)
+        form, batch = "packed", batch_of_packed(PackedSequence(x, inputs.batch_sizes), x)
     elif options["batch_first"]:
         form, batch = "batch_first", full_batch(shape[1], shape[0])
     else:
         form, batch = "time_major", full_batch(shape[0], shape[1])
     if not 0 < batch.rows <= fused.MOST_ROWS:
         return None
-    state_shape = spec.num_layers * spec.directions, batch.size, spec.hidden_size
-    for part in state:
-        if part is not None and part.shape != state_shape:
+    for part in (h, c):
+        if part is not None and part.shape != (
+            spec.num_layers * spec.directions,
+            batch.size,
+            spec.hidden_size,
+        ):
             return None
-    for given in flags:
-        if given is not None and (form == "packed" or given.shape != shape[:2]):
+    for flags in (mask, reset):
+        if flags is not None and (form == "packed" or flags.shape != shape[:2]):
             return None
     if reset is not None and (spec.reverse or spec.bidirectional):  # its restarts lie a step earlier
         return None
-    choice = options["tf32"], mode, batch.size, options["backend"], _rates(options)
-    if not _is_fused(device, spec, inputs.dtype, *choice):
+    tf32, mode = options["tf32"], "train" if taped else "infer"
+    rates = options.get("dropout", 0.0), options.get("recurrent_dropout", 0.0), options["zoneout"]
+    if not _is_fused(device, spec, inputs.dtype, tf32, mode, batch.size, options["backend"], rates):
         return None
-    return DirectJob(spec, flat, device, batch, form, mask, reset, options, inputs.c_dtype)
+    program = program_for(
+        _name_of(device), spec, FLOAT_DTYPES[inputs.dtype], tf32, mode,
+        batch.size, *extent_of(batch, flat.numel()), mask is not None, reset is not None, *rates,
+        (spec.learned_state and h is None, spec.learned_state and c is None), True,
+    )  # fmt: skip
+    return DirectJob(program, batch, form, inputs)
 
 
 def is_current(device: torch.device) -> bool:
@@ -200,23 +224,13 @@ def _is_fused(
     return backend == "fused" or fused.layers_outrun_cudnn(*layers, tf32, mode, size)
 
 
-def _rates(options: dict[str, Any]) -> tuple[float, float, float]:
-    return options.get("dropout", 0.0), options.get("recurrent_dropout", 0.0), options["zoneout"]
-
-
-def _flag_copies(program: Program, kept: UntypedStorage | None) -> tuple[int, int]:
+def _flag_copies(program: Program, kept_at: int) -> tuple[int, int]:
     """Where the mask and the resets are kept. A kernel that has none ignores its address."""
-    if kept is None:
-        return 0, 0
-    first = kept.data_ptr() + program.kept_bytes
+    first = kept_at + program.kept_bytes
     return first, first + program.task.rows
 
 
-def _dense(tensor: Any, dtype: torch.dtype | None = None) -> Any:
-    if tensor is None or (tensor.is_contiguous() and not tensor.is_neg() and dtype in (None, tensor.dtype)):
+def _dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if tensor.is_contiguous() and not tensor.is_neg() and (dtype is None or dtype == tensor.dtype):
         return tensor
     return tensor.detach().resolve_neg().to(dtype or tensor.dtype).contiguous()
-
-
-def _address(buffer: Tensor | UntypedStorage | None) -> int:
-    return 0 if buffer is None else buffer.data_ptr()

@@ -29,6 +29,7 @@ class Inputs:
         # The next layer of a half model cannot take a float32 c, except under autocast.
         self.c_dtype = torch.float32 if self.autocast else self.dtype
         self.packed = input if isinstance(input, PackedSequence) else None
+        self.batch_sizes = None if self.packed is None else self.packed.batch_sizes.numpy()
         self.batch_axis = 0 if batch_first else 1
         x = self._checked(input if self.packed is None else input.data, "input", self.dtype)
         if x.dim() not in (2, 3):

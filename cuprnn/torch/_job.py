@@ -9,43 +9,45 @@ from cuprnn import functional
 from cuprnn.functional import Tape
 from cuprnn.packing import PackedSequence
 from cuprnn.spec import Spec
-from cuprnn.torch._autograd import Results, Wishes
+from cuprnn.torch._autograd import Operands, Results, Wishes
 from cuprnn.torch._tensors import call_on, to_array, to_tensor
 from cuprnn.weights import Weights
 
 
 class FunctionalJob(NamedTuple):
-    """A `Job` that hands the tensors to `functional` as arrays."""
+    """A `Job` that hands the tensors to `functional` as arrays. Its tape is theirs, and the flat weights."""
 
     spec: Spec
-    flat: Tensor  # the parameters' values, in x's dtype
+    device: torch.device
     batch_sizes: Any  # of a packed x
-    mask: Tensor | None
-    reset: Tensor | None
     options: dict[str, Any]
+    taped: bool
 
-    def forward(self, x: Tensor, h: Any, c: Any, taped: bool) -> tuple[Results, Tape | None]:
-        return call_on(x.device, self._forward, x, h, c, taped)
+    def forward(self, operands: Operands) -> tuple[Results, tuple[Tape, Tensor] | None]:
+        return call_on(self.device, self._forward, *operands)
 
-    def backward(self, tape: Tape, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
-        return call_on(self.flat.device, self._backward, tape, given, wishes)
+    def backward(self, tape: tuple[Tape, Tensor], given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
+        return call_on(self.device, self._backward, *tape, given, wishes)
 
-    def _forward(self, x: Tensor, h: Any, c: Any, taped: bool) -> tuple[Results, Tape | None]:
-        w = Weights(self.spec, to_array(self.flat))
+    def _forward(
+        self, flat: Tensor, x: Tensor, h: Any, c: Any, mask: Any, reset: Any, seed: int
+    ) -> tuple[Results, tuple[Tape, Tensor] | None]:
+        w = Weights(self.spec, to_array(flat))
         state = None if h is None and c is None else (to_array(h), to_array(c))
-        options = self.options | {"mask": to_array(self.mask), "reset": to_array(self.reset)}
-        if taped:
+        options = self.options | {"mask": to_array(mask), "reset": to_array(reset), "seed": seed}
+        if self.taped:
             y, final, tape = functional.forward(w, self._in_form(x), state, **options)
         else:
             (y, final), tape = functional.infer(w, self._in_form(x), state, **options), None
-        return (self._tensor_of(y), self._tensor_of(final.h), self._tensor_of(final.c)), tape
+        results = self._tensor_of(y), self._tensor_of(final.h), self._tensor_of(final.c)
+        return results, None if tape is None else (tape, flat)
 
-    def _backward(self, tape: Tape, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
+    def _backward(self, tape: Tape, flat: Tensor, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
         dy, dh, dc = given
         parts = {"x": wishes.x, "state": wishes.h or wishes.c, "w": wishes.dw_dtype is not None}
         total = None
-        if wishes.dw_dtype not in (None, self.flat.dtype):
-            total = torch.zeros_like(self.flat, dtype=wishes.dw_dtype)
+        if wishes.dw_dtype not in (None, flat.dtype):
+            total = torch.zeros_like(flat, dtype=wishes.dw_dtype)
         if dy is not None:
             dy = to_array(dy) if self.options["output"] == "last" else self._in_form(dy)
         dw, dx, dstate = functional.backward(
@@ -66,4 +68,4 @@ class FunctionalJob(NamedTuple):
         return array if self.batch_sizes is None else PackedSequence(array, self.batch_sizes)
 
     def _tensor_of(self, result: Any) -> Any:
-        return to_tensor(result.data if isinstance(result, PackedSequence) else result, self.flat.device)
+        return to_tensor(result.data if isinstance(result, PackedSequence) else result, self.device)

@@ -28,7 +28,7 @@ class FlatLayout:
     def split(self, flat: Tensor) -> list[Tensor]:
         """A view of `flat`, which is contiguous, for each parameter."""
         start = flat.storage_offset()
-        offsets = [start + offset for offset in self._offsets]
+        offsets = [start + offset for offset in self._offsets] if start else self._offsets
         return list(map(flat.as_strided, self.shapes, self._strides, offsets))
 
     def join(self, parameters: Sequence[Tensor]) -> Tensor:
@@ -41,19 +41,6 @@ class FlatLayout:
                 raise TypeError(f"{name} is on {parameter.device}, but {self.names[0]} is on {first.device}")
         return torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
 
-    def holds(self, flat: Tensor | None, parameters: Sequence[Tensor]) -> bool:
-        """Whether each parameter is the view of `flat` that `split` gives."""
-        if flat is None or flat.is_meta:
-            return False
-        start, size, dtype = flat.data_ptr(), flat.element_size(), flat.dtype
-        return all(
-            p.data_ptr() == start + offset * size
-            and p.dtype == dtype
-            and p.shape == shape
-            and p.is_contiguous()
-            for p, offset, shape in zip(parameters, self._offsets, self.shapes, strict=True)
-        )
-
     def flatten(self, flat: Tensor | None, parameters: Sequence[Any]) -> Tensor | None:
         """The buffer that holds the parameters, moving them to a new one unless `flat` does.
 
@@ -61,7 +48,11 @@ class FlatLayout:
         """
         if any(type(p) is not torch.nn.Parameter or p.is_meta for p in parameters):
             return None
-        if self.holds(flat, parameters):
+        if (
+            flat is not None
+            and flat.device == parameters[0].device
+            and are_views(parameters, self.split(flat))
+        ):
             return flat
         if len({(p.dtype, p.device) for p in parameters}) > 1:
             return None
@@ -73,6 +64,11 @@ class FlatLayout:
         for parameter, view in zip(parameters, self.split(flat), strict=True):
             parameter.data = view
         return flat
+
+
+def are_views(parameters: Sequence[Tensor], views: Sequence[Tensor]) -> bool:
+    """Whether each parameter covers the same memory as its view, and in the same way."""
+    return all(map(Tensor.is_set_to, parameters, views))
 
 
 def names_by_direction(spec: Spec) -> list[list[str]]:
