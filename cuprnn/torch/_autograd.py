@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cuprnn._errors import Unsupported
+from cuprnn.torch._compile import never_compiled
 from cuprnn.torch._parameters import FlatLayout
 
 Results = tuple[Tensor, Tensor, Tensor | None]
@@ -87,7 +88,7 @@ class Recurrence(torch.autograd.Function):
         return results
 
     @staticmethod
-    @torch.compiler.disable
+    @never_compiled
     def backward(ctx: Any, dy: Tensor | None, dh: Tensor | None, dc: Tensor | None) -> tuple[Any, ...]:
         x, h, c, _, *parameters = ctx.saved_tensors
         (job, tape, layout), (_, need_x, need_h, need_c, *need_w) = ctx.work, ctx.needs_input_grad

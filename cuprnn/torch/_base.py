@@ -14,6 +14,7 @@ from cuprnn import _arrays, backends
 from cuprnn.spec import Spec, check_choice, check_flag, check_rate, check_seed
 from cuprnn.torch import _autograd, _direct
 from cuprnn.torch._autograd import Operands
+from cuprnn.torch._compile import never_compiled
 from cuprnn.torch._inputs import Inputs
 from cuprnn.torch._job import FunctionalJob
 from cuprnn.torch._parameters import FlatLayout, are_views, names_by_direction
@@ -114,7 +115,7 @@ class RNNBase(torch.nn.Module):
         self._flat = self._layout.flatten(self._flat, [self._parameters.get(n) for n in self._layout.names])
         self._views = [] if self._flat is None else self._layout.split(self._flat)
 
-    @torch.compiler.disable
+    @never_compiled
     def forward(
         self,
         input: Any,

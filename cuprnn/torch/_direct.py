@@ -28,7 +28,7 @@ class Tape(NamedTuple):
     kept: UntypedStorage  # the program's, and then the copies of the flags
     flat: Tensor
     x: Tensor
-    y: Tensor | None  # if backward reads it
+    y: UntypedStorage | None  # if backward reads it
     h0: Tensor | None
     seed: int
 
@@ -83,7 +83,7 @@ class DirectJob:
             return (y, h, c), None
         # y itself would tie the tape and the graph that owns it into a cycle.
         return (y, h, c), Tape(
-            program, kept, flat, x, y.detach() if program.backward_reads_y else None, h0, seed
+            program, kept, flat, x, y.untyped_storage() if program.backward_reads_y else None, h0, seed
         )
 
     def backward(self, tape: Tape, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:

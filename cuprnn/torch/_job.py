@@ -34,7 +34,7 @@ class FunctionalJob(NamedTuple):
     ) -> tuple[Results, tuple[Tape, Tensor] | None]:
         w = Weights(self.spec, to_array(flat))
         state = None if h is None and c is None else (to_array(h), to_array(c))
-        options = self.options | {"mask": to_array(mask), "reset": to_array(reset), "seed": seed}
+        options: dict[str, Any] = dict(self.options, mask=to_array(mask), reset=to_array(reset), seed=seed)
         if self.taped:
             y, final, tape = functional.forward(w, self._in_form(x), state, **options)
         else:

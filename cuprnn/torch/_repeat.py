@@ -22,10 +22,10 @@ def signature_of(flat: Tensor, given: tuple[Any, ...], *settings: Any) -> list[A
     device = flat.device
     signature = [settings, device, flat.dtype, tf32_allowed()]
     for part in given:
-        if isinstance(part, Tensor):
-            signature += part.shape, part.dtype, part.device
+        if part is None:
+            signature.append(None)
         else:
-            signature.append(type(part))
+            signature.append(isinstance(part, Tensor) and (part.shape, part.dtype, part.device))
     if torch._C._is_any_autocast_enabled():
         signature += torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
     return signature

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 
@@ -158,6 +159,22 @@ def test_a_model_runs_under_torch_compile(device):
     for steps in (4, 6):
         x = torch.randn(steps, 2, 3, device=device)
         assert_all_close(with_gradients(model, compiled(x)), with_gradients(model, predict(x)), "float32")
+
+
+@on_devices
+def test_the_compiler_sees_nothing_of_forward_or_backward(device):
+    module, x = ours.GRU(3, 8, device=device), torch.randn(4, 2, 3, device=device, requires_grad=True)
+
+    def step(x):
+        return torch.autograd.grad(module(x.sin())[0].sum(), x)
+
+    torch.compiler.reset()
+    with torch.autograd.set_multithreading_enabled(False):  # or the compiler would not watch backward
+        for _ in range(2):
+            assert_all_equal(torch.compile(step, backend="eager")(x), step(x))
+    seen = {Path(code().co_filename) for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert Path(__file__) in seen
+    assert not [path for path in seen if path.is_relative_to(Path(ours.__file__).parents[1])]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])

@@ -1,5 +1,10 @@
 """The PyTorch modules straight on the scripts, on the host and on a GPU."""
 
+import contextlib
+import copy
+import pickle
+from unittest import mock
+
 import pytest
 
 from tests import support
@@ -7,6 +12,7 @@ from tests.frameworks.torch_support import (
     assert_all_close,
     assert_all_equal,
     beside,
+    leaves,
     loss_of,
     ours,
     run_case,
@@ -119,3 +125,109 @@ def test_packed_output_may_be_written_to(device):
     assert_all_close(found, expected, "float32")
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         found.sum().backward()
+
+
+def test_a_repeated_call_skips_the_checks_and_takes_new_values(device):
+    module, exact = twins(device, dropout=0.3)
+    with mock.patch.object(_direct, "job_for", wraps=_direct.job_for) as choices:
+        for seed in range(3):
+            x, state = torch.randn(5 * 3 * 8 + 1), torch.randn(2, 2, 3, 8)
+            flags = {name: torch.rand(5, 3) < 0.5 for name in ("mask", "reset")}
+            found = []
+            for each, where in ((module, device), (exact, "cpu")):
+                with torch.no_grad():
+                    each.weight_hh_l0.mul_(1.5)
+                values, *own = (beside(each, part) for part in (x, *state))
+                rows = values[seed % 2 :][:120].view(5, 3, 8)  # the second start is not aligned
+                results = each(rows, own, seed=seed, **{name: part.to(where) for name, part in flags.items()})
+                found.append(with_gradients(each, results, values, *own))
+            assert_all_close(*found, "float32")
+    assert choices.call_count == 1 + 3, "one for the module, and three for its twin on the reference"
+
+
+def test_repeated_calls_draw_new_masks_and_each_keeps_its_own(device):
+    module, exact = twins(device, dropout=0.5)
+    x, found = torch.randn(5, 3, 8), []
+    for each in (module, exact):
+        torch.manual_seed(0)
+        found.append(with_gradients(each, [each(beside(each, x))[0] for _ in range(3)]))
+    assert_all_close(*found, "float32")
+    assert not torch.equal(found[0][1], found[0][2])
+
+
+def setting(name, value):
+    return lambda module, call, contexts: setattr(module, name, value)
+
+
+def argument(name, make):
+    return lambda module, call, contexts: call.update({name: make(call["input"])})
+
+
+def context(make):
+    return lambda module, call, contexts: contexts.enter_context(make(call["input"].device.type))
+
+
+CHANGES = {
+    "eval": setting("training", False),
+    "dropout": setting("dropout", 0.6),
+    "zoneout": setting("zoneout", 0.2),
+    "batch_first": setting("batch_first", True),
+    "output": setting("output", "last"),
+    "backend": setting("backend", "reference"),
+    "frozen": lambda module, *_: module.requires_grad_(False),
+    "tied": lambda module, *_: setattr(module, "weight_hh_l1", module.weight_hh_l0),
+    "half": lambda module, call, _: call.update(input=call["input"].to(module.half().weight_ih_l0)),
+    "steps": argument("input", lambda x: x[:2]),
+    "unbatched": argument("input", lambda x: x[0]),
+    "strides": argument("input", lambda x: x.transpose(0, 1)),
+    "state": argument("hx", lambda x: (x[:2], x[1:])),
+    "only_c": argument("hx", lambda x: (None, x[1:])),
+    "mask": argument("mask", lambda x: x[..., 0] > 0),
+    "reset": argument("reset", lambda x: x[..., 0] > 0),
+    "lengths": argument("lengths", lambda x: [3, 1, 2]),
+    "no_grad": context(lambda device: torch.no_grad()),
+    "autocast": context(lambda device: torch.autocast(device, torch.float16)),
+    "tf32": context(lambda device: torch.backends.cudnn.flags(enabled=True, allow_tf32=True)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_call_gives_what_a_new_module_would(device, change):
+    module, _ = twins(device, dropout=0.3)
+    call = {"input": torch.randn(3, 3, 8, device=device), "seed": 1}
+    module(**call)
+    with contextlib.ExitStack() as contexts:
+        CHANGES[change](module, call, contexts)
+        expected = leaves(copy.deepcopy(module)(**call))
+        for found in (leaves(module(**call)) for _ in range(2)):
+            assert_all_equal(found, expected)
+            assert [(a.dtype, a.requires_grad) for a in found] == [
+                (a.dtype, a.requires_grad) for a in expected
+            ]
+
+
+def test_a_repeated_call_under_autocast_casts_the_new_weights(device):
+    module, exact = twins(device)
+    x = torch.randn(5, 3, 8).half()
+    for _ in range(2):
+        for each in (module, exact):
+            each.weight_ih_l0.data.neg_()
+        with torch.autocast(device, torch.float16):
+            found = with_gradients(module, module(x.to(device)))
+        assert_all_close(found, with_gradients(exact, exact(x.double())), "float16")
+
+
+def test_a_bad_call_after_a_good_one_raises(device):
+    module, x = twins(device)[0], torch.randn(2, 3, 8, device=device)
+    expected = module(x, (x, x))
+    for error, arguments, keywords in [
+        (TypeError, (x.double(), (x, x)), {}),
+        (TypeError, (x.to("meta"), (x, x)), {}),
+        (TypeError, (x, (x, x.tolist())), {}),
+        (ValueError, (x[..., :4], (x, x)), {}),
+        (ValueError, (x, (x[:, :2], x)), {}),
+        (TypeError, (x, (x, x)), {"seed": 0.5}),
+    ]:
+        with pytest.raises(error):
+            module(*arguments, **keywords)
+    assert_all_equal(pickle.loads(pickle.dumps(module))(x, (x, x)), expected)
