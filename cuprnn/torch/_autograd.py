@@ -53,7 +53,8 @@ def is_tracked(sources: tuple[Any, ...]) -> bool:
     tracked = forward_ad._current_level >= 0
     if torch.is_grad_enabled():
         for source in sources:
-            if tracked := tracked or getattr(source, "requires_grad", False):
+            if getattr(source, "requires_grad", False):
+                tracked = True
                 break
     if torch._C._are_functorch_transforms_active() and (tracked or any(map(_is_transformed, sources))):
         raise Unsupported(

@@ -142,9 +142,8 @@ class RNNBase(torch.nn.Module):
                 raise TypeError(f"hx of an LSTM must be the pair (h, c); got {type(hx).__name__}")
             h, c = hx
         parameters, flat, given = self._current(), self._flat, (input, h, c, mask, reset)
-        tracked = _autograd.is_tracked(
-            (input.data if isinstance(input, PackedSequence) else input, *parameters, h, c)
-        )
+        x = input.data if isinstance(input, PackedSequence) else input
+        tracked = _autograd.is_tracked((x, *parameters, h, c))
         if flat is None or not are_views(parameters, self._views):
             flat = self._layout.join(parameters)
 

@@ -25,7 +25,7 @@ from cuprnn.torch._tensors import FLOAT_DTYPES, call_on
 
 class Tape(NamedTuple):
     program: Program
-    kept: UntypedStorage  # the program's, and then the copies of the flags
+    kept: Tensor  # the program's bytes, and then the copies of the flags
     flat: Tensor
     x: Tensor
     y: UntypedStorage | None  # if backward reads it
@@ -34,7 +34,9 @@ class Tape(NamedTuple):
 
 
 class DirectJob:
-    """A `Job` whose tensors are known to have their full shapes.
+    """A `Job` whose tensors are known to have their full shapes. It holds none, so it can be run again.
+
+    Each pass gathers its buffers' addresses in `at`, and keeps a name on every copy until the launch.
 
     Attributes:
         form: Of x, y and their gradients: "time_major", "batch_first" or "packed".
@@ -45,46 +47,42 @@ class DirectJob:
     def __init__(self, program: Program, batch: Batch, form: str, inputs: Inputs) -> None:
         self.program, self.batch, self.form = program, batch, form
         self.device, self.dtype, self.c_dtype = inputs.device, inputs.dtype, inputs.c_dtype
-        # The kernels write a float32 c in any case. If it is not the result, it follows the scratch.
+        # The kernels write a float32 c in any case. If that is not the result, it lies after the scratch.
         narrows_c = program.has_c and self.c_dtype != torch.float32
-        self._wide_c_bytes = 4 * math.prod(program.state_shape) * narrows_c
-        self._kept_bytes = (program.kept_bytes + 2 * program.task.rows) * (program.task.mode == "train")
+        self._wide_c_bytes = 4 * math.prod(program.state_shape) if narrows_c else 0
 
     def forward(self, operands: Operands) -> tuple[Results, Tape | None]:
-        (flat, x, h0, c0, mask, reset, seed), program, device = operands, self.program, self.device
-        x = self._as_rows(x)
-        x_at, flat_at = x.data_ptr(), flat.data_ptr()
-        if (x_at | flat_at) % 16:
-            program = program_for(*program.task._replace(aligned=False))
+        (flat, x, h0, c0, mask, reset, seed), program = operands, self.program
+        x, task, c, kept = self._as_rows(x), program.task, None, None
         y, h = self._empty_rows(flat, *program.y_shape), flat.new_empty(*program.state_shape)
-        c = flat.new_empty(*program.state_shape, dtype=self.c_dtype) if program.has_c else None
-        scratch = UntypedStorage(program.forward.scratch.nbytes + self._wide_c_bytes, device=device)
-        kept = UntypedStorage(self._kept_bytes, device=device) if self._kept_bytes else None
-        scratch_at, kept_at, extras = scratch.data_ptr(), 0 if kept is None else kept.data_ptr(), {}
-        if self._wide_c_bytes and c is not None:
-            extras = {"c": scratch_at + program.forward.scratch.nbytes, "narrow_c": c.data_ptr()}
-        elif c is not None:
-            extras = {"c": c.data_ptr()}
+        at = {"weights": flat.data_ptr(), "x": x.data_ptr(), "y": y.data_ptr(), "h": h.data_ptr()}
+        if (at["weights"] | at["x"]) % 16:
+            program = program_for(*task._replace(aligned=False))
+        script = program.forward
+        scratch = flat.new_empty(script.scratch.nbytes + self._wide_c_bytes, dtype=torch.uint8)
+        if program.has_c:
+            at["c"] = (c := flat.new_empty(*program.state_shape, dtype=self.c_dtype)).data_ptr()
+            if self._wide_c_bytes:
+                at["narrow_c"], at["c"] = at["c"], scratch.data_ptr() + script.scratch.nbytes
         if h0 is not None:
-            extras["h0"] = (h0 := _dense(h0)).data_ptr()
+            at["h0"] = (h0 := _dense(h0)).data_ptr()
         if c0 is not None:
-            extras["c0"] = (c0 := _dense(c0, torch.float32)).data_ptr()
+            at["c0"] = (c0 := _dense(c0, torch.float32)).data_ptr()
         if mask is not None:
-            extras["mask"] = (mask := self._as_rows(mask)).data_ptr()
+            at["mask"] = (mask := self._as_rows(mask)).data_ptr()
         if reset is not None:
-            extras["restart"] = (reset := self._as_rows(reset)).data_ptr()
-        if kept_at and (mask is not None or reset is not None):
-            extras["mask_copy"], extras["restart_copy"] = _flag_copies(program, kept_at)
-        addresses = Addresses(
-            scratch_at, kept=kept_at, weights=flat_at, x=x_at, y=y.data_ptr(), h=h.data_ptr(), **extras
-        )
-        self._run(program, program.forward, addresses, seed)
+            at["restart"] = (reset := self._as_rows(reset)).data_ptr()
+        if task.mode == "train":
+            kept = flat.new_empty(program.kept_bytes + 2 * task.rows, dtype=torch.uint8)
+            at["kept"] = kept.data_ptr()
+            if task.masked or task.restarted:
+                at["mask_copy"], at["restart_copy"] = _flag_copies(program, at["kept"])
+        self._run(program, script, Addresses(scratch.data_ptr(), **at), seed)
         if kept is None:
             return (y, h, c), None
         # y itself would tie the tape and the graph that owns it into a cycle.
-        return (y, h, c), Tape(
-            program, kept, flat, x, y.untyped_storage() if program.backward_reads_y else None, h0, seed
-        )
+        y_storage = y.untyped_storage() if program.backward_reads_y else None
+        return (y, h, c), Tape(program, kept, flat, x, y_storage, h0, seed)
 
     def backward(self, tape: Tape, given: tuple[Any, ...], wishes: Wishes) -> list[Any]:
         if not is_current(self.device):
@@ -119,7 +117,7 @@ class DirectJob:
             program, task.masked, task.learned, not at.get("dy", 0) % 16, dy is not None,
             need_x, need_h or need_c, 0 if dw_dtype is None else dw_dtype.itemsize, False, 1.0,
         )  # fmt: skip
-        scratch = UntypedStorage(script.scratch.nbytes, device=self.device)
+        scratch = flat.new_empty(script.scratch.nbytes, dtype=torch.uint8)
         self._run(program, script, Addresses(scratch.data_ptr(), **at), seed)
         return [dx, dh0 if need_h else None, dc0 if need_c else None, dw]
 
@@ -169,12 +167,9 @@ def job_for(
         form, batch = "time_major", full_batch(shape[0], shape[1])
     if not 0 < batch.rows <= fused.MOST_ROWS:
         return None
+    state_shape = spec.num_layers * spec.directions, batch.size, spec.hidden_size
     for part in (h, c):
-        if part is not None and part.shape != (
-            spec.num_layers * spec.directions,
-            batch.size,
-            spec.hidden_size,
-        ):
+        if part is not None and part.shape != state_shape:
             return None
     for flags in (mask, reset):
         if flags is not None and (form == "packed" or flags.shape != shape[:2]):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+import cuprnn
 from tests import support
 from tests.frameworks.torch_support import (
     assert_all_close,
@@ -177,6 +178,7 @@ CHANGES = {
     "frozen": lambda module, *_: module.requires_grad_(False),
     "tied": lambda module, *_: setattr(module, "weight_hh_l1", module.weight_hh_l0),
     "half": lambda module, call, _: call.update(input=call["input"].to(module.half().weight_ih_l0)),
+    "cleared": lambda *_: cuprnn.clear_cache(),
     "steps": argument("input", lambda x: x[:2]),
     "unbatched": argument("input", lambda x: x[0]),
     "strides": argument("input", lambda x: x.transpose(0, 1)),
@@ -215,6 +217,17 @@ def test_a_repeated_call_under_autocast_casts_the_new_weights(device):
         with torch.autocast(device, torch.float16):
             found = with_gradients(module, module(x.to(device)))
         assert_all_close(found, with_gradients(exact, exact(x.double())), "float16")
+
+
+def test_results_do_not_depend_on_what_new_buffers_hold(device):
+    module, x = twins(device)[0], torch.randn(5, 3, 8, device=device)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x, [5, 3, 2])
+    expected = [with_gradients(module, module(each)) for each in (x, packed)]
+    torch.use_deterministic_algorithms(True)  # which fills them with NaN
+    try:
+        assert_all_equal([with_gradients(module, module(each)) for each in (x, packed)], expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_bad_call_after_a_good_one_raises(device):
