@@ -4,20 +4,22 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import decorators
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def never_compiled(function: Function) -> Function:
-    """`torch.compiler.disable`, whose host time is paid only while the compiler is watching."""
-    disabled = torch.compiler.disable(function)
+    """What `torch.compiler.disable` does, in less of the host's time."""
 
     @decorators.skip  # the graph breaks here
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        return (function if get_eval_frame_callback() is None else disabled)(*arguments, **keywords)
+        compiler = set_eval_frame(None)  # PyTorch 2.6's getter loses a reference, and in time crashes Python
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            set_eval_frame(compiler)
 
     return cast(Function, call)
