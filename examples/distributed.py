@@ -36,6 +36,24 @@ def loss_of(model: torch.nn.Module, update: int, share: slice, device: str) -> t
     return torch.nn.functional.mse_loss(model(x.to(device), lengths), means.to(device))
 
 
+def train(device: str, updates: int, gradients_file: str | None) -> None:
+    rank, share = dist.get_rank(), slice(dist.get_rank(), None, dist.get_world_size())
+
+    torch.manual_seed(0)
+    model = Model().to(device)
+    parallel = DistributedDataParallel(model)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    for update in range(updates):
+        optimiser.zero_grad()
+        loss = loss_of(parallel, update, share, device)
+        loss.backward()
+        optimiser.step()
+        if rank == 0 and update % 20 == 0:
+            print(f"update {update:4} on {device}: loss {loss.item():.4f}")
+    if rank == 0 and gradients_file:
+        torch.save({name: p.grad for name, p in model.named_parameters()}, gradients_file)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=200)
@@ -48,21 +66,8 @@ def main() -> None:
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    rank, share = dist.get_rank(), slice(dist.get_rank(), None, dist.get_world_size())
-
-    torch.manual_seed(0)
-    model = Model().to(device)
-    parallel = DistributedDataParallel(model)
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
-    for update in range(arguments.updates):
-        optimiser.zero_grad()
-        loss = loss_of(parallel, update, share, device)
-        loss.backward()
-        optimiser.step()
-        if rank == 0 and update % 20 == 0:
-            print(f"update {update:4} on {device}: loss {loss.item():.4f}")
-    if rank == 0 and arguments.gradients:
-        torch.save({name: p.grad for name, p in model.named_parameters()}, arguments.gradients)
+    # The wrapper must be gone before the group is, or Gloo can hang at exit. So it lives in a function.
+    train(device, arguments.updates, arguments.gradients)
     dist.destroy_process_group()
 
 
