@@ -68,7 +68,7 @@ class FlatLayout:
 
 def are_views(parameters: Sequence[Tensor], views: Sequence[Tensor]) -> bool:
     """Whether each parameter covers the same memory as its view, and in the same way."""
-    return all(map(Tensor.is_set_to, parameters, views))
+    return all(p.dtype == view.dtype and p.is_set_to(view) for p, view in zip(parameters, views, strict=True))
 
 
 def names_by_direction(spec: Spec) -> list[list[str]]:

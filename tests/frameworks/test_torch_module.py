@@ -122,6 +122,18 @@ def test_parameters_that_leave_the_buffer_still_count(change, device):
         module.flatten_parameters()
 
 
+@on_devices
+def test_parameters_read_as_another_dtype_count_as_that(device):
+    module, twin = (ours.GRU(3, 8, device=device, dtype=dtype) for dtype in (torch.float16, torch.bfloat16))
+    for parameter in module.parameters():
+        parameter.data = parameter.data.view(torch.bfloat16)
+    twin.load_state_dict(module.state_dict())
+    x = torch.randn(4, 2, 3).to(device, torch.bfloat16)
+    for _ in range(2):
+        assert_all_equal(module(x), twin(x))
+        module.flatten_parameters()
+
+
 def test_functional_call_uses_the_given_parameters():
     module, other, x = ours.LSTM(3, 8), ours.LSTM(3, 8), torch.randn(4, 2, 3)
     results = torch.func.functional_call(module, dict(other.named_parameters()), x)
