@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -43,6 +43,7 @@ class RNNBase(torch.nn.Module):
         dtype: Their type.
     """
 
+    _views: Sequence[Tensor] = ()  # of `_flat`
     _last_call: Repeatable | None = None
 
     def __init__(
@@ -112,8 +113,8 @@ class RNNBase(torch.nn.Module):
 
     def flatten_parameters(self) -> None:
         """Make the parameters views of one buffer again. Until then a replaced one costs a copy a call."""
-        self._flat = self._layout.flatten(self._flat, [self._parameters.get(n) for n in self._layout.names])
-        self._views = [] if self._flat is None else self._layout.split(self._flat)
+        parameters = [self._parameters.get(name) for name in self._layout.names]
+        self._flat, self._views = self._layout.flatten(self._flat, self._views, parameters)
 
     @never_compiled
     def forward(

@@ -41,29 +41,31 @@ class FlatLayout:
                 raise TypeError(f"{name} is on {parameter.device}, but {self.names[0]} is on {first.device}")
         return torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
 
-    def flatten(self, flat: Tensor | None, parameters: Sequence[Any]) -> Tensor | None:
-        """The buffer that holds the parameters, moving them to a new one unless `flat` does.
+    def flatten(
+        self, flat: Tensor | None, views: Sequence[Tensor], parameters: Sequence[Any]
+    ) -> tuple[Tensor | None, Sequence[Tensor]]:
+        """The buffer that holds the parameters and its views, moving them to a new one unless `flat` does.
 
-        `None` if they cannot share one: some are tied, computed, sharded or unlike the others.
+        `views` are those of `flat`, if they are known. There is no buffer if the parameters cannot share
+        one: some are tied, computed, sharded or unlike the others.
         """
         if any(type(p) is not torch.nn.Parameter or p.is_meta for p in parameters):
-            return None
-        if (
-            flat is not None
-            and flat.device == parameters[0].device
-            and are_views(parameters, self.split(flat))
-        ):
-            return flat
+            return None, ()
+        if flat is not None and flat.device == parameters[0].device:
+            views = views or self.split(flat)
+            if are_views(parameters, views):
+                return flat, views
         if len({(p.dtype, p.device) for p in parameters}) > 1:
-            return None
+            return None, ()
         if len({p.data_ptr() for p in parameters}) < len(parameters):
-            return None
+            return None, ()
         flat = self.join(parameters)
         if parameters[0].is_shared():
             flat.share_memory_()
-        for parameter, view in zip(parameters, self.split(flat), strict=True):
+        views = self.split(flat)
+        for parameter, view in zip(parameters, views, strict=True):
             parameter.data = view
-        return flat
+        return flat, views
 
 
 def are_views(parameters: Sequence[Tensor], views: Sequence[Tensor]) -> bool:
