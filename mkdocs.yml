@@ -6,6 +6,7 @@ nav:
   - Using cuprnn:
       - shapes.md
       - training.md
+      - cells.md
       - layers.md
       - convert.md
       - frameworks.md

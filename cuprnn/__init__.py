@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cuprnn import packing
-from cuprnn._errors import Error, OutOfMemory, Unsupported
-from cuprnn._memory import MemoryInfo, clear_cache, memory_info
+from cuprnn import cells, packing
+from cuprnn._core.caches import MemoryInfo, clear_cache, memory_info
+from cuprnn._errors import Error, OutOfMemory, TraceError, Unsupported
 from cuprnn._public import claim_classes as _claim_classes
+from cuprnn.cells import Cell
 from cuprnn.functional import Explanation, State, Tape, Trace, backward, explain, forward, infer, step, trace
 from cuprnn.packing import (
     PackedSequence,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Cell",
     "Error",
     "Explanation",
     "MemoryInfo",
@@ -35,9 +37,11 @@ __all__ = [
     "State",
     "Tape",
     "Trace",
+    "TraceError",
     "Unsupported",
     "Weights",
     "backward",
+    "cells",
     "clear_cache",
     "convert",
     "explain",

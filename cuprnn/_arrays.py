@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+import warnings
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -84,6 +85,11 @@ def namespace(array: Array) -> Any:
     return np if isinstance(array, _HOST_TYPES) else cupy()
 
 
+def namespace_on(device: str) -> Any:
+    """The module of the arrays on `device`."""
+    return np if device == "cpu" else cupy()
+
+
 def on_device(device: str) -> AbstractContextManager[Any]:
     """A context in which `device` is current."""
     if device == "cpu":
@@ -95,7 +101,7 @@ def on_device(device: str) -> AbstractContextManager[Any]:
 def as_array(value: Any, name: str) -> Array:
     """`value` as a NumPy or CuPy array, without a copy. `name` is the argument, for the error."""
     if isinstance(value, np.ndarray):
-        return value if type(value) is np.ndarray else np.asarray(value)
+        return value if type(value) is np.ndarray else _plain(value, name)
     loaded = sys.modules.get("cupy")
     if loaded is not None and isinstance(value, loaded.ndarray):
         return value
@@ -109,6 +115,16 @@ def as_array(value: Any, name: str) -> Array:
         f"{name} must be a NumPy or CuPy array; got {type(value).__name__}. "
         "Use numpy.asarray, or cuprnn.pad_sequence for a list of sequences"
     )
+
+
+def _plain(value: np.ndarray, name: str) -> np.ndarray:
+    if "numpy.ma" in sys.modules and np.ma.is_masked(value):
+        warnings.warn(
+            f"{name} is a numpy.ma array, and its mask is ignored. To skip steps, pass mask=: "
+            "(T, B) bool, true where a step counts",
+            stacklevel=2,
+        )
+    return np.asarray(value)
 
 
 def to_host(array: Array) -> np.ndarray:

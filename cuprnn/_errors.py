@@ -9,6 +9,14 @@ class Unsupported(Error):
     """The chosen back end, device or file format cannot express what was asked."""
 
 
+class Unavailable(Error):
+    """A back end cannot compile or launch on this machine. `auto` goes on with another."""
+
+
+class TraceError(Error):
+    """A cell cannot be traced. The message gives the line, and what to write instead."""
+
+
 class OutOfMemory(Error, MemoryError):
     """An allocation cannot fit. The message gives the size."""
 

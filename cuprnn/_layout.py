@@ -1,17 +1,20 @@
-"""Where each parameter lies in the flat vector.
+"""Where each parameter lies in the flat vector of one model. An ensemble's members follow each other.
 
-The order is cuDNN's, so that it can take the vector without a copy: every matrix by layer, then
-direction, then every bias likewise. What cuDNN does not know follows at the end.
+For a built-in cell the order is cuDNN's, so that it can take the vector without a copy: every matrix by
+layer, then direction, then every bias likewise. What cuDNN does not know follows at the end. For any other
+cell, what keeps the next one aligned comes first.
 """
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from cuprnn.spec import Spec
+from cuprnn.cells import _built_in
+from cuprnn.spec import Spec, is_built_in, parameters_of, state_names, state_sizes
 
 Shape = tuple[int, ...]
+
+_ALIGNMENT = 8  # elements: 16 bytes in the half types, which tensor cores load at once
 
 
 class Slot(NamedTuple):
@@ -33,49 +36,32 @@ def key(kind: str, layer: int, direction: int) -> str:
     return f"{kind}_l{layer}_reverse" if direction else f"{kind}_l{layer}"
 
 
+def learned_key(state: str) -> str:
+    return f"{state}0"
+
+
 @functools.lru_cache(maxsize=256)
 def layout_of(spec: Spec) -> Layout:
+    parameters = [
+        (_group(spec, kind, shape), key(kind, layer, direction), shape)
+        for layer in range(spec.num_layers)
+        for direction in range(spec.directions)
+        for kind, shape in parameters_of(spec, layer).items()
+    ]
+    shapes = [(name, shape) for _, name, shape in sorted(parameters, key=lambda entry: entry[0])]
+    if spec.learned_state:
+        for state, width in zip(state_names(spec), state_sizes(spec), strict=True):
+            shapes.append((learned_key(state), (spec.num_layers * spec.directions, 1, width)))
     slots, size = {}, 0
-    for name, shape in _parameters(spec):
+    for name, shape in shapes:
+        if name in slots:
+            raise ValueError(f"a learned state and a parameter would both be called {name}; rename one")
         slots[name] = Slot(size, shape)
         size = slots[name].end
     return Layout(slots, size)
 
 
-def _parameters(spec: Spec) -> Iterator[tuple[str, Shape]]:
-    for group in (_matrices, _biases, _extras):
-        for layer in range(spec.num_layers):
-            for direction in range(spec.directions):
-                for kind, shape in group(spec, layer):
-                    yield key(kind, layer, direction), shape
-    if spec.learned_state:
-        yield "h0", (spec.num_layers * spec.directions, 1, spec.state_size)
-        if spec.cell == "lstm":
-            yield "c0", (spec.num_layers * spec.directions, 1, spec.hidden_size)
-
-
-def _matrices(spec: Spec, layer: int) -> Iterator[tuple[str, Shape]]:
-    rows = spec.num_gates * spec.hidden_size
-    if layer or not spec.skip_input:
-        yield "weight_ih", (rows, spec.layer_input_size(layer))
-    yield "weight_hh", (rows, spec.state_size)
-    if spec.proj_size:
-        yield "weight_hr", (spec.proj_size, spec.hidden_size)
-
-
-def _biases(spec: Spec, layer: int) -> Iterator[tuple[str, Shape]]:
-    if spec.bias in ("both", "input"):
-        yield "bias_ih", (spec.num_gates * spec.hidden_size,)
-    if spec.bias in ("both", "recurrent"):
-        yield "bias_hh", (spec.num_gates * spec.hidden_size,)
-
-
-def _extras(spec: Spec, layer: int) -> Iterator[tuple[str, Shape]]:
-    if spec.peephole:
-        yield "weight_ch", (3 * spec.hidden_size,)
-    if spec.layer_norm:
-        yield "ln_ih", (spec.num_gates * spec.hidden_size,)
-        yield "ln_hh", (spec.num_gates * spec.hidden_size,)
-        if spec.cell == "lstm":
-            yield "ln_c", (spec.hidden_size,)
-            yield "ln_c_bias", (spec.hidden_size,)
+def _group(spec: Spec, kind: str, shape: Shape) -> int:
+    if is_built_in(spec):
+        return next((index for index, kinds in enumerate(_built_in.GROUPS) if kind in kinds), 2)
+    return (math.prod(shape) % _ALIGNMENT > 0) if len(shape) == 2 else 2 + (math.prod(shape) % _ALIGNMENT > 0)

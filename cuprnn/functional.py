@@ -1,18 +1,21 @@
 """The functional API: check the arguments once, pick a back end, run."""
 
+import dataclasses
+import math
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import Array
-from cuprnn._call import Call, Options, check_weights
-from cuprnn._errors import format_bytes
-from cuprnn._memory import run_on
-from cuprnn._state import State, checked_state, unsorted_state
-from cuprnn._tape import Record, Tape, filled_state
-from cuprnn.backends import stack
-from cuprnn.backends.problem import Outputs, Problem, Request
-from cuprnn.spec import check_choice, check_flag, check_integer, check_number
+from cuprnn._core import choice
+from cuprnn._core.caches import run_on
+from cuprnn._core.call import Call, Options, check_weights
+from cuprnn._core.memory import memory_on
+from cuprnn._core.operator import Request
+from cuprnn._core.state import State, checked_state, named_tuple
+from cuprnn._core.tape import Record, Tape
+from cuprnn._errors import Unsupported, format_bytes
+from cuprnn.spec import check_choice, check_flag, check_integer, check_number, is_built_in, step_of
 from cuprnn.weights import Weights
 
 __all__ = [
@@ -34,6 +37,8 @@ _EVERYTHING = ("w", "x", "state")
 class Trace(NamedTuple):
     """Every step of every layer, each (L·D, T, B, ·), zero at padding and masked steps.
 
+    An own cell's is a named tuple of its states, and then its tapped values.
+
     Attributes:
         h: The state h after each step.
         c: An LSTM's c after each step, else `None`.
@@ -45,7 +50,14 @@ class Trace(NamedTuple):
     gates: Array
 
 
-class Explanation(NamedTuple):
+class _Explained(NamedTuple):
+    backend: str
+    rejected: dict[str, str]
+    memory: int
+    inference_memory: int
+
+
+class Explanation(_Explained):
     """What a call would do. Print it to read it.
 
     Attributes:
@@ -53,16 +65,15 @@ class Explanation(NamedTuple):
         rejected: Why each of the others would not.
         memory: About how many bytes `forward` and `backward` would allocate together.
         inference_memory: The same for `infer`.
+        how: How that back end would run, and what kept it from a faster way. It is no item of the tuple.
     """
 
-    backend: str
-    rejected: dict[str, str]
-    memory: int
-    inference_memory: int
+    how = ""
 
     def __str__(self) -> str:
         return "\n".join([
             f"backend: {self.backend}",
+            *[f"how: {self.how}"] * bool(self.how),
             *(f"not {name}: {reason}" for name, reason in self.rejected.items()),
             f"memory: {format_bytes(self.memory)} to train, {format_bytes(self.inference_memory)} to infer",
         ])  # fmt: skip
@@ -82,6 +93,7 @@ def forward(
     recurrent_dropout: float = 0.0,
     zoneout: float = 0.0,
     seed: int | None = None,
+    first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
 ) -> tuple[Any, State, Tape]:
@@ -89,7 +101,8 @@ def forward(
 
     Args:
         w: The weights. Every array must be on their device and in their dtype.
-        x: (T, B, I) with any strides, or a `PackedSequence`; y is then packed too.
+        x: (T, B, I) with any strides, or a `PackedSequence`; y is then packed too. An ensemble's members
+            share it, or it has a leading axis E. So may `mask` and `reset`, and all results do.
         state: `State`, `(h, c)` or a bare h, each (L·D, B, ·) or one for the whole batch. `None`,
             for it or a part of it, is the learned state if there is one, else zeros.
         lengths: B integers in 0..T, in any order. Best on the host: a GPU array costs a wait.
@@ -100,17 +113,21 @@ def forward(
         dropout: Between layers, scaled by 1/(1 − p).
         recurrent_dropout: One mask per sequence on the h that enters the recurrent product.
         zoneout: Each unit of h and c keeps its old value with this probability.
-        seed: Fixes the random masks, alike on every back end. `None` draws one: see `tape.seed`.
+        seed: Fixes the random masks and a cell's noise, alike on every back end. `None` draws one: see
+            `tape.seed`.
+        first_step: Which step of a longer run x starts at. With one `seed`, the pieces of a run then
+            draw what the whole would: new masks at each step, but for `recurrent_dropout`'s.
         tf32: Lets float32 products on a GPU round their factors to 10 bits of mantissa.
-        backend: `"auto"`, `"fused"`, `"cudnn"` or `"reference"`.
+        backend: `"auto"`, `"fused"`, `"cudnn"`, `"cpu"` or `"reference"`.
 
     Raises:
         Unsupported: The named back end cannot run this.
         OutOfMemory: The device's memory ran out.
     """
     options = Options(
-        lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend, dropout, recurrent_dropout
-    )
+        lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend,
+        dropout, recurrent_dropout, first_step,
+    )  # fmt: skip
     call = Call("train", w, x, state, options)
     y, final, record = run_on(w.device, call.batch, _run, call)
     return y, final, Tape(record)
@@ -128,17 +145,17 @@ def infer(
     output: str = "all",
     zoneout: float = 0.0,
     seed: int | None = None,
+    first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
 ) -> tuple[Any, State]:
     """Run the layers without a tape. Returns y and the final state.
 
     The arguments are those of `forward`. There is no dropout and `zoneout` acts by its expectation,
-    so every `seed` gives the same result.
+    so `seed` matters only to a cell with noise.
     """
-    call = Call(
-        "infer", w, x, state, Options(lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend)
-    )
+    options = Options(lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend, 0.0, 0.0, first_step)
+    call = Call("infer", w, x, state, options)
     y, final, _ = run_on(w.device, call.batch, _run, call)
     return y, final
 
@@ -151,6 +168,8 @@ def step(
     mask: Array | None = None,
     reset: Array | None = None,
     zoneout: float = 0.0,
+    seed: int | None = None,
+    first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
 ) -> tuple[Array, State]:
@@ -162,12 +181,16 @@ def step(
     if w.spec.bidirectional or w.spec.reverse:
         raise ValueError("step runs forward in time only, but w is bidirectional or reversed; use infer")
     x_t = _arrays.as_array(x_t, "x_t")
-    if x_t.shape[1:] != (w.spec.input_size,):
+    members = x_t.shape[:1] if w.spec.ensemble and x_t.ndim == 3 else ()
+    if x_t.shape[len(members) + 1 :] != (w.spec.input_size,):
         hint = ". For whole sequences use infer" if x_t.ndim == 3 else ""
         raise ValueError(f"x_t must be (B, input_size = {w.spec.input_size}); got {x_t.shape}{hint}")
-    mask, reset = _one_step(mask, "mask", len(x_t)), _one_step(reset, "reset", len(x_t))
-    y, final = infer(w, x_t[None], state, mask=mask, reset=reset, zoneout=zoneout, tf32=tf32, backend=backend)
-    return y[0], final
+    mask, reset = (_one_step(*flags, w, x_t.shape[-2]) for flags in ((mask, "mask"), (reset, "reset")))
+    y, final = infer(
+        w, x_t[..., None, :, :], state, mask=mask, reset=reset,
+        zoneout=zoneout, seed=seed, first_step=first_step, tf32=tf32, backend=backend,
+    )  # fmt: skip
+    return y[..., 0, :, :], final
 
 
 def trace(
@@ -180,13 +203,14 @@ def trace(
     reset: Array | None = None,
     batch_first: bool = False,
     zoneout: float = 0.0,
+    seed: int | None = None,
+    first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
 ) -> Trace:
-    """Run as `infer` does, and return h, c and the gates of every layer at every step."""
-    call = Call(
-        "trace", w, x, state, Options(lengths, mask, reset, batch_first, "all", zoneout, None, tf32, backend)
-    )
+    """Run as `infer` does, and return the states and the gates, or taps, of every layer at every step."""
+    options = Options(lengths, mask, reset, batch_first, "all", zoneout, seed, tf32, backend, 0.0, 0.0, first_step)
+    call = Call("trace", w, x, state, options)
     return run_on(w.device, call.batch, _trace, call)
 
 
@@ -234,20 +258,20 @@ def backward(
         if w.spec.bidirectional:
             raise ValueError("truncate needs one direction: bidirectional weights have no last steps")
     request = Request(
-        None if dy is None else call.checked_dy(dy),
-        dh=None,
-        dc=None,
-        dw=into,
+        dy=None if dy is None else call.checked_dy(dy),
+        dfinal=checked_state(dstate, "dstate", w, call.batch.size, broadcast=False),
+        dw=None if into is None else into.flat,
+        dx=None,
+        dstates=None,
+        wide_dw=into is not None and into.dtype != w.dtype,
         accumulate=into is not None,
         scale=check_number("scale", scale),
-        need_x="x" in need,
-        need_state="state" in need,
         retain=check_flag("retain", retain),
+        truncate=truncate,
     )
-    dstate = checked_state(dstate, "dstate", w, call.batch.size, broadcast=False)
     if not retain:
         tape._record = None
-    return run_on(w.device, call.batch, _backward, record, request, dstate, truncate, "w" in need)
+    return run_on(w.device, call.batch, _backward, record, request, into, need)
 
 
 def explain(w: Weights, x: Any, state: Any = None, **options: Any) -> Explanation:
@@ -258,75 +282,62 @@ def explain(w: Weights, x: Any, state: Any = None, **options: Any) -> Explanatio
     return run_on(w.device, call.batch, _explain, call)
 
 
-def _one_step(flags: Array | None, name: str, size: int) -> Array | None:
+def _one_step(flags: Array | None, name: str, w: Weights, size: int) -> Array | None:
     if flags is None:
         return None
     flags = _arrays.as_array(flags, name)
-    if flags.shape != (size,):
+    if flags.shape not in ((size,), (w.spec.ensemble or None, size)):
         raise ValueError(f"{name} must be (B,) = ({size},) for one step; got {flags.shape}")
-    return flags[None]
-
-
-def _outputs(call: Call) -> tuple[Problem, str, Outputs]:
-    problem = call.problem()
-    name = backends.choose(problem, call.options.backend)
-    if call.w.spec.learned_state:
-        call.start_from_learned(problem, call.batch.rows > 0 and backends.get(name).TAKES_LEARNED_STATE)
-    if not call.batch.rows:
-        y = _arrays.namespace(problem.x).empty((0, call.w.spec.output_size), call.w.dtype)
-        return problem, name, Outputs(y, *filled_state(problem, problem.h0, problem.c0), None)
-    if name == "reference" and call.options.backend == "auto" and call.w.device != "cpu":
-        backends.warn_of_fallback(problem)
-    return problem, name, backends.get(name).forward(problem)
+    return flags[..., None, :]
 
 
 def _run(call: Call) -> tuple[Any, State, Record]:
-    problem, name, (y, h, c, saved) = _outputs(call)
-    last = None
-    if call.options.output == "last":
-        spec = call.w.spec
-        last = _arrays.namespace(h).concatenate(list(h[-spec.directions :]), axis=1)
-        y = call.batch.unsort(stack.merge(last, spec.layer_merge(spec.num_layers - 1))[None])[0]
-    else:
-        y = call.from_rows(y)
-    return y, unsorted_state(h, c, call.batch), Record(call, problem, name, saved, last)
+    record = Record(call)
+    return *record.forward(), record
 
 
 def _trace(call: Call) -> Trace:
-    _, _, (_, h, c, layers) = _outputs(call)
-    spec, batch, xp = call.w.spec, call.batch, _arrays.namespace(h)
+    spec, batch, xp = call.w.spec, call.batch, _arrays.namespace(call.w.flat)
+    steps = [step_of(spec, layer) for layer in range(spec.num_layers)]
+    taps = [(name, node.width) for name, node in steps[0].taps]
+    if any([(name, node.width) for name, node in each.taps] != taps for each in steps):
+        raise Unsupported("trace stacks the layers, but this cell's taps differ from layer to layer")
+    traced = _run(call)[2].saved.note
+    shapes = [*call.shapes.states, *((*call.shapes.states[0][:-1], width) for _, width in taps)]
+    dtypes = [*call.operator.state_dtypes, *[call.w.dtype] * len(taps)]
+    found = []
+    for index, ((*leading, size, width), dtype) in enumerate(zip(shapes, dtypes, strict=True)):
+        shape = *leading, batch.padded_steps, size, width
+        rows = [values[index].astype(dtype, copy=False) for member in traced or () for values in member]
+        found.append(xp.stack(list(map(batch.pad, rows))).reshape(shape) if rows else xp.zeros(shape, dtype))
+    if is_built_in(spec):
+        return Trace(found[0], found[1] if len(found) == 3 else None, found[-1])
+    return named_tuple("Trace", [*steps[0].states, *dict(taps)], found)
 
-    def gathered(field: str, width: int, like: Array) -> Array:
-        if layers is None:
-            return xp.zeros((len(h), batch.padded_steps, batch.size, width), like.dtype)
-        parts = (getattr(layer, field) for layer in layers)
-        return xp.stack([batch.pad(part[:, index]) for part in parts for index in range(spec.directions)])
 
-    cs = None if c is None else gathered("c", spec.hidden_size, c)
-    return Trace(
-        gathered("h", spec.state_size, h), cs, gathered("gates", spec.num_gates * spec.hidden_size, h)
-    )
-
-
-def _backward(record: Record, request: Request, dstate: State, truncate: int | None, need_w: bool) -> Any:
-    w = record.call.w
-    if need_w and request.dw is None:
-        request.dw = w._like(_arrays.namespace(w.flat).empty(w.flat.size, w.dtype))
-    return record.backward(request, dstate, truncate)
+def _backward(record: Record, request: Request, dw: Weights | None, need: Collection[str]) -> Any:
+    if dw is None and "w" in need:
+        w = record.call.w
+        dw = w._like(record.memory.empty(w.flat.shape, w.dtype))
+        request = Request(request.dy, request.dfinal, dw.flat, *request[3:])
+    return dw, *record.backward(request, "x" in need, "state" in need)
 
 
 def _explain(call: Call) -> Explanation:
-    problem, wanted = call.problem(), call.options.backend
-    chosen = backends.choose(problem, wanted)
+    w, batch, wanted, (mask, reset) = call.w, call.batch, call.options.backend, call.flags
+    task = call.operator.task(mask is not None, reset is not None, call.state)
+    chosen = choice.choose(task, batch, wanted, False, memory_on(w.device), quietly=True)
     otherwise = f"{chosen} is faster" if wanted == "auto" else f"backend={wanted!r} was asked for"
-    rejected = {
-        name: backends.refusal(name, problem) or otherwise for name in backends.NAMES if name != chosen
-    }
-    if not call.batch.rows:
+    sizes = batch.size, choice.most_steps(batch.steps.bit_length())
+    rejected = {name: choice.refusal(name, task, *sizes) or otherwise for name in backends.NAMES if name != chosen}
+    if not batch.rows:
         return Explanation(chosen, rejected, 0, 0)
-    training = backends.get(chosen).memory(problem)
-    problem.mode = "infer"
-    return Explanation(chosen, rejected, training, backends.get(chosen).memory(problem))
+    backend, y_bytes = backends.get(chosen), math.prod(call.shapes.y) * w.dtype.itemsize
+    training = backend.tape_bytes(task, batch.size, batch.steps, batch.rows) + backend.working_bytes(task, batch)
+    inference = backend.working_bytes(dataclasses.replace(task, mode="infer", dropout=False, recurrent_dropout=False), batch)
+    found = Explanation(chosen, rejected, training + y_bytes + call.x.nbytes + w.flat.nbytes, inference + y_bytes)
+    found.how = backend.describe(task, batch.size, batch.steps)
+    return found
 
 
 def _check_into(into: Any, w: Weights, need: Collection[str]) -> None:

@@ -1,29 +1,44 @@
 """`Spec`: which function a set of weights defines."""
 
+import functools
+import importlib
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cuprnn._compiler.step import Step
+from cuprnn._errors import TraceError
+from cuprnn.cells import Cell, _built_in
+
+if TYPE_CHECKING:
+    from cuprnn._compiler.stored import Limits
+
 __all__ = ["Spec"]
 
-GATE_LETTERS = {"lstm": "ifgo", "gru": "rzn", "rnn_tanh": "h", "rnn_relu": "h"}
+GATE_LETTERS = {name: cell.gates for name, cell in _built_in.BY_NAME.items()}
 MERGES = ("concat", "sum", "mul", "mean")
 BIASES = ("both", "input", "recurrent", "none")
-ACTIVATIONS = ("tanh", "sigmoid", "relu", "softsign", "identity", "hard_sigmoid_5", "hard_sigmoid_6")
+ACTIVATIONS = tuple(_built_in.ACTIVATIONS)
 _FLAGS = ("bidirectional", "reverse", "skip_input", "learned_state", "reset_after", "peephole", "layer_norm")
+TRACES = "traces"
 _DEFAULT_EPS = 1e-5
+_BUILT_IN_FIELDS = (
+    *("bias", "proj_size", "skip_input", "reset_after", "activation", "gate_activation"),
+    *("peephole", "cell_clip", "layer_norm", "layer_norm_eps"),
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spec:
     """The function that a set of weights defines. Equal functions have equal specs.
 
     Attributes:
-        cell: `"lstm"`, `"gru"`, `"rnn_tanh"` or `"rnn_relu"`.
+        cell: `"lstm"`, `"gru"`, `"rnn_tanh"`, `"rnn_relu"`, or a `Cell`. That is traced now, and specs are
+            equal where their traces are. It takes none of the fields that vary a built-in cell.
         input_size: Width I of x.
         hidden_size: Width H of the state.
         num_layers: Layers in the stack.
@@ -34,7 +49,7 @@ class Spec:
         bias: `"both"`, `"input"`, `"recurrent"` or `"none"`. `True` and `False` mean both and none.
         proj_size: LSTM: h and y are projected to this width, which is below H. 0 is no projection.
         skip_input: The first layer has no input matrix and adds x to every gate. Needs I = H.
-        learned_state: The weights hold `h0` (and `c0`), used where no state is passed.
+        learned_state: The weights hold `h0` (and `c0`, or any `<state>0`), used where no state is passed.
         reset_after: GRU: `False` resets h before the recurrent product.
         activation: Acts on the candidate and on c. `None` is the cell's usual. One of `"tanh"`,
             `"sigmoid"`, `"relu"`, `"softsign"`, `"identity"`, `"hard_sigmoid_5"`, `"hard_sigmoid_6"`.
@@ -43,9 +58,13 @@ class Spec:
         cell_clip: LSTM: the new c is clamped to ± this before anything uses it.
         layer_norm: Normalise both products, and an LSTM's c on its way to h.
         layer_norm_eps: Added to the variance.
+        ensemble: E independent models, which run in one launch. 0 is a single model, without the axis E.
     """
 
-    cell: str
+    # What is derived lives in slots, so that `vars(spec)` is just the fields.
+    __slots__ = ("__dict__", "__weakref__", "_hash", "_identity", "_steps")
+
+    cell: str | Cell
     input_size: int
     hidden_size: int
     num_layers: int = 1
@@ -64,11 +83,21 @@ class Spec:
     cell_clip: float | None = None
     layer_norm: bool = False
     layer_norm_eps: float = _DEFAULT_EPS
+    ensemble: int = 0
+
+    if TYPE_CHECKING:
+        _hash: int = field(init=False)
+        _identity: tuple[Any, ...] = field(init=False)
+        _steps: dict[int, Step] = field(init=False)  # an own cell's, by the width of x
 
     def __post_init__(self) -> None:
         self._check_fields()
         self._check_combinations()
         self._normalise()
+        self._set("_steps", {})
+        if isinstance(self.cell, Cell):
+            self._trace(self.cell)
+        self._seal(self._steps)
 
     @property
     def directions(self) -> int:
@@ -77,12 +106,16 @@ class Spec:
 
     @property
     def num_gates(self) -> int:
-        """G: 4 for an LSTM, 3 for a GRU, 1 for a plain RNN."""
+        """G: 4 for an LSTM, 3 for a GRU, 1 for a plain RNN. Other cells have no such number."""
+        if not isinstance(self.cell, str):
+            raise AttributeError(f"num_gates is for the built-in cells, but cell is {self.cell!r}")
         return len(GATE_LETTERS[self.cell])
 
     @property
     def state_size(self) -> int:
-        """Width of h: the projection's size if there is one, else H."""
+        """Width of the first state, h: H, unless it is projected or the cell says otherwise."""
+        if self._steps:
+            return self._steps[self.input_size].new_states[0].width
         return self.proj_size or self.hidden_size
 
     @property
@@ -102,16 +135,52 @@ class Spec:
 
     def __repr__(self) -> str:
         fields = self.__dataclass_fields__
-        changed = (f"{key}={value!r}" for key, value in vars(self).items() if value != fields[key].default)
+        changed = (
+            f"{key}={value!r}"
+            for key, value in vars(self).items()
+            if key == "cell" or value != fields[key].default
+        )
         return f"Spec({', '.join(changed)})"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity == other._identity if isinstance(other, Spec) else NotImplemented
+
+    def __getstate__(self) -> dict[str, Any]:
+        keeps_class = isinstance(self.cell, Cell) and _stored().is_portable(
+            self.cell, self.hidden_size, steps_of(self)
+        )
+        return dict(vars(self)) if keeps_class else plain_fields(self)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        Spec.__init__(self, **restored_fields(fields))
+
+    def __copy__(self) -> "Spec":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Spec":
+        return self
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
+    def _seal(self, steps: dict[int, Step]) -> None:
+        self._set("_steps", steps)
+        self._set("_identity", tuple((vars(self) | {"cell": tuple(steps.values()) or self.cell}).values()))
+        self._set("_hash", hash(self._identity))
+
     def _check_fields(self) -> None:
-        check_choice("cell", self.cell, tuple(GATE_LETTERS))
-        for name, least in (("input_size", 1), ("hidden_size", 1), ("num_layers", 1), ("proj_size", 0)):
-            self._set(name, check_integer(name, getattr(self, name), least))
+        if isinstance(self.cell, type) and issubclass(self.cell, Cell):
+            raise TypeError(f"cell must be an instance: write {self.cell.__name__}()")
+        if not isinstance(self.cell, Cell) and not (isinstance(self.cell, str) and self.cell in GATE_LETTERS):
+            names = ", ".join(map(repr, GATE_LETTERS))
+            raise ValueError(f"cell must be one of {names}, or a cuprnn.Cell; got {self.cell!r}")
+        for name in ("input_size", "hidden_size", "num_layers", "proj_size", "ensemble"):
+            self._set(
+                name, check_integer(name, getattr(self, name), int(name not in ("proj_size", "ensemble")))
+            )
         for name in _FLAGS:
             self._set(name, check_flag(name, getattr(self, name)))
         if isinstance(self.bias, bool | np.bool_):
@@ -130,6 +199,12 @@ class Spec:
             check_choice("merge", merge, MERGES)
 
     def _check_combinations(self) -> None:
+        for name in () if is_built_in(self) else _BUILT_IN_FIELDS:
+            if getattr(self, name) != self.__dataclass_fields__[name].default:
+                raise ValueError(
+                    f"{name} varies a built-in cell, but cell is {self.cell!r}; "
+                    "leave it out, and write it in the cell's step"
+                )
         for name in ("proj_size", "peephole", "cell_clip"):
             if getattr(self, name) and self.cell != "lstm":
                 raise ValueError(f"{name} is for an LSTM, but cell is {self.cell!r}; leave it out")
@@ -153,7 +228,7 @@ class Spec:
             )
 
     def _normalise(self) -> None:
-        if self.num_gates == 1 and self.activation is not None:
+        if self.activation is not None and self.num_gates == 1:
             self._set("cell", "rnn_relu" if self.activation == "relu" else "rnn_tanh")
         if self.activation == ("relu" if self.cell == "rnn_relu" else "tanh"):
             self._set("activation", None)
@@ -165,6 +240,108 @@ class Spec:
             self._set("merge", "concat")
         elif not isinstance(self.merge, str):
             self._set("merge", self.merge[0] if len(set(self.merge)) == 1 else tuple(self.merge))
+
+    def _trace(self, cell: Cell) -> None:
+        # Layers differ only in the width of x, and without a merge for each that is settled by the second.
+        for layer in range(min(self.num_layers, 2) if isinstance(self.merge, str) else self.num_layers):
+            inputs = self.layer_input_size(layer)
+            if inputs not in self._steps:
+                self._steps[inputs] = _stored().traced(cell, inputs, self.hidden_size)
+        widths = {
+            inputs: tuple(zip(step.states, (new.width for new in step.new_states), strict=True))
+            for inputs, step in self._steps.items()
+        }
+        if len(set(widths.values())) > 1:
+            found = " and ".join(f"{dict(sizes)} for {inputs} inputs" for inputs, sizes in widths.items())
+            raise TraceError(f"{cell!r} must have states of the same widths in every layer; got {found}")
+
+
+def _stored() -> Any:
+    """It brings the tracer, which `import cuprnn` need not wait for."""
+    return importlib.import_module("cuprnn.cells._stored")
+
+
+def is_built_in(spec: Spec) -> bool:
+    """Whether its cell is given by name."""
+    return isinstance(spec.cell, str)
+
+
+def cell_name(spec: Spec) -> str:
+    """A built-in cell's name, or that of an own cell's class."""
+    return spec.cell if isinstance(spec.cell, str) else _stored().name_of(spec.cell)
+
+
+def plain_fields(spec: Spec) -> dict[str, Any]:
+    """The fields as JSON can hold them: an own cell by its name, with `TRACES` beside it."""
+    traces = {TRACES: _stored().to_data(steps_of(spec))} if spec._steps else {}
+    return vars(spec) | {"cell": cell_name(spec)} | traces
+
+
+def restored_fields(fields: dict[str, Any], limits: "Limits | None" = None) -> dict[str, Any]:
+    """`Spec`'s arguments, from `plain_fields`. Raises ValueError for a trace that is damaged or too large."""
+    fields = dict(fields)
+    if TRACES in fields:
+        fields["cell"] = _stored().from_data(
+            fields["cell"], fields["hidden_size"], fields.pop(TRACES), limits
+        )
+    return fields
+
+
+def with_ensemble(spec: Spec, ensemble: int) -> Spec:
+    """Unlike `dataclasses.replace`, this does not trace the cell again, which may have changed."""
+    other = object.__new__(Spec)
+    vars(other).update(vars(spec), ensemble=ensemble)
+    other._seal(spec._steps)
+    return other
+
+
+def cell_of(spec: Spec, layer: int) -> Cell:
+    """The `Cell` of a layer, also where the spec only names it."""
+    if isinstance(spec.cell, Cell):
+        return spec.cell
+    return _built_in.BY_NAME[spec.cell](spec, layer, activations_of(spec))
+
+
+@functools.lru_cache(maxsize=256)
+def has_noise(spec: Spec) -> bool:
+    """Whether its cell draws random numbers."""
+    return any(step.draws for step in steps_of(spec))
+
+
+def steps_of(spec: Spec) -> list[Step]:
+    """An own cell's different traces."""
+    return list(spec._steps.values())
+
+
+def step_of(spec: Spec, layer: int) -> Step:
+    """A layer's trace."""
+    inputs = spec.layer_input_size(layer)
+    return spec._steps[inputs] if spec._steps else _built_in_step(spec, min(layer, 1), inputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _built_in_step(spec: Spec, layer: int, inputs: int) -> Step:
+    return _stored().traced(cell_of(spec, layer), inputs, spec.hidden_size)
+
+
+def parameters_of(spec: Spec, layer: int) -> dict[str, tuple[int, ...]]:
+    """The kinds of parameter that each direction of a layer has, and their shapes."""
+    if is_built_in(spec):
+        return dict(cell_of(spec, layer).parameters(spec.layer_input_size(layer), spec.hidden_size))
+    return dict(step_of(spec, layer).parameters)
+
+
+@functools.lru_cache(maxsize=256)
+def state_names(spec: Spec) -> tuple[str, ...]:
+    return tuple(cell_of(spec, 0).states) if is_built_in(spec) else step_of(spec, 0).states
+
+
+@functools.lru_cache(maxsize=256)
+def state_sizes(spec: Spec) -> tuple[int, ...]:
+    """The states' widths, which all layers share."""
+    if is_built_in(spec):
+        return tuple(cell_of(spec, 0).state_sizes(spec.input_size, spec.hidden_size))
+    return tuple(node.width for node in step_of(spec, 0).new_states)
 
 
 def activations_of(spec: Spec) -> tuple[str, str]:

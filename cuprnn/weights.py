@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._errors import OutOfMemory, format_bytes
-from cuprnn._layout import layout_of
-from cuprnn.spec import GATE_LETTERS, Spec, check_integer
+from cuprnn._layout import key, layout_of, learned_key
+from cuprnn.cells import Cell, _built_in
+from cuprnn.spec import Spec, cell_of, check_integer, is_built_in, parameters_of, state_names, with_ensemble
 
 __all__ = ["Weights", "init"]
 
@@ -21,8 +23,9 @@ _DRAW_CHUNK = 1 << 22  # bounds the float64 scratch that `init` draws into
 class Weights(Mapping[str, Array]):
     """Parameters, or their gradients: a mapping of writable views into one dense vector.
 
-    Names, shapes and gate order are PyTorch's (LSTM i f g o, GRU r z n). Equality and hash go by
-    identity.
+    For the built-in cells, names, shapes and gate order are PyTorch's (LSTM i f g o, GRU r z n). Another
+    cell's `R` is `w["R_l0"]`, `w["R_l1_reverse"]` and so on. In an ensemble every view has a leading axis E.
+    Equality and hash go by identity.
 
     Args:
         spec: The function that the weights define.
@@ -37,7 +40,7 @@ class Weights(Mapping[str, Array]):
         flat = _arrays.as_array(flat, "flat")
         if _arrays.as_dtype(flat.dtype) != flat.dtype:
             raise ValueError(f"flat must be in this machine's byte order; got {flat.dtype.str}")
-        self._slots, size = layout_of(spec)
+        self._slots, size = layout_of(spec).slots, size_of(spec)
         if flat.shape != (size,) or not flat.flags.c_contiguous:
             raise ValueError(f"flat must be a contiguous vector of shape ({size},); got shape {flat.shape}")
         self._spec, self._flat, self._device = spec, flat, _arrays.device_of(flat)
@@ -46,7 +49,7 @@ class Weights(Mapping[str, Array]):
     def zeros(cls, spec: Spec, *, dtype: Any = "float32", device: str = "cpu") -> "Weights":
         """All zeros: a place to add gradients to, or to copy parameters into."""
         dtype, device = _arrays.as_dtype(dtype), _arrays.as_device(device)
-        size = layout_of(spec).size
+        size = size_of(spec)
         with _room_for(size, dtype, device), _arrays.on_device(device):
             return cls(spec, (np if device == "cpu" else _arrays.cupy()).zeros(size, dtype))
 
@@ -78,14 +81,24 @@ class Weights(Mapping[str, Array]):
 
     def gate(self, name: str, gate: str) -> Array:
         """The view of one gate's rows, as in `w.gate("bias_ih_l0", "f")`."""
-        view = self[name]
-        letters = "ifo" if name.startswith("weight_ch") else GATE_LETTERS[self._spec.cell]
-        if not name.startswith(("weight_ih", "weight_hh", "weight_ch", "bias", "ln_ih", "ln_hh")):
+        view, cell, kind = self[name], cell_of(self._spec, 0), name.rpartition("_l")[0]
+        letters = cell.gates_of(kind) if isinstance(cell, _built_in.BuiltIn) and kind else ""
+        if not letters:
             raise ValueError(f"{name} is not divided into gates; use w[{name!r}]")
         if gate not in tuple(letters):
             raise ValueError(f"gate must be one of {', '.join(letters)} for {name}; got {gate!r}")
         start = letters.index(gate) * self._spec.hidden_size
-        return view[start : start + self._spec.hidden_size]
+        rows = slice(start, start + self._spec.hidden_size)
+        return view[:, rows] if self._spec.ensemble else view[rows]
+
+    def member(self, index: int) -> "Weights":
+        """One model of an ensemble, as a view."""
+        count = self._spec.ensemble
+        if not count:
+            raise ValueError("these weights are a single model, not an ensemble")
+        if check_integer("index", index, -count) >= count:
+            raise ValueError(f"index must be below ensemble = {count}; got {index}")
+        return Weights(with_ensemble(self._spec, 0), self._flat.reshape(count, -1)[index])
 
     def to(self, device: str | None = None, dtype: Any = None) -> "Weights":
         """A copy on `device` in `dtype`. What is not named stays as it is."""
@@ -104,6 +117,8 @@ class Weights(Mapping[str, Array]):
         if slot is None:
             nearest = difflib.get_close_matches(str(name), self._slots, cutoff=0)
             raise KeyError(f"no parameter {name!r}; the nearest names are {', '.join(nearest)}")
+        if count := self._spec.ensemble:
+            return self._flat.reshape(count, -1)[:, slot.offset : slot.end].reshape(count, *slot.shape)
         return self._flat[slot.offset : slot.end].reshape(slot.shape)
 
     def __setitem__(self, name: str, values: Any) -> None:
@@ -129,9 +144,12 @@ class Weights(Mapping[str, Array]):
         return f"Weights({self._spec}, {self._flat.size:,} {self.dtype.name} values on {self._device})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Plain values only, so that a pickle outlives changes to the classes.
         raw = _arrays.to_host(self._flat).view(np.uint8)
-        return _unpickle, (dict(vars(self._spec)), raw, self.dtype.name, self._device)
+        spec = dict(vars(self._spec)) if is_built_in(self._spec) else self._spec
+        return _unpickle, (spec, raw, self.dtype.name, self._device)
+
+    def _members(self) -> list["Weights"]:
+        return [self.member(index) for index in range(self._spec.ensemble)] or [self]
 
     def _like(self, flat: Array) -> "Weights":
         """Other values in the same layout, without the constructor's checks."""
@@ -162,13 +180,26 @@ def _room_for(size: int, dtype: DType, device: str) -> Iterator[None]:
         raise OutOfMemory(f"{what} need {format_bytes(nbytes)}, more than is free on {device}") from error
 
 
-def _unpickle(fields: dict[str, Any], raw: np.ndarray, dtype: str, device: str) -> Weights:
+def size_of(spec: Spec) -> int:
+    """That of `Weights.flat`."""
+    return layout_of(spec).size * max(1, spec.ensemble)
+
+
+def shapes_of(spec: Spec) -> dict[str, tuple[int, ...]]:
+    """Those of the named arrays."""
+    members = (spec.ensemble,) if spec.ensemble else ()
+    return {name: (*members, *slot.shape) for name, slot in layout_of(spec).slots.items()}
+
+
+def _unpickle(spec: Spec | dict[str, Any], raw: np.ndarray, dtype: str, device: str) -> Weights:
     flat = raw.view(_arrays.as_dtype(dtype))
-    return Weights(Spec(**fields), _arrays.to_device(flat, _arrays.as_device(device)))
+    return Weights(
+        spec if isinstance(spec, Spec) else Spec(**spec), _arrays.to_device(flat, _arrays.as_device(device))
+    )
 
 
 def init(
-    cell: str,
+    cell: str | Cell,
     input_size: int,
     hidden_size: int,
     *,
@@ -180,7 +211,7 @@ def init(
     """Draw weights uniformly from ±1/√H. Gains start at 1; `ln_c_bias` and a learned state at 0.
 
     Args:
-        cell: `"lstm"`, `"gru"`, `"rnn_tanh"` or `"rnn_relu"`.
+        cell: `"lstm"`, `"gru"`, `"rnn_tanh"`, `"rnn_relu"`, or a `Cell`, which may `initialize` otherwise.
         input_size: Width of x.
         hidden_size: Width of the state.
         dtype: float16, bfloat16, float32 or float64, by name or type.
@@ -190,16 +221,62 @@ def init(
 
     Raises:
         OutOfMemory: The weights cannot fit on the device.
+        TraceError: The cell's step cannot be traced.
     """
+    return drawn(Spec(cell, input_size, hidden_size, **spec), dtype, device, seed)
+
+
+def drawn(spec: Spec, dtype: Any, device: str, seed: int | None) -> Weights:
+    """`init` for a spec. An ensemble's members are drawn in turn, so the first is the seed's single model."""
     generator = np.random.default_rng(None if seed is None else check_integer("seed", seed, 0))
-    w = Weights.zeros(Spec(cell, input_size, hidden_size, **spec), dtype=dtype, device=device)
-    bound = hidden_size**-0.5
-    with _arrays.on_device(w.device):
-        for name, view in w.items():
-            if name.startswith(("weight", "bias")):
-                for start in range(0, view.size, _DRAW_CHUNK):
-                    chunk = view.reshape(-1)[start : start + _DRAW_CHUNK]
-                    w._copy_in(name, chunk, generator.uniform(-bound, bound, chunk.size).astype(w.dtype))
-            elif name.startswith("ln_") and not name.startswith("ln_c_bias"):
-                w[name] = 1
+    w = Weights.zeros(spec, dtype=dtype, device=device)
+    bound, fixed = initial_bound(spec), fixed_values(spec)
+    for member in w._members():
+        for name, view in member.items():
+            if name in fixed:
+                member[name] = fixed[name]
+                continue
+            for start in range(0, view.size, _DRAW_CHUNK):
+                chunk = view.reshape(-1)[start : start + _DRAW_CHUNK]
+                w._copy_in(name, chunk, generator.uniform(-bound, bound, chunk.size).astype(w.dtype))
+        initialize(member, generator)
     return w
+
+
+def initial_bound(spec: Spec) -> float:
+    """Parameters are drawn uniformly from ± this."""
+    return float(spec.hidden_size**-0.5)
+
+
+def fixed_values(spec: Spec) -> dict[str, float]:
+    """The parameters that are not drawn, and the value that each starts at."""
+    values = {learned_key(state): 0.0 for state in state_names(spec) if spec.learned_state}
+    for layer, direction in itertools.product(range(spec.num_layers), range(spec.directions)):
+        for kind in parameters_of(spec, layer).keys() & _built_in.FIRST_VALUES if is_built_in(spec) else ():
+            values[key(kind, layer, direction)] = _built_in.FIRST_VALUES[kind]
+    return values
+
+
+def has_initializer(spec: Spec) -> bool:
+    """Whether `initialize` does anything."""
+    return getattr(cell_of(spec, 0).initialize, "__func__", None) is not Cell.initialize
+
+
+def initialize(w: Weights, generator: "np.random.Generator") -> None:
+    """Let the cell write its own first values over those drawn, for each member, layer and direction."""
+    spec = w.spec
+    if not has_initializer(spec):
+        return
+    places = itertools.product(w._members(), range(spec.num_layers), range(spec.directions))
+    for member, layer, direction in places:
+        names = {kind: key(kind, layer, direction) for kind in parameters_of(spec, layer)}
+        # On the host in float64, so that all of NumPy works, and one seed serves every device.
+        arrays = {kind: _arrays.to_host(member[name]).astype(np.float64) for kind, name in names.items()}
+        returned = cell_of(spec, layer).initialize(arrays, generator)  # type: ignore[func-returns-value]
+        if (returned is not None and returned is not arrays) or arrays.keys() != names.keys():
+            raise ValueError(
+                f"{type(spec.cell).__name__}.initialize must write into w, as in w[name][...] = values, "
+                f"and return nothing. The names are {', '.join(names)}"
+            )
+        for kind, name in names.items():
+            member[name] = arrays[kind]

@@ -12,13 +12,26 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn._compiler import graph
+from cuprnn._core.state import as_state
+from cuprnn.spec import state_sizes, step_of
+from cuprnn.weights import fixed_values
 
 CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "tf32": 3e-3, "float16": 3e-3, "bfloat16": 2e-2}
 # Rounding carries a unit across a kink, where its slope jumps. A share ε of the units crosses, so the
 # gradients' error grows as √ε and not as ε.
-KINKED_GRADIENT_TOLERANCES = TOLERANCES | {"tf32": 6e-2, "float16": 6e-2, "bfloat16": 1.5e-1}
+KINKED_GRADIENT_TOLERANCES = {
+    "float64": 1e-9,
+    "float32": 3e-3,
+    "tf32": 6e-2,
+    "float16": 6e-2,
+    "bfloat16": 1.5e-1,
+}
+# In float32 about one value in ten million crosses. A case with far fewer keeps the bound of a smooth cell.
+FEW_VALUES = 200_000
 
+_KINKS = ("maximum", "minimum", "abs", "max", "where")
 _SPEC_FIELDS = {field.name for field in fields(cuprnn.Spec)}
 
 
@@ -44,7 +57,7 @@ class Target(NamedTuple):
         return map_arrays(cupy.asarray, value)
 
 
-CPU = Target("reference", "cpu")
+CPU, COMPILED_CPU = Target("reference", "cpu"), Target("cpu", "cpu")
 GPU_REFERENCE, CUDNN, FUSED = (Target(name, "cuda") for name in ("reference", "cudnn", "fused"))
 
 
@@ -53,7 +66,7 @@ def on(*targets):
     return pytest.mark.parametrize(
         "target",
         [
-            pytest.param(target, id="cpu")
+            pytest.param(target, id="cpu" if target == CPU else "cpu-compiled")
             if target.device == "cpu"
             else pytest.param(target, id=f"gpu-{target.backend}", marks=pytest.mark.gpu)
             for target in targets
@@ -61,10 +74,10 @@ def on(*targets):
     )
 
 
-everywhere = on(CPU, GPU_REFERENCE, CUDNN, FUSED)
+everywhere = on(CPU, COMPILED_CPU, GPU_REFERENCE, CUDNN, FUSED)
 on_gpu = on(GPU_REFERENCE, CUDNN, FUSED)
 on_both_devices = on(CPU, GPU_REFERENCE)
-beyond_cudnn = on(CPU, GPU_REFERENCE, FUSED)
+beyond_cudnn = on(CPU, COMPILED_CPU, GPU_REFERENCE, FUSED)
 
 
 def dtype_of(precision):
@@ -76,7 +89,14 @@ def map_arrays(function, value):
     if isinstance(value, cuprnn.PackedSequence):
         return value._replace(data=function(value.data))
     if isinstance(value, tuple):
-        return cuprnn.State(*(map_arrays(function, part) for part in value))
+        parts = [map_arrays(function, part) for part in value]
+        return (
+            value._make(parts)
+            if hasattr(value, "_make")
+            else cuprnn.State(*parts)
+            if len(parts) < 3
+            else (*parts,)
+        )
     return None if value is None else function(value)
 
 
@@ -135,8 +155,15 @@ class Case:
         """The same case with x and dy packed by its lengths."""
         options = dict(self.options)
         lengths = options.pop("lengths")
-        x, dy = (cuprnn.pack_padded_sequence(a, lengths) if a.ndim == 3 else a for a in (self.x, self.dy))
-        return self.but(x=x, dy=dy, options=options)
+
+        def pack(array):
+            if array.ndim == 3:
+                return cuprnn.pack_padded_sequence(array, lengths)
+            members = [pack(member) for member in array]
+            return members[0]._replace(data=np.stack([member.data for member in members]))
+
+        dy = self.dy if options.get("output") == "last" else pack(self.dy)
+        return self.but(x=pack(self.x), dy=dy, options=options)
 
     def to(self, target):
         """The same case on the target's device, with its back end among the options."""
@@ -144,33 +171,36 @@ class Case:
         return self.mapped(target.put).but(w=target.put(self.w), backend=target.backend, **flags)
 
 
-def random_case(cell="lstm", *, precision="float64", steps=7, size=5, data_seed=0, **settings):
+def random_case(cell="lstm", *, precision="float64", steps=7, size=5, data_seed=0, shared=True, **settings):
     """Random weights, inputs, states and gradients. `settings` are fields of `Spec` and options.
 
-    `mask=True` and `reset=True` draw those too.
+    `mask=True` and `reset=True` draw those too. Unless they are `shared`, each member of an ensemble gets its
+    own x, mask and resets.
     """
     rng, dtype = np.random.default_rng(data_seed), dtype_of(precision)
     sizes = {"input_size": 11, "hidden_size": 24}
     spec = sizes | {name: settings.pop(name) for name in list(settings) if name in _SPEC_FIELDS}
     w = cuprnn.init(cell, dtype=dtype, seed=data_seed, **spec)
-    for name in w:
-        if name.startswith(("ln_", "h0", "c0")):  # ones and zeros would hide a mix-up
-            w[name] = host(w[name]) + rng.uniform(-0.4, 0.4, w[name].shape)
+    for name in filter(fixed_values(w.spec).__contains__, w):  # ones and zeros would hide a mix-up
+        w[name] = host(w[name]) + rng.uniform(-0.4, 0.4, w[name].shape)
+    members = (w.spec.ensemble,) * (w.spec.ensemble > 0)
+    own = () if shared else members
 
     def draw(*shape, dtype=dtype):
         return rng.standard_normal(shape).astype(dtype)
 
     def draw_state():
-        leading = w.spec.num_layers * w.spec.directions, size
-        c = draw(*leading, w.spec.hidden_size, dtype="float32" if dtype.itemsize == 2 else dtype)
-        return cuprnn.State(draw(*leading, w.spec.state_size), c if cell == "lstm" else None)
+        leading, widths = (*members, w.spec.num_layers * w.spec.directions, size), state_sizes(w.spec)
+        wide = "float32" if dtype.itemsize == 2 else dtype
+        others = [draw(*leading, width, dtype=wide) for width in widths[1:] or [w.spec.hidden_size]]
+        return as_state(w.spec, [draw(*leading, widths[0]), *others][: len(widths)])
 
     axes = (size, steps) if settings.get("batch_first") else (steps, size)
-    x, state, dstate = draw(*axes, w.spec.input_size), draw_state(), draw_state()
-    dy = draw(*((size,) if settings.get("output") == "last" else axes), w.spec.output_size)
+    x, state, dstate = draw(*own, *axes, w.spec.input_size), draw_state(), draw_state()
+    dy = draw(*members, *((size,) if settings.get("output") == "last" else axes), w.spec.output_size)
     for name, share in (("mask", 0.7), ("reset", 0.3)):
         if settings.get(name) is True:
-            settings[name] = rng.random(axes) < share
+            settings[name] = rng.random((*own, *axes)) < share
     return Case(precision, w, x, state, dy, dstate, {"seed": 1, "tf32": precision == "tf32"} | settings)
 
 
@@ -189,9 +219,15 @@ def infer(case):
 
 
 def named(y=None, state=None, dw=None, dx=None, dstate=None):
-    """Results as float64 host arrays: y, h, c, dx, dh, dc, and `dw.` with each parameter's name."""
+    """Results as float64 host arrays: y, h, c, dx, dh, dc, and `dw.` with each parameter's name.
+
+    An own cell's states are `state.` and `dstate.` with their names, since those may be y or dx.
+    """
     found = {"y": y, "dx": dx} | {f"dw.{name}": value for name, value in (dw or {}).items()}
-    found |= dict(zip(("h", "c", "dh", "dc"), (*(state or [None] * 2), *(dstate or [None] * 2)), strict=True))
+    for prefix, parts in (("", state or ()), ("d", dstate or ())):
+        is_own = hasattr(parts, "_fields") and not isinstance(parts, cuprnn.State)
+        names = [f"state.{name}" for name in parts._fields] if is_own else "hc"[: len(parts)]
+        found |= {prefix + name: part for name, part in zip(names, parts, strict=True)}
     return {
         name: host(value.data if isinstance(value, cuprnn.PackedSequence) else value)
         for name, value in found.items()
@@ -217,16 +253,26 @@ def widened(case):
 
 def has_kinks(spec):
     """Whether the cell's slope jumps somewhere."""
+    if not isinstance(spec.cell, str):
+        return any(node.op in _KINKS for node in graph.walk(step_of(spec, 0).new_states))
     names = spec.cell, spec.activation or "", spec.gate_activation or ""
     return spec.cell_clip is not None or any("relu" in name or "hard" in name for name in names)
+
+
+def gradient_tolerance(case):
+    spec, x = case.w.spec, case.x.data if isinstance(case.x, cuprnn.PackedSequence) else case.x
+    values = x.size // spec.input_size * spec.hidden_size * spec.num_layers * spec.directions
+    may_cross = has_kinks(spec) and (case.precision != "float32" or values > FEW_VALUES)
+    return (KINKED_GRADIENT_TOLERANCES if may_cross else TOLERANCES)[case.precision]
 
 
 def assert_results_close(actual, expected, case):
     """Compare two sets of `named` results within the bounds for the case."""
     assert actual.keys() == expected.keys()
-    for_gradients = KINKED_GRADIENT_TOLERANCES if has_kinks(case.w.spec) else TOLERANCES
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
-    bounds = {name: (for_gradients if name[0] == "d" else TOLERANCES)[case.precision] for name in expected}
+    bounds = {
+        name: gradient_tolerance(case) if name[0] == "d" else TOLERANCES[case.precision] for name in expected
+    }
     failed = [
         f"{name} {error:.3g} > {bounds[name]}" for name, error in errors.items() if error > bounds[name]
     ]
@@ -234,7 +280,14 @@ def assert_results_close(actual, expected, case):
 
 
 def check(case, target, **backward_options):
-    """Training and inference on `target` against the float64 reference. Returns the training results."""
+    """Training and inference on `target` against the float64 reference. Returns the training results.
+
+    That reference itself is held against `tests.oracle`.
+    """
+    if (target, case.precision) == (CPU, "float64"):
+        from tests import oracle
+
+        return oracle.verify(case, target, **backward_options)
     exact, results = widened(case), run(case, target, **backward_options)
     assert_results_close(results, run(exact, CPU, **backward_options), case)
     assert_results_close(named(*infer(case.to(target))), named(*infer(exact.to(CPU))), case)

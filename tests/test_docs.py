@@ -62,11 +62,11 @@ def test_the_reference_covers_every_public_name():
     listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M))
     public = {
         f"{module.__name__}.{name}"
-        for module in (cuprnn, cuprnn.layers, cuprnn.convert)
+        for module in (cuprnn, cuprnn.cells, cuprnn.layers, cuprnn.convert)
         for name in module.__all__
         if module is cuprnn or name not in cuprnn.__all__
     }
-    assert public - {"cuprnn.convert", "cuprnn.layers", "cuprnn.packing"} - listed == set()
+    assert public - {"cuprnn.cells", "cuprnn.convert", "cuprnn.layers", "cuprnn.packing"} - listed == set()
 
 
 @pytest.mark.parametrize("name", main.commands)

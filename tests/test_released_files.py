@@ -5,6 +5,7 @@ Weight files of each version are in `convert/test_save.py`.
 
 import importlib
 import json
+import operator
 import pickle
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from click.testing import CliRunner
 
 import cuprnn
 from cuprnn.cli import main
-from tests.support import assert_close
+from tests import released
+from tests.support import COMPILED_CPU, CPU, assert_close, on
 
 DATA = Path(__file__).parent / "data"
+INTERFACE = json.loads((DATA / "interface_0.1.json").read_text())
 X = np.ones((3, 1, 2), "float32")
 
 
@@ -63,3 +66,73 @@ def test_pickles_name_public_classes_by_a_public_module(name):
     for each in classes:
         assert "._" not in each.__module__
         assert pickle.loads(pickle.dumps(each)) is each
+
+
+def test_pickles_of_plain_values(w):
+    saved = pickle.loads((DATA / "values_0.1.pickle").read_bytes())
+    assert {w.spec: "found"}[saved["spec"]] == "found"
+    assert vars(saved["spec"]) == vars(w.spec)
+    assert saved["half"].flat.tobytes() == w.to(dtype="bfloat16").flat.tobytes()
+    for part, expected in zip(cuprnn.infer(w, saved["packed"])[1], saved["state"], strict=True):
+        assert_close(part, expected, "float32")
+
+
+def test_a_pickle_of_jax_parameters(w):
+    jax = pytest.importorskip("jax")
+    params = pickle.loads((DATA / "params_0.1.pickle").read_bytes())
+    assert_close(jax.jit(cuprnn.jax.apply)(params, X)[0], cuprnn.infer(w, X)[0], "float32")
+
+
+@on(CPU, COMPILED_CPU)
+def test_a_seed_keeps_its_weights_and_masks(target):
+    found = released.seeded(backend=target.backend)
+    with np.load(DATA / "seeded_0.1.npz") as saved:
+        assert found.keys() == set(saved)
+        for name, expected in saved.items():
+            if name.endswith(" w"):
+                np.testing.assert_array_equal(found[name], expected)
+            assert_close(found[name], expected, "float64", name)
+
+
+@pytest.mark.parametrize("module", released.MODULES)
+def test_every_call_that_worked_still_does(module):
+    if module in (".torch", ".jax"):
+        pytest.importorskip(module[1:])
+    package = importlib.import_module(f"cuprnn{module}")
+    for name, old in INTERFACE["modules"][module].items():
+        new = released.parameters_of(operator.attrgetter(name)(package))
+        assert old is None or not _lost(old, new), f"{name} has lost {_lost(old, new)}"
+
+
+def _lost(old, new):
+    """The parameters that moved or changed their default, and new ones that a call must pass."""
+    kinds, defaults = ({each[0]: each[field] for each in new} for field in (1, 2))
+    lost = [name for name, kind, default in new if kind[0] != "V" and default is None]
+    lost = [name for name in lost if name not in [each[0] for each in old]]
+    for place, (name, kind, default) in enumerate(old):
+        if kind[0] == "V":
+            is_kept = kind in kinds.values()
+        else:
+            in_place = kind == "KEYWORD_ONLY" or [each[0] for each in new[place : place + 1]] == [name]
+            is_kept = in_place and kinds.get(name) in (kind, "POSITIONAL_OR_KEYWORD")
+            is_kept = is_kept and default in (None, defaults[name])
+        lost += [] if is_kept else [name]
+    return lost
+
+
+def test_the_check_of_signatures_sees_a_break():
+    old = released.parameters_of(lambda a, b=1, *, c=2: None)
+    assert not _lost(old, released.parameters_of(lambda a, b=1, d=0, *, e=0, c=2: None))
+    for broken in (
+        lambda a, d=0, b=1, *, c=2: 0,
+        lambda a, b=1, *, c=3: 0,
+        lambda a, b=1, *, c=2, e: 0,
+        lambda a: 0,
+    ):
+        assert _lost(old, released.parameters_of(broken))
+
+
+def test_every_flag_of_the_command_is_still_there():
+    found = released.flags()
+    for command, flags in INTERFACE["flags"].items():
+        assert set(flags) <= set(found[command])

@@ -1,53 +1,31 @@
-"""The back ends and the choice between them. Internal: programs choose one by name, with `backend=`."""
+"""The back ends. Internal: programs choose one by name, with `backend=`."""
 
 import functools
 import importlib
-import warnings
-from typing import Any, cast
+import sys
+from typing import TYPE_CHECKING
 
-from cuprnn._errors import Unsupported
-from cuprnn.backends.problem import Backend, Problem
+if TYPE_CHECKING:
+    from cuprnn.backends.interface import Backend, Task
 
-NAMES = ("fused", "cudnn", "reference")
+NAMES = ("fused", "cudnn", "cpu", "reference")
+GPU_ONLY = ("fused", "cudnn")
 
 
 @functools.cache
-def get(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+def get(name: str) -> "Backend":
+    backend: Backend = importlib.import_module(f"{__name__}.{name}").BACKEND
+    return backend
 
 
-def refusal(name: str, problem: Problem) -> str | None:
-    """Why the back end `name` cannot run the problem, or `None` if it can."""
-    if name != "reference" and problem.w.device == "cpu":
+def loaded() -> list[str]:
+    return [name for name in NAMES if f"{__name__}.{name}" in sys.modules]
+
+
+def refusal(name: str, task: "Task", size: int, steps: int) -> str | None:
+    """Why the back end `name` cannot run the task on such a batch, or `None` if it can."""
+    if name in GPU_ONLY and task.device == "cpu":
         return "it needs a GPU, and the arrays are on the CPU"
-    return get(name).refusal(problem)
-
-
-def choose(problem: Problem, wanted: str) -> str:
-    """The name of the back end to run. A named one that cannot raises `Unsupported`."""
-    if wanted != "auto":
-        reason = refusal(wanted, problem)
-        if reason is not None:
-            raise Unsupported(f"backend={wanted!r} cannot run this: {reason}. Use backend='auto'")
-        return wanted
-    if refusal("fused", problem) is not None:
-        return "cudnn" if refusal("cudnn", problem) is None else "reference"
-    if not problem.batch.rows or cast(Any, get("fused")).outruns_cudnn(problem):
-        return "fused"
-    return "cudnn" if refusal("cudnn", problem) is None else "fused"
-
-
-_warned: set[str] = set()
-
-
-def warn_of_fallback(problem: Problem) -> None:
-    """Say, once for each set of reasons, that a GPU is running the slow path."""
-    reasons = "; ".join(f"{name}: {refusal(name, problem)}" for name in NAMES[:-1])
-    if reasons not in _warned:
-        _warned.add(reasons)
-        warnings.warn(
-            f"cuprnn is running the slow reference back end on the GPU ({reasons}). "
-            "Pass backend='reference' to accept that",
-            RuntimeWarning,
-            stacklevel=6,
-        )
+    if name == "cpu" and task.device != "cpu":
+        return "it is for the CPU, and the arrays are on a GPU"
+    return get(name).refusal(task, size, steps)

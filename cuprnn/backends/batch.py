@@ -11,6 +11,8 @@ from cuprnn._errors import Error
 # An upload costs the host far more than these tables do.
 _SENT_TOGETHER = ("lengths", "offsets", "callers", "ranks"), ("row_positions", "position_rows")
 
+in_graphs: set["Batch"] = set()  # a replay reads their tables, long after they have left the cache
+
 
 class Batch:
     """Rows go step by step, and within a step by sequence, longest first. Padding has no row.
@@ -91,6 +93,11 @@ class Batch:
         rows[self.row_positions] = np.arange(self.rows)
         return rows
 
+    @functools.cached_property
+    def joined_tables(self) -> bytes:
+        """`lengths`, `callers` and `offsets`, one after the other as int32."""
+        return np.concatenate([self.lengths, self.callers, self.offsets], dtype=np.int32).tobytes()
+
     def table(self, name: str, device: str) -> Array:
         """The attribute `name` as an int64 array on `device`."""
         if device == "cpu":
@@ -99,19 +106,16 @@ class Batch:
         # The upload is asynchronous, so a copy is only safe on the stream that made it.
         stream = cupy.cuda.get_current_stream()
         key = name, device, stream.ptr
+        if stream.ptr and stream.is_capturing():
+            in_graphs.add(self)
+            return self._tables[key] if key in self._tables else self._warm_table(name, device)
         if key not in self._tables:
-            if stream.ptr and stream.is_capturing():
-                return self._warm_table(name, device)
             names = next((group for group in _SENT_TOGETHER if name in group), (name,))
             tables = [getattr(self, each) for each in names]
             joined, start = cupy.asarray(np.concatenate(tables, dtype=np.int64)), 0
             for each, table in zip(names, tables, strict=True):
                 self._tables[each, device, stream.ptr] = joined[start : (start := start + len(table))]
         return self._tables[key]
-
-    def sent_table(self, name: str, device: str, stream: int) -> Array | None:
-        """The copy that `table` has made on this stream, if any."""
-        return self._tables.get((name, device, stream))
 
     def _warm_table(self, name: str, device: str) -> Array:
         """A capture cannot upload, so it takes the copy of whichever stream the warm-up ran on."""
@@ -166,6 +170,12 @@ def _ragged_batch(length_bytes: bytes, padded_steps: int, order_bytes: bytes | N
     )
     moved = (order != np.arange(len(order))).any()
     return Batch(lengths[order], order if moved else None, padded_steps)
+
+
+def size_class(size: int) -> int:
+    """B rounded up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., so that near sizes share a timing."""
+    unit = 1 << max((size - 1).bit_length() - 2, 0)
+    return -(-size // unit) * unit
 
 
 def clear_cache() -> None:

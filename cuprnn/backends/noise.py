@@ -1,80 +1,89 @@
-"""Random masks from a counter-based generator, so that no mask is stored and all back ends agree.
+"""Random numbers from a counter-based generator, so that none is stored and all back ends agree.
 
-A draw is a hash of seed, purpose, layer, direction, step, sequence and unit. The fused kernels
-compute the same hash in `hash.cuh`.
+A draw is a hash of seed, member, purpose, layer, direction, step, sequence and unit. The fused kernels
+compute the same hash in `hash.cuh`. A key is an int or, if the seed lies in memory, an array of one uint32.
 """
 
-import enum
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn.backends.problem import Problem
+from cuprnn._compiler.graph import Node
+from cuprnn._compiler.step import DROPOUT, RECURRENT_DROPOUT
 
-_WORD = 0xFFFFFFFF
-_GOLDEN = 0x9E3779B9
+if TYPE_CHECKING:
+    from cuprnn.backends.problem import Problem
 
-
-class Purpose(enum.IntEnum):
-    DROPOUT = 0
-    RECURRENT_DROPOUT = 1
-    ZONEOUT_H = 2
-    ZONEOUT_C = 3
+WORD = 0xFFFFFFFF
+GOLDEN = 0x9E3779B9
 
 
 def mix(word: Any) -> Any:
     """MurmurHash3's 32-bit finaliser, for an int or a uint32 array."""
-    word = (word ^ (word >> 16)) * 0x85EBCA6B & _WORD
-    word = (word ^ (word >> 13)) * 0xC2B2AE35 & _WORD
+    word = (word ^ (word >> 16)) * 0x85EBCA6B & WORD
+    word = (word ^ (word >> 13)) * 0xC2B2AE35 & WORD
     return word ^ (word >> 16)
 
 
-def seed_key(seed: int) -> int:
-    """The part of the hash that a whole stack shares."""
-    return int(mix(mix(seed & _WORD ^ _GOLDEN) ^ seed >> 32))
+def member_key(seed: Any, member: int = 0) -> Any:
+    """The part of the hash that a whole stack shares. Member 0 draws as a model on its own does."""
+    low, high = (seed & WORD, seed >> 32) if isinstance(seed, int) else seed.reshape(1).view(np.uint32)[:, None]
+    return mix(mix(low ^ GOLDEN) ^ high) ^ mix(member)
 
 
-def layer_key(seed: int, layer: int) -> int:
-    return int(mix(seed_key(seed) ^ layer))
+def stream_of(key: Any, layer: int, direction: int, purpose: int) -> Any:
+    return mix(mix(key ^ layer) ^ (2 * purpose + direction))
 
 
 def threshold(probability: float) -> int:
     """A draw below this is a hit."""
-    return min(int(probability * 2**32), _WORD)
+    return min(int(probability * 2**32), WORD)
 
 
-def hits(
-    key: int, purpose: Purpose, direction: int, steps: Array, sequences: Array, width: int, p: float
-) -> Array:
-    """(len(steps), width) bool, each true with probability `p`."""
-    xp = _arrays.namespace(steps)
-    stream = mix(key ^ (2 * purpose + direction))
+def words(stream: Any, steps: Array, sequences: Array, width: int, first_column: int = 0) -> Array:
+    """(len(steps), width) uint32."""
+    columns = _arrays.namespace(steps).arange(first_column, first_column + width, dtype=np.uint32)
     rows = mix(mix(steps.astype(np.uint32) ^ stream) + sequences.astype(np.uint32))
-    return mix(rows[:, None] + xp.arange(width, dtype=np.uint32) * _GOLDEN) < threshold(p)
+    return mix(rows[:, None] + columns * GOLDEN)
 
 
-def drop_between_layers(problem: Problem, layer: int, rows: Array) -> Array:
+def drawn(problem: "Problem", leaf: Node, layer: int, direction: int) -> Array:
+    """(N, width): a "hits" leaf as bool, or a "uniform" one as float32."""
+    purpose, first_column = leaf.attribute
+    steps, sequences = _counters(problem)
+    if purpose == RECURRENT_DROPOUT:  # one mask serves all steps
+        steps = 0 * steps
+    found = words(stream_of(problem.key, layer, direction, purpose), steps, sequences, leaf.width, first_column)
+    if leaf.op == "uniform":
+        return ((found >> 9).astype(np.float32) + 0.5) * 2.0**-23
+    rates = problem.rates
+    return found < threshold(rates.recurrent_dropout if purpose == RECURRENT_DROPOUT else rates.zoneout)
+
+
+def drop_between_layers(problem: "Problem", layer: int, rows: Array) -> Array:
     """`rows` (N, F) times the dropout mask on `layer`'s output. Serves values and gradients alike."""
-    device, p = problem.w.device, problem.dropout
-    steps, sequences = problem.batch.table("row_steps", device), problem.batch.table("row_callers", device)
-    key = layer_key(problem.seed, layer)
-    wide = _arrays.accumulator(rows.dtype)
+    (steps, sequences), p = _counters(problem), problem.rates.dropout
+    stream, wide = stream_of(problem.key, layer, 0, DROPOUT), _arrays.accumulator(rows.dtype)
     factor = wide.type(1 / (1 - p))
-    if device == "cpu":
-        dropped = hits(key, Purpose.DROPOUT, 0, steps, sequences, rows.shape[1], p)
+    if problem.task.device == "cpu":
+        dropped = words(stream, steps, sequences, rows.shape[1]) < threshold(p)
         return np.where(dropped, 0, rows.astype(wide, copy=False) * factor).astype(rows.dtype, copy=False)
-    stream = mix(key ^ 2 * Purpose.DROPOUT)
-    return _dropout_kernel(wide.itemsize)(
-        rows, steps, sequences, rows.shape[1], np.uint32(stream), np.uint32(threshold(p)), factor
-    )
+    stream = np.uint32(stream) if isinstance(stream, int) else stream
+    kernel = _dropout_kernel(wide.itemsize)
+    return kernel(rows, steps, sequences, rows.shape[1], stream, np.uint32(threshold(p)), factor)
+
+
+def _counters(problem: "Problem") -> tuple[Array, Array]:
+    steps, sequences = (problem.batch.table(name, problem.task.device) for name in ("row_steps", "row_callers"))
+    return steps + problem.first_step if problem.first_step else steps, sequences
 
 
 @functools.cache
 def _dropout_kernel(factor_bytes: int) -> Any:
-    """`hits` and the product in one pass: as array code it would take a dozen."""
+    """`words` and the product in one pass: as array code it would take a dozen."""
     # CuPy does not infer a type from a scalar argument, so the factor's is spelled out.
     dtype, wide = ("float64", "double") if factor_bytes == 8 else ("float32", "float")
     return _arrays.cupy().ElementwiseKernel(
@@ -82,7 +91,7 @@ def _dropout_kernel(factor_bytes: int) -> Any:
         f"{dtype} factor",
         "T kept",
         f"""const unsigned row = mix(mix(unsigned(steps[i / width]) ^ key) + unsigned(sequences[i / width]));
-        const bool dropped = mix(row + unsigned(i % width) * {_GOLDEN}u) < threshold;
+        const bool dropped = mix(row + unsigned(i % width) * {GOLDEN}u) < threshold;
         kept = T(dropped ? {wide}(0) : {wide}(value) * factor);""",
         "cuprnn_dropout",
         preamble="""__device__ unsigned mix(unsigned word) {

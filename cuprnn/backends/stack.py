@@ -1,74 +1,69 @@
 """The layer-by-layer driver: merging directions and dropout, for any back end that runs one layer."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuprnn import _arrays
-from cuprnn._arrays import Array
+from cuprnn._arrays import Array, DType
 from cuprnn.backends import noise
-from cuprnn.backends.problem import Gradients, Outputs, Problem, Request
+from cuprnn.backends.interface import Task
+from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
 
-LayerForward = Callable[[Problem, int, Array, Array, Array | None], tuple[Array, Any]]
-"""`(problem, layer, x, h, c) -> y, saved`. y is (N, D·P). It fills its part of the final h and c."""
+LayerForward = Callable[[Problem, int, Array, list[Array]], tuple[Array, Any]]
+"""`(problem, layer, x, states) -> y, saved`. y is (N, D·P). It fills its part of the final states."""
 
-LayerBackward = Callable[[Problem, int, Any, Request, Array | None, Array, Array | None], Array | None]
-"""`(problem, layer, saved, request, dy, dh0, dc0) -> dx`. It fills its part of dh0, dc0 and dw."""
-
-
-class SavedLayer(NamedTuple):
-    inner: Any
-    factors: Array | None  # the unmerged y, kept where the directions are multiplied
+LayerBackward = Callable[[Problem, int, Any, Cotangents, Array | None, list[Array]], Array | None]
+"""`(problem, layer, saved, cotangents, dy, dstates) -> dx`. It fills its part of dstates and dw."""
 
 
-def forward(problem: Problem, run_layer: LayerForward) -> Outputs:
-    spec = problem.w.spec
-    h, c = empty_state(problem)
+def layer_tape(task: Task, layer: int) -> TapeLayout:
+    """The unmerged y, where the directions are multiplied."""
+    multiplies = task.spec.layer_merge(layer) == "mul"
+    return {("factors", layer): (2 * task.spec.state_size, task.dtype)} if multiplies else {}
+
+
+def forward(problem: Problem, run_layer: LayerForward) -> Results:
+    spec, states = problem.w.spec, empty_states(problem)
     x, saved = problem.x, []
     for layer in range(spec.num_layers):
-        if layer and problem.dropout:
+        if layer and problem.rates.dropout:
             x = noise.drop_between_layers(problem, layer - 1, x)
-        x, inner = run_layer(problem, layer, x, h, c)
-        how = spec.layer_merge(layer)
-        if problem.mode == "train":
-            saved.append(SavedLayer(inner, x if how == "mul" else None))
-        elif problem.mode == "trace":
-            saved.append(inner)
-        x = merge(x, how)
-    return Outputs(x, h, c, saved)
+        x, inner = run_layer(problem, layer, x, states)
+        saved.append(inner)
+        if ("factors", layer) in problem.tape:
+            problem.tape["factors", layer][...] = x
+        x = merge(x, spec.layer_merge(layer))
+    return Results(x, states, saved)
 
 
-def backward(
-    problem: Problem, saved: list[SavedLayer], request: Request, run_layer: LayerBackward
-) -> Gradients:
-    spec = problem.w.spec
-    dh0, dc0 = empty_state(problem)
-    dy = request.dy
+def backward(problem: Problem, saved: Any, cotangents: Cotangents, run_layer: LayerBackward) -> Gradients:
+    spec, dstates, dy = problem.w.spec, empty_states(problem), cotangents.dy
     for layer in reversed(range(spec.num_layers)):
-        # A spent layer goes at once, so that the layers below reuse its memory.
-        inner, factors = saved[layer] if request.retain else saved.pop()
         if dy is not None:
-            dy = unmerge(dy, spec.layer_merge(layer), factors)
-        dy = run_layer(problem, layer, inner, request, dy, dh0, dc0)
-        if layer and problem.dropout:
+            dy = unmerge(dy, spec.layer_merge(layer), problem.tape.get(("factors", layer)))
+        dy = run_layer(problem, layer, saved and saved[layer], cotangents, dy, dstates)
+        if layer and problem.rates.dropout:
             dy = noise.drop_between_layers(problem, layer - 1, dy)
-    return Gradients(dy, dh0, dc0)
+    return Gradients(dy, dstates)
 
 
-def empty_state(problem: Problem) -> tuple[Array, Array | None]:
-    """Uninitialised h and c for the whole stack."""
-    spec, dtype, xp = problem.w.spec, problem.w.dtype, _arrays.namespace(problem.x)
-    leading = spec.num_layers * spec.directions, problem.batch.size
-    h = xp.empty((*leading, spec.state_size), dtype)
-    if spec.cell != "lstm":
-        return h, None
-    return h, xp.empty((*leading, spec.hidden_size), _arrays.accumulator(dtype))
+def state_dtypes(task: Task) -> list[DType]:
+    return [task.dtype, *[task.wide_dtype] * (len(task.state_sizes) - 1)]
+
+
+def empty_states(problem: Problem) -> list[Array]:
+    """Uninitialised, for the whole stack."""
+    task, xp = problem.task, _arrays.namespace(problem.x)
+    leading = task.spec.num_layers * task.spec.directions, problem.batch.size
+    kinds = zip(task.state_sizes, state_dtypes(task), strict=True)
+    return [xp.empty((*leading, width), dtype) for width, dtype in kinds]
 
 
 def merge(both: Array, how: str) -> Array:
-    """Join directions that lie side by side in (N, D·P)."""
+    """Join directions that lie side by side along the last axis."""
     if how == "concat":
         return both
-    first, second = both[:, : both.shape[1] // 2], both[:, both.shape[1] // 2 :]
+    first, second = both[..., : both.shape[-1] // 2], both[..., both.shape[-1] // 2 :]
     if how == "mean":
         half = both.dtype.type(0.5)
         return first * half + second * half
@@ -81,18 +76,18 @@ def unmerge(dy: Array, how: str, both: Array | None) -> Array:
         return dy
     if how == "mul":
         assert both is not None
-        halves = [dy * both[:, dy.shape[1] :], dy * both[:, : dy.shape[1]]]
+        halves = [dy * both[..., dy.shape[-1] :], dy * both[..., : dy.shape[-1]]]
     else:
         halves = [dy * dy.dtype.type(0.5) if how == "mean" else dy] * 2
-    return _arrays.namespace(dy).concatenate(halves, axis=1)
+    return _arrays.namespace(dy).concatenate(halves, axis=-1)
 
 
-def store_gradient(request: Request, target: Array, gradient: Array) -> None:
-    """Write or add `request.scale` times `gradient` to `target`, a part of `request.dw`."""
+def store_gradient(cotangents: Cotangents, target: Array, gradient: Array) -> None:
+    """Write or add `scale` times `gradient` to `target`, a part of dw."""
     wide = _arrays.accumulator(max(target.dtype, gradient.dtype, key=lambda dtype: dtype.itemsize))
     total = gradient.astype(wide, copy=False)
-    if request.scale != 1:
-        total = total * request.scale
-    if request.accumulate:
+    if cotangents.scale != 1:
+        total = total * cotangents.scale
+    if cotangents.accumulate:
         total = total + target.astype(wide, copy=False)
     target[...] = total.astype(target.dtype, copy=False)

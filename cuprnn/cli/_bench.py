@@ -8,6 +8,7 @@ import click
 import cuprnn
 from cuprnn import _arrays
 from cuprnn.diagnostics.bench import shapes, suites
+from cuprnn.diagnostics.bench.registry import SUITES
 from cuprnn.diagnostics.bench.shapes import Floor, Shape
 from cuprnn.spec import GATE_LETTERS
 
@@ -18,7 +19,6 @@ _COUNT = click.IntRange(min=1)
 _POSITIVE = click.FloatRange(min=0, min_open=True, max=1e9)
 _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 _CONTENDER = click.Choice(list(suites.CONTENDERS))
-_USUAL_PRECISIONS = {"shapes": ["float16"], "options": ["bfloat16"], "stream": ["float16", "float32"]}
 
 
 @click.command("bench", short_help="Time the back ends against cuDNN and PyTorch.")
@@ -39,13 +39,22 @@ _USUAL_PRECISIONS = {"shapes": ["float16"], "options": ["bfloat16"], "stream": [
 @click.option("--ragged", is_flag=True, help="Own shape: lengths from T down to T/2.")
 @click.option("--steps-factor", "factors", multiple=True, type=_POSITIVE, metavar="X",
               help="Multiply every T. Two or more show how time and memory grow.")  # fmt: skip
-@click.option("--options", "all_options", is_flag=True, help="Time the options, and a PyTorch loop.")
-@click.option("--option", "options", multiple=True, type=click.Choice(list(suites.OPTIONS)), metavar="NAME",
-              help=f"Only this one: {', '.join(suites.OPTIONS)}.")  # fmt: skip
+@click.option("--options", is_flag=True, help="Time the options, and a PyTorch loop.")
+@click.option("--option", "some_options", multiple=True, type=click.Choice(list(suites.OPTIONS)),
+              metavar="NAME", help=f"Only this one: {', '.join(suites.OPTIONS)}.")  # fmt: skip
 @click.option("--stream", is_flag=True, help="Time single steps of a Stream against torch.nn.")
+@click.option("--extremes", is_flag=True, help="Time ten very large and very small shapes.")
+@click.option("--jobs", is_flag=True, help="Time ten whole PyTorch jobs against torch.nn.")
+@click.option("--changing", is_flag=True, help="Time calls with a new T, lengths or scale, and planning.")
+@click.option("--cells", is_flag=True, help="Time the catalogue's cells, and an ensemble.")
+@click.option("--frameworks", is_flag=True, help="Time JAX, cell modules, vmap and a PPO update.")
+@click.option("--cpu", is_flag=True, help="Time the CPU back end against ONNX Runtime and torch.nn.")
+@click.option("--only", multiple=True, metavar="NAME", help="Only this job, cell or part; see --list.")
+@click.option("--threads", multiple=True, type=_COUNT, metavar="N", help="For --cpu.  [1 and 2]")
 @click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [a GPU if there is one]")
-@click.option("--seconds", type=_POSITIVE, default=suites.Settings.seconds, metavar="S", show_default=True,
-              help="How long to repeat each contender.")  # fmt: skip
+@click.option(
+    "--seconds", type=_POSITIVE, metavar="S", help="How long to repeat each contender.  [by the suite]"
+)
 @click.option("--floor", type=(_POSITIVE, _POSITIVE), default=tuple(Floor()), metavar="TFLOPS US",
               show_default=True, help="The GPU's float16 rate and quickest step (an H100's).")  # fmt: skip
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -54,7 +63,9 @@ _USUAL_PRECISIONS = {"shapes": ["float16"], "options": ["bfloat16"], "stream": [
 @click.option("--plot", type=_NEW_FILE, help="Draw the speed-ups in this .png, .svg or .pdf.")
 @click.option("--from", "saved", multiple=True, type=click.Path(exists=True, dir_okay=False, path_type=Path),
               help="Time nothing: show these saved results.")  # fmt: skip
-@click.option("--list", "list_shapes", is_flag=True, help="List the shipped shapes.")
+@click.option(
+    "--list", "list_shapes", is_flag=True, help="List the shapes, and the names for --only, of a suite."
+)
 def bench_command(
     as_json: bool,
     markdown: bool,
@@ -72,8 +83,8 @@ def bench_command(
     (graph). Each result is checked against float64 first. A time runs from the call until the device has
     finished, so it includes the host's share.
 
-    Filters can be repeated. Without a GPU a small shape runs on the CPU. The exit status is 1 if a
-    contender failed.
+    The flags from --options to --cpu choose other suites. Filters can be repeated. Without a GPU a small
+    shape runs on the CPU. The exit status is 1 if a contender failed.
     """
     from cuprnn.diagnostics.bench import plot as plotting
     from cuprnn.diagnostics.bench import report as reports
@@ -82,8 +93,8 @@ def bench_command(
     if as_json and markdown:
         raise click.UsageError("--json and --markdown exclude each other; --save keeps the JSON")
     if list_shapes:
-        rows = [[shape.name, shape.source, *map(str, shape[1:-1])] for shape in shapes.shipped().values()]
-        _show([tables.Table("Shapes", ["name", "source", *Shape._fields[1:-1]], rows, labels=3)], markdown)
+        for suite in _chosen_suites(choices):
+            _show(list(tables.listing(SUITES[suite].shapes, SUITES[suite].rows)), markdown)
         return
     if plot:
         plotting.require_matplotlib()
@@ -101,19 +112,23 @@ def bench_command(
         raise click.ClickException(f"{report.failures} of the measurements failed")
 
 
-def _run(save: Path | None, *, all_options: bool, stream: bool, **choices: Any) -> "Report":
+def _chosen_suites(choices: dict[str, Any]) -> list[str]:
+    """It takes their flags out of `choices`."""
+    choices["options"] |= bool(choices["some_options"])
+    return [suite for suite in SUITES if choices.pop(suite, False)] or ["shapes"]
+
+
+def _run(save: Path | None, **choices: Any) -> "Report":
     from cuprnn.diagnostics.bench.report import Report, describe_machine
 
-    with_options = all_options or bool(choices["options"])
-    chosen = ["options"] * with_options + ["stream"] * stream or ["shapes"]
-    if chosen != ["shapes"] and (choices["contenders"] or choices["without"]):
-        raise click.UsageError("--contender and --without do not apply to --options or --stream")
-    device = _device(choices.pop("device"))
+    chosen, named_device = _chosen_suites(choices), choices.pop("device")
+    _check_filters(chosen, named_device, choices)
+    device = "cpu" if "cpu" in chosen else _device(named_device)
     settings = {suite: _settings(suite, device, **choices) for suite in chosen}
     with _arrays.on_device(device):
         report = Report(describe_machine(device))
         for suite in chosen:
-            for case, outcomes in getattr(suites, suite)(settings[suite]):
+            for case, outcomes in SUITES[suite].run(settings[suite]):
                 report.cases[case] = outcomes
                 times = (
                     f"{name} {outcome.seconds * 1e3:.3g} ms" if outcome.seconds else f"{name} FAILED"
@@ -125,6 +140,20 @@ def _run(save: Path | None, *, all_options: bool, stream: bool, **choices: Any) 
                 if save:
                     report.save(save)
     return report
+
+
+def _check_filters(chosen: list[str], device: str | None, choices: dict[str, Any]) -> None:
+    flags = " and ".join(f"--{suite}" for suite in chosen)
+    if (choices["contenders"] or choices["without"]) and set(chosen) - {"shapes", "extremes"}:
+        raise click.UsageError(f"--contender and --without do not apply to {flags}")
+    if "cpu" in chosen and (len(chosen) > 1 or device not in (None, "cpu")):
+        raise click.UsageError("--cpu runs by itself, and on the CPU")
+    if choices["threads"] and "cpu" not in chosen:
+        raise click.UsageError("--threads applies to --cpu only")
+    rows = [row for suite in chosen for row in SUITES[suite].rows]
+    if unknown := [name for name in choices["only"] if name not in rows]:
+        known = f"there are {', '.join(rows)}" if rows else "this suite takes --shape"
+        raise click.BadParameter(f"no {unknown[0]!r}; {known}", param_hint="--only")
 
 
 def _device(named: str | None) -> str:
@@ -147,29 +176,34 @@ def _settings(
     contenders: tuple[str, ...],
     without: tuple[str, ...],
     factors: tuple[float, ...],
-    options: tuple[str, ...],
-    seconds: float,
+    some_options: tuple[str, ...],
+    only: tuple[str, ...],
+    threads: tuple[int, ...],
+    seconds: float | None,
     floor: tuple[float, float],
     **own_shape: Any,
 ) -> suites.Settings:
-    usual_precisions = ["float32"] if device == "cpu" else _USUAL_PRECISIONS[suite]
-    usual_modes = ["train"] if suite == "options" else ["infer", "train"]
+    usual = SUITES[suite]
+    usual_precisions = ["float32"] if device == "cpu" else usual.precisions
     return suites.Settings(
         device,
         _shapes(suite, device, names, own_shape),
         shapes.PRECISIONS if "all" in precisions else precisions or usual_precisions,
-        ["infer"] if suite == "stream" else modes or usual_modes,
+        ["infer"] if suite == "stream" else modes or usual.modes,
         factors or (1.0,),
         contenders,
         without,
-        options or tuple(suites.OPTIONS),
-        seconds,
+        some_options or tuple(suites.OPTIONS),
+        seconds or usual.seconds,
         Floor(*floor),
+        only,
+        threads or suites.Settings.threads,
     )
 
 
 def _shapes(suite: str, device: str, names: tuple[str, ...], own: dict[str, Any]) -> list[Shape]:
-    shipped = shapes.shipped()
+    usual = SUITES[suite]
+    shipped = shapes.shipped() | shapes.EXTREMES | {shape.name: shape for shape in usual.shapes}
     if unknown := [name for name in names if name not in shipped]:
         raise click.BadParameter(
             f"no shape {unknown[0]!r}; there are {', '.join(shipped)}", param_hint="--shape"
@@ -179,13 +213,9 @@ def _shapes(suite: str, device: str, names: tuple[str, ...], own: dict[str, Any]
         directions = 2 if own.pop("bidirectional", False) else 1
         own.setdefault("input", own.get("hidden", Shape("").hidden))
         chosen.append(Shape("own", directions=directions, **own))
-    if chosen:
-        return chosen
-    if suite == "stream":
-        return [suites.STREAM_SHAPE]
-    if device == "cpu":
-        return [Shape("small")]
-    return [shipped[name] for name in (suites.OPTION_SHAPES if suite == "options" else shipped)]
+    if chosen and not usual.shapes:
+        raise click.UsageError(f"--{suite} has sizes of its own; choose among its rows with --only")
+    return chosen or list(usual.on_cpu if device == "cpu" else usual.shapes)
 
 
 def _show(tables: list[Any], markdown: bool) -> None:

@@ -10,9 +10,8 @@ import click
 import numpy as np
 
 from cuprnn._arrays import DTYPE_NAMES, as_device
-from cuprnn._layout import layout_of
-from cuprnn.spec import Spec
-from cuprnn.weights import Weights
+from cuprnn.spec import Spec, cell_name
+from cuprnn.weights import Weights, size_of
 
 if TYPE_CHECKING:
     from cuprnn.convert import LayerInfo
@@ -158,7 +157,7 @@ def run_command(
     batch_first &= given.ndim == 3
     x = _with_batch(given).astype(dtype)
     y = _chain.run(chain, x, batch_first)
-    y = y if given.ndim == 3 else y[:, 0]
+    y = y if given.ndim == 3 else y[..., 0, :]
     click.echo(
         f"y: shape {y.shape}, {y.dtype.name}" + (f", from {y.min():.4g} to {y.max():.4g}" if y.size else "")
     )
@@ -214,7 +213,7 @@ def _summary(spec: Spec, dtype: str) -> str:
         for name, value in list(vars(spec).items())[3:]
         if value != defaults[name]
     ]
-    return ", ".join([f"{spec.cell} {spec.input_size} -> {spec.hidden_size}", *variant, dtype])
+    return ", ".join([f"{cell_name(spec)} {spec.input_size} -> {spec.hidden_size}", *variant, dtype])
 
 
 def _remarks(info: "LayerInfo") -> list[str]:
@@ -231,9 +230,9 @@ def _record(index: int, info: "LayerInfo") -> dict[str, Any]:
     return {
         "index": index,
         "name": info.name,
-        "spec": vars(info.spec),
+        "spec": vars(info.spec) | {"cell": cell_name(info.spec)},
         "dtype": info.dtype.name,
-        "parameters": layout_of(info.spec).size,
+        "parameters": size_of(info.spec),
         "assumed": dict(info.assumed),
         "unsupported": dict(info.unsupported),
         "notes": info.notes,

@@ -8,9 +8,9 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._errors import Unsupported
-from cuprnn._layout import key, layout_of
-from cuprnn.spec import Spec
-from cuprnn.weights import Weights
+from cuprnn._layout import key
+from cuprnn.spec import Spec, cell_name, is_built_in
+from cuprnn.weights import Weights, shapes_of
 
 Part = dict[str, Array]
 """One layer and direction: `weight_ih`, `bias_hh` and so on, with `h0` and `c0` as vectors."""
@@ -72,7 +72,7 @@ def from_named(spec: Spec, named: Mapping[str, Array], dtype: Any = None) -> Wei
     """Weights from exactly the arrays that `spec` has. Shapes are checked before anything is allocated."""
     check_shapes(spec, {name: array.shape for name, array in named.items()})
     dtype = weights_dtype(*(array.dtype for array in named.values())) if dtype is None else dtype
-    w = Weights.zeros(spec, dtype=dtype, device=_arrays.device_of(named["weight_hh_l0"]))
+    w = Weights.zeros(spec, dtype=dtype, device=next(map(_arrays.device_of, named.values()), "cpu"))
     for name, array in named.items():
         w[name] = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     return w
@@ -80,13 +80,13 @@ def from_named(spec: Spec, named: Mapping[str, Array], dtype: Any = None) -> Wei
 
 def check_shapes(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> None:
     """`shapes` must be those of the parameters of `spec`, under their names."""
-    slots = layout_of(spec).slots
-    for name, slot in slots.items():
+    expected = shapes_of(spec)
+    for name, shape in expected.items():
         if name not in shapes:
             raise ValueError(f"{name} is missing for {spec}")
-        if tuple(shapes[name]) != slot.shape:
-            raise ValueError(f"{name} must have shape {slot.shape} for {spec}; got {tuple(shapes[name])}")
-    if extra := [name for name in shapes if name not in slots]:
+        if tuple(shapes[name]) != shape:
+            raise ValueError(f"{name} must have shape {shape} for {spec}; got {tuple(shapes[name])}")
+    if extra := [name for name in shapes if name not in expected]:
         raise ValueError(f"{spec} has no place for {', '.join(extra)}")
 
 
@@ -94,6 +94,8 @@ def parts_of(w: Weights) -> list[Part]:
     """The inverse of `assemble`, as views of a NumPy copy."""
     if not isinstance(w, Weights):
         raise TypeError(f"w must be cuprnn.Weights; got {type(w).__name__}")
+    if w.spec.ensemble or not is_built_in(w.spec):
+        refuse_unless(w.spec, "a stack of separate layers", vars(w.spec).keys() - {"ensemble"})
     w, parts = w.to("cpu"), []
     for index in range(w.spec.num_layers * w.spec.directions):
         names = {kind: key(kind, *divmod(index, w.spec.directions)) for kind in KINDS}
@@ -121,6 +123,8 @@ def single_bias(spec: Spec, part: Part, target: str) -> np.ndarray:
 
 def refuse_unless(spec: Spec, target: str, holds: Collection[str]) -> None:
     """Raise `Unsupported`, naming each field that is not at its default and not among `holds`."""
+    if not is_built_in(spec):
+        raise Unsupported(f"{target} cannot express the cell {cell_name(spec)}; cuprnn's own format can")
     fields = spec.__dataclass_fields__
     lost = [
         f"{name}={value!r}"

@@ -15,7 +15,7 @@ from cuprnn.convert._formats import open_file
 from cuprnn.convert._load import read_layer
 from cuprnn.convert._save import replacing, write
 from cuprnn.functional import infer
-from cuprnn.spec import MERGES, Spec, activations_of
+from cuprnn.spec import MERGES, Spec, activations_of, is_built_in
 from cuprnn.weights import Weights
 
 _PROOF_SHAPE = (12, 3)  # T, B
@@ -28,7 +28,7 @@ def run(chain: Sequence[Weights], x: np.ndarray, batch_first: bool = False) -> n
     """y on the host. The weights are cast to the type of x."""
     y = _arrays.to_device(x, chain[0].device)
     for w in chain:
-        y = infer(w.to(dtype=x.dtype), y, batch_first=batch_first)[0]
+        y = infer(w.to(dtype=x.dtype), y, batch_first=batch_first, seed=0)[0]
     return _arrays.to_host(y)
 
 
@@ -85,7 +85,7 @@ def suspect(
     chain: Sequence[Weights], x: np.ndarray, expected: np.ndarray, batch_first: bool, tolerance: float
 ) -> str | None:
     """The usual mistake, or pair of them, that turns the output into `expected`."""
-    if expected.ndim != 3:
+    if expected.ndim != 3 or any(w.spec.ensemble for w in chain):
         return None
     if batch_first:
         x, expected = x.swapaxes(0, 1), expected.swapaxes(0, 1)
@@ -128,6 +128,8 @@ def _variants(chain: Sequence[Weights]) -> Iterator[tuple[str, Sequence[Weights]
 
 
 def _changes(spec: Spec) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if not is_built_in(spec):
+        return
     options: list[tuple[str, str, Any]] = []
     if spec.cell == "gru" and not spec.layer_norm:
         options.append(("the other reset", "reset_after", not spec.reset_after))

@@ -11,10 +11,10 @@ import numpy as np
 
 from cuprnn._errors import Unsupported
 from cuprnn._layout import layout_of
-from cuprnn.convert._assemble import STATES, assemble, parts_of, weights_dtype
+from cuprnn.convert._assemble import assemble, parts_of, weights_dtype
 from cuprnn.convert._found import LayerInfo
 from cuprnn.spec import Spec
-from cuprnn.weights import Weights
+from cuprnn.weights import Weights, shapes_of
 
 Choice: TypeAlias = str | int | Sequence[str | int] | None
 
@@ -90,8 +90,8 @@ def overridden(info: LayerInfo, overrides: Mapping[str, Any]) -> LayerInfo:
     """The layer as the caller says it is. An override gives the same arrays another meaning."""
     settled = set(overrides)
     changes = dict(overrides)
-    if info.spec.num_gates == 1 and settled & {"cell", "activation"}:  # two ways to say the same thing
-        settled |= {"cell", "activation"}
+    if info.spec.cell in ("rnn_tanh", "rnn_relu") and settled & {"cell", "activation"}:
+        settled |= {"cell", "activation"}  # two ways to say the same thing
         changes = {"cell": "rnn_tanh", "activation": None} | changes
     if reasons := [f"{name}: {why}" for name, why in info.unsupported.items() if name not in settled]:
         raise Unsupported(f"layer {info.name!r} cannot be expressed ({'; '.join(reasons)})")
@@ -104,15 +104,15 @@ def overridden(info: LayerInfo, overrides: Mapping[str, Any]) -> LayerInfo:
 
 
 def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
-    return {name: slot.shape for name, slot in layout_of(spec).slots.items() if name not in STATES}
+    return shapes_of(dataclasses.replace(spec, learned_state=False) if spec.learned_state else spec)
 
 
 def with_spec(w: Weights, spec: Spec) -> Weights:
     """The same arrays under `spec`, which may add a learned state of zeros or drop one."""
-    if spec.learned_state == w.spec.learned_state:
+    if layout_of(spec) == layout_of(w.spec):
         return Weights(spec, w.flat)
     changed = Weights.zeros(spec, dtype=w.dtype, device=w.device)
-    for name in _shapes(spec):
+    for name in changed.keys() & w.keys():
         changed[name] = w[name]
     return changed
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuprnn._layout import key
 from cuprnn.convert._assemble import cell_of, check_shapes
-from cuprnn.spec import Spec
+from cuprnn.spec import Spec, cell_name
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -15,7 +15,7 @@ _BIAS = {(True, True): "both", (True, False): "input", (False, True): "recurrent
 
 def default_name(spec: Spec) -> str:
     """What a layer is called where the file gives it no name."""
-    return spec.cell.partition("_")[0]
+    return spec.cell.partition("_")[0] if isinstance(spec.cell, str) else cell_name(spec)
 
 
 def spec_of(shapes: Shapes, **given: Any) -> Spec:

@@ -1,39 +1,148 @@
-"""Calling array code on XLA's own buffers, from inside a compiled computation."""
+"""The operator on XLA's own buffers, called from inside a compiled computation.
 
-import functools
+Whatever can be settled is settled while JAX lowers: the time in a callback is added to every call.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from cuprnn import _arrays, _foreign
+from cuprnn import _arrays
+from cuprnn._core.call import check_first_step
+from cuprnn._core.memory import memory_on
+from cuprnn._core.operator import Inputs, Memory, Operator, Outputs, Request, Saved
+from cuprnn.backends.batch import full_batch, ragged_batch
+from cuprnn.jax._memory import ALIGNMENT, GpuMemory, Span
+from cuprnn.jax._operands import (
+    Need,
+    Operands,
+    Settings,
+    bytes_like,
+    devices_of,
+    gradients_like,
+    most,
+    results_like,
+    tape_bytes,
+)
+from cuprnn.packing._packed import checked_lengths
 
-_DLPACK_CPU = 1
+Work = Callable[[Operator, Memory, Inputs, Any, Any], None]
+"""`(operator, memory, inputs, further arguments, results)`."""
 
 
-def call(function: Callable[..., Any], results_like: Any, *arguments: Any) -> Any:
-    """`function(*arguments)` as an operation of JAX.
-
-    The function gets pytrees of NumPy or CuPy arrays, and returns one shaped as `results_like`.
-    """
-    callback = functools.partial(_on_buffers, function)
-    return buffer_callback(callback, results_like, vmap_method="sequential")(*arguments)
-
-
-def _on_buffers(function: Callable[..., Any], context: Any, results: Any, *arguments: Any) -> None:
-    kind, index = jax.tree.leaves(results)[0].__dlpack_device__()
-    if kind == _DLPACK_CPU:
-        _fill(function, np.asarray, results, arguments)
-        return
-    # XLA orders the buffers' uses on this stream, so nothing waits.
-    with _foreign.stream_on(index, context.stream):
-        _fill(function, _arrays.cupy().from_dlpack, results, arguments)
+def forward(platform: str, operands: Operands, *, settings: Settings, tape_like: Any) -> Any:
+    """y, the final states and a tape, or `None` for it."""
+    if tape_like is None and not settings.seeded:
+        return _forward(platform, settings, operands, None)
+    needed = _tape_on(platform, settings, operands)
+    if tape_like is not None and tape_like.size >= needed.size:
+        return _forward(platform, settings, operands, tape_like)
+    # Only training draws masks, and it always fills a tape.
+    y, states, _ = _forward(platform, settings, operands, needed if settings.seeded else None)
+    return y, states, None if tape_like is None else jnp.zeros_like(tape_like)
 
 
-def _fill(function: Callable[..., Any], as_array: Callable[[Any], Any], results: Any, arguments: Any) -> None:
-    values = function(*jax.tree.map(as_array, arguments))
-    for buffer, value in zip(jax.tree.leaves(results), jax.tree.leaves(values), strict=True):
-        if value.size:
-            as_array(buffer)[...] = value.astype(buffer.dtype, copy=False)
+def backward(
+    platform: str, operands: Operands, tape: Any, cotangents: Any, *, settings: Settings, need: Need
+) -> Any:
+    """The gradients of the weights, x and the states."""
+    needed = _tape_on(platform, settings, operands)
+    if tape.size < needed.size:  # it was sized for another platform, and is empty
+        tape = _forward(platform, settings, operands, needed)[2]
+    results = gradients_like(settings, need, operands)
+    return _call(platform, settings, True, _run_backward, operands, (tape, cotangents), results)
+
+
+def _forward(platform: str, settings: Settings, operands: Operands, tape_like: Any) -> Any:
+    results = *results_like(settings, operands), tape_like
+    return _call(platform, settings, tape_like is not None, _run_forward, operands, None, results)
+
+
+def _tape_on(platform: str, settings: Settings, operands: Operands) -> jax.ShapeDtypeStruct:
+    return bytes_like(tape_bytes(settings, operands, devices_of(platform)))
+
+
+def _run_forward(operator: Operator, memory: Memory, inputs: Inputs, _: None, results: Any) -> None:
+    y, states, tape = results
+    operator.forward(memory, inputs, Outputs(y, states), tape)
+
+
+def _run_backward(operator: Operator, memory: Memory, inputs: Inputs, further: Any, results: Any) -> None:
+    tape, cotangents = further
+    # The tape is an argument, which XLA may read again.
+    operator.backward(memory, inputs, Saved("", [tape]), Request(*cotangents, *results, retain=True))
+
+
+def _call(
+    platform: str, settings: Settings, taped: bool, work: Work, operands: Operands, further: Any, results: Any
+) -> Any:
+    operators = {device: settings.operator(device, taped) for device in devices_of(platform)}
+    sizes = *operands.sizes, work is _run_backward
+    workspace = bytes_like(
+        most(list(operators), lambda device: operators[device].workspace_bytes(*sizes)) + ALIGNMENT
+    )
+    callback = _Callback(work, operators, operands, further, (results, workspace))
+    found = buffer_callback(callback, jax.tree.leaves((results, workspace)))(
+        *jax.tree.leaves((operands, further))
+    )
+    return jax.tree.unflatten(jax.tree.structure(results), found[:-1])
+
+
+class _Callback:
+    """It keeps only the shapes of what it is made from."""
+
+    def __init__(
+        self, work: Work, operators: dict[str, Operator], operands: Operands, further: Any, results: Any
+    ) -> None:
+        self._work, self._operators = work, operators
+        self._on_host = "cpu" in self._operators
+        leaves, self._tree = jax.tree.flatten((operands, further, results))
+        self._forms = [_form_of(leaf) for leaf in leaves]
+        self._steps, self._size = operands.x.shape[-3:-1]
+        flags = (flags is None or flags.ndim == 2 for flags in (operands.mask, operands.reset))
+        self._shared: Any = operands.x.ndim == 3, *flags
+
+    def __call__(self, context: Any, outputs: list[Any], *arguments: Any) -> None:
+        pairs = zip((*arguments, *outputs), self._forms, strict=True)
+        if self._on_host:
+            buffers = [
+                np.asarray(each).reshape(-1).view(dtype).reshape(shape) for each, (shape, dtype) in pairs
+            ]
+            device, memory = "cpu", memory_on("cpu")
+        else:
+            buffers = [Span(each.__cuda_array_interface__["data"][0], *form) for each, form in pairs]
+            index = outputs[-1].__dlpack_device__()[1]
+            device, memory = f"cuda:{index}", GpuMemory(index, context.stream, buffers[-1])
+        operands, further, (results, _) = self._tree.unflatten(buffers)
+        self._work(self._operators[device], memory, self._inputs(memory, operands), further, results)
+
+    def _inputs(self, memory: Memory, operands: Operands) -> Inputs:
+        weights, x, states, lengths, mask, reset, seed, first_step = operands
+        if lengths is None:
+            batch = full_batch(self._steps, self._size)
+        else:
+            batch = ragged_batch(
+                checked_lengths(_read(memory, lengths), self._steps, self._size), self._steps
+            )
+        first_step = 0 if first_step is None else check_first_step(_read(memory, first_step).item())
+        if seed is None or self._on_host:
+            seed = 0 if seed is None else int(seed.view(np.uint64)[0])
+        return Inputs(weights, x, states, batch, False, mask, reset, seed, first_step, self._shared)
+
+
+def _form_of(leaf: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and type in which the operator takes it."""
+    if leaf.dtype != np.uint32:
+        return leaf.shape, np.dtype(leaf.dtype)
+    is_seed = leaf.shape == (2,)
+    return ((1,), np.dtype("int64")) if is_seed else ((4 * math.prod(leaf.shape),), np.dtype("uint8"))
+
+
+def _read(memory: Memory, buffer: Any) -> Any:
+    """Its values on the host. This waits for the device."""
+    return memory.call(lambda: _arrays.to_host(memory.array(buffer)))

@@ -1,5 +1,8 @@
-"""`Params`: weights as a pytree."""
+"""`Params`: weights as a pytree, and the way to and from a dict of named arrays."""
 
+import contextlib
+import functools
+from collections.abc import KeysView, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cuprnn import _arrays
+from cuprnn import _arrays, weights
 from cuprnn._layout import layout_of
+from cuprnn.cells import Cell
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -16,7 +20,7 @@ from cuprnn.weights import Weights
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Params:
-    """Parameters, or their gradients: a pytree whose one leaf is `flat`.
+    """Parameters, or their gradients: a pytree whose one leaf is `flat`. `dict(params)` has them by name.
 
     Attributes:
         spec: The function that they define. Static under `jit`.
@@ -33,31 +37,119 @@ class Params:
             raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
         return cls(w.spec, jnp.array(_arrays.to_host(w.flat), _usable(w.dtype)))
 
+    @classmethod
+    def from_dict(cls, arrays: Mapping[str, Any], spec: Spec) -> "Params":
+        """The inverse of `dict(params)`. It may be traced and differentiated."""
+        parts = [part.reshape(*_members(spec), -1) for part in checked_arrays(arrays, spec).values()]
+        return cls(spec, jnp.concatenate(parts, axis=-1).reshape(-1) if parts else jnp.zeros(0, "float32"))
+
     def to_weights(self) -> Weights:
         """A copy on the CPU, for `cuprnn.save` or the functional API."""
         return Weights(self.spec, np.array(self.flat))
 
+    def keys(self) -> KeysView[str]:
+        """The parameters' names, which are those of `Weights`."""
+        return layout_of(self.spec).slots.keys()
+
     def __getitem__(self, name: str) -> jax.Array:
-        """One parameter, under PyTorch's name."""
-        slot = layout_of(self.spec).slots[name]
-        return self.flat[slot.offset : slot.end].reshape(slot.shape)
+        """One parameter. An ensemble's has a leading axis E, after any that `vmap` has stacked."""
+        layout = layout_of(self.spec)
+        slot, leading = layout.slots[name], (*self.flat.shape[:-1], *_members(self.spec))
+        part = self.flat.reshape(*leading, layout.size)[..., slot.offset : slot.end]
+        return part.reshape((*leading, *slot.shape))
 
 
 def init(
-    key: jax.Array, cell: str, input_size: int, hidden_size: int, *, dtype: Any = "float32", **spec: Any
+    key: jax.Array,
+    cell: str | Cell,
+    input_size: int,
+    hidden_size: int,
+    *,
+    dtype: Any = "float32",
+    **spec: Any,
 ) -> Params:
-    """`cuprnn.init` with a PRNG key in place of the seed and the device. It works under `jit`."""
+    """`cuprnn.init` with a PRNG key in place of the seed and the device. It works under `jit` and `vmap`."""
     function, dtype = Spec(cell, input_size, hidden_size, **spec), _usable(_arrays.as_dtype(dtype))
-    slots, size = layout_of(function)
-    bound = hidden_size**-0.5
-    flat = jax.random.uniform(key, (size,), _arrays.accumulator(dtype), -bound, bound).astype(dtype)
-    for name, slot in slots.items():
-        if not name.startswith(("weight", "bias")):
-            flat = flat.at[slot.offset : slot.end].set(name.startswith("ln_") and "bias" not in name)
-    return Params(function, flat)
+    (slots, size), bound = layout_of(function), weights.initial_bound(function)
+    shape = *_members(function), size
+    flat = jax.random.uniform(key, shape, _arrays.accumulator(dtype), -bound, bound).astype(dtype)
+    for name, value in weights.fixed_values(function).items():
+        flat = flat.at[..., slots[name].offset : slots[name].end].set(value)
+    flat = flat.reshape(-1)
+    if not weights.has_initializer(function):
+        return Params(function, flat)
+    seed = jax.random.bits(jax.random.fold_in(key, 1), (4,), jnp.uint32)
+    initialized = functools.partial(_initialized, function)
+    if isinstance(flat, jax.core.Tracer):
+        like = jax.ShapeDtypeStruct(flat.shape, dtype)
+        return Params(function, jax.pure_callback(initialized, like, flat, seed, vmap_method="sequential"))
+    return Params(function, jnp.asarray(initialized(flat, seed)))
+
+
+def as_params(params: Any, spec: Spec | None) -> Params:
+    """The first argument of `apply`."""
+    if isinstance(params, Mapping) and not isinstance(params, Weights):
+        return Params.from_dict(params, spec)  # type: ignore[arg-type]
+    if not isinstance(params, Params):
+        raise TypeError(
+            "params must be cuprnn.jax.Params, or a dict of named arrays together with spec=; "
+            f"got {type(params).__name__}. For Weights use Params.from_weights"
+        )
+    if spec is not None and spec != params.spec:
+        raise ValueError(f"spec is {spec}, but params are for {params.spec}; leave it out")
+    return params
+
+
+def checked_arrays(arrays: Mapping[str, Any], spec: Any) -> dict[str, jax.Array]:
+    """A dict of named arrays, in the order of the flat vector."""
+    if not isinstance(spec, Spec):
+        raise TypeError(f"a dict of arrays needs spec=, a cuprnn.Spec such as params.spec; got {spec!r}")
+    shapes = weights.shapes_of(spec)
+    missing, unknown = ([str(n) for n in a if n not in b] for a, b in ((shapes, arrays), (arrays, shapes)))
+    if missing or unknown:
+        faults = [f"lacks {', '.join(missing)}"] * bool(missing) + [f"has {', '.join(unknown)}"] * bool(
+            unknown
+        )
+        raise ValueError(f"the dict must hold just the parameters of {spec}, but it {' and '.join(faults)}")
+    found = {name: jnp.asarray(arrays[name]) for name in shapes}
+    for name, array in found.items():
+        if array.shape != (shape := shapes[name]):
+            hint = "; transpose it" if array.shape[::-1] == shape else ""
+            raise ValueError(f"{name} must have shape {shape}; got {array.shape}{hint}")
+    if len(dtypes := {array.dtype.name for array in found.values()}) > 1:
+        raise TypeError(f"the arrays must all have one dtype; got {' and '.join(sorted(dtypes))}")
+    return found
+
+
+def _members(spec: Spec) -> tuple[int, ...]:
+    return (spec.ensemble,) * (spec.ensemble > 0)
+
+
+def _initialized(spec: Spec, flat: Any, seed: Any) -> np.ndarray:
+    w = Weights(spec, np.array(flat))
+    weights.initialize(w, np.random.default_rng(np.asarray(seed)))
+    return np.asarray(w.flat)
 
 
 def _usable(dtype: _arrays.DType) -> _arrays.DType:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise TypeError(f"JAX would round {dtype} to float32. Turn on jax_enable_x64, or use float32")
     return dtype
+
+
+def _register_with_flax() -> None:
+    """Its `serialization` knows no pytrees but those that it has been told of."""
+    from flax import serialization
+
+    def restored(target: Params, state: dict[str, Any]) -> Params:
+        return Params(target.spec, serialization.from_state_dict(target.flat, state["flat"]))
+
+    def stored(params: Params) -> dict[str, Any]:
+        return {"flat": serialization.to_state_dict(params.flat)}
+
+    serialization.register_serialization_state(Params, stored, restored, override=True)
+
+
+# Flax may be absent, or too old or new for this JAX.
+with contextlib.suppress(ImportError, AttributeError):
+    _register_with_flax()

@@ -1,7 +1,8 @@
-"""`LSTM`, `GRU` and `RNN`: a `Layer` for each cell."""
+"""`LSTM`, `GRU` and `RNN`: a `Layer` for each built-in cell. `Recurrent` takes any."""
 
 from typing import Any
 
+from cuprnn.cells import Cell
 from cuprnn.layers._layer import Layer
 from cuprnn.spec import check_choice
 
@@ -36,3 +37,12 @@ class RNN(Layer):
             if options.setdefault("activation", nonlinearity) != nonlinearity:
                 raise ValueError("nonlinearity and activation name the same thing; pass only one")
         super().__init__(input_size, hidden_size, num_layers, **options)
+
+
+class Recurrent(Layer):
+    """A stack of any cell: a `cuprnn.Cell`, or a built-in one's name. See `Layer` for the rest."""
+
+    def __init__(
+        self, cell: str | Cell, input_size: int, hidden_size: int, num_layers: int = 1, **options: Any
+    ) -> None:
+        self._build(cell, input_size, hidden_size, num_layers=num_layers, **options)

@@ -2,25 +2,29 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from cuprnn import _arrays, functional
-from cuprnn._arrays import Array, DType
+from cuprnn._arrays import Array
+from cuprnn._core.call import random_seed
+from cuprnn._core.state import as_state
 from cuprnn._errors import Error, Unsupported
 from cuprnn.functional import State, Tape
 from cuprnn.layers._settings import Settings
 from cuprnn.packing import PackedSequence
-from cuprnn.spec import Spec, check_flag, check_integer
-from cuprnn.weights import Weights, init
+from cuprnn.spec import Spec, check_flag, check_integer, has_noise
+from cuprnn.weights import Weights, drawn, init
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
+_FIXED = tuple(field.name for field in dataclasses.fields(Spec))
 
 
 class Layer:
-    """What `LSTM`, `GRU` and `RNN` share. A layer starts in training mode.
+    """What `LSTM`, `GRU`, `RNN` and `Recurrent` share. A layer starts in training mode.
 
     Args:
         input_size: Width of x.
@@ -35,7 +39,8 @@ class Layer:
             type on float32 weights.
 
     Attributes:
-        training: Whether calls draw random masks and keep a tape.
+        training: Whether calls draw random masks and keep a tape. The options that are not fields of
+            `Spec` are attributes too, and may be assigned to.
     """
 
     _cell: ClassVar[str]
@@ -52,22 +57,25 @@ class Layer:
         **options: Any,
     ) -> None:
         if not hasattr(self, "_cell"):
-            raise TypeError("Layer has no cell of its own; use LSTM, GRU or RNN")
-        settings = Settings(**{name: options.pop(name) for name in _SETTINGS if name in options})
+            raise TypeError("Layer has no cell of its own; use LSTM, GRU or RNN, or Recurrent")
         options |= {"num_layers": num_layers, "dtype": dtype, "device": device, "seed": seed}
-        self._adopt(init(self._cell, input_size, hidden_size, **options), settings, seed)
+        self._build(self._cell, input_size, hidden_size, **options)
+
+    def _build(self, cell: Any, input_size: int, hidden_size: int, **options: Any) -> None:
+        settings = Settings(**{name: options.pop(name) for name in _SETTINGS if name in options})
+        self._adopt(init(cell, input_size, hidden_size, **options), settings, options.get("seed"))
 
     @classmethod
     def from_weights(cls, w: Weights, *, seed: int | None = None, **options: Any) -> Self:
         """A layer around `w` itself, not a copy. `options` are the constructor's, less those of `Spec`.
 
-        `Layer.from_weights` takes any cell.
+        `Layer.from_weights` and `Recurrent.from_weights` take any cell.
         """
         if not isinstance(w, Weights):
             raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
-        family = w.spec.cell.partition("_")[0]
-        if not getattr(cls, "_cell", family).startswith(family):
-            raise ValueError(f"w is for the cell {w.spec.cell!r}; use {family.upper()}.from_weights")
+        family = w.spec.cell.partition("_")[0].upper() if isinstance(w.spec.cell, str) else "Recurrent"
+        if hasattr(cls, "_cell") and not cls._cell.upper().startswith(family):
+            raise ValueError(f"w is for the cell {w.spec.cell!r}; use {family}.from_weights")
         layer = cls.__new__(cls)
         layer._adopt(w, Settings(**options), seed)
         return layer
@@ -80,7 +88,7 @@ class Layer:
         self._seeds = None if seed is None else np.random.default_rng(seed).spawn(1)[0]
         self._grad: Weights | None = None
         self._state: State | None = None
-        self._last_call: Tape | Callable[[], Any] | None = None
+        self._last_call: Tape | Callable[[], Tape] | None = None
 
     @property
     def spec(self) -> Spec:
@@ -136,13 +144,13 @@ class Layer:
             w = w.to(dtype=settings.compute_dtype)
         options = settings.options(self.training)
         options.update(lengths=lengths, mask=mask, reset=reset)
+        if seed is None and (self.training or has_noise(w.spec)):
+            seed = random_seed() if self._seeds is None else int(self._seeds.integers(1 << 63))
         if self.training:
-            if seed is None and self._seeds is not None:
-                seed = int(self._seeds.integers(1 << 63))
             y, final, self._last_call = functional.forward(w, x, state, seed=seed, **options)
         else:
             y, final = functional.infer(w, x, state, seed=seed, **options)
-            self._last_call = functools.partial(functional.forward, w, x, state, **options)
+            self._last_call = functools.partial(_run_again, w, x, state, seed=seed, **options)
         if settings.stateful:
             self._state = final
         return y, final
@@ -197,18 +205,38 @@ class Layer:
         w = self._weights.to(device, dtype)
         self._settings.check_against(w)
         grad = None if self._grad is None else self._grad.to(w.device, _arrays.accumulator(w.dtype))
-        state = _moved(self._state, w.device, self._settings.computed_in(w))
+        state = self._state_for(w, w.device)
         self._weights, self._grad, self._state, self._last_call = w, grad, state, None
         return self
 
     def reset_parameters(self, seed: int | None = None) -> None:
         """Draw the weights anew, in place, as `cuprnn.init` does."""
-        self.weights = init(**vars(self.spec), dtype=self._weights.dtype, seed=seed)
+        self.weights = drawn(self.spec, self._weights.dtype, "cpu", seed)
         self._last_call = None
 
     def reset_state(self) -> None:
         """Forget the carried state. To restart single sequences, pass `reset` to a call."""
         self._state = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SETTINGS:
+            return getattr(self._settings, name)
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and "_settings" in vars(self):
+            settings = dataclasses.replace(self._settings, **{name: value})
+            settings.check_against(self._weights)
+            vars(self).pop(name, None)  # an old pickle's attribute would hide the option
+            self._settings = settings
+            self._state = self._state_for(self._weights, self._weights.device) if settings.stateful else None
+        else:
+            if name in _FIXED and "_weights" in vars(self) and value != getattr(self.spec, name):
+                warnings.warn(
+                    f"{name} is part of the layer's spec, so setting it has no effect; make a new layer",
+                    stacklevel=2,
+                )
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         w = self._weights
@@ -216,7 +244,7 @@ class Layer:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values in place of private classes, so that a pickle outlives changes to those.
-        state = _moved(self._state, "cpu", self._settings.computed_in(self._weights))
+        state = self._state_for(self._weights, "cpu")
         return vars(self) | {
             "_settings": dataclasses.asdict(self._settings),
             "_state": None if state is None else tuple(state),
@@ -225,11 +253,22 @@ class Layer:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, _settings=Settings(**fields["_settings"]))
-        self._state = _moved(self._state, self._weights.device, self._settings.computed_in(self._weights))
+        self._state = self._state_for(self._weights, self._weights.device)
+
+    def _state_for(self, w: Weights, device: str) -> State | None:
+        """The carried state on `device`, in the types that a call with `w` takes."""
+        if self._state is None:
+            return None
+        dtype = self._settings.computed_in(w)
+        with _arrays.on_device(device):
+            first, *others = (_arrays.to_device(part, device) for part in self._state if part is not None)
+            return as_state(
+                w.spec, [first.astype(dtype), *(part.astype(_arrays.accumulator(dtype)) for part in others)]
+            )
 
     def _carried_state(self, x: Any) -> State:
         assert self._state is not None
-        carried, size = self._state.h.shape[1], _batch_size(x, self._settings.batch_first)
+        carried, size = self._state[0].shape[-2], _batch_size(x, self._settings.batch_first)
         if size not in (None, carried):
             raise ValueError(
                 f"x has B = {size}, but the layer carries the state of {carried} sequences. "
@@ -244,27 +283,21 @@ class Layer:
                 "unless retain=True. To use the same weights twice, use cuprnn.forward and cuprnn.backward"
             )
         if not isinstance(self._last_call, Tape):
-            if self._settings.zoneout:
-                raise Unsupported("zoneout has no gradient in evaluation mode; call train() first")
-            self._last_call = self._last_call()[2]
+            self._last_call = self._last_call()
         return self._last_call
 
 
-def _moved(state: State | None, device: str, dtype: DType) -> State | None:
-    if state is None:
-        return None
-    h, c = state
-    with _arrays.on_device(device):
-        if c is not None:
-            c = _arrays.to_device(c, device).astype(_arrays.accumulator(dtype))
-        return State(_arrays.to_device(h, device).astype(dtype), c)
+def _run_again(*args: Any, zoneout: float, **options: Any) -> Tape:
+    if zoneout:
+        raise Unsupported("zoneout has no gradient in evaluation mode; call train() first")
+    return functional.forward(*args, **options)[2]
 
 
 def _batch_size(x: Any, batch_first: bool) -> int | None:
     """B, or `None` for an x that the call itself will refuse."""
     if not isinstance(x, PackedSequence):
         shape = getattr(x, "shape", ())
-        return shape[0 if batch_first else 1] if len(shape) == 3 else None
+        return shape[-3 if batch_first else -2] if len(shape) >= 3 else None
     indices = x.unsorted_indices if x.sorted_indices is None else x.sorted_indices
     if indices is not None:
         return len(indices)

@@ -5,6 +5,7 @@ from typing import Any
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import DType
+from cuprnn._core.operator import operator_for
 from cuprnn.spec import check_choice, check_flag, check_rate
 from cuprnn.weights import Weights
 
@@ -41,6 +42,8 @@ class Settings:
                 "stateful=True needs one direction: a reverse direction ends at step 0, "
                 "so the next piece cannot go on from its state"
             )
+        if self.recurrent_dropout:
+            operator_for(w.spec, w.dtype, w.device, "train", recurrent_dropout=self.recurrent_dropout)
         computed = self.computed_in(w)
         if w.dtype not in (computed, _arrays.accumulator(computed)):
             raise ValueError(

@@ -1,8 +1,30 @@
-"""`LSTM`, `GRU` and `RNN` that replace those of `torch.nn`, on the CPU and the GPU."""
+"""Modules that replace the recurrent ones of `torch.nn`, on the CPU and the GPU.
+
+A module checks its arguments in `_call`, and then takes one of two ways to the operator:
+
+    _eager       plain tensors: one autograd node, and no dispatcher
+    _general     all else: `_library`'s registered operators, with `_vmap`'s rules, and `_unrolled` for
+                 forward mode and gradients of gradients
+
+Both end in `_passes`, which allocates the results and hands the operator `_memory`'s `Memory`.
+"""
 
 from cuprnn._public import claim_classes as _claim_classes
+from cuprnn.torch._accelerate import accelerate, restore
 from cuprnn.torch._base import RNNBase
-from cuprnn.torch._layers import GRU, LSTM, RNN
+from cuprnn.torch._cells import GRUCell, LSTMCell, RNNCell
+from cuprnn.torch._layers import GRU, LSTM, RNN, Recurrent
 
-__all__ = ["GRU", "LSTM", "RNN", "RNNBase"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "GRUCell",
+    "LSTMCell",
+    "RNNBase",
+    "RNNCell",
+    "Recurrent",
+    "accelerate",
+    "restore",
+]
 _claim_classes(__name__)

@@ -1,26 +1,35 @@
-"""The three modules, with `torch.nn`'s arguments in `torch.nn`'s order."""
+"""The layers. The first takes any cell; the others have `torch.nn`'s arguments in `torch.nn`'s order."""
 
-import dataclasses
 from typing import Any
 
 import torch
 
-from cuprnn.spec import Spec, check_choice
+from cuprnn.cells import Cell
+from cuprnn.spec import check_choice
 from cuprnn.torch._base import RNNBase
-
-_SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec) if field.kw_only)
-
-
-def _take_spec(cell: str, sizes: tuple[int, int, int], extras: dict[str, Any], **fields: Any) -> Spec:
-    """The spec, with its other fields taken out of `extras`."""
-    fields |= {name: extras.pop(name) for name in _SPEC_FIELDS if name in extras}
-    return Spec(cell, *sizes, **fields)
+from cuprnn.torch._module import spec_of
 
 
-class LSTM(RNNBase):
+class Recurrent(RNNBase):
+    """Layers of any cell: a `cuprnn.Cell`, or a built-in one's name.
+
+    `extras` are the other fields of `cuprnn.Spec` and the options of `RNNBase`.
+    """
+
+    def __init__(
+        self, cell: str | Cell, input_size: int, hidden_size: int, num_layers: int = 1, **extras: Any
+    ) -> None:
+        spec = spec_of(cell, (input_size, hidden_size, num_layers), extras)
+        super().__init__(spec, **extras)
+
+    def extra_repr(self) -> str:
+        return f"{self.spec.cell!r}, {super().extra_repr()}"
+
+
+class LSTM(RNNBase, torch.nn.LSTM):
     """`torch.nn.LSTM`. `extras` are the other fields of `cuprnn.Spec` and the options of `RNNBase`."""
 
-    _family = "lstm"
+    _family = "LSTM"
 
     def __init__(
         self,
@@ -37,14 +46,14 @@ class LSTM(RNNBase):
         **extras: Any,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
-        spec = _take_spec("lstm", sizes, extras, bias=bias, bidirectional=bidirectional, proj_size=proj_size)
+        spec = spec_of("lstm", sizes, extras, bias=bias, bidirectional=bidirectional, proj_size=proj_size)
         super().__init__(spec, batch_first=batch_first, dropout=dropout, device=device, dtype=dtype, **extras)
 
 
-class GRU(RNNBase):
+class GRU(RNNBase, torch.nn.GRU):
     """`torch.nn.GRU`. `extras` are the other fields of `cuprnn.Spec` and the options of `RNNBase`."""
 
-    _family = "gru"
+    _family = "GRU"
 
     def __init__(
         self,
@@ -60,14 +69,14 @@ class GRU(RNNBase):
         **extras: Any,
     ) -> None:
         sizes = input_size, hidden_size, num_layers
-        spec = _take_spec("gru", sizes, extras, bias=bias, bidirectional=bidirectional)
+        spec = spec_of("gru", sizes, extras, bias=bias, bidirectional=bidirectional)
         super().__init__(spec, batch_first=batch_first, dropout=dropout, device=device, dtype=dtype, **extras)
 
 
-class RNN(RNNBase):
+class RNN(RNNBase, torch.nn.RNN):
     """`torch.nn.RNN`. `extras` are the other fields of `cuprnn.Spec` and the options of `RNNBase`."""
 
-    _family = "rnn"
+    _family = "RNN"
 
     def __init__(
         self,
@@ -85,13 +94,13 @@ class RNN(RNNBase):
     ) -> None:
         check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
         sizes = input_size, hidden_size, num_layers
-        spec = _take_spec(f"rnn_{nonlinearity}", sizes, extras, bias=bias, bidirectional=bidirectional)
+        spec = spec_of(f"rnn_{nonlinearity}", sizes, extras, bias=bias, bidirectional=bidirectional)
         super().__init__(spec, batch_first=batch_first, dropout=dropout, device=device, dtype=dtype, **extras)
 
     @property
-    def nonlinearity(self) -> str:
+    def nonlinearity(self) -> str:  # type: ignore[override]
         """The name of the activation."""
-        return self.spec.activation or self.spec.cell.removeprefix("rnn_")
+        return self.spec.activation or str(self.spec.cell).removeprefix("rnn_")
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", nonlinearity='relu'" if self.nonlinearity == "relu" else "")

@@ -1,4 +1,4 @@
-"""A module's parameters as views of one buffer, laid out as `Weights.flat` is."""
+"""A module's parameters as one flat vector, laid out as `Weights.flat` is."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuprnn._layout import key, layout_of
-from cuprnn.spec import Spec
+from cuprnn._layout import key, layout_of, learned_key
+from cuprnn.spec import Spec, is_built_in, parameters_of, state_names, state_sizes
+from cuprnn.torch._errors import KindError, ShapeError
+from cuprnn.torch._settings import describe
 
 _KINDS = (
     *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
@@ -16,61 +18,115 @@ _KINDS = (
 
 
 class FlatLayout:
-    """Moves between the flat vector and a list of parameters in the order of `names`."""
+    """Moves between the flat vector and a list of parameters in the order of `names`.
+
+    It also holds what a call needs of the spec, as values that `torch.compile` can read.
+
+    Attributes:
+        members: (E,) for an ensemble, else ().
+        learned: For each state, the place of its learned value among the parameters, or `None`.
+    """
 
     def __init__(self, spec: Spec) -> None:
-        slots, self.size = layout_of(spec)
-        self.names = list(slots)
-        self.shapes = [slot.shape for slot in slots.values()]
+        slots, member_size = layout_of(spec)
+        self.spec, self.description, self.is_own = spec, describe(spec), not is_built_in(spec)
+        self.members: tuple[int, ...] = (spec.ensemble,) * (spec.ensemble > 0)
+        self.names, self.size = list(slots), member_size * (spec.ensemble or 1)
+        self.shapes = [(*self.members, *slot.shape) for slot in slots.values()]
+        self.state_names, self.state_sizes = state_names(spec), state_sizes(spec)
+        self.input_size, self.directions = spec.input_size, spec.directions
+        self.depth, self.last_merge = spec.num_layers * spec.directions, spec.layer_merge(spec.num_layers - 1)
+        self.learned = [
+            self.names.index(learned_key(name)) if spec.learned_state else None for name in self.state_names
+        ]
         self._offsets = [slot.offset for slot in slots.values()]
-        self._strides = [torch.empty(shape, device="meta").stride() for shape in self.shapes]
+        self._sizes = [slot.end - slot.offset for slot in slots.values()]
+        self._strides = [(member_size,) * len(self.members) + _strides(s.shape) for s in slots.values()]
 
-    def split(self, flat: Tensor) -> list[Tensor]:
-        """A view of `flat`, which is contiguous, for each parameter."""
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """`split` in less time, for a plain, contiguous tensor outside any graph."""
         start = flat.storage_offset()
         offsets = [start + offset for offset in self._offsets] if start else self._offsets
         return list(map(flat.as_strided, self.shapes, self._strides, offsets))
 
-    def join(self, parameters: Sequence[Tensor]) -> Tensor:
-        """A flat copy of the parameters, outside any graph."""
-        first = parameters[0]
+    def split(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.reshape(*self.members, -1).split_with_sizes(self._sizes, -1)
+        return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def join(self, parameters: Sequence[Tensor], like: Tensor) -> Tensor:
+        """A flat copy of the parameters. `like` stands in where the cell has none."""
+        self.check(parameters)
+        return joined(parameters, self.members, like)
+
+    def check(self, parameters: Sequence[Tensor]) -> None:
         for name, shape, parameter in zip(self.names, self.shapes, parameters, strict=True):
             if parameter.shape != shape:
-                raise ValueError(f"{name} must have shape {shape}; got {tuple(parameter.shape)}")
-            if parameter.device != first.device:
-                raise TypeError(f"{name} is on {parameter.device}, but {self.names[0]} is on {first.device}")
-        return torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
+                raise ShapeError(f"{name} must have shape {shape}; got {tuple(parameter.shape)}")
+            if parameter.device != parameters[0].device:
+                raise KindError(
+                    f"{name} is on {parameter.device}, but {self.names[0]} is on {parameters[0].device}"
+                )
 
-    def flatten(
-        self, flat: Tensor | None, views: Sequence[Tensor], parameters: Sequence[Any]
-    ) -> tuple[Tensor | None, Sequence[Tensor]]:
-        """The buffer that holds the parameters and its views, moving them to a new one unless `flat` does.
 
-        `views` are those of `flat`, if they are known. There is no buffer if the parameters cannot share
-        one: some are tied, computed, sharded or unlike the others.
-        """
+class FlatBuffer:
+    """The vector that a module's parameters are views of, so that a call needs no copy of them.
+
+    There is none if some are tied, computed, sharded or unlike the others. Nor has an ensemble one: its views
+    would have gaps, which fused optimisers refuse.
+    """
+
+    def __init__(self, layout: FlatLayout) -> None:
+        self.layout = layout
+        self._held: tuple[Tensor, list[Tensor], list[torch.dtype]] | None = None
+
+    def weights(self, parameters: Sequence[Tensor], x: Tensor) -> Tensor:
+        """Their values now, as the operator takes them beside x."""
+        flat = self._flat_under(parameters)
+        if flat is None:
+            with torch.no_grad():
+                flat = self.layout.join(parameters, x)
+        return flat if flat.dtype == x.dtype and flat.device == x.device else flat.to(x)
+
+    def gather(self, parameters: Sequence[Any]) -> None:
+        """Make the parameters views of one vector, unless they are or cannot be."""
         if any(type(p) is not torch.nn.Parameter or p.is_meta for p in parameters):
-            return None, ()
-        if flat is not None and flat.device == parameters[0].device:
-            views = views or self.split(flat)
-            if are_views(parameters, views):
-                return flat, views
-        if len({(p.dtype, p.device) for p in parameters}) > 1:
-            return None, ()
+            self._held = None
+            return
+        if self._flat_under(parameters) is not None:
+            return
+        self._held = None
+        if self.layout.members or len({(p.dtype, p.device) for p in parameters}) != 1:
+            return
         if len({p.data_ptr() for p in parameters}) < len(parameters):
-            return None, ()
-        flat = self.join(parameters)
-        if parameters[0].is_shared():
-            flat.share_memory_()
-        views = self.split(flat)
-        for parameter, view in zip(parameters, views, strict=True):
-            parameter.data = view
-        return flat, views
+            return
+        first = parameters[0].data
+        room = first.untyped_storage().nbytes() // first.element_size() - first.storage_offset()
+        if room >= self.layout.size:  # they may lie in order already, as when another process shares them
+            self._hold(first.as_strided((self.layout.size,), (1,)))
+        if self._flat_under(parameters) is None:
+            flat = self.layout.join([p.data for p in parameters], first)
+            self._hold(flat.share_memory_() if first.is_shared() else flat)
+            for parameter, view in zip(parameters, self.layout.views(flat), strict=True):
+                parameter.data = view
+
+    def _hold(self, flat: Tensor) -> None:
+        views = self.layout.views(flat)
+        self._held = flat, views, [flat.dtype] * len(views)
+
+    def _flat_under(self, parameters: Sequence[Tensor]) -> Tensor | None:
+        if self._held is None:
+            return None
+        flat, views, dtypes = self._held
+        if [p.dtype for p in parameters] != dtypes or parameters[0].device != flat.device:
+            return None
+        return flat if all(map(Tensor.is_set_to, parameters, views)) else None
 
 
-def are_views(parameters: Sequence[Tensor], views: Sequence[Tensor]) -> bool:
-    """Whether each parameter covers the same memory as its view, and in the same way."""
-    return all(p.dtype == view.dtype and p.is_set_to(view) for p, view in zip(parameters, views, strict=True))
+def joined(parameters: Sequence[Tensor], members: Sequence[int], like: Tensor) -> Tensor:
+    if not parameters:
+        return like.new_empty(0)
+    flat = torch.cat([parameter.reshape(*members, -1) for parameter in parameters], -1)
+    return flat.flatten()
 
 
 def names_by_direction(spec: Spec) -> list[list[str]]:
@@ -78,9 +134,20 @@ def names_by_direction(spec: Spec) -> list[list[str]]:
 
     Optimisers' state dicts and seeded initialisation go by that order.
     """
-    slots = layout_of(spec).slots
+
+    def kinds(layer: int) -> list[str]:
+        own = list(parameters_of(spec, layer))
+        return sorted(own, key=_KINDS.index) if is_built_in(spec) else own
+
     return [
-        [key(kind, layer, direction) for kind in _KINDS if key(kind, layer, direction) in slots]
+        [key(kind, layer, direction) for kind in kinds(layer)]
         for layer in range(spec.num_layers)
         for direction in range(spec.directions)
     ]
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, size * strides[0])
+    return tuple(strides[: len(shape)])

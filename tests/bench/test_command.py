@@ -7,26 +7,7 @@ from click.testing import CliRunner
 
 from cuprnn.cli._bench import bench_command
 from cuprnn.diagnostics.bench import suites
-
-TINY = "--device cpu --hidden 8 --batch 3 --steps 5 --seconds 0.0001"
-
-
-def bench(arguments, *more, status=0):
-    result = CliRunner().invoke(bench_command, [*arguments.split(), *map(str, more)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def cases(arguments, status=0):
-    return json.loads(bench(f"{arguments} --json", status=status).stdout)["cases"]
-
-
-def statuses(found):
-    return {(name, outcome["status"]) for case in found for name, outcome in case["contenders"].items()}
-
-
-def all_ok(*names):
-    return {(name, "ok") for name in names}
+from tests.bench.running import TINY, all_ok, bench, cases, statuses
 
 
 @pytest.fixture(scope="module")
@@ -52,14 +33,14 @@ def test_every_contender_on_the_cpu_passes_its_check(shape):
 
 
 @pytest.mark.parametrize(("cell", "count"), [("lstm", 10), ("gru", 9), ("rnn_tanh", 7)])
-def test_the_loop_computes_each_option(cell, count):
+def test_the_loop_computes_each_option(on_reference, cell, count):
     pytest.importorskip("torch")
     found = cases(f"{TINY} --options --layers 2 --cell {cell}")
     assert len(found) == count
     assert statuses(found) == all_ok("plain", "cuprnn", "loop")
 
 
-def test_a_normalised_lstm_can_be_checked_in_bfloat16():
+def test_a_normalised_lstm_can_be_checked_in_bfloat16(on_reference):
     pytest.importorskip("torch")
     found = cases(f"{TINY} --option layer_norm -p bfloat16 --hidden 128 --layers 3 --steps 24")
     assert statuses(found) == all_ok("plain", "cuprnn", "loop")
@@ -118,7 +99,7 @@ def test_cudnn_and_the_back_ends_pass_their_checks_on_the_gpu(shape):
         assert not [name for name, each in timed.items() if each["peak_bytes"] <= 0]
 
 
-def test_a_failure_in_an_options_second_timing_is_reported(monkeypatch):
+def test_a_failure_in_an_options_second_timing_is_reported(on_reference, monkeypatch):
     monkeypatch.setattr(suites, "time_in_turn", lambda *_: 1 / 0)
     found = cases(f"{TINY} --option mask --option peephole -m infer", status=1)
     assert [case["contenders"]["cuprnn"]["status"] for case in found] == ["failed"] * 2

@@ -98,13 +98,13 @@ def test_another_librarys_arrays_come_through_dlpack(target):
     assert_same_bits(named(y, state), named(*infer(case)))
 
 
-def test_the_cpu_runs_the_reference_without_a_warning():
+def test_the_cpu_runs_what_explain_says_without_a_warning():
     case = random_case()
-    with warnings.catch_warnings(action="error"):
-        assert cuprnn.forward(case.w, case.x)[2].backend == "reference"
     explanation = cuprnn.explain(case.w, case.x)
-    assert explanation.backend == "reference"
-    assert explanation.rejected.keys() == {"fused", "cudnn"}
+    with warnings.catch_warnings(action="error"):
+        assert cuprnn.forward(case.w, case.x)[2].backend == explanation.backend
+    assert {explanation.backend, *explanation.rejected} == {"fused", "cudnn", "cpu", "reference"}
+    assert explanation.backend in ("cpu", "reference")
     assert "not cudnn: it needs a GPU" in str(explanation)
 
 
@@ -176,3 +176,9 @@ assert cuprnn.memory_info()[:3] == (0, 0, 0)
 assert not {"cupy", "torch", "jax", "keras", "click", "cuprnn.convert"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)
+
+
+def test_the_mask_of_a_masked_array_is_not_dropped_without_a_word():
+    case = random_case()
+    with pytest.warns(UserWarning, match="mask="):
+        cuprnn.infer(case.w, np.ma.masked_less(case.x, 0))

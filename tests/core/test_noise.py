@@ -133,3 +133,14 @@ def test_the_hash_is_murmur3s_finaliser():
     seeds, hashes = [0, 1, 0xFFFFFFFF], [0, 0x514E28B7, 0x81F16F39]
     assert [noise.mix(seed) for seed in seeds] == hashes
     assert noise.mix(np.array(seeds, np.uint32)).tolist() == hashes
+
+
+@beyond_cudnn
+def test_with_first_step_the_pieces_of_a_run_draw_what_the_whole_would(target):
+    rates = {"dropout": 0.3, "recurrent_dropout": 0.3, "zoneout": 0.3}
+    case = random_case(precision=target.precision, num_layers=2, **rates).to(target)
+    state, ys = case.state, []
+    for start, stop in ((0, 1), (1, 2), (2, 7)):
+        y, state, _ = forward(case.but(x=case.x[start:stop], state=state, first_step=start))
+        ys.append(host(y))
+    assert_close(np.concatenate(ys), forward(case)[0], target.precision)

@@ -13,6 +13,7 @@ import pytest
 import cuprnn
 from tests.core.oracles import DEEP, LENGTHS, assert_equals_pieces_run_apart, assert_zero, filled
 from tests.support import (
+    COMPILED_CPU,
     CPU,
     CUDNN,
     FUSED,
@@ -283,3 +284,12 @@ def test_weights_that_cannot_fit_are_refused_with_their_size(device):
     num_layers, size = (100, r"110\.\d TiB") if device == "cpu" else (1, r"401\.8 GiB")
     with pytest.raises(cuprnn.OutOfMemory, match=size):
         cuprnn.init("lstm", 7040, 112_640, bidirectional=True, num_layers=num_layers, device=device)
+
+
+@on(CPU, COMPILED_CPU)
+def test_a_bias_gradient_over_many_equal_rows_keeps_its_digits(target):
+    case = random_case("rnn_tanh", precision="float32", input_size=1, hidden_size=4, steps=1000, size=256)
+    case = case.mapped(np.ones_like)
+    results, exact = run(case, target), run(widened(case), CPU)
+    for name in ("dw.bias_ih_l0", "dw.bias_hh_l0"):
+        assert_close(results[name], exact[name], "float32", name)

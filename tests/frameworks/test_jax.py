@@ -1,4 +1,4 @@
-"""`cuprnn.jax` against the reference, under JAX's transformations."""
+"""`cuprnn.jax.apply` and its gradient against the reference."""
 
 import functools
 
@@ -7,55 +7,11 @@ import pytest
 
 import cuprnn
 from tests import support
+from tests.frameworks import jax_support
+from tests.frameworks.jax_support import check, enable_x64, jax, jnp, loss, on_devices, ours, small
 from tests.frameworks.variants import over_variants
 
-jax = pytest.importorskip("jax")
-jnp = jax.numpy
-ours = pytest.importorskip("cuprnn.jax")
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference back end")
-on_devices = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
-
-
-@pytest.fixture(autouse=True)
-def device(request):
-    """JAX's default device: the CPU unless a test names another."""
-    name = getattr(request, "param", "cpu")
-    with jax.default_device(jax.devices(name)[0]):
-        yield name
-
-
-def run_case(case, device, backend="auto"):
-    """`support.run` of a case, under `jit` with everything traced that may be."""
-    static = dict(case.options)
-    traced = {name: static.pop(name) for name in ("lengths", "mask", "reset", "seed") if name in static}
-
-    @jax.jit
-    def both_ways(params, x, state, cotangents, traced):
-        function = functools.partial(ours.apply, backend=backend, **static, **traced)
-        results, pull_back = jax.vjp(function, params, x, state)
-        return *results, *pull_back(cotangents)
-
-    arguments = ours.Params.from_weights(case.w), case.x, case.state, (case.dy, case.dstate), traced
-    y, state, dw, dx, dstate = both_ways(*jax.device_put(arguments, jax.devices(device)[0]))
-    assert y.devices() == {jax.devices(device)[0]} and y.dtype == dw.flat.dtype == case.w.dtype
-    return support.named(y, state, dw.to_weights(), dx, dstate)
-
-
-def check(case, device, backend="auto"):
-    expected = support.run(support.widened(case), support.CPU)
-    support.assert_results_close(run_case(case, device, backend), expected, case)
-
-
-def small(cell="lstm", **settings):
-    case = support.random_case(cell, precision="float32", **settings)
-    return case, ours.Params.from_weights(case.w)
-
-
-def loss(params, x, **options):
-    return jnp.square(ours.apply(params, x, **options)[0]).sum()
+device, passes, pytestmark = jax_support.device, jax_support.passes, jax_support.pytestmark
 
 
 @on_devices
@@ -66,15 +22,97 @@ def test_results_and_gradients_follow_the_reference(settings, device):
 
 @support.everywhere
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "float32"])
-def test_each_back_end_and_dtype(precision, target):
-    check(support.random_case(precision=precision, num_layers=2), target.device, target.backend)
+def test_each_back_end_and_dtype(precision, target, passes):
+    with jax.default_device(jax.devices(target.device)[0]):
+        check(support.random_case(precision=precision, num_layers=2), target.device, target.backend)
+    assert passes[-2].backend == target.backend
+
+
+@support.beyond_cudnn
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SLSTM", {"num_layers": 2, "learned_state": True, "reset": True, "lengths": [3, 7, 0, 1, 5]}),
+        ("LeakyRNN", {"ensemble": 2, "first_step": 9, "output": "last", "bidirectional": True}),
+        ("LEM", {"ensemble": 3, "shared": False, "mask": True, "batch_first": True}),
+    ],
+)
+def test_own_cells_and_ensembles(name, settings, target, passes):
+    case = support.random_case(cuprnn.cells.CATALOGUE[name](), precision="float32", **settings)
+    with jax.default_device(jax.devices(target.device)[0]):
+        check(case, target.device, target.backend)
+    assert passes[-2].backend == target.backend
+
+
+@on_devices
+def test_training_runs_forward_once_and_computes_only_the_gradients_that_are_asked_for(device, passes):
+    case, params = small()
+    jax.block_until_ready(jax.jit(jax.value_and_grad(loss))(params, case.x))
+    jax.block_until_ready(jax.grad(loss, 1)(params, case.x))
+    jax.block_until_ready(loss(params, case.x))
+    assert [each.name for each in passes] == ["train", "dw", "train", "dx", "infer"]
+
+
+@on_devices
+def test_a_tape_serves_many_backward_passes(device):
+    case, params = small()
+    _, pull_back = jax.vjp(lambda params: ours.apply(params, case.x)[0], params)
+    first, second = (pull_back(case.dy)[0].flat for _ in range(2))
+    support.assert_same_bits(second, first)
+    support.assert_close(
+        first, cuprnn.backward(cuprnn.forward(case.w, case.x)[2], case.dy)[0].flat, "float32"
+    )
+
+
+def test_a_tape_may_pass_two_gigabytes():
+    params = jax.eval_shape(lambda: ours.init(jax.random.key(0), "lstm", 8, 1024))
+    x = jax.ShapeDtypeStruct((4096, 256, 8), "float32")
+    _, pull_back = jax.eval_shape(lambda params, x: jax.vjp(loss, params, x), params, x)
+    (tape,) = (leaf for leaf in jax.tree.leaves(pull_back) if leaf.dtype == np.uint32)
+    assert 4 * tape.size > 2**32 and max(tape.shape) < 2**31
+    compiled = jax.jit(jax.grad(loss)).lower(params, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes >= 4 * tape.size
+
+
+def test_a_tape_that_was_sized_for_another_platform_is_made_again(monkeypatch, passes):
+    monkeypatch.setattr("cuprnn.jax._primitives.tape_bytes", lambda *_: 0)
+    check(small("gru", steps=9, hidden_size=17)[0], "cpu")
+    assert sorted(each.name for each in passes[-3:]) == ["dw dx dstates", "infer", "train"]
+
+
+@pytest.mark.gpu
+def test_arrays_on_the_device_that_is_not_the_default():
+    case, _ = small()
+    check(case, "cuda")
+    with jax.default_device(jax.devices("cuda")[0]):
+        check(case, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["fused", "cudnn"])
+def test_no_memory_comes_from_cupys_pool(backend, monkeypatch):
+    from cuprnn.jax import _memory
+
+    case = support.random_case(precision="float32", num_layers=2, lengths=[3, 7, 2, 1, 5], dropout=0.2)
+    cuprnn.clear_cache()
+    before, allocator, borrowed = cuprnn.memory_info(), _memory._allocator, []
+
+    def spy(*place):
+        return lambda nbytes: borrowed.append(nbytes) or allocator(*place)(nbytes)
+
+    monkeypatch.setattr(_memory, "_allocator", spy)
+    with jax.default_device(jax.devices("cuda")[0]):
+        check(case, "cuda", backend)
+    after = cuprnn.memory_info()
+    assert after.used + after.pooled <= before.used + before.pooled
+    assert bool(borrowed) == (backend == "cudnn")
 
 
 def test_float64_needs_jaxs_switch():
     case = support.random_case("gru", num_layers=2, dropout=0.3, seed=(1 << 40) + 5)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         check(case, "cpu")
-    with jax.enable_x64(False), pytest.raises(TypeError, match="jax_enable_x64"):
+    with enable_x64(False), pytest.raises(TypeError, match="jax_enable_x64"):
         ours.Params.from_weights(case.w)
 
 
@@ -88,15 +126,6 @@ def test_grad_outside_jit_and_without_a_state(device):
 def test_a_broadcast_state_and_a_half_c_get_gradients_of_their_own_form():
     case = support.random_case(precision="bfloat16")
     check(case.but(state=cuprnn.State(case.state.h[0, 0], case.state.c[:, :1].astype(case.w.dtype))), "cpu")
-
-
-@on_devices
-def test_vmap_gives_each_member_its_own_gradient(device):
-    case, params = small("gru")
-    xs = np.stack([case.x, -case.x, case.x / 2])
-    together = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(params, xs)
-    for flat, x in zip(together.flat, xs, strict=True):
-        support.assert_close(flat, jax.grad(loss)(params, x).flat, "float32")
 
 
 @on_devices
@@ -125,24 +154,28 @@ def test_a_key_or_an_integer_fixes_the_masks():
     support.assert_same_bits(large, cuprnn.forward(case.w, case.x, dropout=0.5, seed=keys[-1])[0])
 
 
+@on_devices
+def test_pieces_with_a_traced_first_step_draw_what_the_whole_does(device):
+    case, params = small(steps=6, num_layers=2)
+    noise = {"dropout": 0.3, "recurrent_dropout": 0.2, "zoneout": 0.2, "seed": 5}
+
+    def piece(state, inputs):
+        return ours.apply(params, inputs[0], state, first_step=inputs[1], **noise)[::-1]
+
+    _, ys = jax.lax.scan(piece, case.state, (case.x.reshape(3, 2, 5, -1), jnp.arange(0, 6, 2)))
+    support.assert_close(
+        ys.reshape(6, 5, -1), cuprnn.forward(case.w, case.x, case.state, **noise)[0], "float32"
+    )
+
+
 def test_zoneout_without_a_seed_is_its_expectation_and_has_no_gradient():
     case, params = small()
     expected, _ = cuprnn.infer(case.w, case.x, zoneout=0.3)
     support.assert_same_bits(ours.apply(params, case.x, zoneout=0.3)[0], expected)
     with pytest.raises(cuprnn.Unsupported, match="seed"):
         jax.grad(loss)(params, case.x, zoneout=0.3)
-
-
-def test_init_draws_as_cuprnns_does():
-    spec = {"layer_norm": True, "learned_state": True, "peephole": True}
-    params = jax.jit(lambda key: ours.init(key, "lstm", 3, 16, **spec))(jax.random.key(0))
-    w = cuprnn.init("lstm", 3, 16, **spec)
-    assert params.spec == w.spec
-    for name in w:
-        if name.startswith(("weight", "bias")):
-            assert params[name].shape == w[name].shape and 0.2 < abs(params[name]).max() <= 0.25
-        else:
-            assert np.array_equal(params[name], w[name])
+    frozen = jax.grad(lambda x: x.sum() + jax.lax.stop_gradient(loss(params, x, zoneout=0.3)))(case.x)
+    assert (frozen == 1).all()
 
 
 def test_bad_arguments_raise_while_tracing():
@@ -155,12 +188,17 @@ def test_bad_arguments_raise_while_tracing():
         (ValueError, "mask must be", {"mask": np.ones((5, 7), bool)}),
         (ValueError, "needs a seed", {"dropout": 0.5}),
         (ValueError, "seed must be", {"dropout": 0.5, "seed": -1}),
+        (ValueError, "first_step must be", {"first_step": -1}),
+        (TypeError, "first_step must be", {"first_step": jnp.zeros(2, int)}),
+        (ValueError, "spec is", {"spec": cuprnn.Spec("gru", 11, 24)}),
         (ValueError, "output", {"output": "first"}),
     ]:
         with pytest.raises(error, match=message):
             jax.eval_shape(functools.partial(loss, **options), params, case.x)
     with pytest.raises(TypeError, match="from_weights"):
         ours.apply(case.w, case.x)
+    with pytest.raises(ValueError, match="has noise, which needs a seed"):
+        ours.apply(small(cuprnn.cells.LeakyRNN())[1], case.x)
 
 
 def test_traced_lengths_are_checked_when_the_call_runs():
@@ -169,7 +207,14 @@ def test_traced_lengths_are_checked_when_the_call_runs():
         jax.jit(loss)(params, case.x, lengths=np.array([8, 1, 1, 1, 1])).block_until_ready()
 
 
-def test_a_gradient_of_a_gradient_raises():
+def test_forward_mode_and_a_gradient_of_a_gradient_raise():
     case, params = small()
-    with pytest.raises(ValueError, match="JVP"):
+    with pytest.raises(cuprnn.Unsupported, match=r"cuprnn\.jax\.step"):
         jax.grad(lambda x: jax.grad(loss, 1)(params, x).sum())(case.x)
+    with pytest.raises(cuprnn.Unsupported, match="JVP"):
+        jax.jvp(functools.partial(loss, params), (case.x,), (case.x,))
+
+
+def test_with_jit_switched_off():
+    with jax.disable_jit():
+        check(small("gru")[0], "cpu")

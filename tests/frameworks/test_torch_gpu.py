@@ -1,11 +1,20 @@
 """Sharing the GPU with PyTorch: its streams, its allocator, its TF32 switch."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests import support
-from tests.frameworks.torch_support import assert_all_equal, host, ours, torch, twins, with_gradients
+from tests.frameworks.torch_support import (
+    assert_all_close,
+    assert_all_equal,
+    host,
+    ours,
+    torch,
+    twins,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.gpu
 backends = pytest.mark.parametrize("backend", ["fused", "cudnn"])
@@ -89,6 +98,76 @@ def test_a_graph_of_packed_input_outlives_other_batches(backend):
         x.data.normal_()
         graph.replay()
         assert_all_equal(results, module(x))
+
+
+def captured(work):
+    """A graph of `work` after a warm-up, and the results that a replay writes."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, work()
+
+
+@backends
+def test_each_replay_of_a_training_step_draws_new_masks(backend):
+    module = ours.LSTM(16, 64, 2, dropout=0.5, device="cuda", backend=backend)
+    x = torch.randn(10, 8, 16, device="cuda")
+    graph, results = captured(lambda: [each.detach() for each in with_gradients(module, module(x))])
+    torch.cuda.manual_seed(5)
+    graph.replay()
+    first = [each.clone() for each in results]
+    graph.replay()
+    assert not torch.equal(results[0], first[0])
+    torch.cuda.manual_seed(5)
+    seed = int(torch.randint(1 << 62, (), device="cuda"))
+    assert_all_close(first, with_gradients(module, module(x, seed=seed)), "float32")
+
+
+@backends
+def test_a_deleted_graph_with_lengths_gives_its_memory_back(backend):
+    module, x = ours.GRU(16, 64, device="cuda", backend=backend), torch.randn(200, 64, 16, device="cuda")
+    stream, after = torch.cuda.Stream(), []
+    torch.cuda.synchronize()
+    with torch.no_grad(), torch.cuda.stream(stream):
+        for shortest in range(100, 124):
+            lengths, graph = list(range(shortest, shortest + 64)), torch.cuda.CUDAGraph()
+            expected = module(x, lengths=lengths)
+            with torch.cuda.graph(graph, stream=stream):
+                results = module(x, lengths=lengths)
+            graph.replay()
+            assert_all_equal(results, expected)
+            del graph, results, expected
+            gc.collect(0)
+            after.append(held())
+    assert after[-1] - after[11] < 200_000, "the caches are full after twelve"
+
+
+def test_a_graph_follows_lengths_that_lie_on_the_gpu():
+    module, x = ours.GRU(16, 64, bidirectional=True, device="cuda"), torch.randn(9, 3, 16, device="cuda")
+    lengths = torch.tensor([9, 2, 5], device="cuda")
+    with torch.no_grad():
+        module(x, mask=x[..., 0] > 0)  # which is how they run in a graph
+        graph, results = captured(lambda: module(x, lengths=lengths))
+        lengths.copy_(torch.tensor([0, 7, 9]))
+        graph.replay()
+        assert_all_close(results, module(x, lengths=[0, 7, 9]), "float32")
+
+
+@backends
+def test_the_host_does_not_wait_for_the_gpu(backend):
+    module = ours.LSTM(16, 64, 2, batch_first=True, dropout=0.1, device="cuda", backend=backend)
+    x, lengths = torch.randn(4, 9, 16, device="cuda"), [3, 9, 1, 5]
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, True, False)
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            found = [module(packed)[0].data, module(x, lengths=lengths)[0]]
+            torch.autograd.backward([each.sum() for each in found])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert all(parameter.grad.isfinite().all() for parameter in module.parameters())
 
 
 def test_results_own_memory_of_pytorchs_allocator():

@@ -1,8 +1,7 @@
-"""The modules among PyTorch's machinery: state dicts, copies, moves, wrappers and the compiler."""
+"""The modules among PyTorch's machinery: state dicts, copies, moves and wrappers."""
 
 import copy
 import io
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,6 @@ from tests.frameworks.torch_support import (
     assert_all_close,
     assert_all_equal,
     beside,
-    loss_of,
     on_devices,
     ours,
     precision_on,
@@ -48,6 +46,60 @@ def test_the_same_arguments_and_seed_give_the_same_module(kind, arguments):
     for name in [*theirs.__constants__, *["nonlinearity"] * (kind == "RNN")]:
         assert getattr(module, name) == getattr(theirs, name)
     assert repr(eval(repr(module), vars(ours))) == repr(module)
+    assert isinstance(module, type(theirs)) and module._all_weights == theirs._all_weights
+    assert module._flat_weights_names == theirs._flat_weights_names
+    assert_all_equal(module._flat_weights, theirs._flat_weights)
+
+
+def test_the_list_of_flat_weights_follows_the_attributes():
+    module = ours.GRU(3, 8)
+    module.weight_hh_l0 = replaced = torch.nn.Parameter(torch.ones(24, 8))
+    module._flat_weights = [getattr(module, name) for name in module._flat_weights_names]
+    assert module._flat_weights[1] is replaced
+    with pytest.raises(ValueError, match="set weight_ih_l0 instead"):
+        module._flat_weights = [each * 2 for each in module._flat_weights]
+    del module.bias_hh_l0
+    assert module.double()._flat_weights[3] is None
+
+
+def test_integers_serve_as_flags():
+    module = ours.LSTM(3, 8, 1, 0, 1, 0, 1)
+    assert module.bias is False and module.batch_first is True and module.bidirectional is True
+
+
+def test_an_own_cell_is_registered_initialised_and_saved():
+    class Leaky(cuprnn.Cell):
+        states = ("h", "trace")
+
+        def parameters(self, inputs, hidden):
+            return {"rate": (), "W": (hidden, inputs)}
+
+        def initialize(self, w, rng):
+            w["rate"][...] = rng.uniform(2, 3)
+
+        def step(self, w, x, h, trace):
+            return x @ w["W"].T + h / w["rate"], trace + h
+
+    module, x = ours.Recurrent(Leaky(), 3, 8, 2, learned_state=True), torch.randn(4, 2, 3)
+    assert list(module.state_dict()) == ["rate_l0", "W_l0", "rate_l1", "W_l1", "h0", "trace0"]
+    assert 2 < module.rate_l0 != module.rate_l1 > 2 and not module.trace0.any() and in_one_buffer(module)
+    y, state = module(x)
+    assert state._fields == ("h", "trace")
+    assert_all_equal(saved_and_loaded(module)(x), (y, state))
+    assert_all_equal(module(x, state.h), module(x, (state.h, torch.zeros_like(state.trace))))
+    with pytest.raises(ValueError, match=r"Recurrent\.from_weights"):
+        ours.GRU.from_weights(module.to_weights())
+
+
+@on_devices
+def test_an_ensemble_trains_as_its_members_do(device):
+    together, x = ours.GRU(3, 8, ensemble=3, device=device), torch.randn(4, 2, 3, device=device)
+    alone = ours.GRU.from_weights(together.to_weights().member(1), device=device)
+    for module in (together, alone):
+        optimiser = torch.optim.SGD(module.parameters(), 0.1, fused=True)
+        module(x)[0].square().sum().backward()
+        optimiser.step()
+    assert_all_close([each[1] for each in together(x[:, 0])], alone(x[:, 0]), "float32")
 
 
 def test_extra_parameters_start_as_in_init():
@@ -140,55 +192,6 @@ def test_functional_call_uses_the_given_parameters():
     assert_all_equal(with_gradients(other, results), with_gradients(other, other(x)))
 
 
-@on_devices
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_replays_the_masks(reentrant, device):
-    from torch.utils.checkpoint import checkpoint
-
-    module = ours.GRU(3, 8, 2, dropout=0.5, device=device)
-    x = beside(module, torch.randn(4, 2, 3))
-
-    def gradients(call):
-        torch.manual_seed(1)
-        module.zero_grad()
-        loss_of(call(x)).backward()
-        return [parameter.grad for parameter in module.parameters()]
-
-    assert_all_equal(gradients(lambda x: checkpoint(module, x, use_reentrant=reentrant)), gradients(module))
-
-
-@on_devices
-def test_a_model_runs_under_torch_compile(device):
-    before, lstm, after = torch.nn.Linear(3, 8), ours.LSTM(8, 16), torch.nn.Linear(16, 2)
-    model = torch.nn.ModuleList([before, lstm, after]).to(device)
-
-    def predict(x):
-        y, (h, _) = lstm(before(x).tanh())
-        return after(y + h).sigmoid()
-
-    # Inductor needs a C++ compiler on the CPU, and adds nothing to what is tested there.
-    compiled = torch.compile(predict, backend="inductor" if device == "cuda" else "aot_eager")
-    for steps in (4, 6):
-        x = torch.randn(steps, 2, 3, device=device)
-        assert_all_close(with_gradients(model, compiled(x)), with_gradients(model, predict(x)), "float32")
-
-
-@on_devices
-def test_the_compiler_sees_nothing_of_forward_or_backward(device):
-    module, x = ours.GRU(3, 8, device=device), torch.randn(4, 2, 3, device=device, requires_grad=True)
-
-    def step(x):
-        return torch.autograd.grad(module(x.sin())[0].sum(), x)
-
-    torch.compiler.reset()
-    with torch.autograd.set_multithreading_enabled(False):  # or the compiler would not watch backward
-        for _ in range(2):
-            assert_all_equal(torch.compile(step, backend="eager")(x), step(x))
-    seen = {Path(code().co_filename) for code in torch._dynamo.convert_frame.input_codes.seen if code()}
-    assert Path(__file__) in seen
-    assert not [path for path in seen if path.is_relative_to(Path(ours.__file__).parents[1])]
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_weights_go_in_and_out_as_copies(dtype):
     w = cuprnn.init("gru", 3, 8, num_layers=2, reset_after=False, dtype=dtype)
@@ -199,9 +202,3 @@ def test_weights_go_in_and_out_as_copies(dtype):
     assert module.to_weights().flat.tobytes() != w.flat.tobytes() and module.batch_first
     with pytest.raises(ValueError, match=r"GRU\.from_weights"):
         ours.LSTM.from_weights(w)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_tracing_is_refused_rather_than_frozen():
-    with torch.no_grad(), pytest.raises(cuprnn.Unsupported, match="trace"):
-        torch.jit.trace(ours.GRU(3, 8), torch.randn(4, 2, 3))

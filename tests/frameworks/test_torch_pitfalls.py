@@ -25,19 +25,6 @@ rnn = torch.nn.utils.rnn
 
 
 @on_devices
-@pytest.mark.parametrize("constant_dy", [True, False])
-def test_a_gradient_of_a_gradient_raises(constant_dy, device):
-    module = ours.LSTM(3, 8, device=device)
-    x = beside(module, torch.randn(4, 2, 3))
-    y, _ = module(x)
-    loss = y.sum() if constant_dy else y.square().sum()
-    (dx,) = torch.autograd.grad(loss, x, create_graph=True)
-    assert_all_equal(dx, torch.autograd.grad(loss, x, retain_graph=True))
-    with pytest.raises(cuprnn.Unsupported, match="gradient of a gradient"):
-        (loss + dx.square().sum()).backward()
-
-
-@on_devices
 @pytest.mark.parametrize("frozen", ["", "weight_hh", ("weight", "bias")], ids=["none", "some", "all"])
 def test_backward_in_eval_mode_and_with_frozen_weights(frozen, device):
     x = torch.randn(4, 2, 3)
@@ -50,21 +37,6 @@ def test_backward_in_eval_mode_and_with_frozen_weights(frozen, device):
         return [given.grad, *(p.grad for p in layer.parameters() if p.grad is not None)]
 
     assert_all_close(*map(gradients, twins("LSTM", device, 3, 8, 2, dropout=0.5)), precision_on(device))
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_tangent_is_refused_rather_than_dropped():
-    forward_ad, x = torch.autograd.forward_ad, torch.randn(4, 2, 3)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        ours.GRU(3, 8).requires_grad_(False)(forward_ad.make_dual(x, x))
-
-
-@pytest.mark.parametrize("transform", ["grad", "vmap"])
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_function_transform_is_refused_by_name(transform, frozen):
-    module = ours.GRU(3, 4).requires_grad_(not frozen)
-    with pytest.raises(cuprnn.Unsupported, match=r"torch\.func"):
-        getattr(torch.func, transform)(lambda x: module(x)[0].sum())(torch.randn(5, 2, 3))
 
 
 def test_zoneout_in_eval_mode_has_no_gradient_and_says_so():
@@ -97,15 +69,42 @@ def test_every_subset_of_the_results_may_feed_the_loss(device):
 
 
 @on_devices
-@pytest.mark.parametrize("written", ["x", "h", "y", "weight"])
+@pytest.mark.parametrize("written", ["x", "h", "weight"])
 def test_a_write_between_forward_and_backward_is_refused(written, device):
     module = ours.GRU(3, 8, device=device)
     x, h = torch.randn(4, 2, 3, device=device), torch.randn(1, 2, 8, device=device)
     y, _ = module(x, h)
     with torch.no_grad():
-        {"x": x, "h": h, "y": y, "weight": module.weight_hh_l0}[written].mul_(2)
+        {"x": x, "h": h, "weight": module.weight_hh_l0}[written].mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@on_devices
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_output_and_the_flags_may_be_written_to_before_backward(packed, device):
+    module, x = ours.LSTM(3, 8, 2, device=device), torch.randn(4, 2, 3, device=device)
+    given = rnn.pack_padded_sequence(x, [4, 2]) if packed else x
+    flags = {"mask": x[..., 0] > -0.5, "reset": x[..., 1] > 0}
+    expected = with_gradients(module, leaves(module(given, **flags))[0].relu())
+    y = leaves(module(given, **flags))[0].relu_()
+    for each in flags.values():
+        each.logical_not_()
+    assert_all_equal(with_gradients(module, y), expected)
+
+
+@on_devices
+def test_gradients_without_storage_or_with_a_lazy_sign(device):
+    module, x = ours.LSTM(3, 60, device=device), torch.randn(4, 2, 3, device=device)
+    for result in range(3):
+        found = torch.autograd.grad(leaves(module(x))[result].sgn().sum(), list(module.parameters()))
+        assert not any(each.any() for each in found)
+    dy = torch.randn(4, 2, 60, device=device)
+    lazily, plainly = (
+        torch.autograd.grad(module(negated(x))[0], list(module.parameters()), negated(dy))
+        for negated in (torch._neg_view, torch.neg)
+    )
+    assert_all_equal(lazily, plainly)
 
 
 @on_devices
@@ -182,12 +181,39 @@ def test_bad_calls_raise_and_leave_the_module_usable(device):
         (ValueError, "lengths", [x], {"lengths": [5, 1]}),
         (ValueError, "carries its own", [packed], {"lengths": [2, 4]}),
         (ValueError, "mask must be", [x], {"mask": x[:, 0] > 0}),
+        (TypeError, "seed", [x], {"seed": 0.5}),
+        (TypeError, "seed", [x], {"seed": torch.ones(())}),
+        (ValueError, "first_step", [x], {"first_step": -1}),
         (TypeError, "torch.bool", [x], {"mask": x[..., 0]}),
         (ValueError, "never rise", [rnn.PackedSequence(x[:3, 0], torch.tensor([1, 2]))], {}),
     ]:
         with pytest.raises(error, match=message):
             module(*arguments, **options)
     assert_all_equal(module(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("usual", "mistake"),
+    [
+        (ValueError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 2, 5))),
+        (ValueError, lambda nn: nn.GRU(3, 8)(torch.ones(1, 4, 2, 3))),
+        (ValueError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 2, 3), torch.ones(1, 3, 8))),
+        (ValueError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 3), torch.ones(1, 1, 8))),
+        (ValueError, lambda nn: nn.GRUCell(3, 8)(torch.ones(4, 3), torch.ones(2, 8))),
+        (TypeError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 2, 3).double())),
+        (TypeError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 2, 3), torch.ones(1, 2, 8).double())),
+        (TypeError, lambda nn: nn.LSTM(3, 8)(torch.ones(4, 2, 3), [torch.ones(1, 2, 8)] * 3)),
+        (TypeError, lambda nn: nn.GRU(3, 8, 2, dropout=True)),
+        (ValueError, lambda nn: nn.GRU(3, 8, 2, dropout=-1)),
+        (ValueError, lambda nn: nn.GRU(3, 8, proj_size=2)),
+    ],
+)
+def test_an_error_is_also_of_the_class_that_torch_nn_raises(usual, mistake):
+    with pytest.raises((ValueError, RuntimeError)) as theirs:
+        mistake(torch.nn)
+    with pytest.raises(theirs.type) as caught:
+        mistake(ours)
+    assert isinstance(caught.value, usual)
 
 
 def test_bad_constructions_raise():

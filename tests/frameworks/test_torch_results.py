@@ -5,8 +5,10 @@ import pytest
 import cuprnn
 from tests import support
 from tests.frameworks.torch_support import (
+    Played,
     assert_all_close,
     assert_all_equal,
+    assert_as_the_reference,
     beside,
     host,
     leaves,
@@ -18,7 +20,7 @@ from tests.frameworks.torch_support import (
     twins,
     with_gradients,
 )
-from tests.frameworks.variants import over_variants
+from tests.frameworks.variants import BEYOND_BUILT_IN, over_variants
 
 rnn = torch.nn.utils.rnn
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference back end")
@@ -62,16 +64,109 @@ def test_results_and_gradients_are_those_of_torch_nn(kind, keywords, form, devic
 @over_variants
 def test_extra_fields_and_options_follow_the_reference(settings, device):
     case = support.random_case(precision=precision_on(device), **settings)
-    expected = support.run(support.widened(case), support.CPU)
-    support.assert_results_close(run_case(case, device, "auto"), expected, case)
+    assert_as_the_reference(run_case(case, device, "auto"), case)
+
+
+@on_devices
+@pytest.mark.parametrize("settings", BEYOND_BUILT_IN.values(), ids=list(BEYOND_BUILT_IN))
+def test_own_cells_and_ensembles_follow_the_reference(settings, device):
+    case = support.random_case(precision=precision_on(device), **settings)
+    assert_as_the_reference(run_case(case, device, "auto"), case)
+
+
+@on_devices
+def test_a_packed_ensemble_is_the_padded_one(device):
+    case = support.random_case(precision=precision_on(device), ensemble=2, lengths=[3, 7, 2, 1, 5])
+    played = Played(case, device)
+    x, *state = played.inputs
+    y, *final = played(x, *state)
+    packed = rnn.pack_padded_sequence(x, played.options.pop("lengths"), enforce_sorted=False)
+    rows = [rnn.pack_padded_sequence(each, [3, 7, 2, 1, 5], enforce_sorted=False).data for each in y]
+    assert_all_close(played(packed, *state), [torch.stack(rows), *final], case.precision)
+
+
+@on_devices
+def test_steps_with_one_seed_continue_each_other(device):
+    module = ours.LSTM(5, 16, 2, dropout=0.3, recurrent_dropout=0.2, zoneout=0.2, device=device)
+    x, state, ys = torch.randn(3, 4, 5, device=device), None, []
+    for time in range(3):
+        y, state = module(x[time, None], state, seed=torch.tensor(7, device=device), first_step=time)
+        ys.append(y)
+    expected = with_gradients(module, module(x, seed=7))
+    assert_all_close(with_gradients(module, (torch.cat(ys), state)), expected, "float32")
+
+
+@on_devices
+def test_a_dropout_of_one_is_that_of_torch_nn(device):
+    x, layers = torch.randn(4, 2, 3), twins("LSTM", device, 3, 8, 3, dropout=1, bidirectional=True)
+    for training in (True, False):
+        found, expected = (with_gradients(each, each.train(training)(beside(each, x))) for each in layers)
+        assert_all_close(found, expected, precision_on(device))
+
+
+@on_devices
+@pytest.mark.parametrize("shape", [(4, 5), (5,)])
+@pytest.mark.parametrize(
+    ("kind", "arguments"), [("LSTMCell", ()), ("GRUCell", (False,)), ("RNNCell", (True, "relu"))]
+)
+def test_the_cells_are_those_of_torch_nn(kind, arguments, shape, device):
+    module, theirs = twins(kind, device, 5, 16, *arguments)
+    x = torch.randn(3, *shape)
+
+    def run(cell):
+        given, state = beside(cell, x), None
+        for each in given:
+            state = cell(each, state)
+        return with_gradients(cell, state, given)
+
+    assert isinstance(module, type(theirs)) and repr(module) == repr(theirs)
+    assert_all_close(run(module), run(theirs), precision_on(device))
+
+
+@on_devices
+def test_a_cell_takes_the_fields_of_a_layer(device):
+    cell, x = ours.LSTMCell(5, 16, layer_norm=True, proj_size=8, device=device), torch.randn(2, 4, 5)
+    _, expected = cuprnn.infer(cell.to_weights(), x.numpy())
+    found = cell(x[1].to(device), cell(x[0].to(device)))
+    assert_all_close(found, [torch.from_numpy(part[0]) for part in expected], "float32")
+    with pytest.raises(TypeError, match="bidirectional"):
+        ours.GRUCell(5, 16, bidirectional=True)
 
 
 @support.everywhere
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "float32"])
 def test_each_back_end_and_dtype(precision, target):
     case = support.random_case(precision=precision, num_layers=2, lengths=[3, 7, 2, 1, 5])
-    expected = support.run(support.widened(case), support.CPU)
-    support.assert_results_close(run_case(case, target.device, target.backend), expected, case)
+    assert_as_the_reference(run_case(case, target.device, target.backend), case)
+
+
+@on_devices
+def test_results_do_not_depend_on_what_new_buffers_hold(device):
+    module, x = ours.LSTM(8, 16, 2, device=device), torch.randn(5, 3, 8, device=device)
+    forms = x, rnn.pack_padded_sequence(x, [5, 3, 2])
+    expected = [with_gradients(module, module(each)) for each in forms]
+    torch.use_deterministic_algorithms(True)  # which fills them with NaN
+    try:
+        assert_all_close([with_gradients(module, module(each)) for each in forms], expected, "float32")
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@on_devices
+def test_changed_options_and_weights_count_at_once(device):
+    module, x = ours.LSTM(8, 16, 2, device=device), torch.randn(3, 3, 8, device=device)
+    with torch.autocast(device, torch.float16):
+        before = module(x, seed=1)[0]
+        module.weight_ih_l0.data.neg_()
+        options = {"dropout": 0.5, "zoneout": 0.2, "batch_first": True, "output": "last"}
+        for name, value in [("backend", "auto"), *options.items()]:
+            setattr(module, name, value)
+            found = module(x, seed=1)[0]
+            assert not torch.equal(found, before)
+            before = found
+        assert_all_equal(
+            found, ours.LSTM.from_weights(module.to_weights(), device=device, **options)(x, seed=1)[0]
+        )
 
 
 @on_devices

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-import cuprnn
+from cuprnn._core.state import as_state
 from tests import support
 
 torch = pytest.importorskip("torch")
@@ -63,26 +63,44 @@ def assert_all_equal(actual, expected):
         support.assert_same_bits(host(found), host(wanted))
 
 
+class Played:
+    """A case of `support.random_case` as a module and tensors. Calling it runs the module on given tensors."""
+
+    def __init__(self, case, device, backend="auto"):
+        def tensor(array):
+            if array.dtype == np.bool_:
+                return torch.tensor(array, device=device)
+            return torch.tensor(support.host(array)).to(device, getattr(torch, array.dtype.name))
+
+        options = {name: value for name, value in case.options.items() if name != "tf32"}
+        self.options = {
+            name: options.pop(name) for name in ("lengths", "seed", "first_step") if name in options
+        }
+        self.options |= {name: tensor(options.pop(name)) for name in ("mask", "reset") if name in options}
+        self.module = ours.RNNBase.from_weights(case.w, device=device, backend=backend, **options)
+        self.inputs = [tensor(part).requires_grad_() for part in (case.x, *case.state) if part is not None]
+        self.cotangents = [tensor(part) for part in (case.dy, *case.dstate) if part is not None]
+
+    def __call__(self, x, *state, parameters=None):
+        arguments = x, state if len(state) > 1 else state[0]
+        if parameters is None:
+            return leaves(self.module(*arguments, **self.options))
+        return leaves(torch.func.functional_call(self.module, parameters, arguments, self.options))
+
+    def named(self, results):
+        """`support.named` of the results, and of the gradients that the case's cotangents give."""
+        parameters, spec = dict(self.module.named_parameters()), self.module.spec
+        found = torch.autograd.grad(results, [*self.inputs, *parameters.values()], self.cotangents)
+        (y, *final), (dx, *rest) = map(host, results), map(host, found)
+        dw = dict(zip(parameters, rest[len(final) :], strict=True))
+        return support.named(y, as_state(spec, final), dw, dx, as_state(spec, rest[: len(final)]))
+
+
 def run_case(case, device, backend):
     """`support.run` of a case, through a module."""
+    played = Played(case, device, backend)
+    return played.named(played(*played.inputs))
 
-    def tensor(array):
-        if array.dtype == np.bool_:
-            return torch.tensor(array, device=device)
-        return torch.tensor(support.host(array)).to(device, getattr(torch, array.dtype.name))
 
-    options = {name: value for name, value in case.options.items() if name != "tf32"}
-    per_call = {name: options.pop(name) for name in ("lengths", "seed") if name in options}
-    per_call |= {name: tensor(options.pop(name)) for name in ("mask", "reset") if name in options}
-    module = ours.RNNBase.from_weights(case.w, device=device, backend=backend, **options)
-    x, *state = (tensor(part).requires_grad_() for part in (case.x, *case.state) if part is not None)
-    results = leaves(module(x, tuple(state) if len(state) == 2 else state[0], **per_call))
-    given = [tensor(part) for part in (case.dy, *case.dstate) if part is not None]
-    torch.autograd.backward(results, given)
-
-    def as_state(parts):
-        return cuprnn.State(*map(host, parts))
-
-    dw = {name: host(parameter.grad) for name, parameter in module.named_parameters()}
-    dstate = as_state(part.grad for part in state)
-    return support.named(host(results[0]), as_state(results[1:]), dw, host(x.grad), dstate)
+def assert_as_the_reference(found, case):
+    support.assert_results_close(found, support.run(support.widened(case), support.CPU), case)

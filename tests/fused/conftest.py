@@ -3,10 +3,11 @@ import sys
 
 import pytest
 
+import cuprnn
 from cuprnn import backends
-from cuprnn.backends import fused
-from cuprnn.backends.fused import gpu as gpus
+from cuprnn._core.memory import memory_on
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.runtime import gpu as gpus
 from tests.fused.host import HostGpu
 from tests.support import FUSED, Target
 
@@ -20,10 +21,11 @@ def host_gpu(monkeypatch, tmp_path_factory):
         pytest.skip("running the kernels on the host needs Linux and g++")
     gpu = HostGpu(tmp_path_factory.getbasetemp())
     monkeypatch.setattr(gpus, "named", lambda device: gpu)
-    monkeypatch.setattr(backends, "refusal", lambda name, problem: backends.get(name).refusal(problem))
-    fused.clear_cache()
+    monkeypatch.setattr(backends, "GPU_ONLY", ("cudnn",))
+    monkeypatch.setattr(memory_on("cpu"), "empty", gpu.empty)
+    cuprnn.clear_cache()
     yield gpu
-    fused.clear_cache()
+    cuprnn.clear_cache()
     assert gpu.launched
 
 
@@ -44,7 +46,7 @@ def force(monkeypatch):
         if not family.suits(gpus.named("cuda:0").limits.architecture):
             pytest.skip("this GPU has no clusters, or cannot trade registers")
         monkeypatch.setattr(planning, "best_plan", family.plan)
-        fused.clear_cache()
+        cuprnn.clear_cache()
 
     yield restrict
-    fused.clear_cache()
+    cuprnn.clear_cache()

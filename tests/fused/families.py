@@ -3,20 +3,23 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from cuprnn.backends.fused.candidates import with_matrix_placed
-from cuprnn.backends.fused.plan import plans
-from cuprnn.backends.fused.tiling import Limits
+import numpy as np
 
-H100 = Limits(90, 132, 232_448, (66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
+from cuprnn.backends.fused.plan import Limits, ceil_div
+from cuprnn.backends.fused.plan.candidates import row, select, tables, with_matrix
+from cuprnn.backends.fused.plan.cost import cost_of
+from cuprnn.backends.fused.plan.spread import spread
+from cuprnn.backends.fused.plan.workload import H100
+
 A100 = Limits(80, 108, 166_912)
 RTX_4090 = Limits(89, 128, 101_376)
 
 
 class Family(NamedTuple):
     route: str
-    members: int
-    split: int = 1
-    rows: int = 8
+    group_blocks: int
+    split_k: int = 1
+    tile_sequences: int = 8
     warps: tuple[int, int] | None = None
     groups: int | None = None  # fewer than the tiles, which then interleave
     matrix: str = "registers"
@@ -25,50 +28,77 @@ class Family(NamedTuple):
     trades_registers: bool = False
 
     def suits(self, architecture):
-        clusters = self.route == "cluster" or self.split > 1
+        clusters = self.route == "cluster" or self.split_k > 1
         return architecture == 90 if self.trades_registers else architecture >= 90 or not clusters
 
-    def plan(self, variant, sequences, directions, limits):
-        roomy = limits._replace(processors=10_000, clusters=(1000,) * len(limits.clusters))
-        fitting = [
-            plan
-            for plan in plans(variant, self.rows, directions, roomy)
-            if (plan.tiling.route, plan.tiling.members, plan.tiling.split, plan.tiling.rows) == self[:4]
-            and plan.tiling.cell_warps == self.cell_warps
-            and self.warps in (None, (plan.tiling.warps_m, plan.tiling.warps_k))
-        ]
-        plan = min(fitting, key=lambda plan: (plan.tiling.threads, plan.step_time))
-        tiling = replace(plan.tiling, interleaved=self.groups is not None)
-        if self.trades_registers:
-            tiling = replace(tiling, warps_k=2 * tiling.warps_k)
-        tiling = replace(
-            with_matrix_placed(replace(tiling, register_chunks=0, shared_chunks=0), limits), ring_slots=8
+    def takes(self, workload):
+        """Whether the workload has a tiling of this family."""
+        return self.tiling(workload, H100) is not None
+
+    def plan(self, workload, sequences, strands, limits):
+        """Stands in for `best_plan`."""
+        large = limits._replace(sms=10_000, clusters=(1000,) * len(limits.clusters))
+        tiling = self.tiling(workload, large)
+        assert tiling is not None, f"{workload} has no tiling of {self}"
+        return spread(tiling, cost_of(tiling), sequences, strands, large)._replace(
+            groups=self.groups or ceil_div(sequences, self.tile_sequences),
+            side_by_side=1 if self.one_by_one else strands,
         )
-        if self.matrix != "registers":
-            in_shared = tiling.chunks if self.matrix == "shared" else tiling.chunks // 2
-            tiling = replace(tiling, register_chunks=0, shared_chunks=in_shared, window=1)
-        groups = self.groups or -(-sequences // self.rows)
-        return plan._replace(tiling=tiling, groups=groups, side_by_side=1 if self.one_by_one else directions)
+
+    def tiling(self, workload, limits):
+        """The smallest block of this family, and the fastest of those."""
+        for table in tables(workload, limits):
+            if (table.route, table.interleaved) != (self.route, self.groups is not None):
+                continue
+            table = select(table, self._matches(table))
+            if self.trades_registers:
+                bare = replace(table, warps_k=2 * table.warps_k, register_chunks=0, shared_chunks=0)
+                table = with_matrix(bare, limits)
+            if table.units.size:
+                best = np.lexsort((cost_of(table).step_time(1, self.group_blocks), table.mma_threads))[0]
+                return self._with_matrix_moved(replace(row(table, best), ring_slots=8))
+        return None
+
+    def _matches(self, table):
+        wanted = {
+            name: getattr(self, name) for name in ("group_blocks", "split_k", "tile_sequences", "cell_warps")
+        }
+        if self.warps:
+            wanted["warps_m"], wanted["warps_k"] = self.warps
+        matches = np.ones(table.units.size, bool)
+        for name, value in wanted.items():
+            matches &= getattr(table, name) == value
+        return matches
+
+    def _with_matrix_moved(self, tiling):
+        if self.matrix == "registers":
+            return tiling
+        in_shared = tiling.chunks if self.matrix == "shared" else tiling.chunks // 2
+        return replace(tiling, register_chunks=0, shared_chunks=in_shared, window=1)
 
 
 # For 41 ≤ H ≤ 48.
 FAMILIES = {
     "block": Family("block", 1),
-    "block-tall": Family("block", 1, rows=16, matrix="shared"),
+    "block-tall": Family("block", 1, tile_sequences=16, matrix="shared"),
     "cluster": Family("cluster", 3),
-    "cluster-tall": Family("cluster", 2, rows=16),
-    "scatter": Family("block", 3, split=3),
-    "scatter-deep": Family("block", 2, split=2, warps=(2, 2)),
-    "l2": Family("l2", 3, rows=16, one_by_one=True),
-    "l2-split": Family("l2", 4, split=2, rows=16),
+    "cluster-tall": Family("cluster", 2, tile_sequences=16),
+    "scatter": Family("block", 3, split_k=3),
+    "scatter-deep": Family("block", 2, split_k=2, warps=(2, 2)),
+    "l2": Family("l2", 3, tile_sequences=16, one_by_one=True),
+    "l2-split": Family("l2", 4, split_k=2, tile_sequences=16),
     "interleaved": Family("l2", 2, groups=2),
-    "interleaved-split": Family("l2", 4, split=2, groups=1),
+    "interleaved-split": Family("l2", 4, split_k=2, groups=1),
     "streamed": Family("l2", 2, groups=1, matrix="streamed", warps=(2, 2)),
-    "block-apart": Family("block", 1, cell_warps=4),
-    "cluster-apart": Family("cluster", 3, cell_warps=4),
-    "scatter-apart": Family("block", 2, split=2, cell_warps=4),
-    "l2-apart": Family("l2", 2, cell_warps=4),
-    "interleaved-apart": Family("l2", 2, groups=2, cell_warps=4),
-    "interleaved-split-apart": Family("l2", 4, split=2, groups=1, warps=(2, 2), cell_warps=4),
+    "block-specialised": Family("block", 1, cell_warps=4),
+    "cluster-specialised": Family("cluster", 3, cell_warps=4),
+    "scatter-specialised": Family("block", 2, split_k=2, cell_warps=4),
+    "l2-specialised": Family("l2", 2, cell_warps=4),
+    "interleaved-specialised": Family("l2", 2, groups=2, cell_warps=4),
+    "interleaved-split-specialised": Family("l2", 4, split_k=2, groups=1, warps=(2, 2), cell_warps=4),
     "trading": Family("l2", 2, groups=1, cell_warps=4, trades_registers=True),
 }
+
+# For cells without a recurrent GEMM, at the same sizes: without row reductions, and with them.
+ELEMENTWISE_FAMILIES = {"block": Family("block", 1), "blocks-tall": Family("block", 3, tile_sequences=16)}
+REDUCING_FAMILIES = {name: FAMILIES[name] for name in ("block", "cluster", "l2", "interleaved")}

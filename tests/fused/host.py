@@ -8,116 +8,112 @@ import functools
 import hashlib
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
-from cuprnn.backends.fused import compiler
-from cuprnn.backends.fused.tiling import Limits
+from cuprnn.backends.fused.plan import Limits
+from cuprnn.backends.fused.runtime import compiler
 from tests.support import dtype_of
 
 HEADER = Path(__file__).with_name("host_primitives.h")
 SMALL_GPU = Limits(90, 8, 160_000, (4, 2, 2))
 _FENCE = 256
-_FAILURES = {1: "hangs", 2: "was launched wrongly", 3: "has a race in shared memory"}
-
-
-class PoisonedNumpy:
-    """NumPy, but fresh arrays hold NaN and lie between fences that show a stray write."""
-
-    def __init__(self):
-        self.fenced = []
-
-    def __getattr__(self, name):
-        return getattr(np, name)
-
-    def empty(self, shape, dtype):
-        nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        self.fenced.append(np.full(nbytes + 2 * _FENCE, 0xFF, np.uint8))
-        return self.fenced[-1][_FENCE : _FENCE + nbytes].view(dtype).reshape(shape)
-
-    def assert_fences_stand(self):
-        assert all((raw[:_FENCE] == 0xFF).all() and (raw[-_FENCE:] == 0xFF).all() for raw in self.fenced)
+_FAILURES = {0: "has no blocks", 1: "hangs", 2: "was launched wrongly", 3: "has a race in shared memory"}
 
 
 class HostGpu:
-    """What `cuprnn.backends.fused.gpu.Gpu` offers, on NumPy arrays."""
+    """What `cuprnn.backends.fused.runtime.gpu.Gpu` offers, on NumPy arrays."""
+
+    has_watchdog = False
 
     def __init__(self, folder, limits=SMALL_GPU):
-        self.folder, self.limits, self.xp = folder, limits, PoisonedNumpy()
-        self.empty, self.launched = self.xp.empty, []
+        self.folder, self.limits, self.launched, self._fenced, self._constants = folder, limits, [], [], []
 
-    def allocate(self, nbytes):
-        return SimpleNamespace(ptr=self.address(self.xp.empty(nbytes, np.uint8)))
+    @property
+    def architecture(self):
+        return self.limits.architecture
 
-    def address(self, array):
-        return 0 if array is None else array.ctypes.data
+    def empty(self, shape, dtype):
+        """Fresh arrays hold NaN, and lie between fences that show a stray write."""
+        nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        raw = np.full(nbytes + 3 * _FENCE, 0xFF, np.uint8)
+        raw = raw[-raw.ctypes.data % _FENCE :][: nbytes + 2 * _FENCE]
+        self._fenced.append(raw)
+        return raw[_FENCE : _FENCE + nbytes].view(dtype).reshape(shape)
 
-    def addresses(self, arrays):
-        return map(self.address, arrays)
-
-    def run(self, script, addresses, stream):
-        script.run(addresses, stream)
-
-    def store_word(self, address, word, stream):
-        ctypes.c_uint.from_address(address).value = word
+    def refusal(self):
+        return None
 
     def enter(self):
         pass
 
-    def stream(self):
-        return 0
+    def compile(self, needed, likely=tuple):
+        pass
 
-    def kernel(self, source, settings, name, threads, shared_bytes=0, cluster=1, cooperative=False):
-        function = getattr(_compiled(self.folder, source, tuple(compiler.macros(settings))), name)
+    def clear(self, address, nbytes, stream):
+        ctypes.memset(address, 0, nbytes)
+
+    def constant(self, values):
+        self._constants.append(np.ascontiguousarray(values))
+        return self._constants[-1].ctypes.data
+
+    def gemm_source(self, signature):
+        return None
+
+    def kernel(self, source, name, threads, shared_bytes=0, cluster=1, cooperative=False):
         assert shared_bytes <= self.limits.shared_bytes
 
         def launch(blocks, arguments, stream):
-            per_processor = 1 if shared_bytes else 256 // threads
-            assert not cooperative or blocks <= per_processor * self.limits.resident_blocks(cluster)
-            status = function(blocks, threads, shared_bytes, cluster, cooperative, arguments, len(arguments))
-            assert not status, f"{name} {_FAILURES[status]}"
-            self.xp.assert_fences_stand()
-            self.launched.append(name)
+            per_sm = 1 if shared_bytes else 256 // threads
+            assert not cooperative or blocks <= per_sm * self.limits.resident_blocks(cluster)
+            function, size = getattr(_compiled(self.folder, source), name), ctypes.sizeof(arguments)
+            status = function(blocks, threads, shared_bytes, cluster, cooperative, ctypes.byref(arguments), size)
+            assert blocks > 0 and not status, f"{name} of {source.file} {_FAILURES[status]}"
+            assert all((raw[:_FENCE] == 0xFF).all() and (raw[-_FENCE:] == 0xFF).all() for raw in self._fenced)
+            self.launched.append(f"{Path(source.file).stem}.{name}")
 
         return launch
 
-    def product_step(self, product, workspace, nbytes):
-        precision, (m, n, k), a, b, c, count, scale, accumulate, to_float32 = product
-        dtype = dtype_of(precision)
+    def gemm(self, signature):
+        dtype = dtype_of(signature.precision)
+        dtypes = dtype, dtype, np.dtype("float32") if signature.itemsizes[2] > dtype.itemsize else dtype
+        transposed = signature.a_transposed, signature.b_transposed, False
 
-        def step(addresses, stream):
-            ctypes.memset(getattr(addresses, workspace.buffer) + workspace.offset, 0xFF, nbytes)
-            for index in range(count):
-                left, right = _view(addresses, a, index, m, k, dtype), _view(addresses, b, index, k, n, dtype)
-                target = _view(addresses, c, index, m, n, np.dtype("float32") if to_float32 else dtype)
-                result = scale * left.astype(float) @ right.astype(float)
-                target[...] = result + target.astype(float) if accumulate else result
+        def multiply(extent, a, b, c, scale, accumulate, workspace, stream):
+            ctypes.memset(workspace, 0xFF, extent.workspace_bytes)
+            m, n, k = extent.shape
+            for index in range(extent.count):
+                starts = [first + index * stride for first, stride in zip((a, b, c), extent.strides, strict=True)]
+                left, right, target = map(_view, starts, [(m, k), (k, n), (m, n)], signature.pitches, transposed, dtypes)
+                with np.errstate(all="ignore"):
+                    result = scale * left.astype(float) @ right.astype(float)
+                    target[...] = result + target.astype(float) if accumulate else result
+            self.launched.append("gemm")
 
-        return step
+        return multiply
 
 
-def _view(addresses, matrices, index, rows, columns, dtype):
-    if matrices.transposed:
-        return _view(addresses, matrices._replace(transposed=False), index, columns, rows, dtype).T
-    buffer, offset = matrices.nth(index, dtype.itemsize).place
-    nbytes = ((rows - 1) * matrices.pitch + columns) * dtype.itemsize
-    memory = (ctypes.c_char * nbytes).from_address(getattr(addresses, buffer) + offset)
-    return np.ndarray(
-        (rows, columns), dtype, memory, strides=(matrices.pitch * dtype.itemsize, dtype.itemsize)
-    )
+def _view(address, shape, pitch, transposed, dtype):
+    rows, columns = shape[::-1] if transposed else shape
+    assert pitch >= columns
+    memory = (ctypes.c_char * (((rows - 1) * pitch + columns) * dtype.itemsize)).from_address(address)
+    matrix = np.ndarray((rows, columns), dtype, memory, strides=(pitch * dtype.itemsize, dtype.itemsize))
+    return matrix.T if transposed else matrix
 
 
 @functools.cache
-def _compiled(folder, source, macros):
-    name = folder / hashlib.sha256(repr((source, macros)).encode()).hexdigest()
-    code, library = name.with_suffix(".o"), name.with_suffix(".so")
-    options = "-O0 -w -fno-gnu-unique -fno-strict-aliasing -x c++ -c"
-    hooks = "-fsanitize=thread --param tsan-instrument-func-entry-exit=0"
-    headers = [f"-I{compiler.KERNELS}", "-include", HEADER]
-    _gcc(*options.split(), *hooks.split(), *headers, *macros, compiler.KERNELS / source, "-o", code)
-    # Linked apart, or g++ would add the sanitizer's own library.
-    _gcc("-shared", code, _race_finder(folder), "-o", library)
+def _compiled(folder, source):
+    own = folder / hashlib.sha256(repr((source, compiler.sources_digest())).encode()).hexdigest()
+    code, library = own / "kernels.o", own / "kernels.so"
+    if not library.exists():
+        own.mkdir(exist_ok=True)
+        (own / compiler.GENERATED).write_text(source.generated)
+        options = "-O0 -w -fno-gnu-unique -fno-strict-aliasing -x c++ -c"
+        hooks = "-fsanitize=thread --param tsan-instrument-func-entry-exit=0"
+        headers = [f"-I{compiler.KERNELS}", f"-I{own}", "-include", HEADER]
+        _gcc(*options.split(), *hooks.split(), *headers, *source.macros, compiler.KERNELS / source.file, "-o", code)
+        # Linked apart, or g++ would add the sanitizer's own library.
+        _gcc("-shared", code, _race_finder(folder), "-o", library)
     return ctypes.CDLL(str(library))
 
 

@@ -181,6 +181,10 @@ static Word to_bfloat16(float value) {
 }
 
 static Word pack_float16(float low, float high) { return to_float16(low) | to_float16(high) << 16; }
+static Word pack_finite_float16(float low, float high) {
+  const auto finite = [](float a) { return a < -65504 ? -65504 : a > 65504 ? 65504 : a; };
+  return pack_float16(finite(low), finite(high));
+}
 static Word pack_bfloat16(float low, float high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
 
 static float unpack_float16(Word pair, int half) {
@@ -195,17 +199,22 @@ static Word round_to_tf32(float value) {
 static float rough_tanh(float x) { return tanhf(x); }
 static float quick_exp2(float x) { return exp2f(x); }
 static float quick_reciprocal(float x) { return 1 / x; }
-static float quick_rsqrt(float x) { return 1 / sqrtf(x); }
+static float quick_sqrt(float x) { return sqrtf(x); }
+static float quick_log2(float x) { return log2f(x); }
 static Word opaque(Word value) { return value; }
 template <class Value> static Value* row_of(Value* first, int row, int pitch) {
   return first + Index(row) * pitch;
 }
 
 // The lanes meet at a shuffle with their earlier loads issued, and `RowTotals` relies on that.
-static Word shuffle(Word value, int lane) { return host::swap(&value, 1, true)[lane][0]; }
-static float shuffle_xor(float value, int mask) {
-  return float_of(shuffle(bits_of(value), thread_index() % 32 ^ mask));
+template <class Value> static Value shuffle_xor(Value value, int mask) {
+  Word words[2] = {};
+  memcpy(words, &value, sizeof(value));
+  memcpy(&value, host::swap(words, 2, true)[thread_index() % 32 ^ mask], sizeof(value));
+  return value;
 }
+
+static void sync_warp() { shuffle_xor(0, 0); }
 
 static bool any_in_warp(bool flag) {
   Word any = flag;
@@ -250,7 +259,7 @@ static void sync_cluster() {
              host::threads * host::cluster);
 }
 
-struct alignas(8) ThreadBarrier {
+struct alignas(8) Mbarrier {
   short count, arrived;
   bool phase;
 
@@ -268,7 +277,7 @@ struct alignas(8) ThreadBarrier {
   }
 };
 
-struct alignas(8) ByteBarrier {
+struct alignas(8) TransactionBarrier {
   int owed;
   bool armed, phase;
 
@@ -289,20 +298,20 @@ struct alignas(8) ByteBarrier {
   }
 };
 
-template <int N> static void store_to_peer(int peer, void* target, ByteBarrier& barrier, const Words<N>& w) {
+template <int N> static void store_to_peer(int peer, void* target, TransactionBarrier& barrier, const Words<N>& w) {
   store(host::of_peer(target, peer), w);
   host::of_peer(&barrier, peer)->count(-4 * N);
 }
 
 static Words<4> load_from_l2(const Word* source) { return load<Words<4>>(source); }
 template <int N> static void store_to_l2(Word* target, const Words<N>& w) { store(target, w); }
-static void order_stores() {}
+static void release_fence() {}
+static void acquire_fence() {}
 
-static void sync_grid(Index* arrivals) {
+static void sync_blocks(Index* arrivals, int blocks) {
   sync_block();
-  if (thread_index() == 0)
-    for (const Index all = ((*arrivals)++ / block_count() + 1) * block_count(); *arrivals < all;)
-      host::yield();
+  if (thread_index() == 0 && blocks > 1)
+    for (const Index all = ((*arrivals)++ / blocks + 1) * blocks; *arrivals < all;) host::yield();
   sync_block();
 }
 

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends import fused
-from cuprnn.backends.fused.program import program_for
 from tests.fused.families import FAMILIES
 from tests.support import (
     CPU,
@@ -44,12 +42,12 @@ CASES = [
     ("interleaved-split", "gru", "float32", {"layer_norm": True, "hidden_size": 44, **EVERY_OPTION}),
     ("scatter", "gru", "float16", {"reset_after": False}),
     ("interleaved", "gru", "float32", {"reset_after": False, "hidden_size": 46, **EVERY_OPTION}),
-    ("block-apart", "gru", "float16", {"learned_state": True}),
-    ("cluster-apart", "lstm", "float32", {"layer_norm": True, "reverse": True, **SHORT}),
-    ("scatter-apart", "lstm", "bfloat16", {"bidirectional": True, "zoneout": 0.2}),
-    ("l2-apart", "gru", "tf32", {"layer_norm": True, **EVERY_OPTION}),
-    ("interleaved-apart", "lstm", "float32", {"bidirectional": True, **EVERY_OPTION}),
-    ("interleaved-split-apart", "lstm", "float16", {"num_layers": 2}),
+    ("block-specialised", "gru", "float16", {"learned_state": True}),
+    ("cluster-specialised", "lstm", "float32", {"layer_norm": True, "reverse": True, **SHORT}),
+    ("scatter-specialised", "lstm", "bfloat16", {"bidirectional": True, "zoneout": 0.2}),
+    ("l2-specialised", "gru", "tf32", {"layer_norm": True, **EVERY_OPTION}),
+    ("interleaved-specialised", "lstm", "float32", {"bidirectional": True, **EVERY_OPTION}),
+    ("interleaved-split-specialised", "lstm", "float16", {"num_layers": 2}),
     ("trading", "lstm", "float32", {}),
 ]
 
@@ -128,7 +126,7 @@ def test_misaligned_arrays(target):
 
 @pytest.mark.parametrize("passed", [0, 1])
 def test_learned_state_stands_in_for_what_is_not_passed(target, force, passed):
-    force(FAMILIES["interleaved-apart"])
+    force(FAMILIES["interleaved-specialised"])
     case = random_case(precision="float32", hidden_size=48, bidirectional=True, **RAGGED | EVERY_OPTION)
     check(case.but(state=cuprnn.State(case.state.h if passed else None, None)), target)
 

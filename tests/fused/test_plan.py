@@ -1,91 +1,235 @@
 """The planner: a pure function whose plans fit the GPU and cover the problem."""
 
+import itertools
+import math
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-import cuprnn
-from cuprnn.backends.batch import Batch, full_batch
-from cuprnn.backends.fused.plan import best_plan, plans
-from cuprnn.backends.fused.rival import lead_over_cudnn
-from cuprnn.backends.fused.task import extent_of
-from cuprnn.backends.fused.tiling import registers_of
-from cuprnn.backends.fused.variant import variant_of
-from tests.fused.families import A100, H100, RTX_4090
-
-
-def variant(cell, hidden, dtype="float16", mode="train", **spec):
-    return variant_of(cuprnn.Spec(cell, 8, hidden, **spec), np.dtype(dtype), False, mode)
-
-
-@pytest.mark.parametrize("limits", [H100, A100, RTX_4090], ids=["H100", "A100", "RTX 4090"])
-@pytest.mark.parametrize(
-    "computed",
-    [
-        variant("rnn_tanh", 1),
-        variant("gru", 37, "float32", reset_after=False),
-        variant("lstm", 300, mode="backward", layer_norm=True),
-        variant("lstm", 1150, "float32", "backward"),
-        variant("gru", 6000),
-    ],
-    ids=lambda computed: f"{computed.cell.header}-{computed.hidden}",
+from cuprnn.backends.fused.plan import (
+    Limits,
+    Workload,
+    best_plan,
+    ceil_div,
+    cudnn_ratio,
+    is_certain,
+    tilings_over_batches,
+    wavefront_span,
 )
-def test_plans_fit_the_gpu_and_cover_the_problem(limits, computed):
-    for sequences, directions in ((8, 1), (56, 2), (1000, 2), (100_000, 1)):
-        plan = best_plan(computed, sequences, directions, limits)
-        tiling, tiles = plan.tiling, -(-sequences // plan.tiling.rows)
-        assert tiling.members * tiling.units >= computed.hidden
-        assert plan.groups == tiles or (tiling.interleaved and plan.groups < tiles)
-        assert tiling.shared_bytes <= limits.shared_bytes
-        budget = registers_of(tiling)
-        traded = 32 * tiling.cell_warps * budget.cell + tiling.threads * budget.product
-        assert traded <= budget.launch * tiling.block_threads <= 65536
-        if limits.architecture < 90:
-            assert tiling.cluster == 1
-            assert budget.cell == budget.product == budget.launch
-        if tiling.route == "l2":  # its blocks wait for each other
-            assert plan.side_by_side * plan.groups * tiling.members <= limits.resident_blocks(tiling.cluster)
+from cuprnn.backends.fused.plan.candidates import row, tables
+from cuprnn.backends.fused.plan.cost import cost_of
+from cuprnn.backends.fused.plan.spread import spread
+from tests.fused.families import A100, ELEMENTWISE_FAMILIES, FAMILIES, H100, REDUCING_FAMILIES, RTX_4090
+
+TINY = Limits(86, 8, 101_376)
+GPUS = {"H100": H100, "A100": A100, "RTX 4090": RTX_4090, "8 SMs": TINY}
+GPUS["no cooperative launch"] = H100._replace(cooperative=False)
+
+
+def gated(hidden, precision="float16", backward=False, gates=4, **changes):
+    """An LSTM's pass, unless told otherwise."""
+    sides = (gates, 1) if backward else (1, gates)
+    staged = gates + 2 * backward
+    return Workload(backward, precision, hidden, 1, *sides, staged, 1, 2, gates, 2 * gates + 3)._replace(
+        **changes
+    )
+
+
+def elementwise(hidden, precision="bfloat16", reductions=0):
+    return Workload(False, precision, hidden, 0, 0, 0, 2, 1, 1, 0, 7, reductions)
+
+
+def training_ratio(hidden, sequences, limits, precision="float16", directions=1):
+    plans = [
+        best_plan(gated(hidden, precision, back), sequences, directions, limits) for back in (False, True)
+    ]
+    return cudnn_ratio(plans, sequences, directions, limits)
+
+
+WORKLOADS = {
+    "one unit": gated(1, gates=1),
+    "two GEMMs": gated(37, "float32", gates=3, gemms=2),
+    "four GEMMs, both sides wide": gated(200, "tf32", True, gemms=4, operand_blocks=3, accumulator_blocks=2),
+    "reductions": gated(300, backward=True, reductions=2, held=14),
+    "every option": gated(1150, "float32", True, switches=6),
+    "streamed": gated(6000, gates=3),
+    "no GEMM": elementwise(50_000),
+    "no GEMM, reductions": elementwise(1000, "tf32", reductions=1),
+}
+
+
+def assert_runs(plan, sequences, strands, limits):
+    """What the kernels assert, and what a launch needs."""
+    tiling, workload = plan.tiling, plan.tiling.workload
+    assert {type(value) for value in (*tiling.settings().values(), *plan[1:])} <= {int, bool, str, float}
+    assert 0 < plan.step_time < math.inf
+
+    tiles = ceil_div(sequences, tiling.tile_sequences)
+    assert plan.groups == tiles or (tiling.interleaved and 0 < plan.groups < tiles)
+    assert tiling.group_blocks * tiling.units >= workload.hidden
+    assert tiling.units % 8 == tiling.tile_sequences % 8 == tiling.group_blocks % tiling.split_k == 0
+    assert tiling.row_lanes * tiling.width >= tiling.units
+    assert tiling.tile_sequences * tiling.row_lanes <= (32 * tiling.cell_warps or tiling.mma_threads)
+    assert not workload.reductions or 32 % tiling.row_lanes == 0
+    assert workload.gemms == 1 or not tiling.cell_warps
+    assert tiling.stages == 1 or not tiling.interleaved
+    assert tiling.streamed_chunks == 0 or (tiling.streamed_chunks > 0 and tiling.register_chunks == 0)
+
+    assert tiling.shared_bytes <= limits.shared_bytes
+    traded = 32 * tiling.cell_warps * tiling.cell_registers + tiling.mma_threads * tiling.mma_registers
+    assert traded <= tiling.launch_registers * tiling.block_threads <= 65536
+    if limits.architecture < 90:
+        assert tiling.cluster == 1
+        assert tiling.cell_registers == tiling.mma_registers == tiling.launch_registers
+    assert 1 <= plan.side_by_side <= strands
+    if tiling.route == "l2":  # its blocks wait for each other
+        assert limits.cooperative
+        assert plan.side_by_side * plan.groups * tiling.group_blocks <= limits.resident_blocks(tiling.cluster)
+    else:
+        assert not tiling.interleaved
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_has_plans_that_run_for_every_batch_or_for_none(name, gpu):
+    problems = list(itertools.product((1, 20, 56, 1000, 3_000_000), (1, 2, 300)))
+    plans = [best_plan(WORKLOADS[name], *problem, GPUS[gpu]) for problem in problems]
+    if None in plans:
+        assert gpu in ("8 SMs", "no cooperative launch")
+        assert set(plans) == {None}
+        assert tilings_over_batches(WORKLOADS[name], 1, GPUS[gpu]) == []
+        return
+    for plan, problem in zip(plans, problems, strict=True):
+        assert_runs(plan, *problem, GPUS[gpu])
+
+
+def test_what_a_gpu_cannot_hold_has_no_plan():
+    assert best_plan(gated(40_000), 8, 1, H100) is None
+    assert best_plan(gated(64, held=200), 8, 1, H100) is None
+    assert best_plan(gated(1024), 8, 1, A100._replace(cooperative=False)) is None
+    assert best_plan(gated(64), 8, 1, A100._replace(cooperative=False)).tiling.route == "block"
+    normalised = gated(1024, "float32", reductions=2, held=14)
+    assert best_plan(normalised, 8, 1, TINY) is None
 
 
 def test_the_strategy_follows_the_size():
     def chosen(hidden, sequences):
-        return best_plan(variant("lstm", hidden), sequences, 1, H100).tiling
+        return best_plan(gated(hidden), sequences, 1, H100).tiling
 
-    assert chosen(16, 512).members == 1
+    assert chosen(16, 512).group_blocks == 1
     assert chosen(256, 64).route == "cluster"
     assert (chosen(1024, 16).route, chosen(1024, 16).streamed_chunks) == ("l2", 0)
     assert chosen(1024, 1024).interleaved
     assert chosen(4096, 16).streamed_chunks
 
 
-@pytest.mark.parametrize("sequences", [8, 72, 4096])
-def test_the_search_finds_the_best_of_all(sequences):
-    arguments = variant("gru", 200), sequences, 2, H100
-    assert best_plan(*arguments).step_time == min(plan.step_time for plan in plans(*arguments))
+def test_a_loop_without_a_gemm_keeps_the_memory_busy():
+    plan = best_plan(elementwise(1024), 1024, 1, H100)
+    tiling = plan.tiling
+    assert (tiling.route, tiling.cluster, tiling.chunks, tiling.chunk_bytes) == ("block", 1, 0, 0)
+    assert tiling.block_threads == tiling.mma_threads == tiling.cell_threads
+    assert tiling.units * 2 >= 128
+    assert plan.busy_blocks > H100.sms
+    assert plan.busy_blocks * tiling.stages * tiling.stage_bytes > 4e6  # bandwidth times latency is about 2e6
 
 
-def test_many_batch_sizes_share_few_kernels():
-    tilings = {best_plan(variant("lstm", 256), size, 1, H100).tiling for size in range(8, 1025, 8)}
-    assert len(tilings) <= 12
+def test_row_totals_travel_where_a_row_is_too_wide_for_a_warp():
+    assert best_plan(elementwise(32, reductions=1), 64, 1, H100).tiling.group_blocks == 1
+    assert best_plan(elementwise(1024, reductions=1), 64, 1, H100).tiling.route == "cluster"
+    assert best_plan(elementwise(1024, reductions=1), 64, 1, A100).tiling.route == "l2"
 
 
-def test_spare_rows_are_few_and_only_for_small_batches():
-    def ragged(rows):
-        return Batch(np.array([rows, 0]), None, rows)
-
-    extents = {rows: extent_of(ragged(rows), 10**6) for rows in range(1, 5000)}
-    assert all(0 <= room - rows <= max(31, rows / 8) for rows, (_, room) in extents.items())
-    assert len({extents[rows] for rows in range(900, 1100)}) <= 3
-    assert extent_of(ragged(36_001), 10**7) == (36_001, 36_001)
-    assert extent_of(full_batch(7, 3), 10**6) == (7, 21)
-
-
-def test_a_layer_too_wide_for_the_gpu_has_no_plan():
-    assert best_plan(variant("lstm", 40_000), 8, 1, H100) is None
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_row_of_a_table_is_the_tiling_by_itself(name):
+    for table in tables(WORKLOADS[name], H100):
+        plans = spread(table, cost_of(table), 200, 2, H100)
+        for number in range(0, table.units.size, 37):
+            tiling = row(table, number)
+            assert tiling.shared_bytes == table.shared_bytes[number]
+            assert spread(tiling, cost_of(tiling), 200, 2, H100).step_time == pytest.approx(
+                plans.step_time[number]
+            )
 
 
 @pytest.mark.parametrize(
-    ("hidden", "sequences", "fused_wins"), [(256, 64, True), (1024, 32, True), (4096, 256, False)]
+    "workload", [gated(200, gates=3), gated(512, "tf32", True), gated(1024), elementwise(512)]
 )
-def test_only_large_products_are_left_to_cudnn(hidden, sequences, fused_wins):
-    plan = best_plan(variant("lstm", hidden), sequences, 1, H100)
-    assert (lead_over_cudnn(plan, sequences, 1) > 0) == fused_wins
+def test_few_tilings_come_near_the_best_of_all(workload):
+    sizes = np.arange(8, 2049, 8)
+    times = [
+        spread(table, cost_of(table), sizes[:, None], 1, H100).step_time for table in tables(workload, H100)
+    ]
+    plans = [best_plan(workload, int(size), 1, H100) for size in sizes]
+    slowdowns = np.array([plan.step_time for plan in plans]) / np.hstack(times).min(axis=1)
+    assert slowdowns[np.isin(sizes, 2 ** np.arange(11))].max() <= 1.03
+    assert slowdowns.mean() <= 1.05
+    repertoire = tilings_over_batches(workload, 1, H100)
+    assert {plan.tiling for plan in plans} <= set(repertoire)
+    assert len(repertoire) <= 10
+
+
+def span_of(hidden, sequences, layers, steps, drops=False):
+    alone, together = (best_plan(gated(hidden), sequences, strands, H100) for strands in (1, layers))
+    return wavefront_span(alone, together, layers, steps, drops), together.step_time
+
+
+def test_a_wavefront_is_for_long_stacks_of_moderate_layers():
+    span, _ = span_of(384, 64, 5, 1666)
+    assert span % 16 == 0 < span < 1666 / 5
+    assert span_of(384, 64, 5, 8)[0] == 0
+    assert span_of(384, 64, 1, 1666)[0] == 0
+    assert span_of(1024, 512, 2, 1666)[0] == 0
+    assert span_of(2048, 16, 4, 1666)[0] == 0  # together they would stream their matrices
+
+
+def test_a_span_is_long_enough_for_the_host_to_keep_up():
+    span, step = span_of(64, 8, 8, 400)
+    with_dropout, _ = span_of(64, 8, 8, 400, drops=True)
+    assert 0 < span < with_dropout
+    assert (with_dropout + 16) * step + 14 + 7 * 3 >= 30 + 8 * 8
+
+
+@pytest.mark.parametrize(
+    ("hidden", "sequences", "wins"), [(256, 64, True), (1024, 32, True), (4096, 256, False)]
+)
+def test_only_large_gemms_are_left_to_cudnn(hidden, sequences, wins):
+    assert (training_ratio(hidden, sequences, H100) > 1) == wins
+
+
+def test_float32_gains_only_where_tensor_cores_outrun_the_plain_ones():
+    assert training_ratio(1024, 512, H100, "float32") > 1 > training_ratio(1024, 512, RTX_4090, "float32")
+
+
+def test_ordinary_problems_need_no_timing_on_an_h100():
+    for hidden, sequences, directions in (
+        (200, 32, 2),
+        (256, 500, 2),
+        (650, 20, 1),
+        (768, 64, 1),
+        (16, 5000, 2),
+    ):
+        assert is_certain(training_ratio(hidden, sequences, H100, "tf32", directions), H100)
+    assert not is_certain(1.05, H100)
+    assert [is_certain(ratio, RTX_4090) for ratio in (0.2, 0.6, 1.8, 10)] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("families", "workload"),
+    [
+        (FAMILIES, gated(44)),
+        (FAMILIES, gated(44, "float32", True, gates=3)),
+        (ELEMENTWISE_FAMILIES, elementwise(44)),
+        (REDUCING_FAMILIES, elementwise(44, reductions=1)),
+    ],
+)
+def test_each_family_is_what_it_says(families, workload):
+    for family in families.values():
+        plan = family.plan(workload, 40, 2, H100)
+        tiling = plan.tiling
+        assert (tiling.route, tiling.group_blocks, tiling.split_k, tiling.tile_sequences) == family[:4]
+        assert tiling.interleaved == (family.groups is not None)
+        assert bool(tiling.streamed_chunks) == (family.matrix == "streamed")
+        assert (tiling.mma_registers != tiling.launch_registers) == family.trades_registers
+        assert_runs(plan, 40, 2, H100)
+        assert replace(tiling, wavefront=True).settings()["wavefront"]

@@ -232,3 +232,37 @@ def test_weights_change_in_place():
 def test_bad_arguments_are_refused_at_once(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"batch_first": True}, {"dropout": 0.9}, {"zoneout": 0.5}, {"output": "last"}, {"stateful": True}],
+    ids=str,
+)
+def test_an_option_that_is_assigned_takes_effect(option):
+    ((name, value),) = option.items()
+    layer, built = LSTM(4, 5, 2, seed=0), LSTM(4, 5, 2, seed=0, **option)
+    setattr(layer, name, value)
+    layer = pickle.loads(pickle.dumps(layer))
+    assert getattr(layer, name) == value
+    for _ in range(2):
+        assert_same_bits(named(*layer(X)), named(*built(X)))
+
+
+def test_the_carried_state_follows_the_options():
+    layer = LSTM(4, 5, stateful=True)
+    layer(X)
+    layer.compute_dtype = "float16"
+    assert layer(X.astype("float16"))[0].dtype == "float16"
+    layer.stateful = False
+    assert layer.state is None
+
+
+def test_what_cannot_take_effect_says_so():
+    layer = LSTM(4, 5, bidirectional=True)
+    for name, value in (("dropout", 1.5), ("stateful", True)):
+        with pytest.raises(ValueError, match=name):
+            setattr(layer, name, value)
+        assert not getattr(layer, name)
+    with pytest.warns(UserWarning, match="part of the layer's spec"):
+        layer.num_layers = 2

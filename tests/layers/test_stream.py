@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -156,3 +157,13 @@ def test_auto_takes_the_stepper_where_it_can():
 def test_bad_arguments_are_refused_at_once(spec, options, error, message):
     with pytest.raises(error, match=message):
         Stream(cuprnn.init("gru", 4, 5, **spec), **options)
+
+
+def test_integers_that_look_like_flags_are_indices_with_a_warning():
+    stream = Stream(cuprnn.init("gru", 4, 5), 3, state=np.ones(5, "float32"))
+    with pytest.warns(UserWarning, match=r"resets \[0, 1\].*bool flags"):
+        stream.reset([0, 1, 0])
+    assert stream.state.h[0].any(axis=1).tolist() == [False, False, True]
+    with warnings.catch_warnings(action="error"):
+        for rows in ([0, 1], [0, 1, 2], [False, True, False]):
+            stream.reset(rows)

@@ -9,7 +9,7 @@ from cuprnn.backends.cudnn import pieces
 from cuprnn.backends.cudnn.descriptors import Net
 from cuprnn.backends.cudnn.plan import StatePair
 from cuprnn.backends.cudnn.weight_space import WeightSpace, blocks_of
-from cuprnn.backends.problem import Problem, Request
+from cuprnn.backends.problem import Cotangents, Problem
 from cuprnn.spec import Spec
 
 
@@ -43,13 +43,13 @@ class Part:
 
     def forward(self, problem: Problem, x: Array) -> tuple[Array, StatePair, Saved]:
         """y, this part's share of the final state, and what `backward` needs."""
-        x, start = self._oriented(problem, x), self._share(problem.h0, problem.c0)
+        x, start = self._oriented(problem, x), self._share(problem.states)
         weights = self.space.weights(problem.w.flat)
-        y, end, calls = pieces.forward(self.net, weights, problem.batch, x, start, problem.mode == "train")
+        y, end, calls = pieces.forward(self.net, weights, problem.batch, x, start, problem.task.mode == "train")
         return self._oriented(problem, y), end, Saved(x, calls)
 
     def backward(
-        self, problem: Problem, saved: Saved, request: Request, dy: Array | None
+        self, problem: Problem, saved: Saved, request: Cotangents, dy: Array | None
     ) -> tuple[Array, StatePair]:
         """dx and this part's share of the initial state's gradient. It fills its share of `request.dw`."""
         batch, net, weights = problem.batch, self.net, self.space.weights(problem.w.flat)
@@ -57,11 +57,11 @@ class Part:
             dy = _arrays.cupy().zeros((batch.rows, net.output_size), net.dtype)
         else:
             dy = self._oriented(problem, dy)
-        dend, dweights = self._share(request.dh, request.dc), self.space.gradient_buffer(request, weights)
+        dend, dweights = self._share(request.dstates), self.space.gradient_buffer(request, weights)
         if request.truncate is None:
             dx, dstart = pieces.backward(weights, batch, saved.calls, dy, dend, dweights, request.retain)
         else:
-            start, steps = self._share(problem.h0, problem.c0), request.truncate
+            start, steps = self._share(problem.states), request.truncate
             dx, dstart = pieces.truncated_backward(
                 net, weights, batch, saved.x, start, dy, dend, dweights, steps
             )
@@ -71,7 +71,8 @@ class Part:
     def _oriented(self, problem: Problem, rows: Array) -> Array:
         return pieces.flip(problem.batch, rows) if self._flipped else rows
 
-    def _share(self, h: Array | None, c: Array | None) -> StatePair:
+    def _share(self, states: list[Array | None]) -> StatePair:
+        h, c = (*states, None)[:2]
         if self._whole:
             return h, c
         return None if h is None else h[self.states], None if c is None else c[self.states]

@@ -17,6 +17,7 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn.backends import disk_cache
+from cuprnn.backends.batch import size_class
 from cuprnn.backends.cudnn import library
 from cuprnn.backends.cudnn.descriptors import Algorithm, Net
 from cuprnn.backends.cudnn.plan import BareCall, Plan
@@ -73,12 +74,6 @@ def trusted_algorithms(hidden_size: int) -> list[Algorithm]:
 
 def cheapest(known: dict[Algorithm, Cost], steps: int) -> Algorithm:
     return min(known, key=lambda algorithm: known[algorithm].fixed + known[algorithm].per_step * steps)
-
-
-def size_class(size: int) -> int:
-    """B rounded up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., so that near sizes share a timing."""
-    unit = 1 << max((size - 1).bit_length() - 2, 0)
-    return math.ceil(size / unit) * unit
 
 
 @functools.lru_cache(maxsize=256)

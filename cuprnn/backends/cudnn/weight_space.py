@@ -12,7 +12,7 @@ from cuprnn.backends.cudnn import library
 from cuprnn.backends.cudnn.call import ALIGNMENT, aligned, is_aligned
 from cuprnn.backends.cudnn.descriptors import Algorithm, Net, TensorDescriptor
 from cuprnn.backends.cudnn.plan import clear, rnn_descriptor
-from cuprnn.backends.problem import Request
+from cuprnn.backends.problem import Cotangents
 from cuprnn.spec import Spec
 
 
@@ -92,7 +92,7 @@ class WeightSpace:
             space[block.offset : block.offset + block.size : self._hidden_size + 1] = 1
         return space
 
-    def gradient_buffer(self, request: Request, like: Array) -> Array | None:
+    def gradient_buffer(self, request: Cotangents, like: Array) -> Array | None:
         """What cuDNN is to add the gradient to: `request.dw` itself where that gives the right result."""
         if request.dw is None:
             return None
@@ -106,7 +106,7 @@ class WeightSpace:
             clear(flat)
         return flat
 
-    def store_gradient(self, request: Request, buffer: Array) -> None:
+    def store_gradient(self, request: Cotangents, buffer: Array) -> None:
         """Bring what `gradient_buffer` gave into `request.dw`."""
         if request.dw is not None and buffer is not request.dw.flat:
             for ours, theirs, size in self.runs:

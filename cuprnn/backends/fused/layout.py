@@ -1,149 +1,224 @@
-"""Where a pass's arrays lie: in the caller's buffers, in what forward keeps, or in scratch."""
+"""Where a pass's buffers lie: in the caller's, in the tape, or in the workspace."""
 
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
 
-from cuprnn.backends.fused.cublas import Strided
-from cuprnn.backends.fused.parameters import matrices_of
-from cuprnn.backends.fused.script import NOWHERE, Arena, Place
-from cuprnn.backends.fused.task import Task, Wanted
-from cuprnn.backends.fused.variant import padded
-from cuprnn.backends.fused.waves import Piece
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import ROWS
+from cuprnn.backends import parameters
+from cuprnn.backends.fused.codegen.stores import SEQUENCES
+from cuprnn.backends.fused.frame import Binding, Place
+from cuprnn.backends.fused.layer import Layer
+from cuprnn.backends.fused.loops.interface import Array
+from cuprnn.backends.fused.plan import padded
 
-MOMENTS_BYTES = 24  # `RowMoments` in arguments.cuh
+if TYPE_CHECKING:
+    from cuprnn.backends.fused.program import Program
 
-
-class Rows(NamedTuple):
-    """An array with a row for each of the batch's. A window holds only those of the piece under way."""
-
-    place: Place
-    pitch: int  # elements
-    itemsize: int
-    is_window: bool = False
-
-    def origin(self, piece: Piece) -> Place:
-        """Where row 0 is, or would be."""
-        return (
-            self.place.plus(-piece.first_row * self.pitch * self.itemsize) if self.is_window else self.place
-        )
-
-    def of(self, piece: Piece) -> Place:
-        """Where the piece's first row is."""
-        return self.place if self.is_window else self.place.plus(piece.first_row * self.pitch * self.itemsize)
+_ALIGNMENT = 256
 
 
-class Arrays(NamedTuple):
-    """One layer's. Their widths are multiples of 8, but for the top layer's output."""
+class Form(NamedTuple):
+    """What a layout depends on, beside its task. The tape's depends only on `gathers_x`.
 
-    x: Rows  # (N, inputs)
-    w: Strided  # (D, G·pitch, inputs)
-    tape: Rows  # (D, N, slots·pitch)
-    y: Rows  # (N, D·pitch)
-    output: Rows  # y merged and after dropout; y itself if that changes nothing
-    moments: Place  # (D, N)
-    traced_c: Place  # (N, D·pitch)
-
-
-class Gradients(NamedTuple):
-    """Those of one layer's `Arrays`. Any that is not needed is `NOWHERE`."""
-
-    dx: Rows
-    dy: Rows
-    doutput: Rows
-
-
-class Room:
-    """Hands out one kind of array to each layer, evenly spaced, so that one product can serve them all.
-
-    In scratch, layers that run one after the other share theirs, and those in waves each have a window.
+    Attributes:
+        gathers_x: The first layer reads a copy of x: packed, padded to 8 columns and masked.
+        copies_y: The top layer's y, or backward its gradient, goes through a copy.
+        has_y: Backward may have none.
+        copies_dx: As `copies_y`, or `None` if dx is not wanted.
+        dw_itemsize: 0 if dw is not wanted.
     """
 
-    def __init__(self, task: Task, span: int, widest: int, scratch: Arena, copies: int = 1) -> None:
-        self._rows, self._window_rows = copies * task.rows, span * task.sequences
-        self._widest, self._itemsize, self._scratch = widest, task.dtype.itemsize, scratch
-        self._shared: Place | None = None
-
-    def take(self, pitch: int, kept: Arena | None = None) -> Rows:
-        """From `kept`, or else from scratch."""
-        itemsize = self._itemsize
-        if kept is not None:
-            return Rows(kept.take(self._rows * pitch * itemsize), pitch, itemsize)
-        if self._window_rows:
-            return Rows(self._scratch.take(self._window_rows * pitch * itemsize), pitch, itemsize, True)
-        self._shared = self._shared or self._scratch.take(self._rows * self._widest * itemsize)
-        return Rows(self._shared, pitch, itemsize)
+    backward: bool
+    gathers_x: bool
+    shared_x: bool
+    wavefront: bool
+    copies_y: bool
+    has_y: bool = True
+    copies_dx: bool | None = None
+    dw_itemsize: int = 0
+    has_dstates: bool = False
+    retain: bool = False
+    truncates: bool = False
 
 
-def lay_out_forward(task: Task, span: int, scratch: Arena, kept: Arena) -> list[Arrays]:
-    spec, variant, layers = task.spec, task.variant, range(task.spec.num_layers)
-    trains, traces, rows = task.mode == "train", task.mode == "trace", spec.directions * task.rows
-    x, ws = _first_input(task, kept if trains else scratch), _input_weights(task, kept if trains else scratch)
-    tape_pitch = variant.slots * variant.pitch
-    tape_room = Room(task, span, tape_pitch, scratch, copies=spec.directions)
-    tapes = [tape_room.take(tape_pitch, kept if trains or traces else None) for _ in layers]
-    ys, outputs = _outputs(task, span, scratch, kept)
-    moments = [kept.take(rows * MOMENTS_BYTES) if trains and spec.layer_norm else NOWHERE for _ in layers]
-    cs = [kept.take(rows * variant.pitch * 4) if traces and variant.cell.has_c else NOWHERE for _ in layers]
-    return list(map(Arrays, [x, *outputs], ws, tapes, ys, outputs, moments, cs))
+class Arena:
+    """Hands out parts of one buffer."""
+
+    def __init__(self, base: str) -> None:
+        self.end = Place(base)
+
+    def take(self, size: Place) -> Place:
+        # The row counts are multiples of 16.
+        rounded = (padded(part, unit) for part, unit in zip(size[1:], (_ALIGNMENT, 16, 16, _ALIGNMENT), strict=True))
+        place, self.end = self.end, self.end.plus(Place(None, *rounded))
+        return place
 
 
-def lay_out_backward(
-    task: Task, wanted: Wanted, arrays: list[Arrays], span: int, scratch: Arena
-) -> list[Gradients]:
-    spec, first, top = task.spec, arrays[0], arrays[-1]
-    dx = Rows(Place("dx") if wanted.need_x else NOWHERE, spec.input_size, task.dtype.itemsize)
-    if wanted.need_x and first.x.pitch != spec.input_size:
-        dx = Room(task, span, first.x.pitch, scratch).take(first.x.pitch)
-    dx_room, dy_room = Room(task, span, top.y.pitch, scratch), Room(task, span, top.y.pitch, scratch)
-    dxs = [dx, *(dx_room.take(layer.x.pitch) for layer in arrays[1:])]
-    doutputs = [*dxs[1:], top.output._replace(place=Place("dy") if wanted.has_dy else NOWHERE)]
+class Placed:
+    """A layer with its buffers.
 
-    def dy(layer: Arrays, doutput: Rows) -> Rows:
-        is_usable = layer.y is layer.output and (wanted.aligned or layer is not top)
-        return doutput if is_usable or doutput.place is NOWHERE else dy_room.take(layer.y.pitch)
+    Attributes:
+        bindings: By the names in its views. "y" is the loop's output, or backward its gradient.
+        output: y with its directions merged and after dropout, or its gradient.
+        is_linked: Whether `output` is another array than "y".
+        factors: Forward's y, where the directions are multiplied.
+    """
 
-    return list(map(Gradients, dxs, map(dy, arrays, doutputs), doutputs))
+    def __init__(self, number: int, layer: Layer, bindings: dict[Hashable, Binding]) -> None:
+        self.number, self.layer, self.bindings = number, layer, bindings
+        self.output = self.factors = Binding()
+        self.is_linked = False
+
+    def finish(self) -> None:
+        """Look up what every launch needs."""
+        self.strand = [self.bindings.get(name, Binding()) for name in ("y", "slots", "spent", "scalars", "derived")]
+        self.traced = self.bindings.get("traced")
+
+    def offset_from_home(self, name: Hashable, direction: int) -> int:
+        """As `Parameters` in cell.cuh has it."""
+        own = self.bindings[name]
+        if name[0] == "derived":  # type: ignore[index]
+            return own.place.fixed - self.bindings["derived"].place.fixed
+        return own.place.fixed + direction * own.direction.fixed
 
 
-def _first_input(task: Task, arena: Arena) -> Rows:
-    """In training, masked rows become zeros in a copy, or their NaN would reach dW."""
-    exact, itemsize = task.spec.input_size, task.dtype.itemsize
-    if exact == padded(exact) and not task.is_roomy and not (task.masked and task.mode == "train"):
-        return Rows(Place("x"), exact, itemsize)
-    return Rows(arena.take(task.rows * padded(exact) * itemsize), padded(exact), itemsize)
+class Layout:
+    """Attributes:
+    x: The first layer's input.
+    flags: Forward's.
+    own_states: The states that the pass keeps for itself, for a learned one: by their number.
+    """
 
+    def __init__(self, program: "Program", form: Form) -> None:
+        self._program, self._task, self._form = program, program.task, form
+        self.tape, self.workspace = Arena("tape"), Arena("workspace")
+        task, spec = self._task, self._task.spec
+        self._trains, self._itemsize = task.mode == "train", task.dtype.itemsize
+        self._pools: dict[Hashable, Binding] = {}
+        self.flags = Binding()
+        if task.mask or task.reset:
+            self.flags = self._new(self.tape if self._trains else self.workspace, ROWS, 4, spec.directions)
+        self.own_states = {
+            index: self._new(self.workspace, SEQUENCES, self._state_bytes(index), spec.num_layers * spec.directions)
+            for index, starts in enumerate(task.learned)
+            if starts and not form.has_dstates
+        }
+        self.x = self.given("x", spec.input_size, form.shared_x)
+        if form.gathers_x:
+            self.x = self._new(self.tape if self._trains else self.workspace, ROWS, padded(spec.input_size) * self._itemsize)
+        self.layers: list[Placed] = []
+        for number, layer in enumerate(program.layers):
+            self.layers.append(self._placed(number, layer, self.layers[-1].output if number else self.x))
+        if form.backward:
+            self._place_gradients()
+        for placed in self.layers:
+            placed.finish()
 
-def _input_weights(task: Task, arena: Arena) -> list[Strided]:
-    spec, itemsize, found = task.spec, task.dtype.itemsize, []
-    for layer in range(spec.num_layers):
-        inputs, weight_ih, _, stride = matrices_of(spec, layer)
-        if weight_ih is not None and not (inputs | spec.hidden_size) % 8:
-            found.append(Strided(Place("weights", weight_ih * itemsize), inputs, stride))
+    def _placed(self, number: int, layer: Layer, x: Binding) -> Placed:
+        spec, directions = self._task.spec, self._task.spec.directions
+        bindings = self._parameters(number, layer) | {"x": x, "flags": self.flags}
+        bindings["partials"] = Binding(*(Place(("partials", part)) for part in ("first", "direction", "member")))
+        arrays = layer.storage.arrays
+        derived = {name: array for name, array in arrays.items() if array.life == "derived"}
+        sizes = [padded(array.row_bytes, _ALIGNMENT) for array in derived.values()]
+        bindings["derived"] = own = self._new(self.tape if self._trains else self.workspace, 1, sum(sizes), directions)
+        for index, name in enumerate(derived):
+            bindings[name] = own._replace(place=own.place.plus(Place(None, sum(sizes[:index]))))
+        for name, array in arrays.items():
+            if array.life == "traced" or (array.life == "tape" and self._trains):
+                bindings[name] = self._new(self.tape, ROWS, array.row_bytes, directions)
+            elif array.life in ("tape", "temporary") or (array.life == "spent" and self._form.backward):
+                bindings[name] = self._pooled(number, name, array, directions)
+        if "slots" in arrays:
+            keeps = self._form.retain
+            bindings["spent"] = self._new(self.workspace, ROWS, arrays["slots"].row_bytes, directions, "spent", number) if keeps else bindings["slots"]
+        for index in range(len(self._task.state_sizes)):
+            size = Place(None, per_sequence=self._state_bytes(index))
+            first = Place(("state", index)).plus(size.times(number * directions))
+            bindings["first", index] = bindings["last", index] = Binding(first, size, size.times(spec.num_layers * directions))
+        placed = Placed(number, layer, bindings)
+        self._place_outputs(placed)
+        return placed
+
+    def _parameters(self, number: int, layer: Layer) -> dict[Hashable, Binding]:
+        spec, found = self._task.spec, dict[Hashable, Binding]()
+        for leaf in layer.loop.parameters:
+            first, last = (parameters.offset_of(spec, leaf, number, each) for each in (0, spec.directions - 1))
+            for base, size, name in (("weights", self._itemsize, leaf.attribute), ("dw", self._form.dw_itemsize, ("dw", *leaf.attribute))):
+                member = self._program.weights_bytes // self._itemsize * size
+                found[name] = Binding(Place(base, first * size), Place(None, (last - first) * size), Place(None, member))
+        for name, node in layer.storage.constants.items():
+            found[name] = Binding(Place(None, self._program.gpu.constant(graph.values_of(node).astype(layer.storage.wide_dtype))))
+        return found
+
+    def _place_outputs(self, placed: Placed) -> None:
+        spec, number, is_top = self._task.spec, placed.number, placed.number == self._task.spec.num_layers - 1
+        multiplies, width = spec.layer_merge(number) == "mul", spec.layer_input_size(number + 1)
+        # Padding at the end of a row meets zeros in the next layer's padded matrix.
+        is_output = not self._form.copies_y if is_top else not self._task.dropout and (spec.directions == 1 or width == self._y_width)
+        is_kept = self._trains and (multiplies or (is_output and not is_top))
+        placed.is_linked = not is_output
+        if self._form.backward and not is_kept:
+            placed.output = Binding() if is_top else self._rows(number, "output", padded(width), True)
+            return
+        y = self.given("y", width) if is_top and is_output else self._rows(number, "y", self._y_width, is_kept)
+        placed.bindings["y"] = y = self._by_direction(y)
+        placed.factors = y if multiplies else Binding()
+        if is_top:
+            placed.output = y if is_output else self.given("y", width)
         else:
-            size = spec.num_gates * padded(spec.hidden_size) * padded(inputs)
-            found.append(Strided(arena.take(spec.directions * size * itemsize), padded(inputs), size))
-    return found
+            placed.output = y if is_output else self._rows(number, "output", padded(width), self._trains)
+        placed.output = placed.output._replace(direction=Place())
 
+    def _place_gradients(self) -> None:
+        spec, form = self._task.spec, self._form
+        for placed in self.layers:
+            width = padded(spec.layer_input_size(placed.number))
+            if placed.number or form.copies_dx:
+                placed.bindings["dx"] = self._rows(placed.number, "dx", width, False)
+            else:
+                placed.bindings["dx"] = self.given("dx", width)
+        for placed, above in zip(self.layers, [*self.layers[1:], None], strict=True):
+            placed.output = self.given("y", spec.output_size) if above is None else above.bindings["dx"]
+            dy = self._rows(placed.number, "dy", self._y_width, False) if placed.is_linked else placed.output
+            placed.bindings["y"] = self._by_direction(dy)
+        if not form.has_y and not self.layers[-1].is_linked:
+            self.layers[-1].bindings["y"] = Binding()
 
-def _outputs(task: Task, span: int, scratch: Arena, kept: Arena) -> tuple[list[Rows], list[Rows]]:
-    """Each layer's y, and its output."""
-    spec, trains, traces = task.spec, task.mode == "train", task.mode == "trace"
-    width, top = spec.directions * padded(spec.hidden_size), spec.num_layers - 1
-    y_room, output_room = Room(task, span, width, scratch), Room(task, span, width, scratch)
-    result, borrows_y = Rows(Place("y"), spec.output_size, task.dtype.itemsize), task.variant.borrows_y
-    ys, outputs = [], []
-    for layer in range(spec.num_layers):
-        inputs = spec.layer_input_size(layer + 1)
-        if layer == top:
-            is_output = inputs == width and not traces
-        else:  # padding at the end of a row meets zeros in the padded W
-            is_output = (inputs == width or spec.directions == 1) and not task.dropout
-        is_read_later = traces or (trains and (is_output or borrows_y or spec.layer_merge(layer) == "mul"))
-        if layer == top and is_output:
-            ys.append(result)
-        else:
-            ys.append(y_room.take(width, kept if is_read_later else None))
-        if layer == top or is_output:
-            outputs.append(result if layer == top else ys[-1])
-        else:
-            outputs.append(output_room.take(padded(inputs), kept if trains else None))
-    return ys, outputs
+    @property
+    def _y_width(self) -> int:
+        return self._task.spec.directions * padded(self._task.state_sizes[0])
+
+    def _by_direction(self, y: Binding) -> Binding:
+        return y._replace(direction=Place(None, padded(self._task.state_sizes[0]) * self._itemsize))
+
+    def _state_bytes(self, index: int) -> int:
+        task = self._task
+        return task.state_sizes[index] * (task.wide_dtype if index and not task.narrow_states else task.dtype).itemsize
+
+    def given(self, base: str, width: int, shared: bool = False) -> Binding:
+        member = Place() if shared else Place((base, "member"))
+        return Binding(Place(base), member=member, row_bytes=width * self._itemsize)
+
+    def _rows(self, number: int, name: str, width: int, is_kept: bool) -> Binding:
+        array = Array(ROWS, width * self._itemsize, "temporary")
+        return self._new(self.tape, ROWS, array.row_bytes) if is_kept else self._pooled(number, name, array)
+
+    def _pooled(self, number: int, name: Hashable, array: Array, directions: int = 1) -> Binding:
+        """Layers that run one after the other share it. Those in a wavefront each have a window."""
+        rows = "window" if array.rows == ROWS else array.rows
+        return self._new(self.workspace, rows, array.row_bytes, directions, name, number)
+
+    def _new(
+        self, arena: Arena, rows: object, row_bytes: int, directions: int = 1, pool: Hashable = None, number: int = 0
+    ) -> Binding:
+        key = pool, rows, row_bytes, number * self._form.wavefront
+        if pool is None or key not in self._pools:
+            field = {ROWS: "per_row", "window": "per_window_row", SEQUENCES: "per_sequence", 1: "fixed"}[rows]
+            size = Place()._replace(**{field: row_bytes})
+            place = arena.take(size.times(directions * self._task.members))
+            has_rows = rows in (ROWS, "window")
+            direction = size if directions > 1 else Place()
+            self._pools[key] = Binding(place, direction, size.times(directions), row_bytes * has_rows, rows == "window")
+        return self._pools[key]

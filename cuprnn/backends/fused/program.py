@@ -1,73 +1,89 @@
-"""`Program`: the scripts of a whole stack. It knows addresses only, so any kind of array can use it."""
+"""`Program`: a task's layers, and how each batch size is to run. It is keyed on no shape."""
 
 import functools
 from typing import Any
 
-from cuprnn.backends.fused import gpu as gpus
-from cuprnn.backends.fused.layout import lay_out_backward, lay_out_forward
-from cuprnn.backends.fused.links import add_link
-from cuprnn.backends.fused.products import Products
-from cuprnn.backends.fused.recurrence import TimeLoops
-from cuprnn.backends.fused.script import Arena, Script
-from cuprnn.backends.fused.task import Task, Wanted
-from cuprnn.backends.fused.waves import best_order
+from cuprnn._compiler.pieces import Misaligned
+from cuprnn._layout import layout_of
+from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused import rows
+from cuprnn.backends.fused.layer import Layer, is_plain_gemm, layer_of
+from cuprnn.backends.fused.loops.persistent import MOST_LAYERS, Persistent
+from cuprnn.backends.fused.plan import Plan
+from cuprnn.backends.fused.runtime import gpu as gpus
+from cuprnn.backends.interface import Task
+from cuprnn.spec import is_built_in
+
+_FIRST_WITH_MMA = 80
 
 
 class Program:
-    """All the launches of a task.
-
-    Attributes:
-        forward: Its script.
-        kept_bytes: The size of the buffer `kept`. Inference has none.
-        arrays: Where the forward leaves each layer's rows.
-        draws: Whether its scripts need a key for random masks at `NOISE_KEY`.
+    """Attributes:
+    obstacle: What keeps the task out of the persistent loop, or `None` if it runs there.
+    weights_bytes: Of one member.
+    has_plain_y: The loop writes y as the caller wants its rows.
+    passes: Those that have run, by their form.
     """
 
     def __init__(self, task: Task) -> None:
-        self.task, self.gpu, self.forward = task, gpus.named(task.device), Script()
-        spec, gpu, script, kept = task.spec, self.gpu, self.forward, Arena("kept")
-        order = best_order(task, task.variant, gpu.limits)
-        self.arrays = arrays = lay_out_forward(task, order.span, script.scratch, kept)
-        self.kept_bytes, self.backward_reads_y = kept.nbytes, task.variant.borrows_y
-        self.draws = task.mode == "train" and bool(task.dropout or task.recurrent_dropout or task.zoneout)
-        self.y_shape, self.has_c = (task.rows, spec.output_size), task.variant.cell.has_c
-        self.state_shape = spec.num_layers * spec.directions, task.sequences, spec.hidden_size
+        self.task, self.gpu = task, gpus.named(task.device)
+        self.precision = "tf32" if task.tf32 else task.dtype.name
+        self.weights_bytes = layout_of(task.spec).size * task.dtype.itemsize
+        self.rows_source = rows.source_of(self.precision)
+        self.passes: dict[tuple[Any, ...], Any] = {}
+        self.has_plain_y = task.spec.output_size == task.spec.directions * planning.padded(task.state_sizes[0])
+        self.obstacle = self._obstacle()
+        self.layers = self._layers(persistent=self.obstacle is None)
+        self.may_overlap = self._may_overlap()
 
-        products = Products(script, gpu, task, arrays, task.aligned)
-        loops = TimeLoops(script, gpu, task, order, arrays, [layer.y for layer in arrays])
-        products.add_padding()
-        for wave, pieces in enumerate(order.waves(task)):
-            products.add_input_products(pieces)
-            loops.add_wave(wave, pieces)
-            for piece in pieces:
-                add_link(script, gpu, task, piece, arrays[piece.layer])
+    def plan(self, layer: int, backward: bool, masked: bool, size: int, strands: int = 0) -> Plan | None:
+        """For the persistent loop. `strands` is for a wavefront."""
+        strands = strands or self.task.members * self.task.spec.directions
+        return planning.best_plan(self.workload(layer, backward, masked), size, strands, self.gpu.limits)
 
-    def backward(self, wanted: Wanted) -> Script:
-        gpu, task, arrays, script = self.gpu, self.task, self.arrays, Script()
-        order = best_order(task, task.variant._replace(mode="backward", mask=wanted.masked), gpu.limits)
-        gradients = lay_out_backward(task, wanted, arrays, order.span, script.scratch)
+    def workload(self, layer: int, backward: bool, masked: bool) -> planning.Workload:
+        time_loop = self.layers[layer].time_loop
+        assert isinstance(time_loop, Persistent)
+        return time_loop.workload(backward, masked)
 
-        products = Products(script, gpu, task, arrays, task.aligned and wanted.aligned)
-        loops = TimeLoops(script, gpu, task, order, arrays, [layer.dy for layer in gradients], wanted)
-        for wave, pieces in enumerate(order.waves(task)):
-            for piece in pieces:
-                add_link(script, gpu, task, piece, arrays[piece.layer], gradients[piece.layer])
-            loops.add_wave(wave, pieces)
-            for piece in pieces:
-                if piece.is_last and wanted.dw_itemsize:
-                    products.add_weight_gradients(piece.layer, wanted)
-            products.add_input_gradients(pieces, gradients)
-        return script
+    def span(self, backward: bool, masked: bool, size: int, steps: int) -> int:
+        """The steps of a wave, for a dense batch. 0 if the layers should run one after the other."""
+        if not self.may_overlap or steps < 32:
+            return 0
+        layers = self.task.spec.num_layers
+        alone, together = self.plan(0, backward, masked, size), self.plan(0, backward, masked, size, layers)
+        return planning.wavefront_span(alone, together, layers, steps, self.task.dropout) if alone and together else 0
+
+    def _layers(self, persistent: bool) -> list[Layer]:
+        task = self.task
+        options = task.mask, task.learned, task.narrow_states, not is_built_in(task.spec)
+        loops = (task.loop(layer, mask=True) for layer in range(task.spec.num_layers))
+        return [layer_of(loop, self.precision, persistent, *options) for loop in loops]
+
+    def _obstacle(self) -> str | None:
+        if self.precision == "float64":
+            return "the persistent loop has no float64"
+        if self.gpu.architecture < _FIRST_WITH_MMA:
+            return "the persistent loop needs compute capability 8.0"
+        try:
+            self.layers = self._layers(persistent=True)
+        except Misaligned as error:
+            return str(error)
+        # Truncation gives backward a mask.
+        passes = [(False, self.task.mask), *[(True, self.task.mask), (True, True)] * (self.task.mode == "train")]
+        firsts = {layer: number for number, layer in enumerate(self.layers)}.values()
+        if all(self.plan(number, *each, size=1) for number in firsts for each in passes):
+            return None
+        return "a step needs more registers or shared memory than this GPU's SMs can share out"
+
+    def _may_overlap(self) -> bool:
+        spec, layers = self.task.spec, self.layers
+        if self.obstacle or spec.bidirectional or self.task.members > 1 or self.task.mode == "trace":
+            return False
+        headers = {tuple(code.header for code in layer.time_loop.codes) for layer in layers}  # type: ignore[attr-defined]
+        counts = {(len(layer.feed), len(layer.dx)) for layer in layers}
+        is_plain = all(is_plain_gemm(layer.feed, "x") and is_plain_gemm(layer.dx, "spent") for layer in layers)
+        return 1 < len(layers) <= MOST_LAYERS and len(headers) == len(counts) == 1 and is_plain
 
 
-# These take the fields of a `Task` and of `Wanted`, since a plain tuple is quicker to make.
-
-
-@functools.lru_cache(maxsize=256)
-def program_for(*fields: Any) -> Program:
-    return Program(Task(*fields))
-
-
-@functools.lru_cache(maxsize=256)
-def backward_for(program: Program, *fields: Any) -> Script:
-    return program.backward(Wanted(*fields))
+program_of = functools.lru_cache(maxsize=256)(Program)

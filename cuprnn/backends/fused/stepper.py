@@ -1,71 +1,169 @@
-"""`Stepper`: one inference step of a whole stack in one launch. `cuprnn.layers.Stream` runs on it."""
+"""One step of inference by step.cu: a `Stream`'s whole stack in one launch, or a call with T = 1."""
 
-import struct
+import functools
+from typing import Any
 
-from cuprnn._arrays import Array
-from cuprnn.backends.fused import gpu as gpus
-from cuprnn.backends.fused.parameters import PLACES_FORMAT, matrices_of, places_of
-from cuprnn.backends.fused.support import kind_refusal
-from cuprnn.backends.fused.variant import ceil_div, variant_of
-from cuprnn.weights import Weights
+from cuprnn._compiler import graph, step
+from cuprnn._compiler.loop import Loop
+from cuprnn._compiler.pieces import Misaligned
+from cuprnn._compiler.stages import View
+from cuprnn.backends import noise, parameters
+from cuprnn.backends.fused.codegen import scalar
+from cuprnn.backends.fused.codegen.blocks import Blocks
+from cuprnn.backends.fused.codegen.cell import CellCode
+from cuprnn.backends.fused.loops.interface import Storage
+from cuprnn.backends.fused.plan import ceil_div, padded
+from cuprnn.backends.fused.program import Program
+from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.structs import struct
+from cuprnn.backends.interface import Inputs, Memory, Rates
 
-_THREADS, _WIDTH = 128, 2
-# `Arguments` in step.cu.
-_CALL = struct.Struct("2P")
-_FIXED = struct.Struct(f"5P3q{PLACES_FORMAT}f4x")
-# Each sequence reads the weights for itself. Past this many reads, matrix products are faster.
-_MOST_WEIGHT_READS = 1 << 26
-
-
-def refusal(w: Weights, batch_size: int) -> str | None:
-    """Why a `Stepper` cannot run these weights, or `None` if it can."""
-    if reason := kind_refusal(w.device, w.spec, w.dtype):
-        return reason
-    if w.spec.layer_norm:
-        return "it has no layer norm"
-    if batch_size * w.flat.size > _MOST_WEIGHT_READS or _blocks(w, 1) > _resident_blocks(w):
-        return "it is for small batches and layers"
-    return None
+_THREADS, _WIDTH, _MOST_ARGUMENT_WORDS = 128, 2, 400
+# Each sequence reads the weights for itself. Past this many reads, GEMMs are faster.
+_MOST_STREAM_READS, _MOST_CALL_READS = 1 << 26, 1 << 23
 
 
-class Stepper:
-    """Calling it with x (B, I) returns y (B, H), and moves h and c (L, B, H) on in place."""
+class _Layer:
+    """Raises `Misaligned` if the kernel cannot run it."""
 
-    def __init__(self, w: Weights, h: Array, c: Array | None) -> None:
-        spec, gpu = w.spec, gpus.named(w.device)
-        layers, sequences, _ = h.shape
-        settings = variant_of(spec, w.dtype, False, "infer").settings()
-        settings |= {"inputs": spec.input_size, "width": _WIDTH}
-        self._kernel = gpu.kernel("step.cu", settings, "step", _THREADS, cooperative=True)
-        self._blocks = min(_blocks(w, sequences), _resident_blocks(w))
-        self._gpu, self._y_shape, self._dtype = gpu, h.shape[1:], w.dtype
-        self._next_y: tuple[Array, int | None] = None, None
-
-        self._arrays = h, c, gpu.empty((layers + 1, *h.shape[1:]), w.dtype), gpu.xp.zeros(1, "int64"), w.flat
-        weight_ih = matrices_of(spec, 0).weight_ih
-        self._fixed = _FIXED.pack(
-            *map(gpu.address, self._arrays),
-            layers,
-            sequences,
-            -1 if weight_ih is None else weight_ih,
-            *places_of(spec, 0),
-            spec.cell_clip or 0,
-        )
-
-    def __call__(self, x: Array) -> Array:
-        gpu = self._gpu
-        stream, (y, made_on) = gpu.stream(), self._next_y
-        if made_on != stream:  # memory belongs to a stream
-            y = gpu.empty(self._y_shape, self._dtype)
-        self._kernel(self._blocks, _CALL.pack(gpu.address(x), gpu.address(y)) + self._fixed, stream)
-        self._next_y = gpu.empty(self._y_shape, self._dtype), stream  # while the kernel runs
-        return y
+    def __init__(self, loop: Loop, precision: str) -> None:
+        storage = Storage(loop, precision)
+        derive, x = storage.lowering(storage.known, "derived"), step.x(loop.cell.inputs)
+        self.blocks = blocks = Blocks(loop, storage.is_half, False)
+        self.code = CellCode(blocks, False, derive)
+        self.feeds: list[list[int]] = []  # the fields of a `MatrixBlock`
+        self.feed_views: list[View | None] = []
+        for leaf, value in loop.feeds.items():
+            for start, stop in blocks.cutter.spans(leaf):
+                part = graph.cut(value, start, stop)
+                if value.op == "matmul" and value.args[0] is x:
+                    view = derive.factor(value.args[1]).moved(1, start)
+                    self.feeds.append([0, view.offset, *view.strides, x.width, stop - start])
+                elif part is x or (part.op == "slice" and part.args[0] is x):
+                    view = None
+                    self.feeds.append([0, 0 if part is x else part.attribute[1], 0, 0, 0, stop - start])
+                else:
+                    raise Misaligned("it takes x only as it is, or times a matrix")
+                self.feed_views.append(view)
+        if derive.stages or storage.constants:
+            raise Misaligned("it reads matrices only as they lie among the weights")
+        if self.code.workload(precision, False).reductions:
+            raise Misaligned("it has no layer norm, nor any other row reduction")
 
 
-def _blocks(w: Weights, sequences: int) -> int:
-    return ceil_div(sequences * ceil_div(w.spec.hidden_size, _WIDTH), _THREADS // 32)
+class StepKernel:
+    """Attributes:
+    obstacle: Why it cannot run the task, or `None`.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._task = program, program.task
+        self.obstacle: str | None = None
+        try:
+            self._build()
+        except Misaligned as error:
+            self.obstacle = str(error)
+
+    def serves_call(self, size: int) -> bool:
+        """Layer by layer and out of place it needs no barrier, unless the cell does."""
+        return self.obstacle is None and not self._has_barrier and self._reads(size) <= _MOST_CALL_READS
+
+    def stream_refusal(self, size: int) -> str | None:
+        if self.obstacle is None and not self._program.gpu.limits.cooperative:
+            return "it needs cooperative launch"
+        if self.obstacle is None and (self._reads(size) > _MOST_STREAM_READS or self._blocks(1) > self._resident):
+            return "it is for small batches and layers"
+        return self.obstacle
+
+    def call(self, rates: Rates, memory: Memory, inputs: Inputs, y: int, final: list[int]) -> None:
+        self._program.gpu.enter()
+        args, stream = self._arguments(rates, memory, inputs, final), memory.stream()
+        args.x, args.y, blocks = memory.address(inputs.x), y, self._blocks(inputs.batch.size)
+        for layer in range(self._task.spec.num_layers):
+            args.first_layer, args.end_layer = layer, layer + 1
+            self._plain_kernel(blocks, args, stream)
+
+    def bound(self, rates: Rates, memory: Memory, inputs: Inputs) -> Any:
+        """A `Stepper` that moves `inputs.states` on in place."""
+        gpu, size, layers = self._program.gpu, inputs.batch.size, self._task.spec.num_layers
+        gpu.enter()
+        args = self._arguments(rates, memory, inputs, list(map(memory.address, inputs.states)))
+        spare = padded(layers * size * self._task.state_sizes[0] * self._task.dtype.itemsize, 256)
+        own = memory.allocate(256 + spare + 2 * size * self._operand_bytes)
+        gpu.clear(memory.address(own), 8, memory.stream())
+        args.arrivals, args.spare, args.operands = (memory.address(own) + start for start in (0, 256, 256 + spare))
+        args.in_place, args.end_layer, own_noise = True, layers, args.noise
+        kernel, blocks = gpu.kernel(self._source, "step", _THREADS, 0, 1, True), min(self._blocks(size), self._resident)
+
+        def run(x: int, y: int, time: int, stream: int, _held: Any = own) -> None:
+            gpu.enter()
+            args.x, args.y, own_noise.first_step = x, y, time
+            kernel(blocks, args, stream)
+
+        return run
+
+    @functools.cached_property
+    def _plain_kernel(self) -> Any:
+        return self._program.gpu.kernel(self._source, "step", _THREADS)
+
+    def _arguments(self, rates: Rates, memory: Memory, inputs: Inputs, final: list[int]) -> Any:
+        args, address, seed = self._kind.from_buffer_copy(self._fixed), memory.address, inputs.seed
+        states, args.weights, args.sequences = args.states, address(inputs.weights), inputs.batch.size
+        states.first[:], states.last[:] = [0 if state is None else address(state) for state in inputs.states], final
+        if self._needs_noise:
+            words = (0, seed & noise.WORD, seed >> 32) if isinstance(seed, int) else (address(seed), 0, 0)
+            args.noise = (*words, inputs.first_step, 0, 0, 0, 1, 1, rates.zoneout)
+        return args
+
+    def _build(self) -> None:
+        task, spec, precision = self._task, self._task.spec, self._program.precision
+        if task.mode != "infer" or task.mask or task.reset or any(task.learned):
+            raise Misaligned("it only infers, without options")
+        if precision == "float64" or spec.ensemble or spec.bidirectional:
+            raise Misaligned("it has no float64, no ensembles and one direction")
+        loops = [task.loop(layer) for layer in range(spec.num_layers)]
+        made = {loop: _Layer(loop, precision) for loop in dict.fromkeys(loops)}
+        layers = [made[loop] for loop in loops]
+        first, code = layers[0], layers[0].code
+        if len({layer.code.header for layer in layers}) > 1 or len(set(layers[1:])) > 1:
+            raise Misaligned("its layers must do the same in their loops")
+        sizes = {"SOURCES": max(1, len(code.sources)), "FEEDS": max(1, *(len(layer.feeds) for layer in layers))}
+        if len(layers) * sum(sizes.values()) > _MOST_ARGUMENT_WORDS:
+            raise Misaligned("it has room for fewer layers")
+        phases, h = code.phases, first.blocks.states[0]
+        sent = phases.operands[0] if phases.operands else []
+        is_h = len(sent) == 1 and sent[0] is not None and sent[0][0].args == (h,) and sent[0][0].op == "narrow"
+        is_h = is_h and h.width == task.state_sizes[0]
+        self._has_barrier = len(phases.operands) > is_h
+        self._hidden, self._needs_noise = first.blocks.hidden, task.zoneout or loops[0].cell.draws
+        self._operand_bytes = max(1, phases.operand_blocks) * padded(self._hidden) * task.dtype.itemsize
+        header = [
+            *scalar.constants(INPUTS=spec.input_size, FEEDS=sizes["FEEDS"], OPERAND_IS_H=is_h),
+            *scalar.table("MatrixBlock", "first_feed", first.feeds),
+            *scalar.table("MatrixBlock", "later_feed", layers[-1].feeds if len(layers) > 1 else []),
+            code.header,
+        ]
+        settings = {"precision": "float32" if task.tf32 else precision, "width": _WIDTH, "most_layers": len(layers)}
+        self._source = Source.of("step.cu", settings, "\n".join(header))  # type: ignore[arg-type]
+        self._kind = struct("step.cu", STATES=len(task.state_sizes), MOST_LAYERS=len(layers), **sizes)
+        args = self._kind(layers=len(layers))
+        args.states.all_narrow = task.narrow_states
+        for number, (layer, loop) in enumerate(zip(layers, loops, strict=True)):
+            offsets = {p.attribute: parameters.offset_of(spec, p, number, 0) * task.dtype.itemsize for p in loop.parameters}
+            args.sources[number][: len(code.sources)] = [offsets[name] for name in layer.code.sources]
+            args.feed_offsets[number][: len(layer.feeds)] = [offsets[view.buffer] if view else 0 for view in layer.feed_views]
+        self._fixed = bytes(args)
+
+    def _reads(self, size: int) -> int:
+        return size * self._program.weights_bytes // self._task.dtype.itemsize
+
+    def _blocks(self, size: int) -> int:
+        return ceil_div(size * ceil_div(self._hidden, _WIDTH), _THREADS // 32)
+
+    @property
+    def _resident(self) -> int:
+        """Two fit on an SM even if every thread takes all the registers it may."""
+        return 2 * self._program.gpu.limits.sms
 
 
-def _resident_blocks(w: Weights) -> int:
-    """Two fit on a processor even if every thread takes all the registers it may."""
-    return 2 * gpus.named(w.device).limits.processors
+step_kernel_of = functools.lru_cache(maxsize=256)(StepKernel)

@@ -1,82 +1,75 @@
-"""The equations in array code that runs on NumPy and CuPy: every option, every dtype."""
+"""A cell's graph as array code on NumPy or CuPy, with a Python loop over the steps. It defines the result."""
 
 from typing import Any
 
+import numpy as np
+
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._compiler import graph
 from cuprnn.backends import stack
-from cuprnn.backends.problem import Gradients, LayerTrace, Outputs, Problem, Request
-from cuprnn.backends.reference.direction import Direction, tape_bytes
-
-TAKES_LEARNED_STATE = False
-
-
-def refusal(problem: Problem) -> None:
-    return None
+from cuprnn.backends.batch import Batch
+from cuprnn.backends.interface import Task
+from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
+from cuprnn.backends.reference.direction import Direction, working_dtype
+from cuprnn.backends.rows import RowBackend
 
 
-def memory(problem: Problem) -> int:
-    spec = problem.w.spec
-    return tape_bytes(problem) * (spec.num_layers * spec.directions + 1 if problem.mode == "train" else 1)
+class Reference(RowBackend):
+    """Its tape holds each layer's x and old states. Backward computes every step again from those."""
+
+    name = "reference"
+
+    def refusal(self, task: Task, size: int, steps: int) -> None:
+        return None
+
+    def describe(self, task: Task, size: int, steps: int) -> str:
+        return "array code, with a Python loop over the steps"
+
+    def working_bytes(self, task: Task, batch: Batch) -> int:
+        loop = task.loop(0)
+        rows = [*loop.feeds, *loop.shown, *(loop.products if task.mode == "train" else ())]
+        widths = sum(node.width for node in rows if node.shape[0] == graph.ROWS)
+        return 2 * batch.rows * widths * working_dtype(task).itemsize
+
+    def layer_tape(self, task: Task, layer: int) -> TapeLayout:
+        layout: TapeLayout = {("x", layer): (task.spec.layer_input_size(layer), task.dtype)} if layer else {}
+        for direction in range(task.spec.directions):
+            for index, width in enumerate(task.state_sizes):
+                layout["state", layer, direction, index] = width, task.wide_dtype
+        return layout
+
+    def run_forward(self, problem: Problem) -> Results:
+        with np.errstate(all="ignore"):  # as on the other back ends, only the results show a NaN
+            y, states, traced = stack.forward(problem, _layer_forward)
+        return Results(y, states, [each for layer in traced for each in layer] or None)
+
+    def run_backward(self, problem: Problem, saved: Any, cotangents: Cotangents) -> Gradients:
+        with np.errstate(all="ignore"):
+            return stack.backward(problem, None, cotangents, _layer_backward)
 
 
-def forward(problem: Problem) -> Outputs:
-    if problem.mode == "train":
-        problem.mask, problem.restart = (
-            None if own is None else own.copy() for own in (problem.mask, problem.restart)
-        )
-    return stack.forward(problem, _layer_forward)
+BACKEND = Reference()
 
 
-def backward(problem: Problem, saved: Any, request: Request) -> Gradients:
-    return stack.backward(problem, saved, request, _layer_backward)
+def _directions(problem: Problem, layer: int, x: Array) -> list[Direction]:
+    return [Direction(problem, layer, index, x) for index in range(problem.w.spec.directions)]
 
 
-def cache_entries() -> int:
-    return 0
-
-
-def clear_cache() -> None:
-    """Nothing is cached."""
-
-
-def _layer_forward(problem: Problem, layer: int, x: Array, h: Array, c: Array | None) -> tuple[Array, Any]:
-    xp, dtype = _arrays.namespace(x), problem.w.dtype
-    if layer == 0 and problem.mask is not None:
-        x = _arrays.keep_where(problem.mask[:, None], x)  # NaN must not reach a GEMM
-    directions = [Direction(problem, layer, index) for index in range(problem.w.spec.directions)]
-    traces = []
-    for direction in directions:
-        trace, state = direction.forward(x)
-        traces.append(trace)
-        _store_state(direction.index, state, h, c)
-    y = xp.stack([trace.h for trace in traces], axis=1).astype(dtype, copy=False)
-    if problem.mode != "trace":
-        return y.reshape(len(x), -1), directions
-    cs = None if c is None else xp.stack([trace.c for trace in traces], axis=1).astype(c.dtype, copy=False)
-    gates = xp.stack([trace.gates for trace in traces], axis=1).astype(dtype, copy=False)
-    return y.reshape(len(x), -1), LayerTrace(y, cs, gates)
+def _layer_forward(problem: Problem, layer: int, x: Array, states: list[Array]) -> tuple[Array, Any]:
+    if ("x", layer) in problem.tape:
+        problem.tape["x", layer][...] = x
+    shown = [direction.forward(states) for direction in _directions(problem, layer, x)]
+    y = _arrays.namespace(x).concatenate([each[0] for each in shown], axis=1)
+    return y.astype(problem.w.dtype, copy=False), shown if problem.task.mode == "trace" else []
 
 
 def _layer_backward(
-    problem: Problem,
-    layer: int,
-    directions: list[Direction],
-    request: Request,
-    dy: Array | None,
-    dh0: Array,
-    dc0: Array | None,
+    problem: Problem, layer: int, saved: None, cotangents: Cotangents, dy: Array | None, dstates: list[Array]
 ) -> Array | None:
-    total = None
-    for index, direction in enumerate(directions):
-        own_dy = None if dy is None else dy.reshape(len(dy), len(directions), -1)[:, index]
-        dx, dstate = direction.backward(request, own_dy)
-        _store_state(direction.index, dstate, dh0, dc0)
+    total, width = None, problem.w.spec.state_size
+    for index, direction in enumerate(_directions(problem, layer, problem.tape.get(("x", layer), problem.x))):
+        own_dy = None if dy is None else dy[:, index * width : (index + 1) * width]
+        dx = direction.backward(cotangents, own_dy, dstates)
         total = dx if total is None else total + dx
-    return None if total is None else total.astype(problem.w.dtype, copy=False)
-
-
-def _store_state(index: int, parts: list[Array], h: Array, c: Array | None) -> None:
-    h[index] = parts[0].astype(h.dtype, copy=False)
-    if c is not None:
-        c[index] = parts[1].astype(c.dtype, copy=False)
+    return None if total is None else total.astype(problem.w.dtype)

@@ -99,7 +99,7 @@ def to_arrays(w: Weights) -> dict[str, np.ndarray]:
 
 def _parameters(spec: Spec, part: Part) -> dict[str, np.ndarray]:
     rows = {"W": part["weight_ih"], "RW": part["weight_hh"], "b": single_bias(spec, part, _TARGET)[:, None]}
-    rows = {kind: reorder_gates(array, "cuprnn", "dl4j", cell=spec.cell) for kind, array in rows.items()}
+    rows = {kind: reorder_gates(array, "cuprnn", "dl4j", cell=str(spec.cell)) for kind, array in rows.items()}
     if spec.peephole:
         peepholes = dict(zip("ifo", np.split(part["weight_ch"], 3), strict=True))
         rows["RW"] = np.vstack([rows["RW"], *(peepholes[gate] for gate in _PEEPHOLE_COLUMNS)])

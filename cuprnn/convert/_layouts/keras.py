@@ -49,7 +49,7 @@ def to_arrays(w: Weights) -> list[np.ndarray]:
         if spec.bias != "none":
             keeps_both = spec.cell == "gru" and spec.reset_after
             cell.append(np.stack(both_biases(part)) if keeps_both else single_bias(spec, part, "Keras"))
-        arrays += [reorder_gates(array, "cuprnn", "keras", -1, cell=spec.cell) for array in cell]
+        arrays += [reorder_gates(array, "cuprnn", "keras", -1, cell=str(spec.cell)) for array in cell]
     return [np.ascontiguousarray(array) for array in arrays]
 
 

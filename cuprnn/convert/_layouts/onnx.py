@@ -85,7 +85,9 @@ def directions_of(node: Mapping[str, Array]) -> list[Part]:
 
 def _direction_arrays(spec: Spec, part: Part) -> dict[str, np.ndarray]:
     def ordered(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate([reorder_gates(array, "cuprnn", "onnx", cell=spec.cell) for array in arrays])
+        return np.concatenate(
+            [reorder_gates(array, "cuprnn", "onnx", cell=str(spec.cell)) for array in arrays]
+        )
 
     arrays = {"W": ordered([part["weight_ih"]]), "R": ordered([part["weight_hh"]])}
     if spec.bias != "none":

@@ -83,7 +83,7 @@ def to_arrays(w: Weights) -> list[dict[str, Any]]:
 def _layer(spec: Spec, part: Part) -> dict[str, Any]:
     part = part | {"bias_ih": single_bias(spec, part, "TMVA")[:, None]}
     blocks: dict[str, np.ndarray] = {}
-    for kind, tags in tags_by_kind(spec.cell).items():
+    for kind, tags in tags_by_kind(str(spec.cell)).items():
         blocks |= zip(tags, np.split(part[kind], len(tags)), strict=True)
     attributes = {"ResetGateAfter": int(spec.reset_after)} if spec.cell == "gru" else {}
-    return attributes | {tag: blocks[tag].copy() for tag in TAGS[spec.cell]}
+    return attributes | {tag: blocks[tag].copy() for tag in TAGS[str(spec.cell)]}

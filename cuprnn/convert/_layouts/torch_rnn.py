@@ -49,7 +49,7 @@ def to_arrays(w: Weights) -> list[dict[str, np.ndarray]]:
     ]
     return [
         {
-            name: reorder_gates(array, "cuprnn", "torch-rnn", -1, cell=spec.cell)
+            name: reorder_gates(array, "cuprnn", "torch-rnn", -1, cell=str(spec.cell))
             for name, array in layer.items()
         }
         for layer in layers

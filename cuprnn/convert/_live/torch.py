@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn.cells import Cell
+from cuprnn.convert._assemble import from_named
 from cuprnn.convert._guards import require
 from cuprnn.convert._layouts import to_arrays
 from cuprnn.convert._layouts.torch import from_arrays
@@ -30,7 +32,9 @@ def from_torch(module: Any, *, device: str | None = None, **spec: Any) -> Weight
         raise TypeError(f"module must be a torch.nn layer or its state dict; got {type(module).__name__}")
     if others := [name for name, tensor in tensors.items() if not isinstance(tensor, torch.Tensor)]:
         raise TypeError(f"{others[0]} must be a tensor; got {type(tensors[others[0]]).__name__}")
-    w = from_arrays({name: _on_host(torch, tensor) for name, tensor in tensors.items()}, **spec)
+    arrays = {name: _on_host(torch, tensor) for name, tensor in tensors.items()}
+    is_beyond_torch = isinstance(spec.get("cell"), Cell) or spec.get("ensemble")  # the arrays do not show it
+    w = from_named(Spec(**spec), arrays) if is_beyond_torch else from_arrays(arrays, **spec)
     if device is None:
         device = next((str(tensor.device) for tensor in tensors.values() if tensor.is_cuda), "cpu")
     return w if device == "cpu" else w.to(device)
@@ -49,7 +53,7 @@ def to_torch(w: Weights, **options: Any) -> Any:
     arrays = to_arrays(w, "torch")
     torch, spec = require("torch", "to_torch", "torch"), w.spec
     device = options.pop("device", w.device)
-    kind, _, nonlinearity = spec.cell.partition("_")
+    kind, _, nonlinearity = str(spec.cell).partition("_")
     extra = {"nonlinearity": nonlinearity} if nonlinearity else {}
     module = getattr(torch.nn, kind.upper())(
         spec.input_size,

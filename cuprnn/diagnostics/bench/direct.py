@@ -10,7 +10,7 @@ from cuprnn.backends.cudnn.descriptors import Algorithm
 from cuprnn.backends.cudnn.library import CudnnError
 from cuprnn.backends.cudnn.part import part_of
 from cuprnn.backends.cudnn.plan import BareCall, Plan
-from cuprnn.backends.problem import Request
+from cuprnn.backends.problem import Cotangents
 from cuprnn.diagnostics.bench.measure import Runner
 from cuprnn.diagnostics.bench.workload import Results, Workload
 
@@ -26,7 +26,7 @@ def called(algorithm: Algorithm, workload: Workload, mode: str) -> Iterator[Runn
         found = {"y": call.y, "h": call.end[0]}
         if train:
             dw = w.copy()
-            part.space.store_gradient(Request(None, None, None, dw), call.dweights)
+            part.space.store_gradient(Cotangents(None, [], dw), call.dweights)
             found |= {"dx": call.dx, "dw": dw.flat}
         return found
 

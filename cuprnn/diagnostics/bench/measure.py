@@ -51,6 +51,7 @@ class Outcome(NamedTuple):
         peak_bytes: The most memory that a call holds beyond its arguments.
         error: The largest relative error of its results.
         rough: An error is beyond the tolerance, though too small to be a wrong result.
+        first_seconds: For a whole job, the time of its first pass, which compiles.
     """
 
     status: str
@@ -60,6 +61,7 @@ class Outcome(NamedTuple):
     peak_bytes: int | None = None
     error: float | None = None
     rough: bool = False
+    first_seconds: float | None = None
 
 
 class Effort(NamedTuple):
@@ -79,7 +81,7 @@ class Effort(NamedTuple):
         return len(times) > _MOST_REPEATS or (len(times) > _LEAST_REPEATS and sum(times) > self.seconds)
 
 
-class _Wrong(Exception):
+class Wrong(Exception):
     """A result that is not worth timing."""
 
 
@@ -108,16 +110,14 @@ def measure(
         _make_room(workload.device)
         if check_on is not None:
             with contender(check_on, mode) as runner:
-                error, rough = _judge(check_on, _first_results(runner, workload.device))
+                error, rough = _check(check_on, runner)
         with contender(workload, mode) as runner:
             if check_on is None:
-                error, rough = _judge(workload, _first_results(runner, workload.device))
+                error, rough = _check(workload, runner)
             else:
                 _require_finite(workload, _first_results(runner, workload.device))
             times, peak = _time(runner, workload.device, effort)
         return Outcome("ok", "", statistics.median(times), len(times), peak, error, rough)
-    except cuprnn.Unsupported as refusal:
-        return Outcome("skipped", str(refusal))
     except Exception as failure:
         return failed(failure)
 
@@ -140,8 +140,11 @@ def time_in_turn(
 
 
 def failed(failure: Exception) -> Outcome:
+    """What an exception means for its row. A refusal is only a skip."""
+    if isinstance(failure, cuprnn.Unsupported):
+        return Outcome("skipped", str(failure))
     text = " ".join(str(failure).split())[:400]
-    return Outcome("failed", text if isinstance(failure, _Wrong) else f"{type(failure).__name__}: {text}")
+    return Outcome("failed", text if isinstance(failure, Wrong) else f"{type(failure).__name__}: {text}")
 
 
 def waiter(device: str) -> Callable[[], None]:
@@ -159,19 +162,23 @@ def _first_results(runner: Runner, device: str) -> Results:
     return results
 
 
-def _judge(workload: Workload, results: Results) -> tuple[float, bool]:
-    errors = workload.errors(results)
+def judge(errors: dict[str, float], tolerance: Callable[[str], float]) -> tuple[float, bool]:
+    """The largest error, and whether any is beyond its tolerance. Raises `Wrong` if one is far beyond."""
     for name, error in errors.items():
-        bound = min(_WRONG_BEYOND_TOLERANCES * workload.tolerance(name), _ALWAYS_WRONG)
+        bound = min(_WRONG_BEYOND_TOLERANCES * tolerance(name), _ALWAYS_WRONG)
         if error > bound:
-            raise _Wrong(f"wrong {name}: its relative error is {error:.2g}, and {bound:.2g} is allowed")
-    return max(errors.values()), any(error > workload.tolerance(name) for name, error in errors.items())
+            raise Wrong(f"wrong {name}: its relative error is {error:.2g}, and {bound:.2g} is allowed")
+    return max(errors.values(), default=0.0), any(error > tolerance(name) for name, error in errors.items())
+
+
+def _check(workload: Workload, runner: Runner) -> tuple[float, bool]:
+    return judge(workload.errors(_first_results(runner, workload.device)), workload.tolerance)
 
 
 def _require_finite(workload: Workload, results: Results) -> None:
     for name, found in results.items():
         if not workload.xp.isfinite(found.astype("float32", copy=False)).all():
-            raise _Wrong(f"wrong {name}: it is not finite")
+            raise Wrong(f"wrong {name}: it is not finite")
 
 
 def _seconds_of(runner: Runner, wait: Callable[[], None]) -> float:

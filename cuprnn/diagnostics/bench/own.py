@@ -47,7 +47,7 @@ def stream(workload: Workload, mode: str) -> Iterator[Runner]:
 
 def _results(returned: tuple[Any, ...]) -> Results:
     y, state, *gradients = returned
-    results = {"y": _rows(y), "h": state.h}
+    results = {"y": _rows(y), "h": state[0]}
     return results | {"dw": gradients[0].flat, "dx": _rows(gradients[1])} if gradients else results
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from cuprnn._errors import Error, Unsupported
 from cuprnn.diagnostics.bench.report import Report
 from cuprnn.diagnostics.bench.suites import CUDNN_PEERS
-from cuprnn.diagnostics.bench.tables import by_setting, fastest, speed_up
+from cuprnn.diagnostics.bench.table import by_setting, fastest, speed_up
 
 _TITLES = {"train": "Training", "infer": "Inference"}
 
@@ -26,7 +26,7 @@ def save(report: Report, path: Path) -> None:
     with_cudnn = any(fastest(outcomes, CUDNN_PEERS) for outcomes in report.cases.values())
     peers, peer_name = (CUDNN_PEERS, "cuDNN at its best") if with_cudnn else (("torch.nn",), "torch.nn")
     panels: dict[str, dict[str, dict[str, float]]] = {}
-    for cases in by_setting(report, "shapes").values():
+    for cases in (*by_setting(report, "shapes").values(), *by_setting(report, "extremes").values()):
         for case, outcomes in cases.items():
             if gain := speed_up(outcomes, "auto", peers):
                 label = case.precision + ("" if case.factor == 1 else f", steps × {case.factor:g}")

@@ -10,17 +10,24 @@ from cuprnn._arrays import Array
 from cuprnn._errors import Unsupported
 from cuprnn.diagnostics.bench.measure import Runner, waiter
 from cuprnn.diagnostics.bench.workload import Results, Workload
+from cuprnn.weights import Weights
+
+
+def torch_for(device: str) -> Any:
+    """`torch`, if it is there and can use the device."""
+    try:
+        import torch
+    except ImportError as error:
+        raise Unsupported("PyTorch is not installed") from error
+    if device != "cpu" and not torch.cuda.is_available():
+        raise Unsupported("this PyTorch cannot use the GPU")
+    return torch
 
 
 @contextlib.contextmanager
 def session(workload: Workload, train: bool) -> Iterator[Any]:
     """Yields `torch`, with autograd and its TF32 switches set for the workload."""
-    try:
-        import torch
-    except ImportError as error:
-        raise Unsupported("PyTorch is not installed") from error
-    if workload.device != "cpu" and not torch.cuda.is_available():
-        raise Unsupported("this PyTorch cannot use the GPU")
+    torch = torch_for(workload.device)
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     before = cudnn.allow_tf32, matmul.allow_tf32
     cudnn.allow_tf32 = matmul.allow_tf32 = workload.options["tf32"]
@@ -62,7 +69,7 @@ def module(package: str, workload: Workload, mode: str) -> Iterator[Runner]:
     """The layer from `package`: `"torch.nn"` or `"cuprnn.torch"`."""
     train, batch = mode == "train", workload.batch
     with session(workload, train) as torch:
-        layer = _layer(package, workload).train(train)
+        layer = layer_of(package, workload.w).train(train)
         rows = tensor(workload.x if batch.ragged else batch.pad(workload.x)).requires_grad_(train)
         x = torch.nn.utils.rnn.PackedSequence(rows, torch.tensor(batch.batch_sizes)) if batch.ragged else rows
         inputs = [rows, *(getattr(layer, name) for name in workload.w)]
@@ -93,7 +100,7 @@ def inline(workload: Workload, mode: str) -> Iterator[Runner]:
 def stepped(workload: Workload, mode: str) -> Iterator[Runner]:
     """`torch.nn`'s layer, one step to a call."""
     with session(workload, train=False) as torch:
-        layer, wait = _layer("torch.nn", workload).eval(), waiter(workload.device)
+        layer, wait = layer_of("torch.nn", workload.w).eval(), waiter(workload.device)
         steps = tensor(workload.batch.pad(workload.x)).split(1)
 
         def run() -> tuple[Any, ...]:
@@ -108,9 +115,10 @@ def stepped(workload: Workload, mode: str) -> Iterator[Runner]:
         yield runner(workload, run)._replace(results=lambda ran: results_of(torch.cat(ran[0]), ran[1]))
 
 
-def _layer(package: str, workload: Workload) -> Any:
-    spec, like = workload.w.spec, tensor(workload.w.flat)
-    kind, _, nonlinearity = spec.cell.partition("_")
+def layer_of(package: str, w: Weights) -> Any:
+    """The package's module with a copy of these weights."""
+    spec, like = w.spec, tensor(w.flat)
+    kind, _, nonlinearity = str(spec.cell).partition("_")
     layer = getattr(importlib.import_module(package), kind.upper())(
         spec.input_size,
         spec.hidden_size,
@@ -120,6 +128,6 @@ def _layer(package: str, workload: Workload) -> Any:
         dtype=like.dtype,
         **({"nonlinearity": nonlinearity} if nonlinearity else {}),
     )
-    layer.load_state_dict({name: tensor(view) for name, view in workload.w.items()})
+    layer.load_state_dict({name: tensor(view) for name, view in w.items()})
     layer.flatten_parameters()
     return layer

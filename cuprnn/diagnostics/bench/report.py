@@ -1,11 +1,13 @@
 """`Report`: the results of a run, and their JSON."""
 
+import contextlib
 import importlib.metadata
 import json
 import platform
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 import cuprnn
 from cuprnn import _arrays
@@ -14,16 +16,19 @@ from cuprnn.diagnostics.bench.measure import Outcome
 from cuprnn.diagnostics.bench.shapes import Shape
 
 _FORMAT = 1
+_OPTIONAL_FIELDS = ("first_seconds", "moved_bytes")  # left out when empty, as the first reports have none
+_Record = TypeVar("_Record")
 
 
 class Case(NamedTuple):
     """What contenders are compared on.
 
     Attributes:
-        suite: `"shapes"`, `"options"` or `"stream"`.
+        suite: The suite, or the part of one, that makes a table.
         factor: The steps of `shape` are this many times its usual ones.
-        option: In the suite of options, which one.
+        option: Which row of that table it is, where the shape does not say.
         floor_seconds: The least time that the GPU could take.
+        moved_bytes: Where bandwidth is measured, what each contender reads and writes.
     """
 
     suite: str
@@ -33,6 +38,7 @@ class Case(NamedTuple):
     factor: float = 1.0
     option: str = ""
     floor_seconds: float | None = None
+    moved_bytes: int | None = None
 
 
 @dataclass
@@ -46,9 +52,9 @@ class Report:
 
     def to_json(self) -> str:
         cases = [
-            case._asdict()
+            _fields(case)
             | {"shape": case.shape._asdict()}
-            | {"contenders": {name: outcome._asdict() for name, outcome in outcomes.items()}}
+            | {"contenders": {name: _fields(outcome) for name, outcome in outcomes.items()}}
             for case, outcomes in self.cases.items()
         ]
         return json.dumps({"format": _FORMAT, "machine": self.machine, "cases": cases}, indent=1)
@@ -64,16 +70,18 @@ def read(paths: list[Path]) -> Report:
     merged = Report({})
     for path in paths:
         try:
-            saved = json.loads(path.read_text(encoding="utf-8"))
+            saved = json.loads(path.read_bytes())
             if saved["format"] != _FORMAT:
                 raise ValueError(f"its format is {saved['format']}")
             for name, value in saved["machine"].items():
+                _check_type(name, value, str)
                 known = merged.machine.setdefault(name, value)
                 if value not in known.split(" / "):
                     merged.machine[name] = f"{known} / {value}"
             merged.cases |= dict(map(_read_case, saved["cases"]))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise cuprnn.Error(f"{path} is not a report of `cuprnn bench`: {error!r}") from error
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise cuprnn.Error(f"{path} is not a report of `cuprnn bench`: {cause:.200}") from error
     return merged
 
 
@@ -88,12 +96,34 @@ def describe_machine(device: str) -> dict[str, str]:
             found["cuDNN"] = ".".join(map(str, library.version()))
         except cuprnn.Unsupported:
             found["cuDNN"] = "absent"
-    try:
-        return found | {"PyTorch": importlib.metadata.version("torch")}
-    except importlib.metadata.PackageNotFoundError:
-        return found
+    for name, package in {"PyTorch": "torch", "JAX": "jax", "ONNX Runtime": "onnxruntime"}.items():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(package)
+    return found
+
+
+def _fields(record: Case | Outcome) -> dict[str, Any]:
+    given = record._asdict().items()
+    return {name: value for name, value in given if value is not None or name not in _OPTIONAL_FIELDS}
 
 
 def _read_case(fields: dict[str, Any]) -> tuple[Case, dict[str, Outcome]]:
-    outcomes = {name: Outcome(**outcome) for name, outcome in fields.pop("contenders").items()}
-    return Case(shape=Shape(**fields.pop("shape")), **fields), outcomes
+    outcomes = {name: _record(Outcome, outcome) for name, outcome in fields.pop("contenders").items()}
+    return _record(Case, fields | {"shape": _record(Shape, fields["shape"])}), outcomes
+
+
+def _record(kind: type[_Record], fields: dict[str, Any]) -> _Record:
+    """A named tuple whose fields have the types that it declares. Null is empty text, where that is usual."""
+    defaults, types = vars(kind)["_field_defaults"], get_type_hints(kind)
+    given = {name: value for name, value in fields.items() if value is not None or defaults.get(name) != ""}
+    record = kind(**given)
+    for name, value in given.items():
+        _check_type(name, value, types[name])
+    return record
+
+
+def _check_type(name: str, value: Any, declared: Any) -> None:
+    choices = get_args(declared) if isinstance(declared, UnionType) else (declared,)
+    types = tuple(get_origin(choice) or choice for choice in choices)
+    if not isinstance(value, (*types, int) if float in types else types):  # JSON may write 1.0 as 1
+        raise TypeError(f"{name} must be {types[0].__name__}; got {json.dumps(value)}")

@@ -1,9 +1,12 @@
-"""The three suites. Each yields a case and its contenders' outcomes as soon as it has them."""
+"""The suites of shapes, options and streaming, and what all suites share.
+
+A suite yields a case and its contenders' outcomes as soon as it has them.
+"""
 
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -58,7 +61,7 @@ _MOST_REFERENCE_STEPS = 64
 
 @dataclass
 class Settings:
-    """`contenders` is empty for the usual ones."""
+    """`contenders` is empty for the usual ones, and `only` for all of a suite's rows."""
 
     device: str
     shapes: Sequence[Shape]
@@ -70,13 +73,22 @@ class Settings:
     options: Sequence[str] = tuple(OPTIONS)
     seconds: float = Effort().seconds
     floor: Floor = Floor()  # noqa: RUF009
+    only: Sequence[str] = ()
+    threads: Sequence[int] = (1, 2)
+
+    def chosen(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not self.only or name in self.only]
+
+    def fitted(self, shape: Shape) -> Shape:
+        """One of a suite's own shapes, which are sized for a GPU."""
+        return shape.shrunk() if self.device == "cpu" else shape
 
     def sizes(self) -> Iterator[tuple[str, float, Shape]]:
         for precision, factor, shape in itertools.product(self.precisions, self.factors, self.shapes):
             yield precision, factor, shape.stretched(factor)
 
 
-def shapes(settings: Settings) -> Measured:
+def shapes(settings: Settings, suite: str = "shapes") -> Measured:
     """Every contender on every shape."""
     on_gpu = settings.device != "cpu"
     wanted = settings.contenders or (CONTENDERS if on_gpu else ON_CPU)
@@ -93,9 +105,11 @@ def shapes(settings: Settings) -> Measured:
                 to_beat = min(
                     (outcome.seconds or math.inf for outcome in outcomes.values()), default=math.inf
                 )
-                outcomes[name] = _outcome(CONTENDERS[name], workload, mode, Effort(settings.seconds, to_beat))
+                outcomes[name] = outcome_of(
+                    CONTENDERS[name], workload, mode, Effort(settings.seconds, to_beat)
+                )
             floor = settings.floor.seconds(shape, precision, mode == "train") if on_gpu else None
-            yield Case("shapes", shape, precision, mode, factor, floor_seconds=floor), outcomes
+            yield Case(suite, shape, precision, mode, factor, floor_seconds=floor), outcomes
         del workload
 
 
@@ -105,11 +119,11 @@ def options(settings: Settings) -> Measured:
     Only the slow reference can check an option, so the check and the loop run on a few steps. The loop
     costs the same for every step, and its time is scaled to all of them.
     """
-    ours = partial(own.functional, "reference" if settings.device == "cpu" else "fused")
+    ours = partial(own.functional, "auto" if settings.device == "cpu" else "fused")
     effort = Effort(settings.seconds)
     for (precision, factor, shape), mode in itertools.product(settings.sizes(), settings.modes):
         without = _workload(settings, shape, precision)
-        plain = _outcome(ours, without, mode, effort)
+        plain = outcome_of(ours, without, mode, effort)
         few = shape._replace(steps=min(shape.steps, LOOP_STEPS))
         for option in settings.options:
             variant, cells = OPTIONS[option]
@@ -120,10 +134,10 @@ def options(settings: Settings) -> Measured:
             check, fewer = short, few._replace(steps=min(few.steps, NORM_CHECK_STEPS))
             if option == "layer_norm":
                 check = _workload(settings, fewer, precision, **variant)
-            loop = _outcome(torch_loop.loop, short, mode, effort._replace(to_beat=0), check)
+            loop = outcome_of(torch_loop.loop, short, mode, effort._replace(to_beat=0), check)
             if loop.seconds is not None:
                 loop = loop._replace(seconds=loop.seconds * shape.steps / few.steps, peak_bytes=None)
-            with_option = _outcome(ours, full, mode, effort, check)
+            with_option = outcome_of(ours, full, mode, effort, check)
             outcomes = {"plain": plain, "cuprnn": with_option, "loop": loop}
             if plain.seconds and with_option.seconds:
                 outcomes |= _retimed(ours, {"plain": without, "cuprnn": full}, outcomes, mode, effort)
@@ -139,7 +153,7 @@ def stream(settings: Settings) -> Measured:
         contenders: dict[str, Contender] = {"Stream": own.stream, "torch.nn": pytorch.stepped}
         for mode in STREAM_MODES:
             effort = Effort(settings.seconds)
-            outcomes = {name: _outcome(each, workload, mode, effort) for name, each in contenders.items()}
+            outcomes = {name: outcome_of(each, workload, mode, effort) for name, each in contenders.items()}
             yield Case("stream", shape, precision, mode, factor), outcomes
 
 
@@ -159,9 +173,14 @@ def _retimed(
 def _workload(
     settings: Settings, shape: Shape, precision: str, exact: bool = True, **variant: Any
 ) -> Workload | Outcome:
+    backward = "train" in settings.modes
+    return prepared(lambda: Workload(shape, precision, settings.device, backward, **variant), exact)
+
+
+def prepared(make: Callable[[], Workload], exact: bool = True) -> Workload | Outcome:
     """A workload, with its exact results worked out, or the failure that all its contenders share."""
     try:
-        workload = Workload(shape, precision, settings.device, "train" in settings.modes, **variant)
+        workload = make()
         if exact:
             _ = workload.exact
     except Exception as failure:
@@ -170,7 +189,7 @@ def _workload(
     return workload
 
 
-def _outcome(
+def outcome_of(
     contender: Contender,
     workload: Workload | Outcome,
     mode: str,

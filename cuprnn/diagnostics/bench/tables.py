@@ -1,49 +1,31 @@
 """A report as tables of text."""
 
-import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
 
 from cuprnn.diagnostics.bench.measure import Outcome
 from cuprnn.diagnostics.bench.report import Case, Report
+from cuprnn.diagnostics.bench.shapes import Shape
+from cuprnn.diagnostics.bench.suite_tables import TABLES
 from cuprnn.diagnostics.bench.suites import CUDNN_PEERS, DIRECT, LOOP_STEPS, NORM_CHECK_STEPS
-
-Outcomes = dict[str, Outcome]
-Cases = dict[Case, Outcomes]
-Key = TypeVar("Key", bound=Hashable)
+from cuprnn.diagnostics.bench.table import (
+    ABSENT,
+    Cases,
+    Outcomes,
+    Table,
+    by_setting,
+    fastest,
+    grouped,
+    mean_text,
+    milliseconds,
+    number_text,
+    ratio,
+    setting_of,
+    speed_up,
+    time_text,
+)
 
 _COLUMNS = ("auto", "fused", "cudnn", "reference", "cuprnn.torch", "inline", "torch.nn", *CUDNN_PEERS)
-_MODES = {"train": "training", "infer": "inference"}
-_ABSENT = "–"
-
-
-class Table(NamedTuple):
-    """The first `labels` columns are text, and the rest numbers."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-    labels: int = 1
-
-    def markdown(self) -> str:
-        rule = ["---" if column < self.labels else "---:" for column in range(len(self.header))]
-        lines = [
-            f"| {' | '.join(cell.replace('|', '/') for cell in row)} |"
-            for row in [self.header, rule, *self.rows]
-        ]
-        return "\n\n".join(filter(None, [f"### {self.title}", "\n".join(lines), self.caption]))
-
-
-def fastest(outcomes: Outcomes, names: Iterable[str]) -> float | None:
-    """The least time of those among `names` that ran."""
-    return min(filter(None, (outcomes[name].seconds for name in names if name in outcomes)), default=None)
-
-
-def speed_up(outcomes: Outcomes, name: str, over: Iterable[str]) -> float | None:
-    return _ratio(fastest(outcomes, over), fastest(outcomes, [name]))
-
 
 _COMPARISONS: dict[str, Callable[[Case, Outcomes], float | None]] = {
     "auto / best": lambda _, outcomes: speed_up(outcomes, "auto", CUDNN_PEERS),
@@ -52,7 +34,7 @@ _COMPARISONS: dict[str, Callable[[Case, Outcomes], float | None]] = {
     "auto / torch.nn": lambda _, outcomes: speed_up(outcomes, "auto", ["torch.nn"]),
     "cuprnn.torch / auto": lambda _, outcomes: speed_up(outcomes, "cuprnn.torch", ["auto"]),
     "inline / auto": lambda _, outcomes: speed_up(outcomes, "inline", ["auto"]),
-    "auto, in floors": lambda case, outcomes: _ratio(fastest(outcomes, ["auto"]), case.floor_seconds),
+    "auto, in floors": lambda case, outcomes: ratio(fastest(outcomes, ["auto"]), case.floor_seconds),
 }
 _COMPARISONS_CAPTION = (
     "a / b is how many times as fast a is as b. direct is the fastest of cuDNN's algorithms called directly; "
@@ -61,30 +43,35 @@ _COMPARISONS_CAPTION = (
 
 
 def tables(report: Report) -> Iterator[Table]:
-    groups = by_setting(report, "shapes")
+    yield from _shapes(by_setting(report, "shapes"), "Geometric means")
+    extremes = {f"Extremes, {title}": cases for title, cases in by_setting(report, "extremes").items()}
+    yield from _shapes(extremes, "Extremes: geometric means")
+    yield from _growth(report)
+    for title, cases in by_setting(report, "options").items():
+        yield _options(title, cases)
+    for suite, table in ({"stream": _stream} | TABLES).items():
+        if cases := {case: outcomes for case, outcomes in report.cases.items() if case.suite == suite}:
+            yield from table(cases)
+    yield from _notes(report)
+
+
+def listing(shapes: Sequence[Shape], names: Sequence[str]) -> Iterator[Table]:
+    """What a suite can be told to run."""
+    if shapes:
+        rows = [[shape.name, shape.source, *map(str, shape[1:-1])] for shape in shapes]
+        yield Table("Shapes", ["name", "source", *Shape._fields[1:-1]], rows, labels=3)
+    if names:
+        yield Table("Names for --only", ["name"], [[name] for name in names])
+
+
+def _shapes(groups: dict[str, Cases], summary: str) -> Iterator[Table]:
     for title, cases in groups.items():
-        yield _by_contender(f"{title}: milliseconds", cases, _milliseconds)
+        yield _by_contender(f"{title}: milliseconds", cases, milliseconds)
         yield _by_contender(f"{title}: peak MiB", cases, _mebibytes)
         if comparisons := _comparisons(cases):
             yield _speed(title, cases, comparisons)
     if len(groups) > 1:
-        yield _summary(groups)
-    yield from _growth(report)
-    for title, cases in by_setting(report, "options").items():
-        yield _options(title, cases)
-    if stream := {case: outcomes for case, outcomes in report.cases.items() if case.suite == "stream"}:
-        yield _stream(stream)
-    yield from _notes(report)
-
-
-def by_setting(report: Report, suite: str) -> dict[str, Cases]:
-    """The suite's cases, under the name of their mode, precision and factor."""
-    return _grouped({case: each for case, each in report.cases.items() if case.suite == suite}, _setting)
-
-
-def _setting(case: Case) -> str:
-    stretch = "" if case.factor == 1 else f", {case.factor:g} times the steps"
-    return f"{case.precision} {_MODES.get(case.mode, case.mode)}{stretch}"
+        yield _summary(summary, groups)
 
 
 def _by_contender(title: str, cases: Cases, cell: Callable[[Outcome | None], str]) -> Table:
@@ -106,35 +93,37 @@ def _speed(title: str, cases: Cases, comparisons: dict[str, list[float | None]])
     def best(outcomes: Outcomes) -> str:
         seconds = fastest(outcomes, CUDNN_PEERS)
         names = [name for name in CUDNN_PEERS if seconds and fastest(outcomes, [name]) == seconds]
-        return f"{_milliseconds(outcomes[names[0]])} {names[0]}" if names else _ABSENT
+        return f"{milliseconds(outcomes[names[0]])} {names[0]}" if names else ABSENT
 
     rows = [
-        [case.shape.name, best(outcomes), *(_number(values[row]) for values in comparisons.values())]
+        [case.shape.name, best(outcomes), *(number_text(values[row]) for values in comparisons.values())]
         for row, (case, outcomes) in enumerate(cases.items())
     ]
-    rows.append(["geometric mean", "", *map(_mean, comparisons.values())])
+    rows.append(["geometric mean", "", *map(mean_text, comparisons.values())])
     return Table(f"{title}: speed", ["shape", "cuDNN's best, ms", *comparisons], rows, _COMPARISONS_CAPTION)
 
 
-def _summary(groups: dict[str, Cases]) -> Table:
+def _summary(heading: str, groups: dict[str, Cases]) -> Table:
     found = {title: _comparisons(cases) for title, cases in groups.items()}
     names = [name for name in _COMPARISONS if any(name in each for each in found.values())]
-    rows = [[title, *(_mean(each.get(name, [])) for name in names)] for title, each in found.items()]
-    return Table("Geometric means", ["", *names], rows)
+    rows = [[title, *(mean_text(each.get(name, [])) for name in names)] for title, each in found.items()]
+    return Table(heading, ["", *names], rows)
 
 
 def _growth(report: Report) -> Iterator[Table]:
-    shapes = {case: outcomes for case, outcomes in report.cases.items() if case.suite == "shapes"}
+    shapes = {
+        case: outcomes for case, outcomes in report.cases.items() if case.suite in ("shapes", "extremes")
+    }
     rows = []
-    for cases in _grouped(shapes, lambda case: (case.shape.name, case.precision, case.mode)).values():
+    for cases in grouped(shapes, lambda case: (case.shape.name, case.precision, case.mode)).values():
         base, *longer = sorted(cases, key=lambda case: case.shape.steps)
         for case in longer:
             for name in ("auto", "fused", "cudnn"):
                 short, long = cases[base].get(name), cases[case].get(name)
                 if short and long and short.seconds and long.seconds:
-                    ratios = long.seconds / short.seconds, _ratio(long.peak_bytes, short.peak_bytes)
-                    labels = [case.shape.name, _setting(base._replace(factor=1)), name]
-                    rows.append([*labels, *map(_number, (case.shape.steps / base.shape.steps, *ratios))])
+                    ratios = long.seconds / short.seconds, ratio(long.peak_bytes, short.peak_bytes)
+                    labels = [case.shape.name, setting_of(base._replace(factor=1)), name]
+                    rows.append([*labels, *map(number_text, (case.shape.steps / base.shape.steps, *ratios))])
     if rows:
         header = ["shape", "setting", "contender", "steps ×", "time ×", "memory ×"]
         yield Table("Growth with the steps", header, rows, labels=3)
@@ -144,9 +133,9 @@ def _options(title: str, cases: Cases) -> Table:
     rows = [
         [
             *(case.shape.name, case.option),
-            *(_milliseconds(outcomes[name]) for name in ("plain", "cuprnn", "loop")),
-            _number(speed_up(outcomes, "plain", ["cuprnn"])),
-            _number(speed_up(outcomes, "cuprnn", ["loop"])),
+            *(milliseconds(outcomes[name]) for name in ("plain", "cuprnn", "loop")),
+            number_text(speed_up(outcomes, "plain", ["cuprnn"])),
+            number_text(speed_up(outcomes, "cuprnn", ["loop"])),
         ]
         for case, outcomes in cases.items()
     ]
@@ -159,18 +148,18 @@ def _options(title: str, cases: Cases) -> Table:
     return Table(f"Options, {title}", header, rows, caption, labels=2)
 
 
-def _stream(cases: Cases) -> Table:
+def _stream(cases: Cases) -> Iterator[Table]:
     rows = [
         [
             *(case.shape.name, case.precision, case.mode),
-            *(_time(outcomes[name], 1e6 / case.shape.steps) for name in ("Stream", "torch.nn")),
-            _number(speed_up(outcomes, "Stream", ["torch.nn"])),
+            *(time_text(outcomes[name], 1e6 / case.shape.steps) for name in ("Stream", "torch.nn")),
+            number_text(speed_up(outcomes, "Stream", ["torch.nn"])),
         ]
         for case, outcomes in cases.items()
     ]
     header = ["shape", "precision", "steps are", "Stream", "torch.nn", "speed-up ×"]
     caption = "Queued steps are waited for once, at the end; awaited ones each finish before the next."
-    return Table("Streaming: microseconds a step", header, rows, caption, labels=3)
+    yield Table("Streaming: microseconds a step", header, rows, caption, labels=3)
 
 
 def _notes(report: Report) -> Iterator[Table]:
@@ -178,7 +167,7 @@ def _notes(report: Report) -> Iterator[Table]:
     for case, outcomes in report.cases.items():
         for name, outcome in outcomes.items():
             if outcome.status != "ok":
-                detail = f" ({_setting(case)})" if outcome.status == "failed" else ""
+                detail = f" ({setting_of(case)})" if outcome.status == "failed" else ""
                 places[outcome.status, name, outcome.note][
                     f"{case.shape.name} {case.option}".strip() + detail
                 ] = None
@@ -187,39 +176,5 @@ def _notes(report: Report) -> Iterator[Table]:
         yield Table("Not timed", ["status", "contender", "why", "where"], rows, labels=4)
 
 
-def _grouped(cases: Cases, key: Callable[[Case], Key]) -> dict[Key, Cases]:
-    groups: dict[Key, Cases] = defaultdict(dict)
-    for case, outcomes in cases.items():
-        groups[key(case)][case] = outcomes
-    return groups
-
-
-def _ratio(top: float | None, bottom: float | None) -> float | None:
-    return top / bottom if top and bottom else None
-
-
-def _mean(values: Sequence[float | None]) -> str:
-    """The geometric mean, which says so if it leaves cases out."""
-    known = [value for value in values if value]
-    if not known:
-        return _ABSENT
-    share = "" if len(known) == len(values) else f" ({len(known)} of {len(values)})"
-    return _number(statistics.geometric_mean(known)) + share
-
-
-def _number(value: float | None) -> str:
-    return _ABSENT if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def _time(outcome: Outcome | None, scale: float) -> str:
-    if outcome is None or outcome.seconds is None:
-        return "failed" if outcome and outcome.status == "failed" else _ABSENT
-    return _number(outcome.seconds * scale) + "†" * outcome.rough
-
-
-def _milliseconds(outcome: Outcome | None) -> str:
-    return _time(outcome, 1e3)
-
-
 def _mebibytes(outcome: Outcome | None) -> str:
-    return _number(_ratio(outcome.peak_bytes, 2**20) if outcome else None)
+    return number_text(ratio(outcome.peak_bytes, 2**20) if outcome else None)

@@ -7,9 +7,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from cuprnn._compiler.step import FIRST_ZONEOUT, RECURRENT_DROPOUT
 from cuprnn._errors import Unsupported
 from cuprnn.backends import noise
-from cuprnn.backends.noise import Purpose
 from cuprnn.diagnostics.bench.measure import Runner
 from cuprnn.diagnostics.bench.pytorch import runner, session, tensor
 from cuprnn.diagnostics.bench.workload import Workload
@@ -55,9 +55,9 @@ class _Layer:
         )
         self._kept, self._stays = None, []
         if p := options.get("recurrent_dropout"):
-            self._kept = (1 - self._hits(Purpose.RECURRENT_DROPOUT, p)[0]) / (1 - p)
+            self._kept = (1 - self._hits(RECURRENT_DROPOUT, p)[0]) / (1 - p)
         if p := options.get("zoneout"):
-            self._stays = [self._hits(purpose, p) for purpose in (Purpose.ZONEOUT_H, Purpose.ZONEOUT_C)]
+            self._stays = [self._hits(FIRST_ZONEOUT + state, p) for state in (0, 1)]
 
     def __call__(self, x: Any) -> tuple[Any, Any]:
         """y and the final h."""
@@ -119,10 +119,10 @@ class _Layer:
     def _normalised(self, v: Any, gain: str, bias: str) -> Any:
         return self._layer_norm(v, v.shape[-1:], self._p[gain], self._p[bias], self._spec.layer_norm_eps)
 
-    def _hits(self, purpose: Purpose, p: float) -> Any:
+    def _hits(self, purpose: int, p: float) -> Any:
         """(T, B, H) ones and zeros: the masks that the back ends draw."""
         workload = self._workload
         counters = [workload.batch.table(name, workload.device) for name in ("row_steps", "row_callers")]
-        key = noise.layer_key(workload.options["seed"], self._index)
-        hits = noise.hits(key, purpose, 0, counters[0], counters[1], self._spec.hidden_size, p)
+        stream = noise.stream_of(noise.member_key(workload.options["seed"]), self._index, 0, purpose)
+        hits = noise.words(stream, counters[0], counters[1], self._spec.hidden_size) < noise.threshold(p)
         return tensor(workload.batch.pad(hits)).to(self._p["weight_hh"].dtype)

@@ -11,6 +11,7 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.backends.batch import Batch
 from cuprnn.diagnostics.bench.shapes import Shape
+from cuprnn.spec import GATE_LETTERS
 
 Results = dict[str, Array]
 """Any of y and dx as rows (N, ·), the final h, and dw as one vector."""
@@ -41,7 +42,12 @@ class Workload:
             name: variant.pop(name) for name in list(variant) if name in cuprnn.Spec.__dataclass_fields__
         }
         spec = cuprnn.Spec(
-            shape.cell, shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2, **fields
+            cell_named(shape.cell),
+            shape.input,
+            shape.hidden,
+            shape.layers,
+            bidirectional=shape.directions == 2,
+            **fields,
         )
         self.w = self._draw_weights(spec)
         self.x = self._draw_rows(spec.input_size)
@@ -105,6 +111,21 @@ class Workload:
     def _draw_rows(self, width: int) -> Array:
         drawn = self._random.standard_normal((self.batch.rows, width)).astype(np.float32)
         return drawn.astype(self.dtype, copy=False)
+
+
+def cell_named(name: str) -> str | cuprnn.Cell:
+    return name if name in GATE_LETTERS else cuprnn.cells.CATALOGUE[name]()
+
+
+def in_float64(w: cuprnn.Weights, x: Array, dy: Array | None, **options: Any) -> Results:
+    """The reference's y, dx and dw for padded arrays, computed on the host and kept there."""
+    x, w = _widened(_arrays.to_host(x)), w.to("cpu").to(dtype="float64")
+    options.update(backend="reference", tf32=False)
+    y, _, tape = cuprnn.forward(w, x, **options)
+    if dy is None:
+        return {"y": y}
+    dw, dx, _ = cuprnn.backward(tape, _widened(_arrays.to_host(dy)))
+    return {"y": y, "dx": dx, "dw": dw.flat}
 
 
 def relative_error(found: Array, exact: Array) -> float:

@@ -20,25 +20,32 @@ class WrongResult(Exception):
 
 
 def on_cpu(cell: str) -> Finding:
-    """The CPU path is the reference, so its gradient is held against a finite difference as well."""
+    """What `auto` takes against the reference, and the reference's gradient against a finite difference."""
     w, x, dy = _problem(cell, "float64")
     direction = np.random.default_rng(1).standard_normal(w.flat.size)
 
     def loss(step: float) -> float:
         moved = cuprnn.Weights(w.spec, w.flat + step * direction)
-        return float((cuprnn.infer(moved, x, lengths=_LENGTHS)[0] * dy).sum())
+        return float((cuprnn.infer(moved, x, lengths=_LENGTHS, backend="reference")[0] * dy).sum())
 
     slope = (loss(_DIFFERENCE_STEP) - loss(-_DIFFERENCE_STEP)) / (2 * _DIFFERENCE_STEP)
     dw = _results("reference", w, x, dy)["dw"]
     require_close({"slope": dw @ direction}, {"slope": np.float64(slope)}, _DIFFERENCE_BOUND)
-    return _compare("reference", cell, "float32", "cpu")
+    chosen = cuprnn.forward(w.to(dtype="float32"), x.astype("float32"), lengths=_LENGTHS)[2].backend
+    return Finding(f"{_compare(chosen, cell, 'float32', 'cpu').detail}, backend {chosen}")
 
 
 def on_gpu(backend: str, cell: str, dtype: str) -> Finding:
-    capability = int(_arrays.cupy().cuda.Device().compute_capability)
-    if backend == "fused" and capability < _FIRST_FUSED_CAPABILITY:
-        return Finding(f"needs sm_{_FIRST_FUSED_CAPABILITY} or later; cuDNN runs instead", applies=False)
-    return _compare(backend, cell, dtype, "cuda")
+    """A refusal is a failure, except from `fused` on a card that is too old for its persistent kernels."""
+    try:
+        return _compare(backend, cell, dtype, "cuda")
+    except cuprnn.Unsupported as refusal:
+        if (
+            backend == "fused"
+            and int(_arrays.cupy().cuda.Device().compute_capability) < _FIRST_FUSED_CAPABILITY
+        ):
+            return Finding(str(refusal), applies=False)
+        raise
 
 
 def require_close(actual: dict[str, Array], expected: dict[str, Array], bound: float) -> float:

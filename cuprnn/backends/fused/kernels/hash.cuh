@@ -1,11 +1,9 @@
-// The hash behind the random masks. noise.py has the same, so that backward and every back end draw alike.
+// The hash behind the random numbers. noise.py has the same, so that backward and every back end draw alike.
 #pragma once
 
 #include "words.cuh"
 
-namespace noise {
-
-enum Purpose { DROPOUT, RECURRENT_DROPOUT, ZONEOUT_H, ZONEOUT_C };
+enum Purpose { DROPOUT, RECURRENT_DROPOUT };  // zoneout's and the cell's own follow
 
 INLINE Word mix(Word word) {
   word = (word ^ word >> 16) * 0x85EBCA6Bu;
@@ -13,12 +11,30 @@ INLINE Word mix(Word word) {
   return word ^ word >> 16;
 }
 
-// One layer's and direction's masks of one purpose.
-INLINE Word stream_of(Word key, int layer, int direction, Purpose purpose) {
-  return mix(mix(key ^ layer) ^ (2 * purpose + direction));
-}
+struct Noise {
+  const Word* seed;  // (2,) the low word first, or null
+  Word low, high;    // the seed, if that is null
+  Word first_step;
+  Word dropout_threshold, recurrent_threshold, zoneout_threshold;
+  double dropout_scale, recurrent_scale, zoneout;
 
-INLINE Word of_row(Word stream, int time, Word sequence) { return mix(mix(time ^ stream) + sequence); }
-INLINE bool is_hit(Word row, int unit, Word threshold) { return mix(row + unit * 0x9E3779B9u) < threshold; }
+  INLINE Word key(int member, int layer) const {
+    const Word of_seed = mix(mix((seed ? seed[0] : low) ^ 0x9E3779B9u) ^ (seed ? seed[1] : high));
+    return mix(of_seed ^ mix(member) ^ layer);
+  }
 
-}  // namespace noise
+  // What the draws of one row share. Recurrent dropout has one mask for all steps.
+  INLINE Word of_row(Word key, int direction, int purpose, int time, Word sequence) const {
+    const Word step = purpose == RECURRENT_DROPOUT ? 0 : first_step + time;
+    return mix(mix(step ^ mix(key ^ (2 * purpose + direction))) + sequence);
+  }
+
+  static INLINE Word draw(Word row, int column) { return mix(row + column * 0x9E3779B9u); }
+
+  INLINE bool hits(Word row, int purpose, int column) const {
+    const bool is_zoneout = purpose > RECURRENT_DROPOUT;
+    return draw(row, column) < (is_zoneout ? zoneout_threshold : purpose ? recurrent_threshold : dropout_threshold);
+  }
+
+  static INLINE float uniform(Word row, int column) { return (float(draw(row, column) >> 9) + 0.5f) * 0x1p-23f; }
+};

@@ -4,9 +4,15 @@
 
 #include "words.cuh"
 
-// It leaves registers for so many blocks on a processor.
+#if __CUDA_ARCH__ >= 700
+#define IN_CONSTANT_MEMORY __grid_constant__
+#else
+#define IN_CONSTANT_MEMORY
+#endif
+
+// It leaves registers for so many blocks on an SM.
 #define CROWDED_KERNEL(name, threads, blocks, Arguments) \
-  extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments args)
+  extern "C" __global__ void __launch_bounds__(threads, blocks) name(const IN_CONSTANT_MEMORY Arguments args)
 #define KERNEL(name, threads, Arguments) CROWDED_KERNEL(name, threads, 1, Arguments)
 
 // Where a thread is.
@@ -25,8 +31,26 @@ INLINE float float_of(Word bits) { return __uint_as_float(bits); }
 
 INLINE Word pack_float16(float low, float high) {
   Word pair;
+#if __CUDA_ARCH__ >= 800
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  asm("{.reg .b16 l, h; cvt.rn.f16.f32 h, %1; cvt.rn.f16.f32 l, %2; mov.b32 %0, {l, h};}"
+      : "=r"(pair)
+      : "f"(high), "f"(low));
+#endif
   return pair;
+}
+
+// What is too large becomes the largest finite value.
+INLINE Word pack_finite_float16(float low, float high) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+  Word pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto finite = [](float a) { return a < -65504 ? -65504 : a > 65504 ? 65504 : a; };
+  return pack_float16(finite(low), finite(high));
+#endif
 }
 
 INLINE Word pack_bfloat16(float low, float high) {
@@ -50,11 +74,15 @@ INLINE Word round_to_tf32(float value) {
 
 // Good to 11 bits.
 INLINE float rough_tanh(float x) {
+#if __CUDA_ARCH__ >= 750
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+#else
+  return tanhf(x);
+#endif
 }
 
-// These three are good to a unit or two in the last place.
+// These are good to a unit or two in the last place.
 INLINE float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -65,7 +93,12 @@ INLINE float quick_reciprocal(float x) {
   return x;
 }
 
-INLINE float quick_rsqrt(float x) { return rsqrtf(x); }
+INLINE float quick_sqrt(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float quick_log2(float x) { return __log2f(x); }
 
 // Hides a value's origin, so that what is derived from it is not hoisted into registers of its own.
 INLINE Word opaque(Word value) {
@@ -84,8 +117,8 @@ template <class Value> INLINE Value* row_of(Value* first, int row, int pitch) {
 
 // Warps.
 
-INLINE Word shuffle(Word value, int lane) { return __shfl_sync(~0u, value, lane); }
-INLINE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+template <class Value> INLINE Value shuffle_xor(Value value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+INLINE void sync_warp() { __syncwarp(); }
 INLINE bool any_in_warp(bool flag) { return __any_sync(~0u, flag); }
 
 // sums (16, 8) += a (16, 8 words) · b (8 words, 8). Lane 4r + q holds a[r][q], a[r + 8][q], a[r][q + 4],
@@ -132,7 +165,7 @@ INLINE Word peer_address(const void* pointer, int peer) {
 
 // A barrier in shared memory. A phase ends when `count` threads have arrived, and any others may wait for
 // that.
-struct alignas(8) ThreadBarrier {
+struct alignas(8) Mbarrier {
   unsigned long long state;
 
   INLINE void init(int count) {
@@ -159,8 +192,8 @@ struct alignas(8) ThreadBarrier {
 };
 
 // Counts the bytes that a cluster's blocks send to this one. A phase ends when all that are expected are in.
-struct ByteBarrier : ThreadBarrier {
-  INLINE void init() { ThreadBarrier::init(1); }
+struct TransactionBarrier : Mbarrier {
+  INLINE void init() { Mbarrier::init(1); }
 
   INLINE void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -170,7 +203,7 @@ struct ByteBarrier : ThreadBarrier {
 };
 
 // Writes to block `peer` of the cluster. `target` and `barrier` are this block's copies of the peer's.
-template <int N> INLINE void store_to_peer(int peer, void* target, ByteBarrier& barrier, const Words<N>& w) {
+template <int N> INLINE void store_to_peer(int peer, void* target, TransactionBarrier& barrier, const Words<N>& w) {
   const Word to = peer_address(target, peer), counter = peer_address(&barrier, peer);
 #define STORE "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
   if constexpr (N == 1)
@@ -208,24 +241,25 @@ template <int N> INLINE void store_to_l2(Word* target, const Words<N>& w) {
                  : "memory");
 }
 
-// Earlier stores reach L2 before later ones.
-INLINE void order_stores() {
+// One-way fences cost less than a full one, but need sm_90 and CUDA 12.8.
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.release.gpu;" ::: "memory");  // leaves L1 as it is
+INLINE void release_fence() { asm volatile("fence.release.gpu;" ::: "memory"); }
+INLINE void acquire_fence() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
 #else
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+INLINE void release_fence() { __threadfence(); }
+INLINE void acquire_fence() { __threadfence(); }
 #endif
-}
 
-// A barrier for a cooperative launch. `arrivals` only ever grows, so it needs no reset.
-INLINE void sync_grid(Index* arrivals) {
+// A barrier for some blocks of a cooperative launch. `arrivals` only ever grows, so it needs no reset.
+INLINE void sync_blocks(Index* arrivals, int blocks) {
   __syncthreads();
+  if (blocks == 1) return;
   if (threadIdx.x == 0) {
-    unsigned long long seen;
-    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(seen) : "l"(arrivals) : "memory");
-    const unsigned long long all = (seen / gridDim.x + 1) * gridDim.x;
-    while (seen < all)
-      asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(arrivals) : "memory");
+    auto* const counter = reinterpret_cast<unsigned long long*>(arrivals);
+    release_fence();
+    const unsigned long long all = (atomicAdd(counter, 1ull) / blocks + 1) * blocks;
+    while (*static_cast<volatile unsigned long long*>(counter) < all);
+    acquire_fence();
   }
   __syncthreads();
 }

@@ -1,23 +1,20 @@
-// `Real`, the type that arrays are stored in. All arithmetic is in float.
+// `Real`, the type that the weights and rows are stored in, and `Scalar`, that of all arithmetic.
 #pragma once
 
 #include "primitives.cuh"
 
-enum class Precision { float16, bfloat16, tf32, float32 };
+enum class Precision { float16, bfloat16, tf32, float32, float64 };
 constexpr Precision PRECISION = Precision::SET_PRECISION;
 constexpr bool HALF = PRECISION == Precision::float16 || PRECISION == Precision::bfloat16;
 
-template <bool half> struct Storage {
-  using Bits = Word;
+struct Half {
+  unsigned short bits;
 };
-template <> struct Storage<true> {
-  using Bits = unsigned short;
-};
-struct Real {
-  Storage<HALF>::Bits bits;
-};
+using Scalar = Either<PRECISION == Precision::float64, double, float>;
+using Real = Either<HALF, Half, Scalar>;
+template <bool wide> using Element = Either<wide, Scalar, Real>;
 
-constexpr int PER_WORD = sizeof(Word) / sizeof(Real);
+constexpr int PER_WORD = HALF ? 2 : 1;
 
 // `values` points to PER_WORD floats.
 INLINE Word pack_word(const float* values) {
@@ -33,14 +30,26 @@ INLINE float unpack_word(Word word, int part) {
   else return float_of(word);
 }
 
-INLINE float widen(Real value) { return unpack_word(value.bits, 0); }
+INLINE Scalar widen(Scalar value) { return value; }
+INLINE Scalar widen(Half value) { return unpack_word(value.bits, 0); }
 
-INLINE Real narrow(float value) {
-  const float pair[] = {value, 0};
-  return {Storage<HALF>::Bits(pack_word(pair))};
+INLINE void assign(Scalar& target, Scalar value) { target = value; }
+INLINE void assign(Half& target, Scalar value) {
+  const float pair[] = {float(value), 0};
+  target.bits = pack_word(pair);
 }
 
-// A word as a factor of a product. The tensor cores would cut TF32 off instead of rounding it.
+// For arrays whose type only the call knows.
+INLINE Scalar read_either(const void* array, Index at, bool wide) {
+  return wide ? static_cast<const Scalar*>(array)[at] : widen(static_cast<const Real*>(array)[at]);
+}
+
+INLINE void write_either(void* array, Index at, bool wide, Scalar value) {
+  if (wide) static_cast<Scalar*>(array)[at] = value;
+  else assign(static_cast<Real*>(array)[at], value);
+}
+
+// A word as a factor of an MMA. The tensor cores would cut TF32 off instead of rounding it.
 INLINE Word as_factor(Word word) {
   return PRECISION == Precision::tf32 ? round_to_tf32(float_of(word)) : word;
 }

@@ -1,7 +1,7 @@
-// `Units`: one value for each of a thread's WIDTH neighbouring hidden units, with NumPy-like arithmetic.
+// `Units`: one value for each of a thread's WIDTH neighbouring hidden units.
 #pragma once
 
-#include "real.cuh"
+#include "operations.cuh"
 
 constexpr int WIDTH = SET_WIDTH;
 
@@ -12,37 +12,30 @@ struct Units : Vector<float, WIDTH> {
   }
 };
 
+template <int N> struct Blocks {
+  Units blocks[at_least(1, N)];
+  INLINE Units& operator[](int index) { return blocks[index]; }
+  INLINE const Units& operator[](int index) const { return blocks[index]; }
+};
+
 template <class Function> INLINE Units for_units(Function value_of) {
   Units result;
   EACH(u, WIDTH) result[u] = value_of(u);
   return result;
 }
 
-#define DEFINE_OPERATOR(op)                                  \
-  INLINE Units operator op(const Units& a, const Units& b) { \
-    return for_units([&](int u) { return a[u] op b[u]; });   \
-  }                                                          \
-  INLINE void operator op## = (Units & a, const Units& b) { a = a op b; }
-DEFINE_OPERATOR(+)
-DEFINE_OPERATOR(-)
-DEFINE_OPERATOR(*)
-
-// Unlike a product with the flag, this keeps NaN out.
-INLINE Units where(bool flag, const Units& yes, const Units& no) {
-  return for_units([&](int u) { return flag ? yes[u] : no[u]; });
+INLINE Units operator+(const Units& a, const Units& b) {
+  return for_units([&](int u) { return a[u] + b[u]; });
 }
 
-INLINE float total(const Units& a) {
-  float sum = a[0];
-  EACH(u, WIDTH - 1) sum += a[u + 1];
-  return sum;
+INLINE float largest(float a) { return a; }
+template <class... Others> INLINE float largest(float a, Others... others) {
+  return op::maximum(a, largest(others...));
 }
 
-// NaN stays NaN, which fminf and fmaxf would drop.
-INLINE float clip(float a, float low, float high) { return a < low ? low : a > high ? high : a; }
-
-INLINE Units clip(const Units& a, float limit) {
-  return for_units([&](int u) { return clip(a[u], -limit, limit); });
+// Has the value computed by now, and not later where it is used.
+INLINE void pin(Units& a) {
+  EACH(u, WIDTH) a[u] = float_of(opaque(bits_of(a[u])));
 }
 
 // Units as they lie in memory.
@@ -55,8 +48,14 @@ INLINE Packed pack(const Units& a) {
   return packed;
 }
 
+// A value may outgrow float16, and an infinity on the tape would turn its vanished gradient into NaN.
+INLINE Packed pack_finite(const Units& a) {
+  if constexpr (PRECISION != Precision::float16) return pack(a);
+  Packed packed;
+  EACH(w, PACKED_WORDS) packed[w] = pack_finite_float16(a[w * PER_WORD], a[w * PER_WORD + PER_WORD - 1]);
+  return packed;
+}
+
 INLINE Units unpack(const Packed& packed) {
   return for_units([&](int u) { return unpack_word(packed[u / PER_WORD], u % PER_WORD); });
 }
-
-INLINE Units rounded(const Units& a) { return unpack(pack(a)); }

@@ -13,6 +13,14 @@ constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; 
 constexpr int at_least(int floor, int value) { return value < floor ? floor : value; }
 constexpr int at_most(int ceiling, int value) { return value > ceiling ? ceiling : value; }
 
+template <bool first, class First, class Second> struct Choice {
+  using Type = First;
+};
+template <class First, class Second> struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool first, class First, class Second> using Either = typename Choice<first, First, Second>::Type;
+
 // N values that move as one, in accesses of up to 16 bytes.
 template <class Value, int N> struct alignas(at_most(16, N * sizeof(Value))) Vector {
   Value values[N];

@@ -1,0 +1,10 @@
+"""From a cell's `step` to the graphs that back ends run. There is no device code here.
+
+    tracer    runs `step` on stand-ins for arrays, and gives a `Step`, which `stored` turns into data
+    graph     the nodes that a step is made of, and `operations`, what each means
+    options   adds masks, resets, dropout and zoneout to a step
+    gradient  reverse-mode differentiation
+    loop      moves what does not depend on the state out of the time loop
+
+A back end takes a `Loop`, and runs its graphs with `evaluate`, or lowers them with `stages` or `pieces`.
+"""

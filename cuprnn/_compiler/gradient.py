@@ -1,0 +1,118 @@
+"""Reverse-mode differentiation of a graph."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.operations import ELEMENTWISE
+
+
+def gradients(
+    seeds: Iterable[tuple[Node, Node]], targets: Sequence[Node], live: Node | None = None
+) -> list[Node]:
+    """The gradient of each target, which may be any node, from some (node, its gradient) pairs.
+
+    Args:
+        live: (ROWS, 1). A row where it is 0 adds nothing to a sum over the rows, even if it holds NaN.
+    """
+    seeds, wanted = list(seeds), set(targets)
+    roots = [node for node, _ in seeds]
+    relevant = graph.dependents(roots, wanted.__contains__)
+    shares: dict[Node, _Shares] = defaultdict(_Shares)
+    for node, gradient in seeds:
+        shares[node].whole.append(gradient)
+    totals = {}
+    for node in reversed(graph.walk(roots)):
+        if node not in shares or node not in relevant:
+            continue
+        total = totals[node] = shares.pop(node).total(node)
+        if graph.is_constant(total, 0):
+            continue
+        if node.op == "slice":
+            axis, start = node.attribute
+            shares[node.args[0]].slices.append((axis, start, total))
+            continue
+        for arg, gradient in _to_arguments(node, total, live):
+            if arg in relevant:
+                shares[arg].whole.append(_summed_to(gradient, arg, live))
+    return [totals.get(target) or graph.constant(0, target.shape) for target in targets]
+
+
+class _Shares:
+    """What the users of a node hand back to it."""
+
+    def __init__(self) -> None:
+        self.whole: list[Node] = []
+        self.slices: list[tuple[int, int, Node]] = []  # axis, start, gradient
+
+    def total(self, node: Node) -> Node:
+        """Slices are laid side by side, so that those of a `split` add no zeros to each other."""
+        terms, slices = [], list(self.slices)
+        for g in self.whole:
+            if g.op == "concatenate":
+                slices += [(g.attribute, *part) for part in graph.parts_of(g)]
+            else:
+                terms.append(g)
+        for axis in {axis for axis, _, _ in slices}:
+            spans = [(start, start + g.shape[axis], g) for own, start, g in slices if own == axis]
+            edges = sorted({0, node.shape[axis], *(edge for span in spans for edge in span[:2])})
+            parts = [
+                _sum(
+                    [graph.cut(g, low - a, high - a, axis) for a, b, g in spans if a <= low and high <= b],
+                    graph.resized(node.shape, axis, high - low),
+                )
+                for low, high in itertools.pairwise(edges)
+            ]
+            terms.append(graph.concatenate(parts, axis))
+        return _sum(terms, node.shape)
+
+
+def _sum(terms: list[Node], shape: graph.Shape) -> Node:
+    return functools.reduce(operator.add, terms, graph.constant(0, shape))
+
+
+def _to_arguments(node: Node, g: Node, live: Node | None) -> Iterator[tuple[Node, Node]]:
+    if not node.args:
+        return
+    first = node.args[0]
+    match node.op:
+        case "broadcast":
+            yield first, g
+        case "transpose" if g.op == "matmul":  # so that a weight's gradient is computed as it is stored
+            yield first, graph.matmul(*map(graph.transpose, reversed(g.args)))
+        case "transpose":
+            yield first, graph.transpose(g)
+        case "concatenate":
+            for start, part in graph.parts_of(node):
+                yield part, graph.cut(g, start, start + part.shape[node.attribute], node.attribute)
+        case "matmul":
+            yield first, graph.matmul(g, graph.transpose(node.args[1]))
+            yield node.args[1], graph.matmul(graph.transpose(if_live(first, live)), if_live(g, live))
+        case "sum":
+            yield first, graph.broadcast(g, first.shape)
+        case "max":
+            is_largest = graph.apply("equal", first, node)
+            yield first, graph.where(is_largest, g / graph.reduce("sum", is_largest, node.attribute), 0)
+        case "variance":
+            yield first, (first - graph.mean(first, node.attribute)) * (g * (2 / first.shape[node.attribute]))
+        case _:
+            rule = ELEMENTWISE[node.op].gradients
+            for arg, gradient in zip(node.args, rule(graph.apply, g, node, *node.args) if rule else ()):  # noqa: B905
+                if gradient is not None:
+                    yield arg, gradient
+
+
+def _summed_to(gradient: Node, arg: Node, live: Node | None) -> Node:
+    """Undo broadcasting."""
+    if arg.shape[1] == 1:
+        gradient = graph.reduce("sum", gradient, 1)
+    return graph.reduce("sum", if_live(gradient, live), 0) if arg.shape[0] == 1 else gradient
+
+
+def if_live(node: Node, live: Node | None) -> Node:
+    """A row value with zeros in the rows that are not live."""
+    return node if live is None or node.shape[0] != ROWS else graph.where(live, node, 0)

@@ -1,0 +1,329 @@
+"""The graph: immutable nodes, each a matrix. Equal expressions are the same object.
+
+A value with a row for each sequence is (ROWS, width), a vector is (1, width) and a scalar is (1, 1).
+Element-wise operations broadcast as NumPy's do, and comparisons give 0 or 1.
+
+    leaf        attribute
+    input       any hashable name
+    constant    the number that fills it
+    array       its float64 values as bytes
+    uniform     a `Draw`; the values lie in (0, 1)
+    hits        a `Draw`; the values are 1 at its purpose's rate, else 0
+
+The other operations are `operations.ELEMENTWISE`, and those that the functions below make.
+"""
+
+import threading
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from cuprnn._compiler.operations import ELEMENTWISE
+
+Size: TypeAlias = Any
+"""An int, or the name of a count that is known only at run time."""
+
+Shape: TypeAlias = tuple[Size, Size]
+Value: TypeAlias = "Node | float"
+
+ROWS = "rows"
+REDUCTIONS = ("sum", "max", "variance")
+DRAWS = ("uniform", "hits")
+
+
+class Draw(NamedTuple):
+    """Which random numbers a leaf holds. `backends/noise.py` defines them."""
+
+    purpose: int
+    first_column: int = 0
+
+
+class Node:
+    """Make one with this module's functions, which check shapes and simplify."""
+
+    __slots__ = ("__weakref__", "args", "attribute", "op", "shape")
+    op: str
+    args: tuple["Node", ...]
+    shape: Shape
+    attribute: Any
+
+    @property
+    def width(self) -> int:
+        return self.shape[1]
+
+    def __add__(self, other: Value) -> "Node":
+        return apply("add", self, other)
+
+    def __sub__(self, other: Value) -> "Node":
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: Value) -> "Node":
+        return apply("subtract", other, self)
+
+    def __mul__(self, other: Value) -> "Node":
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: Value) -> "Node":
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: Value) -> "Node":
+        return apply("divide", other, self)
+
+    def __neg__(self) -> "Node":
+        return apply("negative", self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.shape}{'' if self.op == 'array' else f' {self.attribute}'}>"
+
+
+_nodes: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def _node(op: str, args: tuple[Node, ...], shape: Shape, attribute: Any = None) -> Node:
+    # Children go by id, so that a key keeps none of them alive. hex() tells −0 from 0, and equates NaNs.
+    key = op, tuple(map(id, args)), shape, attribute.hex() if op == "constant" else attribute
+    with _lock:
+        node = _nodes.get(key)
+        if node is None:
+            node = Node()
+            node.op, node.args, node.shape, node.attribute = op, args, shape, attribute
+            _nodes[key] = node
+    return node
+
+
+def leaf(name: Hashable, shape: Shape) -> Node:
+    return _node("input", (), shape, name)
+
+
+def constant(value: float, shape: Shape = (1, 1)) -> Node:
+    return _node("constant", (), shape, float(value))
+
+
+def array(values: np.ndarray) -> Node:
+    """A constant matrix."""
+    values = np.asarray(values, np.float64)
+    if (values == values.flat[0]).all():
+        return constant(values.flat[0], values.shape)
+    return _node("array", (), values.shape, values.tobytes())
+
+
+def values_of(node: Node) -> np.ndarray:
+    """Those of an `array`."""
+    return np.frombuffer(node.attribute, np.float64).reshape(node.shape)
+
+
+def draw(op: str, which: Draw, width: int) -> Node:
+    return _node(op, (), (ROWS, width), which)
+
+
+def is_constant(node: Node, value: float) -> bool:
+    return node.op == "constant" and node.attribute == value
+
+
+def apply(op: str, *values: Value) -> Node:
+    """An element-wise operation."""
+    args = tuple(value if isinstance(value, Node) else constant(value) for value in values)
+    shape = _broadcast_shape([arg.shape for arg in args])
+    if op != "narrow" and all(arg.op == "constant" for arg in args):
+        with np.errstate(all="ignore"):
+            return constant(ELEMENTWISE[op].compute(np, *(np.float64(a.attribute) for a in args)), shape)
+    return broadcast(_simplified(op, args) or _node(op, args, shape), shape)
+
+
+def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
+    """Only rewrites that are exact, also for NaN and infinities."""
+    first, last = args[0], args[-1]
+    neutral = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1}.get(op)
+    if neutral is not None and is_constant(last, neutral):
+        return first
+    if op in ("add", "multiply") and is_constant(first, op == "multiply"):
+        return last
+    if op == "power" and is_constant(last, 2):
+        return first * first
+    if op == "where":
+        chosen = args[1]
+        if first.op == "constant":
+            return chosen if first.attribute else last
+        if chosen is last or (last.op == "constant" and is_constant(chosen, last.attribute)):
+            return chosen
+        if chosen.op == "where" and chosen.args[0] is first:
+            return where(first, chosen.args[1], last)
+    return None
+
+
+def _broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    sizes = [set(axis) - {1} or {1} for axis in zip(*shapes, strict=True)]
+    if any(len(axis) > 1 for axis in sizes):
+        raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return sizes[0].pop(), sizes[1].pop()
+
+
+def where(condition: Value, yes: Value, no: Value) -> Node:
+    return apply("where", condition, yes, no)
+
+
+def broadcast(node: Node, shape: Shape) -> Node:
+    if node.shape == shape:
+        return node
+    if _broadcast_shape([node.shape, shape]) != shape:
+        raise ValueError(f"shape {node.shape} does not broadcast to {shape}")
+    if node.op == "constant":
+        return constant(node.attribute, shape)
+    return _node("broadcast", node.args if node.op == "broadcast" else (node,), shape)
+
+
+def resized(shape: Shape, axis: int, size: Size) -> Shape:
+    return (shape[0], size) if axis else (size, shape[1])
+
+
+def cut(node: Node, start: int, stop: int, axis: int = 1) -> Node:
+    """A "slice", whose attribute is (axis, start)."""
+    if not 0 <= start < stop <= node.shape[axis]:
+        raise ValueError(f"{start}:{stop} is no part of an axis of {node.shape[axis]}")
+    shape = resized(node.shape, axis, stop - start)
+    if shape == node.shape:
+        return node
+    if node.op == "constant":
+        return constant(node.attribute, shape)
+    if node.op in DRAWS:
+        return draw(node.op, Draw(node.attribute.purpose, node.attribute.first_column + start), shape[1])
+    if node.op == "slice" and node.attribute[0] == axis:
+        return cut(node.args[0], node.attribute[1] + start, node.attribute[1] + stop, axis)
+    if node.op == "transpose":
+        return transpose(cut(node.args[0], start, stop, 1 - axis))
+    if node.op == "concatenate" and node.attribute == axis:
+        overlaps = (
+            (part, max(start - first, 0), min(stop - first, part.shape[axis]))
+            for first, part in parts_of(node)
+        )
+        return concatenate([cut(*overlap, axis) for overlap in overlaps if overlap[1] < overlap[2]], axis)
+    return _node("slice", (node,), shape, (axis, start))
+
+
+def concatenate(parts: Iterable[Node], axis: int = 1) -> Node:
+    """Its attribute is the axis."""
+    joined: list[Node] = []
+    for part in parts:
+        for each in part.args if part.op == "concatenate" and part.attribute == axis else (part,):
+            if joined and (whole := _rejoined(joined[-1], each, axis)):
+                joined[-1] = whole
+            else:
+                joined.append(each)
+    if len(joined) == 1:
+        return joined[0]
+    if len({part.shape[1 - axis] for part in joined}) > 1:
+        raise ValueError(f"shapes {' and '.join(str(part.shape) for part in joined)} cannot be joined")
+    size = sum(part.shape[axis] for part in joined)
+    return _node("concatenate", tuple(joined), resized(joined[0].shape, axis, size), axis)
+
+
+def _rejoined(left: Node, right: Node, axis: int) -> Node | None:
+    """The slice that two neighbouring slices make."""
+    if left.op == right.op == "transpose":
+        whole = _rejoined(left.args[0], right.args[0], 1 - axis)
+        return whole and transpose(whole)
+    if left.op == right.op == "slice" and left.args == right.args and left.attribute[0] == axis:
+        start = left.attribute[1]
+        if right.attribute == (axis, start + left.shape[axis]):
+            return cut(left.args[0], start, right.attribute[1] + right.shape[axis], axis)
+    return None
+
+
+def parts_of(joined: Node) -> list[tuple[int, Node]]:
+    """Each part of a concatenation, after where it starts."""
+    found, start = [], 0
+    for part in joined.args:
+        found.append((start, part))
+        start += part.shape[joined.attribute]
+    return found
+
+
+def pad(node: Node, size: int, axis: int = 1) -> Node:
+    """With zeros after it, up to `size`."""
+    missing = size - node.shape[axis]
+    return concatenate([node, constant(0, resized(node.shape, axis, missing))], axis) if missing else node
+
+
+def transpose(node: Node) -> Node:
+    if node.op == "transpose":
+        return node.args[0]
+    if node.op == "constant":
+        return constant(node.attribute, node.shape[::-1])
+    return _node("transpose", (node,), node.shape[::-1])
+
+
+def matmul(left: Node, right: Node) -> Node:
+    if left.shape[1] != right.shape[0]:
+        raise ValueError(f"shapes {left.shape} and {right.shape} cannot be multiplied")
+    return _node("matmul", (left, right), (left.shape[0], right.shape[1]))
+
+
+def reduce(op: str, node: Node, axis: int = 1) -> Node:
+    """One of `REDUCTIONS`, which keeps the axis. That is its attribute. The variance is the biased one."""
+    if node.shape[axis] == 1:
+        return node - node if op == "variance" else node
+    return _node(op, (node,), resized(node.shape, axis, 1), axis)
+
+
+def mean(node: Node, axis: int = 1) -> Node:
+    return reduce("sum", node, axis) * (1 / node.shape[axis])
+
+
+def rebuild(node: Node, args: Sequence[Node]) -> Node:
+    """The same operation on other arguments."""
+    if tuple(args) == node.args:
+        return node
+    match node.op:
+        case "slice":
+            axis, start = node.attribute
+            return cut(args[0], start, start + node.shape[axis], axis)
+        case "concatenate":
+            return concatenate(args, node.attribute)
+        case "broadcast":
+            return broadcast(args[0], node.shape)
+        case "transpose":
+            return transpose(*args)
+        case "matmul":
+            return matmul(*args)
+    return reduce(node.op, args[0], node.attribute) if node.op in REDUCTIONS else apply(node.op, *args)
+
+
+def walk(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
+    """The roots and all below them, arguments first. It does not look below `leaves`."""
+    order: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready or node in leaves:
+            order[node] = None
+        elif node not in order:
+            pending.append((node, True))
+            pending.extend((arg, False) for arg in reversed(node.args))
+    return list(order)
+
+
+def rewrite(
+    roots: Iterable[Node],
+    replacements: Mapping[Node, Node] = {},
+    rule: Callable[[Node], Node] = lambda node: node,
+) -> list[Node]:
+    """The roots with some nodes replaced, and `rule` applied to every other, from the leaves up."""
+    roots, new = list(roots), dict(replacements)
+    for node in walk(roots, replacements):
+        if node not in replacements:
+            new[node] = rule(rebuild(node, [new[arg] for arg in node.args]))
+    return [new[root] for root in roots]
+
+
+def dependents(roots: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+    """The nodes below `roots` that are a source or depend on one."""
+    found: set[Node] = set()
+    for node in walk(roots):
+        if is_source(node) or not found.isdisjoint(node.args):
+            found.add(node)
+    return found

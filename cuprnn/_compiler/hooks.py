@@ -1,0 +1,16 @@
+"""How the helpers of a step reach the trace that is running. They need not import the tracer for it."""
+
+import contextvars
+from typing import Any, Protocol
+
+
+class Hooks(Protocol):
+    def apply(self, op: str, a: Any) -> Any:
+        """One of `operations.ELEMENTWISE` that NumPy lacks."""
+
+    def tap(self, name: str, value: Any) -> None: ...
+
+    def uniform(self, like: Any) -> Any: ...
+
+
+current: contextvars.ContextVar[Hooks | None] = contextvars.ContextVar("hooks", default=None)

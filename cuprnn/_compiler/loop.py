@@ -1,0 +1,182 @@
+"""`Loop`: a step cut into what the time loop must do, and what can be done for all steps at once.
+
+    before the loop   feeds       row values of x alone: the input GEMMs, or x itself
+                      vectors     and `matrices`: values of the parameters alone
+    in the loop       new states and what is shown, from those and the old states
+    after backward    the gradients of x and the parameters, with one large GEMM for each matrix
+
+Element-wise work on a feed stays in the loop, where it costs no pass through memory.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from cuprnn._compiler import graph, step
+from cuprnn._compiler.gradient import gradients, if_live
+from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.operations import ELEMENTWISE
+from cuprnn._compiler.options import LIVE, Switches, with_options
+from cuprnn._compiler.step import Step, kind_of
+
+
+class Backward(NamedTuple):
+    """One step's gradient, in the loop's own nodes, `Loop.dy` and `Loop.dnew_states`. All are row values.
+
+    A back end keeps some forward nodes on its tape, and computes the others again.
+
+    Attributes:
+        dstates: Of the old states.
+        dfeeds: Of the feeds.
+        dvectors: To be added up over all rows and steps.
+        operands, dproducts: For each of `Loop.products`. Over all rows, operandᵀ·dproduct is its matrix's.
+    """
+
+    dstates: list[Node]
+    dfeeds: list[Node]
+    dvectors: list[Node]
+    operands: list[Node]
+    dproducts: list[Node]
+
+
+class Loop:
+    """Its graphs' inputs are the `states`, the leaves in `feeds`, `vectors` and `matrices`, and the options'.
+
+    Attributes:
+        feeds, vectors, matrices: Each leaf's value, in x and the parameters.
+        new_states, shown: As `options.Outputs`.
+        products: Its GEMMs in order, each of a row value and one of `matrices`.
+        live: `LIVE` if steps may be masked.
+    """
+
+    def __init__(self, cell: Step, switches: Switches) -> None:
+        self.cell, self.switches, self.states = cell, switches, cell.old_states
+        self.live = LIVE if switches.mask else None
+        self.feeds: dict[Node, Node] = {}
+        self.vectors: dict[Node, Node] = {}
+        self.matrices: dict[Node, Node] = {}
+        new_states, shown = with_options(cell, switches)
+        roots = self._hoist(graph.rewrite([*new_states, *shown], rule=_split_mixed_operand))
+        self.new_states, self.shown = roots[: len(new_states)], roots[len(new_states) :]
+        self.products = [node for node in graph.walk(roots) if node.op == "matmul"]
+        self.dy = graph.leaf(("dy",), self.states[0].shape)
+        self.dnew_states = [graph.leaf(("dstate", i), state.shape) for i, state in enumerate(self.states)]
+
+    @functools.cached_property
+    def backward(self) -> Backward:
+        # A vector's gradient stays a row value, since sequences do not meet inside the loop.
+        spread = [graph.broadcast(vector, (ROWS, vector.width)) for vector in self.vectors]
+        seeds = [*zip(self.new_states, self.dnew_states, strict=True), (self.shown[0], self.dy)]
+        groups = self.states, list(self.feeds), spread, self.products
+        targets = [node for group in groups for node in group]
+        found = gradients(seeds, targets)
+        if self.live:
+            # A masked step may have computed NaN, which a gradient of zero does not remove.
+            skipped = graph.rewrite(self.new_states, {LIVE: graph.constant(0, LIVE.shape)})
+            passed_on = gradients(zip(skipped, self.dnew_states, strict=True), targets)
+            found = [graph.where(LIVE, *pair) for pair in zip(found, passed_on, strict=True)]
+        each = iter(found)
+        dstates, dfeeds, dvectors, dproducts = ([next(each) for _ in group] for group in groups)
+        operands = [if_live(product.args[0], self.live) for product in self.products]
+        return Backward(dstates, dfeeds, dvectors, operands, dproducts)
+
+    def outer_gradients(self, seeds: Iterable[tuple[Node, Node]], x: Node | None = None) -> dict[Node, Node]:
+        """The gradients of x and of every parameter, from those of the values that enter the loop."""
+        targets = [x or step.x(self.cell.inputs), *self.parameters]
+        dx, *others = gradients(seeds, targets, self.live)
+        if targets[0] in graph.walk([dx]):  # it depends on x, which may be NaN at a masked step
+            dx = if_live(dx, self.live)
+        return dict(zip(targets, [dx, *others], strict=True))
+
+    @functools.cached_property
+    def parameters(self) -> list[Node]:
+        """Their leaves, the learned states' included."""
+        own = [step.parameter(name, shape) for name, shape in self.cell.parameters]
+        learned = [step.learned(index, state.width) for index, state in enumerate(self.states)]
+        return own + learned * self.switches.learned_state
+
+    def _hoist(self, roots: Sequence[Node]) -> list[Node]:
+        in_loop = graph.dependents(roots, _belongs_in_loop)
+        of_rows = graph.dependents(roots, lambda node: kind_of(node) == "x")
+        reduced = graph.dependents(roots, lambda node: node.op in graph.REDUCTIONS and node in of_rows)
+        inside: dict[Node, Node] = {}
+
+        def enter(node: Node, width: int) -> Node:
+            """The node as seen from an operation of this width in the loop."""
+            if node.op == "constant":
+                return node
+            # Spread outside the loop, a single column's gradient needs no row reduction inside it.
+            if node not in in_loop and node not in of_rows:
+                vector = _leaf_for(graph.broadcast(_as_one_row(node), (1, width)), "vector", self.vectors)
+                return graph.broadcast(vector, (ROWS, width))
+            if node not in in_loop and (is_feed(node) or (node.width < width and node not in reduced)):
+                return _leaf_for(graph.broadcast(node, (ROWS, width)), "feed", self.feeds)
+            return inside[node]
+
+        def is_feed(node: Node) -> bool:
+            return node.op in ("matmul", "input") or (node.op == "slice" and node.args[0].op == "input")
+
+        def is_outside(node: Node) -> bool:
+            return node not in in_loop and (node not in of_rows or is_feed(node))
+
+        for node in graph.walk(roots, {node for node in graph.walk(roots) if is_outside(node)}):
+            if is_outside(node):
+                continue
+            if node.op == "matmul":
+                operand, matrix = node.args
+                args = [enter(operand, operand.width), _leaf_for(matrix, "matrix", self.matrices)]
+            else:
+                spreads = node.op in ELEMENTWISE or node.op == "broadcast"
+                args = [enter(arg, node.width if spreads else arg.width) for arg in node.args]
+            inside[node] = graph.rebuild(node, args)
+        found = [graph.broadcast(enter(root, root.width), (ROWS, root.width)) for root in roots]
+        used = set(graph.walk(found))
+        for leaves in (self.feeds, self.vectors):
+            for unused in [leaf for leaf in leaves if leaf not in used]:
+                del leaves[unused]
+        return found
+
+
+@functools.lru_cache(maxsize=128)
+def loop_of(cell: Step, switches: Switches) -> Loop:
+    return Loop(cell, switches)
+
+
+def _belongs_in_loop(node: Node) -> bool:
+    return node.op in graph.DRAWS or kind_of(node) in ("state", "live", "restart", "rate")
+
+
+def _as_one_row(node: Node) -> Node:
+    """A value of the parameters alone, without any broadcast over the rows."""
+    spread = {
+        each: graph.broadcast(each.args[0], (1, each.width))
+        if each.args
+        else graph.constant(each.attribute, (1, each.width))
+        for each in graph.walk([node])
+        if each.shape[0] == ROWS and each.op in ("broadcast", "constant")
+    }
+    return graph.rewrite([node], spread)[0]
+
+
+def _leaf_for(value: Node, kind: str, leaves: dict[Node, Node]) -> Node:
+    for leaf, known in leaves.items():
+        if known is value:
+            return leaf
+    leaf = graph.leaf((kind, len(leaves)), value.shape)
+    leaves[leaf] = value
+    return leaf
+
+
+def _split_mixed_operand(node: Node) -> Node:
+    """[x, h] @ M becomes x @ M[:I] + h @ M[I:], of which the first can leave the loop."""
+    if node.op != "matmul" or node.args[0].op != "concatenate" or node.shape[0] != ROWS:
+        return node
+    operand, matrix = node.args
+    in_loop = graph.dependents([operand], _belongs_in_loop)
+    if len({part in in_loop for part in operand.args}) == 1:
+        return node
+    terms = [
+        graph.matmul(part, graph.cut(matrix, start, start + part.width, axis=0))
+        for start, part in graph.parts_of(operand)
+    ]
+    return sum(terms[1:], terms[0])

@@ -1,0 +1,95 @@
+"""The element-wise operations: what each computes, and its derivative. All others are composed of these."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Operation(NamedTuple):
+    """Attributes:
+    arity: How many arguments it takes.
+    compute: `(xp, *arrays)`, where xp is a module like NumPy.
+    gradients: `(f, g, y, *args)` gives each argument's gradient, or `None`, from the gradient g of the
+        result y. `f(name, *values)` is another operation. An operation without any is piecewise constant.
+    """
+
+    arity: int
+    compute: Callable[..., Any]
+    gradients: Callable[..., tuple[Any, ...]] | None = None
+
+
+def _as_in_numpy(name: str) -> Callable[..., Any]:
+    return lambda xp, *arrays: getattr(xp, name)(*arrays)
+
+
+def _sigmoid(xp: Any, a: Any) -> Any:
+    decay = xp.exp(xp.where(a >= 0, -a, a))  # never overflows
+    return xp.where(a >= 0, 1, decay) / (1 + decay)
+
+
+def _power_gradients(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    of_base = f("where", b, g * b * f("power", a, b - 1), 0)
+    return of_base, f("where", a, g * y * f("log", a), 0)
+
+
+def _split(f: Any, g: Any, first_wins: Any) -> tuple[Any, Any]:
+    return f("where", first_wins, g, 0), f("where", first_wins, 0, g)
+
+
+# The gradient of the argument a, from that of the result y.
+_UNARY: dict[str, Callable[..., Any]] = {
+    "negative": lambda f, g, y, a: -g,
+    "abs": lambda f, g, y, a: g * f("sign", a),
+    "sqrt": lambda f, g, y, a: g * 0.5 / y,
+    "cbrt": lambda f, g, y, a: g / (3 * y * y),
+    "exp": lambda f, g, y, a: g * y,
+    "expm1": lambda f, g, y, a: g * f("exp", a),
+    "log": lambda f, g, y, a: g / a,
+    "log1p": lambda f, g, y, a: g / (1 + a),
+    "sin": lambda f, g, y, a: g * f("cos", a),
+    "cos": lambda f, g, y, a: -g * f("sin", a),
+    "tan": lambda f, g, y, a: g * (1 + y * y),
+    "arcsin": lambda f, g, y, a: g / f("sqrt", 1 - a * a),
+    "arccos": lambda f, g, y, a: -g / f("sqrt", 1 - a * a),
+    "arctan": lambda f, g, y, a: g / (1 + a * a),
+    "sinh": lambda f, g, y, a: g * f("cosh", a),
+    "cosh": lambda f, g, y, a: g * f("sinh", a),
+    "tanh": lambda f, g, y, a: g * (1 - y * y),
+    "arcsinh": lambda f, g, y, a: g / f("sqrt", a * a + 1),
+    "arccosh": lambda f, g, y, a: g / f("sqrt", a * a - 1),
+    "arctanh": lambda f, g, y, a: g / (1 - a * a),
+}
+
+# At a tie the second argument wins, so that maximum(a, 0) has no slope at zero.
+_BINARY: dict[str, Callable[..., tuple[Any, Any]]] = {
+    "add": lambda f, g, y, a, b: (g, g),
+    "subtract": lambda f, g, y, a, b: (g, -g),
+    "multiply": lambda f, g, y, a, b: (g * b, g * a),
+    "divide": lambda f, g, y, a, b: (g / b, -(g / b) * y),
+    "power": _power_gradients,
+    "maximum": lambda f, g, y, a, b: _split(f, g, f("less", b, a)),
+    "minimum": lambda f, g, y, a, b: _split(f, g, f("less", a, b)),
+    "arctan2": lambda f, g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+}
+
+COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+
+
+def _unary(name: str) -> Operation:
+    return Operation(1, _as_in_numpy(name), lambda *values: (_UNARY[name](*values),))
+
+
+ELEMENTWISE: dict[str, Operation] = {
+    **{name: _unary(name) for name in _UNARY},
+    **{name: Operation(2, _as_in_numpy(name), gradients) for name, gradients in _BINARY.items()},
+    **{name: Operation(2, _as_in_numpy(name)) for name in COMPARISONS},
+    **{name: Operation(1, _as_in_numpy(name)) for name in ("sign", "floor", "ceil", "rint", "trunc")},
+    "sigmoid": Operation(1, _sigmoid, lambda f, g, y, a: (g * (y - y * y),)),
+    "where": Operation(
+        3,
+        lambda xp, condition, yes, no: xp.where(condition != 0, yes, no),
+        lambda f, g, y, condition, yes, no: (None, *_split(f, g, condition)),
+    ),
+    "stop_gradient": Operation(1, lambda xp, a: a),
+    # Rounds to the weights' type, which only a back end knows.
+    "narrow": Operation(1, lambda xp, a: a, lambda f, g, y, a: (g,)),
+}

@@ -1,0 +1,84 @@
+"""The options of a call as additions to a step's graph, so that their gradients come with the cell's."""
+
+from typing import NamedTuple
+
+from cuprnn._compiler import graph, step
+from cuprnn._compiler.graph import ROWS, Draw, Node
+from cuprnn._compiler.step import Step
+
+LIVE = graph.leaf(("live",), (ROWS, 1))  # 0 at a masked step
+RESTART = graph.leaf(("restart",), (ROWS, 1))  # 1 where the state starts afresh before the step
+DROPOUT_SCALE = graph.leaf(("rate", "dropout_scale"), (1, 1))  # 1 / (1 − recurrent_dropout)
+ZONEOUT = graph.leaf(("rate", "zoneout"), (1, 1))
+
+
+class Switches(NamedTuple):
+    """Which options are on. Their rates are given at run time."""
+
+    mask: bool = False
+    reset: bool = False
+    recurrent_dropout: bool = False
+    zoneout: bool = False
+    training: bool = False  # zoneout is drawn; otherwise it acts by its expectation
+    learned_state: bool = False  # a reset goes back to it, and not to zeros
+    taps: bool = False
+
+
+class Outputs(NamedTuple):
+    """What a step with its options gives. `shown` is y, and with `taps` the other states and the taps."""
+
+    new_states: list[Node]
+    shown: list[Node]
+
+
+def with_options(cell: Step, switches: Switches) -> Outputs:
+    states = cell.old_states
+    roots = [*cell.new_states, *(node for _, node in cell.taps if switches.taps)]
+    read = set(graph.walk(cell.new_states))
+    if switches.recurrent_dropout:
+        roots = with_recurrent_dropout(roots, states[0])
+
+    # The first state is carried as it is returned, so that running in pieces equals running whole.
+    old = [graph.apply("narrow", states[0]), *states[1:]]
+    if switches.reset:
+        for index, state in enumerate(states):
+            fresh = step.learned(index, state.width) if switches.learned_state else graph.constant(0)
+            old[index] = graph.where(RESTART, fresh, old[index])
+    roots = graph.rewrite(roots, dict(zip(states, old, strict=True)))
+    new, taps = roots[: len(states)], roots[len(states) :]
+
+    if switches.zoneout:
+        for index, state in enumerate(states):
+            if state in read:
+                new[index] = _zoned_out(index, old[index], new[index], switches.training)
+    shown = [*new, *taps] if switches.taps else new[:1]
+    if switches.mask:
+        new = [graph.where(LIVE, *pair) for pair in zip(new, old, strict=True)]
+        shown = [graph.where(LIVE, value, 0) for value in shown]
+    return Outputs(new, shown)
+
+
+def with_recurrent_dropout(roots: list[Node], h: Node) -> list[Node]:
+    """Mask h in the operand of every GEMM. What reaches an operand through another GEMM has been masked."""
+    dropped = graph.draw("hits", Draw(step.RECURRENT_DROPOUT), h.width)
+    masked = h * graph.where(dropped, 0, DROPOUT_SCALE)
+
+    def rule(node: Node) -> Node:
+        if node.op != "matmul":
+            return node
+        operand, matrix = node.args
+        earlier = {each: each for each in graph.walk([operand]) if each.op == "matmul"}
+        return graph.matmul(graph.rewrite([operand], earlier | {h: masked})[0], matrix)
+
+    return graph.rewrite(roots, rule=rule)
+
+
+def takes_recurrent_dropout(cell: Step) -> bool:
+    """Whether its first state reaches a GEMM."""
+    return with_recurrent_dropout(list(cell.new_states), cell.old_states[0]) != list(cell.new_states)
+
+
+def _zoned_out(index: int, old: Node, new: Node, training: bool) -> Node:
+    if not training:
+        return ZONEOUT * old + (1 - ZONEOUT) * new
+    return graph.where(graph.draw("hits", Draw(step.FIRST_ZONEOUT + index), old.width), old, new)

@@ -1,0 +1,199 @@
+"""A `Step` as plain data that JSON can hold, and back.
+
+What is read is not trusted. The graph is built anew by the functions that check shapes, from known operations
+and bounded numbers. No text gets into it but the names of parameters, states and taps, which are identifiers.
+
+A node is a list: its operation, and then as in `_arguments`. It names other nodes by their place before it.
+"""
+
+import base64
+import math
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuprnn._compiler import graph, step
+from cuprnn._compiler.graph import ROWS, Draw, Node
+from cuprnn._compiler.operations import ELEMENTWISE
+from cuprnn._compiler.step import Step
+from cuprnn._compiler.tracer.recording import check_name, check_parameters, check_states
+from cuprnn._errors import TraceError
+
+
+class Limits(NamedTuple):
+    """What a trace may ask of whoever opens it."""
+
+    nodes: float = 10_000
+    links: float = 100_000  # parts that are joined or searched, in all
+    size: float = 1 << 20  # of an axis
+    elements: float = 1 << 28  # of a matrix
+    constants: float = 1 << 24  # elements of all constant arrays
+    name: float = 200
+
+
+NO_LIMITS = Limits(*[math.inf] * len(Limits._fields))
+_MOST_DRAWS = 1 << 16
+
+
+def to_data(cell: Step) -> dict[str, Any]:
+    nodes = graph.walk([*cell.new_states, *(node for _, node in cell.taps)])
+    places = {node: place for place, node in enumerate(nodes)}
+    return {
+        "inputs": cell.inputs,
+        "parameters": [[name, list(shape)] for name, shape in cell.parameters],
+        "states": [
+            [name, new.width, places[new]] for name, new in zip(cell.states, cell.new_states, strict=True)
+        ],
+        "taps": [[name, places[node]] for name, node in cell.taps],
+        "nodes": [_arguments(node, [places[arg] for arg in node.args], cell) for node in nodes],
+    }
+
+
+def _arguments(node: Node, args: list[int], cell: Step) -> list[Any]:
+    shape = [0 if size == ROWS else size for size in node.shape]
+    match node.op, node.attribute:
+        case "input", ("parameter", name):
+            return ["parameter", [own for own, _ in cell.parameters].index(name)]
+        case "input", _:
+            return list(node.attribute)
+        case "constant", value:
+            return ["constant", value.hex(), *shape]  # JSON has no infinity
+        case "array", _:
+            packed = zlib.compress(graph.values_of(node).astype("<f8").tobytes(), 1)
+            return ["array", base64.b64encode(packed).decode(), *shape]
+        case "uniform", (purpose, first_column):
+            return ["uniform", purpose - step.FIRST_NOISE, first_column, node.width]
+        case "slice", (axis, start):
+            return ["slice", *args, axis, start, start + node.shape[axis]]
+        case "broadcast", _:
+            return ["broadcast", *args, *shape]
+    return [node.op, *args, *([] if node.attribute is None else [node.attribute])]
+
+
+def from_data(data: Any, limits: Limits) -> Step:
+    """Raises ValueError for anything that the tracer could not have made, or that passes the limits."""
+    try:
+        return _Reader(data, limits).step
+    except (TraceError, TypeError, KeyError, OverflowError, RecursionError, zlib.error) as error:
+        raise ValueError(f"{type(error).__name__}: {error!s:.200}") from error
+
+
+def _integer(value: Any, least: int, most: float) -> int:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"a number must be an integer from {least} to {most}; got {value!r:.40}")
+    return value
+
+
+class _Reader:
+    def __init__(self, data: Any, limits: Limits) -> None:
+        self._constants = self._links = 0
+        self._nodes: list[Node] = []
+        lists = [data[key] for key in ("parameters", "states", "taps", "nodes")]
+        if any(type(each) is not list or len(each) > limits.nodes for each in lists):
+            raise ValueError(f"a trace is made of lists of at most {limits.nodes:,} entries")
+        parameters, states, taps, nodes = lists
+        self._parameters = check_parameters(dict(parameters))
+        # A file has to hold its parameters, so values may be as large as those.
+        shapes = [(1, *shape) for _, shape in self._parameters]
+        self._limits = limits._replace(
+            size=max([limits.size, *map(max, shapes)]),
+            elements=max([limits.elements, *map(math.prod, shapes)]),
+        )
+        self._inputs = self._size(data["inputs"])
+        self._widths = [self._size(width) for _, width, _ in states]
+        for entry in nodes:
+            self._nodes.append(self._checked(self._node(entry)))
+
+        names = check_states([name for name, _, _ in states])
+        new_states = tuple(self._earlier(place) for _, _, place in states)
+        tapped = tuple((name, self._earlier(place)) for name, place in taps)
+        for name, _ in tapped:
+            check_name("a tap", name)
+        shown = [*names, *(name for name, _ in tapped)]
+        if len(set(shown)) < len(shown) or len(self._parameters) < len(parameters):
+            raise ValueError("a name is there twice")
+        if any(len(name) > limits.name for name in (*shown, *dict(self._parameters))):
+            raise ValueError(f"a name is longer than {limits.name} characters")
+        if [node.shape for node in new_states] != [(ROWS, width) for width in self._widths]:
+            raise ValueError("a new state has another shape than the old one")
+        if any(node.shape[0] != ROWS for _, node in tapped):
+            raise ValueError("a tap has no row for each sequence")
+        self.step = Step(self._inputs, self._parameters, names, new_states, tapped)
+
+    def _node(self, entry: Any) -> Node:
+        match entry:
+            case ["x"]:
+                return step.x(self._inputs)
+            case ["state", index]:
+                return step.state(_integer(index, 0, len(self._widths) - 1), self._widths[index])
+            case ["parameter", index]:
+                return step.parameter(*self._parameters[_integer(index, 0, len(self._parameters) - 1)])
+            case ["constant", str(value), rows, columns]:
+                return graph.constant(float.fromhex(value), self._shape(rows, columns))
+            case ["array", str(text), rows, columns]:
+                return self._array(text, self._size(rows), self._size(columns))
+            case ["uniform", index, first_column, width]:
+                purpose = step.FIRST_NOISE + _integer(index, 0, _MOST_DRAWS)
+                which = Draw(purpose, _integer(first_column, 0, self._limits.size))
+                return graph.draw("uniform", which, self._size(width))
+            case ["slice", place, axis, start, stop]:
+                node = self._earlier(place)
+                self._count_links(len((node.args[0] if node.op == "transpose" else node).args))
+                return graph.cut(node, _integer(start, 0, math.inf), self._size(stop), _axis(axis, node))
+            case ["broadcast", place, rows, columns]:
+                return graph.broadcast(self._earlier(place), self._shape(rows, columns))
+            case ["concatenate", _, *_, axis]:
+                parts = [self._earlier(place) for place in entry[1:-1]]
+                self._count_links(sum(max(1, len(part.args)) for part in parts))
+                return graph.concatenate(parts, _axis(axis, *parts))
+            case ["transpose", place]:
+                return graph.transpose(_without_rows(self._earlier(place)))
+            case ["matmul", left, right]:
+                return graph.matmul(self._earlier(left), _without_rows(self._earlier(right)))
+            case [str(op), place, axis] if op in graph.REDUCTIONS:
+                node = self._earlier(place)
+                return graph.reduce(op, node, _axis(axis, node))
+            case [str(op), *places] if op in ELEMENTWISE.keys() - {"narrow"}:
+                if len(places) == ELEMENTWISE[op].arity:
+                    return graph.apply(op, *map(self._earlier, places))
+        raise ValueError(f"{entry!r:.80} is no operation that cuprnn knows")
+
+    def _checked(self, node: Node) -> Node:
+        if math.prod(self._size(size) for size in node.shape if size != ROWS) > self._limits.elements:
+            raise ValueError(f"a value of {node.shape} has more than {self._limits.elements:,} elements")
+        return node
+
+    def _count_links(self, count: int) -> None:
+        """Joining a concatenation with itself doubles it, so a short list could ask for any length."""
+        self._links += count
+        if self._links > self._limits.links:
+            raise ValueError(f"its concatenations have more than {self._limits.links:,} parts")
+
+    def _array(self, text: str, rows: int, columns: int) -> Node:
+        self._constants += rows * columns
+        if self._constants > self._limits.constants:
+            raise ValueError(f"its constant arrays have more than {self._limits.constants:,} elements")
+        raw = zlib.decompressobj().decompress(base64.b64decode(text, validate=True), 8 * rows * columns + 1)
+        return graph.array(np.frombuffer(raw, "<f8").reshape(rows, columns))
+
+    def _earlier(self, place: Any) -> Node:
+        return self._nodes[_integer(place, 0, len(self._nodes) - 1)]
+
+    def _size(self, size: Any) -> int:
+        return _integer(size, 1, self._limits.size)
+
+    def _shape(self, rows: Any, columns: Any) -> graph.Shape:
+        return _integer(rows, 0, self._limits.size) or ROWS, self._size(columns)
+
+
+def _axis(axis: Any, *nodes: Node) -> int:
+    for node in nodes if _integer(axis, 0, 1) == 0 else ():
+        _without_rows(node)
+    return axis
+
+
+def _without_rows(node: Node) -> Node:
+    if node.shape[0] == ROWS:
+        raise ValueError("an operation works across the batch")
+    return node

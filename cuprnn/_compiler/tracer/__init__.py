@@ -1,0 +1,15 @@
+"""Runs a cell's `step` on stand-ins for arrays, and gives a `Step`.
+
+    recording     the run itself, the checks around it, and the errors with the user's line
+    traced        the stand-in, which hands NumPy's functions to the modules below
+    elementwise   ufuncs, `where`, `clip` and casts, by the graphs in `formulas`
+    structure     indexing, joining and reshaping
+    contraction   reductions and matrix products
+
+What the stand-in cannot do as NumPy does raises `TraceError`.
+"""
+
+from cuprnn._compiler.tracer import contraction, elementwise, structure  # noqa: F401 (they register)
+from cuprnn._compiler.tracer.recording import trace
+
+__all__ = ["trace"]

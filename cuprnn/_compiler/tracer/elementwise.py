@@ -1,0 +1,193 @@
+"""Element-wise functions of stand-ins: broadcasting, and what NumPy does with bools."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import Node
+from cuprnn._compiler.tracer import formulas
+from cuprnn._compiler.tracer.formulas import Formula
+from cuprnn._compiler.tracer.traced import (
+    BATCH,
+    Shape,
+    Traced,
+    batch_axis_of,
+    from_flat,
+    gather,
+    implements,
+    lift,
+    sizes_of,
+)
+from cuprnn._errors import TraceError
+
+# On bools alone, NumPy takes these for logic.
+_ON_BOOLS = {
+    **dict.fromkeys(("add", "maximum", "fmax", "bitwise_or"), "logical_or"),
+    **dict.fromkeys(("multiply", "minimum", "fmin", "bitwise_and"), "logical_and"),
+    "bitwise_xor": "logical_xor",
+    "invert": "logical_not",
+}
+_KEEP_BOOLS = ("absolute", "floor", "ceil", "trunc")
+
+
+def mapped(formula: Formula, *operands: Any, is_bool: bool = False) -> Traced:
+    """`formula` of the operands' nodes, broadcast as NumPy would."""
+    values = [lift(operand) for operand in operands]
+    shape = _common_shape([value.shape for value in values])
+    return _filled(formula(*(_aligned(value, shape) for value in values)), shape, is_bool)
+
+
+def _filled(node: Node, shape: Shape, is_bool: bool) -> Traced:
+    if batch_axis_of(shape) is not None:
+        return from_flat(node, shape, is_bool)
+    rows, columns = (1, 1, *shape)[-2:]
+    return Traced(graph.broadcast(node, (rows, columns)), shape, is_bool)
+
+
+def _aligned(value: Traced, shape: Shape) -> Node:
+    """A node that the graph's own broadcasting takes to that of `shape`."""
+    if batch_axis_of(shape) is None:
+        return value.node
+    if math.prod(value.sizes) in (1, math.prod(sizes_of(shape))):
+        return value.flat_node
+    return gather(value.flat_node, np.broadcast_to(value.positions(), sizes_of(shape)))
+
+
+def _common_shape(shapes: list[Shape]) -> Shape:
+    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    axes = [{size for size in column if size is BATCH or size != 1} or {1} for column in columns]
+    shape = tuple(next(iter(sizes)) for sizes in reversed(axes))
+    if any(len(sizes) > 1 for sizes in axes) or sum(size is BATCH for size in shape) > 1:
+        lost_axis = any(each and each[-1] is BATCH for each in shapes)
+        hint = ". Keep the last axis, with keepdims=True or a slice such as x[:, :1]" if lost_axis else ""
+        raise TraceError(f"shapes {' and '.join(map(str, shapes))} do not broadcast{hint}")
+    return shape
+
+
+def _ufunc(name: str) -> Callable[..., Traced]:
+    def run(*operands: Any, dtype: Any = None) -> Traced:
+        values = [lift(operand) for operand in operands]
+        on_bools = all(value.is_bool for value in values) and dtype is None
+        op = _ON_BOOLS.get(name, name) if on_bools else name
+        if op in formulas.PREDICATES:
+            result = mapped(formulas.PREDICATES[op], *values, is_bool=True)
+        elif op in formulas.ARITHMETIC:
+            result = mapped(formulas.ARITHMETIC[op], *values, is_bool=on_bools and op in _KEEP_BOOLS)
+        else:
+            raise TraceError("&, |, ^ and ~ take comparisons, each in its brackets: (a > 0) & (a < 1)")
+        return result if dtype is None else astype(result, dtype)
+
+    return run
+
+
+for _name in {*formulas.ARITHMETIC, *formulas.PREDICATES, *_ON_BOOLS}:
+    implements(f"np.{_name}")(_ufunc(_name))
+for _name, _formula in formulas.SCIPY.items():
+    implements(f"scipy.special.{_name}")(lambda a, /, *, _formula=_formula: mapped(_formula, a))
+
+
+@implements(np.where)
+def where(condition: Any, yes: Any, no: Any, /) -> Traced:
+    yes, no = lift(yes), lift(no)
+    return mapped(graph.where, condition, yes, no, is_bool=yes.is_bool and no.is_bool)
+
+
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = where(condition, choice, default)
+    return default
+
+
+@implements(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Traced:
+    low, high = a_min if min is None else min, a_max if max is None else max
+    a = _copy(a) if low is None else mapped(formulas.maximum, a, low)
+    return a if high is None else mapped(formulas.minimum, a, high)
+
+
+@implements(np.round, np.around)
+def _round(a: Any, decimals: int = 0) -> Traced:
+    return mapped(lambda node: graph.apply("rint", node * 10.0**decimals) / 10.0**decimals, a)
+
+
+@implements(np.fix)
+def _fix(x: Any) -> Traced:
+    return mapped(formulas.ARITHMETIC["trunc"], x)
+
+
+@implements(np.sinc)
+def _sinc(x: Any) -> Traced:
+    angle = np.pi * where(x, x, 1)
+    return where(x, np.sin(angle) / angle, 1)
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Traced:
+    return (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
+    if posinf is None or neginf is None:
+        raise TraceError(
+            "np.nan_to_num needs posinf= and neginf=, since the largest number depends on the type; "
+            "or write np.where(np.isnan(a), 0, a)"
+        )
+    return _select([np.isnan(x), x == np.inf, x == -np.inf], [nan, posinf, neginf], x)
+
+
+@implements(np.astype)
+def astype(x: Traced, dtype: Any, /, *, copy: bool = True) -> Traced:
+    """float32 and float64 are one type here: the back end chooses the precision."""
+    kind = np.dtype(dtype).kind
+    if kind == "b":
+        return mapped(formulas.truth, x, is_bool=True)
+    if np.dtype(dtype) not in ("float32", "float64") and not (x.is_bool and kind in "fiV"):
+        raise TraceError(
+            f"a step cannot round to {np.dtype(dtype)}. The weights' dtype sets the precision; "
+            "for whole numbers, write np.trunc(a) or np.rint(a)"
+        )
+    return Traced(x.node, x.shape) if copy or x.is_bool else x
+
+
+@implements(np.copy)
+def _copy(a: Any) -> Traced:
+    a = lift(a)
+    return Traced(a.node, a.shape, a.is_bool)
+
+
+@implements("spread")
+def broadcast_to(array: Any, shape: Any) -> Traced:
+    value, shape = lift(array), tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    common = _common_shape([value.shape, shape])
+    if (sizes_of(common), batch_axis_of(common)) != (sizes_of(shape), batch_axis_of(shape)):
+        raise TraceError(f"shape {value.shape} does not broadcast to {shape}")
+    return _filled(_aligned(value, shape), shape, value.is_bool)
+
+
+@implements(np.broadcast_to)
+def _broadcast_view(array: Traced, shape: Any) -> Traced:
+    array.base.is_writable = False  # NumPy's view would show a later write
+    return broadcast_to(array, shape)
+
+
+@implements(np.full_like)
+def _full_like(a: Traced, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
+    filled = broadcast_to(fill_value, a.shape if shape is None else shape)
+    dtype = np.dtype(a.dtype if dtype is None else dtype)
+    return astype(filled, dtype)
+
+
+def _like(fill: float) -> Callable[..., Traced]:
+    return lambda a, dtype=None, *, shape=None: _full_like(a, fill, dtype, shape=shape)
+
+
+implements(np.zeros_like)(_like(False))
+implements(np.ones_like)(_like(True))
+implements(np.empty_like)(_like(math.nan))
+implements(np.result_type)(lambda *types: np.result_type(*(getattr(each, "dtype", each) for each in types)))

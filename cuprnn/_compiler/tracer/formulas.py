@@ -1,0 +1,156 @@
+"""NumPy's element-wise functions in the graph's few operations. Common spellings that overflow are mended."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import Node, Value, apply, where
+from cuprnn._compiler.operations import ELEMENTWISE
+
+Formula = Callable[..., Node]
+_LN2 = math.log(2)
+
+
+def negative(a: Node) -> Node:
+    return a.args[0] if a.op == "negative" else -a
+
+
+def sigmoid(a: Node) -> Node:
+    return apply("sigmoid", a)
+
+
+def softplus(a: Node) -> Node:
+    # `where`, since maximum and abs have no slope at zero.
+    is_positive = apply("less", 0, a)
+    return where(is_positive, a, 0) + apply("log1p", apply("exp", where(is_positive, negative(a), a)))
+
+
+def logaddexp(a: Node, b: Node) -> Node:
+    for first, second in ((a, b), (b, a)):
+        if graph.is_constant(second, 0):
+            return softplus(first + second)
+    a_leads = apply("less", b, a)
+    high, low = where(a_leads, a, b), where(a_leads, b, a)
+    gap = where(apply("equal", low, -math.inf), low, low - high)  # −∞ − −∞ is NaN
+    return high + apply("log1p", apply("exp", gap))
+
+
+def root(squares: Node) -> Node:
+    """The square root in a norm, with no slope at zero, which is where a state starts."""
+    return where(squares, apply("sqrt", where(squares, squares, 1)), 0)
+
+
+def _constant_plus_exp(node: Node) -> tuple[float, Node] | None:
+    """c and exp(u), if the node is their sum and c is positive."""
+    for c, power in (node.args, node.args[::-1]) if node.op == "add" else ():
+        if c.op == "constant" and 0 < c.attribute < math.inf and power.op == "exp":
+            return c.attribute, power
+    return None
+
+
+def divide(a: Node, b: Node) -> Node:
+    if not (found := _constant_plus_exp(b)):
+        return a / b
+    c, power = found
+    exponent = power.args[0] - math.log(c)
+    return sigmoid(exponent) if a is power else a / c * sigmoid(negative(exponent))
+
+
+def log(a: Node) -> Node:
+    if a.op == "sigmoid":
+        return -softplus(negative(a.args[0]))
+    if found := _constant_plus_exp(a):
+        shift = math.log(found[0])
+        return softplus(found[1].args[0] - shift) + shift
+    return apply("log", a)
+
+
+def power(a: Node, b: Node) -> Node:
+    if b.op != "constant" or abs(b.attribute) not in (0.5, 1, 2, 3, 4):
+        return apply("power", a, b)
+    size = abs(b.attribute)
+    result = apply("sqrt", a) if size == 0.5 else functools.reduce(Node.__mul__, [a] * int(size))
+    return result if b.attribute > 0 else divide(graph.constant(1), result)
+
+
+def _extreme(op: str) -> Formula:
+    """The second argument wins a tie, so a constant goes there, and relu has no slope at zero."""
+    return lambda a, b: apply(op, b, a) if a.op in ("constant", "array") else apply(op, a, b)
+
+
+maximum, minimum = _extreme("maximum"), _extreme("minimum")
+
+
+def truth(a: Value) -> Node:
+    return apply("not_equal", a, 0)
+
+
+def _is_nan(a: Node) -> Node:
+    return apply("not_equal", a, a)
+
+
+def _is_negative(a: Node) -> Node:
+    """With −0, which 1/a tells from 0."""
+    return apply("less", where(a, a, 1 / a), 0)
+
+
+def _fmod(a: Node, b: Node) -> Node:
+    return a - apply("trunc", a / b) * b
+
+
+def _floor_divide(a: Node, b: Node) -> Node:
+    return apply("floor", a / b)
+
+
+_AS_THEY_ARE = ELEMENTWISE.keys() - {"sigmoid", "where", "stop_gradient", "narrow", "abs"}
+
+PREDICATES: dict[str, Formula] = {
+    **{op: functools.partial(apply, op) for op in ("less", "less_equal", "equal", "not_equal")},
+    "greater": lambda a, b: apply("less", b, a),
+    "greater_equal": lambda a, b: apply("less_equal", b, a),
+    "logical_and": lambda a, b: truth(a) * truth(b),
+    "logical_or": lambda a, b: truth(truth(a) + truth(b)),
+    "logical_xor": lambda a, b: apply("not_equal", truth(a), truth(b)),
+    "logical_not": lambda a: apply("equal", a, 0),
+    "isnan": _is_nan,
+    "isinf": lambda a: apply("equal", apply("abs", a), math.inf),
+    "isfinite": lambda a: apply("less", apply("abs", a), math.inf),
+    "signbit": _is_negative,
+}
+
+ARITHMETIC: dict[str, Formula] = {
+    **{op: functools.partial(apply, op) for op in sorted(_AS_THEY_ARE - PREDICATES.keys())},
+    **dict.fromkeys(("absolute", "fabs"), lambda a: apply("abs", a)),
+    **dict.fromkeys(("positive", "conjugate"), lambda a: a),
+    **dict.fromkeys(("power", "float_power"), power),
+    **dict.fromkeys(("deg2rad", "radians"), lambda a: a * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda a: a * (180 / math.pi)),
+    "negative": negative,
+    "divide": divide,
+    "reciprocal": lambda a: divide(graph.constant(1), a),
+    "square": lambda a: a * a,
+    "maximum": maximum,
+    "minimum": minimum,
+    "fmax": lambda a, b: where(_is_nan(a), b, where(_is_nan(b), a, maximum(a, b))),
+    "fmin": lambda a, b: where(_is_nan(a), b, where(_is_nan(b), a, minimum(a, b))),
+    "log": log,
+    "log1p": lambda a: softplus(a.args[0]) if a.op == "exp" else apply("log1p", a),
+    "log2": lambda a: log(a) / _LN2,
+    "log10": lambda a: log(a) / math.log(10),
+    "exp2": lambda a: apply("power", 2, a),
+    "logaddexp": logaddexp,
+    "logaddexp2": lambda a, b: logaddexp(a * _LN2, b * _LN2) / _LN2,
+    "hypot": lambda a, b: root(a * a + b * b),
+    "heaviside": lambda a, at_zero: where(a, maximum(apply("sign", a), graph.constant(0)), at_zero),
+    "copysign": lambda a, b: apply("abs", a) * where(_is_negative(b), -1, 1),
+    "floor_divide": _floor_divide,
+    "remainder": lambda a, b: a - _floor_divide(a, b) * b,
+    "fmod": _fmod,
+}
+
+SCIPY: dict[str, Formula] = {
+    "expit": sigmoid,
+    "log_expit": lambda a: log(sigmoid(a)),
+    "logit": lambda a: log(a / (1 - a)),
+}

@@ -1,0 +1,197 @@
+"""One call on NumPy or CuPy arrays: its arguments checked once, and its arrays as the operator takes them."""
+
+import operator
+import os
+import random
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array
+from cuprnn._core.operator import Inputs, Operator, operator_for
+from cuprnn._core.state import checked_array, checked_state, full_size
+from cuprnn.backends.batch import Batch, full_batch, ragged_batch
+from cuprnn.backends.interface import Mode
+from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
+from cuprnn.spec import check_choice, check_flag, check_integer, check_seed
+from cuprnn.weights import Weights
+
+_SEEDS = random.Random()  # leaves the program's own generator alone
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_SEEDS.seed)
+
+_BOOL = np.dtype(bool)
+
+
+class Options(NamedTuple):
+    lengths: Any = None
+    mask: Any = None
+    reset: Any = None
+    batch_first: bool = False
+    output: str = "all"
+    zoneout: float = 0.0
+    seed: int | None = None
+    tf32: bool = False
+    backend: str = "auto"
+    dropout: float = 0.0
+    recurrent_dropout: float = 0.0
+    first_step: int = 0
+
+
+class Call:
+    """Checked arguments. Making one does no GPU work; `inputs` may."""
+
+    __slots__ = ("batch", "flags", "operator", "options", "packed", "seed", "shapes", "state", "w", "x")
+
+    def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
+        check_weights(w)
+        self.w, self.options = w, options
+        self.operator = self._checked_operator(mode)
+        self.packed = x if isinstance(x, PackedSequence) else None
+        self.batch = batch = self._take_padded(x) if self.packed is None else self._take_packed(self.packed)
+        self.shapes = self.operator.shapes(batch.padded_steps, batch.size, self.packed and batch.rows)
+        self.state = checked_state(state, "state", w, batch.size)
+        self.flags = [
+            None if options.mask is None else self._checked_flags(options.mask, "mask"),
+            None if options.reset is None else self._checked_flags(options.reset, "reset"),
+        ]
+
+    def inputs(self) -> Inputs:
+        packed, (mask, reset) = self.packed is not None, self.flags
+        shared = self.x.ndim == 3 - packed, mask is None or mask.ndim == 2, reset is None or reset.ndim == 2
+        return Inputs(
+            weights=self.w.flat,
+            x=self.to_operator(self.x),
+            states=self.full_size(self.state),
+            batch=self.batch,
+            packed=packed,
+            mask=mask if mask is None else _contiguous(mask),
+            reset=reset if reset is None else _contiguous(reset),
+            seed=self.seed,
+            first_step=self.options.first_step,
+            shared=shared,
+        )
+
+    def full_size(self, parts: list[Array | None]) -> list[Array | None]:
+        return full_size(parts, self.shapes.states, self.operator.state_dtypes)
+
+    def to_operator(self, array: Array) -> Array:
+        """x or dy, contiguous and time first."""
+        return _contiguous(array.swapaxes(-3, -2) if self.options.batch_first and not self.packed else array)
+
+    def to_caller(self, array: Array) -> Any:
+        """y or dx in the form that x came in."""
+        if self.packed is not None:
+            return self.packed._replace(data=array)
+        return array.swapaxes(-3, -2) if self.options.batch_first else array
+
+    def checked_dy(self, dy: Any) -> Array:
+        """The array in `dy`, which must have the form of y."""
+        shape = self.shapes.y
+        if self.options.output == "last":
+            shape = *self.shapes.states[0][:-3], self.batch.size, shape[-1]
+        elif self.packed is not None:
+            self._check_packed_alike(dy, self.packed)
+            dy = dy.data
+        elif self.options.batch_first:
+            shape = *shape[:-3], shape[-2], shape[-3], shape[-1]
+        dy = checked_array(dy, "dy", self.w, self.w.dtype)
+        if dy.shape != shape:
+            raise ValueError(f"dy must have y's shape, {shape}; got {dy.shape}")
+        return dy
+
+    def _check_packed_alike(self, dy: Any, x: PackedSequence) -> None:
+        if not isinstance(dy, PackedSequence):
+            raise TypeError("dy must be a PackedSequence, as y is. Use y._replace(data=gradient)")
+        if all(map(operator.is_, dy[1:], x[1:])):
+            return
+        theirs, ours = self._batch_of(dy, _arrays.as_array(dy.data, "dy")), self.batch
+        if not (
+            np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers)
+        ):
+            raise ValueError(
+                "dy is packed with other lengths or another order than y. Use y._replace(data=...)"
+            )
+
+    def _checked_operator(self, mode: Mode) -> Operator:
+        options, w = self.options, self.w
+        check_flag("batch_first", options.batch_first)
+        check_choice("output", options.output, ("all", "last"))
+        if options.first_step != 0:
+            check_first_step(options.first_step)
+        settings = options.dropout, options.recurrent_dropout, options.zoneout, options.tf32, options.backend
+        try:
+            found = operator_for(w.spec, w.dtype, w.device, mode, *settings)
+        except TypeError:  # an option cannot be hashed, and the checks will say which
+            found = Operator(w.spec, w.dtype, w.device, mode, *settings)
+        if options.dropout and w.spec.num_layers == 1:
+            warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
+        if options.seed is None:
+            self.seed = random_seed() if mode == "train" or found.draws else 0
+        else:
+            self.seed = check_seed(options.seed)
+        return found
+
+    def _take_padded(self, x: Any) -> Batch:
+        x = self.x = checked_array(x, "x", self.w, self.w.dtype)
+        width, batch_first = self.w.spec.input_size, self.options.batch_first
+        if not self._has_axes(x, 3) or x.shape[-1] != width:
+            axes = "B, T" if batch_first else "T, B"
+            hint = (
+                f"; for one sequence pass {'x[None]' if batch_first else 'x[:, None]'}" if x.ndim == 2 else ""
+            )
+            raise ValueError(f"x must be ({axes}, input_size = {width}){self._or_each()}; got {x.shape}{hint}")
+        steps, size = x.shape[-2:-4:-1] if batch_first else x.shape[-3:-1]
+        if self.options.lengths is None:
+            return full_batch(steps, size)
+        return ragged_batch(checked_lengths(self.options.lengths, steps, size), steps)
+
+    def _take_packed(self, packed: PackedSequence) -> Batch:
+        if self.options.lengths is not None:
+            raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
+        x = self.x = checked_array(packed.data, "x.data", self.w, self.w.dtype)
+        width = self.w.spec.input_size
+        if not self._has_axes(x, 2) or x.shape[-1] != width:
+            raise ValueError(f"x.data must be (N, input_size = {width}){self._or_each()}; got {x.shape}")
+        return self._batch_of(packed, x)
+
+    def _batch_of(self, packed: PackedSequence, data: Array) -> Batch:
+        return batch_of_packed(packed, data[0] if self.w.spec.ensemble and data.ndim == 3 else data)
+
+    def _checked_flags(self, flags: Any, name: str) -> Array:
+        """A mask or the resets, time first."""
+        flags = checked_array(flags, name, self.w, _BOOL)
+        batch_first = self.options.batch_first
+        shape = (self.batch.padded_steps, self.batch.size)[:: -1 if batch_first else 1]
+        if not self._has_axes(flags, 2) or flags.shape[-2:] != shape:
+            axes = "(B, T)" if batch_first else "(T, B)"
+            raise ValueError(f"{name} must be {axes} = {shape}{self._or_each()}; got {flags.shape}")
+        return flags.swapaxes(-2, -1) if batch_first else flags
+
+    def _has_axes(self, array: Array, count: int) -> bool:
+        """So many, or one more for the members of an ensemble."""
+        return array.ndim == count or (array.ndim == count + 1 and 0 < len(array) == self.w.spec.ensemble)
+
+    def _or_each(self) -> str:
+        return f", or that after an axis E = {self.w.spec.ensemble}" if self.w.spec.ensemble else ""
+
+
+def check_weights(w: Any) -> None:
+    if not isinstance(w, Weights):
+        raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
+
+
+def check_first_step(value: Any) -> int:
+    if check_integer("first_step", value, 0) >> 31:
+        raise ValueError(f"first_step must be below 2**31; got {value}")
+    return int(value)
+
+
+def random_seed() -> int:
+    return _SEEDS.getrandbits(63)
+
+
+def _contiguous(array: Array) -> Array:
+    return array if array.flags.c_contiguous else _arrays.namespace(array).ascontiguousarray(array)

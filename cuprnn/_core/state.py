@@ -1,0 +1,122 @@
+"""`State`, and the way between a caller's state and the operator's."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array, DType
+from cuprnn.spec import Spec, is_built_in, state_names, state_sizes
+from cuprnn.weights import Weights
+
+
+class State(NamedTuple):
+    """A built-in cell's state, or its gradient. An own cell's is a named tuple with that cell's names.
+
+    Attributes:
+        h: (L·D, B, H), or P wide with a projection.
+        c: (L·D, B, H) for an LSTM, else `None`. float32 when the weights are a half type.
+    """
+
+    h: Array
+    c: Array | None = None
+
+
+def as_state(spec: Spec, parts: Sequence[Any]) -> Any:
+    """The named tuple that a call returns."""
+    return State(*parts) if is_built_in(spec) else named_tuple("State", state_names(spec), parts)
+
+
+def named_tuple(title: str, names: Sequence[str], parts: Sequence[Any]) -> Any:
+    # Pickles name this function.
+    return _named_type(title, tuple(names))(*parts)
+
+
+@functools.cache
+def _named_type(title: str, names: tuple[str, ...]) -> Any:
+    made: Any = collections.namedtuple(title, names, module="cuprnn")  # type: ignore[misc]
+    made.__reduce__ = lambda self: (named_tuple, (title, names, tuple(self)))
+    return made
+
+
+def checked_array(value: Any, name: str, w: Weights, dtype: DType) -> Array:
+    """`value` as an array, which must be of `dtype` and beside the weights."""
+    array = _arrays.as_array(value, name)
+    if _arrays.device_of(array) != w.device:
+        mover = "cupy.asnumpy" if w.device == "cpu" else "cupy.asarray"
+        raise TypeError(
+            f"{name} is on {_arrays.device_of(array)}, but the weights are on {w.device}. "
+            f"Move it with {mover}, or the weights with w.to(device)"
+        )
+    if array.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}; got {array.dtype}. Cast it with .astype('{dtype}')")
+    return array
+
+
+def parts_of(state: Any, name: str, spec: Spec) -> list[Any]:
+    """One entry for each of the cell's states, `None` where it was not given."""
+    names = state_names(spec)
+    if state is None:
+        return [None] * len(names)
+    parts = list(state) if isinstance(state, tuple | list) else [state]
+    if not is_built_in(spec):
+        if not 1 <= len(parts) <= len(names):
+            raise ValueError(f"{name} must be ({', '.join(names)}); got {len(parts)} parts")
+    elif not 1 <= len(parts) <= 2:
+        raise ValueError(f"{name} must be h or (h, c); got {len(parts)} parts")
+    elif len(parts) > len(names) and parts.pop() is not None:
+        raise ValueError(f"{name} has a c, but only an LSTM has one and the cell is {spec.cell!r}; pass h alone")
+    return parts + [None] * (len(names) - len(parts))
+
+
+def checked_state(state: Any, name: str, w: Weights, size: int, broadcast: bool = True) -> list[Array | None]:
+    """The parts of a caller's state or state gradient, checked, in the shapes that they were given."""
+    spec = w.spec
+    parts = parts_of(state, name, spec)
+    for index, part in enumerate(parts if state is not None else ()):
+        if part is not None:
+            label = f"{name}.{state_names(spec)[index]}"
+            part = _arrays.as_array(part, label)
+            dtype = _arrays.accumulator(w.dtype) if index and part.dtype != w.dtype else w.dtype
+            parts[index] = checked_array(part, label, w, dtype)
+            check_state_shape(part.shape, label, spec, size, state_sizes(spec)[index], broadcast)
+    return parts
+
+
+def check_state_shape(shape: Any, name: str, spec: Spec, size: int, width: int, broadcast: bool) -> None:
+    depth = spec.num_layers * spec.directions
+    members = (spec.ensemble,) * (spec.ensemble > 0)
+    if shape == (*members, depth, size, width):
+        return
+    allowed = [(size, width)] if depth == 1 and not members else []
+    if broadcast:
+        allowed += [(*members, depth, 1, width), (depth, 1, width), (depth, size, width)]
+        allowed += [(1, width), (width,)] * (depth == 1)
+    if shape not in allowed:
+        hint = "; batch_first never applies to a state" if shape == (*members, size, depth, width) else ""
+        axes = f"({'E, ' * len(members)}layers·directions, B, width)"
+        raise ValueError(f"{name} must be {axes} = {(*members, depth, size, width)}; got {shape}{hint}")
+
+
+def full_size(parts: Sequence[Array | None], shapes: Sequence[Any], dtypes: Sequence[DType]) -> list[Any]:
+    """Checked parts as the operator takes them."""
+    return [part if part is None else _full_size(part, *kind) for part, *kind in zip(parts, shapes, dtypes, strict=True)]
+
+
+def _full_size(part: Array, shape: Any, dtype: DType) -> Array:
+    if part.shape != shape:
+        part = _arrays.namespace(part).broadcast_to(part, shape)
+    return part if part.dtype == dtype and part.flags.c_contiguous else part.astype(dtype, order="C")
+
+
+def summed_to(gradient: Array, given: Array | None) -> Array:
+    """A part's gradient in the shape that the part was given."""
+    if given is None or given.shape == gradient.shape:
+        return gradient
+    if given.size != gradient.size:
+        sizes = (1,) * (gradient.ndim - given.ndim) + given.shape
+        spread = tuple(axis for axis, size in enumerate(sizes) if size != gradient.shape[axis])
+        total = gradient.astype(_arrays.accumulator(gradient.dtype), copy=False).sum(axis=spread)
+        gradient = total.astype(gradient.dtype, copy=False)
+    return gradient.reshape(given.shape)

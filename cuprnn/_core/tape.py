@@ -1,0 +1,98 @@
+"""`Tape`, and the passes of a call on NumPy or CuPy arrays."""
+
+from typing import Any
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array
+from cuprnn._core import caches
+from cuprnn._core.call import Call
+from cuprnn._core.memory import memory_on
+from cuprnn._core.operator import Outputs, Request
+from cuprnn._core.state import as_state, summed_to
+from cuprnn._errors import Error
+from cuprnn.backends import stack
+
+
+class Tape:
+    """What `forward` keeps for `backward`.
+
+    It borrows w, x and the state: do not write to them before its last backward.
+
+    Attributes:
+        backend: The name of the back end that ran.
+        seed: The seed of the random masks. Pass it to `forward` to draw them again.
+    """
+
+    __slots__ = ("_record", "backend", "seed")
+
+    def __init__(self, record: "Record") -> None:
+        self._record: Record | None = record
+        self.backend, self.seed = record.saved.backend, record.call.seed
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of the arrays that backward needs; 0 once the tape is spent."""
+        if self._record is None:
+            return 0
+        held = {id(array): array.nbytes for array in (*self._record.saved.buffers, self._record.inputs.x)}
+        return int(sum(held.values()))
+
+    def __repr__(self) -> str:
+        return (
+            f"Tape(backend={self.backend!r}, {'spent' if self._record is None else f'nbytes={self.nbytes}'})"
+        )
+
+    def _open(self) -> "Record":
+        if self._record is None:
+            raise Error("this tape is spent. Pass retain=True to every backward but the last")
+        return self._record
+
+
+class Record:
+    """The content of a tape."""
+
+    __slots__ = ("call", "inputs", "last", "memory", "saved", "stream")
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.inputs, self.memory = call, call.inputs(), memory_on(call.w.device)
+        self.last: Array | None = None  # (B, D·P) the top layer's final h
+
+    def forward(self) -> tuple[Any, Any]:
+        """y and the final state."""
+        call, spec = self.call, self.call.w.spec
+        y, states = self.memory.empty(call.shapes.y, call.w.dtype), self._empty_states()
+        self.saved = call.operator.forward(self.memory, self.inputs, Outputs(y, states))
+        self.stream = self.memory.stream()
+        if call.options.output == "all":
+            return call.to_caller(y), as_state(spec, states)
+        tops = [states[0][..., index, :, :] for index in range(-spec.directions, 0)]
+        self.last = self.memory.xp.concatenate(tops, axis=-1)
+        return stack.merge(self.last, spec.layer_merge(spec.num_layers - 1)), as_state(spec, states)
+
+    def backward(self, request: Request, need_x: bool, need_state: bool) -> tuple[Any, Any]:
+        """dx and dstate. `request` comes with dy and dfinal as the caller gave them, and without room."""
+        call, memory, dy, dfinal = self.call, self.memory, request.dy, self.call.full_size(list(request.dfinal))
+        if dy is not None and call.options.output == "last":
+            dfinal[0], dy = self._with_last(dfinal[0], dy), None
+        elif dy is not None:
+            dy = call.to_operator(dy)
+        dx = memory.empty(self.inputs.x.shape, call.w.dtype) if need_x else None
+        dstates = self._empty_states() if need_state else None
+        request = Request(dy, dfinal, request.dw, dx, dstates, *request[5:])
+        call.operator.backward(memory, self.inputs, self.saved, request)
+        if memory.stream() != self.stream:  # forward's pool must not reuse the tape while this stream reads it
+            caches.hold_until_done(self)
+        dstate = dstates and as_state(call.w.spec, list(map(summed_to, dstates, call.state)))
+        return None if dx is None else call.to_caller(dx), dstate
+
+    def _empty_states(self) -> list[Array]:
+        return list(map(self.memory.empty, self.call.shapes.states, self.call.operator.state_dtypes))
+
+    def _with_last(self, dh: Array | None, dy: Array) -> Array:
+        """`dh` plus the gradient of `output="last"`."""
+        spec = self.call.w.spec
+        both = stack.unmerge(dy, spec.layer_merge(spec.num_layers - 1), self.last)
+        total = _arrays.namespace(dy).zeros(self.call.shapes.states[0], dy.dtype) if dh is None else dh.copy()
+        by_direction = both.reshape(*both.shape[:-1], spec.directions, spec.state_size)
+        total[..., -spec.directions :, :, :] += by_direction.swapaxes(-3, -2)
+        return total

@@ -1,0 +1,1 @@
+"""What writes LLVM IR, and turns it into machine code. Only `jit` imports llvmlite."""

@@ -1,0 +1,239 @@
+"""`Program`: all that a kernel does for one layer in one pass, and the buffers that it names.
+
+A kernel takes a few hundred rows at a time, a chunk. The GEMMs outside the time loop run chunk by chunk
+beside it, so that their results never leave the cache. Where those GEMMs are large, or x enters in an unusual
+way, they are left to `Outer` and BLAS, and the kernel has only the loop.
+"""
+
+import copy
+from typing import NamedTuple
+
+from cuprnn._compiler import graph, options, step
+from cuprnn._compiler.gradient import gradients, if_live
+from cuprnn._compiler.graph import Node
+from cuprnn._compiler.loop import Loop
+from cuprnn._compiler.options import LIVE
+from cuprnn.backends.cpu import tape
+from cuprnn.backends.cpu.native.target import LINE
+from cuprnn.backends.cpu.schedule import Buffer, Gemm, Operation, Place, schedule
+
+_MOST_INPUT_WEIGHTS = 1 << 22  # beyond this BLAS is as fast, and needs no packed copy
+
+
+class Form(NamedTuple):
+    """What a kernel depends on beside its loop."""
+
+    itemsize: int  # of the arithmetic
+    narrow: str  # the name of the weights' type
+    directions: int
+
+    @property
+    def lanes(self) -> int:
+        """The columns in a panel."""
+        return LINE // self.itemsize
+
+    def padded(self, columns: int) -> int:
+        return columns + -columns % self.lanes
+
+
+class MatrixGradient(NamedTuple):
+    """leftᵀ·right over all rows, which is the gradient of `value`, a node in the parameters."""
+
+    left: Place
+    right: Place
+    value: Node
+
+
+class Program:
+    """Attributes:
+    vectors: Each value of the parameters or rates that the loop reads, and its column in "vectors".
+    matrices: The value of each matrix that a `Gemm` names.
+    chunk, step: Scratch.
+    gather, ahead: What runs for each step of a chunk before the loop, and then for the whole chunk.
+    loop_body: One step.
+    behind, scatter: The same as `ahead` and `gather`, after the loop. They make dx.
+    matrix_gradients, vector_gradients: What is added up over each chunk; of the latter with their widths.
+    """
+
+    def __init__(self, loop: Loop, form: Form) -> None:
+        self.loop, self.form, self.takes_x = loop, form, takes_x(loop)
+        self.chunk, self.step = Buffer("chunk", "chunk", 0), Buffer("step", "step", 0)
+        self.gather: list[Operation] = []
+        self.ahead: list[Gemm] = []
+        self.loop_body: list[Operation] = []
+        self.behind: list[Gemm] = []
+        self.scatter: list[Operation] = []
+        self.matrix_gradients: list[MatrixGradient] = []
+        self.vector_gradients: list[tuple[Place, int]] = []
+        self.matrices: dict[Node, Node] = {}
+
+        self._x, self._in_chunk = step.x(loop.cell.inputs), dict[Node, Place]()
+        self.vector_row = Buffer("vectors", "one", 0)
+        self._inputs = {
+            self._x: _rows("x", self._x),
+            **{flag: _flags(flag) for flag in (LIVE, options.RESTART)},
+        }
+        self.vectors: list[tuple[Node, int]] = []
+        rates = [options.DROPOUT_SCALE] * loop.switches.recurrent_dropout + [
+            options.ZONEOUT
+        ] * loop.switches.zoneout
+        for leaf, value in (*loop.vectors.items(), *zip(rates, rates, strict=True)):
+            self._inputs[leaf] = self.vector_row.extend(leaf.width, form.lanes)
+            self.vectors.append((value, self._inputs[leaf].column))
+
+    def _schedule(self, outputs: list[tuple[Node, Place]]) -> list[Operation]:
+        rule = _without_narrowing if self.form.narrow in ("float32", "float64") else lambda node: node
+        roots = graph.rewrite([node for node, _ in outputs], rule=rule)
+        outputs = [(root, place) for root, (_, place) in zip(roots, outputs, strict=True)]
+        operations = schedule(outputs, self._inputs, self.step, self.form.lanes)
+        for matrix in (each.matrix for each in operations if isinstance(each, Gemm)):
+            self.matrices[matrix] = graph.rewrite([matrix], self.loop.matrices)[0]
+        return operations
+
+    def _keep(self, node: Node, outputs: list[tuple[Node, Place]]) -> Place:
+        """Have `node` in the chunk, unless it is there."""
+        if node not in self._in_chunk:
+            place = self._in_chunk[node] = self.chunk.extend(node.width, self.form.lanes)
+            outputs.append((node, place))
+            for start, part in graph.parts_of(node) if node.op == "concatenate" else ():
+                self._in_chunk.setdefault(part, place.moved(start))
+        return self._in_chunk[node]
+
+    def _chunk_gemm(self, operand: Place, matrix: Node) -> Gemm:
+        self.matrices[matrix] = matrix
+        return Gemm(operand, matrix, self.chunk.extend(matrix.width, self.form.lanes))
+
+    def _carry(self, old: list[Node], new: list[Node]) -> list[tuple[Node, Place]]:
+        self._inputs |= {leaf: Buffer(("state", i), "sequence", leaf.width)[0] for i, leaf in enumerate(old)}
+        return [(node, self._inputs[leaf]) for leaf, node in zip(old, new, strict=True)]
+
+    def _both_directions(self, name: str, node: Node) -> Place:
+        return Buffer(name, "batch", self.form.directions * node.width)[0]
+
+    def _finish(self) -> None:
+        # Rows that lie an odd number of lines apart do not push each other out of the cache.
+        for scratch in (self.chunk, self.step):
+            scratch.width |= self.form.lanes
+
+
+class Forward(Program):
+    def __init__(self, loop: Loop, form: Form) -> None:
+        super().__init__(loop, form)
+        gathered: list[tuple[Node, Place]] = []
+        for index, (leaf, value) in enumerate(loop.feeds.items()):
+            if not self.takes_x:
+                self._inputs[leaf] = _rows(("feed", index), leaf)
+            elif value.op == "matmul":
+                self.ahead.append(self._chunk_gemm(self._keep(value.args[0], gathered), value.args[1]))
+                self._inputs[leaf] = self.ahead[-1].product
+            else:
+                self._inputs[leaf] = self._inputs[self._x].moved(_first_column(value))
+        self.gather = self._schedule(gathered)
+
+        y, *others = loop.shown
+        outputs = [(y, self._both_directions("y", y))]
+        outputs += [(node, _rows(("shown", index), node)) for index, node in enumerate(others)]
+        if loop.switches.training:
+            outputs += _tape_places(loop).items()
+        self.loop_body = self._schedule(outputs + self._carry(loop.states, loop.new_states))
+        self._finish()
+
+
+class Backward(Program):
+    """With `masked`, it takes a mask although forward had none, as a truncated gradient needs."""
+
+    def __init__(self, loop: Loop, form: Form, masked: bool) -> None:
+        places = _tape_places(loop)
+        loop = _with_mask(loop) if masked else loop
+        super().__init__(loop, form)
+        leaves = {node: graph.leaf(("taped", index), node.shape) for index, node in enumerate(places)}
+        self._inputs |= {leaves[node]: place for node, place in places.items()}
+        self._inputs[loop.dy] = self._both_directions("dy", loop.dy)
+        dstates, dfeeds, dvectors, operands, dproducts = (
+            graph.rewrite(each, leaves) for each in loop.backward
+        )
+
+        outputs: list[tuple[Node, Place]] = []
+        if self.takes_x:
+            for product, operand, dproduct in zip(loop.products, operands, dproducts, strict=True):
+                self._add_matrix_gradient(loop.matrices[product.args[1]], operand, dproduct, outputs)
+            self._pass_back(dfeeds, outputs)
+        else:
+            for name, nodes in (("dproduct", dproducts), ("dfeed", dfeeds), ("operand", operands)):
+                # An LSTM's product and feed have one gradient.
+                written = dict(outputs)
+                outputs += [(n, _rows((name, i), n)) for i, n in enumerate(nodes) if n not in written]
+            names = {node: place.buffer.name for node, place in outputs}
+            self.results = [[names[node] for node in group] for group in (dfeeds, operands, dproducts)]
+            self.result_widths = {place.buffer.name: node.width for node, place in outputs}
+        self.vector_gradients = [(self._keep(node, outputs), node.width) for node in dvectors]
+        self.loop_body = self._schedule(outputs + self._carry(loop.dnew_states, dstates))
+        self._finish()
+
+    def _add_matrix_gradient(
+        self, matrix: Node, operand: Node, dproduct: Node, outputs: list[tuple[Node, Place]]
+    ) -> None:
+        left, right = self._keep(operand, outputs), self._keep(dproduct, outputs)
+        # It is made as its parameter lies in memory, unless that would leave the panels mostly empty.
+        turned = matrix.op == "transpose"
+        if matrix.shape[not turned] < min(self.form.lanes, matrix.shape[turned]):
+            turned = not turned
+        found = (right, left, graph.transpose(matrix)) if turned else (left, right, matrix)
+        self.matrix_gradients.append(MatrixGradient(*found))
+
+    def _pass_back(self, dfeeds: list[Node], outputs: list[tuple[Node, Place]]) -> None:
+        """From the feeds to x and their matrices."""
+        seeds = []
+        for index, (value, dfeed) in enumerate(zip(self.loop.feeds.values(), dfeeds, strict=True)):
+            place = self._keep(dfeed, outputs)
+            if value.op == "matmul":
+                value, matrix = value.args
+                self._add_matrix_gradient(matrix, if_live(value, self.loop.live), dfeed, outputs)
+                self.behind.append(self._chunk_gemm(place, graph.transpose(matrix)))
+                place = self.behind[-1].product
+            seeds.append((value, graph.leaf(("dx", index), value.shape)))
+            self._inputs[seeds[-1][1]] = place
+        self.scatter = self._schedule([(gradients(seeds, [self._x])[0], _rows("dx", self._x))])
+
+
+def takes_x(loop: Loop) -> bool:
+    """Whether the kernel does the GEMMs outside the loop."""
+    factors = [value.args if value.op == "matmul" else (value,) for value in loop.feeds.values()]
+    is_plain = all(
+        step.kind_of(first.args[0] if first.op == "slice" else first) == "x" for first, *_ in factors
+    )
+    return is_plain and sum(m.shape[0] * m.width for _, *rest in factors for m in rest) <= _MOST_INPUT_WEIGHTS
+
+
+def tape_width(loop: Loop) -> int:
+    return sum(node.width for node in tape.taped(loop))
+
+
+def _tape_places(loop: Loop) -> dict[Node, Place]:
+    buffer = Buffer("tape", "batch", 0)
+    return {node: buffer.extend(node.width, 1) for node in tape.taped(loop)}
+
+
+def _with_mask(loop: Loop) -> Loop:
+    """Its nodes are `loop`'s, so that it can read that one's tape."""
+    masked = copy.copy(loop)
+    vars(masked).pop("backward", None)
+    masked.live, masked.shown = LIVE, [if_live(node, LIVE) for node in loop.shown]
+    masked.new_states = [graph.where(LIVE, *pair) for pair in zip(loop.new_states, loop.states, strict=True)]
+    return masked
+
+
+def _rows(name: object, node: Node) -> Place:
+    return Buffer(name, "batch", node.width)[0]
+
+
+def _flags(leaf: Node) -> Place:
+    return Buffer(step.kind_of(leaf), "batch", 1, is_bool=True)[0]
+
+
+def _first_column(value: Node) -> int:
+    return value.attribute[1] if value.op == "slice" else 0
+
+
+def _without_narrowing(node: Node) -> Node:
+    return node.args[0] if node.op == "narrow" else node

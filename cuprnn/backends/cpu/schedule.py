@@ -1,0 +1,207 @@
+"""Row values as a sequence of loops over columns and GEMMs, and the memory between them."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import ROWS, Node
+from cuprnn.backends.cpu.pieces import Pieces, cut_up
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A matrix whose address a kernel is given under `name`.
+
+    Attributes:
+        rows: Whether it has a row for each row of the batch, of a chunk, of one step in a group, for each
+            sequence, or just one.
+    """
+
+    name: Hashable
+    rows: Literal["batch", "chunk", "step", "sequence", "one"]
+    width: int
+    is_bool: bool = False
+
+    def __getitem__(self, column: int) -> "Place":
+        return Place(self, column)
+
+    def extend(self, width: int, lanes: int) -> "Place":
+        """Room for more columns, in whole panels of so many lanes."""
+        place = self[self.width]
+        self.width += width + -width % lanes
+        return place
+
+
+class Place(NamedTuple):
+    buffer: Buffer
+    column: int
+
+    def moved(self, columns: int) -> "Place":
+        return self.buffer[self.column + columns]
+
+
+class Store(NamedTuple):
+    value: Node
+    place: Place
+    reduction: str | None = None  # "sum" or "max" over the columns
+
+
+class Map(NamedTuple):
+    """One loop over the columns of every row. It reads `sources`, and computes what else it stores."""
+
+    width: int
+    stores: list[Store]
+    sources: dict[Node, Place]
+
+
+class Gemm(NamedTuple):
+    operand: Place
+    matrix: Node
+    product: Place
+
+
+Operation = Map | Gemm
+
+
+def schedule(
+    outputs: Sequence[tuple[Node, Place]], inputs: Mapping[Node, Place], scratch: Buffer, lanes: int
+) -> list[Operation]:
+    """What writes the outputs. Those in a buffer by sequence may overwrite inputs. `scratch` grows."""
+    return _Scheduler(outputs, inputs, scratch, lanes).operations
+
+
+class _Scheduler:
+    """A stage runs its maps and then its GEMMs. Its products and reductions are there for the next stage."""
+
+    def __init__(
+        self, outputs: Sequence[tuple[Node, Place]], inputs: Mapping[Node, Place], scratch: Buffer, lanes: int
+    ) -> None:
+        self._places, self._room = dict(inputs), functools.partial(scratch.extend, lanes=lanes)
+        self._stages: dict[Node, int] = {}
+        self._stores: dict[tuple[int, int], dict[Store, None]] = defaultdict(dict)  # by stage and width
+        self._gemms: dict[int, list[Gemm]] = defaultdict(list)
+        roots = graph.rewrite([node for node, _ in outputs], rule=_without_variance)
+        places = [place for _, place in outputs]
+        self._kept = {root: p for root, p in zip(roots, places, strict=True) if not _is_carried(p)}
+        for pieces, place in zip(cut_up(roots, self._through_memory), places, strict=True):
+            self._store(pieces, place)
+        self._delay_copies()
+        self.operations: list[Operation] = []
+        for stage in sorted({*self._gemms, *(stage for stage, _ in self._stores)}):
+            for (own, width), stores in self._stores.items():
+                if own == stage and stores:
+                    self.operations.append(Map(width, list(stores), {}))
+            self.operations += self._gemms[stage]
+        self._compute_once()
+        self._protect_inputs()
+
+    def _through_memory(self, node: Node, pieces: Pieces) -> Node:
+        if node.op == "matmul":
+            operand, matrix = node.args
+            place, stage = self._place_of(pieces[0][1]), self._stage_of(pieces[0][1])
+            if place is None or len(pieces) > 1 or place.buffer.rows == "one" or place.buffer.is_bool:
+                place = self._kept.get(operand) or self._room(operand.width)
+                stage = self._store(pieces, place)
+            product = self._result(node.width, stage)
+            self._gemms[stage].append(Gemm(place, matrix, self._places[product]))
+            return product
+        parts = []
+        for _, piece in pieces:
+            stage = self._stage_of(piece)
+            parts.append(self._result(1, stage))
+            self._stores[stage, piece.width][Store(piece, self._places[parts[-1]], node.op)] = None
+        return functools.reduce(
+            functools.partial(graph.apply, "add" if node.op == "sum" else "maximum"), parts
+        )
+
+    def _result(self, width: int, stage: int) -> Node:
+        leaf = graph.leaf(("result", len(self._stages)), (ROWS, width))
+        self._places[leaf], self._stages[leaf] = self._room(width), stage + 1
+        return leaf
+
+    def _store(self, pieces: Pieces, place: Place) -> int:
+        """Returns the last stage that writes."""
+        stages = [self._stage_of(piece) for _, piece in pieces]
+        for (start, piece), stage in zip(pieces, stages, strict=True):
+            self._stores[stage, piece.width][Store(piece, place.moved(start))] = None
+        return max(stages)
+
+    def _stage_of(self, piece: Node) -> int:
+        return max(self._stages.get(node, 0) for node in graph.walk([piece]))
+
+    def _place_of(self, node: Node) -> Place | None:
+        if node.op == "slice":
+            return self._places[node.args[0]].moved(node.attribute[1])
+        return self._places.get(node)
+
+    def _delay_copies(self) -> None:
+        """A copy that no GEMM waits for joins the last loop of its width."""
+        operands = {gemm.operand.buffer for gemms in self._gemms.values() for gemm in gemms}
+        for (_, width), stores in self._stores.items():
+            last = self._stores[max(key for key in self._stores if key[1] == width)]
+            for store in list(stores):
+                if self._place_of(store.value) and not store.reduction and store.place.buffer not in operands:
+                    last[store] = stores.pop(store)
+
+    def _compute_once(self) -> None:
+        """Store what a later loop needs again, and give each loop its sources."""
+        maps = [each for each in self.operations if isinstance(each, Map)]
+        for node in graph.walk(_values(maps)):
+            if place := self._place_of(node):
+                self._places[node] = place
+        for index, loop in enumerate(maps):
+            nodes = graph.walk(_values([loop]), self._places)
+            loop.sources.update({node: self._places[node] for node in nodes if node in self._places})
+            computed = {n for n in nodes if n.width == loop.width and _is_work(n) and n not in self._places}
+            stored = {s.value: s.place for s in loop.stores if not s.reduction and not _is_carried(s.place)}
+            for node in graph.walk(_values(maps[index + 1 :]), computed | self._places.keys()):
+                if node in computed:
+                    self._places[node] = stored.get(node) or self._room(node.width)
+                    loop.stores.extend([Store(node, self._places[node])] * (node not in stored))
+
+    def _protect_inputs(self) -> None:
+        """A state that is still to be read gets its new value from a copy, at the end."""
+        copies = []
+        for index, loop in enumerate(self.operations):
+            for number, store in enumerate(loop.stores if isinstance(loop, Map) else ()):
+                written = store.place, store.value.width
+                reads = [read for read in _reads(loop) if read != written]
+                reads += [read for later in self.operations[index + 1 :] for read in _reads(later)]
+                if _is_carried(store.place) and any(_overlap(written, read) for read in reads):
+                    leaf = self._result(store.value.width, 0)
+                    loop.stores[number] = store._replace(place=self._places[leaf])  # type: ignore[union-attr]
+                    copies.append(Map(leaf.width, [Store(leaf, store.place)], {leaf: self._places[leaf]}))
+        self.operations += copies
+
+
+def _without_variance(node: Node) -> Node:
+    if node.op != "variance":
+        return node
+    centred = node.args[0] - graph.mean(node.args[0])
+    return graph.mean(centred * centred)
+
+
+def _is_work(node: Node) -> bool:
+    return node.op not in ("constant", "broadcast")
+
+
+def _is_carried(place: Place) -> bool:
+    return place.buffer.rows == "sequence"
+
+
+def _values(maps: Sequence[Map]) -> list[Node]:
+    return [store.value for loop in maps for store in loop.stores]
+
+
+def _reads(operation: Operation) -> list[tuple[Place, int]]:
+    if isinstance(operation, Gemm):
+        return [(operation.operand, operation.matrix.shape[0])]
+    return [(place, node.width) for node, place in operation.sources.items()]
+
+
+def _overlap(first: tuple[Place, int], second: tuple[Place, int]) -> bool:
+    (a, a_width), (b, b_width) = first, second
+    return a.buffer is b.buffer and a.column < b.column + b_width and b.column < a.column + a_width

@@ -1,0 +1,9 @@
+"""From a cell's graphs to the header `generated.cuh`. It needs no GPU.
+
+    scalar.py     one element of a matrix, as C++
+    stores.py     stages of stores, for outer.cu and staged.cu
+    blocks.py     a loop as blocks of hidden units: its GEMM phases, and what its tape keeps
+    cell.py       one visit of the persistent loop, or of the step kernel
+
+Only numbers and the names in `operations.ELEMENTWISE` reach the text, so a stored trace cannot inject code.
+"""

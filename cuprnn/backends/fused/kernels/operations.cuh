@@ -1,0 +1,81 @@
+// The element-wise operations of a cell's graph. The half types use the GPU's approximations, which are as
+// exact as they are.
+#pragma once
+
+#include "real.cuh"
+
+namespace op {
+
+constexpr bool DOUBLE = PRECISION == Precision::float64;
+constexpr float LOG2_E = 1.44269504f;
+
+#define UNARY(name, expression) \
+  INLINE Scalar name(Scalar a) { return expression; }
+#define BINARY(name, expression) \
+  INLINE Scalar name(Scalar a, Scalar b) { return expression; }
+#define LIBRARY(name, function) UNARY(name, DOUBLE ? Scalar(::function(double(a))) : ::function##f(float(a)))
+
+INLINE Scalar nan() { return float_of(0x7FC00000); }
+INLINE Scalar infinity() { return float_of(0x7F800000); }
+
+BINARY(add, a + b)
+BINARY(subtract, a - b)
+BINARY(multiply, (a * b))
+BINARY(divide, HALF ? a * quick_reciprocal(b) : a / b)
+BINARY(power, DOUBLE ? Scalar(::pow(double(a), double(b))) : ::powf(a, b))
+BINARY(arctan2, DOUBLE ? Scalar(::atan2(double(a), double(b))) : ::atan2f(a, b))
+// NaN stays NaN, which fmax and fmin would drop.
+BINARY(maximum, a > b || a != a ? a : b)
+BINARY(minimum, a < b || a != a ? a : b)
+BINARY(less, a < b)
+BINARY(less_equal, a <= b)
+BINARY(equal, a == b)
+BINARY(not_equal, a != b)
+
+UNARY(negative, -a)
+UNARY(sign, a > 0 ? 1 : a < 0 ? -1 : a)
+UNARY(stop_gradient, a)
+UNARY(exp, HALF ? quick_exp2(LOG2_E * float(a)) : DOUBLE ? Scalar(::exp(double(a))) : ::expf(a))
+UNARY(log, HALF ? quick_log2(a) / LOG2_E : DOUBLE ? Scalar(::log(double(a))) : ::logf(a))
+UNARY(sqrt, HALF ? quick_sqrt(a) : DOUBLE ? Scalar(::sqrt(double(a))) : ::sqrtf(a))
+UNARY(tanh, HALF ? rough_tanh(a) : DOUBLE ? Scalar(::tanh(double(a))) : ::tanhf(a))
+LIBRARY(abs, fabs)
+LIBRARY(cbrt, cbrt)
+LIBRARY(expm1, expm1)
+LIBRARY(log1p, log1p)
+LIBRARY(sin, sin)
+LIBRARY(cos, cos)
+LIBRARY(tan, tan)
+LIBRARY(arcsin, asin)
+LIBRARY(arccos, acos)
+LIBRARY(arctan, atan)
+LIBRARY(sinh, sinh)
+LIBRARY(cosh, cosh)
+LIBRARY(arcsinh, asinh)
+LIBRARY(arccosh, acosh)
+LIBRARY(arctanh, atanh)
+LIBRARY(floor, floor)
+LIBRARY(ceil, ceil)
+LIBRARY(rint, rint)
+LIBRARY(trunc, trunc)
+
+#undef UNARY
+#undef BINARY
+#undef LIBRARY
+
+INLINE Scalar sigmoid(Scalar a) {
+  if constexpr (HALF) return 0.5f * rough_tanh(0.5f * a) + 0.5f;
+  else if constexpr (DOUBLE) return 1 / (1 + exp(-a));
+  else return quick_reciprocal(1 + quick_exp2(-LOG2_E * a));
+}
+
+// Unlike a product with the condition, this keeps NaN out.
+INLINE Scalar where(Scalar condition, Scalar yes, Scalar no) { return condition != 0 ? yes : no; }
+
+INLINE Scalar narrow(Scalar a) {
+  Real stored;
+  assign(stored, a);
+  return widen(stored);
+}
+
+}  // namespace op

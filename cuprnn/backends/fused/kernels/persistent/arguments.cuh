@@ -1,0 +1,67 @@
+// What the persistent loop is given. N rows, B sequences, D directions, E members of an ensemble.
+//
+// It runs S strands side by side. They are one layer's members and directions or, in a WAVEFRONT, all the
+// layers of a stack, each some steps behind the one that feeds it.
+#pragma once
+
+#include "cell.cuh"
+#include "hash.cuh"
+#include "states.cuh"
+
+constexpr bool WAVEFRONT = SET_WAVEFRONT, ENSEMBLE = SET_ENSEMBLE;
+constexpr bool MASK = SET_MASK, RESTART = SET_RESTART, FLAGS = MASK || RESTART;
+constexpr int LISTED = SET_LISTED;  // the strands that have an entry; further members follow at even distances
+
+// Only the rows that a launch runs need exist.
+struct Strand {
+  Real* y;                 // (N, D, OUTPUT_PITCH), from the strand's direction on; backward: dy, or null
+  Real* tape;              // (N, SLOTS, PITCH); forward finds the feeds in it
+  Real* spent;             // like `tape`, and maybe the same: backward leaves the GEMMs' factors in it
+  float* scalars;          // (N, SCALARS) the tape's values that are one number for the row
+  const char* derived;     // what is computed from the parameters before the loop
+};
+
+struct Arguments {
+  Batch batch;
+  Noise noise;
+  States states;
+  Index strands, directions, reversed;
+  Index layer;                 // of the first strand
+  Index groups, first_strand;  // groups per strand, and this launch's first strand
+  Index wave, span;            // in a WAVEFRONT: the launch's number, and the steps that a strand takes in one
+  Index weights_stride, derived_stride, y_stride;  // bytes from member to member
+  const char* weights;         // the flat vector
+  const Word* flags;           // (E, D, N) of `Flag`
+  float* traced;               // (S, N, TRACED, PITCH)
+  Words<4>* fragments;  // (S, GROUP_BLOCKS, CHUNKS, M_TILES, 2, MMA_THREADS) the matrix as threads hold it
+  Word* operand_rings;  // (S, tiles, RING_SLOTS, SPLIT_K, SLICE_WORDS)
+  Word* total_rings;    // (S, groups, RING_SLOTS, TILE_SEQUENCES, GROUP_BLOCKS, 4)
+  Units* parked;        // (S, tiles, GROUP_BLOCKS, CARRIED, CELL_THREADS) of interleaved tiles
+  float* resting;       // (S, B, STATE_BLOCKS, PITCH) the states between two waves
+  float* partials;      // (S, groups · TILE_SEQUENCES, GRADIENT_VECTORS, PITCH), or null if not wanted
+  Strand listed[LISTED];
+  Index sources[LISTED][SOURCES];  // for `Parameters`
+
+  INLINE int member_of(int strand) const { return ENSEMBLE ? strand / int(directions) : 0; }
+  INLINE int entry_of(int strand) const { return ENSEMBLE ? strand % int(directions) : strand; }
+
+  INLINE Strand strand_at(int strand) const {
+    Strand own = listed[entry_of(strand)];
+    if constexpr (ENSEMBLE) {
+      const Index member = member_of(strand), rows = member * directions * batch.capacity;
+      if (own.y) own.y += member * y_stride / sizeof(Real);
+      own.tape += rows * SLOTS * PITCH, own.spent += rows * SLOTS * PITCH, own.scalars += rows * SCALARS;
+      own.derived += member * derived_stride;
+    }
+    return own;
+  }
+
+  INLINE Parameters parameters_of(int strand) const {
+    return {{weights + member_of(strand) * weights_stride, strand_at(strand).derived}, sources[entry_of(strand)]};
+  }
+
+  // By earlier waves.
+  INLINE int steps_done(int strand) const {
+    return WAVEFRONT ? int(span) * (int(wave) - (BACKWARD ? int(strands) - 1 - strand : strand)) : 0;
+  }
+};

@@ -1,0 +1,28 @@
+// What a visit reads from global memory, copied into shared memory some visits ahead.
+// Each thread copies what it will use itself, so the pipeline needs no barrier.
+#pragma once
+
+#include "schedule.cuh"
+
+constexpr int FETCHED_STEPS = FETCHES_BEFORE + FETCHES_AFTER;
+
+// A step's place in the arrays that have one entry for each fetched step.
+constexpr int fetched_at(bool is_after) { return is_after && FETCHES_BEFORE; }
+
+template <class Value, int COUNT> using PerThread = Value[at_least(1, COUNT)][COUNT ? CELL_THREADS : 1];
+
+struct alignas(16) Stage {
+  PerThread<Units, INTERLEAVED * CARRIED> parked;
+  PerThread<Packed, STAGED> tape;
+  PerThread<Packed, DY_BLOCKS> dy;
+  PerThread<float, BACKWARD * SCALARS> scalars;
+  PerThread<Word, FLAGS * FETCHED_STEPS> flags;
+  PerThread<int, FETCHED_STEPS> rows;
+};
+
+// Starts a copy, or fills with zeros if the source does not exist.
+template <class Value> INLINE void start_copy(Value& target, const void* source, bool exists) {
+  constexpr int BYTES = at_most(16, sizeof(Value));
+  EACH(part, int(sizeof(Value)) / BYTES)
+    copy_async<BYTES>((char*)&target + part * BYTES, (const char*)source + part * BYTES, exists);
+}

@@ -1,0 +1,84 @@
+// Which units and sequences a thread works on, and in which order.
+#pragma once
+
+#include "tiling.cuh"
+
+// A tile of `length` steps is visited length + 1 times. A visit takes the accumulators that the one before
+// it asked for, and sends the operand for the next.
+struct Visit {
+  int tile, count, length;
+  INLINE bool first() const { return count == 0; }
+  INLINE bool last() const { return count == length; }
+  INLINE bool exists() const { return count <= length; }
+  INLINE Visit later(int visits) const { return {tile, count + visits, length}; }
+};
+
+struct Row {
+  int number;  // -1 if the sequence has no such step
+  int stride;  // about how many rows on its next step lies
+};
+
+// A thread's coordinates. Its block has a rank within its group.
+struct Coords {
+  const Arguments& args;
+  const bool runs_mma = true, has_cell = true;
+  const int thread = thread_index() - (has_cell ? 0 : 32 * CELL_WARPS);  // among those with its role
+  const int lane = thread % 32, warp = thread / 32;
+  const int warp_m = warp % WARPS_M, warp_k = warp / WARPS_M;
+  const int rank = block_index() % GROUP_BLOCKS;
+  const int group = block_index() / GROUP_BLOCKS % int(args.groups);
+  const int strand = block_index() / GROUP_BLOCKS / int(args.groups) + int(args.first_strand);
+  const int direction = WAVEFRONT ? 0 : args.entry_of(strand);
+  const int layer = int(args.layer) + WAVEFRONT * strand;
+  const bool from_the_end = (direction || args.reversed) != BACKWARD;
+  const int done = args.steps_done(strand);
+
+  const int tile_sequence = thread / ROW_LANES, row_lane = thread % ROW_LANES;
+  const int own_unit = row_lane * WIDTH, unit = rank * UNITS + own_unit;
+  const bool owner =
+      (OWNERS == CELL_TEAM || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
+  const bool has_units = owner && (GROUP_BLOCKS * UNITS == PITCH || unit < PITCH);
+
+  INLINE bool is_real(int u, int width) const { return owner && unit + u < width; }
+  INLINE int sequence(const Visit& visit) const { return visit.tile * TILE_SEQUENCES + tile_sequence; }
+  INLINE int tile_number(int tile) const { return strand * tile_count(args) + tile; }
+  INLINE Index group_number() const { return strand * args.groups + group; }
+  INLINE bool resumes() const { return done > 0; }
+  INLINE bool finishes() const { return !WAVEFRONT || done + args.span >= args.batch.steps; }
+
+  INLINE Visit visit_to(int tile, int count) const {
+    if constexpr (WAVEFRONT) return {tile, count, at_most(args.span, args.batch.steps - done)};
+    return {tile, count, args.batch.length(tile * TILE_SEQUENCES)};
+  }
+
+  // Tiles take turns, so that one's exchange is under way while the others compute.
+  INLINE Visit after(const Visit& visit) const {
+    if constexpr (!INTERLEAVED) return visit.later(1);
+    const int tile = visit.tile + int(args.groups);
+    if (tile < tile_count(args)) {
+      const Visit shorter = visit_to(tile, visit.count);
+      if (shorter.exists()) return shorter;
+    }
+    return visit_to(group, visit.count + 1);
+  }
+
+  // The time of the step that this pass takes as its `count`th in the visit's tile.
+  INLINE int time(const Visit& visit, int count) const {
+    return from_the_end ? (WAVEFRONT ? int(args.batch.steps) - done : visit.length) - 1 - count : done + count;
+  }
+
+  // The thread's row in that step.
+  INLINE Row row(const Visit& visit, int count) const {
+    const bool within = Word(count) < Word(visit.length);
+    int size = int(args.batch.sequences), first_row = time(visit, count) * size;
+    if (!WAVEFRONT && args.batch.offsets && within) {
+      const int* const offsets = args.batch.offsets + time(visit, count);
+      first_row = offsets[0], size = offsets[1] - first_row;
+    }
+    const bool exists = within && has_units && sequence(visit) < size;
+    return {exists ? first_row + sequence(visit) : -1, from_the_end ? -size : size};
+  }
+
+  // A row that this launch may point to.
+  INLINE int any_row() const { return WAVEFRONT ? time({}, 0) * int(args.batch.sequences) : 0; }
+};

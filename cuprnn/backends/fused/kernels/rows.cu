@@ -1,0 +1,157 @@
+// Rows on their way into, between and out of the layers: packing and padding, masks, merging the directions,
+// dropout, and adding up an ensemble's members.
+#include "batch.cuh"
+#include "hash.cuh"
+#include "real.cuh"
+
+constexpr int THREADS = 256, CHUNK = 8, UPLOAD_WORDS = 1000;
+enum Merge { CONCAT, SUM, MEAN, MUL };
+
+struct Rows {
+  Real* values;     // (E, N, pitch), or (E, T, B, pitch) in the caller's order if `is_padded`
+  Index pitch;
+  Index stride;     // bytes from member to member
+  Index is_padded;
+};
+
+// Forward it joins `split`, whose directions are each padded to a multiple of 8, into `joined`. Backward it
+// takes the gradient the other way. The target's spare columns, padding and masked steps become zeros.
+struct Arguments {
+  Batch batch;
+  Noise noise;
+  Rows source, target;  // there may be no target
+  Rows factors;         // backward, for MUL: the split y
+  Index backward, merge, directions, width;
+  Index members, summed;      // members of the target, and how many of the source's add up to each
+  Index first_step, steps;    // those to do, of the caller's T
+  Index lanes;                // threads for a row
+  Index drops, layer;         // dropout on this layer's output
+  const bool* mask;           // (E, T, B), or null
+  const bool* reset;          // likewise
+  Index mask_stride, reset_stride;
+  Word* flags;                // (E, flag_directions, N) made of those two, or null
+  Index flag_directions, reversed;
+};
+
+using Chunk = Vector<Scalar, CHUNK>;
+using StoredChunk = Vector<Real, CHUNK>;
+
+// Beyond `count` it gives zeros.
+INLINE Chunk load_chunk(const Real* source, int count) {
+  Chunk chunk;
+  if (count >= CHUNK && Index(source) % 16 == 0) {
+    const auto stored = load<StoredChunk>(source);
+    EACH(i, CHUNK) chunk[i] = widen(stored[i]);
+  } else {
+    EACH(i, CHUNK) chunk[i] = i < count ? widen(source[i]) : 0;
+  }
+  return chunk;
+}
+
+INLINE void store_chunk(Real* target, int count, const Chunk& chunk) {
+  StoredChunk stored;
+  EACH(i, CHUNK) assign(stored[i], chunk[i]);
+  if (count >= CHUNK && Index(target) % 16 == 0) return store(target, stored);
+  EACH(i, CHUNK)
+    if (i < count) target[i] = stored[i];
+}
+
+// One step of one sequence of one member.
+struct Token {
+  const Arguments& args;
+  const int member, time, sequence;
+  const int caller = args.batch.caller(sequence), length = args.batch.length(sequence);
+  const Index position = Index(time) * args.batch.sequences + caller;
+  const Index row = time < length ? args.batch.first_row(time) + sequence : -1;
+  const bool live = row >= 0 && (!args.mask || args.mask[member * args.mask_stride + position]);
+  const int width = args.width, split_pitch = ceil_div(width, CHUNK) * CHUNK;
+  const Word noise_row =
+      args.drops ? args.noise.of_row(args.noise.key(member, args.layer), 0, DROPOUT, time, caller) : 0;
+
+  INLINE Real* in(const Rows& rows, int of_member) const {
+    return (Real*)((char*)rows.values + of_member * rows.stride) + (rows.is_padded ? position : row) * rows.pitch;
+  }
+
+  INLINE Chunk read(const Rows& rows, int column, int count) const {
+    if (!live) return {};
+    Chunk total = load_chunk(in(rows, member) + column, count);
+    for (int other = 1; other < args.summed; other++) {
+      const Chunk part = load_chunk(in(rows, other) + column, count);
+      EACH(i, CHUNK) total[i] += part[i];
+    }
+    return total;
+  }
+
+  INLINE void drop(Chunk& chunk, int column) const {
+    if (!args.drops) return;
+    const Scalar scale = args.noise.dropout_scale;
+    EACH(i, CHUNK) chunk[i] = args.noise.hits(noise_row, DROPOUT, column + i) ? 0 : chunk[i] * scale;
+  }
+
+  INLINE void join(int direction, int unit) const {
+    const int count = width - unit, column = direction * width + unit;
+    Chunk chunk = read(args.source, direction * split_pitch + unit, count);
+    if (args.merge != CONCAT) {
+      const Chunk second = read(args.source, split_pitch + unit, count);
+      const Scalar share = args.merge == MEAN ? 0.5f : 1;
+      EACH(i, CHUNK) chunk[i] = args.merge == MUL ? chunk[i] * second[i] : share * chunk[i] + share * second[i];
+    }
+    drop(chunk, column);
+    Real* const target = in(args.target, member);
+    store_chunk(target + column, count, chunk);
+    if (count <= CHUNK && (args.merge != CONCAT || direction == args.directions - 1))
+      store_chunk(target + column + count, args.target.pitch - column - count, {});
+  }
+
+  INLINE void split(int direction, int unit) const {
+    const int column = args.merge == CONCAT ? direction * width + unit : unit;
+    Chunk chunk = read(args.source, column, width - unit);
+    drop(chunk, column);
+    if (args.merge == MEAN)
+      EACH(i, CHUNK) chunk[i] *= 0.5f;
+    if (args.merge == MUL) {
+      const Chunk other = read(args.factors, (1 - direction) * split_pitch + unit, width - unit);
+      EACH(i, CHUNK) chunk[i] *= other[i];
+    }
+    store_chunk(in(args.target, member) + direction * split_pitch + unit, CHUNK, chunk);
+  }
+
+  // A cut before step t restarts the forward direction at t, and the reverse one at t − 1.
+  INLINE void write_flags() const {
+    for (int direction = 0; direction < args.flag_directions; direction++) {
+      const int ahead = direction || args.reversed;
+      const bool restarts = args.reset && time + ahead < length &&
+                            args.reset[member * args.reset_stride + position + ahead * args.batch.sequences];
+      args.flags[(member * args.flag_directions + direction) * args.batch.capacity + row] =
+          (live ? UNMASKED : 0) | (restarts ? RESTARTS : 0);
+    }
+  }
+};
+
+CROWDED_KERNEL(move_rows, THREADS, 4, Arguments) {
+  const int lanes = args.lanes, lane = thread_index() % lanes, tokens = THREADS / lanes;
+  const Index per_member = args.steps * args.batch.sequences;
+  const int directions = args.backward || args.merge == CONCAT ? args.directions : 1;
+  for (Index i = Index(block_index()) * tokens + thread_index() / lanes; i < args.members * per_member;
+       i += Index(block_count()) * tokens) {
+    const Index member = args.members > 1 ? i / per_member : 0, within = i - member * per_member;
+    const Index step = within / args.batch.sequences;
+    const Token token = {args, int(member), int(args.first_step + step), int(within - step * args.batch.sequences)};
+    if (args.flags && lane == 0 && token.row >= 0) token.write_flags();
+    if (!args.target.values || (token.row < 0 && !args.target.is_padded)) continue;
+    for (int direction = 0; direction < directions; direction++)
+      for (int unit = lane * CHUNK; unit < token.width; unit += lanes * CHUNK)
+        args.backward ? token.split(direction, unit) : token.join(direction, unit);
+  }
+}
+
+// A table that travels as a launch's arguments needs no host memory afterwards, also in a captured graph.
+struct Upload {
+  int* target;  // (count,)
+  Index count;
+  int words[UPLOAD_WORDS];
+};
+
+KERNEL(upload, THREADS, Upload) {
+  for (int i = thread_index(); i < args.count; i += THREADS) args.target[i] = args.words[i];
+}

@@ -1,0 +1,166 @@
+"""`Layer`: all the code of one layer and direction, in buffers that have names but no addresses yet.
+
+    derive     once a pass         what the loop and the GEMMs need of the parameters
+    feed       before the loop     the input GEMMs, into the tape
+    (the time loop, persistent or staged)
+    dx, dw     after its backward  the gradients of `feed` and `derive`, and of the recurrent matrices
+
+GEMMs see widths padded to multiples of 8. The padding is part of the graph, so its gradient comes with it.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from cuprnn._compiler import graph, step
+from cuprnn._compiler.gradient import gradients, if_live
+from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.loop import Loop
+from cuprnn._compiler.options import LIVE
+from cuprnn._compiler.stages import Lowering, Store, View, without_variance
+from cuprnn.backends.fused.codegen.stores import PARTIALS, SEQUENCES, SHARED_BYTES, StoreWriter
+from cuprnn.backends.fused.loops.interface import Run, Storage, TimeLoop
+from cuprnn.backends.fused.loops.persistent import Persistent
+from cuprnn.backends.fused.loops.staged import Staged
+from cuprnn.backends.fused.plan import padded
+from cuprnn.backends.fused.runtime.compiler import Source
+
+
+class Stage(NamedTuple):
+    """One launch of outer.cu."""
+
+    number: int
+    buffers: list[int]
+    stores: list[Store]
+
+
+Work = list[Stage | Store]
+"""In order. A `Store` is a GEMM."""
+
+
+class Layer:
+    """Args:
+        loop: With a mask, which also stands for the steps that a short sequence lacks.
+        masked: The call has a mask, so some rows may give NaN.
+        learned, narrow_states: As in `Task`.
+        wide_tape: As `Blocks` has `wide_states`.
+
+    Raises:
+        Misaligned: It is to be `persistent`, and cannot.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        precision: str,
+        persistent: bool,
+        masked: bool,
+        learned: tuple[bool, ...],
+        narrow_states: bool,
+        wide_tape: bool,
+    ) -> None:
+        self.loop, self.storage, self._writer = loop, Storage(loop, precision), StoreWriter()
+        self._live, self._learned, self._narrow_states = LIVE if masked else None, learned, narrow_states
+        self._x = graph.leaf(("x", "padded"), (ROWS, padded(loop.cell.inputs)))
+        known = self.storage.known | {self._x: View("x", 0, (self._x.width, 1), wide=False)}
+        derive = self.storage.lowering(known, "derived")
+        kind = Persistent if persistent else Staged
+        self.time_loop: TimeLoop = kind(loop, self.storage, derive, masked, wide_tape)
+
+        self._feeds = [self._padded_feed(*each) for each in zip(loop.feeds.values(), self.time_loop.feeds, strict=True)]
+        for feed in without_variance(self._feeds):
+            if feed.op == "matmul":
+                derive.factor(feed.args[1])
+        self._known = derive.known
+        for index, state in self._learned_states():
+            first = graph.broadcast(step.learned(index, state.width), (SEQUENCES, state.width))
+            derive.store(first, self._state_view("first", index))
+        self.derive = self._work(derive)
+        self.feed = self._lowered(list(zip(self._feeds, (run.view for run in self.time_loop.feeds), strict=True)))
+        self.dx, self.dw = self._gradients() if loop.switches.training else ([], [])
+        self.buffers, self.source = self._writer.buffers, None
+        if self.buffers:
+            settings = {"precision": self.storage.arithmetic, "shared_bytes": SHARED_BYTES}
+            self.source = Source.of("outer.cu", settings, self._writer.header())
+
+    def _padded_feed(self, value: Node, run: Run) -> Node:
+        exact = step.x(self.loop.cell.inputs)
+        if value.op != "matmul":
+            return _spread(*graph.rewrite([value], {exact: graph.cut(self._x, 0, exact.width)}), run, axis=1)
+        operand, matrix = value.args
+        (operand,) = graph.rewrite([operand], {exact: self._x if operand is exact else graph.cut(self._x, 0, exact.width)})
+        depth = Run([(0, matrix.shape[0])], run.pitch, run.view)
+        return graph.matmul(graph.pad(operand, depth.width), _spread_matrix(matrix, depth, run))
+
+    def _gradients(self) -> tuple[Work, Work]:
+        found, known = self.time_loop.gradient_views(), dict[Node, View]()
+
+        def read(view: View, width: int, rows: str = ROWS) -> Node:
+            leaf = graph.leaf(("stored", view), (rows, width))
+            known[leaf] = known[if_live(leaf, self._live)] = view  # the loop has masked it
+            return leaf
+
+        def total(view: View | None, width: int, rows: str) -> Node:
+            return graph.constant(0, (1, width)) if view is None else graph.reduce("sum", read(view, width, rows), 0)
+
+        seeds = [(feed, read(run.view, run.width)) for feed, run in zip(self._feeds, found.dfeeds, strict=True)]
+        for value, parts in zip(self.loop.vectors.values(), found.dvectors, strict=True):
+            seeds.append((value, graph.concatenate(total(*part, PARTIALS) for part in parts)))
+        for matrix, operands, dproducts in found.products:
+            for operand in operands:
+                for dproduct in dproducts:
+                    factors = graph.transpose(read(operand.view, operand.width)), read(dproduct.view, dproduct.width)
+                    seeds.append((_spread_matrix(matrix, operand, dproduct), graph.matmul(*factors)))
+        for index, state in self._learned_states():
+            seeds.append((step.learned(index, state.width), total(self._state_view("last", index), state.width, SEQUENCES)))
+
+        dx, *dparameters = gradients(seeds, [self._x, *self.loop.parameters], self._live)
+        known[if_live(self._x, self._live)] = self._known[self._x]
+        targets = (View(("dw", *leaf.attribute), 0, (leaf.width, 1), wide=False) for leaf in self.loop.parameters)
+        return (
+            self._lowered([(dx, View("dx", 0, (self._x.width, 1), wide=False))], known),
+            self._lowered(list(zip(dparameters, targets, strict=True)), known),
+        )
+
+    def _learned_states(self) -> list[tuple[int, Node]]:
+        return [(index, self.loop.states[index]) for index, starts in enumerate(self._learned) if starts]
+
+    def _state_view(self, end: str, index: int) -> View:
+        return View((end, index), 0, (self.loop.states[index].width, 1), index > 0 and not self._narrow_states)
+
+    def _lowered(self, stores: Sequence[tuple[Node, View]], known: dict[Node, View] = {}) -> Work:  # noqa: B006
+        lowering = self.storage.lowering(self._known | known, "temporary")
+        for node, (_, target) in zip(without_variance(node for node, _ in stores), stores, strict=True):
+            lowering.store(node, target)
+        return self._work(lowering)
+
+    def _work(self, lowering: Lowering) -> Work:
+        work: Work = []
+        for stores in lowering.stages:
+            work += [store for store in stores if store.kind == "matmul"]
+            others = [store for store in stores if store.kind != "matmul"]
+            # A launch that writes dx is repeated for each direction.
+            for group in ([s for s in others if (s.target.buffer == "dx") == is_dx] for is_dx in (False, True)):
+                work += [Stage(*self._writer.add_stage(group), group)] if group else []
+        return work
+
+
+layer_of = functools.lru_cache(maxsize=256)(Layer)
+
+
+def _spread(node: Node, run: Run, axis: int) -> Node:
+    """The run's spans of `node`, each padded to its place."""
+    sizes = [run.pitch] * (len(run.spans) - 1) + [padded(run.spans[-1][1] - run.spans[-1][0])]
+    parts = (graph.pad(graph.cut(node, *span, axis), size, axis) for span, size in zip(run.spans, sizes, strict=True))
+    return graph.concatenate(parts, axis)
+
+
+def _spread_matrix(matrix: Node, rows: Run, columns: Run) -> Node:
+    if matrix.op == "transpose":  # a copy then reads and writes along the same axis
+        return graph.transpose(_spread_matrix(matrix.args[0], columns, rows))
+    return _spread(_spread(matrix, columns, axis=1), rows, axis=0)
+
+
+def is_plain_gemm(work: Work, operand: Hashable) -> bool:
+    """Whether it is GEMMs alone, each straight from the rows in `operand`."""
+    return all(isinstance(each, Store) and each.sources[each.node.args[0]].buffer == operand for each in work)

@@ -1,0 +1,1 @@
+"""The two time loops: `persistent`, and `staged` for whatever that cannot run."""

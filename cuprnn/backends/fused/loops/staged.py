@@ -1,0 +1,154 @@
+"""The staged time loop, which runs any cell in any type on any card: its generated stores, and its launch."""
+
+import itertools
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.loop import Loop
+from cuprnn._compiler.options import LIVE
+from cuprnn._compiler.stages import Lowering, View, without_variance
+from cuprnn.backends.fused.codegen import scalar
+from cuprnn.backends.fused.codegen.stores import SEQUENCES, SHARED_BYTES, THREADS, StoreWriter
+from cuprnn.backends.fused.loops.interface import Array, GradientViews, Run, Storage
+from cuprnn.backends.fused.plan import ceil_div, padded
+from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.structs import struct
+
+if TYPE_CHECKING:
+    from cuprnn.backends.fused.frame import Frame, Span
+    from cuprnn.backends.fused.layout import Placed
+    from cuprnn.backends.fused.program import Program
+
+_ELEMENTS_PER_BLOCK = 512  # a tile of its GEMM
+
+
+class StagedCode(NamedTuple):
+    source: Source
+    buffers: list[Hashable]
+    stages: int
+
+
+class Staged:
+    """A `TimeLoop`. Its tape holds the feeds, the old states and the products."""
+
+    def __init__(self, loop: Loop, storage: Storage, derive: Lowering, masked: bool, wide_tape: bool) -> None:
+        self._loop, self._storage, trains = loop, storage, loop.switches.training
+        outside = loop.vectors | loop.matrices
+        self._known = dict(zip(outside, map(derive.view, without_variance(outside.values())), strict=True))
+        self.feeds = [self._run(feed.width, "tape") for feed in loop.feeds]
+        self._known |= {feed: run.view for feed, run in zip(loop.feeds, self.feeds, strict=True)}
+        self._taped = [storage.add("tape", node.shape, True) for node in (*loop.states, *loop.products) if trains]
+        for index, state in enumerate(loop.states):
+            storage.arrays["state", index] = Array(SEQUENCES, 2 * state.width * storage.itemsize(True), "temporary")
+        self._traced = list(itertools.accumulate((node.width for node in loop.shown), initial=0))
+        self.widest = max(node.width for node in (*loop.states, *loop.products, *loop.feeds))
+        self.codes = {(False, masked): self._forward(masked)}
+        if trains:
+            self._dfeeds = [self._run(feed.width, "spent") for feed in loop.feeds]
+            self._factors = [[self._run(node.width, "spent") for node in (p.args[0], p)] for p in loop.products]
+            self._dvectors = list(itertools.accumulate((vector.width for vector in loop.vectors), initial=0))
+            self.partial_width = self._dvectors[-1]
+            # Truncation masks the steps before its window.
+            self.codes |= {(True, each): self._backward(each) for each in {masked, True}}
+
+    def gradient_views(self) -> GradientViews:
+        dvectors = [[(self._partial("partials", i), vector.width)] for i, vector in enumerate(self._loop.vectors)]
+        matrices = (self._loop.matrices[product.args[1]] for product in self._loop.products)
+        products = [(matrix, [operand], [dproduct]) for matrix, (operand, dproduct) in zip(matrices, self._factors, strict=True)]
+        return GradientViews(self._dfeeds, dvectors, products)  # type: ignore[arg-type]
+
+    def traced(self) -> list[list[tuple[int, int]]]:
+        return [[(start, stop - start)] for start, stop in itertools.pairwise(self._traced)]
+
+    def _forward(self, masked: bool) -> StagedCode:
+        loop, y = self._loop, graph.pad(self._loop.shown[0], padded(self._loop.shown[0].width))
+        stores = [*zip([*loop.products, *loop.states], self._taped[len(loop.states) :] + self._taped[: len(loop.states)], strict=False)]
+        stores += [*zip(loop.new_states, self._states("new"), strict=True), (y, View("y", 0, (0, 1), wide=False))]
+        if loop.switches.taps:
+            traced = self._storage.add("traced", (ROWS, self._traced[-1]), True, "traced")
+            stores += [(node, traced.moved(1, start)) for node, start in zip(loop.shown, self._traced, strict=False)]
+        return self._code(stores, dict(zip(loop.states, self._states("old"), strict=True)), False, masked)
+
+    def _backward(self, masked: bool) -> StagedCode:
+        loop, found = self._loop, self._loop.backward
+        known = dict(zip([*loop.states, *loop.products], self._taped, strict=True))
+        known |= dict(zip(loop.dnew_states, self._states("old"), strict=True)) | {loop.dy: View("y", 0, (0, 1), wide=False)}
+        runs = [*self._dfeeds, *(pair[0] for pair in self._factors), *(pair[1] for pair in self._factors)]
+        values = [*found.dfeeds, *found.operands, *found.dproducts]
+        stores = [(graph.pad(node, run.width), run.view) for node, run in zip(values, runs, strict=True)]
+        stores += zip(found.dstates, self._states("new"), strict=True)
+        stores += [(node, self._partial(("dvector",), i)) for i, node in enumerate(found.dvectors)]
+        return self._code(stores, known, True, masked)
+
+    def _code(self, stores: list[tuple[Node, View]], known: dict[Node, View], backward: bool, masked: bool) -> StagedCode:
+        storage, nodes = self._storage, [*(node for node, _ in stores), *known]
+        nodes = without_variance(graph.rewrite(nodes, {} if masked else {LIVE: graph.constant(1, LIVE.shape)}))
+        known = self._known | dict(zip(nodes[len(stores) :], known.values(), strict=True))
+        lowering = Lowering(known, lambda shape, wide: storage.add("temporary", (SEQUENCES, shape[1]), True))
+        for node, (_, target) in zip(nodes, stores, strict=False):
+            lowering.store(node, target, reuse=target in self._taped)
+        writer = StoreWriter(self._origin)
+        for index in range(len(self._loop.states)):
+            writer.index(("state", index))
+        for stage in lowering.stages:
+            writer.add_stage(stage)
+        header = [
+            *scalar.constants(BACKWARD=backward, STATES=len(self._loop.states)),
+            *scalar.table("Width", "state_width", [[state.width] for state in self._loop.states]),
+            writer.header(),
+        ]
+        settings = {"precision": storage.arithmetic, "shared_bytes": SHARED_BYTES}
+        return StagedCode(Source.of("staged.cu", settings, "\n".join(header)), writer.buffers, len(lowering.stages))
+
+    def _origin(self, view: View, row: str) -> str | None:
+        if view.buffer == "y":  # its pitch depends on the directions
+            return f"(io.first_row + {row}) * io.args.directions * {padded(self._loop.states[0].width)}"
+        if isinstance(view.buffer, tuple) and view.buffer[0] in ("old", "new"):
+            return f"io.{view.buffer[0]}_row * {view.strides[0]}"
+        array = self._storage.arrays.get(view.buffer)
+        return f"Index(io.first_row) * {view.strides[0]}" if array and array.rows == ROWS else None
+
+    def _states(self, half: str) -> list[View]:
+        return [View((half, index), 0, (state.width, 1)) for index, state in enumerate(self._loop.states)]
+
+    def _partial(self, buffer: Hashable, index: int) -> View:
+        return View(buffer, self._dvectors[index], (self.partial_width, 1))
+
+    def _run(self, width: int, life: str) -> Run:
+        return Run([(0, width)], padded(width), self._storage.add(life, (ROWS, width), False))  # type: ignore[arg-type]
+
+
+class StagedLaunch:
+    """A `Launch`."""
+
+    def __init__(self, program: "Program", placed: "Placed", size: int, backward: bool, masked: bool) -> None:
+        task, limits, time_loop = program.task, program.gpu.limits, placed.layer.time_loop
+        assert isinstance(time_loop, Staged)
+        self._program, self._placed, self._code = program, placed, time_loop.codes[backward, masked]
+        self._strands, self.sources = task.members * task.spec.directions, [self._code.source]
+        useful = ceil_div(padded(size, 32) * time_loop.widest, _ELEMENTS_PER_BLOCK)
+        self._blocks = max(1, min(useful, limits.sms // self._strands)) if limits.cooperative else 1
+        self.partial_rows = size
+        self.partial_bytes = size * time_loop.partial_width * placed.layer.storage.itemsize(True) if backward else 0
+        self._arrivals = padded(self._strands * self.partial_bytes, 256)
+        self.scratch_bytes = self._arrivals + padded(8 * self._strands, 256)
+        self._kind = struct("staged.cu", STATES=len(task.state_sizes), BUFFERS=len(self._code.buffers))
+        names = {"old": "state", "new": "state"}
+        self._bindings = [
+            placed.bindings["partials" if name == ("dvector",) else (names.get(name[0], name[0]), *name[1:]) if isinstance(name, tuple) else name]
+            for name in self._code.buffers
+        ]
+
+    def run(self, frame: "Frame", spans: list["Span"], wave: int) -> None:
+        gpu, spec = self._program.gpu, self._program.task.spec
+        gpu.clear(frame.scratch, self.scratch_bytes, frame.stream)
+        args = self._kind(frame.batch, frame.noise, frame.states)
+        frame.fill_table(args.buffers, enumerate(self._bindings))
+        if "flags" in self._code.buffers:
+            args.buffers.first[self._code.buffers.index("flags")] = frame.flags
+        args.directions, args.reversed, args.layer = spec.directions, spec.reverse, self._placed.number
+        args.blocks, args.arrivals = self._blocks, frame.scratch + self._arrivals
+        kernel = gpu.kernel(self._code.source, "time_loop", THREADS, SHARED_BYTES, 1, self._blocks > 1)
+        kernel(self._strands * self._blocks, args, frame.stream)

@@ -1,0 +1,33 @@
+"""How a time loop is laid out on a GPU. All of it is a pure function of numbers, and needs no GPU.
+
+workload.py    what is asked, and what the GPU offers
+tiling.py      one way to cut the loop into blocks and warps, and the resources that it takes
+candidates.py  the tilings that a GPU can run, as tables
+cost.py        the time of one visit to a tile
+spread.py      a batch spread over the GPU with one tiling
+choice.py      the few tilings that serve every batch size, and the best of them for one
+wavefront.py   whether the layers of a stack should overlap
+cudnn.py       whether cuDNN would be faster
+"""
+
+from cuprnn.backends.fused.plan.arithmetic import ceil_div, padded
+from cuprnn.backends.fused.plan.choice import best_plan, tilings_over_batches
+from cuprnn.backends.fused.plan.cudnn import cudnn_ratio, is_certain
+from cuprnn.backends.fused.plan.spread import Plan
+from cuprnn.backends.fused.plan.tiling import Tiling
+from cuprnn.backends.fused.plan.wavefront import wavefront_span
+from cuprnn.backends.fused.plan.workload import Limits, Workload
+
+__all__ = [
+    "Limits",
+    "Plan",
+    "Tiling",
+    "Workload",
+    "best_plan",
+    "ceil_div",
+    "cudnn_ratio",
+    "is_certain",
+    "padded",
+    "tilings_over_batches",
+    "wavefront_span",
+]

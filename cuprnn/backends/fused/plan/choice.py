@@ -1,0 +1,83 @@
+"""The few tilings that serve a layer at every batch size, and the best of them for one batch."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from cuprnn.backends.fused.plan.arithmetic import padded
+from cuprnn.backends.fused.plan.candidates import row, select, tables
+from cuprnn.backends.fused.plan.cost import Cost, cost_of
+from cuprnn.backends.fused.plan.spread import Plan, spread
+from cuprnn.backends.fused.plan.tiling import Tiling
+from cuprnn.backends.fused.plan.workload import Limits, Workload
+
+# Each further tiling is a kernel to compile. It must gain 3% at a common batch size, or 25% at any other.
+_COMMON_SIZES = {8, 16, 24, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024}
+_OTHER_SIZES = {padded(factor << power) for factor in (9, 10, 12, 14) for power in range(10)}
+_SIZES: Any = np.array(sorted(_COMMON_SIZES | _OTHER_SIZES | {2048, 4096, 1 << 16}))[:, None]
+_TOLERANCES = np.array([[1.03 if size in _COMMON_SIZES else 1.25] for size in _SIZES.flat])
+
+
+@functools.lru_cache(maxsize=4096)
+def best_plan(workload: Workload, sequences: int, strands: int, limits: Limits) -> Plan | None:
+    """The plan that should be fastest, or `None` if the GPU cannot hold this workload at any batch size."""
+    plans = (
+        spread(tiling, cost, max(1, sequences), strands, limits)
+        for tiling, cost in _repertoire(workload, strands, limits)
+    )
+    return min(plans, key=lambda plan: plan.step_time, default=None)
+
+
+def tilings_over_batches(workload: Workload, strands: int, limits: Limits) -> list[Tiling]:
+    """All that `best_plan` chooses from, with those for small batches first."""
+    return [tiling for tiling, _ in _repertoire(workload, strands, limits)]
+
+
+def clear_cache() -> None:
+    for cached in (best_plan, _repertoire, _finalists):
+        cached.cache_clear()
+
+
+@functools.lru_cache(maxsize=256)
+def _repertoire(workload: Workload, strands: int, limits: Limits) -> list[tuple[Tiling, Cost]]:
+    finalists = _finalists(workload, limits)
+    if all(table.route == "l2" and not table.interleaved for table, _ in finalists):
+        return []  # these cannot take more tiles than the GPU holds at once
+    times: Any = np.hstack(
+        [spread(table, cost, _SIZES, strands, limits).step_time for table, cost in finalists]
+    )
+    columns = [(table, cost, number) for table, cost in finalists for number in range(np.size(table.units))]
+    chosen = (columns[column] for column in _cover(times / times.min(axis=1, keepdims=True)))
+    return [(row(table, number), cost.select(number)) for table, cost, number in chosen]
+
+
+def _cover(slowdowns: Any) -> list[int]:
+    """Few columns, such that every row has one within its tolerance: a greedy set cover."""
+    serves, merit = slowdowns <= _TOLERANCES, np.where(slowdowns <= _TOLERANCES, 1 / slowdowns, 0)
+    chosen, unserved = [], np.ones(len(serves), bool)
+    while unserved.any():
+        # The size that the fewest tilings serve leaves the least choice, so it chooses first.
+        hardest = np.where(unserved, serves.sum(axis=1), np.inf).argmin()
+        chosen.append(int((serves[hardest] * merit[unserved].sum(axis=0)).argmax()))
+        unserved &= ~serves[:, chosen[-1]]
+    for column in chosen[::-1]:
+        others = [other for other in chosen if other != column]
+        if serves[:, others].any(axis=1).all():
+            chosen = others
+    return sorted(chosen, key=lambda column: serves[:, column].argmax())
+
+
+@functools.lru_cache(maxsize=64)
+def _finalists(workload: Workload, limits: Limits) -> list[tuple[Tiling, Cost]]:
+    """Tilings with the same group and tile spread alike, so only the fastest at some load can win."""
+    found = []
+    for table in tables(workload, limits):
+        cost, is_kept = cost_of(table), np.zeros(np.size(table.units), bool)
+        sizes = table.tile_sequences, table.units, table.split_k, table.width * (not workload.gemms)
+        kinds: Any = np.ravel_multi_index(sizes, [np.max(size) + 1 for size in sizes])
+        for time in (cost.step_time(1, 0), cost.step_time(1, limits.sms), cost.visit.among(limits.sms)):
+            order = np.lexsort((time, kinds))
+            is_kept[order[np.diff(kinds[order], prepend=-1) > 0]] = True
+        found.append((select(table, is_kept), cost.select(is_kept)))
+    return found

@@ -1,0 +1,229 @@
+"""`Tiling`: one way to cut a time loop into blocks and warps, and the resources that it takes."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+from cuprnn.backends.fused.plan.arithmetic import (
+    ceil_div,
+    maximum,
+    minimum,
+    next_power_of_two,
+    padded,
+    where,
+)
+from cuprnn.backends.fused.plan.workload import Workload
+
+CHUNK_WORDS = 16  # the depth of two MMAs
+SM_REGISTERS, THREAD_REGISTERS = 65536, 255  # on every GPU from sm_80 on
+_REGISTER_MARGIN = 25  # by which the estimates of registers are on the safe side
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A group of blocks holds one strand's matrix throughout, and takes a tile of sequences at a time.
+
+    Inside the planner the integer fields may be arrays, which makes a table of tilings. So the formulas here
+    branch only on the other fields.
+
+    Attributes:
+        workload: What is computed.
+        route: How the operand and the row totals reach a block: they are the "block"'s own, or come through
+            the "cluster"'s shared memory, or through "l2".
+        group_blocks: Blocks in a group.
+        units: Hidden units for which each of them runs the cell.
+        split_k: Blocks that share the depth of the GEMM, and add their accumulators within a cluster.
+        tile_sequences: Sequences in a tile.
+        warps_m, warps_k: A block's MMA warps along the accumulators, and along the operand.
+        width: Units for which one thread runs the cell.
+        interleaved: Whether a group takes several tiles in turn.
+        register_chunks, shared_chunks: How much of a warp's matrix stays in registers and in shared memory.
+            The rest is streamed from global memory at every visit.
+        window: Chunks of the operand that a warp loads at once.
+        stages: The depth of the pipeline that copies a visit's inputs into shared memory.
+        ring_slots: Steps after which the ring buffer in L2 comes round.
+        cell_warps: Specialised warps that only run the cell. With none, the MMA warps run it too.
+        wavefront: Whether the strands are the layers of a stack.
+    """
+
+    workload: Workload
+    route: str
+    group_blocks: int
+    units: int
+    split_k: int
+    tile_sequences: int
+    warps_m: int
+    warps_k: int
+    width: int
+    interleaved: bool = False
+    register_chunks: int = 0
+    shared_chunks: int = 0
+    window: int = 1
+    stages: int = 1
+    ring_slots: int = 8
+    cell_warps: int = 0
+    wavefront: bool = False
+
+    def settings(self) -> dict[str, int | str]:
+        """What the kernel is compiled with."""
+        chosen = [field.name for field in fields(self) if field.name != "workload"]
+        derived = "row_lanes", "shared_bytes", "launch_registers", "cell_registers", "mma_registers"
+        return {name: getattr(self, name) for name in (*chosen, *derived)}
+
+    # Threads.
+
+    @cached_property
+    def cluster(self) -> int:
+        return self.group_blocks if self.route == "cluster" else self.split_k
+
+    @cached_property
+    def row_lanes(self) -> int:
+        """Threads that run the cell for one sequence. A row reduction adds them up by halving."""
+        lanes = self.units // self.width
+        return maximum(4, next_power_of_two(lanes)) if self.workload.reductions else lanes
+
+    @cached_property
+    def cell_threads(self) -> int:
+        """A GEMM in the middle of the cell needs all the MMA warps there."""
+        return (
+            self.mma_threads if self.workload.gemms > 1 else padded(self.tile_sequences * self.row_lanes, 32)
+        )
+
+    @cached_property
+    def mma_threads(self) -> int:
+        return 32 * self.warps_m * self.warps_k if self.workload.gemms else self.cell_threads
+
+    @cached_property
+    def block_threads(self) -> int:
+        return self.mma_threads + 32 * self.cell_warps
+
+    # The GEMM.
+
+    @property
+    def own_accumulators(self) -> int:
+        """What a block's cell takes from the GEMM, for each sequence."""
+        return self.units * self.workload.accumulator_blocks
+
+    @property
+    def own_words(self) -> int:
+        """What a block's cell adds to the operand, for each sequence."""
+        return self.units // 2 * (self.workload.operand_blocks * self.workload.itemsize // 2)
+
+    @cached_property
+    def senders(self) -> int:
+        """Blocks whose operand one block multiplies."""
+        return self.group_blocks // self.split_k
+
+    @cached_property
+    def m_tiles(self) -> int:
+        """A warp's MMA tiles along the accumulators, of 16 each."""
+        return ceil_div(self.split_k * self.own_accumulators, 16 * self.warps_m) if self.workload.gemms else 0
+
+    @cached_property
+    def n_tiles(self) -> int:
+        """A warp's MMA tiles along the sequences, of 8 each."""
+        return self.tile_sequences // 8
+
+    @cached_property
+    def chunks(self) -> int:
+        """The depth of a warp's share of the GEMM."""
+        return (
+            ceil_div(self.senders * self.own_words, CHUNK_WORDS * self.warps_k) if self.workload.gemms else 0
+        )
+
+    @property
+    def streamed_chunks(self) -> int:
+        return self.chunks - self.register_chunks - self.shared_chunks
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        """The size of one chunk of the matrix, over all of a block's threads."""
+        return self.m_tiles * 32 * self.mma_threads
+
+    @property
+    def slice_bytes(self) -> int:
+        """The size of the operand that a block multiplies."""
+        return self.tile_sequences * self.chunks * self.warps_k * (CHUNK_WORDS * 4)
+
+    @property
+    def reduces_in_block(self) -> bool:
+        """Whether accumulators pass through the block's own shared memory."""
+        return (self.split_k == 1) | (self.warps_k > 1)
+
+    # Shared memory. The kernel asserts that its structs are no larger than these sizes.
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        workload = self.workload
+        per_unit = workload.staged_blocks * workload.itemsize + self.interleaved * workload.carried * 4
+        return self.cell_threads * (self.width * per_unit + 4 * workload.staged_words) + 112
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        resident = self.shared_chunks * self.chunk_bytes + self.stages * self.stage_bytes + 144
+        if self.workload.reductions and self.route != "l2":
+            resident = resident + 32 * self.group_blocks * self.tile_sequences
+        return resident + self._operand_bytes + self._accumulator_bytes if self.workload.gemms else resident
+
+    @property
+    def _operand_bytes(self) -> int:
+        """Two buffers, with an odd number of chunks in a row against bank conflicts."""
+        if self.route == "l2":
+            return 0
+        return 2 * self.tile_sequences * (self.chunks * self.warps_k | 1) * (CHUNK_WORDS * 4)
+
+    @property
+    def _accumulator_bytes(self) -> int:
+        from_warps = where(self.reduces_in_block, self.warps_k * self.tile_sequences, 1)
+        from_peers = where(self.split_k > 1, 2 * self.split_k * self.tile_sequences, 1)
+        return 4 * (
+            from_warps * (self.warps_m * self.m_tiles * 16 + 4) + from_peers * (self.own_accumulators + 4)
+        )
+
+    # Registers of a thread. Specialised warps start alike, and then trade.
+
+    @cached_property
+    def launch_registers(self) -> int:
+        return minimum(THREAD_REGISTERS, SM_REGISTERS // self.block_threads // 8 * 8)
+
+    @cached_property
+    def cell_registers(self) -> int:
+        return where(self._trades_registers, self.cell_demand, self.launch_registers)
+
+    @cached_property
+    def mma_registers(self) -> int:
+        rest = self.launch_registers * self.block_threads - self.cell_demand * 32 * self.cell_warps
+        traded = minimum(THREAD_REGISTERS, rest // self.mma_threads) // 8 * 8
+        return where(self._trades_registers, traded, self.launch_registers)
+
+    @cached_property
+    def cell_demand(self) -> int:
+        """An estimate of the registers that the cell needs."""
+        return padded(self._lasting_registers + self.width * self.workload.passing)
+
+    def mma_demand(self, window: int) -> int:
+        """An estimate of the registers that an MMA thread needs beside the matrix, with such a window."""
+        tiles, corrected = self.m_tiles * self.n_tiles, self.workload.precision == "float32"
+        chains = 1 + (corrected | (tiles < 4))
+        operand = 4 * self.n_tiles * (window + 2 * (window < self.chunks) if self.route == "l2" else 2)
+        gemm = 4 * chains * tiles + operand + 8 + corrected * (4 + 2 * self.n_tiles)
+        cell = self.width * self.workload.passing
+        if self.workload.gemms > 1:
+            return self._lasting_registers + cell + gemm
+        specialised = gemm + 20 + 4 * (self.split_k > 1) + 6 * self.interleaved
+        in_turn = self._lasting_registers + maximum(gemm, cell + self.interleaved * operand)
+        return where(self.cell_warps > 0, specialised, in_turn)
+
+    @cached_property
+    def _lasting_registers(self) -> int:
+        """What the cell holds through the whole loop."""
+        workload = self.workload
+        options = 3 * workload.switches + 12 * (workload.reductions > 0)
+        addressing = 38 + 6 * (self.route == "l2") + 8 * self.interleaved
+        return options + addressing + self.width * (workload.held + workload.carried)
+
+    @cached_property
+    def _trades_registers(self) -> bool:
+        is_short = (self.launch_registers < THREAD_REGISTERS) | (
+            self.cell_demand > THREAD_REGISTERS + _REGISTER_MARGIN
+        )
+        return (self.cell_warps > 0) & is_short

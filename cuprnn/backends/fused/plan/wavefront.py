@@ -1,0 +1,48 @@
+"""Whether the layers of a stack should run one after the other, or all at once in a wavefront.
+
+In each launch of a wavefront every layer takes a span of steps, one launch behind the layer that feeds it.
+That pays where one layer leaves the GPU mostly waiting, and T is long.
+"""
+
+import math
+
+from cuprnn.backends.fused.plan.arithmetic import ceil_div
+from cuprnn.backends.fused.plan.spread import Plan
+
+_SPAN_MULTIPLE = 16  # of every ring's slots, so that a launch finds the rings as the last one left them
+_LEAST_GAIN = 1.15
+
+# µs for each launch of the loop with its GEMMs, and for each layer's dropout: on an H100, and on the host.
+_LAUNCH_TIME, _DROPOUT_TIME = 14, 3
+_HOST_LAUNCH_TIME, _HOST_DROPOUT_TIME = 30, 8
+_MATRIX_BYTES = 50e3  # that a block loads in a µs
+
+
+def wavefront_span(alone: Plan, together: Plan, layers: int, steps: int, drops: bool) -> int:
+    """The steps of a span, or 0 if a wavefront does not pay.
+
+    `alone` is the plan for one layer, and `together` for all as strands. `drops` says whether dropout lies
+    between them. Short spans cost launches; with long ones, layers idle at both ends.
+    """
+    if layers < 2 or together.tiling.streamed_chunks:
+        return 0
+    step, overhead = together.step_time, _overhead(together) + drops * (layers - 1) * _DROPOUT_TIME
+    host = _HOST_LAUNCH_TIME + drops * layers * _HOST_DROPOUT_TIME
+
+    def time(span: int) -> float:
+        launches = ceil_div(steps, span) + layers - 1
+        return max((steps + (layers - 1) * span) * step + launches * overhead, launches * host)
+
+    # The GPU's best span, unless the host could not launch those quickly enough.
+    ideal = max(math.sqrt(overhead * steps / ((layers - 1) * step)), (host - overhead) / step)
+    shorter = max(1, int(ideal / _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
+    span = min(shorter, shorter + _SPAN_MULTIPLE, key=time)
+    in_turn = layers * (steps * alone.step_time + _overhead(alone))
+    return span if _LEAST_GAIN * time(span) < in_turn else 0
+
+
+def _overhead(plan: Plan) -> float:
+    """What a launch takes beside its steps: starting it and the GEMMs, and loading the matrix."""
+    tiling = plan.tiling
+    loads = 1 if tiling.interleaved else plan.visits
+    return _LAUNCH_TIME + loads * tiling.chunks * tiling.chunk_bytes / _MATRIX_BYTES

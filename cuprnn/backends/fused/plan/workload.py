@@ -1,0 +1,86 @@
+"""All that the planner is told: what one step of a pass asks for, and what the GPU offers."""
+
+from typing import NamedTuple
+
+from cuprnn.backends.fused.plan.arithmetic import padded
+
+
+class Workload(NamedTuple):
+    """One pass of a cell, in numbers. A block is H values of a sequence. Neither T nor B is here.
+
+    Attributes:
+        backward: Whether this is the backward pass.
+        precision: "float16", "bfloat16", "tf32" or "float32".
+        hidden: H.
+        gemms: Recurrent GEMMs in a step. Each multiplies the whole of the one resident matrix.
+        operand_blocks, accumulator_blocks: The two sides of that matrix: 1 and 4 for an LSTM going forward.
+        staged_blocks: Blocks in the storage type that a visit copies into shared memory.
+        staged_words: Further 4-byte words that it copies for each thread.
+        carried: Float blocks that go from visit to visit, and are parked when tiles are interleaved.
+        held: Float blocks of parameter vectors and their gradients, which stay in registers.
+        passing: Float blocks that are alive at the peak of the cell's arithmetic.
+        reductions: Exchanges of row totals in a step.
+        switches: The weight of the options that are compiled in: 3 for zoneout, and 1 for any other.
+    """
+
+    backward: bool
+    precision: str
+    hidden: int
+    gemms: int
+    operand_blocks: int
+    accumulator_blocks: int
+    staged_blocks: int
+    staged_words: int
+    carried: int
+    held: int
+    passing: int
+    reductions: int = 0
+    switches: int = 0
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.precision.endswith("16") else 4
+
+    @property
+    def pitch(self) -> int:
+        """H, padded to a multiple of 8."""
+        return padded(self.hidden)
+
+    @property
+    def matrix_blocks(self) -> int:
+        """The size of the resident matrix, in squares of H by H."""
+        return self.operand_blocks * self.accumulator_blocks if self.gemms else 0
+
+    @property
+    def gates(self) -> int:
+        """A measure of the cell's arithmetic and of what it writes to the tape, in blocks."""
+        return max(self.operand_blocks, self.accumulator_blocks) if self.gemms else self.staged_blocks
+
+
+class Limits(NamedTuple):
+    """What a GPU offers.
+
+    Attributes:
+        architecture: 90 for sm_90.
+        sms: Its streaming multiprocessors.
+        shared_bytes: The most shared memory that one block may have.
+        clusters: How many clusters of 2, 3, ... blocks fit at once, with each block alone on an SM.
+        cooperative: Whether it has cooperative launch, without which blocks cannot meet through L2.
+    """
+
+    architecture: int
+    sms: int
+    shared_bytes: int
+    clusters: tuple[int, ...] = ()
+    cooperative: bool = True
+
+    def resident_blocks(self, cluster: int) -> int:
+        """How many blocks run at once, one to an SM, in clusters of this size."""
+        if cluster == 1:
+            return self.sms
+        return cluster * self.clusters[cluster - 2] if cluster - 2 < len(self.clusters) else 0
+
+
+H100 = Limits(
+    90, 132, 232_448, (66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7)
+)  # where costs are fitted

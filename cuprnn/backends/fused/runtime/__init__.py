@@ -1,0 +1,1 @@
+"""Compiling, launching and cuBLAS: all that touches a GPU."""

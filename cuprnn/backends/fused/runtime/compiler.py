@@ -1,0 +1,92 @@
+"""Kernel sources to machine code, with NVRTC and a cache on disk. Needs no GPU."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from cuprnn._errors import Unavailable
+from cuprnn.backends import disk_cache
+
+KERNELS = Path(__file__).parents[1] / "kernels"
+GENERATED = "generated.cuh"
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=--verbose")
+
+
+class Source(NamedTuple):
+    """One compilation: a file in `KERNELS`, its `SET_` macros, and the text of `GENERATED`."""
+
+    file: str
+    macros: tuple[str, ...] = ()
+    generated: str = ""
+
+    @classmethod
+    def of(cls, file: str, settings: Mapping[str, int | str], generated: str = "") -> "Source":
+        macros = (
+            f"-DSET_{name.upper()}={value if isinstance(value, str) else int(value)}"
+            for name, value in sorted(settings.items())
+        )
+        return cls(file, tuple(macros), generated)
+
+
+def cached(source: Source, architecture: int) -> bytes | None:
+    return disk_cache.read(_entry(source, architecture))
+
+
+def machine_code(source: Source, architecture: int) -> bytes:
+    cubin = cached(source, architecture)
+    if cubin is None:
+        cubin, _ = compile_source(source, architecture)
+        disk_cache.write(_entry(source, architecture), cubin)
+    return cubin
+
+
+def compile_source(source: Source, architecture: int) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report on registers and spills."""
+    from cupy.cuda import nvrtc
+
+    target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # for setmaxnreg
+    options = [*_OPTIONS, f"--gpu-architecture={target}", f"--include-path={KERNELS}", *source.macros]
+    text = (KERNELS / source.file).read_text("utf-8")
+    program = nvrtc.createProgram(text, source.file, (source.generated.encode(),), (GENERATED.encode(),))
+    try:
+        nvrtc.compileProgram(program, options)
+        # CuPy takes the last byte, a zero, for a terminator and drops it.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        raise Unavailable(
+            f"NVRTC could not compile {source.file} for sm_{architecture} ({error}). `cuprnn check` looks "
+            f"for the cause.\n{nvrtc.getProgramLog(program)}"
+        ) from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+@functools.cache
+def refusal(architecture: int) -> str | None:
+    """Why NVRTC cannot compile for such a GPU, or `None` if it can."""
+    try:
+        from cupy.cuda import nvrtc
+
+        known, version = nvrtc.getSupportedArchs(), nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"NVRTC did not load ({error})"
+    if architecture in known:
+        return None
+    return f"NVRTC {version[0]}.{version[1]} does not know sm_{architecture}; `cuprnn check` says what to install"
+
+
+def _entry(source: Source, architecture: int) -> str:
+    from cupy.cuda import nvrtc
+
+    identity = repr((source, architecture, nvrtc.getVersion(), _OPTIONS, sources_digest()))
+    return f"{Path(source.file).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
+
+
+@functools.cache
+def sources_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(KERNELS.rglob("*.cu*")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,174 @@
+"""GEMMs through cuBLASLt, whose one handle serves every thread and stream.
+
+CuPy's `matmul` has no per-call TF32 switch, cannot write float32 from half factors, and refuses to run under
+graph capture. Plain cuBLAS searches for a kernel at every new row count, which takes longer than a small layer.
+"""
+
+import ctypes
+import functools
+import operator
+import os
+from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+from cuprnn._errors import Error, Unavailable
+
+_TYPES = {"float32": 0, "tf32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
+_COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_TF32 = 68, 69, 70, 77
+_TRANSPOSE_A, _TRANSPOSE_B = 3, 4  # of a matmul
+_BATCH_COUNT, _BATCH_STRIDE = 5, 6  # of a layout
+_MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # of a preference
+_REDUCE_IN_COMPUTE_TYPE = 2
+_ALLOCATION_FAILED, _NOT_SUPPORTED = 3, 15
+_MOST_SHAPES = 256
+_Opaque = c_uint64 * 128  # room for any descriptor
+
+
+class Signature(NamedTuple):
+    """c (m, n) = or += scale · a (m, k) · b (k, n), for row-major matrices with these pitches, in elements."""
+
+    precision: str
+    a_transposed: bool
+    b_transposed: bool
+    pitches: tuple[int, int, int]
+    wide_result: bool  # c is float32 although the factors are a half type
+
+    @property
+    def itemsizes(self) -> tuple[int, int, int]:
+        size = {"float16": 2, "bfloat16": 2, "float64": 8}.get(self.precision, 4)
+        return size, size, max(size, 4 * self.wide_result)
+
+
+class Extent(NamedTuple):
+    """All that may differ between two calls, but for addresses and factors.
+
+    Attributes:
+        shape: m, n and k.
+        bucket: The same, rounded up. The kernel is chosen for this, so that it serves other shapes.
+        count: Of matrices.
+        strides: In bytes, from one to the next, of a, b and c.
+    """
+
+    shape: tuple[int, int, int]
+    bucket: tuple[int, int, int]
+    count: int
+    strides: tuple[int, int, int]
+    workspace_bytes: int
+
+
+class Gemm:
+    """On the current GPU."""
+
+    def __init__(self, handle: c_void_p, signature: Signature) -> None:
+        self._handle, self._signature, self._matmul = handle, signature, _library().cublasLtMatmul
+        precision = signature.precision
+        compute = {"tf32": _COMPUTE_TF32, "float64": _COMPUTE_64F}.get(precision, _COMPUTE_32F)
+        if precision == "float32" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "1":
+            compute = _COMPUTE_32F_PEDANTIC  # or that variable would turn it into TF32
+        self._number = c_double if precision == "float64" else c_float
+        self._zero, self._one = bytes(self._number(0)), bytes(self._number(1))
+        self._operation = _made("MatmulDesc", c_int(compute), c_int(precision == "float64"))
+        # cuBLAS is column-major, so it computes cᵀ = bᵀ·aᵀ.
+        _set("MatmulDesc", self._operation, _TRANSPOSE_A, c_int(signature.b_transposed))
+        _set("MatmulDesc", self._operation, _TRANSPOSE_B, c_int(signature.a_transposed))
+        self._algorithms: dict[tuple[Any, ...], Any] = {}
+        self._prepared: dict[tuple[Extent, int], tuple[Any, ...]] = {}
+
+    def __call__(
+        self, extent: Extent, a: int, b: int, c: int, scale: float, accumulate: bool, workspace: int, stream: int
+    ) -> None:
+        key = extent, (a | b | c) & 15
+        of_a, of_b, of_c, algorithm = self._prepared.get(key) or self._prepare(*key)
+        alpha, beta = self._one if scale == 1 else bytes(self._number(scale)), self._one if accumulate else self._zero
+        while status := self._matmul(
+            self._handle, self._operation, alpha, b, of_b, a, of_a, beta, c, of_c, c, of_c,
+            algorithm, workspace, extent.workspace_bytes, stream,
+        ):  # fmt: skip
+            if status != _NOT_SUPPORTED or extent.bucket == extent.shape:
+                _check(status)
+            extent = extent._replace(bucket=extent.shape)  # the bucket's kernel cannot take this shape
+            of_a, of_b, of_c, algorithm = self._prepared[key] = self._prepare(extent, key[1])
+
+    def _prepare(self, extent: Extent, low_bits: int) -> tuple[Any, ...]:
+        distances = [pitch * size for pitch, size in zip(self._signature.pitches, self._signature.itemsizes, strict=True)]
+        bits = functools.reduce(operator.or_, (*distances, *extent.strides, low_bits, 16))
+        choice = extent.bucket, extent.count, tuple(map(bool, extent.strides)), extent.workspace_bytes, bits & -bits
+        if choice not in self._algorithms:
+            self._algorithms[choice] = self._best_algorithm(*choice)
+        if len(self._prepared) >= _MOST_SHAPES:
+            self._prepared.clear()
+        strides = [stride // size for stride, size in zip(extent.strides, self._signature.itemsizes, strict=True)]
+        found = *self._layouts(extent.shape, extent.count, strides), self._algorithms[choice]
+        self._prepared[extent, low_bits] = found
+        return found
+
+    def _best_algorithm(
+        self, shape: tuple[int, int, int], count: int, strided: tuple[bool, ...], workspace_bytes: int, alignment: int
+    ) -> Any:
+        strides = [has * rows * pitch for has, (rows, _), pitch in zip(strided, self._stored(shape), self._signature.pitches, strict=True)]
+        of_a, of_b, of_c = self._layouts(shape, count, strides)
+        preference, result, found = _made("MatmulPreference"), _Opaque(), c_int()
+        _set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(workspace_bytes))
+        _set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(_REDUCE_IN_COMPUTE_TYPE))
+        for attribute in _ALIGNMENTS:
+            _set("MatmulPreference", preference, attribute, c_uint32(alignment))
+        search = _library().cublasLtMatmulAlgoGetHeuristic
+        _check(search(self._handle, self._operation, of_b, of_a, of_c, of_c, preference, 1, result, byref(found)))
+        if not found.value:
+            _check(_NOT_SUPPORTED)
+        return result  # it starts with the algorithm
+
+    def _stored(self, shape: tuple[int, int, int]) -> list[tuple[int, int]]:
+        """The rows and columns of a, b and c as they lie in memory."""
+        m, n, k = shape
+        return [(k, m) if self._signature.a_transposed else (m, k), (n, k) if self._signature.b_transposed else (k, n), (m, n)]
+
+    def _layouts(self, shape: tuple[int, int, int], count: int, strides: list[int]) -> list[Any]:
+        signature, layouts = self._signature, []
+        kinds = [_TYPES[signature.precision]] * 3
+        if signature.wide_result and signature.itemsizes[0] == 2:
+            kinds[2] = _TYPES["float32"]
+        for (rows, columns), kind, pitch, stride in zip(self._stored(shape), kinds, signature.pitches, strides, strict=True):
+            layouts.append(_made("MatrixLayout", c_int(kind), c_uint64(columns), c_uint64(rows), c_int64(pitch)))
+            if count > 1:
+                _set("MatrixLayout", layouts[-1], _BATCH_COUNT, c_int(count))
+                _set("MatrixLayout", layouts[-1], _BATCH_STRIDE, c_int64(stride))
+        return layouts
+
+
+def new_handle() -> c_void_p:
+    """It is never destroyed, since that would wait for the whole device."""
+    handle = c_void_p()
+    _check(_library().cublasLtCreate(byref(handle)))
+    return handle
+
+
+def _made(kind: str, *arguments: Any) -> Any:
+    """A descriptor in memory of our own, which needs no destructor."""
+    descriptor = _Opaque()
+    _check(getattr(_library(), f"cublasLt{kind}Init_internal")(descriptor, c_size_t(ctypes.sizeof(_Opaque)), *arguments))
+    return descriptor
+
+
+def _set(kind: str, descriptor: Any, attribute: int, value: Any) -> None:
+    setter = getattr(_library(), f"cublasLt{kind}SetAttribute")
+    _check(setter(descriptor, attribute, byref(value), c_size_t(ctypes.sizeof(value))))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    try:
+        library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+    except (DynamicLibNotFoundError, OSError) as error:
+        raise Unavailable(f"cuBLASLt did not load: {error}") from error
+    library.cublasLtGetStatusName.restype = ctypes.c_char_p
+    library.cublasLtMatmul.argtypes = [c_void_p] * 14 + [c_size_t, c_void_p]
+    return library
+
+
+def _check(status: int) -> None:
+    if status:
+        kind = {_ALLOCATION_FAILED: MemoryError, _NOT_SUPPORTED: Unavailable}.get(status, Error)
+        raise kind(f"cuBLASLt reports {_library().cublasLtGetStatusName(status).decode()}")

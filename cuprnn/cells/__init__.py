@@ -1,0 +1,68 @@
+"""Cells: `Cell`, to write your own; the functions that a step may use besides NumPy's; and a catalogue."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cuprnn._public import claim_classes as _claim_classes
+from cuprnn.cells._cell import Cell
+from cuprnn.cells._helpers import layer_norm, normal, sigmoid, softplus, stop_gradient, tap, uniform
+
+if TYPE_CHECKING:
+    from cuprnn.cells._catalogue import (
+        CATALOGUE,
+        LEM,
+        MGU,
+        SLSTM,
+        SRU,
+        AdaptiveLIF,
+        BlockGRU,
+        CoRNN,
+        HighwayRNN,
+        IndRNN,
+        LeakyRNN,
+        LiGRU,
+        MinGRU,
+        ProjectedLSTM,
+        SLiGRU,
+    )
+
+__all__ = [
+    "CATALOGUE",
+    "LEM",
+    "MGU",
+    "SLSTM",
+    "SRU",
+    "AdaptiveLIF",
+    "BlockGRU",
+    "Cell",
+    "CoRNN",
+    "HighwayRNN",
+    "IndRNN",
+    "LeakyRNN",
+    "LiGRU",
+    "MinGRU",
+    "ProjectedLSTM",
+    "SLiGRU",
+    "layer_norm",
+    "normal",
+    "sigmoid",
+    "softplus",
+    "stop_gradient",
+    "tap",
+    "uniform",
+]
+_claim_classes(__name__)
+
+
+def __getattr__(name: str) -> Any:
+    """Load the catalogue on first use, to keep `import cuprnn` quick."""
+    if name not in __all__:
+        raise AttributeError(f"module 'cuprnn.cells' has no attribute {name!r}")
+    catalogue = importlib.import_module("cuprnn.cells._catalogue").CATALOGUE
+    globals().update(catalogue, CATALOGUE=catalogue)
+    _claim_classes(__name__)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,47 @@
+"""`Cell`: the base of every cell."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cuprnn._errors import TraceError
+
+Shapes = Mapping[str, tuple[int, ...]]
+Parameters = Mapping[str, Any]  # arrays, or their stand-ins
+Arrays = dict[str, np.ndarray]
+
+
+class Cell:
+    """One step of a recurrence, written in NumPy. cuprnn traces it, and derives its gradient and kernels.
+
+    Define `parameters` and `step`, and pass an instance wherever a cell's name goes. Attributes that `step`
+    reads are constants: their values at `init` become part of the function.
+
+    Attributes:
+        states: The states' names. The first is the output.
+    """
+
+    states: Sequence[str] = ("h",)
+
+    def parameters(self, inputs: int, hidden: int) -> Shapes:
+        """The names and shapes of one layer and direction's matrices, vectors and scalars `()`."""
+        raise TraceError("define parameters(self, inputs, hidden), which returns a dict of names and shapes")
+
+    if TYPE_CHECKING:  # each cell has its own arguments
+        step: Callable[..., Any]
+    else:
+
+        def step(self, w: Parameters, x: Any, *states: Any) -> Any:
+            """The new states in order, or the only one, from x (B, I) and each old state (B, width)."""
+            raise TraceError("define step(self, w, x, *states), which returns the new states")
+
+    def state_sizes(self, inputs: int, hidden: int) -> Sequence[int]:
+        """The states' widths, the same in every layer. By default each is `hidden`."""
+        return (hidden,) * len(self.states)
+
+    def initialize(self, w: Arrays, rng: "np.random.Generator") -> None:
+        """Write other first values into `w`, one layer and direction's arrays. They come drawn from ±1/√H."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"

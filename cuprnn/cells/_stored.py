@@ -1,0 +1,106 @@
+"""`StoredCell`: a cell that has its traces in place of its class."""
+
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cuprnn._compiler import graph, step, stored
+from cuprnn._compiler.evaluate import Evaluator
+from cuprnn._compiler.step import Step
+from cuprnn._compiler.tracer import trace
+from cuprnn._compiler.tracer.traced import BATCH, Traced, lift
+from cuprnn._errors import TraceError
+from cuprnn.cells._cell import Cell, Parameters, Shapes
+from cuprnn.cells._helpers import tap, uniform
+
+
+class StoredCell(Cell):
+    """What `load` gives for a cell of one's own. It runs at the sizes that it was traced for."""
+
+    def __init__(self, name: str, hidden: int, steps: Iterable[Step]) -> None:
+        self.name, self._hidden, self._steps = name, hidden, {each.inputs: each for each in steps}
+        self.states = next(iter(self._steps.values())).states
+
+    def traced(self, inputs: int, hidden: int) -> Step:
+        if hidden != self._hidden or inputs not in self._steps:
+            raise TraceError(
+                f"{self.name} is stored for {' or '.join(map(str, self._steps))} inputs and a hidden_size of "
+                f"{self._hidden}; got {inputs} and {hidden}. For other sizes, use the cell's own class"
+            )
+        return self._steps[inputs]
+
+    def parameters(self, inputs: int, hidden: int) -> Shapes:
+        return dict(self.traced(inputs, hidden).parameters)
+
+    def state_sizes(self, inputs: int, hidden: int) -> list[int]:
+        return [new.width for new in self.traced(inputs, hidden).new_states]
+
+    def step(self, w: Parameters, x: Any, *states: Any) -> Any:
+        cell = self.traced(x.shape[-1], self._hidden)
+        given = dict(zip([step.x(cell.inputs), *cell.old_states], [x, *states], strict=True))
+        given |= {step.parameter(name, shape): w[name] for name, shape in cell.parameters}
+        roots = [*cell.new_states, *(node for _, node in cell.taps)]
+        given |= _noise([node for node in graph.walk(roots) if node.op == "uniform"], x)
+        if isinstance(x, Traced):  # inside another cell's step
+            nodes = graph.rewrite(roots, {leaf: lift(value).node for leaf, value in given.items()})
+            values = [Traced(node, (BATCH, node.width)) for node in nodes]
+        else:
+            leaves = {leaf: np.atleast_2d(value) for leaf, value in given.items()}
+            values = [value.copy() for value in Evaluator(roots, np, x.dtype)(leaves, len(x))]
+        for (name, _), value in zip(cell.taps, values[len(states) :], strict=True):
+            tap(name, value)
+        return values[0] if len(states) == 1 else tuple(values[: len(states)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_data, (self.name, self._hidden, to_data(self._steps.values()))
+
+    def __repr__(self) -> str:
+        return f"<stored {self.name}>"
+
+
+def _noise(draws: list[graph.Node], x: Any) -> dict[graph.Node, Any]:
+    """A value for each leaf. Those of one purpose are columns of one draw."""
+    ends: dict[int, int] = {}
+    for node in sorted(draws, key=lambda node: node.attribute.purpose):
+        purpose, first = node.attribute
+        ends[purpose] = max(ends.get(purpose, 0), first + node.width)
+    whole = {purpose: uniform(np.zeros_like(x, shape=(x.shape[0], end))) for purpose, end in ends.items()}
+    return {n: whole[n.attribute.purpose][:, n.attribute.first_column :][:, : n.width] for n in draws}
+
+
+def to_data(steps: Iterable[Step]) -> list[dict[str, Any]]:
+    return [stored.to_data(each) for each in steps]
+
+
+def from_data(name: Any, hidden: int, traces: Any, limits: stored.Limits | None = None) -> StoredCell:
+    """Raises ValueError for what `to_data` cannot have made. Pickles name this function."""
+    limits = limits or stored.NO_LIMITS
+    if not isinstance(name, str) or not name.isidentifier() or len(name) > limits.name:
+        raise ValueError(f"the name of a cell must be an identifier; got {name!r:.80}")
+    # A layer's x is the stack's, or one direction's h, or two.
+    if not isinstance(traces, list) or not 1 <= len(traces) <= 3:
+        raise ValueError("a cell has one to three traces")
+    return StoredCell(name, hidden, [stored.from_data(each, limits) for each in traces])
+
+
+def name_of(cell: Cell) -> str:
+    name = cell.name if isinstance(cell, StoredCell) else type(cell).__name__
+    return name if name.isidentifier() else "Cell"
+
+
+def traced(cell: Cell, inputs: int, hidden: int) -> Step:
+    """One layer of any cell."""
+    return cell.traced(inputs, hidden) if isinstance(cell, StoredCell) else trace(cell, inputs, hidden)
+
+
+def is_portable(cell: Cell, hidden: int, steps: list[Step]) -> bool:
+    """Whether another process can unpickle the cell, and get these steps from it."""
+    if isinstance(cell, StoredCell) or type(cell).__module__ in ("__main__", "__mp_main__"):
+        return False
+    try:
+        twin = pickle.loads(pickle.dumps(cell))
+        return all(trace(twin, each.inputs, hidden) == each for each in steps)
+    except Exception:  # pickling a user's object may raise anything
+        return False

@@ -1,0 +1,68 @@
+"""What `apply` and `step` take, checked while JAX traces."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._core.call import Call, Options, check_first_step
+from cuprnn._core.state import parts_of
+from cuprnn.spec import Spec, cell_name, check_seed, has_noise
+from cuprnn.weights import Weights
+
+
+def as_jax(value: Any) -> Any:
+    return None if value is None else jnp.asarray(value)
+
+
+def state_parts(state: Any, spec: Spec) -> tuple[Any, ...]:
+    return tuple(map(as_jax, parts_of(state, "state", spec)))
+
+
+def checked_call(spec: Spec, flat: Any, x: Any, states: tuple[Any, ...], options: Options) -> Call:
+    """The functional API's own checks, on stand-ins for the arrays."""
+
+    def stand_in(array: Any) -> Any:
+        return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+
+    lengths = options.lengths
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(lengths)):
+        lengths = jnp.asarray(lengths)
+        lengths = stand_in(lengths) if isinstance(lengths, jax.core.Tracer) else np.asarray(lengths)
+    x, states, mask, reset = jax.tree.map(stand_in, (x, states, options.mask, options.reset))
+    w = Weights(spec, np.empty(flat.shape, flat.dtype))
+    return Call("train", w, x, states, options._replace(lengths=lengths, mask=mask, reset=reset, seed=0))
+
+
+def full_size(part: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """A checked part of a state in the form of the final one."""
+    if part is None:
+        return None
+    if part.size != like.size:  # the gradient is a sum, which a half type would spoil
+        part = part.astype(_arrays.accumulator(like.dtype))
+    return jnp.broadcast_to(part, like.shape).astype(like.dtype)
+
+
+def counters(spec: Spec, seed: Any, first_step: Any, has_masks: bool) -> tuple[Any, Any]:
+    """The seed and the first step as `Operands` holds them. Both are `None` if nothing is drawn."""
+    if isinstance(first_step, jax.Array):
+        if first_step.shape or not jnp.issubdtype(first_step.dtype, jnp.integer):
+            raise TypeError(f"first_step must be one integer; got {first_step.dtype}{list(first_step.shape)}")
+    else:
+        first_step = check_first_step(first_step) or None
+    if not has_masks and not has_noise(spec):
+        return None, None
+    if seed is None:
+        raise ValueError(f"{cell_name(spec)} has noise, which needs a seed: pass seed=key")
+    return _seed_words(seed), None if first_step is None else jnp.asarray(first_step, jnp.int32)
+
+
+def _seed_words(seed: Any) -> jax.Array:
+    if not isinstance(seed, jax.Array):
+        return jnp.asarray(np.array(divmod(check_seed(seed), 1 << 32)[::-1], np.uint32))
+    if seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer):
+        high = seed >> 32 if seed.dtype.itemsize == 8 else jnp.zeros_like(seed)
+        return jnp.stack([seed, high]).astype(jnp.uint32)
+    return jax.random.bits(seed, (2,), jnp.uint32)

@@ -1,0 +1,120 @@
+"""A pass in the operator's form: `Settings` are static, and `Operands` are traced."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._arrays import DType
+from cuprnn._core.operator import Operator, operator_for
+from cuprnn._errors import Unsupported
+from cuprnn.backends.interface import Rates
+from cuprnn.jax._memory import ALIGNMENT
+from cuprnn.spec import Spec
+
+
+class Settings(NamedTuple):
+    """Attributes:
+    seeded: Whether masks are drawn. If not, zoneout acts by its expectation.
+    """
+
+    spec: Spec
+    dtype: DType
+    rates: Rates
+    seeded: bool
+    tf32: bool
+    backend: str
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.seeded or not self.rates.zoneout
+
+    def operator(self, device: str, taped: bool) -> Operator:
+        mode = "train" if self.seeded or taped else "infer"
+        return operator_for(self.spec, self.dtype, device, mode, *self.rates, self.tf32, self.backend)
+
+
+class Operands(NamedTuple):
+    """As the operator's `Inputs`. All but the first two may be `None`, as may each state.
+
+    Attributes:
+        lengths: (B,) int32.
+        seed: Two uint32 words, the low one first. It is given only if something is drawn.
+        first_step: An int32 scalar.
+    """
+
+    weights: Any
+    x: Any
+    states: tuple[Any, ...]
+    lengths: Any = None
+    mask: Any = None
+    reset: Any = None
+    seed: Any = None
+    first_step: Any = None
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """The arguments that the operator's buffer sizes depend on."""
+        return *self.x.shape[-3:-1], self.mask is not None, self.reset is not None, self.states
+
+
+class Need(NamedTuple):
+    """Which gradients are wanted."""
+
+    weights: bool
+    x: bool
+    states: bool
+
+
+def results_like(settings: Settings, operands: Operands) -> tuple[Any, tuple[Any, ...]]:
+    """y and the final states."""
+    operator = settings.operator("cpu", False)
+    shapes = operator.shapes(*operands.x.shape[-3:-1])
+    states = tuple(map(jax.ShapeDtypeStruct, shapes.states, operator.state_dtypes))
+    return jax.ShapeDtypeStruct(shapes.y, settings.dtype), states
+
+
+def gradients_like(settings: Settings, need: Need, operands: Operands) -> tuple[Any, Any, Any]:
+    """Of the weights, x and every state, or `None` where they are not wanted."""
+    dw, dx = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands[:2])
+    dstates = results_like(settings, operands)[1]
+    return dw if need.weights else None, dx if need.x else None, dstates if need.states else None
+
+
+def bytes_like(nbytes: int) -> jax.ShapeDtypeStruct:
+    """Room for so many bytes, in rows, so that no axis comes near 2**31."""
+    return jax.ShapeDtypeStruct((-(-nbytes // ALIGNMENT) or 1, ALIGNMENT // 4), np.uint32)
+
+
+def tape_bytes(settings: Settings, operands: Operands, devices: list[str]) -> int:
+    return most(devices, lambda device: settings.operator(device, True).tape_bytes(*operands.sizes))
+
+
+def most(devices: list[str], nbytes: Callable[[str], int]) -> int:
+    """A size that serves all the devices."""
+    found = 0
+    for device in devices:
+        with _arrays.on_device(device):
+            found = max(found, nbytes(device))
+    return found
+
+
+def devices_of(platform: str) -> list[str]:
+    """The operator's names for JAX's devices of a platform."""
+    if platform == "cpu":
+        return ["cpu"]
+    return [f"cuda:{device.local_hardware_id}" for device in jax.local_devices(backend=platform)]
+
+
+def likely_devices() -> list[str]:
+    """Where a call will probably run. JAX does not say while it traces."""
+    chosen = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    if getattr(chosen, "platform", chosen) not in ("gpu", "cuda"):
+        return ["cpu"]
+    try:
+        _arrays.cupy()
+    except Unsupported:
+        return ["cpu"]
+    return devices_of("gpu")

@@ -1,0 +1,151 @@
+"""`step`: a cell's graph in `jax.numpy`, which XLA can fuse and JAX can differentiate in any way."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._compiler import options
+from cuprnn._compiler import step as leaves
+from cuprnn._core.call import Options
+from cuprnn._core.state import State, as_state
+from cuprnn._layout import key, learned_key
+from cuprnn.backends.interface import Rates
+from cuprnn.jax import _arguments, _graph
+from cuprnn.jax._operands import Operands, Settings, results_like
+from cuprnn.jax._params import Params, as_params, checked_arrays
+from cuprnn.spec import Spec, state_names, step_of
+from cuprnn.weights import size_of
+
+
+def step(
+    params: Params | Mapping[str, Any],
+    x_t: Any,
+    state: Any = None,
+    *,
+    spec: Spec | None = None,
+    mask: Any = None,
+    reset: Any = None,
+    zoneout: float = 0.0,
+    seed: Any = None,
+    first_step: Any = 0,
+    tf32: bool = False,
+) -> tuple[jax.Array, State]:
+    """`cuprnn.step` for use inside a `scan`. Returns y_t and the state.
+
+    x_t is (B, I), and `mask` and `reset` are (B,). `zoneout` acts by its expectation. A cell with noise needs
+    a `seed`, and either a new one or a new `first_step` at each step. The others are as in `apply`.
+    """
+    if isinstance(params, Mapping) and spec is not None:
+        arrays = checked_arrays(params, spec)
+        flat = jax.ShapeDtypeStruct((size_of(spec),), next((a.dtype for a in arrays.values()), np.float32))
+    else:
+        params = as_params(params, spec)
+        spec, flat, arrays = params.spec, params.flat, None
+    if spec.bidirectional or spec.reverse:
+        raise ValueError(
+            "step runs forward in time only, but params are bidirectional or reversed; use apply"
+        )
+    x_t, states = jnp.asarray(x_t), _arguments.state_parts(state, spec)
+    if x_t.ndim not in (2, 2 + bool(spec.ensemble)) or x_t.shape[-1] != spec.input_size:
+        hint = ". For whole sequences use apply" if x_t.ndim == 3 else ""
+        raise ValueError(f"x_t must be (B, input_size = {spec.input_size}); got {x_t.shape}{hint}")
+    mask, reset = (_one_step(*flags, spec, x_t.shape[-2]) for flags in ((mask, "mask"), (reset, "reset")))
+    x, checked = x_t[..., None, :, :], Options(mask=mask, reset=reset, zoneout=zoneout, tf32=tf32)
+    rates = _arguments.checked_call(spec, flat, x, states, checked).operator.rates
+    settings = Settings(spec, flat.dtype, Rates(zoneout=rates.zoneout), False, bool(tf32), "auto")
+    counters = _arguments.counters(spec, seed, first_step, False)
+    arrays = _outside_the_loop(params, x_t) if arrays is None else arrays
+    y, final = _run(settings, Operands(arrays, x, states, None, mask, reset, *counters))
+    return y, as_state(spec, final)
+
+
+def _outside_the_loop(params: Any, x_t: Any) -> Any:
+    """The named arrays, cut in the trace that `flat` belongs to, or else `params` for `_run` to cut.
+
+    Cut in a `scan`'s body, the matrices would be copied at every step, and their gradients padded.
+    """
+    if not isinstance(x_t, jax.core.Tracer) or not jax.sharding.get_abstract_mesh().empty:
+        return params
+    if not isinstance(params.flat, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            return _by_name(params)
+    if (trace := getattr(params.flat, "_trace", None)) is None:
+        return params
+    with _set_current_trace(trace):
+        return _by_name(params)
+
+
+_by_name = jax.jit(lambda params: dict(params))
+_set_current_trace = (
+    getattr(jax.extend.core, "set_current_trace", None) or vars(jax.core)["set_current_trace"]
+)
+
+
+def _one_step(flags: Any, name: str, spec: Spec, size: int) -> Any:
+    if flags is None:
+        return None
+    flags = jnp.asarray(flags)
+    if flags.shape not in ((size,), (spec.ensemble or None, size)):
+        raise ValueError(f"{name} must be (B,) = ({size},) for one step; got {flags.shape}")
+    return flags[..., None, :]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(settings: Settings, operands: Operands) -> Any:
+    spec, arrays, finals = settings.spec, dict(operands.weights), results_like(settings, operands)[1]
+    states = []
+    for name, part, like in zip(state_names(spec), operands.states, finals, strict=True):
+        first = arrays[learned_key(name)] if spec.learned_state else jnp.zeros((), like.dtype)
+        states.append(_arguments.full_size(first if part is None else part, like))
+    operands = operands._replace(weights=arrays, states=tuple(states))
+    if not spec.ensemble:
+        return _layers(settings, operands, 0)
+    mask, reset = (
+        None if flags is None or flags.ndim == 2 else 0 for flags in (operands.mask, operands.reset)
+    )
+    axes = Operands(0, None if operands.x.ndim == 3 else 0, 0, None, mask, reset)  # type: ignore[arg-type]
+    members = jnp.arange(spec.ensemble, dtype=jnp.uint32)
+    return jax.vmap(functools.partial(_layers, settings), (axes, 0))(operands, members)
+
+
+def _layers(settings: Settings, operands: Operands, member: Any) -> Any:
+    """y and the new states of one model."""
+    spec, w, wide = settings.spec, operands.weights, _arrays.accumulator(settings.dtype)
+    x, size, new_states = operands.x[0], operands.x.shape[1], []
+    flags = {options.LIVE: operands.mask, options.RESTART: operands.reset}
+    given = {leaf: each.T for leaf, each in flags.items() if each is not None}
+    given[options.ZONEOUT] = np.array(settings.rates.zoneout)
+    switches = options.Switches(
+        mask=operands.mask is not None,
+        reset=operands.reset is not None,
+        zoneout=settings.rates.zoneout > 0,
+        learned_state=spec.learned_state,
+    )
+    for layer in range(spec.num_layers):
+        cell = step_of(spec, layer)
+        # A masked step may hold NaN, which a gradient of zero does not remove.
+        values = given | {
+            leaves.x(cell.inputs): x if operands.mask is None else jnp.where(operands.mask.T, x, 0)
+        }
+        values |= {leaves.parameter(kind, shape): w[key(kind, layer, 0)] for kind, shape in cell.parameters}
+        for index, (name, old) in enumerate(zip(cell.states, cell.old_states, strict=True)):
+            values[old] = operands.states[index][layer]
+            if spec.learned_state:
+                values[leaves.learned(index, old.width)] = w[learned_key(name)][layer]
+        new, shown = options.with_options(cell, switches)
+        evaluator = _graph.JaxEvaluator([*shown, *new], settings.dtype, settings.tf32)
+        for leaf in evaluator.leaves:
+            if leaf.op == "uniform":
+                values[leaf] = _graph.uniform(leaf, size, operands.seed, member, layer, operands.first_step)
+            shape = (size if isinstance(extent, str) else extent for extent in leaf.shape)
+            values[leaf] = jnp.asarray(values[leaf], wide).reshape(*shape)
+        x, *new = evaluator(values, size)
+        x = x.astype(settings.dtype)
+        new_states.append([part.astype(old.dtype) for part, old in zip(new, operands.states, strict=True)])
+    return x, [jnp.stack(parts) for parts in zip(*new_states, strict=True)]

@@ -1,0 +1,145 @@
+"""V mapped calls as one: a larger batch if they share their weights, else an ensemble.
+
+Random numbers depend on a sequence's place in the batch and on the member, so calls that draw any run in a
+loop. So do the members of an ensemble with different lengths. A mapped array has V first.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cuprnn import _arrays
+from cuprnn.jax._operands import Need, Operands, Settings, gradients_like, results_like
+from cuprnn.spec import with_ensemble
+
+
+def forward(
+    run: Callable[..., Any], size: int, is_mapped: Any, operands: Operands, *, settings: Settings, need: Any
+) -> Any:
+    (mapped,) = is_mapped
+
+    def one_by_one() -> Any:
+        return _loop(lambda operands: run(settings, operands, need), is_mapped, operands)
+
+    if size and need is None and operands.seed is None and not mapped.weights:
+        y, states, _ = run(settings, _as_batch(size, mapped, operands))
+        return jax.tree.map(lambda array: _from_batch(size, array), (y, states))
+    if not _fits_ensemble(size, mapped, operands):
+        return one_by_one()
+    ensemble = _Ensemble(size, settings, mapped, operands)
+    y, states, _ = run(ensemble.settings, ensemble.operands(need), need)
+    # A mapped result must hold each call's own, and an ensemble's tape cannot be cut up. `backward` leaves
+    # these unread, so XLA drops the loop.
+    tapes = None if need is None else one_by_one()[2]
+    return jax.tree.map(ensemble.split, (y, states), results_like(settings, ensemble.one)), tapes
+
+
+def backward(
+    run_forward: Callable[..., Any],
+    run: Callable[..., Any],
+    size: int,
+    is_mapped: Any,
+    operands: Operands,
+    tape: Any,
+    cotangents: Any,
+    *,
+    settings: Settings,
+    need: Need,
+) -> Any:
+    """Each call has a gradient of the weights, so they cannot be one batch."""
+    mapped, _, mapped_cotangents = is_mapped
+    if not _fits_ensemble(size, mapped, operands):
+        return _loop(lambda *each: run(settings, need, *each), is_mapped, operands, tape, cotangents)
+    ensemble = _Ensemble(size, settings, mapped, operands)
+    joined = ensemble.operands(need)
+    tape = run_forward(ensemble.settings, joined, need)[2]  # XLA merges this with `forward`'s
+    cotangents = jax.tree.map(lambda *pair: ensemble.join(*pair, 3), cotangents, mapped_cotangents)
+    found = run(ensemble.settings, need, joined, tape, cotangents)
+    return jax.tree.map(ensemble.split, found, gradients_like(settings, need, ensemble.one))
+
+
+def _fits_ensemble(size: int, mapped: Operands, operands: Operands) -> bool:
+    return size > 0 and operands.seed is None and not mapped.lengths and any(jax.tree.leaves(mapped))
+
+
+def _loop(function: Callable[..., Any], is_mapped: Any, *arguments: Any) -> Any:
+    def one(sliced: Any) -> Any:
+        return function(*jax.tree.map(lambda whole, own: whole if own is None else own, arguments, sliced))
+
+    return jax.lax.map(
+        one, jax.tree.map(lambda array, mapped: array if mapped else None, arguments, is_mapped)
+    )
+
+
+def _with_calls(size: int, array: Any, mapped: bool) -> Any:
+    return array if mapped else jnp.broadcast_to(array, (size, *array.shape))
+
+
+def _as_batch(size: int, mapped: Operands, operands: Operands) -> Operands:
+    def join(array: Any, is_mapped: bool, axis: int) -> Any:
+        if array is None:
+            return None
+        array = jnp.moveaxis(_with_calls(size, array, is_mapped), 0, axis - 1)
+        return jax.lax.collapse(array, array.ndim + axis - 1, array.ndim + axis + 1)
+
+    flags = {
+        name: join(getattr(operands, name), getattr(mapped, name), -1)
+        for name in ("lengths", "mask", "reset")
+    }
+    states = tuple(join(*pair, -2) for pair in zip(operands.states, mapped.states, strict=True))
+    return operands._replace(x=join(operands.x, mapped.x, -2), states=states, **flags)
+
+
+def _from_batch(size: int, array: Any) -> Any:
+    *leading, sequences, width = array.shape
+    return jnp.moveaxis(array.reshape(*leading, size, sequences // size, width), -3, 0)
+
+
+class _Ensemble:
+    """The calls as members. If they are ensembles themselves, it has all their members.
+
+    Attributes:
+        one: The shapes of one call's operands.
+    """
+
+    def __init__(self, size: int, settings: Settings, mapped: Operands, operands: Operands) -> None:
+        self._size, self._each, self._mapped, self._operands = (
+            size,
+            settings.spec.ensemble or 1,
+            mapped,
+            operands,
+        )
+        self.settings = settings._replace(spec=with_ensemble(settings.spec, size * self._each))
+        self.one = jax.tree.map(
+            lambda array, is_mapped: jax.ShapeDtypeStruct(array.shape[is_mapped:], array.dtype),
+            operands,
+            mapped,
+        )
+
+    def operands(self, need: Need | None) -> Operands:
+        given, mapped = self._operands, self._mapped
+        return given._replace(
+            weights=_with_calls(self._size, given.weights, mapped.weights).reshape(-1),
+            x=self.join(given.x, mapped.x, 3, may_share=need is None or not need.x),
+            states=jax.tree.map(lambda *pair: self.join(*pair, 3), given.states, mapped.states),
+            mask=self.join(given.mask, mapped.mask, 2, may_share=True),
+            reset=self.join(given.reset, mapped.reset, 2, may_share=True),
+        )
+
+    def join(self, array: Any, is_mapped: bool, axes: int, may_share: bool = False) -> Any:
+        """With one leading axis for all members. A member's part has `axes` axes."""
+        if array is None or (may_share and not is_mapped and array.ndim == axes):
+            return array
+        array, own = _with_calls(self._size, array, is_mapped), array.shape[-axes:]
+        if array.ndim == axes + 1:
+            array = jnp.broadcast_to(array[:, None], (self._size, self._each, *own))
+        return array.reshape(self._size * self._each, *own)
+
+    def split(self, array: Any, like: jax.ShapeDtypeStruct) -> Any:
+        """A result with V first, from the shape of one call's."""
+        if array.size > self._size * like.size:  # the gradient of an x that a call's members share
+            array = array.reshape(self._size, self._each, *like.shape)
+            return array.sum(axis=1, dtype=_arrays.accumulator(like.dtype)).astype(like.dtype)
+        return array.reshape(self._size, *like.shape)

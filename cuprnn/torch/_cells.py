@@ -1,0 +1,98 @@
+"""The modules that take one step, with `torch.nn`'s arguments in `torch.nn`'s order."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuprnn import backends
+from cuprnn.spec import Spec, check_choice
+from cuprnn.torch import _call
+from cuprnn.torch._module import FlatModule, spec_of
+
+_OF_LAYERS = ("bidirectional", "reverse", "merge", "ensemble")
+
+
+class CellBase(FlatModule):
+    """One layer on one step. `extras` are the fields of `cuprnn.Spec` that vary a cell, and `backend`."""
+
+    def __init__(
+        self, cell: str, sizes: tuple[int, int], bias: Any, device: Any, dtype: Any, extras: dict[str, Any]
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        self.backend = extras.pop("backend", "auto")
+        check_choice("backend", self.backend, ("auto", *backends.NAMES))
+        unknown = [name for name in _OF_LAYERS if name in extras]
+        spec = spec_of(cell, sizes, extras, bias=bias)
+        if unknown := [*unknown, *extras]:
+            raise TypeError(f"{type(self).__name__} takes no argument {unknown[0]!r}")
+        self._take_spec(spec)
+        self._make_parameters(device, dtype)
+        for name in {"bias_ih", "bias_hh"} - set(self._names):
+            self.register_parameter(name, None)
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        """The new h, or (h, c), from input (B, I) or (I,) and the old one."""
+        if torch.compiler.is_compiling():
+            states = _call.cell(self, input, hx)
+        else:
+            states = _call.uncompiled(_call.cell, self, input, hx)
+        return tuple(states) if len(states) > 1 else states[0]
+
+    def _name_of(self, key: str) -> str:
+        return key.removesuffix("_l0")
+
+    def _take_spec(self, spec: Spec) -> None:
+        super()._take_spec(spec)
+        self.input_size, self.hidden_size, self.bias = spec.input_size, spec.hidden_size, spec.bias != "none"
+
+    def _options(self) -> tuple[Any, ...]:
+        return False, 0.0, 0.0, 0.0, self.backend
+
+
+class LSTMCell(CellBase, torch.nn.LSTMCell):
+    """`torch.nn.LSTMCell`. `extras` are the fields of `cuprnn.Spec` that vary an LSTM, and `backend`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool | str = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **extras: Any,
+    ) -> None:
+        super().__init__("lstm", (input_size, hidden_size), bias, device, dtype, extras)
+
+
+class GRUCell(CellBase, torch.nn.GRUCell):
+    """`torch.nn.GRUCell`. `extras` are the fields of `cuprnn.Spec` that vary a GRU, and `backend`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool | str = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **extras: Any,
+    ) -> None:
+        super().__init__("gru", (input_size, hidden_size), bias, device, dtype, extras)
+
+
+class RNNCell(CellBase, torch.nn.RNNCell):
+    """`torch.nn.RNNCell`. `extras` are the fields of `cuprnn.Spec` that vary a plain RNN, and `backend`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool | str = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **extras: Any,
+    ) -> None:
+        check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
+        super().__init__(f"rnn_{nonlinearity}", (input_size, hidden_size), bias, device, dtype, extras)
+        self.nonlinearity = self.spec.activation or str(self.spec.cell).removeprefix("rnn_")

@@ -1,0 +1,192 @@
+"""`torch.ops.cuprnn.forward` and `backward`: their arguments, kernels, shapes and autocast.
+
+Their `ragged` overloads read lengths on the host, and so must stay out of CUDA graphs.
+`_general` registers their gradient and their rule for `vmap`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cuprnn._core.call import check_first_step
+from cuprnn._core.operator import Inputs, Saved
+from cuprnn.spec import state_sizes
+from cuprnn.torch._errors import KindError, ShapeError
+from cuprnn.torch._memory import dense
+from cuprnn.torch._passes import Passes, batch_of, passes_for, shared_by_members
+from cuprnn.torch._settings import from_text
+from cuprnn.weights import size_of
+
+
+class Call(NamedTuple):
+    """The operators' first arguments.
+
+    Attributes:
+        settings: `Settings` as text.
+        weights: The flat vector. It is cast to x's dtype, and its gradient is in its own.
+        x: Time first, or rows if there are `batch_sizes`.
+        lengths, batch_sizes: On the CPU.
+        seed: One int64, on the CPU or beside x.
+        states: All of them, in full size.
+    """
+
+    settings: str
+    first_step: Any
+    weights: Tensor
+    x: Tensor
+    lengths: Tensor | None
+    batch_sizes: Tensor | None
+    mask: Tensor | None
+    reset: Tensor | None
+    seed: Tensor | None
+    states: Sequence[Tensor]
+
+    @property
+    def steps(self) -> Any:
+        return self.x.shape[-3] if self.batch_sizes is None else self.batch_sizes.shape[0]
+
+    @property
+    def size(self) -> Any:
+        return self.states[0].shape[-2]
+
+    @property
+    def y_shape(self) -> tuple[Any, ...]:
+        rows = self.x.shape[-3:-1] if self.batch_sizes is None else self.x.shape[-2:-1]
+        return *self.states[0].shape[:-3], *rows, from_text(self.settings).spec.output_size
+
+
+_CALL = (
+    "str settings, SymInt first_step, Tensor weights, Tensor x, Tensor? lengths, Tensor? batch_sizes, "
+    "Tensor? mask, Tensor? reset, Tensor? seed, Tensor[] states"
+)
+_SCHEMAS = {
+    "forward": f"({_CALL}, SymInt tape_bytes) -> Tensor[]",
+    "backward": f"({_CALL}, Tensor? tape, Tensor[] cotangents, bool[] needs) -> Tensor[]",
+}
+OVERLOADS = "", ".ragged"
+CALL_SIZE = len(Call._fields)
+
+
+def forward(call: Call, taped: bool) -> list[Tensor]:
+    """y, the final states and the tape. That is empty unless `taped`."""
+    tape_bytes = _tape_bytes(call) if taped and not call.x.is_meta else 0
+    return _overload(torch.ops.cuprnn.forward, call)(*call, tape_bytes)
+
+
+def backward(call: Call, tape: Tensor | None, cotangents: Sequence[Tensor], needs: Any) -> list[Tensor]:
+    """dw, dx and the dstates, empty where the three `needs` say so. Without a tape it runs forward again."""
+    return _overload(torch.ops.cuprnn.backward, call)(*call, tape, list(cotangents), list(needs))
+
+
+def _overload(operator: Any, call: Call) -> Any:
+    return operator.default if call.lengths is None and call.batch_sizes is None else operator.ragged
+
+
+def _passes(call: Call, taped: bool) -> Passes:
+    x = call.x
+    return passes_for(x.device, x.dtype, call.states[-1].dtype == x.dtype, taped, *from_text(call.settings))
+
+
+def _tape_bytes(call: Call) -> Any:
+    flags = call.mask is not None, call.reset is not None
+    return _passes(call, True).operator.tape_bytes(call.steps, call.size, *flags, call.states)
+
+
+def _forward_kernel(*arguments: Any) -> list[Tensor]:
+    call, tape_bytes = Call(*arguments[:-1]), arguments[-1]
+    passes = _passes(call, tape_bytes > 0)
+    inputs = _inputs(call, passes)
+    if 0 < tape_bytes < _tape_bytes(call):
+        raise ShapeError("this graph was made for another version of cuprnn or another GPU; make it again")
+    # A back end leaves parts of it unwritten, and an operator's results may depend on its arguments alone.
+    tape = call.x.new_zeros(tape_bytes, dtype=torch.uint8)
+    return [*passes.forward(inputs, tape if tape_bytes else None)[0], tape]
+
+
+def _backward_kernel(*arguments: Any) -> list[Tensor]:
+    call, (tape, cotangents, needs) = Call(*arguments[:CALL_SIZE]), arguments[CALL_SIZE:]
+    passes = _passes(call, True)
+    inputs, is_given = _inputs(call, passes), tape is not None and tape.numel() > 0
+    _check("dy", cotangents[0], [call.y_shape], call.x.dtype, call.x)
+    for cotangent, state in zip(cotangents[1:], call.states, strict=True):
+        _check("a state's gradient", cotangent, [state.shape], state.dtype, state)
+    saved = Saved("", [dense(tape)]) if is_given else passes.forward(inputs)[1]
+    dw, dx, dstates = passes.backward(inputs, saved, cotangents, needs, call.weights.dtype, is_given)
+    found = [dw if dw is None else dw.to(call.weights.dtype), dx, *(dstates or [None] * len(call.states))]
+    sources = call.weights, call.x, *call.states
+    return [like.new_empty(0) if each is None else each for each, like in zip(found, sources, strict=True)]
+
+
+def _inputs(call: Call, passes: Passes) -> Inputs:
+    """Checked again, because a traced program runs without the module's checks."""
+    operator, packed = passes.operator, call.batch_sizes is not None
+    spec, x = operator.spec, call.x
+    if x.dim() < 3 - packed:
+        raise ShapeError(f"x must have {3 - packed} axes; got shape {tuple(x.shape)}")
+    batch = batch_of(x, call.lengths, call.batch_sizes)
+    leading, grid = [(), (spec.ensemble,)][: 1 + (spec.ensemble > 0)], (batch.padded_steps, batch.size)
+    rows = (batch.rows,) if packed else grid
+    _check("x", x, [(*each, *rows, spec.input_size) for each in leading], x.dtype, x)
+    _check("weights", call.weights, [(size_of(spec),)], call.weights.dtype, x)
+    if len(call.states) != len(state_sizes(spec)):
+        raise ShapeError(f"the cell has {len(state_sizes(spec))} states; got {len(call.states)}")
+    shapes = operator.shapes(*grid).states
+    for state, shape, dtype in zip(call.states, shapes, passes.state_dtypes, strict=True):
+        _check("a state", state, [shape], dtype, x)
+    flags = {"mask": call.mask, "reset": call.reset}
+    for name, each in flags.items():
+        if each is not None:
+            _check(name, each, [(*members, *grid) for members in leading], torch.bool, x)
+    mask, reset = (each if each is None else dense(each) for each in flags.values())
+    seed: Any = 0 if call.seed is None else call.seed if call.seed.is_cuda else int(call.seed) % (1 << 64)
+    weights, states = dense(call.weights.to(x.dtype)), list(map(dense, call.states))
+    first_step, shared = check_first_step(call.first_step), shared_by_members(x, packed, mask, reset)
+    return Inputs(weights, dense(x), states, batch, packed, mask, reset, seed, first_step, shared)
+
+
+def _check(name: str, tensor: Tensor, shapes: list[Any], dtype: torch.dtype, beside: Tensor) -> None:
+    if tensor.shape not in shapes:
+        raise ShapeError(f"{name} must have shape {tuple(shapes[0])}; got {tuple(tensor.shape)}")
+    if tensor.dtype != dtype or tensor.device != beside.device:
+        raise KindError(f"{name} must be {dtype} on {beside.device}; got {tensor.dtype} on {tensor.device}")
+
+
+def _forward_shapes(*arguments: Any) -> list[Tensor]:
+    call = Call(*arguments[:-1])
+    states = [state.new_empty(state.shape) for state in call.states]
+    return [call.x.new_empty(call.y_shape), *states, call.x.new_empty(arguments[-1], dtype=torch.uint8)]
+
+
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    call, (need_w, need_x, need_states) = Call(*arguments[:CALL_SIZE]), arguments[-1]
+    sources = [(call.weights, need_w), (call.x, need_x), *((state, need_states) for state in call.states)]
+    return [source.new_empty(source.shape if need else (0,)) for source, need in sources]
+
+
+def _autocast_kernel(*arguments: Any) -> list[Tensor]:
+    call = Call(*arguments[:-1])
+    x, kind, (first, *others) = call.x, call.x.device.type, call.states
+    with torch.autocast(kind, enabled=False):
+        if x.dtype in (torch.float64, dtype := torch.get_autocast_dtype(kind)):
+            return _overload(torch.ops.cuprnn.forward, call)(*arguments)
+        states = [first.to(dtype), *(state.float() for state in others)]
+        return forward(call._replace(x=x.to(dtype), states=states), bool(arguments[-1]))
+
+
+def _register() -> None:
+    # Before this tag came, a CPU tensor among a graph's inputs kept all of it out of CUDA graphs.
+    on_host = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    parts = {"forward": (_forward_kernel, _forward_shapes), "backward": (_backward_kernel, _backward_shapes)}
+    for overload in OVERLOADS:
+        for name, (kernel, shapes) in parts.items():
+            qualified, tags = f"cuprnn::{name}{overload}", [torch.Tag.pt2_compliant_tag]
+            torch.library.define(qualified, _SCHEMAS[name], tags=tags + on_host * bool(overload))
+            torch.library.impl(qualified, "CompositeExplicitAutograd", torch.compiler.disable(kernel))
+            torch.library.register_fake(qualified, shapes)
+        for key in ("AutocastCPU", "AutocastCUDA"):
+            torch.library.impl(f"cuprnn::forward{overload}", key, _autocast_kernel)
+
+
+_register()

@@ -1,0 +1,116 @@
+"""The operator's `Memory` for tensors: PyTorch's allocator and current stream, and arrays without copies."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuprnn import _arrays, _foreign
+from cuprnn._arrays import Array, DType
+from cuprnn.torch import _private
+
+FLOAT_DTYPES = {getattr(torch, name): _arrays.as_dtype(name) for name in _arrays.DTYPE_NAMES}
+_BFLOAT16 = FLOAT_DTYPES[torch.bfloat16]
+
+
+class HostMemory:
+    """For tensors on the CPU."""
+
+    address = staticmethod(Tensor.data_ptr)
+
+    def __init__(self, device: torch.device, deterministic: bool) -> None:
+        self._device, self._bytes = device, torch.empty(0, dtype=torch.uint8, device=device)
+        self.allocate: Callable[[int], Tensor] = self._unfilled if deterministic else self._bytes.new_empty
+
+    def stream(self) -> int:
+        return 0
+
+    def call(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        return work(*arguments)
+
+    def array(self, buffer: Tensor) -> Array:
+        return to_numpy(buffer)
+
+    def adopt(self, array: Array) -> Tensor:
+        return from_numpy(array)
+
+    def _unfilled(self, nbytes: int) -> Tensor:
+        """In deterministic mode `empty` fills its memory, which would cost a pass over the tape."""
+        return self._bytes.new_empty(0).set_(torch.UntypedStorage(nbytes, device=self._device))
+
+
+class GpuMemory(HostMemory):
+    """For tensors on the current GPU."""
+
+    def __init__(self, device: torch.device, deterministic: bool) -> None:
+        super().__init__(device, deterministic)
+        self._index = device.index
+
+    def stream(self) -> int:
+        return _private.current_stream(self._index)
+
+    def call(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        refusals: list[str] = []
+        allocator = _arrays.cupy().cuda.using_allocator(functools.partial(self._for_cupy, refusals))
+        with _foreign.stream_on(self._index, self.stream()), allocator:
+            try:
+                return work(*arguments)
+            except MemoryError:
+                if not refusals:
+                    raise
+        raise torch.OutOfMemoryError(refusals[-1])  # what PyTorch programs catch
+
+    def array(self, buffer: Tensor) -> Array:
+        # It holds the memory but not the tensor, and so no graph.
+        offset = int(buffer.storage_offset()) * buffer.element_size() if buffer.numel() else 0
+        pointer = self._pointer(buffer.untyped_storage(), offset)
+        return _arrays.cupy().ndarray(tuple(buffer.shape), _array_dtype(buffer.dtype), pointer)
+
+    def adopt(self, array: Array) -> Tensor:
+        dtype, size, memory = getattr(torch, array.dtype.name), array.itemsize, array.data.mem
+        if not array.size:
+            return self._bytes.new_empty(array.shape, dtype=dtype)
+        storage = getattr(memory, "_owner", None)
+        if not isinstance(storage, torch.UntypedStorage):
+            return torch.from_dlpack(array)
+        # Unlike DLPack, this gives a tensor that the allocator knows, so `record_stream` protects it.
+        offset, strides = (array.data.ptr - memory.ptr) // size, [stride // size for stride in array.strides]
+        return self._bytes.new_empty(0, dtype=dtype).set_(storage, offset, array.shape, strides)
+
+    def _for_cupy(self, refusals: list[str], nbytes: int) -> Any:
+        try:
+            return self._pointer(torch.UntypedStorage(nbytes, device=self._device), 0)
+        except torch.OutOfMemoryError as error:
+            refusals.append(str(error))
+            raise MemoryError(refusals[-1]) from None  # what a back end catches, if it can do with less
+
+    def _pointer(self, storage: torch.UntypedStorage, offset: int) -> Any:
+        cuda = _arrays.cupy().cuda
+        memory = cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), storage, self._index)
+        return cuda.MemoryPointer(memory, offset)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The same values, lying in memory as a buffer of the operator must."""
+    if tensor.is_contiguous() and not (tensor.is_neg() or _private.has_no_storage(tensor)):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(_BFLOAT16)
+    return tensor.detach().numpy()
+
+
+def from_numpy(array: Array) -> Tensor:
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+@functools.cache
+def _array_dtype(dtype: torch.dtype) -> DType | str:
+    return FLOAT_DTYPES[dtype] if dtype in FLOAT_DTYPES else str(dtype).removeprefix("torch.")

@@ -1,0 +1,133 @@
+"""`FlatModule`: the care of the parameters, which layers and cells share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuprnn import _arrays, weights
+from cuprnn.spec import Spec, is_built_in
+from cuprnn.torch._errors import KindError
+from cuprnn.torch._memory import FLOAT_DTYPES, from_numpy, to_numpy
+from cuprnn.torch._parameters import FlatBuffer, FlatLayout, names_by_direction
+from cuprnn.weights import Weights
+
+SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec) if field.kw_only)
+DERIVED = ("_layout", "_buffer", "_names", "_state_type")
+
+
+class FlatModule(torch.nn.Module):
+    """Its parameters are views of one vector. Its methods go past those of `torch.nn`'s recurrent classes."""
+
+    spec: Spec
+
+    __setattr__ = torch.nn.Module.__setattr__
+
+    def to_weights(self) -> Weights:
+        """A copy of the parameters on the CPU, for `cuprnn.save` or the functional API."""
+        with torch.no_grad():
+            flat = self._layout.join(self._current(), torch.empty(0, device="cpu"))
+        return Weights(self.spec, to_numpy(flat.cpu()))
+
+    def reset_parameters(self) -> None:
+        """Draw as `torch.nn` does, from ±1/√H. Gains start at 1; `ln_c_bias` and a learned state at 0.
+
+        A `Cell` may then `initialize` them otherwise.
+        """
+        bound = weights.initial_bound(self.spec)
+        fixed = {self._name_of(name): value for name, value in weights.fixed_values(self.spec).items()}
+        for name, parameter in self.named_parameters():
+            own = name.removeprefix("parametrizations.").partition(".")[0]
+            if own in fixed:
+                torch.nn.init.constant_(parameter, fixed[own])
+            else:
+                torch.nn.init.uniform_(parameter, -bound, bound)
+        if weights.has_initializer(self.spec) and not any(each.is_meta for each in self.parameters()):
+            w = self.to_weights()
+            weights.initialize(w, np.random.default_rng(int(torch.randint(1 << 62, (), device="cpu"))))
+            self._copy_in(w)
+
+    def flatten_parameters(self) -> None:
+        """Make the parameters views of one buffer again. Until then a replaced one costs a copy a pass."""
+        self._buffer.gather([self._parameters.get(name) for name in self._names])
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {
+            name: value for name, value in torch.nn.Module.__getstate__(self).items() if name not in DERIVED
+        }
+        # As plain fields, `cuprnn.load` can read it without running the pickle.
+        return state | {"spec": dict(vars(self.spec)) if is_built_in(self.spec) else self.spec}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.nn.Module.__setstate__(self, {name: value for name, value in state.items() if name != "_flat"})
+        spec = state["spec"]
+        self._take_spec(spec if isinstance(spec, Spec) else Spec(**spec))
+        self.flatten_parameters()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        torch.nn.Module._apply(self, fn, recurse)
+        self.flatten_parameters()
+        return self
+
+    def _replicate_for_data_parallel(self) -> Self:
+        return torch.nn.Module._replicate_for_data_parallel(self)
+
+    def _name_of(self, key: str) -> str:
+        """The attribute for one of the names in `Weights`."""
+        return key
+
+    def _take_spec(self, spec: Spec) -> None:
+        self.spec, self._layout = spec, FlatLayout(spec)
+        self._buffer, self._names = FlatBuffer(self._layout), list(map(self._name_of, self._layout.names))
+
+    def _make_parameters(self, device: Any, dtype: torch.dtype | None) -> None:
+        layout, like = self._layout, torch.empty(0, device=device, dtype=dtype)
+        if like.dtype not in FLOAT_DTYPES:
+            raise KindError(f"dtype must be float16, bfloat16, float32 or float64; got {like.dtype}")
+        if like.is_cpu:  # where too large a request may be granted, and the process killed later
+            nbytes = layout.size * like.element_size()
+            _arrays.require_memory(nbytes, "cpu", f"{layout.size:,} {like.dtype} weights")
+        views = dict(zip(layout.names, layout.views(like.new_empty(layout.size)), strict=True))
+        ordered = [name for names in names_by_direction(self.spec) for name in names]
+        for name in dict.fromkeys([*ordered, *views]):
+            parameter = torch.nn.Parameter(like.clone())
+            # Unlike Parameter(view), this counts its writes apart.
+            parameter.data = views[name].clone() if layout.members else views[name]
+            self.register_parameter(self._name_of(name), parameter)
+        self.flatten_parameters()
+        self.reset_parameters()
+
+    def _copy_in(self, w: Weights) -> None:
+        values = self._layout.views(from_numpy(_arrays.to_host(w.flat).copy()))
+        with torch.no_grad():
+            for parameter, value in zip(self._current(), values, strict=True):
+                parameter.copy_(value)
+
+    def _current(self) -> list[Any]:
+        """The parameters in the layout's order, or what weight norm and the like put in their place."""
+        own = self._parameters
+        return [own[name] if name in own else getattr(self, name) for name in self._names]
+
+    def _in_use(self) -> list[Any]:
+        """What a call computes with."""
+        return self._current()
+
+
+def spec_of(cell: Any, sizes: tuple[Any, ...], extras: dict[str, Any], **fields: Any) -> Spec:
+    """The spec, with its other fields taken out of `extras`."""
+    fields |= {name: extras.pop(name) for name in SPEC_FIELDS if name in extras}
+    flags = {name: as_flag(fields[name]) for name in ("bias", "bidirectional") if name in fields}
+    try:
+        return Spec(cell, *sizes, **fields | flags)
+    except (TypeError, ValueError) as error:  # `torch.nn` chooses between the two otherwise
+        if type(error) not in (TypeError, ValueError) or not str(error).startswith(("bias", "proj_size")):
+            raise
+        raise KindError(*error.args) from None
+
+
+def as_flag(value: Any) -> Any:
+    """Programs for `torch.nn` pass integers."""
+    return bool(value) if isinstance(value, int | np.integer) else value

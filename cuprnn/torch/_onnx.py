@@ -1,0 +1,2 @@
+def is_exporting():
+    return False

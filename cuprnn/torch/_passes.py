@@ -1,0 +1,120 @@
+"""`Passes`: the operator on tensors. It allocates what the operator writes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuprnn._core.operator import Inputs, Operator, Outputs, Request, Saved
+from cuprnn._errors import Unsupported
+from cuprnn.backends.batch import Batch, full_batch, ragged_batch
+from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
+from cuprnn.torch._errors import KindError
+from cuprnn.torch._memory import FLOAT_DTYPES, GpuMemory, HostMemory, dense
+from cuprnn.torch._settings import Settings
+
+
+class Passes:
+    """`passes_for` makes each once.
+
+    Args:
+        dtype: Of x, y and the first state.
+        narrow_states: The other states are in `dtype` too.
+        taped: A backward may follow.
+        *fields: Those of `Settings`.
+    """
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, narrow_states: bool, taped: bool, *fields: Any
+    ) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise Unsupported(f"cuprnn runs on the CPU and on CUDA, but the module is on {device}")
+        if dtype not in FLOAT_DTYPES:
+            raise KindError(f"the parameters must be float16, bfloat16, float32 or float64; got {dtype}")
+        settings = self.settings = Settings(*fields)
+        # Training draws zoneout's masks, so its expectation runs without a tape.
+        trains = settings.masks or (taped and not settings.zoneout)
+        self.operator = Operator(
+            settings.spec,
+            FLOAT_DTYPES[dtype],
+            str(device),
+            "train" if trains else "infer",
+            settings.dropout,
+            settings.recurrent_dropout,
+            settings.zoneout,
+            settings.tf32,
+            settings.backend,
+            settings.deterministic,
+            narrow_states,
+        )
+        self.draws = settings.draws
+        self._device, self._gpu = device, device.index if device.type == "cuda" else None
+        self.state_dtypes = [getattr(torch, each.name) for each in self.operator.state_dtypes]
+
+    @functools.cached_property
+    def _memory(self) -> HostMemory:
+        # Made on first use, and so never while tensors are fake.
+        return (HostMemory if self._gpu is None else GpuMemory)(self._device, self.settings.deterministic)
+
+    def forward(self, inputs: Inputs, tape: Tensor | None = None) -> tuple[list[Tensor], Saved]:
+        """y and the final states, and what backward needs."""
+        if self._gpu is not None and self._gpu != torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
+                return self.forward(inputs, tape)
+        x, batch = inputs.x, inputs.batch
+        shapes = self.operator.shapes(batch.padded_steps, batch.size, batch.rows if inputs.packed else None)
+        y, states = x.new_empty(*shapes.y), self._empty_states(x, shapes.states)
+        return [y, *states], self.operator.forward(self._memory, inputs, Outputs(y, states), tape)
+
+    def backward(
+        self,
+        inputs: Inputs,
+        saved: Saved,
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
+        dw_dtype: torch.dtype,
+        retain: bool,
+    ) -> tuple[Any, Any, Any]:
+        """dw, dx and the list of dstates, each `None` unless `needs` says so, from those of the results."""
+        if self._gpu is not None and self._gpu != torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
+                return self.backward(inputs, saved, cotangents, needs, dw_dtype, retain)
+        if self.operator.mode != "train":
+            raise Unsupported("zoneout has no gradient in eval mode. Call train(), or set zoneout to 0")
+        x, (need_w, need_x, need_states) = inputs.x, needs
+        dy, *dfinal = [each if each is None else dense(each) for each in cotangents]
+        # Under autocast the sum over all steps could overflow a half type.
+        wide_dw = dw_dtype == torch.float32 and x.dtype.itemsize == 2
+        dw = torch.empty_like(inputs.weights, dtype=dw_dtype if wide_dw else None) if need_w else None
+        dx = torch.empty_like(x) if need_x else None
+        dstates = None
+        if need_states:
+            dstates = self._empty_states(x, self.operator.shapes(0, inputs.batch.size).states)
+        request = Request(dy, dfinal, dw, dx, dstates, wide_dw, retain=retain)
+        self.operator.backward(self._memory, inputs, saved, request)
+        return dw, dx, dstates
+
+    def _empty_states(self, x: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+        kinds = zip(shapes, self.state_dtypes, strict=True)
+        return [x.new_empty(*shape, dtype=dtype) for shape, dtype in kinds]
+
+
+passes_for = functools.lru_cache(maxsize=256, typed=True)(Passes)
+
+
+def batch_of(x: Tensor, lengths: Any, batch_sizes: Tensor | None) -> Batch:
+    """Of a time-major or a packed x."""
+    if batch_sizes is not None:
+        return batch_of_packed(PackedSequence(x, batch_sizes.numpy()), x if x.dim() == 2 else x[0])
+    steps, size, _ = x.shape[-3:]
+    if lengths is None:
+        return full_batch(steps, size)
+    lengths = lengths.numpy(force=True) if isinstance(lengths, Tensor) else lengths
+    return ragged_batch(checked_lengths(lengths, steps, size), steps)
+
+
+def shared_by_members(x: Tensor, packed: bool, mask: Any, reset: Any) -> tuple[bool, bool, bool]:
+    """`Inputs.shared`."""
+    return x.dim() == 3 - packed, mask is None or mask.dim() == 2, reset is None or reset.dim() == 2

@@ -1,0 +1,55 @@
+"""Every private call into PyTorch. Each has no public twin, or one that takes many times as long."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+is_tracing: Callable[[], bool] = _C._is_tracing
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+is_old_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor  # of `vectorize=True`
+has_no_storage: Callable[[Tensor], bool] = Tensor._is_zerotensor
+_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether something has to see each operation: a transform, a tracer or a dispatch mode."""
+    return bool(in_transform() or _dispatch_modes() or is_tracing() or forward_ad._current_level >= 0)
+
+
+def current_stream(index: int) -> int:
+    return _C._cuda_getCurrentRawStream(index)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its search for the tensors of `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def has_saved_tensor_hooks() -> bool:
+    if _top_hooks is not None:
+        return _top_hooks(False) is not None
+    try:  # before PyTorch 2.8, only this refusal tells
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are on"):
+            return False
+    except RuntimeError:
+        return True
+
+
+def tf32_allowed() -> bool:
+    """The switch that `torch.nn.LSTM` follows."""
+    # From PyTorch 2.9 on, reading allow_tf32 raises once convolutions and RNNs are set apart.
+    return torch.backends.cudnn.allow_tf32 if _precision is None else _precision("cuda", "rnn") == "tf32"
+
+
+_top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+_precision = getattr(_C, "_get_fp32_precision_getter", None)

@@ -1,0 +1,189 @@
+"""A call as plain PyTorch operations, step by step: slow, but differentiable in every way.
+
+It evaluates the cell's graph, and draws the masks that the back ends draw.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuprnn._compiler import graph, options, step
+from cuprnn._compiler.evaluate import Evaluator
+from cuprnn._compiler.graph import Node
+from cuprnn._compiler.loop import loop_of
+from cuprnn.backends import noise, parameters
+from cuprnn.spec import step_of
+from cuprnn.torch._library import Call
+from cuprnn.torch._settings import from_text
+
+
+def forward(call: Call) -> list[Tensor]:
+    """y and the final states."""
+    members, x, device = from_text(call.settings).spec.ensemble, call.x, call.x.device
+    mask, reset, within = call.mask, call.reset, None
+    if call.batch_sizes is not None:
+        within = torch.arange(call.size, device=device) < call.batch_sizes.to(device)[:, None]
+        x = x.index_select(-2, within.flatten().cumsum(0) - 1).unflatten(-2, within.shape)
+    elif call.lengths is not None:
+        within = torch.arange(call.steps, device=device)[:, None] < call.lengths.to(device)
+    if within is not None:
+        mask, reset = masked_beyond(within, mask, reset)
+    padded = call._replace(x=x, lengths=None, batch_sizes=None, mask=mask, reset=reset)
+    with torch.autocast(device.type, enabled=False):
+        each = [_Stack(_member(padded, index, members), index).run() for index in range(members or 1)]
+    y, *states = map(torch.stack, zip(*each, strict=True)) if members else each[0]
+    if within is not None and call.batch_sizes is not None:
+        rows = (~within).flatten().int().argsort(stable=True)[: call.x.shape[-2]]
+        y = y.flatten(-3, -2).index_select(-2, rows)
+    return [y, *states]
+
+
+def masked_beyond(within: Tensor, mask: Tensor | None, reset: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The mask and resets that stand for lengths. `within` is true at the steps before each one's end."""
+    return within if mask is None else within & mask, None if reset is None else within & reset
+
+
+def merged(both: Tensor, how: str) -> Tensor:
+    """Join directions that lie side by side along the last axis."""
+    if how == "concat":
+        return both
+    first, second = both.chunk(2, -1)
+    return first * second if how == "mul" else first + second if how == "sum" else first * 0.5 + second * 0.5
+
+
+def _member(call: Call, index: int, members: int) -> Call:
+    def own(tensor: Any, shared_axes: int) -> Any:
+        return tensor if tensor is None or tensor.dim() == shared_axes else tensor[index]
+
+    return call._replace(
+        weights=call.weights.chunk(members or 1)[index] if call.weights.numel() else call.weights,
+        x=own(call.x, 3),
+        mask=own(call.mask, 2),
+        reset=own(call.reset, 2),
+        states=[own(state, 3) for state in call.states],
+    )
+
+
+class _Stack:
+    """One member's layers, on a padded batch."""
+
+    def __init__(self, call: Call, member: int) -> None:
+        self._call, self._settings = call, from_text(call.settings)
+        self._wide = torch.promote_types(call.x.dtype, torch.float32)
+        self._weights = self._rounded(call.weights)
+        self._xp = _Namespace(call.x.device)
+        if call.seed is not None:
+            seed = call.seed.to(call.x.device)
+            low, high = seed & noise.WORD, (seed >> 32) & noise.WORD
+            self._key = noise.mix(noise.mix(low ^ noise.GOLDEN) ^ high) ^ noise.mix(member)  # `member_key`
+
+    def run(self) -> list[Tensor]:
+        call, spec, dropout = self._call, self._settings.spec, self._settings.dropout
+        x, finals = call.x.to(self._wide), []
+        for layer in range(spec.num_layers):
+            if layer and dropout:
+                words = self._words(layer - 1, 0, graph.Draw(step.DROPOUT), x.shape[-1])
+                x = self._rounded(torch.where(words < noise.threshold(dropout), 0, x / (1 - dropout)))
+            if call.mask is not None:  # a NaN in the padding would reach the gradients
+                x = torch.where(call.mask[..., None], x, 1)
+            both = [self._direction(layer, direction, x) for direction in range(spec.directions)]
+            x = merged(self._rounded(torch.cat([y for y, _ in both], -1)), spec.layer_merge(layer))
+            finals += [states for _, states in both]
+        kinds = zip(zip(*finals, strict=True), call.states, strict=True)
+        return [x.to(call.x.dtype), *(torch.stack(parts).to(like.dtype) for parts, like in kinds)]
+
+    def _direction(self, layer: int, direction: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        call, settings, spec = self._call, self._settings, self._settings.spec
+        (steps, size, width), backwards = x.shape, spec.reverse or direction == 1
+        flags = call.mask is not None, call.reset is not None
+        rates = bool(settings.recurrent_dropout), bool(settings.zoneout)
+        loop = loop_of(
+            step_of(spec, layer), options.Switches(*flags, *rates, settings.masks, spec.learned_state)
+        )
+        given = {
+            leaf: parameters.view_of(spec, self._weights, leaf, layer, direction) for leaf in loop.parameters
+        }
+        given[step.x(width)] = x.flatten(0, 1)
+        outer = loop.feeds | loop.vectors | loop.matrices
+        fixed = dict(zip(outer, self._evaluator(outer.values())(given, steps * size), strict=True))
+        fixed[options.DROPOUT_SCALE] = x.new_full((1, 1), 1 / (1 - settings.recurrent_dropout))
+        fixed[options.ZONEOUT] = x.new_full((1, 1), settings.zoneout)
+
+        evaluate = self._evaluator([*loop.new_states, loop.shown[0]])
+        by_step = {feed: fixed.pop(feed).unflatten(0, (steps, size)) for feed in loop.feeds}
+        for leaf in evaluate.leaves:
+            if leaf.op in graph.DRAWS:
+                by_step[leaf] = self._drawn(leaf, layer, direction)
+        if call.mask is not None:
+            by_step[options.LIVE] = call.mask[..., None]
+        if call.reset is not None:  # a cut before step t restarts the reverse direction at t − 1
+            later = torch.cat([call.reset[1:], torch.zeros_like(call.reset[:1])])
+            by_step[options.RESTART] = (later if backwards else call.reset)[..., None]
+        rows = {leaf: values.to(self._wide).unbind() for leaf, values in by_step.items()}
+
+        states = [state[layer * spec.directions + direction].to(self._wide) for state in call.states]
+        shown = {}
+        for time in reversed(range(steps)) if backwards else range(steps):
+            own = {leaf: values[time] for leaf, values in rows.items()}
+            *states, shown[time] = evaluate(fixed | own | dict(zip(loop.states, states, strict=True)), size)
+        y = torch.stack([shown[time] for time in range(steps)]) if steps else x.new_empty(0, *states[0].shape)
+        return y, states
+
+    def _evaluator(self, roots: Any) -> Evaluator:
+        return Evaluator(roots, self._xp, self._wide, special=_SPECIAL | {"narrow": self._rounded})
+
+    def _rounded(self, tensor: Tensor) -> Tensor:
+        """To x's precision. The gradient is not rounded."""
+        if self._call.x.dtype == self._wide:
+            return tensor.to(self._wide)
+        wide = tensor.to(self._wide)
+        return wide + (wide.to(self._call.x.dtype).to(self._wide) - wide).detach().nan_to_num(0)
+
+    def _drawn(self, leaf: Node, layer: int, direction: int) -> Tensor:
+        """`noise.drawn`, as (T, B, width)."""
+        words, settings = self._words(layer, direction, leaf.attribute, leaf.width), self._settings
+        if leaf.op == "uniform":
+            return ((words >> 9).float() + 0.5) * 2.0**-23
+        is_dropout = leaf.attribute.purpose == step.RECURRENT_DROPOUT
+        return words < noise.threshold(settings.recurrent_dropout if is_dropout else settings.zoneout)
+
+    def _words(self, layer: int, direction: int, draw: graph.Draw, width: int) -> Tensor:
+        """`noise.words` in int64, since PyTorch has no arithmetic on uint32."""
+        call, count = self._call, functools.partial(torch.arange, device=self._call.x.device)
+        times = (count(call.steps) + call.first_step) * (draw.purpose != step.RECURRENT_DROPOUT)
+        stream = noise.stream_of(self._key, layer, direction, draw.purpose)
+        rows = noise.mix((noise.mix(times ^ stream)[:, None] + count(call.size)) & noise.WORD)
+        return noise.mix((rows[..., None] + (count(width) + draw.first_column) * noise.GOLDEN) & noise.WORD)
+
+
+class _Namespace:
+    """What `Evaluator` needs of NumPy."""
+
+    __name__ = "torch"
+
+    def __init__(self, device: torch.device) -> None:
+        self.full = functools.partial(torch.full, device=device)
+        self._device = device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, {"power": "pow", "rint": "round", "equal": "eq", "max": "amax"}.get(name, name))
+
+    def asarray(self, values: Any, dtype: torch.dtype) -> Tensor:
+        if isinstance(values, Tensor):
+            return values.to(dtype)
+        return torch.tensor(values, dtype=dtype, device=self._device)
+
+    def var(self, values: Tensor, axis: int, keepdims: bool) -> Tensor:
+        return values.var(axis, correction=0, keepdim=keepdims)
+
+
+# At a tie the second argument gets the gradient, as on the back ends.
+_SPECIAL: dict[str, Any] = {
+    "maximum": lambda a, b: torch.where((b < a) | a.isnan(), a, b),
+    "minimum": lambda a, b: torch.where((a < b) | a.isnan(), a, b),
+    "cbrt": lambda a: a.sign() * a.abs() ** (1 / 3),
+    "sigmoid": torch.sigmoid,
+    "stop_gradient": Tensor.detach,
+}

@@ -1,0 +1,88 @@
+"""What the tests of `cuprnn.jax` share."""
+
+import functools
+from typing import NamedTuple
+
+import pytest
+
+from cuprnn._core.operator import Operator
+from tests import support
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+ours = pytest.importorskip("cuprnn.jax")
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+jax.config.update("jax_num_cpu_devices", 2)  # while pytest collects, so before JAX starts
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*slow reference back end")
+on_devices = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """JAX's default device: the CPU unless a test names another."""
+    name = getattr(request, "param", "cpu")
+    with jax.default_device(jax.devices(name)[0]):
+        yield name
+
+
+class Pass(NamedTuple):
+    """`name` is a forward's mode, or the gradients that a backward writes."""
+
+    name: str
+    size: int
+    ensemble: int
+    backend: str | None = None
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """What the operator is asked to run."""
+    seen, forward, backward = [], Operator.forward, Operator.backward
+
+    def on_forward(self, memory, inputs, *others):
+        saved = forward(self, memory, inputs, *others)
+        seen.append(Pass(self.mode, inputs.batch.size, self.spec.ensemble, saved.backend))
+        return saved
+
+    def on_backward(self, memory, inputs, saved, request):
+        wanted = [name for name in ("dw", "dx", "dstates") if getattr(request, name) is not None]
+        seen.append(Pass(" ".join(wanted), inputs.batch.size, self.spec.ensemble))
+        backward(self, memory, inputs, saved, request)
+
+    monkeypatch.setattr(Operator, "forward", on_forward)
+    monkeypatch.setattr(Operator, "backward", on_backward)
+    return seen
+
+
+def run_case(case, device, backend="auto"):
+    """`support.run` of a case, under `jit` with everything traced that may be."""
+    static = dict(case.options)
+    traced = {name: static.pop(name) for name in ("lengths", "mask", "reset", "seed") if name in static}
+
+    @jax.jit
+    def both_ways(params, x, state, cotangents, traced):
+        function = functools.partial(ours.apply, backend=backend, **static, **traced)
+        results, pull_back = jax.vjp(function, params, x, state)
+        return *results, *pull_back(cotangents)
+
+    arguments = ours.Params.from_weights(case.w), case.x, case.state, (case.dy, case.dstate), traced
+    y, state, dw, dx, dstate = both_ways(*jax.device_put(arguments, jax.devices(device)[0]))
+    assert y.devices() == {jax.devices(device)[0]} and y.dtype == dw.flat.dtype == case.w.dtype
+    return support.named(y, state, dw.to_weights(), dx, dstate)
+
+
+def check(case, device, backend="auto"):
+    expected = support.run(support.widened(case), support.CPU)
+    support.assert_results_close(run_case(case, device, backend), expected, case)
+
+
+def small(cell="lstm", **settings):
+    case = support.random_case(cell, precision="float32", **settings)
+    return case, ours.Params.from_weights(case.w)
+
+
+def loss(params, x, **options):
+    return jnp.square(ours.apply(params, x, **options)[0]).sum()
