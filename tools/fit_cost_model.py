@@ -1,4 +1,4 @@
-"""Time many tilings on this GPU, and fit the weights in `cuprnn/backends/fused/cost.py` to them.
+"""Time many tilings on this GPU, and fit the weights in `cuprnn/backends/fused/plan/cost.py` to them.
 
     python tools/fit_cost_model.py measure times.jsonl
     python tools/fit_cost_model.py fit times.jsonl
@@ -7,29 +7,29 @@ Tilings are picked with the present weights, so a second round sharpens the firs
 """
 
 import json
-import multiprocessing
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import click
 import numpy as np
 
 import cuprnn
-from cuprnn.backends.fused import compiler, cost
-from cuprnn.backends.fused import gpu as gpus
-from cuprnn.backends.fused.layout import lay_out_forward
-from cuprnn.backends.fused.plan import Plan, plans
-from cuprnn.backends.fused.recurrence import TimeLoops
-from cuprnn.backends.fused.script import Addresses, Arena, Script
-from cuprnn.backends.fused.task import Task, Wanted
-from cuprnn.backends.fused.tiling import Limits, Tiling
-from cuprnn.backends.fused.variant import Cell, Variant, padded, variant_of
-from cuprnn.backends.fused.waves import Order
+from cuprnn import _arrays
+from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.loops.persistent import PersistentLaunch
+from cuprnn.backends.fused.plan import Limits, Plan, Tiling, Workload, ceil_div, cost
+from cuprnn.backends.fused.plan.candidates import row, tables
+from cuprnn.backends.fused.plan.spread import spread
+from cuprnn.backends.fused.runtime import gpu as gpus
+from cuprnn.diagnostics.bench.planning import workloads_of
 
+DEVICE = "cuda:0"
 SHORT, LONG = 8, 136
+_SLOWEST = 1.6  # times the best estimate
 
 
 class Layer(NamedTuple):
@@ -63,72 +63,133 @@ LAYERS = [
 ]
 
 
-def candidates(limits: Limits, count: int) -> Iterator[tuple[Layer, Plan]]:
-    """For each layer, pass and precision, the likeliest plans, with no more than a few of one kind."""
+class Timing(NamedTuple):
+    """µs for a step, and the plan that took them."""
+
+    layer: Layer
+    plan: Plan
+    time: float
+
+    def bounds(self) -> list[dict[str, float]]:
+        """The amounts of each term in a step, for each bound of `Cost.step_time`."""
+        tiling, visits, blocks = self.plan.tiling, self.plan.visits, self.plan.busy_blocks
+        launches = ceil_div(self.layer.directions, self.plan.side_by_side)
+        found = [(tiling, visits), *[(cost.for_single_tile(tiling), launches)] * tiling.interleaved]
+        return [
+            {
+                name: amount * count * (blocks if name.endswith("crowding") else 1)
+                for name, amount in cost.terms(each).items()
+            }
+            for each, count in found
+        ]
+
+
+def estimate(amounts: dict[str, float]) -> float:
+    return sum(cost.NANOSECONDS.get(name, 0) * amount for name, amount in amounts.items()) / 1000
+
+
+def binding(timing: Timing) -> dict[str, float]:
+    return max(timing.bounds(), key=estimate)
+
+
+def candidates(limits: Limits, count: int) -> Iterator[tuple[Layer, list[Plan]]]:
+    """For each layer, precision and pass, the likeliest plans, with no more than a few of one kind."""
     for layer in LAYERS:
-        precisions = [("float16", False), ("float32", True), ("float32", False)]
-        for dtype, tf32 in precisions[: 1 if layer.layer_norm else 3]:
-            for mode in ("train", "backward"):
-                variant = variant_of(layer.spec, np.dtype(dtype), tf32, mode)
-                ranked = plans(variant, padded(layer.sequences), layer.directions, limits)
-                ranked.sort(key=lambda plan: plan.step_time)
+        for precision in ("float16", "tf32", "float32")[: 1 if layer.layer_norm else 3]:
+            for workload in workloads_of(layer.spec, precision):
                 seen: Counter[Any] = Counter()
                 picked = []
-                for plan in ranked:
+                for plan in _likely_plans(workload, layer, limits):
                     tiling = plan.tiling
-                    kind = (
-                        tiling.route,
-                        tiling.split > 1,
-                        tiling.rows,
-                        tiling.interleaved,
-                        tiling.cell_warps > 0,
-                    )
-                    group = *kind, tiling.members
-                    if (
-                        seen[kind] < count // 3
-                        and seen[group] < 2
-                        and plan.step_time < 1.6 * ranked[0].step_time
-                    ):
+                    kind = tiling.route, tiling.tile_sequences, tiling.interleaved
+                    kind += tiling.split_k > 1, tiling.cell_warps > 0
+                    group = *kind, tiling.group_blocks
+                    if seen[kind] < max(1, count // 3) and seen[group] < 2:
                         seen.update([kind, group])
-                        picked.append((layer, plan))
-                yield from picked[: count if variant.itemsize == 2 else count * 2 // 3]
+                        picked.append(plan)
+                if picked:
+                    yield layer, picked[: count if workload.itemsize == 2 else max(1, count * 2 // 3)]
 
 
-def precompile(job: tuple[Plan, int]) -> None:
-    tiling = job[0].tiling
-    compiler.machine_code(tiling.variant.source, tiling.settings(), job[1])
+def _likely_plans(workload: Workload, layer: Layer, limits: Limits) -> list[Plan]:
+    """Fastest first. An interleaved tiling with nothing to interleave has an estimate that is not fitted."""
+
+    def plan_for(tiling: Tiling) -> Plan:
+        return spread(tiling, cost.cost_of(tiling), layer.sequences, layer.directions, limits)
+
+    timed = [(table, plan_for(table).step_time) for table in tables(workload, limits)]
+    least = min((np.min(times) for _, times in timed), default=0)
+    plans = (
+        plan_for(row(table, n)) for table, times in timed for n in np.flatnonzero(times < _SLOWEST * least)
+    )
+    fitted = (
+        plan
+        for plan in plans
+        if plan.tiling.interleaved == (plan.groups * plan.tiling.tile_sequences < layer.sequences)
+    )
+    return sorted(fitted, key=lambda plan: plan.step_time)
 
 
-def step_time(gpu: gpus.Gpu, layer: Layer, plan: Plan, values: Any) -> float:
-    """µs for a step, from two lengths. `values` are plausible gates and inputs."""
-    cupy, backward = gpu.xp, plan.tiling.variant.backward
-    w = cuprnn.Weights.zeros(layer.spec, dtype=values.dtype, device="cuda")
-    w.flat = (values[: w.flat.size] - 0.5) / layer.hidden**0.5
-    wanted = Wanted(False, (False, False), True, True, False, False, 0, False, 1.0) if backward else None
-    start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), []
-    for steps in (SHORT, LONG):
-        task = Task(
-            w.device, w.spec, w.dtype, False, "train", layer.sequences, steps, steps * layer.sequences
-        )
-        script, kept, order = Script(), Arena("kept"), Order(plan)
-        arrays = lay_out_forward(task, 0, script.scratch, kept)
-        TimeLoops(script, gpu, task, order, arrays, [arrays[0].y], wanted).add_wave(0, order.waves(task)[0])
-        h, c = cupy.empty((2, layer.directions * layer.sequences * layer.hidden), "float32")
-        y, scratch = (
-            values[: task.rows * w.spec.output_size].copy(),
-            cupy.empty(script.scratch.nbytes, "uint8"),
-        )
-        buffers = {"weights": w.flat, "y": y, "scratch": scratch, "h": h, "c": c}
-        for _ in range(2):
-            buffers["kept"] = values[: kept.nbytes // values.itemsize].copy()
-            addresses = Addresses(**{name: gpu.address(array) for name, array in buffers.items()})
-            values[: 1 << 25].copy()  # keeps the GPU busy while the host launches, and the tape out of L2
-            start.record()
-            script.run(addresses, gpu.stream())
-            end.record()
-            end.synchronize()
-            times.append(1000 * cupy.cuda.get_elapsed_time(start, end))
-    return (min(times[2:]) - min(times[:2])) / (LONG - SHORT)
+def launch_times(layer: Layer, plan: Plan, steps: int) -> tuple[PersistentLaunch, list[float]]:
+    """The time loop that follows the plan in a few training calls, and its µs in each."""
+    workload, best_plan, run = plan.tiling.workload, planning.best_plan, PersistentLaunch.run
+    launches, times = [], []
+
+    def planned(asked: Workload, *problem: Any) -> Plan | None:
+        return plan if asked == workload else best_plan(asked, *problem)
+
+    def timed(launch: PersistentLaunch, *arguments: Any) -> None:
+        if launch._plan is plan:
+            launches.append(launch)
+            times.append(microseconds(lambda: run(launch, *arguments)))
+        else:
+            run(launch, *arguments)
+
+    xp, is_tf32 = _arrays.namespace_on(DEVICE), workload.precision == "tf32"
+    w = cuprnn.Weights.zeros(layer.spec, dtype="float32" if is_tf32 else workload.precision, device=DEVICE)
+    w.flat = xp.random.uniform(-1, 1, w.flat.size) * layer.hidden**-0.5
+    x = xp.random.standard_normal((steps, layer.sequences, layer.spec.input_size)).astype(w.dtype)
+    cuprnn.clear_cache()
+    with mock.patch.object(planning, "best_plan", planned), mock.patch.object(PersistentLaunch, "run", timed):
+        for _ in range(3):
+            y, _, tape = cuprnn.forward(w, x, tf32=is_tf32, backend="fused")
+            if workload.backward:
+                cuprnn.backward(tape, y)
+    cuprnn.clear_cache()
+    return launches[0], times
+
+
+def microseconds(launch: Any) -> float:
+    cupy = _arrays.cupy()
+    start, end = cupy.cuda.Event(), cupy.cuda.Event()
+    cupy.ones(1 << 29, "uint8")  # keeps the GPU busy while the host launches, and the tape out of L2
+    start.record()
+    launch()
+    end.record()
+    end.synchronize()
+    return 1000 * cupy.cuda.get_elapsed_time(start, end)
+
+
+def step_times(layer: Layer, plans: list[Plan]) -> Iterator[Timing]:
+    """The difference between two lengths leaves out what a launch costs."""
+    launch, _ = launch_times(layer, plans[0], SHORT)
+    gpus.named(DEVICE).compile([launch.source_for(plan.tiling) for plan in plans])
+    for plan in plans:
+        short, long = (min(launch_times(layer, plan, steps)[1]) for steps in (SHORT, LONG))
+        yield Timing(layer, plan, (long - short) / (LONG - SHORT))
+
+
+def line_of(timing: Timing) -> str:
+    return json.dumps([timing.layer, asdict(timing.plan.tiling), timing.plan[1:], timing.time])
+
+
+def read_timings(path: Path) -> list[list[Timing]]:
+    """In groups of one layer and workload."""
+    groups = defaultdict(list)
+    for layer, fields, rest, time in map(json.loads, path.read_text().splitlines()):
+        tiling = Tiling(**fields | {"workload": Workload(*fields["workload"])})
+        groups[Layer(*layer), tiling.workload].append(Timing(Layer(*layer), Plan(tiling, *rest), time))
+    return list(groups.values())
 
 
 @click.group(help=__doc__)
@@ -141,48 +202,35 @@ def main() -> None:
 @click.option("--count", default=12, help="Tilings for each layer and pass.")
 def measure(path: Path, count: int) -> None:
     """Add timings to PATH."""
-    with multiprocessing.Pool() as pool, path.open("a") as file:  # forks before CUDA starts
-        gpu = gpus.named("cuda:0")
-        jobs = list(candidates(gpu.limits, count))
-        wide = gpu.xp.random.default_rng(0).random(1 << 29, dtype="float32") * 0.8 + 0.1
-        values = {4: wide, 2: wide.astype("float16")}
-        compiled = pool.imap(precompile, [(plan, gpu.architecture) for _, plan in jobs])
-        for (layer, plan), _ in zip(jobs, compiled, strict=True):
-            time = step_time(gpu, layer, plan, values[plan.tiling.variant.itemsize])
-            print(json.dumps([layer, asdict(plan.tiling), plan[1:], time]), file=file, flush=True)
-
-
-def read_timings(path: Path) -> dict[Any, list[tuple[Plan, float]]]:
-    timings = defaultdict(list)
-    for layer, fields, rest, time in map(json.loads, path.read_text().splitlines()):
-        variant = Variant(*fields["variant"])
-        tiling = Tiling(**fields | {"variant": variant._replace(cell=Cell(*variant.cell))})
-        timings[Layer(*layer), tiling.variant].append((Plan(tiling, *rest), time))
-    return timings
+    with path.open("a") as file:
+        for layer, plans in candidates(gpus.named(DEVICE).limits, count):
+            for timing in step_times(layer, plans):
+                print(line_of(timing), file=file, flush=True)
 
 
 @main.command()
 @click.argument("path", type=Path)
 def fit(path: Path) -> None:
     """Print the weights that fit the timings in PATH, and how well they choose."""
-    groups = list(read_timings(path).values())
+    groups = read_timings(path)
     for _ in range(4):  # which bound holds depends on the weights
         cost.NANOSECONDS = fitted_weights(groups)
     print(f"NANOSECONDS = {json.dumps(cost.NANOSECONDS, indent=4)}")
     losses = [
-        min(group, key=lambda each: each[0].step_time)[1] / min(time for _, time in group) for group in groups
+        min(group, key=lambda each: estimate(binding(each))).time / min(each.time for each in group)
+        for group in groups
     ]
     print(f"# The choice takes {np.mean(losses):.3f} times the best timed; {max(losses):.2f} at worst.")
 
 
-def fitted_weights(groups: list[list[tuple[Plan, float]]]) -> dict[str, float]:
+def fitted_weights(groups: list[list[Timing]]) -> dict[str, float]:
     from scipy.optimize import nnls
 
-    amounts = [[_amounts(plan) for plan, _ in group] for group in groups]
+    amounts = [list(map(binding, group)) for group in groups]
     names = sorted({name for group in amounts for each in group for name in each})
     rows, targets = [], []
     for group, own in zip(groups, amounts, strict=True):
-        times = np.array([time for _, time in group])
+        times = np.array([each.time for each in group])
         relative = np.array([[each.get(name, 0) for name in names] for each in own]) / (1000 * times[:, None])
         weights = (times.min() / times) ** 2
         # What counts is the order within a group, so its common error weighs less.
@@ -190,14 +238,6 @@ def fitted_weights(groups: list[list[tuple[Plan, float]]]) -> dict[str, float]:
         targets.append(0.3 * weights)
     fitted, _ = nnls(np.concatenate(rows), np.concatenate(targets))
     return {name: float(f"{value:.3g}") for name, value in zip(names, fitted, strict=True) if value}
-
-
-def _amounts(plan: Plan) -> dict[str, float]:
-    bound = max(plan.bounds(), key=lambda each: each.linear_time)
-    return {
-        name: amount * bound.visits * (bound.busy_blocks if name.endswith("crowding") else 1)
-        for name, amount in cost.terms(bound.tiling).items()
-    }
 
 
 if __name__ == "__main__":

@@ -3,14 +3,18 @@
 import statistics
 import time
 
+from cuprnn import _arrays
 from cuprnn.backends.fused import plan
+from cuprnn.backends.fused.layer import layer_of
+from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.plan import choice
 from cuprnn.backends.fused.plan.workload import H100
+from cuprnn.backends.interface import task_of
 from cuprnn.diagnostics.bench.measure import Outcome, failed
 from cuprnn.diagnostics.bench.report import Case
 from cuprnn.diagnostics.bench.shapes import Shape
 from cuprnn.diagnostics.bench.suites import Measured, Settings
-from cuprnn.spec import GATE_LETTERS
+from cuprnn.spec import Spec
 
 _REPEATS = 3
 
@@ -18,19 +22,19 @@ _REPEATS = 3
 def suite(settings: Settings) -> Measured:
     for precision, factor, shape in settings.sizes():
         try:
-            outcomes = _timed(shape, _workloads(shape, precision))
+            outcomes = _timed(shape, workloads_of(Spec(shape.cell, shape.input, shape.hidden), precision))
         except Exception as failure:
             outcomes = dict.fromkeys(("cold", "new batch"), failed(failure))
         yield Case("planning", shape, precision, "train", factor), outcomes
 
 
-def _workloads(shape: Shape, precision: str) -> list[plan.Workload]:
-    gates, states = len(GATE_LETTERS[shape.cell]), 1 + (shape.cell == "lstm")
-    rest = 1, states, gates, 2 * gates + 3
-    return [
-        plan.Workload(False, precision, shape.hidden, 1, 1, gates, gates, *rest),
-        plan.Workload(True, precision, shape.hidden, 1, gates, 1, gates + 2, *rest),
-    ]
+def workloads_of(spec: Spec, precision: str) -> list[plan.Workload]:
+    """Forward and backward, for a built-in cell's first layer in a training call without options."""
+    dtype = _arrays.as_dtype("float32" if precision == "tf32" else precision)
+    loop = task_of(spec, dtype, "cpu", "train", precision == "tf32").loop(0, mask=True)
+    time_loop = layer_of(loop, precision, True, False, (), False, False).time_loop
+    assert isinstance(time_loop, Persistent)
+    return [time_loop.workload(backward, masked=False) for backward in (False, True)]
 
 
 def _timed(shape: Shape, workloads: list[plan.Workload]) -> dict[str, Outcome]:
