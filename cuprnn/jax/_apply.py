@@ -13,6 +13,7 @@ from cuprnn.backends import stack
 from cuprnn.jax import _arguments, _primitives
 from cuprnn.jax._operands import Operands, Settings, results_like
 from cuprnn.jax._params import Params, as_params
+from cuprnn.packing import PackedSequence
 from cuprnn.spec import Spec
 
 
@@ -46,6 +47,8 @@ def apply(
             acts by its expectation, which has no gradient.
     """
     params = as_params(params, spec)
+    if isinstance(x, PackedSequence):
+        raise TypeError("x must be padded, with lengths= beside it. Use cuprnn.pad_packed_sequence")
     spec, flat, x = params.spec, jnp.asarray(params.flat), jnp.asarray(x)
     states, mask, reset = _arguments.state_parts(state, spec), *map(_arguments.as_jax, (mask, reset))
     options = Options(

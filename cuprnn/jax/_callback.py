@@ -73,16 +73,17 @@ def _run_forward(operator: Operator, memory: Memory, inputs: Inputs, _: None, re
 
 
 def _run_backward(operator: Operator, memory: Memory, inputs: Inputs, further: Any, results: Any) -> None:
-    tape, cotangents = further
+    tape, (dy, dfinal) = further
+    dw, dx, dstates = results
     # The tape is an argument, which XLA may read again.
-    operator.backward(memory, inputs, Saved("", [tape]), Request(*cotangents, *results, retain=True))
+    operator.backward(memory, inputs, Saved("", [tape]), Request(dy, dfinal, dw, dx, dstates, retain=True))
 
 
 def _call(
     platform: str, settings: Settings, taped: bool, work: Work, operands: Operands, further: Any, results: Any
 ) -> Any:
     operators = {device: settings.operator(device, taped) for device in devices_of(platform)}
-    sizes = *operands.sizes, work is _run_backward
+    sizes: Any = *operands.sizes, work is _run_backward
     workspace = bytes_like(
         most(list(operators), lambda device: operators[device].workspace_bytes(*sizes)) + ALIGNMENT
     )
@@ -109,6 +110,8 @@ class _Callback:
 
     def __call__(self, context: Any, outputs: list[Any], *arguments: Any) -> None:
         pairs = zip((*arguments, *outputs), self._forms, strict=True)
+        buffers: list[Any]
+        memory: Memory
         if self._on_host:
             buffers = [
                 np.asarray(each).reshape(-1).view(dtype).reshape(shape) for each, (shape, dtype) in pairs
@@ -118,7 +121,7 @@ class _Callback:
             buffers = [Span(each.__cuda_array_interface__["data"][0], *form) for each, form in pairs]
             index = outputs[-1].__dlpack_device__()[1]
             device, memory = f"cuda:{index}", GpuMemory(index, context.stream, buffers[-1])
-        operands, further, (results, _) = self._tree.unflatten(buffers)
+        operands, further, (results, _) = jax.tree.unflatten(self._tree, buffers)
         self._work(self._operators[device], memory, self._inputs(memory, operands), further, results)
 
     def _inputs(self, memory: Memory, operands: Operands) -> Inputs:

@@ -62,7 +62,7 @@ def uniform(leaf: Node, size: int, seed: Any, member: Any, layer: int, step: Any
     key = noise.mix(noise.mix(_Words(seed[0]) ^ noise.GOLDEN) ^ seed[1]) ^ noise.mix(_Words(member))
     stream = noise.stream_of(key, layer, 0, purpose)
     rows = noise.mix(noise.mix(stream ^ (0 if step is None else step)) + np.arange(size)[:, None])
-    words = noise.mix(rows + _Words(first_column + np.arange(leaf.width)) * noise.GOLDEN)
+    words = noise.mix(rows + _Words(first_column + np.arange(leaf.width)[None]) * noise.GOLDEN)
     return ((words.array >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 

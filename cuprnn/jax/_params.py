@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import KeysView, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -86,9 +86,13 @@ def init(
     return Params(function, jnp.asarray(initialized(flat, seed)))
 
 
+def is_dict(params: Any) -> TypeGuard[Mapping[str, Any]]:
+    return isinstance(params, Mapping) and not isinstance(params, Weights)
+
+
 def as_params(params: Any, spec: Spec | None) -> Params:
     """The first argument of `apply`."""
-    if isinstance(params, Mapping) and not isinstance(params, Weights):
+    if is_dict(params):
         return Params.from_dict(params, spec)  # type: ignore[arg-type]
     if not isinstance(params, Params):
         raise TypeError(

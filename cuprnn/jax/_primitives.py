@@ -58,7 +58,7 @@ class Operation:
 
     def _abstract(self, *avals: Any, tree: Any, **static: Any) -> list[Any]:
         results = jax.tree.leaves(self._like(*tree.unflatten(avals), **static))
-        return [_sharding.placed_as(avals[0], result) for result in results]
+        return [_sharding.placed_as(avals, result) for result in results]
 
     def _eagerly(self, *leaves: Any, **static: Any) -> Any:
         with jax.disable_jit(False):
@@ -81,7 +81,6 @@ def _compiled(primitive: Primitive, static: Any, *leaves: Any) -> Any:
     return primitive.bind(*leaves, **dict(static))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))  # equal calls then share a callback, so XLA can merge them
 def forward(settings: Settings, operands: Operands, need: Need | None = None) -> Any:
     """y, the final states and, if gradients are needed, a tape."""
     tape_like = None if need is None else bytes_like(tape_bytes(settings, operands, likely_devices()))

@@ -17,8 +17,9 @@ def alike(arrays: Sequence[Any]) -> list[Any]:
     return [_made_varying(array, tuple(sorted(axes - _varying(array), key=str))) for array in arrays]
 
 
-def placed_as(aval: Any, like: jax.ShapeDtypeStruct) -> Any:
-    """The type of a result that lies on the mesh as one of `alike`'s arrays does."""
+def placed_as(avals: Sequence[Any], like: jax.ShapeDtypeStruct) -> Any:
+    """The type of a result that lies on the mesh as `alike`'s arrays do."""
+    aval = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
     whole = NamedSharding(aval.sharding.mesh, PartitionSpec())
     return aval.update(shape=like.shape, dtype=like.dtype, weak_type=False, sharding=whole)
 

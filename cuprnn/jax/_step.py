@@ -18,7 +18,7 @@ from cuprnn._layout import key, learned_key
 from cuprnn.backends.interface import Rates
 from cuprnn.jax import _arguments, _graph
 from cuprnn.jax._operands import Operands, Settings, results_like
-from cuprnn.jax._params import Params, as_params, checked_arrays
+from cuprnn.jax._params import Params, as_params, checked_arrays, is_dict
 from cuprnn.spec import Spec, state_names, step_of
 from cuprnn.weights import size_of
 
@@ -41,9 +41,11 @@ def step(
     x_t is (B, I), and `mask` and `reset` are (B,). `zoneout` acts by its expectation. A cell with noise needs
     a `seed`, and either a new one or a new `first_step` at each step. The others are as in `apply`.
     """
-    if isinstance(params, Mapping) and spec is not None:
+    if is_dict(params) and spec is not None:
         arrays = checked_arrays(params, spec)
-        flat = jax.ShapeDtypeStruct((size_of(spec),), next((a.dtype for a in arrays.values()), np.float32))
+        flat: Any = jax.ShapeDtypeStruct(
+            (size_of(spec),), next((a.dtype for a in arrays.values()), np.float32)
+        )
     else:
         params = as_params(params, spec)
         spec, flat, arrays = params.spec, params.flat, None
@@ -138,8 +140,8 @@ def _layers(settings: Settings, operands: Operands, member: Any) -> Any:
             values[old] = operands.states[index][layer]
             if spec.learned_state:
                 values[leaves.learned(index, old.width)] = w[learned_key(name)][layer]
-        new, shown = options.with_options(cell, switches)
-        evaluator = _graph.JaxEvaluator([*shown, *new], settings.dtype, settings.tf32)
+        roots, shown = options.with_options(cell, switches)
+        evaluator = _graph.JaxEvaluator([*shown, *roots], settings.dtype, settings.tf32)
         for leaf in evaluator.leaves:
             if leaf.op == "uniform":
                 values[leaf] = _graph.uniform(leaf, size, operands.seed, member, layer, operands.first_step)

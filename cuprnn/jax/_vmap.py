@@ -54,8 +54,8 @@ def backward(
         return _loop(lambda *each: run(settings, need, *each), is_mapped, operands, tape, cotangents)
     ensemble = _Ensemble(size, settings, mapped, operands)
     joined = ensemble.operands(need)
-    tape = run_forward(ensemble.settings, joined, need)[2]  # XLA merges this with `forward`'s
-    cotangents = jax.tree.map(lambda *pair: ensemble.join(*pair, 3), cotangents, mapped_cotangents)
+    tape = run_forward(ensemble.settings, joined, need)[2]  # XLA merges this with `forward`'s, if it can
+    cotangents = jax.tree.map(ensemble.join, cotangents, mapped_cotangents)
     found = run(ensemble.settings, need, joined, tape, cotangents)
     return jax.tree.map(ensemble.split, found, gradients_like(settings, need, ensemble.one))
 
@@ -122,13 +122,13 @@ class _Ensemble:
         given, mapped = self._operands, self._mapped
         return given._replace(
             weights=_with_calls(self._size, given.weights, mapped.weights).reshape(-1),
-            x=self.join(given.x, mapped.x, 3, may_share=need is None or not need.x),
-            states=jax.tree.map(lambda *pair: self.join(*pair, 3), given.states, mapped.states),
+            x=self.join(given.x, mapped.x, may_share=need is None or not need.x),
+            states=jax.tree.map(self.join, given.states, mapped.states),
             mask=self.join(given.mask, mapped.mask, 2, may_share=True),
             reset=self.join(given.reset, mapped.reset, 2, may_share=True),
         )
 
-    def join(self, array: Any, is_mapped: bool, axes: int, may_share: bool = False) -> Any:
+    def join(self, array: Any, is_mapped: bool, axes: int = 3, may_share: bool = False) -> Any:
         """With one leading axis for all members. A member's part has `axes` axes."""
         if array is None or (may_share and not is_mapped and array.ndim == axes):
             return array

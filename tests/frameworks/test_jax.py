@@ -197,6 +197,10 @@ def test_bad_arguments_raise_while_tracing():
             jax.eval_shape(functools.partial(loss, **options), params, case.x)
     with pytest.raises(TypeError, match="from_weights"):
         ours.apply(case.w, case.x)
+    with pytest.raises(TypeError, match="must be padded"):
+        ours.apply(params, cuprnn.pack_padded_sequence(case.x, [7] * 5))
+    with pytest.raises(cuprnn.Unsupported, match="needs a GPU"):
+        ours.apply(params, case.x, backend="fused")
     with pytest.raises(ValueError, match="has noise, which needs a seed"):
         ours.apply(small(cuprnn.cells.LeakyRNN())[1], case.x)
 

@@ -14,6 +14,7 @@ device, passes, pytestmark = jax_support.device, jax_support.passes, jax_support
 
 P = jax.sharding.PartitionSpec
 CALLS = 3
+set_mesh = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh
 
 
 def arguments_of(case):
@@ -90,6 +91,7 @@ def test_vmap_inside_and_outside_grad(mapped, settings, shape, device, passes):
 
 
 @on_devices
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="an older XLA may not merge equal calls")
 @pytest.mark.parametrize("mapped", ["x", "params"])
 def test_each_calls_own_gradient_comes_from_one_pass_of_an_ensemble(mapped, device, passes):
     _, stacked, (axes,) = mapped_calls([mapped], "gru")
@@ -188,6 +190,16 @@ def test_sharded_input_under_plain_jit(kind):
     arguments, specs, expected = on_two_devices()
     mesh = mesh_of(kind)
     placed = {name: jax.device_put(arguments[name], jax.NamedSharding(mesh, specs[name])) for name in specs}
-    with jax.default_device(None), (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh):
+    with jax.default_device(None), set_mesh(mesh):
         found = jax.jit(functools.partial(with_gradients, run))(placed)
+    assert_trees_close(found, expected)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_vmap_along_a_sharded_axis(kind):
+    (case, params), mesh = small(size=6), mesh_of(kind)
+    halves = jax.device_put(np.stack(np.split(case.x, 2, axis=1)), jax.NamedSharding(mesh, P("data")))
+    expected, params = jax.grad(loss)(params, case.x), jax.tree.map(np.asarray, params)
+    with jax.default_device(None), set_mesh(mesh):
+        found = jax.jit(jax.grad(lambda *both: jax.vmap(loss, (None, 0))(*both).sum()))(params, halves)
     assert_trees_close(found, expected)
