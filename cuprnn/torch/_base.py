@@ -82,11 +82,17 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         module._copy_in(w)
         return module
 
+    def to_weights(self) -> Weights:
+        """A copy of the parameters on the CPU, for `cuprnn.save` or the functional API."""
+        w, names = super().to_weights(), ("batch_first", "output", "zoneout")
+        changed = {name: getattr(self, name) for name in names if getattr(self, name) != _OPTIONS[name]}
+        return _WeightsOfModule(w, changed) if changed else w
+
+    # No argument is keyword-only, since the older ONNX exporter passes every default by position.
     def forward(
         self,
         input: Any,
         hx: Any = None,
-        *,
         lengths: Any = None,
         mask: Tensor | None = None,
         reset: Tensor | None = None,
@@ -170,6 +176,16 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
             else parameter
             for name, parameter in zip(self._names, parameters, strict=True)
         ]
+
+
+class _WeightsOfModule(Weights):
+    """They remember the options that change inference, so that an ONNX file does not drop them unnoticed."""
+
+    __slots__ = ("module_options",)
+
+    def __init__(self, w: Weights, options: dict[str, Any]) -> None:
+        super().__init__(w.spec, w.flat)
+        self.module_options = options
 
 
 def _checked_dropout(value: Any, spec: Spec) -> float:

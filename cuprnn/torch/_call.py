@@ -165,8 +165,11 @@ def compute(
         states = _general.filled(states, layout.learned, parameters, shapes, dtypes, x)
         if lengths is not None:
             lengths = _check_lengths(torch.as_tensor(lengths, device="cpu"), size)
-        run = _onnx.run if _onnx.is_exporting() else _general.run
-        results = run(layout.description, options, parameters, x, states, lengths, *rest)
+        given = options, parameters, x, states, lengths
+        if _onnx.is_exporting():
+            results = _onnx.run(layout.spec, *given, PackedSequence=batch_sizes, mask=mask, reset=reset)
+        else:
+            results = _general.run(layout.description, *given, *rest, _private.in_forward_mode())
     return [*results[:2], *(state.to(x.dtype) for state in results[2:])] if widens else results
 
 
@@ -256,7 +259,8 @@ def _full_state(
         hidden = f"hidden[{index}]" if len(layout.state_names) > 1 else "hidden"
         axes = f"{'E, ' * len(layout.members)}layers·directions, B, width"
         raise ShapeError(
-            f"Expected {hidden} size {shape}, got {list(state.shape)}. {name} is ({axes}), also with batch_first"
+            f"Expected {hidden} size {shape}, got {list(state.shape)}. "
+            f"{name} is ({axes}), also with batch_first"
         )
     return state.expand(shape)
 

@@ -10,7 +10,7 @@ from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
 from cuprnn.spec import check_seed
 from cuprnn.torch import _general, _private
-from cuprnn.torch._library import Call
+from cuprnn.torch._library import Call, as_seed
 from cuprnn.torch._memory import dense
 from cuprnn.torch._parameters import FlatBuffer
 from cuprnn.torch._passes import Passes, batch_of, passes_for, shared_by_members
@@ -120,7 +120,7 @@ def _general_backward(
         torch.tensor(batch.batch_sizes, device="cpu") if inputs.packed else None,
         inputs.mask,
         inputs.reset,
-        _general.seed_tensor(inputs.seed, torch.device("cpu")),
+        _general.seed_tensor(inputs.seed, x),
         _general.filled(inputs.states, layout.learned, parameters, shapes, passes.state_dtypes, x),
     )
     dw, dx, *dstates = _general.gradients(call, None, cotangents, (*needs[:2], True))
@@ -150,7 +150,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _seed(given: Any, x: Tensor) -> Any:
     if isinstance(given, Tensor):
-        return _general.seed_tensor(given, x.device).clone() if given.is_cuda else _general.seed_number(given)
+        return as_seed(_general.seed_tensor(given, x).clone())
     if given is not None:
         return check_seed(given)
     # A number would be the same in every replay of a CUDA graph.

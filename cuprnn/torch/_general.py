@@ -33,6 +33,7 @@ def run(
     reset: Tensor | None,
     seed: Any,
     first_step: Any,
+    forward_mode: bool,
 ) -> list[Tensor]:
     """y and the final states.
 
@@ -40,6 +41,7 @@ def run(
         description: Of the spec.
         options: The fields of `Settings` from `masks` to `backend`.
         parameters: In the order of the flat vector.
+        forward_mode: Whether it is on. Only Dynamo can tell, not AOTAutograd.
     """
     masks, *rates, backend = options
     modes = x.is_cuda and _private.tf32_allowed(), torch.are_deterministic_algorithms_enabled()
@@ -47,20 +49,28 @@ def run(
     settings = from_text(text)
     # A number that is drawn on the host would be the same in every replay of a CUDA graph.
     place = x.device if torch.compiler.is_compiling() or is_capturing(x) else torch.device("cpu")
-    seed = drawn_seed(place) if seed is None and settings.draws else seed_tensor(seed, place)
+    seed = drawn_seed(place) if seed is None and settings.draws else seed_tensor(seed, x, place)
     weights = joined(parameters, (settings.spec.ensemble,) * (settings.spec.ensemble > 0), x)
     call = Call(text, first_step, weights, x, lengths, batch_sizes, mask, reset, seed, states)
-    return _unrolled.forward(call) if _private.in_forward_mode() else forward(call, False)[:-1]
+    return _unrolled.forward(call) if forward_mode else forward(call, False)[:-1]
 
 
 def forward(call: Call, taped: bool) -> list[Tensor]:
     """`_library.forward`, with a tape also where autograd will want one."""
-    # A program that is stored serves inference best without one, and its backward can do without.
-    if torch.is_grad_enabled() and not (_private.is_tracing() or _is_exporting()):
-        taped = taped or any(each.requires_grad for each in (call.weights, call.x, *call.states))
     if _private.in_transform():
-        return list(Forward.apply(taped, *_flat(call)))
-    return _library.forward(call, taped)
+        return list(Forward.apply(taped or _needs_tape(call), *_flat(call)))
+    return _dispatched(call, taped)
+
+
+def _dispatched(call: Call, taped: bool) -> list[Tensor]:
+    return _library.forward(call, taped or _needs_tape(call))
+
+
+def _needs_tape(call: Call) -> bool:
+    # A program that is stored serves inference best without one, and its backward can do without.
+    if not torch.is_grad_enabled() or _private.is_tracing() or _is_exporting():
+        return False
+    return any(each.requires_grad for each in (call.weights, call.x, *call.states))
 
 
 def gradients(call: Call, tape: Tensor | None, cotangents: Sequence[Any], needs: Any) -> list[Tensor]:
@@ -152,23 +162,18 @@ def drawn_seed(device: torch.device | str) -> Tensor:
     return torch.randint(1 << 62, (), device=device)
 
 
-def seed_tensor(seed: Any, device: torch.device) -> Any:
-    """A seed as `Call` holds it. A number goes to `device`."""
+def seed_tensor(seed: Any, x: Tensor, place: torch.device | str = "cpu") -> Any:
+    """A seed as `Call` holds it. A number goes to `place`."""
     if seed is None:
         return None
     if isinstance(seed, Tensor):
         if seed.dtype != torch.int64 or seed.dim():
-            raise KindError(
-                f"seed must be an integer or a scalar of torch.int64; got a tensor of {seed.dtype}"
-            )
-        return seed.to(device) if seed.is_cuda and device.type == "cuda" else seed
+            found = f"a tensor of {seed.dtype} and shape {tuple(seed.shape)}"
+            raise KindError(f"seed must be an integer, or a scalar tensor of torch.int64; got {found}")
+        return seed if seed.is_cpu else seed.to(x.device)
     if not isinstance(seed, torch.SymInt):
         seed = (check_seed(seed) + (1 << 63)) % (1 << 64) - (1 << 63)
-    return torch.full((), seed, dtype=torch.int64, device=device)
-
-
-def seed_number(seed: Tensor) -> int:
-    return int(seed_tensor(seed, seed.device)) % (1 << 64)
+    return torch.full((), seed, dtype=torch.int64, device=place)
 
 
 def is_capturing(x: Tensor) -> bool:
@@ -238,7 +243,7 @@ def _operator_gradients(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
 
 def _operator_vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
     call, places = Call(*arguments[:CALL_SIZE]), Call(*axes[:CALL_SIZE])
-    return _vmap.forward(forward, info.batch_size, call, places, False)
+    return _vmap.forward(_dispatched, info.batch_size, call, places, False)
 
 
 for _overload in _library.OVERLOADS:

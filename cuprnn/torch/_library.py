@@ -80,6 +80,11 @@ def backward(call: Call, tape: Tensor | None, cotangents: Sequence[Tensor], need
     return _overload(torch.ops.cuprnn.backward, call)(*call, tape, list(cotangents), list(needs))
 
 
+def as_seed(seed: Tensor) -> Any:
+    """`Inputs.seed`. On a GPU it is read when the work runs."""
+    return int(seed) % (1 << 64) if seed.is_cpu else seed
+
+
 def _overload(operator: Any, call: Call) -> Any:
     return operator.default if call.lengths is None and call.batch_sizes is None else operator.ragged
 
@@ -140,7 +145,9 @@ def _inputs(call: Call, passes: Passes) -> Inputs:
         if each is not None:
             _check(name, each, [(*members, *grid) for members in leading], torch.bool, x)
     mask, reset = (each if each is None else dense(each) for each in flags.values())
-    seed: Any = 0 if call.seed is None else call.seed if call.seed.is_cuda else int(call.seed) % (1 << 64)
+    if call.seed is not None and not call.seed.is_cpu:
+        _check("seed", call.seed, [()], torch.int64, x)
+    seed = 0 if call.seed is None else as_seed(call.seed)
     weights, states = dense(call.weights.to(x.dtype)), list(map(dense, call.states))
     first_step, shared = check_first_step(call.first_step), shared_by_members(x, packed, mask, reset)
     return Inputs(weights, dense(x), states, batch, packed, mask, reset, seed, first_step, shared)
@@ -169,7 +176,8 @@ def _autocast_kernel(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments[:-1])
     x, kind, (first, *others) = call.x, call.x.device.type, call.states
     with torch.autocast(kind, enabled=False):
-        if x.dtype in (torch.float64, dtype := torch.get_autocast_dtype(kind)):
+        dtype = torch.get_autocast_dtype(kind)
+        if x.dtype == torch.float64 or x.dtype == first.dtype == dtype:
             return _overload(torch.ops.cuprnn.forward, call)(*arguments)
         states = [first.to(dtype), *(state.float() for state in others)]
         return forward(call._replace(x=x.to(dtype), states=states), bool(arguments[-1]))

@@ -17,6 +17,7 @@ has_no_storage: Callable[[Tensor], bool] = Tensor._is_zerotensor
 _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
+@torch.compiler.assume_constant_result  # or Dynamo would read the level once for a whole graph
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

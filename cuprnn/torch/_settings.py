@@ -6,8 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 from cuprnn._compiler.stored import Limits
-from cuprnn.cells import _stored
-from cuprnn.spec import Spec, cell_name, has_noise, steps_of
+from cuprnn.spec import Spec, has_noise, plain_fields, restored_fields
 
 
 class Settings(NamedTuple):
@@ -33,9 +32,8 @@ class Settings(NamedTuple):
 def describe(spec: Spec) -> str:
     """JSON from which another process can make the spec, without an own cell's class."""
     defaults = {field.name: field.default for field in dataclasses.fields(Spec)}
-    named = vars(spec) | {"cell": cell_name(spec)}
-    fields = {name: value for name, value in named.items() if value != defaults[name]}
-    return json.dumps(fields | ({"traces": _stored.to_data(steps)} if (steps := steps_of(spec)) else {}))
+    fields = plain_fields(spec).items()
+    return json.dumps({name: value for name, value in fields if value != defaults.get(name, ())})
 
 
 @functools.lru_cache(maxsize=256)
@@ -48,11 +46,7 @@ def to_text(description: str, *options: Any) -> str:
 @functools.lru_cache(maxsize=256)
 def from_text(text: str) -> Settings:
     named = json.loads(text)
-    fields = named.pop("spec")
-    if "traces" in fields:
-        traces = fields.pop("traces")
-        fields["cell"] = _stored.from_data(fields["cell"], fields["hidden_size"], traces, Limits())
-    return Settings(Spec(**fields), **named)
+    return Settings(Spec(**restored_fields(named.pop("spec"), Limits())), **named)
 
 
 @functools.lru_cache(maxsize=256)

@@ -64,7 +64,7 @@ def assert_all_equal(actual, expected):
 
 
 class Played:
-    """A case of `support.random_case` as a module and tensors. Calling it runs the module on given tensors."""
+    """A case of `support.random_case` as a module and tensors. A call runs the module on given tensors."""
 
     def __init__(self, case, device, backend="auto"):
         def tensor(array):
@@ -90,7 +90,10 @@ class Played:
     def named(self, results):
         """`support.named` of the results, and of the gradients that the case's cotangents give."""
         parameters, spec = dict(self.module.named_parameters()), self.module.spec
-        found = torch.autograd.grad(results, [*self.inputs, *parameters.values()], self.cotangents)
+        loss = sum(
+            (result * cotangent).sum() for result, cotangent in zip(results, self.cotangents, strict=True)
+        )
+        found = torch.autograd.grad(loss, [*self.inputs, *parameters.values()], materialize_grads=True)
         (y, *final), (dx, *rest) = map(host, results), map(host, found)
         dw = dict(zip(parameters, rest[len(final) :], strict=True))
         return support.named(y, as_state(spec, final), dw, dx, as_state(spec, rest[: len(final)]))

@@ -1,6 +1,7 @@
 """Weights as an ONNX model that runs: one node per layer, from `x` to `y`, `h` and `c`."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,16 @@ MERGES_KEY = "cuprnn.merge"
 """The entry in the model's metadata that says how each layer joins its directions."""
 STACK_NAME = "rnn"
 
-_OPSET, _IR_VERSION = 14, 7
+_OPSET, _IR_VERSION = 15, 8
 _MAX_BYTES = (2 << 30) - (1 << 20)  # protobuf's limit, less room for the graph
 _OPERATORS = {4: "LSTM", 3: "GRU", 1: "RNN"}
 _MERGES = {"sum": "Add", "mul": "Mul", "mean": "Mean"}
 
 
 def write(w: Weights, path: Path) -> None:
-    """The inputs `lengths`, `h0` and `c0` have defaults, so that feeding `x` is enough."""
-    refuse_unless(w.spec, "ONNX", (*HOLDS, "learned_state"))
+    """The inputs `lengths`, `h0` and `c0` are optional, so that feeding `x` is enough."""
+    check_spec(w.spec)
+    _check_options(getattr(w, "module_options", {}))
     if w.dtype.name == "bfloat16":  # this operator set has no recurrent node for it; widening is exact
         w = w.to(dtype="float32")
     if w.flat.nbytes > _MAX_BYTES:
@@ -44,7 +46,7 @@ def write(w: Weights, path: Path) -> None:
         inputs = [y, stored["W"], stored["R"], stored.get("B", ""), lengths, *states]
         outputs = [f"{STACK_NAME}/{layer}/{name}" for name in "yhc"[: 1 + len(states)]]
         inputs += [stored["P"]] if spec.peephole else []
-        graph.node(_OPERATORS[spec.num_gates], inputs, outputs, f"{STACK_NAME}/{layer}", **_attributes(spec))
+        graph.node(operator_of(spec), inputs, outputs, f"{STACK_NAME}/{layer}", **attributes_of(spec))
         y = _merged(graph, outputs[0], spec, layer)
         finals.append(outputs[1:])
     graph.node("Identity", [y], ["y"])
@@ -57,26 +59,50 @@ def write(w: Weights, path: Path) -> None:
     path.write_bytes(graph.serialised([spec.layer_merge(layer) for layer in range(spec.num_layers)]))
 
 
+def check_spec(spec: Spec) -> None:
+    refuse_unless(spec, "ONNX", (*HOLDS, "learned_state"))
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    """Those of the PyTorch module that the weights came from, where they are not the defaults."""
+    if "zoneout" in options:
+        raise Unsupported(
+            f"ONNX cannot express zoneout={options['zoneout']}, which these weights' module has"
+        )
+    if options:
+        warnings.warn(
+            f"these weights' module has {', '.join(f'{name}={value!r}' for name, value in options.items())}, "
+            "but this file takes x as (T, B, I) and gives y for every step. "
+            "torch.onnx.export writes a model that follows the module",
+            stacklevel=5,
+        )
+
+
 def _declare_inputs(graph: "_Graph", w: Weights) -> tuple[str, list[tuple[str, str]]]:
     """The name of B lengths, and of each initial state with the shape that one layer's part must take."""
     spec = w.spec
     graph.declare(graph.inputs, "x", w.dtype, ["T", "B", spec.input_size])
     sizes = graph.add("Shape", "x")
     steps, batch = (graph.add("Gather", sizes, graph.integers(axis)) for axis in (0, 1))
-    graph.constant(np.array([np.iinfo(np.int32).max], np.int32), "lengths")
-    graph.declare(graph.inputs, "lengths", np.dtype(np.int32), [None])
-    capped = graph.add("Min", "lengths", graph.add("Cast", steps, to=graph.onnx.TensorProto.INT32))
+    lengths = graph.optional("lengths", np.array([np.iinfo(np.int32).max], np.int32), [None])
+    capped = graph.add("Min", lengths, graph.add("Cast", steps, to=graph.onnx.TensorProto.INT32))
     shape = graph.add("Concat", graph.integers(1), batch, graph.integers(1), axis=0)
-    names, count = ["h0", "c0"] if spec.cell == "lstm" else ["h0"], spec.num_layers * spec.directions
-    for name in names:
-        graph.constant(
-            w[name] if spec.learned_state else np.zeros((count, 1, spec.hidden_size), w.dtype), name
-        )
-        graph.declare(graph.inputs, name, w.dtype, [count, None, spec.hidden_size])
-    return graph.add("Expand", capped, batch), [(name, shape) for name in names]
+    count, states = spec.num_layers * spec.directions, []
+    for name in ["h0", "c0"] if spec.cell == "lstm" else ["h0"]:
+        declared = [count, None, spec.hidden_size]
+        if spec.learned_state:  # a weight that a feed may replace
+            graph.declare(graph.inputs, graph.constant(w[name], name), w.dtype, declared)
+            states.append((name, shape))
+        else:
+            states.append((graph.optional(name, np.zeros(1, w.dtype), declared), shape))
+    return graph.add("Expand", capped, batch), states
 
 
-def _attributes(spec: Spec) -> dict[str, Any]:
+def operator_of(spec: Spec) -> str:
+    return _OPERATORS[spec.num_gates]
+
+
+def attributes_of(spec: Spec) -> dict[str, Any]:
     direction = "bidirectional" if spec.bidirectional else "reverse" if spec.reverse else "forward"
     attributes = {"hidden_size": spec.hidden_size, "direction": direction}
     if spec.cell == "gru":
@@ -121,6 +147,27 @@ class _Graph:
             return self.add("Constant", value=self.onnx.numpy_helper.from_array(array))
         self._initializers.append(self.onnx.numpy_helper.from_array(array, name))
         return name
+
+    def optional(self, name: str, default: np.ndarray, shape: list[Any]) -> str:
+        """Declare an input that may be left out, and return its value: then `default` all over.
+
+        ONNX Runtime warns of an initializer that serves as a default.
+        """
+        helper = self.onnx.helper
+        kind = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(default.dtype), shape)
+        self.inputs.append(helper.make_value_info(name, helper.make_optional_type_proto(kind)))
+
+        def branch(operator: str, source: str, result: str, **attributes: Any) -> Any:
+            node = helper.make_node(operator, [source], [result], **attributes)
+            return helper.make_graph([node], result, [], [helper.make_value_info(result, kind)])
+
+        sizes, fill = (
+            self.integers(*(size or 1 for size in shape)),
+            self.onnx.numpy_helper.from_array(default),
+        )
+        given = branch("OptionalGetElement", name, f"{name}/given")
+        absent = branch("ConstantOfShape", sizes, f"{name}/absent", value=fill)
+        return self.add("If", self.add("OptionalHasElement", name), then_branch=given, else_branch=absent)
 
     def integers(self, *values: int) -> str:
         return self.constant(np.array(values, np.int64))
