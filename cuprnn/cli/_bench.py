@@ -8,11 +8,11 @@ import click
 import cuprnn
 from cuprnn import _arrays
 from cuprnn.diagnostics.bench import shapes, suites
-from cuprnn.diagnostics.bench.registry import SUITES
 from cuprnn.diagnostics.bench.shapes import Floor, Shape
 from cuprnn.spec import GATE_LETTERS
 
 if TYPE_CHECKING:
+    from cuprnn.diagnostics.bench.registry import Suite
     from cuprnn.diagnostics.bench.report import Report
 
 _COUNT = click.IntRange(min=1)
@@ -94,7 +94,7 @@ def bench_command(
         raise click.UsageError("--json and --markdown exclude each other; --save keeps the JSON")
     if list_shapes:
         for suite in _chosen_suites(choices):
-            _show(list(tables.listing(SUITES[suite].shapes, SUITES[suite].rows)), markdown)
+            _show(list(tables.listing(_suites()[suite].shapes, _suites()[suite].rows)), markdown)
         return
     if plot:
         plotting.require_matplotlib()
@@ -112,10 +112,16 @@ def bench_command(
         raise click.ClickException(f"{report.failures} of the measurements failed")
 
 
+def _suites() -> dict[str, "Suite"]:
+    from cuprnn.diagnostics.bench.registry import SUITES
+
+    return SUITES
+
+
 def _chosen_suites(choices: dict[str, Any]) -> list[str]:
     """It takes their flags out of `choices`."""
     choices["options"] |= bool(choices["some_options"])
-    return [suite for suite in SUITES if choices.pop(suite, False)] or ["shapes"]
+    return [suite for suite in _suites() if choices.pop(suite, False)] or ["shapes"]
 
 
 def _run(save: Path | None, **choices: Any) -> "Report":
@@ -128,7 +134,7 @@ def _run(save: Path | None, **choices: Any) -> "Report":
     with _arrays.on_device(device):
         report = Report(describe_machine(device))
         for suite in chosen:
-            for case, outcomes in SUITES[suite].run(settings[suite]):
+            for case, outcomes in _suites()[suite].run(settings[suite]):
                 report.cases[case] = outcomes
                 times = (
                     f"{name} {outcome.seconds * 1e3:.3g} ms" if outcome.seconds else f"{name} FAILED"
@@ -150,7 +156,7 @@ def _check_filters(chosen: list[str], device: str | None, choices: dict[str, Any
         raise click.UsageError("--cpu runs by itself, and on the CPU")
     if choices["threads"] and "cpu" not in chosen:
         raise click.UsageError("--threads applies to --cpu only")
-    rows = [row for suite in chosen for row in SUITES[suite].rows]
+    rows = [row for suite in chosen for row in _suites()[suite].rows]
     if unknown := [name for name in choices["only"] if name not in rows]:
         known = f"there are {', '.join(rows)}" if rows else "this suite takes --shape"
         raise click.BadParameter(f"no {unknown[0]!r}; {known}", param_hint="--only")
@@ -183,7 +189,7 @@ def _settings(
     floor: tuple[float, float],
     **own_shape: Any,
 ) -> suites.Settings:
-    usual = SUITES[suite]
+    usual = _suites()[suite]
     usual_precisions = ["float32"] if device == "cpu" else usual.precisions
     return suites.Settings(
         device,
@@ -202,7 +208,7 @@ def _settings(
 
 
 def _shapes(suite: str, device: str, names: tuple[str, ...], own: dict[str, Any]) -> list[Shape]:
-    usual = SUITES[suite]
+    usual = _suites()[suite]
     shipped = shapes.shipped() | shapes.EXTREMES | {shape.name: shape for shape in usual.shapes}
     if unknown := [name for name in names if name not in shipped]:
         raise click.BadParameter(
