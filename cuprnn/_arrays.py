@@ -27,6 +27,8 @@ _STAY = contextlib.nullcontext()
 
 def as_dtype(dtype: Any) -> DType:
     """One of the four float types, from a name or a type."""
+    if dtype is FLOAT32:  # a dtype's name takes microseconds
+        return FLOAT32
     if isinstance(dtype, str) and dtype == "bfloat16":
         import ml_dtypes
 
@@ -208,3 +210,26 @@ def _take_kernel() -> Any:
         "word = row < 0 ? T(0) : (&source[0])[row * width + i % width];",
         "cuprnn_take_rows",
     )
+
+
+_UPLOAD_COUNT = 500
+_UPLOAD_CHUNK = np.dtype([("values", np.int64, _UPLOAD_COUNT)])
+
+
+def upload_in_graph(table: np.ndarray) -> Array:
+    """Integers as int64 on the current GPU. They travel as kernel arguments, of which a graph has copies."""
+    target, chunk = cupy().empty(len(table), np.int64), np.zeros(1, _UPLOAD_CHUNK)
+    for start in range(0, len(table), _UPLOAD_COUNT):
+        part = table[start : start + _UPLOAD_COUNT]
+        chunk["values"][0, : len(part)] = part
+        _upload_kernel()((1,), (len(part),), (target[start:], chunk))
+    return target
+
+
+@functools.cache
+def _upload_kernel() -> Any:
+    source = f"""struct Chunk {{ long long values[{_UPLOAD_COUNT}]; }};
+    extern "C" __global__ void cuprnn_upload(long long* target, Chunk chunk) {{
+        target[threadIdx.x] = chunk.values[threadIdx.x];
+    }}"""
+    return cupy().RawKernel(source, "cuprnn_upload")

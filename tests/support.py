@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn._core.call import Call, Options
 from cuprnn._compiler import graph
 from cuprnn._core.state import as_state
 from cuprnn.spec import state_sizes, step_of
@@ -202,6 +203,12 @@ def random_case(cell="lstm", *, precision="float64", steps=7, size=5, data_seed=
         if settings.get(name) is True:
             settings[name] = rng.random((*own, *axes)) < share
     return Case(precision, w, x, state, dy, dstate, {"seed": 1, "tf32": precision == "tf32"} | settings)
+
+
+def task_of(case, mode="train"):
+    """What a back end is told of the case."""
+    call = Call(mode, case.w, case.x, case.state, Options(**case.options))
+    return call.operator.task(*(flags is not None for flags in call.flags), call.state)
 
 
 def forward(case):

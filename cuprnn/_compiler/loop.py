@@ -74,18 +74,20 @@ class Loop:
             # A masked step may have computed NaN, which a gradient of zero does not remove.
             skipped = graph.rewrite(self.new_states, {LIVE: graph.constant(0, LIVE.shape)})
             passed_on = gradients(zip(skipped, self.dnew_states, strict=True), targets)
+            found = graph.rewrite(found, {LIVE: graph.constant(1, LIVE.shape)})
             found = [graph.where(LIVE, *pair) for pair in zip(found, passed_on, strict=True)]
         each = iter(found)
         dstates, dfeeds, dvectors, dproducts = ([next(each) for _ in group] for group in groups)
         operands = [if_live(product.args[0], self.live) for product in self.products]
         return Backward(dstates, dfeeds, dvectors, operands, dproducts)
 
-    def outer_gradients(self, seeds: Iterable[tuple[Node, Node]], x: Node | None = None) -> dict[Node, Node]:
+    def outer_gradients(self, seeds: Iterable[tuple[Node, Node]], x: Node | None = None, masked: bool = True) -> dict[Node, Node]:
         """The gradients of x and of every parameter, from those of the values that enter the loop."""
         targets = [x or step.x(self.cell.inputs), *self.parameters]
-        dx, *others = gradients(seeds, targets, self.live)
+        live = self.live if masked else None
+        dx, *others = gradients(seeds, targets, live)
         if targets[0] in graph.walk([dx]):  # it depends on x, which may be NaN at a masked step
-            dx = if_live(dx, self.live)
+            dx = if_live(dx, live)
         return dict(zip(targets, [dx, *others], strict=True))
 
     @functools.cached_property

@@ -58,7 +58,6 @@ def clear_cache(*, graphs: bool = False) -> None:
     if graphs:
         _graph_buffers.clear()
         _held_for_graphs.clear()
-        batches.in_graphs.clear()
     _release_finished()
     if (pool := _pool()) is not None:
         pool.free_all_blocks()

@@ -6,12 +6,9 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn._errors import Error
 
 # An upload costs the host far more than these tables do.
 _SENT_TOGETHER = ("lengths", "offsets", "callers", "ranks"), ("row_positions", "position_rows")
-
-in_graphs: set["Batch"] = set()  # a replay reads their tables, long after they have left the cache
 
 
 class Batch:
@@ -107,8 +104,7 @@ class Batch:
         stream = cupy.cuda.get_current_stream()
         key = name, device, stream.ptr
         if stream.ptr and stream.is_capturing():
-            in_graphs.add(self)
-            return self._tables[key] if key in self._tables else self._warm_table(name, device)
+            return _arrays.upload_in_graph(getattr(self, name))
         if key not in self._tables:
             names = next((group for group in _SENT_TOGETHER if name in group), (name,))
             tables = [getattr(self, each) for each in names]
@@ -116,13 +112,6 @@ class Batch:
             for each, table in zip(names, tables, strict=True):
                 self._tables[each, device, stream.ptr] = joined[start : (start := start + len(table))]
         return self._tables[key]
-
-    def _warm_table(self, name: str, device: str) -> Array:
-        """A capture cannot upload, so it takes the copy of whichever stream the warm-up ran on."""
-        for key, table in list(self._tables.items()):
-            if key[:2] == (name, device):
-                return table
-        raise Error("make the same call, with the same lengths, just before capturing it in a CUDA graph")
 
     def pack(self, padded: Array) -> Array:
         """(T, B, F) with any strides, in the caller's order, as contiguous rows (N, F)."""

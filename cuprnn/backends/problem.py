@@ -27,6 +27,7 @@ class Problem:
     key: Any  # for `noise`
     first_step: int
     tape: dict[Any, Array]  # in training, (N, ·) for each entry of the `TapeLayout`
+    y: Array | None = None  # where y will be copied to, if it is rows: writing it there saves that
 
 
 class Results(NamedTuple):
@@ -47,6 +48,7 @@ class Cotangents:
     need_x: bool = True
     retain: bool = False  # the tape must serve another backward
     truncate: int | None = None
+    dx: Array | None = None  # as `Problem.y`
 
 
 class Gradients(NamedTuple):

@@ -75,6 +75,7 @@ class RowBackend:
             if task.mode == "train":
                 for name in {"mask", "restart"} & own_tape.keys():
                     own_tape[name][...] = getattr(problem, name).T.reshape(own_tape[name].shape)
+            problem.y = member.as_rows(outputs.y)
             y, states, note = self.run_forward(problem)
             member.write_rows(outputs.y, y)
             member.write_states(outputs.states, states)
@@ -190,6 +191,7 @@ class _Member:
             need_x=request.dx is not None,
             retain=request.retain,
             truncate=request.truncate,
+            dx=None if request.dx is None or self._task.spec.ensemble else self.as_rows(request.dx),
         )
 
     def add_to_learned(self, cotangents: Cotangents, dstates: list[Array]) -> None:
@@ -199,6 +201,11 @@ class _Member:
         for index, name in self._learned():
             total = dstates[index].astype(self._task.wide_dtype).sum(axis=1, keepdims=True)
             stack.store_gradient(cotangents, cotangents.dw[name], total)
+
+    def as_rows(self, buffer: Buffer) -> Array | None:
+        """A view, if the buffer holds just the rows."""
+        is_rows = self._inputs.packed or self._batch.dense
+        return self._own(buffer).reshape(self._batch.rows, -1) if is_rows else None
 
     def write_rows(self, buffer: Buffer, rows: Array, shared: bool = False) -> None:
         self._own(buffer, shared)[...] = rows if self._inputs.packed else self._batch.pad(rows)

@@ -7,8 +7,8 @@ import pytest
 
 import cuprnn
 from cuprnn import backends
-from cuprnn._call import Call, Options
-from tests.support import CPU, GPU_REFERENCE, KINKED_GRADIENT_TOLERANCES, TOLERANCES, on, random_case
+from cuprnn._core.call import Options
+from tests.support import CPU, GPU_REFERENCE, KINKED_GRADIENT_TOLERANCES, TOLERANCES, on, random_case, task_of
 
 # The settings of `random_case` that use each feature.
 FEATURES = {name: {"precision": name} for name in TOLERANCES} | {
@@ -34,6 +34,9 @@ FEATURES = {name: {"precision": name} for name in TOLERANCES} | {
     "cell_clip": {"cell_clip": 1.0},
     "layer_norm": {"layer_norm": True},
     "trace": {},
+    "cell": {"cell": cuprnn.cells.LiGRU()},
+    "ensemble": {"ensemble": 2},
+    "first_step": {"first_step": 3},
 }
 
 
@@ -57,14 +60,11 @@ def table(pytestconfig):
 
 def refusal(backend, feature, target):
     case = random_case(**{"precision": "float32"} | FEATURES[feature]).to(target)
-    call = Call(
-        "trace" if feature == "trace" else "train", case.w, case.x, case.state, Options(**case.options)
-    )
-    return backends.get(backend).refusal(call.problem())
+    return backends.get(backend).refusal(task_of(case, "trace" if feature == "trace" else "train"), 5, 7)
 
 
 def test_the_table_has_every_field_and_option(table):
-    universal = {"cell", "input_size", "hidden_size", "num_layers", "layer_norm_eps", "seed", "backend"}
+    universal = {"input_size", "hidden_size", "num_layers", "layer_norm_eps", "seed", "backend"}
     names = {field.name for field in dataclasses.fields(cuprnn.Spec)} | set(Options._fields)
     assert names - universal <= table("Which runs what").keys() == FEATURES.keys()
 
@@ -72,6 +72,8 @@ def test_the_table_has_every_field_and_option(table):
 @on(CPU, GPU_REFERENCE)
 @pytest.mark.parametrize("backend", backends.NAMES)
 def test_each_back_end_refuses_what_the_table_says(backend, target, table):
+    if (backend, target.device) in (("fused", "cpu"), ("cpu", "cuda")):
+        pytest.skip("it runs on the other kind of device")
     if target is CPU and backend == "cudnn" and (reason := refusal(backend, "float32", CPU)):
         pytest.skip(reason)
     found = {feature: "no" if refusal(backend, feature, target) else "yes" for feature in FEATURES}

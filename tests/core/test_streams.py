@@ -1,6 +1,7 @@
 """Work is ordered on the caller's stream, and can be captured in a CUDA graph."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,8 +13,10 @@ from tests.support import (
     CPU,
     CUDNN,
     FUSED,
+    assert_close,
     assert_results_close,
     assert_same_bits,
+    forward,
     infer,
     named,
     on,
@@ -25,11 +28,18 @@ from tests.support import (
 )
 
 fast = on(CUDNN, FUSED)
+DELAY = 200_000_000
 
 
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
+
+
+def delay(cupy, cycles=DELAY):
+    """Keep the current stream busy."""
+    source = 'extern "C" __global__ void delay(long long n) { for (long long t = clock64(); clock64() - t < n;); }'
+    cupy.RawKernel(source, "delay")((1,), (1,), (np.int64(cycles),))
 
 
 def flatly_named(y, state, dw, dx, dstate):
@@ -47,17 +57,14 @@ def copy_values(source, target):
 
 @on_gpu
 def test_work_waits_for_what_the_stream_holds(target, cupy):
-    delay = cupy.RawKernel(
-        'extern "C" __global__ void delay() { for (long long t = clock64(); clock64() - t < 200000000;); }',
-        "delay",
-    )
     case = random_case(precision="float32", lengths=LENGTHS, **DEEP)
     with cupy.cuda.Stream(non_blocking=True):
         source, moved = case.to(target), random_case(precision="float32", data_seed=1, **DEEP).to(target)
         moved = moved.but(lengths=LENGTHS)
         train(moved)
+        delay(cupy, 1)
         copy_values(moved, moved.mapped(cupy.copy))  # compiling must not use up the delay
-        delay((1,), (1,), ())
+        delay(cupy)
         copy_values(source, moved)
         results = named(*train(moved))
     assert_results_close(results, run(widened(case), CPU), case)
@@ -170,8 +177,83 @@ def test_a_capture_may_follow_a_warm_up_on_another_stream(target, cupy):
 
 
 @on(FUSED)
-def test_capturing_new_lengths_asks_for_a_warm_up(target, cupy):
+def test_new_lengths_can_be_captured(target, cupy):
     case = random_case(precision="float32", lengths=LENGTHS).to(target)
-    cuprnn.clear_cache()
-    with cupy.cuda.Stream(non_blocking=True) as stream, pytest.raises(cuprnn.Error, match="before capturing"):
-        captured(stream, lambda: infer(case))
+    infer(case)
+    other = case.but(lengths=LENGTHS[::-1])
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        graph, results = captured(stream, lambda: infer(other))
+        graph.launch(stream)
+        assert_same_bits(named(*results), named(*infer(other)))
+
+
+@fast
+def test_a_tape_outlives_a_backward_on_another_stream(target, cupy):
+    case, other = (random_case(precision="float32", data_seed=seed, **DEEP) for seed in range(2))
+    expected = run(case, target)
+    first, second = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+    with second:
+        train(other.to(target))
+        delay(cupy, 1)  # compiling must not use up the delay
+    with first:
+        case, other = case.to(target), other.to(target)
+        y, state, tape = forward(case)
+    second.wait_event(first.record())
+    with second:
+        delay(cupy)
+        gradients = cuprnn.backward(tape, case.dy, case.dstate)
+    with first:
+        for _ in range(4):
+            forward(other)
+    cupy.cuda.Device().synchronize()
+    assert_same_bits(named(y, state, *gradients), expected)
+
+
+@on(FUSED)
+def test_another_thread_may_wait_for_the_device_at_any_time(target, cupy):
+    case, rng, done = random_case(precision="float16").to(target), np.random.default_rng(0), threading.Event()
+
+    def wait_often():
+        while not done.is_set():
+            cupy.cuda.runtime.deviceSynchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        waiter = pool.submit(wait_often)
+        try:
+            results = [train(case.but(lengths=rng.integers(1, 8, 5) if i % 3 else None)) for i in range(61)]
+        finally:
+            done.set()
+        waiter.result()
+    assert_same_bits(flatly_named(*results[-1]), flatly_named(*results[0]))
+
+
+@on(FUSED)
+def test_a_thread_that_ends_does_not_wait_for_other_streams(target, cupy):
+    case = random_case(precision="float32").to(target)
+
+    def request():
+        with cupy.cuda.Stream(non_blocking=True):
+            return named(*infer(case))
+
+    expected = request()
+    with cupy.cuda.Stream(non_blocking=True) as busy:
+        delay(cupy, 1)
+        delay(cupy, 20 * DELAY)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(request)
+    assert not busy.done
+    assert_same_bits(answer.result(), expected)
+    busy.synchronize()
+
+
+@pytest.mark.gpu
+def test_captured_steps_of_a_stream_leave_other_arrays_alone(cupy):
+    case = random_case(precision="float32", size=1).to(FUSED)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        live = cuprnn.layers.Stream(case.w)
+        live(case.x[0])
+        graph, y = captured(stream, lambda: [live(x_t) for x_t in case.x[1:5]][-1])
+        bystanders = [cupy.full(24, 7, "int32") for _ in range(200)]
+        graph.launch(stream)
+        assert all((bystander.get() == 7).all() for bystander in bystanders)
+        assert_close(y, cuprnn.infer(case.w, case.x)[0][4], "float32")

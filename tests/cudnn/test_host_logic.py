@@ -4,21 +4,18 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn._call import Call, Options
-from cuprnn.backends import cudnn as backend
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.cudnn import pieces, tuning
+from cuprnn.backends.cudnn import BACKEND, pieces, tuning, unfit_card
 from cuprnn.backends.cudnn.descriptors import Algorithm, Net
 from cuprnn.backends.cudnn.weight_space import Block, WeightSpace
-from tests.support import random_case
+from tests.support import random_case, task_of
 
 LENGTHS = np.array([9, 7, 7, 3, 1, 0])
 RAGGED = Batch(LENGTHS, None, 9)
 
 
-def problem_of(mode="train", cell="lstm", **settings):
-    case = random_case(cell, **settings)
-    return Call(mode, case.w, case.x, case.state, Options(**case.options)).problem()
+def refusal(mode="train", cell="lstm", sequences=5, **settings):
+    return BACKEND.refusal(task_of(random_case(cell, **settings), mode), sequences, 7)
 
 
 def sequences(batch, rows):
@@ -43,15 +40,19 @@ def sequences(batch, rows):
     ],
 )
 def test_what_cudnn_lacks_is_refused_by_name(settings, word):
-    assert word in backend.refusal(problem_of(**settings))
+    assert word in refusal(**settings)
 
 
 def test_what_can_be_mended_is_accepted(cudnn):
     settings = {"num_layers": 2, "bidirectional": True, "merge": "mul", "bias": "input", "proj_size": 5}
-    problem = problem_of(learned_state=True, dropout=0.5, lengths=[3, 0, 7, 1, 1], **settings)
-    assert backend.refusal(problem) is None
-    problem.batch = Batch(np.broadcast_to(np.int64(1), 12_000_000), None, 1)
-    assert "at most 11,184,810 sequences" in backend.refusal(problem)
+    assert refusal(learned_state=True, dropout=0.5, **settings) is None
+    assert "at most 11,184,810 sequences" in refusal(sequences=12_000_000, **settings)
+
+
+def test_newer_cudnns_have_dropped_volta():
+    assert "9.10 is the last" in unfit_card(np.dtype("float32"), (9, 11, 0), 70)
+    assert unfit_card(np.dtype("float32"), (9, 10, 2), 70) is None
+    assert unfit_card(np.dtype("float32"), (9, 19, 0), 75) is None
 
 
 def test_a_call_stays_within_32_bits():

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends import cudnn as backend
-from cuprnn.backends.cudnn import descriptors, library, tuning
+from cuprnn.backends.cudnn import BACKEND, descriptors, library, tuning
 from cuprnn.backends.cudnn.descriptors import Algorithm
 from cuprnn.backends.cudnn.part import part_of
 from cuprnn.backends.cudnn.plan import Plan
@@ -88,7 +87,7 @@ def test_timing_is_not_repeated_for_a_new_length_or_after_the_caches_are_cleared
     case = random_case(precision="float16")
     first = run(case, CUDNN)
     cuprnn.clear_cache()
-    assert backend.cache_entries() == 0
+    assert BACKEND.cache_entries() == 0
     assert_same_bits(run(case, CUDNN), first)
     assert len(timings) == 1
 
@@ -207,7 +206,7 @@ def test_the_caches_stay_bounded_as_lengths_change():
     for steps in range(3, 60):
         cuprnn.infer(w, x[:steps], backend="cudnn")
         cuprnn.infer(w, x, lengths=[1, steps, 2], backend="cudnn")
-        counts.append(backend.cache_entries())
+        counts.append(BACKEND.cache_entries())
     assert 0 < counts[-1] == counts[25]
 
 

@@ -7,9 +7,12 @@ import cuprnn
 from cuprnn import backends
 from cuprnn._core.memory import memory_on
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.plan.workload import H100
+from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime import gpu as gpus
+from cuprnn.backends.interface import Task
 from tests.fused.host import HostGpu
-from tests.support import FUSED, Target
+from tests.support import FUSED, Target, dtype_of
 
 HOST = Target("fused", "cpu")
 
@@ -50,3 +53,14 @@ def force(monkeypatch):
 
     yield restrict
     cuprnn.clear_cache()
+
+
+@pytest.fixture
+def program_on(monkeypatch):
+    """`program_on(spec, precision, limits)` is the program for a GPU that need not be here. It cannot run."""
+
+    def make(spec, precision, limits=H100, mode="train", **switches):
+        monkeypatch.setattr(gpus, "named", lambda device: HostGpu(None, limits))
+        return Program(Task(spec, dtype_of(precision), "cpu", mode, precision == "tf32", **switches))
+
+    return make

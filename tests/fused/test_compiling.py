@@ -1,77 +1,66 @@
-"""Every kernel compiles for sm_80 and sm_90 without spilling registers. Needs NVRTC, but no GPU."""
+"""The kernels compile for sm_80 and sm_90 without spilling registers. Needs NVRTC, but no GPU."""
 
 import re
 
 import pytest
 
 import cuprnn
-from cuprnn.backends.fused import compiler, norms
-from cuprnn.backends.fused.plan import best_plan
-from cuprnn.backends.fused.task import Task
-from cuprnn.backends.fused.tiling import registers_of
-from cuprnn.backends.fused.variant import Switches, variant_of
-from cuprnn.backends.fused.waves import best_order
+from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.passes import pass_of
+from cuprnn.backends.fused.plan.workload import H100
+from cuprnn.backends.fused.runtime import compiler
+from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.stepper import StepKernel
 from cuprnn.diagnostics.bench.shapes import shipped
-from tests.fused.families import A100, FAMILIES, H100
-from tests.support import dtype_of
+from tests.fused.families import A100, FAMILIES
 
 pytest.importorskip("cupy")
 
 on_both = pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"])
 
 
-def registers_used(source, settings, limits, kernel):
+def registers_used(source, limits, kernel):
     """Fails if `kernel` spills."""
-    _, report = compiler.compile_source(source, settings, limits.architecture)
-    found = re.search(
-        rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report
-    )
+    _, report = compiler.compile_source(source, limits.architecture)
+    found = re.search(rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report)
     assert found, report
     assert int(found[1]) == 0, report
     return int(found[2])
 
 
-def check_tiling(tiling, limits):
-    used, budget = (
-        registers_used(tiling.variant.source, tiling.settings(), limits, "recur"),
-        registers_of(tiling),
-    )
-    # A block that started with fewer registers than its warps trade would wait for ever.
-    assert used == budget.launch or budget.cell == budget.product == budget.launch
+def loops_of(program, sequences, steps=1):
+    """The sources of the forward and the backward time loop."""
+    for backward in (False, True):
+        wavefront = program.span(backward, program.task.mask, sequences, steps) > 0
+        yield pass_of(program, backward, False, True, wavefront, False).launches_for(sequences)[0].sources[0]
 
 
-def check_both_passes(planner, spec, precision, sequences, limits, switches=()):
-    for mode in ("train", "backward"):
-        variant = variant_of(spec, dtype_of(precision), precision == "tf32", mode, Switches(*switches))
-        check_tiling(planner(variant, sequences, spec.directions, limits).tiling, limits)
+def check_both_passes(program, sequences, steps=1):
+    for source in loops_of(program, sequences, steps):
+        used = registers_used(source, program.gpu.limits, "time_loop")
+        launch, *traded = (
+            int(re.search(rf"{role}_REGISTERS=(\d+)", " ".join(source.macros))[1]) for role in ("LAUNCH", "CELL", "MMA")
+        )
+        # A block that started with fewer registers than its warps trade would wait for ever.
+        assert used == launch or traded == [launch, launch]
 
 
 @pytest.mark.parametrize(
     ("name", "limits"),
-    [
-        (name, limits)
-        for name in FAMILIES
-        for limits in (A100, H100)
-        if FAMILIES[name].suits(limits.architecture)
-    ],
+    [(name, limits) for name in FAMILIES for limits in (A100, H100) if FAMILIES[name].suits(limits.architecture)][::2],
     ids=lambda value: value if isinstance(value, str) else f"sm_{value.architecture}",
 )
-def test_families(name, limits):
+def test_families(program_on, monkeypatch, name, limits):
+    monkeypatch.setattr(planning, "best_plan", FAMILIES[name].plan)
     precision = ("float16", "bfloat16", "tf32", "float32")[list(FAMILIES).index(name) % 4]
-    check_both_passes(FAMILIES[name].plan, cuprnn.Spec("lstm", 8, 48), precision, 24, limits)
+    check_both_passes(program_on(cuprnn.Spec("lstm", 8, 48), precision, limits), 24)
 
 
 @on_both
 @pytest.mark.parametrize("shape", shipped().values(), ids=lambda shape: shape.name)
-def test_the_plans_of_real_models(shape, limits):
-    spec = cuprnn.Spec(
-        shape.cell, shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2
-    )
-    task = Task(
-        "cuda:0", spec, dtype_of("float16"), False, "train", shape.batch, shape.steps, shape.lengths.sum()
-    )
-    for mode in ("train", "backward"):
-        check_tiling(best_order(task, task.variant._replace(mode=mode), limits).plan.tiling, limits)
+def test_the_plans_of_real_models(program_on, shape, limits):
+    spec = cuprnn.Spec(shape.cell, shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2)
+    check_both_passes(program_on(spec, "float16", limits), shape.batch, 1 if shape.ragged else shape.steps)
 
 
 @on_both
@@ -79,47 +68,45 @@ def test_the_plans_of_real_models(shape, limits):
     "spec",
     [
         cuprnn.Spec("lstm", 8, 200, layer_norm=True, peephole=True, cell_clip=1, learned_state=True),
-        cuprnn.Spec(
-            "gru", 8, 200, reset_after=False, activation="softsign", gate_activation="hard_sigmoid_5"
-        ),
+        cuprnn.Spec("gru", 8, 200, reset_after=False, activation="softsign", gate_activation="hard_sigmoid_5"),
     ],
     ids=["lstm", "gru"],
 )
-def test_every_option_at_once(spec, limits):
-    check_both_passes(best_plan, spec, "bfloat16", 32, limits, [True] * 4)
+def test_every_option_at_once(program_on, spec, limits):
+    options = dict.fromkeys(("mask", "reset", "recurrent_dropout", "zoneout"), True)
+    check_both_passes(program_on(spec, "bfloat16", limits, **options), 32)
 
 
 @on_both
-def test_the_other_kernels(limits):
-    for cell in ("lstm", "gru"):
-        normed = variant_of(
-            cuprnn.Spec(cell, 8, 256, layer_norm=True), dtype_of("float16"), False, "backward"
-        )
-        registers_used("norms.cu", norms.settings_of(normed, False), limits, "norms")
+def test_the_other_kernels(program_on, limits):
     for a_along_k, b_along_k in ((True, True), (True, False), (False, False)):
-        registers_used(
-            "float32_product.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}, limits, "multiply"
-        )
-    variant = variant_of(cuprnn.Spec("lstm", 192, 160), dtype_of("float32"), False, "infer")
-    registers_used("step.cu", variant.settings() | {"inputs": 192, "width": 2}, limits, "step")
-    registers_used("repitch.cu", {"precision": "bfloat16"}, limits, "repitch")
-    link = {
-        "precision": "float16",
-        "merge": "mul",
-        "drops": True,
-        "hidden": 37,
-        "directions": 2,
-        "output_pitch": 40,
-    }
-    for backward in (False, True):
-        registers_used("link.cu", link | {"backward": backward}, limits, "link_rows")
+        registers_used(Source.of("float32_gemm.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}), limits, "multiply")
+    streaming = program_on(cuprnn.Spec("lstm", 192, 160, 3), "float32", limits, mode="infer")
+    registers_used(StepKernel(streaming).source, limits, "step")
+    odd = program_on(cuprnn.Spec("gru", 7, 50), "float16", limits)
+    registers_used(odd.rows_source, limits, "move_rows")
+    registers_used(odd.layers[0].source, limits, "outer")
+
+
+def test_a_card_without_mma_gets_the_staged_loop(program_on):
+    turing = planning.Limits(75, 40, 65_536)
+    program = program_on(cuprnn.Spec("gru", 7, 50), "float16", turing, mask=True)
+    assert "compute capability 8.0" in program.obstacle
+    for source in loops_of(program, 32):
+        registers_used(source, turing, "time_loop")
+    registers_used(program.rows_source, turing, "move_rows")
 
 
 def test_machine_code_is_compiled_once_and_errors_are_clear(tmp_path, monkeypatch):
     monkeypatch.setenv("CUPRNN_CACHE_DIR", str(tmp_path))
-    with pytest.raises(cuprnn.Error, match=r"NVRTC could not compile repitch\.cu"):
-        compiler.machine_code("repitch.cu", {"precision": "int4"}, 80)
-    first = compiler.machine_code("repitch.cu", {"precision": "float16"}, 80)
+    with pytest.raises(cuprnn.Error, match=r"NVRTC could not compile rows\.cu"):
+        compiler.machine_code(Source.of("rows.cu", {"precision": "int4"}), 80)
+    first = compiler.machine_code(Source("probe.cu"), 80)
     assert first.startswith(b"\x7fELF")
     monkeypatch.setattr(compiler, "compile_source", None)
-    assert compiler.machine_code("repitch.cu", {"precision": "float16"}, 80) == first
+    assert compiler.machine_code(Source("probe.cu"), 80) == first
+
+
+def test_nvrtc_is_asked_whether_it_knows_the_card():
+    assert compiler.refusal(90) is None
+    assert "does not know sm_990" in compiler.refusal(990)

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn.backends.fused.loops.persistent import PersistentLaunch
+from cuprnn.backends.fused.passes import Pass
+from cuprnn.backends.fused.program import Program
+from cuprnn.backends.fused.runtime import compiler
 from tests.fused.families import FAMILIES
 from tests.support import (
     CPU,
@@ -12,6 +16,8 @@ from tests.support import (
     assert_results_close,
     check,
     host,
+    infer,
+    named,
     random_case,
     run,
     train,
@@ -22,7 +28,7 @@ from tests.support import (
 LENGTHS = [11, 3, 0, 7, 11, 1, 2, 9, 4, 4, 10, 1, 5, 2, 6, 3, 0, 0, 8]
 RAGGED = {"steps": 11, "size": len(LENGTHS), "lengths": LENGTHS}
 # A normalised LSTM magnifies rounding from step to step: over 11, rounding h alone nears the float16 bound.
-SHORT = {"lengths": [min(length, 4) for length in LENGTHS]}
+FEW_STEPS = {"lengths": [min(length, 4) for length in LENGTHS]}
 EVERY_OPTION = {"mask": True, "reset": True, "recurrent_dropout": 0.3, "zoneout": 0.2, "learned_state": True}
 
 CASES = [
@@ -38,12 +44,12 @@ CASES = [
     ("interleaved-split", "lstm", "float16", {"activation": "softsign", "gate_activation": "hard_sigmoid_6"}),
     ("streamed", "lstm", "float32", {}),
     ("block", "lstm", "float32", {"layer_norm": True, "hidden_size": 42, "mask": True}),
-    ("cluster", "lstm", "float16", {"layer_norm": True, "peephole": True, **SHORT}),
+    ("cluster", "lstm", "float16", {"layer_norm": True, "peephole": True, **FEW_STEPS}),
     ("interleaved-split", "gru", "float32", {"layer_norm": True, "hidden_size": 44, **EVERY_OPTION}),
     ("scatter", "gru", "float16", {"reset_after": False}),
     ("interleaved", "gru", "float32", {"reset_after": False, "hidden_size": 46, **EVERY_OPTION}),
     ("block-specialised", "gru", "float16", {"learned_state": True}),
-    ("cluster-specialised", "lstm", "float32", {"layer_norm": True, "reverse": True, **SHORT}),
+    ("cluster-specialised", "lstm", "float32", {"layer_norm": True, "reverse": True, **FEW_STEPS}),
     ("scatter-specialised", "lstm", "bfloat16", {"bidirectional": True, "zoneout": 0.2}),
     ("l2-specialised", "gru", "tf32", {"layer_norm": True, **EVERY_OPTION}),
     ("interleaved-specialised", "lstm", "float32", {"bidirectional": True, **EVERY_OPTION}),
@@ -80,20 +86,22 @@ def test_gradients_add_to_float32_and_truncate(target, hidden_size):
     assert_results_close(run(case, target, into=target.put(start), **options), expected, case)
 
 
-def test_ragged_batches_of_like_size_share_a_program(target):
-    fused.clear_cache()
-    settings = {"hidden_size": 8, "num_layers": 2, "bidirectional": True, "mask": True, "reset": True}
-    for lengths in ([7, 2, 5, 1, 7], [1, 4, 0, 4, 3]):
-        check(random_case(precision="float32", lengths=lengths, **settings), target)
-    assert program_for.cache_info().misses == 2, "one to train and one to infer"
+def test_a_new_shape_seed_or_scale_makes_nothing_new(target, monkeypatch):
+    settings = {"hidden_size": 8, "num_layers": 2, "bidirectional": True, "mask": True, "dropout": 0.2}
+    check(random_case(precision="float32", lengths=[7, 2, 5, 1, 7], **settings), target)
+    for made in (Program, Pass, PersistentLaunch):
+        monkeypatch.setattr(made, "__init__", None)
+    monkeypatch.setattr(compiler, "compile_source", None)
+    case = random_case(precision="float32", steps=9, lengths=[1, 4, 0, 9, 3], seed=8, **settings)
+    check(case, target, scale=0.3)
 
 
-def test_a_layer_norm_whose_threads_take_several_parts_of_a_row(target):
+def test_a_layer_norm_over_several_blocks(target):
     check(random_case(precision="float32", hidden_size=261, layer_norm=True, steps=2, size=3), target)
 
 
 @pytest.mark.gpu
-def test_a_layer_norm_too_wide_for_registers():
+def test_a_wide_layer_norm():
     check(random_case(precision="float32", hidden_size=1400, layer_norm=True, steps=2, size=3), FUSED)
 
 
@@ -131,6 +139,32 @@ def test_learned_state_stands_in_for_what_is_not_passed(target, force, passed):
     check(case.but(state=cuprnn.State(case.state.h if passed else None, None)), target)
 
 
-def test_truncation_of_a_tape_that_borrows_y(target):
+def test_truncation_from_zeros(target):
     case = random_case(precision="float16", input_size=8, hidden_size=8)
     check(case.but(state=None), target, truncate=3)
+
+
+@pytest.mark.parametrize(("precision", "hidden_size"), [("float16", 12), ("float32", 8)])
+def test_an_infinite_input_saturates_as_in_the_reference(target, precision, hidden_size):
+    case = random_case(precision=precision, hidden_size=hidden_size)
+    case.x[3, 1, 2] = -np.inf
+    assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "hidden_size"), [("float16", 60), ("float32", 64)])
+def test_an_infinite_input_in_a_large_gemm(precision, hidden_size):
+    case = random_case(precision=precision, input_size=64, hidden_size=hidden_size, steps=1000, size=32)
+    case.x[3, 1, 2] = -np.inf
+    assert_results_close(named(*infer(case.to(FUSED))), named(*infer(widened(case).to(CPU))), case)
+
+
+@pytest.mark.gpu
+def test_gates_near_one_keep_their_slope_in_bfloat16():
+    case = random_case(precision="bfloat16", input_size=16, hidden_size=64, steps=400, size=16)
+    case.w["bias_hh_l0"] = 0
+    case.w.gate("bias_ih_l0", "f")[...] = np.linspace(4, 7, 64)
+    case.w.gate("bias_ih_l0", "i")[...] = -np.linspace(4, 7, 64)
+    case.dy[:-1] = 0
+    case = case.but(state=None, dstate=None)
+    assert_results_close(run(case, FUSED), run(widened(case), CPU), case)

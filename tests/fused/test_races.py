@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from cuprnn.backends.fused import compiler
+from cuprnn.backends.fused.runtime import compiler
 from tests.fused.conftest import HOST
 from tests.fused.families import FAMILIES
 from tests.support import random_case, run
@@ -12,14 +12,14 @@ from tests.support import random_case, run
 # Each leaves the barriers' counts in balance, so that nothing hangs.
 FAULTS = {
     "sums announced before they are stored": (
-        "block-apart",
-        "sums.cuh",
-        {"roles.signal_sums();": "", "sent++;": "sent++, roles.signal_sums();"},
+        "block-specialised",
+        "accumulators.cuh",
+        {"roles.signal_accumulators();": "", "sent++;": "sent++, roles.signal_accumulators();"},
     ),
     "partial sums overwritten while another warp forwards them": (
-        "interleaved-split-apart",
+        "interleaved-split-specialised",
         "roles.cuh",
-        {" + (SPLIT > 1) * THREADS": "", "if constexpr (SPLIT > 1) signal_go();": "if (SPLIT > 1) return;"},
+        {" + (SPLIT_K > 1) * MMA_THREADS": "", "if constexpr (SPLIT_K > 1) signal_go();": "if (SPLIT_K > 1) return;"},
     ),
     "one buffer for a cluster's operand": (
         "cluster",
@@ -32,14 +32,14 @@ FAULTS = {
 @pytest.mark.parametrize(("family", "header", "edits"), FAULTS.values(), ids=FAULTS)
 def test_a_planted_race_is_found(host_gpu, force, monkeypatch, tmp_path, capfd, family, header, edits):
     kernels = shutil.copytree(compiler.KERNELS, tmp_path / "kernels")
-    source = (kernels / header).read_text()
+    source = (kernels / "persistent" / header).read_text()
     for right, wrong in edits.items():
         assert right in source
         source = source.replace(right, wrong)
-    (kernels / header).write_text(source)
+    (kernels / "persistent" / header).write_text(source)
     monkeypatch.setattr(compiler, "KERNELS", kernels)
     host_gpu.folder = tmp_path
     force(FAMILIES[family])
-    with pytest.raises(AssertionError, match="recur has a race"):
+    with pytest.raises(AssertionError, match="time_loop of persistent.cu has a race"):
         run(random_case(precision="float16", hidden_size=48), HOST)
     assert "of a cluster, at byte" in capfd.readouterr().err

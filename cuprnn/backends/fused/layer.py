@@ -13,12 +13,12 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from cuprnn._compiler import graph, step
-from cuprnn._compiler.gradient import gradients, if_live
+from cuprnn._compiler.gradient import if_live
 from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, Store, View, without_variance
-from cuprnn.backends.fused.codegen.stores import PARTIALS, SEQUENCES, SHARED_BYTES, StoreWriter
+from cuprnn.backends.fused.codegen.stores import PARTIALS, PER_THREAD, SEQUENCES, SHARED_BYTES, StoreWriter
 from cuprnn.backends.fused.loops.interface import Run, Storage, TimeLoop
 from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.loops.staged import Staged
@@ -80,7 +80,7 @@ class Layer:
         self.dx, self.dw = self._gradients() if loop.switches.training else ([], [])
         self.buffers, self.source = self._writer.buffers, None
         if self.buffers:
-            settings = {"precision": self.storage.arithmetic, "shared_bytes": SHARED_BYTES}
+            settings = {"precision": self.storage.arithmetic, "shared_bytes": SHARED_BYTES, "per_thread": PER_THREAD}
             self.source = Source.of("outer.cu", settings, self._writer.header())
 
     def _padded_feed(self, value: Node, run: Run) -> Node:
@@ -114,7 +114,7 @@ class Layer:
         for index, state in self._learned_states():
             seeds.append((step.learned(index, state.width), total(self._state_view("last", index), state.width, SEQUENCES)))
 
-        dx, *dparameters = gradients(seeds, [self._x, *self.loop.parameters], self._live)
+        dx, *dparameters = self.loop.outer_gradients(seeds, self._x, masked=self._live is not None).values()
         known[if_live(self._x, self._live)] = self._known[self._x]
         targets = (View(("dw", *leaf.attribute), 0, (leaf.width, 1), wide=False) for leaf in self.loop.parameters)
         return (

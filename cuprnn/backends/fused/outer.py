@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from cuprnn._compiler.graph import ROWS
 from cuprnn._compiler.stages import Store, View
-from cuprnn.backends.fused.codegen.stores import RUN_TIME_SIZES, SHARED_BYTES, THREADS
+from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHARED_BYTES, THREADS
 from cuprnn.backends.fused.frame import Frame, Place, Span
 from cuprnn.backends.fused.layer import Stage, Work
 from cuprnn.backends.fused.layout import Placed
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # cuBLAS does not split a batched GEMM along its depth, so beyond this each direction goes alone.
 _DEEPEST_BATCHED = 4096
 _BLOCKS_PER_SM = 16
-_PER_TASK = {"map": 4 * THREADS, "rows": THREADS // 32, "columns": 8}  # as in stores.cuh
+_PER_TASK = {"map": PER_THREAD * THREADS, "rows": THREADS // 32, "columns": 8}  # as in stores.cuh
 
 
 @functools.lru_cache(maxsize=1024)

@@ -56,7 +56,7 @@ class Pass:
     def workspace_bytes(self, size: int, steps: int, row_count: int, span: int) -> int:
         frame = self._sized_frame(size, row_count, span)
         frame.bases = {"workspace": 0}
-        scratch = self._launches_for(size, compiles=False)[1]
+        scratch = max(launch.scratch_bytes for launch in self.launches_for(size))
         return frame.at(self.layout.workspace.end) + scratch + frame.workspace_bytes + table_bytes(size, steps)
 
     def sources(self, launches: Sequence[Launch]) -> list[Source]:
@@ -128,26 +128,27 @@ class Pass:
             frame.bases |= {("state", index): address for index, address in enumerate(own)}
         frame.states = self._states(tuple(first), tuple(last), self._depth, self.program.task.narrow_states)
 
-    def _launches_for(self, size: int, compiles: bool = True) -> tuple[list[Launch], int]:
-        """One for each layer, or one for a wavefront; and the scratch that serves any."""
-        found = self._launches.get(size)
-        if found is not None:
-            return found
+    def launches_for(self, size: int) -> list[Launch]:
+        """One for each layer, or one for a wavefront. They are planned, but not compiled."""
         program, layers, backward = self.program, self.layout.layers, self.form.backward
+        if program.obstacle:
+            return [StagedLaunch(program, placed, size, backward, self._masked) for placed in layers]
         launches: list[Launch] = []
         for group in [layers] if self.form.wavefront else [[placed] for placed in layers]:
-            if program.obstacle:
-                launches.append(StagedLaunch(program, group[0], size, backward, self._masked))
-                continue
             plan = program.plan(group[0].number, backward, self._masked, size, len(group) * self.form.wavefront)
             assert plan is not None
             launches.append(PersistentLaunch(program, group, plan, size, self._masked))
-        found = launches, max(launch.scratch_bytes for launch in launches)
-        if compiles:
+        return launches
+
+    def _ready(self, size: int) -> tuple[list[Launch], int]:
+        """The compiled launches, and the scratch that serves any of them."""
+        found = self._launches.get(size)
+        if found is None:
+            launches = self.launches_for(size)
             self._compile(launches, size)
             if len(self._launches) >= _MOST_SIZES:
                 self._launches.clear()
-            self._launches[size] = found
+            found = self._launches[size] = launches, max(launch.scratch_bytes for launch in launches)
         return found
 
     def _compile(self, launches: list[Launch], size: int) -> None:
@@ -180,7 +181,7 @@ class Pass:
     def _waves(self, batch: Batch, span: int) -> list[list[Span]]:
         """Each one's spans, lowest layer first."""
         spec, backward = self.program.task.spec, self.form.backward
-        return _waves(spec.num_layers, batch.steps, batch.size, batch.rows, span, backward, spec.reverse)
+        return waves_of(spec.num_layers, batch.steps, batch.size, batch.rows, span, backward, spec.reverse)
 
     def _run_link(self, frame: Frame, span: Span, inputs: Inputs) -> None:
         link = self._links[span.layer]
@@ -210,7 +211,7 @@ class Forward(Pass):
 
     def run(self, rates: Rates, memory: Memory, inputs: Inputs, y: int, final: list[int], tape: int, span: int) -> Frame:
         batch, address = inputs.batch, memory.address
-        launches, scratch_bytes = self._launches_for(batch.size)
+        launches, scratch_bytes = self._ready(batch.size)
         frame, _workspace = self._frame(rates, memory, inputs, {"y": y, "tape": tape}, span, scratch_bytes)
         self._set_states(frame, [0 if state is None else address(state) for state in inputs.states], final)
         whole = Span(0, 0, batch.steps, 0, batch.rows)
@@ -239,7 +240,7 @@ class Forward(Pass):
             itemsize = self.program.task.dtype.itemsize
             usual = self.form._replace(backward=True, copies_dx=True, dw_itemsize=itemsize)
             backward = pass_of(self.program, *usual)
-            passes.append((backward, backward._launches_for(size, compiles=False)[0]))
+            passes.append((backward, backward.launches_for(size)))
 
         def likely() -> list[Source]:
             """Once B has changed, it will again."""
@@ -262,11 +263,11 @@ class Backward(Pass):
     def start(
         self, rates: Rates, memory: Memory, inputs: Inputs, bases: dict[Any, int], span: int
     ) -> tuple[Frame, Buffer]:
-        return self._frame(rates, memory, inputs, bases, span, self._launches_for(inputs.batch.size)[1])
+        return self._frame(rates, memory, inputs, bases, span, self._ready(inputs.batch.size)[1])
 
     def run(self, frame: Frame, inputs: Inputs, dfinal: list[int], dstates: list[int], whole: int) -> None:
         batch, span, bases, top = inputs.batch, frame.span, frame.bases, len(self._links) - 1
-        launches, directions = self._launches_for(batch.size)[0], self.program.task.spec.directions
+        launches, directions = self._ready(batch.size)[0], self.program.task.spec.directions
         self._set_states(frame, dfinal, dstates)
         frame.states.whole = whole
         for wave, spans in enumerate(self._waves(batch, span)):
@@ -299,7 +300,7 @@ def _with_padding(span: Span, batch: Batch) -> Span:
 
 
 @functools.lru_cache(maxsize=64)
-def _waves(count: int, steps: int, size: int, row_count: int, span: int, backward: bool, reverse: bool) -> list[list[Span]]:
+def waves_of(count: int, steps: int, size: int, row_count: int, span: int, backward: bool, reverse: bool) -> list[list[Span]]:
     layers = range(count)[:: -1 if backward else 1]
     if not span:
         return [[Span(layer, 0, steps, 0, row_count)] for layer in layers]

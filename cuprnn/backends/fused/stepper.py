@@ -93,7 +93,7 @@ class StepKernel:
         gpu.clear(memory.address(own), 8, memory.stream())
         args.arrivals, args.spare, args.operands = (memory.address(own) + start for start in (0, 256, 256 + spare))
         args.in_place, args.end_layer, own_noise = True, layers, args.noise
-        kernel, blocks = gpu.kernel(self._source, "step", _THREADS, 0, 1, True), min(self._blocks(size), self._resident)
+        kernel, blocks = gpu.kernel(self.source, "step", _THREADS, 0, 1, True), min(self._blocks(size), self._resident)
 
         def run(x: int, y: int, time: int, stream: int, _held: Any = own) -> None:
             gpu.enter()
@@ -104,7 +104,7 @@ class StepKernel:
 
     @functools.cached_property
     def _plain_kernel(self) -> Any:
-        return self._program.gpu.kernel(self._source, "step", _THREADS)
+        return self._program.gpu.kernel(self.source, "step", _THREADS)
 
     def _arguments(self, rates: Rates, memory: Memory, inputs: Inputs, final: list[int]) -> Any:
         args, address, seed = self._kind.from_buffer_copy(self._fixed), memory.address, inputs.seed
@@ -144,7 +144,7 @@ class StepKernel:
             code.header,
         ]
         settings = {"precision": "float32" if task.tf32 else precision, "width": _WIDTH, "most_layers": len(layers)}
-        self._source = Source.of("step.cu", settings, "\n".join(header))  # type: ignore[arg-type]
+        self.source = Source.of("step.cu", settings, "\n".join(header))  # type: ignore[arg-type]
         self._kind = struct("step.cu", STATES=len(task.state_sizes), MOST_LAYERS=len(layers), **sizes)
         args = self._kind(layers=len(layers))
         args.states.all_narrow = task.narrow_states

@@ -15,7 +15,7 @@ struct Width {
 
 #include "generated.cuh"
 
-constexpr int THREADS = 256, PER_THREAD = 4, SUMMED_COLUMNS = 8;
+constexpr int THREADS = 256, PER_THREAD = SET_PER_THREAD, SUMMED_COLUMNS = 8;
 constexpr int TILE_ROWS = 32, TILE_COLUMNS = 16, TILE_DEPTH = 64;
 
 union StoresShared {
@@ -80,8 +80,10 @@ template <class Io> struct StageRunner {
   }
 
   template <class Work> INLINE void for_tasks(Index items, int per_task, Work work) {
-    const Index tasks = (items + per_task - 1) / per_task;
-    for (Index task = (block + blocks - first_block) % blocks; task < tasks; task += blocks) work(task * per_task);
+    const Word tasks = (items + per_task - 1) / per_task;
+#pragma unroll 1
+    for (Word task = block - first_block + (block < first_block) * blocks; task < tasks; task += blocks)
+      work(Index(task) * per_task);
     first_block = (first_block + tasks) % blocks;
   }
 
@@ -105,7 +107,8 @@ template <class Io> struct StageRunner {
     const Index row = first + thread_index() / 32;
     if (row >= rows) return;
     Scalar total = IS_MAX ? -op::infinity() : 0;
-    for (Index column = thread_index() % 32; column < columns; column += 32)
+#pragma unroll(PER_THREAD)
+    for (int column = thread_index() % 32; column < columns; column += 32)
       total = combined<IS_MAX>(total, Store::value(io, row, column));
     EACH(level, 5) total = combined<IS_MAX>(total, shuffle_xor(total, 1 << level));
     if (thread_index() % 32 == 0) Store::put(io, row, 0, total);
@@ -123,6 +126,7 @@ template <class Io> struct StageRunner {
     shares[lane][own] = total;
     sync_block();
     if (lane == 0 && first + own < columns) {
+#pragma unroll 1
       for (int other = 1; other < LANES; other++) total = combined<IS_MAX>(total, shares[other][own]);
       Store::put(io, 0, first + own, total);
     }
@@ -130,12 +134,12 @@ template <class Io> struct StageRunner {
   }
 
   // A plain GEMM, for any card and type. The next part of the depth loads while this one is multiplied.
-  template <class Store> INLINE void multiply(Index tile, Index rows, Index columns) const {
+  template <class Store> INLINE void multiply(Word tile, Index rows, Index columns) const {
     constexpr int LEFTS = TILE_ROWS * TILE_DEPTH / THREADS, RIGHTS = TILE_COLUMNS * TILE_DEPTH / THREADS;
     constexpr int OWN_ROWS = TILE_ROWS * TILE_COLUMNS / THREADS, SPACING = THREADS / TILE_DEPTH;
     StoresShared& shared = shared_memory<StoresShared>();
     const int across = ceil_div(columns, TILE_COLUMNS), thread = thread_index();
-    const Index first_row = tile / across * TILE_ROWS, first_column = tile % across * TILE_COLUMNS;
+    const Index first_row = Index(tile / across) * TILE_ROWS, first_column = tile % across * TILE_COLUMNS;
     const int k = thread % TILE_DEPTH, line = thread / TILE_DEPTH;
     Scalar lefts[LEFTS], rights[RIGHTS], totals[OWN_ROWS] = {};
     const auto load_from = [&](int first) {
@@ -150,12 +154,15 @@ template <class Io> struct StageRunner {
       }
     };
     const int row = thread / TILE_COLUMNS * OWN_ROWS, column = thread % TILE_COLUMNS;
-    load_from(0);
-    for (int first = 0; first < Store::DEPTH; first += TILE_DEPTH) {
-      EACH(n, LEFTS) shared.left[line + n * SPACING][k] = lefts[n];
-      EACH(n, RIGHTS) shared.right[k][line + n * SPACING] = rights[n];
-      sync_block();
+#pragma unroll 1
+    for (int first = -TILE_DEPTH; first < Store::DEPTH; first += TILE_DEPTH) {
+      if (first >= 0) {
+        EACH(n, LEFTS) shared.left[line + n * SPACING][k] = lefts[n];
+        EACH(n, RIGHTS) shared.right[k][line + n * SPACING] = rights[n];
+        sync_block();
+      }
       load_from(first + TILE_DEPTH);
+      if (first < 0) continue;
 #pragma unroll 8
       for (int inner = 0; inner < at_most(TILE_DEPTH, Store::DEPTH); inner++)
         EACH(n, OWN_ROWS) totals[n] += shared.left[row + n][inner] * shared.right[inner][column];

@@ -99,7 +99,7 @@ class Staged:
             *scalar.table("Width", "state_width", [[state.width] for state in self._loop.states]),
             writer.header(),
         ]
-        settings = {"precision": storage.arithmetic, "shared_bytes": SHARED_BYTES}
+        settings = {"precision": storage.arithmetic, "shared_bytes": SHARED_BYTES, "per_thread": 1}
         return StagedCode(Source.of("staged.cu", settings, "\n".join(header)), writer.buffers, len(lowering.stages))
 
     def _origin(self, view: View, row: str) -> str | None:

@@ -11,7 +11,7 @@ from cuprnn.backends import disk_cache
 
 KERNELS = Path(__file__).parents[1] / "kernels"
 GENERATED = "generated.cuh"
-_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=--verbose")
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=--verbose", "-w")
 
 
 class Source(NamedTuple):

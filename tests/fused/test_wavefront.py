@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.fused import waves
-from cuprnn.backends.fused.task import Task
-from tests.fused.families import FAMILIES, H100
+from cuprnn.backends.fused import passes
+from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
+from cuprnn.backends.fused.program import Program
+from tests.fused.families import FAMILIES
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
 from tests.support import CPU, assert_results_close, check, named, random_case, run, widened
 
@@ -14,18 +15,18 @@ from tests.support import CPU, assert_results_close, check, named, random_case, 
 STACK = {"hidden_size": 48, "num_layers": 3, "steps": 35, "size": 3}
 
 CASES = [
-    ("block-apart", "lstm", "float16", {"input_size": 16}),
+    ("block-specialised", "lstm", "float16", {"input_size": 16}),
     ("cluster", "gru", "float32", {"reverse": True, "hidden_size": 43, "dropout": 0.2, **EVERY_OPTION}),
     (
-        "scatter-apart",
+        "scatter-specialised",
         "lstm",
         "float32",
         {"dropout": 0.3, "num_layers": 2, "steps": 32, "learned_state": True},
     ),
-    ("l2", "rnn_tanh", "tf32", {"reverse": True, "skip_input": True, "input_size": 48}),
-    ("l2-apart", "gru", "float32", {"layer_norm": True, "num_layers": 2}),
+    ("l2", "rnn_tanh", "tf32", {"reverse": True, "input_size": 48}),
+    ("l2-specialised", "gru", "float32", {"layer_norm": True, "num_layers": 2}),
     ("block", "rnn_tanh", "float32", {"layer_norm": True, "reverse": True, "num_layers": 2}),
-    ("interleaved-apart", "lstm", "bfloat16", {"num_layers": 2, "size": 17, "steps": 19}),
+    ("interleaved-specialised", "lstm", "bfloat16", {"num_layers": 2, "size": 17, "steps": 19}),
     ("interleaved", "gru", "float32", {"num_layers": 2, "size": 17, "steps": 17, "reset_after": False}),
 ]
 
@@ -34,9 +35,9 @@ CASES = [
 def in_waves(monkeypatch):
     """Makes every pass run in waves of 16 steps, and checks that some did."""
     asked = []
-    monkeypatch.setattr(waves, "best_span", lambda *arguments: asked.append(arguments) or 16)
+    monkeypatch.setattr(Program, "span", lambda program, *_: asked.append(program.may_overlap) or 16)
     yield
-    assert asked
+    assert asked and all(asked)
 
 
 @pytest.mark.parametrize(("family", "cell", "precision", "settings"), CASES)
@@ -79,31 +80,28 @@ def test_the_tape_has_its_own_flags(target):
     )
 
 
-def order_of(steps=1000, sequences=32, rows=None, mode="train", hidden=256, layers=3, **spec):
-    spec = cuprnn.Spec("lstm", 8, hidden, layers, **spec)
-    task = Task("cuda:0", spec, np.dtype("float16"), False, mode, sequences, steps, rows or steps * sequences)
-    return task, waves.best_order(task, task.variant, H100)
+def test_only_long_stacks_that_leave_room_overlap(program_on):
+    def span(steps=1000, sequences=32, hidden=256, layers=3, **fields):
+        program = program_on(cuprnn.Spec("lstm", 8, hidden, layers, **fields), "float16")
+        return program.span(False, False, sequences, steps)
 
-
-def test_only_long_stacks_that_leave_room_overlap():
-    assert order_of()[1].span > 0
+    assert span() > 0
     for change in (
         {"steps": 20},
         {"layers": 1},
-        {"layers": waves.MOST_LAYERS + 1},
+        {"layers": MOST_LAYERS + 1},
         {"bidirectional": True},
-        {"rows": 20_000},
         {"hidden": 1024, "sequences": 256},
     ):
-        assert order_of(**change)[1].span == 0, change
+        assert span(**change) == 0, change
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_each_piece_comes_one_wave_after_the_one_that_feeds_it(reverse):
-    task, order = order_of(reverse=reverse)
-    wave_of = {piece[:3]: wave for wave, pieces in enumerate(order.waves(task)) for piece in pieces}
+def test_each_span_comes_one_wave_after_the_one_that_feeds_it(reverse):
+    waves = passes.waves_of(3, 1000, 32, 32_000, 48, False, reverse)
+    wave_of = {span[:3]: wave for wave, spans in enumerate(waves) for span in spans}
     for layer in range(3):
-        own = [piece for piece in wave_of if piece[0] == layer]
+        own = [span for span in wave_of if span[0] == layer]
         steps = [step for _, first, count in own for step in range(first, first + count)[:: 1 - 2 * reverse]]
-        assert steps == sorted(range(task.steps), reverse=reverse)
-        assert [wave_of[piece] for piece in own] == list(range(layer, layer + len(own)))
+        assert steps == sorted(range(1000), reverse=reverse)
+        assert [wave_of[span] for span in own] == list(range(layer, layer + len(own)))

@@ -1,0 +1,69 @@
+"""The float32 GEMM on tensor cores: every layout, ragged edges, split-K, and its accuracy."""
+
+import numpy as np
+import pytest
+
+from cuprnn._core.memory import memory_on
+from cuprnn.backends.fused.runtime import float32_gemm
+from cuprnn.backends.fused.runtime import gpu as gpus
+from cuprnn.backends.fused.runtime.cublas import Extent, Signature
+from tests.support import FUSED, host, relative_error
+
+# float32 itself, summed in order, comes to about this over a few thousand terms.
+BOUND = 2e-6
+WORKSPACE = 1 << 20
+
+
+def multiplied(target, a, b, c, transposed, scale=1.0, accumulate=False):
+    gpu, memory = gpus.named("cuda:0"), memory_on("cpu" if target.device == "cpu" else "cuda:0")
+    flips = zip((a, b, c), (*transposed, False), strict=True)
+    stored = [target.put((each.swapaxes(1, 2) if flip else each).copy()) for each, flip in flips]
+    signature = Signature("float32", *transposed, tuple(each.shape[2] for each in stored), False)
+    gemm = float32_gemm.Float32Gemm(gpu, float32_gemm.source_for(signature, 90), signature, library=None)
+    shape, workspace = (*c.shape[1:], a.shape[2]), memory.allocate(WORKSPACE)
+    extent = Extent(shape, shape, len(a), tuple(each[0].nbytes for each in stored), WORKSPACE)
+    gemm(extent, *map(memory.address, stored), scale, accumulate, memory.address(workspace), memory.stream())
+    return host(stored[2])
+
+
+def factors(shape, count=1, mean=0):
+    (m, n, k), rng = shape, np.random.default_rng(0)
+    return [rng.normal(mean, 1, (count, *size)).astype("float32") for size in ((m, k), (k, n), (m, n))]
+
+
+@pytest.mark.parametrize(
+    ("shape", "transposed", "parts", "count", "scale", "accumulate"),
+    [
+        ((131, 136, 40), (False, True), 1, 3, 1.0, False),
+        ((5, 24, 104), (False, False), 1, 1, 1.0, True),
+        ((136, 8, 133), (True, False), 3, 2, 0.5, True),
+    ],
+)
+def test_layouts_edges_and_splits(target, monkeypatch, shape, transposed, parts, count, scale, accumulate):
+    monkeypatch.setattr(float32_gemm, "best_split", lambda *_: parts)
+    a, b, c = factors(shape, count)
+    expected = scale * host(a) @ host(b) + accumulate * c
+    assert relative_error(multiplied(target, a, b, c, transposed, scale, accumulate), expected) < BOUND
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_infinite_and_huge_factors_give_no_nan(target, monkeypatch, parts):
+    monkeypatch.setattr(float32_gemm, "best_split", lambda *_: parts)
+    a, b, c = factors((3, 8, 64))
+    a[0, 0, 5], a[0, 1, 7] = -np.inf, 1e36
+    np.testing.assert_allclose(multiplied(target, a, b, c, (False, True)), a @ b, 1e-5, 1e-4, equal_nan=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mean", [0, 1])
+def test_long_sums_do_not_drift(monkeypatch, mean):
+    monkeypatch.setattr(float32_gemm, "best_split", lambda *_: 4)
+    a, b, c = factors((128, 128, 100_000), mean=mean)
+    assert relative_error(multiplied(FUSED, a, b, c, (True, False)), host(a) @ host(b)) < BOUND
+
+
+def test_only_deep_gemms_are_split_and_small_ones_stay_with_cublas():
+    assert float32_gemm.best_split(16, 32, 8, 1, 132, 32 << 20) == 0
+    assert float32_gemm.best_split(50_000, 4096, 1024, 1, 132, 32 << 20) == 1
+    assert float32_gemm.best_split(512, 128, 93_441, 1, 132, 32 << 20) > 4
+    assert float32_gemm.best_split(512, 128, 93_441, 1, 132, 8 << 20) * 512 * 128 * 4 <= 8 << 20

@@ -1,0 +1,86 @@
+"""Generated cells in both time loops against the float64 reference, on the host and on a GPU."""
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn import cells
+from cuprnn.backends.fused.program import program_of
+from tests.cells.zoo import ZOO
+from tests.fused.families import ELEMENTWISE_FAMILIES, FAMILIES, REDUCING_FAMILIES
+from tests.fused.test_kernels import EVERY_OPTION, FEW_STEPS, RAGGED
+from tests.support import check, random_case, task_of
+
+SHORT = {"steps": 4, "size": 3, "lengths": [4, 0, 3], "input_size": 6, "hidden_size": 8}
+
+
+class Gated(cuprnn.Cell):
+    """h' = tanh(a)·h, whose backward needs the old h."""
+
+    states = ("h",)
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs), "R": (hidden, hidden)}
+
+    def step(self, w, x, h):
+        return np.tanh(x @ w["W"].T + h @ w["R"].T) * h
+
+
+class Normalised(cuprnn.Cell):
+    """Row reductions, and no recurrent matrix."""
+
+    states = ("h",)
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs)}
+
+    def step(self, w, x, h):
+        a = h + x @ w["W"].T
+        return np.tanh(a - a.mean(axis=-1, keepdims=True)) + 0.1 * a.max(axis=-1, keepdims=True)
+
+
+def checked_obstacle(case, target, **backward_options):
+    """What kept the case out of the persistent loop."""
+    check(case, target, **backward_options)
+    return program_of(task_of(case.to(target))).obstacle
+
+
+@pytest.mark.parametrize(
+    ("family", "cell", "precision", "settings"),
+    [
+        (FAMILIES["block"], Gated(), "float32", {}),
+        (FAMILIES["cluster"], cells.SLSTM(), "bfloat16", {"bidirectional": True}),
+        (FAMILIES["l2-specialised"], cells.SLiGRU(), "float32", {"hidden_size": 43}),
+        (FAMILIES["interleaved"], cells.LEM(), "float32", EVERY_OPTION),
+        (FAMILIES["l2"], "lstm", "float32", {"proj_size": 20, "layer_norm": True, **FEW_STEPS}),
+        (FAMILIES["interleaved-specialised"], cells.LeakyRNN(), "float32", {"ensemble": 2, "shared": False}),
+        *((family, cells.MinGRU(), "float16", {"reset": True}) for family in ELEMENTWISE_FAMILIES.values()),
+        *((family, Normalised(), "float32", {"hidden_size": 45}) for family in REDUCING_FAMILIES.values()),
+    ],
+)
+def test_own_cells_in_the_persistent_loop(target, force, family, cell, precision, settings):
+    force(family)
+    case = random_case(cell, precision=precision, **{"hidden_size": 48} | RAGGED | settings)
+    assert checked_obstacle(case, target) is None
+
+
+@pytest.mark.parametrize(
+    ("cell", "precision", "settings", "word"),
+    [
+        ("lstm", "float64", {"layer_norm": True, "proj_size": 5, "bidirectional": True, **EVERY_OPTION}, "float64"),
+        (cells.HighwayRNN(depth=5), "float16", {"ensemble": 2}, "5 GEMMs"),
+        (ZOO["shifted_slices"], "float32", {"hidden_size": 40, "mask": True}, "sideways"),
+    ],
+)
+def test_the_staged_loop(target, cell, precision, settings, word):
+    assert word in checked_obstacle(random_case(cell, precision=precision, **SHORT | settings), target)
+
+
+def test_the_staged_loop_truncates_and_needs_no_dy(target):
+    case = random_case("gru", precision="float64", reverse=True, learned_state=True, **SHORT).but(dy=None, state=None)
+    assert checked_obstacle(case, target, truncate=2, retain=True)
+
+
+def test_an_ensemble_with_every_option(target):
+    settings = {"ensemble": 3, "num_layers": 2, "bidirectional": True, "dropout": 0.3, **SHORT, **EVERY_OPTION}
+    assert checked_obstacle(random_case(precision="float32", **settings).but(state=None), target) is None
