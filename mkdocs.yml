@@ -9,7 +9,9 @@ nav:
       - cells.md
       - layers.md
       - convert.md
-      - frameworks.md
+      - pytorch.md
+      - recipes.md
+      - jax.md
       - porting.md
       - troubleshooting.md
   - Reference:

@@ -89,6 +89,8 @@ def _change_class(module: torch.nn.Module, new: type) -> None:
 def _obstacle(module: Any) -> str | None:
     if _class_of(module) not in _OURS:
         return f"{_class_of(module).__name__} is a subclass"
+    if not (module.input_size and module.hidden_size):
+        return "it has a size of 0"
     if "forward" in vars(module):
         return "its forward was replaced"
     if taken := [name for name in _ADDED if hasattr(module, name)]:

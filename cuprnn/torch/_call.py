@@ -154,7 +154,7 @@ def compute(
         lengths, (mask, reset) = None, _unrolled.masked_beyond(within, mask, reset)
     rest = batch_sizes, mask, reset, seed, first_step
 
-    if not compiling and _is_plain(x, states, parameters, mask, reset):
+    if not compiling and _eager.can_run(x, mask, reset, *states, *parameters):
         narrow = is_half and not widens
         results = _eager.run(module._buffer, options, narrow, parameters, x, states, lengths, *rest)
     else:
@@ -181,12 +181,6 @@ def uncompiled(function: Any, *arguments: Any) -> Any:
     with warnings.catch_warnings():  # the checks look at sizes, but the trace does not depend on them
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         return function(*arguments)
-
-
-def _is_plain(x: Tensor, states: list[Any], parameters: list[Tensor], mask: Any, reset: Any) -> bool:
-    if x.is_meta or _private.is_intercepted():
-        return False
-    return _eager.PLAIN.issuperset(map(type, (x, mask, reset, *states, *parameters)))
 
 
 def _parts(hx: Any, layout: FlatLayout) -> list[Any]:
@@ -226,19 +220,14 @@ def _check_input(x: Tensor, layout: FlatLayout, rank: int, axes: str, given: Any
 
 
 def _packed_size(batch_sizes: Tensor, order: Tensor | None, state: Any) -> Any:
-    """B, from a shape where that is possible, since a compiler cannot follow a value."""
-    if order is not None and (torch.compiler.is_compiling() or _private.is_tracing()):
-        return order.shape[0]
-    if (
-        torch.compiler.is_compiling()
-        and isinstance(state, Tensor)
-        and state.dim() > 2
-        and state.shape[-2] != 1
-    ):
-        return state.shape[-2]
-    if not batch_sizes.shape[0]:
-        return 0
-    return batch_sizes[0] if torch.jit.is_tracing() else batch_sizes[0].item()
+    """B."""
+    if torch.compiler.is_compiling() or _private.is_tracing():  # these follow a shape better than a value
+        if order is not None:
+            return order.shape[0]
+        if isinstance(state, Tensor) and state.dim() > 2 and state.shape[-2] != 1:
+            return state.shape[-2]
+        return batch_sizes[0] if torch.jit.is_tracing() else batch_sizes[0].item()
+    return batch_sizes[0].item() if batch_sizes.shape[0] else 0
 
 
 def _full_state(

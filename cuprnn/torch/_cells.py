@@ -7,19 +7,28 @@ from torch import Tensor
 
 from cuprnn import backends
 from cuprnn.spec import Spec, check_choice
-from cuprnn.torch import _call
-from cuprnn.torch._module import FlatModule, spec_of
+from cuprnn.torch import _call, _private
+from cuprnn.torch._module import FlatModule, plain_rnn, spec_of
 
 _OF_LAYERS = ("bidirectional", "reverse", "merge", "ensemble")
 
 
 class CellBase(FlatModule):
-    """One layer on one step. `extras` are the fields of `cuprnn.Spec` that vary a cell, and `backend`."""
+    """One layer on one step. `extras` are the fields of `cuprnn.Spec` that vary a cell, and `backend`.
+
+    For a cell that `torch.nn` has, `backend="auto"` takes PyTorch's own kernels: a step is so little work that
+    their C++ takes less time than a node written in Python.
+    """
 
     def __init__(
         self, cell: str, sizes: tuple[int, int], bias: Any, device: Any, dtype: Any, extras: dict[str, Any]
     ) -> None:
+        if 0 in sizes and not extras and CellBase in type(self).__bases__:  # no spec has such a size
+            self.__class__ = type(self).__bases__[-1]
+            type(self).__init__(self, *sizes, bias, device=device, dtype=dtype)  # type: ignore[call-arg, arg-type]
+            return
         torch.nn.Module.__init__(self)
+        extras = dict(extras)
         self.backend = extras.pop("backend", "auto")
         check_choice("backend", self.backend, ("auto", *backends.NAMES))
         unknown = [name for name in _OF_LAYERS if name in extras]
@@ -33,7 +42,10 @@ class CellBase(FlatModule):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The new h, or (h, c), from input (B, I) or (I,) and the old one."""
-        if torch.compiler.is_compiling():
+        compiling = torch.compiler.is_compiling()
+        if self._is_stock and self.backend == "auto" and (compiling or not _private.is_intercepted()):
+            return super().forward(input, hx)
+        if compiling:
             states = _call.cell(self, input, hx)
         else:
             states = _call.uncompiled(_call.cell, self, input, hx)
@@ -45,6 +57,7 @@ class CellBase(FlatModule):
     def _take_spec(self, spec: Spec) -> None:
         super()._take_spec(spec)
         self.input_size, self.hidden_size, self.bias = spec.input_size, spec.hidden_size, spec.bias != "none"
+        self._is_stock = spec == Spec(spec.cell, spec.input_size, spec.hidden_size, bias=self.bias)
 
     def _options(self) -> tuple[Any, ...]:
         return False, 0.0, 0.0, 0.0, self.backend
@@ -93,6 +106,5 @@ class RNNCell(CellBase, torch.nn.RNNCell):
         dtype: torch.dtype | None = None,
         **extras: Any,
     ) -> None:
-        check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
-        super().__init__(f"rnn_{nonlinearity}", (input_size, hidden_size), bias, device, dtype, extras)
-        self.nonlinearity = self.spec.activation or str(self.spec.cell).removeprefix("rnn_")
+        super().__init__(plain_rnn(nonlinearity), (input_size, hidden_size), bias, device, dtype, extras)
+        self.nonlinearity = extras.get("activation") or nonlinearity

@@ -1,22 +1,46 @@
 """A call on plain tensors, as one node of autograd's graph."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
-from cuprnn.spec import check_seed
+from cuprnn.spec import Spec, check_seed
 from cuprnn.torch import _general, _private
 from cuprnn.torch._library import Call, as_seed
 from cuprnn.torch._memory import dense
-from cuprnn.torch._parameters import FlatBuffer
+from cuprnn.torch._parameters import FlatBuffer, WholeLayout
 from cuprnn.torch._passes import Passes, batch_of, passes_for, shared_by_members
-from cuprnn.torch._settings import to_text
+from cuprnn.torch._settings import from_text, to_text
 
-PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+
+def can_run(x: Tensor, *others: Any) -> bool:
+    """Whether these are plain tensors or `None`, and nothing has to see the operations on them."""
+    return (
+        not (x.is_meta or _private.is_intercepted())
+        and type(x) in _PLAIN
+        and _PLAIN.issuperset(map(type, others))
+    )
+
+
+def run_call(call: Call) -> Sequence[Tensor]:
+    """`run` for what `vmap` has made of a call."""
+    text, first_step, weights, x, *rest, states = cast(tuple[Any, ...], call)
+    spec, *options, _, _ = from_text(text)
+    return run(
+        _whole(spec), tuple(options), states[-1].dtype == x.dtype, [weights], x, states, *rest, first_step
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _whole(spec: Spec) -> FlatBuffer:
+    return FlatBuffer(WholeLayout(spec))
 
 
 def run(
@@ -139,7 +163,7 @@ def _any_needs_gradient(parameters: list[Tensor], x: Tensor, states: list[Any]) 
 
 def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in PLAIN or _private.is_old_batched(tensor)):
+        if tensor is not None and (type(tensor) not in _PLAIN or _private.is_old_batched(tensor)):
             return False
     return True
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cuprnn.spec import check_seed
-from cuprnn.torch import _library, _private, _unrolled, _vmap
+from cuprnn.torch import _eager, _library, _private, _unrolled, _vmap
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._library import CALL_SIZE, Call
 from cuprnn.torch._parameters import joined
@@ -62,6 +62,13 @@ def forward(call: Call, taped: bool) -> list[Tensor]:
     return _dispatched(call, taped)
 
 
+def _unmapped(call: Call, taped: bool) -> list[Tensor]:
+    """`forward` below `vmap`, where the tensors may be plain again."""
+    if taped or torch.compiler.is_compiling() or not _eager.can_run(call.x, *_flat(call)[2:]):
+        return forward(call, taped)
+    return [*_eager.run_call(call), call.x.new_empty(0, dtype=torch.uint8)]
+
+
 def _dispatched(call: Call, taped: bool) -> list[Tensor]:
     return _library.forward(call, taped or _needs_tape(call))
 
@@ -81,7 +88,7 @@ def gradients(call: Call, tape: Tensor | None, cotangents: Sequence[Any], needs:
         for cotangent, (like, shape) in zip(cotangents, kinds, strict=True)
     ]
     if any(map(_private.is_old_batched, given)) or _private.in_forward_mode():
-        return list(_unrolled_gradients(call)(call.weights, call.x, *call.states, *given))
+        return _unrolled_gradients(call)(call.weights, call.x, *call.states, *given)
     if _private.in_transform() or torch.is_grad_enabled():
         return list(Backward.apply(tuple(needs), tape, *_flat(call), *given))
     return _library.backward(call, tape, given, needs)
@@ -104,7 +111,7 @@ class Forward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], taped: bool, *arguments: Any) -> tuple[Any, Any]:
-        results, places = _vmap.forward(forward, info.batch_size, _call(arguments), _call(axes[1:]), taped)
+        results, places = _vmap.forward(_unmapped, info.batch_size, _call(arguments), _call(axes[1:]), taped)
         return tuple(results), tuple(places)
 
 
@@ -126,11 +133,10 @@ class Backward(torch.autograd.Function):
     def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         call, cotangents = _saved(ctx)
         primals = call.weights, call.x, *call.states, *cotangents
-        found, pull_back = torch.func.vjp(_unrolled_gradients(call), *primals)[:2]
-        kinds = zip(given, found, ctx.needs, strict=True)
-        dw, dx, *rest = pull_back(
-            tuple(each if need else torch.zeros_like(like) for each, like, need in kinds)
-        )
+        shapes = (each.shape for each in primals)
+        kinds = zip(given, ctx.needs, shapes, strict=False)
+        seeds = [each if need else each.new_zeros(shape) for each, need, shape in kinds]
+        dw, dx, *rest = _pulled_back(_unrolled_gradients(call), primals, seeds)
         return None, None, *_flat(_NOTHING._replace(weights=dw, x=dx, states=rest))
 
     @staticmethod
@@ -220,17 +226,34 @@ def _call_gradients(ctx: Any, cotangents: Sequence[Any], needed: Any) -> Call:
     )
 
 
-def _unrolled_gradients(call: Call) -> Callable[..., tuple[Tensor, ...]]:
+def _unrolled_gradients(call: Call) -> Callable[..., list[Tensor]]:
     """`(weights, x, *states, *cotangents) -> (dw, dx, *dstates)` in plain operations."""
 
     def results(weights: Tensor, x: Tensor, *states: Tensor) -> list[Tensor]:
         return _unrolled.forward(call._replace(weights=weights, x=x, states=states))
 
-    def found(*tensors: Tensor) -> tuple[Tensor, ...]:
+    def found(*tensors: Tensor) -> list[Tensor]:
         count = 2 + len(call.states)
-        return torch.func.vjp(results, *tensors[:count])[1](list(tensors[count:]))
+        return _pulled_back(results, tensors[:count], tensors[count:])
 
     return found
+
+
+def _pulled_back(
+    function: Callable[..., list[Tensor]], primals: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """A vector-Jacobian product. That of `torch.func` is the slower, and refuses hooks on saved tensors."""
+    if _private.in_transform() or _private.in_forward_mode() or any(map(_private.is_wrapped, primals)):
+        return list(torch.func.vjp(function, *primals)[1](list(cotangents)))
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # An alias keeps out the ways from one primal to another, as from a cotangent to x.
+        own = [
+            each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in primals
+        ]
+        pairs = [pair for pair in zip(function(*own), cotangents, strict=True) if pair[0].requires_grad]
+        results, seeds = [result for result, _ in pairs], [seed for _, seed in pairs]
+        return list(torch.autograd.grad(results, own, seeds, create_graph=again, materialize_grads=True))
 
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 
 from cuprnn.cells import Cell
-from cuprnn.spec import check_choice
 from cuprnn.torch._base import RNNBase
-from cuprnn.torch._module import spec_of
+from cuprnn.torch._module import plain_rnn, spec_of
 
 
 class Recurrent(RNNBase):
@@ -92,9 +91,8 @@ class RNN(RNNBase, torch.nn.RNN):
         dtype: torch.dtype | None = None,
         **extras: Any,
     ) -> None:
-        check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
         sizes = input_size, hidden_size, num_layers
-        spec = spec_of(f"rnn_{nonlinearity}", sizes, extras, bias=bias, bidirectional=bidirectional)
+        spec = spec_of(plain_rnn(nonlinearity), sizes, extras, bias=bias, bidirectional=bidirectional)
         super().__init__(spec, batch_first=batch_first, dropout=dropout, device=device, dtype=dtype, **extras)
 
     @property

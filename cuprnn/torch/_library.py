@@ -4,6 +4,7 @@ Their `ragged` overloads read lengths on the host, and so must stay out of CUDA 
 `_general` registers their gradient and their rule for `vmap`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -95,8 +96,18 @@ def _passes(call: Call, taped: bool) -> Passes:
 
 
 def _tape_bytes(call: Call) -> Any:
-    flags = call.mask is not None, call.reset is not None
-    return _passes(call, True).operator.tape_bytes(call.steps, call.size, *flags, call.states)
+    terms = _tape_terms(_passes(call, True), call.mask is not None, call.reset is not None)
+    return terms[0] + terms[1] * call.steps + (terms[2] + terms[3] * call.steps) * call.size
+
+
+@functools.lru_cache(maxsize=256)
+def _tape_terms(passes: Passes, mask: bool, reset: bool) -> tuple[int, ...]:
+    """The multiples of 1, T, B and T·B. Asking the back ends would take longer than a small call."""
+    given = passes.state_dtypes  # any list without `None`
+    none, step, sequence, both = (
+        passes.operator.tape_bytes(steps, size, mask, reset, given) for size in (0, 1) for steps in (0, 1)
+    )
+    return none, step - none, sequence - none, both - step - sequence + none
 
 
 def _forward_kernel(*arguments: Any) -> list[Tensor]:

@@ -16,7 +16,7 @@ from cuprnn.torch._parameters import FlatBuffer, FlatLayout, names_by_direction
 from cuprnn.weights import Weights
 
 SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec) if field.kw_only)
-DERIVED = ("_layout", "_buffer", "_names", "_state_type")
+DERIVED = ("_layout", "_buffer", "_names", "_state_type", "_is_stock")
 
 
 class FlatModule(torch.nn.Module):
@@ -30,7 +30,7 @@ class FlatModule(torch.nn.Module):
         """A copy of the parameters on the CPU, for `cuprnn.save` or the functional API."""
         with torch.no_grad():
             flat = self._layout.join(self._current(), torch.empty(0, device="cpu"))
-        return Weights(self.spec, to_numpy(flat.cpu()))
+        return Weights(self.spec, to_numpy(flat.to("cpu", copy=True).contiguous()))
 
     def reset_parameters(self) -> None:
         """Draw as `torch.nn` does, from ±1/√H. Gains start at 1; `ln_c_bias` and a learned state at 0.
@@ -120,12 +120,21 @@ def spec_of(cell: Any, sizes: tuple[Any, ...], extras: dict[str, Any], **fields:
     """The spec, with its other fields taken out of `extras`."""
     fields |= {name: extras.pop(name) for name in SPEC_FIELDS if name in extras}
     flags = {name: as_flag(fields[name]) for name in ("bias", "bidirectional") if name in fields}
+    if fields.get("proj_size") and cell in ("gru", "rnn_tanh", "rnn_relu"):
+        raise ValueError("proj_size argument is only supported for LSTM, not RNN or GRU; leave it out")
     try:
         return Spec(cell, *sizes, **fields | flags)
-    except (TypeError, ValueError) as error:  # `torch.nn` chooses between the two otherwise
-        if type(error) not in (TypeError, ValueError) or not str(error).startswith(("bias", "proj_size")):
-            raise
-        raise KindError(*error.args) from None
+    except ValueError as error:
+        if not isinstance(fields.get("bias", True), str | int | np.integer | np.bool_):
+            raise KindError(*error.args) from None
+        raise
+
+
+def plain_rnn(nonlinearity: Any) -> str:
+    """The cell's name."""
+    if nonlinearity not in ("tanh", "relu"):
+        raise KindError(f"Unknown nonlinearity {nonlinearity!r}; it must be one of 'tanh', 'relu'")
+    return f"rnn_{nonlinearity}"
 
 
 def as_flag(value: Any) -> Any:

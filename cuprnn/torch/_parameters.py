@@ -1,5 +1,6 @@
 """A module's parameters as one flat vector, laid out as `Weights.flat` is."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ from torch import Tensor
 from cuprnn._layout import key, layout_of, learned_key
 from cuprnn.spec import Spec, is_built_in, parameters_of, state_names, state_sizes
 from cuprnn.torch._errors import KindError, ShapeError
+from cuprnn.torch._memory import dense
 from cuprnn.torch._settings import describe
 
 _KINDS = (
     *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
     *("weight_ch", "ln_ih", "ln_hh", "ln_c", "ln_c_bias"),
 )
+_dtype_of = operator.attrgetter("dtype")
 
 
 class FlatLayout:
@@ -54,7 +57,7 @@ class FlatLayout:
         return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def join(self, parameters: Sequence[Tensor], like: Tensor) -> Tensor:
-        """A flat copy of the parameters. `like` stands in where the cell has none."""
+        """The parameters as one vector. `like` stands in where the cell has none."""
         self.check(parameters)
         return joined(parameters, self.members, like)
 
@@ -66,6 +69,16 @@ class FlatLayout:
                 raise KindError(
                     f"{name} is on {parameter.device}, but {self.names[0]} is on {parameters[0].device}"
                 )
+
+
+class WholeLayout(FlatLayout):
+    """The flat vector itself as the only parameter, with no learned state to take from it."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.names, self.shapes, self.members = ["weights"], [(self.size,)], ()
+        self._offsets, self._sizes, self._strides = [0], [self.size], [(1,)]
+        self.learned = [None] * len(self.learned)
 
 
 class FlatBuffer:
@@ -84,7 +97,7 @@ class FlatBuffer:
         flat = self._flat_under(parameters)
         if flat is None:
             with torch.no_grad():
-                flat = self.layout.join(parameters, x)
+                flat = dense(self.layout.join(parameters, x))
         return flat if flat.dtype == x.dtype and flat.device == x.device else flat.to(x)
 
     def gather(self, parameters: Sequence[Any]) -> None:
@@ -104,7 +117,7 @@ class FlatBuffer:
         if room >= self.layout.size:  # they may lie in order already, as when another process shares them
             self._hold(first.as_strided((self.layout.size,), (1,)))
         if self._flat_under(parameters) is None:
-            flat = self.layout.join([p.data for p in parameters], first)
+            flat = self.layout.join([p.data for p in parameters], first).contiguous()
             self._hold(flat.share_memory_() if first.is_shared() else flat)
             for parameter, view in zip(parameters, self.layout.views(flat), strict=True):
                 parameter.data = view
@@ -117,7 +130,7 @@ class FlatBuffer:
         if self._held is None:
             return None
         flat, views, dtypes = self._held
-        if [p.dtype for p in parameters] != dtypes or parameters[0].device != flat.device:
+        if [*map(_dtype_of, parameters)] != dtypes or parameters[0].device != flat.device:
             return None
         return flat if all(map(Tensor.is_set_to, parameters, views)) else None
 
@@ -125,8 +138,8 @@ class FlatBuffer:
 def joined(parameters: Sequence[Tensor], members: Sequence[int], like: Tensor) -> Tensor:
     if not parameters:
         return like.new_empty(0)
-    flat = torch.cat([parameter.reshape(*members, -1) for parameter in parameters], -1)
-    return flat.flatten()
+    parts = [parameter.reshape(*members, -1) for parameter in parameters]
+    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).flatten()
 
 
 def names_by_direction(spec: Spec) -> list[list[str]]:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -107,12 +108,24 @@ passes_for = functools.lru_cache(maxsize=256, typed=True)(Passes)
 def batch_of(x: Tensor, lengths: Any, batch_sizes: Tensor | None) -> Batch:
     """Of a time-major or a packed x."""
     if batch_sizes is not None:
-        return batch_of_packed(PackedSequence(x, batch_sizes.numpy()), x if x.dim() == 2 else x[0])
+        return _packed_batch(tuple(batch_sizes.tolist()), x.shape[-2])
     steps, size, _ = x.shape[-3:]
     if lengths is None:
         return full_batch(steps, size)
     lengths = lengths.numpy(force=True) if isinstance(lengths, Tensor) else lengths
     return ragged_batch(checked_lengths(lengths, steps, size), steps)
+
+
+@functools.lru_cache(maxsize=4)
+def _packed_batch(sizes: tuple[int, ...], rows: int) -> Batch:
+    """The sequences are in order already, which saves most of `batch_of_packed`'s time."""
+    rising = sorted(sizes)
+    if not (sizes and rising[0] > 0 and sum(sizes) == rows and tuple(rising[::-1]) == sizes):
+        data = np.empty((rows, 0))
+        return batch_of_packed(
+            PackedSequence(data, np.array(sizes, np.int64)), data
+        )  # which says what is wrong
+    return Batch(len(sizes) - np.searchsorted(rising, np.arange(sizes[0]), side="right"), None, len(sizes))
 
 
 def shared_by_members(x: Tensor, packed: bool, mask: Any, reset: Any) -> tuple[bool, bool, bool]:

@@ -13,6 +13,7 @@ in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 is_tracing: Callable[[], bool] = _C._is_tracing
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 is_old_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor  # of `vectorize=True`
+is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 has_no_storage: Callable[[Tensor], bool] = Tensor._is_zerotensor
 _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 

@@ -114,7 +114,9 @@ def test_packed_input_autocast_and_new_masks_in_one_graph(device):
 @on_devices
 @pytest.mark.parametrize("allowed", [False, True])
 def test_a_subclass_is_in_the_graph_if_dynamo_may_take_rnns(allowed, device):
-    model = torch.nn.ModuleList([torch.nn.Linear(3, 8), ours.LSTM(8, 16), ours.GRUCell(16, 2)]).to(device)
+    model = torch.nn.ModuleList(
+        [torch.nn.Linear(3, 8), ours.LSTM(8, 16), ours.GRUCell(16, 2, bias="input")]
+    ).to(device)
 
     def predict(x):
         y, (h, _) = model[1](model[0](x).tanh())

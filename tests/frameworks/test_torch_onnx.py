@@ -33,7 +33,10 @@ class Model(torch.nn.Module):
         self.lstm = ours.LSTM(3, 8, 2, dropout=0.5, bidirectional=True, batch_first=True, peephole=True)
         variant = {"reset_after": False, "gate_activation": "hard_sigmoid_5", "learned_state": True}
         self.gru = ours.GRU(16, 6, bias="input", bidirectional=True, merge="sum", output="last", **variant)
-        self.rnn, self.cell = ours.RNN(16, 4, 1, "relu", False, reverse=True), ours.GRUCell(6, 5)
+        self.rnn, self.cell = (
+            ours.RNN(16, 4, 1, "relu", False, reverse=True),
+            ours.GRUCell(6, 5, reset_after=False),
+        )
         torch.nn.init.normal_(self.gru.h0)
 
     def forward(self, x, h, lengths):

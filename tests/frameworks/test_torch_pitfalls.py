@@ -132,6 +132,10 @@ def test_empty_input(steps, size, device):
     assert not any(parameter.grad.any() for parameter in module.parameters())
 
 
+def test_a_cell_may_have_no_units():
+    assert ours.RNNCell(3, 0, nonlinearity="relu")(torch.randn(2, 3)).shape == (2, 0)
+
+
 @on_devices
 def test_nan_in_the_padding_reaches_nothing(device):
     module, x = ours.GRU(3, 8, bidirectional=True, device=device), torch.randn(3, 3, 3)
@@ -199,7 +203,6 @@ def test_bad_calls_raise_and_leave_the_module_usable(device):
         (ValueError, lambda nn: nn.GRU(3, 8)(torch.ones(1, 4, 2, 3))),
         (ValueError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 2, 3), torch.ones(1, 3, 8))),
         (ValueError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 3), torch.ones(1, 1, 8))),
-        (ValueError, lambda nn: nn.GRUCell(3, 8)(torch.ones(4, 3), torch.ones(2, 8))),
         (TypeError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 2, 3).double())),
         (TypeError, lambda nn: nn.GRU(3, 8)(torch.ones(4, 2, 3), torch.ones(1, 2, 8).double())),
         (TypeError, lambda nn: nn.LSTM(3, 8)(torch.ones(4, 2, 3), [torch.ones(1, 2, 8)] * 3)),
@@ -218,8 +221,8 @@ def test_an_error_is_also_of_the_class_that_torch_nn_raises(usual, mistake):
 
 def test_bad_constructions_raise():
     for error, message, keywords in [
-        (ValueError, "nonlinearity", {"nonlinearity": "gelu"}),
-        (ValueError, "proj_size is for an LSTM", {"proj_size": 2}),
+        (ValueError, "Unknown nonlinearity", {"nonlinearity": "gelu"}),
+        (ValueError, "only supported for LSTM", {"proj_size": 2}),
         (ValueError, "dropout", {"dropout": 1.5}),
         (TypeError, "dtype", {"dtype": torch.complex64}),
         (TypeError, "layernorm", {"layernorm": True}),

@@ -105,12 +105,13 @@ def test_a_dropout_of_one_is_that_of_torch_nn(device):
 
 
 @on_devices
-@pytest.mark.parametrize("shape", [(4, 5), (5,)])
+@pytest.mark.parametrize(("shape", "is_stock"), [((4, 5), True), ((4, 5), False), ((5,), False)])
 @pytest.mark.parametrize(
     ("kind", "arguments"), [("LSTMCell", ()), ("GRUCell", (False,)), ("RNNCell", (True, "relu"))]
 )
-def test_the_cells_are_those_of_torch_nn(kind, arguments, shape, device):
+def test_the_cells_are_those_of_torch_nn(kind, arguments, shape, is_stock, device):
     module, theirs = twins(kind, device, 5, 16, *arguments)
+    module.backend = "auto" if is_stock else "cpu" if device == "cpu" else "fused"
     x = torch.randn(3, *shape)
 
     def run(cell):
