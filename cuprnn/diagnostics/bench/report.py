@@ -5,7 +5,8 @@ import json
 import platform
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 import cuprnn
 from cuprnn import _arrays
@@ -14,6 +15,7 @@ from cuprnn.diagnostics.bench.measure import Outcome
 from cuprnn.diagnostics.bench.shapes import Shape
 
 _FORMAT = 1
+_Record = TypeVar("_Record")
 
 
 class Case(NamedTuple):
@@ -64,16 +66,18 @@ def read(paths: list[Path]) -> Report:
     merged = Report({})
     for path in paths:
         try:
-            saved = json.loads(path.read_text(encoding="utf-8"))
+            saved = json.loads(path.read_bytes())
             if saved["format"] != _FORMAT:
                 raise ValueError(f"its format is {saved['format']}")
             for name, value in saved["machine"].items():
+                _check_type(name, value, str)
                 known = merged.machine.setdefault(name, value)
                 if value not in known.split(" / "):
                     merged.machine[name] = f"{known} / {value}"
             merged.cases |= dict(map(_read_case, saved["cases"]))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise cuprnn.Error(f"{path} is not a report of `cuprnn bench`: {error!r}") from error
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise cuprnn.Error(f"{path} is not a report of `cuprnn bench`: {cause:.200}") from error
     return merged
 
 
@@ -95,5 +99,22 @@ def describe_machine(device: str) -> dict[str, str]:
 
 
 def _read_case(fields: dict[str, Any]) -> tuple[Case, dict[str, Outcome]]:
-    outcomes = {name: Outcome(**outcome) for name, outcome in fields.pop("contenders").items()}
-    return Case(shape=Shape(**fields.pop("shape")), **fields), outcomes
+    outcomes = {name: _record(Outcome, outcome) for name, outcome in fields.pop("contenders").items()}
+    return _record(Case, fields | {"shape": _record(Shape, fields["shape"])}), outcomes
+
+
+def _record(kind: type[_Record], fields: dict[str, Any]) -> _Record:
+    """A named tuple whose fields have the types that it declares. Null is empty text, where that is usual."""
+    defaults, types = vars(kind)["_field_defaults"], get_type_hints(kind)
+    given = {name: value for name, value in fields.items() if value is not None or defaults.get(name) != ""}
+    record = kind(**given)
+    for name, value in given.items():
+        _check_type(name, value, types[name])
+    return record
+
+
+def _check_type(name: str, value: Any, declared: Any) -> None:
+    choices = get_args(declared) if isinstance(declared, UnionType) else (declared,)
+    types = tuple(get_origin(choice) or choice for choice in choices)
+    if not isinstance(value, (*types, int) if float in types else types):  # JSON may write 1.0 as 1
+        raise TypeError(f"{name} must be {types[0].__name__}; got {json.dumps(value)}")
