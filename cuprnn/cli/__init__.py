@@ -3,6 +3,9 @@
 Each command imports what it works with when it runs, so that `--help` stays quick.
 """
 
+import io
+import os
+import sys
 from typing import Any
 
 import click
@@ -18,6 +21,15 @@ __all__ = ["main"]
 
 class _Commands(click.Group):
     """Shows an error that the user can repair as one line, with exit status 1."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        for name in ("stdout", "stderr"):
+            stream = getattr(sys, name)
+            if stream is None:  # closed by the caller, as with >&-
+                setattr(sys, name, open(os.devnull, "w", errors="ignore"))  # noqa: SIM115
+            elif isinstance(stream, io.TextIOWrapper):  # a name may have letters that the terminal lacks
+                stream.reconfigure(errors="backslashreplace")
+        return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

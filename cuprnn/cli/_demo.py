@@ -1,6 +1,5 @@
 """`cuprnn demo`."""
 
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +23,9 @@ _SAMPLE_LENGTH = 400
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Learn this file instead of Python's documentation topics.",
 )
+@click.option(
+    "--encoding", default="utf-8", show_default=True, help="That of --text, such as utf-16 or cp1252."
+)
 @click.option("--device", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]")
 @click.option(
     "--steps",
@@ -31,14 +33,18 @@ _SAMPLE_LENGTH = 400
     help=f"Training steps.  [default: by device, ending after {_SECONDS} s]",
 )
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Fixes the whole run.")
-def demo_command(text: Path | None, device: str | None, steps: int | None, seed: int) -> None:
+def demo_command(text: Path | None, encoding: str, device: str | None, steps: int | None, seed: int) -> None:
     """Train a character model and let it write."""
     from threadpoolctl import threadpool_limits
 
     from cuprnn.diagnostics.demo import corpus as texts
     from cuprnn.diagnostics.demo.model import CPU_RECIPE, GPU_RECIPE, CharacterModel
 
-    corpus = texts.Corpus(texts.read_text(text) if text else texts.python_topics())
+    content = texts.read_text(text, encoding) if text else texts.python_topics()
+    corpus = texts.Corpus(content)
+    if text and (count := content.count(texts.UNKNOWN)):
+        warning = f"{text} is not valid {encoding} in {count:,} of its characters, which were replaced"
+        click.echo(f"Warning: {warning}. If it has another encoding, pass --encoding", err=True)
     device = _best_device() if device is None else _arrays.as_device(device)
     recipe = CPU_RECIPE if device == "cpu" else GPU_RECIPE
     source = click.format_filename(text) if text else "Python's documentation topics"
@@ -87,7 +93,5 @@ def _train(model: "CharacterModel", steps: int, seconds: float) -> None:
 
 
 def _printable(text: str) -> str:
-    """Without what the terminal would obey or cannot show."""
-    shown = "".join(symbol if symbol.isprintable() or symbol in "\n\t" else " " for symbol in text)
-    encoding = sys.stdout.encoding or "ascii"
-    return shown.encode(encoding, errors="replace").decode(encoding)
+    """Without what the terminal would obey."""
+    return "".join(symbol if symbol.isprintable() or symbol in "\n\t" else " " for symbol in text)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cuprnn.convert import LayerInfo
 
 _FILE = click.Path(path_type=Path, readable=False)  # the readers give better errors than click
+_NEW_FILE = click.Path(readable=False)  # as text, since a Path forgets a final slash
 
 
 def _parse_settings(
@@ -57,22 +58,21 @@ def _choice_of_layers(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("file", type=_FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def inspect_command(file: Path, as_json: bool) -> None:
-    """List the recurrent layers in a model FILE."""
+    """List the recurrent layers in a model FILE or folder."""
     from cuprnn.convert._formats import open_file
     from cuprnn.convert._guards import one_line
-    from cuprnn.convert._load import layers_of, omissions
+    from cuprnn.convert._load import absence, layers_of, omissions
 
     with open_file(file) as opened:
         layers, others = layers_of(opened), list(opened.contents.tensors)
     if as_json:
-        report = {
+        report: dict[str, Any] = {
             "file": str(file),
             "format": opened.format,
             "layers": list(map(_record, range(len(layers)), layers)),
         }
-        click.echo(
-            json.dumps(report | {"skipped": dict(opened.contents.skipped), "tensors": others}, indent=2)
-        )
+        report |= {"skipped": dict(opened.contents.skipped), "tensors": others}
+        click.echo(json.dumps(report if layers else report | {"cause": absence(opened)}, indent=2))
         return
     counts = f"{_count(len(layers), 'recurrent layer')}, {_count(len(others), 'other array')}"
     click.echo(f"{file}: {opened.format} file, {counts}")
@@ -82,13 +82,13 @@ def inspect_command(file: Path, as_json: bool) -> None:
         click.echo(f"{index:>{digits}}  {name:<{width}}  {_summary(info.spec, info.dtype.name)}")
         for remark in _remarks(info):
             click.echo(f"{'':<{digits}}    {one_line(remark)}")
-    for omission in omissions(opened):
-        click.echo(one_line(omission))
+    for remark in omissions(opened) if layers else [absence(opened)]:
+        click.echo(one_line(remark))
 
 
 @click.command("convert")
 @click.argument("src", type=_FILE)
-@click.argument("dst", type=_FILE)
+@click.argument("target", metavar="DST", type=_NEW_FILE)
 @_choice_of_layers
 @click.option(
     "--format",
@@ -99,7 +99,7 @@ def inspect_command(file: Path, as_json: bool) -> None:
 @click.option("--force", is_flag=True, help="Overwrite DST.")
 def convert_command(
     src: Path,
-    dst: Path,
+    target: str,
     layers: tuple[str, ...],
     overrides: dict[str, Any],
     format: str | None,
@@ -108,8 +108,9 @@ def convert_command(
 ) -> None:
     """Write recurrent weights from SRC to DST, and check that both compute the same function."""
     from cuprnn.convert._chain import save_proven
-    from cuprnn.convert._save import format_for
+    from cuprnn.convert._save import as_target, format_for
 
+    dst = as_target(target)
     format = format_for(dst, format)
     _protect(dst, src)
     if dst.is_file() and not force:
@@ -127,7 +128,9 @@ def convert_command(
 @click.argument("file", type=_FILE)
 @click.option("--input", "x_path", type=_FILE, required=True, help="x as npy: (T, B, I), or (T, I).")
 @_choice_of_layers
-@click.option("--output", type=_FILE, help="Write y here, as npy.")
+@click.option(
+    "--output", "target", type=_NEW_FILE, help="Write y here: as npz if the name ends so, else as npy."
+)
 @click.option("--expect", type=_FILE, help="Compare y with this npy file; exit with 1 if they differ.")
 @click.option("--tolerance", type=click.FloatRange(0), default=1e-4, show_default=True, help="For --expect.")
 @click.option("--batch-first", is_flag=True, help="x and y are (B, T, ·).")
@@ -137,7 +140,7 @@ def run_command(
     x_path: Path,
     layers: tuple[str, ...],
     overrides: dict[str, Any],
-    output: Path | None,
+    target: str | None,
     expect: Path | None,
     tolerance: float,
     batch_first: bool,
@@ -145,7 +148,9 @@ def run_command(
 ) -> None:
     """Run the recurrent layers of a model FILE on an input."""
     from cuprnn.convert import _chain, _npy
+    from cuprnn.convert._save import as_target
 
+    output = as_target(target) if target else None
     if output:
         _protect(output, file, x_path, expect)
     device, given = as_device(device), _npy.read_array(x_path, "x")
@@ -155,31 +160,30 @@ def run_command(
     if given.ndim not in (2, 3) or given.shape[-1] != size:
         raise click.ClickException(f"{x_path}: x must be (T, B, {size}) or (T, {size}); got {given.shape}")
     dtype = "float64" if "float64" in (given.dtype.name, *(w.dtype.name for w in chain)) else "float32"
-    batch_first &= given.ndim == 3
-    x = _with_batch(given).astype(dtype)
-    y = _chain.run(chain, x, batch_first)
-    y = y if given.ndim == 3 else y[:, 0]
+    x = _with_batch(given, batch_first).astype(dtype)
+    batched = _chain.run(chain, x, batch_first)
+    y = batched if given.ndim == 3 else batched.squeeze(0 if batch_first else 1)
     click.echo(
         f"y: shape {y.shape}, {y.dtype.name}" + (f", from {y.min():.4g} to {y.max():.4g}" if y.size else "")
     )
     if output:
-        _npy.write_array(output, y)
-        click.echo(f"Wrote {output}")
+        click.echo(f"Wrote {output} ({_npy.write_array(output, y, 'y')})")
     if expected is None:
         return
-    gap = _chain.difference(y, expected)
+    wanted = _with_batch(expected, batch_first)  # a batch of one may be left out on either side
+    gap = _chain.difference(batched, wanted)
     if gap <= tolerance:
         click.echo(f"y matches {expect}: the largest difference is {gap:.2g}")
         return
     problem = f"the largest difference is {gap:.2g}" if np.isfinite(gap) else "there is NaN or infinity"
-    problem = problem if y.shape == expected.shape else f"that has shape {expected.shape}"
-    cause = _chain.suspect(chain, x, _with_batch(expected), batch_first, tolerance)
+    problem = problem if batched.shape == wanted.shape else f"that has shape {expected.shape}"
+    cause = _chain.suspect(chain, x, wanted, batch_first, tolerance)
     verdict = f"What fits: {cause}" if cause else "None of the usual suspects fits"
     raise click.ClickException(f"y does not match {expect}: {problem}. {verdict}")
 
 
-def _with_batch(a: np.ndarray) -> np.ndarray:
-    return a[:, None] if a.ndim == 2 else a
+def _with_batch(a: np.ndarray, batch_first: bool) -> np.ndarray:
+    return np.expand_dims(a, 0 if batch_first else 1) if a.ndim == 2 else a
 
 
 def _protect(target: Path, *inputs: Path | None) -> None:

@@ -68,8 +68,12 @@ class Contents(NamedTuple):
     """The recurrent layers in the model's order, and the arrays that belong to none of them.
 
     `skipped` says, by name, why something that looks recurrent is not among the layers.
+    `absence` gives a cause and a next step, should there be no layer at all. `format` is what people call
+    the file, where the reader knows better than its own name.
     """
 
     layers: Sequence[Found]
     tensors: Mapping[str, Callable[[], np.ndarray]]
     skipped: Mapping[str, str] = MappingProxyType({})
+    absence: str = ""
+    format: str = ""

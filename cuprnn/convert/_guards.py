@@ -3,9 +3,8 @@
 import contextlib
 import importlib
 import math
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,17 +31,35 @@ class Damaged(Exception):
 
 
 @contextlib.contextmanager
-def naming(path: Path, kind: str) -> Iterator[None]:
-    """Turn whatever goes wrong while reading `path` into one line that names the file and the cause."""
+def naming(path: Path) -> Iterator[None]:
+    """Turn a reader's error into one line that names the file and the cause."""
     try:
         yield
     except Damaged as error:
-        raise FileError(one_line(f"{path}: {error}")) from error
+        raise FileError(one_line(f"{path}: {error}")) from error.__cause__ or error
     except Error as error:
         raise type(error)(one_line(f"{path}: {error}")) from error
-    except Exception as error:  # container libraries raise every kind of error on damaged input
-        cause = f"{type(error).__name__}: {error}"
-        raise FileError(one_line(f"{path}: damaged or truncated {kind} file ({cause})")) from error
+
+
+@contextlib.contextmanager
+def blaming(kind: str) -> Iterator[None]:
+    """Container libraries raise every kind of error on damaged input. Make `Damaged` of them all."""
+    try:
+        yield
+    except (Damaged, Error):
+        raise
+    except Exception as error:
+        raise Damaged(f"damaged or truncated {kind} file ({type(error).__name__}: {error})") from error
+
+
+@contextlib.contextmanager
+def within(part: str) -> Iterator[None]:
+    """Say in which part of a folder or archive an error lies."""
+    try:
+        yield
+    except (Damaged, Error) as error:
+        error.args = (f"{part}: {error}",) if part else error.args
+        raise
 
 
 def one_line(message: str) -> str:
@@ -88,9 +105,13 @@ def check_span(offset: int, nbytes: int, available: int, what: str) -> None:
         )
 
 
+def expansion_limit(stored: int) -> int:
+    return max(_FREE_SIZE, _MAX_EXPANSION * stored)
+
+
 def check_expansion(nbytes: int, stored: int, what: str) -> None:
     """Refuse to make `nbytes` out of `stored` bytes, where that is far more than weights compress."""
-    if nbytes > max(_FREE_SIZE, _MAX_EXPANSION * stored):
+    if nbytes > expansion_limit(stored):
         raise Damaged(
             f"{what} would expand from {format_bytes(stored)} to {format_bytes(nbytes)}; the limit is "
             f"{format_bytes(_FREE_SIZE)} or {_MAX_EXPANSION} times the stored size"
@@ -132,15 +153,3 @@ def array_from(data: Any, dtype: Any, shape: Any, what: str, order: Any = "C") -
     if dtype.hasobject or math.prod(shape) * dtype.itemsize != len(data):
         raise Damaged(f"{what} is {dtype.name} of shape {shape}, but has {len(data):,} bytes")
     return np.frombuffer(data, dtype).reshape(shape, order=order)
-
-
-def sibling(path: Path, name: str) -> Path:
-    """The file that `path` refers to as `name`. It must lie in the same folder or below."""
-    folder = path.absolute().parent.resolve()
-    is_absolute = os.path.isabs(name) or PureWindowsPath(name).anchor
-    target = (folder / name).resolve()
-    if is_absolute or not target.is_relative_to(folder):
-        raise Damaged(f"it refers to {name!r}, which is outside its folder")
-    if not target.is_file():
-        raise Damaged(f"it refers to {name!r}, which is missing")
-    return target

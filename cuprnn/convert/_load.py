@@ -21,6 +21,10 @@ from cuprnn.spec import activations_of
 from cuprnn.weights import Weights
 
 _NAMED = 8
+_ABSENCE = (
+    "The model has none of its framework's recurrent layers. If it has a cell of its own, take the arrays "
+    "from cuprnn.convert.tensors and pass them to from_arrays"
+)
 
 
 class AssumptionWarning(UserWarning):
@@ -30,12 +34,16 @@ class AssumptionWarning(UserWarning):
 def inspect(path: PathLike) -> list[LayerInfo]:
     """The recurrent layers in a file, in the model's order. The format is found from the content.
 
+    Where there are none, a warning gives the cause.
+
     Raises:
         FileError: The file is empty, truncated, damaged or of an unknown format.
     """
     with open_file(path) as file:
         layers = layers_of(file)
     _warn(file, omissions(file))
+    if not layers:
+        warnings.warn(one_line(f"{file.path}: {absence(file)}"), stacklevel=2)
     return layers
 
 
@@ -45,7 +53,7 @@ def load(
     """Read recurrent weights from a file of any supported format. Nothing in the file is run.
 
     Args:
-        path: The file. Its format is found from its content.
+        path: The file, a model's folder or a checkpoint's prefix. Its format is found from its content.
         layer: A name or an index from `inspect`, a list of them that form one stack, or `None` where
             the file has just one. The end of a name is enough if no other name ends so.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`.
@@ -103,6 +111,14 @@ def layers_of(file: Opened) -> list[LayerInfo]:
     return layers
 
 
+def absence(file: Opened) -> str:
+    """Why a file has no layer, and what to do."""
+    names = list(file.contents.tensors)
+    sample = f" among its {len(names)} arrays, such as {', '.join(map(repr, names[:3]))}" if names else ""
+    advice = file.contents.absence or _ABSENCE
+    return f"no recurrent layer was found in this {file.format} file{sample}. {advice}"
+
+
 def omissions(file: Opened) -> list[str]:
     """One sentence for each reason why something that looks recurrent is not among the layers."""
     names = collections.defaultdict(list)
@@ -124,9 +140,7 @@ def choose_layers(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> 
     _select.check_fields(overrides)
     layers = layers_of(file)
     if not layers:
-        names = list(file.contents.tensors)
-        sample = f" among its {len(names)} arrays, such as {', '.join(map(repr, names[:3]))}" if names else ""
-        raise FileError(f"{file.path}: no recurrent layer was found in this {file.format} file{sample}")
+        raise FileError(one_line(f"{file.path}: {absence(file)}"))
     with _about(file):
         try:
             indices = _select.choose(layers, layer)

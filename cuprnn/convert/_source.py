@@ -5,24 +5,44 @@ import functools
 import os
 import struct
 import zipfile
-from pathlib import Path
 from typing import IO, TypeVar
 
 from cuprnn._errors import format_bytes
-from cuprnn.convert._guards import MAX_METADATA, Damaged, check_expansion, check_span
+from cuprnn.convert._guards import MAX_METADATA, Damaged, check_expansion, check_span, expansion_limit
+from cuprnn.convert._paths import Location
 
 _T = TypeVar("_T")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ALWAYS_VERIFIED = 16 << 20
+_MAX_WRAPPERS = 6
 
 
 class Source:
     """The file being read. It stays open until the caller has taken the arrays it wants."""
 
-    def __init__(self, path: Path, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, path: Location, cleanup: contextlib.ExitStack, outer: "Source | None" = None) -> None:
         self.path, self._cleanup = path, cleanup
         self.file: IO[bytes] = self.keep(path.open("rb"))
-        self.size = os.fstat(self.file.fileno()).st_size
+        self.size: int = self.file.seek(0, os.SEEK_END)
+        self.file.seek(0)
+        self.outermost: Source = outer.outermost if outer else self
+        self._depth: int = outer._depth + 1 if outer else 0
+        self._unpacked = 0
+
+    def nested(self, path: Location) -> "Source":
+        """A file that this one holds or refers to."""
+        if self._depth == _MAX_WRAPPERS:
+            raise Damaged(f"files nest deeper than the limit of {_MAX_WRAPPERS} levels")
+        return Source(path, self._cleanup, self)
+
+    @property
+    def allowance(self) -> int:
+        """How much more may be unpacked. All levels share one limit, so that they cannot multiply it."""
+        return expansion_limit(self.outermost.size) - self.outermost._unpacked
+
+    def allow(self, nbytes: int, what: str) -> None:
+        self.outermost._unpacked += nbytes
+        check_expansion(self.outermost._unpacked, self.outermost.size, what)
 
     def keep(self, resource: contextlib.AbstractContextManager[_T]) -> _T:
         """Enter `resource`, and leave it when the file is closed."""
@@ -52,6 +72,7 @@ class Archive:
             raise Damaged(f"truncated or damaged zip archive ({error})") from error
         self.names = self._zip.namelist()
         self.comment = self._zip.comment
+        self.start = min((member.header_offset for member in self._zip.infolist()), default=0)
         self._verified: set[str] = set()
 
     def size(self, name: str) -> int:
@@ -65,7 +86,7 @@ class Archive:
             check_span(0, member.file_size, member.compress_size, name)
         elif member.compress_type != zipfile.ZIP_DEFLATED:  # zipfile bounds the output of no other method
             raise Damaged(f"{name} is compressed by method {member.compress_type}; only deflate is read")
-        check_expansion(member.file_size, member.compress_size, name)
+        check_expansion(member.file_size, min(member.compress_size, self._source.outermost.size), name)
         return member.file_size
 
     def open(self, name: str) -> IO[bytes]:

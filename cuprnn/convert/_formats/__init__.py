@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from cuprnn.convert._formats.entry import main_file
 from cuprnn.convert._formats.sniff import sniff
 from cuprnn.convert._found import Contents
-from cuprnn.convert._guards import FileError, naming
+from cuprnn.convert._guards import FileError, blaming, naming, within
 from cuprnn.convert._source import Source
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -19,23 +20,33 @@ FORMATS = {  # module: what people call it
     "npz": "npz",
     "torch": "PyTorch",
     "keras": "Keras",
+    "tensorflow": "TensorFlow",
+    "tflite": "TensorFlow Lite",
+    "json_models": "JSON",
     "onnx": "ONNX",
     "flax": "Flax",
     "dl4j": "Deeplearning4j",
     "torch7": "Torch7",
     "flux": "Flux",
     "tmva": "TMVA",
+    "archives": "archive",
+    "compressed": "compressed",
 }
 
 
 class Opened(NamedTuple):
     path: Path
-    format: str
     contents: Contents
 
-    def reading(self) -> contextlib.AbstractContextManager[None]:
+    @property
+    def format(self) -> str:
+        return self.contents.format
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
         """The context for a lazy read, in which errors name the file."""
-        return naming(self.path, self.format)
+        with naming(self.path), blaming(self.format):
+            yield
 
 
 def as_path(path: PathLike) -> Path:
@@ -48,14 +59,20 @@ def as_path(path: PathLike) -> Path:
 def open_file(path: PathLike) -> Iterator[Opened]:
     """Find the format of `path` from its content and list what it holds."""
     path = as_path(path)
-    if path.is_dir():
-        raise FileError(f"{path}: is a folder; name the file in it that holds the weights")
-    if path.exists() and not path.is_file():
+    if path.exists() and not path.is_file() and not path.is_dir():
         raise FileError(f"{path}: is not a regular file")
     with contextlib.ExitStack() as cleanup:
-        source = Source(path, cleanup)
-        with naming(path, "model"):
-            module = sniff(source)
-        with naming(path, FORMATS[module]):
-            contents = importlib.import_module(f"{__name__}.{module}").read(source)
-        yield Opened(path, FORMATS[module], contents)
+        with naming(path):
+            main = main_file(path)
+            with within("" if main is path else main.name):
+                contents = read_any(Source(main, cleanup))
+        yield Opened(path, contents)
+
+
+def read_any(source: Source) -> Contents:
+    """What a file of any format holds. Formats that wrap another call this again."""
+    with blaming("model"):
+        module = sniff(source)
+    with blaming(FORMATS[module]):
+        contents: Contents = importlib.import_module(f"{__name__}.{module}").read(source)
+    return contents._replace(format=contents.format or FORMATS[module])

@@ -1,8 +1,11 @@
-"""What is checked before the HDF5 library reads a dataset or a heap."""
+"""What is checked before the HDF5 library reads a dataset, a heap or a string."""
 
+import contextlib
 import io
 import math
+import re
 import struct
+from collections.abc import Iterator
 from typing import IO, Any
 
 from cuprnn.convert._guards import Damaged, check_expansion, check_span
@@ -10,16 +13,32 @@ from cuprnn.convert._guards import Damaged, check_expansion, check_span
 _BUILT_IN_FILTERS = {1, 2, 3, 32000}  # deflate, shuffle, checksum, lzf; others make HDF5 load plug-ins
 _HEAP = b"GCOL\x01"
 _HEAP_HEADER = struct.Struct("<H6xQ")  # an object's index and size; a heap's own size is in the same place
+# An attribute whose type has a variable length: its version, then the sizes of its name, type and shape.
+_ATTRIBUTE = re.compile(
+    rb"([\x01-\x03])[\x00-\x03](.\x00.\x00.\x00)[\x00\x01]?[ -~]+\x00+[\x19\x29\x39]", re.S
+)
+_LONGEST_ATTRIBUTE_HEADER = 1024
+_STRING = struct.Struct("<I12x")  # its length, and its place in a heap
 
 
 class CheckedStream(io.RawIOBase):
-    """A file for `h5py.File` that checks each heap of strings as it is read.
+    """A file for `h5py.File` that checks strings and their heaps as they are read.
 
-    Heaps have no checksum, and HDF5 loops for ever, beyond Ctrl-C, over one with an object of size 0.
+    Neither has a checksum. HDF5 loops for ever, beyond Ctrl-C, over a heap with an object of size 0, and it
+    allocates whatever length a string attribute claims.
     """
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        self._stream, self._size, self._expects_headers = stream, size, True
+
+    @contextlib.contextmanager
+    def reading_values(self) -> Iterator[None]:
+        """Spares an array's values the search for attributes."""
+        self._expects_headers = False
+        try:
+            yield
+        finally:
+            self._expects_headers = True
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
         return self._stream.seek(offset, whence)
@@ -32,8 +51,32 @@ class CheckedStream(io.RawIOBase):
         count: int = self._stream.readinto(buffer)  # type: ignore[attr-defined]
         if bytes(memoryview(buffer)[: len(_HEAP)]) == _HEAP:
             self._check_heap(start)
-            self.seek(start + count)
+        elif self._expects_headers:
+            self._check_attributes(start, count)
+        self.seek(start + count)
         return count
+
+    def _check_attributes(self, start: int, count: int) -> None:
+        self.seek(start)
+        block = self._stream.read(count + _LONGEST_ATTRIBUTE_HEADER)
+        for match in _ATTRIBUTE.finditer(block):
+            if match.start() >= count:
+                return
+            version, sizes = match[1][0], struct.unpack("<3H", match[2])
+            name, kind, shape = (-(-size // 8) * 8 if version == 1 else size for size in sizes)
+            at = match.end(2) + (version == 3) + name + kind
+            if at + shape <= len(block) and shape >= 4 and at - kind == match.end() - 1:
+                self._check_strings(block[at : at + shape], start + at + shape)
+
+    def _check_strings(self, dataspace: bytes, position: int) -> None:
+        version, rank, _, kind = dataspace[:4]
+        sizes = dataspace[8 if version == 1 else 4 :]
+        count = math.prod(int.from_bytes(sizes[8 * axis :][:8], "little") for axis in range(rank))
+        nbytes = 0 if version == 2 and kind == 2 else count * _STRING.size  # 2 is a shape with no values
+        check_span(position, nbytes, self._size, "an HDF5 attribute")
+        self.seek(position)
+        lengths = (length for (length,) in _STRING.iter_unpack(self._stream.read(nbytes)))
+        check_span(0, sum(lengths), self._size, f"the text of the HDF5 attribute at offset {position:,}")
 
     def _check_heap(self, start: int) -> None:
         position, end = start + _HEAP_HEADER.size, start + self._header(start)[1]

@@ -24,6 +24,10 @@ _TORCH_PARAMETER = re.compile(r"(.*[./])?(weight|bias|ln)_(ih|hh|hr|ch|c|c_bias)
 _QUANTISED = re.compile(r"((?P<module>.*?)\.)?(_all_weight_values\.\d|_packed_weight_hh)")
 _KERAS = re.compile(r"((?P<module>.*)[./])?recurrent_kernel(:\d+)?")
 _PARALLEL = re.compile(r"\A((module|_orig_mod)\.)+")
+_ABSENCE = (
+    "No array has a name like PyTorch's weight_hh. If a cell's arrays are there under other names, take them "
+    "from cuprnn.convert.tensors and pass them to from_arrays"
+)
 
 
 @dataclass
@@ -78,7 +82,8 @@ def contents(
             skipped[name or "the state dict"] = str(error)
         else:
             taken |= group.members
-    return Contents(layers, {name: a.read for name, a in arrays.items() if name not in taken}, skipped)
+    others = {name: array.read for name, array in arrays.items() if name not in taken}
+    return Contents(layers, others, skipped, _ABSENCE)
 
 
 def groups_in(arrays: Mapping[str, Stored]) -> dict[str, Group]:

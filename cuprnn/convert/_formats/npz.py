@@ -1,10 +1,11 @@
 """NumPy's npz archives, and dictionaries of arrays that `save` or `savez` pickled as one object."""
 
+import functools
 import io
 import json
 import math
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +19,7 @@ from cuprnn.convert._formats.torch.unpickle import Inert
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Budget, array_from, check_span, checked_shape
 from cuprnn.convert._layouts.torch import as_torch
-from cuprnn.convert._source import Archive, Source
+from cuprnn.convert._source import Source
 from cuprnn.weights import Weights
 
 
@@ -26,7 +27,7 @@ def read(source: Source) -> Contents:
     if source.read(0, 2, "the start") != b"PK":
         return named.contents(_unpickled([("", source.read_all())], source.size))
     archive = source.zip
-    members = {name[:-4]: _stored(archive, name) for name in archive.names if name.endswith(".npy")}
+    members = arrays_in(source)
     arrays = {name: array for name, array in members.items() if not array.dtype.hasobject}
     metadata = json.loads(archive.comment) if archive.comment.startswith(b'{"format": "pt"') else {}
     if own.is_own(metadata):
@@ -36,6 +37,21 @@ def read(source: Source) -> Contents:
         return named.contents(arrays)
     pickles = ((name, archive.read(f"{name}.npy")) for name in boxes)
     return named.contents(arrays | _unpickled(pickles, source.size), wrappers=boxes)
+
+
+def arrays_in(source: Source) -> dict[str, Stored]:
+    """The arrays of an npz file, or the nameless one of an npy file. Any other file has none."""
+    start = source.read(0, min(source.size, 6), "the start")
+    if start == np.lib.format.MAGIC_PREFIX:
+        source.file.seek(0)
+        return {"": _stored(source.file, source.size, source.read_all, "the array")}
+    arrays = {}
+    for name in source.zip.names if start.startswith(b"PK") else ():
+        if name.endswith(".npy"):
+            with source.zip.open(name) as stream:
+                read_all = functools.partial(source.zip.read, name)
+                arrays[name[:-4]] = _stored(stream, source.zip.size(name), read_all, name)
+    return arrays
 
 
 def _unpickled(files: Iterable[tuple[str, bytes]], file_size: int) -> dict[str, Stored]:
@@ -69,17 +85,16 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     )
 
 
-def _stored(archive: Archive, name: str) -> Stored:
-    with archive.open(name) as stream:
-        shape, by_column, dtype = _header(stream)
-        start = stream.tell()
+def _stored(stream: IO[bytes], size: int, read_all: Callable[[], bytes], name: str) -> Stored:
+    shape, by_column, dtype = _header(stream)
+    start = stream.tell()
     shape = checked_shape(shape, name)
     nbytes = math.prod(shape) * dtype.itemsize
     if not dtype.hasobject:
-        check_span(start, nbytes, archive.size(name), name)
+        check_span(start, nbytes, size, name)
 
     def read_array() -> np.ndarray:
-        data = memoryview(archive.read(name))[start : start + nbytes]
+        data = memoryview(read_all())[start : start + nbytes]
         return array_from(data, dtype, shape, name, "F" if by_column else "C")
 
     return Stored(shape, dtype, read_array)

@@ -24,6 +24,8 @@ _DTYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"} | {
 
 
 def read(source: Source) -> Contents:
+    if not isinstance(source.path, Path):  # the library maps only files on disk
+        raise Unsupported("a safetensors file is read only from disk; unpack it first")
     file = source.keep(safetensors.safe_open(source.path, "numpy"))
     arrays = {name: _stored(file, name) for name in sorted(file.keys(), key=_counting_order)}
     metadata = file.metadata() or {}

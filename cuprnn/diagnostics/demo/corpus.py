@@ -1,17 +1,16 @@
 """The text to learn, as numbers."""
 
-import codecs
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 _LEAST_CHARACTERS = 2_000
-_MOST_BYTES = 10_000_000  # more than the demo gets through
+_MOST_CHARACTERS = 10_000_000  # more than the demo gets through
 _MOST_SYMBOLS = 512  # the input is one-hot, so a step's cost grows with the alphabet
 _MOST_HELD_OUT = 20_000
 _PROSE = 0.6  # a paragraph with a smaller share of letters is a table or a grammar
-_RARE = "\N{REPLACEMENT CHARACTER}"
+UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 
 def python_topics() -> str:
@@ -25,18 +24,16 @@ def python_topics() -> str:
     return "\n\n".join(text for text in paragraphs if sum(map(str.isalpha, text)) > _PROSE * len(text))
 
 
-def read_text(path: Path) -> str:
-    """The start of a file in UTF-8, in UTF-16 with a byte order mark, or else in Windows-1252."""
-    with path.open("rb") as file:
-        raw = file.read(_MOST_BYTES)
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+def read_text(path: Path, encoding: str = "utf-8") -> str:
+    """The start of a file, with `UNKNOWN` for each piece that is not valid in `encoding`."""
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(raw)  # the last character may be cut short
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+        with path.open(encoding=encoding, errors="replace") as file:
+            text = file.read(_MOST_CHARACTERS)
+    except LookupError:
+        raise ValueError(f"there is no text encoding {encoding!r}; try utf-8, utf-16 or cp1252") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file")
-    return text.replace("\r\n", "\n")
+        raise ValueError(f"{path} is not a text file in {encoding}; if it is UTF-16, pass --encoding utf-16")
+    return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
 class Corpus:
@@ -47,7 +44,7 @@ class Corpus:
             raise ValueError(f"the text has {len(text):,} characters; the demo needs {_LEAST_CHARACTERS:,}")
         self.alphabet = [symbol for symbol, _ in Counter(text).most_common()]
         if len(self.alphabet) > _MOST_SYMBOLS:
-            self.alphabet[_MOST_SYMBOLS - 1 :] = [_RARE]
+            self.alphabet[_MOST_SYMBOLS - 1 :] = [UNKNOWN]
         index = {symbol: position for position, symbol in enumerate(self.alphabet)}
         ids = np.array([index.get(symbol, _MOST_SYMBOLS - 1) for symbol in text], np.int32)
         self.training, self.held_out = np.split(ids, [-min(len(ids) // 10, _MOST_HELD_OUT)])

@@ -27,7 +27,7 @@ class _Type(NamedTuple):
 
 def parse(source: Source) -> Any:
     h5py = require("h5py", "reading a JLD2 file")
-    file = source.keep(h5py.File(CheckedStream(source.file), "r"))
+    file = source.keep(h5py.File(CheckedStream(source.file, source.size), "r"))
     return _Reader(h5py, file, source.size).value(file, 0)
 
 

@@ -8,10 +8,12 @@ from cuprnn._errors import Unsupported
 from cuprnn.convert._formats.keras import by_path, legacy
 from cuprnn.convert._formats.keras.hdf5 import Hdf5
 from cuprnn.convert._found import Contents
-from cuprnn.convert._guards import Damaged, sibling
+from cuprnn.convert._guards import Damaged
+from cuprnn.convert._paths import inside
 from cuprnn.convert._source import Source
 
 _WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
+_OLD_WEIGHTS = "variables.h5"  # Keras 2.11's
 
 
 def read(source: Source) -> Contents:
@@ -25,14 +27,15 @@ def read(source: Source) -> Contents:
 
 def _read_archive(source: Source) -> Contents:
     archive = source.zip
-    if _WEIGHTS not in archive.names:
+    weights = next((name for name in (_WEIGHTS, _OLD_WEIGHTS) if name in archive.names), None)
+    if weights is None:
         held = next(name for name in archive.names if name.startswith("model.weights."))
         raise Unsupported(f"its weights are in {held}; only {_WEIGHTS} is read")
     config, metadata = (
         json.loads(archive.read_metadata(name) if name in archive.names else "{}")
         for name in (_CONFIG, _METADATA)
     )
-    data = archive.read(_WEIGHTS)
+    data = archive.read(weights)
     return by_path.read(Hdf5(io.BytesIO(data), len(data), source), config, metadata.get("keras_version"))
 
 
@@ -41,7 +44,9 @@ def _unpacked_description(source: Source) -> tuple[dict[str, Any], str | None]:
     if source.path.name != _WEIGHTS:
         return {}, None
     try:
-        config, metadata = (json.loads(sibling(source.path, n).read_bytes()) for n in (_CONFIG, _METADATA))
+        config, metadata = (
+            json.loads(inside(source.path.parent, n).read_bytes()) for n in (_CONFIG, _METADATA)
+        )
         return config, metadata["keras_version"]
     except (Damaged, KeyError, TypeError):
         return {}, None

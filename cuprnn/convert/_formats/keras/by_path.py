@@ -10,8 +10,8 @@ from typing import Any
 
 from cuprnn.convert._combine import amended
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._formats.keras.describe import NOT_STANDARD, Cell, Sides, configured, guessed
-from cuprnn.convert._formats.keras.hdf5 import Hdf5, Path
+from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, Sides, configured, guessed
+from cuprnn.convert._formats.keras.hdf5 import Path, Table
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import check_depth
 from cuprnn.convert._layouts.keras import fits
@@ -22,7 +22,7 @@ _STANDARD_CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_\d+)?")
 _TRAINING_STATE = ("optimizer", "metrics", "_metrics", "compiled_metrics", "_compile_metrics")
 
 
-def read(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
+def read(file: Table, model: Mapping[str, Any], version: str | None) -> Contents:
     tree = _Tree(file)
     configs = dict(tree.match(Config.parse(model), ()))
     held = {path: sides for path in tree.layer_paths() if (sides := tree.sides(path))}
@@ -41,7 +41,7 @@ def read(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
     # A layer that two models share is saved only once.
     saved = {config.name for path, config in recurrent.items() if path in held}
     skipped = {
-        tree.name(path, configs): "the file holds no weights for it" if config.is_standard else NOT_STANDARD
+        tree.name(path, configs): NO_WEIGHTS if config.is_standard else NOT_STANDARD
         for path, config in recurrent.items()
         if not config.is_standard or config.name not in saved
     }
@@ -56,7 +56,7 @@ def read(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
 class _Tree:
     """The saved objects: which lie below which, and the variables of each."""
 
-    def __init__(self, file: Hdf5) -> None:
+    def __init__(self, file: Table) -> None:
         self._file = file
         self._children: dict[Path, dict[str, None]] = collections.defaultdict(dict)
         for path in (*file.groups, *file.arrays):

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from cuprnn.convert._guards import check_depth
+from cuprnn.convert._guards import Budget, check_depth
 
+_MAX_LAYERS = 200_000
 _CELLS = {"LSTM": "lstm", "PeepholeLSTM": "lstm", "GRU": "gru", "SimpleRNN": "rnn_tanh"}
 _CELLS |= {"CuDNNLSTM": "lstm", "CuDNNGRU": "gru", "Addons>PeepholeLSTM": "lstm"}
 
@@ -78,11 +79,19 @@ class Config(NamedTuple):
         """Whether every cell in it is one of Keras's own."""
         return all(cell.cell for side in self.sides() for cell in side.cells())
 
-    def recurrent_layers(self, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Config"]]:
+    def recurrent_layers(
+        self, above: tuple[str, ...] = (), budget: Budget | None = None
+    ) -> Iterator[tuple[tuple[str, ...], "Config"]]:
         """The recurrent layers at or below this one, each with the names of the layers around it."""
         check_depth(len(above))
+        budget = budget or Budget(_MAX_LAYERS)
+        budget.spend()
         if self.is_recurrent:
             yield above, self
             return
         for inner in filter(None, [*self.children(), self.child("layer")]):
-            yield from inner.recurrent_layers((*above, self.name))
+            yield from inner.recurrent_layers((*above, self.name), budget)
+
+    def listed(self) -> list[tuple[str, "Config"]]:
+        """A model's recurrent layers, under the names that `inspect` gives them."""
+        return [("/".join((*above[1:], layer.name)), layer) for above, layer in self.recurrent_layers()]

@@ -20,6 +20,7 @@ _ACTIVATIONS = {name: name for name in ("tanh", "sigmoid", "relu", "softsign")} 
 _ACTIVATIONS |= {f"cuprnn>{name}": name for name in ("hard_sigmoid_5", "hard_sigmoid_6")}  # from to_keras
 _SETTINGS = {"activation": "activation", "gate_activation": "recurrent_activation"}
 NOT_STANDARD = "its cell is not Keras's own LSTM, GRU or SimpleRNN"
+NO_WEIGHTS = "the file holds no weights for it"
 _NO_CONFIG = "the file has no configuration for it"
 _BATCH_FIRST = "Keras takes x as (B, T, I), as batch_first=True does"
 

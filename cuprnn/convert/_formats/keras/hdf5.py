@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from cuprnn.convert._formats.hdf5_storage import CheckedStream, check_storage
 from cuprnn.convert._found import Stored, dtype_named
 from cuprnn.convert._guards import Budget, Damaged, check_depth, check_expansion, require
+from cuprnn.convert._paths import split
 from cuprnn.convert._source import Source
 
 Path = tuple[str, ...]
@@ -16,17 +18,29 @@ Path = tuple[str, ...]
 _MAX_OBJECTS = 200_000
 
 
-class Hdf5:
-    """Every group and numeric array, by path. Backslashes, which Keras writes on Windows, separate too."""
+class Table:
+    """Groups and arrays by path, and where in the file each array lies."""
+
+    def __init__(self, arrays: Mapping[Path, Stored]) -> None:
+        self.groups: dict[Path, Any] = {}
+        self.arrays = dict(arrays)
+        self.offsets = {path: rank for rank, path in enumerate(arrays)}
+
+    def text(self, path: Path, attribute: str) -> str | None:
+        """A group's attribute that is one string."""
+        return None
+
+
+class Hdf5(Table):
+    """Every group and numeric array of a file."""
 
     def __init__(self, stream: IO[bytes], size: int, owner: Source) -> None:
+        super().__init__({})
         self._h5py = require("h5py", "reading a Keras file")
         self._size, self._budget = size, Budget(_MAX_OBJECTS)
         self._seen: set[Any] = set()
-        self.groups: dict[Path, Any] = {}
-        self.arrays: dict[Path, Stored] = {}
-        self.offsets: dict[Path, int] = {}
-        self._visit(owner.keep(self._h5py.File(CheckedStream(stream), "r")), ())
+        self._stream = CheckedStream(stream, size)
+        self._visit(owner.keep(self._h5py.File(self._stream, "r")), ())
         check_expansion(
             sum(math.prod(a.shape) * a.dtype.itemsize for a in self.arrays.values()), size, "its arrays"
         )
@@ -61,11 +75,11 @@ class Hdf5:
 
     def _read(self, dataset: Any, dtype: np.dtype, name: str) -> np.ndarray:
         check_storage(dataset, self._size, name)
-        array = np.asarray(dataset[()])
+        with self._stream.reading_values():
+            array = np.asarray(dataset[()])
         return array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype, copy=False)
 
     def text(self, path: Path, attribute: str) -> str | None:
-        """A group's attribute that is one string."""
         return next(iter(self.texts(path, attribute)), None) if path in self.groups else None
 
     def texts(self, path: Path, attribute: str) -> list[str]:
@@ -84,7 +98,3 @@ class Hdf5:
             raise Damaged(f"its attribute {name!r} is not text")
         values = np.asarray(attributes[name], object).ravel()
         return [value.decode() if isinstance(value, bytes) else str(value) for value in values]
-
-
-def split(name: str) -> Path:
-    return tuple(filter(None, name.replace("\\", "/").split("/")))

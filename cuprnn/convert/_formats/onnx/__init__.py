@@ -1,6 +1,7 @@
-"""ONNX: every LSTM, GRU and RNN node is a layer, wherever it lies and however its weights are derived."""
+"""ONNX: every LSTM, GRU and RNN node is a layer, wherever it lies, and so is a loop that runs a cell."""
 
 import collections
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -8,9 +9,11 @@ from typing import Any
 
 from cuprnn.convert._combine import join_stack, respecified
 from cuprnn.convert._formats import named
+from cuprnn.convert._formats.graphs import cells
+from cuprnn.convert._formats.graphs.wiring import wired
 from cuprnn.convert._formats.onnx.graph import Model, NotConstant
-from cuprnn.convert._formats.onnx.loops import looks_like_a_cell
 from cuprnn.convert._formats.onnx.node import CELLS, Invalid, layers_of
+from cuprnn.convert._formats.onnx.terms import Terms
 from cuprnn.convert._formats.onnx.writer import MERGES_KEY, STACK_NAME, write
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Damaged, require
@@ -19,7 +22,10 @@ from cuprnn.convert._source import Source
 __all__ = ["read", "write"]
 
 _QUANTISED = ("DynamicQuantizeLSTM", "DynamicQuantizeGRU")
-_LOOP = "it looks like a cell written out as a loop of plain nodes; use the model that was exported"
+_ABSENCE = (
+    "It has no LSTM, GRU or RNN node, and no loop that runs a cell. If the model is recurrent, its cell is "
+    "unrolled or its own: load the model that was exported"
+)
 _RENAMED = "its biases have PyTorch's names, but its matrices were renamed; use the model that was exported"
 
 
@@ -29,28 +35,46 @@ def read(source: Source) -> Contents:
     if not proto.HasField("graph") or (proto.ir_version >= 3 and not proto.opset_import):
         raise Damaged("truncated or damaged: the ONNX model lacks its graph or its list of operator sets")
     model = Model(proto, source)
-    layers, skipped, loops = [], {}, {}
-    for scope, node in model.nodes:
-        name = scope.name_of(node)
-        if node.op_type in _QUANTISED:
-            skipped[name] = "it is quantised, and rounds its activations too; use the model from before that"
-        elif node.op_type in CELLS and node.domain in ("", "ai.onnx"):
-            try:
-                layers += layers_of(name, node, scope)
-            except NotConstant as error:
-                skipped[name] = f"its weights depend on {error}"
-            except Invalid as error:
-                skipped[name] = str(error)
-        elif looks_like_a_cell(node):
-            loops[name] = _LOOP
+    terms = Terms(model, tuple(CELLS))
+    skipped, loops = {}, dict[str, str]()
+    for position, (scope, node) in enumerate(model.nodes):
+        name, run = scope.name_of(node), terms.runs.get(position)
+        try:
+            if node.op_type in _QUANTISED:
+                raise Invalid(
+                    "it is quantised, and rounds its activations too; use the model from before that"
+                )
+            if run and position in model.bodies:
+                carried, counters = terms.loop(position, scope, node)
+                cells.read_loop(run, carried, counters)
+                loops |= (
+                    {name: cells.UNKNOWN_LOOP} if not run.layers and cells.looks_like_a_cell(carried) else {}
+                )
+            elif run and node.domain in ("", "ai.onnx"):
+                run.layers, run.x = layers_of(name, node, scope), terms.of(scope, node.input[0])
+                run.axis = scope.attributes(node).get("layout", 0)
+                run.direction_axes = (run.axis + 1, run.axis)  # of Y and Y_h
+                run.states = (1, 2)
+        except NotConstant as error:
+            skipped[name] = f"its weights depend on {error}"
+        except Invalid as error:
+            skipped[name] = str(error)
+    layers = wired(list(terms.runs.values()), terms.named)
     others = _unused_arrays(model)
     # A cell exported as Gemm and Sigmoid nodes may keep PyTorch's names. So may what a node left behind.
     live = {scope.prefix + name for scope, node in model.nodes for name in node.input}
     searched = {} if skipped else {name: a for name, a in others.items() if name in live or not layers}
-    cells = named.contents(searched)
-    skipped |= _renamed(cells.tensors) | dict(cells.skipped) | ({} if cells.layers else loops)
-    tensors = {name: a.read for name, a in others.items() if name not in searched or name in cells.tensors}
-    return Contents([*_as_written(proto, layers), *cells.layers], tensors, skipped)
+    by_name = named.contents(searched)
+    skipped |= dict(by_name.skipped) | ({} if by_name.layers else loops)
+    layers = [*_as_written(proto, layers), *by_name.layers]
+    if not layers and not skipped:
+        with contextlib.suppress(NotConstant):
+            layers, skipped = cells.read_steps(terms.named)
+        others = _unused_arrays(model)
+    tensors = {name: a.read for name, a in others.items() if name not in searched or name in by_name.tensors}
+    return Contents(
+        layers, tensors, _renamed(name for name in tensors if name in searched) | skipped, _ABSENCE
+    )
 
 
 def _renamed(names: Iterable[str]) -> dict[str, str]:

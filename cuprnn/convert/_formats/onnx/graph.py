@@ -30,6 +30,7 @@ class Model:
         self.source = source
         self.nodes: list[tuple[Scope, Any]] = []
         self.scopes: list[Scope] = []
+        self.bodies: dict[int, Scope] = {}  # of the loops, by their position among the nodes
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
         self._budget, self._made = Budget(_MAX_NODES), 0
         self.external_sizes: dict[Any, int] = {}
@@ -43,6 +44,7 @@ class Model:
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
                 self._visit(Scope(self, function, scope, call=node), depth + 1)
                 continue
+            position = len(self.nodes)
             self.nodes.append((scope, node))
             for attribute in node.attribute:
                 for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
@@ -50,6 +52,9 @@ class Model:
                     if node.op_type == "If":
                         side = attribute.name.replace("_", " ")
                         inner.branches += (f"the {side} of {scope.name_of(node)!r}",)
+                    elif node.op_type in ("Loop", "Scan"):
+                        self.bodies[position] = inner
+                        inner.bind_unchanged(node)
                     self._visit(inner, depth + 1)
 
     def allow(self, nbytes: int) -> None:
@@ -78,6 +83,25 @@ class Scope:
         self._zeros: dict[str, bool] = {}
         self._used: set[str] = set()
 
+    def bind_unchanged(self, loop: Any) -> None:
+        """In a loop's body, an input that no step changes stands for the value that the loop is given."""
+        copies = {node.output[0]: node.input[0] for node in self.body.node if node.op_type == "Identity"}
+        for value, result, given in zip(
+            self.body.input[2:], self.body.output[1:], loop.input[2:], strict=False
+        ):
+            if loop.op_type == "Loop" and copies.get(result.name, result.name) == value.name:
+                self._inputs.discard(value.name)
+                self._arguments[value.name] = given
+
+    def stores(self, name: str) -> bool:
+        return name in self._tensors
+
+    def origin(self, name: str) -> "tuple[Scope, str] | None":
+        """The outer scope and the name there, for a name that this one does not define."""
+        if name in self._tensors or name in self._makers or name in self._inputs or self._outer is None:
+            return None
+        return self._outer, self._arguments.get(name, name)
+
     def name_of(self, node: Any) -> str:
         return self.prefix + str(node.name or next(filter(None, node.output), node.op_type))
 
@@ -90,9 +114,8 @@ class Scope:
         """The shape that the file states for a value, with 0 for each size that it leaves open."""
         if name in self._declarations:
             return [max(axis.dim_value, 0) for axis in self._declarations[name].dim]
-        if name in self._tensors or name in self._makers or name in self._inputs or self._outer is None:
-            return None
-        return self._outer.declared_shape(self._arguments.get(name, name))
+        outer = self.origin(name)
+        return outer[0].declared_shape(outer[1]) if outer else None
 
     def declared_width(self, name: str) -> int:
         """The stated size of a value's third axis, or 0. One layer's slice of a state often has none."""
@@ -132,6 +155,10 @@ class Scope:
         own = {a.name: _decoded(a) for a in node.attribute if not a.ref_attr_name}
         passed = [a for a in node.attribute if a.ref_attr_name in self._passed]
         return own | {a.name: self._passed[a.ref_attr_name] for a in passed}
+
+    def peek(self, name: str) -> np.ndarray:
+        """The constant of this name, which still counts as unused."""
+        return np.asarray(self._value(name, 0, False))
 
     def take(self, name: str, *, one_row: bool = False) -> np.ndarray | None:
         """The constant of this name, or `None` for the empty name of an input that is left out.
@@ -199,7 +226,7 @@ class Scope:
 
     def _read(self, proto: Any) -> np.ndarray:
         if (path := tensor.external_file(proto, self._model.source)) is not None:
-            self._model.external_sizes[path] = path.stat().st_size
+            self._model.external_sizes[path.name] = path.stat().st_size
         self._model.allow(tensor.nbytes_of(proto))
         return tensor.read(proto, self._model.source)
 

@@ -94,16 +94,16 @@ def _norm(call: Call) -> np.ndarray:
     return np.sqrt(np.square(call.x).sum(axes, keepdims=bool(call.attributes.get("keepdims", 1))))
 
 
-def _filled(call: Call) -> np.ndarray:
-    proto = call.attributes.get("value")
+def filled_with(proto: Any) -> np.ndarray:
+    """The one value of a ConstantOfShape node."""
     if proto is None:
-        return np.zeros(call.integers(0), np.float32)
+        return np.zeros((), np.float32)
     dtype = dtype_for(proto.data_type)
     listed = [*proto.float_data, *proto.double_data, *proto.int64_data, *proto.int32_data]
     if dtype == np.float16 and listed:  # listed as its bits
         listed = list(np.array(listed, np.uint16).view(dtype))
     value = listed or array_from(proto.raw_data, dtype, [1], "the value of a ConstantOfShape node")
-    return np.full(call.integers(0), value[0], dtype)
+    return np.array(value[0], dtype)
 
 
 def _expanded_shape(call: Call) -> tuple[int, ...]:
@@ -130,7 +130,7 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "Shape": lambda call: np.array(
         call.x.shape[call.attributes.get("start") : call.attributes.get("end")], np.int64
     ),
-    "ConstantOfShape": _filled,
+    "ConstantOfShape": lambda call: np.full(call.integers(0), filled_with(call.attributes.get("value"))),
     "Cast": _cast,
     "CastLike": lambda call: call.x.astype(call.inputs[1].dtype),
     "DequantizeLinear": _dequantise,

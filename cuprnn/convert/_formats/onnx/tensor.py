@@ -1,13 +1,13 @@
 """One `TensorProto` as an array, with its size checked first and its external file kept to the folder."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cuprnn.convert._found import dtype_named
-from cuprnn.convert._guards import Damaged, array_from, check_span, checked_shape, require, sibling
+from cuprnn.convert._guards import Damaged, array_from, checked_shape, require
+from cuprnn.convert._paths import Location, inside, read_span
 from cuprnn.convert._source import Source
 
 _BFLOAT16 = 16
@@ -30,10 +30,10 @@ def nbytes_of(proto: Any) -> int:
     return math.prod(checked_shape(list(proto.dims), f"tensor {proto.name!r}")) * dtype.itemsize
 
 
-def external_file(proto: Any, source: Source) -> Path | None:
+def external_file(proto: Any, source: Source) -> Location | None:
     if proto.data_location != proto.EXTERNAL:
         return None
-    return sibling(source.path, _external(proto).get("location", ""))
+    return inside(source.path.parent, _external(proto).get("location", ""))
 
 
 def read(proto: Any, source: Source) -> np.ndarray:
@@ -42,10 +42,7 @@ def read(proto: Any, source: Source) -> np.ndarray:
         offset = int(_external(proto).get("offset", 0))
         if int(_external(proto).get("length", nbytes)) != nbytes:
             raise Damaged(f"{what} has a length in {path.name} that does not fit its shape")
-        check_span(offset, nbytes, path.stat().st_size, f"{what} in {path.name}")
-        with path.open("rb") as file:
-            file.seek(offset)
-            return array_from(file.read(nbytes), dtype, list(proto.dims), what)
+        return array_from(read_span(path, offset, nbytes, what), dtype, list(proto.dims), what)
     if proto.HasField("raw_data"):
         return array_from(proto.raw_data, dtype, list(proto.dims), what)
     if proto.data_type == _BFLOAT16:  # onnx gives these as bfloat16 only from 1.19 on

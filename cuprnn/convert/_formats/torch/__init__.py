@@ -1,14 +1,18 @@
 """PyTorch's files: zip and legacy checkpoints, whole models, TorchScript, exports, and plain pickles."""
 
 from cuprnn.convert._formats import named
+from cuprnn.convert._formats.foreign import DISTRIBUTED_CHECKPOINT
+from cuprnn.convert._formats.keras import pickled
 from cuprnn.convert._formats.torch import export, storages
 from cuprnn.convert._formats.torch.records import Records
 from cuprnn.convert._formats.torch.script import Code
 from cuprnn.convert._formats.torch.tree import Tree, children, pickled_module, unused
 from cuprnn.convert._formats.torch.unpickle import Inert
 from cuprnn.convert._found import Contents
-from cuprnn.convert._guards import Budget
+from cuprnn.convert._guards import Budget, Damaged
 from cuprnn.convert._source import Source
+
+_DISTRIBUTED_METADATA = "torch.distributed.checkpoint.metadata.Metadata"
 
 
 def read(source: Source) -> Contents:
@@ -20,7 +24,10 @@ def read(source: Source) -> Contents:
         container = storages.from_stream(source.file, source.size, budget)
     else:
         container = storages.from_zip(source.zip, root, "data", budget)
-    tree = Tree(Records(source.size, budget), Budget())
+    if isinstance(container.value, Inert) and container.value.name == _DISTRIBUTED_METADATA:
+        raise Damaged(f"this is {DISTRIBUTED_CHECKPOINT}")
+    records = Records(source.size, budget)
+    tree = Tree(records, Budget(), pickled.Finder(source, records, container).model_in)
     tree.walk(container.value, container)
     if root is not None and f"{root}/constants.pkl" in source.zip.names:
         return _script_contents(
@@ -29,7 +36,12 @@ def read(source: Source) -> Contents:
     modules = {name: pickled_module(value) for name, value in tree.objects.items()}
     is_model = isinstance(container.value, Inert) and "_parameters" in dict(children(container.value.state))
     wrappers = [] if is_model else [name for name, _ in children(container.value) if name not in tree.arrays]
-    return named.contents(tree.arrays, modules, wrappers)
+    contents = named.contents(tree.arrays, modules, wrappers)
+    if tree.models:
+        return pickled.beside(contents, tree.models)
+    if root is None and isinstance(container.value, Inert):
+        return contents._replace(absence=f"It is a pickled {container.value.name}. {contents.absence}")
+    return contents
 
 
 def _zip_root(source: Source) -> str | None:

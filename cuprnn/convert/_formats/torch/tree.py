@@ -1,13 +1,13 @@
 """From a pickled checkpoint or model to its arrays, under the dotted names of a state dict."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cuprnn.convert._formats.named import Module
 from cuprnn.convert._formats.torch.records import Records
 from cuprnn.convert._formats.torch.storages import Container
 from cuprnn.convert._formats.torch.unpickle import Inert, as_key
-from cuprnn.convert._found import Stored
+from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Budget, check_depth
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -17,12 +17,18 @@ _LETTERS_PER_VALUE = 32
 
 
 class Tree:
-    """The arrays and the objects that a walk has met, by name and in the file's order."""
+    """The arrays and the objects that a walk has met, by name and in the file's order.
 
-    def __init__(self, records: Records, budget: Budget) -> None:
+    `model_in` gives the contents of a value that is a whole model in another format.
+    """
+
+    def __init__(
+        self, records: Records, budget: Budget, model_in: Callable[[Any], Contents | None] = lambda _: None
+    ) -> None:
+        self.models: dict[str, Contents] = {}
         self.arrays: dict[str, Stored] = {}
         self.objects: dict[str, Inert] = {}
-        self._records, self._budget = records, budget
+        self._records, self._budget, self._model_in = records, budget, model_in
         self._visited: set[int] = set()
 
     def walk(self, value: Any, container: Container, name: str = "", depth: int = 0) -> None:
@@ -31,10 +37,13 @@ class Tree:
             self.arrays[unused(name or "tensor", self.arrays)] = array
         elif id(value) not in self._visited:
             self._visited.add(id(value))
+            if model := self._model_in(value):
+                self.models[unused(name, self.models)] = model
+                return
             if isinstance(value, Inert):
                 self.objects[name] = value
             for part, child in children(value):
-                if isinstance(child, Inert | dict | list | tuple):
+                if isinstance(child, Inert | dict | list | tuple | bytes):
                     self._budget.spend(1 + (len(name) + len(part)) // _LETTERS_PER_VALUE)
                     self.walk(
                         child, container, f"{name}.{part}" if name and part else name or part, depth + 1

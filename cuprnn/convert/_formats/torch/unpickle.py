@@ -4,12 +4,14 @@
 asks for, and hashes whatever it is given as a key.
 """
 
+import math
 import pickletools
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, cast
 
-from cuprnn.convert._guards import Budget, Damaged
+from cuprnn.convert._guards import Budget, Damaged, check_depth, checked_shape
 
+_HOLDS_OBJECTS = 1  # among the flags of a NumPy type
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),
     *("STRING", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
@@ -43,16 +45,33 @@ class Unpickled(NamedTuple):
     references: list[Inert]
 
 
-def unpickle(stream: IO[bytes], end: int, budget: Budget) -> Unpickled:
+def unpickle(stream: IO[bytes], end: int, budget: Budget, depth: int = 0) -> Unpickled:
     """The next pickle in `stream`, which is `end` bytes long. Keys become strings, and sets lists."""
-    machine = _Machine()
-    for opcode, argument, _ in pickletools.genops(cast("IO[bytes]", _Bounded(stream, end))):
+    check_depth(depth)
+    machine, bounded = _Machine(), cast("IO[bytes]", _Bounded(stream, end))
+    for opcode, argument, _ in pickletools.genops(bounded):
         budget.spend()
         if opcode.name in _LITERALS:
             machine.stack.append(argument)
         else:
             machine.run(opcode.name, argument)
+        if opcode.name == "BUILD" and machine.stack[-1].name.endswith("numpy_pickle.NumpyArrayWrapper"):
+            wrapper = machine.stack[-1]
+            array = _joblib_array(wrapper.state, bounded) or unpickle(stream, end, budget, depth + 1).value
+            wrapper.name, wrapper.args, wrapper.state = array.name, array.args, array.state
     return Unpickled(machine.stack.pop(), machine.references)
+
+
+def _joblib_array(header: dict[str, Any], stream: IO[bytes]) -> Inert | None:
+    """joblib puts an array's bytes between the opcodes. For an array of objects, a whole pickle follows."""
+    dtype, shape = header["dtype"], checked_shape(header["shape"], "an array of joblib's")
+    code, (itemsize, _, flags) = dtype.args[0], dtype.state[5:8]
+    if flags & _HOLDS_OBJECTS:
+        return None
+    if header.get("numpy_array_alignment_bytes") is not None:
+        stream.read(stream.read(1)[0])
+    data = stream.read(math.prod(shape) * (itemsize if itemsize >= 0 else abs(int(code[1:]))))
+    return Inert("numpy._frombuffer", (data, dtype, shape, header["order"]))
 
 
 class _Bounded:
@@ -96,8 +115,6 @@ class _Machine:
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state
-                if stack[-1].name.endswith("numpy_pickle.NumpyArrayWrapper"):  # raw bytes follow, not opcodes
-                    raise Damaged("joblib's arrays are not read; write them with pickle.dump or numpy.savez")
             case "POP" if not self._marks or self._marks[-1] < len(stack):
                 stack.pop()
             case "POP" | "POP_MARK":

@@ -69,9 +69,9 @@ class Ascii:
 
     def _line(self) -> bytes:
         end = self._data.find(b"\n", self._position)
-        if end < 0:
-            raise Damaged("truncated: the file ends in the middle of a value")
-        return self.text(end - self._position)
+        if self._position >= len(self._data):
+            raise Damaged("truncated: the file ends where a value should follow")
+        return self.text((len(self._data) if end < 0 else end) - self._position)
 
     def integer(self) -> int:
         return int(self._line())

@@ -1,0 +1,50 @@
+"""A model's folder or file in a zip or tar archive. Stable-Baselines3 saves its policies so."""
+
+import functools
+import io
+import tarfile
+from collections.abc import Callable
+
+from cuprnn.convert._formats import read_any
+from cuprnn.convert._formats.entry import main_file
+from cuprnn.convert._formats.sniff import ZIP_STARTS
+from cuprnn.convert._found import Contents
+from cuprnn.convert._guards import Budget, within
+from cuprnn.convert._paths import Member
+from cuprnn.convert._source import Source
+
+_MAX_MEMBERS = 100_000
+_NO_RECURRENT_POLICY = "Its policy has no LSTM; use a model that sb3-contrib's RecurrentPPO saved"
+
+
+def read(source: Source) -> Contents:
+    is_zip = source.read(0, 4, "the start") in ZIP_STARTS
+    main = main_file(Member.root(_zip_members(source) if is_zip else _tar_members(source)))
+    with within(f"it holds {main.name}"):
+        contents = read_any(source.nested(main))
+    if main.name == "policy.pth":
+        return contents._replace(format="Stable-Baselines3", absence=_NO_RECURRENT_POLICY)
+    return contents
+
+
+def _zip_members(source: Source) -> dict[str, Callable[[], bytes]]:
+    def read_member(name: str) -> bytes:
+        source.allow(source.zip.size(name), name)
+        return source.zip.read(name)
+
+    Budget(_MAX_MEMBERS).spend(len(source.zip.names))
+    return {name: functools.partial(read_member, name) for name in source.zip.names if name[-1:] not in "/\\"}
+
+
+def _tar_members(source: Source) -> dict[str, Callable[[], bytes]]:
+    members: dict[str, Callable[[], bytes]] = {}
+    budget = Budget(_MAX_MEMBERS)
+    # In memory, because a file would allocate whatever size a damaged header asks for.
+    with tarfile.open(fileobj=io.BytesIO(source.read_all()), mode="r:") as archive:
+        for member in archive:
+            budget.spend()
+            if member.isreg() and not member.issparse():  # links are never followed
+                members[member.name] = functools.partial(
+                    source.read, member.offset_data, member.size, member.name
+                )
+    return members

@@ -1,0 +1,71 @@
+"""The file at which to start, for models that are several files."""
+
+import re
+
+from cuprnn.convert._formats.foreign import DISTRIBUTED_CHECKPOINT
+from cuprnn.convert._guards import Damaged, check_depth
+from cuprnn.convert._paths import Location, Member, inside
+
+MAIN_FILES = (r"saved_model\.pb", r"model\.json", r"model\.weights\.h5", r"policy\.pth", r".+\.index")
+"""The names that frameworks give to the main file of a folder. The first that is there counts."""
+# These have no signature of their own, so only their names tell what they belong to.
+_COMPANIONS = {
+    r"(.+)\.(data-\d{5}-of-\d{5}|meta)": r"\1.index",
+    r"(keras_metadata|fingerprint)\.pb": "saved_model.pb",
+    r"saved_model\.pbtxt": "variables/variables.index",
+    r"group\d+-shard\d+of\d+(\.bin)?|weights\.bin": "model.json",
+    r"(.+)\.weights\.bin": r"\1.json",
+}
+_LISTED = 5
+
+
+def main_file(path: Location) -> Location:
+    """For a folder, a checkpoint's prefix or one of a model's lesser files, its main file; else `path`."""
+    if path.is_dir():
+        return _main_file_in(path, 0)
+    if not path.is_file():
+        index = path.parent / f"{path.name}.index"
+        return index if index.is_file() else path
+    for pattern, main in _COMPANIONS.items():
+        if match := re.fullmatch(pattern, path.name):
+            name = match.expand(main)
+            if (path.parent / name).is_file():
+                return inside(path.parent, name)
+            if not path.name.endswith((".meta", "weights.bin")):  # other programs use these names too
+                raise Damaged(f"it is one part of a model, and needs {name} beside it")
+    return path
+
+
+def _main_file_in(folder: Location, depth: int) -> Location:
+    check_depth(depth)
+    held = {item.name: item for item in folder.iterdir() if not item.name.startswith((".", "__MACOSX"))}
+    files = sorted(name for name, item in held.items() if item.is_file())
+    folders = sorted(name for name, item in held.items() if item.is_dir())
+    if any(name.endswith(".distcp") for name in files):
+        raise Damaged(f"this is {DISTRIBUTED_CHECKPOINT}")
+    for pattern in MAIN_FILES:
+        names = [name for name in files if re.fullmatch(pattern, name)]
+        if len(names) == 1:
+            return inside(folder, names[0])
+        if names and "checkpoint" in files:  # it says which is the latest
+            return inside(folder, "checkpoint")
+        if names:
+            raise _no_choice(folder, names)
+    manifests = [name for name in files if name.endswith(".json") and f"{name[:-5]}.weights.bin" in files]
+    if len(manifests) == 1:
+        return inside(folder, manifests[0])
+    if len(folders) == 1:
+        return _main_file_in(folder / folders[0], depth + 1)
+    models = [name for name in files if not re.fullmatch(r"(?i).*\.(md|txt)|licen[cs]e", name)] or files
+    if isinstance(folder, Member) and len(models) == 1 and not folders:
+        return folder / models[0]
+    raise _no_choice(folder, files + folders)
+
+
+def _no_choice(folder: Location, names: list[str]) -> Damaged:
+    listed = ", ".join(names[:_LISTED]) + (", ..." if len(names) > _LISTED else "") or "nothing"
+    if isinstance(folder, Member):
+        return Damaged(f"an archive that holds {listed}; unpack it and name the file that has the weights")
+    return Damaged(
+        f"is a folder, and {folder.name or '.'} holds {listed}; name the file that has the weights"
+    )

@@ -1,0 +1,141 @@
+"""The JSON of audio plug-ins: GuitarML, RTNeural and Neural Amp Modeler. All compute in float32."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cuprnn.convert._assemble import Part, assemble
+from cuprnn.convert._combine import amended, respecified
+from cuprnn.convert._formats import named
+from cuprnn.convert._formats.keras.describe import Cell, guessed
+from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
+from cuprnn.convert._guards import Damaged, check_depth, checked_shape
+from cuprnn.convert._layouts.keras import fits
+from cuprnn.spec import ACTIVATIONS, Spec
+
+_DTYPE = np.dtype("float32")
+_SKIP = "the plug-in adds the model's input to the output of its last layer"
+_SMART_AMP_PRO = "SmartAmpPro leaves out the recurrent kernel; use the .h5 file that its training wrote"
+_UNKNOWN_TYPE = "it has a cell's arrays, but RTNeural's file does not say which layer; use the Keras model"
+
+
+def state_dict(model: Mapping[str, Any]) -> Contents:
+    """PyTorch's arrays as nested lists: GuitarML's under `state_dict`, RTNeural's at the top."""
+    contents = named.contents(dict(_arrays(model.get("state_dict", model), "", 0)))
+    match model:
+        case {"model_data": dict() as settings}:
+            notes = (_SKIP,) * bool(settings.get("skip"))
+            layers = [amended(layer, notes=layer.info.notes + notes) for layer in contents.layers]
+            return contents._replace(layers=layers, format="GuitarML")
+        case {"lstm": {"kernel:0": _}, "conv1d_stride": _}:
+            return contents._replace(skipped={"lstm": _SMART_AMP_PRO}, format="GuitarML")
+    return contents
+
+
+def rtneural(model: Mapping[str, Any]) -> Contents:
+    layers, tensors, skipped = [], dict[str, Any](), {}
+    notes = (_SKIP,) * bool(model.get("in_skip"))
+    for index, layer in enumerate(model["layers"]):
+        kind = layer["type"].lower()
+        name = f"{kind}_{index}"
+        arrays = [Stored.of(_array(values, name)) for values in layer.get("weights") or []]
+        if kind in ("lstm", "gru"):
+            layers.append(_rtneural_layer(name, kind, Cell(arrays), layer.get("activation"), notes))
+            continue
+        if fits([array.shape for array in arrays[:3]]):
+            skipped[name] = _UNKNOWN_TYPE
+        tensors |= {f"{name}/{position}": array.read for position, array in enumerate(arrays)}
+    return Contents(layers, tensors, skipped)
+
+
+def neural_amp_modeler(model: Mapping[str, Any]) -> Contents:
+    """One model, or those that it contains."""
+    layers, tensors = [], dict[str, Any]()
+    for prefix, inner in _amp_models(model, "", 0):
+        vector = _array(inner["weights"], f"{prefix}weights")
+        if inner["architecture"].upper() in ("LSTM", "CATLSTM"):
+            layer, arrays = _amp_lstm(f"{prefix}lstm", inner["config"], vector)
+            layers.append(layer)
+        else:
+            arrays = {"weights": vector} if vector.size else {}
+        tensors |= {prefix + name: Stored.of(array).read for name, array in arrays.items()}
+    absence = (
+        f"Its architecture is {model['architecture']}, which is not recurrent; use a capture made as an LSTM"
+    )
+    return Contents(layers, tensors, absence=absence)
+
+
+def _array(values: Any, name: str) -> np.ndarray:
+    try:
+        array = np.array(values)
+    except ValueError:
+        raise Damaged(f"the rows of {name} differ in length") from None
+    if array.dtype.kind not in "fiu":
+        raise Damaged(f"{name} holds something other than numbers")
+    with np.errstate(over="raise"):
+        return array.astype(_DTYPE)
+
+
+def _arrays(tree: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Stored]]:
+    check_depth(depth)
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _arrays(value, f"{prefix}{key}.", depth + 1)
+        elif isinstance(value, list):
+            try:
+                yield prefix + key, Stored.of(_array(value, prefix + key))
+            except Damaged:
+                if "weight" in key or "bias" in key:  # other lists are labels and the like
+                    raise
+
+
+def _rtneural_layer(
+    name: str, kind: str, cell: Cell, activation: str | None, notes: tuple[str, ...]
+) -> Found:
+    found = guessed(name, [[cell]], None)[0] if fits(cell.shapes) else None
+    if found is None or found.info.spec.cell != kind:
+        raise Damaged(f"the arrays of layer {name!r}, {cell.shapes}, are not those of Keras's {kind.upper()}")
+    activation = (activation or "tanh").lower()
+    if activation not in ACTIVATIONS:
+        return amended(found, assumed={}, unsupported={"activation": f"it is {activation!r}"}, notes=notes)
+    doubt = {"activation": "the file says so, but RTNeural runs every recurrent layer with tanh"}
+    found = respecified(found, activation=activation)
+    return amended(found, assumed={} if activation == "tanh" else doubt, notes=notes)
+
+
+def _amp_models(value: Any, prefix: str, depth: int) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    check_depth(depth)
+    match value:
+        case {"architecture": str(), "weights": list()}:
+            yield prefix, value
+            yield from _amp_models(value.get("config"), prefix, depth + 1)
+        case dict() | list():
+            for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from _amp_models(inner, f"{prefix}{key}.", depth + 1)
+
+
+def _amp_lstm(
+    name: str, config: Mapping[str, Any], vector: np.ndarray
+) -> tuple[Found, dict[str, np.ndarray]]:
+    """Per layer, both matrices side by side, one bias, h0 and c0. The head's weight and bias follow."""
+    sizes = [config.get("input_size", 1), config["hidden_size"], config.get("num_layers", 1)]
+    inputs, size, depth, outputs = checked_shape([*sizes, config.get("out_channels", 1)], name)
+    needed = 4 * size * (inputs - size) + depth * size * (8 * size + 6) + outputs * (size + 1)
+    if vector.shape != (needed,):
+        raise Damaged(f"it has {vector.size:,} weights where its configuration calls for {needed:,}")
+    spec = Spec("lstm", inputs, size, depth, bias="input", learned_state=True)
+    shapes: list[tuple[int, ...]] = []
+    for layer in range(depth):
+        shapes += [(4 * size, spec.layer_input_size(layer) + size), (4 * size,), (size,), (size,)]
+    shapes += [(outputs, size), (outputs,)]
+    pieces = np.split(vector, list(itertools.accumulate(map(math.prod, shapes))))
+    *arrays, weight, bias = (piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=False))
+    parts: list[Part] = [
+        {"weight_ih": matrix[:, :-size], "weight_hh": matrix[:, -size:], "bias_ih": b, "h0": h, "c0": c}
+        for matrix, b, h, c in zip(*(arrays[start::4] for start in range(4)), strict=True)
+    ]
+    found = Found(LayerInfo(name, spec, _DTYPE), lambda: assemble(spec, parts))
+    return found, {"head.weight": weight, "head.bias": bias}

@@ -1,0 +1,107 @@
+"""The operators that run a whole LSTM or plain RNN. An LSTM has a matrix per gate, in the order i f g o."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cuprnn.convert._assemble import Part, assemble, weights_dtype
+from cuprnn.convert._combine import join_directions
+from cuprnn.convert._formats.graphs.cells import QUANTISED_WEIGHTS
+from cuprnn.convert._formats.graphs.terms import Term
+from cuprnn.convert._formats.graphs.wiring import Run
+from cuprnn.convert._formats.tflite.model import Operator
+from cuprnn.convert._found import Found, LayerInfo
+from cuprnn.convert._state_dict import spec_of
+
+OPERATORS = {  # where each direction's weights start among the inputs, and which inputs no Spec covers
+    "LSTM": ([1], range(20, 24)),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": ([1], range(20, 24)),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": ([1, 18], range(39, 48)),
+    "RNN": ([1], range(0)),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": ([1], range(0)),
+    "BIDIRECTIONAL_SEQUENCE_RNN": ([1, 5], range(9, 12)),
+}
+_ORIGINAL = "; load the model that it was made from"
+QUANTISED = f"it is quantised, and computes in integers{_ORIGINAL}"
+_ACTIVATIONS = {0: "identity", 1: "relu", 4: "tanh"}
+_OTHER_ACTIVATIONS = {2: "RELU_N1_TO_1", 3: "RELU6", 5: "SIGN_BIT"}
+_LSTM_ARRAYS = 17
+_KEEPS_STATE = "the interpreter carries the state from one call to the next, until its variables are reset"
+
+
+class Refused(Exception):
+    """No `Spec` covers the operator. The message says why."""
+
+
+def read(run: Run, operator: Operator, args: Sequence[Term | None], takes_floats: bool) -> None:
+    """Give `run` the operator's layers."""
+    (starts, extras), options = OPERATORS[operator.kind], operator.options
+    is_lstm = operator.kind.endswith("LSTM")
+    if not takes_floats:
+        raise Refused(QUANTISED)
+    if any(args[extras.start : extras.stop]):
+        what = "takes a second input" if len(starts) == 2 else "normalises each gate apart"
+        raise Refused(f"it {what}, which no Spec covers{_ORIGINAL}")
+    if _option(options, "KernelType") or _option(options, "DiagonalRecurrentTensors"):
+        raise Refused(f"it is a basic or a diagonal LSTM, which is not read{_ORIGINAL}")
+    time_first = "SEQUENCE" not in operator.kind or _option(options, "TimeMajor")
+    notes = (
+        _KEEPS_STATE,
+        *["the operator takes x as (B, T, I), as batch_first=True does"] * (not time_first),
+    )
+    sides = [
+        _side(run.name, args[start : start + (_LSTM_ARRAYS if is_lstm else 3)], options, index == 1, notes)
+        for index, start in enumerate(starts)
+    ]
+    run.layers = sides if len(sides) == 1 else join_directions(run.name, sides[0], sides[1])
+    run.x, run.axis = args[0] if "SEQUENCE" in operator.kind else None, 0 if time_first else 1
+
+
+def _option(options: Any, name: str) -> Any:
+    return getattr(options, name, int)()
+
+
+def _side(
+    name: str, args: Sequence[Term | None], options: Any, reverse: bool, notes: tuple[str, ...]
+) -> Found:
+    constants = [arg.constant for arg in args if arg and arg.constant]
+    if len(constants) < len(list(filter(None, args))):
+        raise Refused(f"its weights are not constants in the file{_ORIGINAL}")
+    arrays: list[Any] = [arg and arg.value() for arg in args]
+    code = _option(options, "FusedActivationFunction")
+    fields: dict[str, Any] = {"reverse": reverse, "activation": _ACTIVATIONS.get(code)}
+    unsupported = (
+        {} if code in _ACTIVATIONS else {"activation": f"it is {_OTHER_ACTIVATIONS.get(code, code)}"}
+    )
+    if len(arrays) == _LSTM_ARRAYS:
+        part, fields["cell_clip"] = _lstm_part(arrays), max(_option(options, "CellClip"), 0) or None
+        if "weight_hr" in part and (np.any(arrays[16]) or _option(options, "ProjClip") > 0):
+            unsupported["projection"] = "it has a bias or a clip"
+        if "weight_hr" in part and len(part["weight_hr"]) >= part["weight_hr"].shape[-1]:
+            raise Refused(f"its projection does not narrow h, as proj_size must{_ORIGINAL}")
+    else:
+        part = dict(zip(("weight_ih", "weight_hh", "bias_ih"), arrays, strict=True))
+    spec = spec_of({f"{kind}_l0": array.shape for kind, array in part.items()}, **fields)
+    for constant in constants:
+        constant.claim()
+    assumed = QUANTISED_WEIGHTS if any(constant.is_quantised for constant in constants) else {}
+    dtype = weights_dtype(*(array.dtype for array in part.values()))
+    info = LayerInfo(name, spec, dtype, assumed=assumed, unsupported=unsupported, notes=notes)
+    return Found(info, lambda: assemble(spec, [part]))
+
+
+def _lstm_part(arrays: Sequence[Any]) -> Part:
+    groups = {
+        "weight_ih": arrays[0:4],
+        "weight_hh": arrays[4:8],
+        "weight_ch": arrays[8:11],
+        "bias_ih": arrays[11:15],
+    }
+    part = {
+        # Without an input gate, i = 1 − f, which is the sigmoid of f's negated weights.
+        kind: np.concatenate([-forget if first is None else first, forget, *rest])
+        for kind, (first, forget, *rest) in groups.items()
+        if forget is not None
+    }
+    return part if arrays[15] is None else part | {"weight_hr": arrays[15]}

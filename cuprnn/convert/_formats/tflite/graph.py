@@ -1,0 +1,180 @@
+"""A model's operators as terms, with the recurrent ones and the loops among them as runs."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from cuprnn.convert._formats.graphs import cells
+from cuprnn.convert._formats.graphs.terms import Term, clamped, literal, pieces, sliced
+from cuprnn.convert._formats.graphs.wiring import Run
+from cuprnn.convert._formats.tflite import fused
+from cuprnn.convert._formats.tflite.model import Model, Operator, Tensor
+from cuprnn.convert._guards import check_depth
+
+_UNARY = {"LOGISTIC": "sigmoid", "TANH": "tanh", "RELU": "relu", "LOGICAL_NOT": "not", "RESHAPE": "reshape"}
+_UNARY |= dict.fromkeys(("TILE", "BROADCAST_TO"), "repeat")
+_BINARY = {"ADD": "add", "SUB": "sub", "MUL": "mul", "DIV": "div", "MINIMUM": "min", "MAXIMUM": "max"}
+_UNCHANGED = ("DEQUANTIZE", "FlexTensorListStack", "FlexTensorListFromTensor")
+_BOUNDS = {"RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
+_FUSED_ACTIVATIONS = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH"}
+_ENDLESS = 2**63
+_VARIABLES = "its weights are variables, not constants; load the Keras model that it was made from"
+
+
+class _Unknown(Exception):
+    """An operator that no term stands for."""
+
+
+class Graph:
+    """`named` has each term that an operator makes outside the loops, in order."""
+
+    def __init__(self, model: Model) -> None:
+        self.named: dict[Term, str] = {}
+        self.runs: list[Run] = []
+        self.skipped: dict[str, str] = {}
+        self.has_loops = False
+        self._model, self._visited = model, set[int]()
+        for index, subgraph in enumerate(model.subgraphs):
+            if index not in self._visited:
+                self._visit(index, [Term("input") for _ in model.ends(subgraph)[0]], 0)
+
+    def _visit(self, index: int, given: Sequence[Term], depth: int) -> list[Term]:
+        """The outputs of a subgraph that is given these inputs."""
+        check_depth(depth)
+        self._visited.add(index)
+        subgraph = self._model.subgraphs[index]
+        tensors, (inputs, outputs) = self._model.tensors(subgraph), self._model.ends(subgraph)
+        terms = [Term("constant", detail=t.constant) if t.constant else Term("other") for t in tensors]
+        for number, term in zip(inputs, given, strict=True):
+            terms[number] = term
+        for operator in self._model.operators(subgraph):
+            args = [terms[number] if number >= 0 else None for number in operator.inputs]
+            name = tensors[operator.outputs[0]].name if operator.outputs else ""
+            made = self._made_by(operator, name or operator.kind.lower(), args, tensors, depth)
+            for number, term in zip(operator.outputs, made, strict=False):
+                terms[number] = term
+                if depth == 0:
+                    self.named.setdefault(term, name)
+        return [terms[number] for number in outputs]
+
+    def _made_by(
+        self, operator: Operator, name: str, args: list[Any], tensors: Sequence[Tensor], depth: int
+    ) -> list[Term]:
+        if operator.kind in (*fused.OPERATORS, "WHILE"):
+            run = Run(name)
+            self.runs.append(run)
+            try:
+                if operator.kind == "WHILE":
+                    self._loop(run, operator, args, depth)
+                else:
+                    fused.read(run, operator, args, tensors[operator.inputs[0]].is_float)
+            except fused.Refused as error:
+                self.skipped[name] = str(error)
+            return [Term("output", detail=(run, index)) for index in range(len(operator.outputs))]
+        # A cast or a product that gives integers rounds, and so is not what its name says.
+        is_float = bool(operator.outputs) and tensors[operator.outputs[0]].is_float
+        with contextlib.suppress(_Unknown):
+            return _translated(operator, args, is_float)
+        return [Term("other", *filter(None, args)) for _ in operator.outputs]
+
+    def _loop(self, run: Run, operator: Operator, args: list[Term], depth: int) -> None:
+        self.has_loops = True
+        index = operator.options.BodySubgraphIndex()
+        body = self._model.subgraphs[index]
+        inputs, outputs = self._model.ends(body)
+        # What no step changes is, within the body, the very term that the loop is given.
+        states = [arg if a == b else Term("state") for arg, a, b in zip(args, inputs, outputs, strict=True)]
+        rows = zip(states, args, self._visit(index, states, depth + 1), strict=True)
+        carried = {state: cells.Carried(a, b, n) for n, (state, a, b) in enumerate(rows) if state is not a}
+        cells.read_loop(run, carried)
+        if not run.layers and cells.looks_like_a_cell(carried):
+            kinds = {inner.kind for inner in self._model.operators(body)}
+            causes = {"QUANTIZE": fused.QUANTISED, "READ_VARIABLE": _VARIABLES}
+            raise fused.Refused(next((causes[kind] for kind in causes if kind in kinds), cells.UNKNOWN_LOOP))
+
+
+def _integers(term: Term) -> list[int]:
+    if not term.constant:
+        raise _Unknown
+    return [int(n) for n in term.value().ravel()]
+
+
+def _activated(kind: str, x: Term) -> Term:
+    return clamped(x, *map(literal, _BOUNDS[kind])) if kind in _BOUNDS else Term(_UNARY.get(kind, "other"), x)
+
+
+def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Term]:
+    kind, options, count = operator.kind, operator.options, len(operator.outputs)
+    match kind, args:
+        case _, [x, *_] if kind in _UNCHANGED or (kind == "CAST" and is_float):
+            return [x]
+        case "CAST", [x]:
+            return [Term("cast", x)]
+        case _, [x, *_] if kind in _UNARY or kind in _BOUNDS:
+            return [_activated(kind, x)]
+        case _, [a, b] if kind in _BINARY:
+            return [_with_activation(Term(_BINARY[kind], a, b), options)]
+        case "FULLY_CONNECTED", [x, weights, *bias] if is_float:
+            terms = [Term("matmul", x, Term("transpose", weights)), *filter(None, bias)]
+            return [_with_activation(functools.reduce(functools.partial(Term, "add"), terms), options)]
+        case "BATCH_MATMUL", [x, weights] if is_float and not options.AdjX():
+            return [Term("matmul", x, Term("transpose", weights) if options.AdjY() else weights)]
+        case "FULLY_CONNECTED" | "BATCH_MATMUL", [x, *_]:
+            return [Term("matmul", x, Term("other"))]
+        case "SELECT" | "SELECT_V2", [_, _, _]:
+            return [Term("select", *args)]
+        case "SPLIT", [axis, x]:
+            return pieces(x, _integers(axis)[0], count)
+        case "SPLIT_V", [x, sizes, axis]:
+            return pieces(x, _integers(axis)[0], count, _integers(sizes))
+        case "UNPACK", [x]:
+            axis = options.Axis() if options else 0
+            return [Term("squeeze", piece, detail=(axis,)) for piece in pieces(x, axis, count)]
+        case "PACK", [x]:
+            return [Term("unsqueeze", x, detail=(options.Axis() if options else 0,))]
+        case "EXPAND_DIMS", [x, axis]:
+            return [Term("unsqueeze", x, detail=tuple(_integers(axis)))]
+        case "STRIDED_SLICE", [x, starts, stops, strides]:
+            return [_strided(x, list(zip(*map(_integers, (starts, stops, strides)), strict=True)), options)]
+        case "SLICE", [x, starts, sizes]:
+            for axis, (start, size) in enumerate(zip(_integers(starts), _integers(sizes), strict=True)):
+                x = sliced(x, axis, start, _ENDLESS if size < 0 else start + size)
+            return [x]
+        case "GATHER", [x, index]:
+            return [Term("gather", x, index, detail=options.Axis() if options else 0)]
+        case "FlexTensorListGetItem", [x, index, _]:
+            return [Term("gather", x, index, detail=0)]
+        case "TRANSPOSE", [x, order]:
+            return [Term("transpose", x, detail=_integers(order))]
+        case "REVERSE_V2", [x, axes]:
+            return [functools.reduce(lambda term, axis: Term("flip", term, detail=axis), _integers(axes), x)]
+        case "REVERSE_SEQUENCE", [x, _]:
+            return [Term("flip", x, detail=options.SeqDim())]
+        case "CONCATENATION", _:
+            return [_with_activation(Term("concat", *args, detail=options.Axis() if options else 0), options)]
+        case "FILL", [_, value]:
+            return [Term("repeat", value)]
+    raise _Unknown
+
+
+def _with_activation(x: Term, options: Any) -> Term:
+    code = options.FusedActivationFunction() if hasattr(options, "FusedActivationFunction") else 0
+    return _activated(_FUSED_ACTIVATIONS.get(code, ""), x) if code else x
+
+
+def _strided(x: Term, cuts: Sequence[tuple[int, ...]], options: Any) -> Term:
+    if options is None or options.EllipsisMask() or options.NewAxisMask() or options.Offset():
+        raise _Unknown
+    dropped = tuple(axis for axis in range(len(cuts)) if options.ShrinkAxisMask() >> axis & 1)
+    for axis, (start, stop, stride) in enumerate(cuts):
+        if options.BeginMask() >> axis & 1:
+            start = 0 if stride > 0 else -1
+        if options.EndMask() >> axis & 1:
+            stop = _ENDLESS if stride > 0 else -_ENDLESS
+        x = (
+            sliced(x, axis, start, start + 1 or _ENDLESS)
+            if axis in dropped
+            else sliced(x, axis, start, stop, stride)
+        )
+    return Term("squeeze", x, detail=dropped) if dropped else x
