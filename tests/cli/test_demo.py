@@ -65,15 +65,25 @@ def test_held_out_paragraphs_are_not_trained_on():
     assert len(set(paragraphs)) == len(paragraphs) > 500
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_text_is_read_as_windows_saves_it_too(encoding, tmp_path):
-    (tmp_path / "text").write_bytes(VERSE.replace("\n", "\r\n").encode(encoding))
-    assert corpus.read_text(tmp_path / "text") == VERSE
+@pytest.mark.parametrize(
+    ("saved", "named"),
+    [("utf-8", "utf-8"), ("utf-8-sig", "utf-8"), ("utf-16", "UTF-16"), ("cp1252", "cp1252")],
+)
+def test_text_is_read_as_windows_saves_it_too(saved, named, tmp_path):
+    (tmp_path / "text").write_bytes(VERSE.replace("\n", "\r\n").encode(saved))
+    assert corpus.read_text(tmp_path / "text", named) == VERSE
 
 
-def test_a_long_file_may_be_cut_inside_a_character(verse, monkeypatch):
-    monkeypatch.setattr(corpus, "_MOST_BYTES", len("Früh ü".encode()) - 1)
-    assert corpus.read_text(verse) == "Früh "
+def test_a_bad_byte_costs_one_character_and_is_reported(verse):
+    verse.write_bytes(VERSE.encode() + b"\xff" + VERSE.encode())
+    assert corpus.read_text(verse) == f"{VERSE}\N{REPLACEMENT CHARACTER}{VERSE}"
+    result = command("--device", "cpu", "--text", verse, "--steps", 1)
+    assert result.exit_code == 0 and re.search("not valid utf-8 in 1 of .* --encoding", result.stderr)
+
+
+def test_only_the_start_of_a_long_file_is_read(verse, monkeypatch):
+    monkeypatch.setattr(corpus, "_MOST_CHARACTERS", 6)
+    assert corpus.read_text(verse) == "Früh ü"
 
 
 def test_rare_symbols_of_a_large_alphabet_share_one_index():
@@ -89,9 +99,11 @@ def test_rare_symbols_of_a_large_alphabet_share_one_index():
         (b"", [], "has 0 characters"),
         (b"short", [], "has 5 characters"),
         (bytes(range(256)) * 20, [], "not a text file"),
+        (VERSE.encode("utf-16"), [], "pass --encoding utf-16"),
+        (b"a" * 3000, ["--encoding", "klingon"], "no text encoding 'klingon'"),
         (b"a" * 3000, ["--device", "gpu"], "device must be"),
     ],
-    ids=["empty", "short", "binary", "device"],
+    ids=["empty", "short", "binary", "utf-16", "encoding", "device"],
 )
 def test_bad_input_gets_one_line(content, options, message, tmp_path):
     (tmp_path / "text").write_bytes(content)

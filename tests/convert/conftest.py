@@ -1,4 +1,5 @@
 import dataclasses
+import time
 import tracemalloc
 import warnings
 
@@ -8,6 +9,7 @@ import pytest
 import cuprnn
 
 MEMORY_LIMIT = 256 << 20
+SECONDS_LIMIT = 10  # of the processor for one file, so that a busy machine does not matter
 
 
 def mutate(data, rng):
@@ -44,19 +46,22 @@ def read_everything(path):
 def survives_mutation(tmp_path):
     """Check that damaged copies of `data` either read or raise one line that names the file.
 
-    `wrap` turns the mutated bytes into the file, to reach a parser behind a zip's checksums.
+    `wrap` turns the mutated bytes into the file, to reach a parser behind a zip's checksums. For a model
+    of several files, `file` is the one that is damaged and `path` the one that is opened.
     """
 
-    def check(data, count=150, seed=0, wrap=bytes):
-        path = tmp_path / "mutant.bin"
-        path.write_bytes(wrap(data))
+    def check(data, count=150, seed=0, wrap=bytes, file=None, path=None):
+        file = file or tmp_path / "mutant.bin"
+        path = path or file
+        file.write_bytes(wrap(data))
         assert cuprnn.inspect(path), "the intact file must hold a layer"
         read_everything(path)
         rng, refused = np.random.default_rng(seed), 0
         tracemalloc.start()
         try:
             for trial in range(count):
-                path.write_bytes(wrap(mutate(data, rng)))
+                file.write_bytes(wrap(mutate(data, rng)))
+                started = time.process_time()
                 try:
                     read_everything(path)
                 except cuprnn.Error as error:
@@ -64,6 +69,7 @@ def survives_mutation(tmp_path):
                     assert not isinstance(error.__cause__, MemoryError | RecursionError), (trial, error)
                     refused += 1
                 assert tracemalloc.get_traced_memory()[1] < MEMORY_LIMIT, trial
+                assert time.process_time() - started < SECONDS_LIMIT, trial
         finally:
             tracemalloc.stop()
         assert refused, "no mutation was noticed"

@@ -153,3 +153,40 @@ def tmva(layer, x):
         return z * h + (1 - z) * np.tanh(x @ W[2].T + recurrent + biases[2]), c
 
     return scan(step, x, len(biases[0]))
+
+
+def keras(arrays, x, act=np.tanh, gate=sigmoid):
+    """An LSTM, a GRU of either reset, or a SimpleRNN, by the shapes of its three arrays."""
+    kernel, recurrent, bias = arrays
+    size = len(recurrent)
+
+    def step(x_t, h, c):
+        if recurrent.shape[1] == size:
+            return act(x_t @ kernel + h @ recurrent + bias), c
+        if recurrent.shape[1] == 4 * size:
+            i, f, g, o = np.split(x_t @ kernel + h @ recurrent + bias, 4, -1)
+            c = gate(f) * c + gate(i) * act(g)
+            return gate(o) * act(c), c
+        early, late = bias if bias.ndim == 2 else (bias, 0)
+        (xz, xr, xn), (hz, hr, hn) = (
+            np.split(x_t @ kernel + early, 3, -1),
+            np.split(h @ recurrent + late, 3, -1),
+        )
+        z, r = gate(xz + hz), gate(xr + hr)
+        n = act(xn + (r * hn if bias.ndim == 2 else (r * h) @ recurrent[:, 2 * size :]))
+        return z * h + (1 - z) * n, c
+
+    return scan(step, x, size)
+
+
+def keras_both_ways(forward, backward, x):
+    return np.concatenate([keras(forward, x), keras(backward, x[::-1])[::-1]], -1)
+
+
+def keras_arrays(gates, seed=0, inputs=3, size=5, biases=()):
+    shapes = {
+        "kernel": (inputs, gates * size),
+        "recurrent": (size, gates * size),
+        "bias": (*biases, gates * size),
+    }
+    return list(draw(seed, "float32", **shapes).values())

@@ -129,3 +129,42 @@ def test_run_refuses_what_does_not_fit():
     assert "takes 3 inputs" in refusal("run model.npz --layer a,a --input x.npy")
     assert "also an input" in refusal("run model.npz --layer a --input x.npy --output x.npy")
     assert command("run model.npz --layer a --input x.npy --set reverse").exit_code == 2
+
+
+@pytest.mark.parametrize("flag", ["", "--batch-first"])
+def test_run_takes_a_batch_of_one_with_or_without_its_axis(layers, flag):
+    x, y, axis = X[:, 0], cuprnn.infer(layers["a"], X)[0][:, 0], 0 if flag else 1
+    line = f"run model.npz --layer a --input x.npy --expect y.npy {flag}"
+    for given, expected in ((x, np.expand_dims(y, axis)), (np.expand_dims(x, axis), y)):
+        np.save("x.npy", given)
+        np.save("y.npy", expected)
+        assert "y matches" in command(line).stdout
+        np.save("y.npy", expected + 0.25)
+        assert "is 0.25. None of the usual" in refusal(line)
+
+
+@pytest.mark.parametrize("name", ["y.npz", "Y.NPZ"])
+def test_run_writes_npz_where_the_name_says_so(layers, name):
+    assert "(npz)" in command(f"run model.npz --layer a --input x.npy --output {name}").stdout
+    with np.load(name) as written:
+        np.testing.assert_array_equal(written["y"], cuprnn.infer(layers["a"], X)[0])
+
+
+@pytest.mark.parametrize("name", ["new/", "new/."])
+def test_a_folders_name_never_becomes_a_file(layers, name):
+    assert "is a folder" in refusal(f"convert model.npz {name} --layer a")
+    assert "is a folder" in refusal(f"run model.npz --layer a --input x.npy --output {name}")
+    with pytest.raises(IsADirectoryError):
+        cuprnn.save(layers["a"], name)
+    assert sorted(os.listdir()) == ["model.npz", "x.npy"]
+
+
+def test_a_file_without_layers_gets_a_cause_and_a_next_step():
+    np.savez("dense.npz", head=np.eye(2))
+    for text in (
+        command("inspect dense.npz").stdout,
+        json.loads(command("inspect dense.npz --json").stdout)["cause"],
+        refusal("convert dense.npz out"),
+        refusal("run dense.npz --input x.npy"),
+    ):
+        assert "No array has a name like" in text and "pass them to from_arrays" in text

@@ -1,71 +1,22 @@
 """Files in the manner of Keras 2, which cannot be installed beside Keras 3, and damaged ones."""
 
-import io
-import json
-import zipfile
-
 import numpy as np
 import pytest
 
 import cuprnn
 from cuprnn.convert import FileError, from_arrays, to_arrays
+from tests.convert.keras_writers import (
+    archive_bytes,
+    by_path_bytes,
+    h5_bytes,
+    layer_config,
+    scoped,
+    sequential_json,
+)
 
 h5py = pytest.importorskip("h5py")
 
 pytestmark = pytest.mark.filterwarnings("ignore::cuprnn.convert.AssumptionWarning")
-
-ROLES = ("kernel:0", "recurrent_kernel:0", "bias:0")
-
-
-def layer_config(kind, name="rnn", **settings):
-    usual = {} if kind.startswith("CuDNN") else {"activation": "tanh", "recurrent_activation": "sigmoid"}
-    return {
-        "class_name": kind,
-        "config": {"name": name, "units": 5, "go_backwards": False} | usual | settings,
-    }
-
-
-def scoped(scope, arrays):
-    return {f"{scope}/{role}": array for role, array in zip(ROLES, arrays, strict=False)}
-
-
-def h5_bytes(layers, version="2.2.4", configs=None):
-    """`layers` maps each layer's name to its weights by name."""
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
-        root = file if configs is None else file.create_group("model_weights")
-        if configs is not None:
-            file.attrs["model_config"] = np.bytes_(
-                json.dumps({"class_name": "Sequential", "config": configs})
-            )
-        root.attrs.update(keras_version=np.bytes_(version), layer_names=np.array(list(layers), "S"))
-        for name, weights in layers.items():
-            root.create_group(name).update(weights)
-            root[name].attrs["weight_names"] = np.array(list(weights), "S")
-    return buffer.getvalue()
-
-
-def by_path_bytes(groups, separator="/"):
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
-        for path, arrays in groups.items():
-            file.create_group(path.replace("/", separator) + "/vars").update(
-                {str(index): array for index, array in enumerate(arrays)}
-            )
-    return buffer.getvalue()
-
-
-def archive_bytes(weights, config, version="2.13.1"):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr("metadata.json", json.dumps({"keras_version": version}))
-        archive.writestr("config.json", config)
-        archive.writestr("model.weights.h5", weights)
-    return buffer.getvalue()
-
-
-def sequential_json(*configs):
-    return json.dumps({"class_name": "Sequential", "config": {"layers": configs}}).encode()
 
 
 @pytest.fixture
@@ -154,7 +105,8 @@ def test_a_nested_model_whose_weights_were_renamed(written, random_weights, asse
 def test_a_custom_layer_with_the_same_weight_names_is_no_layer(written, lstm_arrays):
     config = {"class_name": "Attention", "config": {"name": "own"}}
     path = written(h5_bytes({"own": scoped("own", lstm_arrays)}, configs=[config]))
-    assert cuprnn.inspect(path) == []
+    with pytest.warns(UserWarning, match="no recurrent layer.*a cell of its own"):
+        assert cuprnn.inspect(path) == []
     assert list(cuprnn.convert.tensors(path)) == ["own/kernel", "own/recurrent_kernel", "own/bias"]
 
 
@@ -238,6 +190,21 @@ def test_strings_on_which_hdf5_itself_hangs_or_crashes(written, lstm_arrays, int
     assert cuprnn.inspect(path)[0].name == "word"
     with pytest.raises(FileError, match=rf"model\.bin.*{cause}"):
         cuprnn.inspect(written(path.read_bytes().replace(intact, damaged)))
+
+
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+def test_the_length_of_a_string_is_checked_before_hdf5_allocates_it(tmp_path, lstm_arrays, version):
+    with h5py.File(path := tmp_path / "model.h5", "w", libver=version) as file:
+        file.create_group("rnn").update(weights := scoped("rnn", lstm_arrays))
+        file["rnn"].attrs["weight_names"] = list(weights)
+        file.attrs["layer_names"] = ["rnn"]
+    assert cuprnn.inspect(path)[0].name == "rnn"
+    data = path.read_bytes()
+    intact = len("rnn/bias:0").to_bytes(4, "little") + data.index(b"GCOL").to_bytes(8, "little")
+    assert data.count(intact) == 1
+    path.write_bytes(data.replace(intact, b"\xff" * 4 + intact[4:]))
+    with pytest.raises(FileError, match=r"the text of the HDF5 attribute .* needs 4,294,967"):
+        cuprnn.inspect(path)
 
 
 def test_mutated_files(survives_mutation, lstm_arrays):

@@ -106,7 +106,8 @@ def test_a_cell_written_as_a_loop_is_named(graph):
     with pytest.warns(AssumptionWarning, match="'steps' cannot be read"):
         cuprnn.load(graph(cell, NODE))
     for other in ("new = MatMul(h, R)", "p = MatMul(W, R) new = Tanh(p)"):
-        assert cuprnn.inspect(graph(loop(other))) == []
+        with pytest.warns(UserWarning, match="no loop that runs a cell"):
+            assert cuprnn.inspect(graph(loop(other))) == []
 
 
 def test_a_cell_beside_a_node_is_a_layer_unless_nothing_uses_it(graph, random_weights):

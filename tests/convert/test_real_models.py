@@ -42,19 +42,31 @@ def run_case(folder):
     return float(np.max(errors))
 
 
-def test_every_case_gives_its_output_without_its_framework(shared):
-    for library in ("h5py", "onnx", "bson"):
+@pytest.mark.parametrize("cases", ["models", "more_models"])
+def test_every_case_gives_its_output_without_its_framework(shared, cases):
+    for library in ("h5py", "onnx", "bson", "tflite", "google_crc32c"):
         pytest.importorskip(library)
-    command = [sys.executable, "-m", "tests.convert.test_real_models", shared / "models"]
+    command = [sys.executable, "-m", "tests.convert.test_real_models", shared / cases]
     child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     errors = json.loads(child.stdout)
-    assert len(errors) == len(list(shared.glob("models/*/case.json")))
+    assert len(errors) == len(list(shared.glob(f"{cases}/*/case.json")))
     assert (
         sum(error is not None for error in errors.values())
-        == len(list(shared.glob("models/*/expected.npz")))
+        == len(list(shared.glob(f"{cases}/*/expected.npz")))
         > 0
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "time"), [("back_lstm", slice(None, None, -1)), ("gru_before", slice(None))]
+)
+def test_what_tf2onnx_wrote_gives_the_output_of_keras(shared, name, time):
+    pytest.importorskip("onnx")
+    path = shared / "more_models" / "small" / name
+    with np.load(path.with_suffix(".npz")) as expected:
+        y, _ = cuprnn.infer(cuprnn.load(path.with_suffix(".onnx")), expected["x"], batch_first=True)
+        np.testing.assert_allclose(y[:, time], expected["y"], rtol=0, atol=1e-6, equal_nan=False)
 
 
 @on(GPU_REFERENCE, CUDNN, FUSED)

@@ -151,6 +151,14 @@ def test_damage_is_named(data, cause, as_file):
         cuprnn.load(as_file(data))
 
 
+@pytest.mark.parametrize("last", [{}, {"train": True}, {"name": "text"}, {"bias": np.full(16, 0.5)}])
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+def test_ascii_without_its_final_newline(as_file, last, newline):
+    data = dumps(module("nn.LSTM", **LSTM | last), "ascii")
+    whole = cuprnn.load(as_file(data))
+    np.testing.assert_array_equal(cuprnn.load(as_file(data[:-1].replace(b"\n", newline))).flat, whole.flat)
+
+
 @pytest.mark.parametrize("mode", ["binary", "ascii"])
 def test_mutated_files(mode, survives_mutation):
     rnn = module("nn.VanillaRNN", **draw(weight=(2, 1), bias=1))

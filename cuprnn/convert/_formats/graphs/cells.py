@@ -76,18 +76,16 @@ def looks_like_a_cell(carried: Mapping[Term, Carried]) -> bool:
 
 def read_steps(named: Mapping[Term, str]) -> tuple[list[Found], dict[str, str]]:
     """The cells that a graph runs once on a state that it is fed, or else the one that it unrolls."""
-    layers, outputs = [], set()
+    layers = []
     for term, name in named.items():
-        found = list(steps(term)) if term.op in ("add", "mul", *ACTIVATIONS) else []
-        gated = [step for step in found if step.fields["cell"] != "rnn_tanh"]
-        fed = [step for step in gated if _feed(step.h) and (step.c is None or _feed(step.c))]
+        found = list(steps(term, gated_only=True))  # one step of a plain RNN is just a dense layer
+        fed = [step for step in found if _feed(step.h) and (step.c is None or _feed(step.c))]
         if len({step.h for step in fed}) > 1:  # x is fed too, and as wide as h
             fed = [step for step in fed if step.c and _feed(step.c) is _feed(step.h)]
         if len({step.h for step in fed}) == 1:
             layers.append(_layer(name, fed[0], {}, (_ONE_STEP,)))
-        elif gated or any(step.h in outputs for step in found):
+        elif found:
             return [], {name: UNROLLED}
-        outputs |= {term} if found else set()
     return layers, {}
 
 

@@ -44,10 +44,10 @@ class _Gate(NamedTuple):
     sum: _Sum
 
 
-def steps(new_h: Term) -> Iterator[Step]:
+def steps(new_h: Term, *, gated_only: bool = False) -> Iterator[Step]:
     """Each way to read `new_h` as a cell's next h. Shapes alone may not tell x from h."""
     matcher = _Matcher()
-    return itertools.chain(matcher.lstm(new_h), matcher.gru(new_h), matcher.rnn(new_h))
+    return itertools.chain(matcher.lstm(new_h), matcher.gru(new_h), () if gated_only else matcher.rnn(new_h))
 
 
 def bare(term: Term) -> Term:

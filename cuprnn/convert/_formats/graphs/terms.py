@@ -52,7 +52,7 @@ class Term:
         self.constant: Constant | None = detail if op == "constant" else None
         """The array that this term is, perhaps rearranged."""
         if op in _FOLDED:
-            self.constant = self.args[0].constant
+            self.constant = next(iter(args)).constant
 
     def value(self, depth: int = 0) -> np.ndarray:
         """The value of a term that has a `constant`."""

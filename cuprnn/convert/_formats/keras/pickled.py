@@ -38,11 +38,11 @@ class Finder:
     def model_in(self, value: Any) -> Contents | None:
         """What a value holds, if it is a Keras model."""
         match value:
-            case Inert(state={"model_config": bytes() as config, "model_weights": dict() as weights}):
-                return self._of_keras_2_2(json.loads(config), weights)
+            case Inert(state={"model_config": config, "model_weights": {"layer_names": _} as weights}):
+                return self._of_keras_2_2(json.loads(_as_bytes(config)), weights)
             case Inert(args=(first, *_)) if data := self._model_file(first):
                 return self._read(data)
-            case Inert(args=parts) if model := self._of_config_and_weights(parts):
+            case Inert(args=parts) | [*parts] if model := self._of_config_and_weights(parts):
                 return model
             case dict() if model := self._of_config_and_weights(list(value.values())):
                 return model
@@ -72,15 +72,15 @@ class Finder:
     def _of_keras_2_2(self, config: Mapping[str, Any], saved: Mapping[str, Any]) -> Contents:
         """Keras 2.2 and 2.3 keep the layout of an `.h5` file in dictionaries, each array a pickle itself."""
         groups: dict[str, list[Weight]] = {}
-        for layer in map(bytes.decode, saved["layer_names"]):
+        for layer in map(_as_text, saved["layer_names"]):
             groups[layer] = []
-            for name in map(bytes.decode, saved[layer]["weight_names"]):
-                data = saved[layer][name]
+            for name in map(_as_text, saved[layer]["weight_names"]):
+                data = _as_bytes(saved[layer][name])
                 array = self._array(unpickle(io.BytesIO(data), len(data), self._budget).value)
                 if array is None:
                     raise Damaged(f"the weight {name!r} is no array")
                 groups[layer].append(Weight.named(name, array))
-        return by_name.grouped(groups, Config.parse(config), saved["keras_version"].decode())
+        return by_name.grouped(groups, Config.parse(config), _as_text(saved["keras_version"]))
 
     def _of_config_and_weights(self, parts: Sequence[Any]) -> Contents | None:
         """A model's configuration beside its `get_weights()`, as people pickled what Keras would not."""
@@ -107,11 +107,16 @@ def beside(plain: Contents, models: Mapping[str, Contents]) -> Contents:
     return Contents(layers, tensors, skipped, format="pickled Keras")
 
 
-def _as_bytes(value: Any) -> bytes | None:
+def _as_bytes(value: Any) -> bytes:
+    """Protocol 2 has no bytes: Python 3 writes a call that encodes text, and Python 2 wrote the text."""
     match value:
-        case Inert(name="_codecs.encode", args=(str() as text, _)):  # protocol 2 has no bytes
+        case Inert(name="_codecs.encode", args=(str() as text, _)) | (str() as text):
             return text.encode("latin-1", "replace")
-    return value if isinstance(value, bytes) else None
+    return value if isinstance(value, bytes) else b""
+
+
+def _as_text(value: Any) -> str:
+    return _as_bytes(value).decode()
 
 
 def _model_config(value: Any) -> tuple[Config, str | None] | None:

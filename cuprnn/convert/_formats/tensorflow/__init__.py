@@ -1,7 +1,6 @@
 """TensorFlow's SavedModels and checkpoints. The weights of both are a bundle: an index and its shards."""
 
 import json
-from typing import Any
 
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.sniff import TABLE_END
@@ -59,7 +58,7 @@ def _saved_model(model: Location) -> Contents:
         return _contents(Bundle(inside(folder, _INDEX)), configs)._replace(format="TensorFlow SavedModel")
 
 
-def _contents(bundle: Bundle, configs: dict[int, Any]) -> Contents:
+def _contents(bundle: Bundle, configs: dict[int, Config]) -> Contents:
     if _OBJECT_GRAPH not in bundle.entries:  # TensorFlow 1 saves variables by their names
         return variables.read(list(bundle.arrays.items()))
     graph = messages.parse("TrackableObjectGraph", bundle.text(_OBJECT_GRAPH))

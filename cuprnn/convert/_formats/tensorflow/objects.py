@@ -16,14 +16,21 @@ from cuprnn.convert._paths import Parts, split
 _ROLES = ("kernel", "recurrent_kernel", "bias")
 _SIDES = ("forward_layer", "backward_layer")
 _TRAINING_STATE = ("optimizer", "keras_api", "save_counter")
+_STEP_COUNTS = {"iter", "_iterations"}  # an optimiser has one, whatever name it is saved under
 _VERSION = "2.4"  # only Keras 2 puts configurations into a SavedModel
 
 
 def read(nodes: Sequence[Any], arrays: Mapping[str, Stored], configs: Mapping[int, Config]) -> Contents:
     graph = _Graph(nodes, arrays, configs)
     graph.visit(0, (), ())
-    rest = variables.read([pair for number, pair in graph.variables.items() if graph.is_free(number)])
-    return rest._replace(layers=[*graph.layers, *rest.layers], skipped=graph.skipped | dict(rest.skipped))
+    free = {number: pair for number, pair in graph.variables.items() if graph.is_free(number)}
+    rest = variables.read([pair for number, pair in free.items() if number not in graph.refused])
+    refused = {name: array.read for number, (name, array) in free.items() if number in graph.refused}
+    return rest._replace(
+        layers=[*graph.layers, *rest.layers],
+        tensors={**rest.tensors, **refused},
+        skipped={**graph.skipped, **rest.skipped},
+    )
 
 
 class _Graph:
@@ -32,6 +39,7 @@ class _Graph:
     ) -> None:
         self.layers: list[Found] = []
         self.skipped: dict[str, str] = {}
+        self.refused: set[int] = set()  # the variables of skipped layers, which must not be guessed at
         self.variables: dict[int, tuple[str, Stored]] = {}
         self._configs, self._seen, self._reached, self._taken = configs, set[int](), set[int](), set[int]()
         self._children = [{child.local_name: child.node_id for child in node.children} for node in nodes]
@@ -49,7 +57,7 @@ class _Graph:
     def visit(self, node: int, path: Parts, above: Parts) -> None:
         """`path` follows the attributes, and `above` names the nested models on the way."""
         check_depth(len(path))
-        if node in self._seen:
+        if node in self._seen or _STEP_COUNTS & self._children[node].keys():
             return
         self._seen.add(node)
         config, children = self._configs.get(node), self._children[node]
@@ -75,6 +83,7 @@ class _Graph:
             name = "/".join((*above, config.name))
             if not config.is_standard or not is_whole:
                 self.skipped[name] = NO_WEIGHTS if config.is_standard else NOT_STANDARD
+                self.refused |= {child for cell in cells for child in self._children[cell].values()}
                 return
             layers = configured(name, config, sides, _VERSION)
         else:

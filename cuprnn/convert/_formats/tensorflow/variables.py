@@ -22,8 +22,9 @@ _CELL_VARIABLE = re.compile(
 )
 _OLD_ROLES = {"weights": "kernel", "biases": "bias"}  # before TensorFlow 1.2
 _KERAS_ROLES = ("kernel", "recurrent_kernel", "bias", *by_name.PEEPHOLES)
-_SLOT = re.compile(
-    r".*/(Adam|RMSProp|Momentum|Adagrad|Adadelta|ExponentialMovingAverage)(_\d+)?|beta[12]_power"
+_TRAINING_STATE = re.compile(
+    r"(Adam|AdamW|Adamax|Nadam|RMS[Pp]rop|SGD|Momentum|Adagrad|Adadelta|Ftrl|ExponentialMovingAverage"
+    r"|beta[12]_power|seed_generator_state)(_\d+)?"
 )
 _NOT_SAVED = "a checkpoint does not record it"
 _FORGET_BIAS = "the cell's forget_bias is not saved, so its default of 1 was added to the forget gate's bias"
@@ -36,7 +37,8 @@ _ABSENCE = (
 
 
 def read(variables: Sequence[tuple[str, Stored]]) -> Contents:
-    weights = [Weight.named(name, array) for name, array in variables if not _SLOT.fullmatch(name)]
+    weights = [Weight.named(name, array) for name, array in variables]
+    weights = [weight for weight in weights if not any(map(_TRAINING_STATE.fullmatch, weight.path))]
     keras = by_name.flat(_in_keras_order(weights), Config("", {}), None)
     cells: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
     for name, array in variables:

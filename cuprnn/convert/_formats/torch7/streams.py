@@ -1,5 +1,6 @@
 """The numbers and strings of a Torch7 file, in its binary and its ASCII form."""
 
+import re
 import struct
 from collections.abc import Callable
 from typing import TypeAlias
@@ -69,8 +70,8 @@ class Ascii:
 
     def _line(self) -> bytes:
         end = self._data.find(b"\n", self._position)
-        if self._position >= len(self._data):
-            raise Damaged("truncated: the file ends where a value should follow")
+        if end < 0 and not _ends_whole(self._data[self._position :]):
+            raise Damaged("truncated: the file ends in the middle of a value")
         return self.text((len(self._data) if end < 0 else end) - self._position)
 
     def integer(self) -> int:
@@ -99,6 +100,15 @@ class Ascii:
 
 
 Stream: TypeAlias = Binary | Ascii
+
+
+def _ends_whole(line: bytes) -> bool:
+    """Whether a last line lacks only its newline. Torch writes 9 digits of a float, and 17 of a double."""
+    word = line[-40:].decode("latin-1").rpartition(" ")[2].strip()
+    if not re.fullmatch(r"-?\d+(\.\d+)?(e[-+]\d\d+)?", word):
+        return False
+    with np.errstate(over="ignore"):
+        return word == f"{np.float32(word):.9g}" or word == f"{float(word):.17g}" or len(word) > 16
 
 
 def _checked_rank(rank: int) -> int:
