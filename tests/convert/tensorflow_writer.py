@@ -37,7 +37,7 @@ def block(entries):
 
 
 def table(blocks):
-    """A LevelDB table of these blocks, with right checksums whatever they hold."""
+    """A LevelDB table of blocks by their last keys, with right checksums whatever they hold."""
     data = b""
 
     def add(content):
@@ -46,7 +46,7 @@ def table(blocks):
         data += content + b"\0" + checksum(content + b"\0")
         return handle
 
-    handles = [(bytes([number]), add(content)) for number, content in enumerate(blocks)]
+    handles = [(key, add(content)) for key, content in blocks.items()]
     footer = add(block([])) + add(block(handles))
     return data + footer.ljust(40, b"\0") + bytes.fromhex("57fb808b247547db")
 
@@ -74,7 +74,9 @@ def bundle(prefix, values, count=1):
     """The files of a checkpoint, by name."""
     entries, shards = entries_and_shards(values, count)
     files = {f"{prefix}.data-{number:05}-of-{count:05}": data for number, data in enumerate(shards)}
-    return files | {f"{prefix}.index": table([block(entries[:3]), block(entries[3:])])}
+    return files | {
+        f"{prefix}.index": table({part[-1][0]: block(part) for part in (entries[:1], entries[1:])})
+    }
 
 
 def tracked(root):

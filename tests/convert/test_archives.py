@@ -36,6 +36,16 @@ def test_a_wrapped_file_gives_the_same_weights_and_survives_mutation(as_file, su
     survives_mutation(WRAPPED[wrapper], count=40)
 
 
+def test_a_file_that_only_has_a_shards_name_is_read_by_its_content(tmp_path):
+    write_folder(tmp_path, {"weights.bin": PICKLE, "model.json": b"{}"})
+    np.testing.assert_array_equal(cuprnn.load(tmp_path / "weights.bin").flat, W.flat)
+
+
+def test_a_folder_without_a_main_file_lists_its_own_files(tmp_path):
+    with pytest.raises(FileError, match=r"holds best\.pt, logs; name the file"):
+        cuprnn.load(write_folder(tmp_path, {"best.pt": PICKLE, "logs/events": b""}))
+
+
 def stable_baselines3(policy):
     torch = pytest.importorskip("torch")
     torch.save(policy, buffer := io.BytesIO())

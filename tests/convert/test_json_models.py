@@ -154,7 +154,7 @@ def test_rtneural(as_file):
 AMP_LAYERS = [draw(n, "float32", w=(16, inputs + 4), b=16, h=4, c=4) for n, inputs in enumerate((2, 4))]
 AMP = {
     "architecture": "LSTM",
-    "config": {"input_size": 2, "hidden_size": 4, "num_layers": 2},
+    "config": {"input_size": 2, "hidden_size": 4.0, "num_layers": 2},
     "weights": np.concatenate([*(a.ravel() for layer in AMP_LAYERS for a in layer.values()), np.arange(5)]),
 }
 
@@ -187,6 +187,8 @@ def test_neural_amp_modeler_alone_and_in_a_container(as_file):
         (AMP | {"architecture": "WaveNet"}, "is WaveNet, which is not recurrent"),
         (AMP | {"weights": [1, 2]}, "2 weights where its configuration calls for 277"),
         (AMP | {"config": {"hidden_size": 10**9, "num_layers": 10**9}}, "calls for"),
+        (AMP | {"config": {"hidden_size": 1.5}}, "must be whole numbers"),
+        (rtneural((None, "", LSTM)), "layer 0 has no type"),
         (rtneural(("gru", "", LSTM)), "not those of Keras's GRU"),
         (rtneural(("lstm", "elu", LSTM)), "activation: it is 'elu'"),
         (rtneural(("unknown", "", LSTM)), "does not say which layer"),

@@ -197,7 +197,7 @@ def test_mutations_behind_the_checksums(tmp_path, survives_mutation):
     values = tf.tracked(MODEL)[0]
     index = write_folder(tmp_path, tf.bundle("w", values)) / "w.index"
     entries = tf.block(tf.entries_and_shards(values)[0])
-    survives_mutation(entries, count=60, wrap=lambda data: tf.table([data]), file=index)
+    survives_mutation(entries, count=60, wrap=lambda data: tf.table({b"~": data}), file=index)
     key = "_CHECKPOINTABLE_OBJECT_GRAPH"
     survives_mutation(
         values[key], count=60, wrap=lambda data: zip_bytes(tf.bundle("w", values | {key: data}))

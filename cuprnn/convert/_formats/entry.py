@@ -1,5 +1,6 @@
 """The file at which to start, for models that are several files."""
 
+import contextlib
 import re
 
 from cuprnn.convert._formats.foreign import DISTRIBUTED_CHECKPOINT
@@ -29,9 +30,15 @@ def main_file(path: Location) -> Location:
     for pattern, main in _COMPANIONS.items():
         if match := re.fullmatch(pattern, path.name):
             name = match.expand(main)
-            if (path.parent / name).is_file():
+            has_main, is_common_name = (
+                (path.parent / name).is_file(),
+                path.name.endswith((".meta", "weights.bin")),
+            )
+            if has_main and is_common_name and name.endswith(".json"):
+                has_main = b"weightsManifest" in (path.parent / name).read_bytes()
+            if has_main:
                 return inside(path.parent, name)
-            if not path.name.endswith((".meta", "weights.bin")):  # other programs use these names too
+            if not is_common_name:
                 raise Damaged(f"it is one part of a model, and needs {name} beside it")
     return path
 
@@ -54,9 +61,11 @@ def _main_file_in(folder: Location, depth: int) -> Location:
     manifests = [name for name in files if name.endswith(".json") and f"{name[:-5]}.weights.bin" in files]
     if len(manifests) == 1:
         return inside(folder, manifests[0])
+    models = [name for name in files if not re.fullmatch(r"(?i).*\.(md|txt)|licen[cs]e", name)]
     if len(folders) == 1:
-        return _main_file_in(folder / folders[0], depth + 1)
-    models = [name for name in files if not re.fullmatch(r"(?i).*\.(md|txt)|licen[cs]e", name)] or files
+        with contextlib.suppress(*[Damaged] if models else []):  # the model may be one of these files
+            return _main_file_in(folder / folders[0], depth + 1)
+    models = models or files
     if isinstance(folder, Member) and len(models) == 1 and not folders:
         return folder / models[0]
     raise _no_choice(folder, files + folders)

@@ -20,7 +20,7 @@ def read(source: Source) -> Contents:
             return tfjs.read(model, source.path.parent)._replace(format="TensorFlow.js")
         case {"architecture": str(), "weights": list()}:
             return plugins.neural_amp_modeler(model)._replace(format="Neural Amp Modeler")
-        case {"layers": [{"type": str()}, *_]}:
+        case {"layers": [{"type": _}, *_]} | {"layers": list(), "in_shape": _}:
             return plugins.rtneural(model)._replace(format="RTNeural")
         case {"class_name": _, "config": _} | {"modelTopology": _}:
             raise Damaged(

@@ -12,7 +12,7 @@ from cuprnn.convert._combine import amended, respecified
 from cuprnn.convert._formats import named
 from cuprnn.convert._formats.keras.describe import Cell, guessed
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
-from cuprnn.convert._guards import Damaged, check_depth, checked_shape
+from cuprnn.convert._guards import Damaged, check_depth
 from cuprnn.convert._layouts.keras import fits
 from cuprnn.spec import ACTIVATIONS, Spec
 
@@ -39,6 +39,8 @@ def rtneural(model: Mapping[str, Any]) -> Contents:
     layers, tensors, skipped = [], dict[str, Any](), {}
     notes = (_SKIP,) * bool(model.get("in_skip"))
     for index, layer in enumerate(model["layers"]):
+        if not isinstance(layer.get("type"), str):
+            raise Damaged(f"layer {index} has no type")
         kind = layer["type"].lower()
         name = f"{kind}_{index}"
         arrays = [Stored.of(_array(values, name)) for values in layer.get("weights") or []]
@@ -122,7 +124,10 @@ def _amp_lstm(
 ) -> tuple[Found, dict[str, np.ndarray]]:
     """Per layer, both matrices side by side, one bias, h0 and c0. The head's weight and bias follow."""
     sizes = [config.get("input_size", 1), config["hidden_size"], config.get("num_layers", 1)]
-    inputs, size, depth, outputs = checked_shape([*sizes, config.get("out_channels", 1)], name)
+    sizes.append(config.get("out_channels", 1))
+    if not all(isinstance(n, int | float) and n >= 1 and n % 1 == 0 for n in sizes):
+        raise Damaged(f"the sizes in its configuration must be whole numbers above 0; got {sizes}")
+    inputs, size, depth, outputs = map(int, sizes)
     needed = 4 * size * (inputs - size) + depth * size * (8 * size + 6) + outputs * (size + 1)
     if vector.shape != (needed,):
         raise Damaged(f"it has {vector.size:,} weights where its configuration calls for {needed:,}")
