@@ -211,6 +211,7 @@ def test_a_heap_that_would_hang_hdf5_is_refused(header, as_file):
         cuprnn.load(as_file(data))
 
 
+@pytest.mark.filterwarnings("ignore:.*no recurrent layer")
 def test_jld2_stays_inside_its_file(as_file, tmp_path):
     h5py = pytest.importorskip("h5py")
     other = tmp_path / "other.jld2"

@@ -112,6 +112,14 @@ def test_a_loop_that_runs_a_cell(graph, cell, gate, act):
     assert not {"u_K", "u_k", "u_b"} & tensors(path).keys()
 
 
+def test_a_loop_whose_arrays_have_pytorchs_names_keeps_their_name(graph):
+    arrays = {f"cell.{name[:-3]}": array for name, array in cuprnn.init("rnn_tanh", 3, 5, bias=False).items()}
+    text, own = loop("rnn")
+    turned = 'u_K = Transpose("cell.weight_ih") u_k = Transpose("cell.weight_hh")'
+    path = graph((turned, arrays), (text, {"u_b": 0 * own["u_b"]}))
+    assert [info.name for info in cuprnn.inspect(path)] == ["cell"]
+
+
 def test_a_loops_first_state(graph):
     (spec,) = assert_runs_as_onnx_runtime(graph("h0 = Expand(learned, shape)", loop("gru", start="h0")))
     assert spec.learned_state

@@ -49,10 +49,8 @@ class Term:
         self.op, self.detail = op, detail
         self.args: tuple[Term, ...] = args
         self.varies: bool = op == "state" or any(arg.varies for arg in args)
-        self.constant: Constant | None = detail if op == "constant" else None
+        self.constant: Constant | None = _constant_in(op, args, detail)
         """The array that this term is, perhaps rearranged."""
-        if op in _FOLDED:
-            self.constant = next(iter(args)).constant
 
     def value(self, depth: int = 0) -> np.ndarray:
         """The value of a term that has a `constant`."""
@@ -63,7 +61,7 @@ class Term:
 
     def number(self) -> float | None:
         """The value, if it is constant and the same throughout."""
-        values = self.value().ravel() if self.constant else ()
+        values = self.value().ravel() if self.constant else np.empty(0)
         return float(values[0]) if len(values) and np.all(values == values[0]) else None
 
     def behind(self, *ops: str) -> "Term":
@@ -78,6 +76,10 @@ class Term:
         if self.op == op and len(self.args) == 2:
             yield self.args[0], self.args[1]
             yield self.args[1], self.args[0]
+
+
+def _constant_in(op: str, args: Sequence[Term], detail: Any) -> Constant | None:
+    return args[0].constant if op in _FOLDED else detail if op == "constant" else None
 
 
 def literal(value: Any) -> Term:

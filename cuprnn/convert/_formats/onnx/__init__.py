@@ -36,45 +36,55 @@ def read(source: Source) -> Contents:
         raise Damaged("truncated or damaged: the ONNX model lacks its graph or its list of operator sets")
     model = Model(proto, source)
     terms = Terms(model, tuple(CELLS))
-    skipped, loops = {}, dict[str, str]()
-    for position, (scope, node) in enumerate(model.nodes):
-        name, run = scope.name_of(node), terms.runs.get(position)
-        try:
-            if node.op_type in _QUANTISED:
-                raise Invalid(
-                    "it is quantised, and rounds its activations too; use the model from before that"
-                )
-            if run and position in model.bodies:
-                carried, counters = terms.loop(position, scope, node)
-                cells.read_loop(run, carried, counters)
-                loops |= (
-                    {name: cells.UNKNOWN_LOOP} if not run.layers and cells.looks_like_a_cell(carried) else {}
-                )
-            elif run and node.domain in ("", "ai.onnx"):
-                run.layers, run.x = layers_of(name, node, scope), terms.of(scope, node.input[0])
-                run.axis = scope.attributes(node).get("layout", 0)
-                run.direction_axes = (run.axis + 1, run.axis)  # of Y and Y_h
-                run.states = (1, 2)
-        except NotConstant as error:
-            skipped[name] = f"its weights depend on {error}"
-        except Invalid as error:
-            skipped[name] = str(error)
-    layers = wired(list(terms.runs.values()), terms.named)
-    others = _unused_arrays(model)
+    skipped = _read_nodes(model, terms)
+    has_nodes = any(run.layers for run in terms.runs.values())
     # A cell exported as Gemm and Sigmoid nodes may keep PyTorch's names. So may what a node left behind.
     live = {scope.prefix + name for scope, node in model.nodes for name in node.input}
-    searched = {} if skipped else {name: a for name, a in others.items() if name in live or not layers}
+    unused = {} if skipped else _unused_arrays(model)
+    searched = {name: array for name, array in unused.items() if name in live or not has_nodes}
     by_name = named.contents(searched)
-    skipped |= dict(by_name.skipped) | ({} if by_name.layers else loops)
-    layers = [*_as_written(proto, layers), *by_name.layers]
+    skipped |= _renamed(by_name.tensors) | dict(by_name.skipped)
+    if not by_name.layers:
+        skipped |= _read_loops(model, terms)
+    layers = [*_as_written(proto, wired(list(terms.runs.values()), terms.named)), *by_name.layers]
     if not layers and not skipped:
         with contextlib.suppress(NotConstant):
             layers, skipped = cells.read_steps(terms.named)
-        others = _unused_arrays(model)
+    others = _unused_arrays(model)
     tensors = {name: a.read for name, a in others.items() if name not in searched or name in by_name.tensors}
-    return Contents(
-        layers, tensors, _renamed(name for name in tensors if name in searched) | skipped, _ABSENCE
-    )
+    return Contents(layers, tensors, skipped, _ABSENCE)
+
+
+def _read_nodes(model: Model, terms: Terms) -> dict[str, str]:
+    """Give each recurrent node's run its layers. Returns why others have none."""
+    skipped = {}
+    for position, (scope, node) in enumerate(model.nodes):
+        name = scope.name_of(node)
+        if node.op_type in _QUANTISED:
+            skipped[name] = "it is quantised, and rounds its activations too; use the model from before that"
+        elif node.op_type in CELLS and node.domain in ("", "ai.onnx"):
+            run = terms.runs[position]
+            try:
+                run.layers = layers_of(name, node, scope)
+            except NotConstant as error:
+                skipped[name] = f"its weights depend on {error}"
+            except Invalid as error:
+                skipped[name] = str(error)
+            run.x, run.axis = terms.of(scope, node.input[0]), scope.attributes(node).get("layout", 0)
+            run.direction_axes, run.states = (run.axis + 1, run.axis), (1, 2)  # the outputs are Y, Y_h, Y_c
+    return skipped
+
+
+def _read_loops(model: Model, terms: Terms) -> dict[str, str]:
+    """Give each loop's run its layers. Returns why others that look like cells have none."""
+    skipped = {}
+    for position in model.bodies:
+        run, (carried, counters) = terms.runs[position], terms.loop(position, *model.nodes[position])
+        with contextlib.suppress(NotConstant):
+            cells.read_loop(run, carried, counters)
+        if not run.layers and cells.looks_like_a_cell(carried):
+            skipped[run.name] = cells.UNKNOWN_LOOP
+    return skipped
 
 
 def _renamed(names: Iterable[str]) -> dict[str, str]:
