@@ -16,7 +16,7 @@ from cuprnn.torch._module import DERIVED, SPEC_FIELDS, FlatModule
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_OURS: dict[type, type] = {
+_OURS: dict[type, type[Any]] = {
     getattr(torch.nn, ours.__name__): ours for ours in (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell)
 }
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
@@ -64,7 +64,7 @@ def restore(model: Model) -> Model:
         for added in _ADDED:
             vars(module).pop(added, None)
         if nonlinearity:
-            module.nonlinearity = nonlinearity
+            vars(module)["nonlinearity"] = nonlinearity
         if isinstance(module, torch.nn.RNNBase):
             module._init_flat_weights()
     return model
@@ -103,7 +103,7 @@ def _obstacle(module: Any) -> str | None:
 def _spec_of(module: Any) -> Spec:
     sizes, bias = (module.input_size, module.hidden_size), bool(module.bias)
     if isinstance(module, torch.nn.RNNBase):
-        fields = {"bidirectional": bool(module.bidirectional), "proj_size": module.proj_size}
+        fields: dict[str, Any] = {"bidirectional": bool(module.bidirectional), "proj_size": module.proj_size}
         return Spec(module.mode.lower(), *sizes, module.num_layers, bias=bias, **fields)
     if isinstance(module, torch.nn.RNNCell):
         return Spec(f"rnn_{module.nonlinearity}", *sizes, bias=bias)

@@ -61,7 +61,10 @@ def layers(
     """The output and the final states of an `RNNBase`."""
     layout, parameters = module._layout, module._in_use()
     parts = _parts(hx, layout)
-    x, batch_sizes, order, inverse = input if isinstance(input, PackedSequence) else (input, None, None, None)
+    x, batch_sizes, order, inverse = input, None, None, None
+    if isinstance(input, PackedSequence):  # by name, since Dynamo cannot unpack it in PyTorch 2.6
+        x, batch_sizes = input.data, input.batch_sizes
+        order, inverse = input.sorted_indices, input.unsorted_indices
     form = Form(parameters[0] if parameters else x)
     unbatched, swapped = False, module.batch_first
     if batch_sizes is not None:
@@ -70,6 +73,8 @@ def layers(
         if lengths is not None:
             raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
         steps, size = batch_sizes.shape[0], _packed_size(batch_sizes, order, parts[0])
+        if order is not None and order.shape != (size,):
+            raise ShapeError(f"sorted_indices must have B = {size} entries; got shape {tuple(order.shape)}")
     else:
         rank = x.dim() if isinstance(x, Tensor) else 0
         unbatched = rank == 2
@@ -91,6 +96,7 @@ def layers(
         how = form, layout, (steps, size), swapped, unbatched, order
         mask, reset = _flags(mask, "mask", *how), _flags(reset, "reset", *how)
 
+    y: Any
     y, *states = compute(
         module, form, parameters, x, states, size, lengths, batch_sizes, mask, reset, seed, first_step
     )

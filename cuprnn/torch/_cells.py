@@ -1,5 +1,6 @@
 """The modules that take one step, with `torch.nn`'s arguments in `torch.nn`'s order."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -16,13 +17,18 @@ _OF_LAYERS = ("bidirectional", "reverse", "merge", "ensemble")
 class CellBase(FlatModule):
     """One layer on one step. `extras` are the fields of `cuprnn.Spec` that vary a cell, and `backend`.
 
-    For a cell that `torch.nn` has, `backend="auto"` takes PyTorch's own kernels: a step is so little work that
-    their C++ takes less time than a node written in Python.
+    For a cell that `torch.nn` has, `backend="auto"` takes PyTorch's own kernels. A step is so little work
+    that the call's own time decides, and theirs is C++.
     """
 
     def __init__(
         self, cell: str, sizes: tuple[int, int], bias: Any, device: Any, dtype: Any, extras: dict[str, Any]
     ) -> None:
+        if bias in ("tanh", "relu"):  # `torch.nn` takes it for True
+            warnings.warn(
+                f"bias={bias!r} is taken for True. Did you mean nonlinearity={bias!r}?", stacklevel=3
+            )
+            bias = True
         if 0 in sizes and not extras and CellBase in type(self).__bases__:  # no spec has such a size
             self.__class__ = type(self).__bases__[-1]
             type(self).__init__(self, *sizes, bias, device=device, dtype=dtype)  # type: ignore[call-arg, arg-type]
@@ -45,10 +51,7 @@ class CellBase(FlatModule):
         compiling = torch.compiler.is_compiling()
         if self._is_stock and self.backend == "auto" and (compiling or not _private.is_intercepted()):
             return super().forward(input, hx)
-        if compiling:
-            states = _call.cell(self, input, hx)
-        else:
-            states = _call.uncompiled(_call.cell, self, input, hx)
+        states = _call.cell(self, input, hx) if compiling else _call.uncompiled(_call.cell, self, input, hx)
         return tuple(states) if len(states) > 1 else states[0]
 
     def _name_of(self, key: str) -> str:

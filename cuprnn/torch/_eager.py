@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,11 +31,10 @@ def can_run(x: Tensor, *others: Any) -> bool:
 
 def run_call(call: Call) -> Sequence[Tensor]:
     """`run` for what `vmap` has made of a call."""
-    text, first_step, weights, x, *rest, states = cast(tuple[Any, ...], call)
-    spec, *options, _, _ = from_text(text)
-    return run(
-        _whole(spec), tuple(options), states[-1].dtype == x.dtype, [weights], x, states, *rest, first_step
-    )
+    settings, x = from_text(call.settings), call.x
+    given = _whole(settings.spec), settings[1:-2], call.states[-1].dtype == x.dtype, [call.weights]
+    options = call.lengths, call.batch_sizes, call.mask, call.reset, call.seed, call.first_step
+    return run(*given, x, list(call.states), *options)
 
 
 @functools.lru_cache(maxsize=64)

@@ -50,6 +50,9 @@ def run(
     # A number that is drawn on the host would be the same in every replay of a CUDA graph.
     place = x.device if torch.compiler.is_compiling() or is_capturing(x) else torch.device("cpu")
     seed = drawn_seed(place) if seed is None and settings.draws else seed_tensor(seed, x, place)
+    if not torch.compiler.is_compiling() and _private.has_saved_tensor_hooks():  # as in `_eager.run`
+        x, states = x.clone(), [state.clone() for state in states]
+        mask, reset = (flags if flags is None else flags.clone() for flags in (mask, reset))
     weights = joined(parameters, (settings.spec.ensemble,) * (settings.spec.ensemble > 0), x)
     call = Call(text, first_step, weights, x, lengths, batch_sizes, mask, reset, seed, states)
     return _unrolled.forward(call) if forward_mode else forward(call, False)[:-1]
@@ -133,9 +136,8 @@ class Backward(torch.autograd.Function):
     def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         call, cotangents = _saved(ctx)
         primals = call.weights, call.x, *call.states, *cotangents
-        shapes = (each.shape for each in primals)
-        kinds = zip(given, ctx.needs, shapes, strict=False)
-        seeds = [each if need else each.new_zeros(shape) for each, need, shape in kinds]
+        kinds = zip(given, ctx.needs, primals, strict=False)
+        seeds = [each if need else each.new_zeros(like.shape) for each, need, like in kinds]
         dw, dx, *rest = _pulled_back(_unrolled_gradients(call), primals, seeds)
         return None, None, *_flat(_NOTHING._replace(weights=dw, x=dx, states=rest))
 
@@ -187,7 +189,7 @@ def is_capturing(x: Tensor) -> bool:
 
 
 _is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
-_NOTHING = Call(*[None] * CALL_SIZE)  # type: ignore[arg-type]
+_NOTHING: Any = Call._make([None] * CALL_SIZE)
 
 
 def _flat(call: Call) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cuprnn import _arrays, weights
+from cuprnn._errors import Unsupported
 from cuprnn.spec import Spec, is_built_in
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._memory import FLOAT_DTYPES, from_numpy, to_numpy
@@ -67,6 +68,9 @@ class FlatModule(torch.nn.Module):
         self._take_spec(spec if isinstance(spec, Spec) else Spec(**spec))
         self.flatten_parameters()
 
+    def __prepare_scriptable__(self) -> Self:
+        raise Unsupported("torch.jit.script cannot compile cuprnn's modules. Call cuprnn.torch.restore first")
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         torch.nn.Module._apply(self, fn, recurse)
         self.flatten_parameters()
@@ -120,6 +124,9 @@ def spec_of(cell: Any, sizes: tuple[Any, ...], extras: dict[str, Any], **fields:
     """The spec, with its other fields taken out of `extras`."""
     fields |= {name: extras.pop(name) for name in SPEC_FIELDS if name in extras}
     flags = {name: as_flag(fields[name]) for name in ("bias", "bidirectional") if name in fields}
+    for name, size in zip(("input_size", "hidden_size", "num_layers"), sizes, strict=False):
+        if isinstance(size, int) and size < 1:
+            raise KindError(f"{name} must be greater than zero; got {size}")
     if fields.get("proj_size") and cell in ("gru", "rnn_tanh", "rnn_relu"):
         raise ValueError("proj_size argument is only supported for LSTM, not RNN or GRU; leave it out")
     try:

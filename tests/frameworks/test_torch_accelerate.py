@@ -63,6 +63,8 @@ def test_a_restored_module_is_torch_nns_own():
     x = torch.randn(5, 2, 3)
     for module in (ours.RNN(3, 8, 2, "relu"), ours.Recurrent("rnn_relu", 3, 8, 2)):
         expected = module(x)
+        with pytest.raises(cuprnn.Unsupported, match="restore"):
+            torch.jit.script(nn.Sequential(module))
         assert vars(ours.restore(module)).keys() == vars(nn.RNN(3, 8)).keys()
         assert_all_close(torch.jit.script(nn.Sequential(module))(x), expected, "float32")
 

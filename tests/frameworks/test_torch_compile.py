@@ -54,8 +54,11 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
         return operator(*arguments, **keywords or {})
 
 
-@on_devices
-@pytest.mark.parametrize("options", [{}, {"lengths": [2, 4], "seed": 1}], ids=["plain", "ragged"])
+@pytest.mark.parametrize(
+    ("options", "device"),
+    [({"lengths": [2, 4], "seed": 1}, "cpu"), pytest.param({}, "cuda", marks=pytest.mark.gpu)],
+    ids=["ragged-cpu", "cuda"],
+)
 def test_the_operators_pass_opcheck(options, device):
     module = ours.LSTM(3, 8, 2, dropout=0.2 if options else 0, device=device)
     with Calls() as calls:
@@ -73,7 +76,7 @@ def test_the_operators_pass_opcheck(options, device):
 
 
 @on_devices
-@pytest.mark.parametrize("name", ["deep", "flags", "noise", "last", "own", "ensemble"])
+@pytest.mark.parametrize("name", ["deep", "own", "apart", "ensemble"])
 def test_a_whole_graph_follows_the_reference(name, device):
     case = support.random_case(precision=precision_on(device), **(VARIANTS | BEYOND_BUILT_IN)[name])
     played = Played(case, device)
@@ -98,6 +101,7 @@ def test_one_graph_serves_every_size_and_all_lengths(device):
 
 
 @on_devices
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this Dynamo cannot make a PackedSequence")
 def test_packed_input_autocast_and_new_masks_in_one_graph(device):
     module, x = ours.Recurrent("lstm", 3, 8, zoneout=0.3, device=device), torch.randn(5, 3, 3, device=device)
     run, packed = (

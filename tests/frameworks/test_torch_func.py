@@ -96,7 +96,15 @@ def test_tangents_and_a_gradient_penalty_are_those_of_torch_nn(packed, device):
     assert_all_close(*map(run, layers), precision_on(device))
 
 
-@over("flags", "noise", "own", "ensemble")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ALL["flags"],
+        {"cell": "rnn_tanh", "num_layers": 2, "dropout": 0.3, "zoneout": 0.2, "bias": False, "ensemble": 2},
+        {"cell": ZOO["delay_line"], "lengths": [3, 1], "output": "last"},
+    ],
+    ids=["flags", "noise", "own"],
+)
 def test_derivatives_of_every_kind_match_finite_differences(settings):
     played = Played(support.random_case(**settings, steps=3, size=2, input_size=2, hidden_size=3), "cpu")
     names, parameters = zip(*played.module.named_parameters(), strict=True)

@@ -3,7 +3,7 @@
 import pytest
 
 import cuprnn
-from tests.frameworks.torch_support import assert_all_close, leaves, ours, torch
+from tests.frameworks.torch_support import assert_all_close, leaves, on_devices, ours, torch
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -45,16 +45,18 @@ class Model(torch.nn.Module):
         return y, *state, self.cell(last), *self.rnn(y.transpose(0, 1))
 
 
+@on_devices
 @exporters
-def test_an_export_has_standard_nodes_and_runs_at_other_sizes(dynamo, tmp_path):
+def test_an_export_has_standard_nodes_and_runs_at_other_sizes(dynamo, device, tmp_path):
     model, path = Model(), str(tmp_path / "model.onnx")
     axes = {"x": {0: "B", 1: "T"}, "h": {1: "B"}, "lengths": {0: "B"}}
-    export(model, (torch.randn(2, 5, 3), torch.randn(4, 2, 8), torch.tensor([5, 3])), axes, path, dynamo)
+    example = torch.randn(2, 5, 3, device=device), torch.randn(4, 2, 8, device=device), torch.tensor([5, 3])
+    export(model.to(device), example, axes, path, dynamo)
     nodes = onnx.load(path).graph.node
     assert {node.domain for node in nodes} == {""}
     assert [sum(node.op_type == kind for node in nodes) for kind in ("LSTM", "GRU", "RNN")] == [2, 2, 1]
     inputs = {"x": torch.randn(3, 7, 3), "h": torch.randn(4, 3, 8), "lengths": torch.tensor([4, 7, 0])}
-    assert_all_close(run(path, **inputs), leaves(model(**inputs)), "float32")
+    assert_all_close(run(path, **inputs), leaves(model.cpu()(**inputs)), "float32")
 
 
 def test_a_layer_on_its_own_has_only_the_inputs_that_it_was_given(tmp_path):

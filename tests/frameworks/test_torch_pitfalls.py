@@ -132,7 +132,9 @@ def test_empty_input(steps, size, device):
     assert not any(parameter.grad.any() for parameter in module.parameters())
 
 
-def test_a_cell_may_have_no_units():
+def test_a_cell_takes_the_odd_arguments_that_torch_nn_takes():
+    with pytest.warns(UserWarning, match="Did you mean nonlinearity='relu'"):
+        assert ours.RNNCell(3, 8, "relu").nonlinearity == "tanh"
     assert ours.RNNCell(3, 0, nonlinearity="relu")(torch.randn(2, 3)).shape == (2, 0)
 
 
@@ -183,6 +185,7 @@ def test_bad_calls_raise_and_leave_the_module_usable(device):
         (ValueError, "unbatched", [x[:, 0], (h, h)], {}),
         (TypeError, "the module is on", [x, (h, elsewhere)], {}),
         (ValueError, "lengths", [x], {"lengths": [5, 1]}),
+        (ValueError, "sorted_indices", [packed._replace(sorted_indices=packed[2][:1]), (h, h)], {}),
         (ValueError, "carries its own", [packed], {"lengths": [2, 4]}),
         (ValueError, "mask must be", [x], {"mask": x[:, 0] > 0}),
         (TypeError, "seed", [x], {"seed": 0.5}),
@@ -223,6 +226,7 @@ def test_bad_constructions_raise():
     for error, message, keywords in [
         (ValueError, "Unknown nonlinearity", {"nonlinearity": "gelu"}),
         (ValueError, "only supported for LSTM", {"proj_size": 2}),
+        (ValueError, "num_layers must be greater than zero", {"num_layers": 0}),
         (ValueError, "dropout", {"dropout": 1.5}),
         (TypeError, "dtype", {"dtype": torch.complex64}),
         (TypeError, "layernorm", {"layernorm": True}),

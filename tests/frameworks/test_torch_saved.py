@@ -27,6 +27,12 @@ def offloaded(block, x):
         return block(x)
 
 
+def selectively(block, x):
+    """Its dispatch mode makes the layer take the registered operator."""
+    contexts = functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, [])
+    return without_reentry(block, x, context_fn=contexts)
+
+
 def add_to_output(layer, x):
     y = layer(x)[0]
     y += x
@@ -47,7 +53,9 @@ def add_to_copies(layer, x):
 
 
 @on_devices
-@pytest.mark.parametrize("wrap", [without_reentry, offloaded], ids=["checkpoint", "save_on_cpu"])
+@pytest.mark.parametrize(
+    "wrap", [without_reentry, selectively, offloaded], ids=["checkpoint", "selective", "save_on_cpu"]
+)
 @pytest.mark.parametrize(
     ("block", "plain"),
     [(add_to_output, lambda layer, x: (layer(x)[0] + x).sin()), (add_to_input, add_to_copies)],
@@ -119,7 +127,7 @@ def test_checkpointing_frees_the_tape(device):
 @on_devices
 @pytest.mark.parametrize("cause", ["autocast", "vector_to_parameters"])
 def test_a_loop_over_steps_holds_no_copies_of_the_weights(cause, device):
-    module, x = ours.LSTM(64, 128, 2, device=device), torch.randn(1, 1, 64, device=device)
+    module, x = ours.LSTM(4096, 64, 2, device=device), torch.randn(1, 1, 4096, device=device)
     vector = torch.nn.utils.parameters_to_vector(module.parameters()).detach()
     if cause == "vector_to_parameters":
         torch.nn.utils.vector_to_parameters(vector, module.parameters())
