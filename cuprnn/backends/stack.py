@@ -15,6 +15,9 @@ LayerForward = Callable[[Problem, int, Array, list[Array]], tuple[Array, Any]]
 LayerBackward = Callable[[Problem, int, Any, Cotangents, Array | None, list[Array]], Array | None]
 """`(problem, layer, saved, cotangents, dy, dstates) -> dx`. It fills its part of dstates and dw."""
 
+Drop = Callable[[Problem, int, Array], Array]
+"""What stands for `noise.drop_between_layers`."""
+
 
 def layer_tape(task: Task, layer: int) -> TapeLayout:
     """The unmerged y, where the directions are multiplied."""
@@ -22,12 +25,12 @@ def layer_tape(task: Task, layer: int) -> TapeLayout:
     return {("factors", layer): (2 * task.spec.state_size, task.dtype)} if multiplies else {}
 
 
-def forward(problem: Problem, run_layer: LayerForward) -> Results:
+def forward(problem: Problem, run_layer: LayerForward, drop: Drop = noise.drop_between_layers) -> Results:
     spec, states = problem.w.spec, empty_states(problem)
     x, saved = problem.x, []
     for layer in range(spec.num_layers):
         if layer and problem.rates.dropout:
-            x = noise.drop_between_layers(problem, layer - 1, x)
+            x = drop(problem, layer - 1, x)
         x, inner = run_layer(problem, layer, x, states)
         saved.append(inner)
         if ("factors", layer) in problem.tape:
@@ -36,14 +39,20 @@ def forward(problem: Problem, run_layer: LayerForward) -> Results:
     return Results(x, states, saved)
 
 
-def backward(problem: Problem, saved: Any, cotangents: Cotangents, run_layer: LayerBackward) -> Gradients:
+def backward(
+    problem: Problem,
+    saved: Any,
+    cotangents: Cotangents,
+    run_layer: LayerBackward,
+    drop: Drop = noise.drop_between_layers,
+) -> Gradients:
     spec, dstates, dy = problem.w.spec, empty_states(problem), cotangents.dy
     for layer in reversed(range(spec.num_layers)):
         if dy is not None:
             dy = unmerge(dy, spec.layer_merge(layer), problem.tape.get(("factors", layer)))
         dy = run_layer(problem, layer, saved and saved[layer], cotangents, dy, dstates)
         if layer and problem.rates.dropout:
-            dy = noise.drop_between_layers(problem, layer - 1, dy)
+            dy = drop(problem, layer - 1, dy)
     return Gradients(dy, dstates)
 
 

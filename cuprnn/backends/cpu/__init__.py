@@ -1,15 +1,21 @@
 """The compiled back end for the CPU: a cell's graph becomes vector code, through LLVM.
 
-layer, stepper     a pass over one layer, and one step of a `Stream`
-launch, division   a kernel's arguments and packed weights, and which thread does what
-program            what a kernel does: `tape` says what it keeps, `pieces` and `schedule` make its loops
-native             the IR of the kernels and of the shared routines, and the compiler
-runtime            helper threads and scratch memory
+From the caller down:
+
+    layer, sums        a pass over one layer, and the way from its sums to dw
+    direct, stepper    short ways for plain inference, and for one step of a `Stream`
+    launch, division   a kernel's arguments and scratch memory, and which thread does what
+    kernels, program   what a kernel does. `pieces` and `schedule` make its loops, `tape` says what it
+                       keeps, and `sources` how it reads the parameters
+    native             the IR of the kernels and of the routines that they share, and the compiler
+    runtime            those routines loaded, and the helper threads
 """
 
+import dataclasses
 import functools
 import importlib.util
 import platform
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,83 +23,91 @@ import numpy as np
 from cuprnn._errors import Unavailable
 from cuprnn.backends import stack
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.cpu import division, kernels, launch, layer, program, runtime
+from cuprnn.backends.cpu import direct, division, kernels, launch, layer, program, runtime
 from cuprnn.backends.cpu.native import jit
 from cuprnn.backends.cpu.stepper import Stepper
-from cuprnn.backends.interface import Inputs, Rates, Task
+from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Saved, Task
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
 from cuprnn.backends.rows import RowBackend
 
-_KERNEL_CACHES = kernels.forward_kernel, kernels.backward_kernel
-_OTHER_CACHES = (
-    layer.forward_kernel,
-    layer.backward_kernel,
-    layer._gradient_graph,
-    launch.layout_of,
-    division.divide,
-)
+_CACHES = kernels.compiled, kernels.forward, kernels.backward, launch.launch_of, direct.launches_for
 
 
 class Cpu(RowBackend):
     name = "cpu"
 
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
-        return _missing()
+        return _why_not_here()
 
     def describe(self, task: Task, size: int, steps: int) -> str:
-        try:
-            instructions = jit.host().instructions
-        except Unavailable as error:
-            return str(error)
-        first = program.Forward(task.loop(0), layer.form_of(task))
+        first = program.Forward(task.loop(0), kernels.form_of(task))
         threads, parts, by_units = division.threads_for(
             kernels.cost_of(first), size, size * steps, task.spec.directions, runtime.allowed_threads()
         )
         over = "units" if by_units else "sequences" if parts > 1 else "directions"
-        return (
-            f"a native time loop in {instructions} on {f'{threads} threads, over {over}' if threads > 1 else '1 thread'}; "
-            f"the GEMMs outside it {'run beside it, chunk by chunk' if first.takes_x else 'go to BLAS'}"
-        )
+        where = f"{threads} threads, over {over}" if threads > 1 else "1 thread"
+        outside = "run beside it, chunk by chunk" if first.takes_x else "go to BLAS"
+        return f"a native time loop in {jit.host().instructions} on {where}; the GEMMs outside it {outside}"
 
     def working_bytes(self, task: Task, batch: Batch) -> int:
         spec, loop, passes = task.spec, task.loop(0), 1 + (task.mode == "train")
-        widths = passes * spec.directions * task.state_sizes[0] * min(spec.num_layers, 2)
+        widths = spec.directions * task.state_sizes[0] * min(spec.num_layers, 2)
         if not program.takes_x(loop):
-            widths += passes * spec.directions * sum(feed.width for feed in loop.feeds)
-        packed = sum(leaf.shape[0] * leaf.width for leaf in loop.parameters) * spec.directions
-        return (batch.rows * widths + passes * packed) * task.wide_dtype.itemsize
+            widths += spec.directions * sum(feed.width for feed in loop.feeds)
+        packed = spec.directions * sum(leaf.shape[0] * leaf.width for leaf in loop.parameters)
+        return passes * (batch.rows * widths + packed) * task.wide_dtype.itemsize
 
-    def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
-        return Stepper(task, rates, inputs) if inputs.batch.size else "there is no sequence"
+    def layer_tape(self, task: Task, layer: int) -> TapeLayout:
+        spec, width = task.spec, program.tape_width(task.loop(layer))
+        layout: TapeLayout = {("x", layer): (spec.layer_input_size(layer), task.dtype)} if layer else {}
+        return layout | {("loop", layer, each): (width, task.wide_dtype) for each in range(spec.directions)}
 
-    def layer_tape(self, task: Task, index: int) -> TapeLayout:
-        spec, width = task.spec, program.tape_width(task.loop(index))
-        layout: TapeLayout = {("x", index): (spec.layer_input_size(index), task.dtype)} if index else {}
-        return layout | {("loop", index, each): (width, task.wide_dtype) for each in range(spec.directions)}
+    def forward(
+        self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, outputs: Outputs, tape: Buffer | None
+    ) -> Saved:
+        batch = inputs.batch
+        if batch.dense and (launches := direct.launches_for(task, batch, runtime.allowed_threads())):
+            memory.call(direct.infer, launches, memory, inputs, outputs)
+            return Saved(self.name, ())
+        return super().forward(task, rates, memory, inputs, outputs, tape)
 
     def run_forward(self, problem: Problem) -> Results:
-        with np.errstate(all="ignore"):  # only the results show a NaN
-            y, states, traced = stack.forward(problem, layer.forward)
+        with np.errstate(all="ignore"):  # as on the other back ends, only the results show a NaN
+            y, states, traced = stack.forward(_widened(problem), layer.forward, layer.drop)
         return Results(y, states, [each for own in traced for each in own] or None)
 
     def run_backward(self, problem: Problem, saved: Any, cotangents: Cotangents) -> Gradients:
         with np.errstate(all="ignore"):
-            return stack.backward(problem, None, cotangents, layer.backward)
+            return stack.backward(_widened(problem), None, cotangents, layer.backward, layer.drop)
+
+    def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
+        return Stepper(task, rates, inputs) if inputs.batch.size else "there is no sequence"
 
     def cache_entries(self) -> int:
-        return sum(cache.cache_info().currsize for cache in _KERNEL_CACHES)
+        return kernels.compiled.cache_info().currsize
 
     def clear_cache(self) -> None:
-        for cache in (*_KERNEL_CACHES, *_OTHER_CACHES):
+        for cache in _CACHES:
             cache.cache_clear()
-        runtime.free_scratch()
+        runtime.Scratch.spare.clear()
 
 
 BACKEND = Cpu()
 
 
+def _widened(problem: Problem) -> Problem:
+    wide = problem.task.wide_dtype
+    return problem if problem.w.dtype == wide else dataclasses.replace(problem, w=problem.w.to(dtype=wide))
+
+
 @functools.cache
-def _missing() -> str | None:
-    if platform.machine().lower() not in ("x86_64", "amd64", "aarch64", "arm64"):
-        return f"it has code for x86-64 and AArch64, and this is {platform.machine()}"
-    return None if importlib.util.find_spec("llvmlite") else "it needs llvmlite, which is not installed"
+def _why_not_here() -> str | None:
+    if platform.machine().lower() not in ("x86_64", "amd64", "aarch64", "arm64") or sys.maxsize < 1 << 32:
+        return "it has code only for x86-64 and AArch64"
+    if not importlib.util.find_spec("llvmlite"):
+        return "it needs llvmlite, which is not installed"
+    try:
+        jit.check()
+    except Unavailable as error:
+        return str(error)
+    return None

@@ -1,6 +1,5 @@
 """How a layer's work is divided: among threads, and within a thread into groups, chunks and turns."""
 
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -46,6 +45,10 @@ class Division(NamedTuple):
     chunk_rows: int
     turn: int
 
+    @property
+    def gemm_shares(self) -> int:
+        return self.threads if self.by_units else 1
+
 
 def threads_for(cost: Cost, size: int, rows: int, directions: int, allowed: int) -> tuple[int, int, bool]:
     """The number of threads, the shares of each direction, and `by_units`."""
@@ -59,7 +62,6 @@ def threads_for(cost: Cost, size: int, rows: int, directions: int, allowed: int)
     return min(threads, parts * directions), parts, False
 
 
-@functools.lru_cache(maxsize=32)
 def divide(cost: Cost, batch: Batch, backwards: tuple[bool, ...], allowed: int) -> Division:
     """`backwards` says of each direction whether it starts at the last step."""
     size = int(np.count_nonzero(batch.lengths))
@@ -79,6 +81,7 @@ def divide(cost: Cost, batch: Batch, backwards: tuple[bool, ...], allowed: int) 
     chunk_rows = min(max(group, min(fitting, 256), 48), batch.rows)
     per_chunk = chunk_rows // group
     turn = per_chunk * min(max(1, _TURN // (cost.row * chunk_rows)), 64)
+    turn = min(turn, max(1, 8 * _TURN // (cost.row * max(group, 8))))  # even a chunk may take too long
     return Division(shares, threads, by_units, group, chunk_rows, turn)
 
 

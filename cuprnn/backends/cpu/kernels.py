@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.loop import Loop
@@ -11,6 +12,7 @@ from cuprnn.backends.cpu.native import jit
 from cuprnn.backends.cpu.native.kernel import Writer
 from cuprnn.backends.cpu.program import Backward, Form, Forward, Program
 from cuprnn.backends.cpu.schedule import Gemm, Map
+from cuprnn.backends.interface import Task
 
 _OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
 
@@ -36,13 +38,23 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=256)
-def forward_kernel(loop: Loop, form: Form) -> Kernel:
-    return Kernel(Forward(loop, form))
+def forward(task: Task, layer: int) -> Kernel:
+    return compiled(Forward, task.loop(layer), form_of(task))
 
 
 @functools.lru_cache(maxsize=256)
-def backward_kernel(loop: Loop, form: Form, masked: bool) -> Kernel:
-    return Kernel(Backward(loop, form, masked))
+def backward(task: Task, layer: int, masked: bool) -> Kernel:
+    return compiled(Backward, task.loop(layer), form_of(task), masked)
+
+
+@functools.lru_cache(maxsize=256)
+def compiled(kind: type[Program], loop: Loop, *arguments: Any) -> Kernel:
+    """Equal layers share a kernel."""
+    return Kernel(kind(loop, *arguments))
+
+
+def form_of(task: Task) -> Form:
+    return Form(task.wide_dtype.itemsize, task.dtype.name, task.spec.directions)
 
 
 def cost_of(program: Program) -> Cost:

@@ -1,180 +1,254 @@
-"""`Launch`: a kernel with its scratch memory, packed weights and table of arguments, for one layer."""
+"""`Launch`: a kernel's arguments and scratch memory, for one layer on one batch.
 
+Python is slow beside a small layer, so all that can be worked out once is. Each word of the arguments is a
+fixed offset from a base, and a call only looks up the few bases.
+"""
+
+import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuprnn._compiler import options, step
+from cuprnn._compiler import step
 from cuprnn._compiler.graph import Node
 from cuprnn.backends import noise, parameters
-from cuprnn.backends.cpu.division import Division
+from cuprnn.backends.batch import Batch
+from cuprnn.backends.cpu import sources
+from cuprnn.backends.cpu.division import divide
 from cuprnn.backends.cpu.kernels import Kernel
 from cuprnn.backends.cpu.native.kernel import SPAN_BYTES
 from cuprnn.backends.cpu.native.library import PackArguments
 from cuprnn.backends.cpu.native.target import LINE
-from cuprnn.backends.cpu.runtime import Threads, address_of
+from cuprnn.backends.cpu.program import Backward
+from cuprnn.backends.cpu.runtime import Scratch, Threads, address_of
+from cuprnn.backends.cpu.schedule import Gemm
+from cuprnn.backends.interface import Task
 from cuprnn.backends.outer import evaluator_of
 from cuprnn.backends.problem import Problem
 
-Addresses = dict[Hashable, int]
+Bases = dict[Hashable, Any]
+"""Arrays and ints. What each direction has for itself is under (its name, the direction)."""
+
+_SHARED = ("x", "live", "rates", "team", "needs_dw", "first_step", "callers")
 
 
-class Layout(NamedTuple):
-    """Where things lie in scratch memory, for each direction and for each share."""
-
-    directions: list[Addresses]
-    shares: list[Addresses]
-    nbytes: int
+class Word(NamedTuple):
+    base: Hashable
+    offset: int = 0
 
 
-@functools.lru_cache(maxsize=256)
-def layout_of(kernel: Kernel, shares: int, group: int, chunk_rows: int) -> Layout:
-    program, nbytes = kernel.program, 0
-    form = program.form
-
-    def placed(sizes: dict[Hashable, int]) -> Addresses:
-        nonlocal nbytes
-        found = {}
-        for name, elements in sizes.items():
-            found[name] = nbytes
-            nbytes += form.padded(elements) * form.itemsize + LINE  # a sum may read a line too far
-        return found
-
-    def by_panels(kind: str, matrices: Sequence[Node]) -> dict[Hashable, int]:
-        return {(kind, index): each.shape[0] * form.padded(each.width) for index, each in enumerate(matrices)}
-
-    shared = {"vectors": program.vector_row.width, **by_panels("matrix", list(program.matrices))}
-    own = {
-        "step": group * program.step.width,
-        "chunk": chunk_rows * program.chunk.width,
-        "dvectors": sum(form.padded(width) for _, width in program.vector_gradients) * 8 // form.itemsize,
-        **by_panels("dmatrix", [each.value for each in program.matrix_gradients]),
-    }
-    return Layout(
-        [placed(shared) for _ in range(form.directions)], [placed(own) for _ in range(shares)], nbytes
-    )
-
-
-def scratch_layout(kernel: Kernel, division: Division) -> Layout:
-    return layout_of(kernel, len(division.shares), division.group, division.chunk_rows)
-
-
-def parameter_leaves(problem: Problem, leaves: Sequence[Node], layer: int, direction: int) -> dict[Node, Any]:
-    """In the type of the arithmetic."""
-    spec, flat, dtype = problem.w.spec, problem.w.flat, problem.task.wide_dtype
-    return {
-        leaf: parameters.view_of(spec, flat, leaf, layer, direction).astype(dtype, copy=False)
-        for leaf in leaves
-    }
+def _number(value: int) -> Word:
+    return Word(None, value)
 
 
 class Launch:
-    """Making one packs the weights as they are now.
+    """Args:
+        threads: The most that it may use.
+        into_dw: Whether a matrix's gradient may be made right in dw.
+        repeats: Whether the packed weights will serve many runs.
 
-    Args:
-        arrays: For each direction, the addresses of the buffers that are not scratch.
+    Attributes:
+        nbytes: Of scratch memory.
+        places: For each share, where each of its arguments points.
     """
 
     def __init__(
-        self,
-        kernel: Kernel,
-        division: Division,
-        problem: Problem,
-        layer: int,
-        arrays: list[Addresses],
-        memory: np.ndarray,
-        threads: Threads,
+        self, kernel: Kernel, task: Task, layer: int, batch: Batch, threads: int, into_dw: bool, repeats: bool
     ) -> None:
-        self.kernel, self.division, self.memory, self._threads = kernel, division, memory, threads
-        self.layout, self._base = scratch_layout(kernel, division), address_of(memory)
-        self._dtype = problem.task.wide_dtype
-        self._pack(problem, layer)
-        common = kernel.constants | {
-            "team": threads.team,
-            "gemm_shares": division.threads if division.by_units else 1,
-            "chunk_rows": division.chunk_rows,
-            "adds": 0,
-        }
-        rows = []
-        for (direction, spans), own in zip(division.shares, self.layout.shares, strict=True):
-            values = {name: self._base + at for name, at in (self.layout.directions[direction] | own).items()}
-            values |= common | self._flags_and_noise(problem, layer, direction) | arrays[direction]
-            values["spans"], values["span_count"] = address_of(spans), len(spans)
-            rows.append([values[name] for name in kernel.slots])
-        self.table = np.array(rows, np.int64)
+        self.kernel, self._task, self._layer, self._batch = kernel, task, layer, batch
+        self._program, self._itemsize, spec = kernel.program, kernel.program.form.itemsize, task.spec
+        is_backward = isinstance(kernel.program, Backward)
+        backwards = (is_backward, not is_backward) if spec.bidirectional else (spec.reverse != is_backward,)
+        self.division = divide(kernel.cost, batch, backwards, threads)
+        self._span_counts = [len(share.spans) for share in self.division.shares]
+        self._derived: dict[Node, None] = {}
 
-    def column(self, name: Hashable) -> np.ndarray:
+        # Scratch starts with the words: the kernel's table, and then what `pack` takes.
+        self._table_size = len(self.division.shares) * len(kernel.slots)
+        packing = len(PackArguments._fields) * spec.directions * len(self._program.matrices)
+        self.nbytes = 0
+        self._room(8 * (self._table_size + 2 + packing))
+        packs, self._packs_first, common = self._packing(repeats)
+        self.places, fresh = [], set(range(spec.directions))
+        for direction, spans in self.division.shares:
+            own = self._own(direction, into_dw and direction in fresh)
+            own |= {"spans": _number(address_of(spans)), "span_count": _number(len(spans))}
+            self.places.append(self._common(direction) | common[direction] | own)
+            fresh.discard(direction)
+        words = [
+            places.get(name) or Word(name if name in _SHARED else (name, share.direction))
+            for places, share in zip(self.places, self.division.shares, strict=True)
+            for name in kernel.slots
+        ] + packs
+        self._bases = list(dict.fromkeys(word.base for word in words))
+        self._has_rates = bool(kernel.purposes) or "rates" in self._bases
+        self._base_of = np.array([self._bases.index(word.base) for word in words])
+        self._offsets = np.array([word.offset for word in words], np.int64)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it needs nothing but x, y, the states and the weights."""
+        return self._program.takes_x and not (self._derived or self._has_rates)
+
+    def bases_of(self, problem: Problem) -> Bases:
+        """All but the arrays that a layer takes and gives."""
+        bases: Bases = {"weights": problem.w.flat, "live": problem.mask, "restart": problem.restart}
+        bases["first_step"] = int(problem.first_step)
+        if self._derived:
+            self._derive(problem, bases)
+        if self._has_rates:
+            self._add_noise(problem, bases)
+        return bases
+
+    def start(self, bases: Bases, memory: Scratch, threads: Threads) -> None:
+        """Write the arguments, and pack the weights as they are now. `bases` must outlive the runs."""
+        bases[None], bases["scratch"], bases["team"] = 0, memory.address, threads.team
+        values = [
+            each if isinstance(each, int) else address_of(each)
+            for each in map(bases.__getitem__, self._bases)
+        ]
+        np.add(np.array(values, np.int64)[self._base_of], self._offsets, memory.words[: len(self._offsets)])
+        if self._packs_first:
+            threads.run(
+                self.kernel.library.pack, memory.address + 8 * self._table_size, self.division.threads
+            )
+
+    def run_through(self, bases: Bases) -> None:
+        with (
+            Scratch.of(self.nbytes) as memory,
+            Threads(self.kernel.library, self.division.threads) as threads,
+        ):
+            self.start(bases, memory, threads)
+            for _ in self.turns(memory, threads):
+                pass
+
+    def turns(self, memory: Scratch, threads: Threads) -> Iterator[bool]:
+        """Run the kernel a few hundredths of a second at a time. Each turn says whether another follows."""
+        turn, counts = self.division.turn, self._span_counts
+        most = max(counts)
+        for done in range(0, most, turn):
+            if done:
+                self.column(memory, "spans")[:] += turn * SPAN_BYTES
+                self.column(memory, "adds")[:] = 1
+            if most > turn:
+                self.column(memory, "span_count")[:] = [min(count - done, turn) for count in counts]
+            self.run(memory, threads)
+            yield done + turn < most
+
+    def run(self, memory: Scratch, threads: Threads) -> None:
+        threads.run(self.kernel.address, memory.address, len(self.places), self.division.by_units)
+
+    def column(self, memory: Scratch, name: Hashable) -> np.ndarray:
         """That argument of every share, to be written."""
-        return self.table[:, self.kernel.slots.index(name)]
+        slots = self.kernel.slots
+        return (
+            memory.words[slots.index(name) : self._table_size : len(slots)] if name in slots else np.empty(0)
+        )
 
-    def view(self, offset: int, shape: tuple[int, int], dtype: Any = None) -> np.ndarray:
-        return np.ndarray(shape, dtype or self._dtype, self.memory, offset)
+    def _room(self, nbytes: int) -> Word:
+        place = Word("scratch", self.nbytes)
+        self.nbytes += nbytes + -nbytes % LINE + LINE  # a sum may read a line too far
+        return place
 
-    def turns(self) -> Iterator[None]:
-        """Run the kernel, and come back to Python every few hundredths of a second."""
-        division, table = self.division, address_of(self.table)
-        counts = [len(share.spans) for share in division.shares]
-        for done in range(0, max(counts), division.turn):
-            if max(counts) > division.turn:
-                self.column("spans")[:] += bool(done) * division.turn * SPAN_BYTES
-                self.column("span_count")[:] = [min(count - done, division.turn) for count in counts]
-            self._threads.wake()
-            team = 0 if division.by_units else self._threads.team
-            self.kernel.library.run(team, self.kernel.address, table, len(counts))
-            yield
+    def _room_for_panels(self, matrix: Node) -> Word:
+        return self._room(matrix.shape[0] * self._program.form.padded(matrix.width) * self._itemsize)
 
-    def again(self) -> Callable[[], None]:
-        """What runs all the spans at once, any number of times."""
-        library, division, table = self.kernel.library, self.division, address_of(self.table)
-        work = self.kernel.address, table, len(self.table)
-        if division.threads == 1:
-            return functools.partial(library.run, 0, *work)
+    def _source(self, node: Node, direction: int, base: str = "weights") -> Word:
+        if node.op == "input":
+            return Word(
+                base, parameters.offset_of(self._task.spec, node, self._layer, direction) * self._itemsize
+            )
+        self._derived[node] = None
+        return Word((node, direction))
 
-        def with_threads() -> None:
-            with Threads(library, division.threads) as threads:
-                if division.by_units and "team" in self.kernel.slots:
-                    self.column("team")[:] = threads.team
-                threads.wake()
-                library.run(0 if division.by_units else threads.team, *work)
+    def _packing(self, repeats: bool) -> tuple[list[Word], int, list[dict[Hashable, Word]]]:
+        """The arguments of `pack`, how many matrices it takes, and each direction's places for them.
 
-        return with_threads
+        A matrix that is used once is packed by its GEMM, panel by panel, and never leaves the cache.
+        """
+        program, division, directions = self._program, self.division, self._task.spec.directions
+        uses: collections.Counter[Node] = collections.Counter()
+        for gemm in (*program.ahead, *program.behind):
+            uses[gemm.matrix] += -(-self._batch.rows // division.chunk_rows)
+        for each in program.loop_body:
+            if isinstance(each, Gemm):
+                uses[each.matrix] += max(self._span_counts)
+        is_shared = repeats or len(division.shares) > directions
+        entries = sorted(
+            (uses[matrix] == 1 and not is_shared, direction, index)
+            for direction in range(directions)
+            for index, matrix in enumerate(program.matrices)
+        )
+        first = sum(not is_late for is_late, _, _ in entries)
+        words, values = [_number(division.threads), _number(first)], list(program.matrices.values())
+        places: list[dict[Hashable, Word]] = [{} for _ in range(directions)]
+        for is_late, direction, index in entries:
+            matrix, view = values[index], sources.view_of(values[index])
+            assert isinstance(view.buffer, Node)
+            base, offset = self._source(view.buffer, direction)
+            target = places[direction]["matrix", index] = self._room_for_panels(matrix)
+            entry = Word("scratch", 8 * (self._table_size + len(words)))
+            places[direction]["unpacked", index] = entry if is_late else _number(0)
+            numbers = (*(stride * self._itemsize for stride in view.strides), *matrix.shape)
+            words += [Word(base, offset + view.offset * self._itemsize), *map(_number, numbers), target]
+        return words, first, places
 
-    def _pack(self, problem: Problem, layer: int) -> None:
-        program, rates, dtype = self.kernel.program, problem.rates, self._dtype
-        roots = (*program.matrices.values(), *(value for value, _ in program.vectors))
-        evaluator = evaluator_of(roots, "cpu", dtype, problem.task.dtype)
-        shares = self.division.threads
-        words, held = [shares, len(program.matrices) * len(self.layout.directions)], []
-        for direction, offsets in enumerate(self.layout.directions):
-            leaves = parameter_leaves(problem, program.loop.parameters, layer, direction)
-            if program.loop.switches.recurrent_dropout or program.loop.switches.zoneout:
-                leaves[options.DROPOUT_SCALE] = np.full((1, 1), 1 / (1 - rates.recurrent_dropout), dtype)
-                leaves[options.ZONEOUT] = np.full((1, 1), rates.zoneout, dtype)
-            values = evaluator(leaves)
-            held.append(values)
-            for index, matrix in enumerate(values[: len(program.matrices)]):
-                target = self._base + offsets["matrix", index]
-                words += PackArguments(address_of(matrix), *matrix.strides, *matrix.shape, target)
-            row = self.view(offsets["vectors"], (1, program.vector_row.width))
-            for (value, column), vector in zip(program.vectors, values[len(program.matrices) :], strict=True):
-                row[:, column : column + value.width] = vector
-        arguments = np.array(words, np.int64)
-        self._threads.run(self.kernel.library.pack, address_of(arguments), shares)
-
-    def _flags_and_noise(self, problem: Problem, layer: int, direction: int) -> Addresses:
-        found: Addresses = {}
-        if problem.mask is not None:
-            found["live"] = address_of(problem.mask)
-        if problem.restart is not None:
-            found["restart"] = address_of(problem.restart[direction])
-        for purpose in self.kernel.purposes:
-            rates = problem.rates
-            rate = rates.recurrent_dropout if purpose == step.RECURRENT_DROPOUT else rates.zoneout
-            found["stream", purpose] = np.asarray(
-                noise.stream_of(problem.key, layer, direction, purpose)
-            ).item()
-            found["threshold", purpose] = noise.threshold(rate)
-            found["first_step"], found["callers"] = problem.first_step, address_of(problem.batch.callers)
+    def _common(self, direction: int) -> dict[Hashable, Word]:
+        division, widths = self.division, self._task.state_sizes
+        numbers = {"gemm_shares": division.gemm_shares, "chunk_rows": division.chunk_rows}
+        found = {
+            name: _number(value) for name, value in (self.kernel.constants | numbers | {"adds": 0}).items()
+        }
+        found |= {name: Word(name, direction * widths[0] * self._itemsize) for name in ("y", "dy")}
+        found["restart"] = Word("restart", direction * self._batch.rows)
+        for index, width in enumerate(widths):
+            found["state", index] = Word(
+                ("state", index), direction * self._batch.size * width * self._itemsize
+            )
+        for index, node in enumerate(self._program.vector_sources):
+            found["source", index] = self._source(node, direction)
         return found
+
+    def _own(self, direction: int, into_dw: bool) -> dict[Hashable, Word]:
+        program, division = self._program, self.division
+        widest = max((each.value.width for each in program.matrix_gradients), default=0)
+        found: dict[Hashable, Word] = {
+            "vectors": self._room(program.vectors.width * self._itemsize),
+            "step": self._room(division.group * program.step.width * self._itemsize),
+            "chunk": self._room(division.chunk_rows * program.chunk.width * self._itemsize),
+            "panels": self._room(division.chunk_rows * program.form.padded(widest) * self._itemsize),
+            "dvectors": self._room(8 * program.dvectors_width),
+        }
+        for index, (_, _, value) in enumerate(program.matrix_gradients):
+            is_direct = into_dw and value in program.whole_gradients
+            found["dmatrix", index] = (
+                self._source(value, direction, "dw") if is_direct else self._room_for_panels(value)
+            )
+        return found
+
+    def _derive(self, problem: Problem, bases: Bases) -> None:
+        evaluator = evaluator_of(tuple(self._derived), "cpu", self._task.wide_dtype, self._task.dtype)
+        for direction in range(self._task.spec.directions):
+            views = parameter_views(problem.w, evaluator.leaves, self._layer, direction)
+            for node, value in zip(self._derived, evaluator(views), strict=True):
+                bases[node, direction] = np.ascontiguousarray(value)
+
+    def _add_noise(self, problem: Problem, bases: Bases) -> None:
+        rates = problem.rates
+        bases["rates"] = np.array([1 / (1 - rates.recurrent_dropout), rates.zoneout], self._task.wide_dtype)
+        bases["callers"] = problem.batch.callers
+        for purpose in self.kernel.purposes:
+            rate = rates.recurrent_dropout if purpose == step.RECURRENT_DROPOUT else rates.zoneout
+            for direction in range(self._task.spec.directions):
+                stream = noise.stream_of(problem.key, self._layer, direction, purpose)
+                bases[("stream", purpose), direction] = np.asarray(stream).item()
+                bases[("threshold", purpose), direction] = noise.threshold(rate)
+
+
+launch_of = functools.lru_cache(maxsize=64)(Launch)
+
+
+def parameter_views(w: Any, leaves: list[Node], layer: int, direction: int) -> dict[Node, np.ndarray]:
+    return {leaf: parameters.view_of(w.spec, w.flat, leaf, layer, direction) for leaf in leaves}

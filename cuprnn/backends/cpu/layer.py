@@ -1,77 +1,47 @@
-"""One layer's forward and backward pass, as `stack` calls them."""
+"""One layer's forward and backward pass, as `stack` calls them. The problem's weights are wide."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from cuprnn._compiler import graph
-from cuprnn._compiler.graph import Node
-from cuprnn.backends import parameters, stack
+from cuprnn._compiler.step import DROPOUT
+from cuprnn.backends import noise
 from cuprnn.backends.cpu import kernels, runtime
-from cuprnn.backends.cpu.division import Division, divide
-from cuprnn.backends.cpu.kernels import Kernel
-from cuprnn.backends.cpu.launch import Addresses, Launch, parameter_leaves, scratch_layout
-from cuprnn.backends.cpu.program import Backward, Form, Program
-from cuprnn.backends.cpu.runtime import Threads, address_of
-from cuprnn.backends.interface import Task
-from cuprnn.backends.outer import LoopGradients, Outer, evaluator_of
+from cuprnn.backends.cpu.launch import Bases, launch_of
+from cuprnn.backends.cpu.native.library import DropArguments
+from cuprnn.backends.cpu.program import Backward
+from cuprnn.backends.cpu.runtime import Scratch, Threads, address_of
+from cuprnn.backends.cpu.sums import Sums
+from cuprnn.backends.outer import LoopGradients, Outer
 from cuprnn.backends.problem import Cotangents, Problem
-
-_MOST_ROWS_IN_A_SUM = 1 << 13  # after so many, float32 gradients move into float64 ones
-
-
-@functools.lru_cache(maxsize=1024)
-def form_of(task: Task) -> Form:
-    return Form(task.wide_dtype.itemsize, task.dtype.name, task.spec.directions)
-
-
-@functools.lru_cache(maxsize=256)
-def forward_kernel(task: Task, layer: int) -> Kernel:
-    return kernels.forward_kernel(task.loop(layer), form_of(task))
-
-
-@functools.lru_cache(maxsize=256)
-def backward_kernel(task: Task, layer: int, masked: bool) -> Kernel:
-    return kernels.backward_kernel(task.loop(layer), form_of(task), masked)
-
-
-def division_of(kernel: Kernel, problem: Problem) -> Division:
-    spec, is_backward = problem.w.spec, isinstance(kernel.program, Backward)
-    backwards = (is_backward, not is_backward) if spec.bidirectional else (spec.reverse != is_backward,)
-    return divide(kernel.cost, problem.batch, backwards, runtime.allowed_threads())
 
 
 def forward(problem: Problem, layer: int, x: np.ndarray, final: list[np.ndarray]) -> tuple[np.ndarray, Any]:
-    task, kernel = problem.task, forward_kernel(problem.task, layer)
-    loop, rows, dtype = kernel.program.loop, problem.batch.rows, task.wide_dtype
-    if ("x", layer) in problem.tape:
-        problem.tape["x", layer][...] = x
-    x, states = np.ascontiguousarray(x, dtype), _States(problem, layer, problem.states, final)
-    y, width = np.empty((rows, task.spec.directions * task.state_sizes[0]), dtype), task.state_sizes[0]
-    arrays, held, shown = [], [], []
-    for direction in range(task.spec.directions):
-        shown.append([y[:, direction * width :][:, :width]])
-        shown[-1] += [np.empty((rows, node.width), dtype) for node in loop.shown[1:]]
-        named = {"x": x, "y": shown[-1][0], **states.of(direction)}
-        named |= {("shown", index): array for index, array in enumerate(shown[-1][1:])}
-        if problem.tape:
-            named["tape"] = problem.tape["loop", layer, direction]
+    task, rows, dtype = problem.task, problem.batch.rows, problem.task.wide_dtype
+    kernel, directions = kernels.forward(task, layer), range(task.spec.directions)
+    loop, tape, width = kernel.program.loop, problem.tape, task.state_sizes[0]
+    if layer and tape:
+        tape["x", layer][...] = x  # no copy, if the layer below wrote it there
+    room = problem.y if layer == task.spec.num_layers - 1 else tape.get(("x", layer + 1))
+    x, y = np.ascontiguousarray(x, dtype), _in_or_new(room, (rows, len(directions) * width), dtype)
+    states, shown = _States(problem, layer, problem.states, final), []
+    bases: Bases = {"x": x, "y": y, **states.bases}
+    for direction in directions:
+        if tape:
+            bases["tape", direction] = tape["loop", layer, direction]
         if not kernel.program.takes_x:
             feeds = Outer(problem, loop, layer, direction, x, dtype).values(loop.feeds).values()
-            named |= {("feed", index): np.ascontiguousarray(feed) for index, feed in enumerate(feeds)}
-        held.append(named)
-        arrays.append(addresses_of(named))
+            bases |= {(("feed", i), direction): np.ascontiguousarray(feed) for i, feed in enumerate(feeds)}
+        if task.mode == "trace":
+            others = [np.empty((rows, node.width), dtype) for node in loop.shown[1:]]
+            bases |= {(("shown", index), direction): array for index, array in enumerate(others)}
+            shown.append([y[:, direction * width : (direction + 1) * width], *others])
 
-    division = division_of(kernel, problem)
-    with (
-        runtime.scratch(scratch_layout(kernel, division).nbytes) as memory,
-        Threads(kernel.library, division.threads) as threads,
-    ):
-        for _ in Launch(kernel, division, problem, layer, arrays, memory, threads).turns():
-            pass
+    launch = launch_of(kernel, task, layer, problem.batch, runtime.allowed_threads(), False, False)
+    launch.run_through(bases | launch.bases_of(problem))
     states.finish()
-    return y.astype(task.dtype, copy=False), shown if task.mode == "trace" else []
+    return y.astype(task.dtype, copy=False), shown
 
 
 def backward(
@@ -83,48 +53,72 @@ def backward(
     dinitial: list[np.ndarray],
 ) -> np.ndarray | None:
     task, rows, dtype = problem.task, problem.batch.rows, problem.task.wide_dtype
-    kernel = backward_kernel(task, layer, problem.mask is not None and not task.mask)
-    program, width, needs_x = kernel.program, task.state_sizes[0], layer > 0 or cotangents.need_x
+    kernel = kernels.backward(task, layer, problem.mask is not None and not task.mask)
+    program, directions, needs_x = kernel.program, range(task.spec.directions), layer > 0 or cotangents.need_x
     assert isinstance(program, Backward)
     x = np.ascontiguousarray(problem.tape.get(("x", layer), problem.x), dtype)
-    dy = (
-        np.zeros((rows, task.spec.directions * width), dtype)
-        if dy is None
-        else np.ascontiguousarray(dy, dtype)
+    dy = np.zeros((rows, len(directions) * task.state_sizes[0]), dtype) if dy is None else dy
+    dw, dstates = (
+        None if cotangents.dw is None else cotangents.dw.flat,
+        _States(problem, layer, cotangents.dstates, dinitial),
     )
-    dstates, arrays, held = _States(problem, layer, cotangents.dstates, dinitial), [], []
-    for direction in range(task.spec.directions):
-        named = {"x": x, "dy": dy[:, direction * width :], "tape": problem.tape["loop", layer, direction]}
+    bases: Bases = {"x": x, "dy": np.ascontiguousarray(dy, dtype), "dw": dw, "needs_dw": dw is not None}
+    bases |= dstates.bases
+    for direction in directions:
+        bases["tape", direction], bases["dx", direction] = problem.tape["loop", layer, direction], 0
         if not program.takes_x:
-            named |= {name: np.empty((rows, own), dtype) for name, own in program.result_widths.items()}
+            bases |= {
+                (name, direction): np.empty((rows, width), dtype) for name, width in program.widths.items()
+            }
         elif needs_x:
-            named["dx"] = np.empty_like(x)
-        held.append(named | dstates.of(direction))
-        arrays.append({"dx": 0, "needs_dw": cotangents.dw is not None} | addresses_of(held[-1]))
+            bases["dx", direction] = _in_or_new(None if layer or direction else cotangents.dx, x.shape, dtype)
 
-    division = division_of(kernel, problem)
-    with runtime.scratch(scratch_layout(kernel, division).nbytes) as memory:
-        with Threads(kernel.library, division.threads) as threads:
-            sums = _Sums(
-                Launch(kernel, division, problem, layer, arrays, memory, threads), cotangents.dw is not None
-            )
-        for direction, named in enumerate(held):
+    into_dw = dw is not None and dw.dtype == dtype and cotangents.scale == 1 and not cotangents.accumulate
+    launch = launch_of(kernel, task, layer, problem.batch, runtime.allowed_threads(), into_dw, False)
+    bases |= launch.bases_of(problem)
+    with Scratch.of(launch.nbytes) as memory:
+        sums = Sums(launch, memory, dw)
+        with Threads(kernel.library, launch.division.threads) as threads:
+            launch.start(bases, memory, threads)
+            for more_follow in launch.turns(memory, threads):
+                sums.after_turn(more_follow)
+        for direction in directions:
             if not program.takes_x:
-                dfeeds, operands, dproducts = ([named[name] for name in group] for group in program.results)
-                found = LoopGradients(dfeeds, sums.vectors(direction), operands, dproducts)
+                dfeeds, operands, dproducts = (
+                    [bases[name, direction] for name in each] for each in program.results
+                )
+                found = LoopGradients(dfeeds, sums.totals(direction)[1], operands, dproducts)
                 outer = Outer(problem, program.loop, layer, direction, x, dtype)
-                named["dx"] = outer.backward(found, cotangents, needs_x)
-            elif cotangents.dw is not None:
-                values = [*sums.matrices(direction), *sums.vectors(direction)]
-                _store_gradients(program, problem, (layer, direction), values, cotangents)
+                bases["dx", direction] = outer.backward(found, cotangents, needs_x)
+            elif dw is not None:
+                sums.store(problem, layer, direction, cotangents)
     dstates.finish()
     if not needs_x:
         return None
-    return functools.reduce(np.add, [named["dx"] for named in held]).astype(task.dtype, copy=False)
+    add = np.ndarray.__iadd__ if program.takes_x else np.add
+    return functools.reduce(add, [bases["dx", each] for each in directions]).astype(task.dtype, copy=False)
 
 
-def addresses_of(arrays: dict[Any, np.ndarray]) -> Addresses:
-    return {name: address_of(array) for name, array in arrays.items()}
+def drop(problem: Problem, layer: int, rows: np.ndarray) -> np.ndarray:
+    """As `noise.drop_between_layers`."""
+    batch, rate, source = (
+        problem.batch,
+        problem.rates.dropout,
+        np.ascontiguousarray(rows, problem.task.wide_dtype),
+    )
+    target, factor = np.empty_like(source), np.array([1 / (1 - rate)], source.dtype)
+    stream = np.asarray(noise.stream_of(problem.key, layer, 0, DROPOUT)).item()
+    addresses = tuple(map(address_of, (source, target, factor, batch.row_steps, batch.row_callers)))
+    numbers = *source.shape, problem.first_step, stream, noise.threshold(rate)
+    words = np.array(DropArguments._make(addresses + numbers), np.int64)
+    library = runtime.library_for(source.itemsize)
+    library.run(0, library.drop, address_of(words), 1)
+    return target.astype(rows.dtype, copy=False)
+
+
+def _in_or_new(room: np.ndarray | None, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    fits = room is not None and room.shape == shape and room.dtype == dtype
+    return room if fits else np.empty(shape, dtype)  # type: ignore[return-value]
 
 
 class _States:
@@ -133,90 +127,16 @@ class _States:
     def __init__(self, problem: Problem, layer: int, first: list[Any], last: list[np.ndarray]) -> None:
         directions = problem.task.spec.directions
         own = slice(layer * directions, (layer + 1) * directions)
-        self._last = [state[own] for state in last]
-        self._wide = [np.empty(s.shape, np.float32) if s.itemsize == 2 else s for s in self._last]
-        for wide, state in zip(self._wide, first, strict=True):
-            wide[...] = 0 if state is None else state[own]
-
-    def of(self, direction: int) -> dict[Any, np.ndarray]:
-        return {("state", index): state[direction] for index, state in enumerate(self._wide)}
+        self.bases: Bases = {}
+        self._narrow = []
+        for index, (start, end) in enumerate(zip(first, last, strict=True)):
+            wide = end[own]
+            if wide.itemsize == 2:
+                wide = np.empty(wide.shape, np.float32)
+                self._narrow.append((end[own], wide))
+            wide[...] = 0 if start is None else start[own]
+            self.bases["state", index] = wide
 
     def finish(self) -> None:
-        for last, wide in zip(self._last, self._wide, strict=True):
-            if last is not wide:
-                last[...] = wide
-
-
-class _Sums:
-    """Runs a backward kernel, and collects what its shares add up over the rows."""
-
-    def __init__(self, launch: Launch, needs_dw: bool) -> None:
-        program, division = launch.kernel.program, launch.division
-        self._program, self._directions = program, [share.direction for share in division.shares]
-        padded = program.form.padded
-        total = sum(padded(width) for _, width in program.vector_gradients)
-        self._vectors = [launch.view(own["dvectors"], (1, total), np.float64) for own in launch.layout.shares]
-        for vectors in self._vectors:
-            vectors[...] = 0
-        shapes = [each.value.shape for each in program.matrix_gradients] * needs_dw
-        self._matrices = [
-            [launch.view(own["dmatrix", i], (m, padded(n)))[:, :n] for i, (m, n) in enumerate(shapes)]
-            for own in launch.layout.shares
-        ]
-        self._run(launch)
-
-    def _run(self, launch: Launch) -> None:
-        division, earlier = launch.division, None
-        period = max(1, _MOST_ROWS_IN_A_SUM // (division.turn * division.group))
-        for turn, _ in enumerate(launch.turns(), 1):
-            goes_on = [len(share.spans) > turn * division.turn for share in division.shares]
-            launch.column("adds")[:] = 1
-            if turn % period == 0 and any(goes_on):
-                earlier = earlier or [[np.zeros(each.shape) for each in own] for own in self._matrices]
-                for totals, own in zip(earlier, self._matrices, strict=True):
-                    for total, matrix in zip(totals, own, strict=True):
-                        total += matrix
-                        matrix[...] = 0
-        for totals, own in zip(earlier, self._matrices, strict=True) if earlier else ():
-            for total, matrix in zip(totals, own, strict=True):
-                matrix += total
-
-    def matrices(self, direction: int) -> list[np.ndarray]:
-        first, *others = self._of(direction, self._matrices)
-        for other in others:
-            for total, matrix in zip(first, other, strict=True):
-                total += matrix
-        return first
-
-    def vectors(self, direction: int) -> list[np.ndarray]:
-        form, found, start = self._program.form, [], 0
-        total = functools.reduce(np.add, self._of(direction, self._vectors)).astype(f"f{form.itemsize}")
-        for _, width in self._program.vector_gradients:
-            found.append(total[:, start : start + width])
-            start += form.padded(width)
-        return found
-
-    def _of(self, direction: int, by_share: list[Any]) -> list[Any]:
-        return [each for each, own in zip(by_share, self._directions, strict=True) if own == direction]
-
-
-def _store_gradients(
-    program: Program, problem: Problem, place: tuple[int, int], sums: list[np.ndarray], cotangents: Cotangents
-) -> None:
-    leaves, roots = _gradient_graph(program)
-    dw, own = cotangents.dw, program.loop.parameters
-    assert dw is not None
-    evaluator = evaluator_of(roots, "cpu", problem.task.wide_dtype, problem.task.dtype)
-    needed = [leaf for leaf in evaluator.leaves if leaf in own]
-    values = parameter_leaves(problem, needed, *place) | dict(zip(leaves, sums, strict=True))
-    for leaf, gradient in zip(own, evaluator(values), strict=True):
-        stack.store_gradient(cotangents, parameters.view_of(dw.spec, dw.flat, leaf, *place), gradient)
-
-
-@functools.lru_cache(maxsize=256)
-def _gradient_graph(program: Program) -> tuple[list[Node], tuple[Node, ...]]:
-    """Leaves for the kernel's sums, and the parameters' gradients in those."""
-    values = [*(each.value for each in program.matrix_gradients), *program.loop.vectors.values()]
-    leaves = [graph.leaf(("sum", index), value.shape) for index, value in enumerate(values)]
-    found = program.loop.outer_gradients(zip(values, leaves, strict=True))
-    return leaves, tuple(found[leaf] for leaf in program.loop.parameters)
+        for narrow, wide in self._narrow:
+            narrow[...] = wide

@@ -5,7 +5,9 @@ beside it, so that their results never leave the cache. Where those GEMMs are la
 way, they are left to `Outer` and BLAS, and the kernel has only the loop.
 """
 
+import collections
 import copy
+import functools
 from typing import NamedTuple
 
 from cuprnn._compiler import graph, options, step
@@ -13,7 +15,7 @@ from cuprnn._compiler.gradient import gradients, if_live
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
-from cuprnn.backends.cpu import tape
+from cuprnn.backends.cpu import sources, tape
 from cuprnn.backends.cpu.native.target import LINE
 from cuprnn.backends.cpu.schedule import Buffer, Gemm, Operation, Place, schedule
 
@@ -44,19 +46,30 @@ class MatrixGradient(NamedTuple):
     value: Node
 
 
+class VectorGradient(NamedTuple):
+    """The sum of these rows, which goes to `column` of "dvectors"."""
+
+    rows: Place
+    width: int
+    column: int
+
+
 class Program:
-    """Attributes:
-    vectors: Each value of the parameters or rates that the loop reads, and its column in "vectors".
-    matrices: The value of each matrix that a `Gemm` names.
-    chunk, step: Scratch.
-    gather, ahead: What runs for each step of a chunk before the loop, and then for the whole chunk.
-    loop_body: One step.
-    behind, scatter: The same as `ahead` and `gather`, after the loop. They make dx.
-    matrix_gradients, vector_gradients: What is added up over each chunk; of the latter with their widths.
+    """The operations' order is that of the attributes.
+
+    Attributes:
+        prologue: Computes `vectors` from `vector_sources`.
+        gather, ahead: What runs for each step of a chunk, and then for the whole chunk.
+        loop_body: One step.
+        behind, scatter: What runs for the whole chunk, and then for each step. They make dx.
+        matrix_gradients, vector_gradients: What is added up over each chunk.
+        matrices: The value of each matrix that a `Gemm` names.
+        vectors, chunk, step: Scratch.
     """
 
     def __init__(self, loop: Loop, form: Form) -> None:
         self.loop, self.form, self.takes_x = loop, form, takes_x(loop)
+        self.vectors = Buffer("vectors", "one", 0)
         self.chunk, self.step = Buffer("chunk", "chunk", 0), Buffer("step", "step", 0)
         self.gather: list[Operation] = []
         self.ahead: list[Gemm] = []
@@ -64,27 +77,36 @@ class Program:
         self.behind: list[Gemm] = []
         self.scatter: list[Operation] = []
         self.matrix_gradients: list[MatrixGradient] = []
-        self.vector_gradients: list[tuple[Place, int]] = []
+        self.vector_gradients: list[VectorGradient] = []
+        self.dvectors_width = 0
         self.matrices: dict[Node, Node] = {}
+        self._read: set[Node] = set()
 
-        self._x, self._in_chunk = step.x(loop.cell.inputs), dict[Node, Place]()
-        self.vector_row = Buffer("vectors", "one", 0)
+        self._x, self._in_chunk, rates = (
+            step.x(loop.cell.inputs),
+            dict[Node, Place](),
+            Buffer("rates", "one", 2),
+        )
         self._inputs = {
             self._x: _rows("x", self._x),
-            **{flag: _flags(flag) for flag in (LIVE, options.RESTART)},
+            options.DROPOUT_SCALE: rates[0],
+            options.ZONEOUT: rates[1],
         }
-        self.vectors: list[tuple[Node, int]] = []
-        rates = [options.DROPOUT_SCALE] * loop.switches.recurrent_dropout + [
-            options.ZONEOUT
-        ] * loop.switches.zoneout
-        for leaf, value in (*loop.vectors.items(), *zip(rates, rates, strict=True)):
-            self._inputs[leaf] = self.vector_row.extend(leaf.width, form.lanes)
-            self.vectors.append((value, self._inputs[leaf].column))
+        self._inputs |= {flag: _flags(flag) for flag in (LIVE, options.RESTART)}
+        self._inputs |= {leaf: self.vectors.extend(leaf.width, form.lanes) for leaf in loop.vectors}
+
+    @functools.cached_property
+    def whole_gradients(self) -> set[Node]:
+        """The parameters whose gradient is one of `matrix_gradients`, in whole panels."""
+        values = [*(each.value for each in self.matrix_gradients), *self.loop.vectors.values()]
+        uses = collections.Counter(node for value in values for node in graph.walk([value]))
+        return {v for v in values if v.op == "input" and uses[v] == 1 and v.width % self.form.lanes == 0}
 
     def _schedule(self, outputs: list[tuple[Node, Place]]) -> list[Operation]:
         rule = _without_narrowing if self.form.narrow in ("float32", "float64") else lambda node: node
         roots = graph.rewrite([node for node, _ in outputs], rule=rule)
         outputs = [(root, place) for root, (_, place) in zip(roots, outputs, strict=True)]
+        self._read.update(graph.walk(roots))
         operations = schedule(outputs, self._inputs, self.step, self.form.lanes)
         for matrix in (each.matrix for each in operations if isinstance(each, Gemm)):
             self.matrices[matrix] = graph.rewrite([matrix], self.loop.matrices)[0]
@@ -111,6 +133,14 @@ class Program:
         return Buffer(name, "batch", self.form.directions * node.width)[0]
 
     def _finish(self) -> None:
+        vectors = {leaf: value for leaf, value in self.loop.vectors.items() if leaf in self._read}
+        self.vector_sources = sources.of_vectors(vectors.values())
+        leaves = {node: graph.leaf(("source", i), node.shape) for i, node in enumerate(self.vector_sources)}
+        self._inputs |= {leaf: Buffer(leaf.attribute, "one", leaf.width)[0] for leaf in leaves.values()}
+        values = graph.rewrite(vectors.values(), leaves)
+        self.prologue = self._schedule(
+            [(v, self._inputs[leaf]) for v, leaf in zip(values, vectors, strict=True)]
+        )
         # Rows that lie an odd number of lines apart do not push each other out of the cache.
         for scratch in (self.chunk, self.step):
             scratch.width |= self.form.lanes
@@ -165,8 +195,12 @@ class Backward(Program):
                 outputs += [(n, _rows((name, i), n)) for i, n in enumerate(nodes) if n not in written]
             names = {node: place.buffer.name for node, place in outputs}
             self.results = [[names[node] for node in group] for group in (dfeeds, operands, dproducts)]
-            self.result_widths = {place.buffer.name: node.width for node, place in outputs}
-        self.vector_gradients = [(self._keep(node, outputs), node.width) for node in dvectors]
+            self.widths = {place.buffer.name: node.width for node, place in outputs}
+        for node in dvectors:
+            self.vector_gradients.append(
+                VectorGradient(self._keep(node, outputs), node.width, self.dvectors_width)
+            )
+            self.dvectors_width += form.padded(node.width)
         self.loop_body = self._schedule(outputs + self._carry(loop.dnew_states, dstates))
         self._finish()
 

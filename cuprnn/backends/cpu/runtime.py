@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from cuprnn.backends.cpu.native.target import LINE
 
 MOST_THREADS = 64
 _MOST_KEPT_BYTES = 64 << 20
+_HUGE_PAGE = 2 << 20
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
 
 
@@ -22,7 +23,9 @@ class Library:
 
     def __init__(self, itemsize: int) -> None:
         code = jit.Code(library.text(jit.host(), itemsize))
-        self.gemm, self.pack, self.add_rows = map(code.address, ("gemm", "pack", "add_rows"))
+        self.gemm, self.pack, self.add_rows, self.drop = map(
+            code.address, ("gemm", "pack", "add_rows", "drop")
+        )
         self.run = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _ADDRESS, _COUNT)(code.address("run"))
         self.serve = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT)(code.address("serve"))
         code.keep_for_ever()
@@ -31,28 +34,27 @@ class Library:
 library_for = functools.cache(Library)
 
 
-def address_of(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
-
-
-def aligned(nbytes: int) -> np.ndarray:
-    """Bytes that start on a cache line."""
-    whole = np.empty(nbytes + LINE, np.uint8)
-    return whole[-address_of(whole) % LINE :][:nbytes]
+def address_of(array: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # the quickest way, by far
+    except (TypeError, ValueError):
+        return array.__array_interface__["data"][0]
 
 
 def allowed_threads() -> int:
     """`OMP_NUM_THREADS`, but no more than there are cores to run on."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked == "1":
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, MOST_THREADS, (asked.isdecimal() and int(asked)) or cores)
 
 
 class _Team:
-    """Helpers sleep on a lock. Once woken they wait for work in native code, for a fraction of a millisecond."""
+    """Helpers sleep on a lock. Once woken, they spin in native code until no work has come for a while."""
 
     def __init__(self) -> None:
-        self._mailboxes = aligned(MOST_THREADS * sharing.MAILBOX_BYTES).view(np.int64)
+        self._mailboxes = Scratch(MOST_THREADS * sharing.MAILBOX_BYTES).words
         self._mailboxes[:] = 0
         self._mailboxes[sharing.YIELD_OFFSET // 8] = jit.c_function("sched_yield")
         self._alarms: list[threading.Lock] = []
@@ -100,31 +102,38 @@ class Threads:
         if self.team:
             self._lent.in_use.release()
 
-    def wake(self) -> None:
+    def run(self, work: int, arguments: int, shares: int, leads_team: bool = False) -> None:
+        """With `leads_team`, the shares run in turn, and hand out work of their own."""
         if self.team:
             self._lent.wake(self._helpers, self._routines)
-
-    def run(self, work: int, arguments: int, shares: int) -> None:
-        self.wake()
-        self._routines.run(self.team, work, arguments, shares)
+        self._routines.run(0 if leads_team else self.team, work, arguments, shares)
 
 
-_spare: list[np.ndarray] = []
+class Scratch:
+    """Memory that starts on a cache line.
 
+    One that has served as a context is kept for the next call: new pages cost more than a small pass.
+    """
 
-@contextlib.contextmanager
-def scratch(nbytes: int) -> Iterator[np.ndarray]:
-    """At least so many bytes. They are kept for the next call, since new pages cost more than a small pass."""
-    try:
-        memory = _spare.pop()
-    except IndexError:
-        memory = None
-    if memory is None or len(memory) < nbytes:
-        memory = aligned(nbytes)
-    yield memory
-    if len(memory) <= _MOST_KEPT_BYTES and not _spare:
-        _spare.append(memory)
+    spare: ClassVar[list["Scratch"]] = []
 
+    def __init__(self, nbytes: int, alignment: int = LINE) -> None:
+        whole = np.empty((nbytes + alignment) // 8, np.int64)
+        self.words = whole[-address_of(whole) % alignment // 8 :]
+        self.address = address_of(self.words)
 
-def free_scratch() -> None:
-    _spare.clear()
+    @classmethod
+    def of(cls, nbytes: int) -> "Scratch":
+        """At least so many bytes."""
+        with contextlib.suppress(IndexError):
+            if (memory := cls.spare.pop()).words.nbytes >= nbytes:
+                return memory
+        # In huge pages, which NumPy asks for at this size, a matrix spreads evenly over the caches.
+        return cls(nbytes + -nbytes % _HUGE_PAGE, _HUGE_PAGE)
+
+    def __enter__(self) -> "Scratch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.words.nbytes <= _MOST_KEPT_BYTES and not self.spare:
+            self.spare.append(self)

@@ -1,15 +1,16 @@
 """`Stepper`: one step of a `Stream`, on weights that were packed once."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cuprnn.backends import noise
-from cuprnn.backends.cpu import layer, runtime
-from cuprnn.backends.cpu.launch import Launch, scratch_layout
-from cuprnn.backends.cpu.runtime import Threads, address_of
+from cuprnn.backends.cpu import kernels, runtime
+from cuprnn.backends.cpu.launch import Bases, Launch
+from cuprnn.backends.cpu.runtime import Scratch, Threads, address_of
 from cuprnn.backends.interface import Inputs, Rates, Task
 from cuprnn.backends.outer import Outer
 from cuprnn.backends.problem import Problem
@@ -17,77 +18,80 @@ from cuprnn.weights import Weights
 
 
 class Stepper:
-    """Layers read x from, and write y to, arrays of its own, so that a step changes no address."""
+    """Its layers read x from arrays of its own, and write y to them, so that a step changes no address."""
 
     def __init__(self, task: Task, rates: Rates, inputs: Inputs) -> None:
-        spec, size = task.spec, inputs.batch.size
-        self._x = np.empty((size, spec.input_size), task.dtype)
-        self._y = np.empty((task.members, size, spec.output_size), task.dtype)
+        spec, batch = task.spec, inputs.batch
+        self._x = np.empty((batch.size, spec.input_size), task.dtype)
+        self._y = np.empty((task.members, batch.size, spec.output_size), task.dtype)
         self._x_bytes, self._y_bytes = ((address_of(each), each.nbytes) for each in (self._x, self._y))
         self._work: list[Callable[[], Any]] = []
-        self._clocks: list[np.ndarray] = []
+        self._clocks: list[memoryview] = []
         self._held: list[Any] = []
+        w = Weights(spec, inputs.weights.astype(task.wide_dtype, copy=False))
         for member in range(task.members):
-            w = Weights(spec, inputs.weights)
-            key, x = noise.member_key(inputs.seed, member), self._x
-            problem = Problem(
-                task,
-                rates,
-                w.member(member) if spec.ensemble else w,
-                inputs.batch,
-                x,
-                [],
-                None,
-                None,
-                key,
-                0,
-                {},
-            )
-            for index in range(spec.num_layers):
-                states = [(each[member] if task.spec.ensemble else each)[index] for each in inputs.states]  # type: ignore[index]
-                y = self._y[member] if index == spec.num_layers - 1 else np.empty_like(states[0])
-                self._add_layer(problem, index, x, y, states)
+            own, key = w.member(member) if spec.ensemble else w, noise.member_key(inputs.seed, member)
+            problem, x = Problem(task, rates, own, batch, self._x, [], None, None, key, 0, {}), self._x
+            for layer in range(spec.num_layers):
+                states: list[Any] = list(inputs.states)
+                states = [each[member, layer] if spec.ensemble else each[layer] for each in states]
+                y = self._y[member] if layer == spec.num_layers - 1 else np.empty_like(states[0])
+                self._add_layer(
+                    problem, layer, {"x": x, "y": y, **{("state", i): s for i, s in enumerate(states)}}
+                )
                 x = y
 
     def __call__(self, x: int, y: int, time: int, stream: int) -> None:
         address, nbytes = self._x_bytes
         ctypes.memmove(address, x, nbytes)
         for clock in self._clocks:
-            clock[...] = time
+            clock[0] = time
         for work in self._work:
             work()
         ctypes.memmove(y, *self._y_bytes)
 
-    def _add_layer(
-        self, problem: Problem, index: int, x: np.ndarray, y: np.ndarray, states: list[np.ndarray]
-    ) -> None:
-        kernel, dtype = layer.forward_kernel(problem.task, index), problem.task.wide_dtype
-        given = {"x": x, "y": y} | {("state", number): state for number, state in enumerate(states)}
-        arrays = {name: each if each.dtype == dtype else each.astype(dtype) for name, each in given.items()}
-        staged = [name for name in given if given[name] is not arrays[name]]
-        self._work += [_copier(arrays[name], given[name]) for name in staged if name != "y"]
+    def _add_layer(self, problem: Problem, layer: int, given: Bases) -> None:
+        kernel, dtype = kernels.forward(problem.task, layer), problem.task.wide_dtype
+        bases = {
+            name: each if each.dtype == dtype else np.empty(each.shape, dtype) for name, each in given.items()
+        }
+        narrow = [name for name in given if given[name] is not bases[name]]
+        self._work += [_copier(bases[name], given[name]) for name in narrow if name != "y"]
         if not kernel.program.takes_x:
-            feeds, loop = [], kernel.program.loop
-            for number, leaf in enumerate(loop.feeds):
-                feeds.append(arrays.setdefault(("feed", number), np.empty((len(x), leaf.width), dtype)))
-            outer = Outer(problem, loop, index, 0, arrays["x"], dtype)
+            self._add_feeds(problem, layer, bases)
 
-            def feed() -> None:
-                with np.errstate(all="ignore"):
-                    for array, value in zip(feeds, outer.values(loop.feeds).values(), strict=True):
-                        array[...] = value
+        launch = Launch(kernel, problem.task, layer, problem.batch, runtime.allowed_threads(), False, True)
+        memory, count = Scratch(launch.nbytes), launch.division.threads
+        with Threads(kernel.library, count) as threads, np.errstate(all="ignore"):
+            bases |= launch.bases_of(problem)
+            launch.start(bases, memory, threads)
 
-            self._work.append(feed)
+        def with_threads() -> None:
+            with Threads(kernel.library, count) as threads:
+                launch.column(memory, "team")[:] = threads.team
+                launch.run(memory, threads)
 
-        division, addresses = layer.division_of(kernel, problem), layer.addresses_of(arrays)
-        memory = runtime.aligned(scratch_layout(kernel, division).nbytes)
-        with Threads(kernel.library, division.threads) as threads, np.errstate(all="ignore"):
-            launch = Launch(kernel, division, problem, index, [addresses], memory, threads)
-        self._work.append(launch.again())
-        self._work += [_copier(given[name], arrays[name]) for name in staged if name != "x"]
-        self._clocks += [launch.column("first_step")] if kernel.purposes else []
-        self._held += [launch, arrays]
+        alone = functools.partial(kernel.library.run, 0, kernel.address, memory.address, 1)
+        self._work.append(alone if count == 1 else with_threads)
+        self._work += [_copier(given[name], bases[name]) for name in narrow if name != "x"]
+        clocks = launch.column(memory, "first_step")
+        self._clocks += [clocks[share:].data for share in range(len(clocks))]
+        self._held += [launch, memory, bases]
+
+    def _add_feeds(self, problem: Problem, layer: int, bases: Bases) -> None:
+        loop, x = problem.task.loop(layer), bases["x"]
+        feeds = [np.empty((len(x), leaf.width), x.dtype) for leaf in loop.feeds]
+        bases |= {(("feed", index), 0): feed for index, feed in enumerate(feeds)}
+        outer = Outer(problem, loop, layer, 0, x, x.dtype)
+
+        @np.errstate(all="ignore")
+        def compute() -> None:
+            for feed, value in zip(feeds, outer.values(loop.feeds).values(), strict=True):
+                feed[...] = value
+
+        self._work.append(compute)
 
 
 def _copier(target: np.ndarray, source: np.ndarray) -> Callable[[], None]:
-    return lambda: target.__setitem__(..., source)
+    """An overflow shows only in the results."""
+    return np.errstate(all="ignore")(functools.partial(target.__setitem__, ..., source))

@@ -24,7 +24,7 @@ def taped(loop: Loop) -> tuple[Node, ...]:
     cheap_sources = graph.walk(used, {node for node in forward if node.op not in _CHEAP})
     used |= set(loop.states).intersection(cheap_sources)
 
-    kept, at_hand = [], set()
+    kept, at_hand = [], set[Node]()
     for node in forward:
         if node.op == "input":
             is_free = node not in loop.feeds and node not in loop.states

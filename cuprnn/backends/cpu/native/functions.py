@@ -10,16 +10,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cuprnn.backends.cpu.native.ir import Value
+from cuprnn.backends.cpu.native.ir import Value, real
 
 _LN2 = math.log(2)
 # The first part has so few digits that its product with an exponent is exact.
 _LN2_PARTS = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+_PI_PARTS = 3.1415926534682512, 1.2154201013012384e-10
 
 # What is left to the C library, one lane at a time, under its name there.
 IN_C_LIBRARY = {
     **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "cbrt")},
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "sinh", "cosh", "tanh", "tan2")},
     "power": "pow",
 }
 
@@ -44,17 +45,20 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 @functools.cache
-def _exp_series(itemsize: int) -> list[float]:
-    """Of (e^r − 1 − r) / r² for |r| ≤ ln 2 / 2: Taylor's, shortened through Chebyshev's."""
-    taylor = np.polynomial.Polynomial([1 / math.factorial(power + 2) for power in range(16)])
-    series = taylor.convert([-_LN2 / 2, _LN2 / 2], np.polynomial.Chebyshev).truncate(
-        5 if itemsize == 4 else 11
-    )
-    return list(series.convert(kind=np.polynomial.Polynomial).coef)
+def _series(itemsize: int) -> list[float]:
+    """Of r·coth(r/2) in r², for |r| ≤ ln 2 / 2. It is 2 at zero, and right at Chebyshev's points."""
+    count = 2 if itemsize == 4 else 5
+    squares = (1 + np.cos((np.arange(count) + 0.5) * np.pi / count)) / 2 * (_LN2 / 2) ** 2
+    # (r·coth(r/2) − 2) / r² as a continued fraction, which cancels nothing.
+    tail = functools.reduce(lambda rest, even: even + squares / rest, range(46, 2, -4), 50 + 0 * squares)
+    return [2.0, *np.linalg.solve(np.vander(squares, increasing=True), 1 / tail)]
 
 
-def _exp_parts(x: Value, rate: float = 1, halved: bool = False) -> tuple[Value, Value]:
-    """s and p with e^(rate·x) = s·(1 + rate·p). s is a power of two, which must be in range, or half that."""
+def _exp_parts(x: Value, rate: float = 1, halved: bool = False) -> tuple[Value, Value, Value]:
+    """s, p and r with e^(rate·x) = s·(p + r) / (p − r), so that tanh and sigmoid need one division.
+
+    s is a power of two, which must be in range. With `halved` it is half that, and r has every digit.
+    """
     form = _format(x)
     # Adding this rounds to a whole number, and leaves s's exponent field in the low bits.
     shifter = 1.5 * 2.0**form.nmant + form.maxexp - 1 - halved
@@ -62,28 +66,27 @@ def _exp_parts(x: Value, rate: float = 1, halved: bool = False) -> tuple[Value, 
     power, rest = shifted - shifter, x
     for part in _LN2_PARTS[x.type.itemsize] if halved else [_LN2]:
         rest = power.times_plus(-part / rate, rest)
-    series = [term * rate ** (index + 1) for index, term in enumerate(_exp_series(x.type.itemsize))]
-    return (shifted.bits << form.nmant).cast("bitcast", x.type), _polynomial(rest, series).times_plus(
-        rest * rest, rest
-    )
+    series = [term * rate ** (2 * index - 1) for index, term in enumerate(_series(x.type.itemsize))]
+    return (shifted.bits << form.nmant).cast("bitcast", x.type), _polynomial(rest * rest, series), rest
 
 
 def _exp_less(x: Value, less: float) -> Value:
     form = _format(x)
-    half, rest = _exp_parts(x.at_most((form.maxexp + 0.25) * _LN2).at_least(form.minexp * _LN2), halved=True)
-    return half.times_plus(rest, half - less / 2 if less else half) * 2
+    half, p, r = _exp_parts(x.at_most((form.maxexp + 0.25) * _LN2).at_least(form.minexp * _LN2), halved=True)
+    return half.times_plus((r + r) / (p - r), half - less / 2 if less else half) * 2
 
 
 def sigmoid(x: Value) -> Value:
-    limit = (_format(x).maxexp - 1) * _LN2  # whose sigmoid is denormal, and so zero
-    scale, rest = _exp_parts(x.at_least(-limit).at_most(40), -1)
-    return 1 / (-scale).times_plus(rest, scale + 1)
+    # At the lower limit s is zero. The upper one is where the result is 1 in any type.
+    scale, p, r = _exp_parts(x.at_least(-(_format(x).maxexp - 1) * _LN2).at_most(40))
+    upper = p + r
+    return scale * upper / scale.times_plus(upper, p - r)
 
 
 def tanh(x: Value) -> Value:
-    scale, rest = _exp_parts(x.at_least(-20).at_most(20), 2)
-    half_expm1 = scale.times_plus(rest, scale.times_plus(0.5, -0.5))
-    return half_expm1 / (half_expm1 + 1)
+    scale, p, r = _exp_parts(x.at_least(-40).at_most(40), 2)
+    below, above = scale - 1, scale + 1
+    return below.times_plus(p, above * r) / above.times_plus(p, below * r)
 
 
 def log(x: Value) -> Value:
@@ -127,19 +130,60 @@ def to_float16(x: Value) -> Value:
     return (rounded > 65504).choose(math.inf, rounded).intrinsic("copysign", x)
 
 
-def constant_power(x: Value, exponent: float) -> Value | None:
-    """For the small whole and half exponents, which need no logarithm."""
-    if not (2 * exponent).is_integer() or abs(exponent) > 8:
-        return None
-    factors = [x] * int(abs(exponent)) + ([] if exponent.is_integer() else [x.intrinsic("sqrt")])
-    product = functools.reduce(operator.mul, factors) if factors else x.like(1)
-    return 1 / product if exponent < 0 else product
+def arctan(x: Value) -> Value:
+    size = abs(x)
+    is_far, is_near = size > math.tan(3 * math.pi / 8), size < math.tan(math.pi / 8)
+    ratio = is_near.choose(size, is_far.choose(-1, size - 1)) / is_near.choose(
+        1, is_far.choose(size, size + 1)
+    )
+    series = [(-1) ** index / (2 * index + 1) for index in range(9 if x.type.itemsize == 4 else 20)]
+    centre = is_near.choose(0, is_far.choose(math.pi / 2, x.like(math.pi / 4)))
+    return _polynomial(ratio * ratio, series).times_plus(ratio, centre).intrinsic("copysign", x)
 
 
-def by_lanes(address: Value, *arguments: Value) -> Value:
-    """Call a C function of doubles for each lane."""
+def _sine(x: Value, half_turns: float = 0) -> Value:
+    """Of x + π·half_turns."""
+    shifted = x.times_plus(1 / math.pi, half_turns) + 1.5 * 2.0**52
+    rest = x
+    for part in _PI_PARTS:
+        rest = (shifted - 1.5 * 2.0**52 - half_turns).times_plus(-part, rest)
+    series = [(-1) ** index / math.factorial(2 * index + 1) for index in range(7)]
+    found = ((rest * _polynomial(rest * rest, series)).bits ^ shifted.bits << 63).cast("bitcast", x.type)
+    return (abs(x) < 2.0**20).choose(found, math.nan)
+
+
+def _sinh(x: Value) -> Value:
+    grown = _exp_less(abs(x), 1)
+    return ((grown + grown / (grown + 1)) * 0.5).intrinsic("copysign", x)
+
+
+# Quick ways in float64 that are good for float32. They give NaN for what they cannot do.
+_IN_FLOAT64: dict[str, Callable[..., Value]] = {
+    "sin": _sine,
+    "cos": lambda x: _sine(x, 0.5),
+    "tan": lambda x: _sine(x) / _sine(x, 0.5),
+    "sinh": _sinh,
+    "cosh": lambda x: ((grown := _exp_less(x, 0)) + 1 / grown) * 0.5,
+    "power": lambda a, b: (a.bits < 0).choose(math.nan, _exp_less(b * log(a), 0)),
+}
+
+
+def with_c_library(op: str, address: Value, *arguments: Value) -> Value:
+    """One of `IN_C_LIBRARY`, whose function of doubles is at this address."""
     function, kind = address.function, arguments[0].type
-    double = kind.of("double").times(0)
+    if kind.itemsize == 8 or op not in _IN_FLOAT64:
+        return _by_lanes(address, arguments)
+    quick = _IN_FLOAT64[op](*(each.cast("fpext", kind.of("double")) for each in arguments)).cast(
+        "fptrunc", kind
+    )
+    has_failed = quick.differs(quick).any()
+    return function.either(
+        has_failed, lambda: [quick.equals(quick).choose(quick, _by_lanes(address, arguments))], [quick]
+    )[0]
+
+
+def _by_lanes(address: Value, arguments: Sequence[Value]) -> Value:
+    function, kind, double = address.function, arguments[0].type, real(8)
     loop = function.loop(0, arguments[0])
     index, found = loop.values
     result = function.call(
@@ -164,6 +208,7 @@ VECTORISED: dict[str, Callable[..., Value]] = {
     "log1p": log1p,
     "sigmoid": sigmoid,
     "tanh": tanh,
+    "arctan": arctan,
     "maximum": lambda a, b: b.equals(b).choose(a.at_least(b), b),
     "minimum": lambda a, b: b.equals(b).choose(a.at_most(b), b),
     "sign": lambda x: (x > 0).choose(1, (x < 0).choose(-1, abs(x))),

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,6 +119,10 @@ class Value:
     def bits(self) -> "Value":
         return self.cast("bitcast", self.type.of(f"i{8 * self.type.itemsize}"))
 
+    def any(self) -> "Value":
+        """Of a vector of conditions."""
+        return self.function.intrinsic(f"vector.reduce.or.v{self.type.lanes}i1", Type("i1"), self)
+
     def lane(self, index: Any) -> "Value":
         return self.function.emit(self.type.times(0), f"extractelement {self}, {self.function.value(index)}")
 
@@ -141,11 +145,20 @@ class Value:
         )
         return single.shuffled([0] * lanes)
 
+    def opaque(self) -> "Value":
+        """The same value, which LLVM will keep in a register and not work out again inside a loop."""
+        return self.function.emit(self.type, f"freeze {self}")
+
     def pointing_to(self, kind: Type) -> "Value":
         return self.cast("bitcast", Type(f"{kind}*"))
 
     def load(self, kind: Type = INT) -> "Value":
         return self.function.emit(kind, f"load {kind}, {self.pointing_to(kind)}, align {kind.itemsize}")
+
+    def prefetch(self, level: int = 1) -> None:
+        """Into that cache. The address need not be valid."""
+        options = (self.function.value(each, WORD) for each in (0, 4 - level, 1))
+        self.function.intrinsic("prefetch.p0i8", VOID, self, *options)
 
     def store(self, value: Any) -> None:
         value = self.function.value(value)
@@ -262,6 +275,18 @@ class Function:
         yield
         self.do(f"br label %{after}")
         self.begin(after)
+
+    def either(
+        self, condition: Value, compute: Callable[[], Sequence[Value]], otherwise: Sequence[Any]
+    ) -> list[Value]:
+        """What `compute` gives, which runs only if the condition holds."""
+        before = self.block
+        with self.when(condition):
+            found, inside = compute(), self.block
+        return [
+            self.emit(yes.type, f"phi {yes.type} [{yes.name}, %{inside}], [{yes.like(no).name}, %{before}]")
+            for yes, no in zip(found, otherwise, strict=True)
+        ]
 
 
 class Module:

@@ -34,13 +34,10 @@ def _llvm() -> Any:
 
 @functools.cache
 def host() -> Target:
-    """This CPU, or its kind's baseline if `CUPRNN_CPU` says "generic"."""
+    """This CPU, or its kind's baseline where its features cannot be had."""
     with _lock:
-        llvm = _llvm()
-        features = ""
-        if os.environ.get("CUPRNN_CPU") == "generic":
-            return Target(llvm.get_process_triple(), "generic", features)
-        with contextlib.suppress(RuntimeError):  # not every system tells
+        llvm, features = _llvm(), ""
+        with contextlib.suppress(RuntimeError):
             features = llvm.get_host_cpu_features().flatten()
         return Target(
             llvm.get_process_triple(), llvm.get_host_cpu_name() if features else "generic", features
@@ -75,7 +72,6 @@ class Code:
             if (compiled := disk_cache.read(name)) is None:
                 compiled = machine.emit_object(parsed(text, target))
                 disk_cache.write(name, compiled)
-            _check_may_execute()
             # llvmlite's memory manager keeps code and constants within reach of each other.
             self._engine = llvm.create_mcjit_compiler(parsed("", target), machine, use_lmm=True)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
@@ -90,10 +86,11 @@ class Code:
         self._engine.detach()
 
 
-@functools.cache
-def _check_may_execute() -> None:
+def check() -> None:
+    """Raise `Unavailable` if nothing can be compiled and run here."""
     try:
-        _llvm().check_jit_execution()
+        with _lock:
+            _llvm().check_jit_execution()
     except OSError as error:
         raise Unavailable(f"this system does not let a process run code that it made: {error}") from error
 

@@ -6,16 +6,17 @@ straight through. A GEMM adds in the same order whatever its rows and threads ar
     gemm(arguments)             C = A·B, or C += A·B. `GemmArguments` says where they are
     pack(arguments, share)      a share of each matrix in a list; see `PackArguments`
     add_rows(total, rows, stride, count, panels)    total, in float64, += the sum of the rows
+    drop(arguments, share)      dropout between layers; see `DropArguments`
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cuprnn.backends.cpu.native import ir, sharing
+from cuprnn.backends.cpu.native import draws, ir, sharing
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Function, Module, Type, Value
 from cuprnn.backends.cpu.native.target import LINE, Target
 
-_DEPTH = 256  # of a block of k: that much of a panel stays in the first cache
+_DEPTH = 512  # of a block of k: that much of a panel stays in the first cache
 _BLOCK_BYTES = 160 << 10  # so much of A stays in the second
 _MOST_ROWS, _MOST_PANELS = 6, 6  # of a tile, each of which takes a register for its address
 _LEAST_SHARED_WORK = 1 << 11  # rows·k·panels
@@ -28,8 +29,7 @@ class GemmArguments(NamedTuple):
     a_row: Any
     a_k: Any
     b: Any
-    b_k: Any
-    b_panel: Any
+    unpacked: Any  # null, or `PackArguments`: then `b` is only room for it, as it must be if A is transposed
     c: Any
     c_row: Any
     rows: Any
@@ -52,11 +52,28 @@ class PackArguments(NamedTuple):
     target: Any
 
 
+class DropArguments(NamedTuple):
+    """64-bit words. The first five are addresses."""
+
+    source: Any
+    target: Any
+    factor: Any
+    steps: Any
+    sequences: Any
+    rows: Any
+    width: Any
+    first_step: Any
+    stream: Any
+    threshold: Any
+
+
 def text(target: Target, itemsize: int) -> str:
     module, panel = Module(), ir.real(itemsize).times(LINE // itemsize)
-    _gemm(module, sharing.define(module, target), _gemm_share(module, target, panel))
-    _pack(module, panel)
+    pack_panels = _pack_panels(module, panel)
+    _gemm(module, sharing.define(module, target), _gemm_share(module, target, panel, pack_panels))
+    _pack(module, panel, pack_panels)
     _add_rows(module, panel)
+    _drop(module, panel)
     return str(module)
 
 
@@ -66,7 +83,7 @@ def _read(record: Any, address: Value, pointers: Sequence[str]) -> Any:
 
 
 def _read_gemm(address: Value) -> GemmArguments:
-    return _read(GemmArguments, address, ("a", "b", "c", "team"))
+    return _read(GemmArguments, address, ("a", "b", "unpacked", "c", "team"))
 
 
 def _gemm(module: Module, share_out: Function, gemm_share: Function) -> None:
@@ -85,32 +102,36 @@ def _next_count(left: Value, most: Any) -> Value:
     return (left > most).choose((left + 1 >> 1).at_most(most), left)
 
 
-def _gemm_share(module: Module, target: Target, panel: Type) -> Function:
-    """Share −1 is the whole."""
+def _gemm_share(module: Module, target: Target, panel: Type, pack_panels: Function) -> Function:
+    """A strip of B stays in the first cache while a block of A's rows passes. Share −1 is the whole."""
     accumulators = target.registers * 3 // 4 * target.vector_bytes // LINE
     most_rows = min(accumulators, _MOST_ROWS)
     widest = [min(accumulators // rows, _MOST_PANELS) for rows in range(1, most_rows + 1)]
     tiles = []
-    for rows, most in enumerate(widest, 1):
-        own = [_tile(module, panel, rows, panels) for panels in range(1, most + 1)]
+    for count, most in enumerate(widest, 1):
+        own = [_tile(module, panel, count, panels) for panels in range(1, most + 1)]
         tiles += own + own[-1:] * (_MOST_PANELS - most)
 
     f = module.function("gemm_share", POINTER, INT)
     address, share = f.arguments
-    bounds, g, table = f.local(24), _read_gemm(address), module.table(f, "tiles", tiles)
+    g, table = _read_gemm(address), module.table(f, "tiles", tiles)
     # Divisions are slow, and the smallest GEMMs need none.
-    for index, value in enumerate((0, g.panels, g.rows)):
-        (bounds + 8 * index).store(value)
-    with f.when(share >= 0):
-        for index in range(2):
-            (bounds + 8 * index).store((share + index) * g.panels // g.shares)
-    with f.when(g.rows > 8 * most_rows):
-        fitting = f.value(_BLOCK_BYTES // panel.itemsize // most_rows) // g.depth
-        (bounds + 16).store(fitting.at_least(8) * most_rows)
-    first_panel, last_panel, block_rows = ((bounds + 8 * index).load() for index in range(3))
+    first_panel, last_panel = f.either(
+        share >= 0, lambda: [edge * g.panels // g.shares for edge in (share, share + 1)], [0, g.panels]
+    )
+    fitting = f.value(_BLOCK_BYTES // panel.itemsize // most_rows)
+    (block_rows,) = f.either(
+        g.rows > 8 * most_rows, lambda: [(fitting // g.depth).at_least(8) * most_rows], [g.rows]
+    )
+    is_turned, is_unpacked = g.a_k.differs(panel.itemsize), g.unpacked.differs(0)
+    with f.when(is_turned):
+        f.call(pack_panels, g.unpacked, first_panel, last_panel, g.b + first_panel * g.depth * LINE)
+    is_unpacked = is_unpacked ^ is_turned
     most_panels = f.value(widest[-1])
-    for rows in range(most_rows - 1, 0, -1):
-        most_panels = g.rows.equals(rows).choose(widest[rows - 1], most_panels)
+    for count, most in enumerate(widest[:-1], 1):
+        most_panels = g.rows.equals(count).choose(most, most_panels)
+    most_panels = is_unpacked.choose(most_panels.at_most(4 * target.vector_bytes // LINE), most_panels)
+    is_backwards = g.backwards.differs(0) & (g.rows <= most_rows)
 
     blocks = f.loop(0)
     (first_row,) = blocks.values
@@ -119,15 +140,17 @@ def _gemm_share(module: Module, target: Target, panel: Type) -> Function:
     (left,) = strips.values
     strips.leave_unless(left > 0)
     panels = _next_count(left, most_panels)
-    start = g.backwards.differs(0).choose(first_panel + left - panels, last_panel - left)
+    start = is_backwards.choose(first_panel + left - panels, last_panel - left)
+    strip, c = g.b + is_unpacked.choose(first_panel, start) * g.depth * LINE, g.c + start * LINE
+    with f.when(is_unpacked):
+        f.call(pack_panels, g.unpacked, start, start + panels, strip)
     with f.each(0, g.depth, _DEPTH) as k:
-        a, b, c = g.a + k * g.a_k, g.b + (start * g.b_panel + k * g.b_k), g.c + start * LINE
-        depth, adds = (g.depth - k).at_most(_DEPTH), g.adds | k
+        a, b, depth = g.a + k * g.a_k, strip + k * LINE, (g.depth - k).at_most(_DEPTH)
         down = f.loop(first_row)
         (row,) = down.values
         rows = _next_count(last_row - row, most_rows)
         tile = (table + (rows * _MOST_PANELS + panels - (_MOST_PANELS + 1)) * 8).load(POINTER)
-        f.call(tile, address, a + row * g.a_row, b, c + row * g.c_row, depth, adds)
+        f.call(tile, address, a + row * g.a_row, b, c + row * g.c_row, depth, g.adds | k)
         down.repeat(row + rows, provided=row + rows < last_row)
     strips.repeat(left - panels)
     blocks.repeat(last_row, provided=last_row < g.rows)
@@ -139,60 +162,74 @@ def _tile(module: Module, panel: Type, rows: int, panels: int) -> Function:
     f = module.function(f"tile_{rows}x{panels}", POINTER, POINTER, POINTER, POINTER, INT, INT)
     address, a, b, c, depth, adds = f.arguments
     g = _read_gemm(address)
-    a_rows = [a + g.a_row * row for row in range(rows)]
-    b_panels = [b + g.b_panel * index for index in range(panels)]
-    end = depth * g.b_k
+    a_rows = [(a + g.a_row * row).opaque() for row in range(rows)]
+    b_panels = [(b + g.depth * (index * LINE)).opaque() for index in range(panels)]
+    end = depth * LINE
     loop = f.loop(0, 0, *[f.value(0, panel)] * (rows * panels))
     in_a, in_b, *sums = loop.values
-    if rows == 1:
-        factor = (a + in_a).load(panel.times(0)).spread(panel.lanes)
-        sums = [factor.times_plus((each + in_b).load(panel), sums[i]) for i, each in enumerate(b_panels)]
-    else:
-        lines = [(each + in_b).load(panel) for each in b_panels]
-        for row, start in enumerate(a_rows):
-            factor = (start + in_a).load(panel.times(0)).spread(panel.lanes)
-            for index, line in enumerate(lines, row * panels):
-                sums[index] = factor.times_plus(line, sums[index])
-    in_b = in_b + g.b_k
+    lines = [(each + in_b).load(panel) for each in b_panels]
+    for row, start in enumerate(a_rows):
+        factor = (start + in_a).load(panel.times(0)).spread(panel.lanes)
+        for index, line in enumerate(lines, row * panels):
+            sums[index] = factor.times_plus(line, sums[index])
+    in_b = in_b + LINE
     loop.repeat(in_a + g.a_k, in_b, *sums, provided=in_b.differs(end))
-    c_rows = [c + g.c_row * row for row in range(rows)]
-    places = [start + index * LINE for start in c_rows for index in range(panels)]
-    with f.when(adds.differs(0)):
-        for place, total in zip(places, sums, strict=True):
-            place.store(total + place.load(panel))
-        f.do("ret void")
-        f.begin(f.label())
+    places = [c + (g.c_row * row + index * LINE) for row in range(rows) for index in range(panels)]
+    sums = f.either(
+        adds.differs(0), lambda: [s + p.load(panel) for p, s in zip(places, sums, strict=True)], sums
+    )
     for place, total in zip(places, sums, strict=True):
         place.store(total)
     return f
 
 
-def _pack(module: Module, panel: Type) -> None:
+def _pack(module: Module, panel: Type, pack_panels: Function) -> None:
     f = module.function("pack", POINTER, INT)
     address, share = f.arguments
-    shares, count, size, lanes = address.load(), (address + 8).load(), panel.itemsize, panel.lanes
+    shares, count = address.load(), (address + 8).load()
     with f.each(0, count) as index:
-        m = _read(
-            PackArguments, address + (index * (8 * len(PackArguments._fields)) + 16), ("source", "target")
-        )
-        panels = (m.columns + (lanes - 1)) // lanes
-        with f.each(share * panels // shares, (share + 1) * panels // shares) as which:
-            source, target = m.source + which * lanes * m.column_stride, m.target + which * m.depth * LINE
-            columns = (m.columns - which * lanes).at_most(lanes)
-            copied = (columns.equals(lanes) & m.column_stride.equals(size)).choose(m.depth, 0)
-            with f.each(0, copied) as k:
-                (target + k * LINE).store((source + k * m.k_stride).load(panel))
+        arguments = address + (index * (8 * len(PackArguments._fields)) + 16)
+        m = _read(PackArguments, arguments, ("source", "target"))
+        panels = (m.columns + (panel.lanes - 1)) // panel.lanes
+        first, last = (edge * panels // shares for edge in (share, share + 1))
+        f.call(pack_panels, arguments, first, last, m.target + first * m.depth * LINE)
+
+
+def _pack_panels(module: Module, panel: Type) -> Function:
+    f = module.function("pack_panels", POINTER, INT, INT, POINTER)
+    arguments, first, last, room = f.arguments
+    m, size, lanes = _read(PackArguments, arguments, ("source", "target")), panel.itemsize, panel.lanes
+    whole = m.column_stride.equals(size).choose((m.columns // lanes).at_most(last).at_least(first), first)
+    with (
+        f.each(0, m.depth, 8) as top,
+        f.each(first, whole) as which,
+        f.each(top, (top + 8).at_most(m.depth)) as k,
+    ):
+        line = m.source + (k * m.k_stride + which * LINE)
+        (line + 8 * m.k_stride).prefetch(2)
+        (room + ((which - first) * m.depth + k) * LINE).store(line.load(panel))
+    with f.each(whole, last) as which:
+        source, target = m.source + which * lanes * m.column_stride, room + (which - first) * m.depth * LINE
+        columns = (m.columns - which * lanes).at_most(lanes)
+        # Half a panel at a time: more rows than that would not fit one set of the cache.
+        side, half = 16 // size, lanes // 2
+        turned = m.k_stride.equals(size).choose(m.depth & -side, 0)
+        with f.each(0, lanes, half) as left:
             # The last column stands in for those beyond it.
-            starts = [source + (columns - 1).at_most(column) * m.column_stride for column in range(lanes)]
-            side = 16 // size
-            turned = (m.k_stride.equals(size) & copied.equals(0)).choose(m.depth & -side, 0)
+            starts = [
+                source + (columns - 1).at_most(left + column) * m.column_stride for column in range(half)
+            ]
+            own = target + left * size
             with f.each(0, turned, side) as k:
+                for line in range(0, 16 * half, LINE):  # the next rows, if they lie end to end
+                    (starts[0] + (half * m.column_stride + k * (size * half) + line)).prefetch()
                 lines = _transposed([(start + k * size).load(panel.times(side)) for start in starts])
                 for offset, line in enumerate(lines):
-                    (target + (k + offset) * LINE).store(line)
-            with f.each(copied + turned, m.depth) as k:
+                    (own + (k + offset) * LINE).store(line)
+            with f.each(turned, m.depth) as k:
                 for column, start in enumerate(starts):
-                    (target + (k * LINE + column * size)).store((start + k * m.k_stride).load(panel.times(0)))
+                    (own + (k * LINE + column * size)).store((start + k * m.k_stride).load(panel.times(0)))
+    return f
 
 
 def _transposed(pieces: list[Value]) -> list[Value]:
@@ -231,3 +268,19 @@ def _add_rows(module: Module, panel: Type) -> None:
         loop.repeat(row, partial, provided=row < last)
         place = total + which * (8 * panel.lanes)
         place.store(place.load(wide) + partial.cast("fpext", wide))
+
+
+def _drop(module: Module, panel: Type) -> None:
+    f = module.function("drop", POINTER, INT)
+    d = _read(DropArguments, f.arguments[0], DropArguments._fields[:5])
+    factor, whole = d.factor.load(panel.times(0)), d.width & -panel.lanes
+    with f.each(0, d.rows) as row:
+        time, sequence = ((table + row * 8).load() for table in (d.steps, d.sequences))
+        shared = draws.row_hash(d.stream, time + d.first_step, sequence)
+        for first, last, lanes in ((0, whole, panel.lanes), (whole, d.width, 1)):
+            with f.each(first, last, lanes) as column:
+                offset = (row * d.width + column) * panel.itemsize
+                kept = (d.source + offset).load(panel.times(lanes)) * factor.spread(lanes)
+                (d.target + offset).store(
+                    draws.hits(draws.words(shared, column, lanes), d.threshold).choose(0, kept)
+                )

@@ -95,7 +95,7 @@ def _pause(team: Value, spins: Value, target: Target) -> None:
 
 @contextlib.contextmanager
 def _flushing_denormals(f: Function, target: Target) -> Iterator[None]:
-    """Round to nearest, trap nothing and flush to zero. Afterwards the mode and the flags are as they were."""
+    """Round to nearest, trap nothing and flush to zero. The caller's mode comes back afterwards."""
     if target.is_x86:
         callers, ours = f.local(4), f.local(4)
         f.intrinsic("x86.sse.stmxcsr", VOID, callers)

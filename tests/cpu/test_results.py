@@ -1,0 +1,121 @@
+"""Awkward cells and sizes, against the reference."""
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn.backends.cpu import division, program, sums
+from tests.cells.zoo import ZOO
+from tests.support import (
+    COMPILED_CPU,
+    CPU,
+    assert_close,
+    assert_results_close,
+    assert_same_bits,
+    check,
+    infer,
+    named,
+    random_case,
+    run,
+    widened,
+)
+
+RAGGED = [3, 7, 0, 1, 5]
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_the_zoo(name):
+    """21 columns are whole vectors and a rest."""
+    options = {"lengths": RAGGED, "mask": True, "reset": True, "zoneout": 0.2, "learned_state": True}
+    check(random_case(ZOO[name], hidden_size=21, bidirectional=True, **options), COMPILED_CPU)
+
+
+@pytest.mark.parametrize("name", ["tapped", "swapped_states", "noisy", "time_step_in_x"])
+def test_a_trace_and_a_truncated_gradient(name):
+    case = random_case(ZOO[name], lengths=RAGGED)
+    traces = [
+        cuprnn.trace(case.w, case.x, case.state, lengths=RAGGED, seed=1, backend=backend)
+        for backend in ("cpu", "reference")
+    ]
+    for actual, expected in zip(*traces, strict=True):
+        assert_close(actual, expected, "float64")
+    assert_results_close(run(case, COMPILED_CPU, truncate=2), run(case, CPU, truncate=2), case)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_every_tile_and_ways_to_group_the_sequences(precision):
+    for size in (*range(1, 15), 25, 101):
+        check(random_case("gru", precision=precision, hidden_size=37, size=size, steps=3), COMPILED_CPU)
+
+
+@pytest.mark.parametrize(("steps", "size"), [(1, 1), (1, 7), (3, 1), (3, 100)])
+def test_matrices_deeper_than_a_block_and_those_that_are_used_once(steps, size):
+    sizes = {"input_size": 531, "hidden_size": 140, "steps": steps, "size": size}
+    check(random_case("lstm", precision="float32", **sizes), COMPILED_CPU)
+
+
+def test_a_sequence_gives_the_same_bits_alone_and_step_by_step():
+    case = random_case("lstm", precision="float32", input_size=531, hidden_size=140, size=9).but(state=None)
+    whole = infer(case.to(COMPILED_CPU))[0]
+    assert_same_bits(infer(case.but(x=case.x[:, 4:5]).to(COMPILED_CPU))[0], whole[:, 4:5])
+    assert_same_bits(cuprnn.step(case.w, case.x[0], backend="cpu")[0], whole[0])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_many_chunks_and_turns(reverse, fresh, launches, monkeypatch):
+    monkeypatch.setattr(division, "_TURN", 1)
+    monkeypatch.setattr(sums, "_MOST_ROWS", 500)
+    lengths = np.random.default_rng(0).integers(0, 61, 60)
+    check(random_case("lstm", steps=60, size=60, lengths=lengths, mask=True, reverse=reverse), COMPILED_CPU)
+    assert all(len(each.division.shares[0].spans) > 3 * each.division.turn for each in launches)
+
+
+def test_a_long_sum_of_equal_terms_keeps_its_digits():
+    case = random_case("rnn_tanh", precision="float32", input_size=1, hidden_size=4, steps=1000, size=256)
+    check(case.but(x=np.ones_like(case.x), dy=np.ones_like(case.dy)), COMPILED_CPU)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_large_input_matrices_go_to_blas(cell, fresh, launches, monkeypatch):
+    monkeypatch.setattr(program, "_MOST_INPUT_WEIGHTS", 0)
+    case = random_case(cell, num_layers=2, bidirectional=True, lengths=RAGGED, mask=True)
+    check(case, COMPILED_CPU)
+    assert not any(each.kernel.program.takes_x for each in launches)
+    assert "BLAS" in cuprnn.explain(case.w, case.x).how
+
+
+def test_gradients_that_are_made_in_dw_itself():
+    """The widths are whole panels."""
+    case = random_case("lstm", precision="float32", input_size=16, hidden_size=32, num_layers=2, steps=70)
+    first = check(case, COMPILED_CPU)
+    into = case.w.copy()
+    tape = cuprnn.forward(case.w, case.x, case.state, backend="cpu")[2]
+    cuprnn.backward(tape, case.dy, case.dstate, into=into, retain=True)
+    halved = cuprnn.backward(tape, case.dy, case.dstate, scale=0.5, need="w")[0]
+    for name in case.w:
+        assert_close(into[name], case.w[name] + first[f"dw.{name}"], "float32")
+        assert_close(halved[name], first[f"dw.{name}"] / 2, "float32")
+
+
+def test_weights_that_change_in_place_take_effect():
+    case = random_case("lstm", precision="float32")
+    before = check(case, COMPILED_CPU)
+    case.w.flat -= np.float32(0.05)
+    assert not np.allclose(check(case, COMPILED_CPU)["y"], before["y"], atol=1e-3)
+
+
+def test_arrays_that_are_read_only_or_unaligned():
+    case = random_case("gru", precision="float32")
+    x = np.frombuffer(b"\0" + case.x.tobytes(), "float32", offset=1).reshape(case.x.shape)
+    case.w.flat.flags.writeable = False
+    assert_results_close(run(case.but(x=x), COMPILED_CPU), run(widened(case), CPU), case)
+
+
+@pytest.mark.parametrize(
+    ("cell", "precision"), [("lstm", "float16"), ("gru", "bfloat16"), (ZOO["time_step_in_x"], "float32")]
+)
+def test_a_stream_that_stages_its_arrays(cell, precision):
+    case = random_case(cell, precision=precision, num_layers=2).but(state=None)
+    stream = cuprnn.layers.Stream(case.w, batch_size=5, backend="cpu")
+    y = np.stack([stream(x) for x in case.x])
+    assert_results_close(named(y, stream.state), named(*infer(widened(case).to(CPU))), case)

@@ -1,0 +1,96 @@
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn.backends.cpu import division, launch, runtime
+from tests.support import COMPILED_CPU, assert_same_bits, check, infer, named, random_case, run
+
+WAYS = {
+    "directions": ({"bidirectional": True, "size": 1}, 2, False),
+    "sequences": ({"size": 30, "lengths": np.arange(30) % 8, "zoneout": 0.2}, 3, False),
+    "units": ({"hidden_size": 200, "size": 2}, 1, True),
+}
+
+
+@pytest.fixture
+def three_threads(fresh, monkeypatch):
+    """However few cores and how little work there is."""
+    monkeypatch.setattr(runtime, "allowed_threads", lambda: 3)
+    monkeypatch.setattr(division, "_LEAST_SHARE", 1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_division_is_right_and_repeats_its_bits(way, three_threads, launches, monkeypatch):
+    settings, shares, by_units = WAYS[way]
+    case = random_case("lstm", precision="float32", **settings)
+    first = check(case, COMPILED_CPU)
+    assert {(len(each.division.shares), each.division.by_units) for each in launches} == {(shares, by_units)}
+    assert f"over {way}" in cuprnn.explain(case.w, case.x).how
+    assert any(thread.name == "cuprnn" for thread in threading.enumerate())
+    # Callers that find the helpers taken work alone.
+    with ThreadPoolExecutor(3) as pool:
+        for again in pool.map(lambda _: run(case, COMPILED_CPU), range(30)):
+            assert_same_bits(again, first)
+    shared = named(*infer(case.to(COMPILED_CPU)))
+    monkeypatch.setattr(runtime, "allowed_threads", lambda: 1)
+    assert_same_bits(shared, named(*infer(case.to(COMPILED_CPU))))
+
+
+@pytest.mark.parametrize("settings", [{"size": 30}, {"hidden_size": 200, "size": 2}])
+def test_a_stream_with_threads(settings, three_threads):
+    case = random_case("lstm", precision="float32", **settings).but(state=None)
+    stream = cuprnn.layers.Stream(case.w, batch_size=settings["size"], backend="cpu")
+    assert_same_bits(np.stack([stream(x) for x in case.x]), infer(case.to(COMPILED_CPU))[0])
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"), [("1", 1), ("3,2", 3), ("99", 4), ("", 4), ("0", 4), ("x", 4)]
+)
+def test_omp_num_threads_is_the_limit(asked, expected, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert runtime.allowed_threads() == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_starts_its_own_helpers(three_threads):
+    case = random_case("lstm", precision="float32", **WAYS["sequences"][0])
+    expected = run(case, COMPILED_CPU)
+
+    def in_child():
+        assert_same_bits(run(case, COMPILED_CPU), expected)
+        assert sum(thread.name == "cuprnn" for thread in threading.enumerate()) == 2
+
+    with runtime.Threads(runtime.library_for(4), 3):  # as if another thread were in a call
+        child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, launches, monkeypatch):
+    case = random_case("lstm", precision="float32", hidden_size=200, size=2)
+    turns, run_turn = [], launch.Launch.run
+
+    def interrupted(*arguments):
+        turns.append(run_turn(*arguments))
+        signal.raise_signal(signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(launch.Launch, "run", interrupted)
+            cuprnn.infer(case.w, np.zeros((50_000, 2, 11), "float32"), backend="cpu")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert len(turns) * launches[0].division.turn < 5_000
+    with runtime.Threads(runtime.library_for(4), 3) as threads:
+        assert threads.team
+    check(case, COMPILED_CPU)
