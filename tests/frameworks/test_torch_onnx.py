@@ -84,8 +84,11 @@ def test_what_onnx_lacks_is_refused_by_name(name, make, dynamo, tmp_path):
         export(make(), (torch.randn(5, 2, 3),), {"input": {0: "T"}}, str(tmp_path / "model.onnx"), dynamo)
 
 
-def test_a_saved_model_opens_without_a_warning(tmp_path, capfd):
-    module, path, x = ours.GRU(3, 8), tmp_path / "m.onnx", torch.randn(5, 2, 3)
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_saved_model_opens_without_a_warning(learned, tmp_path, capfd):
+    module, path, x = ours.GRU(3, 8, learned_state=learned), tmp_path / "m.onnx", torch.randn(5, 2, 3)
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter)
     cuprnn.save(module.to_weights(), path)
     h, lengths = torch.randn(1, 2, 8), torch.tensor([2, 5], dtype=torch.int32)
     assert_all_close(run(path, x=x), module(x), "float32")

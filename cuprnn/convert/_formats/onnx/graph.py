@@ -72,6 +72,7 @@ class Scope:
         self.branches: tuple[str, ...] = outer.branches if outer else ()
         self._passed: Mapping[str, Any] = outer._passed if outer else {}
         self._makers = {name: node for node in body.node for name in node.output}
+        self._makers |= _defaults(self._makers)
         self._tensors = {} if call else {t.name: t for t in body.initializer}
         self._inputs = set() if call else {value.name for value in body.input}
         self._arguments: dict[str, str] = {}
@@ -241,6 +242,18 @@ class Scope:
                     self.prefix + name,
                     Stored(tuple(proto.dims), dtype, functools.partial(self._read, proto)),
                 )
+
+
+def _defaults(makers: Mapping[str, Any]) -> dict[str, Any]:
+    """An `If` that gives an optional input its default stands for that default, as an initializer does."""
+    found = {}
+    for name, node in makers.items():
+        condition = makers.get(node.input[0]) if node.op_type == "If" and node.input else None
+        if condition is not None and condition.op_type == "OptionalHasElement":
+            absent = [each for side in node.attribute if side.name == "else_branch" for each in side.g.node]
+            if len(node.output) == 1 and [each.op_type for each in absent] == ["Identity"]:
+                found[name] = type(node)(op_type="Identity", input=absent[0].input, output=[name])
+    return found
 
 
 def _decoded(attribute: Any) -> Any:

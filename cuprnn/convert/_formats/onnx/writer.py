@@ -84,17 +84,15 @@ def _declare_inputs(graph: "_Graph", w: Weights) -> tuple[str, list[tuple[str, s
     graph.declare(graph.inputs, "x", w.dtype, ["T", "B", spec.input_size])
     sizes = graph.add("Shape", "x")
     steps, batch = (graph.add("Gather", sizes, graph.integers(axis)) for axis in (0, 1))
-    lengths = graph.optional("lengths", np.array([np.iinfo(np.int32).max], np.int32), [None])
+    endless = np.array([np.iinfo(np.int32).max], np.int32)
+    lengths = graph.optional("lengths", graph.constant(endless), endless.dtype, [None])
     capped = graph.add("Min", lengths, graph.add("Cast", steps, to=graph.onnx.TensorProto.INT32))
     shape = graph.add("Concat", graph.integers(1), batch, graph.integers(1), axis=0)
     count, states = spec.num_layers * spec.directions, []
     for name in ["h0", "c0"] if spec.cell == "lstm" else ["h0"]:
-        declared = [count, None, spec.hidden_size]
-        if spec.learned_state:  # a weight that a feed may replace
-            graph.declare(graph.inputs, graph.constant(w[name], name), w.dtype, declared)
-            states.append((name, shape))
-        else:
-            states.append((graph.optional(name, np.zeros(1, w.dtype), declared), shape))
+        start = w[name] if spec.learned_state else np.zeros((count, 1, spec.hidden_size), w.dtype)
+        default = graph.constant(start, f"{STACK_NAME}/{name}")
+        states.append((graph.optional(name, default, w.dtype, [count, None, spec.hidden_size]), shape))
     return graph.add("Expand", capped, batch), states
 
 
@@ -148,25 +146,21 @@ class _Graph:
         self._initializers.append(self.onnx.numpy_helper.from_array(array, name))
         return name
 
-    def optional(self, name: str, default: np.ndarray, shape: list[Any]) -> str:
-        """Declare an input that may be left out, and return its value: then `default` all over.
+    def optional(self, name: str, default: str, dtype: np.dtype, shape: list[Any]) -> str:
+        """Declare an input that may be left out, and return the name of its value, or else of `default`'s.
 
         ONNX Runtime warns of an initializer that serves as a default.
         """
         helper = self.onnx.helper
-        kind = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(default.dtype), shape)
+        kind = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
         self.inputs.append(helper.make_value_info(name, helper.make_optional_type_proto(kind)))
 
-        def branch(operator: str, source: str, result: str, **attributes: Any) -> Any:
-            node = helper.make_node(operator, [source], [result], **attributes)
+        def branch(operator: str, source: str, result: str) -> Any:
+            node = helper.make_node(operator, [source], [result])
             return helper.make_graph([node], result, [], [helper.make_value_info(result, kind)])
 
-        sizes, fill = (
-            self.integers(*(size or 1 for size in shape)),
-            self.onnx.numpy_helper.from_array(default),
-        )
         given = branch("OptionalGetElement", name, f"{name}/given")
-        absent = branch("ConstantOfShape", sizes, f"{name}/absent", value=fill)
+        absent = branch("Identity", default, f"{name}/absent")
         return self.add("If", self.add("OptionalHasElement", name), then_branch=given, else_branch=absent)
 
     def integers(self, *values: int) -> str:
