@@ -10,7 +10,7 @@ from cuprnn._arrays import Array
 from cuprnn._core import choice
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Call, Options, check_weights
-from cuprnn._core.memory import memory_on
+from cuprnn.backends.memory import memory_on
 from cuprnn._core.operator import Request
 from cuprnn._core.state import State, checked_state, named_tuple
 from cuprnn._core.tape import Record, Tape

@@ -6,7 +6,7 @@ import threading
 import time
 
 from cuprnn import _arrays, backends
-from cuprnn._core.memory import ArrayMemory
+from cuprnn.backends.memory import ArrayMemory
 from cuprnn._errors import Error
 from cuprnn._layout import layout_of
 from cuprnn.backends import disk_cache, stack

@@ -3,7 +3,7 @@
 from cuprnn import backends
 from cuprnn._arrays import Array
 from cuprnn._core import caches, choice
-from cuprnn._core.memory import memory_on
+from cuprnn.backends.memory import memory_on
 from cuprnn._core.operator import Inputs, Outputs, operator_for
 from cuprnn._errors import Unavailable, Unsupported
 from cuprnn.backends.batch import full_batch

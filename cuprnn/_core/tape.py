@@ -6,7 +6,7 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core import caches
 from cuprnn._core.call import Call
-from cuprnn._core.memory import memory_on
+from cuprnn.backends.memory import memory_on
 from cuprnn._core.operator import Outputs, Request
 from cuprnn._core.state import as_state, summed_to
 from cuprnn._errors import Error

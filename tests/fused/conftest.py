@@ -5,7 +5,7 @@ import pytest
 
 import cuprnn
 from cuprnn import backends
-from cuprnn._core.memory import memory_on
+from cuprnn.backends.memory import memory_on
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan.workload import H100
 from cuprnn.backends.fused.program import Program

@@ -8,11 +8,13 @@ import functools
 import hashlib
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.runtime import compiler
+from cuprnn.backends.fused.runtime.script import SCALE_64
 from tests.support import dtype_of
 
 HEADER = Path(__file__).with_name("host_primitives.h")
@@ -50,8 +52,8 @@ class HostGpu:
     def compile(self, needed, likely=tuple):
         pass
 
-    def clear(self, address, nbytes, stream):
-        ctypes.memset(address, 0, nbytes)
+    def record_clearing(self, script, address, nbytes):
+        script.add(lambda *words: ctypes.memset(words[0], 0, words[1].value or 0) and 0, (script.word(address), script.word(nbytes)), None)
 
     def constant(self, values):
         self._constants.append(np.ascontiguousarray(values))
@@ -72,25 +74,33 @@ class HostGpu:
             assert all((raw[:_FENCE] == 0xFF).all() and (raw[-_FENCE:] == 0xFF).all() for raw in self._fenced)
             self.launched.append(f"{Path(source.file).stem}.{name}")
 
-        return launch
+        return SimpleNamespace(launch=launch, record=lambda script, *call: script.add(launch, (*call, 0), None))
 
     def gemm(self, signature):
         dtype = dtype_of(signature.precision)
         dtypes = dtype, dtype, np.dtype("float32") if signature.itemsizes[2] > dtype.itemsize else dtype
         transposed = signature.a_transposed, signature.b_transposed, False
 
-        def multiply(extent, a, b, c, scale, accumulate, workspace, stream):
-            ctypes.memset(workspace, 0xFF, extent.workspace_bytes)
-            m, n, k = extent.shape
-            for index in range(extent.count):
-                starts = [first + index * stride for first, stride in zip((a, b, c), extent.strides, strict=True)]
+        def multiply(problem, alignment, words):
+            m, n, k, a, b, c, *strides, workspace, scale = (word.value or 0 for word in words)
+            assert all(size <= most for size, most in zip((m, n, k), problem.bucket, strict=True))
+            assert not any(each % alignment or each >> 63 for each in (a, b, c, *strides))
+            ctypes.memset(workspace, 0xFF, problem.workspace_bytes)
+            scale = np.uint64(scale).view(float) if problem.is_scaled else 1
+            for index in range(problem.count):
+                starts = [first + index * stride for first, stride in zip((a, b, c), strides, strict=True)]
                 left, right, target = map(_view, starts, [(m, k), (k, n), (m, n)], signature.pitches, transposed, dtypes)
                 with np.errstate(all="ignore"):
                     result = scale * left.astype(float) @ right.astype(float)
-                    target[...] = result + target.astype(float) if accumulate else result
+                    target[...] = result + target.astype(float) if problem.accumulate else result
             self.launched.append("gemm")
 
-        return multiply
+        def record(script, problem):
+            values = *problem.shape, *problem.starts, *problem.strides, problem.workspace, SCALE_64
+            alignment = script.alignment(*problem.starts, *problem.strides)
+            script.add(multiply, (problem, alignment, list(map(script.word, values))), None)
+
+        return SimpleNamespace(record=record)
 
 
 def _view(address, shape, pitch, transposed, dtype):

@@ -6,6 +6,7 @@ import pytest
 
 import cuprnn
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.layout import Form
 from cuprnn.backends.fused.passes import pass_of
 from cuprnn.backends.fused.plan.workload import H100
 from cuprnn.backends.fused.runtime import compiler
@@ -32,7 +33,7 @@ def loops_of(program, sequences, steps=1):
     """The sources of the forward and the backward time loop."""
     for backward in (False, True):
         wavefront = program.span(backward, program.task.mask, sequences, steps) > 0
-        yield pass_of(program, backward, False, True, wavefront, False).launches_for(sequences)[0].sources[0]
+        yield pass_of(program, Form(backward, False, True, wavefront, False)).launches_for(sequences)[0].sources[0]
 
 
 def check_both_passes(program, sequences, steps=1):

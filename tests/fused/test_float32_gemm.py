@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from cuprnn._core.memory import memory_on
+from cuprnn.backends.memory import memory_on
 from cuprnn.backends.fused.runtime import float32_gemm
 from cuprnn.backends.fused.runtime import gpu as gpus
-from cuprnn.backends.fused.runtime.cublas import Extent, Signature
+from cuprnn.backends.fused.runtime.cublas import Problem, Signature
+from cuprnn.backends.fused.runtime.script import Script
+from cuprnn.backends.fused.recording import scale_words
 from tests.support import FUSED, host, relative_error
 
 # float32 itself, summed in order, comes to about this over a few thousand terms.
@@ -21,8 +23,10 @@ def multiplied(target, a, b, c, transposed, scale=1.0, accumulate=False):
     signature = Signature("float32", *transposed, tuple(each.shape[2] for each in stored), False)
     gemm = float32_gemm.Float32Gemm(gpu, float32_gemm.source_for(signature, 90), signature, library=None)
     shape, workspace = (*c.shape[1:], a.shape[2]), memory.allocate(WORKSPACE)
-    extent = Extent(shape, shape, len(a), tuple(each[0].nbytes for each in stored), WORKSPACE)
-    gemm(extent, *map(memory.address, stored), scale, accumulate, memory.address(workspace), memory.stream())
+    places = tuple(map(memory.address, stored)), tuple(each[0].nbytes for each in stored)
+    script = Script(["stream", "scale_32", "scale_64"])
+    gemm.record(script, Problem(shape, shape, len(a), *places, True, accumulate, memory.address(workspace), WORKSPACE))
+    script.run([memory.stream(), *scale_words(scale)])
     return host(stored[2])
 
 
@@ -36,7 +40,7 @@ def factors(shape, count=1, mean=0):
     [
         ((131, 136, 40), (False, True), 1, 3, 1.0, False),
         ((5, 24, 104), (False, False), 1, 1, 1.0, True),
-        ((136, 8, 133), (True, False), 3, 2, 0.5, True),
+        ((136, 8, 133), (True, False), 4, 2, 0.5, True),
     ],
 )
 def test_layouts_edges_and_splits(target, monkeypatch, shape, transposed, parts, count, scale, accumulate):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.fused.loops.persistent import PersistentLaunch
-from cuprnn.backends.fused.passes import Pass
+from cuprnn.backends.fused.recording import Recording
+from cuprnn.backends.fused.runtime.script import Script
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime import compiler
 from tests.fused.families import FAMILIES
@@ -89,10 +89,10 @@ def test_gradients_add_to_float32_and_truncate(target, hidden_size):
 def test_a_new_shape_seed_or_scale_makes_nothing_new(target, monkeypatch):
     settings = {"hidden_size": 8, "num_layers": 2, "bidirectional": True, "mask": True, "dropout": 0.2}
     check(random_case(precision="float32", lengths=[7, 2, 5, 1, 7], **settings), target)
-    for made in (Program, Pass, PersistentLaunch):
+    for made in (Program, Recording, Script):
         monkeypatch.setattr(made, "__init__", None)
     monkeypatch.setattr(compiler, "compile_source", None)
-    case = random_case(precision="float32", steps=9, lengths=[1, 4, 0, 9, 3], seed=8, **settings)
+    case = random_case(precision="float32", steps=9, lengths=[1, 4, 0, 9, 5], seed=8, **settings)
     check(case, target, scale=0.3)
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.fused import passes
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
 from cuprnn.backends.fused.program import Program
 from tests.fused.families import FAMILIES
@@ -35,7 +34,7 @@ CASES = [
 def in_waves(monkeypatch):
     """Makes every pass run in waves of 16 steps, and checks that some did."""
     asked = []
-    monkeypatch.setattr(Program, "span", lambda program, *_: asked.append(program.may_overlap) or 16)
+    monkeypatch.setattr(Program, "_span", lambda program, *_: asked.append(program.may_overlap) or 16)
     yield
     assert asked and all(asked)
 
@@ -97,11 +96,7 @@ def test_only_long_stacks_that_leave_room_overlap(program_on):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_each_span_comes_one_wave_after_the_one_that_feeds_it(reverse):
-    waves = passes.waves_of(3, 1000, 32, 32_000, 48, False, reverse)
-    wave_of = {span[:3]: wave for wave, spans in enumerate(waves) for span in spans}
-    for layer in range(3):
-        own = [span for span in wave_of if span[0] == layer]
-        steps = [step for _, first, count in own for step in range(first, first + count)[:: 1 - 2 * reverse]]
-        assert steps == sorted(range(1000), reverse=reverse)
-        assert [wave_of[span] for span in own] == list(range(layer, layer + len(own)))
+def test_one_recording_serves_several_numbers_of_waves(target, force, in_waves, reverse):
+    force(FAMILIES["block"])
+    for steps in (48, 33, 40, 9):
+        check(random_case("rnn_tanh", precision="float32", reverse=reverse, **STACK | {"steps": steps, "size": 1}), target)

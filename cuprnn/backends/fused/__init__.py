@@ -4,6 +4,7 @@
     plan/                  how the persistent loop is cut into blocks and warps; pure
     layout.py, frame.py    where buffers lie, as functions of a call's sizes
     passes.py              the launches in order, through outer.py, rows.py and loops/
+    recording.py           those launches as scripts, and the call that runs them
     stepper.py             the short way for one step
     runtime/, kernels/     compiling, launching and cuBLAS; the CUDA sources
 """

@@ -4,15 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from cuprnn._core.memory import memory_on
+from cuprnn import _arrays
+from cuprnn._arrays import Array
 from cuprnn.backends import truncation
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.frame import ROW_MULTIPLE, Frame
+from cuprnn.backends.fused.frame import ROW_MULTIPLE, Binding
 from cuprnn.backends.fused.layer import layer_of
 from cuprnn.backends.fused.layout import Form
-from cuprnn.backends.fused.passes import Backward, Forward, Pass, pass_of, table_bytes
+from cuprnn.backends.fused.passes import pass_of
 from cuprnn.backends.fused.program import Program, program_of
+from cuprnn.backends.fused.recording import Recording, Setting, bucket, recording_of, scale_words, table_bytes
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.fused.stepper import step_kernel_of
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Request, Saved, Stepper, Task
@@ -21,6 +23,7 @@ _MOST_ROWS = 2**31 - 1  # the kernels count them in an int
 _MOST_BUFFERS = 150  # that a kernel's arguments have room for
 _WATCHDOG_MICROSECONDS, _STAGED_STEP_MICROSECONDS = 1e6, 50
 _UNMASKED = 1  # `Flag` in batch.cuh
+_NOTHING_SAVED, _UNSCALED = Saved("fused", ()), scale_words(1.0)
 
 
 class Fused:
@@ -65,7 +68,8 @@ class Fused:
     def tape_bytes(self, task: Task, size: int, steps: int, rows: int) -> int:
         if task.mode != "train":
             return 0
-        return _tape_bytes(pass_of(program_of(task), False, True, True, False, True), size, steps, rows)
+        end = pass_of(program_of(task), Form(False, True, True, False, True)).layout.tape.end
+        return end.fixed + end.per_row * (rows + ROW_MULTIPLE - 1) + table_bytes(size, steps)
 
     def working_bytes(self, task: Task, batch: Batch) -> int:
         passes = (False, True)[: 1 + (task.mode == "train")]
@@ -78,76 +82,65 @@ class Fused:
     def forward(
         self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, outputs: Outputs, tape: Buffer | None
     ) -> Saved:
-        program, batch, address = program_of(task), inputs.batch, memory.address
+        program, address = program_of(task), memory.address
+        weights, x, states, batch, packed, mask, reset, _, _, shared = inputs
         y, final = address(outputs.y), list(map(address, outputs.states))
-        is_rows = inputs.packed or batch.dense
         if batch.padded_steps == 1 and batch.dense and (kernel := step_kernel_of(program)).serves_call(batch.size):
             kernel.call(rates, memory, inputs, y, final)
-            return Saved("fused", ())
-        span = program.span(False, task.mask, batch.size, batch.steps) if batch.dense else 0
-        copies_y = not is_rows or not program.has_plain_y or y % 16 != 0
-        forward: Forward = pass_of(program, False, _gathers_x(task, is_rows), inputs.shared[0], span > 0, copies_y)
+            return _NOTHING_SAVED
+        weights, x, is_rows = address(weights), address(x), packed or batch.dense
+        span = program.may_overlap and batch.dense and program.span(False, task.mask, batch.size, batch.steps)
+        form = False, not (is_rows and program.has_plain_x), shared[0], span > 0, not (is_rows and program.has_plain_y) or y & 15 > 0
+        setting = batch.size, bucket(batch.rows), span, batch.ragged, batch.order is None, packed, shared, (weights | x) & 15
+        recording = recording_of(program, form, setting)
         if tape is None and task.mode != "infer":
-            tape = memory.allocate(_tape_bytes(forward, batch.size, batch.steps, batch.rows))
-        frame = forward.run(rates, memory, inputs, y, final, 0 if tape is None else address(tape), span)
+            tape = memory.allocate(recording.tape_bytes(batch))
+        flags = 0 if mask is None else address(mask), 0 if reset is None else address(reset)
+        first = [0 if state is None else address(state) for state in states]
+        given = [0 if tape is None else address(tape), weights, x, y, 0, 0, *flags, 0, 0, *_UNSCALED, *first, *final]
+        recording.run(rates, memory, inputs, given)
         if task.mode == "trace":
-            return Saved("fused", (), memory.call(_traced, forward, frame, memory, tape, batch.rows))
-        return Saved("fused", () if tape is None else (tape,))
+            return Saved("fused", (), memory.call(_traced, recording, memory, tape, batch))
+        return _NOTHING_SAVED if tape is None else Saved("fused", (tape,))
 
     def backward(
         self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, saved: Saved, request: Request
     ) -> None:
-        program, batch, address = program_of(task), inputs.batch, memory.address
+        program, address, batch, shared = program_of(task), memory.address, inputs.batch, inputs.shared
         dy, dfinal, dw, dx, dstates, wide_dw, accumulate, scale, retain, truncate = request
         is_rows, truncates = inputs.packed or batch.dense, truncate is not None
-        bases = {"tape": address(saved.buffers[0]), "y": _or_null(memory, dy), "dx": _or_null(memory, dx), "dw": _or_null(memory, dw)}
-        span = program.span(True, task.mask or truncates, batch.size, batch.steps) if batch.dense else 0
+        buffers = saved.buffers[0], inputs.weights, inputs.x, dy, dx, dw
+        given = [0 if buffer is None else address(buffer) for buffer in buffers]
+        span = program.may_overlap and batch.dense and program.span(True, task.mask or truncates, batch.size, batch.steps)
         if dy is None:  # the staged loop reads zeros
             copies_y = program.obstacle is not None or task.spec.layer_merge(task.spec.num_layers - 1) == "mul"
         else:
-            copies_y = not is_rows or not program.has_plain_y or bases["y"] % 16 != 0
-        sums_members = task.members > 1 and inputs.shared[0]
+            copies_y = not (is_rows and program.has_plain_y) or given[3] & 15 > 0
         form = (
-            True, _gathers_x(task, is_rows), inputs.shared[0], span > 0, copies_y, dy is not None,
-            None if dx is None else not is_rows or task.spec.input_size % 8 != 0 or sums_members,
+            True, not (is_rows and program.has_plain_x), shared[0], span > 0, copies_y, dy is not None,
+            None if dx is None else not is_rows or task.spec.input_size % 8 > 0 or (shared[0] and task.members > 1),
             0 if dw is None else (task.wide_dtype if wide_dw else task.dtype).itemsize,
             dstates is not None, retain, truncates,
         )  # fmt: skip
-        backward: Backward = pass_of(program, *form)
-        frame, _workspace = backward.start(rates, memory, inputs, bases, span)
-        frame.needs_dw, frame.wide_dw, frame.accumulate, frame.scale = dw is not None, wide_dw, accumulate, scale
-        whole = 0
-        if truncates:
-            _held = memory.call(_truncated_flags, task, batch, frame, memory, saved.buffers[0], truncate)
-            frame.flags, whole = map(address, _held)
-        first = [0 if part is None else address(part) for part in dfinal]
-        backward.run(frame, inputs, first, [0] * len(first) if dstates is None else list(map(address, dstates)), whole)
+        low_bits = (given[1] | given[2] | given[4] | given[5]) & 15
+        setting = batch.size, bucket(batch.rows), span, batch.ragged, batch.order is None, inputs.packed, shared, low_bits, accumulate
+        recording = recording_of(program, form, setting)
+        window = memory.call(_truncated_flags, recording, memory, buffers[0], batch, truncate) if truncates else ()
+        given += [0, 0, *(map(address, window) if window else (0, 0)), *(_UNSCALED if scale == 1 else scale_words(scale))]
+        given += [0 if part is None else address(part) for part in (*dfinal, *(dstates or [None] * len(dfinal)))]
+        recording.run(rates, memory, inputs, given)
 
     def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
         kernel = step_kernel_of(program_of(task))
-        found: Stepper | str = kernel.stream_refusal(inputs.batch.size) or kernel.bound(rates, memory_on(task.device), inputs)
+        found: Stepper | str = kernel.stream_refusal(inputs.batch.size) or kernel.bound(rates, inputs)
         return found
 
     def cache_entries(self) -> int:
         return program_of.cache_info().currsize
 
     def clear_cache(self) -> None:
-        for cached in (program_of, layer_of, step_kernel_of):
+        for cached in (recording_of, program_of, layer_of, step_kernel_of):
             cached.cache_clear()
-
-
-def _gathers_x(task: Task, is_rows: bool) -> bool:
-    """Masked rows become zeros in a copy, or their NaN would reach dW."""
-    return not is_rows or task.mask or task.spec.input_size % 8 != 0
-
-
-def _or_null(memory: Memory, buffer: Buffer | None) -> int:
-    return 0 if buffer is None else memory.address(buffer)
-
-
-def _tape_bytes(forward: Pass, size: int, steps: int, rows: int) -> int:
-    end = forward.layout.tape.end
-    return end.fixed + end.per_row * (rows + ROW_MULTIPLE - 1) + table_bytes(size, steps)
 
 
 def _workspace_bytes(task: Task, size: int, steps: int, rows: int, backward: bool, is_dense: bool, retain: bool) -> int:
@@ -157,8 +150,7 @@ def _workspace_bytes(task: Task, size: int, steps: int, rows: int, backward: boo
     form = Form(backward, gathers_x=True, shared_x=True, wavefront=span > 0, copies_y=True)
     if backward:
         form = form._replace(copies_dx=True, dw_itemsize=task.dtype.itemsize, retain=retain)
-    nbytes: int = pass_of(program, *form).workspace_bytes(size, steps, rows, span)
-    return nbytes
+    return recording_of(program, form, Setting(size, bucket(rows), span)).workspace_bytes(steps, rows)
 
 
 def _plans(program: Program, size: int) -> list[planning.Plan]:
@@ -170,32 +162,31 @@ def _step_microseconds(program: Program, size: int) -> float:
     return _STAGED_STEP_MICROSECONDS if program.obstacle else max(plan.step_time for plan in _plans(program, size))
 
 
-def _in_tape(frame: Frame, memory: Memory, tape: Buffer, address: int, dtype: Any, *shape: int) -> Any:
-    start = address - frame.bases["tape"]
-    return memory.array(tape)[start : start + int(np.prod(shape)) * np.dtype(dtype).itemsize].view(dtype).reshape(shape)
+def _in_tape(memory: Memory, tape: Buffer, batch: Batch, task: Task, binding: Binding, dtype: Any) -> Array:
+    """(E, D, capacity, ·)."""
+    capacity = planning.padded(batch.rows, ROW_MULTIPLE)
+    start = binding.place.fixed + binding.place.per_row * capacity
+    end = start + task.members * task.spec.directions * capacity * binding.row_bytes
+    return memory.array(tape)[start:end].view(dtype).reshape(task.members, task.spec.directions, capacity, -1)
 
 
-def _traced(forward: Pass, frame: Frame, memory: Memory, tape: Buffer, rows: int) -> list[list[list[Any]]]:
-    task = forward.program.task
-    found: list[list[list[Any]]] = [[] for _ in range(task.members)]
-    for placed in forward.layout.layers:
-        own, dtype = placed.bindings["traced"], task.wide_dtype
-        shape = task.members, task.spec.directions, frame.capacity, own.row_bytes // dtype.itemsize
-        whole = _in_tape(frame, memory, tape, frame.at(own.place), dtype, *shape)
-        join = memory_on(task.device).xp.concatenate
-        for member, direction in np.ndindex(shape[:2]):
-            values = whole[member, direction, :rows]
-            parts = placed.layer.time_loop.traced()
+def _traced(recording: Recording, memory: Memory, tape: Buffer, batch: Batch) -> list[list[list[Array]]]:
+    task, join = recording.program.task, _arrays.namespace_on(recording.program.task.device).concatenate
+    found: list[list[list[Array]]] = [[] for _ in range(task.members)]
+    for placed in recording.layout.layers:
+        whole = _in_tape(memory, tape, batch, task, placed.bindings["traced"], task.wide_dtype)
+        for member, direction in np.ndindex(whole.shape[:2]):
+            values, parts = whole[member, direction, : batch.rows], placed.layer.time_loop.traced()
             found[member].append([join([values[:, a : a + n] for a, n in each], axis=1) for each in parts])
     return found
 
 
-def _truncated_flags(task: Task, batch: Batch, frame: Frame, memory: Memory, tape: Buffer, steps: int) -> list[Buffer]:
+def _truncated_flags(recording: Recording, memory: Memory, tape: Buffer, batch: Batch, steps: int) -> list[Buffer]:
     """The flags inside each sequence's window, and `States.whole`. Truncation has one direction."""
-    xp = memory_on(task.device).xp
-    flags = xp.full((task.members, frame.capacity), _UNMASKED, np.uint32)
+    task, xp = recording.program.task, _arrays.namespace_on(recording.program.task.device)
+    flags = xp.full((task.members, planning.padded(batch.rows, ROW_MULTIPLE)), _UNMASKED, np.uint32)
     if task.mask or task.reset:
-        flags[...] = _in_tape(frame, memory, tape, frame.flags, np.uint32, *flags.shape)
+        flags[...] = _in_tape(memory, tape, batch, task, recording.layout.flags, np.uint32)[:, 0, :, 0]
     whole = xp.empty((task.members, batch.size), bool)
     for member, own in enumerate(flags[:, : batch.rows]):
         inside, whole[member] = truncation.window(task, batch, (own & _UNMASKED) != 0, steps)

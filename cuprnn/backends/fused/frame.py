@@ -1,7 +1,10 @@
-"""`Frame`: all that differs from call to call. Everything else in a pass is worked out once."""
+"""`Frame`: a pass's addresses and sizes while its script is recorded. What differs between calls is affine."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from cuprnn.backends.fused.runtime.script import Number, Script
 
 ROW_MULTIPLE = 16  # so that arrays of 16-byte rows start at multiples of 256
 
@@ -29,10 +32,11 @@ class Span(NamedTuple):
     """The steps that one layer takes in one wave. Without a wavefront, they are all."""
 
     layer: int
-    first_step: int
-    steps: int
-    first_row: int
-    rows: int
+    first_step: Number
+    steps: Number
+    first_row: Number
+    rows: Number
+    most_rows: int
     is_last: bool = True
 
 
@@ -50,54 +54,49 @@ class Binding(NamedTuple):
     row_bytes: int = 0
     is_window: bool = False
 
-    def start(self, frame: "Frame", span: Span) -> int:
+    def start(self, frame: "Frame", span: Span) -> Number:
         """The address of the span's first row."""
         return frame.at(self.place) + (0 if self.is_window else span.first_row * self.row_bytes)
 
-    def origin(self, frame: "Frame", span: Span) -> int:
+    def origin(self, frame: "Frame", span: Span) -> Number:
         """Where row 0 is, or would be."""
         return frame.at(self.place) - (span.first_row * self.row_bytes if self.is_window else 0)
 
 
+@dataclass
 class Frame:
     """Attributes:
     bases: Addresses and distances, by name.
     capacity, window, size: Rows that an array and a window have room for, and B.
     span: The steps of a wave, or 0 without a wavefront.
-    batch, noise, states: The structs of those names.
+    batch, noise, states: The fields of the structs of those names.
     scratch: Room for the time loop.
     workspace, workspace_bytes: Room for a GEMM.
     """
 
-    __slots__ = (
-        *("accumulate", "bases", "batch", "capacity", "flags", "needs_dw", "noise", "partial_rows", "scale"),
-        *("scratch", "size", "span", "states", "stream", "wide_dw", "window", "workspace", "workspace_bytes"),
-    )
-    bases: dict[Any, int]
-    capacity: int
-    window: int
+    script: Script
+    bases: dict[Any, Number]
+    capacity: Number
+    window: Number
     size: int
     span: int
-    batch: Any
-    noise: Any
-    states: Any
-    flags: int
-    scratch: int
-    partial_rows: int
-    workspace: int
     workspace_bytes: int
-    stream: int
-    needs_dw: bool
-    wide_dw: bool
-    accumulate: bool
-    scale: float
+    workspace: Number = 0
+    scratch: Number = 0
+    flags: Number = 0
+    batch: Any = ()
+    noise: Any = ()
+    states: Any = ()
+    partial_rows: int = 0
+    needs_dw: bool = False
+    wide_dw: bool = False
+    accumulate: bool = False
 
-    def at(self, place: Place) -> int:
+    def at(self, place: Place) -> Number:
         base, fixed, per_row, per_window_row, per_sequence = place
-        return self.bases[base] + fixed + per_row * self.capacity + per_window_row * self.window + per_sequence * self.size
+        grown = per_row * self.capacity + per_window_row * self.window
+        return fixed + per_sequence * self.size + grown + (0 if base is None else self.bases[base])
 
-    def fill_table(self, table: Any, bindings: Iterable[tuple[int, Binding]]) -> None:
-        """A struct `Buffers`."""
-        at, first, directions, members = self.at, table.first, table.direction_strides, table.member_strides
-        for index, binding in bindings:
-            first[index], directions[index], members[index] = at(binding.place), at(binding.direction), at(binding.member)
+    def table(self, bindings: Sequence[Binding]) -> tuple[list[Number], ...]:
+        """The fields of a struct `Buffers`."""
+        return tuple([self.at(binding[field]) for binding in bindings] for field in range(3))  # type: ignore[arg-type]

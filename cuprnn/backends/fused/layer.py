@@ -86,7 +86,7 @@ class Layer:
     def _padded_feed(self, value: Node, run: Run) -> Node:
         exact = step.x(self.loop.cell.inputs)
         if value.op != "matmul":
-            return _spread(*graph.rewrite([value], {exact: graph.cut(self._x, 0, exact.width)}), run, axis=1)
+            return _spread(*graph.rewrite([value], {exact: graph.cut(self._x, 0, exact.width)}), run)
         operand, matrix = value.args
         (operand,) = graph.rewrite([operand], {exact: self._x if operand is exact else graph.cut(self._x, 0, exact.width)})
         depth = Run([(0, matrix.shape[0])], run.pitch, run.view)
@@ -136,7 +136,11 @@ class Layer:
 
     def _work(self, lowering: Lowering) -> Work:
         work: Work = []
-        for stores in lowering.stages:
+        stages = lowering.stages
+        for stores in stages[:-1]:  # nothing waits for a gradient, so all that are not GEMMs share a launch
+            stages[-1] += [store for store in stores if _is_gradient(store)]
+            stores[:] = [store for store in stores if not _is_gradient(store)]
+        for stores in stages:
             work += [store for store in stores if store.kind == "matmul"]
             others = [store for store in stores if store.kind != "matmul"]
             # A launch that writes dx is repeated for each direction.
@@ -148,17 +152,26 @@ class Layer:
 layer_of = functools.lru_cache(maxsize=256)(Layer)
 
 
-def _spread(node: Node, run: Run, axis: int) -> Node:
-    """The run's spans of `node`, each padded to its place."""
-    sizes = [run.pitch] * (len(run.spans) - 1) + [padded(run.spans[-1][1] - run.spans[-1][0])]
-    parts = (graph.pad(graph.cut(node, *span, axis), size, axis) for span, size in zip(run.spans, sizes, strict=True))
-    return graph.concatenate(parts, axis)
+def _spread(node: Node, columns: Run, rows: tuple[int, int] | None = None) -> Node:
+    """The run's spans of `node`, or of some of its rows, each padded to its place."""
+    parts = (graph.cut(node, *span) for span in columns.spans)
+    parts = (part if rows is None else graph.cut(part, *rows, axis=0) for part in parts)
+    return graph.concatenate(map(graph.pad, parts, columns.sizes))
 
 
 def _spread_matrix(matrix: Node, rows: Run, columns: Run) -> Node:
     if matrix.op == "transpose":  # a copy then reads and writes along the same axis
         return graph.transpose(_spread_matrix(matrix.args[0], columns, rows))
-    return _spread(_spread(matrix, columns, axis=1), rows, axis=0)
+    if columns.is_dense:
+        matrix = graph.cut(matrix, columns.spans[0][0], columns.spans[-1][1])
+        bands = [graph.cut(matrix, *span, axis=0) for span in rows.spans]
+    else:
+        bands = [_spread(matrix, columns, span) for span in rows.spans]
+    return graph.concatenate((graph.pad(band, size, 0) for band, size in zip(bands, rows.sizes, strict=True)), 0)
+
+
+def _is_gradient(store: Store) -> bool:
+    return store.kind != "matmul" and store.target.buffer[0] == "dw"  # type: ignore[index]
 
 
 def is_plain_gemm(work: Work, operand: Hashable) -> bool:

@@ -70,11 +70,6 @@ class Placed:
         self.output = self.factors = Binding()
         self.is_linked = False
 
-    def finish(self) -> None:
-        """Look up what every launch needs."""
-        self.strand = [self.bindings.get(name, Binding()) for name in ("y", "slots", "spent", "scalars", "derived")]
-        self.traced = self.bindings.get("traced")
-
     def offset_from_home(self, name: Hashable, direction: int) -> int:
         """As `Parameters` in cell.cuh has it."""
         own = self.bindings[name]
@@ -112,8 +107,6 @@ class Layout:
             self.layers.append(self._placed(number, layer, self.layers[-1].output if number else self.x))
         if form.backward:
             self._place_gradients()
-        for placed in self.layers:
-            placed.finish()
 
     def _placed(self, number: int, layer: Layer, x: Binding) -> Placed:
         spec, directions = self._task.spec, self._task.spec.directions

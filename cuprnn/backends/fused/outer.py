@@ -1,18 +1,17 @@
-"""Launching a layer's work outside its time loop: GEMMs, and the stages of outer.cu."""
+"""Recording a layer's work outside its time loop: GEMMs, and the stages of outer.cu."""
 
 import functools
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cuprnn._compiler.graph import ROWS
 from cuprnn._compiler.stages import Store, View
 from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHARED_BYTES, THREADS
-from cuprnn.backends.fused.frame import Frame, Place, Span
+from cuprnn.backends.fused.frame import Binding, Frame, Place, Span
 from cuprnn.backends.fused.layer import Stage, Work
 from cuprnn.backends.fused.layout import Placed
-from cuprnn.backends.fused.plan import padded
-from cuprnn.backends.fused.runtime import gpu as gpus
-from cuprnn.backends.fused.runtime.cublas import Extent, Signature
+from cuprnn.backends.fused.runtime.cublas import Problem, Signature
+from cuprnn.backends.fused.runtime.script import SCALE_64, Number
 from cuprnn.backends.fused.runtime.structs import struct
 
 if TYPE_CHECKING:
@@ -22,12 +21,6 @@ if TYPE_CHECKING:
 _DEEPEST_BATCHED = 4096
 _BLOCKS_PER_SM = 16
 _PER_TASK = {"map": PER_THREAD * THREADS, "rows": THREADS // 32, "columns": 8}  # as in stores.cuh
-
-
-@functools.lru_cache(maxsize=1024)
-def bucket(rows: int) -> int:
-    """Rounded up to one of four sizes in each octave. A GEMM has one kernel for all rows of a bucket."""
-    return padded(rows, max(16, 1 << rows.bit_length() >> 3))
 
 
 def bound(program: "Program", placed: Placed, work: Work, wide_dw: bool) -> list["Gemm | Stores"]:
@@ -53,52 +46,40 @@ class Gemm:
         ]
         self._members, self._directions = program.task.members, program.task.spec.directions
         self._is_deep = k == ROWS and program.precision != "float32"
-        self._shapes = functools.lru_cache(maxsize=64)(self._shapes_for)
 
-    @functools.cached_property
-    def _gemm(self) -> gpus.Gemm:
-        return self._gpu.gemm(self.signature)
-
-    def run(self, frame: Frame, span: Span) -> None:
-        at, (of_a, of_b, of_c) = frame.at, self._bindings
-        a, b, c = of_a.start(frame, span), of_b.start(frame, span), of_c.start(frame, span)
-        if self._members == 1 == self._directions:
-            self.launch(frame, span.rows, a, b, c, 1, (0, 0, 0))
+    def record(self, frame: Frame, span: Span) -> None:
+        starts = self.starts(frame, span)
+        directions, members = (tuple(frame.at(binding[field]) for binding in self._bindings) for field in (1, 2))  # type: ignore[arg-type]
+        goes_alone = self._to_dx or (self._is_deep and span.most_rows > _DEEPEST_BATCHED)
+        if self._members == 1 and not goes_alone:
+            self.record_batch(frame, span, starts, self._directions, directions)
             return
-        steps = at(of_a.direction), at(of_b.direction), at(of_c.direction)
-        if self._members == 1 and not self._to_dx and not (self._is_deep and span.rows > _DEEPEST_BATCHED):
-            self.launch(frame, span.rows, a, b, c, 2, steps)
-            return
-        strides = (at(of_a.member), at(of_b.member), at(of_c.member)) if self._members > 1 else (0, 0, 0)
-        self.launch(frame, span.rows, a, b, c, self._members, strides)
-        if self._directions > 1:
-            self.launch(frame, span.rows, a + steps[0], b + steps[1], c + steps[2], self._members, strides, self._to_dx)
+        for direction in range(self._directions):
+            own = [start + direction * step for start, step in zip(starts, directions, strict=True)]
+            self.record_batch(frame, span, own, self._members, members, adds=self._to_dx and direction > 0)
 
-    def starts(self, frame: Frame, span: Span) -> list[int]:
+    def starts(self, frame: Frame, span: Span) -> list[Number]:
         return [binding.start(frame, span) for binding in self._bindings]
 
-    def launch(
-        self, frame: Frame, rows: int, a: int, b: int, c: int, count: int, strides: tuple[int, int, int], adds: bool = False
-    ) -> None:
-        extent = Extent(*self._shapes(rows), count, strides, frame.workspace_bytes)
-        scale, adds = (frame.scale, frame.accumulate) if self._to_dw else (1, adds)
-        self._gemm(extent, a, b, c, scale, adds, frame.workspace, frame.stream)
-
-    def _shapes_for(self, rows: int) -> list[tuple[int, int, int]]:
-        return [tuple(count if size == ROWS else size for size in self._shape) for count in (rows, bucket(rows))]  # type: ignore[misc]
+    def record_batch(self, frame: Frame, span: Span, starts: Any, count: int, strides: Any, adds: bool = False) -> None:
+        shape, most = (tuple(rows if size == ROWS else size for size in self._shape) for rows in (span.rows, span.most_rows))
+        strides, adds = strides if count > 1 else (0, 0, 0), frame.accumulate if self._to_dw else adds
+        room = frame.workspace, frame.workspace_bytes
+        problem = Problem(shape, most, count, tuple(starts), strides, self._to_dw, adds, *room)  # type: ignore[arg-type]
+        self._gpu.gemm(self.signature).record(frame.script, problem)
 
 
-def run_wave(frame: Frame, gemms: list[Gemm], spans: list[Span]) -> None:
+def record_wave(frame: Frame, gemms: list[Gemm], spans: list[Span]) -> None:
     """The same GEMM of several layers. Those that are alike and evenly spaced make one batch."""
     starts = [gemm.starts(frame, span) for gemm, span in zip(gemms, spans, strict=True)]
     for _, alike in itertools.groupby(range(len(spans)), lambda i: (gemms[i].signature, spans[i].rows, spans[i].layer > 0)):
         own = list(alike)
-        distances = {tuple([b - a for a, b in zip(starts[i], starts[i + 1], strict=True)]) for i in own[:-1]}
-        if len(distances) == 1 and min(strides := distances.pop()) > 0:
-            gemms[own[0]].launch(frame, spans[own[0]].rows, *starts[own[0]], len(own), strides)  # type: ignore[arg-type, call-arg]
+        distances = {tuple(b - a for a, b in zip(starts[i], starts[i + 1], strict=True)) for i in own[:-1]}
+        if len(distances) == 1:
+            gemms[own[0]].record_batch(frame, spans[own[0]], starts[own[0]], len(own), distances.pop())
         else:
             for i in own:
-                gemms[i].launch(frame, spans[i].rows, *starts[i], 1, (0, 0, 0))  # type: ignore[call-arg]
+                gemms[i].record_batch(frame, spans[i], starts[i], 1, ())
 
 
 class Stores:
@@ -107,7 +88,7 @@ class Stores:
     def __init__(self, program: "Program", placed: Placed, stage: Stage) -> None:
         self._gpu, self._source, self._number = program.gpu, placed.layer.source, stage.number
         self._kind = struct("outer.cu", BUFFERS=len(placed.layer.buffers))
-        self._bindings = [(index, placed.bindings[placed.layer.buffers[index]]) for index in stage.buffers]
+        self._bindings = [placed.bindings[name] if i in stage.buffers else Binding() for i, name in enumerate(placed.layer.buffers)]
         self._members, self._directions = program.task.members, program.task.spec.directions
         self._in_turn = stage.stores[0].target.buffer == "dx"
         self._most = max(1, _BLOCKS_PER_SM * program.gpu.limits.sms // (self._members * self._directions))
@@ -121,20 +102,18 @@ class Stores:
             self._tasks[which] += functools.reduce(int.__mul__, fixed, 1) / _PER_TASK[kind]
             self._tasks[0] += 1
 
-    def run(self, frame: Frame, span: Span) -> None:
-        args, tasks = self._kind(), self._tasks
-        frame.fill_table(args.buffers, self._bindings)
-        args.sizes[:] = span.rows, frame.size, frame.partial_rows
-        args.blocks = blocks = min(self._most, int(tasks[0] + tasks[1] * span.rows + tasks[2] * frame.size))
-        args.stage, args.directions = self._number, 1 if self._in_turn else self._directions
-        args.wide_gradients, args.accumulate, args.scale = frame.wide_dw, frame.accumulate, frame.scale
-        for args.first_direction in range(self._directions if self._in_turn else 1):
-            self._kernel(self._members * args.directions * blocks, args, frame.stream)
-
-    @functools.cached_property
-    def _kernel(self) -> gpus.Kernel:
+    def record(self, frame: Frame, span: Span) -> None:
         assert self._source is not None
-        return self._gpu.kernel(self._source, "outer", THREADS, SHARED_BYTES)
+        tasks, directions = self._tasks, 1 if self._in_turn else self._directions
+        blocks = min(self._most, int(tasks[0] + tasks[1] * span.most_rows + tasks[2] * frame.size))
+        for first in range(0, self._directions, directions):
+            arguments = frame.script.struct(
+                self._kind, buffers=frame.table(self._bindings), sizes=[span.rows, frame.size, frame.partial_rows],
+                stage=self._number, first_direction=first, directions=directions, blocks=blocks,
+                wide_gradients=frame.wide_dw, accumulate=frame.accumulate, scale=SCALE_64,
+            )  # fmt: skip
+            kernel = self._gpu.kernel(self._source, "outer", THREADS, SHARED_BYTES)
+            kernel.record(frame.script, self._members * directions * blocks, arguments)
 
 
 def _is_transposed(view: View, columns: object) -> bool:

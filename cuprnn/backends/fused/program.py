@@ -21,7 +21,7 @@ class Program:
     """Attributes:
     obstacle: What keeps the task out of the persistent loop, or `None` if it runs there.
     weights_bytes: Of one member.
-    has_plain_y: The loop writes y as the caller wants its rows.
+    has_plain_x, has_plain_y: The layers can work on the caller's rows, without a copy.
     passes: Those that have run, by their form.
     """
 
@@ -31,10 +31,13 @@ class Program:
         self.weights_bytes = layout_of(task.spec).size * task.dtype.itemsize
         self.rows_source = rows.source_of(self.precision)
         self.passes: dict[tuple[Any, ...], Any] = {}
+        # Masked rows become zeros in a copy, or their NaN would reach dW.
+        self.has_plain_x = not task.mask and task.spec.input_size % 8 == 0
         self.has_plain_y = task.spec.output_size == task.spec.directions * planning.padded(task.state_sizes[0])
         self.obstacle = self._obstacle()
         self.layers = self._layers(persistent=self.obstacle is None)
         self.may_overlap = self._may_overlap()
+        self.span = functools.lru_cache(maxsize=1024)(self._span)
 
     def plan(self, layer: int, backward: bool, masked: bool, size: int, strands: int = 0) -> Plan | None:
         """For the persistent loop. `strands` is for a wavefront."""
@@ -46,7 +49,7 @@ class Program:
         assert isinstance(time_loop, Persistent)
         return time_loop.workload(backward, masked)
 
-    def span(self, backward: bool, masked: bool, size: int, steps: int) -> int:
+    def _span(self, backward: bool, masked: bool, size: int, steps: int) -> int:
         """The steps of a wave, for a dense batch. 0 if the layers should run one after the other."""
         if not self.may_overlap or steps < 32:
             return 0

@@ -1,17 +1,19 @@
 """Launching rows.cu: x into the first layer, y and its gradient between layers, and the batch's tables."""
 
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cuprnn.backends.fused.frame import Binding, Frame, Span
 from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.script import Number
 from cuprnn.backends.fused.runtime.structs import struct
 
 if TYPE_CHECKING:
     from cuprnn.backends.fused.program import Program
 
 _FILE, _THREADS, _CHUNK, _BLOCKS_PER_SM, _UPLOAD_WORDS = "rows.cu", 256, 8, 16, 1000
+_CALLERS = ("x", "y", "dx")
 _MERGES = ("concat", "sum", "mean", "mul")
 
 
@@ -26,7 +28,7 @@ def upload(program: "Program", table: bytes, address: int, stream: int) -> None:
         part = table[start : start + 4 * _UPLOAD_WORDS]
         args.target, args.count = address + start, len(part) // 4
         ctypes.memmove(args.words, part, len(part))
-        kernel(1, args, stream)
+        kernel.launch(1, args, stream)
 
 
 class Move:
@@ -47,26 +49,19 @@ class Move:
         factors: Binding = Binding(),  # noqa: B008
         **fields: int,
     ) -> None:
-        self._program, self._ends, self._itemsize = program, (source, target, factors), program.task.dtype.itemsize
-        self._is_callers = [each.place.base in ("x", "y", "dx") for each in self._ends]
+        self._program, self._ends = program, {"source": source, "target": target, "factors": factors}
         lanes = min(32, 1 << (ceil_div(width, _CHUNK) - 1).bit_length())
-        fields = {"members": program.task.members, "directions": 1} | fields
-        self._kind, self._members = struct(_FILE), fields["members"]
-        self._fixed = bytes(self._kind(width=width, merge=_MERGES.index(merge), lanes=lanes, **fields))
-        self._tokens, self._most = _THREADS // lanes, _BLOCKS_PER_SM * program.gpu.limits.sms
+        own = {"members": program.task.members, "directions": 1, "width": width, "lanes": lanes}
+        self._fields = own | {"merge": _MERGES.index(merge)} | fields
 
-    def arguments(self, frame: Frame, span: Span, is_padded: bool) -> Any:
-        args = self._kind.from_buffer_copy(self._fixed)
-        args.batch, args.noise, args.first_step, args.steps = frame.batch, frame.noise, span.first_step, span.steps
-        args.source, args.target, args.factors = [
-            (each.origin(frame, span), each.row_bytes // self._itemsize, frame.at(each.member), is_padded and callers)
-            for each, callers in zip(self._ends, self._is_callers, strict=True)
-        ]
-        return args
-
-    def launch(self, frame: Frame, args: Any) -> None:
-        blocks = min(self._most, ceil_div(self._members * args.steps * frame.size, self._tokens))
-        self._program.gpu.kernel(self._program.rows_source, "move_rows", _THREADS)(blocks, args, frame.stream)
-
-    def run(self, frame: Frame, span: Span, is_padded: bool = False) -> None:
-        self.launch(frame, self.arguments(frame, span, is_padded))
+    def record(self, frame: Frame, span: Span, is_padded: bool = False, **fields: Number) -> None:
+        program, itemsize = self._program, self._program.task.dtype.itemsize
+        ends = {
+            name: (each.origin(frame, span), each.row_bytes // itemsize, frame.at(each.member), is_padded and each.place.base in _CALLERS)
+            for name, each in self._ends.items()
+        }
+        steps = {"batch": frame.batch, "noise": frame.noise, "first_step": span.first_step, "steps": span.steps}
+        arguments = frame.script.struct(struct(_FILE), **steps, **ends, **self._fields, **fields)
+        threads = self._fields["members"] * span.most_rows * self._fields["lanes"]
+        blocks = min(_BLOCKS_PER_SM * program.gpu.limits.sms, ceil_div(threads, _THREADS))
+        program.gpu.kernel(program.rows_source, "move_rows", _THREADS).record(frame.script, blocks, arguments)

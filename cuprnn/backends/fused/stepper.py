@@ -7,7 +7,7 @@ from cuprnn._compiler import graph, step
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.pieces import Misaligned
 from cuprnn._compiler.stages import View
-from cuprnn.backends import noise, parameters
+from cuprnn.backends import parameters
 from cuprnn.backends.fused.codegen import scalar
 from cuprnn.backends.fused.codegen.blocks import Blocks
 from cuprnn.backends.fused.codegen.cell import CellCode
@@ -17,6 +17,7 @@ from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.structs import struct
 from cuprnn.backends.interface import Inputs, Memory, Rates
+from cuprnn.backends.memory import memory_on
 
 _THREADS, _WIDTH, _MOST_ARGUMENT_WORDS = 128, 2, 400
 # Each sequence reads the weights for itself. Past this many reads, GEMMs are faster.
@@ -81,16 +82,17 @@ class StepKernel:
         args.x, args.y, blocks = memory.address(inputs.x), y, self._blocks(inputs.batch.size)
         for layer in range(self._task.spec.num_layers):
             args.first_layer, args.end_layer = layer, layer + 1
-            self._plain_kernel(blocks, args, stream)
+            self._plain_kernel.launch(blocks, args, stream)
 
-    def bound(self, rates: Rates, memory: Memory, inputs: Inputs) -> Any:
+    def bound(self, rates: Rates, inputs: Inputs) -> Any:
         """A `Stepper` that moves `inputs.states` on in place."""
         gpu, size, layers = self._program.gpu, inputs.batch.size, self._task.spec.num_layers
+        memory = memory_on(self._task.device)
         gpu.enter()
         args = self._arguments(rates, memory, inputs, list(map(memory.address, inputs.states)))
         spare = padded(layers * size * self._task.state_sizes[0] * self._task.dtype.itemsize, 256)
         own = memory.allocate(256 + spare + 2 * size * self._operand_bytes)
-        gpu.clear(memory.address(own), 8, memory.stream())
+        memory.array(own).fill(0)
         args.arrivals, args.spare, args.operands = (memory.address(own) + start for start in (0, 256, 256 + spare))
         args.in_place, args.end_layer, own_noise = True, layers, args.noise
         kernel, blocks = gpu.kernel(self.source, "step", _THREADS, 0, 1, True), min(self._blocks(size), self._resident)
@@ -98,7 +100,7 @@ class StepKernel:
         def run(x: int, y: int, time: int, stream: int, _held: Any = own) -> None:
             gpu.enter()
             args.x, args.y, own_noise.first_step = x, y, time
-            kernel(blocks, args, stream)
+            kernel.launch(blocks, args, stream)
 
         return run
 
@@ -111,7 +113,7 @@ class StepKernel:
         states, args.weights, args.sequences = args.states, address(inputs.weights), inputs.batch.size
         states.first[:], states.last[:] = [0 if state is None else address(state) for state in inputs.states], final
         if self._needs_noise:
-            words = (0, seed & noise.WORD, seed >> 32) if isinstance(seed, int) else (address(seed), 0, 0)
+            words = (0, seed) if isinstance(seed, int) else (address(seed), 0)
             args.noise = (*words, inputs.first_step, 0, 0, 0, 1, 1, rates.zoneout)
         return args
 

@@ -21,6 +21,7 @@ class Slot(NamedTuple):
 
     number: int  # a block of the row; or, for one number a row, its place among those
     wide: bool = False  # it takes this block and the next, for all the bits of a float
+    bounded: bool = False  # it lies in −1..1, so also bfloat16 keeps it as float16
 
 
 class Blocks:
@@ -118,10 +119,10 @@ class Blocks:
             if not piece.width:
                 self.saved[piece], self.scalars = Slot(self.scalars), self.scalars + 1
             elif piece not in in_place and piece not in as_operand:
-                wide = self._is_wide(piece)
+                wide, bounded = self._is_wide(piece), self._is_bounded(piece)
                 while not taken.isdisjoint(range(number, number + 1 + wide)):
                     number += 1
-                self.saved[piece], number = Slot(number, wide), number + 1 + wide
+                self.saved[piece], number = Slot(number, wide, bounded), number + 1 + wide
 
         spans = _flat([self.cutter.spans(node) for node in (*self.loop.feeds, *self.products)])
         self._gradient_slot: dict[tuple[Piece, int], int] = {}
@@ -151,12 +152,14 @@ class Blocks:
     def _cost(self, piece: Piece) -> int:
         if not piece.width:
             return 10
-        # A gate near 1 loses its slope when it is rounded, so a half type keeps what goes into it.
-        saturates = self._half and any(each.op in _SATURATING for each in (piece, *piece.args))
-        return 100 * (1 + self._is_wide(piece)) + saturates
+        return 100 * (1 + self._is_wide(piece)) - self._is_bounded(piece)
+
+    def _is_bounded(self, piece: Piece) -> bool:
+        """In bfloat16 a gate near 1 would round to 1, and lose its slope."""
+        return self._half and piece.op in _SATURATING
 
     def _is_wide(self, piece: Piece) -> bool:
-        if not self._wide_states:
+        if not self._wide_states or self._is_bounded(piece):
             return False
         below = walk([piece], {each for each in self.forward if each.op == "product"})
         return any(each.kind == "state" and each.attribute[0] is not self.loop.states[0] for each in below)

@@ -72,7 +72,7 @@ class CellCode:
             end.lines += [f"io.trace({i}, {end.names[piece]});" for i, piece in enumerate(shown)]
         for piece, slot in blocks.saved.items():
             if piece not in blocks.feed_slots:
-                how = "save_scalar" if not piece.width else "save_wide" if slot.wide else "save"
+                how = "save_scalar" if not piece.width else "save_wide" if slot.wide else "save_bounded" if slot.bounded else "save"
                 end.lines.append(f"io.{how}({slot.number}, {end.names[piece]});")
         for piece, number in blocks.operand_slots.items():
             end.lines.append(f"io.save_operand({number}, {end.stored(piece)});")
@@ -144,7 +144,7 @@ class CellCode:
             if not piece.width:
                 return f"io.scalar({slot.number})"
             halves = [_number(self._staged, (True, slot.number + part)) for part in range(1 + slot.wide)]
-            return f"io.staged({', '.join(map(str, halves))})"
+            return f"io.{'staged_bounded' if slot.bounded else 'staged'}({', '.join(map(str, halves))})"
         if piece.op in graph.DRAWS:
             return f"io.{piece.op}({step}, {int(piece.attribute.purpose)}, {int(piece.attribute.first_column)})"
         if piece.op == "constant":

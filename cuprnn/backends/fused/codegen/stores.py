@@ -12,7 +12,7 @@ SEQUENCES, PARTIALS = "sequences", "partials"
 RUN_TIME_SIZES = (ROWS, SEQUENCES, PARTIALS)  # a struct gives them as −1, −2 and −3
 
 THREADS, SHARED_BYTES = 256, 26_000  # stores.cuh asserts that it needs no more
-PER_THREAD = 4  # elements of a map, outside a time loop
+PER_THREAD = 8  # elements of a map, outside a time loop
 
 _I, _J = Coordinate("i"), Coordinate("j")
 _HEAD = "template <class Io> static INLINE"

@@ -14,9 +14,9 @@ struct Strides {
 struct Arguments {
   Strides of_a, of_b, of_c;
   Index m, n, k, count;
-  Index parts, part_depth;  // split-K, where c alone has too few tiles for the GPU
+  Index parts;  // split-K, where c alone has too few tiles for the GPU
   Index accumulate;
-  float scale;
+  double scale;
   const float* a;   // (count, m, k) or its transpose; 16-byte aligned, like the rest
   const float* b;   // (count, k, n) or its transpose
   float* c;         // (count, m, n)
@@ -31,11 +31,13 @@ struct Job {
     const Word across = (args.n + TILE - 1) / TILE, down = (args.m + TILE - 1) / TILE, rest = number / across;
     n = number % across * TILE, m = rest % down * TILE;
     part = rest / down % Word(args.parts), matrix = rest / down / Word(args.parts);
-    k = part * int(args.part_depth);
-    k_end = k + args.part_depth < args.k ? k + int(args.part_depth) : int(args.k);
+    const Word all = (args.k + DEPTH - 1) / DEPTH, each = (all + Word(args.parts) - 1) / Word(args.parts);
+    const Index first = Index(part) * each * DEPTH, end = first + each * DEPTH;
+    k = first < args.k ? first : args.k, k_end = end < args.k ? end : args.k;
   }
 
-  INLINE int stages() const { return ceil_div(k_end - k, DEPTH); }
+  // A part that is left without any depth multiplies zeros.
+  INLINE int stages() const { return at_least(1, ceil_div(k_end - k, DEPTH)); }
 };
 
 // TILE by DEPTH of an operand in shared memory. Its columns are shuffled, so that `read` meets no bank
@@ -133,7 +135,7 @@ INLINE void store_result(const Arguments& args, Index matrix, Index row, int col
     if (values[i] != values[i]) values[i] = plain_sum(args, matrix, row, column + i);
   float* const target = args.c + matrix * args.of_c.matrix + row * args.of_c.pitch + column;
   const Floats old = args.accumulate ? load<Floats>(target) : Floats{};
-  EACH(i, 4) values[i] = old[i] + args.scale * values[i];
+  EACH(i, 4) values[i] = old[i] + float(args.scale) * values[i];
   store(target, values);
 }
 

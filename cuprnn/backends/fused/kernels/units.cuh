@@ -59,3 +59,14 @@ INLINE Packed pack_finite(const Units& a) {
 INLINE Units unpack(const Packed& packed) {
   return for_units([&](int u) { return unpack_word(packed[u / PER_WORD], u % PER_WORD); });
 }
+
+// For a half type: float16 has three bits more than bfloat16, for values that need no range.
+INLINE Packed pack_as_float16(const Units& a) {
+  Packed packed;
+  EACH(w, PACKED_WORDS) packed[w] = pack_float16(a[w * PER_WORD], a[w * PER_WORD + PER_WORD - 1]);
+  return packed;
+}
+
+INLINE Units unpack_as_float16(const Packed& packed) {
+  return for_units([&](int u) { return unpack_float16(packed[u / PER_WORD], u % PER_WORD); });
+}

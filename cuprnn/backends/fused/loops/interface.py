@@ -12,6 +12,7 @@ from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.stages import Lowering, View
 from cuprnn.backends.fused.plan import padded
 from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.script import Number
 
 if TYPE_CHECKING:
     from cuprnn.backends.fused.frame import Frame, Span
@@ -73,8 +74,17 @@ class Run(NamedTuple):
     view: View
 
     @property
+    def sizes(self) -> list[int]:
+        """What each span takes, with its padding."""
+        return [self.pitch] * (len(self.spans) - 1) + [padded(self.spans[-1][1] - self.spans[-1][0])]
+
+    @property
     def width(self) -> int:
-        return (len(self.spans) - 1) * self.pitch + padded(self.spans[-1][1] - self.spans[-1][0])
+        return sum(self.sizes)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.width == self.spans[-1][1] - self.spans[0][0]
 
 
 class GradientViews(NamedTuple):
@@ -103,7 +113,8 @@ class Launch(Protocol):
     partial_rows: int
     partial_bytes: int
 
-    def run(self, frame: "Frame", spans: list["Span"], wave: int) -> None: ...
+    def record(self, frame: "Frame", spans: list["Span"], wave: Number, is_first: bool) -> None:
+        """`is_first` is false for all but the first wave of a wavefront."""
 
 
 class TimeLoop(Protocol):

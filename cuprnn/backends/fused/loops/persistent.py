@@ -1,5 +1,6 @@
 """The persistent time loop: its generated cell, the layout of its tape, and its launch."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +12,14 @@ from cuprnn._compiler.pieces import Misaligned
 from cuprnn._compiler.stages import Lowering, View
 from cuprnn.backends.fused.codegen.blocks import Blocks, is_zero
 from cuprnn.backends.fused.codegen.cell import CellCode
+from cuprnn.backends.fused.frame import Binding, Frame, Span
 from cuprnn.backends.fused.loops.interface import GradientViews, Run, Storage
 from cuprnn.backends.fused.plan import Plan, Tiling, Workload, ceil_div, padded
 from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.script import Number
 from cuprnn.backends.fused.runtime.structs import struct
 
 if TYPE_CHECKING:
-    from cuprnn.backends.fused.frame import Frame, Span
     from cuprnn.backends.fused.layout import Placed
     from cuprnn.backends.fused.program import Program
 
@@ -119,8 +121,8 @@ class PersistentLaunch:
         *self._starts, self.scratch_bytes = itertools.accumulate(sizes)
         most = _PREPARE_BLOCKS_PER_SM * program.gpu.limits.sms
         self._prepare_blocks = min(most, ceil_div(max(sizes[1:4]), 16 * _PREPARE_THREADS))
-        self._kernels: tuple[Any, Any] | None = None
-        self._template = self._fixed_arguments()
+        counts = {"STATES": len(task.state_sizes), "LISTED": self._listed, "SOURCES": max(1, len(self._code.sources))}
+        self._kind = struct("persistent/arguments.cuh", **counts)
 
     def source_for(self, tiling: Tiling) -> Source:
         task = self._program.task
@@ -128,42 +130,50 @@ class PersistentLaunch:
         settings = replace(tiling, wavefront=self._wavefront).settings() | own
         return Source.of("persistent.cu", settings | {"precision": self._program.precision}, self._code.header)
 
-    def run(self, frame: "Frame", spans: list["Span"], wave: int) -> None:
-        prepare, time_loop = self._kernels or self._load()
-        args, at, scratch, plan = self._template.from_buffer_copy(self._fixed), frame.at, frame.scratch, self._plan
-        args.batch, args.noise, args.states = frame.batch, frame.noise, frame.states
-        args.weights, args.flags = frame.bases["weights"], frame.flags
-        args.fragments, args.operand_rings, args.total_rings, args.parked, args.resting = [scratch + s for s in self._starts]
-        if frame.needs_dw:
-            args.partials = scratch
-        for span in spans:
-            placed = self._layers[span.layer if self._wavefront else 0]
-            y, tape, spent, scalars, derived = placed.strand
-            own = y.origin(frame, span), tape.origin(frame, span), spent.origin(frame, span), at(scalars.place), at(derived.place)
-            args.listed[span.layer if self._wavefront else 0] = own
-            if self._directions > 1:
-                args.listed[1] = tuple([first and first + at(each.direction) for first, each in zip(own, placed.strand, strict=True)])
-        if self._program.task.members > 1:
-            args.y_stride = at(y.member)
-        if placed.traced is not None:
-            args.traced = at(placed.traced.place)
-        first, end = 0, self._strands
-        if self._wavefront:
-            args.wave, args.span, first, end = wave, frame.span, spans[0].layer, spans[-1].layer + 1
-        if self._prepare_blocks and not (self._wavefront and wave):
-            for index, placed in enumerate(self._layers[1:], 1):  # all of a wavefront's matrices are laid out at once
-                args.listed[index].derived = at(placed.strand[4].place)
-            args.listed[0].derived = at(self._layers[0].strand[4].place)
-            prepare(self._prepare_blocks, args, frame.stream)
-        blocks = plan.groups * plan.tiling.group_blocks
-        for args.first_strand in range(first, end, plan.side_by_side):
-            time_loop(min(plan.side_by_side, end - args.first_strand) * blocks, args, frame.stream)
+    def record(self, frame: Frame, spans: list[Span], wave: Number, is_first: bool) -> None:
+        plan, tiling, script = self._plan, self._plan.tiling, frame.script
+        kernel = functools.partial(self._program.gpu.kernel, self.sources[0])
+        arguments = functools.partial(script.struct, self._kind, **self._fields(frame, spans), wave=wave)
+        if self._prepare_blocks and is_first:
+            kernel("prepare", _PREPARE_THREADS).record(script, self._prepare_blocks, arguments())
+        time_loop = kernel("time_loop", tiling.block_threads, tiling.shared_bytes, tiling.cluster, tiling.route == "l2")
+        first, end = (spans[0].layer, spans[-1].layer + 1) if self._wavefront else (0, self._strands)
+        for start in range(first, end, plan.side_by_side):
+            blocks = min(plan.side_by_side, end - start) * plan.groups * tiling.group_blocks
+            time_loop.record(script, blocks, arguments(first_strand=start))
 
-    def _load(self) -> tuple[Any, Any]:
-        tiling, kernel = self._plan.tiling, self._program.gpu.kernel
-        shape = tiling.block_threads, tiling.shared_bytes, tiling.cluster, tiling.route == "l2"
-        self._kernels = kernel(self.sources[0], "prepare", _PREPARE_THREADS), kernel(self.sources[0], "time_loop", *shape)
-        return self._kernels
+    def _fields(self, frame: Frame, spans: list[Span]) -> dict[str, Any]:
+        task, first, at = self._program.task, self._layers[0], frame.at
+        span_of = {span.layer: span for span in spans}
+        entries = [(placed, direction) for placed in self._layers for direction in range(self._directions)]
+        listed, sources = [], []
+        for placed, direction in entries:
+            own = [placed.bindings.get(name, Binding()) for name in ("y", "slots", "spent", "scalars", "derived")]
+            span = span_of.get(placed.number, spans[0])  # an idle layer's rows are not looked at
+            listed.append(tuple(each.origin(frame, span) + direction * at(each.direction) for each in own))
+            names = placed.layer.time_loop.codes[self._backward].sources  # type: ignore[attr-defined]
+            sources.append([placed.offset_from_home(name, direction) for name in names])
+        scratch = ("fragments", "operand_rings", "total_rings", "parked", "resting")
+        return {name: frame.scratch + start for name, start in zip(scratch, self._starts, strict=True)} | {
+            "batch": frame.batch,
+            "noise": frame.noise,
+            "states": frame.states,
+            "strands": self._strands,
+            "directions": self._directions,
+            "reversed": task.spec.reverse,
+            "layer": first.number,
+            "groups": self._plan.groups,
+            "span": frame.span,
+            "weights_stride": self._program.weights_bytes,
+            "derived_stride": at(first.bindings["derived"].member),
+            "y_stride": at(first.bindings["y"].member),
+            "weights": frame.bases["weights"],
+            "flags": frame.flags,
+            "traced": at(first.bindings.get("traced", Binding()).place),
+            "partials": frame.scratch if frame.needs_dw else 0,
+            "listed": listed,
+            "sources": sources,
+        }
 
     def _scratch(self, size: int, blocks: Blocks) -> list[int]:
         """Each strand's bytes of fragments, operand rings, total rings, parked and resting states."""
@@ -176,23 +186,3 @@ class PersistentLaunch:
             tiling.interleaved * tiles * tiling.group_blocks * workload.carried * tiling.cell_threads * tiling.width * 4,
             self._wavefront * size * len(blocks.states) * self._pitch * 4,
         ]
-
-    def _fixed_arguments(self) -> Any:
-        task, sources = self._program.task, self._code.sources
-        sizes = {"STATES": len(task.state_sizes), "LISTED": self._listed, "SOURCES": max(1, len(sources))}
-        kind = struct("persistent/arguments.cuh", **sizes)
-        args = kind(
-            strands=self._strands,
-            directions=self._directions,
-            reversed=task.spec.reverse,
-            layer=self._layers[0].number,
-            groups=self._plan.groups,
-            weights_stride=self._program.weights_bytes,
-            derived_stride=self._layers[0].strand[4].member.fixed,
-        )
-        entries = [(placed, direction) for placed in self._layers for direction in range(self._directions)]
-        for entry, (placed, direction) in enumerate(entries):
-            own = placed.layer.time_loop.codes[self._backward].sources  # type: ignore[attr-defined]
-            args.sources[entry][: len(own)] = [placed.offset_from_home(name, direction) for name in own]
-        self._fixed = bytes(args)
-        return kind

@@ -14,6 +14,7 @@ from cuprnn.backends.fused.codegen.stores import SEQUENCES, SHARED_BYTES, THREAD
 from cuprnn.backends.fused.loops.interface import Array, GradientViews, Run, Storage
 from cuprnn.backends.fused.plan import ceil_div, padded
 from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.script import Number
 from cuprnn.backends.fused.runtime.structs import struct
 
 if TYPE_CHECKING:
@@ -141,14 +142,16 @@ class StagedLaunch:
             for name in self._code.buffers
         ]
 
-    def run(self, frame: "Frame", spans: list["Span"], wave: int) -> None:
-        gpu, spec = self._program.gpu, self._program.task.spec
-        gpu.clear(frame.scratch, self.scratch_bytes, frame.stream)
-        args = self._kind(frame.batch, frame.noise, frame.states)
-        frame.fill_table(args.buffers, enumerate(self._bindings))
-        if "flags" in self._code.buffers:
-            args.buffers.first[self._code.buffers.index("flags")] = frame.flags
-        args.directions, args.reversed, args.layer = spec.directions, spec.reverse, self._placed.number
-        args.blocks, args.arrivals = self._blocks, frame.scratch + self._arrivals
+    def record(self, frame: "Frame", spans: list["Span"], wave: Number, is_first: bool) -> None:
+        gpu, spec, buffers = self._program.gpu, self._program.task.spec, frame.table(self._bindings)
+        if "flags" in self._code.buffers:  # truncation has flags of its own
+            buffers[0][self._code.buffers.index("flags")] = frame.flags
+            buffers[2][self._code.buffers.index("flags")] = 4 * spec.directions * frame.capacity
+        arguments = frame.script.struct(
+            self._kind, batch=frame.batch, noise=frame.noise, states=frame.states, buffers=buffers,
+            directions=spec.directions, reversed=spec.reverse, layer=self._placed.number,
+            blocks=self._blocks, arrivals=frame.scratch + self._arrivals,
+        )  # fmt: skip
+        gpu.record_clearing(frame.script, frame.scratch, self.scratch_bytes)
         kernel = gpu.kernel(self._code.source, "time_loop", THREADS, SHARED_BYTES, 1, self._blocks > 1)
-        kernel(self._strands * self._blocks, args, frame.stream)
+        kernel.record(frame.script, self._strands * self._blocks, arguments)

@@ -6,21 +6,20 @@ graph capture. Plain cuBLAS searches for a kernel at every new row count, which 
 
 import ctypes
 import functools
-import operator
 import os
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from cuprnn._errors import Error, Unavailable
+from cuprnn.backends.fused.runtime.script import SCALE_32, SCALE_64, STREAM, Number, Script
 
 _TYPES = {"float32": 0, "tf32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_TF32 = 68, 69, 70, 77
 _TRANSPOSE_A, _TRANSPOSE_B = 3, 4  # of a matmul
-_BATCH_COUNT, _BATCH_STRIDE = 5, 6  # of a layout
+_ROWS, _COLUMNS, _BATCH_COUNT, _BATCH_STRIDE = 2, 3, 5, 6  # of a layout
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # of a preference
 _REDUCE_IN_COMPUTE_TYPE = 2
 _ALLOCATION_FAILED, _NOT_SUPPORTED = 3, 15
-_MOST_SHAPES = 256
 _Opaque = c_uint64 * 128  # room for any descriptor
 
 
@@ -39,20 +38,24 @@ class Signature(NamedTuple):
         return size, size, max(size, 4 * self.wide_result)
 
 
-class Extent(NamedTuple):
-    """All that may differ between two calls, but for addresses and factors.
+class Problem(NamedTuple):
+    """One batch of GEMMs.
 
     Attributes:
         shape: m, n and k.
-        bucket: The same, rounded up. The kernel is chosen for this, so that it serves other shapes.
-        count: Of matrices.
-        strides: In bytes, from one to the next, of a, b and c.
+        bucket: The most that they will be. The kernel is chosen for this, and serves the smaller shapes.
+        starts, strides: Of a, b and c: the first matrix's address, and the bytes from each to the next.
+        is_scaled: By the script's scale.
     """
 
-    shape: tuple[int, int, int]
+    shape: tuple[Number, Number, Number]
     bucket: tuple[int, int, int]
     count: int
-    strides: tuple[int, int, int]
+    starts: tuple[Number, Number, Number]
+    strides: tuple[Number, Number, Number]
+    is_scaled: bool
+    accumulate: bool
+    workspace: Number
     workspace_bytes: int
 
 
@@ -60,53 +63,48 @@ class Gemm:
     """On the current GPU."""
 
     def __init__(self, handle: c_void_p, signature: Signature) -> None:
-        self._handle, self._signature, self._matmul = handle, signature, _library().cublasLtMatmul
-        precision = signature.precision
+        self._handle, self._signature, precision = handle, signature, signature.precision
         compute = {"tf32": _COMPUTE_TF32, "float64": _COMPUTE_64F}.get(precision, _COMPUTE_32F)
         if precision == "float32" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "1":
             compute = _COMPUTE_32F_PEDANTIC  # or that variable would turn it into TF32
-        self._number = c_double if precision == "float64" else c_float
-        self._zero, self._one = bytes(self._number(0)), bytes(self._number(1))
+        self._number, self._scale = (c_double, SCALE_64) if precision == "float64" else (c_float, SCALE_32)
         self._operation = _made("MatmulDesc", c_int(compute), c_int(precision == "float64"))
         # cuBLAS is column-major, so it computes cᵀ = bᵀ·aᵀ.
         _set("MatmulDesc", self._operation, _TRANSPOSE_A, c_int(signature.b_transposed))
         _set("MatmulDesc", self._operation, _TRANSPOSE_B, c_int(signature.a_transposed))
-        self._algorithms: dict[tuple[Any, ...], Any] = {}
-        self._prepared: dict[tuple[Extent, int], tuple[Any, ...]] = {}
+        self._algorithm = functools.cache(self._best_algorithm)
 
-    def __call__(
-        self, extent: Extent, a: int, b: int, c: int, scale: float, accumulate: bool, workspace: int, stream: int
-    ) -> None:
-        key = extent, (a | b | c) & 15
-        of_a, of_b, of_c, algorithm = self._prepared.get(key) or self._prepare(*key)
-        alpha, beta = self._one if scale == 1 else bytes(self._number(scale)), self._one if accumulate else self._zero
-        while status := self._matmul(
-            self._handle, self._operation, alpha, b, of_b, a, of_a, beta, c, of_c, c, of_c,
-            algorithm, workspace, extent.workspace_bytes, stream,
-        ):  # fmt: skip
-            if status != _NOT_SUPPORTED or extent.bucket == extent.shape:
-                _check(status)
-            extent = extent._replace(bucket=extent.shape)  # the bucket's kernel cannot take this shape
-            of_a, of_b, of_c, algorithm = self._prepared[key] = self._prepare(extent, key[1])
+    def record(self, script: Script, problem: Problem) -> None:
+        signature, count, library = self._signature, problem.count, _library()
+        pitches = (pitch * size for pitch, size in zip(signature.pitches, signature.itemsizes, strict=True))
+        alignment = script.alignment(*pitches, *problem.starts, *problem.strides)
+        strided = tuple(map(bool, problem.strides))
+        algorithm = self._algorithm(problem.bucket, count, strided, problem.workspace_bytes, alignment)
+        of_a, of_b, of_c = layouts = self._layouts(problem.bucket, count, strided)
+        matrices = zip(layouts, self._stored(problem.shape), problem.strides, signature.itemsizes, strict=True)
+        for layout, (rows, columns), stride, itemsize in matrices:
+            attributes = {_ROWS: columns, _COLUMNS: rows} | ({_BATCH_STRIDE: stride // itemsize} if count > 1 else {})
+            for attribute, value in attributes.items():
+                if isinstance(value, int):
+                    _set("MatrixLayout", layout, attribute, c_int64(value))
+                else:
+                    call = layout, attribute, byref(script.word(value)), c_size_t(8)
+                    script.add_for_new_sizes(library.cublasLtMatrixLayoutSetAttribute, call, _check)
+        a, b, c = map(script.word, problem.starts)
+        alpha = byref(script.word(self._scale) if problem.is_scaled else self._number(1))
+        head = self._handle, self._operation, alpha, b, of_b, a, of_a, byref(self._number(problem.accumulate)), c, of_c, c, of_c
+        tail = script.word(problem.workspace), c_size_t(problem.workspace_bytes), script.word(STREAM)
 
-    def _prepare(self, extent: Extent, low_bits: int) -> tuple[Any, ...]:
-        distances = [pitch * size for pitch, size in zip(self._signature.pitches, self._signature.itemsizes, strict=True)]
-        bits = functools.reduce(operator.or_, (*distances, *extent.strides, low_bits, 16))
-        choice = extent.bucket, extent.count, tuple(map(bool, extent.strides)), extent.workspace_bytes, bits & -bits
-        if choice not in self._algorithms:
-            self._algorithms[choice] = self._best_algorithm(*choice)
-        if len(self._prepared) >= _MOST_SHAPES:
-            self._prepared.clear()
-        strides = [stride // size for stride, size in zip(extent.strides, self._signature.itemsizes, strict=True)]
-        found = *self._layouts(extent.shape, extent.count, strides), self._algorithms[choice]
-        self._prepared[extent, low_bits] = found
-        return found
+        def fail(status: int) -> None:
+            """Where the bucket's kernel cannot take this shape, cuBLASLt chooses for itself."""
+            _check(library.cublasLtMatmul(*head, None, *tail) if status == _NOT_SUPPORTED else status)
+
+        script.add(library.cublasLtMatmul, (*head, algorithm, *tail), fail)
 
     def _best_algorithm(
         self, shape: tuple[int, int, int], count: int, strided: tuple[bool, ...], workspace_bytes: int, alignment: int
     ) -> Any:
-        strides = [has * rows * pitch for has, (rows, _), pitch in zip(strided, self._stored(shape), self._signature.pitches, strict=True)]
-        of_a, of_b, of_c = self._layouts(shape, count, strides)
+        of_a, of_b, of_c = self._layouts(shape, count, strided)
         preference, result, found = _made("MatmulPreference"), _Opaque(), c_int()
         _set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(workspace_bytes))
         _set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(_REDUCE_IN_COMPUTE_TYPE))
@@ -118,21 +116,21 @@ class Gemm:
             _check(_NOT_SUPPORTED)
         return result  # it starts with the algorithm
 
-    def _stored(self, shape: tuple[int, int, int]) -> list[tuple[int, int]]:
+    def _stored(self, shape: tuple[Number, Number, Number]) -> list[tuple[Number, Number]]:
         """The rows and columns of a, b and c as they lie in memory."""
         m, n, k = shape
         return [(k, m) if self._signature.a_transposed else (m, k), (n, k) if self._signature.b_transposed else (k, n), (m, n)]
 
-    def _layouts(self, shape: tuple[int, int, int], count: int, strides: list[int]) -> list[Any]:
+    def _layouts(self, shape: tuple[int, int, int], count: int, strided: tuple[bool, ...]) -> list[Any]:
         signature, layouts = self._signature, []
         kinds = [_TYPES[signature.precision]] * 3
         if signature.wide_result and signature.itemsizes[0] == 2:
             kinds[2] = _TYPES["float32"]
-        for (rows, columns), kind, pitch, stride in zip(self._stored(shape), kinds, signature.pitches, strides, strict=True):
+        for (rows, columns), kind, pitch, has_stride in zip(self._stored(shape), kinds, signature.pitches, strided, strict=True):
             layouts.append(_made("MatrixLayout", c_int(kind), c_uint64(columns), c_uint64(rows), c_int64(pitch)))
             if count > 1:
                 _set("MatrixLayout", layouts[-1], _BATCH_COUNT, c_int(count))
-                _set("MatrixLayout", layouts[-1], _BATCH_STRIDE, c_int64(stride))
+                _set("MatrixLayout", layouts[-1], _BATCH_STRIDE, c_int64(has_stride * rows * pitch))
         return layouts
 
 
@@ -164,7 +162,6 @@ def _library() -> ctypes.CDLL:
     except (DynamicLibNotFoundError, OSError) as error:
         raise Unavailable(f"cuBLASLt did not load: {error}") from error
     library.cublasLtGetStatusName.restype = ctypes.c_char_p
-    library.cublasLtMatmul.argtypes = [c_void_p] * 14 + [c_size_t, c_void_p]
     return library
 
 

@@ -8,9 +8,10 @@ import ctypes
 import functools
 import struct
 import sys
-from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_void_p
+from ctypes import byref, c_char_p, c_int, c_ubyte, c_uint, c_uint64, c_void_p
 
 from cuprnn._errors import Error, Unavailable
+from cuprnn.backends.fused.runtime.script import STREAM, Number, Script
 
 _MAX_DYNAMIC_SHARED, _NON_PORTABLE_CLUSTERS = 8, 14  # CUfunction_attribute
 _COOPERATIVE, _CLUSTER_SIZE = 2, 4  # CUlaunchAttributeID
@@ -19,8 +20,19 @@ _OUT_OF_MEMORY = 2
 # bad cluster size. Unlike other errors, these leave the context usable.
 _REFUSALS = (200, 209, 218, 222, 701, 720, 801, 912)
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
-_CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
-_Parameters = c_void_p * 1
+
+
+class _Config(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        *(("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint)),
+        *(("stream", c_uint64), ("attributes", c_uint64), ("attribute_count", c_uint)),
+    )
+
+
+class _Parameter(ctypes.Structure):
+    _fields_ = (("address", c_uint64),)
 
 
 class Module:
@@ -55,25 +67,35 @@ class Kernel:
         self._launch = cuda.cuLaunchKernelEx
 
     def launch(self, blocks: int, arguments: ctypes.Structure, stream: int) -> None:
-        parameters = _Parameters(ctypes.addressof(arguments))
-        status = self._launch(self._config(blocks, stream), self._function, parameters, None)
-        if status:
-            _check(status, f"launching {self._name} with {blocks} blocks")
+        config, parameter = self._config(blocks, stream), _Parameter(ctypes.addressof(arguments))
+        if status := self._launch(byref(config), self._function, byref(parameter), None):
+            self._fail(blocks, status)
+
+    def record(self, script: Script, blocks: int, arguments: ctypes.Structure) -> None:
+        """`arguments` are from `script.struct`."""
+        shape = {"grid": (blocks, 1, 1), "block": (self._threads, 1, 1), "shared_bytes": self._shared_bytes}
+        attributes = dict(zip(("attributes", "attribute_count"), self._attributes, strict=True))
+        config = script.struct(_Config, stream=STREAM, **shape, **attributes)
+        parameter = script.struct(_Parameter, address=ctypes.addressof(arguments))
+        call = byref(config), self._function, byref(parameter), None
+        script.add(self._launch, call, functools.partial(self._fail, blocks))
 
     def resident_clusters(self) -> int:
         """How many of its clusters the GPU can hold at once."""
-        count = c_int()
-        config = self._config(self._cluster, 0)
-        refused = _cuda().cuOccupancyMaxActiveClusters(byref(count), self._function, config)
+        count, config = c_int(), self._config(self._cluster, 0)
+        refused = _cuda().cuOccupancyMaxActiveClusters(byref(count), self._function, byref(config))
         return 0 if refused else count.value
 
-    def _config(self, blocks: int, stream: int) -> bytes:
-        return _CONFIG.pack(blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, *self._attributes)
+    def _config(self, blocks: int, stream: int) -> _Config:
+        return _Config((blocks, 1, 1), (self._threads, 1, 1), self._shared_bytes, stream, *self._attributes)
+
+    def _fail(self, blocks: int, status: int) -> None:
+        _check(status, f"launching {self._name} with {blocks} blocks")
 
 
-def clear(address: int, nbytes: int, stream: int) -> None:
-    status = _cuda().cuMemsetD8Async(c_void_p(address), c_ubyte(0), c_size_t(nbytes), c_void_p(stream))
-    _check(status, "clearing memory")
+def record_clearing(script: Script, address: Number, nbytes: Number) -> None:
+    call = script.word(address), c_ubyte(0), script.word(nbytes), script.word(STREAM)
+    script.add(_cuda().cuMemsetD8Async, call, functools.partial(_check, action="clearing memory"))
 
 
 @functools.cache

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.compiler import Source
-from cuprnn.backends.fused.runtime.cublas import Extent, Signature
+from cuprnn.backends.fused.runtime.cublas import Gemm, Problem, Signature
+from cuprnn.backends.fused.runtime.script import SCALE_64, Script
 from cuprnn.backends.fused.runtime.structs import struct
 
 if TYPE_CHECKING:
-    from cuprnn.backends.fused.runtime.gpu import Gemm, Gpu
+    from cuprnn.backends.fused.runtime.gpu import Gpu
 
 _FILE = "float32_gemm.cu"
 _THREADS, _TILE, _DEPTH = 256, 128, 32
@@ -28,29 +29,30 @@ def source_for(signature: Signature, architecture: int) -> Source | None:
 
 
 class Float32Gemm:
-    """Called as `cublas.Gemm`, to which it leaves what is small, thin or not aligned."""
+    """Used as `cublas.Gemm`, to which it leaves what is small, thin or not aligned."""
 
-    def __init__(self, gpu: "Gpu", source: Source, signature: Signature, library: "Gemm") -> None:
+    def __init__(self, gpu: "Gpu", source: Source, signature: Signature, library: Gemm) -> None:
         self._gpu, self._source, self._signature, self._library = gpu, source, signature, library
 
-    def __call__(
-        self, extent: Extent, a: int, b: int, c: int, scale: float, accumulate: bool, workspace: int, stream: int
-    ) -> None:
-        (m, n, k), bucket, count, strides, workspace_bytes = extent
-        gpu, sms = self._gpu, self._gpu.limits.sms
-        parts = best_split(*bucket, count, sms, workspace_bytes)
-        widths = (m if self._signature.a_transposed else k) | n | self._signature.b_transposed * k
-        if not parts or (a | b | c | strides[0] | strides[1] | strides[2] | 4 * widths) % 16:
-            self._library(extent, a, b, c, scale, accumulate, workspace, stream)
+    def record(self, script: Script, problem: Problem) -> None:
+        (m, n, k), (rows, columns, _), signature = problem.shape, problem.bucket, self._signature
+        gpu, count = self._gpu, problem.count
+        parts = best_split(*problem.bucket, count, gpu.limits.sms, problem.workspace_bytes)
+        widths = m if signature.a_transposed else k, k if signature.b_transposed else n, n
+        if not parts or script.alignment(*problem.starts, *problem.strides, *(4 * each for each in widths)) < 16:
+            self._library.record(script, problem)
             return
-        depth = ceil_div(ceil_div(k, _DEPTH), parts) * _DEPTH
-        parts = ceil_div(k, depth)
-        distances = [(pitch, stride // 4) for pitch, stride in zip(self._signature.pitches, strides, strict=True)]
-        arguments = struct(_FILE)(*distances, m, n, k, count, parts, depth, accumulate, scale, a, b, c, workspace)
-        multiply = gpu.kernel(self._source, "multiply", _THREADS, _SHARED_BYTES)
-        multiply(min(sms, parts * _tiles(m, n, count)), arguments, stream)
+        of_a, of_b, of_c = ((pitch, stride // 4) for pitch, stride in zip(signature.pitches, problem.strides, strict=True))
+        arguments = script.struct(
+            struct(_FILE), of_a=of_a, of_b=of_b, of_c=of_c, m=m, n=n, k=k, count=count, parts=parts,
+            accumulate=problem.accumulate, scale=SCALE_64 if problem.is_scaled else 1.0,
+            partials=problem.workspace, **dict(zip("abc", problem.starts, strict=True)),
+        )  # fmt: skip
+        blocks = min(gpu.limits.sms, parts * _tiles(rows, columns, count))
+        gpu.kernel(self._source, "multiply", _THREADS, _SHARED_BYTES).record(script, blocks, arguments)
         if parts > 1:
-            gpu.kernel(self._source, "add_parts", _THREADS)(ceil_div(count * m * n, 4 * _THREADS), arguments, stream)
+            blocks = ceil_div(count * rows * columns, 4 * _THREADS)
+            gpu.kernel(self._source, "add_parts", _THREADS).record(script, blocks, arguments)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,12 +15,6 @@ from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.runtime import compiler, cublas, driver, float32_gemm
 from cuprnn.backends.fused.runtime.compiler import Source
 
-Kernel = Callable[[int, ctypes.Structure, int], None]
-"""`(blocks, arguments, stream)` launches it."""
-
-Gemm = Callable[[cublas.Extent, int, int, int, float, bool, int, int], None]
-"""As `cublas.Gemm`."""
-
 _LARGEST_CLUSTER = 16
 
 
@@ -36,7 +30,7 @@ class Gpu:
         self._attributes = self._device.attributes
         self.architecture = int(self._device.compute_capability)
         self.has_watchdog = bool(self._attributes.get("KernelExecTimeout"))
-        self.clear = driver.clear
+        self.record_clearing = driver.record_clearing
         self._modules: dict[Source, driver.Module] = {}
         self._constants: dict[bytes, Any] = {}
         self._thread = threading.local()
@@ -93,10 +87,10 @@ class Gpu:
 
     def _kernel(
         self, source: Source, name: str, threads: int, shared_bytes: int = 0, cluster: int = 1, cooperative: bool = False
-    ) -> Kernel:
-        return driver.Kernel(self._module(source), name, threads, shared_bytes, cluster, cooperative).launch
+    ) -> driver.Kernel:
+        return driver.Kernel(self._module(source), name, threads, shared_bytes, cluster, cooperative)
 
-    def _gemm(self, signature: cublas.Signature) -> Gemm:
+    def _gemm(self, signature: cublas.Signature) -> cublas.Gemm | float32_gemm.Float32Gemm:
         library, source = cublas.Gemm(self._handle, signature), self.gemm_source(signature)
         return library if source is None else float32_gemm.Float32Gemm(self, source, signature, library)
 

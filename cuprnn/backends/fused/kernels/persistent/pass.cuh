@@ -93,6 +93,8 @@ struct Pass {
   INLINE float scalar(int number) const { return stage->scalars[number][thread]; }
   INLINE Units vector(int number) const { return vectors[number]; }
 
+  INLINE Units staged_bounded(int number) const { return unpack_as_float16(stage->tape[number][thread]); }
+
   // The inverse of `save_wide`.
   INLINE Units staged(int first, int second) const {
     const Packed halves[] = {stage->tape[first][thread], stage->tape[second][thread]};
@@ -142,6 +144,7 @@ struct Pass {
   }
 
   INLINE void save(int slot, const Units& a) const { store(in_tape(strand.tape, before.row, slot), pack_finite(a)); }
+  INLINE void save_bounded(int slot, const Units& a) const { store(in_tape(strand.tape, before.row, slot), pack_as_float16(a)); }
   INLINE void save_operand(int slot, const Units& a) const { store(in_tape(strand.tape, before.row, slot), pack(a)); }
 
   // In a half type, two slots hold all the bits of a float.

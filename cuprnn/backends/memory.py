@@ -1,0 +1,40 @@
+"""`ArrayMemory`: the operator's `Memory` for NumPy and CuPy arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array
+
+_BYTE = np.dtype("uint8")
+
+
+class ArrayMemory:
+    """It allocates from CuPy's current allocator, and runs on its current stream."""
+
+    def __init__(self, device: str) -> None:
+        self._on_host, self.xp = device == "cpu", _arrays.namespace_on(device)
+        self.empty: Callable[..., Array] = self.xp.ndarray
+
+    def address(self, buffer: Array) -> int:
+        return buffer.ctypes.data if self._on_host else buffer.data.ptr
+
+    def allocate(self, nbytes: int) -> Array:
+        return self.empty(nbytes, _BYTE)
+
+    def stream(self) -> int:
+        return 0 if self._on_host else self.xp.cuda.get_current_stream().ptr
+
+    def call(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        return work(*arguments)
+
+    def array(self, buffer: Array) -> Array:
+        return buffer
+
+    adopt = array
+
+
+memory_on = functools.cache(ArrayMemory)
