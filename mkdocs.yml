@@ -17,6 +17,7 @@ nav:
   - Reference:
       - equations.md
       - backends.md
+      - cpu.md
       - performance.md
       - api.md
       - command.md

@@ -42,6 +42,8 @@ class Evaluator:
         values = self._constants | dict(leaves)
 
         def whole(node: Node) -> Any:
+            if values[node].shape == node.shape:
+                return values[node]
             shape = tuple(rows if isinstance(size, str) else size for size in node.shape)
             return values[node] if values[node].shape == shape else self._xp.broadcast_to(values[node], shape)
 

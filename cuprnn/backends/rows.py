@@ -1,6 +1,7 @@
 """`RowBackend`: the way from the operator's buffers to a `Problem` and back, one member at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +59,9 @@ class RowBackend:
         self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, outputs: Outputs, tape: Buffer | None
     ) -> Saved:
         if tape is None and task.mode == "train":
-            tape = memory.allocate(self.tape_bytes(task, inputs.batch.size, inputs.batch.steps, inputs.batch.rows))
+            tape = memory.allocate(
+                self.tape_bytes(task, inputs.batch.size, inputs.batch.steps, inputs.batch.rows)
+            )
         return memory.call(self._forward, task, rates, memory, inputs, outputs, tape)
 
     def backward(
@@ -99,9 +102,15 @@ class RowBackend:
             lambda held: memory.array(saved.buffers[held.index]),
         )
         total_dx = None
-        for (member, tape), note in zip(self._members(task, memory, inputs, saved.buffers[0]), notes, strict=True):
+        for (member, tape), note in zip(
+            self._members(task, memory, inputs, saved.buffers[0]), notes, strict=True
+        ):
             mask = tape["mask"].ravel() if task.mask else None
-            restart = _arrays.namespace(tape["restart"]).ascontiguousarray(tape["restart"].T) if task.reset else None
+            restart = (
+                _arrays.namespace(tape["restart"]).ascontiguousarray(tape["restart"].T)
+                if task.reset
+                else None
+            )
             whole = None
             if request.truncate is not None:
                 inside, whole = truncation.window(task, inputs.batch, mask, request.truncate)
@@ -122,6 +131,7 @@ class RowBackend:
         if total_dx is not None:
             member.write_rows(request.dx, total_dx.astype(task.dtype, copy=False), shared=True)
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a back end lives as long as the process)
     def _layout(self, task: Task) -> TapeLayout:
         if task.mode != "train":
             return {}
@@ -155,7 +165,9 @@ class _Member:
         self._batch: Batch = inputs.batch
         self._spec = dataclasses.replace(task.spec, ensemble=0) if task.spec.ensemble else task.spec
 
-    def problem(self, rates: Rates, tape: dict[Any, Array], mask: Array | None, restart: Array | None) -> Problem:
+    def problem(
+        self, rates: Rates, tape: dict[Any, Array], mask: Array | None, restart: Array | None
+    ) -> Problem:
         task, inputs = self._task, self._inputs
         w, x = self._weights(inputs.weights), self._rows(inputs.x, inputs.shared[0])
         states = self._states(inputs.states)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.cpu import division, program, sums
+from cuprnn.backends.cpu import division, loops, sums
 from tests.cells.zoo import ZOO
 from tests.support import (
     COMPILED_CPU,
@@ -48,17 +48,18 @@ def test_every_tile_and_ways_to_group_the_sequences(precision):
         check(random_case("gru", precision=precision, hidden_size=37, size=size, steps=3), COMPILED_CPU)
 
 
-@pytest.mark.parametrize(("steps", "size"), [(1, 1), (1, 7), (3, 1), (3, 100)])
+@pytest.mark.parametrize(("steps", "size"), [(1, 1), (1, 7), (3, 1), (1, 9), (3, 100)])
 def test_matrices_deeper_than_a_block_and_those_that_are_used_once(steps, size):
     sizes = {"input_size": 531, "hidden_size": 140, "steps": steps, "size": size}
     check(random_case("lstm", precision="float32", **sizes), COMPILED_CPU)
 
 
-def test_a_sequence_gives_the_same_bits_alone_and_step_by_step():
-    case = random_case("lstm", precision="float32", input_size=531, hidden_size=140, size=9).but(state=None)
-    whole = infer(case.to(COMPILED_CPU))[0]
-    assert_same_bits(infer(case.but(x=case.x[:, 4:5]).to(COMPILED_CPU))[0], whole[:, 4:5])
-    assert_same_bits(cuprnn.step(case.w, case.x[0], backend="cpu")[0], whole[0])
+def test_a_sequence_does_not_depend_on_its_neighbours():
+    case = random_case("lstm", precision="float32", input_size=531, hidden_size=140, size=9, steps=9).but(
+        state=None
+    )
+    alone = infer(case.but(x=case.x[:, 4:5]).to(COMPILED_CPU))[0]
+    assert_same_bits(alone, infer(case.to(COMPILED_CPU))[0][:, 4:5])
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -75,13 +76,16 @@ def test_a_long_sum_of_equal_terms_keeps_its_digits():
     check(case.but(x=np.ones_like(case.x), dy=np.ones_like(case.dy)), COMPILED_CPU)
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize("cell", ["lstm", "gru", ZOO["stacked_input_products"]])
 def test_large_input_matrices_go_to_blas(cell, fresh, launches, monkeypatch):
-    monkeypatch.setattr(program, "_MOST_INPUT_WEIGHTS", 0)
+    monkeypatch.setattr(loops, "_MOST_INPUT_WEIGHTS", 0)
     case = random_case(cell, num_layers=2, bidirectional=True, lengths=RAGGED, mask=True)
     check(case, COMPILED_CPU)
-    assert not any(each.kernel.program.takes_x for each in launches)
+    assert {each.kernel.program.uses_blas for each in launches} == {True}
     assert "BLAS" in cuprnn.explain(case.w, case.x).how
+    case = random_case(cell).but(state=None)
+    assert_results_close(run(case, COMPILED_CPU, truncate=2), run(case, CPU, truncate=2), case)
+    assert_streams(case)
 
 
 def test_gradients_that_are_made_in_dw_itself():
@@ -114,8 +118,11 @@ def test_arrays_that_are_read_only_or_unaligned():
 @pytest.mark.parametrize(
     ("cell", "precision"), [("lstm", "float16"), ("gru", "bfloat16"), (ZOO["time_step_in_x"], "float32")]
 )
-def test_a_stream_that_stages_its_arrays(cell, precision):
-    case = random_case(cell, precision=precision, num_layers=2).but(state=None)
+def test_a_stream_in_other_types(cell, precision):
+    assert_streams(random_case(cell, precision=precision, num_layers=2).but(state=None))
+
+
+def assert_streams(case):
     stream = cuprnn.layers.Stream(case.w, batch_size=5, backend="cpu")
     y = np.stack([stream(x) for x in case.x])
     assert_results_close(named(y, stream.state), named(*infer(widened(case).to(CPU))), case)

@@ -5,8 +5,8 @@ From the caller down:
     layer, sums        a pass over one layer, and the way from its sums to dw
     direct, stepper    short ways for plain inference, and for one step of a `Stream`
     launch, division   a kernel's arguments and scratch memory, and which thread does what
-    kernels, program   what a kernel does. `pieces` and `schedule` make its loops, `tape` says what it
-                       keeps, and `sources` how it reads the parameters
+    kernels, program   what a kernel does. `loops` says what it starts from, `pieces` and `schedule` make
+                       its operations, `tape` says what it keeps, and `sources` how it reads the parameters
     native             the IR of the kernels and of the routines that they share, and the compiler
     runtime            those routines loaded, and the helper threads
 """
@@ -23,14 +23,21 @@ import numpy as np
 from cuprnn._errors import Unavailable
 from cuprnn.backends import stack
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.cpu import direct, division, kernels, launch, layer, program, runtime
+from cuprnn.backends.cpu import direct, division, kernels, launch, layer, loops, program, runtime
 from cuprnn.backends.cpu.native import jit
 from cuprnn.backends.cpu.stepper import Stepper
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Saved, Task
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
 from cuprnn.backends.rows import RowBackend
 
-_CACHES = kernels.compiled, kernels.forward, kernels.backward, launch.launch_of, direct.launches_for
+_CACHES = (
+    loops.for_kernel,
+    kernels.compiled,
+    kernels.forward,
+    kernels.backward,
+    launch.launch_of,
+    direct.launches_for,
+)
 
 
 class Cpu(RowBackend):
@@ -40,25 +47,25 @@ class Cpu(RowBackend):
         return _why_not_here()
 
     def describe(self, task: Task, size: int, steps: int) -> str:
-        first = program.Forward(task.loop(0), kernels.form_of(task))
+        first = program.Forward(kernels.loop_of(task, 0), kernels.form_of(task))
         threads, parts, by_units = division.threads_for(
             kernels.cost_of(first), size, size * steps, task.spec.directions, runtime.allowed_threads()
         )
         over = "units" if by_units else "sequences" if parts > 1 else "directions"
         where = f"{threads} threads, over {over}" if threads > 1 else "1 thread"
-        outside = "run beside it, chunk by chunk" if first.takes_x else "go to BLAS"
+        outside = "go to BLAS" if first.uses_blas else "run beside it, chunk by chunk"
         return f"a native time loop in {jit.host().instructions} on {where}; the GEMMs outside it {outside}"
 
     def working_bytes(self, task: Task, batch: Batch) -> int:
-        spec, loop, passes = task.spec, task.loop(0), 1 + (task.mode == "train")
+        spec, loop, passes = task.spec, kernels.loop_of(task, 0), 1 + (task.mode == "train")
         widths = spec.directions * task.state_sizes[0] * min(spec.num_layers, 2)
-        if not program.takes_x(loop):
+        if loops.uses_blas(loop):
             widths += spec.directions * sum(feed.width for feed in loop.feeds)
         packed = spec.directions * sum(leaf.shape[0] * leaf.width for leaf in loop.parameters)
         return passes * (batch.rows * widths + packed) * task.wide_dtype.itemsize
 
     def layer_tape(self, task: Task, layer: int) -> TapeLayout:
-        spec, width = task.spec, program.tape_width(task.loop(layer))
+        spec, width = task.spec, program.tape_width(kernels.loop_of(task, layer))
         layout: TapeLayout = {("x", layer): (spec.layer_input_size(layer), task.dtype)} if layer else {}
         return layout | {("loop", layer, each): (width, task.wide_dtype) for each in range(spec.directions)}
 
@@ -81,6 +88,8 @@ class Cpu(RowBackend):
             return stack.backward(_widened(problem), None, cotangents, layer.backward, layer.drop)
 
     def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
+        if any(loops.uses_blas(task.loop(index)) for index in range(task.spec.num_layers)):
+            return "its input GEMMs go to BLAS"
         return Stepper(task, rates, inputs) if inputs.batch.size else "there is no sequence"
 
     def cache_entries(self) -> int:

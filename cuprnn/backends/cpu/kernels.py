@@ -6,7 +6,7 @@ from typing import Any
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.loop import Loop
-from cuprnn.backends.cpu import runtime
+from cuprnn.backends.cpu import loops, runtime
 from cuprnn.backends.cpu.division import Cost
 from cuprnn.backends.cpu.native import jit
 from cuprnn.backends.cpu.native.kernel import Writer
@@ -39,18 +39,22 @@ class Kernel:
 
 @functools.lru_cache(maxsize=256)
 def forward(task: Task, layer: int) -> Kernel:
-    return compiled(Forward, task.loop(layer), form_of(task))
+    return compiled(Forward, loop_of(task, layer), form_of(task))
 
 
 @functools.lru_cache(maxsize=256)
 def backward(task: Task, layer: int, masked: bool) -> Kernel:
-    return compiled(Backward, task.loop(layer), form_of(task), masked)
+    return compiled(Backward, loop_of(task, layer), form_of(task), masked)
 
 
 @functools.lru_cache(maxsize=256)
 def compiled(kind: type[Program], loop: Loop, *arguments: Any) -> Kernel:
     """Equal layers share a kernel."""
     return Kernel(kind(loop, *arguments))
+
+
+def loop_of(task: Task, layer: int) -> Loop:
+    return loops.for_kernel(task.loop(layer))
 
 
 def form_of(task: Task) -> Form:

@@ -19,7 +19,7 @@ from cuprnn.backends.cpu import sources
 from cuprnn.backends.cpu.division import divide
 from cuprnn.backends.cpu.kernels import Kernel
 from cuprnn.backends.cpu.native.kernel import SPAN_BYTES
-from cuprnn.backends.cpu.native.library import PackArguments
+from cuprnn.backends.cpu.native.library import LEAST_DOT_DEPTH, MOST_DOT_ROWS, PackArguments
 from cuprnn.backends.cpu.native.target import LINE
 from cuprnn.backends.cpu.program import Backward
 from cuprnn.backends.cpu.runtime import Scratch, Threads, address_of
@@ -90,7 +90,7 @@ class Launch:
     @property
     def is_plain(self) -> bool:
         """Whether it needs nothing but x, y, the states and the weights."""
-        return self._program.takes_x and not (self._derived or self._has_rates)
+        return not (self._program.uses_blas or self._derived or self._has_rates)
 
     def bases_of(self, problem: Problem) -> Bases:
         """All but the arrays that a layer takes and gives."""
@@ -166,18 +166,12 @@ class Launch:
     def _packing(self, repeats: bool) -> tuple[list[Word], int, list[dict[Hashable, Word]]]:
         """The arguments of `pack`, how many matrices it takes, and each direction's places for them.
 
-        A matrix that is used once is packed by its GEMM, panel by panel, and never leaves the cache.
+        The others are left to their GEMMs.
         """
         program, division, directions = self._program, self.division, self._task.spec.directions
-        uses: collections.Counter[Node] = collections.Counter()
-        for gemm in (*program.ahead, *program.behind):
-            uses[gemm.matrix] += -(-self._batch.rows // division.chunk_rows)
-        for each in program.loop_body:
-            if isinstance(each, Gemm):
-                uses[each.matrix] += max(self._span_counts)
-        is_shared = repeats or len(division.shares) > directions
+        late = set() if repeats or len(division.shares) > directions else self._hardly_used()
         entries = sorted(
-            (uses[matrix] == 1 and not is_shared, direction, index)
+            (matrix in late, direction, index)
             for direction in range(directions)
             for index, matrix in enumerate(program.matrices)
         )
@@ -194,6 +188,26 @@ class Launch:
             numbers = (*(stride * self._itemsize for stride in view.strides), *matrix.shape)
             words += [Word(base, offset + view.offset * self._itemsize), *map(_number, numbers), target]
         return words, first, places
+
+    def _hardly_used(self) -> set[Node]:
+        """The matrices for which a packed copy does not pay. A GEMM packs them in strips, or not at all."""
+        program, rows = self._program, self._batch.rows
+        uses: collections.Counter[Node] = collections.Counter()
+        for gemm in (*program.ahead, *program.behind):
+            uses[gemm.matrix] += -(-rows // self.division.chunk_rows)
+        for each in program.loop_body:
+            if isinstance(each, Gemm):
+                uses[each.matrix] += max(self._span_counts)
+        return {
+            matrix
+            for matrix, value in program.matrices.items()
+            if uses[matrix] == 1
+            or (
+                rows <= MOST_DOT_ROWS
+                and value.shape[0] >= LEAST_DOT_DEPTH
+                and sources.view_of(value).strides[0] == 1
+            )
+        }
 
     def _common(self, direction: int) -> dict[Hashable, Word]:
         division, widths = self.division, self._task.state_sizes

@@ -30,7 +30,7 @@ def forward(problem: Problem, layer: int, x: np.ndarray, final: list[np.ndarray]
     for direction in directions:
         if tape:
             bases["tape", direction] = tape["loop", layer, direction]
-        if not kernel.program.takes_x:
+        if kernel.program.uses_blas:
             feeds = Outer(problem, loop, layer, direction, x, dtype).values(loop.feeds).values()
             bases |= {(("feed", i), direction): np.ascontiguousarray(feed) for i, feed in enumerate(feeds)}
         if task.mode == "trace":
@@ -66,7 +66,7 @@ def backward(
     bases |= dstates.bases
     for direction in directions:
         bases["tape", direction], bases["dx", direction] = problem.tape["loop", layer, direction], 0
-        if not program.takes_x:
+        if program.uses_blas:
             bases |= {
                 (name, direction): np.empty((rows, width), dtype) for name, width in program.widths.items()
             }
@@ -83,7 +83,7 @@ def backward(
             for more_follow in launch.turns(memory, threads):
                 sums.after_turn(more_follow)
         for direction in directions:
-            if not program.takes_x:
+            if program.uses_blas:
                 dfeeds, operands, dproducts = (
                     [bases[name, direction] for name in each] for each in program.results
                 )
@@ -95,7 +95,7 @@ def backward(
     dstates.finish()
     if not needs_x:
         return None
-    add = np.ndarray.__iadd__ if program.takes_x else np.add
+    add = np.add if program.uses_blas else np.ndarray.__iadd__
     return functools.reduce(add, [bases["dx", each] for each in directions]).astype(task.dtype, copy=False)
 
 

@@ -1,12 +1,11 @@
 """`Program`: all that a kernel does for one layer in one pass, and the buffers that it names.
 
 A kernel takes a few hundred rows at a time, a chunk. The GEMMs outside the time loop run chunk by chunk
-beside it, so that their results never leave the cache. Where those GEMMs are large, or x enters in an unusual
-way, they are left to `Outer` and BLAS, and the kernel has only the loop.
+beside it, so that their results never leave the cache. Where those GEMMs are large they are left to
+`Outer` and BLAS, and the kernel has only the loop.
 """
 
 import collections
-import copy
 import functools
 from typing import NamedTuple
 
@@ -15,11 +14,9 @@ from cuprnn._compiler.gradient import gradients, if_live
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
-from cuprnn.backends.cpu import sources, tape
+from cuprnn.backends.cpu import loops, sources, tape
 from cuprnn.backends.cpu.native.target import LINE
 from cuprnn.backends.cpu.schedule import Buffer, Gemm, Operation, Place, schedule
-
-_MOST_INPUT_WEIGHTS = 1 << 22  # beyond this BLAS is as fast, and needs no packed copy
 
 
 class Form(NamedTuple):
@@ -68,7 +65,7 @@ class Program:
     """
 
     def __init__(self, loop: Loop, form: Form) -> None:
-        self.loop, self.form, self.takes_x = loop, form, takes_x(loop)
+        self.loop, self.form, self.uses_blas = loop, form, loops.uses_blas(loop)
         self.vectors = Buffer("vectors", "one", 0)
         self.chunk, self.step = Buffer("chunk", "chunk", 0), Buffer("step", "step", 0)
         self.gather: list[Operation] = []
@@ -151,7 +148,7 @@ class Forward(Program):
         super().__init__(loop, form)
         gathered: list[tuple[Node, Place]] = []
         for index, (leaf, value) in enumerate(loop.feeds.items()):
-            if not self.takes_x:
+            if self.uses_blas:
                 self._inputs[leaf] = _rows(("feed", index), leaf)
             elif value.op == "matmul":
                 self.ahead.append(self._chunk_gemm(self._keep(value.args[0], gathered), value.args[1]))
@@ -174,7 +171,7 @@ class Backward(Program):
 
     def __init__(self, loop: Loop, form: Form, masked: bool) -> None:
         places = _tape_places(loop)
-        loop = _with_mask(loop) if masked else loop
+        loop = loops.with_mask(loop) if masked else loop
         super().__init__(loop, form)
         leaves = {node: graph.leaf(("taped", index), node.shape) for index, node in enumerate(places)}
         self._inputs |= {leaves[node]: place for node, place in places.items()}
@@ -184,7 +181,7 @@ class Backward(Program):
         )
 
         outputs: list[tuple[Node, Place]] = []
-        if self.takes_x:
+        if not self.uses_blas:
             for product, operand, dproduct in zip(loop.products, operands, dproducts, strict=True):
                 self._add_matrix_gradient(loop.matrices[product.args[1]], operand, dproduct, outputs)
             self._pass_back(dfeeds, outputs)
@@ -230,15 +227,6 @@ class Backward(Program):
         self.scatter = self._schedule([(gradients(seeds, [self._x])[0], _rows("dx", self._x))])
 
 
-def takes_x(loop: Loop) -> bool:
-    """Whether the kernel does the GEMMs outside the loop."""
-    factors = [value.args if value.op == "matmul" else (value,) for value in loop.feeds.values()]
-    is_plain = all(
-        step.kind_of(first.args[0] if first.op == "slice" else first) == "x" for first, *_ in factors
-    )
-    return is_plain and sum(m.shape[0] * m.width for _, *rest in factors for m in rest) <= _MOST_INPUT_WEIGHTS
-
-
 def tape_width(loop: Loop) -> int:
     return sum(node.width for node in tape.taped(loop))
 
@@ -246,15 +234,6 @@ def tape_width(loop: Loop) -> int:
 def _tape_places(loop: Loop) -> dict[Node, Place]:
     buffer = Buffer("tape", "batch", 0)
     return {node: buffer.extend(node.width, 1) for node in tape.taped(loop)}
-
-
-def _with_mask(loop: Loop) -> Loop:
-    """Its nodes are `loop`'s, so that it can read that one's tape."""
-    masked = copy.copy(loop)
-    vars(masked).pop("backward", None)
-    masked.live, masked.shown = LIVE, [if_live(node, LIVE) for node in loop.shown]
-    masked.new_states = [graph.where(LIVE, *pair) for pair in zip(loop.new_states, loop.states, strict=True)]
-    return masked
 
 
 def _rows(name: object, node: Node) -> Place:

@@ -12,7 +12,6 @@ from cuprnn.backends.cpu import kernels, runtime
 from cuprnn.backends.cpu.launch import Bases, Launch
 from cuprnn.backends.cpu.runtime import Scratch, Threads, address_of
 from cuprnn.backends.interface import Inputs, Rates, Task
-from cuprnn.backends.outer import Outer
 from cuprnn.backends.problem import Problem
 from cuprnn.weights import Weights
 
@@ -57,8 +56,6 @@ class Stepper:
         }
         narrow = [name for name in given if given[name] is not bases[name]]
         self._work += [_copier(bases[name], given[name]) for name in narrow if name != "y"]
-        if not kernel.program.takes_x:
-            self._add_feeds(problem, layer, bases)
 
         launch = Launch(kernel, problem.task, layer, problem.batch, runtime.allowed_threads(), False, True)
         memory, count = Scratch(launch.nbytes), launch.division.threads
@@ -77,19 +74,6 @@ class Stepper:
         clocks = launch.column(memory, "first_step")
         self._clocks += [clocks[share:].data for share in range(len(clocks))]
         self._held += [launch, memory, bases]
-
-    def _add_feeds(self, problem: Problem, layer: int, bases: Bases) -> None:
-        loop, x = problem.task.loop(layer), bases["x"]
-        feeds = [np.empty((len(x), leaf.width), x.dtype) for leaf in loop.feeds]
-        bases |= {(("feed", index), 0): feed for index, feed in enumerate(feeds)}
-        outer = Outer(problem, loop, layer, 0, x, x.dtype)
-
-        @np.errstate(all="ignore")
-        def compute() -> None:
-            for feed, value in zip(feeds, outer.values(loop.feeds).values(), strict=True):
-                feed[...] = value
-
-        self._work.append(compute)
 
 
 def _copier(target: np.ndarray, source: np.ndarray) -> Callable[[], None]:

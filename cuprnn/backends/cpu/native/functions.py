@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -15,9 +16,9 @@ from cuprnn.backends.cpu.native.ir import Value, real
 _LN2 = math.log(2)
 # The first part has so few digits that its product with an exponent is exact.
 _LN2_PARTS = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
-_PI_PARTS = 3.1415926534682512, 1.2154201013012384e-10
+_PI = Fraction("3.14159265358979323846264338327950288419716939937510")
 
-# What is left to the C library, one lane at a time, under its name there.
+# What may need the C library, one lane at a time, under its name there.
 IN_C_LIBRARY = {
     **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "cbrt")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "sinh", "cosh", "tanh", "tan2")},
@@ -143,13 +144,20 @@ def arctan(x: Value) -> Value:
 
 def _sine(x: Value, half_turns: float = 0) -> Value:
     """Of x + π·half_turns."""
-    shifted = x.times_plus(1 / math.pi, half_turns) + 1.5 * 2.0**52
-    rest = x
-    for part in _PI_PARTS:
-        rest = (shifted - 1.5 * 2.0**52 - half_turns).times_plus(-part, rest)
-    series = [(-1) ** index / math.factorial(2 * index + 1) for index in range(7)]
-    found = ((rest * _polynomial(rest * rest, series)).bits ^ shifted.bits << 63).cast("bitcast", x.type)
-    return (abs(x) < 2.0**20).choose(found, math.nan)
+    form = _format(x)
+    shifter, bits = 1.5 * 2.0**form.nmant, form.nmant // 2
+    shifted = x.times_plus(1 / math.pi, half_turns) + shifter
+    turns, rest, left = shifted - shifter - half_turns, x, _PI
+    for index in range(1, 5):  # but for the last, each part's product with `turns` is exact
+        part = (
+            round(left * 2 ** (bits * index - 2)) / Fraction(2 ** (bits * index - 2)) if index < 4 else left
+        )
+        rest, left = turns.times_plus(-float(part), rest), left - part
+    series = [
+        (-1) ** index / math.factorial(2 * index + 1) for index in range(7 if x.type.itemsize == 4 else 11)
+    ]
+    found = (rest * _polynomial(rest * rest, series)).bits ^ shifted.bits << form.bits - 1
+    return (abs(x) < 2.0 ** (bits + 1)).choose(found.cast("bitcast", x.type), math.nan)
 
 
 def _sinh(x: Value) -> Value:
@@ -157,11 +165,14 @@ def _sinh(x: Value) -> Value:
     return ((grown + grown / (grown + 1)) * 0.5).intrinsic("copysign", x)
 
 
-# Quick ways in float64 that are good for float32. They give NaN for what they cannot do.
-_IN_FLOAT64: dict[str, Callable[..., Value]] = {
+# These give NaN for what they cannot do.
+_QUICK: dict[str, Callable[..., Value]] = {
     "sin": _sine,
     "cos": lambda x: _sine(x, 0.5),
     "tan": lambda x: _sine(x) / _sine(x, 0.5),
+}
+# So do these, which need float64 to be right in float32.
+_QUICK_IN_FLOAT64: dict[str, Callable[..., Value]] = {
     "sinh": _sinh,
     "cosh": lambda x: ((grown := _exp_less(x, 0)) + 1 / grown) * 0.5,
     "power": lambda a, b: (a.bits < 0).choose(math.nan, _exp_less(b * log(a), 0)),
@@ -170,16 +181,19 @@ _IN_FLOAT64: dict[str, Callable[..., Value]] = {
 
 def with_c_library(op: str, address: Value, *arguments: Value) -> Value:
     """One of `IN_C_LIBRARY`, whose function of doubles is at this address."""
-    function, kind = address.function, arguments[0].type
-    if kind.itemsize == 8 or op not in _IN_FLOAT64:
+    kind = arguments[0].type
+    if op in _QUICK:
+        quick = _QUICK[op](*arguments)
+    elif op in _QUICK_IN_FLOAT64 and kind.itemsize == 4:
+        widened = (each.cast("fpext", kind.of("double")) for each in arguments)
+        quick = _QUICK_IN_FLOAT64[op](*widened).cast("fptrunc", kind)
+    else:
         return _by_lanes(address, arguments)
-    quick = _IN_FLOAT64[op](*(each.cast("fpext", kind.of("double")) for each in arguments)).cast(
-        "fptrunc", kind
+    has_failed = quick.differs(quick)
+    (found,) = address.function.either(
+        has_failed.any(), lambda: [has_failed.choose(_by_lanes(address, arguments), quick)], [quick]
     )
-    has_failed = quick.differs(quick).any()
-    return function.either(
-        has_failed, lambda: [quick.equals(quick).choose(quick, _by_lanes(address, arguments))], [quick]
-    )[0]
+    return found
 
 
 def _by_lanes(address: Value, arguments: Sequence[Value]) -> Value:
@@ -219,3 +233,17 @@ VECTORISED: dict[str, Callable[..., Value]] = {
 }
 
 ROUNDINGS = {"float16": to_float16, "bfloat16": to_bfloat16}
+
+
+def folded(vectors: list[Value], op: str) -> Value:
+    """All their lanes as one."""
+    combine, singles = VECTORISED[op], []
+    for vector in vectors:
+        while (lanes := vector.type.lanes) > 1:
+            singles += [vector.shuffled([lanes - 1])] if lanes % 2 else []
+            half = lanes // 2
+            vector = combine(vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half)))
+        singles.append(vector)
+    while len(singles) > 1:
+        singles.append(combine(singles.pop(), singles.pop()))
+    return singles[0]

@@ -155,9 +155,9 @@ class Value:
     def load(self, kind: Type = INT) -> "Value":
         return self.function.emit(kind, f"load {kind}, {self.pointing_to(kind)}, align {kind.itemsize}")
 
-    def prefetch(self, level: int = 1) -> None:
-        """Into that cache. The address need not be valid."""
-        options = (self.function.value(each, WORD) for each in (0, 4 - level, 1))
+    def prefetch(self) -> None:
+        """Into the second cache. The address need not be valid."""
+        options = (self.function.value(each, WORD) for each in (0, 2, 1))
         self.function.intrinsic("prefetch.p0i8", VOID, self, *options)
 
     def store(self, value: Any) -> None:
@@ -254,6 +254,10 @@ class Function:
             return self.emit(result, instruction)
         self.do(instruction)
         return Value(self, VOID, "")
+
+    def leave(self) -> None:
+        self.do("ret void")
+        self.begin(self.label())
 
     def loop(self, *initial: Any) -> Loop:
         return Loop(self, initial)

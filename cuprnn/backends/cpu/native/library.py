@@ -9,16 +9,18 @@ straight through. A GEMM adds in the same order whatever its rows and threads ar
     drop(arguments, share)      dropout between layers; see `DropArguments`
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cuprnn.backends.cpu.native import draws, ir, sharing
+from cuprnn.backends.cpu.native import draws, functions, ir, sharing
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Function, Module, Type, Value
 from cuprnn.backends.cpu.native.target import LINE, Target
 
 _DEPTH = 512  # of a block of k: that much of a panel stays in the first cache
 _BLOCK_BYTES = 160 << 10  # so much of A stays in the second
 _MOST_ROWS, _MOST_PANELS = 6, 6  # of a tile, each of which takes a register for its address
+MOST_DOT_ROWS, LEAST_DOT_DEPTH = 8, 128  # within these, dot products beat packing
 _LEAST_SHARED_WORK = 1 << 11  # rows·k·panels
 
 
@@ -86,6 +88,10 @@ def _read_gemm(address: Value) -> GemmArguments:
     return _read(GemmArguments, address, ("a", "b", "unpacked", "c", "team"))
 
 
+def _read_pack(address: Value) -> PackArguments:
+    return _read(PackArguments, address, ("source", "target"))
+
+
 def _gemm(module: Module, share_out: Function, gemm_share: Function) -> None:
     f = module.function("gemm", POINTER)
     (address,) = f.arguments
@@ -119,11 +125,15 @@ def _gemm_share(module: Module, target: Target, panel: Type, pack_panels: Functi
     first_panel, last_panel = f.either(
         share >= 0, lambda: [edge * g.panels // g.shares for edge in (share, share + 1)], [0, g.panels]
     )
+    is_turned, is_unpacked = g.a_k.differs(panel.itemsize), g.unpacked.differs(0)
+    is_few = is_unpacked & (is_turned ^ 1) & (g.rows <= MOST_DOT_ROWS) & (g.depth >= LEAST_DOT_DEPTH)
+    with f.when(is_few), f.when(_read_pack(g.unpacked).k_stride.equals(panel.itemsize)):
+        f.call(_dots(module, target, panel), address, first_panel, last_panel)
+        f.leave()
     fitting = f.value(_BLOCK_BYTES // panel.itemsize // most_rows)
     (block_rows,) = f.either(
         g.rows > 8 * most_rows, lambda: [(fitting // g.depth).at_least(8) * most_rows], [g.rows]
     )
-    is_turned, is_unpacked = g.a_k.differs(panel.itemsize), g.unpacked.differs(0)
     with f.when(is_turned):
         f.call(pack_panels, g.unpacked, first_panel, last_panel, g.b + first_panel * g.depth * LINE)
     is_unpacked = is_unpacked ^ is_turned
@@ -167,6 +177,8 @@ def _tile(module: Module, panel: Type, rows: int, panels: int) -> Function:
     end = depth * LINE
     loop = f.loop(0, 0, *[f.value(0, panel)] * (rows * panels))
     in_a, in_b, *sums = loop.values
+    for each in b_panels if rows > 2 else ():  # with fewer rows the loads alone keep the memory busy
+        (each + in_b + 32 * LINE).prefetch()
     lines = [(each + in_b).load(panel) for each in b_panels]
     for row, start in enumerate(a_rows):
         factor = (start + in_a).load(panel.times(0)).spread(panel.lanes)
@@ -183,13 +195,45 @@ def _tile(module: Module, panel: Type, rows: int, panels: int) -> Function:
     return f
 
 
+def _dots(module: Module, target: Target, panel: Type) -> Function:
+    """Some panels of C from a B that is read where it lies, column by column. It serves a few rows of A."""
+    f = module.function("dots", POINTER, INT, INT)
+    address, first, last = f.arguments
+    g, size = _read_gemm(address), panel.itemsize
+    m, vector, end = _read_pack(g.unpacked), panel.times(target.vector_bytes // size), g.depth * size
+    whole = end & -target.vector_bytes
+    with f.each(first * panel.lanes, last * panel.lanes, 4) as left, f.each(0, g.rows, 2) as top:
+        # The last row and column stand in for those beyond them.
+        rows = [(top + row).at_most(g.rows - 1) for row in range(2)]
+        a_rows = [(g.a + row * g.a_row).opaque() for row in rows]
+        b_columns = [
+            (m.source + (left + i).at_most(m.columns - 1) * m.column_stride).opaque() for i in range(4)
+        ]
+        sums = [f.value(0, panel.times(1))] * 8
+        for start, stop, kind in ((whole, end, panel.times(1)), (0, whole, vector)):
+            loop = f.loop(start, *[f.value(0, kind)] * 8)
+            offset, *partial = loop.values
+            loop.leave_unless(offset < stop)
+            pairs = itertools.product(
+                *([(each + offset).load(kind) for each in side] for side in (a_rows, b_columns))
+            )
+            loop.repeat(
+                offset + kind.lanes * size,
+                *(a.times_plus(b, s) for (a, b), s in zip(pairs, partial, strict=True)),
+            )
+            sums = [functions.folded([total, each], "add") for total, each in zip(sums, partial, strict=True)]
+        for (row, column), total in zip(itertools.product(rows, range(4)), sums, strict=True):
+            (g.c + (row * g.c_row + (left + column) * size)).store(total)
+    return f
+
+
 def _pack(module: Module, panel: Type, pack_panels: Function) -> None:
     f = module.function("pack", POINTER, INT)
     address, share = f.arguments
     shares, count = address.load(), (address + 8).load()
     with f.each(0, count) as index:
         arguments = address + (index * (8 * len(PackArguments._fields)) + 16)
-        m = _read(PackArguments, arguments, ("source", "target"))
+        m = _read_pack(arguments)
         panels = (m.columns + (panel.lanes - 1)) // panel.lanes
         first, last = (edge * panels // shares for edge in (share, share + 1))
         f.call(pack_panels, arguments, first, last, m.target + first * m.depth * LINE)
@@ -198,7 +242,7 @@ def _pack(module: Module, panel: Type, pack_panels: Function) -> None:
 def _pack_panels(module: Module, panel: Type) -> Function:
     f = module.function("pack_panels", POINTER, INT, INT, POINTER)
     arguments, first, last, room = f.arguments
-    m, size, lanes = _read(PackArguments, arguments, ("source", "target")), panel.itemsize, panel.lanes
+    m, size, lanes = _read_pack(arguments), panel.itemsize, panel.lanes
     whole = m.column_stride.equals(size).choose((m.columns // lanes).at_most(last).at_least(first), first)
     with (
         f.each(0, m.depth, 8) as top,
@@ -206,7 +250,7 @@ def _pack_panels(module: Module, panel: Type) -> Function:
         f.each(top, (top + 8).at_most(m.depth)) as k,
     ):
         line = m.source + (k * m.k_stride + which * LINE)
-        (line + 8 * m.k_stride).prefetch(2)
+        (line + 8 * m.k_stride).prefetch()
         (room + ((which - first) * m.depth + k) * LINE).store(line.load(panel))
     with f.each(whole, last) as which:
         source, target = m.source + which * lanes * m.column_stride, room + (which - first) * m.depth * LINE
@@ -221,8 +265,6 @@ def _pack_panels(module: Module, panel: Type) -> Function:
             ]
             own = target + left * size
             with f.each(0, turned, side) as k:
-                for line in range(0, 16 * half, LINE):  # the next rows, if they lie end to end
-                    (starts[0] + (half * m.column_stride + k * (size * half) + line)).prefetch()
                 lines = _transposed([(start + k * size).load(panel.times(side)) for start in starts])
                 for offset, line in enumerate(lines):
                     (own + (k + offset) * LINE).store(line)

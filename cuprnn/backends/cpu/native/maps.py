@@ -84,7 +84,7 @@ class _Row:
         if width > whole:
             partial.append(self._store(f.value(whole * vector.itemsize), width - whole))
         for (place, op, _), *vectors in zip(reductions, *partial, strict=True):
-            self._address(place, 0).store(_folded(vectors, op))
+            self._address(place, 0).store(functions.folded(vectors, op))
 
     def _address(self, place: Place, offset: Any) -> Value:
         return self._starts[place.buffer] + offset + place.column * self._frame.vector.itemsize
@@ -145,17 +145,3 @@ class _Row:
         if node.op == "uniform":
             return draws.uniform(words, kind)
         return self._number(draws.hits(words, self._frame.argument(("threshold", purpose), INT)), kind)
-
-
-def _folded(vectors: list[Value], op: str) -> Value:
-    """All their lanes as one."""
-    combine, singles = functions.VECTORISED[op], []
-    for vector in vectors:
-        while (lanes := vector.type.lanes) > 1:
-            singles += [vector.shuffled([lanes - 1])] if lanes % 2 else []
-            half = lanes // 2
-            vector = combine(vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half)))
-        singles.append(vector)
-    while len(singles) > 1:
-        singles.append(combine(singles.pop(), singles.pop()))
-    return singles[0]
