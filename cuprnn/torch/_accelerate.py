@@ -31,7 +31,7 @@ def accelerate(model: Model) -> Model:
     """
     left = []
     for name, module in _modules(model):
-        if isinstance(module, FlatModule) or not isinstance(module, tuple(_OURS)):
+        if isinstance(module, FlatModule) or not issubclass(type(module), tuple(_OURS)):
             continue
         if reason := _obstacle(module):
             left.append(f"{name} ({reason})")

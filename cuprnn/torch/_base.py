@@ -126,7 +126,7 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
 
     @property
-    def _flat_weights(self) -> list[Any]:  # type: ignore[override]
+    def _flat_weights(self) -> list[Any]:
         """`torch.nn` keeps this list up to date by hand, and libraries read and write it."""
         return [getattr(self, name, None) for name in self._flat_weights_names]
 

@@ -31,10 +31,10 @@ def can_run(x: Tensor, *others: Any) -> bool:
 
 def run_call(call: Call) -> Sequence[Tensor]:
     """`run` for what `vmap` has made of a call."""
-    settings, x = from_text(call.settings), call.x
-    given = _whole(settings.spec), settings[1:-2], call.states[-1].dtype == x.dtype, [call.weights]
+    settings, x, states = from_text(call.settings), call.x, list(call.states)
+    buffer, narrow_states = _whole(settings.spec), states[-1].dtype == x.dtype
     options = call.lengths, call.batch_sizes, call.mask, call.reset, call.seed, call.first_step
-    return run(*given, x, list(call.states), *options)
+    return run(buffer, settings[1:-2], narrow_states, [call.weights], x, states, *options)
 
 
 @functools.lru_cache(maxsize=64)

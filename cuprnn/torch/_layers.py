@@ -96,7 +96,7 @@ class RNN(RNNBase, torch.nn.RNN):
         super().__init__(spec, batch_first=batch_first, dropout=dropout, device=device, dtype=dtype, **extras)
 
     @property
-    def nonlinearity(self) -> str:  # type: ignore[override]
+    def nonlinearity(self) -> str:
         """The name of the activation."""
         return self.spec.activation or str(self.spec.cell).removeprefix("rnn_")
 
