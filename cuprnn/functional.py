@@ -10,11 +10,11 @@ from cuprnn._arrays import Array
 from cuprnn._core import choice
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Call, Options, check_weights
-from cuprnn.backends.memory import memory_on
 from cuprnn._core.operator import Request
 from cuprnn._core.state import State, checked_state, named_tuple
 from cuprnn._core.tape import Record, Tape
 from cuprnn._errors import Unsupported, format_bytes
+from cuprnn.backends.memory import memory_on
 from cuprnn.spec import check_choice, check_flag, check_integer, check_number, is_built_in, step_of
 from cuprnn.weights import Weights
 
@@ -154,7 +154,9 @@ def infer(
     The arguments are those of `forward`. There is no dropout and `zoneout` acts by its expectation,
     so `seed` matters only to a cell with noise.
     """
-    options = Options(lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend, 0.0, 0.0, first_step)
+    options = Options(
+        lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend, 0.0, 0.0, first_step
+    )
     call = Call("infer", w, x, state, options)
     y, final, _ = run_on(w.device, call.batch, _run, call)
     return y, final
@@ -209,7 +211,9 @@ def trace(
     backend: str = "auto",
 ) -> Trace:
     """Run as `infer` does, and return the states and the gates, or taps, of every layer at every step."""
-    options = Options(lengths, mask, reset, batch_first, "all", zoneout, seed, tf32, backend, 0.0, 0.0, first_step)
+    options = Options(
+        lengths, mask, reset, batch_first, "all", zoneout, seed, tf32, backend, 0.0, 0.0, first_step
+    )
     call = Call("trace", w, x, state, options)
     return run_on(w.device, call.batch, _trace, call)
 
@@ -329,13 +333,21 @@ def _explain(call: Call) -> Explanation:
     chosen = choice.choose(task, batch, wanted, False, memory_on(w.device), quietly=True)
     otherwise = f"{chosen} is faster" if wanted == "auto" else f"backend={wanted!r} was asked for"
     sizes = batch.size, choice.most_steps(batch.steps.bit_length())
-    rejected = {name: choice.refusal(name, task, *sizes) or otherwise for name in backends.NAMES if name != chosen}
+    rejected = {
+        name: choice.refusal(name, task, *sizes) or otherwise for name in backends.NAMES if name != chosen
+    }
     if not batch.rows:
         return Explanation(chosen, rejected, 0, 0)
     backend, y_bytes = backends.get(chosen), math.prod(call.shapes.y) * w.dtype.itemsize
-    training = backend.tape_bytes(task, batch.size, batch.steps, batch.rows) + backend.working_bytes(task, batch)
-    inference = backend.working_bytes(dataclasses.replace(task, mode="infer", dropout=False, recurrent_dropout=False), batch)
-    found = Explanation(chosen, rejected, training + y_bytes + call.x.nbytes + w.flat.nbytes, inference + y_bytes)
+    training = backend.tape_bytes(task, batch.size, batch.steps, batch.rows) + backend.working_bytes(
+        task, batch
+    )
+    inference = backend.working_bytes(
+        dataclasses.replace(task, mode="infer", dropout=False, recurrent_dropout=False), batch
+    )
+    found = Explanation(
+        chosen, rejected, training + y_bytes + call.x.nbytes + w.flat.nbytes, inference + y_bytes
+    )
     found.how = backend.describe(task, batch.size, batch.steps)
     return found
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn._core.call import Call, Options
 from cuprnn._compiler import graph
+from cuprnn._core.call import Call, Options
 from cuprnn._core.state import as_state
 from cuprnn.spec import state_sizes, step_of
 from cuprnn.weights import fixed_values

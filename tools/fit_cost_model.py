@@ -132,25 +132,31 @@ def _likely_plans(workload: Workload, layer: Layer, limits: Limits) -> list[Plan
 
 def launch_times(layer: Layer, plan: Plan, steps: int) -> tuple[PersistentLaunch, list[float]]:
     """The time loop that follows the plan in a few training calls, and its µs in each."""
-    workload, best_plan, run = plan.tiling.workload, planning.best_plan, PersistentLaunch.run
+    workload, best_plan, record = plan.tiling.workload, planning.best_plan, PersistentLaunch.record
     launches, times = [], []
 
     def planned(asked: Workload, *problem: Any) -> Plan | None:
         return plan if asked == workload else best_plan(asked, *problem)
 
-    def timed(launch: PersistentLaunch, *arguments: Any) -> None:
-        if launch._plan is plan:
-            launches.append(launch)
-            times.append(microseconds(lambda: run(launch, *arguments)))
-        else:
-            run(launch, *arguments)
+    def timed(launch: PersistentLaunch, frame: Any, *arguments: Any) -> None:
+        if launch._plan is not plan:
+            record(launch, frame, *arguments)
+            return
+        launches.append(launch)
+        watch = Stopwatch(times)
+        frame.script.add(watch.start, (), None)
+        record(launch, frame, *arguments)
+        frame.script.add(watch.stop, (), None)
 
     xp, is_tf32 = _arrays.namespace_on(DEVICE), workload.precision == "tf32"
     w = cuprnn.Weights.zeros(layer.spec, dtype="float32" if is_tf32 else workload.precision, device=DEVICE)
     w.flat = xp.random.uniform(-1, 1, w.flat.size) * layer.hidden**-0.5
     x = xp.random.standard_normal((steps, layer.sequences, layer.spec.input_size)).astype(w.dtype)
     cuprnn.clear_cache()
-    with mock.patch.object(planning, "best_plan", planned), mock.patch.object(PersistentLaunch, "run", timed):
+    with (
+        mock.patch.object(planning, "best_plan", planned),
+        mock.patch.object(PersistentLaunch, "record", timed),
+    ):
         for _ in range(3):
             y, _, tape = cuprnn.forward(w, x, tf32=is_tf32, backend="fused")
             if workload.backward:
@@ -159,15 +165,22 @@ def launch_times(layer: Layer, plan: Plan, steps: int) -> tuple[PersistentLaunch
     return launches[0], times
 
 
-def microseconds(launch: Any) -> float:
-    cupy = _arrays.cupy()
-    start, end = cupy.cuda.Event(), cupy.cuda.Event()
-    cupy.ones(1 << 29, "uint8")  # keeps the GPU busy while the host launches, and the tape out of L2
-    start.record()
-    launch()
-    end.record()
-    end.synchronize()
-    return 1000 * cupy.cuda.get_elapsed_time(start, end)
+class Stopwatch:
+    """Adds the µs of the GPU's work between `start` and `stop` to `times`."""
+
+    def __init__(self, times: list[float]) -> None:
+        self._times = times
+
+    def start(self) -> None:
+        cupy = _arrays.cupy()
+        cupy.ones(1 << 29, "uint8")  # keeps the GPU busy while the host launches, and the tape out of L2
+        self._started = cupy.cuda.get_current_stream().record(cupy.cuda.Event())
+
+    def stop(self) -> None:
+        cuda = _arrays.cupy().cuda
+        stopped = cuda.get_current_stream().record(cuda.Event())
+        stopped.synchronize()
+        self._times.append(1000 * cuda.get_elapsed_time(self._started, stopped))
 
 
 def step_times(layer: Layer, plans: list[Plan]) -> Iterator[Timing]:

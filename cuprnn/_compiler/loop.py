@@ -81,7 +81,9 @@ class Loop:
         operands = [if_live(product.args[0], self.live) for product in self.products]
         return Backward(dstates, dfeeds, dvectors, operands, dproducts)
 
-    def outer_gradients(self, seeds: Iterable[tuple[Node, Node]], x: Node | None = None, masked: bool = True) -> dict[Node, Node]:
+    def outer_gradients(
+        self, seeds: Iterable[tuple[Node, Node]], x: Node | None = None, masked: bool = True
+    ) -> dict[Node, Node]:
         """The gradients of x and of every parameter, from those of the values that enter the loop."""
         targets = [x or step.x(self.cell.inputs), *self.parameters]
         live = self.live if masked else None

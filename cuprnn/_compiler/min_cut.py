@@ -22,8 +22,7 @@ def cheapest_cut(
         room["needed"][value, 0] = _UNCUTTABLE
     for value, args in made_from.items():
         room[value, 0][value, 1] = cost(value)
-        for below in [(arg, 0) for arg in args] or ["sources"]:
-            room[value, 1][below] = _UNCUTTABLE
+        room[value, 1].update(dict.fromkeys([(arg, 0) for arg in args] if args else ["sources"], _UNCUTTABLE))
     while "sources" in (reached := _reach(room)):
         path, end = [], "sources"
         while end != "needed":

@@ -93,7 +93,9 @@ class Cutter:
                 self._cuts[node].add(column)
                 if len(self._cuts[node]) > _MOST_CUTS:
                     raise Misaligned("it moves values sideways, between hidden units")
-                pending += [(n, column + shift) for n, shift, size in links[node] if 0 < column + shift < size]
+                pending += [
+                    (n, column + shift) for n, shift, size in links[node] if 0 < column + shift < size
+                ]
 
     def _overlaps(self, alike: list[tuple[Node, Node]]) -> Iterator[tuple[Any, Any, int, tuple[int, int]]]:
         """A value, a part of it, where that starts, and their widths."""
@@ -103,7 +105,9 @@ class Cutter:
             if node.op == "slice":
                 yield node.args[0], node, node.attribute[1], (node.args[0].width, node.width)
             elif node.op == "concatenate":
-                yield from ((node, part, start, (node.width, part.width)) for start, part in graph.parts_of(node))
+                yield from (
+                    (node, part, start, (node.width, part.width)) for start, part in graph.parts_of(node)
+                )
             elif node.op == "matmul":
                 matrix, is_transposed = matrix_of(node)
                 for axis, side in enumerate((node.args[0], node)[:: -1 if is_transposed else 1]):

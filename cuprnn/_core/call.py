@@ -142,7 +142,9 @@ class Call:
             hint = (
                 f"; for one sequence pass {'x[None]' if batch_first else 'x[:, None]'}" if x.ndim == 2 else ""
             )
-            raise ValueError(f"x must be ({axes}, input_size = {width}){self._or_each()}; got {x.shape}{hint}")
+            raise ValueError(
+                f"x must be ({axes}, input_size = {width}){self._or_each()}; got {x.shape}{hint}"
+            )
         steps, size = x.shape[-2:-4:-1] if batch_first else x.shape[-3:-1]
         if self.options.lengths is None:
             return full_batch(steps, size)

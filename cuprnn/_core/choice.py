@@ -16,7 +16,9 @@ _ruled_out: WeakKeyDictionary[Task, dict[str, str]] = WeakKeyDictionary()
 _warned: set[str] = set()
 
 
-def choose(task: Task, batch: Batch, wanted: str, deterministic: bool, memory: Memory, quietly: bool = False) -> str:
+def choose(
+    task: Task, batch: Batch, wanted: str, deterministic: bool, memory: Memory, quietly: bool = False
+) -> str:
     """The name of the back end to run. A named one that cannot raises `Unsupported`."""
     name, is_uncertain = estimate(task, batch.size, batch.steps.bit_length(), wanted)
     if is_uncertain and batch.rows and not deterministic and os.environ.get("CUPRNN_AUTOTUNE") != "0":

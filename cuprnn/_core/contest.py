@@ -6,12 +6,12 @@ import threading
 import time
 
 from cuprnn import _arrays, backends
-from cuprnn.backends.memory import ArrayMemory
 from cuprnn._errors import Error
 from cuprnn._layout import layout_of
 from cuprnn.backends import disk_cache, stack
 from cuprnn.backends.batch import full_batch, size_class
 from cuprnn.backends.interface import Inputs, Memory, Outputs, Rates, Request, Task
+from cuprnn.backends.memory import ArrayMemory
 
 _CONTENDERS = ("fused", "cudnn")
 _STEPS, _REPEATS = 32, 3

@@ -14,7 +14,18 @@ from cuprnn._arrays import DType
 from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice, empty
 from cuprnn._errors import Unavailable
-from cuprnn.backends.interface import Buffer, Inputs, Memory, Mode, Outputs, Rates, Request, Saved, Task, task_of
+from cuprnn.backends.interface import (
+    Buffer,
+    Inputs,
+    Memory,
+    Mode,
+    Outputs,
+    Rates,
+    Request,
+    Saved,
+    Task,
+    task_of,
+)
 from cuprnn.spec import Spec, check_choice, check_flag, check_rate, step_of
 
 __all__ = ["Inputs", "Memory", "Operator", "Outputs", "Request", "Saved", "Shapes", "operator_for"]
@@ -71,7 +82,15 @@ class Operator:
         self.backend, self.deterministic = backend, deterministic
         self.draws = (mode == "train" and any(rates)) or any(step.draws for step in steps)
         rounds = check_flag("tf32", tf32) and dtype == "float32"
-        self._fields = spec, dtype, device, mode, rounds, *map(bool, rates), narrow_states and dtype.itemsize == 2
+        self._fields = (
+            spec,
+            dtype,
+            device,
+            mode,
+            rounds,
+            *map(bool, rates),
+            narrow_states and dtype.itemsize == 2,
+        )
         self._tasks: dict[tuple[Any, ...], Task] = {}
         plain = self.task(False, False, ())
         self._widths, self._output_size = plain.state_sizes, spec.output_size
@@ -112,7 +131,10 @@ class Operator:
 
         A caller that can keep only `tape` passes `Saved("", [tape])` to `backward`.
         """
-        batch, task = inputs.batch, self.task(inputs.mask is not None, inputs.reset is not None, inputs.states)
+        batch, task = (
+            inputs.batch,
+            self.task(inputs.mask is not None, inputs.reset is not None, inputs.states),
+        )
         name = choice.choose(task, batch, self.backend, self.deterministic, memory)
         if not batch.rows:
             memory.call(empty.forward, task, memory, inputs, outputs)
@@ -130,7 +152,10 @@ class Operator:
 
         The values of x, the weights and the states must be unchanged. Those of the flags are not read.
         """
-        batch, task = inputs.batch, self.task(inputs.mask is not None, inputs.reset is not None, inputs.states)
+        batch, task = (
+            inputs.batch,
+            self.task(inputs.mask is not None, inputs.reset is not None, inputs.states),
+        )
         if not batch.rows:
             memory.call(empty.backward, task, memory, inputs, request)
             return

@@ -35,9 +35,9 @@ def named_tuple(title: str, names: Sequence[str], parts: Sequence[Any]) -> Any:
 
 @functools.cache
 def _named_type(title: str, names: tuple[str, ...]) -> Any:
-    made: Any = collections.namedtuple(title, names, module="cuprnn")  # type: ignore[misc]
-    made.__reduce__ = lambda self: (named_tuple, (title, names, tuple(self)))
-    return made
+    made: Any = collections.namedtuple(title, names)  # type: ignore[misc]
+    members = {"__slots__": (), "__reduce__": lambda self: (named_tuple, (title, names, tuple(self)))}
+    return type(title, (made,), members | {"__module__": "cuprnn"})
 
 
 def checked_array(value: Any, name: str, w: Weights, dtype: DType) -> Array:
@@ -66,7 +66,9 @@ def parts_of(state: Any, name: str, spec: Spec) -> list[Any]:
     elif not 1 <= len(parts) <= 2:
         raise ValueError(f"{name} must be h or (h, c); got {len(parts)} parts")
     elif len(parts) > len(names) and parts.pop() is not None:
-        raise ValueError(f"{name} has a c, but only an LSTM has one and the cell is {spec.cell!r}; pass h alone")
+        raise ValueError(
+            f"{name} has a c, but only an LSTM has one and the cell is {spec.cell!r}; pass h alone"
+        )
     return parts + [None] * (len(names) - len(parts))
 
 
@@ -74,7 +76,9 @@ def checked_state(state: Any, name: str, w: Weights, size: int, broadcast: bool 
     """The parts of a caller's state or state gradient, checked, in the shapes that they were given."""
     spec = w.spec
     parts = parts_of(state, name, spec)
-    for index, part in enumerate(parts if state is not None else ()):
+    if state is None:
+        return parts
+    for index, part in enumerate(parts):
         if part is not None:
             label = f"{name}.{state_names(spec)[index]}"
             part = _arrays.as_array(part, label)
@@ -89,7 +93,7 @@ def check_state_shape(shape: Any, name: str, spec: Spec, size: int, width: int, 
     members = (spec.ensemble,) * (spec.ensemble > 0)
     if shape == (*members, depth, size, width):
         return
-    allowed = [(size, width)] if depth == 1 and not members else []
+    allowed: list[tuple[int, ...]] = [(size, width)] if depth == 1 and not members else []
     if broadcast:
         allowed += [(*members, depth, 1, width), (depth, 1, width), (depth, size, width)]
         allowed += [(1, width), (width,)] * (depth == 1)
@@ -101,7 +105,10 @@ def check_state_shape(shape: Any, name: str, spec: Spec, size: int, width: int, 
 
 def full_size(parts: Sequence[Array | None], shapes: Sequence[Any], dtypes: Sequence[DType]) -> list[Any]:
     """Checked parts as the operator takes them."""
-    return [part if part is None else _full_size(part, *kind) for part, *kind in zip(parts, shapes, dtypes, strict=True)]
+    return [
+        part if part is None else _full_size(part, *kind)
+        for part, *kind in zip(parts, shapes, dtypes, strict=True)
+    ]
 
 
 def _full_size(part: Array, shape: Any, dtype: DType) -> Array:

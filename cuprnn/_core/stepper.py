@@ -3,10 +3,11 @@
 from cuprnn import backends
 from cuprnn._arrays import Array
 from cuprnn._core import caches, choice
-from cuprnn.backends.memory import memory_on
 from cuprnn._core.operator import Inputs, Outputs, operator_for
 from cuprnn._errors import Unavailable, Unsupported
+from cuprnn.backends import interface
 from cuprnn.backends.batch import full_batch
+from cuprnn.backends.memory import memory_on
 from cuprnn.weights import Weights
 
 _LAST_TIME = 2**31 - 1
@@ -38,6 +39,7 @@ class Stepper:
         self._y_shape, self._dtype = (*shape[:-3], *shape[-2:]), w.dtype
         self._next_y: tuple[Array, int | None] = None, None
         self._on_gpu = w.device != "cpu"
+        self._short_way: interface.Stepper | None = None
         self.backend = self._choose(backend)
 
     def __call__(self, x: Array) -> Array:
@@ -56,7 +58,7 @@ class Stepper:
 
     def _choose(self, wanted: str) -> str:
         operator, inputs = self._operator, self._inputs
-        task, self._short_way = operator.task(False, False, inputs.states), None
+        task = operator.task(False, False, inputs.states)
         if wanted == "stepper" or (wanted == "auto" and self._on_gpu):
             reason = backends.refusal("fused", task, inputs.batch.size, 1) or self._try_short_way("fused")
             if reason is None:

@@ -6,11 +6,11 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core import caches
 from cuprnn._core.call import Call
-from cuprnn.backends.memory import memory_on
 from cuprnn._core.operator import Outputs, Request
 from cuprnn._core.state import as_state, summed_to
 from cuprnn._errors import Error
 from cuprnn.backends import stack
+from cuprnn.backends.memory import memory_on
 
 
 class Tape:
@@ -71,7 +71,12 @@ class Record:
 
     def backward(self, request: Request, need_x: bool, need_state: bool) -> tuple[Any, Any]:
         """dx and dstate. `request` comes with dy and dfinal as the caller gave them, and without room."""
-        call, memory, dy, dfinal = self.call, self.memory, request.dy, self.call.full_size(list(request.dfinal))
+        call, memory, dy, dfinal = (
+            self.call,
+            self.memory,
+            request.dy,
+            self.call.full_size(list(request.dfinal)),
+        )
         if dy is not None and call.options.output == "last":
             dfinal[0], dy = self._with_last(dfinal[0], dy), None
         elif dy is not None:
@@ -80,7 +85,9 @@ class Record:
         dstates = self._empty_states() if need_state else None
         request = Request(dy, dfinal, request.dw, dx, dstates, *request[5:])
         call.operator.backward(memory, self.inputs, self.saved, request)
-        if memory.stream() != self.stream:  # forward's pool must not reuse the tape while this stream reads it
+        if (
+            memory.stream() != self.stream
+        ):  # forward's pool must not reuse the tape while this stream reads it
             caches.hold_until_done(self)
         dstate = dstates and as_state(call.w.spec, list(map(summed_to, dstates, call.state)))
         return None if dx is None else call.to_caller(dx), dstate

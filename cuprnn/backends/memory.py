@@ -1,6 +1,7 @@
 """`ArrayMemory`: the operator's `Memory` for NumPy and CuPy arrays."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,7 @@ class ArrayMemory:
     def __init__(self, device: str) -> None:
         self._on_host, self.xp = device == "cpu", _arrays.namespace_on(device)
         self.empty: Callable[..., Array] = self.xp.ndarray
-
-    def address(self, buffer: Array) -> int:
-        return buffer.ctypes.data if self._on_host else buffer.data.ptr
+        self.address: Any = operator.attrgetter("ctypes.data" if self._on_host else "data.ptr")
 
     def allocate(self, nbytes: int) -> Array:
         return self.empty(nbytes, _BYTE)

@@ -30,7 +30,9 @@ def mix(word: Any) -> Any:
 
 def member_key(seed: Any, member: int = 0) -> Any:
     """The part of the hash that a whole stack shares. Member 0 draws as a model on its own does."""
-    low, high = (seed & WORD, seed >> 32) if isinstance(seed, int) else seed.reshape(1).view(np.uint32)[:, None]
+    low, high = (
+        (seed & WORD, seed >> 32) if isinstance(seed, int) else seed.reshape(1).view(np.uint32)[:, None]
+    )
     return mix(mix(low ^ GOLDEN) ^ high) ^ mix(member)
 
 
@@ -56,7 +58,9 @@ def drawn(problem: "Problem", leaf: Node, layer: int, direction: int) -> Array:
     steps, sequences = _counters(problem)
     if purpose == RECURRENT_DROPOUT:  # one mask serves all steps
         steps = 0 * steps
-    found = words(stream_of(problem.key, layer, direction, purpose), steps, sequences, leaf.width, first_column)
+    found = words(
+        stream_of(problem.key, layer, direction, purpose), steps, sequences, leaf.width, first_column
+    )
     if leaf.op == "uniform":
         return ((found >> 9).astype(np.float32) + 0.5) * 2.0**-23
     rates = problem.rates
@@ -77,7 +81,9 @@ def drop_between_layers(problem: "Problem", layer: int, rows: Array) -> Array:
 
 
 def _counters(problem: "Problem") -> tuple[Array, Array]:
-    steps, sequences = (problem.batch.table(name, problem.task.device) for name in ("row_steps", "row_callers"))
+    steps, sequences = (
+        problem.batch.table(name, problem.task.device) for name in ("row_steps", "row_callers")
+    )
     return steps + problem.first_step if problem.first_step else steps, sequences
 
 

@@ -26,7 +26,9 @@ class LoopGradients(NamedTuple):
 class Outer:
     """One layer and direction's work outside the time loop, in `dtype`. x is the layer's input."""
 
-    def __init__(self, problem: Problem, loop: Loop, layer: int, direction: int, x: Array, dtype: DType) -> None:
+    def __init__(
+        self, problem: Problem, loop: Loop, layer: int, direction: int, x: Array, dtype: DType
+    ) -> None:
         self._problem, self._loop, self._place, self._dtype = problem, loop, (layer, direction), dtype
         self._leaves = {step.x(loop.cell.inputs): x.astype(dtype, copy=False)}
         for leaf in loop.parameters:

@@ -10,7 +10,9 @@ def offset_of(spec: Spec, leaf: Node, layer: int, direction: int) -> int:
     kind, name = leaf.attribute
     slots = layout_of(spec).slots
     if kind == "learned":  # one array serves the whole stack
-        return slots[f"{state_names(spec)[name]}0"].offset + (layer * spec.directions + direction) * leaf.width
+        return (
+            slots[f"{state_names(spec)[name]}0"].offset + (layer * spec.directions + direction) * leaf.width
+        )
     return slots[key(name, layer, direction)].offset
 
 

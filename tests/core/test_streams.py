@@ -38,7 +38,9 @@ def cupy():
 
 def delay(cupy, cycles=DELAY):
     """Keep the current stream busy."""
-    source = 'extern "C" __global__ void delay(long long n) { for (long long t = clock64(); clock64() - t < n;); }'
+    source = (
+        'extern "C" __global__ void delay(long long n) { for (long long t = clock64(); clock64() - t < n;); }'
+    )
     cupy.RawKernel(source, "delay")((1,), (1,), (np.int64(cycles),))
 
 

@@ -5,12 +5,12 @@ import pytest
 
 import cuprnn
 from cuprnn import backends
-from cuprnn.backends.memory import memory_on
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan.workload import H100
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.interface import Task
+from cuprnn.backends.memory import memory_on
 from tests.fused.host import HostGpu
 from tests.support import FUSED, Target, dtype_of
 

@@ -53,7 +53,11 @@ class HostGpu:
         pass
 
     def record_clearing(self, script, address, nbytes):
-        script.add(lambda *words: ctypes.memset(words[0], 0, words[1].value or 0) and 0, (script.word(address), script.word(nbytes)), None)
+        script.add(
+            lambda *words: ctypes.memset(words[0], 0, words[1].value or 0) and 0,
+            (script.word(address), script.word(nbytes)),
+            None,
+        )
 
     def constant(self, values):
         self._constants.append(np.ascontiguousarray(values))
@@ -69,12 +73,16 @@ class HostGpu:
             per_sm = 1 if shared_bytes else 256 // threads
             assert not cooperative or blocks <= per_sm * self.limits.resident_blocks(cluster)
             function, size = getattr(_compiled(self.folder, source), name), ctypes.sizeof(arguments)
-            status = function(blocks, threads, shared_bytes, cluster, cooperative, ctypes.byref(arguments), size)
+            status = function(
+                blocks, threads, shared_bytes, cluster, cooperative, ctypes.byref(arguments), size
+            )
             assert blocks > 0 and not status, f"{name} of {source.file} {_FAILURES[status]}"
             assert all((raw[:_FENCE] == 0xFF).all() and (raw[-_FENCE:] == 0xFF).all() for raw in self._fenced)
             self.launched.append(f"{Path(source.file).stem}.{name}")
 
-        return SimpleNamespace(launch=launch, record=lambda script, *call: script.add(launch, (*call, 0), None))
+        return SimpleNamespace(
+            launch=launch, record=lambda script, *call: script.add(launch, (*call, 0), None)
+        )
 
     def gemm(self, signature):
         dtype = dtype_of(signature.precision)
@@ -87,9 +95,11 @@ class HostGpu:
             assert not any(each % alignment or each >> 63 for each in (a, b, c, *strides))
             ctypes.memset(workspace, 0xFF, problem.workspace_bytes)
             scale = np.uint64(scale).view(float) if problem.is_scaled else 1
-            for index in range(problem.count):
+            for index in range(problem.matrices):
                 starts = [first + index * stride for first, stride in zip((a, b, c), strides, strict=True)]
-                left, right, target = map(_view, starts, [(m, k), (k, n), (m, n)], signature.pitches, transposed, dtypes)
+                left, right, target = map(
+                    _view, starts, [(m, k), (k, n), (m, n)], signature.pitches, transposed, dtypes
+                )
                 with np.errstate(all="ignore"):
                     result = scale * left.astype(float) @ right.astype(float)
                     target[...] = result + target.astype(float) if problem.accumulate else result
@@ -113,7 +123,7 @@ def _view(address, shape, pitch, transposed, dtype):
 
 @functools.cache
 def _compiled(folder, source):
-    own = folder / hashlib.sha256(repr((source, compiler.sources_digest())).encode()).hexdigest()
+    own = folder / hashlib.sha256(repr((source, compiler.digest_of(source.file))).encode()).hexdigest()
     code, library = own / "kernels.o", own / "kernels.so"
     if not library.exists():
         own.mkdir(exist_ok=True)
@@ -121,7 +131,15 @@ def _compiled(folder, source):
         options = "-O0 -w -fno-gnu-unique -fno-strict-aliasing -x c++ -c"
         hooks = "-fsanitize=thread --param tsan-instrument-func-entry-exit=0"
         headers = [f"-I{compiler.KERNELS}", f"-I{own}", "-include", HEADER]
-        _gcc(*options.split(), *hooks.split(), *headers, *source.macros, compiler.KERNELS / source.file, "-o", code)
+        _gcc(
+            *options.split(),
+            *hooks.split(),
+            *headers,
+            *source.macros,
+            compiler.KERNELS / source.file,
+            "-o",
+            code,
+        )
         # Linked apart, or g++ would add the sanitizer's own library.
         _gcc("-shared", code, _race_finder(folder), "-o", library)
     return ctypes.CDLL(str(library))

@@ -298,7 +298,8 @@ struct alignas(8) TransactionBarrier {
   }
 };
 
-template <int N> static void store_to_peer(int peer, void* target, TransactionBarrier& barrier, const Words<N>& w) {
+template <int N>
+static void store_to_peer(int peer, void* target, TransactionBarrier& barrier, const Words<N>& w) {
   store(host::of_peer(target, peer), w);
   host::of_peer(&barrier, peer)->count(-4 * N);
 }

@@ -23,7 +23,9 @@ on_both = pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"]
 def registers_used(source, limits, kernel):
     """Fails if `kernel` spills."""
     _, report = compiler.compile_source(source, limits.architecture)
-    found = re.search(rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report)
+    found = re.search(
+        rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report
+    )
     assert found, report
     assert int(found[1]) == 0, report
     return int(found[2])
@@ -33,14 +35,19 @@ def loops_of(program, sequences, steps=1):
     """The sources of the forward and the backward time loop."""
     for backward in (False, True):
         wavefront = program.span(backward, program.task.mask, sequences, steps) > 0
-        yield pass_of(program, Form(backward, False, True, wavefront, False)).launches_for(sequences)[0].sources[0]
+        yield (
+            pass_of(program, Form(backward, False, True, wavefront, False))
+            .launches_for(sequences)[0]
+            .sources[0]
+        )
 
 
 def check_both_passes(program, sequences, steps=1):
     for source in loops_of(program, sequences, steps):
         used = registers_used(source, program.gpu.limits, "time_loop")
         launch, *traded = (
-            int(re.search(rf"{role}_REGISTERS=(\d+)", " ".join(source.macros))[1]) for role in ("LAUNCH", "CELL", "MMA")
+            int(re.search(rf"{role}_REGISTERS=(\d+)", " ".join(source.macros))[1])
+            for role in ("LAUNCH", "CELL", "MMA")
         )
         # A block that started with fewer registers than its warps trade would wait for ever.
         assert used == launch or traded == [launch, launch]
@@ -48,7 +55,12 @@ def check_both_passes(program, sequences, steps=1):
 
 @pytest.mark.parametrize(
     ("name", "limits"),
-    [(name, limits) for name in FAMILIES for limits in (A100, H100) if FAMILIES[name].suits(limits.architecture)][::2],
+    [
+        (name, limits)
+        for name in FAMILIES
+        for limits in (A100, H100)
+        if FAMILIES[name].suits(limits.architecture)
+    ][::2],
     ids=lambda value: value if isinstance(value, str) else f"sm_{value.architecture}",
 )
 def test_families(program_on, monkeypatch, name, limits):
@@ -60,7 +72,9 @@ def test_families(program_on, monkeypatch, name, limits):
 @on_both
 @pytest.mark.parametrize("shape", shipped().values(), ids=lambda shape: shape.name)
 def test_the_plans_of_real_models(program_on, shape, limits):
-    spec = cuprnn.Spec(shape.cell, shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2)
+    spec = cuprnn.Spec(
+        shape.cell, shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2
+    )
     check_both_passes(program_on(spec, "float16", limits), shape.batch, 1 if shape.ragged else shape.steps)
 
 
@@ -69,7 +83,9 @@ def test_the_plans_of_real_models(program_on, shape, limits):
     "spec",
     [
         cuprnn.Spec("lstm", 8, 200, layer_norm=True, peephole=True, cell_clip=1, learned_state=True),
-        cuprnn.Spec("gru", 8, 200, reset_after=False, activation="softsign", gate_activation="hard_sigmoid_5"),
+        cuprnn.Spec(
+            "gru", 8, 200, reset_after=False, activation="softsign", gate_activation="hard_sigmoid_5"
+        ),
     ],
     ids=["lstm", "gru"],
 )
@@ -81,7 +97,9 @@ def test_every_option_at_once(program_on, spec, limits):
 @on_both
 def test_the_other_kernels(program_on, limits):
     for a_along_k, b_along_k in ((True, True), (True, False), (False, False)):
-        registers_used(Source.of("float32_gemm.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}), limits, "multiply")
+        registers_used(
+            Source.of("float32_gemm.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}), limits, "multiply"
+        )
     streaming = program_on(cuprnn.Spec("lstm", 192, 160, 3), "float32", limits, mode="infer")
     registers_used(StepKernel(streaming).source, limits, "step")
     odd = program_on(cuprnn.Spec("gru", 7, 50), "float16", limits)

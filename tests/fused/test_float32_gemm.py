@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from cuprnn.backends.memory import memory_on
+from cuprnn.backends.fused.recording import scale_words
 from cuprnn.backends.fused.runtime import float32_gemm
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.fused.runtime.cublas import Problem, Signature
 from cuprnn.backends.fused.runtime.script import Script
-from cuprnn.backends.fused.recording import scale_words
+from cuprnn.backends.memory import memory_on
 from tests.support import FUSED, host, relative_error
 
 # float32 itself, summed in order, comes to about this over a few thousand terms.
@@ -25,7 +25,9 @@ def multiplied(target, a, b, c, transposed, scale=1.0, accumulate=False):
     shape, workspace = (*c.shape[1:], a.shape[2]), memory.allocate(WORKSPACE)
     places = tuple(map(memory.address, stored)), tuple(each[0].nbytes for each in stored)
     script = Script(["stream", "scale_32", "scale_64"])
-    gemm.record(script, Problem(shape, shape, len(a), *places, True, accumulate, memory.address(workspace), WORKSPACE))
+    gemm.record(
+        script, Problem(shape, shape, len(a), *places, True, accumulate, memory.address(workspace), WORKSPACE)
+    )
     script.run([memory.stream(), *scale_words(scale)])
     return host(stored[2])
 

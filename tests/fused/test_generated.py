@@ -67,7 +67,12 @@ def test_own_cells_in_the_persistent_loop(target, force, family, cell, precision
 @pytest.mark.parametrize(
     ("cell", "precision", "settings", "word"),
     [
-        ("lstm", "float64", {"layer_norm": True, "proj_size": 5, "bidirectional": True, **EVERY_OPTION}, "float64"),
+        (
+            "lstm",
+            "float64",
+            {"layer_norm": True, "proj_size": 5, "bidirectional": True, **EVERY_OPTION},
+            "float64",
+        ),
         (cells.HighwayRNN(depth=5), "float16", {"ensemble": 2}, "5 GEMMs"),
         (ZOO["shifted_slices"], "float32", {"hidden_size": 40, "mask": True}, "sideways"),
     ],
@@ -77,10 +82,19 @@ def test_the_staged_loop(target, cell, precision, settings, word):
 
 
 def test_the_staged_loop_truncates_and_needs_no_dy(target):
-    case = random_case("gru", precision="float64", reverse=True, learned_state=True, **SHORT).but(dy=None, state=None)
+    case = random_case("gru", precision="float64", reverse=True, learned_state=True, **SHORT).but(
+        dy=None, state=None
+    )
     assert checked_obstacle(case, target, truncate=2, retain=True)
 
 
 def test_an_ensemble_with_every_option(target):
-    settings = {"ensemble": 3, "num_layers": 2, "bidirectional": True, "dropout": 0.3, **SHORT, **EVERY_OPTION}
+    settings = {
+        "ensemble": 3,
+        "num_layers": 2,
+        "bidirectional": True,
+        "dropout": 0.3,
+        **SHORT,
+        **EVERY_OPTION,
+    }
     assert checked_obstacle(random_case(precision="float32", **settings).but(state=None), target) is None

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.fused.recording import Recording
-from cuprnn.backends.fused.runtime.script import Script
 from cuprnn.backends.fused.program import Program
+from cuprnn.backends.fused.recording import Recording
 from cuprnn.backends.fused.runtime import compiler
+from cuprnn.backends.fused.runtime.script import Script
 from tests.fused.families import FAMILIES
 from tests.support import (
     CPU,

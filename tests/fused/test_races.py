@@ -19,7 +19,10 @@ FAULTS = {
     "partial sums overwritten while another warp forwards them": (
         "interleaved-split-specialised",
         "roles.cuh",
-        {" + (SPLIT_K > 1) * MMA_THREADS": "", "if constexpr (SPLIT_K > 1) signal_go();": "if (SPLIT_K > 1) return;"},
+        {
+            " + (SPLIT_K > 1) * MMA_THREADS": "",
+            "if constexpr (SPLIT_K > 1) signal_go();": "if (SPLIT_K > 1) return;",
+        },
     ),
     "one buffer for a cluster's operand": (
         "cluster",
@@ -40,6 +43,6 @@ def test_a_planted_race_is_found(host_gpu, force, monkeypatch, tmp_path, capfd, 
     monkeypatch.setattr(compiler, "KERNELS", kernels)
     host_gpu.folder = tmp_path
     force(FAMILIES[family])
-    with pytest.raises(AssertionError, match="time_loop of persistent.cu has a race"):
+    with pytest.raises(AssertionError, match=r"time_loop of persistent\.cu has a race"):
         run(random_case(precision="float16", hidden_size=48), HOST)
     assert "of a cluster, at byte" in capfd.readouterr().err

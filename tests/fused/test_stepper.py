@@ -22,7 +22,9 @@ from tests.support import CPU, assert_results_close, host, infer, named, random_
     ],
 )
 def test_steps_equal_the_whole_sequence(target, cell, precision, settings):
-    case = random_case(cell, precision=precision, steps=3, size=4, hidden_size=37, **{"num_layers": 3} | settings)
+    case = random_case(
+        cell, precision=precision, steps=3, size=4, hidden_size=37, **{"num_layers": 3} | settings
+    )
     expected, moved = named(*infer(widened(case).to(CPU))), case.to(target)
     options = {"zoneout": settings.get("zoneout", 0.0), "seed": case.options["seed"]}
     stream = cuprnn.layers.Stream(moved.w, 4, state=moved.state, backend="stepper", **options)
@@ -40,7 +42,11 @@ def test_a_call_of_one_step_takes_it(target, has_state):
 
 @pytest.mark.parametrize(
     ("settings", "batch_size", "reason"),
-    [({"layer_norm": True}, 1, "layer norm"), ({"ensemble": 2}, 1, "ensembles"), ({}, 10**7, "small batches")],
+    [
+        ({"layer_norm": True}, 1, "layer norm"),
+        ({"ensemble": 2}, 1, "ensembles"),
+        ({}, 10**7, "small batches"),
+    ],
 )
 def test_refusals(program_on, settings, batch_size, reason):
     program = program_on(cuprnn.Spec("lstm", 4, 4, **settings), "float32", mode="infer")

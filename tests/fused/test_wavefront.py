@@ -99,4 +99,9 @@ def test_only_long_stacks_that_leave_room_overlap(program_on):
 def test_one_recording_serves_several_numbers_of_waves(target, force, in_waves, reverse):
     force(FAMILIES["block"])
     for steps in (48, 33, 40, 9):
-        check(random_case("rnn_tanh", precision="float32", reverse=reverse, **STACK | {"steps": steps, "size": 1}), target)
+        check(
+            random_case(
+                "rnn_tanh", precision="float32", reverse=reverse, **STACK | {"steps": steps, "size": 1}
+            ),
+            target,
+        )

@@ -116,7 +116,9 @@ def _unfit_installation(dtype: DType, device: str) -> str | None:
         version = library.version()
     except Unsupported as error:
         return str(error)
-    architecture = None if device == "cpu" else int(_arrays.cupy().cuda.Device(int(device[5:])).compute_capability)
+    architecture = (
+        None if device == "cpu" else int(_arrays.cupy().cuda.Device(int(device[5:])).compute_capability)
+    )
     return unfit_card(dtype, version, architecture)
 
 

@@ -31,7 +31,9 @@ class Part:
         layers = range(spec.num_layers) if layer is None else [layer]
         directions = range(spec.directions) if direction is None else [direction]
         sizes = spec.layer_input_size(layers[0]), spec.hidden_size, spec.state_size
-        self.net = Net(spec.cell, *sizes, len(layers), len(directions), dtype, tf32 and dtype == "float32")
+        self.net = Net(
+            str(spec.cell), *sizes, len(layers), len(directions), dtype, tf32 and dtype == "float32"
+        )
         self._spec, self._members = spec, [(each, way) for each in layers for way in directions]
         first = layers[0] * spec.directions + directions[0]
         self.states, self._whole = slice(first, first + len(self._members)), layer is None
@@ -45,7 +47,9 @@ class Part:
         """y, this part's share of the final state, and what `backward` needs."""
         x, start = self._oriented(problem, x), self._share(problem.states)
         weights = self.space.weights(problem.w.flat)
-        y, end, calls = pieces.forward(self.net, weights, problem.batch, x, start, problem.task.mode == "train")
+        y, end, calls = pieces.forward(
+            self.net, weights, problem.batch, x, start, problem.task.mode == "train"
+        )
         return self._oriented(problem, y), end, Saved(x, calls)
 
     def backward(

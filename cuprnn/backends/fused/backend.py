@@ -38,7 +38,10 @@ class Fused:
         if task.dtype.name == "bfloat16" and gpu.architecture < 80:
             return f"bfloat16 needs compute capability 8.0 or later, and this GPU has {gpu.architecture / 10}"
         program = program_of(task)
-        if any(len(layer.storage.arrays) + 2 * len(layer.loop.parameters) > _MOST_BUFFERS for layer in program.layers):
+        if any(
+            len(layer.storage.arrays) + 2 * len(layer.loop.parameters) > _MOST_BUFFERS
+            for layer in program.layers
+        ):
             return "the cell has more parameters and intermediate matrices than a kernel can be told of"
         if gpu.has_watchdog and size and steps * _step_microseconds(program, size) > _WATCHDOG_MICROSECONDS:
             return "this GPU drives a display, whose watchdog could stop so long a kernel; run shorter pieces"
@@ -63,7 +66,9 @@ class Fused:
         text = f"the persistent loop, with {gemms} recurrent GEMM{'s' * (gemms != 1)}"
         text += f" and {reductions} exchange{'s' * (reductions != 1)} of row totals" * (reductions > 0)
         text += f" a step, in groups of {tiling.group_blocks} block{'s' * (tiling.group_blocks > 1)}"
-        return text + "; the matrix is too large to stay on chip, so part is streamed" * (tiling.streamed_chunks > 0)
+        return text + "; the matrix is too large to stay on chip, so part is streamed" * (
+            tiling.streamed_chunks > 0
+        )
 
     def tape_bytes(self, task: Task, size: int, steps: int, rows: int) -> int:
         if task.mode != "train":
@@ -73,11 +78,16 @@ class Fused:
 
     def working_bytes(self, task: Task, batch: Batch) -> int:
         passes = (False, True)[: 1 + (task.mode == "train")]
-        return max(_workspace_bytes(task, batch.size, batch.steps, batch.rows, each, batch.dense, False) for each in passes)
+        return max(
+            _workspace_bytes(task, batch.size, batch.steps, batch.rows, each, batch.dense, False)
+            for each in passes
+        )
 
     def workspace_bytes(self, task: Task, size: int, steps: int, backward: bool) -> int:
         sizes = size, steps, size * steps
-        return 256 + max(_workspace_bytes(task, *sizes, backward, is_dense, backward) for is_dense in (False, True))
+        return 256 + max(
+            _workspace_bytes(task, *sizes, backward, is_dense, backward) for is_dense in (False, True)
+        )
 
     def forward(
         self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, outputs: Outputs, tape: Buffer | None
@@ -85,19 +95,52 @@ class Fused:
         program, address = program_of(task), memory.address
         weights, x, states, batch, packed, mask, reset, _, _, shared = inputs
         y, final = address(outputs.y), list(map(address, outputs.states))
-        if batch.padded_steps == 1 and batch.dense and (kernel := step_kernel_of(program)).serves_call(batch.size):
+        if (
+            batch.padded_steps == 1
+            and batch.dense
+            and (kernel := step_kernel_of(program)).serves_call(batch.size)
+        ):
             kernel.call(rates, memory, inputs, y, final)
             return _NOTHING_SAVED
         weights, x, is_rows = address(weights), address(x), packed or batch.dense
         span = program.may_overlap and batch.dense and program.span(False, task.mask, batch.size, batch.steps)
-        form = False, not (is_rows and program.has_plain_x), shared[0], span > 0, not (is_rows and program.has_plain_y) or y & 15 > 0
-        setting = batch.size, bucket(batch.rows), span, batch.ragged, batch.order is None, packed, shared, (weights | x) & 15
+        form = (
+            False,
+            not (is_rows and program.has_plain_x),
+            shared[0],
+            span > 0,
+            not (is_rows and program.has_plain_y) or y & 15 > 0,
+        )
+        size = batch.size if span else batch.size + 7 & -8
+        setting = (
+            size,
+            bucket(batch.rows),
+            span,
+            batch.ragged,
+            batch.order is None,
+            packed,
+            shared,
+            (weights | x) & 15,
+        )
         recording = recording_of(program, form, setting)
         if tape is None and task.mode != "infer":
             tape = memory.allocate(recording.tape_bytes(batch))
         flags = 0 if mask is None else address(mask), 0 if reset is None else address(reset)
         first = [0 if state is None else address(state) for state in states]
-        given = [0 if tape is None else address(tape), weights, x, y, 0, 0, *flags, 0, 0, *_UNSCALED, *first, *final]
+        given = [
+            0 if tape is None else address(tape),
+            weights,
+            x,
+            y,
+            0,
+            0,
+            *flags,
+            0,
+            0,
+            *_UNSCALED,
+            *first,
+            *final,
+        ]
         recording.run(rates, memory, inputs, given)
         if task.mode == "trace":
             return Saved("fused", (), memory.call(_traced, recording, memory, tape, batch))
@@ -111,23 +154,50 @@ class Fused:
         is_rows, truncates = inputs.packed or batch.dense, truncate is not None
         buffers = saved.buffers[0], inputs.weights, inputs.x, dy, dx, dw
         given = [0 if buffer is None else address(buffer) for buffer in buffers]
-        span = program.may_overlap and batch.dense and program.span(True, task.mask or truncates, batch.size, batch.steps)
+        span = (
+            program.may_overlap
+            and batch.dense
+            and program.span(True, task.mask or truncates, batch.size, batch.steps)
+        )
         if dy is None:  # the staged loop reads zeros
-            copies_y = program.obstacle is not None or task.spec.layer_merge(task.spec.num_layers - 1) == "mul"
+            copies_y = (
+                program.obstacle is not None or task.spec.layer_merge(task.spec.num_layers - 1) == "mul"
+            )
         else:
             copies_y = not (is_rows and program.has_plain_y) or given[3] & 15 > 0
+        copies_dx = not is_rows or task.spec.input_size % 8 > 0 or (shared[0] and task.members > 1)
         form = (
             True, not (is_rows and program.has_plain_x), shared[0], span > 0, copies_y, dy is not None,
-            None if dx is None else not is_rows or task.spec.input_size % 8 > 0 or (shared[0] and task.members > 1),
+            None if dx is None else copies_dx,
             0 if dw is None else (task.wide_dtype if wide_dw else task.dtype).itemsize,
             dstates is not None, retain, truncates,
         )  # fmt: skip
         low_bits = (given[1] | given[2] | given[4] | given[5]) & 15
-        setting = batch.size, bucket(batch.rows), span, batch.ragged, batch.order is None, inputs.packed, shared, low_bits, accumulate
+        size = batch.size if span else batch.size + 7 & -8
+        setting = (
+            size,
+            bucket(batch.rows),
+            span,
+            batch.ragged,
+            batch.order is None,
+            inputs.packed,
+            shared,
+            low_bits,
+            accumulate,
+        )
         recording = recording_of(program, form, setting)
-        window = memory.call(_truncated_flags, recording, memory, buffers[0], batch, truncate) if truncates else ()
-        given += [0, 0, *(map(address, window) if window else (0, 0)), *(_UNSCALED if scale == 1 else scale_words(scale))]
-        given += [0 if part is None else address(part) for part in (*dfinal, *(dstates or [None] * len(dfinal)))]
+        window = (
+            memory.call(_truncated_flags, recording, memory, buffers[0], batch, truncate) if truncates else ()
+        )
+        given += [
+            0,
+            0,
+            *(map(address, window) if window else (0, 0)),
+            *(_UNSCALED if scale == 1 else scale_words(scale)),
+        ]
+        given += [
+            0 if part is None else address(part) for part in (*dfinal, *(dstates or [None] * len(dfinal)))
+        ]
         recording.run(rates, memory, inputs, given)
 
     def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
@@ -143,14 +213,18 @@ class Fused:
             cached.cache_clear()
 
 
-def _workspace_bytes(task: Task, size: int, steps: int, rows: int, backward: bool, is_dense: bool, retain: bool) -> int:
+def _workspace_bytes(
+    task: Task, size: int, steps: int, rows: int, backward: bool, is_dense: bool, retain: bool
+) -> int:
     """For the form of a call that needs the most."""
     program = program_of(task)
     span = program.span(backward, task.mask, size, steps) if is_dense else 0
     form = Form(backward, gathers_x=True, shared_x=True, wavefront=span > 0, copies_y=True)
     if backward:
         form = form._replace(copies_dx=True, dw_itemsize=task.dtype.itemsize, retain=retain)
-    return recording_of(program, form, Setting(size, bucket(rows), span)).workspace_bytes(steps, rows)
+    return recording_of(
+        program, form, Setting(size if span else planning.padded(size), bucket(rows), span)
+    ).workspace_bytes(steps, rows)
 
 
 def _plans(program: Program, size: int) -> list[planning.Plan]:
@@ -159,7 +233,11 @@ def _plans(program: Program, size: int) -> list[planning.Plan]:
 
 
 def _step_microseconds(program: Program, size: int) -> float:
-    return _STAGED_STEP_MICROSECONDS if program.obstacle else max(plan.step_time for plan in _plans(program, size))
+    return (
+        _STAGED_STEP_MICROSECONDS
+        if program.obstacle
+        else max(plan.step_time for plan in _plans(program, size))
+    )
 
 
 def _in_tape(memory: Memory, tape: Buffer, batch: Batch, task: Task, binding: Binding, dtype: Any) -> Array:
@@ -181,7 +259,9 @@ def _traced(recording: Recording, memory: Memory, tape: Buffer, batch: Batch) ->
     return found
 
 
-def _truncated_flags(recording: Recording, memory: Memory, tape: Buffer, batch: Batch, steps: int) -> list[Buffer]:
+def _truncated_flags(
+    recording: Recording, memory: Memory, tape: Buffer, batch: Batch, steps: int
+) -> list[Buffer]:
     """The flags inside each sequence's window, and `States.whole`. Truncation has one direction."""
     task, xp = recording.program.task, _arrays.namespace_on(recording.program.task.device)
     flags = xp.full((task.members, planning.padded(batch.rows, ROW_MULTIPLE)), _UNMASKED, np.uint32)

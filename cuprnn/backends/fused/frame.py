@@ -1,4 +1,4 @@
-"""`Frame`: a pass's addresses and sizes while its script is recorded. What differs between calls is affine."""
+"""`Frame`: a pass's addresses and sizes while it is recorded. What differs between calls is affine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,6 +68,7 @@ class Frame:
     """Attributes:
     bases: Addresses and distances, by name.
     capacity, window, size: Rows that an array and a window have room for, and B.
+    most_size: The most that B will be.
     span: The steps of a wave, or 0 without a wavefront.
     batch, noise, states: The fields of the structs of those names.
     scratch: Room for the time loop.
@@ -78,7 +79,8 @@ class Frame:
     bases: dict[Any, Number]
     capacity: Number
     window: Number
-    size: int
+    size: Number
+    most_size: int
     span: int
     workspace_bytes: int
     workspace: Number = 0

@@ -67,7 +67,9 @@ class Layer:
         kind = Persistent if persistent else Staged
         self.time_loop: TimeLoop = kind(loop, self.storage, derive, masked, wide_tape)
 
-        self._feeds = [self._padded_feed(*each) for each in zip(loop.feeds.values(), self.time_loop.feeds, strict=True)]
+        self._feeds = [
+            self._padded_feed(*each) for each in zip(loop.feeds.values(), self.time_loop.feeds, strict=True)
+        ]
         for feed in without_variance(self._feeds):
             if feed.op == "matmul":
                 derive.factor(feed.args[1])
@@ -76,19 +78,27 @@ class Layer:
             first = graph.broadcast(step.learned(index, state.width), (SEQUENCES, state.width))
             derive.store(first, self._state_view("first", index))
         self.derive = self._work(derive)
-        self.feed = self._lowered(list(zip(self._feeds, (run.view for run in self.time_loop.feeds), strict=True)))
+        self.feed = self._lowered(
+            list(zip(self._feeds, (run.view for run in self.time_loop.feeds), strict=True))
+        )
         self.dx, self.dw = self._gradients() if loop.switches.training else ([], [])
         self.buffers, self.source = self._writer.buffers, None
         if self.buffers:
-            settings = {"precision": self.storage.arithmetic, "shared_bytes": SHARED_BYTES, "per_thread": PER_THREAD}
+            settings: dict[str, int | str] = {
+                "precision": self.storage.arithmetic,
+                "shared_bytes": SHARED_BYTES,
+                "per_thread": PER_THREAD,
+            }
             self.source = Source.of("outer.cu", settings, self._writer.header())
 
     def _padded_feed(self, value: Node, run: Run) -> Node:
         exact = step.x(self.loop.cell.inputs)
         if value.op != "matmul":
-            return _spread(*graph.rewrite([value], {exact: graph.cut(self._x, 0, exact.width)}), run)
+            return _spread(graph.rewrite([value], {exact: graph.cut(self._x, 0, exact.width)})[0], run)
         operand, matrix = value.args
-        (operand,) = graph.rewrite([operand], {exact: self._x if operand is exact else graph.cut(self._x, 0, exact.width)})
+        (operand,) = graph.rewrite(
+            [operand], {exact: self._x if operand is exact else graph.cut(self._x, 0, exact.width)}
+        )
         depth = Run([(0, matrix.shape[0])], run.pitch, run.view)
         return graph.matmul(graph.pad(operand, depth.width), _spread_matrix(matrix, depth, run))
 
@@ -101,22 +111,38 @@ class Layer:
             return leaf
 
         def total(view: View | None, width: int, rows: str) -> Node:
-            return graph.constant(0, (1, width)) if view is None else graph.reduce("sum", read(view, width, rows), 0)
+            return (
+                graph.constant(0, (1, width))
+                if view is None
+                else graph.reduce("sum", read(view, width, rows), 0)
+            )
 
-        seeds = [(feed, read(run.view, run.width)) for feed, run in zip(self._feeds, found.dfeeds, strict=True)]
+        seeds = [
+            (feed, read(run.view, run.width)) for feed, run in zip(self._feeds, found.dfeeds, strict=True)
+        ]
         for value, parts in zip(self.loop.vectors.values(), found.dvectors, strict=True):
             seeds.append((value, graph.concatenate(total(*part, PARTIALS) for part in parts)))
         for matrix, operands, dproducts in found.products:
             for operand in operands:
                 for dproduct in dproducts:
-                    factors = graph.transpose(read(operand.view, operand.width)), read(dproduct.view, dproduct.width)
+                    factors = (
+                        graph.transpose(read(operand.view, operand.width)),
+                        read(dproduct.view, dproduct.width),
+                    )
                     seeds.append((_spread_matrix(matrix, operand, dproduct), graph.matmul(*factors)))
         for index, state in self._learned_states():
-            seeds.append((step.learned(index, state.width), total(self._state_view("last", index), state.width, SEQUENCES)))
+            seeds.append(
+                (
+                    step.learned(index, state.width),
+                    total(self._state_view("last", index), state.width, SEQUENCES),
+                )
+            )
 
         dx, *dparameters = self.loop.outer_gradients(seeds, self._x, masked=self._live is not None).values()
         known[if_live(self._x, self._live)] = self._known[self._x]
-        targets = (View(("dw", *leaf.attribute), 0, (leaf.width, 1), wide=False) for leaf in self.loop.parameters)
+        targets = (
+            View(("dw", *leaf.attribute), 0, (leaf.width, 1), wide=False) for leaf in self.loop.parameters
+        )
         return (
             self._lowered([(dx, View("dx", 0, (self._x.width, 1), wide=False))], known),
             self._lowered(list(zip(dparameters, targets, strict=True)), known),
@@ -126,7 +152,9 @@ class Layer:
         return [(index, self.loop.states[index]) for index, starts in enumerate(self._learned) if starts]
 
     def _state_view(self, end: str, index: int) -> View:
-        return View((end, index), 0, (self.loop.states[index].width, 1), index > 0 and not self._narrow_states)
+        return View(
+            (end, index), 0, (self.loop.states[index].width, 1), index > 0 and not self._narrow_states
+        )
 
     def _lowered(self, stores: Sequence[tuple[Node, View]], known: dict[Node, View] = {}) -> Work:  # noqa: B006
         lowering = self.storage.lowering(self._known | known, "temporary")
@@ -144,7 +172,9 @@ class Layer:
             work += [store for store in stores if store.kind == "matmul"]
             others = [store for store in stores if store.kind != "matmul"]
             # A launch that writes dx is repeated for each direction.
-            for group in ([s for s in others if (s.target.buffer == "dx") == is_dx] for is_dx in (False, True)):
+            for group in (
+                [s for s in others if (s.target.buffer == "dx") == is_dx] for is_dx in (False, True)
+            ):
                 work += [Stage(*self._writer.add_stage(group), group)] if group else []
         return work
 
@@ -167,7 +197,9 @@ def _spread_matrix(matrix: Node, rows: Run, columns: Run) -> Node:
         bands = [graph.cut(matrix, *span, axis=0) for span in rows.spans]
     else:
         bands = [_spread(matrix, columns, span) for span in rows.spans]
-    return graph.concatenate((graph.pad(band, size, 0) for band, size in zip(bands, rows.sizes, strict=True)), 0)
+    return graph.concatenate(
+        (graph.pad(band, size, 0) for band, size in zip(bands, rows.sizes, strict=True)), 0
+    )
 
 
 def _is_gradient(store: Store) -> bool:

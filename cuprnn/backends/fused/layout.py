@@ -50,7 +50,9 @@ class Arena:
 
     def take(self, size: Place) -> Place:
         # The row counts are multiples of 16.
-        rounded = (padded(part, unit) for part, unit in zip(size[1:], (_ALIGNMENT, 16, 16, _ALIGNMENT), strict=True))
+        rounded = (
+            padded(part, unit) for part, unit in zip(size[1:], (_ALIGNMENT, 16, 16, _ALIGNMENT), strict=True)
+        )
         place, self.end = self.end, self.end.plus(Place(None, *rounded))
         return place
 
@@ -95,13 +97,17 @@ class Layout:
         if task.mask or task.reset:
             self.flags = self._new(self.tape if self._trains else self.workspace, ROWS, 4, spec.directions)
         self.own_states = {
-            index: self._new(self.workspace, SEQUENCES, self._state_bytes(index), spec.num_layers * spec.directions)
+            index: self._new(
+                self.workspace, SEQUENCES, self._state_bytes(index), spec.num_layers * spec.directions
+            )
             for index, starts in enumerate(task.learned)
             if starts and not form.has_dstates
         }
         self.x = self.given("x", spec.input_size, form.shared_x)
         if form.gathers_x:
-            self.x = self._new(self.tape if self._trains else self.workspace, ROWS, padded(spec.input_size) * self._itemsize)
+            self.x = self._new(
+                self.tape if self._trains else self.workspace, ROWS, padded(spec.input_size) * self._itemsize
+            )
         self.layers: list[Placed] = []
         for number, layer in enumerate(program.layers):
             self.layers.append(self._placed(number, layer, self.layers[-1].output if number else self.x))
@@ -111,11 +117,14 @@ class Layout:
     def _placed(self, number: int, layer: Layer, x: Binding) -> Placed:
         spec, directions = self._task.spec, self._task.spec.directions
         bindings = self._parameters(number, layer) | {"x": x, "flags": self.flags}
-        bindings["partials"] = Binding(*(Place(("partials", part)) for part in ("first", "direction", "member")))
+        first, direction, member = (Place(("partials", part)) for part in ("first", "direction", "member"))
+        bindings["partials"] = Binding(first, direction, member)
         arrays = layer.storage.arrays
         derived = {name: array for name, array in arrays.items() if array.life == "derived"}
         sizes = [padded(array.row_bytes, _ALIGNMENT) for array in derived.values()]
-        bindings["derived"] = own = self._new(self.tape if self._trains else self.workspace, 1, sum(sizes), directions)
+        bindings["derived"] = own = self._new(
+            self.tape if self._trains else self.workspace, 1, sum(sizes), directions
+        )
         for index, name in enumerate(derived):
             bindings[name] = own._replace(place=own.place.plus(Place(None, sum(sizes[:index]))))
         for name, array in arrays.items():
@@ -125,11 +134,17 @@ class Layout:
                 bindings[name] = self._pooled(number, name, array, directions)
         if "slots" in arrays:
             keeps = self._form.retain
-            bindings["spent"] = self._new(self.workspace, ROWS, arrays["slots"].row_bytes, directions, "spent", number) if keeps else bindings["slots"]
+            bindings["spent"] = (
+                self._new(self.workspace, ROWS, arrays["slots"].row_bytes, directions, "spent", number)
+                if keeps
+                else bindings["slots"]
+            )
         for index in range(len(self._task.state_sizes)):
             size = Place(None, per_sequence=self._state_bytes(index))
             first = Place(("state", index)).plus(size.times(number * directions))
-            bindings["first", index] = bindings["last", index] = Binding(first, size, size.times(spec.num_layers * directions))
+            bindings["first", index] = bindings["last", index] = Binding(
+                first, size, size.times(spec.num_layers * directions)
+            )
         placed = Placed(number, layer, bindings)
         self._place_outputs(placed)
         return placed
@@ -137,25 +152,44 @@ class Layout:
     def _parameters(self, number: int, layer: Layer) -> dict[Hashable, Binding]:
         spec, found = self._task.spec, dict[Hashable, Binding]()
         for leaf in layer.loop.parameters:
-            first, last = (parameters.offset_of(spec, leaf, number, each) for each in (0, spec.directions - 1))
-            for base, size, name in (("weights", self._itemsize, leaf.attribute), ("dw", self._form.dw_itemsize, ("dw", *leaf.attribute))):
+            first, last = (
+                parameters.offset_of(spec, leaf, number, each) for each in (0, spec.directions - 1)
+            )
+            for base, size, name in (
+                ("weights", self._itemsize, leaf.attribute),
+                ("dw", self._form.dw_itemsize, ("dw", *leaf.attribute)),
+            ):
                 member = self._program.weights_bytes // self._itemsize * size
-                found[name] = Binding(Place(base, first * size), Place(None, (last - first) * size), Place(None, member))
+                found[name] = Binding(
+                    Place(base, first * size), Place(None, (last - first) * size), Place(None, member)
+                )
         for name, node in layer.storage.constants.items():
-            found[name] = Binding(Place(None, self._program.gpu.constant(graph.values_of(node).astype(layer.storage.wide_dtype))))
+            found[name] = Binding(
+                Place(
+                    None, self._program.gpu.constant(graph.values_of(node).astype(layer.storage.wide_dtype))
+                )
+            )
         return found
 
     def _place_outputs(self, placed: Placed) -> None:
         spec, number, is_top = self._task.spec, placed.number, placed.number == self._task.spec.num_layers - 1
         multiplies, width = spec.layer_merge(number) == "mul", spec.layer_input_size(number + 1)
         # Padding at the end of a row meets zeros in the next layer's padded matrix.
-        is_output = not self._form.copies_y if is_top else not self._task.dropout and (spec.directions == 1 or width == self._y_width)
+        is_output = (
+            not self._form.copies_y
+            if is_top
+            else not self._task.dropout and (spec.directions == 1 or width == self._y_width)
+        )
         is_kept = self._trains and (multiplies or (is_output and not is_top))
         placed.is_linked = not is_output
         if self._form.backward and not is_kept:
             placed.output = Binding() if is_top else self._rows(number, "output", padded(width), True)
             return
-        y = self.given("y", width) if is_top and is_output else self._rows(number, "y", self._y_width, is_kept)
+        y = (
+            self.given("y", width)
+            if is_top and is_output
+            else self._rows(number, "y", self._y_width, is_kept)
+        )
         placed.bindings["y"] = y = self._by_direction(y)
         placed.factors = y if multiplies else Binding()
         if is_top:
@@ -188,7 +222,10 @@ class Layout:
 
     def _state_bytes(self, index: int) -> int:
         task = self._task
-        return task.state_sizes[index] * (task.wide_dtype if index and not task.narrow_states else task.dtype).itemsize
+        return (
+            task.state_sizes[index]
+            * (task.wide_dtype if index and not task.narrow_states else task.dtype).itemsize
+        )
 
     def given(self, base: str, width: int, shared: bool = False) -> Binding:
         member = Place() if shared else Place((base, "member"))
@@ -204,7 +241,13 @@ class Layout:
         return self._new(self.workspace, rows, array.row_bytes, directions, name, number)
 
     def _new(
-        self, arena: Arena, rows: object, row_bytes: int, directions: int = 1, pool: Hashable = None, number: int = 0
+        self,
+        arena: Arena,
+        rows: object,
+        row_bytes: int,
+        directions: int = 1,
+        pool: Hashable = None,
+        number: int = 0,
     ) -> Binding:
         key = pool, rows, row_bytes, number * self._form.wavefront
         if pool is None or key not in self._pools:
@@ -213,5 +256,7 @@ class Layout:
             place = arena.take(size.times(directions * self._task.members))
             has_rows = rows in (ROWS, "window")
             direction = size if directions > 1 else Place()
-            self._pools[key] = Binding(place, direction, size.times(directions), row_bytes * has_rows, rows == "window")
+            self._pools[key] = Binding(
+                place, direction, size.times(directions), row_bytes * has_rows, rows == "window"
+            )
         return self._pools[key]

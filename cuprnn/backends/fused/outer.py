@@ -24,7 +24,10 @@ _PER_TASK = {"map": PER_THREAD * THREADS, "rows": THREADS // 32, "columns": 8}  
 
 
 def bound(program: "Program", placed: Placed, work: Work, wide_dw: bool) -> list["Gemm | Stores"]:
-    return [Stores(program, placed, each) if isinstance(each, Stage) else Gemm(program, placed, each, wide_dw) for each in work]
+    return [
+        Stores(program, placed, each) if isinstance(each, Stage) else Gemm(program, placed, each, wide_dw)
+        for each in work
+    ]
 
 
 class Gemm:
@@ -37,11 +40,15 @@ class Gemm:
             a, b, c, m, n = b.transposed, a.transposed, c.transposed, n, m
         self._to_dw, self._to_dx = c.buffer[0] == "dw", c.buffer == "dx"  # type: ignore[index]
         transposed = _is_transposed(a, k), _is_transposed(b, n), False
-        pitches = tuple(view.strides[each] for view, each in zip((a, b, c), transposed, strict=True))
-        self.signature = Signature(program.precision, *transposed[:2], pitches, wide_dw if self._to_dw else c.wide)  # type: ignore[arg-type]
+        pitches: Any = tuple(view.strides[each] for view, each in zip((a, b, c), transposed, strict=True))
+        self.signature = Signature(
+            program.precision, *transposed[:2], pitches, wide_dw if self._to_dw else c.wide
+        )
         self._gpu, self._shape = program.gpu, (m, n, k)
         self._bindings = [
-            (own := placed.bindings[view.buffer])._replace(place=own.place.plus(Place(None, view.offset * size)))
+            (own := placed.bindings[view.buffer])._replace(
+                place=own.place.plus(Place(None, view.offset * size))
+            )
             for view, size in zip((a, b, c), self.signature.itemsizes, strict=True)
         ]
         self._members, self._directions = program.task.members, program.task.spec.directions
@@ -49,7 +56,7 @@ class Gemm:
 
     def record(self, frame: Frame, span: Span) -> None:
         starts = self.starts(frame, span)
-        directions, members = (tuple(frame.at(binding[field]) for binding in self._bindings) for field in (1, 2))  # type: ignore[arg-type]
+        _, directions, members = map(tuple, frame.table(self._bindings))
         goes_alone = self._to_dx or (self._is_deep and span.most_rows > _DEEPEST_BATCHED)
         if self._members == 1 and not goes_alone:
             self.record_batch(frame, span, starts, self._directions, directions)
@@ -61,8 +68,13 @@ class Gemm:
     def starts(self, frame: Frame, span: Span) -> list[Number]:
         return [binding.start(frame, span) for binding in self._bindings]
 
-    def record_batch(self, frame: Frame, span: Span, starts: Any, count: int, strides: Any, adds: bool = False) -> None:
-        shape, most = (tuple(rows if size == ROWS else size for size in self._shape) for rows in (span.rows, span.most_rows))
+    def record_batch(
+        self, frame: Frame, span: Span, starts: Any, count: int, strides: Any, adds: bool = False
+    ) -> None:
+        shape, most = (
+            tuple(rows if size == ROWS else size for size in self._shape)
+            for rows in (span.rows, span.most_rows)
+        )
         strides, adds = strides if count > 1 else (0, 0, 0), frame.accumulate if self._to_dw else adds
         room = frame.workspace, frame.workspace_bytes
         problem = Problem(shape, most, count, tuple(starts), strides, self._to_dw, adds, *room)  # type: ignore[arg-type]
@@ -72,7 +84,9 @@ class Gemm:
 def record_wave(frame: Frame, gemms: list[Gemm], spans: list[Span]) -> None:
     """The same GEMM of several layers. Those that are alike and evenly spaced make one batch."""
     starts = [gemm.starts(frame, span) for gemm, span in zip(gemms, spans, strict=True)]
-    for _, alike in itertools.groupby(range(len(spans)), lambda i: (gemms[i].signature, spans[i].rows, spans[i].layer > 0)):
+    for _, alike in itertools.groupby(
+        range(len(spans)), lambda i: (gemms[i].signature, spans[i].rows, spans[i].layer > 0)
+    ):
         own = list(alike)
         distances = {tuple(b - a for a, b in zip(starts[i], starts[i + 1], strict=True)) for i in own[:-1]}
         if len(distances) == 1:
@@ -88,7 +102,10 @@ class Stores:
     def __init__(self, program: "Program", placed: Placed, stage: Stage) -> None:
         self._gpu, self._source, self._number = program.gpu, placed.layer.source, stage.number
         self._kind = struct("outer.cu", BUFFERS=len(placed.layer.buffers))
-        self._bindings = [placed.bindings[name] if i in stage.buffers else Binding() for i, name in enumerate(placed.layer.buffers)]
+        self._bindings = [
+            placed.bindings[name] if i in stage.buffers else Binding()
+            for i, name in enumerate(placed.layer.buffers)
+        ]
         self._members, self._directions = program.task.members, program.task.spec.directions
         self._in_turn = stage.stores[0].target.buffer == "dx"
         self._most = max(1, _BLOCKS_PER_SM * program.gpu.limits.sms // (self._members * self._directions))
@@ -105,10 +122,11 @@ class Stores:
     def record(self, frame: Frame, span: Span) -> None:
         assert self._source is not None
         tasks, directions = self._tasks, 1 if self._in_turn else self._directions
-        blocks = min(self._most, int(tasks[0] + tasks[1] * span.most_rows + tasks[2] * frame.size))
+        blocks = min(self._most, int(tasks[0] + tasks[1] * span.most_rows + tasks[2] * frame.most_size))
         for first in range(0, self._directions, directions):
             arguments = frame.script.struct(
-                self._kind, buffers=frame.table(self._bindings), sizes=[span.rows, frame.size, frame.partial_rows],
+                self._kind, buffers=frame.table(self._bindings),
+                sizes=[span.rows, frame.size, frame.partial_rows],
                 stage=self._number, first_direction=first, directions=directions, blocks=blocks,
                 wide_gradients=frame.wide_dw, accumulate=frame.accumulate, scale=SCALE_64,
             )  # fmt: skip

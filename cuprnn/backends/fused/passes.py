@@ -41,7 +41,9 @@ class Pass:
             return [StagedLaunch(program, placed, size, backward, self._masked) for placed in layers]
         launches: list[Launch] = []
         for group in [layers] if self.form.wavefront else [[placed] for placed in layers]:
-            plan = program.plan(group[0].number, backward, self._masked, size, len(group) * self.form.wavefront)
+            plan = program.plan(
+                group[0].number, backward, self._masked, size, len(group) * self.form.wavefront
+            )
             assert plan is not None
             launches.append(PersistentLaunch(program, group, plan, size, self._masked))
         return launches
@@ -50,7 +52,9 @@ class Pass:
         """Backward's kernels come with forward's: side by side they take no longer."""
         passes: list[tuple[Pass, list[Launch]]] = [(self, launches)]
         if self.program.task.mode == "train" and not self.form.backward:
-            usual = self.form._replace(backward=True, copies_dx=True, dw_itemsize=self.program.task.dtype.itemsize)
+            usual = self.form._replace(
+                backward=True, copies_dx=True, dw_itemsize=self.program.task.dtype.itemsize
+            )
             backward = pass_of(self.program, usual)
             passes.append((backward, backward.launches_for(size)))
 
@@ -66,13 +70,24 @@ class Pass:
         """What comes before the first wave. `flags` are the arguments of rows.cu about mask and reset."""
 
     def record_wave(
-        self, frame: Frame, whole: Span, is_padded: bool, launch: Launch, spans: list[Span], wave: Number, is_first: bool
+        self,
+        frame: Frame,
+        whole: Span,
+        is_padded: bool,
+        launch: Launch,
+        spans: list[Span],
+        wave: Number,
+        is_first: bool,
     ) -> None:
         """Without a wavefront, a wave is one layer. `is_padded`: the caller's x and y are not packed."""
         raise NotImplementedError
 
     def _sources(self, launches: Sequence[Launch]) -> list[Source]:
-        gemms = (self.program.gpu.gemm_source(each.signature) for each in self._work if isinstance(each, outer.Gemm))
+        gemms = (
+            self.program.gpu.gemm_source(each.signature)
+            for each in self._work
+            if isinstance(each, outer.Gemm)
+        )
         stores = (layer.source for layer in self.program.layers)
         found = [*(source for launch in launches for source in launch.sources), self.program.rows_source]
         return found + [source for source in (*gemms, *stores) if source is not None]
@@ -88,7 +103,9 @@ class Pass:
     def _bound(self, name: str) -> list[list[Any]]:
         """Each layer's work of that name."""
         wide_dw = self.form.dw_itemsize > self.program.task.dtype.itemsize
-        found = [outer.bound(self.program, each, getattr(each.layer, name), wide_dw) for each in self.layout.layers]
+        found = [
+            outer.bound(self.program, each, getattr(each.layer, name), wide_dw) for each in self.layout.layers
+        ]
         self._work += [work for own in found for work in own]
         return found
 
@@ -124,7 +141,10 @@ class Forward(Pass):
     def record_start(self, frame: Frame, whole: Span, is_padded: bool, flags: dict[str, Number]) -> None:
         task, layout, gathers = self.program.task, self.layout, self.form.gathers_x
         if gathers or task.reset:
-            source, target = layout.given("x", task.spec.input_size, self.form.shared_x), layout.x if gathers else Binding()
+            source, target = (
+                layout.given("x", task.spec.input_size, self.form.shared_x),
+                layout.x if gathers else Binding(),
+            )
             fields = {"flag_directions": task.spec.directions, "reversed": task.spec.reverse}
             gather = rows.Move(self.program, source, target, task.spec.input_size if gathers else 1, **fields)  # type: ignore[arg-type]
             gather.record(frame, whole, is_padded, flags=frame.flags, **flags)
@@ -132,7 +152,14 @@ class Forward(Pass):
             self._record_each(frame, self._derive, [whole._replace(layer=layer)])
 
     def record_wave(
-        self, frame: Frame, whole: Span, is_padded: bool, launch: Launch, spans: list[Span], wave: Number, is_first: bool
+        self,
+        frame: Frame,
+        whole: Span,
+        is_padded: bool,
+        launch: Launch,
+        spans: list[Span],
+        wave: Number,
+        is_first: bool,
     ) -> None:
         self._record_each(frame, self._feed, spans)
         launch.record(frame, spans, wave, is_first)
@@ -146,7 +173,14 @@ class Backward(Pass):
         self._dx, self._dw = self._bound("dx"), self._bound("dw") if form.dw_itemsize else None
 
     def record_wave(
-        self, frame: Frame, whole: Span, is_padded: bool, launch: Launch, spans: list[Span], wave: Number, is_first: bool
+        self,
+        frame: Frame,
+        whole: Span,
+        is_padded: bool,
+        launch: Launch,
+        spans: list[Span],
+        wave: Number,
+        is_first: bool,
     ) -> None:
         task, bases, size = self.program.task, frame.bases, launch.partial_bytes
         frame.partial_rows, bases["partials", "first"] = launch.partial_rows, frame.scratch
@@ -156,7 +190,9 @@ class Backward(Pass):
                 self._record_link(frame, span, is_padded)
             elif self.layout.layers[-1].is_linked:
                 dy = self.layout.layers[-1].bindings["y"]
-                self.program.gpu.record_clearing(frame.script, frame.at(dy.place), task.members * frame.at(dy.member))
+                self.program.gpu.record_clearing(
+                    frame.script, frame.at(dy.place), task.members * frame.at(dy.member)
+                )
         launch.record(frame, spans, wave, is_first)
         for span in spans:
             if span.is_last and self._dw is not None:

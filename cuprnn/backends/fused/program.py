@@ -33,7 +33,9 @@ class Program:
         self.passes: dict[tuple[Any, ...], Any] = {}
         # Masked rows become zeros in a copy, or their NaN would reach dW.
         self.has_plain_x = not task.mask and task.spec.input_size % 8 == 0
-        self.has_plain_y = task.spec.output_size == task.spec.directions * planning.padded(task.state_sizes[0])
+        self.has_plain_y = task.spec.output_size == task.spec.directions * planning.padded(
+            task.state_sizes[0]
+        )
         self.obstacle = self._obstacle()
         self.layers = self._layers(persistent=self.obstacle is None)
         self.may_overlap = self._may_overlap()
@@ -55,7 +57,11 @@ class Program:
             return 0
         layers = self.task.spec.num_layers
         alone, together = self.plan(0, backward, masked, size), self.plan(0, backward, masked, size, layers)
-        return planning.wavefront_span(alone, together, layers, steps, self.task.dropout) if alone and together else 0
+        return (
+            planning.wavefront_span(alone, together, layers, steps, self.task.dropout)
+            if alone and together
+            else 0
+        )
 
     def _layers(self, persistent: bool) -> list[Layer]:
         task = self.task
@@ -73,7 +79,10 @@ class Program:
         except Misaligned as error:
             return str(error)
         # Truncation gives backward a mask.
-        passes = [(False, self.task.mask), *[(True, self.task.mask), (True, True)] * (self.task.mode == "train")]
+        passes = [
+            (False, self.task.mask),
+            *[(True, self.task.mask), (True, True)] * (self.task.mode == "train"),
+        ]
         firsts = {layer: number for number, layer in enumerate(self.layers)}.values()
         if all(self.plan(number, *each, size=1) for number in firsts for each in passes):
             return None
@@ -85,7 +94,9 @@ class Program:
             return False
         headers = {tuple(code.header for code in layer.time_loop.codes) for layer in layers}  # type: ignore[attr-defined]
         counts = {(len(layer.feed), len(layer.dx)) for layer in layers}
-        is_plain = all(is_plain_gemm(layer.feed, "x") and is_plain_gemm(layer.dx, "spent") for layer in layers)
+        is_plain = all(
+            is_plain_gemm(layer.feed, "x") and is_plain_gemm(layer.dx, "spent") for layer in layers
+        )
         return 1 < len(layers) <= MOST_LAYERS and len(headers) == len(counts) == 1 and is_plain
 
 

@@ -1,10 +1,11 @@
-"""`Recording`: a pass's scripts for one B and one bucket of row counts, and the call that runs them.
+"""`Recording`: a pass's scripts for one bucket of B and of row counts, and the call that runs them.
 
-T, the rows, the lengths, every address, the seed, the rates and `scale` are the scripts' variables.
+T, B, the rows, the lengths, every address, the seed, the rates and `scale` are the scripts' variables.
 """
 
 import functools
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cuprnn.backends import noise
@@ -18,7 +19,7 @@ from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime.script import Affine, Script, variable
 from cuprnn.backends.interface import Inputs, Memory, Rates
 
-_SIZES = ("wave", "rows", "steps", "padded_steps", "capacity")
+_SIZES = ("wave", "rows", "steps", "padded_steps", "capacity", "size", "positions")
 _NOISE = ("seed_address", "seed", "first_step", *(f"rate_{number}" for number in range(6)))
 # What a front end hands over, before the addresses of the first and the last states.
 GIVEN = ("tape", "weights", "x", "y", "dx", "dw", "mask", "reset", "flags", "whole", "scale_32", "scale_64")
@@ -30,7 +31,7 @@ class Setting(NamedTuple):
     """What a recording depends on, beside its pass.
 
     Attributes:
-        most_rows: The top of the bucket.
+        size, most_rows: The tops of the buckets. A wavefront's B is exact.
         span: The steps of a wave, or 0.
         low_bits: Those of the addresses that GEMMs use, or-ed.
     """
@@ -75,7 +76,9 @@ class Recording:
         # A deep GEMM wants room to split its depth.
         arrays = program.layers[0].storage.arrays.values()
         row_bytes = task.spec.directions * sum(array.row_bytes for array in arrays if array.life == "tape")
-        wanted = row_bytes * (setting.most_rows if form.backward else setting.span * setting.size or setting.most_rows)
+        wanted = row_bytes * (
+            setting.most_rows if form.backward else setting.span * setting.size or setting.most_rows
+        )
         wanted //= 1 if form.backward and program.precision == "float32" else 8
         self._gemm_bytes = min(max(wanted & -256, _LEAST_WORKSPACE), _MOST_WORKSPACE)
         frame = self._frame(Script(()))
@@ -83,28 +86,44 @@ class Recording:
         self._tables = _linear(frame.at(self.layout.tape.end))
 
     def workspace_bytes(self, steps: int, row_count: int) -> int:
-        return self._room[0] + self._room[1] * padded(row_count, ROW_MULTIPLE) + table_bytes(self._setting.size, steps)
+        size = self._setting.size
+        return self._room(padded(row_count, ROW_MULTIPLE), size) + table_bytes(size, steps)
 
     def tape_bytes(self, batch: Batch) -> int:
-        return self._tables[0] + self._tables[1] * (batch.rows + -batch.rows % ROW_MULTIPLE) + 4 * (2 * batch.size + batch.steps + 1)
+        return self._tables(batch.rows + -batch.rows % ROW_MULTIPLE, batch.size) + table_bytes(
+            batch.size, batch.steps
+        )
 
     def run(self, rates: Rates, memory: Memory, inputs: Inputs, given: list[int]) -> None:
         """`given` are the values of `GIVEN`, and then the states' addresses."""
         batch, program = inputs.batch, self.program
         program.gpu.enter()
         capacity = batch.rows + -batch.rows % ROW_MULTIPLE
-        room = self._room[0] + self._room[1] * capacity
+        room = self._room(capacity, batch.size)
         workspace = memory.allocate(room + table_bytes(batch.size, batch.steps) if self._has_tables else room)
         start, stream = memory.address(workspace), memory.stream()
         own_noise = _noise_words(rates, memory, inputs) if self._draws else _NO_NOISE
-        values = [0, batch.rows, batch.steps, batch.padded_steps, capacity, stream, start, *own_noise, *given]
+        sizes = (
+            batch.rows,
+            batch.steps,
+            batch.padded_steps,
+            capacity,
+            batch.size,
+            batch.padded_steps * batch.size,
+        )
+        values = [0, *sizes, stream, start, *own_noise, *given]
         span = self._setting.span
         first = self._scripts.get(0) if not span else None
         if first is None:
             self._compile()
         if self._has_tables and not self._backward:
-            in_tape = given[0] + self._tables[0] + self._tables[1] * capacity
-            rows.upload(program, batch.joined_tables, in_tape if program.task.mode == "train" else start + room, stream)
+            in_tape = given[0] + self._tables(capacity, batch.size)
+            rows.upload(
+                program,
+                batch.joined_tables,
+                in_tape if program.task.mode == "train" else start + room,
+                stream,
+            )
         if not span:
             (first or self._record_layers()).run(values)
             return
@@ -123,47 +142,71 @@ class Recording:
         frame, whole = self._start(is_first=True)
         for layer in range(self.program.task.spec.num_layers)[:: -1 if self._backward else 1]:
             spans = [whole._replace(layer=layer)]
-            self._pass.record_wave(frame, whole, not self._setting.packed, self._launches[layer], spans, 0, True)
+            self._pass.record_wave(
+                frame, whole, not self._setting.packed, self._launches[layer], spans, 0, True
+            )
         self._scripts[0] = frame.script
         return frame.script
 
     def _record_wave(self, started: int, finishing: int, tail_rows: int) -> Script:
-        """Layers count from the one that leads. `started` is the last that runs, and `finishing` the first, if any ends."""
-        (frame, whole), spec, (size, _, span) = self._start(started == 0), self.program.task.spec, self._setting[:3]
+        """Counted from the leading layer, `started` is the last that runs, and `finishing` ends, or is −1."""
+        (frame, whole), spec, (size, _, span) = (
+            self._start(started == 0),
+            self.program.task.spec,
+            self._setting[:3],
+        )
         wave, spans = variable("wave"), []
         for place in range(max(0, finishing), started + 1):
             done, is_last = (wave - place) * span, place == finishing
             steps = whole.steps - done if is_last else span
             first = whole.steps - done - steps if spec.reverse != self._backward else done
             layer = spec.num_layers - 1 - place if self._backward else place
-            spans.append(Span(layer, first, steps, first * size, steps * size, tail_rows if is_last else span * size, is_last))
+            spans.append(
+                Span(
+                    layer,
+                    first,
+                    steps,
+                    first * size,
+                    steps * size,
+                    tail_rows if is_last else span * size,
+                    is_last,
+                )
+            )
         spans.sort(key=lambda each: each.layer)
-        self._pass.record_wave(frame, whole, not self._setting.packed, self._launches[0], spans, wave, started == 0)
+        self._pass.record_wave(
+            frame, whole, not self._setting.packed, self._launches[0], spans, wave, started == 0
+        )
         self._scripts[started, finishing, tail_rows] = frame.script
         return frame.script
 
     def _start(self, is_first: bool) -> tuple[Frame, Span]:
         setting = self._setting
         aligned = (setting.low_bits | 16) & -(setting.low_bits | 16)
-        multiples = dict.fromkeys(("tape", "workspace", "capacity"), 16) | dict.fromkeys(("weights", "x", "dx", "dw"), aligned)
+        multiples = dict.fromkeys(("tape", "workspace", "capacity"), 16) | dict.fromkeys(
+            ("weights", "x", "dx", "dw"), aligned
+        )
         frame = self._frame(Script(self._names, multiples, len(_SIZES)))
         whole = Span(0, 0, variable("steps"), 0, variable("rows"), setting.most_rows)
         if is_first:
             flags: dict[str, Any] = {name: variable(name) for name in ("mask", "reset")}
             for name, shared in zip(("mask_stride", "reset_stride"), setting.shared[1:], strict=True):
-                flags[name] = 0 if shared else variable("padded_steps") * setting.size
+                flags[name] = 0 if shared else variable("positions")
             self._pass.record_start(frame, whole, not setting.packed, flags)
         return frame, whole
 
     def _frame(self, script: Script) -> Frame:
         task, setting, form, layout = self.program.task, self._setting, self._pass.form, self.layout
-        size, capacity = setting.size, variable("capacity")
+        size, capacity = variable("size"), variable("capacity")
         bases: dict[Any, Any] = {name: variable(name) for name in ("workspace", *GIVEN)}
-        tokens = (variable("rows") if setting.packed else variable("padded_steps") * size) * (task.members > 1)
-        for name, width in (("x", task.spec.input_size), ("dx", task.spec.input_size), ("y", task.spec.output_size)):
+        tokens = variable("rows" if setting.packed else "positions") * (task.members > 1)
+        for name, width in (
+            ("x", task.spec.input_size),
+            ("dx", task.spec.input_size),
+            ("y", task.spec.output_size),
+        ):
             bases[name, "member"] = tokens * (width * task.dtype.itemsize)
-        window = padded(setting.span * size, ROW_MULTIPLE) or capacity
-        frame = Frame(script, bases, capacity, window, size, setting.span, self._gemm_bytes)
+        window = padded(setting.span * setting.size, ROW_MULTIPLE) or capacity
+        frame = Frame(script, bases, capacity, window, size, setting.size, setting.span, self._gemm_bytes)
         frame.scratch = frame.at(layout.workspace.end)
         frame.workspace = frame.scratch + max(launch.scratch_bytes for launch in self._launches)
         frame.flags = bases["flags"] if form.truncates else frame.at(layout.flags.place)
@@ -172,7 +215,14 @@ class Recording:
 
         tables = frame.at(layout.tape.end) if task.mode == "train" else frame.workspace + self._gemm_bytes
         lengths, offsets = (tables, tables + 8 * size) if setting.ragged else (0, 0)
-        frame.batch = size, variable("steps"), capacity, lengths, offsets, 0 if setting.in_order else tables + 4 * size
+        frame.batch = (
+            size,
+            variable("steps"),
+            capacity,
+            lengths,
+            offsets,
+            0 if setting.in_order else tables + 4 * size,
+        )
 
         # The pass's own states stand in for learned ones: forward the first, and backward the last.
         first, last = (list(map(variable, names)) for names in self._states)
@@ -180,7 +230,13 @@ class Recording:
         for index, binding in layout.own_states.items():
             own[index] = frame.at(binding.place)
         bases |= {("state", index): address for index, address in enumerate(own)}
-        frame.states = first, last, task.spec.num_layers * task.spec.directions, task.narrow_states, bases["whole"]
+        frame.states = (
+            first,
+            last,
+            task.spec.num_layers * task.spec.directions,
+            task.narrow_states,
+            bases["whole"],
+        )
         return frame
 
 
@@ -190,9 +246,14 @@ def recording_of(program: Program, form: tuple[Any, ...], setting: tuple[Any, ..
     return Recording(program, Form(*form), Setting(*setting))
 
 
-def _linear(address: Affine) -> tuple[int, int]:
-    """How far it is from its buffer's start: fixed bytes, and bytes for each row of the capacity."""
-    return address.constant, address.terms.get("capacity", 0)
+def _linear(address: Affine) -> Callable[[int, int], int]:
+    """How far it is from its buffer's start, given the capacity and B."""
+    fixed, per_row, per_sequence = (
+        address.constant,
+        address.terms.get("capacity", 0),
+        address.terms.get("size", 0),
+    )
+    return lambda capacity, size: fixed + per_row * capacity + per_sequence * size
 
 
 def _noise_words(rates: Rates, memory: Memory, inputs: Inputs) -> tuple[int, ...]:

@@ -57,10 +57,20 @@ class Move:
     def record(self, frame: Frame, span: Span, is_padded: bool = False, **fields: Number) -> None:
         program, itemsize = self._program, self._program.task.dtype.itemsize
         ends = {
-            name: (each.origin(frame, span), each.row_bytes // itemsize, frame.at(each.member), is_padded and each.place.base in _CALLERS)
+            name: (
+                each.origin(frame, span),
+                each.row_bytes // itemsize,
+                frame.at(each.member),
+                is_padded and each.place.base in _CALLERS,
+            )
             for name, each in self._ends.items()
         }
-        steps = {"batch": frame.batch, "noise": frame.noise, "first_step": span.first_step, "steps": span.steps}
+        steps = {
+            "batch": frame.batch,
+            "noise": frame.noise,
+            "first_step": span.first_step,
+            "steps": span.steps,
+        }
         arguments = frame.script.struct(struct(_FILE), **steps, **ends, **self._fields, **fields)
         threads = self._fields["members"] * span.most_rows * self._fields["lanes"]
         blocks = min(_BLOCKS_PER_SM * program.gpu.limits.sms, ceil_div(threads, _THREADS))

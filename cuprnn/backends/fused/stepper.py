@@ -72,7 +72,9 @@ class StepKernel:
     def stream_refusal(self, size: int) -> str | None:
         if self.obstacle is None and not self._program.gpu.limits.cooperative:
             return "it needs cooperative launch"
-        if self.obstacle is None and (self._reads(size) > _MOST_STREAM_READS or self._blocks(1) > self._resident):
+        if self.obstacle is None and (
+            self._reads(size) > _MOST_STREAM_READS or self._blocks(1) > self._resident
+        ):
             return "it is for small batches and layers"
         return self.obstacle
 
@@ -93,9 +95,14 @@ class StepKernel:
         spare = padded(layers * size * self._task.state_sizes[0] * self._task.dtype.itemsize, 256)
         own = memory.allocate(256 + spare + 2 * size * self._operand_bytes)
         memory.array(own).fill(0)
-        args.arrivals, args.spare, args.operands = (memory.address(own) + start for start in (0, 256, 256 + spare))
+        args.arrivals, args.spare, args.operands = (
+            memory.address(own) + start for start in (0, 256, 256 + spare)
+        )
         args.in_place, args.end_layer, own_noise = True, layers, args.noise
-        kernel, blocks = gpu.kernel(self.source, "step", _THREADS, 0, 1, True), min(self._blocks(size), self._resident)
+        kernel, blocks = (
+            gpu.kernel(self.source, "step", _THREADS, 0, 1, True),
+            min(self._blocks(size), self._resident),
+        )
 
         def run(x: int, y: int, time: int, stream: int, _held: Any = own) -> None:
             gpu.enter()
@@ -111,7 +118,10 @@ class StepKernel:
     def _arguments(self, rates: Rates, memory: Memory, inputs: Inputs, final: list[int]) -> Any:
         args, address, seed = self._kind.from_buffer_copy(self._fixed), memory.address, inputs.seed
         states, args.weights, args.sequences = args.states, address(inputs.weights), inputs.batch.size
-        states.first[:], states.last[:] = [0 if state is None else address(state) for state in inputs.states], final
+        states.first[:], states.last[:] = (
+            [0 if state is None else address(state) for state in inputs.states],
+            final,
+        )
         if self._needs_noise:
             words = (0, seed) if isinstance(seed, int) else (address(seed), 0)
             args.noise = (*words, inputs.first_step, 0, 0, 0, 1, 1, rates.zoneout)
@@ -129,12 +139,17 @@ class StepKernel:
         first, code = layers[0], layers[0].code
         if len({layer.code.header for layer in layers}) > 1 or len(set(layers[1:])) > 1:
             raise Misaligned("its layers must do the same in their loops")
-        sizes = {"SOURCES": max(1, len(code.sources)), "FEEDS": max(1, *(len(layer.feeds) for layer in layers))}
+        sizes = {
+            "SOURCES": max(1, len(code.sources)),
+            "FEEDS": max(1, *(len(layer.feeds) for layer in layers)),
+        }
         if len(layers) * sum(sizes.values()) > _MOST_ARGUMENT_WORDS:
             raise Misaligned("it has room for fewer layers")
         phases, h = code.phases, first.blocks.states[0]
         sent = phases.operands[0] if phases.operands else []
-        is_h = len(sent) == 1 and sent[0] is not None and sent[0][0].args == (h,) and sent[0][0].op == "narrow"
+        is_h = (
+            len(sent) == 1 and sent[0] is not None and sent[0][0].args == (h,) and sent[0][0].op == "narrow"
+        )
         is_h = is_h and h.width == task.state_sizes[0]
         self._has_barrier = len(phases.operands) > is_h
         self._hidden, self._needs_noise = first.blocks.hidden, task.zoneout or loops[0].cell.draws
@@ -145,15 +160,24 @@ class StepKernel:
             *scalar.table("MatrixBlock", "later_feed", layers[-1].feeds if len(layers) > 1 else []),
             code.header,
         ]
-        settings = {"precision": "float32" if task.tf32 else precision, "width": _WIDTH, "most_layers": len(layers)}
+        settings = {
+            "precision": "float32" if task.tf32 else precision,
+            "width": _WIDTH,
+            "most_layers": len(layers),
+        }
         self.source = Source.of("step.cu", settings, "\n".join(header))  # type: ignore[arg-type]
         self._kind = struct("step.cu", STATES=len(task.state_sizes), MOST_LAYERS=len(layers), **sizes)
         args = self._kind(layers=len(layers))
         args.states.all_narrow = task.narrow_states
         for number, (layer, loop) in enumerate(zip(layers, loops, strict=True)):
-            offsets = {p.attribute: parameters.offset_of(spec, p, number, 0) * task.dtype.itemsize for p in loop.parameters}
+            offsets = {
+                p.attribute: parameters.offset_of(spec, p, number, 0) * task.dtype.itemsize
+                for p in loop.parameters
+            }
             args.sources[number][: len(code.sources)] = [offsets[name] for name in layer.code.sources]
-            args.feed_offsets[number][: len(layer.feeds)] = [offsets[view.buffer] if view else 0 for view in layer.feed_views]
+            args.feed_offsets[number][: len(layer.feeds)] = [
+                offsets[view.buffer] if view else 0 for view in layer.feed_views
+            ]
         self._fixed = bytes(args)
 
     def _reads(self, size: int) -> int:

@@ -86,7 +86,9 @@ class Direction:
             by_row[options.RESTART] = problem.restart[self._direction, :, None]
         by_row = {leaf: array.astype(self._dtype, copy=False) for leaf, array in by_row.items()}
         fixed = self._outer.values(loop.vectors | loop.matrices)
-        fixed[options.DROPOUT_SCALE] = self._xp.full((1, 1), 1 / (1 - problem.rates.recurrent_dropout), self._dtype)
+        fixed[options.DROPOUT_SCALE] = self._xp.full(
+            (1, 1), 1 / (1 - problem.rates.recurrent_dropout), self._dtype
+        )
         fixed[options.ZONEOUT] = self._xp.full((1, 1), problem.rates.zoneout, self._dtype)
 
         def run(rows: slice, carried: dict[Node, Array]) -> list[Array]:
@@ -99,7 +101,9 @@ class Direction:
         """Writable copies of this direction's part of the states, or of their gradients."""
         size = self._problem.batch.size
         return [
-            self._xp.zeros((size, width), self._dtype) if state is None else state[self._index].astype(self._dtype)
+            self._xp.zeros((size, width), self._dtype)
+            if state is None
+            else state[self._index].astype(self._dtype)
             for state, width in zip(states, self._problem.task.state_sizes, strict=True)
         ]
 

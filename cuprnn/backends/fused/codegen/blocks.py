@@ -53,7 +53,9 @@ class Blocks:
             (loop.states[0], shown[0]),
             (loop.states[0], loop.dy),
             *zip(loop.states * 2, [*loop.dnew_states, *dstates], strict=False),
-            *zip([*loop.feeds, *loop.vectors, *self.products], [*dfeeds, *dvectors, *dproducts], strict=False),
+            *zip(
+                [*loop.feeds, *loop.vectors, *self.products], [*dfeeds, *dvectors, *dproducts], strict=False
+            ),
             *zip([product.args[0] for product in self.products], operands, strict=False),
         ]
         self.cutter = cutter = Cutter([*loop.states, *(node for group in groups for node in group)], alike)
@@ -62,7 +64,10 @@ class Blocks:
             return list(map(cutter.pieces, nodes, likes))
 
         self.state_spans = [(i, *span) for i, state in enumerate(loop.states) for span in cutter.spans(state)]
-        self.states, self.new_states = _flat(cut(loop.states, loop.states)), _flat(cut(new_states, loop.states))
+        self.states, self.new_states = (
+            _flat(cut(loop.states, loop.states)),
+            _flat(cut(new_states, loop.states)),
+        )
         self.shown_spans = [cutter.spans(node) for node in (loop.states[0], *shown[1:])]
         self.shown = cut(shown, [loop.states[0], *shown[1:]])
         self.feeds = cut(loop.feeds, loop.feeds)
@@ -75,7 +80,9 @@ class Blocks:
         if not trains:
             return
         self.dnew_states = _flat(cut(loop.dnew_states, loop.states))
-        self.operands = [cutter.pieces(operand, p.args[0]) for operand, p in zip(operands, self.products, strict=True)]
+        self.operands = [
+            cutter.pieces(operand, p.args[0]) for operand, p in zip(operands, self.products, strict=True)
+        ]
         self.forward |= set(walk(_flat(self.operands)))
         polish = _BackwardPolish(cutter, self.forward)
         self.dstates = polish(_flat(cut(dstates, loop.states)))
@@ -104,12 +111,19 @@ class Blocks:
         return list(dict.fromkeys(piece for piece in _flat(self.dvectors) if not is_zero(piece)))
 
     def _lay_out_tape(self) -> None:
-        """Wx comes first. Saved values overwrite it, and gradients overwrite them; operands stay to the end."""
+        """Saved values overwrite the feeds, and gradients overwrite those. Operands stay to the end."""
         operands = list(dict.fromkeys(_flat(self.operands)))
         # Backward does not care what a skipped step's value was.
-        as_operand = {each: operand for operand in operands for each in (operand, _unmasked(operand)) if each.width}
+        as_operand = {
+            each: operand for operand in operands for each in (operand, _unmasked(operand)) if each.width
+        }
         made_from = self._forward_graph(as_operand)
-        needed = [arg for piece in walk(self.backward_roots, self.forward) if piece not in self.forward for arg in piece.args]
+        needed = [
+            arg
+            for piece in walk(self.backward_roots, self.forward)
+            if piece not in self.forward
+            for arg in piece.args
+        ]
         needed = [piece for piece in (*needed, *self.backward_roots) if piece in made_from]
         kept = cheapest_cut(needed, made_from, lambda piece: 0 if piece in as_operand else self._cost(piece))
 
@@ -126,7 +140,9 @@ class Blocks:
 
         spans = _flat([self.cutter.spans(node) for node in (*self.loop.feeds, *self.products)])
         self._gradient_slot: dict[tuple[Piece, int], int] = {}
-        for index, (piece, (start, stop)) in enumerate(zip(_flat(self.dfeeds + self.dproducts), spans, strict=True)):
+        for index, (piece, (start, stop)) in enumerate(
+            zip(_flat(self.dfeeds + self.dproducts), spans, strict=True)
+        ):
             if index < len(self.feed_slots) or (piece, stop - start) not in self._gradient_slot:
                 self._gradient_slot.setdefault((piece, stop - start), len(self.gradient_slots))
                 self.gradient_slots.append((piece, len(self.gradient_slots), stop - start))
@@ -166,7 +182,7 @@ class Blocks:
 
 
 class _BackwardPolish:
-    """A skipped step sends zeros into each GEMM. Its product is then zero, and needs no flag to be ignored."""
+    """A skipped step sends zeros into each GEMM. Its product is then zero, and needs no flag."""
 
     def __init__(self, cutter: Cutter, forward: Container[Piece]) -> None:
         self._cutter, self._forward, self._new = cutter, forward, dict[Piece, Piece]()
@@ -175,7 +191,9 @@ class _BackwardPolish:
     def __call__(self, roots: list[Piece]) -> list[Piece]:
         for piece in walk(roots, self._forward):
             if piece not in self._new:
-                self._new[piece] = piece if piece in self._forward or not piece.args else self._polished(piece)
+                self._new[piece] = (
+                    piece if piece in self._forward or not piece.args else self._polished(piece)
+                )
         return [self._new[root] for root in roots]
 
     def _polished(self, piece: Piece) -> Piece:
@@ -218,7 +236,9 @@ class Phases:
             depth[piece] = below + (piece.op == "product" and piece not in given)
         products = [piece for piece in depth if piece.op == "product" and piece not in given]
         rounds = [[p for p in products if depth[p] == n + 1] for n in range(max(depth.values(), default=0))]
-        operands = [list(dict.fromkeys(each for p in own for each in _operand_of(cutter, p))) for own in rounds]
+        operands = [
+            list(dict.fromkeys(each for p in own for each in _operand_of(cutter, p))) for own in rounds
+        ]
         deep, wide = list(map(len, operands)) or [0], list(map(len, rounds)) or [0]
         along_accumulators = max(deep) * sum(wide) <= sum(deep) * max(wide)
         self.operand_blocks = max(deep) if along_accumulators else sum(deep)

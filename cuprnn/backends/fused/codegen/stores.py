@@ -52,7 +52,9 @@ class StoreWriter:
     def header(self) -> str:
         each = (f"run(Store{number}{{}});" for number in range(self._count))
         lines = scalar.constants(BUFFERS=len(self.buffers), STAGES=self._stages)
-        return "\n".join([*lines, *self._structs, *scalar.function(f"{_HEAD} void for_stores(Io run)", each), ""])
+        return "\n".join(
+            [*lines, *self._structs, *scalar.function(f"{_HEAD} void for_stores(Io run)", each), ""]
+        )
 
     def _members(self, store: Store) -> list[str]:
         node, target, kind, at = store.node, store.target, store.kind, (_I, _J)
@@ -75,7 +77,9 @@ class StoreWriter:
             body = scalar.element(value, at, store.sources, self._read)
             lines += scalar.function(f"{_HEAD} Scalar {name}(const Io& io, Index i, Index j)", body)
         put = f"io.template {self._writer(target)}({self._place(target, at)}, value);"
-        return lines + scalar.function(f"{_HEAD} void put(const Io& io, Index i, Index j, Scalar value)", [put])
+        return lines + scalar.function(
+            f"{_HEAD} void put(const Io& io, Index i, Index j, Scalar value)", [put]
+        )
 
     def _read(self, node: Node, view: View | None, at: Position) -> str:
         if view is not None:

@@ -19,7 +19,8 @@ struct Noise {
   double dropout_scale, recurrent_scale, zoneout;
 
   INLINE Word key(int member, int layer) const {
-    const Word of_seed = mix(mix((seed ? seed[0] : Word(given_seed)) ^ 0x9E3779B9u) ^ (seed ? seed[1] : Word(given_seed >> 32)));
+    const Word of_seed = mix(mix((seed ? seed[0] : Word(given_seed)) ^ 0x9E3779B9u) ^
+                             (seed ? seed[1] : Word(given_seed >> 32)));
     return mix(of_seed ^ mix(member) ^ layer);
   }
 
@@ -33,8 +34,12 @@ struct Noise {
 
   INLINE bool hits(Word row, int purpose, int column) const {
     const bool is_zoneout = purpose > RECURRENT_DROPOUT;
-    return draw(row, column) < Word(is_zoneout ? zoneout_threshold : purpose ? recurrent_threshold : dropout_threshold);
+    return draw(row, column) < Word(is_zoneout ? zoneout_threshold
+                                    : purpose  ? recurrent_threshold
+                                               : dropout_threshold);
   }
 
-  static INLINE float uniform(Word row, int column) { return (float(draw(row, column) >> 9) + 0.5f) * 0x1p-23f; }
+  static INLINE float uniform(Word row, int column) {
+    return (float(draw(row, column) >> 9) + 0.5f) * 0x1p-23f;
+  }
 };

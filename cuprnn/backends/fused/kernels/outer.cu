@@ -15,7 +15,9 @@ struct Io : BufferIo {
   const Arguments& args;
 
   INLINE Index size(int which) const { return args.sizes[which]; }
-  INLINE Scalar flag(int buffer, Index row, Flag which) const { return (start<Word>(buffer)[row] & which) != 0; }
+  INLINE Scalar flag(int buffer, Index row, Flag which) const {
+    return (start<Word>(buffer)[row] & which) != 0;
+  }
 
   template <bool> INLINE void write_gradient(int buffer, Index at, Scalar value) const {
     void* const dw = start<char>(buffer);
@@ -31,6 +33,7 @@ struct Io : BufferIo {
 
 CROWDED_KERNEL(outer, THREADS, 2, Arguments) {
   const int blocks = args.blocks, instance = block_index() / blocks, directions = args.directions;
-  const Io io = {{args.buffers, instance / directions, instance % directions + int(args.first_direction)}, args};
+  const Io io = {{args.buffers, instance / directions, instance % directions + int(args.first_direction)},
+                 args};
   run_stage(io, args.stage, block_index() % blocks, blocks);
 }

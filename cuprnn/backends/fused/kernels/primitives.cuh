@@ -117,7 +117,9 @@ template <class Value> INLINE Value* row_of(Value* first, int row, int pitch) {
 
 // Warps.
 
-template <class Value> INLINE Value shuffle_xor(Value value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+template <class Value> INLINE Value shuffle_xor(Value value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
 INLINE void sync_warp() { __syncwarp(); }
 INLINE bool any_in_warp(bool flag) { return __any_sync(~0u, flag); }
 
@@ -203,7 +205,8 @@ struct TransactionBarrier : Mbarrier {
 };
 
 // Writes to block `peer` of the cluster. `target` and `barrier` are this block's copies of the peer's.
-template <int N> INLINE void store_to_peer(int peer, void* target, TransactionBarrier& barrier, const Words<N>& w) {
+template <int N>
+INLINE void store_to_peer(int peer, void* target, TransactionBarrier& barrier, const Words<N>& w) {
   const Word to = peer_address(target, peer), counter = peer_address(&barrier, peer);
 #define STORE "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
   if constexpr (N == 1)

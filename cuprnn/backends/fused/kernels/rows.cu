@@ -8,9 +8,9 @@ constexpr int THREADS = 256, CHUNK = 8, UPLOAD_WORDS = 1000;
 enum Merge { CONCAT, SUM, MEAN, MUL };
 
 struct Rows {
-  Real* values;     // (E, N, pitch), or (E, T, B, pitch) in the caller's order if `is_padded`
+  Real* values;  // (E, N, pitch), or (E, T, B, pitch) in the caller's order if `is_padded`
   Index pitch;
-  Index stride;     // bytes from member to member
+  Index stride;  // bytes from member to member
   Index is_padded;
 };
 
@@ -22,14 +22,14 @@ struct Arguments {
   Rows source, target;  // there may be no target
   Rows factors;         // backward, for MUL: the split y
   Index backward, merge, directions, width;
-  Index members, summed;      // members of the target, and how many of the source's add up to each
-  Index first_step, steps;    // those to do, of the caller's T
-  Index lanes;                // threads for a row
-  Index drops, layer;         // dropout on this layer's output
-  const bool* mask;           // (E, T, B), or null
-  const bool* reset;          // likewise
+  Index members, summed;    // members of the target, and how many of the source's add up to each
+  Index first_step, steps;  // those to do, of the caller's T
+  Index lanes;              // threads for a row
+  Index drops, layer;       // dropout on this layer's output
+  const bool* mask;         // (E, T, B), or null
+  const bool* reset;        // likewise
   Index mask_stride, reset_stride;
-  Word* flags;                // (E, flag_directions, N) made of those two, or null
+  Word* flags;  // (E, flag_directions, N) made of those two, or null
   Index flag_directions, reversed;
 };
 
@@ -69,7 +69,8 @@ struct Token {
       args.drops ? args.noise.of_row(args.noise.key(member, args.layer), 0, DROPOUT, time, caller) : 0;
 
   INLINE Real* in(const Rows& rows, int of_member) const {
-    return (Real*)((char*)rows.values + of_member * rows.stride) + (rows.is_padded ? position : row) * rows.pitch;
+    return (Real*)((char*)rows.values + of_member * rows.stride) +
+           (rows.is_padded ? position : row) * rows.pitch;
   }
 
   INLINE Chunk read(const Rows& rows, int column, int count) const {
@@ -94,7 +95,8 @@ struct Token {
     if (args.merge != CONCAT) {
       const Chunk second = read(args.source, split_pitch + unit, count);
       const Scalar share = args.merge == MEAN ? 0.5f : 1;
-      EACH(i, CHUNK) chunk[i] = args.merge == MUL ? chunk[i] * second[i] : share * chunk[i] + share * second[i];
+      EACH(i, CHUNK)
+        chunk[i] = args.merge == MUL ? chunk[i] * second[i] : share * chunk[i] + share * second[i];
     }
     drop(chunk, column);
     Real* const target = in(args.target, member);
@@ -136,7 +138,8 @@ CROWDED_KERNEL(move_rows, THREADS, 4, Arguments) {
        i += Index(block_count()) * tokens) {
     const Index member = args.members > 1 ? i / per_member : 0, within = i - member * per_member;
     const Index step = within / args.batch.sequences;
-    const Token token = {args, int(member), int(args.first_step + step), int(within - step * args.batch.sequences)};
+    const Token token = {args, int(member), int(args.first_step + step),
+                         int(within - step * args.batch.sequences)};
     if (args.flags && lane == 0 && token.row >= 0) token.write_flags();
     if (!args.target.values || (token.row < 0 && !args.target.is_padded)) continue;
     for (int direction = 0; direction < directions; direction++)

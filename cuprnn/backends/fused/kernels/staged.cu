@@ -13,8 +13,8 @@ struct Arguments {
   States states;
   Buffers buffers;
   Index directions, reversed, layer;
-  Index blocks;                // for each member and direction
-  Index* arrivals;             // (E·D,) zeros
+  Index blocks;     // for each member and direction
+  Index* arrivals;  // (E·D,) zeros
 };
 
 // One step.
@@ -52,7 +52,8 @@ KERNEL(time_loop, THREADS, Arguments) {
   const bool from_the_end = (own.direction || args.reversed) != BACKWARD;
   const Word key = args.noise.key(own.member, args.layer);
 
-  // Calls `use(state, sequence, the element in the first half, the size of a half, its place in the caller's)`.
+  // Calls `use(state, sequence, the element in the first half, the size of a half, its place in the
+  // caller's)`.
   const auto for_states = [&](auto use) {
     EACH(state, STATES) {
       const int width = state_width(state).columns;
@@ -66,12 +67,17 @@ KERNEL(time_loop, THREADS, Arguments) {
   };
 
   // Both halves, since a sequence that has not started yet is not written.
-  for_states([&](int state, int, Scalar* value, Index half, Index at) { value[0] = value[half] = args.states.read(state, at); });
+  for_states([&](int state, int, Scalar* value, Index half, Index at) {
+    value[0] = value[half] = args.states.read(state, at);
+  });
   sync_blocks(args.arrivals + strand, blocks);
   for (int count = 0; count < batch.steps; count++) {
     const int time = from_the_end ? batch.steps - 1 - count : count, first_row = batch.first_row(time);
     const Index old_row = count % 2 * batch.sequences;
-    const Io io = {own, args, key, time, first_row, batch.first_row(time + 1) - first_row, old_row, batch.sequences - old_row};
+    const Io io = {own,       args,
+                   key,       time,
+                   first_row, batch.first_row(time + 1) - first_row,
+                   old_row,   batch.sequences - old_row};
     for (int stage = 0; stage < STAGES; stage++) {
       run_stage(io, stage, block, blocks);
       sync_blocks(args.arrivals + strand, blocks);
@@ -79,6 +85,7 @@ KERNEL(time_loop, THREADS, Arguments) {
   }
   for_states([&](int state, int sequence, Scalar* value, Index half, Index at) {
     const int steps = from_the_end ? batch.steps : batch.length(sequence);
-    args.states.write(state, at, args.states.is_cut(batch, own.member, sequence) ? 0 : value[steps % 2 * half]);
+    args.states.write(state, at,
+                      args.states.is_cut(batch, own.member, sequence) ? 0 : value[steps % 2 * half]);
   });
 }

@@ -10,7 +10,7 @@ struct States {
   void* last[STATES];         // likewise, or null if it is not wanted
   Index depth;                // L·D
   Index all_narrow;           // otherwise only the first is `Real`
-  const bool* whole;          // (E, B) or null; where it is false the gradient was truncated, and ends as zero
+  const bool* whole;  // (E, B) or null; where it is false the gradient was truncated, and ends as zero
 
   // `level` is layer·D + direction.
   INLINE Index row(const Batch& batch, int member, int level, int sequence) const {

@@ -38,13 +38,16 @@ template <bool IS_FIRST> struct StepIo {
   bool has_begun = false;
   const Real* operand = nullptr;  // (OPERAND_BLOCKS, PITCH)
 
-  INLINE Index at(int level, int width = OUTPUTS) const { return (level * args.sequences + sequence) * width; }
+  INLINE Index at(int level, int width = OUTPUTS) const {
+    return (level * args.sequences + sequence) * width;
+  }
   INLINE bool is_real(int u, int width) const { return busy && unit + u < width; }
   INLINE bool writes(int u, int width) const { return is_real(u, width) && thread_index() % 32 == 0; }
 
   // In place, a layer's h may be overwritten only once all have read it. This way that takes no barrier.
   INLINE const Real* old_h() const {
-    const Real* const all = args.in_place && layer ? args.spare : static_cast<const Real*>(args.states.first[0]);
+    const Real* const all =
+        args.in_place && layer ? args.spare : static_cast<const Real*>(args.states.first[0]);
     return all ? all + at(layer) : nullptr;
   }
 
@@ -53,7 +56,8 @@ template <bool IS_FIRST> struct StepIo {
   }
 
   // This lane's share of the units' columns of a block, times `values`.
-  INLINE Units lane_product(const char* source, const MatrixBlock& block, const Real* values /* (depth,) */) const {
+  INLINE Units lane_product(const char* source, const MatrixBlock& block,
+                            const Real* values /* (depth,) */) const {
     Units sums = 0;
     if (!busy || !block.width || !values) return sums;
     const int lane = thread_index() % 32;
@@ -115,7 +119,8 @@ template <bool IS_FIRST> struct StepIo {
       product[block] = 0;
       EACH(k, OPERAND_BLOCKS) {
         const MatrixBlock part = matrix_block(block * OPERAND_BLOCKS + k);
-        product[block] = product[block] + lane_product(parameters.start(part.source), part, operand ? operand + k * PITCH : operand);
+        product[block] = product[block] + lane_product(parameters.start(part.source), part,
+                                                       operand ? operand + k * PITCH : operand);
       }
     }
     EACH(block, ACCUMULATOR_BLOCKS) product[block] = over_lanes(product[block]);

@@ -38,11 +38,14 @@ struct BufferIo {
   const int member, direction;
 
   template <class Value> INLINE Value* start(int buffer) const {
-    const Index distance = member * buffers.member_strides[buffer] + direction * buffers.direction_strides[buffer];
+    const Index distance =
+        member * buffers.member_strides[buffer] + direction * buffers.direction_strides[buffer];
     return reinterpret_cast<Value*>(buffers.first[buffer] + distance);
   }
 
-  template <bool wide> INLINE Scalar read(int buffer, Index at) const { return widen(start<Element<wide>>(buffer)[at]); }
+  template <bool wide> INLINE Scalar read(int buffer, Index at) const {
+    return widen(start<Element<wide>>(buffer)[at]);
+  }
 
   template <bool wide> INLINE void write(int buffer, Index at, Scalar value) const {
     assign(start<Element<wide>>(buffer)[at], value);
@@ -71,7 +74,9 @@ template <class Io> struct StageRunner {
     else if constexpr (KIND == Kind::matmul)
       for_tasks((rows + TILE_ROWS - 1) / TILE_ROWS * ceil_div(columns, TILE_COLUMNS), 1,
                 [&](Index tile) { multiply<Store>(tile, rows, columns); });
-    else for_tasks(columns, SUMMED_COLUMNS, [&](Index first) { reduce_columns<Store, IS_MAX>(first, rows, columns); });
+    else
+      for_tasks(columns, SUMMED_COLUMNS,
+                [&](Index first) { reduce_columns<Store, IS_MAX>(first, rows, columns); });
   }
 
   template <int SIZE> INLINE Index size() const {
@@ -115,7 +120,8 @@ template <class Io> struct StageRunner {
   }
 
   // A column may have millions of rows, so its sum is in double.
-  template <class Store, bool IS_MAX> INLINE void reduce_columns(Index first, Index rows, Index columns) const {
+  template <class Store, bool IS_MAX>
+  INLINE void reduce_columns(Index first, Index rows, Index columns) const {
     constexpr int LANES = THREADS / SUMMED_COLUMNS;
     auto& shares = shared_memory<StoresShared>().shares;
     const int own = thread_index() % SUMMED_COLUMNS, lane = thread_index() / SUMMED_COLUMNS;

@@ -44,7 +44,9 @@ class Storage:
         self.wide_dtype = np.dtype("float64" if precision == "float64" else "float32")
         self.arrays: dict[Hashable, Array] = {}
         values = graph.walk([*loop.feeds.values(), *loop.vectors.values(), *loop.matrices.values()])
-        self.constants = {("constant", i): node for i, node in enumerate(n for n in values if n.op == "array")}
+        self.constants = {
+            ("constant", i): node for i, node in enumerate(n for n in values if n.op == "array")
+        }
         self.known = {leaf: View(leaf.attribute, 0, (leaf.width, 1), wide=False) for leaf in loop.parameters}
         self.known |= {node: View(name, 0, (node.width, 1)) for name, node in self.constants.items()}
         self._numbers = itertools.count()
@@ -59,7 +61,9 @@ class Storage:
             return self.add(life, shape[::-1], wide, name).transposed
         rows, pitch = shape[0], padded(shape[1])
         row_bytes = pitch * self.itemsize(wide)
-        self.arrays[name] = Array(rows, row_bytes, life) if isinstance(rows, str) else Array(1, rows * row_bytes, life)
+        self.arrays[name] = (
+            Array(rows, row_bytes, life) if isinstance(rows, str) else Array(1, rows * row_bytes, life)
+        )
         return View(name, 0, (pitch, 1), wide)
 
     def lowering(self, known: Mapping[Node, View], life: Life) -> Lowering:

@@ -42,7 +42,9 @@ class Persistent:
             raise Misaligned("its output is made of parts that do not start at multiples of 8")
         if blocks.slots > _MOST_SLOTS:
             raise Misaligned(f"a step needs {blocks.slots} vectors on the tape, and {_MOST_SLOTS} fit")
-        self.codes = [CellCode(blocks, backward, derive) for backward in (False, True)[: 1 + loop.switches.training]]
+        self.codes = [
+            CellCode(blocks, backward, derive) for backward in (False, True)[: 1 + loop.switches.training]
+        ]
         if (gemms := len(self.codes[0].phases.operands)) > _MOST_GEMMS:
             raise Misaligned(f"a step has {gemms} GEMMs that wait for each other, and {_MOST_GEMMS} fit")
         if any(len(code.sources) > _MOST_SOURCES for code in self.codes):
@@ -73,9 +75,10 @@ class Persistent:
         products = []
         for node, operands, dproducts in zip(blocks.products, blocks.operands, blocks.dproducts, strict=True):
             widths = [stop - start for start, stop in spans(node)]
+            slots = [blocks.operand_slots[piece] for piece in operands]
             products.append((
                 self._loop.matrices[node.args[1]],
-                self._runs(blocks.cutter.operand_spans(node), [blocks.operand_slots[p] for p in operands], self._tape),
+                self._runs(blocks.cutter.operand_spans(node), slots, self._tape),
                 self._runs(spans(node), list(map(blocks.gradient_slot, dproducts, widths)), self._spent),
             ))  # fmt: skip
         return GradientViews(self._feed_runs(self._spent), dvectors, products)
@@ -95,7 +98,10 @@ class Persistent:
         """Spans in neighbouring slots make one run, and so one GEMM."""
         groups = itertools.groupby(range(len(spans)), lambda index: slots[index] - index)
         members = (list(group) for _, group in groups)
-        return [Run([spans[i] for i in own], self.pitch, view.moved(1, slots[own[0]] * self.pitch)) for own in members]
+        return [
+            Run([spans[i] for i in own], self.pitch, view.moved(1, slots[own[0]] * self.pitch))
+            for own in members
+        ]
 
 
 class PersistentLaunch:
@@ -117,30 +123,47 @@ class PersistentLaunch:
         self.partial_rows = plan.groups * plan.tiling.tile_sequences
         vectors = len(time_loop.blocks.gradient_vectors) if self._backward else 0
         self.partial_bytes = self.partial_rows * vectors * self._pitch * 4
-        sizes = [padded(self._strands * each, 256) for each in (self.partial_bytes, *self._scratch(size, time_loop.blocks))]
+        sizes = [
+            padded(self._strands * each, 256)
+            for each in (self.partial_bytes, *self._scratch(size, time_loop.blocks))
+        ]
         *self._starts, self.scratch_bytes = itertools.accumulate(sizes)
         most = _PREPARE_BLOCKS_PER_SM * program.gpu.limits.sms
         self._prepare_blocks = min(most, ceil_div(max(sizes[1:4]), 16 * _PREPARE_THREADS))
-        counts = {"STATES": len(task.state_sizes), "LISTED": self._listed, "SOURCES": max(1, len(self._code.sources))}
+        counts = {
+            "STATES": len(task.state_sizes),
+            "LISTED": self._listed,
+            "SOURCES": max(1, len(self._code.sources)),
+        }
         self._kind = struct("persistent/arguments.cuh", **counts)
 
     def source_for(self, tiling: Tiling) -> Source:
         task = self._program.task
-        own = {"ensemble": task.members > 1, "mask": self._masked, "restart": task.reset, "listed": self._listed}
+        own = {
+            "ensemble": task.members > 1,
+            "mask": self._masked,
+            "restart": task.reset,
+            "listed": self._listed,
+        }
         settings = replace(tiling, wavefront=self._wavefront).settings() | own
-        return Source.of("persistent.cu", settings | {"precision": self._program.precision}, self._code.header)
+        return Source.of(
+            "persistent.cu", settings | {"precision": self._program.precision}, self._code.header
+        )
 
     def record(self, frame: Frame, spans: list[Span], wave: Number, is_first: bool) -> None:
         plan, tiling, script = self._plan, self._plan.tiling, frame.script
         kernel = functools.partial(self._program.gpu.kernel, self.sources[0])
         arguments = functools.partial(script.struct, self._kind, **self._fields(frame, spans), wave=wave)
-        if self._prepare_blocks and is_first:
-            kernel("prepare", _PREPARE_THREADS).record(script, self._prepare_blocks, arguments())
-        time_loop = kernel("time_loop", tiling.block_threads, tiling.shared_bytes, tiling.cluster, tiling.route == "l2")
+        time_loop = kernel(
+            "time_loop", tiling.block_threads, tiling.shared_bytes, tiling.cluster, tiling.route == "l2"
+        )
         first, end = (spans[0].layer, spans[-1].layer + 1) if self._wavefront else (0, self._strands)
         for start in range(first, end, plan.side_by_side):
             blocks = min(plan.side_by_side, end - start) * plan.groups * tiling.group_blocks
-            time_loop.record(script, blocks, arguments(first_strand=start))
+            own = arguments(first_strand=start)
+            if self._prepare_blocks and is_first and start == first:
+                kernel("prepare", _PREPARE_THREADS).record(script, self._prepare_blocks, own)
+            time_loop.record(script, blocks, own)
 
     def _fields(self, frame: Frame, spans: list[Span]) -> dict[str, Any]:
         task, first, at = self._program.task, self._layers[0], frame.at
@@ -148,7 +171,9 @@ class PersistentLaunch:
         entries = [(placed, direction) for placed in self._layers for direction in range(self._directions)]
         listed, sources = [], []
         for placed, direction in entries:
-            own = [placed.bindings.get(name, Binding()) for name in ("y", "slots", "spent", "scalars", "derived")]
+            own = [
+                placed.bindings.get(name, Binding()) for name in ("y", "slots", "spent", "scalars", "derived")
+            ]
             span = span_of.get(placed.number, spans[0])  # an idle layer's rows are not looked at
             listed.append(tuple(each.origin(frame, span) + direction * at(each.direction) for each in own))
             names = placed.layer.time_loop.codes[self._backward].sources  # type: ignore[attr-defined]
@@ -182,7 +207,18 @@ class PersistentLaunch:
         return [
             tiling.group_blocks * tiling.chunks * tiling.chunk_bytes,
             tiles * slots * tiling.split_k * tiling.slice_bytes,
-            (workload.reductions > 0) * self._plan.groups * slots * tiling.tile_sequences * tiling.group_blocks * 16,
-            tiling.interleaved * tiles * tiling.group_blocks * workload.carried * tiling.cell_threads * tiling.width * 4,
+            (workload.reductions > 0)
+            * self._plan.groups
+            * slots
+            * tiling.tile_sequences
+            * tiling.group_blocks
+            * 16,
+            tiling.interleaved
+            * tiles
+            * tiling.group_blocks
+            * workload.carried
+            * tiling.cell_threads
+            * tiling.width
+            * 4,
             self._wavefront * size * len(blocks.states) * self._pitch * 4,
         ]

@@ -40,24 +40,35 @@ class Staged:
         self._known = dict(zip(outside, map(derive.view, without_variance(outside.values())), strict=True))
         self.feeds = [self._run(feed.width, "tape") for feed in loop.feeds]
         self._known |= {feed: run.view for feed, run in zip(loop.feeds, self.feeds, strict=True)}
-        self._taped = [storage.add("tape", node.shape, True) for node in (*loop.states, *loop.products) if trains]
+        self._taped = [
+            storage.add("tape", node.shape, True) for node in (*loop.states, *loop.products) if trains
+        ]
         for index, state in enumerate(loop.states):
-            storage.arrays["state", index] = Array(SEQUENCES, 2 * state.width * storage.itemsize(True), "temporary")
+            storage.arrays["state", index] = Array(
+                SEQUENCES, 2 * state.width * storage.itemsize(True), "temporary"
+            )
         self._traced = list(itertools.accumulate((node.width for node in loop.shown), initial=0))
         self.widest = max(node.width for node in (*loop.states, *loop.products, *loop.feeds))
         self.codes = {(False, masked): self._forward(masked)}
         if trains:
             self._dfeeds = [self._run(feed.width, "spent") for feed in loop.feeds]
-            self._factors = [[self._run(node.width, "spent") for node in (p.args[0], p)] for p in loop.products]
+            self._factors = [
+                [self._run(node.width, "spent") for node in (p.args[0], p)] for p in loop.products
+            ]
             self._dvectors = list(itertools.accumulate((vector.width for vector in loop.vectors), initial=0))
             self.partial_width = self._dvectors[-1]
             # Truncation masks the steps before its window.
             self.codes |= {(True, each): self._backward(each) for each in {masked, True}}
 
     def gradient_views(self) -> GradientViews:
-        dvectors = [[(self._partial("partials", i), vector.width)] for i, vector in enumerate(self._loop.vectors)]
+        dvectors = [
+            [(self._partial("partials", i), vector.width)] for i, vector in enumerate(self._loop.vectors)
+        ]
         matrices = (self._loop.matrices[product.args[1]] for product in self._loop.products)
-        products = [(matrix, [operand], [dproduct]) for matrix, (operand, dproduct) in zip(matrices, self._factors, strict=True)]
+        products = [
+            (matrix, [operand], [dproduct])
+            for matrix, (operand, dproduct) in zip(matrices, self._factors, strict=True)
+        ]
         return GradientViews(self._dfeeds, dvectors, products)  # type: ignore[arg-type]
 
     def traced(self) -> list[list[tuple[int, int]]]:
@@ -65,17 +76,30 @@ class Staged:
 
     def _forward(self, masked: bool) -> StagedCode:
         loop, y = self._loop, graph.pad(self._loop.shown[0], padded(self._loop.shown[0].width))
-        stores = [*zip([*loop.products, *loop.states], self._taped[len(loop.states) :] + self._taped[: len(loop.states)], strict=False)]
-        stores += [*zip(loop.new_states, self._states("new"), strict=True), (y, View("y", 0, (0, 1), wide=False))]
+        stores = [
+            *zip(
+                [*loop.products, *loop.states],
+                self._taped[len(loop.states) :] + self._taped[: len(loop.states)],
+                strict=False,
+            )
+        ]
+        stores += [
+            *zip(loop.new_states, self._states("new"), strict=True),
+            (y, View("y", 0, (0, 1), wide=False)),
+        ]
         if loop.switches.taps:
             traced = self._storage.add("traced", (ROWS, self._traced[-1]), True, "traced")
-            stores += [(node, traced.moved(1, start)) for node, start in zip(loop.shown, self._traced, strict=False)]
+            stores += [
+                (node, traced.moved(1, start)) for node, start in zip(loop.shown, self._traced, strict=False)
+            ]
         return self._code(stores, dict(zip(loop.states, self._states("old"), strict=True)), False, masked)
 
     def _backward(self, masked: bool) -> StagedCode:
         loop, found = self._loop, self._loop.backward
         known = dict(zip([*loop.states, *loop.products], self._taped, strict=True))
-        known |= dict(zip(loop.dnew_states, self._states("old"), strict=True)) | {loop.dy: View("y", 0, (0, 1), wide=False)}
+        known |= dict(zip(loop.dnew_states, self._states("old"), strict=True)) | {
+            loop.dy: View("y", 0, (0, 1), wide=False)
+        }
         runs = [*self._dfeeds, *(pair[0] for pair in self._factors), *(pair[1] for pair in self._factors)]
         values = [*found.dfeeds, *found.operands, *found.dproducts]
         stores = [(graph.pad(node, run.width), run.view) for node, run in zip(values, runs, strict=True)]
@@ -83,9 +107,13 @@ class Staged:
         stores += [(node, self._partial(("dvector",), i)) for i, node in enumerate(found.dvectors)]
         return self._code(stores, known, True, masked)
 
-    def _code(self, stores: list[tuple[Node, View]], known: dict[Node, View], backward: bool, masked: bool) -> StagedCode:
+    def _code(
+        self, stores: list[tuple[Node, View]], known: dict[Node, View], backward: bool, masked: bool
+    ) -> StagedCode:
         storage, nodes = self._storage, [*(node for node, _ in stores), *known]
-        nodes = without_variance(graph.rewrite(nodes, {} if masked else {LIVE: graph.constant(1, LIVE.shape)}))
+        nodes = without_variance(
+            graph.rewrite(nodes, {} if masked else {LIVE: graph.constant(1, LIVE.shape)})
+        )
         known = self._known | dict(zip(nodes[len(stores) :], known.values(), strict=True))
         lowering = Lowering(known, lambda shape, wide: storage.add("temporary", (SEQUENCES, shape[1]), True))
         for node, (_, target) in zip(nodes, stores, strict=False):
@@ -100,8 +128,14 @@ class Staged:
             *scalar.table("Width", "state_width", [[state.width] for state in self._loop.states]),
             writer.header(),
         ]
-        settings = {"precision": storage.arithmetic, "shared_bytes": SHARED_BYTES, "per_thread": 1}
-        return StagedCode(Source.of("staged.cu", settings, "\n".join(header)), writer.buffers, len(lowering.stages))
+        settings: dict[str, int | str] = {
+            "precision": storage.arithmetic,
+            "shared_bytes": SHARED_BYTES,
+            "per_thread": 1,
+        }
+        return StagedCode(
+            Source.of("staged.cu", settings, "\n".join(header)), writer.buffers, len(lowering.stages)
+        )
 
     def _origin(self, view: View, row: str) -> str | None:
         if view.buffer == "y":  # its pitch depends on the directions
@@ -132,13 +166,21 @@ class StagedLaunch:
         useful = ceil_div(padded(size, 32) * time_loop.widest, _ELEMENTS_PER_BLOCK)
         self._blocks = max(1, min(useful, limits.sms // self._strands)) if limits.cooperative else 1
         self.partial_rows = size
-        self.partial_bytes = size * time_loop.partial_width * placed.layer.storage.itemsize(True) if backward else 0
+        self.partial_bytes = (
+            size * time_loop.partial_width * placed.layer.storage.itemsize(True) if backward else 0
+        )
         self._arrivals = padded(self._strands * self.partial_bytes, 256)
         self.scratch_bytes = self._arrivals + padded(8 * self._strands, 256)
         self._kind = struct("staged.cu", STATES=len(task.state_sizes), BUFFERS=len(self._code.buffers))
         names = {"old": "state", "new": "state"}
         self._bindings = [
-            placed.bindings["partials" if name == ("dvector",) else (names.get(name[0], name[0]), *name[1:]) if isinstance(name, tuple) else name]
+            placed.bindings[
+                "partials"
+                if name == ("dvector",)
+                else (names.get(name[0], name[0]), *name[1:])
+                if isinstance(name, tuple)
+                else name
+            ]
             for name in self._code.buffers
         ]
 

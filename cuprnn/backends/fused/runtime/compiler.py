@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -74,19 +75,24 @@ def refusal(architecture: int) -> str | None:
         return f"NVRTC did not load ({error})"
     if architecture in known:
         return None
-    return f"NVRTC {version[0]}.{version[1]} does not know sm_{architecture}; `cuprnn check` says what to install"
+    return f"NVRTC {version[0]}.{version[1]} does not know sm_{architecture} yet; run `cuprnn check`"
 
 
 def _entry(source: Source, architecture: int) -> str:
     from cupy.cuda import nvrtc
 
-    identity = repr((source, architecture, nvrtc.getVersion(), _OPTIONS, sources_digest()))
+    identity = repr((source, architecture, nvrtc.getVersion(), _OPTIONS, digest_of(source.file)))
     return f"{Path(source.file).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
 
 
+def digest_of(file: str) -> str:
+    """Of a source and all that it includes."""
+    return _digest(KERNELS / file)
+
+
 @functools.cache
-def sources_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(KERNELS.rglob("*.cu*")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _digest(path: Path) -> str:
+    text = path.read_text("utf-8")
+    names = [name for name in re.findall(r'#include "(.+)"', text) if name != GENERATED]
+    included = [path.parent / name if (path.parent / name).exists() else KERNELS / name for name in names]
+    return hashlib.sha256(repr((text, list(map(_digest, included)))).encode()).hexdigest()

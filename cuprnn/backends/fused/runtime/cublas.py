@@ -1,7 +1,7 @@
 """GEMMs through cuBLASLt, whose one handle serves every thread and stream.
 
 CuPy's `matmul` has no per-call TF32 switch, cannot write float32 from half factors, and refuses to run under
-graph capture. Plain cuBLAS searches for a kernel at every new row count, which takes longer than a small layer.
+graph capture. Plain cuBLAS searches anew at every new row count, which takes longer than a small layer.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ _Opaque = c_uint64 * 128  # room for any descriptor
 
 
 class Signature(NamedTuple):
-    """c (m, n) = or += scale · a (m, k) · b (k, n), for row-major matrices with these pitches, in elements."""
+    """c (m, n) = or += scale · a (m, k) · b (k, n), for row-major matrices. Pitches count elements."""
 
     precision: str
     a_transposed: bool
@@ -50,7 +50,7 @@ class Problem(NamedTuple):
 
     shape: tuple[Number, Number, Number]
     bucket: tuple[int, int, int]
-    count: int
+    matrices: int
     starts: tuple[Number, Number, Number]
     strides: tuple[Number, Number, Number]
     is_scaled: bool
@@ -67,6 +67,7 @@ class Gemm:
         compute = {"tf32": _COMPUTE_TF32, "float64": _COMPUTE_64F}.get(precision, _COMPUTE_32F)
         if precision == "float32" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "1":
             compute = _COMPUTE_32F_PEDANTIC  # or that variable would turn it into TF32
+        self._number: Any
         self._number, self._scale = (c_double, SCALE_64) if precision == "float64" else (c_float, SCALE_32)
         self._operation = _made("MatmulDesc", c_int(compute), c_int(precision == "float64"))
         # cuBLAS is column-major, so it computes cᵀ = bᵀ·aᵀ.
@@ -75,15 +76,19 @@ class Gemm:
         self._algorithm = functools.cache(self._best_algorithm)
 
     def record(self, script: Script, problem: Problem) -> None:
-        signature, count, library = self._signature, problem.count, _library()
+        signature, count, library = self._signature, problem.matrices, _library()
         pitches = (pitch * size for pitch, size in zip(signature.pitches, signature.itemsizes, strict=True))
         alignment = script.alignment(*pitches, *problem.starts, *problem.strides)
         strided = tuple(map(bool, problem.strides))
         algorithm = self._algorithm(problem.bucket, count, strided, problem.workspace_bytes, alignment)
         of_a, of_b, of_c = layouts = self._layouts(problem.bucket, count, strided)
-        matrices = zip(layouts, self._stored(problem.shape), problem.strides, signature.itemsizes, strict=True)
+        matrices = zip(
+            layouts, self._stored(problem.shape), problem.strides, signature.itemsizes, strict=True
+        )
         for layout, (rows, columns), stride, itemsize in matrices:
-            attributes = {_ROWS: columns, _COLUMNS: rows} | ({_BATCH_STRIDE: stride // itemsize} if count > 1 else {})
+            attributes = {_ROWS: columns, _COLUMNS: rows} | (
+                {_BATCH_STRIDE: stride // itemsize} if count > 1 else {}
+            )
             for attribute, value in attributes.items():
                 if isinstance(value, int):
                     _set("MatrixLayout", layout, attribute, c_int64(value))
@@ -92,7 +97,20 @@ class Gemm:
                     script.add_for_new_sizes(library.cublasLtMatrixLayoutSetAttribute, call, _check)
         a, b, c = map(script.word, problem.starts)
         alpha = byref(script.word(self._scale) if problem.is_scaled else self._number(1))
-        head = self._handle, self._operation, alpha, b, of_b, a, of_a, byref(self._number(problem.accumulate)), c, of_c, c, of_c
+        head = (
+            self._handle,
+            self._operation,
+            alpha,
+            b,
+            of_b,
+            a,
+            of_a,
+            byref(self._number(problem.accumulate)),
+            c,
+            of_c,
+            c,
+            of_c,
+        )
         tail = script.word(problem.workspace), c_size_t(problem.workspace_bytes), script.word(STREAM)
 
         def fail(status: int) -> None:
@@ -102,7 +120,12 @@ class Gemm:
         script.add(library.cublasLtMatmul, (*head, algorithm, *tail), fail)
 
     def _best_algorithm(
-        self, shape: tuple[int, int, int], count: int, strided: tuple[bool, ...], workspace_bytes: int, alignment: int
+        self,
+        shape: tuple[int, int, int],
+        count: int,
+        strided: tuple[bool, ...],
+        workspace_bytes: int,
+        alignment: int,
     ) -> Any:
         of_a, of_b, of_c = self._layouts(shape, count, strided)
         preference, result, found = _made("MatmulPreference"), _Opaque(), c_int()
@@ -111,7 +134,9 @@ class Gemm:
         for attribute in _ALIGNMENTS:
             _set("MatmulPreference", preference, attribute, c_uint32(alignment))
         search = _library().cublasLtMatmulAlgoGetHeuristic
-        _check(search(self._handle, self._operation, of_b, of_a, of_c, of_c, preference, 1, result, byref(found)))
+        _check(
+            search(self._handle, self._operation, of_b, of_a, of_c, of_c, preference, 1, result, byref(found))
+        )
         if not found.value:
             _check(_NOT_SUPPORTED)
         return result  # it starts with the algorithm
@@ -119,15 +144,23 @@ class Gemm:
     def _stored(self, shape: tuple[Number, Number, Number]) -> list[tuple[Number, Number]]:
         """The rows and columns of a, b and c as they lie in memory."""
         m, n, k = shape
-        return [(k, m) if self._signature.a_transposed else (m, k), (n, k) if self._signature.b_transposed else (k, n), (m, n)]
+        return [
+            (k, m) if self._signature.a_transposed else (m, k),
+            (n, k) if self._signature.b_transposed else (k, n),
+            (m, n),
+        ]
 
     def _layouts(self, shape: tuple[int, int, int], count: int, strided: tuple[bool, ...]) -> list[Any]:
         signature, layouts = self._signature, []
         kinds = [_TYPES[signature.precision]] * 3
         if signature.wide_result and signature.itemsizes[0] == 2:
             kinds[2] = _TYPES["float32"]
-        for (rows, columns), kind, pitch, has_stride in zip(self._stored(shape), kinds, signature.pitches, strided, strict=True):
-            layouts.append(_made("MatrixLayout", c_int(kind), c_uint64(columns), c_uint64(rows), c_int64(pitch)))
+        for (rows, columns), kind, pitch, has_stride in zip(
+            self._stored(shape), kinds, signature.pitches, strided, strict=True
+        ):
+            layouts.append(
+                _made("MatrixLayout", c_int(kind), c_uint64(columns), c_uint64(rows), c_int64(pitch))
+            )
             if count > 1:
                 _set("MatrixLayout", layouts[-1], _BATCH_COUNT, c_int(count))
                 _set("MatrixLayout", layouts[-1], _BATCH_STRIDE, c_int64(has_stride * rows * pitch))
@@ -144,7 +177,11 @@ def new_handle() -> c_void_p:
 def _made(kind: str, *arguments: Any) -> Any:
     """A descriptor in memory of our own, which needs no destructor."""
     descriptor = _Opaque()
-    _check(getattr(_library(), f"cublasLt{kind}Init_internal")(descriptor, c_size_t(ctypes.sizeof(_Opaque)), *arguments))
+    _check(
+        getattr(_library(), f"cublasLt{kind}Init_internal")(
+            descriptor, c_size_t(ctypes.sizeof(_Opaque)), *arguments
+        )
+    )
     return descriptor
 
 

@@ -23,7 +23,11 @@ _JOB_COST, _LAUNCH_COST, _PARTIAL_TILE_COST, _CUBLAS_STAGE_COST = 1, 3, 0.04, 2
 
 def source_for(signature: Signature, architecture: int) -> Source | None:
     """`None` if it never serves such GEMMs."""
-    if signature.precision != "float32" or architecture not in _ARCHITECTURES or any(p % 4 for p in signature.pitches):
+    if (
+        signature.precision != "float32"
+        or architecture not in _ARCHITECTURES
+        or any(p % 4 for p in signature.pitches)
+    ):
         return None
     return Source.of(_FILE, {"a_along_k": not signature.a_transposed, "b_along_k": signature.b_transposed})
 
@@ -36,13 +40,18 @@ class Float32Gemm:
 
     def record(self, script: Script, problem: Problem) -> None:
         (m, n, k), (rows, columns, _), signature = problem.shape, problem.bucket, self._signature
-        gpu, count = self._gpu, problem.count
+        gpu, count = self._gpu, problem.matrices
         parts = best_split(*problem.bucket, count, gpu.limits.sms, problem.workspace_bytes)
         widths = m if signature.a_transposed else k, k if signature.b_transposed else n, n
-        if not parts or script.alignment(*problem.starts, *problem.strides, *(4 * each for each in widths)) < 16:
+        if (
+            not parts
+            or script.alignment(*problem.starts, *problem.strides, *(4 * each for each in widths)) < 16
+        ):
             self._library.record(script, problem)
             return
-        of_a, of_b, of_c = ((pitch, stride // 4) for pitch, stride in zip(signature.pitches, problem.strides, strict=True))
+        of_a, of_b, of_c = (
+            (pitch, stride // 4) for pitch, stride in zip(signature.pitches, problem.strides, strict=True)
+        )
         arguments = script.struct(
             struct(_FILE), of_a=of_a, of_b=of_b, of_c=of_c, m=m, n=n, k=k, count=count, parts=parts,
             accumulate=problem.accumulate, scale=SCALE_64 if problem.is_scaled else 1.0,

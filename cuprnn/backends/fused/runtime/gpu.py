@@ -46,7 +46,9 @@ class Gpu:
         shared_bytes = attributes["MaxSharedMemoryPerBlockOptin"]
         clusters = tuple(
             # With all the shared memory, each block has an SM to itself.
-            driver.Kernel(self._module(Source("probe.cu")), "probe", 256, shared_bytes, size, False).resident_clusters()
+            driver.Kernel(
+                self._module(Source("probe.cu")), "probe", 256, shared_bytes, size, False
+            ).resident_clusters()
             for size in range(2, _LARGEST_CLUSTER + 1)
             if self.architecture >= 90
         )
@@ -60,7 +62,7 @@ class Gpu:
             self._thread.entered = True
 
     def compile(self, needed: Iterable[Source], likely: Callable[[], Iterable[Source]] = tuple) -> None:
-        """Compile side by side. If that takes time anyway, idle cores take some that are `likely` to follow."""
+        """Compile side by side. Meanwhile, idle cores take some that are `likely` to follow."""
         sources = self._missing(needed)
         if not sources:
             return
@@ -86,7 +88,13 @@ class Gpu:
         return float32_gemm.source_for(signature, self.architecture)
 
     def _kernel(
-        self, source: Source, name: str, threads: int, shared_bytes: int = 0, cluster: int = 1, cooperative: bool = False
+        self,
+        source: Source,
+        name: str,
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        cooperative: bool = False,
     ) -> driver.Kernel:
         return driver.Kernel(self._module(source), name, threads, shared_bytes, cluster, cooperative)
 

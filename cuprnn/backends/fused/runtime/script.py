@@ -1,8 +1,8 @@
 """`Script`: launches that are recorded once, and then run for any addresses, T and lengths.
 
-A small layer takes the GPU less time than Python needs to describe it. But every argument that differs between
-calls is a sum of multiples of a few numbers. So a script holds the arguments ready in memory, brings those words
-up to date with one matrix product, and makes the bare calls. Nothing is captured, and no stream is involved.
+A small layer takes the GPU less time than Python needs to describe it. But every argument that differs
+between calls is a sum of multiples of a few numbers. So a script holds the arguments ready in memory, brings
+those words up to date with one matrix product, and makes the bare calls. No stream is captured.
 """
 
 import ctypes
@@ -31,7 +31,9 @@ class Affine:
         return Affine(terms, self.constant + other.constant) if terms else self.constant + other.constant
 
     def __mul__(self, factor: int) -> "Number":
-        return factor and Affine({name: own * factor for name, own in self.terms.items()}, self.constant * factor)
+        return factor and Affine(
+            {name: own * factor for name, own in self.terms.items()}, self.constant * factor
+        )
 
     def __sub__(self, other: "Number") -> "Number":
         return self + other * -1
@@ -75,7 +77,11 @@ class Script:
     """
 
     def __init__(self, names: Sequence[str], multiples: Mapping[str, int] = {}, sizes: int = 0) -> None:
-        self._columns, self._multiples, self._size_count = {name: i for i, name in enumerate(names)}, multiples, sizes
+        self._columns, self._multiples, self._size_count = (
+            {name: i for i, name in enumerate(names)},
+            multiples,
+            sizes,
+        )
         self._chunks: list[tuple[np.ndarray, dict[int, Affine]]] = []
         self._free, self._end = 0, 0
         self._calls: list[tuple[Any, tuple[Any, ...], Fail]] = []
@@ -119,7 +125,7 @@ class Script:
         """The largest power of two up to 16 that divides them all, in every run."""
         bits = 16
         for value in values:
-            bits |= getattr(value, "constant", value)
+            bits |= value.constant if isinstance(value, Affine) else value
             for name, factor in getattr(value, "terms", {}).items():
                 bits |= factor * self._multiples.get(name, 1)
         return bits & -bits
@@ -129,7 +135,10 @@ class Script:
         if self._free + nbytes > self._end:
             words = np.zeros(_CHUNK_BYTES // 8, np.uint64)
             self._chunks.append((words, {}))
-            self._free, self._end = words.ctypes.data + -words.ctypes.data % _ALIGNMENT, words.ctypes.data + words.nbytes
+            self._free, self._end = (
+                words.ctypes.data + -words.ctypes.data % _ALIGNMENT,
+                words.ctypes.data + words.nbytes,
+            )
         self._free += nbytes
         return self._free - nbytes
 

@@ -25,7 +25,7 @@ def struct(file: str, name: str = "Arguments", **sizes: int) -> Any:
         kind, is_pointer, names = _DECLARATION.fullmatch(declaration).groups()  # type: ignore[union-attr]
         for field in names.split(","):
             own, *lengths = re.findall(r"\w+", field)
-            member = ctypes.c_uint64 if is_pointer else _NUMBERS.get(kind) or struct(file, kind, **sizes)
+            member: Any = ctypes.c_uint64 if is_pointer else _NUMBERS.get(kind) or struct(file, kind, **sizes)
             for length in reversed(lengths):
                 member = member * (int(length) if length.isdecimal() else sizes[length])
             fields.append((own, member))

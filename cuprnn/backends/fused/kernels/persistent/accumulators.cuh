@@ -32,7 +32,8 @@ class AccumulatorChannel {
           const int first = first_accumulator(coords.warp_m, tile, coords.lane);
           Words<SPAN> words;
           EACH(i, SPAN) words[i] = bits_of(accumulators[tile + i / 2][n][i % 2 * 2 + odd]);
-          if constexpr (MEETS_IN_BLOCK) store(&shared.partials[coords.warp_k * TILE_SEQUENCES + row][first], words);
+          if constexpr (MEETS_IN_BLOCK)
+            store(&shared.partials[coords.warp_k * TILE_SEQUENCES + row][first], words);
           else if (WARPS_M * M_TILES * 16 == BLOCK_ACCUMULATORS || first < BLOCK_ACCUMULATORS)
             send_to_owner(row, first, words);
         }
@@ -52,8 +53,9 @@ class AccumulatorChannel {
     EACH(block, ACCUMULATOR_BLOCKS) {
       const int column = block * UNITS + coords.own_unit;
       EACH(source, SPLIT_K > 1 ? SPLIT_K : WARPS_K) {
-        const Units part = load<Units>(SPLIT_K > 1 ? inbox(received, source, coords.tile_sequence) + column
-                                                 : shared.partials[source * TILE_SEQUENCES + coords.tile_sequence] + column);
+        const Units part = load<Units>(
+            SPLIT_K > 1 ? inbox(received, source, coords.tile_sequence) + column
+                        : shared.partials[source * TILE_SEQUENCES + coords.tile_sequence] + column);
         product[block] = source ? product[block] + part : part;
       }
     }

@@ -10,15 +10,16 @@
 
 constexpr bool WAVEFRONT = SET_WAVEFRONT, ENSEMBLE = SET_ENSEMBLE;
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART, FLAGS = MASK || RESTART;
-constexpr int LISTED = SET_LISTED;  // the strands that have an entry; further members follow at even distances
+constexpr int LISTED =
+    SET_LISTED;  // the strands that have an entry; further members follow at even distances
 
 // Only the rows that a launch runs need exist.
 struct Strand {
-  Real* y;                 // (N, D, OUTPUT_PITCH), from the strand's direction on; backward: dy, or null
-  Real* tape;              // (N, SLOTS, PITCH); forward finds the feeds in it
-  Real* spent;             // like `tape`, and maybe the same: backward leaves the GEMMs' factors in it
-  float* scalars;          // (N, SCALARS) the tape's values that are one number for the row
-  const char* derived;     // what is computed from the parameters before the loop
+  Real* y;              // (N, D, OUTPUT_PITCH), from the strand's direction on; backward: dy, or null
+  Real* tape;           // (N, SLOTS, PITCH); forward finds the feeds in it
+  Real* spent;          // like `tape`, and maybe the same: backward leaves the GEMMs' factors in it
+  float* scalars;       // (N, SCALARS) the tape's values that are one number for the row
+  const char* derived;  // what is computed from the parameters before the loop
 };
 
 struct Arguments {
@@ -28,11 +29,11 @@ struct Arguments {
   Index strands, directions, reversed;
   Index layer;                 // of the first strand
   Index groups, first_strand;  // groups per strand, and this launch's first strand
-  Index wave, span;            // in a WAVEFRONT: the launch's number, and the steps that a strand takes in one
+  Index wave, span;  // in a WAVEFRONT: the launch's number, and the steps that a strand takes in one
   Index weights_stride, derived_stride, y_stride;  // bytes from member to member
-  const char* weights;         // the flat vector
-  const Word* flags;           // (E, D, N) of `Flag`
-  float* traced;               // (S, N, TRACED, PITCH)
+  const char* weights;                             // the flat vector
+  const Word* flags;                               // (E, D, N) of `Flag`
+  float* traced;                                   // (S, N, TRACED, PITCH)
   Words<4>* fragments;  // (S, GROUP_BLOCKS, CHUNKS, M_TILES, 2, MMA_THREADS) the matrix as threads hold it
   Word* operand_rings;  // (S, tiles, RING_SLOTS, SPLIT_K, SLICE_WORDS)
   Word* total_rings;    // (S, groups, RING_SLOTS, TILE_SEQUENCES, GROUP_BLOCKS, 4)
@@ -57,7 +58,8 @@ struct Arguments {
   }
 
   INLINE Parameters parameters_of(int strand) const {
-    return {{weights + member_of(strand) * weights_stride, strand_at(strand).derived}, sources[entry_of(strand)]};
+    return {{weights + member_of(strand) * weights_stride, strand_at(strand).derived},
+            sources[entry_of(strand)]};
   }
 
   // By earlier waves.

@@ -64,7 +64,7 @@ class Matrix {
   }
 
   static INLINE void add_mmas(float (&accumulators)[N_TILES][4], float (&corrections)[N_TILES][4],
-                                  const Words<4>& a, const Words<4> (&b)[N_TILES], int word) {
+                              const Words<4>& a, const Words<4> (&b)[N_TILES], int word) {
     if constexpr (CORRECTED) {
       const Words<4> fresh = {opaque(a[0]), opaque(a[1]), opaque(a[2]), opaque(a[3])};
       mma_float32(accumulators, corrections, fresh, [&](int n, int i) { return b[n][word + i]; });

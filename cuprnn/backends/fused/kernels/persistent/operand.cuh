@@ -32,7 +32,8 @@ class SharedOperand {
 
   INLINE SharedOperand(const Coords& coords, Shared& shared) : coords(coords), shared(shared) {
     if (!coords.runs_mma) return;
-    for (int i = coords.thread; i < 2 * TILE_SEQUENCES * ROW_WORDS; i += MMA_THREADS) (&shared.words[0][0][0])[i] = 0;
+    for (int i = coords.thread; i < 2 * TILE_SEQUENCES * ROW_WORDS; i += MMA_THREADS)
+      (&shared.words[0][0][0])[i] = 0;
     if constexpr (ROUTE == Route::cluster)
       if (coords.thread == 0) shared.mbarriers.init();
   }
@@ -46,7 +47,8 @@ class SharedOperand {
         EACH(i, GROUP_BLOCKS)
           store_to_peer((coords.rank + i + 1) % GROUP_BLOCKS, own + word, shared.mbarriers.of(turn), piece);
     });
-    if constexpr (ROUTE == Route::cluster) shared.mbarriers.expect(turn, TILE_SEQUENCES * BLOCK_WORDS * sizeof(Word));
+    if constexpr (ROUTE == Route::cluster)
+      shared.mbarriers.expect(turn, TILE_SEQUENCES * BLOCK_WORDS * sizeof(Word));
   }
 
   INLINE void multiply(int, int turn, const Matrix& matrix, Accumulators& accumulators) {
@@ -156,7 +158,8 @@ class RingOperand {
     return complete;
   }
 
-  // A word that had not arrived makes every sum of its sequence NaN, so one tile of accumulators shows them all.
+  // A word that had not arrived makes every sum of its sequence NaN, so one tile of accumulators shows them
+  // all.
   static INLINE bool has_nan(const Accumulators& accumulators) {
     float total = 0;
     EACH(n, N_TILES) total += accumulators[0][n][0] + accumulators[0][n][1];

@@ -69,7 +69,8 @@ struct Pass {
 
   INLINE void store_last_state(const Visit& done) const {
     for_state(done, [&](int block, int u, int state, Index at) {
-      const bool is_cut = BACKWARD && args.states.is_cut(args.batch, args.member_of(coords.strand), coords.sequence(done));
+      const bool is_cut =
+          BACKWARD && args.states.is_cut(args.batch, args.member_of(coords.strand), coords.sequence(done));
       if (coords.finishes()) args.states.write(state, at, is_cut ? 0 : carried[block][u]);
       else resting(done, block)[u] = carried[block][u];
     });
@@ -132,10 +133,14 @@ struct Pass {
     return most;
   }
 
-  template <int MAXIMA, int N> INLINE void reduce_rows(float (&shares)[N]) { context.totals.reduce<MAXIMA>(shares); }
+  template <int MAXIMA, int N> INLINE void reduce_rows(float (&shares)[N]) {
+    context.totals.reduce<MAXIMA>(shares);
+  }
   template <class Own = Context> INLINE void send(const Operand& a) { static_cast<Own&>(context).send(a); }
   template <class Own = Context> INLINE Product receive() { return static_cast<Own&>(context).receive(); }
-  template <class Own = Context> INLINE Product gemm(const Operand& a) { return static_cast<Own&>(context).gemm(a); }
+  template <class Own = Context> INLINE Product gemm(const Operand& a) {
+    return static_cast<Own&>(context).gemm(a);
+  }
 
   // What the cell writes. Forward, the row is that of the step before.
 
@@ -143,9 +148,15 @@ struct Pass {
     if (is_within(BLOCK_WIDTH)) store(output(before.row) + START, pack(real_part<BLOCK_WIDTH>(y)));
   }
 
-  INLINE void save(int slot, const Units& a) const { store(in_tape(strand.tape, before.row, slot), pack_finite(a)); }
-  INLINE void save_bounded(int slot, const Units& a) const { store(in_tape(strand.tape, before.row, slot), pack_as_float16(a)); }
-  INLINE void save_operand(int slot, const Units& a) const { store(in_tape(strand.tape, before.row, slot), pack(a)); }
+  INLINE void save(int slot, const Units& a) const {
+    store(in_tape(strand.tape, before.row, slot), pack_finite(a));
+  }
+  INLINE void save_bounded(int slot, const Units& a) const {
+    store(in_tape(strand.tape, before.row, slot), pack_as_float16(a));
+  }
+  INLINE void save_operand(int slot, const Units& a) const {
+    store(in_tape(strand.tape, before.row, slot), pack(a));
+  }
 
   // In a half type, two slots hold all the bits of a float.
   INLINE void save_wide(int slot, const Units& a) const {
@@ -223,7 +234,8 @@ struct Pass {
     if (!BACKWARD || !is_after) return;
     EACH(number, DY_BLOCKS) {
       const bool is_given = exists && strand.y && is_within(dy_span(number).width);
-      start_copy(target.dy[number][thread], is_given ? output(row) + dy_span(number).start : first_slot, is_given);
+      start_copy(target.dy[number][thread], is_given ? output(row) + dy_span(number).start : first_slot,
+                 is_given);
     }
     EACH(number, BACKWARD * SCALARS)
       start_copy(target.scalars[number][thread], row_of(strand.scalars, row, SCALARS) + number, exists);
@@ -239,7 +251,8 @@ struct Pass {
 
   INLINE Units* parked(const Visit& of, int block) const {
     Units* const own = args.parked + (coords.rank * CARRIED * CELL_THREADS + thread);
-    return row_of(own, coords.tile_number(of.tile), GROUP_BLOCKS * CARRIED * CELL_THREADS) + block * CELL_THREADS;
+    return row_of(own, coords.tile_number(of.tile), GROUP_BLOCKS * CARRIED * CELL_THREADS) +
+           block * CELL_THREADS;
   }
 
   INLINE float* resting(const Visit& of, int block) const {
@@ -255,7 +268,8 @@ struct Pass {
     EACH(block, STATE_BLOCKS) {
       const StateBlock own = state_block(block);
       EACH(u, WIDTH)
-        if (coords.is_real(u, own.width)) use(block, u, own.state, row * own.state_width + own.start + coords.unit + u);
+        if (coords.is_real(u, own.width))
+          use(block, u, own.state, row * own.state_width + own.start + coords.unit + u);
     }
   }
 };

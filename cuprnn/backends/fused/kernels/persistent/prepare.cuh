@@ -20,7 +20,8 @@ INLINE Words<4> fragment_of(const Parameters& parameters, int rank, int chunk, i
   const int lane = thread % 32, warp_m = thread / 32 % WARPS_M, warp_k = thread / 32 / WARPS_M;
   const int word = (warp_k * CHUNKS + chunk) * CHUNK_WORDS + lane % 4 * 4 + index % 2 * 2;
   // Neighbours on either axis have the same rank and block, so one lookup serves them all.
-  const auto n = locate(first_accumulator(warp_m, index / 2, lane), rank / SPLIT_K * SPLIT_K, SPLIT_K, ACCUMULATOR_BLOCKS);
+  const auto n = locate(first_accumulator(warp_m, index / 2, lane), rank / SPLIT_K * SPLIT_K, SPLIT_K,
+                        ACCUMULATOR_BLOCKS);
   const auto k = locate(word * PER_WORD, rank % SPLIT_K * SENDERS, SENDERS, OPERAND_BLOCKS);
   const MatrixBlock part = matrix_block(n.block * OPERAND_BLOCKS + k.block);
   Words<4> fragment = {};
@@ -46,12 +47,14 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
     constexpr int PER_BLOCK = CHUNKS * CHUNK_FRAGMENTS * MMA_THREADS;
     for (Index i = start; i < args.strands * GROUP_BLOCKS * PER_BLOCK; i += stride) {
       const int block = i / PER_BLOCK, within = i % PER_BLOCK, fragment = within / MMA_THREADS;
-      args.fragments[i] = fragment_of(args.parameters_of(block / GROUP_BLOCKS), block % GROUP_BLOCKS,
-                                      fragment / CHUNK_FRAGMENTS, fragment % CHUNK_FRAGMENTS, within % MMA_THREADS);
+      args.fragments[i] =
+          fragment_of(args.parameters_of(block / GROUP_BLOCKS), block % GROUP_BLOCKS,
+                      fragment / CHUNK_FRAGMENTS, fragment % CHUNK_FRAGMENTS, within % MMA_THREADS);
     }
   }
   if constexpr (ROUTE == Route::l2 && GEMMS > 0)
-    for (Index i = 4 * start; i < args.strands * tile_count(args) * RING_SLOTS * SLOT_WORDS; i += 4 * stride) {
+    for (Index i = 4 * start; i < args.strands * tile_count(args) * RING_SLOTS * SLOT_WORDS;
+         i += 4 * stride) {
       const int word = i / (8 * CHUNK_WORDS) % BLOCK_CHUNKS * CHUNK_WORDS + i % CHUNK_WORDS;
       const Word fill = word < BLOCK_WORDS ? ring::EMPTY : 0;  // nobody ever sends the padding
       store(args.operand_rings + i, Words<4>{fill, fill, fill, fill});

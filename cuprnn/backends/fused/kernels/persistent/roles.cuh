@@ -19,15 +19,16 @@ class Roles {
     shared.accumulators.init(MMA_THREADS);
   }
 
-  // The last accumulators have been read and, unless tiles are interleaved, the block's operand has been sent.
+  // The last accumulators have been read and, unless tiles are interleaved, the block's operand has been
+  // sent.
   INLINE void signal_go() {
     if constexpr (SPECIALISED) shared.go.arrive();
   }
 
   INLINE void await_go() { await(shared.go); }
 
-  // The GEMM's accumulators are in shared memory, or on their way to other blocks. In that case the block's own
-  // cell may not hear from this warp, so the next go has to.
+  // The GEMM's accumulators are in shared memory, or on their way to other blocks. In that case the block's
+  // own cell may not hear from this warp, so the next go has to.
   INLINE void signal_accumulators() {
     if constexpr (SPLIT_K > 1) signal_go();
     else if constexpr (SPECIALISED) shared.accumulators.arrive();

@@ -41,7 +41,9 @@ class RowTotals {
  private:
   static constexpr int ROUNDS = ceil_div(GROUP_BLOCKS, ROW_LANES);
 
-  static INLINE float combined(bool is_maximum, float a, float b) { return is_maximum ? largest(a, b) : a + b; }
+  static INLINE float combined(bool is_maximum, float a, float b) {
+    return is_maximum ? largest(a, b) : a + b;
+  }
 
   template <int MAXIMA, int N> INLINE void over_lanes(float (&values)[N]) {
     UNROLL for (int distance = 1; distance < ROW_LANES; distance *= 2)
@@ -52,7 +54,8 @@ class RowTotals {
     Words<4>* const inbox = shared.inbox + (turn & 1) * GROUP_BLOCKS * TILE_SEQUENCES + coords.tile_sequence;
     EACH(round, ROUNDS) {
       const int peer = round * ROW_LANES + coords.row_lane;
-      if (peer < GROUP_BLOCKS) store_to_peer(peer, inbox + coords.rank * TILE_SEQUENCES, shared.mbarriers.of(turn), message);
+      if (peer < GROUP_BLOCKS)
+        store_to_peer(peer, inbox + coords.rank * TILE_SEQUENCES, shared.mbarriers.of(turn), message);
     }
     shared.mbarriers.expect(turn, GROUP_BLOCKS * TILE_SEQUENCES * sizeof(message));
     shared.mbarriers.wait(turn);

@@ -64,7 +64,8 @@ struct Coords {
 
   // The time of the step that this pass takes as its `count`th in the visit's tile.
   INLINE int time(const Visit& visit, int count) const {
-    return from_the_end ? (WAVEFRONT ? int(args.batch.steps) - done : visit.length) - 1 - count : done + count;
+    return from_the_end ? (WAVEFRONT ? int(args.batch.steps) - done : visit.length) - 1 - count
+                        : done + count;
   }
 
   // The thread's row in that step.

@@ -1,13 +1,15 @@
 // How the recurrent GEMM is cut up. `Tiling` in plan/tiling.py chooses the settings and explains them.
 //
-// The GEMM takes OPERAND_BLOCKS blocks of units to ACCUMULATOR_BLOCKS: 1 to 4 in an LSTM, and 4 to 1 backward.
+// The GEMM takes OPERAND_BLOCKS blocks of units to ACCUMULATOR_BLOCKS: 1 to 4 in an LSTM, and 4 to 1
+// backward.
 #pragma once
 
 #include "arguments.cuh"
 
 enum class Route { block, cluster, l2 };
 constexpr Route ROUTE = Route::SET_ROUTE;
-constexpr int GROUP_BLOCKS = SET_GROUP_BLOCKS, UNITS = SET_UNITS, SPLIT_K = SET_SPLIT_K, TILE_SEQUENCES = SET_TILE_SEQUENCES;
+constexpr int GROUP_BLOCKS = SET_GROUP_BLOCKS, UNITS = SET_UNITS, SPLIT_K = SET_SPLIT_K,
+              TILE_SEQUENCES = SET_TILE_SEQUENCES;
 constexpr int WARPS_M = SET_WARPS_M, WARPS_K = SET_WARPS_K, ROW_LANES = SET_ROW_LANES;
 constexpr int REGISTER_CHUNKS = SET_REGISTER_CHUNKS, SHARED_CHUNKS = SET_SHARED_CHUNKS;
 constexpr int WINDOW = SET_WINDOW, STAGES = SET_STAGES, RING_SLOTS = SET_RING_SLOTS;
@@ -29,7 +31,8 @@ constexpr int SENDERS = GROUP_BLOCKS / SPLIT_K;  // the blocks whose operand one
 constexpr int OWN_ACCUMULATORS = ACCUMULATOR_BLOCKS * UNITS, BLOCK_ACCUMULATORS = SPLIT_K * OWN_ACCUMULATORS;
 constexpr int OWN_WORDS = OPERAND_BLOCKS * UNITS / PER_WORD, BLOCK_WORDS = SENDERS * OWN_WORDS;
 
-// A warp holds M_TILES tiles of 16 accumulators by CHUNKS chunks. A chunk is two mma deep: 16 bytes for each lane.
+// A warp holds M_TILES tiles of 16 accumulators by CHUNKS chunks. A chunk is two mma deep: 16 bytes for each
+// lane.
 constexpr int CHUNK_WORDS = 16;
 constexpr int M_TILES = ceil_div(BLOCK_ACCUMULATORS, 16 * WARPS_M), N_TILES = TILE_SEQUENCES / 8;
 constexpr int CHUNKS = ceil_div(BLOCK_WORDS, CHUNK_WORDS* WARPS_K), BLOCK_CHUNKS = CHUNKS * WARPS_K;
@@ -46,9 +49,11 @@ INLINE int first_accumulator(int warp_m, int tile, int lane) {
 
 INLINE int tile_count(const Arguments& args) { return ceil_div(args.batch.sequences, TILE_SEQUENCES); }
 
-static_assert(UNITS % 8 == 0 && TILE_SEQUENCES % 8 == 0 && GROUP_BLOCKS * UNITS >= HIDDEN && GROUP_BLOCKS % SPLIT_K == 0);
+static_assert(UNITS % 8 == 0 && TILE_SEQUENCES % 8 == 0 && GROUP_BLOCKS * UNITS >= HIDDEN &&
+              GROUP_BLOCKS % SPLIT_K == 0);
 static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= CELL_TEAM && (!SPECIALISED || GEMMS == 1));
-static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_ACCUMULATORS, "nobody would wait for a warp that has no accumulators");
+static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_ACCUMULATORS,
+              "nobody would wait for a warp that has no accumulators");
 static_assert(ROUTE == Route::l2 || !INTERLEAVED);
 static_assert(ROUTE == Route::l2 || !GEMMS || (ROUTE == Route::block ? SENDERS : SPLIT_K) == 1);
 static_assert(!INTERLEAVED || STAGES == 1);
