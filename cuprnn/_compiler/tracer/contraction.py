@@ -121,8 +121,8 @@ def _norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) 
 def _log_sum_exp(a: Traced, axis: Any, *, keepdims: bool) -> Traced:
     axes = _axes(a, axis, "this reduction")
     shift = mapped(lambda node: graph.apply("stop_gradient", node), _max(a, axes, keepdims=True))
-    shift = np.where(np.isfinite(shift), shift, 0)
-    total = np.log(np.exp(a - shift).sum(axes, keepdims=True)) + shift
+    finite: Any = np.where(np.isfinite(shift), shift, 0)
+    total = np.log(np.exp(a - finite).sum(axes, keepdims=True)) + finite
     return total if keepdims else squeeze(total, axes)
 
 
