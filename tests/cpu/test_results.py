@@ -1,5 +1,7 @@
 """Awkward cells and sizes, against the reference."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -68,7 +70,7 @@ def test_many_chunks_and_turns(reverse, fresh, launches, monkeypatch):
     monkeypatch.setattr(sums, "_MOST_ROWS", 500)
     lengths = np.random.default_rng(0).integers(0, 61, 60)
     check(random_case("lstm", steps=60, size=60, lengths=lengths, mask=True, reverse=reverse), COMPILED_CPU)
-    assert all(len(each.division.shares[0].spans) > 3 * each.division.turn for each in launches)
+    assert all(each.division.shares[0].length > 3 * each.division.turn for each in launches)
 
 
 def test_a_long_sum_of_equal_terms_keeps_its_digits():
@@ -123,6 +125,24 @@ def test_a_stream_in_other_types(cell, precision):
 
 
 def assert_streams(case):
-    stream = cuprnn.layers.Stream(case.w, batch_size=5, backend="cpu")
+    stream = cuprnn.layers.Stream(case.w, batch_size=case.x.shape[1], backend="cpu")
     y = np.stack([stream(x) for x in case.x])
     assert_results_close(named(y, stream.state), named(*infer(widened(case).to(CPU))), case)
+
+
+def test_a_stream_wider_than_a_turn(fresh, monkeypatch):
+    monkeypatch.setattr(division, "_TURN", 1)
+    case = random_case("gru", size=101, steps=2).but(state=None)
+    assert_streams(case)
+
+
+def test_a_long_sequence_leaves_nothing_of_its_size_behind():
+    w, x = cuprnn.init("rnn_tanh", 1, 1), np.ones((1_000_000, 1, 1), "float32")
+    cuprnn.infer(w, x[:2], backend="cpu")
+    tracemalloc.start()
+    try:
+        y = cuprnn.infer(w, x, backend="cpu")[0]
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert y.nbytes <= held < 1.5 * y.nbytes

@@ -96,7 +96,7 @@ class Cpu(RowBackend):
         return kernels.compiled.cache_info().currsize
 
     def clear_cache(self) -> None:
-        for cache in _CACHES:
+        for cache in (*_CACHES, self._layout):
             cache.cache_clear()
         runtime.Scratch.spare.clear()
 

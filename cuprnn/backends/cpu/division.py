@@ -1,17 +1,19 @@
 """How a layer's work is divided: among threads, and within a thread into groups, chunks and turns."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from cuprnn.backends.batch import Batch
+from cuprnn.backends.cpu.native.library import MOST_TILE_ROWS
 
 _LEAST_SHARE = 4 << 20  # multiply-adds, about 0.1 ms: what it takes to wake a thread
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
-_CHUNK_BYTES = 192 << 10
-_LEAST_TEAM_BYTES = 96 << 10
+_CHUNK_BYTES, _CHUNK_ROWS = 192 << 10, 256
+_LEAST_TEAM_BYTES = 48 << 10  # of a step's matrices for each thread, to pay for their meeting at every GEMM
 
 
 class Cost(NamedTuple):
@@ -23,18 +25,46 @@ class Cost(NamedTuple):
     chunk_row_bytes: int
 
 
-class Share(NamedTuple):
-    """One thread's work. `spans` are as `native.kernel` takes them."""
+class Share:
+    """One thread's work: some sequences in one direction, group after group.
 
-    direction: int
-    spans: np.ndarray
+    Attributes:
+        group: The most sequences that go through the steps together.
+        length: The number of its spans.
+    """
+
+    def __init__(self, batch: Batch, sequences: range, most: int, direction: int, backwards: bool) -> None:
+        self.direction, self._batch, self._backwards = direction, batch, backwards
+        even = math.ceil(len(sequences) / math.ceil(len(sequences) / most))
+        self.group = min(even + -even % MOST_TILE_ROWS, len(sequences))
+        self._firsts = np.array(sequences[:: self.group])
+        self._sizes = np.minimum(sequences.stop - self._firsts, self.group)
+        steps = batch.lengths[self._firsts]
+        self._starts, self.length = np.cumsum(steps) - steps, int(steps.sum())
+
+    def spans(self, first: int, most: int) -> np.ndarray:
+        """As `native.kernel` takes them. All of a long sequence's would outweigh the sequence."""
+        batch, indices = self._batch, np.arange(first, min(first + most, self.length))
+        indices = self.length - 1 - indices if self._backwards else indices
+        groups = self._starts.searchsorted(indices, "right") - 1
+        table = np.empty((len(indices), 4), np.int64)
+        rows, sequences, sizes, times = table.T
+        sequences[:], sizes[:], times[:] = (
+            self._firsts[groups],
+            self._sizes[groups],
+            indices - self._starts[groups],
+        )
+        rows[:] = sequences + (batch.offsets[times] if batch.ragged else times * batch.size)
+        if batch.ragged:
+            np.minimum(sizes, batch.batch_sizes[times] - sequences, out=sizes)
+        return table
 
 
 class Division(NamedTuple):
     """Attributes:
     threads: How many take part.
     by_units: They divide each GEMM's columns, and not the shares.
-    group: The most sequences that go through the steps together.
+    group: The largest of the shares'.
     turn: The most spans in one call of the kernel.
     """
 
@@ -54,9 +84,11 @@ def threads_for(cost: Cost, size: int, rows: int, directions: int, allowed: int)
     """The number of threads, the shares of each direction, and `by_units`."""
     threads = max(1, min(allowed, directions * rows * cost.row // _LEAST_SHARE))
     # A thread that streams the matrices from afar needs several sequences to use them on.
-    parts = max(1, min(threads // directions, size // (1 if cost.loop_bytes <= _CACHED_BYTES else 6)))
+    parts = max(
+        1, min(threads // directions, size // (1 if cost.loop_bytes <= _CACHED_BYTES else MOST_TILE_ROWS))
+    )
     matrix_bytes = cost.loop_bytes or cost.chunk_matrix_bytes
-    team = min(threads, 2 * matrix_bytes // _LEAST_TEAM_BYTES)
+    team = min(threads, matrix_bytes // _LEAST_TEAM_BYTES)
     if 2 * team > 3 * parts * directions:
         return team, 1, True
     return min(threads, parts * directions), parts, False
@@ -67,33 +99,20 @@ def divide(cost: Cost, batch: Batch, backwards: tuple[bool, ...], allowed: int) 
     size = int(np.count_nonzero(batch.lengths))
     threads, parts, by_units = threads_for(cost, size, batch.rows, len(backwards), allowed)
     most = 24 if cost.loop_bytes <= _CACHED_BYTES else 96
-    # Parts have about as many rows each.
-    middles = np.cumsum(batch.lengths[:size]) - batch.lengths[:size] / 2
-    cuts = sorted(set(np.searchsorted(middles, np.linspace(0, batch.rows, parts + 1)).tolist()))
-    tables = [_spans(batch, first, last, most) for first, last in itertools.pairwise(cuts)]
+    cuts = [0, size]
+    if parts > 1:  # they get about as many rows each
+        middles = np.cumsum(batch.lengths[:size]) - batch.lengths[:size] / 2
+        cuts = sorted(set(np.searchsorted(middles, np.linspace(0, batch.rows, parts + 1)).tolist()))
     shares = tuple(
-        Share(direction, np.ascontiguousarray(table[::-1] if reverse else table))
+        Share(batch, range(*ends), most, direction, reverse)
         for direction, reverse in enumerate(backwards)
-        for table in tables
+        for ends in itertools.pairwise(cuts)
     )
-    group = max(int(table[0, 2]) for table in tables)
-    fitting = 256 if cost.chunk_matrix_bytes > _CACHED_BYTES else _CHUNK_BYTES // cost.chunk_row_bytes
-    chunk_rows = min(max(group, min(fitting, 256), 48), batch.rows)
+    group = max(share.group for share in shares)
+    # A chunk stays in the cache, unless it takes more rows to pay for fetching the matrices.
+    fitting = _CHUNK_ROWS if cost.chunk_matrix_bytes > _CACHED_BYTES else _CHUNK_BYTES // cost.chunk_row_bytes
+    chunk_rows = min(max(group, min(fitting, _CHUNK_ROWS), 48), batch.rows)
     per_chunk = chunk_rows // group
     turn = per_chunk * min(max(1, _TURN // (cost.row * chunk_rows)), 64)
     turn = min(turn, max(1, 8 * _TURN // (cost.row * max(group, 8))))  # even a chunk may take too long
     return Division(shares, threads, by_units, group, chunk_rows, turn)
-
-
-def _spans(batch: Batch, first: int, last: int, most: int) -> np.ndarray:
-    """Those of these sequences, group after group."""
-    group = -(-(last - first) // -(-(last - first) // most))
-    group += -group % 6 if group < last - first else 0  # whole tiles
-    tables = []
-    for start in range(first, last, group):
-        steps = int(batch.lengths[start])
-        table = np.empty((steps, 4), np.int64)
-        table[:, 0], table[:, 1], table[:, 3] = batch.offsets[:steps] + start, start, np.arange(steps)
-        table[:, 2] = np.minimum(batch.batch_sizes[:steps], min(start + group, last)) - start
-        tables.append(table)
-    return np.concatenate(tables)

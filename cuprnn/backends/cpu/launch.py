@@ -18,7 +18,6 @@ from cuprnn.backends.batch import Batch
 from cuprnn.backends.cpu import sources
 from cuprnn.backends.cpu.division import divide
 from cuprnn.backends.cpu.kernels import Kernel
-from cuprnn.backends.cpu.native.kernel import SPAN_BYTES
 from cuprnn.backends.cpu.native.library import LEAST_DOT_DEPTH, MOST_DOT_ROWS, PackArguments
 from cuprnn.backends.cpu.native.target import LINE
 from cuprnn.backends.cpu.program import Backward
@@ -47,7 +46,7 @@ class Launch:
     """Args:
         threads: The most that it may use.
         into_dw: Whether a matrix's gradient may be made right in dw.
-        repeats: Whether the packed weights will serve many runs.
+        repeats: Whether it will be `run` again and again, each time whole, on the same packed weights.
 
     Attributes:
         nbytes: Of scratch memory.
@@ -62,7 +61,10 @@ class Launch:
         is_backward = isinstance(kernel.program, Backward)
         backwards = (is_backward, not is_backward) if spec.bidirectional else (spec.reverse != is_backward,)
         self.division = divide(kernel.cost, batch, backwards, threads)
-        self._span_counts = [len(share.spans) for share in self.division.shares]
+        self._length = max(share.length for share in self.division.shares)
+        self._first_spans = [
+            share.spans(0, self._length if repeats else self.division.turn) for share in self.division.shares
+        ]
         self._derived: dict[Node, None] = {}
 
         # Scratch starts with the words: the kernel's table, and then what `pack` takes.
@@ -72,7 +74,8 @@ class Launch:
         self._room(8 * (self._table_size + 2 + packing))
         packs, self._packs_first, common = self._packing(repeats)
         self.places, fresh = [], set(range(spec.directions))
-        for direction, spans in self.division.shares:
+        for share, spans in zip(self.division.shares, self._first_spans, strict=True):
+            direction = share.direction
             own = self._own(direction, into_dw and direction in fresh)
             own |= {"spans": _number(address_of(spans)), "span_count": _number(len(spans))}
             self.places.append(self._common(direction) | common[direction] | own)
@@ -126,16 +129,15 @@ class Launch:
 
     def turns(self, memory: Scratch, threads: Threads) -> Iterator[bool]:
         """Run the kernel a few hundredths of a second at a time. Each turn says whether another follows."""
-        turn, counts = self.division.turn, self._span_counts
-        most = max(counts)
-        for done in range(0, most, turn):
+        turn = self.division.turn
+        for done in range(0, self._length, turn):
             if done:
-                self.column(memory, "spans")[:] += turn * SPAN_BYTES
+                tables = [share.spans(done, turn) for share in self.division.shares]
+                self.column(memory, "spans")[:] = list(map(address_of, tables))
+                self.column(memory, "span_count")[:] = list(map(len, tables))
                 self.column(memory, "adds")[:] = 1
-            if most > turn:
-                self.column(memory, "span_count")[:] = [min(count - done, turn) for count in counts]
             self.run(memory, threads)
-            yield done + turn < most
+            yield done + turn < self._length
 
     def run(self, memory: Scratch, threads: Threads) -> None:
         threads.run(self.kernel.address, memory.address, len(self.places), self.division.by_units)
@@ -197,7 +199,7 @@ class Launch:
             uses[gemm.matrix] += -(-rows // self.division.chunk_rows)
         for each in program.loop_body:
             if isinstance(each, Gemm):
-                uses[each.matrix] += max(self._span_counts)
+                uses[each.matrix] += self._length
         return {
             matrix
             for matrix, value in program.matrices.items()

@@ -15,7 +15,7 @@ from cuprnn.backends.cpu.native.target import LINE, Target
 from cuprnn.backends.cpu.program import Program
 from cuprnn.backends.cpu.schedule import Gemm, Operation
 
-SPAN_BYTES = 32
+_SPAN_BYTES = 32
 
 
 class Writer:
@@ -72,8 +72,8 @@ class Writer:
         chunks.repeat(last, 1)
 
     def _span(self, index: Value, position: Any) -> Span:
-        address = self._slot("spans") + index * SPAN_BYTES
-        row, sequence, size, time = ((address + offset).load() for offset in range(0, SPAN_BYTES, 8))
+        address = self._slot("spans") + index * _SPAN_BYTES
+        row, sequence, size, time = ((address + offset).load() for offset in range(0, _SPAN_BYTES, 8))
         return Span(row, sequence, size, time, position)
 
     def _each_span(self, first: Value, last: Value, operations: Sequence[Operation]) -> None:

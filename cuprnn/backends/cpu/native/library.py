@@ -19,7 +19,7 @@ from cuprnn.backends.cpu.native.target import LINE, Target
 
 _DEPTH = 512  # of a block of k: that much of a panel stays in the first cache
 _BLOCK_BYTES = 160 << 10  # so much of A stays in the second
-_MOST_ROWS, _MOST_PANELS = 6, 6  # of a tile, each of which takes a register for its address
+MOST_TILE_ROWS, _MOST_PANELS = 6, 6  # each takes a register for its address
 MOST_DOT_ROWS, LEAST_DOT_DEPTH = 8, 128  # within these, dot products beat packing
 _LEAST_SHARED_WORK = 1 << 11  # rows·k·panels
 
@@ -111,7 +111,7 @@ def _next_count(left: Value, most: Any) -> Value:
 def _gemm_share(module: Module, target: Target, panel: Type, pack_panels: Function) -> Function:
     """A strip of B stays in the first cache while a block of A's rows passes. Share −1 is the whole."""
     accumulators = target.registers * 3 // 4 * target.vector_bytes // LINE
-    most_rows = min(accumulators, _MOST_ROWS)
+    most_rows = min(accumulators, MOST_TILE_ROWS)
     widest = [min(accumulators // rows, _MOST_PANELS) for rows in range(1, most_rows + 1)]
     tiles = []
     for count, most in enumerate(widest, 1):
