@@ -108,9 +108,8 @@ def test_a_half_state_is_rounded_between_steps_as_numpy_rounds(dtype):
     w = cuprnn.init(Adding(), 64, 64, dtype=dtype)
     w["a_l0"] = 1
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
-    every = every[~(abs(every.astype("float32")) < 1e-30)]
-    first = np.resize(every, (1024, 64))
     with np.errstate(all="ignore"):
+        first = np.resize(every[~(abs(every.astype("float32")) < 1e-30)], (1024, 64))
         parts = np.random.default_rng(0).choice([2.0**-8, 2.0**-11, 0.3, -0.7], first.shape)
         x = np.stack([first, (first.astype("float32") * parts).astype(dtype), -first])
     actual, expected = (
