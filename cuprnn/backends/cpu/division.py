@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.cpu.native.library import MOST_TILE_ROWS
+from cuprnn.backends.cpu.native.gemm import MOST_TILE_ROWS
 
 _LEAST_SHARE = 4 << 20  # multiply-adds, about 0.1 ms: what it takes to wake a thread
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals

@@ -18,7 +18,8 @@ from cuprnn.backends.batch import Batch
 from cuprnn.backends.cpu import sources
 from cuprnn.backends.cpu.division import divide
 from cuprnn.backends.cpu.kernels import Kernel
-from cuprnn.backends.cpu.native.library import LEAST_DOT_DEPTH, MOST_DOT_ROWS, PackArguments
+from cuprnn.backends.cpu.native.gemm import LEAST_DOT_DEPTH, MOST_DOT_ROWS
+from cuprnn.backends.cpu.native.packing import PackArguments
 from cuprnn.backends.cpu.native.target import LINE
 from cuprnn.backends.cpu.program import Backward
 from cuprnn.backends.cpu.runtime import Scratch, Threads, address_of
@@ -97,8 +98,13 @@ class Launch:
 
     def bases_of(self, problem: Problem) -> Bases:
         """All but the arrays that a layer takes and gives."""
-        bases: Bases = {"weights": problem.w.flat, "live": problem.mask, "restart": problem.restart}
-        bases["first_step"] = int(problem.first_step)
+        bases: Bases = {
+            "weights": problem.w.flat,
+            "live": problem.mask,
+            "first_step": int(problem.first_step),
+        }
+        if problem.restart is not None:
+            bases["restart"] = np.ascontiguousarray(problem.restart)
         if self._derived:
             self._derive(problem, bases)
         if self._has_rates:

@@ -19,7 +19,7 @@ _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
 
 
 class Library:
-    """`native.library` and `native.sharing`, loaded. Calls let go of the GIL."""
+    """`native.library`, loaded. Calls let go of the GIL."""
 
     def __init__(self, itemsize: int) -> None:
         code = jit.Code(library.text(jit.host(), itemsize))

@@ -315,6 +315,12 @@ class Module:
         return Value(user, POINTER, f"bitcast ({kind}* @{name} to i8*)")
 
 
+def read(record: Any, address: Value, pointers: Sequence[str]) -> Any:
+    """A named tuple of the 64-bit words at this address."""
+    kinds = [POINTER if name in pointers else INT for name in record._fields]
+    return record(*((address + 8 * index).load(kind) for index, kind in enumerate(kinds)))
+
+
 def _signature(result: Type, arguments: Sequence[Value]) -> str:
     return f"{result} ({', '.join(str(each.type) for each in arguments)})"
 

@@ -8,9 +8,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from cuprnn.backends.cpu.native import ir, maps
+from cuprnn.backends.cpu.native.gemm import GemmArguments
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Value
-from cuprnn.backends.cpu.native.library import GemmArguments, PackArguments
 from cuprnn.backends.cpu.native.maps import Frame, Span
+from cuprnn.backends.cpu.native.packing import PackArguments
 from cuprnn.backends.cpu.native.target import LINE, Target
 from cuprnn.backends.cpu.program import Program
 from cuprnn.backends.cpu.schedule import Gemm, Operation

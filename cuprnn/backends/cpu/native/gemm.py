@@ -1,0 +1,180 @@
+"""`gemm(arguments)`: C = A·B, or C += A·B, in tiles whose sums stay in registers.
+
+From packed panels it adds in the same order, whatever the rows and the threads are.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+from cuprnn.backends.cpu.native import functions, ir, packing
+from cuprnn.backends.cpu.native.ir import INT, POINTER, Function, Module, Type, Value
+from cuprnn.backends.cpu.native.target import LINE, Target
+
+_DEPTH = 512  # of a block of k: that much of a panel stays in the first cache
+_BLOCK_BYTES = 160 << 10  # so much of A stays in the second
+MOST_TILE_ROWS, _MOST_PANELS = 6, 6  # each takes a register for its address
+MOST_DOT_ROWS, LEAST_DOT_DEPTH = 8, 128  # within these, dot products beat packing
+_LEAST_SHARED_WORK = 1 << 11  # rows·k·panels
+
+
+class GemmArguments(NamedTuple):
+    """64-bit words. Distances are in bytes. Whole panels of C are written."""
+
+    a: Any
+    a_row: Any
+    a_k: Any
+    b: Any
+    unpacked: Any  # null, or `PackArguments`: then `b` is only room for it, as it must be if A is transposed
+    c: Any
+    c_row: Any
+    rows: Any
+    depth: Any
+    panels: Any
+    adds: Any
+    backwards: Any  # start with the last panels, which the previous step left in the cache
+    team: Any
+    shares: Any
+
+
+def define(module: Module, target: Target, panel: Type, share_out: Function, pack_panels: Function) -> None:
+    gemm_share = _gemm_share(module, target, panel, pack_panels)
+    f = module.function("gemm", POINTER)
+    (address,) = f.arguments
+    g = _read_gemm(address)
+    is_shared = (g.shares > 1) & (g.rows * g.depth * g.panels >= _LEAST_SHARED_WORK)
+    with f.when(is_shared):
+        f.call(share_out, g.team, gemm_share, address, g.shares)
+    with f.when(is_shared ^ 1):
+        f.call(gemm_share, address, -1)
+
+
+def _read_gemm(address: Value) -> GemmArguments:
+    return ir.read(GemmArguments, address, ("a", "b", "unpacked", "c", "team"))
+
+
+def _next_count(left: Value, most: Any) -> Value:
+    """At most `most`, and such that the last two counts are nearly equal."""
+    return (left > most).choose((left + 1 >> 1).at_most(most), left)
+
+
+def _gemm_share(module: Module, target: Target, panel: Type, pack_panels: Function) -> Function:
+    """A strip of B stays in the first cache while a block of A's rows passes. Share −1 is the whole."""
+    accumulators = target.registers * 3 // 4 * target.vector_bytes // LINE
+    most_rows = min(accumulators, MOST_TILE_ROWS)
+    widest = [min(accumulators // rows, _MOST_PANELS) for rows in range(1, most_rows + 1)]
+    tiles = []
+    for count, most in enumerate(widest, 1):
+        own = [_tile(module, panel, count, panels) for panels in range(1, most + 1)]
+        tiles += own + own[-1:] * (_MOST_PANELS - most)
+
+    f = module.function("gemm_share", POINTER, INT)
+    address, share = f.arguments
+    g, table = _read_gemm(address), module.table(f, "tiles", tiles)
+    # Divisions are slow, and the smallest GEMMs need none.
+    first_panel, last_panel = f.either(
+        share >= 0, lambda: [edge * g.panels // g.shares for edge in (share, share + 1)], [0, g.panels]
+    )
+    is_turned, is_unpacked = g.a_k.differs(panel.itemsize), g.unpacked.differs(0)
+    is_few = is_unpacked & (is_turned ^ 1) & (g.rows <= MOST_DOT_ROWS) & (g.depth >= LEAST_DOT_DEPTH)
+    with f.when(is_few), f.when(packing.read_arguments(g.unpacked).k_stride.equals(panel.itemsize)):
+        f.call(_dots(module, target, panel), address, first_panel, last_panel)
+        f.leave()
+    fitting = f.value(_BLOCK_BYTES // panel.itemsize // most_rows)
+    (block_rows,) = f.either(
+        g.rows > 8 * most_rows, lambda: [(fitting // g.depth).at_least(8) * most_rows], [g.rows]
+    )
+    with f.when(is_turned):
+        f.call(pack_panels, g.unpacked, first_panel, last_panel, g.b + first_panel * g.depth * LINE)
+    is_unpacked = is_unpacked ^ is_turned
+    most_panels = f.value(widest[-1])
+    for count, most in enumerate(widest[:-1], 1):
+        most_panels = g.rows.equals(count).choose(most, most_panels)
+    most_panels = is_unpacked.choose(most_panels.at_most(4 * target.vector_bytes // LINE), most_panels)
+    is_backwards = g.backwards.differs(0) & (g.rows <= most_rows)
+
+    blocks = f.loop(0)
+    (first_row,) = blocks.values
+    last_row = first_row + _next_count(g.rows - first_row, block_rows)
+    strips = f.loop(last_panel - first_panel)
+    (left,) = strips.values
+    strips.leave_unless(left > 0)
+    panels = _next_count(left, most_panels)
+    start = is_backwards.choose(first_panel + left - panels, last_panel - left)
+    strip, c = g.b + is_unpacked.choose(first_panel, start) * g.depth * LINE, g.c + start * LINE
+    with f.when(is_unpacked):
+        f.call(pack_panels, g.unpacked, start, start + panels, strip)
+    with f.each(0, g.depth, _DEPTH) as k:
+        a, b, depth = g.a + k * g.a_k, strip + k * LINE, (g.depth - k).at_most(_DEPTH)
+        down = f.loop(first_row)
+        (row,) = down.values
+        rows = _next_count(last_row - row, most_rows)
+        tile = (table + (rows * _MOST_PANELS + panels - (_MOST_PANELS + 1)) * 8).load(POINTER)
+        f.call(tile, address, a + row * g.a_row, b, c + row * g.c_row, depth, g.adds | k)
+        down.repeat(row + rows, provided=row + rows < last_row)
+    strips.repeat(left - panels)
+    blocks.repeat(last_row, provided=last_row < g.rows)
+    return f
+
+
+def _tile(module: Module, panel: Type, rows: int, panels: int) -> Function:
+    """So much of C, with its sums in registers."""
+    f = module.function(f"tile_{rows}x{panels}", POINTER, POINTER, POINTER, POINTER, INT, INT)
+    address, a, b, c, depth, adds = f.arguments
+    g = _read_gemm(address)
+    a_rows = [(a + g.a_row * row).opaque() for row in range(rows)]
+    b_panels = [(b + g.depth * (index * LINE)).opaque() for index in range(panels)]
+    end = depth * LINE
+    loop = f.loop(0, 0, *[f.value(0, panel)] * (rows * panels))
+    in_a, in_b, *sums = loop.values
+    for each in b_panels if rows > 2 else ():  # with fewer rows the loads alone keep the memory busy
+        (each + in_b + 32 * LINE).prefetch()
+    lines = [(each + in_b).load(panel) for each in b_panels]
+    for row, start in enumerate(a_rows):
+        factor = (start + in_a).load(panel.times(0)).spread(panel.lanes)
+        for index, line in enumerate(lines, row * panels):
+            sums[index] = factor.times_plus(line, sums[index])
+    in_b = in_b + LINE
+    loop.repeat(in_a + g.a_k, in_b, *sums, provided=in_b.differs(end))
+    places = [c + (g.c_row * row + index * LINE) for row in range(rows) for index in range(panels)]
+    sums = f.either(
+        adds.differs(0), lambda: [s + p.load(panel) for p, s in zip(places, sums, strict=True)], sums
+    )
+    for place, total in zip(places, sums, strict=True):
+        place.store(total)
+    return f
+
+
+def _dots(module: Module, target: Target, panel: Type) -> Function:
+    """Some panels of C from a B that is read where it lies, column by column. It serves a few rows of A."""
+    f = module.function("dots", POINTER, INT, INT)
+    address, first, last = f.arguments
+    g, size = _read_gemm(address), panel.itemsize
+    m, vector, end = (
+        packing.read_arguments(g.unpacked),
+        panel.times(target.vector_bytes // size),
+        g.depth * size,
+    )
+    whole = end & -target.vector_bytes
+    with f.each(first * panel.lanes, last * panel.lanes, 4) as left, f.each(0, g.rows, 2) as top:
+        # The last row and column stand in for those beyond them.
+        rows = [(top + row).at_most(g.rows - 1) for row in range(2)]
+        a_rows = [(g.a + row * g.a_row).opaque() for row in rows]
+        b_columns = [
+            (m.source + (left + i).at_most(m.columns - 1) * m.column_stride).opaque() for i in range(4)
+        ]
+        sums = [f.value(0, panel.times(1))] * 8
+        for start, stop, kind in ((whole, end, panel.times(1)), (0, whole, vector)):
+            loop = f.loop(start, *[f.value(0, kind)] * 8)
+            offset, *partial = loop.values
+            loop.leave_unless(offset < stop)
+            pairs = itertools.product(
+                *([(each + offset).load(kind) for each in side] for side in (a_rows, b_columns))
+            )
+            loop.repeat(
+                offset + kind.lanes * size,
+                *(a.times_plus(b, s) for (a, b), s in zip(pairs, partial, strict=True)),
+            )
+            sums = [functions.folded([total, each], "add") for total, each in zip(sums, partial, strict=True)]
+        for (row, column), total in zip(itertools.product(rows, range(4)), sums, strict=True):
+            (g.c + (row * g.c_row + (left + column) * size)).store(total)
+    return f
