@@ -67,8 +67,9 @@ def _node_weights(spec: Spec, named: dict[str, Tensor], layer: int, direction: i
 
     def ordered(kind: str, order: list[int] = gates) -> Tensor:
         size, whole = spec.hidden_size, named.get(key(kind, layer, direction))
-        if whole is None:
-            return named[key("weight_hh", layer, direction)].new_zeros(len(order) * size)
+        if whole is None:  # new zeros would be folded on the CPU, and could not join weights on a GPU
+            other = named[key("bias_hh" if kind == "bias_ih" else "bias_ih", layer, direction)]
+            return other - other
         return torch.cat([whole[gate * size : (gate + 1) * size] for gate in order])
 
     found = {"W": ordered("weight_ih"), "R": ordered("weight_hh")}
