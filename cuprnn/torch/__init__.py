@@ -2,7 +2,7 @@
 
 A module checks its arguments in `_call`, and then takes one of two ways to the operator:
 
-    _eager       plain tensors: one autograd node, and no dispatcher
+    _eager       plain tensors: one autograd node, and no dispatcher; the steps of a loop share a `_bundle`
     _general     all else: `_library`'s registered operators, with `_vmap`'s rules, and `_unrolled` for
                  forward mode and gradients of gradients
 

@@ -81,7 +81,7 @@ def layers(
         x = form.checked(x.transpose(-3, -2) if swapped and rank > 2 else x, "input", form.dtype)
         x = x.unsqueeze(1) if unbatched else x
         _check_input(x, layout, 3, "(B, T, " if swapped else "(T, B, ", input)
-        steps, size, _ = x.shape[-3:]
+        *_, steps, size, _ = x.shape
 
     # Packed sequences run in their sorted order. Its indices lie on the GPU, where PyTorch needs no wait.
     states = list(parts)

@@ -11,6 +11,7 @@ from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
 from cuprnn.spec import Spec, check_seed
 from cuprnn.torch import _general, _private
+from cuprnn.torch._bundle import bundle_of
 from cuprnn.torch._library import Call, as_seed
 from cuprnn.torch._memory import dense
 from cuprnn.torch._parameters import FlatBuffer, WholeLayout
@@ -83,7 +84,11 @@ def run(
     if not tracked:
         return results
     # The node is made after the launch, so that the GPU works meanwhile.
-    return _attach((results, saved, passes, buffer, inputs), x, *states, *parameters)
+    bundle = None
+    if inputs.batch.steps == 1 and len(parameters) > 1 and states[0] is not None and states[0].grad_fn:
+        bundle = bundle_of(buffer, parameters, passes.memory.stream())
+    done = results, saved, passes, buffer, inputs, parameters, bundle
+    return _attach(done, x, *states, *(parameters if bundle is None else (bundle.handle,)))
 
 
 class Recurrence(torch.autograd.Function):
@@ -94,10 +99,10 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, done: tuple[Any, ...], *sources: Tensor | None) -> tuple[Tensor, ...]:
-        results, saved, passes, buffer, inputs = done
+        results, saved, passes, buffer, inputs, parameters, ctx.bundle = done
         ctx.work = passes, buffer, inputs[3:], saved.backend, saved.note
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*sources, *saved.buffers)
+        ctx.save_for_backward(inputs.x, *inputs.states, *parameters, *saved.buffers)
         return tuple(results)
 
     @staticmethod
@@ -105,19 +110,25 @@ class Recurrence(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
         passes, buffer, rest, backend, note = ctx.work
         tensors, needed, count = ctx.saved_tensors, ctx.needs_input_grad[1:], len(cotangents)
-        x, states, parameters = tensors[0], tensors[1:count], tensors[count : len(needed)]
+        layout, retain, end = buffer.layout, _private.keeps_graph(), count + len(buffer.layout.names)
+        x, states, parameters = tensors[0], tensors[1:count], tensors[count:end]
         needs = any(needed[count:]), needed[0], any(needed[1:count])
+        buffer.bundle = None  # the next loop makes its own
         if torch.is_grad_enabled() or _private.is_intercepted() or not _are_plain(cotangents):
             inputs = Inputs(None, x, states, *rest)
             found = _general_backward(passes, buffer, parameters, inputs, cotangents, needs)
+            if ctx.bundle is not None:
+                found[count:] = [layout.join(found[count:], x) if needs[0] else None]
             return None, *(each if need else None for each, need in zip(found, needed, strict=True))
 
         x, states = dense(x), [state if state is None else dense(state) for state in states]
         inputs = Inputs(buffer.weights(parameters, x), x, states, *rest)
-        saved, dw_dtype = Saved(backend, tensors[len(needed) :], note), (parameters or [x])[0].dtype
-        dw, dx, dstates = passes.backward(inputs, saved, cotangents, needs, dw_dtype, _private.keeps_graph())
+        saved, dw_dtype = Saved(backend, tensors[end:], note), (parameters or [x])[0].dtype
+        dw, dx, dstates = passes.backward(inputs, saved, cotangents, needs, dw_dtype, retain)
         dstates = [dstates[index] if need else None for index, need in enumerate(needed[1:count])]
-        return None, dx, *dstates, *([None] * len(parameters) if dw is None else buffer.layout.views(dw))
+        if ctx.bundle is not None:
+            return None, dx, *dstates, dw
+        return None, dx, *dstates, *([None] * len(parameters) if dw is None else layout.views(dw))
 
 
 _attach = _private.bare_apply(Recurrence)

@@ -90,6 +90,7 @@ class FlatBuffer:
 
     def __init__(self, layout: FlatLayout) -> None:
         self.layout = layout
+        self.bundle: Any = None  # a weak reference, for `_bundle`
         self._held: tuple[Tensor, list[Tensor], list[torch.dtype]] | None = None
 
     def weights(self, parameters: Sequence[Tensor], x: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ class FlatBuffer:
         if flat is None:
             with torch.no_grad():
                 flat = dense(self.layout.join(parameters, x))
-        return flat if flat.dtype == x.dtype and flat.device == x.device else flat.to(x)
+        return flat if flat.dtype is x.dtype and flat.device == x.device else flat.to(x)
 
     def gather(self, parameters: Sequence[Any]) -> None:
         """Make the parameters views of one vector, unless they are or cannot be."""

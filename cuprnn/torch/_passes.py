@@ -51,13 +51,21 @@ class Passes:
             narrow_states,
         )
         self.draws = settings.draws
-        self._device, self._gpu = device, device.index if device.type == "cuda" else None
+        self._device, self._is_half = device, dtype.itemsize == 2
+        # With one GPU, there is no need to ask which is current.
+        self._gpu = device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
         self.state_dtypes = [getattr(torch, each.name) for each in self.operator.state_dtypes]
+        shapes = self.operator.shapes(0, 0)
+        self._members, self._output_size = shapes.y[:-3], shapes.y[-1]
+        self._states = [
+            (s[:-2], s[-1], kind) for s, kind in zip(shapes.states, self.state_dtypes, strict=True)
+        ]
 
     @functools.cached_property
-    def _memory(self) -> HostMemory:
+    def memory(self) -> HostMemory:
         # Made on first use, and so never while tensors are fake.
-        return (HostMemory if self._gpu is None else GpuMemory)(self._device, self.settings.deterministic)
+        kind = HostMemory if self._device.type == "cpu" else GpuMemory
+        return kind(self._device, self.settings.deterministic)
 
     def forward(self, inputs: Inputs, tape: Tensor | None = None) -> tuple[list[Tensor], Saved]:
         """y and the final states, and what backward needs."""
@@ -65,9 +73,9 @@ class Passes:
             with torch.cuda.device(self._gpu):
                 return self.forward(inputs, tape)
         x, batch = inputs.x, inputs.batch
-        shapes = self.operator.shapes(batch.padded_steps, batch.size, batch.rows if inputs.packed else None)
-        y, states = x.new_empty(*shapes.y), self._empty_states(x, shapes.states)
-        return [y, *states], self.operator.forward(self._memory, inputs, Outputs(y, states), tape)
+        rows = (batch.rows,) if inputs.packed else (batch.padded_steps, batch.size)
+        y, states = x.new_empty(*self._members, *rows, self._output_size), self._empty_states(inputs)
+        return [y, *states], self.operator.forward(self.memory, inputs, Outputs(y, states), tape)
 
     def backward(
         self,
@@ -87,19 +95,17 @@ class Passes:
         x, (need_w, need_x, need_states) = inputs.x, needs
         dy, *dfinal = [each if each is None else dense(each) for each in cotangents]
         # Under autocast the sum over all steps could overflow a half type.
-        wide_dw = dw_dtype == torch.float32 and x.dtype.itemsize == 2
+        wide_dw = self._is_half and dw_dtype == torch.float32
         dw = torch.empty_like(inputs.weights, dtype=dw_dtype if wide_dw else None) if need_w else None
         dx = torch.empty_like(x) if need_x else None
-        dstates = None
-        if need_states:
-            dstates = self._empty_states(x, self.operator.shapes(0, inputs.batch.size).states)
+        dstates = self._empty_states(inputs) if need_states else None
         request = Request(dy, dfinal, dw, dx, dstates, wide_dw, retain=retain)
-        self.operator.backward(self._memory, inputs, saved, request)
+        self.operator.backward(self.memory, inputs, saved, request)
         return dw, dx, dstates
 
-    def _empty_states(self, x: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-        kinds = zip(shapes, self.state_dtypes, strict=True)
-        return [x.new_empty(*shape, dtype=dtype) for shape, dtype in kinds]
+    def _empty_states(self, inputs: Inputs) -> list[Tensor]:
+        empty, size = inputs.x.new_empty, inputs.batch.size
+        return [empty(*leading, size, width, dtype=dtype) for leading, width, dtype in self._states]
 
 
 passes_for = functools.lru_cache(maxsize=256, typed=True)(Passes)
@@ -109,7 +115,7 @@ def batch_of(x: Tensor, lengths: Any, batch_sizes: Tensor | None) -> Batch:
     """Of a time-major or a packed x."""
     if batch_sizes is not None:
         return _packed_batch(tuple(batch_sizes.tolist()), x.shape[-2])
-    steps, size, _ = x.shape[-3:]
+    *_, steps, size, _ = x.shape
     if lengths is None:
         return full_batch(steps, size)
     lengths = lengths.numpy(force=True) if isinstance(lengths, Tensor) else lengths

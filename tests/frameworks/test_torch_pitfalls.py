@@ -1,7 +1,9 @@
 """The ways in which recurrent layers under autograd have failed their users."""
 
+import functools
 import gc
 import itertools
+import operator
 import weakref
 
 import pytest
@@ -21,7 +23,7 @@ from tests.frameworks.torch_support import (
     with_gradients,
 )
 
-rnn = torch.nn.utils.rnn
+rnn, checkpoint = torch.nn.utils.rnn, pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 
 @on_devices
@@ -37,6 +39,49 @@ def test_backward_in_eval_mode_and_with_frozen_weights(frozen, device):
         return [given.grad, *(p.grad for p in layer.parameters() if p.grad is not None)]
 
     assert_all_close(*map(gradients, twins("LSTM", device, 3, 8, 2, dropout=0.5)), precision_on(device))
+
+
+@on_devices
+@pytest.mark.parametrize("way", ["plain", "twice", "frozen", "replaced", "penalty", "checkpoint"])
+def test_a_loop_over_steps_gives_the_gradients_of_torch_nn(way, device):
+    x = torch.randn(5, 1, 2, 3)
+
+    def gradients(layer):
+        given, state, ys = beside(layer, x), None, []
+        earlier = layer(given[0], layer(given[1])[1])  # a loop that never sees its backward
+        wrap = functools.partial(checkpoint, use_reentrant=False) if way == "checkpoint" else operator.call
+        parameters = list(layer.parameters())
+        layer.bias_hh_l0.requires_grad_(way != "frozen")
+        for time, each in enumerate(given):
+            if way == "replaced" and time == 3:
+                layer.weight_ih_l1 = torch.nn.Parameter(layer.weight_ih_l1.detach() * 2)
+                parameters.append(layer.weight_ih_l1)
+            y, state = wrap(layer, each, state)
+            ys.append(y)
+        loss = loss_of(ys)
+        if way == "twice":
+            loss.backward(retain_graph=True)
+        if way == "penalty":
+            loss = sum(
+                each.square().sum() for each in torch.autograd.grad(loss, parameters, create_graph=True)
+            )
+        loss.backward()
+        return earlier, given.grad, [each.grad for each in parameters if each.grad is not None]
+
+    assert_all_close(*map(gradients, twins("LSTM", device, 3, 8, 2)), precision_on(device))
+
+
+def test_the_steps_of_one_loop_share_their_edge_to_the_parameters():
+    module, x = ours.GRU(3, 8), torch.randn(1, 2, 3)
+
+    def loop():
+        second = module(x, module(x)[1])[1]
+        third = module(x, second)[1]
+        third.sum().backward()
+        return [each.grad_fn.next_functions[-1][0] for each in (second, third)]
+
+    (first, again), (later, _) = loop(), loop()
+    assert first is again and first is not later
 
 
 def test_zoneout_in_eval_mode_has_no_gradient_and_says_so():
