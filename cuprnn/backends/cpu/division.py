@@ -10,6 +10,7 @@ from cuprnn.backends.batch import Batch
 from cuprnn.backends.cpu.native.gemm import MOST_TILE_ROWS
 
 _LEAST_SHARE = 4 << 20  # multiply-adds, about 0.1 ms: what it takes to wake a thread
+_RUNS_IN_A_WAKING = 16
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
 _CHUNK_BYTES, _CHUNK_ROWS = 192 << 10, 256
@@ -94,10 +95,14 @@ def threads_for(cost: Cost, size: int, rows: int, directions: int, allowed: int)
     return min(threads, parts * directions), parts, False
 
 
-def divide(cost: Cost, batch: Batch, backwards: tuple[bool, ...], allowed: int) -> Division:
-    """`backwards` says of each direction whether it starts at the last step."""
+def divide(cost: Cost, batch: Batch, backwards: tuple[bool, ...], allowed: int, repeats: bool) -> Division:
+    """Args:
+    backwards: Whether each direction starts at the last step.
+    repeats: Runs follow each other closely, so that the helpers stay awake and less work pays for them.
+    """
     size = int(np.count_nonzero(batch.lengths))
-    threads, parts, by_units = threads_for(cost, size, batch.rows, len(backwards), allowed)
+    rows = batch.rows * (_RUNS_IN_A_WAKING if repeats else 1)
+    threads, parts, by_units = threads_for(cost, size, rows, len(backwards), allowed)
     most = 24 if cost.loop_bytes <= _CACHED_BYTES else 96
     cuts = [0, size]
     if parts > 1:  # they get about as many rows each

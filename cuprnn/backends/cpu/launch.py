@@ -61,7 +61,7 @@ class Launch:
         self._program, self._itemsize, spec = kernel.program, kernel.program.form.itemsize, task.spec
         is_backward = isinstance(kernel.program, Backward)
         backwards = (is_backward, not is_backward) if spec.bidirectional else (spec.reverse != is_backward,)
-        self.division = divide(kernel.cost, batch, backwards, threads)
+        self.division = divide(kernel.cost, batch, backwards, threads, repeats)
         self._length = max(share.length for share in self.division.shares)
         self._first_spans = [
             share.spans(0, self._length if repeats else self.division.turn) for share in self.division.shares

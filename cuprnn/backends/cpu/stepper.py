@@ -63,9 +63,11 @@ class Stepper:
             bases |= launch.bases_of(problem)
             launch.start(bases, memory, threads)
 
+        teams = launch.column(memory, "team")
+
         def with_threads() -> None:
             with Threads(kernel.library, count) as threads:
-                launch.column(memory, "team")[:] = threads.team
+                teams.fill(threads.team)
                 launch.run(memory, threads)
 
         alone = functools.partial(kernel.library.run, 0, kernel.address, memory.address, 1)
