@@ -18,7 +18,7 @@ _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_TF32 = 68, 69, 70, 7
 _TRANSPOSE_A, _TRANSPOSE_B = 3, 4  # of a matmul
 _ROWS, _COLUMNS, _BATCH_COUNT, _BATCH_STRIDE = 2, 3, 5, 6  # of a layout
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # of a preference
-_REDUCE_IN_COMPUTE_TYPE = 2
+_REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANYHOW = 2, 7
 _ALLOCATION_FAILED, _NOT_SUPPORTED = 3, 15
 _Opaque = c_uint64 * 128  # room for any descriptor
 
@@ -128,9 +128,11 @@ class Gemm:
         alignment: int,
     ) -> Any:
         of_a, of_b, of_c = self._layouts(shape, count, strided)
+        # Split-K may add its parts up in c itself, unless that would round them to a half type.
+        schemes = _REDUCE_IN_COMPUTE_TYPE if self._signature.itemsizes[2] == 2 else _REDUCE_ANYHOW
         preference, result, found = _made("MatmulPreference"), _Opaque(), c_int()
         _set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(workspace_bytes))
-        _set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(_REDUCE_IN_COMPUTE_TYPE))
+        _set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(schemes))
         for attribute in _ALIGNMENTS:
             _set("MatmulPreference", preference, attribute, c_uint32(alignment))
         search = _library().cublasLtMatmulAlgoGetHeuristic
