@@ -9,6 +9,8 @@ import pytest
 
 import cuprnn
 from cuprnn import backends
+from cuprnn._core import choice, contest
+from cuprnn.backends.fused.runtime import compiler
 from tests.core.oracles import DEEP, LENGTHS
 from tests.support import (
     CPU,
@@ -124,8 +126,8 @@ def test_explain_gives_memory_of_the_right_order(target):
     [
         ({"precision": "float32"}, ("fused", "cudnn")),
         ({"precision": "float32", "mask": True}, ("fused",)),
-        ({"precision": "float32", "proj_size": 9}, ("cudnn",)),
-        ({"precision": "float64"}, ("cudnn",)),
+        ({"precision": "float32", "proj_size": 9}, ("fused", "cudnn")),
+        ({"precision": "float64"}, ("fused", "cudnn")),
     ],
     ids=str,
 )
@@ -139,16 +141,43 @@ def test_auto_runs_what_explain_names(settings, allowed):
 
 
 @pytest.mark.gpu
-def test_auto_warns_once_when_a_gpu_falls_back_and_a_named_back_end_raises(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
-    case = random_case(peephole=True).to(FUSED)
+def test_auto_goes_on_where_fused_cannot_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUPRNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "_OPTIONS", (*compiler._OPTIONS, "--no-such-option"))
+    monkeypatch.setattr(choice, "_warned", set())
+    plain, case = (random_case(precision="float32", hidden_size=29, peephole=each) for each in (False, True))
+    moved = plain.to(FUSED)
+    y, _, tape = cuprnn.forward(moved.w, moved.x, moved.state)
+    assert tape.backend == "cudnn"
+    assert_close(y, run(widened(plain), CPU)["y"], "float32")
+    assert "could not compile" in cuprnn.explain(moved.w, moved.x).rejected["fused"]
+
+    case = case.to(FUSED)
     with pytest.warns(RuntimeWarning, match="reference") as caught:
         tapes = [cuprnn.forward(case.w, case.x)[2] for _ in range(2)]
     assert [tape.backend for tape in tapes] == ["reference"] * 2
     assert [warning.filename for warning in caught] == [__file__]
-    for backend, reason in (("fused", "float64"), ("cudnn", "peephole")):
-        with pytest.raises(cuprnn.Unsupported, match=reason):
+    for backend, reason in (("fused", "could not compile"), ("cudnn", "peephole")):
+        with pytest.raises(cuprnn.Error, match=reason):
             cuprnn.infer(case.w, case.x, backend=backend)
+
+
+@pytest.mark.gpu
+def test_auto_times_an_uncertain_choice_once_unless_told_not_to(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUPRNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(backends.get("fused"), "against_cudnn", lambda task, size: (False, False))
+    timed, seconds = [], contest._seconds
+    monkeypatch.setattr(
+        contest, "_seconds", lambda name, *rest: timed.append(seconds(name, *rest)) or name != "fused"
+    )
+    case = random_case(precision="float32", hidden_size=30).to(FUSED)
+    monkeypatch.setenv("CUPRNN_AUTOTUNE", "0")
+    assert cuprnn.forward(case.w, case.x)[2].backend == "cudnn" and not timed
+    monkeypatch.delenv("CUPRNN_AUTOTUNE")
+    for _ in range(2):
+        monkeypatch.setattr(contest, "_winners", {})  # as in a new process
+        assert cuprnn.forward(case.w, case.x)[2].backend == "fused"
+    assert len(timed) == 2 and all(0 < each < np.inf for each in timed)
 
 
 @pytest.mark.gpu

@@ -47,7 +47,7 @@ def prefer(monkeypatch, algorithm):
 
 
 def algorithm_that_runs(case):
-    return support.forward(case.to(CUDNN))[2]._open().saved.calls[0].plan.algorithm
+    return support.forward(case.to(CUDNN))[2]._open().saved.note[0].calls[0].plan.algorithm
 
 
 @pytest.mark.parametrize("precision", ["float64", "float32", "float16", "bfloat16"])

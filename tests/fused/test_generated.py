@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn import cells
+from cuprnn import backends, cells
+from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.program import program_of
 from tests.cells.zoo import ZOO
+from tests.fused.conftest import HOST
 from tests.fused.families import ELEMENTWISE_FAMILIES, FAMILIES, REDUCING_FAMILIES
 from tests.fused.test_kernels import EVERY_OPTION, FEW_STEPS, RAGGED
 from tests.support import check, random_case, task_of
@@ -98,3 +100,17 @@ def test_an_ensemble_with_every_option(target):
         **EVERY_OPTION,
     }
     assert checked_obstacle(random_case(precision="float32", **settings).but(state=None), target) is None
+
+
+def test_a_display_gpu_is_given_no_kernel_that_its_watchdog_would_stop(host_gpu):
+    case = random_case(precision="float32", **SHORT).to(HOST)
+    host_gpu.has_watchdog = True
+    assert checked_obstacle(case, HOST) is None
+    assert "watchdog" in backends.refusal("fused", task_of(case), 3, 10**7)
+
+
+def test_a_gpu_without_cooperative_launch_still_runs_the_staged_loop(host_gpu):
+    host_gpu.limits = Limits(61, 8, 49_152, cooperative=False)
+    assert "8.0" in checked_obstacle(
+        random_case("gru", precision="float32", **SHORT | {"hidden_size": 40}), HOST
+    )

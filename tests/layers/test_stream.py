@@ -139,7 +139,7 @@ def test_refused_input_leaves_the_state_alone(target):
 def test_auto_takes_the_stepper_where_it_can():
     w = cuprnn.init("lstm", 192, 160, num_layers=3, device="cuda")
     assert Stream(w).backend == "stepper"
-    assert Stream(w, zoneout=0.1).backend != "stepper"
+    assert Stream(cuprnn.init("lstm", 192, 160, layer_norm=True, device="cuda")).backend == "fused"
     with pytest.raises(TypeError, match="is on cpu"):
         Stream(w)(np.zeros((1, 192), np.float32))
 
