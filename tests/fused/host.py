@@ -35,6 +35,10 @@ class HostGpu:
     def architecture(self):
         return self.limits.architecture
 
+    @property
+    def has_wgmma(self):
+        return self.architecture == 90
+
     def empty(self, shape, dtype):
         """Fresh arrays hold NaN, and lie between fences that show a stray write."""
         nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize

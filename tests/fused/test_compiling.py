@@ -20,14 +20,14 @@ pytest.importorskip("cupy")
 on_both = pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"])
 
 
-def registers_used(source, limits, kernel):
-    """Fails if `kernel` spills."""
+def registers_used(source, limits, kernel, spilled=0):
+    """Fails if `kernel` spills more bytes than that."""
     _, report = compiler.compile_source(source, limits.architecture)
     found = re.search(
         rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report
     )
     assert found, report
-    assert int(found[1]) == 0, report
+    assert int(found[1]) <= spilled, report
     return int(found[2])
 
 
@@ -35,11 +35,9 @@ def loops_of(program, sequences, steps=1):
     """The sources of the forward and the backward time loop."""
     for backward in (False, True):
         wavefront = program.span(backward, program.task.mask, sequences, steps) > 0
-        yield (
-            pass_of(program, Form(backward, False, True, wavefront, False))
-            .launches_for(sequences)[0]
-            .sources[0]
-        )
+        inside = () if backward or wavefront else program.feeds_inside(sequences)
+        form = Form(backward, False, True, wavefront, False, feeds_inside=inside)
+        yield pass_of(program, form).launches_for(sequences, dense=True)[0].sources[0]
 
 
 def check_both_passes(program, sequences, steps=1):
@@ -78,6 +76,15 @@ def test_the_plans_of_real_models(program_on, shape, limits):
     check_both_passes(program_on(spec, "float16", limits), shape.batch, 1 if shape.ragged else shape.steps)
 
 
+@pytest.mark.parametrize(("precision", "spilled"), [("bfloat16", 96), ("tf32", 0)])
+def test_the_tiled_loop(program_on, precision, spilled):
+    """Its widest forward tiles spill a little in the half types, as the manual says."""
+    forward, backward = loops_of(program_on(cuprnn.Spec("lstm", 512, 512), precision), 2048)
+    for source, allowed in ((forward, spilled), (backward, 0)):
+        assert source.file == "tiled.cu"
+        assert f"-DSET_LAUNCH_REGISTERS={registers_used(source, H100, 'time_loop', allowed)}" in source.macros
+
+
 @on_both
 @pytest.mark.parametrize(
     "spec",
@@ -100,8 +107,9 @@ def test_the_other_kernels(program_on, limits):
         registers_used(
             Source.of("float32_gemm.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}), limits, "multiply"
         )
-    streaming = program_on(cuprnn.Spec("lstm", 192, 160, 3), "float32", limits, mode="infer")
+    streaming = program_on(cuprnn.Spec("lstm", 192, 160, 3), "tf32", limits, mode="infer")
     registers_used(StepKernel(streaming).source, limits, "step")
+    registers_used(StepKernel(streaming).mma_source, limits, "step")
     odd = program_on(cuprnn.Spec("gru", 7, 50), "float16", limits)
     registers_used(odd.rows_source, limits, "move_rows")
     registers_used(odd.layers[0].source, limits, "outer")

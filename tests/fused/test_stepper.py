@@ -5,6 +5,8 @@ import pytest
 
 import cuprnn
 from cuprnn import cells
+from cuprnn.backends.fused import stepper
+from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.fused.stepper import StepKernel
 from tests.support import CPU, assert_results_close, host, infer, named, random_case, widened
 
@@ -33,11 +35,54 @@ def test_steps_equal_the_whole_sequence(target, cell, precision, settings):
     assert_results_close(named(y, stream.state), expected, case)
 
 
+@pytest.fixture
+def files_launched(monkeypatch, target):
+    gpu, files = gpus.named("cuda:0"), []
+    kernel = gpu.kernel
+    cuprnn.clear_cache()
+    monkeypatch.setattr(
+        gpu, "kernel", lambda source, *rest: files.append(source.file) or kernel(source, *rest)
+    )
+    return files
+
+
+def misaligned(array, target):
+    return target.put(np.concatenate([array.ravel()[:1], array.ravel()]))[1:].reshape(array.shape)
+
+
+def check_one_step(case, moved):
+    assert_results_close(named(*infer(moved)), named(*infer(widened(case).to(CPU))), case)
+
+
 @pytest.mark.parametrize("has_state", [False, True])
-def test_a_call_of_one_step_takes_it(target, has_state):
+def test_a_call_of_one_step_takes_it(target, files_launched, has_state):
     case = random_case(precision="float16", steps=1, num_layers=2)
     case = case if has_state else case.but(state=None)
-    assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+    check_one_step(case, case.to(target))
+    assert files_launched == ["step.cu"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "precision", "settings"),
+    [
+        ("lstm", "bfloat16", {"input_size": 136, "hidden_size": 24}),
+        ("gru", "float16", {"input_size": 7, "hidden_size": 19, "zoneout": 0.2}),
+        ("lstm", "tf32", {"input_size": 70, "hidden_size": 20, "peephole": True}),
+        ("rnn_relu", "tf32", {"input_size": 12, "hidden_size": 12, "skip_input": True}),
+        (cells.MinGRU(), "float16", {"input_size": 16, "hidden_size": 16}),
+    ],
+)
+def test_a_larger_batch_takes_the_tensor_cores(
+    target, files_launched, monkeypatch, cell, precision, settings
+):
+    if not gpus.named("cuda:0").limits.has_mma:
+        pytest.skip("this GPU has no MMA")
+    monkeypatch.setattr(stepper, "_MOST_CALL_READS", 0)
+    case = random_case(cell, precision=precision, steps=1, size=19, num_layers=2, **settings)
+    check_one_step(case, case.to(target))
+    moved = case.but(state=None).to(target)
+    check_one_step(case.but(state=None), moved.but(x=misaligned(case.x, target)))
+    assert files_launched == ["step_mma.cu"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn.backends.batch import full_batch
+from cuprnn.backends.fused import BACKEND
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
 from cuprnn.backends.fused.program import Program
 from tests.fused.families import FAMILIES
@@ -23,6 +25,7 @@ CASES = [
         {"dropout": 0.3, "num_layers": 2, "steps": 32, "learned_state": True},
     ),
     ("l2", "rnn_tanh", "tf32", {"reverse": True, "input_size": 48}),
+    ("l2", "lstm", "float16", {"num_layers": 1}),
     ("l2-specialised", "gru", "float32", {"layer_norm": True, "num_layers": 2}),
     ("block", "rnn_tanh", "float32", {"layer_norm": True, "reverse": True, "num_layers": 2}),
     ("interleaved-specialised", "lstm", "bfloat16", {"num_layers": 2, "size": 17, "steps": 19}),
@@ -93,6 +96,12 @@ def test_only_long_stacks_that_leave_room_overlap(program_on):
         {"hidden": 1024, "sequences": 256},
     ):
         assert span(**change) == 0, change
+
+
+def test_inference_holds_the_gates_of_a_span_only(program_on):
+    task = program_on(cuprnn.Spec("lstm", 8, 768), "float16", mode="infer").task
+    short, long = (BACKEND.working_bytes(task, full_batch(steps, 16)) for steps in (20_000, 40_000))
+    assert (long - short) / (20_000 * 16) < 2 * (768 + 64)  # bytes for each row: at most a copy of y and x
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -12,6 +12,7 @@ from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.frame import ROW_MULTIPLE, Binding
 from cuprnn.backends.fused.layer import layer_of
 from cuprnn.backends.fused.layout import Form
+from cuprnn.backends.fused.loops.tiled import products_of
 from cuprnn.backends.fused.passes import pass_of
 from cuprnn.backends.fused.program import Program, program_of
 from cuprnn.backends.fused.recording import Recording, Setting, bucket, recording_of, scale_words, table_bytes
@@ -61,7 +62,10 @@ class Fused:
             return "the step kernel, one launch a layer"
         if program.obstacle:
             return f"stage by stage in one kernel, and not in the persistent loop, since {program.obstacle}"
-        tiling = _plans(program, size)[0].tiling
+        plan = _plans(program, size)[0]
+        if isinstance(plan, planning.TiledPlan):
+            return "the tiled loop on wgmma" + ", with the input GEMM inside it" * (plan.product.inputs > 0)
+        tiling = plan.tiling
         gemms, reductions = tiling.workload.gemms, tiling.workload.reductions
         text = f"the persistent loop, with {gemms} recurrent GEMM{'s' * (gemms != 1)}"
         text += f" and {reductions} exchange{'s' * (reductions != 1)} of row totals" * (reductions > 0)
@@ -106,7 +110,7 @@ class Fused:
         span = program.may_overlap and batch.dense and program.span(False, task.mask, batch.size, batch.steps)
         form = (
             False,
-            not (is_rows and program.has_plain_x),
+            not (is_rows and program.has_plain_x) or (x & 15 > 0 and task.mode == "infer"),
             shared[0],
             span > 0,
             not (is_rows and program.has_plain_y) or y & 15 > 0,
@@ -209,7 +213,7 @@ class Fused:
         return program_of.cache_info().currsize
 
     def clear_cache(self) -> None:
-        for cached in (recording_of, program_of, layer_of, step_kernel_of):
+        for cached in (recording_of, program_of, layer_of, products_of, step_kernel_of):
             cached.cache_clear()
 
 
@@ -227,9 +231,11 @@ def _workspace_bytes(
     ).workspace_bytes(steps, rows)
 
 
-def _plans(program: Program, size: int) -> list[planning.Plan]:
+def _plans(program: Program, size: int) -> list[planning.Plan | planning.TiledPlan]:
+    """Of the top layer, for each pass."""
     passes = (False, True)[: 1 + (program.task.mode == "train")]
-    return [plan for backward in passes if (plan := program.plan(0, backward, program.task.mask, size))]
+    problems = [(-1, backward, program.task.mask, size) for backward in passes]
+    return [plan for each in problems if (plan := program.tiled_plan(*each) or program.plan(*each))]
 
 
 def _step_microseconds(program: Program, size: int) -> float:

@@ -27,6 +27,7 @@ class Form(NamedTuple):
         has_y: Backward may have none.
         copies_dx: As `copies_y`, or `None` if dx is not wanted.
         dw_itemsize: 0 if dw is not wanted.
+        feeds_inside: The layers whose time loop multiplies x itself.
     """
 
     backward: bool
@@ -40,6 +41,7 @@ class Form(NamedTuple):
     has_dstates: bool = False
     retain: bool = False
     truncates: bool = False
+    feeds_inside: tuple[int, ...] = ()
 
 
 class Arena:
@@ -130,6 +132,8 @@ class Layout:
         for name, array in arrays.items():
             if array.life == "traced" or (array.life == "tape" and self._trains):
                 bindings[name] = self._new(self.tape, ROWS, array.row_bytes, directions)
+            elif name == "slots" and number in self._form.feeds_inside:
+                bindings[name] = Binding()
             elif array.life in ("tape", "temporary") or (array.life == "spent" and self._form.backward):
                 bindings[name] = self._pooled(number, name, array, directions)
         if "slots" in arrays:

@@ -10,6 +10,7 @@ from cuprnn.backends.fused.layout import Form, Layout, Placed
 from cuprnn.backends.fused.loops.interface import Launch
 from cuprnn.backends.fused.loops.persistent import PersistentLaunch
 from cuprnn.backends.fused.loops.staged import StagedLaunch
+from cuprnn.backends.fused.loops.tiled import TiledLaunch
 from cuprnn.backends.fused.plan import tilings_over_batches
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime.compiler import Source
@@ -34,29 +35,34 @@ class Pass:
         self._links = [self._link(placed) if placed.is_linked else None for placed in self.layout.layers]
         self._work: list[outer.Gemm | outer.Stores] = []
 
-    def launches_for(self, size: int) -> list[Launch]:
+    def launches_for(self, size: int, dense: bool = False) -> list[Launch]:
         """One for each layer, or one for a wavefront. They are planned, but not compiled."""
         program, layers, backward = self.program, self.layout.layers, self.form.backward
+        masked, wavefront = self._masked, self.form.wavefront
         if program.obstacle:
-            return [StagedLaunch(program, placed, size, backward, self._masked) for placed in layers]
+            return [StagedLaunch(program, placed, size, backward, masked) for placed in layers]
         launches: list[Launch] = []
-        for group in [layers] if self.form.wavefront else [[placed] for placed in layers]:
-            plan = program.plan(
-                group[0].number, backward, self._masked, size, len(group) * self.form.wavefront
-            )
+        for group in [layers] if wavefront else [[placed] for placed in layers]:
+            problem = group[0].number, backward, masked, size
+            if not wavefront and (
+                tiled := program.tiled_plan(*problem, group[0].number in self.form.feeds_inside)
+            ):
+                launches.append(TiledLaunch(program, group[0], tiled, size, masked, dense))
+                continue
+            plan = program.plan(*problem, len(group) * wavefront)
             assert plan is not None
-            launches.append(PersistentLaunch(program, group, plan, size, self._masked))
+            launches.append(PersistentLaunch(program, group, plan, size, masked, wavefront))
         return launches
 
-    def compile(self, launches: list[Launch], size: int) -> None:
+    def compile(self, launches: list[Launch], size: int, dense: bool) -> None:
         """Backward's kernels come with forward's: side by side they take no longer."""
         passes: list[tuple[Pass, list[Launch]]] = [(self, launches)]
         if self.program.task.mode == "train" and not self.form.backward:
             usual = self.form._replace(
-                backward=True, copies_dx=True, dw_itemsize=self.program.task.dtype.itemsize
+                backward=True, copies_dx=True, dw_itemsize=self.program.task.dtype.itemsize, feeds_inside=()
             )
             backward = pass_of(self.program, usual)
-            passes.append((backward, backward.launches_for(size)))
+            passes.append((backward, backward.launches_for(size, dense)))
 
         def likely() -> list[Source]:
             """Once B has changed, it will again."""
@@ -161,7 +167,8 @@ class Forward(Pass):
         wave: Number,
         is_first: bool,
     ) -> None:
-        self._record_each(frame, self._feed, spans)
+        if spans[0].layer not in self.form.feeds_inside:
+            self._record_each(frame, self._feed, spans)
         launch.record(frame, spans, wave, is_first)
         for span in spans:
             self._record_link(frame, span, is_padded)

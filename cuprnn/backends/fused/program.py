@@ -9,12 +9,11 @@ from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused import rows
 from cuprnn.backends.fused.layer import Layer, is_plain_gemm, layer_of
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS, Persistent
-from cuprnn.backends.fused.plan import Plan
+from cuprnn.backends.fused.loops.tiled import products_of
+from cuprnn.backends.fused.plan import Plan, padded, tiled_cost
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.interface import Task
 from cuprnn.spec import is_built_in
-
-_FIRST_WITH_MMA = 80
 
 
 class Program:
@@ -33,18 +32,34 @@ class Program:
         self.passes: dict[tuple[Any, ...], Any] = {}
         # Masked rows become zeros in a copy, or their NaN would reach dW.
         self.has_plain_x = not task.mask and task.spec.input_size % 8 == 0
-        self.has_plain_y = task.spec.output_size == task.spec.directions * planning.padded(
-            task.state_sizes[0]
-        )
+        self.has_plain_y = task.spec.output_size == task.spec.directions * padded(task.state_sizes[0])
         self.obstacle = self._obstacle()
         self.layers = self._layers(persistent=self.obstacle is None)
         self.may_overlap = self._may_overlap()
+        self.tiled_plan = functools.lru_cache(maxsize=1024)(self._tiled_plan)
         self.span = functools.lru_cache(maxsize=1024)(self._span)
 
     def plan(self, layer: int, backward: bool, masked: bool, size: int, strands: int = 0) -> Plan | None:
         """For the persistent loop. `strands` is for a wavefront."""
         strands = strands or self.task.members * self.task.spec.directions
         return planning.best_plan(self.workload(layer, backward, masked), size, strands, self.gpu.limits)
+
+    def _tiled_plan(
+        self, layer: int, backward: bool, masked: bool, size: int, may_take_x: bool = True
+    ) -> tiled_cost.TiledPlan | None:
+        """For the tiled loop, where that should be the faster."""
+        if self.obstacle or self.task.members > 1 or self.task.mode == "trace" or not self.gpu.has_wgmma:
+            return None
+        products = products_of(self.layers[layer], backward, masked, may_take_x)
+        rival = self.plan(layer, backward, masked, size)
+        if not (products and rival):
+            return None
+        return tiled_cost.best_plan(products, padded(size), self.task.spec.directions, self.gpu.limits, rival)
+
+    def feeds_inside(self, size: int) -> tuple[int, ...]:
+        """The layers whose forward loop multiplies x itself."""
+        plans = (self.tiled_plan(number, False, self.task.mask, size) for number in range(len(self.layers)))
+        return tuple(number for number, plan in enumerate(plans) if plan and plan.product.inputs)
 
     def workload(self, layer: int, backward: bool, masked: bool) -> planning.Workload:
         time_loop = self.layers[layer].time_loop
@@ -53,15 +68,15 @@ class Program:
 
     def _span(self, backward: bool, masked: bool, size: int, steps: int) -> int:
         """The steps of a wave, for a dense batch. 0 if the layers should run one after the other."""
-        if not self.may_overlap or steps < 32:
+        if not self.may_overlap or steps < 32 or self.tiled_plan(-1, backward, masked, size):
             return 0
         layers = self.task.spec.num_layers
         alone, together = self.plan(0, backward, masked, size), self.plan(0, backward, masked, size, layers)
-        return (
-            planning.wavefront_span(alone, together, layers, steps, self.task.dropout)
-            if alone and together
-            else 0
-        )
+        if not (alone and together):
+            return 0
+        span = planning.wavefront_span(alone, together, layers, steps, self.task.dropout)
+        step_bytes = size * self.layers[0].storage.arrays["slots"].row_bytes
+        return span or (planning.saving_span(step_bytes, layers, steps) if self.task.mode == "infer" else 0)
 
     def _layers(self, persistent: bool) -> list[Layer]:
         task = self.task
@@ -72,7 +87,7 @@ class Program:
     def _obstacle(self) -> str | None:
         if self.precision == "float64":
             return "the persistent loop has no float64"
-        if self.gpu.architecture < _FIRST_WITH_MMA:
+        if not self.gpu.limits.has_mma:
             return "the persistent loop needs compute capability 8.0"
         try:
             self.layers = self._layers(persistent=True)
@@ -97,7 +112,7 @@ class Program:
         is_plain = all(
             is_plain_gemm(layer.feed, "x") and is_plain_gemm(layer.dx, "spent") for layer in layers
         )
-        return 1 < len(layers) <= MOST_LAYERS and len(headers) == len(counts) == 1 and is_plain
+        return len(layers) <= MOST_LAYERS and len(headers) == len(counts) == 1 and is_plain
 
 
 program_of = functools.lru_cache(maxsize=256)(Program)

@@ -64,9 +64,12 @@ def scale_words(scale: float) -> tuple[int, int]:
 
 class Recording:
     def __init__(self, program: Program, form: Form, setting: Setting) -> None:
+        # TMA needs an aligned x. Inference has copied one that is not, so its memory does not depend on that.
+        if not (form.backward or form.wavefront or (setting.low_bits and program.task.mode != "infer")):
+            form = form._replace(feeds_inside=program.feeds_inside(setting.size))
         self.program, self._setting, self._pass = program, setting, pass_of(program, form)
         task, self._backward, self.layout = program.task, form.backward, self._pass.layout
-        self._launches = self._pass.launches_for(setting.size)
+        self._launches = self._pass.launches_for(setting.size, not setting.ragged)
         self._states = [[f"{end}_{i}" for i in range(len(task.state_sizes))] for end in ("first", "last")]
         self._names = [*_SIZES, "stream", "workspace", *_NOISE, *GIVEN, *self._states[0], *self._states[1]]
         self._draws = task.dropout or task.recurrent_dropout or task.zoneout or task.loop(0).cell.draws
@@ -80,6 +83,7 @@ class Recording:
             setting.most_rows if form.backward else setting.span * setting.size or setting.most_rows
         )
         wanted //= 1 if form.backward and program.precision == "float32" else 8
+        wanted *= len(form.feeds_inside) < len(program.layers)
         self._gemm_bytes = min(max(wanted & -256, _LEAST_WORKSPACE), _MOST_WORKSPACE)
         frame = self._frame(Script(()))
         self._room = _linear(frame.workspace + self._gemm_bytes)
@@ -136,7 +140,7 @@ class Recording:
 
     def _compile(self) -> None:
         if not self._scripts:
-            self._pass.compile(self._launches, self._setting.size)
+            self._pass.compile(self._launches, self._setting.size, not self._setting.ragged)
 
     def _record_layers(self) -> Script:
         frame, whole = self._start(is_first=True)

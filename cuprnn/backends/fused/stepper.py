@@ -1,4 +1,4 @@
-"""One step of inference by step.cu: a `Stream`'s whole stack in one launch, or a call with T = 1."""
+"""One step of inference: a `Stream`'s whole stack in one launch, or a call with T = 1 layer by layer."""
 
 import functools
 from typing import Any
@@ -22,6 +22,8 @@ from cuprnn.backends.memory import memory_on
 _THREADS, _WIDTH, _MOST_ARGUMENT_WORDS = 128, 2, 400
 # Each sequence reads the weights for itself. Past this many reads, GEMMs are faster.
 _MOST_STREAM_READS, _MOST_CALL_READS = 1 << 26, 1 << 23
+# step_mma.cu's tile. Each band of sequences reads the weights, and past this many bytes GEMMs are faster.
+_TILE_SEQUENCES, _TILE_UNITS, _MOST_TILE_BYTES = 16, 8, 1 << 27
 
 
 class _Layer:
@@ -67,7 +69,10 @@ class StepKernel:
 
     def serves_call(self, size: int) -> bool:
         """Layer by layer and out of place it needs no barrier, unless the cell does."""
-        return self.obstacle is None and not self._has_barrier and self._reads(size) <= _MOST_CALL_READS
+        if self.obstacle or self._has_barrier:
+            return False
+        tile_bytes = ceil_div(size, _TILE_SEQUENCES) * self._program.weights_bytes
+        return self._reads(size) <= _MOST_CALL_READS or (self._has_mma and tile_bytes <= _MOST_TILE_BYTES)
 
     def stream_refusal(self, size: int) -> str | None:
         if self.obstacle is None and not self._program.gpu.limits.cooperative:
@@ -81,10 +86,16 @@ class StepKernel:
     def call(self, rates: Rates, memory: Memory, inputs: Inputs, y: int, final: list[int]) -> None:
         self._program.gpu.enter()
         args, stream = self._arguments(rates, memory, inputs, final), memory.stream()
-        args.x, args.y, blocks = memory.address(inputs.x), y, self._blocks(inputs.batch.size)
+        args.x, args.y, size = memory.address(inputs.x), y, inputs.batch.size
+        if self._reads(size) <= _MOST_CALL_READS:
+            kernel, blocks = self._plain_kernel, self._blocks(size)
+        else:
+            kernel = self._mma_kernel
+            blocks = ceil_div(size, _TILE_SEQUENCES) * ceil_div(self._hidden, _TILE_UNITS)
+            args.is_aligned &= not (args.x | args.weights | args.states.first[0] | final[0]) & 15
         for layer in range(self._task.spec.num_layers):
             args.first_layer, args.end_layer = layer, layer + 1
-            self._plain_kernel.launch(blocks, args, stream)
+            kernel.launch(blocks, args, stream)
 
     def bound(self, rates: Rates, inputs: Inputs) -> Any:
         """A `Stepper` that moves `inputs.states` on in place."""
@@ -114,6 +125,10 @@ class StepKernel:
     @functools.cached_property
     def _plain_kernel(self) -> Any:
         return self._program.gpu.kernel(self.source, "step", _THREADS)
+
+    @functools.cached_property
+    def _mma_kernel(self) -> Any:
+        return self._program.gpu.kernel(self.mma_source, "step", _THREADS, self._shared_bytes)
 
     def _arguments(self, rates: Rates, memory: Memory, inputs: Inputs, final: list[int]) -> Any:
         args, address, seed = self._kind.from_buffer_copy(self._fixed), memory.address, inputs.seed
@@ -160,13 +175,19 @@ class StepKernel:
             *scalar.table("MatrixBlock", "later_feed", layers[-1].feeds if len(layers) > 1 else []),
             code.header,
         ]
-        settings = {
+        settings: dict[str, int | str] = {
             "precision": "float32" if task.tf32 else precision,
             "width": _WIDTH,
             "most_layers": len(layers),
         }
-        self.source = Source.of("step.cu", settings, "\n".join(header))  # type: ignore[arg-type]
-        self._kind = struct("step.cu", STATES=len(task.state_sizes), MOST_LAYERS=len(layers), **sizes)
+        self.source = Source.of("step.cu", settings, "\n".join(header))
+        self.mma_source = Source.of("step_mma.cu", settings | {"precision": precision}, self.source.generated)
+        sums = (sizes["FEEDS"] + max(1, phases.accumulator_blocks)) * _TILE_SEQUENCES * _TILE_UNITS
+        self._shared_bytes, limits = 4 * sums * _THREADS // 32, self._program.gpu.limits
+        self._has_mma = (
+            limits.has_mma and precision != "float32" and self._shared_bytes <= limits.shared_bytes
+        )
+        self._kind = struct("step.cuh", STATES=len(task.state_sizes), MOST_LAYERS=len(layers), **sizes)
         args = self._kind(layers=len(layers))
         args.states.all_narrow = task.narrow_states
         for number, (layer, loop) in enumerate(zip(layers, loops, strict=True)):
@@ -178,6 +199,7 @@ class StepKernel:
             args.feed_offsets[number][: len(layer.feeds)] = [
                 offsets[view.buffer] if view else 0 for view in layer.feed_views
             ]
+        args.is_aligned = not any(at % 16 for own in (*args.sources, *args.feed_offsets) for at in own)
         self._fixed = bytes(args)
 
     def _reads(self, size: int) -> int:

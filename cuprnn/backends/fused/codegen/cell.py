@@ -28,6 +28,7 @@ class CellCode:
 
     Attributes:
         header: The text.
+        waiting: Backward, the pieces that go from one visit to the next.
         sources: The buffers that it reads parameters from, by their number in the text.
     """
 
@@ -116,7 +117,7 @@ class CellCode:
             for arg in p.args
         ]
         carried = [p for p in dict.fromkeys([*blocks.dstates, *used_late]) if p not in late and p not in free]
-        self._carried = max(len(blocks.states), len(carried))
+        self.waiting, self._carried = carried, max(len(blocks.states), len(carried))
 
         # The tape's values are made ready while the GEMM is still under way.
         ready = Half(self, _AFTER, {})

@@ -84,11 +84,14 @@ struct Stage {
 
 // A warp's 64 by 32 of a tile.
 struct WarpAccumulators {
-  const int m = thread_index() / 32 % 2 * 64, n = thread_index() / 64 * 32;
   float totals[4][4][4] = {};
+
+  static INLINE int first_row(int thread) { return thread / 32 % 2 * 64; }
+  static INLINE int first_column(int thread) { return thread / 64 * 32; }
 
   // Tensor cores round their sums towards zero. So each stage starts afresh, and is added up out here.
   INLINE void add(Stage& stage) {
+    const int m = first_row(thread_index()), n = first_column(thread_index());
     float sums[4][4][4] = {};
     EACH(sixteen, DEPTH / 16) {
       Word a[2][4][4], b[4][4];
@@ -109,7 +112,8 @@ struct WarpAccumulators {
 
   // Calls `use(row, column, values)` for the lane's share of the tile, and starts again from zero.
   template <class Use> INLINE void drain(Use use) {
-    const int r = thread_index() % 32 / 4, q = thread_index() % 4;
+    const Word thread = opaque(thread_index());  // what follows is not to be kept in registers
+    const int m = first_row(thread), n = first_column(thread), r = thread % 32 / 4, q = thread % 4;
     EACH(down, 4)
       EACH(i, 4) {
         Floats values;

@@ -49,6 +49,11 @@ INLINE void write_either(void* array, Index at, bool wide, Scalar value) {
   else assign(static_cast<Real*>(array)[at], value);
 }
 
+// For a half type or TF32.
+INLINE void mma(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
+  (PRECISION == Precision::float16 ? mma_float16 : HALF ? mma_bfloat16 : mma_tf32)(sums, a, b0, b1);
+}
+
 // A word as a factor of an MMA. The tensor cores would cut TF32 off instead of rounding it.
 INLINE Word as_factor(Word word) {
   return PRECISION == Precision::tf32 ? round_to_tf32(float_of(word)) : word;

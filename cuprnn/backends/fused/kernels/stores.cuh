@@ -126,9 +126,14 @@ template <class Io> struct StageRunner {
     auto& shares = shared_memory<StoresShared>().shares;
     const int own = thread_index() % SUMMED_COLUMNS, lane = thread_index() / SUMMED_COLUMNS;
     double total = IS_MAX ? -op::infinity() : 0;
-#pragma unroll 4
-    for (Index row = lane; row < rows && first + own < columns; row += LANES)
-      total = combined<IS_MAX, double>(total, Store::value(io, row, first + own));
+#pragma unroll 1
+    for (Index row = lane; row < rows && first + own < columns; row += PER_THREAD * LANES) {
+      Scalar values[PER_THREAD];  // all loads start before the first is needed
+      EACH(n, PER_THREAD)
+        values[n] = Store::value(io, row + n * LANES < rows ? row + n * LANES : row, first + own);
+      EACH(n, PER_THREAD)
+        if (row + n * LANES < rows) total = combined<IS_MAX, double>(total, values[n]);
+    }
     shares[lane][own] = total;
     sync_block();
     if (lane == 0 && first + own < columns) {

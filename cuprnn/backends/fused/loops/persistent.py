@@ -108,9 +108,15 @@ class PersistentLaunch:
     """A `Launch` of one layer, or in a wavefront of all."""
 
     def __init__(
-        self, program: "Program", layers: Sequence["Placed"], plan: Plan, size: int, masked: bool
+        self,
+        program: "Program",
+        layers: Sequence["Placed"],
+        plan: Plan,
+        size: int,
+        masked: bool,
+        wavefront: bool,
     ) -> None:
-        task, time_loop, wavefront = program.task, layers[0].layer.time_loop, len(layers) > 1
+        task, time_loop = program.task, layers[0].layer.time_loop
         assert isinstance(time_loop, Persistent)
         self._program, self._plan, self._layers, self._masked = program, plan, layers, masked
         self._backward, self._wavefront = plan.tiling.workload.backward, wavefront

@@ -7,6 +7,7 @@ cost.py        the time of one visit to a tile
 spread.py      a batch spread over the GPU with one tiling
 choice.py      the few tilings that serve every batch size, and the best of them for one
 wavefront.py   whether the layers of a stack should overlap
+tiled.py       the tiles of the tiled loop, and `tiled_cost.py`, whether it is faster than the persistent one
 cudnn.py       whether cuDNN would be faster
 """
 
@@ -14,13 +15,15 @@ from cuprnn.backends.fused.plan.arithmetic import ceil_div, padded
 from cuprnn.backends.fused.plan.choice import best_plan, tilings_over_batches
 from cuprnn.backends.fused.plan.cudnn import cudnn_ratio, is_certain
 from cuprnn.backends.fused.plan.spread import Plan
+from cuprnn.backends.fused.plan.tiled_cost import TiledPlan
 from cuprnn.backends.fused.plan.tiling import Tiling
-from cuprnn.backends.fused.plan.wavefront import wavefront_span
+from cuprnn.backends.fused.plan.wavefront import saving_span, wavefront_span
 from cuprnn.backends.fused.plan.workload import Limits, Workload
 
 __all__ = [
     "Limits",
     "Plan",
+    "TiledPlan",
     "Tiling",
     "Workload",
     "best_plan",
@@ -28,6 +31,7 @@ __all__ = [
     "cudnn_ratio",
     "is_certain",
     "padded",
+    "saving_span",
     "tilings_over_batches",
     "wavefront_span",
 ]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cuprnn.backends.fused.plan.spread import Plan
+from cuprnn.backends.fused.plan.tiled_cost import TiledPlan
 from cuprnn.backends.fused.plan.workload import Limits
 
 
@@ -30,13 +31,12 @@ _RATES = {
 _GEFORCE = _Rates(half=1.1e6, tf32=0.55e6, float32=0.43e6, large_float32=0.43e6, dram=7e3)
 
 _FIXED_TIME, _LAUNCH_BOUND_TIME = 5, 25  # µs of a cuDNN step
-_OPTIMISM = (
-    1.3  # the weights in cost.py are fitted to smaller layers, and flatter ours here by about this much
-)
+# The weights in cost.py are fitted to smaller layers, and flatter ours here by about this much.
+_OPTIMISM = 1.3
 _DOUBT_ON_HOPPER, _DOUBT_ELSEWHERE = 1.15, 2.5
 
 
-def cudnn_ratio(plans: Sequence[Plan], sequences: int, directions: int, limits: Limits) -> float:
+def cudnn_ratio(plans: Sequence[Plan | TiledPlan], sequences: int, directions: int, limits: Limits) -> float:
     """The time of cuDNN's step over ours, given our plan for each pass. Above 1, ours is faster."""
     rates = _Rates(*(limits.sms * rate for rate in _rates_of(limits.architecture)))
     theirs, ours = zip(*(_step_times(plan, sequences, directions, rates) for plan in plans), strict=True)
@@ -53,9 +53,11 @@ def _rates_of(architecture: int) -> _Rates:
     return _RATES.get(100 if architecture // 10 == 10 else architecture, _GEFORCE)
 
 
-def _step_times(plan: Plan, sequences: int, directions: int, rates: _Rates) -> tuple[float, float]:
+def _step_times(
+    plan: Plan | TiledPlan, sequences: int, directions: int, rates: _Rates
+) -> tuple[float, float]:
     """µs for a step of one pass: cuDNN's, and ours."""
-    tiling, workload = plan.tiling, plan.tiling.workload
+    workload = plan.product.workload if isinstance(plan, TiledPlan) else plan.tiling.workload
     matrix = workload.matrix_blocks * workload.hidden**2
     operations, matrix_time = 2 * sequences * matrix, matrix * workload.itemsize / rates.dram
     gates_time = 4 * sequences * workload.gates * workload.hidden * workload.itemsize / rates.dram
@@ -67,8 +69,12 @@ def _step_times(plan: Plan, sequences: int, directions: int, rates: _Rates) -> t
         # The GEMMs outside the loop are as large again, and on some cards ours are quicker.
         outside = operations * (1 / rates.float32 - 1 / rates.large_float32)
     theirs = _FIXED_TIME + directions * (max(operations / their_rate, matrix_time) + gates_time + outside)
+    theirs = max(_LAUNCH_BOUND_TIME, theirs)
+    if isinstance(plan, TiledPlan):
+        return theirs, plan.step_time
 
     # The weights are an H100's, but no card beats its own tensor cores, or its DRAM for a streamed matrix.
     mma_time = _OPTIMISM * directions * workload.gemms * operations / our_rate
-    streaming = plan.visits * plan.side_by_side * matrix_time * tiling.streamed_chunks / max(1, tiling.chunks)
-    return max(_LAUNCH_BOUND_TIME, theirs), max(_OPTIMISM * plan.step_time, mma_time, streaming)
+    streamed = plan.tiling.streamed_chunks / max(1, plan.tiling.chunks)
+    streaming = plan.visits * plan.side_by_side * matrix_time * streamed
+    return theirs, max(_OPTIMISM * plan.step_time, mma_time, streaming)

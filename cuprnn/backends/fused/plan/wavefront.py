@@ -1,7 +1,8 @@
 """Whether the layers of a stack should run one after the other, or all at once in a wavefront.
 
 In each launch of a wavefront every layer takes a span of steps, one launch behind the layer that feeds it.
-That pays where one layer leaves the GPU mostly waiting, and T is long.
+That pays where one layer leaves the GPU mostly waiting, and T is long. It also bounds inference's memory,
+which is worth having for a single layer too.
 """
 
 import math
@@ -11,6 +12,7 @@ from cuprnn.backends.fused.plan.spread import Plan
 
 _SPAN_MULTIPLE = 16  # of every ring's slots, so that a launch finds the rings as the last one left them
 _LEAST_GAIN = 1.15
+_WINDOW_BYTES = 128 << 20  # so much work hides the cost of a launch
 
 # µs for each launch of the loop with its GEMMs, and for each layer's dropout: on an H100, and on the host.
 _LAUNCH_TIME, _DROPOUT_TIME = 14, 3
@@ -39,6 +41,12 @@ def wavefront_span(alone: Plan, together: Plan, layers: int, steps: int, drops: 
     span = min(shorter, shorter + _SPAN_MULTIPLE, key=time)
     in_turn = layers * (steps * alone.step_time + _overhead(alone))
     return span if _LEAST_GAIN * time(span) < in_turn else 0
+
+
+def saving_span(step_bytes: int, layers: int, steps: int) -> int:
+    """A span that bounds inference's memory for the feeds, or 0 if that saves less than half."""
+    span = max(1, _WINDOW_BYTES // (layers * step_bytes * _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
+    return span if steps > 2 * layers * span else 0
 
 
 def _overhead(plan: Plan) -> float:

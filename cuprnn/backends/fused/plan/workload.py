@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from cuprnn.backends.fused.plan.arithmetic import padded
 
+# Of a matrix that is read at every step and is too large for L2, so much is kept there. More is slower.
+CACHED_BYTES = 16 << 20
+
 
 class Workload(NamedTuple):
     """One pass of a cell, in numbers. A block is H values of a sequence. Neither T nor B is here.
@@ -73,6 +76,10 @@ class Limits(NamedTuple):
     shared_bytes: int
     clusters: tuple[int, ...] = ()
     cooperative: bool = True
+
+    @property
+    def has_mma(self) -> bool:
+        return self.architecture >= 80
 
     def resident_blocks(self, cluster: int) -> int:
         """How many blocks run at once, one to an SM, in clusters of this size."""

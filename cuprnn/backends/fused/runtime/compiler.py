@@ -78,6 +78,13 @@ def refusal(architecture: int) -> str | None:
     return f"NVRTC {version[0]}.{version[1]} does not know sm_{architecture} yet; run `cuprnn check`"
 
 
+def writes_tensor_maps() -> bool:
+    """An older NVRTC lacks the instruction, or takes its strides in another unit."""
+    from cupy.cuda import nvrtc
+
+    return bool(nvrtc.getVersion() >= (12, 8))
+
+
 def _entry(source: Source, architecture: int) -> str:
     from cupy.cuda import nvrtc
 

@@ -41,6 +41,10 @@ class Gpu:
         return compiler.refusal(self.architecture)
 
     @functools.cached_property
+    def has_wgmma(self) -> bool:
+        return self.architecture == 90 and compiler.writes_tensor_maps()
+
+    @functools.cached_property
     def limits(self) -> Limits:
         attributes = self._attributes
         shared_bytes = attributes["MaxSharedMemoryPerBlockOptin"]

@@ -6,6 +6,8 @@ those words up to date with one matrix product, and makes the bare calls. No str
 """
 
 import ctypes
+import functools
+import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -89,10 +91,11 @@ class Script:
         self._updates: list[tuple[np.ndarray, np.ndarray, np.ndarray]] | None = None
         self._sizes: Sequence[int] = ()
         self._values, self._lock = np.ones(len(names) + 1, np.uint64), threading.Lock()
+        self._write = functools.partial(struct.Struct(f"{len(names)}Q").pack_into, self._values.data, 0)
 
     def run(self, values: list[int]) -> None:
         with self._lock:
-            self._values[:-1] = values
+            self._write(*values)
             for words, places, factors in self._updates or self._finish():
                 words[places] = factors.dot(self._values)
             calls, sizes = self._calls, values[: self._size_count]

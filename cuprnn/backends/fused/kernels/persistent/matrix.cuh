@@ -60,7 +60,9 @@ class Matrix {
     if (!STREAMED && chunk < REGISTER_CHUNKS) return in_registers[chunk * CHUNK_FRAGMENTS + index];
     if (!STREAMED || chunk < SHARED_CHUNKS)
       return in_shared[((chunk - REGISTER_CHUNKS) * CHUNK_FRAGMENTS + index) * MMA_THREADS];
-    return in_global[(chunk * CHUNK_FRAGMENTS + index) * MMA_THREADS];
+    const Words<4>* const streamed = in_global + (chunk * CHUNK_FRAGMENTS + index) * MMA_THREADS;
+    if constexpr (SHARED_CHUNKS + CACHED_CHUNKS == CHUNKS) return *streamed;
+    return load_with(cache_policy(chunk < SHARED_CHUNKS + CACHED_CHUNKS), streamed);
   }
 
   static INLINE void add_mmas(float (&accumulators)[N_TILES][4], float (&corrections)[N_TILES][4],
@@ -69,7 +71,6 @@ class Matrix {
       const Words<4> fresh = {opaque(a[0]), opaque(a[1]), opaque(a[2]), opaque(a[3])};
       mma_float32(accumulators, corrections, fresh, [&](int n, int i) { return b[n][word + i]; });
     } else {
-      constexpr auto mma = PRECISION == Precision::float16 ? mma_float16 : HALF ? mma_bfloat16 : mma_tf32;
       EACH(n, N_TILES) mma(accumulators[n], a, b[n][word], b[n][word + 1]);
     }
   }

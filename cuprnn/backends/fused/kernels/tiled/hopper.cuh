@@ -1,0 +1,158 @@
+// What only sm_90a can do: wgmma, and the copy engine (TMA). The tests swap this header too.
+//
+// A tile in shared memory has lines of 128 bytes along the GEMM's depth, and starts at a multiple of 1024.
+// Each line's 16-byte parts are swizzled: part p of line n lies at p ^ n % 8.
+#ifndef CUPRNN_HOPPER
+#define CUPRNN_HOPPER
+
+#include "real.cuh"
+
+// The same in all lanes, and known to be, as wgmma's descriptors must be.
+INLINE int warp_index() { return __shfl_sync(~0u, thread_index() / 32, 0); }
+
+template <class Layout> INLINE Layout& aligned_shared_memory() {
+  return *reinterpret_cast<Layout*>(shared_bytes + -shared_address(shared_bytes) % 1024);
+}
+
+// A phase ends when `count` threads have arrived, and the bytes that they expect are in.
+struct CopyBarrier : TransactionBarrier {
+  INLINE void init(int count) { Mbarrier::init(count); }
+
+  INLINE void arrive_at(int peer) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, peer)) : "memory");
+  }
+};
+
+// Copies to the same place in each block of the cluster whose bit is set in `peers`, if it is MULTICAST.
+template <bool MULTICAST>
+INLINE void copy_bulk(void* target, const void* source, int bytes, CopyBarrier& barrier, unsigned short peers,
+                      Index policy = cache_policy(true)) {
+#define COPY(more, last)                                                                       \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" more        \
+               ".L2::cache_hint"                                                               \
+               " [%0], [%1], %2, [%3]" last ", %5;" ::"r"(shared_address(target)),             \
+               "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "h"(peers), "l"(policy) \
+               : "memory")
+  if constexpr (MULTICAST) COPY(".multicast::cluster", ", %4");
+  else COPY("", "");
+#undef COPY
+}
+
+// Describes an array (rows, slots, columns) to the copy engine. It is written on the GPU, so a new address
+// costs the host nothing.
+struct alignas(128) TensorMap {
+  Words<4> words[8];
+
+  // A copy takes one line from each of BOX_ROWS rows. What lies outside the array reads as zero.
+  template <int BOX_ROWS> INLINE void describe(const Real* first, int rows, int slots, int columns) {
+    EACH(i, 8) words[i] = {};
+#define SET(field, type, rest, value)                                                                      \
+  asm volatile("tensormap.replace.tile." field ".global.b1024." type " [%0], " rest ";" ::"l"(this), value \
+               : "memory")
+#define SET_AXIS(axis, size, box)                    \
+  SET("global_dim", "b32", #axis ", %1", "r"(size)); \
+  SET("box_dim", "b32", #axis ", %1", "r"(box));     \
+  SET("element_stride", "b32", #axis ", %1", "r"(1))
+    SET("global_address", "b64", "%1", "l"(first));
+    SET("rank", "b32", "%1", "n"(2));  // less one
+    SET_AXIS(0, columns, int(128 / sizeof(Real)));
+    SET_AXIS(1, slots, 1);
+    SET_AXIS(2, rows, BOX_ROWS);
+    SET("global_stride", "b64", "0, %1", "l"(Index(columns * sizeof(Real))));
+    SET("global_stride", "b64", "1, %1", "l"(Index(slots * columns * sizeof(Real))));
+    SET("elemtype", "b32", "%1", "n"(HALF ? 1 : 11));  // 16 bits, or rounded to TF32
+    SET("interleave_layout", "b32", "%1", "n"(0));
+    SET("swizzle_mode", "b32", "%1", "n"(3));  // of 128 bytes
+    SET("fill_mode", "b32", "%1", "n"(0));
+#undef SET_AXIS
+#undef SET
+    asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
+  }
+
+  // The engine may remember another map that lay here.
+  INLINE void acquire() const {
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(this) : "memory");
+  }
+
+  template <bool MULTICAST>
+  INLINE void copy(void* target, int row, int slot, int column, CopyBarrier& barrier,
+                   unsigned short peers) const {
+#define COPY(more, last)                                                                              \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" more     \
+               " [%0], [%1, {%2, %3, %4}], [%5]" last ";" ::"r"(shared_address(target)),              \
+               "l"(this), "r"(column), "r"(slot), "r"(row), "r"(shared_address(&barrier)), "h"(peers) \
+               : "memory")
+    if constexpr (MULTICAST) COPY(".multicast::cluster", ", %6");
+    else COPY("", "");
+#undef COPY
+  }
+};
+
+// Adds one, after all that the warp has written.
+INLINE void count_warp(Word* counter) {
+  sync_warp();
+  if (thread_index() % 32 == 0)
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// Afterwards the copy engine, too, sees what the counted warps wrote. The counter may wrap.
+INLINE void await_count(const Word* counter, Word count) {
+  Word seen;
+  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  while (int(seen - count) < 0);
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+INLINE void add_in_l2(float* target, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
+}
+
+// For what is used once, and should be the first to leave the caches. What does not exist reads as zeros.
+template <int N> INLINE Words<N> load_once(const void* source, bool exists) {
+  Words<N> w = {};
+#define LOAD(rest) "{.reg .pred p; setp.ne.b32 p, " rest ";}"
+  if constexpr (N == 2)
+    asm volatile(LOAD("%3, 0; @p ld.global.cs.v2.b32 {%0, %1}, [%2]")
+                 : "+r"(w[0]), "+r"(w[1])
+                 : "l"(source), "r"(int(exists)));
+  else
+    asm volatile(LOAD("%5, 0; @p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4]")
+                 : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                 : "l"(source), "r"(int(exists)));
+#undef LOAD
+  return w;
+}
+
+template <int N> INLINE void store_once(void* target, const Words<N>& w) {
+  if constexpr (N == 2)
+    asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1]));
+  else
+    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(w[0]), "r"(w[1]), "r"(w[2]),
+                 "r"(w[3]));
+}
+
+// Four warps start sums (64, N) = a (64, 32 bytes) · b (N, 32 bytes)ᵀ, plus the old sums if it `adds`.
+// Lane 4r + q of warp w holds [16w + 8h + r][8j + 2q + e] in sums[4j + 2h + e].
+// The instruction names each register, so its text and operands come from the generated header.
+template <int COUNT> INLINE void start_mma(float (&sums)[COUNT], Word a, Word b, bool adds) {
+  constexpr unsigned long long SWIZZLED = 1ull << 62, EIGHT_LINES = 1024ull / 16 << 32;
+  asm volatile(WGMMA_TEXT
+               : WGMMA_SUMS(sums)
+               : "l"(SWIZZLED | EIGHT_LINES | a), "l"(SWIZZLED | EIGHT_LINES | b), "r"(int(adds)));
+}
+
+// Where a factor of `start_mma` lies, in steps of 16 bytes.
+INLINE Word factor_at(const char* tile) { return 1 << 16 | shared_address(tile) % (1 << 18) / 16; }
+
+INLINE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void end_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the last LATEST groups that `end_mmas` closed.
+template <int LATEST> INLINE void wait_for_mmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATEST) : "memory");
+}
+
+// Keeps the compiler from using a sum before the wait.
+INLINE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+#endif

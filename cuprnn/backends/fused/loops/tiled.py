@@ -1,0 +1,137 @@
+"""The tiled time loop, for steps that are large GEMMs. It has the persistent loop's cell and tape."""
+
+import functools
+import itertools
+from typing import TYPE_CHECKING
+
+from cuprnn._compiler.stages import Store
+from cuprnn.backends.fused.codegen import tiled as codegen
+from cuprnn.backends.fused.frame import Binding, Frame, Span
+from cuprnn.backends.fused.loops.persistent import Persistent
+from cuprnn.backends.fused.plan import ceil_div, padded
+from cuprnn.backends.fused.plan.tiled import LINE, Product
+from cuprnn.backends.fused.plan.tiled_cost import TiledPlan
+from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.script import Number
+from cuprnn.backends.fused.runtime.structs import struct
+
+if TYPE_CHECKING:
+    from cuprnn.backends.fused.layer import Layer
+    from cuprnn.backends.fused.layout import Placed
+    from cuprnn.backends.fused.program import Program
+
+_PREPARE_THREADS, _PREPARE_BLOCKS_PER_SM = 256, 8
+_SCRATCH = ("maps", "counters", "vectors", "matrix", "operands", "parked")
+
+
+@functools.lru_cache(maxsize=256)
+def products_of(layer: "Layer", backward: bool, masked: bool, may_take_x: bool) -> tuple[Product, ...]:
+    """The ways in which this loop can compute a step, if any."""
+    time_loop = layer.time_loop
+    assert isinstance(time_loop, Persistent)
+    workload, code = time_loop.workload(backward, masked), time_loop.codes[backward]
+    if (
+        workload.gemms != 1
+        or workload.reductions
+        or code.blocks.scalars
+        or workload.precision not in codegen.MMA_TYPES
+    ):
+        return ()
+    blocks = code.blocks
+    written = len(blocks.gradient_slots) if backward else 1 + len(blocks.saved) + len(blocks.operand_slots)
+    plain = Product(workload, 0, workload.accumulator_blocks, bool(codegen.operand_slots(code)), written)
+    feeds = _feeds_of(layer) if may_take_x and not backward else None
+    return (plain, plain._replace(inputs=feeds.inputs, blocks=len(feeds.columns))) if feeds else (plain,)
+
+
+def _feeds_of(layer: "Layer") -> codegen.Feeds | None:
+    time_loop = layer.time_loop
+    assert isinstance(time_loop, Persistent)
+    if len(layer.feed) == len(time_loop.feeds) == 1 and isinstance(layer.feed[0], Store):
+        return codegen.feeds_of(time_loop.codes[0], layer.feed[0])
+    return None
+
+
+class TiledLaunch:
+    """A `Launch` of one layer."""
+
+    def __init__(
+        self, program: "Program", placed: "Placed", plan: TiledPlan, size: int, masked: bool, dense: bool
+    ) -> None:
+        self.plan, (product, tile, _) = plan, plan
+        time_loop, workload, limits = placed.layer.time_loop, product.workload, program.gpu.limits
+        assert isinstance(time_loop, Persistent)
+        self._program, self._placed, self._tile, self._code = (
+            program,
+            placed,
+            tile,
+            time_loop.codes[workload.backward],
+        )
+        self._feeds = _feeds_of(placed.layer) if product.inputs else None
+        directions = program.task.spec.directions
+        own: dict[str, int | str] = {
+            "precision": program.precision,
+            "mask": masked,
+            "restart": program.task.reset,
+            "directions": directions,
+        }
+        slots = codegen.operand_slots(self._code) if product.on_tape else []
+        dense = dense and not masked
+        header = codegen.header(self._code, program.precision, tile.units, self._feeds, slots, dense)
+        self.sources = [
+            Source.of("tiled.cu", tile.settings(product, limits) | own | {"dense": dense}, header)
+        ]
+
+        self._bands, column_tiles = tile.bands(size), tile.column_tiles(product)
+        self._blocks = min(limits.resident_blocks(tile.cluster), 2 * directions * self._bands * column_tiles)
+        self.partial_rows, units = self._bands * 4 * tile.team_groups, column_tiles * tile.units
+        vectors = len(time_loop.blocks.gradient_vectors) if workload.backward else 0
+        self.partial_bytes, rows = self.partial_rows * vectors * workload.pitch * 4, self._bands * tile.rows
+        matrix_bytes = tile.matrix_bytes(product)
+        sizes = (
+            self.partial_bytes,
+            128,
+            self._bands * 128,
+            workload.held * units * 4,
+            matrix_bytes,
+            0 if product.on_tape else 2 * rows * product.operand_chunks * LINE,
+            rows * workload.carried * units * 4,
+        )
+        *self._starts, self.scratch_bytes = itertools.accumulate(
+            padded(directions * each, 256) for each in sizes
+        )
+        self._prepare_blocks = min(
+            _PREPARE_BLOCKS_PER_SM * limits.sms, ceil_div(matrix_bytes, 16 * _PREPARE_THREADS)
+        )
+
+    def record(self, frame: Frame, spans: list[Span], wave: Number, is_first: bool) -> None:
+        task, placed, tile, at = self._program.task, self._placed, self._tile, frame.at
+        directions, names = range(task.spec.directions), self._code.sources
+        own = ("y", "slots", "spent", "derived", self._feeds and self._feeds.matrix.buffer)
+        bindings = [placed.bindings.get(name, Binding()) for name in own]
+        counts = {
+            "STATES": len(task.state_sizes),
+            "DIRECTIONS": len(directions),
+            "SOURCES": max(1, len(names)),
+        }
+        arguments = frame.script.struct(
+            struct("tiled/tiles.cuh", **counts),
+            batch=frame.batch,
+            noise=frame.noise,
+            states=frame.states,
+            reversed=task.spec.reverse,
+            layer=placed.number,
+            bands=self._bands,
+            cached=tile.cached_sixteenths(self.plan.product, self._bands, len(directions)),
+            weights=frame.bases["weights"],
+            x=at(placed.bindings["x"].place),
+            flags=frame.flags,
+            partials=frame.scratch,
+            strands=[tuple(at(each.place) + d * at(each.direction) for each in bindings) for d in directions],
+            sources=[[placed.offset_from_home(name, d) for name in names] for d in directions],
+            **{name: frame.scratch + start for name, start in zip(_SCRATCH, self._starts, strict=True)},
+        )
+        gpu, (source,) = self._program.gpu, self.sources
+        gpu.kernel(source, "prepare", _PREPARE_THREADS).record(frame.script, self._prepare_blocks, arguments)
+        time_loop = gpu.kernel(source, "time_loop", tile.threads, gpu.limits.shared_bytes, tile.cluster, True)
+        time_loop.record(frame.script, self._blocks, arguments)

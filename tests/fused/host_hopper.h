@@ -1,0 +1,113 @@
+// kernels/tiled/hopper.cuh for the CPU. Copies and MMAs are done at once.
+#define CUPRNN_HOPPER
+#include "real.cuh"
+
+static int warp_index() { return thread_index() / 32; }
+template <class Layout> static Layout& aligned_shared_memory() { return shared_memory<Layout>(); }
+
+struct alignas(8) CopyBarrier {
+  int owed;
+  char count, arrived;
+  bool phase;
+
+  void init(int threads) { *this = {0, char(threads)}; }
+  UNWATCHED void update(int arrivals, int bytes) {
+    races::release(host::token(this, phase));
+    host::progress++, arrived += arrivals, owed += bytes;
+    if (arrived > count) abort();
+    if (arrived == count && !owed) arrived = 0, phase = !phase;
+  }
+  void arrive() { update(1, 0); }
+  void arrive_at(int peer) { host::of_peer(this, peer)->arrive(); }
+  void expect(int bytes) { update(1, bytes); }
+  UNWATCHED void wait(int phase_parity) {
+    while (phase == phase_parity) host::yield();
+    races::acquire(host::token(this, phase_parity));
+  }
+};
+
+namespace host {
+
+// The hardware swizzles by the bits of the address.
+UNWATCHED static char* swizzled(const char* plain) {
+  const int at = plain - self->block->shared;
+  return self->block->shared + (at ^ at / 128 % 8 * 16);
+}
+
+UNWATCHED static void multiply_lines(float& sum, const char* a, const char* b) {
+  for (int at = 0; at < 32; at += 4) {
+    const Word left = *(Word*)swizzled(a + at), right = *(Word*)swizzled(b + at);
+    for (int part = 0; part < PER_WORD; part++) sum += unpack_word(left, part) * unpack_word(right, part);
+  }
+}
+
+}  // namespace host
+
+template <bool MULTICAST>
+static void copy_bulk(void* target, const void* source, int bytes, CopyBarrier& barrier, unsigned short peers,
+                      Index = 1) {
+  if (size_t(source) % 16) abort();
+  for (int peer = 0; peer < host::cluster; peer++) {
+    if (MULTICAST ? !(peers >> peer & 1) : peer != block_index() % host::cluster) continue;
+    races::access(host::of_peer(target, peer), bytes, true);
+    memcpy(host::of_peer(target, peer), source, bytes);
+    host::of_peer(&barrier, peer)->update(0, -bytes);
+  }
+}
+
+struct TensorMap {
+  const Real* first;
+  int rows, slots, columns, box_rows;
+
+  template <int BOX_ROWS> void describe(const Real* given, int all_rows, int all_slots, int all_columns) {
+    if (size_t(given) % 16) abort();
+    *this = {given, all_rows, all_slots, all_columns, BOX_ROWS};
+  }
+  void acquire() const {}
+  template <bool MULTICAST>
+  void copy(char* target, int row, int slot, int column, CopyBarrier& barrier, unsigned short peers) const {
+    for (int line = 0; line < box_rows; line++)
+      for (int part = 0; part < 8; part++) {
+        const int k = column + part * 16 / sizeof(Real);
+        Words<4> words = {};
+        if (row + line < rows && k < columns)
+          words = load<Words<4>>(first + (Index(row + line) * slots + slot) * columns + k);
+        for (Word& word : words.values) word = as_factor(word);
+        copy_bulk<MULTICAST>(host::swizzled(target + 128 * line + 16 * part), &words, 16, barrier, peers);
+      }
+  }
+};
+
+static void count_warp(Word* counter) {
+  sync_warp();
+  if (thread_index() % 32 == 0) ++*counter, host::progress++;
+}
+
+static void await_count(const Word* counter, Word count) {
+  while (*counter < count) host::yield();
+}
+
+static void add_in_l2(float* target, float value) { *target += value; }
+template <int N> static Words<N> load_once(const void* source, bool exists) {
+  return exists ? load<Words<N>>(source) : Words<N>{};
+}
+template <int N> static void store_once(void* target, const Words<N>& w) { store(target, w); }
+
+template <int COUNT> UNWATCHED static void start_mma(float (&sums)[COUNT], Word left, Word right, bool adds) {
+  const char *const a = host::self->block->shared + 16 * left, *const b =
+                                                                   host::self->block->shared + 16 * right;
+  const int lane = thread_index() % 32;
+  races::access(a, 4, false), races::access(b, 4, false);
+  for (int i = 0; i < COUNT; i++) {
+    const int row = warp_index() % 4 * 16 + i / 2 % 2 * 8 + lane / 4,
+              column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    if (!adds) sums[i] = 0;
+    host::multiply_lines(sums[i], a + 128 * row, b + 128 * column);
+  }
+}
+
+static Word factor_at(const char* tile) { return (tile - host::self->block->shared) / 16; }
+static void begin_mmas() {}
+static void end_mmas() {}
+template <int LATEST> static void wait_for_mmas() { sync_warp(); }
+static void settle(float&) {}
