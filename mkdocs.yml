@@ -1,5 +1,5 @@
 site_name: cuprnn
-site_description: LSTM, GRU and plain RNN layers for NumPy and CuPy, tied to no framework
+site_description: Fast recurrent layers for NumPy and CuPy, built in or your own, tied to no framework
 
 nav:
   - index.md
