@@ -71,7 +71,6 @@ def pass_time(program: Program, w: cuprnn.Weights, x: Any, plan: TiledPlan | Non
     """µs for a step of one pass. The other pass takes the persistent loop."""
     cupy, times = _arrays.cupy(), []
     stream = cupy.cuda.get_current_stream()
-    recording_of.cache_clear()
     with mock.patch.object(program, "tiled_plan", lambda _, asked, *__: plan if asked == backward else None):
         for _ in range(3):
             cupy.ones(1 << 30, "uint8")  # keeps the GPU busy while the host launches
@@ -83,12 +82,14 @@ def pass_time(program: Program, w: cuprnn.Weights, x: Any, plan: TiledPlan | Non
             stream.synchronize()
             times.append(cupy.cuda.get_elapsed_time(*events[backward : backward + 2]))
     recording_of.cache_clear()
+    program.passes.clear()
     return 1000 * min(times) / STEPS
 
 
 def timings(layer: tuple[Any, ...], sizes: tuple[int, ...]) -> Iterator[Timing]:
     (cell, inputs, hidden, directions, precision), cupy = layer, _arrays.cupy()
     dtype = "float32" if precision == "tf32" else precision
+    cuprnn.clear_cache()
     w = cuprnn.init(cell, inputs, hidden, bidirectional=directions == 2, dtype=dtype, device=DEVICE)
     program = program_of(task_of(w.spec, w.dtype, DEVICE, "train", precision == "tf32", *[False] * 6, ()))
     for backward, size in itertools.product((False, True), sizes):

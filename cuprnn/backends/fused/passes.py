@@ -1,5 +1,6 @@
 """A pass over the whole stack: which launches it makes, and in which order."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,8 +35,10 @@ class Pass:
         self._masked, self._has_compiled = program.task.mask or form.truncates, False
         self._links = [self._link(placed) if placed.is_linked else None for placed in self.layout.layers]
         self._work: list[outer.Gemm | outer.Stores] = []
+        self.launches_for = functools.lru_cache(maxsize=256)(self._launches_for)
+        self.compile = functools.lru_cache(maxsize=256)(self._compile)
 
-    def launches_for(self, size: int, dense: bool = False) -> list[Launch]:
+    def _launches_for(self, size: int, dense: bool = False) -> list[Launch]:
         """One for each layer, or one for a wavefront. They are planned, but not compiled."""
         program, layers, backward = self.program, self.layout.layers, self.form.backward
         masked, wavefront = self._masked, self.form.wavefront
@@ -54,9 +57,9 @@ class Pass:
             launches.append(PersistentLaunch(program, group, plan, size, masked, wavefront))
         return launches
 
-    def compile(self, launches: list[Launch], size: int, dense: bool) -> None:
+    def _compile(self, size: int, dense: bool) -> None:
         """Backward's kernels come with forward's: side by side they take no longer."""
-        passes: list[tuple[Pass, list[Launch]]] = [(self, launches)]
+        passes: list[tuple[Pass, list[Launch]]] = [(self, self.launches_for(size, dense))]
         if self.program.task.mode == "train" and not self.form.backward:
             usual = self.form._replace(
                 backward=True, copies_dx=True, dw_itemsize=self.program.task.dtype.itemsize, feeds_inside=()

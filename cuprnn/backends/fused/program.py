@@ -33,13 +33,14 @@ class Program:
         # Masked rows become zeros in a copy, or their NaN would reach dW.
         self.has_plain_x = not task.mask and task.spec.input_size % 8 == 0
         self.has_plain_y = task.spec.output_size == task.spec.directions * padded(task.state_sizes[0])
+        self.plan = functools.lru_cache(maxsize=1024)(self._plan)
         self.obstacle = self._obstacle()
         self.layers = self._layers(persistent=self.obstacle is None)
         self.may_overlap = self._may_overlap()
         self.tiled_plan = functools.lru_cache(maxsize=1024)(self._tiled_plan)
         self.span = functools.lru_cache(maxsize=1024)(self._span)
 
-    def plan(self, layer: int, backward: bool, masked: bool, size: int, strands: int = 0) -> Plan | None:
+    def _plan(self, layer: int, backward: bool, masked: bool, size: int, strands: int = 0) -> Plan | None:
         """For the persistent loop. `strands` is for a wavefront."""
         strands = strands or self.task.members * self.task.spec.directions
         return planning.best_plan(self.workload(layer, backward, masked), size, strands, self.gpu.limits)

@@ -48,9 +48,8 @@ class Setting(NamedTuple):
 
 
 def bucket(count: int) -> int:
-    """Rounded up to one of eight sizes in each octave."""
-    unit = 1 << count.bit_length() >> 4
-    return count + -count % (unit if unit > ROW_MULTIPLE else ROW_MULTIPLE)
+    """Rounded up to a power of two. A finer one would have a loop with changing T record all the time."""
+    return 1 << (count - 1).bit_length() if count > ROW_MULTIPLE else ROW_MULTIPLE
 
 
 def table_bytes(size: int, steps: int) -> int:
@@ -140,7 +139,7 @@ class Recording:
 
     def _compile(self) -> None:
         if not self._scripts:
-            self._pass.compile(self._launches, self._setting.size, not self._setting.ragged)
+            self._pass.compile(self._setting.size, not self._setting.ragged)
 
     def _record_layers(self) -> Script:
         frame, whole = self._start(is_first=True)
