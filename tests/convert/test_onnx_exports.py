@@ -17,7 +17,7 @@ CONSTANTS = {"W": W, "R": R, "zero": np.float32(0), "one": np.float32(1)}
 CONSTANTS |= {f"n{n}": np.array([n], "int64") for n in range(7)}
 SIZES = "b = Shape <start = 1, end = 2> (x) s = Concat <axis = 0> (n1, b, n4)"
 NODE = "y = LSTM <hidden_size = 4> (x, W, R)"
-NODE_WITH_STATE = 'y = LSTM <hidden_size = 4> (x, W, R, , , h, c)'
+NODE_WITH_STATE = "y = LSTM <hidden_size = 4> (x, W, R, , , h, c)"
 
 
 @pytest.fixture

@@ -111,14 +111,14 @@ def test_a_node_in_a_function_takes_each_calls_arguments(saved):
 @pytest.mark.parametrize("depth", [1, 150])
 def test_a_state_that_the_graph_computes_is_noted_and_keeps_its_arrays(saved, depth):
     chain = [f"v{n + 1} = Neg(v{n})" for n in range(depth)]
-    path = saved(model_of("v0 = Add(q, x)", *chain, f'y = RNN <hidden_size = 4> (x, a, R, , , v{depth})'))
+    path = saved(model_of("v0 = Add(q, x)", *chain, f"y = RNN <hidden_size = 4> (x, a, R, , , v{depth})"))
     (info,) = cuprnn.inspect(path)
     assert not info.spec.learned_state and "feeds the node its initial h" in info.notes[0]
     assert list(cuprnn.convert.tensors(path)) == ["q"]
 
 
 def test_a_constant_state_with_unlike_rows_is_refused(saved):
-    path = saved(model_of("h = Neg(R)", 'y = RNN <hidden_size = 4> (x, a, R, , , h)'))
+    path = saved(model_of("h = Neg(R)", "y = RNN <hidden_size = 4> (x, a, R, , , h)"))
     with pytest.raises(cuprnn.Unsupported, match="row to row"):
         cuprnn.load(path)
     assert not cuprnn.load(path, learned_state=False).spec.learned_state

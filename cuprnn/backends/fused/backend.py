@@ -115,18 +115,7 @@ class Fused:
             span > 0,
             not (is_rows and program.has_plain_y) or y & 15 > 0,
         )
-        size = batch.size if span else batch.size + 7 & -8
-        setting = (
-            size,
-            bucket(batch.rows),
-            span,
-            batch.ragged,
-            batch.order is None,
-            packed,
-            shared,
-            (weights | x) & 15,
-        )
-        recording = recording_of(program, form, setting)
+        recording = _recording(program, form, inputs, span, (weights | x) & 15)
         if tape is None and task.mode != "infer":
             tape = memory.allocate(recording.tape_bytes(batch))
         flags = 0 if mask is None else address(mask), 0 if reset is None else address(reset)
@@ -177,19 +166,7 @@ class Fused:
             dstates is not None, retain, truncates,
         )  # fmt: skip
         low_bits = (given[1] | given[2] | given[4] | given[5]) & 15
-        size = batch.size if span else batch.size + 7 & -8
-        setting = (
-            size,
-            bucket(batch.rows),
-            span,
-            batch.ragged,
-            batch.order is None,
-            inputs.packed,
-            shared,
-            low_bits,
-            accumulate,
-        )
-        recording = recording_of(program, form, setting)
+        recording = _recording(program, form, inputs, span, low_bits, accumulate)
         window = (
             memory.call(_truncated_flags, recording, memory, buffers[0], batch, truncate) if truncates else ()
         )
@@ -215,6 +192,20 @@ class Fused:
     def clear_cache(self) -> None:
         for cached in (recording_of, program_of, layer_of, products_of, step_kernel_of):
             cached.cache_clear()
+
+
+def _recording(
+    program: Program,
+    form: tuple[Any, ...],
+    inputs: Inputs,
+    span: int,
+    low_bits: int,
+    accumulate: bool = False,
+) -> Recording:
+    batch = inputs.batch
+    sizes = batch.size if span else batch.size + 7 & -8, bucket(batch.rows), span
+    rows = batch.ragged, batch.order is None, inputs.packed, inputs.shared
+    return recording_of(program, form, (*sizes, *rows, low_bits, accumulate))
 
 
 def _workspace_bytes(

@@ -14,7 +14,7 @@ from cuprnn.backends.fused.codegen.blocks import Blocks, is_zero
 from cuprnn.backends.fused.codegen.cell import CellCode
 from cuprnn.backends.fused.frame import Binding, Frame, Span
 from cuprnn.backends.fused.loops.interface import GradientViews, Run, Storage
-from cuprnn.backends.fused.plan import Plan, Tiling, Workload, ceil_div, padded
+from cuprnn.backends.fused.plan import Limits, Plan, Tiling, Workload, ceil_div, padded
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.script import Number
 from cuprnn.backends.fused.runtime.structs import struct
@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 
 MOST_LAYERS = 8  # in a wavefront
 _MOST_GEMMS, _MOST_SLOTS, _MOST_SOURCES = 4, 32, 32
-_PREPARE_THREADS, _PREPARE_BLOCKS_PER_SM = 256, 8
+PREPARE_THREADS, _PREPARE_BLOCKS_PER_SM = 256, 8
+
+
+def prepare_blocks(nbytes: int, limits: Limits) -> int:
+    """For a `prepare` kernel whose largest array has that size."""
+    return min(_PREPARE_BLOCKS_PER_SM * limits.sms, ceil_div(nbytes, 16 * PREPARE_THREADS))
 
 
 class Persistent:
@@ -134,8 +139,7 @@ class PersistentLaunch:
             for each in (self.partial_bytes, *self._scratch(size, time_loop.blocks))
         ]
         *self._starts, self.scratch_bytes = itertools.accumulate(sizes)
-        most = _PREPARE_BLOCKS_PER_SM * program.gpu.limits.sms
-        self._prepare_blocks = min(most, ceil_div(max(sizes[1:4]), 16 * _PREPARE_THREADS))
+        self._prepare_blocks = prepare_blocks(max(sizes[1:4]), program.gpu.limits)
         counts = {
             "STATES": len(task.state_sizes),
             "LISTED": self._listed,
@@ -168,7 +172,7 @@ class PersistentLaunch:
             blocks = min(plan.side_by_side, end - start) * plan.groups * tiling.group_blocks
             own = arguments(first_strand=start)
             if self._prepare_blocks and is_first and start == first:
-                kernel("prepare", _PREPARE_THREADS).record(script, self._prepare_blocks, own)
+                kernel("prepare", PREPARE_THREADS).record(script, self._prepare_blocks, own)
             time_loop.record(script, blocks, own)
 
     def _fields(self, frame: Frame, spans: list[Span]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from cuprnn._compiler.stages import Store
 from cuprnn.backends.fused.codegen import tiled as codegen
 from cuprnn.backends.fused.frame import Binding, Frame, Span
-from cuprnn.backends.fused.loops.persistent import Persistent
-from cuprnn.backends.fused.plan import ceil_div, padded
+from cuprnn.backends.fused.loops.persistent import PREPARE_THREADS, Persistent, prepare_blocks
+from cuprnn.backends.fused.plan import padded
 from cuprnn.backends.fused.plan.tiled import LINE, Product
 from cuprnn.backends.fused.plan.tiled_cost import TiledPlan
 from cuprnn.backends.fused.runtime.compiler import Source
@@ -19,9 +19,6 @@ if TYPE_CHECKING:
     from cuprnn.backends.fused.layer import Layer
     from cuprnn.backends.fused.layout import Placed
     from cuprnn.backends.fused.program import Program
-
-_PREPARE_THREADS, _PREPARE_BLOCKS_PER_SM = 256, 8
-_SCRATCH = ("maps", "counters", "vectors", "matrix", "operands", "parked")
 
 
 @functools.lru_cache(maxsize=256)
@@ -61,51 +58,24 @@ class TiledLaunch:
         self.plan, (product, tile, _) = plan, plan
         time_loop, workload, limits = placed.layer.time_loop, product.workload, program.gpu.limits
         assert isinstance(time_loop, Persistent)
-        self._program, self._placed, self._tile, self._code = (
-            program,
-            placed,
-            tile,
-            time_loop.codes[workload.backward],
-        )
+        self._program, self._placed, self._code = program, placed, time_loop.codes[workload.backward]
         self._feeds = _feeds_of(placed.layer) if product.inputs else None
-        directions = program.task.spec.directions
-        own: dict[str, int | str] = {
-            "precision": program.precision,
-            "mask": masked,
-            "restart": program.task.reset,
-            "directions": directions,
-        }
-        slots = codegen.operand_slots(self._code) if product.on_tape else []
-        dense = dense and not masked
-        header = codegen.header(self._code, program.precision, tile.units, self._feeds, slots, dense)
-        self.sources = [
-            Source.of("tiled.cu", tile.settings(product, limits) | own | {"dense": dense}, header)
-        ]
+        self.sources = [self._source(masked, dense and not masked)]
 
-        self._bands, column_tiles = tile.bands(size), tile.column_tiles(product)
-        self._blocks = min(limits.resident_blocks(tile.cluster), 2 * directions * self._bands * column_tiles)
-        self.partial_rows, units = self._bands * 4 * tile.team_groups, column_tiles * tile.units
+        directions, self._bands = program.task.spec.directions, tile.bands(size)
+        tiles = directions * self._bands * tile.column_tiles(product)
+        self._blocks = min(limits.resident_blocks(tile.cluster), 2 * tiles)  # two steps can overlap
         vectors = len(time_loop.blocks.gradient_vectors) if workload.backward else 0
-        self.partial_bytes, rows = self.partial_rows * vectors * workload.pitch * 4, self._bands * tile.rows
-        matrix_bytes = tile.matrix_bytes(product)
-        sizes = (
-            self.partial_bytes,
-            128,
-            self._bands * 128,
-            workload.held * units * 4,
-            matrix_bytes,
-            0 if product.on_tape else 2 * rows * product.operand_chunks * LINE,
-            rows * workload.carried * units * 4,
-        )
-        *self._starts, self.scratch_bytes = itertools.accumulate(
-            padded(directions * each, 256) for each in sizes
-        )
-        self._prepare_blocks = min(
-            _PREPARE_BLOCKS_PER_SM * limits.sms, ceil_div(matrix_bytes, 16 * _PREPARE_THREADS)
-        )
+        self.partial_rows = self._bands * 4 * tile.team_groups
+        self.partial_bytes = self.partial_rows * vectors * workload.pitch * 4
+        scratch = self._scratch()
+        sizes = (padded(directions * each, 256) for each in (self.partial_bytes, *scratch.values()))
+        *starts, self.scratch_bytes = itertools.accumulate(sizes)
+        self._starts = dict(zip(scratch, starts, strict=True))
+        self._prepare_blocks = prepare_blocks(scratch["matrix"], limits)
 
     def record(self, frame: Frame, spans: list[Span], wave: Number, is_first: bool) -> None:
-        task, placed, tile, at = self._program.task, self._placed, self._tile, frame.at
+        task, placed, tile, at = self._program.task, self._placed, self.plan.tile, frame.at
         directions, names = range(task.spec.directions), self._code.sources
         own = ("y", "slots", "spent", "derived", self._feeds and self._feeds.matrix.buffer)
         bindings = [placed.bindings.get(name, Binding()) for name in own]
@@ -129,9 +99,30 @@ class TiledLaunch:
             partials=frame.scratch,
             strands=[tuple(at(each.place) + d * at(each.direction) for each in bindings) for d in directions],
             sources=[[placed.offset_from_home(name, d) for name in names] for d in directions],
-            **{name: frame.scratch + start for name, start in zip(_SCRATCH, self._starts, strict=True)},
+            **{name: frame.scratch + start for name, start in self._starts.items()},
         )
         gpu, (source,) = self._program.gpu, self.sources
-        gpu.kernel(source, "prepare", _PREPARE_THREADS).record(frame.script, self._prepare_blocks, arguments)
+        gpu.kernel(source, "prepare", PREPARE_THREADS).record(frame.script, self._prepare_blocks, arguments)
         time_loop = gpu.kernel(source, "time_loop", tile.threads, gpu.limits.shared_bytes, tile.cluster, True)
         time_loop.record(frame.script, self._blocks, arguments)
+
+    def _source(self, masked: bool, dense: bool) -> Source:
+        (product, tile, _), task, precision = self.plan, self._program.task, self._program.precision
+        slots = codegen.operand_slots(self._code) if product.on_tape else []
+        header = codegen.header(self._code, precision, tile.units, self._feeds, slots, dense)
+        own = {"mask": masked, "restart": task.reset, "dense": dense, "directions": task.spec.directions}
+        settings = tile.settings(product, self._program.gpu.limits) | own
+        return Source.of("tiled.cu", {**settings, "precision": precision}, header)
+
+    def _scratch(self) -> dict[str, int]:
+        """Each direction's bytes of these fields of the arguments."""
+        product, tile, _ = self.plan
+        rows, units = self._bands * tile.rows, tile.column_tiles(product) * tile.units
+        return {
+            "maps": 128,
+            "counters": self._bands * 128,
+            "vectors": product.workload.held * units * 4,
+            "matrix": tile.matrix_bytes(product),
+            "operands": 0 if product.on_tape else 2 * rows * product.operand_chunks * LINE,
+            "parked": rows * product.workload.carried * units * 4,
+        }
