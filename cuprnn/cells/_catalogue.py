@@ -184,8 +184,9 @@ class AdaptiveLIF(Cell):
     """Bittar and Garner 2022, "A Surrogate Gradient Spiking Baseline for Speech Command Recognition".
 
     The states are the spikes, the potential and the adaptation current. A spike's gradient is 1 within ½ of
-    the threshold, else 0. The neurons' own parameters are clamped to the ranges that they are drawn from.
-    R keeps its diagonal, which the authors' layer zeroes.
+    the threshold, else 0. The neurons' own parameters are clamped to their ranges.
+    Unlike in the authors' layer, R keeps its diagonal, and `a` starts at 0 or more: below that a neuron can
+    run away on a long sequence.
     """
 
     threshold: float = 1.0
@@ -195,8 +196,10 @@ class AdaptiveLIF(Cell):
         return {"W": (hidden, inputs), "R": (hidden, hidden)} | dict.fromkeys(_LIF_RANGES, (hidden,))
 
     def initialize(self, w: Arrays, rng: "np.random.Generator") -> None:
-        for name, limits in _LIF_RANGES.items():
-            w[name][...] = rng.uniform(*limits, w[name].shape)
+        # The authors normalise W·x. With the usual W no neuron would come near its threshold, or learn.
+        w["W"][...] = rng.normal(0, 4 * w["W"].shape[1] ** -0.5, w["W"].shape)
+        for name, (least, most) in _LIF_RANGES.items():
+            w[name][...] = rng.uniform(max(0, least), most, w[name].shape)
 
     def step(self, w: Parameters, x: Any, s: Any, u: Any, current: Any) -> Any:
         alpha, beta, a, b = (np.clip(w[name], *limits) for name, limits in _LIF_RANGES.items())
