@@ -5,11 +5,12 @@ import pytest
 
 import cuprnn
 from cuprnn import backends, cells
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.program import program_of
 from tests.cells.zoo import ZOO
 from tests.fused.conftest import HOST
-from tests.fused.families import ELEMENTWISE_FAMILIES, FAMILIES, REDUCING_FAMILIES
+from tests.fused.families import ELEMENTWISE_FAMILIES, FAMILIES, REDUCING_FAMILIES, Family
 from tests.fused.test_kernels import EVERY_OPTION, FEW_STEPS, RAGGED
 from tests.support import check, random_case, task_of
 
@@ -114,3 +115,23 @@ def test_a_gpu_without_cooperative_launch_still_runs_the_staged_loop(host_gpu):
     assert "8.0" in checked_obstacle(
         random_case("gru", precision="float32", **SHORT | {"hidden_size": 40}), HOST
     )
+
+
+@pytest.mark.parametrize("tile_sequences", [(8, 32), (32, 8)])
+def test_the_tape_does_not_depend_on_a_threads_width(target, monkeypatch, tile_sequences):
+    """An own cell's further states take two slots in a half type, and each pass has its own tiling."""
+    widths = {}
+
+    def plan(workload, *problem):
+        found = Family("block", 1, tile_sequences=tile_sequences[workload.backward]).plan(workload, *problem)
+        widths[workload.backward] = found.tiling.width
+        return found
+
+    monkeypatch.setattr(planning, "best_plan", plan)
+    cuprnn.clear_cache()
+    try:
+        check(random_case(cells.CoRNN(), precision="bfloat16", hidden_size=32, steps=4), target)
+        check(random_case(cells.SLSTM(), precision="float16", hidden_size=32, steps=4), target)
+    finally:
+        cuprnn.clear_cache()
+    assert widths[False] != widths[True]

@@ -70,3 +70,21 @@ INLINE Packed pack_as_float16(const Units& a) {
 INLINE Units unpack_as_float16(const Packed& packed) {
   return for_units([&](int u) { return unpack_float16(packed[u / PER_WORD], u % PER_WORD); });
 }
+
+// For a half type: the high or the low 16 bits of each float. So two slots of the tape hold all of them, in a
+// way that does not depend on WIDTH, in which the two passes may differ.
+INLINE Packed pack_bits(const Units& a, int is_low) {
+  Packed packed;
+  EACH(w, PACKED_WORDS) {
+    const Word even = bits_of(a[w * PER_WORD]), odd = bits_of(a[w * PER_WORD + PER_WORD - 1]);
+    packed[w] = is_low ? even & 0xFFFF | odd << 16 : even >> 16 | odd & 0xFFFF0000;
+  }
+  return packed;
+}
+
+INLINE Units unpack_bits(const Packed& high, const Packed& low) {
+  return for_units([&](int u) {
+    const int w = u / PER_WORD;
+    return float_of(u % 2 ? high[w] & 0xFFFF0000 | low[w] >> 16 : high[w] << 16 | low[w] & 0xFFFF);
+  });
+}

@@ -98,8 +98,7 @@ struct Pass {
 
   // The inverse of `save_wide`.
   INLINE Units staged(int first, int second) const {
-    const Packed halves[] = {stage->tape[first][thread], stage->tape[second][thread]};
-    return for_units([&](int u) { return float_of(halves[u / PACKED_WORDS][u % PACKED_WORDS]); });
+    return unpack_bits(stage->tape[first][thread], stage->tape[second][thread]);
   }
 
   INLINE Units hits(const Step& step, int purpose, int first_column) const {
@@ -158,13 +157,8 @@ struct Pass {
     store(in_tape(strand.tape, before.row, slot), pack(a));
   }
 
-  // In a half type, two slots hold all the bits of a float.
   INLINE void save_wide(int slot, const Units& a) const {
-    EACH(half, 2) {
-      Packed words;
-      EACH(w, PACKED_WORDS) words[w] = bits_of(a[(half * PACKED_WORDS + w) % WIDTH]);
-      store(in_tape(strand.tape, before.row, slot + half), words);
-    }
+    EACH(half, 2) store(in_tape(strand.tape, before.row, slot + half), pack_bits(a, half));
   }
 
   INLINE void save_scalar(int number, float value) const {

@@ -210,8 +210,7 @@ template <bool IS_FIRST> struct Piece {
   INLINE Units staged_bounded(int number) const { return unpack_as_float16(inputs.tape[number]); }
 
   INLINE Units staged(int first, int second) const {
-    return for_units(
-        [&](int u) { return float_of(inputs.tape[u < PACKED_WORDS ? first : second][u % PACKED_WORDS]); });
+    return unpack_bits(inputs.tape[first], inputs.tape[second]);
   }
 
   INLINE Word noise_of(const Step& step, int purpose) const {
@@ -265,7 +264,7 @@ template <bool IS_FIRST> struct Piece {
   INLINE void save_operand(int slot, const Units& a) const { keep(slot, pack(a)); }
 
   INLINE void save_wide(int slot, const Units& a) const {
-    EACH(half, 2) keep(slot + half, load<Packed>(a.values + half * PACKED_WORDS % WIDTH));
+    EACH(half, 2) keep(slot + half, pack_bits(a, half));
   }
 
   template <int BLOCK_WIDTH> INLINE void store_gradient(const Step& step, int slot, const Units& a) const {
