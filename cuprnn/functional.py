@@ -348,7 +348,7 @@ def _explain(call: Call) -> Explanation:
     found = Explanation(
         chosen, rejected, training + y_bytes + call.x.nbytes + w.flat.nbytes, inference + y_bytes
     )
-    found.how = backend.describe(task, batch.size, batch.steps)
+    found.how = backend.describe(task, batch)
     return found
 
 

@@ -180,7 +180,7 @@ class Backend(Protocol):
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
         """Why it cannot run a batch of `size` sequences, or `None` if it can."""
 
-    def describe(self, task: Task, size: int, steps: int) -> str:
+    def describe(self, task: Task, batch: Batch) -> str:
         """How it would run, for `explain`."""
 
     def tape_bytes(self, task: Task, size: int, steps: int, rows: int) -> int:

@@ -35,7 +35,7 @@ class RowBackend:
         """`saved` is `None` if the caller could keep only the tape."""
         raise NotImplementedError
 
-    def describe(self, task: Task, size: int, steps: int) -> str:
+    def describe(self, task: Task, batch: Batch) -> str:
         return ""
 
     def workspace_bytes(self, task: Task, size: int, steps: int, backward: bool) -> int:

@@ -43,6 +43,8 @@ UNWATCHED static void multiply_lines(float& sum, const char* a, const char* b) {
 
 }  // namespace host
 
+static Index cache_policy(bool keeps) { return keeps; }
+
 template <bool MULTICAST>
 static void copy_bulk(void* target, const void* source, int bytes, CopyBarrier& barrier, unsigned short peers,
                       Index = 1) {

@@ -305,8 +305,6 @@ static void store_to_peer(int peer, void* target, TransactionBarrier& barrier, c
 }
 
 static Words<4> load_from_l2(const Word* source) { return load<Words<4>>(source); }
-static Index cache_policy(bool keeps) { return keeps; }
-static Words<4> load_with(Index, const Words<4>* source) { return *source; }
 template <int N> static void store_to_l2(Word* target, const Words<N>& w) { store(target, w); }
 static void release_fence() {}
 static void acquire_fence() {}

@@ -35,7 +35,7 @@ def loops_of(program, sequences, steps=1):
     """The sources of the forward and the backward time loop."""
     for backward in (False, True):
         wavefront = program.span(backward, program.task.mask, sequences, steps) > 0
-        inside = () if backward or wavefront else program.feeds_inside(sequences)
+        inside = () if backward or wavefront else program.feeds_inside(sequences, True)
         form = Form(backward, False, True, wavefront, False, feeds_inside=inside)
         yield pass_of(program, form).launches_for(sequences, dense=True)[0].sources[0]
 

@@ -97,7 +97,7 @@ def test_an_x_that_is_not_aligned(target, force_tile):
 def test_it_is_for_large_steps_on_hopper(program_on):
     def takes(size, hidden, limits=H100, precision="bfloat16", **fields):
         program = program_on(cuprnn.Spec("lstm", hidden, hidden, **fields), precision, limits)
-        return [program.tiled_plan(0, backward, False, size) is not None for backward in (False, True)]
+        return [program.tiled_plan(0, backward, False, size, True) is not None for backward in (False, True)]
 
     assert takes(3000, 448) == takes(900, 1280, precision="tf32") == [True, True]
     assert takes(32, 448) == takes(3000, 448, A100) == takes(3000, 448, layer_norm=True) == [False, False]
@@ -114,7 +114,7 @@ def test_inference_stores_no_gates(program_on):
     ("cell", "precision", "settings"),
     [
         ("lstm", "bfloat16", {"size": 2100, "hidden_size": 392, "input_size": 200}),
-        ("gru", "tf32", {"size": 900, "hidden_size": 700, "input_size": 90, "lengths": [6, 1, 4] * 300}),
+        ("gru", "tf32", {"size": 1800, "hidden_size": 700, "input_size": 90, "lengths": [6, 1, 4] * 600}),
     ],
 )
 def test_what_the_planner_chooses_gives_the_same_bits_each_time(cell, precision, settings):

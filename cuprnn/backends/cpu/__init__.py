@@ -46,10 +46,10 @@ class Cpu(RowBackend):
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
         return _why_not_here()
 
-    def describe(self, task: Task, size: int, steps: int) -> str:
+    def describe(self, task: Task, batch: Batch) -> str:
         first = program.Forward(kernels.loop_of(task, 0), kernels.form_of(task))
         threads, parts, by_units = division.threads_for(
-            kernels.cost_of(first), size, size * steps, task.spec.directions, runtime.allowed_threads()
+            kernels.cost_of(first), batch.size, batch.rows, task.spec.directions, runtime.allowed_threads()
         )
         over = "units" if by_units else "sequences" if parts > 1 else "directions"
         where = f"{threads} threads, over {over}" if threads > 1 else "1 thread"

@@ -45,7 +45,7 @@ class Cudnn(RowBackend):
             return f"cuDNN's 32-bit sizes allow at most {most_sequences:,} sequences of this width in a batch"
         return reason
 
-    def describe(self, task: Task, size: int, steps: int) -> str:
+    def describe(self, task: Task, batch: Batch) -> str:
         return "cuDNN's RNN API" + ", one member after the other" * (task.members > 1)
 
     def working_bytes(self, task: Task, batch: Batch) -> int:

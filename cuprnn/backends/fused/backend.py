@@ -6,6 +6,7 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._errors import Unavailable
 from cuprnn.backends import truncation
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.fused import plan as planning
@@ -38,7 +39,10 @@ class Fused:
             return reason
         if task.dtype.name == "bfloat16" and gpu.architecture < 80:
             return f"bfloat16 needs compute capability 8.0 or later, and this GPU has {gpu.architecture / 10}"
-        program = program_of(task)
+        try:
+            program = program_of(task)
+        except Unavailable as error:  # planning asks the GPU by a kernel
+            return str(error).partition("\n")[0]
         if any(
             len(layer.storage.arrays) + 2 * len(layer.loop.parameters) > _MOST_BUFFERS
             for layer in program.layers
@@ -56,13 +60,11 @@ class Fused:
         ratio = planning.cudnn_ratio(_plans(program, size), size, task.spec.directions, program.gpu.limits)
         return ratio >= 1, planning.is_certain(ratio, program.gpu.limits)
 
-    def describe(self, task: Task, size: int, steps: int) -> str:
+    def describe(self, task: Task, batch: Batch) -> str:
         program = program_of(task)
-        if steps == 1 and step_kernel_of(program).serves_call(size):
-            return "the step kernel, one launch a layer"
         if program.obstacle:
             return f"stage by stage in one kernel, and not in the persistent loop, since {program.obstacle}"
-        plan = _plans(program, size)[0]
+        plan = _plans(program, batch.size, not batch.ragged)[0]
         if isinstance(plan, planning.TiledPlan):
             return "the tiled loop on wgmma" + ", with the input GEMM inside it" * (plan.product.inputs > 0)
         tiling = plan.tiling
@@ -218,15 +220,15 @@ def _workspace_bytes(
     if backward:
         form = form._replace(copies_dx=True, dw_itemsize=task.dtype.itemsize, retain=retain)
     return recording_of(
-        program, form, Setting(size if span else planning.padded(size), bucket(rows), span)
+        program, form, Setting(size if span else planning.padded(size), bucket(rows), span, not is_dense)
     ).workspace_bytes(steps, rows)
 
 
-def _plans(program: Program, size: int) -> list[planning.Plan | planning.TiledPlan]:
+def _plans(program: Program, size: int, dense: bool = True) -> list[planning.Plan | planning.TiledPlan]:
     """Of the top layer, for each pass."""
     passes = (False, True)[: 1 + (program.task.mode == "train")]
     problems = [(-1, backward, program.task.mask, size) for backward in passes]
-    return [plan for each in problems if (plan := program.tiled_plan(*each) or program.plan(*each))]
+    return [plan for each in problems if (plan := program.tiled_plan(*each, dense) or program.plan(*each))]
 
 
 def _step_microseconds(program: Program, size: int) -> float:

@@ -47,9 +47,10 @@ class Pass:
         launches: list[Launch] = []
         for group in [layers] if wavefront else [[placed] for placed in layers]:
             problem = group[0].number, backward, masked, size
-            if not wavefront and (
-                tiled := program.tiled_plan(*problem, group[0].number in self.form.feeds_inside)
-            ):
+            tiled = None if wavefront else program.tiled_plan(*problem, dense)
+            if tiled and tiled.product.inputs and group[0].number not in self.form.feeds_inside:
+                tiled = program.tiled_plan(*problem, dense, False)
+            if tiled:
                 launches.append(TiledLaunch(program, group[0], tiled, size, masked, dense))
                 continue
             plan = program.plan(*problem, len(group) * wavefront)

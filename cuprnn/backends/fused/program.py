@@ -46,7 +46,7 @@ class Program:
         return planning.best_plan(self.workload(layer, backward, masked), size, strands, self.gpu.limits)
 
     def _tiled_plan(
-        self, layer: int, backward: bool, masked: bool, size: int, may_take_x: bool = True
+        self, layer: int, backward: bool, masked: bool, size: int, dense: bool, may_take_x: bool = True
     ) -> tiled_cost.TiledPlan | None:
         """For the tiled loop, where that should be the faster."""
         if self.obstacle or self.task.members > 1 or self.task.mode == "trace" or not self.gpu.has_wgmma:
@@ -55,11 +55,14 @@ class Program:
         rival = self.plan(layer, backward, masked, size)
         if not (products and rival):
             return None
-        return tiled_cost.best_plan(products, padded(size), self.task.spec.directions, self.gpu.limits, rival)
+        sizes = padded(size), self.task.spec.directions
+        return tiled_cost.best_plan(products, *sizes, dense, self.gpu.limits, rival)
 
-    def feeds_inside(self, size: int) -> tuple[int, ...]:
+    def feeds_inside(self, size: int, dense: bool) -> tuple[int, ...]:
         """The layers whose forward loop multiplies x itself."""
-        plans = (self.tiled_plan(number, False, self.task.mask, size) for number in range(len(self.layers)))
+        plans = (
+            self.tiled_plan(number, False, self.task.mask, size, dense) for number in range(len(self.layers))
+        )
         return tuple(number for number, plan in enumerate(plans) if plan and plan.product.inputs)
 
     def workload(self, layer: int, backward: bool, masked: bool) -> planning.Workload:
@@ -69,15 +72,14 @@ class Program:
 
     def _span(self, backward: bool, masked: bool, size: int, steps: int) -> int:
         """The steps of a wave, for a dense batch. 0 if the layers should run one after the other."""
-        if not self.may_overlap or steps < 32 or self.tiled_plan(-1, backward, masked, size):
+        if not self.may_overlap or steps < 32 or self.tiled_plan(-1, backward, masked, size, True):
             return 0
         layers = self.task.spec.num_layers
         alone, together = self.plan(0, backward, masked, size), self.plan(0, backward, masked, size, layers)
         if not (alone and together):
             return 0
-        span = planning.wavefront_span(alone, together, layers, steps, self.task.dropout)
-        step_bytes = size * self.layers[0].storage.arrays["slots"].row_bytes
-        return span or (planning.saving_span(step_bytes, layers, steps) if self.task.mode == "infer" else 0)
+        step_bytes = size * self.layers[0].storage.arrays["slots"].row_bytes * (self.task.mode == "infer")
+        return planning.wavefront_span(alone, together, layers, steps, self.task.dropout, step_bytes)
 
     def _layers(self, persistent: bool) -> list[Layer]:
         task = self.task

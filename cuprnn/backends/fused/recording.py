@@ -23,7 +23,7 @@ _SIZES = ("wave", "rows", "steps", "padded_steps", "capacity", "size", "position
 _NOISE = ("seed_address", "seed", "first_step", *(f"rate_{number}" for number in range(6)))
 # What a front end hands over, before the addresses of the first and the last states.
 GIVEN = ("tape", "weights", "x", "y", "dx", "dw", "mask", "reset", "flags", "whole", "scale_32", "scale_64")
-_LEAST_WORKSPACE, _MOST_WORKSPACE = 1 << 18, 32 << 20  # for GEMMs
+_LEAST_WORKSPACE, _MOST_WORKSPACE = 1 << 18, {False: 4 << 20, True: 32 << 20}  # for GEMMs; more if backward
 _NO_NOISE = (0,) * len(_NOISE)
 
 
@@ -65,7 +65,7 @@ class Recording:
     def __init__(self, program: Program, form: Form, setting: Setting) -> None:
         # TMA needs an aligned x. Inference has copied one that is not, so its memory does not depend on that.
         if not (form.backward or form.wavefront or (setting.low_bits and program.task.mode != "infer")):
-            form = form._replace(feeds_inside=program.feeds_inside(setting.size))
+            form = form._replace(feeds_inside=program.feeds_inside(setting.size, not setting.ragged))
         self.program, self._setting, self._pass = program, setting, pass_of(program, form)
         task, self._backward, self.layout = program.task, form.backward, self._pass.layout
         self._launches = self._pass.launches_for(setting.size, not setting.ragged)
@@ -83,7 +83,7 @@ class Recording:
         )
         wanted //= 1 if form.backward and program.precision == "float32" else 8
         wanted *= len(form.feeds_inside) < len(program.layers)
-        self._gemm_bytes = min(max(wanted & -256, _LEAST_WORKSPACE), _MOST_WORKSPACE)
+        self._gemm_bytes = min(max(wanted & -256, _LEAST_WORKSPACE), _MOST_WORKSPACE[form.backward])
         frame = self._frame(Script(()))
         self._room = _linear(frame.workspace + self._gemm_bytes)
         self._tables = _linear(frame.at(self.layout.tape.end))

@@ -23,7 +23,7 @@ class Reference(RowBackend):
     def refusal(self, task: Task, size: int, steps: int) -> None:
         return None
 
-    def describe(self, task: Task, size: int, steps: int) -> str:
+    def describe(self, task: Task, batch: Batch) -> str:
         return "array code, with a Python loop over the steps"
 
     def working_bytes(self, task: Task, batch: Batch) -> int:

@@ -232,23 +232,6 @@ INLINE Words<4> load_from_l2(const Word* source) {
   return w;
 }
 
-// What L2 does with the lines that are read: keeps them as any other, or drops them first.
-INLINE Index cache_policy(bool keeps) {
-  Index policy;
-  if (keeps) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-// For what no kernel of this launch writes.
-INLINE Words<4> load_with(Index policy, const Words<4>* source) {
-  Words<4> w;
-  asm("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-      : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-      : "l"(source), "l"(policy));
-  return w;
-}
-
 template <int N> INLINE void store_to_l2(Word* target, const Words<N>& w) {
   if constexpr (N == 1)
     asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(target), "r"(w[0]) : "memory");

@@ -17,7 +17,7 @@ from cuprnn.backends.fused.plan.cudnn import cudnn_ratio, is_certain
 from cuprnn.backends.fused.plan.spread import Plan
 from cuprnn.backends.fused.plan.tiled_cost import TiledPlan
 from cuprnn.backends.fused.plan.tiling import Tiling
-from cuprnn.backends.fused.plan.wavefront import saving_span, wavefront_span
+from cuprnn.backends.fused.plan.wavefront import wavefront_span
 from cuprnn.backends.fused.plan.workload import Limits, Workload
 
 __all__ = [
@@ -31,7 +31,6 @@ __all__ = [
     "cudnn_ratio",
     "is_certain",
     "padded",
-    "saving_span",
     "tilings_over_batches",
     "wavefront_span",
 ]

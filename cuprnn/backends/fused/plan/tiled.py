@@ -4,10 +4,12 @@ import itertools
 from typing import NamedTuple
 
 from cuprnn.backends.fused.plan.arithmetic import ceil_div, padded
-from cuprnn.backends.fused.plan.workload import CACHED_BYTES, Limits, Workload
+from cuprnn.backends.fused.plan.workload import Limits, Workload
 
 LINE = 128  # bytes of the GEMM's depth in a chunk
-_MOST_UNITS, _LEAST_STAGES, _MOST_STAGES = 128, 3, 12
+# Of a matrix that is read at every step and is too large for L2, so much is kept there. More is slower.
+CACHED_BYTES = 16 << 20
+_MOST_UNITS, _LEAST_STAGES, _MOST_STAGES = 64, 3, 12
 _SPARE_BYTES = 1280  # for the barriers, and to align the stages
 _REGISTERS = {"launch_registers": 168, "fetch_registers": 40, "team_registers": 232}
 # Teams, team groups, stack and the most columns: those that win somewhere. Each has two warpgroups.

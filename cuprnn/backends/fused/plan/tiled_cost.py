@@ -3,32 +3,34 @@
 from typing import NamedTuple
 
 from cuprnn.backends.fused.plan.spread import Plan
-from cuprnn.backends.fused.plan.tiled import Product, Tile, tiles_for
-from cuprnn.backends.fused.plan.workload import CACHED_BYTES, Limits
+from cuprnn.backends.fused.plan.tiled import CACHED_BYTES, Product, Tile, tiles_for
+from cuprnn.backends.fused.plan.workload import Limits
 
 # On an H100, from `tools/fit_tiled_model.py`. They are µs for each unit of what they multiply, or shares.
 RATES = {
-    "mma": 1.12e-05,
-    "copy": 0.000776,
-    "chunk": 0.0332,
-    "l2": 0.00178,
-    "cell_start": 1.31,
-    "cell": 0.011,
-    "cell_bytes": 0.00205,
-    "unhidden_cell": 0.581,
-    "unhidden_x": 0.517,
-    "dram": 4.67e-07,
-    "norm": 3.17,
-    "feed_mma": 1.48e-09,
-    "reread": 0.842,
-    "hidden_bytes": 12300000.0,
-    "eviction": 5.52e-07,
-    "persistent_start": 0.475,
-    "persistent_forward": 1.04,
-    "persistent_backward": 1.09,
-    "persistent_dram": 1.28e-07,
+    "mma": 1.15e-05,
+    "copy": 0.000796,
+    "chunk": 0.0353,
+    "l2": 0.00187,
+    "cell_start": 1.23,
+    "cell": 0.0111,
+    "cell_bytes": 0.00221,
+    "unhidden_cell": 0.578,
+    "unhidden_x": 0.482,
+    "dram": 4.26e-07,
+    "norm": 3.51,
+    "feed_mma": 1.46e-09,
+    "reread": 0.845,
+    "hidden_bytes": 11500000.0,
+    "eviction": 5.91e-07,
+    "persistent_start": 0.319,
+    "persistent": 1.26,
+    "interleaved": 1.07,
+    "persistent_forward": 1.08e-07,
+    "persistent_backward": 8.18e-08,
 }
-_LEAST_GAIN = 1.1  # as a ragged batch thins out, only the persistent loop gets faster
+# As a ragged batch thins out, the persistent loop gets faster and this one hardly does.
+_LEAST_GAIN, _LEAST_RAGGED_GAIN = 1.08, 1.35
 
 
 class TiledPlan(NamedTuple):
@@ -40,7 +42,7 @@ class TiledPlan(NamedTuple):
 
 
 def best_plan(
-    products: tuple[Product, ...], sequences: int, directions: int, limits: Limits, rival: Plan
+    products: tuple[Product, ...], sequences: int, directions: int, dense: bool, limits: Limits, rival: Plan
 ) -> TiledPlan | None:
     """`None` unless it should beat the persistent loop's plan. `products` are the ways to compute a step."""
     rows, plans = sequences * directions, []
@@ -49,7 +51,9 @@ def best_plan(
             time = step_time(product, tile, sequences, directions, limits) - feed_time(product, rows)
             plans.append(TiledPlan(product, tile, time))
     best, feed = min(plans, key=lambda plan: plan.step_time, default=None), feed_time(products[-1], rows)
-    to_beat = (persistent_time(products[0], rival, rows) + feed) / _LEAST_GAIN
+    to_beat = (persistent_time(products[0], rival, rows) + feed) / (
+        _LEAST_GAIN if dense else _LEAST_RAGGED_GAIN
+    )
     return best if best and best.step_time + feed < to_beat else None
 
 
@@ -91,9 +95,9 @@ def persistent_time(product: Product, plan: Plan, rows: int) -> float:
     moved = _moved_bytes(product, rows)
     evicting = tiling.interleaved * max(0, moved - RATES["hidden_bytes"])  # the parked states then leave L2
     in_loop = (
-        RATES["persistent_start"]
-        + RATES["persistent_backward" if product.workload.backward else "persistent_forward"] * plan.step_time
-        + RATES["persistent_dram"] * moved
+        RATES["interleaved" if tiling.interleaved else "persistent"] * plan.step_time
+        + RATES["persistent_start"]
+        + RATES["persistent_backward" if product.workload.backward else "persistent_forward"] * moved
         + RATES["eviction"] * evicting
     )
     return max(in_loop, RATES["dram"] * plan.visits * (streamed - CACHED_BYTES))

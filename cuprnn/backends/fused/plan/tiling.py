@@ -11,7 +11,7 @@ from cuprnn.backends.fused.plan.arithmetic import (
     padded,
     where,
 )
-from cuprnn.backends.fused.plan.workload import CACHED_BYTES, Workload
+from cuprnn.backends.fused.plan.workload import Workload
 
 CHUNK_WORDS = 16  # the depth of two MMAs
 SM_REGISTERS, THREAD_REGISTERS = 65536, 255  # on every GPU from sm_80 on
@@ -66,9 +66,8 @@ class Tiling:
     def settings(self) -> dict[str, int | str]:
         """What the kernel is compiled with."""
         chosen = [field.name for field in fields(self) if field.name != "workload"]
-        derived = "row_lanes", "shared_bytes", "cached_chunks"
-        registers = "launch_registers", "cell_registers", "mma_registers"
-        return {name: getattr(self, name) for name in (*chosen, *derived, *registers)}
+        derived = "row_lanes", "shared_bytes", "launch_registers", "cell_registers", "mma_registers"
+        return {name: getattr(self, name) for name in (*chosen, *derived)}
 
     # Threads.
 
@@ -134,12 +133,6 @@ class Tiling:
     @property
     def streamed_chunks(self) -> int:
         return self.chunks - self.register_chunks - self.shared_chunks
-
-    @property
-    def cached_chunks(self) -> int:
-        """The streamed chunks that are to stay in L2. Too many would push each other out."""
-        fitting = CACHED_BYTES // max(1, self.group_blocks * self.chunk_bytes)
-        return where(self.streamed_chunks > 2 * fitting, fitting, self.streamed_chunks)
 
     @cached_property
     def chunk_bytes(self) -> int:

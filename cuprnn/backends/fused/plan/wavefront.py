@@ -11,7 +11,7 @@ from cuprnn.backends.fused.plan.arithmetic import ceil_div
 from cuprnn.backends.fused.plan.spread import Plan
 
 _SPAN_MULTIPLE = 16  # of every ring's slots, so that a launch finds the rings as the last one left them
-_LEAST_GAIN = 1.15
+_LEAST_GAIN, _MOST_LOSS = 1.15, 1.04  # for speed, and for memory
 _WINDOW_BYTES = 128 << 20  # so much work hides the cost of a launch
 
 # µs for each launch of the loop with its GEMMs, and for each layer's dropout: on an H100, and on the host.
@@ -20,14 +20,15 @@ _HOST_LAUNCH_TIME, _HOST_DROPOUT_TIME = 30, 8
 _MATRIX_BYTES = 50e3  # that a block loads in a µs
 
 
-def wavefront_span(alone: Plan, together: Plan, layers: int, steps: int, drops: bool) -> int:
+def wavefront_span(
+    alone: Plan, together: Plan, layers: int, steps: int, drops: bool, step_bytes: int = 0
+) -> int:
     """The steps of a span, or 0 if a wavefront does not pay.
 
     `alone` is the plan for one layer, and `together` for all as strands. `drops` says whether dropout lies
-    between them. Short spans cost launches; with long ones, layers idle at both ends.
+    between them. Short spans cost launches; with long ones, layers idle at both ends. `step_bytes` is
+    what a layer's feeds take for each step, if only a span of them need be held.
     """
-    if layers < 2 or together.tiling.streamed_chunks:
-        return 0
     step, overhead = together.step_time, _overhead(together) + drops * (layers - 1) * _DROPOUT_TIME
     host = _HOST_LAUNCH_TIME + drops * layers * _HOST_DROPOUT_TIME
 
@@ -35,18 +36,22 @@ def wavefront_span(alone: Plan, together: Plan, layers: int, steps: int, drops: 
         launches = ceil_div(steps, span) + layers - 1
         return max((steps + (layers - 1) * span) * step + launches * overhead, launches * host)
 
-    # The GPU's best span, unless the host could not launch those quickly enough.
-    ideal = max(math.sqrt(overhead * steps / ((layers - 1) * step)), (host - overhead) / step)
-    shorter = max(1, int(ideal / _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
-    span = min(shorter, shorter + _SPAN_MULTIPLE, key=time)
     in_turn = layers * (steps * alone.step_time + _overhead(alone))
-    return span if _LEAST_GAIN * time(span) < in_turn else 0
+    if layers > 1 and not together.tiling.streamed_chunks:
+        # The GPU's best span, unless the host could not launch those quickly enough.
+        ideal = max(math.sqrt(overhead * steps / ((layers - 1) * step)), (host - overhead) / step)
+        span = min(_rounded(ideal), _rounded(ideal) + _SPAN_MULTIPLE, key=time)
+        if _LEAST_GAIN * time(span) < in_turn:
+            return span
+    if step_bytes * steps > 2 * _WINDOW_BYTES:
+        span = _rounded(_WINDOW_BYTES / (layers * step_bytes))
+        if steps > 2 * layers * span and time(span) < _MOST_LOSS * in_turn:
+            return span
+    return 0
 
 
-def saving_span(step_bytes: int, layers: int, steps: int) -> int:
-    """A span that bounds inference's memory for the feeds, or 0 if that saves less than half."""
-    span = max(1, _WINDOW_BYTES // (layers * step_bytes * _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
-    return span if steps > 2 * layers * span else 0
+def _rounded(steps: float) -> int:
+    return max(1, int(steps / _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
 
 
 def _overhead(plan: Plan) -> float:

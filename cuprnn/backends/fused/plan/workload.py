@@ -4,9 +4,6 @@ from typing import NamedTuple
 
 from cuprnn.backends.fused.plan.arithmetic import padded
 
-# Of a matrix that is read at every step and is too large for L2, so much is kept there. More is slower.
-CACHED_BYTES = 16 << 20
-
 
 class Workload(NamedTuple):
     """One pass of a cell, in numbers. A block is H values of a sequence. Neither T nor B is here.

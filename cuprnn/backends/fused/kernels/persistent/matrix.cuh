@@ -60,9 +60,7 @@ class Matrix {
     if (!STREAMED && chunk < REGISTER_CHUNKS) return in_registers[chunk * CHUNK_FRAGMENTS + index];
     if (!STREAMED || chunk < SHARED_CHUNKS)
       return in_shared[((chunk - REGISTER_CHUNKS) * CHUNK_FRAGMENTS + index) * MMA_THREADS];
-    const Words<4>* const streamed = in_global + (chunk * CHUNK_FRAGMENTS + index) * MMA_THREADS;
-    if constexpr (SHARED_CHUNKS + CACHED_CHUNKS == CHUNKS) return *streamed;
-    return load_with(cache_policy(chunk < SHARED_CHUNKS + CACHED_CHUNKS), streamed);
+    return in_global[(chunk * CHUNK_FRAGMENTS + index) * MMA_THREADS];
   }
 
   static INLINE void add_mmas(float (&accumulators)[N_TILES][4], float (&corrections)[N_TILES][4],

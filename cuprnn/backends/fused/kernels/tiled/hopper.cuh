@@ -23,6 +23,14 @@ struct CopyBarrier : TransactionBarrier {
   }
 };
 
+// What L2 does with the lines that a copy reads: keeps them as any other, or drops them first.
+INLINE Index cache_policy(bool keeps) {
+  Index policy;
+  if (keeps) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Copies to the same place in each block of the cluster whose bit is set in `peers`, if it is MULTICAST.
 template <bool MULTICAST>
 INLINE void copy_bulk(void* target, const void* source, int bytes, CopyBarrier& barrier, unsigned short peers,
