@@ -181,7 +181,7 @@ def test_a_capture_may_follow_a_warm_up_on_another_stream(target, cupy):
 @on(FUSED)
 def test_new_lengths_can_be_captured(target, cupy):
     case = random_case(precision="float32", lengths=LENGTHS).to(target)
-    infer(case)
+    named(*infer(case))
     other = case.but(lengths=LENGTHS[::-1])
     with cupy.cuda.Stream(non_blocking=True) as stream:
         graph, results = captured(stream, lambda: infer(other))
@@ -232,6 +232,7 @@ def test_another_thread_may_wait_for_the_device_at_any_time(target, cupy):
 @on(FUSED)
 def test_a_thread_that_ends_does_not_wait_for_other_streams(target, cupy):
     case = random_case(precision="float32").to(target)
+    cupy.cuda.Device().synchronize()  # other streams do not wait for the uploads
 
     def request():
         with cupy.cuda.Stream(non_blocking=True):
@@ -251,6 +252,7 @@ def test_a_thread_that_ends_does_not_wait_for_other_streams(target, cupy):
 @pytest.mark.gpu
 def test_captured_steps_of_a_stream_leave_other_arrays_alone(cupy):
     case = random_case(precision="float32", size=1).to(FUSED)
+    cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         live = cuprnn.layers.Stream(case.w)
         live(case.x[0])

@@ -12,6 +12,7 @@ from tests.fused.families import FAMILIES
 from tests.support import (
     CPU,
     FUSED,
+    GPU_REFERENCE,
     assert_close,
     assert_results_close,
     check,
@@ -168,3 +169,17 @@ def test_gates_near_one_keep_their_slope_in_bfloat16():
     case.dy[:-1] = 0
     case = case.but(state=None, dstate=None)
     assert_results_close(run(case, FUSED), run(widened(case), CPU), case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_every_row_count_of_a_bucket(precision):
+    """cuBLASLt refuses some of them with the algorithm that it chose for the bucket, such as 1,400 here."""
+    case = random_case(precision=precision, input_size=1150, hidden_size=1150, steps=102, size=20)
+    moved = case.to(FUSED)
+    for steps in range(52, 103):
+        piece = moved.but(x=moved.x[:steps], dy=moved.dy[:steps])
+        dx = train(piece)[3]
+        if steps in (52, 70, 102):
+            exact = train(widened(case.but(x=case.x[:steps], dy=case.dy[:steps])).to(GPU_REFERENCE))[3]
+            assert_close(dx, exact, precision)

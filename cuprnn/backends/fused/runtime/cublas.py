@@ -19,7 +19,7 @@ _TRANSPOSE_A, _TRANSPOSE_B = 3, 4  # of a matmul
 _ROWS, _COLUMNS, _BATCH_COUNT, _BATCH_STRIDE = 2, 3, 5, 6  # of a layout
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # of a preference
 _REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANYHOW = 2, 7
-_ALLOCATION_FAILED, _NOT_SUPPORTED = 3, 15
+_ALLOCATION_FAILED, _INVALID_VALUE, _NOT_SUPPORTED = 3, 7, 15
 _Opaque = c_uint64 * 128  # room for any descriptor
 
 
@@ -115,7 +115,8 @@ class Gemm:
 
         def fail(status: int) -> None:
             """Where the bucket's kernel cannot take this shape, cuBLASLt chooses for itself."""
-            _check(library.cublasLtMatmul(*head, None, *tail) if status == _NOT_SUPPORTED else status)
+            is_refusal = status in (_INVALID_VALUE, _NOT_SUPPORTED)
+            _check(library.cublasLtMatmul(*head, None, *tail) if is_refusal else status)
 
         script.add(library.cublasLtMatmul, (*head, algorithm, *tail), fail)
 
