@@ -64,6 +64,10 @@ class _Row:
         drawn = [node for node in nodes if node.op in graph.DRAWS and node not in loop.sources]
         purposes = dict.fromkeys(node.attribute.purpose for node in drawn)
         self._hashes = {purpose: self._hash(purpose, sequence, time) for purpose in purposes}
+        # Noise is a long chain of operations, whose latency takes more registers at a time to hide.
+        self._vector = frame.vector.times(
+            frame.vector.lanes * (4 if any(n.op == "uniform" for n in drawn) else 1)
+        )
         self._single: dict[Node, Value] = {}
         self._conditions: dict[Value, Value] = {}
         for node in nodes:
@@ -71,7 +75,7 @@ class _Row:
                 self._single[node] = self._compute(node, self._single, self._f.value(0), 1)
 
     def write(self) -> None:
-        f, vector, width = self._f, self._frame.vector, self._loop.width
+        f, vector, width = self._f, self._vector, self._loop.width
         reductions = [(s.place, *_REDUCTIONS[s.reduction]) for s in self._loop.stores if s.reduction]
         whole, partial = width - width % vector.lanes, []
         if whole:
