@@ -139,7 +139,7 @@ def launch_times(layer: Layer, plan: Plan, steps: int) -> tuple[PersistentLaunch
         return plan if asked == workload else best_plan(asked, *problem)
 
     def timed(launch: PersistentLaunch, frame: Any, *arguments: Any) -> None:
-        if launch._plan is not plan:
+        if launch.plan is not plan:
             record(launch, frame, *arguments)
             return
         launches.append(launch)

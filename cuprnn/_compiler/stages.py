@@ -105,6 +105,11 @@ class Lowering:
         """Where a GEMM can read `node`."""
         return self._factor(node)[0]
 
+    def in_place(self, node: Node) -> View | None:
+        """The same, if that takes no copy."""
+        found = self._view(node)
+        return found[0] if found else None
+
     def view(self, node: Node) -> View:
         """Where other code can read `node`, without loss."""
         found = self._view(node)

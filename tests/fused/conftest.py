@@ -6,6 +6,8 @@ import pytest
 import cuprnn
 from cuprnn import backends
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused import forms
+from cuprnn.backends.fused.plan import inside
 from cuprnn.backends.fused.plan.workload import H100
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime import gpu as gpus
@@ -43,12 +45,15 @@ def target(request):
 
 @pytest.fixture
 def force(monkeypatch):
-    """`force(family)` makes the planner choose within one of `families.FAMILIES`."""
+    """`force(family)` makes the planner choose within one of `families.FAMILIES`, with cuBLAS around it."""
 
     def restrict(family):
         if not family.suits(gpus.named("cuda:0").limits.architecture):
             pytest.skip("this GPU has no clusters, or cannot trade registers")
         monkeypatch.setattr(planning, "best_plan", family.plan)
+        monkeypatch.setattr(forms, "is_direct", lambda *_: False)
+        for name in ("fed_plan", "summing_plan"):
+            monkeypatch.setattr(inside, name, lambda *_: None)
         cuprnn.clear_cache()
 
     yield restrict

@@ -39,6 +39,8 @@ class Family(NamedTuple):
         """Stands in for `best_plan`."""
         large = limits._replace(sms=10_000, clusters=(1000,) * len(limits.clusters))
         tiling = self.tiling(workload, large)
+        if tiling is None and workload.inputs:
+            return None
         assert tiling is not None, f"{workload} has no tiling of {self}"
         return spread(tiling, cost_of(tiling), sequences, strands, large)._replace(
             groups=self.groups or ceil_div(sequences, self.tile_sequences),
@@ -73,7 +75,7 @@ class Family(NamedTuple):
     def _with_matrix_moved(self, tiling):
         if self.matrix == "registers":
             return tiling
-        in_shared = tiling.chunks if self.matrix == "shared" else tiling.chunks // 2
+        in_shared = tiling.matrix_chunks if self.matrix == "shared" else tiling.chunks // 2
         return replace(tiling, register_chunks=0, shared_chunks=in_shared, window=1)
 
 

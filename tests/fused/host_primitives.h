@@ -201,6 +201,7 @@ static float quick_exp2(float x) { return exp2f(x); }
 static float quick_reciprocal(float x) { return 1 / x; }
 static float quick_sqrt(float x) { return sqrtf(x); }
 static float quick_log2(float x) { return log2f(x); }
+static float quick_cos(float x) { return cosf(x); }
 static Word opaque(Word value) { return value; }
 template <class Value> static Value* row_of(Value* first, int row, int pitch) {
   return first + Index(row) * pitch;
@@ -246,6 +247,18 @@ static void mma_bfloat16(float (&sums)[4], const Words<4>& a, Word b0, Word b1) 
 
 static void mma_tf32(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
   mma(sums, a, b0, b1, 1, [](Word word, int) { return float_of(word & 0xFFFFE000); });
+}
+
+template <int N, bool TRANSPOSED> UNWATCHED static Words<N> load_matrices(const void* line) {
+  const int lane = thread_index() % 32, r = lane / 4, q = lane % 4;
+  if (size_t(line) % 16) abort();
+  if (lane < 8 * N) races::access(line, 16, false);
+  const auto posted = host::swap(static_cast<const Word*>(line), lane < 8 * N ? 4 : 0);
+  const auto element = [&](int number) { return posted[number][r / 2] >> r % 2 * 16 & 0xFFFF; };
+  Words<N> words;
+  for (int i = 0; i < N; i++)
+    words.values[i] = TRANSPOSED ? element(8 * i + 2 * q) | element(8 * i + 2 * q + 1) << 16 : posted[8 * i + r][q];
+  return words;
 }
 
 static void sync_block() { host::progress++, host::meet(host::self->block->meetings[0], host::threads); }
@@ -316,10 +329,10 @@ static void sync_blocks(Index* arrivals, int blocks) {
   sync_block();
 }
 
-template <int BYTES> static void copy_async(void* target, const void* source, bool exists) {
-  if (size_t(target) % BYTES || (exists && size_t(source) % BYTES)) abort();
+template <int BYTES> static void copy_some_async(void* target, const void* source, int present) {
+  if (size_t(target) % BYTES || size_t(source) % BYTES || Word(present) > BYTES) abort();
   races::access(target, BYTES, true);
-  exists ? memcpy(target, source, BYTES) : memset(target, 0, BYTES);
+  memset(target, 0, BYTES), memcpy(target, source, present);
 }
 
 static void prefetch_to_l2(const void*) {}

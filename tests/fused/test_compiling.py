@@ -6,6 +6,8 @@ import pytest
 
 import cuprnn
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.forms import settled
+from cuprnn.backends.fused.recording import bucket
 from cuprnn.backends.fused.layout import Form
 from cuprnn.backends.fused.passes import pass_of
 from cuprnn.backends.fused.plan.workload import H100
@@ -35,8 +37,8 @@ def loops_of(program, sequences, steps=1):
     """The sources of the forward and the backward time loop."""
     for backward in (False, True):
         wavefront = program.span(backward, program.task.mask, sequences, steps) > 0
-        inside = () if backward or wavefront else program.feeds_inside(sequences, True)
-        form = Form(backward, False, True, wavefront, False, feeds_inside=inside)
+        form = Form(backward, False, True, wavefront, False, dw_itemsize=backward * program.task.dtype.itemsize)
+        form = settled(program, form, sequences, bucket(sequences * steps), True, True)
         yield pass_of(program, form).launches_for(sequences, dense=True)[0].sources[0]
 
 

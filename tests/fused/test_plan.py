@@ -15,6 +15,7 @@ from cuprnn.backends.fused.plan import (
     cudnn_ratio,
     is_certain,
     tilings_over_batches,
+    wave_plan,
     wavefront_span,
 )
 from cuprnn.backends.fused.plan.candidates import row, tables
@@ -171,7 +172,8 @@ def test_few_tilings_come_near_the_best_of_all(workload):
 
 def span_of(hidden, sequences, layers, steps, drops=False):
     alone, together = (best_plan(gated(hidden), sequences, strands, H100) for strands in (1, layers))
-    return wavefront_span(alone, together, layers, steps, drops), together.step_time
+    wave = wave_plan(alone, together, layers)
+    return wavefront_span([alone] * layers, wave, steps, drops), wave.step_time
 
 
 def test_a_wavefront_is_for_long_stacks_of_moderate_layers():

@@ -112,10 +112,11 @@ class Fused:
         span = program.may_overlap and batch.dense and program.span(False, task.mask, batch.size, batch.steps)
         form = (
             False,
-            not (is_rows and program.has_plain_x) or (x & 15 > 0 and task.mode == "infer"),
+            not is_rows or (x & 15 > 0 and task.mode == "infer"),
             shared[0],
             span > 0,
-            not (is_rows and program.has_plain_y) or y & 15 > 0,
+            not is_rows or y & 15 > 0,
+            batch.steps == 1 and batch.dense,
         )
         recording = _recording(program, form, inputs, span, (weights | x) & 15)
         if tape is None and task.mode != "infer":
@@ -159,11 +160,11 @@ class Fused:
                 program.obstacle is not None or task.spec.layer_merge(task.spec.num_layers - 1) == "mul"
             )
         else:
-            copies_y = not (is_rows and program.has_plain_y) or given[3] & 15 > 0
-        copies_dx = not is_rows or task.spec.input_size % 8 > 0 or (shared[0] and task.members > 1)
+            copies_y = not is_rows or given[3] & 15 > 0
+        copies_dx = not is_rows or (shared[0] and task.members > 1)
         form = (
-            True, not (is_rows and program.has_plain_x), shared[0], span > 0, copies_y, dy is not None,
-            None if dx is None else copies_dx,
+            True, not is_rows, shared[0], span > 0, copies_y, batch.steps == 1 and batch.dense,
+            dy is not None, None if dx is None else copies_dx,
             0 if dw is None else (task.wide_dtype if wide_dw else task.dtype).itemsize,
             dstates is not None, retain, truncates,
         )  # fmt: skip

@@ -5,11 +5,12 @@
     (the time loop, persistent or staged)
     dx, dw     after its backward  the gradients of `feed` and `derive`, and of the recurrent matrices
 
-GEMMs see widths padded to multiples of 8. The padding is part of the graph, so its gradient comes with it.
+cuBLAS sees widths padded to multiples of 8. The padding is part of the graph, so its gradient comes with it.
+Where a layer is also `direct`, those GEMMs may stand in for `pads`, `feed`, `dx` and all of `dw` but `dw_rest`.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 from cuprnn._compiler import graph, step
@@ -18,6 +19,8 @@ from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, Store, View, without_variance
+from cuprnn.backends.fused.codegen.feeds import Feeds, feeds_of
+from cuprnn.backends.fused.direct import direct_of
 from cuprnn.backends.fused.codegen.stores import PARTIALS, PER_THREAD, SEQUENCES, SHARED_BYTES, StoreWriter
 from cuprnn.backends.fused.loops.interface import Run, Storage, TimeLoop
 from cuprnn.backends.fused.loops.persistent import Persistent
@@ -45,6 +48,9 @@ class Layer:
         learned, narrow_states: As in `Task`.
         wide_tape: As `Blocks` has `wide_states`.
 
+    Attributes:
+        padding: The arrays that only the padded GEMMs need.
+
     Raises:
         Misaligned: It is to be `persistent`, and cannot.
     """
@@ -70,18 +76,25 @@ class Layer:
         self._feeds = [
             self._padded_feed(*each) for each in zip(loop.feeds.values(), self.time_loop.feeds, strict=True)
         ]
-        for feed in without_variance(self._feeds):
-            if feed.op == "matmul":
-                derive.factor(feed.args[1])
-        self._known = derive.known
+        self.direct = direct_of(self.time_loop, self.storage) if isinstance(self.time_loop, Persistent) else None
         for index, state in self._learned_states():
             first = graph.broadcast(step.learned(index, state.width), (SEQUENCES, state.width))
             derive.store(first, self._state_view("first", index))
-        self.derive = self._work(derive)
+        trains, self._known = loop.switches.training, derive.known
+        self.dw_rest = self._gradients(self.direct.matrices)[1] if trains and self.direct else []
+
+        before = set(self.storage.arrays)
+        pads = self.storage.lowering(self._known, "derived") if self.direct else derive
+        for feed in without_variance(self._feeds):
+            if feed.op == "matmul":
+                pads.factor(feed.args[1])
+        self._known = pads.known
+        self.derive, self.pads = self._work(derive), self._work(pads) if self.direct else []
         self.feed = self._lowered(
             list(zip(self._feeds, (run.view for run in self.time_loop.feeds), strict=True))
         )
-        self.dx, self.dw = self._gradients() if loop.switches.training else ([], [])
+        self.dx, self.dw = self._gradients() if trains else ([], [])
+        self.padding = set(self.storage.arrays) - before
         self.buffers, self.source = self._writer.buffers, None
         if self.buffers:
             settings: dict[str, int | str] = {
@@ -90,6 +103,21 @@ class Layer:
                 "per_thread": PER_THREAD,
             }
             self.source = Source.of("outer.cu", settings, self._writer.header())
+
+    @functools.cached_property
+    def feeds_inside(self) -> Feeds | None:
+        """How a loop could multiply x itself."""
+        time_loop, gemm = self.time_loop, self.feed[0] if len(self.feed) == 1 else None
+        if not (isinstance(time_loop, Persistent) and len(time_loop.feeds) == 1 and isinstance(gemm, Store)):
+            return None
+        (x, matrix), spans = (gemm.sources[arg] for arg in gemm.node.args), time_loop.feeds[0].spans
+        if self.direct:
+            starts = [start for start, _ in spans]
+            return feeds_of(time_loop.codes[0], self.direct.feed.b.view, self.loop.cell.inputs, starts)
+        if x.buffer != "x" or gemm.target.buffer != "slots":
+            return None
+        starts = [slot * time_loop.pitch for slot in range(len(spans))]
+        return feeds_of(time_loop.codes[0], matrix, gemm.node.args[0].width, starts)
 
     def _padded_feed(self, value: Node, run: Run) -> Node:
         exact = step.x(self.loop.cell.inputs)
@@ -102,7 +130,8 @@ class Layer:
         depth = Run([(0, matrix.shape[0])], run.pitch, run.view)
         return graph.matmul(graph.pad(operand, depth.width), _spread_matrix(matrix, depth, run))
 
-    def _gradients(self) -> tuple[Work, Work]:
+    def _gradients(self, done: Container[Hashable] = ()) -> tuple[Work, Work]:
+        """dx and dw. Where some parameters are `done`, only the others' dw."""
         found, known = self.time_loop.gradient_views(), dict[Node, View]()
 
         def read(view: View, width: int, rows: str = ROWS) -> Node:
@@ -140,13 +169,13 @@ class Layer:
 
         dx, *dparameters = self.loop.outer_gradients(seeds, self._x, masked=self._live is not None).values()
         known[if_live(self._x, self._live)] = self._known[self._x]
-        targets = (
-            View(("dw", *leaf.attribute), 0, (leaf.width, 1), wide=False) for leaf in self.loop.parameters
-        )
-        return (
-            self._lowered([(dx, View("dx", 0, (self._x.width, 1), wide=False))], known),
-            self._lowered(list(zip(dparameters, targets, strict=True)), known),
-        )
+        dw = [
+            (node, View(("dw", *leaf.attribute), 0, (leaf.width, 1), wide=False))
+            for node, leaf in zip(dparameters, self.loop.parameters, strict=True)
+            if leaf.attribute not in done
+        ]
+        to_dx = [] if done else [(dx, View("dx", 0, (self._x.width, 1), wide=False))]
+        return self._lowered(to_dx, known), self._lowered(dw, known)
 
     def _learned_states(self) -> list[tuple[int, Node]]:
         return [(index, self.loop.states[index]) for index, starts in enumerate(self._learned) if starts]

@@ -1,6 +1,6 @@
 """Where a pass's buffers lie: in the caller's, in the tape, or in the workspace."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
 from cuprnn._compiler import graph
@@ -19,15 +19,17 @@ _ALIGNMENT = 256
 
 
 class Form(NamedTuple):
-    """What a layout depends on, beside its task. The tape's depends only on `gathers_x`.
+    """What a layout depends on, beside its task. The tape's depends only on `gathers_x` and `direct`.
 
     Attributes:
-        gathers_x: The first layer reads a copy of x: packed, padded to 8 columns and masked.
+        gathers_x: The first layer reads a copy of x: packed, masked and, unless `direct`, padded to 8 columns.
         copies_y: The top layer's y, or backward its gradient, goes through a copy.
         has_y: Backward may have none.
         copies_dx: As `copies_y`, or `None` if dx is not wanted.
         dw_itemsize: 0 if dw is not wanted.
-        feeds_inside: The layers whose time loop multiplies x itself.
+        one_step: T is 1, and the recurrent GEMM reads the matrix where it lies.
+        direct: The GEMMs are our own, and only the tape's slots are padded.
+        inside: The layers whose time loop multiplies x itself, or backward sums dW and dR.
     """
 
     backward: bool
@@ -35,13 +37,15 @@ class Form(NamedTuple):
     shared_x: bool
     wavefront: bool
     copies_y: bool
+    one_step: bool = False
     has_y: bool = True
     copies_dx: bool | None = None
     dw_itemsize: int = 0
     has_dstates: bool = False
     retain: bool = False
     truncates: bool = False
-    feeds_inside: tuple[int, ...] = ()
+    direct: bool = False
+    inside: tuple[int, ...] = ()
 
 
 class Arena:
@@ -86,6 +90,7 @@ class Layout:
     """Attributes:
     x: The first layer's input.
     flags: Forward's.
+    pitch: For a width of x or y, what their rows take.
     own_states: The states that the pass keeps for itself, for a learned one: by their number.
     """
 
@@ -94,6 +99,7 @@ class Layout:
         self.tape, self.workspace = Arena("tape"), Arena("workspace")
         task, spec = self._task, self._task.spec
         self._trains, self._itemsize = task.mode == "train", task.dtype.itemsize
+        self.pitch: Callable[[int], int] = int if form.direct else padded
         self._pools: dict[Hashable, Binding] = {}
         self.flags = Binding()
         if task.mask or task.reset:
@@ -108,7 +114,7 @@ class Layout:
         self.x = self.given("x", spec.input_size, form.shared_x)
         if form.gathers_x:
             self.x = self._new(
-                self.tape if self._trains else self.workspace, ROWS, padded(spec.input_size) * self._itemsize
+                self.tape if self._trains else self.workspace, ROWS, self.pitch(spec.input_size) * self._itemsize
             )
         self.layers: list[Placed] = []
         for number, layer in enumerate(program.layers):
@@ -121,7 +127,8 @@ class Layout:
         bindings = self._parameters(number, layer) | {"x": x, "flags": self.flags}
         first, direction, member = (Place(("partials", part)) for part in ("first", "direction", "member"))
         bindings["partials"] = Binding(first, direction, member)
-        arrays = layer.storage.arrays
+        unused = layer.padding if self._form.direct else ()
+        arrays = {name: array for name, array in layer.storage.arrays.items() if name not in unused}
         derived = {name: array for name, array in arrays.items() if array.life == "derived"}
         sizes = [padded(array.row_bytes, _ALIGNMENT) for array in derived.values()]
         bindings["derived"] = own = self._new(
@@ -132,17 +139,15 @@ class Layout:
         for name, array in arrays.items():
             if array.life == "traced" or (array.life == "tape" and self._trains):
                 bindings[name] = self._new(self.tape, ROWS, array.row_bytes, directions)
-            elif name == "slots" and number in self._form.feeds_inside:
+            elif name == "slots" and number in self._form.inside:
                 bindings[name] = Binding()
             elif array.life in ("tape", "temporary") or (array.life == "spent" and self._form.backward):
                 bindings[name] = self._pooled(number, name, array, directions)
         if "slots" in arrays:
-            keeps = self._form.retain
-            bindings["spent"] = (
-                self._new(self.workspace, ROWS, arrays["slots"].row_bytes, directions, "spent", number)
-                if keeps
-                else bindings["slots"]
-            )
+            bindings["spent"] = self._spent(number, bindings["slots"])
+        if self._form.one_step and not self._form.backward:
+            row_bytes = 4 * layer.direct.product.c.view.strides[0]  # type: ignore[union-attr]
+            bindings["products"] = self._new(self.workspace, SEQUENCES, row_bytes, directions, "products")
         for index in range(len(self._task.state_sizes)):
             size = Place(None, per_sequence=self._state_bytes(index))
             first = Place(("state", index)).plus(size.times(number * directions))
@@ -152,6 +157,14 @@ class Layout:
         placed = Placed(number, layer, bindings)
         self._place_outputs(placed)
         return placed
+
+    def _spent(self, number: int, slots: Binding) -> Binding:
+        form = self._form
+        if form.backward and number in form.inside and not number and form.copies_dx is None:
+            return Binding()  # no GEMM follows the loop
+        if not form.retain:
+            return slots
+        return self._new(self.workspace, ROWS, slots.row_bytes, self._task.spec.directions, "spent", number)
 
     def _parameters(self, number: int, layer: Layer) -> dict[Hashable, Binding]:
         spec, found = self._task.spec, dict[Hashable, Binding]()
@@ -187,7 +200,7 @@ class Layout:
         is_kept = self._trains and (multiplies or (is_output and not is_top))
         placed.is_linked = not is_output
         if self._form.backward and not is_kept:
-            placed.output = Binding() if is_top else self._rows(number, "output", padded(width), True)
+            placed.output = Binding() if is_top else self._rows(number, "output", self.pitch(width), True)
             return
         y = (
             self.given("y", width)
@@ -199,13 +212,13 @@ class Layout:
         if is_top:
             placed.output = y if is_output else self.given("y", width)
         else:
-            placed.output = y if is_output else self._rows(number, "output", padded(width), self._trains)
+            placed.output = y if is_output else self._rows(number, "output", self.pitch(width), self._trains)
         placed.output = placed.output._replace(direction=Place())
 
     def _place_gradients(self) -> None:
         spec, form = self._task.spec, self._form
         for placed in self.layers:
-            width = padded(spec.layer_input_size(placed.number))
+            width = self.pitch(spec.layer_input_size(placed.number))
             if placed.number or form.copies_dx:
                 placed.bindings["dx"] = self._rows(placed.number, "dx", width, False)
             else:
@@ -219,10 +232,10 @@ class Layout:
 
     @property
     def _y_width(self) -> int:
-        return self._task.spec.directions * padded(self._task.state_sizes[0])
+        return self._task.spec.directions * self.pitch(self._task.state_sizes[0])
 
     def _by_direction(self, y: Binding) -> Binding:
-        return y._replace(direction=Place(None, padded(self._task.state_sizes[0]) * self._itemsize))
+        return y._replace(direction=Place(None, self.pitch(self._task.state_sizes[0]) * self._itemsize))
 
     def _state_bytes(self, index: int) -> int:
         task = self._task

@@ -2,10 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
-from cuprnn.backends.fused import outer, rows
+from cuprnn.backends.fused import grouped, outer, rows
+from cuprnn.backends.fused.direct import Direct, Gemm
 from cuprnn.backends.fused.frame import Binding, Frame, Span
 from cuprnn.backends.fused.layout import Form, Layout, Placed
 from cuprnn.backends.fused.loops.interface import Launch
@@ -40,33 +41,31 @@ class Pass:
 
     def _launches_for(self, size: int, dense: bool = False) -> list[Launch]:
         """One for each layer, or one for a wavefront. They are planned, but not compiled."""
-        program, layers, backward = self.program, self.layout.layers, self.form.backward
-        masked, wavefront = self._masked, self.form.wavefront
+        program, layers, form = self.program, self.layout.layers, self.form
         if program.obstacle:
-            return [StagedLaunch(program, placed, size, backward, masked) for placed in layers]
-        launches: list[Launch] = []
-        for group in [layers] if wavefront else [[placed] for placed in layers]:
-            problem = group[0].number, backward, masked, size
-            tiled = None if wavefront else program.tiled_plan(*problem, dense)
-            if tiled and tiled.product.inputs and group[0].number not in self.form.feeds_inside:
-                tiled = program.tiled_plan(*problem, dense, False)
-            if tiled:
-                launches.append(TiledLaunch(program, group[0], tiled, size, masked, dense))
-                continue
-            plan = program.plan(*problem, len(group) * wavefront)
-            assert plan is not None
-            launches.append(PersistentLaunch(program, group, plan, size, masked, wavefront))
-        return launches
+            return [StagedLaunch(program, placed, size, form.backward, self._masked) for placed in layers]
+        if not form.wavefront:
+            return [self._launch(placed, size, dense) for placed in layers]
+        plan = program.wave_plan(form.backward, self._masked, size)
+        assert plan is not None
+        return [PersistentLaunch(program, layers, plan, size, self._masked, form)]
 
-    def _compile(self, size: int, dense: bool) -> None:
-        """Backward's kernels come with forward's: side by side they take no longer."""
-        passes: list[tuple[Pass, list[Launch]]] = [(self, self.launches_for(size, dense))]
-        if self.program.task.mode == "train" and not self.form.backward:
-            usual = self.form._replace(
-                backward=True, copies_dx=True, dw_itemsize=self.program.task.dtype.itemsize, feeds_inside=()
-            )
-            backward = pass_of(self.program, usual)
-            passes.append((backward, backward.launches_for(size, dense)))
+    def _launch(self, placed: Placed, size: int, dense: bool) -> Launch:
+        program, form, is_inside = self.program, self.form, placed.number in self.form.inside
+        problem = placed.number, form.backward, self._masked, size
+        if not form.direct and (tiled := program.tiled_plan(*problem, dense, is_inside)):
+            return TiledLaunch(program, placed, tiled, size, self._masked, dense)
+        if is_inside:
+            plan = program.inside_plan(*problem, form.direct)
+        else:
+            plan = (program.one_step_plan if form.one_step else program.plan)(*problem)
+        assert plan is not None
+        return PersistentLaunch(program, [placed], plan, size, self._masked, form)
+
+    def _compile(self, size: int, dense: bool, backward: Form | None) -> None:
+        """The kernels of the `backward` that may follow come with these: side by side they take no longer."""
+        both = [self, *([pass_of(self.program, backward)] if backward else [])]
+        passes = [(each, each.launches_for(size, dense)) for each in both]
 
         def likely() -> list[Source]:
             """Once B has changed, it will again."""
@@ -100,24 +99,33 @@ class Pass:
         )
         stores = (layer.source for layer in self.program.layers)
         found = [*(source for launch in launches for source in launch.sources), self.program.rows_source]
+        if self.form.direct or (self.form.backward and self.form.inside):
+            found.append(grouped.source_of(self.program.precision))
         return found + [source for source in (*gemms, *stores) if source is not None]
 
     def _other_sources(self, launch: Launch) -> Iterator[Source]:
         """Those that other batch sizes would take."""
         if isinstance(launch, PersistentLaunch):
-            program, spec = self.program, self.program.task.spec
-            strands = spec.num_layers if self.form.wavefront else program.task.members * spec.directions
-            workload = program.workload(0, self.form.backward, self._masked)
-            yield from map(launch.source_for, tilings_over_batches(workload, strands, program.gpu.limits))
+            workload, limits = launch.plan.tiling.workload, self.program.gpu.limits
+            yield from map(launch.source_for, tilings_over_batches(workload, launch.strands, limits))
 
-    def _bound(self, name: str) -> list[list[Any]]:
+    def _bound(self, name: str, skipped: Container[int] = ()) -> list[list[Any]]:
         """Each layer's work of that name."""
         wide_dw = self.form.dw_itemsize > self.program.task.dtype.itemsize
         found = [
-            outer.bound(self.program, each, getattr(each.layer, name), wide_dw) for each in self.layout.layers
+            [] if each.number in skipped else outer.bound(self.program, each, getattr(each.layer, name), wide_dw)
+            for each in self.layout.layers
         ]
         self._work += [work for own in found for work in own]
         return found
+
+    def _direct(self, span: Span) -> Direct:
+        direct = self.program.layers[span.layer].direct
+        assert direct is not None
+        return direct
+
+    def _job(self, gemm: Gemm, frame: Frame, span: Span, as_it_is: bool = False) -> grouped.Job:
+        return grouped.job_of(self.program, self.layout.layers[span.layer], gemm, frame, span, as_it_is)
 
     def _link(self, placed: Placed) -> rows.Move:
         task, spec, backward = self.program.task, self.program.task.spec, self.form.backward
@@ -125,6 +133,7 @@ class Pass:
         return rows.Move(
             self.program, source, target, task.state_sizes[0], spec.layer_merge(placed.number),
             placed.factors if backward else Binding(), backward=backward, directions=spec.directions,
+            split_pitch=self.layout.pitch(task.state_sizes[0]),
             drops=task.dropout and placed.number < spec.num_layers - 1, layer=placed.number,
         )  # fmt: skip
 
@@ -146,7 +155,12 @@ class Pass:
 class Forward(Pass):
     def __init__(self, program: Program, form: Form) -> None:
         super().__init__(program, form)
-        self._derive, self._feed = self._bound("derive"), self._bound("feed")
+        unfed = range(len(program.layers)) if form.direct else form.inside
+        unpadded = unfed if form.direct or program.task.mode != "train" else ()
+        self._derive, self._pads = self._bound("derive"), self._bound("pads", unpadded)
+        self._feed = self._bound("feed", unfed)
+        # The tape has room for all of the first layer's feeds, so those need no launch in each wave.
+        self._feeds_first = form.wavefront and program.task.mode == "train"
 
     def record_start(self, frame: Frame, whole: Span, is_padded: bool, flags: dict[str, Number]) -> None:
         task, layout, gathers = self.program.task, self.layout, self.form.gathers_x
@@ -159,7 +173,10 @@ class Forward(Pass):
             gather = rows.Move(self.program, source, target, task.spec.input_size if gathers else 1, **fields)  # type: ignore[arg-type]
             gather.record(frame, whole, is_padded, flags=frame.flags, **flags)
         for layer in range(task.spec.num_layers):
-            self._record_each(frame, self._derive, [whole._replace(layer=layer)])
+            for work in (self._derive, self._pads):
+                self._record_each(frame, work, [whole._replace(layer=layer)])
+        if self._feeds_first:
+            self._record_feeds(frame, [whole])
 
     def record_wave(
         self,
@@ -171,17 +188,33 @@ class Forward(Pass):
         wave: Number,
         is_first: bool,
     ) -> None:
-        if spans[0].layer not in self.form.feeds_inside:
-            self._record_each(frame, self._feed, spans)
+        self._record_feeds(frame, [span for span in spans if span.layer or not self._feeds_first])
         launch.record(frame, spans, wave, is_first)
         for span in spans:
             self._record_link(frame, span, is_padded)
+
+    def _record_feeds(self, frame: Frame, spans: list[Span]) -> None:
+        if not self.form.direct:
+            self._record_each(frame, self._feed, spans)
+            return
+        jobs = []
+        for span in spans:
+            direct = self._direct(span)
+            gemms = [direct.feed] * (span.layer not in self.form.inside) + [direct.product] * self.form.one_step
+            jobs += [self._job(gemm, frame, span) for gemm in gemms if gemm]
+        grouped.record(self.program, frame, jobs)
 
 
 class Backward(Pass):
     def __init__(self, program: Program, form: Form) -> None:
         super().__init__(program, form)
-        self._dx, self._dw = self._bound("dx"), self._bound("dw") if form.dw_itemsize else None
+        every = range(len(program.layers))
+        own_dw = every if form.direct else form.inside
+        self._dx = self._bound("dx", every if form.direct else ())
+        self._dw = self._bound("dw", own_dw if form.dw_itemsize else every)
+        self._dw_rest = self._bound("dw_rest", [n for n in every if not (form.dw_itemsize and n in own_dw)])
+        # The caller's dx has room for all steps, so it needs no launch in each wave.
+        self._dx_last = form.wavefront and form.copies_dx is False
 
     def record_wave(
         self,
@@ -205,17 +238,39 @@ class Backward(Pass):
                     frame.script, frame.at(dy.place), task.members * frame.at(dy.member)
                 )
         launch.record(frame, spans, wave, is_first)
-        for span in spans:
-            if span.is_last and self._dw is not None:
-                bases["partials", "first"] = frame.scratch + (span.layer * size if frame.span else 0)
-                self._record_each(frame, self._dw, [whole._replace(layer=span.layer)])
-        is_bottom = spans[0].layer == 0
-        self._record_each(frame, self._dx, spans[1:] if is_bottom and self.form.copies_dx is None else spans)
+        ended = [whole._replace(layer=span.layer) for span in spans if span.is_last]
+        is_bottom, to_dx = spans[0].layer == 0, spans
+        if is_bottom and (self.form.copies_dx is None or self._dx_last):
+            to_dx = spans[1:] + [whole] * (self._dx_last and spans[0].is_last)
+        self._record_grouped(frame, launch, ended, to_dx)
+        for span in ended:
+            bases["partials", "first"] = frame.scratch + (span.layer * size if frame.span else 0)
+            for work in (self._dw, self._dw_rest):
+                self._record_each(frame, work, [span])
+        self._record_each(frame, self._dx, to_dx)
         if is_bottom and self.form.copies_dx:
             members = {"members": 1, "summed": task.members} if self.form.shared_x else {}
             ends = self.layout.layers[0].bindings["dx"], self.layout.given("dx", task.spec.input_size)
             scatter = rows.Move(self.program, *ends, task.spec.input_size, **members)  # type: ignore[arg-type]
             scatter.record(frame, _with_padding(frame, spans[0], is_padded), is_padded)
+
+    def _record_grouped(self, frame: Frame, launch: Launch, ended: list[Span], to_dx: list[Span]) -> None:
+        form, jobs, summed, dh = self.form, list[grouped.Job](), [], []
+        for span in ended if form.dw_itemsize else ():
+            if span.layer in form.inside:
+                assert isinstance(launch, PersistentLaunch)
+                for gemm in self._direct(span).dw:
+                    parts = grouped.Parts(*launch.summed(frame, gemm))
+                    summed.append((self._job(gemm, frame, span, as_it_is=True), parts))
+            elif form.direct:
+                jobs += [self._job(gemm, frame, span) for gemm in self._direct(span).dw]
+        if form.direct:
+            jobs += [self._job(dx, frame, span) for span in to_dx if (dx := self._direct(span).dx)]
+        if form.one_step and (form.has_dstates or 0 in self.layout.own_states):
+            dh = [self._job(gemm, frame, ended[0]) for gemm in self._direct(ended[0]).dh]
+        grouped.record(self.program, frame, jobs + dh[:1], summed)
+        for job in dh[1:]:  # each adds to the one before
+            grouped.record(self.program, frame, [job])
 
 
 def _with_padding(frame: Frame, span: Span, is_padded: bool) -> Span:

@@ -10,7 +10,7 @@ from cuprnn.backends.fused import rows
 from cuprnn.backends.fused.layer import Layer, is_plain_gemm, layer_of
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS, Persistent
 from cuprnn.backends.fused.loops.tiled import products_of
-from cuprnn.backends.fused.plan import Plan, padded, tiled_cost
+from cuprnn.backends.fused.plan import Plan, inside, padded, tiled_cost
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.interface import Task
 from cuprnn.spec import is_built_in
@@ -20,7 +20,7 @@ class Program:
     """Attributes:
     obstacle: What keeps the task out of the persistent loop, or `None` if it runs there.
     weights_bytes: Of one member.
-    has_plain_x, has_plain_y: The layers can work on the caller's rows, without a copy.
+    strands: A layer's members and directions.
     passes: Those that have run, by their form.
     """
 
@@ -30,20 +30,45 @@ class Program:
         self.weights_bytes = layout_of(task.spec).size * task.dtype.itemsize
         self.rows_source = rows.source_of(self.precision)
         self.passes: dict[tuple[Any, ...], Any] = {}
-        # Masked rows become zeros in a copy, or their NaN would reach dW.
-        self.has_plain_x = not task.mask and task.spec.input_size % 8 == 0
-        self.has_plain_y = task.spec.output_size == task.spec.directions * padded(task.state_sizes[0])
+        self.strands = task.members * task.spec.directions
         self.plan = functools.lru_cache(maxsize=1024)(self._plan)
         self.obstacle = self._obstacle()
         self.layers = self._layers(persistent=self.obstacle is None)
         self.may_overlap = self._may_overlap()
         self.tiled_plan = functools.lru_cache(maxsize=1024)(self._tiled_plan)
+        self.fed_plan = functools.lru_cache(maxsize=1024)(self._fed_plan)
         self.span = functools.lru_cache(maxsize=1024)(self._span)
 
-    def _plan(self, layer: int, backward: bool, masked: bool, size: int, strands: int = 0) -> Plan | None:
-        """For the persistent loop. `strands` is for a wavefront."""
-        strands = strands or self.task.members * self.task.spec.directions
-        return planning.best_plan(self.workload(layer, backward, masked), size, strands, self.gpu.limits)
+    def _plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
+        """For the persistent loop, with only the recurrent GEMMs in it."""
+        return planning.best_plan(self.workload(layer, backward, masked), size, self.strands, self.gpu.limits)
+
+    def one_step_plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
+        """The same with no GEMM in it."""
+        bare = self.workload(layer, backward, masked)._replace(gemms=0, operand_blocks=1, accumulator_blocks=1)
+        return planning.best_plan(bare, size, self.strands, self.gpu.limits)
+
+    def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, direct: bool) -> Plan | None:
+        """The same with the input GEMM in it, or backward with dW and dR."""
+        own, width = self.layers[layer], self.task.spec.layer_input_size(layer)
+        if not own.direct or self.precision == "float32" or width > inside.MOST_INPUTS:
+            return None
+        assert isinstance(own.time_loop, Persistent)
+        inputs = width if direct else padded(width)
+        workload = own.time_loop.inside_workload(backward, masked, inputs, own.feeds_inside)
+        return workload and planning.best_plan(workload, size, self.strands, self.gpu.limits)
+
+    def _fed_plan(self, layer: int, size: int, direct: bool) -> Plan | None:
+        """Forward's `inside_plan`, where that should be the faster."""
+        problem, rows = (layer, False, self.task.mask, size), size * self.strands
+        outside = None if self.obstacle else self.plan(*problem)
+        return outside and inside.fed_plan(self.inside_plan(*problem, direct), outside, rows, self.gpu.limits)
+
+    def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan | None:
+        """For a wavefront."""
+        alone, layers = self.plan(0, backward, masked, size), len(self.layers)
+        together = planning.best_plan(self.workload(0, backward, masked), size, layers, self.gpu.limits)
+        return alone and planning.wave_plan(alone, together, layers)
 
     def _tiled_plan(
         self, layer: int, backward: bool, masked: bool, size: int, dense: bool, may_take_x: bool = True
@@ -52,18 +77,12 @@ class Program:
         if self.obstacle or self.task.members > 1 or self.task.mode == "trace" or not self.gpu.has_wgmma:
             return None
         products = products_of(self.layers[layer], backward, masked, may_take_x)
-        rival = self.plan(layer, backward, masked, size)
+        fed = None if backward or not may_take_x else self.fed_plan(layer, size, False)
+        rival = fed or self.plan(layer, backward, masked, size)
         if not (products and rival):
             return None
         sizes = padded(size), self.task.spec.directions
         return tiled_cost.best_plan(products, *sizes, dense, self.gpu.limits, rival)
-
-    def feeds_inside(self, size: int, dense: bool) -> tuple[int, ...]:
-        """The layers whose forward loop multiplies x itself."""
-        plans = (
-            self.tiled_plan(number, False, self.task.mask, size, dense) for number in range(len(self.layers))
-        )
-        return tuple(number for number, plan in enumerate(plans) if plan and plan.product.inputs)
 
     def workload(self, layer: int, backward: bool, masked: bool) -> planning.Workload:
         time_loop = self.layers[layer].time_loop
@@ -74,12 +93,14 @@ class Program:
         """The steps of a wave, for a dense batch. 0 if the layers should run one after the other."""
         if not self.may_overlap or steps < 32 or self.tiled_plan(-1, backward, masked, size, True):
             return 0
-        layers = self.task.spec.num_layers
-        alone, together = self.plan(0, backward, masked, size), self.plan(0, backward, masked, size, layers)
-        if not (alone and together):
+        alone, wave = self.plan(0, backward, masked, size), self.wave_plan(backward, masked, size)
+        if not (alone and wave):
             return 0
-        step_bytes = size * self.layers[0].storage.arrays["slots"].row_bytes * (self.task.mode == "infer")
-        return planning.wavefront_span(alone, together, layers, steps, self.task.dropout, step_bytes)
+        fed = [None if backward else self.fed_plan(n, padded(size), True) for n in range(len(self.layers))]
+        holds_feeds = self.task.mode == "infer" and not all(fed)
+        step_bytes = size * self.layers[0].storage.arrays["slots"].row_bytes * holds_feeds
+        plans = [plan or alone for plan in fed]
+        return planning.wavefront_span(plans, wave, steps, self.task.dropout, step_bytes)
 
     def _layers(self, persistent: bool) -> list[Layer]:
         task = self.task

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cuprnn.backends import noise
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.fused import rows
+from cuprnn.backends.fused.forms import settled
 from cuprnn.backends.fused.frame import ROW_MULTIPLE, Frame, Span
 from cuprnn.backends.fused.layout import Form
 from cuprnn.backends.fused.passes import pass_of
@@ -63,9 +64,7 @@ def scale_words(scale: float) -> tuple[int, int]:
 
 class Recording:
     def __init__(self, program: Program, form: Form, setting: Setting) -> None:
-        # TMA needs an aligned x. Inference has copied one that is not, so its memory does not depend on that.
-        if not (form.backward or form.wavefront or (setting.low_bits and program.task.mode != "infer")):
-            form = form._replace(feeds_inside=program.feeds_inside(setting.size, not setting.ragged))
+        self._asked, form = form, _settled(program, form, setting)
         self.program, self._setting, self._pass = program, setting, pass_of(program, form)
         task, self._backward, self.layout = program.task, form.backward, self._pass.layout
         self._launches = self._pass.launches_for(setting.size, not setting.ragged)
@@ -82,7 +81,9 @@ class Recording:
             setting.most_rows if form.backward else setting.span * setting.size or setting.most_rows
         )
         wanted //= 1 if form.backward and program.precision == "float32" else 8
-        wanted *= len(form.feeds_inside) < len(program.layers)
+        wanted *= form.backward or len(form.inside) < len(program.layers)
+        if form.direct and form.backward:  # our own GEMMs keep each part's whole result
+            wanted = max(wanted, min(_MOST_WORKSPACE[False], program.weights_bytes * setting.most_rows // 64))
         self._gemm_bytes = min(max(wanted & -256, _LEAST_WORKSPACE), _MOST_WORKSPACE[form.backward])
         frame = self._frame(Script(()))
         self._room = _linear(frame.workspace + self._gemm_bytes)
@@ -134,12 +135,17 @@ class Recording:
         tail = bucket((batch.steps - (count - 1) * span) * batch.size)
         for values[0] in range(count + layers - 1):
             started, finishing = min(values[0], layers - 1), values[0] - count + 1
-            key = (started, finishing, tail) if finishing >= 0 else (started, -1, 0)
+            key: Any = (started, finishing, tail) if finishing >= 0 else (started, -1, 0)
+            key += (values[0] == 0,)
             (self._scripts.get(key) or self._record_wave(*key)).run(values)
 
     def _compile(self) -> None:
         if not self._scripts:
-            self._pass.compile(self._setting.size, not self._setting.ragged)
+            task, setting, backward = self.program.task, self._setting, None
+            if task.mode == "train" and not self._backward:
+                usual = self._asked._replace(backward=True, copies_dx=True, dw_itemsize=task.dtype.itemsize)
+                backward = _settled(self.program, usual, setting)
+            self._pass.compile(setting.size, not setting.ragged, backward)
 
     def _record_layers(self) -> Script:
         frame, whole = self._start(is_first=True)
@@ -151,10 +157,10 @@ class Recording:
         self._scripts[0] = frame.script
         return frame.script
 
-    def _record_wave(self, started: int, finishing: int, tail_rows: int) -> Script:
+    def _record_wave(self, started: int, finishing: int, tail_rows: int, is_first: bool) -> Script:
         """Counted from the leading layer, `started` is the last that runs, and `finishing` ends, or is −1."""
         (frame, whole), spec, (size, _, span) = (
-            self._start(started == 0),
+            self._start(is_first),
             self.program.task.spec,
             self._setting[:3],
         )
@@ -177,9 +183,9 @@ class Recording:
             )
         spans.sort(key=lambda each: each.layer)
         self._pass.record_wave(
-            frame, whole, not self._setting.packed, self._launches[0], spans, wave, started == 0
+            frame, whole, not self._setting.packed, self._launches[0], spans, wave, is_first
         )
-        self._scripts[started, finishing, tail_rows] = frame.script
+        self._scripts[started, finishing, tail_rows, is_first] = frame.script
         return frame.script
 
     def _start(self, is_first: bool) -> tuple[Frame, Span]:
@@ -247,6 +253,10 @@ class Recording:
 def recording_of(program: Program, form: tuple[Any, ...], setting: tuple[Any, ...]) -> Recording:
     """It takes the fields of a `Form` and a `Setting`, since plain tuples are quicker to make."""
     return Recording(program, Form(*form), Setting(*setting))
+
+
+def _settled(program: Program, form: Form, setting: Setting) -> Form:
+    return settled(program, form, setting.size, setting.most_rows, not setting.ragged, not setting.low_bits)
 
 
 def _linear(address: Affine) -> Callable[[int, int], int]:

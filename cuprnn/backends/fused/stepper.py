@@ -160,12 +160,7 @@ class StepKernel:
         }
         if len(layers) * sum(sizes.values()) > _MOST_ARGUMENT_WORDS:
             raise Misaligned("it has room for fewer layers")
-        phases, h = code.phases, first.blocks.states[0]
-        sent = phases.operands[0] if phases.operands else []
-        is_h = (
-            len(sent) == 1 and sent[0] is not None and sent[0][0].args == (h,) and sent[0][0].op == "narrow"
-        )
-        is_h = is_h and h.width == task.state_sizes[0]
+        phases, is_h = code.phases, code.operand_is_h
         self._has_barrier = len(phases.operands) > is_h
         self._hidden, self._needs_noise = first.blocks.hidden, task.zoneout or loops[0].cell.draws
         self._operand_bytes = max(1, phases.operand_blocks) * padded(self._hidden) * task.dtype.itemsize

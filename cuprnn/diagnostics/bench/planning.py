@@ -55,4 +55,5 @@ def _plan(shape: Shape, workload: plan.Workload) -> None:
     alone = plan.best_plan(workload, shape.batch, shape.directions, H100)
     if alone is not None and shape.directions == 1 < shape.layers:
         together = plan.best_plan(workload, shape.batch, shape.layers, H100)
-        plan.wavefront_span(alone, together or alone, shape.layers, shape.steps, drops=False)
+        wave = plan.wave_plan(alone, together, shape.layers)
+        plan.wavefront_span([alone] * shape.layers, wave, shape.steps, drops=False)

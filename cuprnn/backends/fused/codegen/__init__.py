@@ -4,6 +4,8 @@
     stores.py     stages of stores, for outer.cu and staged.cu
     blocks.py     a loop as blocks of hidden units: its GEMM phases, and what its tape keeps
     cell.py       one visit of the persistent loop, or of the step kernel
+    feeds.py      the input GEMM inside a loop
+    tiled.py      what else the tiled loop needs to know
     half.py       the statements of one of a visit's two steps
 
 Only numbers and the names in `operations.ELEMENTWISE` reach the text, so a stored trace cannot inject code.

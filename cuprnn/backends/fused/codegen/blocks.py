@@ -93,6 +93,10 @@ class Blocks:
         self._lay_out_tape()
 
     @property
+    def forward_roots(self) -> list[Piece]:
+        return [*self.new_states, *_flat(self.shown), *self.saved, *self.operand_slots]
+
+    @property
     def backward_roots(self) -> list[Piece]:
         return [*self.dstates, *_flat([*self.dfeeds, *self.dvectors, *self.dproducts])]
 

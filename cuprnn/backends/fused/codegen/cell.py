@@ -29,6 +29,7 @@ class CellCode:
     Attributes:
         header: The text.
         waiting: Backward, the pieces that go from one visit to the next.
+        stores_late: Backward, some of the gradients for the tape wait for the last GEMM.
         sources: The buffers that it reads parameters from, by their number in the text.
     """
 
@@ -47,6 +48,14 @@ class CellCode:
             self.phases = Phases(blocks.cutter, [*blocks.new_states, *stored])
         visit = self._backward_visit() if backward else self._forward_visit()
         self.header = self._header(visit)
+
+    @property
+    def operand_is_h(self) -> bool:
+        """Whether forward's first GEMM is of the whole first state, as it lies in memory."""
+        sent, h = self.phases.operands[0] if self.phases.operands else [], self.blocks.states[0]
+        if len(sent) != 1 or sent[0] is None or h.width != self.blocks.loop.states[0].width:
+            return False
+        return sent[0][0].op == "narrow" and sent[0][0].args == (h,)
 
     def _forward_visit(self) -> list[str]:
         blocks = self.blocks
@@ -117,6 +126,7 @@ class CellCode:
             for arg in p.args
         ]
         carried = [p for p in dict.fromkeys([*blocks.dstates, *used_late]) if p not in late and p not in free]
+        self.stores_late = any(piece in late for piece, _, _ in blocks.gradient_slots)
         self.waiting, self._carried = carried, max(len(blocks.states), len(carried))
 
         # The tape's values are made ready while the GEMM is still under way.
@@ -283,6 +293,8 @@ class CellCode:
         blocks, phases, switches = self.blocks, self.phases, self.blocks.loop.switches
         staged = len(self._staged) + len(self._dy)
         gates = max(phases.operand_blocks, phases.accumulator_blocks)
+        # An odd y in a half type may come shifted, and then takes a further word.
+        words = blocks.scalars + len(self._dy) * (blocks.loop.states[0].width % 2)
         draws = sum(piece.op == "uniform" for piece in blocks.forward)
         return Workload(
             backward=self.backward,
@@ -292,7 +304,7 @@ class CellCode:
             operand_blocks=max(1, phases.operand_blocks),
             accumulator_blocks=max(1, phases.accumulator_blocks),
             staged_blocks=staged,
-            staged_words=len(self._fetched) * (1 + (mask or switches.reset)) + self.backward * blocks.scalars,
+            staged_words=len(self._fetched) * (1 + (mask or switches.reset)) + self.backward * words,
             carried=self._carried,
             held=len(self._vectors) + (len(blocks.gradient_vectors) if self.backward else 0),
             passing=max(gates * (2 + (self.backward and self.exchanges > 0)), staged) + 3,

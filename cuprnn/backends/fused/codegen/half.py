@@ -125,11 +125,17 @@ class Half:
         self.names |= {piece: f"{name}[{i}]" for i, piece in enumerate(totals)}
         self._code.exchanges += 1
 
+    def _pinned_noise(self) -> list[str]:
+        """The compiler would draw it after the wait for the GEMM, and so delay the next one."""
+        noisy = [p for p in self.names if p.width and any(each.op == "uniform" for each in walk([p], self._given))]
+        used = {arg for piece in noisy for arg in piece.args}
+        return [] if self._code.backward else [f"pin({self.names[p]});" for p in noisy if p not in used and p.args]
+
     def _multiply(self, number: int) -> None:
         phases, name = self._code.phases, self._code.new_name()
         own = {piece: block for piece, (phase, block) in phases.places.items() if phase == number}
         if self._is_sent and self._is_awaited(next(iter(own))):
-            self.lines.append(f"const auto {name} = io.receive();")
+            self.lines += [*self._pinned_noise(), f"const auto {name} = io.receive();"]
         else:
             operand = [each[0] for each in phases.operands[number] if each]
             self.compute(operand, operand)

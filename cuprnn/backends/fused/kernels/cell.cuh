@@ -26,6 +26,12 @@ struct MatrixBlock {
   int k_stride, n_stride, depth, width;
 };
 
+// Where the product of x for a slot of the tape is summed, in a loop that has the input GEMM inside.
+struct FedSlot {
+  int block;    // of accumulators, or −1 if it is added into the recurrent product's
+  int is_kept;  // backward reads it from the tape
+};
+
 enum Home { IN_WEIGHTS, DERIVED, CONSTANT };
 struct Source {
   int home;
@@ -34,7 +40,6 @@ struct Source {
 #include "generated.cuh"
 
 constexpr int PITCH = ceil_div(HIDDEN, 8) * 8;  // so that every block of units is aligned
-constexpr int OUTPUT_PITCH = ceil_div(OUTPUTS, 8) * 8;
 
 using Operand = Blocks<OPERAND_BLOCKS>;
 using Product = Blocks<ACCUMULATOR_BLOCKS>;

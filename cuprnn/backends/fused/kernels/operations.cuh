@@ -1,5 +1,5 @@
 // The element-wise operations of a cell's graph. The half types use the GPU's approximations, which are as
-// exact as they are.
+// exact as they are. TF32 uses those that are good to a few units in a float's last place.
 #pragma once
 
 #include "real.cuh"
@@ -7,6 +7,7 @@
 namespace op {
 
 constexpr bool DOUBLE = PRECISION == Precision::float64;
+constexpr bool ROUNDS = HALF || PRECISION == Precision::tf32;
 constexpr float LOG2_E = 1.44269504f;
 
 #define UNARY(name, expression) \
@@ -21,7 +22,7 @@ INLINE Scalar infinity() { return float_of(0x7F800000); }
 BINARY(add, a + b)
 BINARY(subtract, a - b)
 BINARY(multiply, (a * b))
-BINARY(divide, HALF ? a * quick_reciprocal(b) : a / b)
+BINARY(divide, ROUNDS ? a * quick_reciprocal(b) : a / b)
 BINARY(power, DOUBLE ? Scalar(::pow(double(a), double(b))) : ::powf(a, b))
 BINARY(arctan2, DOUBLE ? Scalar(::atan2(double(a), double(b))) : ::atan2f(a, b))
 // NaN stays NaN, which fmax and fmin would drop.
@@ -35,16 +36,16 @@ BINARY(not_equal, a != b)
 UNARY(negative, -a)
 UNARY(sign, a > 0 ? 1 : a < 0 ? -1 : a)
 UNARY(stop_gradient, a)
-UNARY(exp, HALF ? quick_exp2(LOG2_E * float(a)) : DOUBLE ? Scalar(::exp(double(a))) : ::expf(a))
+UNARY(exp, ROUNDS ? quick_exp2(LOG2_E * float(a)) : DOUBLE ? Scalar(::exp(double(a))) : ::expf(a))
 UNARY(log, HALF ? quick_log2(a) / LOG2_E : DOUBLE ? Scalar(::log(double(a))) : ::logf(a))
 UNARY(sqrt, HALF ? quick_sqrt(a) : DOUBLE ? Scalar(::sqrt(double(a))) : ::sqrtf(a))
+UNARY(cos, HALF ? quick_cos(a) : DOUBLE ? Scalar(::cos(double(a))) : ::cosf(a))
 UNARY(tanh, HALF ? rough_tanh(a) : DOUBLE ? Scalar(::tanh(double(a))) : ::tanhf(a))
 LIBRARY(abs, fabs)
 LIBRARY(cbrt, cbrt)
 LIBRARY(expm1, expm1)
 LIBRARY(log1p, log1p)
 LIBRARY(sin, sin)
-LIBRARY(cos, cos)
 LIBRARY(tan, tan)
 LIBRARY(arcsin, asin)
 LIBRARY(arccos, acos)

@@ -6,7 +6,7 @@ INLINE void loop(const Coords& coords) {
   Context context(coords);
   Pass pass{context};
   Stage* const stages = shared_memory<Context::Shared>().stages;
-  const bool runs_cell = coords.has_cell && (CELL_THREADS == CELL_TEAM || coords.thread < CELL_THREADS);
+  const bool runs_cell = coords.runs_cell();
 
   Visit visit = coords.visit_to(coords.group, 0);
   if (runs_cell) {
@@ -35,6 +35,7 @@ INLINE void loop(const Coords& coords) {
   if (BACKWARD && runs_cell) pass.store_gradients();
   wait_for_copies<0>();
   Roles::sync_peers();
+  if (coords.runs_mma) context.finish(visit);
 }
 
 // With warp specialisation each role gets a copy of the loop, from which the compiler drops the other's work.

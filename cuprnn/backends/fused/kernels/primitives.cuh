@@ -100,6 +100,9 @@ INLINE float quick_sqrt(float x) {
 
 INLINE float quick_log2(float x) { return __log2f(x); }
 
+// Good to 1e-6, and to as much as x itself is.
+INLINE float quick_cos(float x) { return __cosf(x); }
+
 // Hides a value's origin, so that what is derived from it is not hoisted into registers of its own.
 INLINE Word opaque(Word value) {
   asm volatile("" : "+r"(value));
@@ -136,6 +139,28 @@ INLINE bool any_in_warp(bool flag) { return __any_sync(~0u, flag); }
 DEFINE_MMA(mma_float16, "m16n8k16", "f16")
 DEFINE_MMA(mma_bfloat16, "m16n8k16", "bf16")
 DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
+
+// Loads N matrices of 8 lines of 16 bytes from shared memory. Lane 8i + r names line r of matrix i. Lane
+// 4r + q gets word q of line r or, if TRANSPOSED, the 16-bit elements r of lines 2q and 2q + 1.
+template <int N, bool TRANSPOSED> INLINE Words<N> load_matrices(const void* line) {
+  Words<N> w;
+  const Word at = __cvta_generic_to_shared(line);
+#define LOAD_FOUR(how)                                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])                          \
+               : "r"(at)                                                                 \
+               : "memory")
+  static_assert(N == 4 || TRANSPOSED);
+  if constexpr (N == 2)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(w[0]), "=r"(w[1])
+                 : "r"(at)
+                 : "memory");
+  else if constexpr (TRANSPOSED) LOAD_FOUR(".trans");
+  else LOAD_FOUR("");
+#undef LOAD_FOUR
+  return w;
+}
 
 // Blocks and clusters. Clusters and the trade in registers need sm_90.
 
@@ -271,8 +296,8 @@ INLINE void sync_blocks(Index* arrivals, int blocks) {
 
 INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
-template <int BYTES> INLINE void copy_async(void* target, const void* source, bool exists) {
-  const int present = exists ? BYTES : 0;  // the rest is filled with zeros
+// It reads the bytes that are `present`, and fills the rest with zeros.
+template <int BYTES> INLINE void copy_some_async(void* target, const void* source, int present) {
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
                  "r"(present)

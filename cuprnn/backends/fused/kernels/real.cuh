@@ -30,6 +30,10 @@ INLINE float unpack_word(Word word, int part) {
   else return float_of(word);
 }
 
+// PER_WORD elements that need not be aligned as a word is.
+INLINE Word word_of(const Half* pair) { return pair[0].bits | Word(pair[1].bits) << 16; }
+INLINE Word word_of(const float* value) { return bits_of(*value); }
+
 INLINE Scalar widen(Scalar value) { return value; }
 INLINE Scalar widen(Half value) { return unpack_word(value.bits, 0); }
 

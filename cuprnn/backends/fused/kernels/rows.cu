@@ -14,14 +14,14 @@ struct Rows {
   Index is_padded;
 };
 
-// Forward it joins `split`, whose directions are each padded to a multiple of 8, into `joined`. Backward it
+// Forward it joins `split`, whose directions lie `split_pitch` apart, into `joined`. Backward it
 // takes the gradient the other way. The target's spare columns, padding and masked steps become zeros.
 struct Arguments {
   Batch batch;
   Noise noise;
   Rows source, target;  // there may be no target
   Rows factors;         // backward, for MUL: the split y
-  Index backward, merge, directions, width;
+  Index backward, merge, directions, width, split_pitch;
   Index members, summed;    // members of the target, and how many of the source's add up to each
   Index first_step, steps;  // those to do, of the caller's T
   Index lanes;              // threads for a row
@@ -64,7 +64,7 @@ struct Token {
   const Index position = Index(time) * args.batch.sequences + caller;
   const Index row = time < length ? args.batch.first_row(time) + sequence : -1;
   const bool live = row >= 0 && (!args.mask || args.mask[member * args.mask_stride + position]);
-  const int width = args.width, split_pitch = ceil_div(width, CHUNK) * CHUNK;
+  const int width = args.width, split_pitch = args.split_pitch;
   const Word noise_row =
       args.drops ? args.noise.of_row(args.noise.key(member, args.layer), 0, DROPOUT, time, caller) : 0;
 
@@ -115,7 +115,7 @@ struct Token {
       const Chunk other = read(args.factors, (1 - direction) * split_pitch + unit, width - unit);
       EACH(i, CHUNK) chunk[i] *= other[i];
     }
-    store_chunk(in(args.target, member) + direction * split_pitch + unit, CHUNK, chunk);
+    store_chunk(in(args.target, member) + direction * split_pitch + unit, split_pitch - unit, chunk);
   }
 
   // A cut before step t restarts the forward direction at t, and the reverse one at t − 1.

@@ -10,6 +10,8 @@ from cuprnn._compiler.graph import ROWS
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.pieces import Misaligned
 from cuprnn._compiler.stages import Lowering, View
+from cuprnn.backends.fused.codegen import feeds as feeding
+from cuprnn.backends.fused.codegen import scalar
 from cuprnn.backends.fused.codegen.blocks import Blocks, is_zero
 from cuprnn.backends.fused.codegen.cell import CellCode
 from cuprnn.backends.fused.frame import Binding, Frame, Span
@@ -20,7 +22,8 @@ from cuprnn.backends.fused.runtime.script import Number
 from cuprnn.backends.fused.runtime.structs import struct
 
 if TYPE_CHECKING:
-    from cuprnn.backends.fused.layout import Placed
+    from cuprnn.backends.fused.direct import Gemm
+    from cuprnn.backends.fused.layout import Form, Placed
     from cuprnn.backends.fused.program import Program
 
 MOST_LAYERS = 8  # in a wavefront
@@ -65,6 +68,41 @@ class Persistent:
 
     def workload(self, backward: bool, masked: bool) -> Workload:
         return self.codes[backward].workload(self._precision, masked)
+
+    def inside_workload(
+        self, backward: bool, masked: bool, inputs: int, feeds: feeding.Feeds | None
+    ) -> Workload | None:
+        """With an x of so many columns: forward for `feeds`, and backward for the matrices' gradients."""
+        plain, blocks = self.workload(backward, masked), self.blocks
+        if not backward:
+            return feeds and plain._replace(inputs=inputs, accumulator_blocks=len(feeds.columns), staged_blocks=0)
+        if plain.gemms != 1 or self.codes[1].stores_late:
+            return None
+        columns = padded(inputs, 16) + padded(len(blocks.operand_slots) * self.pitch, 16)
+        return plain._replace(inputs=inputs, summed_blocks=len(blocks.gradient_slots), summed_columns=columns)
+
+    def header(self, workload: Workload, feeds: feeding.Feeds | None, one_step: bool) -> str:
+        """The cell's, and what follows it."""
+        code, blocks = self.codes[workload.backward], self.blocks
+        starts = [start for start, _ in self.product_spans] if one_step else []
+        products = [] if workload.backward or not one_step else sorted(code.phases.places, key=code.phases.places.__getitem__)
+        sizes = scalar.constants(
+            SUMMED_SLOTS=workload.summed_blocks,
+            FIRST_OPERAND_SLOT=min(blocks.operand_slots.values(), default=0),
+            OPERAND_SLOTS=len(blocks.operand_slots) * (workload.summed_blocks > 0),
+            PRODUCT_SPANS=len(starts),
+        )
+        return code.header + "\n".join([
+            *feeding.header(code, feeds if workload.inputs and not workload.backward else None, workload.inputs),
+            *sizes,
+            *scalar.table("int", "product_span", [[starts.index(piece.attribute[1])] for piece in products]),
+            "",
+        ])  # fmt: skip
+
+    @property
+    def product_spans(self) -> list[tuple[int, int]]:
+        """Of the first recurrent GEMM."""
+        return self.blocks.cutter.spans(self._loop.products[0])
 
     def gradient_views(self) -> GradientViews:
         blocks, spans = self.blocks, self.blocks.cutter.spans
@@ -119,15 +157,17 @@ class PersistentLaunch:
         plan: Plan,
         size: int,
         masked: bool,
-        wavefront: bool,
+        form: "Form",
     ) -> None:
-        task, time_loop = program.task, layers[0].layer.time_loop
+        task, time_loop, wavefront = program.task, layers[0].layer.time_loop, form.wavefront
         assert isinstance(time_loop, Persistent)
-        self._program, self._plan, self._layers, self._masked = program, plan, layers, masked
-        self._backward, self._wavefront = plan.tiling.workload.backward, wavefront
+        self._program, self.plan, self._layers, self._masked = program, plan, layers, masked
+        self._form, workload = form, plan.tiling.workload
+        self._header = time_loop.header(workload, layers[0].layer.feeds_inside, form.one_step)
+        self._backward, self._wavefront = workload.backward, wavefront
         self._code, self._pitch = time_loop.codes[self._backward], time_loop.pitch
         self._directions = task.spec.directions
-        self._strands = len(layers) if wavefront else task.members * self._directions
+        self.strands = len(layers) if wavefront else task.members * self._directions
         self._listed = MOST_LAYERS if wavefront else 2
         self.sources = [self.source_for(plan.tiling)]
 
@@ -135,7 +175,7 @@ class PersistentLaunch:
         vectors = len(time_loop.blocks.gradient_vectors) if self._backward else 0
         self.partial_bytes = self.partial_rows * vectors * self._pitch * 4
         sizes = [
-            padded(self._strands * each, 256)
+            padded(self.strands * each, 256)
             for each in (self.partial_bytes, *self._scratch(size, time_loop.blocks))
         ]
         *self._starts, self.scratch_bytes = itertools.accumulate(sizes)
@@ -154,20 +194,22 @@ class PersistentLaunch:
             "mask": self._masked,
             "restart": task.reset,
             "listed": self._listed,
+            "one_step": self._form.one_step,
+            "y_pitch": task.state_sizes[0] if self._form.direct else padded(task.state_sizes[0]),
         }
         settings = replace(tiling, wavefront=self._wavefront).settings() | own
         return Source.of(
-            "persistent.cu", settings | {"precision": self._program.precision}, self._code.header
+            "persistent.cu", settings | {"precision": self._program.precision}, self._header
         )
 
     def record(self, frame: Frame, spans: list[Span], wave: Number, is_first: bool) -> None:
-        plan, tiling, script = self._plan, self._plan.tiling, frame.script
+        plan, tiling, script = self.plan, self.plan.tiling, frame.script
         kernel = functools.partial(self._program.gpu.kernel, self.sources[0])
         arguments = functools.partial(script.struct, self._kind, **self._fields(frame, spans), wave=wave)
         time_loop = kernel(
             "time_loop", tiling.block_threads, tiling.shared_bytes, tiling.cluster, tiling.route == "l2"
         )
-        first, end = (spans[0].layer, spans[-1].layer + 1) if self._wavefront else (0, self._strands)
+        first, end = (spans[0].layer, spans[-1].layer + 1) if self._wavefront else (0, self.strands)
         for start in range(first, end, plan.side_by_side):
             blocks = min(plan.side_by_side, end - start) * plan.groups * tiling.group_blocks
             own = arguments(first_strand=start)
@@ -175,33 +217,48 @@ class PersistentLaunch:
                 kernel("prepare", PREPARE_THREADS).record(script, self._prepare_blocks, own)
             time_loop.record(script, blocks, own)
 
+    def summed(self, frame: Frame, gemm: "Gemm") -> tuple[Any, ...]:
+        """Where the loop has left one of `Direct.dw`: the fields of `grouped.Parts`."""
+        workload, blocks = self.plan.tiling.workload, self._code.blocks
+        columns, column = workload.summed_columns, 0
+        if gemm.b.view.buffer != "x":
+            first_operand = min(blocks.operand_slots.values()) * self._pitch
+            column = padded(workload.inputs, 16) + gemm.b.view.offset - first_operand
+        first = frame.scratch + self._starts[-1] + 4 * (gemm.a.view.offset * columns + column)
+        strand = self.plan.groups * workload.sum_bytes
+        strides = [self._directions * strand, strand, 4 * gemm.a.step * columns]
+        return (first, strides, columns, 1), self.plan.groups, workload.sum_bytes
+
     def _fields(self, frame: Frame, spans: list[Span]) -> dict[str, Any]:
         task, first, at = self._program.task, self._layers[0], frame.at
         span_of = {span.layer: span for span in spans}
         entries = [(placed, direction) for placed in self._layers for direction in range(self._directions)]
         listed, sources = [], []
         for placed, direction in entries:
+            feeds = placed.layer.feeds_inside if self.plan.tiling.workload.inputs else None
             own = [
-                placed.bindings.get(name, Binding()) for name in ("y", "slots", "spent", "scalars", "derived")
+                placed.bindings.get(name, Binding()) for name in ("y", "slots", "spent", "scalars", "derived", "x", feeds and feeds.matrix.buffer)
             ]
             span = span_of.get(placed.number, spans[0])  # an idle layer's rows are not looked at
             listed.append(tuple(each.origin(frame, span) + direction * at(each.direction) for each in own))
             names = placed.layer.time_loop.codes[self._backward].sources  # type: ignore[attr-defined]
             sources.append([placed.offset_from_home(name, direction) for name in names])
-        scratch = ("fragments", "operand_rings", "total_rings", "parked", "resting")
+        scratch = ("fragments", "operand_rings", "total_rings", "parked", "resting", "weight_sums")
         return {name: frame.scratch + start for name, start in zip(scratch, self._starts, strict=True)} | {
             "batch": frame.batch,
             "noise": frame.noise,
             "states": frame.states,
-            "strands": self._strands,
+            "strands": self.strands,
             "directions": self._directions,
             "reversed": task.spec.reverse,
             "layer": first.number,
-            "groups": self._plan.groups,
+            "groups": self.plan.groups,
             "span": frame.span,
             "weights_stride": self._program.weights_bytes,
             "derived_stride": at(first.bindings["derived"].member),
             "y_stride": at(first.bindings["y"].member),
+            "x_stride": at(first.bindings["x"].member),
+            "products": at(first.bindings.get("products", Binding()).place),
             "weights": frame.bases["weights"],
             "flags": frame.flags,
             "traced": at(first.bindings.get("traced", Binding()).place),
@@ -211,14 +268,14 @@ class PersistentLaunch:
         }
 
     def _scratch(self, size: int, blocks: Blocks) -> list[int]:
-        """Each strand's bytes of fragments, operand rings, total rings, parked and resting states."""
-        tiling, workload = self._plan.tiling, self._plan.tiling.workload
+        """Each strand's bytes of fragments, operand rings, total rings, parked and resting states, and sums."""
+        tiling, workload = self.plan.tiling, self.plan.tiling.workload
         tiles, slots = ceil_div(size, tiling.tile_sequences), tiling.ring_slots * (tiling.route == "l2")
         return [
-            tiling.group_blocks * tiling.chunks * tiling.chunk_bytes,
+            tiling.group_blocks * tiling.matrix_chunks * tiling.chunk_bytes,
             tiles * slots * tiling.split_k * tiling.slice_bytes,
             (workload.reductions > 0)
-            * self._plan.groups
+            * self.plan.groups
             * slots
             * tiling.tile_sequences
             * tiling.group_blocks
@@ -231,4 +288,5 @@ class PersistentLaunch:
             * tiling.width
             * 4,
             self._wavefront * size * len(blocks.states) * self._pitch * 4,
+            self.plan.groups * workload.sum_bytes,
         ]

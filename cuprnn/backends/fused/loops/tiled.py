@@ -4,7 +4,6 @@ import functools
 import itertools
 from typing import TYPE_CHECKING
 
-from cuprnn._compiler.stages import Store
 from cuprnn.backends.fused.codegen import tiled as codegen
 from cuprnn.backends.fused.frame import Binding, Frame, Span
 from cuprnn.backends.fused.loops.persistent import PREPARE_THREADS, Persistent, prepare_blocks
@@ -37,16 +36,8 @@ def products_of(layer: "Layer", backward: bool, masked: bool, may_take_x: bool) 
     blocks = code.blocks
     written = len(blocks.gradient_slots) if backward else 1 + len(blocks.saved) + len(blocks.operand_slots)
     plain = Product(workload, 0, workload.accumulator_blocks, bool(codegen.operand_slots(code)), written)
-    feeds = _feeds_of(layer) if may_take_x and not backward else None
-    return (plain, plain._replace(inputs=feeds.inputs, blocks=len(feeds.columns))) if feeds else (plain,)
-
-
-def _feeds_of(layer: "Layer") -> codegen.Feeds | None:
-    time_loop = layer.time_loop
-    assert isinstance(time_loop, Persistent)
-    if len(layer.feed) == len(time_loop.feeds) == 1 and isinstance(layer.feed[0], Store):
-        return codegen.feeds_of(time_loop.codes[0], layer.feed[0])
-    return None
+    feeds = layer.feeds_inside if may_take_x and not backward else None
+    return (plain, plain._replace(inputs=padded(feeds.depth), blocks=len(feeds.columns))) if feeds else (plain,)
 
 
 class TiledLaunch:
@@ -59,7 +50,7 @@ class TiledLaunch:
         time_loop, workload, limits = placed.layer.time_loop, product.workload, program.gpu.limits
         assert isinstance(time_loop, Persistent)
         self._program, self._placed, self._code = program, placed, time_loop.codes[workload.backward]
-        self._feeds = _feeds_of(placed.layer) if product.inputs else None
+        self._feeds = placed.layer.feeds_inside if product.inputs else None
         self.sources = [self._source(masked, dense and not masked)]
 
         directions, self._bands = program.task.spec.directions, tile.bands(size)

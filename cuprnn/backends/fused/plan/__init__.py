@@ -8,6 +8,8 @@ spread.py      a batch spread over the GPU with one tiling
 choice.py      the few tilings that serve every batch size, and the best of them for one
 wavefront.py   whether the layers of a stack should overlap
 tiled.py       the tiles of the tiled loop, and `tiled_cost.py`, whether it is faster than the persistent one
+inside.py      whether the persistent loop should take over the GEMMs around it
+grouped.py     the tiles of our own GEMMs, and their time beside cuBLAS's
 cudnn.py       whether cuDNN would be faster
 """
 
@@ -17,7 +19,7 @@ from cuprnn.backends.fused.plan.cudnn import cudnn_ratio, is_certain
 from cuprnn.backends.fused.plan.spread import Plan
 from cuprnn.backends.fused.plan.tiled_cost import TiledPlan
 from cuprnn.backends.fused.plan.tiling import Tiling
-from cuprnn.backends.fused.plan.wavefront import wavefront_span
+from cuprnn.backends.fused.plan.wavefront import wave_plan, wavefront_span
 from cuprnn.backends.fused.plan.workload import Limits, Workload
 
 __all__ = [
@@ -32,5 +34,6 @@ __all__ = [
     "is_certain",
     "padded",
     "tilings_over_batches",
+    "wave_plan",
     "wavefront_span",
 ]

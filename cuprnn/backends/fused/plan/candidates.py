@@ -22,7 +22,8 @@ def tables(workload: Workload, limits: Limits) -> Iterator[Tiling]:
     for route in ("block", "cluster", "l2") if limits.cooperative else ("block", "cluster"):
         if groups := list(_groups(workload, route, limits)):
             bare = (_gemm_blocks if workload.gemms else _elementwise_blocks)(workload, route, groups, limits)
-            for table in (bare, replace(bare, interleaved=True)) if route == "l2" else (bare,):
+            may_interleave = route == "l2" and not workload.inputs
+            for table in (bare, replace(bare, interleaved=True)) if may_interleave else (bare,):
                 fitting = (with_matrix if workload.gemms else with_pipeline)(table, limits)
                 if np.size(fitting.units):
                     yield fitting
@@ -50,7 +51,7 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     beside_deep, beside_one = (_shared_room(table, stages, limits) for stages in (deep, 1))
 
     def holds(in_registers: int, in_shared: int) -> Any:
-        return (in_registers >= 0) & (in_shared >= 0) & (in_registers + in_shared >= table.chunks)
+        return (in_registers >= 0) & (in_shared >= 0) & (in_registers + in_shared >= table.matrix_chunks)
 
     # The window is given up before the pipeline.
     is_deep = holds(beside_wide, beside_deep) | holds(beside_narrow, beside_deep)
@@ -58,14 +59,14 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     is_wide = holds(beside_wide, shared_room)
     register_room = where(is_wide, beside_wide, beside_narrow)
     is_resident = holds(register_room, shared_room)
-    can_stream = (table.route == "l2") & (table.mma_threads == 256) & (table.cell_warps < 8)
-    in_registers = minimum(table.chunks, register_room)
+    can_stream = (table.route == "l2" and not table.workload.inputs) & (table.mma_threads == 256) & (table.cell_warps < 8)
+    in_registers = minimum(table.matrix_chunks, register_room)
     placed = replace(
         table,
         register_chunks=where(
             is_resident, in_registers, 0
         ),  # the loop over a streamed matrix is not unrolled
-        shared_chunks=minimum(table.chunks - in_registers, shared_room),
+        shared_chunks=minimum(table.matrix_chunks - in_registers, shared_room),
         window=where(is_wide, wide, where(is_resident, narrow, minimum(narrow, 4))),
         stages=where(is_deep, deep, 1),
         ring_slots=ring_slots,
@@ -94,7 +95,8 @@ def _groups(workload: Workload, route: str, limits: Limits) -> Iterator[tuple[in
             workload.matrix_blocks * pitch * workload.itemsize
         )
         most_units = min(most_units, padded(max(held, 2 * ceil_div(pitch, limits.sms))))
-    splits = (1,) if not workload.gemms else (1, 2, 4) if workload.backward else (1, 2)
+    feeds_inside = workload.inputs and not workload.backward
+    splits = (1,) if feeds_inside or not workload.gemms else (1, 2, 4) if workload.backward else (1, 2)
     for blocks, units in {ceil_div(pitch, units): units for units in range(most_units, 0, -8)}.items():
         is_cluster = blocks <= limits.resident_blocks(blocks)
         if not (workload.gemms or workload.reductions):
@@ -106,7 +108,7 @@ def _groups(workload: Workload, route: str, limits: Limits) -> Iterator[tuple[in
                     yield padded(blocks, split), units, split
         elif route == "cluster" and is_cluster and blocks > 1:
             yield blocks, units, 1
-        elif route == "block" and is_cluster and (workload.gemms or blocks == 1):
+        elif route == "block" and is_cluster and (blocks == 1 or (workload.gemms and not feeds_inside)):
             yield blocks, units, blocks
 
 

@@ -42,13 +42,17 @@ def clear_cache() -> None:
 @functools.lru_cache(maxsize=256)
 def _repertoire(workload: Workload, strands: int, limits: Limits) -> list[tuple[Tiling, Cost]]:
     finalists = _finalists(workload, limits)
-    if all(table.route == "l2" and not table.interleaved for table, _ in finalists):
-        return []  # these cannot take more tiles than the GPU holds at once
+    # Through L2, only an interleaved tiling takes more tiles than the GPU holds at once.
+    serves_all = any(table.route != "l2" or table.interleaved for table, _ in finalists)
+    if not (serves_all or (finalists and workload.inputs)):
+        return []
     times: Any = np.hstack(
         [spread(table, cost, _SIZES, strands, limits).step_time for table, cost in finalists]
     )
     columns = [(table, cost, number) for table, cost in finalists for number in range(np.size(table.units))]
-    chosen = (columns[column] for column in _cover(times / times.min(axis=1, keepdims=True)))
+    least = times.min(axis=1, keepdims=True)
+    slowdowns = np.divide(times, least, out=np.ones_like(times), where=least < np.inf)
+    chosen = (columns[column] for column in _cover(slowdowns))
     return [(row(table, number), cost.select(number)) for table, cost, number in chosen]
 
 

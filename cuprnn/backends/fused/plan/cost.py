@@ -70,6 +70,9 @@ NANOSECONDS: dict[str, float] = {
 # For loops without a GEMM. These are not fitted: they follow from latency, bandwidth and issue rate.
 _ELEMENTWISE_NANOSECONDS = {"dram_latency": 700, "dram_crowding": 0.4, "issue_crowding": 0.0012}
 
+# For the GEMMs that moved into the loop. They run beside the cell, where that has warps of its own.
+_INSIDE_NANOSECONDS = {"inside": 20, "inside_mma": 3.0, "specialised_inside_mma": 1.0, "inside_rows": 10}
+
 _PARTLY_HIDDEN = ("block", "cluster", "l2", "l2_interleaved", "split_k", "l2_posts", "l2_ragged_sectors")
 
 
@@ -118,6 +121,9 @@ def terms(tiling: Tiling) -> dict[str, float]:
         found = {name: workload.gemms * amount for name, amount in found.items()}
     # Specialised warps hide part of the cell's work and part of the wait, so these have weights of their own.
     hidden = {name: found.pop(name) for name in _PARTLY_HIDDEN if name in found} | _cell_terms(tiling)
+    if workload.inputs:
+        hidden["inside_mma"] = _inside_mmas(tiling)
+        found |= {"inside": 1, "inside_rows": _row_bytes(tiling) / (16 * tiling.cell_threads)}
     kind, is_specialised = (
         "overlapped" if tiling.interleaved else "specialised",
         1.0 * (tiling.cell_warps > 0),
@@ -129,7 +135,7 @@ def terms(tiling: Tiling) -> dict[str, float]:
 
 
 def _visit_time(tiling: Tiling) -> VisitTime:
-    weights, alone, crowding = NANOSECONDS | _ELEMENTWISE_NANOSECONDS, 0.0, 0.0
+    weights, alone, crowding = NANOSECONDS | _ELEMENTWISE_NANOSECONDS | _INSIDE_NANOSECONDS, 0.0, 0.0
     for name, amount in terms(tiling).items():
         if name not in weights:
             continue
@@ -157,6 +163,19 @@ def _mma_terms(tiling: Tiling) -> dict[str, float]:
     if corrected:
         found["corrections"] = per_scheduler * tiling.chunks * (2 * tiling.m_tiles + tiling.n_tiles)
     return found
+
+
+def _inside_mmas(tiling: Tiling) -> float:
+    """Those of a scheduler."""
+    workload = tiling.workload
+    deep = ceil_div(tiling.tile_sequences * workload.itemsize, 32)
+    summing = tiling.summed_tiles * workload.summed_columns // 8 * deep
+    return tiling.mma_threads / 128 * (2 * tiling.m_tiles * tiling.x_chunks * tiling.n_tiles + summing)
+
+
+def _row_bytes(tiling: Tiling) -> int:
+    workload = tiling.workload
+    return tiling.tile_sequences * (workload.summed_columns or workload.inputs) * workload.itemsize
 
 
 def _operand_terms(tiling: Tiling) -> dict[str, float]:

@@ -130,9 +130,24 @@ class Tiling:
             ceil_div(self.senders * self.own_words, CHUNK_WORDS * self.warps_k) if self.workload.gemms else 0
         )
 
+    @cached_property
+    def x_chunks(self) -> int:
+        """The same of the input GEMM, if that is inside."""
+        depth = 0 if self.workload.backward else self.workload.inputs * self.workload.itemsize
+        return ceil_div(depth, 4 * CHUNK_WORDS * self.warps_k)
+
+    @cached_property
+    def matrix_chunks(self) -> int:
+        return self.chunks + self.x_chunks
+
+    @cached_property
+    def summed_tiles(self) -> int:
+        """A warp's MMA tiles of the matrices' gradients, of 16 rows each."""
+        return ceil_div(self.workload.summed_blocks * self.units, self.mma_threads // 2)
+
     @property
     def streamed_chunks(self) -> int:
-        return self.chunks - self.register_chunks - self.shared_chunks
+        return self.matrix_chunks - self.register_chunks - self.shared_chunks
 
     @cached_property
     def chunk_bytes(self) -> int:
@@ -155,14 +170,29 @@ class Tiling:
     def stage_bytes(self) -> int:
         workload = self.workload
         per_unit = workload.staged_blocks * workload.itemsize + self.interleaved * workload.carried * 4
-        return self.cell_threads * (self.width * per_unit + 4 * workload.staged_words) + 112
+        per_thread = self.width * per_unit + 4 * workload.staged_words
+        return self.cell_threads * per_thread + self._ring_bytes + 128
 
     @cached_property
     def shared_bytes(self) -> int:
-        resident = self.shared_chunks * self.chunk_bytes + self.stages * self.stage_bytes + 144
+        resident = self.shared_chunks * self.chunk_bytes + self.stages * self.stage_bytes + 176
+        if self.workload.summed_blocks:  # as in weight_sums.cuh
+            line_bytes = self.summed_tiles * self.mma_threads // 2 * self.workload.itemsize + 32
+            resident = resident + 4 * (self._ring_bytes + self.tile_sequences * line_bytes)
+        else:
+            resident = resident + 2 * self._ring_bytes
         if self.workload.reductions and self.route != "l2":
             resident = resident + 32 * self.group_blocks * self.tile_sequences
         return resident + self._operand_bytes + self._accumulator_bytes if self.workload.gemms else resident
+
+    @cached_property
+    def _ring_bytes(self) -> int:
+        """Of a step's x, and backward of its operand too."""
+        workload = self.workload
+        if workload.summed_blocks:
+            return self.tile_sequences * (workload.summed_columns * workload.itemsize + 112)
+        lines = (self.x_chunks * self.warps_k + 1 | 1) * (CHUNK_WORDS * 4) + 4
+        return self.tile_sequences * lines if workload.inputs else 0
 
     @property
     def _operand_bytes(self) -> int:
@@ -212,7 +242,8 @@ class Tiling:
         specialised = gemm + 20 + 4 * (self.split_k > 1) + 6 * self.interleaved
         polling = 2 * self.n_tiles * (self.route == "l2") * (window < self.chunks)
         in_turn = self._lasting_registers + maximum(gemm + polling, cell + self.interleaved * operand)
-        return where(self.cell_warps > 0, specialised, in_turn)
+        sums = self.summed_tiles * (self.workload.summed_columns // 2 + 2) + 8 * (self.workload.inputs > 0)
+        return where(self.cell_warps > 0, specialised, in_turn) + sums
 
     @cached_property
     def _lasting_registers(self) -> int:
@@ -220,6 +251,7 @@ class Tiling:
         workload = self.workload
         options = 3 * workload.switches + 12 * (workload.reductions > 0)
         addressing = 38 + 6 * (self.route == "l2") + 8 * self.interleaved
+        addressing += 20 if workload.summed_blocks else 8 * (workload.inputs > 0)
         return options + addressing + self.width * (workload.held + workload.carried)
 
     @cached_property

@@ -6,13 +6,14 @@ which is worth having for a single layer too.
 """
 
 import math
+from collections.abc import Sequence
 
 from cuprnn.backends.fused.plan.arithmetic import ceil_div
 from cuprnn.backends.fused.plan.spread import Plan
 
 _SPAN_MULTIPLE = 16  # of every ring's slots, so that a launch finds the rings as the last one left them
 _LEAST_GAIN, _MOST_LOSS = 1.15, 1.04  # for speed, and for memory
-_WINDOW_BYTES = 128 << 20  # so much work hides the cost of a launch
+_WINDOW_BYTES = 16 << 20  # feeds of this size stay in L2
 
 # µs for each launch of the loop with its GEMMs, and for each layer's dropout: on an H100, and on the host.
 _LAUNCH_TIME, _DROPOUT_TIME = 14, 3
@@ -20,33 +21,44 @@ _HOST_LAUNCH_TIME, _HOST_DROPOUT_TIME = 30, 8
 _MATRIX_BYTES = 50e3  # that a block loads in a µs
 
 
+def wave_plan(alone: Plan, together: Plan | None, layers: int) -> Plan:
+    """`together`, which has the layers as strands, or else a launch for each layer."""
+    if together and layers > 1 and not together.tiling.streamed_chunks:
+        if _LEAST_GAIN * together.step_time < layers * alone.step_time:
+            return together
+    return alone._replace(side_by_side=1, step_time=layers * alone.step_time)
+
+
 def wavefront_span(
-    alone: Plan, together: Plan, layers: int, steps: int, drops: bool, step_bytes: int = 0
+    alone: Sequence[Plan], wave: Plan, steps: int, drops: bool, step_bytes: int = 0
 ) -> int:
     """The steps of a span, or 0 if a wavefront does not pay.
 
-    `alone` is the plan for one layer, and `together` for all as strands. `drops` says whether dropout lies
+    `alone` are the layers' plans without one, and `wave` is from `wave_plan`. `drops` says whether dropout lies
     between them. Short spans cost launches; with long ones, layers idle at both ends. `step_bytes` is
     what a layer's feeds take for each step, if only a span of them need be held.
     """
-    step, overhead = together.step_time, _overhead(together) + drops * (layers - 1) * _DROPOUT_TIME
+    layers, step = len(alone), wave.step_time
+    overlaps = wave.side_by_side > 1
+    overhead = _overhead(wave) * (1 if overlaps else layers) + drops * (layers - 1) * _DROPOUT_TIME
     host = _HOST_LAUNCH_TIME + drops * layers * _HOST_DROPOUT_TIME
 
     def time(span: int) -> float:
-        launches = ceil_div(steps, span) + layers - 1
-        return max((steps + (layers - 1) * span) * step + launches * overhead, launches * host)
+        launches = ceil_div(steps, span) + (layers - 1) * overlaps
+        return max((steps + (layers - 1) * span * overlaps) * step + launches * overhead, launches * host)
 
-    in_turn = layers * (steps * alone.step_time + _overhead(alone))
-    if layers > 1 and not together.tiling.streamed_chunks:
+    in_turn = sum(steps * plan.step_time + _overhead(plan) for plan in alone)
+    if overlaps:
         # The GPU's best span, unless the host could not launch those quickly enough.
         ideal = max(math.sqrt(overhead * steps / ((layers - 1) * step)), (host - overhead) / step)
         span = min(_rounded(ideal), _rounded(ideal) + _SPAN_MULTIPLE, key=time)
         if _LEAST_GAIN * time(span) < in_turn:
             return span
-    if step_bytes * steps > 2 * _WINDOW_BYTES:
-        span = _rounded(_WINDOW_BYTES / (layers * step_bytes))
-        if steps > 2 * layers * span and time(span) < _MOST_LOSS * in_turn:
+    span = _rounded(_WINDOW_BYTES / (layers * step_bytes)) if step_bytes else steps
+    while 2 * layers * span < steps:
+        if time(span) < _MOST_LOSS * in_turn:
             return span
+        span += _rounded(span / 4)
     return 0
 
 
@@ -58,4 +70,4 @@ def _overhead(plan: Plan) -> float:
     """What a launch takes beside its steps: starting it and the GEMMs, and loading the matrix."""
     tiling = plan.tiling
     loads = 1 if tiling.interleaved else plan.visits
-    return _LAUNCH_TIME + loads * tiling.chunks * tiling.chunk_bytes / _MATRIX_BYTES
+    return _LAUNCH_TIME + loads * tiling.matrix_chunks * tiling.chunk_bytes / _MATRIX_BYTES

@@ -21,6 +21,8 @@ class Workload(NamedTuple):
         passing: Float blocks that are alive at the peak of the cell's arithmetic.
         reductions: Exchanges of row totals in a step.
         switches: The weight of the options that are compiled in: 3 for zoneout, and 1 for any other.
+        inputs: The columns of x, if the loop reads it: forward for the feeds, and backward for dW.
+        summed_blocks, summed_columns: The two sides of the matrices' gradients, if the loop sums them.
     """
 
     backward: bool
@@ -36,6 +38,9 @@ class Workload(NamedTuple):
     passing: int
     reductions: int = 0
     switches: int = 0
+    inputs: int = 0
+    summed_blocks: int = 0
+    summed_columns: int = 0
 
     @property
     def itemsize(self) -> int:
@@ -50,6 +55,11 @@ class Workload(NamedTuple):
     def matrix_blocks(self) -> int:
         """The size of the resident matrix, in squares of H by H."""
         return self.operand_blocks * self.accumulator_blocks if self.gemms else 0
+
+    @property
+    def sum_bytes(self) -> int:
+        """Of one group's share of the matrices' gradients."""
+        return 4 * self.summed_blocks * self.pitch * self.summed_columns
 
     @property
     def gates(self) -> int:

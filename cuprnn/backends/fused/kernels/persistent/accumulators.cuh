@@ -5,6 +5,8 @@
 #include "roles.cuh"
 #include "signals.cuh"
 
+using Sums = Blocks<BLOCKS>;
+
 class AccumulatorChannel {
   // Warps that share rows of the matrix meet in the block; blocks that share them meet in the owner's inbox.
   static constexpr bool MEETS_IN_BLOCK = SPLIT_K == 1 || WARPS_K > 1;
@@ -41,16 +43,16 @@ class AccumulatorChannel {
     roles.signal_accumulators();
   }
 
-  INLINE Product receive(Roles& roles) {
+  INLINE Sums receive(Roles& roles) {
     received++;
     roles.await_accumulators();
     if constexpr (SPLIT_K > 1) {
       shared.mbarriers.expect(received, SPLIT_K * TILE_SEQUENCES * OWN_ACCUMULATORS * sizeof(float));
       shared.mbarriers.wait(received);
     }
-    Product product = {};
+    Sums product = {};
     if (!coords.owner) return product;
-    EACH(block, ACCUMULATOR_BLOCKS) {
+    EACH(block, BLOCKS) {
       const int column = block * UNITS + coords.own_unit;
       EACH(source, SPLIT_K > 1 ? SPLIT_K : WARPS_K) {
         const Units part = load<Units>(

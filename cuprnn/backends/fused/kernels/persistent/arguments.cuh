@@ -10,16 +10,28 @@
 
 constexpr bool WAVEFRONT = SET_WAVEFRONT, ENSEMBLE = SET_ENSEMBLE;
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART, FLAGS = MASK || RESTART;
-constexpr int LISTED =
-    SET_LISTED;  // the strands that have an entry; further members follow at even distances
+// These strands have an entry; further members follow at even distances.
+constexpr int LISTED = SET_LISTED;
+
+// In a pass of ONE_STEP the recurrent GEMM is outside too, on the matrix where it lies.
+constexpr bool ONE_STEP = SET_ONE_STEP;
+constexpr int LOOP_GEMMS = ONE_STEP ? 0 : GEMMS;
+
+// With INPUTS, forward multiplies x itself, and backward sums the matrices' gradients.
+constexpr bool FEEDS_INSIDE = INPUTS && !BACKWARD, SUMS_INSIDE = INPUTS && BACKWARD;
+
+// A direction's columns of y: OUTPUTS, or those padded to a multiple of 8.
+constexpr int Y_PITCH = SET_Y_PITCH;
 
 // Only the rows that a launch runs need exist.
 struct Strand {
-  Real* y;              // (N, D, OUTPUT_PITCH), from the strand's direction on; backward: dy, or null
+  Real* y;              // (N, D, Y_PITCH), from the strand's direction on; backward: dy, or null
   Real* tape;           // (N, SLOTS, PITCH); forward finds the feeds in it
-  Real* spent;          // like `tape`, and maybe the same: backward leaves the GEMMs' factors in it
+  Real* spent;          // like `tape`, and maybe the same: for the GEMMs' factors, or null if none follows
   float* scalars;       // (N, SCALARS) the tape's values that are one number for the row
   const char* derived;  // what is computed from the parameters before the loop
+  const Real* x;        // (N, INPUTS)
+  const char* w;        // its matrix, among the weights
 };
 
 struct Arguments {
@@ -30,16 +42,18 @@ struct Arguments {
   Index layer;                 // of the first strand
   Index groups, first_strand;  // groups per strand, and this launch's first strand
   Index wave, span;  // in a WAVEFRONT: the launch's number, and the steps that a strand takes in one
-  Index weights_stride, derived_stride, y_stride;  // bytes from member to member
+  Index weights_stride, derived_stride, y_stride, x_stride;  // bytes from member to member
   const char* weights;                             // the flat vector
   const Word* flags;                               // (E, D, N) of `Flag`
   float* traced;                                   // (S, N, TRACED, PITCH)
-  Words<4>* fragments;  // (S, GROUP_BLOCKS, CHUNKS, M_TILES, 2, MMA_THREADS) the matrix as threads hold it
+  Words<4>* fragments;  // (S, GROUP_BLOCKS, MATRIX_CHUNKS, M_TILES, 2, MMA_THREADS) as threads hold them
   Word* operand_rings;  // (S, tiles, RING_SLOTS, SPLIT_K, SLICE_WORDS)
   Word* total_rings;    // (S, groups, RING_SLOTS, TILE_SEQUENCES, GROUP_BLOCKS, 4)
   Units* parked;        // (S, tiles, GROUP_BLOCKS, CARRIED, CELL_THREADS) of interleaved tiles
   float* resting;       // (S, B, STATE_BLOCKS, PITCH) the states between two waves
   float* partials;      // (S, groups · TILE_SEQUENCES, GRADIENT_VECTORS, PITCH), or null if not wanted
+  float* weight_sums;   // (S, groups, SUMMED_SLOTS, PITCH, columns of x and the operands, each padded to 16)
+  const float* products;  // (S, B, PRODUCT_SPANS, PITCH) of ONE_STEP forward
   Strand listed[LISTED];
   Index sources[LISTED][SOURCES];  // for `Parameters`
 
@@ -51,8 +65,10 @@ struct Arguments {
     if constexpr (ENSEMBLE) {
       const Index member = member_of(strand), rows = member * directions * batch.capacity;
       if (own.y) own.y += member * y_stride / sizeof(Real);
-      own.tape += rows * SLOTS * PITCH, own.spent += rows * SLOTS * PITCH, own.scalars += rows * SCALARS;
-      own.derived += member * derived_stride;
+      own.tape += rows * SLOTS * PITCH, own.scalars += rows * SCALARS;
+      if (own.spent) own.spent += rows * SLOTS * PITCH;
+      own.derived += member * derived_stride, own.w += member * weights_stride;
+      own.x += member * x_stride / sizeof(Real);
     }
     return own;
   }

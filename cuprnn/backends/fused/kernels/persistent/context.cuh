@@ -2,9 +2,14 @@
 #pragma once
 
 #include "accumulators.cuh"
+#include "feeder.cuh"
 #include "inputs.cuh"
 #include "operand.cuh"
 #include "row_totals.cuh"
+#include "weight_sums.cuh"
+
+using OwnFeeder = Either<FEEDS_INSIDE, Feeder, NoFeeder>;
+using OwnSums = Either<SUMS_INSIDE, WeightSums, NoWeightSums>;
 
 // Warps that run the cell `send` an operand, and `receive` the product that `multiply` makes of it.
 class Gemm {
@@ -14,13 +19,17 @@ class Gemm {
     OperandChannel::Shared operand;
     AccumulatorChannel::Shared accumulators;
     Roles::Shared roles;
+    OwnFeeder::Shared feeder;
+    OwnSums::Shared sums;
   };
 
   INLINE Gemm(const Coords& coords, Shared& shared)
       : roles(coords, shared.roles),
         matrix(coords, shared.matrix),
         operands(coords, shared.operand),
-        accumulators(coords, shared.accumulators) {}
+        accumulators(coords, shared.accumulators),
+        feeder(coords, shared.feeder),
+        sums(coords, shared.sums) {}
 
   INLINE void start(const Coords& coords) {
     if (coords.has_cell && INTERLEAVED && coords.thread < CELL_THREADS) roles.signal_go();
@@ -30,7 +39,7 @@ class Gemm {
   INLINE void move_to(const Visit& visit) {
     tile = visit.tile;
     if constexpr (INTERLEAVED)
-      turn = visit.first() ? -1 : BACKWARD ? visit.count * GEMMS - 1 : (visit.count - 1) * GEMMS;
+      turn = visit.first() ? -1 : BACKWARD ? visit.count * LOOP_GEMMS - 1 : (visit.count - 1) * LOOP_GEMMS;
   }
 
   INLINE void send(const Operand& operand) {
@@ -43,49 +52,77 @@ class Gemm {
 
   INLINE void multiply(const Visit& next) {
     constexpr bool OVERLAPS_CELL = SPECIALISED && INTERLEAVED;
-    if constexpr (!OVERLAPS_CELL) roles.await_go();
     Accumulators own;
-    operands.multiply(tile, turn, matrix, own);
+    const auto start = [&] { feeder.start(turn, matrix, own); };
+    start();
+    if constexpr (!OVERLAPS_CELL) roles.await_go();
+    operands.multiply(tile, turn, matrix, own, start);
     if constexpr (INTERLEAVED) operands.acquire(turn);
     operands.look_ahead(next);
     if constexpr (OVERLAPS_CELL) roles.await_go();
     accumulators.send(own, roles);
     if constexpr (!INTERLEAVED) operands.acquire(turn);
+    sums.add(turn - 1);
   }
 
-  INLINE Product receive() {
-    const Product product = accumulators.receive(roles);
+  INLINE Sums receive() {
+    const Sums product = accumulators.receive(roles);
     if constexpr (INTERLEAVED) roles.signal_go();
     return product;
   }
 
   // A further GEMM in the middle of the cell.
-  INLINE Product gemm(const Operand& operand) {
+  INLINE Sums gemm(const Operand& operand) {
     send(operand);
     end_turn();
     multiply({});
     return receive();
   }
 
+  INLINE void fetch_rows(const Visit& later) const { feeder.fetch(later), sums.fetch(later); }
+  INLINE void keep_gradient(int count, int slot, const Packed& words) const { sums.keep(count, slot, words); }
+
+  // After a barrier for the whole block.
+  INLINE void finish(const Visit& last) { sums.add(last.length - 1), sums.store_all(); }
+
  private:
   Roles roles;
   Matrix matrix;
   OperandChannel operands;
   AccumulatorChannel accumulators;
+  OwnFeeder feeder;
+  OwnSums sums;
   int tile = 0, turn = -1;  // the last operand that was sent
 };
 
-// For a cell without a recurrent matrix.
+// For a cell without a recurrent matrix, and for ONE_STEP. Backward, its GEMM then adds to the result.
 struct NoGemm {
   struct Shared {};
-  INLINE NoGemm(const Coords&, Shared&) {}
+  const Coords& coords;
+
+  INLINE NoGemm(const Coords& coords, Shared&) : coords(coords) {}
   INLINE void start(const Coords&) {}
-  INLINE void move_to(const Visit&) {}
+  INLINE void move_to(const Visit& visit) { sequence = coords.sequence(visit); }
   INLINE void multiply(const Visit&) {}
   INLINE void end_turn() {}
+  INLINE void send(const Operand&) {}
+  INLINE void fetch_rows(const Visit&) const {}
+  INLINE void keep_gradient(int, int, const Packed&) const {}
+  INLINE void finish(const Visit&) {}
+
+  INLINE Sums receive() const {
+    const Index size = coords.args.batch.sequences, row = coords.strand * size + sequence;
+    Sums sums = {};
+    if (!BACKWARD && coords.has_units && sequence < size)
+      EACH(block, BLOCKS) sums[block] = load<Units>(coords.args.products + (row * PRODUCT_SPANS + product_span(block)) * PITCH + coords.unit);
+    return sums;
+  }
+
+ private:
+  int sequence;
 };
 
-using Recurrence = Either<(GEMMS > 0), Gemm, NoGemm>;
+using Recurrence = Either<(LOOP_GEMMS > 0), Gemm, NoGemm>;
 
 struct Context : Recurrence {
   struct Shared {

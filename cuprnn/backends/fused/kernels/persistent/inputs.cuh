@@ -11,10 +11,17 @@ constexpr int fetched_at(bool is_after) { return is_after && FETCHES_BEFORE; }
 
 template <class Value, int COUNT> using PerThread = Value[at_least(1, COUNT)][COUNT ? CELL_THREADS : 1];
 
+// y moves in parts that every row aligns. A copy takes at least a word, so a half type's dy may come shifted.
+constexpr int Y_BYTES = at_most(sizeof(Packed), (Y_PITCH & -Y_PITCH) * sizeof(Real));
+constexpr bool SHIFTS_DY = Y_BYTES < sizeof(Word);
+
+constexpr int READS_TAPE = FEEDS_INSIDE ? 0 : STAGED;
+
 struct alignas(16) Stage {
   PerThread<Units, INTERLEAVED * CARRIED> parked;
-  PerThread<Packed, STAGED> tape;
+  PerThread<Packed, READS_TAPE> tape;
   PerThread<Packed, DY_BLOCKS> dy;
+  PerThread<Word, SHIFTS_DY * DY_BLOCKS> dy_ends;
   PerThread<float, BACKWARD * SCALARS> scalars;
   PerThread<Word, FLAGS * FETCHED_STEPS> flags;
   PerThread<int, FETCHED_STEPS> rows;
@@ -24,5 +31,5 @@ struct alignas(16) Stage {
 template <class Value> INLINE void start_copy(Value& target, const void* source, bool exists) {
   constexpr int BYTES = at_most(16, sizeof(Value));
   EACH(part, int(sizeof(Value)) / BYTES)
-    copy_async<BYTES>((char*)&target + part * BYTES, (const char*)source + part * BYTES, exists);
+    copy_some_async<BYTES>((char*)&target + part * BYTES, (const char*)source + part * BYTES, exists ? BYTES : 0);
 }

@@ -8,6 +8,12 @@ constexpr int CHUNK_FRAGMENTS = M_TILES * 2;
 using Accumulators = float[M_TILES][N_TILES][4];
 using OperandChunk = Words<4>[N_TILES];
 
+INLINE void clear(Accumulators& accumulators) {
+  EACH(m, M_TILES)
+    EACH(n, N_TILES)
+      EACH(i, 4) accumulators[m][n][i] = 0;
+}
+
 class Matrix {
  public:
   struct Shared {
@@ -16,7 +22,7 @@ class Matrix {
 
   INLINE Matrix(const Coords& coords, Shared& shared)
       : in_global(coords.args.fragments + coords.thread +
-                  Index(coords.strand * GROUP_BLOCKS + coords.rank) * CHUNKS * CHUNK_FRAGMENTS * MMA_THREADS),
+                  Index(coords.strand * GROUP_BLOCKS + coords.rank) * MATRIX_CHUNKS * CHUNK_FRAGMENTS * MMA_THREADS),
         in_shared(shared.fragments + coords.thread) {
     if (!coords.runs_mma) return;
     // Each thread reads back only what it wrote, so no barrier follows.
@@ -25,12 +31,22 @@ class Matrix {
     EACH(i, HELD) in_registers[i] = in_global[i * MMA_THREADS];
   }
 
-  // `read(chunk, place, operand)` gives the lane's share of the operand. `place` is chunk % WINDOW.
+  // Starts the accumulators. `read(chunk, operand)` gives the lane's share of x.
+  template <class Read> INLINE void multiply_x(Accumulators& accumulators, Read read) const {
+    clear(accumulators);
+    EACH(chunk, X_CHUNKS) {
+      OperandChunk operand;
+      read(chunk, operand);
+      EACH(half, 2)
+        EACH(m, M_TILES)
+          add_mmas(accumulators[m], accumulators[m], fragment(CHUNKS + chunk, 2 * m + half), operand, 2 * half);
+    }
+  }
+
+  // Adds to the accumulators. `read(chunk, place, operand)` gives the lane's share of the operand. `place` is chunk % WINDOW.
   template <class Read> INLINE void multiply(Accumulators& accumulators, Read read) const {
     Accumulators second;
-    EACH(m, M_TILES)
-      EACH(n, N_TILES)
-        EACH(i, 4) accumulators[m][n][i] = second[m][n][i] = 0;
+    clear(second);
 #pragma unroll(STREAMED ? 1 : CHUNKS)
     for (int first = 0; first < CHUNKS; first += WINDOW) {
       EACH(place, WINDOW) {
@@ -74,6 +90,6 @@ class Matrix {
   }
 
   Words<4> in_registers[at_least(1, HELD)];
-  const Words<4>* const in_global;  // (CHUNKS, CHUNK_FRAGMENTS, MMA_THREADS), from this thread's first
+  const Words<4>* const in_global;  // (MATRIX_CHUNKS, CHUNK_FRAGMENTS, MMA_THREADS), from this thread's first
   Words<4>* const in_shared;        // (SHARED_CHUNKS, CHUNK_FRAGMENTS, MMA_THREADS), likewise
 };

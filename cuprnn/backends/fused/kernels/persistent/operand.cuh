@@ -51,7 +51,8 @@ class SharedOperand {
       shared.mbarriers.expect(turn, TILE_SEQUENCES * BLOCK_WORDS * sizeof(Word));
   }
 
-  INLINE void multiply(int, int turn, const Matrix& matrix, Accumulators& accumulators) {
+  template <class Restart>
+  INLINE void multiply(int, int turn, const Matrix& matrix, Accumulators& accumulators, Restart) {
     const Word* const words =
         shared.words[turn & 1][coords.lane / 4] + coords.warp_k * CHUNKS * CHUNK_WORDS + coords.lane % 4 * 4;
     if constexpr (ROUTE == Route::cluster) shared.mbarriers.wait(turn);
@@ -100,7 +101,9 @@ class RingOperand {
 
   INLINE void acquire(int turn) { ring::acquire(turn); }
 
-  INLINE void multiply(int tile, int turn, const Matrix& matrix, Accumulators& accumulators) {
+  // `restart` gives the accumulators their first values again.
+  template <class Restart>
+  INLINE void multiply(int tile, int turn, const Matrix& matrix, Accumulators& accumulators, Restart restart) {
     const Word* const words = share_of(tile, turn);
     if constexpr (!LOOKS_AHEAD) fill_window(words);
     for (bool certain = CHUNKS <= WINDOW;; certain = true) {
@@ -112,6 +115,7 @@ class RingOperand {
       });
       if (certain || !any_in_warp(has_nan(accumulators))) return;
       await_rest(words);
+      restart();
       fill_window(words);
     }
   }
@@ -123,7 +127,7 @@ class RingOperand {
   }
 
  private:
-  static constexpr bool LOOKS_AHEAD = INTERLEAVED && GEMMS == 1;
+  static constexpr bool LOOKS_AHEAD = INTERLEAVED && LOOP_GEMMS == 1;
 
   INLINE Word* in_slot(int tile, int slot, int word) const {
     return row_of(coords.args.operand_rings + word, coords.tile_number(tile) * RING_SLOTS + slot, SLOT_WORDS);

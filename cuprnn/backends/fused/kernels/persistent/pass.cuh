@@ -10,6 +10,9 @@ struct Step {
   INLINE bool exists() const { return row >= 0; }
 };
 
+// The cell reads its feeds before the product, and some have accumulators of their own.
+constexpr bool RECEIVES_FIRST = BLOCKS > ACCUMULATOR_BLOCKS;
+
 struct Pass {
   Context& context;
   const Coords& coords = context.coords;
@@ -27,6 +30,7 @@ struct Pass {
   Visit visit;
   const Stage* stage;
   Step before, after;
+  Sums sums;  // if RECEIVES_FIRST
 
   INLINE void run(const Visit& now, const Stage& arrived, bool was_parked) {
     wait_for_copies<STAGES - 1>();
@@ -34,6 +38,7 @@ struct Pass {
     before = step_of(false), after = step_of(true);
     if (INTERLEAVED && was_parked)
       EACH(block, CARRIED) carried[block] = arrived.parked[block][thread];
+    if (RECEIVES_FIRST && ends_step()) sums = context.receive();
     Cell::visit(*this, carried);
   }
 
@@ -41,6 +46,7 @@ struct Pass {
   INLINE void fetch(const Visit& later, Stage& target) const {
     EACH(is_after, 2)
       if (is_after ? FETCHES_AFTER : FETCHES_BEFORE) fetch_step(later, is_after, target);
+    context.fetch_rows(later);
     end_copies();
     // Loads return in order, so a copy that had to go to DRAM would hold up the polling behind it.
     if constexpr (ROUTE == Route::l2) {
@@ -89,10 +95,24 @@ struct Pass {
 
   INLINE bool ends_step() const { return !visit.first(); }
   INLINE bool begins_step() const { return !visit.last(); }
-  INLINE Units staged(int number) const { return unpack(stage->tape[number][thread]); }
-  INLINE Units dy(int number) const { return unpack(stage->dy[number][thread]); }
   INLINE float scalar(int number) const { return stage->scalars[number][thread]; }
   INLINE Units vector(int number) const { return vectors[number]; }
+
+  INLINE Units staged(int number) const {
+    if constexpr (!FEEDS_INSIDE) return unpack(stage->tape[number][thread]);
+    const int slot = staged_block(number).slot;
+    if (fed_slot(slot).block < 0) return -0.0f;  // adding it takes no instruction
+    if (fed_slot(slot).is_kept && before.exists()) save(slot, sums[fed_slot(slot).block]);
+    return sums[fed_slot(slot).block];
+  }
+
+  INLINE Units dy(int number) const {
+    Packed words = stage->dy[number][thread];
+    if (SHIFTS_DY && Index(output(after.row)) & 2)
+      EACH(w, PACKED_WORDS)
+        words[w] = words[w] >> 16 | (w + 1 < PACKED_WORDS ? words[w + 1] : stage->dy_ends[number][thread]) << 16;
+    return unpack(words);
+  }
 
   INLINE Units staged_bounded(int number) const { return unpack_as_float16(stage->tape[number][thread]); }
 
@@ -135,16 +155,26 @@ struct Pass {
   template <int MAXIMA, int N> INLINE void reduce_rows(float (&shares)[N]) {
     context.totals.reduce<MAXIMA>(shares);
   }
-  template <class Own = Context> INLINE void send(const Operand& a) { static_cast<Own&>(context).send(a); }
-  template <class Own = Context> INLINE Product receive() { return static_cast<Own&>(context).receive(); }
-  template <class Own = Context> INLINE Product gemm(const Operand& a) {
+  INLINE void send(const Operand& a) { context.send(a); }
+  INLINE Sums receive() { return RECEIVES_FIRST ? sums : context.receive(); }
+  template <class Own = Context> INLINE Sums gemm(const Operand& a) {
     return static_cast<Own&>(context).gemm(a);
   }
 
   // What the cell writes. Forward, the row is that of the step before.
 
   template <int START, int BLOCK_WIDTH> INLINE void show(const Units& y) const {
-    if (is_within(BLOCK_WIDTH)) store(output(before.row) + START, pack(real_part<BLOCK_WIDTH>(y)));
+    const Packed words = pack(real_part<BLOCK_WIDTH>(y));
+    char* const target = (char*)(output(before.row) + START);
+    EACH(part, int(sizeof(Packed)) / Y_BYTES) {
+      if (!is_in_y({START, BLOCK_WIDTH}, part * Y_BYTES / int(sizeof(Real)))) continue;
+      if constexpr (SHIFTS_DY) store(target + 2 * part, (unsigned short)(words[part / 2] >> part % 2 * 16));
+      else {
+        Words<at_least(1, Y_BYTES / 4)> own;
+        EACH(w, Y_BYTES / 4) own[w] = words[part * Y_BYTES / 4 + w];
+        store(target + part * Y_BYTES, own);
+      }
+    }
   }
 
   INLINE void save(int slot, const Units& a) const {
@@ -171,7 +201,9 @@ struct Pass {
   }
 
   template <int BLOCK_WIDTH> INLINE void store_gradient(const Step& step, int slot, const Units& a) const {
-    store(in_tape(strand.spent, step.row, slot), pack(real_part<BLOCK_WIDTH>(a)));
+    const Packed words = pack(real_part<BLOCK_WIDTH>(a));
+    context.keep_gradient(visit.count, slot, words);
+    if (!SUMS_INSIDE || strand.spent) store(in_tape(strand.spent, step.row, slot), words);
   }
 
   INLINE void add_gradient(int number, const Units& a) { gradients[number] = gradients[number] + a; }
@@ -192,15 +224,18 @@ struct Pass {
     return blocks;
   }
 
-  // Whether the thread has units of a block that is padded only to a multiple of 8.
-  INLINE bool is_within(int width) const { return width + 8 > PITCH || coords.unit < ceil_div(width, 8) * 8; }
+  // Whether y has room for the thread's unit `u` of a block.
+  INLINE bool is_in_y(const Span& block, int u) const {
+    const int room = at_most(Y_PITCH - block.start, ceil_div(block.width, 8) * 8);
+    return room == PITCH || coords.unit + u < room;
+  }
 
   INLINE Real* in_tape(Real* tape /* (N, SLOTS, PITCH) */, int row, int slot) const {
     return row_of(tape + coords.unit, row, SLOTS * PITCH) + slot * PITCH;
   }
 
   INLINE Real* output(int row) const {
-    return row_of(strand.y + coords.unit, row, (WAVEFRONT ? 1 : int(args.directions)) * OUTPUT_PITCH);
+    return row_of(strand.y + coords.unit, row, (WAVEFRONT ? 1 : int(args.directions)) * Y_PITCH);
   }
 
   INLINE const Word* flags_of(int row) const {
@@ -221,23 +256,32 @@ struct Pass {
     const int row = exists ? found : coords.any_row();
     target.rows[fetched_at(is_after)][thread] = found;
     const Real* const first_slot = in_tape(strand.tape, row, 0);
-    EACH(number, STAGED)
+    EACH(number, READS_TAPE)
       if (staged_block(number).is_after == is_after)
         start_copy(target.tape[number][thread], first_slot + staged_block(number).slot * PITCH, exists);
     if constexpr (FLAGS) start_copy(target.flags[fetched_at(is_after)][thread], flags_of(row), exists);
     if (!BACKWARD || !is_after) return;
-    EACH(number, DY_BLOCKS) {
-      const bool is_given = exists && strand.y && is_within(dy_span(number).width);
-      start_copy(target.dy[number][thread], is_given ? output(row) + dy_span(number).start : first_slot,
-                 is_given);
-    }
+    EACH(number, DY_BLOCKS) fetch_dy(number, row, exists && strand.y, target);
     EACH(number, BACKWARD * SCALARS)
       start_copy(target.scalars[number][thread], row_of(strand.scalars, row, SCALARS) + number, exists);
   }
 
+  INLINE void fetch_dy(int number, int row, bool is_given, Stage& target) const {
+    constexpr int BYTES = at_most(16, at_least(4, Y_BYTES)), PARTS = sizeof(Packed) / BYTES;
+    const Real* const first = is_given ? output(row) + dy_span(number).start : in_tape(strand.tape, row, 0);
+    const int shift = SHIFTS_DY && Index(first) & 2;
+    EACH(part, PARTS + SHIFTS_DY) {
+      const int u = part * BYTES / int(sizeof(Real)) - shift;
+      const int bytes = is_in_y(dy_span(number), u + SHIFTS_DY) ? BYTES : 2 * is_in_y(dy_span(number), u);
+      void* const own = part < PARTS ? (void*)((char*)&target.dy[number][thread] + part * BYTES) : &target.dy_ends[number][thread];
+      copy_some_async<BYTES>(own, first + u, is_given ? bytes : 0);
+    }
+  }
+
   INLINE void prefetch(int row) const {
     if (Word(row) >= Word(args.batch.capacity)) return;
-    EACH(number, STAGED) prefetch_to_l2(in_tape(strand.tape, row, staged_block(number).slot));
+    EACH(number, READS_TAPE) prefetch_to_l2(in_tape(strand.tape, row, staged_block(number).slot));
+    if (INPUTS && coords.unit < INPUTS) prefetch_to_l2(row_of(strand.x + coords.unit, row, INPUTS));
     if (BACKWARD && strand.y) prefetch_to_l2(output(row));
     if constexpr (BACKWARD && SCALARS) prefetch_to_l2(row_of(strand.scalars, row, SCALARS));
     if constexpr (FLAGS) prefetch_to_l2(flags_of(row));

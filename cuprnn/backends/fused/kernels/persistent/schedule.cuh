@@ -18,6 +18,11 @@ struct Row {
   int stride;  // about how many rows on its next step lies
 };
 
+// Where the rows of one step lie.
+struct Rows {
+  int first, count;
+};
+
 // A thread's coordinates. Its block has a rank within its group.
 struct Coords {
   const Arguments& args;
@@ -39,6 +44,7 @@ struct Coords {
       (OWNERS == CELL_TEAM || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
   const bool has_units = owner && (GROUP_BLOCKS * UNITS == PITCH || unit < PITCH);
 
+  INLINE bool runs_cell() const { return has_cell && (CELL_THREADS == CELL_TEAM || thread < CELL_THREADS); }
   INLINE bool is_real(int u, int width) const { return owner && unit + u < width; }
   INLINE int sequence(const Visit& visit) const { return visit.tile * TILE_SEQUENCES + tile_sequence; }
   INLINE int tile_number(int tile) const { return strand * tile_count(args) + tile; }
@@ -68,16 +74,21 @@ struct Coords {
                         : done + count;
   }
 
-  // The thread's row in that step.
-  INLINE Row row(const Visit& visit, int count) const {
+  // Of that step. There are none if the tile has no such step.
+  INLINE Rows rows(const Visit& visit, int count) const {
     const bool within = Word(count) < Word(visit.length);
     int size = int(args.batch.sequences), first_row = time(visit, count) * size;
     if (!WAVEFRONT && args.batch.offsets && within) {
       const int* const offsets = args.batch.offsets + time(visit, count);
       first_row = offsets[0], size = offsets[1] - first_row;
     }
-    const bool exists = within && has_units && sequence(visit) < size;
-    return {exists ? first_row + sequence(visit) : -1, from_the_end ? -size : size};
+    return {first_row, within ? size : 0};
+  }
+
+  // The thread's own among them.
+  INLINE Row row(const Visit& visit, int count) const {
+    const auto [first, size] = rows(visit, count);
+    return {has_units && sequence(visit) < size ? first + sequence(visit) : -1, from_the_end ? -size : size};
   }
 
   // A row that this launch may point to.

@@ -112,7 +112,7 @@ struct Share {
   INLINE void fetch_vectors() const {
     const float* const first =
         args.vectors + (visit.direction * COLUMN_TILES + visit.column) * (VECTORS * UNITS);
-    for (int at = 4 * lane; at < VECTORS * UNITS; at += 128) copy_async<16>(vectors + at, first + at, true);
+    for (int at = 4 * lane; at < VECTORS * UNITS; at += 128) copy_some_async<16>(vectors + at, first + at, 16);
     end_copies();
   }
 
@@ -311,8 +311,9 @@ INLINE void later_visit(const Share& share, Multiplier& multiplier) {
   };
   share.prefetch();
   multiplier.await_turn();
+  if constexpr (UNFED) multiplier.multiply(sums, 0, X_CHUNKS), multiplier.clear_unfed(sums);
   // The operand's first chunk shows that the band's last visit is over, and so has parked what it carries.
-  multiplier.multiply(sums, 0, X_CHUNKS + 1);
+  multiplier.multiply(sums, UNFED ? X_CHUNKS : 0, X_CHUNKS + 1);
   EACH(piece, AHEAD) fetch(piece);
   multiplier.multiply(sums, X_CHUNKS + 1, CHUNKS);
   multiplier.pass_turn();

@@ -122,6 +122,16 @@ struct Multiplier {
     }
   }
 
+  // A block that takes no x has met zeros, which make NaN of an infinity.
+  INLINE void clear_unfed(Sums& sums) {
+    wait_for_mmas<0>();
+    EACH(m, STACK)
+      EACH(i, COLUMNS / 2) {
+        settle(sums[m][i]);
+        if (UNFED >> i / (2 * WIDTH) % BLOCKS & 1) sums[m][i] = 0, settle(sums[m][i]);
+      }
+  }
+
   INLINE void finish(Sums& sums) {
     wait_for_mmas<0>();
     release();

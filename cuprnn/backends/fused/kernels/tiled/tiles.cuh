@@ -2,12 +2,6 @@
 // `cuprnn/backends/fused/plan/tiled.py` has the same sizes. N rows, B sequences, D directions.
 #pragma once
 
-// Where the product of x for a slot of the tape is summed.
-struct FedSlot {
-  int block;    // of accumulators, or −1 if it is added into the recurrent product's
-  int is_kept;  // backward reads it from the tape
-};
-
 #include "cell.cuh"
 #include "hash.cuh"
 #include "hopper.cuh"
@@ -15,7 +9,7 @@ struct FedSlot {
 
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART, FLAGS = MASK || RESTART;
 constexpr bool DENSE = SET_DENSE;  // no sequence skips a step
-constexpr int DIRECTIONS = SET_DIRECTIONS;
+constexpr int DIRECTIONS = SET_DIRECTIONS, OUTPUT_PITCH = ceil_div(OUTPUTS, 8) * 8;
 
 // A team of warpgroups computes a tile. Teams take turns at the tensor cores, and run the cell in between.
 constexpr int TEAMS = SET_TEAMS, TEAM_WARPS = 4 * SET_TEAM_GROUPS, TEAM_THREADS = 32 * TEAM_WARPS;

@@ -1,0 +1,122 @@
+"""Launching grouped.cu: the GEMMs of `direct.py`, and the sums of their parts."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cuprnn._compiler.graph import ROWS
+from cuprnn.backends.fused.direct import Gemm, Spanned
+from cuprnn.backends.fused.frame import Frame, Span
+from cuprnn.backends.fused.plan import ceil_div, grouped, padded
+from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.script import SCALE_64, Number
+from cuprnn.backends.fused.runtime.structs import struct
+
+if TYPE_CHECKING:
+    from cuprnn.backends.fused.layout import Placed
+    from cuprnn.backends.fused.program import Program
+
+_FILE, _MOST_JOBS, _SUM_TILE = "grouped.cu", 6, 64
+
+
+class Job(NamedTuple):
+    """`fields` are those of the kernel's struct."""
+
+    problem: grouped.Problem
+    fields: dict[str, Any]
+
+
+class Parts(NamedTuple):
+    """Partial products in floats. `matrix` has the fields of a `Matrix`, for the first part."""
+
+    matrix: tuple[Any, ...]
+    number: int
+    stride: int
+
+
+def source_of(precision: str, tile: int = _SUM_TILE) -> Source:
+    sizes = {"tile": tile, "stages": grouped.STAGES[tile], "shared_bytes": grouped.shared_bytes(tile)}
+    return Source.of(_FILE, {"precision": precision, "most_jobs": _MOST_JOBS, **sizes})
+
+
+def problem_of(program: "Program", gemm: Gemm, rows: int) -> grouped.Problem:
+    task, itemsize = program.task, program.task.dtype.itemsize
+    terms = (1 if gemm.c.step else gemm.spans) * (task.spec.directions if gemm.c.view.buffer == "dx" else 1)
+    m, n, k = (rows if size == ROWS else size for size in gemm.shape)
+    a, b = (math.gcd(16, itemsize * max(each.view.strides)) for each in (gemm.a, gemm.b))
+    return grouped.Problem(m, n, k, task.members * task.spec.directions * gemm.spans // terms, terms, (a, b))
+
+
+def job_of(
+    program: "Program", placed: "Placed", gemm: Gemm, frame: Frame, span: Span, as_it_is: bool = False
+) -> Job:
+    if gemm.c.view.strides[1] != 1 and not as_it_is:  # neighbouring threads are to write neighbours
+        m, n, k = gemm.shape
+        gemm = Gemm(gemm.b.transposed, gemm.a.transposed, gemm.c.transposed, (n, m, k), gemm.spans)
+    task, target, problem = program.task, gemm.c.view.buffer, problem_of(program, gemm, span.most_rows)
+    to_dw = isinstance(target, tuple) and target[0] == "dw"
+    is_wide = frame.wide_dw if to_dw else gemm.c.view.wide
+
+    def matrix(own: Spanned, wide: bool = False) -> tuple[Any, ...]:
+        binding, size = placed.bindings[own.view.buffer], 4 if wide else task.dtype.itemsize
+        strides = [frame.at(binding.member), frame.at(binding.direction), own.step * size]
+        return binding.start(frame, span) + own.view.offset * size, strides, *own.view.strides
+
+    fields = {
+        "a": matrix(gemm.a),
+        "b": matrix(gemm.b),
+        "c": matrix(gemm.c, is_wide),
+        **{name: span.rows if size == ROWS else size for name, size in zip("mnk", gemm.shape, strict=True)},
+        "is_given": frame.bases["state", 0] if gemm.a.view.buffer == ("first", 0) else 1,
+        "counts": [task.members, task.spec.directions, gemm.spans],
+        "terms": problem.terms,
+        "wide": is_wide,
+        "scaled": to_dw,
+        "adds": frame.accumulate if to_dw else target == ("last", 0),
+    }
+    return Job(problem, fields)
+
+
+def record(
+    program: "Program", frame: Frame, jobs: Sequence[Job], summed: Sequence[tuple[Job, Parts]] = ()
+) -> None:
+    """One launch, and a second if a depth is split. The results of `summed` are there already, in parts."""
+    if not (jobs or summed):
+        return
+    problems = tuple(job.problem for job in jobs)
+    tile, splits, _ = grouped.best_cut(problems, program.precision, frame.workspace_bytes, program.gpu.limits)
+    first, later, free = [], [], frame.workspace
+    for job, count in zip(jobs, splits, strict=True):
+        first.append(job.fields | {"parts": count, "blocks": count * job.problem.tiles(tile)})
+        if count > 1:
+            parts = _room_for(job, count, free)
+            first[-1] |= {"c": parts.matrix, "part_bytes": parts.stride, "wide": 1, "scaled": 0, "adds": 0}
+            later.append(_sum(job, parts, tile))
+            free += count * parts.stride
+    first.sort(key=lambda fields: fields["blocks"])  # few blocks are deep ones, and should start first
+    for fields in ([*(_sum(*each, tile) for each in summed), *first], later):
+        for start in range(0, len(fields), _MOST_JOBS):
+            _launch(program, frame, tile, fields[start : start + _MOST_JOBS])
+
+
+def _room_for(job: Job, count: int, address: Number) -> Parts:
+    problem, (_, directions, spans) = job.problem, job.fields["counts"]
+    # Only the first of the terms that share a result is asked where that lies.
+    term_bytes = problem.part_bytes // problem.results
+    strides = [own * term_bytes // problem.terms * (own >= problem.terms) for own in (directions * spans, spans, 1)]
+    return Parts((address, strides, padded(problem.n, 4), 1), count, problem.part_bytes)
+
+
+def _sum(job: Job, parts: Parts, tile: int) -> dict[str, Any]:
+    problem, threads = job.problem, 2 * tile
+    lanes = min(32, 1 << (ceil_div(parts.number, 8) - 1).bit_length())
+    blocks = ceil_div(problem.part_bytes // 16, threads // lanes)
+    own = {"a": parts.matrix, "b": (), "k": parts.number, "part_bytes": parts.stride}
+    return job.fields | own | {"parts": lanes, "blocks": blocks, "is_sum": 1}
+
+
+def _launch(program: "Program", frame: Frame, tile: int, jobs: list[dict[str, Any]]) -> None:
+    arguments = frame.script.struct(struct(_FILE, MOST_JOBS=_MOST_JOBS), jobs=jobs, scale=SCALE_64)
+    source = source_of(program.precision, tile)
+    kernel = program.gpu.kernel(source, "grouped", 2 * tile, grouped.shared_bytes(tile))
+    kernel.record(frame.script, sum(job["blocks"] for job in jobs), arguments)

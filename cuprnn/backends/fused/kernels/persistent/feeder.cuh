@@ -1,0 +1,54 @@
+// The input GEMM inside the forward loop. Its MMAs need no other block, so they run while the cell does.
+#pragma once
+
+#include "matrix.cuh"
+#include "row_ring.cuh"
+
+class Feeder {
+  static constexpr int LINE_CHUNKS = X_CHUNKS * WARPS_K, CHUNK_BYTES = CHUNK_WORDS * sizeof(Word);
+
+ public:
+  // A step's x is multiplied before the go of the visit that begins it, so it comes with the visit before.
+  using Shared = RowRing<INPUTS, LINE_CHUNKS * CHUNK_WORDS * PER_WORD, (LINE_CHUNKS + 1 | 1) * CHUNK_BYTES,
+                         STAGES + 2>;
+
+  INLINE Feeder(const Coords& coords, Shared& ring)
+      : coords(coords), ring(ring), x(coords.args.strand_at(coords.strand).x) {
+    if (!coords.runs_cell()) return;
+    fetch(coords.visit_to(coords.group, -1));
+    end_copies(), wait_for_copies<0>();
+  }
+
+  INLINE void fetch(const Visit& later) const { ring.fetch(coords, later, later.count + 1, x, INPUTS); }
+
+  INLINE void start(int count, const Matrix& matrix, Accumulators& accumulators) const {
+    const int first = coords.warp_k * X_CHUNKS * CHUNK_BYTES + coords.lane % 4 * 16;
+    const char* lines[N_TILES];
+    EACH(n, N_TILES) lines[n] = ring.line(count, 8 * n + coords.lane / 4) + first;
+    matrix.multiply_x(accumulators, [&](int chunk, OperandChunk& operand) {
+      EACH(n, N_TILES) {
+        const char* const own = lines[n] + chunk * CHUNK_BYTES;
+        if constexpr (Shared::ALIGNED) operand[n] = load<Words<4>>(own);
+        EACH(w, 4)
+          operand[n][w] = as_factor(Shared::ALIGNED ? operand[n][w] : word_of((const Real*)own + w * PER_WORD));
+      }
+    });
+    // A block that takes no x has met zeros, which make NaN of an infinity.
+    EACH(m, UNFED ? M_TILES : 0)
+      if (UNFED >> first_accumulator(coords.warp_m, m, coords.lane) / UNITS & 1)
+        EACH(n, N_TILES)
+          EACH(i, 4) accumulators[m][n][i] = 0;
+  }
+
+ private:
+  const Coords& coords;
+  Shared& ring;
+  const Real* const x;  // (N, INPUTS)
+};
+
+struct NoFeeder {
+  struct Shared {};
+  INLINE NoFeeder(const Coords&, Shared&) {}
+  INLINE void fetch(const Visit&) const {}
+  INLINE void start(int, const Matrix&, Accumulators& accumulators) const { clear(accumulators); }
+};

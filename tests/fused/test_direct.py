@@ -1,0 +1,165 @@
+"""Our own GEMMs without padded copies, the GEMMs inside the persistent loop, and the path for one step."""
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn import cells
+from cuprnn.backends.fused import forms, grouped
+from cuprnn.backends.fused.loops.persistent import PersistentLaunch
+from cuprnn.backends.fused.plan import grouped as grouped_plan
+from cuprnn.backends.fused.plan import inside
+from cuprnn.backends.fused.program import Program
+from tests.fused.families import FAMILIES
+from tests.fused.test_kernels import EVERY_OPTION, RAGGED
+from tests.support import CPU, assert_results_close, check, infer, named, random_case, run, widened
+
+
+@pytest.fixture
+def choose(monkeypatch, target):
+    """`choose(direct, inside)` overrules the planner. It returns the lists of loops and jobs recorded."""
+    loops, jobs = [], []
+    record, launch = PersistentLaunch.record, grouped._launch
+    monkeypatch.setattr(
+        PersistentLaunch, "record", lambda self, *rest: (loops.append(self.plan.tiling.workload), record(self, *rest))
+    )
+    monkeypatch.setattr(grouped, "_launch", lambda *call: (jobs.extend(call[-1]), launch(*call)))
+
+    def overrule(direct, is_inside):
+        monkeypatch.setattr(forms, "is_direct", lambda *_: direct)
+        for name in ("fed_plan", "summing_plan"):
+            monkeypatch.setattr(inside, name, lambda plan, *_: plan if is_inside else None)
+        cuprnn.clear_cache()
+        return loops, jobs
+
+    yield overrule
+    cuprnn.clear_cache()
+
+
+def cut_into(monkeypatch, tile, parts):
+    monkeypatch.setattr(
+        grouped_plan, "best_cut", lambda problems, *_: grouped_plan.Cut(tile, (parts,) * len(problems), 0)
+    )
+
+
+class Joined(cuprnn.Cell):
+    """One matrix for x and h, with the depth as its first axis."""
+
+    states = ("h",)
+
+    def parameters(self, inputs, hidden):
+        return {"m": (inputs + hidden, 2 * hidden)}
+
+    def step(self, p, x, h):
+        gate, new = np.split(np.concatenate([x, h], axis=1) @ p["m"], 2, axis=1)
+        return h + cells.sigmoid(gate) * (np.tanh(new) - h)
+
+
+@pytest.mark.parametrize(
+    ("cell", "precision", "tile", "parts", "settings"),
+    [
+        ("lstm", "bfloat16", 64, 1, {"input_size": 7, "hidden_size": 13, "num_layers": 2, "bidirectional": True}),
+        ("gru", "float16", 64, 2, {"input_size": 70, "hidden_size": 12, "bidirectional": True, **RAGGED}),
+        ("gru", "tf32", 128, 1, {"input_size": 1, "hidden_size": 10, "num_layers": 2, "dropout": 0.2}),
+        ("lstm", "float16", 128, 2, {"input_size": 8, "hidden_size": 40, "steps": 15, "size": 9}),
+        ("rnn_tanh", "float32", 64, 2, {"input_size": 35, "hidden_size": 67, **EVERY_OPTION}),
+        ("lstm", "float16", 64, 1, {"hidden_size": 10, "proj_size": 6, "ensemble": 2, "bidirectional": True}),
+        ("gru", "float16", 64, 1, {"hidden_size": 5, "num_layers": 2, "bidirectional": True, "merge": "mul"}),
+        (Joined(), "bfloat16", 64, 2, {"input_size": 3, "hidden_size": 9}),
+    ],
+)
+def test_our_own_gemms(target, choose, monkeypatch, cell, precision, tile, parts, settings):
+    _, jobs = choose(True, False)
+    cut_into(monkeypatch, tile, parts)
+    check(random_case(cell, precision=precision, **settings), target)
+    assert jobs and any(job.get("is_sum") for job in jobs) == (parts > 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "cell", "precision", "direct", "settings"),
+    [
+        ("block", "lstm", "float16", True, {"input_size": 3, "hidden_size": 43, "bidirectional": True}),
+        ("block-specialised", "gru", "bfloat16", True, {"input_size": 35, "num_layers": 2, **EVERY_OPTION}),
+        ("cluster-tall", "gru", "tf32", True, {"input_size": 19, "hidden_size": 42, "reverse": True}),
+        ("block-tall", "lstm", "bfloat16", False, {"input_size": 13, "hidden_size": 45}),
+        ("cluster-specialised", Joined(), "float16", True, {"input_size": 16, "ensemble": 2}),
+        ("l2", "rnn_tanh", "tf32", False, {"input_size": 40}),
+        ("l2-specialised", cells.SLSTM(), "float16", True, {"input_size": 6}),
+    ],
+)
+def test_gemms_inside_the_loop(target, force, choose, family, cell, precision, direct, settings):
+    force(FAMILIES[family])
+    loops, _ = choose(direct, True)
+    check(random_case(cell, precision=precision, **{"hidden_size": 48} | RAGGED | settings), target)
+    assert {loop.backward for loop in loops} == {False, True} and all(loop.inputs for loop in loops)
+
+
+@pytest.mark.parametrize("family", ["scatter", "scatter-specialised", "l2-split"])
+def test_sums_inside_a_loop_with_split_k(target, force, choose, family):
+    force(FAMILIES[family])
+    loops, _ = choose(True, True)
+    check(random_case(precision="float16", input_size=5, hidden_size=48, steps=12, size=9), target)
+    assert {(loop.backward, loop.inputs) for loop in loops} == {(False, 0), (True, 5)}
+
+
+@pytest.mark.parametrize(("is_inside", "steps"), [(False, 6), (True, 6), (False, 1)])
+def test_every_way_to_call_backward(target, choose, is_inside, steps):
+    choose(True, is_inside)
+    case = random_case("gru", precision="float16", hidden_size=9, learned_state=True, steps=steps)
+    start = cuprnn.init("gru", case.w.spec.input_size, 9, learned_state=True, seed=5)
+    options = {"scale": 0.5, "truncate": 3}
+    expected = run(widened(case), CPU, into=start.to(dtype="float64"), **options)
+    assert_results_close(run(case, target, into=target.put(start), **options), expected, case)
+    for changed, need in (({"state": None}, ["w"]), ({"dy": None}, ["state"])):
+        other = case.but(**changed)
+        found = run(other, target, need=need, retain=True)
+        assert_results_close(found, run(widened(other), CPU, need=need), other)
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_an_infinite_input_saturates_inside_the_loop(target, choose, cell):
+    loops, _ = choose(True, True)
+    case = random_case(cell, precision="bfloat16", hidden_size=12)
+    case.x[3, 1, 2] = -np.inf
+    assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+    assert loops and all(loop.inputs for loop in loops)
+
+
+@pytest.mark.parametrize(
+    ("cell", "precision", "has_state", "settings"),
+    [
+        ("lstm", "bfloat16", True, {"num_layers": 2, "hidden_size": 24, "dropout": 0.3}),
+        ("lstm", "float32", False, {"num_layers": 2, "hidden_size": 11, "layer_norm": True}),
+        ("gru", "tf32", True, {"bidirectional": True, "ensemble": 2, "mask": True, "zoneout": 0.2}),
+        (Joined(), "float16", False, {"learned_state": True, "hidden_size": 7}),
+    ],
+)
+def test_one_step_repacks_no_weights(target, choose, cell, precision, has_state, settings):
+    loops, _ = choose(True, False)
+    case = random_case(cell, precision=precision, steps=1, size=11, **settings)
+    check(case if has_state else case.but(state=None), target)
+    assert {loop.backward for loop in loops} == {False, True} and not any(loop.gemms for loop in loops)
+
+
+def test_our_own_gemms_in_a_wavefront(target, force, choose, monkeypatch):
+    force(FAMILIES["block"])
+    _, jobs = choose(True, False)
+    monkeypatch.setattr(Program, "_span", lambda *_: 16)
+    case = random_case(precision="float16", hidden_size=43, num_layers=3, steps=35, size=2)
+    check(case, target)
+    assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+    assert jobs
+
+
+@pytest.mark.parametrize(
+    ("sizes", "launches"),
+    [
+        ({"steps": 6}, ["prepare", "time_loop", "prepare", "time_loop", "grouped", "outer"]),
+        ({"steps": 1}, ["grouped", "time_loop", "time_loop", "grouped", "outer"]),
+    ],
+)
+def test_odd_sizes_take_no_copies(host_gpu, sizes, launches):
+    case = random_case(precision="float16", input_size=7, hidden_size=13, **sizes)
+    _, _, tape = cuprnn.forward(case.w, case.x, backend="fused")
+    cuprnn.backward(tape, case.dy)
+    assert [name.partition(".")[2] for name in host_gpu.launched] == launches
