@@ -95,12 +95,12 @@ template <int N> static Words<N> load_once(const void* source, bool exists) {
 }
 template <int N> static void store_once(void* target, const Words<N>& w) { store(target, w); }
 
-template <int COUNT> UNWATCHED static void start_mma(float (&sums)[COUNT], Word left, Word right, bool adds) {
+template <int N, int> UNWATCHED static void start_mma(float* sums, Word left, Word right, bool adds) {
   const char *const a = host::self->block->shared + 16 * left, *const b =
                                                                    host::self->block->shared + 16 * right;
   const int lane = thread_index() % 32;
   races::access(a, 4, false), races::access(b, 4, false);
-  for (int i = 0; i < COUNT; i++) {
+  for (int i = 0; i < N / 2; i++) {
     const int row = warp_index() % 4 * 16 + i / 2 % 2 * 8 + lane / 4,
               column = i / 4 * 8 + lane % 4 * 2 + i % 2;
     if (!adds) sums[i] = 0;

@@ -71,6 +71,14 @@ def test_both_passes(target, force_tile, tile, with_x, cell, precision, settings
     assert kinds == {(False, with_x), (True, False)}
 
 
+def test_an_infinite_input_saturates(target, force_tile):
+    recorded = force_tile(Tile(2, 1, 1, 16, 4), True)
+    case = random_case("gru", precision="bfloat16", **DENSE)
+    case.x[1, 2, 3] = -np.inf
+    assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+    assert recorded[0].product.inputs
+
+
 def test_inference_and_truncation(target, force_tile):
     recorded = force_tile(Tile(1, 2, 1, 16, 4, across=2), True)
     case = random_case("gru", precision="float16", num_layers=2, **RAGGED)

@@ -36,20 +36,37 @@ def header(
     code: CellCode, precision: str, units: int, feeds: feeding.Feeds | None, slots: Sequence[int], dense: bool
 ) -> str:
     """The cell's, and what follows it. `slots` are the operand's, if it is read from the tape."""
-    blocks = len(feeds.columns) if feeds else code.phases.accumulator_blocks
+    recurrent = range(code.phases.accumulator_blocks)
+    fed = [block for block, (_, width) in enumerate(feeds.columns) if width] if feeds else []
+    # Each part has its own MMAs, so that no zeros are multiplied.
+    parts = {
+        "X_ALONE": [block for block in fed if block not in recurrent],
+        "BOTH": [block for block in fed if block in recurrent],
+        "OPERAND_ALONE": [block for block in recurrent if block not in fed],
+    }
+    order = [block for blocks in parts.values() for block in blocks]
     idle = sum(1 << index for index in idle_blocks(code)) if dense else 0
-    count, transposes = units * blocks // 2, ", 0, 0" * (precision != "tf32")
-    sums = ", ".join(f"%{number}" for number in range(count))
-    mma = f"wgmma.mma_async.sync.aligned.m64n{units * blocks}{MMA_TYPES[precision]}"
     return code.header + "\n".join([
         *feeding.header(code, feeds, padded(feeds.depth) if feeds else 0),
         *scalar.constants(ON_TAPE=bool(slots), IDLE=idle),
+        *scalar.constants(**{f"{name}_BLOCKS": len(blocks) for name, blocks in parts.items()}),
         *scalar.table("int", "operand_slot", [[slot] for slot in slots]),
-        f'#define WGMMA_TEXT "{{.reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; {mma} " \\',
-        f'  "{{{sums}}}, %{count}, %{count + 1}, adds, 1, 1{transposes};}}"',
-        "#define WGMMA_SUMS(sums) " + ", ".join(f'"+f"(sums[{number}])' for number in range(count)),
+        *scalar.table("int", "block_at", [[block] for block in order]),
+        *scalar.table("int", "place_of", [[order.index(block)] for block in range(len(order))]),
+        *(line for name, own in parts.items() for line in _wgmma(name, precision, units * (len(own) or 1))),
         "",
     ])  # fmt: skip
+
+
+def _wgmma(name: str, precision: str, columns: int) -> list[str]:
+    count, transposes = columns // 2, ", 0, 0" * (precision != "tf32")
+    sums = ", ".join(f"%{number}" for number in range(count))
+    mma = f"wgmma.mma_async.sync.aligned.m64n{columns}{MMA_TYPES[precision]}"
+    return [
+        f'#define {name}_TEXT "{{.reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; {mma} " \\',
+        f'  "{{{sums}}}, %{count}, %{count + 1}, adds, 1, 1{transposes};}}"',
+        f"#define {name}_SUMS(sums) " + ", ".join(f'"+f"(sums[{number}])' for number in range(count)),
+    ]
 
 
 def _if_live(piece: Piece) -> Piece:

@@ -74,7 +74,8 @@ INLINE void copy_lines(char* target, const char* source, Index stride, int lines
   constexpr int BYTES = at_least(4, ALIGNMENT), LANES = (ALONG ? DEPTH : TILE) * sizeof(Real) / BYTES, SPACING = THREADS / LANES;
   constexpr int PITCH = ALONG ? ALONG_PITCH : ACROSS_PITCH, COUNT = (ALONG ? TILE : DEPTH) / SPACING;
   constexpr int AT_ONCE = at_most(8, COUNT);
-  const int at = thread_index() % LANES * BYTES, line = thread_index() / LANES;
+  const Word thread = opaque(thread_index());  // or every alignment's addresses would stay in registers
+  const int at = thread % LANES * BYTES, line = thread / LANES;
   const int present = at_most(BYTES, at_least(0, bytes - at));
   target += line * PITCH + at, source += line * stride + at, lines -= line;
 #pragma unroll 1

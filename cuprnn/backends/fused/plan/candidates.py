@@ -72,6 +72,8 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
         ring_slots=ring_slots,
     )
     fits = (register_room >= 0) & (shared_room >= 0) & (table.cell_registers <= THREAD_REGISTERS)
+    if table.workload.inputs:  # these are never the only way, so none need spill
+        fits &= table.cell_demand <= table.cell_registers
     return select(placed, fits & (is_resident | can_stream))
 
 

@@ -187,7 +187,7 @@ template <bool IS_FIRST> struct Piece {
 
   // `prepare` orders the matrix's columns so that a thread gets all blocks of neighbouring units.
   INLINE Units summed(int block) const {
-    const int first = (piece / OWN_ROWS * BLOCKS + block) * 2 * WIDTH + piece % 2 * 2;
+    const int first = place_of(block) * UNITS / 2 + piece / OWN_ROWS * 2 * WIDTH + piece % 2 * 2;
     return for_units([&](int u) { return sums[first + u / 2 * 4 + u % 2]; });
   }
 
@@ -311,9 +311,10 @@ INLINE void later_visit(const Share& share, Multiplier& multiplier) {
   };
   share.prefetch();
   multiplier.await_turn();
-  if constexpr (UNFED) multiplier.multiply(sums, 0, X_CHUNKS), multiplier.clear_unfed(sums);
+  constexpr bool X_IS_APART = INPUTS && BOTH_BLOCKS < BLOCKS;
+  if constexpr (X_IS_APART) multiplier.multiply<true>(sums, 0, X_CHUNKS);
   // The operand's first chunk shows that the band's last visit is over, and so has parked what it carries.
-  multiplier.multiply(sums, UNFED ? X_CHUNKS : 0, X_CHUNKS + 1);
+  multiplier.multiply(sums, X_IS_APART * X_CHUNKS, X_CHUNKS + 1);
   EACH(piece, AHEAD) fetch(piece);
   multiplier.multiply(sums, X_CHUNKS + 1, CHUNKS);
   multiplier.pass_turn();

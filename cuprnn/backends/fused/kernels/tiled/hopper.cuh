@@ -142,11 +142,14 @@ template <int N> INLINE void store_once(void* target, const Words<N>& w) {
 // Four warps start sums (64, N) = a (64, 32 bytes) · b (N, 32 bytes)ᵀ, plus the old sums if it `adds`.
 // Lane 4r + q of warp w holds [16w + 8h + r][8j + 2q + e] in sums[4j + 2h + e].
 // The instruction names each register, so its text and operands come from the generated header.
-template <int COUNT> INLINE void start_mma(float (&sums)[COUNT], Word a, Word b, bool adds) {
+template <int N, int PART> INLINE void start_mma(float* sums /* (N / 2,) */, Word a, Word b, bool adds) {
   constexpr unsigned long long SWIZZLED = 1ull << 62, EIGHT_LINES = 1024ull / 16 << 32;
-  asm volatile(WGMMA_TEXT
-               : WGMMA_SUMS(sums)
-               : "l"(SWIZZLED | EIGHT_LINES | a), "l"(SWIZZLED | EIGHT_LINES | b), "r"(int(adds)));
+#define START(text, operands) \
+  asm volatile(text : operands(sums) : "l"(SWIZZLED | EIGHT_LINES | a), "l"(SWIZZLED | EIGHT_LINES | b), "r"(int(adds)))
+  if constexpr (PART == X_ALONE) START(X_ALONE_TEXT, X_ALONE_SUMS);
+  else if constexpr (PART == BOTH) START(BOTH_TEXT, BOTH_SUMS);
+  else START(OPERAND_ALONE_TEXT, OPERAND_ALONE_SUMS);
+#undef START
 }
 
 // Where a factor of `start_mma` lies, in steps of 16 bytes.

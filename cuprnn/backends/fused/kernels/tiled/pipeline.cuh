@@ -105,8 +105,13 @@ struct Multiplier {
     if (TEAMS > 1 && thread_index() % 32 == 0) shared.turns[(team + 1) % TEAMS].arrive();
   }
 
-  // Leaves the last chunk's MMAs under way.
-  INLINE void multiply(Sums& sums, int first, int end) {
+  template <Part PART, int FIRST, int COUNT> static INLINE void start(float* sums, Word left, Word right, bool adds) {
+    if constexpr (COUNT > 0)
+      start_mma<COUNT * UNITS, PART>(sums + FIRST * UNITS / 2, left, right + FIRST * UNITS * LINE / 16, adds);
+  }
+
+  // Leaves the last chunk's MMAs under way. Where every block takes both, x need not be told apart.
+  template <bool OF_X = false> INLINE void multiply(Sums& sums, int first, int end) {
 #pragma unroll 1
     for (int chunk = first; chunk < end; chunk++) {
       const Word stage = factor_at(shared.stages[0].left) + at.stage * sizeof(shared.stages[0]) / 16;
@@ -114,22 +119,17 @@ struct Multiplier {
       shared.full[at.stage].wait(at.phase);
       begin_mmas();
       EACH(k, LINE / 32)
-        EACH(m, STACK) start_mma(sums[m], left + m * 64 * LINE / 16 + 2 * k, right + 2 * k, k || chunk);
+        EACH(m, STACK) {
+          const Word a = left + m * 64 * LINE / 16 + 2 * k, b = right + 2 * k;
+          start<BOTH, X_ALONE_BLOCKS, BOTH_BLOCKS>(sums[m], a, b, k || chunk);
+          if constexpr (OF_X) start<X_ALONE, 0, X_ALONE_BLOCKS>(sums[m], a, b, k || chunk);
+          else start<OPERAND_ALONE, BLOCKS - OPERAND_ALONE_BLOCKS, OPERAND_ALONE_BLOCKS>(sums[m], a, b, k || chunk > X_CHUNKS);
+        }
       end_mmas();
       wait_for_mmas<1>();
       if (chunk) release();
       held = at.stage, at.advance();
     }
-  }
-
-  // A block that takes no x has met zeros, which make NaN of an infinity.
-  INLINE void clear_unfed(Sums& sums) {
-    wait_for_mmas<0>();
-    EACH(m, STACK)
-      EACH(i, COLUMNS / 2) {
-        settle(sums[m][i]);
-        if (UNFED >> i / (2 * WIDTH) % BLOCKS & 1) sums[m][i] = 0, settle(sums[m][i]);
-      }
   }
 
   INLINE void finish(Sums& sums) {

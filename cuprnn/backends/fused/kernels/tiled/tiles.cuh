@@ -2,6 +2,9 @@
 // `cuprnn/backends/fused/plan/tiled.py` has the same sizes. N rows, B sequences, D directions.
 #pragma once
 
+// The parts of a tile's sums, by what is multiplied into them.
+enum Part { X_ALONE, BOTH, OPERAND_ALONE };
+
 #include "cell.cuh"
 #include "hash.cuh"
 #include "hopper.cuh"
