@@ -61,7 +61,8 @@ def run(
 def forward(call: Call, taped: bool) -> list[Tensor]:
     """`_library.forward`, with a tape also where autograd will want one."""
     if _private.in_transform():
-        return list(Forward.apply(taped or _needs_tape(call), *_flat(call)))
+        # A plain tensor's gradient is asked for below the transforms, where `_unmapped` has a quicker way.
+        return list(Forward.apply(taped or _needs_tape(call, _private.is_wrapped), *_flat(call)))
     return _dispatched(call, taped)
 
 
@@ -76,11 +77,11 @@ def _dispatched(call: Call, taped: bool) -> list[Tensor]:
     return _library.forward(call, taped or _needs_tape(call))
 
 
-def _needs_tape(call: Call) -> bool:
+def _needs_tape(call: Call, counts: Callable[[Tensor], bool] = torch.is_tensor) -> bool:
     # A program that is stored serves inference best without one, and its backward can do without.
     if not torch.is_grad_enabled() or _private.is_tracing() or _is_exporting():
         return False
-    return any(each.requires_grad for each in (call.weights, call.x, *call.states))
+    return any(each.requires_grad and counts(each) for each in (call.weights, call.x, *call.states))
 
 
 def gradients(call: Call, tape: Tensor | None, cotangents: Sequence[Any], needs: Any) -> list[Tensor]:
@@ -106,7 +107,7 @@ class Forward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, _call(inputs[1:]), output[-1])
+        _save_forward(ctx, _call(inputs[1:]), output[-1])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
@@ -211,6 +212,11 @@ def _save(ctx: Any, call: Call, *others: Tensor) -> None:
     ctx.save_for_backward(*_flat(call)[2:], *others)
 
 
+def _save_forward(ctx: Any, call: Call, tape: Tensor) -> None:
+    ctx.set_materialize_grads(False)  # or the tape would get a gradient of zeros
+    _save(ctx, call, tape)
+
+
 def _saved(ctx: Any) -> tuple[Call, Sequence[Tensor]]:
     tensors = ctx.saved_tensors
     return _call((*ctx.numbers, *tensors[: -ctx.others])), tensors[-ctx.others :]
@@ -259,7 +265,7 @@ def _pulled_back(
 
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _save(ctx, Call(*inputs[:CALL_SIZE]), output[-1])
+    _save_forward(ctx, Call(*inputs[:CALL_SIZE]), output[-1])
 
 
 def _operator_gradients(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:

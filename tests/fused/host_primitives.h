@@ -257,7 +257,8 @@ template <int N, bool TRANSPOSED> UNWATCHED static Words<N> load_matrices(const 
   const auto element = [&](int number) { return posted[number][r / 2] >> r % 2 * 16 & 0xFFFF; };
   Words<N> words;
   for (int i = 0; i < N; i++)
-    words.values[i] = TRANSPOSED ? element(8 * i + 2 * q) | element(8 * i + 2 * q + 1) << 16 : posted[8 * i + r][q];
+    words.values[i] =
+        TRANSPOSED ? element(8 * i + 2 * q) | element(8 * i + 2 * q + 1) << 16 : posted[8 * i + r][q];
   return words;
 }
 
@@ -333,6 +334,10 @@ template <int BYTES> static void copy_some_async(void* target, const void* sourc
   if (size_t(target) % BYTES || size_t(source) % BYTES || Word(present) > BYTES) abort();
   races::access(target, BYTES, true);
   memset(target, 0, BYTES), memcpy(target, source, present);
+}
+
+template <int BYTES> static void copy_async(void* target, const void* source, bool exists) {
+  copy_some_async<BYTES>(target, source, exists ? BYTES : 0);
 }
 
 static void prefetch_to_l2(const void*) {}

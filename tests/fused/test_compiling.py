@@ -37,7 +37,9 @@ def loops_of(program, sequences, steps=1):
     """The sources of the forward and the backward time loop."""
     for backward in (False, True):
         wavefront = program.span(backward, program.task.mask, sequences, steps) > 0
-        form = Form(backward, False, True, wavefront, False, dw_itemsize=backward * program.task.dtype.itemsize)
+        form = Form(
+            backward, False, True, wavefront, False, dw_itemsize=backward * program.task.dtype.itemsize
+        )
         form = settled(program, form, sequences, bucket(sequences * steps), True, True)
         yield pass_of(program, form).launches_for(sequences, dense=True)[0].sources[0]
 

@@ -21,7 +21,9 @@ def choose(monkeypatch, target):
     loops, jobs = [], []
     record, launch = PersistentLaunch.record, grouped._launch
     monkeypatch.setattr(
-        PersistentLaunch, "record", lambda self, *rest: (loops.append(self.plan.tiling.workload), record(self, *rest))
+        PersistentLaunch,
+        "record",
+        lambda self, *rest: (loops.append(self.plan.tiling.workload), record(self, *rest)),
     )
     monkeypatch.setattr(grouped, "_launch", lambda *call: (jobs.extend(call[-1]), launch(*call)))
 
@@ -58,7 +60,13 @@ class Joined(cuprnn.Cell):
 @pytest.mark.parametrize(
     ("cell", "precision", "tile", "parts", "settings"),
     [
-        ("lstm", "bfloat16", 64, 1, {"input_size": 7, "hidden_size": 13, "num_layers": 2, "bidirectional": True}),
+        (
+            "lstm",
+            "bfloat16",
+            64,
+            1,
+            {"input_size": 7, "hidden_size": 13, "num_layers": 2, "bidirectional": True},
+        ),
         ("gru", "float16", 64, 2, {"input_size": 70, "hidden_size": 12, "bidirectional": True, **RAGGED}),
         ("gru", "tf32", 128, 1, {"input_size": 1, "hidden_size": 10, "num_layers": 2, "dropout": 0.2}),
         ("lstm", "float16", 128, 2, {"input_size": 8, "hidden_size": 40, "steps": 15, "size": 9}),

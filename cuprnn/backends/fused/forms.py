@@ -1,6 +1,5 @@
 """A call's `Form`, settled for its sizes: which GEMMs need no copies, and which move into the time loop."""
 
-
 from cuprnn.backends.fused import grouped
 from cuprnn.backends.fused.direct import Direct, Gemm
 from cuprnn.backends.fused.layout import Form
@@ -17,7 +16,10 @@ def settled(program: Program, form: Form, size: int, rows: int, dense: bool, is_
     """`form` has only the copies that the caller's arrays call for. `rows` is the top of their bucket."""
     task, spec, size = program.task, program.task.spec, padded(size)
     direct = is_direct(program, size, rows, dense)
-    is_odd, output_pitch = spec.input_size % 8 > 0, task.state_sizes[0] if direct else padded(task.state_sizes[0])
+    is_odd, output_pitch = (
+        spec.input_size % 8 > 0,
+        task.state_sizes[0] if direct else padded(task.state_sizes[0]),
+    )
     form = form._replace(
         direct=direct,
         one_step=form.one_step and direct and all(layer.direct.product for layer in program.layers),  # type: ignore[union-attr]
@@ -30,9 +32,13 @@ def settled(program: Program, form: Form, size: int, rows: int, dense: bool, is_
     if form.wavefront or form.one_step or not (is_aligned or task.mode == "infer"):
         return form
     if not form.backward:
-        return form._replace(inside=_feeds_inside(program, size, dense, direct))
+        return form._replace(inside=_feeds_inside(program, size, rows, dense, direct))
     masked = task.mask or form.truncates
-    return form._replace(inside=_sums_inside(program, size, rows, dense, direct, masked)) if form.dw_itemsize else form
+    return (
+        form._replace(inside=_sums_inside(program, size, rows, dense, direct, masked))
+        if form.dw_itemsize
+        else form
+    )
 
 
 def is_direct(program: Program, size: int, rows: int, dense: bool) -> bool:
@@ -43,7 +49,7 @@ def is_direct(program: Program, size: int, rows: int, dense: bool) -> bool:
         return False
     if any(program.tiled_plan(n, backward, task.mask, size, dense) for n in numbers for backward in passes):
         return False
-    fed = _feeds_inside(program, size, dense, True)
+    fed = _feeds_inside(program, size, rows, dense, True)
     summed = _sums_inside(program, size, rows, dense, True, task.mask) if task.mode == "train" else ()
     own, library = 0.0, _copy_time(program, rows, dense)
     for number in numbers:
@@ -56,10 +62,12 @@ def is_direct(program: Program, size: int, rows: int, dense: bool) -> bool:
     return own <= _MOST_LOSS * library
 
 
-def _feeds_inside(program: Program, size: int, dense: bool, direct: bool) -> tuple[int, ...]:
+def _feeds_inside(program: Program, size: int, rows: int, dense: bool, direct: bool) -> tuple[int, ...]:
     def takes_x(number: int) -> bool:
         tiled = None if direct else program.tiled_plan(number, False, program.task.mask, size, dense)
-        return bool(tiled.product.inputs if tiled else program.fed_plan(number, size, direct))
+        return bool(
+            tiled.product.inputs if tiled else program.fed_plan(number, size, _steps(size, rows), direct)
+        )
 
     return tuple(filter(takes_x, range(len(program.layers))))
 
@@ -75,9 +83,14 @@ def _sums_inside(
         if not (plan and outside):
             return False
         saved = _library_time(program, _direct(program, number).dw, rows)
-        return bool(inside.summing_plan(plan, outside, saved, max(1, rows // size), program.strands))
+        return bool(inside.summing_plan(plan, outside, saved, _steps(size, rows), program.strands))
 
     return tuple(filter(sums, range(len(program.layers))))
+
+
+def _steps(size: int, rows: int) -> int:
+    """The most that a dense batch of the bucket has."""
+    return max(1, rows // size)
 
 
 def _direct(program: Program, number: int) -> Direct:

@@ -60,7 +60,12 @@ def job_of(
     def matrix(own: Spanned, wide: bool = False) -> tuple[Any, ...]:
         binding, size = placed.bindings[own.view.buffer], 4 if wide else task.dtype.itemsize
         strides = [frame.at(binding.member), frame.at(binding.direction), own.step * size]
-        return binding.start(frame, span) + own.view.offset * size, strides, *own.view.strides
+        return (
+            binding.start(frame, span) + own.view.offset * size,
+            strides,
+            *own.view.strides,
+            _is_padded(own),
+        )
 
     fields = {
         "a": matrix(gemm.a),
@@ -99,18 +104,24 @@ def record(
             _launch(program, frame, tile, fields[start : start + _MOST_JOBS])
 
 
+def _is_padded(matrix: Spanned) -> bool:
+    return matrix.view.buffer in ("slots", "spent", "products")
+
+
 def _room_for(job: Job, count: int, address: Number) -> Parts:
     problem, (_, directions, spans) = job.problem, job.fields["counts"]
     # Only the first of the terms that share a result is asked where that lies.
     term_bytes = problem.part_bytes // problem.results
-    strides = [own * term_bytes // problem.terms * (own >= problem.terms) for own in (directions * spans, spans, 1)]
-    return Parts((address, strides, padded(problem.n, 4), 1), count, problem.part_bytes)
+    strides = [
+        own * term_bytes // problem.terms * (own >= problem.terms) for own in (directions * spans, spans, 1)
+    ]
+    return Parts((address, strides, padded(problem.n), 1, True), count, problem.part_bytes)
 
 
 def _sum(job: Job, parts: Parts, tile: int) -> dict[str, Any]:
     problem, threads = job.problem, 2 * tile
     lanes = min(32, 1 << (ceil_div(parts.number, 8) - 1).bit_length())
-    blocks = ceil_div(problem.part_bytes // 16, threads // lanes)
+    blocks = ceil_div(problem.results * problem.m * ceil_div(problem.n, 4), threads // lanes)
     own = {"a": parts.matrix, "b": (), "k": parts.number, "part_bytes": parts.stride}
     return job.fields | own | {"parts": lanes, "blocks": blocks, "is_sum": 1}
 

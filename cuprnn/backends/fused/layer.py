@@ -76,7 +76,9 @@ class Layer:
         self._feeds = [
             self._padded_feed(*each) for each in zip(loop.feeds.values(), self.time_loop.feeds, strict=True)
         ]
-        self.direct = direct_of(self.time_loop, self.storage) if isinstance(self.time_loop, Persistent) else None
+        self.direct = (
+            direct_of(self.time_loop, self.storage) if isinstance(self.time_loop, Persistent) else None
+        )
         for index, state in self._learned_states():
             first = graph.broadcast(step.learned(index, state.width), (SEQUENCES, state.width))
             derive.store(first, self._state_view("first", index))

@@ -114,7 +114,9 @@ class Layout:
         self.x = self.given("x", spec.input_size, form.shared_x)
         if form.gathers_x:
             self.x = self._new(
-                self.tape if self._trains else self.workspace, ROWS, self.pitch(spec.input_size) * self._itemsize
+                self.tape if self._trains else self.workspace,
+                ROWS,
+                self.pitch(spec.input_size) * self._itemsize,
             )
         self.layers: list[Placed] = []
         for number, layer in enumerate(program.layers):

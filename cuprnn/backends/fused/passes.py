@@ -113,7 +113,9 @@ class Pass:
         """Each layer's work of that name."""
         wide_dw = self.form.dw_itemsize > self.program.task.dtype.itemsize
         found = [
-            [] if each.number in skipped else outer.bound(self.program, each, getattr(each.layer, name), wide_dw)
+            []
+            if each.number in skipped
+            else outer.bound(self.program, each, getattr(each.layer, name), wide_dw)
             for each in self.layout.layers
         ]
         self._work += [work for own in found for work in own]
@@ -200,7 +202,9 @@ class Forward(Pass):
         jobs = []
         for span in spans:
             direct = self._direct(span)
-            gemms = [direct.feed] * (span.layer not in self.form.inside) + [direct.product] * self.form.one_step
+            gemms = [direct.feed] * (span.layer not in self.form.inside) + [
+                direct.product
+            ] * self.form.one_step
             jobs += [self._job(gemm, frame, span) for gemm in gemms if gemm]
         grouped.record(self.program, frame, jobs)
 

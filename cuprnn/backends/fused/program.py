@@ -15,6 +15,8 @@ from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.interface import Task
 from cuprnn.spec import is_built_in
 
+_LONG = 256  # steps, where a choice must not depend on T
+
 
 class Program:
     """Attributes:
@@ -45,7 +47,9 @@ class Program:
 
     def one_step_plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """The same with no GEMM in it."""
-        bare = self.workload(layer, backward, masked)._replace(gemms=0, operand_blocks=1, accumulator_blocks=1)
+        bare = self.workload(layer, backward, masked)._replace(
+            gemms=0, operand_blocks=1, accumulator_blocks=1
+        )
         return planning.best_plan(bare, size, self.strands, self.gpu.limits)
 
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, direct: bool) -> Plan | None:
@@ -58,11 +62,13 @@ class Program:
         workload = own.time_loop.inside_workload(backward, masked, inputs, own.feeds_inside)
         return workload and planning.best_plan(workload, size, self.strands, self.gpu.limits)
 
-    def _fed_plan(self, layer: int, size: int, direct: bool) -> Plan | None:
+    def _fed_plan(self, layer: int, size: int, steps: int, direct: bool) -> Plan | None:
         """Forward's `inside_plan`, where that should be the faster."""
         problem, rows = (layer, False, self.task.mask, size), size * self.strands
         outside = None if self.obstacle else self.plan(*problem)
-        return outside and inside.fed_plan(self.inside_plan(*problem, direct), outside, rows, self.gpu.limits)
+        return outside and inside.fed_plan(
+            self.inside_plan(*problem, direct), outside, rows, steps, self.gpu.limits
+        )
 
     def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan | None:
         """For a wavefront."""
@@ -77,7 +83,7 @@ class Program:
         if self.obstacle or self.task.members > 1 or self.task.mode == "trace" or not self.gpu.has_wgmma:
             return None
         products = products_of(self.layers[layer], backward, masked, may_take_x)
-        fed = None if backward or not may_take_x else self.fed_plan(layer, size, False)
+        fed = None if backward or not may_take_x else self.fed_plan(layer, size, _LONG, False)
         rival = fed or self.plan(layer, backward, masked, size)
         if not (products and rival):
             return None
@@ -96,7 +102,9 @@ class Program:
         alone, wave = self.plan(0, backward, masked, size), self.wave_plan(backward, masked, size)
         if not (alone and wave):
             return 0
-        fed = [None if backward else self.fed_plan(n, padded(size), True) for n in range(len(self.layers))]
+        fed = [
+            None if backward else self.fed_plan(n, padded(size), steps, True) for n in range(len(self.layers))
+        ]
         holds_feeds = self.task.mode == "infer" and not all(fed)
         step_bytes = size * self.layers[0].storage.arrays["slots"].row_bytes * holds_feeds
         plans = [plan or alone for plan in fed]

@@ -18,6 +18,9 @@ from cuprnn.backends.fused.codegen.scalar import Coordinate, Position
 from cuprnn.backends.fused.plan import Workload
 
 _BEFORE, _AFTER = "io.before", "io.after"
+# In additions: what the costly operations take, and what a built-in cell takes for each gate in each pass.
+_COSTS = {"uniform": 12, **dict.fromkeys(("log1p", "expm1", "power", "sin", "arctan"), 10)}
+_USUAL_COSTS = 6, 9
 
 
 class CellCode:
@@ -296,6 +299,8 @@ class CellCode:
         # An odd y in a half type may come shifted, and then takes a further word.
         words = blocks.scalars + len(self._dy) * (blocks.loop.states[0].width % 2)
         draws = sum(piece.op == "uniform" for piece in blocks.forward)
+        own = walk(blocks.backward_roots, blocks.recalled) if self.backward else blocks.forward
+        cost = sum(_COSTS.get(p.op, bool(p.args)) for p in own if p.width and p.op not in EXCHANGES)
         return Workload(
             backward=self.backward,
             precision=precision,
@@ -310,6 +315,7 @@ class CellCode:
             passing=max(gates * (2 + (self.backward and self.exchanges > 0)), staged) + 3,
             reductions=self.exchanges,
             switches=mask + switches.reset + switches.recurrent_dropout + 3 * switches.zoneout + draws,
+            heavy=max(0, cost - _USUAL_COSTS[self.backward] * (gates + 1)) * bool(phases.operands),
         )
 
 

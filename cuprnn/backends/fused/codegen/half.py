@@ -127,9 +127,15 @@ class Half:
 
     def _pinned_noise(self) -> list[str]:
         """The compiler would draw it after the wait for the GEMM, and so delay the next one."""
-        noisy = [p for p in self.names if p.width and any(each.op == "uniform" for each in walk([p], self._given))]
+        noisy = [
+            p for p in self.names if p.width and any(each.op == "uniform" for each in walk([p], self._given))
+        ]
         used = {arg for piece in noisy for arg in piece.args}
-        return [] if self._code.backward else [f"pin({self.names[p]});" for p in noisy if p not in used and p.args]
+        return (
+            []
+            if self._code.backward
+            else [f"pin({self.names[p]});" for p in noisy if p not in used and p.args]
+        )
 
     def _multiply(self, number: int) -> None:
         phases, name = self._code.phases, self._code.new_name()

@@ -61,7 +61,8 @@ template <bool ALONG_K> struct Panel {
     const float* const own =
         row_of(source + job.matrix * strides.matrix + source_column, source_row, int(strides.pitch));
     EACH(i, ROWS / STEP)
-      copy_some_async<16>(&at(row + i * STEP, column), row_of(own, i * STEP, int(strides.pitch)), i * STEP < rows_left ? 16 : 0);
+      copy_async<16>(&at(row + i * STEP, column), row_of(own, i * STEP, int(strides.pitch)),
+                     i * STEP < rows_left);
   }
 
   // Lane 4r + q gets words[i][j] at place `first` + 4r + i and depth `k` + 4q + j. Both operands

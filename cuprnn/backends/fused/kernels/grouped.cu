@@ -3,13 +3,14 @@
 #include "fragments.cuh"
 
 constexpr int TILE = SET_TILE, THREADS = 2 * TILE, STAGES = SET_STAGES, MOST_JOBS = SET_MOST_JOBS;
-constexpr int DEPTH = 128 / sizeof(Real);                // of a stage
+constexpr int LINE = 128, DEPTH = LINE / sizeof(Real);   // of a stage
 constexpr int M_TILES = TILE / 32, WARPS_N = TILE / 32;  // a warp has 16 · M_TILES rows and 32 columns
 
 struct Matrix {
-  char* first;                      // (members, directions, spans, rows, columns)
-  Index strides[3];                 // of the first three axes, in bytes
-  Index row_stride, column_stride;  // in elements; one of them is 1
+  char* first;                    // (members, directions, spans, rows, columns)
+  Index strides[3];               // of the first three axes, in bytes
+  int row_stride, column_stride;  // in elements; one of them is 1
+  int is_padded;                  // its lines go on to a multiple of 8, along the depth with zeros
 };
 
 // c (m, n) = a (m, k) · b (k, n). In a sum, a is k parts of floats, each (m, n padded to 4), and b is unused.
@@ -43,81 +44,122 @@ static_assert(sizeof(Shared) <= SET_SHARED_BYTES);
 
 INLINE char* start_of(const Job& job, const Matrix& matrix, Word number) {
   const Word outer = number / job.counts[2];
-  return matrix.first + outer / job.counts[1] * matrix.strides[0] + outer % job.counts[1] * matrix.strides[1] +
-         number % job.counts[2] * matrix.strides[2];
+  return matrix.first + outer / job.counts[1] * matrix.strides[0] +
+         outer % job.counts[1] * matrix.strides[1] + number % job.counts[2] * matrix.strides[2];
 }
 
-// `first` is the first of `count` elements of a row of c.
-template <class Value> INLINE void put_as(Value* first, const Job& job, int count, const Floats& values) {
-  using Four = Vector<Value, 4>;
-  if (count >= 4 && job.c.column_stride == 1 && Index(first) % sizeof(Four) == 0) {
-    Four four = job.adds ? load<Four>(first) : Four{};
-    EACH(i, 4) assign(four[i], widen(four[i]) + values[i]);
-    return store(first, four);
+// The most bytes, up to 16, in which some lines can move.
+INLINE int alignment_of(const void* first, int stride, int length) {
+  const int bits = int(Index(first)) | stride | length | 16;
+  return bits & -bits;
+}
+
+// Where some rows of results go.
+struct Target {
+  char* const c;  // (m, n)
+  const int row_stride, column_stride;
+  const float scale;
+  const bool is_wide, adds;
+
+  INLINE Target(const Job& job, double scale, char* c)
+      : c(c),
+        row_stride(job.c.row_stride),
+        column_stride(job.c.column_stride),
+        scale(job.scaled ? scale : 1),
+        is_wide(HALF && job.wide),
+        adds(job.adds) {}
+
+  // Calls `use(first)` with a pointer of c's type to that element.
+  template <class Use> INLINE void at(Index row, int column, Use use) const {
+    const Index offset = row * row_stride + Index(column) * column_stride;
+    if (is_wide) use(reinterpret_cast<float*>(c) + offset);
+    else use(reinterpret_cast<Real*>(c) + offset);
   }
-  EACH(i, 4) {
-    Value* const own = first + i * job.c.column_stride;
-    if (i < count) assign(*own, (job.adds ? widen(*own) : 0) + values[i]);
+
+  template <int N, class Value> INLINE void put(Value* first, const Vector<float, N>& values) const {
+    auto stored = adds ? load<Vector<Value, N>>(first) : Vector<Value, N>{};
+    EACH(i, N) assign(stored[i], widen(stored[i]) + scale * values[i]);
+    store(first, stored);
   }
-}
 
-INLINE void put(const Job& job, float scale, char* c /* (m, n) */, Index row, int column, Floats values) {
-  const Index at = row * job.c.row_stride + column * job.c.column_stride;
-  EACH(i, 4) values[i] *= scale;
-  if (HALF && job.wide) put_as(reinterpret_cast<float*>(c) + at, job, job.n - column, values);
-  else put_as(reinterpret_cast<Real*>(c) + at, job, job.n - column, values);
-}
+  template <int N, class Value>
+  INLINE void put_tile(Value* first, const Shared& shared, int rows, int columns) const {
+    constexpr int LANES = TILE / N, SPACING = THREADS / LANES;
+    const int column = thread_index() % LANES * N;
+    if (column >= columns) return;
+#pragma unroll 4
+    for (int row = thread_index() / LANES; row < rows; row += SPACING)
+      put(row_of(first + column, row, row_stride), load<Vector<float, N>>(&shared.sums[row][column]));
+  }
+};
 
-// Copies so many `lines` of so many `bytes`, and fills the rest of a stage with zeros.
-template <int ALIGNMENT, bool ALONG>
-INLINE void copy_lines(char* target, const char* source, Index stride, int lines, int bytes) {
-  constexpr int BYTES = at_least(4, ALIGNMENT), LANES = (ALONG ? DEPTH : TILE) * sizeof(Real) / BYTES, SPACING = THREADS / LANES;
-  constexpr int PITCH = ALONG ? ALONG_PITCH : ACROSS_PITCH, COUNT = (ALONG ? TILE : DEPTH) / SPACING;
-  constexpr int AT_ONCE = at_most(8, COUNT);
-  const Word thread = opaque(thread_index());  // or every alignment's addresses would stay in registers
-  const int at = thread % LANES * BYTES, line = thread / LANES;
-  const int present = at_most(BYTES, at_least(0, bytes - at));
-  target += line * PITCH + at, source += line * stride + at, lines -= line;
+// A thread's share in copying a tile of a or of bᵀ, stage after stage. Lines run along the depth or across.
+class Factor {
+ public:
+  const bool along;
+
+  // `rows` and `depth` are what the tile has. Every term's matrix is aligned as `terms` is.
+  INLINE Factor(bool along, int row_stride, int depth_stride, bool is_padded, const char* terms,
+                Index first_row, int rows, int depth)
+      : along(along) {
+    const int stride = (along ? row_stride : depth_stride) * sizeof(Real), length = along ? depth : rows;
+    const int bytes = (is_padded ? ceil_div(length, 8) * 8 : length) * sizeof(Real);
+    alignment = alignment_of(terms, stride, bytes);
+    const int moved = at_least(4, alignment), line_bytes = (along ? DEPTH : TILE) * sizeof(Real);
+    const int at = Word(thread_index() * moved) % line_bytes,
+              line = Word(thread_index() * moved) / line_bytes;
+    offset = first_row * row_stride * Index(sizeof(Real)) + Index(line) * stride + at;
+    spacing = THREADS * moved / line_bytes * stride, advance = DEPTH * depth_stride * sizeof(Real);
+    target = line * (along ? ALONG_PITCH : ACROSS_PITCH) + at;
+    all_lines = (along ? rows : depth) - line, all_bytes = bytes - at;
+  }
+
+  INLINE void start(const char* matrix, int stage) {
+    source = matrix + offset + Index(stage) * advance;
+    lines = all_lines - !along * stage * DEPTH, bytes = all_bytes - along * stage * LINE;
+  }
+
+  // Fills a stage. What the matrix lacks becomes zeros.
+  INLINE void copy(char* stage) {
+    if (along) copy_as<true>(stage + target), bytes -= LINE;
+    else copy_as<false>(stage + target), lines -= DEPTH;
+    source += advance;
+  }
+
+ private:
+  template <bool ALONG> INLINE void copy_as(char* first) const {
+    if (alignment == 16) copy_lines<16, ALONG>(first);
+    else if (alignment == 8) copy_lines<8, ALONG>(first);
+    else if (!HALF || alignment == 4) copy_lines<4, ALONG>(first);
+    else copy_lines<sizeof(Real), ALONG>(first);
+  }
+
+  template <int ALIGNMENT, bool ALONG> INLINE void copy_lines(char* first) const {
+    constexpr int BYTES = at_least(4, ALIGNMENT),
+                  APART = THREADS * BYTES / ((ALONG ? DEPTH : TILE) * sizeof(Real));
+    constexpr int COUNT = (ALONG ? TILE : DEPTH) / APART, PITCH = ALONG ? ALONG_PITCH : ACROSS_PITCH;
+    const int own_lines = bytes > 0 ? lines : 0, step = opaque(spacing);  // or its multiples take registers
+    if constexpr (ALIGNMENT > 2) {
+      EACH(i, COUNT)
+        copy_async<BYTES>(first + i * APART * PITCH, row_of(source, i, step), i * APART < own_lines);
+    } else {  // no asynchronous copy is so narrow
+      constexpr int AT_ONCE = TILE == 64 ? COUNT : 4;
 #pragma unroll 1
-  for (int first = 0; first < COUNT * SPACING; first += AT_ONCE * SPACING) {
-    Half pairs[AT_ONCE][2];  // no asynchronous copy is so narrow
-    EACH(i, AT_ONCE) {
-      const int own = first + i * SPACING < lines ? present : 0;
-      if constexpr (ALIGNMENT == 2) EACH(p, 2) pairs[i][p] = 2 * p < own ? load<Half>(source + 2 * p) : Half{};
-      else copy_some_async<BYTES>(target + (first + i * SPACING) * PITCH, source, own);
-      source += SPACING * stride;
+      for (int done = 0; done < COUNT; done += AT_ONCE) {
+        Half pairs[AT_ONCE][2];
+        EACH(i, AT_ONCE)
+          EACH(p, 2) {
+            const bool exists = (done + i) * APART < lines && 2 * p < bytes;
+            pairs[i][p] = exists ? load<Half>(row_of(source, done + i, step) + 2 * p) : Half{};
+          }
+        EACH(i, AT_ONCE) store(first + (done + i) * APART * PITCH, word_of(pairs[i]));
+      }
     }
-    if constexpr (ALIGNMENT == 2)
-      EACH(i, AT_ONCE) store(target + (first + i * SPACING) * PITCH, word_of(pairs[i]));
-  }
-}
-
-// A tile's share of a or of bᵀ.
-struct Factor {
-  const bool along;    // its lines run along the depth
-  const Index stride;  // bytes from line to line
-  const Index corner;  // bytes to the tile's first row
-  const int rows;      // that the tile has
-
-  INLINE Factor(bool along, Index row_stride, Index depth_stride, Index first_row, Index all_rows)
-      : along(along),
-        stride((along ? row_stride : depth_stride) * sizeof(Real)),
-        corner(first_row * row_stride * sizeof(Real)),
-        rows(at_most(TILE, all_rows - first_row)) {}
-
-  template <bool ALONG> INLINE void copy_as(char* target, const char* source, int lines, int columns) const {
-    const int low_bits = int(Index(source) | stride), bytes = columns * sizeof(Real);
-    if (low_bits % 16 == 0) copy_lines<16, ALONG>(target, source, stride, lines, bytes);
-    else if (low_bits % 8 == 0) copy_lines<8, ALONG>(target, source, stride, lines, bytes);
-    else if (!HALF || low_bits % 4 == 0) copy_lines<4, ALONG>(target, source, stride, lines, bytes);
-    else copy_lines<sizeof(Real), ALONG>(target, source, stride, lines, bytes);
   }
 
-  // A stage that starts at depth `k`, and has `left` of it before it.
-  INLINE void copy(char* target, const char* matrix, int k, int left) const {
-    if (along) copy_as<true>(target, matrix + corner + k * sizeof(Real), rows, at_most(DEPTH, left));
-    else copy_as<false>(target, matrix + corner + k * stride, left, rows);
-  }
+  const char* source;
+  Index offset;
+  int alignment, spacing, advance, target, all_lines, all_bytes, lines, bytes;
 };
 
 // A warp's share of a tile.
@@ -159,30 +201,39 @@ struct Sums {
   }
 };
 
-INLINE void multiply(const Job& job, float scale, Word block, Shared& shared) {
-  const Word across = ceil_div(job.n, TILE), tiles = (job.m + TILE - 1) / TILE * across;
+// An address with the low bits of every matrix's.
+INLINE const char* low_bits_of(const Matrix& matrix) {
+  return (const char*)(Index(matrix.first) | matrix.strides[0] | matrix.strides[1] | matrix.strides[2]);
+}
+
+INLINE void multiply(const Job& job, double scale, Word block, Shared& shared) {
+  const Word across = ceil_div(job.n, TILE), tiles = Word(job.m + TILE - 1) / TILE * across;
   const Word tile = block % tiles, part = block / tiles % job.parts;
   const Word first_term = block / tiles / job.parts * job.terms;
   if (first_term >= job.counts[0] * job.counts[1] * job.counts[2]) return;
-  const Index first_row = Index(tile / across) * TILE;
-  const int first_column = tile % across * TILE;
-  const Factor a(job.a.column_stride == 1, job.a.row_stride, job.a.column_stride, first_row, job.m);
-  const Factor b(a.along && job.b.row_stride == 1, job.b.column_stride, job.b.row_stride, first_column, job.n);
+  const int first_row = tile / across * TILE, first_column = tile % across * TILE;
+  const int rows = at_most(TILE, job.m - first_row), columns = at_most(TILE, job.n - first_column);
+  Factor a(job.a.column_stride == 1, job.a.row_stride, job.a.column_stride, job.a.is_padded,
+           low_bits_of(job.a), first_row, rows, job.k);
+  Factor b(a.along && job.b.row_stride == 1, job.b.column_stride, job.b.row_stride, job.b.is_padded,
+           low_bits_of(job.b), first_column, columns, job.k);
 
-  const int per_term = (job.k + DEPTH - 1) / DEPTH, all = job.is_given ? job.terms * per_term : 0;
-  const int first = part * ceil_div(all, job.parts), count = at_most(ceil_div(all, job.parts), all - first);
-  int term = first_term + first / per_term, k = first % per_term * DEPTH;
-  const char *of_a = start_of(job, job.a, term), *of_b = start_of(job, job.b, term);
+  const Word per_term = Word(job.k + DEPTH - 1) / DEPTH, all = job.is_given ? job.terms * per_term : 0;
+  const Word per_part = (all + job.parts - 1) / job.parts, first = part * per_part;
+  const int count = at_most(per_part, all - first);
+  int term = first_term + first / per_term, skipped = first % per_term, left = 0;  // stages of the term
   Sums sums;
-  const bool is_busy = sums.first_row < a.rows && sums.first_column < b.rows;
+  const bool is_busy = sums.first_row < rows && sums.first_column < columns;
 #pragma unroll 1
   for (int stage = 1 - STAGES; stage < count; stage++) {
     if (stage >= 0) wait_for_copies<STAGES - 2>(), sync_block();
     if (stage + STAGES - 1 < count) {
+      if (!left) {
+        a.start(start_of(job, job.a, term), skipped), b.start(start_of(job, job.b, term), skipped);
+        left = per_term - skipped, skipped = 0, term++;
+      }
       auto& next = shared.stages[Word(stage + STAGES - 1) % STAGES];
-      a.copy(next[0], of_a, k, job.k - k), b.copy(next[1], of_b, k, job.k - k);
-      if ((k += DEPTH) >= job.k)
-        k = 0, term++, of_a = start_of(job, job.a, term), of_b = start_of(job, job.b, term);
+      a.copy(next[0]), b.copy(next[1]), left--;
     }
     end_copies();
     if (stage < 0 || !is_busy) continue;
@@ -198,22 +249,30 @@ INLINE void multiply(const Job& job, float scale, Word block, Shared& shared) {
     EACH(n, 4)
       EACH(i, 4) shared.sums[sums.row(m, i)][sums.column(n, i)] = sums.sums[m][n][i];
   sync_block();
-  char* const c = start_of(job, job.c, first_term) + part * job.part_bytes;
-  const int column = thread_index() % (TILE / 4) * 4;
-#pragma unroll 2
-  for (int row = thread_index() / (TILE / 4); row < a.rows && column < b.rows; row += 4 * THREADS / TILE)
-    put(job, scale, c, first_row + row, first_column + column, load<Floats>(&shared.sums[row][column]));
+  const Target target(job, scale, start_of(job, job.c, first_term) + part * job.part_bytes);
+  const int written = job.c.is_padded ? ceil_div(columns, 8) * 8 : columns;
+  target.at(first_row, first_column, [&](auto* corner) {
+    constexpr int SIZE = sizeof(*corner);
+    const int alignment = alignment_of(corner, target.row_stride * SIZE, written * SIZE);
+    if (alignment == 16) target.put_tile<16 / SIZE>(corner, shared, rows, written);
+    else if (alignment >= 2 * SIZE) target.put_tile<2>(corner, shared, rows, written);
+    else target.put_tile<1>(corner, shared, rows, written);
+  });
 }
 
 // `parts` threads share four elements, and add their shares in a fixed order.
-INLINE void add_up(const Job& job, float scale, Word block, Shared& shared) {
+INLINE void add_up(const Job& job, double scale, Word block, Shared& shared) {
   const int width = THREADS / job.parts, lane = thread_index() / width;
   const Word across = ceil_div(job.n, 4), item = block * width + thread_index() % width;
-  const Word column = item % across * 4, row = item / across % Word(job.m), number = item / across / Word(job.m) * job.terms;
+  const Word column = item % across * 4, row = item / across % Word(job.m),
+             number = item / across / Word(job.m) * job.terms;
   const bool exists = number < job.counts[0] * job.counts[1] * job.counts[2];
-  const char* const first = start_of(job, job.a, number) + (row * job.a.row_stride + column) * sizeof(float);
+  const char* const first =
+      start_of(job, job.a, number) + (Index(row) * job.a.row_stride + column) * sizeof(float);
   Floats total = {};
-  const auto add = [&](const Floats& more) { EACH(i, 4) total[i] += more[i]; };
+  const auto add = [&](const Floats& more) {
+    EACH(i, 4) total[i] += more[i];
+  };
 #pragma unroll 8
   for (int part = lane; part < (exists ? int(job.k) : 0); part += job.parts)
     add(load<Floats>(first + part * job.part_bytes));
@@ -221,14 +280,15 @@ INLINE void add_up(const Job& job, float scale, Word block, Shared& shared) {
   sync_block();
   if (lane || !exists) return;
   for (int other = 1; other < job.parts; other++) add(shared.shares[other * width + thread_index()]);
-  put(job, scale, start_of(job, job.c, number), row, column, total);
+  const Target target(job, scale, start_of(job, job.c, number));
+  EACH(i, 4)
+    if (column + i < job.n) target.at(row, column + i, [&](auto* own) { target.put<1>(own, {total[i]}); });
 }
 
 CROWDED_KERNEL(grouped, THREADS, TILE == 64 ? 3 : 2, Arguments) {
   int number = 0, block = block_index();
   while (block >= args.jobs[number].blocks) block -= args.jobs[number++].blocks;
   const Job& job = args.jobs[number];
-  const float scale = job.scaled ? args.scale : 1;
-  if (job.is_sum) add_up(job, scale, block, shared_memory<Shared>());
-  else multiply(job, scale, block, shared_memory<Shared>());
+  if (job.is_sum) add_up(job, args.scale, block, shared_memory<Shared>());
+  else multiply(job, args.scale, block, shared_memory<Shared>());
 }

@@ -145,7 +145,7 @@ DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
 template <int N, bool TRANSPOSED> INLINE Words<N> load_matrices(const void* line) {
   Words<N> w;
   const Word at = __cvta_generic_to_shared(line);
-#define LOAD_FOUR(how)                                                                  \
+#define LOAD_FOUR(how)                                                                   \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])                          \
                : "r"(at)                                                                 \
@@ -306,6 +306,18 @@ template <int BYTES> INLINE void copy_some_async(void* target, const void* sourc
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(source),
                  "n"(BYTES), "r"(present)
                  : "memory");
+}
+
+// The same for all or nothing, which takes fewer instructions.
+template <int BYTES> INLINE void copy_async(void* target, const void* source, bool exists) {
+#define COPY(cache)                                                                    \
+  asm volatile("{.reg .pred lacks; setp.eq.b32 lacks, %3, 0; cp.async." cache          \
+               ".shared.global [%0], [%1], %2, lacks;}" ::"r"(shared_address(target)), \
+               "l"(source), "n"(BYTES), "r"(int(exists))                               \
+               : "memory")
+  if constexpr (BYTES == 16) COPY("cg");
+  else COPY("ca");
+#undef COPY
 }
 
 INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

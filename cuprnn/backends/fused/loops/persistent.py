@@ -75,7 +75,9 @@ class Persistent:
         """With an x of so many columns: forward for `feeds`, and backward for the matrices' gradients."""
         plain, blocks = self.workload(backward, masked), self.blocks
         if not backward:
-            return feeds and plain._replace(inputs=inputs, accumulator_blocks=len(feeds.columns), staged_blocks=0)
+            return feeds and plain._replace(
+                inputs=inputs, accumulator_blocks=len(feeds.columns), staged_blocks=0
+            )
         if plain.gemms != 1 or self.codes[1].stores_late:
             return None
         columns = padded(inputs, 16) + padded(len(blocks.operand_slots) * self.pitch, 16)
@@ -85,7 +87,11 @@ class Persistent:
         """The cell's, and what follows it."""
         code, blocks = self.codes[workload.backward], self.blocks
         starts = [start for start, _ in self.product_spans] if one_step else []
-        products = [] if workload.backward or not one_step else sorted(code.phases.places, key=code.phases.places.__getitem__)
+        products = (
+            []
+            if workload.backward or not one_step
+            else sorted(code.phases.places, key=code.phases.places.__getitem__)
+        )
         sizes = scalar.constants(
             SUMMED_SLOTS=workload.summed_blocks,
             FIRST_OPERAND_SLOT=min(blocks.operand_slots.values(), default=0),
@@ -198,9 +204,7 @@ class PersistentLaunch:
             "y_pitch": task.state_sizes[0] if self._form.direct else padded(task.state_sizes[0]),
         }
         settings = replace(tiling, wavefront=self._wavefront).settings() | own
-        return Source.of(
-            "persistent.cu", settings | {"precision": self._program.precision}, self._header
-        )
+        return Source.of("persistent.cu", settings | {"precision": self._program.precision}, self._header)
 
     def record(self, frame: Frame, spans: list[Span], wave: Number, is_first: bool) -> None:
         plan, tiling, script = self.plan, self.plan.tiling, frame.script
@@ -237,7 +241,8 @@ class PersistentLaunch:
         for placed, direction in entries:
             feeds = placed.layer.feeds_inside if self.plan.tiling.workload.inputs else None
             own = [
-                placed.bindings.get(name, Binding()) for name in ("y", "slots", "spent", "scalars", "derived", "x", feeds and feeds.matrix.buffer)
+                placed.bindings.get(name, Binding())
+                for name in ("y", "slots", "spent", "scalars", "derived", "x", feeds and feeds.matrix.buffer)
             ]
             span = span_of.get(placed.number, spans[0])  # an idle layer's rows are not looked at
             listed.append(tuple(each.origin(frame, span) + direction * at(each.direction) for each in own))

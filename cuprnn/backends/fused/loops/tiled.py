@@ -37,7 +37,9 @@ def products_of(layer: "Layer", backward: bool, masked: bool, may_take_x: bool) 
     written = len(blocks.gradient_slots) if backward else 1 + len(blocks.saved) + len(blocks.operand_slots)
     plain = Product(workload, 0, workload.accumulator_blocks, bool(codegen.operand_slots(code)), written)
     feeds = layer.feeds_inside if may_take_x and not backward else None
-    return (plain, plain._replace(inputs=padded(feeds.depth), blocks=len(feeds.columns))) if feeds else (plain,)
+    return (
+        (plain, plain._replace(inputs=padded(feeds.depth), blocks=len(feeds.columns))) if feeds else (plain,)
+    )
 
 
 class TiledLaunch:

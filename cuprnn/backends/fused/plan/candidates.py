@@ -59,7 +59,11 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     is_wide = holds(beside_wide, shared_room)
     register_room = where(is_wide, beside_wide, beside_narrow)
     is_resident = holds(register_room, shared_room)
-    can_stream = (table.route == "l2" and not table.workload.inputs) & (table.mma_threads == 256) & (table.cell_warps < 8)
+    can_stream = (
+        (table.route == "l2" and not table.workload.inputs)
+        & (table.mma_threads == 256)
+        & (table.cell_warps < 8)
+    )
     in_registers = minimum(table.matrix_chunks, register_room)
     placed = replace(
         table,

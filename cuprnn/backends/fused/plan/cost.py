@@ -1,5 +1,6 @@
 """How long a visit takes: a sum of terms, with weights that `tools/fit_cost_model.py` measures."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -70,8 +71,15 @@ NANOSECONDS: dict[str, float] = {
 # For loops without a GEMM. These are not fitted: they follow from latency, bandwidth and issue rate.
 _ELEMENTWISE_NANOSECONDS = {"dram_latency": 700, "dram_crowding": 0.4, "issue_crowding": 0.0012}
 
-# For the GEMMs that moved into the loop. They run beside the cell, where that has warps of its own.
-_INSIDE_NANOSECONDS = {"inside": 20, "inside_mma": 3.0, "specialised_inside_mma": 1.0, "inside_rows": 10}
+# For the GEMMs that moved into the loop, and for heavy cells. These are from a smaller set of timings.
+_FURTHER_NANOSECONDS = {
+    "inside": 25,
+    "inside_mma": 5.0,
+    "specialised_inside_mma": 2.0,
+    "inside_rows": 20,
+    "inside_odd": 30,
+    "heavy_cell": 2.5,
+}
 
 _PARTLY_HIDDEN = ("block", "cluster", "l2", "l2_interleaved", "split_k", "l2_posts", "l2_ragged_sectors")
 
@@ -123,7 +131,8 @@ def terms(tiling: Tiling) -> dict[str, float]:
     hidden = {name: found.pop(name) for name in _PARTLY_HIDDEN if name in found} | _cell_terms(tiling)
     if workload.inputs:
         hidden["inside_mma"] = _inside_mmas(tiling)
-        found |= {"inside": 1, "inside_rows": _row_bytes(tiling) / (16 * tiling.cell_threads)}
+        found |= _row_terms(tiling)
+    found["heavy_cell"] = workload.heavy * tiling.width * ceil_div(tiling.cell_threads, 128)
     kind, is_specialised = (
         "overlapped" if tiling.interleaved else "specialised",
         1.0 * (tiling.cell_warps > 0),
@@ -135,7 +144,7 @@ def terms(tiling: Tiling) -> dict[str, float]:
 
 
 def _visit_time(tiling: Tiling) -> VisitTime:
-    weights, alone, crowding = NANOSECONDS | _ELEMENTWISE_NANOSECONDS | _INSIDE_NANOSECONDS, 0.0, 0.0
+    weights, alone, crowding = NANOSECONDS | _ELEMENTWISE_NANOSECONDS | _FURTHER_NANOSECONDS, 0.0, 0.0
     for name, amount in terms(tiling).items():
         if name not in weights:
             continue
@@ -173,9 +182,18 @@ def _inside_mmas(tiling: Tiling) -> float:
     return tiling.mma_threads / 128 * (2 * tiling.m_tiles * tiling.x_chunks * tiling.n_tiles + summing)
 
 
-def _row_bytes(tiling: Tiling) -> int:
+def _row_terms(tiling: Tiling) -> dict[str, float]:
+    """The cell's threads copy the rows of x, and backward of the operand too. Odd ones are read piecemeal."""
     workload = tiling.workload
-    return tiling.tile_sequences * (workload.summed_columns or workload.inputs) * workload.itemsize
+    row_bytes = workload.inputs * workload.itemsize
+    is_odd = row_bytes % 4 > 0
+    parts = row_bytes / (16 if is_odd else math.gcd(16, row_bytes))
+    parts += workload.backward * workload.pitch * workload.itemsize / 16
+    return {
+        "inside": 1 + 2 * workload.backward,
+        "inside_rows": tiling.tile_sequences * parts / tiling.cell_threads,
+        "inside_odd": is_odd * tiling.n_tiles * ceil_div(workload.inputs, 32),
+    }
 
 
 def _operand_terms(tiling: Tiling) -> dict[str, float]:

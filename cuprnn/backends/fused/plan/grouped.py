@@ -12,7 +12,7 @@ STAGES = {64: 4, 128: 3}  # for each tile
 _MOST_PARTS = 64
 
 # µs on an H100: for a block's stage at full load and alone, and for its start and its results.
-_STAGE_TIME, _STAGE_LATENCY, _TILE_TIME = {64: 0.25, 128: 0.75}, {64: 0.35, 128: 0.9}, {64: 0.8, 128: 2.5}
+_STAGE_TIME, _STAGE_LATENCY, _TILE_TIME = {64: 0.45, 128: 1.0}, {64: 0.5, 128: 1.1}, {64: 1.2, 128: 3}
 _NARROW_COPIES = {16: 0.0, 8: 0.08, 4: 0.25, 2: 1.0}  # what a factor adds to a stage, by its alignment
 _PLAIN_CORES = 4  # times as long in float32
 _LAUNCH_TIME, _LIBRARY_LAUNCH_TIME, _BYTES, _COPIED_BYTES = 3, 7, 2.5e6, 1.2e6
@@ -44,7 +44,7 @@ class Problem(NamedTuple):
 
     @property
     def part_bytes(self) -> int:
-        return 4 * self.results * self.m * padded(self.n, 4)
+        return 4 * self.results * self.m * padded(self.n)
 
 
 class Cut(NamedTuple):

@@ -7,19 +7,16 @@ from cuprnn.backends.fused.plan.workload import Limits
 MOST_INPUTS = 512
 # Tensor cores cut their sums off instead of rounding them, which shows after so many steps.
 MOST_SUMMED_STEPS = 4096
-_USUAL_STEPS = 64
 _SUM_BYTES = 1.0e6  # written and added up in a µs
 
 
-def fed_plan(inside: Plan | None, outside: Plan, rows: int, limits: Limits) -> Plan | None:
+def fed_plan(inside: Plan | None, outside: Plan, rows: int, steps: int, limits: Limits) -> Plan | None:
     """`inside` if it should be the faster, with the input GEMM of a step's `rows` taken off its time."""
     if inside is None:
         return None
-    workload = outside.tiling.workload
-    gemm = grouped.Problem(
-        rows * _USUAL_STEPS, workload.staged_blocks * workload.pitch, inside.tiling.workload.inputs, 1, 1, (16, 16)
-    )
-    time = inside.step_time - grouped.library_time([gemm], 1, workload.precision, limits) / _USUAL_STEPS
+    workload, inputs = outside.tiling.workload, inside.tiling.workload.inputs
+    gemm = grouped.Problem(rows * steps, workload.staged_blocks * workload.pitch, inputs, 1, 1, (16, 16))
+    time = inside.step_time - grouped.library_time([gemm], 1, workload.precision, limits) / steps
     return inside._replace(step_time=time) if time < outside.step_time else None
 
 

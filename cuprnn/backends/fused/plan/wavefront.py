@@ -29,9 +29,7 @@ def wave_plan(alone: Plan, together: Plan | None, layers: int) -> Plan:
     return alone._replace(side_by_side=1, step_time=layers * alone.step_time)
 
 
-def wavefront_span(
-    alone: Sequence[Plan], wave: Plan, steps: int, drops: bool, step_bytes: int = 0
-) -> int:
+def wavefront_span(alone: Sequence[Plan], wave: Plan, steps: int, drops: bool, step_bytes: int = 0) -> int:
     """The steps of a span, or 0 if a wavefront does not pay.
 
     `alone` are the layers' plans without one, and `wave` is from `wave_plan`. `drops` says whether dropout lies
@@ -54,7 +52,7 @@ def wavefront_span(
         span = min(_rounded(ideal), _rounded(ideal) + _SPAN_MULTIPLE, key=time)
         if _LEAST_GAIN * time(span) < in_turn:
             return span
-    span = _rounded(_WINDOW_BYTES / (layers * step_bytes)) if step_bytes else steps
+    span = _rounded(min(_WINDOW_BYTES / step_bytes, steps / 4) / layers) if step_bytes else steps
     while 2 * layers * span < steps:
         if time(span) < _MOST_LOSS * in_turn:
             return span

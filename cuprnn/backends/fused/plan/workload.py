@@ -21,6 +21,7 @@ class Workload(NamedTuple):
         passing: Float blocks that are alive at the peak of the cell's arithmetic.
         reductions: Exchanges of row totals in a step.
         switches: The weight of the options that are compiled in: 3 for zoneout, and 1 for any other.
+        heavy: The operations for a unit beyond those that a built-in cell with as many gates has.
         inputs: The columns of x, if the loop reads it: forward for the feeds, and backward for dW.
         summed_blocks, summed_columns: The two sides of the matrices' gradients, if the loop sums them.
     """
@@ -38,6 +39,7 @@ class Workload(NamedTuple):
     passing: int
     reductions: int = 0
     switches: int = 0
+    heavy: int = 0
     inputs: int = 0
     summed_blocks: int = 0
     summed_columns: int = 0

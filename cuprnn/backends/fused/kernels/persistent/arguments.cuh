@@ -43,9 +43,9 @@ struct Arguments {
   Index groups, first_strand;  // groups per strand, and this launch's first strand
   Index wave, span;  // in a WAVEFRONT: the launch's number, and the steps that a strand takes in one
   Index weights_stride, derived_stride, y_stride, x_stride;  // bytes from member to member
-  const char* weights;                             // the flat vector
-  const Word* flags;                               // (E, D, N) of `Flag`
-  float* traced;                                   // (S, N, TRACED, PITCH)
+  const char* weights;                                       // the flat vector
+  const Word* flags;                                         // (E, D, N) of `Flag`
+  float* traced;                                             // (S, N, TRACED, PITCH)
   Words<4>* fragments;  // (S, GROUP_BLOCKS, MATRIX_CHUNKS, M_TILES, 2, MMA_THREADS) as threads hold them
   Word* operand_rings;  // (S, tiles, RING_SLOTS, SPLIT_K, SLICE_WORDS)
   Word* total_rings;    // (S, groups, RING_SLOTS, TILE_SEQUENCES, GROUP_BLOCKS, 4)

@@ -114,7 +114,9 @@ struct NoGemm {
     const Index size = coords.args.batch.sequences, row = coords.strand * size + sequence;
     Sums sums = {};
     if (!BACKWARD && coords.has_units && sequence < size)
-      EACH(block, BLOCKS) sums[block] = load<Units>(coords.args.products + (row * PRODUCT_SPANS + product_span(block)) * PITCH + coords.unit);
+      EACH(block, BLOCKS)
+        sums[block] = load<Units>(coords.args.products + (row * PRODUCT_SPANS + product_span(block)) * PITCH +
+                                  coords.unit);
     return sums;
   }
 

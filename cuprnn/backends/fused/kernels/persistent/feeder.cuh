@@ -9,8 +9,8 @@ class Feeder {
 
  public:
   // A step's x is multiplied before the go of the visit that begins it, so it comes with the visit before.
-  using Shared = RowRing<INPUTS, LINE_CHUNKS * CHUNK_WORDS * PER_WORD, (LINE_CHUNKS + 1 | 1) * CHUNK_BYTES,
-                         STAGES + 2>;
+  using Shared =
+      RowRing<INPUTS, LINE_CHUNKS * CHUNK_WORDS * PER_WORD, (LINE_CHUNKS + 1 | 1) * CHUNK_BYTES, STAGES + 2>;
 
   INLINE Feeder(const Coords& coords, Shared& ring)
       : coords(coords), ring(ring), x(coords.args.strand_at(coords.strand).x) {
@@ -30,7 +30,8 @@ class Feeder {
         const char* const own = lines[n] + chunk * CHUNK_BYTES;
         if constexpr (Shared::ALIGNED) operand[n] = load<Words<4>>(own);
         EACH(w, 4)
-          operand[n][w] = as_factor(Shared::ALIGNED ? operand[n][w] : word_of((const Real*)own + w * PER_WORD));
+          operand[n][w] =
+              as_factor(Shared::ALIGNED ? operand[n][w] : word_of((const Real*)own + w * PER_WORD));
       }
     });
     // A block that takes no x has met zeros, which make NaN of an infinity.

@@ -31,5 +31,5 @@ struct alignas(16) Stage {
 template <class Value> INLINE void start_copy(Value& target, const void* source, bool exists) {
   constexpr int BYTES = at_most(16, sizeof(Value));
   EACH(part, int(sizeof(Value)) / BYTES)
-    copy_some_async<BYTES>((char*)&target + part * BYTES, (const char*)source + part * BYTES, exists ? BYTES : 0);
+    copy_async<BYTES>((char*)&target + part * BYTES, (const char*)source + part * BYTES, exists);
 }

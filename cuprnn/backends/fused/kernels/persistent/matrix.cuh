@@ -22,7 +22,8 @@ class Matrix {
 
   INLINE Matrix(const Coords& coords, Shared& shared)
       : in_global(coords.args.fragments + coords.thread +
-                  Index(coords.strand * GROUP_BLOCKS + coords.rank) * MATRIX_CHUNKS * CHUNK_FRAGMENTS * MMA_THREADS),
+                  Index(coords.strand * GROUP_BLOCKS + coords.rank) * MATRIX_CHUNKS * CHUNK_FRAGMENTS *
+                      MMA_THREADS),
         in_shared(shared.fragments + coords.thread) {
     if (!coords.runs_mma) return;
     // Each thread reads back only what it wrote, so no barrier follows.
@@ -39,11 +40,13 @@ class Matrix {
       read(chunk, operand);
       EACH(half, 2)
         EACH(m, M_TILES)
-          add_mmas(accumulators[m], accumulators[m], fragment(CHUNKS + chunk, 2 * m + half), operand, 2 * half);
+          add_mmas(accumulators[m], accumulators[m], fragment(CHUNKS + chunk, 2 * m + half), operand,
+                   2 * half);
     }
   }
 
-  // Adds to the accumulators. `read(chunk, place, operand)` gives the lane's share of the operand. `place` is chunk % WINDOW.
+  // Adds to the accumulators. `read(chunk, place, operand)` gives the lane's share of the operand. `place` is
+  // chunk % WINDOW.
   template <class Read> INLINE void multiply(Accumulators& accumulators, Read read) const {
     Accumulators second;
     clear(second);

@@ -103,7 +103,8 @@ class RingOperand {
 
   // `restart` gives the accumulators their first values again.
   template <class Restart>
-  INLINE void multiply(int tile, int turn, const Matrix& matrix, Accumulators& accumulators, Restart restart) {
+  INLINE void multiply(int tile, int turn, const Matrix& matrix, Accumulators& accumulators,
+                       Restart restart) {
     const Word* const words = share_of(tile, turn);
     if constexpr (!LOOKS_AHEAD) fill_window(words);
     for (bool certain = CHUNKS <= WINDOW;; certain = true) {

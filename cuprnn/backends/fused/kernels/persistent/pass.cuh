@@ -110,7 +110,8 @@ struct Pass {
     Packed words = stage->dy[number][thread];
     if (SHIFTS_DY && Index(output(after.row)) & 2)
       EACH(w, PACKED_WORDS)
-        words[w] = words[w] >> 16 | (w + 1 < PACKED_WORDS ? words[w + 1] : stage->dy_ends[number][thread]) << 16;
+        words[w] = words[w] >> 16 | (w + 1 < PACKED_WORDS ? words[w + 1] : stage->dy_ends[number][thread])
+                                        << 16;
     return unpack(words);
   }
 
@@ -273,8 +274,10 @@ struct Pass {
     EACH(part, PARTS + SHIFTS_DY) {
       const int u = part * BYTES / int(sizeof(Real)) - shift;
       const int bytes = is_in_y(dy_span(number), u + SHIFTS_DY) ? BYTES : 2 * is_in_y(dy_span(number), u);
-      void* const own = part < PARTS ? (void*)((char*)&target.dy[number][thread] + part * BYTES) : &target.dy_ends[number][thread];
-      copy_some_async<BYTES>(own, first + u, is_given ? bytes : 0);
+      void* const own = part < PARTS ? (void*)((char*)&target.dy[number][thread] + part * BYTES)
+                                     : &target.dy_ends[number][thread];
+      if constexpr (SHIFTS_DY) copy_some_async<BYTES>(own, first + u, is_given ? bytes : 0);
+      else copy_async<BYTES>(own, first + u, is_given && bytes);
     }
   }
 

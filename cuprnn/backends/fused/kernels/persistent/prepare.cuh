@@ -22,9 +22,10 @@ INLINE Words<4> fragment_of(const Arguments& args, int strand, int rank, int chu
   const int deep = of_x ? warp_k * X_CHUNKS + chunk - CHUNKS : warp_k * CHUNKS + chunk;
   const int word = deep * CHUNK_WORDS + lane % 4 * 4 + index % 2 * 2;
   // Neighbours on either axis have the same rank and block, so one lookup serves them all.
-  const auto n = locate(first_accumulator(warp_m, index / 2, lane), rank / SPLIT_K * SPLIT_K, SPLIT_K,
-                        BLOCKS);
-  const auto k = of_x ? UnitOfBlock{0, word * PER_WORD} : locate(word * PER_WORD, rank % SPLIT_K * SENDERS, SENDERS, OPERAND_BLOCKS);
+  const auto n =
+      locate(first_accumulator(warp_m, index / 2, lane), rank / SPLIT_K * SPLIT_K, SPLIT_K, BLOCKS);
+  const auto k = of_x ? UnitOfBlock{0, word * PER_WORD}
+                      : locate(word * PER_WORD, rank % SPLIT_K * SENDERS, SENDERS, OPERAND_BLOCKS);
   const MatrixBlock part = of_x ? feed_block(n.block) : matrix_block(n.block * OPERAND_BLOCKS + k.block);
   Words<4> fragment = {};
   if (k.unit >= part.depth || n.unit >= part.width) return fragment;
@@ -51,8 +52,8 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
     for (Index i = start; i < args.strands * GROUP_BLOCKS * PER_BLOCK; i += stride) {
       const int block = i / PER_BLOCK, within = i % PER_BLOCK, fragment = within / MMA_THREADS;
       args.fragments[i] =
-          fragment_of(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS,
-                      fragment / CHUNK_FRAGMENTS, fragment % CHUNK_FRAGMENTS, within % MMA_THREADS);
+          fragment_of(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS, fragment / CHUNK_FRAGMENTS,
+                      fragment % CHUNK_FRAGMENTS, within % MMA_THREADS);
     }
   }
   if constexpr (ROUTE == Route::l2 && LOOP_GEMMS > 0)

@@ -4,26 +4,33 @@
 
 #include "schedule.cuh"
 
-// Rows of COLUMNS are filled up with zeros to READ, and lie PITCH bytes apart. A row that does not start at
-// a multiple of 16 bytes is copied from the one before, and so lies shifted.
+// Rows of COLUMNS are filled up with zeros to READ, and lie PITCH bytes apart. A copy takes at least a word,
+// so in a half type an odd row may come shifted.
 template <int COLUMNS, int READ, int PITCH, int STEPS> class RowRing {
+  static constexpr int ROW_BYTES = COLUMNS * sizeof(Real);
+
  public:
-  static constexpr bool ALIGNED = COLUMNS * sizeof(Real) % 16 == 0;
+  static constexpr bool ALIGNED = ROW_BYTES % 4 == 0;
 
   INLINE void fetch(const Coords& coords, const Visit& visit, int count, const Real* rows /* (N, pitch) */,
                     int pitch) {
-    constexpr int PARTS = READ * sizeof(Real) / 16 + !ALIGNED;
-    static_assert(16 * PARTS <= PITCH);
+    constexpr int BYTES = ALIGNED && COLUMNS ? at_most(16, ROW_BYTES & -ROW_BYTES) : 16;
+    constexpr int PARTS = READ * sizeof(Real) / BYTES + !ALIGNED;
+    static_assert(BYTES * PARTS <= PITCH);
     const auto [first_row, size] = coords.rows(visit, count);
     const int first = visit.tile * TILE_SEQUENCES, slot = Word(count) % STEPS;
     EACH(round, ceil_div(TILE_SEQUENCES * PARTS, CELL_THREADS)) {
-      const int item = round * CELL_THREADS + coords.thread, line = item / PARTS, at = item % PARTS * 16;
+      const int item = round * CELL_THREADS + coords.thread, line = item / PARTS, at = item % PARTS * BYTES;
       if (line >= TILE_SEQUENCES) break;
       const bool exists = first + line < size;
-      const char* const row = (const char*)row_of(rows, exists ? first_row + first + line : 0, pitch);
-      const int shift = ALIGNED ? 0 : Index(row) & 15, left = shift + COLUMNS * int(sizeof(Real)) - at;
-      copy_some_async<16>(&lines[slot][line][at], row - shift + at, exists ? at_most(16, at_least(0, left)) : 0);
-      if (!ALIGNED && !at) shifts[slot][line] = shift;
+      const char* const row = (const char*)row_of(rows, first_row + first + line, pitch);
+      if constexpr (ALIGNED) {
+        copy_async<BYTES>(&lines[slot][line][at], row + at, exists && at < ROW_BYTES);
+      } else {
+        const int shift = Index(row) & 15, left = exists ? shift + ROW_BYTES - at : 0;
+        copy_some_async<16>(&lines[slot][line][at], row - shift + at, at_most(16, at_least(0, left)));
+        if (!at) shifts[slot][line] = shift;
+      }
     }
   }
 

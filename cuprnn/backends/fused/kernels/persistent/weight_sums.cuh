@@ -31,7 +31,8 @@ class WeightSums {
 
   INLINE void fetch(const Visit& later) const {
     shared.x.fetch(coords, later, later.count, strand.x, INPUTS);
-    shared.operands.fetch(coords, later, later.count, strand.tape + FIRST_OPERAND_SLOT * PITCH, SLOTS * PITCH);
+    shared.operands.fetch(coords, later, later.count, strand.tape + FIRST_OPERAND_SLOT * PITCH,
+                          SLOTS * PITCH);
   }
 
   INLINE void keep(int count, int slot, const Packed& gradient) const {
@@ -54,7 +55,8 @@ class WeightSums {
         const int unit = coords.rank * UNITS + row % UNITS;
         if (row >= ROWS || unit >= PITCH) continue;
         float* const own = first + (row / UNITS * PITCH + unit) * COLUMNS + coords.lane % 4 * 2;
-        EACH(n, COLUMNS / 8) store(own + 8 * n, Vector<float, 2>{sums[m][n][2 * low], sums[m][n][2 * low + 1]});
+        EACH(n, COLUMNS / 8)
+          store(own + 8 * n, Vector<float, 2>{sums[m][n][2 * low], sums[m][n][2 * low + 1]});
       }
   }
 
@@ -72,8 +74,9 @@ class WeightSums {
       else if (shared.x.ALIGNED)
         rows = fragment_at<false, DEPTH>(shared.x.line(count, first) + n * TILE_BYTES, X_PITCH);
       else
-        rows = fragment_of_elements<DEPTH>(
-            [&](int column, int k) { return ((const Real*)shared.x.line(count, first + k))[16 * n + column]; });
+        rows = fragment_of_elements<DEPTH>([&](int column, int k) {
+          return ((const Real*)shared.x.line(count, first + k))[16 * n + column];
+        });
       EACH(m, ROW_TILES) mma_pair(sums[m][2 * n], sums[m][2 * n + 1], gradients[m], rows);
     }
   }

@@ -112,7 +112,7 @@ struct Share {
   INLINE void fetch_vectors() const {
     const float* const first =
         args.vectors + (visit.direction * COLUMN_TILES + visit.column) * (VECTORS * UNITS);
-    for (int at = 4 * lane; at < VECTORS * UNITS; at += 128) copy_some_async<16>(vectors + at, first + at, 16);
+    for (int at = 4 * lane; at < VECTORS * UNITS; at += 128) copy_async<16>(vectors + at, first + at, true);
     end_copies();
   }
 

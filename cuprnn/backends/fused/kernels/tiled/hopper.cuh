@@ -144,8 +144,10 @@ template <int N> INLINE void store_once(void* target, const Words<N>& w) {
 // The instruction names each register, so its text and operands come from the generated header.
 template <int N, int PART> INLINE void start_mma(float* sums /* (N / 2,) */, Word a, Word b, bool adds) {
   constexpr unsigned long long SWIZZLED = 1ull << 62, EIGHT_LINES = 1024ull / 16 << 32;
-#define START(text, operands) \
-  asm volatile(text : operands(sums) : "l"(SWIZZLED | EIGHT_LINES | a), "l"(SWIZZLED | EIGHT_LINES | b), "r"(int(adds)))
+#define START(text, operands)   \
+  asm volatile(text             \
+               : operands(sums) \
+               : "l"(SWIZZLED | EIGHT_LINES | a), "l"(SWIZZLED | EIGHT_LINES | b), "r"(int(adds)))
   if constexpr (PART == X_ALONE) START(X_ALONE_TEXT, X_ALONE_SUMS);
   else if constexpr (PART == BOTH) START(BOTH_TEXT, BOTH_SUMS);
   else START(OPERAND_ALONE_TEXT, OPERAND_ALONE_SUMS);

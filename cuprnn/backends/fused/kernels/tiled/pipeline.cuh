@@ -105,7 +105,8 @@ struct Multiplier {
     if (TEAMS > 1 && thread_index() % 32 == 0) shared.turns[(team + 1) % TEAMS].arrive();
   }
 
-  template <Part PART, int FIRST, int COUNT> static INLINE void start(float* sums, Word left, Word right, bool adds) {
+  template <Part PART, int FIRST, int COUNT>
+  static INLINE void start(float* sums, Word left, Word right, bool adds) {
     if constexpr (COUNT > 0)
       start_mma<COUNT * UNITS, PART>(sums + FIRST * UNITS / 2, left, right + FIRST * UNITS * LINE / 16, adds);
   }
@@ -123,7 +124,9 @@ struct Multiplier {
           const Word a = left + m * 64 * LINE / 16 + 2 * k, b = right + 2 * k;
           start<BOTH, X_ALONE_BLOCKS, BOTH_BLOCKS>(sums[m], a, b, k || chunk);
           if constexpr (OF_X) start<X_ALONE, 0, X_ALONE_BLOCKS>(sums[m], a, b, k || chunk);
-          else start<OPERAND_ALONE, BLOCKS - OPERAND_ALONE_BLOCKS, OPERAND_ALONE_BLOCKS>(sums[m], a, b, k || chunk > X_CHUNKS);
+          else
+            start<OPERAND_ALONE, BLOCKS - OPERAND_ALONE_BLOCKS, OPERAND_ALONE_BLOCKS>(sums[m], a, b,
+                                                                                      k || chunk > X_CHUNKS);
         }
       end_mmas();
       wait_for_mmas<1>();

@@ -9,8 +9,7 @@ constexpr int PREPARE_THREADS = 256;
 INLINE Words<4> matrix_part(const Arguments& args, int direction, int column, int chunk, int n, int part) {
   constexpr int PAIRS = WIDTH / 2;
   const int block = block_at(n / UNITS);
-  const int unit =
-      column * UNITS + n % UNITS / STRIP * STRIP + n % 8 / 2 * WIDTH + n / 8 % PAIRS * 2 + n % 2;
+  const int unit = column * UNITS + n % UNITS / STRIP * STRIP + n % 8 / 2 * WIDTH + n / 8 % PAIRS * 2 + n % 2;
   const bool is_feed = chunk < X_CHUNKS;
   const int place = (is_feed ? chunk : chunk - X_CHUNKS) * CHUNK + part * PART,
             k = is_feed ? place : place % BLOCK_DEPTH;
