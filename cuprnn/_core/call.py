@@ -1,5 +1,6 @@
 """One call on NumPy or CuPy arrays: its arguments checked once, and its arrays as the operator takes them."""
 
+import functools
 import operator
 import os
 import random
@@ -13,7 +14,7 @@ from cuprnn._arrays import Array
 from cuprnn._core.operator import Inputs, Operator, operator_for
 from cuprnn._core.state import checked_array, checked_state, full_size
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
-from cuprnn.backends.interface import Mode
+from cuprnn.backends.interface import Mode, shared_by_members
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
 from cuprnn.spec import check_choice, check_flag, check_integer, check_seed
 from cuprnn.weights import Weights
@@ -23,6 +24,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_SEEDS.seed)
 
 _BOOL = np.dtype(bool)
+_shapes = functools.lru_cache(maxsize=256)(Operator.shapes)
 
 
 class Options(NamedTuple):
@@ -51,7 +53,7 @@ class Call:
         self.operator = self._checked_operator(mode)
         self.packed = x if isinstance(x, PackedSequence) else None
         self.batch = batch = self._take_padded(x) if self.packed is None else self._take_packed(self.packed)
-        self.shapes = self.operator.shapes(batch.padded_steps, batch.size, self.packed and batch.rows)
+        self.shapes = _shapes(self.operator, batch.padded_steps, batch.size, self.packed and batch.rows)
         self.state = checked_state(state, "state", w, batch.size)
         self.flags = [
             None if options.mask is None else self._checked_flags(options.mask, "mask"),
@@ -60,22 +62,24 @@ class Call:
 
     def inputs(self) -> Inputs:
         packed, (mask, reset) = self.packed is not None, self.flags
-        shared = self.x.ndim == 3 - packed, mask is None or mask.ndim == 2, reset is None or reset.ndim == 2
         return Inputs(
-            weights=self.w.flat,
-            x=self.to_operator(self.x),
-            states=self.full_size(self.state),
-            batch=self.batch,
-            packed=packed,
-            mask=mask if mask is None else _contiguous(mask),
-            reset=reset if reset is None else _contiguous(reset),
-            seed=self.seed,
-            first_step=self.options.first_step,
-            shared=shared,
+            self.w.flat,
+            self.to_operator(self.x),
+            self.full_size(self.state),
+            self.batch,
+            packed,
+            mask if mask is None else _contiguous(mask),
+            reset if reset is None else _contiguous(reset),
+            self.seed,
+            self.options.first_step,
+            shared_by_members(self.x, packed, mask, reset),
         )
 
     def full_size(self, parts: list[Array | None]) -> list[Array | None]:
-        return full_size(parts, self.shapes.states, self.operator.state_dtypes)
+        for part in parts:
+            if part is not None:
+                return full_size(parts, self.shapes.states, self.operator.state_dtypes)
+        return parts
 
     def to_operator(self, array: Array) -> Array:
         """x or dy, contiguous and time first."""

@@ -118,6 +118,11 @@ class Inputs(NamedTuple):
     shared: tuple[bool, bool, bool] = (True, True, True)
 
 
+def shared_by_members(x: Buffer, packed: bool, mask: Any, reset: Any) -> tuple[bool, bool, bool]:
+    """`Inputs.shared`, for buffers that have an `ndim`."""
+    return x.ndim == 3 - packed, mask is None or mask.ndim == 2, reset is None or reset.ndim == 2
+
+
 class Outputs(NamedTuple):
     """Written whole.
 

@@ -16,6 +16,7 @@ from cuprnn import _arrays
 from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Memory, Operator, Outputs, Request, Saved
 from cuprnn.backends.batch import full_batch, ragged_batch
+from cuprnn.backends.interface import shared_by_members
 from cuprnn.backends.memory import memory_on
 from cuprnn.jax._memory import ALIGNMENT, GpuMemory, Span
 from cuprnn.jax._operands import (
@@ -105,8 +106,7 @@ class _Callback:
         leaves, self._tree = jax.tree.flatten((operands, further, results))
         self._forms = [_form_of(leaf) for leaf in leaves]
         self._steps, self._size = operands.x.shape[-3:-1]
-        flags = (flags is None or flags.ndim == 2 for flags in (operands.mask, operands.reset))
-        self._shared: Any = operands.x.ndim == 3, *flags
+        self._shared = shared_by_members(operands.x, False, operands.mask, operands.reset)
 
     def __call__(self, context: Any, outputs: list[Any], *arguments: Any) -> None:
         pairs = zip((*arguments, *outputs), self._forms, strict=True)

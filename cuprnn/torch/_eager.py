@@ -9,13 +9,14 @@ from torch import Tensor
 
 from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
+from cuprnn.backends.interface import shared_by_members
 from cuprnn.spec import Spec, check_seed
 from cuprnn.torch import _general, _private
 from cuprnn.torch._bundle import bundle_of
 from cuprnn.torch._library import Call, as_seed
 from cuprnn.torch._memory import dense
 from cuprnn.torch._parameters import FlatBuffer, WholeLayout
-from cuprnn.torch._passes import Passes, batch_of, passes_for, shared_by_members
+from cuprnn.torch._passes import Passes, batch_of, passes_for
 from cuprnn.torch._settings import from_text, to_text
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})

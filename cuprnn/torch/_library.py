@@ -13,10 +13,11 @@ from torch import Tensor
 
 from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
+from cuprnn.backends.interface import shared_by_members
 from cuprnn.spec import state_sizes
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._memory import dense
-from cuprnn.torch._passes import Passes, batch_of, passes_for, shared_by_members
+from cuprnn.torch._passes import Passes, batch_of, passes_for
 from cuprnn.torch._settings import from_text
 from cuprnn.weights import size_of
 

@@ -132,8 +132,3 @@ def _packed_batch(sizes: tuple[int, ...], rows: int) -> Batch:
             PackedSequence(data, np.array(sizes, np.int64)), data
         )  # which says what is wrong
     return Batch(len(sizes) - np.searchsorted(rising, np.arange(sizes[0]), side="right"), None, len(sizes))
-
-
-def shared_by_members(x: Tensor, packed: bool, mask: Any, reset: Any) -> tuple[bool, bool, bool]:
-    """`Inputs.shared`."""
-    return x.dim() == 3 - packed, mask is None or mask.dim() == 2, reset is None or reset.dim() == 2

@@ -1,3 +1,4 @@
+import math
 import shutil
 import sys
 
@@ -5,8 +6,8 @@ import pytest
 
 import cuprnn
 from cuprnn import backends
-from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused import forms
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan import inside
 from cuprnn.backends.fused.plan.workload import H100
 from cuprnn.backends.fused.program import Program
@@ -51,9 +52,9 @@ def force(monkeypatch):
         if not family.suits(gpus.named("cuda:0").limits.architecture):
             pytest.skip("this GPU has no clusters, or cannot trade registers")
         monkeypatch.setattr(planning, "best_plan", family.plan)
-        monkeypatch.setattr(forms, "is_direct", lambda *_: False)
-        for name in ("fed_plan", "summing_plan"):
-            monkeypatch.setattr(inside, name, lambda *_: None)
+        monkeypatch.setattr(forms.Estimates, "is_direct", lambda *_: False)
+        monkeypatch.setattr(inside, "fed_plan", lambda *_: None)
+        monkeypatch.setattr(inside, "summing_time", lambda *_: math.inf)
         cuprnn.clear_cache()
 
     yield restrict

@@ -28,9 +28,11 @@ def choose(monkeypatch, target):
     monkeypatch.setattr(grouped, "_launch", lambda *call: (jobs.extend(call[-1]), launch(*call)))
 
     def overrule(direct, is_inside):
-        monkeypatch.setattr(forms, "is_direct", lambda *_: direct)
-        for name in ("fed_plan", "summing_plan"):
-            monkeypatch.setattr(inside, name, lambda plan, *_: plan if is_inside else None)
+        monkeypatch.setattr(forms.Estimates, "is_direct", lambda *_: direct)
+        monkeypatch.setattr(inside, "fed_plan", lambda plan, *_: plan if is_inside else None)
+        monkeypatch.setattr(
+            inside, "summing_time", lambda plan, *_: -np.inf if plan and is_inside else np.inf
+        )
         cuprnn.clear_cache()
         return loops, jobs
 
@@ -122,6 +124,13 @@ def test_every_way_to_call_backward(target, choose, is_inside, steps):
         other = case.but(**changed)
         found = run(other, target, need=need, retain=True)
         assert_results_close(found, run(widened(other), CPU, need=need), other)
+
+
+def test_a_layer_does_not_write_over_the_x_that_it_reads(target, choose):
+    loops, _ = choose(True, True)
+    case = random_case(precision="float16", hidden_size=8, num_layers=3, bidirectional=True, steps=20, size=2)
+    assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+    assert loops and all(loop.inputs for loop in loops)
 
 
 @pytest.mark.parametrize("cell", ["gru", "lstm"])

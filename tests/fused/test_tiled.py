@@ -79,6 +79,14 @@ def test_an_infinite_input_saturates(target, force_tile):
     assert recorded[0].product.inputs
 
 
+def test_a_layer_does_not_write_over_the_x_that_it_reads(target, force_tile):
+    recorded = force_tile(Tile(2, 1, 1, 16, 4), True)
+    sizes = {"steps": 16, "size": 3, "hidden_size": 16, "num_layers": 3, "bidirectional": True}
+    case = random_case(precision="float16", **DENSE | sizes)
+    assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+    assert all(plan.product.inputs for plan in recorded)
+
+
 def test_inference_and_truncation(target, force_tile):
     recorded = force_tile(Tile(1, 2, 1, 16, 4, across=2), True)
     case = random_case("gru", precision="float16", num_layers=2, **RAGGED)

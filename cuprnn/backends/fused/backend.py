@@ -10,6 +10,7 @@ from cuprnn._errors import Unavailable
 from cuprnn.backends import truncation
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.forms import settled
 from cuprnn.backends.fused.frame import ROW_MULTIPLE, Binding
 from cuprnn.backends.fused.layer import layer_of
 from cuprnn.backends.fused.layout import Form
@@ -64,17 +65,22 @@ class Fused:
         program = program_of(task)
         if program.obstacle:
             return f"stage by stage in one kernel, and not in the persistent loop, since {program.obstacle}"
-        plan = _plans(program, batch.size, not batch.ragged)[0]
+        size, dense = planning.padded(batch.size), not batch.ragged
+        form = Form(False, True, True, False, True, one_step=batch.dense and batch.steps == 1)
+        form = settled(program, form, size, bucket(batch.rows), dense, True)
+        if form.one_step:
+            return "one step, with GEMMs on the weights where they lie"
+        plan = pass_of(program, form).launches_for(size, dense)[-1].plan  # type: ignore[attr-defined]
+        inside = ", with the input GEMM inside it" * (task.spec.num_layers - 1 in form.inside)
         if isinstance(plan, planning.TiledPlan):
-            return "the tiled loop on wgmma" + ", with the input GEMM inside it" * (plan.product.inputs > 0)
+            return "the tiled loop on wgmma" + inside
         tiling = plan.tiling
         gemms, reductions = tiling.workload.gemms, tiling.workload.reductions
         text = f"the persistent loop, with {gemms} recurrent GEMM{'s' * (gemms != 1)}"
         text += f" and {reductions} exchange{'s' * (reductions != 1)} of row totals" * (reductions > 0)
-        text += f" a step, in groups of {tiling.group_blocks} block{'s' * (tiling.group_blocks > 1)}"
-        return text + "; the matrix is too large to stay on chip, so part is streamed" * (
-            tiling.streamed_chunks > 0
-        )
+        text += f" a step, in groups of {tiling.group_blocks} block{'s' * (tiling.group_blocks > 1)}{inside}"
+        streams = tiling.streamed_chunks > 0
+        return text + "; the matrix is too large to stay on chip, so part is streamed" * streams
 
     def tape_bytes(self, task: Task, size: int, steps: int, rows: int) -> int:
         if task.mode != "train":
@@ -217,7 +223,7 @@ def _workspace_bytes(
     """For the form of a call that needs the most."""
     program = program_of(task)
     span = program.span(backward, task.mask, size, steps) if is_dense else 0
-    form = Form(backward, gathers_x=True, shared_x=True, wavefront=span > 0, copies_y=True)
+    form = Form(backward, True, True, span > 0, copies_y=True, one_step=is_dense and steps == 1)
     if backward:
         form = form._replace(copies_dx=True, dw_itemsize=task.dtype.itemsize, retain=retain)
     return recording_of(
@@ -225,11 +231,11 @@ def _workspace_bytes(
     ).workspace_bytes(steps, rows)
 
 
-def _plans(program: Program, size: int, dense: bool = True) -> list[planning.Plan | planning.TiledPlan]:
+def _plans(program: Program, size: int) -> list[planning.Plan | planning.TiledPlan]:
     """Of the top layer, for each pass."""
     passes = (False, True)[: 1 + (program.task.mode == "train")]
     problems = [(-1, backward, program.task.mask, size) for backward in passes]
-    return [plan for each in problems if (plan := program.tiled_plan(*each, dense) or program.plan(*each))]
+    return [plan for each in problems if (plan := program.tiled_plan(*each, True) or program.plan(*each))]
 
 
 def _step_microseconds(program: Program, size: int) -> float:

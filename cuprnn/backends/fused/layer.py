@@ -6,7 +6,7 @@
     dx, dw     after its backward  the gradients of `feed` and `derive`, and of the recurrent matrices
 
 cuBLAS sees widths padded to multiples of 8. The padding is part of the graph, so its gradient comes with it.
-Where a layer is also `direct`, those GEMMs may stand in for `pads`, `feed`, `dx` and all of `dw` but `dw_rest`.
+A layer's `direct` GEMMs, if it has them, can stand in for `pads`, `feed`, `dx`, and `dw` but for `dw_rest`.
 """
 
 import functools
@@ -20,8 +20,8 @@ from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, Store, View, without_variance
 from cuprnn.backends.fused.codegen.feeds import Feeds, feeds_of
-from cuprnn.backends.fused.direct import direct_of
 from cuprnn.backends.fused.codegen.stores import PARTIALS, PER_THREAD, SEQUENCES, SHARED_BYTES, StoreWriter
+from cuprnn.backends.fused.direct import direct_of
 from cuprnn.backends.fused.loops.interface import Run, Storage, TimeLoop
 from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.loops.staged import Staged

@@ -22,7 +22,7 @@ class Form(NamedTuple):
     """What a layout depends on, beside its task. The tape's depends only on `gathers_x` and `direct`.
 
     Attributes:
-        gathers_x: The first layer reads a copy of x: packed, masked and, unless `direct`, padded to 8 columns.
+        gathers_x: The first layer reads a copy of x: packed, masked and, unless `direct`, padded.
         copies_y: The top layer's y, or backward its gradient, goes through a copy.
         has_y: Backward may have none.
         copies_dx: As `copies_y`, or `None` if dx is not wanted.
@@ -204,10 +204,12 @@ class Layout:
         if self._form.backward and not is_kept:
             placed.output = Binding() if is_top else self._rows(number, "output", self.pitch(width), True)
             return
+        # A loop that reads x itself must not write its y over that.
+        turn = sum(each <= number for each in self._form.inside) % 2
         y = (
             self.given("y", width)
             if is_top and is_output
-            else self._rows(number, "y", self._y_width, is_kept)
+            else self._rows(number, ("y", turn), self._y_width, is_kept)
         )
         placed.bindings["y"] = y = self._by_direction(y)
         placed.factors = y if multiplies else Binding()
@@ -250,7 +252,7 @@ class Layout:
         member = Place() if shared else Place((base, "member"))
         return Binding(Place(base), member=member, row_bytes=width * self._itemsize)
 
-    def _rows(self, number: int, name: str, width: int, is_kept: bool) -> Binding:
+    def _rows(self, number: int, name: Hashable, width: int, is_kept: bool) -> Binding:
         array = Array(ROWS, width * self._itemsize, "temporary")
         return self._new(self.tape, ROWS, array.row_bytes) if is_kept else self._pooled(number, name, array)
 

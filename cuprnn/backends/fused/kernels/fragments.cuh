@@ -5,26 +5,20 @@
 
 constexpr int MMA_DEPTH = 8 * PER_WORD;
 
-// Bytes from line to line, such that the lines of a fragment lie in different banks.
-constexpr int line_pitch(int columns, bool along_depth) {
-  const int unit = HALF || along_depth ? 16 : 32;
-  return (ceil_div(columns * sizeof(Real), unit) | 1) * unit;
-}
-
 // 16 rows of an MMA's first factor. Words 0 and 2 are also its second factor, and 1 and 3 the next one's.
-// `first` is the corner of a matrix whose lines run ALONG the depth, or across it. Beyond DEPTH it is zero.
-template <bool ALONG, int DEPTH = MMA_DEPTH> INLINE Words<4> fragment_at(const char* first, int pitch) {
+// `at(line, byte)` finds a matrix whose lines run ALONG the depth, or across it. Beyond DEPTH it is zero.
+template <bool ALONG, int DEPTH = MMA_DEPTH, class At> INLINE Words<4> fragment_at(At at) {
   const int lane = thread_index() % 32, line = lane % 8, low = lane / 8 % 2, deep = lane / 16;
   Words<4> words = {};
   if constexpr (ALONG) {
-    words = load_matrices<4, false>(first + (8 * low + line) * pitch + 16 * deep);
+    words = load_matrices<4, false>(at(8 * low + line, 16 * deep));
   } else if constexpr (!HALF) {
-    EACH(i, 4) words[i] = load<Word>(first + (lane % 4 + i / 2 * 4) * pitch + 4 * (lane / 4 + i % 2 * 8));
+    EACH(i, 4) words[i] = load<Word>(at(lane % 4 + i / 2 * 4, 4 * (lane / 4 + i % 2 * 8)));
   } else if constexpr (DEPTH < MMA_DEPTH) {
-    const Words<2> shallow = load_matrices<2, true>(first + line * pitch + 16 * low);
+    const Words<2> shallow = load_matrices<2, true>(at(line, 16 * low));
     words = {shallow[0], shallow[1]};
   } else {
-    words = load_matrices<4, true>(first + (8 * deep + line) * pitch + 16 * low);
+    words = load_matrices<4, true>(at(8 * deep + line, 16 * low));
   }
   EACH(i, 4) words[i] = as_factor(words[i]);
   return words;

@@ -32,11 +32,17 @@ struct Arguments {
 };
 
 using Floats = Vector<float, 4>;
-constexpr int ALONG_PITCH = line_pitch(DEPTH, true), ACROSS_PITCH = line_pitch(TILE, false);
-constexpr int FACTOR_BYTES = at_least(TILE * ALONG_PITCH, DEPTH* ACROSS_PITCH);
+
+constexpr int pitch_of(bool along_depth) { return along_depth ? LINE : TILE * sizeof(Real); }
+
+// Where a byte of a stage's line lies. Padding would spread the lines over the banks too, but slows the
+// copies.
+constexpr Word swizzled(bool along_depth, Word line, Word byte) {
+  return line * pitch_of(along_depth) + (byte ^ (HALF || along_depth ? line % 8 * 16 : line % 4 * 32));
+}
 
 union alignas(16) Shared {
-  char stages[STAGES][2][FACTOR_BYTES];
+  char stages[STAGES][2][TILE * LINE];
   float sums[TILE][TILE + 8];
   Floats shares[THREADS];
 };
@@ -110,7 +116,7 @@ class Factor {
               line = Word(thread_index() * moved) / line_bytes;
     offset = first_row * row_stride * Index(sizeof(Real)) + Index(line) * stride + at;
     spacing = THREADS * moved / line_bytes * stride, advance = DEPTH * depth_stride * sizeof(Real);
-    target = line * (along ? ALONG_PITCH : ACROSS_PITCH) + at;
+    target = swizzled(along, line, at);
     all_lines = (along ? rows : depth) - line, all_bytes = bytes - at;
   }
 
@@ -121,8 +127,8 @@ class Factor {
 
   // Fills a stage. What the matrix lacks becomes zeros.
   INLINE void copy(char* stage) {
-    if (along) copy_as<true>(stage + target), bytes -= LINE;
-    else copy_as<false>(stage + target), lines -= DEPTH;
+    if (along) copy_as<true>(stage), bytes -= LINE;
+    else copy_as<false>(stage), lines -= DEPTH;
     source += advance;
   }
 
@@ -137,11 +143,13 @@ class Factor {
   template <int ALIGNMENT, bool ALONG> INLINE void copy_lines(char* first) const {
     constexpr int BYTES = at_least(4, ALIGNMENT),
                   APART = THREADS * BYTES / ((ALONG ? DEPTH : TILE) * sizeof(Real));
-    constexpr int COUNT = (ALONG ? TILE : DEPTH) / APART, PITCH = ALONG ? ALONG_PITCH : ACROSS_PITCH;
+    constexpr int COUNT = (ALONG ? TILE : DEPTH) / APART;
+    const auto place = [&](int i) {
+      return first + (target ^ swizzled(ALONG, i * APART, 0) % LINE) + i * APART * pitch_of(ALONG);
+    };
     const int own_lines = bytes > 0 ? lines : 0, step = opaque(spacing);  // or its multiples take registers
     if constexpr (ALIGNMENT > 2) {
-      EACH(i, COUNT)
-        copy_async<BYTES>(first + i * APART * PITCH, row_of(source, i, step), i * APART < own_lines);
+      EACH(i, COUNT) copy_async<BYTES>(place(i), row_of(source, i, step), i * APART < own_lines);
     } else {  // no asynchronous copy is so narrow
       constexpr int AT_ONCE = TILE == 64 ? COUNT : 4;
 #pragma unroll 1
@@ -152,7 +160,7 @@ class Factor {
             const bool exists = (done + i) * APART < lines && 2 * p < bytes;
             pairs[i][p] = exists ? load<Half>(row_of(source, done + i, step) + 2 * p) : Half{};
           }
-        EACH(i, AT_ONCE) store(first + (done + i) * APART * PITCH, word_of(pairs[i]));
+        EACH(i, AT_ONCE) store(place(done + i), word_of(pairs[i]));
       }
     }
   }
@@ -169,11 +177,15 @@ struct Sums {
   float sums[M_TILES][4][4] = {};
 
   template <bool ALONG> static INLINE const char* at(const char* factor, int row, int k) {
-    return factor + (ALONG ? row * ALONG_PITCH + k * sizeof(Real) : k * ACROSS_PITCH + row * sizeof(Real));
+    return factor + swizzled(ALONG, ALONG ? row : k, (ALONG ? k : row) * sizeof(Real));
   }
 
+  // The corner is a multiple of 8 lines on, and so leaves each line's swizzle as it is.
   template <bool ALONG> static INLINE Words<4> fragment(const char* factor, int row, int k) {
-    return fragment_at<ALONG>(at<ALONG>(factor, row, k), ALONG ? ALONG_PITCH : ACROSS_PITCH);
+    return fragment_at<ALONG>([&](Word line, Word byte) {
+      const Word corner = (ALONG ? k : row) * sizeof(Real);
+      return factor + (ALONG ? row : k) * pitch_of(ALONG) + (swizzled(ALONG, line, byte) ^ corner);
+    });
   }
 
   INLINE int row(int m, int i) const { return first_row + 16 * m + lane / 4 + i / 2 * 8; }

@@ -86,6 +86,7 @@ class Persistent:
     def header(self, workload: Workload, feeds: feeding.Feeds | None, one_step: bool) -> str:
         """The cell's, and what follows it."""
         code, blocks = self.codes[workload.backward], self.blocks
+        is_fed = workload.inputs and not workload.backward
         starts = [start for start, _ in self.product_spans] if one_step else []
         products = (
             []
@@ -99,7 +100,7 @@ class Persistent:
             PRODUCT_SPANS=len(starts),
         )
         return code.header + "\n".join([
-            *feeding.header(code, feeds if workload.inputs and not workload.backward else None, workload.inputs),
+            *feeding.header(code, feeds if is_fed else None, workload.inputs),
             *sizes,
             *scalar.table("int", "product_span", [[starts.index(piece.attribute[1])] for piece in products]),
             "",
@@ -273,7 +274,7 @@ class PersistentLaunch:
         }
 
     def _scratch(self, size: int, blocks: Blocks) -> list[int]:
-        """Each strand's bytes of fragments, operand rings, total rings, parked and resting states, and sums."""
+        """Each strand's bytes of fragments, both rings, parked and resting states, and weights' sums."""
         tiling, workload = self.plan.tiling, self.plan.tiling.workload
         tiles, slots = ceil_div(size, tiling.tile_sequences), tiling.ring_slots * (tiling.route == "l2")
         return [

@@ -73,8 +73,8 @@ _ELEMENTWISE_NANOSECONDS = {"dram_latency": 700, "dram_crowding": 0.4, "issue_cr
 
 # For the GEMMs that moved into the loop, and for heavy cells. These are from a smaller set of timings.
 _FURTHER_NANOSECONDS = {
-    "inside": 25,
-    "inside_mma": 5.0,
+    "inside": 10,
+    "inside_mma": 8.0,
     "specialised_inside_mma": 2.0,
     "inside_rows": 20,
     "inside_odd": 30,
@@ -190,7 +190,7 @@ def _row_terms(tiling: Tiling) -> dict[str, float]:
     parts = row_bytes / (16 if is_odd else math.gcd(16, row_bytes))
     parts += workload.backward * workload.pitch * workload.itemsize / 16
     return {
-        "inside": 1 + 2 * workload.backward,
+        "inside": 1 + 3 * workload.backward,
         "inside_rows": tiling.tile_sequences * parts / tiling.cell_threads,
         "inside_odd": is_odd * tiling.n_tiles * ceil_div(workload.inputs, 32),
     }

@@ -15,7 +15,7 @@ _MOST_PARTS = 64
 _STAGE_TIME, _STAGE_LATENCY, _TILE_TIME = {64: 0.45, 128: 1.0}, {64: 0.5, 128: 1.1}, {64: 1.2, 128: 3}
 _NARROW_COPIES = {16: 0.0, 8: 0.08, 4: 0.25, 2: 1.0}  # what a factor adds to a stage, by its alignment
 _PLAIN_CORES = 4  # times as long in float32
-_LAUNCH_TIME, _LIBRARY_LAUNCH_TIME, _BYTES, _COPIED_BYTES = 3, 7, 2.5e6, 1.2e6
+LAUNCH_TIME, _LIBRARY_LAUNCH_TIME, _BYTES, _COPIED_BYTES = 3, 7, 2.5e6, 1.2e6
 _LIBRARY_OPERATIONS = {"float16": 4.5e6, "bfloat16": 4.5e6, "tf32": 2.3e6, "float32": 0.6e6}  # of an SM
 
 
@@ -56,7 +56,7 @@ class Cut(NamedTuple):
 
 
 def shared_bytes(tile: int) -> int:
-    return STAGES[tile] * 2 * tile * (LINE + 16)
+    return STAGES[tile] * 2 * tile * LINE
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,7 +71,7 @@ def best_cut(problems: tuple[Problem, ...], precision: str, room: int, limits: L
             spilled = sum(count * p.part_bytes for p, count in zip(problems, parts, strict=True) if count > 1)
             is_usable = shared_bytes(tile) <= limits.shared_bytes and (tile == 64 or precision != "float32")
             if spilled <= room and is_usable:
-                adding = _LAUNCH_TIME + 2 * spilled / _BYTES if spilled else 0
+                adding = LAUNCH_TIME + 2 * spilled / _BYTES if spilled else 0
                 cuts.append(Cut(tile, parts, _time(problems, parts, tile, precision, limits) + adding))
     return min(cuts, key=lambda cut: (cut.time, cut.parts))
 
@@ -86,7 +86,7 @@ def library_time(problems: Iterable[Problem], calls: int, precision: str, limits
 
 
 def copy_time(nbytes: int) -> float:
-    return _LAUNCH_TIME + 2 * nbytes / _COPIED_BYTES
+    return LAUNCH_TIME + 2 * nbytes / _COPIED_BYTES
 
 
 def _time(
@@ -102,7 +102,7 @@ def _time(
         work += count * problem.tiles(tile) * (stages * _STAGE_TIME[tile] + _TILE_TIME[tile])
         chain = max(chain, stages * _STAGE_LATENCY[tile] + _TILE_TIME[tile])
         moved += problem.moved_bytes(itemsize)
-    return _LAUNCH_TIME + float((work / limits.sms) ** 3 + chain**3 + (moved / _BYTES) ** 3) ** (1 / 3)
+    return LAUNCH_TIME + float((work / limits.sms) ** 3 + chain**3 + (moved / _BYTES) ** 3) ** (1 / 3)
 
 
 def _itemsize(precision: str) -> int:

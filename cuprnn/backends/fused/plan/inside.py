@@ -1,5 +1,7 @@
 """Whether the persistent loop should take over GEMMs: forward that of x, and backward those for dW and dR."""
 
+import math
+
 from cuprnn.backends.fused.plan import grouped
 from cuprnn.backends.fused.plan.spread import Plan
 from cuprnn.backends.fused.plan.workload import Limits
@@ -7,7 +9,7 @@ from cuprnn.backends.fused.plan.workload import Limits
 MOST_INPUTS = 512
 # Tensor cores cut their sums off instead of rounding them, which shows after so many steps.
 MOST_SUMMED_STEPS = 4096
-_SUM_BYTES = 1.0e6  # written and added up in a µs
+_SUM_TIME, _SUM_BYTES = 4, 1.0e6  # µs for the loop's sums, and the bytes that are added up in one more
 
 
 def fed_plan(inside: Plan | None, outside: Plan, rows: int, steps: int, limits: Limits) -> Plan | None:
@@ -20,11 +22,9 @@ def fed_plan(inside: Plan | None, outside: Plan, rows: int, steps: int, limits: 
     return inside._replace(step_time=time) if time < outside.step_time else None
 
 
-def summing_plan(
-    inside: Plan | None, outside: Plan, saved_time: float, steps: int, strands: int
-) -> Plan | None:
-    """`inside` if it should be the faster over so many steps. `saved_time` is that of the GEMMs."""
-    if inside is None or steps > MOST_SUMMED_STEPS:
-        return None
-    adding = strands * inside.groups * inside.tiling.workload.sum_bytes / _SUM_BYTES
-    return inside if steps * (inside.step_time - outside.step_time) + adding < saved_time else None
+def summing_time(inside: Plan | None, outside: Plan | None, steps: int, strands: int) -> float:
+    """What `inside` takes more over so many steps, with adding up its groups' sums."""
+    if inside is None or outside is None or steps > MOST_SUMMED_STEPS:
+        return math.inf
+    adding = _SUM_TIME + strands * inside.groups * inside.tiling.workload.sum_bytes / _SUM_BYTES
+    return steps * (inside.step_time - outside.step_time) + adding

@@ -12,7 +12,8 @@ from cuprnn.backends.fused.plan.arithmetic import ceil_div
 from cuprnn.backends.fused.plan.spread import Plan
 
 _SPAN_MULTIPLE = 16  # of every ring's slots, so that a launch finds the rings as the last one left them
-_LEAST_GAIN, _MOST_LOSS = 1.15, 1.04  # for speed, and for memory
+_LEAST_GAIN = 1.15  # for speed
+_MOST_LOSS, _MOST_LOSS_IF_LARGE, _LARGE_BYTES = 1.04, 1.08, 256 << 20  # for memory
 _WINDOW_BYTES = 16 << 20  # feeds of this size stay in L2
 
 # µs for each launch of the loop with its GEMMs, and for each layer's dropout: on an H100, and on the host.
@@ -23,17 +24,17 @@ _MATRIX_BYTES = 50e3  # that a block loads in a µs
 
 def wave_plan(alone: Plan, together: Plan | None, layers: int) -> Plan:
     """`together`, which has the layers as strands, or else a launch for each layer."""
-    if together and layers > 1 and not together.tiling.streamed_chunks:
-        if _LEAST_GAIN * together.step_time < layers * alone.step_time:
-            return together
-    return alone._replace(side_by_side=1, step_time=layers * alone.step_time)
+    in_turn = alone._replace(side_by_side=1, step_time=layers * alone.step_time)
+    if together is None or together.tiling.streamed_chunks:
+        return in_turn
+    return together if _LEAST_GAIN * together.step_time < in_turn.step_time else in_turn
 
 
 def wavefront_span(alone: Sequence[Plan], wave: Plan, steps: int, drops: bool, step_bytes: int = 0) -> int:
     """The steps of a span, or 0 if a wavefront does not pay.
 
-    `alone` are the layers' plans without one, and `wave` is from `wave_plan`. `drops` says whether dropout lies
-    between them. Short spans cost launches; with long ones, layers idle at both ends. `step_bytes` is
+    `alone` are the layers' plans without one, and `wave` is from `wave_plan`. `drops` says whether dropout
+    lies between them. Short spans cost launches; with long ones, layers idle at both ends. `step_bytes` is
     what a layer's feeds take for each step, if only a span of them need be held.
     """
     layers, step = len(alone), wave.step_time
@@ -54,7 +55,7 @@ def wavefront_span(alone: Sequence[Plan], wave: Plan, steps: int, drops: bool, s
             return span
     span = _rounded(min(_WINDOW_BYTES / step_bytes, steps / 4) / layers) if step_bytes else steps
     while 2 * layers * span < steps:
-        if time(span) < _MOST_LOSS * in_turn:
+        if time(span) < (_MOST_LOSS_IF_LARGE if steps * step_bytes > _LARGE_BYTES else _MOST_LOSS) * in_turn:
             return span
         span += _rounded(span / 4)
     return 0

@@ -5,12 +5,18 @@
 #include "fragments.cuh"
 #include "row_ring.cuh"
 
+// Bytes from line to line, such that the lines of a fragment lie in different banks.
+constexpr int line_pitch(int columns) {
+  constexpr int UNIT = HALF ? 16 : 32;
+  return (ceil_div(columns * sizeof(Real), UNIT) | 1) * UNIT;
+}
+
 class WeightSums {
   static constexpr int ROWS = SUMMED_SLOTS * UNITS, ROW_TILES = at_least(1, ceil_div(ROWS, MMA_THREADS / 2));
-  static constexpr int GRADIENT_PITCH = line_pitch(ROW_TILES * MMA_THREADS / 2, false);
+  static constexpr int GRADIENT_PITCH = line_pitch(ROW_TILES * MMA_THREADS / 2);
   static constexpr int X_TILES = ceil_div(INPUTS, 16), OPERAND_TILES = ceil_div(OPERAND_SLOTS * PITCH, 16);
-  static constexpr int X_PITCH = line_pitch(16 * X_TILES + 8, false);
-  static constexpr int OPERAND_PITCH = line_pitch(16 * OPERAND_TILES, false);
+  static constexpr int X_PITCH = line_pitch(16 * X_TILES + 8);
+  static constexpr int OPERAND_PITCH = line_pitch(16 * OPERAND_TILES);
   // With split-K, only the accumulators of the fourth visit on show that every warp is done with a step.
   static constexpr int LAG = 4;
 
@@ -61,18 +67,22 @@ class WeightSums {
   }
 
  private:
+  template <int DEPTH> static INLINE Words<4> fragment(const char* first, int pitch) {
+    return fragment_at<false, DEPTH>([&](int line, int byte) { return first + line * pitch + byte; });
+  }
+
   template <int DEPTH> INLINE void add(int count, int first) {
     constexpr int TILE_BYTES = 16 * sizeof(Real);
     const char* const own = shared.gradients[Word(count) % LAG][first] + coords.warp * ROW_TILES * TILE_BYTES;
     Words<4> gradients[ROW_TILES];
-    EACH(m, ROW_TILES) gradients[m] = fragment_at<false, DEPTH>(own + m * TILE_BYTES, GRADIENT_PITCH);
+    EACH(m, ROW_TILES) gradients[m] = fragment<DEPTH>(own + m * TILE_BYTES, GRADIENT_PITCH);
     EACH(n, X_TILES + OPERAND_TILES) {
       Words<4> rows;
       if (n >= X_TILES)
-        rows = fragment_at<false, DEPTH>(shared.operands.line(count, first) + (n - X_TILES) * TILE_BYTES,
-                                         OPERAND_PITCH);
+        rows =
+            fragment<DEPTH>(shared.operands.line(count, first) + (n - X_TILES) * TILE_BYTES, OPERAND_PITCH);
       else if (shared.x.ALIGNED)
-        rows = fragment_at<false, DEPTH>(shared.x.line(count, first) + n * TILE_BYTES, X_PITCH);
+        rows = fragment<DEPTH>(shared.x.line(count, first) + n * TILE_BYTES, X_PITCH);
       else
         rows = fragment_of_elements<DEPTH>([&](int column, int k) {
           return ((const Real*)shared.x.line(count, first + k))[16 * n + column];
