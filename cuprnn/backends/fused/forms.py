@@ -5,8 +5,8 @@ from typing import NamedTuple
 from cuprnn.backends.fused import grouped
 from cuprnn.backends.fused.direct import Direct, Gemm
 from cuprnn.backends.fused.layout import Form
-from cuprnn.backends.fused.plan import grouped as planning
 from cuprnn.backends.fused.plan import TiledPlan, inside, padded
+from cuprnn.backends.fused.plan import grouped as planning
 from cuprnn.backends.fused.program import Program
 
 _ROOM = 4 << 20  # for split-K

@@ -202,10 +202,10 @@ class Forward(Pass):
         jobs = []
         for span in spans:
             direct = self._direct(span)
-            gemms = [direct.feed] * (span.layer not in self.form.inside) + [
-                direct.product
-            ] * self.form.one_step
-            jobs += [self._job(gemm, frame, span) for gemm in gemms if gemm]
+            if span.layer not in self.form.inside:
+                jobs.append(self._job(direct.feed, frame, span))
+            if self.form.one_step and direct.product:
+                jobs.append(self._job(direct.product, frame, span))
         grouped.record(self.program, frame, jobs)
 
 

@@ -1,1 +1,1 @@
-"""The two time loops: `persistent`, and `staged` for whatever that cannot run."""
+"""The time loops: `persistent`, `tiled` for large steps, and `staged` for whatever those cannot run."""
