@@ -5,6 +5,7 @@ import re
 import pytest
 
 import cuprnn
+from cuprnn.backends.fused import grouped
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.forms import settled
 from cuprnn.backends.fused.layout import Form
@@ -115,6 +116,8 @@ def test_the_other_kernels(program_on, limits):
     registers_used(StepKernel(streaming).source, limits, "step")
     registers_used(StepKernel(streaming).mma_source, limits, "step")
     odd = program_on(cuprnn.Spec("gru", 7, 50), "float16", limits)
+    for precision in ("float16", "tf32", "float32"):
+        registers_used(grouped.source_of(precision), limits, "grouped")
     registers_used(odd.rows_source, limits, "move_rows")
     registers_used(odd.layers[0].source, limits, "outer")
 

@@ -40,9 +40,9 @@ def choose(monkeypatch, target):
     cuprnn.clear_cache()
 
 
-def cut_into(monkeypatch, tile, parts):
+def cut_into(monkeypatch, parts):
     monkeypatch.setattr(
-        grouped_plan, "best_cut", lambda problems, *_: grouped_plan.Cut(tile, (parts,) * len(problems), 0)
+        grouped_plan, "best_cut", lambda problems, *_: grouped_plan.Cut(0, (parts,) * len(problems))
     )
 
 
@@ -60,27 +60,26 @@ class Joined(cuprnn.Cell):
 
 
 @pytest.mark.parametrize(
-    ("cell", "precision", "tile", "parts", "settings"),
+    ("cell", "precision", "parts", "settings"),
     [
         (
             "lstm",
             "bfloat16",
-            64,
             1,
             {"input_size": 7, "hidden_size": 13, "num_layers": 2, "bidirectional": True},
         ),
-        ("gru", "float16", 64, 2, {"input_size": 70, "hidden_size": 12, "bidirectional": True, **RAGGED}),
-        ("gru", "tf32", 128, 1, {"input_size": 1, "hidden_size": 10, "num_layers": 2, "dropout": 0.2}),
-        ("lstm", "float16", 128, 2, {"input_size": 8, "hidden_size": 40, "steps": 15, "size": 9}),
-        ("rnn_tanh", "float32", 64, 2, {"input_size": 35, "hidden_size": 67, **EVERY_OPTION}),
-        ("lstm", "float16", 64, 1, {"hidden_size": 10, "proj_size": 6, "ensemble": 2, "bidirectional": True}),
-        ("gru", "float16", 64, 1, {"hidden_size": 5, "num_layers": 2, "bidirectional": True, "merge": "mul"}),
-        (Joined(), "bfloat16", 64, 2, {"input_size": 3, "hidden_size": 9}),
+        ("gru", "float16", 2, {"input_size": 70, "hidden_size": 12, "bidirectional": True, **RAGGED}),
+        ("gru", "tf32", 1, {"input_size": 1, "hidden_size": 10, "num_layers": 2, "dropout": 0.2}),
+        ("lstm", "float16", 2, {"input_size": 8, "hidden_size": 40, "steps": 15, "size": 9}),
+        ("rnn_tanh", "float32", 2, {"input_size": 35, "hidden_size": 67, **EVERY_OPTION}),
+        ("lstm", "float16", 1, {"hidden_size": 10, "proj_size": 6, "ensemble": 2, "bidirectional": True}),
+        ("gru", "float16", 1, {"hidden_size": 5, "num_layers": 2, "bidirectional": True, "merge": "mul"}),
+        (Joined(), "bfloat16", 2, {"input_size": 3, "hidden_size": 9}),
     ],
 )
-def test_our_own_gemms(target, choose, monkeypatch, cell, precision, tile, parts, settings):
+def test_our_own_gemms(target, choose, monkeypatch, cell, precision, parts, settings):
     _, jobs = choose(True, False)
-    cut_into(monkeypatch, tile, parts)
+    cut_into(monkeypatch, parts)
     check(random_case(cell, precision=precision, **settings), target)
     assert jobs and any(job.get("is_sum") for job in jobs) == (parts > 1)
 

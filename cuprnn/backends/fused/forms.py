@@ -58,7 +58,7 @@ class Estimates(NamedTuple):
             self._tiled(n, each, task.mask) for n in layers for each in passes
         ):
             return False
-        own, library = 0.0, self._copy_time()
+        own, library = 0.0, (copying := self._copy_time())
         for number, direct in enumerate(self.directs):
             if not self.feeds_inside(number, True):
                 own += self._own_time(direct.feed)
@@ -68,7 +68,7 @@ class Estimates(NamedTuple):
                 own += min(self._own_time(direct.dx, *direct.dw), self._own_time(direct.dx) + summing)
                 library += self._library_time(direct.dx)
                 library += min(self._library_time(*direct.dw), summing + planning.LAUNCH_TIME)
-        return own <= _MOST_LOSS * library
+        return own <= library * (_MOST_LOSS if copying else 1)
 
     def feeds_inside(self, number: int, direct: bool) -> bool:
         tiled = None if direct else self._tiled(number, False, self.program.task.mask)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cuprnn.backends.fused.layout import Placed
     from cuprnn.backends.fused.program import Program
 
-_FILE, _MOST_JOBS, _SUM_TILE = "grouped.cu", 6, 64
+_FILE, _MOST_JOBS, _THREADS, _SHARED_BYTES = "grouped.cu", 6, 128, 64 << 10
 
 
 class Job(NamedTuple):
@@ -34,9 +34,8 @@ class Parts(NamedTuple):
     stride: int
 
 
-def source_of(precision: str, tile: int = _SUM_TILE) -> Source:
-    sizes = {"tile": tile, "stages": grouped.STAGES[tile], "shared_bytes": grouped.shared_bytes(tile)}
-    return Source.of(_FILE, {"precision": precision, "most_jobs": _MOST_JOBS, **sizes})
+def source_of(precision: str) -> Source:
+    return Source.of(_FILE, {"precision": precision, "most_jobs": _MOST_JOBS, "shared_bytes": _SHARED_BYTES})
 
 
 def problem_of(program: "Program", gemm: Gemm, rows: int) -> grouped.Problem:
@@ -89,19 +88,19 @@ def record(
     if not (jobs or summed):
         return
     problems = tuple(job.problem for job in jobs)
-    tile, splits, _ = grouped.best_cut(problems, program.precision, frame.workspace_bytes, program.gpu.limits)
+    splits = grouped.best_cut(problems, program.precision, frame.workspace_bytes, program.gpu.limits).parts
     first, later, free = [], [], frame.workspace
     for job, count in zip(jobs, splits, strict=True):
-        first.append(job.fields | {"parts": count, "blocks": count * job.problem.tiles(tile)})
+        first.append(job.fields | {"parts": count, "blocks": count * job.problem.tiles})
         if count > 1:
             parts = _room_for(job, count, free)
             first[-1] |= {"c": parts.matrix, "part_bytes": parts.stride, "wide": 1, "scaled": 0, "adds": 0}
-            later.append(_sum(job, parts, tile))
+            later.append(_sum(job, parts))
             free += count * parts.stride
     first.sort(key=lambda fields: fields["blocks"])  # few blocks are deep ones, and should start first
-    for fields in ([*(_sum(*each, tile) for each in summed), *first], later):
+    for fields in ([*(_sum(*each) for each in summed), *first], later):
         for start in range(0, len(fields), _MOST_JOBS):
-            _launch(program, frame, tile, fields[start : start + _MOST_JOBS])
+            _launch(program, frame, fields[start : start + _MOST_JOBS])
 
 
 def _is_padded(matrix: Spanned) -> bool:
@@ -118,16 +117,15 @@ def _room_for(job: Job, count: int, address: Number) -> Parts:
     return Parts((address, strides, padded(problem.n), 1, True), count, problem.part_bytes)
 
 
-def _sum(job: Job, parts: Parts, tile: int) -> dict[str, Any]:
-    problem, threads = job.problem, 2 * tile
+def _sum(job: Job, parts: Parts) -> dict[str, Any]:
+    problem = job.problem
     lanes = min(32, 1 << (ceil_div(parts.number, 8) - 1).bit_length())
-    blocks = ceil_div(problem.results * problem.m * ceil_div(problem.n, 4), threads // lanes)
+    blocks = ceil_div(problem.results * problem.m * ceil_div(problem.n, 4), _THREADS // lanes)
     own = {"a": parts.matrix, "b": (), "k": parts.number, "part_bytes": parts.stride}
     return job.fields | own | {"parts": lanes, "blocks": blocks, "is_sum": 1}
 
 
-def _launch(program: "Program", frame: Frame, tile: int, jobs: list[dict[str, Any]]) -> None:
+def _launch(program: "Program", frame: Frame, jobs: list[dict[str, Any]]) -> None:
     arguments = frame.script.struct(struct(_FILE, MOST_JOBS=_MOST_JOBS), jobs=jobs, scale=SCALE_64)
-    source = source_of(program.precision, tile)
-    kernel = program.gpu.kernel(source, "grouped", 2 * tile, grouped.shared_bytes(tile))
+    kernel = program.gpu.kernel(source_of(program.precision), "grouped", _THREADS, _SHARED_BYTES)
     kernel.record(frame.script, sum(job["blocks"] for job in jobs), arguments)

@@ -2,9 +2,9 @@
 // up partial products: its own from split-K, and those of the persistent loop.
 #include "fragments.cuh"
 
-constexpr int TILE = SET_TILE, THREADS = 2 * TILE, STAGES = SET_STAGES, MOST_JOBS = SET_MOST_JOBS;
-constexpr int LINE = 128, DEPTH = LINE / sizeof(Real);   // of a stage
-constexpr int M_TILES = TILE / 32, WARPS_N = TILE / 32;  // a warp has 16 · M_TILES rows and 32 columns
+constexpr int TILE = 64, THREADS = 128, STAGES = 4, MOST_JOBS = SET_MOST_JOBS;
+constexpr int LINE = 128, DEPTH = LINE / sizeof(Real);  // of a stage
+constexpr int M_TILES = 2, WARPS_N = 2;                 // a warp has 32 rows and 32 columns
 
 struct Matrix {
   char* first;                    // (members, directions, spans, rows, columns)
@@ -151,17 +151,12 @@ class Factor {
     if constexpr (ALIGNMENT > 2) {
       EACH(i, COUNT) copy_async<BYTES>(place(i), row_of(source, i, step), i * APART < own_lines);
     } else {  // no asynchronous copy is so narrow
-      constexpr int AT_ONCE = TILE == 64 ? COUNT : 4;
-#pragma unroll 1
-      for (int done = 0; done < COUNT; done += AT_ONCE) {
-        Half pairs[AT_ONCE][2];
-        EACH(i, AT_ONCE)
-          EACH(p, 2) {
-            const bool exists = (done + i) * APART < lines && 2 * p < bytes;
-            pairs[i][p] = exists ? load<Half>(row_of(source, done + i, step) + 2 * p) : Half{};
-          }
-        EACH(i, AT_ONCE) store(place(done + i), word_of(pairs[i]));
-      }
+      Half pairs[COUNT][2];
+      EACH(i, COUNT)
+        EACH(p, 2)
+          pairs[i][p] =
+              i * APART < lines && 2 * p < bytes ? load<Half>(row_of(source, i, step) + 2 * p) : Half{};
+      EACH(i, COUNT) store(place(i), word_of(pairs[i]));
     }
   }
 
@@ -297,7 +292,7 @@ INLINE void add_up(const Job& job, double scale, Word block, Shared& shared) {
     if (column + i < job.n) target.at(row, column + i, [&](auto* own) { target.put<1>(own, {total[i]}); });
 }
 
-CROWDED_KERNEL(grouped, THREADS, TILE == 64 ? 3 : 2, Arguments) {
+CROWDED_KERNEL(grouped, THREADS, 3, Arguments) {
   int number = 0, block = block_index();
   while (block >= args.jobs[number].blocks) block -= args.jobs[number++].blocks;
   const Job& job = args.jobs[number];
