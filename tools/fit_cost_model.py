@@ -24,6 +24,7 @@ from cuprnn.backends.fused.loops.persistent import PersistentLaunch
 from cuprnn.backends.fused.plan import Limits, Plan, Tiling, Workload, ceil_div, cost
 from cuprnn.backends.fused.plan.candidates import row, tables
 from cuprnn.backends.fused.plan.spread import spread
+from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.diagnostics.bench.planning import workloads_of
 
@@ -156,6 +157,7 @@ def launch_times(layer: Layer, plan: Plan, steps: int) -> tuple[PersistentLaunch
     with (
         mock.patch.object(planning, "best_plan", planned),
         mock.patch.object(PersistentLaunch, "record", timed),
+        mock.patch.object(Program, "inside_plan", return_value=None),
     ):
         for _ in range(3):
             y, _, tape = cuprnn.forward(w, x, tf32=is_tf32, backend="fused")

@@ -20,6 +20,7 @@ import numpy as np
 import cuprnn
 from cuprnn import _arrays
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.forms import Estimates
 from cuprnn.backends.fused.loops.tiled import products_of
 from cuprnn.backends.fused.plan import Limits, TiledPlan, Workload, tiled_cost
 from cuprnn.backends.fused.plan.tiled import Product, Tile, tiles_for
@@ -71,7 +72,11 @@ def pass_time(program: Program, w: cuprnn.Weights, x: Any, plan: TiledPlan | Non
     """µs for a step of one pass. The other pass takes the persistent loop."""
     cupy, times = _arrays.cupy(), []
     stream = cupy.cuda.get_current_stream()
-    with mock.patch.object(program, "tiled_plan", lambda _, asked, *__: plan if asked == backward else None):
+    with (
+        mock.patch.object(program, "tiled_plan", lambda _, asked, *__: plan if asked == backward else None),
+        mock.patch.object(program, "inside_plan", return_value=None),
+        mock.patch.object(Estimates, "is_direct", return_value=False),
+    ):
         for _ in range(3):
             cupy.ones(1 << 30, "uint8")  # keeps the GPU busy while the host launches
             events = [stream.record()]

@@ -21,7 +21,8 @@ def drawn_case(seed):
     steps, sequences = pick((1, size(300)), (size(30), size(2000)), (size(150), size(40)), (40, size(600)))
     settings = {
         "input_size": pick(size(300), 8 * size(40)),
-        "hidden_size": pick(size(300), 8 * size(40)),
+        # With fewer, a gradient is a few sums that cancel, and the reference's own rounding nears the bound.
+        "hidden_size": max(4, pick(size(300), 8 * size(40))),
         "num_layers": pick(1, 2, 3, 4),
         "bidirectional": pick(False, True),
         "precision": pick("float16", "bfloat16", "tf32", "float32"),

@@ -301,6 +301,9 @@ class CellCode:
         draws = sum(piece.op == "uniform" for piece in blocks.forward)
         own = walk(blocks.backward_roots, blocks.recalled) if self.backward else blocks.forward
         cost = sum(_COSTS.get(p.op, bool(p.args)) for p in own if p.width and p.op not in EXCHANGES)
+        has_heavy_cost = (
+            bool(phases.operands) and not self.exchanges
+        )  # the others have estimates of their own
         return Workload(
             backward=self.backward,
             precision=precision,
@@ -315,7 +318,7 @@ class CellCode:
             passing=max(gates * (2 + (self.backward and self.exchanges > 0)), staged) + 3,
             reductions=self.exchanges,
             switches=mask + switches.reset + switches.recurrent_dropout + 3 * switches.zoneout + draws,
-            heavy=max(0, cost - _USUAL_COSTS[self.backward] * (gates + 1)) * bool(phases.operands),
+            heavy=max(0, cost - _USUAL_COSTS[self.backward] * (gates + 1)) * has_heavy_cost,
         )
 
 

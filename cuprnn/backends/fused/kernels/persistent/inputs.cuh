@@ -33,3 +33,12 @@ template <class Value> INLINE void start_copy(Value& target, const void* source,
   EACH(part, int(sizeof(Value)) / BYTES)
     copy_async<BYTES>((char*)&target + part * BYTES, (const char*)source + part * BYTES, exists);
 }
+
+// The same for the first bytes of a half type's. To memcheck a copy reads all, so not `at_end` of an array.
+template <int BYTES>
+INLINE void start_partial_copy(void* target, const void* source, int present, bool at_end) {
+  if (!at_end) return copy_some_async<BYTES>(target, source, present);
+#pragma unroll 1
+  for (int at = 0; at < BYTES; at += 2)
+    store((char*)target + at, at < present ? load<Half>((const char*)source + at) : Half{});
+}

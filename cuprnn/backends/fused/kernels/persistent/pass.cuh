@@ -276,7 +276,8 @@ struct Pass {
       const int bytes = is_in_y(dy_span(number), u + SHIFTS_DY) ? BYTES : 2 * is_in_y(dy_span(number), u);
       void* const own = part < PARTS ? (void*)((char*)&target.dy[number][thread] + part * BYTES)
                                      : &target.dy_ends[number][thread];
-      if constexpr (SHIFTS_DY) copy_some_async<BYTES>(own, first + u, is_given ? bytes : 0);
+      if constexpr (SHIFTS_DY)
+        start_partial_copy<BYTES>(own, first + u, is_given ? bytes : 0, row == coords.all_rows - 1);
       else copy_async<BYTES>(own, first + u, is_given && bytes);
     }
   }

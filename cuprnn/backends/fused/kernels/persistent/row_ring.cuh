@@ -2,7 +2,7 @@
 // and the warps that multiply read them after a go that came later than the wait for that copy.
 #pragma once
 
-#include "schedule.cuh"
+#include "inputs.cuh"
 
 // Rows of COLUMNS are filled up with zeros to READ, and lie PITCH bytes apart. A copy takes at least a word,
 // so in a half type an odd row may come shifted.
@@ -28,7 +28,9 @@ template <int COLUMNS, int READ, int PITCH, int STEPS> class RowRing {
         copy_async<BYTES>(&lines[slot][line][at], row + at, exists && at < ROW_BYTES);
       } else {
         const int shift = Index(row) & 15, left = exists ? shift + ROW_BYTES - at : 0;
-        copy_some_async<16>(&lines[slot][line][at], row - shift + at, at_most(16, at_least(0, left)));
+        const char* const source = row - shift + at;
+        const bool at_end = left > 0 && source + 16 > (const char*)row_of(rows, coords.all_rows, pitch);
+        start_partial_copy<16>(&lines[slot][line][at], source, at_most(16, at_least(0, left)), at_end);
         if (!at) shifts[slot][line] = shift;
       }
     }

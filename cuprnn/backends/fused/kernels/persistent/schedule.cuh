@@ -36,7 +36,7 @@ struct Coords {
   const int direction = WAVEFRONT ? 0 : args.entry_of(strand);
   const int layer = int(args.layer) + WAVEFRONT * strand;
   const bool from_the_end = (direction || args.reversed) != BACKWARD;
-  const int done = args.steps_done(strand);
+  const int done = args.steps_done(strand), all_rows = args.batch.first_row(args.batch.steps);
 
   const int tile_sequence = thread / ROW_LANES, row_lane = thread % ROW_LANES;
   const int own_unit = row_lane * WIDTH, unit = rank * UNITS + own_unit;
