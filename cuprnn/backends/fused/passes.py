@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from cuprnn.backends.fused import grouped, outer, rows
@@ -13,7 +13,6 @@ from cuprnn.backends.fused.loops.interface import Launch
 from cuprnn.backends.fused.loops.persistent import PersistentLaunch
 from cuprnn.backends.fused.loops.staged import StagedLaunch
 from cuprnn.backends.fused.loops.tiled import TiledLaunch
-from cuprnn.backends.fused.plan import tilings_over_batches
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.script import Number, variable
@@ -33,7 +32,7 @@ class Pass:
 
     def __init__(self, program: Program, form: Form) -> None:
         self.program, self.form, self.layout = program, form, Layout(program, form)
-        self._masked, self._has_compiled = program.task.mask or form.truncates, False
+        self._masked = program.task.mask or form.truncates
         self._links = [self._link(placed) if placed.is_linked else None for placed in self.layout.layers]
         self._work: list[outer.Gemm | outer.Stores] = []
         self.launches_for = functools.lru_cache(maxsize=256)(self._launches_for)
@@ -64,16 +63,22 @@ class Pass:
 
     def _compile(self, size: int, dense: bool, backward: Form | None) -> None:
         """The kernels of the `backward` that may follow come with these: side by side they take no longer."""
-        both = [self, *([pass_of(self.program, backward)] if backward else [])]
-        passes = [(each, each.launches_for(size, dense)) for each in both]
+        program = self.program
+        both = [self, *([pass_of(program, backward)] if backward else [])]
 
         def likely() -> list[Source]:
-            """Once B has changed, it will again."""
-            others = [list(each._other_sources(own[0]))[::-1] for each, own in passes if self._has_compiled]
-            return [source for sources in itertools.zip_longest(*others) for source in sources if source]
+            """Another T may move GEMMs out of the loop. And once B has changed, it will again."""
+            plain = [pass_of(program, each.form._replace(inside=())) for each in both if each.form.inside]
+            launches = [launch for each in (*plain, *both) for launch in each.launches_for(size, dense)]
+            loops = {each.sources[0]: each for each in launches if isinstance(each, PersistentLaunch)}
+            others = [each.other_sources()[::-1] for each in loops.values() if program.has_compiled]
+            in_turn = [source for sources in itertools.zip_longest(*others) for source in sources if source]
+            return [*[grouped.source_of(program.precision)] * bool(loops), *loops, *in_turn]
 
-        self.program.gpu.compile([source for each, own in passes for source in each._sources(own)], likely)
-        self._has_compiled = True
+        program.gpu.compile(
+            [s for each in both for s in each._sources(each.launches_for(size, dense))], likely
+        )
+        program.has_compiled = True
 
     def record_start(self, frame: Frame, whole: Span, is_padded: bool, flags: dict[str, Number]) -> None:
         """What comes before the first wave. `flags` are the arguments of rows.cu about mask and reset."""
@@ -102,12 +107,6 @@ class Pass:
         if self.form.direct or (self.form.backward and self.form.inside):
             found.append(grouped.source_of(self.program.precision))
         return found + [source for source in (*gemms, *stores) if source is not None]
-
-    def _other_sources(self, launch: Launch) -> Iterator[Source]:
-        """Those that other batch sizes would take."""
-        if isinstance(launch, PersistentLaunch):
-            workload, limits = launch.plan.tiling.workload, self.program.gpu.limits
-            yield from map(launch.source_for, tilings_over_batches(workload, launch.strands, limits))
 
     def _bound(self, name: str, skipped: Container[int] = ()) -> list[list[Any]]:
         """Each layer's work of that name."""

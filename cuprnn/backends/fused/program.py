@@ -32,6 +32,7 @@ class Program:
         self.weights_bytes = layout_of(task.spec).size * task.dtype.itemsize
         self.rows_source = rows.source_of(self.precision)
         self.passes: dict[tuple[Any, ...], Any] = {}
+        self.has_compiled = False
         self.strands = task.members * task.spec.directions
         self.plan = functools.lru_cache(maxsize=1024)(self._plan)
         self.obstacle = self._obstacle()

@@ -16,7 +16,7 @@ from cuprnn.backends.fused.codegen.blocks import Blocks, is_zero
 from cuprnn.backends.fused.codegen.cell import CellCode
 from cuprnn.backends.fused.frame import Binding, Frame, Span
 from cuprnn.backends.fused.loops.interface import GradientViews, Run, Storage
-from cuprnn.backends.fused.plan import Limits, Plan, Tiling, Workload, ceil_div, padded
+from cuprnn.backends.fused.plan import Limits, Plan, Tiling, Workload, ceil_div, padded, tilings_over_batches
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.script import Number
 from cuprnn.backends.fused.runtime.structs import struct
@@ -206,6 +206,11 @@ class PersistentLaunch:
         }
         settings = replace(tiling, wavefront=self._wavefront).settings() | own
         return Source.of("persistent.cu", settings | {"precision": self._program.precision}, self._header)
+
+    def other_sources(self) -> list[Source]:
+        """Those that other batch sizes would take."""
+        tilings = tilings_over_batches(self.plan.tiling.workload, self.strands, self._program.gpu.limits)
+        return list(map(self.source_for, tilings))
 
     def record(self, frame: Frame, spans: list[Span], wave: Number, is_first: bool) -> None:
         plan, tiling, script = self.plan, self.plan.tiling, frame.script
