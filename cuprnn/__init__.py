@@ -18,6 +18,7 @@ from cuprnn.packing import (
     unpad_sequence,
 )
 from cuprnn.spec import Spec
+from cuprnn.stack import Stack
 from cuprnn.weights import Weights, init
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "OutOfMemory",
     "PackedSequence",
     "Spec",
+    "Stack",
     "State",
     "Tape",
     "Trace",

@@ -1,21 +1,24 @@
 """The functional API: check the arguments once, pick a back end, run."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import Array
-from cuprnn._core import choice
+from cuprnn._core import choice, in_turn
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Call, Options, check_weights
+from cuprnn._core.in_turn import StackTape
 from cuprnn._core.operator import Request
 from cuprnn._core.state import State, checked_state, named_tuple
 from cuprnn._core.tape import Record, Tape
 from cuprnn._errors import Unsupported, format_bytes
 from cuprnn.backends.memory import memory_on
 from cuprnn.spec import check_choice, check_flag, check_integer, check_number, is_built_in, step_of
+from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
 __all__ = [
@@ -50,14 +53,7 @@ class Trace(NamedTuple):
     gates: Array
 
 
-class _Explained(NamedTuple):
-    backend: str
-    rejected: dict[str, str]
-    memory: int
-    inference_memory: int
-
-
-class Explanation(_Explained):
+class Explanation(NamedTuple):
     """What a call would do. Print it to read it.
 
     Attributes:
@@ -65,10 +61,14 @@ class Explanation(_Explained):
         rejected: Why each of the others would not.
         memory: About how many bytes `forward` and `backward` would allocate together.
         inference_memory: The same for `infer`.
-        how: How that back end would run, and what kept it from a faster way. It is no item of the tuple.
+        how: How that back end would run, and what kept it from a faster way.
     """
 
-    how = ""
+    backend: str
+    rejected: dict[str, str]
+    memory: int
+    inference_memory: int
+    how: str = ""
 
     def __str__(self) -> str:
         return "\n".join([
@@ -80,7 +80,7 @@ class Explanation(_Explained):
 
 
 def forward(
-    w: Weights,
+    w: Weights | Stack,
     x: Any,
     state: Any = None,
     *,
@@ -96,15 +96,16 @@ def forward(
     first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
-) -> tuple[Any, State, Tape]:
+) -> tuple[Any, Any, Tape]:
     """Run the layers and keep what `backward` needs. Returns y, the final state and a tape.
 
     Args:
-        w: The weights. Every array must be on their device and in their dtype.
+        w: The weights, or a `Stack`. Every array must be on their device and in their dtype.
         x: (T, B, I) with any strides, or a `PackedSequence`; y is then packed too. An ensemble's members
             share it, or it has a leading axis E. So may `mask` and `reset`, and all results do.
         state: `State`, `(h, c)` or a bare h, each (L·D, B, ·) or one for the whole batch. `None`,
-            for it or a part of it, is the learned state if there is one, else zeros.
+            for it or a part of it, is the learned state if there is one, else zeros. A `Stack` takes and
+            gives a tuple of its parts' states.
         lengths: B integers in 0..T, in any order. Best on the host: a GPU array costs a wait.
         mask: (T, B) bool. A false step leaves the state as it is, and its y is zero.
         reset: (T, B) bool. True cuts between t − 1 and t, as if the pieces were run apart.
@@ -128,13 +129,16 @@ def forward(
         lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend,
         dropout, recurrent_dropout, first_step,
     )  # fmt: skip
+    if type(w) is Stack:
+        y, final, records = in_turn.run("train", w, x, state, options, _run)
+        return y, final, StackTape(w, records, dropout)
     call = Call("train", w, x, state, options)
     y, final, record = run_on(w.device, call.batch, _run, call)
     return y, final, Tape(record)
 
 
 def infer(
-    w: Weights,
+    w: Weights | Stack,
     x: Any,
     state: Any = None,
     *,
@@ -148,7 +152,7 @@ def infer(
     first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
-) -> tuple[Any, State]:
+) -> tuple[Any, Any]:
     """Run the layers without a tape. Returns y and the final state.
 
     The arguments are those of `forward`. There is no dropout and `zoneout` acts by its expectation,
@@ -157,13 +161,15 @@ def infer(
     options = Options(
         lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend, 0.0, 0.0, first_step
     )
+    if type(w) is Stack:
+        return in_turn.run("infer", w, x, state, options, lambda call: (*_run(call)[:2], None))[:2]
     call = Call("infer", w, x, state, options)
     y, final, _ = run_on(w.device, call.batch, _run, call)
     return y, final
 
 
 def step(
-    w: Weights,
+    w: Weights | Stack,
     x_t: Array,
     state: Any = None,
     *,
@@ -174,12 +180,13 @@ def step(
     first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
-) -> tuple[Array, State]:
+) -> tuple[Array, Any]:
     """`infer` for one step. x_t is (B, I), and `mask` and `reset` are (B,). Returns y_t and the state.
 
     For many steps in a row, `cuprnn.layers.Stream` is faster.
     """
-    check_weights(w)
+    if type(w) is not Stack:
+        check_weights(w)
     if w.spec.bidirectional or w.spec.reverse:
         raise ValueError("step runs forward in time only, but w is bidirectional or reversed; use infer")
     x_t = _arrays.as_array(x_t, "x_t")
@@ -196,7 +203,7 @@ def step(
 
 
 def trace(
-    w: Weights,
+    w: Weights | Stack,
     x: Any,
     state: Any = None,
     *,
@@ -209,13 +216,18 @@ def trace(
     first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
-) -> Trace:
-    """Run as `infer` does, and return the states and the gates, or taps, of every layer at every step."""
+) -> Any:
+    """Run as `infer` does, and return a `Trace`: the states and gates, or taps, of every layer at every step.
+
+    For a `Stack` it is a tuple of its parts' traces.
+    """
     options = Options(
         lengths, mask, reset, batch_first, "all", zoneout, seed, tf32, backend, 0.0, 0.0, first_step
     )
+    if type(w) is Stack:
+        return in_turn.run("trace", w, x, state, options, _trace)[2]
     call = Call("trace", w, x, state, options)
-    return run_on(w.device, call.batch, _trace, call)
+    return run_on(w.device, call.batch, _trace, call)[2]
 
 
 def backward(
@@ -223,13 +235,13 @@ def backward(
     dy: Any,
     dstate: Any = None,
     *,
-    into: Weights | None = None,
+    into: Weights | Stack | None = None,
     scale: float = 1.0,
     truncate: int | None = None,
     retain: bool = False,
     need: Collection[str] = _EVERYTHING,
 ) -> tuple[Any, Any, Any]:
-    """The gradients of a `forward`. Returns dw (`Weights`), dx and dstate (`State`).
+    """The gradients of a `forward`. Returns dw, dx and dstate, each in the form of what it belongs to.
 
     Args:
         tape: From `forward`. It serves one backward unless that passes `retain=True`.
@@ -247,8 +259,7 @@ def backward(
     """
     if not isinstance(tape, Tape):
         raise TypeError(f"tape must be the third result of cuprnn.forward; got {type(tape).__name__}")
-    record = tape._open()
-    call, w = record.call, record.call.w
+    w = tape.w if type(tape) is StackTape else (record := tape._open()).call.w
     if need is not _EVERYTHING:
         if not isinstance(need, Iterable):
             raise TypeError(f"need must be a collection of {', '.join(map(repr, _EVERYTHING))}; got {need!r}")
@@ -261,9 +272,15 @@ def backward(
         truncate = check_integer("truncate", truncate, 1)
         if w.spec.bidirectional:
             raise ValueError("truncate needs one direction: bidirectional weights have no last steps")
+        if len({part.spec.reverse for part in parts_in(w)}) > 1:
+            raise ValueError("truncate needs one direction, but only some parts of the Stack are reversed")
+    if type(tape) is StackTape:
+        of_part = functools.partial(backward, scale=scale, truncate=truncate, retain=retain)
+        return in_turn.backward(tape, dy, dstate, into, need, of_part)
+    call = record.call
     request = Request(
         dy=None if dy is None else call.checked_dy(dy),
-        dfinal=checked_state(dstate, "dstate", w, call.batch.size, broadcast=False),
+        dfinal=checked_state(dstate, "dstate", call.w, call.batch.size, broadcast=False),
         dw=None if into is None else into.flat,
         dx=None,
         dstates=None,
@@ -278,15 +295,17 @@ def backward(
     return run_on(w.device, call.batch, _backward, record, request, into, need)
 
 
-def explain(w: Weights, x: Any, state: Any = None, **options: Any) -> Explanation:
+def explain(w: Weights | Stack, x: Any, state: Any = None, **options: Any) -> Explanation:
     """Which back end `forward` would run with these arguments, why not the others, and the memory."""
     if unknown := set(options) - set(Options._fields):
         raise TypeError(f"explain takes the options of forward; got {', '.join(sorted(unknown))}")
+    if type(w) is Stack:
+        return _together(in_turn.run("train", w, x, state, Options(**options), _explain_part)[2])
     call = Call("train", w, x, state, Options(**options))
     return run_on(w.device, call.batch, _explain, call)
 
 
-def _one_step(flags: Array | None, name: str, w: Weights, size: int) -> Array | None:
+def _one_step(flags: Array | None, name: str, w: Weights | Stack, size: int) -> Array | None:
     if flags is None:
         return None
     flags = _arrays.as_array(flags, name)
@@ -300,13 +319,14 @@ def _run(call: Call) -> tuple[Any, State, Record]:
     return *record.forward(), record
 
 
-def _trace(call: Call) -> Trace:
+def _trace(call: Call) -> tuple[Any, State, Trace]:
     spec, batch, xp = call.w.spec, call.batch, _arrays.namespace(call.w.flat)
     steps = [step_of(spec, layer) for layer in range(spec.num_layers)]
     taps = [(name, node.width) for name, node in steps[0].taps]
     if any([(name, node.width) for name, node in each.taps] != taps for each in steps):
         raise Unsupported("trace stacks the layers, but this cell's taps differ from layer to layer")
-    traced = _run(call)[2].saved.note
+    y, final, record = _run(call)
+    traced = record.saved.note
     shapes = [*call.shapes.states, *((*call.shapes.states[0][:-1], width) for _, width in taps)]
     dtypes = [*call.operator.state_dtypes, *[call.w.dtype] * len(taps)]
     found = []
@@ -315,8 +335,8 @@ def _trace(call: Call) -> Trace:
         rows = [values[index].astype(dtype, copy=False) for member in traced or () for values in member]
         found.append(xp.stack(list(map(batch.pad, rows))).reshape(shape) if rows else xp.zeros(shape, dtype))
     if is_built_in(spec):
-        return Trace(found[0], found[1] if len(found) == 3 else None, found[-1])
-    return named_tuple("Trace", [*steps[0].states, *dict(taps)], found)
+        return y, final, Trace(found[0], found[1] if len(found) == 3 else None, found[-1])
+    return y, final, named_tuple("Trace", [*steps[0].states, *dict(taps)], found)
 
 
 def _backward(record: Record, request: Request, dw: Weights | None, need: Collection[str]) -> Any:
@@ -345,17 +365,38 @@ def _explain(call: Call) -> Explanation:
     inference = backend.working_bytes(
         dataclasses.replace(task, mode="infer", dropout=False, recurrent_dropout=False), batch
     )
-    found = Explanation(
-        chosen, rejected, training + y_bytes + call.x.nbytes + w.flat.nbytes, inference + y_bytes
+    training += y_bytes + call.x.nbytes + w.flat.nbytes
+    return Explanation(chosen, rejected, training, inference + y_bytes, backend.describe(task, batch))
+
+
+def _explain_part(call: Call) -> tuple[Any, None, Explanation]:
+    """With a stand-in for y that takes no memory."""
+    xp = _arrays.namespace(call.w.flat)
+    return call.to_caller(xp.broadcast_to(xp.zeros((), call.w.dtype), call.shapes.y)), None, _explain(call)
+
+
+def _together(parts: Sequence[Explanation]) -> Explanation:
+    def by_part(texts: Sequence[str]) -> str:
+        if len(set(texts)) == 1:
+            return texts[0]
+        return "; ".join(f"part {index}: {text}" for index, text in enumerate(texts) if text)
+
+    reasons = {name: by_part([part.rejected.get(name, "") for part in parts]) for name in backends.NAMES}
+    return Explanation(
+        in_turn.joined_names([part.backend for part in parts]),
+        {name: reason for name, reason in reasons.items() if reason},
+        sum(part.memory for part in parts),
+        max(part.inference_memory for part in parts),
+        by_part([part.how for part in parts]),
     )
-    found.how = backend.describe(task, batch)
-    return found
 
 
-def _check_into(into: Any, w: Weights, need: Collection[str]) -> None:
-    if not isinstance(into, Weights):
+def _check_into(into: Any, w: Weights | Stack, need: Collection[str]) -> None:
+    kind = Stack if type(w) is Stack else Weights
+    if not isinstance(into, kind):
+        name = kind.__name__
         raise TypeError(
-            f"into must be cuprnn.Weights, such as Weights.zeros(w.spec); got {type(into).__name__}"
+            f"into must be cuprnn.{name}, such as {name}.zeros(w.spec); got {type(into).__name__}"
         )
     if "w" not in need:
         raise ValueError("into was given, but need leaves out 'w'")

@@ -1,0 +1,139 @@
+"""A call on a `Stack`: a call for each part, with dropout between them."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from cuprnn import _arrays
+from cuprnn._core.caches import run_on
+from cuprnn._core.call import Call, Options, random_seed
+from cuprnn._core.state import checked_state
+from cuprnn._core.tape import Record, Tape
+from cuprnn._errors import Error
+from cuprnn.backends import noise
+from cuprnn.backends.interface import Mode, Rates
+from cuprnn.backends.problem import Problem
+from cuprnn.spec import check_rate, check_seed
+from cuprnn.stack import Stack
+from cuprnn.weights import Weights
+
+_GOLDEN = 0x9E3779B97F4A7C15  # odd, so that no two parts get one seed
+
+
+class StackTape(Tape):
+    """A tape for each part."""
+
+    __slots__ = ("dropout", "tapes", "w")
+
+    def __init__(self, w: Stack, records: Sequence[Record], dropout: float) -> None:
+        self.w, self.tapes, self.dropout = w, list(map(Tape, records)), dropout
+        self.backend, self.seed = joined_names([tape.backend for tape in self.tapes]), self.tapes[0].seed
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tape.nbytes for tape in self.tapes)
+
+    def __repr__(self) -> str:
+        return f"Tape({', '.join(map(repr, self.tapes))})"
+
+
+def seed_of_part(seed: int, index: int) -> int:
+    """Part 0 draws as it would on its own."""
+    return (seed + index * _GOLDEN) % 2**64
+
+
+def joined_names(backends: Sequence[str]) -> str:
+    """The back end of all parts or, where they differ, that of each."""
+    return backends[0] if len(set(backends)) == 1 else ", ".join(backends)
+
+
+def split_state(w: Weights | Stack, state: Any, name: str = "state") -> Sequence[Any]:
+    """A state for each of `parts_in(w)`."""
+    if not isinstance(w, Stack):
+        return [state]
+    count = len(w.parts)
+    if state is None:
+        return [None] * count
+    is_plain = isinstance(state, tuple | list) and not hasattr(state, "_fields")
+    if not is_plain or len(state) != count:
+        raise ValueError(
+            f"a Stack's {name} must be a tuple with a state, or None, for each of its {count} parts; "
+            f"got {f'{len(state)} items' if is_plain else type(state).__name__}"
+        )
+    return list(state)
+
+
+def joined_state(w: Weights | Stack, states: Sequence[Any]) -> Any:
+    """The inverse of `split_state`."""
+    return tuple(states) if isinstance(w, Stack) else states[0]
+
+
+def run(
+    mode: Mode, w: Stack, x: Any, state: Any, options: Options, work: Callable[[Call], tuple[Any, Any, Any]]
+) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+    """`work` gives a part's y and two more results. Returns the last y, and a tuple of each of those."""
+    seed = random_seed() if options.seed is None else check_seed(options.seed)
+    dropout, top, results = check_rate("dropout", options.dropout), len(w.parts) - 1, []
+    for index, (part, given) in enumerate(zip(w.parts, split_state(w, state), strict=True)):
+        own = options._replace(
+            seed=seed_of_part(seed, index),
+            output=options.output if index == top else "all",
+            dropout=0.0 if top and part.spec.num_layers == 1 else dropout,
+        )
+        try:
+            call = Call(mode, part, x, given, own)
+            x, *others = run_on(w.device, call.batch, work, call)
+        except (TypeError, ValueError, Error) as error:
+            raise _naming(index, error) from None
+        if dropout and index < top:
+            x = run_on(w.device, call.batch, _dropped, call, x, dropout)
+        results.append(others)
+    first, second = zip(*results, strict=True)
+    return x, first, second
+
+
+def backward(
+    tape: StackTape,
+    dy: Any,
+    dstate: Any,
+    into: Stack | None,
+    need: Collection[str],
+    of_part: Callable[..., tuple[Any, Any, Any]],
+) -> tuple[Any, Any, Any]:
+    """`of_part` is `cuprnn.backward` with the other options. It checks them before it writes anything."""
+    w, calls = tape.w, [each._open().call for each in tape.tapes]
+    dfinal, dstates = split_state(w, dstate, "dstate"), []
+    for index, call in enumerate(calls):
+        try:
+            checked_state(dfinal[index], "dstate", call.w, call.batch.size, broadcast=False)
+        except (TypeError, ValueError) as error:
+            raise _naming(index, error) from None
+    if into is None and "w" in need:
+        into = w._like(run_on(w.device, calls[0].batch, _arrays.namespace(w.flat).zeros_like, w.flat))
+    for index, call in reversed(list(enumerate(calls))):
+        if tape.dropout and call is not calls[-1]:
+            dy = run_on(w.device, call.batch, _dropped, call, dy, tape.dropout)
+        dw, wanted = None if into is None else into.parts[index], (*need, "x") if index else need
+        _, dy, dinitial = of_part(tape.tapes[index], dy, dfinal[index], into=dw, need=wanted)
+        dstates.append(dinitial)
+    return into, dy, tuple(reversed(dstates)) if "state" in need else None
+
+
+def _naming(index: int, error: Exception) -> Exception:
+    error.args = (f"{error} (in part {index} of the Stack)",)
+    return error
+
+
+def _dropped(call: Call, y: Any, rate: float) -> Any:
+    """A part's y, or its gradient, times the mask that a further layer of that part would see."""
+    spec, batch, packed = call.w.spec, call.batch, call.packed is not None
+    if not batch.rows:
+        return y
+    values, task, kept = call.to_operator(y.data if packed else y), call.operator.task(False, False, ()), []
+    for member, own in enumerate(values if spec.ensemble else [values]):
+        key, rows = noise.member_key(call.seed, member), own if packed else batch.pack(own)
+        problem = Problem(
+            task, Rates(dropout=rate), call.w, batch, rows, [], None, None, key, call.options.first_step, {}
+        )
+        rows = noise.drop_between_layers(problem, spec.num_layers - 1, rows)
+        kept.append(rows if packed else batch.pad(rows))
+    return call.to_caller(_arrays.namespace(values).stack(kept) if spec.ensemble else kept[0])
