@@ -6,11 +6,16 @@ bad arguments in test_errors.py. test_noise.py has the seed and zoneout's backwa
 
 import contextlib
 import itertools
+from collections import deque
 
 import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn import backends
+from cuprnn.backends.cpu.runtime import Scratch
+from cuprnn.backends.interface import Saved
+from cuprnn.backends.memory import memory_on
 from tests.core.oracles import DEEP, LENGTHS, assert_equals_pieces_run_apart, assert_zero, filled
 from tests.support import (
     COMPILED_CPU,
@@ -79,16 +84,20 @@ def test_each_row_is_as_if_run_alone(lengths, cell, target):
 @contextlib.contextmanager
 def poisoned_memory(target):
     """Every fresh buffer is all one bits, which is NaN in each float type."""
-    if target is CPU:
-        empty = np.empty
+    if target.device == "cpu":
 
-        def poisoned_empty(*arguments):
-            array = empty(*arguments)
-            array.reshape(-1).view(np.uint8).fill(0xFF)
-            return array
+        def poisoning(make):
+            def poisoned(*arguments):
+                array = make(*arguments)
+                array.ravel("K").view(np.uint8).fill(0xFF)
+                return array
+
+            return poisoned
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(np, "empty", poisoned_empty)
+            for owner, name in ((np, "empty"), (np, "empty_like"), (memory_on("cpu"), "empty")):
+                patch.setattr(owner, name, poisoning(getattr(owner, name)))
+            patch.setattr(Scratch, "spare", deque(maxlen=0))
             yield
         return
     import cupy
@@ -101,6 +110,15 @@ def poisoned_memory(target):
 
     with cupy.cuda.using_allocator(allocate):
         yield
+
+
+@everywhere
+def test_the_poison_reaches_what_a_back_end_leaves_unwritten(target, monkeypatch):
+    case = random_case(precision=target.precision).to(target)
+    monkeypatch.setattr(backends.get(target.backend), "forward", lambda *_: Saved(target.backend, ()))
+    with poisoned_memory(target):
+        assert all(np.isnan(each).all() for each in named(*infer(case)).values())
+        assert target.device != "cpu" or (Scratch.of(64).words == -1).all()
 
 
 @everywhere
