@@ -15,8 +15,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 def folder() -> Path:
     """`CUPRNN_CACHE_DIR`, or else `cuprnn` in the user's cache folder."""
     if chosen := os.environ.get("CUPRNN_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "cuprnn"
+        return Path(os.path.expanduser(chosen))
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "cuprnn"
 
 
 def read(name: str) -> bytes | None:

@@ -50,3 +50,11 @@ def test_the_default_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("CUPRNN_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert disk_cache.folder() == tmp_path / "cuprnn"
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    """No shell expands one that comes from a .env file."""
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("CUPRNN_CACHE_DIR", "~/kernels")
+    assert disk_cache.folder() == tmp_path / "kernels"
