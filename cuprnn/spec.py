@@ -25,6 +25,7 @@ BIASES = ("both", "input", "recurrent", "none")
 ACTIVATIONS = tuple(_built_in.ACTIVATIONS)
 _FLAGS = ("bidirectional", "reverse", "skip_input", "learned_state", "reset_after", "peephole", "layer_norm")
 TRACES = "traces"
+_OWN_CELL = "own_cell"
 _DEFAULT_EPS = 1e-5
 _BUILT_IN_FIELDS = (
     *("bias", "proj_size", "skip_input", "reset_after", "activation", "gate_activation"),
@@ -91,13 +92,7 @@ class Spec:
         _steps: dict[int, Step] = field(init=False)  # an own cell's, by the width of x
 
     def __post_init__(self) -> None:
-        self._check_fields()
-        self._check_combinations()
-        self._normalise()
-        self._set("_steps", {})
-        if isinstance(self.cell, Cell):
-            self._trace(self.cell)
-        self._seal(self._steps)
+        self._complete({})
 
     @property
     def directions(self) -> int:
@@ -152,10 +147,15 @@ class Spec:
         keeps_class = isinstance(self.cell, Cell) and _stored().is_portable(
             self.cell, self.hidden_size, steps_of(self)
         )
-        return dict(vars(self)) if keeps_class else plain_fields(self)
+        return plain_fields(self) | ({_OWN_CELL: self.cell} if keeps_class else {})
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
+        fields = dict(fields)
+        cell = fields.pop(_OWN_CELL, None)
         Spec.__init__(self, **restored_fields(fields))
+        # The class may have been edited since. The traces then stay in its place.
+        if cell is not None and _computes(cell, self):
+            self._set("cell", cell)
 
     def __copy__(self) -> "Spec":
         return self
@@ -165,6 +165,15 @@ class Spec:
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
+
+    def _complete(self, known: dict[int, Step]) -> None:
+        self._check_fields()
+        self._check_combinations()
+        self._normalise()
+        self._set("_steps", {})
+        if isinstance(self.cell, Cell):
+            self._trace(self.cell, known)
+        self._seal(self._steps)
 
     def _seal(self, steps: dict[int, Step]) -> None:
         self._set("_steps", steps)
@@ -241,12 +250,12 @@ class Spec:
         elif not isinstance(self.merge, str):
             self._set("merge", self.merge[0] if len(set(self.merge)) == 1 else tuple(self.merge))
 
-    def _trace(self, cell: Cell) -> None:
+    def _trace(self, cell: Cell, known: dict[int, Step]) -> None:
         # Layers differ only in the width of x, and without a merge for each that is settled by the second.
         for layer in range(min(self.num_layers, 2) if isinstance(self.merge, str) else self.num_layers):
             inputs = self.layer_input_size(layer)
             if inputs not in self._steps:
-                self._steps[inputs] = _stored().traced(cell, inputs, self.hidden_size)
+                self._steps[inputs] = known.get(inputs) or _stored().traced(cell, inputs, self.hidden_size)
         widths = {
             inputs: tuple(zip(step.states, (new.width for new in step.new_states), strict=True))
             for inputs, step in self._steps.items()
@@ -287,8 +296,61 @@ def restored_fields(fields: dict[str, Any], limits: "Limits | None" = None) -> d
     return fields
 
 
+def fingerprint(spec: Spec) -> str:
+    """32 hexadecimal digits that stand for the function. Equal specs have the same, in any process."""
+    stored = importlib.import_module("cuprnn._compiler.stored")
+    fields = spec.__dataclass_fields__
+    # Defaults are left out, so that a new field changes nothing.
+    changed = {name: value for name, value in _fields_but_cell(spec).items() if value != fields[name].default}
+    return stored.digest([[stored.fingerprint(step) for step in steps_of(spec)] or spec.cell, changed])
+
+
+def same_function(saved: Spec, given: Spec) -> bool:
+    """Like `==`, but an own cell may have been traced by another release, or with other last bits."""
+    if is_built_in(saved) or is_built_in(given):
+        return saved == given
+    return (
+        _fields_but_cell(saved) == _fields_but_cell(given)
+        and saved._steps.keys() == given._steps.keys()
+        and all(map(_stored().probe.agree, steps_of(saved), steps_of(given)))
+    )
+
+
+def _fields_but_cell(spec: Spec) -> dict[str, Any]:
+    return {name: value for name, value in vars(spec).items() if name != "cell"}
+
+
+def _computes(cell: Cell, spec: Spec) -> bool:
+    try:
+        return same_function(spec, Spec(cell, **_fields_but_cell(spec)))
+    except Exception:  # an edited class may raise anything
+        return False
+
+
+def variant(spec: Spec, **changes: Any) -> Spec:
+    """`dataclasses.replace` that keeps an own cell's traces, whatever has become of the cell since.
+
+    A `cell` among the changes puts a stored cell's class back. Raises ValueError for another function.
+    """
+    if unknown := changes.keys() - vars(spec):
+        raise TypeError(f"{unknown.pop()!r} is not a field of Spec")
+    cell = changes.get("cell", spec.cell)
+    keeps_traces = isinstance(cell, Cell) and changes.get("hidden_size", spec.hidden_size) == spec.hidden_size
+    is_new = keeps_traces and spec._steps and cell is not spec.cell
+    if is_new and not same_function(spec, Spec(cell, **_fields_but_cell(spec))):
+        raise ValueError(
+            f"cell={cell!r} computes something else than the {cell_name(spec)} that these weights were saved "
+            "with: its step or an attribute differs. Leave cell out to run the saved one. To change the "
+            "function on purpose, write cuprnn.Weights(dataclasses.replace(w.spec, cell=cell), w.flat)"
+        )
+    other = object.__new__(Spec)
+    vars(other).update(vars(spec), **changes)
+    other._complete(spec._steps if keeps_traces else {})
+    return other
+
+
 def with_ensemble(spec: Spec, ensemble: int) -> Spec:
-    """Unlike `dataclasses.replace`, this does not trace the cell again, which may have changed."""
+    """A `variant` without the checks, which is quick enough for every call."""
     other = object.__new__(Spec)
     vars(other).update(vars(spec), ensemble=ensemble)
     other._seal(spec._steps)

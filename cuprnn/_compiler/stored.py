@@ -7,8 +7,11 @@ A node is a list: its operation, and then as in `_arguments`. It names other nod
 """
 
 import base64
+import hashlib
+import json
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +19,7 @@ import numpy as np
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import ROWS, Draw, Node
 from cuprnn._compiler.operations import ELEMENTWISE
+from cuprnn._compiler.probe import roots_of
 from cuprnn._compiler.step import Step
 from cuprnn._compiler.tracer.recording import check_name, check_parameters, check_states
 from cuprnn._errors import TraceError
@@ -37,7 +41,22 @@ _MOST_DRAWS = 1 << 16
 
 
 def to_data(cell: Step) -> dict[str, Any]:
-    nodes = graph.walk([*cell.new_states, *(node for _, node in cell.taps)])
+    data = _plain(cell, lambda raw: base64.b64encode(zlib.compress(raw, 1)).decode())
+    return data | {"checksum": digest(data)}
+
+
+def fingerprint(cell: Step) -> str:
+    """Equal for equal steps, in any process. The checksum is not: it depends on the version of zlib."""
+    return digest(_plain(cell, lambda raw: hashlib.sha256(raw).hexdigest()))
+
+
+def digest(data: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _plain(cell: Step, pack: Callable[[bytes], str]) -> dict[str, Any]:
+    nodes = graph.walk(roots_of(cell))
     places = {node: place for place, node in enumerate(nodes)}
     return {
         "inputs": cell.inputs,
@@ -46,11 +65,11 @@ def to_data(cell: Step) -> dict[str, Any]:
             [name, new.width, places[new]] for name, new in zip(cell.states, cell.new_states, strict=True)
         ],
         "taps": [[name, places[node]] for name, node in cell.taps],
-        "nodes": [_arguments(node, [places[arg] for arg in node.args], cell) for node in nodes],
+        "nodes": [_arguments(node, [places[arg] for arg in node.args], cell, pack) for node in nodes],
     }
 
 
-def _arguments(node: Node, args: list[int], cell: Step) -> list[Any]:
+def _arguments(node: Node, args: list[int], cell: Step, pack: Callable[[bytes], str]) -> list[Any]:
     shape = [0 if size == ROWS else size for size in node.shape]
     match node.op, node.attribute:
         case "input", ("parameter", name):
@@ -60,8 +79,7 @@ def _arguments(node: Node, args: list[int], cell: Step) -> list[Any]:
         case "constant", value:
             return ["constant", value.hex(), *shape]  # JSON has no infinity
         case "array", _:
-            packed = zlib.compress(graph.values_of(node).astype("<f8").tobytes(), 1)
-            return ["array", base64.b64encode(packed).decode(), *shape]
+            return ["array", pack(graph.values_of(node).astype("<f8").tobytes()), *shape]
         case "uniform", (purpose, first_column):
             return ["uniform", purpose - step.FIRST_NOISE, first_column, node.width]
         case "slice", (axis, start):
@@ -74,7 +92,11 @@ def _arguments(node: Node, args: list[int], cell: Step) -> list[Any]:
 def from_data(data: Any, limits: Limits) -> Step:
     """Raises ValueError for anything that the tracer could not have made, or that passes the limits."""
     try:
-        return _Reader(data, limits).step
+        content = {key: data[key] for key in ("inputs", "parameters", "states", "taps", "nodes")}
+        # The first files had no checksum, and nothing else beside these.
+        if len(data) > len(content) and data["checksum"] != digest(content):
+            raise ValueError("its trace does not match its checksum")
+        return _Reader(content, limits).step
     except (TraceError, TypeError, KeyError, OverflowError, RecursionError, zlib.error) as error:
         raise ValueError(f"{type(error).__name__}: {error!s:.200}") from error
 

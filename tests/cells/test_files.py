@@ -151,7 +151,9 @@ def stored(cell, path):
     def write(fields):
         safetensors.numpy.save_file(dict(w), path, metadata | {"cuprnn_spec": json.dumps(fields)})
 
-    return json.loads(metadata["cuprnn_spec"]), write
+    fields = json.loads(metadata["cuprnn_spec"])
+    del fields["traces"][0]["checksum"]  # as in the first files, so that the reader's own checks are reached
+    return fields, write
 
 
 # Node 0 of the cell's trace is x. The number n stands for the place of the first new node.

@@ -1,0 +1,93 @@
+"""A set of weights keeps its function wherever it travels."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn import Spec
+from cuprnn.cells import LeakyRNN
+from cuprnn.spec import fingerprint, same_function, variant
+from tests.cells.zoo import ZOO, Written
+from tests.support import assert_same_bits
+
+X = np.sin(np.arange(24.0)).reshape(3, 2, 4)
+
+
+class Leaky(cuprnn.Cell):
+    def __init__(self, tau=4.0):
+        self.tau = tau
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs), "R": (hidden, hidden)}
+
+    def step(self, w, x, h):
+        return h + (np.tanh(x @ w["W"].T + h @ w["R"].T) - h) / self.tau
+
+
+def init(cell, **fields):
+    return cuprnn.init(cell, 4, 6, dtype="float64", seed=0, **fields)
+
+
+def run(w):
+    return cuprnn.infer(w, X, backend="reference")[0]
+
+
+def test_fingerprints_are_equal_where_specs_are():
+    masks = [LeakyRNN(connections=mask) for mask in (np.tri(6), np.tri(6).T)]
+    cells = ["lstm", "gru", Leaky(), Leaky(2.0), *masks, ZOO["noisy"], ZOO["tapped"]]
+    fields = [{}, {"reverse": True}, {"ensemble": 2}, {"num_layers": 2, "bidirectional": True}]
+    specs = [Spec(cell, 4, 6, **each) for cell in cells for each in fields]
+    assert len(set(map(fingerprint, specs))) == len(specs)
+    for spec in specs:
+        assert fingerprint(pickle.loads(pickle.dumps(spec))) == fingerprint(spec)
+    assert fingerprint(Spec(type("Renamed", (Leaky,), {})(), 4, 6)) == fingerprint(Spec(Leaky(), 4, 6))
+
+
+def test_fingerprints_do_not_depend_on_the_process():
+    assert fingerprint(Spec("lstm", 4, 6, cell_clip=3)) == "c4d8054304b7a89e53e34dbf49641319"
+    assert fingerprint(Spec(Leaky(), 4, 6)) == "dd338c605a944047110c60e9eaeee2b6"
+
+
+def test_a_variant_keeps_the_traces():
+    cell = Leaky()
+    spec = Spec(cell, 4, 6, 2)
+    cell.tau = 2.0
+    assert variant(spec, reverse=True, num_layers=1) == Spec(Leaky(), 4, 6, reverse=True)
+    assert variant(Spec("gru", 4, 6), cell="lstm", bias=False) == Spec("lstm", 4, 6, bias="none")
+    with pytest.raises(ValueError, match="single direction"):
+        variant(spec, reverse=True, bidirectional=True)
+
+
+def test_only_the_same_function_takes_the_place_of_a_saved_one():
+    shapes = {"W": "H,I", "R": "H,H"}
+    spec = Spec(Leaky(), 4, 6)
+    rewritten = Written(lambda w, x, h: 0.75 * h + 0.25 * np.tanh(x @ w["W"].T + h @ w["R"].T), shapes)
+    assert variant(spec, cell=rewritten) == spec
+    assert variant(spec, cell=rewritten).cell is rewritten
+    clipped = Written(lambda w, x, h: np.clip(Leaky().step(w, x, h), -50, 50), shapes)
+    for other in (Leaky(4.001), clipped, LeakyRNN()):
+        assert not same_function(spec, Spec(other, 4, 6))
+        with pytest.raises(ValueError, match="computes something else"):
+            variant(spec, cell=other)
+
+
+@pytest.mark.parametrize("edited", [lambda self, w, x, h: -h, lambda self, w, x, h: self.new * h, None])
+def test_a_pickle_outlives_an_edit_of_the_class(edited, monkeypatch):
+    w = init(Leaky())
+    pickled, expected = pickle.dumps(w), run(w)
+    assert type(pickle.loads(pickled).spec.cell) is Leaky
+    monkeypatch.setattr(Leaky, "step", edited)
+    assert_same_bits(run(pickle.loads(pickled)), expected)
+
+
+def test_no_wrong_bit_in_a_stored_trace_goes_unseen(tmp_path):
+    path = tmp_path / "w.safetensors"
+    cuprnn.save(init(Leaky()), path)
+    data = path.read_bytes()
+    first = data.index(b"traces")
+    for place in range(first, data.index(b"}]", first), 3):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        with pytest.raises(cuprnn.Error):
+            cuprnn.load(path)
