@@ -7,6 +7,7 @@ import click
 
 import cuprnn
 from cuprnn import _arrays
+from cuprnn.cli._targets import NEW_FILE, checked_target, force_option
 from cuprnn.diagnostics.bench import shapes, suites
 from cuprnn.diagnostics.bench.shapes import Floor, Shape
 from cuprnn.spec import GATE_LETTERS
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 _COUNT = click.IntRange(min=1)
 _POSITIVE = click.FloatRange(min=0, min_open=True, max=1e9)
-_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 _CONTENDER = click.Choice(list(suites.CONTENDERS))
 
 
@@ -59,8 +59,9 @@ _CONTENDER = click.Choice(list(suites.CONTENDERS))
               show_default=True, help="The GPU's float16 rate and quickest step (an H100's).")  # fmt: skip
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--markdown", is_flag=True, help="Print Markdown.")
-@click.option("--save", type=_NEW_FILE, help="Also keep the JSON in this file, updated as results come.")
-@click.option("--plot", type=_NEW_FILE, help="Draw the speed-ups in this .png, .svg or .pdf.")
+@click.option("--save", "save_as", type=NEW_FILE, help="Also keep the JSON here, updated as results come.")
+@click.option("--plot", "plot_as", type=NEW_FILE, help="Draw the speed-ups in this .png, .svg or .pdf.")
+@force_option
 @click.option("--from", "saved", multiple=True, type=click.Path(exists=True, dir_okay=False, path_type=Path),
               help="Time nothing: show these saved results.")  # fmt: skip
 @click.option(
@@ -69,8 +70,9 @@ _CONTENDER = click.Choice(list(suites.CONTENDERS))
 def bench_command(
     as_json: bool,
     markdown: bool,
-    save: Path | None,
-    plot: Path | None,
+    save_as: str | None,
+    plot_as: str | None,
+    force: bool,
     saved: tuple[Path, ...],
     list_shapes: bool,
     **choices: Any,
@@ -96,8 +98,12 @@ def bench_command(
         for suite in _chosen_suites(choices):
             _show(list(tables.listing(_suites()[suite].shapes, _suites()[suite].rows)), markdown)
         return
+    save = None if save_as is None else checked_target(save_as, force)  # with --force, it may merge in place
+    plot = None if plot_as is None else checked_target(plot_as, force, *saved)
     if plot:
-        plotting.require_matplotlib()
+        plotting.format_for(plot)
+        if save and save.resolve() == plot.resolve():
+            raise click.UsageError("--save and --plot name the same file")
     report = reports.read(list(saved)) if saved else _run(save, **choices)
     if save and saved:
         report.save(save)
@@ -107,7 +113,7 @@ def bench_command(
         click.echo("; ".join(f"{name}: {value}" for name, value in report.machine.items()))
         _show(list(tables.tables(report)), markdown)
     if plot:
-        plotting.save(report, plot)
+        plotting.save(report, plot, force)
     if report.failures and not saved:
         raise click.ClickException(f"{report.failures} of the measurements failed")
 

@@ -40,11 +40,7 @@ def demo_command(text: Path | None, encoding: str, device: str | None, steps: in
     from cuprnn.diagnostics.demo import corpus as texts
     from cuprnn.diagnostics.demo.model import CPU_RECIPE, GPU_RECIPE, CharacterModel
 
-    content = texts.read_text(text, encoding) if text else texts.python_topics()
-    corpus = texts.Corpus(content)
-    if text and (count := content.count(texts.UNKNOWN)):
-        warning = f"{text} is not valid {encoding} in {count:,} of its characters, which were replaced"
-        click.echo(f"Warning: {warning}. If it has another encoding, pass --encoding", err=True)
+    corpus = texts.Corpus(texts.read_text(text, encoding) if text else texts.python_topics())
     device = _best_device() if device is None else _arrays.as_device(device)
     recipe = CPU_RECIPE if device == "cpu" else GPU_RECIPE
     source = click.format_filename(text) if text else "Python's documentation topics"

@@ -10,6 +10,7 @@ import click
 import numpy as np
 
 from cuprnn._arrays import DTYPE_NAMES, as_device
+from cuprnn.cli._targets import NEW_FILE, checked_target, force_option
 from cuprnn.spec import Spec, cell_name
 from cuprnn.weights import Weights, size_of
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from cuprnn.convert import LayerInfo
 
 _FILE = click.Path(path_type=Path, readable=False)  # the readers give better errors than click
-_NEW_FILE = click.Path(readable=False)  # as text, since a Path forgets a final slash
 
 
 def _parse_settings(
@@ -87,7 +87,7 @@ def inspect_command(file: Path, as_json: bool) -> None:
 
 @click.command("convert")
 @click.argument("src", type=_FILE)
-@click.argument("target", metavar="DST", type=_NEW_FILE)
+@click.argument("target", metavar="DST", type=NEW_FILE)
 @_choice_of_layers
 @click.option(
     "--format",
@@ -95,7 +95,7 @@ def inspect_command(file: Path, as_json: bool) -> None:
     help="safetensors and npz are PyTorch state dicts.  [default: npz or onnx if DST ends so, else cuprnn]",
 )
 @click.option("--dtype", type=click.Choice(DTYPE_NAMES), help="Cast the weights.  [default: the file's]")
-@click.option("--force", is_flag=True, help="Overwrite DST.")
+@force_option
 def convert_command(
     src: Path,
     target: str,
@@ -107,13 +107,10 @@ def convert_command(
 ) -> None:
     """Write recurrent weights from SRC to DST, and check that both compute the same function."""
     from cuprnn.convert._chain import save_proven
-    from cuprnn.convert._save import as_target, format_for
+    from cuprnn.convert._save import format_for
 
-    dst = as_target(target)
+    dst = checked_target(target, force, src)
     format = format_for(dst, format)
-    _protect(dst, src)
-    if dst.is_file() and not force:
-        raise click.ClickException(f"{dst} exists; pass --force to overwrite it")
     (w,) = _read(src, layers, overrides, as_stack=True)
     w = w.to(dtype=dtype)
     gap = save_proven(w, dst, format)
@@ -128,12 +125,13 @@ def convert_command(
 @click.option("--input", "x_path", type=_FILE, required=True, help="x as npy: (T, B, I), or (T, I).")
 @_choice_of_layers
 @click.option(
-    "--output", "target", type=_NEW_FILE, help="Write y here: as npz if the name ends so, else as npy."
+    "--output", "target", type=NEW_FILE, help="Write y here: as npz if the name ends so, else as npy."
 )
 @click.option("--expect", type=_FILE, help="Compare y with this npy file; exit with 1 if they differ.")
 @click.option("--tolerance", type=click.FloatRange(0), default=1e-4, show_default=True, help="For --expect.")
 @click.option("--batch-first", is_flag=True, help="x and y are (B, T, ·).")
 @click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+@force_option
 def run_command(
     file: Path,
     x_path: Path,
@@ -144,14 +142,12 @@ def run_command(
     tolerance: float,
     batch_first: bool,
     device: str,
+    force: bool,
 ) -> None:
     """Run the recurrent layers of a model FILE on an input."""
     from cuprnn.convert import _chain, _npy
-    from cuprnn.convert._save import as_target
 
-    output = as_target(target) if target else None
-    if output:
-        _protect(output, file, x_path, expect)
+    output = None if target is None else checked_target(target, force, file, x_path, expect)
     device, given = as_device(device), _npy.read_array(x_path, "x")
     expected = _npy.read_array(expect, "y") if expect else None
     chain = [w.to(device) for w in _read(file, layers, overrides, as_stack=False)]
@@ -183,11 +179,6 @@ def run_command(
 
 def _with_batch(a: np.ndarray, batch_first: bool) -> np.ndarray:
     return np.expand_dims(a, 0 if batch_first else 1) if a.ndim == 2 else a
-
-
-def _protect(target: Path, *inputs: Path | None) -> None:
-    if target.exists() and any(path and path.exists() and target.samefile(path) for path in inputs):
-        raise click.ClickException(f"{target} is also an input; name another file to write")
 
 
 def _read(path: Path, layers: tuple[str, ...], overrides: dict[str, Any], *, as_stack: bool) -> list[Weights]:

@@ -11,9 +11,10 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._errors import Error
+from cuprnn._writing import replacing
 from cuprnn.convert._formats import open_file
 from cuprnn.convert._load import read_layer
-from cuprnn.convert._save import replacing, write
+from cuprnn.convert._save import write
 from cuprnn.functional import infer
 from cuprnn.spec import MERGES, Spec, activations_of, is_built_in
 from cuprnn.weights import Weights

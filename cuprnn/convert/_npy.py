@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from cuprnn._writing import replacing
 from cuprnn.convert._formats import npz
 from cuprnn.convert._guards import Damaged, blaming, naming
 from cuprnn.convert._paths import Member
-from cuprnn.convert._save import replacing
 from cuprnn.convert._source import Source
 
 

@@ -136,7 +136,7 @@ def test_the_commands(cell, ensemble, path, tmp_path):
     np.save(y, expected + 1)
     assert "does not match" in command("run", path, "--input", x, "--expect", y, status=1)
     np.save(x, X[:, 0])
-    command("run", path, "--input", x, "--output", y)
+    command("run", path, "--input", x, "--output", y, "--force")
     assert_close(np.load(y), expected[..., 0, :], "float32")
     assert "same function" in command("convert", path, tmp_path / "half.safetensors", "--dtype", "float16")
     assert "cannot express" in command("convert", path, tmp_path / "w.onnx", status=1)

@@ -74,13 +74,6 @@ def test_text_is_read_as_windows_saves_it_too(saved, named, tmp_path):
     assert corpus.read_text(tmp_path / "text", named) == VERSE
 
 
-def test_a_bad_byte_costs_one_character_and_is_reported(verse):
-    verse.write_bytes(VERSE.encode() + b"\xff" + VERSE.encode())
-    assert corpus.read_text(verse) == f"{VERSE}\N{REPLACEMENT CHARACTER}{VERSE}"
-    result = command("--device", "cpu", "--text", verse, "--steps", 1)
-    assert result.exit_code == 0 and re.search("not valid utf-8 in 1 of .* --encoding", result.stderr)
-
-
 def test_only_the_start_of_a_long_file_is_read(verse, monkeypatch):
     monkeypatch.setattr(corpus, "_MOST_CHARACTERS", 6)
     assert corpus.read_text(verse) == "Früh ü"
@@ -100,10 +93,11 @@ def test_rare_symbols_of_a_large_alphabet_share_one_index():
         (b"short", [], "has 5 characters"),
         (bytes(range(256)) * 20, [], "not a text file"),
         (VERSE.encode("utf-16"), [], "pass --encoding utf-16"),
+        (VERSE.encode("cp1252"), [], "pass --encoding"),
         (b"a" * 3000, ["--encoding", "klingon"], "no text encoding 'klingon'"),
         (b"a" * 3000, ["--device", "gpu"], "device must be"),
     ],
-    ids=["empty", "short", "binary", "utf-16", "encoding", "device"],
+    ids=["empty", "short", "binary", "utf-16", "cp1252", "encoding", "device"],
 )
 def test_bad_input_gets_one_line(content, options, message, tmp_path):
     (tmp_path / "text").write_bytes(content)

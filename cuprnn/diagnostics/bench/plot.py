@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cuprnn._errors import Error, Unsupported
+from cuprnn._writing import replacing
 from cuprnn.diagnostics.bench.report import Report
 from cuprnn.diagnostics.bench.suites import CUDNN_PEERS
 from cuprnn.diagnostics.bench.table import by_setting, fastest, speed_up
@@ -13,14 +14,21 @@ from cuprnn.diagnostics.bench.table import by_setting, fastest, speed_up
 _TITLES = {"train": "Training", "infer": "Inference"}
 
 
-def require_matplotlib() -> None:
+def format_for(path: Path) -> str:
+    """The kind of picture that the name asks for, if it can be drawn here."""
     if importlib.util.find_spec("matplotlib") is None:
         raise Unsupported("a plot needs matplotlib: run `pip install matplotlib`")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    format = path.suffix[1:].lower() or "png"
+    if format not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"{path}: a plot cannot be {path.suffix}; end the name in .png, .svg or .pdf")
+    return format
 
 
-def save(report: Report, path: Path) -> None:
+def save(report: Report, path: Path, overwrite: bool) -> None:
     """One panel for each mode, and one colour for each precision. The file's suffix gives its format."""
-    require_matplotlib()
+    format = format_for(path)
     from matplotlib.figure import Figure
 
     with_cudnn = any(fastest(outcomes, CUDNN_PEERS) for outcomes in report.cases.values())
@@ -60,4 +68,5 @@ def save(report: Report, path: Path) -> None:
     all_axes[0].set_xlim(min(left, 0.5), max(right, 2))
     figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=min(len(legend), 4))
     figure.suptitle(f"cuprnn on {report.machine.get('device', 'an unnamed device')}")
-    figure.savefig(path, dpi=130)
+    with replacing(path, overwrite) as draft:
+        figure.savefig(draft, format=format, dpi=130)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hint
 
 import cuprnn
 from cuprnn import _arrays
+from cuprnn._writing import replacing
 from cuprnn.backends.cudnn import library
 from cuprnn.diagnostics.bench.measure import Outcome
 from cuprnn.diagnostics.bench.shapes import Shape
@@ -60,9 +61,8 @@ class Report:
         return json.dumps({"format": _FORMAT, "machine": self.machine, "cases": cases}, indent=1)
 
     def save(self, path: Path) -> None:
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_text(self.to_json(), encoding="utf-8")
-        partial.replace(path)
+        with replacing(path) as draft:
+            draft.write_text(self.to_json(), encoding="utf-8")
 
 
 def read(paths: list[Path]) -> Report:

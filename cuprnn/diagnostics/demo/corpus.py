@@ -10,7 +10,7 @@ _MOST_CHARACTERS = 10_000_000  # more than the demo gets through
 _MOST_SYMBOLS = 512  # the input is one-hot, so a step's cost grows with the alphabet
 _MOST_HELD_OUT = 20_000
 _PROSE = 0.6  # a paragraph with a smaller share of letters is a table or a grammar
-UNKNOWN = "\N{REPLACEMENT CHARACTER}"
+_UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 
 def python_topics() -> str:
@@ -25,12 +25,16 @@ def python_topics() -> str:
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
-    """The start of a file, with `UNKNOWN` for each piece that is not valid in `encoding`."""
+    """The start of a file."""
     try:
-        with path.open(encoding=encoding, errors="replace") as file:
+        with path.open(encoding=encoding) as file:
             text = file.read(_MOST_CHARACTERS)
     except LookupError:
         raise ValueError(f"there is no text encoding {encoding!r}; try utf-8, utf-16 or cp1252") from None
+    except UnicodeError:
+        raise ValueError(
+            f"{path} is not a text file in {encoding}; pass --encoding utf-16, cp1252 or whichever it has"
+        ) from None
     if "\0" in text:
         raise ValueError(f"{path} is not a text file in {encoding}; if it is UTF-16, pass --encoding utf-16")
     return text.removeprefix("\N{BYTE ORDER MARK}")
@@ -44,7 +48,7 @@ class Corpus:
             raise ValueError(f"the text has {len(text):,} characters; the demo needs {_LEAST_CHARACTERS:,}")
         self.alphabet = [symbol for symbol, _ in Counter(text).most_common()]
         if len(self.alphabet) > _MOST_SYMBOLS:
-            self.alphabet[_MOST_SYMBOLS - 1 :] = [UNKNOWN]
+            self.alphabet[_MOST_SYMBOLS - 1 :] = [_UNKNOWN]
         index = {symbol: position for position, symbol in enumerate(self.alphabet)}
         ids = np.array([index.get(symbol, _MOST_SYMBOLS - 1) for symbol in text], np.int32)
         self.training, self.held_out = np.split(ids, [-min(len(ids) // 10, _MOST_HELD_OUT)])
