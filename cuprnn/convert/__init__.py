@@ -9,6 +9,7 @@ from cuprnn.convert._guards import FileError
 from cuprnn.convert._layouts import from_arrays, to_arrays
 from cuprnn.convert._load import AssumptionWarning, inspect, load, tensors
 from cuprnn.convert._save import save
+from cuprnn.convert._wiring import Wiring
 
 if TYPE_CHECKING:
     from cuprnn.convert._live.flax import from_flax, to_flax
@@ -19,6 +20,7 @@ __all__ = [
     "AssumptionWarning",
     "FileError",
     "LayerInfo",
+    "Wiring",
     "from_arrays",
     "from_flax",
     "from_keras",

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cuprnn._arrays import Array, DType
+from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -26,6 +27,7 @@ class LayerInfo:
             refuses such a layer, unless the key is a field of `Spec` and is overridden.
         notes: How the original layer was called, where that differs from cuprnn's way.
         aliases: Other names that `load` takes for it.
+        wiring: What feeds it and what lies around it, as far as the file shows.
     """
 
     name: str
@@ -36,6 +38,7 @@ class LayerInfo:
     unsupported: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
+    wiring: Wiring = field(default_factory=Wiring)
 
 
 class Stored(NamedTuple):
@@ -69,7 +72,8 @@ class Contents(NamedTuple):
 
     `skipped` says, by name, why something that looks recurrent is not among the layers.
     `absence` gives a cause and a next step, should there be no layer at all. `format` is what people call
-    the file, where the reader knows better than its own name.
+    the file, where the reader knows better than its own name. `is_stack` says that the layers were saved as a
+    `Stack`, and stay one even if they are alike.
     """
 
     layers: Sequence[Found]
@@ -77,3 +81,4 @@ class Contents(NamedTuple):
     skipped: Mapping[str, str] = MappingProxyType({})
     absence: str = ""
     format: str = ""
+    is_stack: bool = False

@@ -12,15 +12,16 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._errors import Unsupported
-from cuprnn.convert import _select
+from cuprnn.convert import _pick, _select
 from cuprnn.convert._formats import Opened, PathLike, open_file
 from cuprnn.convert._found import LayerInfo
 from cuprnn.convert._guards import FileError, one_line
+from cuprnn.convert._pick import Model
 from cuprnn.convert._select import Choice
+from cuprnn.convert._wiring import listing
 from cuprnn.spec import activations_of
 from cuprnn.weights import Weights
 
-_NAMED = 8
 _ABSENCE = (
     "The model has none of its framework's recurrent layers. If it has a cell of its own, take the arrays "
     "from cuprnn.convert.tensors and pass them to from_arrays"
@@ -70,10 +71,8 @@ def load(
     """
     device, dtype = _arrays.as_device(device), None if dtype is None else _arrays.as_dtype(dtype)
     with open_file(path) as file:
-        chosen = choose_layers(file, layer, overrides)
-        check_stack(file, [info for _, info in chosen])
-        w = _select.stacked([read_layer(file, index, info) for index, info in chosen])
-    _warn(file, guesses([info for _, info in chosen]) + (omissions(file) if layer is None else []))
+        w, layers, _ = read_model(file, layer, overrides)
+    _warn(file, guesses(layers) + (omissions(file) if layer is None else []))
     return w if device == "cpu" and (dtype is None or dtype == w.dtype) else w.to(device, dtype)
 
 
@@ -125,40 +124,30 @@ def omissions(file: Opened) -> list[str]:
     for name, why in file.contents.skipped.items():
         names[why].append(repr(name))
     return [
-        f"{_some(those)} cannot be read as {'a layer:' if len(those) == 1 else 'layers: for each,'} {why}"
+        f"{listing(those)} cannot be read as {'a layer:' if len(those) == 1 else 'layers: for each,'} {why}"
         for why, those in names.items()
     ]
 
 
-def _some(names: list[str]) -> str:
-    rest = len(names) - _NAMED
-    return ", ".join(names[:_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+def read_model(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> Model:
+    """The chosen layers as one model, unless the file shows that it does not run them in turn."""
+    chain = choose_layers(file, layer, overrides)
+    check_stack(file, [info for _, info in chain])
+    with file.reading():
+        return _pick.model_of(file.contents, chain)
 
 
 def choose_layers(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> list[tuple[int, LayerInfo]]:
-    """The index of each chosen layer, and its description with the overrides applied."""
     _select.check_fields(overrides)
     layers = layers_of(file)
     if not layers:
         raise FileError(one_line(f"{file.path}: {absence(file)}"))
     with _about(file):
         try:
-            indices = _select.choose(layers, layer)
+            indices = _pick.indices_of(layers, layer)
         except ValueError as error:
             raise ValueError(". ".join([str(error), *omissions(file)])) from None
-        shares = _shares(overrides, [layers[index].spec.num_layers for index in indices])
-        return [(i, _select.overridden(layers[i], share)) for i, share in zip(indices, shares, strict=True)]
-
-
-def _shares(overrides: Mapping[str, Any], depths: list[int]) -> list[Mapping[str, Any]]:
-    """The overrides for each entry of a stack: all the same, but for a `merge` given per layer."""
-    merge = overrides.get("merge")
-    if not isinstance(merge, list | tuple):
-        return [overrides] * len(depths)
-    if len(merge) != sum(depths):
-        raise ValueError(f"merge must be one value or {sum(depths)}, one per layer; got {merge}")
-    merges = iter(merge)
-    return [{**overrides, "merge": [next(merges) for _ in range(depth)]} for depth in depths]
+        return _pick.chain_of(layers, indices, overrides)
 
 
 def check_stack(file: Opened, layers: list[LayerInfo]) -> None:

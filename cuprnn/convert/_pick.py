@@ -1,19 +1,29 @@
-"""Choosing among the layers of an object in memory, as `load` does among those of a file."""
+"""From the layers of a file or of a live object to one model: which of them, in which order, and whether."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert import _select
+from cuprnn.convert import _select, _wiring
 from cuprnn.convert._found import Contents, LayerInfo
-from cuprnn.convert._load import _shares
+from cuprnn.convert._wiring import Wiring
 from cuprnn.weights import Weights
 
+_APART = "Load each layer by itself, and do in your own code what the model does between them"
 
-def pick(
-    contents: Contents, layer: _select.Choice, overrides: Mapping[str, Any], *, is_stack: bool
-) -> tuple[Weights, list[LayerInfo]]:
-    """The chosen layers as one stack. With `is_stack`, no choice means all of them."""
+
+class Model(NamedTuple):
+    """Layers that run in turn. `wiring` is theirs as a whole: what feeds the first, and follows the last."""
+
+    weights: Weights
+    layers: list[LayerInfo]
+    wiring: Wiring
+
+
+def pick(contents: Contents, layer: _select.Choice, overrides: Mapping[str, Any]) -> Model:
+    """The chosen layers of an object in memory."""
     _select.check_fields(overrides)
     if contents.skipped and (layer is None or not contents.layers):
         raise Unsupported(
@@ -22,14 +32,84 @@ def pick(
     if not contents.layers:
         raise ValueError("no recurrent layer was found in it")
     infos = [found.info for found in contents.layers]
-    indices = list(range(len(infos))) if layer is None and is_stack else _select.choose(infos, layer)
-    shares = _shares(overrides, [infos[index].spec.num_layers for index in indices])
-    chosen = [_select.overridden(infos[i], share) for i, share in zip(indices, shares, strict=True)]
-    try:
-        _select.stacked_spec([info.spec for info in chosen])
-    except ValueError as error:
-        raise ValueError(f"layers {[info.name for info in chosen]} do not form one stack: {error}") from None
-    pairs = zip(indices, chosen, strict=True)
-    return _select.stacked(
-        [_select.with_spec(contents.layers[i].read(), info.spec) for i, info in pairs]
-    ), chosen
+    return model_of(contents, chain_of(infos, indices_of(infos, layer), overrides))
+
+
+def indices_of(layers: Sequence[LayerInfo], layer: _select.Choice) -> list[int]:
+    """As `choose`, but no choice means all the layers where they are known to form one plain chain."""
+    if layer is not None or len(layers) == 1:
+        return _select.choose(layers, layer)
+    cause = ""
+    if all(info.wiring.sources is not None for info in layers):
+        order = _in_order_of_calls(layers)
+        if (gap := _gap(layers, order)) is None:
+            return order
+        cause = f", which are no plain chain, since {gap}"
+    raise ValueError(
+        f"there are {len(layers)} recurrent layers{cause}; pass layer, {_select.candidates(layers)}"
+    )
+
+
+def _in_order_of_calls(layers: Sequence[LayerInfo]) -> list[int]:
+    """A model may list its layers in another order than it calls them."""
+    followers = {info.wiring.sources: index for index, info in enumerate(layers)}
+    order = [followers[()]] if () in followers else []
+    while order and (order[-1],) in followers and len(order) < len(layers):
+        order.append(followers[order[-1],])
+    return order if len(order) == len(layers) else list(range(len(layers)))
+
+
+def _gap(layers: Sequence[LayerInfo], order: Sequence[int]) -> str | None:
+    names, wirings = [info.name for info in layers], [info.wiring for info in layers]
+    return next(
+        filter(None, (_wiring.gap(names, wirings, *pair) for pair in itertools.pairwise(order))), None
+    )
+
+
+def chain_of(
+    layers: Sequence[LayerInfo], indices: Sequence[int], overrides: Mapping[str, Any]
+) -> list[tuple[int, LayerInfo]]:
+    """Each chosen layer as it runs in turn with the others, with the overrides applied."""
+    if gap := _gap(layers, indices):
+        raise ValueError(f"the layers do not form one stack: {gap}. {_APART}")
+    shares = _shares(overrides, [layers[index].spec.num_layers for index in indices])
+    chain: list[tuple[int, LayerInfo]] = []
+    is_flipped = False
+    for index, share in zip(indices, shares, strict=True):
+        info = _select.overridden(_on_flipped_time(layers[index]) if is_flipped else layers[index], share)
+        if chain and info.spec.input_size != (below := chain[-1][1]).spec.output_size:
+            raise ValueError(
+                f"the layers do not form one stack: {info.name!r} takes {info.spec.input_size} inputs, "
+                f"but {below.name!r} gives {below.spec.output_size}"
+            )
+        is_flipped ^= info.wiring.flips_y
+        chain.append((index, info))
+    return chain
+
+
+def _on_flipped_time(info: LayerInfo) -> LayerInfo:
+    """The layer that does to x in its own order what this one does to x flipped."""
+    if info.spec.bidirectional:
+        raise ValueError(
+            f"the layers do not form one stack: {info.name!r} is bidirectional, and gets its x flipped in "
+            f"time by a layer that goes backwards. {_APART}"
+        )
+    return dataclasses.replace(info, spec=dataclasses.replace(info.spec, reverse=not info.spec.reverse))
+
+
+def _shares(overrides: Mapping[str, Any], depths: list[int]) -> list[Mapping[str, Any]]:
+    """The overrides for each entry of a stack: all the same, but for a `merge` given per layer."""
+    merge = overrides.get("merge")
+    if not isinstance(merge, list | tuple):
+        return [overrides] * len(depths)
+    if len(merge) != sum(depths):
+        raise ValueError(f"merge must be one value or {sum(depths)}, one per layer; got {merge}")
+    merges = iter(merge)
+    return [{**overrides, "merge": [next(merges) for _ in range(depth)]} for depth in depths]
+
+
+def model_of(contents: Contents, chain: Sequence[tuple[int, LayerInfo]]) -> Model:
+    """Read the weights."""
+    parts = [_select.with_spec(contents.layers[index].read(), info.spec) for index, info in chain]
+    infos = [info for _, info in chain]
+    return Model(_select.stacked(parts), infos, _wiring.joined([info.wiring for info in infos]))

@@ -26,12 +26,10 @@ _FILLED_WITH_ZEROS = ("bias", "learned_state", "peephole")
 def choose(layers: Sequence[LayerInfo], layer: Choice) -> list[int]:
     """The indices that `layer` stands for."""
     if layer is None:
-        if len(layers) > 1:
-            raise ValueError(f"there are {len(layers)} recurrent layers; pass layer, {_candidates(layers)}")
-        return [0]
+        return list(range(len(layers)))
     wanted = list(layer) if isinstance(layer, list | tuple | range) else [layer]
     if not wanted:
-        raise ValueError(f"layer is an empty list; it takes {_candidates(layers)}")
+        raise ValueError(f"layer is an empty list; it takes {candidates(layers)}")
     return [_index_of(layers, one) for one in wanted]
 
 
@@ -47,7 +45,7 @@ def _index_of(layers: Sequence[LayerInfo], layer: Any) -> int:
     if isinstance(layer, str):
         matches = _named(layers, layer)
         if len(matches) > 1:
-            raise ValueError(f"layer {layer!r} is ambiguous; pass {_candidates(layers, matches)}")
+            raise ValueError(f"layer {layer!r} is ambiguous; pass {candidates(layers, matches)}")
         if matches:
             return matches[0]
     elif isinstance(layer, bool) or not isinstance(layer, int | np.integer):
@@ -56,7 +54,7 @@ def _index_of(layers: Sequence[LayerInfo], layer: Any) -> int:
         return int(layer) % len(layers)
     nearest = difflib.get_close_matches(str(layer), [info.name for info in layers], n=1)
     hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-    raise ValueError(f"there is no layer {layer!r}{hint}; pass {_candidates(layers)}")
+    raise ValueError(f"there is no layer {layer!r}{hint}; pass {candidates(layers)}")
 
 
 def _named(layers: Sequence[LayerInfo], name: str) -> list[int]:
@@ -73,7 +71,7 @@ def _named(layers: Sequence[LayerInfo], name: str) -> list[int]:
     )
 
 
-def _candidates(layers: Sequence[LayerInfo], indices: Sequence[int] | None = None) -> str:
+def candidates(layers: Sequence[LayerInfo], indices: Sequence[int] | None = None) -> str:
     indices = range(len(layers)) if indices is None else indices
     listed = ", ".join(f"{index}: {layers[index].name!r}" for index in indices[:_LISTED])
     more = f" and {len(indices) - _LISTED} more that `inspect` lists" if len(indices) > _LISTED else ""

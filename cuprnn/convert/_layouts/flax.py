@@ -7,6 +7,7 @@ import numpy as np
 
 from cuprnn._errors import Unsupported
 from cuprnn.convert._assemble import Part, both_biases, parts_of, refuse_unless, single_bias
+from cuprnn.convert._combine import in_sequence
 from cuprnn.convert._flax_tree import GATE_NAMES, SIDES, find_layers, leaves_of
 from cuprnn.convert._pick import pick
 from cuprnn.spec import Spec, check_choice
@@ -20,7 +21,8 @@ def from_arrays(tree: Any, /, **spec: Any) -> Weights:
     """Every cell in the tree, as one stack. Activations are Flax's defaults unless given."""
     if not isinstance(tree, Mapping):
         raise TypeError(f"the flax layout is a tree of parameters; got {type(tree).__name__}")
-    return pick(find_layers(leaves_of(tree)), None, spec, is_stack=True)[0]
+    contents = find_layers(leaves_of(tree))
+    return pick(contents._replace(layers=in_sequence(contents.layers)), None, spec).weights
 
 
 def to_arrays(w: Weights, api: str = "linen") -> dict[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._combine import amended, respecified
+from cuprnn.convert._combine import amended, in_sequence, respecified
 from cuprnn.convert._flax_tree import SIDES, Path, find_layers, leaves_of
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import require
@@ -46,7 +46,9 @@ def from_flax(
     module = None if isinstance(source, Mapping) else source
     leaves = leaves_of(source if module is None else _parameters(module, variables))
     contents = find_layers(leaves | _shared_sides(module, leaves), functools.partial(_refine, module))
-    w, chosen = pick(contents, layer, overrides, is_stack=_is_stack(module, contents))
+    if _is_stack(module, contents):
+        contents = contents._replace(layers=in_sequence(contents.layers))
+    w, chosen, _ = pick(contents, layer, overrides)
     for guess in guesses(chosen):
         warnings.warn(guess, AssumptionWarning, stacklevel=2)
     return w.to(device)

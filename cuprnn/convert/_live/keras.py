@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._combine import respecified
+from cuprnn.convert._combine import in_sequence, respecified
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import (
     MERGES,
@@ -56,7 +56,8 @@ def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overr
     is_stack = type(model).__name__ == "Sequential" and [f.info.name for f in layers] == _names(model)
     if is_stack and layer is None:
         layers = list(_in_input_order(layers))
-    return pick(Contents(layers, {}, skipped), layer, overrides, is_stack=is_stack)[0].to(device)
+    layers = in_sequence(layers) if is_stack else layers
+    return pick(Contents(layers, {}, skipped), layer, overrides).weights.to(device)
 
 
 def to_keras(w: Weights, **options: Any) -> Any:
