@@ -12,6 +12,7 @@ from typing import Any
 from cuprnn._errors import Unavailable
 from cuprnn.backends import disk_cache
 from cuprnn.backends.cpu.native.target import Target
+from cuprnn.backends.interruptible import interruptibly
 
 # A child must not inherit LLVM in the middle of another thread's call.
 _lock = threading.RLock()
@@ -59,21 +60,24 @@ def parsed(text: str, target: Target) -> Any:
     return module
 
 
+def object_code(text: str, target: Target) -> bytes:
+    with _lock, machine_for(target) as machine, parsed(text, target) as module:
+        return bytes(machine.emit_object(module))
+
+
 class Code:
     """Loaded machine code. Its addresses are good while it lives."""
 
     def __init__(self, text: str) -> None:
         with _lock:
             llvm, target = _llvm(), host()
-            machine = machine_for(target)
-            name = (
-                f"cpu-{hashlib.sha256(f'{llvm.llvm_version_info}{target}{text}'.encode()).hexdigest()[:40]}.o"
-            )
-            if (compiled := disk_cache.read(name)) is None:
-                compiled = machine.emit_object(parsed(text, target))
-                disk_cache.write(name, compiled)
+        name = f"cpu-{hashlib.sha256(f'{llvm.llvm_version_info}{target}{text}'.encode()).hexdigest()[:40]}.o"
+        if (compiled := disk_cache.read(name)) is None:
+            compiled = interruptibly(lambda: object_code(text, target))
+            disk_cache.write(name, compiled)
+        with _lock:
             # llvmlite's memory manager keeps code and constants within reach of each other.
-            self._engine = llvm.create_mcjit_compiler(parsed("", target), machine, use_lmm=True)
+            self._engine = llvm.create_mcjit_compiler(parsed("", target), machine_for(target), use_lmm=True)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
             self._engine.finalize_object()
 
