@@ -5,7 +5,6 @@ import functools
 import os
 import re
 import sys
-import warnings
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -120,13 +119,33 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def _plain(value: np.ndarray, name: str) -> np.ndarray:
-    if "numpy.ma" in sys.modules and np.ma.is_masked(value):
-        warnings.warn(
-            f"{name} is a numpy.ma array, and its mask is ignored. To skip steps, pass mask=: "
-            "(T, B) bool, true where a step counts",
-            stacklevel=2,
+    if has_masked_entries(value):
+        raise ValueError(
+            f"{name} is a numpy.ma array with masked entries. Fill them, as with .filled(0). To skip steps, "
+            "pass mask= to the call: bool, true where a step counts"
         )
     return np.asarray(value)
+
+
+def has_masked_entries(value: Any) -> bool:
+    return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
+
+
+def without_masked_steps(x: Any, mask: Any) -> tuple[Any, Any]:
+    """x and the mask, where the masked steps of a `numpy.ma` x have moved into the mask."""
+    if not has_masked_entries(x):
+        return x, mask
+    missing = x.mask.all(axis=-1)
+    if (partly := x.mask.any(axis=-1) != missing).any():
+        raise ValueError(
+            f"only some features of x{np.argwhere(partly)[0].tolist()} are masked in the numpy.ma array. "
+            "Fill them, as with x.filled(0), or mask the whole step"
+        )
+    if mask is None:
+        return x.data, ~missing
+    mask = as_array(mask, "mask")
+    fits = isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape[-2:] == missing.shape[-2:]
+    return x.data, mask & ~missing if fits else mask  # the call says what is wrong with it
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -161,6 +180,12 @@ def _total_memory(device: str) -> int:
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as file:
         limits.append(int(file.read()))
     return min(limit for limit in limits if limit > 0)
+
+
+def exact_sum(array: Array, axis: int | tuple[int, ...]) -> Array:
+    """In the `accumulator`'s type, with the axes kept. A float32 sum over a large batch would drift."""
+    wide = accumulator(array.dtype)
+    return array.astype(wide, copy=False).sum(axis, "float64", keepdims=True).astype(wide, copy=False)
 
 
 def keep_where(flags: Array, values: Array) -> Array:

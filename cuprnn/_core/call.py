@@ -49,6 +49,9 @@ class Call:
 
     def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
         check_weights(w)
+        if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
+            x, mask = _arrays.without_masked_steps(x, options.mask)
+            options = options._replace(mask=mask)
         self.w, self.options = w, options
         self.operator = self._checked_operator(mode)
         self.packed = x if isinstance(x, PackedSequence) else None
@@ -101,6 +104,8 @@ class Call:
             dy = dy.data
         elif self.options.batch_first:
             shape = *shape[:-3], shape[-2], shape[-3], shape[-1]
+        if _arrays.has_masked_entries(dy):  # a loss leaves those out
+            dy = dy.filled(0)
         dy = checked_array(dy, "dy", self.w, self.w.dtype)
         if dy.shape != shape:
             raise ValueError(f"dy must have y's shape, {shape}; got {dy.shape}")

@@ -1,5 +1,6 @@
 """A pass over a batch without a single step, in which the states pass through."""
 
+from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.backends import stack
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Request, Task
@@ -28,7 +29,7 @@ def backward(task: Task, memory: Memory, inputs: Inputs, request: Request) -> No
     adding = Cotangents(None, [], None, accumulate=True, scale=request.scale)
     for index, target in _learned(task, memory, request.dw).items():
         if (part := dfinal[index]) is not None:
-            stack.store_gradient(adding, target, part.astype(task.wide_dtype).sum(axis=-2, keepdims=True))
+            stack.store_gradient(adding, target, _arrays.exact_sum(part, -2))
 
 
 def _learned(task: Task, memory: Memory, flat: Buffer) -> dict[int, Array]:

@@ -124,6 +124,5 @@ def summed_to(gradient: Array, given: Array | None) -> Array:
     if given.size != gradient.size:
         sizes = (1,) * (gradient.ndim - given.ndim) + given.shape
         spread = tuple(axis for axis, size in enumerate(sizes) if size != gradient.shape[axis])
-        total = gradient.astype(_arrays.accumulator(gradient.dtype), copy=False).sum(axis=spread)
-        gradient = total.astype(gradient.dtype, copy=False)
+        gradient = _arrays.exact_sum(gradient, spread).astype(gradient.dtype, copy=False)
     return gradient.reshape(given.shape)

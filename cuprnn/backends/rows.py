@@ -211,7 +211,7 @@ class _Member:
             return
         cotangents.accumulate = True  # the back end has written the share that comes from resets
         for index, name in self._learned():
-            total = dstates[index].astype(self._task.wide_dtype).sum(axis=1, keepdims=True)
+            total = _arrays.exact_sum(dstates[index], 1)
             stack.store_gradient(cotangents, cotangents.dw[name], total)
 
     def as_rows(self, buffer: Buffer) -> Array | None:

@@ -180,3 +180,16 @@ def test_a_refused_backward_does_not_spend_the_tape():
     with pytest.raises(ValueError, match="dy"):
         cuprnn.backward(tape, case.dy[1:])
     assert_same_bits(named(y, state, *cuprnn.backward(tape, case.dy, case.dstate)), run(case, CPU))
+
+
+@everywhere
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("learned", [False, True])
+def test_the_gradient_of_a_shared_state_is_accurate_in_a_large_batch(learned, steps, target):
+    """Equal rows make a float32 sum drift the most."""
+    sizes = {"input_size": 2, "hidden_size": 4, "size": 1, "steps": steps}
+    one = random_case("gru", precision="float32", learned_state=learned, **sizes)
+    many = one.mapped(lambda array: array.repeat(65_536, axis=1)).but(state=None if learned else one.state)
+    name = "dw.h0" if learned else "dh"
+    expected = run(widened(one.but(state=many.state)), CPU)[name]
+    assert_close(run(many, target)[name], 65_536 * expected, "float32")

@@ -207,7 +207,23 @@ assert not {"cupy", "torch", "jax", "keras", "click", "cuprnn.convert"} & set(sy
     subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)
 
 
-def test_the_mask_of_a_masked_array_is_not_dropped_without_a_word():
-    case = random_case()
-    with pytest.warns(UserWarning, match="mask="):
+@pytest.mark.parametrize("options", [{}, {"batch_first": True}, {"mask": True}, {"ensemble": 2}], ids=str)
+def test_the_masked_steps_of_a_masked_array_are_left_out(options):
+    case = random_case(**options).to(CPU)
+    missing = np.random.default_rng(0).random(case.x.shape[:2]) < 0.4
+    x = np.ma.masked_equal(np.where(missing[..., None], -999, case.x), -999)
+    assert_same_bits(
+        run(case.but(x=x), CPU), run(case.but(mask=case.options.get("mask", True) & ~missing), CPU)
+    )
+
+
+def test_masked_entries_of_dy_are_zeros_and_others_are_refused():
+    case = random_case().to(CPU)
+    dy = np.ma.masked_less(case.dy, 0)
+    assert_same_bits(run(case.but(dy=dy), CPU), run(case.but(dy=np.maximum(case.dy, 0)), CPU))
+    with pytest.raises(ValueError, match=r"only some features of x\[0, 0\]"):
         cuprnn.infer(case.w, np.ma.masked_less(case.x, 0))
+    with pytest.raises(ValueError, match=r"state\.h is a numpy\.ma array"):
+        cuprnn.infer(case.w, case.x, np.ma.masked_less(case.state.h, 0))
+    with pytest.raises(ValueError, match="masked entries"):
+        cuprnn.pad_sequence([np.ma.masked_less(case.x[:, 0], 0)])

@@ -66,7 +66,7 @@ class Direction:
             _write([array for group in groups for array in group], rows, results[len(dnew) :])
         _write(dinitial, self._index, dstates)
         dfeeds, dvectors, operands, dproducts = groups
-        dvectors = [each.sum(axis=0, keepdims=True, dtype="float64").astype(self._dtype) for each in dvectors]
+        dvectors = [_arrays.exact_sum(each, 0) for each in dvectors]
         found = LoopGradients(dfeeds, dvectors, operands, dproducts)
         return self._outer.backward(found, cotangents, self._layer > 0 or cotangents.need_x)
 
