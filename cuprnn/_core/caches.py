@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from cuprnn import _arrays, backends
-from cuprnn._core import choice
+from cuprnn._core import choice, seal
 from cuprnn._errors import OutOfMemory, format_bytes
 from cuprnn.backends import batch as batches
 from cuprnn.backends.batch import Batch
@@ -68,6 +68,7 @@ def run_on(device: str, batch: Batch, work: Callable[..., Result], *arguments: A
     try:
         if device == "cpu":
             return work(*arguments)
+        seal.raise_if_broken()
         with _arrays.on_device(device):
             stream = _arrays.cupy().cuda.get_current_stream()
             if not (stream.ptr and stream.is_capturing()):  # the default stream cannot be captured

@@ -68,6 +68,11 @@ def rule_out(name: str, task: Task, error: Exception) -> None:
     estimate.cache_clear()
 
 
+def is_ruled_out(task: Task, name: str) -> bool:
+    """For no name, whether any back end is."""
+    return bool(_ruled_out) and any(name in ("", each) for each in _ruled_out.get(task, ()))
+
+
 def _warn_of_fallback(task: Task, batch: Batch) -> None:
     """Say, once for each set of reasons, that a GPU is running the slow path."""
     steps = most_steps(batch.steps.bit_length())

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cuprnn import backends
+from cuprnn import _arrays, backends
 from cuprnn._arrays import DType
 from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice, empty
@@ -147,10 +147,10 @@ class Operator:
             choice.rule_out(name, task, error)
         return self.forward(memory, inputs, outputs, tape)
 
-    def backward(self, memory: Memory, inputs: Inputs, saved: Saved, request: Request) -> None:
-        """Write the gradients that `request` has room for. `inputs` are those of `forward`.
+    def backward(self, memory: Memory, inputs: Inputs, saved: Saved, request: Request) -> bool:
+        """Write the gradients that `request` has room for. `inputs` are those of `forward`, unchanged.
 
-        The values of x, the weights and the states must be unchanged. Those of the flags are not read.
+        Returns whether it read the states and the flags too, and not only x and the weights.
         """
         batch, task = (
             inputs.batch,
@@ -158,11 +158,28 @@ class Operator:
         )
         if not batch.rows:
             memory.call(empty.backward, task, memory, inputs, request)
-            return
+            return False
         if request.truncate is not None and request.truncate >= batch.steps:
             request = request._replace(truncate=None)
         name = saved.backend or choice.choose(task, batch, self.backend, self.deterministic, memory)
-        backends.get(name).backward(task, self.rates, memory, inputs, saved, request)
+        # A tape without a name may be from a back end that has been ruled out since.
+        if self.backend != "auto" or not choice.is_ruled_out(task, saved.backend):
+            try:
+                backends.get(name).backward(task, self.rates, memory, inputs, saved, request)
+                return name == "cudnn"
+            except Unavailable as error:
+                if self.backend != "auto":
+                    raise
+                choice.rule_out(name, task, error)
+        again = self.forward(memory, inputs, memory.call(self._room_for_outputs, memory, inputs))
+        self.backward(memory, inputs, again, request)
+        return True
+
+    def _room_for_outputs(self, memory: Memory, inputs: Inputs) -> Outputs:
+        batch, xp = inputs.batch, _arrays.namespace_on(self.device)
+        y, states = self.shapes(batch.padded_steps, batch.size, batch.rows if inputs.packed else None)
+        y, *states = map(memory.adopt, map(xp.empty, (y, *states), (self.dtype, *self.state_dtypes)))
+        return Outputs(y, states)
 
     def task(self, mask: bool, reset: bool, states: Sequence[Any]) -> Task:
         learned = tuple([state is None for state in states]) if self.spec.learned_state else ()

@@ -7,6 +7,7 @@ from cuprnn._arrays import Array
 from cuprnn._core import caches
 from cuprnn._core.call import Call
 from cuprnn._core.operator import Outputs, Request
+from cuprnn._core.seal import GpuSeal, HostSeal
 from cuprnn._core.state import as_state, summed_to
 from cuprnn._errors import Error
 from cuprnn.backends import stack
@@ -16,7 +17,8 @@ from cuprnn.backends.memory import memory_on
 class Tape:
     """What `forward` keeps for `backward`.
 
-    It borrows w, x and the state: do not write to them before its last backward.
+    It borrows w, x and the state. Where `backward` finds that one of them was written to, it raises, or on
+    a GPU gives NaN and has the next call raise.
 
     Attributes:
         backend: The name of the back end that ran.
@@ -45,13 +47,14 @@ class Tape:
     def _open(self) -> "Record":
         if self._record is None:
             raise Error("this tape is spent. Pass retain=True to every backward but the last")
+        self._record.seal.check_before()
         return self._record
 
 
 class Record:
     """The content of a tape."""
 
-    __slots__ = ("call", "inputs", "last", "memory", "saved", "stream")
+    __slots__ = ("call", "inputs", "last", "memory", "saved", "seal", "stream")
 
     def __init__(self, call: Call) -> None:
         self.call, self.inputs, self.memory = call, call.inputs(), memory_on(call.w.device)
@@ -62,7 +65,10 @@ class Record:
         call, spec = self.call, self.call.w.spec
         y, states = self.memory.empty(call.shapes.y, call.w.dtype), self._empty_states()
         self.saved = call.operator.forward(self.memory, self.inputs, Outputs(y, states))
-        self.stream = self.memory.stream()
+        if call.operator.mode == "train":
+            inputs, seal = self.inputs, HostSeal if call.w.device == "cpu" else GpuSeal
+            self.seal = seal((inputs.weights, inputs.x, *inputs.states, inputs.mask, inputs.reset))
+            self.stream = self.memory.stream()
         if call.options.output == "all":
             return call.to_caller(y), as_state(spec, states)
         tops = [states[0][..., index, :, :] for index in range(-spec.directions, 0)]
@@ -71,12 +77,8 @@ class Record:
 
     def backward(self, request: Request, need_x: bool, need_state: bool) -> tuple[Any, Any]:
         """dx and dstate. `request` comes with dy and dfinal as the caller gave them, and without room."""
-        call, memory, dy, dfinal = (
-            self.call,
-            self.memory,
-            request.dy,
-            self.call.full_size(list(request.dfinal)),
-        )
+        call, memory, dy = self.call, self.memory, request.dy
+        dfinal = call.full_size(list(request.dfinal))
         if dy is not None and call.options.output == "last":
             dfinal[0], dy = self._with_last(dfinal[0], dy), None
         elif dy is not None:
@@ -84,10 +86,9 @@ class Record:
         dx = memory.empty(self.inputs.x.shape, call.w.dtype) if need_x else None
         dstates = self._empty_states() if need_state else None
         request = Request(dy, dfinal, request.dw, dx, dstates, *request[5:])
-        call.operator.backward(memory, self.inputs, self.saved, request)
-        if (
-            memory.stream() != self.stream
-        ):  # forward's pool must not reuse the tape while this stream reads it
+        all_were_read = call.operator.backward(memory, self.inputs, self.saved, request)
+        self.seal.check_after((request.dw, dx, *(dstates or ())), all_were_read)
+        if memory.stream() != self.stream:  # forward's pool must not reuse the tape while this one reads it
             caches.hold_until_done(self)
         dstate = dstates and as_state(call.w.spec, list(map(summed_to, dstates, call.state)))
         return None if dx is None else call.to_caller(dx), dstate

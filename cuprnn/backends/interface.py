@@ -94,7 +94,7 @@ class Rates(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """A back end never writes to these. Backward gets the same again, but may get `None` for the flags.
+    """A back end never writes to these. Backward gets the same again, but takes the flags from the tape.
 
     Attributes:
         weights: The flat vector.
@@ -204,7 +204,8 @@ class Backend(Protocol):
 
     def backward(
         self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, saved: Saved, request: Request
-    ) -> None: ...
+    ) -> None:
+        """If it raises `Unavailable`, it has added nothing to dw."""
 
     def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
         """A short way for one step of inference on these arrays, or why there is none."""

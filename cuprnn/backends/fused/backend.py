@@ -188,7 +188,17 @@ class Fused:
         given += [
             0 if part is None else address(part) for part in (*dfinal, *(dstates or [None] * len(dfinal)))
         ]
-        recording.run(rates, memory, inputs, given)
+        if not accumulate or recording.has_run:
+            recording.run(rates, memory, inputs, given)
+            return
+        # The driver may refuse a kernel at its first launch, when the layers above have added to dw.
+        before = memory.call(lambda: memory.array(dw).copy())
+        try:
+            recording.run(rates, memory, inputs, given)
+        except Unavailable:
+            memory.call(lambda: memory.array(dw).__setitem__(..., before))
+            raise
+        recording.has_run = True
 
     def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
         kernel = step_kernel_of(program_of(task))

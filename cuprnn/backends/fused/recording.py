@@ -73,6 +73,7 @@ class Recording:
         self._draws = task.dropout or task.recurrent_dropout or task.zoneout or task.loop(0).cell.draws
         self._has_tables = setting.ragged or not setting.in_order
         self._scripts: dict[Any, Script] = {}
+        self.has_run = False
 
         # A deep GEMM wants room to split its depth.
         arrays = program.layers[0].storage.arrays.values()

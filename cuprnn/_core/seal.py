@@ -1,0 +1,123 @@
+"""Noticing that an array was written to between forward and backward, without a copy or a wait.
+
+A small array is compared whole. Of a large one a sample is: runs that are evenly spread, and the end, where
+a model's vectors lie. A seal is of contiguous arrays: w, x, and then those that backward reads only at times.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array
+from cuprnn._errors import Error
+
+_SAMPLE_BYTES, _RUNS, _RUN_BYTES = 16 << 10, 96, 128
+_TAIL_BYTES = _SAMPLE_BYTES - _RUNS * _RUN_BYTES
+_THREADS = 512
+_ALWAYS_READ = 2
+_NAMES = "w", "x", "the initial state, mask or reset"
+_BYTE, _UNCHANGED = np.dtype("uint8"), bytes(len(_NAMES))
+
+_changed = memoryview(_UNCHANGED)  # a flag for each name; GPUs write to it, once `_changed_at` has pinned it
+
+
+class HostSeal:
+    __slots__ = ("_arrays", "_samples")
+
+    def __init__(self, arrays: Sequence[Array | None]) -> None:
+        self._arrays, self._samples = arrays, list(map(_sample, arrays))
+
+    def check_before(self) -> None:
+        self._check(range(_ALWAYS_READ))
+
+    def check_after(self, results: Sequence[Array | None], all_were_read: bool) -> None:
+        if all_were_read:
+            self._check(range(_ALWAYS_READ, len(self._arrays)))
+
+    def _check(self, indices: range) -> None:
+        for index in indices:
+            if _sample(self._arrays[index]) != self._samples[index]:
+                raise Error(_message(index))
+
+
+class GpuSeal:
+    """It works on the current stream, so its answer comes too late to be raised at once."""
+
+    __slots__ = ("_checksums", "_launch", "_spans")
+
+    def __init__(self, arrays: Sequence[Array | None]) -> None:
+        self._spans, self._launch = _spans(arrays), _launcher(len(arrays))
+        self._checksums = _arrays.cupy().cuda.alloc(4 * _THREADS * len(arrays))
+        self._launch(len(arrays), self._checksums.ptr, 0, self._spans)
+
+    def check_before(self) -> None:
+        """That would take a wait."""
+
+    def check_after(self, results: Sequence[Array | None], all_were_read: bool) -> None:
+        """Where an array has changed, the results become NaN, and `raise_if_broken` then raises."""
+        blocks = len(self._spans) // 2 if all_were_read else _ALWAYS_READ
+        self._launch(blocks, self._checksums.ptr, _changed_at(), self._spans + _spans(results))
+
+
+def raise_if_broken() -> None:
+    """For the start of a call on a GPU."""
+    if _changed != _UNCHANGED:
+        index, _changed[:] = bytes(_changed).index(1), _UNCHANGED
+        raise Error(f"an earlier backward gave gradients of NaN, because {_message(index)}")
+
+
+def _message(index: int) -> str:
+    return (
+        f"{_NAMES[min(index, _ALWAYS_READ)]} was written to between forward and backward, and the gradient "
+        "needs the old values. Write to it after the tape's last backward, or give forward a copy"
+    )
+
+
+def _sample(array: np.ndarray | None) -> bytes:
+    if array is None:
+        return b""
+    gap = array.nbytes - _SAMPLE_BYTES
+    if gap <= 0:
+        return array.tobytes()
+    runs = np.ndarray((_RUNS, _RUN_BYTES), _BYTE, array, 0, (_RUN_BYTES + gap // _RUNS, 1))
+    return runs.tobytes() + np.ndarray(_TAIL_BYTES, _BYTE, array, array.nbytes - _TAIL_BYTES).tobytes()
+
+
+def _spans(arrays: Sequence[Array | None]) -> list[int]:
+    words: list[int] = []
+    for array in arrays:
+        words += (0, 0) if array is None else (array.data.ptr, array.nbytes)
+    return words
+
+
+@functools.cache
+def _changed_at() -> int:
+    global _changed
+    pinned = _arrays.cupy().cuda.alloc_pinned_memory(len(_NAMES))
+    _changed = memoryview(pinned).cast("B")[: len(_NAMES)]
+    _changed[:] = _UNCHANGED
+    return int(pinned.ptr)
+
+
+@functools.cache
+def _launcher(arrays: int) -> Callable[[int, int, int, list[int]], None]:
+    """For a seal of so many arrays. Backward has no more results than that."""
+    macros = {"MOST": arrays, "THREADS": _THREADS, "RUNS": _RUNS, "RUN_BYTES": _RUN_BYTES}
+    options = tuple(f"-D{name}={value}" for name, value in (macros | {"SAMPLE_BYTES": _SAMPLE_BYTES}).items())
+    source = Path(__file__).with_suffix(".cu").read_text("utf-8")
+    kernel, layout = (
+        _arrays.cupy().RawKernel(source, "cuprnn_seal", options),
+        struct.Struct(f"{2 + 4 * arrays}Q"),
+    )
+    kind, zeros = np.dtype([("words", np.uint64, 2 + 4 * arrays)]), [0] * 4 * arrays
+
+    def launch(blocks: int, checksums: int, changed: int, spans: list[int]) -> None:
+        arguments = np.frombuffer(layout.pack(checksums, changed, *spans, *zeros[len(spans) :]), kind)
+        kernel((blocks,), (_THREADS,), (arguments,))
+
+    _changed_at()  # now, since no memory can be pinned while backward is captured
+    return launch
