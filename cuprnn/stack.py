@@ -204,6 +204,15 @@ def parts_in(w: object, name: str = "w") -> tuple[Weights, ...]:
     return (w,)
 
 
+def refuse_stack(w: object, function: str) -> None:
+    """For a `function` that takes only plain weights."""
+    if isinstance(w, Stack):
+        raise TypeError(
+            f"{function} takes one part of a Stack at a time. Write [{function}(part) for part in w.parts], "
+            "and run each on the y of the one before"
+        )
+
+
 def _views(parts: Iterable[Weights], flat: Array) -> tuple[Weights, ...]:
     start = 0
     return tuple(part._like(flat[start : (start := start + part.flat.size)]) for part in parts)

@@ -4,16 +4,17 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from cuprnn import _arrays
+from cuprnn._arrays import Array
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Call, Options, random_seed
-from cuprnn._core.state import checked_state
+from cuprnn._core.state import as_state, checked_state
 from cuprnn._core.tape import Record, Tape
 from cuprnn._errors import Error
 from cuprnn.backends import noise
 from cuprnn.backends.interface import Mode, Rates
 from cuprnn.backends.problem import Problem
 from cuprnn.spec import check_rate, check_seed
-from cuprnn.stack import Stack
+from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
 _GOLDEN = 0x9E3779B97F4A7C15  # odd, so that no two parts get one seed
@@ -65,6 +66,15 @@ def split_state(w: Weights | Stack, state: Any, name: str = "state") -> Sequence
 def joined_state(w: Weights | Stack, states: Sequence[Any]) -> Any:
     """The inverse of `split_state`."""
     return tuple(states) if isinstance(w, Stack) else states[0]
+
+
+def mapped_state(w: Weights | Stack, state: Any, change: Callable[[int, Array], Array]) -> Any:
+    """A whole state with `change(index, array)` for each array. h has the index 0."""
+    states = [
+        as_state(part.spec, [change(index, array) for index, array in enumerate(own) if array is not None])
+        for part, own in zip(parts_in(w), split_state(w, state), strict=True)
+    ]
+    return joined_state(w, states)
 
 
 def run(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
 
@@ -11,16 +10,17 @@ import numpy as np
 from cuprnn import _arrays, functional
 from cuprnn._arrays import Array
 from cuprnn._core.call import random_seed
-from cuprnn._core.state import as_state
+from cuprnn._core.in_turn import mapped_state, seed_of_part, split_state
 from cuprnn._errors import Error, Unsupported
-from cuprnn.functional import State, Tape
+from cuprnn.functional import Tape
 from cuprnn.layers._settings import Settings
 from cuprnn.packing import PackedSequence
-from cuprnn.spec import Spec, check_flag, check_integer, has_noise
+from cuprnn.spec import Spec, activations_of, check_flag, check_integer, has_noise
+from cuprnn.stack import Stack, StackSpec, parts_in
 from cuprnn.weights import Weights, drawn, init
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
-_FIXED = tuple(field.name for field in dataclasses.fields(Spec))
+_FIXED = (*(field.name for field in dataclasses.fields(Spec)), "nonlinearity", "dtype", "device")
 
 
 class Layer:
@@ -66,58 +66,63 @@ class Layer:
         self._adopt(init(cell, input_size, hidden_size, **options), settings, options.get("seed"))
 
     @classmethod
-    def from_weights(cls, w: Weights, *, seed: int | None = None, **options: Any) -> Self:
+    def from_weights(cls, w: Weights | Stack, *, seed: int | None = None, **options: Any) -> Self:
         """A layer around `w` itself, not a copy. `options` are the constructor's, less those of `Spec`.
 
-        `Layer.from_weights` and `Recurrent.from_weights` take any cell.
+        `Layer.from_weights` and `Recurrent.from_weights` take any cell, and any `Stack`.
         """
-        if not isinstance(w, Weights):
-            raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
-        family = w.spec.cell.partition("_")[0].upper() if isinstance(w.spec.cell, str) else "Recurrent"
+        cells = [part.spec.cell for part in parts_in(w)]
+        families = {
+            cell.partition("_")[0].upper() if isinstance(cell, str) else "Recurrent" for cell in cells
+        }
+        family = families.pop() if len(families) == 1 else "Recurrent"
         if hasattr(cls, "_cell") and not cls._cell.upper().startswith(family):
-            raise ValueError(f"w is for the cell {w.spec.cell!r}; use {family}.from_weights")
+            raise ValueError(f"w is for the cell {', '.join(map(repr, cells))}; use {family}.from_weights")
         layer = cls.__new__(cls)
         layer._adopt(w, Settings(**options), seed)
         return layer
 
-    def _adopt(self, w: Weights, settings: Settings, seed: int | None) -> None:
+    def _adopt(self, w: Weights | Stack, settings: Settings, seed: int | None) -> None:
         settings.check_against(w)
         self._weights, self._settings, self.training = w, settings, True
+        self._grad: Weights | Stack | None = None
+        self._state: Any = None
+        self._reseed(seed)
+        self.forget()
+
+    def _reseed(self, seed: int | None) -> None:
         # Spawned, so that the masks are independent of the weights that the same seed drew.
-        seed = None if seed is None else check_integer("seed", seed, 0)
-        self._seeds = None if seed is None else np.random.default_rng(seed).spawn(1)[0]
-        self._grad: Weights | None = None
-        self._state: State | None = None
-        self._last_call: Tape | Callable[[], Tape] | None = None
+        self._seeds = (
+            None if seed is None else np.random.default_rng(check_integer("seed", seed, 0)).spawn(1)[0]
+        )
 
     @property
-    def spec(self) -> Spec:
+    def spec(self) -> Spec | StackSpec:
         """The function that the layer computes."""
         return self._weights.spec
 
     @property
-    def weights(self) -> Weights:
+    def weights(self) -> Weights | Stack:
         """The parameters. Assigning weights of the same spec copies them in."""
         return self._weights
 
     @weights.setter
-    def weights(self, w: Weights) -> None:
-        if not isinstance(w, Weights):
-            raise TypeError(f"weights must be cuprnn.Weights; got {type(w).__name__}")
+    def weights(self, w: Weights | Stack) -> None:
+        parts_in(w, "weights")
         if w.spec != self.spec:
             raise ValueError(f"weights must have the layer's spec, {self.spec}; got {w.spec}")
         self._weights.flat = w.flat
 
     @property
-    def grad(self) -> Weights:
+    def grad(self) -> Weights | Stack:
         """The sum of the weights' gradients since `zero_grad`. float32 when the weights are a half type."""
         if self._grad is None:  # a layer that only infers never pays for one
-            w = self._weights
-            self._grad = Weights.zeros(w.spec, dtype=_arrays.accumulator(w.dtype), device=w.device)
+            w: Any = self._weights
+            self._grad = type(w).zeros(w.spec, dtype=_arrays.accumulator(w.dtype), device=w.device)
         return self._grad
 
     @property
-    def state(self) -> State | None:
+    def state(self) -> Any:
         """What a stateful layer's next call starts from. `None` after `reset_state`."""
         return self._state
 
@@ -130,32 +135,34 @@ class Layer:
         mask: Array | None = None,
         reset: Array | None = None,
         seed: int | None = None,
-    ) -> tuple[Any, State]:
+    ) -> tuple[Any, Any]:
         """Run as `cuprnn.forward` does, and return y and the final state. Calling the layer does the same.
 
-        A `state` that is passed replaces the carried one. Until `backward`, do not write to the
-        weights, the arguments or y.
+        A `state` that is passed replaces the carried one.
         """
         settings, w = self._settings, self._weights
-        self._last_call = None  # its memory then serves this call
+        self._evaluation = None
+        if self.training:
+            self._tape = None  # its memory then serves this call
         if state is None and self._state is not None:
             state = self._carried_state(x)
         if settings.computed_in(w) != w.dtype:
             w = w.to(dtype=settings.compute_dtype)
         options = settings.options(self.training)
         options.update(lengths=lengths, mask=mask, reset=reset)
-        if seed is None and (self.training or has_noise(w.spec)):
+        if seed is None and (self.training or any(has_noise(part.spec) for part in parts_in(w))):
             seed = random_seed() if self._seeds is None else int(self._seeds.integers(1 << 63))
         if self.training:
-            y, final, self._last_call = functional.forward(w, x, state, seed=seed, **options)
+            y, final, self._tape = functional.forward(w, x, state, seed=seed, **options)
         else:
             y, final = functional.infer(w, x, state, seed=seed, **options)
-            self._last_call = functools.partial(_run_again, w, x, state, seed=seed, **options)
+            self._evaluation = functools.partial(_run_again, w, x, state, seed=seed, **options)
         if settings.stateful:
-            self._state = final
+            with _arrays.on_device(w.device):
+                self._state = mapped_state(w, final, lambda _, array: array.copy())
         return y, final
 
-    def __call__(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, State]:
+    def __call__(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
         return self.forward(x, state, **options)
 
     def backward(
@@ -171,19 +178,25 @@ class Layer:
         """Add the latest call's weight gradient to `grad`, and return dx and dstate.
 
         The arguments are those of `cuprnn.backward`; leave `"w"` out of `need` for frozen weights.
-        A call in evaluation mode kept no tape, so it is run once more first.
+        A training call waits for its `backward` while others run in evaluation mode. Such a call kept
+        no tape, so to go back through it, it is run once more first.
 
         Raises:
-            Error: There is no call to go back through.
+            Error: There is no call to go back through, or it is not clear which is meant.
         """
         need = (need,) if isinstance(need, str) else tuple(need)
-        tape, into = self._tape(), self.grad if "w" in need else None
+        tape, into = self._waiting(), self.grad if "w" in need else None
         _, dx, dstate = functional.backward(
             tape, dy, dstate, into=into, scale=scale, truncate=truncate, retain=retain, need=need
         )
         if not retain:
-            self._last_call = None
+            self.forget()
         return dx, dstate
+
+    def forget(self) -> None:
+        """Let go of the calls that `backward` could go back through, and of their memory."""
+        self._tape: Tape | None = None
+        self._evaluation: Tape | Callable[[], Tape] | None = None
 
     def zero_grad(self) -> None:
         """Set `grad` to zero, in place."""
@@ -205,14 +218,16 @@ class Layer:
         w = self._weights.to(device, dtype)
         self._settings.check_against(w)
         grad = None if self._grad is None else self._grad.to(w.device, _arrays.accumulator(w.dtype))
-        state = self._state_for(w, w.device)
-        self._weights, self._grad, self._state, self._last_call = w, grad, state, None
+        self._weights, self._grad, self._state = w, grad, self._state_for(w, w.device)
+        self.forget()
         return self
 
     def reset_parameters(self, seed: int | None = None) -> None:
         """Draw the weights anew, in place, as `cuprnn.init` does."""
-        self.weights = drawn(self.spec, self._weights.dtype, "cpu", seed)
-        self._last_call = None
+        for index, part in enumerate(parts_in(self._weights)):
+            own = seed if seed is None or not index else seed_of_part(seed, index)
+            part.flat = drawn(part.spec, part.dtype, "cpu", own).flat
+        self.forget()
 
     def reset_state(self) -> None:
         """Forget the carried state. To restart single sequences, pass `reset` to a call."""
@@ -227,16 +242,14 @@ class Layer:
         if name in _SETTINGS and "_settings" in vars(self):
             settings = dataclasses.replace(self._settings, **{name: value})
             settings.check_against(self._weights)
-            vars(self).pop(name, None)  # an old pickle's attribute would hide the option
             self._settings = settings
             self._state = self._state_for(self._weights, self._weights.device) if settings.stateful else None
-        else:
-            if name in _FIXED and "_weights" in vars(self) and value != getattr(self.spec, name):
-                warnings.warn(
-                    f"{name} is part of the layer's spec, so setting it has no effect; make a new layer",
-                    stacklevel=2,
-                )
-            super().__setattr__(name, value)
+            return
+        if name in _FIXED and "_weights" in vars(self):
+            _refuse_change(self._weights, name, value)
+        elif name == "seed":
+            self._reseed(value)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         w = self._weights
@@ -248,27 +261,32 @@ class Layer:
         return vars(self) | {
             "_settings": dataclasses.asdict(self._settings),
             "_state": None if state is None else tuple(state),
-            "_last_call": None,
+            "_tape": None,
+            "_evaluation": None,
         }
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields, _settings=Settings(**fields["_settings"]))
+        # A pickle of 0.1 may hold an attribute that would hide the option of that name.
+        kept = {name: value for name, value in fields.items() if name not in (*_SETTINGS, "_last_call")}
+        vars(self).update(kept, _settings=Settings(**fields["_settings"]))
         self._state = self._state_for(self._weights, self._weights.device)
+        self.forget()
 
-    def _state_for(self, w: Weights, device: str) -> State | None:
+    def _state_for(self, w: Weights | Stack, device: str) -> Any:
         """The carried state on `device`, in the types that a call with `w` takes."""
         if self._state is None:
             return None
         dtype = self._settings.computed_in(w)
-        with _arrays.on_device(device):
-            first, *others = (_arrays.to_device(part, device) for part in self._state if part is not None)
-            return as_state(
-                w.spec, [first.astype(dtype), *(part.astype(_arrays.accumulator(dtype)) for part in others)]
-            )
 
-    def _carried_state(self, x: Any) -> State:
-        assert self._state is not None
-        carried, size = self._state[0].shape[-2], _batch_size(x, self._settings.batch_first)
+        def moved(index: int, array: Array) -> Array:
+            return _arrays.to_device(array, device).astype(_arrays.accumulator(dtype) if index else dtype)
+
+        with _arrays.on_device(device):
+            return mapped_state(w, self._state, moved)
+
+    def _carried_state(self, x: Any) -> Any:
+        carried = split_state(self._weights, self._state)[0][0].shape[-2]
+        size = _batch_size(x, self._settings.batch_first)
         if size not in (None, carried):
             raise ValueError(
                 f"x has B = {size}, but the layer carries the state of {carried} sequences. "
@@ -276,15 +294,38 @@ class Layer:
             )
         return self._state
 
-    def _tape(self) -> Tape:
-        if self._last_call is None:
+    def _waiting(self) -> Tape:
+        """The tape of the call that `backward` means."""
+        if self._tape is not None:
+            if self._evaluation is not None and not self.training:
+                raise Error(
+                    "backward could mean the call in training mode that still waits for it, or the later one "
+                    "in evaluation mode. For the first, call train(); for the second, run it after forget()"
+                )
+            return self._tape
+        if self._evaluation is None:
             raise Error(
                 "backward has no call to go back through: a layer keeps only its latest, for one backward "
                 "unless retain=True. To use the same weights twice, use cuprnn.forward and cuprnn.backward"
             )
-        if not isinstance(self._last_call, Tape):
-            self._last_call = self._last_call()
-        return self._last_call
+        if not isinstance(self._evaluation, Tape):
+            self._evaluation = self._evaluation()
+        return self._evaluation
+
+
+def _refuse_change(w: Weights | Stack, name: str, value: Any) -> None:
+    """A subclass may store the value that holds anyway."""
+    if name in ("dtype", "device"):
+        if value != getattr(w, name):
+            raise AttributeError(f"{name} cannot be set; call layer.to({name}={value!r})")
+        return
+    for part in parts_in(w):
+        fixed = activations_of(part.spec)[0] if name == "nonlinearity" else getattr(part.spec, name)
+        if not np.array_equal(value, fixed):
+            raise AttributeError(
+                f"{name} is part of the layer's spec, and stays {fixed!r}. Make a new layer with "
+                f"{name}={value!r}, and copy the weights: new.weights[name] = layer.weights[name]"
+            )
 
 
 def _run_again(*args: Any, zoneout: float, **options: Any) -> Tape:

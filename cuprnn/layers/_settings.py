@@ -7,6 +7,7 @@ from cuprnn import _arrays, backends
 from cuprnn._arrays import DType
 from cuprnn._core.operator import operator_for
 from cuprnn.spec import check_choice, check_flag, check_rate
+from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
 
@@ -32,18 +33,18 @@ class Settings:
         if self.compute_dtype is not None:
             self.compute_dtype = _arrays.as_dtype(self.compute_dtype).name
 
-    def computed_in(self, w: Weights) -> DType:
+    def computed_in(self, w: Weights | Stack) -> DType:
         """The type of x, y and h."""
         return w.dtype if self.compute_dtype is None else _arrays.as_dtype(self.compute_dtype)
 
-    def check_against(self, w: Weights) -> None:
+    def check_against(self, w: Weights | Stack) -> None:
         if self.stateful and w.spec.bidirectional:
             raise ValueError(
                 "stateful=True needs one direction: a reverse direction ends at step 0, "
                 "so the next piece cannot go on from its state"
             )
-        if self.recurrent_dropout:
-            operator_for(w.spec, w.dtype, w.device, "train", recurrent_dropout=self.recurrent_dropout)
+        for part in parts_in(w) if self.recurrent_dropout else ():
+            operator_for(part.spec, w.dtype, w.device, "train", recurrent_dropout=self.recurrent_dropout)
         computed = self.computed_in(w)
         if w.dtype not in (computed, _arrays.accumulator(computed)):
             raise ValueError(

@@ -1,6 +1,6 @@
 """`Stream`: inference one step at a time, with the state kept on the device."""
 
-import warnings
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 from cuprnn import _arrays, backends
 from cuprnn._arrays import Array
 from cuprnn._core.call import random_seed
-from cuprnn._core.state import State, as_state, checked_array, checked_state
+from cuprnn._core.in_turn import joined_names, joined_state, mapped_state, seed_of_part, split_state
+from cuprnn._core.state import as_state, checked_array, checked_state
 from cuprnn._core.stepper import Stepper
 from cuprnn._layout import learned_key
 from cuprnn.packing._packed import host_integers
@@ -23,25 +24,26 @@ from cuprnn.spec import (
     state_names,
     state_sizes,
 )
+from cuprnn.stack import Stack, StackSpec, parts_in
 from cuprnn.weights import Weights
+
+_FIXED = ("w", "weights", "batch_size", "zoneout", "seed", "tf32", "backend")
 
 
 class Stream:
     """Step-by-step inference for live input: `y_t = stream(x_t)`.
 
     Args:
-        w: Weights that run forward in time. The stream keeps a snapshot: later changes do not reach it.
+        w: Weights, or a `Stack`, that run forward in time. The stream keeps a snapshot: later changes do
+            not reach it.
         batch_size: B, the number of sequences that advance together.
         state: Where to start, as for `cuprnn.infer`. `None` is the learned state if there is one, else zeros.
         zoneout: The rate that the weights were trained with. It acts by its expectation.
         seed: For a cell with noise: the steps draw what one `cuprnn.infer` with this seed would.
             The noise goes on after a `reset`.
         tf32: As for `cuprnn.infer`.
-        backend: `"auto"`; `"stepper"`, the GPU kernel that runs the whole stack in one launch; or a
-            back end to run `cuprnn.step` on.
-
-    Attributes:
-        backend: What runs a step: `"stepper"`, `"fused"`, `"cudnn"`, `"cpu"` or `"reference"`.
+        backend: `"auto"`; `"stepper"`, the GPU kernel that runs all layers of a spec in one launch;
+            or a back end to run `cuprnn.step` on.
 
     Raises:
         Unsupported: The named back end cannot run this.
@@ -49,7 +51,7 @@ class Stream:
 
     def __init__(
         self,
-        w: Weights,
+        w: Weights | Stack,
         batch_size: int = 1,
         *,
         state: Any = None,
@@ -58,8 +60,7 @@ class Stream:
         tf32: bool = False,
         backend: str = "auto",
     ) -> None:
-        if not isinstance(w, Weights):
-            raise TypeError(f"w must be cuprnn.Weights, such as a layer's .weights; got {type(w).__name__}")
+        parts_in(w)
         if w.spec.bidirectional or w.spec.reverse:
             raise ValueError("a Stream runs forward in time, but w is bidirectional or reversed; use infer")
         check_choice("backend", backend, ("auto", "stepper", *backends.NAMES))
@@ -74,15 +75,16 @@ class Stream:
         self._members = (w.spec.ensemble,) if w.spec.ensemble else ()
         self._array_type, self._gpu = xp.ndarray, None if xp is np else w.flat.data.device_id
         self._current_gpu: Any = None if xp is np else xp.cuda.runtime.getDevice
-        leading = *self._members, w.spec.num_layers, self.batch_size
         with _arrays.on_device(w.device):
-            self._states = [
-                xp.empty((*leading, width), _arrays.accumulator(w.dtype) if index else w.dtype)
-                for index, width in enumerate(state_sizes(w.spec))
-            ]
+            self._parts = [(part, self._empty_state(part)) for part in parts_in(self._w)]
             self.state = state
-            self._stepper = Stepper(self._w, self._states, **self._options)
-        self.backend = self._stepper.backend
+            self._steppers = [
+                Stepper(*part, **self._options | {"seed": seed_of_part(self._options["seed"], index)})
+                for index, part in enumerate(self._parts)
+            ]
+        self._advance = (
+            self._steppers[0] if len(self._parts) == 1 else functools.partial(_in_turn, self._steppers)
+        )
 
     def step(self, x_t: Array) -> Array:
         """Advance by x_t, (B, I), and return a fresh y_t. Calling the stream does the same.
@@ -97,13 +99,13 @@ class Stream:
             and x_t.flags.c_contiguous
             and (self._gpu is None or x_t.data.device_id == self._gpu == self._current_gpu())
         ):
-            return self._stepper(x_t)
+            return self._advance(x_t)
         return self._checked_step(x_t)
 
     __call__ = step
 
     @property
-    def spec(self) -> Spec:
+    def spec(self) -> Spec | StackSpec:
         """The function that the stream computes."""
         return self._w.spec
 
@@ -113,38 +115,64 @@ class Stream:
         return self._shape[0]
 
     @property
-    def state(self) -> State:
+    def backend(self) -> str:
+        """What runs a step: `"stepper"`, `"fused"`, `"cudnn"`, `"cpu"` or `"reference"`."""
+        return joined_names([stepper.backend for stepper in self._steppers])
+
+    @property
+    def state(self) -> Any:
         """A copy of the current state. Assigning a state copies it in."""
         with _arrays.on_device(self._w.device):
-            return as_state(self.spec, [part.copy() for part in self._states])
+            copies = [as_state(part.spec, [array.copy() for array in own]) for part, own in self._parts]
+        return joined_state(self._w, copies)
 
     @state.setter
     def state(self, state: Any) -> None:
-        self._write(checked_state(state, "state", self._w, self.batch_size))
+        given = zip(parts_in(self._w), split_state(self._w, state), strict=True)
+        self._write([checked_state(own, "state", part, self.batch_size) for part, own in given])
 
     def reset(self, rows: Any = None) -> None:
         """Start sequences afresh, from the learned state if there is one, else zeros.
 
         Args:
-            rows: An index, a list of them, or (B,) bool flags, which may be on the GPU. `None` is all.
-                An ensemble's flags may be (E, B).
+            rows: An index, a list of them, or (B,) flags: bool, which may stay on the GPU, or 0 and 1.
+                `None` is all. An ensemble's flags may be (E, B).
         """
-        self._write([None] * len(self._states), None if rows is None else self._flags(rows))
+        self._write(
+            [[None] * len(own) for _, own in self._parts], None if rows is None else self._flags(rows)
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_advance" in vars(self):
+            raise AttributeError(
+                f"a stream's {name} is fixed; make a new one: Stream(..., state=stream.state)"
+            )
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Stream({self._w}, batch_size={self.batch_size}, backend={self.backend!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        state, time = list(map(_arrays.to_host, self._states)), self._stepper.time
+        state = joined_state(self._w, [list(map(_arrays.to_host, own)) for _, own in self._parts])
+        time = self._steppers[0].time
         return {"w": self._w, "batch_size": self.batch_size, "state": state, "time": time, **self._options}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        device = fields["w"].device
-        state = [None if part is None else _arrays.to_device(part, device) for part in fields["state"]]
-        fields = fields | {"state": state}
+        w = fields["w"]
+        fields = fields | {
+            "state": mapped_state(w, fields["state"], lambda _, a: _arrays.to_device(a, w.device))
+        }
         time = fields.pop("time", 0)
         Stream.__init__(self, **fields)
-        self._stepper.time = time
+        for stepper in self._steppers:
+            stepper.time = time
+
+    def _empty_state(self, part: Weights) -> list[Array]:
+        xp, leading = _arrays.namespace(part.flat), (*self._members, part.spec.num_layers, self.batch_size)
+        return [
+            xp.empty((*leading, width), _arrays.accumulator(part.dtype) if index else part.dtype)
+            for index, width in enumerate(state_sizes(part.spec))
+        ]
 
     def _checked_step(self, x_t: Any) -> Array:
         x_t = checked_array(x_t, "x_t", self._w, self._dtype)
@@ -153,44 +181,56 @@ class Stream:
             expected = f"(batch_size, input_size) = {self._shape}{self._or_each()}"
             raise ValueError(f"x_t must be {expected}; got {x_t.shape}{hint}")
         with _arrays.on_device(self._w.device):
-            return self._stepper(_arrays.namespace(x_t).ascontiguousarray(x_t))
+            return self._advance(_arrays.namespace(x_t).ascontiguousarray(x_t))
 
     def _or_each(self) -> str:
         return f", or that after an axis E = {self.spec.ensemble}" if self._members else ""
 
-    def _write(self, parts: Sequence[Array | None], flags: Array | None = None) -> None:
-        """Copy a checked state into the flagged rows. In place, since the stepper holds these arrays."""
+    def _write(self, states: Sequence[Sequence[Array | None]], flags: Array | None = None) -> None:
+        """Copy each part's checked state into the flagged rows. In place, since steppers hold them."""
         xp = _arrays.namespace(self._w.flat)
         with _arrays.on_device(self._w.device):
-            for name, target, part in zip(state_names(self.spec), self._states, parts, strict=True):
-                if part is None:
-                    part = (
-                        self._w[learned_key(name)] if self.spec.learned_state else xp.zeros((), target.dtype)
-                    )
-                new = part.astype(target.dtype)
-                target[...] = new if flags is None else xp.where(flags[..., None, :, None], new, target)
+            for (w, targets), state in zip(self._parts, states, strict=True):
+                for name, target, new in zip(state_names(w.spec), targets, state, strict=True):
+                    if new is None:
+                        new = w[learned_key(name)] if w.spec.learned_state else xp.zeros((), target.dtype)
+                    new = new.astype(target.dtype)
+                    target[...] = new if flags is None else xp.where(flags[..., None, :, None], new, target)
 
     def _flags(self, rows: Any) -> Array:
         """`rows` as (B,) or (E, B) bool beside the weights."""
         size = self.batch_size
         is_array = hasattr(rows, "__dlpack_device__") and not isinstance(rows, np.generic)
-        rows = _arrays.as_array(rows, "rows") if is_array else np.asarray(rows)
-        if rows.dtype != bool:
-            indices = host_integers(rows.reshape(-1), "rows")
-            if ((indices < -size) | (indices >= size)).any():
-                raise ValueError(f"rows must be indices below batch_size = {size}; got {indices.tolist()}")
-            # [0] and [0, 1] name every row once, as indices would.
-            if len(indices) == size and len(set(indices.tolist())) < size and np.isin(indices, (0, 1)).all():
-                warnings.warn(
-                    f"rows are indices, so this resets {np.unique(indices).tolist()}. "
-                    "If they were meant as flags, pass bool flags: np.asarray(rows, bool)",
-                    stacklevel=3,
-                )
-            rows = np.isin(np.arange(size), indices % size)
-        if rows.shape != (*self._members, size):
-            rows = rows.reshape(-1)
-            if rows.shape != (size,):
+        flags = _arrays.as_array(rows, "rows") if is_array else np.asarray(rows)
+        if flags.dtype != bool:
+            values = host_integers(flags.reshape(-1), "rows")
+            fits = (flags.ndim and flags.size == size) or flags.shape == (*self._members, size)
+            if fits and not isinstance(rows, range) and np.isin(values, (0, 1)).all():
+                flags = _as_flags(values, size).reshape(flags.shape)
+            elif ((values < -size) | (values >= size)).any():
+                raise ValueError(f"rows must be indices below batch_size = {size}; got {values.tolist()}")
+            else:
+                flags = np.isin(np.arange(size), values % size)
+        if flags.shape != (*self._members, size):
+            flags = flags.reshape(-1)
+            if flags.shape != (size,):
                 raise ValueError(
-                    f"rows as flags must be (batch_size,) = ({size},){self._or_each()}; got {rows.shape}"
+                    f"rows as flags must be (batch_size,) = ({size},){self._or_each()}; got {flags.shape}"
                 )
-        return _arrays.to_device(rows, self._w.device)
+        return _arrays.to_device(flags, self._w.device)
+
+
+def _as_flags(values: np.ndarray, size: int) -> np.ndarray:
+    """0 or 1 for each row. As indices they would repeat a row or miss the batch, but for [0] and [0, 1]."""
+    if sorted(values) == list(range(size)):
+        raise ValueError(
+            f"rows={values.tolist()} could be indices or flags. For flags pass np.asarray(rows, bool); "
+            "for all rows call reset()"
+        )
+    return values.astype(bool)
+
+
+def _in_turn(steppers: Sequence[Stepper], x_t: Array) -> Array:
+    for stepper in steppers:
+        x_t = stepper(x_t)
+    return x_t

@@ -264,5 +264,40 @@ def test_what_cannot_take_effect_says_so():
         with pytest.raises(ValueError, match=name):
             setattr(layer, name, value)
         assert not getattr(layer, name)
-    with pytest.warns(UserWarning, match="part of the layer's spec"):
-        layer.num_layers = 2
+    fixed = {"num_layers": 2, "cell_clip": 0.1, "bias": np.ones(2), "nonlinearity": "relu"}
+    for name, value in (fixed | {"dtype": "float64", "device": "cuda"}).items():
+        with pytest.raises(AttributeError, match=f"{name}="):
+            setattr(layer, name, value)
+        assert not hasattr(layer, name)
+    layer.hidden_size, layer.dtype = 5, "float32"  # as a subclass might
+
+
+def test_a_seed_that_is_assigned_fixes_the_masks():
+    layer = LSTM(4, 5, 2, seed=0, dropout=0.5)
+    first = layer(X)[0]
+    layer.seed = 0
+    assert_same_bits(layer(X)[0], first)
+
+
+@support.on_both_devices
+@pytest.mark.parametrize("training", [True, False])
+def test_the_returned_state_is_not_the_carried_one(training, target):
+    layer, x = LSTM(4, 5, stateful=True, device=target.device).train(training), target.put(X)
+    for part in layer(x[:3])[1]:
+        part.fill(9)
+    assert_close(layer(x[3:])[0], cuprnn.infer(layer.weights, x)[0][3:], "float32")
+
+
+def test_a_training_call_waits_while_others_evaluate():
+    layer = LSTM(4, 5)
+    dx, other = (cuprnn.backward(cuprnn.forward(layer.weights, x)[2], DY)[1] for x in (X, -X))
+    layer(X)
+    layer.eval()(-X)
+    with pytest.raises(cuprnn.Error, match=r"train\(\).*forget\(\)"):
+        layer.backward(DY)
+    assert_same_bits(layer.train().backward(DY, retain=True)[0], dx)
+    layer.forget()
+    layer.eval()(X)
+    layer.backward(DY, retain=True)
+    layer(-X)
+    assert_same_bits(layer.backward(DY)[0], other)

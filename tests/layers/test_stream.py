@@ -1,5 +1,4 @@
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -125,7 +124,7 @@ def test_refused_input_leaves_the_state_alone(target):
     with pytest.raises(TypeError, match="astype"):
         stream(x[0].astype(np.float16))
     with pytest.raises(ValueError, match="below batch_size = 1"):
-        stream.reset([1])
+        stream.reset(1)
     with pytest.raises(ValueError, match="flags"):
         stream.reset([True, False])
     with pytest.raises(TypeError, match="integers"):
@@ -159,11 +158,41 @@ def test_bad_arguments_are_refused_at_once(spec, options, error, message):
         Stream(cuprnn.init("gru", 4, 5, **spec), **options)
 
 
-def test_integers_that_look_like_flags_are_indices_with_a_warning():
-    stream = Stream(cuprnn.init("gru", 4, 5), 3, state=np.ones(5, "float32"))
-    with pytest.warns(UserWarning, match=r"resets \[0, 1\].*bool flags"):
-        stream.reset([0, 1, 0])
-    assert stream.state.h[0].any(axis=1).tolist() == [False, False, True]
-    with warnings.catch_warnings(action="error"):
-        for rows in ([0, 1], [0, 1, 2], [False, True, False]):
-            stream.reset(rows)
+def rows_after_reset(rows, size, **spec):
+    stream = Stream(cuprnn.init("gru", 4, 5, **spec), size, state=np.ones(5, "float32"))
+    stream.reset(rows)
+    return stream.state.h[..., 0, :, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept"),
+    [
+        ([0, 1, 0], [1, 0, 1]),
+        (np.zeros(3, "uint8"), [1, 1, 1]),
+        ([1, 1], [0, 0]),
+        ([1], [0]),
+        ([0, 1], [0, 0, 1]),
+        ([0, 1, 2], [0, 0, 0]),
+        (range(2), [0, 0]),
+        (0, [0]),
+    ],
+)
+def test_a_zero_or_one_for_each_row_is_flags_and_other_integers_are_indices(rows, kept):
+    assert rows_after_reset(rows, len(kept)) == kept
+
+
+def test_an_ensemble_takes_integer_flags_for_each_member():
+    assert rows_after_reset([[0, 1], [0, 0]], 2, ensemble=2) == [[1, 0], [1, 1]]
+    assert rows_after_reset([[0], [1]], 1, ensemble=2) == [[1], [0]]
+
+
+@pytest.mark.parametrize("rows", [[0], [0, 1], [1, 0]])
+def test_integers_with_two_readings_are_refused(rows):
+    with pytest.raises(ValueError, match="indices or flags"):
+        rows_after_reset(rows, len(rows))
+
+
+@pytest.mark.parametrize("name", ["zoneout", "seed", "backend", "batch_size", "weights"])
+def test_what_a_stream_was_made_with_cannot_be_set(name):
+    with pytest.raises(AttributeError, match="make a new one"):
+        setattr(Stream(cuprnn.init("gru", 4, 5)), name, 0)
