@@ -8,6 +8,7 @@ nav:
       - training.md
       - cells.md
       - layers.md
+      - stacks.md
       - convert.md
       - pytorch.md
       - recipes.md

@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cuprnn import _arrays, backends
 from cuprnn._arrays import Array
 from cuprnn._core import choice, in_turn
@@ -189,7 +191,9 @@ def step(
         check_weights(w)
     if w.spec.bidirectional or w.spec.reverse:
         raise ValueError("step runs forward in time only, but w is bidirectional or reversed; use infer")
-    x_t = _arrays.as_array(x_t, "x_t")
+    if type(x_t) is not np.ndarray:
+        x_t, mask = _arrays.without_masked_steps(x_t, mask)
+        x_t = _arrays.as_array(x_t, "x_t")
     members = x_t.shape[:1] if w.spec.ensemble and x_t.ndim == 3 else ()
     if x_t.shape[len(members) + 1 :] != (w.spec.input_size,):
         hint = ". For whole sequences use infer" if x_t.ndim == 3 else ""

@@ -81,10 +81,12 @@ def run(
     mode: Mode, w: Stack, x: Any, state: Any, options: Options, work: Callable[[Call], tuple[Any, Any, Any]]
 ) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
     """`work` gives a part's y and two more results. Returns the last y, and a tuple of each of those."""
+    x, mask = _arrays.without_masked_steps(x, options.mask)
     seed = random_seed() if options.seed is None else check_seed(options.seed)
     dropout, top, results = check_rate("dropout", options.dropout), len(w.parts) - 1, []
     for index, (part, given) in enumerate(zip(w.parts, split_state(w, state), strict=True)):
         own = options._replace(
+            mask=mask,
             seed=seed_of_part(seed, index),
             output=options.output if index == top else "all",
             dropout=0.0 if top and part.spec.num_layers == 1 else dropout,

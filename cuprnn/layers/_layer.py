@@ -156,7 +156,7 @@ class Layer:
             y, final, self._tape = functional.forward(w, x, state, seed=seed, **options)
         else:
             y, final = functional.infer(w, x, state, seed=seed, **options)
-            self._evaluation = functools.partial(_run_again, w, x, state, seed=seed, **options)
+            self._evaluation = functools.partial(_run_again, y, w, x, state, seed=seed, **options)
         if settings.stateful:
             with _arrays.on_device(w.device):
                 self._state = mapped_state(w, final, lambda _, array: array.copy())
@@ -328,10 +328,21 @@ def _refuse_change(w: Weights | Stack, name: str, value: Any) -> None:
             )
 
 
-def _run_again(*args: Any, zoneout: float, **options: Any) -> Tape:
+def _run_again(y: Any, *args: Any, zoneout: float, **options: Any) -> Tape:
+    """The tape of an evaluation call. Its y shows whether the arguments have changed, at no cost till now."""
     if zoneout:
         raise Unsupported("zoneout has no gradient in evaluation mode; call train() first")
+    if not (_bytes_of(functional.infer(*args, **options)[0]) == _bytes_of(y)).all():
+        raise Error(
+            "a weight, an argument or y was written to since the call in evaluation mode, and the gradient "
+            "needs the old values. Write to them after backward, or use a copy"
+        )
     return functional.forward(*args, **options)[2]
+
+
+def _bytes_of(y: Any) -> Array:
+    array = y.data if isinstance(y, PackedSequence) else y
+    return array.ravel().view("uint8")
 
 
 def _batch_size(x: Any, batch_first: bool) -> int | None:

@@ -175,11 +175,17 @@ class Stream:
         ]
 
     def _checked_step(self, x_t: Any) -> Array:
+        x_t, counts = _arrays.without_masked_steps(x_t, None)
         x_t = checked_array(x_t, "x_t", self._w, self._dtype)
         if x_t.shape not in (self._shape, (*self._members, *self._shape)):
             hint = "; pass x_t[None]" if (1, *x_t.shape) == self._shape else ""
             expected = f"(batch_size, input_size) = {self._shape}{self._or_each()}"
             raise ValueError(f"x_t must be {expected}; got {x_t.shape}{hint}")
+        if counts is not None:  # a row that `numpy.ma` masks sits this step out
+            before = [[array.copy() for array in own] for _, own in self._parts]
+            y_t = self._checked_step(_arrays.keep_where(counts[..., None], x_t))
+            self._write(before, ~counts)
+            return _arrays.keep_where(counts[..., None], y_t)
         with _arrays.on_device(self._w.device):
             return self._advance(_arrays.namespace(x_t).ascontiguousarray(x_t))
 

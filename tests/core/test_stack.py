@@ -221,6 +221,16 @@ def test_steps_and_a_stream_equal_the_whole(ensemble, target):
         assert_close(arrays(found), arrays(final), target.precision)
 
 
+def test_every_part_skips_the_masked_steps_of_a_masked_array():
+    w, x = causal(), np.ma.masked_invalid(np.where(MASK[..., None], X, np.nan))
+    expected, stream, state = cuprnn.infer(w, X, mask=MASK), Stream(w, 3), None
+    assert_close(arrays(cuprnn.infer(w, x)), arrays(expected), "float64")
+    assert_close(arrays([list(map(stream, x)), stream.state]), arrays(expected), "float64")
+    for x_t in x:
+        state = cuprnn.step(w, x_t, state)[1]
+    assert_close(arrays(state), arrays(expected[1]), "float64")
+
+
 def test_trace_and_explain_cover_each_part():
     w = mixed()
     traces, (y, state) = cuprnn.trace(w, X), cuprnn.infer(w, X)

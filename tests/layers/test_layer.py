@@ -301,3 +301,16 @@ def test_a_training_call_waits_while_others_evaluate():
     layer.backward(DY, retain=True)
     layer(-X)
     assert_same_bits(layer.backward(DY)[0], other)
+
+
+@support.on_both_devices
+@pytest.mark.parametrize("written", ["x", "weights", "mask"])
+def test_backward_in_evaluation_mode_notices_a_write(written, target):
+    layer = LSTM(4, 5, device=target.device, batch_first=True).eval()
+    x, mask, dy = map(target.put, (X.copy(), np.ones((6, 3), bool), DY))
+    layer(x, mask=mask)
+    assert layer.backward(dy)[0].any()
+    layer(x, mask=mask)
+    {"x": x, "weights": layer.weights.flat, "mask": mask}[written][0] = 0
+    with pytest.raises(cuprnn.Error, match="was written to"):
+        layer.backward(dy)
