@@ -20,6 +20,7 @@ def why_no_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--no-pool", action="store_true", help="allocate each GPU array apart, for memcheck")
+    parser.addoption("--nvrtc", type=Path, help="compile the kernels with the libnvrtc in this folder")
 
 
 def pytest_configure(config):
@@ -27,6 +28,11 @@ def pytest_configure(config):
         import cupy
 
         cupy.cuda.set_allocator(None)
+    if folder := config.getoption("--nvrtc"):
+        from cuprnn.backends.fused.runtime import compiler
+        from tests.fused.other_nvrtc import Nvrtc
+
+        compiler.library = functools.cache(lambda: Nvrtc(folder))
 
 
 def pytest_runtest_setup(item):

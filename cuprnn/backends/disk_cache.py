@@ -19,6 +19,11 @@ def folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "cuprnn"
 
 
+def entry(kind: str, subject: object, suffix: str) -> str:
+    """The name for what depends on all that the `repr` of `subject` shows."""
+    return f"{kind}-{hashlib.sha256(repr(subject).encode()).hexdigest()[:32]}.{suffix}"
+
+
 def read(name: str) -> bytes | None:
     """What was written under `name`, or `None` if it is missing or damaged."""
     try:

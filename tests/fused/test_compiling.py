@@ -1,6 +1,7 @@
 """The kernels compile for sm_80 and sm_90 without spilling registers. Needs NVRTC, but no GPU."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,11 +15,19 @@ from cuprnn.backends.fused.plan.workload import H100
 from cuprnn.backends.fused.recording import bucket
 from cuprnn.backends.fused.runtime import compiler
 from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.gpu import Gpu
 from cuprnn.backends.fused.stepper import StepKernel
 from cuprnn.diagnostics.bench.shapes import shipped
 from tests.fused.families import A100, FAMILIES
+from tests.fused.host import HostGpu
 
 pytest.importorskip("cupy")
+
+
+@pytest.fixture(autouse=True)
+def as_this_nvrtc_allows(monkeypatch):
+    monkeypatch.setattr(HostGpu, "has_wgmma", property(Gpu.has_wgmma.func))
+
 
 on_both = pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"])
 
@@ -29,7 +38,7 @@ def registers_used(source, limits, kernel, spilled=0):
     found = re.search(
         rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report
     )
-    assert found, report
+    assert found and "are serialized" not in report, report
     assert int(found[1]) <= spilled, report
     return int(found[2])
 
@@ -81,10 +90,16 @@ def test_the_plans_of_real_models(program_on, shape, limits):
     check_both_passes(program_on(spec, "float16", limits), shape.batch, 1 if shape.ragged else shape.steps)
 
 
-@pytest.mark.parametrize(("precision", "spilled"), [("bfloat16", 96), ("tf32", 0)])
-def test_the_tiled_loop(program_on, precision, spilled):
-    """Its widest forward tiles spill a little in the half types, as the manual says."""
-    forward, backward = loops_of(program_on(cuprnn.Spec("lstm", 512, 512), precision), 2048)
+@pytest.mark.parametrize(
+    ("cell", "precision", "spilled"), [("lstm", "bfloat16", 96), ("lstm", "tf32", 0), ("gru", "float16", 0)]
+)
+def test_the_tiled_loop(program_on, cell, precision, spilled):
+    """Its widest forward tiles spill a little, as the manual says."""
+    if not compiler.writes_tensor_maps():
+        pytest.skip("this NVRTC is too old for the tiled loop")
+    if compiler.library().getVersion() == (12, 8):
+        spilled = 128 * (precision == "tf32")
+    forward, backward = loops_of(program_on(cuprnn.Spec(cell, 512, 512), precision), 2048)
     for source, allowed in ((forward, spilled), (backward, 0)):
         assert source.file == "tiled.cu"
         assert f"-DSET_LAUNCH_REGISTERS={registers_used(source, H100, 'time_loop', allowed)}" in source.macros
@@ -144,3 +159,17 @@ def test_machine_code_is_compiled_once_and_errors_are_clear(tmp_path, monkeypatc
 def test_nvrtc_is_asked_whether_it_knows_the_card():
     assert compiler.refusal(90) is None
     assert "does not know sm_990" in compiler.refusal(990)
+
+
+def test_an_nvrtc_that_is_too_old_is_refused(monkeypatch):
+    old = SimpleNamespace(getVersion=lambda: (12, 0), getSupportedArchs=lambda: (90,))
+    monkeypatch.setattr(compiler, "library", lambda: old)
+    assert "NVRTC 12.1 or later" in compiler.refusal.__wrapped__(90)
+
+
+def test_nvrtc_opens_no_file(tmp_path, monkeypatch):
+    """On Windows it could not, if the path had letters outside ASCII."""
+    source = grouped.source_of("float16")
+    compiler.digest_of(source.file)
+    monkeypatch.setattr(compiler, "KERNELS", tmp_path / "Übung")
+    assert compiler.compile_source(source, 80)[0].startswith(b"\x7fELF")

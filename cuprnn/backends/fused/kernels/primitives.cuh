@@ -10,6 +10,8 @@
 #define IN_CONSTANT_MEMORY
 #endif
 
+#define NVRTC_VERSION (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
+
 // It leaves registers for so many blocks on an SM.
 #define CROWDED_KERNEL(name, threads, blocks, Arguments) \
   extern "C" __global__ void __launch_bounds__(threads, blocks) name(const IN_CONSTANT_MEMORY Arguments args)
@@ -43,14 +45,9 @@ INLINE Word pack_float16(float low, float high) {
 
 // What is too large becomes the largest finite value.
 INLINE Word pack_finite_float16(float low, float high) {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
   Word pair;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
-#else
-  const auto finite = [](float a) { return a < -65504 ? -65504 : a > 65504 ? 65504 : a; };
-  return pack_float16(finite(low), finite(high));
-#endif
 }
 
 INLINE Word pack_bfloat16(float low, float high) {
@@ -204,23 +201,36 @@ struct alignas(8) Mbarrier {
                  : "memory");
   }
 
+#define POLL(how)                                                                 \
+  asm volatile("{.reg .pred done; again: mbarrier." how                           \
+               " done, [%0], %1; @!done bra again;}" ::"r"(shared_address(this)), \
+               "r"(phase_parity)                                                  \
+               : "memory")
+
   INLINE void wait(int phase_parity) {
 #if __CUDA_ARCH__ >= 900
-#define POLL "mbarrier.try_wait"
+    POLL("try_wait.parity.shared.b64");
 #else
-#define POLL "mbarrier.test_wait"
+    POLL("test_wait.parity.shared.b64");
 #endif
-    asm volatile("{.reg .pred done; again: " POLL
-                 ".parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(shared_address(this)),
-                 "r"(phase_parity)
-                 : "memory");
-#undef POLL
   }
+
+  // For what other blocks of the cluster did to shared memory. A plain acquire would also empty L1.
+  INLINE void wait_for_cluster(int phase_parity) {
+#if NVRTC_VERSION >= 1208
+    POLL("try_wait.parity.relaxed.cluster.shared.b64");
+    asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+    POLL("try_wait.parity.acquire.cluster.shared.b64");
+#endif
+  }
+#undef POLL
 };
 
 // Counts the bytes that a cluster's blocks send to this one. A phase ends when all that are expected are in.
 struct TransactionBarrier : Mbarrier {
   INLINE void init() { Mbarrier::init(1); }
+  INLINE void wait(int phase_parity) { wait_for_cluster(phase_parity); }
 
   INLINE void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -270,7 +280,7 @@ template <int N> INLINE void store_to_l2(Word* target, const Words<N>& w) {
 }
 
 // One-way fences cost less than a full one, but need sm_90 and CUDA 12.8.
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if __CUDA_ARCH__ >= 900 && NVRTC_VERSION >= 1208
 INLINE void release_fence() { asm volatile("fence.release.gpu;" ::: "memory"); }
 INLINE void acquire_fence() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
 #else

@@ -22,7 +22,7 @@ union StoresShared {
   double shares[THREADS / SUMMED_COLUMNS][SUMMED_COLUMNS];
   struct {
     Scalar left[TILE_ROWS][TILE_DEPTH + 1], right[TILE_DEPTH][TILE_COLUMNS + 1];
-  };
+  } factors;
 };
 static_assert(sizeof(StoresShared) <= SET_SHARED_BYTES);
 
@@ -148,7 +148,7 @@ template <class Io> struct StageRunner {
   template <class Store> INLINE void multiply(Word tile, Index rows, Index columns) const {
     constexpr int LEFTS = TILE_ROWS * TILE_DEPTH / THREADS, RIGHTS = TILE_COLUMNS * TILE_DEPTH / THREADS;
     constexpr int OWN_ROWS = TILE_ROWS * TILE_COLUMNS / THREADS, SPACING = THREADS / TILE_DEPTH;
-    StoresShared& shared = shared_memory<StoresShared>();
+    auto& shared = shared_memory<StoresShared>().factors;
     const int across = ceil_div(columns, TILE_COLUMNS), thread = thread_index();
     const Index first_row = Index(tile / across) * TILE_ROWS, first_column = tile % across * TILE_COLUMNS;
     const int k = thread % TILE_DEPTH, line = thread / TILE_DEPTH;

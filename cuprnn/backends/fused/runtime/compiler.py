@@ -5,13 +5,14 @@ import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuprnn._errors import Unavailable
 from cuprnn.backends import disk_cache
 
 KERNELS = Path(__file__).parents[1] / "kernels"
 GENERATED = "generated.cuh"
+_OLDEST = 12, 1  # the first with stores into other blocks of a cluster
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=--verbose", "-w")
 
 
@@ -45,12 +46,15 @@ def machine_code(source: Source, architecture: int) -> bytes:
 
 def compile_source(source: Source, architecture: int) -> tuple[bytes, str]:
     """The cubin, and the assembler's report on registers and spills."""
-    from cupy.cuda import nvrtc
-
+    nvrtc = library()
     target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # for setmaxnreg
-    options = [*_OPTIONS, f"--gpu-architecture={target}", f"--include-path={KERNELS}", *source.macros]
-    text = (KERNELS / source.file).read_text("utf-8")
-    program = nvrtc.createProgram(text, source.file, (source.generated.encode(),), (GENERATED.encode(),))
+    options = [*_OPTIONS, f"--gpu-architecture={target}", *source.macros]
+    # As text, since on Windows NVRTC cannot open a path with letters outside ASCII.
+    headers = _texts(source.file) | {GENERATED: source.generated}
+    text = headers.pop(source.file)
+    program = nvrtc.createProgram(
+        text, source.file, [each.encode() for each in headers.values()], [name.encode() for name in headers]
+    )
     try:
         nvrtc.compileProgram(program, options)
         # CuPy takes the last byte, a zero, for a terminator and drops it.
@@ -64,15 +68,21 @@ def compile_source(source: Source, architecture: int) -> tuple[bytes, str]:
         nvrtc.destroyProgram(program)
 
 
+def library() -> Any:
+    from cupy.cuda import nvrtc
+
+    return nvrtc
+
+
 @functools.cache
 def refusal(architecture: int) -> str | None:
     """Why NVRTC cannot compile for such a GPU, or `None` if it can."""
     try:
-        from cupy.cuda import nvrtc
-
-        known, version = nvrtc.getSupportedArchs(), nvrtc.getVersion()
+        known, version = library().getSupportedArchs(), library().getVersion()
     except (ImportError, OSError, RuntimeError) as error:
         return f"NVRTC did not load ({error})"
+    if version < _OLDEST:
+        return f"it needs NVRTC {_OLDEST[0]}.{_OLDEST[1]} or later, and this is {version[0]}.{version[1]}"
     if architecture in known:
         return None
     return f"NVRTC {version[0]}.{version[1]} does not know sm_{architecture} yet; run `cuprnn check`"
@@ -80,26 +90,24 @@ def refusal(architecture: int) -> str | None:
 
 def writes_tensor_maps() -> bool:
     """An older NVRTC lacks the instruction, or takes its strides in another unit."""
-    from cupy.cuda import nvrtc
-
-    return bool(nvrtc.getVersion() >= (12, 8))
+    return bool(library().getVersion() >= (12, 8))
 
 
 def _entry(source: Source, architecture: int) -> str:
-    from cupy.cuda import nvrtc
-
-    identity = repr((source, architecture, nvrtc.getVersion(), _OPTIONS, digest_of(source.file)))
-    return f"{Path(source.file).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
-
-
-def digest_of(file: str) -> str:
-    """Of a source and all that it includes."""
-    return _digest(KERNELS / file)
+    subject = source, architecture, library().getVersion(), _OPTIONS, digest_of(source.file)
+    return disk_cache.entry(Path(source.file).stem, subject, "cubin")
 
 
 @functools.cache
-def _digest(path: Path) -> str:
-    text = path.read_text("utf-8")
-    names = [name for name in re.findall(r'#include "(.+)"', text) if name != GENERATED]
-    included = [path.parent / name if (path.parent / name).exists() else KERNELS / name for name in names]
-    return hashlib.sha256(repr((text, list(map(_digest, included)))).encode()).hexdigest()
+def digest_of(file: str) -> str:
+    """Of a source and all that it includes."""
+    return hashlib.sha256(repr(_texts(file)).encode()).hexdigest()
+
+
+@functools.cache
+def _texts(file: str) -> dict[str, str]:
+    """Of a source and all that it includes, by their paths from `KERNELS`."""
+    found = {file: (KERNELS / file).read_text("utf-8")}
+    for name in re.findall(r'#include "(.+)"', found[file]):
+        found |= {} if name == GENERATED else _texts(name)
+    return found

@@ -1,9 +1,9 @@
 // How the GEMM's accumulators get from the warps that computed them to the threads that own their units.
 #pragma once
 
-#include "matrix.cuh"
-#include "roles.cuh"
-#include "signals.cuh"
+#include "persistent/matrix.cuh"
+#include "persistent/roles.cuh"
+#include "persistent/signals.cuh"
 
 using Sums = Blocks<BLOCKS>;
 

@@ -1,12 +1,12 @@
 // What needs other threads: the recurrent GEMM and the row reductions.
 #pragma once
 
-#include "accumulators.cuh"
-#include "feeder.cuh"
-#include "inputs.cuh"
-#include "operand.cuh"
-#include "row_totals.cuh"
-#include "weight_sums.cuh"
+#include "persistent/accumulators.cuh"
+#include "persistent/feeder.cuh"
+#include "persistent/inputs.cuh"
+#include "persistent/operand.cuh"
+#include "persistent/row_totals.cuh"
+#include "persistent/weight_sums.cuh"
 
 using OwnFeeder = Either<FEEDS_INSIDE, Feeder, NoFeeder>;
 using OwnSums = Either<SUMS_INSIDE, WeightSums, NoWeightSums>;

@@ -1,8 +1,8 @@
 // The input GEMM inside the forward loop. Its MMAs need no other block, so they run while the cell does.
 #pragma once
 
-#include "matrix.cuh"
-#include "row_ring.cuh"
+#include "persistent/matrix.cuh"
+#include "persistent/row_ring.cuh"
 
 class Feeder {
   static constexpr int LINE_CHUNKS = X_CHUNKS * WARPS_K, CHUNK_BYTES = CHUNK_WORDS * sizeof(Word);

@@ -2,7 +2,7 @@
 // Each thread copies what it will use itself, so the pipeline needs no barrier.
 #pragma once
 
-#include "schedule.cuh"
+#include "persistent/schedule.cuh"
 
 constexpr int FETCHED_STEPS = FETCHES_BEFORE + FETCHES_AFTER;
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "float32.cuh"
-#include "schedule.cuh"
+#include "persistent/schedule.cuh"
 
 constexpr int CHUNK_FRAGMENTS = M_TILES * 2;
 using Accumulators = float[M_TILES][N_TILES][4];

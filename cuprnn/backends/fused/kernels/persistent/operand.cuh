@@ -1,8 +1,8 @@
 // How the operand gets from the threads that own its units to the warps that multiply it.
 #pragma once
 
-#include "matrix.cuh"
-#include "signals.cuh"
+#include "persistent/matrix.cuh"
+#include "persistent/signals.cuh"
 
 constexpr int PIECE_WORDS = at_most(4, PACKED_WORDS);
 using Piece = Words<PIECE_WORDS>;

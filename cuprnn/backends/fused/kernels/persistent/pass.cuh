@@ -1,7 +1,7 @@
 // A thread's way through a pass: its inputs, its state, and all that `Cell::visit` may ask of it.
 #pragma once
 
-#include "context.cuh"
+#include "persistent/context.cuh"
 
 // One of a visit's two steps, for the thread's sequence.
 struct Step {

@@ -1,8 +1,8 @@
 // The kernel that runs before the loop: it lays out the matrix as the threads hold it, and empties the rings.
 #pragma once
 
-#include "operand.cuh"
-#include "row_totals.cuh"
+#include "persistent/operand.cuh"
+#include "persistent/row_totals.cuh"
 
 constexpr int PREPARE_THREADS = 256;
 

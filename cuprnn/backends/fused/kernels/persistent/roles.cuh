@@ -4,7 +4,7 @@
 // and with interleaved tiles so does the cell itself.
 #pragma once
 
-#include "schedule.cuh"
+#include "persistent/schedule.cuh"
 
 class Roles {
  public:

@@ -2,7 +2,7 @@
 // and the warps that multiply read them after a go that came later than the wait for that copy.
 #pragma once
 
-#include "inputs.cuh"
+#include "persistent/inputs.cuh"
 
 // Rows of COLUMNS are filled up with zeros to READ, and lie PITCH bytes apart. A copy takes at least a word,
 // so in a half type an odd row may come shifted.

@@ -1,8 +1,8 @@
 // Sums and maxima over all the units of a row. Every owner of the row gets the same bits.
 #pragma once
 
-#include "schedule.cuh"
-#include "signals.cuh"
+#include "persistent/schedule.cuh"
+#include "persistent/signals.cuh"
 
 constexpr int TOTALS_SLOT_WORDS = TILE_SEQUENCES * GROUP_BLOCKS * 4;
 

@@ -1,7 +1,7 @@
 // Which units and sequences a thread works on, and in which order.
 #pragma once
 
-#include "tiling.cuh"
+#include "persistent/tiling.cuh"
 
 // A tile of `length` steps is visited length + 1 times. A visit takes the accumulators that the one before
 // it asked for, and sends the operand for the next.

@@ -1,7 +1,7 @@
 // The two ways in which a block learns that other blocks' data has arrived.
 #pragma once
 
-#include "tiling.cuh"
+#include "persistent/tiling.cuh"
 
 // Within a cluster: two buffers used in turn, each with a barrier that counts its bytes. Two suffice,
 // since nobody can send turn t + 2 before everybody has sent t + 1, and so is done with t.

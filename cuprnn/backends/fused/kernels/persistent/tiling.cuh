@@ -4,7 +4,7 @@
 // backward.
 #pragma once
 
-#include "arguments.cuh"
+#include "persistent/arguments.cuh"
 
 enum class Route { block, cluster, l2 };
 constexpr Route ROUTE = Route::SET_ROUTE;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "fragments.cuh"
-#include "row_ring.cuh"
+#include "persistent/row_ring.cuh"
 
 // Bytes from line to line, such that the lines of a fragment lie in different banks.
 constexpr int line_pitch(int columns) {

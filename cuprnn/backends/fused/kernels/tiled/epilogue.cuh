@@ -1,7 +1,7 @@
 // The cell, run on a tile's sums while they are in registers.
 #pragma once
 
-#include "pipeline.cuh"
+#include "tiled/pipeline.cuh"
 
 constexpr int AHEAD = at_most(PIECES, SET_AHEAD);  // pieces whose inputs are on their way
 constexpr int READS_TAPE = INPUTS ? 0 : STAGED;
@@ -302,7 +302,11 @@ INLINE void first_visit(const Share& share) {
 }
 
 INLINE void later_visit(const Share& share, Multiplier& multiplier) {
+#if NVRTC_VERSION == 1208
+  Sums sums = {};  // or its assembler runs the MMAs one at a time
+#else
   Sums sums;
+#endif
   Inputs inputs[AHEAD];
   Blocks<GRADIENT_VECTORS> gradients;
   const auto fetch = [&](int piece) {

@@ -18,8 +18,11 @@ template <class Layout> INLINE Layout& aligned_shared_memory() {
 struct CopyBarrier : TransactionBarrier {
   INLINE void init(int count) { Mbarrier::init(count); }
 
+  // Only for reads that have completed. It releases nothing, which would wait for every load under way.
   INLINE void arrive_at(int peer) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, peer)) : "memory");
+    asm volatile(
+        "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, peer))
+        : "memory");
   }
 };
 

@@ -1,7 +1,7 @@
 // The GEMM: two warps have the copy engine fill a ring of stages, and the teams multiply what is in them.
 #pragma once
 
-#include "tiles.cuh"
+#include "tiled/tiles.cuh"
 
 constexpr int STAGES = SET_STAGES;
 

@@ -1,7 +1,7 @@
 // The kernel that runs before the loop: it lays out the parameters tile by tile, and clears the counters.
 #pragma once
 
-#include "tiles.cuh"
+#include "tiled/tiles.cuh"
 
 constexpr int PREPARE_THREADS = 256;
 

@@ -7,7 +7,7 @@ enum Part { X_ALONE, BOTH, OPERAND_ALONE };
 
 #include "cell.cuh"
 #include "hash.cuh"
-#include "hopper.cuh"
+#include "tiled/hopper.cuh"
 #include "states.cuh"
 
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART, FLAGS = MASK || RESTART;
