@@ -3,7 +3,8 @@
     tracer    runs `step` on stand-ins for arrays, and gives a `Step`, which `stored` turns into data
     graph     the nodes that a step is made of, and `operations`, what each means
     options   adds masks, resets, dropout and zoneout to a step
-    gradient  reverse-mode differentiation
+    precision what a step asks of the arithmetic: casts, exact quotients, denormals
+    gradient  reverse-mode differentiation, which selects wherever `hazards` finds that 0 may meet NaN
     loop      moves what does not depend on the state out of the time loop
 
 A back end takes a `Loop`, and runs its graphs with `evaluate`, or lowers them with `stages` or `pieces`.

@@ -2,26 +2,40 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.hazards import Hazards, hazards_of
 from cuprnn._compiler.operations import ELEMENTWISE
+
+# Their gradients pass on g or select it, and multiply it by no value.
+_WITHOUT_SLOPE = (
+    *("add", "subtract", "negative", "maximum", "minimum", "where", "narrow", "to_float32", "to_float64"),
+    *("broadcast", "transpose", "concatenate", "sum", "max"),
+)
 
 
 def gradients(
-    seeds: Iterable[tuple[Node, Node]], targets: Sequence[Node], live: Node | None = None
+    seeds: Iterable[tuple[Node, Node]],
+    targets: Sequence[Node],
+    live: Node | None = None,
+    hazards: Hazards | None = None,
 ) -> list[Node]:
     """The gradient of each target, which may be any node, from some (node, its gradient) pairs.
 
     Args:
         live: (ROWS, 1). A row where it is 0 adds nothing to a sum over the rows, even if it holds NaN.
+        hazards: By default, those of the seeds' nodes as results.
     """
     seeds, wanted = list(seeds), set(targets)
     roots = [node for node, _ in seeds]
     relevant = graph.dependents(roots, wanted.__contains__)
+    hazards = hazards or hazards_of(roots)
+    may_be_infinite = not hazards.steep.isdisjoint(relevant)
     shares: dict[Node, _Shares] = defaultdict(_Shares)
     for node, gradient in seeds:
         shares[node].whole.append(gradient)
@@ -36,8 +50,10 @@ def gradients(
             axis, start = node.attribute
             shares[node.args[0]].slices.append((axis, start, total))
             continue
-        for arg, gradient in _to_arguments(node, total, live):
+        for arg, gradient in _to_arguments(node, total, live, hazards):
             if arg in relevant:
+                for factor in _absorbing(node, arg, total, hazards, may_be_infinite):
+                    gradient = graph.where(factor, gradient, 0)
                 shares[arg].whole.append(_summed_to(gradient, arg, live))
     return [totals.get(target) or graph.constant(0, target.shape) for target in targets]
 
@@ -75,7 +91,32 @@ def _sum(terms: list[Node], shape: graph.Shape) -> Node:
     return functools.reduce(operator.add, terms, graph.constant(0, shape))
 
 
-def _to_arguments(node: Node, g: Node, live: Node | None) -> Iterator[tuple[Node, Node]]:
+def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards, may_be_infinite: bool) -> Iterator[Node]:
+    """Of g and the slope towards `arg`, each whose zero has to win over the other's infinity or NaN."""
+    if node.op in (*_WITHOUT_SLOPE, "matmul"):
+        return
+    if node.op in ("multiply", "abs"):
+        slope = node.args[-1] if arg is node.args[0] else node.args[0]
+        if may_be_infinite:
+            yield slope
+        if slope in hazards.doubtful:
+            yield g
+    elif not hazards.doubtful.isdisjoint((node, *node.args)):
+        yield g
+
+
+def finite(node: Node) -> Node:
+    """With zeros for infinity and NaN. A GEMM cannot select, so its operand is cleared of them instead."""
+    return graph.where(graph.apply("less", graph.apply("abs", node), math.inf), node, 0)
+
+
+def operand_of(product: Node, hazards: Hazards) -> Node:
+    """What a GEMM's gradient is multiplied by to give that of its matrix."""
+    operand = product.args[0]
+    return finite(operand) if product in hazards.hidden and operand in hazards.doubtful else operand
+
+
+def _to_arguments(node: Node, g: Node, live: Node | None, hazards: Hazards) -> Iterator[tuple[Node, Node]]:
     if not node.args:
         return
     first = node.args[0]
@@ -91,7 +132,8 @@ def _to_arguments(node: Node, g: Node, live: Node | None) -> Iterator[tuple[Node
                 yield part, graph.cut(g, start, start + part.shape[node.attribute], node.attribute)
         case "matmul":
             yield first, graph.matmul(g, graph.transpose(node.args[1]))
-            yield node.args[1], graph.matmul(graph.transpose(if_live(first, live)), if_live(g, live))
+            operand = if_live(operand_of(node, hazards), live)
+            yield node.args[1], graph.matmul(graph.transpose(operand), if_live(g, live))
         case "sum":
             yield first, graph.broadcast(g, first.shape)
         case "max":

@@ -12,9 +12,10 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from cuprnn._compiler import graph, step
-from cuprnn._compiler.gradient import gradients, if_live
+from cuprnn._compiler import graph, precision, step
+from cuprnn._compiler.gradient import finite, gradients, if_live, operand_of
 from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.hazards import Hazards, hazards_of
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.options import LIVE, Switches, with_options
 from cuprnn._compiler.step import Step, kind_of
@@ -56,11 +57,29 @@ class Loop:
         self.vectors: dict[Node, Node] = {}
         self.matrices: dict[Node, Node] = {}
         new_states, shown = with_options(cell, switches)
-        roots = self._hoist(graph.rewrite([*new_states, *shown], rule=_split_mixed_operand))
+        roots = precision.with_exact_quotients(cell, [*new_states, *shown])
+        roots = self._hoist(graph.rewrite(roots, rule=_split_mixed_operand))
         self.new_states, self.shown = roots[: len(new_states)], roots[len(new_states) :]
         self.products = [node for node in graph.walk(roots) if node.op == "matmul"]
         self.dy = graph.leaf(("dy",), self.states[0].shape)
         self.dnew_states = [graph.leaf(("dstate", i), state.shape) for i, state in enumerate(self.states)]
+
+    @functools.cached_property
+    def hazards(self) -> Hazards:
+        """A state that the next step may drop is no result. The first is always one, as y."""
+        results = [self.shown[0], self.states[0]]
+        dropped = hazards_of([*results, *self.new_states]).hidden
+        results += [new for old, new in zip(self.states, self.new_states, strict=True) if old not in dropped]
+        return hazards_of(results, self.new_states)
+
+    @functools.cached_property
+    def skips_gaps(self) -> bool:
+        """Whether a `where` may keep a NaN in a feed from the result. x is then no operand as it is."""
+        return not self.hazards.hidden.isdisjoint(self.feeds)
+
+    def feed_operand(self, operand: Node) -> Node:
+        """What the gradient of a feed's GEMM is multiplied by to give that of its matrix."""
+        return if_live(finite(operand) if self.skips_gaps else operand, self.live)
 
     @functools.cached_property
     def backward(self) -> Backward:
@@ -69,7 +88,7 @@ class Loop:
         seeds = [*zip(self.new_states, self.dnew_states, strict=True), (self.shown[0], self.dy)]
         groups = self.states, list(self.feeds), spread, self.products
         targets = [node for group in groups for node in group]
-        found = gradients(seeds, targets)
+        found = gradients(seeds, targets, hazards=self.hazards)
         if self.live:
             # A masked step may have computed NaN, which a gradient of zero does not remove.
             skipped = graph.rewrite(self.new_states, {LIVE: graph.constant(0, LIVE.shape)})
@@ -78,7 +97,7 @@ class Loop:
             found = [graph.where(LIVE, *pair) for pair in zip(found, passed_on, strict=True)]
         each = iter(found)
         dstates, dfeeds, dvectors, dproducts = ([next(each) for _ in group] for group in groups)
-        operands = [if_live(product.args[0], self.live) for product in self.products]
+        operands = [if_live(operand_of(product, self.hazards), self.live) for product in self.products]
         return Backward(dstates, dfeeds, dvectors, operands, dproducts)
 
     def outer_gradients(
@@ -87,7 +106,10 @@ class Loop:
         """The gradients of x and of every parameter, from those of the values that enter the loop."""
         targets = [x or step.x(self.cell.inputs), *self.parameters]
         live = self.live if masked else None
-        dx, *others = gradients(seeds, targets, live)
+        seeds = list(seeds)
+        roots = [node for node, _ in seeds]
+        hazards = hazards_of([node for node in roots if node.shape[0] != ROWS or not self.skips_gaps], roots)
+        dx, *others = gradients(seeds, targets, live, hazards)
         if targets[0] in graph.walk([dx]):  # it depends on x, which may be NaN at a masked step
             dx = if_live(dx, live)
         return dict(zip(targets, [dx, *others], strict=True))

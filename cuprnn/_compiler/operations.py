@@ -1,5 +1,6 @@
 """The element-wise operations: what each computes, and its derivative. All others are composed of these."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,16 @@ def _power_gradients(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return of_base, f("where", a, g * y * f("log", a), 0)
 
 
+def _arctan2_gradients(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    radius = f("hypot", a, b)
+    radius = f("where", radius, radius, 1)  # no slope at the origin, which is where a state starts
+    return g * (b / radius / radius), -g * (a / radius / radius)
+
+
+def _to_float32(xp: Any, a: Any) -> Any:
+    return xp.asarray(xp.asarray(a, dtype=xp.float32), dtype=a.dtype)
+
+
 def _split(f: Any, g: Any, first_wins: Any) -> tuple[Any, Any]:
     return f("where", first_wins, g, 0), f("where", first_wins, 0, g)
 
@@ -44,19 +55,21 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "exp": lambda f, g, y, a: g * y,
     "expm1": lambda f, g, y, a: g * f("exp", a),
     "log": lambda f, g, y, a: g / a,
+    "log2": lambda f, g, y, a: g / a * (1 / math.log(2)),
+    "log10": lambda f, g, y, a: g / a * (1 / math.log(10)),
     "log1p": lambda f, g, y, a: g / (1 + a),
     "sin": lambda f, g, y, a: g * f("cos", a),
     "cos": lambda f, g, y, a: -g * f("sin", a),
     "tan": lambda f, g, y, a: g * (1 + y * y),
-    "arcsin": lambda f, g, y, a: g / f("sqrt", 1 - a * a),
-    "arccos": lambda f, g, y, a: -g / f("sqrt", 1 - a * a),
+    "arcsin": lambda f, g, y, a: g / f("sqrt", (1 - a) * (1 + a)),
+    "arccos": lambda f, g, y, a: -g / f("sqrt", (1 - a) * (1 + a)),
     "arctan": lambda f, g, y, a: g / (1 + a * a),
     "sinh": lambda f, g, y, a: g * f("cosh", a),
     "cosh": lambda f, g, y, a: g * f("sinh", a),
     "tanh": lambda f, g, y, a: g * (1 - y * y),
-    "arcsinh": lambda f, g, y, a: g / f("sqrt", a * a + 1),
-    "arccosh": lambda f, g, y, a: g / f("sqrt", a * a - 1),
-    "arctanh": lambda f, g, y, a: g / (1 - a * a),
+    "arcsinh": lambda f, g, y, a: g / f("hypot", a, 1),
+    "arccosh": lambda f, g, y, a: g / (f("sqrt", a - 1) * f("sqrt", a + 1)),
+    "arctanh": lambda f, g, y, a: g / ((1 - a) * (1 + a)),
 }
 
 # At a tie the second argument wins, so that maximum(a, 0) has no slope at zero.
@@ -68,10 +81,16 @@ _BINARY: dict[str, Callable[..., tuple[Any, Any]]] = {
     "power": _power_gradients,
     "maximum": lambda f, g, y, a, b: _split(f, g, f("less", b, a)),
     "minimum": lambda f, g, y, a, b: _split(f, g, f("less", a, b)),
-    "arctan2": lambda f, g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "arctan2": _arctan2_gradients,
+    "hypot": lambda f, g, y, a, b: (g * (a / y), g * (b / y)),
+    "fmod": lambda f, g, y, a, b: (g, -g * f("rint", (a - y) / b)),
 }
 
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+
+
+def _unchanged(f: Any, g: Any, y: Any, a: Any) -> tuple[Any]:
+    return (g,)
 
 
 def _unary(name: str) -> Operation:
@@ -89,7 +108,12 @@ ELEMENTWISE: dict[str, Operation] = {
         lambda xp, condition, yes, no: xp.where(condition != 0, yes, no),
         lambda f, g, y, condition, yes, no: (None, *_split(f, g, condition)),
     ),
+    # Rounded as NumPy's is, where a GPU may approximate "divide".
+    "exact_divide": Operation(2, _as_in_numpy("divide"), _BINARY["divide"]),
+    "to_float32": Operation(1, _to_float32, _unchanged),
+    # It only marks a cast, which `precision.check` allows in float64 alone.
+    "to_float64": Operation(1, lambda xp, a: a, _unchanged),
     "stop_gradient": Operation(1, lambda xp, a: a),
     # Rounds to the weights' type, which only a back end knows.
-    "narrow": Operation(1, lambda xp, a: a, lambda f, g, y, a: (g,)),
+    "narrow": Operation(1, lambda xp, a: a, _unchanged),
 }

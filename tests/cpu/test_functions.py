@@ -12,7 +12,8 @@ import cuprnn
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn.backends.cpu.native import functions
 
-NAMES = [name for name in ELEMENTWISE if name not in ("where", "stop_gradient", "narrow")]
+UNNAMED = ("exact_divide", "to_float32", "to_float64")  # NumPy has no such functions
+NAMES = [name for name in ELEMENTWISE if name not in ("where", "stop_gradient", "narrow", *UNNAMED)]
 EXPONENTS = (5, -7, 1.5, 2.25)
 MOST_ULPS = 4
 
@@ -82,7 +83,7 @@ def test_every_operation_is_right_to_a_few_ulps(dtype):
 
 def test_no_operation_is_left_out():
     handled = {*functions.VECTORISED, *functions.IN_C_LIBRARY, *functions.COMPARISONS}
-    assert handled == set(NAMES)
+    assert handled == {*NAMES, *UNNAMED}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

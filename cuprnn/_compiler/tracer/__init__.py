@@ -2,6 +2,7 @@
 
     recording     the run itself, the checks around it, and the errors with the user's line
     traced        the stand-in, which hands NumPy's functions to the modules below
+    dtypes        the stand-in's dtype, on which a trace must not depend
     elementwise   ufuncs, `where`, `clip` and casts, by the graphs in `formulas`
     structure     indexing, joining and reshaping
     contraction   reductions and matrix products

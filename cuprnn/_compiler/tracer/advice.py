@@ -1,9 +1,22 @@
 """What the tracer says where it cannot go on: why, and what to write instead."""
 
-ARRAY = (
-    "this needs the values, which are not known while the step is traced. Leave out np.asarray and np.array, "
-    "and use NumPy's own functions: np.concatenate or np.stack for a list, a.astype(np.float32) for a cast, "
-    "@ for .dot, and np.zeros_like(h) for an array to fill"
+import itertools
+import traceback
+from types import FrameType
+
+_LIBRARIES = ("numpy", "scipy", "sklearn", "pandas", "numba", "torch", "jax", "cupy", "keras", "tensorflow")
+_LOOK_UP = "To look up a table's rows by an index, write (np.trunc(x[:, :1]) == np.arange(n)) @ table"
+_SOFTMAX = "a - np.logaddexp.reduce(a, axis=-1, keepdims=True)"
+_ONE_HOT = "For a one-hot row, write a == a.{}(axis=-1, keepdims=True); that @ np.arange(n) is the index"
+
+ARGUMENTS = (
+    "{name} cannot be traced with these arguments ({error}). "
+    "Write what they do with np.where, slices and arithmetic"
+)
+_ARRAY = (
+    "this makes a plain array of a value, which is not known while the step is traced. Use a itself for "
+    "np.asarray(a), np.concatenate or np.stack for a list, a.astype(h.dtype) for a cast, @ for .dot, "
+    f"and np.zeros_like(h) for an array to fill. {_LOOK_UP}"
 )
 BATCH_SIZE = (
     "the batch size is not known while the step is traced. For a new array write np.zeros_like(h) or "
@@ -13,6 +26,13 @@ BRANCH = (
     "Python cannot branch on a value, since one trace serves all values. Write np.where(condition, a, b), "
     "np.maximum and np.minimum for max and min, and &, | and ~ for and, or and not"
 )
+CAST = "a step cannot round to {dtype}. The weights' dtype sets the precision, so leave the cast out"
+DTYPE = (
+    "what it computes depends on a value's dtype, as with np.finfo(h.dtype), but one trace serves weights of "
+    "every dtype. Write the number, or name the type: np.finfo(np.float32).tiny"
+)
+INDEX = f"a value cannot be an index. To select, write np.where(condition, a, b). {_LOOK_UP}"
+INTEGERS = f"a step has no integer types. For whole numbers, write np.trunc(a) or np.rint(a). {_LOOK_UP}"
 LOOP_OVER_BATCH = (
     "this loops over the batch. Work on all sequences at once; to unpack gates, write np.split(a, n, axis=-1)"
 )
@@ -42,9 +62,16 @@ WRITE_TO_PARAMETER = (
 
 _INSTEAD = {
     ("cumsum", "cumulative_sum"): "Write a @ np.triu(np.ones((n, n)))",
-    ("prod", "cumprod"): "For positive values, write np.exp of a sum of np.log",
-    ("argmax", "argmin"): "For a one-hot row, write a == a.max(axis=-1, keepdims=True)",
-    ("erf", "erfc", "ndtr"): "For GELU, write 0.5 * a * (1 + np.tanh(0.79788456 * (a + 0.044715 * a**3)))",
+    ("prod",): "For positive values, write np.exp(np.log(a).sum(axis=-1, keepdims=True))",
+    ("cumprod", "cumulative_prod"): "For positive values, write np.exp(np.log(a) @ np.triu(np.ones((n, n))))",
+    ("argmax",): _ONE_HOT.format("max"),
+    ("argmin",): _ONE_HOT.format("min"),
+    ("take_along_axis", "choose"): _LOOK_UP,
+    ("softmax",): f"Write np.exp({_SOFTMAX})",
+    ("log_softmax",): f"Write {_SOFTMAX}",
+    ("logsumexp",): "Write np.logaddexp.reduce(a, axis=-1, keepdims=True)",
+    ("divmod",): "Write a // b and a % b",
+    ("erf", "erfc", "ndtr"): "GELU is close to 0.5 * a * (1 + np.tanh(0.79788456 * (a + 0.044715 * a**3)))",
     ("inv", "solve", "pinv", "svd", "eig", "eigh", "eigvals", "qr", "cholesky", "det"): (
         "Compute it outside and make the result a parameter, or write it as a few matrix products"
     ),
@@ -72,3 +99,16 @@ def unknown(name: str) -> str:
     last = name.rpartition(".")[2]
     instead = next((text for names, text in _INSTEAD.items() if last in names), _GENERAL)
     return f"{name} cannot be traced. {instead}"
+
+
+def for_conversion(caller: FrameType) -> str:
+    """Where a library asks for a plain array, the cause is the step's call of that library."""
+    calls = (
+        (str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_name)
+        for frame, _ in traceback.walk_stack(caller)
+    )
+    inside = list(itertools.takewhile(lambda call: call[0] in _LIBRARIES, calls))
+    for library, function in reversed(inside):
+        if library != "numpy" and function[0] not in "_<" and "wrap" not in function:
+            return f"{library}'s {unknown(function)}"
+    return unknown("np.vectorize") if any("vectorize" in function for _, function in inside) else _ARRAY

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.tracer import advice, formulas
-from cuprnn._compiler.tracer.elementwise import astype, mapped
+from cuprnn._compiler.tracer.elementwise import astype, cast_like, mapped
 from cuprnn._compiler.tracer.structure import (
     moveaxis,
     own_axis,
@@ -73,7 +73,8 @@ def _cast(a: Traced, dtype: Any) -> Traced:
 
 @implements(np.sum)
 def _sum(a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
-    return _cast(_reduced("sum", a, _axes(a, axis, "this sum"), keepdims), dtype)
+    total = _reduced("sum", _cast(a, dtype), _axes(a, axis, "this sum"), keepdims)
+    return total if dtype is None or np.dtype(dtype).kind == "i" else astype(total, dtype)
 
 
 @implements(np.mean)
@@ -86,6 +87,8 @@ def _mean(a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fa
 def _var(a: Traced, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
     axes = _axes(a, axis, "this variance")
     count = _count(a, axes)
+    if ddof >= count:
+        raise TraceError(f"a variance of {count} values needs a ddof below {count}; got {ddof}")
     return _cast(_reduced("variance", a, axes, keepdims), dtype) * (count / (count - ddof))
 
 
@@ -127,12 +130,13 @@ def _log_sum_exp(a: Traced, axis: Any, *, keepdims: bool) -> Traced:
 
 
 def _from_first_axis(reduction: Callable[..., Traced]) -> Callable[..., Traced]:
-    return lambda a, axis=0, dtype=None, *, keepdims=False: _cast(
-        reduction(a, axis, keepdims=keepdims), dtype
+    return lambda a, axis=0, dtype=None, *, keepdims=False: reduction(
+        _cast(a, dtype), axis, keepdims=keepdims
     )
 
 
-for _name, _reduction in (("add", _sum), ("maximum", _max), ("minimum", _min), ("logaddexp", _log_sum_exp)):
+implements("np.add.reduce")(functools.partial(_sum, axis=0))
+for _name, _reduction in (("maximum", _max), ("minimum", _min), ("logaddexp", _log_sum_exp)):
     implements(f"np.{_name}.reduce")(_from_first_axis(_reduction))
 implements(np.average)(lambda a, axis=None, *, keepdims=False: _mean(a, axis, keepdims=keepdims))
 implements(np.any)(lambda a, axis=None, *, keepdims=False: _max(astype(a, bool), axis, keepdims=keepdims))
@@ -192,6 +196,7 @@ def _matrix_power(a: Traced, n: int) -> Traced:
 @implements(np.einsum)
 def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Traced:
     values = [lift(operand) for operand in operands]
+    values = [cast_like(value, *values) for value in values]
     left, arrow, result = str(subscripts).replace(" ", "").partition("->")
     terms = left.split(",")
     if not arrow or len(terms) != len(values):
@@ -214,7 +219,7 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Traced:
     total = _sum(total, tuple(axis for axis, letter in enumerate(letters) if letter not in result))
     letters = "".join(letter for letter in letters if letter in result)
     total = transpose(total, [letters.index(letter) for letter in result])
-    return astype(total, bool if all(value.is_bool for value in values) else float)
+    return cast_like(total, *values)
 
 
 def _contracted(a: Traced, of_a: str, b: Traced, of_b: str, wanted: str) -> tuple[Traced, str]:
@@ -235,6 +240,17 @@ def _contracted(a: Traced, of_a: str, b: Traced, of_b: str, wanted: str) -> tupl
     return spread(a, of_a) * spread(b, of_b), letters
 
 
+@implements("np.vecdot", np.linalg.vecdot)
+def _vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Traced:
+    """`axis` counts in each operand, before they broadcast."""
+    a, b = (moveaxis(value, own_axis(value, axis, "np.vecdot"), -1) for value in map(lift, (a, b)))
+    return cast_like(_sum(a * b, -1), a, b)
+
+
+@implements("np.matvec")
+def _matvec(a: Any, b: Any, /) -> Traced:
+    a, b = lift(a), lift(b)
+    return _vecdot(a, b[..., None, :]) if a.has_rows else matmul(b, transpose(a))
+
+
 implements(np.inner)(lambda a, b, /: _dot(a, transpose(parameters_only(b, "np.inner"))))
-implements("np.vecdot", np.linalg.vecdot)(lambda a, b, /, *, axis=-1: _sum(a * b, axis))
-implements("np.matvec")(lambda a, b, /: matmul(b, transpose(parameters_only(a, "np.matvec"))))

@@ -9,7 +9,8 @@ import numpy as np
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
-from cuprnn._compiler.tracer import formulas
+from cuprnn._compiler.operations import COMPARISONS
+from cuprnn._compiler.tracer import advice, dtypes, formulas
 from cuprnn._compiler.tracer.formulas import Formula
 from cuprnn._compiler.tracer.traced import (
     BATCH,
@@ -32,6 +33,7 @@ _ON_BOOLS = {
     "invert": "logical_not",
 }
 _KEEP_BOOLS = ("absolute", "floor", "ceil", "trunc")
+_COUNTING = ("add", "subtract", "multiply", "negative", "where", "sum", "slice", "concatenate", "broadcast")
 
 
 def mapped(formula: Formula, *operands: Any, is_bool: bool = False) -> Traced:
@@ -71,7 +73,9 @@ def _common_shape(shapes: list[Shape]) -> Shape:
 def _ufunc(name: str) -> Callable[..., Traced]:
     def run(*operands: Any, dtype: Any = None) -> Traced:
         values = [lift(operand) for operand in operands]
-        on_bools = all(value.is_bool for value in values) and dtype is None
+        if dtype is not None and name not in formulas.PREDICATES:
+            values = [astype(value, dtype) for value in values]
+        on_bools = all(value.is_bool for value in values)
         op = _ON_BOOLS.get(name, name) if on_bools else name
         if op in formulas.PREDICATES:
             result = mapped(formulas.PREDICATES[op], *values, is_bool=True)
@@ -112,18 +116,11 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 @implements(np.round, np.around)
 def _round(a: Any, decimals: int = 0) -> Traced:
-    return mapped(lambda node: graph.apply("rint", node * 10.0**decimals) / 10.0**decimals, a)
+    return mapped(lambda node: formulas.rounded(node, decimals), a)
 
 
-@implements(np.fix)
-def _fix(x: Any) -> Traced:
-    return mapped(formulas.ARITHMETIC["trunc"], x)
-
-
-@implements(np.sinc)
-def _sinc(x: Any) -> Traced:
-    angle = np.pi * where(x, x, 1)
-    return where(x, np.sin(angle) / angle, 1)
+implements(np.fix)(lambda x: mapped(formulas.ARITHMETIC["trunc"], x))
+implements(np.sinc)(lambda x: mapped(formulas.sinc, x))
 
 
 @implements(np.isclose)
@@ -143,16 +140,30 @@ def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = N
 
 @implements(np.astype)
 def astype(x: Traced, dtype: Any, /, *, copy: bool = True) -> Traced:
-    """float32 and float64 are one type here: the back end chooses the precision."""
-    kind = np.dtype(dtype).kind
-    if kind == "b":
-        return mapped(formulas.truth, x, is_bool=True)
-    if np.dtype(dtype) not in ("float32", "float64") and not (x.is_bool and kind in "fiV"):
-        raise TraceError(
-            f"a step cannot round to {np.dtype(dtype)}. The weights' dtype sets the precision; "
-            "for whole numbers, write np.trunc(a) or np.rint(a)"
-        )
-    return Traced(x.node, x.shape) if copy or x.is_bool else x
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return x if x.is_bool and not copy else mapped(formulas.truth, x, is_bool=True)
+    if dtypes.is_the_weights(dtype) or (dtype.kind in "fiV" and x.is_bool):
+        return Traced(x.node, x.shape) if copy or x.is_bool else x
+    if dtype not in ("float32", "float64"):
+        raise TraceError(advice.INTEGERS if dtype.kind in "iu" else advice.CAST.format(dtype=dtype))
+    return mapped(lambda node: node if _is_count(node) else graph.apply(f"to_{dtype.name}", node), x)
+
+
+def _is_count(root: Node) -> bool:
+    """Whether it is made of comparisons and small whole numbers, which every float holds."""
+    counts: set[Node] = set()
+    for node in graph.walk([root]):
+        if node.op in ("constant", "array"):
+            values = graph.values_of(node) if node.op == "array" else np.float64(node.attribute)
+            is_count = (np.rint(values.clip(-256, 256)) == values).all()
+        else:
+            terms = node.args[node.op == "where" :]
+            is_count = node.op in (*COMPARISONS, "sign") or (
+                node.op in _COUNTING and counts.issuperset(terms)
+            )
+        counts.update([node] * bool(is_count))
+    return root in counts
 
 
 @implements(np.copy)
@@ -179,8 +190,13 @@ def _broadcast_view(array: Traced, shape: Any) -> Traced:
 @implements(np.full_like)
 def _full_like(a: Traced, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
     filled = broadcast_to(fill_value, a.shape if shape is None else shape)
-    dtype = np.dtype(a.dtype if dtype is None else dtype)
-    return astype(filled, dtype)
+    return cast_like(filled, a) if dtype is None else astype(filled, dtype)
+
+
+def cast_like(value: Any, *others: Traced) -> Traced:
+    """A bool if all the others are, and else a number."""
+    value = lift(value)
+    return astype(value, bool) if all(each.is_bool for each in others) else Traced(value.node, value.shape)
 
 
 def _like(fill: float) -> Callable[..., Traced]:
@@ -190,4 +206,10 @@ def _like(fill: float) -> Callable[..., Traced]:
 implements(np.zeros_like)(_like(False))
 implements(np.ones_like)(_like(True))
 implements(np.empty_like)(_like(math.nan))
-implements(np.result_type)(lambda *types: np.result_type(*(getattr(each, "dtype", each) for each in types)))
+
+
+@implements(np.result_type)
+def _result_type(*types: Any) -> np.dtype:
+    """Constants do not widen a step's arithmetic, so a value's type stays."""
+    own = [each.dtype for each in types if isinstance(each, Traced) and not each.is_bool]
+    return own[0] if own else np.result_type(*(bool if isinstance(each, Traced) else each for each in types))

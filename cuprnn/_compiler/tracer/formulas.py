@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node, Value, apply, where
 from cuprnn._compiler.operations import ELEMENTWISE
@@ -32,13 +34,19 @@ def logaddexp(a: Node, b: Node) -> Node:
             return softplus(first + second)
     a_leads = apply("less", b, a)
     high, low = where(a_leads, a, b), where(a_leads, b, a)
-    gap = where(apply("equal", low, -math.inf), low, low - high)  # −∞ − −∞ is NaN
+    gap = where(_is_infinite(low), -math.inf, low - high)  # ∞ − ∞ is NaN
     return high + apply("log1p", apply("exp", gap))
 
 
 def root(squares: Node) -> Node:
     """The square root in a norm, with no slope at zero, which is where a state starts."""
     return where(squares, apply("sqrt", where(squares, squares, 1)), 0)
+
+
+def _hypot(a: Node, b: Node) -> Node:
+    """With no slope at the origin, as `root`."""
+    size = apply("abs", a) + apply("abs", b)
+    return where(size, apply("hypot", where(size, a, 1), b), 0)
 
 
 def _constant_plus_exp(node: Node) -> tuple[float, Node] | None:
@@ -53,17 +61,23 @@ def divide(a: Node, b: Node) -> Node:
     if not (found := _constant_plus_exp(b)):
         return a / b
     c, power = found
-    exponent = power.args[0] - math.log(c)
-    return sigmoid(exponent) if a is power else a / c * sigmoid(negative(exponent))
+    if a is power:
+        return sigmoid(power.args[0] - math.log(c))
+    # With a small c, a / c would overflow where the sigmoid underflows.
+    return a * sigmoid(negative(power.args[0])) if c == 1 else a / b
 
 
 def log(a: Node) -> Node:
     if a.op == "sigmoid":
         return -softplus(negative(a.args[0]))
     if found := _constant_plus_exp(a):
-        shift = math.log(found[0])
-        return softplus(found[1].args[0] - shift) + shift
+        return logaddexp(found[1].args[0], graph.constant(math.log(found[0])))
     return apply("log", a)
+
+
+def _logarithm(op: str, base: int) -> Formula:
+    """Its own operation is exact at the powers of the base."""
+    return lambda a: apply(op, a) if (natural := log(a)).op == "log" else natural / math.log(base)
 
 
 def power(a: Node, b: Node) -> Node:
@@ -90,20 +104,48 @@ def _is_nan(a: Node) -> Node:
     return apply("not_equal", a, a)
 
 
+def _is_infinite(a: Node) -> Node:
+    return apply("equal", apply("abs", a), math.inf)
+
+
 def _is_negative(a: Node) -> Node:
     """With −0, which 1/a tells from 0."""
     return apply("less", where(a, a, 1 / a), 0)
 
 
-def _fmod(a: Node, b: Node) -> Node:
-    return a - apply("trunc", a / b) * b
+def _has_other_sign(rest: Node, b: Node) -> Node:
+    return apply("less", rest * apply("sign", b), 0)
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    rest = apply("fmod", a, b)
+    return rest + where(_has_other_sign(rest, b), b, 0)
 
 
 def _floor_divide(a: Node, b: Node) -> Node:
-    return apply("floor", a / b)
+    """From the remainder, which is exact: 1 / 0.1 rounds up to 10, but 1 // 0.1 is 9."""
+    rest = apply("fmod", a, b)
+    turns = where(b, (a - rest) / b - _has_other_sign(rest, b), a / b)
+    whole = apply("floor", turns)
+    return whole + apply("less", 0.5, turns - whole)
 
 
-_AS_THEY_ARE = ELEMENTWISE.keys() - {"sigmoid", "where", "stop_gradient", "narrow", "abs"}
+def rounded(a: Node, decimals: int) -> Node:
+    scale = 10.0 ** abs(decimals)
+    return apply("rint", a * scale) / scale if decimals >= 0 else apply("rint", a / scale) * scale
+
+
+def sinc(a: Node) -> Node:
+    """Near zero by its series, since the slope of the quotient cancels there."""
+    angle = a * math.pi
+    is_near = apply("less", apply("abs", angle), 0.25)
+    near, far, series = where(is_near, angle, 0), where(is_near, 1, angle), graph.constant(1)
+    for even in range(12, 0, -2):
+        series = 1 - near * near * (1 / (even * (even + 1))) * series
+    return where(is_near, series, apply("sin", far) / far)
+
+
+_AS_THEY_ARE = {op for op in ELEMENTWISE if isinstance(getattr(np, op, None), np.ufunc)} - {"abs"}
 
 PREDICATES: dict[str, Formula] = {
     **{op: functools.partial(apply, op) for op in ("less", "less_equal", "equal", "not_equal")},
@@ -114,7 +156,7 @@ PREDICATES: dict[str, Formula] = {
     "logical_xor": lambda a, b: apply("not_equal", truth(a), truth(b)),
     "logical_not": lambda a: apply("equal", a, 0),
     "isnan": _is_nan,
-    "isinf": lambda a: apply("equal", apply("abs", a), math.inf),
+    "isinf": _is_infinite,
     "isfinite": lambda a: apply("less", apply("abs", a), math.inf),
     "signbit": _is_negative,
 }
@@ -136,17 +178,16 @@ ARITHMETIC: dict[str, Formula] = {
     "fmin": lambda a, b: where(_is_nan(a), b, where(_is_nan(b), a, minimum(a, b))),
     "log": log,
     "log1p": lambda a: softplus(a.args[0]) if a.op == "exp" else apply("log1p", a),
-    "log2": lambda a: log(a) / _LN2,
-    "log10": lambda a: log(a) / math.log(10),
+    "log2": _logarithm("log2", 2),
+    "log10": _logarithm("log10", 10),
     "exp2": lambda a: apply("power", 2, a),
     "logaddexp": logaddexp,
     "logaddexp2": lambda a, b: logaddexp(a * _LN2, b * _LN2) / _LN2,
-    "hypot": lambda a, b: root(a * a + b * b),
+    "hypot": _hypot,
     "heaviside": lambda a, at_zero: where(a, maximum(apply("sign", a), graph.constant(0)), at_zero),
     "copysign": lambda a, b: apply("abs", a) * where(_is_negative(b), -1, 1),
     "floor_divide": _floor_divide,
-    "remainder": lambda a, b: a - _floor_divide(a, b) * b,
-    "fmod": _fmod,
+    "remainder": _remainder,
 }
 
 SCIPY: dict[str, Formula] = {

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.tracer import advice
-from cuprnn._compiler.tracer.elementwise import broadcast_to, where
+from cuprnn._compiler.tracer.elementwise import broadcast_to, cast_like, where
 from cuprnn._compiler.tracer.traced import (
     BATCH,
     Shape,
@@ -55,7 +55,7 @@ def _reordered(a: Any, axis: int | None, what: str, order: Callable[[np.ndarray]
 def _getitem(a: Traced, key: Any) -> Traced:
     entries = list(key) if isinstance(key, tuple) else [key]
     if any(isinstance(entry, Traced) for entry in entries):
-        raise TraceError("a value cannot be an index; write np.where(condition, a, b)")
+        raise TraceError(advice.INDEX)
     used = sum(entry is not None and entry is not ... for entry in entries)
     if used > a.ndim:
         raise TraceError(f"{used} indices are too many for shape {a.shape}")
@@ -183,10 +183,15 @@ def _column_stack(tup: Sequence[Any]) -> Traced:
 
 
 @implements(np.block)
-def _block(arrays: list[Any]) -> Traced:
-    if isinstance(arrays[0], list):
-        return _vstack([_block(row) for row in arrays])
-    return concatenate([part if part.ndim else part[None] for part in map(lift, arrays)], -1)
+def _block(arrays: Any) -> Traced:
+    if not isinstance(arrays, list):
+        return lift(arrays).copy()
+    depth, first = 0, arrays
+    while isinstance(first, list):
+        depth, first = depth + 1, first[0]
+    parts = list(map(_block, arrays))
+    ndim = max(depth, *(part.ndim for part in parts))
+    return concatenate([part[(None,) * (ndim - part.ndim)] for part in parts], -depth)
 
 
 @implements(np.array_split)
@@ -220,13 +225,12 @@ def _tile(A: Traced, reps: Any) -> Traced:
 def _pad(array: Traced, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Traced:
     if mode != "constant" or np.ndim(constant_values):
         raise TraceError("np.pad is traced with one constant; join slices with np.concatenate")
+    fill = cast_like(constant_values, array)
     for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2))):
         if widths.any():
             own_axis(array, axis, "np.pad", "Pass ((0, 0), (before, after))")
             before, after = (
-                [broadcast_to(constant_values, (*array.shape[:axis], n, *array.shape[axis + 1 :]))]
-                if n
-                else []
+                [broadcast_to(fill, (*array.shape[:axis], n, *array.shape[axis + 1 :]))] if n else []
                 for n in map(int, widths)
             )
             array = concatenate([*before, array, *after], axis)
@@ -255,6 +259,7 @@ def _repeat(a: Traced, repeats: Any, axis: int | None = None) -> Traced:
 
 @implements(np.take)
 def _take(a: Traced, indices: Any, axis: int | None = None) -> Traced:
+    indices = indices if isinstance(indices, Traced) else np.asarray(indices, int)  # bools count as 0 and 1
     return a[(slice(None),) * own_axis(a, axis, "np.take") + (indices,)].copy()
 
 
@@ -271,7 +276,9 @@ def parameters_only(a: Any, what: str) -> Traced:
 
 
 def _below(matrix: Traced, diagonal: int) -> np.ndarray:
-    return np.tril(np.ones(parameters_only(matrix, "a triangle").shape, bool), diagonal)
+    for axis in range(matrix.ndim)[-2:]:
+        own_axis(matrix, axis, "a triangle", "Use it on parameters, or on a value of (B, m, n)")
+    return np.tril(np.ones(matrix.shape[-2:], bool), diagonal)
 
 
 @implements(np.tril)
@@ -287,7 +294,7 @@ def _triu(m: Traced, k: int = 0) -> Traced:
 @implements(np.diagonal)
 def _diagonal(a: Traced) -> Traced:
     size = min(parameters_only(a, "np.diagonal").shape)
-    return where(np.eye(size), a[:size, :size], 0).sum(axis=0)
+    return cast_like(where(np.eye(size), a[:size, :size], 0).sum(axis=0), a)
 
 
 @implements(np.diag)

@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, Node
-from cuprnn._compiler.tracer import advice
+from cuprnn._compiler.tracer import advice, dtypes
 from cuprnn._errors import TraceError
 
 MOST_PIECES = 128  # back ends generate code for each
@@ -65,6 +65,10 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
         raise TraceError(message)
 
     return refuse
+
+
+def _refuse_values(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TraceError(advice.for_conversion(sys._getframe(1)))
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -203,8 +207,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The widest, so that a constant cast to it loses nothing."""
-        return np.dtype(bool if self.is_bool else "float64")
+        return np.dtype(bool) if self.is_bool else dtypes.of_weights()
 
     def reshape(self, *shape: Any) -> "Traced":
         return _FUNCTIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape)
@@ -229,7 +232,7 @@ class Traced(NDArrayOperatorsMixin):
     __copy__ = copy
     __bool__ = __contains__ = _refusal(advice.BRANCH)
     __float__ = __int__ = __index__ = __complex__ = __round__ = item = tolist = _refusal(advice.NUMBER)
-    __array__ = __dlpack__ = __reduce__ = _refusal(advice.ARRAY)
+    __array__ = __dlpack__ = __reduce__ = _refuse_values
 
 
 def _unknown(name: str) -> TraceError:
@@ -242,7 +245,7 @@ def call(name: str, implementation: Callable[..., Any], args: Any, kwargs: dict[
     try:
         inspect.signature(implementation).bind(*args, **kwargs)
     except TypeError as error:
-        raise TraceError(f"{name} cannot be traced with these arguments ({error}); leave that out") from None
+        raise TraceError(advice.ARGUMENTS.format(name=name, error=error)) from None
     return implementation(*args, **kwargs)
 
 

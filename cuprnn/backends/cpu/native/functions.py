@@ -20,7 +20,9 @@ _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
 
 # What may need the C library, one lane at a time, under its name there.
 IN_C_LIBRARY = {
-    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "cbrt")},
+    **{
+        name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "cbrt", "log2", "log10", "hypot", "fmod")
+    },
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "sinh", "cosh", "tanh", "tan2")},
     "power": "pow",
 }
@@ -165,15 +167,37 @@ def _sinh(x: Value) -> Value:
     return ((grown + grown / (grown + 1)) * 0.5).intrinsic("copysign", x)
 
 
+def _log_to(base: int, x: Value) -> Value:
+    """Not of a power of the base, whose logarithm must be whole."""
+    found = log(x) * (1 / math.log(base))
+    return (abs(found - rint(found)) > abs(found) * float(4 * _format(x).eps)).choose(found, math.nan)
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    squares, form = a.times_plus(a, b * b), _format(a)
+    is_in_range = (squares > float(form.tiny / form.eps)) & (squares < math.inf)
+    return is_in_range.choose(squares.intrinsic("sqrt"), math.nan)
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    """Of two float32. With few enough turns, float64 rounds nothing."""
+    turns = floor(abs(a / b))
+    return (turns < 2.0**26).choose((abs(a) - turns * abs(b)).intrinsic("copysign", a), math.nan)
+
+
 # These give NaN for what they cannot do.
 _QUICK: dict[str, Callable[..., Value]] = {
     "sin": _sine,
     "cos": lambda x: _sine(x, 0.5),
     "tan": lambda x: _sine(x) / _sine(x, 0.5),
+    "log2": functools.partial(_log_to, 2),
+    "log10": functools.partial(_log_to, 10),
+    "hypot": _hypot,
 }
 # So do these, which need float64 to be right in float32.
 _QUICK_IN_FLOAT64: dict[str, Callable[..., Value]] = {
     "sinh": _sinh,
+    "fmod": _fmod,
     "cosh": lambda x: ((grown := _exp_less(x, 0)) + 1 / grown) * 0.5,
     "power": lambda a, b: (a.bits < 0).choose(math.nan, _exp_less(b * log(a), 0)),
 }
@@ -213,6 +237,9 @@ VECTORISED: dict[str, Callable[..., Value]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
+    "exact_divide": operator.truediv,
+    "to_float32": lambda x: x.cast("fptrunc", x.type.of("float")).cast("fpext", x.type),
+    "to_float64": lambda x: x,
     "negative": operator.neg,
     "abs": abs,
     "sqrt": lambda x: x.intrinsic("sqrt"),

@@ -1,0 +1,153 @@
+"""Where a gradient of zero may meet a slope that is not finite, and so has to select instead of multiply.
+
+Zero is the gradient of the side that `where`, `maximum` or a mask leaves, and of what saturates. Selecting
+everywhere would slow every cell, so it is left out wherever the slope is finite if the step's result is.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import Node
+from cuprnn._compiler.operations import COMPARISONS
+from cuprnn._compiler.step import kind_of
+
+_ALWAYS = "always"
+# These are finite where their slope is not.
+_STEEP = ("sqrt", "cbrt", "power", "arcsin", "arccos", "arccosh")
+_NEVER_NEGATIVE = ("abs", "variance", "exp", "sigmoid", "cosh", "hypot", *COMPARISONS)
+
+
+class Hazards(NamedTuple):
+    """Attributes:
+    hidden: Nodes whose NaN a `where` may keep from the result.
+    doubtful: Nodes whose value or slope may be infinite or NaN, though the result is finite.
+    steep: Those of them that may turn a finite gradient into an infinite one.
+    """
+
+    hidden: set[Node]
+    doubtful: set[Node]
+    steep: set[Node]
+
+
+def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = ()) -> Hazards:
+    """`unseen` are further roots, whose NaN may be dropped later."""
+    nodes = graph.walk([*results, *unseen])
+    hidden, least = _hidden(nodes, results, unseen), dict[Node, float]()
+    varying = graph.dependents(nodes, lambda node: node.op == "input")
+    unbounded, doubtful, steep = set[Node](), set[Node](), set[Node]()
+    for node in nodes:
+        least[node], args = _least(node, least), _carried(node)
+        if _is_singular(node, least) and (node in varying or not node.args):
+            unbounded.add(node)
+            steep.update([node] * (node.op in _STEEP))
+        elif not unbounded.isdisjoint(args) and (node in hidden or node.op not in ("sigmoid", "tanh")):
+            unbounded.add(node)
+        if node in unbounded or (
+            node in hidden and (_may_be_anything(node) or not doubtful.isdisjoint(args))
+        ):
+            doubtful.add(node)
+    return Hazards(hidden, doubtful, steep)
+
+
+def _carried(node: Node) -> tuple[Node, ...]:
+    """The arguments whose NaN can reach the node."""
+    return () if node.op in COMPARISONS else node.args[1:] if node.op == "where" else node.args
+
+
+def _hidden(nodes: list[Node], results: Iterable[Node], unseen: Iterable[Node]) -> set[Node]:
+    # For each node that is used: the values of conditions under which the result surely shows its NaN.
+    shows: dict[Node, set[Hashable]] = defaultdict(set, {node: set() for node in unseen})
+    shows |= {node: {_ALWAYS} for node in results}
+    slices_show: dict[Node, bool] = {}
+    hidden = set()
+    for node in reversed(nodes):
+        if node not in shows:
+            continue
+        cases = shows[node]
+        on_both_sides = any((case[0], not case[1]) in cases for case in cases if isinstance(case, tuple))
+        if _ALWAYS in cases or on_both_sides or slices_show.get(node):
+            cases = {_ALWAYS}
+        else:
+            hidden.add(node)
+        if node.op == "slice":
+            slices_show[node.args[0]] = slices_show.get(node.args[0], True) and node not in hidden
+            cases = set()
+        # The options' choices are not made to keep NaN out, but for the mask, which `Loop` sees to.
+        chooses = node.op == "where" and node.args[0].op != "hits" and not _is_flag(node.args[0])
+        for index, arg in enumerate(_carried(node)):
+            shows[arg] |= cases if not chooses else set() if node in hidden else {(node.args[0], not index)}
+    return hidden
+
+
+def _is_flag(node: Node) -> bool:
+    return kind_of(node) in ("live", "restart")
+
+
+def _may_be_anything(node: Node) -> bool:
+    """Data may have gaps, and a product may overflow."""
+    if node.op == "input":
+        return kind_of(node) not in ("parameter", "matrix", "learned")
+    return node.op in ("multiply", "divide") and all(arg.op != "constant" for arg in node.args)
+
+
+def _is_singular(node: Node, least: Mapping[Node, float]) -> bool:
+    """Whether ordinary arguments can make it or its slope infinite or NaN."""
+    match node.op:
+        case "constant":
+            return not math.isfinite(node.attribute)
+        case "array":
+            return not np.isfinite(graph.values_of(node)).all()
+        case "divide" | "exact_divide" | "fmod":
+            return not (least[node.args[1]] > 0 or node.args[1].op == "constant")
+        case "sqrt" | "cbrt" | "log" | "log2" | "log10":
+            return not least[node.args[0]] > 0
+        case "power":
+            return not (least[node.args[0]] > 0 and node.args[1].op == "constant")
+        case "log1p":
+            return not least[node.args[0]] > -1
+        case "exp" | "expm1":
+            return not _is_never_positive(node.args[0], least)
+    return node.op in ("sinh", "cosh", "arcsin", "arccos", "arccosh", "arctanh")
+
+
+def _least(node: Node, least: Mapping[Node, float]) -> float:
+    """A lower bound."""
+    bounds = [least[arg] for arg in _carried(node)]
+    match node.op:
+        case "constant":
+            return node.attribute
+        case "add":
+            return sum(bounds)
+        case "maximum":
+            return max(bounds)
+        case "multiply" if min(bounds) >= 0:
+            return math.prod(bounds)
+        case "multiply" if node.args[0] is node.args[1]:
+            return 0
+        case "where" if node.args[0] is node.args[1] and bounds[0] >= 0:  # its first side is not zero
+            return min(max(bounds[0], math.ulp(0)), bounds[1])
+        case "where" | "minimum" | "slice" | "concatenate" | "broadcast" | "max":
+            return min(bounds)
+        case "sum" if bounds[0] >= 0:
+            return bounds[0]
+        case "sqrt":
+            return math.sqrt(max(0, bounds[0]))
+    return 0 if node.op in _NEVER_NEGATIVE else -math.inf
+
+
+def _is_never_positive(node: Node, least: Mapping[Node, float]) -> bool:
+    """The ways in which a step keeps an exponential from overflowing."""
+    match node.op, node.args:
+        case "negative", (a,):
+            return least[a] >= 0
+        case "subtract", (a, largest):
+            return largest.op in ("maximum", "max") and a in largest.args
+        case "where", (test, flipped, a):  # −|a|
+            is_sign = test.op == "less" and graph.is_constant(test.args[0], 0) and test.args[1] is a
+            return is_sign and (flipped is -a or a is -flipped)
+    return False
