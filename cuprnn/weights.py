@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,12 @@ from cuprnn.spec import Spec, cell_of, check_integer, is_built_in, parameters_of
 __all__ = ["Weights", "init"]
 
 _DRAW_CHUNK = 1 << 22  # bounds the float64 scratch that `init` draws into
+_LARGEST = {
+    "float16": 65504.0,
+    "bfloat16": 2.0**128 - 2.0**120,
+    "float32": 2.0**128 - 2.0**104,
+    "float64": math.inf,
+}
 
 
 class Weights(Mapping[str, Array]):
@@ -101,12 +108,16 @@ class Weights(Mapping[str, Array]):
         return Weights(with_ensemble(self._spec, 0), self._flat.reshape(count, -1)[index])
 
     def to(self, device: str | None = None, dtype: Any = None) -> "Weights":
-        """A copy on `device` in `dtype`. What is not named stays as it is."""
+        """A copy on `device` in `dtype`. What is not named stays as it is.
+
+        Raises:
+            ValueError: A weight is too large for `dtype`.
+        """
         device = self._device if device is None else _arrays.as_device(device)
         dtype = self.dtype if dtype is None else _arrays.as_dtype(dtype)
         with _room_for(self._flat.size, dtype, device), _arrays.on_device(self._device):
-            cast = self._flat.astype(dtype, copy=device == self._device)
-            return Weights(self._spec, _arrays.to_device(cast, device))
+            values = _arrays.to_device(narrowed(self._flat, dtype, "a weight"), device)
+            return Weights(self._spec, values.copy() if values is self._flat else values)
 
     def copy(self) -> "Weights":
         """An independent copy on the same device."""
@@ -144,9 +155,8 @@ class Weights(Mapping[str, Array]):
         return f"Weights({self._spec}, {self._flat.size:,} {self.dtype.name} values on {self._device})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raw = _arrays.to_host(self._flat).view(np.uint8)
-        spec = dict(vars(self._spec)) if is_built_in(self._spec) else self._spec
-        return _unpickle, (spec, raw, self.dtype.name, self._device)
+        # The very array, so that an optimiser that is copied along with the weights still holds theirs.
+        return Weights, (self._spec, self._flat)
 
     def _members(self) -> list["Weights"]:
         return [self.member(index) for index in range(self._spec.ensemble)] or [self]
@@ -165,8 +175,36 @@ class Weights(Mapping[str, Array]):
             raise ValueError(f"{name} has shape {target.shape}; got {values.shape}{hint}")
         if values.dtype.kind not in "fiub" and values.dtype.name != "bfloat16":
             raise TypeError(f"{name} takes real numbers; got {values.dtype}")
+        with _arrays.on_device(_arrays.device_of(values)):
+            values = narrowed(values, self.dtype, f"a value for {name}")
         with _arrays.on_device(self._device):
-            target[...] = _arrays.to_device(values, self._device).astype(self.dtype, copy=False)
+            target[...] = _arrays.to_device(values, self._device)
+
+
+def narrowed(values: Array, dtype: DType, what: str) -> Array:
+    """`values` in `dtype`, or themselves if they have it. Raises ValueError where a number would become inf.
+
+    On a GPU that waits for it, except from float32 to bfloat16, which has its range, and during a capture.
+    """
+    if np.can_cast(values.dtype, dtype) or not values.size:
+        return values.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):
+        cast = values.astype(dtype)
+    if _arrays.device_of(values) != "cpu" and (
+        (values.dtype == np.float32 and dtype != np.float16)
+        or _arrays.cupy().cuda.get_current_stream().is_capturing()
+    ):
+        return cast
+    wide = values.astype(np.float32) if values.itemsize == 2 else values
+    largest = _LARGEST[dtype.type.__name__]
+    if not (-largest <= float(wide.min()) and float(wide.max()) <= largest):
+        before, after = (_arrays.to_host(each).astype(np.float64) for each in (wide, cast))
+        if (lost := before[np.isfinite(before) & np.isinf(after)]).size:
+            raise ValueError(
+                f"{what} is {lost[0]:.6g}, which would be inf in {dtype.name}, whose largest number is "
+                f"{largest:.6g}. Use {'bfloat16 or float32' if dtype == np.float16 else 'float64'}"
+            )
+    return cast
 
 
 @contextlib.contextmanager
@@ -192,6 +230,7 @@ def shapes_of(spec: Spec) -> dict[str, tuple[int, ...]]:
 
 
 def _unpickle(spec: Spec | dict[str, Any], raw: np.ndarray, dtype: str, device: str) -> Weights:
+    """Pickles of version 0.1 name this function."""
     flat = raw.view(_arrays.as_dtype(dtype))
     return Weights(
         spec if isinstance(spec, Spec) else Spec(**spec), _arrays.to_device(flat, _arrays.as_device(device))
@@ -271,12 +310,40 @@ def initialize(w: Weights, generator: "np.random.Generator") -> None:
     for member, layer, direction in places:
         names = {kind: key(kind, layer, direction) for kind in parameters_of(spec, layer)}
         # On the host in float64, so that all of NumPy works, and one seed serves every device.
-        arrays = {kind: _arrays.to_host(member[name]).astype(np.float64) for kind, name in names.items()}
+        arrays = _FirstValues({kind: _on_host(member[name]) for kind, name in names.items()})
+        row = layer * spec.directions + direction
+        starts = [learned_key(state) for state in state_names(spec) if spec.learned_state]
+        arrays.learned = {name: _on_host(member[name][row, 0]) for name in starts if name not in names}
         returned = cell_of(spec, layer).initialize(arrays, generator)  # type: ignore[func-returns-value]
-        if (returned is not None and returned is not arrays) or arrays.keys() != names.keys():
+        if (
+            returned is not None and returned is not arrays
+        ) or arrays.keys() - arrays.learned.keys() != names.keys():
             raise ValueError(
                 f"{type(spec.cell).__name__}.initialize must write into w, as in w[name][...] = values, "
                 f"and return nothing. The names are {', '.join(names)}"
             )
         for kind, name in names.items():
             member[name] = arrays[kind]
+        for name in arrays.learned:
+            member._copy_in(name, member[name][row, 0], arrays[name])
+
+
+def _on_host(view: Array) -> np.ndarray:
+    return _arrays.to_host(view).astype(np.float64)
+
+
+class _FirstValues(dict[str, np.ndarray]):
+    """Learned states are there for whoever names them. A loop over the parameters leaves them at 0."""
+
+    learned: dict[str, np.ndarray]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.learned
+
+    def __missing__(self, name: str) -> np.ndarray:
+        if name not in self.learned:
+            raise KeyError(
+                f"initialize has no {name!r}; the names are {', '.join(self | self.learned)}. "
+                "A state such as 'h0' is there with learned_state=True: ask with `'h0' in w`"
+            )
+        return self.learned[name]
