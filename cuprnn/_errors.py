@@ -1,5 +1,7 @@
 """The package's own errors. Bad arguments raise plain ValueError and TypeError instead."""
 
+import contextvars
+
 
 class Error(Exception):
     """Base of every error that cuprnn defines."""
@@ -15,6 +17,14 @@ class Unavailable(Error):
 
 class TraceError(Error):
     """A cell cannot be traced. The message gives the line, and what to write instead."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        refusals.get([]).append(self)
+
+
+refusals: contextvars.ContextVar[list[TraceError]] = contextvars.ContextVar("refusals")
+"""Those of the step that is being traced. If it catches one, it goes another way than it does on arrays."""
 
 
 class OutOfMemory(Error, MemoryError):

@@ -1,5 +1,6 @@
 """`Spec`: which function a set of weights defines."""
 
+import contextlib
 import functools
 import importlib
 import math
@@ -10,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cuprnn import _limits
 from cuprnn._compiler.step import Step
 from cuprnn._errors import TraceError
 from cuprnn.cells import Cell, _built_in
 
 if TYPE_CHECKING:
     from cuprnn._compiler.stored import Limits
+    from cuprnn.cells._watch import Watch
 
 __all__ = ["Spec"]
 
@@ -24,6 +27,13 @@ MERGES = ("concat", "sum", "mul", "mean")
 BIASES = ("both", "input", "recurrent", "none")
 ACTIVATIONS = tuple(_built_in.ACTIVATIONS)
 _FLAGS = ("bidirectional", "reverse", "skip_input", "learned_state", "reset_after", "peephole", "layer_norm")
+_COUNTS = {
+    "input_size": (1, _limits.WIDTH),
+    "hidden_size": (1, _limits.WIDTH),
+    "num_layers": (1, _limits.LAYERS),
+    "proj_size": (0, _limits.WIDTH),
+    "ensemble": (0, _limits.MEMBERS),
+}
 TRACES = "traces"
 _OWN_CELL = "own_cell"
 _DEFAULT_EPS = 1e-5
@@ -63,7 +73,7 @@ class Spec:
     """
 
     # What is derived lives in slots, so that `vars(spec)` is just the fields.
-    __slots__ = ("__dict__", "__weakref__", "_hash", "_identity", "_steps")
+    __slots__ = ("__dict__", "__weakref__", "_hash", "_identity", "_steps", "_watch")
 
     cell: str | Cell
     input_size: int
@@ -90,9 +100,10 @@ class Spec:
         _hash: int = field(init=False)
         _identity: tuple[Any, ...] = field(init=False)
         _steps: dict[int, Step] = field(init=False)  # an own cell's, by the width of x
+        _watch: Watch | None = field(init=False)
 
     def __post_init__(self) -> None:
-        self._complete({})
+        self._complete(None)
 
     @property
     def directions(self) -> int:
@@ -144,9 +155,7 @@ class Spec:
         return self._identity == other._identity if isinstance(other, Spec) else NotImplemented
 
     def __getstate__(self) -> dict[str, Any]:
-        keeps_class = isinstance(self.cell, Cell) and _stored().is_portable(
-            self.cell, self.hidden_size, steps_of(self)
-        )
+        keeps_class = isinstance(self.cell, Cell) and _stored().is_portable(self.cell)
         return plain_fields(self) | ({_OWN_CELL: self.cell} if keeps_class else {})
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -154,8 +163,10 @@ class Spec:
         cell = fields.pop(_OWN_CELL, None)
         Spec.__init__(self, **restored_fields(fields))
         # The class may have been edited since. The traces then stay in its place.
-        if cell is not None and _computes(cell, self):
-            self._set("cell", cell)
+        with contextlib.suppress(Exception):  # an edited class may raise anything
+            if cell is not None:
+                self._set("_watch", variant(self, cell=cell)._watch)
+                self._set("cell", cell)
 
     def __copy__(self) -> "Spec":
         return self
@@ -166,17 +177,24 @@ class Spec:
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
-    def _complete(self, known: dict[int, Step]) -> None:
+    def _complete(self, model: "Spec | None") -> None:
+        """`model` has traces to take over."""
         self._check_fields()
         self._check_combinations()
         self._normalise()
         self._set("_steps", {})
+        watch = model._watch if model else None
         if isinstance(self.cell, Cell):
-            self._trace(self.cell, known)
-        self._seal(self._steps)
+            self._trace(self.cell, model._steps if model else {})
+            if not model:
+                watch = _stored().watch_of(self.cell, self.hidden_size, steps_of(self))
+            elif watch and self._steps.keys() - model._steps.keys() and not watch.holds():
+                raise ValueError(f"{self.cell!r} has changed, so it cannot give the layers that are missing")
+        self._seal(self._steps, watch)
 
-    def _seal(self, steps: dict[int, Step]) -> None:
+    def _seal(self, steps: dict[int, Step], watch: "Watch | None") -> None:
         self._set("_steps", steps)
+        self._set("_watch", watch)
         self._set("_identity", tuple((vars(self) | {"cell": tuple(steps.values()) or self.cell}).values()))
         self._set("_hash", hash(self._identity))
 
@@ -186,10 +204,8 @@ class Spec:
         if not isinstance(self.cell, Cell) and not (isinstance(self.cell, str) and self.cell in GATE_LETTERS):
             names = ", ".join(map(repr, GATE_LETTERS))
             raise ValueError(f"cell must be one of {names}, or a cuprnn.Cell; got {self.cell!r}")
-        for name in ("input_size", "hidden_size", "num_layers", "proj_size", "ensemble"):
-            self._set(
-                name, check_integer(name, getattr(self, name), int(name not in ("proj_size", "ensemble")))
-            )
+        for name, (least, _) in _COUNTS.items():
+            self._set(name, check_integer(name, getattr(self, name), least))
         for name in _FLAGS:
             self._set(name, check_flag(name, getattr(self, name)))
         if isinstance(self.bias, bool | np.bool_):
@@ -256,6 +272,12 @@ class Spec:
             inputs = self.layer_input_size(layer)
             if inputs not in self._steps:
                 self._steps[inputs] = known.get(inputs) or _stored().traced(cell, inputs, self.hidden_size)
+        most = max(len(step.parameters) for step in self._steps.values())
+        if (count := most * self.num_layers * self.directions) > _limits.ARRAYS:
+            raise ValueError(
+                f"{cell!r} has {count:,} parameters in all its layers, and may have {_limits.ARRAYS:,}. "
+                "Join them into matrices"
+            )
         widths = {
             inputs: tuple(zip(step.states, (new.width for new in step.new_states), strict=True))
             for inputs, step in self._steps.items()
@@ -320,11 +342,10 @@ def _fields_but_cell(spec: Spec) -> dict[str, Any]:
     return {name: value for name, value in vars(spec).items() if name != "cell"}
 
 
-def _computes(cell: Cell, spec: Spec) -> bool:
-    try:
-        return same_function(spec, Spec(cell, **_fields_but_cell(spec)))
-    except Exception:  # an edited class may raise anything
-        return False
+def check_unchanged(spec: Spec) -> None:
+    """For every call: raise if the program has changed what an own cell's step reads."""
+    if spec._watch is not None:
+        spec._watch.check()
 
 
 def variant(spec: Spec, **changes: Any) -> Spec:
@@ -335,17 +356,21 @@ def variant(spec: Spec, **changes: Any) -> Spec:
     if unknown := changes.keys() - vars(spec):
         raise TypeError(f"{unknown.pop()!r} is not a field of Spec")
     cell = changes.get("cell", spec.cell)
-    keeps_traces = isinstance(cell, Cell) and changes.get("hidden_size", spec.hidden_size) == spec.hidden_size
-    is_new = keeps_traces and spec._steps and cell is not spec.cell
-    if is_new and not same_function(spec, Spec(cell, **_fields_but_cell(spec))):
-        raise ValueError(
-            f"cell={cell!r} computes something else than the {cell_name(spec)} that these weights were saved "
-            "with: its step or an attribute differs. Leave cell out to run the saved one. To change the "
-            "function on purpose, write cuprnn.Weights(dataclasses.replace(w.spec, cell=cell), w.flat)"
-        )
+    keeps_traces = spec._steps and isinstance(cell, Cell)
+    model = spec if keeps_traces and changes.get("hidden_size") in (None, spec.hidden_size) else None
+    if model and cell is not spec.cell:
+        given = Spec(cell, **_fields_but_cell(spec))
+        if not same_function(spec, given):
+            raise ValueError(
+                f"cell={cell!r} computes something else than the {cell_name(spec)} that was saved: its "
+                "step or an attribute differs. Leave cell out to run the saved one. To change the function "
+                "on purpose, write cuprnn.Weights(dataclasses.replace(w.spec, cell=cell), w.flat)"
+            )
+        given._seal(spec._steps, given._watch)
+        model = given
     other = object.__new__(Spec)
     vars(other).update(vars(spec), **changes)
-    other._complete(spec._steps if keeps_traces else {})
+    other._complete(model)
     return other
 
 
@@ -353,7 +378,7 @@ def with_ensemble(spec: Spec, ensemble: int) -> Spec:
     """A `variant` without the checks, which is quick enough for every call."""
     other = object.__new__(Spec)
     vars(other).update(vars(spec), ensemble=ensemble)
-    other._seal(spec._steps)
+    other._seal(spec._steps, spec._watch)
     return other
 
 

@@ -29,14 +29,19 @@ def leaves_for(cell: Step, scale: float, rng: "np.random.Generator") -> dict[Nod
     for name, shape in cell.parameters:
         leaf = step.parameter(name, shape)
         rows, columns = leaf.shape
-        # Each row is the one before it, moved by one: a large matrix then takes no memory.
-        values = rng.uniform(-1, 1, rows + columns - 1) * (columns**-0.5 if rows > 1 else 1)
-        leaves[leaf] = np.lib.stride_tricks.sliding_window_view(values, columns)
+        # Values repeat in a large matrix, which is quicker than drawing them all.
+        values = rng.uniform(-1, 1, min(rows * columns, 4093)) * (columns**-0.5 if rows > 1 else 1)
+        leaves[leaf] = np.resize(values, leaf.shape)
     for node in graph.walk(roots_of(cell)):
         if node.op == "uniform":
             purpose, first = node.attribute
-            leaves[node] = np.random.default_rng(purpose).random((first + node.width, ROWS))[first:].T
+            leaves[node] = noise(purpose, first + node.width)[:, first:]
     return leaves
+
+
+def noise(purpose: int, width: int) -> np.ndarray:
+    """A wider draw begins with the same columns."""
+    return np.random.default_rng(purpose).random((width, ROWS)).T
 
 
 def evaluated(cell: Step) -> Run:

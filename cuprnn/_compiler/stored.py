@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cuprnn import _limits
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import ROWS, Draw, Node
 from cuprnn._compiler.operations import ELEMENTWISE
@@ -28,7 +29,7 @@ from cuprnn._errors import TraceError
 class Limits(NamedTuple):
     """What a trace may ask of whoever opens it."""
 
-    nodes: float = 10_000
+    nodes: float = _limits.OPERATIONS
     links: float = 100_000  # parts that are joined or searched, in all
     size: float = 1 << 20  # of an axis
     elements: float = 1 << 28  # of a matrix

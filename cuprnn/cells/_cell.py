@@ -16,7 +16,8 @@ class Cell:
     """One step of a recurrence, written in NumPy. cuprnn traces it, and derives its gradient and kernels.
 
     Define `parameters` and `step`, and pass an instance wherever a cell's name goes. Attributes that `step`
-    reads are constants: their values at `init` become part of the function.
+    reads are constants: their values at `init` become part of the function. After a change to one, weights
+    that were made before it raise, unless new ones have been made with the changed cell.
 
     Attributes:
         states: The states' names. The first is the output.
@@ -41,7 +42,10 @@ class Cell:
         return (hidden,) * len(self.states)
 
     def initialize(self, w: Arrays, rng: "np.random.Generator") -> None:
-        """Write other first values into `w`, one layer and direction's arrays. They come drawn from ±1/√H."""
+        """Write other first values into `w`, one layer and direction's arrays. They come drawn from ±1/√H.
+
+        With `learned_state=True`, `w["h0"]` and its like are this layer and direction's vectors, and 0.
+        """
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -9,11 +9,13 @@ import numpy as np
 from cuprnn._compiler import graph, probe, step, stored
 from cuprnn._compiler.evaluate import Evaluator
 from cuprnn._compiler.step import Step
-from cuprnn._compiler.tracer import trace
+from cuprnn._compiler.tracer import record, trace
 from cuprnn._compiler.tracer.traced import BATCH, Traced, lift
 from cuprnn._errors import TraceError
+from cuprnn.cells._built_in import BuiltIn
 from cuprnn.cells._cell import Cell, Parameters, Shapes
 from cuprnn.cells._helpers import tap, uniform
+from cuprnn.cells._watch import Watch
 
 
 class StoredCell(Cell):
@@ -92,15 +94,21 @@ def name_of(cell: Cell) -> str:
 
 def traced(cell: Cell, inputs: int, hidden: int) -> Step:
     """One layer of any cell."""
-    return cell.traced(inputs, hidden) if isinstance(cell, StoredCell) else trace(cell, inputs, hidden)
+    if isinstance(cell, StoredCell):
+        return cell.traced(inputs, hidden)
+    return (record if isinstance(cell, BuiltIn) else trace)(cell, inputs, hidden)
 
 
-def is_portable(cell: Cell, hidden: int, steps: list[Step]) -> bool:
-    """Whether another process can unpickle the cell, and get these steps from it."""
+def watch_of(cell: Cell, hidden: int, steps: list[Step]) -> Watch | None:
+    return None if isinstance(cell, StoredCell) else Watch(cell, hidden, steps)
+
+
+def is_portable(cell: Cell) -> bool:
+    """Whether another process can unpickle the cell."""
     if isinstance(cell, StoredCell) or type(cell).__module__ in ("__main__", "__mp_main__"):
         return False
     try:
-        twin = pickle.loads(pickle.dumps(cell))
-        return all(trace(twin, each.inputs, hidden) == each for each in steps)
+        pickle.loads(pickle.dumps(cell))
     except Exception:  # pickling a user's object may raise anything
         return False
+    return True

@@ -1,5 +1,7 @@
 """A set of weights keeps its function wherever it travels."""
 
+import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -10,7 +12,7 @@ from cuprnn import Spec
 from cuprnn.cells import LeakyRNN
 from cuprnn.spec import fingerprint, same_function, variant
 from tests.cells.zoo import ZOO, Written
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, host, on_both_devices
 
 X = np.sin(np.arange(24.0)).reshape(3, 2, 4)
 
@@ -91,3 +93,69 @@ def test_no_wrong_bit_in_a_stored_trace_goes_unseen(tmp_path):
         path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
         with pytest.raises(cuprnn.Error):
             cuprnn.load(path)
+
+
+@on_both_devices
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))])
+def test_an_optimiser_that_is_copied_with_the_weights_holds_theirs(clone, dtype, target):
+    w = cuprnn.init("gru", 3, 3, dtype=dtype, device=target.device)
+    before, twin, after = clone(([w.flat], w, [w.flat]))
+    assert before[0] is twin.flat is after[0] is not w.flat
+    assert_same_bits(twin.flat, w.flat)
+
+
+@on_both_devices
+@pytest.mark.parametrize(
+    ("wide", "narrow", "fits", "too_large"),
+    [
+        ("float32", "float16", 65519, 65520),
+        ("bfloat16", "float16", 65280, -65536),
+        ("float64", "float32", -3.4e38, -3.5e38),
+        ("float64", "bfloat16", 3.39e38, 3.4e38),
+    ],
+)
+def test_no_weight_becomes_inf_unnoticed(wide, narrow, fits, too_large, target):
+    w = cuprnn.init("rnn_tanh", 1, 3, dtype=wide, device=target.device)
+    w["bias_ih_l0"] = [np.nan, np.inf, fits]
+    half = w.to(dtype=narrow)
+    assert np.isinf(host(half.flat).astype(float)).sum() == 1
+    w["bias_hh_l0"], before = too_large, host(half.flat).copy()
+    for narrowing in (
+        lambda: w.to(dtype=narrow),
+        lambda: w.to("cpu", narrow),
+        lambda: setattr(half, "flat", w.flat),
+        lambda: half.__setitem__("bias_hh_l0", too_large),
+    ):
+        with pytest.raises(ValueError, match=f"would be inf in {narrow}"):
+            narrowing()
+    assert host(half.flat).tobytes() == before.tobytes()
+
+
+def with_initializer(initialize):
+    return type("Started", (Leaky,), {"initialize": lambda self, w, rng: initialize(w)})()
+
+
+def test_a_first_value_that_would_be_inf():
+    with pytest.raises(ValueError, match=r"R_l0 is 100000, which would be inf"):
+        cuprnn.init(with_initializer(lambda w: w["R"].fill(1e5)), 4, 6, dtype="float16")
+
+
+@on_both_devices
+def test_initialize_sets_each_row_of_a_learned_state(target):
+    rows = itertools.count()
+    for write in (lambda w: w["h0"].fill(next(rows) % 8), lambda w: w.update(h0=next(rows) % 8)):
+        fields = {"num_layers": 2, "bidirectional": True, "ensemble": 2, "device": target.device}
+        w = init(with_initializer(write), learned_state=True, **fields)
+        assert (host(w["h0"]) == np.arange(8).reshape(2, 4, 1, 1)).all()
+
+
+def test_initialize_touches_a_learned_state_only_by_name():
+    def fill_all(w):
+        assert "h0" in w
+        for values in w.values():
+            values.fill(1)
+
+    assert not init(with_initializer(fill_all), learned_state=True)["h0"].any()
+    with pytest.raises(KeyError, match="learned_state=True"):
+        init(with_initializer(lambda w: w["h0"].fill(1)))

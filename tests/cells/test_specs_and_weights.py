@@ -52,10 +52,11 @@ def test_specs_are_equal_where_the_traces_are():
     assert repr(spec) == "Spec(cell=Decaying(rate=0.5, note=None), input_size=4, hidden_size=6)"
 
 
-def test_a_later_change_of_the_cell_reaches_nothing():
+def test_a_change_of_the_cell_for_another_model_leaves_the_first_alone():
     cell = Decaying()
     w = cuprnn.init(cell, 4, 6, ensemble=2, seed=0)
     cell.rate = 0.9
+    assert Spec(cell, 4, 6) == Spec(Decaying(0.9), 4, 6)
     expected = cuprnn.infer(cuprnn.init(Decaying(), 4, 6, ensemble=2, seed=0), X)[0]
     for twin in (w, w.copy(), copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
         assert_same_bits(cuprnn.infer(twin, X)[0], expected)

@@ -6,27 +6,28 @@ import keyword
 import linecache
 import math
 import operator
-import pickle
-import random
-import sys
 import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from cuprnn import _limits
 from cuprnn._compiler import graph, hooks, step
 from cuprnn._compiler.graph import ROWS, Draw, Node
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.step import Step
 from cuprnn._compiler.tracer.elementwise import mapped
-from cuprnn._compiler.tracer.traced import BATCH, Traced, from_flat, lift, unknown_calls
-from cuprnn._errors import TraceError
+from cuprnn._compiler.tracer.traced import BATCH, Traced, from_flat, lift
+from cuprnn._errors import TraceError, Unsupported, refusals
 
 MOST_STATES = step.FIRST_NOISE - step.FIRST_ZONEOUT
-_RUNS_IF_RANDOM = 32
-_WIDEST = 1 << 24  # stand-ins number their columns
+KEPT = "it uses a value that was kept from another call; compute it anew, or make it a state"
 _OWN_MODULES = ("cuprnn._compiler.", "cuprnn.cells._helpers", "numpy.", "scipy.", "torch.", "jax.", "cupy.")
+
+
+class _TooLong(BaseException):
+    """It passes a step's own `except Exception`."""
 
 
 class Recording:
@@ -34,7 +35,12 @@ class Recording:
 
     def __init__(self) -> None:
         self.taps: dict[str, Node] = {}
-        self._draws = 0
+        self._draws = self._calls = 0
+
+    def count(self) -> None:
+        self._calls += 1
+        if self._calls > _limits.CALLS:
+            raise _TooLong
 
     def apply(self, op: str, a: Any) -> Any:
         if not isinstance(a, Traced):
@@ -61,20 +67,9 @@ class Recording:
         return from_flat(graph.draw("uniform", which, math.prod(like.sizes)), like.shape)
 
 
-def trace(cell: Any, inputs: int, hidden: int) -> Step:
-    """One layer of a `Cell`, for an x of width `inputs`."""
-    generators = _generator_states(cell)
-    first = _run(cell, inputs, hidden)
-    # Another thread may have moved a generator, so only a difference proves anything.
-    for _ in range(1 if _generator_states(cell) == generators else _RUNS_IF_RANDOM):
-        if _run(cell, inputs, hidden) != first:
-            raise _located(
-                cell,
-                "it computes something else each time it is called, and a trace would freeze one of those. "
-                "For noise use cuprnn.cells.normal(h) or uniform(h); keep a count of steps in a state; "
-                "and draw a fixed mask once, outside step",
-            )
-    return first
+def record(cell: Any, inputs: int, hidden: int) -> Step:
+    """One run of a `Cell`'s step, for an x of width `inputs`."""
+    return contextvars.copy_context().run(_record, cell, inputs, hidden)
 
 
 def check_name(what: str, name: Any) -> None:
@@ -112,10 +107,6 @@ def _is_size(size: Any) -> bool:
     return isinstance(size, int | np.integer) and not isinstance(size, bool) and operator.index(size) > 0
 
 
-def _run(cell: Any, inputs: int, hidden: int) -> Step:
-    return contextvars.copy_context().run(_record, cell, inputs, hidden)
-
-
 def _record(cell: Any, inputs: int, hidden: int) -> Step:
     name = type(cell).__name__
     try:
@@ -128,8 +119,10 @@ def _record(cell: Any, inputs: int, hidden: int) -> Step:
             or not all(map(_is_size, widths))
         ):
             raise TraceError(f"state_sizes must return a width for each of {states}; got {widths!r}")
-        if (widest := max(inputs, *widths, *(size for _, shape in parameters for size in shape))) > _WIDEST:
-            raise TraceError(f"a width may be at most {_WIDEST:,}; got {widest:,}")
+        if (
+            widest := max(inputs, *widths, *(size for _, shape in parameters for size in shape))
+        ) > _limits.WIDTH:
+            raise TraceError(f"a width may be at most {_limits.WIDTH:,}; got {widest:,}")
     except TraceError as error:
         raise TraceError(f"{name}: {error}") from None
     w = {key: Traced(step.parameter(key, shape), shape) for key, shape in parameters}
@@ -138,27 +131,40 @@ def _record(cell: Any, inputs: int, hidden: int) -> Step:
     leaves = [step.x(inputs), *(step.state(index, int(width)) for index, width in enumerate(widths))]
     recording = Recording()
     hooks.current.set(recording)
-    unknown_calls.set([])
+    refusals.set([])
     try:
         results = cell.step(dict(w), *(Traced(leaf, (BATCH, leaf.width)) for leaf in leaves))
-        for caught in unknown_calls.get():
+        for caught in filter(_was_caught, refusals.get()):
             raise caught
         new_states = _new_states(results, states, [leaf.width for leaf in leaves[1:]])
         given = {*leaves, *(value.node for value in w.values())}
-        if any(
-            node.op == "input" and node not in given
-            for node in graph.walk([*new_states, *recording.taps.values()])
-        ):
-            raise TraceError(
-                "it uses a value that was kept from another call; compute it anew, or make it a state"
-            )
+        nodes = graph.walk([*new_states, *recording.taps.values()])
+        if any(node.op == "input" and node not in given for node in nodes):
+            raise TraceError(KEPT)
         if clash := recording.taps.keys() & states:
             raise TraceError(f"the tap {clash.pop()!r} has a state's name; states are traced already")
     except MemoryError:
         raise
+    except _TooLong:
+        raise _too_large(cell, f"it calls NumPy more than {_limits.CALLS:,} times") from None
     except Exception as error:
-        raise _located(cell, _explained(error, states, w), error) from error
+        raise located(cell, _explained(error, states, w), error) from error
+    if len(nodes) > _limits.OPERATIONS:
+        raise _too_large(cell, f"it has {len(nodes):,} operations, and may have {_limits.OPERATIONS:,}")
     return Step(inputs, parameters, states, new_states, tuple(recording.taps.items()))
+
+
+def _was_caught(error: TraceError) -> bool:
+    """Other than by the tracer, or by NumPy, which tries out what an object can do."""
+    catcher = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
+    return bool(catcher) and not f"{catcher}.".startswith(("cuprnn._compiler.", "numpy."))
+
+
+def _too_large(cell: Any, reason: str) -> Unsupported:
+    return Unsupported(
+        f"{type(cell).__name__}.step is too large: {reason}. Work on whole rows rather than unit by unit. "
+        "For many substeps, repeat each row of x and take fewer in a step"
+    )
 
 
 def _new_states(results: Any, names: tuple[str, ...], widths: list[int]) -> tuple[Node, ...]:
@@ -194,7 +200,7 @@ def _explained(error: BaseException, states: tuple[str, ...], w: Mapping[str, An
     return text
 
 
-def _located(cell: Any, message: str, error: BaseException | None = None) -> TraceError:
+def located(cell: Any, message: str, error: BaseException | None = None) -> TraceError:
     """The error with the innermost line that is the user's, or else that of `def step`."""
     code = getattr(cell.step, "__code__", None)
     places = [(code.co_filename, code.co_firstlineno)] if code else []
@@ -205,12 +211,3 @@ def _located(cell: Any, message: str, error: BaseException | None = None) -> Tra
     for file, line in places[-1:]:
         text += f'\n  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'.rstrip()
     return TraceError(text)
-
-
-def _generator_states(cell: Any) -> bytes:
-    """Of the random generators that a step is likely to use."""
-    numpy_random = sys.modules.get("numpy.random")
-    kinds = (random.Random, *([numpy_random.Generator, numpy_random.RandomState] if numpy_random else []))
-    near = [*getattr(cell, "__dict__", {}).values(), *getattr(cell.step, "__globals__", {}).values()]
-    held = [each for each in near if type(each) in kinds]
-    return pickle.dumps([random.getstate(), numpy_random and numpy_random.get_state(legacy=False), held])

@@ -1,0 +1,153 @@
+"""Whether one trace can stand for a step. A loop over the plain step defines the function."""
+
+import contextvars
+import copy
+import math
+import sys
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from cuprnn._compiler import graph, hooks, probe, step
+from cuprnn._compiler.operations import ELEMENTWISE
+from cuprnn._compiler.step import Step
+from cuprnn._compiler.tracer.recording import KEPT, located, record
+from cuprnn._compiler.tracer.surroundings import contents, makes_generator
+from cuprnn._compiler.tracer.traced import Traced
+from cuprnn._errors import TraceError
+
+_RUNS_IF_CHANGING = 4
+_RUNS_IF_UNSURE = 32
+_MOST_PROBED = 1 << 23  # elements in all of a trace's values. More would slow `init` down
+_NUDGES = 4
+_NUDGE = 1e-6  # above the rounding of float32, which a step may cast to
+_TOLERANCE = 1e-4
+
+_REPAIRS = (
+    "For noise use cuprnn.cells.normal(h) or uniform(h); keep a count of steps in a state; "
+    "and draw a fixed mask once, outside step"
+)
+
+
+def trace(cell: Any, inputs: int, hidden: int) -> Step:
+    """One layer of a `Cell`, for an x of width `inputs`."""
+    first = record(cell, inputs, hidden)
+    _check_repeats(cell, hidden, first)
+    _check_seeds(cell, hidden, first)
+    _check_on_arrays(cell, first)
+    return first
+
+
+def _check_repeats(cell: Any, hidden: int, first: Step) -> None:
+    """What only the first run changes, such as a cache, does no harm."""
+
+    def changes_in_a_run() -> list[str]:
+        before = contents(cell)
+        if record(cell, first.inputs, hidden) != first:
+            message = (
+                "it computes something else each time it is called, and a trace would freeze one of those"
+            )
+            raise located(cell, f"{message}. {_REPAIRS}")
+        return _changes(before, contents(cell))
+
+    start = time.perf_counter()
+    changing = changes_in_a_run()
+    for _ in range(_RUNS_IF_CHANGING):
+        changing = changing and [path for path in changes_in_a_run() if path in changing]
+    if changing and threading.active_count() > 1:  # another thread may be at the same generator
+        before = contents(cell)
+        time.sleep(time.perf_counter() - start)
+        by_others = [path for path in _changes(before, contents(cell)) if path.endswith("generator")]
+        changing = [path for path in changing if path not in by_others]
+        for _ in range(0 if changing else _RUNS_IF_UNSURE):
+            changes_in_a_run()
+    if changing:
+        message = f"it changes {changing[0]} each time it is called, and a trace would freeze that"
+        raise located(cell, f"{message}. {_REPAIRS}")
+
+
+def _check_seeds(cell: Any, hidden: int, first: Step) -> None:
+    """A generator that the step makes for itself leaves no sign, but that it asks the system for a seed."""
+    if sys.getprofile() is not None or not makes_generator(cell):
+        return
+    called = set()
+    sys.setprofile(lambda frame, event, function: event == "c_call" and called.add(function.__name__))
+    try:
+        record(cell, first.inputs, hidden)
+    finally:
+        sys.setprofile(None)
+    if "urandom" in called:
+        raise located(
+            cell, f"it makes a generator without a seed, and a trace would freeze its draws. {_REPAIRS}"
+        )
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [path for path, summary in after.items() if summary != before.get(path)]
+
+
+def _check_on_arrays(cell: Any, traced: Step) -> None:
+    shapes = [node.shape for node in graph.walk(probe.roots_of(traced))]
+    shapes += [shape for _, shape in traced.parameters] + [(graph.ROWS, traced.inputs)]
+    if sum(math.prod(probe.ROWS if n == graph.ROWS else n for n in shape) for shape in shapes) > _MOST_PROBED:
+        return
+    rng, evaluate = np.random.default_rng(0), probe.evaluated(traced)
+
+    def both(leaves: probe.Leaves) -> np.ndarray:
+        """The plain step's new states side by side, over those of the trace."""
+        plain = contextvars.copy_context().run(_run_plain, cell, traced, leaves)
+        return np.stack([np.hstack(plain), np.hstack(evaluate(leaves)[: len(plain)])])
+
+    leaves = probe.leaves_for(traced, 1, rng)
+    try:
+        with np.errstate(all="ignore"):
+            found = both(leaves)
+            error = np.where(np.isfinite(found).all(axis=0), abs(found[0] - found[1]), 0)
+            error = error[error > _TOLERANCE * (1 + abs(found[0]))].max(initial=0)
+            # At a tie, or in a chaotic step, rounding alone moves the result. Then so does a nudge.
+            for _ in range(_NUDGES if error else 0):
+                nudged = {leaf: v * (1 + _NUDGE * rng.standard_normal(v.shape)) for leaf, v in leaves.items()}
+                error *= bool(error > 10 * np.nanmax(abs(both(nudged) - found)))
+    except TraceError:
+        raise located(cell, KEPT) from None
+    except Exception:  # it does not run on these values, so there is nothing to compare
+        return
+    if error:
+        raise located(
+            cell,
+            f"on arrays it computes something else than it did while it was traced, by {error:.2g}. "
+            "Take out what tells the two apart, such as a try, isinstance or hasattr",
+        )
+
+
+def _run_plain(cell: Any, traced: Step, leaves: probe.Leaves) -> list[np.ndarray]:
+    hooks.current.set(_OnArrays())
+    w = {name: leaves[step.parameter(name, shape)].reshape(shape).copy() for name, shape in traced.parameters}
+    rows = [leaves[leaf].copy() for leaf in (step.x(traced.inputs), *traced.old_states)]
+    results = cell.step(w, *rows)
+    results = results if isinstance(results, tuple | list) else [results]
+    if any(isinstance(each, Traced) for each in results):
+        raise TraceError(KEPT)
+    return [np.broadcast_to(new, old.shape) for new, old in zip(results, rows[1:], strict=True)]
+
+
+class _OnArrays:
+    """The `Hooks` that give a plain step the same noise as its trace."""
+
+    def __init__(self) -> None:
+        self._purpose = step.FIRST_NOISE - 1
+
+    def apply(self, op: str, a: Any) -> Any:
+        return ELEMENTWISE[op].compute(np, copy.copy(a))
+
+    def tap(self, name: str, value: Any) -> None:
+        pass
+
+    def count(self) -> None:
+        pass
+
+    def uniform(self, like: Any) -> np.ndarray:
+        self._purpose += 1
+        return probe.noise(self._purpose, like.size // probe.ROWS).reshape(like.shape)

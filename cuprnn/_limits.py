@@ -1,0 +1,8 @@
+"""The most that a model may ask for. docs/limits.md states these, and a test holds it to them."""
+
+LAYERS = 10_000
+MEMBERS = 1 << 20  # of an ensemble
+WIDTH = 1 << 24  # of x, a state, or an axis of a parameter
+OPERATIONS = 10_000  # in a step's trace
+CALLS = 50_000  # of NumPy's functions in a step, of which many may leave nothing in the trace
+ARRAYS = 200_000  # named parameters in all layers and directions
