@@ -21,6 +21,8 @@ def why_no_gpu():
 def pytest_addoption(parser):
     parser.addoption("--no-pool", action="store_true", help="allocate each GPU array apart, for memcheck")
     parser.addoption("--nvrtc", type=Path, help="compile the kernels with the libnvrtc in this folder")
+    parser.addoption("--record-passed", type=Path, help="write the tests that pass to this file")
+    parser.addoption("--leave-out", type=Path, help="run no test that this file names")
 
 
 def pytest_configure(config):
@@ -33,6 +35,18 @@ def pytest_configure(config):
         from tests.fused.other_nvrtc import Nvrtc
 
         compiler.library = functools.cache(lambda: Nvrtc(folder))
+
+
+def pytest_collection_modifyitems(config, items):
+    if path := config.getoption("--leave-out"):
+        passed = set(path.read_text("utf-8").splitlines())
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
+        items[:] = [item for item in items if item.nodeid not in passed]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if (path := config.getoption("--record-passed")) and not hasattr(config, "workerinput"):
+        path.write_text("\n".join(report.nodeid for report in terminalreporter.stats["passed"]), "utf-8")
 
 
 def pytest_runtest_setup(item):
