@@ -43,12 +43,18 @@ def probes(gpu: bool) -> list[Probe]:
             Probe("launch", components.launch, needs=("GPU", "NVRTC", "cuBLAS")),
         ]
     found += [Probe(f"cpu {cell} float32", agreement.on_cpu, (cell,)) for cell in GATE_LETTERS]
-    # The fused back end compiles once for each of these, so one cell stands for the half types.
-    cases = [*((cell, "float32") for cell in GATE_LETTERS), ("lstm", "float16")]
+    # The fused back end compiles once for each of these, so one cell stands for the other types.
+    # float64 takes its staged loop.
+    cases = [*((cell, "float32") for cell in GATE_LETTERS), ("lstm", "float16"), ("lstm", "float64")]
     for backend in ("reference", "cudnn", "fused") if gpu else ():
         needs = ("launch", "cuDNN") if backend == "cudnn" else ("launch",)
         found += [
             Probe(" ".join((backend, *case)), agreement.on_gpu, (backend, *case), needs) for case in cases
+        ]
+    if gpu:
+        found += [
+            Probe("fused single step", agreement.at_size, (1, 5, 24), ("launch",)),
+            Probe("fused large batch", agreement.at_size, (3, 1536, 384), ("launch",)),
         ]
     return found
 
@@ -73,9 +79,9 @@ def run(wanted: Iterable[Probe]) -> Iterator[Outcome]:
             else:
                 passed.add(probe.name)
                 machine = machine._replace(**finding.facts or {})
-                yield Outcome(probe.name, "ok" if finding.applies else "skipped", finding.detail, paths)
+                yield Outcome(probe.name, "ok", finding.detail, paths)
 
 
 def works(outcomes: Iterable[Outcome]) -> bool:
-    """A probe is skipped only after a failure, or where the card is too old for the fused kernels."""
+    """A probe is skipped only after a failure."""
     return all(outcome.status != "failed" for outcome in outcomes)

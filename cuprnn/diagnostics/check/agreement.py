@@ -9,10 +9,9 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.diagnostics.check.components import Finding
 
-_BOUNDS = {"float32": 1e-5, "float16": 3e-3}
+_BOUNDS = {"float32": 1e-5, "float16": 3e-3, "float64": 1e-9}
 _DIFFERENCE_STEP, _DIFFERENCE_BOUND = 1e-7, 1e-6
 _LENGTHS = [4, 9, 1, 7, 9]
-_FIRST_FUSED_CAPABILITY = 80
 
 
 class WrongResult(Exception):
@@ -36,16 +35,17 @@ def on_cpu(cell: str) -> Finding:
 
 
 def on_gpu(backend: str, cell: str, dtype: str) -> Finding:
-    """A refusal is a failure, except from `fused` on a card that is too old for its persistent kernels."""
-    try:
-        return _compare(backend, cell, dtype, "cuda")
-    except cuprnn.Unsupported as refusal:
-        if (
-            backend == "fused"
-            and int(_arrays.cupy().cuda.Device().compute_capability) < _FIRST_FUSED_CAPABILITY
-        ):
-            return Finding(str(refusal), applies=False)
-        raise
+    return _compare(backend, cell, dtype, "cuda")
+
+
+def at_size(steps: int, size: int, hidden: int) -> Finding:
+    """Inference on `fused`, at sizes that take other kernels than `on_gpu` does."""
+    w = cuprnn.init("lstm", hidden, hidden, dtype="float16", seed=0)
+    x = np.random.default_rng(0).standard_normal((steps, size, hidden)).astype("float16")
+    expected = cuprnn.infer(w.to(dtype="float64"), x.astype("float64"), backend="reference")[0]
+    y = cuprnn.infer(w.to("cuda"), _arrays.to_device(x, _arrays.as_device("cuda")), backend="fused")[0]
+    error = require_close({"y": _arrays.to_host(y).astype("float64")}, {"y": expected}, _BOUNDS["float16"])
+    return Finding(f"error {error:.1e}")
 
 
 def require_close(actual: dict[str, Array], expected: dict[str, Array], bound: float) -> float:

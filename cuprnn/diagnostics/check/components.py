@@ -25,7 +25,6 @@ class Finding(NamedTuple):
     detail: str
     paths: Sequence[str] = ()
     facts: dict[str, int] | None = None  # fields of `Machine`
-    applies: bool = True
 
 
 def package() -> Finding:
