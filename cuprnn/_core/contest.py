@@ -1,6 +1,5 @@
 """Timing `fused` against `cudnn`, once, where the estimate cannot tell. The winner is kept on disk."""
 
-import hashlib
 import math
 import threading
 import time
@@ -10,6 +9,8 @@ from cuprnn._errors import Error
 from cuprnn._layout import layout_of
 from cuprnn.backends import disk_cache, stack
 from cuprnn.backends.batch import full_batch, size_class
+from cuprnn.backends.cudnn import library
+from cuprnn.backends.fused.runtime import compiler
 from cuprnn.backends.interface import Inputs, Memory, Outputs, Rates, Request, Task
 from cuprnn.backends.memory import ArrayMemory
 
@@ -32,9 +33,9 @@ def winner(task: Task, size: int, favourite: str, memory: Memory) -> str:
 
 def _stored_or_timed(task: Task, size: int) -> str | None:
     cuda = _arrays.cupy().cuda
-    gpu = cuda.runtime.getDeviceProperties(cuda.runtime.getDevice())
-    subject = gpu["name"], gpu["multiProcessorCount"], task.spec, task.dtype, task.mode, task.tf32, size
-    entry = f"auto-{hashlib.sha256(repr(subject).encode()).hexdigest()[:32]}.choice"
+    libraries = library.version(), compiler.library().getVersion()
+    subject = *libraries, task.spec, task.dtype, task.mode, task.tf32, size
+    entry = disk_cache.timed_entry("auto", subject, "choice")
     if (stored := disk_cache.read(entry)) is not None:
         return stored.decode()
     stream = cuda.get_current_stream()

@@ -4,10 +4,13 @@ The cache only ever saves time. A damaged entry is a miss, and a folder that can
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
 from pathlib import Path
+
+from cuprnn import _arrays
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -45,3 +48,20 @@ def write(name: str, data: bytes) -> None:
             os.replace(partial, folder() / name)
         finally:
             Path(partial).unlink(missing_ok=True)
+
+
+def timed_entry(kind: str, subject: object, suffix: str) -> str:
+    """`entry` for what was timed on the current GPU, which an upgrade of cuprnn or of CUDA outdates."""
+    runtime = _arrays.cupy().cuda.runtime
+    gpu = runtime.getDeviceProperties(runtime.getDevice())
+    versions = _digest_of_back_ends(), runtime.driverGetVersion(), runtime.runtimeGetVersion()
+    return entry(kind, (gpu["name"], gpu["multiProcessorCount"], *versions, subject), suffix)
+
+
+@functools.cache
+def _digest_of_back_ends() -> str:
+    """A version number would miss an upgrade from one commit to another."""
+    files = sorted(
+        path for path in Path(__file__).parent.rglob("*.*") if path.suffix in (".py", ".cu", ".cuh")
+    )
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

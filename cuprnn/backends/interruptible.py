@@ -8,7 +8,7 @@ import atexit
 import ctypes
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
@@ -22,6 +22,18 @@ _unfinished: set[Future[Any]] = set()
 
 def interruptibly(call: Callable[[], Result]) -> Result:
     """What `call` returns or raises. It must release the GIL, and take and free its own locks and handles."""
+    return side_by_side([call])[0]
+
+
+def side_by_side(calls: Iterable[Callable[[], Result]]) -> list[Result]:
+    """`interruptibly` for several calls, each in its own thread."""
+    outcomes = list(map(_begun, calls))
+    while wait(outcomes, _POLL_SECONDS).not_done:
+        pass
+    return [outcome.result() for outcome in outcomes]
+
+
+def _begun(call: Callable[[], Result]) -> Future[Result]:
     outcome: Future[Result] = Future()
 
     def run() -> None:
@@ -35,10 +47,8 @@ def interruptibly(call: Callable[[], Result]) -> Result:
     try:
         _start(threading.Thread(target=run, name="cuprnn-compiler", daemon=True))
     except RuntimeError:  # Python is exiting, or the system allows no more threads
-        return call()
-    while not outcome.done():
-        wait([outcome], _POLL_SECONDS)
-    return outcome.result()
+        outcome.set_result(call())
+    return outcome
 
 
 def _start(thread: threading.Thread) -> None:

@@ -10,6 +10,8 @@ import pytest
 import cuprnn
 from cuprnn import backends
 from cuprnn._core import choice, contest
+from cuprnn.backends import disk_cache
+from cuprnn.backends.cudnn import library
 from cuprnn.backends.fused.runtime import compiler
 from tests.core.oracles import DEEP, LENGTHS
 from tests.support import (
@@ -178,6 +180,13 @@ def test_auto_times_an_uncertain_choice_once_unless_told_not_to(monkeypatch, tmp
         monkeypatch.setattr(contest, "_winners", {})  # as in a new process
         assert cuprnn.forward(case.w, case.x)[2].backend == "fused"
     assert len(timed) == 2 and all(0 < each < np.inf for each in timed)
+    runtime = pytest.importorskip("cupy").cuda.runtime
+    upgrades = (disk_cache, "_digest_of_back_ends", ""), (library, "version", (9, 99, 0))
+    for count, (owner, name, version) in enumerate([*upgrades, (runtime, "driverGetVersion", 99_000)], 2):
+        monkeypatch.setattr(owner, name, lambda version=version: version)
+        monkeypatch.setattr(contest, "_winners", {})
+        cuprnn.forward(case.w, case.x)
+        assert len(timed) == 2 * count
 
 
 @pytest.mark.gpu

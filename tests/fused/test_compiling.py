@@ -149,11 +149,11 @@ def test_a_card_without_mma_gets_the_staged_loop(program_on):
 def test_machine_code_is_compiled_once_and_errors_are_clear(tmp_path, monkeypatch):
     monkeypatch.setenv("CUPRNN_CACHE_DIR", str(tmp_path))
     with pytest.raises(cuprnn.Error, match=r"NVRTC could not compile rows\.cu"):
-        compiler.machine_code(Source.of("rows.cu", {"precision": "int4"}), 80)
-    first = compiler.machine_code(Source("probe.cu"), 80)
+        compiler.machine_codes([Source.of("rows.cu", {"precision": "int4"})], 80)
+    (first,) = compiler.machine_codes([Source("probe.cu")], 80)
     assert first.startswith(b"\x7fELF")
     monkeypatch.setattr(compiler, "compile_source", None)
-    assert compiler.machine_code(Source("probe.cu"), 80) == first
+    assert compiler.machine_codes([Source("probe.cu")], 80) == [first]
 
 
 def test_nvrtc_is_asked_whether_it_knows_the_card():

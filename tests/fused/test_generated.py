@@ -108,6 +108,9 @@ def test_a_display_gpu_is_given_no_kernel_that_its_watchdog_would_stop(host_gpu)
     host_gpu.has_watchdog = True
     assert checked_obstacle(case, HOST) is None
     assert "watchdog" in backends.refusal("fused", task_of(case), 3, 10**7)
+    large = task_of(random_case(precision="float64", hidden_size=512, steps=1, size=1).to(HOST))
+    assert backends.refusal("fused", large, 8, 100) is None
+    assert "watchdog" in backends.refusal("fused", large, 512, 100)
 
 
 def test_a_gpu_without_cooperative_launch_still_runs_the_staged_loop(host_gpu):

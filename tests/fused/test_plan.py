@@ -213,7 +213,13 @@ def test_ordinary_problems_need_no_timing_on_an_h100():
     ):
         assert is_certain(training_ratio(hidden, sequences, H100, "tf32", directions), H100)
     assert not is_certain(1.05, H100)
-    assert [is_certain(ratio, RTX_4090) for ratio in (0.2, 0.6, 1.8, 10)] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    "limits", [RTX_4090, H100._replace(architecture=100, sms=148), H100._replace(sms=78)]
+)
+def test_on_another_card_only_a_timing_can_prefer_fused(limits):
+    assert [is_certain(ratio, limits) for ratio in (0.2, 0.6, 1.8, 10)] == [True, False, False, False]
 
 
 @pytest.mark.parametrize(

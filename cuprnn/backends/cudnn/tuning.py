@@ -6,7 +6,6 @@ that a later process makes the same choice and gets the same bits.
 
 import contextlib
 import functools
-import hashlib
 import json
 import math
 import threading
@@ -79,9 +78,7 @@ def cheapest(known: dict[Algorithm, Cost], steps: int) -> Algorithm:
 @functools.lru_cache(maxsize=256)
 def costs(net: Net, size: int, train: bool, device: int) -> dict[Algorithm, Cost]:
     cuda = _arrays.cupy().cuda
-    gpu = cuda.runtime.getDeviceProperties(device)
-    subject = gpu["name"], gpu["multiProcessorCount"], library.version(), net, size, train
-    name = f"cudnn-{hashlib.sha256(repr(subject).encode()).hexdigest()[:32]}.costs"
+    name = disk_cache.timed_entry("cudnn", (library.version(), net, size, train), "costs")
     if (stored := disk_cache.read(name)) is not None:
         return {Algorithm(int(number)): Cost(*cost) for number, cost in json.loads(stored).items()}
     if cuda.get_current_stream().is_capturing():

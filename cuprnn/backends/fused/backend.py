@@ -1,6 +1,6 @@
 """`Fused`: the back end's answers to the operator."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from cuprnn.backends.fused.forms import settled
 from cuprnn.backends.fused.frame import ROW_MULTIPLE, Binding
 from cuprnn.backends.fused.layer import layer_of
 from cuprnn.backends.fused.layout import Form
+from cuprnn.backends.fused.loops.staged import Staged
 from cuprnn.backends.fused.loops.tiled import products_of
 from cuprnn.backends.fused.passes import pass_of
 from cuprnn.backends.fused.program import Program, program_of
@@ -24,7 +25,7 @@ from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Re
 
 _MOST_ROWS = 2**31 - 1  # the kernels count them in an int
 _MOST_BUFFERS = 150  # that a kernel's arguments have room for
-_WATCHDOG_MICROSECONDS, _STAGED_STEP_MICROSECONDS = 1e6, 50
+_WATCHDOG_MICROSECONDS = 1e6
 _UNMASKED = 1  # `Flag` in batch.cuh
 _NOTHING_SAVED, _UNSCALED = Saved("fused", ()), scale_words(1.0)
 
@@ -56,10 +57,11 @@ class Fused:
     def against_cudnn(self, task: Task, size: int) -> tuple[bool, bool]:
         """Whether it should be the faster, and whether that is certain."""
         program = program_of(task)
-        if program.obstacle or task.members > 1:  # cuDNN takes one member after the other
-            return task.members > 1, task.members > 1
-        ratio = planning.cudnn_ratio(_plans(program, size), size, task.spec.directions, program.gpu.limits)
-        return ratio >= 1, planning.is_certain(ratio, program.gpu.limits)
+        if program.obstacle:
+            return task.members > 1, False  # cuDNN takes one member after the other
+        limits = program.gpu.limits
+        ratio = planning.cudnn_ratio(_plans(program, size), size, task.spec.directions, limits, task.members)
+        return ratio >= 1, planning.is_certain(ratio, limits)
 
     def describe(self, task: Task, batch: Batch) -> str:
         program = program_of(task)
@@ -249,11 +251,11 @@ def _plans(program: Program, size: int) -> list[planning.Plan | planning.TiledPl
 
 
 def _step_microseconds(program: Program, size: int) -> float:
-    return (
-        _STAGED_STEP_MICROSECONDS
-        if program.obstacle
-        else max(plan.step_time for plan in _plans(program, size))
-    )
+    """On the high side, for the slowest layer."""
+    if not program.obstacle:
+        return max(plan.step_time for plan in _plans(program, size))
+    loops = {layer.time_loop for layer in program.layers}
+    return max(cast(Staged, loop).step_microseconds(size * program.strands, program) for loop in loops)
 
 
 def _in_tape(memory: Memory, tape: Buffer, batch: Batch, task: Task, binding: Binding, dtype: Any) -> Array:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cuprnn.backends.fused.plan.spread import Plan
 from cuprnn.backends.fused.plan.tiled_cost import TiledPlan
-from cuprnn.backends.fused.plan.workload import Limits
+from cuprnn.backends.fused.plan.workload import H100, Limits
 
 
 class _Rates(NamedTuple):
@@ -33,20 +33,24 @@ _GEFORCE = _Rates(half=1.1e6, tf32=0.55e6, float32=0.43e6, large_float32=0.43e6,
 _FIXED_TIME, _LAUNCH_BOUND_TIME = 5, 25  # µs of a cuDNN step
 # The weights in cost.py are fitted to smaller layers, and flatter ours here by about this much.
 _OPTIMISM = 1.3
-_DOUBT_ON_HOPPER, _DOUBT_ELSEWHERE = 1.15, 2.5
+_DOUBT, _DOUBT_ELSEWHERE = 1.15, 2.5
 
 
-def cudnn_ratio(plans: Sequence[Plan | TiledPlan], sequences: int, directions: int, limits: Limits) -> float:
+def cudnn_ratio(
+    plans: Sequence[Plan | TiledPlan], sequences: int, directions: int, limits: Limits, members: int = 1
+) -> float:
     """The time of cuDNN's step over ours, given our plan for each pass. Above 1, ours is faster."""
     rates = _Rates(*(limits.sms * rate for rate in _rates_of(limits.architecture)))
-    theirs, ours = zip(*(_step_times(plan, sequences, directions, rates) for plan in plans), strict=True)
+    times = (_step_times(plan, sequences, directions, members, rates) for plan in plans)
+    theirs, ours = zip(*times, strict=True)
     return float(sum(theirs) / sum(ours))
 
 
 def is_certain(ratio: float, limits: Limits) -> bool:
-    """Whether `auto` may go by the ratio without timing both. The estimates are fitted on sm_90 alone."""
-    doubt = _DOUBT_ON_HOPPER if limits.architecture == 90 else _DOUBT_ELSEWHERE
-    return not 1 / doubt < ratio < doubt
+    """Whether `auto` may go by the ratio without timing both. On another card, no win is certain."""
+    if (limits.architecture, limits.sms) == (H100.architecture, H100.sms):  # the estimates are fitted on it
+        return not 1 / _DOUBT < ratio < _DOUBT
+    return ratio <= 1 / _DOUBT_ELSEWHERE
 
 
 def _rates_of(architecture: int) -> _Rates:
@@ -54,7 +58,7 @@ def _rates_of(architecture: int) -> _Rates:
 
 
 def _step_times(
-    plan: Plan | TiledPlan, sequences: int, directions: int, rates: _Rates
+    plan: Plan | TiledPlan, sequences: int, directions: int, members: int, rates: _Rates
 ) -> tuple[float, float]:
     """µs for a step of one pass: cuDNN's, and ours."""
     workload = plan.product.workload if isinstance(plan, TiledPlan) else plan.tiling.workload
@@ -69,12 +73,12 @@ def _step_times(
         # The GEMMs outside the loop are as large again, and on some cards ours are quicker.
         outside = operations * (1 / rates.float32 - 1 / rates.large_float32)
     theirs = _FIXED_TIME + directions * (max(operations / their_rate, matrix_time) + gates_time + outside)
-    theirs = max(_LAUNCH_BOUND_TIME, theirs)
+    theirs = members * max(_LAUNCH_BOUND_TIME, theirs)
     if isinstance(plan, TiledPlan):
         return theirs, plan.step_time
 
     # The weights are an H100's, but no card beats its own tensor cores, or its DRAM for a streamed matrix.
-    mma_time = _OPTIMISM * directions * workload.gemms * operations / our_rate
+    mma_time = _OPTIMISM * members * directions * workload.gemms * operations / our_rate
     streamed = plan.tiling.streamed_chunks / max(1, plan.tiling.chunks)
     streaming = plan.visits * plan.side_by_side * matrix_time * streamed
     return theirs, max(_OPTIMISM * plan.step_time, mma_time, streaming)

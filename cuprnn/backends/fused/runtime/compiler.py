@@ -3,12 +3,13 @@
 import functools
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuprnn._errors import Unavailable
 from cuprnn.backends import disk_cache
+from cuprnn.backends.interruptible import side_by_side
 
 KERNELS = Path(__file__).parents[1] / "kernels"
 GENERATED = "generated.cuh"
@@ -36,12 +37,18 @@ def cached(source: Source, architecture: int) -> bytes | None:
     return disk_cache.read(_entry(source, architecture))
 
 
-def machine_code(source: Source, architecture: int) -> bytes:
-    cubin = cached(source, architecture)
-    if cubin is None:
+def machine_codes(sources: Sequence[Source], architecture: int) -> list[bytes]:
+    """Those that are not cached are compiled side by side."""
+
+    def compiled(source: Source) -> bytes:
         cubin, _ = compile_source(source, architecture)
         disk_cache.write(_entry(source, architecture), cubin)
-    return cubin
+        return cubin
+
+    found = [cached(source, architecture) for source in sources]
+    missing = [source for source, cubin in zip(sources, found, strict=True) if cubin is None]
+    fresh = iter(side_by_side(functools.partial(compiled, source) for source in missing))
+    return [cubin or next(fresh) for cubin in found]
 
 
 def compile_source(source: Source, architecture: int) -> tuple[bytes, str]:

@@ -5,7 +5,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -72,8 +71,7 @@ class Gpu:
             return
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         sources += [s for s in self._missing(likely()) if s not in sources][: max(0, cores - len(sources))]
-        with ThreadPoolExecutor(cores) as pool:
-            cubins = list(pool.map(compiler.machine_code, sources, [self.architecture] * len(sources)))
+        cubins = compiler.machine_codes(sources, self.architecture)
         self.enter()
         for source, cubin in zip(sources, cubins, strict=True):
             self._modules.setdefault(source, driver.Module(cubin))
@@ -118,7 +116,7 @@ class Gpu:
     def _module(self, source: Source) -> driver.Module:
         if source not in self._modules:
             self.enter()
-            self._modules[source] = driver.Module(compiler.machine_code(source, self.architecture))
+            self._modules[source] = driver.Module(*compiler.machine_codes([source], self.architecture))
         return self._modules[source]
 
 
