@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, final
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn.spec import Spec
-from cuprnn.weights import Weights
+from cuprnn.weights import Weights, size_of
 
 __all__ = ["Stack", "StackSpec"]
 
@@ -91,7 +91,7 @@ class Stack(Mapping[str, Array]):
         if isinstance(parts, Mapping) or not isinstance(parts, Iterable):
             raise TypeError(f"Stack takes a list, as in Stack([w0, w1]); got {type(parts).__name__}")
         given = [part for each in parts for part in parts_in(each, "each part")]
-        self._spec, first = StackSpec(part.spec for part in given), given[0]
+        spec, first = StackSpec(part.spec for part in given), given[0]
         for index, part in enumerate(given):
             if (part.dtype, part.device) != (first.dtype, first.device):
                 raise TypeError(
@@ -99,9 +99,9 @@ class Stack(Mapping[str, Array]):
                     f"{first.device}. Use .to({first.device!r}, {first.dtype.name!r})"
                 )
         with _arrays.on_device(first.device):
-            self._flat = _arrays.namespace(first.flat).concatenate([part.flat for part in given])
-        self._parts = _views(given, self._flat)
-        self._names = {f"{index}.{name}": (index, name) for index, w in enumerate(given) for name in w}
+            self.__setstate__(
+                (spec, _arrays.namespace(first.flat).concatenate([part.flat for part in given]))
+            )
 
     @classmethod
     def zeros(cls, spec: Iterable[Spec], *, dtype: Any = "float32", device: str = "cpu") -> "Stack":
@@ -175,14 +175,20 @@ class Stack(Mapping[str, Array]):
         specs = "".join(f"    {spec},\n" for spec in self._spec)
         return f"Stack(\n{specs}    {self._flat.size:,} {self.dtype.name} values on {self.device},\n)"
 
-    def __reduce__(self) -> tuple[type["Stack"], tuple[tuple[Weights, ...]]]:
-        return Stack, (self._parts,)
+    def __getstate__(self) -> tuple[tuple[Spec, ...], Array]:
+        # The very array, so that an optimiser that is copied along with the stack still holds its weights.
+        return tuple(self._spec), self._flat
+
+    def __setstate__(self, state: tuple[tuple[Spec, ...], Array]) -> None:
+        self._spec, self._flat = StackSpec(state[0]), state[1]
+        self._parts = tuple(map(Weights, self._spec, _pieces(self._flat, map(size_of, self._spec))))
+        self._names = {f"{index}.{name}": (index, name) for index, w in enumerate(self._parts) for name in w}
 
     def _like(self, flat: Array) -> "Stack":
         """Other values in the same layout, without the constructor's checks."""
-        twin = object.__new__(Stack)
-        twin._spec, twin._names = self._spec, self._names
-        twin._flat, twin._parts = flat, _views(self._parts, flat)
+        twin, pieces = object.__new__(Stack), _pieces(flat, [part.flat.size for part in self._parts])
+        twin._spec, twin._names, twin._flat = self._spec, self._names, flat
+        twin._parts = tuple(map(Weights._like, self._parts, pieces))
         return twin
 
     def _find(self, name: str) -> tuple[Weights, str]:
@@ -213,6 +219,5 @@ def refuse_stack(w: object, function: str) -> None:
         )
 
 
-def _views(parts: Iterable[Weights], flat: Array) -> tuple[Weights, ...]:
-    start = 0
-    return tuple(part._like(flat[start : (start := start + part.flat.size)]) for part in parts)
+def _pieces(flat: Array, sizes: Iterable[int]) -> list[Array]:
+    return [flat[start:stop] for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

@@ -17,7 +17,7 @@ from cuprnn.layers._settings import Settings
 from cuprnn.packing import PackedSequence
 from cuprnn.spec import Spec, activations_of, check_flag, check_integer, has_noise
 from cuprnn.stack import Stack, StackSpec, parts_in
-from cuprnn.weights import Weights, drawn, init
+from cuprnn.weights import Weights, drawn, init, narrowed
 
 _SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))
 _FIXED = (*(field.name for field in dataclasses.fields(Spec)), "nonlinearity", "dtype", "device")
@@ -146,8 +146,11 @@ class Layer:
             self._tape = None  # its memory then serves this call
         if state is None and self._state is not None:
             state = self._carried_state(x)
-        if settings.computed_in(w) != w.dtype:
-            w = w.to(dtype=settings.compute_dtype)
+        if (dtype := settings.computed_in(w)) != w.dtype:
+            with _arrays.on_device(w.device):  # on a GPU, a check for overflow would be a wait in every call
+                w = w._like(
+                    narrowed(w.flat, dtype, "a weight") if w.device == "cpu" else w.flat.astype(dtype)
+                )
         options = settings.options(self.training)
         options.update(lengths=lengths, mask=mask, reset=reset)
         if seed is None and (self.training or any(has_noise(part.spec) for part in parts_in(w))):
@@ -218,7 +221,7 @@ class Layer:
         w = self._weights.to(device, dtype)
         self._settings.check_against(w)
         grad = None if self._grad is None else self._grad.to(w.device, _arrays.accumulator(w.dtype))
-        self._weights, self._grad, self._state = w, grad, self._state_for(w, w.device)
+        self._weights, self._grad, self._state = w, grad, self._state_for(w, w.device, self._settings)
         self.forget()
         return self
 
@@ -242,8 +245,9 @@ class Layer:
         if name in _SETTINGS and "_settings" in vars(self):
             settings = dataclasses.replace(self._settings, **{name: value})
             settings.check_against(self._weights)
+            w = self._weights
+            self._state = self._state_for(w, w.device, settings) if settings.stateful else None
             self._settings = settings
-            self._state = self._state_for(self._weights, self._weights.device) if settings.stateful else None
             return
         if name in _FIXED and "_weights" in vars(self):
             _refuse_change(self._weights, name, value)
@@ -257,7 +261,7 @@ class Layer:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values in place of private classes, so that a pickle outlives changes to those.
-        state = self._state_for(self._weights, "cpu")
+        state = self._state_for(self._weights, "cpu", self._settings)
         return vars(self) | {
             "_settings": dataclasses.asdict(self._settings),
             "_state": None if state is None else tuple(state),
@@ -269,17 +273,18 @@ class Layer:
         # A pickle of 0.1 may hold an attribute that would hide the option of that name.
         kept = {name: value for name, value in fields.items() if name not in (*_SETTINGS, "_last_call")}
         vars(self).update(kept, _settings=Settings(**fields["_settings"]))
-        self._state = self._state_for(self._weights, self._weights.device)
+        self._state = self._state_for(self._weights, self._weights.device, self._settings)
         self.forget()
 
-    def _state_for(self, w: Weights | Stack, device: str) -> Any:
+    def _state_for(self, w: Weights | Stack, device: str, settings: Settings) -> Any:
         """The carried state on `device`, in the types that a call with `w` takes."""
         if self._state is None:
             return None
-        dtype = self._settings.computed_in(w)
+        dtype = settings.computed_in(w)
 
         def moved(index: int, array: Array) -> Array:
-            return _arrays.to_device(array, device).astype(_arrays.accumulator(dtype) if index else dtype)
+            wanted = _arrays.accumulator(dtype) if index else dtype
+            return narrowed(_arrays.to_device(array, device), wanted, "the carried state")
 
         with _arrays.on_device(device):
             return mapped_state(w, self._state, moved)

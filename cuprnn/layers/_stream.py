@@ -21,6 +21,8 @@ from cuprnn.spec import (
     check_integer,
     check_rate,
     check_seed,
+    check_unchanged,
+    is_built_in,
     state_names,
     state_sizes,
 )
@@ -72,6 +74,7 @@ class Stream:
         }
         self._shape = check_integer("batch_size", batch_size, 1), w.spec.input_size
         self._w, self._dtype, xp = w.copy(), w.dtype, _arrays.namespace(w.flat)
+        self._own_cells = [part.spec for part in parts_in(w) if not is_built_in(part.spec)]
         self._members = (w.spec.ensemble,) if w.spec.ensemble else ()
         self._array_type, self._gpu = xp.ndarray, None if xp is np else w.flat.data.device_id
         self._current_gpu: Any = None if xp is np else xp.cuda.runtime.getDevice
@@ -91,6 +94,8 @@ class Stream:
 
         An ensemble's x_t may be (E, B, I), and its y_t is (E, B, ·).
         """
+        for spec in self._own_cells:
+            check_unchanged(spec)
         # A step takes microseconds, so input that is just right skips everything else.
         if (
             type(x_t) is self._array_type

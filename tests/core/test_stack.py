@@ -290,6 +290,14 @@ def test_a_copy_is_whole_and_independent(duplicate):
     assert pickle.loads(pickle.dumps(twin.spec)) == w.spec
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))])
+def test_an_optimiser_that_is_copied_along_still_holds_the_weights(duplicate):
+    w = causal()
+    twin, held = duplicate((w, w.flat))
+    held[...] = 0
+    assert not twin.parts[1].flat.any()
+
+
 def _truncated(w):
     return cuprnn.backward(cuprnn.forward(w, X)[2], None, truncate=2)
 

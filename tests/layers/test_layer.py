@@ -185,7 +185,8 @@ def test_a_pickle_names_no_private_module():
     layer = LSTM(4, 5, stateful=True)
     layer(X)
     modules = {line for line in pickle.dumps(layer, protocol=0).split(b"\n") if b"cuprnn" in line}
-    assert {line[line.index(b"cuprnn") :] for line in modules} == {b"cuprnn.layers", b"cuprnn.weights"}
+    assert modules
+    assert not [line for line in modules if b"._" in line]
 
 
 @support.on_both_devices

@@ -196,3 +196,21 @@ def test_integers_with_two_readings_are_refused(rows):
 def test_what_a_stream_was_made_with_cannot_be_set(name):
     with pytest.raises(AttributeError, match="make a new one"):
         setattr(Stream(cuprnn.init("gru", 4, 5)), name, 0)
+
+
+def test_a_stream_notices_a_changed_setting_of_its_cell():
+    class Leaky(cuprnn.Cell):
+        rate = 0.5
+
+        def parameters(self, inputs, hidden):
+            return {"W": (hidden, inputs)}
+
+        def step(self, w, x, h):
+            return self.rate * h + x @ w["W"].T
+
+    cell, x_t = Leaky(), np.ones((1, 4), "float32")
+    stream = Stream(cuprnn.init(cell, 4, 5))
+    stream(x_t)
+    with pytest.raises((cuprnn.Error, AttributeError, ValueError), match="rate"):
+        cell.rate = 0.9
+        stream(x_t)
