@@ -19,6 +19,7 @@ from cuprnn.backends.cpu import sources
 from cuprnn.backends.cpu.division import divide
 from cuprnn.backends.cpu.kernels import Kernel
 from cuprnn.backends.cpu.native.gemm import LEAST_DOT_DEPTH, MOST_DOT_ROWS
+from cuprnn.backends.cpu.native.library import AddArguments
 from cuprnn.backends.cpu.native.packing import PackArguments
 from cuprnn.backends.cpu.native.target import LINE
 from cuprnn.backends.cpu.program import Backward
@@ -68,11 +69,13 @@ class Launch:
         ]
         self._derived: dict[Node, None] = {}
 
-        # Scratch starts with the words: the kernel's table, and then what `pack` takes.
+        # Scratch starts with the words: the kernel's table, what `pack` takes, and what `add_up` does.
         self._table_size = len(self.division.shares) * len(kernel.slots)
         packing = len(PackArguments._fields) * spec.directions * len(self._program.matrices)
+        additions = (len(self.division.shares) - spec.directions) * len(self._program.matrix_gradients)
+        self._additions_at = 8 * (self._table_size + 2 + packing) if additions else None
         self.nbytes = 0
-        self._room(8 * (self._table_size + 2 + packing))
+        self._room(8 * (self._table_size + 4 + packing + len(AddArguments._fields) * additions))
         packs, self._packs_first, common = self._packing(repeats)
         self.places, fresh = [], set(range(spec.directions))
         for share, spans in zip(self.division.shares, self._first_spans, strict=True):
@@ -81,11 +84,15 @@ class Launch:
             own |= {"spans": _number(address_of(spans)), "span_count": _number(len(spans))}
             self.places.append(self._common(direction) | common[direction] | own)
             fresh.discard(direction)
-        words = [
-            places.get(name) or Word(name if name in _SHARED else (name, share.direction))
-            for places, share in zip(self.places, self.division.shares, strict=True)
-            for name in kernel.slots
-        ] + packs
+        words = (
+            [
+                places.get(name) or Word(name if name in _SHARED else (name, share.direction))
+                for places, share in zip(self.places, self.division.shares, strict=True)
+                for name in kernel.slots
+            ]
+            + packs
+            + (self._additions(additions) if additions else [])
+        )
         self._bases = list(dict.fromkeys(word.base for word in words))
         self._has_rates = bool(kernel.purposes) or "rates" in self._bases
         self._base_of = np.array([self._bases.index(word.base) for word in words])
@@ -148,6 +155,13 @@ class Launch:
     def run(self, memory: Scratch, threads: Threads) -> None:
         threads.run(self.kernel.address, memory.address, len(self.places), self.division.by_units)
 
+    def add_up(self, memory: Scratch, threads: Threads) -> None:
+        """Add the matrices' gradients of each direction's later shares to those of its first."""
+        if self._additions_at:
+            threads.run(
+                self.kernel.library.add_up, memory.address + self._additions_at, self.division.threads
+            )
+
     def column(self, memory: Scratch, name: Hashable) -> np.ndarray:
         """That argument of every share, to be written."""
         slots = self.kernel.slots
@@ -196,6 +210,17 @@ class Launch:
             numbers = (*(stride * self._itemsize for stride in view.strides), *matrix.shape)
             words += [Word(base, offset + view.offset * self._itemsize), *map(_number, numbers), target]
         return words, first, places
+
+    def _additions(self, count: int) -> list[Word]:
+        """The arguments of `add_up`."""
+        words, form = [_number(self.division.threads), _number(count)], self._program.form
+        for index, (_, _, value) in enumerate(self._program.matrix_gradients):
+            lines, targets = value.shape[0] * form.padded(value.width) // form.lanes, dict[int, Word]()
+            for share, places in zip(self.division.shares, self.places, strict=True):
+                own = places["dmatrix", index]
+                if (target := targets.setdefault(share.direction, own)) is not own:
+                    words += AddArguments(target, own, _number(lines))
+        return words
 
     def _hardly_used(self) -> set[Node]:
         """The matrices for which a packed copy does not pay. A GEMM packs them in strips, or not at all."""

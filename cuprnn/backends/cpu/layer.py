@@ -82,6 +82,8 @@ def backward(
             launch.start(bases, memory, threads)
             for more_follow in launch.turns(memory, threads):
                 sums.after_turn(more_follow)
+            if dw is not None:
+                launch.add_up(memory, threads)
         for direction in directions:
             if program.uses_blas:
                 dfeeds, operands, dproducts = (

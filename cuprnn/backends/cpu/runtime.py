@@ -23,8 +23,8 @@ class Library:
 
     def __init__(self, itemsize: int) -> None:
         code = jit.Code(library.text(jit.host(), itemsize))
-        self.gemm, self.pack, self.add_rows, self.drop = map(
-            code.address, ("gemm", "pack", "add_rows", "drop")
+        self.gemm, self.pack, self.add_rows, self.add_up, self.drop = map(
+            code.address, ("gemm", "pack", "add_rows", "add_up", "drop")
         )
         self.run = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _ADDRESS, _COUNT)(code.address("run"))
         self.serve = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT)(code.address("serve"))

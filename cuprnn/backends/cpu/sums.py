@@ -54,14 +54,11 @@ class Sums:
                 matrix += total
 
     def totals(self, direction: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The matrices' gradients and the vectors'. Ask once for each direction."""
+        """The matrices' gradients and the vectors', after `Launch.add_up`."""
         first, *others = (
             own for own, each in zip(self._by_share, self._directions, strict=True) if each == direction
         )
-        for other in others:
-            for total, part in zip(first, other, strict=True):
-                total += part
-        vectors = first[0].astype(self._dtype)
+        vectors = sum((other[0] for other in others), first[0]).astype(self._dtype)
         return first[1:], [
             vectors[:, each.column : each.column + each.width] for each in self._program.vector_gradients
         ]
