@@ -1,25 +1,16 @@
 """The cells that have a name: LSTM, GRU and plain RNN, with every variant that a `Spec` can describe."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from cuprnn.cells._activations import ACTIVATIONS as ACTIVATIONS
 from cuprnn.cells._cell import Cell, Parameters, Shapes
-from cuprnn.cells._helpers import layer_norm, sigmoid, tap
+from cuprnn.cells._helpers import layer_norm, tap
 
 if TYPE_CHECKING:
     from cuprnn.spec import Spec
-
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    "tanh": np.tanh,
-    "sigmoid": sigmoid,
-    "relu": lambda a: np.maximum(a, 0),
-    "softsign": lambda a: a / (1 + abs(a)),
-    "identity": lambda a: a,
-    "hard_sigmoid_5": lambda a: np.clip(a / 5 + 0.5, 0, 1),
-    "hard_sigmoid_6": lambda a: np.clip(a / 6 + 0.5, 0, 1),
-}
 
 # The order of the flat vector, which is cuDNN's: each group for all layers, and then the next.
 GROUPS = (("weight_ih", "weight_hh", "weight_hr"), ("bias_ih", "bias_hh"))

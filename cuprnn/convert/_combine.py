@@ -8,7 +8,7 @@ from cuprnn.convert._assemble import assemble, parts_of, weights_dtype
 from cuprnn.convert._found import Found, LayerInfo
 from cuprnn.convert._select import stacked, stacked_spec, with_spec
 from cuprnn.convert._wiring import Other
-from cuprnn.spec import Spec
+from cuprnn.spec import Spec, variant
 
 
 def amended(found: Found, **changes: Any) -> Found:
@@ -20,7 +20,7 @@ def amended(found: Found, **changes: Any) -> Found:
 def respecified(found: Found, **fields: Any) -> Found:
     """The same arrays with these fields of `Spec`, which are then no longer assumed."""
     assumed = {field: why for field, why in found.info.assumed.items() if field not in fields}
-    return amended(found, spec=dataclasses.replace(found.info.spec, **fields), assumed=assumed)
+    return amended(found, spec=variant(found.info.spec, **fields), assumed=assumed)
 
 
 def rewired(found: Found, **fields: Any) -> Found:

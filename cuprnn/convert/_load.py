@@ -20,6 +20,7 @@ from cuprnn.convert._pick import Model
 from cuprnn.convert._select import Choice
 from cuprnn.convert._wiring import listing
 from cuprnn.spec import activations_of
+from cuprnn.stack import Stack
 from cuprnn.weights import Weights
 
 _ABSENCE = (
@@ -50,24 +51,30 @@ def inspect(path: PathLike) -> list[LayerInfo]:
 
 def load(
     path: PathLike, layer: Choice = None, *, device: str = "cpu", dtype: Any = None, **overrides: Any
-) -> Weights:
+) -> Weights | Stack:
     """Read recurrent weights from a file of any supported format. Nothing in the file is run.
 
     Args:
         path: The file, a model's folder or a checkpoint's prefix. Its format is found from its content.
-        layer: A name or an index from `inspect`, a list of them that form one stack, or `None` where
-            the file has just one. The end of a name is enough if no other name ends so.
+        layer: A name or an index from `inspect`, or a list of them that run in turn. The end of a name is
+            enough if no other name ends so. `None` takes all, if the file shows that they run in turn.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`.
         dtype: `None` keeps the file's.
-        **overrides: Fields of `Spec` that replace what the file says or what was assumed.
+        **overrides: Fields of `Spec` that replace what the file says or what was assumed. Among several
+            layers, one value goes to those that leave the field open, or else to all. A list has one each.
+
+    Returns:
+        `Weights`, or a `Stack` for layers that differ in size, cell or direction.
 
     Raises:
         FileError: The file is empty, truncated, damaged, unknown or without recurrent layers.
-        Unsupported: The layer does something that `Spec` cannot express.
-        ValueError: `layer` is wrong or ambiguous. The message lists the candidates.
+        Unsupported: The layer does something that `Spec` cannot express, or the file leaves a field open
+            that has no usual value, such as a plain RNN's activation.
+        ValueError: `layer` is wrong or ambiguous. The message lists the candidates. Or the model does more
+            than run these layers in turn.
 
     Warns:
-        AssumptionWarning: The file does not settle a field, and no override does.
+        AssumptionWarning: The file holds weights alone, so its framework's defaults were taken.
     """
     device, dtype = _arrays.as_device(device), None if dtype is None else _arrays.as_dtype(dtype)
     with open_file(path) as file:
@@ -132,7 +139,6 @@ def omissions(file: Opened) -> list[str]:
 def read_model(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> Model:
     """The chosen layers as one model, unless the file shows that it does not run them in turn."""
     chain = choose_layers(file, layer, overrides)
-    check_stack(file, [info for _, info in chain])
     with file.reading():
         return _pick.model_of(file.contents, chain)
 

@@ -9,6 +9,8 @@ from cuprnn._errors import Unsupported
 from cuprnn.convert import _select, _wiring
 from cuprnn.convert._found import Contents, LayerInfo
 from cuprnn.convert._wiring import Wiring
+from cuprnn.spec import variant
+from cuprnn.stack import Stack
 from cuprnn.weights import Weights
 
 _APART = "Load each layer by itself, and do in your own code what the model does between them"
@@ -17,7 +19,7 @@ _APART = "Load each layer by itself, and do in your own code what the model does
 class Model(NamedTuple):
     """Layers that run in turn. `wiring` is theirs as a whole: what feeds the first, and follows the last."""
 
-    weights: Weights
+    weights: Weights | Stack
     layers: list[LayerInfo]
     wiring: Wiring
 
@@ -72,7 +74,7 @@ def chain_of(
     """Each chosen layer as it runs in turn with the others, with the overrides applied."""
     if gap := _gap(layers, indices):
         raise ValueError(f"the layers do not form one stack: {gap}. {_APART}")
-    shares = _shares(overrides, [layers[index].spec.num_layers for index in indices])
+    shares = _shares(overrides, [layers[index] for index in indices])
     chain: list[tuple[int, LayerInfo]] = []
     is_flipped = False
     for index, share in zip(indices, shares, strict=True):
@@ -94,22 +96,38 @@ def _on_flipped_time(info: LayerInfo) -> LayerInfo:
             f"the layers do not form one stack: {info.name!r} is bidirectional, and gets its x flipped in "
             f"time by a layer that goes backwards. {_APART}"
         )
-    return dataclasses.replace(info, spec=dataclasses.replace(info.spec, reverse=not info.spec.reverse))
+    return dataclasses.replace(info, spec=variant(info.spec, reverse=not info.spec.reverse))
 
 
-def _shares(overrides: Mapping[str, Any], depths: list[int]) -> list[Mapping[str, Any]]:
-    """The overrides for each entry of a stack: all the same, but for a `merge` given per layer."""
-    merge = overrides.get("merge")
-    if not isinstance(merge, list | tuple):
-        return [overrides] * len(depths)
-    if len(merge) != sum(depths):
-        raise ValueError(f"merge must be one value or {sum(depths)}, one per layer; got {merge}")
-    merges = iter(merge)
-    return [{**overrides, "merge": [next(merges) for _ in range(depth)]} for depth in depths]
+def _shares(overrides: Mapping[str, Any], layers: Sequence[LayerInfo]) -> list[dict[str, Any]]:
+    """The overrides for each layer. One value goes to those that leave the field open, or else to all."""
+    shares: list[dict[str, Any]] = [{} for _ in layers]
+    for field, value in overrides.items():
+        if isinstance(value, list | tuple):
+            takers = dict(enumerate(_one_each(field, value, layers)))
+        else:
+            takers = dict.fromkeys(_takers(field, layers), value)
+        for index, own in takers.items():
+            shares[index][field] = own
+    return shares
+
+
+def _one_each(field: str, values: Sequence[Any], layers: Sequence[LayerInfo]) -> Sequence[Any]:
+    """Only `merge` may differ within an entry that is itself a stack."""
+    counts = [info.spec.num_layers if field == "merge" else 1 for info in layers]
+    if len(values) != sum(counts):
+        raise ValueError(f"{field} must be one value or {sum(counts)}, one per layer; got {values}")
+    rest = iter(values)
+    return [list(itertools.islice(rest, count)) for count in counts] if field == "merge" else values
+
+
+def _takers(field: str, layers: Sequence[LayerInfo]) -> Sequence[int]:
+    return [at for at, info in enumerate(layers) if _select.is_open(info, field)] or range(len(layers))
 
 
 def model_of(contents: Contents, chain: Sequence[tuple[int, LayerInfo]]) -> Model:
     """Read the weights."""
     parts = [_select.with_spec(contents.layers[index].read(), info.spec) for index, info in chain]
     infos = [info for _, info in chain]
-    return Model(_select.stacked(parts), infos, _wiring.joined([info.wiring for info in infos]))
+    weights = _select.in_turn(parts, apart=contents.is_stack and len(chain) == len(contents.layers))
+    return Model(weights, infos, _wiring.joined([info.wiring for info in infos]))

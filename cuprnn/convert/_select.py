@@ -13,11 +13,13 @@ from cuprnn._errors import Unsupported
 from cuprnn._layout import layout_of
 from cuprnn.convert._assemble import assemble, parts_of, weights_dtype
 from cuprnn.convert._found import LayerInfo
-from cuprnn.spec import Spec
+from cuprnn.spec import Spec, cell_name, is_built_in, variant
+from cuprnn.stack import Stack
 from cuprnn.weights import Weights, shapes_of
 
 Choice: TypeAlias = str | int | Sequence[str | int] | None
 
+PLAIN_CELLS = ("rnn_tanh", "rnn_relu")
 _LISTED = 20
 _PER_LAYER = ("input_size", "num_layers", "merge")
 _FILLED_WITH_ZEROS = ("bias", "learned_state", "peephole")
@@ -84,25 +86,65 @@ def check_fields(overrides: Mapping[str, Any]) -> None:
         raise TypeError(f"{unknown[0]!r} is not a field of Spec; those are {', '.join(fields)}")
 
 
+def is_open(info: LayerInfo, field: str) -> bool:
+    """Whether the file leaves this field to the caller."""
+    return not _synonyms(info.spec, {field}).isdisjoint({*info.assumed, *info.unsupported})
+
+
+def _synonyms(spec: Spec, fields: set[str]) -> set[str]:
+    """A plain RNN's cell and its activation are two ways to say the same thing."""
+    both = {"cell", "activation"}
+    return fields | both if spec.cell in PLAIN_CELLS and fields & both else fields
+
+
+def has_default(spec: Spec, field: str) -> bool:
+    """Whether `load` may go on with an assumed field. Most doubts leave no answer that is usually right."""
+    if field in ("activation", "gate_activation", "cell"):
+        return spec.cell not in PLAIN_CELLS
+    if field == "bias":  # TensorFlow 1's forget_bias, which is part of a gate's activation
+        return spec.bias != "none"
+    # Both of these are how the cell is called: y stays aligned with x, and holds each direction whole.
+    return field == "reverse" or (field == "merge" and spec.merge == "concat")
+
+
+def repair(spec: Spec, field: str) -> str:
+    """What to pass for a field that the file leaves open."""
+    if spec.cell in PLAIN_CELLS and field in ("cell", "activation"):
+        return "Pass cell='rnn_tanh' or cell='rnn_relu', or another activation"
+    return f"Pass {field}={getattr(spec, field)!r} if that is right, or else its value"
+
+
 def overridden(info: LayerInfo, overrides: Mapping[str, Any]) -> LayerInfo:
     """The layer as the caller says it is. An override gives the same arrays another meaning."""
-    settled = set(overrides)
-    changes = dict(overrides)
-    if info.spec.cell in ("rnn_tanh", "rnn_relu") and settled & {"cell", "activation"}:
-        settled |= {"cell", "activation"}  # two ways to say the same thing
-        changes = {"cell": "rnn_tanh", "activation": None} | changes
+    settled = _synonyms(info.spec, set(overrides))
+    usual = {"cell": "rnn_tanh", "activation": None} if settled > overrides.keys() else {}
     if reasons := [f"{name}: {why}" for name, why in info.unsupported.items() if name not in settled]:
         raise Unsupported(f"layer {info.name!r} cannot be expressed ({'; '.join(reasons)})")
-    spec = dataclasses.replace(info.spec, **changes)
+    if not is_built_in(info.spec) and isinstance(overrides.get("cell"), str):
+        raise ValueError(
+            f"cell={overrides['cell']!r} would replace the {cell_name(info.spec)} that layer {info.name!r} "
+            "was saved with. Leave cell out"
+        )
+    spec = variant(info.spec, **usual | dict(overrides))
     if spec.num_layers != info.spec.num_layers or _shapes(spec) != _shapes(info.spec):
         given = ", ".join(f"{name}={value!r}" for name, value in overrides.items())
         raise ValueError(f"{given} does not fit the arrays of layer {info.name!r}, which is {info.spec}")
+    if is_built_in(info.spec) and not is_built_in(spec) and not is_open(info, "cell"):
+        raise ValueError(
+            f"cell={spec.cell!r} would replace the {info.spec.cell} of layer {info.name!r}. To give its "
+            "weights another function, write cuprnn.Weights(dataclasses.replace(w.spec, cell=cell), w.flat)"
+        )
     assumed = {name: why for name, why in info.assumed.items() if name not in settled}
+    for field, why in assumed.items():
+        if not has_default(info.spec, field):
+            raise Unsupported(
+                f"the {field} of layer {info.name!r} is not known: {why}. {repair(info.spec, field)}"
+            )
     return dataclasses.replace(info, spec=spec, assumed=assumed, unsupported={})
 
 
 def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
-    return shapes_of(dataclasses.replace(spec, learned_state=False) if spec.learned_state else spec)
+    return shapes_of(variant(spec, learned_state=False) if spec.learned_state else spec)
 
 
 def with_spec(w: Weights, spec: Spec) -> Weights:
@@ -137,6 +179,24 @@ def stacked_spec(specs: Sequence[Spec]) -> Spec:
         learned_state=any(spec.learned_state for spec in specs),
         peephole=any(spec.peephole for spec in specs),
     )
+
+
+def in_turn(layers: Sequence[Weights], *, apart: bool = False) -> Weights | Stack:
+    """One `Weights` where a `Spec` covers them all, unless they are to stay `apart`. Otherwise a `Stack`."""
+    if not apart and (len(layers) == 1 or _are_alike([w.spec for w in layers])):
+        return stacked(layers)
+    dtype = weights_dtype(*(w.dtype for w in layers))
+    return Stack(w if w.dtype == dtype else w.to(dtype=dtype) for w in layers)
+
+
+def _are_alike(specs: Sequence[Spec]) -> bool:
+    if not all(is_built_in(spec) and not spec.ensemble for spec in specs):
+        return False
+    try:
+        stacked_spec(specs)
+    except ValueError:
+        return False
+    return True
 
 
 def stacked(layers: Sequence[Weights]) -> Weights:

@@ -38,7 +38,8 @@ def read_everything(path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for index, layer in enumerate(cuprnn.inspect(path)):
-            assert cuprnn.load(path, index).spec == layer.spec
+            confirmed = {field: getattr(layer.spec, field) for field in layer.assumed}
+            assert cuprnn.load(path, index, **confirmed).spec == layer.spec
         cuprnn.convert.tensors(path)
 
 

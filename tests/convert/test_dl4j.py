@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.convert import AssumptionWarning, FileError, tensors
+from cuprnn.convert import FileError, tensors
 from tests.convert import equations
 from tests.convert.equations import assert_computes, draw
 from tests.support import dtype_of
@@ -122,11 +122,7 @@ def test_bidirectional_modes_through_wrappers(mode, merge, model):
 def test_simple_rnn(fields, shapes, model):
     table = draw(W=(3, 4), RW=(4, 4), **shapes)
     path = model(sequential(layer("recurrent.SimpleRnn", **fields)), table)
-    (info,) = cuprnn.inspect(path)
-    assert list(info.assumed) == ["layer_norm_eps"] * ("g" in shapes)
-    assert_computes(
-        cuprnn.load(path, layer_norm_eps=info.spec.layer_norm_eps), lambda x: equations.dl4j(table, x)
-    )
+    assert_computes(cuprnn.load(path), lambda x: equations.dl4j(table, x))
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -209,13 +205,11 @@ def test_a_graphs_parameters_lie_in_topological_order(network, order, model):
 def test_activations_are_never_guessed_silently(model):
     leaky, bare = layer("LSTM", "ReLU"), layer("LSTM") | {"activationFn": None}
     leaky["activationFn"]["negativeSlope"] = 0.1
-    path = model(sequential(layer("LSTM", "Swish"), leaky, bare), lstm(), lstm(), lstm())
-    for index, cause in enumerate(["ActivationSwish", "negativeslope"]):
+    path = model(sequential(layer("LSTM", "Cube"), leaky, bare), lstm(), lstm(), lstm())
+    for index, cause in enumerate(["ActivationCube", "negativeslope", "names none"]):
         with pytest.raises(cuprnn.Unsupported, match=cause):
             cuprnn.load(path, index)
     assert cuprnn.load(path, 0, activation="relu").spec.activation == "relu"
-    with pytest.warns(AssumptionWarning, match="activation"):
-        cuprnn.load(path, 2)
 
 
 NETWORK, COEFFICIENTS = sequential(layer("LSTM")), nd4j(flat(lstm()))

@@ -65,15 +65,15 @@ def saved(tmp_path):
 def test_linen_cells(saved, kind):
     module = linen.RNN(getattr(linen, kind)(5))
     variables = variables_of(module)
-    y = module.apply(variables, X)
+    y, named = module.apply(variables, X), {"cell": "rnn_tanh"} if kind == "SimpleCell" else {}
     with pytest.warns(AssumptionWarning, match="Flax stores only parameters"):
-        assert_runs_as(cuprnn.load(saved(variables)), y)
+        assert_runs_as(cuprnn.load(saved(variables), **named), y)
     with pytest.warns(AssumptionWarning, match="Flax stores only parameters"):
-        assert_runs_as(from_flax(variables), y)
+        assert_runs_as(from_flax(variables, **named), y)
     with without_warnings():
         assert_runs_as(from_flax(module, variables), y)
         assert_runs_as(from_flax(module.bind(variables)), y)
-        assert_runs_as(from_arrays("flax", variables["params"]["cell"]), y)
+        assert_runs_as(from_arrays("flax", variables["params"]["cell"], **named), y)
 
 
 @pytest.mark.parametrize("kind", CELLS)
@@ -82,11 +82,12 @@ def test_nnx_cells(saved, kind):
     y, state = module(X), nnx.state(module, nnx.Param)
     pure = nnx.to_pure_dict(state)
     boxed = jax.tree.map(lambda leaf: {"value": leaf}, pure)
+    named = {"cell": "rnn_tanh"} if kind == "SimpleCell" else {}
     for w in (
-        cuprnn.load(saved(pure)),
-        cuprnn.load(saved(boxed)),
-        from_flax(state),
-        from_flax(nnx.state(module)),
+        cuprnn.load(saved(pure), **named),
+        cuprnn.load(saved(boxed), **named),
+        from_flax(state, **named),
+        from_flax(nnx.state(module), **named),
     ):
         assert_runs_as(w, y)
     with without_warnings():
@@ -155,7 +156,7 @@ def test_what_either_side_lacks_is_refused_by_name(random_weights):
     with pytest.raises(cuprnn.Unsupported, match="residual"):
         from_flax(nnx_rnn("SimpleCell", residual=True))
     with pytest.raises(cuprnn.Unsupported, match="activation"):
-        from_flax(nnx_rnn("SimpleCell", activation_fn=jax.nn.relu6))
+        from_flax(nnx_rnn("SimpleCell", activation_fn=jax.nn.gelu))
     with pytest.raises(cuprnn.Unsupported, match="MGUCell"):
         from_flax(variables_of(linen.RNN(linen.MGUCell(2))))
     with pytest.raises(TypeError, match=r"from_flax\(module, variables\)"):

@@ -76,9 +76,9 @@ def test_a_bare_list_of_parameters_is_read_as_a_guess(kind, version, as_file):
     fields = fields_of(kind, version)
     arrays = [a for value in fields.values() for a in (value if isinstance(value, tuple) else [value])]
     path = as_file(as_bson({"weights": [*DENSE.values(), *arrays, *DENSE.values()]}))
-    with pytest.warns(AssumptionWarning):
-        assert_computes(cuprnn.load(path, "weights.3"), lambda x: equations.flux(fields, x))
-    assert "cell" in cuprnn.inspect(path)[0].assumed
+    (info,) = cuprnn.inspect(path)
+    assert "cell" in info.assumed
+    assert_computes(cuprnn.load(path, "weights.3", cell=info.spec.cell), lambda x: equations.flux(fields, x))
     assert len(tensors(path)) == 4
 
 

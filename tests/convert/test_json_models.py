@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.convert import AssumptionWarning, FileError, tensors
+from cuprnn.convert import FileError, tensors
 from tests.convert import equations
 from tests.convert.archive_writers import write_folder, zip_bytes
 from tests.convert.equations import assert_computes, draw, keras_arrays, relu, scan, sigmoid
@@ -146,8 +146,9 @@ def test_rtneural(as_file):
     path = as_file(as_json(rtneural(*layers)))
     assert_computes(cuprnn.load(path, "gru_1"), lambda x: equations.keras(GRU, x))
     assert_computes(cuprnn.load(path, "lstm_2"), lambda x: equations.keras(LSTM, x))
-    with pytest.warns(AssumptionWarning, match="RTNeural runs every recurrent layer with tanh"):
-        assert_computes(cuprnn.load(path, "lstm_3"), lambda x: equations.keras(LSTM, x, relu))
+    with pytest.raises(cuprnn.Unsupported, match="RTNeural runs every recurrent layer with tanh"):
+        cuprnn.load(path, "lstm_3")
+    assert_computes(cuprnn.load(path, "lstm_3", activation="relu"), lambda x: equations.keras(LSTM, x, relu))
     np.testing.assert_equal(tensors(path), {"dense_0/0": LSTM[0], "dense_0/1": LSTM[2]})
 
 
@@ -190,7 +191,7 @@ def test_neural_amp_modeler_alone_and_in_a_container(as_file):
         (AMP | {"config": {"hidden_size": 1.5}}, "must be whole numbers"),
         (rtneural((None, "", LSTM)), "layer 0 has no type"),
         (rtneural(("gru", "", LSTM)), "not those of Keras's GRU"),
-        (rtneural(("lstm", "elu", LSTM)), "activation: it is 'elu'"),
+        (rtneural(("lstm", "elu", LSTM)), "activation: the file says 'elu'"),
         (rtneural(("unknown", "", LSTM)), "does not say which layer"),
         ({"weight_hh_l0": [[1, 2], [3]]}, "rows of weight_hh_l0 differ"),
         ({"weight_hh_l0": [[1, None]]}, "other than numbers"),

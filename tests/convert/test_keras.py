@@ -106,10 +106,28 @@ def test_weights_alone_mark_every_field_that_may_be_wrong(zoo, kind):
     spec = from_keras(layer).spec
     known = vars(spec) | {"activation": activations_of(spec)[0]}
     truth = {field: known[field] for field in info.assumed}
-    with pytest.warns(AssumptionWarning):
-        cuprnn.load(path, layer.name)
+    if spec.num_gates == 1 or "reset_after" in truth:
+        with pytest.raises(cuprnn.Unsupported, match="is not known"):
+            cuprnn.load(path, layer.name)
+    else:
+        with pytest.warns(AssumptionWarning) as caught:
+            cuprnn.load(path, layer.name)
+        assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error", category=AssumptionWarning):
         assert_agree(run(cuprnn.load(path, layer.name, **truth)), output_of(layer))
+
+
+def test_every_activation_of_keras_is_the_same_function_or_mixes_units():
+    refused = set()
+    for name in keras.src.activations.ALL_OBJECTS_DICT.keys() - {"threshold", "glu"}:  # those two cannot run
+        layer = layers.SimpleRNN(4, activation=name, **ALL)
+        x = X[:, :1] * 2
+        model = sequential(layer)
+        try:
+            assert_agree(run(from_keras(layer), x), output_of(model, x))
+        except cuprnn.Unsupported:
+            refused.add(name)
+    assert refused == {"softmax", "log_softmax", "sparsemax"}
 
 
 def test_every_container_lists_layers_in_the_models_order(zoo):
@@ -161,14 +179,14 @@ def test_unlike_directions_and_unlike_cells_come_apart(tmp_path, file):
 @pytest.mark.parametrize("file", ["m.keras", "m.h5"])
 def test_what_has_no_spec_is_refused_by_name(tmp_path, file):
     model = sequential(
-        layers.RNN(OwnCell(3), name="own", **ALL), layers.LSTM(4, activation="elu", name="elu")
+        layers.RNN(OwnCell(3), name="own", **ALL), layers.LSTM(4, activation="softmax", name="softmax")
     )
     path = saved(model, tmp_path / file)
     with pytest.warns(AssumptionWarning, match="'own'.*not Keras's own"):
-        assert [info.name for info in cuprnn.inspect(path)] == ["elu"]
-    with pytest.raises(cuprnn.Unsupported, match=r"activation.*'elu'"):
-        cuprnn.load(path, "elu")
-    assert cuprnn.load(path, "elu", activation="relu").spec.activation == "relu"
+        assert [info.name for info in cuprnn.inspect(path)] == ["softmax"]
+    with pytest.raises(cuprnn.Unsupported, match=r"activation.*'softmax'"):
+        cuprnn.load(path, "softmax")
+    assert cuprnn.load(path, "softmax", activation="relu").spec.activation == "relu"
     with pytest.raises(cuprnn.Unsupported, match="'own'"):
         from_keras(model)
 

@@ -221,9 +221,9 @@ def test_mutated_files(survives_mutation, lstm_arrays):
 def test_layout_round_trip(random_weights, assert_same_function, cell, spec, hidden_size):
     w = random_weights(cell, 3, hidden_size, **spec)
     arrays = to_arrays(w, "keras")
-    bias = {"bias": "none"} if spec.get("bias") else {}
-    assert_same_function(from_arrays("keras", arrays, **bias), w)
-    assert_same_function(from_arrays("keras", *arrays, **bias), w)
+    unseen = {"cell": cell} | ({"bias": "none"} if spec.get("bias") else {})
+    assert_same_function(from_arrays("keras", arrays, **unseen), w)
+    assert_same_function(from_arrays("keras", *arrays, **unseen), w)
 
 
 def test_layout_says_what_is_wrong(random_weights, lstm_arrays):
@@ -265,7 +265,11 @@ def test_a_name_with_slashes_is_not_repeated(written, lstm_arrays, scope):
         ({"class_name": "ReLU", "config": {"negative_slope": 0.1}}, None),
         ({"class_name": "ReLU", "config": {"threshold": 1.0}}, None),
         ({"class_name": "ReLU", "module": "mine", "config": {}}, None),
-        ({"class_name": "Activation", "config": {"activation": "elu"}}, None),
+        ({"class_name": "Activation", "config": {"activation": "softmax"}}, None),
+        ({"class_name": "ReLU", "config": {"max_value": 6.0}}, "relu6"),
+        ({"class_name": "LeakyReLU", "config": {"alpha": 0.20000000298023224}}, "leaky_relu"),
+        ({"class_name": "LeakyReLU", "config": {"negative_slope": 0.3}}, None),
+        ({"class_name": "function", "config": "leaky_relu"}, None),
     ],
 )
 def test_a_layer_as_the_activation(written, lstm_arrays, layer, activation):

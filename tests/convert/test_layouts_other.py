@@ -49,7 +49,7 @@ def test_arrays_compute_the_same_by_the_frameworks_equations_and_come_back(
     w = random_weights(cell, input_size, 5, num_layers=2, **spec)
     arrays = to_arrays(w, layout)
     assert_computes(w, FUNCTIONS[layout](arrays))
-    told = {"cell": cell} if layout == "torch-rnn" else {}
+    told = {"cell": cell} if layout == "torch-rnn" or cell == "rnn_tanh" else {}
     assert_same_function(from_arrays(layout, arrays, **told), w)
 
 

@@ -69,18 +69,18 @@ def test_a_list_is_one_stack(model, layers):
     np.testing.assert_allclose(
         cuprnn.infer(cuprnn.load(model, [0, "decoder.rnn"]), x)[0], expected, atol=1e-14
     )
-    with pytest.raises(ValueError, match=r"one stack.*cell='lstm'"):
-        cuprnn.load(model, [1, 2])
+    assert [spec.cell for spec in cuprnn.load(model, [1, 2]).spec] == ["gru", "lstm"]
     with pytest.raises(ValueError, match="takes 3 inputs"):
         cuprnn.load(model, [1, 0])
 
 
-def test_a_guess_warns_until_it_is_overridden(npz, random_weights):
+def test_a_plain_rnn_is_refused_until_its_activation_is_named(npz, random_weights):
     path = npz(random_weights("rnn_relu"))
     assert list(cuprnn.inspect(path)[0].assumed) == ["cell"]
-    with pytest.warns(AssumptionWarning, match="cell='rnn_tanh'") as caught:
+    with pytest.raises(cuprnn.Unsupported, match="Pass cell='rnn_tanh' or cell='rnn_relu'"):
         cuprnn.load(path)
-    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match="Pass cell='rnn_tanh' or cell='rnn_relu'"):
+        cuprnn.convert.from_arrays("torch", random_weights("rnn_relu"))
     assert cuprnn.load(path, cell="rnn_relu").spec.cell == "rnn_relu"
     assert cuprnn.load(path, activation="relu").spec.cell == "rnn_relu"
 
@@ -115,7 +115,7 @@ def test_a_lone_bias_is_never_dropped_silently(npz, random_weights):
     w = random_weights("lstm", bias="input")
     path = npz(dict(zip(["w_ih", "w_hh", "b"], w.values(), strict=True)))
     np.testing.assert_array_equal(cuprnn.load(path).flat, w.flat)
-    with pytest.warns(AssumptionWarning, match="bias='none'"):
+    with pytest.raises(cuprnn.Unsupported, match="offset has the shape of a bias"):
         cuprnn.load(npz(dict(zip(["w_ih", "w_hh", "offset"], w.values(), strict=True))))
 
 

@@ -144,7 +144,7 @@ def test_the_cells_of_tensorflow_1(tmp_path, cell):
     values |= {f"{name}/Adam_1": a for name, a in values.items()} | {"out/w": HEAD}
     write_folder(tmp_path, tf.bundle("model.ckpt", values))
     assert_computes(
-        cuprnn.load(tmp_path, "bi"),
+        cuprnn.load(tmp_path, "bi", activation="tanh"),
         lambda x: np.concatenate([rnn_cell(sides["fw"], x), rnn_cell(sides["bw"], x[::-1])[::-1]], -1),
     )
     assert ("bias" in cuprnn.inspect(tmp_path)[0].assumed) == ("lstm" in cell)

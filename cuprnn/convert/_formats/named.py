@@ -133,13 +133,15 @@ def _layer(
     dtype = weights_dtype(*(array.dtype for array in parameters.values()))
     notes = ["its names are home-made; the arrays are taken in PyTorch's gate order"] * group.home_made
     notes += ["it took batch-first input: pass batch_first=True"] * module.batch_first
+    unclaimed = (other for other in arrays if other.startswith(prefix)) if group.home_made else ()
+    lookalike = next((other for other in unclaimed if arrays[other].shape in _rows(group, arrays)), None)
     info = LayerInfo(
         name or default_name(spec),
         spec,
         dtype,
         assumed={
             name: why
-            for name, why in _guesses(spec, stranger, group.home_made).items()
+            for name, why in _guesses(spec, stranger, lookalike).items()
             if name not in module.fields
         },
         notes=tuple(notes),
@@ -148,7 +150,7 @@ def _layer(
     return Found(info, lambda: from_named(spec, {name: a.read() for name, a in parameters.items()}, dtype))
 
 
-def _guesses(spec: Spec, stranger: str | None, home_made: bool) -> dict[str, str]:
+def _guesses(spec: Spec, stranger: str | None, lookalike: str | None) -> dict[str, str]:
     assumed = {}
     if stranger:
         assumed["cell"] = f"the module also holds {stranger}, so it may not be one of torch.nn's"
@@ -156,8 +158,8 @@ def _guesses(spec: Spec, stranger: str | None, home_made: bool) -> dict[str, str
         assumed["cell"] = "a state dict does not tell rnn_tanh from rnn_relu"
     if spec.cell == "gru" and spec.bias in ("input", "recurrent"):
         assumed["reset_after"] = "it is PyTorch's way, but PyTorch's GRU has two biases and this has one"
-    if home_made and spec.bias == "none":
-        assumed["bias"] = "its names are home-made, and none of them is known as a bias"
+    if lookalike and spec.bias == "none":
+        assumed["bias"] = f"its names are home-made, and {lookalike} has the shape of a bias"
     if spec.merge != "concat":
         assumed["merge"] = "the shapes show only that the directions are not concatenated"
     if spec.layer_norm:
@@ -182,7 +184,7 @@ def _short_names(names: list[str], wrappers: Collection[str]) -> list[str]:
 
 
 def _quantised(arrays: Mapping[str, Stored]) -> dict[str, str]:
-    why = "it is quantised, and rounds its activations too; load the model from before quantisation"
+    why = "it is quantised in a form that is not read; load the model from before quantisation"
     matches = filter(None, map(_QUANTISED.match, arrays))
     return {match["module"] or "the state dict": why for match in matches}
 

@@ -4,10 +4,12 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from cuprnn.convert._select import PLAIN_CELLS, repair
 from cuprnn.spec import check_choice
 from cuprnn.weights import Weights
 
 LAYOUTS = ("cudnn", "torch", "keras", "onnx", "flax", "dl4j", "cudnn.torch", "torch-rnn", "flux", "tmva")
+_KNOW_THE_CELL = ("cudnn.torch", "torch-rnn", "tmva")
 
 
 def from_arrays(layout: str, /, *arrays: Any, **spec: Any) -> Weights:
@@ -17,9 +19,12 @@ def from_arrays(layout: str, /, *arrays: Any, **spec: Any) -> Weights:
         layout: `"cudnn"`, `"torch"`, `"keras"`, `"onnx"`, `"flax"`, `"dl4j"`, `"cudnn.torch"`,
             `"torch-rnn"`, `"flux"` or `"tmva"`.
         *arrays: What `to_arrays` gives for that layout.
-        **spec: The fields of `Spec` that the arrays do not show.
+        **spec: The fields of `Spec` that the arrays do not show. A plain RNN needs its `cell` or
+            `activation`, where its framework offers a choice.
     """
     w: Weights = _module(layout).from_arrays(*arrays, **spec)
+    if w.spec.cell in PLAIN_CELLS and layout not in _KNOW_THE_CELL and not {"cell", "activation"} & set(spec):
+        raise ValueError(f"a plain RNN's arrays do not show its activation. {repair(w.spec, 'cell')}")
     return w
 
 
@@ -30,7 +35,7 @@ def to_arrays(w: Weights, layout: str, **options: Any) -> Any:
         Unsupported: The layout cannot express `w.spec`. The message names the fields.
     """
     if not isinstance(w, Weights):
-        raise TypeError(f"w must be cuprnn.Weights; got {type(w).__name__}")
+        raise TypeError(f"w must be cuprnn.Weights, such as one of a Stack's parts; got {type(w).__name__}")
     return _module(layout).to_arrays(w, **options)
 
 

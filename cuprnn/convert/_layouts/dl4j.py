@@ -20,6 +20,10 @@ ONE_WAY, BIDIRECTIONAL, GRAVES_BIDIRECTIONAL = ("{}",), ("f{}", "b{}"), ("{}F", 
 """How each kind of layer names a parameter, by direction."""
 LAYER_NORM_EPS = 1e-24
 """SimpleRnn's layer norm has no epsilon and turns 0/0 into 0, as this one does."""
+ACTIVATIONS = {name: name for name in ("tanh", "sigmoid", "relu", "softsign", "identity", "softplus", "mish")}
+ACTIVATIONS |= {"elu": "elu", "selu": "selu", "relu6": "relu6", "swish": "silu"}
+ACTIVATIONS |= {"hardsigmoid": "hard_sigmoid_5", "hardtanh": "hard_tanh"}
+"""By the name of the class, in lower case."""
 
 _TARGET = "Deeplearning4j"
 _HOLDS = ("num_layers", "bidirectional", "merge", "peephole", "activation", "gate_activation", "layer_norm")
@@ -84,8 +88,8 @@ def to_arrays(w: Weights) -> dict[str, np.ndarray]:
         spec,
         _TARGET,
         cell=spec.cell == "gru",
-        activation=spec.activation == "hard_sigmoid_6",
-        gate_activation=spec.gate_activation == "hard_sigmoid_6",
+        activation=spec.activation not in (None, *ACTIVATIONS.values()),
+        gate_activation=spec.gate_activation not in (None, *ACTIVATIONS.values()),
         layer_norm=spec.layer_norm and spec.cell == "lstm",
         layer_norm_eps=spec.layer_norm and spec.layer_norm_eps != LAYER_NORM_EPS,
     )

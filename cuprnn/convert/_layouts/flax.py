@@ -10,7 +10,9 @@ from cuprnn.convert._assemble import Part, both_biases, parts_of, refuse_unless,
 from cuprnn.convert._combine import in_sequence
 from cuprnn.convert._flax_tree import GATE_NAMES, SIDES, find_layers, leaves_of
 from cuprnn.convert._pick import pick
+from cuprnn.convert._select import stacked
 from cuprnn.spec import Spec, check_choice
+from cuprnn.stack import parts_in
 from cuprnn.weights import Weights
 
 APIS = ("linen", "nnx")
@@ -22,7 +24,7 @@ def from_arrays(tree: Any, /, **spec: Any) -> Weights:
     if not isinstance(tree, Mapping):
         raise TypeError(f"the flax layout is a tree of parameters; got {type(tree).__name__}")
     contents = find_layers(leaves_of(tree))
-    return pick(contents._replace(layers=in_sequence(contents.layers)), None, spec).weights
+    return stacked(parts_in(pick(contents._replace(layers=in_sequence(contents.layers)), None, spec).weights))
 
 
 def to_arrays(w: Weights, api: str = "linen") -> dict[Any, Any]:

@@ -24,6 +24,11 @@ from cuprnn.spec import Spec, check_choice
 from cuprnn.weights import Weights
 
 CANDIDATE = "Wh_h\N{COMBINING TILDE}"
+ACTIVATIONS = {name: name for name in ("tanh", "relu", "softsign", "identity", "sigmoid", "softplus", "mish")}
+ACTIVATIONS |= {"elu": "elu", "celu": "elu", "selu": "selu", "relu6": "relu6", "swish": "silu"}
+ACTIVATIONS |= {"tanh_fast": "tanh", "σ": "sigmoid", "sigmoid_fast": "sigmoid", "hardtanh": "hard_tanh"}
+ACTIVATIONS |= {"hardσ": "hard_sigmoid_6", "hardsigmoid": "hard_sigmoid_6", "hardswish": "hard_silu"}
+"""A plain RNN's, by NNlib's names."""
 
 
 def from_arrays(cells: Table | Sequence[Table], /, **spec: Any) -> Weights:
@@ -67,7 +72,7 @@ def to_arrays(w: Weights, version: str | None = None) -> list[dict[str, Any]]:
     refuse_if(
         spec,
         f"Flux {version}",
-        activation=spec.activation is not None and spec.num_gates > 1,
+        activation=spec.activation not in (None, *(ACTIVATIONS.values() if spec.num_gates == 1 else ())),
         learned_state=spec.learned_state and version == "0.16",
     )
     return [_cell(spec, part, has_state=version == "0.14") for part in parts_of(w)]

@@ -17,7 +17,8 @@ from cuprnn.convert._layouts import to_arrays
 from cuprnn.convert._load import AssumptionWarning, guesses
 from cuprnn.convert._pick import pick
 from cuprnn.convert._select import Choice
-from cuprnn.spec import Spec, activations_of
+from cuprnn.spec import ACTIVATIONS, Spec, activations_of
+from cuprnn.stack import Stack
 from cuprnn.weights import Weights
 
 _CLASSES = {4: "OptimizedLSTMCell", 3: "GRUCell", 1: "SimpleCell"}
@@ -27,7 +28,7 @@ _PROBE = np.array([[-1e3, -7, -2.7, -1, -0.2, 0, 0.3, 1.5, 2.7, 7, 1e3]], np.flo
 
 def from_flax(
     source: Any, variables: Any = None, *, layer: Choice = None, device: str = "cpu", **overrides: Any
-) -> Weights:
+) -> Weights | Stack:
     """A copy of the weights of Flax's LSTM, GRU or simple cells.
 
     Args:
@@ -107,15 +108,19 @@ def _functions(field: str) -> dict[str, Callable[..., Any]]:
             "mul": jax.numpy.multiply,
             "mean": lambda a, b: (a + b) / 2,
         }
-    return {
-        "tanh": jax.numpy.tanh,
-        "sigmoid": jax.nn.sigmoid,
-        "relu": jax.nn.relu,
+    spelled = {
         "softsign": jax.nn.soft_sign,
         "identity": lambda x: x,
         "hard_sigmoid_5": lambda x: jax.numpy.clip(x / 5 + 0.5, 0, 1),
         "hard_sigmoid_6": jax.nn.hard_sigmoid,
+        "gelu": functools.partial(jax.nn.gelu, approximate=False),
+        "leaky_relu": functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
+        "exponential": jax.numpy.exp,
+        "soft_shrink": lambda x: x - jax.numpy.clip(x, -0.5, 0.5),
+        "hard_shrink": lambda x: jax.numpy.where(abs(x) <= 0.5, 0, x),
+        "tanh_shrink": lambda x: x - jax.numpy.tanh(x),
     }
+    return {name: spelled.get(name) or getattr(jax.nn, name) for name in ACTIVATIONS}
 
 
 def _recognised(field: str, function: Callable[..., Any]) -> str | None:

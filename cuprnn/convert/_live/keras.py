@@ -22,12 +22,13 @@ from cuprnn.convert._layouts import to_arrays
 from cuprnn.convert._pick import pick
 from cuprnn.convert._select import Choice
 from cuprnn.spec import Spec, activations_of
+from cuprnn.stack import Stack
 from cuprnn.weights import Weights
 
 _CLASSES = {4: "LSTM", 3: "GRU", 1: "SimpleRNN"}
 
 
-def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overrides: Any) -> Weights:
+def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overrides: Any) -> Weights | Stack:
     """A copy of the weights of a layer of Keras 2 or 3.
 
     Args:

@@ -33,7 +33,6 @@ def read(source: Source) -> Contents:
                 name,
                 layer.spec,
                 vector.dtype,
-                assumed=layer.assumed,
                 unsupported=layer.unsupported,
                 notes=layer.notes,
             )

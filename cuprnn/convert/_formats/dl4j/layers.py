@@ -20,10 +20,6 @@ _WRAPPER_NOTES = {
     "maskzero": "steps whose inputs all equal the masking value are masked",
 }
 _MERGES = {"CONCAT": "concat", "ADD": "sum", "MUL": "mul", "AVERAGE": "mean"}
-_ACTIVATIONS = {
-    **{name: name for name in ("tanh", "sigmoid", "relu", "softsign", "identity")},
-    "hardsigmoid": "hard_sigmoid_5",
-}
 
 
 class Parameter(NamedTuple):
@@ -39,7 +35,6 @@ class Layer:
     kind: str
     parameters: Sequence[Parameter] | None
     spec: Spec | None = None
-    assumed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     unsupported: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
@@ -99,18 +94,14 @@ def _recurrent(name: str, kind: str, fields: Fields) -> Layer:
         "gate_activation": None if simple else fields.get("gateactivationfn"),  # once always the sigmoid
     }
     activations: dict[str, Any] = {}
-    assumed, unsupported = {}, {}
+    unsupported = {}
     for field, function in stated.items():
         if function is not None:
             activations[field], label = _activation(function)
             if activations[field] is None:
                 unsupported[field] = f"it is {label}"
     if stated["activation"] is None:
-        assumed["activation"] = "the configuration names none"
-    if layer_norm:
-        assumed["layer_norm_eps"] = (
-            "Deeplearning4j adds nothing to the variance, and this is as good as nothing"
-        )
+        unsupported["activation"] = "the configuration names none, so pass it"
     spec = Spec(
         "rnn_tanh" if simple else "lstm",
         inputs,
@@ -122,15 +113,16 @@ def _recurrent(name: str, kind: str, fields: Fields) -> Layer:
         **activations,
     )
     axes = "(B, T, I)" if fields.get("rnndataformat") == "NWC" else "(B, I, T)"
-    return Layer(name, parameters, spec, assumed, unsupported, (f"Deeplearning4j passes x as {axes}",))
+    return Layer(name, parameters, spec, unsupported, (f"Deeplearning4j passes x as {axes}",))
 
 
 def _activation(function: Any) -> tuple[str | None, str]:
     """cuprnn's name for an activation if it has one, and Deeplearning4j's."""
     name, fields = typed(function)
-    if changed := [key for key in ("max", "threshold", "negativeslope") if fields.get(key)]:
+    changed = [key for key in ("max", "threshold", "negativeslope") if fields.get(key)]
+    if changed := changed + ["alpha"] * (fields.get("alpha", 1) != 1):
         return None, f"{name} with {' and '.join(changed)}"
-    return _ACTIVATIONS.get(name.lower().removeprefix("activation")), name
+    return layout.ACTIVATIONS.get(name.lower().removeprefix("activation")), name
 
 
 def _both_ways(layer: Layer, names: Sequence[str], merge: str) -> Layer:

@@ -14,14 +14,6 @@ from cuprnn.weights import Weights
 
 _GATES = {"LSTMCell": 4, "GRUCell": 3, "GRUv3Cell": 3, "RNNCell": 1}
 _FIELDS = {"σ", "Wi", "Wh", CANDIDATE, "b", "bias", "state0", "h", "c"}
-_ACTIVATIONS = {
-    **{name: name for name in ("tanh", "relu", "softsign", "identity", "sigmoid")},
-    "tanh_fast": "tanh",
-    "σ": "sigmoid",
-    "sigmoid_fast": "sigmoid",
-    "hardσ": "hard_sigmoid_6",
-    "hardsigmoid": "hard_sigmoid_6",
-}
 
 
 def is_cell(struct: Struct) -> bool:
@@ -73,13 +65,13 @@ def found(name: str, cell: Struct, assumed: Mapping[str, str]) -> Found:
         states, unsupported["learned_state"] = [], "its initial state is not one vector for every sequence"
     if kind == "rnn_tanh":
         function = fields["σ"].name.lstrip("#") if isinstance(fields.get("σ"), Struct) else ""
-        activation = _ACTIVATIONS.get(function)
+        activation = layout.ACTIVATIONS.get(function)
         if not function:
             assumed["activation"] = "the file holds the cell's arrays, but not its function"
         elif activation is None:
             unsupported["activation"] = f"it is {function}"
         elif activation == "hard_sigmoid_6":
-            assumed["activation"] = "early versions of NNlib gave hardσ the slope 1/5"
+            assumed["activation"] = "hardσ is hard_sigmoid_5 in early versions of NNlib, then hard_sigmoid_6"
     spec = Spec(
         kind,
         inputs,

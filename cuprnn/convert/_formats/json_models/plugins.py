@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from cuprnn.convert._assemble import Part, assemble
-from cuprnn.convert._combine import amended, respecified
+from cuprnn.convert._combine import amended
 from cuprnn.convert._formats import named
 from cuprnn.convert._formats.keras.describe import Cell, guessed
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
 from cuprnn.convert._guards import Damaged, check_depth
 from cuprnn.convert._layouts.keras import fits
-from cuprnn.spec import ACTIVATIONS, Spec
+from cuprnn.spec import Spec
 
 _DTYPE = np.dtype("float32")
 _SKIP = "the plug-in adds the model's input to the output of its last layer"
@@ -101,11 +101,10 @@ def _rtneural_layer(
     if found is None or found.info.spec.cell != kind:
         raise Damaged(f"the arrays of layer {name!r}, {cell.shapes}, are not those of Keras's {kind.upper()}")
     activation = (activation or "tanh").lower()
-    if activation not in ACTIVATIONS:
-        return amended(found, assumed={}, unsupported={"activation": f"it is {activation!r}"}, notes=notes)
-    doubt = {"activation": "the file says so, but RTNeural runs every recurrent layer with tanh"}
-    found = respecified(found, activation=activation)
-    return amended(found, assumed={} if activation == "tanh" else doubt, notes=notes)
+    doubt = f"the file says {activation!r}, but RTNeural runs every recurrent layer with tanh. Pass either"
+    return amended(
+        found, assumed={}, unsupported={} if activation == "tanh" else {"activation": doubt}, notes=notes
+    )
 
 
 def _amp_models(value: Any, prefix: str, depth: int) -> Iterator[tuple[str, Mapping[str, Any]]]:

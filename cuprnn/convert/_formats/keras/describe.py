@@ -12,16 +12,24 @@ from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._found import Found, LayerInfo, Stored
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._layouts.keras import fields_of, is_cudnn, part_of
-from cuprnn.spec import Spec
+from cuprnn.spec import ACTIVATIONS, Spec
 from cuprnn.weights import Weights
 
 MERGES = {"concat": "concat", "sum": "sum", "mul": "mul", "ave": "mean"}
-_ACTIVATIONS = {name: name for name in ("tanh", "sigmoid", "relu", "softsign")} | {"linear": "identity"}
+_ACTIVATIONS = {name: name for name in ACTIVATIONS}
+_ACTIVATIONS |= {"linear": "identity", "celu": "elu", "swish": "silu", "hard_swish": "hard_silu"}
 _ACTIVATIONS |= {f"cuprnn>{name}": name for name in ("hard_sigmoid_5", "hard_sigmoid_6")}  # from to_keras
+_SAME_EVERYWHERE = ("tanh", "sigmoid", "relu", "softsign", "linear", "selu", "silu", "swish", "relu6")
+_CONSTANTS = {"alpha": 0, "negative_slope": 0, "max_value": None, "threshold": 0}  # and what leaves each out
+_LAYERS = {"ReLU()": "relu", "ReLU(max_value=6)": "relu6", "ELU(alpha=1)": "elu"}  # given as an activation
+_LAYERS |= dict.fromkeys(
+    ("LeakyReLU(alpha=0.2)", "LeakyReLU(negative_slope=0.2)", "ReLU(negative_slope=0.2)"), "leaky_relu"
+)
 _SETTINGS = {"activation": "activation", "gate_activation": "recurrent_activation"}
 NOT_STANDARD = "its cell is not Keras's own LSTM, GRU or SimpleRNN"
 NO_WEIGHTS = "the file holds no weights for it"
 _NO_CONFIG = "the file has no configuration for it"
+_UNKNOWN_SLOPE = "pass hard_sigmoid_5 if Keras 2 wrote the file, or hard_sigmoid_6 for Keras 3"
 _BATCH_FIRST = "Keras takes x as (B, T, I), as batch_first=True does"
 
 
@@ -103,18 +111,21 @@ def _configured_cell(
     has_bias = fields["bias"] != "none"
     if fields | stated != stated | fields or has_bias != bool(settings.get("use_bias", True)):
         raise Damaged(f"the arrays of layer {name!r}, {cell.shapes}, do not fit its configuration")
-    assumed, unsupported = {}, {}
+    unsupported = {}
     for field in _activation_fields(fields, cell):
         activation = _function_name(settings[_SETTINGS[field]])
         if activation == "hard_sigmoid":
-            fields[field] = hard_sigmoid_of(version or "2")
-            if version is None:
-                assumed[field] = "the slope of hard_sigmoid depends on Keras's version, which the file omits"
+            if writer := version or _version_in(settings):
+                fields[field] = hard_sigmoid_of(writer)
+            else:
+                unsupported[field] = _UNKNOWN_SLOPE
+        elif activation == "gelu" and (1,) <= _numbers(version or "3") < (2, 4):
+            unsupported[field] = f"Keras {version} had no gelu, so this is its user's own"
         elif activation in _ACTIVATIONS:
             fields[field] = _ACTIVATIONS[activation]
         else:
             unsupported[field] = f"Keras's {_SETTINGS[field]} is {activation!r}"
-    return _found(name, cell, fields | stated, assumed=assumed, unsupported=unsupported, notes=notes)
+    return _found(name, cell, fields | stated, unsupported=unsupported, notes=notes)
 
 
 def _guessed_cell(name: str, cell: Cell, version: str | None, reverse: bool, is_alone: bool) -> Found:
@@ -141,6 +152,11 @@ def _has_old_defaults(version: str | None, fields: Mapping[str, Any]) -> bool:
     return (1,) <= _numbers(version) < (2, 3)
 
 
+def _version_in(settings: Mapping[str, Any]) -> str | None:
+    """Each major version has settings that the other lacks."""
+    return "2" if {"implementation", "time_major"} & settings.keys() else "3" if "seed" in settings else None
+
+
 def _numbers(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2]) or (3,)
 
@@ -155,15 +171,15 @@ def _activation_fields(fields: Mapping[str, Any], cell: Cell) -> list[str]:
 def _function_name(entry: Any) -> str:
     if not isinstance(entry, Mapping):
         return "linear" if entry is None else str(entry)
-    if entry.get("class_name") == "function":  # one that is not Keras's own
-        return str(entry.get("config"))
-    layer = Config.parse(entry)
-    if layer.kind == "Activation" and isinstance(layer.settings.get("activation"), str):
-        return str(layer.settings["activation"])
-    is_plain = layer.settings.get("max_value") is None and not any(
-        layer.settings.get(key) for key in ("negative_slope", "threshold")
-    )
-    return "relu" if layer.kind == "ReLU" and is_plain else layer.kind
+    if entry.get("class_name") == "function":  # not Keras's own, and others' gelu or leaky_relu differ
+        name = str(entry.get("config"))
+        return name if ">" in name or name in _SAME_EVERYWHERE else f"the function {name}"
+    kind, settings = Config.parse(entry)
+    if kind == "Activation" and isinstance(settings.get("activation"), str):
+        return str(settings["activation"])
+    constants = {key: settings[key] for key in _CONSTANTS if settings.get(key) not in (None, _CONSTANTS[key])}
+    call = f"{kind}({', '.join(f'{key}={float(value):g}' for key, value in constants.items())})"
+    return _LAYERS.get(call, call)
 
 
 def _notes(settings: Mapping[str, Any], is_flipped: bool) -> tuple[str, ...]:
