@@ -62,8 +62,8 @@ class Spec:
         skip_input: The first layer has no input matrix and adds x to every gate. Needs I = H.
         learned_state: The weights hold `h0` (and `c0`, or any `<state>0`), used where no state is passed.
         reset_after: GRU: `False` resets h before the recurrent product.
-        activation: Acts on the candidate and on c. `None` is the cell's usual. One of `"tanh"`,
-            `"sigmoid"`, `"relu"`, `"softsign"`, `"identity"`, `"hard_sigmoid_5"`, `"hard_sigmoid_6"`.
+        activation: Acts on the candidate and on c. `None` is the cell's usual. A name such as
+            `"relu"`, `"elu"` or `"hard_sigmoid_5"`; the manual's equations list them.
         gate_activation: Acts on the gates, with the same choices. `None` is the sigmoid.
         peephole: LSTM: i and f see the old c, and o the new, through `weight_ch`.
         cell_clip: LSTM: the new c is clamped to ± this before anything uses it.

@@ -8,6 +8,9 @@ class Hooks(Protocol):
     def apply(self, op: str, a: Any) -> Any:
         """One of `operations.ELEMENTWISE` that NumPy lacks."""
 
+    def count(self) -> None:
+        """Another call of NumPy, so that a step without end is stopped."""
+
     def tap(self, name: str, value: Any) -> None: ...
 
     def uniform(self, like: Any) -> Any: ...

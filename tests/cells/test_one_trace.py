@@ -79,6 +79,7 @@ REFUSED = {
     "with contextlib.suppress(Exception): a = a / 2 if abs(a).max() > 1e9 else a; a": "batch|branch",
     "with contextlib.suppress(cuprnn.Error): a = np.asarray(a) * 1e-9 + a; a": "asarray",
     "with contextlib.suppress(AttributeError): a = a.conj() / 2; a": "on arrays it computes",
+    "a / (abs(a) + np.finfo(a.dtype).tiny)": "depends on a value's dtype",
     "np.tanh(a) if isinstance(a, np.ndarray) else a": "on arrays it computes",
 }
 ACCEPTED = [
@@ -89,6 +90,8 @@ ACCEPTED = [
     "self.cache = np.tri(6) if self.cache is None else self.cache; np.tanh(a @ self.cache)",
     "self.made = np.tri(6); np.tanh(a @ self.made @ mask(6))",
     "np.tanh(a * np.random.default_rng(0).random(6))",
+    "np.tanh(a * np.linspace(0, 1, 6, dtype=a.dtype))",
+    "self.cache = np.eye(6, dtype=a.dtype) if self.cache is None else self.cache; np.tanh(a @ self.cache)",
     "h += a; np.tanh(h)",
     "np.tanh(a) + 0 * (a == a.max(-1, keepdims=True))",
 ]
@@ -98,6 +101,7 @@ UNSTABLE = [
     "np.floor((np.exp(a) / np.exp(a).sum(-1, keepdims=True)).mean(-1, keepdims=True) * 6) + 0 * a",
     "functools.reduce(lambda z, _: 4 * z * (1 - z), range(200), 1 / (1 + np.exp(-a)))",
     "np.sin(1e15 * a.mean(-1, keepdims=True)) + a",
+    "np.sin(1e4 * np.exp(a.astype(np.float32)))",
     "np.log(a) + np.sqrt(h) / (a - a)",
     "a + normal(h) * uniform(x).sum(-1, keepdims=True) + normal(h.reshape(-1, 2, 3)).reshape(-1, 6)",
 ]

@@ -1,6 +1,6 @@
 """`Traced`: what `step` gets in place of an array."""
 
-import contextvars
+import functools
 import inspect
 import math
 import sys
@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from cuprnn._compiler import graph
+from cuprnn._compiler import graph, hooks
 from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.tracer import advice, dtypes
 from cuprnn._errors import TraceError
@@ -20,9 +20,7 @@ Shape: TypeAlias = tuple[Any, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-
-unknown_calls: contextvars.ContextVar[list[TraceError]] = contextvars.ContextVar("unknown_calls")
-"""A step that catches such an error would go on another way than it does on arrays."""
+_signature = functools.cache(inspect.signature)
 
 
 class _Batch:
@@ -150,7 +148,7 @@ class Traced(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
         if function not in _FUNCTIONS:
-            raise _unknown(name)
+            raise TraceError(advice.unknown(name))
         return call(name, _FUNCTIONS[function], args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, out: Any = (), **kwargs: Any) -> Any:
@@ -159,7 +157,7 @@ class Traced(NDArrayOperatorsMixin):
         home = next((key for key, module in homes.items() if getattr(module, name, None) is ufunc), None)
         name = ".".join(part for part in (home, name, method) if part not in (None, "__call__"))
         if name not in _FUNCTIONS:
-            raise _unknown(name)
+            raise TraceError(advice.unknown(name))
         result = call(name, _FUNCTIONS[name], args, kwargs)
         for target in out:
             if not isinstance(target, Traced):
@@ -235,15 +233,11 @@ class Traced(NDArrayOperatorsMixin):
     __array__ = __dlpack__ = __reduce__ = _refuse_values
 
 
-def _unknown(name: str) -> TraceError:
-    error = TraceError(advice.unknown(name))
-    unknown_calls.get([]).append(error)
-    return error
-
-
 def call(name: str, implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if active := hooks.current.get():
+        active.count()
     try:
-        inspect.signature(implementation).bind(*args, **kwargs)
+        _signature(implementation).bind(*args, **kwargs)
     except TypeError as error:
         raise TraceError(advice.ARGUMENTS.format(name=name, error=error)) from None
     return implementation(*args, **kwargs)

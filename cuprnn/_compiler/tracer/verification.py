@@ -13,6 +13,7 @@ import numpy as np
 from cuprnn._compiler import graph, hooks, probe, step
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.step import Step
+from cuprnn._compiler.tracer import advice, dtypes
 from cuprnn._compiler.tracer.recording import KEPT, located, record
 from cuprnn._compiler.tracer.surroundings import contents, makes_generator
 from cuprnn._compiler.tracer.traced import Traced
@@ -33,7 +34,9 @@ _REPAIRS = (
 
 def trace(cell: Any, inputs: int, hidden: int) -> Step:
     """One layer of a `Cell`, for an x of width `inputs`."""
-    first = record(cell, inputs, hidden)
+    first = dtypes.for_any_dtype(lambda: record(cell, inputs, hidden))
+    if first is None:
+        raise located(cell, advice.DTYPE)
     _check_repeats(cell, hidden, first)
     _check_seeds(cell, hidden, first)
     _check_on_arrays(cell, first)
