@@ -3,21 +3,30 @@
 import importlib
 from pathlib import Path
 
+from cuprnn._errors import Unsupported
 from cuprnn._writing import replacing
 from cuprnn.convert._formats import PathLike, as_path
+from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import check_choice
+from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
-WRITERS = {"cuprnn": "own", "safetensors": "safetensors", "npz": "npz", "onnx": "onnx"}  # format: module
+_WRITERS = {  # format: the module in _formats, and its function
+    "cuprnn": ("own", "write"),
+    "safetensors": ("own", "write"),
+    "npz": ("own", "write_npz"),
+    "onnx": ("onnx.writer", "write"),
+}
+_STATE_DICTS = ("safetensors", "npz")
 _BY_SUFFIX = {".npz": "npz", ".onnx": "onnx"}
 _ONLY_READ = (".pt", ".pth", ".jit", ".h5", ".hdf5", ".keras", ".msgpack", ".t7", ".bson", ".jld2", ".xml")
 
 
-def save(w: Weights, path: PathLike, format: str | None = None) -> None:
+def save(w: Weights | Stack, path: PathLike, format: str | None = None) -> None:
     """Write weights to a file. If anything fails, a file already at `path` stays as it was.
 
     Args:
-        w: Weights on any device.
+        w: Weights or a `Stack`, on any device.
         path: The file.
         format: `"cuprnn"`: safetensors under PyTorch's names, with the spec and a format version in its
             metadata. It holds every spec. `"safetensors"` or `"npz"`: a state dict that `torch.nn`
@@ -27,16 +36,16 @@ def save(w: Weights, path: PathLike, format: str | None = None) -> None:
     Raises:
         Unsupported: The format cannot express `w.spec`. The message names the fields.
     """
-    if not isinstance(w, Weights):
-        raise TypeError(f"w must be cuprnn.Weights; got {type(w).__name__}. The call is save(w, path)")
+    if not isinstance(w, Weights | Stack):
+        raise TypeError(f"w must be cuprnn.Weights or a Stack, as in save(w, path); got {type(w).__name__}")
     format = format_for(as_path(path), format)
     with replacing(path) as draft:
-        write(w, draft, format)
+        write(w, draft, format, _as_its_module_calls(w))
 
 
 def format_for(path: Path, format: str | None) -> str:
     if format is not None:
-        check_choice("format", format, tuple(WRITERS))
+        check_choice("format", format, tuple(_WRITERS))
         return format
     if path.suffix.lower() in _ONLY_READ:
         raise ValueError(
@@ -46,6 +55,24 @@ def format_for(path: Path, format: str | None) -> str:
     return _BY_SUFFIX.get(path.suffix.lower(), "cuprnn")
 
 
-def write(w: Weights, path: Path, format: str) -> None:
-    writer = importlib.import_module(f"cuprnn.convert._formats.{WRITERS[format]}")
-    writer.write(w if w.device == "cpu" else w.to("cpu"), path)
+def write(w: Weights | Stack, path: Path, format: str, called: Wiring | None = None) -> None:
+    """`called` is how the model that `w` came from calls it. Every format keeps that, or refuses."""
+    w = w if w.device == "cpu" else w.to("cpu")
+    if format in _STATE_DICTS:
+        parts = list(map(importlib.import_module("cuprnn.convert._layouts.torch").as_torch, parts_in(w)))
+        w = Stack(parts) if isinstance(w, Stack) else parts[0]
+    module, function = _WRITERS[format]
+    getattr(importlib.import_module(f"cuprnn.convert._formats.{module}"), function)(
+        w, path, called or Wiring()
+    )
+
+
+def _as_its_module_calls(w: Weights | Stack) -> Wiring:
+    """Weights that come from a module of `cuprnn.torch` remember its options."""
+    options = getattr(w, "module_options", {})
+    if rate := options.get("zoneout"):
+        raise Unsupported(
+            f"no file holds zoneout={rate}, which these weights' module has. To save the parameters alone, "
+            f"pass cuprnn.Weights(w.spec, w.flat), and give zoneout={rate} to each call"
+        )
+    return Wiring(axes="BTI" if options.get("batch_first") else "", last_only=options.get("output") == "last")

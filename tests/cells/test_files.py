@@ -101,8 +101,7 @@ def test_other_formats_refuse_by_name(cell, ensemble, message, path):
             cuprnn.save(w, path, format)
     assert not path.exists()
     cuprnn.save(w, path)
-    with pytest.raises(cuprnn.Unsupported, match=message):
-        cuprnn.load(path, [0, 0])
+    assert cuprnn.load(path, [0, 0]).spec == (w.spec, w.spec)
 
 
 def test_what_could_not_be_loaded_is_not_saved(path):

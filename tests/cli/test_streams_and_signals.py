@@ -20,7 +20,7 @@ KILLED_WHILE_WRITING = """
 import os, sys
 from cuprnn.cli import main
 from cuprnn.convert._formats import own
-own.write = lambda w, path: (path.write_bytes(b"half"), os.kill(os.getpid(), int(sys.argv[1])))
+own.write = lambda w, path, _: (path.write_bytes(b"half"), os.kill(os.getpid(), int(sys.argv[1])))
 main(["convert", "model", "old", "--force"])
 """
 

@@ -78,7 +78,7 @@ def test_convert_overwrites_only_with_force_and_never_its_source(tmp_path):
 
 def test_convert_keeps_nothing_that_reads_back_differently(monkeypatch):
     write = own.write
-    monkeypatch.setattr(own, "write", lambda w, path: write(cuprnn.Weights(w.spec, w.flat * 1.01), path))
+    monkeypatch.setattr(own, "write", lambda w, *rest: write(cuprnn.Weights(w.spec, w.flat * 1.01), *rest))
     assert "not written" in refusal("convert model.npz out --layer a")
     assert sorted(os.listdir()) == ["model.npz", "x.npy"]
 

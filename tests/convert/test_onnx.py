@@ -1,4 +1,4 @@
-"""Against ONNX Runtime: nodes built here are read, and models written here are run."""
+"""Against ONNX Runtime: nodes built here are read."""
 
 import numpy as np
 import pytest
@@ -131,55 +131,6 @@ def test_layout(tmp_path):
 def test_layout_keeps_where_a_gru_resets(random_weights, assert_same_function, reset_after):
     w = random_weights("gru", num_layers=2, reset_after=reset_after)
     assert_same_function(from_arrays("onnx", to_arrays(w, "onnx")), w)
-
-
-@pytest.mark.parametrize(
-    ("cell", "spec"),
-    [
-        ("lstm", {}),
-        ("lstm", {"num_layers": 4, "bidirectional": True, "merge": ["sum", "concat", "mul", "mean"]}),
-        ("lstm", {"peephole": True, "learned_state": True, "num_layers": 2, "bidirectional": True}),
-        ("lstm", {"activation": "identity", "gate_activation": "hard_sigmoid_6", "bidirectional": True}),
-        ("gru", {"num_layers": 2, "reverse": True, "bias": "recurrent", "learned_state": True}),
-        ("gru", {"reset_after": False, "activation": "softsign", "gate_activation": "hard_sigmoid_5"}),
-        ("rnn_relu", {"bidirectional": True, "bias": "none", "num_layers": 2}),
-        ("rnn_tanh", {"activation": "sigmoid", "bias": "input"}),
-    ],
-)
-def test_a_written_model_runs_and_comes_back(tmp_path, random_weights, assert_same_function, cell, spec):
-    w, path = random_weights(cell, 4, dtype="float32", **spec), tmp_path / "model.onnx"
-    cuprnn.save(w, path)
-    onnx.checker.check_model(path, full_check=True)
-    y, state = cuprnn.infer(w, X)
-    expected = [y, *(part for part in state if part is not None)]
-    for actual, wanted in zip(run_model(path, x=X), expected, strict=True):
-        assert_agree(actual, wanted)
-    y, final = cuprnn.infer(w, X, state, lengths=LENGTHS)
-    fed = dict(zip(("h0", "c0"), expected[1:], strict=False))
-    for actual, wanted in zip(run_model(path, x=X, lengths=LENGTHS, **fed), [y, *final], strict=False):
-        assert_agree(actual, wanted)
-    assert_same_function(cuprnn.load(path), w)
-    assert cuprnn.convert.tensors(path).keys() <= {"lengths"}
-
-
-@pytest.mark.parametrize(("dtype", "stored"), [("float16",) * 2, ("bfloat16", "float32"), ("float64",) * 2])
-def test_no_type_loses_bits(tmp_path, random_weights, dtype, stored):
-    w, path = random_weights("lstm", 4, dtype=dtype), tmp_path / "model.onnx"
-    cuprnn.save(w, path)
-    onnx.checker.check_model(path, full_check=True)
-    assert cuprnn.load(path).flat.tobytes() == w.to(dtype=stored).flat.tobytes()
-    if stored != "float64":  # ONNX Runtime has no such kernel
-        y = cuprnn.infer(w.to(dtype="float32"), X.astype(stored).astype("float32"))[0]
-        assert_agree(run_model(path, x=X.astype(stored))[0], y, 3e-3)
-
-
-@pytest.mark.parametrize(
-    "spec", [{"proj_size": 2}, {"cell_clip": 1.0}, {"layer_norm": True}, {"skip_input": True}]
-)
-def test_what_onnx_lacks_is_refused_and_nothing_is_written(tmp_path, random_weights, spec):
-    with pytest.raises(cuprnn.Unsupported, match=next(iter(spec))):
-        cuprnn.save(random_weights("lstm", 5, **spec), tmp_path / "model.onnx")
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -9,6 +9,8 @@ import safetensors
 import safetensors.numpy
 
 import cuprnn
+from cuprnn.convert._save import write
+from cuprnn.convert._wiring import Mask, State, Wiring
 from tests.support import CELLS, host, on_both_devices
 
 EVERYTHING = {
@@ -25,6 +27,7 @@ EVERYTHING = {
     "layer_norm": True,
     "layer_norm_eps": 1e-3,
 }
+CALLED = {"axes": "BTI", "mask": Mask("Masking 'masking'", 0.5, skipped="repeated")}
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -59,6 +62,90 @@ def test_version_1_still_opens():
         np.testing.assert_array_equal(w[name].ravel(), index + np.arange(w[name].size) / 64)
 
 
+def counted_stack():
+    """What the files of version 2 hold."""
+    specs = [
+        cuprnn.Spec("lstm", 2, 3, bidirectional=True, proj_size=2),
+        cuprnn.Spec("gru", 4, 2, reset_after=False),
+    ]
+    w = cuprnn.Stack.zeros(specs)
+    for index, name in enumerate(sorted(w)):
+        w[name] = index + np.arange(w[name].size).reshape(w[name].shape) / 64
+    return w
+
+
+@pytest.mark.parametrize("suffix", ["safetensors"])
+def test_version_2_still_opens(suffix):
+    """The files stand for those that users hold: never write them again."""
+    path, expected = Path(__file__).parent / "data" / f"version_2.{suffix}", counted_stack()
+    w = cuprnn.load(path)
+    assert (w.spec, w.flat.tobytes()) == (expected.spec, expected.flat.tobytes())
+    first, second = (layer.wiring for layer in cuprnn.inspect(path))
+    assert first == Wiring(sources=(), state=State("the input 'h0'", is_input=True), **CALLED)
+    assert second == Wiring(sources=(0,), last_only=True, axes="BTI", mask=first.mask._replace(value=None))
+
+
+@pytest.mark.parametrize("count", [1, 2, 12])
+@pytest.mark.parametrize("format", ["cuprnn", "safetensors", "npz"])
+def test_a_stack_comes_back_as_its_parts_even_if_they_are_alike(path, format, count):
+    w = cuprnn.Stack(cuprnn.init("rnn_relu", 3, 3, seed=seed) for seed in range(count))
+    cuprnn.save(w, path, format)
+    back = cuprnn.load(path)
+    assert (back.spec, back.flat.tobytes()) == (w.spec, w.flat.tobytes())
+    assert [layer.name for layer in cuprnn.inspect(path)] == list(map(str, range(count)))
+    assert cuprnn.load(path, count - 1).flat.tobytes() == w.parts[-1].flat.tobytes()
+
+
+def test_a_stack_keeps_own_cells_and_ensembles(path):
+    options = {"ensemble": 2, "dtype": "bfloat16", "learned_state": True}
+    w = cuprnn.Stack([cuprnn.init(cuprnn.cells.MGU(), 3, 4, **options), cuprnn.init("gru", 4, 2, **options)])
+    cuprnn.save(w, path)
+    back = cuprnn.load(path)
+    assert (back.spec, back.dtype, back.flat.tobytes()) == (w.spec, w.dtype, w.flat.tobytes())
+    with pytest.raises(cuprnn.Unsupported, match="MGU"):
+        cuprnn.save(w, path, "npz")
+
+
+@pytest.mark.parametrize(
+    ("called", "version"),
+    [
+        ({}, "1"),
+        ({"axes": "TBI"}, "1"),
+        (CALLED, "2"),
+        ({"flips_y": True}, "2"),
+        ({"state": State("a")}, "2"),
+    ],
+)
+def test_the_call_is_kept_under_a_version_that_no_reader_misreads(path, called, version, random_weights):
+    for format in ("npz", "cuprnn"):
+        write(random_weights("gru"), path, format, Wiring(**called))
+        assert cuprnn.inspect(path)[0].wiring == Wiring(**called)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata()["cuprnn_format_version"] == version
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "message"),
+    [
+        ("cuprnn_spec", lambda specs: specs[:1], "part '1'"),
+        ("cuprnn_spec", lambda specs: specs[:1] * 2, "part 1 takes 2"),
+        ("cuprnn_spec", lambda specs: specs * 1000, "2000 parts"),
+        ("cuprnn_spec", lambda specs: [], "at least one"),
+        ("cuprnn_call", lambda call: call | {"axes": "BBB"}, "damaged"),
+        ("cuprnn_call", lambda call: call | {"mask": {"origin": "", "value": "0"}}, "damaged"),
+        ("cuprnn_call", lambda call: call | {"telepathy": True}, "'telepathy'.*Upgrade"),
+    ],
+)
+def test_metadata_of_version_2_that_is_wrong(path, key, change, message):
+    write(counted_stack(), path, "cuprnn", Wiring(**CALLED))
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    metadata[key] = json.dumps(change(json.loads(metadata[key])))
+    safetensors.numpy.save_file(dict(counted_stack()), path, metadata)
+    with pytest.raises(cuprnn.Error, match=f"w.safetensors.*{message}"):
+        cuprnn.load(path)
+
+
 @on_both_devices
 def test_from_and_to_a_device(path, target, random_weights):
     w = target.put(random_weights("gru"))
@@ -71,11 +158,11 @@ def test_from_and_to_a_device(path, target, random_weights):
 @pytest.mark.parametrize(
     ("version", "fields", "message"),
     [
-        ("2", {}, "version 2.*Upgrade"),
+        ("3", {}, "version 3.*Upgrade"),
         ("1", {"telepathy": True}, "'telepathy'.*Upgrade"),
         ("one", {}, "lacks a format version"),
-        ("1", {"hidden_size": 10**9}, "must have shape"),
-        ("1", {"num_layers": 10**9}, "only 4 arrays"),
+        ("1", {"hidden_size": 10**7}, "must have shape"),
+        ("1", {"num_layers": 10**4}, "only 4 arrays"),
     ],
 )
 def test_metadata_that_is_newer_or_wrong(path, version, fields, message, random_weights):

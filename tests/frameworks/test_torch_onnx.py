@@ -97,8 +97,8 @@ def test_a_saved_model_opens_without_a_warning(learned, tmp_path, capfd):
 
 
 def test_saving_weights_as_a_model_drops_no_option_of_the_module_unnoticed(tmp_path):
-    with pytest.warns(UserWarning, match="batch_first=True, output='last'") as caught:
-        cuprnn.save(ours.GRU(3, 8, batch_first=True, output="last").to_weights(), tmp_path / "m.onnx")
-    assert caught[0].filename == __file__
+    module, x = ours.GRU(3, 8, batch_first=True, output="last"), torch.randn(5, 2, 3)
+    cuprnn.save(module.to_weights(), tmp_path / "m.onnx")
+    assert_all_close(run(tmp_path / "m.onnx", x=x), module(x), "float32")
     with pytest.raises(cuprnn.Unsupported, match=r"zoneout=0\.2"):
         cuprnn.save(ours.GRU(3, 8, zoneout=0.2).to_weights(), tmp_path / "m.onnx")

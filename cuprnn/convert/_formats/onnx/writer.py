@@ -1,99 +1,62 @@
-"""Weights as an ONNX model that runs: one node per layer, from `x` to `y`, `h` and `c`."""
+"""Weights as an ONNX model that runs: a recurrent node for each layer, or a Scan where no node will do."""
 
+import dataclasses
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import cuprnn
+from cuprnn import _arrays
 from cuprnn._errors import Unsupported, format_bytes
+from cuprnn._layout import key, learned_key
 from cuprnn.convert._assemble import refuse_unless
-from cuprnn.convert._formats.onnx.activations import attributes_for
-from cuprnn.convert._guards import require
+from cuprnn.convert._formats import own
+from cuprnn.convert._formats.onnx.activations import _FUNCTIONS, attributes_for
+from cuprnn.convert._formats.onnx.builder import Builder
+from cuprnn.convert._formats.onnx.scan import scan
+from cuprnn.convert._formats.onnx.steps import Gaps, Steps
+from cuprnn.convert._formats.onnx.written import STEM, checksum_entry
 from cuprnn.convert._layouts.onnx import HOLDS, nodes_of
-from cuprnn.spec import Spec, activations_of
+from cuprnn.convert._select import with_spec
+from cuprnn.convert._wiring import Mask, Wiring
+from cuprnn.spec import Spec, activations_of, state_names, state_sizes, step_of, variant
+from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
-MERGES_KEY = "cuprnn.merge"
-"""The entry in the model's metadata that says how each layer joins its directions."""
-STACK_NAME = "rnn"
+MERGES_KEY, STACK_NAME = "cuprnn.merge", STEM
 
 _OPSET, _IR_VERSION = 15, 8
 _MAX_BYTES = (2 << 30) - (1 << 20)  # protobuf's limit, less room for the graph
 _OPERATORS = {4: "LSTM", 3: "GRU", 1: "RNN"}
 _MERGES = {"sum": "Add", "mul": "Mul", "mean": "Mean"}
+_ACTIVATIONS = ("activation", "gate_activation")
 
 
-def write(w: Weights, path: Path) -> None:
+def write(w: Weights | Stack, path: Path, called: Wiring) -> None:
     """The inputs `lengths`, `h0` and `c0` are optional, so that feeding `x` is enough."""
-    check_spec(w.spec)
-    _check_options(getattr(w, "module_options", {}))
-    if w.dtype.name == "bfloat16":  # this operator set has no recurrent node for it; widening is exact
-        w = w.to(dtype="float32")
-    if w.flat.nbytes > _MAX_BYTES:
-        raise Unsupported(
-            f"one ONNX file holds under 2 GiB; these weights take {format_bytes(w.flat.nbytes)}"
-        )
-    graph, spec = _Graph(), w.spec
-    lengths, initial = _declare_inputs(graph, w)
-    y, finals = "x", []
-    for layer, arrays in enumerate(nodes_of(w)):
-        stored = {key: graph.constant(array, f"{STACK_NAME}/{layer}/{key}") for key, array in arrays.items()}
-        rows = [graph.integers(n * spec.directions) for n in (layer, layer + 1)]
-        states = [graph.add("Expand", graph.add("Slice", state, *rows), shape) for state, shape in initial]
-        inputs = [y, stored["W"], stored["R"], stored.get("B", ""), lengths, *states]
-        outputs = [f"{STACK_NAME}/{layer}/{name}" for name in "yhc"[: 1 + len(states)]]
-        inputs += [stored["P"]] if spec.peephole else []
-        graph.node(operator_of(spec), inputs, outputs, f"{STACK_NAME}/{layer}", **attributes_of(spec))
-        y = _merged(graph, outputs[0], spec, layer)
-        finals.append(outputs[1:])
-    graph.node("Identity", [y], ["y"])
-    graph.declare(graph.outputs, "y", w.dtype, ["T", "B", spec.output_size])
-    for name, pieces in zip("hc", zip(*finals, strict=True), strict=False):
-        graph.node("Concat", list(pieces), [name], axis=0)
-        graph.declare(
-            graph.outputs, name, w.dtype, [spec.num_layers * spec.directions, "B", spec.hidden_size]
-        )
-    path.write_bytes(graph.serialised([spec.layer_merge(layer) for layer in range(spec.num_layers)]))
+    w, called = _storable(w), dataclasses.replace(called, axes=called.axes or "TBI")
+    graph = _graph_of(w, called)
+    helper = graph.onnx.helper
+    model = helper.make_model(
+        graph.proto,
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="cuprnn",
+        producer_version=cuprnn.__version__,
+    )
+    merges = [part.spec.layer_merge(layer) for part in parts_in(w) for layer in range(part.spec.num_layers)]
+    helper.set_model_props(
+        model, own.metadata_for(w, called) | checksum_entry(model.graph) | {MERGES_KEY: json.dumps(merges)}
+    )
+    path.write_bytes(model.SerializeToString())
 
 
 def check_spec(spec: Spec) -> None:
-    refuse_unless(spec, "ONNX", (*HOLDS, "learned_state"))
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    """Those of the PyTorch module that the weights came from, where they are not the defaults."""
-    if "zoneout" in options:
-        raise Unsupported(
-            f"ONNX cannot express zoneout={options['zoneout']}, which these weights' module has"
-        )
-    if options:
-        warnings.warn(
-            f"these weights' module has {', '.join(f'{name}={value!r}' for name, value in options.items())}, "
-            "but this file takes x as (T, B, I) and gives y for every step. "
-            "torch.onnx.export writes a model that follows the module",
-            stacklevel=5,
-        )
-
-
-def _declare_inputs(graph: "_Graph", w: Weights) -> tuple[str, list[tuple[str, str]]]:
-    """The name of B lengths, and of each initial state with the shape that one layer's part must take."""
-    spec = w.spec
-    graph.declare(graph.inputs, "x", w.dtype, ["T", "B", spec.input_size])
-    sizes = graph.add("Shape", "x")
-    steps, batch = (graph.add("Gather", sizes, graph.integers(axis)) for axis in (0, 1))
-    endless = np.array([np.iinfo(np.int32).max], np.int32)
-    lengths = graph.optional("lengths", graph.constant(endless), endless.dtype, [None])
-    capped = graph.add("Min", lengths, graph.add("Cast", steps, to=graph.onnx.TensorProto.INT32))
-    shape = graph.add("Concat", graph.integers(1), batch, graph.integers(1), axis=0)
-    count, states = spec.num_layers * spec.directions, []
-    for name in ["h0", "c0"] if spec.cell == "lstm" else ["h0"]:
-        start = w[name] if spec.learned_state else np.zeros((count, 1, spec.hidden_size), w.dtype)
-        default = graph.constant(start, f"{STACK_NAME}/{name}")
-        states.append((graph.optional(name, default, w.dtype, [count, None, spec.hidden_size]), shape))
-    return graph.add("Expand", capped, batch), states
+    """Refuse what ONNX's LSTM, GRU and RNN nodes cannot express."""
+    lacking = {name for name in _ACTIVATIONS if getattr(spec, name) not in (None, *_FUNCTIONS)}
+    refuse_unless(spec, "ONNX", {*HOLDS, "learned_state"} - lacking)
 
 
 def operator_of(spec: Spec) -> str:
@@ -112,72 +75,148 @@ def attributes_of(spec: Spec) -> dict[str, Any]:
     return attributes
 
 
-def _merged(graph: "_Graph", y: str, spec: Spec, layer: int) -> str:
-    """From a node's (T, D, B, H) to the next layer's input."""
-    merge = spec.layer_merge(layer)
-    if merge == "concat":
-        shape = graph.integers(0, 0, spec.directions * spec.hidden_size)
-        return graph.add("Reshape", graph.add("Transpose", y, perm=[0, 2, 1, 3]), shape)
-    sides = [graph.add("Gather", y, graph.constant(np.array(side, np.int64)), axis=1) for side in (0, 1)]
-    return graph.add(_MERGES[merge], *sides)
+def _fits_a_node(spec: Spec) -> bool:
+    try:
+        check_spec(spec)
+    except Unsupported:
+        return False
+    return True
 
 
-class _Graph:
-    """A graph under construction. Values that need no name are numbered."""
-
-    def __init__(self) -> None:
-        self.onnx = require("onnx", "writing an ONNX file")
-        self.inputs: list[Any] = []
-        self.outputs: list[Any] = []
-        self._nodes: list[Any] = []
-        self._initializers: list[Any] = []
-
-    def node(self, operator: str, inputs: list[str], outputs: list[str], name: str = "", **rest: Any) -> None:
-        self._nodes.append(self.onnx.helper.make_node(operator, inputs, outputs, name, **rest))
-
-    def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        output = f"{operator}_{len(self._nodes)}"
-        self.node(operator, list(inputs), [output], **attributes)
-        return output
-
-    def constant(self, array: np.ndarray, name: str = "") -> str:
-        if not name:
-            return self.add("Constant", value=self.onnx.numpy_helper.from_array(array))
-        self._initializers.append(self.onnx.numpy_helper.from_array(array, name))
-        return name
-
-    def optional(self, name: str, default: str, dtype: np.dtype, shape: list[Any]) -> str:
-        """Declare an input that may be left out, and return the name of its value, or else of `default`'s.
-
-        ONNX Runtime warns of an initializer that serves as a default.
-        """
-        helper = self.onnx.helper
-        kind = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
-        self.inputs.append(helper.make_value_info(name, helper.make_optional_type_proto(kind)))
-
-        def branch(operator: str, source: str, result: str) -> Any:
-            node = helper.make_node(operator, [source], [result])
-            return helper.make_graph([node], result, [], [helper.make_value_info(result, kind)])
-
-        given = branch("OptionalGetElement", name, f"{name}/given")
-        absent = branch("Identity", default, f"{name}/absent")
-        return self.add("If", self.add("OptionalHasElement", name), then_branch=given, else_branch=absent)
-
-    def integers(self, *values: int) -> str:
-        return self.constant(np.array(values, np.int64))
-
-    def declare(self, among: list[Any], name: str, dtype: np.dtype, shape: list[Any]) -> None:
-        helper = self.onnx.helper
-        among.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape))
-
-    def serialised(self, merges: list[str]) -> bytes:
-        helper = self.onnx.helper
-        model = helper.make_model(
-            helper.make_graph(self._nodes, STACK_NAME, self.inputs, self.outputs, self._initializers),
-            opset_imports=[helper.make_opsetid("", _OPSET)],
-            ir_version=_IR_VERSION,
-            producer_name="cuprnn",
-            producer_version=cuprnn.__version__,
+def _storable(w: Weights | Stack) -> Weights | Stack:
+    """The same function with both biases or neither, as a node has them."""
+    parts = []
+    for part in parts_in(w):
+        refuse_unless(part.spec, "ONNX", vars(part.spec).keys() - {"ensemble"})
+        parts.append(with_spec(part, variant(part.spec, bias=part.spec.bias != "none")))
+    w = Stack(parts) if isinstance(w, Stack) else parts[0]
+    if w.dtype.name == "bfloat16":  # this operator set has no recurrent node for it; widening is exact
+        w = w.to(dtype="float32")
+    if w.flat.nbytes > _MAX_BYTES:
+        raise Unsupported(
+            f"one ONNX file holds under 2 GiB; these weights take {format_bytes(w.flat.nbytes)}"
         )
-        helper.set_model_props(model, {MERGES_KEY: json.dumps(merges)})
-        return bytes(model.SerializeToString())
+    return w
+
+
+def _graph_of(w: Weights | Stack, called: Wiring) -> Builder:
+    """Between x and y, time comes first."""
+    graph, top = Builder(), parts_in(w)[-1].spec
+
+    def shape(width: int) -> list[int | str]:
+        return [width if axis == "I" else axis for axis in called.axes]
+
+    x = graph.arranged(graph.input("x", w.dtype, shape(w.spec.input_size)), called.axes, "TBI")
+    time, batch = (graph.add("Gather", graph.add("Shape", x), graph.integers(axis)) for axis in (0, 1))
+    endless = np.array([np.iinfo(np.int32).max], np.int32)
+    lengths = graph.optional("lengths", graph.constant(endless), endless.dtype, [None])
+    steps = Steps(
+        graph, time, graph.add("Expand", graph.add("Min", lengths, graph.cast(time, "int32")), batch)
+    )
+    mask = called.mask if called.mask and not called.mask.is_lengths else None
+    if mask:
+        _check_mask(mask, top.bidirectional and not called.last_only)
+        gaps = Gaps(graph, steps, _flags_of(graph, mask, x, called.axes, _arrays.accumulator(w.dtype)))
+        x, steps = gaps.close(x), gaps.closed
+    parts = [
+        _Part(graph, part, f"{index}." if isinstance(w, Stack) else "", steps, batch)
+        for index, part in enumerate(parts_in(w))
+    ]
+    for part in parts:
+        x = part.run(x)
+    if called.last_only:
+        graph.output("y", parts[-1].last_h(), w.dtype, ["B", top.output_size])
+    else:
+        y = gaps.open(x, mask.skipped == "repeated", top.reverse, w.dtype) if mask else x
+        if called.flips_y:
+            y = graph.add("Slice", y, *map(graph.integers, (-1, np.iinfo(np.int64).min, 0, -1)))
+        graph.output("y", graph.arranged(y, "TBI", called.axes), w.dtype, shape(top.output_size))
+    for part in parts:
+        part.declare_final_states()
+    return graph
+
+
+def _check_mask(mask: Mask, gives_both_directions: bool) -> None:
+    if mask.skipped == "reset" or (mask.skipped == "repeated" and gives_both_directions):
+        raise Unsupported(
+            f"ONNX cannot express the steps that {mask.origin} skips, where y is {mask.skipped}. "
+            "cuprnn.save(cuprnn.load(source), path) writes the layers without the mask"
+        )
+
+
+def _flags_of(graph: Builder, mask: Mask, x: str, axes: str, dtype: np.dtype) -> str:
+    """(T, B, 1) bool. Where x does not show the mask, it is an input."""
+    if mask.value is None:
+        axes = axes.replace("I", "")
+        return graph.unsqueezed(graph.arranged(graph.input("mask", "bool", list(axes)), axes, "TB"), 2)
+    differs = graph.add("Not", graph.add("Equal", graph.cast(x, dtype), graph.scalar(mask.value, dtype)))
+    return graph.cast(graph.add("ReduceMax", graph.cast(differs, "int32"), axes=[2]), "bool")
+
+
+class _Part:
+    """The layers of one spec. Until it is merged, a layer's y is (T, D, B, ·), and a state is (D, B, ·)."""
+
+    def __init__(self, graph: Builder, w: Weights, prefix: str, steps: Steps, batch: str) -> None:
+        self._graph, self._w, self._prefix, self._steps, self._batch = graph, w, prefix, steps, batch
+        self._stem, self._count = f"{prefix}{STEM}/", w.spec.num_layers * w.spec.directions
+        self._widths = dict(zip(state_names(w.spec), state_sizes(w.spec), strict=True))
+        self._finals: list[list[str]] = []  # by layer
+
+    def run(self, x: str) -> str:
+        graph, spec = self._graph, self._w.spec
+        initial = [self._initial_state(learned_key(name), width) for name, width in self._widths.items()]
+        shape = graph.add("Concat", graph.integers(1), self._batch, graph.integers(1), axis=0)
+        nodes = nodes_of(self._w) if _fits_a_node(spec) else []
+        for layer in range(spec.num_layers):
+            rows = layer * spec.directions, (layer + 1) * spec.directions
+            states = [graph.add("Expand", graph.cut(state, *rows), shape) for state in initial]
+            y, *final = self._node(layer, x, states, nodes[layer]) if nodes else self._scans(layer, x, states)
+            x = self._merged(y, layer)
+            self._finals.append(final)
+        return x
+
+    def last_h(self) -> str:
+        both = self._graph.unsqueezed(self._finals[-1][0], 0)
+        return self._graph.add("Squeeze", self._merged(both, len(self._finals) - 1), self._graph.integers(0))
+
+    def declare_final_states(self) -> None:
+        for (name, width), pieces in zip(self._widths.items(), zip(*self._finals, strict=True), strict=True):
+            whole = self._graph.add("Concat", *pieces, axis=0)
+            self._graph.output(self._prefix + name, whole, self._w.dtype, [self._count, "B", width])
+
+    def _initial_state(self, name: str, width: int) -> str:
+        graph, w = self._graph, self._w
+        if w.spec.learned_state:
+            default = graph.constant(w[name], self._stem + name)
+        else:
+            default = graph.constant(np.zeros((self._count, 1, width), w.dtype))
+        return graph.optional(self._prefix + name, default, w.dtype, [self._count, None, width])
+
+    def _node(self, layer: int, x: str, states: list[str], arrays: dict[str, np.ndarray]) -> list[str]:
+        graph, spec, name, lengths = self._graph, self._w.spec, f"{self._stem}{layer}", self._steps.lengths
+        stored = {letter: graph.constant(array, f"{name}/{letter}") for letter, array in arrays.items()}
+        inputs = [x, stored["W"], stored["R"], stored.get("B", ""), lengths, *states]
+        inputs += [stored["P"]] if spec.peephole else []
+        y, *finals = outputs = [f"{name}/{result}" for result in ("y", *self._widths)]
+        graph.node(operator_of(spec), inputs, outputs, name, **attributes_of(spec))
+        has_steps = graph.cast(graph.unsqueezed(lengths, 1), "bool")  # else ONNX Runtime gives zeros
+        return [y, *(graph.add("Where", has_steps, *pair) for pair in zip(finals, states, strict=True))]
+
+    def _scans(self, layer: int, x: str, states: list[str]) -> list[str]:
+        graph, w, spec, sides = self._graph, self._w, self._w.spec, []
+        wide, cell = _arrays.accumulator(w.dtype), step_of(spec, layer)
+        for side in range(spec.directions):
+            names = {kind: key(kind, layer, side) for kind, _ in cell.parameters}
+            stored = {kind: graph.constant(w[name], self._stem + name) for kind, name in names.items()}
+            own = [graph.add("Gather", state, graph.scalar(side)) for state in states]
+            results = scan(graph, cell, stored, x, own, self._steps.flags, spec.reverse or side == 1, wide)
+            sides.append([graph.unsqueezed(result, -3) for result in results])
+        return [graph.cast(graph.add("Concat", *both, axis=-3), w.dtype) for both in zip(*sides, strict=True)]
+
+    def _merged(self, y: str, layer: int) -> str:
+        graph, spec = self._graph, self._w.spec
+        if (merge := spec.layer_merge(layer)) == "concat":
+            shape = graph.integers(0, 0, spec.directions * spec.state_size)
+            return graph.add("Reshape", graph.arranged(y, "TDBH", "TBDH"), shape)
+        sides = [graph.add("Gather", y, graph.scalar(side), axis=1) for side in (0, 1)]
+        return graph.add(_MERGES[merge], *sides)
