@@ -7,6 +7,7 @@ A module checks its arguments in `_call`, and then takes one of two ways to the 
                  forward mode and gradients of gradients
 
 Both end in `_passes`, which allocates the results and hands the operator `_memory`'s `Memory`.
+`_parameters` says how the parameters make up one vector, and `_storage` where they lie.
 """
 
 from cuprnn._public import claim_classes as _claim_classes

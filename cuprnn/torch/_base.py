@@ -12,6 +12,7 @@ from torch import Tensor
 from cuprnn import backends
 from cuprnn._core.state import named_tuple
 from cuprnn.spec import Spec, cell_name, check_choice, check_flag, check_rate, is_built_in
+from cuprnn.stack import refuse_stack
 from cuprnn.torch import _call
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._module import FlatModule, as_flag
@@ -19,6 +20,7 @@ from cuprnn.torch._parameters import names_by_direction
 from cuprnn.weights import Weights
 
 OWN_OPTIONS = {"recurrent_dropout": 0.0, "zoneout": 0.0, "output": "all", "backend": "auto"}
+_AS_IN_THE_SPEC = ("input_size", "hidden_size", "proj_size", "num_layers", "bidirectional")
 _OPTIONS = {"batch_first": False, "dropout": 0.0, **OWN_OPTIONS}
 
 
@@ -70,15 +72,16 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
     @classmethod
     def from_weights(cls, w: Weights, **options: Any) -> Self:
         """A module with a copy of `w`, on its device. `options` are those of `RNNBase`."""
+        refuse_stack(w, f"{cls.__name__}.from_weights")
         if not isinstance(w, Weights):
             raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
         family = cell_name(w.spec).partition("_")[0].upper() if is_built_in(w.spec) else "Recurrent"
         if getattr(cls, "_family", family) != family:
             raise ValueError(f"w is for the cell {w.spec.cell!r}; use {family}.from_weights")
         module = cls.__new__(cls)
-        RNNBase.__init__(
-            module, w.spec, **{"device": w.device, "dtype": getattr(torch, w.dtype.name)} | options
-        )
+        defaults = {"device": w.device, "dtype": getattr(torch, w.dtype.name)}
+        defaults["zoneout"] = getattr(w, "module_options", {}).get("zoneout", 0.0)
+        RNNBase.__init__(module, w.spec, **defaults | options)
         module._copy_in(w)
         return module
 
@@ -144,10 +147,11 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
 
     def _take_spec(self, spec: Spec) -> None:
         super()._take_spec(spec)
-        self.mode = cell_name(spec) if self._layout.is_own else cell_name(spec).upper()
-        self.input_size, self.hidden_size, self.proj_size = spec.input_size, spec.hidden_size, spec.proj_size
-        self.num_layers, self.bidirectional = spec.num_layers, spec.bidirectional
-        self.bias = spec.bias != "none"
+        vars(self).update(
+            {name: getattr(spec, name) for name in _AS_IN_THE_SPEC},
+            mode=cell_name(spec) if self._layout.is_own else cell_name(spec).upper(),
+            bias=spec.bias != "none",
+        )
         self._all_weights = names_by_direction(spec)
         self._flat_weights_names = [name for names in self._all_weights for name in names]
         self._flat_weight_refs = []
@@ -166,7 +170,7 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         return rates != (0, 0, 0), *rates, self.backend
 
     def _in_use(self) -> list[Any]:
-        parameters = self._current()
+        parameters = super()._in_use()
         if self.dropout != 1 or not self.training:
             return parameters
         # The operator has no dropout of 1. The upper layers then see zeros, as they do without input weights.
@@ -179,13 +183,19 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
 
 
 class _WeightsOfModule(Weights):
-    """They remember the options that change inference, so that an ONNX file does not drop them unnoticed."""
+    """They remember the options that change inference, so that no file drops them unnoticed."""
 
     __slots__ = ("module_options",)
 
     def __init__(self, w: Weights, options: dict[str, Any]) -> None:
         super().__init__(w.spec, w.flat)
         self.module_options = options
+
+    def to(self, device: str | None = None, dtype: Any = None) -> Weights:
+        return _WeightsOfModule(super().to(device, dtype), self.module_options)
+
+    def member(self, index: int) -> Weights:
+        return _WeightsOfModule(super().member(index), self.module_options)
 
 
 def _checked_dropout(value: Any, spec: Spec) -> float:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from cuprnn.torch import _private
-from cuprnn.torch._parameters import FlatBuffer, FlatLayout
+from cuprnn.torch._parameters import FlatLayout
+from cuprnn.torch._storage import FlatBuffer
 
 _needs_gradient = operator.attrgetter("requires_grad")
 
@@ -34,10 +35,17 @@ def bundle_of(buffer: FlatBuffer, parameters: list[Tensor], stream: int) -> Bund
     """That of the step before, unless anything that its node has recorded has changed."""
     first, found = parameters[0], buffer.bundle and buffer.bundle()
     key = stream, first.device, first.dtype, *map(_needs_gradient, parameters)
-    if found is None or found.key != key or not all(map(operator.is_, parameters, found.parameters)):
+    if found is None or found.key != key or not _are_the_same(parameters, found.parameters):
         found = Bundle(buffer.layout, parameters, key)
         buffer.bundle = weakref.ref(found)
     return found
+
+
+def _are_the_same(new: list[Tensor], old: list[Tensor]) -> bool:
+    """Those without a gradient do not count."""
+    return all(map(operator.is_, new, old)) or all(
+        a is b or not a.requires_grad for a, b in zip(new, old, strict=True)
+    )
 
 
 class Split(torch.autograd.Function):

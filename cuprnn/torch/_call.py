@@ -156,6 +156,7 @@ def compute(
         states = [states[0], *(state if state is None else state.float() for state in states[1:])]
     if isinstance(lengths, Tensor) and lengths.is_cuda and (compiling or _general.is_capturing(lengths)):
         _check_lengths(lengths, size)  # the host cannot wait for them here
+        _private.check_later(((lengths >= 0) & (lengths <= x.shape[-3])).all(), "lengths must lie in 0..T")
         within = torch.arange(x.shape[-3], device=x.device)[:, None] < lengths
         lengths, (mask, reset) = None, _unrolled.masked_beyond(within, mask, reset)
     rest = batch_sizes, mask, reset, seed, first_step
@@ -232,7 +233,7 @@ def _packed_size(batch_sizes: Tensor, order: Tensor | None, state: Any) -> Any:
             return order.shape[0]
         if isinstance(state, Tensor) and state.dim() > 2 and state.shape[-2] != 1:
             return state.shape[-2]
-        return batch_sizes[0] if torch.jit.is_tracing() else batch_sizes[0].item()
+        return batch_sizes[0].item() if torch.compiler.is_compiling() else batch_sizes[0]
     return batch_sizes[0].item() if batch_sizes.shape[0] else 0
 
 

@@ -1,6 +1,5 @@
 """The modules that take one step, with `torch.nn`'s arguments in `torch.nn`'s order."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -24,21 +23,18 @@ class CellBase(FlatModule):
     def __init__(
         self, cell: str, sizes: tuple[int, int], bias: Any, device: Any, dtype: Any, extras: dict[str, Any]
     ) -> None:
-        if bias in ("tanh", "relu"):  # `torch.nn` takes it for True
-            warnings.warn(
-                f"bias={bias!r} is taken for True. Did you mean nonlinearity={bias!r}?", stacklevel=3
-            )
-            bias = True
         if 0 in sizes and not extras and CellBase in type(self).__bases__:  # no spec has such a size
             self.__class__ = type(self).__bases__[-1]
             type(self).__init__(self, *sizes, bias, device=device, dtype=dtype)  # type: ignore[call-arg, arg-type]
             return
+        if bias == "relu" != cell.removeprefix("rnn_"):  # `torch.nn` takes it for True, and runs tanh
+            raise ValueError("the third argument is bias, and got 'relu'; write nonlinearity='relu'")
         torch.nn.Module.__init__(self)
         extras = dict(extras)
         self.backend = extras.pop("backend", "auto")
         check_choice("backend", self.backend, ("auto", *backends.NAMES))
         unknown = [name for name in _OF_LAYERS if name in extras]
-        spec = spec_of(cell, sizes, extras, bias=bias)
+        spec = spec_of(cell, sizes, extras, bias=bias in ("tanh", "relu") or bias)
         if unknown := [*unknown, *extras]:
             raise TypeError(f"{type(self).__name__} takes no argument {unknown[0]!r}")
         self._take_spec(spec)
@@ -54,12 +50,16 @@ class CellBase(FlatModule):
         states = _call.cell(self, input, hx) if compiling else _call.uncompiled(_call.cell, self, input, hx)
         return tuple(states) if len(states) > 1 else states[0]
 
+    def _arrange(self, were_private: bool) -> None:
+        if not (self._is_stock and self.backend == "auto"):  # PyTorch's kernels gain nothing
+            super()._arrange(were_private)
+
     def _name_of(self, key: str) -> str:
         return key.removesuffix("_l0")
 
     def _take_spec(self, spec: Spec) -> None:
         super()._take_spec(spec)
-        self.input_size, self.hidden_size, self.bias = spec.input_size, spec.hidden_size, spec.bias != "none"
+        vars(self).update(input_size=spec.input_size, hidden_size=spec.hidden_size, bias=spec.bias != "none")
         self._is_stock = spec == Spec(spec.cell, spec.input_size, spec.hidden_size, bias=self.bias)
 
     def _options(self) -> tuple[Any, ...]:
@@ -110,4 +110,4 @@ class RNNCell(CellBase, torch.nn.RNNCell):
         **extras: Any,
     ) -> None:
         super().__init__(plain_rnn(nonlinearity), (input_size, hidden_size), bias, device, dtype, extras)
-        self.nonlinearity = extras.get("activation") or nonlinearity
+        vars(self)["nonlinearity"] = extras.get("activation") or nonlinearity

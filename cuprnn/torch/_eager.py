@@ -15,9 +15,10 @@ from cuprnn.torch import _general, _private
 from cuprnn.torch._bundle import bundle_of
 from cuprnn.torch._library import Call, as_seed
 from cuprnn.torch._memory import dense
-from cuprnn.torch._parameters import FlatBuffer, WholeLayout
+from cuprnn.torch._parameters import WholeLayout
 from cuprnn.torch._passes import Passes, batch_of, passes_for
 from cuprnn.torch._settings import from_text, to_text
+from cuprnn.torch._storage import FlatBuffer
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
@@ -61,7 +62,8 @@ def run(
     """y and the final states. The arguments are as for `_general.run`."""
     tracked = torch.is_grad_enabled() and _any_needs_gradient(parameters, x, states)
     # Hooks switch off the check for writes to a saved tensor, so backward gets its own.
-    take = _copy if tracked and _private.has_saved_tensor_hooks() else dense
+    is_hooked = tracked and _private.has_saved_tensor_hooks()
+    take = _copy if is_hooked else dense
     x, states = take(x), [state if state is None else take(state) for state in states]
     if mask is not None or reset is not None:  # a gradient of a gradient reads them again
         take = _copy if tracked else dense
@@ -69,8 +71,9 @@ def run(
     modes = x.is_cuda and _private.tf32_allowed(), torch.are_deterministic_algorithms_enabled()
     spec, packed = buffer.layout.spec, batch_sizes is not None
     passes = passes_for(x.device, x.dtype, narrow_states, tracked, spec, *options, *modes)
+    flat = buffer.find(parameters)
     inputs = Inputs(
-        buffer.weights(parameters, x),
+        buffer.weights(flat, parameters, x),
         x,
         states,
         batch_of(x, lengths, batch_sizes),
@@ -88,7 +91,11 @@ def run(
     bundle = None
     if inputs.batch.steps == 1 and len(parameters) > 1 and states[0] is not None and states[0].grad_fn:
         bundle = bundle_of(buffer, parameters, passes.memory.stream())
-    done = results, saved, passes, buffer, inputs, parameters, bundle
+    # Backward must read this memory even if a parameter is given other `data`. The vector or a view keeps it.
+    kept = parameters
+    if flat is None or is_hooked:
+        flat, kept = None, [each.view_as(each) if each.is_leaf else each for each in parameters]
+    done = results, saved, passes, buffer, inputs, flat, kept, bundle
     return _attach(done, x, *states, *(parameters if bundle is None else (bundle.handle,)))
 
 
@@ -100,8 +107,8 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, done: tuple[Any, ...], *sources: Tensor | None) -> tuple[Tensor, ...]:
-        results, saved, passes, buffer, inputs, parameters, ctx.bundle = done
-        ctx.work = passes, buffer, inputs[3:], saved.backend, saved.note
+        results, saved, passes, buffer, inputs, flat, parameters, ctx.bundle = done
+        ctx.work = passes, buffer, flat, inputs[3:], saved.backend, saved.note
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(inputs.x, *inputs.states, *parameters, *saved.buffers)
         return tuple(results)
@@ -109,7 +116,7 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-        passes, buffer, rest, backend, note = ctx.work
+        passes, buffer, flat, rest, backend, note = ctx.work
         tensors, needed, count = ctx.saved_tensors, ctx.needs_input_grad[1:], len(cotangents)
         layout, retain, end = buffer.layout, _private.keeps_graph(), count + len(buffer.layout.names)
         x, states, parameters = tensors[0], tensors[1:count], tensors[count:end]
@@ -117,13 +124,17 @@ class Recurrence(torch.autograd.Function):
         buffer.bundle = None  # the next loop makes its own
         if torch.is_grad_enabled() or _private.is_intercepted() or not _are_plain(cotangents):
             inputs = Inputs(None, x, states, *rest)
+            if flat is not None and not layout.lie_at(parameters, flat.data_ptr()):
+                pairs = zip(layout.views(flat), parameters, strict=True)
+                parameters = [old + (each - each.detach()) for old, each in pairs]
             found = _general_backward(passes, buffer, parameters, inputs, cotangents, needs)
             if ctx.bundle is not None:
                 found[count:] = [layout.join(found[count:], x) if needs[0] else None]
             return None, *(each if need else None for each, need in zip(found, needed, strict=True))
 
         x, states = dense(x), [state if state is None else dense(state) for state in states]
-        inputs = Inputs(buffer.weights(parameters, x), x, states, *rest)
+        flat = buffer.find(parameters) if flat is None else flat
+        inputs = Inputs(buffer.weights(flat, parameters, x), x, states, *rest)
         saved, dw_dtype = Saved(backend, tensors[end:], note), (parameters or [x])[0].dtype
         dw, dx, dstates = passes.backward(inputs, saved, cotangents, needs, dw_dtype, retain)
         dstates = [dstates[index] if need else None for index, need in enumerate(needed[1:count])]

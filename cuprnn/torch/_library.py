@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cuprnn import _arrays
 from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
+from cuprnn._errors import Unsupported
 from cuprnn.backends.interface import shared_by_members
 from cuprnn.spec import state_sizes
+from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._memory import dense
 from cuprnn.torch._passes import Passes, batch_of, passes_for
-from cuprnn.torch._settings import from_text
+from cuprnn.torch._settings import from_text, without_tf32
 from cuprnn.weights import size_of
 
 
@@ -96,6 +99,15 @@ def _passes(call: Call, taped: bool) -> Passes:
     return passes_for(x.device, x.dtype, call.states[-1].dtype == x.dtype, taped, *from_text(call.settings))
 
 
+def _as_allowed(call: Call, has_tape: bool) -> Call:
+    """A graph holds the TF32 switch as it was, and PyTorch makes no new graph when it is turned off."""
+    if not from_text(call.settings).tf32 or _private.tf32_allowed():
+        return call
+    if has_tape:
+        raise Unsupported("TF32 has been turned off since this graph was made. Call torch.compiler.reset()")
+    return call._replace(settings=without_tf32(call.settings))
+
+
 def _tape_bytes(call: Call) -> Any:
     terms = _tape_terms(_passes(call, True), call.mask is not None, call.reset is not None)
     return terms[0] + terms[1] * call.steps + (terms[2] + terms[3] * call.steps) * call.size
@@ -105,14 +117,16 @@ def _tape_bytes(call: Call) -> Any:
 def _tape_terms(passes: Passes, mask: bool, reset: bool) -> tuple[int, ...]:
     """The multiples of 1, T, B and T·B. Asking the back ends would take longer than a small call."""
     given = passes.state_dtypes  # any list without `None`
-    none, step, sequence, both = (
-        passes.operator.tape_bytes(steps, size, mask, reset, given) for size in (0, 1) for steps in (0, 1)
-    )
+    with _arrays.on_device(passes.operator.device):  # the back ends answer for the current GPU
+        none, step, sequence, both = (
+            passes.operator.tape_bytes(steps, size, mask, reset, given) for size in (0, 1) for steps in (0, 1)
+        )
     return none, step - none, sequence - none, both - step - sequence + none
 
 
 def _forward_kernel(*arguments: Any) -> list[Tensor]:
-    call, tape_bytes = Call(*arguments[:-1]), arguments[-1]
+    tape_bytes = arguments[-1]
+    call = _as_allowed(Call(*arguments[:-1]), tape_bytes > 0)
     passes = _passes(call, tape_bytes > 0)
     inputs = _inputs(call, passes)
     if 0 < tape_bytes < _tape_bytes(call):
@@ -124,8 +138,10 @@ def _forward_kernel(*arguments: Any) -> list[Tensor]:
 
 def _backward_kernel(*arguments: Any) -> list[Tensor]:
     call, (tape, cotangents, needs) = Call(*arguments[:CALL_SIZE]), arguments[CALL_SIZE:]
+    is_given = tape is not None and tape.numel() > 0
+    call = call if is_given else _as_allowed(call, False)
     passes = _passes(call, True)
-    inputs, is_given = _inputs(call, passes), tape is not None and tape.numel() > 0
+    inputs = _inputs(call, passes)
     _check("dy", cotangents[0], [call.y_shape], call.x.dtype, call.x)
     for cotangent, state in zip(cotangents[1:], call.states, strict=True):
         _check("a state's gradient", cotangent, [state.shape], state.dtype, state)

@@ -11,26 +11,37 @@ from torch import Tensor
 from cuprnn import _arrays, weights
 from cuprnn._errors import Unsupported
 from cuprnn.spec import Spec, is_built_in
+from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._memory import FLOAT_DTYPES, from_numpy, to_numpy
-from cuprnn.torch._parameters import FlatBuffer, FlatLayout, names_by_direction
+from cuprnn.torch._parameters import FlatLayout, names_by_direction
+from cuprnn.torch._storage import FlatBuffer
 from cuprnn.weights import Weights
 
 SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec) if field.kw_only)
+_FIXED = frozenset({"spec", "mode", "nonlinearity", *(field.name for field in dataclasses.fields(Spec))})
 DERIVED = ("_layout", "_buffer", "_names", "_state_type", "_is_stock")
 
 
 class FlatModule(torch.nn.Module):
-    """Its parameters are views of one vector. Its methods go past those of `torch.nn`'s recurrent classes."""
+    """Its methods go past those of `torch.nn`'s recurrent classes."""
 
     spec: Spec
 
-    __setattr__ = torch.nn.Module.__setattr__
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_layout" in vars(self) and not isinstance(value, Tensor | torch.nn.Module):
+            now = vars(self).get(name, vars(self.spec).get(name, getattr(self, name, None)))
+            if value != now:
+                raise AttributeError(
+                    f"{name} is fixed when the module is made. Make a new one with {name}={value!r} and load "
+                    "this one's state dict, or give an attribute of your own another name"
+                )
+        torch.nn.Module.__setattr__(self, name, value)
 
     def to_weights(self) -> Weights:
         """A copy of the parameters on the CPU, for `cuprnn.save` or the functional API."""
         with torch.no_grad():
-            flat = self._layout.join(self._current(), torch.empty(0, device="cpu"))
+            flat = self._layout.join(self._up_to_date(), torch.empty(0, device="cpu"))
         return Weights(self.spec, to_numpy(flat.to("cpu", copy=True).contiguous()))
 
     def reset_parameters(self) -> None:
@@ -52,21 +63,23 @@ class FlatModule(torch.nn.Module):
             self._copy_in(w)
 
     def flatten_parameters(self) -> None:
-        """Make the parameters views of one buffer again. Until then a replaced one costs a copy a pass."""
-        self._buffer.gather([self._parameters.get(name) for name in self._names])
+        """Put the parameters in order, so that calls need no copy. Memory that others can see stays put."""
+        self._arrange(False)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
             name: value for name, value in torch.nn.Module.__getstate__(self).items() if name not in DERIVED
         }
         # As plain fields, `cuprnn.load` can read it without running the pickle.
-        return state | {"spec": dict(vars(self.spec)) if is_built_in(self.spec) else self.spec}
+        state["spec"] = dict(vars(self.spec)) if is_built_in(self.spec) else self.spec
+        return state | {"_were_private": self._buffer.are_private(self._registered())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        torch.nn.Module.__setstate__(self, {name: value for name, value in state.items() if name != "_flat"})
+        own = {name: value for name, value in state.items() if name not in ("_flat", "_were_private")}
+        torch.nn.Module.__setstate__(self, own)
         spec = state["spec"]
         self._take_spec(spec if isinstance(spec, Spec) else Spec(**spec))
-        self.flatten_parameters()
+        self._arrange(state.get("_were_private", False))
 
     def __prepare_scriptable__(self) -> Self:
         raise Unsupported("torch.jit.script cannot compile cuprnn's modules. Call cuprnn.torch.restore first")
@@ -84,7 +97,7 @@ class FlatModule(torch.nn.Module):
         return key
 
     def _take_spec(self, spec: Spec) -> None:
-        self.spec, self._layout = spec, FlatLayout(spec)
+        vars(self).update(spec=spec, _layout=FlatLayout(spec))
         self._buffer, self._names = FlatBuffer(self._layout), list(map(self._name_of, self._layout.names))
 
     def _make_parameters(self, device: Any, dtype: torch.dtype | None) -> None:
@@ -94,13 +107,10 @@ class FlatModule(torch.nn.Module):
         if like.is_cpu:  # where too large a request may be granted, and the process killed later
             nbytes = layout.size * like.element_size()
             _arrays.require_memory(nbytes, "cpu", f"{layout.size:,} {like.dtype} weights")
-        views = dict(zip(layout.names, layout.views(like.new_empty(layout.size)), strict=True))
+        shapes = dict(zip(layout.names, layout.shapes, strict=True))
         ordered = [name for names in names_by_direction(self.spec) for name in names]
-        for name in dict.fromkeys([*ordered, *views]):
-            parameter = torch.nn.Parameter(like.clone())
-            # Unlike Parameter(view), this counts its writes apart.
-            parameter.data = views[name].clone() if layout.members else views[name]
-            self.register_parameter(self._name_of(name), parameter)
+        for name in dict.fromkeys([*ordered, *shapes]):
+            self.register_parameter(self._name_of(name), torch.nn.Parameter(like.new_empty(shapes[name])))
         self.flatten_parameters()
         self.reset_parameters()
 
@@ -110,14 +120,39 @@ class FlatModule(torch.nn.Module):
             for parameter, value in zip(self._current(), values, strict=True):
                 parameter.copy_(value)
 
+    def _arrange(self, were_private: bool) -> None:
+        if not (torch.compiler.is_compiling() or _private.is_intercepted()):
+            self._buffer.arrange(self._registered(), were_private)
+
+    def _registered(self) -> list[Tensor | None]:
+        return list(map(self._parameters.get, self._names))
+
     def _current(self) -> list[Any]:
         """The parameters in the layout's order, or what weight norm and the like put in their place."""
         own = self._parameters
         return [own[name] if name in own else getattr(self, name) for name in self._names]
 
     def _in_use(self) -> list[Any]:
-        """What a call computes with."""
-        return self._current()
+        """What a call computes with. A gradient of zeros, unlike none, would let an optimiser decay one."""
+        parameters = self._current()
+        for index in self._layout.constants:
+            parameters[index] = parameters[index].detach()
+        return parameters
+
+    def _up_to_date(self) -> list[Tensor]:
+        """`_current`, with what a hook would compute before the next call."""
+        if self._parameters.keys() >= set(self._names):
+            return self._current()
+        from cuprnn.convert._live.torch import current_tensors  # slow to import, and rarely needed
+
+        tensors = current_tensors(self)
+        unknown = [name for name in self._names if name not in tensors]
+        if unknown and (self._forward_pre_hooks or tensors.keys() - self._names):
+            raise Unsupported(
+                f"{unknown[0]} seems to be computed at each call, so it may be out of date. "
+                "Compute it with torch.nn.utils.parametrize, or assign its value as a Parameter"
+            )
+        return [tensors[name] if name in tensors else getattr(self, name) for name in self._names]
 
 
 def spec_of(cell: Any, sizes: tuple[Any, ...], extras: dict[str, Any], **fields: Any) -> Spec:

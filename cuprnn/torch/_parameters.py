@@ -1,23 +1,21 @@
 """A module's parameters as one flat vector, laid out as `Weights.flat` is."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from cuprnn._compiler import graph, step
+from cuprnn._compiler.operations import COMPARISONS
 from cuprnn._layout import key, layout_of, learned_key
-from cuprnn.spec import Spec, is_built_in, parameters_of, state_names, state_sizes
+from cuprnn.spec import Spec, is_built_in, parameters_of, state_names, state_sizes, step_of
 from cuprnn.torch._errors import KindError, ShapeError
-from cuprnn.torch._memory import dense
 from cuprnn.torch._settings import describe
 
 _KINDS = (
     *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
     *("weight_ch", "ln_ih", "ln_hh", "ln_c", "ln_c_bias"),
 )
-_dtype_of = operator.attrgetter("dtype")
 
 
 class FlatLayout:
@@ -28,6 +26,7 @@ class FlatLayout:
     Attributes:
         members: (E,) for an ensemble, else ().
         learned: For each state, the place of its learned value among the parameters, or `None`.
+        constants: The places of the parameters that no gradient reaches.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -42,6 +41,8 @@ class FlatLayout:
         self.learned = [
             self.names.index(learned_key(name)) if spec.learned_state else None for name in self.state_names
         ]
+        constants = _constants(spec) if self.is_own else set()
+        self.constants = [index for index, name in enumerate(self.names) if name in constants]
         self._offsets = [slot.offset for slot in slots.values()]
         self._sizes = [slot.end - slot.offset for slot in slots.values()]
         self._strides = [(member_size,) * len(self.members) + _strides(s.shape) for s in slots.values()]
@@ -51,6 +52,16 @@ class FlatLayout:
         start = flat.storage_offset()
         offsets = [start + offset for offset in self._offsets] if start else self._offsets
         return list(map(flat.as_strided, self.shapes, self._strides, offsets))
+
+    def lie_at(self, parameters: Sequence[Tensor], address: int) -> bool:
+        """Whether they are the parts of a vector that starts there."""
+        dtype = parameters[0].dtype
+        for each, offset, shape in zip(parameters, self._offsets, self.shapes, strict=True):
+            if each.data_ptr() != address + offset * dtype.itemsize:
+                return False
+            if each.dtype != dtype or each.shape != shape or not each.is_contiguous():
+                return False
+        return not self.members
 
     def split(self, flat: Tensor) -> list[Tensor]:
         parts = flat.reshape(*self.members, -1).split_with_sizes(self._sizes, -1)
@@ -81,61 +92,6 @@ class WholeLayout(FlatLayout):
         self.learned = [None] * len(self.learned)
 
 
-class FlatBuffer:
-    """The vector that a module's parameters are views of, so that a call needs no copy of them.
-
-    There is none if some are tied, computed, sharded or unlike the others. Nor has an ensemble one: its views
-    would have gaps, which fused optimisers refuse.
-    """
-
-    def __init__(self, layout: FlatLayout) -> None:
-        self.layout = layout
-        self.bundle: Any = None  # a weak reference, for `_bundle`
-        self._held: tuple[Tensor, list[Tensor], list[torch.dtype]] | None = None
-
-    def weights(self, parameters: Sequence[Tensor], x: Tensor) -> Tensor:
-        """Their values now, as the operator takes them beside x."""
-        flat = self._flat_under(parameters)
-        if flat is None:
-            with torch.no_grad():
-                flat = dense(self.layout.join(parameters, x))
-        return flat if flat.dtype is x.dtype and flat.device == x.device else flat.to(x)
-
-    def gather(self, parameters: Sequence[Any]) -> None:
-        """Make the parameters views of one vector, unless they are or cannot be."""
-        if any(type(p) is not torch.nn.Parameter or p.is_meta for p in parameters):
-            self._held = None
-            return
-        if self._flat_under(parameters) is not None:
-            return
-        self._held = None
-        if self.layout.members or len({(p.dtype, p.device) for p in parameters}) != 1:
-            return
-        if len({p.data_ptr() for p in parameters}) < len(parameters):
-            return
-        first = parameters[0].data
-        room = first.untyped_storage().nbytes() // first.element_size() - first.storage_offset()
-        if room >= self.layout.size:  # they may lie in order already, as when another process shares them
-            self._hold(first.as_strided((self.layout.size,), (1,)))
-        if self._flat_under(parameters) is None:
-            flat = self.layout.join([p.data for p in parameters], first).contiguous()
-            self._hold(flat.share_memory_() if first.is_shared() else flat)
-            for parameter, view in zip(parameters, self.layout.views(flat), strict=True):
-                parameter.data = view
-
-    def _hold(self, flat: Tensor) -> None:
-        views = self.layout.views(flat)
-        self._held = flat, views, [flat.dtype] * len(views)
-
-    def _flat_under(self, parameters: Sequence[Tensor]) -> Tensor | None:
-        if self._held is None:
-            return None
-        flat, views, dtypes = self._held
-        if [*map(_dtype_of, parameters)] != dtypes or parameters[0].device != flat.device:
-            return None
-        return flat if all(map(Tensor.is_set_to, parameters, views)) else None
-
-
 def joined(parameters: Sequence[Tensor], members: Sequence[int], like: Tensor) -> Tensor:
     if not parameters:
         return like.new_empty(0)
@@ -158,6 +114,18 @@ def names_by_direction(spec: Spec) -> list[list[str]]:
         for layer in range(spec.num_layers)
         for direction in range(spec.directions)
     ]
+
+
+def _constants(spec: Spec) -> set[str]:
+    found = set()
+    for layer in range(spec.num_layers):
+        cell = step_of(spec, layer)
+        stops = {node for node in graph.walk(cell.new_states) if node.op in ("stop_gradient", *COMPARISONS)}
+        reached = set(graph.walk(cell.new_states, stops))
+        for kind, shape in cell.parameters:
+            if step.parameter(kind, shape) not in reached:
+                found |= {key(kind, layer, direction) for direction in range(spec.directions)}
+    return found
 
 
 def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:

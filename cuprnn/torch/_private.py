@@ -1,6 +1,7 @@
 """Every private call into PyTorch. Each has no public twin, or one that takes many times as long."""
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from torch.autograd import forward_ad
 _C: Any = torch._C
 
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
-is_tracing: Callable[[], bool] = _C._is_tracing
+is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", lambda: False)  # it goes with `torch.jit`
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 is_old_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor  # of `vectorize=True`
 is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 has_no_storage: Callable[[Tensor], bool] = Tensor._is_zerotensor
+flattened: Callable[[Sequence[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
+check_later: Callable[[Tensor, str], None] = torch._assert_async  # on the GPU, as for an index
 _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
@@ -30,6 +33,15 @@ def is_intercepted() -> bool:
 
 def current_stream(index: int) -> int:
     return _C._cuda_getCurrentRawStream(index)
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return _use_count(storage._cdata) - 1  # `storage` itself is one
+
+
+def is_held(tensor: Tensor) -> bool:
+    """By something outside Python."""
+    return tensor._use_count() > 1
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -53,5 +65,9 @@ def tf32_allowed() -> bool:
     return torch.backends.cudnn.allow_tf32 if _precision is None else _precision("cuda", "rnn") == "tf32"
 
 
+# PyTorch 2.6 has this only with CUDA. There the count follows the object's pointer to its virtual functions.
+_use_count = getattr(
+    _C, "_storage_Use_Count", lambda address: ctypes.c_uint32.from_address(address + 8).value
+)
 _top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
 _precision = getattr(_C, "_get_fp32_precision_getter", None)

@@ -55,3 +55,8 @@ def with_members(text: str, count: int) -> str:
     named = json.loads(text)
     named["spec"]["ensemble"] = count
     return json.dumps(named)
+
+
+@functools.lru_cache(maxsize=256)
+def without_tf32(text: str) -> str:
+    return json.dumps(json.loads(text) | {"tf32": False})

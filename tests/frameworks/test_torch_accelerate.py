@@ -60,6 +60,7 @@ def test_training_goes_on_through_both_changes(device):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_restored_module_is_torch_nns_own():
+    pytest.importorskip("torch.jit")
     x = torch.randn(5, 2, 3)
     for module in (ours.RNN(3, 8, 2, "relu"), ours.Recurrent("rnn_relu", 3, 8, 2)):
         expected = module(x)

@@ -1,6 +1,7 @@
 """The registered operators, under `torch.compile`, `torch.export`, `torch.jit.trace` and on `meta`."""
 
 import io
+import warnings
 
 import pytest
 
@@ -124,10 +125,14 @@ def test_a_subclass_is_in_the_graph_if_dynamo_may_take_rnns(allowed, device):
 
     def predict(x):
         y, (h, _) = model[1](model[0](x).tanh())
+        model[1].flatten_parameters()
         return model[2]((y + h)[-1]).sigmoid()
 
     x, graphs = torch.randn(4, 2, 3, device=device), []
-    with torch._dynamo.config.patch(allow_rnn=allowed):
+    has_switch = hasattr(torch._dynamo.config, "allow_rnn")
+    if not (allowed or has_switch):
+        pytest.skip("this Dynamo always takes them")
+    with torch._dynamo.config.patch({"allow_rnn": allowed} if has_switch else {}):
         found = compiled(predict, device, graphs, fullgraph=allowed)(x)
     assert_all_close(with_gradients(model, found), with_gradients(model, predict(x)), "float32")
     assert any('"lstm"' in graph.code for graph in graphs) == allowed
@@ -205,8 +210,8 @@ def test_an_exported_program_is_stored_and_runs_at_other_sizes(strict, device):
 
 
 @on_devices
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_a_trace_is_stored_and_runs_at_other_sizes(device):
+    warnings.simplefilter("error", pytest.importorskip("torch.jit").TracerWarning)
     module, file = ours.LSTM(3, 8, 2, batch_first=True, device=device), io.BytesIO()
     torch.jit.save(torch.jit.trace(module, torch.randn(4, 2, 3, device=device)), file)
     loaded, x = torch.jit.load(io.BytesIO(file.getvalue())), torch.randn(7, 5, 3, device=device)

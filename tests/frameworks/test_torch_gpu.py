@@ -1,10 +1,13 @@
 """Sharing the GPU with PyTorch: its streams, its allocator, its TF32 switch."""
 
 import gc
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import cuprnn
 from tests import support
 from tests.frameworks.torch_support import (
     assert_all_close,
@@ -202,3 +205,32 @@ def test_a_module_on_another_gpu_runs_there():
     found = with_gradients(module, module.to("cuda:1")(x.to("cuda:1")))
     assert {part.device.index for part in found} == {1} and torch.cuda.current_device() == 0
     assert_all_equal(found, expected)
+
+
+def test_a_graph_uses_no_tf32_once_that_is_turned_off():
+    module, x = ours.Recurrent("lstm", 256, 256, device="cuda"), torch.randn(16, 64, 256, device="cuda")
+    expected = module(x)
+    torch.compiler.reset()
+    torch.backends.cudnn.allow_tf32 = True
+    program, run = torch.export.export(module, (x,)).module(), torch.compile(module, backend="aot_eager")
+    run(x)
+    torch.backends.cudnn.allow_tf32 = False
+    assert_all_close(program(x), expected, "float32")
+    try:
+        assert_all_close(run(x), expected, "float32")  # if this PyTorch makes a new graph
+    except cuprnn.Unsupported as error:
+        assert "torch.compiler.reset" in str(error)
+
+
+def test_a_graph_checks_lengths_that_lie_on_the_gpu():
+    code = """if True:
+        import torch, cuprnn.torch
+        module, x = cuprnn.torch.Recurrent("gru", 4, 8, device="cuda"), torch.ones(3, 2, 4, device="cuda")
+        run = torch.compile(module, backend="aot_eager", fullgraph=True)
+        for longest in 3, 4:
+            run(x, lengths=torch.tensor([1, longest], device="cuda"))[0].cpu()
+            print("ran", longest, flush=True)
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert "ran 3" in done.stdout and "ran 4" not in done.stdout
+    assert "lengths must lie" in done.stdout + done.stderr

@@ -18,6 +18,7 @@ def export(model, inputs, axes, path, dynamo):
         dynamic = torch.export.Dim.DYNAMIC
         sizes = {"dynamic_shapes": [dict.fromkeys(each, dynamic) for each in axes.values()]}
     else:
+        pytest.importorskip("torch.jit")
         sizes = {"dynamic_axes": axes}
     torch.onnx.export(model.eval(), inputs, path, input_names=list(axes), dynamo=dynamo, **sizes)
 

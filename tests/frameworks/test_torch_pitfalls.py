@@ -178,8 +178,9 @@ def test_empty_input(steps, size, device):
 
 
 def test_a_cell_takes_the_odd_arguments_that_torch_nn_takes():
-    with pytest.warns(UserWarning, match="Did you mean nonlinearity='relu'"):
-        assert ours.RNNCell(3, 8, "relu").nonlinearity == "tanh"
+    assert ours.RNNCell(3, 8, "tanh").bias is True
+    with pytest.raises(ValueError, match="write nonlinearity='relu'"):
+        ours.RNNCell(3, 8, "relu")
     assert ours.RNNCell(3, 0, nonlinearity="relu")(torch.randn(2, 3)).shape == (2, 0)
 
 

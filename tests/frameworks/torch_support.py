@@ -1,5 +1,7 @@
 """What the PyTorch tests share. Importing it skips them where PyTorch is absent."""
 
+import io
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,19 @@ def twins(kind, device, *arguments, **keywords):
 def beside(module, values):
     """A leaf with these values that needs a gradient, on the module's device and in its dtype."""
     return values.detach().to(next(module.parameters()), copy=True).requires_grad_()
+
+
+def in_one_buffer(module):
+    """Whether the parameters lie in the flat vector's order, so that a call needs no copy of them."""
+    parameters = module._current()
+    ends = [each.data_ptr() + each.nbytes for each in parameters]
+    return [each.data_ptr() for each in parameters[1:]] == ends[:-1]
+
+
+def saved_and_loaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False, **options)
 
 
 def leaves(value):

@@ -1,17 +1,19 @@
 """Weights from and to `torch.nn` modules."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn._errors import Unsupported
 from cuprnn.cells import Cell
 from cuprnn.convert._assemble import from_named
 from cuprnn.convert._guards import require
-from cuprnn.convert._layouts import to_arrays
-from cuprnn.convert._layouts.torch import from_arrays
-from cuprnn.spec import Spec
+from cuprnn.convert._layouts import from_arrays, to_arrays
+from cuprnn.spec import Spec, variant
+from cuprnn.stack import refuse_stack
 from cuprnn.weights import Weights
 
 
@@ -22,19 +24,35 @@ def from_torch(module: Any, *, device: str | None = None, **spec: Any) -> Weight
         module: `torch.nn.LSTM`, `GRU` or `RNN`, one of their cells, or the state dict of one.
         device: `None` is the module's.
         **spec: The fields of `Spec` that a state dict does not show, such as `cell="rnn_relu"`.
+
+    Raises:
+        Unsupported: The module has `zoneout`, which changes its results and is no part of the weights.
     """
     torch = require("torch", "from_torch", "torch")
-    if isinstance(module, Mapping):
-        tensors = dict(module)
-    elif isinstance(module, torch.nn.Module):
-        tensors, spec = _parameters(torch, module), _settings(module) | spec
-    else:
+    if not isinstance(module, Mapping | torch.nn.Module):
         raise TypeError(f"module must be a torch.nn layer or its state dict; got {type(module).__name__}")
+    layer = None if isinstance(module, Mapping) else _only_layer(torch, module)
+    own = getattr(layer, "spec", None)  # a module of cuprnn.torch has one
+    if isinstance(own, Spec) and (zoneout := getattr(layer, "zoneout", 0)):
+        raise Unsupported(
+            f"weights cannot express zoneout={zoneout}, which this module has. "
+            f"Take module.to_weights(), and pass zoneout={zoneout} to each call"
+        )
+    if layer is None:
+        tensors = dict(module if isinstance(module, Mapping) else module.state_dict())
+    else:
+        tensors = current_tensors(layer)
     if others := [name for name, tensor in tensors.items() if not isinstance(tensor, torch.Tensor)]:
         raise TypeError(f"{others[0]} must be a tensor; got {type(tensors[others[0]]).__name__}")
     arrays = {name: _on_host(torch, tensor) for name, tensor in tensors.items()}
-    is_beyond_torch = isinstance(spec.get("cell"), Cell) or spec.get("ensemble")  # the arrays do not show it
-    w = from_named(Spec(**spec), arrays) if is_beyond_torch else from_arrays(arrays, **spec)
+    if isinstance(own, Spec):
+        suffix = "_l0" if isinstance(layer, torch.nn.RNNCellBase) else ""
+        named = {name + suffix * (name not in ("h0", "c0")): array for name, array in arrays.items()}
+        w = from_named(variant(own, **spec), named)
+    elif isinstance(spec.get("cell"), Cell) or spec.get("ensemble"):  # the arrays do not show it
+        w = from_named(Spec(**spec), arrays)
+    else:
+        w = from_arrays("torch", arrays, **_plain_cell(layer) | spec)
     if device is None:
         device = next((str(tensor.device) for tensor in tensors.values() if tensor.is_cuda), "cpu")
     return w if device == "cpu" else w.to(device)
@@ -50,6 +68,7 @@ def to_torch(w: Weights, **options: Any) -> Any:
     Raises:
         Unsupported: `torch.nn` cannot express `w.spec`. The message names the fields.
     """
+    refuse_stack(w, "cuprnn.convert.to_torch")
     arrays = to_arrays(w, "torch")
     torch, spec = require("torch", "to_torch", "torch"), w.spec
     device = options.pop("device", w.device)
@@ -72,21 +91,42 @@ def to_torch(w: Weights, **options: Any) -> Any:
     return module
 
 
-def _parameters(torch: Any, module: Any) -> dict[str, Any]:
-    """The state dict, with whatever `torch.nn.utils.parametrize` computes in place of its pieces."""
-    tensors = {k: v for k, v in module.state_dict().items() if not k.startswith("parametrizations.")}
+def current_tensors(layer: Any) -> dict[str, Any]:
+    """A layer's state dict, with each weight that PyTorch computes in place of its pieces.
+
+    Pruning and the older norms keep their result in an attribute, which is as old as the last call.
+    """
+    import torch
+    from torch.nn.utils.prune import BasePruningMethod
+    from torch.nn.utils.spectral_norm import SpectralNorm
+    from torch.nn.utils.weight_norm import WeightNorm
+
+    stored = {k: v for k, v in layer.state_dict().items() if not k.startswith("parametrizations.")}
     with torch.no_grad():
-        return tensors | {name: getattr(module, name) for name in getattr(module, "parametrizations", ())}
+        stored |= {name: getattr(layer, name) for name in getattr(layer, "parametrizations", ())}
+        found = SimpleNamespace(**stored, training=False)
+        for hook in reversed(
+            layer._forward_pre_hooks.values()
+        ):  # a later one computes an earlier one's piece
+            if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
+                hook(found, ())
+                name = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+                for piece in ("orig", "mask", "g", "u", "v"):
+                    vars(found).pop(f"{name}_{piece}", None)
+    del found.training
+    return vars(found)
 
 
-def _settings(module: Any) -> dict[str, Any]:
-    """From the layer itself, which may lie in a wrapper such as `DataParallel`."""
-    for layer in module.modules():
-        if isinstance(getattr(layer, "spec", None), Spec):  # one of cuprnn.torch
-            return dict(vars(layer.spec))
-        if getattr(layer, "mode", None) == "RNN_RELU" or getattr(layer, "nonlinearity", None) == "relu":
-            return {"cell": "rnn_relu"}
-    return {}
+def _only_layer(torch: Any, module: Any) -> Any:
+    """The layer itself, which may lie in a wrapper such as `DataParallel`, or `None` if there is more."""
+    layers = [each for each in module.modules() if isinstance(each, torch.nn.RNNBase | torch.nn.RNNCellBase)]
+    return layers[0] if len(layers) == 1 and len(layers[0].state_dict()) == len(module.state_dict()) else None
+
+
+def _plain_cell(layer: Any) -> dict[str, str]:
+    """A plain RNN's activation, from the attribute that its call reads."""
+    name = getattr(layer, "mode", f"rnn_{getattr(layer, 'nonlinearity', None)}").lower()
+    return {"cell": name} if name in ("rnn_tanh", "rnn_relu") else {}
 
 
 def _on_host(torch: Any, tensor: Any) -> np.ndarray:
