@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -280,7 +280,7 @@ def backward(
             raise ValueError("truncate needs one direction, but only some parts of the Stack are reversed")
     if type(tape) is StackTape:
         of_part = functools.partial(backward, scale=scale, truncate=truncate, retain=retain)
-        return in_turn.backward(tape, dy, dstate, into, need, of_part)
+        return in_turn.backward(tape, dy, dstate, cast(Stack | None, into), need, of_part)
     call = record.call
     request = Request(
         dy=None if dy is None else call.checked_dy(dy),

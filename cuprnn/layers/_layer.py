@@ -44,6 +44,8 @@ class Layer:
     """
 
     _cell: ClassVar[str]
+    _tape: Tape | None  # of the training call that waits for backward
+    _evaluation: Tape | Callable[[], Tape] | None  # of a later call in evaluation mode
 
     def __init__(
         self,
@@ -162,7 +164,7 @@ class Layer:
             self._evaluation = functools.partial(_run_again, y, w, x, state, seed=seed, **options)
         if settings.stateful:
             with _arrays.on_device(w.device):
-                self._state = mapped_state(w, final, lambda _, array: array.copy())
+                self._state = tuple(map(_copied, final)) if type(w) is Stack else _copied(final)
         return y, final
 
     def __call__(self, x: Any, state: Any = None, **options: Any) -> tuple[Any, Any]:
@@ -198,8 +200,7 @@ class Layer:
 
     def forget(self) -> None:
         """Let go of the calls that `backward` could go back through, and of their memory."""
-        self._tape: Tape | None = None
-        self._evaluation: Tape | Callable[[], Tape] | None = None
+        self._tape = self._evaluation = None
 
     def zero_grad(self) -> None:
         """Set `grad` to zero, in place."""
@@ -316,6 +317,10 @@ class Layer:
         if not isinstance(self._evaluation, Tape):
             self._evaluation = self._evaluation()
         return self._evaluation
+
+
+def _copied(state: Any) -> Any:
+    return state._make([None if array is None else array.copy() for array in state])
 
 
 def _refuse_change(w: Weights | Stack, name: str, value: Any) -> None:

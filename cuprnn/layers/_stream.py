@@ -66,12 +66,9 @@ class Stream:
         if w.spec.bidirectional or w.spec.reverse:
             raise ValueError("a Stream runs forward in time, but w is bidirectional or reversed; use infer")
         check_choice("backend", backend, ("auto", "stepper", *backends.NAMES))
-        self._options: dict[str, Any] = {
-            "zoneout": check_rate("zoneout", zoneout),
-            "seed": random_seed() if seed is None else check_seed(seed),
-            "tf32": check_flag("tf32", tf32),
-            "backend": backend,
-        }
+        zoneout, tf32 = check_rate("zoneout", zoneout), check_flag("tf32", tf32)
+        seed = random_seed() if seed is None else check_seed(seed)
+        self._options = {"zoneout": zoneout, "seed": seed, "tf32": tf32, "backend": backend}
         self._shape = check_integer("batch_size", batch_size, 1), w.spec.input_size
         self._w, self._dtype, xp = w.copy(), w.dtype, _arrays.namespace(w.flat)
         self._own_cells = [part.spec for part in parts_in(w) if not is_built_in(part.spec)]
@@ -82,8 +79,8 @@ class Stream:
             self._parts = [(part, self._empty_state(part)) for part in parts_in(self._w)]
             self.state = state
             self._steppers = [
-                Stepper(*part, **self._options | {"seed": seed_of_part(self._options["seed"], index)})
-                for index, part in enumerate(self._parts)
+                Stepper(part, own, zoneout, tf32, backend, seed_of_part(seed, index))
+                for index, (part, own) in enumerate(self._parts)
             ]
         self._advance = (
             self._steppers[0] if len(self._parts) == 1 else functools.partial(_in_turn, self._steppers)
@@ -181,7 +178,7 @@ class Stream:
 
     def _checked_step(self, x_t: Any) -> Array:
         x_t, counts = _arrays.without_masked_steps(x_t, None)
-        x_t = checked_array(x_t, "x_t", self._w, self._dtype)
+        x_t = checked_array(x_t, "x_t", parts_in(self._w)[0], self._dtype)
         if x_t.shape not in (self._shape, (*self._members, *self._shape)):
             hint = "; pass x_t[None]" if (1, *x_t.shape) == self._shape else ""
             expected = f"(batch_size, input_size) = {self._shape}{self._or_each()}"

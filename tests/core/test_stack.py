@@ -52,7 +52,6 @@ def mixed(**spec):
 
 
 def causal(**spec):
-    # The first part's size is odd, so the second's vector is not aligned.
     return Stack([init("gru", 4, 5, bias="input", **spec), init("lstm", 5, 8, num_layers=2, **spec)])
 
 
@@ -124,16 +123,20 @@ def test_gradients_with_random_masks_match_finite_differences(form, ensemble):
 
 
 @everywhere
-def test_back_ends_and_devices_agree(target):
+@pytest.mark.parametrize("half", [False, True])
+def test_back_ends_and_devices_agree(half, target):
     def run(w, x, backend):
         y, state, tape = cuprnn.forward(w, x, lengths=LENGTHS, dropout=0.3, seed=3, backend=backend)
         assert tape.backend == backend
         return [y, state, *cuprnn.backward(tape, y)]
 
     w = Stack([init("gru", 4, 5), init("rnn_tanh", 5, 3), init("lstm", 3, 8, bidirectional=True)])
-    assert w.parts[0].flat.size % 2
-    for found, expected in zip(run(*placed(target, w), target.backend), run(w, X, "reference"), strict=True):
-        assert_close(arrays(found), arrays(expected), target.precision)
+    assert w.parts[0].flat.size % 2  # so the next part's vector is not aligned
+    precision = "float16" if half else target.precision
+    w, x = w.to(dtype=precision), X.astype(precision)
+    expected = run(w.to(dtype="float64"), x.astype("float64"), "reference")
+    for found, wanted in zip(run(w.to(target.device), target.put(x), target.backend), expected, strict=True):
+        assert_close(arrays(found), arrays(wanted), precision)
 
 
 @pytest.mark.parametrize("form", ["lengths", "batch_first", "packed"])
