@@ -44,7 +44,7 @@ def test_inspect():
 
 
 @pytest.mark.parametrize(
-    "line", ["inspect bad", "convert bad out", "run bad --input x.npy", "run model.npz --input bad"]
+    "line", ["inspect bad", "convert bad out", "run bad --input x.npy", "run model.npz --layer a --input bad"]
 )
 @pytest.mark.parametrize("content", [None, b"", b"PK\x03\x04 and no more", b"\x93NUMPY\x01"])
 def test_a_bad_file_is_one_line(tmp_path, line, content):
@@ -72,7 +72,8 @@ def test_convert_overwrites_only_with_force_and_never_its_source(tmp_path):
     assert "0: 'a', 1: 'b'" in refusal("convert model.npz out --force")
     assert "also an input" in refusal("convert model.npz ./model.npz --layer a --force")
     assert (tmp_path / "out").read_bytes() == b"old"
-    assert "Warning: assumed cell" in command("convert model.npz out --layer c --force").stderr
+    assert "rnn_relu" in refusal("convert model.npz out --layer c --force")
+    command("convert model.npz out --layer c --set cell=rnn_tanh --force")
     assert cuprnn.load("out").spec.cell == "rnn_tanh"
 
 
@@ -83,12 +84,17 @@ def test_convert_keeps_nothing_that_reads_back_differently(monkeypatch):
     assert sorted(os.listdir()) == ["model.npz", "x.npy"]
 
 
-def test_run_takes_layers_that_form_no_stack(layers):
+def test_run_takes_layers_that_differ(layers):
     expected = cuprnn.infer(layers["c"], cuprnn.infer(layers["a"], X)[0])[0]
-    assert command("run model.npz --layer a,c --input x.npy --output y.npy").exit_code == 0
+    assert (
+        command("run model.npz --layer a,c --set cell=rnn_tanh --input x.npy --output y.npy").exit_code == 0
+    )
     np.testing.assert_array_equal(np.load("y.npy"), expected)
     np.savez("one.npz", x=X[:, 0].astype("float32"), y=expected[:, 0])
-    assert "y matches" in command("run model.npz --layer 0,2 --input one.npz --expect one.npz").stdout
+    assert (
+        "y matches"
+        in command("run model.npz --layer 0,2 --set cell=rnn_tanh --input one.npz --expect one.npz").stdout
+    )
 
 
 @pytest.mark.parametrize(
