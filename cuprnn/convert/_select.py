@@ -99,7 +99,7 @@ def _synonyms(spec: Spec, fields: set[str]) -> set[str]:
 
 def has_default(spec: Spec, field: str) -> bool:
     """Whether `load` may go on with an assumed field. Most doubts leave no answer that is usually right."""
-    if field in ("activation", "gate_activation", "cell"):
+    if field in ("activation", "gate_activation"):
         return spec.cell not in PLAIN_CELLS
     if field == "bias":  # TensorFlow 1's forget_bias, which is part of a gate's activation
         return spec.bias != "none"

@@ -121,7 +121,7 @@ def test_a_lone_bias_is_never_dropped_silently(npz, random_weights):
 
 def test_a_custom_cell_is_doubted(npz, random_weights):
     path = npz(under("cell.", random_weights("lstm")) | {"cell.layernorm_i.weight": np.ones(20)})
-    with pytest.warns(AssumptionWarning, match="also holds cell.layernorm_i.weight"):
+    with pytest.raises(cuprnn.Unsupported, match=r"also holds cell\.layernorm_i\.weight"):
         cuprnn.load(path)
 
 

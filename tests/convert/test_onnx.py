@@ -104,7 +104,7 @@ def test_directions_with_unlike_activations_come_apart(tmp_path):
     [
         ({"clip": 1.0}, "clip"),
         ({"activations": ["Sigmoid", "Tanh", "Relu"]}, "relu to c"),
-        ({"activations": ["Sigmoid", "Elu", "Elu"]}, "Elu"),
+        ({"activations": ["Sigmoid", "Elu", "Elu"], "activation_alpha": [0.5, 0.5]}, "Elu"),
         ({"activations": ["HardSigmoid", "Tanh", "Tanh"], "activation_alpha": [0.3]}, r"HardSigmoid\(0.3"),
         ({"activations": ["Relu", "Tanh", "Tanh"], "input_forget": 1}, "input_forget"),
     ],

@@ -127,7 +127,7 @@ def test_a_cell_whose_matrices_were_renamed_is_named(graph):
 
 
 def test_one_reason_is_given_once(graph):
-    path = graph(*(f"q{n} = DynamicQuantizeLSTM(x, W, R)" for n in range(30)))
+    path = graph(*(f"q{n} = LSTM(x, x, R)" for n in range(30)))
     with pytest.raises(FileError, match=r"'q0', .*'q7' and 22 more cannot be read as layers") as caught:
         cuprnn.load(path)
-    assert str(caught.value).count("it is quantised") == 1
+    assert str(caught.value).count("its weights depend on") == 1

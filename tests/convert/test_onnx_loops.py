@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.convert import AssumptionWarning, FileError, tensors
+from cuprnn.convert import FileError, tensors
 from tests.convert.equations import draw, keras_arrays
 
 onnx = pytest.importorskip("onnx")
@@ -216,12 +216,12 @@ def test_directions_that_make_no_bidirectional_layer_stay_apart(graph, backward)
     assert [info.spec.reverse for info in layers] == [False, True]
 
 
-def test_a_flip_before_both_directions_warns(graph):
-    with pytest.warns(AssumptionWarning, match="flip x yourself"):
+def test_a_flip_before_both_directions_is_refused(graph):
+    with pytest.raises(cuprnn.Unsupported, match="flip x yourself"):
         cuprnn.load(graph(FLIP("back", "t"), BOTH_WAYS.format("back"), MERGES["concat"]))
 
 
-def test_an_unrolled_cell_is_named(graph):
+def test_a_step_whose_state_is_computed_is_named(graph):
     arrays = dict(zip(("K", "k", "b"), keras_arrays(3, biases=[2]), strict=True))
     step = STEPS["gru"][2].replace("GATE", "Sigmoid").replace("ACT", "Tanh")
     with pytest.raises(FileError, match="it is unrolled"):

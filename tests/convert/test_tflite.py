@@ -1,10 +1,10 @@
-"""TensorFlow Lite: fused operators, loops, single steps and unrolled models."""
+"""TensorFlow Lite: fused operators, loops and single steps."""
 
 import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.convert import AssumptionWarning, FileError, tensors
+from cuprnn.convert import FileError, tensors
 from tests.convert import equations
 from tests.convert.equations import assert_computes, draw, keras_arrays, relu, scan, sigmoid
 from tests.convert.tflite_writer import Subgraph, dumps
@@ -139,8 +139,8 @@ def test_narrow_weights_are_widened(as_file):
         return fused(graph, x, matrices + arrays[8:])
 
     assert_computes(cuprnn.load(as_file(model(halves))), lambda x: equations.keras(rounded, x))
-    with pytest.warns(AssumptionWarning, match="dequantised"):
-        assert_computes(cuprnn.load(as_file(model(integers))), lambda x: equations.keras(rounded, x))
+    assert_computes(cuprnn.load(path := as_file(model(integers))), lambda x: equations.keras(rounded, x))
+    assert "dequantised" in cuprnn.inspect(path)[0].notes[-1]
 
 
 def lstm_step(graph, x, h, c, arrays=LSTM, activation="TANH"):
@@ -193,22 +193,14 @@ def test_one_step_whose_state_is_fed(as_file):
     assert_computes(cuprnn.load(as_file(model(build, (B, H)))), lambda x: equations.keras(arrays, x))
 
 
-def unrolled(graph, x):
-    state = graph.input(B, H), graph.input(B, H)
-    for x_t in graph.add("UNPACK", x, count=T):
-        state = lstm_step(graph, x_t, *state)
-    return state[0]
-
-
 REFUSED = {
-    "it is unrolled.*without unroll=True": lambda: model(unrolled),
     "it is a loop": lambda: looped("ELU"),
     "computes in integers": lambda: model(lambda g, x: fused(g, x, gates()), dtype="int8"),
     "normalises each gate": lambda: model(
         lambda g, x: fused(g, x, gates(), more=[np.ones(H, "float32")] * 4)
     ),
     "not constants": lambda: model(lambda g, x: fused(g, x, [g.input(H, 3), *gates()[1:]])),
-    "it is RELU6": lambda: model(lambda g, x: fused(g, x, gates(), FusedActivationFunction=3)),
+    "number 5": lambda: model(lambda g, x: fused(g, x, gates(), FusedActivationFunction=5)),
     "no recurrent operator": lambda: model(lambda g, x: g.add("FULLY_CONNECTED", x, LSTM[0].T)),
 }
 

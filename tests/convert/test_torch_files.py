@@ -138,6 +138,7 @@ class Single(nn.Module):
 
 
 def scripted(net, how):
+    pytest.importorskip("torch.jit")
     script = torch.jit.trace(net, torch.zeros(2, 2, 3).double()) if "trace" in how else torch.jit.script(net)
     buffer = io.BytesIO()
     torch.jit.save(torch.jit.freeze(script) if "frozen" in how else script, buffer)
@@ -257,9 +258,6 @@ def test_what_needs_code_is_refused_by_name(saved):
     module = nn.utils.parametrizations.orthogonal(nn.GRU(3, 4), "weight_hh_l0")
     with pytest.raises(FileError, match="weight_hh_l0 is computed from original"):
         cuprnn.load(saved(module.state_dict()))
-    quantised = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LSTM(3, 4)))
-    with pytest.raises(FileError, match="quantised"):
-        cuprnn.load(saved(quantised.state_dict()))
 
 
 def test_newer_types_and_subclasses(saved):

@@ -29,6 +29,7 @@ FORMATS = {  # module: what people call it
     "torch7": "Torch7",
     "flux": "Flux",
     "tmva": "TMVA",
+    "shards": "sharded checkpoint",
     "archives": "archive",
     "compressed": "compressed",
 }

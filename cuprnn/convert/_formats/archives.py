@@ -1,9 +1,9 @@
-"""A model's folder or file in a zip or tar archive. Stable-Baselines3 saves its policies so."""
+"""A model's folder or file in a zip or tar archive. Stable-Baselines3 and NeMo save their models so."""
 
 import functools
-import io
 import tarfile
 from collections.abc import Callable
+from typing import IO, cast
 
 from cuprnn.convert._formats import read_any
 from cuprnn.convert._formats.entry import main_file
@@ -36,11 +36,21 @@ def _zip_members(source: Source) -> dict[str, Callable[[], bytes]]:
     return {name: functools.partial(read_member, name) for name in source.zip.names if name[-1:] not in "/\\"}
 
 
+class _Bounded:
+    """A file itself would allocate whatever size a damaged header asks for."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.seek, self.tell = source, source.file.seek, source.file.tell
+        self.seek(0)
+
+    def read(self, count: int) -> bytes:
+        return self._source.file.read(min(count, self._source.size))
+
+
 def _tar_members(source: Source) -> dict[str, Callable[[], bytes]]:
     members: dict[str, Callable[[], bytes]] = {}
     budget = Budget(_MAX_MEMBERS)
-    # In memory, because a file would allocate whatever size a damaged header asks for.
-    with tarfile.open(fileobj=io.BytesIO(source.read_all()), mode="r:") as archive:
+    with tarfile.open(fileobj=cast("IO[bytes]", _Bounded(source)), mode="r:") as archive:
         for member in archive:
             budget.spend()
             if member.isreg() and not member.issparse():  # links are never followed

@@ -8,7 +8,9 @@ DISTRIBUTED_CHECKPOINT = (
     "part of a torch.distributed.checkpoint folder, whose shards hold no names; join them with "
     "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`"
 )
+ORBAX = "an Orbax checkpoint, which is not read; restore its tree with Orbax, and pass that to from_flax"
 _BY_START = (
+    (rb"\x0c\xdb(\x3a\x2a|\x20\xde)", f"part of {ORBAX}"),
     (rb"version https://git-lfs", "a Git LFS pointer, not the file itself; run `git lfs pull`"),
     (rb"(?i)\s*<(!doctype )?html", "a web page, not a model; the download probably failed"),
     (rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed file; unpack it first"),

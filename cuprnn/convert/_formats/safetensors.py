@@ -1,9 +1,10 @@
 """safetensors files. The library checks the header against the file, and maps only what is asked for."""
 
 import functools
+import json
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -11,9 +12,8 @@ import safetensors
 from cuprnn._errors import Unsupported
 from cuprnn.convert._formats import named, own
 from cuprnn.convert._found import Contents, Stored, dtype_named
-from cuprnn.convert._layouts.torch import as_torch
+from cuprnn.convert._guards import array_from
 from cuprnn.convert._source import Source
-from cuprnn.weights import Weights
 
 _DTYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
@@ -24,24 +24,39 @@ _DTYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"} | {
 
 
 def read(source: Source) -> Contents:
-    if not isinstance(source.path, Path):  # the library maps only files on disk
-        raise Unsupported("a safetensors file is read only from disk; unpack it first")
-    file = source.keep(safetensors.safe_open(source.path, "numpy"))
-    arrays = {name: _stored(file, name) for name in sorted(file.keys(), key=_counting_order)}
-    metadata = file.metadata() or {}
+    arrays = by_name(arrays_in(source))
+    size = int.from_bytes(source.read(0, 8, "the header's size"), "little")
+    metadata = json.loads(source.read(8, size, "the header")).get("__metadata__") or {}
     return own.contents(metadata, arrays) if own.is_own(metadata) else named.contents(arrays)
 
 
-def write(w: Weights, path: Path) -> None:
-    own.write(as_torch(w), path)
+def arrays_in(source: Source) -> dict[str, Stored]:
+    if not isinstance(source.path, Path):  # the library maps only files on disk
+        return {
+            name: _stored(name, entry["shape"], entry["dtype"], entry["data"])
+            for name, entry in safetensors.deserialize(source.read_all())
+        }
+    file = source.keep(safetensors.safe_open(source.path, "numpy"))
+    entries = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return {
+        name: _stored(name, entry.get_shape(), entry.get_dtype(), functools.partial(file.get_tensor, name))
+        for name, entry in entries.items()
+    }
 
 
-def _stored(file: Any, name: str) -> Stored:
-    entry = file.get_slice(name)
-    shape, kind = tuple(entry.get_shape()), entry.get_dtype()
+def by_name(arrays: Mapping[str, Stored]) -> dict[str, Stored]:
+    return {name: arrays[name] for name in sorted(arrays, key=_counting_order)}
+
+
+def _stored(name: str, shape: list[int], kind: str, data: bytes | Callable[[], np.ndarray]) -> Stored:
     if kind not in _DTYPES:
-        return Stored(shape, np.dtype("void"), functools.partial(_refuse, name, kind))
-    return Stored(shape, dtype_named(_DTYPES[kind]), functools.partial(file.get_tensor, name))
+        return Stored(tuple(shape), np.dtype("void"), functools.partial(_refuse, name, kind))
+    dtype = dtype_named(_DTYPES[kind])
+    return (
+        Stored(tuple(shape), dtype, data)
+        if callable(data)
+        else Stored.of(array_from(data, dtype, shape, name))
+    )
 
 
 def _refuse(name: str, kind: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from cuprnn.convert._formats.entry import MAIN_FILES
+from cuprnn.convert._formats.entry import MAIN_FILES, SHARD_INDEX
 from cuprnn.convert._formats.foreign import DISTRIBUTED_CHECKPOINT, foreign, is_core_ml
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._paths import split
@@ -42,6 +42,8 @@ def sniff(source: Source) -> str:
     if source.size == 0:
         raise Damaged("the file is empty")
     head = source.read(0, min(source.size, _HEAD), "the start")
+    if re.fullmatch(SHARD_INDEX, source.path.name) and head.lstrip().startswith(b"{"):
+        return "shards"
     if head.startswith(ZIP_STARTS):
         return _sniff_zip(source)
     if int.from_bytes(head[:4], "little") == source.size and re.match(_BSON_START, head, re.DOTALL):

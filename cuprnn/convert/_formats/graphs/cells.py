@@ -1,4 +1,4 @@
-"""Layers made of plain operators: a loop that runs cells over a sequence, or one step that is called anew."""
+"""Layers made of plain operators in a loop that runs cells over a sequence."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,25 +8,17 @@ import numpy as np
 from cuprnn.convert._assemble import assemble
 from cuprnn.convert._combine import join_stack
 from cuprnn.convert._formats.graphs.step import Step, bare, steps
-from cuprnn.convert._formats.graphs.terms import ACTIVATIONS, RESHAPES, Term
-from cuprnn.convert._formats.graphs.wiring import Run
+from cuprnn.convert._formats.graphs.terms import ACTIVATIONS, RESHAPES, Run, Term
+from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
 from cuprnn.convert._found import Found, LayerInfo
+from cuprnn.convert._wiring import Mask
 from cuprnn.spec import Spec
 
 UNKNOWN_LOOP = (
     "it is a loop of plain nodes that looks like a cell, but is no LSTM, GRU or plain RNN that a Spec "
     "covers; use the model that was exported"
 )
-UNROLLED = (
-    "it is unrolled into plain operators, step by step; load the Keras or PyTorch model that it was made "
-    "from, or export that again without unroll=True"
-)
-QUANTISED_WEIGHTS = {
-    "cell": "its weights are dequantised here, but the runtime also rounds what it multiplies them by, so "
-    "outputs differ by that rounding"
-}
 _MASKED = "the loop skips the steps that its mask hides, as mask does"
-_ONE_STEP = "the graph holds one step, and its caller feeds the state back"
 _MAX_STATES = 200
 
 
@@ -38,30 +30,65 @@ class Carried(NamedTuple):
     output: int
 
 
-def read_loop(run: Run, carried: Mapping[Term, Carried], counters: Iterable[Term] = ()) -> None:
-    """Give `run` the layers of a loop, unless a cell in it is not understood."""
+class _Choice(NamedTuple):
+    mask: Term
+    new: Term
+    old: Term
+
+
+def read_loop(
+    run: Run,
+    carried: Mapping[Term, Carried],
+    counters: Iterable[Term] = (),
+    scanned: Mapping[int, Term] | None = None,
+) -> None:
+    """Give `run` the layers of a loop, unless a cell in it is not understood.
+
+    The loop stacks each step's values of `scanned`, as the outputs of those indices.
+    """
     if len(carried) > _MAX_STATES:
         return
     counters = {*counters, *(state for state, values in carried.items() if _counts(state, values))}
-    unmasked = {state: _unmasked(state, values.next, counters) for state, values in carried.items()}
+    choices = {state: _choice(values.next, counters) for state, values in carried.items()}
+    masked = {state: choice for state, choice in choices.items() if choice and choice.old is state}
+    unmasked = {s: masked[s].new if s in masked else bare(values.next) for s, values in carried.items()}
     cells = {}
     for state, new in unmasked.items():
         for step in steps(new):
             if step.h is state and (step.c is None or unmasked.get(step.c) is step.new_c):
-                cells[step.x] = step
+                cells[bare(step.x)] = step
     inputs = [x for x in cells if _is_picked(x, counters)]
     stack = [cells.pop(inputs[0])] if len(inputs) == 1 else []
     while stack and unmasked[stack[-1].h] in cells:
         stack.append(cells.pop(unmasked[stack[-1].h]))
     if not stack or cells or _multiplied(carried) - {step.h for step in stack}:
         return
-    notes = (_MASKED,) * (unmasked[stack[0].h] is not bare(carried[stack[0].h].next))
-    starts = [{k: carried[s].first for k, s in (("h", step.h), ("c", step.c)) if s} for step in stack]
-    run.layers = join_stack(
-        run.name, [_layer(run.name, *pair, notes) for pair in zip(stack, starts, strict=True)]
-    )
-    run.x, run.axis = inputs[0].args[0], inputs[0].detail
-    run.states = [carried[state].output for step in stack for state in (step.h, step.c) if state]
+    states = [state for step in stack for state in step.states.values()]
+    masks = {masked[state].mask if state in masked else None for state in states}
+    if len(masks) > 1:
+        return
+    mask, top = masks.pop(), stack[-1]
+    starts = [{letter: carried[state].first for letter, state in step.states.items()} for step in stack]
+    layers = [layer_of(run, *pair, [_MASKED] * bool(mask)) for pair in zip(stack, starts, strict=True)]
+    run.layers, run.x, run.axis = join_stack(run.name, layers), inputs[0].args[0], inputs[0].detail
+    run.layouts = layouts = {carried[state].output: f"B {k.upper()}" for k, state in top.states.items()}
+    emitted = {values.output: values.next for state, values in carried.items() if state not in states}
+    sequences = dict(scanned or {})
+    sequences |= {n: new.args[1] for n, new in emitted.items() if _is_written_into(new, carried)}
+    is_zeroed = False
+    for index, term in (emitted | sequences).items():
+        choice = _choice(term, counters)
+        if (choice.new if choice else bare(term)) is unmasked[top.h] and (choice and choice.mask) is mask:
+            layouts[index] = "T B H" if index in sequences else "D B H" if term.op in RESHAPES else "B H"
+            is_zeroed |= bool(choice and choice.old.behind("repeat").number() == 0)
+    run.mask = mask and (mask, Mask("", skipped="zeros" if is_zeroed else "repeated"))
+
+
+def _is_written_into(new: Term, carried: Mapping[Term, Carried]) -> bool:
+    """Whether a step puts its second argument in a sequence. A concatenation has the rest on both sides."""
+    if new.op == "concat" and len(new.args) == 3:
+        return all(rest.op == "other" and carried.keys() & rest.args for rest in new.args[::2])
+    return new.op == "update"
 
 
 def looks_like_a_cell(carried: Mapping[Term, Carried]) -> bool:
@@ -72,27 +99,6 @@ def looks_like_a_cell(carried: Mapping[Term, Carried]) -> bool:
     return has_activation and any(
         operand.behind(*RESHAPES).op != "gather" and operand.varies for operand in operands
     )
-
-
-def read_steps(named: Mapping[Term, str]) -> tuple[list[Found], dict[str, str]]:
-    """The cells that a graph runs once on a state that it is fed, or else the one that it unrolls."""
-    layers = []
-    for term, name in named.items():
-        found = list(steps(term, gated_only=True))  # one step of a plain RNN is just a dense layer
-        fed = [step for step in found if _feed(step.h) and (step.c is None or _feed(step.c))]
-        if len({step.h for step in fed}) > 1:  # x is fed too, and as wide as h
-            fed = [step for step in fed if step.c and _feed(step.c) is _feed(step.h)]
-        if len({step.h for step in fed}) == 1:
-            layers.append(_layer(name, fed[0], {}, (_ONE_STEP,)))
-        elif found:
-            return [], {name: UNROLLED}
-    return layers, {}
-
-
-def _feed(term: Term) -> Term | None:
-    """The graph's input of which this term is a part."""
-    whole = term.behind(*RESHAPES, "slice", "gather", "transpose")
-    return whole if whole.op == "input" else None
 
 
 def _counts(state: Term, values: Carried) -> bool:
@@ -109,8 +115,8 @@ def _is_picked(term: Term, counters: set[Term]) -> bool:
     )
 
 
-def _unmasked(state: Term, new: Term, counters: set[Term]) -> Term:
-    """What becomes of a state at a step that no mask hides. A choice may be written as two products."""
+def _choice(new: Term, counters: set[Term]) -> _Choice | None:
+    """The term as a choice that a sequence from outside the loop makes. It may be written as two products."""
     new = bare(new)
     choices = [new.args] if new.op == "select" else []
     for taken, kept in new.operands("add"):
@@ -121,9 +127,9 @@ def _unmasked(state: Term, new: Term, counters: set[Term]) -> Term:
                 if no.op == "not" and no.args[0] is mask
             ]
     for mask, value, old in choices:
-        if bare(old) is state and _is_picked(mask.behind(*RESHAPES, "repeat", "cast"), counters):
-            return bare(value)
-    return new
+        if _is_picked(step := mask.behind(*RESHAPES, "repeat", "cast"), counters):
+            return _Choice(step.args[0], bare(value), bare(old))
+    return None
 
 
 def _varying(carried: Mapping[Term, Carried]) -> set[Term]:
@@ -140,7 +146,8 @@ def _multiplied(carried: Mapping[Term, Carried]) -> set[Term]:
     return {bare(term.args[0]) for term in _varying(carried) if term.op == "matmul"} & carried.keys()
 
 
-def _layer(name: str, step: Step, starts: Mapping[str, Term], notes: Sequence[str]) -> Found:
+def layer_of(run: Run, step: Step, starts: Mapping[str, Term], notes: Sequence[str]) -> Found:
+    """The cell as one of the run's layers. A start that is not constant is added to the run's."""
     size, states, fed = step.fields["hidden_size"], {}, []
     for letter, start in starts.items():
         source = start if start.constant else start.behind(*RESHAPES, "repeat")
@@ -150,9 +157,10 @@ def _layer(name: str, step: Step, starts: Mapping[str, Term], notes: Sequence[st
         is_known = rows.size and (rows == rows[0]).all()
         states[f"{letter}0"] = rows[0] if is_known else np.zeros(size)
         fed += [] if is_known else [letter]
+        run.starts = [*run.starts, *[start] * (not is_known)]
         if is_known and source.constant:
             source.constant.claim()
-    if fed:
+    if fed and not run.x:
         notes = (
             *notes,
             f"the graph feeds the loop its initial {' and '.join(fed)}; pass a state unless that is zero",
@@ -161,6 +169,6 @@ def _layer(name: str, step: Step, starts: Mapping[str, Term], notes: Sequence[st
     for constant in step.constants:
         constant.claim()
     spec = Spec(**step.fields, learned_state=bool(states))
-    assumed = QUANTISED_WEIGHTS if any(constant.is_quantised for constant in step.constants) else {}
-    info = LayerInfo(name, spec, step.dtype, assumed=assumed, notes=tuple(notes))
-    return Found(info, lambda: assemble(spec, [step.part | states], step.dtype))
+    notes = (*notes, *[ROUNDS_INPUTS] * any(constant.is_quantised for constant in step.constants))
+    info = LayerInfo(run.name, spec, step.dtype, notes=notes)
+    return Found(info, lambda: assemble(spec, [step.part() | states], step.dtype))

@@ -8,34 +8,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuprnn.convert._assemble import Part, weights_dtype
-from cuprnn.convert._formats.graphs.terms import ACTIVATIONS, RESHAPES, Constant, Term
+from cuprnn.convert._formats.graphs.terms import ACTIVATIONS, RESHAPES, Constant, Cut, Term
 from cuprnn.convert._guards import MAX_DEPTH
 
 _MAX_TERMS = 300  # several times what an LSTM with a matrix per gate has
+_MAX_NESTING = 8
 
 
-class Step(NamedTuple):
-    """`fields` are those of `Spec`. `new_c` is what becomes of an LSTM's `c`."""
+class _Matrix(NamedTuple):
+    """(inputs, units) times a factor. It is a view, so that a step costs little however wide it is."""
 
-    fields: dict[str, Any]
-    part: Part
-    dtype: np.dtype
-    constants: Sequence[Constant]
-    x: Term
-    h: Term
-    c: Term | None = None
-    new_c: Term | None = None
+    values: np.ndarray
+    factor: float = 1
+
+    def equals(self, other: "_Matrix") -> bool:
+        is_same = self.values.__array_interface__ == other.values.__array_interface__
+        return self.factor == other.factor and (is_same or np.array_equal(self.values, other.values))
 
 
 class _Sum(NamedTuple):
-    """Terms times their (inputs, units) matrices, a bias, and products of two terms."""
+    """Terms times their matrices, a bias, and products of two terms."""
 
-    matrices: dict[Term, np.ndarray]
+    matrices: dict[Term, _Matrix]
     bias: np.ndarray = np.zeros(())
     products: tuple[Term, ...] = ()
 
     def scaled(self, factor: float, shift: float = 0) -> "_Sum":
-        matrices = {term: matrix.astype("float64") * factor for term, matrix in self.matrices.items()}
+        matrices = {term: _Matrix(m.values, m.factor * factor) for term, m in self.matrices.items()}
         return _Sum(matrices, self.bias * factor + shift)
 
 
@@ -44,10 +43,80 @@ class _Gate(NamedTuple):
     sum: _Sum
 
 
-def steps(new_h: Term, *, gated_only: bool = False) -> Iterator[Step]:
+class Step(NamedTuple):
+    """`fields` are those of `Spec`. A GRU's reset multiplies `late_bias`. `new_c` is what becomes of `c`."""
+
+    fields: dict[str, Any]
+    gates: Sequence[_Gate]
+    late_bias: np.ndarray
+    dtype: np.dtype
+    constants: list[Constant]
+    x: Term
+    h: Term
+    c: Term | None = None
+    new_c: Term | None = None
+
+    @property
+    def states(self) -> dict[str, Term]:
+        return {"h": self.h, "c": self.c} if self.c else {"h": self.h}
+
+    def matrices(self, term: Term) -> list[_Matrix]:
+        return [gate.sum.matrices[bare(term)] for gate in self.gates]
+
+    def follows(self, before: "Step") -> bool:
+        """Whether this is the same cell, and takes that step's c."""
+        biases = zip(
+            *([gate.sum.bias for gate in s.gates] + [s.late_bias] for s in (self, before)), strict=False
+        )
+        matrices = (s.matrices(s.x) + s.matrices(s.h) for s in (self, before))
+        return (
+            self.fields == before.fields
+            and self.c is (before.new_c and bare(before.new_c))
+            and all(itertools.starmap(_is_close, biases))
+            and all(map(_Matrix.equals, *matrices))
+        )
+
+    def part(self) -> Part:
+        size, part = self.fields["hidden_size"], {}
+        for kind, term in (("weight_ih", self.x), ("weight_hh", self.h)):
+            part[kind] = np.concatenate(
+                [m.values.T.astype("float64") * m.factor for m in self.matrices(term)]
+            )
+        if self.fields["bias"] != "none":
+            part["bias_ih"] = np.concatenate([np.broadcast_to(gate.sum.bias, size) for gate in self.gates])
+        if self.fields["bias"] == "both":
+            part["bias_hh"] = np.concatenate([np.zeros(2 * size), np.broadcast_to(self.late_bias, size)])
+        return part
+
+
+def steps(new_h: Term) -> Iterator[Step]:
     """Each way to read `new_h` as a cell's next h. Shapes alone may not tell x from h."""
     matcher = _Matcher()
-    return itertools.chain(matcher.lstm(new_h), matcher.gru(new_h), () if gated_only else matcher.rnn(new_h))
+    return itertools.chain(matcher.lstm(new_h), matcher.gru(new_h), matcher.rnn(new_h))
+
+
+def folded_start(step: Step) -> Term | None:
+    """The x of the step before this one, if that starts from zeros and has lost what they multiply."""
+    return next(_Matcher().starts(step), None)
+
+
+def _is_close(a: np.ndarray, b: np.ndarray) -> bool:
+    """An exporter that adds two biases rounds their sum."""
+    return len({a.size, b.size} - {1}) < 2 and bool(np.all(abs(a - b) <= 1e-6 * (1 + abs(b))))
+
+
+def _without_zeros(term: Term) -> Term:
+    """A sum without its product by zeros."""
+    rests = (a for a, b in term.operands("add") if any(c.number() == 0 for _, c in b.operands("mul")))
+    return next(rests, term)
+
+
+def _count_products(term: Term, depth: int = 0) -> int:
+    """Of the matrices in a sum, without reading them."""
+    term = term.behind(*RESHAPES, "slice", "gather", "flip", "repeat")
+    if term.op in ("add", "mul", "div", "min", "max", *ACTIVATIONS) and depth < _MAX_NESTING:
+        return sum(_count_products(arg, depth + 1) for arg in term.args)
+    return term.op == "matmul"
 
 
 def bare(term: Term) -> Term:
@@ -62,6 +131,19 @@ def bare(term: Term) -> Term:
 
 def _activation(term: Term) -> tuple[str, Term]:
     return (term.op, term.args[0]) if term.op in ACTIVATIONS else ("identity", term)
+
+
+def _complement(term: Term) -> Term | None:
+    return term.args[1] if term.op == "sub" and term.args[0].number() == 1 else None
+
+
+def _blends(new_h: Term) -> Iterator[tuple[Term, Term, Term]]:
+    """z, h and n, where h' = z · h + (1 − z) · n. PyTorch writes z · (h − n) + n."""
+    for kept, written in new_h.operands("add"):
+        for z, h in kept.operands("mul"):
+            yield from ((z, h, n) for rest, n in written.operands("mul") if _complement(rest) is z)
+            if h.op == "sub" and h.args[1] is written:
+                yield z, h.args[0], written
 
 
 def _scaling(term: Term) -> tuple[Term, float]:
@@ -88,6 +170,8 @@ class _Matcher:
         self._sums: dict[Term, _Sum | None] = {}
         self._constants: list[Constant] = []
         self._dtypes: set[np.dtype] = set()
+        self._shaped: dict[Term, Term] = {}  # for each bare operand of a product, the operand itself
+        self._picked: dict[Term, Term] = {}
 
     def lstm(self, new_h: Term) -> Iterator[Step]:
         """h' = o · act(c'), where c' = f · c + i · act(g)."""
@@ -96,21 +180,56 @@ class _Matcher:
             for kept, written in new_c.operands("add"):
                 for (f, c), (i, g) in itertools.product(kept.operands("mul"), written.operands("mul")):
                     gates = [self._gate(term) for term in (i, f, g, o)]
-                    if gates[2] and gates[2].function == function and not c.constant:
+                    if gates[2] and gates[2].function == function:
                         found = self._steps("lstm", gates)
                         yield from (step._replace(c=bare(c), new_c=new_c) for step in found)
 
     def gru(self, new_h: Term) -> Iterator[Step]:
-        """h' = z · h + (1 − z) · n."""
-        for kept, written in new_h.operands("add"):
-            for (z, h), (rest, n) in itertools.product(kept.operands("mul"), written.operands("mul")):
-                if rest.op == "sub" and rest.args[1] is z and rest.args[0].number() == 1:
-                    for r, candidate, late_bias in self._candidates(self._gate(n), bare(h)):
-                        found = self._steps("gru", [self._gate(r), self._gate(z), candidate], late_bias)
-                        yield from (step for step in found if step.h is bare(h))
+        for z, h, n in _blends(new_h):
+            for r, candidate, late_bias in self._candidates(self._gate(n), bare(h)):
+                found = self._steps("gru", [self._gate(r), self._gate(z), candidate], late_bias)
+                yield from (step for step in found if step.h is bare(h))
 
     def rnn(self, new_h: Term) -> Iterator[Step]:
-        yield from self._steps("rnn_tanh", [self._gate(new_h)])
+        if new_h.op not in ("slice", "gather", "flip", "repeat", *RESHAPES) and _count_products(new_h) == 2:
+            yield from self._steps("rnn_tanh", [self._gate(new_h)])
+
+    def starts(self, step: Step) -> Iterator[Term]:
+        wanted = step.matrices(step.x)
+        for gates in self._from_zeros(step):
+            operands = {term for gate in gates.values() if gate for term in gate.sum.matrices}
+            is_alike = len(operands) == 1 and all(
+                gate
+                and gate.function == step.gates[at].function
+                and [matrix.equals(wanted[at]) for matrix in gate.sum.matrices.values()] == [True]
+                and _is_close(gate.sum.bias, step.gates[at].sum.bias)
+                and not gate.sum.products
+                for at, gate in gates.items()
+            )
+            if is_alike:
+                step.constants.extend(self._constants)
+                yield self._shaped[operands.pop()]
+
+    def _from_zeros(self, step: Step) -> Iterator[dict[int, _Gate | None]]:
+        """Each way to read the step's h as one made from zeros: the gates that are left, by their place."""
+        h = _without_zeros(step.h)
+        if step.c:  # o · act(i · g)
+            for o, (function, c) in ((o, _activation(squashed)) for o, squashed in h.operands("mul")):
+                if function == step.gates[2].function and bare(c) is step.c:
+                    for i, g in _without_zeros(step.c).operands("mul"):
+                        yield {0: self._gate(i), 2: self._gate(g), 3: self._gate(o)}
+        elif len(step.gates) == 1:
+            yield {0: self._gate(h)}
+        else:  # (1 − z) · n, where r multiplies only a bias
+            pairs = [(_complement(rest), n) for rest, n in h.operands("mul")]
+            for z, candidate in pairs + [(z, n) for z, zero, n in _blends(h) if zero.number() == 0]:
+                if z and (n := self._gate(candidate)):
+                    gates = {1: self._gate(z), 2: _Gate(n.function, n.sum._replace(products=()))}
+                    for r, late in n.sum.products[0].operands("mul") if n.sum.products else ():
+                        if late.constant and (own := self._sum(late)) and _is_close(own.bias, step.late_bias):
+                            yield gates | {0: self._gate(r)}
+                    if not n.sum.products and not step.late_bias.any():
+                        yield gates
 
     def _candidates(self, n: _Gate | None, h: Term) -> Iterator[tuple[Term, _Gate, np.ndarray | None]]:
         """The reset gate, the candidate without it, and the bias that it multiplies if it comes after."""
@@ -139,25 +258,19 @@ class _Matcher:
             return
         fields |= {"gate_activation": functions[0]} if functions else {}
         fields |= {"reset_after": late_bias is not None} if cell == "gru" else {}
-        biases = [gate.sum.bias for gate in gates] + ([] if late_bias is None else [late_bias])
+        late_bias = np.zeros(()) if late_bias is None else late_bias
+        biases = [*(gate.sum.bias for gate in gates), late_bias]
+        has_bias = any(bias.any() for bias in biases)
+        fields["bias"] = "none" if not has_bias else "both" if fields.get("reset_after") else "input"
         for x, h in itertools.permutations(gates[0].sum.matrices):
-            inputs, size = gates[0].sum.matrices[x].shape
-            shapes = {(gate.sum.matrices[x].shape, gate.sum.matrices[h].shape) for gate in gates}
-            if shapes != {((inputs, size), (size, size))} or any(b.size not in (1, size) for b in biases):
-                continue
-            part = {
-                kind: np.concatenate([gate.sum.matrices[term].T for gate in gates])
-                for kind, term in (("weight_ih", x), ("weight_hh", h))
-            }
-            rows = [np.broadcast_to(bias, size) for bias in biases]
-            if any(row.any() for row in rows):
-                part["bias_ih"] = np.concatenate(rows[: len(gates)])
-                part |= (
-                    {} if late_bias is None else {"bias_hh": np.concatenate([np.zeros(2 * size), rows[3]])}
+            inputs, size = gates[0].sum.matrices[x].values.shape
+            shapes = {tuple(gate.sum.matrices[term].values.shape for term in (x, h)) for gate in gates}
+            if shapes == {((inputs, size), (size, size))} and all(b.size in (1, size) for b in biases):
+                own, dtype = (
+                    fields | {"input_size": inputs, "hidden_size": size},
+                    weights_dtype(*self._dtypes),
                 )
-            bias = "both" if "bias_hh" in part else "input" if "bias_ih" in part else "none"
-            sizes = {"input_size": inputs, "hidden_size": size, "bias": bias}
-            yield Step(fields | sizes, part, weights_dtype(*self._dtypes), self._constants, x, h)
+                yield Step(own, gates, late_bias, dtype, self._constants, self._shaped.get(x, x), h)
 
     def _gate(self, term: Term) -> _Gate | None:
         inner, scale = _scaling(term)
@@ -177,15 +290,19 @@ class _Matcher:
             self._sums[term] = None
             if depth < MAX_DEPTH and len(self._sums) < _MAX_TERMS:
                 self._sums[term] = self._new_sum(
-                    term.behind(*RESHAPES) if not term.constant else term, depth + 1
+                    term.behind(*RESHAPES, "repeat") if not term.constant else term, depth + 1
                 )
         return self._sums[term]
 
     def _new_sum(self, term: Term, depth: int) -> _Sum | None:
         if term.constant:
             bias = self._take(term).squeeze()
+            if bias.ndim == 2 and bias.size and (bias == bias[0]).all():  # repeated for the batch
+                bias = bias[0]
             return _Sum({}, bias.astype("float64")) if bias.ndim <= 1 else None
         inner, factor = _scaling(term)
+        if factor == 0:
+            return _Sum({})
         if inner is not term:
             own = self._sum(inner, depth)
             return own.scaled(factor) if own and not own.products else None
@@ -195,14 +312,35 @@ class _Matcher:
                 if matrix.ndim != 2 or matrix.dtype.kind in "iub":
                     return None
                 self._dtypes.add(matrix.dtype)
-                return _Sum({bare(operand): matrix})
+                return self._product(operand, _Matrix(matrix))
             case Term("mul"):
                 return _Sum({}, products=(term,))
             case Term("add", (left, right)):
                 return _added(self._sum(left, depth), self._sum(right, depth))
-            case Term("slice", (whole,), (1 | -1, cut)):
+            case Term("slice", (whole,), cut) if cut.axis in (-1, len(whole.shape) - 1 if whole.shape else 1):
                 return _columns(self._sum(whole, depth), cut)
+            case Term("slice", (whole,), Cut(2) as cut) if not whole.shape:
+                return _columns(self._sum(whole, depth), cut)
+            case Term("slice", (whole,), Cut(0)) | Term("gather" | "flip", (whole, *_), 0):
+                return self._one_of(term, whole, self._sum(whole, depth))
         return None
+
+    def _product(self, operand: Term, matrix: _Matrix) -> _Sum:
+        key = bare(operand)
+        self._shaped[key] = operand if operand.behind(*RESHAPES) is key else key
+        return _Sum({key: matrix})
+
+    def _one_of(self, step: Term, whole: Term, own: _Sum | None) -> _Sum | None:
+        """PyTorch multiplies all steps of x at once, and then takes one. That is a product of one step."""
+        if not own or own.products or len(own.matrices) != 1 or (whole.op in RESHAPES and not whole.shape):
+            return None
+        ((key, matrix),) = own.matrices.items()
+        x = self._shaped[key]
+        if whole.shape:
+            x = Term("reshape", x)
+            x.shape = (*whole.shape[:-1], len(matrix.values))
+        picked = self._picked.setdefault(step, Term(step.op, x, *step.args[1:], detail=step.detail))
+        return self._product(picked, matrix)._replace(bias=own.bias)
 
     def _take(self, term: Term) -> np.ndarray:
         self._constants += filter(None, [term.constant])
@@ -210,7 +348,7 @@ class _Matcher:
 
 
 def _width(*sums: _Sum) -> int | None:
-    widths = {matrix.shape[1] for own in sums for matrix in own.matrices.values()}
+    widths = {matrix.values.shape[1] for own in sums for matrix in own.matrices.values()}
     widths |= {own.bias.size for own in sums if own.bias.size != 1}
     return None if len(widths) > 1 else max(widths, default=1)
 
@@ -224,9 +362,9 @@ def _added(left: _Sum | None, right: _Sum | None) -> _Sum | None:
     )
 
 
-def _columns(whole: _Sum | None, cut: Any) -> _Sum | None:
+def _columns(whole: _Sum | None, cut: Cut) -> _Sum | None:
     if not whole or whole.products or not (width := _width(whole)):
         return None
-    columns = cut(width)
-    matrices = {term: matrix[:, columns] for term, matrix in whole.matrices.items()}
+    columns = cut.of(width)
+    matrices = {term: _Matrix(m.values[:, columns], m.factor) for term, m in whole.matrices.items()}
     return _Sum(matrices, np.broadcast_to(whole.bias, width)[columns])

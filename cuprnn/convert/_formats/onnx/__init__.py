@@ -1,30 +1,35 @@
-"""ONNX: every LSTM, GRU and RNN node is a layer, wherever it lies, and so is a loop that runs a cell."""
+"""ONNX: every LSTM, GRU and RNN node is a layer, wherever it lies, and so is a cell made of plain nodes."""
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cuprnn.convert._combine import join_stack, respecified
+import numpy as np
+
+from cuprnn.convert._combine import amended, join_stack, rewired
 from cuprnn.convert._formats import named
 from cuprnn.convert._formats.graphs import cells
-from cuprnn.convert._formats.graphs.wiring import wired
+from cuprnn.convert._formats.graphs.terms import Run
+from cuprnn.convert._formats.graphs.unrolled import read_unrolled
+from cuprnn.convert._formats.graphs.wiring import runs_among, wired
+from cuprnn.convert._formats.onnx import node as nodes
+from cuprnn.convert._formats.onnx import written
 from cuprnn.convert._formats.onnx.graph import Model, NotConstant
-from cuprnn.convert._formats.onnx.node import CELLS, Invalid, layers_of
 from cuprnn.convert._formats.onnx.terms import Terms
-from cuprnn.convert._formats.onnx.writer import MERGES_KEY, STACK_NAME, write
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Damaged, require
 from cuprnn.convert._source import Source
+from cuprnn.convert._wiring import gap, joined
 
-__all__ = ["read", "write"]
-
-_QUANTISED = ("DynamicQuantizeLSTM", "DynamicQuantizeGRU")
+_MERGES_KEY, _STACK_NAME = "cuprnn.merge", "rnn"
 _ABSENCE = (
-    "It has no LSTM, GRU or RNN node, and no loop that runs a cell. If the model is recurrent, its cell is "
-    "unrolled or its own: load the model that was exported"
+    "It has no LSTM, GRU or RNN node, no loop that runs a cell, and no steps of one. If the model is "
+    "recurrent, its cell is its own: load the model that was exported"
 )
 _RENAMED = "its biases have PyTorch's names, but its matrices were renamed; use the model that was exported"
 
@@ -34,8 +39,10 @@ def read(source: Source) -> Contents:
     proto.ParseFromString(source.read_all())
     if not proto.HasField("graph") or (proto.ir_version >= 3 and not proto.opset_import):
         raise Damaged("truncated or damaged: the ONNX model lacks its graph or its list of operator sets")
+    if found := written.contents(proto, source):
+        return found
     model = Model(proto, source)
-    terms = Terms(model, tuple(CELLS))
+    terms = Terms(model, tuple(nodes.CELLS))
     skipped = _read_nodes(model, terms)
     has_nodes = any(run.layers for run in terms.runs.values())
     # A cell exported as Gemm and Sigmoid nodes may keep PyTorch's names. So may what a node left behind.
@@ -43,13 +50,13 @@ def read(source: Source) -> Contents:
     unused = {} if skipped else _unused_arrays(model)
     searched = {name: array for name, array in unused.items() if name in live or not has_nodes}
     by_name = named.contents(searched)
-    skipped |= _renamed(by_name.tensors) | dict(by_name.skipped)
-    if not by_name.layers:
-        skipped |= _read_loops(model, terms)
-    layers = [*_as_written(proto, wired(list(terms.runs.values()), terms.named)), *by_name.layers]
-    if not layers and not skipped:
-        with contextlib.suppress(NotConstant):
-            layers, skipped = cells.read_steps(terms.named)
+    unknown = _read_loops(model, terms)
+    with contextlib.suppress(NotConstant):
+        unknown |= read_unrolled(terms.made, takes_one_step=not runs_among(terms.made) and not skipped)
+    unfollowed = _lend_names(by_name.layers, runs_among(terms.made))
+    layers = _as_written(proto, wired(terms.made, terms.outputs(model.scopes[0]), unfollowed))
+    skipped |= dict(by_name.skipped) | ({} if unfollowed else unknown)
+    skipped |= _renamed(name for name in _unused_arrays(model) if name in by_name.tensors)
     others = _unused_arrays(model)
     tensors = {name: a.read for name, a in others.items() if name not in searched or name in by_name.tensors}
     return Contents(layers, tensors, skipped, _ABSENCE)
@@ -60,18 +67,13 @@ def _read_nodes(model: Model, terms: Terms) -> dict[str, str]:
     skipped = {}
     for position, (scope, node) in enumerate(model.nodes):
         name = scope.name_of(node)
-        if node.op_type in _QUANTISED:
-            skipped[name] = "it is quantised, and rounds its activations too; use the model from before that"
-        elif node.op_type in CELLS and node.domain in ("", "ai.onnx"):
-            run = terms.runs[position]
+        if node.op_type in nodes.CELLS and node.domain in ("", "ai.onnx", "com.microsoft"):
             try:
-                run.layers = layers_of(name, node, scope)
+                nodes.read(terms.runs[position], node, scope, functools.partial(terms.of, scope))
             except NotConstant as error:
                 skipped[name] = f"its weights depend on {error}"
-            except Invalid as error:
+            except nodes.Invalid as error:
                 skipped[name] = str(error)
-            run.x, run.axis = terms.of(scope, node.input[0]), scope.attributes(node).get("layout", 0)
-            run.direction_axes, run.states = (run.axis + 1, run.axis), (1, 2)  # the outputs are Y, Y_h, Y_c
     return skipped
 
 
@@ -79,12 +81,32 @@ def _read_loops(model: Model, terms: Terms) -> dict[str, str]:
     """Give each loop's run its layers. Returns why others that look like cells have none."""
     skipped = {}
     for position in model.bodies:
-        run, (carried, counters) = terms.runs[position], terms.loop(position, *model.nodes[position])
+        run, (carried, counters, scanned) = terms.runs[position], terms.loop(position)
         with contextlib.suppress(NotConstant):
-            cells.read_loop(run, carried, counters)
+            cells.read_loop(run, carried, counters, scanned)
         if not run.layers and cells.looks_like_a_cell(carried):
             skipped[run.name] = cells.UNKNOWN_LOOP
     return skipped
+
+
+def _lend_names(layers: Iterable[Found], runs: Iterable[Run]) -> list[Found]:
+    """A run whose arrays have PyTorch's names is that layer. Returns the layers that no run has."""
+    by_weights = {_fingerprint(layer): layer for layer in layers}
+    left = dict(by_weights)
+    for run in runs if by_weights else ():
+        if layer := by_weights.get(key := _fingerprint(run.layers[0])):
+            left.pop(key, None)
+            run.name, own = layer.info.name, run.layers[0].info
+            spec = dataclasses.replace(own.spec, bias=layer.info.spec.bias)
+            has_both_biases = layer.info.spec == spec  # the graph shows only their sum
+            run.layers[0] = amended(layer, assumed={}, notes=own.notes) if has_both_biases else run.layers[0]
+            run.layers[0] = amended(run.layers[0], name=run.name, aliases=layer.info.aliases)
+    return list(left.values())
+
+
+def _fingerprint(layer: Found) -> tuple[int, bytes]:
+    w = layer.read()
+    return w.spec.num_layers, np.concatenate([w["weight_ih_l0"], w["weight_hh_l0"]], 1).tobytes()
 
 
 def _renamed(names: Iterable[str]) -> dict[str, str]:
@@ -104,12 +126,12 @@ def _unused_arrays(model: Model) -> dict[str, Stored]:
 
 
 def _as_written(proto: Any, layers: Sequence[Found]) -> Sequence[Found]:
-    """The nodes of a model that `write` made, as the one stack that they were."""
-    recorded = [entry.value for entry in proto.metadata_props if entry.key == MERGES_KEY]
-    merges = json.loads(recorded[0]) if recorded else []
-    if not merges or [layer.info.name for layer in layers] != [
-        f"{STACK_NAME}/{n}" for n in range(len(merges))
-    ]:
+    """The nodes of a model that cuprnn 0.1 wrote, as the one stack that they were."""
+    recorded = [entry.value for entry in proto.metadata_props if entry.key == _MERGES_KEY]
+    names = [f"{_STACK_NAME}/{n}" for n in range(len(json.loads(recorded[0])) if recorded else 0)]
+    wirings = [layer.info.wiring for layer in layers]
+    is_chain = not any(gap(names, wirings, n - 1, n) for n in range(1, min(len(names), len(layers))))
+    if not names or [layer.info.name for layer in layers] != names or not is_chain:
         return layers
-    pairs = zip(layers, merges, strict=True)
-    return join_stack(STACK_NAME, [respecified(layer, merge=merge) for layer, merge in pairs])
+    stack = join_stack(_STACK_NAME, layers)
+    return [rewired(stack[0], **vars(joined(wirings)))] if len(stack) == 1 else layers

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "tanh": ("Tanh",),
     "sigmoid": ("Sigmoid",),
     "relu": ("Relu",),
@@ -13,6 +13,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "identity": ("Affine", 1.0, 0.0),
     "hard_sigmoid_5": ("HardSigmoid", 1 / 5, 0.5),
     "hard_sigmoid_6": ("HardSigmoid", 1 / 6, 0.5),
+    "sparse_sigmoid": ("HardSigmoid", 0.5, 0.5),
+    "elu": ("Elu", 1.0),
+    "leaky_relu": ("LeakyRelu", 0.2),
+    "softplus": ("Softplus",),
 }
 _OTHER_SPELLINGS = [("tanh", ("ScaledTanh", 1.0, 1.0)), ("relu", ("LeakyRelu", 0.0))]
 _OTHER_SPELLINGS += [("relu", ("ThresholdedRelu", 0.0)), ("identity", ("LeakyRelu", 1.0))]
@@ -35,7 +39,7 @@ def names_in(attributes: Mapping[str, Any]) -> list[str]:
         numbers = [next(values, default) for values, default in zip(lists, defaults, strict=False)]
         matches = (
             name
-            for name, (known, *wanted) in (*_FUNCTIONS.items(), *_OTHER_SPELLINGS)
+            for name, (known, *wanted) in (*FUNCTIONS.items(), *_OTHER_SPELLINGS)
             if known.lower() == function.lower() and np.allclose(numbers, wanted, rtol=1e-6, atol=0)
         )
         names.append(next(matches, f"{function}({', '.join(f'{n:g}' for n in numbers)})"))
@@ -44,7 +48,7 @@ def names_in(attributes: Mapping[str, Any]) -> list[str]:
 
 def attributes_for(names: Sequence[str]) -> dict[str, list[Any]]:
     """The attributes of a node with these activations."""
-    functions = [_FUNCTIONS[name] for name in names]
+    functions = [FUNCTIONS[name] for name in names]
     keys = ("activations", "activation_alpha", "activation_beta")
     columns = {key: [f[index] for f in functions if index < len(f)] for index, key in enumerate(keys)}
     return {key: column for key, column in columns.items() if column}

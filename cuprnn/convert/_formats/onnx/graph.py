@@ -1,5 +1,6 @@
 """The nodes of an ONNX model, through subgraphs and functions, and the values that are constant."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ _KEEP_ZEROS = {  # the result holds only values of the first input
 }
 
 
-class NotConstant(Exception):
+class NotConstant(ValueError):
     """A value is known only when the model runs. The message names what it depends on."""
 
 
@@ -31,6 +32,8 @@ class Model:
         self.nodes: list[tuple[Scope, Any]] = []
         self.scopes: list[Scope] = []
         self.bodies: dict[int, Scope] = {}  # of the loops, by their position among the nodes
+        self.inner: dict[int, list[Scope]] = collections.defaultdict(list)  # the subgraphs of each node
+        self.results: dict[tuple[Scope, str], tuple[Scope, str]] = {}  # of functions, by the caller's names
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
         self._budget, self._made = Budget(_MAX_NODES), 0
         self.external_sizes: dict[Any, int] = {}
@@ -42,13 +45,15 @@ class Model:
         self.scopes.append(scope)
         for node in scope.body.node:
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
-                self._visit(Scope(self, function, scope, call=node), depth + 1)
+                self._visit(inner := Scope(self, function, scope, call=node), depth + 1)
+                pairs = zip(node.output, function.output, strict=False)
+                self.results |= {(scope, outer): (inner, name) for outer, name in pairs}
                 continue
             position = len(self.nodes)
             self.nodes.append((scope, node))
             for attribute in node.attribute:
                 for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    inner = Scope(self, graph, scope)
+                    self.inner[position].append(inner := Scope(self, graph, scope))
                     if node.op_type == "If":
                         side = attribute.name.replace("_", " ")
                         inner.branches += (f"the {side} of {scope.name_of(node)!r}",)
@@ -72,7 +77,8 @@ class Scope:
         self.branches: tuple[str, ...] = outer.branches if outer else ()
         self._passed: Mapping[str, Any] = outer._passed if outer else {}
         self._makers = {name: node for node in body.node for name in node.output}
-        self._makers |= _defaults(self._makers)
+        self.defaults = _defaults(self._makers)
+        self._makers |= self.defaults
         self._tensors = {} if call else {t.name: t for t in body.initializer}
         self._inputs = set() if call else {value.name for value in body.input}
         self._arguments: dict[str, str] = {}
@@ -108,11 +114,17 @@ class Scope:
 
     @functools.cached_property
     def _declarations(self) -> dict[str, Any]:
-        values = [value for value in (*self.body.input, *self.body.value_info) if not isinstance(value, str)]
+        values = [
+            value
+            for value in (*self.body.input, *self.body.value_info, *self.body.output)
+            if not isinstance(value, str)
+        ]
         return {v.name: v.type.tensor_type.shape for v in values if v.type.tensor_type.HasField("shape")}
 
     def declared_shape(self, name: str) -> list[int] | None:
         """The shape that the file states for a value, with 0 for each size that it leaves open."""
+        if name in self._tensors:
+            return list(self._tensors[name].dims)
         if name in self._declarations:
             return [max(axis.dim_value, 0) for axis in self._declarations[name].dim]
         outer = self.origin(name)

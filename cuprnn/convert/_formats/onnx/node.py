@@ -1,21 +1,25 @@
 """What one LSTM, GRU or RNN node computes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cuprnn.convert._assemble import Part, assemble, weights_dtype
 from cuprnn.convert._combine import join_directions
+from cuprnn.convert._formats.graphs.terms import Run, Term
 from cuprnn.convert._formats.onnx.activations import names_in
 from cuprnn.convert._formats.onnx.graph import NotConstant, Scope
+from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS, dequantised
 from cuprnn.convert._found import Found, LayerInfo
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._layouts.onnx import directions_of, fields_of
+from cuprnn.convert._wiring import Mask
 from cuprnn.spec import ACTIVATIONS, Spec
 
-CELLS = {"LSTM": "lstm", "GRU": "gru", "RNN": "rnn_tanh"}
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "h0", "c0", "P")
+CELLS = {"LSTM": "lstm", "GRU": "gru", "RNN": "rnn_tanh", "DynamicQuantizeLSTM": "lstm"}
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", "h0", "c0", "P", "W_scale", "W_zero", "R_scale", "R_zero")
+_OUTPUTS = ("T D B H", "D B H", "D B C"), ("B T D H", "B D H", "B D C")  # by the attribute `layout`
 _REVERSED = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}
 _USUAL = {"lstm": ["sigmoid", "tanh", "tanh"], "gru": ["sigmoid", "tanh"], "rnn_tanh": ["tanh"]}
 _SYMMETRIC_GATES = ("sigmoid", "hard_sigmoid_5", "hard_sigmoid_6")  # 1 − f(a) = f(−a)
@@ -25,16 +29,25 @@ class Invalid(Exception):
     """An exporter wrote a node that ONNX does not define. The message says how."""
 
 
-def layers_of(name: str, node: Any, scope: Scope) -> list[Found]:
-    """The node as a layer, or as two where its directions differ. Its weights must be constant."""
+def read(run: Run, node: Any, scope: Scope, term_of: Callable[[str], Term]) -> None:
+    """Give `run` the node as a layer, or as two where its directions differ. Its weights must be constant."""
+    name = run.name
     inputs, attributes = dict(zip(_INPUTS, node.input, strict=False)), scope.attributes(node)
     arrays = {key: a for key in "WRBP" if (a := scope.take(inputs.get(key, ""))) is not None}
+    is_quantised = node.op_type == "DynamicQuantizeLSTM"
+    for key in "WR" * is_quantised:  # (D, I, G·H), with a scale for each direction or each column
+        scale, zero = (scope.take(inputs[f"{key}_{what}"]) for what in ("scale", "zero"))
+        spread = [np.reshape(a, (len(arrays[key]), 1, -1)) for a in (scale, zero)]
+        arrays[key] = dequantised(arrays[key], *spread).swapaxes(1, 2)
     fields = fields_of(arrays)
     directions = _REVERSED.get(attributes.get("direction", b"forward"), [])
     stated = (CELLS[node.op_type], attributes.get("hidden_size", fields["hidden_size"]), len(directions))
     if stated != (fields["cell"], fields["hidden_size"], len(arrays["R"])):
         raise Damaged(f"node {name!r} has attributes that do not fit its R of shape {arrays['R'].shape}")
-    states, notes, unsupported = _initial_states(inputs, attributes, scope, arrays["R"].shape)
+    states, fed, unsupported = _initial_states(inputs, attributes, scope, arrays["R"].shape)
+    letters = " and ".join(state[0] for state in fed)
+    notes = [f"the graph feeds the node its initial {letters}; pass a state unless that is zero"] * bool(fed)
+    notes += [ROUNDS_INPUTS] * is_quantised
     if scope.branches:
         notes.append(f"the node runs only in {', within '.join(reversed(scope.branches))}")
     if attributes.get("layout"):
@@ -61,7 +74,11 @@ def layers_of(name: str, node: Any, scope: Scope) -> list[Found]:
             notes=tuple(notes),
         )
         sides.append(_side(info, index, arrays, states, bool(attributes.get("input_forget"))))
-    return sides if len(sides) == 1 else join_directions(name, sides[0], sides[1])
+    run.layers = sides if len(sides) == 1 else join_directions(name, sides[0], sides[1])
+    run.x, run.axis, run.directions = term_of(inputs["X"]), int(bool(attributes.get("layout"))), len(sides)
+    run.layouts, run.starts = dict(enumerate(_OUTPUTS[run.axis])), [term_of(inputs[state]) for state in fed]
+    if lengths := inputs.get("sequence_lens"):
+        run.mask = term_of(lengths), Mask("", is_lengths=True)
 
 
 def _activations(
@@ -82,7 +99,7 @@ def _activations(
 def _initial_states(
     inputs: Mapping[str, str], attributes: Mapping[str, Any], scope: Scope, shape: Sequence[int]
 ) -> tuple[dict[str, np.ndarray], list[str], dict[str, str]]:
-    """A constant initial state that is not zero, as (D, H) arrays; then notes, and what is unsupported."""
+    """A constant initial state that is not zero, as (D, H) arrays; those fed; what is unsupported."""
     count, rows, hidden_size = shape
     names = ("h0", "c0") if rows == 4 * hidden_size else ("h0",)
     states, fed, unsupported = {name: np.zeros((count, hidden_size)) for name in names}, [], {}
@@ -94,14 +111,13 @@ def _initial_states(
             _check_width(name, state.shape[2] if state is not None and state.ndim == 3 else 0, hidden_size)
             by_row = _rows_of(state, attributes, count, hidden_size)
         except (NotConstant, ValueError, IndexError):  # the last two: it needed the batch's real size
-            fed += [] if scope.is_zero(source) else [name[0]]
+            fed += [] if scope.is_zero(source) else [name]
             continue
         if (by_row != by_row[0]).any():
             unsupported["learned_state"] = "the node's constant initial state differs from row to row"
         states[name] = by_row[0]
-    note = f"the graph feeds the node its initial {' and '.join(fed)}; pass a state unless that is zero"
     is_learned = not unsupported and any(state.any() for state in states.values())
-    return states if is_learned else {}, [note] * bool(fed), unsupported
+    return states if is_learned else {}, fed, unsupported
 
 
 def _check_width(name: str, width: int, hidden_size: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuprnn.convert._formats.onnx.tensor import dtype_for
+from cuprnn.convert._formats.quantisation import dequantised
 from cuprnn.convert._guards import Damaged, array_from
 
 
@@ -85,8 +86,7 @@ def _dequantise(call: Call) -> np.ndarray:
         return array.reshape([n if index == axis else 1 for index, n in enumerate(call.x.shape)])
 
     scale, zero = call.inputs[1], call.optional(2)
-    steps = call.x.astype(np.int32) - (0 if zero is None else spread(zero))
-    return (steps.astype(np.float32) * spread(scale)).astype(scale.dtype)
+    return dequantised(call.x, spread(scale), 0 if zero is None else spread(zero)).astype(scale.dtype)
 
 
 def _norm(call: Call) -> np.ndarray:
@@ -148,5 +148,7 @@ _SIZES: dict[str, Callable[[Call], int]] = {  # where the result can be larger t
     "Tile": lambda call: call.x.size * math.prod(max(abs(n), 1) for n in call.integers(1)),
     "ConstantOfShape": lambda call: math.prod(call.integers(0)),
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _broadcast_size),
-    **dict.fromkeys(("Identity", "Slice", "Split", "Squeeze", "Unsqueeze", "Shape"), lambda call: 0),  # views
+    **dict.fromkeys(
+        ("Identity", "Slice", "Split", "Squeeze", "Unsqueeze", "Transpose", "Shape"), lambda call: 0
+    ),  # views
 }

@@ -13,7 +13,7 @@ from cuprnn._errors import Unsupported, format_bytes
 from cuprnn._layout import key, learned_key
 from cuprnn.convert._assemble import refuse_unless
 from cuprnn.convert._formats import own
-from cuprnn.convert._formats.onnx.activations import _FUNCTIONS, attributes_for
+from cuprnn.convert._formats.onnx.activations import FUNCTIONS, attributes_for
 from cuprnn.convert._formats.onnx.builder import Builder
 from cuprnn.convert._formats.onnx.scan import scan
 from cuprnn.convert._formats.onnx.steps import Gaps, Steps
@@ -55,7 +55,7 @@ def write(w: Weights | Stack, path: Path, called: Wiring) -> None:
 
 def check_spec(spec: Spec) -> None:
     """Refuse what ONNX's LSTM, GRU and RNN nodes cannot express."""
-    lacking = {name for name in _ACTIVATIONS if getattr(spec, name) not in (None, *_FUNCTIONS)}
+    lacking = {name for name in _ACTIVATIONS if getattr(spec, name) not in (None, *FUNCTIONS)}
     refuse_unless(spec, "ONNX", {*HOLDS, "learned_state"} - lacking)
 
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from cuprnn.convert._assemble import Part, assemble, weights_dtype
 from cuprnn.convert._combine import join_directions
-from cuprnn.convert._formats.graphs.cells import QUANTISED_WEIGHTS
-from cuprnn.convert._formats.graphs.terms import Term
-from cuprnn.convert._formats.graphs.wiring import Run
+from cuprnn.convert._formats.graphs.terms import Run, Term
+from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
 from cuprnn.convert._formats.tflite.model import Operator
 from cuprnn.convert._found import Found, LayerInfo
 from cuprnn.convert._state_dict import spec_of
@@ -24,8 +23,7 @@ OPERATORS = {  # where each direction's weights start among the inputs, and whic
 }
 _ORIGINAL = "; load the model that it was made from"
 QUANTISED = f"it is quantised, and computes in integers{_ORIGINAL}"
-_ACTIVATIONS = {0: "identity", 1: "relu", 4: "tanh"}
-_OTHER_ACTIVATIONS = {2: "RELU_N1_TO_1", 3: "RELU6", 5: "SIGN_BIT"}
+_ACTIVATIONS = {0: "identity", 1: "relu", 2: "hard_tanh", 3: "relu6", 4: "tanh"}
 _LSTM_ARRAYS = 17
 _KEEPS_STATE = "the interpreter carries the state from one call to the next, until its variables are reset"
 
@@ -55,7 +53,11 @@ def read(run: Run, operator: Operator, args: Sequence[Term | None], takes_floats
         for index, start in enumerate(starts)
     ]
     run.layers = sides if len(sides) == 1 else join_directions(run.name, sides[0], sides[1])
-    run.x, run.axis = args[0] if "SEQUENCE" in operator.kind else None, 0 if time_first else 1
+    run.x, run.axis, run.directions = args[0], 0 if time_first else 1, len(sides)
+    if len(sides) == 1 or _option(options, "MergeOutputs"):
+        run.layouts = {0: "T B DH" if time_first else "B T DH"}
+    if args[0] and "SEQUENCE" not in operator.kind:
+        run.x, run.layouts = Term("steps", args[0]), {0: "B H"}
 
 
 def _option(options: Any, name: str) -> Any:
@@ -71,9 +73,7 @@ def _side(
     arrays: list[Any] = [arg and arg.value() for arg in args]
     code = _option(options, "FusedActivationFunction")
     fields: dict[str, Any] = {"reverse": reverse, "activation": _ACTIVATIONS.get(code)}
-    unsupported = (
-        {} if code in _ACTIVATIONS else {"activation": f"it is {_OTHER_ACTIVATIONS.get(code, code)}"}
-    )
+    unsupported = {} if code in _ACTIVATIONS else {"activation": f"it is TensorFlow Lite's number {code}"}
     if len(arrays) == _LSTM_ARRAYS:
         part, fields["cell_clip"] = _lstm_part(arrays), max(_option(options, "CellClip"), 0) or None
         if "weight_hr" in part and (np.any(arrays[16]) or _option(options, "ProjClip") > 0):
@@ -85,9 +85,9 @@ def _side(
     spec = spec_of({f"{kind}_l0": array.shape for kind, array in part.items()}, **fields)
     for constant in constants:
         constant.claim()
-    assumed = QUANTISED_WEIGHTS if any(constant.is_quantised for constant in constants) else {}
+    notes += (ROUNDS_INPUTS,) * any(constant.is_quantised for constant in constants)
     dtype = weights_dtype(*(array.dtype for array in part.values()))
-    info = LayerInfo(name, spec, dtype, assumed=assumed, unsupported=unsupported, notes=notes)
+    info = LayerInfo(name, spec, dtype, unsupported=unsupported, notes=notes)
     return Found(info, lambda: assemble(spec, [part]))
 
 

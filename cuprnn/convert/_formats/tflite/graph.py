@@ -6,19 +6,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from cuprnn.convert._formats.graphs import cells
-from cuprnn.convert._formats.graphs.terms import Term, clamped, literal, pieces, sliced
-from cuprnn.convert._formats.graphs.wiring import Run
+from cuprnn.convert._formats.graphs.terms import (
+    ENDLESS,
+    Run,
+    Term,
+    clamped,
+    literal,
+    pieces,
+    sliced,
+    squeezed,
+)
 from cuprnn.convert._formats.tflite import fused
 from cuprnn.convert._formats.tflite.model import Model, Operator, Tensor
 from cuprnn.convert._guards import check_depth
+from cuprnn.convert._wiring import Other
 
-_UNARY = {"LOGISTIC": "sigmoid", "TANH": "tanh", "RELU": "relu", "LOGICAL_NOT": "not", "RESHAPE": "reshape"}
+_UNARY = {"LOGISTIC": "sigmoid", "TANH": "tanh", "RELU": "relu", "LOGICAL_NOT": "not", "SHAPE": "shape"}
+_UNARY |= dict.fromkeys(
+    ("LEAKY_RELU", "PRELU", "ELU", "GELU", "HARD_SWISH", "ABS", "NEG", "EXP", "LOG"), "each"
+)
 _UNARY |= dict.fromkeys(("TILE", "BROADCAST_TO"), "repeat")
 _BINARY = {"ADD": "add", "SUB": "sub", "MUL": "mul", "DIV": "div", "MINIMUM": "min", "MAXIMUM": "max"}
 _UNCHANGED = ("DEQUANTIZE", "FlexTensorListStack", "FlexTensorListFromTensor")
 _BOUNDS = {"RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
 _FUSED_ACTIVATIONS = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH"}
-_ENDLESS = 2**63
 _VARIABLES = "its weights are variables, not constants; load the Keras model that it was made from"
 
 
@@ -27,17 +38,17 @@ class _Unknown(Exception):
 
 
 class Graph:
-    """`named` has each term that an operator makes outside the loops, in order."""
+    """`terms` has each term that an operator makes, in order. `outputs` are the model's."""
 
     def __init__(self, model: Model) -> None:
-        self.named: dict[Term, str] = {}
-        self.runs: list[Run] = []
+        self.terms: dict[Term, None] = {}
+        self.outputs: list[Term] = []
         self.skipped: dict[str, str] = {}
         self.has_loops = False
         self._model, self._visited = model, set[int]()
         for index, subgraph in enumerate(model.subgraphs):
             if index not in self._visited:
-                self._visit(index, [Term("input") for _ in model.ends(subgraph)[0]], 0)
+                self.outputs += self._visit(index, [Term("input") for _ in model.ends(subgraph)[0]], 0)
 
     def _visit(self, index: int, given: Sequence[Term], depth: int) -> list[Term]:
         """The outputs of a subgraph that is given these inputs."""
@@ -46,16 +57,19 @@ class Graph:
         subgraph = self._model.subgraphs[index]
         tensors, (inputs, outputs) = self._model.tensors(subgraph), self._model.ends(subgraph)
         terms = [Term("constant", detail=t.constant) if t.constant else Term("other") for t in tensors]
+        for term, tensor in zip(terms, tensors, strict=True):
+            term.label = None if term.constant else Other(tensor.name, "the variable")
         for number, term in zip(inputs, given, strict=True):
             terms[number] = term
+            _describe(term, Other(tensors[number].name, "the input"), tensors[number], term.op == "input")
         for operator in self._model.operators(subgraph):
             args = [terms[number] if number >= 0 else None for number in operator.inputs]
             name = tensors[operator.outputs[0]].name if operator.outputs else ""
             made = self._made_by(operator, name or operator.kind.lower(), args, tensors, depth)
             for number, term in zip(operator.outputs, made, strict=False):
                 terms[number] = term
-                if depth == 0:
-                    self.named.setdefault(term, name)
+                _describe(term, Other(name, operator.kind), tensors[number], term not in args)
+                self.terms[term] = None
         return [terms[number] for number in outputs]
 
     def _made_by(
@@ -63,7 +77,6 @@ class Graph:
     ) -> list[Term]:
         if operator.kind in (*fused.OPERATORS, "WHILE"):
             run = Run(name)
-            self.runs.append(run)
             try:
                 if operator.kind == "WHILE":
                     self._loop(run, operator, args, depth)
@@ -71,7 +84,10 @@ class Graph:
                     fused.read(run, operator, args, tensors[operator.inputs[0]].is_float)
             except fused.Refused as error:
                 self.skipped[name] = str(error)
-            return [Term("output", detail=(run, index)) for index in range(len(operator.outputs))]
+            return [
+                Term("output", *filter(None, args), detail=(run, index))
+                for index in range(len(operator.outputs))
+            ]
         # A cast or a product that gives integers rounds, and so is not what its name says.
         is_float = bool(operator.outputs) and tensors[operator.outputs[0]].is_float
         with contextlib.suppress(_Unknown):
@@ -94,6 +110,11 @@ class Graph:
             raise fused.Refused(next((causes[kind] for kind in causes if kind in kinds), cells.UNKNOWN_LOOP))
 
 
+def _describe(term: Term, label: Other, tensor: Tensor, is_new: bool) -> None:
+    if is_new and term.label is None:
+        term.label, term.shape = label, tensor.shape
+
+
 def _integers(term: Term) -> list[int]:
     if not term.constant:
         raise _Unknown
@@ -109,6 +130,12 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
     match kind, args:
         case _, [x, *_] if kind in _UNCHANGED or (kind == "CAST" and is_float):
             return [x]
+        case "RESHAPE", [x, *_]:
+            return [Term("reshape", *filter(None, args))]
+        case "SQUEEZE", [x]:
+            return [squeezed(x, [options.SqueezeDims(at) for at in range(options.SqueezeDimsLength())[:8]])]
+        case ("DYNAMIC_UPDATE_SLICE", [x, step, _]) | ("FlexTensorListSetItem", [x, _, step]):
+            return [Term("update", x, step)]
         case "CAST", [x]:
             return [Term("cast", x)]
         case _, [x, *_] if kind in _UNARY or kind in _BOUNDS:
@@ -130,16 +157,18 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
             return pieces(x, _integers(axis)[0], count, _integers(sizes))
         case "UNPACK", [x]:
             axis = options.Axis() if options else 0
-            return [Term("squeeze", piece, detail=(axis,)) for piece in pieces(x, axis, count)]
-        case "PACK", [x]:
-            return [Term("unsqueeze", x, detail=(options.Axis() if options else 0,))]
+            return [squeezed(piece, [axis]) for piece in pieces(x, axis, count)]
+        case "PACK", _:
+            axis = options.Axis() if options else 0
+            parts = [Term("unsqueeze", x, detail=(axis,)) for x in args]
+            return parts if len(parts) == 1 else [Term("concat", *parts, detail=axis)]
         case "EXPAND_DIMS", [x, axis]:
             return [Term("unsqueeze", x, detail=tuple(_integers(axis)))]
         case "STRIDED_SLICE", [x, starts, stops, strides]:
             return [_strided(x, list(zip(*map(_integers, (starts, stops, strides)), strict=True)), options)]
         case "SLICE", [x, starts, sizes]:
             for axis, (start, size) in enumerate(zip(_integers(starts), _integers(sizes), strict=True)):
-                x = sliced(x, axis, start, _ENDLESS if size < 0 else start + size)
+                x = sliced(x, axis, start, ENDLESS if size < 0 else start + size)
             return [x]
         case "GATHER", [x, index]:
             return [Term("gather", x, index, detail=options.Axis() if options else 0)]
@@ -149,8 +178,8 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
             return [Term("transpose", x, detail=_integers(order))]
         case "REVERSE_V2", [x, axes]:
             return [functools.reduce(lambda term, axis: Term("flip", term, detail=axis), _integers(axes), x)]
-        case "REVERSE_SEQUENCE", [x, _]:
-            return [Term("flip", x, detail=options.SeqDim())]
+        case "REVERSE_SEQUENCE", [_, _]:
+            return [Term("flip", *args, detail=options.SeqDim())]
         case "CONCATENATION", _:
             return [_with_activation(Term("concat", *args, detail=options.Axis() if options else 0), options)]
         case "FILL", [_, value]:
@@ -171,9 +200,9 @@ def _strided(x: Term, cuts: Sequence[tuple[int, ...]], options: Any) -> Term:
         if options.BeginMask() >> axis & 1:
             start = 0 if stride > 0 else -1
         if options.EndMask() >> axis & 1:
-            stop = _ENDLESS if stride > 0 else -_ENDLESS
+            stop = ENDLESS if stride > 0 else -ENDLESS
         x = (
-            sliced(x, axis, start, start + 1 or _ENDLESS)
+            sliced(x, axis, start, start + 1 or ENDLESS)
             if axis in dropped
             else sliced(x, axis, start, stop, stride)
         )

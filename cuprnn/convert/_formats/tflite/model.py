@@ -1,12 +1,13 @@
 """A model's FlatBuffer: its operators, and the tensors that have values."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuprnn.convert._formats.graphs.terms import Constant
+from cuprnn.convert._formats.quantisation import dequantised
 from cuprnn.convert._guards import Budget, Damaged, array_from, check_expansion, check_span, require
 
 _MAX_ITEMS = 1_000_000
@@ -26,6 +27,7 @@ class Tensor(NamedTuple):
     name: str
     is_float: bool
     constant: Constant | None
+    shape: Sequence[int] = ()
 
 
 class Model:
@@ -91,7 +93,8 @@ class Model:
             raise Damaged(f"tensor {name!r} refers to a buffer that is missing")
         data, dtype = self._bytes(self._root.Buffers(number)), _DTYPES.get(tensor.Type(), "")
         if not len(data) or not dtype or tensor.Sparsity():
-            return Tensor(name, "f" in dtype, None)
+            field = "ShapeSignature" if tensor.ShapeSignatureLength() else "Shape"
+            return Tensor(name, "f" in dtype, None, [max(size, 0) for size in self._each(tensor, field)])
         stored = array_from(data, dtype, list(self._each(tensor, "Shape")), f"tensor {name!r}")
         scales = tensor.Quantization()
         is_quantised = "f" not in dtype and scales is not None and scales.ScaleLength() > 0
@@ -109,7 +112,4 @@ class Model:
             return stored.astype("float32") if stored.dtype == "float16" else stored
         shape = [-1 if axis == scales.QuantizedDimension() else 1 for axis in range(stored.ndim)]
         zero = scales.ZeroPointAsNumpy().reshape(shape) if scales.ZeroPointLength() else 0
-        with np.errstate(all="ignore"):
-            return np.asarray(
-                (stored.astype("int64") - zero) * scales.ScaleAsNumpy().reshape(shape), "float32"
-            )
+        return dequantised(stored, scales.ScaleAsNumpy().reshape(shape), zero)

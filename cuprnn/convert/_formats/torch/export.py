@@ -1,16 +1,21 @@
-"""`torch.export` archives: raw storages, and JSON that lays the named tensors over them."""
+"""`torch.export` archives: raw storages, JSON that lays the named tensors over them, and the graph."""
 
+import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from cuprnn._errors import Unsupported
 from cuprnn.convert._formats import named
+from cuprnn.convert._formats.graphs.terms import Term
+from cuprnn.convert._formats.torch.operators import CANNOT_FOLLOW, Operators, with_wiring
 from cuprnn.convert._formats.torch.records import Records
 from cuprnn.convert._formats.torch.storages import Container, Storage
 from cuprnn.convert._found import Contents, Stored, dtype_named
 from cuprnn.convert._guards import Budget
 from cuprnn.convert._source import Archive, Source
+from cuprnn.convert._wiring import Other
 
 _TABLE = re.compile(
     r"(?P<root>[^/]*)/data/(?P<kind>weights|constants)/(?P<model>[^/]+)_(?P=kind)_config\.json"
@@ -40,7 +45,61 @@ def read(source: Source) -> Contents:
     for table in tables:
         for name, array in _tensors(source.zip, table, records):
             arrays[f"{table['model']}.{name}" if has_several else name] = array
-    return named.contents(arrays)
+    operators, outputs = Operators(arrays), list[Term]()
+    for root, model in dict.fromkeys((table["root"], table["model"]) for table in tables):
+        program = json.loads(source.zip.read_metadata(f"{root}/models/{model}.json"))["graph_module"]
+        with contextlib.suppress(*CANNOT_FOLLOW):
+            outputs += _follow(program, operators, arrays, f"{model}." * has_several)
+    calls = [
+        (names[0].rpartition(".")[0], call) for call in operators.calls if (names := operators.names_of(call))
+    ]
+    return with_wiring(named.contents(arrays, {name: call.settings for name, call in calls}), calls, outputs)
+
+
+def _follow(program: Any, operators: Operators, arrays: Mapping[str, Stored], prefix: str) -> list[Term]:
+    """The graph's outputs."""
+    graph, values = program["graph"], dict[str, Any]()
+
+    def value(argument: Any) -> Any:
+        match argument:
+            case list():
+                return list(map(value, argument))
+            case {"as_none": _}:
+                return None
+            case {"name": str() as name} | {"as_name": str() as name}:
+                return values[name] if name in values else Term("other")
+            case dict() if len(argument) == 1:
+                return value(*argument.values())
+        return argument
+
+    def define(argument: Any, term: Any) -> None:
+        for name in _names(argument):
+            values[name] = term
+            if isinstance(term, Term) and not term.shape and name in graph["tensor_values"]:
+                term.shape = [int(size.get("as_int", 0)) for size in graph["tensor_values"][name]["sizes"]]
+
+    for (spec,) in (each.values() for each in program["signature"]["input_specs"]):
+        stored = prefix + next((name for key, name in spec.items() if key.endswith("_name")), "")
+        label = Other("".join(_names(spec.get("arg"))), "the input")
+        define(spec.get("arg"), operators.stored(stored) if stored in arrays else Term("input", label=label))
+    for node in graph["nodes"]:
+        op = node["target"].removeprefix("torch.ops.").split(".")[1]
+        _, module, kind = node["metadata"].get("nn_module_stack", ",,").rpartition(";")[2].split(",", 2)
+        is_leaf = kind.startswith("torch.") and "container" not in kind
+        label = Other(module, kind.rpartition(".")[2] if is_leaf else op)
+        result = operators.apply(op, [value(each["arg"]) for each in node["inputs"]], label)
+        for index, output in enumerate(node["outputs"]):
+            define(output, result[index] if isinstance(result, list) else result)
+    return list(operators.terms_in(value(graph["outputs"])))
+
+
+def _names(argument: Any) -> Iterator[str]:
+    match argument:
+        case {"name": str() as name} | {"as_name": str() as name}:
+            yield name
+        case dict() | list():
+            for part in argument.values() if isinstance(argument, dict) else argument:
+                yield from _names(part)
 
 
 def _tensors(archive: Archive, table: re.Match[str], records: Records) -> Iterator[tuple[str, Stored]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cuprnn._arrays import DType
+from cuprnn.convert._formats.quantisation import dequantised
 from cuprnn.convert._formats.torch.storages import Container, Storage, from_stream, storage_of
 from cuprnn.convert._formats.torch.unpickle import Inert, called
 from cuprnn.convert._found import Stored, dtype_named
@@ -35,6 +36,7 @@ class Records:
 
     def __init__(self, file_size: int, budget: Budget) -> None:
         self._file_size, self._budget, self._made = file_size, budget, 0
+        self.quantised: set[Stored] = set()
 
     def array(self, record: Any, container: Container, name: str, depth: int = 0) -> Stored | None:
         """The array that `record` stands for, if it stands for a dense one of numbers."""
@@ -48,6 +50,9 @@ class Records:
             case "torch", "_rebuild_tensor_v3", (_, _, _, _, _, _, Inert(name=dtype), *flags):
                 known = _newer_dtype(dtype.removeprefix("torch."))
                 return None if known is None else self._tensor(record.args, known, flags, container, name)
+            case "torch", "_rebuild_qtensor", (storage, _, _, _, scheme, *_) if _is_whole_bytes(storage):
+                steps = self._tensor(record.args, None, [], container, name)
+                return self._dequantised(steps, scheme, container, name)
             case "torch", "_rebuild_from_type" | "_rebuild_from_type_v2", (rebuild, _, args, _):
                 return self.array(called(rebuild, args), container, name, depth + 1)
             case "torch", _, args if function in _WRAPPERS:
@@ -79,6 +84,21 @@ class Records:
             return -values if pending.get("neg") else values
 
         return array._replace(read=read)
+
+    def _dequantised(self, steps: Stored, scheme: tuple[Any, ...], container: Container, name: str) -> Stored:
+        """A scale and a zero point for the whole tensor, or for each index of one axis."""
+        _, scale, zero, *axis = scheme
+        shape = [-1 if [at] == axis else 1 for at in range(len(steps.shape))]
+
+        def spread(record: Any) -> np.ndarray:
+            stored = self.array(record, container, name)
+            return np.reshape(stored.read() if stored else float(record), shape)
+
+        array = Stored(
+            steps.shape, np.dtype("float32"), lambda: dequantised(steps.read(), spread(scale), spread(zero))
+        )
+        self.quantised.add(array)
+        return array
 
     def view(
         self, storage: Storage, offset: Any, shape: Any, strides: Any, container: Container, name: str
@@ -119,6 +139,11 @@ class Records:
     def _spend(self, nbytes: int) -> None:
         self._made += nbytes
         check_expansion(self._made, self._file_size, "its tensors")
+
+
+def _is_whole_bytes(storage: Any) -> bool:
+    """The narrowest quantised types pack several values into a byte."""
+    return not re.search(r"\dx\dStorage", storage.args[1].name)
 
 
 def _newer_dtype(name: str) -> DType | None:

@@ -13,6 +13,7 @@ from cuprnn.convert._guards import Budget, check_depth
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _SECOND_NAMES = ("_flat", "_flat_weights", "_all_weights", "_flat_weight_refs")  # of an RNN's parameters
 _CELL_OF_MODE = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "rnn_tanh", "RNN_RELU": "rnn_relu"}
+_PACKED_CELL = ".rnn.CellParamsBase"
 _LETTERS_PER_VALUE = 32
 
 
@@ -28,12 +29,12 @@ class Tree:
         self.models: dict[str, Contents] = {}
         self.arrays: dict[str, Stored] = {}
         self.objects: dict[str, Inert] = {}
-        self._records, self._budget, self._model_in = records, budget, model_in
+        self.records, self._budget, self._model_in = records, budget, model_in
         self._visited: set[int] = set()
 
     def walk(self, value: Any, container: Container, name: str = "", depth: int = 0) -> None:
         check_depth(depth)
-        if array := self._records.array(value, container, name):
+        if array := self.records.array(value, container, name):
             self.arrays[unused(name or "tensor", self.arrays)] = array
         elif id(value) not in self._visited:
             self._visited.add(id(value))
@@ -65,6 +66,14 @@ def children(value: Any) -> Iterable[tuple[str, Any]]:
             return ((as_key(key, index), child) for index, (key, child) in enumerate(pairs))
         case Inert(name=name, args=(inner, *_)) if name.startswith("torch.jit._pickle."):
             return [("", inner)]
+        case Inert(name="torch.ScriptObject", state=(state, str() as kind)):
+            return children(Inert(kind, state=state))
+        case Inert(name=name, state=(weight, bias, *_)) if name.endswith(".LinearPackedParamsBase"):
+            return [("weight", weight), ("bias", bias)]
+        case Inert(name=name, state=(*_, [ih, hh] | Inert(args=([ih, hh], *_)))) if name.endswith(
+            _PACKED_CELL
+        ):
+            return [("_packed_weight_ih", ih), ("_packed_weight_hh", hh)]
         case Inert(name="torch.fx.graph_module.reduce_graph_module", args=(dict() as state, *_)):
             return children(Inert("", state=state))
         case Inert(state={"_parameters": _} as state):
@@ -85,7 +94,8 @@ def pickled_module(module: Inert) -> Module:
         case {"spec": {"cell": str(), "reset_after": bool()} as fields}:  # one of cuprnn.torch
             return Module(fields, batch_first)
         case {"mode": str() as mode} if mode in _CELL_OF_MODE:
-            return Module({"cell": _CELL_OF_MODE[mode]}, batch_first)
+            fields = {key: attributes[key] is True for key in ["bidirectional"] if key in attributes}
+            return Module({"cell": _CELL_OF_MODE[mode], **fields}, batch_first)
         case {"nonlinearity": "tanh" | "relu" as function} if module.name.endswith(".rnn.RNNCell"):
             return Module({"cell": f"rnn_{function}"})
     return Module()
