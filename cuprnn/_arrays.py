@@ -188,6 +188,12 @@ def exact_sum(array: Array, axis: int | tuple[int, ...]) -> Array:
     return array.astype(wide, copy=False).sum(axis, "float64", keepdims=True).astype(wide, copy=False)
 
 
+def refined(rounded: Array, exact: Array) -> Array:
+    """`rounded` in the type of `exact`, whose value stands in wherever it rounds to the same."""
+    wide = rounded.astype(exact.dtype)
+    return namespace(wide).where(exact.astype(rounded.dtype).astype(exact.dtype) == wide, exact, wide)
+
+
 def keep_where(flags: Array, values: Array) -> Array:
     """`values` where `flags` is true, and zeros elsewhere even if they hold NaN."""
     if isinstance(values, np.ndarray):

@@ -60,3 +60,13 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the folder ../shared is absent")
     return SHARED
+
+
+@pytest.fixture
+def auto_takes_cudnn(monkeypatch):
+    import cuprnn
+
+    monkeypatch.setattr(cuprnn.backends.get("fused"), "against_cudnn", lambda task, size: (False, True))
+    cuprnn.clear_cache()
+    yield
+    cuprnn.clear_cache()

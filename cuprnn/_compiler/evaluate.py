@@ -16,7 +16,7 @@ class Evaluator:
         xp: NumPy, CuPy, or a module that has their functions.
         dtype: The type of the arithmetic.
         given: Nodes whose values every call brings. Inputs and draws need not be listed.
-        special: Functions of arrays that replace some element-wise operations, such as "narrow".
+        special: Functions of arrays that replace some element-wise operations.
 
     Attributes:
         leaves: The nodes that a call has to bring.

@@ -14,7 +14,7 @@ from cuprnn._compiler.operations import ELEMENTWISE
 
 # Their gradients pass on g or select it, and multiply it by no value.
 _WITHOUT_SLOPE = (
-    *("add", "subtract", "negative", "maximum", "minimum", "where", "narrow", "to_float32", "to_float64"),
+    *("add", "subtract", "negative", "maximum", "minimum", "where", "to_float32", "to_float64"),
     *("broadcast", "transpose", "concatenate", "sum", "max"),
 )
 

@@ -129,7 +129,7 @@ def apply(op: str, *values: Value) -> Node:
     """An element-wise operation."""
     args = tuple(value if isinstance(value, Node) else constant(value) for value in values)
     shape = _broadcast_shape([arg.shape for arg in args])
-    if op != "narrow" and all(arg.op == "constant" for arg in args):
+    if all(arg.op == "constant" for arg in args):
         with np.errstate(all="ignore"):
             return constant(ELEMENTWISE[op].compute(np, *(np.float64(a.attribute) for a in args)), shape)
     return broadcast(_simplified(op, args) or _node(op, args, shape), shape)

@@ -114,6 +114,4 @@ ELEMENTWISE: dict[str, Operation] = {
     # It only marks a cast, which `precision.check` allows in float64 alone.
     "to_float64": Operation(1, lambda xp, a: a, _unchanged),
     "stop_gradient": Operation(1, lambda xp, a: a),
-    # Rounds to the weights' type, which only a back end knows.
-    "narrow": Operation(1, lambda xp, a: a, _unchanged),
 }

@@ -38,8 +38,7 @@ def with_options(cell: Step, switches: Switches) -> Outputs:
     if switches.recurrent_dropout:
         roots = with_recurrent_dropout(roots, states[0])
 
-    # The first state is carried as it is returned, so that running in pieces equals running whole.
-    old = [graph.apply("narrow", states[0]), *states[1:]]
+    old = list(states)
     if switches.reset:
         for index, state in enumerate(states):
             fresh = step.learned(index, state.width) if switches.learned_state else graph.constant(0)
@@ -76,6 +75,12 @@ def with_recurrent_dropout(roots: list[Node], h: Node) -> list[Node]:
 def takes_recurrent_dropout(cell: Step) -> bool:
     """Whether its first state reaches a GEMM."""
     return with_recurrent_dropout(list(cell.new_states), cell.old_states[0]) != list(cell.new_states)
+
+
+def carries_h(cell: Step) -> bool:
+    """Whether its first state reaches the next one other than through a GEMM, which rounds it anyway."""
+    gemms = {node for node in graph.walk(cell.new_states) if node.op == "matmul"}
+    return cell.old_states[0] in graph.walk(cell.new_states, gemms)
 
 
 def _zoned_out(index: int, old: Node, new: Node, training: bool) -> Node:

@@ -177,7 +177,7 @@ class _Reader:
             case [str(op), place, axis] if op in graph.REDUCTIONS:
                 node = self._earlier(place)
                 return graph.reduce(op, node, _axis(axis, node))
-            case [str(op), *places] if op in ELEMENTWISE.keys() - {"narrow"}:
+            case [str(op), *places] if op in ELEMENTWISE:
                 if len(places) == ELEMENTWISE[op].arity:
                     return graph.apply(op, *map(self._earlier, places))
         raise ValueError(f"{entry!r:.80} is no operation that cuprnn knows")

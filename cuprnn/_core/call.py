@@ -12,7 +12,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core.operator import Inputs, Operator, operator_for
-from cuprnn._core.state import checked_array, checked_state, full_size
+from cuprnn._core.state import checked_array, checked_state, exact_h_of, full_size
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
 from cuprnn.backends.interface import Mode, shared_by_members
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
@@ -45,7 +45,19 @@ class Options(NamedTuple):
 class Call:
     """Checked arguments. Making one does no GPU work; `inputs` may."""
 
-    __slots__ = ("batch", "flags", "operator", "options", "packed", "seed", "shapes", "state", "w", "x")
+    __slots__ = (
+        "batch",
+        "exact_h",
+        "flags",
+        "operator",
+        "options",
+        "packed",
+        "seed",
+        "shapes",
+        "state",
+        "w",
+        "x",
+    )
 
     def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
         check_weights(w)
@@ -58,6 +70,9 @@ class Call:
         self.batch = batch = self._take_padded(x) if self.packed is None else self._take_packed(self.packed)
         self.shapes = _shapes(self.operator, batch.padded_steps, batch.size, self.packed and batch.rows)
         self.state = checked_state(state, "state", w, batch.size)
+        self.exact_h = exact_h_of(state) if self.operator.needs_exact_h else None
+        if self.exact_h is not None and self.exact_h.shape != self.shapes.states[0]:  # the batch shares it
+            self.exact_h = None
         self.flags = [
             None if options.mask is None else self._checked_flags(options.mask, "mask"),
             None if options.reset is None else self._checked_flags(options.reset, "reset"),
@@ -76,6 +91,7 @@ class Call:
             self.seed,
             self.options.first_step,
             shared_by_members(self.x, packed, mask, reset),
+            self.exact_h,
         )
 
     def full_size(self, parts: list[Array | None]) -> list[Array | None]:

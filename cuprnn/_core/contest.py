@@ -7,7 +7,7 @@ import time
 from cuprnn import _arrays, backends
 from cuprnn._errors import Error
 from cuprnn._layout import layout_of
-from cuprnn.backends import disk_cache, stack
+from cuprnn.backends import disk_cache
 from cuprnn.backends.batch import full_batch, size_class
 from cuprnn.backends.cudnn import library
 from cuprnn.backends.fused.runtime import compiler
@@ -55,7 +55,7 @@ def _seconds(name: str, task: Task, size: int) -> float:
     flat = cupy.full(task.members * layout_of(spec).size, 1e-3, "float32").astype(task.dtype)
     x = cupy.ones((_STEPS, size, spec.input_size), task.dtype)
     y = cupy.empty((*members, _STEPS, size, spec.output_size), task.dtype)
-    dtypes = [task.dtype if task.narrow_states else dtype for dtype in stack.state_dtypes(task)]
+    dtypes = [task.dtype, task.dtype if task.narrow_states else task.wide_dtype][: len(task.state_sizes)]
     leading = *members, spec.num_layers * spec.directions, size
     states = [cupy.zeros((*leading, w), dtype) for w, dtype in zip(task.state_sizes, dtypes, strict=True)]
     inputs = Inputs(flat, x, [None] * len(states), batch)

@@ -14,6 +14,9 @@ def forward(task: Task, memory: Memory, inputs: Inputs, outputs: Outputs) -> Non
     learned = _learned(task, memory, inputs.weights)
     for index, (given, final) in enumerate(zip(inputs.states, outputs.states, strict=True)):
         _copy(memory.array(final), learned.get(index) if given is None else memory.array(given))
+    if outputs.exact_h is not None:
+        h, exact = memory.array(outputs.states[0]), inputs.exact_h
+        _copy(memory.array(outputs.exact_h), h if exact is None else _arrays.refined(h, memory.array(exact)))
 
 
 def backward(task: Task, memory: Memory, inputs: Inputs, request: Request) -> None:

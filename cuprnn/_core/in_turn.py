@@ -7,7 +7,7 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Call, Options, random_seed
-from cuprnn._core.state import as_state, checked_state
+from cuprnn._core.state import as_state, checked_state, exact_h_of
 from cuprnn._core.tape import Record, Tape
 from cuprnn._errors import Error
 from cuprnn.backends import noise
@@ -70,10 +70,12 @@ def joined_state(w: Weights | Stack, states: Sequence[Any]) -> Any:
 
 def mapped_state(w: Weights | Stack, state: Any, change: Callable[[int, Array], Array]) -> Any:
     """A whole state with `change(index, array)` for each array. h has the index 0."""
-    states = [
-        as_state(part.spec, [change(index, array) for index, array in enumerate(own) if array is not None])
-        for part, own in zip(parts_in(w), split_state(w, state), strict=True)
-    ]
+    states = []
+    for part, own in zip(parts_in(w), split_state(w, state), strict=True):
+        arrays = [change(index, array) for index, array in enumerate(own) if array is not None]
+        exact_h = exact_h_of(own)  # nothing writes to it
+        is_beside = exact_h is not None and _arrays.device_of(exact_h) == _arrays.device_of(arrays[0])
+        states.append(as_state(part.spec, arrays, exact_h if is_beside else None))
     return joined_state(w, states)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import DType
-from cuprnn._compiler.options import takes_recurrent_dropout
+from cuprnn._compiler.options import carries_h, takes_recurrent_dropout
 from cuprnn._core import choice, empty
 from cuprnn._errors import Unavailable
 from cuprnn.backends.interface import (
@@ -50,6 +50,7 @@ class Operator:
     Attributes:
         state_dtypes: Of the states and their gradients. x, y and theirs are in `dtype`.
         draws: Whether the seed matters.
+        needs_exact_h: Whether small updates of h would be lost between calls without `Inputs.exact_h`.
     """
 
     def __init__(
@@ -81,6 +82,8 @@ class Operator:
         self.spec, self.dtype, self.device, self.mode, self.rates = spec, dtype, device, mode, rates
         self.backend, self.deterministic = backend, deterministic
         self.draws = (mode == "train" and any(rates)) or any(step.draws for step in steps)
+        is_half = dtype.itemsize == 2
+        self.needs_exact_h = is_half and (rates.zoneout > 0 or any(map(carries_h, steps)))
         rounds = check_flag("tf32", tf32) and dtype == "float32"
         self._fields = (
             spec,
@@ -89,7 +92,8 @@ class Operator:
             mode,
             rounds,
             *map(bool, rates),
-            narrow_states and dtype.itemsize == 2,
+            narrow_states and is_half,
+            backend == "cudnn" and is_half,
         )
         self._tasks: dict[tuple[Any, ...], Task] = {}
         plain = self.task(False, False, ())

@@ -11,21 +11,34 @@ from cuprnn.spec import Spec, is_built_in, state_names, state_sizes
 from cuprnn.weights import Weights
 
 
-class State(NamedTuple):
+class _Parts(NamedTuple):
+    h: Array
+    c: Array | None = None
+
+
+class State(_Parts):
     """A built-in cell's state, or its gradient. An own cell's is a named tuple with that cell's names.
+
+    In a half type, the state that a call returns also remembers the digits that h was rounded by. So pass it
+    on as it is: a slow unit then moves in many short calls as it does in a long one.
 
     Attributes:
         h: (L·D, B, H), or P wide with a projection.
         c: (L·D, B, H) for an LSTM, else `None`. float32 when the weights are a half type.
     """
 
-    h: Array
-    c: Array | None = None
 
-
-def as_state(spec: Spec, parts: Sequence[Any]) -> Any:
+def as_state(spec: Spec, parts: Sequence[Any], exact_h: Array | None = None) -> Any:
     """The named tuple that a call returns."""
-    return State(*parts) if is_built_in(spec) else named_tuple("State", state_names(spec), parts)
+    state = State(*parts) if is_built_in(spec) else named_tuple("State", state_names(spec), parts)
+    if exact_h is not None:
+        vars(state)["exact h"] = exact_h
+    return state
+
+
+def exact_h_of(state: Any) -> Array | None:
+    """What `as_state` was given."""
+    return getattr(state, "exact h", None)
 
 
 def named_tuple(title: str, names: Sequence[str], parts: Sequence[Any]) -> Any:
@@ -36,7 +49,7 @@ def named_tuple(title: str, names: Sequence[str], parts: Sequence[Any]) -> Any:
 @functools.cache
 def _named_type(title: str, names: tuple[str, ...]) -> Any:
     made: Any = collections.namedtuple(title, names)  # type: ignore[misc]
-    members = {"__slots__": (), "__reduce__": lambda self: (named_tuple, (title, names, tuple(self)))}
+    members = {"__reduce__": lambda self: (named_tuple, (title, names, tuple(self)), vars(self))}
     return type(title, (made,), members | {"__module__": "cuprnn"})
 
 

@@ -34,7 +34,9 @@ class Stepper:
         wanted = "auto" if backend == "stepper" else backend
         self._operator = operator_for(w.spec, w.dtype, w.device, "infer", 0.0, 0.0, zoneout, tf32, wanted)
         self._memory, self._states, self.time = memory_on(w.device), states, 0
-        self._inputs = Inputs(w.flat, None, states, full_batch(1, states[0].shape[-2]), seed=seed)
+        exact_h = states[0].astype("float32") if self._operator.needs_exact_h else None
+        batch = full_batch(1, states[0].shape[-2])
+        self._inputs = Inputs(w.flat, None, states, batch, seed=seed, exact_h=exact_h)
         shape = self._operator.shapes(1, self._inputs.batch.size).y
         self._y_shape, self._dtype = (*shape[:-3], *shape[-2:]), w.dtype
         self._next_y: tuple[Array, int | None] = None, None
@@ -86,5 +88,7 @@ class Stepper:
         inputs = self._inputs._replace(
             x=x[..., None, :, :], states=states, first_step=time, shared=(x.ndim == 2, True, True)
         )
-        self._operator.forward(self._memory, inputs, Outputs(y[..., None, :, :], self._states))
+        self._operator.forward(
+            self._memory, inputs, Outputs(y[..., None, :, :], self._states, inputs.exact_h)
+        )
         return y

@@ -64,16 +64,17 @@ class Record:
         """y and the final state."""
         call, spec = self.call, self.call.w.spec
         y, states = self.memory.empty(call.shapes.y, call.w.dtype), self._empty_states()
-        self.saved = call.operator.forward(self.memory, self.inputs, Outputs(y, states))
+        exact_h = self.memory.empty(states[0].shape, _arrays.FLOAT32) if call.operator.needs_exact_h else None
+        self.saved = call.operator.forward(self.memory, self.inputs, Outputs(y, states, exact_h))
         if call.operator.mode == "train":
             inputs, seal = self.inputs, HostSeal if call.w.device == "cpu" else GpuSeal
             self.seal = seal((inputs.weights, inputs.x, *inputs.states, inputs.mask, inputs.reset))
             self.stream = self.memory.stream()
         if call.options.output == "all":
-            return call.to_caller(y), as_state(spec, states)
+            return call.to_caller(y), as_state(spec, states, exact_h)
         tops = [states[0][..., index, :, :] for index in range(-spec.directions, 0)]
         self.last = self.memory.xp.concatenate(tops, axis=-1)
-        return stack.merge(self.last, spec.layer_merge(spec.num_layers - 1)), as_state(spec, states)
+        return stack.merge(self.last, spec.layer_merge(spec.num_layers - 1)), as_state(spec, states, exact_h)
 
     def backward(self, request: Request, need_x: bool, need_state: bool) -> tuple[Any, Any]:
         """dx and dstate. `request` comes with dy and dfinal as the caller gave them, and without room."""

@@ -47,6 +47,7 @@ class Task:
     Attributes:
         learned: For each state, whether it starts from the learned one.
         narrow_states: Every state and its gradient is in `dtype`, not only the first.
+        rounds_steps: cuDNN may compute in a half type, although it then rounds the states at every step.
     """
 
     spec: Spec
@@ -58,6 +59,7 @@ class Task:
     recurrent_dropout: bool = False
     zoneout: bool = False
     narrow_states: bool = False
+    rounds_steps: bool = False
     mask: bool = False
     reset: bool = False
     learned: tuple[bool, ...] = ()
@@ -104,6 +106,7 @@ class Inputs(NamedTuple):
         seed: An int, or a buffer of one int64 that is read when the work runs.
         first_step: The time of step 0, for the random numbers.
         shared: Of an ensemble's x, mask and reset: whether it has no axis E.
+        exact_h: In a half type, the first state in float32. It stands in wherever it rounds to that state.
     """
 
     weights: Buffer
@@ -116,6 +119,7 @@ class Inputs(NamedTuple):
     seed: Any = 0
     first_step: int = 0
     shared: tuple[bool, bool, bool] = (True, True, True)
+    exact_h: Buffer | None = None
 
 
 def shared_by_members(x: Buffer, packed: bool, mask: Any, reset: Any) -> tuple[bool, bool, bool]:
@@ -129,10 +133,12 @@ class Outputs(NamedTuple):
     Attributes:
         y: In x's form, with zeros at padding and masked steps.
         states: Each (L·D, B, ·).
+        exact_h: Room for the first of them in float32, before it is rounded. It may be that of `Inputs`.
     """
 
     y: Buffer
     states: Sequence[Buffer]
+    exact_h: Buffer | None = None
 
 
 class Saved(NamedTuple):

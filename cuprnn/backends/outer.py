@@ -1,7 +1,9 @@
 """What comes before a time loop and after its backward, as array code."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
@@ -54,23 +56,16 @@ class Outer:
 
     def _evaluate(self, roots: tuple[Node, ...], given: dict[Node, Array]) -> list[Array]:
         device = self._problem.task.device
-        evaluator = evaluator_of(roots, device, self._dtype, self._problem.task.dtype)
+        evaluator = evaluator_of(roots, device, self._dtype)
         return evaluator(self._leaves | given, self._problem.batch.rows)
 
 
-def evaluator_of(roots: tuple[Node, ...], device: str, dtype: DType, narrow: DType) -> Evaluator:
+def evaluator_of(roots: tuple[Node, ...], device: str, dtype: DType) -> Evaluator:
     # On a GPU an evaluator's constants belong to the stream that made them.
-    return (_host_evaluator if device == "cpu" else _evaluator)(roots, device, dtype, narrow)
+    return _host_evaluator(roots, np, dtype) if device == "cpu" else Evaluator(roots, _arrays.cupy(), dtype)
 
 
-def _evaluator(roots: tuple[Node, ...], device: str, dtype: DType, narrow: DType) -> Evaluator:
-    def rounded(array: Array) -> Any:
-        return array.astype(narrow, copy=False).astype(dtype, copy=False)
-
-    return Evaluator(roots, _arrays.namespace_on(device), dtype, special={"narrow": rounded})
-
-
-_host_evaluator = functools.lru_cache(maxsize=256)(_evaluator)
+_host_evaluator = functools.lru_cache(maxsize=256)(Evaluator)
 
 
 @functools.lru_cache(maxsize=128)

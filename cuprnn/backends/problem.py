@@ -21,7 +21,7 @@ class Problem:
     w: Weights
     batch: Batch
     x: Array  # (N, I); masked rows may hold anything
-    states: list[Array | None]  # each (L·D, B, ·), wide but for the first; None is zeros
+    states: list[Array | None]  # each (L·D, B, ·), wide but perhaps for the first; None is zeros
     mask: Array | None  # (N,) bool: a false row leaves the state as it is
     restart: Array | None  # (D, N) bool: the state is the learned one, or zero, before this row
     key: Any  # for `noise`

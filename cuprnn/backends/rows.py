@@ -82,6 +82,8 @@ class RowBackend:
             y, states, note = self.run_forward(problem)
             member.write_rows(outputs.y, y)
             member.write_states(outputs.states, states)
+            if outputs.exact_h is not None:
+                member.write_states([outputs.exact_h], states[:1])
             notes.append(note)
         if task.mode != "train":
             return Saved(self.name, (), notes)
@@ -129,7 +131,7 @@ class RowBackend:
             elif request.dx is not None:
                 member.write_rows(request.dx, dx)
         if total_dx is not None:
-            member.write_rows(request.dx, total_dx.astype(task.dtype, copy=False), shared=True)
+            member.write_rows(request.dx, total_dx, shared=True)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019 (a back end lives as long as the process)
     def _layout(self, task: Task) -> TapeLayout:
@@ -171,6 +173,8 @@ class _Member:
         task, inputs = self._task, self._inputs
         w, x = self._weights(inputs.weights), self._rows(inputs.x, inputs.shared[0])
         states = self._states(inputs.states)
+        if states[0] is not None and inputs.exact_h is not None:
+            states[0] = _arrays.refined(states[0], *self._states([inputs.exact_h]))
         for index, name in self._learned():
             learned = w[name].astype(task.wide_dtype if index else task.dtype)
             states[index] = learned.repeat(self._batch.size, axis=1)
@@ -220,6 +224,7 @@ class _Member:
         return self._own(buffer).reshape(self._batch.rows, -1) if is_rows else None
 
     def write_rows(self, buffer: Buffer, rows: Array, shared: bool = False) -> None:
+        rows = rows.astype(self._task.dtype, copy=False)
         self._own(buffer, shared)[...] = rows if self._inputs.packed else self._batch.pad(rows)
 
     def write_states(self, buffers: Sequence[Buffer], states: list[Array]) -> None:
@@ -243,10 +248,9 @@ class _Member:
         return array if self._inputs.packed else self._batch.pack(array)
 
     def _states(self, buffers: Sequence[Buffer | None]) -> list[Array | None]:
-        return [
-            None if buffer is None else self._batch.sort(self._own(buffer)).astype(dtype, copy=False)
-            for buffer, dtype in zip(buffers, stack.state_dtypes(self._task), strict=True)
-        ]
+        wide = self._task.wide_dtype
+        found = [None if buffer is None else self._batch.sort(self._own(buffer)) for buffer in buffers]
+        return found[:1] + [None if state is None else state.astype(wide, copy=False) for state in found[1:]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cuprnn import _arrays
-from cuprnn._arrays import Array, DType
+from cuprnn._arrays import Array
 from cuprnn.backends import noise
 from cuprnn.backends.interface import Task
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
@@ -56,16 +56,11 @@ def backward(
     return Gradients(dy, dstates)
 
 
-def state_dtypes(task: Task) -> list[DType]:
-    return [task.dtype, *[task.wide_dtype] * (len(task.state_sizes) - 1)]
-
-
 def empty_states(problem: Problem) -> list[Array]:
     """Uninitialised, for the whole stack."""
     task, xp = problem.task, _arrays.namespace(problem.x)
     leading = task.spec.num_layers * task.spec.directions, problem.batch.size
-    kinds = zip(task.state_sizes, state_dtypes(task), strict=True)
-    return [xp.empty((*leading, width), dtype) for width, dtype in kinds]
+    return [xp.empty((*leading, width), task.wide_dtype) for width in task.state_sizes]
 
 
 def merge(both: Array, how: str) -> Array:

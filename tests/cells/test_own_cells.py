@@ -226,7 +226,6 @@ def test_random_steps_draw_on_every_operation():
     steps = [step_of(cuprnn.Spec(RandomCell(seed, 150, jumps=True), 5, 6), 0) for seed in range(10)]
     used = {node.op for step in steps for node in graph.walk(step.new_states)}
     assert used >= {*ELEMENTWISE, *graph.REDUCTIONS} - {
-        "narrow",
         "stop_gradient",
         "exact_divide",
         "to_float32",

@@ -13,7 +13,7 @@ from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn.backends.cpu.native import functions
 
 UNNAMED = ("exact_divide", "to_float32", "to_float64")  # NumPy has no such functions
-NAMES = [name for name in ELEMENTWISE if name not in ("where", "stop_gradient", "narrow", *UNNAMED)]
+NAMES = [name for name in ELEMENTWISE if name not in ("where", "stop_gradient", *UNNAMED)]
 EXPONENTS = (5, -7, 1.5, 2.25)
 MOST_ULPS = 4
 
@@ -105,7 +105,7 @@ class Adding(cuprnn.Cell):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_a_half_state_is_rounded_between_steps_as_numpy_rounds(dtype):
+def test_a_half_state_is_rounded_only_on_its_way_out(dtype):
     w = cuprnn.init(Adding(), 64, 64, dtype=dtype)
     w["a_l0"] = 1
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
@@ -113,9 +113,8 @@ def test_a_half_state_is_rounded_between_steps_as_numpy_rounds(dtype):
         first = np.resize(every[~(abs(every.astype("float32")) < 1e-30)], (1024, 64))
         parts = np.random.default_rng(0).choice([2.0**-8, 2.0**-11, 0.3, -0.7], first.shape)
         x = np.stack([first, (first.astype("float32") * parts).astype(dtype), -first])
-    actual, expected = (
-        cuprnn.infer(w, x, backend=name)[0].astype("float32") for name in ("cpu", "reference")
-    )
+        expected = x.astype("float32").cumsum(axis=0).astype(dtype).astype("float32")
+    actual = cuprnn.infer(w, x, backend="cpu")[0].astype("float32")
     assert np.array_equal(actual, expected, equal_nan=True)
 
 

@@ -11,7 +11,21 @@ from cuprnn.backends.cudnn.descriptors import Algorithm
 from cuprnn.backends.cudnn.part import part_of
 from cuprnn.backends.cudnn.plan import Plan
 from tests import support
-from tests.support import CELLS, CUDNN, assert_same_bits, check, dtype_of, named, random_case, run
+from tests.support import (
+    CELLS,
+    CPU,
+    CUDNN,
+    assert_close,
+    assert_results_close,
+    assert_same_bits,
+    check,
+    dtype_of,
+    named,
+    random_case,
+    run,
+    train,
+    widened,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -226,3 +240,32 @@ def test_each_thread_has_a_handle_that_a_later_thread_reuses():
         thread.start()
         thread.join()
     assert handles[0] == handles[1] != own
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"num_layers": 2, "bidirectional": True, "merge": "mul", "dropout": 0.3, "lengths": [3, 7, 0, 1, 5]},
+        {"ensemble": 2, "learned_state": True, "proj_size": 8, "output": "last"},
+    ],
+    ids=["plain", "layer by layer", "ensemble"],
+)
+def test_under_auto_the_half_types_are_right_in_tf32(settings, precision, auto_takes_cudnn):
+    case = random_case(precision=precision, **settings)
+    moved = case.to(CUDNN).but(backend="auto")
+    y, state, tape = cuprnn.forward(moved.w, moved.x, moved.state, **moved.options)
+    assert tape.backend == "cudnn" and y.dtype == state.h.dtype == case.w.dtype
+    results = named(y, state, *cuprnn.backward(tape, moved.dy, moved.dstate))
+    assert_results_close(results, run(widened(case), CPU), case)
+
+
+def test_under_auto_a_float32_into_takes_what_float16_cannot_hold(auto_takes_cudnn):
+    case = random_case(precision="float16", steps=50, size=64)
+    case.dy[...] = 2000
+    moved, into = case.to(CUDNN), cuprnn.Weights.zeros(case.w.spec, device="cuda")
+    cuprnn.backward(cuprnn.forward(moved.w, moved.x, moved.state)[2], moved.dy, moved.dstate, into=into)
+    expected = train(widened(case).to(CPU))[2].flat
+    assert abs(expected).max() > 65_504
+    assert_close(into.flat, expected, "float16")

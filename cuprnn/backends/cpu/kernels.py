@@ -58,7 +58,7 @@ def loop_of(task: Task, layer: int) -> Loop:
 
 
 def form_of(task: Task) -> Form:
-    return Form(task.wide_dtype.itemsize, task.dtype.name, task.spec.directions)
+    return Form(task.wide_dtype.itemsize, task.spec.directions)
 
 
 def cost_of(program: Program) -> Cost:

@@ -276,7 +276,7 @@ class Launch:
         return found
 
     def _derive(self, problem: Problem, bases: Bases) -> None:
-        evaluator = evaluator_of(tuple(self._derived), "cpu", self._task.wide_dtype, self._task.dtype)
+        evaluator = evaluator_of(tuple(self._derived), "cpu", self._task.wide_dtype)
         for direction in range(self._task.spec.directions):
             views = parameter_views(problem.w, evaluator.leaves, self._layer, direction)
             for node, value in zip(self._derived, evaluator(views), strict=True):

@@ -25,8 +25,8 @@ def forward(problem: Problem, layer: int, x: np.ndarray, final: list[np.ndarray]
         tape["x", layer][...] = x  # no copy, if the layer below wrote it there
     room = problem.y if layer == task.spec.num_layers - 1 else tape.get(("x", layer + 1))
     x, y = np.ascontiguousarray(x, dtype), _in_or_new(room, (rows, len(directions) * width), dtype)
-    states, shown = _States(problem, layer, problem.states, final), []
-    bases: Bases = {"x": x, "y": y, **states.bases}
+    bases: Bases = {"x": x, "y": y, **_started(problem, layer, problem.states, final)}
+    shown = []
     for direction in directions:
         if tape:
             bases["tape", direction] = tape["loop", layer, direction]
@@ -40,7 +40,6 @@ def forward(problem: Problem, layer: int, x: np.ndarray, final: list[np.ndarray]
 
     launch = launch_of(kernel, task, layer, problem.batch, runtime.allowed_threads(), False, False)
     launch.run_through(bases | launch.bases_of(problem))
-    states.finish()
     return y.astype(task.dtype, copy=False), shown
 
 
@@ -58,12 +57,9 @@ def backward(
     assert isinstance(program, Backward)
     x = np.ascontiguousarray(problem.tape.get(("x", layer), problem.x), dtype)
     dy = np.zeros((rows, len(directions) * task.state_sizes[0]), dtype) if dy is None else dy
-    dw, dstates = (
-        None if cotangents.dw is None else cotangents.dw.flat,
-        _States(problem, layer, cotangents.dstates, dinitial),
-    )
+    dw = None if cotangents.dw is None else cotangents.dw.flat
     bases: Bases = {"x": x, "dy": np.ascontiguousarray(dy, dtype), "dw": dw, "needs_dw": dw is not None}
-    bases |= dstates.bases
+    bases |= _started(problem, layer, cotangents.dstates, dinitial)
     for direction in directions:
         bases["tape", direction], bases["dx", direction] = problem.tape["loop", layer, direction], 0
         if program.uses_blas:
@@ -94,7 +90,6 @@ def backward(
                 bases["dx", direction] = outer.backward(found, cotangents, needs_x)
             elif dw is not None:
                 sums.store(problem, layer, direction, cotangents)
-    dstates.finish()
     if not needs_x:
         return None
     add = np.add if program.uses_blas else np.ndarray.__iadd__
@@ -123,22 +118,10 @@ def _in_or_new(room: np.ndarray | None, shape: tuple[int, ...], dtype: Any) -> n
     return room if fits else np.empty(shape, dtype)  # type: ignore[return-value]
 
 
-class _States:
+def _started(problem: Problem, layer: int, first: list[Any], last: list[np.ndarray]) -> Bases:
     """A layer's states or their gradients, which a kernel moves on in place from `first` to `last`."""
-
-    def __init__(self, problem: Problem, layer: int, first: list[Any], last: list[np.ndarray]) -> None:
-        directions = problem.task.spec.directions
-        own = slice(layer * directions, (layer + 1) * directions)
-        self.bases: Bases = {}
-        self._narrow = []
-        for index, (start, end) in enumerate(zip(first, last, strict=True)):
-            wide = end[own]
-            if wide.itemsize == 2:
-                wide = np.empty(wide.shape, np.float32)
-                self._narrow.append((end[own], wide))
-            wide[...] = 0 if start is None else start[own]
-            self.bases["state", index] = wide
-
-    def finish(self) -> None:
-        for narrow, wide in self._narrow:
-            narrow[...] = wide
+    directions = problem.task.spec.directions
+    own = slice(layer * directions, (layer + 1) * directions)
+    for start, end in zip(first, last, strict=True):
+        end[own] = 0 if start is None else start[own]
+    return {("state", index): end[own] for index, end in enumerate(last)}

@@ -23,7 +23,6 @@ class Form(NamedTuple):
     """What a kernel depends on beside its loop."""
 
     itemsize: int  # of the arithmetic
-    narrow: str  # the name of the weights' type
     directions: int
 
     @property
@@ -100,10 +99,7 @@ class Program:
         return {v for v in values if v.op == "input" and uses[v] == 1 and v.width % self.form.lanes == 0}
 
     def _schedule(self, outputs: list[tuple[Node, Place]]) -> list[Operation]:
-        rule = _without_narrowing if self.form.narrow in ("float32", "float64") else lambda node: node
-        roots = graph.rewrite([node for node, _ in outputs], rule=rule)
-        outputs = [(root, place) for root, (_, place) in zip(roots, outputs, strict=True)]
-        self._read.update(graph.walk(roots))
+        self._read.update(graph.walk([node for node, _ in outputs]))
         operations = schedule(outputs, self._inputs, self.step, self.form.lanes)
         for matrix in (each.matrix for each in operations if isinstance(each, Gemm)):
             self.matrices[matrix] = graph.rewrite([matrix], self.loop.matrices)[0]
@@ -246,7 +242,3 @@ def _flags(leaf: Node) -> Place:
 
 def _first_column(value: Node) -> int:
     return value.attribute[1] if value.op == "slice" else 0
-
-
-def _without_narrowing(node: Node) -> Node:
-    return node.args[0] if node.op == "narrow" else node

@@ -27,6 +27,7 @@ class Stepper:
         self._work: list[Callable[[], Any]] = []
         self._clocks: list[memoryview] = []
         self._held: list[Any] = []
+        self._is_h_exact = inputs.exact_h is not None
         w = Weights(spec, inputs.weights.astype(task.wide_dtype, copy=False))
         for member in range(task.members):
             own, key = w.member(member) if spec.ensemble else w, noise.member_key(inputs.seed, member)
@@ -52,10 +53,14 @@ class Stepper:
     def _add_layer(self, problem: Problem, layer: int, given: Bases) -> None:
         kernel, dtype = kernels.forward(problem.task, layer), problem.task.wide_dtype
         bases = {
-            name: each if each.dtype == dtype else np.empty(each.shape, dtype) for name, each in given.items()
+            name: each if each.dtype == dtype else np.zeros(each.shape, dtype) for name, each in given.items()
         }
         narrow = [name for name in given if given[name] is not bases[name]]
-        self._work += [_copier(bases[name], given[name]) for name in narrow if name != "y"]
+        self._work += [
+            (_refiner if name == ("state", 0) and self._is_h_exact else _copier)(bases[name], given[name])
+            for name in narrow
+            if name != "y"
+        ]
 
         launch = Launch(kernel, problem.task, layer, problem.batch, runtime.allowed_threads(), False, True)
         memory, count = Scratch(launch.nbytes), launch.division.threads
@@ -81,3 +86,10 @@ class Stepper:
 def _copier(target: np.ndarray, source: np.ndarray) -> Callable[[], None]:
     """An overflow shows only in the results."""
     return np.errstate(all="ignore")(functools.partial(target.__setitem__, ..., source))
+
+
+def _refiner(exact: np.ndarray, rounded: np.ndarray) -> Callable[[], None]:
+    """`_copier` only where someone has written to the rounded values."""
+    return np.errstate(all="ignore")(
+        lambda: np.copyto(exact, rounded, "unsafe", exact.astype(rounded.dtype) != rounded)
+    )

@@ -9,7 +9,7 @@ from cuprnn._compiler.operations import COMPARISONS
 
 _CHEAP = (
     *("add", "subtract", "multiply", "negative", "abs", "sign", "maximum", "minimum", "where", *COMPARISONS),
-    *("narrow", "stop_gradient", "slice", "concatenate", "broadcast", "constant", *graph.DRAWS),
+    *("stop_gradient", "slice", "concatenate", "broadcast", "constant", *graph.DRAWS),
 )
 
 

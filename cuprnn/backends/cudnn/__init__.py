@@ -5,6 +5,7 @@ algorithm; `call` mends what one call gets wrong; `pieces` cuts time; a `part` a
 stack is one part where cuDNN can run it so, and otherwise it goes layer by layer.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -40,15 +41,20 @@ class Cudnn(RowBackend):
             return "cuDNN has no reset within a sequence"
         if task.recurrent_dropout or task.zoneout:
             return f"cuDNN has no {'zoneout' if task.zoneout else 'recurrent_dropout'}"
-        reason, most_sequences = _limits(task.spec, task.dtype, task.device)
+        reason, most_sequences = _limits(task.spec, _computed(task).dtype, task.device)
         if reason is None and size > most_sequences:
             return f"cuDNN's 32-bit sizes allow at most {most_sequences:,} sequences of this width in a batch"
         return reason
 
     def describe(self, task: Task, batch: Batch) -> str:
-        return "cuDNN's RNN API" + ", one member after the other" * (task.members > 1)
+        return (
+            "cuDNN's RNN API"
+            + " in TF32" * (_computed(task) is not task)
+            + ", one member after the other" * (task.members > 1)
+        )
 
     def working_bytes(self, task: Task, batch: Batch) -> int:
+        task = _computed(task)
         whole, train, layers = _whole(task, batch), task.mode == "train", range(task.spec.num_layers)
         kept = passing = 0
         for part in [whole] if whole else [part for layer in layers for part in _parts(task, batch, layer)]:
@@ -60,6 +66,7 @@ class Cudnn(RowBackend):
         return int(kept * (task.members if train else 1) + passing)
 
     def run_forward(self, problem: Problem) -> Results:
+        problem = _widened(problem)
         whole = _whole(problem.task, problem.batch)
         if whole is None:
             return stack.forward(problem, _layer_forward)
@@ -67,6 +74,9 @@ class Cudnn(RowBackend):
         return Results(y, _as_list(end), saved)
 
     def run_backward(self, problem: Problem, saved: Any, cotangents: Cotangents) -> Gradients:
+        problem = _widened(problem)
+        if cotangents.dy is not None:
+            cotangents.dy = cotangents.dy.astype(problem.task.dtype, copy=False)
         # Only cuDNN knows the size of its reserve space, so a tape of a fixed size has no room for it.
         if saved is None:
             saved, cotangents.retain = self.run_forward(problem).saved, False
@@ -88,6 +98,25 @@ class Cudnn(RowBackend):
 
 
 BACKEND = Cudnn()
+
+
+def _computed(task: Task) -> Task:
+    """In a half type cuDNN rounds the states at every step, which stops slow units, and dw too."""
+    return task if task.dtype.itemsize > 2 or task.rounds_steps else _in_tf32(task)
+
+
+@functools.lru_cache(maxsize=256)
+def _in_tf32(task: Task) -> Task:
+    return dataclasses.replace(task, dtype=task.wide_dtype, tf32=True, narrow_states=False)
+
+
+def _widened(problem: Problem) -> Problem:
+    task = _computed(problem.task)
+    if task is problem.task:
+        return problem
+    w, x = problem.w._like(problem.w.flat.astype(task.dtype)), problem.x.astype(task.dtype)
+    states = [None if state is None else state.astype(task.dtype, copy=False) for state in problem.states]
+    return dataclasses.replace(problem, task=task, w=w, x=x, states=states)
 
 
 def _caches() -> list[Any]:

@@ -107,14 +107,18 @@ class Fused:
         self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, outputs: Outputs, tape: Buffer | None
     ) -> Saved:
         program, address = program_of(task), memory.address
-        weights, x, states, batch, packed, mask, reset, _, _, shared = inputs
+        weights, x, states, batch, packed, mask, reset, _, _, shared, exact_h = inputs
         y, final = address(outputs.y), list(map(address, outputs.states))
+        exact = (
+            0 if exact_h is None else address(exact_h),
+            0 if outputs.exact_h is None else address(outputs.exact_h),
+        )
         if (
             batch.padded_steps == 1
             and batch.dense
             and (kernel := step_kernel_of(program)).serves_call(batch.size)
         ):
-            kernel.call(rates, memory, inputs, y, final)
+            kernel.call(rates, memory, inputs, y, final, exact)
             return _NOTHING_SAVED
         weights, x, is_rows = address(weights), address(x), packed or batch.dense
         span = program.may_overlap and batch.dense and program.span(False, task.mask, batch.size, batch.steps)
@@ -131,20 +135,8 @@ class Fused:
             tape = memory.allocate(recording.tape_bytes(batch))
         flags = 0 if mask is None else address(mask), 0 if reset is None else address(reset)
         first = [0 if state is None else address(state) for state in states]
-        given = [
-            0 if tape is None else address(tape),
-            weights,
-            x,
-            y,
-            0,
-            0,
-            *flags,
-            0,
-            0,
-            *_UNSCALED,
-            *first,
-            *final,
-        ]
+        kept = 0 if tape is None else address(tape)
+        given = [kept, weights, x, y, 0, 0, *exact, *flags, 0, 0, *_UNSCALED, *first, *final]
         recording.run(rates, memory, inputs, given)
         if task.mode == "trace":
             return Saved("fused", (), memory.call(_traced, recording, memory, tape, batch))
@@ -182,8 +174,7 @@ class Fused:
             memory.call(_truncated_flags, recording, memory, buffers[0], batch, truncate) if truncates else ()
         )
         given += [
-            0,
-            0,
+            *(0, 0, 0, 0),
             *(map(address, window) if window else (0, 0)),
             *(_UNSCALED if scale == 1 else scale_words(scale)),
         ]

@@ -23,7 +23,10 @@ from cuprnn.backends.interface import Inputs, Memory, Rates
 _SIZES = ("wave", "rows", "steps", "padded_steps", "capacity", "size", "positions")
 _NOISE = ("seed_address", "seed", "first_step", *(f"rate_{number}" for number in range(6)))
 # What a front end hands over, before the addresses of the first and the last states.
-GIVEN = ("tape", "weights", "x", "y", "dx", "dw", "mask", "reset", "flags", "whole", "scale_32", "scale_64")
+GIVEN = (
+    *("tape", "weights", "x", "y", "dx", "dw", "exact_first", "exact_last"),
+    *("mask", "reset", "flags", "whole", "scale_32", "scale_64"),
+)
 _LEAST_WORKSPACE, _MOST_WORKSPACE = 1 << 18, {False: 4 << 20, True: 32 << 20}  # for GEMMs; more if backward
 _NO_NOISE = (0,) * len(_NOISE)
 
@@ -245,7 +248,7 @@ class Recording:
             last,
             task.spec.num_layers * task.spec.directions,
             task.narrow_states,
-            bases["whole"],
+            *(bases[name] for name in ("whole", "exact_first", "exact_last")),
         )
         return frame
 

@@ -83,9 +83,13 @@ class StepKernel:
             return "it is for small batches and layers"
         return self.obstacle
 
-    def call(self, rates: Rates, memory: Memory, inputs: Inputs, y: int, final: list[int]) -> None:
+    def call(
+        self, rates: Rates, memory: Memory, inputs: Inputs, y: int, final: list[int], exact: tuple[int, int]
+    ) -> None:
         self._program.gpu.enter()
         args, stream = self._arguments(rates, memory, inputs, final), memory.stream()
+        if any(exact):
+            args.states.exact_first, args.states.exact_last = exact
         args.x, args.y, size = memory.address(inputs.x), y, inputs.batch.size
         if self._reads(size) <= _MOST_CALL_READS:
             kernel, blocks = self._plain_kernel, self._blocks(size)
@@ -103,6 +107,8 @@ class StepKernel:
         memory = memory_on(self._task.device)
         gpu.enter()
         args = self._arguments(rates, memory, inputs, list(map(memory.address, inputs.states)))
+        if inputs.exact_h is not None:
+            args.states.exact_first = args.states.exact_last = memory.address(inputs.exact_h)
         spare = padded(layers * size * self._task.state_sizes[0] * self._task.dtype.itemsize, 256)
         own = memory.allocate(256 + spare + 2 * size * self._operand_bytes)
         memory.array(own).fill(0)

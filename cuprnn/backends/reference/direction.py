@@ -75,7 +75,7 @@ class Direction:
     ) -> Callable[[slice, dict[Node, Array]], list[Array]]:
         """`(rows, carried) -> roots` for one step. `given` has a row for each of the batch's."""
         problem, loop = self._problem, self._loop
-        evaluator = evaluator_of(tuple(roots), problem.task.device, self._dtype, problem.task.dtype)
+        evaluator = evaluator_of(tuple(roots), problem.task.device, self._dtype)
         by_row = given | self._outer.values(loop.feeds)
         for leaf in evaluator.leaves:
             if leaf.op in graph.DRAWS:

@@ -90,7 +90,7 @@ def scanned(workload: Workload, mode: str) -> Iterator[Runner]:
     if workload.shape.layers > 1:
         raise Unsupported("the scan is written for one layer")
     jnp, loop = jax.numpy, loop_of(step_of(workload.w.spec, 0), Switches())
-    special = {"narrow": lambda a: a, "stop_gradient": jax.lax.stop_gradient, "sigmoid": jax.nn.sigmoid}
+    special = {"stop_gradient": jax.lax.stop_gradient, "sigmoid": jax.nn.sigmoid}
     hoisted = loop.feeds | loop.vectors | loop.matrices
     outside = Evaluator(hoisted.values(), jnp, workload.dtype, special=special)
     inside = Evaluator([loop.shown[0], *loop.new_states], jnp, workload.dtype, special=special)

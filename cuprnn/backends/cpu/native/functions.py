@@ -120,19 +120,6 @@ def floor(x: Value) -> Value:
     return (nearest > x).choose(nearest - 1, nearest)
 
 
-def to_bfloat16(x: Value) -> Value:
-    """A float32 rounded to that type."""
-    bits = x.bits
-    return x.equals(x).choose((bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).cast("bitcast", x.type), x)
-
-
-def to_float16(x: Value) -> Value:
-    size = abs(x)
-    shifter = (size.at_least(2.0**-14).at_most(2.0**16).bits & 0x7F800000).cast("bitcast", x.type) * 2.0**13
-    rounded = size + shifter - shifter
-    return (rounded > 65504).choose(math.inf, rounded).intrinsic("copysign", x)
-
-
 def arctan(x: Value) -> Value:
     size = abs(x)
     is_far, is_near = size > math.tan(3 * math.pi / 8), size < math.tan(math.pi / 8)
@@ -258,8 +245,6 @@ VECTORISED: dict[str, Callable[..., Value]] = {
     "ceil": lambda x: -floor(-x),
     "trunc": lambda x: floor(abs(x)).intrinsic("copysign", x),
 }
-
-ROUNDINGS = {"float16": to_float16, "bfloat16": to_bfloat16}
 
 
 def folded(vectors: list[Value], op: str) -> Value:

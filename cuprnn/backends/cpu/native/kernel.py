@@ -31,7 +31,7 @@ class Writer:
         self._f = module.function("run_share", POINTER)
         # With two registers at a time, one's latency hides the other's.
         vector = ir.real(self._itemsize).times(2 * target.vector_bytes // self._itemsize)
-        self._frame = Frame(self._f, self._slot, vector, program.form.narrow)
+        self._frame = Frame(self._f, self._slot, vector)
         self._gemm_arguments = self._f.local(8 * len(GemmArguments._fields))
         self._pack_arguments = self._f.local(8 * len(PackArguments._fields))
         self._run(program.prologue, Span(0, self._f.value(0), 1, 0, 0))

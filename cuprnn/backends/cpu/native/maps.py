@@ -29,7 +29,6 @@ class Frame(NamedTuple):
     function: Function
     argument: Callable[[Hashable, Type], Value]
     vector: Type  # what one round of a loop takes
-    narrow: str
 
     def stride(self, buffer: Buffer) -> int:
         return 0 if buffer.rows == "one" else buffer.width * (1 if buffer.is_bool else self.vector.itemsize)
@@ -126,8 +125,6 @@ class _Row:
             return self._number(functions.COMPARISONS[node.op](*args), kind)
         if node.op == "where":
             return (self._conditions.get(args[0]) or args[0].differs(0)).choose(args[1], args[2])
-        if node.op == "narrow":
-            return functions.ROUNDINGS[self._frame.narrow](args[0])
         if name := functions.IN_C_LIBRARY.get(node.op):
             return functions.with_c_library(node.op, self._frame.argument(("function", name), POINTER), *args)
         return args[0] if node.op == "broadcast" else functions.VECTORISED[node.op](*args)

@@ -58,7 +58,7 @@ class CellCode:
         sent, h = self.phases.operands[0] if self.phases.operands else [], self.blocks.states[0]
         if len(sent) != 1 or sent[0] is None or h.width != self.blocks.loop.states[0].width:
             return False
-        return sent[0][0].op == "narrow" and sent[0][0].args == (h,)
+        return sent[0][0] is h
 
     def _forward_visit(self) -> list[str]:
         blocks = self.blocks
@@ -82,7 +82,7 @@ class CellCode:
         end.lines += ["begin_step();", f"if (!{_BEFORE}.exists()) return;"]
         end.compute(later, later)
         for piece, (start, stop) in zip(blocks.shown[0], blocks.shown_spans[0], strict=True):
-            end.lines.append(f"io.template show<{start}, {stop - start}>({end.stored(piece)});")
+            end.lines.append(f"io.template show<{start}, {stop - start}>({end.names[piece]});")
         if blocks.loop.switches.taps:
             end.lines += [f"io.trace({i}, {end.names[piece]});" for i, piece in enumerate(shown)]
         for piece, slot in blocks.saved.items():
@@ -98,7 +98,7 @@ class CellCode:
                 )
                 end.lines.append(f"io.{how}({slot.number}, {end.names[piece]});")
         for piece, number in blocks.operand_slots.items():
-            end.lines.append(f"io.save_operand({number}, {end.stored(piece)});")
+            end.lines.append(f"io.save_operand({number}, {end.names[piece]});")
         return [
             "const auto begin_step = [&] {",
             *(f"  {line}" for line in ["if (!io.begins_step()) return;", *begin.lines]),

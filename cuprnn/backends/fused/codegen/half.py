@@ -45,16 +45,10 @@ class Half:
         return (
             "{"
             + ", ".join(
-                "0" if b is None else f"io.template real_part<{b[1]}>({self.stored(b[0])})" for b in blocks
+                "0" if b is None else f"io.template real_part<{b[1]}>({self.names[b[0]]})" for b in blocks
             )
             + "}"
         )
-
-    def stored(self, piece: Piece) -> str:
-        """Its value where it is about to be rounded to the weights' type anyway."""
-        if piece.op == "narrow" and piece.args[0] in self.names:
-            return self.names[piece.args[0]]
-        return self.names[piece]
 
     def _args(self, piece: Piece) -> tuple[Piece, ...]:
         is_received = self._is_sent and piece in self._code.phases.places and self._is_awaited(piece)

@@ -80,10 +80,4 @@ INLINE Scalar sigmoid(Scalar a) {
 // Unlike a product with the condition, this keeps NaN out.
 INLINE Scalar where(Scalar condition, Scalar yes, Scalar no) { return condition != 0 ? yes : no; }
 
-INLINE Scalar narrow(Scalar a) {
-  Real stored;
-  assign(stored, a);
-  return widen(stored);
-}
-
 }  // namespace op

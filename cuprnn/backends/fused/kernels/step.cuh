@@ -88,7 +88,8 @@ template <bool IS_FIRST> struct StepIo {
       carried[block] = for_units([&](int u) {
         if (!is_real(u, own.width)) return 0.0f;
         if (own.state) return args.states.read(own.state, at(layer, own.state_width) + own.start + unit + u);
-        return old_h() ? widen(old_h()[own.start + unit + u]) : 0.0f;
+        const int column = own.start + unit + u;
+        return old_h() ? args.states.refined(widen(old_h()[column]), at(layer) + column) : 0.0f;
       });
     }
     Cell::visit(io, carried);
@@ -102,6 +103,7 @@ template <bool IS_FIRST> struct StepIo {
         const int column = own.start + unit + u;
         if (own.state) args.states.write(own.state, at(layer, own.state_width) + column, carried[block][u]);
         else assign(new_h(layer)[column], carried[block][u]);
+        if (!own.state) args.states.write_exact(at(layer) + column, carried[block][u]);
         if (!own.state && layer == args.layers - 1) assign(args.y[at(0) + column], carried[block][u]);
       }
     }

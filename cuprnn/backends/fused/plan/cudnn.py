@@ -64,15 +64,18 @@ def _step_times(
     workload = plan.product.workload if isinstance(plan, TiledPlan) else plan.tiling.workload
     matrix = workload.matrix_blocks * workload.hidden**2
     operations, matrix_time = 2 * sequences * matrix, matrix * workload.itemsize / rates.dram
-    gates_time = 4 * sequences * workload.gates * workload.hidden * workload.itemsize / rates.dram
+    # Under `auto`, cuDNN computes the half types in TF32.
+    their_matrix_time = 4 * matrix / rates.dram
+    gates_time = 16 * sequences * workload.gates * workload.hidden / rates.dram
 
-    their_rate = our_rate = rates.half if workload.itemsize == 2 else rates.tf32
-    outside = 0.0
+    their_rate, our_rate = rates.tf32, rates.half if workload.itemsize == 2 else rates.tf32
+    outside = operations * (1 / their_rate - 1 / our_rate)  # the GEMMs outside the loop are as large again
     if workload.precision == "float32":
         their_rate, our_rate = rates.float32, rates.tf32 / 2  # our loop makes it of two MMAs
-        # The GEMMs outside the loop are as large again, and on some cards ours are quicker.
         outside = operations * (1 / rates.float32 - 1 / rates.large_float32)
-    theirs = _FIXED_TIME + directions * (max(operations / their_rate, matrix_time) + gates_time + outside)
+    theirs = _FIXED_TIME + directions * (
+        max(operations / their_rate, their_matrix_time) + gates_time + outside
+    )
     theirs = members * max(_LAUNCH_BOUND_TIME, theirs)
     if isinstance(plan, TiledPlan):
         return theirs, plan.step_time
