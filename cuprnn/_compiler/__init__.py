@@ -5,6 +5,7 @@
     options   adds masks, resets, dropout and zoneout to a step
     precision what a step asks of the arithmetic: casts, exact quotients, denormals
     gradient  reverse-mode differentiation, which selects wherever `hazards` finds that 0 may meet NaN
+    guards    the same selects in the step itself, for PyTorch and JAX to differentiate
     loop      moves what does not depend on the state out of the time loop
 
 A back end takes a `Loop`, and runs its graphs with `evaluate`, or lowers them with `stages` or `pieces`.

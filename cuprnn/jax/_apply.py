@@ -59,7 +59,7 @@ def apply(
         raise ValueError("dropout needs a seed: pass seed=key in training, and a rate of 0 otherwise")
     settings = Settings(spec, flat.dtype, rates, seed is not None and any(rates), bool(tf32), backend)
     lengths = None if lengths is None else jnp.asarray(lengths, jnp.int32)
-    counters = _arguments.counters(spec, seed, first_step, settings.seeded)
+    counters = _arguments.counters(spec, seed, first_step, settings.seeded, x)
     operands = Operands(flat, x, states, lengths, mask, reset, *counters)
     y, final = _run(settings, bool(batch_first), output, operands)
     return y, as_state(spec, final)

@@ -9,7 +9,8 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._core.call import Call, Options, check_first_step
 from cuprnn._core.state import parts_of
-from cuprnn.spec import Spec, cell_name, check_seed, has_noise
+from cuprnn.jax import _sharding
+from cuprnn.spec import Spec, cell_name, check_seed, check_unchanged, has_noise
 from cuprnn.weights import Weights
 
 
@@ -27,6 +28,7 @@ def checked_call(spec: Spec, flat: Any, x: Any, states: tuple[Any, ...], options
     def stand_in(array: Any) -> Any:
         return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
+    check_unchanged(spec)
     lengths = options.lengths
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(lengths)):
         lengths = jnp.asarray(lengths)
@@ -45,7 +47,7 @@ def full_size(part: Any, like: jax.ShapeDtypeStruct) -> Any:
     return jnp.broadcast_to(part, like.shape).astype(like.dtype)
 
 
-def counters(spec: Spec, seed: Any, first_step: Any, has_masks: bool) -> tuple[Any, Any]:
+def counters(spec: Spec, seed: Any, first_step: Any, has_masks: bool, x: jax.Array) -> tuple[Any, Any]:
     """The seed and the first step as `Operands` holds them. Both are `None` if nothing is drawn."""
     if isinstance(first_step, jax.Array):
         if first_step.shape or not jnp.issubdtype(first_step.dtype, jnp.integer):
@@ -56,7 +58,11 @@ def counters(spec: Spec, seed: Any, first_step: Any, has_masks: bool) -> tuple[A
         return None, None
     if seed is None:
         raise ValueError(f"{cell_name(spec)} has noise, which needs a seed: pass seed=key")
-    return _seed_words(seed), None if first_step is None else jnp.asarray(first_step, jnp.int32)
+    words = _seed_words(seed)
+    for axis in _sharding.only_in(x, words):  # or every shard would draw the same for its own sequences
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        words = jax.random.key_data(jax.random.fold_in(key, jax.lax.axis_index(axis)))
+    return words, None if first_step is None else jnp.asarray(first_step, jnp.int32)
 
 
 def _seed_words(seed: Any) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import KeysView, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from cuprnn import _arrays, weights
+from cuprnn._compiler.stored import Limits
 from cuprnn._layout import layout_of
 from cuprnn.cells import Cell
-from cuprnn.spec import Spec
+from cuprnn.spec import Spec, plain_fields, restored_fields, same_function
+from cuprnn.stack import refuse_stack
 from cuprnn.weights import Weights
 
 
@@ -33,6 +36,7 @@ class Params:
     @classmethod
     def from_weights(cls, w: Weights) -> "Params":
         """A copy of `w` on JAX's default device."""
+        refuse_stack(w, "cuprnn.jax.Params.from_weights")
         if not isinstance(w, Weights):
             raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
         return cls(w.spec, jnp.array(_arrays.to_host(w.flat), _usable(w.dtype)))
@@ -94,6 +98,7 @@ def as_params(params: Any, spec: Spec | None) -> Params:
     """The first argument of `apply`."""
     if is_dict(params):
         return Params.from_dict(params, spec)  # type: ignore[arg-type]
+    refuse_stack(params, "cuprnn.jax.Params.from_weights")
     if not isinstance(params, Params):
         raise TypeError(
             "params must be cuprnn.jax.Params, or a dict of named arrays together with spec=; "
@@ -146,10 +151,20 @@ def _register_with_flax() -> None:
     from flax import serialization
 
     def restored(target: Params, state: dict[str, Any]) -> Params:
+        if "spec" in state:  # release 0.1 wrote none
+            saved = Spec(**restored_fields(json.loads(state["spec"]), Limits()))
+            if not same_function(saved, target.spec):
+                raise ValueError(
+                    f"{serialization.current_path()} was saved for {saved}, but the target computes another "
+                    f"function, {target.spec}. Make the target as the saved model was made"
+                )
         return Params(target.spec, serialization.from_state_dict(target.flat, state["flat"]))
 
     def stored(params: Params) -> dict[str, Any]:
-        return {"flat": serialization.to_state_dict(params.flat)}
+        return {
+            "flat": serialization.to_state_dict(params.flat),
+            "spec": json.dumps(plain_fields(params.spec)),
+        }
 
     serialization.register_serialization_state(Params, stored, restored, override=True)
 

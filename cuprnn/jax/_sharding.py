@@ -14,7 +14,7 @@ def alike(arrays: Sequence[Any]) -> list[Any]:
     """
     arrays = list(map(_whole, arrays))
     axes = frozenset().union(*map(_varying, arrays))
-    return [_made_varying(array, tuple(sorted(axes - _varying(array), key=str))) for array in arrays]
+    return [_made_varying(array, _in_order(axes - _varying(array))) for array in arrays]
 
 
 def placed_as(avals: Sequence[Any], like: jax.ShapeDtypeStruct) -> Any:
@@ -22,6 +22,15 @@ def placed_as(avals: Sequence[Any], like: jax.ShapeDtypeStruct) -> Any:
     aval = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
     whole = NamedSharding(aval.sharding.mesh, PartitionSpec())
     return aval.update(shape=like.shape, dtype=like.dtype, weak_type=False, sharding=whole)
+
+
+def only_in(array: Any, other: Any) -> tuple[Any, ...]:
+    """The axes of `shard_map` along which the first varies, and the second does not."""
+    return _in_order(_varying(array) - _varying(other))
+
+
+def _in_order(axes: frozenset[Any]) -> tuple[Any, ...]:
+    return tuple(sorted(axes, key=str))
 
 
 def _whole(array: Any) -> Any:

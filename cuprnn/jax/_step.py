@@ -12,6 +12,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._compiler import options
 from cuprnn._compiler import step as leaves
+from cuprnn._compiler.guards import guarded
 from cuprnn._core.call import Options
 from cuprnn._core.state import State, as_state
 from cuprnn._layout import key, learned_key
@@ -19,7 +20,7 @@ from cuprnn.backends.interface import Rates
 from cuprnn.jax import _arguments, _graph
 from cuprnn.jax._operands import Operands, Settings, results_like
 from cuprnn.jax._params import Params, as_params, checked_arrays, is_dict
-from cuprnn.spec import Spec, state_names, step_of
+from cuprnn.spec import Spec, has_noise, state_names, step_of
 from cuprnn.weights import size_of
 
 
@@ -33,13 +34,14 @@ def step(
     reset: Any = None,
     zoneout: float = 0.0,
     seed: Any = None,
-    first_step: Any = 0,
+    first_step: Any = None,
     tf32: bool = False,
 ) -> tuple[jax.Array, State]:
     """`cuprnn.step` for use inside a `scan`. Returns y_t and the state.
 
     x_t is (B, I), and `mask` and `reset` are (B,). `zoneout` acts by its expectation. A cell with noise needs
-    a `seed`, and either a new one or a new `first_step` at each step. The others are as in `apply`.
+    a `seed`, and either the step's number as `first_step` or a new key at each step. The others are as in
+    `apply`.
     """
     if is_dict(params) and spec is not None:
         arrays = checked_arrays(params, spec)
@@ -61,10 +63,29 @@ def step(
     x, checked = x_t[..., None, :, :], Options(mask=mask, reset=reset, zoneout=zoneout, tf32=tf32)
     rates = _arguments.checked_call(spec, flat, x, states, checked).operator.rates
     settings = Settings(spec, flat.dtype, Rates(zoneout=rates.zoneout), False, bool(tf32), "auto")
-    counters = _arguments.counters(spec, seed, first_step, False)
+    if first_step is None and states[0] is not None and has_noise(spec) and _is_fixed(seed):
+        raise ValueError(
+            "with this seed every step of a loop would draw the same noise. Pass the step's number as "
+            "first_step, or first_step=0 if the seed is new at each step"
+        )
+    counters = _arguments.counters(spec, seed, 0 if first_step is None else first_step, False, x)
     arrays = _outside_the_loop(params, x_t) if arrays is None else arrays
     y, final = _run(settings, Operands(arrays, x, states, None, mask, reset, *counters))
     return y, as_state(spec, final)
+
+
+def _is_fixed(seed: Any) -> bool:
+    """Whether it is a Python integer, or an array from outside the function that JAX is tracing."""
+    if not isinstance(seed, jax.Array):
+        return seed is not None
+    inside: Any = jax.lax.iota("int32", 1)
+    if not isinstance(inside, jax.core.Tracer):
+        return False
+    return (
+        seed._trace is not inside._trace
+        if type(seed) is type(inside)
+        else not isinstance(seed, jax.core.Tracer)
+    )
 
 
 def _outside_the_loop(params: Any, x_t: Any) -> Any:
@@ -130,7 +151,7 @@ def _layers(settings: Settings, operands: Operands, member: Any) -> Any:
         learned_state=spec.learned_state,
     )
     for layer in range(spec.num_layers):
-        cell = step_of(spec, layer)
+        cell = guarded(step_of(spec, layer), switches.mask)
         # A masked step may hold NaN, which a gradient of zero does not remove.
         values = given | {
             leaves.x(cell.inputs): x if operands.mask is None else jnp.where(operands.mask.T, x, 0)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cuprnn import backends
 from cuprnn._core.state import named_tuple
-from cuprnn.spec import Spec, cell_name, check_choice, check_flag, check_rate, is_built_in
+from cuprnn.spec import Spec, cell_name, check_choice, check_flag, check_rate, check_unchanged, is_built_in
 from cuprnn.stack import refuse_stack
 from cuprnn.torch import _call
 from cuprnn.torch._errors import KindError
@@ -118,6 +118,8 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         if torch.compiler.is_compiling():
             y, states = _call.layers(*arguments)
         else:
+            if is_own:
+                check_unchanged(self.spec)
             y, states = _call.uncompiled(_call.layers, *arguments)
         return y, self._state_type(*states) if is_own else tuple(states) if len(states) > 1 else states[0]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from cuprnn._compiler import graph, options, step
 from cuprnn._compiler.evaluate import Evaluator
 from cuprnn._compiler.graph import Node
+from cuprnn._compiler.guards import guarded
 from cuprnn._compiler.loop import loop_of
 from cuprnn.backends import noise, parameters
 from cuprnn.spec import step_of
@@ -100,7 +101,8 @@ class _Stack:
         flags = call.mask is not None, call.reset is not None
         rates = bool(settings.recurrent_dropout), bool(settings.zoneout)
         loop = loop_of(
-            step_of(spec, layer), options.Switches(*flags, *rates, settings.masks, spec.learned_state)
+            guarded(step_of(spec, layer), flags[0]),
+            options.Switches(*flags, *rates, settings.masks, spec.learned_state),
         )
         given = {
             leaf: parameters.view_of(spec, self._weights, leaf, layer, direction) for leaf in loop.parameters

@@ -116,3 +116,21 @@ def test_through_orbax(tmp_path):
 def test_through_pickle():
     tree, _ = saved_and_blank()
     assert_restored(pickle.loads(pickle.dumps(tree)), tree)
+
+
+@pytest.mark.parametrize(
+    "other", [{"bidirectional": True, "merge": "sum"}, {"num_layers": 2, "activation": "relu"}], ids=str
+)
+def test_flaxs_bytes_do_not_load_as_another_function(other):
+    serialization = pytest.importorskip("flax.serialization")
+    saved, target = (ours.init(jax.random.key(0), "gru", 4, 4, **each) for each in ({"num_layers": 2}, other))
+    assert saved.flat.shape == target.flat.shape
+    with pytest.raises(ValueError, match=r"rnn was saved for .*num_layers=2"):
+        serialization.from_bytes({"rnn": target}, serialization.to_bytes({"rnn": saved}))
+
+
+def test_flaxs_bytes_of_release_0_1_open():
+    serialization = pytest.importorskip("flax.serialization")
+    released = bytes.fromhex("81a4666c6174c71d01939104a7666c6f61743332c4100000803f000000400000404000008040")
+    found = serialization.from_bytes(ours.init(jax.random.key(0), "rnn_tanh", 1, 1), released)
+    assert found.flat.tolist() == [1, 2, 3, 4]

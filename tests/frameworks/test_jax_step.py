@@ -9,6 +9,7 @@ import cuprnn
 from tests import support
 from tests.frameworks import jax_support
 from tests.frameworks.jax_support import enable_x64, jax, jnp, on_devices, ours, small
+from tests.frameworks.variants import HAZARDS, hazardous_case
 
 device, pytestmark = jax_support.device, jax_support.pytestmark
 
@@ -131,3 +132,47 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=message):
             ours.step(**{"params": params, "x_t": case.x[0]} | arguments)
+
+
+class Walk(cuprnn.Cell):
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs)}
+
+    def step(self, w, x, h):
+        return h + x @ w["W"].T + cuprnn.cells.normal(h)
+
+
+def test_a_loop_draws_new_noise_at_each_step_or_is_refused():
+    params, key, times = ours.init(jax.random.key(0), Walk(), 2, 64), jax.random.key(1), jnp.arange(100)
+    x, start = jnp.zeros((8, 2)), jnp.zeros((1, 8, 64))
+
+    def spread(options, each=times):
+        def one(h, own):
+            return ours.step(params, x, h, **options(own))[1].h, None
+
+        return jax.lax.scan(one, start, each)[0].std()
+
+    assert 9 < spread(lambda time: {"seed": 0, "first_step": time}) < 11
+    assert 9 < spread(lambda own: {"seed": own}, jax.random.split(key, 100)) < 11
+    assert 9 < jax.jit(lambda key: spread(lambda time: {"seed": jax.random.fold_in(key, time)}))(key) < 11
+    for mistake in [
+        lambda: spread(lambda _: {"seed": 0}),
+        lambda: spread(lambda _: {"seed": key}),
+        lambda: jax.jit(lambda key: spread(lambda _: {"seed": key}))(key),
+        lambda: ours.step(params, x, start, seed=0),
+    ]:
+        with pytest.raises(ValueError, match="the step's number as first_step"):
+            mistake()
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_no_nan_comes_from_what_is_left_out(name):
+    check(hazardous_case(name))
+
+
+def test_no_nan_comes_into_a_gradient_of_a_gradient():
+    case = hazardous_case("masked log")
+    params = ours.Params.from_weights(case.w)
+    gradient = jax.grad(lambda params: (scanned(case, params, case.x, case.state)[0] * case.dy).sum())
+    second = jax.jit(jax.grad(lambda params: jnp.square(gradient(params).flat).sum()))
+    assert jnp.isfinite(second(params).flat).all()

@@ -203,3 +203,18 @@ def test_vmap_along_a_sharded_axis(kind):
     with jax.default_device(None), set_mesh(mesh):
         found = jax.jit(jax.grad(lambda *both: jax.vmap(loss, (None, 0))(*both).sum()))(params, halves)
     assert_trees_close(found, expected)
+
+
+def test_shards_with_one_seed_draw_their_own_masks():
+    case, params = small(size=3, num_layers=2)
+    x, by_sequence = np.concatenate([case.x, case.x], 1), P(None, "data")
+
+    def dropped(x):
+        return ours.apply(params, x, dropout=0.5, seed=1)[0]
+
+    first, second = np.split(
+        jax.shard_map(dropped, mesh=mesh_of("Auto"), in_specs=by_sequence, out_specs=by_sequence)(x), 2, 1
+    )
+    assert np.isfinite([first, second]).all() and not np.allclose(first, second)
+    whole = jax.shard_map(dropped, mesh=mesh_of("Auto"), in_specs=P(), out_specs=P())
+    support.assert_same_bits(whole(x), dropped(x))

@@ -22,7 +22,7 @@ from tests.frameworks.torch_support import (
     twins,
     with_gradients,
 )
-from tests.frameworks.variants import BEYOND_BUILT_IN, VARIANTS
+from tests.frameworks.variants import BEYOND_BUILT_IN, HAZARDS, VARIANTS, hazardous_case
 
 func, rnn, forward_ad = torch.func, torch.nn.utils.rnn, torch.autograd.forward_ad
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -222,3 +222,17 @@ def test_vmap_follows_its_rule_for_randomness():
     assert not torch.equal(*func.vmap(module, randomness="different")(x)[0])
     with pytest.raises(RuntimeError, match="randomness"):
         func.vmap(module)(x)
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_no_nan_comes_from_what_is_left_out(name):
+    case = hazardous_case(name)
+    played = Played(case, "cpu", "reference")
+    with torch.autograd.forward_ad.dual_level():  # which takes the plain operations
+        results = played(*played.inputs)
+    assert_as_the_reference(played.named(results), case)
+
+    parameters = list(played.module.parameters())
+    slopes = torch.autograd.grad(played(*played.inputs)[0].sum(), parameters, create_graph=True)
+    second = torch.autograd.grad(sum(each.square().sum() for each in slopes), parameters)
+    assert all(each.isfinite().all() and each.any() for each in second)

@@ -1,8 +1,10 @@
 """Settings for `random_case` that between them use every field of `Spec` and every option."""
 
+import numpy as np
 import pytest
 
 from cuprnn import cells
+from tests import support
 
 VARIANTS = {
     "plain": {"cell": "lstm"},
@@ -29,3 +31,43 @@ BEYOND_BUILT_IN = {
 }
 
 over_variants = pytest.mark.parametrize("settings", VARIANTS.values(), ids=list(VARIANTS))
+
+
+def _standardised(w, x, h):
+    return np.tanh(_drive(w, (x - x.mean(axis=-1, keepdims=True)) / x.std(axis=-1, keepdims=True), h))
+
+
+def _drive(w, x, h):
+    return x @ w["W"].T + h @ w["R"].T
+
+
+def _of_drive(function):
+    return lambda w, x, h: np.tanh(function(_drive(w, x, h)))
+
+
+# Steps in which a gradient of zero meets a slope that is not finite.
+HAZARDS = {
+    "masked 0 / 0": _standardised,
+    "masked log": lambda w, x, h: np.tanh(_drive(w, np.log(np.abs(x * (x - 1))) / 8, h)),
+    "root": _of_drive(lambda a: np.where(a > 1, np.sqrt(a), 1)),
+    "elu": _of_drive(lambda a: np.where(a > 0, a, np.exp(a + 200 * (a > 0)) - 1)),
+    "saturated": _of_drive(lambda a: np.exp(-np.exp(a + 200 * (a > 0)))),
+    "root of zero": _of_drive(lambda a: np.sqrt((a + 1) * (a > 0))),
+    "gaps": lambda w, x, h: np.where(np.isnan(x[:, :1]), h, np.tanh(_drive(w, x, h))),
+}
+
+
+def hazardous_case(name):
+    class Hazardous(cells.Cell):
+        def parameters(self, inputs, hidden):
+            return {"W": (hidden, inputs), "R": (hidden, hidden)}
+
+        def step(self, w, x, h):
+            return HAZARDS[name](w, x, h)
+
+    sizes = {"steps": 3, "size": 4, "input_size": 5, "hidden_size": 6}
+    mask = {"mask": True} if name.startswith("masked") else {}
+    case = support.random_case(Hazardous(), precision="float32", **sizes, **mask)
+    if name == "gaps":
+        case.x[1, :2] = np.nan
+    return case

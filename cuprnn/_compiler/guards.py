@@ -1,0 +1,60 @@
+"""A step for a framework that differentiates it by itself, and so would multiply a gradient of zero by NaN.
+
+Where an operation's value or slope is not finite, a `where` on each side of it lets no gradient through. That
+holds in both modes and at every order. The values stay the same.
+"""
+
+import functools
+import math
+import operator
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import Node
+from cuprnn._compiler.hazards import hazards_of
+from cuprnn._compiler.operations import ELEMENTWISE
+from cuprnn._compiler.step import Step
+
+
+@functools.lru_cache(maxsize=128)
+def guarded(cell: Step, masked: bool) -> Step:
+    """`masked` rows are dropped after the step, so a NaN may travel all the way through it."""
+    doubtful = hazards_of(cell.new_states).doubtful
+    if masked:
+        doubtful = graph.dependents(cell.new_states, doubtful.__contains__)
+    new: dict[Node, Node] = {}
+    for node in graph.walk(cell.new_states):
+        new[node] = graph.rebuild(node, [new[arg] for arg in node.args]) if node.args else node
+        if not doubtful.isdisjoint(node.args if node.op == "matmul" else (node, *node.args)):
+            new[node] = _guard(new[node])
+    return cell._replace(new_states=tuple(new[root] for root in cell.new_states))
+
+
+def _guard(node: Node) -> Node:
+    if node.op == "matmul":  # the matrix's gradient reads the operand, so that has to be cleared
+        is_safe = _are_finite(graph.reduce("sum", node.args[0] * 0))
+        args = [graph.where(is_safe, node.args[0], 0), node.args[1]]
+    elif slopes := _slopes(node):
+        is_safe = _are_finite(node, *slopes)
+        args = [arg if arg.op == "constant" else graph.where(is_safe, arg, _held(arg)) for arg in node.args]
+    else:
+        return node
+    return graph.where(is_safe, graph.rebuild(node, args), _held(node))
+
+
+def _slopes(node: Node) -> list[Node]:
+    """What is finite only if all its slopes are. Empty if its gradient multiplies by nothing that varies."""
+    if node.op in ("max", "variance"):
+        return [node]
+    if node.op == "where" or node.op not in ELEMENTWISE or not (gradients := ELEMENTWISE[node.op].gradients):
+        return []
+    slopes = zip(gradients(graph.apply, graph.constant(1), node, *node.args), node.args, strict=True)
+    return [slope for slope, arg in slopes if "constant" not in (slope.op, arg.op)]
+
+
+def _are_finite(*nodes: Node) -> Node:
+    tests = (graph.apply("less", graph.apply("abs", node), math.inf) for node in nodes)
+    return functools.reduce(operator.mul, tests)
+
+
+def _held(node: Node) -> Node:
+    return graph.apply("stop_gradient", node)
