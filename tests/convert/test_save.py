@@ -1,4 +1,5 @@
 import errno
+import functools
 import json
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ import safetensors
 import safetensors.numpy
 
 import cuprnn
+from cuprnn.convert._formats import own
 from cuprnn.convert._save import write
 from cuprnn.convert._wiring import Mask, State, Wiring
 from tests.support import CELLS, host, on_both_devices
@@ -94,6 +96,26 @@ def test_a_stack_comes_back_as_its_parts_even_if_they_are_alike(path, format, co
     assert (back.spec, back.flat.tobytes()) == (w.spec, w.flat.tobytes())
     assert [layer.name for layer in cuprnn.inspect(path)] == list(map(str, range(count)))
     assert cuprnn.load(path, count - 1).flat.tobytes() == w.parts[-1].flat.tobytes()
+
+
+class Table(cuprnn.Cell):
+    def parameters(self, inputs, hidden):
+        return {"b": (hidden,)}
+
+    def step(self, w, x, h):
+        return x @ np.arange(9.0).reshape(3, 3) + h + w["b"]
+
+
+def test_a_stacks_parts_share_the_limit_on_constants(path, monkeypatch):
+    part = cuprnn.init(Table(), 3, 3)
+    cuprnn.save(cuprnn.Stack([part] * 3), path)
+    monkeypatch.setattr(own, "Limits", functools.partial(own.Limits, constants=20))
+    with pytest.raises(cuprnn.Error, match="limit"):
+        cuprnn.load(path)
+    with pytest.raises(cuprnn.Unsupported, match="too large"):
+        cuprnn.save(cuprnn.Stack([part] * 3), path)
+    cuprnn.save(cuprnn.Stack([part] * 2), path)
+    assert len(cuprnn.load(path).parts) == 2
 
 
 def test_a_stack_keeps_own_cells_and_ensembles(path):

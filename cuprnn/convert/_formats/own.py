@@ -62,7 +62,8 @@ def write_npz(w: Weights | Stack, path: Path, called: Wiring) -> None:
 
 def metadata_for(w: Weights | Stack, called: Wiring) -> dict[str, str]:
     """Defaults are left out, so that an older cuprnn refuses only the files that use what it lacks."""
-    specs = [_fields_of(part.spec) for part in parts_in(w)]
+    limits = _shared_limits(sum(not is_built_in(part.spec) for part in parts_in(w)))
+    specs = [_fields_of(part.spec, limits) for part in parts_in(w)]
     text = json.dumps(specs if isinstance(w, Stack) else specs[0])
     if len(text) > _MOST_TEXT:
         raise _too_large(w.spec, f"its constants take {format_bytes(len(text))}")
@@ -75,10 +76,15 @@ def metadata_for(w: Weights | Stack, called: Wiring) -> dict[str, str]:
     )
 
 
-def _fields_of(spec: Spec) -> dict[str, Any]:
+def _shared_limits(own_cells: int) -> Limits:
+    """Constants are compressed, so a small file of many parts could otherwise ask for any memory."""
+    return Limits(constants=Limits().constants // max(own_cells, 1))
+
+
+def _fields_of(spec: Spec, limits: Limits) -> dict[str, Any]:
     fields = {name: value for name, value in plain_fields(spec).items() if value != _FIELDS[name]}
     try:
-        restored_fields(fields, Limits())
+        restored_fields(fields, limits)
     except ValueError as error:
         raise _too_large(spec, str(error)) from None
     return fields
@@ -104,7 +110,7 @@ def contents(metadata: Mapping[str, str], arrays: Mapping[str, Stored]) -> Conte
     if is_stack := isinstance(saved, list):
         layers = _parts(saved, arrays, dtype)
     else:
-        layers = [_layer(_spec_of(saved), arrays, dtype)]
+        layers = [_layer(_spec_of(saved, Limits()), arrays, dtype)]
     called = _called(json.loads(metadata.get(_CALL_KEY, "{}")))
     mask_above = called.mask and called.mask._replace(value=None)  # only the first layer's x shows it
     layers = in_sequence(layers, is_recorded=is_stack, axes=called.axes, mask=mask_above)
@@ -120,10 +126,9 @@ def _parts(saved: list[Any], arrays: Mapping[str, Stored], dtype: np.dtype) -> l
     for name, array in arrays.items():
         index, _, own_name = name.partition(".")
         groups[index][own_name] = array
-    layers = [
-        _layer(spec, groups.pop(str(index), {}), dtype, str(index))
-        for index, spec in enumerate(StackSpec(map(_spec_of, saved)))
-    ]
+    limits = _shared_limits(sum(TRACES in fields for fields in saved))
+    specs = StackSpec(_spec_of(fields, limits) for fields in saved)
+    layers = [_layer(spec, groups.pop(str(index), {}), dtype, str(index)) for index, spec in enumerate(specs)]
     if groups:
         raise Damaged(f"it holds arrays for a part {next(iter(groups))!r}, which its stack lacks")
     return layers
@@ -160,10 +165,10 @@ def _check_known(fields: Mapping[str, Any], known: Collection[str], what: str) -
         raise Unsupported(f"its {what} has the field {unknown[0]!r}, which this cuprnn lacks. Upgrade it")
 
 
-def _spec_of(fields: dict[str, Any]) -> Spec:
+def _spec_of(fields: dict[str, Any], limits: Limits) -> Spec:
     _check_known(fields, _FIELDS, "spec")
     try:
-        return Spec(**restored_fields(fields, Limits()))
+        return Spec(**restored_fields(fields, limits))
     except (ValueError, TraceError) as error:
         raise Damaged(f"its spec is damaged or past a limit: {error}") from error
 
