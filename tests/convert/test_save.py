@@ -56,10 +56,26 @@ def test_the_own_format_keeps_everything(path, cell, spec, dtype, random_weights
     assert back.flat.flags.writeable and os.listdir(path.parent) == [path.name]
 
 
-def test_version_1_still_opens():
-    """The file stands for those that users hold: never write it again."""
-    w = cuprnn.load(Path(__file__).parent / "data" / "version_1.safetensors")
-    assert w.spec == cuprnn.Spec("lstm", 2, 3, **EVERYTHING)
+@pytest.mark.parametrize(
+    ("suffix", "spec"),
+    [
+        ("safetensors", EVERYTHING),
+        (
+            "onnx",
+            {
+                "num_layers": 2,
+                "bidirectional": True,
+                "merge": ("mul", "concat"),
+                "peephole": True,
+                "learned_state": True,
+            },
+        ),
+    ],
+)
+def test_version_1_still_opens(suffix, spec):
+    """The files stand for those that users hold: never write them again."""
+    w = cuprnn.load(Path(__file__).parent / "data" / f"version_1.{suffix}")
+    assert w.spec == cuprnn.Spec("lstm", 2, 3, **spec)
     for index, name in enumerate(sorted(w)):
         np.testing.assert_array_equal(w[name].ravel(), index + np.arange(w[name].size) / 64)
 
@@ -76,7 +92,7 @@ def counted_stack():
     return w
 
 
-@pytest.mark.parametrize("suffix", ["safetensors"])
+@pytest.mark.parametrize("suffix", ["safetensors", "onnx"])
 def test_version_2_still_opens(suffix):
     """The files stand for those that users hold: never write them again."""
     path, expected = Path(__file__).parent / "data" / f"version_2.{suffix}", counted_stack()

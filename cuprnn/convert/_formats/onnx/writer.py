@@ -1,7 +1,6 @@
 """Weights as an ONNX model that runs: a recurrent node for each layer, or a Scan where no node will do."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +24,6 @@ from cuprnn.spec import Spec, activations_of, state_names, state_sizes, step_of,
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
-MERGES_KEY, STACK_NAME = "cuprnn.merge", STEM
-
 _OPSET, _IR_VERSION = 15, 8
 _MAX_BYTES = (2 << 30) - (1 << 20)  # protobuf's limit, less room for the graph
 _OPERATORS = {4: "LSTM", 3: "GRU", 1: "RNN"}
@@ -46,10 +43,7 @@ def write(w: Weights | Stack, path: Path, called: Wiring) -> None:
         producer_name="cuprnn",
         producer_version=cuprnn.__version__,
     )
-    merges = [part.spec.layer_merge(layer) for part in parts_in(w) for layer in range(part.spec.num_layers)]
-    helper.set_model_props(
-        model, own.metadata_for(w, called) | checksum_entry(model.graph) | {MERGES_KEY: json.dumps(merges)}
-    )
+    helper.set_model_props(model, own.metadata_for(w, called) | checksum_entry(model.graph))
     path.write_bytes(model.SerializeToString())
 
 
