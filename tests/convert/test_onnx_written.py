@@ -216,6 +216,25 @@ def test_a_graph_that_was_changed_is_not_taken_for_what_was_written(path, drawn)
     assert_agree(infer(cuprnn.load(path), X)[0], run_model(path, x=X)["y"])
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [{"activation": "mish", "reverse": True}, {"cell_clip": 0.1}, {"proj_size": 2}, {"layer_norm": True}],
+    ids=str,
+)
+def test_without_its_metadata_a_scan_is_read_right_or_refused(path, drawn, spec):
+    w = drawn("lstm", **spec)
+    cuprnn.save(w, path)
+    model = onnx.load(path)
+    del model.metadata_props[:]
+    onnx.save(model, path)
+    try:
+        back = cuprnn.load(path)
+    except cuprnn.Error as error:
+        assert "loop of plain nodes" in str(error)
+    else:
+        assert_agree(infer(back, X)[0], infer(w, X)[0])
+
+
 def test_mutations(path, drawn, survives_mutation):
     cuprnn.save(cuprnn.Stack([drawn("gru"), drawn("lstm", 5, proj_size=2)]), path)
     survives_mutation(path.read_bytes(), count=12)

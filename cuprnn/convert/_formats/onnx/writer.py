@@ -16,7 +16,7 @@ from cuprnn.convert._formats.onnx.activations import FUNCTIONS, attributes_for
 from cuprnn.convert._formats.onnx.builder import Builder
 from cuprnn.convert._formats.onnx.scan import scan
 from cuprnn.convert._formats.onnx.steps import Gaps, Steps
-from cuprnn.convert._formats.onnx.written import STEM, checksum_entry
+from cuprnn.convert._formats.onnx.written import STEM, checksum_entry, initializer_name
 from cuprnn.convert._layouts.onnx import HOLDS, nodes_of
 from cuprnn.convert._select import with_spec
 from cuprnn.convert._wiring import Mask, Wiring
@@ -152,7 +152,7 @@ class _Part:
 
     def __init__(self, graph: Builder, w: Weights, prefix: str, steps: Steps, batch: str) -> None:
         self._graph, self._w, self._prefix, self._steps, self._batch = graph, w, prefix, steps, batch
-        self._stem, self._count = f"{prefix}{STEM}/", w.spec.num_layers * w.spec.directions
+        self._count = w.spec.num_layers * w.spec.directions
         self._widths = dict(zip(state_names(w.spec), state_sizes(w.spec), strict=True))
         self._finals: list[list[str]] = []  # by layer
 
@@ -178,16 +178,20 @@ class _Part:
             whole = self._graph.add("Concat", *pieces, axis=0)
             self._graph.output(self._prefix + name, whole, self._w.dtype, [self._count, "B", width])
 
+    def _stored(self, name: str) -> str:
+        return self._graph.constant(self._w[name], initializer_name(self._prefix, name))
+
     def _initial_state(self, name: str, width: int) -> str:
         graph, w = self._graph, self._w
         if w.spec.learned_state:
-            default = graph.constant(w[name], self._stem + name)
+            default = self._stored(name)
         else:
             default = graph.constant(np.zeros((self._count, 1, width), w.dtype))
         return graph.optional(self._prefix + name, default, w.dtype, [self._count, None, width])
 
     def _node(self, layer: int, x: str, states: list[str], arrays: dict[str, np.ndarray]) -> list[str]:
-        graph, spec, name, lengths = self._graph, self._w.spec, f"{self._stem}{layer}", self._steps.lengths
+        graph, spec, lengths = self._graph, self._w.spec, self._steps.lengths
+        name = f"{self._prefix}{STEM}/{layer}"
         stored = {letter: graph.constant(array, f"{name}/{letter}") for letter, array in arrays.items()}
         inputs = [x, stored["W"], stored["R"], stored.get("B", ""), lengths, *states]
         inputs += [stored["P"]] if spec.peephole else []
@@ -200,8 +204,7 @@ class _Part:
         graph, w, spec, sides = self._graph, self._w, self._w.spec, []
         wide, cell = _arrays.accumulator(w.dtype), step_of(spec, layer)
         for side in range(spec.directions):
-            names = {kind: key(kind, layer, side) for kind, _ in cell.parameters}
-            stored = {kind: graph.constant(w[name], self._stem + name) for kind, name in names.items()}
+            stored = {kind: self._stored(key(kind, layer, side)) for kind, _ in cell.parameters}
             own = [graph.add("Gather", state, graph.scalar(side)) for state in states]
             results = scan(graph, cell, stored, x, own, self._steps.flags, spec.reverse or side == 1, wide)
             sides.append([graph.unsqueezed(result, -3) for result in results])

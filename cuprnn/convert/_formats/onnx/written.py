@@ -17,10 +17,14 @@ from cuprnn.convert._layouts.onnx import directions_of
 from cuprnn.convert._source import Source
 
 STEM = "rnn"
-"""An initializer is `rnn/0/W` for a node's input and otherwise `rnn/weight_hr_l0`, after a part's `1.`."""
 
 _CHECKSUM_KEY = "cuprnn_graph_sha256"
-_NAME = re.compile(rf"(?P<part>(?:\d+\.)?){STEM}/(?:(?P<layer>\d+)/)?(?P<name>\w+)")
+_NAME = re.compile(rf"(?P<part>(?:\d+\.)?){STEM}/(?:(?P<layer>\d+)/(?P<input>\w)|(?P<name>\w+)/value)")
+
+
+def initializer_name(part: str, parameter: str) -> str:
+    """For what is not a node's input, as `1.rnn/0/W` is. The end keeps it from passing for PyTorch's."""
+    return f"{part}{STEM}/{parameter}/value"
 
 
 def checksum_entry(graph: Any) -> dict[str, str]:
@@ -41,12 +45,11 @@ def contents(model: Any, source: Source) -> Contents | None:
         name = _NAME.fullmatch(proto.name)
         if name is None or proto.data_location == proto.EXTERNAL:
             return None
+        array = tensor.read(proto, source)
         if name["layer"]:
-            nodes.setdefault((name["part"], int(name["layer"])), {})[name["name"]] = tensor.read(
-                proto, source
-            )
+            nodes.setdefault((name["part"], int(name["layer"])), {})[name["input"]] = array
         else:
-            arrays[name["part"] + name["name"]] = tensor.read(proto, source)
+            arrays[name["part"] + name["name"]] = array
     for (part, layer), node in nodes.items():
         for direction, side in enumerate(directions_of(node)):
             arrays |= {part + key(kind, layer, direction): array for kind, array in side.items()}
