@@ -49,7 +49,7 @@ def joined_names(backends: Sequence[str]) -> str:
 
 def split_state(w: Weights | Stack, state: Any, name: str = "state") -> Sequence[Any]:
     """A state for each of `parts_in(w)`."""
-    if not isinstance(w, Stack):
+    if type(w) is not Stack:
         return [state]
     count = len(w.parts)
     if state is None:
@@ -73,9 +73,9 @@ def mapped_state(w: Weights | Stack, state: Any, change: Callable[[int, Array], 
     states = []
     for part, own in zip(parts_in(w), split_state(w, state), strict=True):
         arrays = [change(index, array) for index, array in enumerate(own) if array is not None]
-        exact_h = exact_h_of(own)  # nothing writes to it
-        is_beside = exact_h is not None and _arrays.device_of(exact_h) == _arrays.device_of(arrays[0])
-        states.append(as_state(part.spec, arrays, exact_h if is_beside else None))
+        if (exact_h := exact_h_of(own)) is not None:  # nothing writes to it
+            exact_h = _arrays.to_device(exact_h, _arrays.device_of(arrays[0]))
+        states.append(as_state(part.spec, arrays, exact_h))
     return joined_state(w, states)
 
 

@@ -262,10 +262,9 @@ class Layer:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values in place of private classes, so that a pickle outlives changes to those.
-        state = self._state_for(self._weights, "cpu", self._settings)
         return vars(self) | {
             "_settings": dataclasses.asdict(self._settings),
-            "_state": None if state is None else tuple(state),
+            "_state": self._state_for(self._weights, "cpu", self._settings),
             "_tape": None,
             "_evaluation": None,
         }
@@ -320,7 +319,9 @@ class Layer:
 
 
 def _copied(state: Any) -> Any:
-    return state._make([None if array is None else array.copy() for array in state])
+    twin = state._make([None if array is None else array.copy() for array in state])
+    vars(twin).update(vars(state))  # the digits that h was rounded by
+    return twin
 
 
 def _refuse_change(w: Weights | Stack, name: str, value: Any) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from cuprnn import _arrays, backends
 from cuprnn._arrays import Array
 from cuprnn._core.call import random_seed
 from cuprnn._core.in_turn import joined_names, joined_state, mapped_state, seed_of_part, split_state
-from cuprnn._core.state import as_state, checked_array, checked_state
+from cuprnn._core.state import as_state, checked_array, checked_state, exact_h_of
 from cuprnn._core.stepper import Stepper
 from cuprnn._layout import learned_key
 from cuprnn.packing._packed import host_integers
@@ -30,6 +30,33 @@ from cuprnn.stack import Stack, StackSpec, parts_in
 from cuprnn.weights import Weights
 
 _FIXED = ("w", "weights", "batch_size", "zoneout", "seed", "tf32", "backend")
+
+
+class _Part(NamedTuple):
+    """The stepper moves the arrays on in place."""
+
+    w: Weights
+    states: list[Array]
+    exact_h: Array | None
+    stepper: Stepper
+
+    def copy_of_state(self) -> Any:
+        exact_h = None if self.exact_h is None else self.exact_h.copy()
+        return as_state(self.w.spec, [array.copy() for array in self.states], exact_h)
+
+    def write(self, state: Sequence[Array | None], exact_h: Array | None, flags: Array | None) -> None:
+        """Copy a checked state into the flagged rows."""
+        xp, spec = _arrays.namespace(self.w.flat), self.w.spec
+        new = [
+            self.w.get(learned_key(name), xp.zeros((), self.w.dtype)) if given is None else given
+            for name, given in zip(state_names(spec), state, strict=True)
+        ]
+        pairs = list(zip(self.states, new, strict=True))
+        if self.exact_h is not None:
+            pairs.append((self.exact_h, new[0] if exact_h is None else exact_h))
+        for target, values in pairs:
+            values = values.astype(target.dtype)
+            target[...] = values if flags is None else xp.where(flags[..., None, :, None], values, target)
 
 
 class Stream:
@@ -76,15 +103,14 @@ class Stream:
         self._array_type, self._gpu = xp.ndarray, None if xp is np else w.flat.data.device_id
         self._current_gpu: Any = None if xp is np else xp.cuda.runtime.getDevice
         with _arrays.on_device(w.device):
-            self._parts = [(part, self._empty_state(part)) for part in parts_in(self._w)]
-            self.state = state
-            self._steppers = [
-                Stepper(part, own, zoneout, tf32, backend, seed_of_part(seed, index))
-                for index, (part, own) in enumerate(self._parts)
-            ]
-        self._advance = (
-            self._steppers[0] if len(self._parts) == 1 else functools.partial(_in_turn, self._steppers)
-        )
+            self._parts = []
+            for index, part in enumerate(parts_in(self._w)):
+                states = self._zero_state(part)
+                stepper = Stepper(part, states, zoneout, tf32, backend, seed_of_part(seed, index))
+                self._parts.append(_Part(part, states, stepper._inputs.exact_h, stepper))
+        self._write(state)
+        steppers = [part.stepper for part in self._parts]
+        self._advance = steppers[0] if len(steppers) == 1 else functools.partial(_in_turn, steppers)
 
     def step(self, x_t: Array) -> Array:
         """Advance by x_t, (B, I), and return a fresh y_t. Calling the stream does the same.
@@ -119,19 +145,17 @@ class Stream:
     @property
     def backend(self) -> str:
         """What runs a step: `"stepper"`, `"fused"`, `"cudnn"`, `"cpu"` or `"reference"`."""
-        return joined_names([stepper.backend for stepper in self._steppers])
+        return joined_names([part.stepper.backend for part in self._parts])
 
     @property
     def state(self) -> Any:
         """A copy of the current state. Assigning a state copies it in."""
         with _arrays.on_device(self._w.device):
-            copies = [as_state(part.spec, [array.copy() for array in own]) for part, own in self._parts]
-        return joined_state(self._w, copies)
+            return joined_state(self._w, [part.copy_of_state() for part in self._parts])
 
     @state.setter
     def state(self, state: Any) -> None:
-        given = zip(parts_in(self._w), split_state(self._w, state), strict=True)
-        self._write([checked_state(own, "state", part, self.batch_size) for part, own in given])
+        self._write(state)
 
     def reset(self, rows: Any = None) -> None:
         """Start sequences afresh, from the learned state if there is one, else zeros.
@@ -140,9 +164,7 @@ class Stream:
             rows: An index, a list of them, or (B,) flags: bool, which may stay on the GPU, or 0 and 1.
                 `None` is all. An ensemble's flags may be (E, B).
         """
-        self._write(
-            [[None] * len(own) for _, own in self._parts], None if rows is None else self._flags(rows)
-        )
+        self._write(None, None if rows is None else self._flags(rows))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_advance" in vars(self):
@@ -155,8 +177,8 @@ class Stream:
         return f"Stream({self._w}, batch_size={self.batch_size}, backend={self.backend!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = joined_state(self._w, [list(map(_arrays.to_host, own)) for _, own in self._parts])
-        time = self._steppers[0].time
+        state = mapped_state(self._w, self.state, lambda _, array: _arrays.to_host(array))
+        time = self._parts[0].stepper.time
         return {"w": self._w, "batch_size": self.batch_size, "state": state, "time": time, **self._options}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -166,13 +188,13 @@ class Stream:
         }
         time = fields.pop("time", 0)
         Stream.__init__(self, **fields)
-        for stepper in self._steppers:
-            stepper.time = time
+        for part in self._parts:
+            part.stepper.time = time
 
-    def _empty_state(self, part: Weights) -> list[Array]:
+    def _zero_state(self, part: Weights) -> list[Array]:
         xp, leading = _arrays.namespace(part.flat), (*self._members, part.spec.num_layers, self.batch_size)
         return [
-            xp.empty((*leading, width), _arrays.accumulator(part.dtype) if index else part.dtype)
+            xp.zeros((*leading, width), _arrays.accumulator(part.dtype) if index else part.dtype)
             for index, width in enumerate(state_sizes(part.spec))
         ]
 
@@ -184,7 +206,7 @@ class Stream:
             expected = f"(batch_size, input_size) = {self._shape}{self._or_each()}"
             raise ValueError(f"x_t must be {expected}; got {x_t.shape}{hint}")
         if counts is not None:  # a row that `numpy.ma` masks sits this step out
-            before = [[array.copy() for array in own] for _, own in self._parts]
+            before = self.state
             y_t = self._checked_step(_arrays.keep_where(counts[..., None], x_t))
             self._write(before, ~counts)
             return _arrays.keep_where(counts[..., None], y_t)
@@ -194,16 +216,12 @@ class Stream:
     def _or_each(self) -> str:
         return f", or that after an axis E = {self.spec.ensemble}" if self._members else ""
 
-    def _write(self, states: Sequence[Sequence[Array | None]], flags: Array | None = None) -> None:
-        """Copy each part's checked state into the flagged rows. In place, since steppers hold them."""
-        xp = _arrays.namespace(self._w.flat)
+    def _write(self, state: Any, flags: Array | None = None) -> None:
+        given = list(zip(self._parts, split_state(self._w, state), strict=True))
+        checked = [checked_state(own, "state", part.w, self.batch_size) for part, own in given]
         with _arrays.on_device(self._w.device):
-            for (w, targets), state in zip(self._parts, states, strict=True):
-                for name, target, new in zip(state_names(w.spec), targets, state, strict=True):
-                    if new is None:
-                        new = w[learned_key(name)] if w.spec.learned_state else xp.zeros((), target.dtype)
-                    new = new.astype(target.dtype)
-                    target[...] = new if flags is None else xp.where(flags[..., None, :, None], new, target)
+            for (part, own), arrays in zip(given, checked, strict=True):
+                part.write(arrays, exact_h_of(own), flags)
 
     def _flags(self, rows: Any) -> Array:
         """`rows` as (B,) or (E, B) bool beside the weights."""

@@ -214,3 +214,20 @@ def test_a_stream_notices_a_changed_setting_of_its_cell():
     with pytest.raises((cuprnn.Error, AttributeError, ValueError), match="rate"):
         cell.rate = 0.9
         stream(x_t)
+
+
+@on_both_devices
+def test_a_half_state_goes_on_exactly_wherever_it_is_carried(target):
+    w = cuprnn.Stack([cuprnn.init("gru", 8, 8, seed=seed) for seed in range(2)]).to(target.device, "bfloat16")
+    x = target.put(np.random.default_rng(0).standard_normal((40, 2, 8)).astype(w.dtype))
+    stream, other = Stream(w, 2, backend=target.backend), Stream(w, 2, backend=target.backend)
+    feed(stream, x[:10])
+    other.state = stream.state
+    twin, expected = pickle.loads(pickle.dumps(stream)), feed(stream, x[10:])
+    for each in (other, twin):
+        support.assert_same_bits(feed(each, x[10:]), expected)
+
+    layer = cuprnn.layers.Layer.from_weights(w, stateful=True).eval()
+    expected = cuprnn.infer(w, x[10:], layer(x[:10])[1])[0]
+    for each in (pickle.loads(pickle.dumps(layer)), layer):
+        support.assert_same_bits(each(x[10:])[0], expected)
