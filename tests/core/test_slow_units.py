@@ -17,6 +17,7 @@ from tests.support import (
     beyond_cudnn,
     dtype_of,
     host,
+    map_arrays,
     on,
 )
 
@@ -40,12 +41,15 @@ def slow(kind, precision, size=3, layers=1):
     for layer, (gate, value) in ((layer, each) for layer in range(layers) for each in biases.items()):
         w.gate(f"bias_ih_l{layer}", gate)[...] = value
     options = {"zoneout": 1 - 2**-12} if kind == "rnn_tanh with zoneout" else {}
-    x, start = np.ones((STEPS, size, 8), dtype_of(precision)), np.full((layers, size, 8), 0.5)
-    return w.to(dtype=precision), x, (start.astype(x.dtype),) * (1 + (kind == "lstm")), options
+    x, start = (
+        np.ones((STEPS, size, 8), dtype_of(precision)),
+        np.full((layers, size, 8), 0.5, dtype_of(precision)),
+    )
+    return w.to(dtype=precision), x, (start, start) if kind == "lstm" else start, options
 
 
 def expected_y(w, x, state, options):
-    y = cuprnn.infer(w.to(dtype="float64"), host(x), tuple(map(host, state)), backend="reference", **options)[
+    y = cuprnn.infer(w.to(dtype="float64"), host(x), map_arrays(host, state), backend="reference", **options)[
         0
     ]
     assert abs(y[-1] - y[0]).min() > 0.025

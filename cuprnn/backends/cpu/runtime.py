@@ -13,7 +13,7 @@ from cuprnn.backends.cpu.native import jit, library, sharing
 from cuprnn.backends.cpu.native.target import LINE
 
 MOST_THREADS = 64
-_MOST_KEPT_BYTES = 64 << 20
+_KEPT_BYTES_PER_THREAD = 16 << 20
 _HUGE_PAGE = 2 << 20
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
 
@@ -57,6 +57,7 @@ class _Team:
         self._mailboxes = Scratch(MOST_THREADS * sharing.MAILBOX_BYTES).words
         self._mailboxes[:] = 0
         self._mailboxes[sharing.YIELD_OFFSET // 8] = jit.c_function("sched_yield")
+        self.wanted = self._mailboxes[sharing.WANTED_OFFSET // 8 :].data
         self._alarms: list[threading.Lock] = []
         self.address, self.in_use = address_of(self._mailboxes), threading.Lock()
 
@@ -95,11 +96,13 @@ class Threads:
         if self._helpers:
             self._lent = _team()
             if self._lent.in_use.acquire(blocking=False):
-                self.team = self._lent.address
+                # One that fell asleep while the leader worked alone could be woken only from Python.
+                self.team, self._lent.wanted[0] = self._lent.address, self._helpers
         return self
 
     def __exit__(self, *_: object) -> None:
         if self.team:
+            self._lent.wanted[0] = 0
             self._lent.in_use.release()
 
     def run(self, work: int, arguments: int, shares: int, leads_team: bool = False) -> None:
@@ -135,5 +138,6 @@ class Scratch:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.words.nbytes <= _MOST_KEPT_BYTES and not self.spare:
+        shares = self.words.nbytes // _KEPT_BYTES_PER_THREAD
+        if not self.spare and (shares < 4 or shares < allowed_threads()):
             self.spare.append(self)

@@ -11,7 +11,8 @@ from cuprnn.backends.cpu.native.ir import INT, POINTER, VOID, WORD, Function, Mo
 from cuprnn.backends.cpu.native.target import LINE, Target
 
 MAILBOX_BYTES = 2 * LINE  # neighbouring lines are fetched together
-YIELD_OFFSET = 0  # mailbox 0 is the leader's, and holds only the address of `sched_yield`
+# Mailbox 0 is the leader's. It holds the address of `sched_yield`, and how many helpers must stay awake.
+YIELD_OFFSET, WANTED_OFFSET = 0, 8
 _STATE, _WORK, _ARGUMENT, _SHARE = 0, 8, 16, 24
 _IDLE, _POSTED, _TAKEN = range(3)
 _SPINS_TO_YIELD, _SPINS_TO_SLEEP = 1 << 8, 1 << 13
@@ -21,7 +22,7 @@ def define(module: Module, target: Target) -> Function:
     """Define the entry points, and return `share_out`, for callers that are in the right mode already.
 
     run(team, work, argument, shares)   work(argument, share) for each share; `team` may be null
-    serve(team, helper)                 do what is posted, until nothing has come for a while
+    serve(team, helper)                 do what is posted, until it is not wanted and nothing comes
     """
     share_out = _share_out(module, target)
     run = module.function("run", POINTER, POINTER, POINTER, INT)
@@ -41,7 +42,7 @@ def define(module: Module, target: Target) -> Function:
             _set_state(mailbox, _IDLE)
         spins = is_posted.choose(1, spins + 1)
         _pause(team, spins, target)
-        loop.repeat(spins, provided=spins < _SPINS_TO_SLEEP)
+        loop.repeat(spins, provided=(spins < _SPINS_TO_SLEEP) | (helper <= _state(team + WANTED_OFFSET)))
     return share_out
 
 
