@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,12 +35,14 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def is_number(cell: str, marks: str = ".,") -> bool:
-    return any(_NUMBERS[mark].fullmatch(cell) for mark in marks)
+def is_number(cell: str) -> bool:
+    """With either decimal mark."""
+    return bool(_NUMBERS["."].fullmatch(cell) or _NUMBERS[","].fullmatch(cell))
 
 
 def number(cell: str, mark: str) -> float:
-    return float(cell.translate(_PLAIN[mark]))
+    """NaN where it is none with this decimal mark."""
+    return float(cell.translate(_PLAIN[mark])) if _NUMBERS[mark].fullmatch(cell) else math.nan
 
 
 def rows_in(data: bytes, skip: int, decimal: str | None, one_column: bool) -> tuple[list[Row], str]:
@@ -92,7 +95,7 @@ def decimal_mark(rows: Sequence[Row], columns: Sequence[int], delimiter: str) ->
     doubt = None
     for row in rows:
         for cell in map(row.at, columns):
-            marks = [mark for mark in ".," if is_number(cell, mark)]
+            marks = [mark for mark in ".," if _NUMBERS[mark].fullmatch(cell)]
             if len(marks) == 1:
                 return marks[0]
             if marks and not doubt and ("," in cell or ("." in cell and delimiter == ";")):

@@ -1,5 +1,6 @@
 """The numbers in a CSV file: a row for each step, without its titles, header, index and text."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from cuprnn.convert._run.cells import Row, decimal_mark, is_number, number, rows
 from cuprnn.convert._wiring import listing
 
 _SAMPLE = 200  # rows from the end, where no title is
-_MISSING = re.compile(r"#?n/?a|nan|null|none|[-+]?inf(inity)?|#.*!|\?", re.IGNORECASE)
+_MISSING = re.compile(r"#?n/?a|nan|null|none|[-+]?inf(inity)?|#.*!|[-?]", re.IGNORECASE)
 _VALUE = re.compile(r"\W*\d(?!.*[^\W\d_]{3})")  # a date, a mistyped number or one with a unit, but no name
 _UNNAMED = re.compile(r"(unnamed: \d+)?", re.IGNORECASE)
 _INDEX = re.compile(
@@ -163,7 +164,7 @@ def _features(header: Row | None, body: Sequence[Row], numeric: Sequence[int], w
 
 def _steps(cells: Iterable[str]) -> np.ndarray:
     """From each cell's number to the next one's, and NaN where a cell has none."""
-    values = [next((number(cell, mark) for mark in ".," if is_number(cell, mark)), np.nan) for cell in cells]
+    values = [number(cell, "," if cell.rfind(",") > cell.rfind(".") else ".") for cell in cells]
     return np.diff(np.clip(values, -1e300, 1e300))
 
 
@@ -199,11 +200,11 @@ def _check_footer(body: Sequence[Row], columns: Sequence[int]) -> None:
 
 def _value(row: Row, column: int, mark: str, header: Row | None, first: Row) -> float:
     cell = row.at(column)
-    if is_number(cell, mark) and abs(value := number(cell, mark)) < np.inf:
+    if math.isfinite(value := number(cell, mark)):
         return value
     if not cell or _MISSING.fullmatch(cell):
         fault = f"{repr(cell) if cell else 'the cell'} has no value. Fill it in, or delete the line"
-    elif is_number(cell) and not is_number(cell, mark):
+    elif is_number(cell) and math.isnan(value):
         fault = f"{cell[:40]!r} is no number where the decimal mark is {mark!r}. Use one mark throughout"
     else:
         fault = f"{cell[:40]!r} is no number. Correct it, or delete the line"
