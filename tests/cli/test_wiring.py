@@ -200,7 +200,7 @@ def test_what_lies_between_the_layers_is_refused(wired):
         assert "BatchNormalization" in command(f"convert model.npz copy {flags}", 1)
 
 
-@pytest.mark.parametrize("name", ["copy.safetensors", "copy.npz"])
+@pytest.mark.parametrize("name", ["copy.safetensors", "copy.npz", "copy.onnx"])
 def test_a_copy_keeps_the_wiring_unless_a_flag_changes_it(wired, name):
     if name.endswith("onnx"):
         pytest.importorskip("onnx")

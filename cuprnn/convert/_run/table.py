@@ -14,6 +14,7 @@ from cuprnn.convert._wiring import listing
 _SAMPLE = 200  # rows from the end, where no title is
 _MISSING = re.compile(r"#?n/?a|nan|null|none|[-+]?inf(inity)?|#.*!|[-?]", re.IGNORECASE)
 _VALUE = re.compile(r"\W*\d(?!.*[^\W\d_]{3})")  # a date, a mistyped number or one with a unit, but no name
+_DIGIT = re.compile(r"\d")
 _UNNAMED = re.compile(r"(unnamed: \d+)?", re.IGNORECASE)
 _INDEX = re.compile(
     r"(#|t|id|index|row|step|sample|frame|year|month|week|day|date|datetime|time|timestamp)( ?[(\[].*)?",
@@ -86,9 +87,8 @@ def _name(header: Row | None, column: int) -> str:
 
 def _split(rows: list[Row], numeric: Sequence[int], options: Options) -> tuple[Row | None, list[Row]]:
     """The header, and the rows of values. A faulty first row is one of those, and is never a title."""
-    start = next(
-        (i for i, row in enumerate(rows) if all(is_number(row.at(c)) for c in numeric)), len(rows) - 1
-    )
+    filled = (2 * sum(is_number(row.at(column)) for column in numeric) > len(numeric) for row in rows)
+    start = next((index for index, is_filled in enumerate(filled) if is_filled), len(rows) - 1)
     while start and _has_values(rows[start - 1]):
         start -= 1
     header = None
@@ -110,23 +110,23 @@ def _has_values(row: Row) -> bool:
 
 def _is_numbered_header(first: Row, rest: Sequence[Row], numeric: Sequence[int], options: Options) -> bool:
     """pandas calls columns 0, 1, 2 unless they have names, and people call them by years or wavelengths."""
-    if not rest:
-        return False
     names, rest = list(filter(is_number, first.cells)), rest[:_SAMPLE]
-    counts_from = [n for n in (0, 1) if names and names == [str(n + i) for i in range(len(names))]]
-    for column in range(numeric[0] + 1):
-        label = first.at(column)
-        if all(re.search(r"\d", row.at(column)) for row in rest) and not re.search(r"\d", label):
-            is_name = label and column not in numeric
-            return bool(is_name or counts_from or (len(names) > 1 and (_steps(names) == 1).all()))
-    if not counts_from or options.skip_lines is not None:
+    if not rest or not names:
         return False
-    unlike = len(names) > 2 and not any(row.at(c).lstrip("-").isdecimal() for row in rest for c in numeric)
-    if counts_from == [0] and unlike:
-        return True
-    if counts_from == [0] or unlike:
+    from_zero, from_one = (names == [str(start + i) for i in range(len(names))] for start in (0, 1))
+    labels = [  # what stands above an index or dates, if it is unlike them
+        first.at(column)
+        for column in range(numeric[0] + 1)
+        if all(_DIGIT.search(row.at(column)) for row in rest) and not _DIGIT.search(first.at(column))
+    ]
+    floats_follow = len(names) > 2 and not any(r.at(c).lstrip("-").isdecimal() for r in rest for c in numeric)
+    counts = from_zero or (len(names) > 1 and (_steps(names) == 1).all())
+    if (from_zero and floats_follow) or (labels and (counts or _INDEX.fullmatch(labels[0]))):
+        return options.skip_lines is None or bool(labels)
+    has_name = any(labels) and first.at(numeric[0]) not in labels
+    if options.skip_lines is None and (from_zero or (from_one and floats_follow) or has_name):
         raise Damaged(
-            f"line {first.line}: {listing(names)} is a header, as pandas writes one, or the first step. "
+            f"line {first.line}: {listing(filter(None, first.cells))} is a header, or the first step. "
             f"Pass --skip-lines {first.line} for a header, else --skip-lines {first.line - 1}"
         )
     return False
