@@ -20,15 +20,18 @@ from typing import Any
 
 import numpy as np
 
+from cuprnn import _limits
 from cuprnn._errors import Unavailable
 from cuprnn.backends import stack
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.cpu import direct, division, kernels, launch, layer, loops, program, runtime
 from cuprnn.backends.cpu.native import jit
+from cuprnn.backends.cpu.pieces import has_more_pieces
 from cuprnn.backends.cpu.stepper import Stepper
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Saved, Task
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
 from cuprnn.backends.rows import RowBackend
+from cuprnn.spec import Spec, steps_of
 
 _CACHES = (
     loops.for_kernel,
@@ -44,7 +47,7 @@ class Cpu(RowBackend):
     name = "cpu"
 
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
-        return _why_not_here()
+        return _why_not_here() or _why_not_compiled(task.spec)
 
     def describe(self, task: Task, batch: Batch) -> str:
         first = program.Forward(kernels.loop_of(task, 0), kernels.form_of(task))
@@ -107,6 +110,13 @@ BACKEND = Cpu()
 def _widened(problem: Problem) -> Problem:
     wide = problem.task.wide_dtype
     return problem if problem.w.dtype == wide else dataclasses.replace(problem, w=problem.w.to(dtype=wide))
+
+
+@functools.lru_cache(maxsize=256)
+def _why_not_compiled(spec: Spec) -> str | None:
+    if any(has_more_pieces(step.new_states, _limits.CPU_PIECES) for step in steps_of(spec)):
+        return f"its slices and shifts cut the step into more than {_limits.CPU_PIECES:,} operations"
+    return None
 
 
 @functools.cache

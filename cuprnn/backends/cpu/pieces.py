@@ -4,6 +4,7 @@ An LSTM's gates then become one loop over the units, which reads its GEMM's resu
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,8 +20,7 @@ _ACROSS_COLUMNS = ("matmul", *graph.REDUCTIONS)
 
 def cut_up(roots: Sequence[Node], through_memory: Callable[[Node, Pieces], Node]) -> list[Pieces]:
     """`through_memory(node, its first argument)` gives what stands for a GEMM or a reduction."""
-    matrices = {node.args[1] for node in graph.walk(roots) if node.op == "matmul"}
-    nodes = [node for node in graph.walk(roots, matrices) if node not in matrices]
+    nodes = _without_matrices(roots)
     edges = _edges(nodes)
 
     def whole(node: Node) -> list[Columns]:
@@ -52,20 +52,26 @@ def cut_up(roots: Sequence[Node], through_memory: Callable[[Node, Pieces], Node]
     return list(map(pieces, roots))
 
 
-def _edges(nodes: list[Node]) -> dict[Node, set[int]]:
-    """Where each node is cut: where its parts meet, and where its users take it apart."""
+def has_more_pieces(roots: Sequence[Node], most: int) -> bool:
+    """In all its values. Each shift of a row cuts whatever meets it once more."""
+    return sum(1 + len(own) for own in _edges(_without_matrices(roots), most).values()) > most
+
+
+def _without_matrices(roots: Sequence[Node]) -> list[Node]:
+    matrices = {node.args[1] for node in graph.walk(roots) if node.op == "matmul"}
+    return [node for node in graph.walk(roots, matrices) if node not in matrices]
+
+
+def _edges(nodes: list[Node], most: float = math.inf) -> dict[Node, set[int]]:
+    """Where each node is cut: where its parts meet, and its users take it apart. It stops past `most`."""
     edges: dict[Node, set[int]] = {node: set() for node in nodes}
-
-    def carry(source: Node, target: Node, shift: int) -> None:
+    forwards = [(arg, node, start) for node in nodes for arg, start in _aligned(node)]
+    for source, target, shift in [*forwards, *((node, arg, -start) for arg, node, start in forwards[::-1])]:
         moved = (edge + shift for edge in (0, source.width, *edges[source]))
-        edges[target].update(edge for edge in moved if 0 < edge < target.width)
-
-    for node in nodes:
-        for arg, start in _aligned(node):
-            carry(arg, node, start)
-    for node in reversed(nodes):
-        for arg, start in _aligned(node):
-            carry(node, arg, -start)
+        new = {edge for edge in moved if 0 < edge < target.width} - edges[target]
+        edges[target] |= new
+        if (most := most - len(new)) < 0:
+            break
     return edges
 
 

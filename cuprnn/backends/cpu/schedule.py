@@ -1,14 +1,18 @@
 """Row values as a sequence of loops over columns and GEMMs, and the memory between them."""
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, Node
 from cuprnn.backends.cpu.pieces import Pieces, cut_up
+
+# LLVM's time grows with the square of a loop's length, so a long one is cut into short ones.
+_LONGEST, _SHORT = 384, 128
 
 
 @dataclass(eq=False)
@@ -73,6 +77,16 @@ def schedule(
     return _Scheduler(outputs, inputs, scratch, lanes).operations
 
 
+class _AtHand(NamedTuple):
+    """What a loop need not compute. Only inputs are sliced, so a slice is in memory too."""
+
+    places: Mapping[Node, Place]
+    computed: Mapping[Node, Map]
+
+    def __contains__(self, node: object) -> bool:
+        return node in self.places or node in self.computed or (isinstance(node, Node) and node.op == "slice")
+
+
 class _Scheduler:
     """A stage runs its maps and then its GEMMs. Its products and reductions are there for the next stage."""
 
@@ -80,7 +94,9 @@ class _Scheduler:
         self, outputs: Sequence[tuple[Node, Place]], inputs: Mapping[Node, Place], scratch: Buffer, lanes: int
     ) -> None:
         self._places, self._room = dict(inputs), functools.partial(scratch.extend, lanes=lanes)
-        self._stages: dict[Node, int] = {}
+        self._stages: dict[Node, int] = {}  # the first that has each node
+        self._computed: dict[Node, Map] = {}  # the loop that does, where it is not in memory yet
+        self._at_hand = _AtHand(self._places, self._computed)
         self._stores: dict[tuple[int, int], dict[Store, None]] = defaultdict(dict)  # by stage and width
         self._gemms: dict[int, list[Gemm]] = defaultdict(list)
         roots = graph.rewrite([node for node, _ in outputs], rule=_without_variance)
@@ -90,12 +106,14 @@ class _Scheduler:
             self._store(pieces, place)
         self._delay_copies()
         self.operations: list[Operation] = []
-        for stage in sorted({*self._gemms, *(stage for stage, _ in self._stores)}):
-            for (own, width), stores in self._stores.items():
-                if own == stage and stores:
-                    self.operations.append(Map(width, list(stores), {}))
+        widths = defaultdict(list)
+        for stage, width in self._stores:
+            widths[stage].append(width)
+        for stage in sorted({*self._gemms, *widths}):
+            for width in widths[stage]:
+                for loop in self._short_loops(width, list(self._stores[stage, width])):
+                    self._append(loop)
             self.operations += self._gemms[stage]
-        self._compute_once()
         self._protect_inputs()
 
     def _through_memory(self, node: Node, pieces: Pieces) -> Node:
@@ -130,7 +148,9 @@ class _Scheduler:
         return max(stages)
 
     def _stage_of(self, piece: Node) -> int:
-        return max(self._stages.get(node, 0) for node in graph.walk([piece]))
+        for node in graph.walk([piece], self._stages):
+            self._stages.setdefault(node, max((self._stages.get(arg, 0) for arg in node.args), default=0))
+        return self._stages[piece]
 
     def _place_of(self, node: Node) -> Place | None:
         if node.op == "slice":
@@ -140,37 +160,64 @@ class _Scheduler:
     def _delay_copies(self) -> None:
         """A copy that no GEMM waits for joins the last loop of its width."""
         operands = {gemm.operand.buffer for gemms in self._gemms.values() for gemm in gemms}
+        last = {width: self._stores[stage, width] for stage, width in sorted(self._stores)}
         for (_, width), stores in self._stores.items():
-            last = self._stores[max(key for key in self._stores if key[1] == width)]
             for store in list(stores):
                 if self._place_of(store.value) and not store.reduction and store.place.buffer not in operands:
-                    last[store] = stores.pop(store)
+                    last[width][store] = stores.pop(store)
 
-    def _compute_once(self) -> None:
-        """Store what a later loop needs again, and give each loop its sources."""
-        maps = [each for each in self.operations if isinstance(each, Map)]
-        for node in graph.walk(_values(maps)):
-            if place := self._place_of(node):
-                self._places[node] = place
-        for index, loop in enumerate(maps):
-            nodes = graph.walk(_values([loop]), self._places)
-            loop.sources.update({node: self._places[node] for node in nodes if node in self._places})
-            computed = {n for n in nodes if n.width == loop.width and _is_work(n) and n not in self._places}
-            stored = {s.value: s.place for s in loop.stores if not s.reduction and not _is_carried(s.place)}
-            for node in graph.walk(_values(maps[index + 1 :]), computed | self._places.keys()):
-                if node in computed:
-                    self._places[node] = stored.get(node) or self._room(node.width)
-                    loop.stores.extend([Store(node, self._places[node])] * (node not in stored))
+    def _below(self, stores: Sequence[Store]) -> list[Node]:
+        """The stores' values, down to what is in memory or was computed by an earlier loop."""
+        return graph.walk([store.value for store in stores], self._at_hand)
+
+    def _short_loops(self, width: int, stores: list[Store]) -> Iterator[Map]:
+        work = [node for node in self._below(stores) if node not in self._at_hand and _is_work(node)]
+        if len(work) + len(stores) <= _LONGEST:
+            yield from [Map(width, stores, {})] if stores else ()
+            return
+        by_value = defaultdict(list)
+        for store in stores:
+            by_value[store.value].append(store)
+        # A single column never depends on a wider value but through memory.
+        for start, own in itertools.product(range(0, len(work), _SHORT), sorted({1, width})):
+            nodes = [node for node in work[start : start + _SHORT] if node.width == own]
+            used, kept = {arg for node in nodes for arg in node.args}, []
+            for node in nodes:
+                kept += by_value.pop(node, None) or ([] if node in used else [Store(node, self._room(own))])
+            yield from [Map(own, kept, {})] if kept else ()
+        copies = [store for each in by_value.values() for store in each]
+        for start in range(0, len(copies), _SHORT):
+            yield Map(width, copies[start : start + _SHORT], {})
+
+    def _append(self, loop: Map) -> None:
+        """Give the loop its sources. What an earlier loop computed, that one stores."""
+        for node in self._below(loop.stores):
+            if node in self._computed and node not in self._places:
+                earlier = self._computed[node].stores
+                stored = (s.place for s in earlier if s.value is node and not s.reduction)
+                place = next((each for each in stored if not _is_carried(each)), None)
+                self._places[node] = place or self._room(node.width)
+                earlier.extend([] if place else [Store(node, self._places[node])])
+            if place := self._places.get(node) or self._place_of(node):
+                loop.sources[node] = place
+            elif node.width == loop.width and _is_work(node):
+                self._computed[node] = loop
+        self.operations.append(loop)
 
     def _protect_inputs(self) -> None:
         """A state that is still to be read gets its new value from a copy, at the end."""
         copies = []
+        reads = [
+            (index, read)
+            for index, operation in enumerate(self.operations)
+            for read in _reads(operation)
+            if _is_carried(read[0])
+        ]
         for index, loop in enumerate(self.operations):
             for number, store in enumerate(loop.stores if isinstance(loop, Map) else ()):
                 written = store.place, store.value.width
-                reads = [read for read in _reads(loop) if read != written]
-                reads += [read for later in self.operations[index + 1 :] for read in _reads(later)]
-                if _is_carried(store.place) and any(_overlap(written, read) for read in reads):
+                later = (read for at, read in reads if at > index or (at == index and read != written))
+                if _is_carried(store.place) and any(_overlap(written, read) for read in later):
                     leaf = self._result(store.value.width, 0)
                     loop.stores[number] = store._replace(place=self._places[leaf])  # type: ignore[union-attr]
                     copies.append(Map(leaf.width, [Store(leaf, store.place)], {leaf: self._places[leaf]}))
@@ -190,10 +237,6 @@ def _is_work(node: Node) -> bool:
 
 def _is_carried(place: Place) -> bool:
     return place.buffer.rows == "sequence"
-
-
-def _values(maps: Sequence[Map]) -> list[Node]:
-    return [store.value for loop in maps for store in loop.stores]
 
 
 def _reads(operation: Operation) -> list[tuple[Place, int]]:

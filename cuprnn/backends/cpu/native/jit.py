@@ -14,6 +14,8 @@ from cuprnn.backends import disk_cache
 from cuprnn.backends.cpu.native.target import Target
 from cuprnn.backends.interruptible import interruptibly
 
+_ON_WINDOWS = {"sched_yield": ("kernel32", "SwitchToThread"), "__chkstk": ("ntdll", "__chkstk")}
+
 # A child must not inherit LLVM in the middle of another thread's call.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -30,6 +32,8 @@ def _llvm() -> Any:
         binding.initialize()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    if sys.platform == "win32":  # a function whose frame is above a page calls this, to grow the stack
+        binding.add_symbol("__chkstk", c_function("__chkstk"))
     return binding
 
 
@@ -102,9 +106,8 @@ def check() -> None:
 @functools.cache
 def c_function(name: str) -> int:
     """The address of a function of the C library."""
-    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-    if sys.platform == "win32" and name == "sched_yield":
-        library, name = ctypes.CDLL("kernel32"), "SwitchToThread"
+    file, name = _ON_WINDOWS.get(name, ("ucrtbase", name)) if sys.platform == "win32" else (None, name)
+    library = ctypes.CDLL(file)
     try:
         return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
     except AttributeError as error:
