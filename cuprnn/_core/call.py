@@ -16,7 +16,7 @@ from cuprnn._core.state import checked_array, checked_state, exact_h_of, full_si
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
 from cuprnn.backends.interface import Mode, shared_by_members
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
-from cuprnn.spec import check_choice, check_flag, check_integer, check_seed
+from cuprnn.spec import check_choice, check_flag, check_integer, check_seed, check_unchanged
 from cuprnn.weights import Weights
 
 _SEEDS = random.Random()  # leaves the program's own generator alone
@@ -208,6 +208,7 @@ class Call:
 def check_weights(w: Any) -> None:
     if not isinstance(w, Weights):
         raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
+    check_unchanged(w.spec)
 
 
 def check_first_step(value: Any) -> int:

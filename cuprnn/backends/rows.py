@@ -13,7 +13,7 @@ from cuprnn.backends import noise, stack, truncation
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Request, Saved, Stepper, Task
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
-from cuprnn.spec import state_names
+from cuprnn.spec import state_names, with_ensemble
 from cuprnn.weights import Weights
 
 _BOOL, _ALIGNMENT = np.dtype(bool), 64
@@ -165,7 +165,7 @@ class _Member:
     def __init__(self, task: Task, memory: Memory, inputs: Inputs, index: int) -> None:
         self._task, self._memory, self._inputs, self._index = task, memory, inputs, index
         self._batch: Batch = inputs.batch
-        self._spec = dataclasses.replace(task.spec, ensemble=0) if task.spec.ensemble else task.spec
+        self._spec = with_ensemble(task.spec, 0) if task.spec.ensemble else task.spec
 
     def problem(
         self, rates: Rates, tape: dict[Any, Array], mask: Array | None, restart: Array | None

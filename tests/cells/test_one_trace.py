@@ -208,3 +208,24 @@ def test_a_change_that_leaves_the_function_alone_is_looked_at_once():
         check_unchanged(spec)
     cell.gain = 2
     check_unchanged(spec)
+
+
+def test_every_call_notices_a_changed_setting_and_nothing_is_lost(tmp_path):
+    cell = scope_with("np.tanh(a) * self.gain")["Own"]()
+    w = cuprnn.init(cell, 4, 6, dtype="float64", ensemble=2)
+    layer = cuprnn.layers.Recurrent(cell, 4, 6, dtype="float64")
+    stream, (expected, _, tape) = cuprnn.layers.Stream(layer.weights, 2), cuprnn.forward(w, X, backend="reference")
+    cell.gain = 3.0
+    for call in (
+        lambda: cuprnn.infer(w, X),
+        lambda: cuprnn.forward(w.member(0), X),
+        lambda: cuprnn.step(w.copy(), X[0]),
+        lambda: layer(X),
+        lambda: stream(X[0]),
+    ):
+        with pytest.raises(cuprnn.Error, match=r"Own.step reads self\.gain"):
+            call()
+    assert cuprnn.backward(tape, expected)[0].flat.any()
+    cuprnn.save(w, tmp_path / "w.safetensors")
+    saved = cuprnn.load(tmp_path / "w.safetensors")
+    assert_close(cuprnn.infer(saved, X, backend="reference")[0], expected, "float64")
