@@ -81,6 +81,13 @@ def device_of(array: Array) -> str:
     return "cpu" if isinstance(array, _HOST_TYPES) else f"cuda:{array.data.device_id}"
 
 
+def is_like(value: Any, array: Array, dtype: DType) -> bool:
+    """Whether `value` is of `dtype`, and of the same class and on the same device as `array`."""
+    if type(value) is not type(array) or value.dtype != dtype:
+        return False
+    return type(array) is np.ndarray or value.data.device_id == array.data.device_id
+
+
 def namespace(array: Array) -> Any:
     """The module, NumPy or CuPy, that an array belongs to."""
     return np if isinstance(array, _HOST_TYPES) else cupy()

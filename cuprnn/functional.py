@@ -15,7 +15,7 @@ from cuprnn._core.caches import run_on
 from cuprnn._core.call import Call, Options, check_weights
 from cuprnn._core.in_turn import StackTape
 from cuprnn._core.operator import Request
-from cuprnn._core.state import State, checked_state, named_tuple
+from cuprnn._core.state import State, named_tuple
 from cuprnn._core.tape import Record, Tape
 from cuprnn._errors import Unsupported, format_bytes
 from cuprnn.backends.memory import memory_on
@@ -284,7 +284,7 @@ def backward(
     call = record.call
     request = Request(
         dy=None if dy is None else call.checked_dy(dy),
-        dfinal=checked_state(dstate, "dstate", call.w, call.batch.size, broadcast=False),
+        dfinal=call.checked_dstate(dstate),
         dw=None if into is None else into.flat,
         dx=None,
         dstates=None,

@@ -12,7 +12,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core.operator import Inputs, Operator, operator_for
-from cuprnn._core.state import checked_array, checked_state, exact_h_of, full_size
+from cuprnn._core.state import as_returned, checked_array, checked_state, exact_h_of, full_size
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
 from cuprnn.backends.interface import Mode, shared_by_members
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
@@ -23,7 +23,7 @@ _SEEDS = random.Random()  # leaves the program's own generator alone
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_SEEDS.seed)
 
-_BOOL = np.dtype(bool)
+_BOOL, _ALL = np.dtype(bool), "all"
 _shapes = functools.lru_cache(maxsize=256)(Operator.shapes)
 
 
@@ -46,18 +46,9 @@ class Call:
     """Checked arguments. Making one does no GPU work; `inputs` may."""
 
     __slots__ = (
-        "batch",
-        "exact_h",
-        "flags",
-        "operator",
-        "options",
-        "packed",
-        "seed",
-        "shapes",
-        "state",
-        "w",
-        "x",
-    )
+        "batch", "exact_h", "flags", "is_state_ready", "operator", "options", "packed", "seed", "shapes",
+        "state", "w", "x",
+    )  # fmt: skip
 
     def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
         check_weights(w)
@@ -69,7 +60,8 @@ class Call:
         self.packed = x if isinstance(x, PackedSequence) else None
         self.batch = batch = self._take_padded(x) if self.packed is None else self._take_packed(self.packed)
         self.shapes = _shapes(self.operator, batch.padded_steps, batch.size, self.packed and batch.rows)
-        self.state = checked_state(state, "state", w, batch.size)
+        ready = as_returned(state, w.flat, self.shapes.states, self.operator.state_dtypes)
+        self.state, self.is_state_ready = ready or checked_state(state, "state", w, batch.size), bool(ready)
         self.exact_h = exact_h_of(state) if self.operator.needs_exact_h else None
         if self.exact_h is not None and self.exact_h.shape != self.shapes.states[0]:  # the batch shares it
             self.exact_h = None
@@ -83,14 +75,14 @@ class Call:
         return Inputs(
             self.w.flat,
             self.to_operator(self.x),
-            self.full_size(self.state),
+            self.state if self.is_state_ready else self.full_size(self.state),
             self.batch,
             packed,
             mask if mask is None else _contiguous(mask),
             reset if reset is None else _contiguous(reset),
             self.seed,
             self.options.first_step,
-            shared_by_members(self.x, packed, mask, reset),
+            shared_by_members(self.x, packed, mask, reset) if self.w.spec.ensemble else (True, True, True),
             self.exact_h,
         )
 
@@ -109,6 +101,10 @@ class Call:
         if self.packed is not None:
             return self.packed._replace(data=array)
         return array.swapaxes(-3, -2) if self.options.batch_first else array
+
+    def checked_dstate(self, dstate: Any) -> list[Array | None]:
+        ready = as_returned(dstate, self.w.flat, self.shapes.states, self.operator.state_dtypes)
+        return ready or checked_state(dstate, "dstate", self.w, self.batch.size, broadcast=False)
 
     def checked_dy(self, dy: Any) -> Array:
         """The array in `dy`, which must have the form of y."""
@@ -142,8 +138,10 @@ class Call:
 
     def _checked_operator(self, mode: Mode) -> Operator:
         options, w = self.options, self.w
-        check_flag("batch_first", options.batch_first)
-        check_choice("output", options.output, ("all", "last"))
+        if options.batch_first is not False:
+            check_flag("batch_first", options.batch_first)
+        if options.output is not _ALL:
+            check_choice("output", options.output, (_ALL, "last"))
         if options.first_step != 0:
             check_first_step(options.first_step)
         settings = options.dropout, options.recurrent_dropout, options.zoneout, options.tf32, options.backend
@@ -207,7 +205,7 @@ class Call:
 
 def check_weights(w: Any) -> None:
     if not isinstance(w, Weights):
-        raise TypeError(f"w must be cuprnn.Weights, from init or load; got {type(w).__name__}")
+        raise TypeError(f"w must be cuprnn.Weights or a Stack, from init or load; got {type(w).__name__}")
     check_unchanged(w.spec)
 
 

@@ -7,7 +7,7 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Call, Options, random_seed
-from cuprnn._core.state import as_state, checked_state, exact_h_of
+from cuprnn._core.state import as_state, exact_h_of
 from cuprnn._core.tape import Record, Tape
 from cuprnn._errors import Error
 from cuprnn.backends import noise
@@ -118,7 +118,7 @@ def backward(
     dfinal, dstates = split_state(w, dstate, "dstate"), []
     for index, call in enumerate(calls):
         try:
-            checked_state(dfinal[index], "dstate", call.w, call.batch.size, broadcast=False)
+            call.checked_dstate(dfinal[index])
         except (TypeError, ValueError) as error:
             raise _naming(index, error) from None
     if into is None and "w" in need:

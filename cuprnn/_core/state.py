@@ -55,6 +55,8 @@ def _named_type(title: str, names: tuple[str, ...]) -> Any:
 
 def checked_array(value: Any, name: str, w: Weights, dtype: DType) -> Array:
     """`value` as an array, which must be of `dtype` and beside the weights."""
+    if _arrays.is_like(value, w.flat, dtype):
+        return value
     array = _arrays.as_array(value, name)
     if _arrays.device_of(array) != w.device:
         mover = "cupy.asnumpy" if w.device == "cpu" else "cupy.asarray"
@@ -83,6 +85,18 @@ def parts_of(state: Any, name: str, spec: Spec) -> list[Any]:
             f"{name} has a c, but only an LSTM has one and the cell is {spec.cell!r}; pass h alone"
         )
     return parts + [None] * (len(names) - len(parts))
+
+
+def as_returned(state: Any, flat: Array, shapes: Sequence[Any], dtypes: Sequence[DType]) -> list[Any] | None:
+    """The parts of a state that is absent, or just as a call returns it. Others take `checked_state`."""
+    if state is None:
+        return [None] * len(shapes)
+    if type(state) is not State or len(shapes) != 2 - (state[1] is None):
+        return None
+    for part, shape, dtype in zip(state, shapes, dtypes, strict=False):
+        if not (_arrays.is_like(part, flat, dtype) and part.shape == shape and part.flags.c_contiguous):
+            return None
+    return [*state[: len(shapes)]]
 
 
 def checked_state(state: Any, name: str, w: Weights, size: int, broadcast: bool = True) -> list[Array | None]:

@@ -91,7 +91,9 @@ class Record:
         self.seal.check_after((request.dw, dx, *(dstates or ())), all_were_read)
         if memory.stream() != self.stream:  # forward's pool must not reuse the tape while this one reads it
             caches.hold_until_done(self)
-        dstate = dstates and as_state(call.w.spec, list(map(summed_to, dstates, call.state)))
+        if dstates and not call.is_state_ready:
+            dstates = list(map(summed_to, dstates, call.state))
+        dstate = dstates and as_state(call.w.spec, dstates)
         return None if dx is None else call.to_caller(dx), dstate
 
     def _empty_states(self) -> list[Array]:
