@@ -24,7 +24,7 @@ _NEVER_NEGATIVE = ("abs", "variance", "exp", "sigmoid", "cosh", "hypot", *COMPAR
 
 class Hazards(NamedTuple):
     """Attributes:
-    hidden: Nodes whose NaN a `where` may keep from the result.
+    hidden: Nodes whose NaN a `where` or a comparison may keep from the result.
     doubtful: Nodes whose value or slope may be infinite or NaN, though the result is finite.
     steep: Those of them that may turn a finite gradient into an infinite one.
     """
@@ -66,7 +66,8 @@ def _hidden(nodes: list[Node], results: Iterable[Node], unseen: Iterable[Node]) 
     slices_show: dict[Node, bool] = {}
     hidden = set()
     for node in reversed(nodes):
-        if node not in shows:
+        if node not in shows:  # it is only compared
+            hidden.add(node)
             continue
         cases = shows[node]
         on_both_sides = any((case[0], not case[1]) in cases for case in cases if isinstance(case, tuple))

@@ -74,8 +74,8 @@ class Loop:
 
     @functools.cached_property
     def skips_gaps(self) -> bool:
-        """Whether a `where` may keep a NaN in a feed from the result. x is then no operand as it is."""
-        return not self.hazards.hidden.isdisjoint(self.feeds)
+        """Whether a NaN in x may miss the result, and yet reach a parameter's gradient through a feed."""
+        return bool(_of_parameters([v for leaf, v in self.feeds.items() if leaf in self.hazards.hidden]))
 
     def feed_operand(self, operand: Node) -> Node:
         """What the gradient of a feed's GEMM is multiplied by to give that of its matrix."""
@@ -108,8 +108,9 @@ class Loop:
         live = self.live if masked else None
         seeds = list(seeds)
         roots = [node for node, _ in seeds]
-        hazards = hazards_of([node for node in roots if node.shape[0] != ROWS or not self.skips_gaps], roots)
-        dx, *others = gradients(seeds, targets, live, hazards)
+        shown = set() if self.skips_gaps else _of_parameters(roots)
+        results = [node for node in roots if node.shape[0] != ROWS or node in shown]
+        dx, *others = gradients(seeds, targets, live, hazards_of(results, roots))
         if targets[0] in graph.walk([dx]):  # it depends on x, which may be NaN at a masked step
             dx = if_live(dx, live)
         return dict(zip(targets, [dx, *others], strict=True))
@@ -170,6 +171,10 @@ def loop_of(cell: Step, switches: Switches) -> Loop:
 
 def _belongs_in_loop(node: Node) -> bool:
     return node.op in graph.DRAWS or kind_of(node) in ("state", "live", "restart", "rate")
+
+
+def _of_parameters(roots: Iterable[Node]) -> set[Node]:
+    return graph.dependents(roots, lambda node: kind_of(node) == "parameter")
 
 
 def _as_one_row(node: Node) -> Node:

@@ -19,8 +19,9 @@ def check(cell: Step, dtype: np.dtype) -> None:
     """Raises `TraceError` if the step cannot run with weights of this type."""
     if dtype != "float64" and _casts_to_float64(cell):
         raise TraceError(
-            f"the step casts a value to float64, but with {dtype} weights all of it runs in float32. "
-            'Use weights with dtype="float64"; or, if float32 will do, write a.astype(h.dtype)'
+            f"the step casts a value to float64, but with {dtype} weights all of it runs in float32. Use "
+            'weights with dtype="float64"; or, if float32 will do, write a.astype(h.dtype), and ** for '
+            "np.float_power"
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import DType
+from cuprnn._compiler import precision
 from cuprnn._compiler.options import carries_h, takes_recurrent_dropout
 from cuprnn._core import choice, empty
 from cuprnn._errors import Unavailable
@@ -70,6 +71,8 @@ class Operator:
         check_choice("backend", backend, ("auto", *backends.NAMES))
         rates = Rates(*map(check_rate, Rates._fields, (dropout, recurrent_dropout, zoneout)))
         steps = [step_of(spec, layer) for layer in range(spec.num_layers)]
+        for step in steps:
+            precision.check(step, dtype)
         if rates.recurrent_dropout and not all(map(takes_recurrent_dropout, steps)):
             raise ValueError(
                 "recurrent_dropout masks the first state on its way into a matrix product, "

@@ -135,7 +135,7 @@ def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = N
             "np.nan_to_num needs posinf= and neginf=, since the largest number depends on the type; "
             "or write np.where(np.isnan(a), 0, a)"
         )
-    return _select([np.isnan(x), x == np.inf, x == -np.inf], [nan, posinf, neginf], x)
+    return cast_like(_select([np.isnan(x), x == np.inf, x == -np.inf], [nan, posinf, neginf], x), lift(x))
 
 
 @implements(np.astype)

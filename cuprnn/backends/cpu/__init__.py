@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from cuprnn import _limits
+from cuprnn._compiler import precision
 from cuprnn._errors import Unavailable
 from cuprnn.backends import stack
 from cuprnn.backends.batch import Batch
@@ -43,11 +44,19 @@ _CACHES = (
 )
 
 
+@functools.lru_cache(maxsize=1024)
+def _why_flushed(task: Task) -> str | None:
+    if any(precision.has_denormal(step, task.wide_dtype) for step in steps_of(task.spec)):
+        least = np.finfo(task.wide_dtype).tiny
+        return f"it flushes numbers below {least:.3g} to zero, and the step names one; write a larger number"
+    return None
+
+
 class Cpu(RowBackend):
     name = "cpu"
 
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
-        return _why_not_here() or _why_not_compiled(task.spec)
+        return _why_not_here() or _why_not_compiled(task.spec) or _why_flushed(task)
 
     def describe(self, task: Task, batch: Batch) -> str:
         first = program.Forward(kernels.loop_of(task, 0), kernels.form_of(task))

@@ -10,7 +10,7 @@ import functools
 from typing import NamedTuple
 
 from cuprnn._compiler import graph, options, step
-from cuprnn._compiler.gradient import gradients, if_live
+from cuprnn._compiler.gradient import gradients
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
@@ -215,7 +215,7 @@ class Backward(Program):
             place = self._keep(dfeed, outputs)
             if value.op == "matmul":
                 value, matrix = value.args
-                self._add_matrix_gradient(matrix, if_live(value, self.loop.live), dfeed, outputs)
+                self._add_matrix_gradient(matrix, self.loop.feed_operand(value), dfeed, outputs)
                 self.behind.append(self._chunk_gemm(place, graph.transpose(matrix)))
                 place = self.behind[-1].product
             seeds.append((value, graph.leaf(("dx", index), value.shape)))

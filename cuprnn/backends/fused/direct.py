@@ -78,6 +78,8 @@ class _Builder:
         feed, (product, dh) = _forward(self._x, self._inputs, w, time_loop.feeds[0]), self._first_step()
         if not loop.switches.training:
             return Direct(feed, None, [], set(), product, [])
+        if loop.skips_gaps:
+            raise _NotInPlace
 
         found = time_loop.gradient_views()
         dw = [_to_matrix(self._x, self._inputs, w, found.dfeeds[0])]
