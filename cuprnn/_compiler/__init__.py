@@ -3,7 +3,7 @@
     tracer    runs `step` on stand-ins for arrays, and gives a `Step`, which `stored` turns into data
     graph     the nodes that a step is made of, and `operations`, what each means
     options   adds masks, resets, dropout and zoneout to a step
-    precision what a step asks of the arithmetic: casts, exact quotients, denormals
+    precision what a step asks of the arithmetic: casts to float64, and denormals
     gradient  reverse-mode differentiation, which selects wherever `hazards` finds that 0 may meet NaN
     guards    the same selects in the step itself, for PyTorch and JAX to differentiate
     loop      moves what does not depend on the state out of the time loop

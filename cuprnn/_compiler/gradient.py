@@ -95,13 +95,11 @@ def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards, may_be_infinite
     """Of g and the slope towards `arg`, each whose zero has to win over the other's infinity or NaN."""
     if node.op in (*_WITHOUT_SLOPE, "matmul"):
         return
-    if node.op in ("multiply", "abs"):
-        slope = node.args[-1] if arg is node.args[0] else node.args[0]
-        if may_be_infinite:
-            yield slope
-        if slope in hazards.doubtful:
-            yield g
-    elif not hazards.doubtful.isdisjoint((node, *node.args)):
+    if may_be_infinite:
+        slopes = _to_arguments(node, graph.constant(1, node.shape), None, hazards)
+        yield next(slope for each, slope in slopes if each is arg)
+    other = node.args[-1] if arg is node.args[0] else node.args[0]
+    if not hazards.doubtful.isdisjoint([other] if node.op == "multiply" else [node, *node.args]):
         yield g
 
 

@@ -92,7 +92,7 @@ def _is_flag(node: Node) -> bool:
 def _may_be_anything(node: Node) -> bool:
     """Data may have gaps, and a product may overflow."""
     if node.op == "input":
-        return kind_of(node) not in ("parameter", "matrix", "learned")
+        return kind_of(node) not in ("parameter", "matrix", "learned", "live", "restart")
     return node.op in ("multiply", "divide") and all(arg.op != "constant" for arg in node.args)
 
 

@@ -57,7 +57,7 @@ class Loop:
         self.vectors: dict[Node, Node] = {}
         self.matrices: dict[Node, Node] = {}
         new_states, shown = with_options(cell, switches)
-        roots = precision.with_exact_quotients(cell, [*new_states, *shown])
+        roots = precision.keeping_denormals(cell, [*new_states, *shown])
         roots = self._hoist(graph.rewrite(roots, rule=_split_mixed_operand))
         self.new_states, self.shown = roots[: len(new_states)], roots[len(new_states) :]
         self.products = [node for node in graph.walk(roots) if node.op == "matmul"]

@@ -13,7 +13,7 @@ ARGUMENTS = (
     "{name} cannot be traced with these arguments ({error}). "
     "Write what they do with np.where, slices and arithmetic"
 )
-_ARRAY = (
+ARRAY = (
     "this makes a plain array of a value, which is not known while the step is traced. Use a itself for "
     "np.asarray(a), np.concatenate or np.stack for a list, a.astype(h.dtype) for a cast, @ for .dot, "
     f"and np.zeros_like(h) for an array to fill. {_LOOK_UP}"
@@ -101,8 +101,8 @@ def unknown(name: str) -> str:
     return f"{name} cannot be traced. {instead}"
 
 
-def for_conversion(caller: FrameType) -> str:
-    """Where a library asks for a plain array, the cause is the step's call of that library."""
+def for_caller(caller: FrameType, message: str) -> str:
+    """Where a library asks for what a stand-in lacks, the cause is the step's call of that library."""
     calls = (
         (str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_name)
         for frame, _ in traceback.walk_stack(caller)
@@ -111,4 +111,4 @@ def for_conversion(caller: FrameType) -> str:
     for library, function in reversed(inside):
         if library != "numpy" and function[0] not in "_<" and "wrap" not in function:
             return f"{library}'s {unknown(function)}"
-    return unknown("np.vectorize") if any("vectorize" in function for _, function in inside) else _ARRAY
+    return unknown("np.vectorize") if any("vectorize" in function for _, function in inside) else message

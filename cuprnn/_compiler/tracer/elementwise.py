@@ -119,7 +119,7 @@ def _round(a: Any, decimals: int = 0) -> Traced:
     return mapped(lambda node: formulas.rounded(node, decimals), a)
 
 
-implements(np.fix)(lambda x: mapped(formulas.ARITHMETIC["trunc"], x))
+implements(np.fix)(lambda x: np.trunc(x))
 implements(np.sinc)(lambda x: mapped(formulas.sinc, x))
 
 

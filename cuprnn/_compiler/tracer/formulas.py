@@ -8,7 +8,7 @@ import numpy as np
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node, Value, apply, where
-from cuprnn._compiler.operations import ELEMENTWISE
+from cuprnn._compiler.operations import COMPARISONS, ELEMENTWISE
 
 Formula = Callable[..., Node]
 _LN2 = math.log(2)
@@ -118,8 +118,9 @@ def _has_other_sign(rest: Node, b: Node) -> Node:
 
 
 def _remainder(a: Node, b: Node) -> Node:
-    rest = apply("fmod", a, b)
-    return rest + where(_has_other_sign(rest, b), b, 0)
+    """It has b's sign, also as a zero."""
+    rest, sign = apply("fmod", a, b), apply("sign", b)
+    return (rest * sign + where(_has_other_sign(rest, b), b * sign, 0)) * sign
 
 
 def _floor_divide(a: Node, b: Node) -> Node:
@@ -127,12 +128,26 @@ def _floor_divide(a: Node, b: Node) -> Node:
     rest = apply("fmod", a, b)
     turns = where(b, (a - rest) / b - _has_other_sign(rest, b), a / b)
     whole = apply("floor", turns)
-    return whole + apply("less", 0.5, turns - whole)
+    return where(turns, whole + apply("less", 0.5, turns - whole), apply("floor", a / b) * 0)
+
+
+def _exact(a: Node) -> Node:
+    """A mean, and a GPU's quotient, are products with a reciprocal, and 49 · (1 / 49) is less than 1."""
+    if a.op == "multiply" and (total := a.args[0]).op == "sum":
+        count = total.args[0].shape[total.attribute]
+        return apply("exact_divide", total, count) if graph.is_constant(a.args[1], 1 / count) else a
+    return apply("exact_divide", *a.args) if a.op == "divide" else a
+
+
+def _jump(op: str, *args: Node) -> Node:
+    """A rounding or a comparison, where the last digit matters. That of a sign does not."""
+    is_sign = any(graph.is_constant(arg, 0) for arg in args)
+    return apply(op, *(args if is_sign else map(_exact, args)))
 
 
 def rounded(a: Node, decimals: int) -> Node:
     scale = 10.0 ** abs(decimals)
-    return apply("rint", a * scale) / scale if decimals >= 0 else apply("rint", a / scale) * scale
+    return apply("rint", a * scale) / scale if decimals >= 0 else _jump("rint", a / scale) * scale
 
 
 def sinc(a: Node) -> Node:
@@ -148,9 +163,9 @@ def sinc(a: Node) -> Node:
 _AS_THEY_ARE = {op for op in ELEMENTWISE if isinstance(getattr(np, op, None), np.ufunc)} - {"abs"}
 
 PREDICATES: dict[str, Formula] = {
-    **{op: functools.partial(apply, op) for op in ("less", "less_equal", "equal", "not_equal")},
-    "greater": lambda a, b: apply("less", b, a),
-    "greater_equal": lambda a, b: apply("less_equal", b, a),
+    **{op: functools.partial(_jump, op) for op in COMPARISONS},
+    "greater": lambda a, b: _jump("less", b, a),
+    "greater_equal": lambda a, b: _jump("less_equal", b, a),
     "logical_and": lambda a, b: truth(a) * truth(b),
     "logical_or": lambda a, b: truth(truth(a) + truth(b)),
     "logical_xor": lambda a, b: apply("not_equal", truth(a), truth(b)),
@@ -163,6 +178,7 @@ PREDICATES: dict[str, Formula] = {
 
 ARITHMETIC: dict[str, Formula] = {
     **{op: functools.partial(apply, op) for op in sorted(_AS_THEY_ARE - PREDICATES.keys())},
+    **{op: functools.partial(_jump, op) for op in ("floor", "ceil", "rint", "trunc")},
     **dict.fromkeys(("absolute", "fabs"), lambda a: apply("abs", a)),
     **dict.fromkeys(("positive", "conjugate"), lambda a: a),
     "power": power,

@@ -33,7 +33,7 @@ class _Batch:
         return other is self or self._refuse()
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TraceError(advice.BATCH_SIZE)
+        raise TraceError(advice.for_caller(sys._getframe(1), advice.BATCH_SIZE))
 
     __hash__ = object.__hash__
     __index__ = __int__ = __float__ = __bool__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
@@ -60,13 +60,9 @@ def _method(function: Any) -> Callable[..., Any]:
 
 def _refusal(message: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise TraceError(message)
+        raise TraceError(advice.for_caller(sys._getframe(1), message))
 
     return refuse
-
-
-def _refuse_values(*args: Any, **kwargs: Any) -> NoReturn:
-    raise TraceError(advice.for_conversion(sys._getframe(1)))
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -184,7 +180,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def __iter__(self) -> Iterator["Traced"]:
         if self.batch_axis == 0:
-            raise TraceError(advice.LOOP_OVER_BATCH)
+            raise TraceError(advice.for_caller(sys._getframe(1), advice.LOOP_OVER_BATCH))
         return (self[index] for index in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
@@ -230,7 +226,7 @@ class Traced(NDArrayOperatorsMixin):
     __copy__ = copy
     __bool__ = __contains__ = _refusal(advice.BRANCH)
     __float__ = __int__ = __index__ = __complex__ = __round__ = item = tolist = _refusal(advice.NUMBER)
-    __array__ = __dlpack__ = __reduce__ = _refuse_values
+    __array__ = __dlpack__ = __dlpack_device__ = __reduce__ = _refusal(advice.ARRAY)
 
 
 def call(name: str, implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,166 @@
+"""Drawn steps against NumPy and finite differences, with values at the edges of float32 too.
+
+CUPRNN_TEST_SEEDS=5000 draws more of them.
+"""
+
+import dataclasses
+import os
+import random
+import re
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn._compiler.tracer import traced
+from tests.cells.drawn import ELEMENTWISE, IN_PLACE, ROWS, SHAPES, STRUCTURAL, WIDTH, drawn, quiet
+from tests.support import COMPILED_CPU, CPU, FUSED, host, on
+
+SEEDS = int(os.environ.get("CUPRNN_TEST_SEEDS", "80"))
+LINES = 5
+FORM = np.finfo("float32")
+EDGES = [0, 1, 2, 0.1, 0.5, 8, 49, 1000, 1e-7, 87, 89, 104, 2**24, 1e6, 1e20, 1e-23, FORM.max, np.inf, np.nan]
+
+
+def step_for(seed, shows_all):
+    """Every template comes in turn, beside some that are drawn."""
+    chance, every = random.Random(seed), ELEMENTWISE + STRUCTURAL
+    templates = [every[(2 * seed + index) % len(every)] for index in range(2)]
+    templates += [
+        chance.choice(chance.choice([ELEMENTWISE, STRUCTURAL] * 3 + [IN_PLACE])) for _ in range(LINES - 2)
+    ]
+    chance.shuffle(templates)
+    return drawn(seed, templates, shows_all)
+
+
+def operands(rng, edges):
+    """The parameters, x and h, which float32 holds exactly. The first rows are ordinary."""
+    values = {name: rng.uniform(-2, 2, shape) for name, shape in SHAPES.items()}
+    for name, width in (("x", 2 * WIDTH), ("h", WIDTH)):
+        at_edge = rng.random((ROWS, width)) < np.linspace(-0.3, 1, ROWS)[:, None]
+        edge = rng.choice(edges, at_edge.shape) * rng.choice([-1, 1], at_edge.shape)
+        values[name] = np.where(at_edge, edge, rng.uniform(-2, 2, at_edge.shape))
+    return {name: np.asarray(value, "float32").astype(float) for name, value in values.items()}
+
+
+def in_numpy(cell, values, dtype, after=None):
+    with quiet():
+        own = {name: np.array(value, dtype) for name, value in values.items()}
+        return dataclasses.replace(cell, after=after).step(own, own["x"], None, own["h"])[0].astype(float)
+
+
+def moved(seed, size, spares_integers=True):
+    """Moves each element of a line's result by up to this share, as rounding might. Even seeds flush."""
+    rng = np.random.default_rng(seed)
+
+    def after(value, line):
+        if isinstance(value, np.ndarray) and value.dtype != bool and value.flags.writeable:
+            shift = size * rng.uniform(-1, 1, value.shape)
+            if re.search(r"log.*(exp|sigmoid)|sinc", line):  # these cancel in NumPy
+                value += shift * (1 + abs(value).clip(max=1e30))
+            else:
+                value *= np.where(spares_integers & (value == np.rint(value)), 1, 1 + shift)
+            value[abs(value) < np.finfo(value.dtype).tiny] *= seed % 2
+
+    return after
+
+
+def forward(cell, values, dtype, target, rows=slice(None)):
+    w = cuprnn.init(cell, 2 * WIDTH, WIDTH, dtype=dtype)
+    for name in SHAPES:
+        w[f"{name}_l0"] = values[name]
+    x, h = (target.put(values[name][None, rows].astype(dtype)) for name in "xh")
+    y, _, tape = cuprnn.forward(target.put(w), x, (None, h), backend=target.backend)
+    assert tape.backend == target.backend
+    return host(y)[0], tape
+
+
+def check_values(seed, dtype, target):
+    """Returns the share of the results that rounding leaves no doubt about. Only those are compared."""
+    cell, rng = step_for(seed, shows_all=True), np.random.default_rng(seed)
+    values = operands(rng, EDGES + [4 * FORM.tiny] * (target == CPU))  # the others may flush denormals
+    expected, eps = in_numpy(cell, values, dtype), float(np.finfo(dtype).eps)
+    others = [in_numpy(cell, values, dtype, moved(each, 16 * eps)) for each in range(6)]
+    if re.search(
+        "sum|mean|average|var|std|norm|reduce|@|mat|dot|inner", repr(cell)
+    ):  # the order of a sum matters
+        for _ in range(3):
+            near = {name: a * (1 + 16 * eps * rng.uniform(-1, 1, a.shape)) for name, a in values.items()}
+            others.append(in_numpy(cell, near, dtype))
+    others.append(in_numpy(cell, values, np.longdouble if dtype == "float64" else "float64"))
+
+    def is_near(found, share):
+        return np.isclose(found, expected, share * eps, share * eps * 1e-20, equal_nan=True)
+
+    is_sure = np.all([is_near(each, 100) for each in others], axis=0)
+    if re.search(
+        r"np\.exp\(|sigmoid|einsum|\*\* -0\.5", repr(cell)
+    ):  # the trace may stay finite where NumPy overflows
+        is_sure &= np.isfinite(expected).all(axis=1, keepdims=True)
+    found = forward(cell, values, dtype, target)[0]
+    for row, column in np.argwhere(is_sure & ~is_near(found, 1000))[:1]:
+        pytest.fail(
+            f"seed {seed}:\n{cell}\ny[{column}] is {found[row, column]}, not {expected[row, column]}, "
+            f"at x = {values['x'][row].tolist()}, h = {values['h'][row].tolist()}"
+        )
+    return is_sure.mean()
+
+
+def check_gradients(seed, dtype, target):
+    """Returns the share of the rows at which the step is finite and smooth. Only those are run."""
+    cell, rng = step_for(seed, shows_all=False), np.random.default_rng(seed)
+    values = operands(rng, [0.0137, 5.37, 89.37, 104.37] if dtype == "float32" else [0.0137, 5.37, 711.37])
+    y = in_numpy(cell, values, dtype)
+    dy, eps = rng.standard_normal(y.shape), float(np.finfo(dtype).eps)
+    directions = {name: rng.standard_normal(value.shape) for name, value in values.items()}
+
+    def slopes(name, step, noise=0):
+        ends = [values | {name: values[name] + each * directions[name]} for each in (step, -step / 2)]
+        above, below = (in_numpy(cell, end, np.longdouble, moved(1, noise, False)) for end in ends)
+        return ((above - below) * dy).sum(axis=1) / (1.5 * step)
+
+    with quiet():
+        is_smooth = (abs(y) < 1e3).all(axis=1)
+        for other in (in_numpy(cell, values, np.longdouble), in_numpy(cell, values, dtype, moved(0, 0))):
+            is_smooth &= np.isclose(y, other, 1e-4, 1e-4).all(axis=1)
+        expected = {name: slopes(name, 1e-8) for name in values}
+        for name, slope in expected.items():
+            for other in (slopes(name, -1e-7), slopes(name, 1e-8, 16 * eps), slopes(name, 1e-8, -16 * eps)):
+                is_smooth &= np.isclose(slope, other, 1e-4, 1e-4) & (abs(slope) < 1e4)
+    if not is_smooth.any():
+        return 0
+    tape = forward(cell, values, dtype, target, is_smooth)[1]
+    dw, dx, (_, dh) = cuprnn.backward(tape, target.put(dy[None, is_smooth].astype(dtype)))
+    found = {"x": dx[0], "h": dh[0]} | {name: dw[f"{name}_l0"] for name in SHAPES}
+    for name, slope in expected.items():
+        slope, direction = slope[is_smooth], directions[name]
+        if name in SHAPES:
+            own, slope, size = (host(found[name]) * direction).sum(), slope.sum(), abs(slope).sum()
+        else:
+            own, size = (host(found[name]) * direction[is_smooth]).sum(axis=1), abs(slope)
+        tolerance = 2e-3 if dtype == "float32" else 2e-4
+        assert (abs(own - slope) <= tolerance * (1 + size)).all(), (
+            f"seed {seed}, d{name}:\n{cell}\n{own}\n{slope}"
+        )
+    return is_smooth.mean()
+
+
+@on(CPU, COMPILED_CPU, FUSED)
+@pytest.mark.parametrize("check", [check_values, check_gradients])
+def test_drawn_steps(check, target):
+    seeds = range(0, SEEDS, 1 if target == CPU else 9)  # the others compile each
+    shares = [check(seed, "float64" if seed % 3 == 2 else "float32", target) for seed in seeds]
+    assert np.mean(shares) > 0.4
+
+
+def test_the_steps_draw_on_every_function_that_the_tracer_has():
+    text = "\n".join(ELEMENTWISE + STRUCTURAL)
+    names = {name if isinstance(name, str) else name.__name__ for name in traced._FUNCTIONS}
+    words = {name.removesuffix(".reduce").rpartition(".")[2] for name in names if "scipy" not in name}
+    # Operators stand for the first five. test_edges.py has the last, which needs float64 weights.
+    implied = {"getitem", "spread", "invert", "bitwise_and", "bitwise_xor", "float_power"}
+    assert words - set(re.findall(r"\w+", text)) <= implied
+
+
+def test_the_tracer_takes_every_template():
+    assert not [each for each in ELEMENTWISE + STRUCTURAL + IN_PLACE if not drawn(0, [each], True).lines]

@@ -1,0 +1,271 @@
+"""Values at which a formula or a gradient is easily wrong, and refusals whose advice has to work."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn._compiler.loop import Loop
+from cuprnn._compiler.options import Switches
+from cuprnn.cells import sigmoid
+from cuprnn.cells._catalogue import CATALOGUE
+from cuprnn.spec import step_of
+from tests.cells.zoo import DENSE, Written, dense
+from tests.support import CPU, assert_close, beyond_cudnn, host, random_case, run
+
+TINY = np.finfo("float32").tiny
+
+
+def of_x(function, x, target=CPU, backend=None):
+    """A step of x alone, for a vector or rows of x."""
+    x = np.atleast_2d(x)
+    width = np.shape(function(x))[1]
+    cell = Written(lambda w, x, h: function(x), widths={"y": str(width)})
+    w = target.put(cuprnn.init(cell, x.shape[1], width, dtype=x.dtype))
+    return host(cuprnn.infer(w, target.put(x[None]), backend=backend or target.backend)[0])[0]
+
+
+def exact(a):
+    """Each of these has one right float."""
+    found = [a // 0.1, -a // 0.1, a % (2 * np.pi), -a % 0.3, a % -7, np.fmod(-a, 1e-3), np.floor(a / 49)]
+    found += [np.round(a, -1), np.ceil(np.log2(a)), np.floor(np.log2(a)), np.signbit(a % -1)]
+    return np.hstack(found)
+
+
+@beyond_cudnn
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_divisions_and_logarithms_before_a_jump_are_exact(target, dtype):
+    x = np.array([1, 7, 8, 25, 49, 98, 1000, 2**13, 2**29, 1.1e6, 1e20], dtype)
+    np.testing.assert_array_equal(of_x(exact, x, target)[0], exact(x[None])[0])
+
+
+@beyond_cudnn
+def test_a_mean_of_ones_is_one(target):
+    for dtype, width in (("float32", 41), ("float64", 49)):
+        found = of_x(lambda a: (a > 0).mean(-1, keepdims=True) == 1, np.ones(width, dtype), target)
+        assert found.tolist() == [[1]]
+
+
+def extreme(a):
+    quotient = 3 / (np.exp(np.tanh(a)) + TINY)
+    return np.hstack([quotient, np.hypot(a, a), np.log(1e-30 + np.exp(np.tanh(a))), np.logaddexp(a, a)])
+
+
+@beyond_cudnn
+def test_large_and_small_values(target):
+    x = np.array([1e-30, 0.01, 1, -3, 1e30, np.inf], "float32")
+    np.testing.assert_allclose(of_x(extreme, x, target), extreme(x[None]), 1e-5, 1e-7)
+
+
+def test_a_denormal_constant_is_not_flushed():
+    def function(a):
+        return np.hstack([np.log(a + 1e-38), a / (a + 1e-38)])
+
+    x = np.array([0, 1], "float32")
+    np.testing.assert_allclose(of_x(function, x, backend="auto"), function(x[None]), 1e-6)
+    with pytest.raises(cuprnn.Error, match="flushes"):
+        of_x(function, x, backend="cpu")
+
+
+@beyond_cudnn
+def test_a_cast_to_float32_rounds(target):
+    x = np.array([0.1, 1 / 3, 1e-3])
+    found = of_x(lambda a: a - a.astype(np.float32), x, target)
+    assert found.all() and np.array_equal(found[0], x - x.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: np.sin(2764.6 * a.astype(np.float64)),
+        lambda a: np.sin(np.multiply(2764.6, a, dtype=float)),
+        lambda a: a.sum(-1, dtype="float64", keepdims=True),
+        lambda a: np.float_power(a, 2),
+    ],
+)
+def test_a_cast_to_float64_needs_such_weights(function):
+    x = 3600 + np.array([[0.013, 0.026]])
+    np.testing.assert_allclose(of_x(function, x), function(x), 1e-9)
+    with pytest.raises(cuprnn.TraceError, match=r'dtype="float64".*astype\(h.dtype\)'):
+        of_x(function, x.astype("float32"))
+
+
+def test_casts_that_change_nothing_are_taken():
+    def function(a):
+        counts = (a > 0).sum(-1, keepdims=True).astype(float) + np.where(a > 1, 1, 0).astype(np.float64)
+        scale = np.cos(np.linspace(0, 9, 2, dtype=a.dtype)) * a.dtype.type(0.1)
+        return counts.astype(a.dtype) * scale + a.astype(np.result_type(a, 1.0)) + np.zeros_like(a, float)
+
+    x = np.array([[0.5, 2]], "float32")
+    np.testing.assert_allclose(of_x(function, x), function(x), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: a / (abs(a) + np.finfo(a.dtype).tiny),
+        lambda a: np.minimum(a, 1 - np.finfo(a.dtype).eps),
+        lambda a: np.maximum(a, np.finfo(a.dtype.type).min),
+        lambda a: a + np.full(2, np.finfo(a.dtype).eps) * [1, 2],
+        lambda a: a + (1e-6 if a.dtype == np.float32 else 1e-12),
+    ],
+)
+def test_a_step_that_depends_on_the_dtype_is_refused(function):
+    with pytest.raises(cuprnn.TraceError, match=r"np.finfo\(np.float32\)"):
+        of_x(function, np.ones(2, "float32"))
+
+
+NOT_TAKEN = {
+    "elu": lambda a, k: np.where(a > 0, a, k * np.expm1(a)),
+    "root": lambda a, k: np.where(a > 0, k * np.sqrt(a), 0),
+    "entropy": lambda a, k: np.select([a > 0], [a * np.log(a)], k),
+    "quotient": lambda a, k: np.where(a > 0, k / np.maximum(a, 0), 0).clip(-5, 5),
+    "clipped": lambda a, k: np.clip(k * np.exp(a), -5, 5),
+    "masked": lambda a, k: np.sqrt(k * k * abs(a) * (a > 0)),
+    "saturated": lambda a, k: np.exp(-np.exp(a)) + k / (np.exp(a) + 1e-9 + k * k) + np.sqrt(sigmoid(2 * a)),
+}
+
+
+def not_taken(w, x, h):
+    a = dense(w, x, h)
+    return np.tanh(0.01 * sum(function(a, w["b"]) for function in NOT_TAKEN.values()))
+
+
+def with_gaps(w, x, h):
+    return np.where(np.isnan(x[:, :1]), h, np.tanh(dense(w, x, h)))
+
+
+def with_gaps_in_a_layer(w, x, h):
+    return np.where(np.isnan(x[:, :1]), h, np.tanh(np.tanh(dense(w, np.tanh(x), h)) @ w["R"]))
+
+
+def differences(case):
+    """dw by central differences of a loop over the plain step, in float64."""
+    w, found = case.w.to(dtype="float64"), []
+    for nudge in 1e-6 * np.eye(w.flat.size):
+        losses = []
+        for flat in (w.flat + nudge, w.flat - nudge):
+            own = {name.removesuffix("_l0"): value for name, value in cuprnn.Weights(w.spec, flat).items()}
+            h, loss = host(case.state[0][0]), 0
+            for x_t, dy_t in zip(case.x, case.dy, strict=True):
+                with np.errstate(all="ignore"):
+                    h = w.spec.cell.step(own, host(x_t), h)
+                loss += np.vdot(h, dy_t)
+            losses.append(loss)
+        found.append((losses[0] - losses[1]) / 2e-6)
+    return np.array(found)
+
+
+def check_side_not_taken(function, target):
+    case = random_case(Written(function, DENSE), precision="float32", input_size=3, hidden_size=3, steps=4)
+    if function is not_taken:
+        case.x[::2] *= 300
+    else:
+        case.x[np.random.default_rng(0).random(case.x.shape[:2]) < 0.4] = np.nan
+    found = run(case.but(dstate=None), target)
+    assert all(np.isfinite(each).all() for each in found.values())
+    dw = np.concatenate([found[f"dw.{name}"].ravel() for name in case.w])
+    assert_close(dw, differences(case), "tf32")
+
+
+@beyond_cudnn
+@pytest.mark.parametrize("function", [not_taken, with_gaps, with_gaps_in_a_layer])
+def test_the_side_not_taken_adds_nothing_to_a_gradient(target, function):
+    check_side_not_taken(function, target)
+
+
+@pytest.mark.parametrize("name", NOT_TAKEN)
+def test_each_kind_of_side_on_its_own(name):
+    def function(w, x, h):
+        return np.tanh(0.01 * NOT_TAKEN[name](dense(w, x, h), w["b"]))
+
+    case = random_case(Written(function, DENSE), precision="float32", input_size=3, hidden_size=3, steps=2)
+    case.x[0] *= 300
+    found = run(case.but(dstate=None), CPU)
+    assert_close(np.concatenate([found[f"dw.{key}"].ravel() for key in case.w]), differences(case), "tf32")
+
+
+def steep(w, x, h, c):
+    """The new c has an infinite slope where x is zero."""
+    return np.tanh(dense(w, x, h) + c), np.sqrt(abs(w["b"]) + x[:, :1] - abs(w["b"]))
+
+
+def check_option_drops_a_step(option, target):
+    """Each option drops the c of the second step in its own way."""
+    cell, second = Written(steep, DENSE, {"h": "H", "c": "H"}), np.arange(3)[:, None] == np.ones(2)
+    options = {
+        "mask": {"mask": ~second},
+        "reset": {"reset": np.roll(second, 1, axis=0)},
+        "lengths": {"lengths": [1, 1]},
+        "zoneout": {"zoneout": 1 - 1e-6},
+    }[option]
+    case = random_case(cell, precision="float32", input_size=3, hidden_size=3, steps=3, size=2, **options)
+    case.x[..., 0] = np.where(second, 0, 1)
+    case.dstate.c[...] *= option != "reset"
+    found, moved = run(case, target), case.x.copy()
+    moved[1, :, 0] = 1e-6
+    for name, expected in run(case.but(x=moved), CPU).items():
+        np.testing.assert_allclose(found[name], expected, atol=1e-4, equal_nan=False, err_msg=name)
+
+
+@beyond_cudnn
+@pytest.mark.parametrize("option", ["mask", "reset", "lengths", "zoneout"])
+def test_what_an_option_drops_adds_nothing_to_a_gradient(target, option):
+    check_option_drops_a_step(option, target)
+
+
+def test_no_built_in_or_catalogue_cell_pays_for_selecting():
+    specs = [cuprnn.Spec(cell(), 4, 8) for cell in CATALOGUE.values()]
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        specs += [cuprnn.Spec(name, 4, 8), cuprnn.Spec(name, 4, 8, layer_norm=True)]
+    lstm = cuprnn.Spec("lstm", 4, 8, cell_clip=1.0, peephole=True, proj_size=3)
+    for spec in [*specs, lstm, dataclasses.replace(lstm, activation="softsign")]:
+        for switches in (Switches(training=True), Switches(*[True] * 6)):
+            loop = Loop(step_of(spec, 0), switches)
+            assert not loop.hazards.doubtful and not loop.skips_gaps, spec
+
+
+def softmax(a):
+    return np.exp(a) / np.exp(a).sum(-1, keepdims=True)
+
+
+TABLE = np.arange(12.0).reshape(4, 3) ** 2
+REMEDIES = [
+    ("np.argmin(a, axis=-1)", "a == a.min(axis=-1, keepdims=True)", "np.eye(4)[a.argmin(-1)]"),
+    ("np.argmax(a, axis=-1)", "a == a.max(axis=-1, keepdims=True)", "np.eye(4)[a.argmax(-1)]"),
+    *(
+        (code, "(np.trunc(x[:, :1]) == np.arange(n)) @ table", "table[x[:, 0].astype(int)]")
+        for code in ("table[x[:, 0].astype(int)]", "table[np.trunc(x[:, 0])]", "a[:, x[:, 0]]")
+    ),
+    ("a.prod(-1)", "np.exp(np.log(a).sum(axis=-1, keepdims=True))", "a.prod(-1, keepdims=True)"),
+    ("np.cumprod(a, -1)", "np.exp(np.log(a) @ np.triu(np.ones((n, n))))", "np.cumprod(a, -1)"),
+    ("a.cumsum(-1)", "a @ np.triu(np.ones((n, n)))", "a.cumsum(-1)"),
+    ("special.softmax(a, -1)", "np.exp(a - np.logaddexp.reduce(a, axis=-1, keepdims=True))", "softmax(a)"),
+    (
+        "special.log_softmax(a, -1)",
+        "a - np.logaddexp.reduce(a, axis=-1, keepdims=True)",
+        "np.log(softmax(a))",
+    ),
+    (
+        "special.logsumexp(a, -1)",
+        "np.logaddexp.reduce(a, axis=-1, keepdims=True)",
+        "a[:, :1] - np.log(softmax(a))[:, :1]",
+    ),
+]
+
+
+@pytest.mark.parametrize(("code", "remedy", "meant"), REMEDIES)
+def test_a_refusals_remedy_gives_what_was_meant(code, remedy, meant):
+    scope = {"np": np, "n": 4, "table": TABLE, "softmax": softmax}
+    if "special" in code:
+        scope["special"] = pytest.importorskip("scipy.special")
+
+    def function(text):
+        return lambda a: eval(text, scope | {"a": a, "x": a})
+
+    x = np.random.default_rng(0).uniform(0.1, 4, (5, 4))
+    with pytest.raises(cuprnn.TraceError) as caught:
+        cuprnn.Spec(Written(lambda w, x, h: function(code)(x)), 4, 4)
+    assert remedy in str(caught.value)
+    np.testing.assert_allclose(of_x(function(remedy), x), function(meant)(x), 1e-12)
