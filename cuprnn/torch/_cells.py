@@ -60,7 +60,7 @@ class CellBase(FlatModule):
     def _take_spec(self, spec: Spec) -> None:
         super()._take_spec(spec)
         vars(self).update(input_size=spec.input_size, hidden_size=spec.hidden_size, bias=spec.bias != "none")
-        self._is_stock = spec == Spec(spec.cell, spec.input_size, spec.hidden_size, bias=self.bias)
+        self._is_stock = spec == Spec(spec.cell, spec.input_size, spec.hidden_size, bias=spec.bias != "none")
 
     def _options(self) -> tuple[Any, ...]:
         return False, 0.0, 0.0, 0.0, self.backend

@@ -27,6 +27,7 @@ class FlatModule(torch.nn.Module):
     """Its methods go past those of `torch.nn`'s recurrent classes."""
 
     spec: Spec
+    _layout: FlatLayout
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_layout" in vars(self) and not isinstance(value, Tensor | torch.nn.Module):

@@ -41,7 +41,7 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 def is_held(tensor: Tensor) -> bool:
     """By something outside Python."""
-    return tensor._use_count() > 1
+    return _C.TensorBase._use_count(tensor) > 1
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -125,7 +125,7 @@ def _new_parts(layout: FlatLayout, like: Tensor) -> list[Tensor]:
         start = view.data_ptr() - whole.data_ptr()
         storage = whole[start : start + view.nbytes]
         setattr(storage, _WHOLE, whole)
-        parts.append(like.new_empty(0).set_(storage, 0, view.shape))
+        parts.append(like.new_empty(0).set_(storage, 0, view.shape, view.stride()))
     return parts
 
 
@@ -140,4 +140,4 @@ def _vector_under(layout: FlatLayout, parameters: Sequence[Tensor]) -> Tensor | 
     # Two allocations may be neighbours by chance.
     if start % size or not 0 <= start <= whole.nbytes() - layout.size * size:
         return None
-    return first.new_empty(0).set_(whole, start // size, (layout.size,))
+    return first.new_empty(0).set_(whole, start // size, (layout.size,), (1,))

@@ -139,6 +139,7 @@ def test_a_subclass_is_in_the_graph_if_dynamo_may_take_rnns(allowed, device):
 
 
 @on_devices
+@pytest.mark.skipif(getattr(torch._dynamo.config, "allow_rnn", True), reason="this Dynamo takes every RNN")
 def test_the_compiler_keeps_out_of_an_eager_forward_and_backward(device):
     module, x = ours.GRU(3, 8, device=device), torch.randn(4, 2, 3, device=device, requires_grad=True)
 

@@ -69,6 +69,8 @@ def test_from_torch_takes_a_cell_module_and_the_activation_that_runs():
     cell, layer = ours.LSTMCell(3, 8, cell_clip=0.1, learned_state=True), torch.nn.RNN(3, 8)
     w = convert.from_torch(cell)
     assert w.spec == cell.spec and np.array_equal(w.flat, cell.to_weights().flat)
+    with pytest.raises(ValueError, match="cell='rnn_tanh'"):
+        convert.from_torch(layer.state_dict())
     layer.nonlinearity = "relu"  # which `torch.nn.RNN` ignores
     assert convert.from_torch(layer).spec.cell == "rnn_tanh"
     assert convert.from_torch(torch.nn.RNNCell(3, 8, nonlinearity="relu")).spec.cell == "rnn_relu"

@@ -104,7 +104,7 @@ def current_tensors(layer: Any) -> dict[str, Any]:
     stored = {k: v for k, v in layer.state_dict().items() if not k.startswith("parametrizations.")}
     with torch.no_grad():
         stored |= {name: getattr(layer, name) for name in getattr(layer, "parametrizations", ())}
-        found = SimpleNamespace(**stored, training=False)
+        found: Any = SimpleNamespace(**stored, training=False)
         for hook in reversed(
             layer._forward_pre_hooks.values()
         ):  # a later one computes an earlier one's piece
