@@ -395,6 +395,11 @@ def has_noise(spec: Spec) -> bool:
     return any(step.draws for step in steps_of(spec))
 
 
+def carries_h(spec: Spec) -> bool:
+    """Whether h reaches the next states other than through a GEMM, which rounds it anyway."""
+    return any(step.carries_h for step in steps_of(spec)) or spec.cell == "gru"
+
+
 def steps_of(spec: Spec) -> list[Step]:
     """An own cell's different traces."""
     return list(spec._steps.values())

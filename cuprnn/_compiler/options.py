@@ -77,12 +77,6 @@ def takes_recurrent_dropout(cell: Step) -> bool:
     return with_recurrent_dropout(list(cell.new_states), cell.old_states[0]) != list(cell.new_states)
 
 
-def carries_h(cell: Step) -> bool:
-    """Whether its first state reaches the next one other than through a GEMM, which rounds it anyway."""
-    gemms = {node for node in graph.walk(cell.new_states) if node.op == "matmul"}
-    return cell.old_states[0] in graph.walk(cell.new_states, gemms)
-
-
 def _zoned_out(index: int, old: Node, new: Node, training: bool) -> Node:
     if not training:
         return ZONEOUT * old + (1 - ZONEOUT) * new

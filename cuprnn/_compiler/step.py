@@ -36,6 +36,12 @@ class Step(NamedTuple):
         roots = [*self.new_states, *(node for _, node in self.taps)]
         return any(node.op in graph.DRAWS for node in graph.walk(roots))
 
+    @property
+    def carries_h(self) -> bool:
+        """Whether the first state reaches the new ones other than through a GEMM."""
+        gemms = {node for node in graph.walk(self.new_states) if node.op == "matmul"}
+        return self.old_states[0] in graph.walk(self.new_states, gemms)
+
 
 def x(width: int) -> Node:
     return graph.leaf(("x",), (ROWS, width))

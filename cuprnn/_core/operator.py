@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cuprnn import _arrays, backends
 from cuprnn._arrays import DType
 from cuprnn._compiler import precision
-from cuprnn._compiler.options import carries_h, takes_recurrent_dropout
+from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice, empty
 from cuprnn._errors import Unavailable
 from cuprnn.backends.interface import (
@@ -27,7 +27,7 @@ from cuprnn.backends.interface import (
     Task,
     task_of,
 )
-from cuprnn.spec import Spec, check_choice, check_flag, check_rate, step_of
+from cuprnn.spec import Spec, carries_h, check_choice, check_flag, check_rate, step_of
 
 __all__ = ["Inputs", "Memory", "Operator", "Outputs", "Request", "Saved", "Shapes", "operator_for"]
 
@@ -86,7 +86,7 @@ class Operator:
         self.backend, self.deterministic = backend, deterministic
         self.draws = (mode == "train" and any(rates)) or any(step.draws for step in steps)
         is_half = dtype.itemsize == 2
-        self.needs_exact_h = is_half and (rates.zoneout > 0 or any(map(carries_h, steps)))
+        self.needs_exact_h = is_half and (rates.zoneout > 0 or carries_h(spec))
         rounds = check_flag("tf32", tf32) and dtype == "float32"
         self._fields = (
             spec,

@@ -62,6 +62,8 @@ def apply(
     counters = _arguments.counters(spec, seed, first_step, settings.seeded, x)
     operands = Operands(flat, x, states, lengths, mask, reset, *counters)
     y, final = _run(settings, bool(batch_first), output, operands)
+    if states[0] is not None and states[0].dtype != flat.dtype:
+        final = final[0].astype(states[0].dtype), *final[1:]
     return y, as_state(spec, final)
 
 

@@ -22,7 +22,6 @@ class JaxEvaluator(Evaluator):
     def __init__(self, roots: Iterable[Node], dtype: DType, tf32: bool) -> None:
         wide = _arrays.accumulator(dtype)
         special = _KINKED | {
-            "narrow": lambda array: array.astype(dtype).astype(wide),
             "sigmoid": jax.nn.sigmoid,
             "stop_gradient": jax.lax.stop_gradient,
         }

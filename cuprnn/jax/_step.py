@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn._arrays import DType
 from cuprnn._compiler import options
 from cuprnn._compiler import step as leaves
 from cuprnn._compiler.guards import guarded
@@ -41,7 +42,7 @@ def step(
 
     x_t is (B, I), and `mask` and `reset` are (B,). `zoneout` acts by its expectation. A cell with noise needs
     a `seed`, and either the step's number as `first_step` or a new key at each step. The others are as in
-    `apply`.
+    `apply`. In a half type h may be float32, and then stays so.
     """
     if is_dict(params) and spec is not None:
         arrays = checked_arrays(params, spec)
@@ -61,7 +62,9 @@ def step(
         raise ValueError(f"x_t must be (B, input_size = {spec.input_size}); got {x_t.shape}{hint}")
     mask, reset = (_one_step(*flags, spec, x_t.shape[-2]) for flags in ((mask, "mask"), (reset, "reset")))
     x, checked = x_t[..., None, :, :], Options(mask=mask, reset=reset, zoneout=zoneout, tf32=tf32)
-    rates = _arguments.checked_call(spec, flat, x, states, checked).operator.rates
+    operator = _arguments.checked_call(spec, flat, x, states, checked).operator
+    rates, h = operator.rates, states[0]
+    h_dtype = h.dtype if h is not None else _arrays.FLOAT32 if operator.needs_exact_h else flat.dtype
     settings = Settings(spec, flat.dtype, Rates(zoneout=rates.zoneout), False, bool(tf32), "auto")
     if first_step is None and states[0] is not None and has_noise(spec) and _is_fixed(seed):
         raise ValueError(
@@ -70,7 +73,7 @@ def step(
         )
     counters = _arguments.counters(spec, seed, 0 if first_step is None else first_step, False, x)
     arrays = _outside_the_loop(params, x_t) if arrays is None else arrays
-    y, final = _run(settings, Operands(arrays, x, states, None, mask, reset, *counters))
+    y, final = _run(settings, h_dtype, Operands(arrays, x, states, None, mask, reset, *counters))
     return y, as_state(spec, final)
 
 
@@ -119,10 +122,10 @@ def _one_step(flags: Any, name: str, spec: Spec, size: int) -> Any:
     return flags[..., None, :]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run(settings: Settings, operands: Operands) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(settings: Settings, h_dtype: DType, operands: Operands) -> Any:
     spec, arrays, finals = settings.spec, dict(operands.weights), results_like(settings, operands)[1]
-    states = []
+    states, finals = [], (jax.ShapeDtypeStruct(finals[0].shape, h_dtype), *finals[1:])
     for name, part, like in zip(state_names(spec), operands.states, finals, strict=True):
         first = arrays[learned_key(name)] if spec.learned_state else jnp.zeros((), like.dtype)
         states.append(_arguments.full_size(first if part is None else part, like))

@@ -22,17 +22,21 @@ class Form:
     Attributes:
         state_dtype: Of the states after the first. The next layer of a half model cannot take float32, except
             under autocast.
+        h_dtype: Of the first. Under autocast it is float32 too where rounding it would stop a slow unit.
     """
 
-    __slots__ = ("autocast", "device", "dtype", "state_dtype")
+    __slots__ = ("autocast", "device", "dtype", "h_dtype", "state_dtype")
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor, module: Any) -> None:
         self.device, self.dtype = like.device, like.dtype
         kind = "cuda" if like.is_cuda else "cpu"
         self.autocast = torch.is_autocast_enabled(kind) and self.dtype != torch.float64
         self.state_dtype = torch.float32 if self.autocast else self.dtype
+        self.h_dtype = self.dtype
         if self.autocast:
             self.dtype = torch.get_autocast_dtype(kind)
+            is_wide = module._layout.carries_h or getattr(module, "zoneout", 0)
+            self.h_dtype = torch.float32 if is_wide else self.dtype
 
     def checked(self, tensor: Any, name: str, dtype: torch.dtype) -> Tensor:
         if not isinstance(tensor, Tensor):
@@ -50,7 +54,7 @@ class Form:
 
     def state(self, part: Any, index: int, name: str) -> Tensor:
         if not index:
-            return self.checked(part, name, self.dtype)
+            return self.checked(part, name, self.h_dtype)
         is_wide = self.dtype.itemsize == 2 and isinstance(part, Tensor) and part.dtype == torch.float32
         return self.checked(part, name, torch.float32 if is_wide else self.state_dtype)
 
@@ -65,7 +69,7 @@ def layers(
     if isinstance(input, PackedSequence):  # by name, since Dynamo cannot unpack it in PyTorch 2.6
         x, batch_sizes = input.data, input.batch_sizes
         order, inverse = input.sorted_indices, input.unsorted_indices
-    form = Form(parameters[0] if parameters else x)
+    form = Form(parameters[0] if parameters else x, module)
     unbatched, swapped = False, module.batch_first
     if batch_sizes is not None:
         x = form.checked(x, "input.data", form.dtype)
@@ -103,7 +107,7 @@ def layers(
     if inverse is not None:
         states = [state.index_select(-2, inverse) for state in states]
     if module.output != "all":
-        y = _last(states[0], layout, module.output)
+        y = _last(states[0], layout, module.output).to(form.dtype)
     elif batch_sizes is not None:
         y = PackedSequence(y, batch_sizes, order, inverse)
     elif swapped and not unbatched:
@@ -115,7 +119,7 @@ def cell(module: Any, input: Any, hx: Any) -> Sequence[Tensor]:
     """The new states of a cell module."""
     layout, parameters = module._layout, module._in_use()
     parts = _parts(hx, layout)
-    form = Form(parameters[0])
+    form = Form(parameters[0], module)
     x = form.checked(input, "input", form.dtype)
     if x.dim() not in (1, 2) or x.shape[-1] != layout.input_size:
         raise ShapeError(
@@ -162,13 +166,13 @@ def compute(
     rest = batch_sizes, mask, reset, seed, first_step
 
     if not compiling and _eager.can_run(x, mask, reset, *states, *parameters):
-        narrow = is_half and not widens
-        results = _eager.run(module._buffer, options, narrow, parameters, x, states, lengths, *rest)
+        kinds = is_half and not widens, form.h_dtype is not form.dtype
+        results = _eager.run(module._buffer, options, kinds, parameters, x, states, lengths, *rest)
     else:
         layout = module._layout
         layout.check(parameters)
         shapes = [(*layout.members, layout.depth, size, width) for width in layout.state_sizes]
-        dtypes = [x.dtype] + [torch.float32 if widens else form.state_dtype] * (len(states) - 1)
+        dtypes = [form.h_dtype] + [torch.float32 if widens else form.state_dtype] * (len(states) - 1)
         states = _general.filled(states, layout.learned, parameters, shapes, dtypes, x)
         if lengths is not None:
             lengths = _check_lengths(torch.as_tensor(lengths, device="cpu"), size)

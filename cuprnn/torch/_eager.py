@@ -35,9 +35,8 @@ def can_run(x: Tensor, *others: Any) -> bool:
 def run_call(call: Call) -> Sequence[Tensor]:
     """`run` for what `vmap` has made of a call."""
     settings, x, states = from_text(call.settings), call.x, list(call.states)
-    buffer, narrow_states = _whole(settings.spec), states[-1].dtype == x.dtype
     options = call.lengths, call.batch_sizes, call.mask, call.reset, call.seed, call.first_step
-    return run(buffer, settings[1:-2], narrow_states, [call.weights], x, states, *options)
+    return run(_whole(settings.spec), settings[1:-2], call.state_kinds, [call.weights], x, states, *options)
 
 
 @functools.lru_cache(maxsize=64)
@@ -48,7 +47,7 @@ def _whole(spec: Spec) -> FlatBuffer:
 def run(
     buffer: FlatBuffer,
     options: tuple[Any, ...],
-    narrow_states: bool,
+    state_kinds: tuple[bool, bool],
     parameters: list[Tensor],
     x: Tensor,
     states: list[Any],
@@ -59,7 +58,7 @@ def run(
     seed: Any,
     first_step: int,
 ) -> Sequence[Tensor]:
-    """y and the final states. The arguments are as for `_general.run`."""
+    """y and the final states. The arguments are as for `_general.run`, and `Call.state_kinds`."""
     tracked = torch.is_grad_enabled() and _any_needs_gradient(parameters, x, states)
     # Hooks switch off the check for writes to a saved tensor, so backward gets its own.
     is_hooked = tracked and _private.has_saved_tensor_hooks()
@@ -70,7 +69,7 @@ def run(
         mask, reset = (flags if flags is None else take(flags) for flags in (mask, reset))
     modes = x.is_cuda and _private.tf32_allowed(), torch.are_deterministic_algorithms_enabled()
     spec, packed = buffer.layout.spec, batch_sizes is not None
-    passes = passes_for(x.device, x.dtype, narrow_states, tracked, spec, *options, *modes)
+    passes = passes_for(x.device, x.dtype, *state_kinds, tracked, spec, *options, *modes)
     flat = buffer.find(parameters)
     inputs = Inputs(
         buffer.weights(flat, parameters, x),

@@ -16,7 +16,7 @@ from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
 from cuprnn._errors import Unsupported
 from cuprnn.backends.interface import shared_by_members
-from cuprnn.spec import state_sizes
+from cuprnn.spec import carries_h, state_sizes
 from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._memory import dense
@@ -55,6 +55,12 @@ class Call(NamedTuple):
     @property
     def size(self) -> Any:
         return self.states[0].shape[-2]
+
+    @property
+    def state_kinds(self) -> tuple[bool, bool]:
+        """`narrow_states` and `wide_h` of `Passes`."""
+        first, last, dtype = self.states[0].dtype, self.states[-1].dtype, self.x.dtype
+        return last == dtype, first == torch.float32 and dtype.itemsize == 2
 
     @property
     def y_shape(self) -> tuple[Any, ...]:
@@ -96,7 +102,7 @@ def _overload(operator: Any, call: Call) -> Any:
 
 def _passes(call: Call, taped: bool) -> Passes:
     x = call.x
-    return passes_for(x.device, x.dtype, call.states[-1].dtype == x.dtype, taped, *from_text(call.settings))
+    return passes_for(x.device, x.dtype, *call.state_kinds, taped, *from_text(call.settings))
 
 
 def _as_allowed(call: Call, has_tape: bool) -> Call:
@@ -205,9 +211,11 @@ def _autocast_kernel(*arguments: Any) -> list[Tensor]:
     x, kind, (first, *others) = call.x, call.x.device.type, call.states
     with torch.autocast(kind, enabled=False):
         dtype = torch.get_autocast_dtype(kind)
-        if x.dtype == torch.float64 or x.dtype == first.dtype == dtype:
+        if x.dtype == torch.float64 or (x.dtype == dtype and first.dtype in (dtype, torch.float32)):
             return _overload(torch.ops.cuprnn.forward, call)(*arguments)
-        states = [first.to(dtype), *(state.float() for state in others)]
+        settings = from_text(call.settings)
+        is_wide = settings.zoneout > 0 or carries_h(settings.spec)
+        states = [first.float() if is_wide else first.to(dtype), *(state.float() for state in others)]
         return forward(call._replace(x=x.to(dtype), states=states), bool(arguments[-1]))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.operations import COMPARISONS
 from cuprnn._layout import key, layout_of, learned_key
-from cuprnn.spec import Spec, is_built_in, parameters_of, state_names, state_sizes, step_of
+from cuprnn.spec import Spec, carries_h, is_built_in, parameters_of, state_names, state_sizes, step_of
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._settings import describe
 
@@ -41,6 +41,7 @@ class FlatLayout:
         self.learned = [
             self.names.index(learned_key(name)) if spec.learned_state else None for name in self.state_names
         ]
+        self.carries_h = carries_h(spec)
         constants = _constants(spec) if self.is_own else set()
         self.constants = [index for index, name in enumerate(self.names) if name in constants]
         self._offsets = [slot.offset for slot in slots.values()]

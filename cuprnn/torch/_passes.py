@@ -23,12 +23,19 @@ class Passes:
     Args:
         dtype: Of x, y and the first state.
         narrow_states: The other states are in `dtype` too.
+        wide_h: The first is float32 although `dtype` is a half type.
         taped: A backward may follow.
         *fields: Those of `Settings`.
     """
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, narrow_states: bool, taped: bool, *fields: Any
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        narrow_states: bool,
+        wide_h: bool,
+        taped: bool,
+        *fields: Any,
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise Unsupported(f"cuprnn runs on the CPU and on CUDA, but the module is on {device}")
@@ -55,11 +62,14 @@ class Passes:
         # With one GPU, there is no need to ask which is current.
         self._gpu = device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
         self.state_dtypes = [getattr(torch, each.name) for each in self.operator.state_dtypes]
+        self._wide_h = wide_h
         shapes = self.operator.shapes(0, 0)
         self._members, self._output_size = shapes.y[:-3], shapes.y[-1]
         self._states = [
             (s[:-2], s[-1], kind) for s, kind in zip(shapes.states, self.state_dtypes, strict=True)
         ]
+        if wide_h:
+            self.state_dtypes[0] = torch.float32
 
     @functools.cached_property
     def memory(self) -> HostMemory:
@@ -75,7 +85,12 @@ class Passes:
         x, batch = inputs.x, inputs.batch
         rows = (batch.rows,) if inputs.packed else (batch.padded_steps, batch.size)
         y, states = x.new_empty(*self._members, *rows, self._output_size), self._empty_states(inputs)
-        return [y, *states], self.operator.forward(self.memory, inputs, Outputs(y, states), tape)
+        if not self._wide_h:
+            return [y, *states], self.operator.forward(self.memory, inputs, Outputs(y, states), tape)
+        h = torch.empty_like(states[0], dtype=torch.float32)
+        return [y, h, *states[1:]], self.operator.forward(
+            self.memory, _with_exact_h(inputs), Outputs(y, states, h), tape
+        )
 
     def backward(
         self,
@@ -94,6 +109,11 @@ class Passes:
             raise Unsupported("zoneout has no gradient in eval mode. Call train(), or set zoneout to 0")
         x, (need_w, need_x, need_states) = inputs.x, needs
         dy, *dfinal = [each if each is None else dense(each) for each in cotangents]
+        if self._wide_h:
+            inputs, dfinal[0] = (
+                _with_exact_h(inputs),
+                dfinal[0] if dfinal[0] is None else dfinal[0].to(x.dtype),
+            )
         # Under autocast the sum over all steps could overflow a half type.
         wide_dw = self._is_half and dw_dtype == torch.float32
         dw = torch.empty_like(inputs.weights, dtype=dw_dtype if wide_dw else None) if need_w else None
@@ -101,6 +121,8 @@ class Passes:
         dstates = self._empty_states(inputs) if need_states else None
         request = Request(dy, dfinal, dw, dx, dstates, wide_dw, retain=retain)
         self.operator.backward(self.memory, inputs, saved, request)
+        if self._wide_h and dstates:
+            dstates[0] = dstates[0].float()
         return dw, dx, dstates
 
     def _empty_states(self, inputs: Inputs) -> list[Tensor]:
@@ -109,6 +131,13 @@ class Passes:
 
 
 passes_for = functools.lru_cache(maxsize=256, typed=True)(Passes)
+
+
+def _with_exact_h(inputs: Inputs) -> Inputs:
+    h, *others = inputs.states
+    return (
+        inputs if h is None else inputs._replace(states=[h.detach().to(inputs.x.dtype), *others], exact_h=h)
+    )
 
 
 def batch_of(x: Tensor, lengths: Any, batch_sizes: Tensor | None) -> Batch:

@@ -134,7 +134,7 @@ class _Stack:
         return y, states
 
     def _evaluator(self, roots: Any) -> Evaluator:
-        return Evaluator(roots, self._xp, self._wide, special=_SPECIAL | {"narrow": self._rounded})
+        return Evaluator(roots, self._xp, self._wide, special=_SPECIAL)
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         """To x's precision. The gradient is not rounded."""

@@ -137,7 +137,9 @@ def test_the_commands(cell, ensemble, path, tmp_path):
     np.save(x, X[:, 0])
     command("run", path, "--input", x, "--output", y, "--force")
     assert_close(np.load(y), expected[..., 0, :], "float32")
-    assert "nothing else differs" in command("convert", path, tmp_path / "half.safetensors", "--dtype", "float16")
+    assert "nothing else differs" in command(
+        "convert", path, tmp_path / "half.safetensors", "--dtype", "float16"
+    )
     assert "cannot express" in command("convert", path, tmp_path / "w.onnx", status=1)
 
 

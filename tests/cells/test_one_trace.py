@@ -214,7 +214,10 @@ def test_every_call_notices_a_changed_setting_and_nothing_is_lost(tmp_path):
     cell = scope_with("np.tanh(a) * self.gain")["Own"]()
     w = cuprnn.init(cell, 4, 6, dtype="float64", ensemble=2)
     layer = cuprnn.layers.Recurrent(cell, 4, 6, dtype="float64")
-    stream, (expected, _, tape) = cuprnn.layers.Stream(layer.weights, 2), cuprnn.forward(w, X, backend="reference")
+    stream, (expected, _, tape) = (
+        cuprnn.layers.Stream(layer.weights, 2),
+        cuprnn.forward(w, X, backend="reference"),
+    )
     cell.gain = 3.0
     for call in (
         lambda: cuprnn.infer(w, X),

@@ -7,6 +7,7 @@ import pytest
 
 import cuprnn
 from tests import support
+from tests.core.test_slow_units import slow
 from tests.frameworks import jax_support
 from tests.frameworks.jax_support import enable_x64, jax, jnp, on_devices, ours, small
 from tests.frameworks.variants import HAZARDS, hazardous_case
@@ -176,3 +177,13 @@ def test_no_nan_comes_into_a_gradient_of_a_gradient():
     gradient = jax.grad(lambda params: (scanned(case, params, case.x, case.state)[0] * case.dy).sum())
     second = jax.jit(jax.grad(lambda params: jnp.square(gradient(params).flat).sum()))
     assert jnp.isfinite(second(params).flat).all()
+
+
+def test_a_slow_unit_moves_in_a_half_type():
+    w, x, *_ = slow("gru", "bfloat16")
+    params, expected = ours.Params.from_weights(w), cuprnn.infer(w.to(dtype="float64"), support.host(x))[0]
+    state = ours.step(params, x[0])[1]
+    state, _ = jax.lax.scan(lambda state, x_t: ours.step(params, x_t, state)[::-1], state, x[1:-1])
+    y, state = ours.apply(params, x[-1:], state)
+    assert (y.dtype, state.h.dtype) == (w.dtype, "float32")
+    support.assert_close(y[-1], expected[-1], "bfloat16")

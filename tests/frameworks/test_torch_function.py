@@ -10,7 +10,7 @@ import pytest
 import cuprnn
 from cuprnn import convert
 from tests import support
-from tests.frameworks.torch_support import host, ours, torch
+from tests.frameworks.torch_support import assert_all_close, host, on_devices, ours, torch
 
 prune, utils = pytest.importorskip("torch.nn.utils.prune"), torch.nn.utils
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -150,3 +150,63 @@ def test_nothing_needs_torchscript():
         torch.func.grad(lambda x: module(x)[1].sum())(x.data)
     """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def slow_gru(make):
+    """Its h moves 0.2% of the way to tanh(3) at each step."""
+    module = make()
+    for name, parameter in module.named_parameters():
+        parameter.data.copy_(torch.tensor([0, 6.25, 3]) if name.startswith("bias_ih") else torch.zeros(()))
+    return module
+
+
+@on_devices
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: slow_gru(lambda: ours.GRU(1, 1, batch_first=True)),
+        lambda: slow_gru(lambda: ours.GRUCell(1, 1, reset_after=False)),
+        lambda: ours.RNN(1, 1, zoneout=0.998).eval(),
+        lambda: ours.Recurrent(Leaky(), 1, 1),
+    ],
+    ids=["gru", "cell", "zoneout", "own"],
+)
+def test_a_carried_h_keeps_small_updates_under_autocast(make, device):
+    module, x = make().to(device), torch.ones(1, 1, device=device)
+
+    def last(half):
+        h = None
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16, enabled=half):
+            for _ in range(400):
+                found = module(x, h)
+                y, h = found if isinstance(found, tuple) else (None, found)
+        assert y is None or (y.dtype == torch.bfloat16) == half
+        return h
+
+    assert_all_close(last(True), last(False), "bfloat16")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_whole_sequence_on_the_cpu_keeps_them_too(compiled):
+    module, x = slow_gru(lambda: ours.Recurrent("gru", 1, 1)), torch.ones(1000, 2, 1)
+    run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiled else module
+    with torch.autocast("cpu", torch.bfloat16):
+        y, h = run(x.bfloat16())
+    assert y.dtype == torch.bfloat16
+    assert_all_close(h, module(x)[1], "bfloat16")
+
+
+@on_devices
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_float32_h_has_its_gradient_under_autocast(steps, device):
+    module = ours.GRU(3, 8, 2).to(device)
+    x, h = torch.randn(steps, 5, 3, device=device), torch.randn(2, 5, 8, device=device, requires_grad=True)
+
+    def gradients(half):
+        with torch.autocast(device, torch.bfloat16, enabled=half):
+            y, last = module(x, module(x, h)[1])
+        assert last.dtype == torch.float32
+        return torch.autograd.grad(y.float().sum() + last.sum(), [h, *module.parameters()])
+
+    for found, expected in zip(gradients(True), gradients(False), strict=True):
+        support.assert_close(host(found), host(expected), "bfloat16")

@@ -216,7 +216,7 @@ def test_a_stream_notices_a_changed_setting_of_its_cell():
         stream(x_t)
 
 
-@on_both_devices
+@support.on(CPU, support.COMPILED_CPU, STEPPER)
 def test_a_half_state_goes_on_exactly_wherever_it_is_carried(target):
     w = cuprnn.Stack([cuprnn.init("gru", 8, 8, seed=seed) for seed in range(2)]).to(target.device, "bfloat16")
     x = target.put(np.random.default_rng(0).standard_normal((40, 2, 8)).astype(w.dtype))

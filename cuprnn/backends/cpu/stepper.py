@@ -27,17 +27,20 @@ class Stepper:
         self._work: list[Callable[[], Any]] = []
         self._clocks: list[memoryview] = []
         self._held: list[Any] = []
-        self._is_h_exact = inputs.exact_h is not None
         w = Weights(spec, inputs.weights.astype(task.wide_dtype, copy=False))
         for member in range(task.members):
             own, key = w.member(member) if spec.ensemble else w, noise.member_key(inputs.seed, member)
             problem, x = Problem(task, rates, own, batch, self._x, [], None, None, key, 0, {}), self._x
             for layer in range(spec.num_layers):
-                states: list[Any] = list(inputs.states)
-                states = [each[member, layer] if spec.ensemble else each[layer] for each in states]
+                states: list[Any] = [*inputs.states, inputs.exact_h]
+                place = (member, layer) if spec.ensemble else layer
+                *states, exact_h = [None if each is None else each[place] for each in states]
                 y = self._y[member] if layer == spec.num_layers - 1 else np.empty_like(states[0])
                 self._add_layer(
-                    problem, layer, {"x": x, "y": y, **{("state", i): s for i, s in enumerate(states)}}
+                    problem,
+                    layer,
+                    {"x": x, "y": y, **{("state", i): s for i, s in enumerate(states)}},
+                    exact_h,
                 )
                 x = y
 
@@ -50,14 +53,16 @@ class Stepper:
             work()
         ctypes.memmove(y, *self._y_bytes)
 
-    def _add_layer(self, problem: Problem, layer: int, given: Bases) -> None:
+    def _add_layer(self, problem: Problem, layer: int, given: Bases, exact_h: np.ndarray | None) -> None:
         kernel, dtype = kernels.forward(problem.task, layer), problem.task.wide_dtype
         bases = {
             name: each if each.dtype == dtype else np.zeros(each.shape, dtype) for name, each in given.items()
         }
+        if exact_h is not None:  # the stream reads and writes it
+            bases["state", 0] = exact_h
         narrow = [name for name in given if given[name] is not bases[name]]
         self._work += [
-            (_refiner if name == ("state", 0) and self._is_h_exact else _copier)(bases[name], given[name])
+            (_refiner if name == ("state", 0) and exact_h is not None else _copier)(bases[name], given[name])
             for name in narrow
             if name != "y"
         ]
