@@ -10,7 +10,7 @@ from cuprnn._arrays import Array, DType
 from cuprnn._errors import Unsupported
 from cuprnn._layout import key
 from cuprnn.spec import Spec, cell_name, is_built_in
-from cuprnn.weights import Weights, shapes_of
+from cuprnn.weights import Weights, narrowed, shapes_of
 
 Part = dict[str, Array]
 """One layer and direction: `weight_ih`, `bias_hh` and so on, with `h0` and `c0` as vectors."""
@@ -118,7 +118,13 @@ def single_bias(spec: Spec, part: Part, target: str) -> np.ndarray:
             f"{target} cannot express bias={spec.bias!r}: it has no place for the recurrent bias of a "
             "GRU's candidate, which the reset gate multiplies"
         )
-    return bias_ih + bias_hh
+    return summed(bias_ih, bias_hh)
+
+
+def summed(bias_ih: np.ndarray, bias_hh: np.ndarray) -> np.ndarray:
+    """Raises ValueError where the sum is past the type's range."""
+    wide = _arrays.accumulator(bias_ih.dtype)
+    return narrowed(bias_ih.astype(wide) + bias_hh, bias_ih.dtype, "the sum of the two biases")
 
 
 def refuse_unless(spec: Spec, target: str, holds: Collection[str]) -> None:

@@ -11,6 +11,7 @@ from cuprnn.convert._assemble import assemble, cell_of, weights_dtype
 from cuprnn.convert._combine import amended, join_directions, respecified
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
 from cuprnn.convert._guards import Budget, check_depth
+from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -79,8 +80,10 @@ def find_layers(leaves: Mapping[Path, Stored], refine: Refine = lambda path, fou
         for path, leaf in leaves.items()
         if not (path[:-2] in cells and path[-1] in ("kernel", "bias"))
     }
+    layers = list(_paired({path: refine(path, cell) for path, cell in cells.items()}, refine))
+    others = (name.removeprefix("params/") for name in tensors)
     return Contents(
-        list(_paired({path: refine(path, cell) for path, cell in cells.items()}, refine)), tensors, skipped
+        with_numbered_neighbours(layers, [info.name for info, _ in layers], others), tensors, skipped
     )
 
 

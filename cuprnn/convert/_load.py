@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -79,7 +78,7 @@ def load(
     device, dtype = _arrays.as_device(device), None if dtype is None else _arrays.as_dtype(dtype)
     with open_file(path) as file:
         w, layers, _ = read_model(file, layer, overrides)
-    _warn(file, guesses(layers) + (omissions(file) if layer is None else []))
+    _warn(file, guesses(layers))
     return w if device == "cpu" and (dtype is None or dtype == w.dtype) else w.to(device, dtype)
 
 
@@ -138,47 +137,22 @@ def omissions(file: Opened) -> list[str]:
 
 def read_model(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> Model:
     """The chosen layers as one model, unless the file shows that it does not run them in turn."""
-    chain = choose_layers(file, layer, overrides)
-    with file.reading():
-        return _pick.model_of(file.contents, chain)
-
-
-def choose_layers(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> list[tuple[int, LayerInfo]]:
     _select.check_fields(overrides)
     layers = layers_of(file)
     if not layers:
         raise FileError(one_line(f"{file.path}: {absence(file)}"))
     with _about(file):
         try:
+            if layer is None and file.contents.skipped:
+                raise ValueError(
+                    f"not all of the model can be read; pass layer, {_select.candidates(layers)}"
+                )
             indices = _pick.indices_of(layers, layer)
         except ValueError as error:
             raise ValueError(". ".join([str(error), *omissions(file)])) from None
-        return _pick.chain_of(layers, indices, overrides)
-
-
-def check_stack(file: Opened, layers: list[LayerInfo]) -> None:
-    try:
-        _select.stacked_spec([info.spec for info in layers])
-    except ValueError as error:
-        raise ValueError(
-            f"{file.path}: layers {[info.name for info in layers]} do not form one stack: {error}. "
-            "Load them one at a time and run them in turn"
-        ) from None
-
-
-def check_chain(file: Opened, layers: list[LayerInfo]) -> None:
-    with _about(file):
-        for below, above in itertools.pairwise(layers):
-            if above.spec.input_size != below.spec.output_size:
-                raise ValueError(
-                    f"layer {above.name!r} takes {above.spec.input_size} inputs, "
-                    f"but {below.name!r} gives {below.spec.output_size}"
-                )
-
-
-def read_layer(file: Opened, index: int, info: LayerInfo) -> Weights:
+        chain = _pick.chain_of(layers, indices, overrides)
     with file.reading():
-        return _select.with_spec(file.contents.layers[index].read(), info.spec)
+        return _pick.model_of(file.contents, chain)
 
 
 def guesses(layers: list[LayerInfo], flag: str = "") -> list[str]:

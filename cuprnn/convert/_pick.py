@@ -13,7 +13,10 @@ from cuprnn.spec import variant
 from cuprnn.stack import Stack
 from cuprnn.weights import Weights
 
-_APART = "Load each layer by itself, and do in your own code what the model does between them"
+_APART = (
+    "Load each layer by itself, and do in your own code what the model does between them. "
+    "If it does nothing there, cuprnn.Stack joins them"
+)
 
 
 class Model(NamedTuple):
@@ -27,14 +30,17 @@ class Model(NamedTuple):
 def pick(contents: Contents, layer: _select.Choice, overrides: Mapping[str, Any]) -> Model:
     """The chosen layers of an object in memory."""
     _select.check_fields(overrides)
-    if contents.skipped and (layer is None or not contents.layers):
-        raise Unsupported(
-            "; ".join(f"{name!r} is no layer of cuprnn's: {why}" for name, why in contents.skipped.items())
-        )
+    if layer is None or not contents.layers:
+        refuse_skipped(contents)
     if not contents.layers:
         raise ValueError("no recurrent layer was found in it")
     infos = [found.info for found in contents.layers]
     return model_of(contents, chain_of(infos, indices_of(infos, layer), overrides))
+
+
+def refuse_skipped(contents: Contents) -> None:
+    if reasons := [f"{name!r} is no layer of cuprnn's: {why}" for name, why in contents.skipped.items()]:
+        raise Unsupported("; ".join(reasons))
 
 
 def indices_of(layers: Sequence[LayerInfo], layer: _select.Choice) -> list[int]:
@@ -42,7 +48,7 @@ def indices_of(layers: Sequence[LayerInfo], layer: _select.Choice) -> list[int]:
     if layer is not None or len(layers) == 1:
         return _select.choose(layers, layer)
     cause = ""
-    if all(info.wiring.sources is not None for info in layers):
+    if all(info.wiring.sources is not None for info in layers[1:]):
         order = _in_order_of_calls(layers)
         if (gap := _gap(layers, order)) is None:
             return order
@@ -54,7 +60,7 @@ def indices_of(layers: Sequence[LayerInfo], layer: _select.Choice) -> list[int]:
 
 def _in_order_of_calls(layers: Sequence[LayerInfo]) -> list[int]:
     """A model may list its layers in another order than it calls them."""
-    followers = {info.wiring.sources: index for index, info in enumerate(layers)}
+    followers = {info.wiring.sources or (): index for index, info in enumerate(layers)}
     order = [followers[()]] if () in followers else []
     while order and (order[-1],) in followers and len(order) < len(layers):
         order.append(followers[order[-1],])

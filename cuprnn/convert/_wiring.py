@@ -9,13 +9,13 @@ _NAMED = 8
 
 
 class Other(NamedTuple):
-    """A layer or operator that is none of the file's recurrent layers. `kind` is its class or operator."""
+    """A layer or operator that is not one of the recurrent layers. `kind` is its class, if that is known."""
 
     name: str
     kind: str
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.name!r}" if self.name else self.kind
+        return f"{self.kind} {self.name!r}".lstrip() if self.name else self.kind
 
 
 class Mask(NamedTuple):
@@ -97,13 +97,14 @@ def gap(names: Sequence[str], wirings: Sequence[Wiring], below: int, above: int)
             return f"{second} comes before {first} in the model"
         beside = ": they are parallel branches" if upper.sources == lower.sources else ""
         return f"{second} is fed by {feeders}{through}, not by {first} alone{beside}"
-    if upper.before and (upper.sources is not None or above == below + 1):
-        verb = "the model has" if upper.sources else "the file holds the weights of"
-        return f"{verb} {listing(upper.before)} between {first} and {second}"
-    if upper.sources is None:
-        return None
+    if upper.sources is not None and upper.before:
+        return f"the model has {listing(upper.before)} between {first} and {second}"
     if lower.last_only:
         return f"{first} hands on only its final h"
+    if upper.sources is None:
+        skipped = wirings[below + 1 : above + 1]
+        between = [*lower.after, *(other for each in skipped for other in each.before)]
+        return f"the file has {listing(between)} between {first} and {second}" if between else None
     if upper.state and not upper.state.is_input:
         return f"{second} takes its initial state from {upper.state.origin}"
     masks = [f"a mask from {each.mask.origin}" if each.mask else "no mask" for each in (lower, upper)]

@@ -222,7 +222,7 @@ NETWORK, COEFFICIENTS = sequential(layer("LSTM")), nd4j(flat(lstm()))
         (b"[" * 100_000, COEFFICIENTS, "nests too deep"),
         ({}, COEFFICIENTS, "neither a MultiLayerNetwork"),
         (sequential(layer("LSTM", nin=-1)), COEFFICIENTS, "impossible"),
-        (sequential(layer("LSTM", nout=2**30)), COEFFICIENTS, "coefficients.bin holds 128"),
+        (sequential(layer("LSTM", nout=2**24)), COEFFICIENTS, "coefficients.bin holds 128"),
         (sequential(layer("LSTM", nin=2)), COEFFICIENTS, "112 parameters"),
         (graph({"a": ["b"], "b": ["a"]}), COEFFICIENTS, "cycle"),
         (NETWORK, b"", "truncated"),
@@ -276,3 +276,38 @@ def test_a_real_graph_finished_in_numpy_gives_the_output_that_was_stored(shared)
     pooled = np.hstack([cuprnn.infer(cuprnn.load(path, name), x)[0].max(0) for name in ("rnn1", "rnn2")])
     scores = np.exp(pooled @ tensors(path)["out.W"] + tensors(path)["out.b"])
     np.testing.assert_allclose(scores / scores.sum(1, keepdims=True), stored("Output"), atol=1e-6)
+
+
+SQUARE = layer("LSTM", nin=4)
+
+
+@pytest.mark.parametrize(
+    ("first", "middle", "cause"),
+    [
+        (SQUARE, layer("DropoutLayer"), None),
+        (SQUARE, layer("ActivationLayer", "Identity"), None),
+        (SQUARE, layer("ActivationLayer"), "ActivationLayer 'layer1' between"),
+        (layer("LastTimeStep", underlying=SQUARE), layer("DropoutLayer"), "only its final h"),
+        (layer("MaskZeroLayer", underlying=SQUARE), layer("DropoutLayer"), "a mask from MaskZeroLayer"),
+    ],
+)
+def test_a_network_opens_whole_or_names_what_lies_between(first, middle, cause, model):
+    tables = [draw(seed, W=(4, 16), RW=(4, 16), b=16) for seed in range(2)]
+    network = sequential(first, middle, SQUARE)
+    network["confs"][1]["variables"] = []
+    path = model(network, *tables)
+    if cause is None:
+        assert_computes(cuprnn.load(path), lambda x: equations.dl4j(tables[1], equations.dl4j(tables[0], x)))
+    else:
+        with pytest.raises(ValueError, match=cause):
+            cuprnn.load(path, [0, 1])
+
+
+def test_the_branches_of_a_graph_are_no_stack(model):
+    vertices = {name: {"@class": "LayerVertex", "layerConf": {"layer": SQUARE}} for name in "abc"}
+    feeders = {"a": ["x"], "b": ["x"], "c": ["a"]}
+    network = {"networkInputs": ["x"], "vertices": vertices, "vertexInputs": feeders}
+    path = model(network, *[draw(W=(4, 16), RW=(4, 16), b=16)] * 3)
+    assert cuprnn.load(path, ["a", "c"]).spec.num_layers == 2
+    with pytest.raises(ValueError, match="parallel branches"):
+        cuprnn.load(path, ["a", "b"])

@@ -164,8 +164,20 @@ def test_what_either_side_lacks_is_refused_by_name(random_weights):
 
 
 def test_layers_with_something_between_them_are_no_stack():
-    with pytest.raises(ValueError, match="pass layer"):
-        from_flax(nnx.Sequential(nnx_rnn("GRUCell"), jax.nn.relu, nnx_rnn("GRUCell", 5)))
+    model = nnx.Sequential(nnx_rnn("GRUCell"), jax.nn.relu, nnx_rnn("GRUCell", 5))
+    for layer in (None, [0, 1]):
+        with pytest.raises(ValueError, match="relu 'layers/1' between"):
+            from_flax(model, layer=layer)
+    model = linen.Sequential([linen.RNN(linen.GRUCell(3)), linen.Dense(3), linen.RNN(linen.GRUCell(3))])
+    with pytest.raises(ValueError, match="'layers_1' between"):
+        from_arrays("flax", variables_of(model))
+
+
+def test_unlike_layers_and_flipped_time_in_a_sequential():
+    cells = linen.GRUCell(4), linen.LSTMCell(2)
+    model = linen.Sequential([linen.RNN(cell, reverse=True) for cell in cells])
+    variables = variables_of(model)
+    assert_runs_as(from_flax(model, variables), model.apply(variables, X))
 
 
 @pytest.mark.parametrize("api", ["linen", "nnx"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.convert import AssumptionWarning, FileError, tensors
+from cuprnn.convert import FileError, tensors
 from tests.convert import equations
 from tests.convert.equations import CANDIDATE, assert_computes, draw
 from tests.convert.julia_writers import Dict, Struct, as_bson, as_jld2, function
@@ -156,7 +156,7 @@ def test_what_is_not_known_to_be_fluxs_function_is_refused_or_marked(write, as_f
     for index, cause in enumerate(["activation: it is gelu", "learned_state"]):
         with pytest.raises(cuprnn.Unsupported, match=cause):
             cuprnn.load(path, index)
-    with pytest.warns(AssumptionWarning, match="LSTMCell is taken to compute"):
+    with pytest.raises(cuprnn.Unsupported, match="LSTMCell is taken to compute"):
         cuprnn.load(path, 2)
     with pytest.raises((ValueError, cuprnn.Error), match="arrays that Flux's cells lack: Wp"):
         cuprnn.load(path, "model.layers.4")
@@ -249,3 +249,30 @@ def test_real_files_of_every_kind(version, file, shared):
     for info in layers:
         y, _ = cuprnn.infer(cuprnn.load(path, info.name, **dict.fromkeys(info.assumed, "tanh")), y)
     np.testing.assert_allclose(y, expected["y"], atol=1e-6)
+
+
+def square_gru(seed):
+    return layer_of("GRU", 16, draw(seed, "float32", Wi=(12, 4), Wh=(12, 4), b=12))
+
+
+@each_writer
+def test_a_chain_opens_whole(write, as_file):
+    first, inner = fields_of("LSTM", 16), square_gru(1)
+    dropout = Struct("Flux.Dropout", {"active": np.zeros(1, "int8")})
+    w = cuprnn.load(as_file(write(chain(layer_of("LSTM", 16, first), dropout, chain(inner)["model"]))))
+    assert_computes(w.parts[0], lambda x: equations.flux(first, x))
+    assert_computes(w.parts[1], lambda x: equations.flux(inner.fields["cell"].fields, x))
+
+
+@each_writer
+@pytest.mark.parametrize(
+    ("middle", "cause"),
+    [
+        (Struct("Flux.Dense", DENSE | {"σ": function("identity")}), "Dense 'model.layers.2' between"),
+        (function("relu"), "'model.layers.2' between"),
+        (Struct("Flux.SkipConnection", {"layers": square_gru(2)}), "SkipConnection"),
+    ],
+)
+def test_what_lies_between_layers_is_named(middle, cause, write, as_file):
+    with pytest.raises(ValueError, match=cause):
+        cuprnn.load(as_file(write(chain(square_gru(0), middle, square_gru(1)))), [0, -1])

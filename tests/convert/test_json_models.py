@@ -126,9 +126,8 @@ def test_guitar_ml_in_any_encoding(as_file, random_weights, encoding):
     text = "\r\n" + json.dumps(guitar_ml(w), indent=1, default=np.ndarray.tolist).replace("\n", "\r\n")
     path = as_file(text.encode(encoding))
     np.testing.assert_array_equal(cuprnn.load(path, "rec").flat, w.flat, strict=True)
-    assert "adds the model's input" in cuprnn.inspect(path)[0].notes[0] and list(tensors(path)) == [
-        "lin.bias"
-    ]
+    assert list(map(str, cuprnn.inspect(path)[0].wiring.after)) == ["'lin'", "a sum with the model's input"]
+    assert list(tensors(path)) == ["lin.bias"]
 
 
 def test_a_bare_state_dict(as_file, random_weights):
@@ -139,6 +138,14 @@ def test_a_bare_state_dict(as_file, random_weights):
 
 def rtneural(*layers):
     return {"layers": [dict(zip(("type", "activation", "weights"), layer, strict=True)) for layer in layers]}
+
+
+def test_rtneural_layers_run_in_turn_unless_something_lies_between(as_file):
+    arrays = list(draw(0, "float32", kernel=(4, 16), recurrent=(4, 16), bias=16).values())
+    lstm = ("lstm", "", arrays)
+    assert cuprnn.load(as_file(as_json(rtneural(lstm, lstm)))).spec.num_layers == 2
+    with pytest.raises(ValueError, match="'activation_1' between"):
+        cuprnn.load(as_file(as_json(rtneural(lstm, ("activation", "relu", []), lstm))), [0, 1])
 
 
 def test_rtneural(as_file):

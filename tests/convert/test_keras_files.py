@@ -276,3 +276,55 @@ def test_a_layer_as_the_activation(written, lstm_arrays, layer, activation):
     config = layer_config("LSTM", activation=layer)
     (info,) = cuprnn.inspect(written(h5_bytes({"rnn": scoped("rnn", lstm_arrays)}, "2.15.0", [config])))
     assert info.spec.activation == activation and ("activation" in info.unsupported) == (activation is None)
+
+
+def functional_h5(calls, lstm_arrays):
+    """Keras 2's form. Each call is a layer's configuration and its one inbound node."""
+    entries = [{"class_name": "InputLayer", "config": {"name": "x"}, "inbound_nodes": []}]
+    entries += [config | {"inbound_nodes": [node]} for config, node in calls]
+    names = [config["config"]["name"] for config, _ in calls if config["class_name"] == "LSTM"]
+    square = [lstm_arrays[1], *lstm_arrays[1:]]
+    model = {"layers": entries, "input_layers": [["x", 0, 0]], "output_layers": [[names[-1], 0, 0]]}
+    return h5_bytes({name: scoped(name, square) for name in names}, "2.15.0", model)
+
+
+@pytest.mark.parametrize(
+    ("node", "cause"),
+    [
+        ([["a", 0, 0, {}]], None),
+        ([["a", 0, 0, {}], ["a", 0, 1, {}], ["a", 0, 2, {}]], "initial state from 'a'"),
+        ([["a", 0, 0, {"initial_state": [["a", 0, 1], ["a", 0, 2]]}]], "initial state from 'a'"),
+        ([["a", 0, 0, {"mask": ["op", 0, 0]}]], "a mask from TFOpLambda 'op'"),
+        ([["op", 0, 0, {}]], "TFOpLambda 'op' between"),
+    ],
+)
+def test_the_calls_of_a_functional_model_of_keras_2(written, lstm_arrays, node, cause):
+    operator = {"class_name": "TFOpLambda", "config": {"name": "op"}}
+    calls = [
+        (layer_config("LSTM", "a"), [["x", 0, 0, {}]]),
+        (operator, ["_CONSTANT_VALUE", -1, 2.0, {"y": ["a", 0, 0]}]),
+        (layer_config("LSTM", "b"), node),
+    ]
+    path = written(functional_h5(calls, lstm_arrays))
+    if cause is None:
+        assert cuprnn.load(path).spec.num_layers == 2
+    else:
+        with pytest.raises(ValueError, match=cause):
+            cuprnn.load(path)
+
+
+def test_calls_in_a_circle_are_damage(written, lstm_arrays):
+    calls = [(layer_config("LSTM", name), [[other, 0, 0, {}]]) for name, other in ("ab", "ba")]
+    with pytest.raises(FileError, match="cycle"):
+        cuprnn.inspect(written(functional_h5(calls, lstm_arrays)))
+
+
+@pytest.mark.parametrize(("setting", "slope"), [("implementation", 5), ("seed", 6), ("unroll", None)])
+def test_settings_tell_the_slope_where_the_file_omits_the_version(written, lstm_arrays, setting, slope):
+    config = layer_config("LSTM", recurrent_activation="hard_sigmoid", **{setting: None})
+    path = written(
+        archive_bytes(by_path_bytes({"layers/lstm/cell": lstm_arrays}), sequential_json(config), None)
+    )
+    (info,) = cuprnn.inspect(path)
+    assert info.spec.gate_activation == (slope and f"hard_sigmoid_{slope}")
+    assert bool(info.unsupported) == (slope is None)

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import cuprnn
-from cuprnn.convert import AssumptionWarning, FileError, tensors
+from cuprnn.convert import FileError, tensors
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -85,6 +85,57 @@ def test_a_plain_rnn_is_refused_until_its_activation_is_named(npz, random_weight
     assert cuprnn.load(path, activation="relu").spec.cell == "rnn_relu"
 
 
+def test_overrides_go_to_the_layers_that_need_them(npz, random_weights):
+    parts = [random_weights("rnn_relu"), random_weights("lstm", 5), random_weights("rnn_tanh", 5)]
+    path = npz({f"{n}.{name}": array for n, w in enumerate(parts) for name, array in w.items()})
+    assert list(cuprnn.load(path, [0, 1], activation="relu").spec) == [w.spec for w in parts[:2]]
+    cells = [w.spec.cell for w in parts]
+    assert list(cuprnn.load(path, [0, 1, 2], cell=cells).spec) == [w.spec for w in parts]
+    with pytest.raises(ValueError, match="one value or 2"):
+        cuprnn.load(path, [0, 1], cell=cells)
+
+
+def test_an_override_does_not_swap_a_built_in_cell_and_an_own_one(tmp_path):
+    class Plain(cuprnn.Cell):
+        def parameters(self, inputs, hidden):
+            return {"weight_ih": (hidden, inputs), "weight_hh": (hidden, hidden)}
+
+        def step(self, w, x, h):
+            return np.sin(x @ w["weight_ih"].T + h @ w["weight_hh"].T)
+
+    own, built_in = cuprnn.init(Plain(), 3, 4), cuprnn.init("rnn_tanh", 3, 4, bias=False)
+    for saved, other in [
+        (own, {"cell": "rnn_tanh", "bias": False}),
+        (built_in, {"cell": Plain(), "bias": True}),
+    ]:
+        cuprnn.save(saved, tmp_path / "w.safetensors")
+        with pytest.raises(ValueError, match="would replace"):
+            cuprnn.load(tmp_path / "w.safetensors", **other)
+
+
+@pytest.mark.parametrize(
+    ("names", "width", "is_between"),
+    [
+        ("net.0 net.1 net.2", 7, True),
+        ("blocks.0.rnn blocks.1.norm blocks.1.rnn", 5, True),
+        ("lstm1 norm lstm2", 5, True),
+        ("lstm1 embedding lstm2", 7, False),
+        ("net.0 net.3 net.2", 7, False),
+        ("gru head lstm", 5, False),  # sorted, so the order says nothing
+    ],
+)
+def test_a_state_dict_shows_some_of_what_lies_between(npz, random_weights, names, width, is_between):
+    first, middle, last = names.split()
+    w = random_weights("gru", 5)
+    arrays = under(f"{first}.", w) | {f"{middle}.weight": np.ones(width)} | under(f"{last}.", w)
+    path = npz(dict(sorted(arrays.items())) if first == "gru" else arrays)
+    if is_between:
+        with pytest.raises(ValueError, match=f"'{middle}' between"):
+            cuprnn.load(path, [0, 1])
+    else:
+        assert cuprnn.load(path, [0, 1]).spec.num_layers == 2
+
+
 def test_an_override_must_fit(model):
     assert not cuprnn.load(model, 0, reset_after=False).spec.reset_after
     with pytest.raises(ValueError, match="does not fit"):
@@ -139,7 +190,7 @@ def test_what_is_no_layer_is_named_and_blocks_no_other(npz, random_weights):
     convolution = {"conv.weight_hh": np.zeros((8, 2, 3, 3))}
     path = npz(under("rnn.", random_weights("gru")) | convolution)
     assert cuprnn.load(path, "rnn").spec.cell == "gru" and list(tensors(path)) == ["conv.weight_hh"]
-    with pytest.warns(AssumptionWarning, match="'conv' cannot be read.*must be a matrix"):
+    with pytest.raises(ValueError, match=r"pass layer.*'conv' cannot be read.*must be a matrix"):
         cuprnn.load(path)
     with pytest.raises(ValueError, match="must be a matrix"):
         cuprnn.load(path, "conv")

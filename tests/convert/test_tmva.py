@@ -62,12 +62,23 @@ def test_layers_compute_what_tmva_does(kind, attributes, inputs, as_file):
     assert_computes(w, chained(equations.tmva, layers))
 
 
+def test_layers_run_in_turn_unless_something_lies_between(as_file):
+    first, second = ("LSTM", layer_of("LSTM")), ("GRU", layer_of("GRU", 4, 2))
+    assert [spec.cell for spec in cuprnn.load(as_file(document(first, second))).spec] == ["lstm", "gru"]
+    with pytest.raises(ValueError, match="BatchNormLayer"):
+        cuprnn.load(as_file(document(first, ("BatchNorm", {}), second)), [0, 1])
+    with pytest.raises(ValueError, match="only its final h"):
+        cuprnn.load(as_file(document(("LSTM", layer_of("LSTM", ReturnSequence=0)), second)))
+
+
 def test_other_layers_are_tensors_and_calling_conventions_are_noted(as_file):
     dense = draw(1, "float32", Weights=(2, 4), Biases=(2, 1))
     layers = ("GRU", layer_of("GRU", ReturnSequence=0, RememberState=1)), ("Reshape", {}), ("Dense", dense)
     path = as_file(document(*layers, transformations='<Transform Name="Normalize"/>'))
     (info,) = cuprnn.inspect(path)
-    assert (info.name, len(info.notes), info.assumed) == ("GRULayer_0", 3, {})
+    assert (info.name, len(info.notes), info.assumed) == ("GRULayer_0", 1, {})
+    assert info.wiring.last_only and "Normalize" in str(info.wiring.before[0])
+    assert [other.kind for other in info.wiring.after] == ["ReshapeLayer", "DenseLayer"]
     np.testing.assert_equal(tensors(path), {f"DenseLayer_2.{tag}": a for tag, a in dense.items()})
 
 

@@ -37,7 +37,7 @@ def test_cudnn_modules_go_by_their_fields_and_not_their_class(mode, gates, direc
     on_gpu = fields | {"weight": tensor(fields["weight"], "Cuda"), "batchFirst": True}
     path = as_file(dumps(module("cudnn.BLSTM", **on_gpu)))
     assert_computes(cuprnn.load(path, "cudnn.BLSTM"), lambda x: equations.cudnn_torch(fields, x))
-    assert "batch_first" in cuprnn.inspect(path)[0].notes[0]
+    assert cuprnn.inspect(path)[0].wiring.axes == "BTI"
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -164,3 +164,24 @@ def test_mutated_files(mode, survives_mutation):
     rnn = module("nn.VanillaRNN", **draw(weight=(2, 1), bias=1))
     modules = [rnn, module("cudnn.RNN", **cudnn_fields("CUDNN_RNN_TANH", 1)), rnn, Function(8, [])]
     survives_mutation(dumps({"modules": modules, "table": np.ones((2, 2))}, mode))
+
+
+@pytest.mark.parametrize(
+    ("middle", "cause"),
+    [
+        (module("nn.Dropout", v2=True), None),
+        (module("nn.Sequencer", modules=[module("nn.Dropout", v2=True)]), None),
+        (module("nn.Dropout", v2=False), "nn.Dropout"),
+        (module("nn.Sequential", modules=[module("nn.BatchNormalization")]), "nn.BatchNormalization"),
+        (module("nn.SeqLSTM", **draw(weight=(8, 16), bias=16)), "a change of axes"),
+    ],
+)
+def test_a_sequential_opens_whole_or_names_what_lies_between(middle, cause, as_file):
+    layers = [draw(seed, weight=(8, 16), bias=16) for seed in range(2)]
+    first, second = (module("nn.LSTM", **layer) for layer in layers)
+    path = as_file(dumps(module("nn.Sequential", modules=[first, middle, second])))
+    if cause is None:
+        assert_computes(cuprnn.load(path), chained(equations.torch_rnn, layers))
+    else:
+        with pytest.raises(ValueError, match=cause):
+            cuprnn.load(path)

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +11,11 @@ from typing import Any
 from cuprnn._layout import key
 from cuprnn.convert import _reparametrised
 from cuprnn.convert._assemble import STATES, from_named, weights_dtype
+from cuprnn.convert._combine import rewired
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
+from cuprnn.convert._network import counting_order, module_of, with_numbered_neighbours
 from cuprnn.convert._state_dict import default_name, spec_of
+from cuprnn.convert._wiring import Other, Wiring
 from cuprnn.spec import Spec
 
 _PARAMETER = re.compile(
@@ -71,19 +75,43 @@ def contents(
     """
     groups, ordered = groups_in(arrays), sorted(arrays)
     names = _short_names([prefix[:-1] for prefix in groups], wrappers)
-    layers, skipped, taken = [], _quantised(arrays) | _of_keras(arrays), set[str]()
+    kept, layers, skipped, taken = [], [], _quantised(arrays) | _of_keras(arrays), set[str]()
     for (prefix, group), name in zip(groups.items(), names, strict=True):
         module = (modules or {}).get(prefix[:-1], Module())
         try:
-            layers.append(
-                _layer(name, prefix, group, arrays, module, _stranger(ordered, name, prefix, group))
-            )
+            layers.append(_layer(name, prefix, group, arrays, module, ordered))
         except (ValueError, TypeError) as error:
             skipped[name or "the state dict"] = str(error)
         else:
             taken |= group.members
+            kept.append(prefix)
     others = {name: array.read for name, array in arrays.items() if name not in taken}
+    layers = _with_neighbours(layers, [groups[prefix] for prefix in kept], arrays, taken)
+    layers = with_numbered_neighbours(layers, [prefix[:-1] for prefix in kept], others)
     return Contents(layers, others, skipped, _ABSENCE)
+
+
+def _with_neighbours(
+    layers: list[Found], groups: list[Group], arrays: Mapping[str, Stored], taken: set[str]
+) -> list[Found]:
+    """A module that was made between two layers, and fits the first one's y, is taken to run between them."""
+    names = list(arrays)
+    if names == sorted(names, key=counting_order) or names == sorted(names):  # the model's order is lost
+        return layers
+    places = {name: place for place, name in enumerate(names)}
+    starts = [min(map(places.__getitem__, group.members)) for group in groups]
+    wired = layers[:1]
+    for (below, above), (start, stop) in zip(
+        itertools.pairwise(layers), itertools.pairwise(starts), strict=True
+    ):
+        width = below.info.spec.output_size
+        fitting = (
+            name for name in names[start:stop] if name not in taken and width in arrays[name].shape[:2]
+        )
+        wired.append(
+            rewired(above, before=tuple(Other(name, "") for name in dict.fromkeys(map(module_of, fitting))))
+        )
+    return wired
 
 
 def groups_in(arrays: Mapping[str, Stored]) -> dict[str, Group]:
@@ -126,25 +154,21 @@ def _rows(group: Group, arrays: Mapping[str, Stored]) -> list[tuple[int, ...]]:
 
 
 def _layer(
-    name: str, prefix: str, group: Group, arrays: Mapping[str, Stored], module: Module, stranger: str | None
+    name: str, prefix: str, group: Group, arrays: Mapping[str, Stored], module: Module, ordered: list[str]
 ) -> Found:
     parameters = group.parameters(arrays)
     spec = spec_of({name: array.shape for name, array in parameters.items()}, **module.fields)
     dtype = weights_dtype(*(array.dtype for array in parameters.values()))
     notes = ["its names are home-made; the arrays are taken in PyTorch's gate order"] * group.home_made
-    notes += ["it took batch-first input: pass batch_first=True"] * module.batch_first
-    unclaimed = (other for other in arrays if other.startswith(prefix)) if group.home_made else ()
-    lookalike = next((other for other in unclaimed if arrays[other].shape in _rows(group, arrays)), None)
+    lookalike = _lookalike(ordered, prefix, group, arrays) if group.home_made else None
+    guesses = _guesses(spec, _stranger(ordered, name, prefix, group), lookalike)
     info = LayerInfo(
         name or default_name(spec),
         spec,
         dtype,
-        assumed={
-            name: why
-            for name, why in _guesses(spec, stranger, lookalike).items()
-            if name not in module.fields
-        },
+        assumed={field: why for field, why in guesses.items() if field not in module.fields},
         notes=tuple(notes),
+        wiring=Wiring(axes="BTI" if module.batch_first else ""),
         aliases=() if name and name == prefix[:-1] else (prefix[:-1],),
     )
     return Found(info, lambda: from_named(spec, {name: a.read() for name, a in parameters.items()}, dtype))
@@ -174,6 +198,15 @@ def _stranger(ordered: list[str], name: str, prefix: str, group: Group) -> str |
     members, start = group.members, bisect.bisect_left(ordered, prefix)
     nearby = ordered[start : start + len(members) + 1]
     return next((other for other in nearby if other.startswith(prefix) and other not in members), None)
+
+
+def _lookalike(ordered: list[str], prefix: str, group: Group, arrays: Mapping[str, Stored]) -> str | None:
+    """An array beside the layer's that may be its bias under an unknown name."""
+    start, shapes = bisect.bisect_left(ordered, prefix), _rows(group, arrays)
+    beside = itertools.takewhile(
+        lambda name: name.startswith(prefix), map(ordered.__getitem__, range(start, len(ordered)))
+    )
+    return next((name for name in beside if arrays[name].shape in shapes), None)
 
 
 def _short_names(names: list[str], wrappers: Collection[str]) -> list[str]:

@@ -4,9 +4,7 @@ import functools
 import io
 import json
 import math
-import zipfile
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -18,9 +16,7 @@ from cuprnn.convert._formats.torch.tree import Tree
 from cuprnn.convert._formats.torch.unpickle import Inert
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Budget, array_from, check_span, checked_shape
-from cuprnn.convert._layouts.torch import as_torch
 from cuprnn.convert._source import Source
-from cuprnn.weights import Weights
 
 
 def read(source: Source) -> Contents:
@@ -67,15 +63,6 @@ def _unpickled(files: Iterable[tuple[str, bytes]], file_size: int) -> dict[str, 
             case Inert(state=(_, _, _, _, list() as objects)):
                 tree.walk(objects[0] if len(objects) == 1 else objects, containers[-1], name)
     return tree.arrays
-
-
-def write(w: Weights, path: Path) -> None:
-    w = as_torch(w.to(dtype="float32") if w.dtype.name == "bfloat16" else w)  # npy has no bfloat16
-    with path.open("wb") as file:
-        np.savez(file, **w)
-    # A state dict cannot tell ReLU from tanh. The comment can, and adds no key.
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.comment = json.dumps(own.metadata_for(w.spec)).encode()
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

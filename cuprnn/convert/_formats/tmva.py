@@ -7,10 +7,12 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from cuprnn.convert._combine import in_sequence
 from cuprnn.convert._found import Contents, Found, LayerInfo
 from cuprnn.convert._guards import Budget, Damaged, check_depth
 from cuprnn.convert._layouts import tmva as layout
 from cuprnn.convert._source import Source
+from cuprnn.convert._wiring import Other, Wiring
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -46,19 +48,23 @@ def read(source: Source) -> Contents:
         raise Damaged(f"truncated or damaged XML ({error})") from error
     if root.tag != "MethodSetup":
         raise Damaged(f"unknown format: XML whose root is <{root.tag}>, where TMVA has <MethodSetup>")
-    transformed = root.find("Transformations/*") is not None
-    layers, tensors = [], {}
+    model: list[Found | Other] = [
+        Other("", f"transformation {each.get('Name', '')}".strip())
+        for each in root.iterfind("Transformations/*")
+    ]
+    tensors = {}
     for position, element in enumerate(root.iterfind(".//Weights[@NetDepth]/*")):
         name = f"{element.tag}_{position}"
         if element.tag in _CELLS:
-            layers.append(_recurrent(name, element, transformed and position == 0))
+            model.append(_recurrent(name, element))
             continue
+        model.append(Other(name, element.tag))
         for matrix in element.iterfind("*[@Rows]"):
             tensors[f"{name}.{matrix.tag}"] = functools.partial(_values, name, matrix)
-    return Contents(layers, tensors)
+    return Contents(in_sequence(model), tensors)
 
 
-def _recurrent(name: str, element: Element, transformed: bool) -> Found:
+def _recurrent(name: str, element: Element) -> Found:
     cell, size = _CELLS[element.tag], _integer(name, element, "StateSize")
     reset_after = cell != "gru" or element.get("ResetGateAfter", "0") != "0"
     spec = Spec(cell, _integer(name, element, "InputSize"), size, bias="input", reset_after=reset_after)
@@ -75,12 +81,9 @@ def _recurrent(name: str, element: Element, transformed: bool) -> Found:
         arrays = {tag: _values(name, matrix) for tag, matrix in matrices.items()}
         return layout.from_arrays(arrays, reset_after=reset_after)
 
-    notes = {
-        "TMVA transforms the variables before this layer": transformed,
-        'only the last step is passed on, as with output="last"': element.get("ReturnSequence", "0") == "0",
-        "the state is carried from one call to the next": element.get("RememberState", "0") != "0",
-    }
-    return Found(LayerInfo(name, spec, _DTYPE, notes=tuple(filter(notes.get, notes))), read_weights)
+    notes = ("the state is carried from one call to the next",) * (element.get("RememberState", "0") != "0")
+    wiring = Wiring(axes="BTI", last_only=element.get("ReturnSequence", "0") == "0")
+    return Found(LayerInfo(name, spec, _DTYPE, notes=notes, wiring=wiring), read_weights)
 
 
 def _integer(layer: str, element: Element, attribute: str) -> int:

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._assemble import Part, both_biases, parts_of, refuse_unless, single_bias
-from cuprnn.convert._combine import in_sequence
+from cuprnn.convert._assemble import Part, both_biases, parts_of, refuse_unless, single_bias, summed
 from cuprnn.convert._flax_tree import GATE_NAMES, SIDES, find_layers, leaves_of
-from cuprnn.convert._pick import pick
+from cuprnn.convert._pick import pick, refuse_skipped
 from cuprnn.convert._select import stacked
 from cuprnn.spec import Spec, check_choice
 from cuprnn.stack import parts_in
@@ -24,7 +23,8 @@ def from_arrays(tree: Any, /, **spec: Any) -> Weights:
     if not isinstance(tree, Mapping):
         raise TypeError(f"the flax layout is a tree of parameters; got {type(tree).__name__}")
     contents = find_layers(leaves_of(tree))
-    return stacked(parts_in(pick(contents._replace(layers=in_sequence(contents.layers)), None, spec).weights))
+    refuse_skipped(contents)
+    return stacked(parts_in(pick(contents, range(len(contents.layers)), spec).weights))
 
 
 def to_arrays(w: Weights, api: str = "linen") -> dict[Any, Any]:
@@ -54,7 +54,7 @@ def _linen_cell(spec: Spec, part: Part) -> dict[str, Any]:
         if gate == "n":  # the reset gate multiplies the recurrent bias, so the two stay apart
             cell["in"]["bias"], cell["hn"]["bias"] = bias_ih[rows].copy(), bias_hh[rows].copy()
         else:
-            cell[biased + gate]["bias"] = bias_ih[rows] + bias_hh[rows]
+            cell[biased + gate]["bias"] = summed(bias_ih[rows], bias_hh[rows])
     return cell
 
 

@@ -3,13 +3,13 @@
 import functools
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._combine import amended, in_sequence, respecified
+from cuprnn.convert._combine import amended, in_sequence, respecified, rewired
 from cuprnn.convert._flax_tree import SIDES, Path, find_layers, leaves_of
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import require
@@ -17,6 +17,7 @@ from cuprnn.convert._layouts import to_arrays
 from cuprnn.convert._load import AssumptionWarning, guesses
 from cuprnn.convert._pick import pick
 from cuprnn.convert._select import Choice
+from cuprnn.convert._wiring import Other
 from cuprnn.spec import ACTIVATIONS, Spec, activations_of
 from cuprnn.stack import Stack
 from cuprnn.weights import Weights
@@ -34,7 +35,7 @@ def from_flax(
     Args:
         source: An nnx module, a linen module, or only a tree of parameters from either.
         variables: A linen module's variables.
-        layer: As in `load`. `None` also takes a whole `Sequential` of nothing but recurrent layers.
+        layer: As in `load`. Only a `Sequential` shows that its layers run in turn.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`.
         **overrides: Fields of `Spec` that replace what the module says or what was assumed.
 
@@ -47,9 +48,7 @@ def from_flax(
     module = None if isinstance(source, Mapping) else source
     leaves = leaves_of(source if module is None else _parameters(module, variables))
     contents = find_layers(leaves | _shared_sides(module, leaves), functools.partial(_refine, module))
-    if _is_stack(module, contents):
-        contents = contents._replace(layers=in_sequence(contents.layers))
-    w, chosen, _ = pick(contents, layer, overrides)
+    w, chosen, _ = pick(contents._replace(layers=_wired(module, contents)), layer, overrides)
     for guess in guesses(chosen):
         warnings.warn(guess, AssumptionWarning, stacklevel=2)
     return w.to(device)
@@ -186,13 +185,23 @@ def _refine(module: Any, path: Path, found: Found) -> Found:
     return amended(found, unsupported={**found.info.unsupported, **refused})
 
 
-def _is_stack(module: Any, contents: Contents) -> bool:
-    """Whether the layers are all that a `Sequential` holds, and hand on their outputs unflipped."""
-    names = [layer.info.name.replace("_", "/") for layer in contents.layers]
-    members = getattr(module, "layers", names)
-    if names != [f"layers/{index}" for index in range(len(members))] or contents.tensors:
-        return False
-    return module is None or (
-        type(module).__name__ == "Sequential"
-        and not any(getattr(rnn, "reverse", False) and not rnn.keep_order for rnn in members)
-    )
+def _wired(module: Any, contents: Contents) -> Sequence[Found]:
+    """With the wiring of a `Sequential`. A bare tree counts as one if it numbers nothing but the layers."""
+    layers = {found.info.name.replace("_", "/"): found for found in contents.layers}
+    if module is None:
+        is_whole = (
+            list(layers) == [f"layers/{index}" for index in range(len(layers))] and not contents.tensors
+        )
+        return in_sequence(contents.layers) if is_whole else contents.layers
+    if type(module).__name__ != "Sequential":
+        return contents.layers
+    model: list[Found | Other] = []
+    for index, member in enumerate(module.layers):
+        if found := layers.pop(f"layers/{index}", None):
+            flips_y = found.info.spec.reverse and not getattr(member, "keep_order", True)
+            model.append(
+                rewired(found, flips_y=flips_y, axes="TBI" if getattr(member, "time_major", False) else "BTI")
+            )
+        elif type(member).__name__ != "Dropout":
+            model.append(Other(f"layers/{index}", getattr(member, "__name__", type(member).__name__)))
+    return contents.layers if layers else in_sequence(model)

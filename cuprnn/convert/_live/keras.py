@@ -1,12 +1,13 @@
 """Weights from and to Keras layers."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._combine import in_sequence, respecified
+from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import (
     MERGES,
@@ -16,7 +17,7 @@ from cuprnn.convert._formats.keras.describe import (
     hard_sigmoid_of,
     sides_of,
 )
-from cuprnn.convert._found import Contents, Found, Stored
+from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import require
 from cuprnn.convert._layouts import to_arrays
 from cuprnn.convert._pick import pick
@@ -33,7 +34,7 @@ def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overr
 
     Args:
         model: `LSTM`, `GRU`, `SimpleRNN`, `RNN` or `Bidirectional`, or a model that holds such layers.
-        layer: As in `load`. `None` also takes a whole `Sequential` of nothing but recurrent layers.
+        layer: As in `load`.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`.
         **overrides: Fields of `Spec` that replace what the layer says.
 
@@ -42,7 +43,7 @@ def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overr
     """
     if not hasattr(model, "get_weights"):
         raise TypeError(f"model must be a Keras layer or model; got {type(model).__name__}")
-    layers, skipped = [], {}
+    layers, skipped, version = [], {}, None
     for name, live, config in _recurrent_layers(model, ()):
         if not config.is_standard:
             skipped[name] = NOT_STANDARD
@@ -54,11 +55,8 @@ def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overr
             cells.append(Cell(list(itertools.islice(arrays, 2 + cell.settings.get("use_bias", True)))))
         version = sys.modules[type(live).__module__.partition(".")[0]].__version__
         layers += configured(name, config, sides_of(config, cells), version)
-    is_stack = type(model).__name__ == "Sequential" and [f.info.name for f in layers] == _names(model)
-    if is_stack and layer is None:
-        layers = list(_in_input_order(layers))
-    layers = in_sequence(layers) if is_stack else layers
-    return pick(Contents(layers, {}, skipped), layer, overrides).weights.to(device)
+    contents = wired(Contents(layers, {}, skipped), Config.parse(_entry(model)), version)
+    return pick(contents, layer, overrides).weights.to(device)
 
 
 def to_keras(w: Weights, **options: Any) -> Any:
@@ -118,20 +116,18 @@ def _activation(keras: Any, name: str) -> Any:
 def _recurrent_layers(live: Any, above: tuple[str, ...]) -> Iterator[tuple[str, Any, Config]]:
     """The recurrent layers at or below `live`, named as in a file."""
     if hasattr(live, "go_backwards") or hasattr(live, "forward_layer"):
-        entry = {"class_name": type(live).__name__, "module": type(live).__module__}
-        yield "/".join(above or [live.name]), live, Config.parse(entry | {"config": live.get_config()})
+        yield "/".join(above or [live.name]), live, Config.parse(_entry(live))
         return
     for inner in getattr(live, "layers", [live.layer] if hasattr(live, "layer") else []):
         yield from _recurrent_layers(inner, (*above, inner.name))
 
 
-def _names(model: Any) -> list[str]:
-    return [layer.name for layer in model.layers]
-
-
-def _in_input_order(layers: list[Found]) -> Iterator[Found]:
-    """A layer that goes backwards hands its outputs on flipped, which turns every layer above it round."""
-    is_flipped = False
-    for layer in layers:
-        is_flipped ^= layer.info.spec.reverse
-        yield layer if layer.info.spec.bidirectional else respecified(layer, reverse=is_flipped)
+def _entry(live: Any) -> dict[str, Any]:
+    """The layer as a file describes it. One of the user's may lack `get_config`, but needs only a name."""
+    kind, config = type(live).__name__, {"name": live.name}
+    if kind == "Sequential":
+        config["layers"] = list(map(_entry, live.layers))
+    else:
+        with contextlib.suppress(NotImplementedError, TypeError):
+            config |= live.get_config()
+    return {"class_name": kind, "module": type(live).__module__, "config": config}

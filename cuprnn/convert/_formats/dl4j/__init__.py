@@ -1,31 +1,36 @@
 """Deeplearning4j: a zip with the network as JSON and all its parameters as one vector without names."""
 
+import collections
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from cuprnn.convert._formats.dl4j.configuration import layers_in
-from cuprnn.convert._formats.dl4j.layers import Layer, Parameter
+from cuprnn.convert._formats.dl4j.configuration import Vertex, layers_in
+from cuprnn.convert._formats.dl4j.layers import Layer, Parameter, typed
 from cuprnn.convert._formats.dl4j.nd4j import Vector
 from cuprnn.convert._found import Contents, Found, LayerInfo
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._layouts import dl4j as layout
+from cuprnn.convert._network import Network, Value
 from cuprnn.convert._source import Source
+from cuprnn.convert._wiring import Other
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
+_RESHAPES = ("rnntofeedforward", "feedforwardtornn")  # they only fold time into the batch and back
+
 
 def read(source: Source) -> Contents:
-    layers = layers_in(source.zip.read_metadata("configuration.json"))
+    vertices = layers_in(source.zip.read_metadata("configuration.json"))
     vector = Vector(source.zip, "coefficients.bin")
-    found, tensors, skipped = [], {}, {}
-    for (name, layer), offset in zip(
-        layers, _offsets([layer for _, layer in layers], vector.size), strict=True
-    ):
+    layers = [vertex.layer for vertex in vertices]
+    found, tensors, skipped = {}, {}, {}
+    for place, offset in enumerate(_offsets(layers, vector.size)):
+        name, layer = vertices[place][:2]
         if offset is None:
-            unknown = sorted({other.kind for _, other in layers if other.parameters is None})
+            unknown = sorted({other.kind for other in layers if other.parameters is None})
             if layer.spec is not None:
                 skipped[name] = f"it lies between layers whose sizes are not known ({', '.join(unknown)})"
         elif layer.spec is not None:
@@ -34,13 +39,35 @@ def read(source: Source) -> Contents:
                 layer.spec,
                 vector.dtype,
                 unsupported=layer.unsupported,
-                notes=layer.notes,
+                wiring=layer.wiring,
             )
-            found.append(Found(info, functools.partial(_weights, vector, layer, layer.spec, offset)))
+            found[place] = Found(info, functools.partial(_weights, vector, layer, layer.spec, offset))
         else:
             for parameter, start in _placed(layer, offset):
                 tensors[f"{name}.{parameter.name}"] = functools.partial(_array, vector, parameter, start)
-    return Contents(found, tensors, skipped)
+    return Contents(_wired(vertices, found), tensors, skipped)
+
+
+def _wired(vertices: Sequence[Vertex], found: Mapping[int, Found]) -> list[Found]:
+    network, indices = Network(list(found.values())), {place: index for index, place in enumerate(found)}
+    outputs: dict[int, Value] = collections.defaultdict(lambda: Value("the input"))
+    for place, (name, layer, feeders, preprocessor) in enumerate(vertices):
+        inputs = [outputs[feeder] for feeder in feeders or [-1]]
+        if (
+            preprocessor
+            and (kind := typed(preprocessor)[0]).lower().removesuffix("preprocessor") not in _RESHAPES
+        ):
+            inputs = [network.other(Other("", kind), inputs)]
+        if len(inputs) > 1 and (place in indices or layer.does_nothing):
+            inputs = [network.other(Other("", "MergeVertex"), inputs)]
+        if place in indices:
+            mask = layer.wiring.mask and layer.wiring.mask._replace(origin=f"MaskZeroLayer {name!r}")
+            outputs[place] = network.recurrent(indices[place], inputs[0], mask=mask)
+        else:
+            outputs[place] = (
+                inputs[0] if layer.does_nothing else network.other(Other(name, layer.kind), inputs)
+            )
+    return network.wired()
 
 
 def _offsets(layers: Sequence[Layer], total: int) -> list[int | None]:

@@ -3,13 +3,22 @@
 import collections
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuprnn.convert._formats.dl4j.layers import Layer, describe, typed
 from cuprnn.convert._guards import Damaged
 
 
-def layers_in(text: bytes) -> list[tuple[str, Layer]]:
+class Vertex(NamedTuple):
+    """A layer, the places in the list of those that feed it (-1 is an input), and its preprocessor."""
+
+    name: str
+    layer: Layer
+    inputs: list[int]
+    preprocessor: Any
+
+
+def layers_in(text: bytes) -> list[Vertex]:
     try:
         network = json.loads(text.decode("utf-8", "replace"))  # old versions wrote the platform's encoding
     except ValueError as error:
@@ -17,8 +26,14 @@ def layers_in(text: bytes) -> list[tuple[str, Layer]]:
     except RecursionError:
         raise Damaged("configuration.json nests too deep") from None
     if isinstance(network, dict) and "confs" in network:
+        preprocessors = network.get("inputPreProcessors") or {}
         return [
-            (str(typed(conf["layer"])[1].get("layername") or f"layer{index}"), _layer(conf))
+            Vertex(
+                str(typed(conf["layer"])[1].get("layername") or f"layer{index}"),
+                _layer(conf),
+                [index - 1] if index else [],
+                preprocessors.get(str(index)),
+            )
             for index, conf in enumerate(network["confs"])
         ]
     if isinstance(network, dict) and "vertices" in network:
@@ -26,7 +41,12 @@ def layers_in(text: bytes) -> list[tuple[str, Layer]]:
         order = network.get("topologicalOrderStr") or _topological_order(network)
         if sorted(name for name in order if name in vertices) != sorted(vertices):
             raise Damaged("the graph has a cycle, or its order does not list each vertex once")
-        return [(name, _vertex(vertices[name])) for name in order if name in vertices]
+        places = {name: place for place, name in enumerate(filter(vertices.__contains__, order))}
+        feeders = network.get("vertexInputs") or {}
+        return [
+            _vertex(name, vertices[name], [places.get(other, -1) for other in feeders.get(name) or ()])
+            for name in places
+        ]
     raise Damaged("configuration.json describes neither a MultiLayerNetwork nor a ComputationGraph")
 
 
@@ -34,14 +54,14 @@ def _layer(conf: dict[str, Any]) -> Layer:
     return describe(conf["layer"], has_parameters=conf.get("variables") != [])
 
 
-def _vertex(value: Any) -> Layer:
+def _vertex(name: str, value: Any, inputs: list[int]) -> Vertex:
     kind, fields = typed(value)
     while kind == "FrozenVertex":
         kind, fields = typed(fields["underlying"])
     if "layerconf" in fields:
-        return _layer(fields["layerconf"])
+        return Vertex(name, _layer(fields["layerconf"]), inputs, fields.get("preprocessor"))
     built_in = value.get("@class", "org.deeplearning4j.").startswith("org.deeplearning4j.")
-    return Layer(kind, () if built_in and kind != "AttentionVertex" else None)
+    return Vertex(name, Layer(kind, () if built_in and kind != "AttentionVertex" else None), inputs, None)
 
 
 def _topological_order(network: dict[str, Any]) -> list[str]:

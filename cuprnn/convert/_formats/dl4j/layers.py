@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from cuprnn.convert._guards import Damaged, check_depth, checked_shape
 from cuprnn.convert._layouts import dl4j as layout
+from cuprnn.convert._wiring import Mask, Wiring
 from cuprnn.spec import Spec
 
 Fields = dict[str, Any]
@@ -15,10 +16,6 @@ _RECURRENT = ("lstm", "graveslstm", "gravesbidirectionallstm", "simplernn")
 _WRAPPERS = ("frozen", "frozenlayerwithbackprop", "maskzero", "lasttimestep", "timedistributed")
 _DENSE = ("dense", "output", "rnnoutput", "embedding", "embeddingsequence")
 _CONVOLUTIONS = ("convolution", "convolution1d", "convolution2d")
-_WRAPPER_NOTES = {
-    "lasttimestep": 'only the last step is passed on, as with output="last"',
-    "maskzero": "steps whose inputs all equal the masking value are masked",
-}
 _MERGES = {"CONCAT": "concat", "ADD": "sum", "MUL": "mul", "AVERAGE": "mean"}
 
 
@@ -36,7 +33,8 @@ class Layer:
     parameters: Sequence[Parameter] | None
     spec: Spec | None = None
     unsupported: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    notes: tuple[str, ...] = ()
+    wiring: Wiring = dataclasses.field(default_factory=Wiring)
+    does_nothing: bool = False
 
 
 def typed(value: Any) -> tuple[str, Fields]:
@@ -58,8 +56,11 @@ def describe(value: Any, has_parameters: bool, depth: int = 0) -> Layer:
     kind = name.lower().removesuffix("layer")
     if kind in _WRAPPERS:
         inner = describe(fields.get("underlying") or fields["layer"], has_parameters, depth + 1)
-        notes = (_WRAPPER_NOTES[kind],) if kind in _WRAPPER_NOTES else ()
-        return dataclasses.replace(inner, notes=inner.notes + notes)
+        wiring = dataclasses.replace(inner.wiring, last_only=inner.wiring.last_only or kind == "lasttimestep")
+        if kind == "maskzero":
+            mask = Mask(name, float(fields.get("maskingvalue", 0)), skipped="reset")
+            wiring = dataclasses.replace(wiring, mask=mask)
+        return dataclasses.replace(inner, wiring=wiring)
     if kind == "bidirectional":
         forward, backward = (describe(fields[key], has_parameters, depth + 1) for key in ("fwd", "bwd"))
         if forward.spec is None or forward.spec.bidirectional:
@@ -71,7 +72,11 @@ def describe(value: Any, has_parameters: bool, depth: int = 0) -> Layer:
         layer = _recurrent(name, kind, fields)
         return _both_ways(layer, layout.GRAVES_BIDIRECTIONAL, "sum") if "bidirectional" in kind else layer
     parameters = _feed_forward(kind, fields)
-    return Layer(name, parameters if parameters is not None or has_parameters else ())
+    function = fields.get("activationfn") or fields.get("activationfunction") or "identity"
+    does_nothing = kind == "dropout" or (kind == "activation" and _activation(function)[0] == "identity")
+    return Layer(
+        name, parameters if parameters is not None or has_parameters else (), does_nothing=does_nothing
+    )
 
 
 def _sizes(fields: Fields) -> tuple[int, ...]:
@@ -112,8 +117,8 @@ def _recurrent(name: str, kind: str, fields: Fields) -> Layer:
         layer_norm_eps=layout.LAYER_NORM_EPS,
         **activations,
     )
-    axes = "(B, T, I)" if fields.get("rnndataformat") == "NWC" else "(B, I, T)"
-    return Layer(name, parameters, spec, unsupported, (f"Deeplearning4j passes x as {axes}",))
+    wiring = Wiring(axes="BTI" if fields.get("rnndataformat") == "NWC" else "BIT")
+    return Layer(name, parameters, spec, unsupported, wiring)
 
 
 def _activation(function: Any) -> tuple[str | None, str]:

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from cuprnn.convert._formats.flux import bson, cells, jld2
+from cuprnn.convert._formats.flux import bson, cells, chains, jld2
 from cuprnn.convert._formats.flux.tree import Struct
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import MAX_METADATA, Budget
+from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.convert._source import Source
 
 _JLD2_HEADERS = (b"HDF5-based Julia", b"Julia data file")
@@ -18,24 +19,25 @@ _BY_SHAPES = {"cell": "the file is a bare list of arrays, and these have the sha
 def read(source: Source) -> Contents:
     is_jld2 = source.read(0, min(source.size, 16), "the start").startswith(_JLD2_HEADERS)
     root = (jld2 if is_jld2 else bson).parse(source)
-    contents = _Search(by_shapes=False).run(root)
-    return contents if contents.layers or contents.skipped else _Search(by_shapes=True).run(root)
+    search = _Search(root, by_shapes=False)
+    search = search if search.layers or search.skipped else _Search(root, by_shapes=True)
+    layers = chains.wired(search.layers, search.paths, omits_functions=is_jld2)
+    layers = with_numbered_neighbours(layers, [info.name for info, _ in layers], search.tensors)
+    return Contents(layers, search.tensors, search.skipped)
 
 
 class _Search:
     """Goes through the whole tree, since cells may sit inside anyone's structs. Shared values count once."""
 
-    def __init__(self, by_shapes: bool) -> None:
+    def __init__(self, root: Any, by_shapes: bool) -> None:
         self._by_shapes = by_shapes
-        self._layers: list[Found] = []
-        self._tensors: dict[str, Callable[[], np.ndarray]] = {}
-        self._skipped: dict[str, str] = {}
+        self.layers: dict[Struct, Found] = {}
+        self.paths: dict[Struct, str] = {}
+        self.tensors: dict[str, Callable[[], np.ndarray]] = {}
+        self.skipped: dict[str, str] = {}
         self._seen: set[int] = set()
         self._letters = Budget(MAX_METADATA)
-
-    def run(self, root: Any) -> Contents:
         self._visit("", root)
-        return Contents(self._layers, self._tensors, self._skipped)
 
     def _visit(self, path: str, value: Any) -> None:
         if not isinstance(value, Stored | Struct) or id(value) in self._seen:
@@ -43,14 +45,15 @@ class _Search:
         self._seen.add(id(value))
         self._letters.spend(len(path))
         if isinstance(value, Stored):
-            self._tensors[path] = value.read
+            self.tensors[path] = value.read
             return
+        self.paths[value] = path
         if cells.is_cell(value):
             name = path.removesuffix(".cell") or "cell"
             if (reason := cells.why_not(value)) is None:
                 self._add(name, value, {})
                 return
-            self._skipped[name] = reason
+            self.skipped[name] = reason
         self._visit_fields(f"{path}." if path else "", value)
 
     def _visit_fields(self, prefix: str, struct: Struct) -> None:
@@ -63,5 +66,5 @@ class _Search:
                 self._visit(prefix + key, value)
 
     def _add(self, name: str, cell: Struct, assumed: dict[str, str]) -> None:
-        self._layers.append(cells.found(name, cell, assumed))
+        self.layers[cell] = cells.found(name, cell, assumed)
         self._seen.update(map(id, cell.fields.values()))

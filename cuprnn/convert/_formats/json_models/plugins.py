@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from cuprnn.convert._assemble import Part, assemble
-from cuprnn.convert._combine import amended
+from cuprnn.convert._combine import amended, in_sequence
 from cuprnn.convert._formats import named
 from cuprnn.convert._formats.keras.describe import Cell, guessed
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
 from cuprnn.convert._guards import Damaged, check_depth
 from cuprnn.convert._layouts.keras import fits
+from cuprnn.convert._network import module_of
+from cuprnn.convert._wiring import Other, Wiring
 from cuprnn.spec import Spec
 
 _DTYPE = np.dtype("float32")
-_SKIP = "the plug-in adds the model's input to the output of its last layer"
+_SKIP = Other("", "a sum with the model's input")
 _SMART_AMP_PRO = "SmartAmpPro leaves out the recurrent kernel; use the .h5 file that its training wrote"
 _UNKNOWN_TYPE = "it has a cell's arrays, but RTNeural's file does not say which layer; use the Keras model"
 
@@ -27,17 +29,18 @@ def state_dict(model: Mapping[str, Any]) -> Contents:
     contents = named.contents(dict(_arrays(model.get("state_dict", model), "", 0)))
     match model:
         case {"model_data": dict() as settings}:
-            notes = (_SKIP,) * bool(settings.get("skip"))
-            layers = [amended(layer, notes=layer.info.notes + notes) for layer in contents.layers]
-            return contents._replace(layers=layers, format="GuitarML")
+            if len(contents.layers) == 1:  # its one model is a recurrent module, and then the rest
+                rest = [Other(name, "") for name in dict.fromkeys(map(module_of, contents.tensors))]
+                model = [*contents.layers, *rest, *[_SKIP] * bool(settings.get("skip"))]
+                contents = contents._replace(layers=in_sequence(model))
+            return contents._replace(format="GuitarML")
         case {"lstm": {"kernel:0": _}, "conv1d_stride": _}:
             return contents._replace(skipped={"lstm": _SMART_AMP_PRO}, format="GuitarML")
     return contents
 
 
 def rtneural(model: Mapping[str, Any]) -> Contents:
-    layers, tensors, skipped = [], dict[str, Any](), {}
-    notes = (_SKIP,) * bool(model.get("in_skip"))
+    layers, tensors, skipped = list[Found | Other](), dict[str, Any](), {}
     for index, layer in enumerate(model["layers"]):
         if not isinstance(layer.get("type"), str):
             raise Damaged(f"layer {index} has no type")
@@ -45,12 +48,13 @@ def rtneural(model: Mapping[str, Any]) -> Contents:
         name = f"{kind}_{index}"
         arrays = [Stored.of(_array(values, name)) for values in layer.get("weights") or []]
         if kind in ("lstm", "gru"):
-            layers.append(_rtneural_layer(name, kind, Cell(arrays), layer.get("activation"), notes))
+            layers.append(_rtneural_layer(name, kind, Cell(arrays), layer.get("activation")))
             continue
+        layers.append(Other(name, kind))
         if fits([array.shape for array in arrays[:3]]):
             skipped[name] = _UNKNOWN_TYPE
         tensors |= {f"{name}/{position}": array.read for position, array in enumerate(arrays)}
-    return Contents(layers, tensors, skipped)
+    return Contents(in_sequence(layers + [_SKIP] * bool(model.get("in_skip"))), tensors, skipped)
 
 
 def neural_amp_modeler(model: Mapping[str, Any]) -> Contents:
@@ -94,17 +98,13 @@ def _arrays(tree: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[
                     raise
 
 
-def _rtneural_layer(
-    name: str, kind: str, cell: Cell, activation: str | None, notes: tuple[str, ...]
-) -> Found:
+def _rtneural_layer(name: str, kind: str, cell: Cell, activation: str | None) -> Found:
     found = guessed(name, [[cell]], None)[0] if fits(cell.shapes) else None
     if found is None or found.info.spec.cell != kind:
         raise Damaged(f"the arrays of layer {name!r}, {cell.shapes}, are not those of Keras's {kind.upper()}")
     activation = (activation or "tanh").lower()
     doubt = f"the file says {activation!r}, but RTNeural runs every recurrent layer with tanh. Pass either"
-    return amended(
-        found, assumed={}, unsupported={} if activation == "tanh" else {"activation": doubt}, notes=notes
-    )
+    return amended(found, assumed={}, unsupported={} if activation == "tanh" else {"activation": doubt})
 
 
 def _amp_models(value: Any, prefix: str, depth: int) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -141,5 +141,8 @@ def _amp_lstm(
         {"weight_ih": matrix[:, :-size], "weight_hh": matrix[:, -size:], "bias_ih": b, "h0": h, "c0": c}
         for matrix, b, h, c in zip(*(arrays[start::4] for start in range(4)), strict=True)
     ]
-    found = Found(LayerInfo(name, spec, _DTYPE), lambda: assemble(spec, parts))
+    found = Found(
+        LayerInfo(name, spec, _DTYPE, wiring=Wiring(sources=(), after=(Other("head", "Linear"),))),
+        lambda: assemble(spec, parts),
+    )
     return found, {"head.weight": weight, "head.bias": bias}

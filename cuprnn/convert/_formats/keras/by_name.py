@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from cuprnn.convert._combine import in_sequence
+from cuprnn.convert._formats.keras.calls import weightless, wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import (
     NO_WEIGHTS,
@@ -19,6 +21,7 @@ from cuprnn.convert._formats.keras.hdf5 import Path
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._layouts.keras import fits
 from cuprnn.convert._paths import split
+from cuprnn.convert._wiring import Other
 
 PEEPHOLES = [f"{gate}_gate_peephole_weights" for gate in ("input", "forget", "output")]
 _CELL_SCOPE = re.compile(r"((peephole_)?lstm_cell|gru_cell|simple_rnn_cell|stacked_rnn_cells)(_\d+)*")
@@ -50,19 +53,22 @@ class _Run(NamedTuple):
 def grouped(groups: Mapping[str, Sequence[Weight]], model: Config, version: str | None) -> Contents:
     """The layers of a model whose weights are listed by top-level layer, each list in Keras's order."""
     configs = {layer.name: layer for layer in model.children()}
-    layers, tensors = [], {}
+    members: list[Found | Other] = []
+    tensors = {}
     for name, weights in groups.items():
-        taken = set()
-        for found, sides in _layers(name, configs.get(name), list(_runs(weights)), version):
-            layers += found
-            taken |= _arrays_of(itertools.chain(*sides))
+        held = list(_layers(name, configs.get(name), list(_runs(weights)), version))
+        taken = _arrays_of(cell for _, sides in held for side in sides for cell in side)
+        firsts, layers = {sides[0][0].arrays[0] for _, sides in held}, (found for found, _ in held)
         for weight in weights:
+            members += next(layers, ()) if weight.array in firsts else ()
             if weight.array not in taken:
-                key = "/".join((name, *_below(name, weight.scope), weight.role))
+                owner = "/".join((name, *_below(name, weight.scope)))
+                members += [] if Other(owner, "") in members[-1:] else [Other(owner, "")]
+                key = f"{owner}/{weight.role}"
                 tensors["/".join(weight.path) if key in tensors else key] = weight.array.read
-    return Contents(
-        layers, tensors, {n: NOT_STANDARD for n, layer in model.listed() if not layer.is_standard}
-    )
+        members += () if weights else weightless(name)
+    skipped = {name: NOT_STANDARD for name, layer in model.listed() if not layer.is_standard}
+    return wired(Contents(in_sequence(members, is_recorded=False), tensors, skipped), model, version)
 
 
 def flat(weights: Sequence[Weight], model: Config, version: str | None) -> Contents:
@@ -87,7 +93,7 @@ def flat(weights: Sequence[Weight], model: Config, version: str | None) -> Conte
     others = {
         "/".join((*each.scope, each.role)): each.array.read for each in weights if each.array not in taken
     }
-    return Contents(layers, others, skipped)
+    return wired(Contents(layers, others, skipped), model, version)
 
 
 def without_cells(scope: Path) -> Path:

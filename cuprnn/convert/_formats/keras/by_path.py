@@ -5,16 +5,18 @@ A layer's group is named after its class and numbered, so `layers/lstm_1` may ho
 
 import collections
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from cuprnn.convert._combine import amended
+from cuprnn.convert._combine import amended, in_sequence
+from cuprnn.convert._formats.keras.calls import weightless, wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, Sides, configured, guessed
 from cuprnn.convert._formats.keras.hdf5 import Path, Table
-from cuprnn.convert._found import Contents, Stored
+from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import check_depth
 from cuprnn.convert._layouts.keras import fits
+from cuprnn.convert._wiring import Other
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")  # the second is Keras 2.12's and 2.13's
 _SIDES = ("forward_layer", "backward_layer")
@@ -26,15 +28,22 @@ def read(file: Table, model: Mapping[str, Any], version: str | None) -> Contents
     tree = _Tree(file)
     configs = dict(tree.match(Config.parse(model), ()))
     held = {path: sides for path in tree.layer_paths() if (sides := tree.sides(path))}
-    layers, taken = [], set()
-    for path in tree.in_order(held, list(configs)):
+    members: list[Found | Other] = []
+    taken = set()
+    for path in tree.in_order({*held, *tree.other_layers(held)}, list(configs)):
+        if path not in held:
+            members.append(Other(tree.name(path, configs), ""))
+            continue
         config, sides, name = configs.get(path), held[path], tree.name(path, configs)
         if config is not None and config.is_recurrent and config.is_standard:
-            layers += configured(name, config, sides, version)
+            members += configured(name, config, sides, version)
         elif not (config and config.is_recurrent) and all(fits(c.shapes) for cells in sides for c in cells):
             doubt = tree.doubt(path)
-            layers += [amended(f, assumed={**f.info.assumed, **doubt}) for f in guessed(name, sides, version)]
+            members += [
+                amended(f, assumed={**f.info.assumed, **doubt}) for f in guessed(name, sides, version)
+            ]
         else:
+            members.append(Other(name, ""))
             continue
         taken |= {array for cells in sides for cell in cells for array in cell.arrays}
     recurrent = {path: config for path, config in configs.items() if config.is_recurrent}
@@ -50,7 +59,9 @@ def read(file: Table, model: Mapping[str, Any], version: str | None) -> Contents
         if array not in taken and path[0] not in _TRAINING_STATE:
             key = f"{tree.name(path[:-2], configs)}/{path[-1]}".lstrip("/")
             tensors[key if path[-2:-1] == ("vars",) and key not in tensors else "/".join(path)] = array.read
-    return Contents(layers, tensors, skipped)
+    return wired(
+        Contents(in_sequence(members, is_recorded=False), tensors, skipped), Config.parse(model), version
+    )
 
 
 class _Tree:
@@ -103,6 +114,18 @@ class _Tree:
             if {"cell", *_SIDES} & set(children) or self._is_lone_cell(path):
                 yield path
 
+    def other_layers(self, recurrent: Collection[Path]) -> Iterator[Path]:
+        """The members of the lists of layers that hold no recurrent layer, unless they seem to do nothing."""
+        around = {path[:depth] for path in recurrent for depth in range(len(path) + 1)}
+        for folder in around - set(recurrent):
+            for group in list(self._children[folder]) if folder[-1:] and folder[-1] in _LAYER_LISTS else ():
+                if (path := (*folder, group)) not in around and (weightless(group) or self._has_arrays(path)):
+                    yield path
+
+    def _has_arrays(self, path: Path) -> bool:
+        below = (self._has_arrays((*path, name)) for name in self._children[path] if name != "seed_generator")
+        return path in self._file.arrays or any(below)
+
     def sides(self, path: Path) -> Sides:
         """The cells of each direction, or nothing where some are absent."""
         owners = self._owners(path)
@@ -135,19 +158,19 @@ class _Tree:
         paths = [(*path, "vars", str(index)) for index in range(len(self._children[(*path, "vars")]))]
         return [self._file.arrays[path] for path in paths if path in self._file.arrays]
 
-    def in_order(self, paths: Mapping[Path, Sides], listed: list[Path]) -> list[Path]:
+    def in_order(self, paths: Collection[Path], listed: list[Path]) -> list[Path]:
         """The configuration's order. Without one, the order of writing is the only trace of the model's."""
         ranks = {path: rank for rank, path in enumerate(listed)}
 
         def place(path: Path) -> tuple[int, int]:
             return max(ranks.get(path[:depth], 0) for depth in range(len(path) + 1)), self._position(path)
 
-        return sorted(paths, key=place)
+        return sorted(sorted(paths), key=place)
 
     def _position(self, path: Path) -> int:
-        """How far into the file the arrays below `path` reach."""
+        """How far into the file the group at `path` reaches."""
         below = (self._position((*path, name)) for name in self._children[path])
-        return max(below, default=self._file.offsets.get(path, 0))
+        return max([self._file.offsets.get(path, 0), *below])
 
     def name(self, path: Path, configs: Mapping[Path, Config]) -> str:
         """The names of the layers along `path`, or of their groups where the file omits them."""

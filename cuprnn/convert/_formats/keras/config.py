@@ -75,6 +75,12 @@ class Config(NamedTuple):
         return self.kind == "Bidirectional" or self.cell is not None or "go_backwards" in self.settings
 
     @property
+    def is_model(self) -> bool:
+        """Whether it records how its layers are called, as a subclass with a `call` of its own does not."""
+        has_layers = isinstance(self.settings.get("layers"), list)
+        return has_layers and ("input_layers" in self.settings or self.kind in ("Sequential", "Model"))
+
+    @property
     def is_standard(self) -> bool:
         """Whether every cell in it is one of Keras's own."""
         return all(cell.cell for side in self.sides() for cell in side.cells())

@@ -12,6 +12,7 @@ from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._found import Found, LayerInfo, Stored
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._layouts.keras import fields_of, is_cudnn, part_of
+from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import ACTIVATIONS, Spec
 from cuprnn.weights import Weights
 
@@ -30,7 +31,6 @@ NOT_STANDARD = "its cell is not Keras's own LSTM, GRU or SimpleRNN"
 NO_WEIGHTS = "the file holds no weights for it"
 _NO_CONFIG = "the file has no configuration for it"
 _UNKNOWN_SLOPE = "pass hard_sigmoid_5 if Keras 2 wrote the file, or hard_sigmoid_6 for Keras 3"
-_BATCH_FIRST = "Keras takes x as (B, T, I), as batch_first=True does"
 
 
 class Cell(NamedTuple):
@@ -62,15 +62,21 @@ def configured(name: str, config: Config, sides: Sides, version: str | None) -> 
     stacks: list[list[Found]] = []
     for side, cells in zip(config.sides(), sides, strict=True):
         reverse = bool(side.settings.get("go_backwards"))
-        notes = _notes(side.settings, is_flipped=reverse != (len(stacks) == 1))
         pairs = zip(side.cells(), cells, strict=True)
-        stacks.append([_configured_cell(name, *pair, version, reverse, notes) for pair in pairs])
+        stacks.append([_configured_cell(name, *pair, version, reverse) for pair in pairs])
     merge = config.settings.get("merge_mode", "concat")
+    settings = config.sides()[0].settings
+    notes = ["merge_mode is None: Keras returns the two halves of y apart"] * (merge is None)
+    notes += ["Keras carries the state from one call to the next"] * bool(settings.get("stateful"))
+    # What a layer's own settings say. The model's configuration adds the rest.
+    last_only = not settings.get("return_sequences", True)
+    wiring = Wiring(
+        axes="TBI" if settings.get("time_major") else "BTI",
+        last_only=last_only,
+        flips_y=bool(settings.get("go_backwards")) and not last_only,
+    )
     layers = _joined(name, stacks, MERGES[merge or "concat"])
-    if merge is None:
-        note = "merge_mode is None: Keras returns the two halves of y apart"
-        return [amended(layer, notes=(*layer.info.notes, note)) for layer in layers]
-    return layers
+    return [amended(layer, notes=(*layer.info.notes, *notes), wiring=wiring) for layer in layers]
 
 
 def guessed(name: str, sides: Sides, version: str | None) -> list[Found]:
@@ -89,7 +95,7 @@ def guessed(name: str, sides: Sides, version: str | None) -> list[Found]:
 
 def hard_sigmoid_of(version: str) -> str:
     """Keras 3, and its preview numbered 0.x, changed the slope from 1/5 to 1/6."""
-    return "hard_sigmoid_5" if _numbers(version)[0] in (1, 2) else "hard_sigmoid_6"
+    return "hard_sigmoid_5" if version_numbers(version)[0] in (1, 2) else "hard_sigmoid_6"
 
 
 def _joined(name: str, stacks: Sequence[Sequence[Found]], merge: str) -> list[Found]:
@@ -101,9 +107,7 @@ def _joined(name: str, stacks: Sequence[Sequence[Found]], merge: str) -> list[Fo
     return forward + backward
 
 
-def _configured_cell(
-    name: str, config: Config, cell: Cell, version: str | None, reverse: bool, notes: tuple[str, ...]
-) -> Found:
+def _configured_cell(name: str, config: Config, cell: Cell, version: str | None, reverse: bool) -> Found:
     fields, settings = fields_of(cell.shapes) | {"reverse": reverse}, config.settings
     stated = {"cell": config.cell, "hidden_size": settings.get("units")}
     if config.cell == "gru":  # a configuration from before the setting existed resets before
@@ -119,13 +123,13 @@ def _configured_cell(
                 fields[field] = hard_sigmoid_of(writer)
             else:
                 unsupported[field] = _UNKNOWN_SLOPE
-        elif activation == "gelu" and (1,) <= _numbers(version or "3") < (2, 4):
+        elif activation == "gelu" and (1,) <= version_numbers(version or "3") < (2, 4):
             unsupported[field] = f"Keras {version} had no gelu, so this is its user's own"
         elif activation in _ACTIVATIONS:
             fields[field] = _ACTIVATIONS[activation]
         else:
             unsupported[field] = f"Keras's {_SETTINGS[field]} is {activation!r}"
-    return _found(name, cell, fields | stated, unsupported=unsupported, notes=notes)
+    return _found(name, cell, fields | stated, unsupported=unsupported)
 
 
 def _guessed_cell(name: str, cell: Cell, version: str | None, reverse: bool, is_alone: bool) -> Found:
@@ -140,7 +144,7 @@ def _guessed_cell(name: str, cell: Cell, version: str | None, reverse: bool, is_
         assumed["reset_after"] = f"{_NO_CONFIG}, and no bias whose shape would tell"
     if is_alone:
         assumed["reverse"] = _NO_CONFIG
-    return _found(name, cell, fields, assumed=assumed, notes=(_BATCH_FIRST,))
+    return _found(name, cell, fields, assumed=assumed, wiring=Wiring(axes="BTI"))
 
 
 def _has_old_defaults(version: str | None, fields: Mapping[str, Any]) -> bool:
@@ -149,7 +153,7 @@ def _has_old_defaults(version: str | None, fields: Mapping[str, Any]) -> bool:
         return False
     if version == "2.2.4-tf":  # TensorFlow 1.13 to 2.1 all say this; only 1.x resets before by default
         return fields.get("reset_after") is False
-    return (1,) <= _numbers(version) < (2, 3)
+    return (1,) <= version_numbers(version) < (2, 3)
 
 
 def _version_in(settings: Mapping[str, Any]) -> str | None:
@@ -157,7 +161,7 @@ def _version_in(settings: Mapping[str, Any]) -> str | None:
     return "2" if {"implementation", "time_major"} & settings.keys() else "3" if "seed" in settings else None
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2]) or (3,)
 
 
@@ -180,17 +184,6 @@ def _function_name(entry: Any) -> str:
     constants = {key: settings[key] for key in _CONSTANTS if settings.get(key) not in (None, _CONSTANTS[key])}
     call = f"{kind}({', '.join(f'{key}={float(value):g}' for key, value in constants.items())})"
     return _LAYERS.get(call, call)
-
-
-def _notes(settings: Mapping[str, Any], is_flipped: bool) -> tuple[str, ...]:
-    notes = [] if settings.get("time_major") else [_BATCH_FIRST]
-    if not settings.get("return_sequences", True):
-        notes.append("Keras returns only the final h, as output='last' does")
-    elif is_flipped:
-        notes.append("Keras returns y flipped in time; cuprnn keeps it aligned with x")
-    if settings.get("stateful"):
-        notes.append("Keras carries the state from one call to the next")
-    return tuple(notes)
 
 
 def _found(name: str, cell: Cell, fields: Mapping[str, Any], **remarks: Any) -> Found:

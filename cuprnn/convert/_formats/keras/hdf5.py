@@ -19,7 +19,7 @@ _MAX_OBJECTS = 200_000
 
 
 class Table:
-    """Groups and arrays by path, and where in the file each array lies."""
+    """Groups and arrays by path, and where in the file each lies."""
 
     def __init__(self, arrays: Mapping[Path, Stored]) -> None:
         self.groups: dict[Path, Any] = {}
@@ -60,8 +60,8 @@ class Hdf5(Table):
                 self._visit(child, inner)
             elif isinstance(child, self._h5py.Dataset) and child.shape is not None:
                 self._add(child, inner)
-                # Headers are laid down in the order of writing; the values of small arrays fill gaps.
-                self.offsets[inner] = group.id.links.get_info(name.encode()).u
+            # Headers are laid down in the order of writing; the values of small arrays fill gaps.
+            self.offsets[inner] = group.id.links.get_info(name.encode()).u
 
     def _add(self, dataset: Any, path: Path) -> None:
         if dataset.dtype == np.dtype("V2"):  # HDF5 has no bfloat16, so Keras stores two opaque bytes

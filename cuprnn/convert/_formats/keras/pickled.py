@@ -11,6 +11,7 @@ from cuprnn.convert._combine import amended
 from cuprnn.convert._formats import read_any
 from cuprnn.convert._formats.keras import by_name
 from cuprnn.convert._formats.keras.by_name import Weight
+from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, configured, sides_of
 from cuprnn.convert._formats.torch.records import Records
@@ -98,10 +99,11 @@ def beside(plain: Contents, models: Mapping[str, Contents]) -> Contents:
     """The models' contents, and the pickle's other arrays. One model's place is left out of its names."""
     layers, tensors, skipped = list(plain.layers), dict(plain.tensors), dict(plain.skipped)
     for place, model in models.items():
-        prefix = f"{place}/" if len(models) > 1 else ""
+        prefix, start = f"{place}/" if len(models) > 1 else "", len(layers)
         for found in model.layers:
             aliases = (*found.info.aliases, f"{place}/{found.info.name}") if place else found.info.aliases
-            layers.append(amended(found, name=prefix + found.info.name, aliases=aliases))
+            wiring = found.info.wiring.shifted(start)
+            layers.append(amended(found, name=prefix + found.info.name, aliases=aliases, wiring=wiring))
         tensors |= {prefix + name: read for name, read in model.tensors.items()}
         skipped |= {prefix + name: why for name, why in model.skipped.items()}
     return Contents(layers, tensors, skipped, format="pickled Keras")
@@ -149,4 +151,6 @@ def _in_order(model: Config, version: str | None, arrays: list[Stored]) -> Conte
             rest = {at: array for at, array in rest.items() if not any(array in c.arrays for c in cells)}
         else:
             skipped[name] = NO_WEIGHTS if layer.is_standard else NOT_STANDARD
-    return Contents(layers, {f"weights.{at}": array.read for at, array in rest.items()}, skipped)
+    return wired(
+        Contents(layers, {f"weights.{at}": array.read for at, array in rest.items()}, skipped), model, version
+    )

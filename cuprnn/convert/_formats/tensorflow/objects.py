@@ -5,12 +5,14 @@ from typing import Any
 
 from cuprnn.convert._combine import amended
 from cuprnn.convert._formats.keras.by_name import PEEPHOLES, without_cells
+from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, configured, guessed
 from cuprnn.convert._formats.tensorflow import variables
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import check_depth
 from cuprnn.convert._layouts.keras import fits
+from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.convert._paths import Parts, split
 
 _ROLES = ("kernel", "recurrent_kernel", "bias")
@@ -26,11 +28,14 @@ def read(nodes: Sequence[Any], arrays: Mapping[str, Stored], configs: Mapping[in
     free = {number: pair for number, pair in graph.variables.items() if graph.is_free(number)}
     rest = variables.read([pair for number, pair in free.items() if number not in graph.refused])
     refused = {name: array.read for number, (name, array) in free.items() if number in graph.refused}
-    return rest._replace(
-        layers=[*graph.layers, *rest.layers],
+    # Keras numbers the layers that have weights, in the model's order.
+    places = (graph.places[number] for number in free)
+    contents = rest._replace(
+        layers=[*with_numbered_neighbours(graph.layers, graph.paths, places), *rest.layers],
         tensors={**rest.tensors, **refused},
         skipped={**graph.skipped, **rest.skipped},
     )
+    return wired(contents, configs.get(0, Config("", {})), _VERSION)
 
 
 class _Graph:
@@ -38,6 +43,8 @@ class _Graph:
         self, nodes: Sequence[Any], arrays: Mapping[str, Stored], configs: Mapping[int, Config]
     ) -> None:
         self.layers: list[Found] = []
+        self.paths: list[str] = []  # of the layers
+        self.places: dict[int, str] = {}  # the path of every node
         self.skipped: dict[str, str] = {}
         self.refused: set[int] = set()  # the variables of skipped layers, which must not be guessed at
         self.variables: dict[int, tuple[str, Stored]] = {}
@@ -60,6 +67,7 @@ class _Graph:
         if node in self._seen or _STEP_COUNTS & self._children[node].keys():
             return
         self._seen.add(node)
+        self.places[node] = "/".join(path)
         config, children = self._configs.get(node), self._children[node]
         if node not in self._reached:
             self._add(node, path, above, config)
@@ -92,6 +100,7 @@ class _Graph:
             doubt = self._doubt(cells)
             layers = [amended(f, assumed={**f.info.assumed, **doubt}) for f in guessed(name, sides, None)]
         self.layers += [amended(f, aliases=("/".join(path),)) if f.info.name == name else f for f in layers]
+        self.paths += ["/".join(path)] * len(layers)
         self._taken |= {self._children[cell].get(role, 0) for cell in cells for role in (*_ROLES, *PEEPHOLES)}
 
     def _cells_of(self, owner: int) -> list[int]:

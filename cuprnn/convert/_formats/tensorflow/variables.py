@@ -13,6 +13,7 @@ from cuprnn.convert._formats.keras.by_name import Weight
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
 from cuprnn.convert._gates import reorder_gates
+from cuprnn.convert._network import counting_order
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -47,7 +48,7 @@ def read(variables: Sequence[tuple[str, Stored]]) -> Contents:
             cells[match["scope"]][folder + slash + _OLD_ROLES.get(role, role)] = array
     cells = {scope: held for scope, held in cells.items() if f"{scope}/recurrent_kernel" not in keras.tensors}
     found = {
-        scope: layer for scope in sorted(cells, key=_by_number) if (layer := _layer(scope, cells[scope]))
+        scope: layer for scope in sorted(cells, key=counting_order) if (layer := _layer(scope, cells[scope]))
     }
     skipped = {scope: _NOT_A_CELL for scope in cells if scope not in found}
     tensors = {name: read for name, read in keras.tensors.items() if not _is_of(name, found)}
@@ -58,10 +59,6 @@ def read(variables: Sequence[tuple[str, Stored]]) -> Contents:
 def _is_of(name: str, found: Mapping[str, Found]) -> bool:
     match = _CELL_VARIABLE.fullmatch(name)
     return match is not None and match["scope"] in found
-
-
-def _by_number(scope: str) -> list[str]:
-    return [piece.zfill(10) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", scope)]
 
 
 def _in_keras_order(weights: Sequence[Weight]) -> list[Weight]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,9 @@ from cuprnn.convert._formats.torch7.serial import Table, Tensor, parse
 from cuprnn.convert._found import Contents, Found, LayerInfo
 from cuprnn.convert._guards import MAX_METADATA, Budget, Damaged, check_expansion
 from cuprnn.convert._layouts import cudnn_torch, torch_rnn
+from cuprnn.convert._network import Network, unknown
 from cuprnn.convert._source import Source
+from cuprnn.convert._wiring import Mask, Other, Wiring
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -22,19 +24,22 @@ from cuprnn.weights import Weights
 _TORCH_RNN = {"nn.LSTM": "lstm", "nn.SeqLSTM": "lstm", "nn.VanillaRNN": "rnn_tanh"}
 _OTHER_RECURRENT = re.compile(r"nn\.\w*(LSTMP?|GRU|Recurrent)")
 _SCRATCH = re.compile(r"grad[A-Z_].*|_?output|_input|f(grad)?[iI]nput")
+_SEQUENTIAL = "nn.Sequential"
 _MAX_LAYERS = 10_000
 
 
 def read(source: Source) -> Contents:
-    layers, skipped = [], {}
+    layers, skipped, names = dict[Table, Found](), {}, dict[Table, str]()
     tensors: dict[Tensor, str] = {}
     for name, value in _walk(parse(source)):
         if isinstance(value, Tensor):
             tensors.setdefault(value, name)
-        elif _is_cudnn(value):
-            layers.append(_cudnn_layer(name or value.kind, value.fields))
+            continue
+        names[value] = name
+        if _is_cudnn(value):
+            layers[value] = _cudnn_layer(name or value.kind, value.fields)
         elif _is_torch_rnn(value):
-            layers.append(_torch_rnn_layer(name or value.kind, value))
+            layers[value] = _torch_rnn_layer(name or value.kind, value)
         elif _OTHER_RECURRENT.fullmatch(value.kind):
             skipped[name or value.kind] = f"this {value.kind} is from neither cudnn.torch nor torch-rnn"
     total = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
@@ -43,9 +48,44 @@ def read(source: Source) -> Contents:
         check_expansion(total, source.size, "its tensors")  # views may overlap without bound
         return tensor.read()
 
-    return Contents(
-        layers, {name or "tensor": partial(read_tensor, t) for t, name in tensors.items()}, skipped
+    arrays = {name or "tensor": partial(read_tensor, tensor) for tensor, name in tensors.items()}
+    return Contents(_wired(layers, names), arrays, skipped)
+
+
+def _wired(layers: Mapping[Table, Found], names: Mapping[Table, str]) -> list[Found]:
+    """Only `nn.Sequential` is followed. To the modules around it, any other container is one module."""
+    network, indices = Network(list(layers.values())), {table: index for index, table in enumerate(layers)}
+    followed = set[Table]()
+    for root in names:
+        x, waiting = unknown(), [root] if root.kind == _SEQUENTIAL and root not in followed else []
+        while waiting:
+            module = waiting.pop()
+            if module.kind == _SEQUENTIAL and module not in followed:
+                followed.add(module)
+                waiting += reversed(_modules(module))
+            elif module in indices:
+                x = network.recurrent(indices[module], x)
+            elif not _does_nothing(module):
+                x = network.other(Other(names.get(module, ""), module.kind), [x])
+    return network.wired()
+
+
+def _modules(container: Table) -> list[Table]:
+    listed = container.fields.get("modules")
+    return (
+        [each for _, each in _children(listed) if isinstance(each, Table)]
+        if isinstance(listed, Table)
+        else []
     )
+
+
+def _does_nothing(module: Table) -> bool:
+    for _ in range(2):  # Element-Research's wrappers apply a module to each step
+        if module.kind in ("nn.Sequencer", "nn.Recursor") and len(inner := _modules(module)) == 1:
+            module = inner[0]
+    if module.kind == "nn.Dropout":  # its first version scales at inference
+        return bool(module.fields.get("v2")) and not module.fields.get("stochastic_inference")
+    return module.kind in ("nn.Identity", "nn.Contiguous", "nn.Copy")
 
 
 def _is_cudnn(table: Table) -> bool:
@@ -94,12 +134,8 @@ def _tensor(name: str, fields: dict[Any, Any], key: str) -> Tensor:
     return tensor
 
 
-def _notes(batch_first: Any, stateful: Any) -> tuple[str, ...]:
-    notes = {
-        "Torch7 passes x as (B, T, I), as with batch_first=True": batch_first,
-        "the state is carried from one call to the next": stateful,
-    }
-    return tuple(filter(notes.get, notes))
+def _notes(stateful: Any) -> tuple[str, ...]:
+    return ("the state is carried from one call to the next",) * bool(stateful)
 
 
 def _cudnn_layer(name: str, fields: dict[Any, Any]) -> Found:
@@ -110,9 +146,12 @@ def _cudnn_layer(name: str, fields: dict[Any, Any]) -> Found:
         raise Damaged(f"numDirections and bidirectional disagree in the module {name}")
     if (size := math.prod(weight.shape)) != layout_of(spec).size:
         raise Damaged(f"the module {name} has {size:,} weights, but {spec} needs {layout_of(spec).size:,}")
-    notes = _notes(fields.get("batchFirst"), fields.get("rememberStates"))
+    notes, wiring = (
+        _notes(fields.get("rememberStates")),
+        Wiring(axes="BTI" if fields.get("batchFirst") else "TBI"),
+    )
     return Found(
-        LayerInfo(name, spec, weights_dtype(weight.dtype), notes=notes),
+        LayerInfo(name, spec, weights_dtype(weight.dtype), notes=notes, wiring=wiring),
         lambda: cudnn_torch.from_arrays(weight.read().reshape(-1), **vars(spec)),
     )
 
@@ -126,5 +165,7 @@ def _torch_rnn_layer(name: str, module: Table) -> Found:
         return torch_rnn.from_arrays({"weight": weight.read(), "bias": bias.read()}, cell=cell)
 
     batch_first = module.kind != "nn.SeqLSTM" or fields.get("batchfirst")
-    notes = _notes(batch_first, fields.get("remember_states"))
-    return Found(LayerInfo(name, spec, weights_dtype(weight.dtype, bias.dtype), notes=notes), read_weights)
+    mask = Mask("maskzero", 0.0, skipped="reset") if fields.get("maskzero") else None
+    wiring = Wiring(axes="BTI" if batch_first else "TBI", mask=mask)
+    dtype, notes = weights_dtype(weight.dtype, bias.dtype), _notes(fields.get("remember_states"))
+    return Found(LayerInfo(name, spec, dtype, notes=notes, wiring=wiring), read_weights)

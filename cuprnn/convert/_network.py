@@ -1,0 +1,139 @@
+"""Finding each layer's `Wiring`: by following a model's layers from call to call, or from weights alone."""
+
+import bisect
+import itertools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cuprnn.convert._combine import rewired
+from cuprnn.convert._found import Found
+from cuprnn.convert._wiring import Mask, Other
+
+_MOST_SOURCES = 16  # in a residual network each layer has all earlier ones as sources
+_MOST_NEIGHBOURS = 64
+_NUMBER = re.compile(r"(\d{1,9})(?=[./]|\Z)")
+
+
+@dataclass(eq=False)
+class Value:
+    """What one layer hands to another.
+
+    Attributes:
+        origin: What made it, in words.
+        sources: As in `Wiring`.
+        other: The layer that made it, unless that is a recurrent one.
+        inputs: What that layer took.
+        mask: The mask that travels with it.
+        axes: Their order, if a recurrent layer made it.
+    """
+
+    origin: str
+    sources: tuple[int, ...] | None = ()
+    other: Other | None = None
+    inputs: Sequence["Value"] = ()
+    mask: Mask | None = None
+    axes: str = ""
+
+
+def unknown() -> Value:
+    """The input of a part of a model, where the file does not show what calls that part."""
+    return Value("the caller", sources=None)
+
+
+class Network:
+    """A reader calls `other` and `recurrent` in the order in which the model runs its layers."""
+
+    def __init__(self, layers: Sequence[Found]) -> None:
+        self._layers = list(layers)
+        self._calls: dict[int, dict[str, Any]] = {}
+        self._others: dict[Value, int] = {}  # each with its place in the model
+        self._listed: set[Value] = set()
+
+    def other(self, other: Other, inputs: Sequence[Value], mask: Mask | None = None) -> Value:
+        known = [x.sources for x in inputs if x.sources is not None]
+        sources = tuple(sorted(set().union(*known))[-_MOST_SOURCES:]) if known or not inputs else None
+        value = Value(str(other), sources, other, inputs, mask)
+        self._others[value] = len(self._others)
+        return value
+
+    def recurrent(self, index: int, x: Value, **fields: Any) -> Value:
+        """The y of layer `index`. `fields` are those of `Wiring` that the layer itself settles."""
+        info = self._layers[index].info
+        if index in self._calls:
+            return self.other(Other(info.name, "another call of"), [x], x.mask)
+        axes = fields.get("axes", info.wiring.axes)
+        if x.axes and axes and x.axes != axes:
+            x = self.other(Other("", f"a change of axes from {x.axes} to {axes}"), [x])
+        self._calls[index] = {"sources": x.sources, "before": self._leading_to(x), **fields}
+        return Value(repr(info.name), (index,), axes=axes)
+
+    def leave_out(self, value: Value) -> None:
+        """For a layer that `Wiring` describes in another way, as it does one that only makes a mask."""
+        self._listed.add(value)
+
+    def _leading_to(self, x: Value) -> tuple[Other, ...]:
+        """What several layers share is listed whole for the first, and by its last layer for the rest."""
+        met, waiting = set[Value](), [x]
+        while waiting:
+            value = waiting.pop()
+            met.add(value)
+            if value not in self._listed:
+                self._listed.add(value)
+                waiting += value.inputs
+        return tuple(v.other for v in sorted(met, key=lambda v: self._others.get(v, 0)) if v.other)
+
+    def wired(self) -> list[Found]:
+        """The layers with their wiring. Those that were never called stay as they are."""
+        after: dict[int, list[Other]] = {index: [] for index in self._calls}
+        for value in self._others:
+            if after and value.other and value.sources is not None and value not in self._listed:
+                after[max(value.sources or [next(reversed(after))])].append(value.other)
+        return [
+            rewired(layer, **self._calls[at], after=tuple(after[at])) if at in after else layer
+            for at, layer in enumerate(self._layers)
+        ]
+
+
+def with_numbered_neighbours(
+    layers: Sequence[Found], paths: Sequence[str], arrays: Iterable[str]
+) -> list[Found]:
+    """For weights alone: a container numbers its members, so `net.1.weight` lies between `net.0` and `net.2`.
+
+    Args:
+        layers: In the file's order.
+        paths: The full name of each.
+        arrays: The full names of the other arrays.
+    """
+    names, wired = sorted(arrays), list(layers[:1])
+    members: dict[str, list[tuple[int, str]]] = {}
+    for layer, pair in zip(layers[1:], itertools.pairwise(paths), strict=True):
+        stem = os.path.commonprefix(pair).rstrip("0123456789")  # noqa: RUF071
+        first, last = (_NUMBER.match(path, len(stem)) for path in pair)
+        if first and last and layer.info.wiring.sources is None:
+            if stem not in members:
+                members[stem] = _members(names, stem)
+            start, stop = (bisect.bisect(members[stem], (n,)) for n in (int(first[1]), int(last[1]) + 1))
+            between = members[stem][start : min(stop, start + _MOST_NEIGHBOURS)]
+            layer = rewired(layer, before=layer.info.wiring.before or tuple(Other(n, "") for _, n in between))
+        wired.append(layer)
+    return wired
+
+
+def _members(names: Sequence[str], stem: str) -> list[tuple[int, str]]:
+    """The modules whose names go on from `stem` with a number, by that number."""
+    nearby = names[bisect.bisect_left(names, f"{stem}0") : bisect.bisect_left(names, f"{stem}:")]
+    numbers = ((_NUMBER.match(name, len(stem)), name) for name in nearby)
+    return sorted({(int(number[1]), module_of(name)) for number, name in numbers if number})
+
+
+def module_of(array: str) -> str:
+    """An array's name without its last part."""
+    return array[: max(array.rfind("."), array.rfind("/"), 0)] or array
+
+
+def counting_order(name: str) -> list[str]:
+    """A key that sorts `rnn.2` before `rnn.10`."""
+    return [piece.zfill(10) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]
