@@ -31,8 +31,12 @@ def state_dict(model: Mapping[str, Any]) -> Contents:
         case {"model_data": dict() as settings}:
             if len(contents.layers) == 1:  # its one model is a recurrent module, and then the rest
                 rest = [Other(name, "") for name in dict.fromkeys(map(module_of, contents.tensors))]
-                model = [*contents.layers, *rest, *[_SKIP] * bool(settings.get("skip"))]
-                contents = contents._replace(layers=in_sequence(model))
+                members: list[Found | Other] = [
+                    *contents.layers,
+                    *rest,
+                    *[_SKIP] * bool(settings.get("skip")),
+                ]
+                contents = contents._replace(layers=in_sequence(members))
             return contents._replace(format="GuitarML")
         case {"lstm": {"kernel:0": _}, "conv1d_stride": _}:
             return contents._replace(skipped={"lstm": _SMART_AMP_PRO}, format="GuitarML")
