@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from cuprnn._errors import Unsupported
 from cuprnn.convert._formats import named, own
 from cuprnn.convert._found import Contents, Stored, dtype_named
 from cuprnn.convert._guards import array_from
+from cuprnn.convert._network import counting_order
 from cuprnn.convert._source import Source
 
 _DTYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"} | {
@@ -45,7 +45,8 @@ def arrays_in(source: Source) -> dict[str, Stored]:
 
 
 def by_name(arrays: Mapping[str, Stored]) -> dict[str, Stored]:
-    return {name: arrays[name] for name in sorted(arrays, key=_counting_order)}
+    # The format forgets the model's order.
+    return {name: arrays[name] for name in sorted(arrays, key=counting_order)}
 
 
 def _stored(name: str, shape: list[int], kind: str, data: bytes | Callable[[], np.ndarray]) -> Stored:
@@ -61,8 +62,3 @@ def _stored(name: str, shape: list[int], kind: str, data: bytes | Callable[[], n
 
 def _refuse(name: str, kind: str) -> None:
     raise Unsupported(f"{name} has the type {kind}, which NumPy lacks; pass a prefix that leaves it out")
-
-
-def _counting_order(name: str) -> list[tuple[int, str]]:
-    """The format forgets the model's order. The nearest thing puts `rnn.2` before `rnn.10`."""
-    return [(len(piece) if piece.isdecimal() else 0, piece) for piece in re.split(r"(\d+)", name)]
