@@ -2,8 +2,6 @@
 
 import functools
 import operator
-import os
-import random
 import warnings
 from typing import Any, NamedTuple
 
@@ -12,16 +10,13 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core.operator import Inputs, Operator, operator_for
+from cuprnn._core.seeds import Drawn, random_seed, settled
 from cuprnn._core.state import as_returned, checked_array, checked_state, exact_h_of, full_size
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
 from cuprnn.backends.interface import Mode, shared_by_members
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
 from cuprnn.spec import check_choice, check_flag, check_integer, check_seed, check_unchanged
 from cuprnn.weights import Weights
-
-_SEEDS = random.Random()  # leaves the program's own generator alone
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_SEEDS.seed)
 
 _BOOL, _ALL = np.dtype(bool), "all"
 _shapes = functools.lru_cache(maxsize=256)(Operator.shapes)
@@ -80,11 +75,15 @@ class Call:
             packed,
             mask if mask is None else _contiguous(mask),
             reset if reset is None else _contiguous(reset),
-            self.seed,
+            self.settled_seed() if self.operator.draws else 0,
             self.options.first_step,
             shared_by_members(self.x, packed, mask, reset) if self.w.spec.ensemble else (True, True, True),
             self.exact_h,
         )
+
+    def settled_seed(self) -> Any:
+        self.seed = settled(self.seed, self.w.device)
+        return self.seed
 
     def full_size(self, parts: list[Array | None]) -> list[Array | None]:
         for part in parts:
@@ -152,9 +151,9 @@ class Call:
         if options.dropout and w.spec.num_layers == 1:
             warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
         if options.seed is None:
-            self.seed = random_seed() if mode == "train" or found.draws else 0
+            self.seed: Any = random_seed() if mode == "train" or found.draws else 0
         else:
-            self.seed = check_seed(options.seed)
+            self.seed = options.seed if type(options.seed) is Drawn else check_seed(options.seed)
         return found
 
     def _take_padded(self, x: Any) -> Batch:
@@ -213,10 +212,6 @@ def check_first_step(value: Any) -> int:
     if check_integer("first_step", value, 0) >> 31:
         raise ValueError(f"first_step must be below 2**31; got {value}")
     return int(value)
-
-
-def random_seed() -> int:
-    return _SEEDS.getrandbits(63)
 
 
 def _contiguous(array: Array) -> Array:

@@ -6,7 +6,8 @@ from typing import Any
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core.caches import run_on
-from cuprnn._core.call import Call, Options, random_seed
+from cuprnn._core.call import Call, Options
+from cuprnn._core.seeds import Drawn, random_seed
 from cuprnn._core.state import as_state, exact_h_of
 from cuprnn._core.tape import Record, Tape
 from cuprnn._errors import Error
@@ -39,7 +40,7 @@ class StackTape(Tape):
 
 def seed_of_part(seed: int, index: int) -> int:
     """Part 0 draws as it would on its own."""
-    return (seed + index * _GOLDEN) % 2**64
+    return type(seed)((seed + index * _GOLDEN) % 2**64)
 
 
 def joined_names(backends: Sequence[str]) -> str:
@@ -84,7 +85,8 @@ def run(
 ) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
     """`work` gives a part's y and two more results. Returns the last y, and a tuple of each of those."""
     x, mask = _arrays.without_masked_steps(x, options.mask)
-    seed = random_seed() if options.seed is None else check_seed(options.seed)
+    seed = random_seed() if options.seed is None else options.seed
+    seed = seed if type(seed) is Drawn else check_seed(seed)
     dropout, top, results = check_rate("dropout", options.dropout), len(w.parts) - 1, []
     for index, (part, given) in enumerate(zip(w.parts, split_state(w, state), strict=True)):
         own = options._replace(
@@ -144,7 +146,7 @@ def _dropped(call: Call, y: Any, rate: float) -> Any:
         return y
     values, task, kept = call.to_operator(y.data if packed else y), call.operator.task(False, False, ()), []
     for member, own in enumerate(values if spec.ensemble else [values]):
-        key, rows = noise.member_key(call.seed, member), own if packed else batch.pack(own)
+        key, rows = noise.member_key(call.settled_seed(), member), own if packed else batch.pack(own)
         problem = Problem(
             task, Rates(dropout=rate), call.w, batch, rows, [], None, None, key, call.options.first_step, {}
         )

@@ -41,11 +41,14 @@ class Stepper:
         self._y_shape, self._dtype = (*shape[:-3], *shape[-2:]), w.dtype
         self._next_y: tuple[Array, int | None] = None, None
         self._on_gpu = w.device != "cpu"
+        self._draws_on_gpu = self._on_gpu and self._operator.draws
         self._short_way: interface.Stepper | None = None
         self.backend = self._choose(backend)
 
     def __call__(self, x: Array) -> Array:
         memory, time = self._memory, self.time & _LAST_TIME
+        if self._draws_on_gpu and memory.xp.cuda.get_current_stream().is_capturing():
+            raise Unsupported("a captured Stream would repeat its noise in every replay. Capture cuprnn.step")
         self.time += 1
         if self._short_way is None or x.ndim == 3:
             return caches.run_on(self._operator.device, self._inputs.batch, self._whole_call, x, time)

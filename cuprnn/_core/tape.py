@@ -22,14 +22,16 @@ class Tape:
 
     Attributes:
         backend: The name of the back end that ran.
-        seed: The seed of the random masks. Pass it to `forward` to draw them again.
+        seed: The seed of the random masks. Pass it to `forward` to draw them again. Where a CUDA graph
+            draws one at each replay, it is an array on the GPU.
     """
 
     __slots__ = ("_record", "backend", "seed")
 
     def __init__(self, record: "Record") -> None:
         self._record: Record | None = record
-        self.backend, self.seed = record.saved.backend, record.call.seed
+        seed = record.call.seed
+        self.backend, self.seed = record.saved.backend, int(seed) if isinstance(seed, int) else seed
 
     @property
     def nbytes(self) -> int:

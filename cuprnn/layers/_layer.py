@@ -9,8 +9,8 @@ import numpy as np
 
 from cuprnn import _arrays, functional
 from cuprnn._arrays import Array
-from cuprnn._core.call import random_seed
 from cuprnn._core.in_turn import mapped_state, seed_of_part, split_state
+from cuprnn._core.seeds import Drawn, random_seed
 from cuprnn._errors import Error, Unsupported
 from cuprnn.functional import Tape
 from cuprnn.layers._settings import Settings
@@ -156,7 +156,7 @@ class Layer:
         options = settings.options(self.training)
         options.update(lengths=lengths, mask=mask, reset=reset)
         if seed is None and (self.training or any(has_noise(part.spec) for part in parts_in(w))):
-            seed = random_seed() if self._seeds is None else int(self._seeds.integers(1 << 63))
+            seed = random_seed() if self._seeds is None else Drawn(self._seeds.integers(1 << 63))
         if self.training:
             y, final, self._tape = functional.forward(w, x, state, seed=seed, **options)
         else:

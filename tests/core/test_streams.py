@@ -261,3 +261,46 @@ def test_captured_steps_of_a_stream_leave_other_arrays_alone(cupy):
         graph.launch(stream)
         assert all((bystander.get() == 7).all() for bystander in bystanders)
         assert_close(y, cuprnn.infer(case.w, case.x)[0][4], "float32")
+
+
+@fast
+@pytest.mark.parametrize("kind", ["weights", "stack", "layer"])
+def test_every_replay_draws_new_masks_unless_it_has_a_seed(kind, target, cupy):
+    case = random_case(precision="float32", num_layers=2).to(target)
+    parts = [cuprnn.init("gru", size, 24, seed=0, device="cuda") for size in (11, 24)]
+    w, options = (
+        cuprnn.Stack(parts) if kind == "stack" else case.w,
+        {"dropout": 0.5, "backend": target.backend},
+    )
+    layer = cuprnn.layers.LSTM.from_weights(case.w, seed=0, **options)
+
+    def work(seed=None):
+        if kind == "layer":
+            return layer(case.x, seed=seed)[0], layer.backward(case.dy)[0], None
+        y, _, tape = cuprnn.forward(w, case.x, seed=seed, **options)
+        return y, cuprnn.backward(tape, case.dy)[1], tape.seed
+
+    with cupy.cuda.Stream() as stream:
+        for seed in (None, 3):
+            work(seed)
+            stream.begin_capture()
+            y, dx, drawn = work(seed)
+            graph, replays = stream.end_capture(), set()
+            for _ in range(3):
+                graph.launch(stream)
+                replays.add(y.get().tobytes())
+            assert len(replays) == (3 if seed is None else 1)
+            if kind == "weights":
+                assert_same_bits(dx, work(int(drawn))[1])
+
+
+@pytest.mark.gpu
+def test_a_noisy_stream_refuses_to_be_captured(cupy):
+    w, x = cuprnn.init(cuprnn.cells.LeakyRNN(), 4, 8, device="cuda"), cupy.ones((1, 4), "float32")
+    with cupy.cuda.Stream() as stream:
+        steps = cuprnn.layers.Stream(w)
+        steps(x)
+        stream.begin_capture()
+        with pytest.raises(cuprnn.Unsupported, match="repeat its noise"):
+            steps(x)
+        stream.end_capture()
