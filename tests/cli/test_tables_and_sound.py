@@ -118,6 +118,7 @@ def test_what_has_two_readings_is_refused_until_an_option_settles_it(
         ("day,a,b\n1,0.5,1\n1,0.1,2\n2,0.7,4\n", 2, "it has 3"),
         ('a,b\n1.5,2,"open\n3,4\n5,6\n', 2, "line 2: a quote is never closed"),
         ("1.5,2,\n3,4,\na,b,c\n5,6,7\n8,9,1\n2,3,4\n", 3, "line 1, column 3"),
+        ("about 1.5\n2\n3\n", 1, "line 1, column 1: 'about 1.5'"),
         ("", 1, "no numbers"),
         ("1.5\n".encode("utf-16"), 1, "UTF-16"),
         (b"PK\x05\x06" + bytes(18), 1, "spreadsheet as CSV"),

@@ -105,6 +105,8 @@ def _split(rows: list[Row], numeric: Sequence[int], options: Options) -> tuple[R
 
 
 def _has_values(row: Row) -> bool:
+    if len(row.cells) == 1 and re.search(r"\s\W?\d+[.,]\d+$", row.cells[0]):  # such as "about 1.5"
+        return True
     return not row.cells or any(_VALUE.match(cell) or _MISSING.fullmatch(cell) for cell in row.cells)
 
 
