@@ -51,13 +51,15 @@ def _count(number: int, noun: str) -> str:
 
 
 def _surroundings(index: int, layers: list["LayerInfo"]) -> list[str]:
+    from cuprnn.convert._wiring import listing
+
     wiring = layers[index].wiring
-    feeders = ", ".join(repr(layers[source].name) for source in wiring.sources or ())
+    feeders = listing(repr(layers[source].name) for source in wiring.sources or ())
     lines = {
         "fed by": feeders or ("the model's input" if wiring.sources == () and index else ""),
-        "between" if feeders else "before": ", ".join(map(str, wiring.before)),
+        "between" if feeders else "before": listing(wiring.before),
         **habits(wiring),
-        "after": ", ".join(map(str, wiring.after)),
+        "after": listing(wiring.after),
     }
     return [f"{topic}: {text}" for topic, text in lines.items() if text]
 

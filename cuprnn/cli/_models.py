@@ -68,7 +68,7 @@ def read(
         infos = _load.layers_of(file)
         choice = _select.from_text(layers, [info.name for info in infos])
         model = _load.read_model(file, choice, overrides)
-    for doubt in _load.guesses(model.layers, "--set ") + (_load.omissions(file) if choice is None else []):
+    for doubt in _load.guesses(model.layers, "--set "):
         click.echo(f"Warning: {one_line(doubt)}", err=True)
     wiring = dataclasses.replace(
         model.wiring,
