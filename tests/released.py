@@ -72,6 +72,38 @@ def seeded(**options):
     return found | {"layer y": np.stack([first, second])}
 
 
+class Own(cuprnn.Cell):
+    """It has noise, a tap, constants, reductions and slices, for a stored trace to hold."""
+
+    states = ("h", "c")
+
+    def parameters(self, inputs, hidden):
+        return {"W": (2 * hidden, inputs), "R": (hidden, hidden), "b": (hidden,), "gain": ()}
+
+    def step(self, w, x, h, c):
+        cells = cuprnn.cells
+        z, n = np.split(x @ w["W"].T, 2, axis=-1)
+        n = cells.tap("drive", cells.layer_norm(n + h @ (w["R"] * np.tri(3)) + w["b"]))
+        c = np.where(z > 0, c, np.hypot(c, n) - n.max(axis=-1, keepdims=True)) + 0.1 * cells.normal(h)
+        mixed = np.logaddexp(np.roll(c, 1, axis=-1), n % 0.7) - n.mean(axis=-1, keepdims=True)
+        return cells.sigmoid(z) * np.tanh(cells.stop_gradient(w["gain"]) * mixed), c
+
+
+def results_of(w):
+    """y and dw, side by side."""
+    y, _, tape = cuprnn.forward(w, np.sin(np.arange(16.0)).reshape(4, 2, 2), seed=3, backend="reference")
+    return np.concatenate([y.ravel(), cuprnn.backward(tape, np.cos(y))[0].flat])
+
+
+def _record_cells(folder, version):
+    """`Own` is in `__main__` here, so its pickle holds the trace. That of the catalogue's holds the class."""
+    cells = {"own": Own(), "catalogue": cuprnn.cells.LeakyRNN(connections=np.tri(3))}
+    models = {name: cuprnn.init(cell, 2, 3, dtype="float64", seed=1, **_DEEP) for name, cell in cells.items()}
+    cuprnn.save(models["own"], folder / f"cell_{version}.safetensors")
+    saved = {name: (w, results_of(w)) for name, w in models.items()}
+    (folder / f"cells_{version}.pickle").write_bytes(pickle.dumps(saved))
+
+
 def _record(folder, version):
     interface = {"modules": {module: signatures(module) for module in MODULES}, "flags": flags()}
     lines = json.dumps(interface).replace("]], ", "]],\n")
@@ -89,6 +121,7 @@ def _record(folder, version):
     }
     (folder / f"values_{version}.pickle").write_bytes(pickle.dumps(values))
     (folder / f"params_{version}.pickle").write_bytes(pickle.dumps(cuprnn.jax.Params.from_weights(w)))
+    _record_cells(folder, version)
 
 
 if __name__ == "__main__":

@@ -77,6 +77,21 @@ def test_pickles_of_plain_values(w):
         assert_close(part, expected, "float32")
 
 
+@pytest.mark.parametrize("name", ["own", "catalogue"])
+def test_pickles_of_own_cells(name):
+    w, expected = pickle.loads((DATA / "cells_0.1.pickle").read_bytes())[name]
+    assert isinstance(w.spec.cell, cuprnn.cells.LeakyRNN) == (name == "catalogue")
+    assert_close(released.results_of(w), expected, "float64")
+
+
+@pytest.mark.parametrize("overrides", [{}, {"cell": released.Own()}], ids=["trace", "class"])
+def test_a_stored_trace(overrides):
+    saved, expected = pickle.loads((DATA / "cells_0.1.pickle").read_bytes())["own"]
+    w = cuprnn.load(DATA / "cell_0.1.safetensors", **overrides)
+    assert w.spec == saved.spec and isinstance(w.spec.cell, released.Own) == bool(overrides)
+    assert_close(released.results_of(w), expected, "float64")
+
+
 def test_a_pickle_of_jax_parameters(w):
     jax = pytest.importorskip("jax")
     params = pickle.loads((DATA / "params_0.1.pickle").read_bytes())
