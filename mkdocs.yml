@@ -15,6 +15,7 @@ nav:
       - jax.md
       - porting.md
       - troubleshooting.md
+      - limits.md
   - Reference:
       - equations.md
       - backends.md

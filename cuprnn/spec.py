@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cuprnn import _limits
+from cuprnn._compiler import graph
 from cuprnn._compiler.step import Step
 from cuprnn._errors import TraceError
 from cuprnn.cells import Cell, _built_in
@@ -204,8 +205,10 @@ class Spec:
         if not isinstance(self.cell, Cell) and not (isinstance(self.cell, str) and self.cell in GATE_LETTERS):
             names = ", ".join(map(repr, GATE_LETTERS))
             raise ValueError(f"cell must be one of {names}, or a cuprnn.Cell; got {self.cell!r}")
-        for name, (least, _) in _COUNTS.items():
+        for name, (least, most) in _COUNTS.items():
             self._set(name, check_integer(name, getattr(self, name), least))
+            if getattr(self, name) > most:
+                raise ValueError(f"{name} may be at most {most:,}; got {getattr(self, name):,}")
         for name in _FLAGS:
             self._set(name, check_flag(name, getattr(self, name)))
         if isinstance(self.bias, bool | np.bool_):
@@ -398,6 +401,12 @@ def has_noise(spec: Spec) -> bool:
 def carries_h(spec: Spec) -> bool:
     """Whether h reaches the next states other than through a GEMM, which rounds it anyway."""
     return any(step.carries_h for step in steps_of(spec)) or spec.cell == "gru"
+
+
+@functools.lru_cache(maxsize=256)
+def operations_of(spec: Spec) -> int:
+    """In the longest of an own cell's traces."""
+    return max((len(graph.walk(step.new_states)) for step in steps_of(spec)), default=0)
 
 
 def steps_of(spec: Spec) -> list[Step]:

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from cuprnn import _arrays
+from cuprnn import _arrays, _limits
 from cuprnn._arrays import Array
 from cuprnn._errors import Unavailable
 from cuprnn.backends import truncation
@@ -22,6 +22,7 @@ from cuprnn.backends.fused.recording import Recording, Setting, bucket, recordin
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.fused.stepper import step_kernel_of
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Request, Saved, Stepper, Task
+from cuprnn.spec import operations_of
 
 _MOST_ROWS = 2**31 - 1  # the kernels count them in an int
 _MOST_BUFFERS = 150  # that a kernel's arguments have room for
@@ -39,6 +40,8 @@ class Fused:
             return f"it takes at most {_MOST_ROWS:,} steps over all sequences"
         if reason := gpu.refusal():
             return reason
+        if operations_of(task.spec) > _limits.GPU_OPERATIONS:
+            return f"it compiles a step of at most {_limits.GPU_OPERATIONS:,} operations"
         if task.dtype.name == "bfloat16" and gpu.architecture < 80:
             return f"bfloat16 needs compute capability 8.0 or later, and this GPU has {gpu.architecture / 10}"
         try:
