@@ -162,7 +162,14 @@ class Spec:
     def __setstate__(self, fields: dict[str, Any]) -> None:
         fields = dict(fields)
         cell = fields.pop(_OWN_CELL, None)
-        Spec.__init__(self, **restored_fields(fields))
+        try:
+            Spec.__init__(self, **restored_fields(fields))
+        except TraceError:
+            if TRACES in fields:
+                raise
+            # Version 0.1 kept a class without its traces, and took steps that are now refused.
+            sizes = fields["input_size"], fields["hidden_size"]
+            Spec.__init__(self, **fields | {"cell": _stored().unverified(fields["cell"], *sizes)})
         # The class may have been edited since. The traces then stay in its place.
         with contextlib.suppress(Exception):  # an edited class may raise anything
             if cell is not None:

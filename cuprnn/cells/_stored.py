@@ -1,5 +1,6 @@
 """`StoredCell`: a cell that has its traces in place of its class."""
 
+import contextlib
 import pickle
 from collections.abc import Iterable
 from typing import Any
@@ -97,6 +98,15 @@ def traced(cell: Cell, inputs: int, hidden: int) -> Step:
     if isinstance(cell, StoredCell):
         return cell.traced(inputs, hidden)
     return (record if isinstance(cell, BuiltIn) else trace)(cell, inputs, hidden)
+
+
+def unverified(cell: Cell, inputs: int, hidden: int) -> Cell:
+    """What one run of the step gives, for each width that a layer's x may have."""
+    steps = [record(cell, inputs, hidden)]
+    for directions in (1, 2):
+        with contextlib.suppress(TraceError):
+            steps.append(record(cell, directions * steps[0].new_states[0].width, hidden))
+    return StoredCell(name_of(cell), hidden, steps)
 
 
 def watch_of(cell: Cell, hidden: int, steps: list[Step]) -> Watch | None:

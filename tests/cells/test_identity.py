@@ -159,3 +159,16 @@ def test_initialize_touches_a_learned_state_only_by_name():
     assert not init(with_initializer(fill_all), learned_state=True)["h0"].any()
     with pytest.raises(KeyError, match="learned_state=True"):
         init(with_initializer(lambda w: w["h0"].fill(1)))
+
+
+def test_a_pickle_of_version_0_1_opens_although_its_step_is_now_refused():
+    shapes, fields = {"W": "H,I"}, {"num_layers": 2, "bidirectional": True}
+    named, asked = (
+        Written(lambda w, x, h, of=of: x @ w["W"].T / (abs(h) + np.finfo(of(h)).eps), shapes)
+        for of in (lambda h: np.float64, lambda h: h.dtype)
+    )
+    with pytest.raises(cuprnn.TraceError):
+        Spec(asked, 4, 6)
+    expected, spec = Spec(named, 4, 6, **fields), object.__new__(Spec)
+    spec.__setstate__(vars(expected) | {"cell": asked})
+    assert spec == expected
