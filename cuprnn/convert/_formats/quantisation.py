@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 ROUNDS_INPUTS = (
-    "its weights are dequantised; the runtime also rounds what it multiplies them by, and so differs a little"
+    "its weights are dequantised; the runtime also rounds what it multiplies them by, so its outputs differ"
 )
 
 

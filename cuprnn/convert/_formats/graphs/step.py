@@ -97,7 +97,7 @@ def steps(new_h: Term) -> Iterator[Step]:
 
 def folded_start(step: Step) -> Term | None:
     """The x of the step before this one, if that starts from zeros and has lost what they multiply."""
-    return next(_Matcher().starts(step), None)
+    return next(_Matcher(drops_zeros=True).starts(step), None)
 
 
 def _is_close(a: np.ndarray, b: np.ndarray) -> bool:
@@ -166,7 +166,8 @@ def _clamp(term: Term) -> tuple[Term, float | None, float | None]:
 
 
 class _Matcher:
-    def __init__(self) -> None:
+    def __init__(self, drops_zeros: bool = False) -> None:
+        self._drops_zeros = drops_zeros
         self._sums: dict[Term, _Sum | None] = {}
         self._constants: list[Constant] = []
         self._dtypes: set[np.dtype] = set()
@@ -226,7 +227,13 @@ class _Matcher:
                 if z and (n := self._gate(candidate)):
                     gates = {1: self._gate(z), 2: _Gate(n.function, n.sum._replace(products=()))}
                     for r, late in n.sum.products[0].operands("mul") if n.sum.products else ():
-                        if late.constant and (own := self._sum(late)) and _is_close(own.bias, step.late_bias):
+                        own = self._sum(late)
+                        if (
+                            own
+                            and not own.matrices
+                            and not own.products
+                            and _is_close(own.bias, step.late_bias)
+                        ):
                             yield gates | {0: self._gate(r)}
                     if not n.sum.products and not step.late_bias.any():
                         yield gates
@@ -307,6 +314,8 @@ class _Matcher:
             own = self._sum(inner, depth)
             return own.scaled(factor) if own and not own.products else None
         match term:
+            case Term("matmul", (operand, _)) if self._drops_zeros and operand.number() == 0:
+                return _Sum({})
             case Term("matmul", (operand, weights)) if weights.constant:
                 matrix = self._take(weights)
                 if matrix.ndim != 2 or matrix.dtype.kind in "iub":
