@@ -154,6 +154,14 @@ def test_cells_in_a_loop_are_one_model_only_where_their_steps_are_followed(writt
             cuprnn.load(path, [0, 1])
 
 
+def test_a_state_that_the_caller_may_pass(tmp_path):
+    pytest.importorskip("torch.jit").script(nn.LSTM(4, 5, batch_first=True)).save(
+        path := tmp_path / "model.pt"
+    )
+    (info,) = cuprnn.inspect(path)
+    assert (info.wiring.axes, info.wiring.before, info.wiring.state.is_input) == ("BTI", (), True)
+
+
 def test_a_pickled_sequential(tmp_path):
     path, first, second = tmp_path / "model.pt", nn.GRU(4, 5), nn.GRU(5, 5)
     torch.save({"model": nn.Sequential(nn.Linear(3, 4), nn.Sequential(first, nn.Dropout()), second)}, path)

@@ -124,7 +124,7 @@ def test_a_loops_first_state(graph):
     (spec,) = assert_runs_as_onnx_runtime(graph("h0 = Expand(learned, shape)", loop("gru", start="h0")))
     assert spec.learned_state
     (info,) = cuprnn.inspect(graph("h0 = ReduceMax(x)", loop("gru", start="h0")))
-    assert "feeds the loop its initial h" in info.notes[0]
+    assert "feeds the cell its initial h" in info.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +219,19 @@ def test_directions_that_make_no_bidirectional_layer_stay_apart(graph, backward)
 def test_a_flip_before_both_directions_is_refused(graph):
     with pytest.raises(cuprnn.Unsupported, match="flip x yourself"):
         cuprnn.load(graph(FLIP("back", "t"), BOTH_WAYS.format("back"), MERGES["concat"]))
+
+
+def test_a_flip_of_a_padded_batch(graph):
+    def padded(flip):
+        node = "y4 = LSTM <hidden_size = 5> (back, W1, R1, , short) u = Squeeze(y4, n1)"
+        return graph(
+            (flip.format("back", "t").replace("lengths", "short"), {"short": np.array([6, 3])}), node
+        )
+
+    (info,) = cuprnn.inspect(padded(FLIPS["ReverseSequence"]))
+    assert info.spec.reverse and info.wiring.mask.is_lengths and not info.unsupported
+    with pytest.raises(cuprnn.Unsupported, match="with its padding"):
+        cuprnn.load(padded(FLIPS["Slice"]))
 
 
 def test_a_step_whose_state_is_computed_is_named(graph):

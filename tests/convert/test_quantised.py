@@ -107,9 +107,7 @@ class Unrolled(nn.Module):
         return torch.stack(hs[1:])
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"per_channel": True}, {"weight_type": "QUInt8"}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"per_channel": True}, {"weight_type": "QUInt8"}], ids=str)
 @pytest.mark.parametrize("build", [lambda: Model(nn.LSTM(3, 4, 2, bidirectional=True)), Unrolled])
 def test_onnx_runtime(tmp_path, survives_mutation, build, options):
     pytest.importorskip("torch.jit")
@@ -118,9 +116,13 @@ def test_onnx_runtime(tmp_path, survives_mutation, build, options):
     torch.onnx.export(build().eval(), (X,), tmp_path / "float.onnx", dynamo=False, input_names=["x"])
     options = {key: getattr(tools.QuantType, str(value), value) for key, value in options.items()}
     # With all 8 bits, ONNX Runtime's own sums overflow on some processors.
-    tools.quantize_dynamic(tmp_path / "float.onnx", path := tmp_path / "model.onnx", reduce_range=True, **options)
-    (expected,) = runtime.InferenceSession(path).run(None, {"x": X.numpy()})
+    tools.quantize_dynamic(
+        tmp_path / "float.onnx", path := tmp_path / "model.onnx", reduce_range=True, **options
+    )
     assert all("dequantised" in info.notes[-1] for info in cuprnn.inspect(path))
-    np.testing.assert_allclose(cuprnn.infer(cuprnn.load(path), X.numpy())[0], expected, rtol=0, atol=0.02)
+    y, _ = cuprnn.infer(cuprnn.load(path), X.numpy())
+    for model in (path, tmp_path / "float.onnx"):
+        (expected,) = runtime.InferenceSession(model).run(None, {"x": X.numpy()})
+        np.testing.assert_allclose(y, expected, rtol=0, atol=0.02, equal_nan=False)
     if not options:
         survives_mutation(path.read_bytes(), count=15)

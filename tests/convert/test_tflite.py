@@ -201,6 +201,7 @@ REFUSED = {
     ),
     "not constants": lambda: model(lambda g, x: fused(g, x, [g.input(H, 3), *gates()[1:]])),
     "number 5": lambda: model(lambda g, x: fused(g, x, gates(), FusedActivationFunction=5)),
+    "It is quantised": lambda: model(lambda g, x: g.add("FULLY_CONNECTED", x, LSTM[0].T, dtype="int8")),
     "no recurrent operator": lambda: model(lambda g, x: g.add("FULLY_CONNECTED", x, LSTM[0].T)),
 }
 

@@ -154,6 +154,37 @@ def test_torchscript(saved, how, count):
         assert_agrees(cuprnn.load(path, index), module)
 
 
+def with_forward(body):
+    """A traced model whose own `forward` is this text."""
+
+    def change(name, content):
+        head, found, _ = content.partition(b"  def forward(")
+        is_root = name.endswith(".py") and b"class Scripted(" in head
+        return head + found + f"self, x):\n    {body}\n".encode() if is_root else content
+
+    return rezipped(scripted(Scripted().double().eval(), "trace"), change)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["open({!r}, 'w').close()", "return " + "[" * 5000, "return x" + ".a" * 50_000],
+    ids=["a call", "nesting", "a long name"],
+)
+def test_code_is_never_run_and_need_not_make_sense(saved, tmp_path, body):
+    path = saved(with_forward(body.format(str(tmp_path / "made"))))
+    assert len(cuprnn.inspect(path)) == 4 and not (tmp_path / "made").exists()
+    with pytest.raises(ValueError, match="cannot follow"):
+        cuprnn.load(path, [0, 1])
+
+
+@pytest.mark.parametrize(
+    "body", ["x = [x, x]; " * 40 + "return x", "return self.forward(x)"], ids=["wide", "deep"]
+)
+def test_endless_code_meets_a_limit(saved, body):
+    with pytest.raises(FileError, match="limit of"):
+        cuprnn.inspect(saved(with_forward(body)))
+
+
 @pytest.mark.parametrize("writer", ["zip", "legacy"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_views_of_one_storage(saved, writer, dtype):
@@ -234,6 +265,12 @@ def test_a_torch_export_archive(saved, survives_mutation):
     survives_mutation(
         content, wrap=lambda new: rezipped(data, lambda name, old: new if name == table else old)
     )
+    graph = table.replace("data/weights/model_weights_config", "models/model")
+    survives_mutation(
+        zipfile.ZipFile(io.BytesIO(data)).read(graph),
+        count=40,
+        wrap=lambda new: rezipped(data, lambda name, old: new if name == graph else old),
+    )
     with pytest.raises(FileError, match=r"needs .* bytes"):
         cuprnn.inspect(
             saved(rezipped(data, lambda name, old: old[:-8] if name.endswith("weight_0") else old))
@@ -245,6 +282,8 @@ def test_a_model_traced_by_fx_keeps_its_names(saved):
     path = saved(torch.fx.symbolic_trace(module))
     assert [info.name for info in cuprnn.inspect(path)] == ["lstm", "gru"]
     assert_agrees(cuprnn.load(path, "lstm"), module.lstm)
+    with pytest.raises(ValueError, match="cannot follow"):
+        cuprnn.load(path, ["lstm", "gru"])
 
 
 def test_weight_drop_takes_the_weight_without_its_mask(saved):

@@ -113,6 +113,26 @@ def test_a_state_that_is_fed_or_stored(as_file):
     np.testing.assert_array_equal(w["h0"], stored[None, :1])
 
 
+def test_a_gru_whose_recurrent_biases_are_all_alike(as_file):
+    arrays = arrays_of("gru")
+    arrays[2][1] = 0.5
+    w = cuprnn.load(as_file(model(lambda graph, xs: unroll(graph, xs, arrays))))
+    assert_computes(w, lambda x: equations.keras(arrays, x))
+
+
+def test_x_and_h_in_one_product(as_file):
+    kernel, recurrent, bias = arrays = arrays_of("rnn")
+
+    def build(graph, xs):
+        matrix, hs = graph.tensor(np.vstack([kernel, recurrent]).T.copy()), [graph.input(B, H)]
+        for x in xs:
+            both = graph.add("CONCATENATION", x, hs[-1], options="Concatenation", Axis=1)
+            hs.append(graph.add("TANH", graph.add("FULLY_CONNECTED", both, matrix, bias), shape=(B, H)))
+        return hs[1:]
+
+    assert_computes(cuprnn.load(as_file(model(build))), lambda x: equations.keras(arrays, x))
+
+
 def test_weights_in_eight_bits(as_file):
     arrays = [(array * 128).round() / 128 for array in arrays_of("lstm")]
 

@@ -24,9 +24,9 @@ class Subgraph:
         self.inputs.append(self.tensor(shape=shape, dtype=dtype))
         return self.inputs[-1]
 
-    def add(self, kind, *args, count=1, options=None, dtype="float32", **fields):
+    def add(self, kind, *args, count=1, options=None, dtype="float32", shape=(), **fields):
         inputs = [-1 if a is None else a if isinstance(a, int) else self.tensor(np.asarray(a)) for a in args]
-        outputs = [self.tensor(dtype=dtype) for _ in range(count)]
+        outputs = [self.tensor(shape=shape, dtype=dtype) for _ in range(count)]
         self.operators.append((kind, inputs, outputs, options, fields))
         return outputs[0] if count == 1 else outputs
 

@@ -81,7 +81,7 @@ def read_loop(
         if (choice.new if choice else bare(term)) is unmasked[top.h] and (choice and choice.mask) is mask:
             layouts[index] = "T B H" if index in sequences else "D B H" if term.op in RESHAPES else "B H"
             is_zeroed |= bool(choice and choice.old.behind("repeat").number() == 0)
-    run.mask = mask and (mask, Mask("", skipped="zeros" if is_zeroed else "repeated"))
+    run.mask = (mask, Mask("", skipped="zeros" if is_zeroed else "repeated")) if mask else None
 
 
 def _is_written_into(new: Term, carried: Mapping[Term, Carried]) -> bool:
@@ -160,10 +160,10 @@ def layer_of(run: Run, step: Step, starts: Mapping[str, Term], notes: Sequence[s
         run.starts = [*run.starts, *[start] * (not is_known)]
         if is_known and source.constant:
             source.constant.claim()
-    if fed and not run.x:
+    if fed:
         notes = (
             *notes,
-            f"the graph feeds the loop its initial {' and '.join(fed)}; pass a state unless that is zero",
+            f"the graph feeds the cell its initial {' and '.join(fed)}; pass a state unless that is zero",
         )
     states = states if any(state.any() for state in states.values()) else {}
     for constant in step.constants:

@@ -89,15 +89,20 @@ class Step(NamedTuple):
         return part
 
 
-def steps(new_h: Term) -> Iterator[Step]:
+def steps(new_h: Term) -> list[Step]:
     """Each way to read `new_h` as a cell's next h. Shapes alone may not tell x from h."""
-    matcher = _Matcher()
-    return itertools.chain(matcher.lstm(new_h), matcher.gru(new_h), matcher.rnn(new_h))
+    for splits in (False, True):
+        matcher = _Matcher(splits=splits)
+        found = [*matcher.lstm(new_h), *matcher.gru(new_h), *matcher.rnn(new_h)]
+        if found or not matcher.could_split:
+            break
+    return found
 
 
 def folded_start(step: Step) -> Term | None:
     """The x of the step before this one, if that starts from zeros and has lost what they multiply."""
-    return next(_Matcher(drops_zeros=True).starts(step), None)
+    matchers = (_Matcher(splits=splits, drops_zeros=True) for splits in (False, True))
+    return next((x for matcher in matchers for x in matcher.starts(step)), None)
 
 
 def _is_close(a: np.ndarray, b: np.ndarray) -> bool:
@@ -116,7 +121,7 @@ def _count_products(term: Term, depth: int = 0) -> int:
     term = term.behind(*RESHAPES, "slice", "gather", "flip", "repeat")
     if term.op in ("add", "mul", "div", "min", "max", *ACTIVATIONS) and depth < _MAX_NESTING:
         return sum(_count_products(arg, depth + 1) for arg in term.args)
-    return term.op == "matmul"
+    return (term.op == "matmul") * (1 + (bool(term.args) and term.args[0].op == "concat"))
 
 
 def bare(term: Term) -> Term:
@@ -130,6 +135,8 @@ def bare(term: Term) -> Term:
 
 
 def _activation(term: Term) -> tuple[str, Term]:
+    if term.op == "slice" and (whole := term.args[0]).op in ACTIVATIONS:  # of several gates at once
+        return whole.op, Term("slice", *whole.args, detail=term.detail)
     return (term.op, term.args[0]) if term.op in ACTIVATIONS else ("identity", term)
 
 
@@ -166,8 +173,10 @@ def _clamp(term: Term) -> tuple[Term, float | None, float | None]:
 
 
 class _Matcher:
-    def __init__(self, drops_zeros: bool = False) -> None:
-        self._drops_zeros = drops_zeros
+    """With `splits`, a product of two terms side by side is two products, as TensorFlow 1 has for x and h."""
+
+    def __init__(self, *, splits: bool = False, drops_zeros: bool = False) -> None:
+        self._splits, self._drops_zeros, self.could_split = splits, drops_zeros, False
         self._sums: dict[Term, _Sum | None] = {}
         self._constants: list[Constant] = []
         self._dtypes: set[np.dtype] = set()
@@ -192,7 +201,10 @@ class _Matcher:
                 yield from (step for step in found if step.h is bare(h))
 
     def rnn(self, new_h: Term) -> Iterator[Step]:
-        if new_h.op not in ("slice", "gather", "flip", "repeat", *RESHAPES) and _count_products(new_h) == 2:
+        if new_h.op not in ("slice", "gather", "flip", "repeat", *RESHAPES) and _count_products(new_h) in (
+            2,
+            3,
+        ):
             yield from self._steps("rnn_tanh", [self._gate(new_h)])
 
     def starts(self, step: Step) -> Iterator[Term]:
@@ -310,18 +322,19 @@ class _Matcher:
         inner, factor = _scaling(term)
         if factor == 0:
             return _Sum({})
-        if inner is not term:
-            own = self._sum(inner, depth)
-            return own.scaled(factor) if own and not own.products else None
+        if inner is not term and (own := self._sum(inner, depth)):
+            return None if own.products else own.scaled(factor)
         match term:
-            case Term("matmul", (operand, _)) if self._drops_zeros and operand.number() == 0:
-                return _Sum({})
             case Term("matmul", (operand, weights)) if weights.constant:
                 matrix = self._take(weights)
                 if matrix.ndim != 2 or matrix.dtype.kind in "iub":
                     return None
                 self._dtypes.add(matrix.dtype)
-                return self._product(operand, _Matrix(matrix))
+                width = _first_width(both := bare(operand), len(matrix))
+                self.could_split |= bool(width)
+                if not (width and self._splits):
+                    return self._product(operand, _Matrix(matrix))
+                return _added(*map(self._product, both.args, map(_Matrix, np.split(matrix, [width]))))
             case Term("mul"):
                 return _Sum({}, products=(term,))
             case Term("add", (left, right)):
@@ -335,6 +348,8 @@ class _Matcher:
         return None
 
     def _product(self, operand: Term, matrix: _Matrix) -> _Sum:
+        if self._drops_zeros and operand.number() == 0:
+            return _Sum({})
         key = bare(operand)
         self._shaped[key] = operand if operand.behind(*RESHAPES) is key else key
         return _Sum({key: matrix})
@@ -354,6 +369,14 @@ class _Matcher:
     def _take(self, term: Term) -> np.ndarray:
         self._constants += filter(None, [term.constant])
         return term.value()
+
+
+def _first_width(term: Term, total: int) -> int:
+    """That of the first of two terms whose features are concatenated, or 0."""
+    if term.op != "concat" or len(term.args) != 2 or term.detail not in (1, -1):
+        return 0
+    first, second = (side.shape[1] if len(side.shape) == 2 else 0 for side in term.args)
+    return first or (second and max(total - second, 0))
 
 
 def _width(*sums: _Sum) -> int | None:

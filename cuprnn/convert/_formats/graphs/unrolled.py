@@ -33,7 +33,7 @@ def read_unrolled(terms: Iterable[Term], takes_one_step: bool) -> dict[str, str]
             before = next((link for link in links.get(step.h, ()) if step.follows(link.step)), None)
             links.setdefault(term, []).append(_Link(step, term, before))
             continued |= {step.h} if before else set()
-    rows, skipped, taken = [], {}, set[Term]()
+    rows, skipped, taken = [], dict[str, str](), set[Term]()
     for term in (term for term in links if term not in continued):
         row = _row(links[term], taken, takes_one_step)
         if row:

@@ -176,9 +176,8 @@ class Views(dict[Term, View]):
                 return view._replace(axes=axes)
             case Term("reshape", (_, *target)):
                 with contextlib.suppress(*_NONSENSE):
-                    return _regrouped(
-                        view, [n or view.sizes[at] for at, n in enumerate(self._integers(*target))]
-                    )
+                    sizes = self._integers(target[0])
+                    return _regrouped(view, [n or view.sizes[at] for at, n in enumerate(sizes)])
                 return _regrouped(view, [n or -1 for n in term.shape]) if term.shape else None
             case Term("flip", (_, *lengths), at) if not self._keeps_specs:
                 ragged = [each for each in lengths if not self.is_whole(each, view.sizes[at])]
@@ -237,8 +236,9 @@ class Views(dict[Term, View]):
         views = [self[arg] for arg in term.args]
         first, count = views[0], len(views)
         differing = [factor for factor, index in first.picks.items() if views[-1].picks.get(factor) != index]
+        added: tuple[Factor, ...] = ()
         if count == 1:
-            whole, added = first, ()
+            whole = first
         elif len(differing) == 1 and (differing[0].size == count or differing[0].is_open):
             (factor,) = added = tuple(differing)
             order = [view.picks.get(factor) for view in views]
@@ -291,7 +291,10 @@ class Views(dict[Term, View]):
                 if (a.picks, b.picks) == (picks | {side: 0}, picks | {side: 1})
                 else None
             )
-        xs = [(x := self.x_of(run)) and (x.origin, x.names, x.picks, x.merge) for run in (forward, backward)]
+        xs = [
+            (x := self.x_of(run)) and (x.origin, x.names, x.picks, x.merge, x.flipped - set(x.axes[0]))
+            for run in (forward, backward)
+        ]
         ways = [(run.directions, self._goes_back(run)) for run in (forward, backward)]
         if not xs[0] or xs[0] != xs[1] or ways != [(1, False), (1, True)]:
             return None

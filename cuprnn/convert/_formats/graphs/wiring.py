@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from cuprnn.convert._combine import amended, join_directions, respecified, rewired
 from cuprnn.convert._formats.graphs.terms import RESHAPES, Run, Term
@@ -10,13 +11,15 @@ from cuprnn.convert._found import Found
 from cuprnn.convert._guards import Budget
 from cuprnn.convert._wiring import Mask, Other, State
 
-UNFOLLOWED = Other("", "operators that cuprnn cannot follow")
+Unit: TypeAlias = tuple[Run, ...]
+"""A run, or a forward and a backward run that are joined."""
+
+_UNFOLLOWED = Other("", "operators that cuprnn cannot follow")
 _MOVING = (*RESHAPES, "transpose", "flip", "slice", "gather", "repeat", "cast")
 _NEAREST = 64  # of the operators and layers before a layer, so that a residual graph takes linear time
 _FLIPPED = "the graph flips time before it, which reverse stands for; cuprnn keeps y aligned with x"
-_BOTH_FLIPPED = {
-    "reverse": "the graph flips time before both its directions, so flip x yourself and pass reverse=False"
-}
+_NOT_REVERSE = "the graph flips time {}, so flip x yourself and pass reverse=False"
+_AS_X = (("", "T"), ("", "B"), ("", "H", "D", "DH"))  # a factor of size 1 has no name
 
 
 def wired(
@@ -30,7 +33,7 @@ def wired(
     if not layers and len(unfollowed) == 1:
         return list(unfollowed)
     for layer in unfollowed:
-        layers.append(rewired(layer, sources=(len(layers) - 1,) if layers else (), before=(UNFOLLOWED,)))
+        layers.append(rewired(layer, sources=(len(layers) - 1,) if layers else (), before=(_UNFOLLOWED,)))
     return layers
 
 
@@ -57,8 +60,6 @@ def _in_order(ends: Iterable[Term]) -> Iterator[Term]:
 
 
 class _Graph:
-    """A unit is a run, or a forward and a backward run that are joined."""
-
     def __init__(self, runs: Sequence[Run], outputs: Sequence[Term], keeps_specs: bool) -> None:
         self._runs, self._views, self._budget = runs, Views(keeps_specs), Budget()
         inputs = [term for run in runs for term in run.inputs]
@@ -82,9 +83,11 @@ class _Graph:
         for view in (self._views[term] for term in dict.fromkeys(used)):
             for run in view.runs if "C" not in "".join(view.names) else ():
                 self._uses[run].append(view)
-        self._units = {run: (run,) for run in runs}
-        self._found = {(run,): [self._turned(run, layer) for layer in run.layers] for run in runs}
-        self._merges: dict[tuple[Run, ...], str] = {}
+        self._units: dict[Run, Unit] = {run: (run,) for run in runs}
+        self._found = {
+            unit: [self._turned(run, each) for each in run.layers] for run, unit in self._units.items()
+        }
+        self._merges: dict[Unit, str] = {}
         for run in runs:
             self._join(run)
         self._shown: set[Term] = set()  # the rearrangements that do more than restore a layout
@@ -118,15 +121,17 @@ class _Graph:
         self._views.factors(run)
         if run not in self._views.flipped:
             return layer
-        if run.directions == 2:
-            return amended(layer, unsupported={**layer.info.unsupported, **_BOTH_FLIPPED})
+        mask, x = self._mask(run), self._views.x_of(run)
+        if run.directions == 2 or (mask and mask.is_lengths and x and not x.lengths):
+            why = _NOT_REVERSE.format("before both directions" if run.directions == 2 else "with its padding")
+            return amended(layer, unsupported={**layer.info.unsupported, "reverse": why})
         layer = respecified(layer, reverse=not layer.info.spec.reverse)
         return amended(layer, notes=(*layer.info.notes, _FLIPPED))
 
     def _join(self, run: Run) -> None:
         """Where the graph uses two directions only as merged in one way, that is the layer's merge."""
 
-        def ways(run: Run) -> set[tuple[tuple[Run, ...], str]]:
+        def ways(run: Run) -> set[tuple[Unit, str]]:
             views = self._uses[run]
             merged = [v for v in views if len(v.runs) == 2 or v.merge != "concat"]
             return {(v.runs, v.merge) for v in merged + [v for v in views if not self._is_state(v)]}
@@ -149,9 +154,8 @@ class _Graph:
         """Whether this is all of a value, or of a layer's y or final h, but for the order of its axes."""
         if not view.runs:
             return not view.picks
-        is_merged_so = view.runs == self._units[view.runs[0]] and view.merge == self._merges.get(
-            view.runs, "concat"
-        )
+        merge = self._merges.get(view.runs, "concat")
+        is_merged_so = view.runs == self._units[view.runs[0]] and view.merge == merge
         is_apart = all(name in ("", "T", "B", "D", "H", "DH") for name in view.names)
         is_unflipped = all(factor.name == "T" for factor in view.flipped)
         return is_merged_so and is_apart and is_unflipped and (not view.picks or self._views.is_final(view))
@@ -162,20 +166,14 @@ class _Graph:
         if x is None or x.picks or not x.flipped <= set(x.axes[0]) or not self._is_whole(x):
             return False
         if x.runs:
-            return all(
-                name in own
-                for name, own in zip(x.names, (("", "T"), ("", "B"), ("", "H", "D", "DH")), strict=True)
-            )
+            return all(name in own for name, own in zip(x.names, _AS_X, strict=True))
         return all(len(name) <= 1 for name in x.names)
 
     def _show(self, terms: Iterable[Term]) -> None:
         pending = list(terms)
         while pending:
-            if (
-                (term := pending.pop()) in self._views.rearranging
-                and not _run_of(term)
-                and term not in self._shown
-            ):
+            term = pending.pop()
+            if term in self._views.rearranging and not _run_of(term) and term not in self._shown:
                 self._shown.add(term)
                 pending += term.args
 
@@ -184,17 +182,16 @@ class _Graph:
         return term.label is not None and term.op not in ("input", "state") and not is_nothing
 
     def _labels(self, terms: Iterable[Term]) -> tuple[Other, ...]:
-        return tuple(
-            dict.fromkeys(filter(None, (t.label for t in sorted(terms, key=self._places.__getitem__))))
-        )
+        ordered = sorted(terms, key=self._places.__getitem__)
+        return tuple(dict.fromkeys(term.label for term in ordered if term.label))
 
     def _before(self, run: Run) -> tuple[Other, ...]:
         """A flip counts only behind an operator through which `reverse` cannot stand for it."""
-        listed, seen, pending = (
-            list[Term](),
-            set[Term](),
-            collections.deque([(run.x, False)] if run.x else []),
-        )
+        x = self._views.x_of(run)
+        if x and self._takes_it_as_it_is(run) and (isinstance(x.origin, tuple) or x.origin.op == "input"):
+            return ()
+        listed, seen = list[Term](), set[Term]()
+        pending = collections.deque([(run.x, False)] if run.x else [])
         while pending and len(listed) < _NEAREST:
             term, is_behind = pending.popleft()
             self._budget.spend()
@@ -203,13 +200,9 @@ class _Graph:
                 listed += [term] if self._is_listed(term) or (is_behind and term.op == "flip") else []
                 is_behind |= term in self._views.barriers
                 pending += () if _run_of(term) else ((arg, is_behind) for arg in term.args)
-        x = self._views.x_of(run)
-        is_direct = (
-            x and self._takes_it_as_it_is(run) and (isinstance(x.origin, tuple) or x.origin.op == "input")
-        )
-        return () if is_direct else self._labels(listed) or (UNFOLLOWED,)
+        return self._labels(listed) or (_UNFOLLOWED,)
 
-    def _with_way_out(self, layer: Found, unit: tuple[Run, ...], after: Iterable[Term]) -> Found:
+    def _with_way_out(self, layer: Found, unit: Unit, after: Iterable[Term]) -> Found:
         views = [view for run in unit for view in self._uses[run]]
         ys = [view for view in views if not self._is_state(view)]
         finals = [view for view in views if self._is_whole(view) and self._is_state(view)]
@@ -243,7 +236,7 @@ class _Graph:
             return None
         return mask._replace(origin=_origin(term))
 
-    def _state(self, unit: tuple[Run, ...]) -> State | None:
+    def _state(self, unit: Unit) -> State | None:
         pending, seen, given = [term for run in unit for term in run.starts], set[Term](), None
         while pending:
             self._budget.spend()
@@ -261,9 +254,6 @@ class _Graph:
 
 def _origin(term: Term) -> str:
     root = term.behind(*_MOVING)
-    run = _run_of(root)
-    return (
-        f"the layer {run.name!r}"
-        if run
-        else str(root.label or term.label or "a value that the graph computes")
-    )
+    if run := _run_of(root):
+        return f"the layer {run.name!r}"
+    return str(root.label or term.label or "a value that the graph computes")

@@ -36,8 +36,8 @@ def read(run: Run, node: Any, scope: Scope, term_of: Callable[[str], Term]) -> N
     arrays = {key: a for key in "WRBP" if (a := scope.take(inputs.get(key, ""))) is not None}
     is_quantised = node.op_type == "DynamicQuantizeLSTM"
     for key in "WR" * is_quantised:  # (D, I, G·H), with a scale for each direction or each column
-        scale, zero = (scope.take(inputs[f"{key}_{what}"]) for what in ("scale", "zero"))
-        spread = [np.reshape(a, (len(arrays[key]), 1, -1)) for a in (scale, zero)]
+        factors = (scope.take(inputs[f"{key}_{what}"]) for what in ("scale", "zero"))
+        spread = [np.reshape(0 if a is None else a, (len(arrays[key]), 1, -1)) for a in factors]
         arrays[key] = dequantised(arrays[key], *spread).swapaxes(1, 2)
     fields = fields_of(arrays)
     directions = _REVERSED.get(attributes.get("direction", b"forward"), [])

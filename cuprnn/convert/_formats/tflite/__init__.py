@@ -9,8 +9,9 @@ from cuprnn.convert._source import Source
 
 _ABSENCE = (
     "It has no recurrent operator, and no loop or row of steps that runs a cell. A layer that is converted "
-    "for one step from zeros loses its recurrent weights: load the Keras model that it was made from"
+    "for one step from zeros loses its recurrent weights. Load the model that it was made from"
 )
+_IN_INTEGERS = "It is quantised, and computes in integers. Load the model that it was made from"
 
 
 def read(source: Source) -> Contents:
@@ -18,4 +19,6 @@ def read(source: Source) -> Contents:
     graph = Graph(model)
     # Before a loop, Keras runs one step only to learn its shapes.
     skipped = graph.skipped | read_unrolled(graph.terms, takes_one_step=not graph.has_loops)
-    return Contents(wired(graph.terms, graph.outputs), model.unclaimed(), skipped, _ABSENCE)
+    layers = wired(graph.terms, graph.outputs)
+    absence = _IN_INTEGERS if graph.has_integer_products else _ABSENCE
+    return Contents(layers, model.unclaimed(), skipped, absence)

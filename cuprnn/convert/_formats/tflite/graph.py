@@ -44,7 +44,7 @@ class Graph:
         self.terms: dict[Term, None] = {}
         self.outputs: list[Term] = []
         self.skipped: dict[str, str] = {}
-        self.has_loops = False
+        self.has_loops = self.has_integer_products = False
         self._model, self._visited = model, set[int]()
         for index, subgraph in enumerate(model.subgraphs):
             if index not in self._visited:
@@ -90,6 +90,7 @@ class Graph:
             ]
         # A cast or a product that gives integers rounds, and so is not what its name says.
         is_float = bool(operator.outputs) and tensors[operator.outputs[0]].is_float
+        self.has_integer_products |= operator.kind == "FULLY_CONNECTED" and not is_float
         with contextlib.suppress(_Unknown):
             return _translated(operator, args, is_float)
         return [Term("other", *filter(None, args)) for _ in operator.outputs]

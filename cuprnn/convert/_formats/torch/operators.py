@@ -13,6 +13,7 @@ from cuprnn.convert._formats.graphs import terms
 from cuprnn.convert._formats.graphs.terms import ENDLESS, Constant, Run, Term, literal, sliced, squeezed
 from cuprnn.convert._formats.graphs.wiring import wired
 from cuprnn.convert._formats.named import Module
+from cuprnn.convert._formats.torch.tree import dotted_name
 from cuprnn.convert._formats.torch.unpickle import Inert
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Budget
@@ -39,6 +40,8 @@ _UNCHANGED = (
 )
 _STEP_BY_STEP = (*terms.ACTIVATIONS, "layer_norm", "batch_norm", "gelu", "elu", "silu", "leaky_relu", "prelu")
 _FILLED = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
+_WHOLE_SLICE: list[Any] = [0, None, None, 1]
+_MAX_VALUES = 1_000_000
 _VIEWS = (*terms.RESHAPES, "transpose", "slice", "gather")
 
 
@@ -64,7 +67,7 @@ class Operators:
     def __init__(self, arrays: Mapping[str, Stored]) -> None:
         self.calls: list[Call] = []
         self.names: dict[Any, str] = {}
-        self.budget, self._arrays = Budget(), arrays
+        self.budget, self._arrays = Budget(_MAX_VALUES), arrays
 
     def stored(self, name: str) -> Term:
         term = Term("constant", detail=Constant(self._arrays[name].read), label=Other(name, "the array"))
@@ -133,24 +136,17 @@ class Operators:
 
 def with_wiring(contents: Contents, calls: Sequence[tuple[str, Call]], outputs: Sequence[Term]) -> Contents:
     """`calls` have the dotted names of their layers. Only a layer that is called once has a place."""
-    counts = collections.Counter(name for name, _ in calls)
-    once = {name: call for name, call in calls if counts[name] == 1 and call.run.x and outputs}
-    results, unfollowed, names = (
-        list[Term](),
-        [],
-        collections.Counter(each.info.name for each in contents.layers),
-    )
-    if max(names.values(), default=0) != 1:
+    order = {layer.info.name: index for index, layer in enumerate(contents.layers)}
+    unfollowed, results = {dotted_name(layer): layer for layer in contents.layers}, list[Term]()
+    if not len(order) == len(unfollowed) == len(contents.layers):
         return contents
-    for layer in contents.layers:
-        if call := once.get((*layer.info.aliases, layer.info.name)[0]):
+    counts = collections.Counter(name for name, _ in calls)
+    for name, call in calls:
+        if counts[name] == 1 and call.run.x and outputs and (layer := unfollowed.pop(name, None)):
             call.run.name, call.run.layers = layer.info.name, [_with_constant_state(call.run, layer)]
             results += call.results
-        else:
-            unfollowed.append(layer)
+    layers = wired(results, outputs, list(unfollowed.values()), keeps_specs=True)
     # The list stays in the order of the file's arrays, which is that of a state dict.
-    order = {layer.info.name: index for index, layer in enumerate(contents.layers)}
-    layers = wired(results, outputs, unfollowed, keeps_specs=True)
     places = [order[layer.info.name] for layer in layers]
     listed = list(layers)
     for place, layer in zip(places, layers, strict=True):
@@ -249,7 +245,7 @@ def _of_tensor(op: str, x: Term, args: list[Any]) -> Any:
         case "select", [int() as axis, int() as index]:
             return squeezed(sliced(x, axis, index, index + 1 or ENDLESS), [axis])
         case "slice", _:
-            axis, start, stop, step = [*args, *[0, None, None, 1][len(args) :]]
+            axis, start, stop, step = args + _WHOLE_SLICE[len(args) :]
             return sliced(x, int(axis), int(start or 0), ENDLESS if stop is None else int(stop), int(step))
         case "_pack_padded_sequence", [Term() as lengths, bool() as batch_first]:
             return [_swapped(x, 0, 1) if batch_first else x, lengths]

@@ -1,17 +1,34 @@
 """Layers that `quantize_dynamic` packed, under the names that their parameters had before."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from cuprnn._layout import key
+from cuprnn.convert._combine import amended
+from cuprnn.convert._formats import named
 from cuprnn.convert._formats.named import Module
-from cuprnn.convert._found import Stored
+from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
+from cuprnn.convert._formats.torch.tree import Tree, dotted_name
+from cuprnn.convert._found import Contents, Stored
 
+PARTS = [f"_packed_weight_{side}.{role}" for side in ("ih", "hh") for role in ("weight", "bias")]
 _PACKED = re.compile(
     r"(?P<prefix>|.*?\.)(?:_all_weight_values\.(?P<entry>\d{1,6})\.param\.)?"
     r"_packed_weight_(?P<side>ih|hh)\.(?P<role>weight|bias)"
 )
 _READINGS = {1: "as_two_layers.", 2: "as_bidirectional."}
+
+
+def contents(tree: Tree, modules: Mapping[str, Module], wrappers: Collection[str] = ()) -> Contents:
+    """The layers among a tree's arrays, packed or not."""
+    arrays = unpacked(tree.arrays, modules)
+    found = named.contents(arrays, modules, wrappers)
+    rounding = {name.rpartition(".")[0] for name, array in arrays.items() if array in tree.records.quantised}
+    layers = [
+        amended(layer, notes=(*layer.info.notes, ROUNDS_INPUTS)) if dotted_name(layer) in rounding else layer
+        for layer in found.layers
+    ]
+    return found._replace(layers=layers)
 
 
 def unpacked(arrays: Mapping[str, Stored], modules: Mapping[str, Module]) -> dict[str, Stored]:

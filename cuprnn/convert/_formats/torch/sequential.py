@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from cuprnn.convert._combine import in_sequence
+from cuprnn.convert._formats.graphs.wiring import wired
+from cuprnn.convert._formats.torch.tree import dotted_name
 from cuprnn.convert._formats.torch.unpickle import Inert
 from cuprnn.convert._found import Contents, Found
 from cuprnn.convert._wiring import Other
@@ -13,7 +15,7 @@ _NOTHING = ("torch.nn.modules.dropout.", "torch.nn.modules.linear.Identity")
 
 def with_wiring(contents: Contents, objects: Mapping[str, Inert]) -> Contents:
     """Where every layer is a member of one `nn.Sequential`, or of others in it."""
-    layers = {(*layer.info.aliases, layer.info.name)[0]: layer for layer in contents.layers}
+    layers = {dotted_name(layer): layer for layer in contents.layers}
 
     def members(name: str, module: Inert) -> Iterator[Found | Other]:
         if module.name == _SEQUENTIAL and name in objects:  # else it is used a second time
@@ -25,6 +27,8 @@ def with_wiring(contents: Contents, objects: Mapping[str, Inert]) -> Contents:
 
     first = next(iter(layers), "")
     for name, module in objects.items():
+        if module.name.startswith("torch.fx.graph_module."):  # its code is Python's, which is not followed
+            return contents._replace(layers=wired((), (), contents.layers))
         if module.name == _SEQUENTIAL and first.startswith(name):
             chain = in_sequence(members(name, module))
             if len(chain) == len(layers):

@@ -127,7 +127,7 @@ class Trace:
                 isinstance(one, Term) and one.op.endswith("squeeze") and one.args[0] is other
             ):
                 return other
-        return self._other("a branch", [a, b])
+        return Term("either", *self.operators.terms_in([a, b]), label=Other("", "a branch"))
 
     def _other(self, kind: str, value: Any) -> Term:
         return Term("other", *self.operators.terms_in(value), label=Other("", kind))

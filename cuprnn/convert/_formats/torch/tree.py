@@ -7,7 +7,7 @@ from cuprnn.convert._formats.named import Module
 from cuprnn.convert._formats.torch.records import Records
 from cuprnn.convert._formats.torch.storages import Container
 from cuprnn.convert._formats.torch.unpickle import Inert, as_key
-from cuprnn.convert._found import Contents, Stored
+from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Budget, check_depth
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -53,6 +53,11 @@ class Tree:
 
 def unused(name: str, taken: dict[str, Any]) -> str:
     return f"{name}#{len(taken)}" if name in taken else name
+
+
+def dotted_name(layer: Found) -> str:
+    """The layer's module, with what its own name leaves out."""
+    return (*layer.info.aliases, layer.info.name)[0]
 
 
 def children(value: Any) -> Iterable[tuple[str, Any]]:
