@@ -149,6 +149,7 @@ def test_an_export_from_pytorch(tmp_path, kind, folding, opset):
         def forward(self, x):
             return self.rnn(x, self.h0.repeat(1, x.shape[1], 1) if kind == "GRU" else None)[0]
 
+    pytest.importorskip("torch.jit")
     model, x, path = Model(), torch.from_numpy(X), tmp_path / "export.onnx"
     settings = {"input_names": ["x"], "dynamic_axes": {"x": {0: "T", 1: "B"}}, "opset_version": opset}
     torch.onnx.export(model, (x,), path, dynamo=False, do_constant_folding=folding, **settings)

@@ -25,7 +25,7 @@ class _Link(NamedTuple):
     before: "_Link | None"
 
 
-def read_unrolled(terms: Iterable[Term], takes_one_step: bool) -> dict[str, str]:
+def read_unrolled(terms: Iterable[Term], has_loops: bool) -> dict[str, str]:
     """Make the steps of each layer the results of a run. Returns why other steps are no layer."""
     links, continued = dict[Term, list[_Link]](), set[Term]()
     for term in terms:
@@ -35,7 +35,7 @@ def read_unrolled(terms: Iterable[Term], takes_one_step: bool) -> dict[str, str]
             continued |= {step.h} if before else set()
     rows, skipped, taken = [], dict[str, str](), set[Term]()
     for term in (term for term in links if term not in continued):
-        row = _row(links[term], taken, takes_one_step)
+        row = _row(links[term], taken, has_loops)
         if row:
             rows.append(row)
         elif row is None and not skipped:
@@ -52,7 +52,7 @@ class _Row(NamedTuple):
     start: Term | None
 
 
-def _row(readings: Sequence[_Link], taken: set[Term], takes_one_step: bool) -> "_Row | tuple[()] | None":
+def _row(readings: Sequence[_Link], taken: set[Term], has_loops: bool) -> "_Row | tuple[()] | None":
     """The steps that end so. Empty if they are no cell at all, and `None` if they are not understood."""
     for link in sorted(readings, key=lambda link: link.before is None):
         links = [link]
@@ -65,7 +65,7 @@ def _row(readings: Sequence[_Link], taken: set[Term], takes_one_step: bool) -> "
         if link.before:
             return None if _is_within_a_layer(first) else _Row(links[::-1], None)
     gated = [link for link in readings if link.step.fields["cell"] != "rnn_tanh"]  # else it is a dense layer
-    if not gated or not takes_one_step:
+    if not gated or has_loops:  # before a loop, Keras runs one step only to learn its shapes
         return ()
     fed = [link for link in gated if all(_given(state) for state in link.step.states.values())]
     if len({link.step.h for link in fed}) > 1:  # x is fed too, and as wide as h

@@ -52,7 +52,7 @@ def read(source: Source) -> Contents:
     by_name = named.contents(searched)
     unknown = _read_loops(model, terms)
     with contextlib.suppress(NotConstant):
-        unknown |= read_unrolled(terms.made, takes_one_step=not runs_among(terms.made) and not skipped)
+        unknown |= read_unrolled(terms.made, has_loops=bool(model.bodies))
     unfollowed = _lend_names(by_name.layers, runs_among(terms.made))
     layers = _as_written(proto, wired(terms.made, terms.outputs(model.scopes[0]), unfollowed))
     skipped |= dict(by_name.skipped) | ({} if unfollowed else unknown)

@@ -17,8 +17,7 @@ _IN_INTEGERS = "It is quantised, and computes in integers. Load the model that i
 def read(source: Source) -> Contents:
     model = Model(source.read_all())
     graph = Graph(model)
-    # Before a loop, Keras runs one step only to learn its shapes.
-    skipped = graph.skipped | read_unrolled(graph.terms, takes_one_step=not graph.has_loops)
+    skipped = graph.skipped | read_unrolled(graph.terms, graph.has_loops)
     layers = wired(graph.terms, graph.outputs)
     absence = _IN_INTEGERS if graph.has_integer_products else _ABSENCE
     return Contents(layers, model.unclaimed(), skipped, absence)
