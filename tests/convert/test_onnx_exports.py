@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.convert import AssumptionWarning, FileError, tensors
+from cuprnn.convert import FileError, tensors
 
 onnx = pytest.importorskip("onnx")
 parser = pytest.importorskip("onnx.parser")
@@ -103,7 +103,7 @@ def test_a_cell_written_as_a_loop_is_named(graph):
     cell = loop("m = Mul(h, one) p = MatMul(m, R) new = Tanh(p)")
     with pytest.raises(FileError, match=r"'steps' cannot be read.*loop of plain nodes"):
         cuprnn.load(graph(cell))
-    with pytest.warns(AssumptionWarning, match="'steps' cannot be read"):
+    with pytest.raises(ValueError, match="'steps' cannot be read"):
         cuprnn.load(graph(cell, NODE))
     for other in ("new = MatMul(h, R)", "p = MatMul(W, R) new = Tanh(p)"):
         with pytest.warns(UserWarning, match="no loop that runs a cell"):

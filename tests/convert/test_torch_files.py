@@ -165,24 +165,21 @@ def with_forward(body):
     return rezipped(scripted(Scripted().double().eval(), "trace"), change)
 
 
-@pytest.mark.parametrize(
-    "body",
-    ["open({!r}, 'w').close()", "return " + "[" * 5000, "return x" + ".a" * 50_000],
-    ids=["a call", "nesting", "a long name"],
-)
+BODIES = {
+    "a call": "open({!r}, 'w').close()",
+    "nesting": "return " + "[" * 5000,
+    "a long name": "return x" + ".a" * 50_000,
+    "recursion": "return self.forward(x)",
+    "doubling": "x = [x, x]; " * 40 + "return x",
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
 def test_code_is_never_run_and_need_not_make_sense(saved, tmp_path, body):
-    path = saved(with_forward(body.format(str(tmp_path / "made"))))
+    path = saved(with_forward(BODIES[body].format(str(tmp_path / "made"))))
     assert len(cuprnn.inspect(path)) == 4 and not (tmp_path / "made").exists()
     with pytest.raises(ValueError, match="cannot follow"):
         cuprnn.load(path, [0, 1])
-
-
-@pytest.mark.parametrize(
-    "body", ["x = [x, x]; " * 40 + "return x", "return self.forward(x)"], ids=["wide", "deep"]
-)
-def test_endless_code_meets_a_limit(saved, body):
-    with pytest.raises(FileError, match="limit of"):
-        cuprnn.inspect(saved(with_forward(body)))
 
 
 @pytest.mark.parametrize("writer", ["zip", "legacy"])

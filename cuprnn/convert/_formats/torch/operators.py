@@ -16,12 +16,13 @@ from cuprnn.convert._formats.named import Module
 from cuprnn.convert._formats.torch.tree import dotted_name
 from cuprnn.convert._formats.torch.unpickle import Inert
 from cuprnn.convert._found import Contents, Found, Stored
-from cuprnn.convert._guards import Budget
+from cuprnn.convert._guards import Budget, Damaged
 from cuprnn.convert._wiring import Mask, Other
 from cuprnn.weights import Weights
 
-CANNOT_FOLLOW = (SyntaxError, RecursionError, MemoryError, LookupError, TypeError, ValueError, AttributeError)
-"""What a graph that makes no sense raises. Its weights can still be read."""
+_NONSENSE = (SyntaxError, LookupError, TypeError, ValueError, AttributeError)
+CANNOT_FOLLOW = (*_NONSENSE, RecursionError, MemoryError, Damaged)
+"""What a graph raises that makes no sense or is past a limit. Its weights can still be read."""
 _RECURRENT = re.compile(r"(?:quantized_)?(lstm|gru|rnn_tanh|rnn_relu)(_cell)?")
 _UNCHANGED = (
     *(
