@@ -1,6 +1,7 @@
 """Steps that one trace cannot stand for are refused, and those that only look so are not."""
 
-import contextlib  # noqa: F401 (the steps use these)
+import collections  # noqa: F401 (the steps use these)
+import contextlib  # noqa: F401
 import dataclasses
 import functools  # noqa: F401
 import itertools  # noqa: F401
@@ -20,7 +21,7 @@ from tests.support import assert_close
 X = np.sin(np.arange(40.0)).reshape(5, 2, 4)
 PRELUDE = """
 count, options, generator, ticks = 0, {"gain": 2.0, "t": 0}, np.random.default_rng(0), itertools.count()
-draw, log = np.random.random, []
+draw, log, queue = np.random.random, [], collections.deque([0] * 50, 50)
 
 def tick():
     global count
@@ -67,6 +68,8 @@ REFUSED = {
     "self.clock[0] += 1; a if self.clock[0] % 1000 else h": "changes self.clock",
     "options['t'] += 1; a if options['t'] % 1000 else h": r"changes options\['t'\]",
     "log.append(0); a if len(log) % 1000 else h": "changes log",
+    "log.append(h); a + (log[-50] if len(log) > 50 else 0)": "changes log",
+    "queue.append(h); a + queue[0]": "changes queue",
     "a if tick() % 1000 else h": "changes count",
     "a if next(ticks) < 1000 else h": "changes ticks",
     "a if np.random.random() > 1e-9 else h": "np.random's generator",

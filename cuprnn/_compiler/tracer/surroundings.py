@@ -104,7 +104,8 @@ def _summary(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.shape, zlib.crc32(value.flat[:: 1 + (value.size >> 22)].tobytes())
     if isinstance(value, _CONTAINERS):
-        return sum(not isinstance(item, Traced) for item in itertools.islice(value, 1 << 20))
+        # Stand-ins that fill a queue up are a delay line.
+        return len(value), sum(isinstance(item, Traced) for item in itertools.islice(value, 1 << 20))
     if isinstance(value, random.SystemRandom) or (
         isinstance(value, Iterator) and not isinstance(value, io.IOBase)
     ):

@@ -27,8 +27,8 @@ _NUDGE = 1e-6  # above the rounding of float32, which a step may cast to
 _TOLERANCE = 1e-4
 
 _REPAIRS = (
-    "For noise use cuprnn.cells.normal(h) or uniform(h); keep a count of steps in a state; "
-    "and draw a fixed mask once, outside step"
+    "For noise use cuprnn.cells.normal(h) or uniform(h); make a state of a count of steps, "
+    "or of a value that is kept from another call; and draw a fixed mask once, outside step"
 )
 
 
@@ -75,8 +75,8 @@ def _check_seeds(cell: Any, hidden: int, first: Step) -> None:
     """A generator that the step makes for itself leaves no sign, but that it asks the system for a seed."""
     if sys.getprofile() is not None or not makes_generator(cell):
         return
-    called = set()
-    sys.setprofile(lambda frame, event, function: event == "c_call" and called.add(function.__name__))
+    called: set[str] = set()
+    sys.setprofile(lambda frame, event, function: called.add(function.__name__ if event == "c_call" else ""))
     try:
         record(cell, first.inputs, hidden)
     finally:
@@ -92,7 +92,7 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 
 def _check_on_arrays(cell: Any, traced: Step) -> None:
-    shapes = [node.shape for node in graph.walk(probe.roots_of(traced))]
+    shapes: list[tuple[graph.Size, ...]] = [node.shape for node in graph.walk(probe.roots_of(traced))]
     shapes += [shape for _, shape in traced.parameters] + [(graph.ROWS, traced.inputs)]
     if sum(math.prod(probe.ROWS if n == graph.ROWS else n for n in shape) for shape in shapes) > _MOST_PROBED:
         return

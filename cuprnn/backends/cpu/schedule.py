@@ -77,7 +77,8 @@ def schedule(
     return _Scheduler(outputs, inputs, scratch, lanes).operations
 
 
-class _AtHand(NamedTuple):
+@dataclass
+class _AtHand:
     """What a loop need not compute. Only inputs are sliced, so a slice is in memory too."""
 
     places: Mapping[Node, Place]
@@ -175,7 +176,7 @@ class _Scheduler:
         if len(work) + len(stores) <= _LONGEST:
             yield from [Map(width, stores, {})] if stores else ()
             return
-        by_value = defaultdict(list)
+        by_value: dict[Node, list[Store]] = defaultdict(list)
         for store in stores:
             by_value[store.value].append(store)
         # A single column never depends on a wider value but through memory.
@@ -183,7 +184,7 @@ class _Scheduler:
             nodes = [node for node in work[start : start + _SHORT] if node.width == own]
             used, kept = {arg for node in nodes for arg in node.args}, []
             for node in nodes:
-                kept += by_value.pop(node, None) or ([] if node in used else [Store(node, self._room(own))])
+                kept += by_value.pop(node, []) or ([] if node in used else [Store(node, self._room(own))])
             yield from [Map(own, kept, {})] if kept else ()
         copies = [store for each in by_value.values() for store in each]
         for start in range(0, len(copies), _SHORT):
