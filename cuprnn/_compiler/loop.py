@@ -179,14 +179,14 @@ def _of_parameters(roots: Iterable[Node]) -> set[Node]:
 
 def _as_one_row(node: Node) -> Node:
     """A value of the parameters alone, without any broadcast over the rows."""
-    spread = {
-        each: graph.broadcast(each.args[0], (1, each.width))
-        if each.args
-        else graph.constant(each.attribute, (1, each.width))
-        for each in graph.walk([node])
-        if each.shape[0] == ROWS and each.op in ("broadcast", "constant")
-    }
-    return graph.rewrite([node], spread)[0]
+    new: dict[Node, Node] = {}
+    for each in graph.walk([node]):
+        args = [new[arg] for arg in each.args]
+        if each.shape[0] == ROWS and each.op in ("broadcast", "constant"):
+            new[each] = graph.broadcast(args[0] if args else graph.constant(each.attribute), (1, each.width))
+        else:
+            new[each] = graph.rebuild(each, args)
+    return new[node]
 
 
 def _leaf_for(value: Node, kind: str, leaves: dict[Node, Node]) -> Node:
