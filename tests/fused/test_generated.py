@@ -12,7 +12,7 @@ from tests.cells.zoo import ZOO
 from tests.fused.conftest import HOST
 from tests.fused.families import ELEMENTWISE_FAMILIES, FAMILIES, REDUCING_FAMILIES, Family
 from tests.fused.test_kernels import EVERY_OPTION, FEW_STEPS, RAGGED
-from tests.support import check, random_case, task_of
+from tests.support import CPU, check, infer, named, random_case, task_of, widened
 
 SHORT = {"steps": 4, "size": 3, "lengths": [4, 0, 3], "input_size": 6, "hidden_size": 8}
 
@@ -138,3 +138,11 @@ def test_the_tape_does_not_depend_on_a_threads_width(target, monkeypatch, tile_s
     finally:
         cuprnn.clear_cache()
     assert widths[False] != widths[True]
+
+
+def test_a_huge_float32_state_gives_no_nan(target):
+    """netCDF fills its gaps with 1e37, and a GRU hands its h on."""
+    case = random_case("gru", precision="float32", **SHORT)
+    case.state.h[:, :, 3] = 9.97e36
+    found, expected = (named(*infer(each))["y"] for each in (case.to(target), widened(case).to(CPU)))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5, equal_nan=False)

@@ -101,8 +101,8 @@ struct WarpAccumulators {
         EACH(down, 4) {
           Words<4> fragment;
           EACH(i, 4) fragment[i] = a[down / 2][down % 2 * 2 + i % 2][2 * eight + i / 2];
-          mma_float32(sums[down], sums[down], fragment,
-                      [&](int across, int i) { return b[across][2 * eight + i]; });
+          mma_float32<true>(sums[down], sums[down], fragment,
+                            [&](int across, int i) { return b[across][2 * eight + i]; });
         }
     }
     EACH(down, 4)

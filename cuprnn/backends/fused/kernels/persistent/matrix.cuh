@@ -86,7 +86,7 @@ class Matrix {
                               const Words<4>& a, const Words<4> (&b)[N_TILES], int word) {
     if constexpr (CORRECTED) {
       const Words<4> fresh = {opaque(a[0]), opaque(a[1]), opaque(a[2]), opaque(a[3])};
-      mma_float32(accumulators, corrections, fresh, [&](int n, int i) { return b[n][word + i]; });
+      mma_float32<false>(accumulators, corrections, fresh, [&](int n, int i) { return b[n][word + i]; });
     } else {
       EACH(n, N_TILES) mma(accumulators[n], a, b[n][word], b[n][word + 1]);
     }
