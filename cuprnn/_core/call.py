@@ -44,6 +44,7 @@ class Call:
         "batch", "exact_h", "flags", "is_state_ready", "operator", "options", "packed", "seed", "shapes",
         "state", "w", "x",
     )  # fmt: skip
+    seed: Any
 
     def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
         check_weights(w)
@@ -151,7 +152,7 @@ class Call:
         if options.dropout and w.spec.num_layers == 1:
             warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
         if options.seed is None:
-            self.seed: Any = random_seed() if mode == "train" or found.draws else 0
+            self.seed = random_seed() if mode == "train" or found.draws else 0
         else:
             self.seed = options.seed if type(options.seed) is Drawn else check_seed(options.seed)
         return found

@@ -93,6 +93,7 @@ def as_returned(state: Any, flat: Array, shapes: Sequence[Any], dtypes: Sequence
         return [None] * len(shapes)
     if type(state) is not State or len(shapes) != 2 - (state[1] is None):
         return None
+    part: Any
     for part, shape, dtype in zip(state, shapes, dtypes, strict=False):
         if not (_arrays.is_like(part, flat, dtype) and part.shape == shape and part.flags.c_contiguous):
             return None

@@ -21,7 +21,7 @@ class JaxEvaluator(Evaluator):
 
     def __init__(self, roots: Iterable[Node], dtype: DType, tf32: bool) -> None:
         wide = _arrays.accumulator(dtype)
-        special = _KINKED | {
+        special: dict[str, Any] = _KINKED | {
             "sigmoid": jax.nn.sigmoid,
             "stop_gradient": jax.lax.stop_gradient,
         }

@@ -22,7 +22,7 @@ WAYS = {
 def three_threads(fresh, monkeypatch):
     """However few cores and how little work there is."""
     monkeypatch.setattr(runtime, "allowed_threads", lambda: 3)
-    monkeypatch.setattr(division, "_LEAST_SHARE", 1)
+    monkeypatch.setattr(division, "_THREAD_COST", 1)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -94,3 +94,16 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, launc
     with runtime.Threads(runtime.library_for(4), 3) as threads:
         assert threads.team
     check(case, COMPILED_CPU)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "size", "allowed", "way"),
+    [
+        (256, 32, 8, "8 threads, over sequences"),
+        (1024, 16, 16, "16 threads, over units"),
+        (16, 4, 16, "1 thread"),
+    ],
+)
+def test_the_division_suits_the_layer(hidden, size, allowed, way, monkeypatch):
+    monkeypatch.setattr(runtime, "allowed_threads", lambda: allowed)
+    assert way in cuprnn.explain(cuprnn.init("lstm", 64, hidden), np.zeros((50, size, 64), "float32")).how

@@ -9,12 +9,19 @@ import numpy as np
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.cpu.native.gemm import MOST_TILE_ROWS
 
-_LEAST_SHARE = 4 << 20  # multiply-adds, about 0.1 ms: what it takes to wake a thread
+_THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread costs the caller
 _RUNS_IN_A_WAKING = 16
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
 _CHUNK_BYTES, _CHUNK_ROWS = 192 << 10, 256
 _LEAST_TEAM_BYTES = 48 << 10  # of a step's matrices for each thread, to pay for their meeting at every GEMM
+# These are fitted to fifteen shapes on 2 to 16 cores of a Xeon.
+_STREAMING_ROWS = (
+    (_CACHED_BYTES, 1),
+    (1 << 20, 3),
+    (math.inf, 6),
+)  # fewer take as long, for matrices up to a size
+_TRAVEL, _OWN_SUMS = 4, 16  # multiply-adds for a byte from another core, and for a weight's own gradient
 
 
 class Cost(NamedTuple):
@@ -83,14 +90,21 @@ class Division(NamedTuple):
 
 def threads_for(cost: Cost, size: int, rows: int, directions: int, allowed: int) -> tuple[int, int, bool]:
     """The number of threads, the shares of each direction, and `by_units`."""
-    threads = max(1, min(allowed, directions * rows * cost.row // _LEAST_SHARE))
-    # A thread that streams the matrices from afar needs several sequences to use them on.
-    parts = max(
-        1, min(threads // directions, size // (1 if cost.loop_bytes <= _CACHED_BYTES else MOST_TILE_ROWS))
-    )
-    matrix_bytes = cost.loop_bytes or cost.chunk_matrix_bytes
-    team = min(threads, matrix_bytes // _LEAST_TEAM_BYTES)
-    if 2 * team > 3 * parts * directions:
+    threads = max(1, min(allowed, math.isqrt(directions * rows * cost.row // _THREAD_COST)))
+    if threads == 1:
+        return 1, 1, False
+    in_loop, outside = cost.loop_bytes / 4, cost.chunk_matrix_bytes / 4
+    least = next(count for most_bytes, count in _STREAMING_ROWS if cost.loop_bytes <= most_bytes)
+
+    def step_time(parts: int) -> float:
+        own, sums = size / parts, (parts > 1) * _OWN_SUMS * outside * size / rows
+        return max(own, least) * in_loop + own * (cost.row - in_loop) + sums
+
+    parts = min(1, max(1, min(threads // directions, size)), key=step_time)
+    # A team's leader runs the cell alone, on sums that lie in the others' caches.
+    team = min(threads, (cost.loop_bytes or cost.chunk_matrix_bytes) // _LEAST_TEAM_BYTES)
+    alone = cost.row - in_loop - outside + _TRAVEL * cost.chunk_row_bytes
+    if team > 1 and directions * size * ((in_loop + outside) / team + alone) < step_time(parts):
         return team, 1, True
     return min(threads, parts * directions), parts, False
 
