@@ -12,7 +12,7 @@ from cuprnn.cells import sigmoid
 from cuprnn.cells._catalogue import CATALOGUE
 from cuprnn.spec import step_of
 from tests.cells.zoo import DENSE, Written, dense
-from tests.support import CPU, assert_close, beyond_cudnn, host, random_case, run
+from tests.support import CPU, assert_close, beyond_cudnn, check, host, random_case, run
 
 TINY = np.finfo("float32").tiny
 
@@ -56,6 +56,12 @@ def extreme(a):
 def test_large_and_small_values(target):
     x = np.array([1e-30, 0.01, 1, -3, 1e30, np.inf], "float32")
     np.testing.assert_allclose(of_x(extreme, x, target), extreme(x[None]), 1e-5, 1e-7)
+
+
+@beyond_cudnn
+def test_a_matrix_that_is_multiplied_by_and_reduced(target):
+    cell = Written(lambda w, x, h: np.tanh(dense(w, x, h) + np.vecdot(w["R"], w["b"], axis=0)), DENSE)
+    check(random_case(cell, precision=target.precision, input_size=3, hidden_size=3, steps=2), target)
 
 
 def test_a_denormal_constant_is_not_flushed():

@@ -73,6 +73,7 @@ a = np.empty_like(h); a[:, :4] = x; a[..., 4:] = s; a[:, 0] += h[:, 1]; a[:, 1:]
 a = h.copy(); a.T[2] = 0; a.reshape(-1, 2, 3)[:, 1] *= x[:, :3]; h += a; h
 M = R * 2; M += np.eye(6); k = s * 2; j = k; k += 1; total = 0; total += h; total @ M * j * k
 (np.zeros_like(h) + u).sum(-1, keepdims=True) + np.ones_like(h) * h + np.repeat((np.ones_like(h) * u)[:, :2], 3, 1)
+h @ np.inner(s, R) + np.inner(s, h) + np.vecdot(R, u, axis=0) + h @ R.T + R.T.sum(1) + h @ R
 a = stop_gradient(u * 0) + h; sum([a, h, u]) + max(2, 3) * math.sqrt(h.shape[-1]) + h.ndim + u.size + np.shape(x)[1]
 """.strip().splitlines()  # noqa: E501
 

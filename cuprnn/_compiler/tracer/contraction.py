@@ -253,4 +253,6 @@ def _matvec(a: Any, b: Any, /) -> Traced:
     return _vecdot(a, b[..., None, :]) if a.has_rows else matmul(b, transpose(a))
 
 
-implements(np.inner)(lambda a, b, /: _dot(a, transpose(parameters_only(b, "np.inner"))))
+@implements(np.inner)
+def _inner(a: Any, b: Any, /) -> Traced:
+    return _dot(a, transpose(parameters_only(b, "np.inner")) if lift(a).ndim else b)

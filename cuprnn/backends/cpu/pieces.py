@@ -65,7 +65,7 @@ def _without_matrices(roots: Sequence[Node]) -> list[Node]:
 def _edges(nodes: list[Node], most: float = math.inf) -> dict[Node, set[int]]:
     """Where each node is cut: where its parts meet, and its users take it apart. It stops past `most`."""
     edges: dict[Node, set[int]] = {node: set() for node in nodes}
-    forwards = [(arg, node, start) for node in nodes for arg, start in _aligned(node)]
+    forwards = [(arg, node, start) for node in nodes for arg, start in _aligned(node) if arg in edges]
     for source, target, shift in [*forwards, *((node, arg, -start) for arg, node, start in forwards[::-1])]:
         moved = (edge + shift for edge in (0, source.width, *edges[source]))
         new = {edge for edge in moved if 0 < edge < target.width} - edges[target]
