@@ -62,7 +62,16 @@ class Outer:
 
 def evaluator_of(roots: tuple[Node, ...], device: str, dtype: DType) -> Evaluator:
     # On a GPU an evaluator's constants belong to the stream that made them.
-    return _host_evaluator(roots, np, dtype) if device == "cpu" else Evaluator(roots, _arrays.cupy(), dtype)
+    if device == "cpu":
+        return _host_evaluator(roots, np, dtype)
+    return Evaluator(roots, _arrays.cupy(), dtype, special={"log2": _log2_on_gpu})
+
+
+def _log2_on_gpu(values: Array) -> Array:
+    """CUDA's misses some powers of two by a unit, which `floor` would show."""
+    cupy = _arrays.cupy()
+    found = cupy.log2(values)
+    return cupy.where(cupy.exp2(cupy.rint(found)) == values, cupy.rint(found), found)
 
 
 _host_evaluator = functools.lru_cache(maxsize=256)(Evaluator)
