@@ -96,7 +96,7 @@ def timings(layer: tuple[Any, ...], sizes: tuple[int, ...]) -> Iterator[Timing]:
     dtype = "float32" if precision == "tf32" else precision
     cuprnn.clear_cache()
     w = cuprnn.init(cell, inputs, hidden, bidirectional=directions == 2, dtype=dtype, device=DEVICE)
-    program = program_of(task_of(w.spec, w.dtype, DEVICE, "train", precision == "tf32", *[False] * 6, ()))
+    program = program_of(task_of(w.spec, w.dtype, DEVICE, "train", precision == "tf32"))
     for backward, size in itertools.product((False, True), sizes):
         x = cupy.random.standard_normal((STEPS, size, inputs), "float32").astype(w.dtype)
         products = products_of(program.layers[0], backward, False, True)

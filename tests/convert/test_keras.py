@@ -1,6 +1,5 @@
 """Against the real Keras: on files that it writes here, and on its live layers."""
 
-import os
 import warnings
 
 import numpy as np
@@ -9,18 +8,22 @@ import pytest
 import cuprnn
 from cuprnn.convert import AssumptionWarning, from_arrays, from_keras, to_arrays, to_keras
 from cuprnn.spec import activations_of
-
-os.environ.setdefault("KERAS_BACKEND", "torch")
-pytest.importorskip(os.environ["KERAS_BACKEND"])
-keras = pytest.importorskip("keras")
-layers = keras.layers
+from tests.convert.keras_support import (
+    ALL,
+    Doubler,
+    X,
+    assert_agree,
+    keras,
+    layers,
+    output_of,
+    randomised,
+    saved,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::cuprnn.convert.AssumptionWarning"
 )
 
-X = np.random.default_rng(0).normal(0, 2, (2, 5, 3)).astype("float32")
-ALL = {"return_sequences": True}
 LAYERS = {
     "lstm": lambda: layers.LSTM(4, **ALL),
     "no bias": lambda: layers.LSTM(4, use_bias=False, **ALL),
@@ -39,44 +42,17 @@ LAYERS = {
 }
 
 
-class Doubler(layers.Layer):
-    def build(self, shape):
-        self.gain = self.add_weight(shape=(shape[-1],), name="gain")
-
-    def call(self, x):
-        return 2 * self.gain * x
-
-
 class OwnCell(layers.SimpleRNNCell):
     pass
-
-
-def randomised(model):
-    rng = np.random.default_rng(1)
-    model.set_weights([rng.uniform(-0.6, 0.6, array.shape) for array in model.get_weights()])
-    return model
 
 
 def sequential(*members):
     return randomised(keras.Sequential([keras.Input((None, 3)), *members]))
 
 
-def output_of(layer, x=X):
-    return keras.ops.convert_to_numpy(layer(x))
-
-
 def run(w, x=X, **options):
     y = cuprnn.infer(w, x, batch_first=True, **options)[0]
     return y[:, ::-1] if w.spec.reverse else y
-
-
-def assert_agree(actual, expected):
-    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=False)
-
-
-def saved(model, path):
-    model.save_weights(path) if path.name.endswith(".weights.h5") else model.save(path)
-    return path
 
 
 @pytest.fixture(scope="module")

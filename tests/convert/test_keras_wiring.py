@@ -9,7 +9,7 @@ import pytest
 import cuprnn
 from cuprnn.convert import Wiring, from_keras
 from cuprnn.convert._wiring import Mask
-from tests.convert.test_keras import (
+from tests.convert.keras_support import (
     ALL,
     Doubler,
     X,

@@ -88,7 +88,7 @@ def test_other_layers_are_tensors_and_calling_conventions_are_noted(as_file):
         (b"</MethodSetup>", b"", "truncated or damaged XML"),
         (b"MethodSetup", b"svg", "root is <svg>"),
         (b'StateSize="4"', b'StateSize="-4"', "needs a size as StateSize"),
-        (b'StateSize="4"', b'StateSize="4000000000"', r"has shape \(4, 3\) where"),
+        (b'StateSize="4"', b'StateSize="4000000"', r"has shape \(4, 3\) where"),
         (b"\n</Biases>", b" 1</Biases>", r"Biases has shape \(4, 1\), but 5 values"),
         (b"</RNNLayer>", b"<More/></RNNLayer>", "4 matrices where 3"),
         (b"e-01", b"e+99", "overflow"),

@@ -134,7 +134,7 @@ def with_weight(*where):
         (with_weight(1, (7, 16), (16, 1)), r"a tensor of shape \(7, 16\) needs"),
         (with_weight(-1, (7, 16), (16, 1)), "offset -8"),
         (with_weight(0, (7, 16), (-16, 1)), "impossible"),
-        (with_weight(0, (2**30, 16), (0, 1)), "would expand"),
+        (with_weight(0, (2**24, 16), (0, 1)), "would expand"),
         (with_weight(0, (4, 16), (16, 1)), r"weight must be \(I \+ H, 4H\)"),
         (dumps(module("nn.LSTM", weight=LSTM["weight"])), "has no bias"),
         (
@@ -142,7 +142,7 @@ def with_weight(*where):
             "108 weights, but .* needs 144",
         ),
         (dumps(module("cudnn.RNN", **cudnn_fields() | {"numDirections": 2})), "disagree"),
-        (dumps(module("cudnn.RNN", **cudnn_fields() | {"numLayers": 1e15})), "the limit is"),
+        (dumps(module("cudnn.RNN", **cudnn_fields() | {"numLayers": 1e15})), "at most 10,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
