@@ -19,6 +19,7 @@ import numpy as np
 
 import cuprnn
 from cuprnn import _arrays
+from cuprnn._core.operator import Operator
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.forms import Estimates
 from cuprnn.backends.fused.loops.tiled import products_of
@@ -26,7 +27,6 @@ from cuprnn.backends.fused.plan import Limits, TiledPlan, Workload, tiled_cost
 from cuprnn.backends.fused.plan.tiled import Product, Tile, tiles_for
 from cuprnn.backends.fused.program import Program, program_of
 from cuprnn.backends.fused.recording import recording_of
-from cuprnn.backends.interface import task_of
 
 DEVICE, STEPS = "cuda:0", 32
 # The cell, I, H, directions and precision, and the batch sizes.
@@ -96,7 +96,9 @@ def timings(layer: tuple[Any, ...], sizes: tuple[int, ...]) -> Iterator[Timing]:
     dtype = "float32" if precision == "tf32" else precision
     cuprnn.clear_cache()
     w = cuprnn.init(cell, inputs, hidden, bidirectional=directions == 2, dtype=dtype, device=DEVICE)
-    program = program_of(task_of(w.spec, w.dtype, DEVICE, "train", precision == "tf32"))
+    program = program_of(
+        Operator(w.spec, w.dtype, DEVICE, "train", tf32=precision == "tf32").task(False, False, ())
+    )
     for backward, size in itertools.product((False, True), sizes):
         x = cupy.random.standard_normal((STEPS, size, inputs), "float32").astype(w.dtype)
         products = products_of(program.layers[0], backward, False, True)

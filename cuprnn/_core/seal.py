@@ -6,7 +6,8 @@ a model's vectors lie. A seal is of contiguous arrays: w, x, and then those that
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +29,13 @@ _changed = memoryview(_UNCHANGED)  # a flag for each name; GPUs write to it, onc
 class HostSeal:
     __slots__ = ("_arrays", "_samples")
 
-    def __init__(self, arrays: Sequence[Array | None]) -> None:
+    def __init__(self, arrays: Sequence[Array | None], device: str, stream: int) -> None:
         self._arrays, self._samples = arrays, list(map(_sample, arrays))
 
     def check_before(self) -> None:
         self._check(range(_ALWAYS_READ))
 
-    def check_after(self, results: Sequence[Array | None], all_were_read: bool) -> None:
+    def check_after(self, results: Sequence[Array | None], all_were_read: bool, stream: int) -> None:
         if all_were_read:
             self._check(range(_ALWAYS_READ, len(self._arrays)))
 
@@ -45,22 +46,53 @@ class HostSeal:
 
 
 class GpuSeal:
-    """It works on the current stream, so its answer comes too late to be raised at once."""
+    """It works on a stream, so its answer comes too late to be raised at once."""
 
-    __slots__ = ("_checksums", "_launch", "_spans")
+    __slots__ = ("_checksums", "_kernel", "_spans")
 
-    def __init__(self, arrays: Sequence[Array | None]) -> None:
-        self._spans, self._launch = _spans(arrays), _launcher(len(arrays))
-        self._checksums = _arrays.cupy().cuda.alloc(4 * _THREADS * len(arrays))
-        self._launch(len(arrays), self._checksums.ptr, 0, self._spans)
+    def __init__(self, arrays: Sequence[Array | None], device: str, stream: int) -> None:
+        self._kernel, self._spans = kernel, spans = _kernel_of(len(arrays), device), _spans(arrays)
+        self._checksums = kernel.allocate()
+        kernel.launch(len(arrays), stream, self._checksums.ptr, 0, spans + spans)
 
     def check_before(self) -> None:
         """That would take a wait."""
 
-    def check_after(self, results: Sequence[Array | None], all_were_read: bool) -> None:
+    def check_after(self, results: Sequence[Array | None], all_were_read: bool, stream: int) -> None:
         """Where an array has changed, the results become NaN, and `raise_if_broken` then raises."""
-        blocks = len(self._spans) // 2 if all_were_read else _ALWAYS_READ
-        self._launch(blocks, self._checksums.ptr, _changed_at(), self._spans + _spans(results))
+        kernel, spans = self._kernel, self._spans + _spans(results)
+        spans += [0] * (4 * kernel.arrays - len(spans))
+        blocks = kernel.arrays if all_were_read else _ALWAYS_READ
+        kernel.launch(blocks, stream, self._checksums.ptr, kernel.changed, spans)
+
+
+class _Kernel:
+    """For a seal of so many arrays; backward has no more results than that. `device` must be current.
+
+    It calls the driver itself, since CuPy is slow to pass a struct.
+    """
+
+    def __init__(self, arrays: int, device: str) -> None:
+        cupy, self.arrays, self.changed = _arrays.cupy(), arrays, _changed_at()
+        macros = {"MOST": arrays, "THREADS": _THREADS, "RUNS": _RUNS, "RUN_BYTES": _RUN_BYTES}
+        options = tuple(
+            f"-D{name}={value}" for name, value in (macros | {"SAMPLE_BYTES": _SAMPLE_BYTES}).items()
+        )
+        source = Path(__file__).with_suffix(".cu").read_text("utf-8")
+        self._function = cupy.RawKernel(source, "cuprnn_seal", options).kernel
+        self.allocate = functools.partial(cupy.cuda.alloc, 4 * _THREADS * arrays)
+        words = np.zeros(3 + 4 * arrays, np.uint64)  # the struct's address, and the struct
+        self._parameters, words[0] = words.ctypes.data, words.ctypes.data + 8
+        self._write = functools.partial(struct.Struct(f"{len(words) - 1}Q").pack_into, words.data, 8)
+        self._launch, self._lock = cupy.cuda.driver.launchKernel, threading.Lock()
+
+    def launch(self, blocks: int, stream: int, checksums: int, changed: int, spans: list[int]) -> None:
+        with self._lock:
+            self._write(checksums, changed, *spans)
+            self._launch(self._function.ptr, blocks, 1, 1, _THREADS, 1, 1, 0, stream, self._parameters, 0)
+
+
+_kernel_of = functools.cache(_Kernel)
 
 
 def raise_if_broken() -> None:
@@ -101,23 +133,3 @@ def _changed_at() -> int:
     _changed = memoryview(pinned).cast("B")[: len(_NAMES)]
     _changed[:] = _UNCHANGED
     return int(pinned.ptr)
-
-
-@functools.cache
-def _launcher(arrays: int) -> Callable[[int, int, int, list[int]], None]:
-    """For a seal of so many arrays. Backward has no more results than that."""
-    macros = {"MOST": arrays, "THREADS": _THREADS, "RUNS": _RUNS, "RUN_BYTES": _RUN_BYTES}
-    options = tuple(f"-D{name}={value}" for name, value in (macros | {"SAMPLE_BYTES": _SAMPLE_BYTES}).items())
-    source = Path(__file__).with_suffix(".cu").read_text("utf-8")
-    kernel, layout = (
-        _arrays.cupy().RawKernel(source, "cuprnn_seal", options),
-        struct.Struct(f"{2 + 4 * arrays}Q"),
-    )
-    kind, zeros = np.dtype([("words", np.uint64, 2 + 4 * arrays)]), [0] * 4 * arrays
-
-    def launch(blocks: int, checksums: int, changed: int, spans: list[int]) -> None:
-        arguments = np.frombuffer(layout.pack(checksums, changed, *spans, *zeros[len(spans) :]), kind)
-        kernel((blocks,), (_THREADS,), (arguments,))
-
-    _changed_at()  # now, since no memory can be pinned while backward is captured
-    return launch

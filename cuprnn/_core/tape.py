@@ -64,14 +64,15 @@ class Record:
 
     def forward(self) -> tuple[Any, Any]:
         """y and the final state."""
-        call, spec = self.call, self.call.w.spec
-        y, states = self.memory.empty(call.shapes.y, call.w.dtype), self._empty_states()
-        exact_h = self.memory.empty(states[0].shape, _arrays.FLOAT32) if call.operator.needs_exact_h else None
-        self.saved = call.operator.forward(self.memory, self.inputs, Outputs(y, states, exact_h))
-        if call.operator.mode == "train":
-            inputs, seal = self.inputs, HostSeal if call.w.device == "cpu" else GpuSeal
-            self.seal = seal((inputs.weights, inputs.x, *inputs.states, inputs.mask, inputs.reset))
-            self.stream = self.memory.stream()
+        call, inputs, memory = self.call, self.inputs, self.memory
+        operator = call.operator
+        spec, y, states = operator.spec, memory.empty(call.shapes.y, operator.dtype), self._empty_states()
+        exact_h = memory.empty(states[0].shape, _arrays.FLOAT32) if operator.needs_exact_h else None
+        self.saved = operator.forward(memory, inputs, Outputs(y, states, exact_h))
+        if operator.mode == "train":
+            seal, self.stream = HostSeal if operator.device == "cpu" else GpuSeal, memory.stream()
+            borrowed = inputs.weights, inputs.x, *inputs.states, inputs.mask, inputs.reset
+            self.seal = seal(borrowed, operator.device, self.stream)
         if call.options.output == "all":
             return call.to_caller(y), as_state(spec, states, exact_h)
         tops = [states[0][..., index, :, :] for index in range(-spec.directions, 0)]
@@ -81,7 +82,7 @@ class Record:
     def backward(self, request: Request, need_x: bool, need_state: bool) -> tuple[Any, Any]:
         """dx and dstate. `request` comes with dy and dfinal as the caller gave them, and without room."""
         call, memory, dy = self.call, self.memory, request.dy
-        dfinal = call.full_size(list(request.dfinal))
+        dfinal = call.full_size([*request.dfinal])
         if dy is not None and call.options.output == "last":
             dfinal[0], dy = self._with_last(dfinal[0], dy), None
         elif dy is not None:
@@ -90,8 +91,8 @@ class Record:
         dstates = self._empty_states() if need_state else None
         request = Request(dy, dfinal, request.dw, dx, dstates, *request[5:])
         all_were_read = call.operator.backward(memory, self.inputs, self.saved, request)
-        self.seal.check_after((request.dw, dx, *(dstates or ())), all_were_read)
-        if memory.stream() != self.stream:  # forward's pool must not reuse the tape while this one reads it
+        self.seal.check_after((request.dw, dx, *(dstates or ())), all_were_read, stream := memory.stream())
+        if stream != self.stream:  # forward's pool must not reuse the tape while this one reads it
             caches.hold_until_done(self)
         if dstates and not call.is_state_ready:
             dstates = list(map(summed_to, dstates, call.state))
