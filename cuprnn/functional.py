@@ -285,7 +285,7 @@ def backward(
     request = Request(
         dy=None if dy is None else call.checked_dy(dy),
         dfinal=call.checked_dstate(dstate),
-        dw=None if into is None else into.flat,
+        dw=None,
         dx=None,
         dstates=None,
         wide_dw=into is not None and into.dtype != w.dtype,
@@ -347,8 +347,7 @@ def _backward(record: Record, request: Request, dw: Weights | None, need: Collec
     if dw is None and "w" in need:
         w = record.call.w
         dw = w._like(record.memory.empty(w.flat.shape, w.dtype))
-        request = Request(request.dy, request.dfinal, dw.flat, *request[3:])
-    return dw, *record.backward(request, "x" in need, "state" in need)
+    return dw, *record.backward(request, None if dw is None else dw.flat, "x" in need, "state" in need)
 
 
 def _explain(call: Call) -> Explanation:

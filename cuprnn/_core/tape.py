@@ -79,7 +79,7 @@ class Record:
         self.last = self.memory.xp.concatenate(tops, axis=-1)
         return stack.merge(self.last, spec.layer_merge(spec.num_layers - 1)), as_state(spec, states, exact_h)
 
-    def backward(self, request: Request, need_x: bool, need_state: bool) -> tuple[Any, Any]:
+    def backward(self, request: Request, dw: Array | None, need_x: bool, need_state: bool) -> tuple[Any, Any]:
         """dx and dstate. `request` comes with dy and dfinal as the caller gave them, and without room."""
         call, memory, dy = self.call, self.memory, request.dy
         dfinal = call.full_size([*request.dfinal])
@@ -89,9 +89,9 @@ class Record:
             dy = call.to_operator(dy)
         dx = memory.empty(self.inputs.x.shape, call.w.dtype) if need_x else None
         dstates = self._empty_states() if need_state else None
-        request = Request(dy, dfinal, request.dw, dx, dstates, *request[5:])
+        request = Request(dy, dfinal, dw, dx, dstates, *request[5:])
         all_were_read = call.operator.backward(memory, self.inputs, self.saved, request)
-        self.seal.check_after((request.dw, dx, *(dstates or ())), all_were_read, stream := memory.stream())
+        self.seal.check_after((dw, dx, *(dstates or ())), all_were_read, stream := memory.stream())
         if stream != self.stream:  # forward's pool must not reuse the tape while this one reads it
             caches.hold_until_done(self)
         if dstates and not call.is_state_ready:

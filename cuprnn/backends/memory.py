@@ -13,6 +13,15 @@ from cuprnn._arrays import Array
 _BYTE = np.dtype("uint8")
 
 
+class _GpuBytes:
+    """A tape or a workspace. CuPy takes three times as long to make an array as to allocate its memory."""
+
+    __slots__ = ("data", "nbytes")
+
+    def __init__(self, data: Any, nbytes: int) -> None:
+        self.data, self.nbytes = data, nbytes
+
+
 class ArrayMemory:
     """It allocates from CuPy's current allocator, and runs on its current stream."""
 
@@ -22,7 +31,7 @@ class ArrayMemory:
         self.address: Any = operator.attrgetter("ctypes.data" if self._on_host else "data.ptr")
 
     def allocate(self, nbytes: int) -> Array:
-        return self.empty(nbytes, _BYTE)
+        return self.empty(nbytes, _BYTE) if self._on_host else _GpuBytes(self.xp.cuda.alloc(nbytes), nbytes)
 
     def stream(self) -> int:
         return 0 if self._on_host else self.xp.cuda.get_current_stream().ptr
@@ -31,9 +40,10 @@ class ArrayMemory:
         return work(*arguments)
 
     def array(self, buffer: Array) -> Array:
-        return buffer
+        return self.xp.ndarray(buffer.nbytes, _BYTE, buffer.data) if type(buffer) is _GpuBytes else buffer
 
-    adopt = array
+    def adopt(self, array: Array) -> Array:
+        return array
 
 
 memory_on = functools.cache(ArrayMemory)
