@@ -104,6 +104,7 @@ def habits(wiring: "Wiring") -> dict[str, str]:
     if mask:
         rule = "" if mask.value is None else f", which skips steps whose features are all {mask.value:g}"
         lines["mask"] = f"{'lengths ' * mask.is_lengths}from {mask.origin}{rule}"
+        lines["mask"] += f", in the lowest {mask.parts} of the layers" * bool(mask.parts)
     if state:
         lines["initial state"] = f"from {state.origin}"
     if wiring.last_only or wiring.flips_y:

@@ -77,8 +77,11 @@ def load(
     """
     device, dtype = _arrays.as_device(device), None if dtype is None else _arrays.as_dtype(dtype)
     with open_file(path) as file:
-        w, layers, _ = read_model(file, layer, overrides)
-    _warn(file, guesses(layers))
+        model = read_model(file, layer, overrides)
+    with _about(file):
+        model.check_one_mask()
+    _warn(file, guesses(model.layers))
+    w = model.weights
     return w if device == "cpu" and (dtype is None or dtype == w.dtype) else w.to(device, dtype)
 
 

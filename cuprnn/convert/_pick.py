@@ -26,6 +26,16 @@ class Model(NamedTuple):
     layers: list[LayerInfo]
     wiring: Wiring
 
+    def check_one_mask(self) -> None:
+        """For callers who get the weights alone, since a call gives its mask to every layer."""
+        if (mask := self.wiring.mask) and mask.parts:
+            lower, upper = self.layers[mask.parts - 1 : mask.parts + 1]
+            raise ValueError(
+                f"{lower.name!r} gets a mask from {mask.origin}, but {upper.name!r} gets no mask. "
+                "`cuprnn run` and `convert` keep that. In Python, load each layer by itself; "
+                "to mask all of them or none, join them with cuprnn.Stack"
+            )
+
 
 def pick(contents: Contents, layer: _select.Choice, overrides: Mapping[str, Any]) -> Model:
     """The chosen layers of an object in memory."""
@@ -35,7 +45,9 @@ def pick(contents: Contents, layer: _select.Choice, overrides: Mapping[str, Any]
     if not contents.layers:
         raise ValueError("no recurrent layer was found in it")
     infos = [found.info for found in contents.layers]
-    return model_of(contents, chain_of(infos, indices_of(infos, layer), overrides))
+    model = model_of(contents, chain_of(infos, indices_of(infos, layer), overrides))
+    model.check_one_mask()
+    return model
 
 
 def refuse_skipped(contents: Contents) -> None:
@@ -47,14 +59,15 @@ def indices_of(layers: Sequence[LayerInfo], layer: _select.Choice) -> list[int]:
     """As `choose`, but no choice means all the layers where they are known to form one plain chain."""
     if layer is not None or len(layers) == 1:
         return _select.choose(layers, layer)
-    cause = ""
+    cause = ", and the file does not record how the model calls them"
     if all(info.wiring.sources is not None for info in layers[1:]):
         order = _in_order_of_calls(layers)
         if (gap := _gap(layers, order)) is None:
             return order
         cause = f", which are no plain chain, since {gap}"
     raise ValueError(
-        f"there are {len(layers)} recurrent layers{cause}; pass layer, {_select.candidates(layers)}"
+        f"there are {len(layers)} recurrent layers{cause}; pass layer, {_select.candidates(layers)}, "
+        "or a list of those that run in turn"
     )
 
 
@@ -135,5 +148,7 @@ def model_of(contents: Contents, chain: Sequence[tuple[int, LayerInfo]]) -> Mode
     """Read the weights."""
     parts = [_select.with_spec(contents.layers[index].read(), info.spec) for index, info in chain]
     infos = [info for _, info in chain]
-    weights = _select.in_turn(parts, apart=contents.is_stack and len(chain) == len(contents.layers))
-    return Model(weights, infos, _wiring.joined([info.wiring for info in infos]))
+    wiring = _wiring.joined([info.wiring for info in infos])
+    is_saved_stack = contents.is_stack and len(chain) == len(contents.layers)
+    apart = is_saved_stack or bool(wiring.mask and wiring.mask.parts)
+    return Model(_select.in_turn(parts, apart=apart), infos, wiring)

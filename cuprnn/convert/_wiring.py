@@ -27,12 +27,14 @@ class Mask(NamedTuple):
         is_lengths: It is one length for each sequence.
         skipped: At a skipped step, y is `"zeros"` or is `"repeated"`, and the state is kept. With `"reset"`,
             y and the state become zeros.
+        parts: For layers that are taken as one `Stack`, how many of its lowest parts get the mask. 0 is all.
     """
 
     origin: str
     value: float | None = None
     is_lengths: bool = False
     skipped: Literal["zeros", "repeated", "reset"] = "zeros"
+    parts: int = 0
 
 
 class State(NamedTuple):
@@ -88,7 +90,10 @@ def listing(things: Iterable[object]) -> str:
 
 
 def gap(names: Sequence[str], wirings: Sequence[Wiring], below: int, above: int) -> str | None:
-    """What the file shows that running one layer on the other's y would leave out."""
+    """What the file shows that running one layer on the other's y would leave out.
+
+    A mask of single steps may end between them, which `joined` records.
+    """
     lower, upper, first, second = wirings[below], wirings[above], repr(names[below]), repr(names[above])
     if upper.sources is not None and upper.sources != (below,):
         feeders = listing(repr(names[at]) for at in upper.sources) or "the model's input"
@@ -107,6 +112,8 @@ def gap(names: Sequence[str], wirings: Sequence[Wiring], below: int, above: int)
         return f"the file has {listing(between)} between {first} and {second}" if between else None
     if upper.state and not upper.state.is_input:
         return f"{second} takes its initial state from {upper.state.origin}"
+    if lower.mask and not (upper.mask or lower.mask.is_lengths or lower.mask.skipped == "reset"):
+        return None
     masks = [f"a mask from {each.mask.origin}" if each.mask else "no mask" for each in (lower, upper)]
     if masks[0] != masks[1]:
         return f"{first} gets {masks[0]}, but {second} gets {masks[1]}"
@@ -115,11 +122,12 @@ def gap(names: Sequence[str], wirings: Sequence[Wiring], below: int, above: int)
 
 def joined(chain: Sequence[Wiring]) -> Wiring:
     """The wiring of layers that run in turn, as if they were one."""
-    first, last = chain[0], chain[-1]
+    first, last, masks = chain[0], chain[-1], [each.mask for each in chain if each.mask]
+    ends = len(masks) < len(chain) and last.sources is not None
     return dataclasses.replace(
         first,
         after=last.after,
-        mask=first.mask and first.mask._replace(skipped=(last.mask or first.mask).skipped),
+        mask=first.mask and first.mask._replace(skipped=masks[-1].skipped, parts=len(masks) * ends),
         state=next((each.state for each in chain if each.state), None),
         last_only=last.last_only,
         flips_y=sum(each.flips_y for each in chain) % 2 == 1,

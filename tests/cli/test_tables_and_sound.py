@@ -35,6 +35,7 @@ def read(tmp_path_factory):
         "0.5,-1.25\n1234.5,2\n-3,0.125",
         "\ufeffa,b\r\n0.5,-1.25\r\n1234.5,2\r\n-3,0.125\r\n",
         "Temperatur °C;Höhe\r0,5;-1,25\r1.234,5;2\r-3;0,125\r".encode("cp1252"),
+        "Temperatur °C\tHöhe\r\n0,5\t-1,25\r\n1234,5\t2\r\n-3\t0,125\r\n".encode("utf-16"),
         "sep=;\nSite 7, May;;\nRate;100\n\n;a;b\n;m/s;%\n;0,5;-1,25\n;;\n;1\u00a0234,5;2\n;-3;0,125\n;;",
         'a,b\n"0,5","-1,25"\n"1234,5","2"\n"-3","0,125"\n',
         'a, b,\n0.5, \u22121.25,\n"1,234.5", 2,\n  \n-3, 1.25E-1,\n',
@@ -120,7 +121,7 @@ def test_what_has_two_readings_is_refused_until_an_option_settles_it(
         ("1.5,2,\n3,4,\na,b,c\n5,6,7\n8,9,1\n2,3,4\n", 3, "line 1, column 3"),
         ("about 1.5\n2\n3\n", 1, "line 1, column 1: 'about 1.5'"),
         ("", 1, "no numbers"),
-        ("1.5\n".encode("utf-16"), 1, "UTF-16"),
+        (b"1.5\n2.5\0\n", 1, "not npy, npz, WAV or text"),
         (b"PK\x05\x06" + bytes(18), 1, "spreadsheet as CSV"),
     ],
 )

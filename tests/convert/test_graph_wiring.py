@@ -91,6 +91,22 @@ class Handover(Two):
         return self.upper(y, torch.cat([h, c], 2))[0]
 
 
+class Unused(Two):
+    def forward(self, x):
+        y, _ = self.lower(x)
+        self.upper(y)
+        return y
+
+
+def test_a_layer_that_reaches_no_output_is_not_stacked(written):
+    _, path = written(Unused)
+    if len(cuprnn.inspect(path)) == 1:  # the exporter has dropped it
+        assert cuprnn.load(path).spec.cell == "lstm"
+    else:
+        with pytest.raises(ValueError, match=r"leads to no output|cannot follow"):
+            cuprnn.load(path)
+
+
 CAUSES = {
     Dense: "linear|matmul",
     DualPath: "transpose",

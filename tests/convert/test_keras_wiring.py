@@ -5,8 +5,10 @@ import pickle
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import cuprnn
+from cuprnn.cli import main
 from cuprnn.convert import Wiring, from_keras
 from cuprnn.convert._wiring import Mask
 from tests.convert.keras_support import (
@@ -157,13 +159,28 @@ def test_inspect_gives_the_mask_and_the_layers_around(tmp_path, file, build):
     assert_agree(output_of(model.layers[-1], h), output_of(model, PADDED))
 
 
-def test_a_mask_reaches_the_layers_that_this_keras_hands_it_to(tmp_path):
-    model = sequential(layers.Masking(2.0), gru("a"), gru("b", 2))
-    path = saved(model, tmp_path / "m.keras")
-    y = PADDED
-    for index, info in enumerate(cuprnn.inspect(path)):
-        y, _ = cuprnn.infer(cuprnn.load(path, index), y, batch_first=True, mask=info.wiring.mask and REAL)
-    assert_agree(y[REAL], output_of(model, PADDED)[REAL])
+@pytest.mark.parametrize(
+    "members",
+    [
+        lambda: [gru("a"), gru("b"), gru("c", return_sequences=False)],
+        lambda: [layers.Bidirectional(gru("a")), gru("b")],
+        lambda: [layers.TimeDistributed(layers.Dropout(0.5)), gru("a")],
+    ],
+)
+def test_a_mask_reaches_the_layers_that_this_keras_hands_it_to(tmp_path, monkeypatch, members):
+    runtime = pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    model, x = sequential(layers.Masking(), *members()), X * (np.arange(5) % 3 != [[0], [1]])[..., None]
+    saved(model, tmp_path / "m.keras")
+    np.savez("io.npz", x=x, y=(y := output_of(model, x)))
+    for line in (
+        "run m.keras --input io.npz --expect io.npz",
+        "convert m.keras copy.onnx",
+        "run copy.onnx --input io.npz --expect io.npz",
+    ):
+        result = CliRunner().invoke(main, line.split())
+        assert result.exit_code == 0, result.output
+    assert_agree(runtime.InferenceSession("copy.onnx").run(["y"], {"x": x})[0], y)
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,22 @@ def test_a_loop_whose_arrays_have_pytorchs_names_keeps_their_name(graph):
     assert [info.name for info in cuprnn.inspect(path)] == ["cell"]
 
 
+@pytest.mark.parametrize(
+    ("count", "condition", "is_short"),
+    [
+        ("Identity(steps)", "Less(later, steps)", False),
+        ("Sub(steps, next)", "Identity(on)", True),
+        ("Identity(steps)", "Less(later, next)", True),
+        ("Identity(steps)", "Greater(top, half)", True),
+    ],
+)
+def test_a_loop_that_may_stop_early_is_no_plain_layer(graph, count, condition, is_short):
+    edit = "again = Identity(on)", f"top = ReduceMax <keepdims = 0> (new) again = {condition}"
+    text, arrays = loop("rnn", edit=edit)
+    (info,) = cuprnn.inspect(graph(f"count = {count}", (text.replace("(steps, go", "(count, go"), arrays)))
+    assert ["stop before" in other.kind for other in info.wiring.before] == [True] * is_short
+
+
 def test_a_loops_first_state(graph):
     (spec,) = assert_runs_as_onnx_runtime(graph("h0 = Expand(learned, shape)", loop("gru", start="h0")))
     assert spec.learned_state

@@ -112,9 +112,13 @@ def contents(metadata: Mapping[str, str], arrays: Mapping[str, Stored]) -> Conte
     else:
         layers = [_layer(_spec_of(saved, Limits()), arrays, dtype)]
     called = _called(json.loads(metadata.get(_CALL_KEY, "{}")))
-    mask_above = called.mask and called.mask._replace(value=None)  # only the first layer's x shows it
-    layers = in_sequence(layers, is_recorded=is_stack, axes=called.axes, mask=mask_above)
-    layers[0] = rewired(layers[0], mask=called.mask, state=called.state)
+    layers = in_sequence(layers, is_recorded=is_stack, axes=called.axes)
+    if mask := called.mask:
+        for index in range(len(layers))[: mask.parts or None]:  # only the first layer's x shows the mask
+            layers[index] = rewired(
+                layers[index], mask=mask._replace(value=None if index else mask.value, parts=0)
+            )
+    layers[0] = rewired(layers[0], state=called.state)
     layers[-1] = rewired(layers[-1], last_only=called.last_only, flips_y=called.flips_y)
     return Contents(layers, {}, is_stack=is_stack)
 
@@ -180,10 +184,10 @@ def _called(fields: dict[str, Any]) -> Wiring:
     match called.axes, called.mask or Mask(""), called.state or State(""), called.last_only, called.flips_y:
         case (
             str(axes),
-            (str(), None | float() | int(), bool(), "zeros" | "repeated" | "reset"),
+            (str(), None | float() | int(), bool(), "zeros" | "repeated" | "reset", int(parts)),
             (str(), bool()),
             bool(),
             bool(),
-        ) if sorted(axes) in ([], list("BIT")):
+        ) if sorted(axes) in ([], list("BIT")) and parts >= 0:
             return called
     raise Damaged(f"its record of how the model is called is damaged: {fields}")

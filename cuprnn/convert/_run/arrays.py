@@ -1,6 +1,7 @@
 """The arrays that `cuprnn run` reads and writes."""
 
 import contextlib
+import json
 from pathlib import Path
 
 import numpy as np
@@ -40,11 +41,10 @@ def _read(path: Path, name: str, width: int, options: table.Options) -> tuple[di
             with blaming("WAV"):
                 sound, rate = wav.read(data)
             return {name: _channels(sound, width, options)}, f"sound at {rate:,} Hz"
-        if b"\0" in data:
-            raise Damaged(
-                "it is not npy, npz, WAV or text in UTF-8. Save a table, also one in UTF-16, as CSV UTF-8"
-            )
-        values, where = table.read(data, width, options)
+        text = data.decode(json.detect_encoding(data), "replace")  # only names have letters outside ASCII
+        if "\0" in text:
+            raise Damaged("it is not npy, npz, WAV or text. Save a table as CSV")
+        values, where = table.read(text, width, options)
         return {name: values}, where
 
 

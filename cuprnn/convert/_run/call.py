@@ -1,7 +1,7 @@
 """Calling a file's layers as its model does: with its order of axes, its mask and its kind of output."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -62,25 +62,43 @@ class FileCall:
 
     def run(self) -> np.ndarray:
         """y on the host."""
-        wiring, flags, lengths = self.wiring, dict(self._flags), self.arrays.get("lengths")
-        skipped = wiring.mask.skipped if wiring.mask and "mask" in flags else "zeros"
-        if skipped == "reset":
-            after_gap = flags["mask"] & ~np.concatenate([flags["mask"][:1], flags["mask"][:-1]])
-            flags["reset"] = after_gap | flags.get("reset", False)
+        wiring, members = self.wiring, "E" * bool(self.w.spec.ensemble)
         w = self.w if self.w.dtype == self._dtype else self.w.to(dtype=self._dtype)
-        mask, reset = (_arrays.to_device(flags[name], w.device) if name in flags else None for name in _FLAGS)
-        state = joined_state(w, [tuple(map(self._state, keys)) for keys in self._state_keys])
-        y, _ = infer(
-            w, _arrays.to_device(self._x.astype(self._dtype, copy=False), w.device), state,
-            lengths=None if lengths is None else np.atleast_1d(lengths), mask=mask, reset=reset,
-            output="last" if wiring.last_only else "all", seed=0,
-        )  # fmt: skip
-        y, members = _arrays.to_host(y), "E" * bool(w.spec.ensemble)
+        states = [tuple(map(self._state, keys)) for keys in self._state_keys]
+        x, flags = self._x.astype(self._dtype, copy=False), dict(self._flags)
+        if masked := wiring.mask and wiring.mask.parts:
+            x = self._infer(Stack(parts_in(w)[:masked]), x, states[:masked], flags, last_only=False)
+            w, states = Stack(parts_in(w)[masked:]), states[masked:]
+            del flags["mask"]
+        y = self._infer(w, x, states, flags, wiring.last_only)
         if wiring.last_only:
             return _arranged(y, members + "BH", self.y_axes)
-        if skipped == "repeated":
-            y = _repeated(y, flags["mask"], parts_in(w)[-1].spec.reverse)
         return _arranged(np.flip(y, -3) if wiring.flips_y else y, members + "TBH", self.y_axes)
+
+    def _infer(
+        self,
+        w: Weights | Stack,
+        x: np.ndarray,
+        states: Sequence[tuple[_arrays.Array | None, ...]],
+        flags: Mapping[str, np.ndarray],
+        last_only: bool,
+    ) -> np.ndarray:
+        """y of layers that get the same flags."""
+        lengths = self.arrays.get("lengths")
+        skipped = self.wiring.mask.skipped if self.wiring.mask and "mask" in flags else "zeros"
+        if skipped == "reset":
+            after_gap = flags["mask"] & ~np.concatenate([flags["mask"][:1], flags["mask"][:-1]])
+            flags = {**flags, "reset": after_gap | flags.get("reset", False)}
+        mask, reset = (_arrays.to_device(flags[name], w.device) if name in flags else None for name in _FLAGS)
+        y, _ = infer(
+            w, _arrays.to_device(x, w.device), joined_state(w, states),
+            lengths=None if lengths is None else np.atleast_1d(lengths), mask=mask, reset=reset,
+            output="last" if last_only else "all", seed=0,
+        )  # fmt: skip
+        y = _arrays.to_host(y)
+        if skipped == "repeated" and not last_only:
+            return _repeated(y, flags["mask"], parts_in(w)[-1].spec.reverse)
+        return y
 
     def _check_names(self) -> None:
         mask, state, given = self.wiring.mask, self.wiring.state, self.arrays.keys()
@@ -89,10 +107,12 @@ class FileCall:
             raise ValueError(
                 f"there is no place for {listing(map(repr, unknown))}; these layers take {', '.join(known)}"
             )
-        if mask and mask.value is None and not given & {"mask", "lengths"}:
+        # Lengths end a sequence for every layer, so they cannot stand for a mask that only some get.
+        sources = ("mask",) if mask and mask.parts else ("mask", "lengths")
+        if mask and mask.value is None and given.isdisjoint(sources):
             raise ValueError(
                 f"the model skips steps, by {mask.origin}, and x does not show which. "
-                "Give an npz with x and mask or lengths, or pass --no-mask if no step is skipped"
+                f"Give an npz with x and {' or '.join(sources)}, or pass --no-mask if no step is skipped"
             )
         if state and not state.is_input and given.isdisjoint(self._state_keys[0]):
             raise ValueError(

@@ -45,9 +45,8 @@ def number(cell: str, mark: str) -> float:
     return float(cell.translate(_PLAIN[mark])) if _NUMBERS[mark].fullmatch(cell) else math.nan
 
 
-def rows_in(data: bytes, skip: int, decimal: str | None, one_column: bool) -> tuple[list[Row], str]:
+def rows_in(text: str, skip: int, decimal: str | None, one_column: bool) -> tuple[list[Row], str]:
     """The rows that are neither empty nor comments, and their delimiter. `one_column` is what would fit."""
-    text = data.decode("utf-8-sig", "replace")  # only names have letters outside ASCII
     lines = [
         "\n" if index < skip or _BLANK.match(line) else line
         for index, line in enumerate(io.StringIO(text, newline=None))

@@ -30,10 +30,10 @@ class Options(NamedTuple):
     skip_lines: int | None = None
 
 
-def read(data: bytes, width: int, options: Options) -> tuple[np.ndarray, str]:
+def read(text: str, width: int, options: Options) -> tuple[np.ndarray, str]:
     """(rows, `width`), and where in the file that was."""
     rows, delimiter = rows_in(
-        data, options.skip_lines or 0, options.decimal, width == 1 and not options.columns
+        text, options.skip_lines or 0, options.decimal, width == 1 and not options.columns
     )
     sample = [row for row in rows if any(map(is_number, row.cells))]
     if not sample:

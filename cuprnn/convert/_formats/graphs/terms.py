@@ -129,6 +129,7 @@ class Run:
             time, batch, layer, direction, and the units of h or c. Without T, it is the final state.
         starts: The initial states that are not constant.
         mask: The term that says which steps to skip, and its description but for the origin.
+        bounds: The numbers of steps at which a loop ends.
     """
 
     name: str
@@ -139,6 +140,7 @@ class Run:
     layouts: Mapping[int, str] = field(default_factory=dict)
     starts: Sequence[Term] = ()
     mask: tuple[Term, Mask] | None = None
+    bounds: Sequence[Term] = ()
 
     @property
     def inputs(self) -> list[Term]:

@@ -92,6 +92,7 @@ class Views(dict[Term, View]):
         self._factors: dict[Run, dict[str, Factor]] = {}
         self._numbers: dict[Term, list[int]] = {}
         self._open = itertools.count(_OPEN)
+        self._given: set[int] = set()  # the sizes of the model's inputs
 
     def add(self, term: Term) -> None:
         for rule, kind in ((self._rearranged, self.rearranging), (self._step_by_step, set())):
@@ -140,13 +141,22 @@ class Views(dict[Term, View]):
             return source.number() == steps or self._integers(source) == [steps]
         return False
 
+    def is_short(self, count: Term, steps: int) -> bool:
+        """Whether it is seen to be fewer. A size that an unknown operator leaves open may be any."""
+        with contextlib.suppress(*_NONSENSE):
+            numbers = self._integers(count)
+            return (steps < _OPEN or steps in self._given) and numbers != _NO_BOUND and numbers[0] < steps
+        return False
+
     def _goes_back(self, run: Run) -> bool:
         return run.layers[-1].info.spec.reverse != (run in self.flipped)
 
     def _fresh(self, term: Term) -> View:
         rank = len(term.detail) if term.op == "transpose" and isinstance(term.detail, list) else 3
         sizes = (term.shape or [0] * rank)[:_MAX_RANK]
-        return View(term, tuple((Factor(str(at), n or next(self._open)),) for at, n in enumerate(sizes)))
+        view = View(term, tuple((Factor(str(at), n or next(self._open)),) for at, n in enumerate(sizes)))
+        self._given.update(view.sizes if term.op == "input" else ())
+        return view
 
     def _rearranged(self, term: Term) -> View | None:
         if term.op in ("output", "step"):

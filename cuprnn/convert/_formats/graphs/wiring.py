@@ -15,6 +15,8 @@ Unit: TypeAlias = tuple[Run, ...]
 """A run, or a forward and a backward run that are joined."""
 
 _UNFOLLOWED = Other("", "operators that cuprnn cannot follow")
+_DEAD_END = Other("", "a branch that leads to no output")
+_CUT_SHORT = Other("", "a loop that may stop before the last step")
 _MOVING = (*RESHAPES, "transpose", "flip", "slice", "gather", "repeat", "cast")
 _NEAREST = 64  # of the operators and layers before a layer, so that a residual graph takes linear time
 _FLIPPED = "the graph flips time before it, which reverse stands for; cuprnn keeps y aligned with x"
@@ -63,9 +65,10 @@ class _Graph:
     def __init__(self, runs: Sequence[Run], outputs: Sequence[Term], keeps_specs: bool) -> None:
         self._runs, self._views, self._budget = runs, Views(keeps_specs), Budget()
         inputs = [term for run in runs for term in run.inputs]
-        ends = [*inputs, *outputs] if runs else []
+        ends = [*inputs, *outputs, *(bound for run in runs for bound in run.bounds)] if runs else []
         for term in _in_order(ends):
             self._views.add(term)
+        self._reaching = set(map(_run_of, _in_order(outputs if runs else ())))
         self._feeding = set(_in_order(inputs))
         self._lower = set(map(_run_of, self._feeding))
         self._sources: dict[Term, frozenset[Run]] = {}  # of each term that the model's inputs reach, in order
@@ -110,12 +113,18 @@ class _Graph:
             sources = tuple(sorted({index for each in below for index in tops[each]}))
             axes = layers[sources[0]].info.wiring.axes if sources and sources[0] < start else self._axes(run)
             shared = {"mask": self._mask(run), "state": self._state(unit), "axes": axes}
-            way_in = {"sources": sources, "before": self._before(run)}
+            doubts = [_DEAD_END] * (run not in self._reaching)
+            doubts += [_CUT_SHORT] * any(map(self._may_stop_early, unit))
+            way_in = {"sources": sources, "before": (*self._before(run), *doubts)}
             for index, layer in enumerate(self._found[unit], start):
                 layer = rewired(layer, **shared, **way_in)
                 layers.append(self._with_way_out(layer, unit, after[run]) if index in tops[run] else layer)
                 way_in = way_in if run.directions == 2 else {"sources": (index,)}
         return layers
+
+    def _may_stop_early(self, run: Run) -> bool:
+        steps = self._views.factors(run)["T"].size
+        return any(bound in self._sources or self._views.is_short(bound, steps) for bound in run.bounds)
 
     def _turned(self, run: Run, layer: Found) -> Found:
         self._views.factors(run)

@@ -26,7 +26,7 @@ _WEIGHTLESS = re.compile(
     r"|concatenate|\w+_(pooling|sampling|padding)\dd|cropping\dd|\w+_op_lambda|tf\..+|tf_op_layer_.+)(_\d+)?"
 )
 _PIECE = re.compile(r"(?P<name>.*?)(/(?P<side>forward|backward))?(/\d+)?", re.DOTALL)
-_LOSES_MASKS = (3, 16)  # from this version on, a recurrent layer does not hand its mask to the next
+_LOSES_MASKS = (3, 16)  # from this version on, recurrent and TimeDistributed layers hand no mask on
 _MOST_CALLS = 200_000
 
 
@@ -51,7 +51,7 @@ def wired(contents: Contents, model: Config, version: str | None) -> Contents:
     """The contents with the wiring that the configuration records."""
     if not (model.is_model or model.is_recurrent):
         return contents._replace(layers=_behind_masking(contents.layers))
-    tracer = _Tracer(contents.layers, model, version_numbers(version or "") < _LOSES_MASKS)
+    tracer = _Tracer(contents.layers, model, version_numbers(version or "") >= _LOSES_MASKS)
     tracer.call(model, (), _Call([] if "input_layers" in model.settings else [tracer.input("")]))
     return contents._replace(layers=tracer.network.wired())
 
@@ -70,8 +70,8 @@ def _behind_masking(layers: Sequence[Found]) -> Sequence[Found]:
 
 
 class _Tracer:
-    def __init__(self, layers: Sequence[Found], model: Config, hands_masks_on: bool) -> None:
-        self._hands_masks_on = hands_masks_on
+    def __init__(self, layers: Sequence[Found], model: Config, loses_masks: bool) -> None:
+        self._loses_masks = loses_masks
         self.network, self._budget = Network(layers), Budget(_MOST_CALLS)
         self._inputs: set[Value] = set()
         self._masked: dict[str, Value] = {}  # by a mask's origin, the value that it was made from
@@ -98,7 +98,8 @@ class _Tracer:
             return (self._functional if "input_layers" in layer.settings else self._sequential)(
                 layer, path, call
             )
-        if len(call.inputs) == 1 and not call.is_training and _does_nothing(layer):
+        keeps_mask = self._hands_mask_on(layer) or not any(x.mask for x in call.inputs)
+        if len(call.inputs) == 1 and not call.is_training and keeps_mask and _does_nothing(layer):
             return list(call.inputs)
         inner = None if layer.is_recurrent else layer.child("layer")
         if inner and next(inner.recurrent_layers(), None):
@@ -117,8 +118,12 @@ class _Tracer:
                 value := layer.settings.get("mask_value", 0), int | float
             ):
                 self._values[output] = float(value)
-        elif not _DROPS_MASK.match(layer.kind) and (self._hands_masks_on or layer.kind != "TimeDistributed"):
+        elif self._hands_mask_on(layer):
             output.mask = next((x.mask for x in output.inputs if x.mask), None)
+
+    def _hands_mask_on(self, layer: Config) -> bool:
+        is_lost = self._loses_masks and (layer.is_recurrent or layer.kind == "TimeDistributed")
+        return not (is_lost or _DROPS_MASK.match(layer.kind))
 
     def _sequential(self, model: Config, path: tuple[str, ...], call: _Call) -> list[Value]:
         values = list(call.inputs)
@@ -183,7 +188,7 @@ class _Tracer:
             y = self.network.other(Other(name, "the two outputs of"), sides)
         if handed_on and settings.get("go_backwards"):
             handed_on = Mask(f"{handed_on.origin}, which is not flipped with the y of {name!r}")
-        y.mask = handed_on if self._hands_masks_on and settings.get("return_sequences", True) else None
+        y.mask = handed_on if self._hands_mask_on(layer) and settings.get("return_sequences", True) else None
         return y
 
     def _mask(self, x: Value, given: Value | None) -> Mask | None:

@@ -84,6 +84,7 @@ def _read_loops(model: Model, terms: Terms) -> dict[str, str]:
         run, (carried, counters, scanned) = terms.runs[position], terms.loop(position)
         with contextlib.suppress(NotConstant):
             cells.read_loop(run, carried, counters, scanned)
+            run.bounds = terms.bounds(position)
         if not run.layers and cells.looks_like_a_cell(carried):
             skipped[run.name] = cells.UNKNOWN_LOOP
     return skipped

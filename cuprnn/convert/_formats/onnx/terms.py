@@ -9,6 +9,7 @@ from typing import Any
 from cuprnn.convert._formats.graphs.cells import Carried
 from cuprnn.convert._formats.graphs.terms import (
     ENDLESS,
+    RESHAPES,
     Constant,
     Run,
     Term,
@@ -100,6 +101,26 @@ class Terms:
         carried = {state: Carried(self.of(scope, a), b, n) for n, (state, a, b) in enumerate(rows)}
         changing = {state: values for state, values in carried.items() if state is not values.first}
         return changing, states[: skipped // 2], dict(enumerate(results[len(rows) :], len(rows)))
+
+    def bounds(self, position: int) -> list[Term]:
+        """A loop's count, what its condition compares its counters with, and an input for any other test."""
+        (scope, node), inner = self._model.nodes[position], self._model.bodies[position]
+        if node.op_type != "Loop":
+            return []
+        bounds, seen = [self.of(scope, name) for name in node.input[:1] if name], set[Term]()
+        pending = self.outputs(inner)[:1]
+        while pending:
+            if (term := pending.pop().behind("cast", *RESHAPES)) in seen:
+                continue
+            seen.add(term)
+            match term:
+                case Term("other", _, "And"):
+                    pending += term.args
+                case Term("other", (counter, bound), "Less") if _is_count(counter):
+                    bounds.append(bound)
+                case _ if term.op == "either" or (term.varies and term.op != "state"):
+                    bounds.append(Term("input"))
+        return bounds
 
     def _constant(self, scope: Scope, name: str) -> Term:
         return Term(
@@ -203,6 +224,11 @@ def _translated(op: str, args: list[Any], attributes: dict[str, Any], count: int
         case "ConstantOfShape":
             return [Term("repeat", literal(operators.filled_with(attributes.get("value"))))]
     raise NotConstant(op)
+
+
+def _is_count(term: Term) -> bool:
+    term = term.behind("cast", *RESHAPES)
+    return term.op == "state" or any(b.number() == 1 for _, b in term.operands("add"))
 
 
 def _arity(op: str) -> int:

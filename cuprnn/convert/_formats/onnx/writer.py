@@ -104,27 +104,37 @@ def _graph_of(w: Weights | Stack, called: Wiring) -> Builder:
     time, batch = (graph.add("Gather", graph.add("Shape", x), graph.integers(axis)) for axis in (0, 1))
     endless = np.array([np.iinfo(np.int32).max], np.int32)
     lengths = graph.optional("lengths", graph.constant(endless), endless.dtype, [None])
-    steps = Steps(
+    steps = padded = Steps(
         graph, time, graph.add("Expand", graph.add("Min", lengths, graph.cast(time, "int32")), batch)
     )
     mask = called.mask if called.mask and not called.mask.is_lengths else None
+    masked = (mask.parts or len(parts_in(w))) if mask else 0
     if mask:
-        _check_mask(mask, top.bidirectional and not called.last_only)
+        _check_mask(
+            mask, parts_in(w)[masked - 1].spec.bidirectional and bool(mask.parts or not called.last_only)
+        )
         gaps = Gaps(graph, steps, _flags_of(graph, mask, x, called.axes, _arrays.accumulator(w.dtype)))
         x, steps = gaps.close(x), gaps.closed
     parts = [
-        _Part(graph, part, f"{index}." if isinstance(w, Stack) else "", steps, batch)
+        _Part(
+            graph,
+            part,
+            f"{index}." if isinstance(w, Stack) else "",
+            steps if index < masked else padded,
+            batch,
+        )
         for index, part in enumerate(parts_in(w))
     ]
-    for part in parts:
+    for index, part in enumerate(parts):
         x = part.run(x)
+        if mask and index == masked - 1 and (mask.parts or not called.last_only):
+            x = gaps.open(x, mask.skipped == "repeated", parts_in(w)[index].spec.reverse, w.dtype)
     if called.last_only:
         graph.output("y", parts[-1].last_h(), w.dtype, ["B", top.output_size])
     else:
-        y = gaps.open(x, mask.skipped == "repeated", top.reverse, w.dtype) if mask else x
         if called.flips_y:
-            y = graph.add("Slice", y, *map(graph.integers, (-1, np.iinfo(np.int64).min, 0, -1)))
-        graph.output("y", graph.arranged(y, "TBI", called.axes), w.dtype, shape(top.output_size))
+            x = graph.add("Slice", x, *map(graph.integers, (-1, np.iinfo(np.int64).min, 0, -1)))
+        graph.output("y", graph.arranged(x, "TBI", called.axes), w.dtype, shape(top.output_size))
     for part in parts:
         part.declare_final_states()
     return graph
