@@ -43,6 +43,7 @@ def apply(
 
     Args:
         params: `Params`, or a dict of named arrays together with `spec`.
+        state: In a half type h may be float32, and then stays so.
         seed: A PRNG key or an integer. The dropouts and a cell's noise need one. Without one, `zoneout`
             acts by its expectation, which has no gradient.
     """
@@ -62,8 +63,6 @@ def apply(
     counters = _arguments.counters(spec, seed, first_step, settings.seeded, x)
     operands = Operands(flat, x, states, lengths, mask, reset, *counters)
     y, final = _run(settings, bool(batch_first), output, operands)
-    if states[0] is not None and states[0].dtype != flat.dtype:
-        final = final[0].astype(states[0].dtype), *final[1:]
     return y, as_state(spec, final)
 
 
@@ -78,4 +77,4 @@ def _run(settings: Settings, batch_first: bool, output: str, operands: Operands)
         return y.swapaxes(-3, -2) if batch_first else y, final
     spec = settings.spec
     tops = jnp.concatenate([final[0][..., index, :, :] for index in range(-spec.directions, 0)], axis=-1)
-    return stack.merge(tops, spec.layer_merge(spec.num_layers - 1)), final
+    return stack.merge(tops.astype(settings.dtype), spec.layer_merge(spec.num_layers - 1)), final

@@ -34,7 +34,7 @@ def checked_call(spec: Spec, flat: Any, x: Any, states: tuple[Any, ...], options
         lengths = jnp.asarray(lengths)
         lengths = stand_in(lengths) if isinstance(lengths, jax.core.Tracer) else np.asarray(lengths)
     x, states, mask, reset = jax.tree.map(stand_in, (x, states, options.mask, options.reset))
-    if states[0] is not None and states[0].dtype == _arrays.accumulator(flat.dtype):  # as `step` may carry h
+    if states[0] is not None and states[0].dtype == _arrays.accumulator(flat.dtype):  # h may be float32
         states = np.broadcast_to(np.zeros((), flat.dtype), states[0].shape), *states[1:]
     w = Weights(spec, np.empty(flat.shape, flat.dtype))
     return Call("train", w, x, states, options._replace(lengths=lengths, mask=mask, reset=reset, seed=0))

@@ -55,26 +55,48 @@ def backward(
     needed = _tape_on(platform, settings, operands)
     if tape.size < needed.size:  # it was sized for another platform, and is empty
         tape = _forward(platform, settings, operands, needed)[2]
+    (operands, exact_h), (dy, dfinal) = _with_rounded_h(settings, operands), cotangents
+    further = exact_h, tape, dy, _with_h_in(settings.dtype, dfinal)
     results = gradients_like(settings, need, operands)
-    return _call(platform, settings, True, _run_backward, operands, (tape, cotangents), results)
+    dw, dx, dstates = _call(platform, settings, True, _run_backward, operands, further, results)
+    return dw, dx, dstates if exact_h is None or dstates is None else _with_h_in(exact_h.dtype, dstates)
 
 
 def _forward(platform: str, settings: Settings, operands: Operands, tape_like: Any) -> Any:
-    results = *results_like(settings, operands), tape_like
-    return _call(platform, settings, tape_like is not None, _run_forward, operands, None, results)
+    operands, exact_h = _with_rounded_h(settings, operands)
+    h_like = None if exact_h is None else jax.ShapeDtypeStruct(exact_h.shape, exact_h.dtype)
+    results = *results_like(settings, operands), h_like, tape_like
+    y, states, h, tape = _call(
+        platform, settings, tape_like is not None, _run_forward, operands, exact_h, results
+    )
+    return y, states if h is None else (h, *states[1:]), tape
+
+
+def _with_rounded_h(settings: Settings, operands: Operands) -> tuple[Operands, Any]:
+    """As the operator takes them, and `Inputs.exact_h`."""
+    h = operands.states[0]
+    if h is None or h.dtype == settings.dtype:
+        return operands, None
+    return operands._replace(states=_with_h_in(settings.dtype, operands.states)), h
+
+
+def _with_h_in(dtype: _arrays.DType, states: tuple[Any, ...]) -> tuple[Any, ...]:
+    return states if states[0] is None else (states[0].astype(dtype), *states[1:])
 
 
 def _tape_on(platform: str, settings: Settings, operands: Operands) -> jax.ShapeDtypeStruct:
     return bytes_like(tape_bytes(settings, operands, devices_of(platform)))
 
 
-def _run_forward(operator: Operator, memory: Memory, inputs: Inputs, _: None, results: Any) -> None:
-    y, states, tape = results
-    operator.forward(memory, inputs, Outputs(y, states), tape)
+def _run_forward(operator: Operator, memory: Memory, inputs: Inputs, exact_h: Any, results: Any) -> None:
+    y, states, h, tape = results
+    inputs = inputs if exact_h is None else inputs._replace(exact_h=exact_h)
+    operator.forward(memory, inputs, Outputs(y, states, h), tape)
 
 
 def _run_backward(operator: Operator, memory: Memory, inputs: Inputs, further: Any, results: Any) -> None:
-    tape, (dy, dfinal) = further
+    exact_h, tape, dy, dfinal = further
+    inputs = inputs if exact_h is None else inputs._replace(exact_h=exact_h)
     dw, dx, dstates = results
     # The tape is an argument, which XLA may read again.
     operator.backward(memory, inputs, Saved("", [tape]), Request(dy, dfinal, dw, dx, dstates, retain=True))

@@ -69,10 +69,11 @@ class Need(NamedTuple):
 
 
 def results_like(settings: Settings, operands: Operands) -> tuple[Any, tuple[Any, ...]]:
-    """y and the final states."""
+    """y and the final states. h has the type that it is given in."""
     operator = settings.operator("cpu", False)
     shapes = operator.shapes(*operands.x.shape[-3:-1])
-    states = tuple(map(jax.ShapeDtypeStruct, shapes.states, operator.state_dtypes))
+    h, dtypes = operands.states[0], operator.state_dtypes
+    states = tuple(map(jax.ShapeDtypeStruct, shapes.states, dtypes if h is None else (h.dtype, *dtypes[1:])))
     return jax.ShapeDtypeStruct(shapes.y, settings.dtype), states
 
 

@@ -152,7 +152,9 @@ def _register_with_flax() -> None:
 
     def restored(target: Params, state: dict[str, Any]) -> Params:
         if "spec" in state:  # release 0.1 wrote none
-            saved = Spec(**restored_fields(json.loads(state["spec"]), Limits()))
+            saved = Spec(
+                **restored_fields(json.loads(np.asarray(state["spec"], np.uint8).tobytes()), Limits())
+            )
             if not same_function(saved, target.spec):
                 raise ValueError(
                     f"{serialization.current_path()} was saved for {saved}, but the target computes another "
@@ -161,10 +163,9 @@ def _register_with_flax() -> None:
         return Params(target.spec, serialization.from_state_dict(target.flat, state["flat"]))
 
     def stored(params: Params) -> dict[str, Any]:
-        return {
-            "flat": serialization.to_state_dict(params.flat),
-            "spec": json.dumps(plain_fields(params.spec)),
-        }
+        # As an array, since Orbax and a map over the leaves take no string.
+        spec = np.frombuffer(json.dumps(plain_fields(params.spec)).encode(), np.uint8)
+        return {"flat": serialization.to_state_dict(params.flat), "spec": spec}
 
     serialization.register_serialization_state(Params, stored, restored, override=True)
 

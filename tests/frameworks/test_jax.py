@@ -7,6 +7,7 @@ import pytest
 
 import cuprnn
 from tests import support
+from tests.core.test_slow_units import expected_y, slow
 from tests.frameworks import jax_support
 from tests.frameworks.jax_support import check, enable_x64, jax, jnp, loss, on_devices, ours, small
 from tests.frameworks.variants import over_variants
@@ -222,3 +223,21 @@ def test_forward_mode_and_a_gradient_of_a_gradient_raise():
 def test_with_jit_switched_off():
     with jax.disable_jit():
         check(small("gru")[0], "cpu")
+
+
+@on_devices
+def test_a_float32_h_keeps_its_digits_from_call_to_call(device):
+    w, x, h, _ = slow("gru", "bfloat16")
+
+    def in_pieces(params, h):
+        def one(h, piece):
+            y, state = ours.apply(params, piece, h, output="last")
+            return state.h, y
+
+        h, ys = jax.lax.scan(one, h, x[:, None])
+        return h.sum(), ys[-1]
+
+    both_ways = jax.jit(jax.grad(in_pieces, (0, 1), has_aux=True))
+    (dw, dh), y = both_ways(ours.Params.from_weights(w), h.astype("float32"))
+    assert (y.dtype, dw.flat.dtype, dh.dtype) == (w.dtype, w.dtype, "float32")
+    support.assert_close(y, expected_y(w, x, h, {})[-1], "bfloat16")

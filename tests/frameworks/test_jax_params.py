@@ -134,3 +134,10 @@ def test_flaxs_bytes_of_release_0_1_open():
     released = bytes.fromhex("81a4666c6174c71d01939104a7666c6f61743332c4100000803f000000400000404000008040")
     found = serialization.from_bytes(ours.init(jax.random.key(0), "rnn_tanh", 1, 1), released)
     assert found.flat.tolist() == [1, 2, 3, 4]
+
+
+def test_flax_s_state_dict_holds_only_arrays():
+    serialization = pytest.importorskip("flax.serialization")
+    params = ours.init(jax.random.key(0), "gru", 3, 4)
+    state = jax.device_put(serialization.to_state_dict(params))
+    assert np.array_equal(serialization.from_state_dict(params, state).flat, params.flat)
