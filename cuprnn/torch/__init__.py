@@ -8,6 +8,7 @@ A module checks its arguments in `_call`, and then takes one of two ways to the 
 
 Both end in `_passes`, which allocates the results and hands the operator `_memory`'s `Memory`.
 `_parameters` says how the parameters make up one vector, and `_storage` where they lie.
+`_attributes` makes a compiled graph notice a change to an own cell.
 """
 
 from cuprnn._public import claim_classes as _claim_classes

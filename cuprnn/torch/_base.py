@@ -14,6 +14,7 @@ from cuprnn._core.state import named_tuple
 from cuprnn.spec import Spec, cell_name, check_choice, check_flag, check_rate, check_unchanged, is_built_in
 from cuprnn.stack import refuse_stack
 from cuprnn.torch import _call
+from cuprnn.torch._attributes import CellAttributes
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._module import FlatModule, as_flag
 from cuprnn.torch._parameters import names_by_direction
@@ -116,6 +117,8 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         is_own = self._layout.is_own
         arguments = self, input, hx, lengths, mask, reset, seed, first_step
         if torch.compiler.is_compiling():
+            if is_own:
+                self._cell_attributes.check()
             y, states = _call.layers(*arguments)
         else:
             if is_own:
@@ -160,6 +163,7 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         if self._layout.is_own:
             names = self._layout.state_names
             self._state_type = type(named_tuple("State", names, names))
+            self._cell_attributes = CellAttributes(spec)
 
     def _options(self) -> tuple[Any, ...]:
         """The fields of `Settings` from `masks` to `backend`."""

@@ -20,7 +20,7 @@ from cuprnn.weights import Weights
 
 SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec) if field.kw_only)
 _FIXED = frozenset({"spec", "mode", "nonlinearity", *(field.name for field in dataclasses.fields(Spec))})
-DERIVED = ("_layout", "_buffer", "_names", "_state_type", "_is_stock")
+DERIVED = ("_layout", "_buffer", "_names", "_state_type", "_cell_attributes", "_is_stock")
 
 
 class FlatModule(torch.nn.Module):

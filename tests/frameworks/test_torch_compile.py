@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from cuprnn import cells
+from cuprnn import Error, cells
 from tests import support
 from tests.frameworks.torch_support import (
     Played,
@@ -227,3 +227,32 @@ def test_the_meta_device_gives_shapes():
     assert (y.shape, h.shape, c.shape) == ((5, 2, 8), (4, 2, 4), (4, 2, 8)) and y.is_meta
     y.sum().backward()
     assert module.weight_hr_l1.grad.shape == (4, 8)
+
+
+class Leaky(cells.Cell):
+    tau = 3.0
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs)}
+
+    def step(self, w, x, h):
+        return h + (x @ w["W"].T - h) / self.tau
+
+
+def test_a_graph_notices_a_changed_attribute_of_its_cell():
+    cell, x = Leaky(), torch.ones(3, 2, 3)
+    module = torch.compile(ours.Recurrent(cell, 3, 4), backend="eager")
+    first, cell.tau = module(x)[0], 5.0
+    with pytest.raises(Error, match=r"self\.tau, which has changed"):
+        module(x)
+    ours.Recurrent(cell, 3, 4)  # as in a sweep: the change was meant for this one
+    assert torch.equal(module(x)[0], first)
+
+
+def test_modules_with_equal_cells_share_a_graph():
+    graphs = []
+    run = compiled(lambda module: module(torch.ones(3, 2, 3))[0], "cpu", graphs, fullgraph=True)
+    with torch.no_grad():
+        for _ in range(2):
+            run(ours.Recurrent(Leaky(), 3, 4))
+    assert len(graphs) == 1
