@@ -21,7 +21,7 @@ _TAIL_BYTES = _SAMPLE_BYTES - _RUNS * _RUN_BYTES
 _THREADS = 512
 _ALWAYS_READ = 2
 _NAMES = "w", "x", "the initial state, mask or reset"
-_BYTE, _UNCHANGED = np.dtype("uint8"), bytes(len(_NAMES))
+_BYTE, _UNCHANGED, _ZEROS = np.dtype("uint8"), bytes(len(_NAMES)), bytes(_SAMPLE_BYTES)
 
 _changed = memoryview(_UNCHANGED)  # a flag for each name; GPUs write to it, once `_changed_at` has pinned it
 
@@ -116,7 +116,13 @@ def _sample(array: np.ndarray | None) -> bytes:
     if gap <= 0:
         return array.tobytes()
     runs = np.ndarray((_RUNS, _RUN_BYTES), _BYTE, array, 0, (_RUN_BYTES + gap // _RUNS, 1))
-    return runs.tobytes() + np.ndarray(_TAIL_BYTES, _BYTE, array, array.nbytes - _TAIL_BYTES).tobytes()
+    found = runs.tobytes() + np.ndarray(_TAIL_BYTES, _BYTE, array, array.nbytes - _TAIL_BYTES).tobytes()
+    if found != _ZEROS:
+        return found
+    # Zeros say nothing of a sparse array, such as a one-hot x.
+    words = np.ndarray(array.nbytes // 8, np.uint64, array)
+    places = np.flatnonzero(words != 0)
+    return places.tobytes() + words[places].tobytes()
 
 
 def _spans(arrays: Sequence[Array | None]) -> list[int]:

@@ -133,3 +133,14 @@ class TestWhereBackwardCannotRun:
         tape = cuprnn.forward(case.w, case.x, case.state, **case.options)[2]
         case.options["reset"].fill(False)
         assert_noticed(tape, case, "the initial state, mask or reset")
+
+
+def test_a_reused_one_hot_buffer_is_noticed_on_the_cpu():
+    w, x = cuprnn.init("gru", 20_000, 2, seed=0), np.zeros((5, 2, 20_000), np.float32)
+    for word in range(1000, 1010):
+        x[..., word] = 1
+        y, _, tape = cuprnn.forward(w, x, backend="reference")
+        cuprnn.backward(tape, y, retain=True)
+        x[..., word], x[..., word + 1] = 0, 1
+        with pytest.raises(cuprnn.Error, match="x was written to"):
+            cuprnn.backward(tape, y)
