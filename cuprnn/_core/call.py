@@ -48,6 +48,8 @@ class Call:
 
     def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
         check_weights(w)
+        if type(w) is not Weights:
+            check_zoneout_is_given(w, options.zoneout)
         if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
             x, mask = _arrays.without_masked_steps(x, options.mask)
             options = options._replace(mask=mask)
@@ -207,6 +209,15 @@ def check_weights(w: Any) -> None:
     if not isinstance(w, Weights):
         raise TypeError(f"w must be cuprnn.Weights or a Stack, from init or load; got {type(w).__name__}")
     check_unchanged(w.spec)
+
+
+def check_zoneout_is_given(w: object, zoneout: float) -> None:
+    """Weights that come from a module of `cuprnn.torch` remember its options."""
+    if (rate := getattr(w, "module_options", {}).get("zoneout")) and not zoneout:
+        raise ValueError(
+            f"these weights come from a module with zoneout={rate}, which changes its results. "
+            f"Pass zoneout={rate} here too, or cuprnn.Weights(w.spec, w.flat) to run without"
+        )
 
 
 def check_first_step(value: Any) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import DType
+from cuprnn._core.call import check_zoneout_is_given
 from cuprnn._core.operator import operator_for
 from cuprnn.spec import check_choice, check_flag, check_rate
 from cuprnn.stack import Stack, parts_in
@@ -38,6 +39,7 @@ class Settings:
         return w.dtype if self.compute_dtype is None else _arrays.as_dtype(self.compute_dtype)
 
     def check_against(self, w: Weights | Stack) -> None:
+        check_zoneout_is_given(w, self.zoneout)
         if self.stateful and w.spec.bidirectional:
             raise ValueError(
                 "stateful=True needs one direction: a reverse direction ends at step 0, "

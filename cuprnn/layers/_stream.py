@@ -8,6 +8,7 @@ import numpy as np
 
 from cuprnn import _arrays, backends
 from cuprnn._arrays import Array
+from cuprnn._core.call import check_zoneout_is_given
 from cuprnn._core.in_turn import joined_names, joined_state, mapped_state, seed_of_part, split_state
 from cuprnn._core.seeds import random_seed
 from cuprnn._core.state import as_state, checked_array, checked_state, exact_h_of
@@ -94,6 +95,7 @@ class Stream:
             raise ValueError("a Stream runs forward in time, but w is bidirectional or reversed; use infer")
         check_choice("backend", backend, ("auto", "stepper", *backends.NAMES))
         zoneout, tf32 = check_rate("zoneout", zoneout), check_flag("tf32", tf32)
+        check_zoneout_is_given(w, zoneout)
         seed = int(random_seed()) if seed is None else check_seed(seed)
         self._options = {"zoneout": zoneout, "seed": seed, "tf32": tf32, "backend": backend}
         self._shape = check_integer("batch_size", batch_size, 1), w.spec.input_size

@@ -283,3 +283,16 @@ def test_bad_constructions_raise():
         ours.LSTM(7040, 1_126_400, bidirectional=True)
     with pytest.raises(cuprnn.Unsupported, match="needs a GPU"):
         ours.RNN(3, 8, backend="fused")(torch.randn(4, 2, 3))
+
+
+def test_weights_do_not_run_without_their_module_s_zoneout():
+    module, x = ours.GRU(3, 8, zoneout=0.2).eval(), torch.randn(4, 2, 3)
+    w, expected = module.to_weights(), module(x)[0].detach()
+    for run in (
+        lambda **options: cuprnn.infer(w, x.numpy(), **options)[0][0],
+        lambda **options: cuprnn.layers.Stream(w, 2, **options)(x[0].numpy()),
+        lambda **options: cuprnn.layers.GRU.from_weights(w, **options).eval()(x.numpy())[0][0],
+    ):
+        with pytest.raises(ValueError, match=r"Pass zoneout=0\.2"):
+            run()
+        torch.testing.assert_close(torch.from_numpy(run(zoneout=0.2)), expected[0])
