@@ -108,6 +108,19 @@ def finite(node: Node) -> Node:
     return graph.where(graph.apply("less", graph.apply("abs", node), math.inf), node, 0)
 
 
+def with_finite_matrices(results: Sequence[Node]) -> list[Node]:
+    """Where a GEMM's NaN may be dropped, that of its matrix goes around it, and so misses its gradient."""
+    hazards, new = hazards_of(results), dict[Node, Node]()
+    for node in graph.walk(results):
+        args = [new[arg] for arg in node.args]
+        if node.op == "matmul" and node in hazards.hidden and node.args[1] in hazards.unbounded:
+            gaps = graph.apply("stop_gradient", graph.reduce("sum", args[1] * 0, 0))
+            new[node] = graph.matmul(args[0], finite(args[1])) + gaps
+        else:
+            new[node] = graph.rebuild(node, args)
+    return [new[root] for root in results]
+
+
 def operand_of(product: Node, hazards: Hazards) -> Node:
     """What a GEMM's gradient is multiplied by to give that of its matrix."""
     operand = product.args[0]

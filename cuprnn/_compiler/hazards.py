@@ -26,11 +26,13 @@ class Hazards(NamedTuple):
     """Attributes:
     hidden: Nodes whose NaN a `where` or a comparison may keep from the result.
     doubtful: Nodes whose value or slope may be infinite or NaN, though the result is finite.
+    unbounded: Those of them that ordinary arguments can make so.
     steep: Those of them that may turn a finite gradient into an infinite one.
     """
 
     hidden: set[Node]
     doubtful: set[Node]
+    unbounded: set[Node]
     steep: set[Node]
 
 
@@ -51,7 +53,7 @@ def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = ()) -> Hazards:
             node in hidden and (_may_be_anything(node) or not doubtful.isdisjoint(args))
         ):
             doubtful.add(node)
-    return Hazards(hidden, doubtful, steep)
+    return Hazards(hidden, doubtful, unbounded, steep)
 
 
 def _carried(node: Node) -> tuple[Node, ...]:

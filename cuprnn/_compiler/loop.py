@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cuprnn._compiler import graph, precision, step
-from cuprnn._compiler.gradient import finite, gradients, if_live, operand_of
+from cuprnn._compiler.gradient import finite, gradients, if_live, operand_of, with_finite_matrices
 from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.hazards import Hazards, hazards_of
 from cuprnn._compiler.operations import ELEMENTWISE
@@ -56,7 +56,9 @@ class Loop:
         self.feeds: dict[Node, Node] = {}
         self.vectors: dict[Node, Node] = {}
         self.matrices: dict[Node, Node] = {}
-        new_states, shown = with_options(cell, switches)
+        new_states, shown = with_options(
+            cell._replace(new_states=tuple(with_finite_matrices(cell.new_states))), switches
+        )
         roots = precision.keeping_denormals(cell, [*new_states, *shown])
         roots = self._hoist(graph.rewrite(roots, rule=_split_mixed_operand))
         self.new_states, self.shown = roots[: len(new_states)], roots[len(new_states) :]

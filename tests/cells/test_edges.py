@@ -146,6 +146,13 @@ def with_gaps_in_a_layer(w, x, h):
     return np.where(np.isnan(x[:, :1]), h, np.tanh(np.tanh(dense(w, np.tanh(x), h)) @ w["R"]))
 
 
+def with_gaps_in_a_matrix(w, x, h):
+    """The first unit has no inputs, so its row cannot be normalised."""
+    rows = abs(w["R"]) * np.tri(3, k=-1)
+    total = rows.sum(axis=1)
+    return np.tanh(dense(w, x, h) + np.where(total > 0, (h + x) @ (rows / total[:, None]).T, 0))
+
+
 def differences(case):
     """dw by central differences of a loop over the plain step, in float64."""
     w, found = case.w.to(dtype="float64"), []
@@ -167,7 +174,7 @@ def check_side_not_taken(function, target):
     case = random_case(Written(function, DENSE), precision="float32", input_size=3, hidden_size=3, steps=4)
     if function is not_taken:
         case.x[::2] *= 300
-    else:
+    elif function is not with_gaps_in_a_matrix:
         case.x[np.random.default_rng(0).random(case.x.shape[:2]) < 0.4] = np.nan
     found = run(case.but(dstate=None), target)
     assert all(np.isfinite(each).all() for each in found.values())
@@ -176,7 +183,7 @@ def check_side_not_taken(function, target):
 
 
 @beyond_cudnn
-@pytest.mark.parametrize("function", [not_taken, with_gaps, with_gaps_in_a_layer])
+@pytest.mark.parametrize("function", [not_taken, with_gaps, with_gaps_in_a_layer, with_gaps_in_a_matrix])
 def test_the_side_not_taken_adds_nothing_to_a_gradient(target, function):
     check_side_not_taken(function, target)
 
