@@ -352,10 +352,13 @@ def _fields_but_cell(spec: Spec) -> dict[str, Any]:
     return {name: value for name, value in vars(spec).items() if name != "cell"}
 
 
-def check_unchanged(spec: Spec) -> None:
-    """For every call: raise if the program has changed what an own cell's step reads."""
+def check_unchanged(spec: Spec, whole: bool = False) -> None:
+    """For every call: raise if the program has changed what an own cell's step reads.
+
+    That takes a sample of each large array. With `whole` it compares those arrays instead, in full.
+    """
     if spec._watch is not None:
-        spec._watch.check()
+        spec._watch.check(whole)
 
 
 def variant(spec: Spec, **changes: Any) -> Spec:

@@ -57,6 +57,8 @@ class Call:
         self.operator = self._checked_operator(mode)
         self.packed = x if isinstance(x, PackedSequence) else None
         self.batch = batch = self._take_padded(x) if self.packed is None else self._take_packed(self.packed)
+        if w.device == "cpu" and batch.padded_steps > 1:  # it takes longer than a pass over a mask anyway
+            check_unchanged(w.spec, whole=True)
         self.shapes = _shapes(self.operator, batch.padded_steps, batch.size, self.packed and batch.rows)
         ready = as_returned(state, w.flat, self.shapes.states, self.operator.state_dtypes)
         self.state, self.is_state_ready = ready or checked_state(state, "state", w, batch.size), bool(ready)

@@ -28,6 +28,20 @@ def tick():
     count += 1
     return count
 
+settings, long = collections.UserDict(gain=2.0), [1.0] * 100
+
+def squash(a, *, by=np.ones(6)):
+    return np.tanh(a * by)
+
+class Scale:
+    def __init__(self):
+        self.by = options["gain"]
+
+    def __getitem__(self, index):
+        return self.by
+
+scale = Scale()
+
 @functools.cache
 def mask(size):
     return np.tri(size)
@@ -67,6 +81,12 @@ REFUSED = {
     "self.config.t += 1; a if self.config.t % 1000 else h": "changes self.config.t",
     "self.clock[0] += 1; a if self.clock[0] % 1000 else h": "changes self.clock",
     "options['t'] += 1; a if options['t'] % 1000 else h": r"changes options\['t'\]",
+    "self.t = k = self.t + 1; a if k < 1000 else h": "changes self.t",
+    "self.t += 1; print(self.t); a if self.t < 1000 else h": "changes self.t",
+    "self.t += 1; if self.t > 1000: a = h; a": "changes self.t",
+    "self.t += 1; parts = []; parts.append(a * (self.t < 1000)); parts[0]": "changes self.t",
+    "tick.n = getattr(tick, 'n', 0) + 1; a if tick.n < 1000 else h": "changes tick.n",
+    "a if np.random.RandomState().rand() > 1e-9 else h": "without a seed",
     "log.append(0); a if len(log) % 1000 else h": "changes log",
     "log.append(h); a + (log[-50] if len(log) > 50 else 0)": "changes log",
     "queue.append(h); a + queue[0]": "changes queue",
@@ -87,6 +107,12 @@ REFUSED = {
 }
 ACCEPTED = [
     "self.t += 1; np.tanh(a)",
+    "self.t = self.t + 1; print('call', self.t); np.tanh(a)",
+    "self.n = getattr(self, 'n', 0) + 1; if self.n % 100 == 0: print(self.n); np.tanh(a)",
+    "options['t'] += 1; self.rate += a.shape[-1]; np.tanh(a)",
+    "self.scales += [a]; if self.scales is not None: self.scales.extend([a, h]); np.tanh(a)",
+    "options.setdefault('seen', []).append(a); np.tanh(a)",
+    "np.tanh(a * np.random.RandomState(self.t).rand(6))",
     "log.append(0); log.append(a); np.tanh(a)",
     "self.z = sigmoid(a); self.z * h + np.tanh(a)",
     "self.parts = np.split(a, 2, axis=-1); np.tanh(np.hstack(self.parts[::-1]))",
@@ -175,6 +201,17 @@ CHANGES = {
     "a * self.large.sum()": "cell.large[50:] = 0",
     "a * options['gain']": "options['gain'] = 3.0",
     "a + count": "count = 3",
+    "self.count = count; a + self.count": "count = 3",
+    "a * settings['gain']": "settings['gain'] = 3.0",
+    "a * sum(long)": "long[-1] = 3.0",
+    "a * scale[0]": "scale.by = 3.0",
+    "a * Scale().by": "options['gain'] = 3.0",
+    "a * self.large[17].sum()": "cell.large[17] = 0",
+    "a * self.large[:, 71].sum()": "cell.large[:, 71] = 0",
+    "squash(a)": "def squash(a): return a",
+    "squash(h + a)": "squash.__code__ = (lambda a, *, by: a).__code__",
+    "squash(h - a)": "squash.__kwdefaults__['by'][0] = 2",
+    "a": "Own.step = lambda self, w, x, h: -h",
 }
 
 
@@ -192,6 +229,17 @@ def test_a_changed_setting_raises_until_a_model_is_made_with_it(code, change):
     assert new != old
     check_unchanged(new)
     check_unchanged(old)
+
+
+def test_a_call_on_the_cpu_notices_one_element_of_a_large_mask():
+    mask = np.tri(100)
+    cell = scope_with("a @ self.large")["Own"]()
+    cell.large = mask
+    w = cuprnn.init(cell, 4, 100, dtype="float64")
+    cuprnn.infer(w, X, backend="reference")
+    mask[57, 31] = 0
+    with pytest.raises(cuprnn.Error, match=r"self\.large"):
+        cuprnn.infer(w, X, backend="reference")
 
 
 def test_a_change_that_leaves_the_function_alone_is_looked_at_once():

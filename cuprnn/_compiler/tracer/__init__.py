@@ -1,7 +1,8 @@
 """Runs a cell's `step` on stand-ins for arrays, and gives a `Step`.
 
     recording     the run itself, the checks around it, and the errors with the user's line
-    verification  whether one run can stand for all; `surroundings` finds what else the step reads
+    verification  whether one run can stand for all; `surroundings` finds what else the step reads,
+                  from the names in its `bytecode`
     traced        the stand-in, which hands NumPy's functions to the modules below
     dtypes        the stand-in's dtype, on which a trace must not depend
     elementwise   ufuncs, `where`, `clip` and casts, by the graphs in `formulas`

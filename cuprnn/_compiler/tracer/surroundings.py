@@ -6,7 +6,6 @@ They are found from the names in the step's code, and in that of the user's func
 
 import collections
 import contextlib
-import dis
 import functools
 import inspect
 import io
@@ -18,18 +17,24 @@ import random
 import sys
 import types
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cuprnn._compiler.tracer.bytecode import names_read
 from cuprnn._compiler.tracer.traced import Traced
 
 _MOST_PLACES = 2_000
 _MOST_ITEMS = 64  # that are followed in one container
-_SAMPLE = 4096  # an array of more elements is not compared whole between calls
+_SAMPLE = 4096  # more elements than this are not compared whole in every call
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _MISSING = object()
+# Methods that run though no code names them.
+_IMPLIED = (
+    *("step", "__call__", "__getitem__", "__getattr__", "__iter__", "__array__"),
+    *(f"__{side}{name}__" for name in ("add", "mul", "matmul") for side in ("", "r")),
+)
 
 
 class Place(NamedTuple):
@@ -53,7 +58,7 @@ def makes_generator(cell: Any) -> bool:
     """Whether its code names one of the usual ways to."""
     found = _Survey(cell)
     names = {*found.names, *(place.path for place in found.places)}
-    return not names.isdisjoint(("default_rng", "RandomState", "Generator", "SystemRandom"))
+    return not names.isdisjoint(("default_rng", "RandomState()", "Generator", "SystemRandom"))
 
 
 def contents(cell: Any) -> dict[str, Any]:
@@ -73,16 +78,31 @@ def contents(cell: Any) -> dict[str, Any]:
 def sensors(place: Place) -> Iterator[tuple[Hashable, Callable[[], bool]]]:
     """Keys, each with a quick function that says whether that is still as it is now."""
     value, fetch = place.value, place.fetch
-    if fetch:
+    if fetch and not isinstance(value, types.ModuleType):
         yield place.key, lambda: fetch() is value
     if isinstance(value, np.ndarray):
         sample = value.tobytes if value.size <= _SAMPLE else _sampler(value)
         seen = sample()
         yield id(value), lambda: sample() == seen
+    elif isinstance(value, types.FunctionType) and _package_of(value) != "cuprnn":
+        code = value.__code__  # IPython's autoreload replaces it
+        yield id(value), lambda: value.__code__ is code
     elif isinstance(value, _CONTAINERS) and not isinstance(value, tuple):
         items = value.values() if isinstance(value, dict) else value
-        count, first = len(value), list(itertools.islice(items, _MOST_ITEMS))
+        count, first = len(value), list(itertools.islice(items, _SAMPLE))
         yield id(value), lambda: len(value) == count and all(map(operator.is_, items, first))
+
+
+def whole_sensor(value: Any, most: int) -> Callable[[], bool] | None:
+    """For an array of up to `most` elements, of which `sensors` takes a sample."""
+    if not isinstance(value, np.ndarray) or value.dtype.hasobject or not _SAMPLE < value.size <= most:
+        return None
+
+    def memory() -> memoryview:
+        return np.asarray(value).ravel("K").view(np.uint8).data
+
+    seen = bytearray(memory())  # it is compared by memcmp
+    return lambda: seen == memory()
 
 
 def is_frozen(owner: Any) -> bool:
@@ -92,8 +112,14 @@ def is_frozen(owner: Any) -> bool:
 
 def _sampler(array: np.ndarray) -> Callable[[], bytes]:
     """The places are drawn, since a stride may meet a single column."""
-    chosen = np.sort(np.random.default_rng(0).integers(0, array.size, _SAMPLE // 16))
-    flat = array.ravel("K") if array.flags.forc else array.flat
+    chosen = np.random.default_rng(0).integers(0, array.size, _SAMPLE // 16)
+    array = np.asarray(array.T if array.flags.f_contiguous else array)
+    if array.ndim == 2 and max(array.shape) <= _SAMPLE and array.dtype.kind in "fiub":
+        # A unit is cut off by clearing its row or column, so each has an element that is not zero.
+        is_set, (rows, columns) = array.astype(bool), array.shape
+        in_rows = np.arange(rows) * columns + is_set.argmax(axis=1)
+        chosen = np.concatenate([chosen, in_rows, is_set.argmax(axis=0) * columns + np.arange(columns)])
+    chosen, flat = np.unique(chosen), array.ravel() if array.flags.c_contiguous else array.flat
     return lambda: flat[chosen].tobytes()
 
 
@@ -122,10 +148,10 @@ class _Survey:
 
     def __init__(self, cell: Any) -> None:
         self.places: list[Place] = []
-        self.names: dict[str, None] = {"step": None, "__call__": None}
+        self.names: dict[str, None] = dict.fromkeys(_IMPLIED)
         self._followed: set[int] = set()
         self._owners: list[tuple[str, Any, set[str]]] = []  # each with the names that were looked up in it
-        self._package = _package_of(cell.step)
+        self._class, self._package = type(cell), _package_of(cell.step)
         self._pending = collections.deque([Place("self", cell)])
         while self._pending and len(self.places) < _MOST_PLACES:
             self.places.append(self._pending.popleft())
@@ -144,7 +170,9 @@ class _Survey:
             items = value.items() if isinstance(value, dict) else enumerate(value)
             self._pending += [Place(f"{path}[{key!r}]", v) for key, v in itertools.islice(items, _MOST_ITEMS)]
         elif isinstance(value, types.FunctionType):
-            self._pending += self._variables(value) if self._is_users(value) else ()
+            if self._is_users(value):
+                self._pending += self._variables(value)
+                self._owners += [(path, value, set())] if vars(value) else ()
             self._pending += [Place(path, value.__wrapped__)] if hasattr(value, "__wrapped__") else ()
         elif isinstance(value, functools.partial):
             self._pending += [Place(f"{path}.{part}", getattr(value, part)) for part in _PARTS_OF_PARTIAL]
@@ -154,12 +182,16 @@ class _Survey:
             )
         elif not isinstance(value, types.ModuleType) or self._is_users(value):
             self._owners.append((path, value, set()))
+            if isinstance(value, type) and not issubclass(self._class, value):  # the step may make one
+                self._pending.append(Place(f"{path}.__init__", value.__init__))  # type: ignore[misc]
+            elif type(value).__module__.startswith("scipy.sparse") and hasattr(value, "data"):
+                self.names["data"] = None
         if inspect.isroutine(value) and hasattr(value, "__self__"):
             self._pending.append(Place(f"{path}.__self__", value.__self__))
 
     def _variables(self, function: types.FunctionType) -> Iterator[Place]:
         code, scope = function.__code__, function.__globals__
-        attributes, variables = _names_read(code)
+        attributes, variables = names_read(code)
         self.names |= dict.fromkeys(attributes)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name in variables:
@@ -168,11 +200,17 @@ class _Survey:
             elif name in scope:
                 yield _place(name, (id(scope), name), functools.partial(scope.get, name, _MISSING))
         yield Place(f"{function.__name__}.__defaults__", function.__defaults__)
+        yield Place(f"{function.__name__}.__kwdefaults__", function.__kwdefaults__)
 
     def _attributes(self, path: str, owner: Any, done: set[str]) -> Iterator[Place]:
-        holders = [*owner.__mro__] if isinstance(owner, type) else [owner, *type(owner).__mro__]
+        kind = owner if isinstance(owner, type) else type(owner)
+        holders = [*kind.__mro__] if kind is owner else [owner, *kind.__mro__]
         names = [name for name in self.names if name not in done]
         done.update(names)
+        for name in names if isinstance(owner, Mapping) else ():
+            with contextlib.suppress(Exception):  # it may stand for a file that is closed by now
+                if name in owner:
+                    yield _place(f"{path}[{name!r}]", (id(owner), name), functools.partial(owner.get, name))
         for holder, name in itertools.product(holders, names):
             value = getattr(holder, "__dict__", {}).get(name, _MISSING)
             if value is _MISSING or (holder is not owner and name in getattr(owner, "__dict__", ())):
@@ -180,8 +218,15 @@ class _Survey:
             is_code = (
                 holder is not owner and hasattr(value, "__get__") and not inspect.ismemberdescriptor(value)
             )
-            if is_code or (is_frozen(owner) and (holder is owner or inspect.ismemberdescriptor(value))):
-                yield Place(f"{path}.{name}", value if is_code else getattr(owner, name, None))
+            if is_code:
+                yield Place(f"{path}.{name}", value)
+                for each in (kind, holder):  # it may be overridden, or replaced
+                    if _package_of(each) != "cuprnn":
+                        yield _place(
+                            f"{path}.{name}", (id(each), name), functools.partial(vars(each).get, name)
+                        )
+            elif is_frozen(owner) and (holder is owner or inspect.ismemberdescriptor(value)):
+                yield Place(f"{path}.{name}", getattr(owner, name, None))
             else:
                 yield _place(
                     f"{path}.{name}", (id(holder), name), functools.partial(getattr, owner, name, _MISSING)
@@ -206,10 +251,9 @@ def _package_of(value: Any) -> str:
 
 
 def _place(path: str, key: Hashable, fetch: Callable[[], Any]) -> Place:
-    """A global module, class or function is no setting: a notebook defines those anew as it goes."""
+    """What is made anew for each reader, such as a bound method, cannot be watched."""
     value = fetch()
-    is_code = "." not in path and (inspect.isroutine(value) or isinstance(value, type | types.ModuleType))
-    return Place(path, value, key, None if is_code else fetch)
+    return Place(path, value, key, fetch if fetch() is value else None)
 
 
 def _content_of(cell: types.CellType) -> Any:
@@ -217,25 +261,3 @@ def _content_of(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:  # it is not assigned yet
         return _MISSING
-
-
-@functools.lru_cache(maxsize=256)
-def _names_read(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those of attributes, and of variables. `count += 1` and `log.append(a)` read nothing into a result."""
-    attributes = [each for each in code.co_consts if isinstance(each, str)]  # for `getattr`
-    variables = []
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for this, following, third in zip(
-        instructions, instructions[1:], [*instructions[2:], None], strict=False
-    ):
-        is_count = following.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and third and third.argrepr == "+="
-        if is_count or (following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval == "append"):
-            continue
-        if this.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            attributes.append(this.argval)
-        elif this.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            variables.append(this.argval)
-    for inner in filter(inspect.iscode, code.co_consts):
-        attributes += _names_read(inner)[0]
-        variables += _names_read(inner)[1]
-    return tuple(dict.fromkeys(attributes)), tuple(dict.fromkeys(variables))
