@@ -9,14 +9,14 @@ from cuprnn._compiler.tracer.surroundings import survey
 from cuprnn._errors import Error
 from cuprnn.spec import Spec, check_unchanged
 
-_specs: "weakref.WeakValueDictionary[int, Spec]" = weakref.WeakValueDictionary()
+_specs: "weakref.WeakValueDictionary[str, Spec]" = weakref.WeakValueDictionary()
 
 
 class CellAttributes:
     """The numbers and strings that an own cell's step reads through `self`."""
 
     def __init__(self, spec: Spec) -> None:
-        self._cell, self._key = spec.cell, id(spec)
+        self._cell, self._key = spec.cell, str(id(spec))  # Dynamo would make an integer symbolic
         _specs[self._key] = spec
         self._values = [
             (names[1:], place.value)
@@ -38,7 +38,7 @@ class CellAttributes:
 
 
 @torch.compiler.assume_constant_result
-def _refusal(key: int) -> str:
+def _refusal(key: str) -> str:
     """Empty where the change was meant for a newer model, or leaves the function as it was."""
     try:
         check_unchanged(_specs[key])
