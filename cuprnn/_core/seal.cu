@@ -13,7 +13,7 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(THREADS) cuprnn_seal(const Arguments args) {
   // In words of two bytes, since a half type's arrays are aligned to no more.
-  constexpr int RUN = RUN_BYTES / 2, SPREAD = RUNS * RUN, SAMPLE = SAMPLE_BYTES / 2;
+  constexpr int RUN = RUN_BYTES / 2, SPREAD = RUNS * RUN, SAMPLE = SAMPLE_BYTES / 2, SPARSE_SAMPLES = 32;
   Span array = {};
 #pragma unroll
   for (int n = 0; n < MOST; n++)
@@ -24,11 +24,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) cuprnn_seal(const Argument
   const Address gap = words > SAMPLE ? words - SAMPLE : 0, stride = RUN + gap / RUNS;
 
   unsigned sum = array.bytes ? bytes[0] | bytes[array.bytes - 1] << 8 : 0;  // flags may have odd ends
+  // Zeros say nothing of a sparse x, such as a one-hot one. The runs then move on.
+  for (int shift = 0; shift < SPARSE_SAMPLES * RUN; shift += RUN) {
+    unsigned seen = 0;
 #pragma unroll
-  for (int n = 0; n < SAMPLE / THREADS; n++) {
-    const int i = n * THREADS + threadIdx.x;
-    const Address at = i < SPREAD ? i / RUN * stride + i % RUN : gap + i;
-    sum = sum * 0x9E3779B1u + (at < words ? values[at] : 0);
+    for (int n = 0; n < SAMPLE / THREADS; n++) {
+      const int i = n * THREADS + threadIdx.x;
+      const Address at = i < SPREAD ? i / RUN * stride + i % RUN + shift : gap + i;
+      const unsigned value = at < words ? values[at] : 0;
+      sum = sum * 0x9E3779B1u + value, seen |= value;
+    }
+    sum++;
+    if (blockIdx.x != 1 || shift + RUN >= stride || __syncthreads_or(seen)) break;
   }
   unsigned& stored = args.checksums[blockIdx.x * THREADS + threadIdx.x];
   if (!args.changed) {

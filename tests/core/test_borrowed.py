@@ -135,12 +135,15 @@ class TestWhereBackwardCannotRun:
         assert_noticed(tape, case, "the initial state, mask or reset")
 
 
-def test_a_reused_one_hot_buffer_is_noticed_on_the_cpu():
-    w, x = cuprnn.init("gru", 20_000, 2, seed=0), np.zeros((5, 2, 20_000), np.float32)
+@on(CPU, FUSED)
+def test_a_reused_one_hot_buffer_is_noticed(target):
+    case = random_case("gru", precision="float32", input_size=5_000, hidden_size=2, steps=5, size=4).to(
+        target
+    )
     for word in range(1000, 1010):
-        x[..., word] = 1
-        y, _, tape = cuprnn.forward(w, x, backend="reference")
-        cuprnn.backward(tape, y, retain=True)
-        x[..., word], x[..., word + 1] = 0, 1
-        with pytest.raises(cuprnn.Error, match="x was written to"):
-            cuprnn.backward(tape, y)
+        case.x.fill(0)
+        case.x[..., word] = 1
+        tape = forward(case)[2]
+        assert np.isfinite(gradients(tape, case, retain=True)["dx"]).all()
+        case.x[..., word], case.x[..., word + 1] = 0, 1
+        assert_noticed(tape, case, "x")
