@@ -293,6 +293,7 @@ def backward(
         scale=check_number("scale", scale),
         retain=check_flag("retain", retain),
         truncate=truncate,
+        exact_dfinal=None if dstate is None else call.exact_part(dstate),
     )
     if not retain:
         tape._record = None

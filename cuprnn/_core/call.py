@@ -62,9 +62,7 @@ class Call:
         self.shapes = _shapes(self.operator, batch.padded_steps, batch.size, self.packed and batch.rows)
         ready = as_returned(state, w.flat, self.shapes.states, self.operator.state_dtypes)
         self.state, self.is_state_ready = ready or checked_state(state, "state", w, batch.size), bool(ready)
-        self.exact_h = exact_h_of(state) if self.operator.needs_exact_h else None
-        if self.exact_h is not None and self.exact_h.shape != self.shapes.states[0]:  # the batch shares it
-            self.exact_h = None
+        self.exact_h = None if state is None else self.exact_part(state)
         self.flags = [
             None if options.mask is None else self._checked_flags(options.mask, "mask"),
             None if options.reset is None else self._checked_flags(options.reset, "reset"),
@@ -85,6 +83,11 @@ class Call:
             shared_by_members(self.x, packed, mask, reset) if self.w.spec.ensemble else (True, True, True),
             self.exact_h,
         )
+
+    def exact_part(self, state: Any) -> Array | None:
+        """What a checked state, or its gradient, remembers of h. One that the batch shares goes without."""
+        found = exact_h_of(state) if self.operator.needs_exact_h else None
+        return found if found is not None and found.shape == self.shapes.states[0] else None
 
     def settled_seed(self) -> Any:
         self.seed = settled(self.seed, self.w.device)

@@ -1,5 +1,7 @@
 """A pass over a batch without a single step, in which the states pass through."""
 
+from collections.abc import Sequence
+
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.backends import stack
@@ -14,9 +16,7 @@ def forward(task: Task, memory: Memory, inputs: Inputs, outputs: Outputs) -> Non
     learned = _learned(task, memory, inputs.weights)
     for index, (given, final) in enumerate(zip(inputs.states, outputs.states, strict=True)):
         _copy(memory.array(final), learned.get(index) if given is None else memory.array(given))
-    if outputs.exact_h is not None:
-        h, exact = memory.array(outputs.states[0]), inputs.exact_h
-        _copy(memory.array(outputs.exact_h), h if exact is None else _arrays.refined(h, memory.array(exact)))
+    _pass_on_exact(memory, outputs.states, inputs.exact_h, outputs.exact_h)
 
 
 def backward(task: Task, memory: Memory, inputs: Inputs, request: Request) -> None:
@@ -25,6 +25,7 @@ def backward(task: Task, memory: Memory, inputs: Inputs, request: Request) -> No
         memory.array(request.dx).fill(0)
     for target, part in zip(request.dstates or (), dfinal, strict=False):
         _copy(memory.array(target), part)
+    _pass_on_exact(memory, request.dstates or (), request.exact_dfinal, request.exact_dh)
     if request.dw is None:
         return
     if not request.accumulate:
@@ -33,6 +34,12 @@ def backward(task: Task, memory: Memory, inputs: Inputs, request: Request) -> No
     for index, target in _learned(task, memory, request.dw).items():
         if (part := dfinal[index]) is not None:
             stack.store_gradient(adding, target, _arrays.exact_sum(part, -2))
+
+
+def _pass_on_exact(memory: Memory, states: Sequence[Buffer], given: Buffer, target: Buffer) -> None:
+    if target is not None:
+        h = memory.array(states[0])
+        _copy(memory.array(target), h if given is None else _arrays.refined(h, memory.array(given)))
 
 
 def _learned(task: Task, memory: Memory, flat: Buffer) -> dict[int, Array]:

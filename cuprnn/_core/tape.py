@@ -89,14 +89,16 @@ class Record:
             dy = call.to_operator(dy)
         dx = memory.empty(self.inputs.x.shape, call.w.dtype) if need_x else None
         dstates = self._empty_states() if need_state else None
-        request = Request(dy, dfinal, dw, dx, dstates, *request[5:])
+        is_exact = dstates is not None and call.operator.needs_exact_h
+        exact_dh = memory.empty(call.shapes.states[0], _arrays.FLOAT32) if is_exact else None
+        request = Request(dy, dfinal, dw, dx, dstates, *request[5:-1], exact_dh)
         all_were_read = call.operator.backward(memory, self.inputs, self.saved, request)
         self.seal.check_after((dw, dx, *(dstates or ())), all_were_read, stream := memory.stream())
         if stream != self.stream:  # forward's pool must not reuse the tape while this one reads it
             caches.hold_until_done(self)
         if dstates and not call.is_state_ready:
             dstates = list(map(summed_to, dstates, call.state))
-        dstate = dstates and as_state(call.w.spec, dstates)
+        dstate = dstates and as_state(call.w.spec, dstates, exact_dh)
         return None if dx is None else call.to_caller(dx), dstate
 
     def _empty_states(self) -> list[Array]:

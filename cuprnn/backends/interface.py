@@ -166,6 +166,8 @@ class Request(NamedTuple):
         accumulate: Add to dw. Otherwise all of it is written.
         retain: Leave the tape as it is.
         truncate: How many of each sequence's last steps the gradient passes through.
+        exact_dfinal, exact_dh: The `exact_h` of `dfinal` and of `dstates`. After a single step, the second
+            counts only where it rounds to the first of `dstates`.
     """
 
     dy: Buffer | None
@@ -178,6 +180,8 @@ class Request(NamedTuple):
     scale: float = 1.0
     retain: bool = False
     truncate: int | None = None
+    exact_dfinal: Buffer | None = None
+    exact_dh: Buffer | None = None
 
 
 class Stepper(Protocol):

@@ -81,9 +81,7 @@ class RowBackend:
             problem.y = member.as_rows(outputs.y)
             y, states, note = self.run_forward(problem)
             member.write_rows(outputs.y, y)
-            member.write_states(outputs.states, states)
-            if outputs.exact_h is not None:
-                member.write_states([outputs.exact_h], states[:1])
+            member.write_states(outputs.states, outputs.exact_h, states)
             notes.append(note)
         if task.mode != "train":
             return Saved(self.name, (), notes)
@@ -124,7 +122,7 @@ class RowBackend:
                 dstates = [_arrays.keep_where(whole[:, None], part) for part in dstates]
             member.add_to_learned(cotangents, dstates)
             if request.dstates is not None:
-                member.write_states(request.dstates, dstates)
+                member.write_states(request.dstates, request.exact_dh, dstates)
             if request.dx is not None and task.spec.ensemble and inputs.shared[0]:
                 wide = dx.astype(task.wide_dtype, copy=False)  # type: ignore[union-attr]
                 total_dx = wide if total_dx is None else total_dx + wide
@@ -172,9 +170,7 @@ class _Member:
     ) -> Problem:
         task, inputs = self._task, self._inputs
         w, x = self._weights(inputs.weights), self._rows(inputs.x, inputs.shared[0])
-        states = self._states(inputs.states)
-        if states[0] is not None and inputs.exact_h is not None:
-            states[0] = _arrays.refined(states[0], *self._states([inputs.exact_h]))
+        states = self._states(inputs.states, inputs.exact_h)
         for index, name in self._learned():
             learned = w[name].astype(task.wide_dtype if index else task.dtype)
             states[index] = learned.repeat(self._batch.size, axis=1)
@@ -200,7 +196,7 @@ class _Member:
     def cotangents(self, request: Request) -> Cotangents:
         return Cotangents(
             dy=None if request.dy is None else self._rows(request.dy),
-            dstates=self._states(request.dfinal),
+            dstates=self._states(request.dfinal, request.exact_dfinal),
             dw=None if request.dw is None else self._weights(request.dw),
             accumulate=request.accumulate,
             scale=request.scale,
@@ -227,8 +223,9 @@ class _Member:
         rows = rows.astype(self._task.dtype, copy=False)
         self._own(buffer, shared)[...] = rows if self._inputs.packed else self._batch.pad(rows)
 
-    def write_states(self, buffers: Sequence[Buffer], states: list[Array]) -> None:
-        for buffer, state in zip(buffers, states, strict=True):
+    def write_states(self, buffers: Sequence[Buffer], exact_h: Buffer | None, states: list[Array]) -> None:
+        exact = [] if exact_h is None else [(exact_h, states[0])]
+        for buffer, state in (*zip(buffers, states, strict=True), *exact):
             target = self._own(buffer)
             target[...] = self._batch.unsort(state).astype(target.dtype, copy=False)
 
@@ -247,9 +244,11 @@ class _Member:
         array = self._own(buffer, shared)
         return array if self._inputs.packed else self._batch.pack(array)
 
-    def _states(self, buffers: Sequence[Buffer | None]) -> list[Array | None]:
+    def _states(self, buffers: Sequence[Buffer | None], exact_h: Buffer | None) -> list[Array | None]:
         wide = self._task.wide_dtype
         found = [None if buffer is None else self._batch.sort(self._own(buffer)) for buffer in buffers]
+        if found[0] is not None and exact_h is not None:
+            found[0] = _arrays.refined(found[0], self._batch.sort(self._own(exact_h)))
         return found[:1] + [None if state is None else state.astype(wide, copy=False) for state in found[1:]]
 
 

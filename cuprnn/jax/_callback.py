@@ -56,16 +56,22 @@ def backward(
     if tape.size < needed.size:  # it was sized for another platform, and is empty
         tape = _forward(platform, settings, operands, needed)[2]
     (operands, exact_h), (dy, dfinal) = _with_rounded_h(settings, operands), cotangents
-    further = exact_h, tape, dy, _with_h_in(settings.dtype, dfinal)
-    results = gradients_like(settings, need, operands)
-    dw, dx, dstates = _call(platform, settings, True, _run_backward, operands, further, results)
-    return dw, dx, dstates if exact_h is None or dstates is None else _with_h_in(exact_h.dtype, dstates)
+    further = exact_h, tape, dy, _with_h_in(settings.dtype, dfinal), None if exact_h is None else dfinal[0]
+    dh_like = _like(exact_h) if need.states else None
+    results = *gradients_like(settings, need, operands), dh_like
+    dw, dx, dstates, dh = _call(platform, settings, True, _run_backward, operands, further, results)
+    if dh is not None:
+        dstates = jnp.where(dh.astype(settings.dtype) == dstates[0], dh, dstates[0]), *dstates[1:]
+    return dw, dx, dstates
+
+
+def _like(array: Any) -> jax.ShapeDtypeStruct | None:
+    return None if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
 def _forward(platform: str, settings: Settings, operands: Operands, tape_like: Any) -> Any:
     operands, exact_h = _with_rounded_h(settings, operands)
-    h_like = None if exact_h is None else jax.ShapeDtypeStruct(exact_h.shape, exact_h.dtype)
-    results = *results_like(settings, operands), h_like, tape_like
+    results = *results_like(settings, operands), _like(exact_h), tape_like
     y, states, h, tape = _call(
         platform, settings, tape_like is not None, _run_forward, operands, exact_h, results
     )
@@ -95,11 +101,12 @@ def _run_forward(operator: Operator, memory: Memory, inputs: Inputs, exact_h: An
 
 
 def _run_backward(operator: Operator, memory: Memory, inputs: Inputs, further: Any, results: Any) -> None:
-    exact_h, tape, dy, dfinal = further
+    exact_h, tape, dy, dfinal, exact_dfinal = further
     inputs = inputs if exact_h is None else inputs._replace(exact_h=exact_h)
-    dw, dx, dstates = results
+    dw, dx, dstates, dh = results
     # The tape is an argument, which XLA may read again.
-    operator.backward(memory, inputs, Saved("", [tape]), Request(dy, dfinal, dw, dx, dstates, retain=True))
+    request = Request(dy, dfinal, dw, dx, dstates, retain=True, exact_dfinal=exact_dfinal, exact_dh=dh)
+    operator.backward(memory, inputs, Saved("", [tape]), request)
 
 
 def _call(

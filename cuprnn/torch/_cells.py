@@ -45,7 +45,9 @@ class CellBase(FlatModule):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The new h, or (h, c), from input (B, I) or (I,) and the old one."""
         compiling = torch.compiler.is_compiling()
-        if self._is_stock and self.backend == "auto" and (compiling or not _private.is_intercepted()):
+        is_theirs = self._is_stock and self.backend == "auto" and (compiling or not _private.is_intercepted())
+        # Under autocast they would round a gated cell's states at every step, which stops a slow unit.
+        if is_theirs and not (self._is_gated and _is_autocast(input)):
             return super().forward(input, hx)
         states = _call.cell(self, input, hx) if compiling else _call.uncompiled(_call.cell, self, input, hx)
         return tuple(states) if len(states) > 1 else states[0]
@@ -61,6 +63,7 @@ class CellBase(FlatModule):
         super()._take_spec(spec)
         vars(self).update(input_size=spec.input_size, hidden_size=spec.hidden_size, bias=spec.bias != "none")
         self._is_stock = spec == Spec(spec.cell, spec.input_size, spec.hidden_size, bias=spec.bias != "none")
+        self._is_gated = spec.num_gates > 1
 
     def _options(self) -> tuple[Any, ...]:
         return False, 0.0, 0.0, 0.0, self.backend
@@ -111,3 +114,7 @@ class RNNCell(CellBase, torch.nn.RNNCell):
     ) -> None:
         super().__init__(plain_rnn(nonlinearity), (input_size, hidden_size), bias, device, dtype, extras)
         vars(self)["nonlinearity"] = extras.get("activation") or nonlinearity
+
+
+def _is_autocast(input: Any) -> bool:
+    return isinstance(input, Tensor) and torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu")

@@ -109,20 +109,26 @@ class Passes:
             raise Unsupported("zoneout has no gradient in eval mode. Call train(), or set zoneout to 0")
         x, (need_w, need_x, need_states) = inputs.x, needs
         dy, *dfinal = [each if each is None else dense(each) for each in cotangents]
+        exact_dfinal = exact_dh = None
         if self._wide_h:
-            inputs, dfinal[0] = (
-                _with_exact_h(inputs),
-                dfinal[0] if dfinal[0] is None else dfinal[0].to(x.dtype),
-            )
+            inputs, exact_dfinal = _with_exact_h(inputs), dfinal[0]
+            dfinal[0] = None if exact_dfinal is None else exact_dfinal.to(x.dtype)
         # Under autocast the sum over all steps could overflow a half type.
         wide_dw = self._is_half and dw_dtype == torch.float32
         dw = torch.empty_like(inputs.weights, dtype=dw_dtype if wide_dw else None) if need_w else None
         dx = torch.empty_like(x) if need_x else None
         dstates = self._empty_states(inputs) if need_states else None
-        request = Request(dy, dfinal, dw, dx, dstates, wide_dw, retain=retain)
-        self.operator.backward(self.memory, inputs, saved, request)
         if self._wide_h and dstates:
-            dstates[0] = dstates[0].float()
+            exact_dh = torch.empty_like(dstates[0], dtype=torch.float32)
+        request = Request(
+            dy, dfinal, dw, dx, dstates, wide_dw, False, 1.0, retain, None, exact_dfinal, exact_dh
+        )
+        self.operator.backward(self.memory, inputs, saved, request)
+        if dstates and exact_dh is not None:
+            is_single = inputs.batch.steps == 1
+            dstates[0] = (
+                exact_dh.where(exact_dh.to(x.dtype) == dstates[0], dstates[0]) if is_single else exact_dh
+            )
         return dw, dx, dstates
 
     def _empty_states(self, inputs: Inputs) -> list[Tensor]:

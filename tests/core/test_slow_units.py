@@ -110,3 +110,25 @@ def test_a_write_to_h_counts(target):
     y, plain = (cuprnn.infer(w, x, each, backend=target.backend)[0] for each in (state, tuple(state)))
     assert_same_bits(y[:, 1], plain[:, 1])
     assert host(y[:, 1]).max() < 0.01
+
+
+@beyond_cudnn
+@pytest.mark.parametrize("piece", [1, 2])
+def test_its_gradient_fades_from_call_to_call(piece, target):
+    w, x, state, _ = slow("gru", "bfloat16")
+    w.gate("bias_ih_l0", "z")[...] = 6.5
+
+    def gradient(w, x, state, dstate, backend):
+        tapes = []
+        for start in range(0, 60, piece):
+            _, state, tape = cuprnn.forward(w, x[start : start + piece], state, backend=backend)
+            tapes.append(tape)
+        for tape in reversed(tapes):
+            dstate = cuprnn.backward(tape, None, dstate)[2]
+        return dstate.h
+
+    expected = gradient(w.to(dtype="float64"), *map(host, (x, state, 2 * state)), "reference")
+    assert expected.max() < 0.93
+    assert_close(
+        gradient(*map(target.put, (w, x, state, state + state)), target.backend), expected, "bfloat16"
+    )

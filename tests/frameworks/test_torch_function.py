@@ -165,7 +165,7 @@ def slow_gru(make):
     "make",
     [
         lambda: slow_gru(lambda: ours.GRU(1, 1, batch_first=True)),
-        lambda: slow_gru(lambda: ours.GRUCell(1, 1, reset_after=False)),
+        lambda: slow_gru(lambda: ours.GRUCell(1, 1)),
         lambda: ours.RNN(1, 1, zoneout=0.998).eval(),
         lambda: ours.Recurrent(Leaky(), 1, 1),
     ],
@@ -210,3 +210,17 @@ def test_a_float32_h_has_its_gradient_under_autocast(steps, device):
 
     for found, expected in zip(gradients(True), gradients(False), strict=True):
         support.assert_close(host(found), host(expected), "bfloat16")
+
+
+@on_devices
+def test_the_gradient_of_a_slow_unit_fades_through_single_steps_under_autocast(device):
+    cell, x = slow_gru(lambda: ours.GRUCell(1, 1)).to(device), torch.ones(2, 1, device=device)
+
+    def gradient(half):
+        h = first = torch.zeros(2, 1, device=device, requires_grad=True)
+        with torch.autocast(device, torch.bfloat16, enabled=half):
+            for _ in range(60):
+                h = cell(x, h)
+        return torch.autograd.grad(h.sum(), first)
+
+    assert_all_close(gradient(True), gradient(False), "bfloat16")

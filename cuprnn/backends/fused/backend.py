@@ -149,7 +149,7 @@ class Fused:
         self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, saved: Saved, request: Request
     ) -> None:
         program, address, batch, shared = program_of(task), memory.address, inputs.batch, inputs.shared
-        dy, dfinal, dw, dx, dstates, wide_dw, accumulate, scale, retain, truncate = request
+        dy, dfinal, dw, dx, dstates, wide_dw, accumulate, scale, retain, truncate, *exact = request
         is_rows, truncates = inputs.packed or batch.dense, truncate is not None
         buffers = saved.buffers[0], inputs.weights, inputs.x, dy, dx, dw
         given = [0 if buffer is None else address(buffer) for buffer in buffers]
@@ -177,7 +177,8 @@ class Fused:
             memory.call(_truncated_flags, recording, memory, buffers[0], batch, truncate) if truncates else ()
         )
         given += [
-            *(0, 0, 0, 0),
+            *[0 if each is None else address(each) for each in exact],
+            *(0, 0),
             *(map(address, window) if window else (0, 0)),
             *(_UNSCALED if scale == 1 else scale_words(scale)),
         ]

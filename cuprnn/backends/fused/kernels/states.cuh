@@ -4,7 +4,7 @@
 #include "batch.cuh"
 #include "real.cuh"
 
-// STATES and BACKWARD come from the generated header.
+// STATES comes from the generated header.
 struct States {
   const void* first[STATES];  // each (E, L·D, B, width), or null for zeros
   void* last[STATES];         // likewise, or null if it is not wanted
@@ -32,7 +32,7 @@ struct States {
 
   // The exact value counts unless someone has written to h since.
   INLINE Scalar refined(Scalar h, Index at) const {
-    if (!HALF || BACKWARD || !exact_first) return h;
+    if (!HALF || !exact_first) return h;
     const Scalar exact = exact_first[at];
     Real rounded;
     assign(rounded, exact);
@@ -40,7 +40,7 @@ struct States {
   }
 
   INLINE void write_exact(Index at, Scalar h) const {
-    if (HALF && !BACKWARD && exact_last) exact_last[at] = h;
+    if (HALF && exact_last) exact_last[at] = h;
   }
 
   INLINE bool is_cut(const Batch& batch, int member, int sequence) const {
