@@ -12,6 +12,7 @@ from cuprnn.convert._combine import amended, join_directions, respecified
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
 from cuprnn.convert._guards import Budget, check_depth
 from cuprnn.convert._network import with_numbered_neighbours
+from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -142,7 +143,8 @@ def _cell(path: Path, on_x: list[dict[str, Stored]], on_h: list[dict[str, Stored
         spec,
         dtype,
         assumed=dict.fromkeys([*fields, "reverse"], _NOT_STORED),
-        notes=("Flax takes x as (B, T, I) unless time_major, and carries an LSTM's state as (c, h)",),
+        notes=("Flax carries an LSTM's state as (c, h)",) * (spec.cell == "lstm"),
+        wiring=Wiring(axes="BTI"),
         aliases=("/".join(path),) if path else (),
     )
     return Found(info, read)

@@ -56,8 +56,13 @@ class Network:
         known = [x.sources for x in inputs if x.sources is not None]
         sources = tuple(sorted(set().union(*known))[-_MOST_SOURCES:]) if known or not inputs else None
         value = Value(str(other), sources, other, inputs, mask)
-        self._others[value] = len(self._others)
+        self.use([*inputs, value])
         return value
+
+    def use(self, values: Iterable[Value]) -> None:
+        """A value that a reader made itself, such as a final state, is listed once something takes it."""
+        for value in values:
+            self._others.setdefault(value, len(self._others))
 
     def recurrent(self, index: int, x: Value, **fields: Any) -> Value:
         """The y of layer `index`. `fields` are those of `Wiring` that the layer itself settles."""

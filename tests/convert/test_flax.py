@@ -67,7 +67,8 @@ def test_linen_cells(saved, kind):
     variables = variables_of(module)
     y, named = module.apply(variables, X), {"cell": "rnn_tanh"} if kind == "SimpleCell" else {}
     with pytest.warns(AssumptionWarning, match="Flax stores only parameters"):
-        assert_runs_as(cuprnn.load(saved(variables), **named), y)
+        assert_runs_as(cuprnn.load(path := saved(variables), **named), y)
+    assert cuprnn.inspect(path)[0].wiring.axes == "BTI"
     with pytest.warns(AssumptionWarning, match="Flax stores only parameters"):
         assert_runs_as(from_flax(variables, **named), y)
     with without_warnings():

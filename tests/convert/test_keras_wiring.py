@@ -211,15 +211,33 @@ def test_a_mask_that_x_does_not_show_and_a_state_from_the_caller(tmp_path):
     assert cuprnn.load(path, ["b", "c"]).spec.num_layers == 2
 
 
+@pytest.mark.parametrize(("output", "after"), [(0, ()), (2, (("a", "a final state of"),))])
+def test_a_model_that_goes_on_with_a_final_state(tmp_path, output, after):
+    model = functional(lambda x: layers.LSTM(3, return_state=True, name="a")(x)[output])
+    (info,) = cuprnn.inspect(saved(model, tmp_path / "m.keras"))
+    assert info.wiring.after == after
+
+
 def test_weights_alone_show_the_layers_in_keras_order(tmp_path):
     model = sequential(
         layers.Masking(),
         *(gru("a"), layers.Dropout(0.5), gru("b"), layers.BatchNormalization(name="norm")),
-        *(gru("c", return_sequences=False), layers.RepeatVector(5), gru("d")),
+        *(
+            gru("c", return_sequences=False),
+            layers.RepeatVector(5),
+            gru("d"),
+            layers.Rescaling(2.0),
+            gru("e"),
+        ),
     )
     path = saved(model, tmp_path / "m.weights.h5")
     assert cuprnn.inspect(path)[0].wiring.mask.origin.startswith("Masking")
     assert cuprnn.load(path, ["a", "b"]).spec.num_layers == 2
-    for pair, cause in [(["b", "c"], "'norm' between"), (["c", "d"], "repeat_vector"), (None, "pass layer")]:
+    for pair, cause in {
+        "bc": "'norm' between",
+        "cd": "repeat_vector",
+        "de": "rescaling",
+        "": "pass layer",
+    }.items():
         with pytest.raises(ValueError, match=cause):
-            cuprnn.load(path, pair)
+            cuprnn.load(path, list(pair) or None)

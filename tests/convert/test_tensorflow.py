@@ -148,6 +148,7 @@ def test_the_cells_of_tensorflow_1(tmp_path, cell):
         lambda x: np.concatenate([rnn_cell(sides["fw"], x), rnn_cell(sides["bw"], x[::-1])[::-1]], -1),
     )
     assert ("bias" in cuprnn.inspect(tmp_path)[0].assumed) == ("lstm" in cell)
+    assert cuprnn.inspect(tmp_path)[0].wiring.axes == "BTI"
     assert list(tensors(tmp_path)) == ["out/w"]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from cuprnn.convert._combine import amended, in_sequence
-from cuprnn.convert._formats.keras.calls import weightless, wired
+from cuprnn.convert._formats.keras.calls import acts, wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, Sides, configured, guessed
 from cuprnn.convert._formats.keras.hdf5 import Path, Table
@@ -115,16 +115,12 @@ class _Tree:
                 yield path
 
     def other_layers(self, recurrent: Collection[Path]) -> Iterator[Path]:
-        """The members of the lists of layers that hold no recurrent layer, unless they seem to do nothing."""
+        """The members of the lists of layers that hold no recurrent layer, unless they do nothing."""
         around = {path[:depth] for path in recurrent for depth in range(len(path) + 1)}
         for folder in around - set(recurrent):
             for group in list(self._children[folder]) if folder[-1:] and folder[-1] in _LAYER_LISTS else ():
-                if (path := (*folder, group)) not in around and (weightless(group) or self._has_arrays(path)):
+                if (path := (*folder, group)) not in around and acts(group):
                     yield path
-
-    def _has_arrays(self, path: Path) -> bool:
-        below = (self._has_arrays((*path, name)) for name in self._children[path] if name != "seed_generator")
-        return path in self._file.arrays or any(below)
 
     def sides(self, path: Path) -> Sides:
         """The cells of each direction, or nothing where some are absent."""

@@ -15,7 +15,8 @@ from cuprnn.convert._network import Network, Value, unknown
 from cuprnn.convert._wiring import Mask, Other, State
 
 _DOES_NOTHING = re.compile(
-    r"InputLayer|(Gaussian|Alpha)?Dropout|SpatialDropout\dD|GaussianNoise|Identity|ActivityRegularization"
+    r"InputLayer|(Gaussian|Alpha)?Dropout|SpatialDropout\dD|GaussianNoise|Identity|ActivityRegularization",
+    re.IGNORECASE,
 )
 _DROPS_MASK = re.compile(
     r"(?!custom>).*(Conv|Pool|Flatten|Reshape|Permute|Repeat|Cropping|Padding|Sampling|Lambda)"
@@ -23,6 +24,7 @@ _DROPS_MASK = re.compile(
 _MAKES_MASK = ("Any", "NotEqual")  # Keras 3 may spell out Masking and mask_zero so, last operator first
 _WEIGHTLESS = re.compile(
     r"(activation|(leaky_)?re_lu|elu|softmax|lambda|masking|repeat_vector|reshape|permute|flatten|add|multiply"
+    r"|subtract|average|maximum|minimum|dot|attention|rescaling|unit_normalization|time_distributed"
     r"|concatenate|\w+_(pooling|sampling|padding)\dd|cropping\dd|\w+_op_lambda|tf\..+|tf_op_layer_.+)(_\d+)?"
 )
 _PIECE = re.compile(r"(?P<name>.*?)(/(?P<side>forward|backward))?(/\d+)?", re.DOTALL)
@@ -52,13 +54,19 @@ def wired(contents: Contents, model: Config, version: str | None) -> Contents:
     if not (model.is_model or model.is_recurrent):
         return contents._replace(layers=_behind_masking(contents.layers))
     tracer = _Tracer(contents.layers, model, version_numbers(version or "") >= _LOSES_MASKS)
-    tracer.call(model, (), _Call([] if "input_layers" in model.settings else [tracer.input("")]))
+    inputs = [] if "input_layers" in model.settings else [tracer.input("")]
+    tracer.network.use(tracer.call(model, (), _Call(inputs)))
     return contents._replace(layers=tracer.network.wired())
 
 
 def weightless(name: str) -> list[Other]:
     """Without a configuration, a layer that has no weights counts if it is named after a class that acts."""
     return [Other(name, "")] if _WEIGHTLESS.fullmatch(name) else []
+
+
+def acts(group: str) -> bool:
+    """Whether a layer may change its input, where the file names it after its class and numbers it."""
+    return not _DOES_NOTHING.fullmatch(re.sub(r"_(\d+$)?", "", group))
 
 
 def _behind_masking(layers: Sequence[Found]) -> Sequence[Found]:
@@ -93,7 +101,9 @@ class _Tracer:
         self._budget.spend()
         name = "/".join(path) or layer.name
         if layer.is_recurrent and name in self._pieces:
-            return [self._recurrent(layer, name, call)]
+            y = self._recurrent(layer, name, call)
+            state = Value(y.origin, y.sources, Other(name, "a final state of"), [y])
+            return [y, state] if layer.sides()[0].settings.get("return_state") else [y]
         if layer.is_model:
             return (self._functional if "input_layers" in layer.settings else self._sequential)(
                 layer, path, call

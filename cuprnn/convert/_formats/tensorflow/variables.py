@@ -14,6 +14,7 @@ from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
 from cuprnn.convert._gates import reorder_gates
 from cuprnn.convert._network import counting_order
+from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -131,7 +132,8 @@ def _layer(scope: str, held: Mapping[str, Stored]) -> Found | None:
     )
     forget_bias = cell == "lstm" and "cudnn_compatible" not in scope
     assumed = {"activation": _NOT_SAVED} | ({"bias": _FORGET_BIAS} if forget_bias else {})
-    info = LayerInfo(scope, spec, weights_dtype(*(array.dtype for array in held.values())), assumed=assumed)
+    dtype = weights_dtype(*(array.dtype for array in held.values()))
+    info = LayerInfo(scope, spec, dtype, assumed=assumed, wiring=Wiring(axes="BTI"))
     return Found(info, lambda: _weights(spec, {role: a.read() for role, a in held.items()}, forget_bias))
 
 

@@ -25,7 +25,6 @@ _TORCH_RNN = {"nn.LSTM": "lstm", "nn.SeqLSTM": "lstm", "nn.VanillaRNN": "rnn_tan
 _OTHER_RECURRENT = re.compile(r"nn\.\w*(LSTMP?|GRU|Recurrent)")
 _SCRATCH = re.compile(r"grad[A-Z_].*|_?output|_input|f(grad)?[iI]nput")
 _SEQUENTIAL = "nn.Sequential"
-_MAX_LAYERS = 10_000
 
 
 def read(source: Source) -> Contents:
@@ -140,8 +139,6 @@ def _notes(stateful: Any) -> tuple[str, ...]:
 
 def _cudnn_layer(name: str, fields: dict[Any, Any]) -> Found:
     weight, spec = _tensor(name, fields, "weight"), Spec(**cudnn_torch.fields_of(fields))
-    if spec.num_layers > _MAX_LAYERS:
-        raise Damaged(f"the module {name} has {spec.num_layers:,} layers; the limit is {_MAX_LAYERS:,}")
     if fields.get("numDirections", spec.directions) != spec.directions:
         raise Damaged(f"numDirections and bidirectional disagree in the module {name}")
     if (size := math.prod(weight.shape)) != layout_of(spec).size:
