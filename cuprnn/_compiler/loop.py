@@ -60,7 +60,7 @@ class Loop:
             cell._replace(new_states=tuple(with_finite_matrices(cell.new_states))), switches
         )
         roots = precision.keeping_denormals(cell, [*new_states, *shown])
-        roots = self._hoist(graph.rewrite(roots, rule=_split_mixed_operand))
+        roots = self._hoist(graph.rewrite(roots, rule=functools.partial(_split_mixed_operand, {})))
         self.new_states, self.shown = roots[: len(new_states)], roots[len(new_states) :]
         self.products = [node for node in graph.walk(roots) if node.op == "matmul"]
         self.dy = graph.leaf(("dy",), self.states[0].shape)
@@ -200,13 +200,17 @@ def _leaf_for(value: Node, kind: str, leaves: dict[Node, Node]) -> Node:
     return leaf
 
 
-def _split_mixed_operand(node: Node) -> Node:
-    """[x, h] @ M becomes x @ M[:I] + h @ M[I:], of which the first can leave the loop."""
+def _split_mixed_operand(in_loop: dict[Node, bool], node: Node) -> Node:
+    """[x, h] @ M becomes x @ M[:I] + h @ M[I:], of which the first can leave the loop.
+
+    `in_loop` keeps what earlier calls found, so that a long step is walked once.
+    """
     if node.op != "matmul" or node.args[0].op != "concatenate" or node.shape[0] != ROWS:
         return node
     operand, matrix = node.args
-    in_loop = graph.dependents([operand], _belongs_in_loop)
-    if len({part in in_loop for part in operand.args}) == 1:
+    for each in graph.walk([operand], in_loop):
+        in_loop[each] = _belongs_in_loop(each) or any(in_loop[arg] for arg in each.args)
+    if len({in_loop[part] for part in operand.args}) == 1:
         return node
     terms = [
         graph.matmul(part, graph.cut(matrix, start, start + part.width, axis=0))

@@ -60,14 +60,17 @@ def with_options(cell: Step, switches: Switches) -> Outputs:
 def with_recurrent_dropout(roots: list[Node], h: Node) -> list[Node]:
     """Mask h in the operand of every GEMM. What reaches an operand through another GEMM has been masked."""
     dropped = graph.draw("hits", Draw(step.RECURRENT_DROPOUT), h.width)
-    masked = h * graph.where(dropped, 0, DROPOUT_SCALE)
+    masked = {h: h * graph.where(dropped, 0, DROPOUT_SCALE)}
 
     def rule(node: Node) -> Node:
         if node.op != "matmul":
             return node
         operand, matrix = node.args
-        earlier = {each: each for each in graph.walk([operand]) if each.op == "matmul"}
-        return graph.matmul(graph.rewrite([operand], earlier | {h: masked})[0], matrix)
+        for each in graph.walk([operand], masked):
+            if each not in masked:
+                masked[each] = graph.rebuild(each, [masked[arg] for arg in each.args])
+        product = graph.matmul(masked[operand], matrix)
+        return masked.setdefault(product, product)
 
     return graph.rewrite(roots, rule=rule)
 
