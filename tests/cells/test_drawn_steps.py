@@ -121,7 +121,9 @@ def check_gradients(seed, dtype, target):
 
     with quiet():
         is_smooth = (abs(y) < 1e3).all(axis=1)
-        for other in (in_numpy(cell, values, np.longdouble), in_numpy(cell, values, dtype, moved(0, 0))):
+        beside = {name: value + 1e-12 * directions[name] for name, value in values.items()}  # off any tie
+        exact = [in_numpy(cell, each, np.longdouble) for each in (values, beside)]
+        for other in (*exact, in_numpy(cell, values, dtype, moved(0, 0))):
             is_smooth &= np.isclose(y, other, 1e-4, 1e-4).all(axis=1)
         expected = {name: slopes(name, 1e-8) for name in values}
         for name, slope in expected.items():
