@@ -9,6 +9,7 @@ import math
 import operator
 
 from cuprnn._compiler import graph
+from cuprnn._compiler.gradient import with_finite_matrices
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.hazards import hazards_of
 from cuprnn._compiler.operations import ELEMENTWISE
@@ -18,6 +19,7 @@ from cuprnn._compiler.step import Step
 @functools.lru_cache(maxsize=128)
 def guarded(cell: Step, masked: bool) -> Step:
     """`masked` rows are dropped after the step, so a NaN may travel all the way through it."""
+    cell = cell._replace(new_states=tuple(with_finite_matrices(cell.new_states)))
     doubtful = hazards_of(cell.new_states).doubtful
     if masked:
         doubtful = graph.dependents(cell.new_states, doubtful.__contains__)
