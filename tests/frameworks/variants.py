@@ -46,6 +46,12 @@ def _of_drive(function):
 
 
 # Steps in which a gradient of zero meets a slope that is not finite.
+def _with_an_empty_row(w, x, h):
+    rows = abs(w["R"]) * np.tri(6, k=-1)
+    total = rows.sum(axis=1)
+    return np.tanh(_drive(w, x, h) + np.where(total > 0, h @ (rows / total[:, None]).T, 0))
+
+
 HAZARDS = {
     "masked 0 / 0": _standardised,
     "masked log": lambda w, x, h: np.tanh(_drive(w, np.log(np.abs(x * (x - 1))) / 8, h)),
@@ -53,6 +59,7 @@ HAZARDS = {
     "elu": _of_drive(lambda a: np.where(a > 0, a, np.exp(a + 200 * (a > 0)) - 1)),
     "saturated": _of_drive(lambda a: np.exp(-np.exp(a + 200 * (a > 0)))),
     "root of zero": _of_drive(lambda a: np.sqrt((a + 1) * (a > 0))),
+    "0 / 0 in a matrix": _with_an_empty_row,
     "gaps": lambda w, x, h: np.where(np.isnan(x[:, :1]), h, np.tanh(_drive(w, x, h))),
 }
 
