@@ -26,7 +26,8 @@ struct States {
   }
 
   INLINE void write(int state, Index at, Scalar value) const {
-    if (last[state]) write_either(last[state], at, state && !all_narrow, value);
+    if (!last[state]) return;
+    write_either(last[state], at, state && !all_narrow, value);
     if (!state) write_exact(at, value);
   }
 
