@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cuprnn
+from tests.convert.torch_writers import exported
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -28,6 +29,8 @@ WRITERS = {
 @pytest.fixture(params=WRITERS)
 def written(request, tmp_path):
     pytest.importorskip("torch.jit")
+    if request.param == "export":
+        exported(nn.Identity())  # it skips where the archives have the older form
 
     def write(kind):
         torch.manual_seed(0)

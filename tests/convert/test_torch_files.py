@@ -11,6 +11,7 @@ import pytest
 
 import cuprnn
 from cuprnn.convert import FileError, tensors
+from tests.convert.torch_writers import exported
 from tests.support import assert_close
 
 torch = pytest.importorskip("torch")
@@ -237,14 +238,6 @@ class Chain(nn.Module):
 
     def forward(self, x):
         return self.gru(self.lstm(x)[0])[0] * self.scale + self.table.sum()
-
-
-def exported(module):
-    buffer = io.BytesIO()
-    torch.export.save(torch.export.export(module, (torch.zeros(2, 2, 3, dtype=torch.float64),)), buffer)
-    if not any(name.endswith("_weights_config.json") for name in zipfile.ZipFile(buffer).namelist()):
-        pytest.skip("this PyTorch writes the older form of torch.export archives")
-    return buffer.getvalue()
 
 
 def test_a_torch_export_archive(saved, survives_mutation):
