@@ -26,11 +26,17 @@ WRITERS = {
 }
 
 
+@pytest.fixture(scope="session")
+def newer_archives():
+    """It skips where `torch.export` writes the older form."""
+    exported(nn.Identity())
+
+
 @pytest.fixture(params=WRITERS)
 def written(request, tmp_path):
     pytest.importorskip("torch.jit")
     if request.param == "export":
-        exported(nn.Identity())  # it skips where the archives have the older form
+        request.getfixturevalue("newer_archives")
 
     def write(kind):
         torch.manual_seed(0)
