@@ -15,12 +15,9 @@ _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
 _CHUNK_BYTES, _CHUNK_ROWS = 192 << 10, 256
 _LEAST_TEAM_BYTES = 48 << 10  # of a step's matrices for each thread, to pay for their meeting at every GEMM
-# These are fitted to fifteen shapes on 2 to 16 cores of a Xeon.
-_STREAMING_ROWS = (
-    (_CACHED_BYTES, 1),
-    (1 << 20, 3),
-    (math.inf, 6),
-)  # fewer take as long, for matrices up to a size
+# The rest are fitted to fifteen shapes on 2 to 16 cores of a Xeon.
+# For matrices of up to so many bytes, fewer rows than these take as long, since reading them sets the time.
+_STREAMING_ROWS = (_CACHED_BYTES, 1), (1 << 20, 3), (math.inf, 6)
 _TRAVEL, _OWN_SUMS = 4, 16  # multiply-adds for a byte from another core, and for a weight's own gradient
 
 
@@ -100,7 +97,8 @@ def threads_for(cost: Cost, size: int, rows: int, directions: int, allowed: int)
         own, sums = size / parts, (parts > 1) * _OWN_SUMS * outside * size / rows
         return max(own, least) * in_loop + own * (cost.row - in_loop) + sums
 
-    parts = min(1, max(1, min(threads // directions, size)), key=step_time)
+    most_parts = max(1, min(threads // directions, size))
+    parts = most_parts if step_time(most_parts) < step_time(1) else 1
     # A team's leader runs the cell alone, on sums that lie in the others' caches.
     team = min(threads, (cost.loop_bytes or cost.chunk_matrix_bytes) // _LEAST_TEAM_BYTES)
     alone = cost.row - in_loop - outside + _TRAVEL * cost.chunk_row_bytes
