@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from cuprnn import _arrays, backends
+from cuprnn import _arrays, _cache, backends
 from cuprnn._core import choice, seal
 from cuprnn._errors import OutOfMemory, format_bytes
 from cuprnn.backends import batch as batches
@@ -53,6 +53,7 @@ def clear_cache(*, graphs: bool = False) -> None:
     """
     for name in backends.loaded():
         backends.get(name).clear_cache()
+    _cache.clear()
     batches.clear_cache()
     choice.estimate.cache_clear()
     if graphs:
