@@ -13,13 +13,16 @@ from pathlib import Path
 from cuprnn import _arrays
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_NO_FOLDER = OSError, RuntimeError  # platformdirs raises the second for a user without a home
 
 
 def folder() -> Path:
     """`CUPRNN_CACHE_DIR`, or else `cuprnn` in the user's cache folder."""
     if chosen := os.environ.get("CUPRNN_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "cuprnn"
+    import platformdirs  # here, to keep `import cuprnn` quick
+
+    return platformdirs.user_cache_path("cuprnn", appauthor=False)
 
 
 def entry(kind: str, subject: object, suffix: str) -> str:
@@ -31,7 +34,7 @@ def read(name: str) -> bytes | None:
     """What was written under `name`, or `None` if it is missing or damaged."""
     try:
         stored = (folder() / name).read_bytes()
-    except OSError:
+    except _NO_FOLDER:
         return None
     digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return data if digest == hashlib.sha256(data).digest() else None
@@ -39,7 +42,7 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, data: bytes) -> None:
     """Store `data` under `name`. Another process sees all of it or none."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(*_NO_FOLDER):
         folder().mkdir(parents=True, exist_ok=True)
         handle, partial = tempfile.mkstemp(dir=folder(), suffix=".partial")
         try:

@@ -1,3 +1,4 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,10 +47,22 @@ def test_readers_see_whole_entries_while_others_write(folder):
         assert set(pool.map(write_and_read, versions)) <= set(versions)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have folders of their own")
 def test_the_default_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("CUPRNN_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert disk_cache.folder() == tmp_path / "cuprnn"
+
+
+def test_a_user_without_a_home_has_no_cache(tmp_path, monkeypatch):
+    """As in a container that runs under a bare number."""
+    pwd = pytest.importorskip("pwd")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    for name in ("CUPRNN_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert disk_cache.read("entry") is None
+    disk_cache.write("entry", b"kernel")
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
