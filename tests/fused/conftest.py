@@ -8,8 +8,7 @@ import cuprnn
 from cuprnn import backends
 from cuprnn.backends.fused import forms
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.plan import inside
-from cuprnn.backends.fused.plan.workload import H100
+from cuprnn.backends.fused.plan import H100
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.interface import Task
@@ -53,8 +52,8 @@ def force(monkeypatch):
             pytest.skip("this GPU has no clusters, or cannot trade registers")
         monkeypatch.setattr(planning, "best_plan", family.plan)
         monkeypatch.setattr(forms.Estimates, "is_direct", lambda *_: False)
-        monkeypatch.setattr(inside, "fed_plan", lambda *_: None)
-        monkeypatch.setattr(inside, "summing_time", lambda *_: math.inf)
+        monkeypatch.setattr(planning, "fed_plan", lambda *_: None)
+        monkeypatch.setattr(planning, "summing_time", lambda *_: math.inf)
         cuprnn.clear_cache()
 
     yield restrict

@@ -11,7 +11,7 @@ from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.forms import settled
 from cuprnn.backends.fused.layout import Form
 from cuprnn.backends.fused.passes import pass_of
-from cuprnn.backends.fused.plan.workload import H100
+from cuprnn.backends.fused.plan import H100
 from cuprnn.backends.fused.recording import bucket
 from cuprnn.backends.fused.runtime import compiler
 from cuprnn.backends.fused.runtime.compiler import Source

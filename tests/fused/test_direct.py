@@ -6,9 +6,8 @@ import pytest
 import cuprnn
 from cuprnn import cells
 from cuprnn.backends.fused import forms, grouped
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.loops.persistent import PersistentLaunch
-from cuprnn.backends.fused.plan import grouped as grouped_plan
-from cuprnn.backends.fused.plan import inside
 from cuprnn.backends.fused.program import Program
 from tests.fused.families import FAMILIES
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
@@ -29,9 +28,9 @@ def choose(monkeypatch, target):
 
     def overrule(direct, is_inside):
         monkeypatch.setattr(forms.Estimates, "is_direct", lambda *_: direct)
-        monkeypatch.setattr(inside, "fed_plan", lambda plan, *_: plan if is_inside else None)
+        monkeypatch.setattr(planning, "fed_plan", lambda plan, *_: plan if is_inside else None)
         monkeypatch.setattr(
-            inside, "summing_time", lambda plan, *_: -np.inf if plan and is_inside else np.inf
+            planning, "summing_time", lambda plan, *_: -np.inf if plan and is_inside else np.inf
         )
         cuprnn.clear_cache()
         return loops, jobs
@@ -41,9 +40,7 @@ def choose(monkeypatch, target):
 
 
 def cut_into(monkeypatch, parts):
-    monkeypatch.setattr(
-        grouped_plan, "best_cut", lambda problems, *_: grouped_plan.Cut(0, (parts,) * len(problems))
-    )
+    monkeypatch.setattr(planning, "best_cut", lambda problems, *_: planning.Cut(0, (parts,) * len(problems)))
 
 
 class Joined(cuprnn.Cell):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.recording import scale_words
 from cuprnn.backends.fused.runtime import float32_gemm
 from cuprnn.backends.fused.runtime import gpu as gpus
@@ -46,7 +47,7 @@ def factors(shape, count=1, mean=0):
     ],
 )
 def test_layouts_edges_and_splits(target, monkeypatch, shape, transposed, parts, count, scale, accumulate):
-    monkeypatch.setattr(float32_gemm, "best_split", lambda *_: parts)
+    monkeypatch.setattr(planning, "best_split", lambda *_: parts)
     a, b, c = factors(shape, count)
     expected = scale * host(a) @ host(b) + accumulate * c
     assert relative_error(multiplied(target, a, b, c, transposed, scale, accumulate), expected) < BOUND
@@ -54,7 +55,7 @@ def test_layouts_edges_and_splits(target, monkeypatch, shape, transposed, parts,
 
 @pytest.mark.parametrize("parts", [1, 2])
 def test_infinite_and_huge_factors_give_no_nan(target, monkeypatch, parts):
-    monkeypatch.setattr(float32_gemm, "best_split", lambda *_: parts)
+    monkeypatch.setattr(planning, "best_split", lambda *_: parts)
     a, b, c = factors((3, 8, 64))
     a[0, 0, 5], a[0, 1, 7] = -np.inf, 1e36
     np.testing.assert_allclose(multiplied(target, a, b, c, (False, True)), a @ b, 1e-5, 1e-4, equal_nan=False)
@@ -63,13 +64,13 @@ def test_infinite_and_huge_factors_give_no_nan(target, monkeypatch, parts):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mean", [0, 1])
 def test_long_sums_do_not_drift(monkeypatch, mean):
-    monkeypatch.setattr(float32_gemm, "best_split", lambda *_: 4)
+    monkeypatch.setattr(planning, "best_split", lambda *_: 4)
     a, b, c = factors((128, 128, 100_000), mean=mean)
     assert relative_error(multiplied(FUSED, a, b, c, (True, False)), host(a) @ host(b)) < BOUND
 
 
 def test_only_deep_gemms_are_split_and_small_ones_stay_with_cublas():
-    assert float32_gemm.best_split(16, 32, 8, 1, 132, 32 << 20) == 0
-    assert float32_gemm.best_split(50_000, 4096, 1024, 1, 132, 32 << 20) == 1
-    assert float32_gemm.best_split(512, 128, 93_441, 1, 132, 32 << 20) > 4
-    assert float32_gemm.best_split(512, 128, 93_441, 1, 132, 8 << 20) * 512 * 128 * 4 <= 8 << 20
+    assert planning.best_split(16, 32, 8, 1, 132, 32 << 20) == 0
+    assert planning.best_split(50_000, 4096, 1024, 1, 132, 32 << 20) == 1
+    assert planning.best_split(512, 128, 93_441, 1, 132, 32 << 20) > 4
+    assert planning.best_split(512, 128, 93_441, 1, 132, 8 << 20) * 512 * 128 * 4 <= 8 << 20

@@ -7,9 +7,9 @@ import cuprnn
 from cuprnn import cells
 from cuprnn.backends.batch import full_batch
 from cuprnn.backends.fused import BACKEND
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.loops.tiled import TiledLaunch
-from cuprnn.backends.fused.plan import TiledPlan, tiled_cost
-from cuprnn.backends.fused.plan.tiled import Tile
+from cuprnn.backends.fused.plan import Tile, TiledPlan
 from cuprnn.backends.fused.runtime import gpu as gpus
 from tests.fused.families import A100, H100
 from tests.fused.test_generated import Gated
@@ -45,7 +45,7 @@ def force_tile(monkeypatch, target):
 
     def force(tile, with_x):
         monkeypatch.setattr(
-            tiled_cost, "best_plan", lambda products, *_: TiledPlan(products[-with_x], tile, 0)
+            planning, "best_tiled_plan", lambda products, *_: TiledPlan(products[-with_x], tile, 0)
         )
         cuprnn.clear_cache()
         return recorded

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from cuprnn.backends.fused import grouped
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.direct import Direct, Gemm
 from cuprnn.backends.fused.layout import Form
-from cuprnn.backends.fused.plan import TiledPlan, inside, padded
-from cuprnn.backends.fused.plan import grouped as planning
+from cuprnn.backends.fused.plan import TiledPlan, padded
 from cuprnn.backends.fused.program import Program
 
 _ROOM = 4 << 20  # for split-K
@@ -96,7 +96,7 @@ class Estimates(NamedTuple):
     def _summing_time(self, number: int, direct: bool, masked: bool) -> float:
         program, problem = self.program, (number, True, masked, self.size)
         plans = program.inside_plan(*problem, direct), program.plan(*problem)
-        return inside.summing_time(*plans, self._steps, program.strands)
+        return planning.summing_time(*plans, self._steps, program.strands)
 
     def _own_time(self, *gemms: Gemm) -> float:
         problems = tuple(grouped.problem_of(self.program, gemm, self.rows) for gemm in gemms)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuprnn._compiler.graph import ROWS
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.direct import Gemm, Spanned
 from cuprnn.backends.fused.frame import Frame, Span
-from cuprnn.backends.fused.plan import ceil_div, grouped, padded
+from cuprnn.backends.fused.plan import GemmProblem, ceil_div, padded
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.script import SCALE_64, Number
 from cuprnn.backends.fused.runtime.structs import struct
@@ -22,7 +23,7 @@ _FILE, _MOST_JOBS, _THREADS, _SHARED_BYTES = "grouped.cu", 6, 128, 64 << 10
 class Job(NamedTuple):
     """`fields` are those of the kernel's struct."""
 
-    problem: grouped.Problem
+    problem: GemmProblem
     fields: dict[str, Any]
 
 
@@ -38,12 +39,12 @@ def source_of(precision: str) -> Source:
     return Source.of(_FILE, {"precision": precision, "most_jobs": _MOST_JOBS, "shared_bytes": _SHARED_BYTES})
 
 
-def problem_of(program: "Program", gemm: Gemm, rows: int) -> grouped.Problem:
+def problem_of(program: "Program", gemm: Gemm, rows: int) -> GemmProblem:
     task, itemsize = program.task, program.task.dtype.itemsize
     terms = (1 if gemm.c.step else gemm.spans) * (task.spec.directions if gemm.c.view.buffer == "dx" else 1)
     m, n, k = (rows if size == ROWS else size for size in gemm.shape)
     a, b = (math.gcd(16, itemsize * max(each.view.strides)) for each in (gemm.a, gemm.b))
-    return grouped.Problem(m, n, k, task.members * task.spec.directions * gemm.spans // terms, terms, (a, b))
+    return GemmProblem(m, n, k, task.members * task.spec.directions * gemm.spans // terms, terms, (a, b))
 
 
 def job_of(
@@ -88,7 +89,7 @@ def record(
     if not (jobs or summed):
         return
     problems = tuple(job.problem for job in jobs)
-    splits = grouped.best_cut(problems, program.precision, frame.workspace_bytes, program.gpu.limits).parts
+    splits = planning.best_cut(problems, program.precision, frame.workspace_bytes, program.gpu.limits).parts
     first, later, free = [], [], frame.workspace
     for job, count in zip(jobs, splits, strict=True):
         first.append(job.fields | {"parts": count, "blocks": count * job.problem.tiles})

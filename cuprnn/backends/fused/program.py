@@ -10,7 +10,7 @@ from cuprnn.backends.fused import rows
 from cuprnn.backends.fused.layer import Layer, is_plain_gemm, layer_of
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS, Persistent
 from cuprnn.backends.fused.loops.tiled import products_of
-from cuprnn.backends.fused.plan import Plan, inside, padded, tiled_cost
+from cuprnn.backends.fused.plan import Plan, TiledPlan, padded
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.interface import Task
 from cuprnn.spec import is_built_in
@@ -56,7 +56,7 @@ class Program:
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, direct: bool) -> Plan | None:
         """The same with the input GEMM in it, or backward with dW and dR."""
         own, width = self.layers[layer], self.task.spec.layer_input_size(layer)
-        if not own.direct or self.precision == "float32" or width > inside.MOST_INPUTS:
+        if not own.direct or self.precision == "float32" or width > planning.MOST_INPUTS:
             return None
         assert isinstance(own.time_loop, Persistent)
         inputs = width if direct else padded(width)
@@ -67,7 +67,7 @@ class Program:
         """Forward's `inside_plan`, where that should be the faster."""
         problem, rows = (layer, False, self.task.mask, size), size * self.strands
         outside = None if self.obstacle else self.plan(*problem)
-        return outside and inside.fed_plan(
+        return outside and planning.fed_plan(
             self.inside_plan(*problem, direct), outside, rows, steps, self.gpu.limits
         )
 
@@ -79,7 +79,7 @@ class Program:
 
     def _tiled_plan(
         self, layer: int, backward: bool, masked: bool, size: int, dense: bool, may_take_x: bool = True
-    ) -> tiled_cost.TiledPlan | None:
+    ) -> TiledPlan | None:
         """For the tiled loop, where that should be the faster."""
         if self.obstacle or self.task.members > 1 or self.task.mode == "trace" or not self.gpu.has_wgmma:
             return None
@@ -89,7 +89,7 @@ class Program:
         if not (products and rival):
             return None
         sizes = padded(size), self.task.spec.directions
-        return tiled_cost.best_plan(products, *sizes, dense, self.gpu.limits, rival)
+        return planning.best_tiled_plan(products, *sizes, dense, self.gpu.limits, rival)
 
     def workload(self, layer: int, backward: bool, masked: bool) -> planning.Workload:
         time_loop = self.layers[layer].time_loop

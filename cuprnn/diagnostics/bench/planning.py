@@ -3,12 +3,11 @@
 import statistics
 import time
 
-from cuprnn import _arrays
+from cuprnn import _arrays, _cache
 from cuprnn.backends.fused import plan
 from cuprnn.backends.fused.layer import layer_of
 from cuprnn.backends.fused.loops.persistent import Persistent
-from cuprnn.backends.fused.plan import choice
-from cuprnn.backends.fused.plan.workload import H100
+from cuprnn.backends.fused.plan import H100
 from cuprnn.backends.interface import task_of
 from cuprnn.diagnostics.bench.measure import Outcome, failed
 from cuprnn.diagnostics.bench.report import Case
@@ -40,7 +39,7 @@ def workloads_of(spec: Spec, precision: str) -> list[plan.Workload]:
 def _timed(shape: Shape, workloads: list[plan.Workload]) -> dict[str, Outcome]:
     times: dict[str, list[float]] = {"cold": [], "new batch": []}
     for _ in range(_REPEATS):
-        choice.clear_cache()
+        _cache.clear()
         for taken, batch in zip(times.values(), (shape.batch, shape.batch + 1), strict=True):
             start = time.perf_counter()
             for workload in workloads:

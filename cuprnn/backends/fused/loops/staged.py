@@ -9,10 +9,11 @@ from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, View, without_variance
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.codegen import scalar
 from cuprnn.backends.fused.codegen.stores import SEQUENCES, SHARED_BYTES, THREADS, StoreWriter
 from cuprnn.backends.fused.loops.interface import Array, GradientViews, Run, Storage
-from cuprnn.backends.fused.plan import ceil_div, padded
+from cuprnn.backends.fused.plan import STAGED_ROWS, ceil_div, padded
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.script import Number
 from cuprnn.backends.fused.runtime.structs import struct
@@ -22,10 +23,7 @@ if TYPE_CHECKING:
     from cuprnn.backends.fused.layout import Placed
     from cuprnn.backends.fused.program import Program
 
-_ELEMENTS_PER_BLOCK, _TILE_ROWS = 512, 32  # a tile of its GEMM
-# Multiply-adds of an SM in a µs, at 1.2 GHz: a GeForce's two a cycle, and half of what shared memory feeds.
-_DOUBLE_RATE, _FLOAT_RATE = 2_400, 12_000
-_MULTIPLY_ADDS_PER_ELEMENT, _STAGE_MICROSECONDS = 20, 10
+_ELEMENTS_PER_BLOCK = 512  # a tile of its GEMM
 
 
 class StagedCode(NamedTuple):
@@ -79,11 +77,10 @@ class Staged:
         loop, limits = self._loop, program.gpu.limits
         nodes = [node for node in graph.walk([*loop.new_states, *loop.shown]) if node.shape[0] == ROWS]
         products = sum(product.args[0].width * product.width for product in loop.products)
-        work = products + _MULTIPLY_ADDS_PER_ELEMENT * sum(node.width for node in nodes)
-        sms = limits.sms if limits.cooperative else min(limits.sms, program.strands)
-        rate = sms * (_DOUBLE_RATE if program.precision == "float64" else _FLOAT_RATE)
-        stages = max(code.stages for code in self.codes.values())
-        return stages * _STAGE_MICROSECONDS + max(rows, _TILE_ROWS * program.strands) * work / rate
+        stages, elements = max(code.stages for code in self.codes.values()), sum(node.width for node in nodes)
+        return planning.staged_step_time(
+            stages, products, elements, rows, program.strands, program.precision, limits
+        )
 
     def traced(self) -> list[list[tuple[int, int]]]:
         return [[(start, stop - start)] for start, stop in itertools.pairwise(self._traced)]
@@ -177,7 +174,7 @@ class StagedLaunch:
         assert isinstance(time_loop, Staged)
         self._program, self._placed, self._code = program, placed, time_loop.codes[backward, masked]
         self._strands, self.sources = task.members * task.spec.directions, [self._code.source]
-        useful = ceil_div(padded(size, _TILE_ROWS) * time_loop.widest, _ELEMENTS_PER_BLOCK)
+        useful = ceil_div(padded(size, STAGED_ROWS) * time_loop.widest, _ELEMENTS_PER_BLOCK)
         self._blocks = max(1, min(useful, limits.sms // self._strands)) if limits.cooperative else 1
         self.partial_rows = size
         self.partial_bytes = (

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 from cuprnn.backends.fused.codegen import tiled as codegen
 from cuprnn.backends.fused.frame import Binding, Frame, Span
 from cuprnn.backends.fused.loops.persistent import PREPARE_THREADS, Persistent, prepare_blocks
-from cuprnn.backends.fused.plan import padded
-from cuprnn.backends.fused.plan.tiled import LINE, Product
-from cuprnn.backends.fused.plan.tiled_cost import TiledPlan
+from cuprnn.backends.fused.plan import LINE, Product, TiledPlan, padded
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.script import Number
 from cuprnn.backends.fused.runtime.structs import struct

@@ -1,10 +1,10 @@
 """The few tilings that serve a layer at every batch size, and the best of them for one batch."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
+from cuprnn._cache import cached
 from cuprnn.backends.fused.plan.arithmetic import padded
 from cuprnn.backends.fused.plan.candidates import row, select, tables
 from cuprnn.backends.fused.plan.cost import Cost, cost_of
@@ -19,7 +19,7 @@ _SIZES: Any = np.array(sorted(_COMMON_SIZES | _OTHER_SIZES | {2048, 4096, 1 << 1
 _TOLERANCES = np.array([[1.03 if size in _COMMON_SIZES else 1.25] for size in _SIZES.flat])
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def best_plan(workload: Workload, sequences: int, strands: int, limits: Limits) -> Plan | None:
     """The plan that should be fastest, or `None` if the GPU cannot hold this workload at any batch size."""
     plans = (
@@ -34,12 +34,7 @@ def tilings_over_batches(workload: Workload, strands: int, limits: Limits) -> li
     return [tiling for tiling, _ in _repertoire(workload, strands, limits)]
 
 
-def clear_cache() -> None:
-    for cached in (best_plan, _repertoire, _finalists):
-        cached.cache_clear()
-
-
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _repertoire(workload: Workload, strands: int, limits: Limits) -> list[tuple[Tiling, Cost]]:
     finalists = _finalists(workload, limits)
     # Through L2, only an interleaved tiling takes more tiles than the GPU holds at once.
@@ -72,7 +67,7 @@ def _cover(slowdowns: Any) -> list[int]:
     return sorted(chosen, key=lambda column: serves[:, column].argmax())
 
 
-@functools.lru_cache(maxsize=64)
+@cached(64)
 def _finalists(workload: Workload, limits: Limits) -> list[tuple[Tiling, Cost]]:
     """Tilings with the same group and tile spread alike, so only the fastest at some load can win."""
     found = []

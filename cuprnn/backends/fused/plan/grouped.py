@@ -1,9 +1,9 @@
 """How a launch of grouped.cu is cut up and how long it takes, beside the same work on cuBLAS."""
 
-import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from cuprnn._cache import cached
 from cuprnn.backends.fused.plan.arithmetic import ceil_div, padded
 from cuprnn.backends.fused.plan.workload import Limits
 
@@ -20,7 +20,7 @@ _BYTES, _COPIED_BYTES = 2.5e6, 1.0e6
 _LIBRARY_OPERATIONS = {"float16": 4.5e6, "bfloat16": 4.5e6, "tf32": 2.3e6, "float32": 0.5e6}
 
 
-class Problem(NamedTuple):
+class GemmProblem(NamedTuple):
     """So many `results` (m, n), each the sum of `terms` products of depth k.
 
     Attributes:
@@ -56,8 +56,8 @@ class Cut(NamedTuple):
     parts: tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=1024)
-def best_cut(problems: tuple[Problem, ...], precision: str, room: int, limits: Limits) -> Cut:
+@cached(1024)
+def best_cut(problems: tuple[GemmProblem, ...], precision: str, room: int, limits: Limits) -> Cut:
     """`room` is the bytes that partial products may take."""
     cuts, stages = [], [problem.stages(_itemsize(precision)) for problem in problems]
     for power in range(_MOST_PARTS.bit_length()):
@@ -70,7 +70,7 @@ def best_cut(problems: tuple[Problem, ...], precision: str, room: int, limits: L
     return min(cuts)
 
 
-def library_time(problems: Iterable[Problem], calls: int, precision: str, limits: Limits) -> float:
+def library_time(problems: Iterable[GemmProblem], calls: int, precision: str, limits: Limits) -> float:
     """On cuBLAS. A call's time includes some of the host's."""
     rate, itemsize = _LIBRARY_OPERATIONS[precision] * limits.sms, _itemsize(precision)
     return calls * _LIBRARY_LAUNCH_TIME + sum(
@@ -83,7 +83,7 @@ def copy_time(nbytes: int) -> float:
     return LAUNCH_TIME + 2 * nbytes / _COPIED_BYTES
 
 
-def _time(problems: tuple[Problem, ...], parts: tuple[int, ...], precision: str, limits: Limits) -> float:
+def _time(problems: tuple[GemmProblem, ...], parts: tuple[int, ...], precision: str, limits: Limits) -> float:
     """About the longest of three: the SMs' work, one block's, and DRAM's."""
     work, chain, moved, itemsize = 0.0, 0.0, 0, _itemsize(precision)
     for problem, count in zip(problems, parts, strict=True):

@@ -17,7 +17,7 @@ def fed_plan(inside: Plan | None, outside: Plan, rows: int, steps: int, limits: 
     if inside is None:
         return None
     workload, inputs = outside.tiling.workload, inside.tiling.workload.inputs
-    gemm = grouped.Problem(rows * steps, workload.staged_blocks * workload.pitch, inputs)
+    gemm = grouped.GemmProblem(rows * steps, workload.staged_blocks * workload.pitch, inputs)
     time = inside.step_time - grouped.library_time([gemm], 1, workload.precision, limits) / steps
     return inside._replace(step_time=time) if time < outside.step_time else None
 

@@ -41,7 +41,7 @@ class TiledPlan(NamedTuple):
     step_time: float
 
 
-def best_plan(
+def best_tiled_plan(
     products: tuple[Product, ...], sequences: int, directions: int, dense: bool, limits: Limits, rival: Plan
 ) -> TiledPlan | None:
     """`None` unless it should beat the persistent loop's plan. `products` are the ways to compute a step."""
