@@ -9,8 +9,9 @@ import functools
 import math
 from typing import NamedTuple
 
+from cuprnn._steps import parameters_of, state_names, state_sizes
 from cuprnn.cells import _built_in
-from cuprnn.spec import Spec, is_built_in, parameters_of, state_names, state_sizes
+from cuprnn.spec import Spec, is_built_in
 
 Shape = tuple[int, ...]
 

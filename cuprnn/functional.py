@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from cuprnn import _arrays, backends
+from cuprnn._arguments import check_choice, check_flag, check_integer, check_number
 from cuprnn._arrays import Array
 from cuprnn._core import choice, in_turn
 from cuprnn._core.caches import run_on
@@ -18,8 +19,9 @@ from cuprnn._core.operator import Request
 from cuprnn._core.state import State, named_tuple
 from cuprnn._core.tape import Record, Tape
 from cuprnn._errors import Unsupported, format_bytes
+from cuprnn._steps import step_of
 from cuprnn.backends.memory import memory_on
-from cuprnn.spec import check_choice, check_flag, check_integer, check_number, is_built_in, step_of
+from cuprnn.spec import is_built_in
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 

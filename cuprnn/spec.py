@@ -1,10 +1,7 @@
 """`Spec`: which function a set of weights defines."""
 
 import contextlib
-import functools
 import importlib
-import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cuprnn import _limits
-from cuprnn._compiler import graph
+from cuprnn._arguments import check_choice, check_flag, check_integer, check_positive
 from cuprnn._compiler.step import Step
 from cuprnn._errors import TraceError
 from cuprnn.cells import Cell, _built_in
@@ -225,8 +222,8 @@ class Spec:
             if getattr(self, name) is not None:
                 check_choice(name, getattr(self, name), ACTIVATIONS)
         if self.cell_clip is not None:
-            self._set("cell_clip", _check_positive("cell_clip", self.cell_clip))
-        self._set("layer_norm_eps", _check_positive("layer_norm_eps", self.layer_norm_eps))
+            self._set("cell_clip", check_positive("cell_clip", self.cell_clip))
+        self._set("layer_norm_eps", check_positive("layer_norm_eps", self.layer_norm_eps))
         per_layer = isinstance(self.merge, list | tuple)
         if per_layer and len(self.merge) != self.num_layers:
             raise ValueError(f"merge must be one value or {self.num_layers}, one per layer; got {self.merge}")
@@ -395,114 +392,12 @@ def with_ensemble(spec: Spec, ensemble: int) -> Spec:
     return other
 
 
-def cell_of(spec: Spec, layer: int) -> Cell:
-    """The `Cell` of a layer, also where the spec only names it."""
-    if isinstance(spec.cell, Cell):
-        return spec.cell
-    return _built_in.BY_NAME[spec.cell](spec, layer, activations_of(spec))
-
-
-@functools.lru_cache(maxsize=256)
-def has_noise(spec: Spec) -> bool:
-    """Whether its cell draws random numbers."""
-    return any(step.draws for step in steps_of(spec))
-
-
-def carries_h(spec: Spec) -> bool:
-    """Whether h reaches the next states other than through a GEMM, which rounds it anyway."""
-    return any(step.carries_h for step in steps_of(spec)) or spec.cell == "gru"
-
-
-@functools.lru_cache(maxsize=256)
-def operations_of(spec: Spec) -> int:
-    """In the longest of an own cell's traces."""
-    return max((len(graph.walk(step.new_states)) for step in steps_of(spec)), default=0)
-
-
 def steps_of(spec: Spec) -> list[Step]:
     """An own cell's different traces."""
     return list(spec._steps.values())
-
-
-def step_of(spec: Spec, layer: int) -> Step:
-    """A layer's trace."""
-    inputs = spec.layer_input_size(layer)
-    return spec._steps[inputs] if spec._steps else _built_in_step(spec, min(layer, 1), inputs)
-
-
-@functools.lru_cache(maxsize=256)
-def _built_in_step(spec: Spec, layer: int, inputs: int) -> Step:
-    return _stored().traced(cell_of(spec, layer), inputs, spec.hidden_size)
-
-
-def parameters_of(spec: Spec, layer: int) -> dict[str, tuple[int, ...]]:
-    """The kinds of parameter that each direction of a layer has, and their shapes."""
-    if is_built_in(spec):
-        return dict(cell_of(spec, layer).parameters(spec.layer_input_size(layer), spec.hidden_size))
-    return dict(step_of(spec, layer).parameters)
-
-
-@functools.lru_cache(maxsize=256)
-def state_names(spec: Spec) -> tuple[str, ...]:
-    return tuple(cell_of(spec, 0).states) if is_built_in(spec) else step_of(spec, 0).states
-
-
-@functools.lru_cache(maxsize=256)
-def state_sizes(spec: Spec) -> tuple[int, ...]:
-    """The states' widths, which all layers share."""
-    if is_built_in(spec):
-        return tuple(cell_of(spec, 0).state_sizes(spec.input_size, spec.hidden_size))
-    return tuple(node.width for node in step_of(spec, 0).new_states)
 
 
 def activations_of(spec: Spec) -> tuple[str, str]:
     """The candidate's and the gates' activation, with the defaults filled in."""
     usual = "relu" if spec.cell == "rnn_relu" else "tanh"
     return spec.activation or usual, spec.gate_activation or "sigmoid"
-
-
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
-
-
-def check_integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}; got {value}")
-    return int(value)
-
-
-def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False; got {value!r}")
-    return bool(value)
-
-
-def check_number(name: str, value: Any) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-        raise TypeError(f"{name} must be a number; got {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite; got {value}")
-    return float(value)
-
-
-def check_seed(seed: Any) -> int:
-    checked = check_integer("seed", seed, 0)
-    if checked >> 64:
-        raise ValueError(f"seed must be below 2**64; got {checked}")
-    return checked
-
-
-def check_rate(name: str, value: Any) -> float:
-    rate = value if type(value) is float else check_number(name, value)
-    if not 0 <= rate < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
-    return rate
-
-
-def _check_positive(name: str, value: Any) -> float:
-    if check_number(name, value) <= 0:
-        raise ValueError(f"{name} must be above 0; got {value}")
-    return float(value)

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn._arguments import check_integer
 from cuprnn._arrays import Array, DType
 from cuprnn._errors import OutOfMemory, format_bytes
 from cuprnn._layout import key, layout_of, learned_key
+from cuprnn._steps import cell_of, parameters_of, state_names
 from cuprnn.cells import Cell, _built_in
-from cuprnn.spec import Spec, cell_of, check_integer, is_built_in, parameters_of, state_names, with_ensemble
+from cuprnn.spec import Spec, is_built_in, with_ensemble
 
 __all__ = ["Weights", "init"]
 

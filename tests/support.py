@@ -15,7 +15,7 @@ import cuprnn
 from cuprnn._compiler import graph
 from cuprnn._core.call import Call, Options
 from cuprnn._core.state import as_state
-from cuprnn.spec import state_sizes, step_of
+from cuprnn._steps import state_sizes, step_of
 from cuprnn.weights import fixed_values
 
 CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")

@@ -11,8 +11,8 @@ import cuprnn
 from cuprnn import _limits
 from cuprnn._compiler import stored
 from cuprnn._compiler.tracer import recording, traced
+from cuprnn._steps import operations_of
 from cuprnn.backends.cudnn.descriptors import MAX_STEPS
-from cuprnn.spec import operations_of
 from tests.cells.zoo import Written
 from tests.support import CPU, FUSED, assert_close, host, on
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn._arguments import check_choice, check_flag, check_integer, check_seed
 from cuprnn._arrays import Array
 from cuprnn._core.operator import Inputs, Operator, operator_for
 from cuprnn._core.seeds import Drawn, random_seed, settled
@@ -15,7 +16,7 @@ from cuprnn._core.state import as_returned, checked_array, checked_state, exact_
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
 from cuprnn.backends.interface import Mode, shared_by_members
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
-from cuprnn.spec import check_choice, check_flag, check_integer, check_seed, check_unchanged
+from cuprnn.spec import check_unchanged
 from cuprnn.weights import Weights
 
 _BOOL, _ALL = np.dtype(bool), "all"

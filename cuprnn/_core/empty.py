@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._steps import state_names
 from cuprnn.backends import stack
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Request, Task
 from cuprnn.backends.problem import Cotangents
-from cuprnn.spec import state_names
 from cuprnn.weights import Weights
 
 

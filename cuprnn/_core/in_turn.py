@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from cuprnn import _arrays
+from cuprnn._arguments import check_rate, check_seed
 from cuprnn._arrays import Array
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Call, Options
@@ -14,7 +15,6 @@ from cuprnn._errors import Error
 from cuprnn.backends import noise
 from cuprnn.backends.interface import Mode, Rates
 from cuprnn.backends.problem import Problem
-from cuprnn.spec import check_rate, check_seed
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 

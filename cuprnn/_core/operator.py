@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cuprnn import _arrays, backends
+from cuprnn._arguments import check_choice, check_flag, check_rate
 from cuprnn._arrays import DType
 from cuprnn._compiler import precision
 from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice, empty
 from cuprnn._errors import Unavailable
+from cuprnn._steps import carries_h, step_of
 from cuprnn.backends.interface import (
     Buffer,
     Inputs,
@@ -27,7 +29,7 @@ from cuprnn.backends.interface import (
     Task,
     task_of,
 )
-from cuprnn.spec import Spec, carries_h, check_choice, check_flag, check_rate, step_of
+from cuprnn.spec import Spec
 
 __all__ = ["Inputs", "Memory", "Operator", "Outputs", "Request", "Saved", "Shapes", "operator_for"]
 

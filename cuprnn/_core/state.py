@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
-from cuprnn.spec import Spec, is_built_in, state_names, state_sizes
+from cuprnn._steps import state_names, state_sizes
+from cuprnn.spec import Spec, is_built_in
 from cuprnn.weights import Weights
 
 

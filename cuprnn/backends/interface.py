@@ -13,8 +13,9 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._compiler.loop import Loop, loop_of
 from cuprnn._compiler.options import Switches
+from cuprnn._steps import state_sizes, step_of
 from cuprnn.backends.batch import Batch
-from cuprnn.spec import Spec, state_sizes, step_of
+from cuprnn.spec import Spec
 
 Buffer: TypeAlias = Any
 Mode = Literal["infer", "train", "trace"]

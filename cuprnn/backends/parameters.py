@@ -3,7 +3,8 @@
 from cuprnn._arrays import Array
 from cuprnn._compiler.graph import Node
 from cuprnn._layout import key, layout_of
-from cuprnn.spec import Spec, state_names
+from cuprnn._steps import state_names
+from cuprnn.spec import Spec
 
 
 def offset_of(spec: Spec, leaf: Node, layer: int, direction: int) -> int:

@@ -9,11 +9,12 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._steps import state_names
 from cuprnn.backends import noise, stack, truncation
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Request, Saved, Stepper, Task
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
-from cuprnn.spec import state_names, with_ensemble
+from cuprnn.spec import with_ensemble
 from cuprnn.weights import Weights
 
 _BOOL, _ALIGNMENT = np.dtype(bool), 64

@@ -3,11 +3,11 @@
 import importlib
 from pathlib import Path
 
+from cuprnn._arguments import check_choice
 from cuprnn._errors import Unsupported
 from cuprnn._writing import replacing
 from cuprnn.convert._formats import PathLike, as_path
 from cuprnn.convert._wiring import Wiring
-from cuprnn.spec import check_choice
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 

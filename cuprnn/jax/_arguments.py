@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn._arguments import check_seed
 from cuprnn._core.call import Call, Options, check_first_step
 from cuprnn._core.state import parts_of
+from cuprnn._steps import has_noise
 from cuprnn.jax import _sharding
-from cuprnn.spec import Spec, cell_name, check_seed, check_unchanged, has_noise
+from cuprnn.spec import Spec, cell_name, check_unchanged
 from cuprnn.weights import Weights
 
 

@@ -17,11 +17,12 @@ from cuprnn._compiler.guards import guarded
 from cuprnn._core.call import Options
 from cuprnn._core.state import State, as_state
 from cuprnn._layout import key, learned_key
+from cuprnn._steps import has_noise, state_names, step_of
 from cuprnn.backends.interface import Rates
 from cuprnn.jax import _arguments, _graph
 from cuprnn.jax._operands import Operands, Settings, results_like
 from cuprnn.jax._params import Params, as_params, checked_arrays, is_dict
-from cuprnn.spec import Spec, has_noise, state_names, step_of
+from cuprnn.spec import Spec
 from cuprnn.weights import size_of
 
 

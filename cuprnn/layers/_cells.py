@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from cuprnn._arguments import check_choice
 from cuprnn.cells import Cell
 from cuprnn.layers._layer import Layer
-from cuprnn.spec import check_choice
 
 
 class LSTM(Layer):

@@ -8,14 +8,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from cuprnn import _arrays, functional
+from cuprnn._arguments import check_flag, check_integer
 from cuprnn._arrays import Array
 from cuprnn._core.in_turn import mapped_state, seed_of_part, split_state
 from cuprnn._core.seeds import Drawn, random_seed
 from cuprnn._errors import Error, Unsupported
+from cuprnn._steps import has_noise
 from cuprnn.functional import Tape
 from cuprnn.layers._settings import Settings
 from cuprnn.packing import PackedSequence
-from cuprnn.spec import Spec, activations_of, check_flag, check_integer, has_noise
+from cuprnn.spec import Spec, activations_of
 from cuprnn.stack import Stack, StackSpec, parts_in
 from cuprnn.weights import Weights, drawn, init, narrowed
 

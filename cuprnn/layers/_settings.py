@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuprnn import _arrays, backends
+from cuprnn._arguments import check_choice, check_flag, check_rate
 from cuprnn._arrays import DType
 from cuprnn._core.call import check_zoneout_is_given
 from cuprnn._core.operator import operator_for
-from cuprnn.spec import check_choice, check_flag, check_rate
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuprnn import _arrays, backends
+from cuprnn._arguments import check_choice, check_flag, check_integer, check_rate, check_seed
 from cuprnn._arrays import Array
 from cuprnn._core.call import check_zoneout_is_given
 from cuprnn._core.in_turn import joined_names, joined_state, mapped_state, seed_of_part, split_state
@@ -14,19 +15,9 @@ from cuprnn._core.seeds import random_seed
 from cuprnn._core.state import as_state, checked_array, checked_state, exact_h_of
 from cuprnn._core.stepper import Stepper
 from cuprnn._layout import learned_key
+from cuprnn._steps import state_names, state_sizes
 from cuprnn.packing._packed import host_integers
-from cuprnn.spec import (
-    Spec,
-    check_choice,
-    check_flag,
-    check_integer,
-    check_rate,
-    check_seed,
-    check_unchanged,
-    is_built_in,
-    state_names,
-    state_sizes,
-)
+from cuprnn.spec import Spec, check_unchanged, is_built_in
 from cuprnn.stack import Stack, StackSpec, parts_in
 from cuprnn.weights import Weights
 

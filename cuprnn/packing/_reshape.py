@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn._arguments import check_flag, check_integer
 from cuprnn._arrays import Array
 from cuprnn.backends.batch import Batch, ragged_batch
 from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
-from cuprnn.spec import check_flag, check_integer
 
 
 def pad_sequence(

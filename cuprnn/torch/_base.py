@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from cuprnn import backends
+from cuprnn._arguments import check_choice, check_flag, check_rate
 from cuprnn._core.state import named_tuple
-from cuprnn.spec import Spec, cell_name, check_choice, check_flag, check_rate, check_unchanged, is_built_in
+from cuprnn.spec import Spec, cell_name, check_unchanged, is_built_in
 from cuprnn.stack import refuse_stack
 from cuprnn.torch import _call
 from cuprnn.torch._attributes import CellAttributes

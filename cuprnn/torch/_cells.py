@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from cuprnn import backends
-from cuprnn.spec import Spec, check_choice
+from cuprnn._arguments import check_choice
+from cuprnn.spec import Spec
 from cuprnn.torch import _call, _private
 from cuprnn.torch._module import FlatModule, plain_rnn, spec_of
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuprnn.spec import check_seed
+from cuprnn._arguments import check_seed
 from cuprnn.torch import _eager, _library, _private, _unrolled, _vmap
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._library import CALL_SIZE, Call

@@ -8,7 +8,8 @@ from torch import Tensor
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.operations import COMPARISONS
 from cuprnn._layout import key, layout_of, learned_key
-from cuprnn.spec import Spec, carries_h, is_built_in, parameters_of, state_names, state_sizes, step_of
+from cuprnn._steps import carries_h, parameters_of, state_names, state_sizes, step_of
+from cuprnn.spec import Spec, is_built_in
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._settings import describe
 

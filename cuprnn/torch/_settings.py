@@ -6,7 +6,8 @@ import json
 from typing import Any, NamedTuple
 
 from cuprnn._compiler.stored import Limits
-from cuprnn.spec import Spec, has_noise, plain_fields, restored_fields
+from cuprnn._steps import has_noise
+from cuprnn.spec import Spec, plain_fields, restored_fields
 
 
 class Settings(NamedTuple):

@@ -14,8 +14,8 @@ from cuprnn._compiler.evaluate import Evaluator
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.guards import guarded
 from cuprnn._compiler.loop import loop_of
+from cuprnn._steps import step_of
 from cuprnn.backends import noise, parameters
-from cuprnn.spec import step_of
 from cuprnn.torch._library import Call
 from cuprnn.torch._settings import from_text
 

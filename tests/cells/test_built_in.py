@@ -6,7 +6,7 @@ import pytest
 import cuprnn
 from cuprnn._compiler.loop import loop_of
 from cuprnn._compiler.options import Switches
-from cuprnn.spec import step_of
+from cuprnn._steps import step_of
 from tests.core.oracles import DEEP, EVERY_OPTION, LAYOUTS, LENGTHS, MIXTURES, VARIANTS, each, filled
 from tests.oracle import PlainLoop, verify
 from tests.support import CELLS, CPU, assert_close, random_case

@@ -8,9 +8,9 @@ import pytest
 import cuprnn
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import Switches
+from cuprnn._steps import step_of
 from cuprnn.cells import sigmoid
 from cuprnn.cells._catalogue import CATALOGUE
-from cuprnn.spec import step_of
 from tests.cells.zoo import DENSE, Written, dense
 from tests.support import CPU, assert_close, beyond_cudnn, check, host, random_case, run
 

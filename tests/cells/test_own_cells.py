@@ -11,8 +11,8 @@ import cuprnn
 from cuprnn._compiler import graph
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.options import takes_recurrent_dropout
+from cuprnn._steps import step_of
 from cuprnn.cells import CATALOGUE
-from cuprnn.spec import step_of
 from tests.cells.zoo import JUMPY, ZOO, RandomCell
 from tests.oracle import PlainLoop, verify
 from tests.support import (

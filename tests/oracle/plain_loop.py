@@ -6,8 +6,8 @@ import cuprnn
 from cuprnn._compiler.step import DROPOUT, FIRST_ZONEOUT, RECURRENT_DROPOUT
 from cuprnn._core.state import as_state
 from cuprnn._layout import key
+from cuprnn._steps import parameters_of, state_names, state_sizes
 from cuprnn.backends import noise
-from cuprnn.spec import parameters_of, state_names, state_sizes
 from tests.oracle import by_hand, by_step
 from tests.support import named
 

@@ -7,6 +7,7 @@ import numpy as np
 from cuprnn import _arrays, _limits
 from cuprnn._arrays import Array
 from cuprnn._errors import Unavailable
+from cuprnn._steps import operations_of
 from cuprnn.backends import truncation
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.fused import plan as planning
@@ -22,7 +23,6 @@ from cuprnn.backends.fused.recording import Recording, Setting, bucket, recordin
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.fused.stepper import step_kernel_of
 from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Request, Saved, Stepper, Task
-from cuprnn.spec import operations_of
 
 _MOST_ROWS = 2**31 - 1  # the kernels count them in an int
 _MOST_BUFFERS = 150  # that a kernel's arguments have room for

@@ -22,13 +22,14 @@ import safetensors.numpy
 from cuprnn import _arrays
 from cuprnn._compiler.stored import Limits
 from cuprnn._errors import TraceError, Unsupported, format_bytes
+from cuprnn._steps import step_of
 from cuprnn.convert._assemble import check_shapes, from_named, weights_dtype
 from cuprnn.convert._combine import in_sequence, rewired
 from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._state_dict import default_name
 from cuprnn.convert._wiring import Mask, State, Wiring
-from cuprnn.spec import TRACES, Spec, cell_name, is_built_in, plain_fields, restored_fields, step_of
+from cuprnn.spec import TRACES, Spec, cell_name, is_built_in, plain_fields, restored_fields
 from cuprnn.stack import Stack, StackSpec, parts_in
 from cuprnn.weights import Weights
 

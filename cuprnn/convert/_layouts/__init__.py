@@ -4,8 +4,8 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from cuprnn._arguments import check_choice
 from cuprnn.convert._select import PLAIN_CELLS, repair
-from cuprnn.spec import check_choice
 from cuprnn.weights import Weights
 
 LAYOUTS = ("cudnn", "torch", "keras", "onnx", "flax", "dl4j", "cudnn.torch", "torch-rnn", "flux", "tmva")

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from cuprnn._arguments import check_choice
 from cuprnn.convert._assemble import assemble, both_biases, parts_of, refuse_unless
 from cuprnn.convert._layouts import cudnn
 from cuprnn.convert._layouts._tables import Table, entry
-from cuprnn.spec import check_choice
 from cuprnn.weights import Weights
 
 MODES = {"CUDNN_LSTM": "lstm", "CUDNN_GRU": "gru", "CUDNN_RNN_TANH": "rnn_tanh", "CUDNN_RNN_RELU": "rnn_relu"}

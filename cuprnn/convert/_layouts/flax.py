@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from cuprnn._arguments import check_choice
 from cuprnn._errors import Unsupported
 from cuprnn.convert._assemble import Part, both_biases, parts_of, refuse_unless, single_bias, summed
 from cuprnn.convert._flax_tree import GATE_NAMES, SIDES, find_layers, leaves_of
 from cuprnn.convert._pick import pick, refuse_skipped
 from cuprnn.convert._select import stacked
-from cuprnn.spec import Spec, check_choice
+from cuprnn.spec import Spec
 from cuprnn.stack import parts_in
 from cuprnn.weights import Weights
 

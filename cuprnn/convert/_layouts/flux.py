@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cuprnn._arguments import check_choice
 from cuprnn.convert._assemble import STATES, Part, parts_of, refuse_unless, single_bias
 from cuprnn.convert._layouts._tables import (
     Table,
@@ -20,7 +21,7 @@ from cuprnn.convert._layouts._tables import (
     stack_of,
     vector,
 )
-from cuprnn.spec import Spec, check_choice
+from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
 CANDIDATE = "Wh_h\N{COMBINING TILDE}"

@@ -7,9 +7,9 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._core.in_turn import joined_state
+from cuprnn._steps import state_names
 from cuprnn.convert._wiring import Wiring, listing
 from cuprnn.functional import infer
-from cuprnn.spec import state_names
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 

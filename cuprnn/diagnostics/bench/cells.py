@@ -14,6 +14,7 @@ from cuprnn import _arrays
 from cuprnn._compiler import graph
 from cuprnn._compiler.loop import loop_of
 from cuprnn._compiler.options import Switches
+from cuprnn._steps import step_of
 from cuprnn.cells import CATALOGUE
 from cuprnn.diagnostics.bench import jitted, own, processes
 from cuprnn.diagnostics.bench.measure import Contender, Effort, Outcome, Runner, failed
@@ -22,7 +23,7 @@ from cuprnn.diagnostics.bench.report import Case
 from cuprnn.diagnostics.bench.shapes import Shape
 from cuprnn.diagnostics.bench.suites import Measured, Settings, outcome_of, prepared
 from cuprnn.diagnostics.bench.workload import Workload, cell_named
-from cuprnn.spec import GATE_LETTERS, step_of
+from cuprnn.spec import GATE_LETTERS
 
 PARTS = ("built-in", "scan", "bandwidth", "ensemble", "first-call")
 MEMBERS = 64

@@ -14,10 +14,10 @@ from cuprnn._compiler.evaluate import Evaluator
 from cuprnn._compiler.loop import loop_of
 from cuprnn._compiler.options import Switches
 from cuprnn._errors import Unsupported
+from cuprnn._steps import step_of
 from cuprnn.backends import noise
 from cuprnn.diagnostics.bench.measure import Runner
 from cuprnn.diagnostics.bench.workload import Results, Workload
-from cuprnn.spec import step_of
 
 UNROLL = 4
 

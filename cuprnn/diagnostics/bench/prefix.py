@@ -10,6 +10,7 @@ import cuprnn
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._compiler import graph
+from cuprnn._steps import step_of
 from cuprnn.diagnostics.bench.shapes import Shape
 from cuprnn.diagnostics.bench.workload import (
     KINKED_GRADIENT_TOLERANCES,
@@ -19,7 +20,6 @@ from cuprnn.diagnostics.bench.workload import (
     in_float64,
     relative_error,
 )
-from cuprnn.spec import step_of
 
 CHECKED_STEPS = 4
 _KINKS = {"maximum", "minimum", "where", "abs", "max"}

@@ -10,6 +10,7 @@ import cuprnn
 from cuprnn import _arrays
 from cuprnn._errors import Unsupported, format_bytes
 from cuprnn._layout import key, learned_key
+from cuprnn._steps import state_names, state_sizes, step_of
 from cuprnn.convert._assemble import refuse_unless
 from cuprnn.convert._formats import own
 from cuprnn.convert._formats.onnx.activations import FUNCTIONS, attributes_for
@@ -20,7 +21,7 @@ from cuprnn.convert._formats.onnx.written import STEM, checksum_entry, initializ
 from cuprnn.convert._layouts.onnx import HOLDS, nodes_of
 from cuprnn.convert._select import with_spec
 from cuprnn.convert._wiring import Mask, Wiring
-from cuprnn.spec import Spec, activations_of, state_names, state_sizes, step_of, variant
+from cuprnn.spec import Spec, activations_of, variant
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 

@@ -1,0 +1,64 @@
+"""What a spec's cell is in each layer: its step, its parameters and its states."""
+
+from cuprnn._cache import cached
+from cuprnn._compiler import graph
+from cuprnn._compiler.step import Step
+from cuprnn.cells import Cell, _built_in
+from cuprnn.spec import Spec, activations_of, is_built_in, steps_of
+
+
+def cell_of(spec: Spec, layer: int) -> Cell:
+    """The `Cell` of a layer, also where the spec only names it."""
+    if isinstance(spec.cell, Cell):
+        return spec.cell
+    return _built_in.BY_NAME[spec.cell](spec, layer, activations_of(spec))
+
+
+@cached()
+def has_noise(spec: Spec) -> bool:
+    """Whether its cell draws random numbers."""
+    return any(step.draws for step in steps_of(spec))
+
+
+def carries_h(spec: Spec) -> bool:
+    """Whether h reaches the next states other than through a GEMM, which rounds it anyway."""
+    return any(step.carries_h for step in steps_of(spec)) or spec.cell == "gru"
+
+
+@cached()
+def operations_of(spec: Spec) -> int:
+    """In the longest of an own cell's traces."""
+    return max((len(graph.walk(step.new_states)) for step in steps_of(spec)), default=0)
+
+
+def step_of(spec: Spec, layer: int) -> Step:
+    """A layer's trace."""
+    inputs = spec.layer_input_size(layer)
+    return spec._steps[inputs] if spec._steps else _built_in_step(spec, min(layer, 1), inputs)
+
+
+@cached()
+def _built_in_step(spec: Spec, layer: int, inputs: int) -> Step:
+    from cuprnn.cells._stored import traced  # brings the tracer, which `import cuprnn` need not wait for
+
+    return traced(cell_of(spec, layer), inputs, spec.hidden_size)
+
+
+def parameters_of(spec: Spec, layer: int) -> dict[str, tuple[int, ...]]:
+    """The kinds of parameter that each direction of a layer has, and their shapes."""
+    if is_built_in(spec):
+        return dict(cell_of(spec, layer).parameters(spec.layer_input_size(layer), spec.hidden_size))
+    return dict(step_of(spec, layer).parameters)
+
+
+@cached()
+def state_names(spec: Spec) -> tuple[str, ...]:
+    return tuple(cell_of(spec, 0).states) if is_built_in(spec) else step_of(spec, 0).states
+
+
+@cached()
+def state_sizes(spec: Spec) -> tuple[int, ...]:
+    """The states' widths, which all layers share."""
+    if is_built_in(spec):
+        return tuple(cell_of(spec, 0).state_sizes(spec.input_size, spec.hidden_size))
+    return tuple(node.width for node in step_of(spec, 0).new_states)
