@@ -59,6 +59,8 @@ def test_a_table_as_it_is_saved(read, text):
     [
         "0.5\n12.25\n-3\n",
         "0.5,12.25,-3\n",
+        "PM2.5\n0.5\n12.25\n-3\n",
+        "5 min average\n0.5\n12.25\n-3\n",
         "My series\n\nvalue\n0.5\n\n12.25\n-3\n",
         "0,5\n12,25\n-3\n",
         "value\n0,5\n12,25\n-3,0\n",
@@ -120,6 +122,11 @@ def test_what_has_two_readings_is_refused_until_an_option_settles_it(
         ('a,b\n1.5,2,"open\n3,4\n5,6\n', 2, "line 2: a quote is never closed"),
         ("1.5,2,\n3,4,\na,b,c\n5,6,7\n8,9,1\n2,3,4\n", 3, "line 1, column 3"),
         ("about 1.5\n2\n3\n", 1, "line 1, column 1: 'about 1.5'"),
+        *(
+            (f"{above}{cell}\n2.5\n3.5\n", 1, f"{cell!r} is no number.*--skip-lines")
+            for cell in ("O.5", "missing", "1.5 mbar", "12 volts", "\u2014", "<NA>")
+            for above in ("", "value\n")
+        ),
         ("", 1, "no numbers"),
         (b"1.5\n2.5\0\n", 1, "not npy, npz, WAV or text"),
         (b"PK\x05\x06" + bytes(18), 1, "spreadsheet as CSV"),

@@ -50,6 +50,20 @@ def test_as_a_folder_and_in_an_archive(tmp_path, as_file, kind):
     assert_whole(as_file(gzip.compress(tar_bytes(FOLDERS[kind], "./"))))
 
 
+def test_a_tar_archive_that_is_cut_gives_the_right_weights_or_an_error(as_file):
+    """Without its second member, the archive would pass for one of the first member's weights."""
+    older = pickle.dumps({name: 0 * array for name, array in ARRAYS.items()})
+    whole = tar_bytes({"pytorch_model.bin": older, "model.safetensors": safetensors.numpy.save(ARRAYS)})
+    end, second = -(-len(whole.rstrip(b"\0")) // 512) * 512 + 512, whole.index(b"model.safetensors")
+    assert_whole(as_file(whole[:end]))
+    for data in (
+        *(whole[:size] for size in range(128, end, 128)),
+        whole[:second] + b"M" + whole[second + 1 :],
+    ):
+        with pytest.raises(FileError):
+            cuprnn.load(as_file(data))
+
+
 def test_a_shard_stands_for_the_whole_model(tmp_path):
     assert_whole(write_folder(tmp_path, SHARDED) / SHARD)
     (tmp_path / INDEX).unlink()

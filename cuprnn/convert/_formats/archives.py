@@ -9,7 +9,7 @@ from cuprnn.convert._formats import read_any
 from cuprnn.convert._formats.entry import main_file
 from cuprnn.convert._formats.sniff import ZIP_STARTS
 from cuprnn.convert._found import Contents
-from cuprnn.convert._guards import Budget, within
+from cuprnn.convert._guards import Budget, Damaged, within
 from cuprnn.convert._paths import Member
 from cuprnn.convert._source import Source
 
@@ -57,4 +57,7 @@ def _tar_members(source: Source) -> dict[str, Callable[[], bytes]]:
                 members[member.name] = functools.partial(
                     source.read, member.offset_data, member.size, member.name
                 )
+    # tarfile also stops at a header that is cut or damaged, and the model's configuration may lie behind it.
+    if any(source.read(archive.offset, tarfile.BLOCKSIZE, "the end of the archive")):
+        raise Damaged(f"the tar header at offset {archive.offset:,} is damaged")
     return members

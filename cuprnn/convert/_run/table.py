@@ -14,6 +14,11 @@ from cuprnn.convert._wiring import listing
 _SAMPLE = 200  # rows from the end, where no title is
 _MISSING = re.compile(r"#?n/?a|nan|null|none|[-+]?inf(inity)?|#.*!|[-?]", re.IGNORECASE)
 _VALUE = re.compile(r"\W*\d(?!.*[^\W\d_]{3})")  # a date, a mistyped number or one with a unit, but no name
+_NO_NAME = re.compile(  # alone on its line, this is a faulty value as likely as a header
+    r"missing|error|err|invalid|unknown|undefined|empty|nil|nat|<na>|no ?(data|value)"
+    r"|[-\u2013\u2014.*]{1,2}|\?+|\W?\d+([.,]\d+ ?| )\S+|\W?[\dOIl]+[.,][\dOIl]+|.*\s\W?\d+[.,]\d+",  # "12 volts", "O.5"
+    re.IGNORECASE,
+)
 _DIGIT = re.compile(r"\d")
 _UNNAMED = re.compile(r"(unnamed: \d+)?", re.IGNORECASE)
 _INDEX = re.compile(
@@ -105,7 +110,7 @@ def _split(rows: list[Row], numeric: Sequence[int], options: Options) -> tuple[R
 
 
 def _has_values(row: Row) -> bool:
-    if len(row.cells) == 1 and re.search(r"\s\W?\d+[.,]\d+$", row.cells[0]):  # such as "about 1.5"
+    if len(row.cells) == 1 and _NO_NAME.fullmatch(row.cells[0][:100]):
         return True
     return not row.cells or any(_VALUE.match(cell) or _MISSING.fullmatch(cell) for cell in row.cells)
 
