@@ -8,7 +8,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._errors import Unsupported
-from cuprnn._layout import key
+from cuprnn._layout import key, layout_of
 from cuprnn.spec import Spec, cell_name, is_built_in
 from cuprnn.weights import Weights, narrowed, shapes_of
 
@@ -139,3 +139,13 @@ def refuse_unless(spec: Spec, target: str, holds: Collection[str]) -> None:
     ]
     if lost:
         raise Unsupported(f"{target} cannot express {', '.join(lost)}")
+
+
+def with_spec(w: Weights, spec: Spec) -> Weights:
+    """The same arrays under `spec`, which may add a learned state of zeros or drop one."""
+    if layout_of(spec) == layout_of(w.spec):
+        return Weights(spec, w.flat)
+    changed = Weights.zeros(spec, dtype=w.dtype, device=w.device)
+    for name in changed.keys() & w.keys():
+        changed[name] = w[name]
+    return changed

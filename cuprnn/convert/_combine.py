@@ -1,85 +1,95 @@
 """Joining layers that a model keeps apart: two directions into one layer, layers into one stack."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Sequence
 
 from cuprnn.convert._assemble import assemble, parts_of, weights_dtype
-from cuprnn.convert._found import Found, LayerInfo
-from cuprnn.convert._select import stacked, stacked_spec, with_spec
-from cuprnn.convert._wiring import Other
-from cuprnn.spec import Spec, variant
+from cuprnn.convert._found import Found
+from cuprnn.spec import Spec, is_built_in, variant
+from cuprnn.stack import Stack
+from cuprnn.weights import Weights
 
-
-def amended(found: Found, **changes: Any) -> Found:
-    """The same arrays with other fields of `LayerInfo`."""
-    info = dataclasses.replace(found.info, **changes)
-    return Found(info, lambda: with_spec(found.read(), info.spec))
-
-
-def respecified(found: Found, **fields: Any) -> Found:
-    """The same arrays with these fields of `Spec`, which are then no longer assumed."""
-    assumed = {field: why for field, why in found.info.assumed.items() if field not in fields}
-    return amended(found, spec=variant(found.info.spec, **fields), assumed=assumed)
-
-
-def rewired(found: Found, **fields: Any) -> Found:
-    """The same layer with these fields of `Wiring`."""
-    wiring = dataclasses.replace(found.info.wiring, **fields)
-    return found._replace(info=dataclasses.replace(found.info, wiring=wiring))
-
-
-def in_sequence(model: Iterable[Found | Other], *, is_recorded: bool = True, **fields: Any) -> list[Found]:
-    """The recurrent layers of a model in which each layer feeds the next, with their wiring.
-
-    Args:
-        model: All its layers, in order.
-        is_recorded: `False` where the file shows only an order of weights.
-        **fields: Fields of `Wiring` that all the layers share.
-    """
-    layers: list[Found] = []
-    others: list[Other] = []
-    for layer in model:
-        if isinstance(layer, Other):
-            others.append(layer)
-            continue
-        sources = ((len(layers) - 1,) if layers else ()) if is_recorded else None
-        layers.append(rewired(layer, sources=sources, before=tuple(others), **fields))
-        others = []
-    return [*layers[:-1], *(rewired(top, after=tuple(others)) for top in layers[-1:])]
+_PER_LAYER = ("input_size", "num_layers", "merge")
+_FILLED_WITH_ZEROS = ("bias", "learned_state", "peephole")
 
 
 def join_directions(name: str, forward: Found, backward: Found, merge: str = "concat") -> list[Found]:
     """One bidirectional layer, or `name/forward` and `name/backward` where no `Spec` covers both."""
-    spec = forward.info.spec
-    if spec.reverse or spec.num_layers > 1 or backward.info.spec != dataclasses.replace(spec, reverse=True):
-        note = f"one side of {name!r}: run both sides on the same input and merge them by {merge!r}"
-        sides = {"forward": forward, "backward": backward}
-        return [
-            amended(side, name=f"{name}/{label}", notes=(*side.info.notes, note))
-            for label, side in sides.items()
-        ]
-    info = _joint(name, dataclasses.replace(spec, bidirectional=True, merge=merge), [forward, backward])
-    return [Found(info, lambda: assemble(info.spec, parts_of(forward.read()) + parts_of(backward.read())))]
+    spec = forward.spec
+    if not spec.reverse and spec.num_layers == 1 and backward.spec == variant(spec, reverse=True):
+        return [_joint(name, variant(spec, bidirectional=True, merge=merge), [forward, backward])]
+    note = f"one side of {name!r}: run both sides on the same input and merge them by {merge!r}"
+    sides = {"forward": forward, "backward": backward}
+    return [side.amended(name=f"{name}/{label}").adding(note) for label, side in sides.items()]
 
 
 def join_stack(name: str, layers: Sequence[Found]) -> list[Found]:
     """One stack, or `name/0`, `name/1` and so on where no `Spec` covers them all."""
-    try:
-        spec = stacked_spec([layer.info.spec for layer in layers])
-    except ValueError:
-        return [amended(layer, name=f"{name}/{index}") for index, layer in enumerate(layers)]
-    return [Found(_joint(name, spec, layers), lambda: stacked([layer.read() for layer in layers]))]
+    if spec := _covering([layer.spec for layer in layers]):
+        return [_joint(name, spec, layers)]
+    return [layer.amended(name=f"{name}/{index}") for index, layer in enumerate(layers)]
 
 
-def _joint(name: str, spec: Spec, members: Sequence[Found]) -> LayerInfo:
-    infos = [member.info for member in members]
-    return LayerInfo(
+def _joint(name: str, spec: Spec, members: Sequence[Found]) -> Found:
+    return Found(
         name,
         spec,
-        weights_dtype(*(info.dtype for info in infos)),
-        assumed={field: why for info in infos for field, why in info.assumed.items()},
-        unsupported={field: why for info in infos for field, why in info.unsupported.items()},
-        notes=tuple(dict.fromkeys(note for info in infos for note in info.notes)),
-        wiring=infos[0].wiring,
+        weights_dtype(*(each.dtype for each in members)),
+        lambda: joined_weights(spec, [each.weights() for each in members]),
+        assumed={field: why for each in members for field, why in each.assumed.items()},
+        unsupported={field: why for each in members for field, why in each.unsupported.items()},
+        notes=tuple(dict.fromkeys(note for each in members for note in each.notes)),
+        wiring=members[0].wiring,
     )
+
+
+def stacked_spec(specs: Sequence[Spec]) -> Spec:
+    """The spec of these layers run one after another. `ValueError` says why there is none."""
+    first = specs[0]
+    for position, (below, above) in enumerate(itertools.pairwise(specs), start=1):
+        for name, value in vars(above).items():
+            expected = False if name == "skip_input" else getattr(first, name)
+            if name not in (*_PER_LAYER, *_FILLED_WITH_ZEROS) and value != expected:
+                raise ValueError(f"entry {position} has {name}={value!r} where {expected!r} is needed")
+        if above.input_size != below.output_size:
+            raise ValueError(
+                f"entry {position} takes {above.input_size} inputs, "
+                f"but the one before it gives {below.output_size}"
+            )
+    biases = {spec.bias for spec in specs} - {"none"}
+    return dataclasses.replace(
+        first,
+        num_layers=sum(spec.num_layers for spec in specs),
+        merge=[spec.layer_merge(layer) for spec in specs for layer in range(spec.num_layers)],
+        bias="both" if len(biases) > 1 else next(iter(biases), "none"),
+        learned_state=any(spec.learned_state for spec in specs),
+        peephole=any(spec.peephole for spec in specs),
+    )
+
+
+def in_turn(layers: Sequence[Weights], *, apart: bool = False) -> Weights | Stack:
+    """One `Weights` where a `Spec` covers them all, unless they are to stay `apart`. Otherwise a `Stack`."""
+    if not apart and len(layers) == 1:
+        return layers[0]
+    if not apart and (spec := _covering([w.spec for w in layers])):
+        return joined_weights(spec, layers)
+    dtype = weights_dtype(*(w.dtype for w in layers))
+    return Stack(w if w.dtype == dtype else w.to(dtype=dtype) for w in layers)
+
+
+def _covering(specs: Sequence[Spec]) -> Spec | None:
+    with contextlib.suppress(ValueError):
+        return stacked_spec(specs) if all(is_built_in(spec) and not spec.ensemble for spec in specs) else None
+    return None
+
+
+def joined_weights(spec: Spec, layers: Sequence[Weights]) -> Weights:
+    """A bias, peephole or learned state that only some of the layers have is zero in the others."""
+    if len(layers) == 1:
+        return layers[0]
+    dtype = weights_dtype(*(w.dtype for w in layers))
+    zeros = parts_of(Weights.zeros(spec, dtype=dtype))
+    parts = [part for w in layers for part in parts_of(w)]
+    return assemble(spec, [blank | part for blank, part in zip(zeros, parts, strict=True)], dtype)

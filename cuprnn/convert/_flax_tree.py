@@ -8,8 +8,8 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn.convert._assemble import assemble, cell_of, weights_dtype
-from cuprnn.convert._combine import amended, join_directions, respecified
-from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
+from cuprnn.convert._combine import join_directions
+from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Budget, check_depth
 from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.convert._wiring import Wiring
@@ -84,7 +84,7 @@ def find_layers(leaves: Mapping[Path, Stored], refine: Refine = lambda path, fou
     layers = list(_paired({path: refine(path, cell) for path, cell in cells.items()}, refine))
     others = (name.removeprefix("params/") for name in tensors)
     return Contents(
-        with_numbered_neighbours(layers, [info.name for info, _ in layers], others), tensors, skipped
+        with_numbered_neighbours(layers, [layer.name for layer in layers], others), tensors, skipped
     )
 
 
@@ -112,11 +112,10 @@ def _paired(cells: Mapping[Path, Found], refine: Refine) -> Iterator[Found]:
         if path not in sides or not all(side in cells for side in sides):
             yield cell
         elif path == sides[0]:
-            forward, backward = (respecified(cells[side], reverse=side != path) for side in sides)
+            forward, backward = (cells[side].respecified(reverse=side != path) for side in sides)
             layers = join_directions(name_of(path[:-2]), forward, backward)
             if len(layers) == 1:
-                assumed = {**layers[0].info.assumed, "merge": _NOT_STORED}
-                layers = [refine(path[:-2], amended(layers[0], assumed=assumed))]
+                layers = [refine(path[:-2], layers[0].adding(assumed={"merge": _NOT_STORED}))]
             yield from layers
 
 
@@ -138,16 +137,16 @@ def _cell(path: Path, on_x: list[dict[str, Stored]], on_h: list[dict[str, Stored
         return assemble(spec, [part], dtype)
 
     fields = ["activation"] if spec.num_gates == 1 else ["activation", "gate_activation"]
-    info = LayerInfo(
+    return Found(
         name_of(path),
         spec,
         dtype,
+        read,
         assumed=dict.fromkeys([*fields, "reverse"], _NOT_STORED),
         notes=("Flax carries an LSTM's state as (c, h)",) * (spec.cell == "lstm"),
         wiring=Wiring(axes="BTI"),
         aliases=("/".join(path),) if path else (),
     )
-    return Found(info, read)
 
 
 def _spec_of(on_x: list[dict[str, Stored]], on_h: list[dict[str, Stored]]) -> Spec:

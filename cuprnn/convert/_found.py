@@ -1,17 +1,22 @@
 """What a reader finds in a file: recurrent layers and other arrays, neither read until asked for."""
 
+import collections
+import dataclasses
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuprnn._arrays import Array, DType
+from cuprnn.convert._assemble import with_spec
 from cuprnn.convert._wiring import Wiring
-from cuprnn.spec import Spec
+from cuprnn.spec import Spec, variant
 from cuprnn.weights import Weights
+
+_NOTHING: Mapping[str, str] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,39 @@ def dtype_named(name: str) -> DType:
     return np.dtype(name)
 
 
-class Found(NamedTuple):
-    """A layer, and the call that reads its weights: on the CPU, with `info.spec` as their spec."""
+@dataclass(frozen=True)
+class Found(LayerInfo):
+    """A layer, with the call that reads its weights. Changing its description leaves that call alone."""
 
-    info: LayerInfo
     read: Callable[[], Weights]
+
+    def weights(self) -> Weights:
+        return with_spec(self.read(), self.spec)
+
+    def info(self) -> LayerInfo:
+        """What `inspect` gives, which outlives the open file."""
+        return LayerInfo(**{name: value for name, value in vars(self).items() if name != "read"})
+
+    def amended(self, **changes: Any) -> "Found":
+        return dataclasses.replace(self, **changes)
+
+    def adding(
+        self, *notes: str, assumed: Mapping[str, str] = _NOTHING, unsupported: Mapping[str, str] = _NOTHING
+    ) -> "Found":
+        return self.amended(
+            notes=(*self.notes, *notes),
+            assumed={**self.assumed, **assumed},
+            unsupported={**self.unsupported, **unsupported},
+        )
+
+    def respecified(self, **fields: object) -> "Found":
+        """With these fields of `Spec`, which are then no longer assumed."""
+        assumed = {name: why for name, why in self.assumed.items() if name not in fields}
+        return self.amended(spec=variant(self.spec, **fields), assumed=assumed)
+
+    def rewired(self, **fields: Any) -> "Found":
+        """With these fields of `Wiring`."""
+        return self.amended(wiring=dataclasses.replace(self.wiring, **fields))
 
 
 class Contents(NamedTuple):
@@ -78,7 +111,15 @@ class Contents(NamedTuple):
 
     layers: Sequence[Found]
     tensors: Mapping[str, Callable[[], np.ndarray]]
-    skipped: Mapping[str, str] = MappingProxyType({})
+    skipped: Mapping[str, str] = _NOTHING
     absence: str = ""
     format: str = ""
     is_stack: bool = False
+
+
+def distinct(names: Iterable[str]) -> Iterator[str]:
+    """A name that comes again gets `#2`, `#3` and so on."""
+    seen = collections.Counter[str]()
+    for name in names:
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name}#{seen[name]}"

@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from cuprnn import _arrays
 from cuprnn._errors import Unsupported
 from cuprnn.convert import _pick, _select
 from cuprnn.convert._formats import Opened, PathLike, open_file
-from cuprnn.convert._found import LayerInfo
+from cuprnn.convert._found import Found, LayerInfo, distinct
 from cuprnn.convert._guards import FileError, one_line
 from cuprnn.convert._pick import Model
 from cuprnn.convert._select import Choice
@@ -45,7 +44,7 @@ def inspect(path: PathLike) -> list[LayerInfo]:
     _warn(file, omissions(file))
     if not layers:
         warnings.warn(one_line(f"{file.path}: {absence(file)}"), stacklevel=2)
-    return layers
+    return [layer.info() for layer in layers]
 
 
 def load(
@@ -106,17 +105,12 @@ def _native(array: np.ndarray) -> np.ndarray:
     return np.require(array, array.dtype.newbyteorder("="), ["C", "W", "O", "E"])
 
 
-def layers_of(file: Opened) -> list[LayerInfo]:
-    """The file's layers. A name that comes again gets `#2`, `#3` and so on."""
+def layers_of(file: Opened) -> list[Found]:
+    """The file's layers, under names that differ."""
     if file.contents.skipped and not file.contents.layers:
         raise FileError(one_line(f"{file.path}: {'; '.join(omissions(file))}"))
-    seen: collections.Counter[str] = collections.Counter()
-    layers = []
-    for info, _ in file.contents.layers:
-        seen[info.name] += 1
-        count = seen[info.name]
-        layers.append(info if count == 1 else dataclasses.replace(info, name=f"{info.name}#{count}"))
-    return layers
+    names = distinct(layer.name for layer in file.contents.layers)
+    return [layer.amended(name=name) for layer, name in zip(file.contents.layers, names, strict=True)]
 
 
 def absence(file: Opened) -> str:
@@ -158,7 +152,7 @@ def read_model(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> Mod
         return _pick.model_of(file.contents, chain)
 
 
-def guesses(layers: list[LayerInfo], flag: str = "") -> list[str]:
+def guesses(layers: Sequence[LayerInfo], flag: str = "") -> list[str]:
     """One sentence for each thing that was assumed, however many of the layers share it."""
     names = collections.defaultdict(list)
     for info in layers:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cuprnn.convert._combine import rewired
 from cuprnn.convert._found import Found
 from cuprnn.convert._wiring import Mask, Other
 
@@ -66,7 +65,7 @@ class Network:
 
     def recurrent(self, index: int, x: Value, **fields: Any) -> Value:
         """The y of layer `index`. `fields` are those of `Wiring` that the layer itself settles."""
-        info = self._layers[index].info
+        info = self._layers[index]
         if index in self._calls:
             return self.other(Other(info.name, "another call of"), [x], x.mask)
         axes = fields.get("axes", info.wiring.axes)
@@ -97,9 +96,29 @@ class Network:
             if after and value.other and value.sources is not None and value not in self._listed:
                 after[max(value.sources or [next(reversed(after))])].append(value.other)
         return [
-            rewired(layer, **self._calls[at], after=tuple(after[at])) if at in after else layer
+            layer.rewired(**self._calls[at], after=tuple(after[at])) if at in after else layer
             for at, layer in enumerate(self._layers)
         ]
+
+
+def in_sequence(model: Iterable[Found | Other], *, is_recorded: bool = True, **fields: Any) -> list[Found]:
+    """The recurrent layers of a model in which each layer feeds the next, with their wiring.
+
+    Args:
+        model: All its layers, in order.
+        is_recorded: `False` where the file shows only an order of weights.
+        **fields: Fields of `Wiring` that all the layers share.
+    """
+    layers: list[Found] = []
+    others: list[Other] = []
+    for layer in model:
+        if isinstance(layer, Other):
+            others.append(layer)
+            continue
+        sources = ((len(layers) - 1,) if layers else ()) if is_recorded else None
+        layers.append(layer.rewired(sources=sources, before=tuple(others), **fields))
+        others = []
+    return [*layers[:-1], *(top.rewired(after=tuple(others)) for top in layers[-1:])]
 
 
 def with_numbered_neighbours(
@@ -117,12 +136,12 @@ def with_numbered_neighbours(
     for layer, pair in zip(layers[1:], itertools.pairwise(paths), strict=True):
         stem = os.path.commonprefix(pair).rstrip("0123456789")  # noqa: RUF071
         first, last = (_NUMBER.match(path, len(stem)) for path in pair)
-        if first and last and layer.info.wiring.sources is None:
+        if first and last and layer.wiring.sources is None:
             if stem not in members:
                 members[stem] = _members(names, stem)
             start, stop = (bisect.bisect(members[stem], (n,)) for n in (int(first[1]), int(last[1]) + 1))
             between = members[stem][start : min(stop, start + _MOST_NEIGHBOURS)]
-            layer = rewired(layer, before=layer.info.wiring.before or tuple(Other(n, "") for _, n in between))
+            layer = layer.rewired(before=layer.wiring.before or tuple(Other(n, "") for _, n in between))
         wired.append(layer)
     return wired
 

@@ -1,13 +1,13 @@
 """From the layers of a file or of a live object to one model: which of them, in which order, and whether."""
 
-import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cuprnn._errors import Unsupported
 from cuprnn.convert import _select, _wiring
-from cuprnn.convert._found import Contents, LayerInfo
+from cuprnn.convert._combine import in_turn
+from cuprnn.convert._found import Contents, Found, LayerInfo
 from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import variant
 from cuprnn.stack import Stack
@@ -23,7 +23,7 @@ class Model(NamedTuple):
     """Layers that run in turn. `wiring` is theirs as a whole: what feeds the first, and follows the last."""
 
     weights: Weights | Stack
-    layers: list[LayerInfo]
+    layers: list[Found]
     wiring: Wiring
 
     def check_one_mask(self) -> None:
@@ -44,8 +44,8 @@ def pick(contents: Contents, layer: _select.Choice, overrides: Mapping[str, Any]
         refuse_skipped(contents)
     if not contents.layers:
         raise ValueError("no recurrent layer was found in it")
-    infos = [found.info for found in contents.layers]
-    model = model_of(contents, chain_of(infos, indices_of(infos, layer), overrides))
+    chain = chain_of(contents.layers, indices_of(contents.layers, layer), overrides)
+    model = model_of(contents, chain)
     model.check_one_mask()
     return model
 
@@ -87,35 +87,31 @@ def _gap(layers: Sequence[LayerInfo], order: Sequence[int]) -> str | None:
     )
 
 
-def chain_of(
-    layers: Sequence[LayerInfo], indices: Sequence[int], overrides: Mapping[str, Any]
-) -> list[tuple[int, LayerInfo]]:
+def chain_of(layers: Sequence[Found], indices: Sequence[int], overrides: Mapping[str, object]) -> list[Found]:
     """Each chosen layer as it runs in turn with the others, with the overrides applied."""
     if gap := _gap(layers, indices):
         raise ValueError(f"the layers do not form one stack: {gap}. {_APART}")
-    shares = _shares(overrides, [layers[index] for index in indices])
-    chain: list[tuple[int, LayerInfo]] = []
-    is_flipped = False
-    for index, share in zip(indices, shares, strict=True):
-        info = _select.overridden(_on_flipped_time(layers[index]) if is_flipped else layers[index], share)
-        if chain and info.spec.input_size != (below := chain[-1][1]).spec.output_size:
+    chosen, chain, is_flipped = [layers[index] for index in indices], list[Found](), False
+    for layer, share in zip(chosen, _shares(overrides, chosen), strict=True):
+        layer = _select.overridden(_on_flipped_time(layer) if is_flipped else layer, share)
+        if chain and layer.spec.input_size != chain[-1].spec.output_size:
             raise ValueError(
-                f"the layers do not form one stack: {info.name!r} takes {info.spec.input_size} inputs, "
-                f"but {below.name!r} gives {below.spec.output_size}"
+                f"the layers do not form one stack: {layer.name!r} takes {layer.spec.input_size} inputs, "
+                f"but {chain[-1].name!r} gives {chain[-1].spec.output_size}"
             )
-        is_flipped ^= info.wiring.flips_y
-        chain.append((index, info))
+        is_flipped ^= layer.wiring.flips_y
+        chain.append(layer)
     return chain
 
 
-def _on_flipped_time(info: LayerInfo) -> LayerInfo:
+def _on_flipped_time(info: Found) -> Found:
     """The layer that does to x in its own order what this one does to x flipped."""
     if info.spec.bidirectional:
         raise ValueError(
             f"the layers do not form one stack: {info.name!r} is bidirectional, and gets its x flipped in "
             f"time by a layer that goes backwards. {_APART}"
         )
-    return dataclasses.replace(info, spec=variant(info.spec, reverse=not info.spec.reverse))
+    return info.amended(spec=variant(info.spec, reverse=not info.spec.reverse))
 
 
 def _shares(overrides: Mapping[str, Any], layers: Sequence[LayerInfo]) -> list[dict[str, Any]]:
@@ -125,7 +121,8 @@ def _shares(overrides: Mapping[str, Any], layers: Sequence[LayerInfo]) -> list[d
         if isinstance(value, list | tuple):
             takers = dict(enumerate(_one_each(field, value, layers)))
         else:
-            takers = dict.fromkeys(_takers(field, layers), value)
+            undecided = [at for at, info in enumerate(layers) if _select.is_open(info, field)]
+            takers = dict.fromkeys(undecided or range(len(layers)), value)
         for index, own in takers.items():
             shares[index][field] = own
     return shares
@@ -140,15 +137,9 @@ def _one_each(field: str, values: Sequence[Any], layers: Sequence[LayerInfo]) ->
     return [list(itertools.islice(rest, count)) for count in counts] if field == "merge" else values
 
 
-def _takers(field: str, layers: Sequence[LayerInfo]) -> Sequence[int]:
-    return [at for at, info in enumerate(layers) if _select.is_open(info, field)] or range(len(layers))
-
-
-def model_of(contents: Contents, chain: Sequence[tuple[int, LayerInfo]]) -> Model:
+def model_of(contents: Contents, chain: list[Found]) -> Model:
     """Read the weights."""
-    parts = [_select.with_spec(contents.layers[index].read(), info.spec) for index, info in chain]
-    infos = [info for _, info in chain]
-    wiring = _wiring.joined([info.wiring for info in infos])
+    wiring = _wiring.joined([layer.wiring for layer in chain])
     is_saved_stack = contents.is_stack and len(chain) == len(contents.layers)
     apart = is_saved_stack or bool(wiring.mask and wiring.mask.parts)
-    return Model(_select.in_turn(parts, apart=apart), infos, wiring)
+    return Model(in_turn([layer.weights() for layer in chain], apart=apart), chain, wiring)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -10,19 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cuprnn._errors import Unsupported
-from cuprnn._layout import layout_of
-from cuprnn.convert._assemble import assemble, parts_of, weights_dtype
-from cuprnn.convert._found import LayerInfo
+from cuprnn.convert._found import Found, LayerInfo
 from cuprnn.spec import Spec, cell_name, is_built_in, variant
-from cuprnn.stack import Stack
-from cuprnn.weights import Weights, shapes_of
+from cuprnn.weights import shapes_of
 
 Choice: TypeAlias = str | int | Sequence[str | int] | None
 
 PLAIN_CELLS = ("rnn_tanh", "rnn_relu")
 _LISTED = 20
-_PER_LAYER = ("input_size", "num_layers", "merge")
-_FILLED_WITH_ZEROS = ("bias", "learned_state", "peephole")
 
 
 def choose(layers: Sequence[LayerInfo], layer: Choice) -> list[int]:
@@ -114,7 +108,7 @@ def repair(spec: Spec, field: str) -> str:
     return f"Pass {field}={getattr(spec, field)!r} if that is right, or else its value"
 
 
-def overridden(info: LayerInfo, overrides: Mapping[str, Any]) -> LayerInfo:
+def overridden(info: Found, overrides: Mapping[str, object]) -> Found:
     """The layer as the caller says it is. An override gives the same arrays another meaning."""
     settled = _synonyms(info.spec, set(overrides))
     usual = {"cell": "rnn_tanh", "activation": None} if settled > overrides.keys() else {}
@@ -140,71 +134,8 @@ def overridden(info: LayerInfo, overrides: Mapping[str, Any]) -> LayerInfo:
             raise Unsupported(
                 f"the {field} of layer {info.name!r} is not known: {why}. {repair(info.spec, field)}"
             )
-    return dataclasses.replace(info, spec=spec, assumed=assumed, unsupported={})
+    return info.amended(spec=spec, assumed=assumed, unsupported={})
 
 
 def _shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     return shapes_of(variant(spec, learned_state=False) if spec.learned_state else spec)
-
-
-def with_spec(w: Weights, spec: Spec) -> Weights:
-    """The same arrays under `spec`, which may add a learned state of zeros or drop one."""
-    if layout_of(spec) == layout_of(w.spec):
-        return Weights(spec, w.flat)
-    changed = Weights.zeros(spec, dtype=w.dtype, device=w.device)
-    for name in changed.keys() & w.keys():
-        changed[name] = w[name]
-    return changed
-
-
-def stacked_spec(specs: Sequence[Spec]) -> Spec:
-    """The spec of these layers run one after another. `ValueError` says why there is none."""
-    first = specs[0]
-    for position, (below, above) in enumerate(itertools.pairwise(specs), start=1):
-        for name, value in vars(above).items():
-            expected = False if name == "skip_input" else getattr(first, name)
-            if name not in (*_PER_LAYER, *_FILLED_WITH_ZEROS) and value != expected:
-                raise ValueError(f"entry {position} has {name}={value!r} where {expected!r} is needed")
-        if above.input_size != below.output_size:
-            raise ValueError(
-                f"entry {position} takes {above.input_size} inputs, "
-                f"but the one before it gives {below.output_size}"
-            )
-    biases = {spec.bias for spec in specs} - {"none"}
-    return dataclasses.replace(
-        first,
-        num_layers=sum(spec.num_layers for spec in specs),
-        merge=[spec.layer_merge(layer) for spec in specs for layer in range(spec.num_layers)],
-        bias="both" if len(biases) > 1 else next(iter(biases), "none"),
-        learned_state=any(spec.learned_state for spec in specs),
-        peephole=any(spec.peephole for spec in specs),
-    )
-
-
-def in_turn(layers: Sequence[Weights], *, apart: bool = False) -> Weights | Stack:
-    """One `Weights` where a `Spec` covers them all, unless they are to stay `apart`. Otherwise a `Stack`."""
-    if not apart and (len(layers) == 1 or _are_alike([w.spec for w in layers])):
-        return stacked(layers)
-    dtype = weights_dtype(*(w.dtype for w in layers))
-    return Stack(w if w.dtype == dtype else w.to(dtype=dtype) for w in layers)
-
-
-def _are_alike(specs: Sequence[Spec]) -> bool:
-    if not all(is_built_in(spec) and not spec.ensemble for spec in specs):
-        return False
-    try:
-        stacked_spec(specs)
-    except ValueError:
-        return False
-    return True
-
-
-def stacked(layers: Sequence[Weights]) -> Weights:
-    """One stack. A bias, peephole or learned state that only some layers have is zero in the others."""
-    if len(layers) == 1:
-        return layers[0]
-    spec = stacked_spec([w.spec for w in layers])
-    dtype = weights_dtype(*(w.dtype for w in layers))
-    zeros = parts_of(Weights.zeros(spec, dtype=dtype))
-    parts = [part for w in layers for part in parts_of(w)]
-    return assemble(spec, [blank | part for blank, part in zip(zeros, parts, strict=True)], dtype)

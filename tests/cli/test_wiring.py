@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import cuprnn
 from cuprnn.cli import main
-from cuprnn.convert._combine import rewired
+
 from cuprnn.convert._formats import npz, own
 from cuprnn.convert._wiring import Mask, Other, State, Wiring
 
@@ -53,7 +53,7 @@ def wired(tmp_path, monkeypatch):
                 return contents
             pairs = enumerate(zip(contents.layers, wirings, strict=True))
             return contents._replace(
-                layers=[rewired(found, sources=(i - 1,) * i, **wiring) for i, (found, wiring) in pairs]
+                layers=[found.rewired(sources=(i - 1,) * i, **wiring) for i, (found, wiring) in pairs]
             )
 
         parts = zip("ab", (LSTM, GRU), wirings, strict=False)

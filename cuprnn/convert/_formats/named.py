@@ -11,8 +11,7 @@ from typing import Any
 from cuprnn._layout import key
 from cuprnn.convert import _reparametrised
 from cuprnn.convert._assemble import STATES, from_named, weights_dtype
-from cuprnn.convert._combine import rewired
-from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
+from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._network import counting_order, module_of, with_numbered_neighbours
 from cuprnn.convert._state_dict import default_name, spec_of
 from cuprnn.convert._wiring import Other, Wiring
@@ -104,12 +103,12 @@ def _with_neighbours(
     for (below, above), (start, stop) in zip(
         itertools.pairwise(layers), itertools.pairwise(starts), strict=True
     ):
-        width = below.info.spec.output_size
+        width = below.spec.output_size
         fitting = (
             name for name in names[start:stop] if name not in taken and width in arrays[name].shape[:2]
         )
         wired.append(
-            rewired(above, before=tuple(Other(name, "") for name in dict.fromkeys(map(module_of, fitting))))
+            above.rewired(before=tuple(Other(name, "") for name in dict.fromkeys(map(module_of, fitting))))
         )
     return wired
 
@@ -162,16 +161,16 @@ def _layer(
     notes = ["its names are home-made; the arrays are taken in PyTorch's gate order"] * group.home_made
     lookalike = _lookalike(ordered, prefix, group, arrays) if group.home_made else None
     guesses = _guesses(spec, _stranger(ordered, name, prefix, group), lookalike)
-    info = LayerInfo(
+    return Found(
         name or default_name(spec),
         spec,
         dtype,
+        lambda: from_named(spec, {name: a.read() for name, a in parameters.items()}, dtype),
         assumed={field: why for field, why in guesses.items() if field not in module.fields},
         notes=tuple(notes),
         wiring=Wiring(axes="BTI" if module.batch_first else ""),
         aliases=() if name and name == prefix[:-1] else (prefix[:-1],),
     )
-    return Found(info, lambda: from_named(spec, {name: a.read() for name, a in parameters.items()}, dtype))
 
 
 def _guesses(spec: Spec, stranger: str | None, lookalike: str | None) -> dict[str, str]:

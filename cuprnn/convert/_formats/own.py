@@ -24,9 +24,9 @@ from cuprnn._compiler.stored import Limits
 from cuprnn._errors import TraceError, Unsupported, format_bytes
 from cuprnn._steps import step_of
 from cuprnn.convert._assemble import check_shapes, from_named, weights_dtype
-from cuprnn.convert._combine import in_sequence, rewired
-from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
+from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Damaged
+from cuprnn.convert._network import in_sequence
 from cuprnn.convert._state_dict import default_name
 from cuprnn.convert._wiring import Mask, State, Wiring
 from cuprnn.spec import TRACES, Spec, cell_name, is_built_in, plain_fields, restored_fields
@@ -116,11 +116,11 @@ def contents(metadata: Mapping[str, str], arrays: Mapping[str, Stored]) -> Conte
     layers = in_sequence(layers, is_recorded=is_stack, axes=called.axes)
     if mask := called.mask:
         for index in range(len(layers))[: mask.parts or None]:  # only the first layer's x shows the mask
-            layers[index] = rewired(
-                layers[index], mask=mask._replace(value=None if index else mask.value, parts=0)
+            layers[index] = layers[index].rewired(
+                mask=mask._replace(value=None if index else mask.value, parts=0)
             )
-    layers[0] = rewired(layers[0], state=called.state)
-    layers[-1] = rewired(layers[-1], last_only=called.last_only, flips_y=called.flips_y)
+    layers[0] = layers[0].rewired(state=called.state)
+    layers[-1] = layers[-1].rewired(last_only=called.last_only, flips_y=called.flips_y)
     return Contents(layers, {}, is_stack=is_stack)
 
 
@@ -142,8 +142,12 @@ def _parts(saved: list[Any], arrays: Mapping[str, Stored], dtype: np.dtype) -> l
 def _layer(spec: Spec, arrays: Mapping[str, Stored], dtype: np.dtype, name: str = "") -> Found:
     _check_counts(spec, len(arrays))
     check_shapes(spec, {key: array.shape for key, array in arrays.items()})
-    info = LayerInfo(name or default_name(spec), spec, dtype)
-    return Found(info, lambda: from_named(spec, {key: a.read() for key, a in arrays.items()}, dtype))
+    return Found(
+        name or default_name(spec),
+        spec,
+        dtype,
+        lambda: from_named(spec, {key: a.read() for key, a in arrays.items()}, dtype),
+    )
 
 
 def _check_counts(spec: Spec, arrays: int) -> None:

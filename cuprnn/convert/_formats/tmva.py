@@ -7,10 +7,10 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from cuprnn.convert._combine import in_sequence
-from cuprnn.convert._found import Contents, Found, LayerInfo
+from cuprnn.convert._found import Contents, Found
 from cuprnn.convert._guards import Budget, Damaged, check_depth
 from cuprnn.convert._layouts import tmva as layout
+from cuprnn.convert._network import in_sequence
 from cuprnn.convert._source import Source
 from cuprnn.convert._wiring import Other, Wiring
 from cuprnn.spec import Spec
@@ -83,7 +83,7 @@ def _recurrent(name: str, element: Element) -> Found:
 
     notes = ("the state is carried from one call to the next",) * (element.get("RememberState", "0") != "0")
     wiring = Wiring(axes="BTI", last_only=element.get("ReturnSequence", "0") == "0")
-    return Found(LayerInfo(name, spec, _DTYPE, notes=notes, wiring=wiring), read_weights)
+    return Found(name, spec, _DTYPE, read_weights, notes=notes, wiring=wiring)
 
 
 def _integer(layer: str, element: Element, attribute: str) -> int:

@@ -8,9 +8,9 @@ import numpy as np
 from cuprnn._arguments import check_choice
 from cuprnn._errors import Unsupported
 from cuprnn.convert._assemble import Part, both_biases, parts_of, refuse_unless, single_bias, summed
+from cuprnn.convert._combine import joined_weights, stacked_spec
 from cuprnn.convert._flax_tree import GATE_NAMES, SIDES, find_layers, leaves_of
 from cuprnn.convert._pick import pick, refuse_skipped
-from cuprnn.convert._select import stacked
 from cuprnn.spec import Spec
 from cuprnn.stack import parts_in
 from cuprnn.weights import Weights
@@ -25,7 +25,8 @@ def from_arrays(tree: Any, /, **spec: Any) -> Weights:
         raise TypeError(f"the flax layout is a tree of parameters; got {type(tree).__name__}")
     contents = find_layers(leaves_of(tree))
     refuse_skipped(contents)
-    return stacked(parts_in(pick(contents, range(len(contents.layers)), spec).weights))
+    parts = parts_in(pick(contents, range(len(contents.layers)), spec).weights)
+    return joined_weights(stacked_spec([part.spec for part in parts]), parts)
 
 
 def to_arrays(w: Weights, api: str = "linen") -> dict[Any, Any]:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._combine import amended, in_sequence, respecified, rewired
 from cuprnn.convert._flax_tree import SIDES, Path, find_layers, leaves_of
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import require
 from cuprnn.convert._layouts import to_arrays
 from cuprnn.convert._load import AssumptionWarning, guesses
+from cuprnn.convert._network import in_sequence
 from cuprnn.convert._pick import pick
 from cuprnn.convert._select import Choice
 from cuprnn.convert._wiring import Other
@@ -178,16 +178,16 @@ def _refine(module: Any, path: Path, found: Found) -> Found:
     refused = {field: f"it is {functions[field]!r}" for field, name in fields.items() if name is None}
     if getattr(live, "residual", False):
         refused["residual"] = "the cell adds h before its activation"
-    if not found.info.spec.bidirectional:
+    if not found.spec.bidirectional:
         rnn = _module_at(module, path[:-1]) if path[-1:] == ("cell",) else None
         fields["reverse"] = bool(getattr(rnn, "reverse", False))
-    found = respecified(found, **{field: value for field, value in fields.items() if field not in refused})
-    return amended(found, unsupported={**found.info.unsupported, **refused})
+    found = found.respecified(**{field: value for field, value in fields.items() if field not in refused})
+    return found.adding(unsupported=refused)
 
 
 def _wired(module: Any, contents: Contents) -> Sequence[Found]:
     """With the wiring of a `Sequential`. A bare tree counts as one if it numbers nothing but the layers."""
-    layers = {found.info.name.replace("_", "/"): found for found in contents.layers}
+    layers = {found.name.replace("_", "/"): found for found in contents.layers}
     if module is None:
         is_whole = (
             list(layers) == [f"layers/{index}" for index in range(len(layers))] and not contents.tensors
@@ -198,9 +198,9 @@ def _wired(module: Any, contents: Contents) -> Sequence[Found]:
     model: list[Found | Other] = []
     for index, member in enumerate(module.layers):
         if found := layers.pop(f"layers/{index}", None):
-            flips_y = found.info.spec.reverse and not getattr(member, "keep_order", True)
+            flips_y = found.spec.reverse and not getattr(member, "keep_order", True)
             model.append(
-                rewired(found, flips_y=flips_y, axes="TBI" if getattr(member, "time_major", False) else "BTI")
+                found.rewired(flips_y=flips_y, axes="TBI" if getattr(member, "time_major", False) else "BTI")
             )
         elif type(member).__name__ != "Dropout":
             model.append(Other(f"layers/{index}", getattr(member, "__name__", type(member).__name__)))

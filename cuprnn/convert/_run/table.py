@@ -14,9 +14,9 @@ from cuprnn.convert._wiring import listing
 _SAMPLE = 200  # rows from the end, where no title is
 _MISSING = re.compile(r"#?n/?a|nan|null|none|[-+]?inf(inity)?|#.*!|[-?]", re.IGNORECASE)
 _VALUE = re.compile(r"\W*\d(?!.*[^\W\d_]{3})")  # a date, a mistyped number or one with a unit, but no name
-_NO_NAME = re.compile(  # alone on its line, this is a faulty value as likely as a header
+_NO_NAME = re.compile(  # alone on its line, a faulty value such as "12 volts" or "O.5" rather than a header
     r"missing|error|err|invalid|unknown|undefined|empty|nil|nat|<na>|no ?(data|value)"
-    r"|[-\u2013\u2014.*]{1,2}|\?+|\W?\d+([.,]\d+ ?| )\S+|\W?[\dOIl]+[.,][\dOIl]+|.*\s\W?\d+[.,]\d+",  # "12 volts", "O.5"
+    r"|[-\u2013\u2014.*]{1,2}|\?+|\W?\d+([.,]\d+ ?| )\S+|\W?[\dOIl]+[.,][\dOIl]+|.*\s\W?\d+[.,]\d+",
     re.IGNORECASE,
 )
 _DIGIT = re.compile(r"\d")

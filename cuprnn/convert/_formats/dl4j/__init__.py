@@ -10,7 +10,7 @@ import numpy as np
 from cuprnn.convert._formats.dl4j.configuration import Vertex, layers_in
 from cuprnn.convert._formats.dl4j.layers import Layer, Parameter, typed
 from cuprnn.convert._formats.dl4j.nd4j import Vector
-from cuprnn.convert._found import Contents, Found, LayerInfo
+from cuprnn.convert._found import Contents, Found
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._layouts import dl4j as layout
 from cuprnn.convert._network import Network, Value
@@ -34,14 +34,14 @@ def read(source: Source) -> Contents:
             if layer.spec is not None:
                 skipped[name] = f"it lies between layers whose sizes are not known ({', '.join(unknown)})"
         elif layer.spec is not None:
-            info = LayerInfo(
+            found[place] = Found(
                 name,
                 layer.spec,
                 vector.dtype,
+                functools.partial(_weights, vector, layer, layer.spec, offset),
                 unsupported=layer.unsupported,
                 wiring=layer.wiring,
             )
-            found[place] = Found(info, functools.partial(_weights, vector, layer, layer.spec, offset))
         else:
             for parameter, start in _placed(layer, offset):
                 tensors[f"{name}.{parameter.name}"] = functools.partial(_array, vector, parameter, start)

@@ -22,7 +22,7 @@ def read(source: Source) -> Contents:
     search = _Search(root, by_shapes=False)
     search = search if search.layers or search.skipped else _Search(root, by_shapes=True)
     layers = chains.wired(search.layers, search.paths, omits_functions=is_jld2)
-    layers = with_numbered_neighbours(layers, [info.name for info, _ in layers], search.tensors)
+    layers = with_numbered_neighbours(layers, [layer.name for layer in layers], search.tensors)
     return Contents(layers, search.tensors, search.skipped)
 
 

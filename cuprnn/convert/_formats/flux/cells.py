@@ -5,7 +5,7 @@ from typing import Any
 
 from cuprnn.convert._assemble import cell_of, weights_dtype
 from cuprnn.convert._formats.flux.tree import Struct
-from cuprnn.convert._found import Found, LayerInfo, Stored
+from cuprnn.convert._found import Found, Stored
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._layouts import flux as layout
 from cuprnn.convert._layouts.flux import CANDIDATE
@@ -87,7 +87,7 @@ def found(name: str, cell: Struct, assumed: Mapping[str, str]) -> Found:
         return layout.from_arrays(table | {"state0": [state.read() for state in states]}, **vars(spec))
 
     dtype = weights_dtype(*(array.dtype for array in (*arrays.values(), *states)))
-    return Found(LayerInfo(name, spec, dtype, assumed=assumed, unsupported=unsupported), read)
+    return Found(name, spec, dtype, read, assumed=assumed, unsupported=unsupported)
 
 
 def _check_shapes(name: str, cell: Struct, arrays: Mapping[str, Any], rows: int, size: int) -> None:

@@ -10,7 +10,7 @@ from cuprnn.convert._combine import join_stack
 from cuprnn.convert._formats.graphs.step import Step, bare, steps
 from cuprnn.convert._formats.graphs.terms import ACTIVATIONS, RESHAPES, Run, Term
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
-from cuprnn.convert._found import Found, LayerInfo
+from cuprnn.convert._found import Found
 from cuprnn.convert._wiring import Mask
 from cuprnn.spec import Spec
 
@@ -170,5 +170,6 @@ def layer_of(run: Run, step: Step, starts: Mapping[str, Term], notes: Sequence[s
         constant.claim()
     spec = Spec(**step.fields, learned_state=bool(states))
     notes = (*notes, *[ROUNDS_INPUTS] * any(constant.is_quantised for constant in step.constants))
-    info = LayerInfo(run.name, spec, step.dtype, notes=notes)
-    return Found(info, lambda: assemble(spec, [step.part() | states], step.dtype))
+    return Found(
+        run.name, spec, step.dtype, lambda: assemble(spec, [step.part() | states], step.dtype), notes=notes
+    )

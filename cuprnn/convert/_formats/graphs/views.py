@@ -115,7 +115,7 @@ class Views(dict[Term, View]):
     def factors(self, run: Run) -> dict[str, Factor]:
         """By the letters of `Run.layouts`."""
         if run not in self._factors:
-            x, spec = self.x_of(run), run.layers[-1].info.spec
+            x, spec = self.x_of(run), run.layers[-1].spec
             steps, batch, _ = x.sizes if x else itertools.islice(self._open, 3)
             if run.x and run.x.op == "steps":
                 steps = len(run.x.args)
@@ -149,7 +149,7 @@ class Views(dict[Term, View]):
         return False
 
     def _goes_back(self, run: Run) -> bool:
-        return run.layers[-1].info.spec.reverse != (run in self.flipped)
+        return run.layers[-1].spec.reverse != (run in self.flipped)
 
     def _fresh(self, term: Term) -> View:
         rank = len(term.detail) if term.op == "transpose" and isinstance(term.detail, list) else 3
@@ -289,7 +289,7 @@ class Views(dict[Term, View]):
         ):
             return None
         (forward,), (backward,), side = a.runs, b.runs, Factor("D", 2)
-        if any(len(run.layers) > 1 or run.layers[0].info.spec.num_layers > 1 for run in (forward, backward)):
+        if any(len(run.layers) > 1 or run.layers[0].spec.num_layers > 1 for run in (forward, backward)):
             return None
         if forward is backward:
             time = self.factors(forward)["T"]

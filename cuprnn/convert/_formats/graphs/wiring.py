@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from cuprnn.convert._combine import amended, join_directions, respecified, rewired
+from cuprnn.convert._combine import join_directions
 from cuprnn.convert._formats.graphs.terms import RESHAPES, Run, Term
 from cuprnn.convert._formats.graphs.views import View, Views
 from cuprnn.convert._found import Found
@@ -35,7 +35,7 @@ def wired(
     if not layers and len(unfollowed) == 1:
         return list(unfollowed)
     for layer in unfollowed:
-        layers.append(rewired(layer, sources=(len(layers) - 1,) if layers else (), before=(_UNFOLLOWED,)))
+        layers.append(layer.rewired(sources=(len(layers) - 1,) if layers else (), before=(_UNFOLLOWED,)))
     return layers
 
 
@@ -111,13 +111,13 @@ class _Graph:
             run, start = unit[0], len(layers)
             below = self._sources.get(run.x, frozenset()) if run.x else frozenset[Run]()
             sources = tuple(sorted({index for each in below for index in tops[each]}))
-            axes = layers[sources[0]].info.wiring.axes if sources and sources[0] < start else self._axes(run)
+            axes = layers[sources[0]].wiring.axes if sources and sources[0] < start else self._axes(run)
             shared = {"mask": self._mask(run), "state": self._state(unit), "axes": axes}
             doubts = [_DEAD_END] * (run not in self._reaching)
             doubts += [_CUT_SHORT] * any(map(self._may_stop_early, unit))
             way_in = {"sources": sources, "before": (*self._before(run), *doubts)}
             for index, layer in enumerate(self._found[unit], start):
-                layer = rewired(layer, **shared, **way_in)
+                layer = layer.rewired(**shared, **way_in)
                 layers.append(self._with_way_out(layer, unit, after[run]) if index in tops[run] else layer)
                 way_in = way_in if run.directions == 2 else {"sources": (index,)}
         return layers
@@ -133,9 +133,8 @@ class _Graph:
         mask, x = self._mask(run), self._views.x_of(run)
         if run.directions == 2 or (mask and mask.is_lengths and x and not x.lengths):
             why = _NOT_REVERSE.format("before both directions" if run.directions == 2 else "with its padding")
-            return amended(layer, unsupported={**layer.info.unsupported, "reverse": why})
-        layer = respecified(layer, reverse=not layer.info.spec.reverse)
-        return amended(layer, notes=(*layer.info.notes, _FLIPPED))
+            return layer.adding(unsupported={"reverse": why})
+        return layer.respecified(reverse=not layer.spec.reverse).adding(_FLIPPED)
 
     def _join(self, run: Run) -> None:
         """Where the graph uses two directions only as merged in one way, that is the layer's merge."""
@@ -149,9 +148,9 @@ class _Graph:
             return
         ((unit, merge),) = own
         if len(unit) == 1 and merge != "concat":
-            self._found[unit], self._merges[unit] = [respecified(self._found[unit][0], merge=merge)], merge
+            self._found[unit], self._merges[unit] = [self._found[unit][0].respecified(merge=merge)], merge
         elif len(unit) == 2 and run is unit[0] and ways(unit[1]) == own:
-            sides = [respecified(each.layers[0], reverse=each is not run) for each in unit]
+            sides = [each.layers[0].respecified(reverse=each is not run) for each in unit]
             if len(joined := join_directions(run.name, sides[0], sides[1], merge)) == 1:
                 self._units |= dict.fromkeys(unit, unit)
                 self._found[unit], self._merges[unit] = joined, merge
@@ -215,14 +214,14 @@ class _Graph:
         views = [view for run in unit for view in self._uses[run]]
         ys = [view for view in views if not self._is_state(view)]
         finals = [view for view in views if self._is_whole(view) and self._is_state(view)]
-        steps, state = self._views.factors(unit[0])["T"], layer.info.wiring.state
+        steps, state = self._views.factors(unit[0])["T"], layer.wiring.state
         # For a model that is called step by step, the final h is all of y.
         is_sequence = steps.size > 1 and not (state and state.is_input and steps.is_open)
         last_only = (
             is_sequence and bool(finals) and all(self._is_state(v) and self._views.is_final(v) for v in views)
         )
         flips_y = unit[0] not in self._lower and bool(ys) and all(view.flipped for view in ys)
-        return rewired(layer, after=self._labels(after), last_only=last_only, flips_y=flips_y)
+        return layer.rewired(after=self._labels(after), last_only=last_only, flips_y=flips_y)
 
     def _axes(self, run: Run) -> str:
         """Those of the model's input, or else whether batch comes first where the front end ends."""

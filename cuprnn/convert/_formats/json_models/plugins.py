@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from cuprnn.convert._assemble import Part, assemble
-from cuprnn.convert._combine import amended, in_sequence
 from cuprnn.convert._formats import named
 from cuprnn.convert._formats.keras.describe import Cell, guessed
-from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
+from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Damaged, check_depth
 from cuprnn.convert._layouts.keras import fits
-from cuprnn.convert._network import module_of
+from cuprnn.convert._network import in_sequence, module_of
 from cuprnn.convert._wiring import Other, Wiring
 from cuprnn.spec import Spec
 
@@ -104,11 +103,11 @@ def _arrays(tree: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[
 
 def _rtneural_layer(name: str, kind: str, cell: Cell, activation: str | None) -> Found:
     found = guessed(name, [[cell]], None)[0] if fits(cell.shapes) else None
-    if found is None or found.info.spec.cell != kind:
+    if found is None or found.spec.cell != kind:
         raise Damaged(f"the arrays of layer {name!r}, {cell.shapes}, are not those of Keras's {kind.upper()}")
     activation = (activation or "tanh").lower()
     doubt = f"the file says {activation!r}, but RTNeural runs every recurrent layer with tanh. Pass either"
-    return amended(found, assumed={}, unsupported={} if activation == "tanh" else {"activation": doubt})
+    return found.amended(assumed={}, unsupported={} if activation == "tanh" else {"activation": doubt})
 
 
 def _amp_models(value: Any, prefix: str, depth: int) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -146,7 +145,10 @@ def _amp_lstm(
         for matrix, b, h, c in zip(*(arrays[start::4] for start in range(4)), strict=True)
     ]
     found = Found(
-        LayerInfo(name, spec, _DTYPE, wiring=Wiring(sources=(), after=(Other("head", "Linear"),))),
+        name,
+        spec,
+        _DTYPE,
         lambda: assemble(spec, parts),
+        wiring=Wiring(sources=(), after=(Other("head", "Linear"),)),
     )
     return found, {"head.weight": weight, "head.bias": bias}

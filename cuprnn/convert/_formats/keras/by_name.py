@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from cuprnn.convert._combine import in_sequence
 from cuprnn.convert._formats.keras.calls import weightless, wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import (
@@ -20,6 +19,7 @@ from cuprnn.convert._formats.keras.describe import (
 from cuprnn.convert._formats.keras.hdf5 import Path
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._layouts.keras import fits
+from cuprnn.convert._network import in_sequence
 from cuprnn.convert._paths import split
 from cuprnn.convert._wiring import Other
 

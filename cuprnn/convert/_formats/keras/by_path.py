@@ -8,7 +8,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from cuprnn.convert._combine import amended, in_sequence
 from cuprnn.convert._formats.keras.calls import acts, wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, Sides, configured, guessed
@@ -16,6 +15,7 @@ from cuprnn.convert._formats.keras.hdf5 import Path, Table
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import check_depth
 from cuprnn.convert._layouts.keras import fits
+from cuprnn.convert._network import in_sequence
 from cuprnn.convert._wiring import Other
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")  # the second is Keras 2.12's and 2.13's
@@ -38,10 +38,7 @@ def read(file: Table, model: Mapping[str, Any], version: str | None) -> Contents
         if config is not None and config.is_recurrent and config.is_standard:
             members += configured(name, config, sides, version)
         elif not (config and config.is_recurrent) and all(fits(c.shapes) for cells in sides for c in cells):
-            doubt = tree.doubt(path)
-            members += [
-                amended(f, assumed={**f.info.assumed, **doubt}) for f in guessed(name, sides, version)
-            ]
+            members += guessed(name, sides, version, **tree.doubt(path))
         else:
             members.append(Other(name, ""))
             continue

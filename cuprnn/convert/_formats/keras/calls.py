@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cuprnn.convert._combine import rewired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import version_numbers
 from cuprnn.convert._found import Contents, Found
@@ -71,10 +70,10 @@ def acts(group: str) -> bool:
 
 def _behind_masking(layers: Sequence[Found]) -> Sequence[Found]:
     """Weights alone show that there was a Masking layer in front, but not its value."""
-    names = [other.name for first in layers[:1] for other in first.info.wiring.before[-1:]]
+    names = [other.name for first in layers[:1] for other in first.wiring.before[-1:]]
     if not names or not re.fullmatch(r"masking(_\d+)?", names[0]):
         return layers
-    return [rewired(layer, mask=Mask(f"Masking {names[0]!r}", skipped="repeated")) for layer in layers]
+    return [layer.rewired(mask=Mask(f"Masking {names[0]!r}", skipped="repeated")) for layer in layers]
 
 
 class _Tracer:
@@ -86,7 +85,7 @@ class _Tracer:
         self._values: dict[Value, float] = {}  # the output of each Masking, and its mask_value
         self._pieces: dict[str, dict[str, list[int]]] = collections.defaultdict(dict)
         names = {name for name, _ in model.listed()}
-        for index, (info, _) in enumerate(layers):
+        for index, info in enumerate(layers):
             piece = None if info.name in names else _PIECE.fullmatch(info.name)
             name, side = (piece["name"], piece["side"]) if piece else (info.name, "")
             self._pieces[name].setdefault(side, []).append(index)

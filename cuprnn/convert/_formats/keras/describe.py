@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuprnn.convert._assemble import assemble, weights_dtype
-from cuprnn.convert._combine import amended, join_directions, join_stack
+from cuprnn.convert._combine import join_directions, join_stack
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._found import Found, LayerInfo, Stored
+from cuprnn.convert._found import Found, Stored
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._layouts.keras import fields_of, is_cudnn, part_of
 from cuprnn.convert._wiring import Wiring
@@ -76,20 +76,18 @@ def configured(name: str, config: Config, sides: Sides, version: str | None) -> 
         flips_y=bool(settings.get("go_backwards")) and not last_only,
     )
     layers = _joined(name, stacks, MERGES[merge or "concat"])
-    return [amended(layer, notes=(*layer.info.notes, *notes), wiring=wiring) for layer in layers]
+    return [layer.adding(*notes).amended(wiring=wiring) for layer in layers]
 
 
-def guessed(name: str, sides: Sides, version: str | None) -> list[Found]:
+def guessed(name: str, sides: Sides, version: str | None, **doubts: str) -> list[Found]:
     """The layer that these arrays make under the defaults of the version that wrote them."""
     stacks = [
         [_guessed_cell(name, cell, version, reverse=index == 1, is_alone=len(sides) == 1) for cell in cells]
         for index, cells in enumerate(sides)
     ]
+    layers = [layer.adding(assumed=doubts) for layer in _joined(name, stacks, "concat")]
     return [
-        amended(layer, assumed={**layer.info.assumed, "merge": _NO_CONFIG})
-        if layer.info.spec.bidirectional
-        else layer
-        for layer in _joined(name, stacks, "concat")
+        each.adding(assumed={"merge": _NO_CONFIG}) if each.spec.bidirectional else each for each in layers
     ]
 
 
@@ -196,4 +194,4 @@ def _found(name: str, cell: Cell, fields: Mapping[str, Any], **remarks: Any) -> 
         return assemble(spec, [part])
 
     dtype = weights_dtype(*(array.dtype for array in (*cell.arrays, *cell.peepholes)))
-    return Found(LayerInfo(name, spec, dtype, **remarks), read)
+    return Found(name, spec, dtype, read, **remarks)

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cuprnn.convert._combine import amended
 from cuprnn.convert._formats import read_any
 from cuprnn.convert._formats.keras import by_name
 from cuprnn.convert._formats.keras.by_name import Weight
@@ -101,9 +100,9 @@ def beside(plain: Contents, models: Mapping[str, Contents]) -> Contents:
     for place, model in models.items():
         prefix, start = f"{place}/" if len(models) > 1 else "", len(layers)
         for found in model.layers:
-            aliases = (*found.info.aliases, f"{place}/{found.info.name}") if place else found.info.aliases
-            wiring = found.info.wiring.shifted(start)
-            layers.append(amended(found, name=prefix + found.info.name, aliases=aliases, wiring=wiring))
+            aliases = (*found.aliases, f"{place}/{found.name}") if place else found.aliases
+            wiring = found.wiring.shifted(start)
+            layers.append(found.amended(name=prefix + found.name, aliases=aliases, wiring=wiring))
         tensors |= {prefix + name: read for name, read in model.tensors.items()}
         skipped |= {prefix + name: why for name, why in model.skipped.items()}
     return Contents(layers, tensors, skipped, format="pickled Keras")

@@ -1,8 +1,6 @@
 """ONNX: every LSTM, GRU and RNN node is a layer, wherever it lies, and so is a cell made of plain nodes."""
 
-import collections
 import contextlib
-import dataclasses
 import functools
 import json
 import re
@@ -11,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cuprnn.convert._combine import amended, join_stack, rewired
+from cuprnn.convert._combine import join_stack
 from cuprnn.convert._formats import named
 from cuprnn.convert._formats.graphs import cells
 from cuprnn.convert._formats.graphs.terms import Run
@@ -21,10 +19,11 @@ from cuprnn.convert._formats.onnx import node as nodes
 from cuprnn.convert._formats.onnx import written
 from cuprnn.convert._formats.onnx.graph import Model, NotConstant
 from cuprnn.convert._formats.onnx.terms import Terms
-from cuprnn.convert._found import Contents, Found, Stored
+from cuprnn.convert._found import Contents, Found, Stored, distinct
 from cuprnn.convert._guards import Damaged, require
 from cuprnn.convert._source import Source
 from cuprnn.convert._wiring import gap, joined
+from cuprnn.spec import variant
 
 _MERGES_KEY, _STACK_NAME = "cuprnn.merge", "rnn"
 _ABSENCE = (
@@ -56,8 +55,8 @@ def read(source: Source) -> Contents:
     unfollowed = _lend_names(by_name.layers, runs_among(terms.made))
     layers = _as_written(proto, wired(terms.made, terms.outputs(model.scopes[0]), unfollowed))
     skipped |= dict(by_name.skipped) | ({} if unfollowed else unknown)
-    skipped |= _renamed(name for name in _unused_arrays(model) if name in by_name.tensors)
     others = _unused_arrays(model)
+    skipped |= _renamed(name for name in others if name in by_name.tensors)
     tensors = {name: a.read for name, a in others.items() if name not in searched or name in by_name.tensors}
     return Contents(layers, tensors, skipped, _ABSENCE)
 
@@ -97,11 +96,10 @@ def _lend_names(layers: Iterable[Found], runs: Iterable[Run]) -> list[Found]:
     for run in runs if by_weights else ():
         if layer := by_weights.get(key := _fingerprint(run.layers[0])):
             left.pop(key, None)
-            run.name, own = layer.info.name, run.layers[0].info
-            spec = dataclasses.replace(own.spec, bias=layer.info.spec.bias)
-            has_both_biases = layer.info.spec == spec  # the graph shows only their sum
-            run.layers[0] = amended(layer, assumed={}, notes=own.notes) if has_both_biases else run.layers[0]
-            run.layers[0] = amended(run.layers[0], name=run.name, aliases=layer.info.aliases)
+            own = run.layers[0]
+            if layer.spec == variant(own.spec, bias=layer.spec.bias):  # the graph shows only the biases' sum
+                own = layer.amended(assumed={}, notes=own.notes)
+            run.name, run.layers[0] = layer.name, own.amended(name=layer.name, aliases=layer.aliases)
     return list(left.values())
 
 
@@ -117,22 +115,18 @@ def _renamed(names: Iterable[str]) -> dict[str, str]:
 
 
 def _unused_arrays(model: Model) -> dict[str, Stored]:
-    """Subgraphs may each have an array of one name. Those that come again get `#2`, `#3` and so on."""
-    arrays, seen = {}, collections.Counter[str]()
-    for scope in model.scopes:
-        for name, array in scope.unused_arrays():
-            seen[name] += 1
-            arrays[name if seen[name] == 1 else f"{name}#{seen[name]}"] = array
-    return arrays
+    """Subgraphs may each have an array of one name."""
+    pairs = [pair for scope in model.scopes for pair in scope.unused_arrays()]
+    return dict(zip(distinct(name for name, _ in pairs), (array for _, array in pairs), strict=True))
 
 
 def _as_written(proto: Any, layers: Sequence[Found]) -> Sequence[Found]:
     """The nodes of a model that cuprnn 0.1 wrote, as the one stack that they were."""
     recorded = [entry.value for entry in proto.metadata_props if entry.key == _MERGES_KEY]
     names = [f"{_STACK_NAME}/{n}" for n in range(len(json.loads(recorded[0])) if recorded else 0)]
-    wirings = [layer.info.wiring for layer in layers]
+    wirings = [layer.wiring for layer in layers]
     is_chain = not any(gap(names, wirings, n - 1, n) for n in range(1, min(len(names), len(layers))))
-    if not names or [layer.info.name for layer in layers] != names or not is_chain:
+    if not names or [layer.name for layer in layers] != names or not is_chain:
         return layers
     stack = join_stack(_STACK_NAME, layers)
-    return [rewired(stack[0], **vars(joined(wirings)))] if len(stack) == 1 else layers
+    return [stack[0].rewired(**vars(joined(wirings)))] if len(stack) == 1 else layers

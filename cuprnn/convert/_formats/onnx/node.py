@@ -1,5 +1,6 @@
 """What one LSTM, GRU or RNN node computes."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,12 @@ from cuprnn.convert._formats.graphs.terms import Run, Term
 from cuprnn.convert._formats.onnx.activations import names_in
 from cuprnn.convert._formats.onnx.graph import NotConstant, Scope
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS, dequantised
-from cuprnn.convert._found import Found, LayerInfo
+from cuprnn.convert._found import Found
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._layouts.onnx import directions_of, fields_of
 from cuprnn.convert._wiring import Mask
 from cuprnn.spec import ACTIVATIONS, Spec
+from cuprnn.weights import Weights
 
 CELLS = {"LSTM": "lstm", "GRU": "gru", "RNN": "rnn_tanh", "DynamicQuantizeLSTM": "lstm"}
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "h0", "c0", "P", "W_scale", "W_zero", "R_scale", "R_zero")
@@ -63,17 +65,12 @@ def read(run: Run, node: Any, scope: Scope, term_of: Callable[[str], Term]) -> N
     functions = names_in(attributes) or _USUAL[fields["cell"]] * 2
     if len(functions) < width * len(directions):
         raise Damaged(f"node {name!r} lists {len(functions)} activations, not {width * len(directions)}")
-    sides = []
+    sides, dtype = [], weights_dtype(*(array.dtype for array in arrays.values()))
     for index, reverse in enumerate(directions):
         chosen, refused = _activations(functions[index * width :][:width], attributes)
-        info = LayerInfo(
-            name,
-            Spec(**fields, **chosen, reverse=reverse),
-            weights_dtype(*(array.dtype for array in arrays.values())),
-            unsupported=unsupported | refused,
-            notes=tuple(notes),
-        )
-        sides.append(_side(info, index, arrays, states, bool(attributes.get("input_forget"))))
+        spec = Spec(**fields, **chosen, reverse=reverse)
+        weights = functools.partial(_side, spec, index, arrays, states, bool(attributes.get("input_forget")))
+        sides.append(Found(name, spec, dtype, weights, unsupported=unsupported | refused, notes=tuple(notes)))
     run.layers = sides if len(sides) == 1 else join_directions(name, sides[0], sides[1])
     run.x, run.axis, run.directions = term_of(inputs["X"]), int(bool(attributes.get("layout"))), len(sides)
     run.layouts, run.starts = dict(enumerate(_OUTPUTS[run.axis])), [term_of(inputs[state]) for state in fed]
@@ -139,18 +136,11 @@ def _rows_of(state: np.ndarray | None, attributes: Mapping[str, Any], count: int
 
 
 def _side(
-    info: LayerInfo,
-    index: int,
-    arrays: Mapping[str, np.ndarray],
-    states: Mapping[str, np.ndarray],
-    couples_gates: bool,
-) -> Found:
-    def part() -> Part:
-        (own,) = directions_of({name: array[index : index + 1] for name, array in arrays.items()})
-        if couples_gates:  # input_forget: f = 1 − i, which is i's function of the negated weights
-            size = info.spec.hidden_size
-            for array in own.values():
-                array[size : 2 * size] = -array[:size]
-        return own | {name: state[index].astype(info.dtype) for name, state in states.items()}
-
-    return Found(info, lambda: assemble(info.spec, [part()]))
+    spec: Spec, index: int, arrays: Mapping[str, np.ndarray], states: Part, couples_gates: bool
+) -> Weights:
+    (part,) = directions_of({name: array[index : index + 1] for name, array in arrays.items()})
+    if couples_gates:  # input_forget: f = 1 − i, which is i's function of the negated weights
+        for array in part.values():
+            array[spec.hidden_size : 2 * spec.hidden_size] = -array[: spec.hidden_size]
+    dtype = weights_dtype(*(array.dtype for array in arrays.values()))
+    return assemble(spec, [part | {name: state[index].astype(dtype) for name, state in states.items()}])

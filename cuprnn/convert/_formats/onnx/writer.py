@@ -11,7 +11,7 @@ from cuprnn import _arrays
 from cuprnn._errors import Unsupported, format_bytes
 from cuprnn._layout import key, learned_key
 from cuprnn._steps import state_names, state_sizes, step_of
-from cuprnn.convert._assemble import refuse_unless
+from cuprnn.convert._assemble import refuse_unless, with_spec
 from cuprnn.convert._formats import own
 from cuprnn.convert._formats.onnx.activations import FUNCTIONS, attributes_for
 from cuprnn.convert._formats.onnx.builder import Builder
@@ -19,7 +19,6 @@ from cuprnn.convert._formats.onnx.scan import scan
 from cuprnn.convert._formats.onnx.steps import Gaps, Steps
 from cuprnn.convert._formats.onnx.written import STEM, checksum_entry, initializer_name
 from cuprnn.convert._layouts.onnx import HOLDS, nodes_of
-from cuprnn.convert._select import with_spec
 from cuprnn.convert._wiring import Mask, Wiring
 from cuprnn.spec import Spec, activations_of, variant
 from cuprnn.stack import Stack, parts_in

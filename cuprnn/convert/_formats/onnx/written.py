@@ -9,7 +9,6 @@ import re
 from typing import Any
 
 from cuprnn._layout import key
-from cuprnn.convert._combine import amended
 from cuprnn.convert._formats import own
 from cuprnn.convert._formats.onnx import tensor
 from cuprnn.convert._found import Contents, Stored
@@ -54,4 +53,4 @@ def contents(model: Any, source: Source) -> Contents | None:
         for direction, side in enumerate(directions_of(node)):
             arrays |= {part + key(kind, layer, direction): array for kind, array in side.items()}
     found = own.contents(metadata, {name: Stored.of(array) for name, array in arrays.items()})
-    return found if found.is_stack else found._replace(layers=[amended(found.layers[0], name=STEM)])
+    return found if found.is_stack else found._replace(layers=[found.layers[0].amended(name=STEM)])

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cuprnn.convert._combine import amended
 from cuprnn.convert._formats.keras.by_name import PEEPHOLES, without_cells
 from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
@@ -97,9 +96,8 @@ class _Graph:
         else:
             scope = without_cells(split(self.variables[self._children[cells[0]]["kernel"]][0])[:-1])
             name = "/".join(scope[:-1] if len(sides) == 2 else scope).removesuffix("/cell") or "/".join(path)
-            doubt = self._doubt(cells)
-            layers = [amended(f, assumed={**f.info.assumed, **doubt}) for f in guessed(name, sides, None)]
-        self.layers += [amended(f, aliases=("/".join(path),)) if f.info.name == name else f for f in layers]
+            layers = guessed(name, sides, None, **self._doubt(cells))
+        self.layers += [f.amended(aliases=("/".join(path),)) if f.name == name else f for f in layers]
         self.paths += ["/".join(path)] * len(layers)
         self._taken |= {self._children[cell].get(role, 0) for cell in cells for role in (*_ROLES, *PEEPHOLES)}
 

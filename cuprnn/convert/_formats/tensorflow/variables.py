@@ -11,7 +11,7 @@ from cuprnn.convert._combine import join_directions
 from cuprnn.convert._formats.keras import by_name
 from cuprnn.convert._formats.keras.by_name import Weight
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._found import Contents, Found, LayerInfo, Stored
+from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._gates import reorder_gates
 from cuprnn.convert._network import counting_order
 from cuprnn.convert._wiring import Wiring
@@ -133,8 +133,14 @@ def _layer(scope: str, held: Mapping[str, Stored]) -> Found | None:
     forget_bias = cell == "lstm" and "cudnn_compatible" not in scope
     assumed = {"activation": _NOT_SAVED} | ({"bias": _FORGET_BIAS} if forget_bias else {})
     dtype = weights_dtype(*(array.dtype for array in held.values()))
-    info = LayerInfo(scope, spec, dtype, assumed=assumed, wiring=Wiring(axes="BTI"))
-    return Found(info, lambda: _weights(spec, {role: a.read() for role, a in held.items()}, forget_bias))
+    return Found(
+        scope,
+        spec,
+        dtype,
+        lambda: _weights(spec, {role: a.read() for role, a in held.items()}, forget_bias),
+        assumed=assumed,
+        wiring=Wiring(axes="BTI"),
+    )
 
 
 def _weights(spec: Spec, arrays: Mapping[str, np.ndarray], forget_bias: bool) -> Weights:

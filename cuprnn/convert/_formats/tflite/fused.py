@@ -10,7 +10,7 @@ from cuprnn.convert._combine import join_directions
 from cuprnn.convert._formats.graphs.terms import Run, Term
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
 from cuprnn.convert._formats.tflite.model import Operator
-from cuprnn.convert._found import Found, LayerInfo
+from cuprnn.convert._found import Found
 from cuprnn.convert._state_dict import spec_of
 
 OPERATORS = {  # where each direction's weights start among the inputs, and which inputs no Spec covers
@@ -87,8 +87,7 @@ def _side(
         constant.claim()
     notes += (ROUNDS_INPUTS,) * any(constant.is_quantised for constant in constants)
     dtype = weights_dtype(*(array.dtype for array in part.values()))
-    info = LayerInfo(name, spec, dtype, unsupported=unsupported, notes=notes)
-    return Found(info, lambda: assemble(spec, [part]))
+    return Found(name, spec, dtype, lambda: assemble(spec, [part]), unsupported=unsupported, notes=notes)
 
 
 def _lstm_part(arrays: Sequence[Any]) -> Part:

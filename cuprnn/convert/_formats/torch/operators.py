@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuprnn.convert._combine import respecified, rewired
 from cuprnn.convert._formats.graphs import terms
 from cuprnn.convert._formats.graphs.terms import ENDLESS, Constant, Run, Term, literal, sliced, squeezed
 from cuprnn.convert._formats.graphs.wiring import wired
@@ -137,25 +136,25 @@ class Operators:
 
 def with_wiring(contents: Contents, calls: Sequence[tuple[str, Call]], outputs: Sequence[Term]) -> Contents:
     """`calls` have the dotted names of their layers. Only a layer that is called once has a place."""
-    order = {layer.info.name: index for index, layer in enumerate(contents.layers)}
+    order = {layer.name: index for index, layer in enumerate(contents.layers)}
     unfollowed, results = {dotted_name(layer): layer for layer in contents.layers}, list[Term]()
     if not len(order) == len(unfollowed) == len(contents.layers):
         return contents
     counts = collections.Counter(name for name, _ in calls)
     for name, call in calls:
         if counts[name] == 1 and call.run.x and outputs and (layer := unfollowed.pop(name, None)):
-            call.run.name, call.run.layers = layer.info.name, [_with_constant_state(call.run, layer)]
+            call.run.name, call.run.layers = layer.name, [_with_constant_state(call.run, layer)]
             results += call.results
     layers = wired(results, outputs, list(unfollowed.values()), keeps_specs=True)
     # The list stays in the order of the file's arrays, which is that of a state dict.
-    places = [order[layer.info.name] for layer in layers]
+    places = [order[layer.name] for layer in layers]
     listed = list(layers)
     for place, layer in zip(places, layers, strict=True):
-        wiring, own = layer.info.wiring, contents.layers[place].info.wiring
+        wiring, own = layer.wiring, contents.layers[place].wiring
         sources = wiring.sources and tuple(sorted(places[at] for at in wiring.sources))
         # Behind other operators, x is given as the module itself takes it.
-        listed[place] = rewired(
-            layer, sources=sources, axes=own.axes if wiring.before else wiring.axes or own.axes
+        listed[place] = layer.rewired(
+            sources=sources, axes=own.axes if wiring.before else wiring.axes or own.axes
         )
     return contents._replace(layers=listed)
 
@@ -172,22 +171,22 @@ def _with_constant_state(run: Run, layer: Found) -> Found:
     if not any(value.any() for value in values):
         run.starts = []
         return layer
-    spec = layer.info.spec
+    spec = layer.spec
     sizes = {"h0": spec.proj_size or spec.hidden_size, "c0": spec.hidden_size}
     try:
         shapes = [(spec.num_layers * spec.directions, 1, size) for size in sizes.values()]
         states = [np.broadcast_to(value, shape) for value, shape in zip(values, shapes, strict=False)]
     except ValueError:
         return layer
-    run.starts, learned = [], respecified(layer, learned_state=True)
+    run.starts, learned = [], layer.respecified(learned_state=True)
 
     def read() -> Weights:
-        w = learned.read()
+        w = learned.weights()
         for name, state in zip(sizes, states, strict=False):
             w[name] = state
         return w
 
-    return Found(learned.info, read)
+    return learned.amended(read=read)
 
 
 def _term(value: Any) -> Term:

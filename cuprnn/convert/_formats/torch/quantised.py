@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Mapping
 
 from cuprnn._layout import key
-from cuprnn.convert._combine import amended
 from cuprnn.convert._formats import named
 from cuprnn.convert._formats.named import Module
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
@@ -24,10 +23,7 @@ def contents(tree: Tree, modules: Mapping[str, Module], wrappers: Collection[str
     arrays = unpacked(tree.arrays, modules)
     found = named.contents(arrays, modules, wrappers)
     rounding = {name.rpartition(".")[0] for name, array in arrays.items() if array in tree.records.quantised}
-    layers = [
-        amended(layer, notes=(*layer.info.notes, ROUNDS_INPUTS)) if dotted_name(layer) in rounding else layer
-        for layer in found.layers
-    ]
+    layers = [each.adding(ROUNDS_INPUTS) if dotted_name(each) in rounding else each for each in found.layers]
     return found._replace(layers=layers)
 
 

@@ -57,7 +57,7 @@ def unused(name: str, taken: dict[str, Any]) -> str:
 
 def dotted_name(layer: Found) -> str:
     """The layer's module, with what its own name leaves out."""
-    return (*layer.info.aliases, layer.info.name)[0]
+    return (*layer.aliases, layer.name)[0]
 
 
 def children(value: Any) -> Iterable[tuple[str, Any]]:

@@ -11,7 +11,7 @@ import numpy as np
 from cuprnn._layout import layout_of
 from cuprnn.convert._assemble import weights_dtype
 from cuprnn.convert._formats.torch7.serial import Table, Tensor, parse
-from cuprnn.convert._found import Contents, Found, LayerInfo
+from cuprnn.convert._found import Contents, Found
 from cuprnn.convert._guards import MAX_METADATA, Budget, Damaged, check_expansion
 from cuprnn.convert._layouts import cudnn_torch, torch_rnn
 from cuprnn.convert._network import Network, unknown
@@ -148,8 +148,12 @@ def _cudnn_layer(name: str, fields: dict[Any, Any]) -> Found:
         Wiring(axes="BTI" if fields.get("batchFirst") else "TBI"),
     )
     return Found(
-        LayerInfo(name, spec, weights_dtype(weight.dtype), notes=notes, wiring=wiring),
+        name,
+        spec,
+        weights_dtype(weight.dtype),
         lambda: cudnn_torch.from_arrays(weight.read().reshape(-1), **vars(spec)),
+        notes=notes,
+        wiring=wiring,
     )
 
 
@@ -165,4 +169,4 @@ def _torch_rnn_layer(name: str, module: Table) -> Found:
     mask = Mask("maskzero", 0.0, skipped="reset") if fields.get("maskzero") else None
     wiring = Wiring(axes="BTI" if batch_first else "TBI", mask=mask)
     dtype, notes = weights_dtype(weight.dtype, bias.dtype), _notes(fields.get("remember_states"))
-    return Found(LayerInfo(name, spec, dtype, notes=notes, wiring=wiring), read_weights)
+    return Found(name, spec, dtype, read_weights, notes=notes, wiring=wiring)
