@@ -110,8 +110,8 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Traced:
     low, high = a_min if min is None else min, a_max if max is None else max
-    a = _copy(a) if low is None else mapped(formulas.maximum, a, low)
-    return a if high is None else mapped(formulas.minimum, a, high)
+    a = _copy(a) if low is None else _ufunc("maximum")(a, low)
+    return a if high is None else _ufunc("minimum")(a, high)
 
 
 @implements(np.round, np.around)
