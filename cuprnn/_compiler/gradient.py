@@ -17,6 +17,8 @@ _WITHOUT_SLOPE = (
     *("add", "subtract", "negative", "maximum", "minimum", "where", "to_float32", "to_float64"),
     *("broadcast", "transpose", "concatenate", "sum", "max"),
 )
+# Their slope is zero only where they are infinite, and so have been given a gradient of zero.
+_NEVER_FLAT = ("sqrt", "cbrt", "log", "log2", "log10", "log1p")
 
 
 def gradients(
@@ -35,7 +37,6 @@ def gradients(
     roots = [node for node, _ in seeds]
     relevant = graph.dependents(roots, wanted.__contains__)
     hazards = hazards or hazards_of(roots)
-    may_be_infinite = not hazards.steep.isdisjoint(relevant)
     shares: dict[Node, _Shares] = defaultdict(_Shares)
     for node, gradient in seeds:
         shares[node].whole.append(gradient)
@@ -52,7 +53,7 @@ def gradients(
             continue
         for arg, gradient in _to_arguments(node, total, live, hazards):
             if arg in relevant:
-                for factor in _absorbing(node, arg, total, hazards, may_be_infinite):
+                for factor in _absorbing(node, arg, total, hazards):
                     gradient = graph.where(factor, gradient, 0)
                 shares[arg].whole.append(_summed_to(gradient, arg, live))
     return [totals.get(target) or graph.constant(0, target.shape) for target in targets]
@@ -91,15 +92,14 @@ def _sum(terms: list[Node], shape: graph.Shape) -> Node:
     return functools.reduce(operator.add, terms, graph.constant(0, shape))
 
 
-def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards, may_be_infinite: bool) -> Iterator[Node]:
+def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards) -> Iterator[Node]:
     """Of g and the slope towards `arg`, each whose zero has to win over the other's infinity or NaN."""
     if node.op in (*_WITHOUT_SLOPE, "matmul"):
         return
-    if may_be_infinite:
+    if node in hazards.steep and node.op not in _NEVER_FLAT:
         slopes = _to_arguments(node, graph.constant(1, node.shape), None, hazards)
         yield next(slope for each, slope in slopes if each is arg)
-    other = node.args[-1] if arg is node.args[0] else node.args[0]
-    if not hazards.doubtful.isdisjoint([other] if node.op == "multiply" else [node, *node.args]):
+    if hazards.may_lack_slope(node, arg):
         yield g
 
 

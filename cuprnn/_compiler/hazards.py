@@ -6,7 +6,7 @@ everywhere would slow every cell, so it is left out wherever the slope is finite
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,11 @@ from cuprnn._compiler.step import kind_of
 _ALWAYS = "always"
 # These are finite where their slope is not.
 _STEEP = ("sqrt", "cbrt", "power", "arcsin", "arccos", "arccosh")
+# These are not finite if any argument is not.
+_SHOW_INFINITY = (
+    *("add", "subtract", "multiply", "negative", "abs", "sqrt", "log", "log2", "log10", "log1p"),
+    *("broadcast", "concatenate", "sum", "variance", "matmul", "to_float32", "to_float64"),
+)
 _NEVER_NEGATIVE = ("abs", "variance", "exp", "sigmoid", "cosh", "hypot", *COMPARISONS)
 
 
@@ -27,17 +32,29 @@ class Hazards(NamedTuple):
     hidden: Nodes whose NaN a `where` or a comparison may keep from the result.
     doubtful: Nodes whose value or slope may be infinite or NaN, though the result is finite.
     unbounded: Those of them that ordinary arguments can make so.
-    steep: Those of them that may turn a finite gradient into an infinite one.
+    steep: Nodes whose gradient may be infinite, since a square root or its like lies above them.
+    finite: Nodes that are known to be finite if the result is.
     """
 
     hidden: set[Node]
     doubtful: set[Node]
     unbounded: set[Node]
     steep: set[Node]
+    finite: Container[Node] = ()
+
+    def may_lack_slope(self, node: Node, arg: Node) -> bool:
+        """Whether the slope towards `arg` may be infinite or NaN."""
+        if node in self.finite and node.op not in (*_STEEP, "arctan2", "fmod"):
+            return False
+        if node.op == "multiply":
+            read = [node.args[-1] if arg is node.args[0] else node.args[0]]
+        else:
+            read = [node] if node.op in ("sigmoid", "tanh", "exp") else [node, *node.args]
+        return any(each in self.doubtful and (each is node or each not in self.finite) for each in read)
 
 
-def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = ()) -> Hazards:
-    """`unseen` are further roots, whose NaN may be dropped later."""
+def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = (), sinks: Container[Node] = ()) -> Hazards:
+    """`unseen` are further roots, whose NaN may be dropped later. No infinite gradient passes `sinks`."""
     nodes = graph.walk([*results, *unseen])
     hidden, least = _hidden(nodes, results, unseen), dict[Node, float]()
     varying = graph.dependents(nodes, lambda node: node.op == "input")
@@ -46,14 +63,27 @@ def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = ()) -> Hazards:
         least[node], args = _least(node, least), _carried(node)
         if _is_singular(node, least) and (node in varying or not node.args):
             unbounded.add(node)
-            steep.update([node] * (node.op in _STEEP))
-        elif not unbounded.isdisjoint(args) and (node in hidden or node.op not in ("sigmoid", "tanh")):
+            steep.update(node.args if _is_steep(node, least) else ())
+        elif not unbounded.isdisjoint(args) and (node in hidden or node.op not in ("sigmoid", "tanh", "exp")):
             unbounded.add(node)
         if node in unbounded or (
             node in hidden and (_may_be_anything(node) or not doubtful.isdisjoint(args))
         ):
             doubtful.add(node)
-    return Hazards(hidden, doubtful, unbounded, steep)
+    return Hazards(hidden, doubtful, unbounded, set(graph.walk(steep, sinks)))
+
+
+def finite_with(results: Iterable[Node]) -> set[Node]:
+    """The nodes whose infinity or NaN would show in a result. Masked rows do not count."""
+    found = set(results)
+    for node in reversed(graph.walk(found)):
+        if node in found and node.op in _SHOW_INFINITY:
+            found.update(node.args)
+        elif node in found and node.op in ("divide", "exact_divide"):
+            found.add(node.args[0])
+        elif node in found and node.op == "where" and kind_of(node.args[0]) == "live":
+            found.add(node.args[1])
+    return found
 
 
 def _carried(node: Node) -> tuple[Node, ...]:
@@ -116,6 +146,13 @@ def _is_singular(node: Node, least: Mapping[Node, float]) -> bool:
         case "exp" | "expm1":
             return not _is_never_positive(node.args[0], least)
     return node.op in ("sinh", "cosh", "arcsin", "arccos", "arccosh", "arctanh")
+
+
+def _is_steep(node: Node, least: Mapping[Node, float]) -> bool:
+    """Whether it may be finite where its slope is not."""
+    if node.op == "power":
+        return not (least[node.args[0]] > 0 or least[node.args[1]] >= 1)
+    return node.op in _STEEP
 
 
 def _least(node: Node, least: Mapping[Node, float]) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn._compiler import graph
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import Switches
 from cuprnn._steps import step_of
@@ -45,6 +46,14 @@ def test_a_mean_of_ones_is_one(target):
     for dtype, width in (("float32", 41), ("float64", 49)):
         found = of_x(lambda a: (a > 0).mean(-1, keepdims=True) == 1, np.ones(width, dtype), target)
         assert found.tolist() == [[1]]
+
+
+def test_a_clip_of_bools_is_a_bool():
+    def function(a):
+        clipped = np.clip(a > 0, a > 2, a > 1)
+        return 1.0 * (clipped + clipped)
+
+    assert of_x(function, np.array([0.5, 1.5])).tolist() == [[0, 1]]
 
 
 def extreme(a):
@@ -237,6 +246,57 @@ def test_no_built_in_or_catalogue_cell_pays_for_selecting():
         for switches in (Switches(training=True), Switches(*[True] * 6)):
             loop = Loop(step_of(spec, 0), switches)
             assert not loop.hazards.doubtful and not loop.skips_gaps, spec
+
+
+@pytest.mark.parametrize(
+    ("function", "selects"),
+    [
+        (lambda a, h: np.exp(a) / np.exp(a).sum(-1, keepdims=True), 0),
+        (lambda a, h: (h + a) / (1 + a * h) + np.log(a) * h + np.exp(a * h), 0),
+        (lambda a, h: np.exp(-np.exp(a)) * h, 1),
+        (lambda a, h: np.tanh(a) * h + np.sqrt(a) * sigmoid(a), 1),
+    ],
+)
+def test_a_gradient_selects_only_where_a_finite_result_leaves_doubt(function, selects):
+    cell = Written(lambda w, x, h: function(dense(w, x, h), h), DENSE)
+    loop = Loop(step_of(cuprnn.Spec(cell, 4, 8), 0), Switches(training=True))
+    nodes = graph.walk(node for group in loop.backward for node in group)
+    assert sum(node.op == "where" for node in nodes) == selects
+
+
+def switched_off(w, x, h):
+    return np.sqrt(abs(np.tanh(dense(w, x, h))) * (abs(w["b"]) * (w["b"] > 0)))
+
+
+def emptied_a_step_before(w, x, h, c):
+    return np.tanh(dense(w, x, h) + np.sqrt(c)), sigmoid(dense(w, x, h)) * (x[:, :1] > 1)
+
+
+def overflowed_a_step_before(w, x, h, c):
+    return np.tanh(dense(w, x, h) + c), np.exp(300 * dense(w, x, h))
+
+
+def emptied_a_layer_below(w, x, h):
+    return sigmoid(dense(w, x, h) + np.sqrt(x)) * (h > 0)
+
+
+@beyond_cudnn
+@pytest.mark.parametrize(
+    "function", [switched_off, emptied_a_step_before, overflowed_a_step_before, emptied_a_layer_below]
+)
+def test_a_zero_wins_over_an_infinity_from_beyond_the_step(target, function):
+    states = dict.fromkeys("hc"[: function.__code__.co_argcount - 2], "H")
+    w = cuprnn.init(Written(function, DENSE, states), 3, 3, num_layers=2, seed=0)
+    w["b_l0"] = w["b_l1"] = [0.5, -0.5, 0.25]
+    x = np.random.default_rng(0).uniform(0.1, 2, (4, 5, 3)).astype("float32")
+    h = np.sign(x[:2] - 1)
+    state = (h, np.ones_like(h))[: len(states)]
+    y, _, tape = cuprnn.forward(
+        *map(target.put, (w, x)), tuple(map(target.put, state)), backend=target.backend
+    )
+    dw, dx, _ = cuprnn.backward(tape, target.put(np.ones_like(x)))
+    assert tape.backend == target.backend
+    assert all(np.isfinite(host(each)).all() for each in (y, dx, dw.flat))
 
 
 def softmax(a):
