@@ -1,6 +1,6 @@
 """Between `Weights` and the arrays of each layer and direction, and what a target cannot hold."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._errors import Unsupported
 from cuprnn._layout import key, layout_of
-from cuprnn.spec import Spec, cell_name, is_built_in
+from cuprnn.spec import Spec, cell_name, is_built_in, variant
+from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights, narrowed, shapes_of
 
 Part = dict[str, Array]
@@ -149,3 +150,18 @@ def with_spec(w: Weights, spec: Spec) -> Weights:
     for name in changed.keys() & w.keys():
         changed[name] = w[name]
     return changed
+
+
+def with_both_biases(w: Weights) -> Weights:
+    """The same function with both biases or neither."""
+    return with_spec(w, variant(w.spec, bias=w.spec.bias != "none"))
+
+
+def as_torch(w: Weights) -> Weights:
+    """The same function as `torch.nn` holds it."""
+    refuse_unless(w.spec, "PyTorch", ("num_layers", "bidirectional", "proj_size"))
+    return with_both_biases(w)
+
+
+def map_parts(change: Callable[[Weights], Weights], w: Weights | Stack) -> Weights | Stack:
+    return Stack(map(change, parts_in(w))) if isinstance(w, Stack) else change(w)

@@ -12,12 +12,12 @@ from cuprnn.convert._combine import join_directions
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Budget, check_depth
 from cuprnn.convert._network import with_numbered_neighbours
+from cuprnn.convert._paths import Parts
 from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
-Path = tuple[str, ...]
-Refine = Callable[[Path, Found], Found]
+Refine = Callable[[Parts, Found], Found]
 """Adds what a live module says to the cell, or the `Bidirectional`, at a path."""
 
 GATE_NAMES = {4: ("i", "f", "g", "o"), 3: ("r", "z", "n"), 1: ("",)}
@@ -37,12 +37,12 @@ _OPTIMISER = ("opt_state", "optimizer_state", "param_states")
 _NOT_STORED = "Flax stores only parameters"
 
 
-def leaves_of(tree: Any) -> dict[Path, Stored]:
+def leaves_of(tree: Any) -> dict[Parts, Stored]:
     """The arrays in nested mappings and lists, by path. Boxes around them, as in nnx, are opened."""
     return dict(_walk(tree, (), Budget()))
 
 
-def _walk(tree: Any, path: Path, budget: Budget) -> Iterator[tuple[Path, Stored]]:
+def _walk(tree: Any, path: Parts, budget: Budget) -> Iterator[tuple[Parts, Stored]]:
     check_depth(len(path))
     budget.spend()
     if hasattr(type(tree), "get_value"):
@@ -60,9 +60,9 @@ def _walk(tree: Any, path: Path, budget: Budget) -> Iterator[tuple[Path, Stored]
         yield from _walk(stored, path, budget)
 
 
-def find_layers(leaves: Mapping[Path, Stored], refine: Refine = lambda path, found: found) -> Contents:
+def find_layers(leaves: Mapping[Parts, Stored], refine: Refine = lambda path, found: found) -> Contents:
     """The cells among `leaves`, with the two of a `Bidirectional` joined."""
-    modules: dict[Path, dict[str, dict[str, Stored]]] = {}
+    modules: dict[Parts, dict[str, dict[str, Stored]]] = {}
     for path in _in_order(leaves):
         if len(path) >= 2 and path[-1] in ("kernel", "bias") and not set(path) & set(_OPTIMISER):
             modules.setdefault(path[:-2], {}).setdefault(path[-2], {})[path[-1]] = leaves[path]
@@ -88,17 +88,17 @@ def find_layers(leaves: Mapping[Path, Stored], refine: Refine = lambda path, fou
     )
 
 
-def name_of(path: Path) -> str:
+def name_of(path: Parts) -> str:
     """The path without `params` before it and without the `cell` that an `RNN` puts after it."""
     inner = path[1:] if path[:1] == ("params",) else path
     return "/".join(inner[:-1] if inner[-1:] == ("cell",) else inner) or "rnn"
 
 
-def _in_order(paths: Mapping[Path, Stored]) -> list[Path]:
+def _in_order(paths: Mapping[Parts, Stored]) -> list[Parts]:
     """The tree's own order, but `layers_10` after `layers_9`: JAX sorts keys as text."""
-    ranks: dict[tuple[Path, str], int] = {}
+    ranks: dict[tuple[Parts, str], int] = {}
 
-    def place(path: Path) -> Iterator[tuple[int, int]]:
+    def place(path: Parts) -> Iterator[tuple[int, int]]:
         for depth, key in enumerate(path):
             stem = re.sub(r"\d{1,9}\Z", "", key)
             yield ranks.setdefault((path[:depth], stem), len(ranks)), int(key[len(stem) :] or -1)
@@ -106,7 +106,7 @@ def _in_order(paths: Mapping[Path, Stored]) -> list[Path]:
     return sorted(paths, key=lambda path: list(place(path)))
 
 
-def _paired(cells: Mapping[Path, Found], refine: Refine) -> Iterator[Found]:
+def _paired(cells: Mapping[Parts, Found], refine: Refine) -> Iterator[Found]:
     for path, cell in cells.items():
         sides = [(*path[:-2], side, "cell") for side in SIDES]
         if path not in sides or not all(side in cells for side in sides):
@@ -119,7 +119,7 @@ def _paired(cells: Mapping[Path, Found], refine: Refine) -> Iterator[Found]:
             yield from layers
 
 
-def _cell(path: Path, on_x: list[dict[str, Stored]], on_h: list[dict[str, Stored]]) -> Found:
+def _cell(path: Parts, on_x: list[dict[str, Stored]], on_h: list[dict[str, Stored]]) -> Found:
     spec = _spec_of(on_x, on_h)
     dtype = weights_dtype(*(array.dtype for entry in on_x + on_h for array in entry.values()))
 

@@ -5,6 +5,7 @@ import importlib
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -68,14 +69,15 @@ def one_line(message: str) -> str:
     return " ".join(filter(None, printable.split(" ")))
 
 
-def require(module: str, purpose: str, install: str = '".[convert]"') -> Any:
-    """Import an optional library, or say how to install it."""
+def require(module: str, purpose: str, install: str = '".[convert]"') -> ModuleType:
+    """Import an optional library, or a module that uses one, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        missing = error.name if module.startswith("cuprnn") and error.name else module
         where = " in the cuprnn checkout" if ".[" in install else ""
         raise Unsupported(
-            f"{purpose} needs {module}, which did not import. Run `pip install {install}`{where}"
+            f"{purpose} needs {missing}, which did not import. Run `pip install {install}`{where}"
         ) from error
 
 

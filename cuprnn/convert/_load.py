@@ -13,7 +13,7 @@ from cuprnn._errors import Unsupported
 from cuprnn.convert import _pick, _select
 from cuprnn.convert._formats import Opened, PathLike, open_file
 from cuprnn.convert._found import Found, LayerInfo, distinct
-from cuprnn.convert._guards import FileError, one_line
+from cuprnn.convert._guards import FileError
 from cuprnn.convert._pick import Model
 from cuprnn.convert._select import Choice
 from cuprnn.convert._wiring import listing
@@ -43,7 +43,7 @@ def inspect(path: PathLike) -> list[LayerInfo]:
         layers = layers_of(file)
     _warn(file, omissions(file))
     if not layers:
-        warnings.warn(one_line(f"{file.path}: {absence(file)}"), stacklevel=2)
+        warnings.warn(file.about(absence(file)), stacklevel=2)
     return [layer.info() for layer in layers]
 
 
@@ -98,7 +98,7 @@ def tensors(path: PathLike, prefix: str = "") -> dict[str, np.ndarray]:
 
 def _warn(file: Opened, sentences: list[str]) -> None:
     for sentence in sentences:
-        warnings.warn(one_line(f"{file.path}: {sentence}"), AssumptionWarning, stacklevel=3)
+        warnings.warn(file.about(sentence), AssumptionWarning, stacklevel=3)
 
 
 def _native(array: np.ndarray) -> np.ndarray:
@@ -108,7 +108,7 @@ def _native(array: np.ndarray) -> np.ndarray:
 def layers_of(file: Opened) -> list[Found]:
     """The file's layers, under names that differ."""
     if file.contents.skipped and not file.contents.layers:
-        raise FileError(one_line(f"{file.path}: {'; '.join(omissions(file))}"))
+        raise FileError(file.about("; ".join(omissions(file))))
     names = distinct(layer.name for layer in file.contents.layers)
     return [layer.amended(name=name) for layer, name in zip(file.contents.layers, names, strict=True)]
 
@@ -137,7 +137,7 @@ def read_model(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> Mod
     _select.check_fields(overrides)
     layers = layers_of(file)
     if not layers:
-        raise FileError(one_line(f"{file.path}: {absence(file)}"))
+        raise FileError(file.about(absence(file)))
     with _about(file):
         try:
             if layer is None and file.contents.skipped:
@@ -175,4 +175,4 @@ def _about(file: Opened) -> Iterator[None]:
     try:
         yield
     except (ValueError, Unsupported) as error:
-        raise type(error)(one_line(f"{file.path}: {error}")) from None
+        raise type(error)(file.about(error)) from None

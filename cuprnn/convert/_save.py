@@ -1,22 +1,18 @@
 """`save`: every writer behind one door."""
 
-import importlib
 from pathlib import Path
 
 from cuprnn._arguments import check_choice
 from cuprnn._errors import Unsupported
 from cuprnn._writing import replacing
+from cuprnn.convert._assemble import as_torch, map_parts
 from cuprnn.convert._formats import PathLike, as_path
+from cuprnn.convert._guards import require
 from cuprnn.convert._wiring import Wiring
-from cuprnn.stack import Stack, parts_in
+from cuprnn.stack import Stack
 from cuprnn.weights import Weights
 
-_WRITERS = {  # format: the module in _formats, and its function
-    "cuprnn": ("own", "write"),
-    "safetensors": ("own", "write"),
-    "npz": ("own", "write_npz"),
-    "onnx": ("onnx.writer", "write"),
-}
+_FORMATS = ("cuprnn", "safetensors", "npz", "onnx")
 _STATE_DICTS = ("safetensors", "npz")
 _BY_SUFFIX = {".npz": "npz", ".onnx": "onnx"}
 _ONLY_READ = (".pt", ".pth", ".jit", ".h5", ".hdf5", ".keras", ".msgpack", ".t7", ".bson", ".jld2", ".xml")
@@ -45,7 +41,7 @@ def save(w: Weights | Stack, path: PathLike, format: str | None = None) -> None:
 
 def format_for(path: Path, format: str | None) -> str:
     if format is not None:
-        check_choice("format", format, tuple(_WRITERS))
+        check_choice("format", format, _FORMATS)
         return format
     if path.suffix.lower() in _ONLY_READ:
         raise ValueError(
@@ -59,12 +55,14 @@ def write(w: Weights | Stack, path: Path, format: str, called: Wiring | None = N
     """`called` is how the model that `w` came from calls it. Every format keeps that, or refuses."""
     w = w if w.device == "cpu" else w.to("cpu")
     if format in _STATE_DICTS:
-        parts = list(map(importlib.import_module("cuprnn.convert._layouts.torch").as_torch, parts_in(w)))
-        w = Stack(parts) if isinstance(w, Stack) else parts[0]
-    module, function = _WRITERS[format]
-    getattr(importlib.import_module(f"cuprnn.convert._formats.{module}"), function)(
-        w, path, called or Wiring()
-    )
+        w = map_parts(as_torch, w)
+    if format == "onnx":
+        writer = require("cuprnn.convert._formats.onnx.writer", "writing an ONNX file").write
+    else:
+        from cuprnn.convert._formats import own  # safetensors is slow to import
+
+        writer = own.write_npz if format == "npz" else own.write
+    writer(w, path, called or Wiring())
 
 
 def _as_its_module_calls(w: Weights | Stack) -> Wiring:

@@ -5,13 +5,17 @@ import functools
 import os
 import struct
 import zipfile
+from collections.abc import Callable
 from typing import IO, TypeVar
 
 from cuprnn._errors import format_bytes
+from cuprnn.convert._found import Contents
 from cuprnn.convert._guards import MAX_METADATA, Damaged, check_expansion, check_span, expansion_limit
 from cuprnn.convert._paths import Location
 
 _T = TypeVar("_T")
+ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+_HEAD = 1024
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ALWAYS_VERIFIED = 16 << 20
 _MAX_WRAPPERS = 6
@@ -20,20 +24,32 @@ _MAX_WRAPPERS = 6
 class Source:
     """The file being read. It stays open until the caller has taken the arrays it wants."""
 
-    def __init__(self, path: Location, cleanup: contextlib.ExitStack, outer: "Source | None" = None) -> None:
-        self.path, self._cleanup = path, cleanup
+    def __init__(
+        self,
+        path: Location,
+        cleanup: contextlib.ExitStack,
+        reader: Callable[["Source"], Contents],
+        outer: "Source | None" = None,
+    ) -> None:
+        self.path, self._cleanup, self._reader = path, cleanup, reader
         self.file: IO[bytes] = self.keep(path.open("rb"))
+        self.head = self.file.read(_HEAD)
+        self.is_zip = self.head.startswith(ZIP_STARTS)
         self.size: int = self.file.seek(0, os.SEEK_END)
         self.file.seek(0)
         self.outermost: Source = outer.outermost if outer else self
         self._depth: int = outer._depth + 1 if outer else 0
         self._unpacked = 0
 
+    def contents(self) -> Contents:
+        """What it holds, whatever its format."""
+        return self._reader(self)
+
     def nested(self, path: Location) -> "Source":
         """A file that this one holds or refers to."""
         if self._depth == _MAX_WRAPPERS:
             raise Damaged(f"files nest deeper than the limit of {_MAX_WRAPPERS} levels")
-        return Source(path, self._cleanup, self)
+        return Source(path, self._cleanup, self._reader, self)
 
     @property
     def allowance(self) -> int:

@@ -1,7 +1,6 @@
 """One module per file format, with `read(source) -> Contents`, imported when such a file is met."""
 
 import contextlib
-import importlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from cuprnn.convert._formats.entry import main_file
 from cuprnn.convert._formats.sniff import sniff
 from cuprnn.convert._found import Contents
-from cuprnn.convert._guards import FileError, blaming, naming, within
+from cuprnn.convert._guards import FileError, blaming, naming, one_line, require, within
 from cuprnn.convert._source import Source
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -19,7 +18,7 @@ FORMATS = {  # module: what people call it
     "safetensors": "safetensors",
     "npz": "npz",
     "torch": "PyTorch",
-    "keras": "Keras",
+    "keras_hdf5": "Keras",
     "tensorflow": "TensorFlow",
     "tflite": "TensorFlow Lite",
     "json_models": "JSON",
@@ -42,6 +41,9 @@ class Opened(NamedTuple):
     @property
     def format(self) -> str:
         return self.contents.format
+
+    def about(self, sentence: object) -> str:
+        return one_line(f"{self.path}: {sentence}")
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -66,14 +68,16 @@ def open_file(path: PathLike) -> Iterator[Opened]:
         with naming(path):
             main = main_file(path)
             with within("" if main is path else main.name):
-                contents = read_any(Source(main, cleanup))
+                contents = Source(main, cleanup, read_any).contents()
         yield Opened(path, contents)
 
 
 def read_any(source: Source) -> Contents:
-    """What a file of any format holds. Formats that wrap another call this again."""
+    """What a file of any format holds."""
     with blaming("model"):
         module = sniff(source)
     with blaming(FORMATS[module]):
-        contents: Contents = importlib.import_module(f"{__name__}.{module}").read(source)
+        article = "an" if module == "onnx" else "a"
+        reader = require(f"{__name__}.{module}", f"reading {article} {FORMATS[module]} file")
+        contents: Contents = reader.read(source)
     return contents._replace(format=contents.format or FORMATS[module])

@@ -5,9 +5,7 @@ import tarfile
 from collections.abc import Callable
 from typing import IO, cast
 
-from cuprnn.convert._formats import read_any
 from cuprnn.convert._formats.entry import main_file
-from cuprnn.convert._formats.sniff import ZIP_STARTS
 from cuprnn.convert._found import Contents
 from cuprnn.convert._guards import Budget, Damaged, within
 from cuprnn.convert._paths import Member
@@ -18,10 +16,9 @@ _NO_RECURRENT_POLICY = "Its policy has no LSTM; use a model that sb3-contrib's R
 
 
 def read(source: Source) -> Contents:
-    is_zip = source.read(0, 4, "the start") in ZIP_STARTS
-    main = main_file(Member.root(_zip_members(source) if is_zip else _tar_members(source)))
+    main = main_file(Member.root(_zip_members(source) if source.is_zip else _tar_members(source)))
     with within(f"it holds {main.name}"):
-        contents = read_any(source.nested(main))
+        contents = source.nested(main).contents()
     if main.name == "policy.pth":
         return contents._replace(format="Stable-Baselines3", absence=_NO_RECURRENT_POLICY)
     return contents

@@ -5,7 +5,6 @@ import lzma
 import zlib
 from typing import Any
 
-from cuprnn.convert._formats import read_any
 from cuprnn.convert._found import Contents
 from cuprnn.convert._guards import Damaged, within
 from cuprnn.convert._paths import Member
@@ -26,7 +25,7 @@ def read(source: Source) -> Contents:
         rest = decompressor.unused_data
     content = Member.holding(b"".join(pieces))
     with within("decompressed"):
-        return read_any(source.nested(content))
+        return source.nested(content).contents()
 
 
 def _decompressor(data: bytes) -> Any:

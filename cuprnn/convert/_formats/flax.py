@@ -1,13 +1,13 @@
 """The msgpack files of `flax.serialization`: nested maps with arrays as an extension type."""
 
-import functools
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from cuprnn.convert._flax_tree import find_layers, leaves_of
 from cuprnn.convert._found import Contents, Stored, dtype_named
-from cuprnn.convert._guards import Damaged, array_from, checked_shape, require
+from cuprnn.convert._guards import Damaged, array_from, checked_shape
 from cuprnn.convert._source import Source
 
 _ARRAY, _SCALAR = 1, 3
@@ -15,13 +15,11 @@ _CHUNKED = "__msgpack_chunked_array__"
 
 
 def read(source: Source) -> Contents:
-    msgpack = require("msgpack", "reading a Flax file")
-    extension = functools.partial(_extension, msgpack)
-    tree = msgpack.unpackb(source.read_all(), ext_hook=extension, object_hook=_map, strict_map_key=False)
+    tree = msgpack.unpackb(source.read_all(), ext_hook=_extension, object_hook=_map, strict_map_key=False)
     return find_layers(leaves_of(tree))
 
 
-def _extension(msgpack: Any, code: int, data: bytes) -> Stored | None:
+def _extension(code: int, data: bytes) -> Stored | None:
     if code not in (_ARRAY, _SCALAR):
         return None
     shape, name, values = msgpack.unpackb(data, raw=True)

@@ -33,8 +33,8 @@ _BY_START = (
 _NESTED_MESSAGE = re.compile(rb"\x08[\x01-\x20]\x12([\x80-\xff]{0,4}[\x00-\x7f])\x0a")
 
 
-def is_core_ml(source: Source, head: bytes) -> bool:
-    if not (match := _NESTED_MESSAGE.match(head)):
+def is_core_ml(source: Source) -> bool:
+    if not (match := _NESTED_MESSAGE.match(source.head)):
         return False
     end = match.end(1) + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(match[1]))
     return end + 2 <= source.size and source.read(end, 2, "a field")[0] >= 0x80  # its fields start at 200

@@ -8,6 +8,8 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
+import h5py
+
 from cuprnn.convert._guards import Damaged, check_expansion, check_span
 
 _BUILT_IN_FILTERS = {1, 2, 3, 32000}  # deflate, shuffle, checksum, lzf; others make HDF5 load plug-ins
@@ -96,7 +98,7 @@ class CheckedStream(io.RawIOBase):
         return index, size
 
 
-def check_storage(dataset: Any, file_size: int, name: str) -> None:
+def check_storage(dataset: h5py.Dataset, file_size: int, name: str) -> None:
     """The dataset's values must be in this file, and reading them must load no code."""
     storage = dataset.id.get_create_plist()
     if storage.get_external_count() or dataset.is_virtual:

@@ -9,19 +9,20 @@ from typing import IO
 
 import numpy as np
 
-from cuprnn.convert._formats import named, own
-from cuprnn.convert._formats.torch.records import Records
-from cuprnn.convert._formats.torch.storages import from_stream
-from cuprnn.convert._formats.torch.tree import Tree
-from cuprnn.convert._formats.torch.unpickle import Inert
+from cuprnn.convert._formats import own
+from cuprnn.convert._formats.pickles.records import Records
+from cuprnn.convert._formats.pickles.storages import from_stream
+from cuprnn.convert._formats.pickles.tree import Tree
+from cuprnn.convert._formats.pickles.unpickle import Inert
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Budget, array_from, check_span, checked_shape
 from cuprnn.convert._source import Source
+from cuprnn.convert._state_dict import groups_in, layers_among
 
 
 def read(source: Source) -> Contents:
-    if source.read(0, 2, "the start") != b"PK":
-        return named.contents(_unpickled([("", source.read_all())], source.size))
+    if not source.is_zip:
+        return layers_among(_unpickled([("", source.read_all())], source.size))
     archive = source.zip
     members = arrays_in(source)
     arrays = {name: array for name, array in members.items() if not array.dtype.hasobject}
@@ -29,20 +30,19 @@ def read(source: Source) -> Contents:
     if own.is_own(metadata):
         return own.contents(metadata, arrays)
     boxes = [name for name, array in members.items() if array.dtype.hasobject and array.shape in ((), (1,))]
-    if not boxes or named.groups_in(arrays):  # beside plain weights, an object is only their configuration
-        return named.contents(arrays)
+    if not boxes or groups_in(arrays):  # beside plain weights, an object is only their configuration
+        return layers_among(arrays)
     pickles = ((name, archive.read(f"{name}.npy")) for name in boxes)
-    return named.contents(arrays | _unpickled(pickles, source.size), wrappers=boxes)
+    return layers_among(arrays | _unpickled(pickles, source.size), wrappers=boxes)
 
 
 def arrays_in(source: Source) -> dict[str, Stored]:
     """The arrays of an npz file, or the nameless one of an npy file. Any other file has none."""
-    start = source.read(0, min(source.size, 6), "the start")
-    if start == np.lib.format.MAGIC_PREFIX:
+    if source.head.startswith(np.lib.format.MAGIC_PREFIX):
         source.file.seek(0)
         return {"": _stored(source.file, source.size, source.read_all, "the array")}
     arrays = {}
-    for name in source.zip.names if start.startswith(b"PK") else ():
+    for name in source.zip.names if source.is_zip else ():
         if name.endswith(".npy"):
             with source.zip.open(name) as stream:
                 read_all = functools.partial(source.zip.read, name)
@@ -67,9 +67,8 @@ def _unpickled(files: Iterable[tuple[str, bytes]], file_size: int) -> dict[str, 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     npy = np.lib.format
-    return (npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0)(
-        stream
-    )
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
+    return read_header(stream)
 
 
 def _stored(stream: IO[bytes], size: int, read_all: Callable[[], bytes], name: str) -> Stored:

@@ -9,11 +9,12 @@ import numpy as np
 import safetensors
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._formats import named, own
+from cuprnn.convert._formats import own
 from cuprnn.convert._found import Contents, Stored, dtype_named
 from cuprnn.convert._guards import array_from
 from cuprnn.convert._network import counting_order
 from cuprnn.convert._source import Source
+from cuprnn.convert._state_dict import layers_among
 
 _DTYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
@@ -27,7 +28,7 @@ def read(source: Source) -> Contents:
     arrays = by_name(arrays_in(source))
     size = int.from_bytes(source.read(0, 8, "the header's size"), "little")
     metadata = json.loads(source.read(8, size, "the header")).get("__metadata__") or {}
-    return own.contents(metadata, arrays) if own.is_own(metadata) else named.contents(arrays)
+    return own.contents(metadata, arrays) if own.is_own(metadata) else layers_among(arrays)
 
 
 def arrays_in(source: Source) -> dict[str, Stored]:

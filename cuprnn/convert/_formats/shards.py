@@ -2,12 +2,13 @@
 
 import json
 
-from cuprnn.convert._formats import named, safetensors, torch
+from cuprnn.convert._formats import safetensors, torch
 from cuprnn.convert._formats.entry import beside
 from cuprnn.convert._formats.sniff import sniff
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Budget, Damaged, within
 from cuprnn.convert._source import Source
+from cuprnn.convert._state_dict import layers_among
 
 _MAX_SHARDS = 500
 _READERS = {"safetensors": safetensors.arrays_in, "torch": torch.arrays_in}
@@ -21,7 +22,7 @@ def read(source: Source) -> Contents:
     for name, file in places.items():
         if name not in shards[file]:
             raise Damaged(f"it places {name!r} in {file}, which lacks it")
-    return named.contents(safetensors.by_name({name: shards[file][name] for name, file in places.items()}))
+    return layers_among(safetensors.by_name({name: shards[file][name] for name, file in places.items()}))
 
 
 def _arrays(shard: Source) -> dict[str, Stored]:

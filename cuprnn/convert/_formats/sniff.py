@@ -8,10 +8,8 @@ from cuprnn.convert._guards import Damaged
 from cuprnn.convert._paths import split
 from cuprnn.convert._source import Source
 
-ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 TABLE_END = bytes.fromhex("57fb808b247547db")
 """The last bytes of a TensorFlow checkpoint's index."""
-_HEAD = 1024
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _BSON_START = rb".{4}[\x01-\x12][^\x00-\x1f]{1,200}\x00"
 _INDEX_START = rb"\x00\x00.\x08.\x1a"
@@ -20,7 +18,7 @@ _BOM = rb"(\xef\xbb\xbf|\xff\xfe|(\x00\x00)?\xfe\xff)?"
 # The surest signs come first.
 _SIGNATURES = (
     ("flux", rb"HDF5-based Julia Data Format|Julia data file \(HDF5\)"),
-    ("keras", rb"(.{512})?" + re.escape(_HDF5)),
+    ("keras_hdf5", rb"(.{512})?" + re.escape(_HDF5)),
     ("safetensors", rb'.{4}\x00{4}\{\s*["}]'),
     ("tflite", rb".{4}TFL3"),
     ("archives", rb".{257}ustar(\x0000|  \x00)"),
@@ -41,10 +39,10 @@ def sniff(source: Source) -> str:
     """The name of the module that reads this file."""
     if source.size == 0:
         raise Damaged("the file is empty")
-    head = source.read(0, min(source.size, _HEAD), "the start")
+    head = source.head
     if re.fullmatch(SHARD_INDEX, source.path.name) and head.lstrip().startswith(b"{"):
         return "shards"
-    if head.startswith(ZIP_STARTS):
+    if source.is_zip:
         return _sniff_zip(source)
     if int.from_bytes(head[:4], "little") == source.size and re.match(_BSON_START, head, re.DOTALL):
         return "flux"  # a BSON file opens with its size, which can look like any other signature
@@ -52,7 +50,7 @@ def sniff(source: Source) -> str:
         return "tensorflow"
     for module, pattern in _SIGNATURES:
         if re.match(pattern, head, re.DOTALL):
-            if module in ("onnx", "tensorflow") and is_core_ml(source, head):
+            if module in ("onnx", "tensorflow") and is_core_ml(source):
                 raise Damaged(
                     "this is a Core ML model, which is not read; use the model that it was made from"
                 )
@@ -80,7 +78,7 @@ def _sniff_zip(source: Source) -> str:
     if "coefficients.bin" in names or "configuration.json" in names:
         return "dl4j"
     if any(name.startswith("model.weights.") or name == "variables.h5" for name in names):
-        return "keras"
+        return "keras_hdf5"
     if any(name.endswith("/.data/extern_modules") for name in names):
         raise Damaged("this is a torch.package archive, which is not read; save the model's state dict")
     has_model = any(re.fullmatch("|".join(MAIN_FILES), part) for name in names for part in split(name)[-1:])

@@ -1,13 +1,13 @@
 """cudnn.torch: the fields of a `cudnn.RNN`, whose `weight` is cuDNN's flat buffer with both biases."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from cuprnn._arguments import check_choice
-from cuprnn.convert._assemble import assemble, both_biases, parts_of, refuse_unless
+from cuprnn.convert._assemble import refuse_unless, with_spec
 from cuprnn.convert._layouts import cudnn
 from cuprnn.convert._layouts._tables import Table, entry
+from cuprnn.spec import variant
 from cuprnn.weights import Weights
 
 MODES = {"CUDNN_LSTM": "lstm", "CUDNN_GRU": "gru", "CUDNN_RNN_TANH": "rnn_tanh", "CUDNN_RNN_RELU": "rnn_relu"}
@@ -41,10 +41,9 @@ def fields_of(module: Table) -> dict[str, Any]:
 
 def to_arrays(w: Weights) -> dict[str, Any]:
     refuse_unless(w.spec, "cudnn.torch", ("num_layers", "bidirectional", "skip_input"))
-    spec = dataclasses.replace(w.spec, bias="both")
-    parts = [part | dict(zip(("bias_ih", "bias_hh"), both_biases(part), strict=True)) for part in parts_of(w)]
+    spec = variant(w.spec, bias="both")
     return {
-        "weight": assemble(spec, parts).flat,
+        "weight": with_spec(w.to("cpu"), spec).flat,
         "mode": next(mode for mode, cell in MODES.items() if cell == spec.cell),
         "numDirections": spec.directions,
         **{name: getattr(spec, field) for name, field in _SIZES.items()},

@@ -1,6 +1,5 @@
 """PyTorch: a state dict. Its names, shapes and gate order are cuprnn's own."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +7,10 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn.convert._assemble import from_named, refuse_unless
-from cuprnn.convert._formats.named import groups_in
+from cuprnn.convert._assemble import as_torch, from_named
 from cuprnn.convert._found import Stored
 from cuprnn.convert._select import check_fields
-from cuprnn.convert._state_dict import spec_of
+from cuprnn.convert._state_dict import groups_in, spec_of
 from cuprnn.weights import Weights
 
 
@@ -37,14 +35,4 @@ def from_arrays(state_dict: Mapping[str, Array], /, **spec: Any) -> Weights:
 
 def to_arrays(w: Weights) -> dict[str, np.ndarray]:
     """What `load_state_dict` of `torch.nn.LSTM`, `GRU` or `RNN` takes, once made tensors."""
-    return {name: array.copy() for name, array in as_torch(w).items()}
-
-
-def as_torch(w: Weights) -> Weights:
-    """The same function on the CPU with both biases or neither, as `torch.nn` has them."""
-    refuse_unless(w.spec, "PyTorch", ("num_layers", "bidirectional", "proj_size"))
-    spec = dataclasses.replace(w.spec, bias=w.spec.bias != "none")
-    filled = Weights.zeros(spec, dtype=w.dtype)
-    for name, array in w.items():
-        filled[name] = array
-    return filled
+    return {name: array.copy() for name, array in as_torch(w.to("cpu")).items()}

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._flax_tree import SIDES, Path, find_layers, leaves_of
+from cuprnn.convert._flax_tree import SIDES, find_layers, leaves_of
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import require
 from cuprnn.convert._layouts import to_arrays
 from cuprnn.convert._load import AssumptionWarning, guesses
 from cuprnn.convert._network import in_sequence
+from cuprnn.convert._paths import Parts
 from cuprnn.convert._pick import pick
 from cuprnn.convert._select import Choice
 from cuprnn.convert._wiring import Other
@@ -144,7 +145,7 @@ def _parameters(module: Any, variables: Any) -> Any:
     return module.variables if variables is None else variables
 
 
-def _module_at(module: Any, path: Path) -> Any:
+def _module_at(module: Any, path: Parts) -> Any:
     """The submodule that owns the parameters at `path`, or `None` if it exists only during a call."""
     for key in path[1:] if path[:1] == ("params",) else path:
         listed = re.fullmatch(r"(?:(.+)_)?(\d+)", key)  # `layers/0` in nnx, `layers_0` in linen
@@ -156,9 +157,9 @@ def _module_at(module: Any, path: Path) -> Any:
     return module
 
 
-def _shared_sides(module: Any, leaves: Mapping[Path, Stored]) -> dict[Path, Stored]:
+def _shared_sides(module: Any, leaves: Mapping[Parts, Stored]) -> dict[Parts, Stored]:
     """The other direction's parameters, where a `Bidirectional` runs one cell both ways."""
-    shared: dict[Path, Stored] = {}
+    shared: dict[Parts, Stored] = {}
     for path, leaf in leaves.items():
         if len(path) >= 4 and path[-4] in SIDES:
             forward, backward = (_module_at(module, (*path[:-4], side, "cell")) for side in SIDES)
@@ -167,7 +168,7 @@ def _shared_sides(module: Any, leaves: Mapping[Path, Stored]) -> dict[Path, Stor
     return shared
 
 
-def _refine(module: Any, path: Path, found: Found) -> Found:
+def _refine(module: Any, path: Parts, found: Found) -> Found:
     live = _module_at(module, path)
     if live is None:
         return found

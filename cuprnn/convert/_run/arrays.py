@@ -11,7 +11,7 @@ from cuprnn.convert._formats import npz
 from cuprnn.convert._guards import Damaged, blaming, naming
 from cuprnn.convert._paths import Member
 from cuprnn.convert._run import table, wav
-from cuprnn.convert._source import Source
+from cuprnn.convert._source import ZIP_STARTS, Source
 from cuprnn.convert._wiring import listing
 
 _DELIMITERS = {"csv": ",", "tsv": "\t", "txt": " "}
@@ -33,7 +33,7 @@ def _read(path: Path, name: str, width: int, options: table.Options) -> tuple[di
     """The content gives the format. `width` is how many columns a table should have."""
     data = path.read_bytes()  # once and in order, since it may be a pipe
     with naming(path):
-        if data.startswith((np.lib.format.MAGIC_PREFIX, b"PK\x03\x04", b"PK\x05\x06")):
+        if data.startswith((np.lib.format.MAGIC_PREFIX, *ZIP_STARTS)):
             if options.columns or options.skip_lines:
                 raise Damaged("--columns and --skip-lines are for CSV and WAV files, and this is NumPy's")
             return _from_numpy(data, name), ""
@@ -50,7 +50,7 @@ def _read(path: Path, name: str, width: int, options: table.Options) -> tuple[di
 
 def _from_numpy(data: bytes, name: str) -> dict[str, np.ndarray]:
     with blaming("npy"), contextlib.ExitStack() as cleanup:
-        arrays = npz.arrays_in(Source(Member.holding(data), cleanup))
+        arrays = npz.arrays_in(Source(Member.holding(data), cleanup, npz.read))
         if not arrays:
             raise Damaged("this archive holds no arrays. Save a spreadsheet as CSV")
         if len(arrays) == 1:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cuprnn.convert._formats.flux import bson, cells, chains, jld2
+from cuprnn.convert._formats.flux import cells, chains
 from cuprnn.convert._formats.flux.tree import Struct
 from cuprnn.convert._found import Contents, Found, Stored
-from cuprnn.convert._guards import MAX_METADATA, Budget
+from cuprnn.convert._guards import MAX_METADATA, Budget, require
 from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.convert._source import Source
 
@@ -17,8 +17,9 @@ _BY_SHAPES = {"cell": "the file is a bare list of arrays, and these have the sha
 
 
 def read(source: Source) -> Contents:
-    is_jld2 = source.read(0, min(source.size, 16), "the start").startswith(_JLD2_HEADERS)
-    root = (jld2 if is_jld2 else bson).parse(source)
+    is_jld2 = source.head.startswith(_JLD2_HEADERS)
+    kind = "JLD2" if is_jld2 else "BSON"
+    root = require(f"{__name__}.{kind.lower()}", f"reading a {kind} file").parse(source)
     search = _Search(root, by_shapes=False)
     search = search if search.layers or search.skipped else _Search(root, by_shapes=True)
     layers = chains.wired(search.layers, search.paths, omits_functions=is_jld2)

@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+import bson
+
 from cuprnn.convert._formats.flux.tree import Struct, kind_of, numbered
 from cuprnn.convert._found import Stored, dtype_named
-from cuprnn.convert._guards import Budget, Damaged, array_from, check_depth, require
+from cuprnn.convert._guards import Budget, Damaged, array_from, check_depth
 from cuprnn.convert._layouts.flux import CANDIDATE
 from cuprnn.convert._source import Source
 
@@ -30,7 +32,6 @@ _FIELDS = {  # by type and number of fields, which together tell the versions of
 
 
 def parse(source: Source) -> Any:
-    bson = require("bson", "reading a BSON file")
     data = source.read_all()
     if (size := int.from_bytes(data[:4], "little")) != len(data):
         raise Damaged(f"truncated or damaged: a BSON document of {size:,} bytes in a file of {len(data):,}")

@@ -4,14 +4,17 @@ Julia's types are attributes of the HDF5 types. Fields without data, such as fun
 """
 
 import io
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import h5py
 import numpy as np
+from h5py import h5a, h5s, h5t
 
-from cuprnn.convert._formats.flux.tree import Struct, kind_of, numbered
+from cuprnn.convert._formats.flux.tree import Julia, Struct, kind_of, numbered
 from cuprnn.convert._formats.hdf5_storage import CheckedStream, check_storage
 from cuprnn.convert._found import Stored
-from cuprnn.convert._guards import Budget, check_depth, check_expansion, require
+from cuprnn.convert._guards import Budget, check_depth, check_expansion
 from cuprnn.convert._source import Source
 
 _MAX_OBJECTS = 1_000_000
@@ -21,44 +24,43 @@ class _Type(NamedTuple):
     """What is known of a struct's type: its name, its inline fields' types, an RNNCell's activation."""
 
     name: str
-    fields: dict[str, Any]
+    fields: dict[str, h5py.HLObject]
     activation: str | None = None
 
 
-def parse(source: Source) -> Any:
-    h5py = require("h5py", "reading a JLD2 file")
+def parse(source: Source) -> Julia:
     file = source.keep(h5py.File(CheckedStream(source.file, source.size), "r"))
-    return _Reader(h5py, file, source.size).value(file, 0)
+    return _Reader(file, source.size).value(file, 0)
 
 
 class _Reader:
-    def __init__(self, h5py: Any, file: Any, size: int) -> None:
-        self._h5py, self._file, self._size = h5py, file, size
+    def __init__(self, file: h5py.File, size: int) -> None:
+        self._file, self._size = file, size
         self._budget, self._claimed = Budget(_MAX_OBJECTS), 0
-        self._done: dict[Any, Any] = {}
-        self._types: dict[Any, _Type] = {}
+        self._done: dict[object, Julia] = {}
+        self._types: dict[object, _Type] = {}
 
-    def value(self, node: Any, depth: int) -> Any:
+    def value(self, node: h5py.HLObject, depth: int) -> Julia:
         check_depth(depth)
-        if isinstance(node, self._h5py.Datatype):
+        if isinstance(node, h5py.Datatype):
             return None
         if node.id not in self._done:
             self._done[node.id] = None  # what a value that holds itself finds there
-            convert = self._group if isinstance(node, self._h5py.Group) else self._dataset
+            convert = self._group if isinstance(node, h5py.Group) else self._dataset
             self._done[node.id] = convert(node, depth)
         return self._done[node.id]
 
-    def _group(self, group: Any, depth: int) -> Struct:
+    def _group(self, group: h5py.Group, depth: int) -> Struct:
         fields = {}
         for name in group:
             self._budget.spend()
-            is_local = isinstance(group.get(name, getlink=True), self._h5py.HardLink)
+            is_local = isinstance(group.get(name, getlink=True), h5py.HardLink)
             if is_local and name != "_types":
                 fields[name] = self.value(group[name], depth + 1)
         return Struct("", fields)
 
-    def _dataset(self, dataset: Any, depth: int) -> Any:
-        datatype, h5t = dataset.id.get_type(), self._h5py.h5t
+    def _dataset(self, dataset: h5py.Dataset, depth: int) -> Julia:
+        datatype = dataset.id.get_type()
         if not dataset.size:
             return None
         self._claimed += dataset.size * datatype.get_size()
@@ -71,24 +73,23 @@ class _Reader:
         check_storage(dataset, self._size, "a value")
         self._budget.spend(dataset.size)
         records = np.empty(dataset.shape, dtype)
-        dataset.id.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, records)
-        committed = self._h5py.Datatype(datatype) if datatype.committed() else None
+        dataset.id.read(h5s.ALL, h5s.ALL, records)
+        committed = h5py.Datatype(datatype) if datatype.committed() else None
         values = [self._inline(record, committed, depth + 1) for record in records.reshape(-1)]
         return _collection(values) if dataset.shape else values[0]
 
-    def _array(self, dataset: Any) -> Stored:
+    def _array(self, dataset: h5py.Dataset) -> Stored:
         def read() -> np.ndarray:
             check_storage(dataset, self._size, "an array")
             return np.asarray(dataset[()]).T  # Julia's axes run the other way
 
         return Stored(dataset.shape[::-1], dataset.dtype, read)
 
-    def _readable(self, datatype: Any, depth: int) -> np.dtype | None:
+    def _readable(self, datatype: h5t.TypeID, depth: int) -> np.dtype | None:
         """The part of a type that can lead to an array or name one. h5py cannot read all of the rest."""
         check_depth(depth)
-        h5t = self._h5py.h5t
         if datatype.get_class() == h5t.REFERENCE:
-            return np.dtype(self._h5py.ref_dtype)
+            return np.dtype(h5py.ref_dtype)
         if datatype.get_class() == h5t.STRING:
             return np.dtype(datatype.dtype)
         if datatype.get_class() != h5t.COMPOUND:
@@ -103,7 +104,7 @@ class _Reader:
         kept = [(name, dtype) for name, dtype in members if dtype is not None]
         return np.dtype(kept) if kept else None
 
-    def _inline(self, record: Any, committed: Any, depth: int) -> Any:
+    def _inline(self, record: object, committed: h5py.HLObject | None, depth: int) -> Julia:
         if isinstance(record, bytes):
             return record.decode("utf-8", "replace")
         if not isinstance(record, np.void):
@@ -117,8 +118,8 @@ class _Reader:
             fields.setdefault("σ", Struct(julia.activation))
         return Struct(kind_of(julia.name), fields)
 
-    def _type(self, committed: Any) -> _Type:
-        if not isinstance(committed, self._h5py.Datatype) or "julia_type" not in committed.attrs:
+    def _type(self, committed: h5py.HLObject | None) -> _Type:
+        if not isinstance(committed, h5py.Datatype) or "julia_type" not in committed.attrs:
             return _Type("", {})
         if committed.id not in self._types:
             attributes, name = committed.attrs, self._name(committed)
@@ -127,44 +128,44 @@ class _Reader:
             names = [_text(field) for field in attributes.get("field_names", members)]
             types = attributes.get("field_types", attributes.get("field_datatypes", ()))
             fields = {field: self._file[ref] for field, ref in zip(names, types, strict=False) if ref}
-            parameters: Any = self._parameters(committed) if name.endswith(".RNNCell") else ()
+            parameters = self._parameters(committed) if name.endswith(".RNNCell") else ()
             activation = self._name(self._file[parameters[0]]) if len(parameters) else None
             self._types[committed.id] = _Type(name, fields, activation)
         return self._types[committed.id]
 
-    def _name(self, node: Any) -> str:
+    def _name(self, node: h5py.HLObject) -> str:
         """The name of a Julia type, which is either a value of its own or an HDF5 type's attribute."""
-        record = np.empty((), [("name", self._h5py.string_dtype())])
-        if isinstance(node, self._h5py.Datatype):
+        record = np.empty((), [("name", h5py.string_dtype())])
+        if isinstance(node, h5py.Datatype):
             node.attrs.get_id("julia_type").read(record)
         elif node.shape == ():
-            node.id.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, record)
+            node.id.read(h5s.ALL, h5s.ALL, record)
         return _text(record["name"].item() or "")
 
-    def _parameters(self, committed: Any) -> Any:
+    def _parameters(self, committed: h5py.Datatype) -> Sequence[h5py.Reference]:
         """References to a type's parameters.
 
         h5py does not know JLD2's version of the reference type inside a list. So HDF5 itself converts the
         list, into a file in memory from which h5py can read it.
         """
-        h5py, attribute = self._h5py, committed.attrs.get_id("julia_type")
+        attribute = committed.attrs.get_id("julia_type")
         if attribute.shape != ():
             return ()
-        references = h5py.h5t.vlen_create(h5py.h5t.STD_REF_OBJ)
-        holder = h5py.h5t.create(h5py.h5t.COMPOUND, references.get_size())
+        references = h5t.vlen_create(h5t.STD_REF_OBJ)
+        holder = h5t.create(h5t.COMPOUND, references.get_size())
         holder.insert(b"parameters", 0, references)
         raw = np.zeros((), f"V{holder.get_size()}")
         attribute.read(raw, holder)
         with h5py.File(io.BytesIO(), "w") as scratch:
-            h5py.h5a.create(scratch.id, b"type", holder, attribute.get_space()).write(raw, holder)
+            h5a.create(scratch.id, b"type", holder, attribute.get_space()).write(raw, holder)
             return scratch.attrs["type"]["parameters"]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return value.decode("utf-8", "replace") if isinstance(value, bytes) else str(value)
 
 
-def _collection(values: list[Any]) -> Struct:
+def _collection(values: list[Julia]) -> Struct:
     """A vector, or a dictionary, which is stored as a vector of pairs."""
     pairs = [value.fields for value in values if isinstance(value, Struct) and value.name == "Pair"]
     named = {pair["first"]: pair.get("second") for pair in pairs if isinstance(pair.get("first"), str)}

@@ -1,7 +1,11 @@
 """Julia values as both kinds of file are read: structs, arrays (`Stored`, in Julia's shapes) and `None`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
+
+from cuprnn.convert._found import Stored
+
+_T = TypeVar("_T")
 
 
 @dataclass(eq=False)
@@ -23,7 +27,10 @@ class Struct:
         return "Flux" in self.kind.split(".")[:-1]
 
 
-def numbered(values: list[Any]) -> dict[str, Any]:
+Julia: TypeAlias = Struct | Stored | str | None
+
+
+def numbered(values: list[_T]) -> dict[str, _T]:
     return {str(position): value for position, value in enumerate(values, start=1)}
 
 

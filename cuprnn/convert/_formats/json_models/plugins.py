@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from cuprnn.convert._assemble import Part, assemble
-from cuprnn.convert._formats import named
 from cuprnn.convert._formats.keras.describe import Cell, guessed
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Damaged, check_depth
 from cuprnn.convert._layouts.keras import fits
 from cuprnn.convert._network import in_sequence, module_of
+from cuprnn.convert._state_dict import layers_among
 from cuprnn.convert._wiring import Other, Wiring
 from cuprnn.spec import Spec
 
@@ -25,7 +25,7 @@ _UNKNOWN_TYPE = "it has a cell's arrays, but RTNeural's file does not say which 
 
 def state_dict(model: Mapping[str, Any]) -> Contents:
     """PyTorch's arrays as nested lists: GuitarML's under `state_dict`, RTNeural's at the top."""
-    contents = named.contents(dict(_arrays(model.get("state_dict", model), "", 0)))
+    contents = layers_among(dict(_arrays(model.get("state_dict", model), "", 0)))
     match model:
         case {"model_data": dict() as settings}:
             if len(contents.layers) == 1:  # its one model is a recurrent module, and then the rest

@@ -11,7 +11,6 @@ from cuprnn._errors import Unsupported
 from cuprnn.convert._formats.keras import by_name, by_path
 from cuprnn.convert._formats.keras.by_name import Weight
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._formats.keras.hdf5 import Table
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Damaged, array_from, check_expansion, checked_shape
 from cuprnn.convert._paths import Location, inside, read_span
@@ -31,7 +30,9 @@ def read(model: Mapping[str, Any], folder: Location) -> Contents:
     if version and version.startswith("tfjs"):  # its own layers compute as Keras 2's do
         version = "2.4"
     if any(weight.scope[-1:] == ("vars",) for weight in weights):  # converted from a `.keras` file
-        return by_path.read(Table({weight.path: weight.array for weight in weights}), config, version)
+        arrays = {weight.path: weight.array for weight in weights}
+        tree = by_path.Tree(arrays, {path: rank for rank, path in enumerate(arrays)})
+        return by_path.read(tree, Config.parse(config), version)
     return by_name.flat(weights, Config.parse(config), version)
 
 

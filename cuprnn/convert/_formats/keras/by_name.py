@@ -16,11 +16,10 @@ from cuprnn.convert._formats.keras.describe import (
     guessed,
     sides_of,
 )
-from cuprnn.convert._formats.keras.hdf5 import Path
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._layouts.keras import fits
 from cuprnn.convert._network import in_sequence
-from cuprnn.convert._paths import split
+from cuprnn.convert._paths import Parts, split
 from cuprnn.convert._wiring import Other
 
 PEEPHOLES = [f"{gate}_gate_peephole_weights" for gate in ("input", "forget", "output")]
@@ -28,13 +27,13 @@ _CELL_SCOPE = re.compile(r"((peephole_)?lstm_cell|gru_cell|simple_rnn_cell|stack
 
 
 class Weight(NamedTuple):
-    scope: Path
+    scope: Parts
     role: str
-    path: Path
+    path: Parts
     array: Stored
 
     @classmethod
-    def named(cls, name: str, array: Stored, group: Path = ()) -> "Weight":
+    def named(cls, name: str, array: Stored, group: Parts = ()) -> "Weight":
         path = split(name) or ("",)
         return cls(path[:-1], path[-1].partition(":")[0], group + path, array)
 
@@ -42,11 +41,11 @@ class Weight(NamedTuple):
 class _Run(NamedTuple):
     """A cell's arrays, which follow each other in a layer's list of weights."""
 
-    scope: Path
+    scope: Parts
     cell: Cell
 
     @property
-    def layer_scope(self) -> Path:
+    def layer_scope(self) -> Parts:
         return without_cells(self.scope)
 
 
@@ -96,7 +95,7 @@ def flat(weights: Sequence[Weight], model: Config, version: str | None) -> Conte
     return wired(Contents(layers, others, skipped), model, version)
 
 
-def without_cells(scope: Path) -> Path:
+def without_cells(scope: Parts) -> Parts:
     return tuple(name for name in scope if not _CELL_SCOPE.fullmatch(name))
 
 
@@ -160,7 +159,7 @@ def _share_out(layers: Sequence[Config], runs: list[_Run]) -> list[list[_Run]]:
     return [shares[index] for index in range(len(layers))]
 
 
-def _grouped(runs: Sequence[_Run]) -> Iterator[tuple[Path, Sides]]:
+def _grouped(runs: Sequence[_Run]) -> Iterator[tuple[Parts, Sides]]:
     """Cells sorted into layers by their names alone."""
     stacks = [
         (scope, [run.cell for run in group])
@@ -174,11 +173,11 @@ def _grouped(runs: Sequence[_Run]) -> Iterator[tuple[Path, Sides]]:
             yield scope, [cells]
 
 
-def _is_side(scope: Path, side: str) -> bool:
+def _is_side(scope: Parts, side: str) -> bool:
     return bool(scope) and scope[-1].startswith(f"{side}_")
 
 
-def _below(name: str, scope: Path) -> Path:
+def _below(name: str, scope: Parts) -> Parts:
     """What is left of a weight's scope after its top-level layer's name, which TensorFlow may number."""
     own = split(name)  # a name may hold slashes
     for start in range(len(scope)):

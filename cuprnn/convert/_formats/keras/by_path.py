@@ -5,17 +5,16 @@ A layer's group is named after its class and numbered, so `layers/lstm_1` may ho
 
 import collections
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from cuprnn.convert._formats.keras.calls import acts, wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, Sides, configured, guessed
-from cuprnn.convert._formats.keras.hdf5 import Path, Table
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import check_depth
 from cuprnn.convert._layouts.keras import fits
 from cuprnn.convert._network import in_sequence
+from cuprnn.convert._paths import Parts
 from cuprnn.convert._wiring import Other
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")  # the second is Keras 2.12's and 2.13's
@@ -24,9 +23,8 @@ _STANDARD_CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_\d+)?")
 _TRAINING_STATE = ("optimizer", "metrics", "_metrics", "compiled_metrics", "_compile_metrics")
 
 
-def read(file: Table, model: Mapping[str, Any], version: str | None) -> Contents:
-    tree = _Tree(file)
-    configs = dict(tree.match(Config.parse(model), ()))
+def read(tree: "Tree", model: Config, version: str | None) -> Contents:
+    configs = dict(tree.match(model, ()))
     held = {path: sides for path in tree.layer_paths() if (sides := tree.sides(path))}
     members: list[Found | Other] = []
     taken = set()
@@ -52,26 +50,35 @@ def read(file: Table, model: Mapping[str, Any], version: str | None) -> Contents
         if not config.is_standard or config.name not in saved
     }
     tensors = {}
-    for path, array in file.arrays.items():
+    for path, array in tree.arrays.items():
         if array not in taken and path[0] not in _TRAINING_STATE:
             key = f"{tree.name(path[:-2], configs)}/{path[-1]}".lstrip("/")
             tensors[key if path[-2:-1] == ("vars",) and key not in tensors else "/".join(path)] = array.read
-    return wired(
-        Contents(in_sequence(members, is_recorded=False), tensors, skipped), Config.parse(model), version
-    )
+    return wired(Contents(in_sequence(members, is_recorded=False), tensors, skipped), model, version)
 
 
-class _Tree:
-    """The saved objects: which lie below which, and the variables of each."""
+class Tree:
+    """The saved objects: which lie below which, and the variables of each.
 
-    def __init__(self, file: Table) -> None:
-        self._file = file
-        self._children: dict[Path, dict[str, None]] = collections.defaultdict(dict)
-        for path in (*file.groups, *file.arrays):
+    Args:
+        arrays: By their paths.
+        offsets: Where in the file each group and array lies.
+        name_at: The name that a group records.
+    """
+
+    def __init__(
+        self,
+        arrays: Mapping[Parts, Stored],
+        offsets: Mapping[Parts, int],
+        name_at: Callable[[Parts], str | None] = lambda path: None,
+    ) -> None:
+        self.arrays, self._offsets, self._name_at = arrays, offsets, name_at
+        self._children: dict[Parts, dict[str, None]] = collections.defaultdict(dict)
+        for path in sorted(offsets, key=arrays.__contains__):
             for depth, name in enumerate(path):
                 self._children[path[:depth]][name] = None
 
-    def match(self, config: Config, path: Path) -> Iterator[tuple[Path, Config]]:
+    def match(self, config: Config, path: Parts) -> Iterator[tuple[Parts, Config]]:
         """The path of every layer that the configuration lists, in the model's order."""
         check_depth(len(path))
         yield path, config
@@ -85,7 +92,7 @@ class _Tree:
             for layer, group in zip(layers, self._groups(folder, layers), strict=True):
                 yield from self.match(layer, (*folder, group))
 
-    def _groups(self, folder: Path, layers: list[Config]) -> Iterator[str]:
+    def _groups(self, folder: Parts, layers: list[Config]) -> Iterator[str]:
         """The group of each layer in a list of them."""
         by_name = {self._saved_name((*folder, group)): group for group in self._children[folder]}
         totals = collections.Counter(layer.group for layer in layers)
@@ -103,7 +110,7 @@ class _Tree:
             else:
                 yield f"{stem}_{rank}" if rank else stem
 
-    def layer_paths(self) -> Iterator[Path]:
+    def layer_paths(self) -> Iterator[Parts]:
         """Whatever may be a recurrent layer, or a cell that a custom layer steps itself."""
         for path, children in list(self._children.items()):
             if {"cell", *_SIDES} & set(path):
@@ -111,7 +118,7 @@ class _Tree:
             if {"cell", *_SIDES} & set(children) or self._is_lone_cell(path):
                 yield path
 
-    def other_layers(self, recurrent: Collection[Path]) -> Iterator[Path]:
+    def other_layers(self, recurrent: Collection[Parts]) -> Iterator[Parts]:
         """The members of the lists of layers that hold no recurrent layer, unless they do nothing."""
         around = {path[:depth] for path in recurrent for depth in range(len(path) + 1)}
         for folder in around - set(recurrent):
@@ -119,22 +126,22 @@ class _Tree:
                 if (path := (*folder, group)) not in around and acts(group):
                     yield path
 
-    def sides(self, path: Path) -> Sides:
+    def sides(self, path: Parts) -> Sides:
         """The cells of each direction, or nothing where some are absent."""
         owners = self._owners(path)
         sides = [[Cell(self._variables(cell)) for cell in self._cell_paths(owner)] for owner in owners]
         return sides if all(cells and all(cell.arrays for cell in cells) for cells in sides) else []
 
-    def doubt(self, path: Path) -> dict[str, str]:
+    def doubt(self, path: Parts) -> dict[str, str]:
         """Why the cells at `path` may be the user's own, although their arrays are as Keras's."""
         names = [self._saved_name(cell) for owner in self._owners(path) for cell in self._cell_paths(owner)]
         odd = [name for name in names if name and not _STANDARD_CELL.fullmatch(name)]
         return {"cell": f"its cell is named {odd[0]!r}, so it may not be one of Keras's"} if odd else {}
 
-    def _owners(self, path: Path) -> list[Path]:
+    def _owners(self, path: Parts) -> list[Parts]:
         return [(*path, side) for side in _SIDES] if _SIDES[0] in self._children[path] else [path]
 
-    def _cell_paths(self, path: Path) -> list[Path]:
+    def _cell_paths(self, path: Parts) -> list[Parts]:
         if self._is_lone_cell(path):
             return [path]
         folder = (*path, "cell", "cells")
@@ -143,29 +150,29 @@ class _Tree:
             return sorted(stacked, key=self._position)
         return sorted(stacked, key=lambda cell: _stem_and_number(cell[-1])) or [(*path, "cell")]
 
-    def _is_lone_cell(self, path: Path) -> bool:
+    def _is_lone_cell(self, path: Parts) -> bool:
         names = (*path[-1:], self._saved_name(path) or "")
         return bool(self._variables(path)) and any(map(_STANDARD_CELL.fullmatch, names))
 
-    def _variables(self, path: Path) -> list[Stored]:
+    def _variables(self, path: Parts) -> list[Stored]:
         paths = [(*path, "vars", str(index)) for index in range(len(self._children[(*path, "vars")]))]
-        return [self._file.arrays[path] for path in paths if path in self._file.arrays]
+        return [self.arrays[path] for path in paths if path in self.arrays]
 
-    def in_order(self, paths: Collection[Path], listed: list[Path]) -> list[Path]:
+    def in_order(self, paths: Collection[Parts], listed: list[Parts]) -> list[Parts]:
         """The configuration's order. Without one, the order of writing is the only trace of the model's."""
         ranks = {path: rank for rank, path in enumerate(listed)}
 
-        def place(path: Path) -> tuple[int, int]:
+        def place(path: Parts) -> tuple[int, int]:
             return max(ranks.get(path[:depth], 0) for depth in range(len(path) + 1)), self._position(path)
 
         return sorted(sorted(paths), key=place)
 
-    def _position(self, path: Path) -> int:
+    def _position(self, path: Parts) -> int:
         """How far into the file the group at `path` reaches."""
         below = (self._position((*path, name)) for name in self._children[path])
-        return max([self._file.offsets.get(path, 0), *below])
+        return max([self._offsets.get(path, 0), *below])
 
-    def name(self, path: Path, configs: Mapping[Path, Config]) -> str:
+    def name(self, path: Parts, configs: Mapping[Parts, Config]) -> str:
         """The names of the layers along `path`, or of their groups where the file omits them."""
         names = []
         for depth, group in enumerate(path, start=1):
@@ -174,8 +181,8 @@ class _Tree:
                 names.append((config and config.name) or self._saved_name(path[:depth]) or group)
         return "/".join(names) if path else self._saved_name(path) or ""
 
-    def _saved_name(self, path: Path) -> str | None:
-        return self._file.text((*path, "vars"), "name")
+    def _saved_name(self, path: Parts) -> str | None:
+        return self._name_at((*path, "vars"))
 
 
 def _stem_and_number(group: str) -> tuple[str, int]:

@@ -7,15 +7,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cuprnn.convert._formats import read_any
 from cuprnn.convert._formats.keras import by_name
 from cuprnn.convert._formats.keras.by_name import Weight
 from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, configured, sides_of
-from cuprnn.convert._formats.torch.records import Records
-from cuprnn.convert._formats.torch.storages import Container
-from cuprnn.convert._formats.torch.unpickle import Inert, unpickle
+from cuprnn.convert._formats.pickles.records import Records
+from cuprnn.convert._formats.pickles.storages import Container
+from cuprnn.convert._formats.pickles.unpickle import Inert, unpickle
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Budget, Damaged, within
 from cuprnn.convert._layouts.keras import fits
@@ -64,7 +63,7 @@ class Finder:
     def _read(self, data: bytes) -> Contents:
         self._source.allow(len(data), "its models")
         with within("its Keras model"):
-            return read_any(self._source.nested(Member.holding(data)))
+            return self._source.nested(Member.holding(data)).contents()
 
     def _array(self, value: Any) -> Stored | None:
         return self._records.array(value, self._container, "a Keras weight")

@@ -5,12 +5,11 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
 from cuprnn.convert._combine import join_stack
-from cuprnn.convert._formats import named
 from cuprnn.convert._formats.graphs import cells
 from cuprnn.convert._formats.graphs.terms import Run
 from cuprnn.convert._formats.graphs.unrolled import read_unrolled
@@ -20,8 +19,9 @@ from cuprnn.convert._formats.onnx import written
 from cuprnn.convert._formats.onnx.graph import Model, NotConstant
 from cuprnn.convert._formats.onnx.terms import Terms
 from cuprnn.convert._found import Contents, Found, Stored, distinct
-from cuprnn.convert._guards import Damaged, require
+from cuprnn.convert._guards import Damaged
 from cuprnn.convert._source import Source
+from cuprnn.convert._state_dict import layers_among
 from cuprnn.convert._wiring import gap, joined
 from cuprnn.spec import variant
 
@@ -34,7 +34,7 @@ _RENAMED = "its biases have PyTorch's names, but its matrices were renamed; use 
 
 
 def read(source: Source) -> Contents:
-    proto = require("onnx", "reading an ONNX file").ModelProto()
+    proto = ModelProto()
     proto.ParseFromString(source.read_all())
     if not proto.HasField("graph") or (proto.ir_version >= 3 and not proto.opset_import):
         raise Damaged("truncated or damaged: the ONNX model lacks its graph or its list of operator sets")
@@ -48,7 +48,7 @@ def read(source: Source) -> Contents:
     live = {scope.prefix + name for scope, node in model.nodes for name in node.input}
     unused = {} if skipped else _unused_arrays(model)
     searched = {name: array for name, array in unused.items() if name in live or not has_nodes}
-    by_name = named.contents(searched)
+    by_name = layers_among(searched)
     unknown = _read_loops(model, terms)
     with contextlib.suppress(NotConstant):
         unknown |= read_unrolled(terms.made, has_loops=bool(model.bodies))
@@ -120,7 +120,7 @@ def _unused_arrays(model: Model) -> dict[str, Stored]:
     return dict(zip(distinct(name for name, _ in pairs), (array for _, array in pairs), strict=True))
 
 
-def _as_written(proto: Any, layers: Sequence[Found]) -> Sequence[Found]:
+def _as_written(proto: ModelProto, layers: Sequence[Found]) -> Sequence[Found]:
     """The nodes of a model that cuprnn 0.1 wrote, as the one stack that they were."""
     recorded = [entry.value for entry in proto.metadata_props if entry.key == _MERGES_KEY]
     names = [f"{_STACK_NAME}/{n}" for n in range(len(json.loads(recorded[0])) if recorded else 0)]

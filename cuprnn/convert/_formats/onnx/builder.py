@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-
-from cuprnn.convert._guards import require
+from onnx import GraphProto, TypeProto, helper, numpy_helper
 
 Shape = Sequence[int | str | None]
 
@@ -19,15 +18,14 @@ class Builder:
     """
 
     def __init__(self, outer: "Builder | None" = None) -> None:
-        self.onnx = require("onnx", "writing an ONNX file")
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
-        self.proto = self.onnx.GraphProto(name=self.fresh("graph"))
+        self.proto = GraphProto(name=self.fresh("graph"))
 
     def fresh(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"
 
     def node(self, operator: str, inputs: list[str], outputs: list[str], name: str = "", **rest: Any) -> None:
-        self.proto.node.append(self.onnx.helper.make_node(operator, inputs, outputs, name, **rest))
+        self.proto.node.append(helper.make_node(operator, inputs, outputs, name, **rest))
 
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
         output = self.fresh(operator)
@@ -37,8 +35,8 @@ class Builder:
     def constant(self, array: np.ndarray, name: str = "") -> str:
         """With a name it is an initializer."""
         if not name:
-            return self.add("Constant", value=self.onnx.numpy_helper.from_array(array))
-        self.proto.initializer.append(self.onnx.numpy_helper.from_array(array, name))
+            return self.add("Constant", value=numpy_helper.from_array(array))
+        self.proto.initializer.append(numpy_helper.from_array(array, name))
         return name
 
     def integers(self, *values: int) -> str:
@@ -48,7 +46,7 @@ class Builder:
         return self.constant(np.array(value, dtype))
 
     def cast(self, value: str, dtype: np.dtype | str) -> str:
-        return self.add("Cast", value, to=self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        return self.add("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def cut(self, value: str, start: int, stop: int, axis: int = 0) -> str:
         return self.add("Slice", value, *map(self.integers, (start, stop, axis)))
@@ -73,10 +71,10 @@ class Builder:
 
         ONNX Runtime warns of an initializer that serves as a default.
         """
-        helper, kind = self.onnx.helper, self._type(dtype, shape)
+        kind = self._type(dtype, shape)
         self.proto.input.add(name=name, type=helper.make_optional_type_proto(kind))
 
-        def branch(operator: str, source: str, result: str) -> Any:
+        def branch(operator: str, source: str, result: str) -> GraphProto:
             node = helper.make_node(operator, [source], [result])
             return helper.make_graph([node], result, [], [helper.make_value_info(result, kind)])
 
@@ -84,6 +82,5 @@ class Builder:
         absent = branch("Identity", default, f"{name}/absent")
         return self.add("If", self.add("OptionalHasElement", name), then_branch=given, else_branch=absent)
 
-    def _type(self, dtype: np.dtype | str, shape: Shape) -> Any:
-        helper = self.onnx.helper
+    def _type(self, dtype: np.dtype | str, shape: Shape) -> TypeProto:
         return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

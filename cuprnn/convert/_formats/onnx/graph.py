@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, TensorShapeProto
+from onnx.helper import get_attribute_value
 
 from cuprnn.convert._formats.onnx import operators, tensor
 from cuprnn.convert._found import Stored
-from cuprnn.convert._guards import MAX_DEPTH, Budget, Damaged, check_depth, check_expansion, require
+from cuprnn.convert._guards import MAX_DEPTH, Budget, Damaged, check_depth, check_expansion
 from cuprnn.convert._source import Source
 
 _MAX_NODES = 1_000_000
@@ -27,16 +29,16 @@ class NotConstant(ValueError):
 class Model:
     """Every node in the order of the file, each with the scope in which its inputs are named."""
 
-    def __init__(self, proto: Any, source: Source) -> None:
+    def __init__(self, proto: ModelProto, source: Source) -> None:
         self.source = source
-        self.nodes: list[tuple[Scope, Any]] = []
+        self.nodes: list[tuple[Scope, NodeProto]] = []
         self.scopes: list[Scope] = []
         self.bodies: dict[int, Scope] = {}  # of the loops, by their position among the nodes
         self.inner: dict[int, list[Scope]] = collections.defaultdict(list)  # the subgraphs of each node
         self.results: dict[tuple[Scope, str], tuple[Scope, str]] = {}  # of functions, by the caller's names
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
         self._budget, self._made = Budget(_MAX_NODES), 0
-        self.external_sizes: dict[Any, int] = {}
+        self.external_sizes: dict[str, int] = {}
         self._visit(Scope(self, proto.graph), 0)
 
     def _visit(self, scope: "Scope", depth: int) -> None:
@@ -71,7 +73,9 @@ class Model:
 class Scope:
     """A graph, a subgraph, or one call of a function, and the names that it defines."""
 
-    def __init__(self, model: Model, body: Any, outer: "Scope | None" = None, call: Any = None) -> None:
+    def __init__(
+        self, model: Model, body: Any, outer: "Scope | None" = None, call: NodeProto | None = None
+    ) -> None:
         self.body, self._model, self._outer = body, model, outer
         self.prefix: str = outer.prefix if outer else ""
         self.branches: tuple[str, ...] = outer.branches if outer else ()
@@ -85,12 +89,14 @@ class Scope:
         if outer and call:
             self.prefix += f"{call.name or call.op_type}/"
             self._arguments = dict.fromkeys(body.input, "") | dict(zip(body.input, call.input, strict=False))
-            self._passed = {a.name: _decoded(a) for a in body.attribute_proto} | outer.attributes(call)
+            self._passed = {a.name: get_attribute_value(a) for a in body.attribute_proto} | outer.attributes(
+                call
+            )
         self._values: dict[tuple[str, bool], np.ndarray] = {}
         self._zeros: dict[str, bool] = {}
         self._used: set[str] = set()
 
-    def bind_unchanged(self, loop: Any) -> None:
+    def bind_unchanged(self, loop: NodeProto) -> None:
         """In a loop's body, an input that no step changes stands for the value that the loop is given."""
         copies = {node.output[0]: node.input[0] for node in self.body.node if node.op_type == "Identity"}
         for value, result, given in zip(
@@ -109,15 +115,13 @@ class Scope:
             return None
         return self._outer, self._arguments.get(name, name)
 
-    def name_of(self, node: Any) -> str:
+    def name_of(self, node: NodeProto) -> str:
         return self.prefix + str(node.name or next(filter(None, node.output), node.op_type))
 
     @functools.cached_property
-    def _declarations(self) -> dict[str, Any]:
+    def _declarations(self) -> dict[str, TensorShapeProto]:
         values = [
-            value
-            for value in (*self.body.input, *self.body.value_info, *self.body.output)
-            if not isinstance(value, str)
+            v for v in (*self.body.input, *self.body.value_info, *self.body.output) if not isinstance(v, str)
         ]
         return {v.name: v.type.tensor_type.shape for v in values if v.type.tensor_type.HasField("shape")}
 
@@ -159,15 +163,17 @@ class Scope:
         if node.domain not in ("", "ai.onnx"):
             return False
         if node.op_type == "ConstantOfShape":
-            fill = self.attributes(node).get("value")
-            return fill is None or not self._read(fill).any()
+            return not self.attributes(node)["value"].any()
         sources = node.input if node.op_type == "Concat" else node.input[: node.op_type in _KEEP_ZEROS]
         return bool(sources) and all(self.is_zero(source, depth + 1) for source in sources)
 
-    def attributes(self, node: Any) -> dict[str, Any]:
-        own = {a.name: _decoded(a) for a in node.attribute if not a.ref_attr_name}
+    def attributes(self, node: NodeProto) -> dict[str, Any]:
+        own = {a.name: get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
         passed = [a for a in node.attribute if a.ref_attr_name in self._passed]
-        return own | {a.name: self._passed[a.ref_attr_name] for a in passed}
+        own |= {a.name: self._passed[a.ref_attr_name] for a in passed}
+        if node.op_type == "ConstantOfShape":
+            own["value"] = self._read(own["value"]).reshape(()) if "value" in own else np.zeros((), "float32")
+        return own
 
     def peek(self, name: str) -> np.ndarray:
         """The constant of this name, which still counts as unused."""
@@ -228,16 +234,15 @@ class Scope:
                 if one_row and inputs and inputs[0] is not None and node.op_type in ("Expand", "Tile"):
                     return inputs[0]
                 if node.op_type == "Shape":  # exporters take the hidden size from the state's shape
-                    sizes = (self.declared_shape(source) or [])[
-                        attributes.get("start") : attributes.get("end")
-                    ]
+                    stated = self.declared_shape(source) or []
+                    sizes = stated[attributes.get("start") : attributes.get("end")]
                     if sizes and all(sizes):
                         return np.array(sizes, np.int64)
                 raise
         call = operators.Call(inputs, attributes, list(node.output).index(name), len(node.output))
         return operators.evaluate(node.op_type, call, self._model.allow)
 
-    def _read(self, proto: Any) -> np.ndarray:
+    def _read(self, proto: TensorProto) -> np.ndarray:
         if (path := tensor.external_file(proto, self._model.source)) is not None:
             self._model.external_sizes[path.name] = path.stat().st_size
         self._model.allow(tensor.nbytes_of(proto))
@@ -250,13 +255,11 @@ class Scope:
         for name, proto in (constants | self._tensors).items():
             dtype = None if name in self._used else tensor.dtype_for(proto.data_type)
             if dtype is not None and (name in self._tensors or (proto.dims and dtype.kind not in "bi")):
-                yield (
-                    self.prefix + name,
-                    Stored(tuple(proto.dims), dtype, functools.partial(self._read, proto)),
-                )
+                read = functools.partial(self._read, proto)
+                yield self.prefix + name, Stored(tuple(proto.dims), dtype, read)
 
 
-def _defaults(makers: Mapping[str, Any]) -> dict[str, Any]:
+def _defaults(makers: Mapping[str, NodeProto]) -> dict[str, NodeProto]:
     """An `If` that gives an optional input its default stands for that default, as an initializer does."""
     found = {}
     for name, node in makers.items():
@@ -264,9 +267,5 @@ def _defaults(makers: Mapping[str, Any]) -> dict[str, Any]:
         if condition is not None and condition.op_type == "OptionalHasElement":
             absent = [each for side in node.attribute if side.name == "else_branch" for each in side.g.node]
             if len(node.output) == 1 and [each.op_type for each in absent] == ["Identity"]:
-                found[name] = type(node)(op_type="Identity", input=absent[0].input, output=[name])
+                found[name] = NodeProto(op_type="Identity", input=absent[0].input, output=[name])
     return found
-
-
-def _decoded(attribute: Any) -> Any:
-    return require("onnx", "reading an ONNX file").helper.get_attribute_value(attribute)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
 from cuprnn.convert._assemble import Part, assemble, weights_dtype
 from cuprnn.convert._combine import join_directions
@@ -31,7 +32,7 @@ class Invalid(Exception):
     """An exporter wrote a node that ONNX does not define. The message says how."""
 
 
-def read(run: Run, node: Any, scope: Scope, term_of: Callable[[str], Term]) -> None:
+def read(run: Run, node: NodeProto, scope: Scope, term_of: Callable[[str], Term]) -> None:
     """Give `run` the node as a layer, or as two where its directions differ. Its weights must be constant."""
     name = run.name
     inputs, attributes = dict(zip(_INPUTS, node.input, strict=False)), scope.attributes(node)

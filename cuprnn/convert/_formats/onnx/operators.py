@@ -8,7 +8,7 @@ import numpy as np
 
 from cuprnn.convert._formats.onnx.tensor import dtype_for
 from cuprnn.convert._formats.quantisation import dequantised
-from cuprnn.convert._guards import Damaged, array_from
+from cuprnn.convert._guards import Damaged
 
 
 class Call(NamedTuple):
@@ -24,7 +24,7 @@ class Call(NamedTuple):
         array: np.ndarray = self.inputs[0]
         return array
 
-    def optional(self, position: int) -> Any:
+    def optional(self, position: int) -> np.ndarray | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def integers(self, position: int, attribute: str = "") -> list[int]:
@@ -94,18 +94,6 @@ def _norm(call: Call) -> np.ndarray:
     return np.sqrt(np.square(call.x).sum(axes, keepdims=bool(call.attributes.get("keepdims", 1))))
 
 
-def filled_with(proto: Any) -> np.ndarray:
-    """The one value of a ConstantOfShape node."""
-    if proto is None:
-        return np.zeros((), np.float32)
-    dtype = dtype_for(proto.data_type)
-    listed = [*proto.float_data, *proto.double_data, *proto.int64_data, *proto.int32_data]
-    if dtype == np.float16 and listed:  # listed as its bits
-        listed = list(np.array(listed, np.uint16).view(dtype))
-    value = listed or array_from(proto.raw_data, dtype, [1], "the value of a ConstantOfShape node")
-    return np.array(value[0], dtype)
-
-
 def _expanded_shape(call: Call) -> tuple[int, ...]:
     return np.broadcast_shapes(call.x.shape, tuple(call.integers(1)))
 
@@ -114,7 +102,7 @@ def _broadcast_size(call: Call) -> int:
     return math.prod(np.broadcast_shapes(*(array.shape for array in call.inputs)))
 
 
-OPERATORS: dict[str, Callable[[Call], Any]] = {
+OPERATORS: dict[str, Callable[[Call], np.ndarray]] = {
     "Identity": lambda call: call.x,
     "Slice": _slice,
     "Split": _split,
@@ -130,7 +118,7 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "Shape": lambda call: np.array(
         call.x.shape[call.attributes.get("start") : call.attributes.get("end")], np.int64
     ),
-    "ConstantOfShape": lambda call: np.full(call.integers(0), filled_with(call.attributes.get("value"))),
+    "ConstantOfShape": lambda call: np.full(call.integers(0), call.attributes["value"]),
     "Cast": _cast,
     "CastLike": lambda call: call.x.astype(call.inputs[1].dtype),
     "DequantizeLinear": _dequantise,

@@ -1,42 +1,40 @@
 """One `TensorProto` as an array, with its size checked first and its external file kept to the folder."""
 
 import math
-from typing import Any
 
 import numpy as np
+from onnx import TensorProto, helper, numpy_helper
 
 from cuprnn.convert._found import dtype_named
-from cuprnn.convert._guards import Damaged, array_from, checked_shape, require
+from cuprnn.convert._guards import Damaged, array_from, checked_shape
 from cuprnn.convert._paths import Location, inside, read_span
 from cuprnn.convert._source import Source
-
-_BFLOAT16 = 16
 
 
 def dtype_for(code: int) -> np.dtype | None:
     """The type that ONNX numbers so, or `None` for strings and for types narrower than a byte."""
-    if code == _BFLOAT16:
+    if code == TensorProto.BFLOAT16:
         return dtype_named("bfloat16")
-    if code not in range(1, _BFLOAT16):
+    if code not in range(1, TensorProto.BFLOAT16):
         return None
-    dtype = np.dtype(require("onnx", "reading an ONNX file").helper.tensor_dtype_to_np_dtype(code))
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
     return None if dtype.hasobject else dtype
 
 
-def nbytes_of(proto: Any) -> int:
+def nbytes_of(proto: TensorProto) -> int:
     dtype = dtype_for(proto.data_type)
     if dtype is None:
         raise Damaged(f"tensor {proto.name!r} has ONNX's data type {proto.data_type}, which is not read")
     return math.prod(checked_shape(list(proto.dims), f"tensor {proto.name!r}")) * dtype.itemsize
 
 
-def external_file(proto: Any, source: Source) -> Location | None:
+def external_file(proto: TensorProto, source: Source) -> Location | None:
     if proto.data_location != proto.EXTERNAL:
         return None
     return inside(source.path.parent, _external(proto).get("location", ""))
 
 
-def read(proto: Any, source: Source) -> np.ndarray:
+def read(proto: TensorProto, source: Source) -> np.ndarray:
     what, nbytes, dtype = f"tensor {proto.name!r}", nbytes_of(proto), dtype_for(proto.data_type)
     if (path := external_file(proto, source)) is not None:
         offset = int(_external(proto).get("offset", 0))
@@ -45,11 +43,10 @@ def read(proto: Any, source: Source) -> np.ndarray:
         return array_from(read_span(path, offset, nbytes, what), dtype, list(proto.dims), what)
     if proto.HasField("raw_data"):
         return array_from(proto.raw_data, dtype, list(proto.dims), what)
-    if proto.data_type == _BFLOAT16:  # onnx gives these as bfloat16 only from 1.19 on
+    if proto.data_type == TensorProto.BFLOAT16:  # onnx gives these as bfloat16 only from 1.19 on
         return array_from(np.array(proto.int32_data, np.uint16).tobytes(), dtype, list(proto.dims), what)
-    array: np.ndarray = require("onnx", "reading an ONNX file").numpy_helper.to_array(proto)
-    return array
+    return numpy_helper.to_array(proto)
 
 
-def _external(proto: Any) -> dict[str, str]:
+def _external(proto: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in proto.external_data}

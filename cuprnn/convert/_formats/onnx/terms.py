@@ -6,6 +6,8 @@ import itertools
 import math
 from typing import Any
 
+from onnx import NodeProto
+
 from cuprnn.convert._formats.graphs.cells import Carried
 from cuprnn.convert._formats.graphs.terms import (
     ENDLESS,
@@ -57,10 +59,8 @@ class Terms:
             for name, term in zip(node.output, made, strict=False):
                 self._known[scope, name], self.made[term] = term, None
                 if term.label is None and term not in args:
-                    term.label, term.shape = (
-                        Other(scope.name_of(node), node.op_type),
-                        scope.declared_shape(name) or (),
-                    )
+                    term.label = Other(scope.name_of(node), node.op_type)
+                    term.shape = scope.declared_shape(name) or ()
             results.append([term for term in made if term not in args and term.op in ("other", "output")])
         for position, scopes in model.inner.items():  # a node also depends on what its subgraphs use
             ends = [self.outputs(scope) for scope in scopes]
@@ -127,7 +127,7 @@ class Terms:
             "constant", detail=Constant(lambda: scope.peek(name), functools.partial(scope.take, name))
         )
 
-    def _made_by(self, scope: Scope, node: Any, args: list[Term | None]) -> list[Term]:
+    def _made_by(self, scope: Scope, node: NodeProto, args: list[Term | None]) -> list[Term]:
         given = [arg for arg in args if arg]
         if node.domain in ("", "ai.onnx"):
             is_stored = all(arg.op == "constant" for arg in given)
@@ -222,7 +222,7 @@ def _translated(op: str, args: list[Any], attributes: dict[str, Any], count: int
         case "Expand" | "Tile":
             return [Term("repeat", x)]
         case "ConstantOfShape":
-            return [Term("repeat", literal(operators.filled_with(attributes.get("value"))))]
+            return [Term("repeat", literal(attributes["value"]))]
     raise NotConstant(op)
 
 

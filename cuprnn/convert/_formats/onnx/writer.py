@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 import cuprnn
 from cuprnn import _arrays
 from cuprnn._errors import Unsupported, format_bytes
 from cuprnn._layout import key, learned_key
 from cuprnn._steps import state_names, state_sizes, step_of
-from cuprnn.convert._assemble import refuse_unless, with_spec
+from cuprnn.convert._assemble import map_parts, refuse_unless, with_both_biases
 from cuprnn.convert._formats import own
 from cuprnn.convert._formats.onnx.activations import FUNCTIONS, attributes_for
 from cuprnn.convert._formats.onnx.builder import Builder
@@ -20,7 +21,7 @@ from cuprnn.convert._formats.onnx.steps import Gaps, Steps
 from cuprnn.convert._formats.onnx.written import STEM, checksum_entry, initializer_name
 from cuprnn.convert._layouts.onnx import HOLDS, nodes_of
 from cuprnn.convert._wiring import Mask, Wiring
-from cuprnn.spec import Spec, activations_of, variant
+from cuprnn.spec import Spec, activations_of
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
@@ -35,7 +36,6 @@ def write(w: Weights | Stack, path: Path, called: Wiring) -> None:
     """The inputs `lengths`, `h0` and `c0` are optional, so that feeding `x` is enough."""
     w, called = _storable(w), dataclasses.replace(called, axes=called.axes or "TBI")
     graph = _graph_of(w, called)
-    helper = graph.onnx.helper
     model = helper.make_model(
         graph.proto,
         opset_imports=[helper.make_opsetid("", _OPSET)],
@@ -79,11 +79,9 @@ def _fits_a_node(spec: Spec) -> bool:
 
 def _storable(w: Weights | Stack) -> Weights | Stack:
     """The same function with both biases or neither, as a node has them."""
-    parts = []
     for part in parts_in(w):
         refuse_unless(part.spec, "ONNX", vars(part.spec).keys() - {"ensemble"})
-        parts.append(with_spec(part, variant(part.spec, bias=part.spec.bias != "none")))
-    w = Stack(parts) if isinstance(w, Stack) else parts[0]
+    w = map_parts(with_both_biases, w)
     if w.dtype.name == "bfloat16":  # this operator set has no recurrent node for it; widening is exact
         w = w.to(dtype="float32")
     if w.flat.nbytes > _MAX_BYTES:

@@ -6,7 +6,9 @@ the metadata no longer describes it, and it is read like any other.
 
 import hashlib
 import re
-from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto
 
 from cuprnn._layout import key
 from cuprnn.convert._formats import own
@@ -26,7 +28,7 @@ def initializer_name(part: str, parameter: str) -> str:
     return f"{part}{STEM}/{parameter}/value"
 
 
-def checksum_entry(graph: Any) -> dict[str, str]:
+def checksum_entry(graph: GraphProto) -> dict[str, str]:
     """Shapes that a tool has inferred do not count."""
     digest = hashlib.sha256()
     for item in (*graph.input, *graph.node, *graph.initializer):
@@ -34,12 +36,12 @@ def checksum_entry(graph: Any) -> dict[str, str]:
     return {_CHECKSUM_KEY: digest.hexdigest()}
 
 
-def contents(model: Any, source: Source) -> Contents | None:
+def contents(model: ModelProto, source: Source) -> Contents | None:
     """`None` for any other model."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if _CHECKSUM_KEY not in metadata or not checksum_entry(model.graph).items() <= metadata.items():
         return None
-    arrays, nodes = {}, dict[tuple[str, int], dict[str, Any]]()
+    arrays, nodes = {}, dict[tuple[str, int], dict[str, np.ndarray]]()
     for proto in model.graph.initializer:
         name = _NAME.fullmatch(proto.name)
         if name is None or proto.data_location == proto.EXTERNAL:

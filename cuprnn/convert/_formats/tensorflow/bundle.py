@@ -4,9 +4,10 @@ import functools
 import io
 import math
 from collections.abc import Iterator
-from typing import Any
 
+import google_crc32c
 import numpy as np
+from google.protobuf.message import Message
 
 from cuprnn._errors import Unsupported
 from cuprnn.convert._formats.sniff import TABLE_END
@@ -20,7 +21,6 @@ from cuprnn.convert._guards import (
     check_expansion,
     check_span,
     checked_shape,
-    require,
 )
 from cuprnn.convert._paths import Location, inside, read_span
 
@@ -59,11 +59,9 @@ class Bundle:
         _verify(length.to_bytes(4, "little") + data, self.entries[key].crc32c, key)
         return data[_CHECKSUM:]
 
-    def _stored(self, key: str, entry: Any) -> Stored:
-        shape, dtype = (
-            checked_shape([d.size for d in entry.shape.dim], key),
-            dtype_named(_DTYPES[entry.dtype]),
-        )
+    def _stored(self, key: str, entry: Message) -> Stored:
+        shape = checked_shape([d.size for d in entry.shape.dim], key)
+        dtype = dtype_named(_DTYPES[entry.dtype])
         check_span(0, math.prod(shape) * dtype.itemsize, entry.size, key)
         check_span(entry.offset, entry.size, self._shard_size(entry.shard_id), f"{key} in its shard")
         return Stored(shape, dtype, functools.partial(self._array, key, shape, dtype))
@@ -129,6 +127,6 @@ def _varint(stream: io.BytesIO) -> int:
 
 
 def _verify(data: bytes, masked: int, what: str) -> None:
-    crc = require("google_crc32c", "reading a TensorFlow file").value(data)
+    crc = google_crc32c.value(data)
     if ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF != masked:
         raise Damaged(f"damaged: the checksum of {what} is wrong")

@@ -1,12 +1,15 @@
 """The few fields of TensorFlow's protobuf messages that are read. The library skips the rest."""
 
 import functools
-from typing import Any
 
-from cuprnn.convert._guards import Damaged, require
+from google.protobuf import descriptor_pb2, message_factory, text_format
+from google.protobuf.message import DecodeError, Message
 
-_PURPOSE = "reading a TensorFlow file"
-_FIELDS: dict[str, dict[str, tuple[int, Any]]] = {  # number and type; a list marks a repeated field
+from cuprnn.convert._guards import Damaged
+
+_FIELDS: dict[
+    str, dict[str, tuple[int, str | list[str]]]
+] = {  # number and type; a list marks a repeated field
     "SavedModel": {"meta_graphs": (2, ["MetaGraphDef"])},
     "MetaGraphDef": {"object_graph_def": (7, "SavedObjectGraph")},
     "SavedObjectGraph": {"nodes": (1, ["SavedObject"])},
@@ -34,27 +37,24 @@ _FIELDS: dict[str, dict[str, tuple[int, Any]]] = {  # number and type; a list ma
 }
 
 
-def parse(name: str, data: bytes) -> Any:
+def parse(name: str, data: bytes) -> Message:
     try:
         return _classes()[name].FromString(data)
-    except require("google.protobuf.message", _PURPOSE).DecodeError as error:
+    except DecodeError as error:
         raise Damaged(f"truncated or damaged: its {name} message does not parse") from error
 
 
-def parse_text(name: str, text: str) -> Any:
-    parser = require("google.protobuf.text_format", _PURPOSE)
-    return parser.Parse(text, _classes()[name](), allow_unknown_field=True)
+def parse_text(name: str, text: str) -> Message:
+    return text_format.Parse(text, _classes()[name](), allow_unknown_field=True)
 
 
 @functools.cache
-def _classes() -> dict[str, Any]:
-    descriptors = require("google.protobuf.descriptor_pb2", _PURPOSE)
-    file = descriptors.FileDescriptorProto(name="cuprnn/tensorflow.proto", syntax="proto3")
+def _classes() -> dict[str, type[Message]]:
+    file = descriptor_pb2.FileDescriptorProto(name="cuprnn/tensorflow.proto", syntax="proto3")
     for name, fields in _FIELDS.items():
         message = file.message_type.add(name=name)
         for field, (number, kind) in fields.items():
             label, kind = ("REPEATED", kind[0]) if isinstance(kind, list) else ("OPTIONAL", kind)
             typed = {"type_name": f".{kind}"} if kind in _FIELDS else {"type": f"TYPE_{kind.upper()}"}
             message.field.add(name=field, number=number, label=f"LABEL_{label}", **typed)
-    classes: dict[str, Any] = require("google.protobuf.message_factory", _PURPOSE).GetMessages([file])
-    return classes
+    return dict(message_factory.GetMessages([file]))

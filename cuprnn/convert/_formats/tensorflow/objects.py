@@ -1,7 +1,8 @@
 """TensorFlow 2's graph of saved objects, in which a layer holds its cell and a cell its variables."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+from google.protobuf.message import Message
 
 from cuprnn.convert._formats.keras.by_name import PEEPHOLES, without_cells
 from cuprnn.convert._formats.keras.calls import wired
@@ -21,7 +22,7 @@ _STEP_COUNTS = {"iter", "_iterations"}  # an optimiser has one, whatever name it
 _VERSION = "2.4"  # only Keras 2 puts configurations into a SavedModel
 
 
-def read(nodes: Sequence[Any], arrays: Mapping[str, Stored], configs: Mapping[int, Config]) -> Contents:
+def read(nodes: Sequence[Message], arrays: Mapping[str, Stored], configs: Mapping[int, Config]) -> Contents:
     graph = _Graph(nodes, arrays, configs)
     graph.visit(0, (), ())
     free = {number: pair for number, pair in graph.variables.items() if graph.is_free(number)}
@@ -39,7 +40,7 @@ def read(nodes: Sequence[Any], arrays: Mapping[str, Stored], configs: Mapping[in
 
 class _Graph:
     def __init__(
-        self, nodes: Sequence[Any], arrays: Mapping[str, Stored], configs: Mapping[int, Config]
+        self, nodes: Sequence[Message], arrays: Mapping[str, Stored], configs: Mapping[int, Config]
     ) -> None:
         self.layers: list[Found] = []
         self.paths: list[str] = []  # of the layers

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import tflite
 
 from cuprnn.convert._formats.graphs.terms import Constant
 from cuprnn.convert._formats.quantisation import dequantised
-from cuprnn.convert._guards import Budget, Damaged, array_from, check_expansion, check_span, require
+from cuprnn.convert._guards import Budget, Damaged, array_from, check_expansion, check_span
 
 _MAX_ITEMS = 1_000_000
 _DTYPES = {0: "<f4", 1: "<f2", 2: "<i4", 3: "u1", 4: "<i8", 6: "?", 7: "<i2", 9: "i1", 10: "<f8"}
@@ -32,14 +33,13 @@ class Tensor(NamedTuple):
 
 class Model:
     def __init__(self, data: bytes) -> None:
-        self._schema = require("tflite", "reading a TensorFlow Lite file")
-        self._data, self._root = data, self._schema.Model.GetRootAs(data)
+        self._data, self._root = data, tflite.Model.GetRootAs(data)
         self._budget, self._made = Budget(_MAX_ITEMS), 0
         self._unclaimed: dict[int, tuple[str, Constant]] = {}
         self._claimed: set[int] = set()
         kinds, self._options = (
             {number: name for name, number in vars(names).items() if not name.startswith("_")}
-            for names in (self._schema.BuiltinOperator, self._schema.BuiltinOptions)
+            for names in (tflite.BuiltinOperator, tflite.BuiltinOptions)
         )
         self._kinds = [
             (code.CustomCode() or b"").decode() or kinds.get(code.BuiltinCode(), "")
@@ -49,19 +49,19 @@ class Model:
         for buffer in self._each(self._root, "Buffers"):  # so that a truncated file never passes for whole
             self._bytes(buffer)
 
-    def ends(self, subgraph: Any) -> tuple[list[int], list[int]]:
+    def ends(self, subgraph: tflite.SubGraph | tflite.Operator) -> tuple[list[int], list[int]]:
         """The indices of its inputs and of its outputs."""
         return list(self._each(subgraph, "Inputs")), list(self._each(subgraph, "Outputs"))
 
-    def operators(self, subgraph: Any) -> Iterator[Operator]:
+    def operators(self, subgraph: tflite.SubGraph) -> Iterator[Operator]:
         for operator in self._each(subgraph, "Operators"):
             options, table = None, operator.BuiltinOptions()
             if table is not None and operator.BuiltinOptionsType() in self._options:
-                options = getattr(self._schema, self._options[operator.BuiltinOptionsType()])()
+                options = getattr(tflite, self._options[operator.BuiltinOptionsType()])()
                 options.Init(table.Bytes, table.Pos)
             yield Operator(self._kinds[operator.OpcodeIndex()], *self.ends(operator), options)
 
-    def tensors(self, subgraph: Any) -> list[Tensor]:
+    def tensors(self, subgraph: tflite.SubGraph) -> list[Tensor]:
         return [self._tensor(tensor) for tensor in self._each(subgraph, "Tensors")]
 
     def unclaimed(self) -> dict[str, Callable[[], np.ndarray]]:
@@ -72,23 +72,21 @@ class Model:
                 arrays[f"{name}#{buffer}" if name in arrays else name] = constant.read
         return arrays
 
-    def _each(self, table: Any, field: str) -> Iterator[Any]:
+    def _each(self, table: object, field: str) -> Iterator[Any]:
         count = getattr(table, f"{field}Length")()
         check_span(0, 4 * count, len(self._data), f"its list of {field.lower()}")
         self._budget.spend(count)
         return map(getattr(table, field), range(count))
 
-    def _bytes(self, buffer: Any) -> Any:
+    def _bytes(self, buffer: tflite.Buffer) -> bytes | memoryview | np.ndarray:
         if buffer.Offset() > 1:  # past 2 GiB, values follow the FlatBuffer
             check_span(buffer.Offset(), buffer.Size(), len(self._data), "a buffer")
             return memoryview(self._data)[buffer.Offset() :][: buffer.Size()]
         return buffer.DataAsNumpy() if buffer.DataLength() else b""
 
-    def _tensor(self, tensor: Any) -> Tensor:
-        name, number = (
-            (tensor.Name() or b"")[:1000].decode(errors="replace").partition(";")[0],
-            tensor.Buffer(),
-        )
+    def _tensor(self, tensor: tflite.Tensor) -> Tensor:
+        name = (tensor.Name() or b"")[:1000].decode(errors="replace").partition(";")[0]
+        number = tensor.Buffer()
         if number >= self._root.BuffersLength():
             raise Damaged(f"tensor {name!r} refers to a buffer that is missing")
         data, dtype = self._bytes(self._root.Buffers(number)), _DTYPES.get(tensor.Type(), "")
@@ -104,7 +102,7 @@ class Model:
             self._unclaimed.setdefault(number, (name, constant))
         return Tensor(name, "f" in dtype, constant)
 
-    def _values(self, stored: np.ndarray, scales: Any) -> np.ndarray:
+    def _values(self, stored: np.ndarray, scales: tflite.QuantizationParameters | None) -> np.ndarray:
         """Narrow weights are widened to float32, as the interpreter does."""
         self._made += 4 * stored.size
         check_expansion(self._made, len(self._data), "its tensors")

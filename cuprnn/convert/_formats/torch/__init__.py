@@ -2,11 +2,12 @@
 
 from cuprnn.convert._formats.foreign import DISTRIBUTED_CHECKPOINT
 from cuprnn.convert._formats.keras import pickled
-from cuprnn.convert._formats.torch import export, quantised, scripted, sequential, storages
-from cuprnn.convert._formats.torch.records import Records
-from cuprnn.convert._formats.torch.script import Code
-from cuprnn.convert._formats.torch.tree import Tree, children, pickled_module
-from cuprnn.convert._formats.torch.unpickle import Inert
+from cuprnn.convert._formats.pickles.records import Records
+from cuprnn.convert._formats.pickles.storages import Container, from_stream, from_zip
+from cuprnn.convert._formats.pickles.tree import Tree, children, pickled_module
+from cuprnn.convert._formats.pickles.unpickle import Inert
+from cuprnn.convert._formats.torch import export, quantised, scripted, sequential
+from cuprnn.convert._formats.torch.trace import Code
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Budget, Damaged
 from cuprnn.convert._source import Source
@@ -16,7 +17,7 @@ _DISTRIBUTED_METADATA = "torch.distributed.checkpoint.metadata.Metadata"
 
 def read(source: Source) -> Contents:
     budget, root = Budget(), _zip_root(source)
-    if root is None and _is_zip(source):
+    if root is None and source.is_zip:
         return export.read(source)
     container = _container(source, root, budget)
     if isinstance(container.value, Inert) and container.value.name == _DISTRIBUTED_METADATA:
@@ -25,7 +26,7 @@ def read(source: Source) -> Contents:
     tree = Tree(records, Budget(), pickled.Finder(source, records, container).model_in)
     tree.walk(container.value, container)
     if root is not None and f"{root}/constants.pkl" in source.zip.names:
-        constants = storages.from_zip(source.zip, root, "constants", budget)
+        constants = from_zip(source.zip, root, "constants", budget)
         return scripted.contents(tree, container.value, Code(source.zip, root), constants)
     modules = {name: pickled_module(value) for name, value in tree.objects.items()}
     is_model = isinstance(container.value, Inert) and "_parameters" in dict(children(container.value.state))
@@ -46,17 +47,13 @@ def arrays_in(source: Source) -> dict[str, Stored]:
     return tree.arrays
 
 
-def _container(source: Source, root: str | None, budget: Budget) -> storages.Container:
+def _container(source: Source, root: str | None, budget: Budget) -> Container:
     if root is None:
-        return storages.from_stream(source.file, source.size, budget)
-    return storages.from_zip(source.zip, root, "data", budget)
-
-
-def _is_zip(source: Source) -> bool:
-    return source.read(0, 2, "the start") == b"PK"
+        return from_stream(source.file, source.size, budget)
+    return from_zip(source.zip, root, "data", budget)
 
 
 def _zip_root(source: Source) -> str | None:
     """The archive's one folder, which is named after the file as it was first saved."""
-    members = (name.partition("/") for name in (source.zip.names if _is_zip(source) else ()))
+    members = (name.partition("/") for name in (source.zip.names if source.is_zip else ()))
     return next((root for root, _, rest in members if rest == "data.pkl"), None)

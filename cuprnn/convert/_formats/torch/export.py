@@ -7,30 +7,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cuprnn._errors import Unsupported
-from cuprnn.convert._formats import named
 from cuprnn.convert._formats.graphs.terms import Term
+from cuprnn.convert._formats.pickles.records import Records
+from cuprnn.convert._formats.pickles.storages import Storage, in_zip
 from cuprnn.convert._formats.torch.operators import CANNOT_FOLLOW, Operators, with_wiring
-from cuprnn.convert._formats.torch.records import Records
-from cuprnn.convert._formats.torch.storages import Container, Storage
 from cuprnn.convert._found import Contents, Stored, dtype_named
 from cuprnn.convert._guards import Budget
 from cuprnn.convert._source import Archive, Source
+from cuprnn.convert._state_dict import layers_among
 from cuprnn.convert._wiring import Other
 
 _TABLE = re.compile(
     r"(?P<root>[^/]*)/data/(?P<kind>weights|constants)/(?P<model>[^/]+)_(?P=kind)_config\.json"
 )
-_DTYPES = {
-    1: "uint8",
-    2: "int8",
-    3: "int16",
-    4: "int32",
-    5: "int64",
-    6: "float16",
-    7: "float32",
-    8: "float64",
-}
-_DTYPES |= {10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16"}
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32"}
+_DTYPES |= {8: "float64", 10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16"}
 _DTYPES |= {28: "uint16", 34: "uint32", 35: "uint64"}
 
 
@@ -53,7 +44,7 @@ def read(source: Source) -> Contents:
     calls = [
         (names[0].rpartition(".")[0], call) for call in operators.calls if (names := operators.names_of(call))
     ]
-    return with_wiring(named.contents(arrays, {name: call.settings for name, call in calls}), calls, outputs)
+    return with_wiring(layers_among(arrays, {name: call.settings for name, call in calls}), calls, outputs)
 
 
 def _follow(program: Any, operators: Operators, arrays: Mapping[str, Stored], prefix: str) -> list[Term]:
@@ -103,13 +94,7 @@ def _names(argument: Any) -> Iterator[str]:
 
 
 def _tensors(archive: Archive, table: re.Match[str], records: Records) -> Iterator[tuple[str, Stored]]:
-    folder, order = table[0].rpartition("/")[0], f"{table['root']}/byteorder"
-    container = Container(
-        None,
-        lambda key: archive.size(f"{folder}/{key}"),
-        lambda key, offset, nbytes: archive.read_part(f"{folder}/{key}", offset, nbytes),
-        order in archive.names and archive.read_metadata(order) == b"big",
-    )
+    container = in_zip(archive, table[0].rpartition("/")[0])
     for name, entry in json.loads(archive.read_metadata(table[0]))["config"].items():
         meta = entry["tensor_meta"]
         if entry["use_pickle"] or meta["dtype"] not in _DTYPES:  # such as a quantised subclass of Tensor

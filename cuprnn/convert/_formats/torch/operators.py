@@ -11,11 +11,11 @@ import numpy as np
 from cuprnn.convert._formats.graphs import terms
 from cuprnn.convert._formats.graphs.terms import ENDLESS, Constant, Run, Term, literal, sliced, squeezed
 from cuprnn.convert._formats.graphs.wiring import wired
-from cuprnn.convert._formats.named import Module
-from cuprnn.convert._formats.torch.tree import dotted_name
-from cuprnn.convert._formats.torch.unpickle import Inert
+from cuprnn.convert._formats.pickles.tree import dotted_name
+from cuprnn.convert._formats.pickles.unpickle import Inert
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Budget, Damaged
+from cuprnn.convert._state_dict import Module
 from cuprnn.convert._wiring import Mask, Other
 from cuprnn.weights import Weights
 

@@ -4,11 +4,10 @@ import re
 from collections.abc import Collection, Mapping
 
 from cuprnn._layout import key
-from cuprnn.convert._formats import named
-from cuprnn.convert._formats.named import Module
+from cuprnn.convert._formats.pickles.tree import Tree, dotted_name
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
-from cuprnn.convert._formats.torch.tree import Tree, dotted_name
 from cuprnn.convert._found import Contents, Stored
+from cuprnn.convert._state_dict import Module, layers_among
 
 PARTS = [f"_packed_weight_{side}.{role}" for side in ("ih", "hh") for role in ("weight", "bias")]
 _PACKED = re.compile(
@@ -21,7 +20,7 @@ _READINGS = {1: "as_two_layers.", 2: "as_bidirectional."}
 def contents(tree: Tree, modules: Mapping[str, Module], wrappers: Collection[str] = ()) -> Contents:
     """The layers among a tree's arrays, packed or not."""
     arrays = unpacked(tree.arrays, modules)
-    found = named.contents(arrays, modules, wrappers)
+    found = layers_among(arrays, modules, wrappers)
     rounding = {name.rpartition(".")[0] for name, array in arrays.items() if array in tree.records.quantised}
     layers = [each.adding(ROUNDS_INPUTS) if dotted_name(each) in rounding else each for each in found.layers]
     return found._replace(layers=layers)

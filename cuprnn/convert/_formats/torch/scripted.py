@@ -4,22 +4,21 @@ import itertools
 import re
 
 from cuprnn._layout import key
-from cuprnn.convert._formats import named
 from cuprnn.convert._formats.graphs.terms import Term
+from cuprnn.convert._formats.pickles.storages import Container
+from cuprnn.convert._formats.pickles.tree import Tree, pickled_module, unused
+from cuprnn.convert._formats.pickles.unpickle import Inert
 from cuprnn.convert._formats.torch import quantised
 from cuprnn.convert._formats.torch.operators import CANNOT_FOLLOW, Call, with_wiring
-from cuprnn.convert._formats.torch.script import Code
-from cuprnn.convert._formats.torch.storages import Container
-from cuprnn.convert._formats.torch.trace import Trace
-from cuprnn.convert._formats.torch.tree import Tree, pickled_module, unused
-from cuprnn.convert._formats.torch.unpickle import Inert
+from cuprnn.convert._formats.torch.trace import Code, Trace
 from cuprnn.convert._found import Contents, Stored
+from cuprnn.convert._state_dict import Module, groups_in
 
 _LOST = {"the frozen model": "its code is damaged or cannot be followed; use the model from before freezing"}
 
 
 def contents(tree: Tree, model: Inert, code: Code, constants: Container) -> Contents:
-    owners = [prefix[:-1] for prefix in named.groups_in(quantised.unpacked(tree.arrays, {}))]
+    owners = [prefix[:-1] for prefix in groups_in(quantised.unpacked(tree.arrays, {}))]
     modules = {name: _settings(code, tree.objects[name]) for name in owners if name in tree.objects}
     tree.walk(constants.value, constants, "CONSTANTS")
     trace, skipped = Trace(tree, code), {}
@@ -38,7 +37,7 @@ def contents(tree: Tree, model: Inert, code: Code, constants: Container) -> Cont
             name = frozen.setdefault(names, unused(wanted, modules))
             _thaw(tree.arrays, names, name, call)
         is_batch_first = call.settings.batch_first or modules.get(name, call.settings).batch_first
-        modules[name] = named.Module(call.settings.fields, is_batch_first)  # a packed call does not say
+        modules[name] = Module(call.settings.fields, is_batch_first)  # a packed call does not say
         calls.append((name, call))
     for name in itertools.chain(*frozen):
         tree.arrays.pop(name, None)
@@ -53,7 +52,7 @@ def _outputs(trace: Trace, model: Inert, is_frozen: bool) -> list[Term]:
     return [term for method in main or methods for term in trace.follow(model, method)]
 
 
-def _settings(code: Code, module: Inert) -> named.Module:
+def _settings(code: Code, module: Inert) -> Module:
     """A quantised module keeps its settings as attributes."""
     settings = pickled_module(module)
     return settings if settings.fields else code.module(module.name)

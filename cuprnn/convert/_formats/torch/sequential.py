@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from cuprnn.convert._formats.graphs.wiring import wired
-from cuprnn.convert._formats.torch.tree import dotted_name
-from cuprnn.convert._formats.torch.unpickle import Inert
+from cuprnn.convert._formats.pickles.tree import dotted_name
+from cuprnn.convert._formats.pickles.unpickle import Inert
 from cuprnn.convert._found import Contents, Found
 from cuprnn.convert._network import in_sequence
 from cuprnn.convert._wiring import Other

@@ -64,7 +64,7 @@ class Tensor(NamedTuple):
 
 def parse(source: Source) -> Any:
     """The file's value. Empty tensors and functions come back as `None`."""
-    if source.read(0, 1, "the start").isdigit():
+    if source.head[:1].isdigit():
         return _Parser(Ascii(source)).run()
     try:
         return _Parser(Binary(source, long_bytes=8)).run()

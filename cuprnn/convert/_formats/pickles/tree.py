@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from cuprnn.convert._formats.named import Module
-from cuprnn.convert._formats.torch.records import Records
-from cuprnn.convert._formats.torch.storages import Container
-from cuprnn.convert._formats.torch.unpickle import Inert, as_key
+from cuprnn.convert._formats.pickles.records import Records
+from cuprnn.convert._formats.pickles.storages import Container
+from cuprnn.convert._formats.pickles.unpickle import Inert, as_key
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Budget, check_depth
+from cuprnn.convert._state_dict import Module
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _SECOND_NAMES = ("_flat", "_flat_weights", "_all_weights", "_flat_weight_refs")  # of an RNN's parameters

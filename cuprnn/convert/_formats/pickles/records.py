@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from cuprnn._arrays import DType
+from cuprnn.convert._formats.pickles.storages import Container, Storage, from_stream, storage_of
+from cuprnn.convert._formats.pickles.unpickle import Inert, called
 from cuprnn.convert._formats.quantisation import dequantised
-from cuprnn.convert._formats.torch.storages import Container, Storage, from_stream, storage_of
-from cuprnn.convert._formats.torch.unpickle import Inert, called
 from cuprnn.convert._found import Stored, dtype_named
 from cuprnn.convert._guards import (
     Budget,

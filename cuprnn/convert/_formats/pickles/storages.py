@@ -5,33 +5,17 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from cuprnn._arrays import DType
-from cuprnn.convert._formats.torch.unpickle import Inert, unpickle
+from cuprnn.convert._formats.pickles.unpickle import Inert, unpickle
 from cuprnn.convert._found import dtype_named
 from cuprnn.convert._guards import Budget, Damaged, check_span
 from cuprnn.convert._source import Archive
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _COUNT_BYTES = 8
-_STORAGE_TYPES = {
-    "Double": "f8",
-    "Float": "f4",
-    "Half": "f2",
-    "BFloat16": "bfloat16",
-    "Bool": "?",
-    "Long": "i8",
-    "Int": "i4",
-    "Short": "i2",
-    "Char": "i1",
-    "Byte": "u1",
-    "Untyped": "u1",
-    "ComplexDouble": "c16",
-    "ComplexFloat": "c8",
-    "QInt32": "i4",
-    "QInt8": "i1",
-    "QUInt8": "u1",
-    "QUInt4x2": "u1",
-    "QUInt2x4": "u1",
-}
+_STORAGE_TYPES = {"Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": "bfloat16", "Bool": "?"}
+_STORAGE_TYPES |= {"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1", "Untyped": "u1"}
+_STORAGE_TYPES |= {"ComplexDouble": "c16", "ComplexFloat": "c8"}
+_STORAGE_TYPES |= {"QInt32": "i4", "QInt8": "i1", "QUInt8": "u1", "QUInt4x2": "u1", "QUInt2x4": "u1"}
 
 
 class Container(NamedTuple):
@@ -65,11 +49,16 @@ def storage_of(reference: Any) -> Storage:
 def from_zip(archive: Archive, root: str, record: str, budget: Budget) -> Container:
     """`record` is `data` or `constants`: a pickle, and a folder of storages with the same name."""
     data = archive.read_metadata(f"{root}/{record}.pkl")
-    order = f"{root}/byteorder"
+    return in_zip(archive, f"{root}/{record}", unpickle(io.BytesIO(data), len(data), budget).value)
+
+
+def in_zip(archive: Archive, folder: str, value: object = None) -> Container:
+    """Each storage is a file in `folder`."""
+    order = f"{folder.partition('/')[0]}/byteorder"
     return Container(
-        unpickle(io.BytesIO(data), len(data), budget).value,
-        lambda key: archive.size(f"{root}/{record}/{key}"),
-        lambda key, offset, nbytes: archive.read_part(f"{root}/{record}/{key}", offset, nbytes),
+        value,
+        lambda key: archive.size(f"{folder}/{key}"),
+        lambda key, offset, nbytes: archive.read_part(f"{folder}/{key}", offset, nbytes),
         order in archive.names and archive.read_metadata(order) == b"big",
     )
 

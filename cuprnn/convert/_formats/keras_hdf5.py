@@ -1,0 +1,160 @@
+"""The files of Keras 2 and 3: `.h5` with or without a configuration, `.keras` and `.weights.h5`."""
+
+import functools
+import io
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import h5py
+import numpy as np
+
+from cuprnn._errors import Unsupported
+from cuprnn.convert._formats.hdf5_storage import CheckedStream, check_storage
+from cuprnn.convert._formats.keras import by_name, by_path
+from cuprnn.convert._formats.keras.by_name import Weight
+from cuprnn.convert._formats.keras.config import Config
+from cuprnn.convert._found import Contents, Stored, dtype_named
+from cuprnn.convert._guards import Budget, Damaged, check_depth, check_expansion
+from cuprnn.convert._paths import Parts, inside, split
+from cuprnn.convert._source import Source
+
+_WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
+_OLD_WEIGHTS = "variables.h5"  # Keras 2.11's
+_OWN_WEIGHTS = "top_level_model_weights"
+_MAX_OBJECTS = 200_000
+
+
+class Hdf5:
+    """A file's groups and numeric arrays. Links and storage that lead to other files are never followed."""
+
+    def __init__(self, stream: IO[bytes], size: int, owner: Source) -> None:
+        self.groups: dict[Parts, h5py.Group] = {}
+        self.arrays: dict[Parts, Stored] = {}
+        self.offsets: dict[Parts, int] = {}
+        self._size, self._budget = size, Budget(_MAX_OBJECTS)
+        self._seen: set[h5py.h5g.GroupID] = set()
+        self._stream = CheckedStream(stream, size)
+        self._visit(owner.keep(h5py.File(self._stream, "r")), ())
+        check_expansion(
+            sum(math.prod(a.shape) * a.dtype.itemsize for a in self.arrays.values()), size, "its arrays"
+        )
+
+    def _visit(self, group: h5py.Group, path: Parts) -> None:
+        check_depth(len(path))
+        if group.id in self._seen:
+            return
+        self._seen.add(group.id)
+        self.groups[path] = group
+        for name in group:
+            self._budget.spend()
+            if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+                raise Damaged(f"{'/'.join((*path, name))} is a link, which is not followed")
+            child, inner = group[name], path + split(name)
+            if isinstance(child, h5py.Group):
+                self._visit(child, inner)
+            elif isinstance(child, h5py.Dataset) and child.shape is not None:
+                self._add(child, inner)
+            # Headers are laid down in the order of writing; the values of small arrays fill gaps.
+            self.offsets[inner] = group.id.links.get_info(name.encode()).u
+
+    def _add(self, dataset: h5py.Dataset, path: Parts) -> None:
+        if dataset.dtype == np.dtype("V2"):  # HDF5 has no bfloat16, so Keras stores two opaque bytes
+            dtype = dtype_named("bfloat16")
+        elif dataset.dtype.kind in "biufc":
+            dtype = dataset.dtype.newbyteorder("=")
+        else:
+            return
+        read = functools.partial(self._read, dataset, dtype, "/".join(path))
+        self.arrays[path] = Stored(dataset.shape, dtype, read)
+
+    def _read(self, dataset: h5py.Dataset, dtype: np.dtype, name: str) -> np.ndarray:
+        check_storage(dataset, self._size, name)
+        with self._stream.reading_values():
+            array = np.asarray(dataset[()])
+        return array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype, copy=False)
+
+    def text(self, path: Parts, attribute: str) -> str | None:
+        return next(iter(self.texts(path, attribute)), None) if path in self.groups else None
+
+    def texts(self, path: Parts, attribute: str) -> list[str]:
+        """A group's attribute that is a list of strings. Keras splits a long one into numbered pieces."""
+        attributes = self.groups[path].attrs
+        pieces = (
+            [attribute] if attribute in attributes else [f"{attribute}{n}" for n in range(len(attributes))]
+        )
+        return [text for piece in pieces if piece in attributes for text in self._strings(attributes, piece)]
+
+    def _strings(self, attributes: h5py.AttributeManager, name: str) -> list[str]:
+        stored = attributes.get_id(name)
+        if stored.shape is None or 0 in stored.shape:
+            return []
+        if stored.get_type().get_class() != h5py.h5t.STRING:  # the library crashes on a damaged type
+            raise Damaged(f"its attribute {name!r} is not text")
+        values = np.asarray(attributes[name], object).ravel()
+        return [value.decode() if isinstance(value, bytes) else str(value) for value in values]
+
+
+def read(source: Source) -> Contents:
+    if source.is_zip:
+        return _read_archive(source)
+    file = Hdf5(source.file, source.size, source)
+    root = ("model_weights",) if ("model_weights",) in file.groups else ()
+    if "layer_names" in file.groups[root].attrs or "layer_names0" in file.groups[root].attrs:
+        return _read_by_name(file, root)
+    return _read_by_path(file, *_unpacked_description(source))
+
+
+def _read_archive(source: Source) -> Contents:
+    archive = source.zip
+    weights = next((name for name in (_WEIGHTS, _OLD_WEIGHTS) if name in archive.names), None)
+    if weights is None:
+        held = next(name for name in archive.names if name.startswith("model.weights."))
+        raise Unsupported(f"its weights are in {held}; only {_WEIGHTS} is read")
+    config, metadata = (
+        json.loads(archive.read_metadata(name) if name in archive.names else "{}")
+        for name in (_CONFIG, _METADATA)
+    )
+    data = archive.read(weights)
+    return _read_by_path(Hdf5(io.BytesIO(data), len(data), source), config, metadata.get("keras_version"))
+
+
+def _unpacked_description(source: Source) -> tuple[dict[str, Any], str | None]:
+    """The configuration and version beside the weights of a model saved with `zipped=False`."""
+    if source.path.name != _WEIGHTS:
+        return {}, None
+    try:
+        config, metadata = (
+            json.loads(inside(source.path.parent, n).read_bytes()) for n in (_CONFIG, _METADATA)
+        )
+        return config, metadata["keras_version"]
+    except (Damaged, KeyError, TypeError):
+        return {}, None
+
+
+def _read_by_path(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
+    tree = by_path.Tree(file.arrays, file.offsets, lambda path: file.text(path, "name"))
+    return by_path.read(tree, Config.parse(model), version)
+
+
+def _read_by_name(file: Hdf5, root: Parts) -> Contents:
+    """The layout of Keras 2, which Keras 3 still writes to `.h5`: a group per layer, listed in attributes."""
+    version = file.text(root, "keras_version") or file.text((), "keras_version")
+    if version and version.startswith("1."):
+        raise Unsupported(f"Keras {version} wrote it; only files of Keras 2 and 3 are read")
+    model = Config.parse(json.loads(file.text((), "model_config") or "{}"))
+    names = file.texts(root, "layer_names") + [_OWN_WEIGHTS] * ((*root, _OWN_WEIGHTS) in file.groups)
+    return by_name.grouped({name: list(_weights(file, root + split(name))) for name in names}, model, version)
+
+
+def _weights(file: Hdf5, group: Parts) -> Iterator[Weight]:
+    """A layer's weights in Keras's order, which is not the alphabetical one of HDF5."""
+    if group not in file.groups:
+        raise Damaged(f"it lists the layer {'/'.join(group)!r}, which is missing")
+    for name in file.texts(group, "weight_names"):
+        path = split(name)
+        if group + path in file.arrays:
+            yield Weight.named(name, file.arrays[group + path], group)
+        elif name not in file.groups[group]:
+            raise Damaged(f"it lists the weight {name!r}, which is missing")
