@@ -26,7 +26,7 @@ from cuprnn.backends.fused.plan.candidates import row, tables
 from cuprnn.backends.fused.plan.spread import spread
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime import gpu as gpus
-from cuprnn.diagnostics.bench.planning import workloads_of
+from cuprnn.diagnostics.bench.contenders.planning import workloads_of
 
 DEVICE = "cuda:0"
 SHORT, LONG = 8, 136

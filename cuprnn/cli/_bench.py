@@ -1,24 +1,26 @@
 """`cuprnn bench`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import cuprnn
 from cuprnn import _arrays
 from cuprnn.cli._targets import NEW_FILE, checked_target, force_option
-from cuprnn.diagnostics.bench import shapes, suites
+from cuprnn.diagnostics.bench import plot as plotting
+from cuprnn.diagnostics.bench import report as reports
+from cuprnn.diagnostics.bench import shapes
 from cuprnn.diagnostics.bench.shapes import Floor, Shape
+from cuprnn.diagnostics.bench.suites.layers import CONTENDERS
+from cuprnn.diagnostics.bench.suites.options import OPTIONS
+from cuprnn.diagnostics.bench.suites.suite import Settings, Suite
+from cuprnn.diagnostics.bench.table import Table
 from cuprnn.spec import GATE_LETTERS
-
-if TYPE_CHECKING:
-    from cuprnn.diagnostics.bench.registry import Suite
-    from cuprnn.diagnostics.bench.report import Report
 
 _COUNT = click.IntRange(min=1)
 _POSITIVE = click.FloatRange(min=0, min_open=True, max=1e9)
-_CONTENDER = click.Choice(list(suites.CONTENDERS))
+_CONTENDER = click.Choice(list(CONTENDERS))
 
 
 @click.command("bench", short_help="Time the back ends against cuDNN and PyTorch.")
@@ -40,9 +42,10 @@ _CONTENDER = click.Choice(list(suites.CONTENDERS))
 @click.option("--steps-factor", "factors", multiple=True, type=_POSITIVE, metavar="X",
               help="Multiply every T. Two or more show how time and memory grow.")  # fmt: skip
 @click.option("--options", is_flag=True, help="Time the options, and a PyTorch loop.")
-@click.option("--option", "some_options", multiple=True, type=click.Choice(list(suites.OPTIONS)),
-              metavar="NAME", help=f"Only this one: {', '.join(suites.OPTIONS)}.")  # fmt: skip
+@click.option("--option", "some_options", multiple=True, type=click.Choice(list(OPTIONS)),
+              metavar="NAME", help=f"Only this one: {', '.join(OPTIONS)}.")  # fmt: skip
 @click.option("--stream", is_flag=True, help="Time single steps of a Stream against torch.nn.")
+@click.option("--calls", is_flag=True, help="Time the host's share of a small call, by interface.")
 @click.option("--extremes", is_flag=True, help="Time ten very large and very small shapes.")
 @click.option("--jobs", is_flag=True, help="Time ten whole PyTorch jobs against torch.nn.")
 @click.option("--changing", is_flag=True, help="Time calls with a new T, lengths or scale, and planning.")
@@ -88,15 +91,16 @@ def bench_command(
     The flags from --options to --cpu choose other suites. Filters can be repeated. Without a GPU a small
     shape runs on the CPU. The exit status is 1 if a contender failed.
     """
-    from cuprnn.diagnostics.bench import plot as plotting
-    from cuprnn.diagnostics.bench import report as reports
-    from cuprnn.diagnostics.bench import tables
+    from cuprnn.diagnostics.bench import registry
 
     if as_json and markdown:
         raise click.UsageError("--json and --markdown exclude each other; --save keeps the JSON")
+    choices["options"] |= bool(choices["some_options"])
+    flagged = [name for name in registry.SUITES if choices.pop(name, False)]
+    chosen = {name: registry.SUITES[name] for name in flagged or ["shapes"]}
     if list_shapes:
-        for suite in _chosen_suites(choices):
-            _show(list(tables.listing(_suites()[suite].shapes, _suites()[suite].rows)), markdown)
+        for suite in chosen.values():
+            _show(list(registry.listing(suite)), markdown)
         return
     save = None if save_as is None else checked_target(save_as, force)  # with --force, it may merge in place
     plot = None if plot_as is None else checked_target(plot_as, force, *saved)
@@ -104,43 +108,29 @@ def bench_command(
         plotting.format_for(plot)
         if save and save.resolve() == plot.resolve():
             raise click.UsageError("--save and --plot name the same file")
-    report = reports.read(list(saved)) if saved else _run(save, **choices)
+    report = reports.read(list(saved)) if saved else _run(chosen, save, choices)
     if save and saved:
         report.save(save)
     if as_json:
         click.echo(report.to_json())
     else:
         click.echo("; ".join(f"{name}: {value}" for name, value in report.machine.items()))
-        _show(list(tables.tables(report)), markdown)
+        _show(registry.tables(report), markdown)
     if plot:
         plotting.save(report, plot, force)
     if report.failures and not saved:
         raise click.ClickException(f"{report.failures} of the measurements failed")
 
 
-def _suites() -> dict[str, "Suite"]:
-    from cuprnn.diagnostics.bench.registry import SUITES
-
-    return SUITES
-
-
-def _chosen_suites(choices: dict[str, Any]) -> list[str]:
-    """It takes their flags out of `choices`."""
-    choices["options"] |= bool(choices["some_options"])
-    return [suite for suite in _suites() if choices.pop(suite, False)] or ["shapes"]
-
-
-def _run(save: Path | None, **choices: Any) -> "Report":
-    from cuprnn.diagnostics.bench.report import Report, describe_machine
-
-    chosen, named_device = _chosen_suites(choices), choices.pop("device")
+def _run(chosen: dict[str, Suite], save: Path | None, choices: dict[str, Any]) -> reports.Report:
+    named_device = choices.pop("device")
     _check_filters(chosen, named_device, choices)
     device = "cpu" if "cpu" in chosen else _device(named_device)
-    settings = {suite: _settings(suite, device, **choices) for suite in chosen}
+    settings = {flag: _settings(flag, suite, device, choices) for flag, suite in chosen.items()}
     with _arrays.on_device(device):
-        report = Report(describe_machine(device))
-        for suite in chosen:
-            for case, outcomes in _suites()[suite].run(settings[suite]):
+        report = reports.Report(reports.describe_machine(device))
+        for flag, suite in chosen.items():
+            for case, outcomes in suite.run(settings[flag]):
                 report.cases[case] = outcomes
                 times = (
                     f"{name} {outcome.seconds * 1e3:.3g} ms" if outcome.seconds else f"{name} FAILED"
@@ -154,7 +144,7 @@ def _run(save: Path | None, **choices: Any) -> "Report":
     return report
 
 
-def _check_filters(chosen: list[str], device: str | None, choices: dict[str, Any]) -> None:
+def _check_filters(chosen: dict[str, Suite], device: str | None, choices: dict[str, Any]) -> None:
     flags = " and ".join(f"--{suite}" for suite in chosen)
     if (choices["contenders"] or choices["without"]) and set(chosen) - {"shapes", "extremes"}:
         raise click.UsageError(f"--contender and --without do not apply to {flags}")
@@ -162,7 +152,7 @@ def _check_filters(chosen: list[str], device: str | None, choices: dict[str, Any
         raise click.UsageError("--cpu runs by itself, and on the CPU")
     if choices["threads"] and "cpu" not in chosen:
         raise click.UsageError("--threads applies to --cpu only")
-    rows = [row for suite in chosen for row in _suites()[suite].rows]
+    rows = [row for suite in chosen.values() for row in suite.rows]
     if unknown := [name for name in choices["only"] if name not in rows]:
         known = f"there are {', '.join(rows)}" if rows else "this suite takes --shape"
         raise click.BadParameter(f"no {unknown[0]!r}; {known}", param_hint="--only")
@@ -178,71 +168,46 @@ def _device(named: str | None) -> str:
         return "cpu"
 
 
-def _settings(
-    suite: str,
-    device: str,
-    *,
-    names: tuple[str, ...],
-    precisions: tuple[str, ...],
-    modes: tuple[str, ...],
-    contenders: tuple[str, ...],
-    without: tuple[str, ...],
-    factors: tuple[float, ...],
-    some_options: tuple[str, ...],
-    only: tuple[str, ...],
-    threads: tuple[int, ...],
-    seconds: float | None,
-    floor: tuple[float, float],
-    **own_shape: Any,
-) -> suites.Settings:
-    usual = _suites()[suite]
-    usual_precisions = ["float32"] if device == "cpu" else usual.precisions
-    return suites.Settings(
-        device,
-        _shapes(suite, device, names, own_shape),
-        shapes.PRECISIONS if "all" in precisions else precisions or usual_precisions,
-        ["infer"] if suite == "stream" else modes or usual.modes,
-        factors or (1.0,),
-        contenders,
-        without,
-        some_options or tuple(suites.OPTIONS),
-        seconds or usual.seconds,
-        Floor(*floor),
-        only,
-        threads or suites.Settings.threads,
-    )
+def _settings(flag: str, usual: Suite, device: str, choices: dict[str, Any]) -> Settings:
+    """A choice that is no field of `Settings` describes the shapes."""
+    given = {name: value for name, value in choices.items() if value}
+    fields = {name: given.pop(name) for name in given.keys() & Settings._fields}
+    if "all" in fields.get("precisions", ()):
+        fields["precisions"] = shapes.PRECISIONS
+    chosen = _shapes(flag, usual, device, given.pop("names", ()), given)
+    precisions = ["float32"] if device == "cpu" else usual.precisions
+    return Settings(device, chosen, precisions, usual.modes, usual.seconds)._replace(**fields)
 
 
-def _shapes(suite: str, device: str, names: tuple[str, ...], own: dict[str, Any]) -> list[Shape]:
-    usual = _suites()[suite]
+def _shapes(flag: str, usual: Suite, device: str, names: tuple[str, ...], own: dict[str, Any]) -> list[Shape]:
     shipped = shapes.shipped() | shapes.EXTREMES | {shape.name: shape for shape in usual.shapes}
     if unknown := [name for name in names if name not in shipped]:
         raise click.BadParameter(
             f"no shape {unknown[0]!r}; there are {', '.join(shipped)}", param_hint="--shape"
         )
     chosen = [shipped[name] for name in names]
-    if own := {name: value for name, value in own.items() if value}:
+    if own:
         directions = 2 if own.pop("bidirectional", False) else 1
         own.setdefault("input", own.get("hidden", Shape("").hidden))
         chosen.append(Shape("own", directions=directions, **own))
     if chosen and not usual.shapes:
-        raise click.UsageError(f"--{suite} has sizes of its own; choose among its rows with --only")
+        raise click.UsageError(f"--{flag} has sizes of its own; choose among its rows with --only")
     return chosen or list(usual.on_cpu if device == "cpu" else usual.shapes)
 
 
-def _show(tables: list[Any], markdown: bool) -> None:
+def _show(tables: list[Table], markdown: bool) -> None:
     if markdown:
         click.echo("".join(f"\n{table.markdown()}\n" for table in tables), nl=False)
         return
+    import rich.table
     from rich import box
     from rich.console import Console
-    from rich.table import Table
 
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 160  # a log has no edge to cut the figures at
     for table in tables:
-        drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+        drawn = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
         for column, name in enumerate(table.header):
             drawn.add_column(name, justify="left" if column < table.labels else "right", overflow="fold")
         for row in table.rows:

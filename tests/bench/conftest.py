@@ -1,6 +1,6 @@
 import pytest
 
-from cuprnn.diagnostics.bench import own
+from cuprnn.diagnostics.bench.contenders import own
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from cuprnn.cli._bench import bench_command
-from cuprnn.diagnostics.bench import suites
+from cuprnn.diagnostics.bench.suites import layers
 from tests.bench.running import TINY, all_ok, bench, cases, statuses
 
 
@@ -27,9 +27,10 @@ def test_filters_choose_what_runs():
 
 
 @pytest.mark.parametrize("shape", ["--ragged --bidirectional --layers 2", "--cell gru", "--cell rnn_relu"])
+@pytest.mark.slow
 def test_every_contender_on_the_cpu_passes_its_check(shape):
     pytest.importorskip("torch")
-    assert statuses(cases(f"{TINY} {shape} -p float32 -p bfloat16")) == all_ok(*suites.ON_CPU)
+    assert statuses(cases(f"{TINY} {shape} -p float32 -p bfloat16")) == all_ok(*layers.ON_CPU)
 
 
 @pytest.mark.parametrize(("cell", "count"), [("lstm", 10), ("gru", 9), ("rnn_tanh", 7)])
@@ -40,6 +41,7 @@ def test_the_loop_computes_each_option(on_reference, cell, count):
     assert statuses(found) == all_ok("plain", "cuprnn", "loop")
 
 
+@pytest.mark.slow
 def test_a_normalised_lstm_can_be_checked_in_bfloat16(on_reference):
     pytest.importorskip("torch")
     found = cases(f"{TINY} --option layer_norm -p bfloat16 --hidden 128 --layers 3 --steps 24")
@@ -49,11 +51,11 @@ def test_a_normalised_lstm_can_be_checked_in_bfloat16(on_reference):
 def test_streaming():
     pytest.importorskip("torch")
     assert statuses(cases(f"{TINY} --stream --layers 2")) == all_ok("Stream", "torch.nn")
-    assert "microseconds a step" in bench(f"{TINY} --stream").stdout
+    assert "Streaming, a step" in bench(f"{TINY} --stream").stdout
 
 
 def test_one_failure_is_reported_and_the_rest_run(monkeypatch):
-    monkeypatch.setitem(suites.CONTENDERS, "auto", lambda *_: 1 / 0)
+    monkeypatch.setitem(layers.CONTENDERS, "auto", lambda *_: 1 / 0)
     arguments = f"{TINY} -c auto -c reference"
     assert statuses(cases(arguments, status=1)) == {("auto", "failed"), ("reference", "ok")}
     assert "ZeroDivisionError" in bench(arguments, status=1).stdout
@@ -70,6 +72,7 @@ def test_a_saved_report_prints_as_its_run_did(saved):
     )
 
 
+@pytest.mark.slow
 def test_a_plot(saved, tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")
@@ -97,9 +100,3 @@ def test_cudnn_and_the_back_ends_pass_their_checks_on_the_gpu(shape):
     for case in found:
         timed = {name: each for name, each in case["contenders"].items() if each["status"] == "ok"}
         assert not [name for name, each in timed.items() if each["peak_bytes"] <= 0]
-
-
-def test_a_failure_in_an_options_second_timing_is_reported(on_reference, monkeypatch):
-    monkeypatch.setattr(suites, "time_in_turn", lambda *_: 1 / 0)
-    found = cases(f"{TINY} --option mask --option peephole -m infer", status=1)
-    assert [case["contenders"]["cuprnn"]["status"] for case in found] == ["failed"] * 2

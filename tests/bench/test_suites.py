@@ -1,4 +1,4 @@
-"""The suites of jobs, changing calls, cells, frameworks and the CPU, at tiny sizes."""
+"""The suites of jobs, small and changing calls, cells, frameworks and the CPU, at tiny sizes."""
 
 import json
 import os
@@ -6,11 +6,12 @@ import os
 import pytest
 
 import cuprnn
-from cuprnn.diagnostics.bench import cells, changing, frameworks, job_loops, jobs, own, shapes, tables
-from cuprnn.diagnostics.bench.measure import Effort, Outcome, measure
-from cuprnn.diagnostics.bench.prefix import CHECKED_STEPS, PrefixWorkload
-from cuprnn.diagnostics.bench.report import Case, Report
+from cuprnn.diagnostics.bench import registry, shapes
+from cuprnn.diagnostics.bench.contenders import job_loops
+from cuprnn.diagnostics.bench.report import Case, Outcome, Report
 from cuprnn.diagnostics.bench.shapes import Shape
+from cuprnn.diagnostics.bench.suites import cells, changing, frameworks, jobs
+from cuprnn.diagnostics.bench.workload import CHECKED_STEPS
 from tests.bench.running import TINY, all_ok, bench, cases, statuses
 
 QUICK = "--device cpu --seconds 0.0001"
@@ -41,6 +42,7 @@ def test_the_extremes_have_tables_of_their_own(tmp_path):
     assert cases(f"{QUICK} -s sentences -c reference -m infer")[0]["shape"]["hidden"] == 100
 
 
+@pytest.mark.slow
 def test_every_job_runs_around_every_layer(monkeypatch, tmp_path):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # on many CPUs its LSTM fails under autocast
@@ -69,18 +71,40 @@ def test_a_job_around_a_wrong_layer_has_no_time(monkeypatch):
     assert "wrong y" in case["contenders"]["cuprnn"]["note"]
 
 
+@pytest.mark.parametrize(
+    "interface", ["infer", "new-lengths", "step", "Stream", "forward-backward", "cuprnn.torch"]
+)
+def test_a_small_call_through_each_interface(interface):
+    peers = [pytest.importorskip("torch").nn.__name__] if interface == "cuprnn.torch" else []
+    found = cases(f"{QUICK} --calls --only {interface}" + " -m infer" * bool(peers))
+    assert statuses(found) == all_ok("cuprnn", *peers) | {("launch", "skipped")}
+    assert all(0 < case["contenders"]["cuprnn"]["error"] < 1e-5 for case in found)
+
+
+def test_a_small_call_is_counted_in_launches():
+    case = Case("calls", Shape("a"), "float32", "infer", option="step")
+    (table,) = registry.tables(Report({}, {case: timed(cuprnn=0.012, launch=0.003)}))
+    assert table.header[-3:] == ["cuprnn, µs", "launch, µs", "in launches"]
+    assert table.rows == [["step", "a", "float32 inference", "12.0", "3.00", "4.00"]]
+
+
 def test_changing_calls_are_new_before_they_are_repeated(monkeypatch, tmp_path):
-    calls, train = [], changing._train
+    calls, backward, forward = [], cuprnn.backward, cuprnn.forward
 
-    def recorded(workload, call, x, dy):
-        calls.append((len(x), str(call.lengths), call.scale))
-        return train(workload, call, x, dy)
+    def recorded(w, x, **options):
+        calls.append((len(x), str(options["lengths"])))
+        return forward(w, x, **options)
 
-    monkeypatch.setattr(changing, "_train", recorded)
+    def scaled(tape, dy, scale=1.0):
+        calls[-1] += (scale,)
+        return backward(tape, dy, scale=scale)
+
+    monkeypatch.setattr(cuprnn, "forward", recorded)
+    monkeypatch.setattr(cuprnn, "backward", scaled)
     found = cases(f"{TINY} --changing --batch 12 --steps 12")
-    assert [case["option"] or case["suite"] for case in found] == list(changing.PARTS)
+    assert [case["option"] or case["suite"] for case in found] == changing.SUITE.rows
     assert statuses(found) == all_ok("new", "repeated", "cold", "new batch")
-    counts = [calls.count(call) for call in set(calls)]
+    counts = [calls.count(call) for call in set(calls) if call[0] != CHECKED_STEPS]
     assert counts.count(1 + changing.REPEATS) == sum(
         case["contenders"]["new"]["repeats"] for case in found[:3]
     )
@@ -94,6 +118,7 @@ def test_an_ignored_scale_fails_its_row_only(monkeypatch):
     assert [case["contenders"]["new"]["status"] for case in found] == ["ok", "failed"]
 
 
+@pytest.mark.slow
 def test_own_cells_against_built_in_ones_and_a_scan(on_reference, tmp_path):
     pytest.importorskip("jax")
     names = "SRU", "LeakyRNN", "AdaptiveLIF", "LEM"
@@ -118,23 +143,15 @@ def test_a_cell_meets_the_built_in_one_with_as_many_gates(cell, kind, built_in):
     assert (structure.kind, structure.built_in) == (kind, built_in)
 
 
-@pytest.mark.parametrize(
-    ("name", "place", "value"), [("y", 0, 9.0), ("y", -1, float("nan")), ("dx", 0, 9.0), ("dw", -1, 9.0)]
-)
-def test_a_long_call_is_checked_on_its_first_steps_and_for_nan(name, place, value):
-    workload = PrefixWorkload(
-        Shape("", "LiGRU", 1, 1, 5, 6, 3, 3 * CHECKED_STEPS), "float32", "cpu", True, ensemble=2
-    )
-    assert (
-        measure(lambda *given: own.functional("reference", *given), workload, "train", Effort(0)).status
-        == "ok"
-    )
-    with own.functional("reference", workload, "train") as runner:
-        results = runner.results(runner.run())
-    results[name].flat[place] = value
-    assert [key for key, error in workload.errors(results).items() if error > 1e-2] == [name]
+def test_a_cell_that_refuses_the_sizes_fails_its_row_only(on_reference):
+    found = cases(f"{TINY} --hidden 7 --cells --only built-in --only BlockGRU --only LiGRU", status=1)
+    assert {case["option"]: statuses([case]) for case in found} == {
+        "BlockGRU": {("cuprnn", "failed")},
+        "LiGRU": all_ok("cuprnn", "gru"),
+    }
 
 
+@pytest.mark.slow
 def test_the_frameworks_contenders_agree_with_float64(monkeypatch, tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("jax")
@@ -144,9 +161,10 @@ def test_the_frameworks_contenders_agree_with_float64(monkeypatch, tmp_path):
     found = cases(f"{QUICK} --frameworks")
     assert {case["option"] for case in found} == set(frameworks.COMPARISONS)
     assert {status for _, status in statuses(found)} == {"ok"}
-    assert "| reset= against torch.nn loop |" in shown(found, tmp_path)
+    assert "| reset=, ms | torch.nn loop, ms | cost × | more, µs |" in shown(found, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_cpu_back_end_against_its_peers(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("onnxruntime")
@@ -167,7 +185,7 @@ def test_the_cpus_speed_is_against_the_faster_peer():
         Case("cpu", Shape(name), "float32", "infer", option="1 thread"): timed(**each)
         for name, each in zip("ab", outcomes, strict=True)
     }
-    (table,) = tables.tables(Report({}, found))
+    (table,) = registry.tables(Report({}, found))
     assert [row[-1] for row in table.rows] == ["2.00", "8.00", "4.00"]
 
 

@@ -1,6 +1,9 @@
 """What `cuprnn bench` does. Internal: the command and its JSON are the interface.
 
-A `workload` is data and its exact results. A contender (`own`, `direct`, `pytorch`, `torch_loop`, `jitted`,
-`onnx_runtime`) turns one into a `Runner`, which `measure` checks and times. The suites (`suites`, `jobs`,
-`changing`, `cells`, `frameworks`, `cpu`) go through them, and `tables` and `plot` show the report.
+suites/      each names its cases, its contenders and the columns of its tables
+registry     the suites by their flags
+contenders/  each turns a workload into something to run
+workload     a case's data, and its exact results
+harness      checks and times every contender, and watches its `memory`
+report       the outcomes and their JSON, which `table` and `plot` show
 """

@@ -8,8 +8,8 @@ import numpy as np
 from cuprnn._errors import Error, Unsupported
 from cuprnn._writing import replacing
 from cuprnn.diagnostics.bench.report import Report
-from cuprnn.diagnostics.bench.suites import CUDNN_PEERS
-from cuprnn.diagnostics.bench.table import by_setting, fastest, speed_up
+from cuprnn.diagnostics.bench.suites.layers import CUDNN_PEERS
+from cuprnn.diagnostics.bench.table import rows_of
 
 _TITLES = {"train": "Training", "infer": "Inference"}
 
@@ -31,14 +31,15 @@ def save(report: Report, path: Path, overwrite: bool) -> None:
     format = format_for(path)
     from matplotlib.figure import Figure
 
-    with_cudnn = any(fastest(outcomes, CUDNN_PEERS) for outcomes in report.cases.values())
+    timed = rows_of(report, "shapes") + rows_of(report, "extremes")
+    with_cudnn = any(row.seconds(*CUDNN_PEERS) for row in timed)
     peers, peer_name = (CUDNN_PEERS, "cuDNN at its best") if with_cudnn else (("torch.nn",), "torch.nn")
     panels: dict[str, dict[str, dict[str, float]]] = {}
-    for cases in (*by_setting(report, "shapes").values(), *by_setting(report, "extremes").values()):
-        for case, outcomes in cases.items():
-            if gain := speed_up(outcomes, "auto", peers):
-                label = case.precision + ("" if case.factor == 1 else f", steps × {case.factor:g}")
-                panels.setdefault(case.mode, {}).setdefault(label, {})[case.shape.name] = gain
+    for row in timed:
+        if gain := row.speed_up("auto", *peers):
+            case = row.case
+            label = case.precision + ("" if case.factor == 1 else f", steps × {case.factor:g}")
+            panels.setdefault(case.mode, {}).setdefault(label, {})[case.shape.name] = gain
     if not panels:
         raise Error("there is nothing to plot: it takes times of auto, and of cuDNN or torch.nn")
 

@@ -3,31 +3,28 @@
 import contextlib
 import os
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import cuprnn
 from cuprnn import _arrays
-from cuprnn.diagnostics.bench import own
-from cuprnn.diagnostics.bench.measure import Outcome, judge, waiter
-from cuprnn.diagnostics.bench.prefix import PrefixWorkload
+from cuprnn.diagnostics.bench.contenders import own
+from cuprnn.diagnostics.bench.harness import Entrant, Runner
+from cuprnn.diagnostics.bench.report import Case, Outcome, Outcomes
 from cuprnn.diagnostics.bench.shapes import Shape
+from cuprnn.diagnostics.bench.workload import CHECKED_STEPS, Workload
 from cuprnn.diagnostics.check.isolation import Child
 
 
 @contextlib.contextmanager
 def environment(**variables: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextlib.contextmanager
@@ -39,28 +36,37 @@ def empty_disk_cache() -> Iterator[None]:
         yield
 
 
-def first_calls(shape: Shape, precision: str, device: str, mode: str) -> dict[str, Outcome]:
+def in_child(child: Child, function: Callable[..., Outcomes], case: Case, *arguments: object) -> Outcomes:
+    """`function` gets the case as JSON, for `case_of`. If the child dies, that is cuprnn's failure."""
+    reply = child.call(function, case, *arguments)
+    if reply.error:
+        return {"cuprnn": Outcome("failed", reply.summary())}
+    return {name: Outcome(*fields) for name, fields in reply.value.items()}
+
+
+def case_of(fields: list[Any]) -> Case:
+    return Case(fields[0], Shape(*fields[1]), *fields[2:])
+
+
+def first_calls(case: Case, device: str) -> Outcomes:
     """The first call of a process that has nothing on disk, and that of the next process."""
     outcomes = {}
     with empty_disk_cache():
         for name in ("empty cache", "later process"):
             with Child() as child:
-                reply = child.call(first_call, shape, precision, device, mode)
-            outcomes[name] = Outcome("failed", reply.summary()) if reply.error else Outcome(*reply.value)
+                outcomes[name] = in_child(child, _first_call, case, device)["cuprnn"]
     return outcomes
 
 
-def first_call(shape: list[Any], precision: str, device: str, mode: str) -> Outcome:
-    """Runs in the child. Tracing, planning and compiling count; starting CUDA and drawing the data do not."""
+def _first_call(fields: list[Any], device: str) -> Outcomes:
+    """Tracing, planning and compiling count; starting CUDA and drawing the data do not."""
+    case = case_of(fields)
+
+    def entry() -> Runner:
+        runner = own.functional("auto", Workload(case, device, CHECKED_STEPS))
+        return runner._replace(run=lambda: (case.shape.spec(), runner.run())[1])  # a spec traces its cell
+
     with _arrays.on_device(device):
-        workload = PrefixWorkload(Shape(*shape), precision, device, mode == "train")
-        spec, wait = workload.w.spec, waiter(device)
-        with own.functional("auto", workload, mode) as runner:
-            wait()
-            start = time.perf_counter()
-            cuprnn.Spec(spec.cell, spec.input_size, spec.hidden_size)
-            returned = runner.run()
-            wait()
-            seconds = time.perf_counter() - start
-            error, rough = judge(workload.errors(runner.results(returned)), workload.tolerance)
-    return Outcome("ok", seconds=seconds, repeats=1, error=error, rough=rough)
+        first = Entrant(entry, device)
+    timed = first.outcome._replace(seconds=first.first_seconds, repeats=1)
+    return {"cuprnn": timed if first.ok else first.outcome}

@@ -1,7 +1,6 @@
 """`Report`: the results of a run, and their JSON."""
 
 import contextlib
-import importlib.metadata
 import json
 import platform
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ import cuprnn
 from cuprnn import _arrays
 from cuprnn._writing import replacing
 from cuprnn.backends.cudnn import library
-from cuprnn.diagnostics.bench.measure import Outcome
 from cuprnn.diagnostics.bench.shapes import Shape
 
 _FORMAT = 1
@@ -42,10 +40,36 @@ class Case(NamedTuple):
     moved_bytes: int | None = None
 
 
+class Outcome(NamedTuple):
+    """How a contender did. Only `"ok"` has a time.
+
+    Attributes:
+        status: `"ok"`, `"skipped"` or `"failed"`.
+        note: Why it was skipped or failed.
+        seconds: The median time from the call until the device has finished, unless its table says otherwise.
+        peak_bytes: The most memory that a call holds beyond its arguments.
+        error: The largest relative error of its results.
+        rough: An error is beyond the tolerance, though too small to be a wrong result.
+        first_seconds: For a whole job, the time of its first pass, which compiles.
+    """
+
+    status: str
+    note: str = ""
+    seconds: float | None = None
+    repeats: int = 0
+    peak_bytes: int | None = None
+    error: float | None = None
+    rough: bool = False
+    first_seconds: float | None = None
+
+
+Outcomes = dict[str, Outcome]
+
+
 @dataclass
 class Report:
     machine: dict[str, str]
-    cases: dict[Case, dict[str, Outcome]] = field(default_factory=dict)
+    cases: dict[Case, Outcomes] = field(default_factory=dict)
 
     @property
     def failures(self) -> int:
@@ -86,6 +110,8 @@ def read(paths: list[Path]) -> Report:
 
 
 def describe_machine(device: str) -> dict[str, str]:
+    import importlib.metadata  # here, to keep --help quick
+
     found = {"device": f"CPU ({platform.machine()})", "cuprnn": cuprnn.__version__}
     if device != "cpu":
         cupy = _arrays.cupy()
@@ -107,7 +133,7 @@ def _fields(record: Case | Outcome) -> dict[str, Any]:
     return {name: value for name, value in given if value is not None or name not in _OPTIONAL_FIELDS}
 
 
-def _read_case(fields: dict[str, Any]) -> tuple[Case, dict[str, Outcome]]:
+def _read_case(fields: dict[str, Any]) -> tuple[Case, Outcomes]:
     outcomes = {name: _record(Outcome, outcome) for name, outcome in fields.pop("contenders").items()}
     return _record(Case, fields | {"shape": _record(Shape, fields["shape"])}), outcomes
 

@@ -2,11 +2,12 @@
 
 import json
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuprnn.spec import GATE_LETTERS
+from cuprnn.cells import CATALOGUE
+from cuprnn.spec import GATE_LETTERS, Spec
 
 # Tensor cores take TF32 at half their best rate, and float32's accuracy as three products.
 _SHARE_OF_RATE = {"float16": 1, "bfloat16": 1, "tf32": 1 / 2, "float32": 1 / 3}
@@ -36,6 +37,10 @@ class Shape(NamedTuple):
         """In a ragged batch they fall evenly from T to T/2."""
         shortest = max(self.steps // 2, 1) if self.ragged else self.steps
         return np.linspace(self.steps, shortest, self.batch).round().astype(np.int64)
+
+    def spec(self, **fields: Any) -> Spec:
+        cell = self.cell if self.cell in GATE_LETTERS else CATALOGUE[self.cell]()
+        return Spec(cell, self.input, self.hidden, self.layers, bidirectional=self.directions == 2, **fields)
 
     def stretched(self, factor: float) -> "Shape":
         return self._replace(steps=max(round(self.steps * factor), 1))

@@ -1,9 +1,9 @@
 """Contenders under `jax.jit`: `cuprnn.jax`, and the `lax.scan` that people write without it."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -15,14 +15,17 @@ from cuprnn._compiler.loop import loop_of
 from cuprnn._compiler.options import Switches
 from cuprnn._errors import Unsupported
 from cuprnn._steps import step_of
-from cuprnn.backends import noise
-from cuprnn.diagnostics.bench.measure import Runner
+from cuprnn.diagnostics.bench.harness import Runner
 from cuprnn.diagnostics.bench.workload import Results, Workload
 
+if TYPE_CHECKING:
+    import jax
+
+Traced: TypeAlias = "jax.Array"
 UNROLL = 4
 
 
-def jax_for(device: str) -> tuple[Any, Any]:
+def jax_for(device: str) -> tuple[ModuleType, object]:
     """`jax`, and its name for the device."""
     try:
         import jax
@@ -36,42 +39,39 @@ def jax_for(device: str) -> tuple[Any, Any]:
         raise Unsupported("this JAX cannot use the GPU") from error
 
 
-@contextlib.contextmanager
-def applied(workload: Workload, mode: str) -> Iterator[Runner]:
+def applied(workload: Workload) -> Runner:
     """`cuprnn.jax.apply`."""
     jax_for(workload.device)
     import cuprnn.jax
 
-    def layer(flat: Any, x: Any) -> Any:
-        return cuprnn.jax.apply(cuprnn.jax.Params(workload.w.spec, flat), x, tf32=workload.options["tf32"])[0]
+    def layer(flat: Traced, x: Traced) -> Traced:
+        return cuprnn.jax.apply(cuprnn.jax.Params(workload.w.spec, flat), x, tf32=workload.tf32)[0]
 
-    yield _runner(layer, workload, mode, workload.w.flat)
+    return _runner(layer, workload, workload.w.flat)
 
 
-@contextlib.contextmanager
-def stepped(workload: Workload, mode: str) -> Iterator[Runner]:
+def stepped(workload: Workload) -> Runner:
     """`cuprnn.jax.step` in a `scan`, for a GRU."""
     jax, _ = jax_for(workload.device)
     import cuprnn.jax
 
-    def layer(flat: Any, x: Any) -> Any:
+    def layer(flat: Traced, x: Traced) -> Traced:
         params = cuprnn.jax.Params(workload.w.spec, flat)
         start = cuprnn.State(jax.numpy.zeros((1, x.shape[1], workload.shape.hidden), x.dtype), None)
         return jax.lax.scan(lambda state, x_t: cuprnn.jax.step(params, x_t, state)[::-1], start, x)[1]
 
-    yield _runner(layer, workload, mode, workload.w.flat)
+    return _runner(layer, workload, workload.w.flat)
 
 
-@contextlib.contextmanager
-def plain_gru(workload: Workload, mode: str) -> Iterator[Runner]:
+def plain_gru(workload: Workload) -> Runner:
     """The same steps in `jax.numpy`. As in acting, x is not known beforehand, so its GEMM is in the loop."""
     jax, _ = jax_for(workload.device)
     jnp = jax.numpy
 
-    def layer(arrays: list[Any], x: Any) -> Any:
+    def layer(arrays: list[Traced], x: Traced) -> Traced:
         w = dict(zip(workload.w, arrays, strict=True))
 
-        def gru(h: Any, x_t: Any) -> tuple[Any, Any]:
+        def gru(h: Traced, x_t: Traced) -> tuple[Traced, Traced]:
             x_r, x_z, x_n = jnp.split(x_t @ w["weight_ih_l0"].T + w["bias_ih_l0"], 3, axis=1)
             h_r, h_z, h_n = jnp.split(h @ w["weight_hh_l0"].T + w["bias_hh_l0"], 3, axis=1)
             r, z = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
@@ -80,11 +80,10 @@ def plain_gru(workload: Workload, mode: str) -> Iterator[Runner]:
 
         return jax.lax.scan(gru, jnp.zeros((x.shape[1], workload.shape.hidden), x.dtype), x)[1]
 
-    yield _runner(layer, workload, mode, list(workload.w.values()))
+    return _runner(layer, workload, list(workload.w.values()))
 
 
-@contextlib.contextmanager
-def scanned(workload: Workload, mode: str) -> Iterator[Runner]:
+def scanned(workload: Workload) -> Runner:
     """A cell's own equations in `lax.scan`, with the input GEMMs outside and any noise drawn beforehand."""
     jax, _ = jax_for(workload.device)
     if workload.shape.layers > 1:
@@ -92,18 +91,18 @@ def scanned(workload: Workload, mode: str) -> Iterator[Runner]:
     jnp, loop = jax.numpy, loop_of(step_of(workload.w.spec, 0), Switches())
     special = {"stop_gradient": jax.lax.stop_gradient, "sigmoid": jax.nn.sigmoid}
     hoisted = loop.feeds | loop.vectors | loop.matrices
-    outside = Evaluator(hoisted.values(), jnp, workload.dtype, special=special)
-    inside = Evaluator([loop.shown[0], *loop.new_states], jnp, workload.dtype, special=special)
+    outside = Evaluator(hoisted.values(), jnp, workload.w.dtype, special=special)
+    inside = Evaluator([loop.shown[0], *loop.new_states], jnp, workload.w.dtype, special=special)
     leaves = [step.parameter(name.removesuffix("_l0"), view.shape) for name, view in workload.w.items()]
     draws = [leaf for leaf in inside.leaves if leaf.op in graph.DRAWS]
 
-    def layer(arrays: list[Any], x: Any, *noises: Any) -> Any:
+    def layer(arrays: list[Traced], x: Traced, *noises: Traced) -> Traced:
         steps, batch, width = x.shape
         given = {leaf: array.reshape(leaf.shape) for leaf, array in zip(leaves, arrays, strict=True)}
         values = outside(given | {step.x(width): x.reshape(-1, width)}, steps * batch)
         known = dict(zip(hoisted, values, strict=True))
 
-        def one_step(states: list[Any], rows: list[Any]) -> tuple[list[Any], Any]:
+        def one_step(states: list[Traced], rows: list[Traced]) -> tuple[list[Traced], Traced]:
             changing = zip([*loop.states, *loop.feeds, *draws], [*states, *rows], strict=True)
             y, *new = (value.astype(x.dtype) for value in inside(known | dict(changing), batch))
             return new, y
@@ -112,40 +111,35 @@ def scanned(workload: Workload, mode: str) -> Iterator[Runner]:
         feeds = [known[leaf].reshape(steps, batch, -1) for leaf in loop.feeds]
         return jax.lax.scan(one_step, start, [*feeds, *noises], unroll=UNROLL)[1]
 
-    yield _runner(
-        layer, workload, mode, list(workload.w.values()), *(_noise(workload, leaf) for leaf in draws)
-    )
+    return _runner(layer, workload, list(workload.w.values()), *(_noise(workload, leaf) for leaf in draws))
 
 
-def _runner(layer: Callable[..., Any], workload: Workload, mode: str, weights: Any, *others: Array) -> Runner:
+def _runner(layer: Callable[..., Traced], workload: Workload, weights: object, *others: Array) -> Runner:
     """`layer(weights, x, *others)` gives y. `weights` is the flat vector, or its parts in order."""
     jax, device = jax_for(workload.device)
 
-    def train(weights: Any, x: Any, dy: Any, *others: Any) -> tuple[Any, ...]:
+    def train(weights: object, x: Traced, dy: Traced, *others: Traced) -> tuple[object, ...]:
         y, pullback = jax.vjp(lambda weights, x: layer(weights, x, *others), weights, x)
         return y, *pullback(dy)
 
-    rows = [workload.x, workload.dy] if mode == "train" else [workload.x]
-    on_host = jax.tree.map(_arrays.to_host, [weights, *map(workload.argument, rows), *others])
+    rows = [workload.x, workload.dy] if workload.train else [workload.x]
+    on_host = jax.tree.map(_arrays.to_host, [weights, *rows, *others])
     arguments = jax.device_put(on_host, device)
     with jax.default_matmul_precision("highest" if workload.precision == "float32" else "default"):
-        function = train if mode == "train" else lambda *given: (layer(*given),)
+        function = train if workload.train else lambda *given: (layer(*given),)
         compiled = jax.jit(function).lower(*arguments).compile()
 
-    def results(returned: tuple[Any, ...]) -> Results:
+    def results(returned: tuple[object, ...]) -> Results:
         flat = (
             np.concatenate([np.ravel(leaf) for leaf in jax.device_get(jax.tree.leaves(part))])
             for part in returned
         )
         return dict(zip(("y", "dw", "dx"), flat, strict=False))
 
-    return Runner(lambda: jax.block_until_ready(compiled(*arguments)), results, None)
+    return workload.runner(lambda: jax.block_until_ready(compiled(*arguments)), results, None)
 
 
 def _noise(workload: Workload, leaf: graph.Node) -> Array:
     """(T, B, width): the numbers that the back ends draw."""
     purpose, first_column = leaf.attribute
-    stream = noise.stream_of(noise.member_key(workload.options["seed"]), 0, 0, purpose)
-    counters = [workload.batch.table(name, workload.device) for name in ("row_steps", "row_callers")]
-    words = noise.words(stream, counters[0], counters[1], leaf.width, first_column)
-    return workload.argument(((words >> 9).astype(np.float32) + 0.5) * 2.0**-23)
+    return ((workload.noise(0, purpose, leaf.width, first_column) >> 9).astype(np.float32) + 0.5) * 2.0**-23

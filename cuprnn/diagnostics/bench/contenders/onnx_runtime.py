@@ -1,29 +1,24 @@
 """ONNX Runtime at its best: a bare model of one node a layer, whose weights it may pack beforehand."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from cuprnn._errors import Unsupported
-from cuprnn.diagnostics.bench.measure import Runner
+from cuprnn.diagnostics.bench.harness import Runner
 from cuprnn.diagnostics.bench.workload import Workload
 
 
-@contextlib.contextmanager
-def whole(threads: int, workload: Workload, mode: str) -> Iterator[Runner]:
-    if mode == "train":
-        raise Unsupported("it does not train")
-    session, feed = _session(workload, threads, stateful=False), {"x": workload.argument(workload.x)}
-    yield Runner(lambda: session.run(["y"], feed), lambda outputs: {"y": outputs[0]}, None)
+def whole(threads: int, workload: Workload) -> Runner:
+    """Inference."""
+    session, feed = _session(workload, threads, stateful=False), {"x": workload.x}
+    return workload.runner(lambda: session.run(["y"], feed), lambda outputs: {"y": outputs[0]}, None)
 
 
-@contextlib.contextmanager
-def stepped(threads: int, workload: Workload, mode: str) -> Iterator[Runner]:
+def stepped(threads: int, workload: Workload) -> Runner:
     """One step to a call, with the state fed back."""
     session, shape = _session(workload, threads, stateful=True), workload.shape
-    names, steps = [each.name for each in session.get_inputs()], list(workload.argument(workload.x)[:, None])
+    names, steps = [each.name for each in session.get_inputs()], list(workload.x[:, None])
 
     def run() -> list[np.ndarray]:
         ys, state = [], [np.zeros((1, shape.batch, shape.hidden), np.float32)] * (len(names) - 1)
@@ -32,7 +27,7 @@ def stepped(threads: int, workload: Workload, mode: str) -> Iterator[Runner]:
             ys.append(y_t)
         return ys
 
-    yield Runner(run, lambda ys: {"y": np.concatenate(ys)}, None)
+    return workload.runner(run, lambda ys: {"y": np.concatenate(ys)}, None)
 
 
 def _session(workload: Workload, threads: int, stateful: bool) -> Any:
@@ -41,7 +36,7 @@ def _session(workload: Workload, threads: int, stateful: bool) -> Any:
         import onnxruntime
     except ImportError as error:
         raise Unsupported("it needs the packages onnx and onnxruntime") from error
-    if workload.dtype != np.float32 or workload.batch.ragged:
+    if workload.w.dtype != np.float32 or workload.shape.ragged:
         raise Unsupported("its model is written for float32 and equal lengths")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads

@@ -3,46 +3,40 @@
 It gets a fair chance: one input product for all steps, and random masks that are drawn beforehand.
 """
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 from cuprnn._compiler.step import FIRST_ZONEOUT, RECURRENT_DROPOUT
 from cuprnn._errors import Unsupported
 from cuprnn.backends import noise
-from cuprnn.diagnostics.bench.measure import Runner
-from cuprnn.diagnostics.bench.pytorch import runner, session, tensor
+from cuprnn.diagnostics.bench.contenders.pytorch import Returned, Tensor, runner, tensor, torch_for, x_and_dy
+from cuprnn.diagnostics.bench.harness import Runner
 from cuprnn.diagnostics.bench.workload import Workload
 from cuprnn.spec import activations_of
 
 
-@contextlib.contextmanager
-def loop(workload: Workload, mode: str) -> Iterator[Runner]:
-    if workload.shape.directions == 2 or workload.batch.ragged:
+def loop(workload: Workload) -> Runner:
+    if workload.shape.directions == 2 or workload.shape.ragged:
         raise Unsupported("the loop is written for one direction and equal lengths")
-    train = mode == "train"
-    with session(workload, train) as torch:
-        parameters = {name: tensor(view).requires_grad_(train) for name, view in workload.w.items()}
-        layers = [_Layer(torch, workload, parameters, index) for index in range(workload.shape.layers)]
-        x = tensor(workload.argument(workload.x)).requires_grad_(train)
-        dy = tensor(workload.argument(workload.dy)) if train else None
+    torch = torch_for(workload.device)
+    parameters = {name: tensor(view).requires_grad_(workload.train) for name, view in workload.w.items()}
+    layers = [_Layer(torch, workload, parameters, index) for index in range(workload.shape.layers)]
+    x, dy = x_and_dy(workload)
 
-        def run() -> tuple[Any, ...]:
-            y, hs = x, []
-            for layer in layers:
-                y, h = layer(y)
-                hs.append(h)
-            return (
-                y,
-                torch.stack(hs),
-                torch.autograd.grad(y, [x, *parameters.values()], dy) if train else None,
-            )
+    def run() -> Returned:
+        y, hs = x, []
+        for layer in layers:
+            y, h = layer(y)
+            hs.append(h)
+        gradients = torch.autograd.grad(y, [x, *parameters.values()], dy) if workload.train else None
+        return y, torch.stack(hs), gradients
 
-        yield runner(workload, run)
+    return runner(workload, run)
 
 
 class _Layer:
-    def __init__(self, torch: Any, workload: Workload, parameters: dict[str, Any], index: int) -> None:
+    def __init__(
+        self, torch: ModuleType, workload: Workload, parameters: dict[str, Tensor], index: int
+    ) -> None:
         self._torch, self._workload, self._spec, self._index = torch, workload, workload.w.spec, index
         self._p = {name.removesuffix(f"_l{index}"): value for name, value in parameters.items()}
         functional, options = torch.nn.functional, workload.options
@@ -59,7 +53,7 @@ class _Layer:
         if p := options.get("zoneout"):
             self._stays = [self._hits(FIRST_ZONEOUT + state, p) for state in (0, 1)]
 
-    def __call__(self, x: Any) -> tuple[Any, Any]:
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """y and the final h."""
         where, parts = self._torch.where, ("h0", "c0")[: 2 if self._spec.cell == "lstm" else 1]
         zeros = x.new_zeros(x.shape[1], self._spec.hidden_size)
@@ -79,14 +73,14 @@ class _Layer:
         y = self._torch.stack(ys)
         return y if self._mask is None else y * self._mask, state[0]
 
-    def _cell(self, a: Any, h_product: Any, state: list[Any]) -> list[Any]:
+    def _cell(self, a: Tensor, h_product: Tensor, state: list[Tensor]) -> list[Tensor]:
         if self._spec.cell == "lstm":
             return self._lstm(a + self._share(h_product, "hh"), state[1])
         if self._spec.cell == "gru":
             return [self._gru(a, h_product, state[0])]
         return [self._act(a + self._share(h_product, "hh"))]
 
-    def _lstm(self, a: Any, c: Any) -> list[Any]:
+    def _lstm(self, a: Tensor, c: Tensor) -> list[Tensor]:
         spec, (i, f, g, o) = self._spec, a.chunk(4, dim=1)
         if spec.peephole:
             p_i, p_f, p_o = self._p["weight_ch"].chunk(3)
@@ -97,7 +91,7 @@ class _Layer:
         o = self._gate(o + p_o * c if spec.peephole else o)
         return [o * self._act(self._normalised(c, "ln_c", "ln_c_bias") if spec.layer_norm else c), c]
 
-    def _gru(self, a: Any, h_product: Any, h: Any) -> Any:
+    def _gru(self, a: Tensor, h_product: Tensor, h: Tensor) -> Tensor:
         widths = [2 * self._spec.hidden_size, self._spec.hidden_size]
         a_rz, a_n = a.split(widths, dim=1)
         if self._spec.reset_after:
@@ -110,19 +104,16 @@ class _Layer:
             n = self._act(a_n + self._linear(r * h_product, w_n, b_n))
         return self._torch.lerp(n, h, z)
 
-    def _share(self, v: Any, side: str) -> Any:
+    def _share(self, v: Tensor, side: str) -> Tensor:
         """The input's or the state's share of the pre-activations."""
         if self._spec.layer_norm:
             return self._normalised(self._linear(v, self._p[f"weight_{side}"]), f"ln_{side}", f"bias_{side}")
         return self._linear(v, self._p[f"weight_{side}"], self._p[f"bias_{side}"])
 
-    def _normalised(self, v: Any, gain: str, bias: str) -> Any:
+    def _normalised(self, v: Tensor, gain: str, bias: str) -> Tensor:
         return self._layer_norm(v, v.shape[-1:], self._p[gain], self._p[bias], self._spec.layer_norm_eps)
 
-    def _hits(self, purpose: int, p: float) -> Any:
+    def _hits(self, purpose: int, p: float) -> Tensor:
         """(T, B, H) ones and zeros: the masks that the back ends draw."""
-        workload = self._workload
-        counters = [workload.batch.table(name, workload.device) for name in ("row_steps", "row_callers")]
-        stream = noise.stream_of(noise.member_key(workload.options["seed"]), self._index, 0, purpose)
-        hits = noise.words(stream, counters[0], counters[1], self._spec.hidden_size) < noise.threshold(p)
-        return tensor(workload.batch.pad(hits)).to(self._p["weight_hh"].dtype)
+        hits = self._workload.noise(self._index, purpose, self._spec.hidden_size) < noise.threshold(p)
+        return tensor(hits).to(self._p["weight_hh"].dtype)

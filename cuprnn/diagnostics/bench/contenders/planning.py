@@ -1,7 +1,7 @@
-"""The time that the planner takes. It needs no GPU, so it always plans for an H100."""
+"""The planner alone. It needs no GPU, so it always plans for an H100."""
 
-import statistics
-import time
+import contextlib
+from collections.abc import Iterator
 
 from cuprnn import _arrays, _cache
 from cuprnn.backends.fused import plan
@@ -9,22 +9,27 @@ from cuprnn.backends.fused.layer import layer_of
 from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.plan import H100
 from cuprnn.backends.interface import task_of
-from cuprnn.diagnostics.bench.measure import Outcome, failed
-from cuprnn.diagnostics.bench.report import Case
+from cuprnn.diagnostics.bench.harness import Runner
 from cuprnn.diagnostics.bench.shapes import Shape
-from cuprnn.diagnostics.bench.suites import Measured, Settings
 from cuprnn.spec import Spec
 
-_REPEATS = 3
 
+def planned(shape: Shape, precision: str, cold: bool) -> Runner:
+    """From empty caches, or else for a further B after the shape's own."""
+    workloads = workloads_of(Spec(shape.cell, shape.input, shape.hidden), precision)
 
-def suite(settings: Settings) -> Measured:
-    for precision, factor, shape in settings.sizes():
-        try:
-            outcomes = _timed(shape, workloads_of(Spec(shape.cell, shape.input, shape.hidden), precision))
-        except Exception as failure:
-            outcomes = dict.fromkeys(("cold", "new batch"), failed(failure))
-        yield Case("planning", shape, precision, "train", factor), outcomes
+    def run(batch: int) -> None:
+        for workload in workloads:
+            _plan(shape._replace(batch=batch), workload)
+
+    @contextlib.contextmanager
+    def emptied() -> Iterator[None]:
+        _cache.clear()
+        if not cold:
+            run(shape.batch)
+        yield
+
+    return Runner(lambda: run(shape.batch if cold else shape.batch + 1), around=emptied)
 
 
 def workloads_of(spec: Spec, precision: str) -> list[plan.Workload]:
@@ -34,20 +39,6 @@ def workloads_of(spec: Spec, precision: str) -> list[plan.Workload]:
     time_loop = layer_of(loop, precision, True, False, (), False, False).time_loop
     assert isinstance(time_loop, Persistent)
     return [time_loop.workload(backward, masked=False) for backward in (False, True)]
-
-
-def _timed(shape: Shape, workloads: list[plan.Workload]) -> dict[str, Outcome]:
-    times: dict[str, list[float]] = {"cold": [], "new batch": []}
-    for _ in range(_REPEATS):
-        _cache.clear()
-        for taken, batch in zip(times.values(), (shape.batch, shape.batch + 1), strict=True):
-            start = time.perf_counter()
-            for workload in workloads:
-                _plan(shape._replace(batch=batch), workload)
-            taken.append(time.perf_counter() - start)
-    return {
-        name: Outcome("ok", seconds=statistics.median(each), repeats=_REPEATS) for name, each in times.items()
-    }
 
 
 def _plan(shape: Shape, workload: plan.Workload) -> None:

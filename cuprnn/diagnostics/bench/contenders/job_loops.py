@@ -3,17 +3,22 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cuprnn.diagnostics.bench.contenders.pytorch import Layer, Tensor
 from cuprnn.diagnostics.bench.shapes import shrunk
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 
 class Job(NamedTuple):
     """`step` runs `steps` times in a pass. The rest is for checking `layer` as the job calls it."""
 
-    step: Callable[[], Any]
+    step: Callable[[], object]
     steps: int
-    layer: Any
+    layer: Layer
     batch: int
     trains: bool = True
     autocast: bool = False
@@ -23,32 +28,32 @@ class Job(NamedTuple):
 class Bench:
     """What a job is built from. `layers` has the classes `LSTM` and `GRU`."""
 
-    torch: Any
-    layers: Any
+    torch: ModuleType
+    layers: ModuleType
     device: str
     sizes: random.Random = field(default_factory=random.Random)
 
     def n(self, size: int) -> int:
         return shrunk(size) if self.device == "cpu" else size
 
-    def lstm(self, inputs: int, hidden: int, layers: int = 1, **options: Any) -> Any:
+    def lstm(self, inputs: int, hidden: int, layers: int = 1, **options: object) -> Layer:
         return self.layers.LSTM(self.n(inputs), self.n(hidden), layers, **options).to(self.device)
 
-    def gru(self, inputs: int, hidden: int, **options: Any) -> Any:
+    def gru(self, inputs: int, hidden: int, **options: object) -> Layer:
         return self.layers.GRU(self.n(inputs), self.n(hidden), **options).to(self.device)
 
-    def normal(self, *sizes: int) -> Any:
+    def normal(self, *sizes: int) -> Tensor:
         return self.torch.randn([self.n(size) if size > 1 else 1 for size in sizes], device=self.device)
 
-    def tokens(self, vocabulary: int, *sizes: int) -> Any:
+    def tokens(self, vocabulary: int, *sizes: int) -> Tensor:
         return self.torch.randint(vocabulary, sizes, device=self.device)
 
-    def updater(self, *modules: Any) -> Callable[[Any], None]:
+    def updater(self, *modules: "Module") -> Callable[[Tensor], None]:
         """A function that takes one step of Adam down a loss."""
         parameters = [each for module in modules for each in module.to(self.device).parameters()]
         optimizer = self.torch.optim.Adam(parameters, fused=True)
 
-        def update(loss: Any) -> None:
+        def update(loss: Tensor) -> None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -134,7 +139,8 @@ def attention_decoder(bench: Bench) -> Job:
     update = bench.updater(layer)
 
     def step() -> None:
-        memory, h, loss = bench.normal(64, 30, 256), torch.zeros(1, batch, hidden, device=bench.device), 0
+        memory, h = bench.normal(64, 30, 256), torch.zeros(1, batch, hidden, device=bench.device)
+        loss: Any = 0
         for word in bench.normal(25, 64, 256):
             attention = (memory @ h[0, :, :, None]).softmax(1)
             y, h = layer(torch.cat([word, (attention * memory).sum(1)], dim=1)[None], h)
@@ -181,7 +187,7 @@ def band_split(bench: Bench) -> Job:
     return Job(lambda: update(_mean_square(layer(bench.normal(5000, 33, 16))[0])), 100, layer, bench.n(5000))
 
 
-def _mean_square(y: Any) -> Any:
+def _mean_square(y: Tensor) -> Tensor:
     return y.square().mean()
 
 

@@ -1,0 +1,1 @@
+"""What is timed. Each imports its framework when it runs, and is skipped where that is missing."""
