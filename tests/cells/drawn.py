@@ -139,10 +139,33 @@ class Drawn(cuprnn.Cell):
                     value = scope[name[1]] = value.astype(x.dtype)
                 if self.after:
                     self.after(value, line)
+                if isinstance(value, np.ndarray):
+                    scope[name[1]] = value.view(type(x))
         return np.concatenate([_as_rows(scope[name], h) for name in self.shown], axis=1), h
 
     def __repr__(self):
         return "\n".join([*self.lines, f"y = {', '.join(self.shown)}"])
+
+
+class Flushing(np.ndarray):
+    """Each ufunc's denormal results are zero, as on the compiled back ends."""
+
+    def __array_wrap__(self, array, context=None, return_scalar=False):
+        plain = np.asarray(array)
+        if plain.dtype.kind == "f":
+            plain[abs(plain) < np.finfo(plain.dtype).tiny] *= 0
+        return plain.view(Flushing)
+
+
+class Sawing(np.ndarray):
+    """A remainder is NaN where its teeth are so fine that a finite difference steps over many."""
+
+    def __array_wrap__(self, array, context=None, return_scalar=False):
+        plain = np.asarray(array)
+        if context and context[0] in (np.remainder, np.fmod):
+            a, b = map(np.asarray, context[1][:2])
+            plain[abs(a) > 1e8 * abs(b)] = np.nan
+        return plain.view(Sawing)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,18 @@ import pytest
 
 import cuprnn
 from cuprnn._compiler.tracer import traced
-from tests.cells.drawn import ELEMENTWISE, IN_PLACE, ROWS, SHAPES, STRUCTURAL, WIDTH, drawn, quiet
+from tests.cells.drawn import (
+    ELEMENTWISE,
+    IN_PLACE,
+    ROWS,
+    SHAPES,
+    STRUCTURAL,
+    WIDTH,
+    Flushing,
+    Sawing,
+    drawn,
+    quiet,
+)
 from tests.support import COMPILED_CPU, CPU, FUSED, host, on
 
 SEEDS = int(os.environ.get("CUPRNN_TEST_SEEDS", "80"))
@@ -43,9 +54,9 @@ def operands(rng, edges):
     return {name: np.asarray(value, "float32").astype(float) for name, value in values.items()}
 
 
-def in_numpy(cell, values, dtype, after=None):
+def in_numpy(cell, values, dtype, after=None, kind=np.ndarray):
     with quiet():
-        own = {name: np.array(value, dtype) for name, value in values.items()}
+        own = {name: np.array(value, dtype).view(kind) for name, value in values.items()}
         return dataclasses.replace(cell, after=after).step(own, own["x"], None, own["h"])[0].astype(float)
 
 
@@ -63,6 +74,12 @@ def moved(seed, size, spares_integers=True):
             value[abs(value) < np.finfo(value.dtype).tiny] *= seed % 2
 
     return after
+
+
+def beyond_gradients(value, line):
+    """NaN for a value so large that a gradient which matters is a denormal there, and may be flushed."""
+    if isinstance(value, np.ndarray) and value.dtype != bool and value.flags.writeable:
+        value[np.isfinite(value) & (abs(value) > 1e-3 / np.finfo(value.dtype).tiny)] = np.nan
 
 
 def forward(cell, values, dtype, target, rows=slice(None)):
@@ -88,6 +105,8 @@ def check_values(seed, dtype, target):
             near = {name: a * (1 + 16 * eps * rng.uniform(-1, 1, a.shape)) for name, a in values.items()}
             others.append(in_numpy(cell, near, dtype))
     others.append(in_numpy(cell, values, np.longdouble if dtype == "float64" else "float64"))
+    if target != CPU:
+        others.append(in_numpy(cell, values, dtype, kind=Flushing))
 
     def is_near(found, share):
         return np.isclose(found, expected, share * eps, share * eps * 1e-20, equal_nan=True)
@@ -123,7 +142,10 @@ def check_gradients(seed, dtype, target):
         is_smooth = (abs(y) < 1e3).all(axis=1)
         beside = {name: value + 1e-12 * directions[name] for name, value in values.items()}  # off any tie
         exact = [in_numpy(cell, each, np.longdouble) for each in (values, beside)]
-        for other in (*exact, in_numpy(cell, values, dtype, moved(0, 0))):
+        others = [*exact, in_numpy(cell, values, dtype, moved(0, 0), Sawing)]
+        if target != CPU:
+            others.append(in_numpy(cell, values, dtype, beyond_gradients, Flushing))
+        for other in others:
             is_smooth &= np.isclose(y, other, 1e-4, 1e-4).all(axis=1)
         expected = {name: slopes(name, 1e-8) for name in values}
         for name, slope in expected.items():

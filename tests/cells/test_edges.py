@@ -56,6 +56,12 @@ def test_a_clip_of_bools_is_a_bool():
     assert of_x(function, np.array([0.5, 1.5])).tolist() == [[0, 1]]
 
 
+def test_a_remainder_has_its_slope_between_teeth_of_any_fineness():
+    w = cuprnn.init(Written(lambda w, x, h: 1 % np.exp(x), widths={"y": "1"}), 1, 1, dtype="float64")
+    y, _, tape = cuprnn.forward(w, np.full((1, 1, 1), -30.0))
+    np.testing.assert_allclose(cuprnn.backward(tape, np.ones_like(y))[1], -1)  # −⌊e³⁰⌋·e⁻³⁰
+
+
 def extreme(a):
     quotient = 3 / (np.exp(np.tanh(a)) + TINY)
     return np.hstack([quotient, np.hypot(a, a), np.log(1e-30 + np.exp(np.tanh(a))), np.logaddexp(a, a)])
