@@ -155,6 +155,10 @@ def without_masked_steps(x: Any, mask: Any) -> tuple[Any, Any]:
     return x.data, mask & ~missing if fits else mask  # the call says what is wrong with it
 
 
+def contiguous(array: Array) -> Array:
+    return array if array.flags.c_contiguous else namespace(array).ascontiguousarray(array)
+
+
 def to_host(array: Array) -> np.ndarray:
     """A NumPy array with the same values. Waits for the GPU if the array is on one."""
     return np.asarray(array) if namespace(array) is np else array.get()

@@ -1,26 +1,22 @@
 """The functional API: check the arguments once, pick a back end, run."""
 
-import dataclasses
 import functools
-import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, cast
 
-import numpy as np
-
-from cuprnn import _arrays, backends
+from cuprnn import _arrays
 from cuprnn._arguments import check_choice, check_flag, check_integer, check_number
 from cuprnn._arrays import Array
-from cuprnn._core import choice, in_turn
+from cuprnn._core import in_turn
 from cuprnn._core.caches import run_on
-from cuprnn._core.call import Call, Options, check_weights
+from cuprnn._core.call import Options
+from cuprnn._core.explain import Explanation, explained, together
 from cuprnn._core.in_turn import StackTape
-from cuprnn._core.operator import Request
+from cuprnn._core.record import Record, backward_for
 from cuprnn._core.state import State, named_tuple
-from cuprnn._core.tape import Record, Tape
-from cuprnn._errors import Unsupported, format_bytes
+from cuprnn._core.tape import Tape
+from cuprnn._errors import Unsupported
 from cuprnn._steps import step_of
-from cuprnn.backends.memory import memory_on
 from cuprnn.spec import is_built_in
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
@@ -55,32 +51,6 @@ class Trace(NamedTuple):
     h: Array
     c: Array | None
     gates: Array
-
-
-class Explanation(NamedTuple):
-    """What a call would do. Print it to read it.
-
-    Attributes:
-        backend: The back end that would run.
-        rejected: Why each of the others would not.
-        memory: About how many bytes `forward` and `backward` would allocate together.
-        inference_memory: The same for `infer`.
-        how: How that back end would run, and what kept it from a faster way.
-    """
-
-    backend: str
-    rejected: dict[str, str]
-    memory: int
-    inference_memory: int
-    how: str = ""
-
-    def __str__(self) -> str:
-        return "\n".join([
-            f"backend: {self.backend}",
-            *[f"how: {self.how}"] * bool(self.how),
-            *(f"not {name}: {reason}" for name, reason in self.rejected.items()),
-            f"memory: {format_bytes(self.memory)} to train, {format_bytes(self.inference_memory)} to infer",
-        ])  # fmt: skip
 
 
 def forward(
@@ -129,15 +99,15 @@ def forward(
         Unsupported: The named back end cannot run this.
         OutOfMemory: The device's memory ran out.
     """
-    options = Options(
-        lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend,
-        dropout, recurrent_dropout, first_step,
+    options = (
+        lengths, mask, reset, seed, first_step, batch_first, output, zoneout, tf32, backend,
+        dropout, recurrent_dropout,
     )  # fmt: skip
     if type(w) is Stack:
-        y, final, records = in_turn.run("train", w, x, state, options, _run)
+        y, final, records = in_turn.run("train", w, x, state, Options(*options), _run)
         return y, final, StackTape(w, records, dropout)
-    call = Call("train", w, x, state, options)
-    y, final, record = run_on(w.device, call.batch, _run, call)
+    record = Record("train", w, x, state, options)
+    y, final = run_on(w._device, record.batch, record.forward)
     return y, final, Tape(record)
 
 
@@ -162,14 +132,13 @@ def infer(
     The arguments are those of `forward`. There is no dropout and `zoneout` acts by its expectation,
     so `seed` matters only to a cell with noise.
     """
-    options = Options(
-        lengths, mask, reset, batch_first, output, zoneout, seed, tf32, backend, 0.0, 0.0, first_step
-    )
+    options = lengths, mask, reset, seed, first_step, batch_first, output, zoneout, tf32, backend, 0.0, 0.0
     if type(w) is Stack:
-        return in_turn.run("infer", w, x, state, options, lambda call: (*_run(call)[:2], None))[:2]
-    call = Call("infer", w, x, state, options)
-    y, final, _ = run_on(w.device, call.batch, _run, call)
-    return y, final
+        return in_turn.run("infer", w, x, state, Options(*options), lambda record: (*record.forward(), None))[
+            :2
+        ]
+    record = Record("infer", w, x, state, options)
+    return run_on(w._device, record.batch, record.forward)
 
 
 def step(
@@ -189,23 +158,13 @@ def step(
 
     For many steps in a row, `cuprnn.layers.Stream` is faster.
     """
-    if type(w) is not Stack:
-        check_weights(w)
-    if w.spec.bidirectional or w.spec.reverse:
-        raise ValueError("step runs forward in time only, but w is bidirectional or reversed; use infer")
-    if type(x_t) is not np.ndarray:
-        x_t, mask = _arrays.without_masked_steps(x_t, mask)
-        x_t = _arrays.as_array(x_t, "x_t")
-    members = x_t.shape[:1] if w.spec.ensemble and x_t.ndim == 3 else ()
-    if x_t.shape[len(members) + 1 :] != (w.spec.input_size,):
-        hint = ". For whole sequences use infer" if x_t.ndim == 3 else ""
-        raise ValueError(f"x_t must be (B, input_size = {w.spec.input_size}); got {x_t.shape}{hint}")
-    mask, reset = (_one_step(*flags, w, x_t.shape[-2]) for flags in ((mask, "mask"), (reset, "reset")))
-    y, final = infer(
-        w, x_t[..., None, :, :], state, mask=mask, reset=reset,
-        zoneout=zoneout, seed=seed, first_step=first_step, tf32=tf32, backend=backend,
-    )  # fmt: skip
-    return y[..., 0, :, :], final
+    options = None, mask, reset, seed, first_step, False, "all", zoneout, tf32, backend, 0.0, 0.0
+    if type(w) is Stack:
+        return in_turn.run(
+            "infer", w, x_t, state, Options(*options), lambda record: (*record.forward(), None), True
+        )[:2]
+    record = Record("infer", w, x_t, state, options, True)
+    return run_on(w._device, record.batch, record.forward)
 
 
 def trace(
@@ -227,13 +186,11 @@ def trace(
 
     For a `Stack` it is a tuple of its parts' traces.
     """
-    options = Options(
-        lengths, mask, reset, batch_first, "all", zoneout, seed, tf32, backend, 0.0, 0.0, first_step
-    )
+    options = Options(lengths, mask, reset, seed, first_step, batch_first, "all", zoneout, tf32, backend)
     if type(w) is Stack:
         return in_turn.run("trace", w, x, state, options, _trace)[2]
-    call = Call("trace", w, x, state, options)
-    return run_on(w.device, call.batch, _trace, call)[2]
+    record = Record("trace", w, x, state, options)
+    return run_on(w.device, record.batch, _trace, record)[2]
 
 
 def backward(
@@ -265,7 +222,7 @@ def backward(
     """
     if not isinstance(tape, Tape):
         raise TypeError(f"tape must be the third result of cuprnn.forward; got {type(tape).__name__}")
-    w = tape.w if type(tape) is StackTape else (record := tape._open()).call.w
+    w = tape.w if type(tape) is StackTape else (record := tape._open()).w
     if need is not _EVERYTHING:
         if not isinstance(need, Iterable):
             raise TypeError(f"need must be a collection of {', '.join(map(repr, _EVERYTHING))}; got {need!r}")
@@ -283,23 +240,19 @@ def backward(
     if type(tape) is StackTape:
         of_part = functools.partial(backward, scale=scale, truncate=truncate, retain=retain)
         return in_turn.backward(tape, dy, dstate, cast(Stack | None, into), need, of_part)
-    call = record.call
-    request = Request(
-        dy=None if dy is None else call.checked_dy(dy),
-        dfinal=call.checked_dstate(dstate),
-        dw=None,
-        dx=None,
-        dstates=None,
-        wide_dw=into is not None and into.dtype != w.dtype,
-        accumulate=into is not None,
-        scale=check_number("scale", scale),
-        retain=check_flag("retain", retain),
-        truncate=truncate,
-        exact_dfinal=None if dstate is None else call.exact_part(dstate),
+    scalars, truncates = record.scalars, truncate is not None and truncate < record.batch.steps
+    if truncates or type(scale) is not float or scale != 1:
+        scalars = scalars._replace(scale=check_number("scale", scale), truncate=truncate or 0)
+    flags = (
+        into is not None and into.dtype != w.dtype,
+        into is not None,
+        retain is not False and check_flag("retain", retain),
+        truncates,
     )
+    prepared, *given = backward_for(record, dy, dstate, need, *flags)
     if not retain:
         tape._record = None
-    return run_on(w.device, call.batch, _backward, record, request, into, need)
+    return run_on(w._device, record.batch, prepared.run, record, *given, into, scalars)
 
 
 def explain(w: Weights | Stack, x: Any, state: Any = None, **options: Any) -> Explanation:
@@ -307,94 +260,37 @@ def explain(w: Weights | Stack, x: Any, state: Any = None, **options: Any) -> Ex
     if unknown := set(options) - set(Options._fields):
         raise TypeError(f"explain takes the options of forward; got {', '.join(sorted(unknown))}")
     if type(w) is Stack:
-        return _together(in_turn.run("train", w, x, state, Options(**options), _explain_part)[2])
-    call = Call("train", w, x, state, Options(**options))
-    return run_on(w.device, call.batch, _explain, call)
+        return together(in_turn.run("train", w, x, state, Options(**options), _explain_part)[2])
+    record = Record("train", w, x, state, Options(**options))
+    return run_on(w.device, record.batch, explained, record)
 
 
-def _one_step(flags: Array | None, name: str, w: Weights | Stack, size: int) -> Array | None:
-    if flags is None:
-        return None
-    flags = _arrays.as_array(flags, name)
-    if flags.shape not in ((size,), (w.spec.ensemble or None, size)):
-        raise ValueError(f"{name} must be (B,) = ({size},) for one step; got {flags.shape}")
-    return flags[..., None, :]
-
-
-def _run(call: Call) -> tuple[Any, State, Record]:
-    record = Record(call)
+def _run(record: Record) -> tuple[Any, State, Record]:
     return *record.forward(), record
 
 
-def _trace(call: Call) -> tuple[Any, State, Trace]:
-    spec, batch, xp = call.w.spec, call.batch, _arrays.namespace(call.w.flat)
+def _trace(record: Record) -> tuple[Any, State, Trace]:
+    call, spec, batch, xp = record.call, record.call.spec, record.batch, record.call.memory.xp
     steps = [step_of(spec, layer) for layer in range(spec.num_layers)]
     taps = [(name, node.width) for name, node in steps[0].taps]
     if any([(name, node.width) for name, node in each.taps] != taps for each in steps):
         raise Unsupported("trace stacks the layers, but this cell's taps differ from layer to layer")
-    y, final, record = _run(call)
-    traced = record.saved.note
-    shapes = [*call.shapes.states, *((*call.shapes.states[0][:-1], width) for _, width in taps)]
-    dtypes = [*call.operator.state_dtypes, *[call.w.dtype] * len(taps)]
+    y, final = record.forward()
+    shapes = [*call.state_shapes, *((*call.state_shapes[0][:-1], width) for _, width in taps)]
+    dtypes = [*call.operator.state_dtypes, *[call.dtype] * len(taps)]
     found = []
     for index, ((*leading, size, width), dtype) in enumerate(zip(shapes, dtypes, strict=True)):
-        shape = *leading, batch.padded_steps, size, width
-        rows = [values[index].astype(dtype, copy=False) for member in traced or () for values in member]
-        found.append(xp.stack(list(map(batch.pad, rows))).reshape(shape) if rows else xp.zeros(shape, dtype))
+        rows = [values[index].astype(dtype, copy=False) for member in record.saved.note for values in member]
+        found.append(xp.stack(list(map(batch.pad, rows))).reshape(*leading, batch.padded_steps, size, width))
     if is_built_in(spec):
         return y, final, Trace(found[0], found[1] if len(found) == 3 else None, found[-1])
     return y, final, named_tuple("Trace", [*steps[0].states, *dict(taps)], found)
 
 
-def _backward(record: Record, request: Request, dw: Weights | None, need: Collection[str]) -> Any:
-    if dw is None and "w" in need:
-        w = record.call.w
-        dw = w._like(record.memory.empty(w.flat.shape, w.dtype))
-    return dw, *record.backward(request, None if dw is None else dw.flat, "x" in need, "state" in need)
-
-
-def _explain(call: Call) -> Explanation:
-    w, batch, wanted, (mask, reset) = call.w, call.batch, call.options.backend, call.flags
-    task = call.operator.task(mask is not None, reset is not None, call.state)
-    chosen = choice.choose(task, batch, wanted, False, memory_on(w.device), quietly=True)
-    otherwise = f"{chosen} is faster" if wanted == "auto" else f"backend={wanted!r} was asked for"
-    sizes = batch.size, choice.most_steps(batch.steps.bit_length())
-    rejected = {
-        name: choice.refusal(name, task, *sizes) or otherwise for name in backends.NAMES if name != chosen
-    }
-    if not batch.rows:
-        return Explanation(chosen, rejected, 0, 0)
-    backend, y_bytes = backends.get(chosen), math.prod(call.shapes.y) * w.dtype.itemsize
-    training = backend.tape_bytes(task, batch.size, batch.steps, batch.rows) + backend.working_bytes(
-        task, batch
-    )
-    inference = backend.working_bytes(
-        dataclasses.replace(task, mode="infer", dropout=False, recurrent_dropout=False), batch
-    )
-    training += y_bytes + call.x.nbytes + w.flat.nbytes
-    return Explanation(chosen, rejected, training, inference + y_bytes, backend.describe(task, batch))
-
-
-def _explain_part(call: Call) -> tuple[Any, None, Explanation]:
+def _explain_part(record: Record) -> tuple[Any, None, Explanation]:
     """With a stand-in for y that takes no memory."""
-    xp = _arrays.namespace(call.w.flat)
-    return call.to_caller(xp.broadcast_to(xp.zeros((), call.w.dtype), call.shapes.y)), None, _explain(call)
-
-
-def _together(parts: Sequence[Explanation]) -> Explanation:
-    def by_part(texts: Sequence[str]) -> str:
-        if len(set(texts)) == 1:
-            return texts[0]
-        return "; ".join(f"part {index}: {text}" for index, text in enumerate(texts) if text)
-
-    reasons = {name: by_part([part.rejected.get(name, "") for part in parts]) for name in backends.NAMES}
-    return Explanation(
-        in_turn.joined_names([part.backend for part in parts]),
-        {name: reason for name, reason in reasons.items() if reason},
-        sum(part.memory for part in parts),
-        max(part.inference_memory for part in parts),
-        by_part([part.how for part in parts]),
-    )
+    call, xp = record.call, record.call.memory.xp
+    return call.to_caller(xp.broadcast_to(xp.zeros((), call.dtype), call.shapes[0])), None, explained(record)
 
 
 def _check_into(into: Any, w: Weights | Stack, need: Collection[str]) -> None:

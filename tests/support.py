@@ -13,7 +13,8 @@ import pytest
 
 import cuprnn
 from cuprnn._compiler import graph
-from cuprnn._core.call import Call, Options
+from cuprnn._core.call import Options
+from cuprnn._core.record import Record
 from cuprnn._core.state import as_state
 from cuprnn._steps import state_sizes, step_of
 from cuprnn.weights import fixed_values
@@ -207,8 +208,7 @@ def random_case(cell="lstm", *, precision="float64", steps=7, size=5, data_seed=
 
 def task_of(case, mode="train"):
     """What a back end is told of the case."""
-    call = Call(mode, case.w, case.x, case.state, Options(**case.options))
-    return call.operator.task(*(flags is not None for flags in call.flags), call.state)
+    return Record(mode, case.w, case.x, case.state, Options(**case.options)).call.forward[0].task
 
 
 def forward(case):

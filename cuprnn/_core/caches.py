@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from cuprnn import _arrays, _cache, backends
-from cuprnn._core import choice, seal
+from cuprnn._core import seal
 from cuprnn._errors import OutOfMemory, format_bytes
-from cuprnn.backends import batch as batches
 from cuprnn.backends.batch import Batch
 
 Result = TypeVar("Result")
@@ -38,7 +37,8 @@ class MemoryInfo(NamedTuple):
 def memory_info() -> MemoryInfo:
     """What is held now. All zeros in a program that has not used a GPU."""
     entries = dict.fromkeys(backends.NAMES, 0) | {
-        name: backends.get(name).cache_entries() for name in backends.loaded()
+        name: getattr(backends.get(name), "cache_entries", int)() or _cache.count(f"cuprnn.backends.{name}")
+        for name in backends.loaded()
     }
     pool = _pool()
     used, pooled = (0, 0) if pool is None else (pool.used_bytes(), pool.free_bytes())
@@ -52,10 +52,8 @@ def clear_cache(*, graphs: bool = False) -> None:
         graphs: Also free the buffers of captured CUDA graphs, which must not be replayed afterwards.
     """
     for name in backends.loaded():
-        backends.get(name).clear_cache()
+        getattr(backends.get(name), "clear_cache", tuple)()  # until no back end has its own
     _cache.clear()
-    batches.clear_cache()
-    choice.estimate.cache_clear()
     if graphs:
         _graph_buffers.clear()
         _held_for_graphs.clear()

@@ -1,132 +1,181 @@
-"""One call on NumPy or CuPy arrays: its arguments checked once, and its arrays as the operator takes them."""
+"""`Call`: a call on NumPy or CuPy arrays, checked and prepared once for the forms of its arguments.
 
-import functools
+A form is an array's class, type, shape, strides and device. The checks depend on nothing else, so a later
+call with the same forms and options passes one guard, `slot_for`, and finds the same `Call`.
+"""
+
 import operator
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuprnn import _arrays
-from cuprnn._arguments import check_choice, check_flag, check_integer, check_seed
-from cuprnn._arrays import Array
-from cuprnn._core.operator import Inputs, Operator, operator_for
-from cuprnn._core.seeds import Drawn, random_seed, settled
-from cuprnn._core.state import as_returned, checked_array, checked_state, exact_h_of, full_size
-from cuprnn.backends.batch import Batch, full_batch, ragged_batch
-from cuprnn.backends.interface import Mode, shared_by_members
-from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
-from cuprnn.spec import check_unchanged
+from cuprnn._arguments import check_choice, check_flag, check_integer
+from cuprnn._arrays import FLOAT32, Array
+from cuprnn._cache import cached
+from cuprnn._core.operator import Operator, operator_for
+from cuprnn._core.state import checked_array, checked_state, full_size, parts_of, state_type
+from cuprnn._steps import state_names as names_of_states
+from cuprnn.backends.batch import Batch
+from cuprnn.backends.interface import Mode, Signature, state_names
+from cuprnn.backends.memory import memory_on
+from cuprnn.packing._packed import PackedSequence, batch_of_packed
+from cuprnn.spec import check_unchanged, is_built_in
 from cuprnn.weights import Weights
 
-_BOOL, _ALL = np.dtype(bool), "all"
-_shapes = functools.lru_cache(maxsize=256)(Operator.shapes)
+_BOOL = np.dtype(bool)
+_HOST_FORM = operator.attrgetter("__class__", "dtype", "shape", "strides")
+_GPU_FORM = operator.attrgetter("__class__", "dtype", "shape", "strides", "data.device_id")
 
 
 class Options(NamedTuple):
+    """From `batch_first` on, they are part of the guard."""
+
     lengths: Any = None
     mask: Any = None
     reset: Any = None
+    seed: int | None = None
+    first_step: int = 0
     batch_first: bool = False
     output: str = "all"
     zoneout: float = 0.0
-    seed: int | None = None
     tf32: bool = False
     backend: str = "auto"
     dropout: float = 0.0
     recurrent_dropout: float = 0.0
-    first_step: int = 0
+
+
+@cached(4096, typed=True)
+def slot_for(*key: object) -> list[Any]:
+    """Empty until a call with that key has passed its checks."""
+    return []
+
+
+def form_on(device: str) -> operator.attrgetter:  # type: ignore[type-arg]
+    return _HOST_FORM if device == "cpu" else _GPU_FORM
 
 
 class Call:
-    """Checked arguments. Making one does no GPU work; `inputs` may."""
+    """Making one does no GPU work. It keeps no array, unless x is packed.
 
-    __slots__ = (
-        "batch", "exact_h", "flags", "is_state_ready", "operator", "options", "packed", "seed", "shapes",
-        "state", "w", "x",
-    )  # fmt: skip
-    seed: Any
+    Args:
+        x, parts, options: As `as_arrays` gives them.
+        is_step: x, mask, reset and y have no axis T.
 
-    def __init__(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options) -> None:
-        check_weights(w)
-        if type(w) is not Weights:
-            check_zoneout_is_given(w, options.zoneout)
-        if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
-            x, mask = _arrays.without_masked_steps(x, options.mask)
-            options = options._replace(mask=mask)
-        self.w, self.options = w, options
-        self.operator = self._checked_operator(mode)
+    Attributes:
+        shapes, dtypes: Of y, the final states and, if that is needed, the exact h.
+        is_ready: The arrays lie as the prepared call takes them.
+        forward: The prepared call, for a state without and with an exact h.
+        needs_more_checks: Some do not depend on the forms alone.
+    """
+
+    def __init__(
+        self,
+        mode: Mode,
+        w: Weights,
+        x: Any,
+        parts: Sequence[Array | None],
+        options: Options,
+        is_step: bool = False,
+    ) -> None:
+        self.spec, self.device, self.dtype, self.is_step = w.spec, w.device, w.dtype, is_step
+        self.batch_first, self.output = check_flag("batch_first", options.batch_first), options.output
+        check_choice("output", options.output, ("all", "last"))
+        self.operator = _checked_operator(mode, w, options)
+        self.memory, self.form = memory_on(w.device), form_on(w.device)
         self.packed = x if isinstance(x, PackedSequence) else None
-        self.batch = batch = self._take_padded(x) if self.packed is None else self._take_packed(self.packed)
-        if w.device == "cpu" and batch.padded_steps > 1:  # it takes longer than a pass over a mask anyway
-            check_unchanged(w.spec, whole=True)
-        self.shapes = _shapes(self.operator, batch.padded_steps, batch.size, self.packed and batch.rows)
-        ready = as_returned(state, w.flat, self.shapes.states, self.operator.state_dtypes)
-        self.state, self.is_state_ready = ready or checked_state(state, "state", w, batch.size), bool(ready)
-        self.exact_h = None if state is None else self.exact_part(state)
-        self.flags = [
-            None if options.mask is None else self._checked_flags(options.mask, "mask"),
-            None if options.reset is None else self._checked_flags(options.reset, "reset"),
+        self.packed_batch: Batch | None = None
+        x = self._checked_x(w, x)
+        states = checked_state(parts, "state", w, self.size)
+        flags = {name: self._checked_flags(w, getattr(options, name), name) for name in ("mask", "reset")}
+        self.x_shape, self.given_shapes = x.shape, [None if part is None else part.shape for part in states]
+
+        y, self.state_shapes = self.operator.shapes(self.steps, self.size, self.packed and x.shape[-2])
+        self.is_exact = self.operator.needs_exact_h
+        self.shapes = [
+            y[:-3] + y[-2:] if is_step else y,
+            *self.state_shapes,
+            *self.state_shapes[:1] * self.is_exact,
+        ]
+        self.dtypes = [w.dtype, *self.operator.state_dtypes, *[FLOAT32] * self.is_exact]
+        self.swaps = self.batch_first and not self.packed
+        flags = {name: each for name, each in flags.items() if each is not None}
+        lie_in_order = all(each.flags.c_contiguous for each in (x, *flags.values()))
+        self.is_ready = (
+            lie_in_order and self.are_ready(states) and not (self.swaps or (self.batch_first and flags))
+        )
+        self.needs_more_checks = bool(
+            type(w) is not Weights or not is_built_in(w.spec) or (options.dropout and w.spec.num_layers == 1)
+        )
+        self.state_type = state_type(w.spec)
+
+        ranks = {"x": 3 - bool(self.packed), "mask": 2, "reset": 2}
+        own = tuple(name for name, each in {"x": x, **flags}.items() if each.ndim + is_step > ranks[name])
+        inputs = "w", "x", *state_names("initial", states), *flags
+        results = "y", *state_names("final", self.state_shapes, self.is_exact or None)
+        self.signatures = [
+            Signature((*inputs, *exact), bool(self.packed), own)
+            for exact in ((), ("initial[exact]",))[: 1 + self.is_exact]
+        ]
+        self.forward = [
+            self.operator.prepare(each._replace(buffers=each.buffers + results)) for each in self.signatures
         ]
 
-    def inputs(self) -> Inputs:
-        packed, (mask, reset) = self.packed is not None, self.flags
-        return Inputs(
-            self.w.flat,
-            self.to_operator(self.x),
-            self.state if self.is_state_ready else self.full_size(self.state),
-            self.batch,
-            packed,
-            mask if mask is None else _contiguous(mask),
-            reset if reset is None else _contiguous(reset),
-            self.settled_seed() if self.operator.draws else 0,
-            self.options.first_step,
-            shared_by_members(self.x, packed, mask, reset) if self.w.spec.ensemble else (True, True, True),
-            self.exact_h,
+    def check_again(self, w: Weights, options: Options) -> None:
+        check_zoneout_is_given(w, options.zoneout)
+        check_unchanged(w.spec)
+        if self.device == "cpu" and self.steps > 1:  # it takes longer than a pass over a mask anyway
+            check_unchanged(w.spec, whole=True)
+        if options.dropout and w.spec.num_layers == 1:
+            warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
+
+    def are_ready(self, parts: Sequence[Array | None]) -> bool:
+        """Whether a checked state, or its gradient, is just as a call returns one."""
+        return all(
+            part is None or (part.shape == shape and part.dtype == dtype and part.flags.c_contiguous)
+            for part, shape, dtype in zip(parts, self.state_shapes, self.operator.state_dtypes, strict=True)
         )
 
-    def exact_part(self, state: Any) -> Array | None:
-        """What a checked state, or its gradient, remembers of h. One that the batch shares goes without."""
-        found = exact_h_of(state) if self.operator.needs_exact_h else None
-        return found if found is not None and found.shape == self.shapes.states[0] else None
+    def made_ready(self, x: Array, others: Sequence[Array]) -> list[Array]:
+        """x, and then the states that were given, the mask and the resets."""
+        rest = iter(others)
+        states = self.full_size([None if shape is None else next(rest) for shape in self.given_shapes])
+        flags = [_arrays.contiguous(self.flags_time_first(each)) for each in rest]
+        return [
+            _arrays.contiguous(self.time_first(x)),
+            *(each for each in states if each is not None),
+            *flags,
+        ]
 
-    def settled_seed(self) -> Any:
-        self.seed = settled(self.seed, self.w.device)
-        return self.seed
+    def full_size(self, parts: Sequence[Array | None]) -> list[Array | None]:
+        return full_size(parts, self.state_shapes, self.operator.state_dtypes)
 
-    def full_size(self, parts: list[Array | None]) -> list[Array | None]:
-        for part in parts:
-            if part is not None:
-                return full_size(parts, self.shapes.states, self.operator.state_dtypes)
-        return parts
+    def time_first(self, array: Array) -> Array:
+        """x or y, or a gradient, from the caller's form or back to it."""
+        return array.swapaxes(-3, -2) if self.swaps else array
 
-    def to_operator(self, array: Array) -> Array:
-        """x or dy, contiguous and time first."""
-        return _contiguous(array.swapaxes(-3, -2) if self.options.batch_first and not self.packed else array)
+    def flags_time_first(self, flags: Array) -> Array:
+        return flags.swapaxes(-2, -1) if self.batch_first else flags
 
     def to_caller(self, array: Array) -> Any:
         """y or dx in the form that x came in."""
-        if self.packed is not None:
-            return self.packed._replace(data=array)
-        return array.swapaxes(-3, -2) if self.options.batch_first else array
+        return self.time_first(array) if self.packed is None else self.packed._replace(data=array)
 
-    def checked_dstate(self, dstate: Any) -> list[Array | None]:
-        ready = as_returned(dstate, self.w.flat, self.shapes.states, self.operator.state_dtypes)
-        return ready or checked_state(dstate, "dstate", self.w, self.batch.size, broadcast=False)
-
-    def checked_dy(self, dy: Any) -> Array:
+    def checked_dy(self, w: Weights, dy: Any) -> Array:
         """The array in `dy`, which must have the form of y."""
-        shape = self.shapes.y
-        if self.options.output == "last":
-            shape = *self.shapes.states[0][:-3], self.batch.size, shape[-1]
+        shape = self.shapes[0]
+        if self.output == "last":
+            shape = *self.state_shapes[0][:-3], self.size, shape[-1]
         elif self.packed is not None:
             self._check_packed_alike(dy, self.packed)
             dy = dy.data
-        elif self.options.batch_first:
+        elif self.swaps:
             shape = *shape[:-3], shape[-2], shape[-3], shape[-1]
         if _arrays.has_masked_entries(dy):  # a loss leaves those out
             dy = dy.filled(0)
-        dy = checked_array(dy, "dy", self.w, self.w.dtype)
+        dy = checked_array(dy, "dy", w, w.dtype)
         if dy.shape != shape:
             raise ValueError(f"dy must have y's shape, {shape}; got {dy.shape}")
         return dy
@@ -136,7 +185,8 @@ class Call:
             raise TypeError("dy must be a PackedSequence, as y is. Use y._replace(data=gradient)")
         if all(map(operator.is_, dy[1:], x[1:])):
             return
-        theirs, ours = self._batch_of(dy, _arrays.as_array(dy.data, "dy")), self.batch
+        theirs, ours = self._batch_of(dy, _arrays.as_array(dy.data, "dy")), self.packed_batch
+        assert ours is not None
         if not (
             np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers)
         ):
@@ -144,77 +194,94 @@ class Call:
                 "dy is packed with other lengths or another order than y. Use y._replace(data=...)"
             )
 
-    def _checked_operator(self, mode: Mode) -> Operator:
-        options, w = self.options, self.w
-        if options.batch_first is not False:
-            check_flag("batch_first", options.batch_first)
-        if options.output is not _ALL:
-            check_choice("output", options.output, (_ALL, "last"))
-        if options.first_step != 0:
-            check_first_step(options.first_step)
-        settings = options.dropout, options.recurrent_dropout, options.zoneout, options.tf32, options.backend
-        try:
-            found = operator_for(w.spec, w.dtype, w.device, mode, *settings)
-        except TypeError:  # an option cannot be hashed, and the checks will say which
-            found = Operator(w.spec, w.dtype, w.device, mode, *settings)
-        if options.dropout and w.spec.num_layers == 1:
-            warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
-        if options.seed is None:
-            self.seed = random_seed() if mode == "train" or found.draws else 0
+    def _checked_x(self, w: Weights, x: Any) -> Array:
+        """It settles T and B."""
+        width = w.spec.input_size
+        if self.packed is not None:
+            x = checked_array(x.data, "x.data", w, w.dtype)
+            if not self._has_axes(x, 2) or x.shape[-1] != width:
+                raise ValueError(f"x.data must be (N, input_size = {width}){self._or_each()}; got {x.shape}")
+            batch = self.packed_batch = self._batch_of(self.packed, x)
+            self.steps, self.size = batch.padded_steps, batch.size
+        elif self.is_step:
+            if w.spec.bidirectional or w.spec.reverse:
+                raise ValueError(
+                    "step runs forward in time only, but w is bidirectional or reversed; use infer"
+                )
+            if not self._has_axes(x, 2) or x.shape[-1] != width:
+                hint = ". For whole sequences use infer" if x.ndim == 3 else ""
+                raise ValueError(
+                    f"x_t must be (B, input_size = {width}){self._or_each()}; got {x.shape}{hint}"
+                )
+            self.steps, self.size = 1, checked_array(x, "x", w, w.dtype).shape[-2]
         else:
-            self.seed = options.seed if type(options.seed) is Drawn else check_seed(options.seed)
-        return found
-
-    def _take_padded(self, x: Any) -> Batch:
-        x = self.x = checked_array(x, "x", self.w, self.w.dtype)
-        width, batch_first = self.w.spec.input_size, self.options.batch_first
-        if not self._has_axes(x, 3) or x.shape[-1] != width:
-            axes = "B, T" if batch_first else "T, B"
-            hint = (
-                f"; for one sequence pass {'x[None]' if batch_first else 'x[:, None]'}" if x.ndim == 2 else ""
-            )
-            raise ValueError(
-                f"x must be ({axes}, input_size = {width}){self._or_each()}; got {x.shape}{hint}"
-            )
-        steps, size = x.shape[-2:-4:-1] if batch_first else x.shape[-3:-1]
-        if self.options.lengths is None:
-            return full_batch(steps, size)
-        return ragged_batch(checked_lengths(self.options.lengths, steps, size), steps)
-
-    def _take_packed(self, packed: PackedSequence) -> Batch:
-        if self.options.lengths is not None:
-            raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
-        x = self.x = checked_array(packed.data, "x.data", self.w, self.w.dtype)
-        width = self.w.spec.input_size
-        if not self._has_axes(x, 2) or x.shape[-1] != width:
-            raise ValueError(f"x.data must be (N, input_size = {width}){self._or_each()}; got {x.shape}")
-        return self._batch_of(packed, x)
+            if not self._has_axes(checked_array(x, "x", w, w.dtype), 3) or x.shape[-1] != width:
+                axes, alone = ("B, T", "x[None]") if self.batch_first else ("T, B", "x[:, None]")
+                hint = f"; for one sequence pass {alone}" if x.ndim == 2 else ""
+                raise ValueError(
+                    f"x must be ({axes}, input_size = {width}){self._or_each()}; got {x.shape}{hint}"
+                )
+            self.steps, self.size = x.shape[-2:-4:-1] if self.batch_first else x.shape[-3:-1]
+        return x
 
     def _batch_of(self, packed: PackedSequence, data: Array) -> Batch:
-        return batch_of_packed(packed, data[0] if self.w.spec.ensemble and data.ndim == 3 else data)
+        return batch_of_packed(packed, data[0] if self.spec.ensemble and data.ndim == 3 else data)
 
-    def _checked_flags(self, flags: Any, name: str) -> Array:
-        """A mask or the resets, time first."""
-        flags = checked_array(flags, name, self.w, _BOOL)
-        batch_first = self.options.batch_first
-        shape = (self.batch.padded_steps, self.batch.size)[:: -1 if batch_first else 1]
-        if not self._has_axes(flags, 2) or flags.shape[-2:] != shape:
-            axes = "(B, T)" if batch_first else "(T, B)"
-            raise ValueError(f"{name} must be {axes} = {shape}{self._or_each()}; got {flags.shape}")
-        return flags.swapaxes(-2, -1) if batch_first else flags
+    def _checked_flags(self, w: Weights, flags: Array | None, name: str) -> Array | None:
+        if flags is None:
+            return None
+        flags, grid = checked_array(flags, name, w, _BOOL), (self.steps, self.size)
+        axes, shape = (
+            ("(B,)", grid[1:])
+            if self.is_step
+            else ("(B, T)", grid[::-1])
+            if self.batch_first
+            else ("(T, B)", grid)
+        )
+        if not self._has_axes(flags, len(shape)) or flags.shape[-len(shape) :] != shape:
+            what = f"{axes} = {shape}{' for one step' * self.is_step}{self._or_each()}"
+            raise ValueError(f"{name} must be {what}; got {flags.shape}")
+        return flags
 
     def _has_axes(self, array: Array, count: int) -> bool:
         """So many, or one more for the members of an ensemble."""
-        return array.ndim == count or (array.ndim == count + 1 and 0 < len(array) == self.w.spec.ensemble)
+        return array.ndim == count or (array.ndim == count + 1 and 0 < len(array) == self.spec.ensemble)
 
     def _or_each(self) -> str:
-        return f", or that after an axis E = {self.w.spec.ensemble}" if self.w.spec.ensemble else ""
+        return f", or that after an axis E = {self.spec.ensemble}" if self.spec.ensemble else ""
 
 
-def check_weights(w: Any) -> None:
+def as_arrays(
+    w: Weights, x: Any, state: Any, options: Options, name: str
+) -> tuple[Any, list[Array | None], Options]:
+    """x, the state's parts and the options, in which each array is now a plain one of NumPy or CuPy."""
+    check_weights(w)
+    mask = options.mask
+    if not isinstance(x, PackedSequence):
+        x, mask = _arrays.without_masked_steps(x, mask)
+        x = _arrays.as_array(x, name)
+    elif options.lengths is not None:
+        raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
+    labels = (f"state.{each}" for each in names_of_states(w.spec))
+    parts = list(map(_as_array, parts_of(state, "state", w.spec), labels))
+    return x, parts, options._replace(mask=_as_array(mask, "mask"), reset=_as_array(options.reset, "reset"))
+
+
+def _as_array(value: object, name: str) -> Array | None:
+    return None if value is None else _arrays.as_array(value, name)
+
+
+def _checked_operator(mode: Mode, w: Weights, options: Options) -> Operator:
+    settings = options.dropout, options.recurrent_dropout, options.zoneout, options.tf32, options.backend
+    try:
+        return operator_for(w.spec, w.dtype, w.device, mode, *settings)
+    except TypeError:  # an option cannot be hashed, and the checks will say which
+        return Operator(w.spec, w.dtype, w.device, mode, *settings)
+
+
+def check_weights(w: object) -> None:
     if not isinstance(w, Weights):
         raise TypeError(f"w must be cuprnn.Weights or a Stack, from init or load; got {type(w).__name__}")
-    check_unchanged(w.spec)
 
 
 def check_zoneout_is_given(w: object, zoneout: float) -> None:
@@ -226,11 +293,7 @@ def check_zoneout_is_given(w: object, zoneout: float) -> None:
         )
 
 
-def check_first_step(value: Any) -> int:
-    if check_integer("first_step", value, 0) >> 31:
+def check_first_step(value: object) -> int:
+    if (checked := check_integer("first_step", value, 0)) >> 31:
         raise ValueError(f"first_step must be below 2**31; got {value}")
-    return int(value)
-
-
-def _contiguous(array: Array) -> Array:
-    return array if array.flags.c_contiguous else _arrays.namespace(array).ascontiguousarray(array)
+    return checked

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from typing import cast
 
 from cuprnn import _arrays, backends
 from cuprnn._errors import Error
@@ -11,7 +12,7 @@ from cuprnn.backends import disk_cache
 from cuprnn.backends.batch import full_batch, size_class
 from cuprnn.backends.cudnn import library
 from cuprnn.backends.fused.runtime import compiler
-from cuprnn.backends.interface import Inputs, Memory, Outputs, Rates, Request, Task
+from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Task, state_names
 from cuprnn.backends.memory import ArrayMemory
 
 _CONTENDERS = ("fused", "cudnn")
@@ -51,24 +52,28 @@ def _stored_or_timed(task: Task, size: int) -> str | None:
 
 def _seconds(name: str, task: Task, size: int) -> float:
     cupy, spec, backend, memory = _arrays.cupy(), task.spec, backends.get(name), ArrayMemory(task.device)
-    members, batch, rates = (spec.ensemble,) * (spec.ensemble > 0), full_batch(_STEPS, size), Rates()
-    flat = cupy.full(task.members * layout_of(spec).size, 1e-3, "float32").astype(task.dtype)
-    x = cupy.ones((_STEPS, size, spec.input_size), task.dtype)
-    y = cupy.empty((*members, _STEPS, size, spec.output_size), task.dtype)
-    dtypes = [task.dtype, task.dtype if task.narrow_states else task.wide_dtype][: len(task.state_sizes)]
-    leading = *members, spec.num_layers * spec.directions, size
-    states = [cupy.zeros((*leading, w), dtype) for w, dtype in zip(task.state_sizes, dtypes, strict=True)]
-    inputs = Inputs(flat, x, [None] * len(states), batch)
-    request = Request(y, inputs.states, cupy.empty_like(flat), cupy.empty_like(x), None)
-    tape = memory.allocate(backend.tape_bytes(task, size, _STEPS, batch.rows))
+    batch, levels = full_batch(_STEPS, size), task.members * spec.num_layers * spec.directions
+    w = cupy.full(task.members * layout_of(spec).size, 1e-3, "float32").astype(task.dtype)
+    x = cupy.ones((batch.rows, spec.input_size), task.dtype)
+    y = cupy.empty((task.members * batch.rows, spec.output_size), task.dtype)
+    states = [cupy.zeros((levels * size, width), dtype) for width, dtype in task.states]
+    task = task._replace(learned=(True,) * len(task.learned))
+    passes = {Signature(("w", "x", "y", *state_names("final", states))): [w, x, y, *states]}
+    if task.mode == "train":
+        passes[Signature(("w", "x", "dy", "dw", "dx"), backward=True)] = [
+            w,
+            x,
+            y,
+            *map(cupy.empty_like, (w, x)),
+        ]
+    executables = [backend.prepare(task, signature, batch.bucket) for signature in passes]
     stream, least = cupy.cuda.get_current_stream(), math.inf
     for _ in range(1 + _REPEATS):  # the first compiles
         stream.synchronize()
-        start = time.perf_counter()
+        start, saved = time.perf_counter(), cast(Saved | None, None)
         try:
-            saved = backend.forward(task, rates, memory, inputs, Outputs(y, states), tape)
-            if task.mode == "train":
-                backend.backward(task, rates, memory, inputs, saved, request)
+            for executable, buffers in zip(executables, passes.values(), strict=True):
+                saved = executable.run(memory, batch, buffers, Scalars(), saved)
         except Error:
             return math.inf
         stream.synchronize()

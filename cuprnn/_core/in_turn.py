@@ -7,14 +7,14 @@ from cuprnn import _arrays
 from cuprnn._arguments import check_rate, check_seed
 from cuprnn._arrays import Array
 from cuprnn._core.caches import run_on
-from cuprnn._core.call import Call, Options
+from cuprnn._core.call import Options
+from cuprnn._core.record import Record
 from cuprnn._core.seeds import Drawn, random_seed
-from cuprnn._core.state import as_state, exact_h_of
-from cuprnn._core.tape import Record, Tape
+from cuprnn._core.state import as_state, checked_state, exact_h_of
+from cuprnn._core.tape import Tape
 from cuprnn._errors import Error
 from cuprnn.backends import noise
 from cuprnn.backends.interface import Mode, Rates
-from cuprnn.backends.problem import Problem
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
@@ -81,7 +81,13 @@ def mapped_state(w: Weights | Stack, state: Any, change: Callable[[int, Array], 
 
 
 def run(
-    mode: Mode, w: Stack, x: Any, state: Any, options: Options, work: Callable[[Call], tuple[Any, Any, Any]]
+    mode: Mode,
+    w: Stack,
+    x: Any,
+    state: Any,
+    options: Options,
+    work: Callable[[Record], tuple[Any, Any, Any]],
+    is_step: bool = False,
 ) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
     """`work` gives a part's y and two more results. Returns the last y, and a tuple of each of those."""
     x, mask = _arrays.without_masked_steps(x, options.mask)
@@ -96,12 +102,12 @@ def run(
             dropout=0.0 if top and part.spec.num_layers == 1 else dropout,
         )
         try:
-            call = Call(mode, part, x, given, own)
-            x, *others = run_on(w.device, call.batch, work, call)
+            record = Record(mode, part, x, given, own, is_step)
+            x, *others = run_on(w.device, record.batch, work, record)
         except (TypeError, ValueError, Error) as error:
             raise _naming(index, error) from None
         if dropout and index < top:
-            x = run_on(w.device, call.batch, _dropped, call, x, dropout)
+            x = run_on(w.device, record.batch, _dropped, record, x, dropout)
         results.append(others)
     first, second = zip(*results, strict=True)
     return x, first, second
@@ -116,18 +122,18 @@ def backward(
     of_part: Callable[..., tuple[Any, Any, Any]],
 ) -> tuple[Any, Any, Any]:
     """`of_part` is `cuprnn.backward` with the other options. It checks them before it writes anything."""
-    w, calls = tape.w, [each._open().call for each in tape.tapes]
+    w, records = tape.w, [each._open() for each in tape.tapes]
     dfinal, dstates = split_state(w, dstate, "dstate"), []
-    for index, call in enumerate(calls):
+    for index, record in enumerate(records):
         try:
-            call.checked_dstate(dfinal[index])
+            checked_state(dfinal[index], "dstate", record.w, record.batch.size, broadcast=False)
         except (TypeError, ValueError) as error:
             raise _naming(index, error) from None
     if into is None and "w" in need:
-        into = w._like(run_on(w.device, calls[0].batch, _arrays.namespace(w.flat).zeros_like, w.flat))
-    for index, call in reversed(list(enumerate(calls))):
-        if tape.dropout and call is not calls[-1]:
-            dy = run_on(w.device, call.batch, _dropped, call, dy, tape.dropout)
+        into = w._like(run_on(w.device, records[0].batch, _arrays.namespace(w.flat).zeros_like, w.flat))
+    for index, record in reversed(list(enumerate(records))):
+        if tape.dropout and record is not records[-1]:
+            dy = run_on(w.device, record.batch, _dropped, record, dy, tape.dropout)
         dw, wanted = None if into is None else into.parts[index], (*need, "x") if index else need
         _, dy, dinitial = of_part(tape.tapes[index], dy, dfinal[index], into=dw, need=wanted)
         dstates.append(dinitial)
@@ -139,17 +145,16 @@ def _naming(index: int, error: Exception) -> Exception:
     return error
 
 
-def _dropped(call: Call, y: Any, rate: float) -> Any:
+def _dropped(record: Record, y: Any, rate: float) -> Any:
     """A part's y, or its gradient, times the mask that a further layer of that part would see."""
-    spec, batch, packed = call.w.spec, call.batch, call.packed is not None
+    call, spec, batch = record.call, record.call.spec, record.batch
     if not batch.rows:
         return y
-    values, task, kept = call.to_operator(y.data if packed else y), call.operator.task(False, False, ()), []
+    values, (seed, first_step, *_), kept = y.data if call.packed else call.time_first(y), record.drawing(), []
     for member, own in enumerate(values if spec.ensemble else [values]):
-        key, rows = noise.member_key(call.settled_seed(), member), own if packed else batch.pack(own)
-        problem = Problem(
-            task, Rates(dropout=rate), call.w, batch, rows, [], None, None, key, call.options.first_step, {}
+        draws = noise.Noise(
+            batch, call.device, noise.member_key(seed, member), first_step, Rates(dropout=rate)
         )
-        rows = noise.drop_between_layers(problem, spec.num_layers - 1, rows)
-        kept.append(rows if packed else batch.pad(rows))
+        rows = draws.dropped(spec.num_layers - 1, _arrays.contiguous(own) if call.packed else batch.pack(own))
+        kept.append(rows if call.packed else batch.pad(rows))
     return call.to_caller(_arrays.namespace(values).stack(kept) if spec.ensemble else kept[0])

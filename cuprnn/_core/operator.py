@@ -1,41 +1,41 @@
-"""The operator: the shapes of results and buffers, forward, and backward.
+"""The operator: layers with their options. It gives the shapes of results and buffers, and prepares calls.
 
-A front end checks its arguments, allocates the results, and hands over its own buffers together with a
-`Memory` that opens them. `backends/interface.py` gives their forms. Nothing here is keyed on T, the lengths,
-the seed or `scale`, and nothing waits for the device once a back end has been chosen and compiled.
+A front end checks its arguments, allocates the results, and hands its own buffers to a prepared call,
+together with a `Memory` that opens them. `backends/interface.py` gives their forms.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cuprnn import _arrays, backends
+from cuprnn import backends
 from cuprnn._arguments import check_choice, check_flag, check_rate
 from cuprnn._arrays import DType
+from cuprnn._cache import cached
 from cuprnn._compiler import precision
 from cuprnn._compiler.options import takes_recurrent_dropout
-from cuprnn._core import choice, empty
-from cuprnn._errors import Unavailable
+from cuprnn._core import choice
+from cuprnn._core.prepared import PreparedCall, prepared_for
 from cuprnn._steps import carries_h, step_of
+from cuprnn.backends.batch import full_batch
 from cuprnn.backends.interface import (
-    Buffer,
-    Inputs,
     Memory,
     Mode,
-    Outputs,
     Rates,
-    Request,
     Saved,
+    Scalars,
+    Signature,
     Task,
-    task_of,
+    state_name,
+    state_names,
 )
+from cuprnn.backends.legacy import Buffer, Inputs, Outputs, Request
 from cuprnn.spec import Spec
 
 __all__ = ["Inputs", "Memory", "Operator", "Outputs", "Request", "Saved", "Shapes", "operator_for"]
 
 
 class Shapes(NamedTuple):
-    """Of `Outputs`, and of their gradients."""
+    """Of y and the final states, and of their gradients."""
 
     y: tuple[Any, ...]
     states: list[tuple[Any, ...]]
@@ -53,7 +53,8 @@ class Operator:
     Attributes:
         state_dtypes: Of the states and their gradients. x, y and theirs are in `dtype`.
         draws: Whether the seed matters.
-        needs_exact_h: Whether small updates of h would be lost between calls without `Inputs.exact_h`.
+        needs_exact_h: Whether small updates of h would be lost between calls without "initial[exact]".
+        scalars: Those of a call that draws nothing.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class Operator:
         is_half = dtype.itemsize == 2
         self.needs_exact_h = is_half and (rates.zoneout > 0 or carries_h(spec))
         rounds = check_flag("tf32", tf32) and dtype == "float32"
-        self._fields = (
+        self._plain = Task(
             spec,
             dtype,
             device,
@@ -100,11 +101,10 @@ class Operator:
             narrow_states and is_half,
             backend == "cudnn" and is_half,
         )
-        self._tasks: dict[tuple[Any, ...], Task] = {}
-        plain = self.task(False, False, ())
-        self._widths, self._output_size = plain.state_sizes, spec.output_size
+        self.scalars = Scalars(rates=rates)
+        self._widths, self._output_size = self._plain.state_sizes, spec.output_size
         self._members, self._depth = (spec.ensemble,) * (spec.ensemble > 0), spec.num_layers * spec.directions
-        self.state_dtypes = [dtype, *[dtype if narrow_states else plain.wide_dtype] * (len(self._widths) - 1)]
+        self.state_dtypes = [dtype for _, dtype in self._plain.states]
 
     def shapes(self, steps: Any, size: Any, packed_rows: Any = None) -> Shapes:
         """For x of (steps, size), or packed in so many rows. The sizes may be symbolic."""
@@ -127,75 +127,66 @@ class Operator:
 
         return most(0, 0, 0) + size * most(1, 0, 0) + steps * most(0, 1, 0) + steps * size * most(0, 0, 1)
 
+    def prepare(self, signature: Signature) -> PreparedCall:
+        """That takes microseconds: the back end is chosen, and compiled, when the call first runs."""
+        names = signature.buffers
+        states = [state_name("initial", index) in names or None for index in range(len(self._widths))]
+        task = self.task("mask" in names, "reset" in names, states)
+        return prepared_for(task, signature, self.backend, self.deterministic)
+
+    def task(self, mask: bool, reset: bool, states: Sequence[object]) -> Task:
+        learned = tuple(state is None for state in states) if self.spec.learned_state else ()
+        return self._plain._replace(mask=mask, reset=reset, learned=learned)
+
+    def for_inference(self) -> "Operator":
+        plain = self._plain
+        return Operator(self.spec, self.dtype, self.device, "infer", *self.rates, plain.tf32, self.backend)
+
+    # The rest goes with `backends/legacy.py`.
+
     def workspace_bytes(
         self, steps: int, size: int, mask: bool, reset: bool, states: Sequence[Any], backward: bool
     ) -> int:
-        """The most that a pass takes from `Memory.allocate` beside the tape, whatever the lengths."""
-        task = self.task(mask, reset, states)
-        name = choice.estimate(task, size, steps.bit_length(), self.backend)[0]
-        return backends.get(name).workspace_bytes(task, size, steps, backward) if steps * size else 0
+        if not steps * size:
+            return 0
+        names = ["w", "x", *["mask"] * mask, *["reset"] * reset, *state_names("initial", states)]
+        ends = ["dy", "dw", "dx"] if backward else ["y", *state_names("final", self._widths)]
+        call, batch = (
+            self.prepare(Signature((*names, *ends), backward=backward, retain=backward)),
+            full_batch(steps, size),
+        )
+        return call.executable(None, batch.bucket._replace(dense=False), True).workspace_bytes(batch) + 4096
 
     def forward(self, memory: Memory, inputs: Inputs, outputs: Outputs, tape: Buffer | None = None) -> Saved:
-        """Write `outputs`. In training it fills `tape`, or else allocates one that is just large enough.
-
-        A caller that can keep only `tape` passes `Saved("", [tape])` to `backward`.
-        """
-        batch, task = (
-            inputs.batch,
-            self.task(inputs.mask is not None, inputs.reset is not None, inputs.states),
+        named = {"y": outputs.y, **_named("final", outputs.states, outputs.exact_h)}
+        call, buffers = self._prepared(inputs, named)
+        return call.forward(
+            memory, inputs.batch, buffers, Scalars(inputs.seed, inputs.first_step, self.rates), tape
         )
-        name = choice.choose(task, batch, self.backend, self.deterministic, memory)
-        if not batch.rows:
-            memory.call(empty.forward, task, memory, inputs, outputs)
-            return Saved(name, [memory.allocate(0) if tape is None else tape])
-        try:
-            return backends.get(name).forward(task, self.rates, memory, inputs, outputs, tape)
-        except Unavailable as error:
-            if self.backend != "auto":
-                raise
-            choice.rule_out(name, task, error)
-        return self.forward(memory, inputs, outputs, tape)
 
-    def backward(self, memory: Memory, inputs: Inputs, saved: Saved, request: Request) -> bool:
-        """Write the gradients that `request` has room for. `inputs` are those of `forward`, unchanged.
-
-        Returns whether it read the states and the flags too, and not only x and the weights.
-        """
-        batch, task = (
-            inputs.batch,
-            self.task(inputs.mask is not None, inputs.reset is not None, inputs.states),
+    def backward(self, memory: Memory, inputs: Inputs, saved: Saved, r: Request) -> bool:
+        named = {"dy": r.dy, "dw": r.dw, "dx": r.dx, **_named("dfinal", r.dfinal, r.exact_dfinal)}
+        named |= _named("dinitial", r.dstates or (), r.exact_dh)
+        call, buffers = self._prepared(inputs, named, backward=True, wide_dw=r.wide_dw, retain=r.retain)
+        return call.backward(
+            memory, inputs.batch, buffers, Scalars(inputs.seed, inputs.first_step, self.rates), saved
         )
-        if not batch.rows:
-            memory.call(empty.backward, task, memory, inputs, request)
-            return False
-        if request.truncate is not None and request.truncate >= batch.steps:
-            request = request._replace(truncate=None)
-        name = saved.backend or choice.choose(task, batch, self.backend, self.deterministic, memory)
-        # A tape without a name may be from a back end that has been ruled out since.
-        if self.backend != "auto" or not choice.is_ruled_out(task, saved.backend):
-            try:
-                backends.get(name).backward(task, self.rates, memory, inputs, saved, request)
-                return name == "cudnn"
-            except Unavailable as error:
-                if self.backend != "auto":
-                    raise
-                choice.rule_out(name, task, error)
-        again = self.forward(memory, inputs, memory.call(self._room_for_outputs, memory, inputs))
-        self.backward(memory, inputs, again, request)
-        return True
 
-    def _room_for_outputs(self, memory: Memory, inputs: Inputs) -> Outputs:
-        batch, xp = inputs.batch, _arrays.namespace_on(self.device)
-        y, states = self.shapes(batch.padded_steps, batch.size, batch.rows if inputs.packed else None)
-        y, *states = map(memory.adopt, map(xp.empty, (y, *states), (self.dtype, *self.state_dtypes)))
-        return Outputs(y, states)
-
-    def task(self, mask: bool, reset: bool, states: Sequence[Any]) -> Task:
-        learned = tuple([state is None for state in states]) if self.spec.learned_state else ()
-        task = self._tasks.get((mask, reset, learned))
-        if task is None:
-            task = self._tasks[mask, reset, learned] = task_of(*self._fields, mask, reset, learned)
-        return task
+    def _prepared(self, inputs: Inputs, named: dict[str, Any], **fields: Any) -> Any:
+        named |= {"w": inputs.weights, "x": inputs.x, "mask": inputs.mask, "reset": inputs.reset}
+        named = {
+            k: v
+            for k, v in (named | _named("initial", inputs.states, inputs.exact_h)).items()
+            if v is not None
+        }
+        own = tuple(
+            name for name, shared in zip(("x", "mask", "reset"), inputs.shared, strict=True) if not shared
+        )
+        return self.prepare(Signature(tuple(named), inputs.packed, own, **fields)), list(named.values())
 
 
-operator_for = functools.lru_cache(maxsize=256, typed=True)(Operator)
+def _named(end: str, parts: Any, exact: Any) -> dict[str, Any]:
+    return {state_name(end, index): part for index, part in [*enumerate(parts), ("exact", exact)]}
+
+
+operator_for = cached(typed=True)(Operator)

@@ -29,7 +29,7 @@ _changed = memoryview(_UNCHANGED)  # a flag for each name; GPUs write to it, onc
 class HostSeal:
     __slots__ = ("_arrays", "_samples")
 
-    def __init__(self, arrays: Sequence[Array | None], device: str, stream: int) -> None:
+    def __init__(self, arrays: Sequence[Array], results: int, device: str, stream: int) -> None:
         self._arrays, self._samples = arrays, list(map(_sample, arrays))
 
     def check_before(self) -> None:
@@ -50,7 +50,8 @@ class GpuSeal:
 
     __slots__ = ("_checksums", "_kernel", "_spans")
 
-    def __init__(self, arrays: Sequence[Array | None], device: str, stream: int) -> None:
+    def __init__(self, arrays: Sequence[Array | None], results: int, device: str, stream: int) -> None:
+        arrays = [*arrays, *[None] * (results + 1 - len(arrays))]
         self._kernel, self._spans = kernel, spans = _kernel_of(len(arrays), device), _spans(arrays)
         self._checksums = kernel.allocate()
         kernel.launch(len(arrays), stream, self._checksums.ptr, 0, spans + spans)

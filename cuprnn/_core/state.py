@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from cuprnn._arrays import Array, DType
 from cuprnn._steps import state_names, state_sizes
 from cuprnn.spec import Spec, is_built_in
 from cuprnn.weights import Weights
+
+EXACT_H = "exact h"  # no field can have this name
 
 
 class _Parts(NamedTuple):
@@ -29,17 +32,21 @@ class State(_Parts):
     """
 
 
-def as_state(spec: Spec, parts: Sequence[Any], exact_h: Array | None = None) -> Any:
+def state_type(spec: Spec) -> Any:
     """The named tuple that a call returns."""
-    state = State(*parts) if is_built_in(spec) else named_tuple("State", state_names(spec), parts)
+    return State if is_built_in(spec) else _named_type("State", state_names(spec))
+
+
+def as_state(spec: Spec, parts: Sequence[Array], exact_h: Array | None = None) -> Any:
+    state = state_type(spec)(*parts)
     if exact_h is not None:
-        vars(state)["exact h"] = exact_h
+        vars(state)[EXACT_H] = exact_h
     return state
 
 
-def exact_h_of(state: Any) -> Array | None:
+def exact_h_of(state: object) -> Array | None:
     """What `as_state` was given."""
-    return getattr(state, "exact h", None)
+    return getattr(state, EXACT_H, None)
 
 
 def named_tuple(title: str, names: Sequence[str], parts: Sequence[Any]) -> Any:
@@ -88,19 +95,6 @@ def parts_of(state: Any, name: str, spec: Spec) -> list[Any]:
     return parts + [None] * (len(names) - len(parts))
 
 
-def as_returned(state: Any, flat: Array, shapes: Sequence[Any], dtypes: Sequence[DType]) -> list[Any] | None:
-    """The parts of a state that is absent, or just as a call returns it. Others take `checked_state`."""
-    if state is None:
-        return [None] * len(shapes)
-    if type(state) is not State or len(shapes) != 2 - (state[1] is None):
-        return None
-    part: Any
-    for part, shape, dtype in zip(state, shapes, dtypes, strict=False):
-        if not (_arrays.is_like(part, flat, dtype) and part.shape == shape and part.flags.c_contiguous):
-            return None
-    return [*state[: len(shapes)]]
-
-
 def checked_state(state: Any, name: str, w: Weights, size: int, broadcast: bool = True) -> list[Array | None]:
     """The parts of a caller's state or state gradient, checked, in the shapes that they were given."""
     spec = w.spec
@@ -146,12 +140,12 @@ def _full_size(part: Array, shape: Any, dtype: DType) -> Array:
     return part if part.dtype == dtype and part.flags.c_contiguous else part.astype(dtype, order="C")
 
 
-def summed_to(gradient: Array, given: Array | None) -> Array:
-    """A part's gradient in the shape that the part was given."""
-    if given is None or given.shape == gradient.shape:
+def summed_to(gradient: Array, shape: tuple[int, ...] | None) -> Array:
+    """A part's gradient in the shape that the part was given, if it was."""
+    if shape is None or shape == gradient.shape:
         return gradient
-    if given.size != gradient.size:
-        sizes = (1,) * (gradient.ndim - given.ndim) + given.shape
+    if math.prod(shape) != gradient.size:
+        sizes = (1,) * (gradient.ndim - len(shape)) + shape
         spread = tuple(axis for axis, size in enumerate(sizes) if size != gradient.shape[axis])
         gradient = _arrays.exact_sum(gradient, spread).astype(gradient.dtype, copy=False)
-    return gradient.reshape(given.shape)
+    return gradient.reshape(shape)

@@ -3,10 +3,11 @@
 from cuprnn import backends
 from cuprnn._arrays import Array
 from cuprnn._core import caches, choice
-from cuprnn._core.operator import Inputs, Outputs, operator_for
+from cuprnn._core.operator import operator_for
 from cuprnn._errors import Unavailable, Unsupported
 from cuprnn.backends import interface
 from cuprnn.backends.batch import full_batch
+from cuprnn.backends.interface import Signature, state_names
 from cuprnn.backends.memory import memory_on
 from cuprnn.weights import Weights
 
@@ -25,6 +26,7 @@ class Stepper:
 
     Attributes:
         backend: What runs a step.
+        exact_h: In a half type, h in float32, if the cell needs that.
         time: The number of the next step, for a cell's noise.
     """
 
@@ -34,10 +36,13 @@ class Stepper:
         wanted = "auto" if backend == "stepper" else backend
         self._operator = operator_for(w.spec, w.dtype, w.device, "infer", 0.0, 0.0, zoneout, tf32, wanted)
         self._memory, self._states, self.time = memory_on(w.device), states, 0
-        exact_h = states[0].astype("float32") if self._operator.needs_exact_h else None
-        batch = full_batch(1, states[0].shape[-2])
-        self._inputs = Inputs(w.flat, None, states, batch, seed=seed, exact_h=exact_h)
-        shape = self._operator.shapes(1, self._inputs.batch.size).y
+        self._w, self._scalars = w.flat, self._operator.scalars._replace(seed=seed)
+        self.exact_h = states[0].astype("float32") if self._operator.needs_exact_h else None
+        self._batch = full_batch(1, states[0].shape[-2])
+        shape = self._operator.shapes(1, self._batch.size).y
+        ends = (state_names(end, states, self.exact_h) for end in ("initial", "final"))
+        signature = Signature(("w", "x", "y", *(name for names in ends for name in names)))
+        self._calls = [self._operator.prepare(signature._replace(own=own)) for own in ((), ("x",))]
         self._y_shape, self._dtype = (*shape[:-3], *shape[-2:]), w.dtype
         self._next_y: tuple[Array, int | None] = None, None
         self._on_gpu = w.device != "cpu"
@@ -51,7 +56,7 @@ class Stepper:
             raise Unsupported("a captured Stream would repeat its noise in every replay. Capture cuprnn.step")
         self.time += 1
         if self._short_way is None or x.ndim == 3:
-            return caches.run_on(self._operator.device, self._inputs.batch, self._whole_call, x, time)
+            return caches.run_on(self._operator.device, self._batch, self._whole_call, x, time)
         stream, (y, made_on) = memory.stream(), self._next_y
         if made_on != stream:  # memory belongs to a stream
             y = memory.empty(self._y_shape, self._dtype)
@@ -62,23 +67,23 @@ class Stepper:
         return y
 
     def _choose(self, wanted: str) -> str:
-        operator, inputs = self._operator, self._inputs
-        task = operator.task(False, False, inputs.states)
+        task = self._calls[0].task
         if wanted == "stepper" or (wanted == "auto" and self._on_gpu):
-            reason = backends.refusal("fused", task, inputs.batch.size, 1) or self._try_short_way("fused")
+            reason = backends.refusal("fused", task, self._batch.size, 1) or self._try_short_way("fused")
             if reason is None:
                 return "stepper"
             if wanted == "stepper":
                 raise Unsupported(f"backend='stepper' cannot run this: {reason}. Use backend='auto'")
-        name = choice.choose(task, inputs.batch, operator.backend, False, self._memory)
+        name = choice.choose(task, self._batch.bucket, self._operator.backend, self._memory)
         if not self._on_gpu:
             self._try_short_way(name)
         return name
 
     def _try_short_way(self, name: str) -> str | None:
-        task = self._operator.task(False, False, self._states)
         try:
-            found = backends.get(name).stepper(task, self._operator.rates, self._inputs)
+            found = backends.get(name).stepper(
+                self._calls[0].task, self._scalars, self._w, self._states, self.exact_h
+            )
         except Unavailable as error:
             return str(error)
         if isinstance(found, str):
@@ -87,11 +92,12 @@ class Stepper:
         return None
 
     def _whole_call(self, x: Array, time: int) -> Array:
-        y, states = self._memory.empty(self._y_shape, self._dtype), [part.copy() for part in self._states]
-        inputs = self._inputs._replace(
-            x=x[..., None, :, :], states=states, first_step=time, shared=(x.ndim == 2, True, True)
+        y, exact = (
+            self._memory.empty(self._y_shape, self._dtype),
+            [self.exact_h] * (self.exact_h is not None),
         )
-        self._operator.forward(
-            self._memory, inputs, Outputs(y[..., None, :, :], self._states, inputs.exact_h)
+        buffers = [self._w, x, y, *(part.copy() for part in self._states), *exact, *self._states, *exact]
+        self._calls[x.ndim == 3].forward(
+            self._memory, self._batch, buffers, self._scalars._replace(first_step=time)
         )
         return y

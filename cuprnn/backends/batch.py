@@ -1,14 +1,36 @@
 """`Batch`: how the steps of B sequences are laid out as the N rows that back ends work on."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._cache import cached
 
+UNMASKED, RESTARTS = 1, 2  # the bits of a row's flags, as in batch.cuh
 # An upload costs the host far more than these tables do.
 _SENT_TOGETHER = ("lengths", "offsets", "callers", "ranks"), ("row_positions", "position_rows")
+_total = np.add.reduce
+
+
+class Bucket(NamedTuple):
+    """Batches that one prepared call serves alike.
+
+    Attributes:
+        steps: T if they are `dense`. Otherwise at least the longest length, and below twice that.
+        most_rows: N, rounded up to a power of two. A finer bucket would have changing lengths prepare all the
+            time.
+        in_order: No sequence has moved.
+    """
+
+    size: int
+    steps: int
+    most_rows: int
+    ragged: bool
+    in_order: bool
+    dense: bool
 
 
 class Batch:
@@ -30,17 +52,22 @@ class Batch:
 
     def __init__(self, lengths: np.ndarray, order: np.ndarray | None, padded_steps: int) -> None:
         self.lengths, self.order, self.padded_steps = lengths, order, padded_steps
-        self.size = len(lengths)
-        self.steps = int(lengths[0]) if self.size else 0
-        self.rows = int(lengths.sum())
-        self.ragged = self.rows != self.steps * self.size
-        self.dense = order is None and self.rows == padded_steps * self.size
+        self.size = size = len(lengths)
+        self.steps = steps = lengths.item(0) if size else 0
+        self.rows = rows = _total(lengths).item()
+        self.ragged = rows != steps * size
+        self.dense = dense = order is None and rows == padded_steps * size
+        most = (
+            steps if dense else (1 << steps.bit_length()) - 1,
+            1 << (rows - 1 | 15).bit_length() if rows else 16,
+        )
+        self.bucket = tuple.__new__(Bucket, (size, *most, self.ragged, order is None, dense))
         self._tables: dict[tuple[str, str, int], Array] = {}
 
     @functools.cached_property
     def batch_sizes(self) -> np.ndarray:
         """(steps,) how many sequences reach each step."""
-        return self.size - np.cumsum(np.bincount(self.lengths, minlength=self.steps + 1))[: self.steps]
+        return self.size - self.lengths[::-1].searchsorted(np.arange(self.steps), "right")
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
@@ -90,10 +117,16 @@ class Batch:
         rows[self.row_positions] = np.arange(self.rows)
         return rows
 
-    @functools.cached_property
     def joined_tables(self) -> bytes:
         """`lengths`, `callers` and `offsets`, one after the other as int32."""
-        return np.concatenate([self.lengths, self.callers, self.offsets], dtype=np.int32).tobytes()
+        size, steps = self.size, self.steps
+        joined = np.zeros(2 * size + steps + 1, np.int32)
+        joined[:size], joined[size : 2 * size] = self.lengths, 0 if self.order is None else self.order
+        # Cached properties would cost as much again as these few operations.
+        np.add.accumulate(
+            size - self.lengths[::-1].searchsorted(np.arange(steps), "right"), out=joined[2 * size + 1 :]
+        )
+        return joined.tobytes()
 
     def table(self, name: str, device: str) -> Array:
         """The attribute `name` as an int64 array on `device`."""
@@ -115,7 +148,11 @@ class Batch:
 
     def pack(self, padded: Array) -> Array:
         """(T, B, F) with any strides, in the caller's order, as contiguous rows (N, F)."""
-        flattened = _arrays.namespace(padded).ascontiguousarray(padded).reshape(-1, padded.shape[2])
+        flattened = (
+            _arrays.namespace(padded)
+            .ascontiguousarray(padded)
+            .reshape(self.padded_steps * self.size, padded.shape[2])
+        )
         if self.dense:
             return flattened
         return _arrays.take_rows(flattened, self.table("row_positions", _arrays.device_of(padded)))
@@ -138,8 +175,14 @@ class Batch:
             return state
         return state.take(self.table("ranks", _arrays.device_of(state)), axis=1)
 
+    def last_steps(self, counted: Array, steps: int, reverse: bool) -> tuple[Array, Array]:
+        """(N, 1) the rows within each sequence's last `steps` counted ones, and (B, 1) who has no more."""
+        padded = self.pad(counted).astype(np.int32)
+        remaining = padded.cumsum(axis=0) if reverse else padded[::-1].cumsum(axis=0)[::-1]
+        return self.pack(remaining <= steps), self.sort(padded.sum(axis=0, keepdims=True) <= steps)[0]
 
-@functools.lru_cache(maxsize=16)
+
+@cached(16)
 def full_batch(steps: int, size: int) -> Batch:
     """`size` sequences of `steps` steps each."""
     return Batch(np.full(size, steps, np.int64), None, steps)
@@ -147,17 +190,15 @@ def full_batch(steps: int, size: int) -> Batch:
 
 def ragged_batch(lengths: np.ndarray, padded_steps: int, order: np.ndarray | None = None) -> Batch:
     """Sequences of these lengths, in the caller's order. `order` fixes how ties are sorted."""
-    order_bytes = None if order is None else order.astype(np.int64).tobytes()
-    return _ragged_batch(lengths.astype(np.int64).tobytes(), padded_steps, order_bytes)
+    order_bytes = None if order is None else order.astype(np.int64, copy=False).tobytes()
+    return _ragged_batch(lengths.astype(np.int64, copy=False).tobytes(), padded_steps, order_bytes)
 
 
-@functools.lru_cache(maxsize=4)
+@cached(4)
 def _ragged_batch(length_bytes: bytes, padded_steps: int, order_bytes: bytes | None) -> Batch:
     lengths = np.frombuffer(length_bytes, np.int64)
-    order = (
-        np.argsort(-lengths, kind="stable") if order_bytes is None else np.frombuffer(order_bytes, np.int64)
-    )
-    moved = (order != np.arange(len(order))).any()
+    order = (-lengths).argsort(kind="stable") if order_bytes is None else np.frombuffer(order_bytes, np.int64)
+    moved = order.tobytes() != np.arange(len(order)).tobytes()
     return Batch(lengths[order], order if moved else None, padded_steps)
 
 
@@ -165,8 +206,3 @@ def size_class(size: int) -> int:
     """B rounded up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., so that near sizes share a timing."""
     unit = 1 << max((size - 1).bit_length() - 2, 0)
     return -(-size // unit) * unit
-
-
-def clear_cache() -> None:
-    full_batch.cache_clear()
-    _ragged_batch.cache_clear()

@@ -1,12 +1,25 @@
-"""What the operator hands to a back end. Everything here has been checked.
+"""What a prepared call and a back end give each other. Everything here has been checked.
 
-A buffer is the caller's own kind of array, contiguous and on the task's device; `Memory` opens it. Sequences
-are in the caller's order. In an ensemble every buffer but a shared one has a leading axis E.
+A call's buffers are the caller's own kind of array, contiguous and on the task's device; `Memory` opens them.
+Only their sizes count, not their shapes. Sequences are in the caller's order. In an ensemble every buffer has
+a leading axis E, but for a shared x, mask or reset. A `Signature` names those that a call has:
+
+    w                 the flat vector; or instead, as "w.NAME", every parameter of `layout_of`
+    x                 (T, B, I), or rows (N, I) if packed. Padding and masked steps may hold anything
+    mask, reset       (T, B) bool, also if packed
+    initial[i]        (L·D, B, ·). Without it, the state is the learned one, or zeros
+    y, final[i]       forward writes all of these. y has x's form, with zeros at padding and masked steps
+    dy, dfinal[i]     backward reads these; any that is left out is zeros
+    dw                flat: it receives `scale` times the weights' gradient
+    dx, dinitial[i]   backward writes these. It takes all the states' or none
+
+Backward takes forward's w, x, mask, reset and initial states again, unchanged. In a half type a state's
+"[exact]" is the first of them in float32. One that is read stands in wherever it rounds to that state, and
+may be the one that is written. After a single step, dinitial[exact] counts only where it rounds to
+dinitial[0].
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from cuprnn import _arrays
@@ -14,19 +27,21 @@ from cuprnn._arrays import Array, DType
 from cuprnn._compiler.loop import Loop, loop_of
 from cuprnn._compiler.options import Switches
 from cuprnn._steps import state_sizes, step_of
-from cuprnn.backends.batch import Batch
+from cuprnn.backends.batch import Batch, Bucket
 from cuprnn.spec import Spec
 
-Buffer: TypeAlias = Any
+Storage: TypeAlias = Any
+"""A buffer as the caller holds it: an array, a tensor, or XLA's memory."""
+
 Mode = Literal["infer", "train", "trace"]
 
 
 class Memory(Protocol):
     """A caller's buffers, allocator and stream. The task's device is current."""
 
-    def address(self, buffer: Buffer) -> int: ...
+    def address(self, buffer: Storage) -> int: ...
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int) -> Storage:
         """Bytes that are safe to use on `stream`, aligned to 256 on a GPU."""
 
     def stream(self) -> int: ...
@@ -34,16 +49,15 @@ class Memory(Protocol):
     def call(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Run array code, with CuPy on the caller's stream and allocator."""
 
-    def array(self, buffer: Buffer) -> Array:
+    def array(self, buffer: Storage) -> Array:
         """A NumPy or CuPy array over the same memory. Only within `call`."""
 
-    def adopt(self, array: Array) -> Buffer:
+    def adopt(self, array: Array) -> Storage:
         """The inverse of `array`, also for one that `call` has allocated."""
 
 
-@dataclass(frozen=True, eq=False)
-class Task:
-    """What is computed, whatever T, B, the lengths, the seed and the rates are. `task_of` makes each once.
+class Task(NamedTuple):
+    """What is computed, whatever T, B, the lengths, the seed and the rates are.
 
     Attributes:
         learned: For each state, whether it starts from the learned one.
@@ -69,14 +83,20 @@ class Task:
     def members(self) -> int:
         return self.spec.ensemble or 1
 
-    @functools.cached_property
+    @property
     def state_sizes(self) -> tuple[int, ...]:
         return state_sizes(self.spec)
 
-    @functools.cached_property
+    @property
     def switches(self) -> Switches:
         options = self.mask, self.reset, self.recurrent_dropout, self.zoneout
         return Switches(*options, self.mode == "train", self.spec.learned_state, self.mode == "trace")
+
+    @property
+    def states(self) -> list[tuple[int, DType]]:
+        """The width and type of each, and of its gradient."""
+        later = self.dtype if self.narrow_states else self.wide_dtype
+        return [(width, later if index else self.dtype) for index, width in enumerate(self.state_sizes)]
 
     @property
     def wide_dtype(self) -> DType:
@@ -87,102 +107,104 @@ class Task:
         return loop_of(step_of(self.spec, layer), self.switches._replace(mask=self.mask or mask))
 
 
-task_of = functools.lru_cache(maxsize=1024)(Task)
-
-
 class Rates(NamedTuple):
     dropout: float = 0.0
     recurrent_dropout: float = 0.0
     zoneout: float = 0.0
 
 
-class Inputs(NamedTuple):
-    """A back end never writes to these. Backward gets the same again, but takes the flags from the tape.
+class Scalars(NamedTuple):
+    """The numbers of a call that nothing is prepared for.
 
     Attributes:
-        weights: The flat vector.
-        x: (T, B, I), or rows (N, I) if `packed`. Padding and masked steps may hold anything.
-        states: Each (L·D, B, ·), or `None` for the learned one or zeros.
-        mask, reset: (T, B) bool, also if `packed`.
         seed: An int, or a buffer of one int64 that is read when the work runs.
         first_step: The time of step 0, for the random numbers.
-        shared: Of an ensemble's x, mask and reset: whether it has no axis E.
-        exact_h: In a half type, the first state in float32. It stands in wherever it rounds to that state.
+        truncate: How many of each sequence's last steps the gradient passes through, if the signature
+            `truncates`.
     """
 
-    weights: Buffer
-    x: Buffer
-    states: Sequence[Buffer | None]
-    batch: Batch
-    packed: bool = False
-    mask: Buffer | None = None
-    reset: Buffer | None = None
-    seed: Any = 0
+    seed: int | Storage = 0
     first_step: int = 0
-    shared: tuple[bool, bool, bool] = (True, True, True)
-    exact_h: Buffer | None = None
+    rates: Rates = Rates()
+    scale: float = 1.0
+    truncate: int = 0
 
 
-def shared_by_members(x: Buffer, packed: bool, mask: Any, reset: Any) -> tuple[bool, bool, bool]:
-    """`Inputs.shared`, for buffers that have an `ndim`."""
-    return x.ndim == 3 - packed, mask is None or mask.ndim == 2, reset is None or reset.ndim == 2
-
-
-class Outputs(NamedTuple):
-    """Written whole.
+class Signature(NamedTuple):
+    """What a call is prepared for, beside its task.
 
     Attributes:
-        y: In x's form, with zeros at padding and masked steps.
-        states: Each (L·D, B, ·).
-        exact_h: Room for the first of them in float32, before it is rounded. It may be that of `Inputs`.
+        buffers: Their names, in the order in which a call passes them.
+        own: Those of x, mask and reset that have an axis E.
+        wide_w, wide_dw: That buffer is float32, although the task is in a half type.
+        accumulate: Add to dw. Otherwise all of it is written.
+        retain: Leave the tape as it is.
+        truncates: Some sequence is longer than `Scalars.truncate`.
     """
 
-    y: Buffer
-    states: Sequence[Buffer]
-    exact_h: Buffer | None = None
+    buffers: tuple[str, ...]
+    packed: bool = False
+    own: tuple[str, ...] = ()
+    wide_w: bool = False
+    backward: bool = False
+    wide_dw: bool = False
+    accumulate: bool = False
+    retain: bool = False
+    truncates: bool = False
+
+
+def state_name(end: str, index: int | str) -> str:
+    """As in "final[0]" or "initial[exact]"."""
+    return f"{end}[{index}]"
+
+
+def state_names(end: str, parts: Sequence[object], exact: object = None) -> list[str]:
+    """Of those that are not `None`."""
+    named = [*enumerate(parts), ("exact", exact)]
+    return [state_name(end, index) for index, part in named if part is not None]
 
 
 class Saved(NamedTuple):
     """What forward keeps for backward.
 
     Attributes:
+        backend: Or "", where the caller could keep only the tape.
         buffers: The tape's bytes; then, on cuDNN, its own buffers.
         note: How cuDNN's fit together. Without it, cuDNN runs forward again. When tracing, for each
             member, layer and direction, the rows of every state and tap.
     """
 
     backend: str
-    buffers: Sequence[Buffer]
+    buffers: Sequence[Storage]
     note: Any = None
 
 
-class Request(NamedTuple):
-    """One backward pass. A gradient that is `None` is zeros if it is given, and skipped if it is a result.
+class Executable(Protocol):
+    """A pass that is ready for the batches of one bucket. It compiles when it first runs."""
 
-    Attributes:
-        dy, dfinal: Given, in the form of `Outputs`.
-        dw: Receives `scale` times the weights' gradient.
-        dx, dstates: In the form of x and the final states. `dstates` is all or nothing.
-        wide_dw: dw is float32 although the weights are a half type.
-        accumulate: Add to dw. Otherwise all of it is written.
-        retain: Leave the tape as it is.
-        truncate: How many of each sequence's last steps the gradient passes through.
-        exact_dfinal, exact_dh: The `exact_h` of `dfinal` and of `dstates`. After a single step, the second
-            counts only where it rounds to the first of `dstates`.
-    """
+    backend: str
 
-    dy: Buffer | None
-    dfinal: Sequence[Buffer | None]
-    dw: Buffer | None
-    dx: Buffer | None
-    dstates: Sequence[Buffer] | None
-    wide_dw: bool = False
-    accumulate: bool = False
-    scale: float = 1.0
-    retain: bool = False
-    truncate: int | None = None
-    exact_dfinal: Buffer | None = None
-    exact_dh: Buffer | None = None
+    def run(
+        self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
+    ) -> Saved:
+        """In training, forward allocates the tape unless `saved` has one.
+
+        If backward raises `Unavailable`, it has added nothing to dw.
+        """
+
+    def describe(self) -> str:
+        """How it runs, in a line."""
+
+    def listing(self) -> str:
+        """Its operations."""
+
+    def tape_bytes(self, batch: Batch) -> int: ...
+
+    def workspace_bytes(self, batch: Batch) -> int:
+        """What a run takes from `Memory.allocate` beside the tape."""
+
+    def other_bytes(self, batch: Batch) -> int:
+        """About what array code or a library allocates beside that."""
 
 
 class Stepper(Protocol):
@@ -191,37 +213,18 @@ class Stepper(Protocol):
 
 
 class Backend(Protocol):
-    """What a back end's package exports as `BACKEND`. A pass has at least one row."""
+    """What a back end's package exports as `BACKEND`."""
 
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
         """Why it cannot run a batch of `size` sequences, or `None` if it can."""
 
-    def describe(self, task: Task, batch: Batch) -> str:
-        """How it would run, for `explain`."""
+    def prepare(self, task: Task, signature: Signature, bucket: Bucket) -> Executable:
+        """For batches that have at least one row."""
 
     def tape_bytes(self, task: Task, size: int, steps: int, rows: int) -> int:
-        """A sum of multiples of the three sizes, so that they may be symbolic. It is 0 in inference."""
+        """The most for any signature. A sum of multiples of the three sizes, so that they may be symbolic."""
 
-    def working_bytes(self, task: Task, batch: Batch) -> int:
-        """About what else a pass allocates, backward included."""
-
-    def workspace_bytes(self, task: Task, size: int, steps: int, backward: bool) -> int:
-        """The most that a pass takes from `Memory.allocate` beside the tape, whatever the lengths."""
-
-    def forward(
-        self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, outputs: Outputs, tape: Buffer | None
-    ) -> Saved:
-        """In training it allocates the tape, unless it is given one."""
-
-    def backward(
-        self, task: Task, rates: Rates, memory: Memory, inputs: Inputs, saved: Saved, request: Request
-    ) -> None:
-        """If it raises `Unavailable`, it has added nothing to dw."""
-
-    def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
+    def stepper(
+        self, task: Task, scalars: Scalars, w: Array, states: Sequence[Array], exact_h: Array | None
+    ) -> Stepper | str:
         """A short way for one step of inference on these arrays, or why there is none."""
-
-    def cache_entries(self) -> int:
-        """How many plans, kernels or descriptors are cached."""
-
-    def clear_cache(self) -> None: ...

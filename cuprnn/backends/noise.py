@@ -5,7 +5,7 @@ compute the same hash in `hash.cuh`. A key is an int or, if the seed lies in mem
 """
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,8 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.step import DROPOUT, RECURRENT_DROPOUT
-
-if TYPE_CHECKING:
-    from cuprnn.backends.problem import Problem
+from cuprnn.backends.batch import Batch
+from cuprnn.backends.interface import Rates
 
 WORD = 0xFFFFFFFF
 GOLDEN = 0x9E3779B9
@@ -52,39 +51,49 @@ def words(stream: Any, steps: Array, sequences: Array, width: int, first_column:
     return mix(rows[:, None] + columns * GOLDEN)
 
 
-def drawn(problem: "Problem", leaf: Node, layer: int, direction: int) -> Array:
-    """(N, width): a "hits" leaf as bool, or a "uniform" one as float32."""
-    purpose, first_column = leaf.attribute
-    steps, sequences = _counters(problem)
-    if purpose == RECURRENT_DROPOUT:  # one mask serves all steps
-        steps = 0 * steps
-    found = words(
-        stream_of(problem.key, layer, direction, purpose), steps, sequences, leaf.width, first_column
-    )
-    if leaf.op == "uniform":
-        return ((found >> 9).astype(np.float32) + 0.5) * 2.0**-23
-    rates = problem.rates
-    return found < threshold(rates.recurrent_dropout if purpose == RECURRENT_DROPOUT else rates.zoneout)
+class Noise(NamedTuple):
+    """One member's draws for the rows of a batch."""
 
+    batch: Batch
+    device: str
+    key: Any
+    first_step: int
+    rates: Rates
 
-def drop_between_layers(problem: "Problem", layer: int, rows: Array) -> Array:
-    """`rows` (N, F) times the dropout mask on `layer`'s output. Serves values and gradients alike."""
-    (steps, sequences), p = _counters(problem), problem.rates.dropout
-    stream, wide = stream_of(problem.key, layer, 0, DROPOUT), _arrays.accumulator(rows.dtype)
-    factor = wide.type(1 / (1 - p))
-    if problem.task.device == "cpu":
-        dropped = words(stream, steps, sequences, rows.shape[1]) < threshold(p)
-        return np.where(dropped, 0, rows.astype(wide, copy=False) * factor).astype(rows.dtype, copy=False)
-    stream = np.uint32(stream) if isinstance(stream, int) else stream
-    kernel = _dropout_kernel(wide.itemsize)
-    return kernel(rows, steps, sequences, rows.shape[1], stream, np.uint32(threshold(p)), factor)
+    def drawn(self, leaf: Node, layer: int, direction: int) -> Array:
+        """(N, width): a "hits" leaf as bool, or a "uniform" one as float32."""
+        (purpose, first_column), (steps, sequences) = leaf.attribute, self._counters(slice(None))
+        if purpose == RECURRENT_DROPOUT:  # one mask serves all steps
+            steps = 0 * steps
+        found = words(
+            stream_of(self.key, layer, direction, purpose), steps, sequences, leaf.width, first_column
+        )
+        if leaf.op == "uniform":
+            return ((found >> 9).astype(np.float32) + 0.5) * 2.0**-23
+        return found < threshold(
+            self.rates.recurrent_dropout if purpose == RECURRENT_DROPOUT else self.rates.zoneout
+        )
 
+    def dropped(self, layer: int, values: Array, rows: slice = slice(None)) -> Array:
+        """`values` of those rows times the dropout mask on `layer`'s output. It serves gradients alike."""
+        (steps, sequences), p = self._counters(rows), self.rates.dropout
+        stream, wide = stream_of(self.key, layer, 0, DROPOUT), _arrays.accumulator(values.dtype)
+        factor, width = wide.type(1 / (1 - p)), values.shape[1]
+        if self.device == "cpu":
+            hits = words(stream, steps, sequences, width) < threshold(p)
+            return np.where(hits, 0, values.astype(wide, copy=False) * factor).astype(
+                values.dtype, copy=False
+            )
+        stream = np.uint32(stream) if isinstance(stream, int) else stream
+        return _dropout_kernel(wide.itemsize)(
+            values, steps, sequences, width, stream, np.uint32(threshold(p)), factor
+        )
 
-def _counters(problem: "Problem") -> tuple[Array, Array]:
-    steps, sequences = (
-        problem.batch.table(name, problem.task.device) for name in ("row_steps", "row_callers")
-    )
-    return steps + problem.first_step if problem.first_step else steps, sequences
+    def _counters(self, rows: slice) -> tuple[Array, Array]:
+        steps, sequences = (
+            self.batch.table(name, self.device)[rows] for name in ("row_steps", "row_callers")
+        )
+        return steps + self.first_step if self.first_step else steps, sequences
 
 
 @functools.cache

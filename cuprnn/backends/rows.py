@@ -12,7 +12,8 @@ from cuprnn._arrays import Array
 from cuprnn._steps import state_names
 from cuprnn.backends import noise, stack, truncation
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Request, Saved, Stepper, Task
+from cuprnn.backends.interface import Memory, Rates, Saved, Stepper, Task
+from cuprnn.backends.legacy import Buffer, Inputs, Legacy, Outputs, Request
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
 from cuprnn.spec import with_ensemble
 from cuprnn.weights import Weights
@@ -20,7 +21,7 @@ from cuprnn.weights import Weights
 _BOOL, _ALIGNMENT = np.dtype(bool), 64
 
 
-class RowBackend:
+class RowBackend(Legacy):
     """A `Backend` that computes on rows. A subclass adds `refusal` and the three methods that come first."""
 
     name: str
@@ -42,7 +43,7 @@ class RowBackend:
     def workspace_bytes(self, task: Task, size: int, steps: int, backward: bool) -> int:
         return 0
 
-    def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
+    def old_stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
         return "it has no short way for one step"
 
     def cache_entries(self) -> int:

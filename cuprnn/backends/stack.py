@@ -5,8 +5,9 @@ from typing import Any
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn.backends import noise
 from cuprnn.backends.interface import Task
+from cuprnn.backends.merging import merge, unmerge
+from cuprnn.backends.noise import Noise
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
 
 LayerForward = Callable[[Problem, int, Array, list[Array]], tuple[Array, Any]]
@@ -19,13 +20,19 @@ Drop = Callable[[Problem, int, Array], Array]
 """What stands for `noise.drop_between_layers`."""
 
 
+def _drop(problem: Problem, layer: int, rows: Array) -> Array:
+    return Noise(problem.batch, problem.task.device, problem.key, problem.first_step, problem.rates).dropped(
+        layer, rows
+    )
+
+
 def layer_tape(task: Task, layer: int) -> TapeLayout:
     """The unmerged y, where the directions are multiplied."""
     multiplies = task.spec.layer_merge(layer) == "mul"
     return {("factors", layer): (2 * task.spec.state_size, task.dtype)} if multiplies else {}
 
 
-def forward(problem: Problem, run_layer: LayerForward, drop: Drop = noise.drop_between_layers) -> Results:
+def forward(problem: Problem, run_layer: LayerForward, drop: Drop = _drop) -> Results:
     spec, states = problem.w.spec, empty_states(problem)
     x, saved = problem.x, []
     for layer in range(spec.num_layers):
@@ -44,7 +51,7 @@ def backward(
     saved: Any,
     cotangents: Cotangents,
     run_layer: LayerBackward,
-    drop: Drop = noise.drop_between_layers,
+    drop: Drop = _drop,
 ) -> Gradients:
     spec, dstates, dy = problem.w.spec, empty_states(problem), cotangents.dy
     for layer in reversed(range(spec.num_layers)):
@@ -61,29 +68,6 @@ def empty_states(problem: Problem) -> list[Array]:
     task, xp = problem.task, _arrays.namespace(problem.x)
     leading = task.spec.num_layers * task.spec.directions, problem.batch.size
     return [xp.empty((*leading, width), task.wide_dtype) for width in task.state_sizes]
-
-
-def merge(both: Array, how: str) -> Array:
-    """Join directions that lie side by side along the last axis."""
-    if how == "concat":
-        return both
-    first, second = both[..., : both.shape[-1] // 2], both[..., both.shape[-1] // 2 :]
-    if how == "mean":
-        half = both.dtype.type(0.5)
-        return first * half + second * half
-    return first * second if how == "mul" else first + second
-
-
-def unmerge(dy: Array, how: str, both: Array | None) -> Array:
-    """The gradient of `merge`. Only `"mul"` needs `both`, its input."""
-    if how == "concat":
-        return dy
-    if how == "mul":
-        assert both is not None
-        halves = [dy * both[..., dy.shape[-1] :], dy * both[..., : dy.shape[-1]]]
-    else:
-        halves = [dy * dy.dtype.type(0.5) if how == "mean" else dy] * 2
-    return _arrays.namespace(dy).concatenate(halves, axis=-1)
 
 
 def store_gradient(cotangents: Cotangents, target: Array, gradient: Array) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from cuprnn._core.call import Options
 from cuprnn._core.state import State, as_state
-from cuprnn.backends import stack
+from cuprnn.backends import merging
 from cuprnn.jax import _arguments, _primitives
 from cuprnn.jax._operands import Operands, Settings, results_like
 from cuprnn.jax._params import Params, as_params
@@ -53,7 +53,7 @@ def apply(
     spec, flat, x = params.spec, jnp.asarray(params.flat), jnp.asarray(x)
     states, mask, reset = _arguments.state_parts(state, spec), *map(_arguments.as_jax, (mask, reset))
     options = Options(
-        lengths, mask, reset, batch_first, output, zoneout, None, tf32, backend, dropout, recurrent_dropout
+        lengths, mask, reset, None, 0, batch_first, output, zoneout, tf32, backend, dropout, recurrent_dropout
     )
     rates = _arguments.checked_call(spec, flat, x, states, options).operator.rates
     if seed is None and (dropout or recurrent_dropout):
@@ -77,4 +77,4 @@ def _run(settings: Settings, batch_first: bool, output: str, operands: Operands)
         return y.swapaxes(-3, -2) if batch_first else y, final
     spec = settings.spec
     tops = jnp.concatenate([final[0][..., index, :, :] for index in range(-spec.directions, 0)], axis=-1)
-    return stack.merge(tops.astype(settings.dtype), spec.layer_merge(spec.num_layers - 1)), final
+    return merging.merge(tops.astype(settings.dtype), spec.layer_merge(spec.num_layers - 1)), final

@@ -9,6 +9,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arguments import check_seed
 from cuprnn._core.call import Call, Options, check_first_step
+from cuprnn._core.record import Record
 from cuprnn._core.state import parts_of
 from cuprnn._steps import has_noise
 from cuprnn.jax import _sharding
@@ -39,7 +40,9 @@ def checked_call(spec: Spec, flat: Any, x: Any, states: tuple[Any, ...], options
     if states[0] is not None and states[0].dtype == _arrays.accumulator(flat.dtype):  # h may be float32
         states = np.broadcast_to(np.zeros((), flat.dtype), states[0].shape), *states[1:]
     w = Weights(spec, np.empty(flat.shape, flat.dtype))
-    return Call("train", w, x, states, options._replace(lengths=lengths, mask=mask, reset=reset, seed=0))
+    return Record(
+        "train", w, x, states, options._replace(lengths=lengths, mask=mask, reset=reset, seed=0)
+    ).call
 
 
 def full_size(part: Any, like: jax.ShapeDtypeStruct) -> Any:

@@ -16,7 +16,7 @@ from cuprnn import _arrays
 from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Memory, Operator, Outputs, Request, Saved
 from cuprnn.backends.batch import full_batch, ragged_batch
-from cuprnn.backends.interface import shared_by_members
+from cuprnn.backends.legacy import shared_by_members
 from cuprnn.backends.memory import memory_on
 from cuprnn.jax._memory import ALIGNMENT, GpuMemory, Span
 from cuprnn.jax._operands import (

@@ -100,7 +100,7 @@ class Stream:
             for index, part in enumerate(parts_in(self._w)):
                 states = self._zero_state(part)
                 stepper = Stepper(part, states, zoneout, tf32, backend, seed_of_part(seed, index))
-                self._parts.append(_Part(part, states, stepper._inputs.exact_h, stepper))
+                self._parts.append(_Part(part, states, stepper.exact_h, stepper))
         self._write(state)
         steppers = [part.stepper for part in self._parts]
         self._advance = steppers[0] if len(steppers) == 1 else functools.partial(_in_turn, steppers)

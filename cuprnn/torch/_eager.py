@@ -10,7 +10,7 @@ from torch import Tensor
 from cuprnn._arguments import check_seed
 from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
-from cuprnn.backends.interface import shared_by_members
+from cuprnn.backends.legacy import shared_by_members
 from cuprnn.spec import Spec
 from cuprnn.torch import _general, _private
 from cuprnn.torch._bundle import bundle_of

@@ -16,7 +16,7 @@ from cuprnn._core.call import check_first_step
 from cuprnn._core.operator import Inputs, Saved
 from cuprnn._errors import Unsupported
 from cuprnn._steps import carries_h, state_sizes
-from cuprnn.backends.interface import shared_by_members
+from cuprnn.backends.legacy import shared_by_members
 from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._memory import dense

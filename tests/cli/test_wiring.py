@@ -9,7 +9,6 @@ from click.testing import CliRunner
 
 import cuprnn
 from cuprnn.cli import main
-
 from cuprnn.convert._formats import npz, own
 from cuprnn.convert._wiring import Mask, Other, State, Wiring
 

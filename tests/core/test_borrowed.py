@@ -1,5 +1,7 @@
 """What is written to between forward and backward either does no harm or is noticed."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -101,7 +103,14 @@ def failing_backward(target, monkeypatch):
     def fail(*_):
         raise Unavailable("it did not compile")
 
-    monkeypatch.setattr(backends.get(target.backend), "backward", fail)
+    def prepare(task, signature, bucket):
+        if signature.backward:
+            return SimpleNamespace(backend=target.backend, run=fail)
+        return sound(task, signature, bucket)
+
+    cuprnn.clear_cache()
+    sound = backends.get(target.backend).prepare
+    monkeypatch.setattr(backends.get(target.backend), "prepare", prepare)
     monkeypatch.setattr(choice, "_ruled_out", {})
     yield
     cuprnn.clear_cache()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn import backends
+from cuprnn._core.prepared import PreparedCall
 from cuprnn.backends.cpu.runtime import Scratch
 from cuprnn.backends.interface import Saved
 from cuprnn.backends.memory import memory_on
@@ -115,7 +115,7 @@ def poisoned_memory(target):
 @everywhere
 def test_the_poison_reaches_what_a_back_end_leaves_unwritten(target, monkeypatch):
     case = random_case(precision=target.precision).to(target)
-    monkeypatch.setattr(backends.get(target.backend), "forward", lambda *_: Saved(target.backend, ()))
+    monkeypatch.setattr(PreparedCall, "forward", lambda *_: Saved(target.backend, ()))
     with poisoned_memory(target):
         assert all(np.isnan(each).all() for each in named(*infer(case)).values())
         assert target.device != "cpu" or (Scratch.of(64).words == -1).all()

@@ -10,9 +10,10 @@ import pytest
 
 import cuprnn
 from cuprnn._core.operator import operator_for
+from cuprnn.backends import jit
 from cuprnn.backends.cpu import kernels, program, schedule
-from cuprnn.backends.cpu.native import jit, kernel
-from cuprnn.backends.cpu.native.target import Target
+from cuprnn.backends.cpu.native import kernel
+from cuprnn.backends.target import Target
 from cuprnn.cells import layer_norm
 from tests.cells.zoo import DENSE, ZOO, RandomCell, Written, dense
 from tests.support import COMPILED_CPU, check, random_case

@@ -11,10 +11,11 @@ import pytest
 
 import cuprnn
 from cuprnn._core.operator import operator_for
+from cuprnn.backends import jit
 from cuprnn.backends.cpu import kernels, program, runtime
-from cuprnn.backends.cpu.native import jit, library
+from cuprnn.backends.cpu.native import library
 from cuprnn.backends.cpu.native.kernel import Writer
-from cuprnn.backends.cpu.native.target import Target
+from cuprnn.backends.target import Target
 from tests.cpu import test_functions
 from tests.support import COMPILED_CPU, check, random_case
 

@@ -23,13 +23,13 @@ import numpy as np
 from cuprnn import _limits
 from cuprnn._compiler import precision
 from cuprnn._errors import Unavailable
-from cuprnn.backends import stack
+from cuprnn.backends import jit, stack
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.cpu import direct, division, kernels, launch, layer, loops, program, runtime
-from cuprnn.backends.cpu.native import jit
 from cuprnn.backends.cpu.pieces import has_more_pieces
 from cuprnn.backends.cpu.stepper import Stepper
-from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Saved, Task
+from cuprnn.backends.interface import Memory, Rates, Saved, Task
+from cuprnn.backends.legacy import Buffer, Inputs, Outputs
 from cuprnn.backends.problem import Cotangents, Gradients, Problem, Results, TapeLayout
 from cuprnn.backends.rows import RowBackend
 from cuprnn.spec import Spec, steps_of
@@ -99,7 +99,7 @@ class Cpu(RowBackend):
         with np.errstate(all="ignore"):
             return stack.backward(_widened(problem), None, cotangents, layer.backward, layer.drop)
 
-    def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
+    def old_stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
         if any(loops.uses_blas(task.loop(index)) for index in range(task.spec.num_layers)):
             return "its input GEMMs go to BLAS"
         return Stepper(task, rates, inputs) if inputs.batch.size else "there is no sequence"

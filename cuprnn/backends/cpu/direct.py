@@ -7,7 +7,8 @@ import numpy as np
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.cpu import kernels
 from cuprnn.backends.cpu.launch import Bases, Launch, launch_of
-from cuprnn.backends.interface import Inputs, Memory, Outputs, Task
+from cuprnn.backends.interface import Memory, Task
+from cuprnn.backends.legacy import Inputs, Outputs
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,9 +6,9 @@ from typing import Any
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.loop import Loop
+from cuprnn.backends import jit
 from cuprnn.backends.cpu import loops, runtime
 from cuprnn.backends.cpu.division import Cost
-from cuprnn.backends.cpu.native import jit
 from cuprnn.backends.cpu.native.kernel import Writer
 from cuprnn.backends.cpu.program import Backward, Form, Forward, Program
 from cuprnn.backends.cpu.schedule import Gemm, Map

@@ -21,13 +21,13 @@ from cuprnn.backends.cpu.kernels import Kernel
 from cuprnn.backends.cpu.native.gemm import LEAST_DOT_DEPTH, MOST_DOT_ROWS
 from cuprnn.backends.cpu.native.library import AddArguments
 from cuprnn.backends.cpu.native.packing import PackArguments
-from cuprnn.backends.cpu.native.target import LINE
 from cuprnn.backends.cpu.program import Backward
 from cuprnn.backends.cpu.runtime import Scratch, Threads, address_of
 from cuprnn.backends.cpu.schedule import Gemm
 from cuprnn.backends.interface import Task
 from cuprnn.backends.outer import evaluator_of
 from cuprnn.backends.problem import Problem
+from cuprnn.backends.target import LINE
 
 Bases = dict[Hashable, Any]
 """Arrays and ints. What each direction has for itself is under (its name, the direction)."""

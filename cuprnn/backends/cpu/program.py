@@ -15,8 +15,8 @@ from cuprnn._compiler.graph import Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn.backends.cpu import loops, sources, tape
-from cuprnn.backends.cpu.native.target import LINE
 from cuprnn.backends.cpu.schedule import Buffer, Gemm, Operation, Place, schedule
+from cuprnn.backends.target import LINE
 
 
 class Form(NamedTuple):

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cuprnn.backends.cpu.native import jit, library, sharing
-from cuprnn.backends.cpu.native.target import LINE
+from cuprnn.backends import jit
+from cuprnn.backends.cpu.native import library, sharing
+from cuprnn.backends.target import LINE
 
 MOST_THREADS = 64
 _KEPT_BYTES_PER_THREAD = 16 << 20

@@ -11,7 +11,8 @@ from cuprnn.backends import noise
 from cuprnn.backends.cpu import kernels, runtime
 from cuprnn.backends.cpu.launch import Bases, Launch
 from cuprnn.backends.cpu.runtime import Scratch, Threads, address_of
-from cuprnn.backends.interface import Inputs, Rates, Task
+from cuprnn.backends.interface import Rates, Task
+from cuprnn.backends.legacy import Inputs
 from cuprnn.backends.problem import Problem
 from cuprnn.weights import Weights
 

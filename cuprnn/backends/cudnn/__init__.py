@@ -107,7 +107,7 @@ def _computed(task: Task) -> Task:
 
 @functools.lru_cache(maxsize=256)
 def _in_tf32(task: Task) -> Task:
-    return dataclasses.replace(task, dtype=task.wide_dtype, tf32=True, narrow_states=False)
+    return task._replace(dtype=task.wide_dtype, tf32=True, narrow_states=False)
 
 
 def _widened(problem: Problem) -> Problem:

@@ -22,7 +22,8 @@ from cuprnn.backends.fused.program import Program, program_of
 from cuprnn.backends.fused.recording import Recording, Setting, bucket, recording_of, scale_words, table_bytes
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.fused.stepper import step_kernel_of
-from cuprnn.backends.interface import Buffer, Inputs, Memory, Outputs, Rates, Request, Saved, Stepper, Task
+from cuprnn.backends.interface import Memory, Rates, Saved, Stepper, Task
+from cuprnn.backends.legacy import Buffer, Inputs, Legacy, Outputs, Request
 
 _MOST_ROWS = 2**31 - 1  # the kernels count them in an int
 _MOST_BUFFERS = 150  # that a kernel's arguments have room for
@@ -31,7 +32,7 @@ _UNMASKED = 1  # `Flag` in batch.cuh
 _NOTHING_SAVED, _UNSCALED = Saved("fused", ()), scale_words(1.0)
 
 
-class Fused:
+class Fused(Legacy):
     """A `Backend`."""
 
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
@@ -197,7 +198,7 @@ class Fused:
             raise
         recording.has_run = True
 
-    def stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
+    def old_stepper(self, task: Task, rates: Rates, inputs: Inputs) -> Stepper | str:
         kernel = step_kernel_of(program_of(task))
         found: Stepper | str = kernel.stream_refusal(inputs.batch.size) or kernel.bound(rates, inputs)
         return found

@@ -18,7 +18,8 @@ from cuprnn.backends.fused.passes import pass_of
 from cuprnn.backends.fused.plan import ceil_div, padded
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime.script import Affine, Script, variable
-from cuprnn.backends.interface import Inputs, Memory, Rates
+from cuprnn.backends.interface import Memory, Rates
+from cuprnn.backends.legacy import Inputs
 
 _SIZES = ("wave", "rows", "steps", "padded_steps", "capacity", "size", "positions")
 _NOISE = ("seed_address", "seed", "first_step", *(f"rate_{number}" for number in range(6)))
@@ -128,7 +129,7 @@ class Recording:
             in_tape = given[0] + self._tables(capacity, batch.size)
             rows.upload(
                 program,
-                batch.joined_tables,
+                batch.joined_tables(),
                 in_tape if program.task.mode == "train" else start + room,
                 stream,
             )

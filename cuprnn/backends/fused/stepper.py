@@ -16,7 +16,8 @@ from cuprnn.backends.fused.plan import ceil_div, padded
 from cuprnn.backends.fused.program import Program
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.structs import struct
-from cuprnn.backends.interface import Inputs, Memory, Rates
+from cuprnn.backends.interface import Memory, Rates
+from cuprnn.backends.legacy import Inputs
 from cuprnn.backends.memory import memory_on
 
 _THREADS, _WIDTH, _MOST_ARGUMENT_WORDS = 128, 2, 400

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cuprnn.backends.cpu.native import functions, ir, packing
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Function, Module, Type, Value
-from cuprnn.backends.cpu.native.target import LINE, Target
+from cuprnn.backends.target import LINE, Target
 
 _DEPTH = 512  # of a block of k: that much of a panel stays in the first cache
 _BLOCK_BYTES = 160 << 10  # so much of A stays in the second

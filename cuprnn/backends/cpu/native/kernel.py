@@ -14,9 +14,9 @@ from cuprnn.backends.cpu.native.gemm import GemmArguments
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Value
 from cuprnn.backends.cpu.native.maps import Frame, Span
 from cuprnn.backends.cpu.native.packing import PackArguments
-from cuprnn.backends.cpu.native.target import LINE, Target
 from cuprnn.backends.cpu.program import MatrixGradient, Program, VectorGradient
 from cuprnn.backends.cpu.schedule import Gemm, Operation
+from cuprnn.backends.target import LINE, Target
 
 Item = TypeVar("Item")
 

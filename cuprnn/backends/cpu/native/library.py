@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cuprnn.backends.cpu.native import draws, gemm, ir, packing, sharing
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Module, Type
-from cuprnn.backends.cpu.native.target import LINE, Target
+from cuprnn.backends.target import LINE, Target
 
 
 class AddArguments(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cuprnn.backends.cpu.native import ir
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Function, Module, Type, Value
-from cuprnn.backends.cpu.native.target import LINE
+from cuprnn.backends.target import LINE
 
 
 class PackArguments(NamedTuple):

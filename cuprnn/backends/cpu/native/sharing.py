@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 
 from cuprnn.backends.cpu.native.ir import INT, POINTER, VOID, WORD, Function, Module, Type, Value
-from cuprnn.backends.cpu.native.target import LINE, Target
+from cuprnn.backends.target import LINE, Target
 
 MAILBOX_BYTES = 2 * LINE  # neighbouring lines are fetched together
 # Mailbox 0 is the leader's. It holds the address of `sched_yield`, and how many helpers must stay awake.

@@ -8,7 +8,7 @@ from cuprnn.backends.fused import plan
 from cuprnn.backends.fused.layer import layer_of
 from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.plan import H100
-from cuprnn.backends.interface import task_of
+from cuprnn.backends.interface import Task
 from cuprnn.diagnostics.bench.harness import Runner
 from cuprnn.diagnostics.bench.shapes import Shape
 from cuprnn.spec import Spec
@@ -35,7 +35,7 @@ def planned(shape: Shape, precision: str, cold: bool) -> Runner:
 def workloads_of(spec: Spec, precision: str) -> list[plan.Workload]:
     """Forward and backward, for a built-in cell's first layer in a training call without options."""
     dtype = _arrays.as_dtype("float32" if precision == "tf32" else precision)
-    loop = task_of(spec, dtype, "cpu", "train", precision == "tf32").loop(0, mask=True)
+    loop = Task(spec, dtype, "cpu", "train", precision == "tf32").loop(0, mask=True)
     time_loop = layer_of(loop, precision, True, False, (), False, False).time_loop
     assert isinstance(time_loop, Persistent)
     return [time_loop.workload(backward, masked=False) for backward in (False, True)]

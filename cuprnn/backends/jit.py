@@ -11,8 +11,8 @@ from typing import Any
 
 from cuprnn._errors import Unavailable
 from cuprnn.backends import disk_cache
-from cuprnn.backends.cpu.native.target import Target
 from cuprnn.backends.interruptible import interruptibly
+from cuprnn.backends.target import Target
 
 _ON_WINDOWS = {"sched_yield": ("kernel32", "SwitchToThread"), "__chkstk": ("ntdll", "__chkstk")}
 

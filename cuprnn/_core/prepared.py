@@ -1,0 +1,123 @@
+"""`PreparedCall`: forward or backward, for a task and a signature. Every front end runs through one."""
+
+from collections.abc import Sequence
+
+from cuprnn import _arrays, backends
+from cuprnn._cache import cached
+from cuprnn._core import choice
+from cuprnn._errors import Unavailable
+from cuprnn.backends.batch import Batch, Bucket
+from cuprnn.backends.interface import (
+    Executable,
+    Memory,
+    Saved,
+    Scalars,
+    Signature,
+    Storage,
+    Task,
+    state_names,
+)
+
+_INPUTS = ("w", "x", "mask", "reset", "initial")
+
+
+class PreparedCall:
+    """Threads may share it. Once a back end has been chosen and compiled, nothing waits for the device.
+
+    Args:
+        wanted: A back end's name, or `"auto"`.
+        deterministic: `auto` goes by its estimate alone, and times nothing.
+    """
+
+    def __init__(self, task: Task, signature: Signature, wanted: str, deterministic: bool) -> None:
+        self.task, self.signature, self._wanted, self._deterministic = task, signature, wanted, deterministic
+
+    def forward(
+        self,
+        memory: Memory,
+        batch: Batch,
+        buffers: Sequence[Storage],
+        scalars: Scalars,
+        tape: Storage | None = None,
+    ) -> Saved:
+        """In training it fills `tape`, or else allocates one that is just large enough.
+
+        A caller that can keep only `tape` passes `Saved("", [tape])` to `backward`.
+        """
+        executable = _settled(self, batch.bucket) or self.executable(memory, batch.bucket)
+        try:
+            return executable.run(
+                memory, batch, buffers, scalars, None if tape is None else Saved("", [tape])
+            )
+        except Unavailable as error:
+            self._rule_out(executable, error)
+        return self.forward(memory, batch, buffers, scalars, tape)
+
+    def backward(
+        self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved
+    ) -> bool:
+        """Returns whether it read the states and the flags too, and not only x and the weights."""
+        # A tape without a name may be from a back end that has been ruled out since.
+        if self._wanted != "auto" or not choice.is_ruled_out(self.task, saved.backend):
+            name, bucket = saved.backend, batch.bucket
+            executable = (
+                _on(self, bucket, name) if name else _settled(self, bucket) or self.executable(memory, bucket)
+            )
+            try:
+                executable.run(memory, batch, buffers, scalars, saved)
+                return executable.backend == "cudnn"
+            except Unavailable as error:
+                self._rule_out(executable, error)
+        self.backward(memory, batch, buffers, scalars, self._forward_again(memory, batch, buffers, scalars))
+        return True
+
+    def executable(self, memory: Memory | None, bucket: Bucket, quietly: bool = False) -> Executable:
+        """What runs such batches. Where that takes a timing, it is the favourite unless there is `memory`."""
+        timed_in = None if self._deterministic else memory
+        return _on(self, bucket, choice.choose(self.task, bucket, self._wanted, timed_in, quietly))
+
+    def on(self, backend: str, bucket: Bucket) -> Executable:
+        return _on(self, bucket, backend)
+
+    def _rule_out(self, executable: Executable, error: Unavailable) -> None:
+        if self._wanted != "auto":
+            raise error
+        choice.rule_out(executable.backend, self.task, error)
+        _settled.cache_clear()  # type: ignore[attr-defined]
+
+    def _forward_again(
+        self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars
+    ) -> Saved:
+        task, signature = self.task, self.signature
+        inputs = {
+            name: each
+            for name, each in zip(signature.buffers, buffers, strict=True)
+            if name.startswith(_INPUTS)
+        }
+        names = *inputs, "y", *state_names("final", task.states)
+        again = prepared_for(task, Signature(names, *signature[1:4]), self._wanted, self._deterministic)
+        spec, xp = task.spec, _arrays.namespace_on(task.device)
+        members, levels = (spec.ensemble,) * (spec.ensemble > 0), spec.num_layers * spec.directions
+        rows = (batch.rows,) if signature.packed else (batch.padded_steps, batch.size)
+        forms = [((*members, *rows, spec.output_size), task.dtype)]
+        forms += [((*members, levels, batch.size, width), dtype) for width, dtype in task.states]
+        results = memory.call(lambda: [memory.adopt(xp.empty(*form)) for form in forms])
+        return again.forward(memory, batch, [*inputs.values(), *results], scalars)
+
+
+prepared_for = cached(1024)(PreparedCall)
+
+
+@cached(4096)
+def _settled(call: PreparedCall, bucket: Bucket) -> Executable | None:
+    """`None` if only a timing can tell."""
+    return None if choice.estimate(call.task, bucket, call._wanted)[1] else call.executable(None, bucket)
+
+
+@cached(4096)
+def _on(call: PreparedCall, bucket: Bucket, name: str) -> Executable:
+    if bucket.size and bucket.steps:
+        return backends.get(name).prepare(call.task, call.signature, bucket)
+    without_steps = backends.get("reference").prepare(call.task, call.signature, bucket)
+    without_steps.backend = name
+    return without_steps

@@ -1,0 +1,284 @@
+"""Runs any pass as array code, on NumPy or CuPy. That defines what each kind of operation means.
+
+A back end that has something faster for some kinds overrides those methods of `Machine`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array
+from cuprnn._compiler import step
+from cuprnn._compiler.graph import ROWS
+from cuprnn._layout import layout_of
+from cuprnn.backends import merging
+from cuprnn.backends.affine import evaluated
+from cuprnn.backends.batch import RESTARTS, UNMASKED, Batch, Bucket
+from cuprnn.backends.interface import Memory, Saved, Scalars, Storage
+from cuprnn.backends.passes import outer, place
+from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, WINDOW, Buffer, Op, Pass, buffers_of
+from cuprnn.backends.passes.operands import Operands
+from cuprnn.backends.passes.rewrites.wavefront import chunks_of, waves
+from cuprnn.backends.passes.time_loop import TimeLoop
+
+
+class Machine:
+    """One run of a pass. Each kind of operation is the method of that name.
+
+    Attributes:
+        traced: For each member, layer and direction, the rows of every state and tap.
+    """
+
+    def __init__(self, described: Pass, arrays: dict[Buffer, Array], batch: Batch, scalars: Scalars) -> None:
+        self.operands = functools.partial(Operands, described, arrays, batch, scalars)
+        self._described, self._members = described, range(described.task.members)
+        self._loops: dict[tuple[int, int, int], TimeLoop] = {}
+        self._cut = {op.layer for op in described.ops if op.kind == "dh_gemm"}
+        self._dx: dict[int, Array] = {}  # the members' sum so far, by its first step
+        self.traced: list[list[list[Array]]] = [[] for _ in self._members]
+
+    def run(self, op: Op, steps: range) -> None:
+        for member in self._members:
+            getattr(self, op.kind)(self.operands(op, member, steps))
+
+    def join(self, own: Operands) -> None:
+        joined, arguments = own.array(own.op.writes["w"])[0], self._described.arguments
+        parts = (
+            {"w": 0}
+            if "w" in arguments
+            else {f"w.{n}": slot.offset for n, slot in layout_of(own.task.spec).slots.items()}
+        )
+        for name, start in parts.items():
+            values = own.array(arguments[name])[0]
+            joined[start : start + len(values)] = values.astype(joined.dtype, copy=False)
+
+    def pack(self, own: Operands) -> None:
+        live = own.read("mask") if "mask" in own else None
+        if "target" in own:
+            own.write(
+                "target", own.read("source") if live is None else _arrays.keep_where(live, own.read("source"))
+            )
+        for direction in own.directions if "flags" in own else ():
+            flags = (
+                own.xp.full((own.count, 1), UNMASKED, np.uint32)
+                if live is None
+                else live * np.uint32(UNMASKED)
+            )
+            if "reset" in own:
+                # A cut before step t restarts the forward direction at t, and the reverse one at t − 1.
+                restarts = own.read("reset")
+                if direction or own.task.spec.reverse:
+                    restarts = _arrays.take_rows(restarts, own.batch.table("next_rows", own.task.device))
+                flags = flags | restarts * np.uint32(RESTARTS)
+            own.write("flags", flags, direction)
+
+    def learned(self, own: Operands) -> None:
+        for direction in own.directions:
+            for role, buffer in own.op.writes.items():
+                own.write(role, own.parameter(step.learned(role[1], buffer.width), direction), direction)  # type: ignore[index]
+
+    def input_gemm(self, own: Operands) -> None:
+        for direction in own.directions:
+            for role, values in zip(
+                outer.feeds(own.loop), own.evaluate(own.loop.feeds.values(), direction), strict=True
+            ):
+                own.write(role, values, direction)
+
+    def recurrent_gemm(self, own: Operands) -> None:
+        for direction in own.directions:
+            matrix = self._recurrent_matrix(own, direction)
+            h = (
+                own.read(("first", 0), direction)
+                if ("first", 0) in own
+                else own.xp.zeros((own.count, len(matrix)))
+            )
+            own.write("product", h.astype(own.dtype) @ matrix, direction)
+
+    def time_loop(self, own: Operands) -> None:
+        self._run_inner(own)
+        for direction in own.directions:
+            shown = self._loop_of(own, direction).forward(own)
+            if own.task.mode == "trace":
+                self.traced[own.member].append(shown)
+
+    def merge(self, own: Operands) -> None:
+        merged = merging.merge(own.read("source"), own.task.spec.layer_merge(own.op.layer))
+        own.write("target", self._dropped(own, merged))
+
+    def truncate(self, own: Operands) -> None:
+        flags = (
+            own.read("flags") if "flags" in own.op.reads else own.xp.full((own.count, 1), UNMASKED, np.uint32)
+        )
+        inside, whole = own.batch.last_steps(
+            flags & UNMASKED != 0, own.scalars.truncate, own.task.spec.reverse
+        )
+        own.write("flags", flags * inside)
+        own.write("whole", whole)
+
+    def split(self, own: Operands) -> None:
+        how, factors = (
+            own.task.spec.layer_merge(own.op.layer),
+            own.read("factors") if "factors" in own else None,
+        )
+        own.write("target", merging.unmerge(self._dropped(own, own.read("source")), how, factors))
+
+    def time_loop_backward(self, own: Operands) -> None:
+        for direction in own.directions:
+            self._loop_of(own, direction).backward(own, own.op.layer in self._cut)
+        self._run_inner(own)
+
+    def dx_gemm(self, own: Operands) -> None:
+        leaves, dx, _ = outer.outer_gradients(own.loop, own.task.learned)
+        roles = {leaf: role for role, leaf in leaves.items()}
+        first, *others = (own.evaluate([dx], direction, roles)[0] for direction in own.directions)
+        own.write("dx", sum(others, first))
+
+    def dh_gemm(self, own: Operands) -> None:
+        for direction in own.directions:
+            added = own.read(("dproduct", 0), direction) @ self._recurrent_matrix(own, direction).T
+            own.write(("last", 0), own.read(("last", 0), direction).astype(own.dtype) + added, direction)
+
+    def dw_gemm(self, own: Operands) -> None:
+        leaves, _, roots = outer.outer_gradients(own.loop, own.task.learned)
+        roles = {leaf: role for role, leaf in leaves.items()}
+        for direction in own.directions:
+            for leaf, gradient in zip(
+                own.loop.parameters, own.evaluate(roots, direction, roles), strict=True
+            ):
+                own.store_gradient(own.parameter(leaf, direction, "dw"), gradient)
+
+    def unpack(self, own: Operands) -> None:
+        dx = own.read("source")
+        if own.op.writes["target"].shared and own.task.members > 1:
+            dx = self._dx[own.steps.start] = dx.astype(own.dtype) + self._dx.get(own.steps.start, 0)
+        own.write("target", dx)
+
+    def wavefront(self, own: Operands) -> None:
+        steps, chunk = own.batch.steps, own.op.chunk
+        for wave in waves(steps, chunk, own.task.spec.num_layers):
+            chunks = cast(dict[int, tuple[int, int]], chunks_of(self._described, chunk, steps, *wave))
+            for op in (op for op in own.op.inner if op.layer in chunks):
+                first, count = chunks[op.layer]
+                getattr(self, op.kind)(self.operands(op, own.member, range(first, first + count)))
+
+    def one_launch(self, own: Operands) -> None:
+        self._run_inner(own)
+
+    def _run_inner(self, own: Operands) -> None:
+        for op in own.op.inner:
+            getattr(self, op.kind)(self.operands(op, own.member, own.steps))
+
+    def _loop_of(self, own: Operands, direction: int) -> TimeLoop:
+        if len(own.steps) == own.batch.steps:
+            return TimeLoop(own, direction)
+        key = own.member, own.op.layer, direction
+        self._loops[key] = self._loops.get(key) or TimeLoop(own, direction)
+        return self._loops[key]
+
+    def _recurrent_matrix(self, own: Operands, direction: int) -> Array:
+        return own.evaluate([own.loop.matrices[own.loop.products[0].args[1]]], direction)[0]
+
+    def _dropped(self, own: Operands, values: Array) -> Array:
+        drops = own.task.dropout and own.op.layer < own.task.spec.num_layers - 1
+        return own.noise.dropped(own.op.layer, values, own.rows) if drops else values
+
+
+class Interpreter:
+    """An `Executable`. Its buffers lie where the allocator has put them."""
+
+    def __init__(
+        self, backend: str, described: Pass, bucket: Bucket, machine: type[Machine] = Machine
+    ) -> None:
+        self.backend, self.described, self._machine = backend, described, machine
+        window = bucket.size * max(op.chunk for op in described.ops)
+        self._tape = place.tape_of(described)
+        own = (each for each in buffers_of(described.ops) if each.home == "workspace")
+        sizes = {each: place.bytes_of(each, described.task.members, bucket.size, window) for each in own}
+        self._workspace = place.by_lifetimes([op.buffers for op in described.ops], sizes, bucket.most_rows)
+        self._window = window
+
+    def describe(self) -> str:
+        return "array code, with a Python loop over the steps"
+
+    def listing(self) -> str:
+        return str(self.described)
+
+    def tape_bytes(self, batch: Batch) -> int:
+        return evaluated(self._tape.end, {"capacity": place.capacity_for(batch.rows)})
+
+    def workspace_bytes(self, batch: Batch) -> int:
+        return evaluated(self._workspace.end, {"capacity": place.capacity_for(batch.rows)})
+
+    def other_bytes(self, batch: Batch) -> int:
+        """An operation's results are computed before they are stored."""
+        return self.workspace_bytes(batch)
+
+    def run(
+        self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
+    ) -> Saved:
+        trains = self.described.task.mode == "train"
+        tape = saved.buffers[:1] if saved else [memory.allocate(self.tape_bytes(batch))] * trains
+        return Saved(
+            self.backend, tape, memory.call(self.interpret, memory, batch, buffers, scalars, tape).traced
+        )
+
+    def interpret(
+        self,
+        memory: Memory,
+        batch: Batch,
+        buffers: Sequence[Storage],
+        scalars: Scalars,
+        tape: Sequence[Storage],
+    ) -> Machine:
+        """Within `memory.call`."""
+        described, capacity = self.described, {"capacity": place.capacity_for(batch.rows)}
+        counts = {
+            ROWS: batch.rows,
+            POSITIONS: batch.padded_steps * batch.size,
+            SEQUENCES: batch.size,
+            WINDOW: self._window,
+        }
+        given = dict(zip(described.arguments.values(), map(memory.array, buffers), strict=True))
+        homes = {
+            "tape": (self._tape, memory.array(tape[0]) if tape else None),
+            "workspace": (self._workspace, memory.array(memory.allocate(self.workspace_bytes(batch)))),
+        }
+
+        def array_of(buffer: Buffer) -> Array:
+            rows = counts.get(buffer.rows, buffer.rows)  # type: ignore[arg-type]
+            shape = (
+                1 if buffer.shared else described.task.members,
+                buffer.copies,
+                rows,
+                buffer.blocks * buffer.pitch,
+            )
+            if buffer.home == "caller":
+                return given[buffer].reshape(shape)
+            if buffer.home == "chip":
+                return _arrays.namespace_on(described.task.device).empty(shape, buffer.dtype)
+            placement, whole = homes[buffer.home]
+            start = evaluated(placement.offsets[buffer], capacity)
+            return (
+                whole[start : start + shape[0] * shape[1] * rows * buffer.row_bytes]
+                .view(buffer.dtype)
+                .reshape(shape)
+            )
+
+        if not isinstance(scalars.seed, int):
+            scalars = scalars._replace(seed=memory.array(scalars.seed))
+        running = self._machine(described, _Lazy(array_of), batch, scalars)
+        with np.errstate(all="ignore"):  # as on the other back ends, only the results show a NaN
+            for op in described.ops:
+                running.run(op, range(batch.steps))
+        return running
+
+
+class _Lazy(dict[Buffer, Array]):
+    def __init__(self, make: Callable[[Buffer], Array]) -> None:
+        self._make = make
+
+    def __missing__(self, buffer: Buffer) -> Array:
+        return self.setdefault(buffer, self._make(buffer))

@@ -1,0 +1,115 @@
+"""The one allocator: buffers share memory unless they are in use at the same time.
+
+Sizes grow with `CAPACITY`, and one placement serves every value of it in a bucket. Two straight lines are in
+order over a whole range if they are at both its ends, so a size or an offset is held as its two ends.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from cuprnn._compiler.graph import ROWS
+from cuprnn.backends.affine import Number, constant_of, terms_of, variable
+from cuprnn.backends.passes.ir import SEQUENCES, WINDOW, Buffer, Pass
+
+Key = TypeVar("Key", bound=Hashable)
+
+ALIGNMENT, ROW_MULTIPLE = 256, 16  # so that arrays of 16-byte rows start at multiples of 256
+CAPACITY = variable("capacity")
+"""The rows that an array has room for: N, rounded up to `ROW_MULTIPLE`."""
+
+
+class Placement(NamedTuple):
+    offsets: Mapping[Hashable, Number]
+    end: Number
+
+
+def capacity_for(rows: int) -> int:
+    return rows + -rows % ROW_MULTIPLE or ROW_MULTIPLE
+
+
+def bytes_of(buffer: Buffer, members: int, size: int = 0, window: int = 0) -> Number:
+    """For B up to `size`, and chunks of `window` rows."""
+    counts: dict[str | int, Number] = {ROWS: CAPACITY, SEQUENCES: size, WINDOW: window, 1: 1}
+    return counts[buffer.rows] * (members * buffer.copies * buffer.row_bytes)
+
+
+def tape_of(described: Pass, further: Iterable[Buffer] = ()) -> Placement:
+    """`further` are a back end's own buffers."""
+    buffers = [*described.tape, *further]
+    return in_sequence({each: bytes_of(each, described.task.members) for each in buffers})
+
+
+def most_bytes(tape: Placement, rows: int) -> int:
+    """A sum of multiples of `rows`, so that it may be symbolic."""
+    return constant_of(tape.end) + terms_of(tape.end).get("capacity", 0) * (rows + ROW_MULTIPLE - 1)
+
+
+def in_sequence(sizes: Mapping[Key, Number]) -> Placement:
+    """For buffers that are all in use at once, as on a tape. It serves any number of rows."""
+    offsets: dict[Hashable, Number] = {}
+    end: Number = 0
+    for key, size in sizes.items():
+        offsets[key], end = end, end + _aligned(size)
+    return Placement(offsets, end)
+
+
+def by_lifetimes(uses: Sequence[Iterable[Key]], sizes: Mapping[Key, Number], most_rows: int) -> Placement:
+    """First fit, for more than half of `most_rows` and up to that power of two.
+
+    Args:
+        uses: For each moment, the buffers that it uses. Only those in `sizes` are placed.
+    """
+    lines, uses = _Lines(most_rows), [[key for key in keys if key in sizes] for keys in uses]
+    last = {key: moment for moment, keys in enumerate(uses) for key in keys}
+    lengths = {key: lines.ends_of(_aligned(sizes[key])) for key in last}
+    starts: dict[Key, _Ends] = {}
+    live: dict[Key, tuple[_Ends, _Ends]] = {}
+    top = _Ends(0, 0)
+    for moment, keys in enumerate(uses):
+        # What lives longest goes lowest, so that the room above it stays in one piece.
+        for key in sorted(dict.fromkeys(k for k in keys if k not in starts), key=lambda k: -last[k]):
+            start, length = _Ends(0, 0), lengths[key]
+            while in_the_way := [
+                b for a, b in live.values() if not (b.below(start) or start.plus(length).below(a))
+            ]:
+                start = lines.above(start, min(in_the_way))
+            starts[key], live[key] = start, (start, start.plus(length))
+            top = lines.above(top, live[key][1])
+        live = {key: extent for key, extent in live.items() if last[key] > moment}
+    return Placement({key: lines.number_of(start) for key, start in starts.items()}, lines.number_of(top))
+
+
+class _Ends(NamedTuple):
+    most: int
+    least: int
+
+    def plus(self, other: "_Ends") -> "_Ends":
+        return _Ends(self.most + other.most, self.least + other.least)
+
+    def below(self, other: "_Ends") -> bool:
+        return self.most <= other.most and self.least <= other.least
+
+
+class _Lines:
+    def __init__(self, most_rows: int) -> None:
+        self._least = capacity_for(most_rows // 2)
+        self._range = max(most_rows - self._least, ROW_MULTIPLE)
+
+    def ends_of(self, size: Number) -> _Ends:
+        slope = terms_of(size).get("capacity", 0)
+        least = constant_of(size) + slope * self._least
+        return _Ends(least + slope * self._range, least)
+
+    def number_of(self, ends: _Ends) -> Number:
+        slope = (ends.most - ends.least) // self._range
+        return CAPACITY * slope + (ends.least - slope * self._least)
+
+    def above(self, first: _Ends, second: _Ends) -> _Ends:
+        """The lowest line that is above both, and aligned at every capacity."""
+        most, least = max(first.most, second.most), max(first.least, second.least)
+        return _Ends(most + (least - most) % (ALIGNMENT // ROW_MULTIPLE * self._range), least)
+
+
+def _aligned(size: Number) -> Number:
+    fixed, slope = constant_of(size), terms_of(size).get("capacity", 0)
+    return CAPACITY * (slope + -slope % (ALIGNMENT // ROW_MULTIPLE)) + (fixed + -fixed % ALIGNMENT)

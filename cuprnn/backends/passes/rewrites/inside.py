@@ -1,0 +1,25 @@
+"""GEMMs move into their layer's time loop, so that what passes between them never reaches memory."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from cuprnn.backends.passes.ir import LOOPS, Op, Pass
+
+
+def gemms_inside(old: Pass, kinds: Container[str], layers: Container[int]) -> Pass:
+    """`kinds` may hold "input_gemm", "dx_gemm" and "dw_gemm"."""
+    moved: dict[int, list[Op]] = {op.layer: [] for op in old.ops if op.kind in LOOPS and op.layer in layers}
+    ops: list[Op] = []
+    for op in old.ops:
+        (moved[op.layer] if op.kind in kinds and op.layer in moved else ops).append(op)
+    ops = [op._replace(inner=(*op.inner, *moved.get(op.layer, ()))) if op.kind in LOOPS else op for op in ops]
+
+    outside = {each for op in ops if op.kind not in LOOPS for each in op.buffers}
+    between = {
+        each
+        for loop in ops
+        for inner in loop.inner
+        for role, each in (inner.writes if inner.kind == "input_gemm" else inner.reads).items()
+        if role[0] in ("feed", "dfeed", "dvector", "operand", "dproduct")  # type: ignore[index]
+    }
+    return old.with_ops(ops).renamed({each: replace(each, home="chip") for each in between - outside})

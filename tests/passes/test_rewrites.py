@@ -1,0 +1,105 @@
+"""Each rewrite gives the results of the plain pass, interpreted in memory that starts as NaN."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import cuprnn
+from cuprnn.backends import reference
+from cuprnn.backends.memory import memory_on
+from cuprnn.backends.passes import rewrites, time_loop
+from cuprnn.backends.passes.build import build
+from tests.support import CPU, assert_results_close, infer, named, random_case, run
+
+DEEP = {"num_layers": 3, "hidden_size": 5, "input_size": 3}
+RAGGED = {"lengths": [3, 7, 0, 1, 5]}
+ANY = [
+    ("lstm", DEEP),
+    ("gru", DEEP | RAGGED | {"bidirectional": True}),
+    ("lstm", {"num_layers": 2, "hidden_size": 8, "input_size": 16, "bidirectional": True, "merge": "mul"}),
+    ("gru", DEEP | {"mask": True, "reset": True, "dropout": 0.3, "zoneout": 0.2, "ensemble": 2}),
+    ("lstm", DEEP | {"reset": True, "learned_state": True, "proj_size": 4, "reverse": True}),
+]
+ONE_WAY = [each for each in ANY if not each[1].get("bidirectional")]
+
+
+@pytest.fixture
+def results(monkeypatch):
+    """`results(case, rewrite)` are those of training and of inference, and the passes that gave them."""
+
+    def poisoned(shape, dtype):
+        array = np.empty(shape, dtype)
+        array.reshape(-1).view(np.uint8).fill(0xFF)
+        return array
+
+    def interpret(case, rewrite, **backward_options):
+        def pass_of(task, signature, is_dense):
+            passes.append(rewrite(build(task, signature, is_dense, lambda layer: time_loop.saved_row(task))))
+            return passes[-1]
+
+        passes = []
+        monkeypatch.setattr(reference, "_pass_of", pass_of)
+        cuprnn.clear_cache()
+        return run(case, CPU, **backward_options), named(*infer(case.to(CPU))), list(map(str, passes))
+
+    monkeypatch.setattr(memory_on("cpu"), "empty", poisoned)
+    yield interpret
+    cuprnn.clear_cache()
+
+
+def assert_changes_only_the_pass(results, cell, settings, rewrite, **backward_options):
+    case = random_case(cell, **settings)
+    case = case.but(state=None) if settings.get("learned_state") else case
+    (*before, plain), (*after, rewritten) = (
+        results(case, each, **backward_options) for each in (lambda same: same, rewrite)
+    )
+    assert rewritten != plain
+    for actual, expected in zip(after, before, strict=True):
+        assert_results_close(actual, expected, case)
+    return rewritten
+
+
+@pytest.mark.parametrize(("cell", "settings"), ANY)
+def test_without_copies(results, cell, settings):
+    assert_changes_only_the_pass(results, cell, settings, rewrites.without_copies)
+
+
+@pytest.mark.parametrize(("cell", "settings"), ANY)
+def test_with_padding(results, cell, settings):
+    def rewrite(plain):
+        return rewrites.without_copies(rewrites.with_padding(plain, 8))
+
+    assert_changes_only_the_pass(results, cell, settings, rewrite)
+
+
+@pytest.mark.parametrize("kinds", [["input_gemm"], ["dw_gemm"], ["input_gemm", "dx_gemm", "dw_gemm"]])
+@pytest.mark.parametrize(("cell", "settings"), ANY)
+def test_gemms_inside(results, cell, settings, kinds):
+    rewrite = functools.partial(rewrites.gemms_inside, kinds=kinds, layers=[0, 1])
+    assert "chip" in "".join(assert_changes_only_the_pass(results, cell, settings, rewrite))
+
+
+@pytest.mark.parametrize(
+    "settings", [DEEP, DEEP | {"bidirectional": True, "learned_state": True, "mask": True}]
+)
+@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn_tanh"])
+def test_recurrent_gemm_outside(results, cell, settings):
+    assert_changes_only_the_pass(results, cell, settings | {"steps": 1}, rewrites.recurrent_gemm_outside)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "whole_first_gemm", "truncate"), [(1, False, None), (3, True, 4), (9, False, None)]
+)
+@pytest.mark.parametrize(("cell", "settings"), ONE_WAY)
+def test_as_wavefront(results, cell, settings, chunk, whole_first_gemm, truncate):
+    def rewrite(plain):
+        return rewrites.as_wavefront(rewrites.without_copies(plain), chunk, whole_first_gemm)
+
+    passes = assert_changes_only_the_pass(results, cell, settings, rewrite, truncate=truncate)
+    assert all("chunk·B" in each for each in passes)
+
+
+@pytest.mark.parametrize(("cell", "settings"), ANY)
+def test_as_one_launch(results, cell, settings):
+    assert_changes_only_the_pass(results, cell, settings, rewrites.as_one_launch)
