@@ -47,11 +47,9 @@ class Workload:
         self.train, self.tf32, shape = case.mode in ("train", "update"), case.precision == "tf32", case.shape
         if checked and (shape.directions == 2 or shape.ragged):
             raise cuprnn.Unsupported("this suite takes one direction and equal lengths")
-        self.xp, self._plain = _arrays.namespace_on(device), not variant
-        self._checked, self._random = (
-            shape.steps if checked is None else checked,
-            self.xp.random.RandomState(0),
-        )
+        self.xp, self._plain = _arrays.namespace_on(device), not variant and checked is None
+        self._checked = shape.steps if checked is None else checked
+        self._random = self.xp.random.RandomState(0)
         fields = {name: variant.pop(name) for name in variant.keys() & cuprnn.Spec.__dataclass_fields__}
         self.w = self._draw_weights(shape.spec(**fields), "float32" if self.tf32 else case.precision)
         self.x = self._draw((), shape.input, shape.steps)
@@ -120,7 +118,7 @@ class Workload:
 
     @functools.cached_property
     def exact(self) -> Results:
-        """The results in float64, kept as float32. On a GPU cuDNN gives them, being far quicker."""
+        """The results in float64, kept as float32. On a GPU cuDNN gives a whole plain layer's quicker."""
         if not self._checked:
             return {}
         shape, w, backend, at_once = self.shape, self.w.to(dtype="float64"), "reference", self.shape.batch
