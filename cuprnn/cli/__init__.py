@@ -13,10 +13,8 @@ import click
 import cuprnn
 from cuprnn.cli._bench import bench_command
 from cuprnn.cli._check import check_command
-from cuprnn.cli._convert import convert_command
 from cuprnn.cli._demo import demo_command
-from cuprnn.cli._inspect import inspect_command
-from cuprnn.cli._run import run_command
+from cuprnn.cli._models import convert_command, inspect_command, run_command
 
 __all__ = ["main"]
 

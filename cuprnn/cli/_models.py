@@ -1,19 +1,15 @@
-"""What `inspect`, `convert` and `run` share: choosing a file's layers, and describing them."""
+"""The arguments of `cuprnn inspect`, `convert` and `run`."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from cuprnn.spec import Spec, cell_name
-
-if TYPE_CHECKING:
-    from cuprnn.convert._pick import Model
-    from cuprnn.convert._wiring import Wiring
+from cuprnn._arrays import DTYPE_NAMES
+from cuprnn.cli._targets import NEW_FILE, force_option
 
 FILE = click.Path(path_type=Path, readable=False)  # the readers give better errors than click
 
@@ -33,7 +29,7 @@ def _parse_settings(
 
 
 def model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The options that `read` takes."""
+    """Which layers to take, and how to call them."""
     options = [
         click.option("--layer", "layers", multiple=True, metavar="NAME|INDEX",
                      help="As `cuprnn inspect` lists it. Repeat it, or use commas, for several in turn."),
@@ -50,73 +46,52 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def read(
-    path: Path,
-    *,
-    layers: tuple[str, ...],
-    overrides: dict[str, Any],
-    batch_first: bool | None,
-    final_h: bool | None,
-    no_mask: bool,
-) -> tuple["Model", list[str]]:
-    """The chosen layers, and a line for each part of the file that they are not."""
-    from cuprnn.convert import _load, _select
-    from cuprnn.convert._formats import open_file
-    from cuprnn.convert._guards import one_line
+@click.command("inspect")
+@click.argument("file", type=FILE)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect_command(**options: Any) -> None:
+    """List the recurrent layers in a model FILE or folder, and what lies around them."""
+    from cuprnn.cli._reports import inspect_file
 
-    with open_file(path) as file:
-        infos = _load.layers_of(file)
-        choice = _select.from_text(layers, [info.name for info in infos])
-        model = _load.read_model(file, choice, overrides)
-    for doubt in _load.guesses(model.layers, "--set "):
-        click.echo(f"Warning: {one_line(doubt)}", err=True)
-    wiring = dataclasses.replace(
-        model.wiring,
-        axes=model.wiring.axes if batch_first is None else "BTI" if batch_first else "TBI",
-        last_only=model.wiring.last_only if final_h is None else final_h,
-        mask=None if no_mask else model.wiring.mask,
-    )
-    rest = _rest(model, [info.name for info in infos], list(file.contents.tensors))
-    return model._replace(wiring=wiring), list(map(one_line, rest))
+    inspect_file(**options)
 
 
-def _rest(model: "Model", names: list[str], tensors: list[str]) -> list[str]:
-    from cuprnn.convert._wiring import listing
+@click.command("convert")
+@click.argument("src", type=FILE)
+@click.argument("target", metavar="DST", type=NEW_FILE)
+@model_options
+@click.option(
+    "--format",
+    type=click.Choice(["cuprnn", "safetensors", "npz", "onnx"]),
+    help="safetensors and npz are PyTorch state dicts.  [default: npz or onnx if DST ends so, else cuprnn]",
+)
+@click.option("--dtype", type=click.Choice(DTYPE_NAMES), help="Cast the weights.  [default: the file's]")
+@force_option
+def convert_command(**options: Any) -> None:
+    """Write the recurrent layers of SRC to DST, and check that both compute the same function."""
+    from cuprnn.cli._reports import convert_file
 
-    wiring, chosen = model.wiring, {info.name for info in model.layers}
-    feeders = [names[index] for index in wiring.sources or ()]
-    parts: dict[str, list[Any]] = {
-        "before": [*map(repr, feeders), *wiring.before],
-        "after": [*wiring.after],
-        "other recurrent layers": [
-            repr(name) for name in names if name not in chosen and name not in feeders
-        ],
-        "other arrays": list(map(repr, tensors)) if wiring.sources is None else [],
-    }
-    return [f"{where}: {listing(things)}" for where, things in parts.items() if things]
-
-
-def habits(wiring: "Wiring") -> dict[str, str]:
-    """How a model calls a layer, by topic, where the file says so and it is not cuprnn's default."""
-    mask, state, lines = wiring.mask, wiring.state, {}
-    if wiring.axes not in ("", "TBI"):
-        lines["axes"] = f"({', '.join(wiring.axes)})"
-    if mask:
-        rule = "" if mask.value is None else f", which skips steps whose features are all {mask.value:g}"
-        lines["mask"] = f"{'lengths ' * mask.is_lengths}from {mask.origin}{rule}"
-        lines["mask"] += f", in the lowest {mask.parts} of the layers" * bool(mask.parts)
-    if state:
-        lines["initial state"] = f"from {state.origin}"
-    if wiring.last_only or wiring.flips_y:
-        lines["output"] = "the final h only" if wiring.last_only else "y flipped in time"
-    return lines
+    convert_file(**options)
 
 
-def summary(spec: Spec, dtype: str) -> str:
-    defaults = {name: field.default for name, field in spec.__dataclass_fields__.items()}
-    variant = [
-        name if value is True else f"{name}={value}"
-        for name, value in list(vars(spec).items())[3:]
-        if value != defaults[name]
-    ]
-    return ", ".join([f"{cell_name(spec)} {spec.input_size} -> {spec.hidden_size}", *variant, dtype])
+@click.command("run")
+@click.argument("file", type=FILE)
+@click.option("--input", "x_path", type=FILE, required=True,
+              help="x as npy, CSV or WAV; or an npz with x and any of h0, c0, lengths and mask.")  # fmt: skip
+@model_options
+@click.option("--output", "target", type=NEW_FILE, help="Write y here, as .npy, .npz, .csv or .tsv.")
+@force_option
+@click.option("--expect", type=FILE, help="Compare y with this file; exit with 1 if they differ.")
+@click.option("--tolerance", type=click.FloatRange(0), default=1e-4, show_default=True, help="For --expect.")
+@click.option("--columns", multiple=True, metavar="NAME|NUMBER",
+              help="The input's columns or channels, from 1, as in 2-5,7.")  # fmt: skip
+@click.option("--skip-lines", type=click.IntRange(0), metavar="N", help="Lines above the input's table.")
+@click.option(
+    "--decimal", type=click.Choice([".", ","]), help="The decimal mark, where a table leaves doubt."
+)
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+def run_command(**options: Any) -> None:
+    """Run the recurrent layers of a model FILE on an input, as the model calls them."""
+    from cuprnn.cli._reports import run_file
+
+    run_file(**options)

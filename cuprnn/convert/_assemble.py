@@ -1,7 +1,8 @@
 """Between `Weights` and the arrays of each layer and direction, and what a target cannot hold."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,12 +17,15 @@ from cuprnn.weights import Weights, narrowed, shapes_of
 Part = dict[str, Array]
 """One layer and direction: `weight_ih`, `bias_hh` and so on, with `h0` and `c0` as vectors."""
 
+Fields: TypeAlias = dict[str, Any]
+"""Some of the arguments of `Spec`."""
+
 STATES = ("h0", "c0")
 KINDS = (
     *("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh", "weight_ch"),
     *("ln_ih", "ln_hh", "ln_c", "ln_c_bias"),
 )
-_ALWAYS_HELD = ("cell", "input_size", "hidden_size", "bias", "layer_norm_eps")
+_ALWAYS_HELD = ("bias", "layer_norm_eps")
 _CELL_OF_GATES = {4: "lstm", 3: "gru", 1: "rnn_tanh"}
 
 
@@ -35,7 +39,7 @@ def cell_of(rows: int, hidden_size: int) -> str:
     return _CELL_OF_GATES[rows // hidden_size]
 
 
-def weights_dtype(*dtypes: Any) -> DType:
+def weights_dtype(*dtypes: DType) -> DType:
     """The narrowest of the four float types that holds all of `dtypes`."""
     names = {np.dtype(dtype).name for dtype in dtypes}
     if not names <= set(_arrays.DTYPE_NAMES):
@@ -46,7 +50,7 @@ def weights_dtype(*dtypes: Any) -> DType:
     return np.dtype("float64" if "float64" in names else "float32")
 
 
-def assemble(spec: Spec, parts: Sequence[Mapping[str, Array]], dtype: Any = None) -> Weights:
+def assemble(spec: Spec, parts: Sequence[Mapping[str, Array]], dtype: DType | None = None) -> Weights:
     """Weights from one part per layer and direction, in PyTorch's shapes and gate order.
 
     Entries that are `None` count as absent. The result is on the device of the arrays.
@@ -69,7 +73,7 @@ def assemble(spec: Spec, parts: Sequence[Mapping[str, Array]], dtype: Any = None
     return from_named(spec, named, dtype)
 
 
-def from_named(spec: Spec, named: Mapping[str, Array], dtype: Any = None) -> Weights:
+def from_named(spec: Spec, named: Mapping[str, Array], dtype: DType | None = None) -> Weights:
     """Weights from exactly the arrays that `spec` has. Shapes are checked before anything is allocated."""
     check_shapes(spec, {name: array.shape for name, array in named.items()})
     dtype = weights_dtype(*(array.dtype for array in named.values())) if dtype is None else dtype
@@ -95,8 +99,7 @@ def parts_of(w: Weights) -> list[Part]:
     """The inverse of `assemble`, as views of a NumPy copy."""
     if not isinstance(w, Weights):
         raise TypeError(f"w must be cuprnn.Weights; got {type(w).__name__}")
-    if w.spec.ensemble or not is_built_in(w.spec):
-        refuse_unless(w.spec, "a stack of separate layers", vars(w.spec).keys() - {"ensemble"})
+    refuse_unless_separable(w.spec, "a stack of separate layers")
     w, parts = w.to("cpu"), []
     for index in range(w.spec.num_layers * w.spec.directions):
         names = {kind: key(kind, *divmod(index, w.spec.directions)) for kind in KINDS}
@@ -128,18 +131,28 @@ def summed(bias_ih: np.ndarray, bias_hh: np.ndarray) -> np.ndarray:
     return narrowed(bias_ih.astype(wide) + bias_hh, bias_ih.dtype, "the sum of the two biases")
 
 
-def refuse_unless(spec: Spec, target: str, holds: Collection[str]) -> None:
-    """Raise `Unsupported`, naming each field that is not at its default and not among `holds`."""
+def refuse_unless(spec: Spec, target: str, holds: Collection[str], **impossible: bool) -> None:
+    """Raise `Unsupported`, naming each field that is not at its default and not among `holds`.
+
+    `impossible` is for fields of which the target has some values, but not this one.
+    """
     if not is_built_in(spec):
         raise Unsupported(f"{target} cannot express the cell {cell_name(spec)}; cuprnn's own format can")
-    fields = spec.__dataclass_fields__
-    lost = [
-        f"{name}={value!r}"
-        for name, value in vars(spec).items()
-        if name not in (*_ALWAYS_HELD, *holds) and value != fields[name].default
-    ]
-    if lost:
-        raise Unsupported(f"{target} cannot express {', '.join(lost)}")
+    lost = [name for name in variations(spec) if name not in (*_ALWAYS_HELD, *holds)]
+    if lost := lost or [name for name, is_lost in impossible.items() if is_lost]:
+        values = ", ".join(f"{name}={getattr(spec, name)!r}" for name in lost)
+        raise Unsupported(f"{target} cannot express {values}")
+
+
+def refuse_unless_separable(spec: Spec, target: str) -> None:
+    """For a target that holds any built-in cell, but no ensemble."""
+    refuse_unless(spec, target, vars(spec).keys() - {"ensemble"})
+
+
+def variations(spec: Spec) -> Fields:
+    """The fields that have a default, and differ from it."""
+    values = ((field, getattr(spec, field.name)) for field in dataclasses.fields(spec))
+    return {field.name: value for field, value in values if field.default not in (dataclasses.MISSING, value)}
 
 
 def with_spec(w: Weights, spec: Spec) -> Weights:

@@ -1,5 +1,7 @@
 """Each framework's order of gates, and moving between them."""
 
+from collections.abc import Mapping
+
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.spec import GATE_LETTERS
@@ -55,6 +57,11 @@ def reorder_gates(a: Array, src: str, dst: str, axis: int = 0, *, cell: str | No
             return a.copy()
         blocks = dict(zip(sources[count], xp.split(a, count, axis), strict=True))
         return xp.concatenate([blocks[gate] for gate in targets[count]], axis)
+
+
+def reordered(arrays: Mapping[str, Array], src: str, dst: str, cell: str) -> dict[str, Array]:
+    """`reorder_gates` for each of a cell's arrays."""
+    return {name: reorder_gates(array, src, dst, cell=cell) for name, array in arrays.items()}
 
 
 def _orders(name: str, order: str) -> dict[int, str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -27,14 +26,6 @@ def choose(layers: Sequence[LayerInfo], layer: Choice) -> list[int]:
     if not wanted:
         raise ValueError(f"layer is an empty list; it takes {candidates(layers)}")
     return [_index_of(layers, one) for one in wanted]
-
-
-def from_text(words: Sequence[str], names: Sequence[str]) -> Choice:
-    """A choice from the command line. A number is an index, unless a layer has it as its name."""
-    parts = [part for word in words for part in ([word] if word in names else word.split(","))]
-    return [
-        int(part) if part not in names and re.fullmatch(r"-?\d+", part) else part for part in parts
-    ] or None
 
 
 def _index_of(layers: Sequence[LayerInfo], layer: Any) -> int:

@@ -26,8 +26,14 @@ _PARAMETER = re.compile(
     re.IGNORECASE,
 )
 _TORCH_PARAMETER = re.compile(r"(.*[./])?(weight|bias|ln)_(ih|hh|hr|ch|c|c_bias)(_l\d+(_reverse)?)?")
-_QUANTISED = re.compile(r"((?P<module>.*?)\.)?(_all_weight_values\.\d|_packed_weight_hh)")
-_KERAS = re.compile(r"((?P<module>.*)[./])?recurrent_kernel(:\d+)?")
+_UNREAD = {
+    re.compile(r"((?P<module>.*?)\.)?(_all_weight_values\.\d|_packed_weight_hh)"): (
+        "it is quantised in a form that is not read; load the model from before quantisation"
+    ),
+    re.compile(r"((?P<module>.*)[./])?recurrent_kernel(:\d+)?\Z"): (
+        "it has Keras's names; take its arrays from `tensors` and pass them to from_arrays('keras', ...)"
+    ),
+}
 _PARALLEL = re.compile(r"\A((module|_orig_mod)\.)+")
 _ABSENCE = (
     "No array has a name like PyTorch's weight_hh. If a cell's arrays are there under other names, take them "
@@ -78,7 +84,7 @@ def layers_among(
     """
     groups, ordered = groups_in(arrays), sorted(arrays)
     names = _short_names([prefix[:-1] for prefix in groups], wrappers)
-    kept, layers, skipped, taken = [], [], _quantised(arrays) | _of_keras(arrays), set[str]()
+    kept, layers, skipped, taken = [], [], _unread(arrays), set[str]()
     for (prefix, group), name in zip(groups.items(), names, strict=True):
         module = (modules or {}).get(prefix[:-1], Module())
         try:
@@ -219,15 +225,9 @@ def _short_names(names: list[str], wrappers: Collection[str]) -> list[str]:
     return short if len(set(short)) == len(set(names)) else names
 
 
-def _quantised(arrays: Mapping[str, Stored]) -> dict[str, str]:
-    why = "it is quantised in a form that is not read; load the model from before quantisation"
-    matches = filter(None, map(_QUANTISED.match, arrays))
-    return {match["module"] or "the state dict": why for match in matches}
-
-
-def _of_keras(arrays: Mapping[str, Stored]) -> dict[str, str]:
-    why = "it has Keras's names; take its arrays from `tensors` and pass them to from_arrays('keras', ...)"
-    return {match["module"] or "the state dict": why for match in filter(None, map(_KERAS.fullmatch, arrays))}
+def _unread(arrays: Mapping[str, Stored]) -> dict[str, str]:
+    matches = ((pattern.match(name), why) for pattern, why in _UNREAD.items() for name in arrays)
+    return {match["module"] or "the state dict": why for match, why in matches if match}
 
 
 def default_name(spec: Spec) -> str:

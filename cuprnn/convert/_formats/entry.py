@@ -41,10 +41,8 @@ def main_file(path: Location) -> Location:
     for pattern, main in _COMPANIONS.items():
         if match := re.fullmatch(pattern, path.name):
             name = match.expand(main)
-            has_main, is_common_name = (
-                (path.parent / name).is_file(),
-                path.name.endswith((".meta", "weights.bin")),
-            )
+            has_main = (path.parent / name).is_file()
+            is_common_name = path.name.endswith((".meta", "weights.bin"))
             if has_main and is_common_name and name.endswith(".json"):
                 has_main = b"weightsManifest" in (path.parent / name).read_bytes()
             if has_main:

@@ -54,11 +54,9 @@ def _stored(name: str, shape: list[int], kind: str, data: bytes | Callable[[], n
     if kind not in _DTYPES:
         return Stored(tuple(shape), np.dtype("void"), functools.partial(_refuse, name, kind))
     dtype = dtype_named(_DTYPES[kind])
-    return (
-        Stored(tuple(shape), dtype, data)
-        if callable(data)
-        else Stored.of(array_from(data, dtype, shape, name))
-    )
+    if callable(data):
+        return Stored(tuple(shape), dtype, data)
+    return Stored.of(array_from(data, dtype, shape, name))
 
 
 def _refuse(name: str, kind: str) -> None:

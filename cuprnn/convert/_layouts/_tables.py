@@ -5,7 +5,6 @@ from typing import Any
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn._errors import Unsupported
 from cuprnn.convert._assemble import Part, assemble, cell_of
 from cuprnn.convert._select import check_fields
 from cuprnn.spec import Spec
@@ -72,9 +71,3 @@ def stack_of(parts: Sequence[Part], shown: Mapping[str, Any], given: Mapping[str
         "layer_norm": "ln_ih" in first,
     }
     return assemble(Spec(**{**implied, **shown, **given}), parts)
-
-
-def refuse_if(spec: Spec, target: str, **impossible: bool) -> None:
-    """For fields of which the target has some values, but not this one."""
-    if lost := [f"{name}={getattr(spec, name)!r}" for name, is_lost in impossible.items() if is_lost]:
-        raise Unsupported(f"{target} cannot express {', '.join(lost)}")

@@ -11,8 +11,8 @@ import numpy as np
 
 from cuprnn._arrays import Array
 from cuprnn.convert._assemble import Part, parts_of, refuse_unless, single_bias
-from cuprnn.convert._gates import reorder_gates
-from cuprnn.convert._layouts._tables import Table, agreed, joined, matrix, refuse_if, stack_of, vector
+from cuprnn.convert._gates import reordered
+from cuprnn.convert._layouts._tables import Table, agreed, joined, matrix, stack_of, vector
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -71,7 +71,7 @@ def _part(layer: Table, name: str) -> Part:
     if name.format("b") in layer:
         part["bias_ih"] = vector(layer[name.format("b")], "b")
     if len(recurrent) > size:
-        part = {kind: reorder_gates(array, "dl4j", "cuprnn") for kind, array in part.items()}
+        part = reordered(part, "dl4j", "cuprnn", "lstm")
     if len(recurrent) > 4 * size:
         part["weight_ch"] = joined([recurrent[4 * size + _PEEPHOLE_COLUMNS.index(gate)] for gate in "ifo"])
     if name.format("g") in layer:
@@ -83,10 +83,10 @@ def _part(layer: Table, name: str) -> Part:
 def to_arrays(w: Weights) -> dict[str, np.ndarray]:
     """For LSTM, GravesLSTM or SimpleRnn layers, each inside `Bidirectional` if `w` is."""
     spec = w.spec
-    refuse_unless(spec, _TARGET, _HOLDS)
-    refuse_if(
+    refuse_unless(
         spec,
         _TARGET,
+        _HOLDS,
         cell=spec.cell == "gru",
         activation=spec.activation not in (None, *ACTIVATIONS.values()),
         gate_activation=spec.gate_activation not in (None, *ACTIVATIONS.values()),
@@ -103,7 +103,7 @@ def to_arrays(w: Weights) -> dict[str, np.ndarray]:
 
 def _parameters(spec: Spec, part: Part) -> dict[str, np.ndarray]:
     rows = {"W": part["weight_ih"], "RW": part["weight_hh"], "b": single_bias(spec, part, _TARGET)[:, None]}
-    rows = {kind: reorder_gates(array, "cuprnn", "dl4j", cell=str(spec.cell)) for kind, array in rows.items()}
+    rows = reordered(rows, "cuprnn", "dl4j", str(spec.cell))
     if spec.peephole:
         peepholes = dict(zip("ifo", np.split(part["weight_ch"], 3), strict=True))
         rows["RW"] = np.vstack([rows["RW"], *(peepholes[gate] for gate in _PEEPHOLE_COLUMNS)])

@@ -11,19 +11,11 @@ import numpy as np
 
 from cuprnn._arguments import check_choice
 from cuprnn.convert._assemble import STATES, Part, parts_of, refuse_unless, single_bias
-from cuprnn.convert._layouts._tables import (
-    Table,
-    agreed,
-    as_tables,
-    joined,
-    matrix,
-    refuse_if,
-    stack_of,
-    vector,
-)
+from cuprnn.convert._layouts._tables import Table, agreed, as_tables, joined, matrix, stack_of, vector
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
+_HOLDS = ("num_layers", "learned_state", "reset_after", "activation")
 CANDIDATE = "Wh_h\N{COMBINING TILDE}"
 ACTIVATIONS = {name: name for name in ("tanh", "relu", "softsign", "identity", "sigmoid", "softplus", "mish")}
 ACTIVATIONS |= {"elu": "elu", "celu": "elu", "selu": "selu", "relu6": "relu6", "swish": "silu"}
@@ -69,10 +61,11 @@ def to_arrays(w: Weights, version: str | None = None) -> list[dict[str, Any]]:
     spec = w.spec
     version = version or ("0.14" if spec.learned_state else "0.16")
     check_choice("version", version, ("0.14", "0.16"))
-    refuse_unless(spec, "Flux", ("num_layers", "learned_state", "reset_after", "activation"))
-    refuse_if(
+    refuse_unless(spec, "Flux", _HOLDS)
+    refuse_unless(
         spec,
         f"Flux {version}",
+        _HOLDS,
         activation=spec.activation not in (None, *(ACTIVATIONS.values() if spec.num_gates == 1 else ())),
         learned_state=spec.learned_state and version == "0.16",
     )

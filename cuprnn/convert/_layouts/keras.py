@@ -16,7 +16,7 @@ from cuprnn.convert._assemble import (
     refuse_unless,
     single_bias,
 )
-from cuprnn.convert._gates import reorder_gates
+from cuprnn.convert._gates import reorder_gates, reordered
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -87,7 +87,7 @@ def part_of(arrays: Sequence[Array]) -> Part:
     kernels = [_cudnn_rows(k, fields["hidden_size"]) if is_cudnn(shapes) else k.T for k in arrays[:2]]
     biases = [row for bias in arrays[2:] for row in bias.reshape(-1, shapes[1][1])]
     kinds = zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), kernels + biases, strict=False)
-    return {kind: reorder_gates(array, "keras", "cuprnn", cell=fields["cell"]) for kind, array in kinds}
+    return reordered(dict(kinds), "keras", "cuprnn", fields["cell"])
 
 
 def _cudnn_rows(kernel: Array, hidden_size: int) -> Array:

@@ -1,6 +1,6 @@
 """ONNX: for each layer, the inputs `W`, `R`, `B` and `P` of an LSTM, GRU or RNN node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.convert._assemble import Part, assemble, both_biases, cell_of, parts_of, refuse_unless
-from cuprnn.convert._gates import reorder_gates
+from cuprnn.convert._gates import reordered
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -77,21 +77,18 @@ def directions_of(node: Mapping[str, Array]) -> list[Part]:
         rows = {"weight_ih": node["W"][direction], "weight_hh": node["R"][direction]}
         if "B" in node:
             rows["bias_ih"], rows["bias_hh"] = node["B"][direction].reshape(2, -1)
-        parts.append({kind: reorder_gates(a, "onnx", "cuprnn", cell=cell) for kind, a in rows.items()})
+        parts.append(reordered(rows, "onnx", "cuprnn", cell))
         if "P" in node:
             parts[-1]["weight_ch"] = _swap_peepholes(node["P"][direction])
     return parts
 
 
 def _direction_arrays(spec: Spec, part: Part) -> dict[str, np.ndarray]:
-    def ordered(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate(
-            [reorder_gates(array, "cuprnn", "onnx", cell=str(spec.cell)) for array in arrays]
-        )
-
-    arrays = {"W": ordered([part["weight_ih"]]), "R": ordered([part["weight_hh"]])}
+    rows = {kind: array for kind, array in part.items() if kind.endswith(("_ih", "_hh"))}
+    rows = reordered(rows, "cuprnn", "onnx", str(spec.cell))
+    arrays = {"W": rows["weight_ih"], "R": rows["weight_hh"]}
     if spec.bias != "none":
-        arrays["B"] = ordered(both_biases(part))
+        arrays["B"] = np.concatenate(both_biases(rows))
     if spec.peephole:
         arrays["P"] = _swap_peepholes(part["weight_ch"])
     return arrays

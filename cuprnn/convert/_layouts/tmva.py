@@ -10,17 +10,7 @@ from typing import Any
 import numpy as np
 
 from cuprnn.convert._assemble import Part, parts_of, refuse_unless, single_bias
-from cuprnn.convert._layouts._tables import (
-    Table,
-    agreed,
-    as_tables,
-    entry,
-    joined,
-    matrix,
-    refuse_if,
-    stack_of,
-    vector,
-)
+from cuprnn.convert._layouts._tables import Table, agreed, as_tables, entry, joined, matrix, stack_of, vector
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -75,8 +65,7 @@ def _part(layer: Table, cell: str) -> Part:
 
 
 def to_arrays(w: Weights) -> list[dict[str, Any]]:
-    refuse_unless(w.spec, "TMVA", ("num_layers", "reset_after"))
-    refuse_if(w.spec, "TMVA", cell=w.spec.cell not in TAGS)
+    refuse_unless(w.spec, "TMVA", ("num_layers", "reset_after"), cell=w.spec.cell not in TAGS)
     return [_layer(w.spec, part) for part in parts_of(w)]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from cuprnn.convert._assemble import Part, parts_of, refuse_unless, single_bias
-from cuprnn.convert._gates import reorder_gates
-from cuprnn.convert._layouts._tables import Table, as_tables, entry, matrix, refuse_if, stack_of, vector
+from cuprnn.convert._gates import reordered
+from cuprnn.convert._layouts._tables import Table, as_tables, entry, matrix, stack_of, vector
 from cuprnn.weights import Weights
 
 _TARGET = "torch-rnn"
@@ -33,24 +33,14 @@ def _part(layer: Table, cell: str) -> Part:
     weight, bias = matrix(layer, "weight"), vector(entry(layer, "bias"), "bias")
     input_size, _ = sizes_of(cell, weight.shape)
     part = {"weight_ih": weight[:input_size].T, "weight_hh": weight[input_size:].T, "bias_ih": bias}
-    return {kind: reorder_gates(array, "torch-rnn", "cuprnn", cell=cell) for kind, array in part.items()}
+    return reordered(part, _TARGET, "cuprnn", cell)
 
 
 def to_arrays(w: Weights) -> list[dict[str, np.ndarray]]:
     spec = w.spec
-    refuse_unless(spec, _TARGET, ("num_layers",))
-    refuse_if(spec, _TARGET, cell=spec.cell not in ("lstm", "rnn_tanh"))
-    layers = [
-        {
-            "weight": np.vstack([part["weight_ih"].T, part["weight_hh"].T]),
-            "bias": single_bias(spec, part, _TARGET),
-        }
-        for part in parts_of(w)
-    ]
+    refuse_unless(spec, _TARGET, ("num_layers",), cell=spec.cell not in ("lstm", "rnn_tanh"))
+    parts = [reordered(part, "cuprnn", _TARGET, str(spec.cell)) for part in parts_of(w)]
     return [
-        {
-            name: reorder_gates(array, "cuprnn", "torch-rnn", -1, cell=str(spec.cell))
-            for name, array in layer.items()
-        }
-        for layer in layers
+        {"weight": np.vstack([p["weight_ih"].T, p["weight_hh"].T]), "bias": single_bias(spec, p, _TARGET)}
+        for p in parts
     ]

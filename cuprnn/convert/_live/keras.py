@@ -9,14 +9,7 @@ from typing import Any
 from cuprnn._errors import Unsupported
 from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._formats.keras.describe import (
-    MERGES,
-    NOT_STANDARD,
-    Cell,
-    configured,
-    hard_sigmoid_of,
-    sides_of,
-)
+from cuprnn.convert._formats.keras.describe import MERGES, Cell, configured, hard_sigmoid_of, sides_of
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import require
 from cuprnn.convert._layouts import to_arrays
@@ -46,13 +39,12 @@ def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overr
     layers, skipped, version = [], {}, None
     for name, live, config in _recurrent_layers(model, ()):
         if not config.is_standard:
-            skipped[name] = NOT_STANDARD
+            skipped[name] = config.refusal
             continue
         if not (weights := [Stored.of(array) for array in live.get_weights()]):
             raise ValueError(f"layer {name!r} has no weights yet; call it on an input, or build it, first")
-        cells, arrays = [], iter(weights)
-        for cell in (cell for side in config.sides() for cell in side.cells()):
-            cells.append(Cell(list(itertools.islice(arrays, 2 + cell.settings.get("use_bias", True)))))
+        arrays = iter(weights)
+        cells = [Cell(list(itertools.islice(arrays, cell.array_count))) for cell in config.all_cells()]
         version = sys.modules[type(live).__module__.partition(".")[0]].__version__
         layers += configured(name, config, sides_of(config, cells), version)
     contents = wired(Contents(layers, {}, skipped), Config.parse(_entry(model)), version)

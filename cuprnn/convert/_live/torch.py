@@ -105,9 +105,8 @@ def current_tensors(layer: Any) -> dict[str, Any]:
     with torch.no_grad():
         stored |= {name: getattr(layer, name) for name in getattr(layer, "parametrizations", ())}
         found: Any = SimpleNamespace(**stored, training=False)
-        for hook in reversed(
-            layer._forward_pre_hooks.values()
-        ):  # a later one computes an earlier one's piece
+        # A later hook computes an earlier one's piece.
+        for hook in reversed(layer._forward_pre_hooks.values()):
             if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
                 hook(found, ())
                 name = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name

@@ -69,11 +69,8 @@ def _channels(sound: np.ndarray, width: int, options: table.Options) -> np.ndarr
     if options.columns:
         return sound[:, table.picked(options.columns, (), count)]
     if count != width:
-        repair = (
-            "Pick channels with --columns"
-            if count > width
-            else "Compute the model's features, and give those"
-        )
+        repair = "Compute the model's features, and give those"
+        repair = "Pick channels with --columns" if count > width else repair
         raise Damaged(
             f"expected {width} values for each step, but the sound's channels give {count}. {repair}"
         )

@@ -53,20 +53,18 @@ def _wired(vertices: Sequence[Vertex], found: Mapping[int, Found]) -> list[Found
     outputs: dict[int, Value] = collections.defaultdict(lambda: Value("the input"))
     for place, (name, layer, feeders, preprocessor) in enumerate(vertices):
         inputs = [outputs[feeder] for feeder in feeders or [-1]]
-        if (
-            preprocessor
-            and (kind := typed(preprocessor)[0]).lower().removesuffix("preprocessor") not in _RESHAPES
-        ):
+        kind = typed(preprocessor)[0] if preprocessor else ""
+        if kind and kind.lower().removesuffix("preprocessor") not in _RESHAPES:
             inputs = [network.other(Other("", kind), inputs)]
         if len(inputs) > 1 and (place in indices or layer.does_nothing):
             inputs = [network.other(Other("", "MergeVertex"), inputs)]
         if place in indices:
             mask = layer.wiring.mask and layer.wiring.mask._replace(origin=f"MaskZeroLayer {name!r}")
             outputs[place] = network.recurrent(indices[place], inputs[0], mask=mask)
+        elif layer.does_nothing:
+            outputs[place] = inputs[0]
         else:
-            outputs[place] = (
-                inputs[0] if layer.does_nothing else network.other(Other(name, layer.kind), inputs)
-            )
+            outputs[place] = network.other(Other(name, layer.kind), inputs)
     return network.wired()
 
 

@@ -87,10 +87,8 @@ def _recurrent(name: str, kind: str, fields: Fields) -> Layer:
     inputs, size = _sizes(fields)
     simple, peephole = kind == "simplernn", kind.startswith("graves")
     width = size if simple else 4 * size
-    has_bias, layer_norm = (
-        fields.get("usebias", True) or not simple,
-        simple and fields.get("haslayernorm", False),
-    )
+    has_bias = fields.get("usebias", True) or not simple
+    layer_norm = simple and fields.get("haslayernorm", False)
     parameters = [Parameter("W", (inputs, width)), Parameter("RW", (size, width + 3 * peephole))]
     parameters += [Parameter("b", (width,))] * has_bias + [Parameter("g", (2 * size,))] * layer_norm
 

@@ -91,11 +91,8 @@ def found(name: str, cell: Struct, assumed: Mapping[str, str]) -> Found:
 
 
 def _check_shapes(name: str, cell: Struct, arrays: Mapping[str, Any], rows: int, size: int) -> None:
-    allowed: dict[str, list[Any]] = {
-        "Wh": [(rows, size)],
-        "b": [(rows,), (rows, 1)],
-        CANDIDATE: [(size, size)],
-    }
+    allowed: dict[str, list[tuple[int, ...]]]
+    allowed = {"Wh": [(rows, size)], "b": [(rows,), (rows, 1)], CANDIDATE: [(size, size)]}
     if CANDIDATE in arrays:
         allowed["Wh"].append((2 * size, size))
     elif cell.name == "GRUv3Cell":

@@ -39,11 +39,9 @@ def wired(layers: Mapping[Struct, Found], paths: Mapping[Struct, str], omits_fun
         if isinstance(cell, Struct) and cell in indices:
             return network.recurrent(indices[cell], x, axes="ITB" if layer.name in _WRAPPERS[2:] else "")
         is_dropout = not layer.kind and "active" in layer.fields and layer.fields.keys() <= _DROPOUT_FIELDS
-        return (
-            x
-            if is_dropout or layer.name in _DO_NOTHING
-            else network.other(Other(path, layer.name.lstrip("#")), [x])
-        )
+        if is_dropout or layer.name in _DO_NOTHING:
+            return x
+        return network.other(Other(path, layer.name.lstrip("#")), [x])
 
     for struct, path in paths.items():
         if _is_chain(struct) and struct not in followed:

@@ -94,14 +94,11 @@ class _Reader:
             return np.dtype(datatype.dtype)
         if datatype.get_class() != h5t.COMPOUND:
             return None
-        members = [
-            (
-                datatype.get_member_name(index).decode(),
-                self._readable(datatype.get_member_type(index), depth + 1),
-            )
+        kept = [
+            (datatype.get_member_name(index).decode(), dtype)
             for index in range(datatype.get_nmembers())
+            if (dtype := self._readable(datatype.get_member_type(index), depth + 1)) is not None
         ]
-        kept = [(name, dtype) for name, dtype in members if dtype is not None]
         return np.dtype(kept) if kept else None
 
     def _inline(self, record: object, committed: h5py.HLObject | None, depth: int) -> Julia:

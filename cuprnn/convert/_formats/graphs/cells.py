@@ -160,11 +160,7 @@ def layer_of(run: Run, step: Step, starts: Mapping[str, Term], notes: Sequence[s
         run.starts = [*run.starts, *[start] * (not is_known)]
         if is_known and source.constant:
             source.constant.claim()
-    if fed:
-        notes = (
-            *notes,
-            f"the graph feeds the cell its initial {' and '.join(fed)}; pass a state unless that is zero",
-        )
+    notes = (*notes, *fed_state_notes("cell", fed))
     states = states if any(state.any() for state in states.values()) else {}
     for constant in step.constants:
         constant.claim()
@@ -173,3 +169,8 @@ def layer_of(run: Run, step: Step, starts: Mapping[str, Term], notes: Sequence[s
     return Found(
         run.name, spec, step.dtype, lambda: assemble(spec, [step.part() | states], step.dtype), notes=notes
     )
+
+
+def fed_state_notes(what: str, letters: Sequence[str]) -> list[str]:
+    note = f"the graph feeds the {what} its initial {' and '.join(letters)}; pass a state unless that is zero"
+    return [note] if letters else []

@@ -33,6 +33,10 @@ class _Sum(NamedTuple):
     bias: np.ndarray = np.zeros(())
     products: tuple[Term, ...] = ()
 
+    @property
+    def is_bias(self) -> bool:
+        return not self.matrices and not self.products
+
     def scaled(self, factor: float, shift: float = 0) -> "_Sum":
         matrices = {term: _Matrix(m.values, m.factor * factor) for term, m in self.matrices.items()}
         return _Sum(matrices, self.bias * factor + shift)
@@ -201,10 +205,8 @@ class _Matcher:
                 yield from (step for step in found if step.h is bare(h))
 
     def rnn(self, new_h: Term) -> Iterator[Step]:
-        if new_h.op not in ("slice", "gather", "flip", "repeat", *RESHAPES) and _count_products(new_h) in (
-            2,
-            3,
-        ):
+        is_moved = new_h.op in ("slice", "gather", "flip", "repeat", *RESHAPES)
+        if not is_moved and _count_products(new_h) in (2, 3):
             yield from self._steps("rnn_tanh", [self._gate(new_h)])
 
     def starts(self, step: Step) -> Iterator[Term]:
@@ -240,12 +242,7 @@ class _Matcher:
                     gates = {1: self._gate(z), 2: _Gate(n.function, n.sum._replace(products=()))}
                     for r, late in n.sum.products[0].operands("mul") if n.sum.products else ():
                         own = self._sum(late)
-                        if (
-                            own
-                            and not own.matrices
-                            and not own.products
-                            and _is_close(own.bias, step.late_bias)
-                        ):
+                        if own and own.is_bias and _is_close(own.bias, step.late_bias):
                             yield gates | {0: self._gate(r)}
                     if not n.sum.products and not step.late_bias.any():
                         yield gates
@@ -267,9 +264,7 @@ class _Matcher:
         self, cell: str, given: Sequence[_Gate | None], late_bias: np.ndarray | None = None
     ) -> Iterator[Step]:
         gates = [gate for gate in given if gate and len(gate.sum.matrices) == 2 and not gate.sum.products]
-        if len(gates) < len(given) or any(
-            g.sum.matrices.keys() != gates[0].sum.matrices.keys() for g in gates
-        ):
+        if len(gates) < len(given) or len({frozenset(gate.sum.matrices) for gate in gates}) > 1:
             return
         functions = [gate.function for gate in gates]
         fields: dict[str, Any] = {"cell": cell, "activation": functions.pop(min(2, len(gates) - 1))}
@@ -285,10 +280,8 @@ class _Matcher:
             inputs, size = gates[0].sum.matrices[x].values.shape
             shapes = {tuple(gate.sum.matrices[term].values.shape for term in (x, h)) for gate in gates}
             if shapes == {((inputs, size), (size, size))} and all(b.size in (1, size) for b in biases):
-                own, dtype = (
-                    fields | {"input_size": inputs, "hidden_size": size},
-                    weights_dtype(*self._dtypes),
-                )
+                own = fields | {"input_size": inputs, "hidden_size": size}
+                dtype = weights_dtype(*self._dtypes)
                 yield Step(own, gates, late_bias, dtype, self._constants, self._shaped.get(x, x), h)
 
     def _gate(self, term: Term) -> _Gate | None:
@@ -339,9 +332,7 @@ class _Matcher:
                 return _Sum({}, products=(term,))
             case Term("add", (left, right)):
                 return _added(self._sum(left, depth), self._sum(right, depth))
-            case Term("slice", (whole,), cut) if cut.axis in (-1, len(whole.shape) - 1 if whole.shape else 1):
-                return _columns(self._sum(whole, depth), cut)
-            case Term("slice", (whole,), Cut(2) as cut) if not whole.shape:
+            case Term("slice", (whole,), cut) if cut.axis in _last_axes(whole):
                 return _columns(self._sum(whole, depth), cut)
             case Term("slice", (whole,), Cut(0)) | Term("gather" | "flip", (whole, *_), 0):
                 return self._one_of(term, whole, self._sum(whole, depth))
@@ -377,6 +368,11 @@ def _first_width(term: Term, total: int) -> int:
         return 0
     first, second = (side.shape[1] if len(side.shape) == 2 else 0 for side in term.args)
     return first or (second and max(total - second, 0))
+
+
+def _last_axes(term: Term) -> tuple[int, ...]:
+    """The numbers that the axis of the features may have."""
+    return (-1, len(term.shape) - 1) if term.shape else (-1, 1, 2)
 
 
 def _width(*sums: _Sum) -> int | None:

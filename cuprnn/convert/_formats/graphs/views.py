@@ -282,11 +282,8 @@ class Views(dict[Term, View]):
         return None
 
     def _joint(self, a: View, b: View) -> View | None:
-        if (
-            len(a.runs) != 1
-            or len(b.runs) != 1
-            or (a.names, a.sizes, a.flipped) != (b.names, b.sizes, b.flipped)
-        ):
+        is_alike = (a.names, a.sizes, a.flipped) == (b.names, b.sizes, b.flipped)
+        if not is_alike or len(a.runs) != 1 or len(b.runs) != 1:
             return None
         (forward,), (backward,), side = a.runs, b.runs, Factor("D", 2)
         if any(len(run.layers) > 1 or run.layers[0].spec.num_layers > 1 for run in (forward, backward)):
@@ -296,11 +293,8 @@ class Views(dict[Term, View]):
             if (a.picks, b.picks) == ({side: 0, time: time.size - 1}, {side: 1, time: 0}):
                 return a._replace(picks={time: _FINAL})
             picks = {factor: index for factor, index in a.picks.items() if factor != side}
-            return (
-                a._replace(picks=picks)
-                if (a.picks, b.picks) == (picks | {side: 0}, picks | {side: 1})
-                else None
-            )
+            are_sides = (a.picks, b.picks) == (picks | {side: 0}, picks | {side: 1})
+            return a._replace(picks=picks) if are_sides else None
         xs = [
             (x := self.x_of(run)) and (x.origin, x.names, x.picks, x.merge, x.flipped - set(x.axes[0]))
             for run in (forward, backward)

@@ -102,7 +102,7 @@ def _arrays(tree: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[
 
 
 def _rtneural_layer(name: str, kind: str, cell: Cell, activation: str | None) -> Found:
-    found = guessed(name, [[cell]], None)[0] if fits(cell.shapes) else None
+    found = guessed(name, [[cell]], None)[0] if cell.is_whole else None
     if found is None or found.spec.cell != kind:
         raise Damaged(f"the arrays of layer {name!r}, {cell.shapes}, are not those of Keras's {kind.upper()}")
     activation = (activation or "tanh").lower()

@@ -7,17 +7,8 @@ from typing import NamedTuple
 
 from cuprnn.convert._formats.keras.calls import weightless, wired
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._formats.keras.describe import (
-    NO_WEIGHTS,
-    NOT_STANDARD,
-    Cell,
-    Sides,
-    configured,
-    guessed,
-    sides_of,
-)
+from cuprnn.convert._formats.keras.describe import Cell, Sides, configured, guessed, sides_of
 from cuprnn.convert._found import Contents, Found, Stored
-from cuprnn.convert._layouts.keras import fits
 from cuprnn.convert._network import in_sequence
 from cuprnn.convert._paths import Parts, split
 from cuprnn.convert._wiring import Other
@@ -66,7 +57,7 @@ def grouped(groups: Mapping[str, Sequence[Weight]], model: Config, version: str 
                 key = f"{owner}/{weight.role}"
                 tensors["/".join(weight.path) if key in tensors else key] = weight.array.read
         members += () if weights else weightless(name)
-    skipped = {name: NOT_STANDARD for name, layer in model.listed() if not layer.is_standard}
+    skipped = {name: layer.refusal for name, layer in model.listed() if not layer.is_standard}
     return wired(Contents(in_sequence(members, is_recorded=False), tensors, skipped), model, version)
 
 
@@ -75,18 +66,17 @@ def flat(weights: Sequence[Weight], model: Config, version: str | None) -> Conte
     runs, listed = list(_runs(weights)), model.listed()
     layers, skipped, taken = [], {}, set[Stored]()
     for name, layer in listed:
-        own = runs if len(listed) == 1 and len(runs) == layer.cell_count else _runs_of(name, layer, runs)
-        if not layer.is_standard:
-            skipped[name] = NOT_STANDARD
-        elif len(own) != layer.cell_count:
-            skipped[name] = NO_WEIGHTS
-            continue
-        else:
+        count = len(layer.all_cells())
+        own = runs if len(listed) == 1 and len(runs) == count else _runs_of(name, layer, runs)
+        if layer.is_standard and len(own) == count:
             cells = [run.cell for run in sorted(own, key=lambda run: _is_side(run.layer_scope, "backward"))]
             layers += configured(name, layer, sides_of(layer, cells), version)
             taken |= _arrays_of(cells)
-        runs = [run for run in runs if run not in own]
-    for scope, sides in _grouped([run for run in runs if fits(run.cell.shapes)]):
+        else:
+            skipped[name] = layer.refusal
+        if not layer.is_standard or len(own) == count:
+            runs = [run for run in runs if run not in own]
+    for scope, sides in _grouped([run for run in runs if run.cell.is_whole]):
         layers += guessed("/".join(scope) or "rnn", sides, version)
         taken |= _arrays_of(itertools.chain(*sides))
     others = {
@@ -107,7 +97,7 @@ def _runs_of(name: str, layer: Config, runs: Sequence[_Run]) -> list[_Run]:
     """The cells under the layer's full name, else under its own, else under those of its two sides."""
     for names in ([name], [layer.name], [side.name for side in layer.sides()]):
         own = [run for run in runs if any(f"/{n}/" in f"/{'/'.join(run.scope)}/" for n in names)]
-        if len(own) > layer.cell_count:  # a nested model has a layer of the same name
+        if len(own) > len(layer.all_cells()):  # a nested model has a layer of the same name
             own = [run for run in own if len(run.scope) == min(len(other.scope) for other in own)]
         if own:
             return own
@@ -137,7 +127,7 @@ def _layers(
         if layer.is_standard:
             sides = sides_of(layer, [run.cell for run in share])
             yield configured("/".join((*above, layer.name)), layer, sides, version), sides
-    rest = [run for run in runs if fits(run.cell.shapes) and not any(run in share for share in shares)]
+    rest = [run for run in runs if run.cell.is_whole and not any(run in share for share in shares)]
     if config is not None:  # a custom layer's own weights mean what its code says; layers inside it do not
         rest = [run for run in rest if _below(name, run.scope)]
     for scope, sides in _grouped(rest):
@@ -146,7 +136,7 @@ def _layers(
 
 def _share_out(layers: Sequence[Config], runs: list[_Run]) -> list[list[_Run]]:
     """Each layer's cells: by name where the names agree, else in the order in which Keras saves them."""
-    counts = [layer.cell_count * layer.is_standard for layer in layers]
+    counts = [len(layer.all_cells()) * layer.is_standard for layer in layers]
     named = [[run for run in runs if layer.name in run.scope] for layer in layers]
     if len(layers) == 1 and not counts[0] and not named[0]:
         return [runs]

@@ -9,10 +9,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from cuprnn.convert._formats.keras.calls import acts, wired
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, Sides, configured, guessed
+from cuprnn.convert._formats.keras.describe import Cell, Sides, configured, guessed
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import check_depth
-from cuprnn.convert._layouts.keras import fits
 from cuprnn.convert._network import in_sequence
 from cuprnn.convert._paths import Parts
 from cuprnn.convert._wiring import Other
@@ -35,7 +34,7 @@ def read(tree: "Tree", model: Config, version: str | None) -> Contents:
         config, sides, name = configs.get(path), held[path], tree.name(path, configs)
         if config is not None and config.is_recurrent and config.is_standard:
             members += configured(name, config, sides, version)
-        elif not (config and config.is_recurrent) and all(fits(c.shapes) for cells in sides for c in cells):
+        elif not (config and config.is_recurrent) and all(c.is_whole for cells in sides for c in cells):
             members += guessed(name, sides, version, **tree.doubt(path))
         else:
             members.append(Other(name, ""))
@@ -45,7 +44,7 @@ def read(tree: "Tree", model: Config, version: str | None) -> Contents:
     # A layer that two models share is saved only once.
     saved = {config.name for path, config in recurrent.items() if path in held}
     skipped = {
-        tree.name(path, configs): NO_WEIGHTS if config.is_standard else NOT_STANDARD
+        tree.name(path, configs): config.refusal
         for path, config in recurrent.items()
         if not config.is_standard or config.name not in saved
     }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cuprnn.convert._guards import Budget, check_depth
 
+NO_WEIGHTS = "the file holds no weights for it"
 _MAX_LAYERS = 200_000
 _CELLS = {"LSTM": "lstm", "PeepholeLSTM": "lstm", "GRU": "gru", "SimpleRNN": "rnn_tanh"}
 _CELLS |= {"CuDNNLSTM": "lstm", "CuDNNGRU": "gru", "Addons>PeepholeLSTM": "lstm"}
@@ -65,9 +66,19 @@ class Config(NamedTuple):
             return [self]
         return cell.children("cells") if cell.kind == "StackedRNNCells" else [cell]
 
+    def all_cells(self) -> list["Config"]:
+        """Those of both directions, in the order of the weights."""
+        return [cell for side in self.sides() for cell in side.cells()]
+
     @property
-    def cell_count(self) -> int:
-        return sum(len(side.cells()) for side in self.sides())
+    def array_count(self) -> int:
+        """Of a cell."""
+        return 2 + bool(self.settings.get("use_bias", True))
+
+    @property
+    def refusal(self) -> str:
+        """Why a recurrent layer was not read."""
+        return NO_WEIGHTS if self.is_standard else "its cell is not Keras's own LSTM, GRU or SimpleRNN"
 
     @property
     def is_recurrent(self) -> bool:
@@ -83,7 +94,7 @@ class Config(NamedTuple):
     @property
     def is_standard(self) -> bool:
         """Whether every cell in it is one of Keras's own."""
-        return all(cell.cell for side in self.sides() for cell in side.cells())
+        return all(cell.cell for cell in self.all_cells())
 
     def recurrent_layers(
         self, above: tuple[str, ...] = (), budget: Budget | None = None

@@ -11,7 +11,7 @@ from cuprnn.convert._combine import join_directions, join_stack
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._found import Found, Stored
 from cuprnn.convert._guards import Damaged
-from cuprnn.convert._layouts.keras import fields_of, is_cudnn, part_of
+from cuprnn.convert._layouts.keras import fields_of, fits, is_cudnn, part_of
 from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import ACTIVATIONS, Spec
 from cuprnn.weights import Weights
@@ -27,8 +27,6 @@ _LAYERS |= dict.fromkeys(
     ("LeakyReLU(alpha=0.2)", "LeakyReLU(negative_slope=0.2)", "ReLU(negative_slope=0.2)"), "leaky_relu"
 )
 _SETTINGS = {"activation": "activation", "gate_activation": "recurrent_activation"}
-NOT_STANDARD = "its cell is not Keras's own LSTM, GRU or SimpleRNN"
-NO_WEIGHTS = "the file holds no weights for it"
 _NO_CONFIG = "the file has no configuration for it"
 _UNKNOWN_SLOPE = "pass hard_sigmoid_5 if Keras 2 wrote the file, or hard_sigmoid_6 for Keras 3"
 
@@ -42,6 +40,10 @@ class Cell(NamedTuple):
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         return [array.shape for array in self.arrays]
+
+    @property
+    def is_whole(self) -> bool:
+        return fits(self.shapes)
 
 
 Sides = Sequence[Sequence[Cell]]
@@ -110,8 +112,7 @@ def _configured_cell(name: str, config: Config, cell: Cell, version: str | None,
     stated = {"cell": config.cell, "hidden_size": settings.get("units")}
     if config.cell == "gru":  # a configuration from before the setting existed resets before
         stated["reset_after"] = bool(settings.get("reset_after", is_cudnn(cell.shapes)))
-    has_bias = fields["bias"] != "none"
-    if fields | stated != stated | fields or has_bias != bool(settings.get("use_bias", True)):
+    if fields | stated != stated | fields or len(cell.arrays) != config.array_count:
         raise Damaged(f"the arrays of layer {name!r}, {cell.shapes}, do not fit its configuration")
     unsupported = {}
     for field in _activation_fields(fields, cell):

@@ -11,13 +11,12 @@ from cuprnn.convert._formats.keras import by_name
 from cuprnn.convert._formats.keras.by_name import Weight
 from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, configured, sides_of
+from cuprnn.convert._formats.keras.describe import Cell, configured, sides_of
 from cuprnn.convert._formats.pickles.records import Records
 from cuprnn.convert._formats.pickles.storages import Container
 from cuprnn.convert._formats.pickles.unpickle import Inert, unpickle
 from cuprnn.convert._found import Contents, Stored
 from cuprnn.convert._guards import Budget, Damaged, within
-from cuprnn.convert._layouts.keras import fits
 from cuprnn.convert._paths import Member
 from cuprnn.convert._source import Source
 
@@ -136,19 +135,19 @@ def _in_order(model: Config, version: str | None, arrays: list[Stored]) -> Conte
     layers, skipped, rest, start = [], {}, dict(enumerate(arrays)), 0
     for name, layer in model.listed():
         cells = []
-        for config in (cell for side in layer.sides() for cell in side.cells()):
-            size, units = 2 + bool(config.settings.get("use_bias", True)), config.settings.get("units")
+        for config in layer.all_cells():
+            size, units = config.array_count, config.settings.get("units")
             for at in range(start, len(arrays) - size + 1):
                 cell = Cell(arrays[at : at + size])
-                if fits(cell.shapes) and cell.shapes[1][0] == units:
+                if cell.is_whole and cell.shapes[1][0] == units:
                     cells.append(cell)
                     start = at + size
                     break
-        if layer.is_standard and len(cells) == layer.cell_count:
+        if layer.is_standard and len(cells) == len(layer.all_cells()):
             layers += configured(name, layer, sides_of(layer, cells), version)
             rest = {at: array for at, array in rest.items() if not any(array in c.arrays for c in cells)}
         else:
-            skipped[name] = NO_WEIGHTS if layer.is_standard else NOT_STANDARD
+            skipped[name] = layer.refusal
     return wired(
         Contents(layers, {f"weights.{at}": array.read for at, array in rest.items()}, skipped), model, version
     )

@@ -9,6 +9,7 @@ from onnx import NodeProto
 
 from cuprnn.convert._assemble import Part, assemble, weights_dtype
 from cuprnn.convert._combine import join_directions
+from cuprnn.convert._formats.graphs.cells import fed_state_notes
 from cuprnn.convert._formats.graphs.terms import Run, Term
 from cuprnn.convert._formats.onnx.activations import names_in
 from cuprnn.convert._formats.onnx.graph import NotConstant, Scope
@@ -48,8 +49,7 @@ def read(run: Run, node: NodeProto, scope: Scope, term_of: Callable[[str], Term]
     if stated != (fields["cell"], fields["hidden_size"], len(arrays["R"])):
         raise Damaged(f"node {name!r} has attributes that do not fit its R of shape {arrays['R'].shape}")
     states, fed, unsupported = _initial_states(inputs, attributes, scope, arrays["R"].shape)
-    letters = " and ".join(state[0] for state in fed)
-    notes = [f"the graph feeds the node its initial {letters}; pass a state unless that is zero"] * bool(fed)
+    notes = fed_state_notes("node", [state[0] for state in fed])
     notes += [ROUNDS_INPUTS] * is_quantised
     if scope.branches:
         notes.append(f"the node runs only in {', within '.join(reversed(scope.branches))}")

@@ -129,6 +129,7 @@ OPERATORS: dict[str, Callable[[Call], np.ndarray]] = {
     "Neg": lambda call: -call.x,
     "ReduceL2": _norm,
 }
+_VIEWS = ("Identity", "Slice", "Split", "Squeeze", "Unsqueeze", "Transpose", "Shape")
 _SIZES: dict[str, Callable[[Call], int]] = {  # where the result can be larger than the first input
     "Gather": lambda call: call.x.size // max(call.x.shape[call.axis()], 1) * call.inputs[1].size,
     "Concat": lambda call: sum(array.size for array in call.inputs),
@@ -136,7 +137,5 @@ _SIZES: dict[str, Callable[[Call], int]] = {  # where the result can be larger t
     "Tile": lambda call: call.x.size * math.prod(max(abs(n), 1) for n in call.integers(1)),
     "ConstantOfShape": lambda call: math.prod(call.integers(0)),
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _broadcast_size),
-    **dict.fromkeys(
-        ("Identity", "Slice", "Split", "Squeeze", "Unsqueeze", "Transpose", "Shape"), lambda call: 0
-    ),  # views
+    **dict.fromkeys(_VIEWS, lambda call: 0),
 }

@@ -12,7 +12,7 @@ from cuprnn import _arrays
 from cuprnn._errors import Unsupported, format_bytes
 from cuprnn._layout import key, learned_key
 from cuprnn._steps import state_names, state_sizes, step_of
-from cuprnn.convert._assemble import map_parts, refuse_unless, with_both_biases
+from cuprnn.convert._assemble import map_parts, refuse_unless, refuse_unless_separable, with_both_biases
 from cuprnn.convert._formats import own
 from cuprnn.convert._formats.onnx.activations import FUNCTIONS, attributes_for
 from cuprnn.convert._formats.onnx.builder import Builder
@@ -80,7 +80,7 @@ def _fits_a_node(spec: Spec) -> bool:
 def _storable(w: Weights | Stack) -> Weights | Stack:
     """The same function with both biases or neither, as a node has them."""
     for part in parts_in(w):
-        refuse_unless(part.spec, "ONNX", vars(part.spec).keys() - {"ensemble"})
+        refuse_unless_separable(part.spec, "ONNX")
     w = map_parts(with_both_biases, w)
     if w.dtype.name == "bfloat16":  # this operator set has no recurrent node for it; widening is exact
         w = w.to(dtype="float32")
@@ -107,34 +107,26 @@ def _graph_of(w: Weights | Stack, called: Wiring) -> Builder:
     )
     mask = called.mask if called.mask and not called.mask.is_lengths else None
     masked = (mask.parts or len(parts_in(w))) if mask else 0
+    gives_y = not called.last_only or bool(mask and mask.parts)  # whether the top masked part does
     if mask:
-        _check_mask(
-            mask, parts_in(w)[masked - 1].spec.bidirectional and bool(mask.parts or not called.last_only)
-        )
+        _check_mask(mask, gives_y and parts_in(w)[masked - 1].spec.bidirectional)
         gaps = Gaps(graph, steps, _flags_of(graph, mask, x, called.axes, _arrays.accumulator(w.dtype)))
         x, steps = gaps.close(x), gaps.closed
-    parts = [
-        _Part(
-            graph,
-            part,
-            f"{index}." if isinstance(w, Stack) else "",
-            steps if index < masked else padded,
-            batch,
-        )
-        for index, part in enumerate(parts_in(w))
-    ]
-    for index, part in enumerate(parts):
-        x = part.run(x)
-        if mask and index == masked - 1 and (mask.parts or not called.last_only):
-            x = gaps.open(x, mask.skipped == "repeated", parts_in(w)[index].spec.reverse, w.dtype)
+    parts = []
+    for index, part in enumerate(parts_in(w)):
+        prefix = f"{index}." if isinstance(w, Stack) else ""
+        parts.append(_Part(graph, part, prefix, steps if index < masked else padded, batch))
+        x = parts[-1].run(x)
+        if mask and index == masked - 1 and gives_y:
+            x = gaps.open(x, mask.skipped == "repeated", part.spec.reverse, w.dtype)
     if called.last_only:
         graph.output("y", parts[-1].last_h(), w.dtype, ["B", top.output_size])
     else:
         if called.flips_y:
             x = graph.add("Slice", x, *map(graph.integers, (-1, np.iinfo(np.int64).min, 0, -1)))
         graph.output("y", graph.arranged(x, "TBI", called.axes), w.dtype, shape(top.output_size))
-    for part in parts:
-        part.declare_final_states()
+    for each in parts:
+        each.declare_final_states()
     return graph
 
 

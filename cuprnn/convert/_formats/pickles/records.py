@@ -106,10 +106,8 @@ class Records:
         """A tensor as a view of a storage, checked against that storage's size."""
         dtype = storage.dtype
         shape, count = checked_shape(shape, name), extent(shape, strides, name)
-        start, nbytes = (
-            sum(checked_shape((storage.offset, offset), name)) * dtype.itemsize,
-            count * dtype.itemsize,
-        )
+        start = sum(checked_shape((storage.offset, offset), name)) * dtype.itemsize
+        nbytes = count * dtype.itemsize
         if count:
             check_span(start, nbytes, container.size(storage.key), name)
         check_expansion(math.prod(shape) * dtype.itemsize, nbytes, name)

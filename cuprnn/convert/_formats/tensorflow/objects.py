@@ -7,11 +7,10 @@ from google.protobuf.message import Message
 from cuprnn.convert._formats.keras.by_name import PEEPHOLES, without_cells
 from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._formats.keras.describe import NO_WEIGHTS, NOT_STANDARD, Cell, configured, guessed
+from cuprnn.convert._formats.keras.describe import Cell, configured, guessed
 from cuprnn.convert._formats.tensorflow import variables
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import check_depth
-from cuprnn.convert._layouts.keras import fits
 from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.convert._paths import Parts, split
 
@@ -81,7 +80,7 @@ class _Graph:
         owners = [children[side] for side in _SIDES] if set(_SIDES) <= set(children) else [node]
         numbers = [self._cells_of(owner) for owner in owners]
         sides = [[self._cell(cell) for cell in cells] for cells in numbers]
-        is_whole = all(cells and all(fits(cell.shapes) for cell in cells) for cells in sides)
+        is_whole = all(cells and all(cell.is_whole for cell in cells) for cells in sides)
         is_described = config is not None and config.is_recurrent
         if not is_whole and not is_described:
             return
@@ -90,7 +89,7 @@ class _Graph:
         if config is not None and is_described:
             name = "/".join((*above, config.name))
             if not config.is_standard or not is_whole:
-                self.skipped[name] = NO_WEIGHTS if config.is_standard else NOT_STANDARD
+                self.skipped[name] = config.refusal
                 self.refused |= {child for cell in cells for child in self._children[cell].values()}
                 return
             layers = configured(name, config, sides, _VERSION)

@@ -71,12 +71,8 @@ def _in_keras_order(weights: Sequence[Weight]) -> list[Weight]:
         layer = weight.scope[: sides[-1]] if sides and sides[-1] else weight.scope
         is_backward = bool(sides) and weight.scope[sides[-1]].startswith("b")
         role = _KERAS_ROLES.index(weight.role) if weight.role in _KERAS_ROLES else len(_KERAS_ROLES)
-        return (
-            ranks.setdefault(layer, len(ranks)),
-            is_backward,
-            ranks.setdefault(weight.scope, len(ranks)),
-            role,
-        )
+        rank = ranks.setdefault(layer, len(ranks))
+        return rank, is_backward, ranks.setdefault(weight.scope, len(ranks)), role
 
     is_sorted = [weight.path for weight in weights] == sorted((w.path for w in weights), key="/".join)
     return sorted(weights, key=place) if is_sorted else list(weights)
@@ -99,13 +95,8 @@ def _layer(scope: str, held: Mapping[str, Stored]) -> Found | None:
     kernel = held.get("kernel") or held.get("gates/kernel")
     if kernel is None or len(kernel.shape) != 2:
         return None
-    cell = (
-        "gru"
-        if "gates/kernel" in held
-        else "lstm"
-        if "lstm" in scope.rpartition("/")[2].lower()
-        else "rnn_tanh"
-    )
+    is_lstm = "lstm" in scope.rpartition("/")[2].lower()
+    cell = "gru" if "gates/kernel" in held else "lstm" if is_lstm else "rnn_tanh"
     rows, size = kernel.shape[0], kernel.shape[1] // {"lstm": 4, "gru": 2, "rnn_tanh": 1}[cell]
     state = held["projection/kernel"].shape[-1] if "projection/kernel" in held else size
     if cell == "gru":

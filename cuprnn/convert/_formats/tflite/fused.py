@@ -25,6 +25,7 @@ _ORIGINAL = "; load the model that it was made from"
 QUANTISED = f"it is quantised, and computes in integers{_ORIGINAL}"
 _ACTIVATIONS = {0: "identity", 1: "relu", 2: "hard_tanh", 3: "relu6", 4: "tanh"}
 _LSTM_ARRAYS = 17
+_BATCH_FIRST = "the operator takes x as (B, T, I), as batch_first=True does"
 _KEEPS_STATE = "the interpreter carries the state from one call to the next, until its variables are reset"
 
 
@@ -44,10 +45,7 @@ def read(run: Run, operator: Operator, args: Sequence[Term | None], takes_floats
     if _option(options, "KernelType") or _option(options, "DiagonalRecurrentTensors"):
         raise Refused(f"it is a basic or a diagonal LSTM, which is not read{_ORIGINAL}")
     time_first = "SEQUENCE" not in operator.kind or _option(options, "TimeMajor")
-    notes = (
-        _KEEPS_STATE,
-        *["the operator takes x as (B, T, I), as batch_first=True does"] * (not time_first),
-    )
+    notes = (_KEEPS_STATE,) if time_first else (_KEEPS_STATE, _BATCH_FIRST)
     sides = [
         _side(run.name, args[start : start + (_LSTM_ARRAYS if is_lstm else 3)], options, index == 1, notes)
         for index, start in enumerate(starts)

@@ -202,9 +202,7 @@ def _strided(x: Term, cuts: Sequence[tuple[int, ...]], options: Any) -> Term:
             start = 0 if stride > 0 else -1
         if options.EndMask() >> axis & 1:
             stop = ENDLESS if stride > 0 else -ENDLESS
-        x = (
-            sliced(x, axis, start, start + 1 or ENDLESS)
-            if axis in dropped
-            else sliced(x, axis, start, stop, stride)
-        )
+        if axis in dropped:
+            stop, stride = start + 1 or ENDLESS, 1
+        x = sliced(x, axis, start, stop, stride)
     return Term("squeeze", x, detail=dropped) if dropped else x

@@ -24,19 +24,9 @@ CANNOT_FOLLOW = (*_NONSENSE, RecursionError, MemoryError, Damaged)
 """What a graph raises that makes no sense or is past a limit. Its weights can still be read."""
 _RECURRENT = re.compile(r"(?:quantized_)?(lstm|gru|rnn_tanh|rnn_relu)(_cell)?")
 _UNCHANGED = (
-    *(
-        "contiguous",
-        "clone",
-        "detach",
-        "alias",
-        "to",
-        "_to_copy",
-        "type_as",
-        "cpu",
-        "as_tensor",
-        "lift_fresh_copy",
-    ),
-    *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "NumToTensor"),
+    *("contiguous", "clone", "detach", "alias", "lift_fresh_copy"),
+    *("to", "_to_copy", "type_as", "cpu", "as_tensor", "NumToTensor"),
+    *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
 )
 _STEP_BY_STEP = (*terms.ACTIVATIONS, "layer_norm", "batch_norm", "gelu", "elu", "silu", "leaky_relu", "prelu")
 _FILLED = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}

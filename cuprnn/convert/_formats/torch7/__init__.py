@@ -71,11 +71,8 @@ def _wired(layers: Mapping[Table, Found], names: Mapping[Table, str]) -> list[Fo
 
 def _modules(container: Table) -> list[Table]:
     listed = container.fields.get("modules")
-    return (
-        [each for _, each in _children(listed) if isinstance(each, Table)]
-        if isinstance(listed, Table)
-        else []
-    )
+    members = _children(listed) if isinstance(listed, Table) else []
+    return [each for _, each in members if isinstance(each, Table)]
 
 
 def _does_nothing(module: Table) -> bool:
@@ -143,10 +140,8 @@ def _cudnn_layer(name: str, fields: dict[Any, Any]) -> Found:
         raise Damaged(f"numDirections and bidirectional disagree in the module {name}")
     if (size := math.prod(weight.shape)) != layout_of(spec).size:
         raise Damaged(f"the module {name} has {size:,} weights, but {spec} needs {layout_of(spec).size:,}")
-    notes, wiring = (
-        _notes(fields.get("rememberStates")),
-        Wiring(axes="BTI" if fields.get("batchFirst") else "TBI"),
-    )
+    notes = _notes(fields.get("rememberStates"))
+    wiring = Wiring(axes="BTI" if fields.get("batchFirst") else "TBI")
     return Found(
         name,
         spec,
