@@ -52,6 +52,8 @@ def arguments(dtype):
         40,
         edge - 0.01,
         edge + 0.01,
+        -np.log(float(form.tiny)) - 0.01,
+        1.01 * form.tiny,
         2.0**form.nmant + 1,
         form.max,
         np.inf,
@@ -74,8 +76,9 @@ def test_every_operation_is_right_to_a_few_ulps(dtype):
     ulps = MOST_ULPS + (names == "sigmoid") * np.tile(np.clip(-a, 0, 1000), len(names) // 19)
     with np.errstate(all="ignore"):
         exact = Everything().step(None, x.astype(np.longdouble), None).astype(dtype)
-        # A result near the least normal number may be flushed to zero.
-        is_near = abs(y - exact) <= np.nan_to_num(ulps, nan=MOST_ULPS) * form.eps * abs(exact) + 4 * form.tiny
+        is_near = abs(y - exact) <= np.nan_to_num(ulps, nan=MOST_ULPS) * form.eps * abs(exact)
+    is_near |= (abs(exact) < form.tiny) & (y == 0)  # a denormal may be flushed
+    is_near &= (np.signbit(y) == np.signbit(exact)) | np.isin(names, ["maximum", "minimum"])  # ±0 may tie
     is_right = np.where(np.isfinite(exact), is_near, (y == exact) | (np.isnan(y) & np.isnan(exact)))
     wrong = {names[j]: (a[i, j % 19], b[i, j % 19], y[i, j], exact[i, j]) for i, j in np.argwhere(~is_right)}
     assert not wrong, str(wrong)

@@ -14,8 +14,8 @@ import numpy as np
 from cuprnn.backends.cpu.native.ir import Value, real
 
 _LN2 = math.log(2)
-# The first part has so few digits that its product with an exponent is exact.
-_LN2_PARTS = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+# The first part has so few digits that its product with an exponent is exact. Positive parts keep a −0.
+_LN2_PARTS = {4: (0.693145751953125, 1.4286068203094173e-6), 8: (0.6931471803691238, 1.9082149292705877e-10)}
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
 
 # What may need the C library, one lane at a time, under its name there.
@@ -57,17 +57,17 @@ def _series(itemsize: int) -> list[float]:
     return [2.0, *np.linalg.solve(np.vander(squares, increasing=True), 1 / tail)]
 
 
-def _exp_parts(x: Value, rate: float = 1, halved: bool = False) -> tuple[Value, Value, Value]:
+def _exp_parts(x: Value, rate: float = 1, exact: bool = False) -> tuple[Value, Value, Value]:
     """s, p and r with e^(rate·x) = s·(p + r) / (p − r), so that tanh and sigmoid need one division.
 
-    s is a power of two, which must be in range. With `halved` it is half that, and r has every digit.
+    s is a power of two, which must be in range. With `exact`, r has every digit.
     """
     form = _format(x)
     # Adding this rounds to a whole number, and leaves s's exponent field in the low bits.
-    shifter = 1.5 * 2.0**form.nmant + form.maxexp - 1 - halved
+    shifter = 1.5 * 2.0**form.nmant + form.maxexp - 1
     shifted = x.times_plus(rate / _LN2, shifter)
     power, rest = shifted - shifter, x
-    for part in _LN2_PARTS[x.type.itemsize] if halved else [_LN2]:
+    for part in _LN2_PARTS[x.type.itemsize] if exact else [_LN2]:
         rest = power.times_plus(-part / rate, rest)
     series = [term * rate ** (2 * index - 1) for index, term in enumerate(_series(x.type.itemsize))]
     return (shifted.bits << form.nmant).cast("bitcast", x.type), _polynomial(rest * rest, series), rest
@@ -75,8 +75,10 @@ def _exp_parts(x: Value, rate: float = 1, halved: bool = False) -> tuple[Value, 
 
 def _exp_less(x: Value, less: float) -> Value:
     form = _format(x)
-    half, p, r = _exp_parts(x.at_most((form.maxexp + 0.25) * _LN2).at_least(form.minexp * _LN2), halved=True)
-    return half.times_plus((r + r) / (p - r), half - less / 2 if less else half) * 2
+    x = x.at_most((form.maxexp + 0.25) * _LN2).at_least((form.minexp - 1) * _LN2)
+    scale, p, r = _exp_parts(x, exact=True)
+    scale = scale.at_most(float(form.max))  # for the power of two that is just out of range
+    return scale.times_plus((r + r) / (p - r), -(less - scale) if less else scale)
 
 
 def sigmoid(x: Value) -> Value:
@@ -88,7 +90,7 @@ def sigmoid(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     scale, p, r = _exp_parts(x.at_least(-40).at_most(40), 2)
-    below, above = scale - 1, scale + 1
+    below, above = -(1 - scale), scale + 1  # −0 at zero, which keeps the sign of r
     return below.times_plus(p, above * r) / above.times_plus(p, below * r)
 
 
@@ -107,7 +109,7 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     total = x + 1
     found, lost = log(total), (x - (total - 1)) / total
-    return (abs(found) < math.inf).choose(found + lost, found)
+    return (abs(found) < math.inf).choose((found + lost).intrinsic("copysign", x), found)
 
 
 def rint(x: Value) -> Value:
@@ -138,9 +140,7 @@ def _sine(x: Value, half_turns: float = 0) -> Value:
     shifted = x.times_plus(1 / math.pi, half_turns) + shifter
     turns, rest, left = shifted - shifter - half_turns, x, _PI
     for index in range(1, 5):  # but for the last, each part's product with `turns` is exact
-        part = (
-            round(left * 2 ** (bits * index - 2)) / Fraction(2 ** (bits * index - 2)) if index < 4 else left
-        )
+        part = left - left % Fraction(1, 2 ** (bits * index - 2)) if index < 4 else left
         rest, left = turns.times_plus(-float(part), rest), left - part
     series = [
         (-1) ** index / math.factorial(2 * index + 1) for index in range(7 if x.type.itemsize == 4 else 11)
