@@ -7,6 +7,8 @@
     gradient  reverse-mode differentiation, which selects wherever `hazards` finds that 0 may meet NaN
     guards    the same selects in the step itself, for PyTorch and JAX to differentiate
     loop      moves what does not depend on the state out of the time loop
+    tape      which of the loop's values to keep for backward
 
-A back end takes a `Loop`, and runs its graphs with `evaluate`, or lowers them with `stages` or `pieces`.
+A back end takes a `Loop`, and runs its graphs with `evaluate`, or lowers them: with `stages` to loops over
+memory, or with `cuts` to pieces of columns, which `pieces` shares out among threads.
 """

@@ -15,7 +15,7 @@ The other operations are `operations.ELEMENTWISE`, and those that the functions 
 
 import threading
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar, final
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -40,6 +40,16 @@ class Draw(NamedTuple):
     first_column: int = 0
 
 
+class _HasArgs(Protocol):
+    @property
+    def args(self) -> tuple[Self, ...]: ...
+
+
+Vertex = TypeVar("Vertex", bound=_HasArgs)
+"""A node, or a piece of one."""
+
+
+@final
 class Node:
     """Make one with this module's functions, which check shapes and simplify."""
 
@@ -293,9 +303,9 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
     return reduce(node.op, args[0], node.attribute) if node.op in REDUCTIONS else apply(node.op, *args)
 
 
-def walk(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
+def walk(roots: Iterable[Vertex], leaves: Container[Vertex] = ()) -> list[Vertex]:
     """The roots and all below them, arguments first. It does not look below `leaves`."""
-    order: dict[Node, None] = {}
+    order: dict[Vertex, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
         node, is_ready = pending.pop()
@@ -320,9 +330,9 @@ def rewrite(
     return [new[root] for root in roots]
 
 
-def dependents(roots: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+def dependents(roots: Iterable[Vertex], is_source: Callable[[Vertex], bool]) -> set[Vertex]:
     """The nodes below `roots` that are a source or depend on one."""
-    found: set[Node] = set()
+    found: set[Vertex] = set()
     for node in walk(roots):
         if is_source(node) or not found.isdisjoint(node.args):
             found.add(node)

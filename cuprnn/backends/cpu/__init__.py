@@ -5,8 +5,8 @@ From the caller down:
     layer, sums        a pass over one layer, and the way from its sums to dw
     direct, stepper    short ways for plain inference, and for one step of a `Stream`
     launch, division   a kernel's arguments and scratch memory, and which thread does what
-    kernels, program   what a kernel does. `loops` says what it starts from, `pieces` and `schedule` make
-                       its operations, `tape` says what it keeps, and `sources` how it reads the parameters
+    kernels, program   what a kernel does. `loops` says what it starts from, `schedule` makes its
+                       operations, and `sources` says how it reads the parameters
     native             the IR of the kernels and of the routines that they share, and the compiler
     runtime            those routines loaded, and the helper threads
 """
@@ -22,11 +22,11 @@ import numpy as np
 
 from cuprnn import _limits
 from cuprnn._compiler import precision
+from cuprnn._compiler.cuts import has_more_pieces
 from cuprnn._errors import Unavailable
 from cuprnn.backends import jit, stack
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.cpu import direct, division, kernels, launch, layer, loops, program, runtime
-from cuprnn.backends.cpu.pieces import has_more_pieces
 from cuprnn.backends.cpu.stepper import Stepper
 from cuprnn.backends.interface import Memory, Rates, Saved, Task
 from cuprnn.backends.legacy import Buffer, Inputs, Outputs

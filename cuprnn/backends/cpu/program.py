@@ -9,12 +9,12 @@ import collections
 import functools
 from typing import NamedTuple
 
-from cuprnn._compiler import graph, options, step
+from cuprnn._compiler import graph, options, step, tape
 from cuprnn._compiler.gradient import gradients
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
-from cuprnn.backends.cpu import loops, sources, tape
+from cuprnn.backends.cpu import loops, sources
 from cuprnn.backends.cpu.schedule import Buffer, Gemm, Operation, Place, schedule
 from cuprnn.backends.target import LINE
 

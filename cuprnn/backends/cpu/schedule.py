@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from cuprnn._compiler import graph
+from cuprnn._compiler.cuts import Pieces, cut_up
 from cuprnn._compiler.graph import ROWS, Node
-from cuprnn.backends.cpu.pieces import Pieces, cut_up
+from cuprnn._compiler.stages import without_variance
 
 # LLVM's time grows with the square of a loop's length, so a long one is cut into short ones.
 _LONGEST, _SHORT = 384, 128
@@ -100,7 +101,7 @@ class _Scheduler:
         self._at_hand = _AtHand(self._places, self._computed)
         self._stores: dict[tuple[int, int], dict[Store, None]] = defaultdict(dict)  # by stage and width
         self._gemms: dict[int, list[Gemm]] = defaultdict(list)
-        roots = graph.rewrite([node for node, _ in outputs], rule=_without_variance)
+        roots = without_variance(node for node, _ in outputs)
         places = [place for _, place in outputs]
         self._kept = {root: p for root, p in zip(roots, places, strict=True) if not _is_carried(p)}
         for pieces, place in zip(cut_up(roots, self._through_memory), places, strict=True):
@@ -223,13 +224,6 @@ class _Scheduler:
                     loop.stores[number] = store._replace(place=self._places[leaf])  # type: ignore[union-attr]
                     copies.append(Map(leaf.width, [Store(leaf, store.place)], {leaf: self._places[leaf]}))
         self.operations += copies
-
-
-def _without_variance(node: Node) -> Node:
-    if node.op != "variance":
-        return node
-    centred = node.args[0] - graph.mean(node.args[0])
-    return graph.mean(centred * centred)
 
 
 def _is_work(node: Node) -> bool:

@@ -2,18 +2,18 @@
 
 import functools
 from collections.abc import Container, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from cuprnn._compiler import graph
-from cuprnn._compiler.graph import Node
+from cuprnn._compiler import tape
+from cuprnn._compiler.graph import Node, walk
 from cuprnn._compiler.loop import Loop
-from cuprnn._compiler.min_cut import cheapest_cut
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.pieces import Cutter, Piece, matrix_of
 from cuprnn._compiler.stages import without_variance
 
 EXCHANGES = ("product", "sum", "max")  # they need other threads, so backward never computes them again
 _SATURATING = ("sigmoid", "tanh")
+_Item = TypeVar("_Item")
 
 
 class Slot(NamedTuple):
@@ -121,15 +121,12 @@ class Blocks:
         as_operand = {
             each: operand for operand in operands for each in (operand, _unmasked(operand)) if each.width
         }
-        made_from = self._forward_graph(as_operand)
-        needed = [
-            arg
-            for piece in walk(self.backward_roots, self.forward)
-            if piece not in self.forward
-            for arg in piece.args
-        ]
-        needed = [piece for piece in (*needed, *self.backward_roots) if piece in made_from]
-        kept = cheapest_cut(needed, made_from, lambda piece: 0 if piece in as_operand else self._cost(piece))
+        kept = tape.cheapest(
+            [*self.new_states, *_flat(self.shown), *operands, *self.states],
+            self.backward_roots,
+            lambda piece: piece.op in EXCHANGES or piece.kind in ("state", "feed") or piece in as_operand,
+            lambda piece: 0 if piece in as_operand else self._cost(piece),
+        )
 
         in_place = {piece: Slot(self.feed_slots[piece]) for piece in kept if piece in self.feed_slots}
         self.saved, taken, number = dict(in_place), {slot.number for slot in in_place.values()}, 0
@@ -157,17 +154,6 @@ class Blocks:
 
     def gradient_slot(self, piece: Piece, width: int) -> int:
         return self._gradient_slot[piece, width]
-
-    def _forward_graph(self, taped: Container[Piece]) -> dict[Piece, list[Piece]]:
-        """What each forward piece could be computed from again, without those that need no tape at all."""
-        made_from: dict[Piece, list[Piece]] = {}
-        for piece in walk([*self.new_states, *_flat(self.shown), *_flat(self.operands), *self.states]):
-            args = [arg for arg in piece.args if arg in made_from]
-            if piece.op in EXCHANGES or piece.kind in ("state", "feed") or piece in taped:
-                made_from[piece] = []
-            elif args:
-                made_from[piece] = args
-        return made_from
 
     def _cost(self, piece: Piece) -> int:
         if not piece.width:
@@ -269,10 +255,6 @@ def _operand_of(cutter: Cutter, product: Piece) -> list[tuple[Piece, int, int]]:
     return [(pieces[i], stop - start, pieces[:i].count(pieces[i])) for i, (start, stop) in enumerate(spans)]
 
 
-def walk(roots: Iterable[Piece], leaves: Container[Piece] = ()) -> list[Piece]:
-    return graph.walk(roots, leaves)  # type: ignore[arg-type, return-value]
-
-
 def is_zero(piece: Piece) -> bool:
     return piece.op == "constant" and piece.attribute == 0
 
@@ -281,5 +263,5 @@ def _unmasked(operand: Piece) -> Piece:
     return operand.args[1] if operand.op == "where" and operand.args[0].kind == "live" else operand
 
 
-def _flat(lists: Iterable[list]) -> list:
+def _flat(lists: Iterable[Iterable[_Item]]) -> list[_Item]:
     return [item for each in lists for item in each]

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from cuprnn._compiler import graph, options
-from cuprnn._compiler.graph import Node
+from cuprnn._compiler.graph import Node, walk
 from cuprnn._compiler.pieces import Piece
 from cuprnn._compiler.stages import Lowering, View, without_variance
 from cuprnn.backends.fused.codegen import scalar
-from cuprnn.backends.fused.codegen.blocks import EXCHANGES, Blocks, MatrixBlock, Phases, walk
+from cuprnn.backends.fused.codegen.blocks import EXCHANGES, Blocks, MatrixBlock, Phases
 from cuprnn.backends.fused.codegen.half import Half
 from cuprnn.backends.fused.codegen.scalar import Coordinate, Position
 from cuprnn.backends.fused.plan import Workload

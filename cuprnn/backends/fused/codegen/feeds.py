@@ -4,10 +4,11 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cuprnn._compiler.graph import walk
 from cuprnn._compiler.pieces import Piece
 from cuprnn._compiler.stages import View
 from cuprnn.backends.fused.codegen import scalar
-from cuprnn.backends.fused.codegen.blocks import Blocks, walk
+from cuprnn.backends.fused.codegen.blocks import Blocks
 from cuprnn.backends.fused.codegen.cell import CellCode
 
 

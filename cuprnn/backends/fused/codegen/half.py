@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from cuprnn._compiler.graph import walk
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.pieces import Piece
 from cuprnn.backends.fused.codegen import scalar
-from cuprnn.backends.fused.codegen.blocks import EXCHANGES, walk
+from cuprnn.backends.fused.codegen.blocks import EXCHANGES
 
 if TYPE_CHECKING:
     from cuprnn.backends.fused.codegen.cell import CellCode
