@@ -1,4 +1,19 @@
-"""Weights from and to other frameworks: their files, their arrays and their live objects."""
+"""Weights from and to other frameworks: their files, their arrays and their live objects.
+
+A reader turns a file into `Contents`: its layers, each a `Found` that describes itself at once and reads its
+weights when asked. `load` picks among those, applies the caller's fields, and joins them.
+
+| files | job |
+|---|---|
+| `_load.py`, `_save.py`, `_proof.py`, `_run/` | the public functions, and what the commands add |
+| `_select.py`, `_pick.py` | the caller's choice of layers and fields; the model that they make |
+| `_formats/`, `_live/` | each format's reader or writer; each framework's live objects |
+| `_layouts/`, `_gates.py` | how each framework arranges its arrays |
+| `_state_dict.py`, `_reparametrised.py`, `_flax_tree.py` | the layers among PyTorch's and Flax's names |
+| `_network.py`, `_clues.py` | how a model calls its layers: from its calls, or from weights alone |
+| `_found.py`, `_wiring.py`, `_combine.py`, `_assemble.py` | describing, joining and filling layers |
+| `_source.py`, `_paths.py`, `_guards.py` | reading a file that may be damaged |
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -8,10 +8,10 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn.convert._assemble import assemble, cell_of, weights_dtype
+from cuprnn.convert._clues import with_merges_checked, with_named_direction, with_numbered_neighbours
 from cuprnn.convert._combine import join_directions
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Budget, check_depth
-from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.convert._paths import Parts
 from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import Spec
@@ -76,16 +76,21 @@ def find_layers(leaves: Mapping[Parts, Stored], refine: Refine = lambda path, fo
                     cells[path] = _cell(path, [entries[name] for name in on_x], [entries[n] for n in on_h])
                 except (ValueError, TypeError) as error:
                     skipped[name_of(path)] = str(error)
-    tensors = {
-        "/".join(path): leaf.read
+    arrays = {
+        "/".join(path): leaf
         for path, leaf in leaves.items()
         if not (path[:-2] in cells and path[-1] in ("kernel", "bias"))
     }
-    layers = list(_paired({path: refine(path, cell) for path, cell in cells.items()}, refine))
-    others = (name.removeprefix("params/") for name in tensors)
-    return Contents(
-        with_numbered_neighbours(layers, [layer.name for layer in layers], others), tensors, skipped
+    layers = [
+        with_named_direction(layer, layer.name.rpartition("/")[2]) if "reverse" in layer.assumed else layer
+        for layer in _paired({path: refine(path, cell) for path, cell in cells.items()}, refine)
+    ]
+    names, others = (
+        [layer.name for layer in layers],
+        {n.removeprefix("params/"): a for n, a in arrays.items()},
     )
+    layers = with_numbered_neighbours(with_merges_checked(layers, names, others), names, others)
+    return Contents(layers, {name: array.read for name, array in arrays.items()}, skipped)
 
 
 def name_of(path: Parts) -> str:

@@ -1,9 +1,5 @@
-"""Finding each layer's `Wiring`: by following a model's layers from call to call, or from weights alone."""
+"""Finding each layer's `Wiring`, by following a model's layers from call to call."""
 
-import bisect
-import itertools
-import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +8,6 @@ from cuprnn.convert._found import Found
 from cuprnn.convert._wiring import Mask, Other
 
 _MOST_SOURCES = 16  # in a residual network each layer has all earlier ones as sources
-_MOST_NEIGHBOURS = 64
-_NUMBER = re.compile(r"(\d{1,9})(?=[./]|\Z)")
 
 
 @dataclass(eq=False)
@@ -119,45 +113,3 @@ def in_sequence(model: Iterable[Found | Other], *, is_recorded: bool = True, **f
         layers.append(layer.rewired(sources=sources, before=tuple(others), **fields))
         others = []
     return [*layers[:-1], *(top.rewired(after=tuple(others)) for top in layers[-1:])]
-
-
-def with_numbered_neighbours(
-    layers: Sequence[Found], paths: Sequence[str], arrays: Iterable[str]
-) -> list[Found]:
-    """For weights alone: a container numbers its members, so `net.1.weight` lies between `net.0` and `net.2`.
-
-    Args:
-        layers: In the file's order.
-        paths: The full name of each.
-        arrays: The full names of the other arrays.
-    """
-    names, wired = sorted(arrays), list(layers[:1])
-    members: dict[str, list[tuple[int, str]]] = {}
-    for layer, pair in zip(layers[1:], itertools.pairwise(paths), strict=True):
-        stem = os.path.commonprefix(pair).rstrip("0123456789")  # noqa: RUF071
-        first, last = (_NUMBER.match(path, len(stem)) for path in pair)
-        if first and last and layer.wiring.sources is None:
-            if stem not in members:
-                members[stem] = _members(names, stem)
-            start, stop = (bisect.bisect(members[stem], (n,)) for n in (int(first[1]), int(last[1]) + 1))
-            between = members[stem][start : min(stop, start + _MOST_NEIGHBOURS)]
-            layer = layer.rewired(before=layer.wiring.before or tuple(Other(n, "") for _, n in between))
-        wired.append(layer)
-    return wired
-
-
-def _members(names: Sequence[str], stem: str) -> list[tuple[int, str]]:
-    """The modules whose names go on from `stem` with a number, by that number."""
-    nearby = names[bisect.bisect_left(names, f"{stem}0") : bisect.bisect_left(names, f"{stem}:")]
-    numbers = ((_NUMBER.match(name, len(stem)), name) for name in nearby)
-    return sorted({(int(number[1]), module_of(name)) for number, name in numbers if number})
-
-
-def module_of(array: str) -> str:
-    """An array's name without its last part."""
-    return array[: max(array.rfind("."), array.rfind("/"), 0)] or array
-
-
-def counting_order(name: str) -> list[str]:
-    """A key that sorts `rnn.2` before `rnn.10`."""
-    return [piece.zfill(10) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]

@@ -88,8 +88,8 @@ def has_default(spec: Spec, field: str) -> bool:
         return spec.cell not in PLAIN_CELLS
     if field == "bias":  # TensorFlow 1's forget_bias, which is part of a gate's activation
         return spec.bias != "none"
-    # Both of these are how the cell is called: y stays aligned with x, and holds each direction whole.
-    return field == "reverse" or (field == "merge" and spec.merge == "concat")
+    # A reader sets another value only where the file speaks against the usual one.
+    return (field == "reverse" and not spec.reverse) or (field == "merge" and spec.merge == "concat")
 
 
 def repair(spec: Spec, field: str) -> str:

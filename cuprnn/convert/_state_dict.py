@@ -12,8 +12,8 @@ from typing import Any
 from cuprnn._layout import key
 from cuprnn.convert import _reparametrised
 from cuprnn.convert._assemble import STATES, cell_of, check_shapes, from_named, weights_dtype
+from cuprnn.convert._clues import counting_order, module_of, with_numbered_neighbours
 from cuprnn.convert._found import Contents, Found, Stored
-from cuprnn.convert._network import counting_order, module_of, with_numbered_neighbours
 from cuprnn.convert._wiring import Other, Wiring
 from cuprnn.spec import Spec, cell_name
 

@@ -1,9 +1,11 @@
 """The files of Keras 2 and 3: `.h5` with or without a configuration, `.keras` and `.weights.h5`."""
 
+import contextlib
 import functools
 import io
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -14,15 +16,17 @@ from cuprnn._errors import Unsupported
 from cuprnn.convert._formats.hdf5_storage import CheckedStream, check_storage
 from cuprnn.convert._formats.keras import by_name, by_path
 from cuprnn.convert._formats.keras.by_name import Weight
-from cuprnn.convert._formats.keras.config import Config
+from cuprnn.convert._formats.keras.config import NO_WEIGHTS, Config
 from cuprnn.convert._found import Contents, Stored, dtype_named
-from cuprnn.convert._guards import Budget, Damaged, check_depth, check_expansion
-from cuprnn.convert._paths import Parts, inside, split
+from cuprnn.convert._guards import MAX_METADATA, Budget, Damaged, blaming, check_depth, check_expansion
+from cuprnn.convert._paths import Location, Parts, inside, split
 from cuprnn.convert._source import Source
 
 _WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
 _OLD_WEIGHTS = "variables.h5"  # Keras 2.11's
 _OWN_WEIGHTS = "top_level_model_weights"
+_ROLES = ("model", "weight", "weights", "config", "architecture", "arch", "structure")
+_MOST_CONFIGURATIONS = 4
 _MAX_OBJECTS = 200_000
 
 
@@ -100,10 +104,42 @@ def read(source: Source) -> Contents:
     if source.is_zip:
         return _read_archive(source)
     file = Hdf5(source.file, source.size, source)
+    saved = json.loads(file.text((), "model_config") or "{}")
+    contents = _read(file, *((saved, None) if saved else _unpacked_description(source)))
+    is_guessed = not saved and any(layer.assumed for layer in contents.layers)
+    return (_with_configuration_beside(file, source.path) if is_guessed else None) or contents
+
+
+def _read(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
     root = ("model_weights",) if ("model_weights",) in file.groups else ()
     if "layer_names" in file.groups[root].attrs or "layer_names0" in file.groups[root].attrs:
-        return _read_by_name(file, root)
-    return _read_by_path(file, *_unpacked_description(source))
+        return _read_by_name(file, root, Config.parse(model))
+    return _read_by_path(file, model, version)
+
+
+def _with_configuration_beside(file: Hdf5, path: Location) -> Contents | None:
+    """What `to_json` wrote under the same name, as `model.json` is for `model_weights.h5`, if it fits."""
+    names, readings = [], []
+    with contextlib.suppress(PermissionError):
+        names = sorted(each.name for each in path.parent.iterdir() if each.name.lower().endswith(".json"))
+    for name in [name for name in names if _subject(name) == _subject(path.name)][:_MOST_CONFIGURATIONS]:
+        with contextlib.suppress(Damaged), blaming("JSON"):  # it may be any other JSON
+            if (beside := inside(path.parent, name)).stat().st_size > MAX_METADATA:
+                continue
+            model = json.loads(beside.read_bytes())
+            contents = _read(file, model, model.get("keras_version"))
+            is_described = not any(layer.assumed for layer in contents.layers)
+            if is_described and NO_WEIGHTS not in contents.skipped.values():
+                layers = [layer.adding(f"its configuration is {name}") for layer in contents.layers]
+                readings.append(contents._replace(layers=layers))
+    return readings[0] if len(readings) == 1 else None
+
+
+def _subject(name: str) -> list[str]:
+    """The words of a file's name that tell its model from others."""
+    return [
+        word for word in re.findall(r"[^\W\d_]+|\d+", name.lower().rpartition(".")[0]) if word not in _ROLES
+    ]
 
 
 def _read_archive(source: Source) -> Contents:
@@ -138,12 +174,11 @@ def _read_by_path(file: Hdf5, model: Mapping[str, Any], version: str | None) -> 
     return by_path.read(tree, Config.parse(model), version)
 
 
-def _read_by_name(file: Hdf5, root: Parts) -> Contents:
+def _read_by_name(file: Hdf5, root: Parts, model: Config) -> Contents:
     """The layout of Keras 2, which Keras 3 still writes to `.h5`: a group per layer, listed in attributes."""
     version = file.text(root, "keras_version") or file.text((), "keras_version")
     if version and version.startswith("1."):
         raise Unsupported(f"Keras {version} wrote it; only files of Keras 2 and 3 are read")
-    model = Config.parse(json.loads(file.text((), "model_config") or "{}"))
     names = file.texts(root, "layer_names") + [_OWN_WEIGHTS] * ((*root, _OWN_WEIGHTS) in file.groups)
     return by_name.grouped({name: list(_weights(file, root + split(name))) for name in names}, model, version)
 

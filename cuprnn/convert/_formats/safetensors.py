@@ -9,10 +9,10 @@ import numpy as np
 import safetensors
 
 from cuprnn._errors import Unsupported
+from cuprnn.convert._clues import counting_order
 from cuprnn.convert._formats import own
 from cuprnn.convert._found import Contents, Stored, dtype_named
 from cuprnn.convert._guards import array_from
-from cuprnn.convert._network import counting_order
 from cuprnn.convert._source import Source
 from cuprnn.convert._state_dict import layers_among
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from cuprnn.convert._clues import with_numbered_neighbours
 from cuprnn.convert._formats.flux import cells, chains
 from cuprnn.convert._formats.flux.tree import Struct
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import MAX_METADATA, Budget, require
-from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.convert._source import Source
 
 _JLD2_HEADERS = (b"HDF5-based Julia", b"Julia data file")

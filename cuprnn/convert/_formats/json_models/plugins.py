@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from cuprnn.convert._assemble import Part, assemble
+from cuprnn.convert._clues import module_of
 from cuprnn.convert._formats.keras.describe import Cell, guessed
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Damaged, check_depth
 from cuprnn.convert._layouts.keras import fits
-from cuprnn.convert._network import in_sequence, module_of
+from cuprnn.convert._network import in_sequence
 from cuprnn.convert._state_dict import layers_among
 from cuprnn.convert._wiring import Other, Wiring
 from cuprnn.spec import Spec

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from cuprnn.convert._formats.keras.calls import weightless, wired
+from cuprnn.convert._clues import with_merges_checked
+from cuprnn.convert._formats.keras.calls import in_file_order, weightless, wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import Cell, Sides, configured, guessed, sides_of
 from cuprnn.convert._found import Contents, Found, Stored
-from cuprnn.convert._network import in_sequence
 from cuprnn.convert._paths import Parts, split
 from cuprnn.convert._wiring import Other
 
@@ -55,10 +55,10 @@ def grouped(groups: Mapping[str, Sequence[Weight]], model: Config, version: str 
                 owner = "/".join((name, *_below(name, weight.scope)))
                 members += [] if Other(owner, "") in members[-1:] else [Other(owner, "")]
                 key = f"{owner}/{weight.role}"
-                tensors["/".join(weight.path) if key in tensors else key] = weight.array.read
+                tensors["/".join(weight.path) if key in tensors else key] = weight.array
         members += () if weights else weightless(name)
     skipped = {name: layer.refusal for name, layer in model.listed() if not layer.is_standard}
-    return wired(Contents(in_sequence(members, is_recorded=False), tensors, skipped), model, version)
+    return wired(in_file_order(members, tensors, skipped), model, version)
 
 
 def flat(weights: Sequence[Weight], model: Config, version: str | None) -> Contents:
@@ -79,10 +79,10 @@ def flat(weights: Sequence[Weight], model: Config, version: str | None) -> Conte
     for scope, sides in _grouped([run for run in runs if run.cell.is_whole]):
         layers += guessed("/".join(scope) or "rnn", sides, version)
         taken |= _arrays_of(itertools.chain(*sides))
-    others = {
-        "/".join((*each.scope, each.role)): each.array.read for each in weights if each.array not in taken
-    }
-    return wired(Contents(layers, others, skipped), model, version)
+    others = {"/".join((*each.scope, each.role)): each.array for each in weights if each.array not in taken}
+    layers = with_merges_checked(layers, [layer.name for layer in layers], others)
+    tensors = {name: array.read for name, array in others.items()}
+    return wired(Contents(layers, tensors, skipped), model, version)
 
 
 def without_cells(scope: Parts) -> Parts:

@@ -7,12 +7,11 @@ import collections
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from cuprnn.convert._formats.keras.calls import acts, wired
+from cuprnn.convert._formats.keras.calls import acts, in_file_order, wired
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import Cell, Sides, configured, guessed
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import check_depth
-from cuprnn.convert._network import in_sequence
 from cuprnn.convert._paths import Parts
 from cuprnn.convert._wiring import Other
 
@@ -52,8 +51,8 @@ def read(tree: "Tree", model: Config, version: str | None) -> Contents:
     for path, array in tree.arrays.items():
         if array not in taken and path[0] not in _TRAINING_STATE:
             key = f"{tree.name(path[:-2], configs)}/{path[-1]}".lstrip("/")
-            tensors[key if path[-2:-1] == ("vars",) and key not in tensors else "/".join(path)] = array.read
-    return wired(Contents(in_sequence(members, is_recorded=False), tensors, skipped), model, version)
+            tensors[key if path[-2:-1] == ("vars",) and key not in tensors else "/".join(path)] = array
+    return wired(in_file_order(members, tensors, skipped), model, version)
 
 
 class Tree:

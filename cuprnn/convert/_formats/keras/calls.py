@@ -2,15 +2,17 @@
 
 import collections
 import graphlib
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cuprnn.convert._clues import with_merge_checked
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.keras.describe import version_numbers
-from cuprnn.convert._found import Contents, Found
+from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Budget, check_depth
-from cuprnn.convert._network import Network, Value, unknown
+from cuprnn.convert._network import Network, Value, in_sequence, unknown
 from cuprnn.convert._wiring import Mask, Other, State
 
 _DOES_NOTHING = re.compile(
@@ -26,6 +28,7 @@ _WEIGHTLESS = re.compile(
     r"|subtract|average|maximum|minimum|dot|attention|rescaling|unit_normalization|time_distributed"
     r"|concatenate|\w+_(pooling|sampling|padding)\dd|cropping\dd|\w+_op_lambda|tf\..+|tf_op_layer_.+)(_\d+)?"
 )
+_KEEPS_WIDTH = re.compile(r"activation|re_lu|pooling|repeat_vector")
 _PIECE = re.compile(r"(?P<name>.*?)(/(?P<side>forward|backward))?(/\d+)?", re.DOTALL)
 _LOSES_MASKS = (3, 16)  # from this version on, recurrent and TimeDistributed layers hand no mask on
 _MOST_CALLS = 200_000
@@ -56,6 +59,25 @@ def wired(contents: Contents, model: Config, version: str | None) -> Contents:
     inputs = [] if "input_layers" in model.settings else [tracer.input("")]
     tracer.network.use(tracer.call(model, (), _Call(inputs)))
     return contents._replace(layers=tracer.network.wired())
+
+
+def in_file_order(
+    members: Sequence[Found | Other], arrays: Mapping[str, Stored], skipped: Mapping[str, str]
+) -> Contents:
+    """For a model's layers in Keras's order. The names of an `Other`'s arrays start with its own."""
+    firsts: dict[str, Stored] = {}
+    for name, array in arrays.items():
+        for owner in itertools.accumulate(name.split("/")[:-1], "{}/{}".format):
+            firsts.setdefault(owner, array)
+    model = list(members)
+    follower: Found | Stored | None = None
+    for at, member in reversed(list(enumerate(members))):
+        if isinstance(member, Found):
+            model[at], follower = with_merge_checked(member, follower) if follower else member, member
+        elif member.name in firsts or not _KEEPS_WIDTH.search(member.name):
+            follower = firsts.get(member.name)
+    tensors = {name: array.read for name, array in arrays.items()}
+    return Contents(in_sequence(model, is_recorded=False), tensors, skipped)
 
 
 def weightless(name: str) -> list[Other]:

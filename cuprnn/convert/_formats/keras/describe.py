@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuprnn.convert._assemble import assemble, weights_dtype
+from cuprnn.convert._clues import with_named_direction
 from cuprnn.convert._combine import join_directions, join_stack
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._found import Found, Stored
@@ -88,6 +89,8 @@ def guessed(name: str, sides: Sides, version: str | None, **doubts: str) -> list
         for index, cells in enumerate(sides)
     ]
     layers = [layer.adding(assumed=doubts) for layer in _joined(name, stacks, "concat")]
+    if len(sides) == 1:
+        return [with_named_direction(layer, name.rpartition("/")[2]) for layer in layers]
     return [
         each.adding(assumed={"merge": _NO_CONFIG}) if each.spec.bidirectional else each for each in layers
     ]

@@ -1,6 +1,7 @@
 """TensorFlow's SavedModels and checkpoints. The weights of both are a bundle: an index and its shards."""
 
 import json
+from collections.abc import Callable
 
 from cuprnn.convert._formats.keras.config import Config
 from cuprnn.convert._formats.sniff import TABLE_END
@@ -39,7 +40,13 @@ def _latest(state: bytes, folder: Location) -> Location:
 
 
 def _checkpoint(index: Location) -> Contents:
-    return _contents(Bundle(index), {})._replace(format="TensorFlow checkpoint")
+    def graph_def() -> bytes:
+        name = f"{index.name.removesuffix('.index')}.meta"
+        with within(name):
+            data = inside(index.parent, name).read_bytes() if (index.parent / name).is_file() else b""
+            return bytes(messages.parse("MetaGraphDef", data).graph_def)
+
+    return _contents(Bundle(index), {}, graph_def)._replace(format="TensorFlow checkpoint")
 
 
 def _saved_model(model: Location) -> Contents:
@@ -55,11 +62,12 @@ def _saved_model(model: Location) -> Contents:
         texts = {n: node.user_object.metadata for n, node in enumerate(graphs[0].object_graph_def.nodes)}
     configs = {number: Config.parse(json.loads(text)) for number, text in texts.items() if text}
     with within(_INDEX):
-        return _contents(Bundle(inside(folder, _INDEX)), configs)._replace(format="TensorFlow SavedModel")
+        contents = _contents(Bundle(inside(folder, _INDEX)), configs, lambda: graphs[0].graph_def)
+    return contents._replace(format="TensorFlow SavedModel")
 
 
-def _contents(bundle: Bundle, configs: dict[int, Config]) -> Contents:
+def _contents(bundle: Bundle, configs: dict[int, Config], graph_def: Callable[[], bytes]) -> Contents:
     if _OBJECT_GRAPH not in bundle.entries:  # TensorFlow 1 saves variables by their names
-        return variables.read(list(bundle.arrays.items()))
+        return variables.read(list(bundle.arrays.items()), graph_def)
     graph = messages.parse("TrackableObjectGraph", bundle.text(_OBJECT_GRAPH))
     return objects.read(graph.nodes, bundle.arrays, configs)

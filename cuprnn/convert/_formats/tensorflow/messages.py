@@ -11,7 +11,16 @@ _FIELDS: dict[
     str, dict[str, tuple[int, str | list[str]]]
 ] = {  # number and type; a list marks a repeated field
     "SavedModel": {"meta_graphs": (2, ["MetaGraphDef"])},
-    "MetaGraphDef": {"object_graph_def": (7, "SavedObjectGraph")},
+    "MetaGraphDef": {"graph_def": (2, "bytes"), "object_graph_def": (7, "SavedObjectGraph")},
+    "GraphDef": {"node": (1, ["NodeDef"]), "library": (2, "FunctionDefLibrary")},
+    "FunctionDefLibrary": {"function": (1, ["FunctionDef"])},
+    "FunctionDef": {"signature": (1, "OpDef"), "node_def": (3, ["NodeDef"])},
+    "OpDef": {"name": (1, "string"), "input_arg": (2, ["Named"])},
+    "Named": {"name": (1, "string")},
+    "NodeDef": {"name": (1, "string"), "op": (2, "string"), "input": (3, ["string"]), "attr": (5, ["Attr"])},
+    "Attr": {"key": (1, "string"), "value": (2, "AttrValue")},
+    "AttrValue": {"f": (4, "float"), "tensor": (8, "TensorProto"), "func": (10, "Named")},
+    "TensorProto": {"float_val": (5, ["float"]), "double_val": (6, ["double"])},
     "SavedObjectGraph": {"nodes": (1, ["SavedObject"])},
     "SavedObject": {"user_object": (4, "SavedUserObject")},
     "SavedUserObject": {"metadata": (3, "string")},

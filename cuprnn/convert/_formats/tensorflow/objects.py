@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import Message
 
+from cuprnn.convert._clues import with_merges_checked, with_numbered_neighbours
 from cuprnn.convert._formats.keras.by_name import PEEPHOLES, without_cells
 from cuprnn.convert._formats.keras.calls import wired
 from cuprnn.convert._formats.keras.config import Config
@@ -11,7 +12,6 @@ from cuprnn.convert._formats.keras.describe import Cell, configured, guessed
 from cuprnn.convert._formats.tensorflow import variables
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import check_depth
-from cuprnn.convert._network import with_numbered_neighbours
 from cuprnn.convert._paths import Parts, split
 
 _ROLES = ("kernel", "recurrent_kernel", "bias")
@@ -28,9 +28,10 @@ def read(nodes: Sequence[Message], arrays: Mapping[str, Stored], configs: Mappin
     rest = variables.read([pair for number, pair in free.items() if number not in graph.refused])
     refused = {name: array.read for number, (name, array) in free.items() if number in graph.refused}
     # Keras numbers the layers that have weights, in the model's order.
-    places = (graph.places[number] for number in free)
+    places = {graph.places[number]: array for number, (_, array) in free.items()}
+    layers = with_merges_checked(graph.layers, graph.paths, places)
     contents = rest._replace(
-        layers=[*with_numbered_neighbours(graph.layers, graph.paths, places), *rest.layers],
+        layers=[*with_numbered_neighbours(layers, graph.paths, places), *rest.layers],
         tensors={**rest.tensors, **refused},
         skipped={**graph.skipped, **rest.skipped},
     )

@@ -2,18 +2,19 @@
 
 import collections
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from cuprnn.convert._assemble import Part, assemble, weights_dtype
+from cuprnn.convert._clues import counting_order, with_named_direction
 from cuprnn.convert._combine import join_directions
 from cuprnn.convert._formats.keras import by_name
 from cuprnn.convert._formats.keras.by_name import Weight
 from cuprnn.convert._formats.keras.config import Config
+from cuprnn.convert._formats.tensorflow.forget_bias import forget_biases
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._gates import reorder_gates
-from cuprnn.convert._network import counting_order
 from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
@@ -38,7 +39,8 @@ _ABSENCE = (
 )
 
 
-def read(variables: Sequence[tuple[str, Stored]]) -> Contents:
+def read(variables: Sequence[tuple[str, Stored]], graph_def: Callable[[], bytes] = bytes) -> Contents:
+    """`graph_def` reads the graph that uses the variables, where there is one."""
     weights = [Weight.named(name, array) for name, array in variables]
     weights = [weight for weight in weights if not any(map(_TRAINING_STATE.fullmatch, weight.path))]
     keras = by_name.flat(_in_keras_order(weights), Config("", {}), None)
@@ -48,9 +50,9 @@ def read(variables: Sequence[tuple[str, Stored]]) -> Contents:
             folder, slash, role = match["role"].rpartition("/")
             cells[match["scope"]][folder + slash + _OLD_ROLES.get(role, role)] = array
     cells = {scope: held for scope, held in cells.items() if f"{scope}/recurrent_kernel" not in keras.tensors}
-    found = {
-        scope: layer for scope in sorted(cells, key=counting_order) if (layer := _layer(scope, cells[scope]))
-    }
+    added = forget_biases(graph_def()) if any("lstm" in scope.lower() for scope in cells) else {}
+    layers = ((scope, _layer(scope, cells[scope], added)) for scope in sorted(cells, key=counting_order))
+    found = {scope: with_named_direction(layer, scope) for scope, layer in layers if layer}
     skipped = {scope: _NOT_A_CELL for scope in cells if scope not in found}
     tensors = {name: read for name, read in keras.tensors.items() if not _is_of(name, found)}
     skipped |= {name: _OPAQUE for name in tensors if name.endswith("opaque_kernel")}
@@ -90,7 +92,7 @@ def _paired(found: Mapping[str, Found]) -> list[Found]:
     return layers
 
 
-def _layer(scope: str, held: Mapping[str, Stored]) -> Found | None:
+def _layer(scope: str, held: Mapping[str, Stored], added: Mapping[str, float]) -> Found | None:
     """A cell multiplies x and h, side by side, by one kernel. A GRU has a second for its candidate."""
     kernel = held.get("kernel") or held.get("gates/kernel")
     if kernel is None or len(kernel.shape) != 2:
@@ -121,8 +123,11 @@ def _layer(scope: str, held: Mapping[str, Stored]) -> Found | None:
         proj_size=state % size,
         peephole="w_i_diag" in held,
     )
-    forget_bias = cell == "lstm" and "cudnn_compatible" not in scope
-    assumed = {"activation": _NOT_SAVED} | ({"bias": _FORGET_BIAS} if forget_bias else {})
+    has_default = cell == "lstm" and "cudnn_compatible" not in scope
+    forget_bias = added.get(scope, float(has_default))
+    assumed = {"activation": _NOT_SAVED} | (
+        {"bias": _FORGET_BIAS} if has_default and scope not in added else {}
+    )
     dtype = weights_dtype(*(array.dtype for array in held.values()))
     return Found(
         scope,
@@ -134,7 +139,7 @@ def _layer(scope: str, held: Mapping[str, Stored]) -> Found | None:
     )
 
 
-def _weights(spec: Spec, arrays: Mapping[str, np.ndarray], forget_bias: bool) -> Weights:
+def _weights(spec: Spec, arrays: Mapping[str, np.ndarray], forget_bias: float) -> Weights:
     kernel, bias = (
         np.concatenate(
             [arrays[name] for name in (role, f"gates/{role}", f"candidate/{role}") if name in arrays], -1
@@ -144,7 +149,7 @@ def _weights(spec: Spec, arrays: Mapping[str, np.ndarray], forget_bias: bool) ->
     matrix = kernel.T
     if spec.cell == "lstm":
         matrix, bias = (reorder_gates(array, "igfo", "cuprnn", cell="lstm") for array in (matrix, bias))
-        bias[spec.hidden_size : 2 * spec.hidden_size] += int(forget_bias)
+        bias[spec.hidden_size : 2 * spec.hidden_size] += forget_bias
     part: Part = {"weight_ih": matrix[:, : spec.input_size], "weight_hh": matrix[:, spec.input_size :]}
     if spec.proj_size:
         part["weight_hr"] = arrays["projection/kernel"].T
