@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cuprnn.backends.fused.plan import Limits, ceil_div
-from cuprnn.backends.fused.plan.candidates import row, select, tables, with_matrix
-from cuprnn.backends.fused.plan.cost import cost_of
-from cuprnn.backends.fused.plan.spread import spread
+from cuprnn.backends.fused.plan.candidates import select, tables, with_matrix
+from cuprnn.backends.fused.plan.cost import cost_of, spread
 from cuprnn.backends.fused.plan.workload import H100
 
 A100 = Limits(80, 108, 166_912)
@@ -58,7 +57,7 @@ class Family(NamedTuple):
                 table = with_matrix(bare, limits)
             if table.units.size:
                 best = np.lexsort((cost_of(table).step_time(1, self.group_blocks), table.mma_threads))[0]
-                return self._with_matrix_moved(replace(row(table, best), ring_slots=8))
+                return self._with_matrix_moved(replace(select(table, best), ring_slots=8))
         return None
 
     def _matches(self, table):

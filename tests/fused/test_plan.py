@@ -18,9 +18,8 @@ from cuprnn.backends.fused.plan import (
     wave_plan,
     wavefront_span,
 )
-from cuprnn.backends.fused.plan.candidates import row, tables
-from cuprnn.backends.fused.plan.cost import cost_of
-from cuprnn.backends.fused.plan.spread import spread
+from cuprnn.backends.fused.plan.candidates import select, tables
+from cuprnn.backends.fused.plan.cost import cost_of, spread
 from tests.fused.families import A100, ELEMENTWISE_FAMILIES, FAMILIES, H100, REDUCING_FAMILIES, RTX_4090
 
 TINY = Limits(86, 8, 101_376)
@@ -146,7 +145,7 @@ def test_a_row_of_a_table_is_the_tiling_by_itself(name):
     for table in tables(WORKLOADS[name], H100):
         plans = spread(table, cost_of(table), 200, 2, H100)
         for number in range(0, table.units.size, 37):
-            tiling = row(table, number)
+            tiling = select(table, number)
             assert tiling.shared_bytes == table.shared_bytes[number]
             assert spread(tiling, cost_of(tiling), 200, 2, H100).step_time == pytest.approx(
                 plans.step_time[number]

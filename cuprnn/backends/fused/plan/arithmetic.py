@@ -3,11 +3,13 @@
 Unlike NumPy's functions, these give Python numbers for Python numbers.
 """
 
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 Number = TypeVar("Number", int, float)
+Table: TypeAlias = NDArray[Any]  # with an entry for each tiling
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -18,10 +20,17 @@ def padded(size: int, multiple: int = 8) -> int:
     return ceil_div(size, multiple) * multiple
 
 
-def where(condition: Any, if_true: Number, if_false: Number) -> Number:
+def where(condition: bool | Table, if_true: Number, if_false: Number) -> Number:
     if isinstance(condition, np.ndarray):
         return cast(Number, np.where(condition, if_true, if_false))
     return if_true if condition else if_false
+
+
+def take(column: object, rows: Table | int) -> Any:
+    """Some rows of a table's column, or one. What is no array is the same in every row."""
+    if not isinstance(column, np.ndarray):
+        return column
+    return column[rows] if isinstance(rows, np.ndarray) else column.item(rows)
 
 
 def minimum(a: Number, b: Number) -> Number:
@@ -30,6 +39,11 @@ def minimum(a: Number, b: Number) -> Number:
 
 def maximum(a: Number, b: Number) -> Number:
     return cast(Number, np.maximum(a, b)) if _has_array(a, b) else max(a, b)
+
+
+def soft_maximum(a: float, b: float, c: float, norm: float) -> float:
+    """The time under three bounds that overlap well, but not perfectly."""
+    return float((a**norm + b**norm + c**norm) ** (1 / norm))
 
 
 def next_power_of_two(count: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cuprnn.backends.fused.plan.arithmetic import ceil_div, minimum, padded, where
+from cuprnn.backends.fused.plan.arithmetic import Table, ceil_div, minimum, padded, take, where
 from cuprnn.backends.fused.plan.tiling import CHUNK_WORDS, SM_REGISTERS, THREAD_REGISTERS, Tiling
 from cuprnn.backends.fused.plan.workload import Limits, Workload
 
@@ -14,6 +14,7 @@ _TILE_SEQUENCES = (8, 16, 24, 32)
 _WIDTHS = (2, 4, 8)
 _MOST_UNITS = 256
 _BYTES_IN_FLIGHT = 48 * 1024  # for a block without a GEMM: about twice what hides an SM's latency to DRAM
+_Group = tuple[int, int, int]
 _FIELDS = [field.name for field in fields(Tiling)]
 
 
@@ -29,16 +30,9 @@ def tables(workload: Workload, limits: Limits) -> Iterator[Tiling]:
                     yield fitting
 
 
-def select(table: Tiling, index: Any) -> Tiling:
-    """Some rows of a table, by a mask or by their numbers."""
-    values = (getattr(table, name) for name in _FIELDS)
-    return Tiling(*(value[index] if isinstance(value, np.ndarray) else value for value in values))
-
-
-def row(table: Tiling, number: int) -> Tiling:
-    """One row of a table, in Python numbers."""
-    values = (getattr(table, name) for name in _FIELDS)
-    return Tiling(*(value.item(number) if isinstance(value, np.ndarray) else value for value in values))
+def select(table: Tiling, rows: Table | int) -> Tiling:
+    """Some rows of a table, or one row in Python numbers."""
+    return Tiling(*(take(getattr(table, name), rows) for name in _FIELDS))
 
 
 def with_matrix(table: Tiling, limits: Limits) -> Tiling:
@@ -47,7 +41,8 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     deep = 1 if table.interleaved else where(table.stage_bytes <= 6000, 4, 2)
     ring_slots = 8 if table.interleaved else where(table.tile_sequences == 8, 16, 8)
     wide, narrow = _window(table, 12), _window(table, 8)
-    beside_wide, beside_narrow = (_register_room(table, window, limits) for window in (wide, narrow))
+    beside_wide = _register_room(table, wide, limits)
+    beside_narrow = _register_room(table, narrow, limits) if table.route == "l2" else beside_wide
     beside_deep, beside_one = (_shared_room(table, stages, limits) for stages in (deep, 1))
 
     def holds(in_registers: int, in_shared: int) -> Any:
@@ -67,9 +62,7 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     in_registers = minimum(table.matrix_chunks, register_room)
     placed = replace(
         table,
-        register_chunks=where(
-            is_resident, in_registers, 0
-        ),  # the loop over a streamed matrix is not unrolled
+        register_chunks=where(is_resident, in_registers, 0),  # a streamed matrix's loop is not unrolled
         shared_chunks=minimum(table.matrix_chunks - in_registers, shared_room),
         window=where(is_wide, wide, where(is_resident, narrow, minimum(narrow, 4))),
         stages=where(is_deep, deep, 1),
@@ -78,7 +71,7 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     fits = (register_room >= 0) & (shared_room >= 0) & (table.cell_registers <= THREAD_REGISTERS)
     if table.workload.inputs:  # these are never the only way, so none need spill
         fits &= table.cell_demand <= table.cell_registers
-    return select(placed, fits & (is_resident | can_stream))
+    return select(placed, np.flatnonzero(fits & (is_resident | can_stream)))
 
 
 def with_pipeline(table: Tiling, limits: Limits) -> Tiling:
@@ -87,12 +80,11 @@ def with_pipeline(table: Tiling, limits: Limits) -> Tiling:
     for deeper in () if table.interleaved else (2, 4, 8):
         stages = where(deeper * table.stage_bytes <= _BYTES_IN_FLIGHT, deeper, stages)
     staged = replace(table, stages=stages)
-    return select(
-        staged, (staged.shared_bytes <= limits.shared_bytes) & (staged.cell_demand <= THREAD_REGISTERS)
-    )
+    fits = (staged.shared_bytes <= limits.shared_bytes) & (staged.cell_demand <= THREAD_REGISTERS)
+    return select(staged, np.flatnonzero(fits))
 
 
-def _groups(workload: Workload, route: str, limits: Limits) -> Iterator[tuple[int, int, int]]:
+def _groups(workload: Workload, route: str, limits: Limits) -> Iterator[_Group]:
     """The ways to share out the units: blocks in a group, units of each, and split-K."""
     pitch, most_units = workload.pitch, min(workload.pitch, _MOST_UNITS)
     if workload.gemms:
@@ -118,7 +110,7 @@ def _groups(workload: Workload, route: str, limits: Limits) -> Iterator[tuple[in
             yield blocks, units, blocks
 
 
-def _gemm_blocks(workload: Workload, route: str, groups: Sequence[Any], limits: Limits) -> Tiling:
+def _gemm_blocks(workload: Workload, route: str, groups: Sequence[_Group], limits: Limits) -> Tiling:
     """Each group with each tile and each team of warps that suits it."""
     teams = [(4, 0), (8, 0), (12, 0)]
     if workload.gemms == 1:
@@ -151,17 +143,17 @@ def _gemm_blocks(workload: Workload, route: str, groups: Sequence[Any], limits: 
     is_sensible = (
         (width > 0) & np.logical_not(is_wasteful) & keeps_warps_busy & (table.m_tiles * sequences <= 192)
     )
-    return select(replace(table, width=width), is_sensible)
+    return select(replace(table, width=width), np.flatnonzero(is_sensible))
 
 
-def _elementwise_blocks(workload: Workload, route: str, groups: Sequence[Any], limits: Limits) -> Tiling:
+def _elementwise_blocks(workload: Workload, route: str, groups: Sequence[_Group], limits: Limits) -> Tiling:
     """Each group with each tile and width that make a block of at most 8 warps."""
     blocks, units, split_k, sequences, width = _product(groups, _TILE_SEQUENCES, _WIDTHS)
     table = Tiling(workload, route, blocks, units, split_k, sequences, 1, 1, width)
     return select(table, _covers(table, 256))
 
 
-def _product(*axes: Sequence[Any]) -> list[Any]:
+def _product(*axes: Sequence[int | tuple[int, ...]]) -> list[Any]:
     """The columns of a Cartesian product. An axis is a list of numbers, or of tuples of them."""
     choices = np.indices([len(axis) for axis in axes]).reshape(len(axes), -1)
     return [

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from cuprnn._cache import cached
-from cuprnn.backends.fused.plan.arithmetic import padded
-from cuprnn.backends.fused.plan.candidates import row, select, tables
-from cuprnn.backends.fused.plan.cost import Cost, cost_of
-from cuprnn.backends.fused.plan.spread import Plan, spread
+from cuprnn.backends.fused.plan.arithmetic import Table, padded
+from cuprnn.backends.fused.plan.candidates import select, tables
+from cuprnn.backends.fused.plan.cost import Cost, Plan, cost_of, spread
 from cuprnn.backends.fused.plan.tiling import Tiling
 from cuprnn.backends.fused.plan.workload import Limits, Workload
 
@@ -24,18 +23,18 @@ def best_plan(workload: Workload, sequences: int, strands: int, limits: Limits) 
     """The plan that should be fastest, or `None` if the GPU cannot hold this workload at any batch size."""
     plans = (
         spread(tiling, cost, max(1, sequences), strands, limits)
-        for tiling, cost in _repertoire(workload, strands, limits)
+        for tiling, cost in _shortlist(workload, strands, limits)
     )
     return min(plans, key=lambda plan: plan.step_time, default=None)
 
 
 def tilings_over_batches(workload: Workload, strands: int, limits: Limits) -> list[Tiling]:
     """All that `best_plan` chooses from, with those for small batches first."""
-    return [tiling for tiling, _ in _repertoire(workload, strands, limits)]
+    return [tiling for tiling, _ in _shortlist(workload, strands, limits)]
 
 
 @cached(256)
-def _repertoire(workload: Workload, strands: int, limits: Limits) -> list[tuple[Tiling, Cost]]:
+def _shortlist(workload: Workload, strands: int, limits: Limits) -> list[tuple[Tiling, Cost]]:
     finalists = _finalists(workload, limits)
     # Through L2, only an interleaved tiling takes more tiles than the GPU holds at once.
     serves_all = any(table.route != "l2" or table.interleaved for table, _ in finalists)
@@ -48,10 +47,10 @@ def _repertoire(workload: Workload, strands: int, limits: Limits) -> list[tuple[
     least = times.min(axis=1, keepdims=True)
     slowdowns = np.divide(times, least, out=np.ones_like(times), where=least < np.inf)
     chosen = (columns[column] for column in _cover(slowdowns))
-    return [(row(table, number), cost.select(number)) for table, cost, number in chosen]
+    return [(select(table, number), cost.select(number)) for table, cost, number in chosen]
 
 
-def _cover(slowdowns: Any) -> list[int]:
+def _cover(slowdowns: Table) -> list[int]:
     """Few columns, such that every row has one within its tolerance: a greedy set cover."""
     serves, merit = slowdowns <= _TOLERANCES, np.where(slowdowns <= _TOLERANCES, 1 / slowdowns, 0)
     chosen, unserved = [], np.ones(len(serves), bool)
@@ -72,11 +71,12 @@ def _finalists(workload: Workload, limits: Limits) -> list[tuple[Tiling, Cost]]:
     """Tilings with the same group and tile spread alike, so only the fastest at some load can win."""
     found = []
     for table in tables(workload, limits):
-        cost, is_kept = cost_of(table), np.zeros(np.size(table.units), bool)
+        cost = cost_of(table)
         sizes = table.tile_sequences, table.units, table.split_k, table.width * (not workload.gemms)
         kinds: Any = np.ravel_multi_index(sizes, [np.max(size) + 1 for size in sizes])
-        for time in (cost.step_time(1, 0), cost.step_time(1, limits.sms), cost.visit.among(limits.sms)):
-            order = np.lexsort((time, kinds))
-            is_kept[order[np.diff(kinds[order], prepend=-1) > 0]] = True
+        firsts, is_kept = np.diff(np.sort(kinds), prepend=-1) > 0, np.zeros(len(kinds), bool)
+        visit = cost.visit + cost.contention * limits.sms
+        for time in (cost.step_time(1, 0), cost.step_time(1, limits.sms), visit):
+            is_kept[np.lexsort((time, kinds))[firsts]] = True
         found.append((select(table, is_kept), cost.select(is_kept)))
     return found

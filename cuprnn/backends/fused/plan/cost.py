@@ -1,278 +1,219 @@
-"""How long a visit takes: a sum of terms, with weights that `tools/fit_cost_model.py` measures."""
+"""How long a step of the persistent loop takes. Every function serves a tiling and a table of them alike."""
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from cuprnn.backends.fused.plan.arithmetic import ceil_div, maximum, where
-from cuprnn.backends.fused.plan.tiling import Tiling
+from cuprnn.backends.fused.plan import rates
+from cuprnn.backends.fused.plan.arithmetic import Table, ceil_div, maximum, minimum, take, where
+from cuprnn.backends.fused.plan.tiling import SM_REGISTERS, Tiling
+from cuprnn.backends.fused.plan.workload import Limits
 
-# Nanoseconds on an H100. A term that is not here was fitted to zero.
-NANOSECONDS: dict[str, float] = {
-    "backward_cell": 6.29,
-    "backward_cell_serial": 4.38,
-    "block": 119.0,
-    "broadcast": 37.8,
-    "cluster": 81.9,
-    "cluster_reductions": 132.0,
-    "corrections": 7.79,
-    "exact_forward_cell": 17.4,
-    "forward_cell": 6.27,
-    "l2": 540.0,
-    "l2_interleaved": 563.0,
-    "l2_operand": 6.01,
-    "l2_posts": 29.7,
-    "l2_ragged_sectors": 57.5,
-    "l2_reductions": 429.0,
-    "l2_senders": 3.46,
-    "l2_windows": 60.2,
-    "late_inputs": 303.0,
-    "mma": 1.57,
-    "mma_serial": 1.46,
-    "overlapped_backward_cell": 12.8,
-    "overlapped_exact_forward_cell": 8.85,
-    "overlapped_exact_forward_cell_serial": 9.4,
-    "overlapped_forward_cell": 9.91,
-    "overlapped_l2_interleaved": 349.0,
-    "overlapped_l2_ragged_sectors": 85.5,
-    "partial_accumulators": 6.05,
-    "peers": 14.4,
-    "ragged_scatter": 15.4,
-    "reduction_cell": 9.05,
-    "reduction_cell_serial": 1.83,
-    "reduction_lanes": 95.9,
-    "reduction_peers": 10.9,
-    "scatter": 32.4,
-    "scatter_peers": 8.51,
-    "shared_matrix": 1.37,
-    "shared_operand": 1.09,
-    "specialised_backward_cell": 8.42,
-    "specialised_block": 71.5,
-    "specialised_cluster": 72.7,
-    "specialised_exact_forward_cell": 8.88,
-    "specialised_exact_forward_cell_serial": 4.73,
-    "specialised_forward_cell": 2.67,
-    "specialised_forward_cell_serial": 0.78,
-    "specialised_l2": 457.0,
-    "specialised_l2_ragged_sectors": 90.2,
-    "specialised_late_inputs": 998.0,
-    "specialised_split_k": 86.9,
-    "specialised_tape": 18.1,
-    "split_k": 113.0,
-    "streamed_crowding": 0.0507,
-    "streamed_matrix": 6.25,
-    "tape": 10.8,
-    "tape_crowding": 0.129,
-    "warps": 4.15,
-}
-
-# For loops without a GEMM. These are not fitted: they follow from latency, bandwidth and issue rate.
-_ELEMENTWISE_NANOSECONDS = {"dram_latency": 700, "dram_crowding": 0.4, "issue_crowding": 0.0012}
-
-# For the GEMMs that moved into the loop, and for heavy cells. These are from a smaller set of timings.
-_FURTHER_NANOSECONDS = {
-    "inside": 10,
-    "inside_mma": 8.0,
-    "specialised_inside_mma": 2.0,
-    "inside_rows": 20,
-    "inside_odd": 30,
-    "heavy_cell": 2.5,
-}
-
-_PARTLY_HIDDEN = ("block", "cluster", "l2", "l2_interleaved", "split_k", "l2_posts", "l2_ragged_sectors")
+_SM_THREADS, _SM_BLOCKS = 1536, 16  # the least of any GPU from sm_80 on
+_RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 
 
-class VisitTime(NamedTuple):
-    """µs for one step of one tile."""
+class Plan(NamedTuple):
+    """A strand is a direction of an ensemble's member, or a layer in a wavefront. Each has its own matrix.
 
-    alone: float  # on an idle GPU
-    crowding: float  # more for each block that is at work
+    Attributes:
+        tiling: What the kernel is compiled for.
+        groups: Groups of blocks for each strand: one for each tile, unless tiles are interleaved.
+        side_by_side: Strands in one launch.
+        visits: Visits that one step of the whole batch takes, one after the other.
+        busy_blocks: Blocks that run at once.
+        step_time: An estimate of a step of all strands, in µs on an H100; infinite if it cannot run.
+    """
 
-    def among(self, busy_blocks: int) -> float:
-        return self.alone + self.crowding * busy_blocks
+    tiling: Tiling
+    groups: int
+    side_by_side: int
+    visits: int
+    busy_blocks: int
+    step_time: float
 
 
 class Cost(NamedTuple):
-    """However well the visits to several tiles overlap, a step takes as long as it would for one."""
+    """µs for one step of one tile.
 
-    visit: VisitTime
-    single_tile: VisitTime
+    Attributes:
+        visit: On an idle GPU.
+        contention: More for each block that is at work.
+        lone_visit, lone_contention: The same with no other tile to overlap. No step is quicker than that.
+    """
+
+    visit: float
+    contention: float
+    lone_visit: float
+    lone_contention: float
 
     def step_time(self, visits: int, busy_blocks: int) -> float:
-        return maximum(visits * self.visit.among(busy_blocks), self.single_tile.among(busy_blocks))
+        return maximum(
+            visits * (self.visit + self.contention * busy_blocks),
+            self.lone_visit + self.lone_contention * busy_blocks,
+        )
 
-    def select(self, index: Any) -> "Cost":
+    def select(self, rows: Table | int) -> "Cost":
         """Of a table's costs, those of some rows or of one."""
-        parts = ([np.asarray(part)[index] for part in time] for time in self)
-        return Cost(*(VisitTime(*(part if part.ndim else part.item() for part in time)) for time in parts))
+        return Cost._make(take(part, rows) for part in self)
+
+
+def spread(tiling: Tiling, cost: Cost, sequences: int, strands: int, limits: Limits) -> Plan:
+    """The plan for a batch. A table of tilings and a column of batch sizes give a plan for each pair."""
+    tiles, room = ceil_div(sequences, tiling.tile_sequences), _resident_groups(tiling, limits)
+    if tiling.route != "l2":
+        # These groups wait for nobody outside their cluster, so the GPU may run them in waves.
+        visits, busy_blocks = (
+            ceil_div(tiles * strands, room),
+            minimum(room, tiles * strands) * tiling.group_blocks,
+        )
+        return Plan(tiling, tiles, strands, visits, busy_blocks, cost.step_time(visits, busy_blocks))
+    side_by_side = minimum(strands, room)
+    turns = ceil_div(tiles, room // side_by_side)
+    groups = ceil_div(tiles, turns)
+    visits, busy_blocks = turns * ceil_div(strands, side_by_side), groups * side_by_side * tiling.group_blocks
+    time = cost.step_time(turns, busy_blocks) * ceil_div(strands, side_by_side)
+    if tiling.interleaved:
+        time = where(turns > 1, time, rates.LONE_TILE_SLOWDOWN * time)
+    else:
+        time = where(turns > 1, math.inf, time)
+    return Plan(tiling, groups, side_by_side, visits, busy_blocks, time)
+
+
+def _resident_groups(tiling: Tiling, limits: Limits) -> int:
+    by_cluster = [limits.resident_blocks(size) for size in range(1, len(limits.clusters) + 2)]
+    blocks = take(np.array(by_cluster), tiling.cluster - 1)
+    return maximum(1, blocks * _blocks_per_sm(tiling, limits) // tiling.group_blocks)
+
+
+def _blocks_per_sm(tiling: Tiling, limits: Limits) -> int:
+    """A matrix takes the whole SM, and a cooperative launch must not count on an estimate of registers."""
+    if tiling.workload.gemms or tiling.route == "l2":
+        return 1
+    by_threads = minimum(_SM_THREADS, SM_REGISTERS // tiling.cell_demand) // tiling.block_threads
+    by_memory = (limits.shared_bytes + _RESERVED_BYTES) // (tiling.shared_bytes + _RESERVED_BYTES)
+    return minimum(_SM_BLOCKS, minimum(by_threads, by_memory))
 
 
 def cost_of(tiling: Tiling) -> Cost:
-    visit = _visit_time(tiling)
-    return Cost(visit, _visit_time(for_single_tile(tiling)) if tiling.interleaved else visit)
+    own = _visit_time(tiling)
+    lone = _visit_time(replace(tiling, interleaved=False, stages=2)) if tiling.interleaved else own
+    return Cost(*own, *lone)
 
 
-def for_single_tile(tiling: Tiling) -> Tiling:
-    """The tiling whose visit takes as long as an interleaved one does with nothing to overlap."""
-    return replace(tiling, interleaved=False, stages=2)
-
-
-def terms(tiling: Tiling) -> dict[str, float]:
-    """How much of each thing a visit does. Sizes are in KiB; crowding is for each block at work."""
+def _visit_time(tiling: Tiling) -> tuple[float, float]:
+    """On an idle GPU, and more for each block that is at work."""
     workload = tiling.workload
-    if not workload.gemms:
-        return _cell_terms(tiling) | _reduction_terms(tiling) | _memory_terms(tiling)
-    found = _mma_terms(tiling) | _operand_terms(tiling) | _accumulator_terms(tiling)
-    if workload.gemms > 1:
-        found = {name: workload.gemms * amount for name, amount in found.items()}
-    # Specialised warps hide part of the cell's work and part of the wait, so these have weights of their own.
-    hidden = {name: found.pop(name) for name in _PARTLY_HIDDEN if name in found} | _cell_terms(tiling)
+    tape = tiling.tile_sequences * tiling.units * ((workload.gates + 1) * workload.itemsize / 1024)
+    time = _cell_time(tiling) + _exposed(rates.TAPE_KIB, tiling) * tape
+    contention = _exposed(rates.TAPE_KIB_CONTENTION, tiling) * tape
+    if not workload.gemms:  # several blocks share an SM, and the loop waits for DRAM
+        return time + rates.DRAM_LATENCY / tiling.stages, contention + _elementwise_contention(tiling)
+
+    streamed = workload.gemms * tiling.streamed_chunks * tiling.chunk_bytes / 1024
+    time += workload.gemms * (_mma_time(tiling) + _operand_time(tiling) + _accumulator_time(tiling))
+    time += rates.STREAMED_MATRIX_KIB * streamed
+    if workload.heavy:
+        time += rates.HEAVY_OPERATION * workload.heavy * tiling.width * ceil_div(tiling.cell_threads, 128)
     if workload.inputs:
-        hidden["inside_mma"] = _inside_mmas(tiling)
-        found |= _row_terms(tiling)
-    found["heavy_cell"] = workload.heavy * tiling.width * ceil_div(tiling.cell_threads, 128)
-    kind, is_specialised = (
-        "overlapped" if tiling.interleaved else "specialised",
-        1.0 * (tiling.cell_warps > 0),
-    )
-    for name, amount in hidden.items():
-        found[f"{kind}_{name}"] = share = amount * is_specialised
-        found[name] = amount - share
-    return found | _reduction_terms(tiling)
+        time += _inside_time(tiling)
+    return time, contention + rates.STREAMED_KIB_CONTENTION * streamed
 
 
-def _visit_time(tiling: Tiling) -> VisitTime:
-    weights, alone, crowding = NANOSECONDS | _ELEMENTWISE_NANOSECONDS | _FURTHER_NANOSECONDS, 0.0, 0.0
-    for name, amount in terms(tiling).items():
-        if name not in weights:
-            continue
-        if name.endswith("crowding"):
-            crowding += weights[name] * amount
-        else:
-            alone += weights[name] * amount
-    return VisitTime(alone / 1000, crowding / 1000)
+def _exposed(rate: tuple[float, float, float], tiling: Tiling) -> float:
+    """The rate of some work that specialised warps partly hide."""
+    return where(tiling.cell_warps > 0, rate[1 + tiling.interleaved], rate[0])
 
 
-def _mma_terms(tiling: Tiling) -> dict[str, float]:
+def _cell_time(tiling: Tiling) -> float:
+    workload = tiling.workload
+    if workload.backward:
+        cell, chain = rates.BACKWARD_CELL, rates.BACKWARD_CELL_CHAIN
+    elif workload.itemsize == 2:
+        cell, chain = rates.HALF_CELL, rates.HALF_CELL_CHAIN
+    else:
+        cell, chain = rates.EXACT_CELL, rates.EXACT_CELL_CHAIN
+    work, warps = tiling.width * (workload.gates + 1), ceil_div(tiling.cell_threads, 128)
+    time = work * (_exposed(cell, tiling) * warps + _exposed(chain, tiling))
+    if not tiling.interleaved:
+        time += _exposed(rates.LATE_INPUTS, tiling) * (tiling.stages == 1)
+    if workload.reductions:
+        exchange = rates.L2_REDUCTION if tiling.route == "l2" else rates.CLUSTER_REDUCTION
+        time += work * (rates.REDUCTION_CELL * warps + rates.REDUCTION_CHAIN) + workload.reductions * (
+            rates.REDUCTION_LANES * tiling.tile_sequences * tiling.row_lanes / 128
+            + exchange * (tiling.group_blocks > 1)
+            + rates.REDUCTION_PEER * tiling.group_blocks
+        )
+    return time
+
+
+def _mma_time(tiling: Tiling) -> float:
     warps, corrected = tiling.warps_m * tiling.warps_k, tiling.workload.precision == "float32"
-    per_scheduler, chunk_size = warps / 4, tiling.chunk_bytes / 1024
     mmas = 2 * (1 + corrected) * tiling.m_tiles * tiling.chunks * tiling.n_tiles
-    streamed = tiling.streamed_chunks * chunk_size
-    found = {
-        "warps": warps,
-        "mma": per_scheduler * mmas,
-        "mma_serial": mmas,
-        "chunks_serial": tiling.chunks,
-        "shared_matrix": tiling.shared_chunks * chunk_size,
-        "streamed_matrix": streamed,
-        "streamed_crowding": streamed,
-    }
+    time = rates.WARP * warps + (rates.MMA * warps / 4 + rates.MMA_CHAIN) * mmas
     if corrected:
-        found["corrections"] = per_scheduler * tiling.chunks * (2 * tiling.m_tiles + tiling.n_tiles)
-    return found
+        time += rates.FLOAT32_CORRECTION * warps / 4 * tiling.chunks * (2 * tiling.m_tiles + tiling.n_tiles)
+    return time + rates.SHARED_MATRIX_KIB / 1024 * (tiling.shared_chunks * tiling.chunk_bytes)
 
 
-def _inside_mmas(tiling: Tiling) -> float:
-    """Those of a scheduler."""
-    workload = tiling.workload
-    deep = ceil_div(tiling.tile_sequences * workload.itemsize, 32)
-    summing = tiling.summed_tiles * workload.summed_columns // 8 * deep
-    return tiling.mma_threads / 128 * (2 * tiling.m_tiles * tiling.x_chunks * tiling.n_tiles + summing)
-
-
-def _row_terms(tiling: Tiling) -> dict[str, float]:
-    """The cell's threads copy the rows of x, and backward of the operand too. Odd ones are read piecemeal."""
-    workload = tiling.workload
-    row_bytes = workload.inputs * workload.itemsize
-    is_odd = row_bytes % 4 > 0
-    parts = row_bytes / (16 if is_odd else math.gcd(16, row_bytes))
-    parts += workload.backward * workload.pitch * workload.itemsize / 16
-    return {
-        "inside": 1 + 3 * workload.backward,
-        "inside_rows": tiling.tile_sequences * parts / tiling.cell_threads,
-        "inside_odd": is_odd * tiling.n_tiles * ceil_div(workload.inputs, 32),
-    }
-
-
-def _operand_terms(tiling: Tiling) -> dict[str, float]:
+def _operand_time(tiling: Tiling) -> float:
     sent = tiling.slice_bytes / 1024
     read = sent * tiling.warps_m
     if tiling.route == "block":
-        return {"block": 1, "shared_operand": read}
+        return _exposed(rates.BLOCK_EXCHANGE, tiling) + rates.SHARED_OPERAND_KIB * read
     if tiling.route == "cluster":
-        return {"cluster": 1, "shared_operand": read, "broadcast": sent, "peers": tiling.group_blocks}
+        broadcast = rates.BROADCAST_KIB * sent + rates.BROADCAST_PEER * tiling.group_blocks
+        return _exposed(rates.CLUSTER_EXCHANGE, tiling) + rates.SHARED_OPERAND_KIB * read + broadcast
     # A block's part that ends in mid-sector is written in pieces.
     ends_in_sector = tiling.units * tiling.workload.itemsize % 32 > 0
-    return {
-        "l2_interleaved" if tiling.interleaved else "l2": 1,
-        "l2_operand": read,
-        "l2_windows": ceil_div(tiling.chunks, tiling.window) - 1,
-        "l2_senders": 0 if tiling.interleaved else tiling.senders,
-        "l2_posts": tiling.tile_sequences * tiling.own_words / 256,
-        "l2_ragged_sectors": ends_in_sector * tiling.n_tiles,
-    }
-
-
-def _accumulator_terms(tiling: Tiling) -> dict[str, float]:
-    size, is_split = (
-        tiling.tile_sequences * tiling.split_k * tiling.own_accumulators / 256,
-        tiling.split_k > 1,
+    return (
+        _exposed(rates.L2_EXCHANGE, tiling)
+        + (_exposed(rates.INTERLEAVING, tiling) if tiling.interleaved else rates.L2_SENDER * tiling.senders)
+        + rates.L2_OPERAND_KIB * read
+        + rates.L2_WINDOW * (ceil_div(tiling.chunks, tiling.window) - 1)
+        + _exposed(rates.L2_POST_KIB, tiling) * (tiling.tile_sequences * tiling.own_words / 256)
+        + _exposed(rates.L2_RAGGED_SECTOR, tiling) * (ends_in_sector * tiling.n_tiles)
     )
-    sources = where(is_split, tiling.split_k, tiling.warps_k)
+
+
+def _accumulator_time(tiling: Tiling) -> float:
+    size = tiling.tile_sequences * tiling.split_k * tiling.own_accumulators / 256
     # A store to a peer that does not fill a line of 128 bytes takes longer.
     is_ragged = (tiling.own_accumulators % 32 > 0) | ((tiling.m_tiles % 2 == 1) & (tiling.warps_k == 1))
-    return {
-        "partial_accumulators": tiling.reduces_in_block * tiling.warps_k * size,
-        "accumulators_serial": sources * tiling.workload.accumulator_blocks * tiling.width,
-        "split_k": is_split,
-        "scatter": is_split * size,
-        "ragged_scatter": (is_split & is_ragged) * size,
-        "scatter_peers": is_split * tiling.split_k,
-        "second_reduction": is_split & tiling.reduces_in_block,
-    }
-
-
-def _cell_terms(tiling: Tiling) -> dict[str, float]:
-    workload = tiling.workload
-    kind = "backward" if workload.backward else "forward" if workload.itemsize == 2 else "exact_forward"
-    tape = tiling.tile_sequences * tiling.units * ((workload.gates + 1) * workload.itemsize / 1024)
-    return _arithmetic_terms(kind, tiling) | {
-        "tape": tape,
-        "tape_crowding": tape,
-        "late_inputs": 0 if tiling.interleaved else tiling.stages == 1,
-    }
-
-
-def _reduction_terms(tiling: Tiling) -> dict[str, float]:
-    count = tiling.workload.reductions
-    if not count:
-        return {}
-    return _arithmetic_terms("reduction", tiling) | {
-        "reduction_lanes": count * tiling.tile_sequences * tiling.row_lanes / 128,
-        "l2_reductions" if tiling.route == "l2" else "cluster_reductions": count * (tiling.group_blocks > 1),
-        "reduction_peers": count * tiling.group_blocks,
-    }
-
-
-def _arithmetic_terms(kind: str, tiling: Tiling) -> dict[str, float]:
-    """A thread's work: once for each warp on a scheduler, and once more as a chain of latencies."""
-    work = tiling.width * (tiling.workload.gates + 1)
-    return {f"{kind}_cell": work * ceil_div(tiling.cell_threads, 128), f"{kind}_cell_serial": work}
-
-
-def _memory_terms(tiling: Tiling) -> dict[str, float]:
-    """Without a GEMM, several blocks share an SM, and the loop waits for DRAM."""
-    workload = tiling.workload
-    row_bytes = tiling.units * workload.itemsize
-    # A short piece of a row wastes part of the 64 bytes that DRAM moves at once.
-    moved = (
-        tiling.tile_sequences * (row_bytes + 32 * (tiling.group_blocks > 1)) * (workload.staged_blocks + 2)
+    scatter = (
+        _exposed(rates.SPLIT_K_EXCHANGE, tiling)
+        + (rates.SCATTER_KIB + rates.RAGGED_SCATTER_KIB * is_ragged) * size
+        + rates.SCATTER_PEER * tiling.split_k
     )
-    instructions = 80 + 10 * tiling.width * (workload.gates + 1)
-    return {
-        "dram_latency": 1 / tiling.stages,
-        "dram_crowding": moved / 1024,
-        "issue_crowding": instructions * tiling.cell_threads / 32,
-    }
+    in_block = tiling.reduces_in_block * tiling.warps_k * size
+    return rates.PARTIAL_SUMS_KIB * in_block + (tiling.split_k > 1) * scatter
+
+
+def _inside_time(tiling: Tiling) -> float:
+    """Of the input GEMM, or backward of those for dW and dR."""
+    workload = tiling.workload
+    depth = ceil_div(tiling.tile_sequences * workload.itemsize, 32)
+    summing = tiling.summed_tiles * workload.summed_columns // 8 * depth
+    mmas = tiling.mma_threads / 128 * (2 * tiling.m_tiles * tiling.x_chunks * tiling.n_tiles + summing)
+    # The cell's threads copy the rows of x, and backward of the operand too. Odd ones are read piecemeal.
+    row_bytes = workload.inputs * workload.itemsize
+    is_odd = row_bytes % 4 > 0
+    copies = row_bytes / (16 if is_odd else math.gcd(16, row_bytes))
+    copies += workload.backward * workload.pitch * workload.itemsize / 16
+    return (
+        rates.INSIDE_GEMM * (1 + 3 * workload.backward)
+        + _exposed(rates.INSIDE_MMA, tiling) * mmas
+        + rates.INSIDE_COPY * copies * tiling.tile_sequences / tiling.cell_threads
+        + rates.INSIDE_ODD_COPY * is_odd * ceil_div(workload.inputs, 32) * tiling.n_tiles
+    )
+
+
+def _elementwise_contention(tiling: Tiling) -> float:
+    workload = tiling.workload
+    # A short piece of a row wastes part of the 64 bytes that DRAM moves at once.
+    row_bytes = tiling.units * workload.itemsize + 32 * (tiling.group_blocks > 1)
+    moved = tiling.tile_sequences * row_bytes * (workload.staged_blocks + 2) / 1024
+    instructions = (80 + 10 * tiling.width * (workload.gates + 1)) * tiling.cell_threads / 32
+    return rates.ELEMENTWISE_KIB_CONTENTION * moved + rates.INSTRUCTION_CONTENTION * instructions

@@ -2,14 +2,14 @@
 
 import math
 
-from cuprnn.backends.fused.plan import grouped
-from cuprnn.backends.fused.plan.spread import Plan
+from cuprnn.backends.fused.plan import rates
+from cuprnn.backends.fused.plan.cost import Plan
+from cuprnn.backends.fused.plan.gemms import GemmProblem, library_time
 from cuprnn.backends.fused.plan.workload import Limits
 
 MOST_INPUTS = 512
 # Tensor cores cut their sums off instead of rounding them, which shows after so many steps.
 MOST_SUMMED_STEPS = 4096
-_SUM_TIME, _SUM_BYTES = 4, 1.0e6  # µs for the loop's sums, and the bytes that are added up in one more
 
 
 def fed_plan(inside: Plan | None, outside: Plan, rows: int, steps: int, limits: Limits) -> Plan | None:
@@ -17,8 +17,8 @@ def fed_plan(inside: Plan | None, outside: Plan, rows: int, steps: int, limits: 
     if inside is None:
         return None
     workload, inputs = outside.tiling.workload, inside.tiling.workload.inputs
-    gemm = grouped.GemmProblem(rows * steps, workload.staged_blocks * workload.pitch, inputs)
-    time = inside.step_time - grouped.library_time([gemm], 1, workload.precision, limits) / steps
+    gemm = GemmProblem(rows * steps, workload.staged_blocks * workload.pitch, inputs)
+    time = inside.step_time - library_time([gemm], 1, workload.precision, limits) / steps
     return inside._replace(step_time=time) if time < outside.step_time else None
 
 
@@ -26,5 +26,5 @@ def summing_time(inside: Plan | None, outside: Plan | None, steps: int, strands:
     """What `inside` takes more over so many steps, with adding up its groups' sums."""
     if inside is None or outside is None or steps > MOST_SUMMED_STEPS:
         return math.inf
-    adding = _SUM_TIME + strands * inside.groups * inside.tiling.workload.sum_bytes / _SUM_BYTES
+    adding = rates.WEIGHT_SUMS + rates.COPY_BYTE * strands * inside.groups * inside.tiling.workload.sum_bytes
     return steps * (inside.step_time - outside.step_time) + adding

@@ -1,14 +1,14 @@
-"""`Tile`: how the tiled loop cuts a step, and the room that this takes. `tiles.cuh` has the same sizes."""
+"""The tiled loop: how it cuts a step, with the sizes of `tiles.cuh`, and whether it is the faster loop."""
 
 import itertools
 from typing import NamedTuple
 
-from cuprnn.backends.fused.plan.arithmetic import ceil_div, padded
-from cuprnn.backends.fused.plan.workload import Limits, Workload
+from cuprnn._cache import cached
+from cuprnn.backends.fused.plan import rates
+from cuprnn.backends.fused.plan.arithmetic import ceil_div, padded, soft_maximum
+from cuprnn.backends.fused.plan.cost import Plan
+from cuprnn.backends.fused.plan.workload import L2_BYTES, LINE, Limits, Workload
 
-LINE = 128  # bytes of the GEMM's depth in a chunk
-# Of a matrix that is read at every step and is too large for L2, so much is kept there. More is slower.
-CACHED_BYTES = 16 << 20
 _MOST_UNITS, _LEAST_STAGES, _MOST_STAGES = 64, 3, 12
 _SPARE_BYTES = 1280  # for the barriers, and to align the stages
 _REGISTERS = {"launch_registers": 168, "fetch_registers": 40, "team_registers": 232}
@@ -19,6 +19,9 @@ _SHAPES = [
     (2, 1, 2, 128),
 ]
 _CLUSTERS = (2, 1), (1, 2)
+_HIDDEN_BYTES = 11.5e6  # a step that moves more evicts the persistent loop's parked states from L2
+# As a ragged batch thins out, the persistent loop gets faster and this one hardly does.
+_LEAST_GAIN, _LEAST_RAGGED_GAIN = 1.08, 1.35
 
 
 class Product(NamedTuple):
@@ -94,7 +97,7 @@ class Tile(NamedTuple):
 
     def cached_sixteenths(self, product: Product, bands: int, directions: int) -> int:
         """How much of the matrix is to stay in L2. Where clusters share it, that is left to the cache."""
-        fitting = int(16 * CACHED_BYTES / (directions * self.matrix_bytes(product)))
+        fitting = int(16 * L2_BYTES / (directions * self.matrix_bytes(product)))
         return 16 if bands > self.down else min(16, fitting)
 
     def stages(self, product: Product, limits: Limits) -> int:
@@ -111,6 +114,7 @@ class Tile(NamedTuple):
         )
 
 
+@cached(64)
 def tiles_for(product: Product, limits: Limits) -> list[Tile]:
     """Each of `_SHAPES` that fits, with as many units as its columns allow."""
     workload, found = product.workload, []
@@ -122,16 +126,81 @@ def tiles_for(product: Product, limits: Limits) -> list[Tile]:
         piece = width * (
             workload.carried + (not product.inputs) * workload.staged_blocks * workload.itemsize / 4
         )
-        tile = Tile(
-            teams,
-            team_groups,
-            stack,
-            units,
-            width,
-            down,
-            across,
-            max(1, min(16 // width, int(spare // piece))),
-        )
+        ahead = max(1, min(16 // width, int(spare // piece)))
+        tile = Tile(teams, team_groups, stack, units, width, down, across, ahead)
         if units and tile.stages(product, limits) >= _LEAST_STAGES and limits.resident_blocks(tile.cluster):
             found.append(tile)
     return list(dict.fromkeys(found))
+
+
+class TiledPlan(NamedTuple):
+    """`step_time` is as a `Plan`'s, so the input GEMM that it saves is taken off."""
+
+    product: Product
+    tile: Tile
+    step_time: float
+
+
+def best_tiled_plan(
+    products: tuple[Product, ...], sequences: int, directions: int, dense: bool, limits: Limits, plan: Plan
+) -> TiledPlan | None:
+    """`None` unless it should beat the persistent loop's plan. `products` are the ways to compute a step."""
+    rows, options = sequences * directions, []
+    for product in products:
+        saved = input_gemm_time(product, rows)
+        for tile in tiles_for(product, limits):
+            options.append(
+                TiledPlan(product, tile, tiled_time(product, tile, sequences, directions, limits) - saved)
+            )
+    best = min(options, key=lambda each: each.step_time, default=None)
+    input_gemm, gain = input_gemm_time(products[-1], rows), _LEAST_GAIN if dense else _LEAST_RAGGED_GAIN
+    to_beat = (large_persistent_time(products[0], plan, rows) + input_gemm) / gain
+    return best if best and best.step_time + input_gemm < to_beat else None
+
+
+def tiled_time(product: Product, tile: Tile, sequences: int, directions: int, limits: Limits) -> float:
+    """About the longest of three: an SM's work, the chain from one step to the next, and DRAM's."""
+    workload, columns, bands = product.workload, tile.units * product.blocks, tile.bands(sequences)
+    rounds = directions * bands * tile.column_tiles(product) / limits.resident_blocks(tile.cluster)
+    chunk = max(
+        rates.WGMMA_ACCUMULATOR * tile.rows * columns,
+        rates.TMA_CHUNK + rates.TMA_LINE * (tile.rows + columns),
+        rates.L2_LINE * min(1, rounds) * (tile.rows / tile.across + columns / tile.down),
+    )
+    unit_bytes = tile.team_groups * product.moved * workload.itemsize
+    epilogue = rates.EPILOGUE + tile.stack * tile.units * (
+        rates.EPILOGUE_GATE * workload.gates + rates.EPILOGUE_BYTE * unit_bytes
+    )
+    gemm, of_x = product.chunks * chunk, (product.chunks - product.operand_chunks) * chunk
+    busy = rounds * max(gemm + rates.EXPOSED_EPILOGUE * epilogue, (gemm + epilogue) / tile.teams)
+    chain = gemm - (1 - rates.EXPOSED_INPUT_GEMM) * of_x + epilogue
+    reads = 1 + rates.MATRIX_REREADS * (bands > tile.down)
+    uncached = reads * max(0, directions * tile.matrix_bytes(product) - L2_BYTES)
+    dram = rates.TILED_DRAM_BYTE * (_moved_bytes(product, sequences * directions) + uncached)
+    return soft_maximum(busy, chain, dram, rates.TILED_NORM)
+
+
+def input_gemm_time(product: Product, rows: int) -> float:
+    """What its input GEMM, if it has one, would take outside the loop."""
+    workload = product.workload
+    written = rows * workload.staged_blocks * workload.pitch * workload.itemsize
+    return (
+        written * max(rates.INPUT_GEMM_BYTE * product.inputs, rates.TILED_DRAM_BYTE) if product.inputs else 0
+    )
+
+
+def large_persistent_time(product: Product, plan: Plan, rows: int) -> float:
+    """A plan's own estimate is for layers whose tape and matrix L2 can hide."""
+    tiling, moved = plan.tiling, _moved_bytes(product, rows)
+    in_loop = (
+        (rates.LARGE_INTERLEAVED_SLOWDOWN if tiling.interleaved else rates.LARGE_SLOWDOWN) * plan.step_time
+        + rates.LARGE_STEP
+        + (rates.LARGE_BACKWARD_BYTE if product.workload.backward else rates.LARGE_FORWARD_BYTE) * moved
+        + rates.EVICTING_BYTE * tiling.interleaved * max(0, moved - _HIDDEN_BYTES)
+    )
+    streamed = plan.side_by_side * tiling.group_blocks * tiling.streamed_chunks * tiling.chunk_bytes
+    return max(in_loop, rates.TILED_DRAM_BYTE * plan.visits * (streamed - L2_BYTES))
+
+
+def _moved_bytes(product: Product, rows: int) -> int:
+    return rows * product.moved * product.workload.pitch * product.workload.itemsize

@@ -8,18 +8,14 @@ which is worth having for a single layer too.
 import math
 from collections.abc import Sequence
 
+from cuprnn.backends.fused.plan import rates
 from cuprnn.backends.fused.plan.arithmetic import ceil_div
-from cuprnn.backends.fused.plan.spread import Plan
+from cuprnn.backends.fused.plan.cost import Plan
+from cuprnn.backends.fused.plan.workload import L2_BYTES
 
 _SPAN_MULTIPLE = 16  # of every ring's slots, so that a launch finds the rings as the last one left them
 _LEAST_GAIN = 1.15  # for speed
 _MOST_LOSS, _MOST_LOSS_IF_LARGE, _LARGE_BYTES = 1.04, 1.08, 256 << 20  # for memory
-_WINDOW_BYTES = 16 << 20  # feeds of this size stay in L2
-
-# µs for each launch of the loop with its GEMMs, and for each layer's dropout: on an H100, and on the host.
-_LAUNCH_TIME, _DROPOUT_TIME = 14, 3
-_HOST_LAUNCH_TIME, _HOST_DROPOUT_TIME = 30, 8
-_MATRIX_BYTES = 50e3  # that a block loads in a µs
 
 
 def wave_plan(alone: Plan, together: Plan | None, layers: int) -> Plan:
@@ -39,8 +35,8 @@ def wavefront_span(alone: Sequence[Plan], wave: Plan, steps: int, drops: bool, s
     """
     layers, step = len(alone), wave.step_time
     overlaps = wave.side_by_side > 1
-    overhead = _overhead(wave) * (1 if overlaps else layers) + drops * (layers - 1) * _DROPOUT_TIME
-    host = _HOST_LAUNCH_TIME + drops * layers * _HOST_DROPOUT_TIME
+    overhead = _overhead(wave) * (1 if overlaps else layers) + drops * (layers - 1) * rates.LAUNCH
+    host = rates.HOST_WAVE + drops * layers * rates.HOST_DROPOUT
 
     def time(span: int) -> float:
         launches = ceil_div(steps, span) + (layers - 1) * overlaps
@@ -53,7 +49,7 @@ def wavefront_span(alone: Sequence[Plan], wave: Plan, steps: int, drops: bool, s
         span = min(_rounded(ideal), _rounded(ideal) + _SPAN_MULTIPLE, key=time)
         if _LEAST_GAIN * time(span) < in_turn:
             return span
-    span = _rounded(min(_WINDOW_BYTES / step_bytes, steps / 4) / layers) if step_bytes else steps
+    span = _rounded(min(L2_BYTES / step_bytes, steps / 4) / layers) if step_bytes else steps
     while 2 * layers * span < steps:
         if time(span) < (_MOST_LOSS_IF_LARGE if steps * step_bytes > _LARGE_BYTES else _MOST_LOSS) * in_turn:
             return span
@@ -69,4 +65,5 @@ def _overhead(plan: Plan) -> float:
     """What a launch takes beside its steps: starting it and the GEMMs, and loading the matrix."""
     tiling = plan.tiling
     loads = 1 if tiling.interleaved else plan.visits
-    return _LAUNCH_TIME + loads * tiling.matrix_chunks * tiling.chunk_bytes / _MATRIX_BYTES
+    loading = rates.MATRIX_LOAD_BYTE * loads * tiling.matrix_chunks * tiling.chunk_bytes
+    return rates.LOOP_LAUNCH + rates.CUBLAS_CALL + loading

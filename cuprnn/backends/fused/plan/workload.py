@@ -4,6 +4,13 @@ from typing import NamedTuple
 
 from cuprnn.backends.fused.plan.arithmetic import padded
 
+LINE = 128  # bytes of a GEMM's depth in one stage of a pipeline
+L2_BYTES = 16 << 20  # so much stays in L2 from one step to the next; keeping more there is slower
+
+
+def itemsize_of(precision: str) -> int:
+    return 2 if precision.endswith("16") else 4
+
 
 class Workload(NamedTuple):
     """One pass of a cell, in numbers. A block is H values of a sequence. Neither T nor B is here.
@@ -46,7 +53,7 @@ class Workload(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return 2 if self.precision.endswith("16") else 4
+        return itemsize_of(self.precision)
 
     @property
     def pitch(self) -> int:
@@ -97,6 +104,5 @@ class Limits(NamedTuple):
         return cluster * self.clusters[cluster - 2] if cluster - 2 < len(self.clusters) else 0
 
 
-H100 = Limits(
-    90, 132, 232_448, (66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7)
-)  # where costs are fitted
+# Where the rates are fitted.
+H100 = Limits(90, 132, 232_448, (66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))

@@ -1,0 +1,118 @@
+"""The GEMMs outside the time loop: how our two kernels split their depth, and their time beside cuBLAS's."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cuprnn._cache import cached
+from cuprnn.backends.fused.plan import rates
+from cuprnn.backends.fused.plan.arithmetic import ceil_div, padded, soft_maximum
+from cuprnn.backends.fused.plan.workload import LINE, Limits, itemsize_of
+
+_TILE, _LEAST_STAGES, _MOST_PARTS = 64, 4, 64  # of grouped.cu
+FLOAT32_TILE, FLOAT32_DEPTH = 128, 32  # of float32_gemm.cu
+
+
+class GemmProblem(NamedTuple):
+    """So many `results` (m, n), each the sum of `terms` products of depth k.
+
+    Attributes:
+        alignments: Of the factors' lines, in bytes up to 16.
+    """
+
+    m: int
+    n: int
+    k: int
+    results: int = 1
+    terms: int = 1
+    alignments: tuple[int, int] = (16, 16)
+
+    @property
+    def tiles(self) -> int:
+        return self.results * ceil_div(self.m, _TILE) * ceil_div(self.n, _TILE)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.results * self.terms * self.m * self.n * self.k
+
+    @property
+    def part_bytes(self) -> int:
+        return 4 * self.results * self.m * padded(self.n)
+
+    def stages(self, itemsize: int) -> int:
+        return self.terms * ceil_div(self.k * itemsize, LINE)
+
+    def moved_bytes(self, itemsize: int) -> int:
+        return self.results * itemsize * (self.terms * self.k * (self.m + self.n) + self.m * self.n)
+
+
+class Cut(NamedTuple):
+    """`parts` is each problem's split-K."""
+
+    time: float
+    parts: tuple[int, ...]
+
+
+@cached(1024)
+def best_cut(problems: tuple[GemmProblem, ...], precision: str, room: int, limits: Limits) -> Cut:
+    """The quickest split-K for a launch of grouped.cu. `room` is the bytes that partial products may take."""
+    cuts, stages = [], [problem.stages(itemsize_of(precision)) for problem in problems]
+    for power in range(_MOST_PARTS.bit_length()):
+        depth = max(_LEAST_STAGES, ceil_div(max(stages, default=1), 1 << power))
+        parts = tuple(ceil_div(own, depth) for own in stages)
+        if _spilled_bytes(problems, parts) <= room:
+            cuts.append(parts)
+    return min(Cut(grouped_time(problems, parts, precision, limits), parts) for parts in set(cuts))
+
+
+def grouped_time(
+    problems: tuple[GemmProblem, ...], parts: tuple[int, ...], precision: str, limits: Limits
+) -> float:
+    """About the longest of three: the SMs' work, one block's, and DRAM's. Then the parts are added up."""
+    work, chain, moved, itemsize = 0.0, 0.0, 0, itemsize_of(precision)
+    narrow = {16: 0, 8: rates.GROUPED_NARROW_COPY, 4: rates.GROUPED_NARROW_COPY, 2: rates.GROUPED_ODD_COPY}
+    for problem, count in zip(problems, parts, strict=True):
+        slowdown = 1 + sum(narrow[alignment] for alignment in problem.alignments)
+        stages = ceil_div(problem.stages(itemsize), count) * (
+            rates.GROUPED_PLAIN_SLOWDOWN if precision == "float32" else slowdown
+        )
+        work += count * problem.tiles * (stages * rates.GROUPED_STAGE + rates.GROUPED_TILE)
+        chain = max(chain, stages * rates.GROUPED_STAGE_CHAIN + rates.GROUPED_TILE)
+        moved += problem.moved_bytes(itemsize)
+    spilled = _spilled_bytes(problems, parts)
+    adding = 2 * (rates.LAUNCH + rates.DRAM_BYTE * spilled) if spilled else 0
+    return rates.LAUNCH + soft_maximum(work / limits.sms, chain, rates.DRAM_BYTE * moved, norm=3) + adding
+
+
+@cached(1024)
+def best_split(m: int, n: int, k: int, count: int, sms: int, workspace_bytes: int) -> int:
+    """The quickest split-K for float32_gemm.cu, or 0 if cuBLAS should be quicker."""
+    tiles = count * ceil_div(m, FLOAT32_TILE) * ceil_div(n, FLOAT32_TILE)
+    most = min(ceil_div(k, FLOAT32_DEPTH), workspace_bytes // (4 * count * m * n), 4 * sms // tiles)
+    return min(range(max(1, most) + 1), key=lambda parts: float32_time(m, n, k, count, sms, parts))
+
+
+def float32_time(m: int, n: int, k: int, count: int, sms: int, parts: int) -> float:
+    """Beside its launch, with that split-K. With 0 it is cuBLAS's. A tile's start costs about a stage."""
+    if not parts:
+        stages = count * m * n * k / (FLOAT32_TILE**2 * FLOAT32_DEPTH * sms)
+        return rates.FLOAT32_STAGE + rates.FLOAT32_CUBLAS_STAGE * stages
+    tiles = parts * count * ceil_div(m, FLOAT32_TILE) * ceil_div(n, FLOAT32_TILE)
+    adding = rates.FLOAT32_SUM_LAUNCH + 2 * rates.DRAM_BYTE * 4 * FLOAT32_TILE**2 * tiles if parts > 1 else 0
+    return rates.FLOAT32_STAGE * (ceil_div(tiles, sms) * (ceil_div(k, FLOAT32_DEPTH * parts) + 1)) + adding
+
+
+def library_time(problems: Iterable[GemmProblem], calls: int, precision: str, limits: Limits) -> float:
+    """On cuBLAS."""
+    flop = {"tf32": rates.TF32_FLOP, "float32": rates.FLOAT32_FLOP}.get(precision, rates.HALF_FLOP)
+    return calls * rates.CUBLAS_CALL + sum(
+        max(flop * each.flops / limits.sms, rates.DRAM_BYTE * each.moved_bytes(itemsize_of(precision)))
+        for each in problems
+    )
+
+
+def copy_time(nbytes: int) -> float:
+    return rates.LAUNCH + 2 * rates.COPY_BYTE * nbytes
+
+
+def _spilled_bytes(problems: tuple[GemmProblem, ...], parts: tuple[int, ...]) -> int:
+    return sum(count * each.part_bytes for each, count in zip(problems, parts, strict=True) if count > 1)

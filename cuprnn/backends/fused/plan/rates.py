@@ -1,0 +1,121 @@
+"""The cost model's table: what each unit of work takes on an H100, in µs. `tools/fit_rates.py` fits it.
+
+Every estimate counts its kernel's work against these rates. They are read as `rates.NAME` at each use, so
+that the tool can try other values.
+"""
+
+# The GPU, and its libraries.
+LAUNCH = 3.0
+DRAM_BYTE = 4e-7
+COPY_BYTE = 1e-6  # read or written by a padded copy, or by a sum of partial results
+HALF_FLOP = 1 / 4.5e6  # of a large GEMM on cuBLAS, for one SM
+TF32_FLOP = 1 / 2.3e6
+PLAIN_FLOP = 1 / 0.34e6  # float32 without tensor cores
+FLOAT32_FLOP = 1 / 0.5e6  # a middle value, where it is open whether cuBLAS or float32_gemm.cu will run
+CUBLAS_CALL = 7.0  # with some of the host's time
+CUDNN_STEP = 5.0
+CUDNN_HOST_STEP = 25.0  # the least, while its launches set the pace
+
+# A visit of the persistent loop. An MMA or a cell's work counts for each warp of a scheduler, and as a
+# `_CHAIN` of latencies once. `_CONTENTION` counts for each block that is at work on the GPU.
+WARP = 0.00415
+MMA = 0.00157
+MMA_CHAIN = 0.00146
+FLOAT32_CORRECTION = 0.00779  # splitting a fragment into its high and low bits
+SHARED_MATRIX_KIB = 0.00137
+STREAMED_MATRIX_KIB = 0.00625
+STREAMED_KIB_CONTENTION = 5.07e-5
+SHARED_OPERAND_KIB = 0.00109
+BROADCAST_KIB = 0.0378
+BROADCAST_PEER = 0.0144
+L2_OPERAND_KIB = 0.00601
+L2_WINDOW = 0.0602
+L2_SENDER = 0.00346
+PARTIAL_SUMS_KIB = 0.00605
+SCATTER_KIB = 0.0324
+RAGGED_SCATTER_KIB = 0.0154
+SCATTER_PEER = 0.00851
+HEAVY_OPERATION = 0.0025
+REDUCTION_CELL = 0.00905
+REDUCTION_CHAIN = 0.00183
+REDUCTION_LANES = 0.0959
+REDUCTION_PEER = 0.0109
+CLUSTER_REDUCTION = 0.132
+L2_REDUCTION = 0.429
+INSIDE_GEMM = 0.01
+INSIDE_COPY = 0.02
+INSIDE_ODD_COPY = 0.03
+DRAM_LATENCY = 0.7  # this and the next two are for a loop without a GEMM
+ELEMENTWISE_KIB_CONTENTION = 0.0004
+INSTRUCTION_CONTENTION = 1.2e-6
+
+# What specialised warps partly hide: without them, with them, and with them on interleaved tiles.
+BLOCK_EXCHANGE = (0.119, 0.0715, 0.0)
+CLUSTER_EXCHANGE = (0.0819, 0.0727, 0.0)
+L2_EXCHANGE = (0.54, 0.457, 0.349)
+SPLIT_K_EXCHANGE = (0.113, 0.0869, 0.0)
+INTERLEAVING = (0.023, 0.0, 0.0)
+L2_POST_KIB = (0.0297, 0.0, 0.0)
+L2_RAGGED_SECTOR = (0.0575, 0.0902, 0.0855)
+HALF_CELL = (0.00627, 0.00267, 0.00991)
+HALF_CELL_CHAIN = (0.0, 0.00078, 0.0)
+EXACT_CELL = (0.0174, 0.00888, 0.00885)
+EXACT_CELL_CHAIN = (0.0, 0.00473, 0.0094)
+BACKWARD_CELL = (0.00629, 0.00842, 0.0128)
+BACKWARD_CELL_CHAIN = (0.00438, 0.0, 0.0)
+TAPE_KIB = (0.0108, 0.0181, 0.0)
+TAPE_KIB_CONTENTION = (0.000129, 0.0, 0.0)
+LATE_INPUTS = (0.303, 0.998, 0.0)  # with one stage, they are not copied ahead
+INSIDE_MMA = (0.008, 0.002, 0.0)
+
+# A launch of the persistent loop.
+LOOP_LAUNCH = 7.0
+MATRIX_LOAD_BYTE = 2e-5  # for one block
+WEIGHT_SUMS = 4.0  # storing dW and dR, where the loop has summed them
+HOST_WAVE = 30.0
+HOST_DROPOUT = 8.0
+
+# A step of the persistent loop at the sizes of the tiled one, where L2 no longer hides the tape.
+LARGE_STEP = 0.319
+LARGE_FORWARD_BYTE = 1.08e-7
+LARGE_BACKWARD_BYTE = 8.18e-8
+EVICTING_BYTE = 5.91e-7  # beyond what leaves room in L2 for the parked states
+
+# A tile of the tiled loop. A chunk is one stage of its pipeline.
+WGMMA_ACCUMULATOR = 1.15e-5  # for each chunk
+TMA_CHUNK = 0.0353
+TMA_LINE = 0.000796
+L2_LINE = 0.00187
+EPILOGUE = 1.23
+EPILOGUE_GATE = 0.0111
+EPILOGUE_BYTE = 0.00221
+TILED_DRAM_BYTE = 4.26e-7  # as a loop's steps reach it, a little above a GEMM's
+INPUT_GEMM_BYTE = 1.46e-9  # a byte of Wx from cuBLAS, for each column of x
+
+# A block of grouped.cu, on an H200.
+GROUPED_TILE = 0.92  # its start and its results
+GROUPED_STAGE = 0.37
+GROUPED_STAGE_CHAIN = 0.6
+
+# A block of float32_gemm.cu.
+FLOAT32_STAGE = 1.38
+FLOAT32_CUBLAS_STAGE = 2.76  # the same work on cuBLAS, at the sizes where the two compete
+FLOAT32_SUM_LAUNCH = 4.14
+
+# The staged loop, on the high side: a GeForce at 1.2 GHz, as it is for a display's watchdog.
+STAGED_BARRIER = 10.0
+STAGED_DOUBLE_FMA = 1 / 2400  # two a cycle on an SM
+STAGED_FLOAT_FMA = 1 / 12000  # half of what shared memory feeds
+
+# Factors, which have no unit.
+LONE_TILE_SLOWDOWN = 1.3  # an interleaved tiling has one stage, so a tile that is alone waits for its inputs
+LARGE_SLOWDOWN = 1.26  # of a visit of the persistent loop, at the sizes of the tiled one
+LARGE_INTERLEAVED_SLOWDOWN = 1.07
+BESIDE_CUDNN_SLOWDOWN = 1.3  # the same in one figure, at the sizes where cuDNN may win
+EXPOSED_EPILOGUE = 0.578  # the share that the other team's GEMM does not hide
+EXPOSED_INPUT_GEMM = 0.482  # the share that the wait for h does not hide
+MATRIX_REREADS = 0.845  # from DRAM, where several clusters take the same columns
+TILED_NORM = 3.51  # the higher, the better the tiled loop's three bounds overlap
+GROUPED_PLAIN_SLOWDOWN = 3.5  # in float32
+GROUPED_NARROW_COPY = 0.08  # what a factor adds to a stage if it is aligned to only 4 or 8 bytes
+GROUPED_ODD_COPY = 0.5  # and to only 2
