@@ -48,6 +48,6 @@ def check_rate(name: str, value: object) -> float:
 
 
 def check_positive(name: str, value: object) -> float:
-    if check_number(name, value) <= 0:
+    if (number := check_number(name, value)) <= 0:
         raise ValueError(f"{name} must be above 0; got {value}")
-    return float(value)
+    return number

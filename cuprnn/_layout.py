@@ -5,10 +5,10 @@ layer, then direction, then every bias likewise. What cuDNN does not know follow
 cell, what keeps the next one aligned comes first.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
+from cuprnn._cache import cached
 from cuprnn._steps import parameters_of, state_names, state_sizes
 from cuprnn.cells import _built_in
 from cuprnn.spec import Spec, is_built_in
@@ -41,7 +41,7 @@ def learned_key(state: str) -> str:
     return f"{state}0"
 
 
-@functools.lru_cache(maxsize=256)
+@cached()
 def layout_of(spec: Spec) -> Layout:
     parameters = [
         (_group(spec, kind, shape), key(kind, layer, direction), shape)

@@ -11,7 +11,19 @@ def cell_of(spec: Spec, layer: int) -> Cell:
     """The `Cell` of a layer, also where the spec only names it."""
     if isinstance(spec.cell, Cell):
         return spec.cell
-    return _built_in.BY_NAME[spec.cell](spec, layer, activations_of(spec))
+    act, gate = (_built_in.ACTIVATIONS[name] for name in activations_of(spec))
+    return _built_in.BY_NAME[spec.cell](
+        act=act,
+        gate=gate,
+        bias=spec.bias,
+        proj_size=spec.proj_size,
+        skip_input=spec.skip_input and layer == 0,
+        reset_after=spec.reset_after,
+        peephole=spec.peephole,
+        cell_clip=spec.cell_clip,
+        layer_norm=spec.layer_norm,
+        layer_norm_eps=spec.layer_norm_eps,
+    )
 
 
 @cached()

@@ -1,7 +1,6 @@
 """`Spec`: which function a set of weights defines."""
 
 import contextlib
-import importlib
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from cuprnn._compiler.step import Step
 from cuprnn._errors import TraceError
 from cuprnn.cells import Cell, _built_in
 
+# `cells._stored` brings the tracer, which `import cuprnn` need not wait for. Functions import it.
 if TYPE_CHECKING:
     from cuprnn._compiler.stored import Limits
     from cuprnn.cells._watch import Watch
@@ -96,7 +96,7 @@ class Spec:
 
     if TYPE_CHECKING:
         _hash: int = field(init=False)
-        _identity: tuple[Any, ...] = field(init=False)
+        _identity: tuple[object, ...] = field(init=False)
         _steps: dict[int, Step] = field(init=False)  # an own cell's, by the width of x
         _watch: Watch | None = field(init=False)
 
@@ -153,8 +153,11 @@ class Spec:
         return self._identity == other._identity if isinstance(other, Spec) else NotImplemented
 
     def __getstate__(self) -> dict[str, Any]:
-        keeps_class = isinstance(self.cell, Cell) and _stored().is_portable(self.cell)
-        return plain_fields(self) | ({_OWN_CELL: self.cell} if keeps_class else {})
+        if isinstance(self.cell, str):
+            return plain_fields(self)
+        from cuprnn.cells._stored import is_portable
+
+        return plain_fields(self) | ({_OWN_CELL: self.cell} if is_portable(self.cell) else {})
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         fields = dict(fields)
@@ -164,9 +167,11 @@ class Spec:
         except TraceError:
             if TRACES in fields:
                 raise
+            from cuprnn.cells._stored import unverified
+
             # Version 0.1 kept a class without its traces, and took steps that are now refused.
-            sizes = fields["input_size"], fields["hidden_size"]
-            Spec.__init__(self, **fields | {"cell": _stored().unverified(fields["cell"], *sizes)})
+            fields["cell"] = unverified(fields["cell"], fields["input_size"], fields["hidden_size"])
+            Spec.__init__(self, **fields)
         # The class may have been edited since. The traces then stay in its place.
         with contextlib.suppress(Exception):  # an edited class may raise anything
             if cell is not None:
@@ -176,10 +181,10 @@ class Spec:
     def __copy__(self) -> "Spec":
         return self
 
-    def __deepcopy__(self, memo: Any) -> "Spec":
+    def __deepcopy__(self, memo: object) -> "Spec":
         return self
 
-    def _set(self, name: str, value: Any) -> None:
+    def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
     def _complete(self, model: "Spec | None") -> None:
@@ -188,13 +193,7 @@ class Spec:
         self._check_combinations()
         self._normalise()
         self._set("_steps", {})
-        watch = model._watch if model else None
-        if isinstance(self.cell, Cell):
-            self._trace(self.cell, model._steps if model else {})
-            if not model:
-                watch = _stored().watch_of(self.cell, self.hidden_size, steps_of(self))
-            elif watch and self._steps.keys() - model._steps.keys() and not watch.holds():
-                raise ValueError(f"{self.cell!r} has changed, so it cannot give the layers that are missing")
+        watch = self._trace(self.cell, model) if isinstance(self.cell, Cell) else None
         self._seal(self._steps, watch)
 
     def _seal(self, steps: dict[int, Step], watch: "Watch | None") -> None:
@@ -273,30 +272,21 @@ class Spec:
         elif not isinstance(self.merge, str):
             self._set("merge", self.merge[0] if len(set(self.merge)) == 1 else tuple(self.merge))
 
-    def _trace(self, cell: Cell, known: dict[int, Step]) -> None:
+    def _trace(self, cell: Cell, model: "Spec | None") -> "Watch | None":
+        from cuprnn.cells._stored import check_layers, traced, watch_of
+
+        known = model._steps if model else {}
         # Layers differ only in the width of x, and without a merge for each that is settled by the second.
         for layer in range(min(self.num_layers, 2) if isinstance(self.merge, str) else self.num_layers):
             inputs = self.layer_input_size(layer)
             if inputs not in self._steps:
-                self._steps[inputs] = known.get(inputs) or _stored().traced(cell, inputs, self.hidden_size)
-        most = max(len(step.parameters) for step in self._steps.values())
-        if (count := most * self.num_layers * self.directions) > _limits.ARRAYS:
-            raise ValueError(
-                f"{cell!r} has {count:,} parameters in all its layers, and may have {_limits.ARRAYS:,}. "
-                "Join them into matrices"
-            )
-        widths = {
-            inputs: tuple(zip(step.states, (new.width for new in step.new_states), strict=True))
-            for inputs, step in self._steps.items()
-        }
-        if len(set(widths.values())) > 1:
-            found = " and ".join(f"{dict(sizes)} for {inputs} inputs" for inputs, sizes in widths.items())
-            raise TraceError(f"{cell!r} must have states of the same widths in every layer; got {found}")
-
-
-def _stored() -> Any:
-    """It brings the tracer, which `import cuprnn` need not wait for."""
-    return importlib.import_module("cuprnn.cells._stored")
+                self._steps[inputs] = known.get(inputs) or traced(cell, inputs, self.hidden_size)
+        check_layers(cell, steps_of(self), self.num_layers * self.directions)
+        if not model:
+            return watch_of(cell, self.hidden_size, steps_of(self))
+        if model._watch and self._steps.keys() - known.keys() and not model._watch.holds():
+            raise ValueError(f"{cell!r} has changed, so it cannot give the layers that are missing")
+        return model._watch
 
 
 def is_built_in(spec: Spec) -> bool:
@@ -306,42 +296,42 @@ def is_built_in(spec: Spec) -> bool:
 
 def cell_name(spec: Spec) -> str:
     """A built-in cell's name, or that of an own cell's class."""
-    return spec.cell if isinstance(spec.cell, str) else _stored().name_of(spec.cell)
+    if isinstance(spec.cell, str):
+        return spec.cell
+    from cuprnn.cells._stored import name_of
+
+    return name_of(spec.cell)
 
 
 def plain_fields(spec: Spec) -> dict[str, Any]:
     """The fields as JSON can hold them: an own cell by its name, with `TRACES` beside it."""
-    traces = {TRACES: _stored().to_data(steps_of(spec))} if spec._steps else {}
-    return vars(spec) | {"cell": cell_name(spec)} | traces
+    if is_built_in(spec):
+        return dict(vars(spec))
+    from cuprnn.cells._stored import to_data
+
+    return vars(spec) | {"cell": cell_name(spec), TRACES: to_data(steps_of(spec))}
 
 
 def restored_fields(fields: dict[str, Any], limits: "Limits | None" = None) -> dict[str, Any]:
     """`Spec`'s arguments, from `plain_fields`. Raises ValueError for a trace that is damaged or too large."""
     fields = dict(fields)
     if TRACES in fields:
-        fields["cell"] = _stored().from_data(
-            fields["cell"], fields["hidden_size"], fields.pop(TRACES), limits
-        )
+        from cuprnn.cells._stored import from_data
+
+        fields["cell"] = from_data(fields["cell"], fields["hidden_size"], fields.pop(TRACES), limits)
     return fields
-
-
-def fingerprint(spec: Spec) -> str:
-    """32 hexadecimal digits that stand for the function. Equal specs have the same, in any process."""
-    stored = importlib.import_module("cuprnn._compiler.stored")
-    fields = spec.__dataclass_fields__
-    # Defaults are left out, so that a new field changes nothing.
-    changed = {name: value for name, value in _fields_but_cell(spec).items() if value != fields[name].default}
-    return stored.digest([[stored.fingerprint(step) for step in steps_of(spec)] or spec.cell, changed])
 
 
 def same_function(saved: Spec, given: Spec) -> bool:
     """Like `==`, but an own cell may have been traced by another release, or with other last bits."""
     if is_built_in(saved) or is_built_in(given):
         return saved == given
+    from cuprnn._compiler.probe import agree
+
     return (
         _fields_but_cell(saved) == _fields_but_cell(given)
         and saved._steps.keys() == given._steps.keys()
-        and all(map(_stored().probe.agree, steps_of(saved), steps_of(given)))
+        and all(map(agree, steps_of(saved), steps_of(given)))
     )
 
 

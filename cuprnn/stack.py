@@ -3,12 +3,15 @@
 import difflib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self, final
+from typing import TYPE_CHECKING, NoReturn, Self, final
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights, size_of
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 __all__ = ["Stack", "StackSpec"]
 
@@ -104,7 +107,7 @@ class Stack(Mapping[str, Array]):
             )
 
     @classmethod
-    def zeros(cls, spec: Iterable[Spec], *, dtype: Any = "float32", device: str = "cpu") -> "Stack":
+    def zeros(cls, spec: Iterable[Spec], *, dtype: "DTypeLike" = "float32", device: str = "cpu") -> "Stack":
         """All zeros, for a stack's `spec` or a list of specs."""
         return cls(Weights.zeros(each, dtype=dtype, device=device) for each in spec)
 
@@ -134,7 +137,7 @@ class Stack(Mapping[str, Array]):
         return self._flat
 
     @flat.setter
-    def flat(self, values: Any) -> None:
+    def flat(self, values: "ArrayLike") -> None:
         if values is not self._flat:
             self._parts[0]._copy_in("flat", self._flat, values)
 
@@ -143,7 +146,7 @@ class Stack(Mapping[str, Array]):
         part, own_name = self._find(name)
         return part.gate(own_name, gate)
 
-    def to(self, device: str | None = None, dtype: Any = None) -> "Stack":
+    def to(self, device: str | None = None, dtype: "DTypeLike | None" = None) -> "Stack":
         """A copy on `device` in `dtype`. What is not named stays as it is."""
         return Stack(part.to(device, dtype) for part in self._parts)
 
@@ -155,7 +158,7 @@ class Stack(Mapping[str, Array]):
         part, own_name = self._find(name)
         return part[own_name]
 
-    def __setitem__(self, name: str, values: Any) -> None:
+    def __setitem__(self, name: str, values: "ArrayLike") -> None:
         part, own_name = self._find(name)
         part[own_name] = values
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from cuprnn._arrays import Array
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.operations import COMPARISONS, ELEMENTWISE
@@ -28,7 +29,7 @@ class Evaluator:
         xp: Any,
         dtype: Any,
         given: Iterable[Node] = (),
-        special: Mapping[str, Callable[..., Any]] = {},
+        special: Mapping[str, Callable[..., Array]] = {},
     ) -> None:
         self._roots, self._xp, self._dtype, self._special = list(roots), xp, dtype, special
         given = set(given)
@@ -37,11 +38,11 @@ class Evaluator:
         self._constants = {n: self._constant(n) for n in nodes if not n.args and n not in self.leaves}
         self._operations = [node for node in nodes if node.args and node not in given]
 
-    def __call__(self, leaves: Mapping[Node, Any], rows: int = 1) -> list[Any]:
+    def __call__(self, leaves: Mapping[Node, Array], rows: int = 1) -> list[Array]:
         """The roots, with `rows` for any size that is known only now. They may be read-only views."""
         values = self._constants | dict(leaves)
 
-        def whole(node: Node) -> Any:
+        def whole(node: Node) -> Array:
             if values[node].shape == node.shape:
                 return values[node]
             shape = tuple(rows if isinstance(size, str) else size for size in node.shape)
@@ -54,18 +55,18 @@ class Evaluator:
                 values[node] = self._structural(node, list(map(whole, node.args)))
         return list(map(whole, self._roots))
 
-    def _constant(self, node: Node) -> Any:
+    def _constant(self, node: Node) -> Array:
         if node.op == "array":
             return self._xp.asarray(graph.values_of(node), dtype=self._dtype)
         return self._xp.full((1, 1), node.attribute, dtype=self._dtype)
 
-    def _elementwise(self, op: str, args: list[Any]) -> Any:
+    def _elementwise(self, op: str, args: list[Array]) -> Array:
         if op in self._special:
             return self._special[op](*args)
         result = ELEMENTWISE[op].compute(self._xp, *args)
         return self._xp.asarray(result, dtype=self._dtype) if op in COMPARISONS else result
 
-    def _structural(self, node: Node, args: list[Any]) -> Any:
+    def _structural(self, node: Node, args: list[Array]) -> Array:
         xp, first = self._xp, args[0]
         match node.op:
             case "slice":
@@ -87,7 +88,7 @@ class Evaluator:
         return first  # a broadcast waits until something needs the whole
 
 
-def _sum(xp: Any, values: Any, axis: int) -> Any:
+def _sum(xp: Any, values: Array, axis: int) -> Array:
     if axis == 0 and xp.__name__ == "numpy":  # down a column NumPy adds one by one, and so loses digits
         return values.sum(axis=0, keepdims=True, dtype="float64").astype(values.dtype)
     return xp.sum(values, axis=axis, keepdims=True)

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph
 from cuprnn._compiler.gradient import with_finite_matrices
 from cuprnn._compiler.graph import Node
@@ -16,7 +17,7 @@ from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.step import Step
 
 
-@functools.lru_cache(maxsize=128)
+@cached(128)
 def guarded(cell: Step, masked: bool) -> Step:
     """`masked` rows are dropped after the step, so a NaN may travel all the way through it."""
     cell = cell._replace(new_states=tuple(with_finite_matrices(cell.new_states)))

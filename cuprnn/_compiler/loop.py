@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph, precision, step
 from cuprnn._compiler.gradient import finite, gradients, if_live, operand_of, with_finite_matrices
 from cuprnn._compiler.graph import ROWS, Node
@@ -179,7 +180,7 @@ class Loop:
         return found
 
 
-@functools.lru_cache(maxsize=128)
+@cached(128)
 def loop_of(cell: Step, switches: Switches) -> Loop:
     return Loop(cell, switches)
 

@@ -2,7 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from cuprnn._arrays import Array
+
+Term = TypeVar("Term", bound=Array)  # a node, or a framework's array
 
 
 class Operation(NamedTuple):
@@ -14,40 +18,40 @@ class Operation(NamedTuple):
     """
 
     arity: int
-    compute: Callable[..., Any]
-    gradients: Callable[..., tuple[Any, ...]] | None = None
+    compute: Callable[..., Array]
+    gradients: Callable[..., tuple[Array, ...]] | None = None
 
 
-def _as_in_numpy(name: str) -> Callable[..., Any]:
+def _as_in_numpy(name: str) -> Callable[..., Array]:
     return lambda xp, *arrays: getattr(xp, name)(*arrays)
 
 
-def _sigmoid(xp: Any, a: Any) -> Any:
+def _sigmoid(xp: Any, a: Array) -> Array:
     decay = xp.exp(xp.where(a >= 0, -a, a))  # never overflows
     return xp.where(a >= 0, 1, decay) / (1 + decay)
 
 
-def _power_gradients(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _power_gradients(f: Callable[..., Term], g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
     of_base = f("where", b, g * b * f("power", a, b - 1), 0)
     return of_base, f("where", a, g * y * f("log", a), 0)
 
 
-def _arctan2_gradients(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _arctan2_gradients(f: Callable[..., Term], g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
     radius = f("hypot", a, b)
     radius = f("where", radius, radius, 1)  # no slope at the origin, which is where a state starts
     return g * (b / radius / radius), -g * (a / radius / radius)
 
 
-def _to_float32(xp: Any, a: Any) -> Any:
+def _to_float32(xp: Any, a: Array) -> Array:
     return xp.asarray(xp.asarray(a, dtype=xp.float32), dtype=a.dtype)
 
 
-def _split(f: Any, g: Any, first_wins: Any) -> tuple[Any, Any]:
+def _split(f: Callable[..., Term], g: Term, first_wins: Term) -> tuple[Term, Term]:
     return f("where", first_wins, g, 0), f("where", first_wins, 0, g)
 
 
 # The gradient of the argument a, from that of the result y.
-_UNARY: dict[str, Callable[..., Any]] = {
+_UNARY: dict[str, Callable[..., Array]] = {
     "negative": lambda f, g, y, a: -g,
     "abs": lambda f, g, y, a: g * f("sign", a),
     "sqrt": lambda f, g, y, a: g * 0.5 / y,
@@ -73,7 +77,7 @@ _UNARY: dict[str, Callable[..., Any]] = {
 }
 
 # At a tie the second argument wins, so that maximum(a, 0) has no slope at zero.
-_BINARY: dict[str, Callable[..., tuple[Any, Any]]] = {
+_BINARY: dict[str, Callable[..., tuple[Array, Array]]] = {
     "add": lambda f, g, y, a, b: (g, g),
     "subtract": lambda f, g, y, a, b: (g, -g),
     "multiply": lambda f, g, y, a, b: (g * b, g * a),
@@ -89,7 +93,7 @@ _BINARY: dict[str, Callable[..., tuple[Any, Any]]] = {
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 
 
-def _unchanged(f: Any, g: Any, y: Any, a: Any) -> tuple[Any]:
+def _unchanged(f: Callable[..., Term], g: Term, y: Term, a: Term) -> tuple[Term]:
     return (g,)
 
 

@@ -1,9 +1,8 @@
 """What a step asks of the arithmetic beyond what its weights' type gives."""
 
-import functools
-
 import numpy as np
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.probe import roots_of
@@ -21,12 +20,12 @@ def check(cell: Step, dtype: np.dtype) -> None:
         )
 
 
-@functools.lru_cache(maxsize=128)
+@cached(128)
 def _casts_to_float64(cell: Step) -> bool:
     return any(node.op == "to_float64" for node in graph.walk(roots_of(cell)))
 
 
-@functools.lru_cache(maxsize=128)
+@cached(128)
 def has_denormal(cell: Step, dtype: np.dtype) -> bool:
     """Whether it names a number such as 1e-38 in float32, which flushing would make zero."""
     form = np.finfo(dtype)

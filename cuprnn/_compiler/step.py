@@ -1,12 +1,24 @@
 """`Step`: one layer's cell as a graph, and the leaves that it is written in."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, Node
 
 # The purposes of random numbers. Zoneout has one for each state, and a cell's noise one for each draw.
 DROPOUT, RECURRENT_DROPOUT, FIRST_ZONEOUT, FIRST_NOISE = 0, 1, 2, 64
+
+
+class Traceable(Protocol):
+    """A `Cell`, as the tracer sees it."""
+
+    states: Sequence[str]
+    step: Callable[..., Any]
+
+    def parameters(self, inputs: int, hidden: int) -> Mapping[str, tuple[int, ...]]: ...
+
+    def state_sizes(self, inputs: int, hidden: int) -> Sequence[int]: ...
 
 
 class Step(NamedTuple):

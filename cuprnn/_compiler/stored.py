@@ -11,7 +11,6 @@ import hashlib
 import json
 import math
 import zlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,36 +40,26 @@ NO_LIMITS = Limits(*[math.inf] * len(Limits._fields))
 _MOST_DRAWS = 1 << 16
 
 
-def to_data(cell: Step) -> dict[str, Any]:
-    data = _plain(cell, lambda raw: base64.b64encode(zlib.compress(raw, 1)).decode())
-    return data | {"checksum": digest(data)}
-
-
-def fingerprint(cell: Step) -> str:
-    """Equal for equal steps, in any process. The checksum is not: it depends on the version of zlib."""
-    return digest(_plain(cell, lambda raw: hashlib.sha256(raw).hexdigest()))
-
-
-def digest(data: Any) -> str:
-    """Of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def _plain(cell: Step, pack: Callable[[bytes], str]) -> dict[str, Any]:
+def to_data(cell: Step) -> dict[str, object]:
     nodes = graph.walk(roots_of(cell))
     places = {node: place for place, node in enumerate(nodes)}
-    return {
+    data: dict[str, object] = {
         "inputs": cell.inputs,
         "parameters": [[name, list(shape)] for name, shape in cell.parameters],
         "states": [
             [name, new.width, places[new]] for name, new in zip(cell.states, cell.new_states, strict=True)
         ],
         "taps": [[name, places[node]] for name, node in cell.taps],
-        "nodes": [_arguments(node, [places[arg] for arg in node.args], cell, pack) for node in nodes],
+        "nodes": [_arguments(node, [places[arg] for arg in node.args], cell) for node in nodes],
     }
+    return data | {"checksum": _digest(data)}
 
 
-def _arguments(node: Node, args: list[int], cell: Step, pack: Callable[[bytes], str]) -> list[Any]:
+def _digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _arguments(node: Node, args: list[int], cell: Step) -> list[object]:
     shape = [0 if size == ROWS else size for size in node.shape]
     match node.op, node.attribute:
         case "input", ("parameter", name):
@@ -80,7 +69,8 @@ def _arguments(node: Node, args: list[int], cell: Step, pack: Callable[[bytes], 
         case "constant", value:
             return ["constant", value.hex(), *shape]  # JSON has no infinity
         case "array", _:
-            return ["array", pack(graph.values_of(node).astype("<f8").tobytes()), *shape]
+            packed = zlib.compress(graph.values_of(node).astype("<f8").tobytes(), 1)
+            return ["array", base64.b64encode(packed).decode(), *shape]
         case "uniform", (purpose, first_column):
             return ["uniform", purpose - step.FIRST_NOISE, first_column, node.width]
         case "slice", (axis, start):
@@ -95,14 +85,14 @@ def from_data(data: Any, limits: Limits) -> Step:
     try:
         content = {key: data[key] for key in ("inputs", "parameters", "states", "taps", "nodes")}
         # The first files had no checksum, and nothing else beside these.
-        if len(data) > len(content) and data["checksum"] != digest(content):
+        if len(data) > len(content) and data["checksum"] != _digest(content):
             raise ValueError("its trace does not match its checksum")
         return _Reader(content, limits).step
     except (TraceError, TypeError, KeyError, OverflowError, RecursionError, zlib.error) as error:
         raise ValueError(f"{type(error).__name__}: {error!s:.200}") from error
 
 
-def _integer(value: Any, least: int, most: float) -> int:
+def _integer(value: object, least: int, most: float) -> int:
     if type(value) is not int or not least <= value <= most:
         raise ValueError(f"a number must be an integer from {least} to {most}; got {value!r:.40}")
     return value
@@ -144,12 +134,13 @@ class _Reader:
             raise ValueError("a tap has no row for each sequence")
         self.step = Step(self._inputs, self._parameters, names, new_states, tapped)
 
-    def _node(self, entry: Any) -> Node:
+    def _node(self, entry: object) -> Node:
         match entry:
             case ["x"]:
                 return step.x(self._inputs)
             case ["state", index]:
-                return step.state(_integer(index, 0, len(self._widths) - 1), self._widths[index])
+                index = _integer(index, 0, len(self._widths) - 1)
+                return step.state(index, self._widths[index])
             case ["parameter", index]:
                 return step.parameter(*self._parameters[_integer(index, 0, len(self._parameters) - 1)])
             case ["constant", str(value), rows, columns]:
@@ -166,8 +157,8 @@ class _Reader:
                 return graph.cut(node, _integer(start, 0, math.inf), self._size(stop), _axis(axis, node))
             case ["broadcast", place, rows, columns]:
                 return graph.broadcast(self._earlier(place), self._shape(rows, columns))
-            case ["concatenate", _, *_, axis]:
-                parts = [self._earlier(place) for place in entry[1:-1]]
+            case ["concatenate", *places, axis] if places:
+                parts = [self._earlier(place) for place in places]
                 self._count_links(sum(max(1, len(part.args)) for part in parts))
                 return graph.concatenate(parts, _axis(axis, *parts))
             case ["transpose", place]:
@@ -200,20 +191,21 @@ class _Reader:
         raw = zlib.decompressobj().decompress(base64.b64decode(text, validate=True), 8 * rows * columns + 1)
         return graph.array(np.frombuffer(raw, "<f8").reshape(rows, columns))
 
-    def _earlier(self, place: Any) -> Node:
+    def _earlier(self, place: object) -> Node:
         return self._nodes[_integer(place, 0, len(self._nodes) - 1)]
 
-    def _size(self, size: Any) -> int:
+    def _size(self, size: object) -> int:
         return _integer(size, 1, self._limits.size)
 
-    def _shape(self, rows: Any, columns: Any) -> graph.Shape:
+    def _shape(self, rows: object, columns: object) -> graph.Shape:
         return _integer(rows, 0, self._limits.size) or ROWS, self._size(columns)
 
 
-def _axis(axis: Any, *nodes: Node) -> int:
-    for node in nodes if _integer(axis, 0, 1) == 0 else ():
+def _axis(axis: object, *nodes: Node) -> int:
+    checked = _integer(axis, 0, 1)
+    for node in nodes if checked == 0 else ():
         _without_rows(node)
-    return axis
+    return checked
 
 
 def _without_rows(node: Node) -> Node:

@@ -1,7 +1,7 @@
 """Cells: `Cell`, to write your own; the functions that a step may use besides NumPy's; and a catalogue."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cuprnn._public import claim_classes as _claim_classes
 from cuprnn.cells._cell import Cell
@@ -54,7 +54,7 @@ __all__ = [
 _claim_classes(__name__)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Load the catalogue on first use, to keep `import cuprnn` quick."""
     if name not in __all__:
         raise AttributeError(f"module 'cuprnn.cells' has no attribute {name!r}")

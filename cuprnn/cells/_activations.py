@@ -6,47 +6,48 @@ Keras's have the constants that they have there when chosen by name.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from cuprnn.cells._cell import Value
 from cuprnn.cells._helpers import sigmoid, softplus
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _TAIL_END, _TAIL_DEGREE = 9.0, 18  # the normal tail is 1e-19 there; this degree reaches float64's rounding
 
 
-def _halves(a: Any) -> tuple[Any, Any]:
+def _halves(a: Value) -> tuple[Value, Value]:
     """The positive and the negative part. Unlike with `maximum` and `minimum`, one keeps a slope at zero."""
     return np.where(a > 0, a, 0), np.where(a > 0, 0, a)
 
 
-def _elu(a: Any, alpha: float = 1.0) -> Any:
+def _elu(a: Value, alpha: float = 1.0) -> Value:
     above, below = _halves(a)
     return above + alpha * np.expm1(below)
 
 
-def _hard_sigmoid(a: Any, width: int) -> Any:
+def _hard_sigmoid(a: Value, width: int) -> Value:
     return np.clip(a / width + 0.5, 0, 1)
 
 
-def _squareplus(a: Any) -> Any:
+def _squareplus(a: Value) -> Value:
     """(a + √(a² + 4)) / 2, with neither overflow nor cancellation."""
     above, below = _halves(a)
     size = np.minimum(above - below, 1e18)
     return above + 2 / (size + np.sqrt(size * size + 4))
 
 
-def _gelu(a: Any) -> Any:
+def _gelu(a: Value) -> Value:
     """a·Φ(a). NumPy has no error function, so Φ(−z) is exp(−z²/2) times a polynomial."""
     above, below = _halves(a)
     z = np.minimum(above - below, 40)  # the exponential is zero from there on
     t = _tail_variable(np.minimum(z, _TAIL_END))
-    polynomial = functools.reduce(lambda total, term: total * t + term, _tail_coefficients())
+    first, second, *others = _tail_coefficients()
+    polynomial = functools.reduce(lambda total, term: total * t + term, others, first * t + second)
     return above - z * np.exp(-0.5 * z * z) * polynomial
 
 
-def _tail_variable(z: Any) -> Any:
+def _tail_variable(z: Value) -> Value:
     """From −1 at zero to 1 at the tail's end, on a scale that suits a polynomial."""
     return (2 * z - 4.5) / (z + 4.5)
 
@@ -61,7 +62,7 @@ def _tail_coefficients() -> list[float]:
     return list(map(float, np.polynomial.chebyshev.cheb2poly(series)[::-1]))
 
 
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "tanh": np.tanh,
     "sigmoid": sigmoid,
     "relu": lambda a: np.maximum(a, 0),

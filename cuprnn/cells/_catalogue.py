@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from cuprnn.cells._cell import Arrays, Cell, Parameters, Shapes
+from cuprnn.cells._cell import Arrays, Cell, Parameters, Shapes, Value
 from cuprnn.cells._helpers import layer_norm, normal, sigmoid, softplus, stop_gradient
 
 
@@ -14,7 +13,7 @@ def _dense(gates: int, inputs: int, hidden: int) -> dict[str, tuple[int, ...]]:
     return {"W": (gates * hidden, inputs), "R": (gates * hidden, hidden), "b": (gates * hidden,)}
 
 
-def _mix(share: Any, a: Any, b: Any) -> Any:
+def _mix(share: Value | float, a: Value, b: Value) -> Value:
     return share * a + (1 - share) * b
 
 
@@ -25,7 +24,7 @@ class MinGRU(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return {"W": (2 * hidden, inputs), "b": (2 * hidden,)}
 
-    def step(self, w: Parameters, x: Any, h: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value) -> Value:
         z, n = np.split(x @ w["W"].T + w["b"], 2, axis=-1)
         return _mix(sigmoid(z), np.where(n >= 0, n + 0.5, sigmoid(n)), h)
 
@@ -40,7 +39,7 @@ class IndRNN(Cell):
     def initialize(self, w: Arrays, rng: "np.random.Generator") -> None:
         w["u"][...] = rng.uniform(0, 1, w["u"].shape)
 
-    def step(self, w: Parameters, x: Any, h: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value) -> Value:
         return np.maximum(x @ w["W"].T + w["u"] * h + w["b"], 0)
 
 
@@ -60,7 +59,7 @@ class SRU(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return {"W": ((3 + (inputs != hidden)) * hidden, inputs), "v": (2, hidden), "b": (2, hidden)}
 
-    def step(self, w: Parameters, x: Any, y: Any, c: Any) -> Any:
+    def step(self, w: Parameters, x: Value, y: Value, c: Value) -> tuple[Value, ...]:
         f, r, n, *projected = np.split(x @ w["W"].T, len(w["W"]) // c.shape[-1], axis=-1)
         f, r = sigmoid(f + w["v"][0] * c + w["b"][0]), sigmoid(r + w["v"][1] * c + w["b"][1])
         c = _mix(f, c, n)
@@ -77,7 +76,7 @@ class LiGRU(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return _dense(2, inputs, hidden)
 
-    def step(self, w: Parameters, x: Any, h: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value) -> Value:
         z, n = np.split(x @ w["W"].T + h @ w["R"].T + w["b"], 2, axis=-1)
         return _mix(sigmoid(z), h, np.maximum(n, 0))
 
@@ -94,7 +93,7 @@ class SLiGRU(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return _dense(2, inputs, hidden)
 
-    def step(self, w: Parameters, x: Any, h: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value) -> Value:
         z, n = np.split(x @ w["W"].T + layer_norm(h @ w["R"].T, self.eps) + w["b"], 2, axis=-1)
         return _mix(sigmoid(z), h, np.maximum(n, 0))
 
@@ -111,7 +110,7 @@ class SLSTM(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return _dense(4, inputs, hidden)
 
-    def step(self, w: Parameters, x: Any, h: Any, c: Any, n: Any, m: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value, c: Value, n: Value, m: Value) -> tuple[Value, ...]:
         log_i, f, z, o = np.split(x @ w["W"].T + h @ w["R"].T + w["b"], 4, axis=-1)
         log_f = m - softplus(-f)
         m = np.maximum(log_f, log_i)
@@ -141,7 +140,7 @@ class LeakyRNN(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return _dense(1, inputs, hidden)
 
-    def step(self, w: Parameters, x: Any, v: Any) -> Any:
+    def step(self, w: Parameters, x: Value, v: Value) -> Value:
         recurrent = w["R"] if self.connections is None else w["R"] * self.connections
         v = _mix(self.leak, x @ w["W"].T + np.maximum(v, 0) @ recurrent.T + w["b"], v)
         return v + math.sqrt(2 * self.leak) * self.noise * normal(v) if self.noise else v
@@ -165,7 +164,7 @@ class CoRNN(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return {"W": (hidden, inputs), "R": (hidden, 2 * hidden), "b": (hidden,)}
 
-    def step(self, w: Parameters, x: Any, h: Any, z: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value, z: Value) -> tuple[Value, ...]:
         force = np.tanh(x @ w["W"].T + np.concatenate([h, z], axis=-1) @ w["R"].T + w["b"])
         z = z + self.dt * (force - self.gamma * h - self.epsilon * z)
         return h + self.dt * z, z
@@ -201,7 +200,7 @@ class AdaptiveLIF(Cell):
         for name, (least, most) in _LIF_RANGES.items():
             w[name][...] = rng.uniform(max(0, least), most, w[name].shape)
 
-    def step(self, w: Parameters, x: Any, s: Any, u: Any, current: Any) -> Any:
+    def step(self, w: Parameters, x: Value, s: Value, u: Value, current: Value) -> tuple[Value, ...]:
         alpha, beta, a, b = (np.clip(w[name], *limits) for name, limits in _LIF_RANGES.items())
         current = beta * current + a * u + b * s
         u = _mix(alpha, u - s, x @ w["W"].T + s @ w["R"].T - current)
@@ -216,7 +215,7 @@ class MGU(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return _dense(2, inputs, hidden)
 
-    def step(self, w: Parameters, x: Any, h: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value) -> Value:
         (x_f, x_n), (r_f, r_n) = np.split(x @ w["W"].T + w["b"], 2, axis=-1), np.split(w["R"], 2)
         f = sigmoid(x_f + h @ r_f.T)
         return _mix(f, np.tanh(x_n + (f * h) @ r_n.T), h)
@@ -236,7 +235,7 @@ class LEM(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return _dense(4, inputs, hidden) | {"R": (3 * hidden, hidden), "R_z": (hidden, hidden)}
 
-    def step(self, w: Parameters, x: Any, h: Any, z: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value, z: Value) -> tuple[Value, ...]:
         x_p, x_q, x_z, x_h = np.split(x @ w["W"].T + w["b"], 4, axis=-1)
         h_p, h_q, h_z = np.split(h @ w["R"].T, 3, axis=-1)
         z = _mix(self.dt * sigmoid(x_p + h_p), np.tanh(x_z + h_z), z)
@@ -263,7 +262,7 @@ class ProjectedLSTM(Cell):
         size = self.state_sizes(inputs, hidden)[0]
         return _dense(4, inputs, hidden) | {"R": (4 * hidden, size), "P": (size, hidden)}
 
-    def step(self, w: Parameters, x: Any, h: Any, c: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value, c: Value) -> tuple[Value, ...]:
         i, f, g, o = np.split(x @ w["W"].T + h @ w["R"].T + w["b"], 4, axis=-1)
         c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
         return (sigmoid(o) * np.tanh(c)) @ w["P"].T, c
@@ -292,13 +291,13 @@ class BlockGRU(Cell):
     def initialize(self, w: Arrays, rng: "np.random.Generator") -> None:
         w["gain"][...] = 1
 
-    def step(self, w: Parameters, x: Any, h: Any) -> Any:
-        def layer(index: int, a: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value) -> Value:
+        def layer(index: int, a: Value) -> Value:
             a = a + w["b"][index]
             a = a * (np.mean(a * a, axis=-1, keepdims=True) + 1e-4) ** -0.5 * w["gain"][index]
             return a * sigmoid(a)
 
-        def by_blocks(a: Any, matrix: Any) -> Any:
+        def by_blocks(a: Value, matrix: Value) -> list[Value]:
             pairs = zip(np.split(a, self.blocks, axis=-1), np.split(matrix, self.blocks), strict=True)
             return [part @ block.T for part, block in pairs]
 
@@ -323,7 +322,7 @@ class HighwayRNN(Cell):
         matrices = {f"R{index}": (2 * hidden, hidden) for index in range(self.depth)}
         return {"W": (2 * hidden, inputs), **matrices, "b": (self.depth, 2 * hidden)}
 
-    def step(self, w: Parameters, x: Any, h: Any) -> Any:
+    def step(self, w: Parameters, x: Value, h: Value) -> Value:
         for index in range(self.depth):
             from_input = x @ w["W"].T if index == 0 else 0
             t, n = np.split(from_input + h @ w[f"R{index}"].T + w["b"][index], 2, axis=-1)

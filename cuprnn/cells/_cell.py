@@ -1,14 +1,15 @@
 """`Cell`: the base of every cell."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from cuprnn._errors import TraceError
 
 Shapes = Mapping[str, tuple[int, ...]]
-Parameters = Mapping[str, Any]  # arrays, or their stand-ins
+Value: TypeAlias = np.ndarray  # or its stand-in, in a trace
+Parameters = Mapping[str, Value]
 Arrays = dict[str, np.ndarray]
 
 
@@ -33,7 +34,7 @@ class Cell:
         step: Callable[..., Any]
     else:
 
-        def step(self, w: Parameters, x: Any, *states: Any) -> Any:
+        def step(self, w: Parameters, x: Value, *states: Value) -> Value | Sequence[Value]:
             """The new states in order, or the only one, from x (B, I) and each old state (B, width)."""
             raise TraceError("define step(self, w, x, *states), which returns the new states")
 

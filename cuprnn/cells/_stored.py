@@ -3,10 +3,10 @@
 import contextlib
 import pickle
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
+from cuprnn import _limits
 from cuprnn._compiler import graph, probe, step, stored
 from cuprnn._compiler.evaluate import Evaluator
 from cuprnn._compiler.step import Step
@@ -14,7 +14,7 @@ from cuprnn._compiler.tracer import record, trace
 from cuprnn._compiler.tracer.traced import BATCH, Traced, lift
 from cuprnn._errors import TraceError
 from cuprnn.cells._built_in import BuiltIn
-from cuprnn.cells._cell import Cell, Parameters, Shapes
+from cuprnn.cells._cell import Cell, Parameters, Shapes, Value
 from cuprnn.cells._helpers import tap, uniform
 from cuprnn.cells._watch import Watch
 
@@ -40,7 +40,7 @@ class StoredCell(Cell):
     def state_sizes(self, inputs: int, hidden: int) -> list[int]:
         return [new.width for new in self.traced(inputs, hidden).new_states]
 
-    def step(self, w: Parameters, x: Any, *states: Any) -> Any:
+    def step(self, w: Parameters, x: Value, *states: Value) -> Value | tuple[Value, ...]:
         cell = self.traced(x.shape[-1], self._hidden)
         given = dict(zip([step.x(cell.inputs), *cell.old_states], [x, *states], strict=True))
         given |= {step.parameter(name, shape): w[name] for name, shape in cell.parameters}
@@ -56,14 +56,14 @@ class StoredCell(Cell):
             tap(name, value)
         return values[0] if len(states) == 1 else tuple(values[: len(states)])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return from_data, (self.name, self._hidden, to_data(self._steps.values()))
 
     def __repr__(self) -> str:
         return f"<stored {self.name}>"
 
 
-def _noise(draws: list[graph.Node], x: Any) -> dict[graph.Node, Any]:
+def _noise(draws: list[graph.Node], x: Value) -> dict[graph.Node, Value]:
     """A value for each leaf. Those of one purpose are columns of one draw."""
     ends: dict[int, int] = {}
     for node in sorted(draws, key=lambda node: node.attribute.purpose):
@@ -73,11 +73,11 @@ def _noise(draws: list[graph.Node], x: Any) -> dict[graph.Node, Any]:
     return {n: whole[n.attribute.purpose][:, n.attribute.first_column :][:, : n.width] for n in draws}
 
 
-def to_data(steps: Iterable[Step]) -> list[dict[str, Any]]:
+def to_data(steps: Iterable[Step]) -> list[dict[str, object]]:
     return [stored.to_data(each) for each in steps]
 
 
-def from_data(name: Any, hidden: int, traces: Any, limits: stored.Limits | None = None) -> StoredCell:
+def from_data(name: object, hidden: int, traces: object, limits: stored.Limits | None = None) -> StoredCell:
     """Raises ValueError for what `to_data` cannot have made. Pickles name this function."""
     limits = limits or stored.NO_LIMITS
     if not isinstance(name, str) or not name.isidentifier() or len(name) > limits.name:
@@ -98,6 +98,22 @@ def traced(cell: Cell, inputs: int, hidden: int) -> Step:
     if isinstance(cell, StoredCell):
         return cell.traced(inputs, hidden)
     return (record if isinstance(cell, BuiltIn) else trace)(cell, inputs, hidden)
+
+
+def check_layers(cell: Cell, steps: list[Step], count: int) -> None:
+    """That `count` layers and directions with these traces can make one stack."""
+    if (total := count * max(len(each.parameters) for each in steps)) > _limits.ARRAYS:
+        raise ValueError(
+            f"{cell!r} has {total:,} parameters in all its layers, and may have {_limits.ARRAYS:,}. "
+            "Join them into matrices"
+        )
+    widths = {
+        each.inputs: tuple(zip(each.states, (new.width for new in each.new_states), strict=True))
+        for each in steps
+    }
+    if len(set(widths.values())) > 1:
+        found = " and ".join(f"{dict(sizes)} for {inputs} inputs" for inputs, sizes in widths.items())
+        raise TraceError(f"{cell!r} must have states of the same widths in every layer; got {found}")
 
 
 def unverified(cell: Cell, inputs: int, hidden: int) -> Cell:

@@ -10,7 +10,7 @@ import pytest
 import cuprnn
 from cuprnn import Spec
 from cuprnn.cells import LeakyRNN
-from cuprnn.spec import fingerprint, same_function, variant
+from cuprnn.spec import same_function, variant
 from tests.cells.zoo import ZOO, Written
 from tests.support import assert_same_bits, host, on_both_devices
 
@@ -36,20 +36,15 @@ def run(w):
     return cuprnn.infer(w, X, backend="reference")[0]
 
 
-def test_fingerprints_are_equal_where_specs_are():
+def test_specs_are_equal_where_their_functions_are():
     masks = [LeakyRNN(connections=mask) for mask in (np.tri(6), np.tri(6).T)]
     cells = ["lstm", "gru", Leaky(), Leaky(2.0), *masks, ZOO["noisy"], ZOO["tapped"]]
     fields = [{}, {"reverse": True}, {"ensemble": 2}, {"num_layers": 2, "bidirectional": True}]
     specs = [Spec(cell, 4, 6, **each) for cell in cells for each in fields]
-    assert len(set(map(fingerprint, specs))) == len(specs)
+    assert len(set(specs)) == len(specs)
     for spec in specs:
-        assert fingerprint(pickle.loads(pickle.dumps(spec))) == fingerprint(spec)
-    assert fingerprint(Spec(type("Renamed", (Leaky,), {})(), 4, 6)) == fingerprint(Spec(Leaky(), 4, 6))
-
-
-def test_fingerprints_do_not_depend_on_the_process():
-    assert fingerprint(Spec("lstm", 4, 6, cell_clip=3)) == "c4d8054304b7a89e53e34dbf49641319"
-    assert fingerprint(Spec(Leaky(), 4, 6)) == "dd338c605a944047110c60e9eaeee2b6"
+        assert pickle.loads(pickle.dumps(spec)) == spec
+    assert Spec(type("Renamed", (Leaky,), {})(), 4, 6) == Spec(Leaky(), 4, 6)
 
 
 def test_a_variant_keeps_the_traces():

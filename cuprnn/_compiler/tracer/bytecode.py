@@ -1,12 +1,13 @@
 """The names that a function reads, but for those that only serve a count, a history or a message."""
 
 import dis
-import functools
 import inspect
 import itertools
 import types
 from collections.abc import Iterator
 from typing import TypeAlias
+
+from cuprnn._cache import cached
 
 Run: TypeAlias = list[dis.Instruction]
 
@@ -17,7 +18,7 @@ _ENDS = ("STORE_", "POP_", "RETURN_", "JUMP_", "FOR_ITER")
 _MESSAGES = ("print", "debug", "info", "warning")
 
 
-@functools.lru_cache(maxsize=256)
+@cached()
 def names_read(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Those of attributes and keys, and those of variables."""
     read = list(_instructions_that_count(code))

@@ -4,10 +4,11 @@ import functools
 import math
 import string
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
@@ -22,11 +23,13 @@ from cuprnn._compiler.tracer.structure import (
     swapaxes,
     transpose,
 )
-from cuprnn._compiler.tracer.traced import Traced, check_pieces, gather, implements, lift
+from cuprnn._compiler.tracer.traced import Axes, Operand, Traced, check_pieces, gather, implements, lift
 from cuprnn._errors import TraceError
 
+_Cast: TypeAlias = DTypeLike | None
 
-def _axes(a: Traced, axis: Any, what: str) -> tuple[int, ...]:
+
+def _axes(a: Traced, axis: Axes, what: str) -> tuple[int, ...]:
     axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
     return tuple(own_axis(a, each, what, "Pass axis=-1, keepdims=True") for each in axes)
 
@@ -67,24 +70,31 @@ def _of_groups(op: str, node: Node, groups: np.ndarray) -> Node:
     return sum(squares[1:], squares[0]) / len(terms)
 
 
-def _cast(a: Traced, dtype: Any) -> Traced:
+def _cast(a: Traced, dtype: _Cast) -> Traced:
     return a if dtype is None else astype(a, dtype)
 
 
 @implements(np.sum)
-def _sum(a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+def _sum(a: Traced, axis: Axes = None, dtype: _Cast = None, *, keepdims: bool = False) -> Traced:
     total = _reduced("sum", _cast(a, dtype), _axes(a, axis, "this sum"), keepdims)
     return total if dtype is None or np.dtype(dtype).kind == "i" else astype(total, dtype)
 
 
 @implements(np.mean)
-def _mean(a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+def _mean(a: Traced, axis: Axes = None, dtype: _Cast = None, *, keepdims: bool = False) -> Traced:
     axes = _axes(a, axis, "this mean")
     return _sum(a, axes, dtype, keepdims=keepdims) * (1 / _count(a, axes))
 
 
 @implements(np.var)
-def _var(a: Traced, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
+def _var(
+    a: Traced,
+    axis: Axes = None,
+    dtype: _Cast = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+) -> Traced:
     axes = _axes(a, axis, "this variance")
     count = _count(a, axes)
     if ddof >= count:
@@ -93,24 +103,31 @@ def _var(a: Traced, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepd
 
 
 @implements(np.std)
-def _std(a: Traced, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Traced:
+def _std(
+    a: Traced,
+    axis: Axes = None,
+    dtype: _Cast = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+) -> Traced:
     return mapped(formulas.root, _var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 @implements(np.max, np.amax)
-def _max(a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+def _max(a: Traced, axis: Axes = None, *, keepdims: bool = False) -> Traced:
     largest = _reduced("max", a, _axes(a, axis, "this maximum"), keepdims)
     return Traced(largest.node, largest.shape, a.is_bool)
 
 
 @implements(np.min, np.amin)
-def _min(a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+def _min(a: Traced, axis: Axes = None, *, keepdims: bool = False) -> Traced:
     axes = _axes(a, axis, "this minimum")
     return ~_max(~a, axes, keepdims=keepdims) if a.is_bool else -_max(-a, axes, keepdims=keepdims)
 
 
 @implements(np.linalg.norm)
-def _norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Traced:
+def _norm(x: Traced, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Traced:
     axes = _axes(x, axis, "this norm")
     if ord in (None, "fro") or (ord == 2 and len(axes) == 1):
         return mapped(formulas.root, _sum(x * x, axes, keepdims=keepdims))
@@ -121,7 +138,7 @@ def _norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     return _sum(abs(x) ** ord, axes, keepdims=keepdims) ** (1 / ord)
 
 
-def _log_sum_exp(a: Traced, axis: Any, *, keepdims: bool) -> Traced:
+def _log_sum_exp(a: Traced, axis: Axes, *, keepdims: bool) -> Traced:
     axes = _axes(a, axis, "this reduction")
     shift = mapped(lambda node: graph.apply("stop_gradient", node), _max(a, axes, keepdims=True))
     finite: Any = np.where(np.isfinite(shift), shift, 0)
@@ -144,7 +161,7 @@ implements(np.all)(lambda a, axis=None, *, keepdims=False: _min(astype(a, bool),
 
 
 @implements("np.matmul", np.linalg.matmul)
-def matmul(left: Any, right: Any, /) -> Traced:
+def matmul(left: Operand, right: Operand, /) -> Traced:
     a, b = lift(left), lift(right)
     if not (a.ndim and b.ndim):
         raise TraceError("@ takes no scalar; write *")
@@ -174,7 +191,7 @@ def matmul(left: Any, right: Any, /) -> Traced:
 
 
 @implements(np.dot)
-def _dot(a: Any, b: Any) -> Traced:
+def _dot(a: Operand, b: Operand) -> Traced:
     a, b = lift(a), lift(b)
     if b.ndim > 2:
         raise TraceError("np.dot is traced with at most a matrix on the right; write @")
@@ -182,7 +199,7 @@ def _dot(a: Any, b: Any) -> Traced:
 
 
 @implements(np.outer)
-def _outer(a: Any, b: Any) -> Traced:
+def _outer(a: Operand, b: Operand) -> Traced:
     return reshape(parameters_only(a, "np.outer"), (-1, 1)) * reshape(parameters_only(b, "np.outer"), -1)
 
 
@@ -194,7 +211,7 @@ def _matrix_power(a: Traced, n: int) -> Traced:
 
 
 @implements(np.einsum)
-def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Traced:
+def _einsum(subscripts: str, *operands: Operand, optimize: object = False) -> Traced:
     values = [lift(operand) for operand in operands]
     values = [cast_like(value, *values) for value in values]
     left, arrow, result = str(subscripts).replace(" ", "").partition("->")
@@ -241,18 +258,18 @@ def _contracted(a: Traced, of_a: str, b: Traced, of_b: str, wanted: str) -> tupl
 
 
 @implements("np.vecdot", np.linalg.vecdot)
-def _vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Traced:
+def _vecdot(a: Operand, b: Operand, /, *, axis: int = -1) -> Traced:
     """`axis` counts in each operand, before they broadcast."""
     a, b = (moveaxis(value, own_axis(value, axis, "np.vecdot"), -1) for value in map(lift, (a, b)))
     return cast_like(_sum(a * b, -1), a, b)
 
 
 @implements("np.matvec")
-def _matvec(a: Any, b: Any, /) -> Traced:
+def _matvec(a: Operand, b: Operand, /) -> Traced:
     a, b = lift(a), lift(b)
     return _vecdot(a, b[..., None, :]) if a.has_rows else matmul(b, transpose(a))
 
 
 @implements(np.inner)
-def _inner(a: Any, b: Any, /) -> Traced:
+def _inner(a: Operand, b: Operand, /) -> Traced:
     return _dot(a, transpose(parameters_only(b, "np.inner")) if lift(a).ndim else b)

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
@@ -14,6 +15,7 @@ from cuprnn._compiler.tracer import advice, dtypes, formulas
 from cuprnn._compiler.tracer.formulas import Formula
 from cuprnn._compiler.tracer.traced import (
     BATCH,
+    Operand,
     Shape,
     Traced,
     batch_axis_of,
@@ -36,7 +38,7 @@ _KEEP_BOOLS = ("absolute", "floor", "ceil", "trunc")
 _COUNTING = ("add", "subtract", "multiply", "negative", "where", "sum", "slice", "concatenate", "broadcast")
 
 
-def mapped(formula: Formula, *operands: Any, is_bool: bool = False) -> Traced:
+def mapped(formula: Formula, *operands: Operand, is_bool: bool = False) -> Traced:
     """`formula` of the operands' nodes, broadcast as NumPy would."""
     values = [lift(operand) for operand in operands]
     shape = _common_shape([value.shape for value in values])
@@ -71,7 +73,7 @@ def _common_shape(shapes: list[Shape]) -> Shape:
 
 
 def _ufunc(name: str) -> Callable[..., Traced]:
-    def run(*operands: Any, dtype: Any = None) -> Traced:
+    def run(*operands: Operand, dtype: DTypeLike | None = None) -> Traced:
         values = [lift(operand) for operand in operands]
         if dtype is not None and name not in formulas.PREDICATES:
             values = [astype(value, dtype) for value in values]
@@ -95,27 +97,34 @@ for _name, _formula in formulas.SCIPY.items():
 
 
 @implements(np.where)
-def where(condition: Any, yes: Any, no: Any, /) -> Traced:
+def where(condition: Operand, yes: Operand, no: Operand, /) -> Traced:
     yes, no = lift(yes), lift(no)
     return mapped(graph.where, condition, yes, no, is_bool=yes.is_bool and no.is_bool)
 
 
 @implements(np.select)
-def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
+def _select(condlist: Sequence[Operand], choicelist: Sequence[Operand], default: Operand = 0) -> Traced:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = where(condition, choice, default)
-    return default
+    return lift(default)
 
 
 @implements(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Traced:
+def _clip(
+    a: Operand,
+    a_min: Operand | None = None,
+    a_max: Operand | None = None,
+    *,
+    min: Operand | None = None,
+    max: Operand | None = None,
+) -> Traced:
     low, high = a_min if min is None else min, a_max if max is None else max
     a = _copy(a) if low is None else _ufunc("maximum")(a, low)
     return a if high is None else _ufunc("minimum")(a, high)
 
 
 @implements(np.round, np.around)
-def _round(a: Any, decimals: int = 0) -> Traced:
+def _round(a: Operand, decimals: int = 0) -> Traced:
     return mapped(lambda node: formulas.rounded(node, decimals), a)
 
 
@@ -129,7 +138,9 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Traced:
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
+def _nan_to_num(
+    x: Operand, *, nan: float = 0.0, posinf: Operand | None = None, neginf: Operand | None = None
+) -> Traced:
     if posinf is None or neginf is None:
         raise TraceError(
             "np.nan_to_num needs posinf= and neginf=, since the largest number depends on the type; "
@@ -139,7 +150,7 @@ def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = N
 
 
 @implements(np.astype)
-def astype(x: Traced, dtype: Any, /, *, copy: bool = True) -> Traced:
+def astype(x: Traced, dtype: DTypeLike, /, *, copy: bool = True) -> Traced:
     dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return x if x.is_bool and not copy else mapped(formulas.truth, x, is_bool=True)
@@ -167,13 +178,13 @@ def _is_count(root: Node) -> bool:
 
 
 @implements(np.copy)
-def _copy(a: Any) -> Traced:
+def _copy(a: Operand) -> Traced:
     a = lift(a)
     return Traced(a.node, a.shape, a.is_bool)
 
 
 @implements("spread")
-def broadcast_to(array: Any, shape: Any) -> Traced:
+def broadcast_to(array: Operand, shape: Shape | int) -> Traced:
     value, shape = lift(array), tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     common = _common_shape([value.shape, shape])
     if (sizes_of(common), batch_axis_of(common)) != (sizes_of(shape), batch_axis_of(shape)):
@@ -182,18 +193,20 @@ def broadcast_to(array: Any, shape: Any) -> Traced:
 
 
 @implements(np.broadcast_to)
-def _broadcast_view(array: Traced, shape: Any) -> Traced:
+def _broadcast_view(array: Traced, shape: Shape | int) -> Traced:
     array.base.is_writable = False  # NumPy's view would show a later write
     return broadcast_to(array, shape)
 
 
 @implements(np.full_like)
-def _full_like(a: Traced, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
+def _full_like(
+    a: Traced, fill_value: Operand, dtype: DTypeLike | None = None, *, shape: Shape | int | None = None
+) -> Traced:
     filled = broadcast_to(fill_value, a.shape if shape is None else shape)
     return cast_like(filled, a) if dtype is None else astype(filled, dtype)
 
 
-def cast_like(value: Any, *others: Traced) -> Traced:
+def cast_like(value: Operand, *others: Traced) -> Traced:
     """A bool if all the others are, and else a number."""
     value = lift(value)
     return astype(value, bool) if all(each.is_bool for each in others) else Traced(value.node, value.shape)
@@ -209,7 +222,7 @@ implements(np.empty_like)(_like(math.nan))
 
 
 @implements(np.result_type)
-def _result_type(*types: Any) -> np.dtype:
+def _result_type(*types: Traced | DTypeLike) -> np.dtype:
     """Constants do not widen a step's arithmetic, so a value's type stays."""
     own = [each.dtype for each in types if isinstance(each, Traced) and not each.is_bool]
     return own[0] if own else np.result_type(*(bool if isinstance(each, Traced) else each for each in types))

@@ -8,7 +8,6 @@ import math
 import operator
 import traceback
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,9 +15,9 @@ from cuprnn import _limits
 from cuprnn._compiler import graph, hooks, step
 from cuprnn._compiler.graph import ROWS, Draw, Node
 from cuprnn._compiler.operations import ELEMENTWISE
-from cuprnn._compiler.step import Step
+from cuprnn._compiler.step import Step, Traceable
 from cuprnn._compiler.tracer.elementwise import mapped
-from cuprnn._compiler.tracer.traced import BATCH, Traced, from_flat, lift
+from cuprnn._compiler.tracer.traced import BATCH, Operand, Traced, from_flat, lift
 from cuprnn._errors import TraceError, Unsupported, refusals
 
 MOST_STATES = step.FIRST_NOISE - step.FIRST_ZONEOUT
@@ -42,12 +41,12 @@ class Recording:
         if self._calls > _limits.CALLS:
             raise _TooLong
 
-    def apply(self, op: str, a: Any) -> Any:
+    def apply(self, op: str, a: Operand) -> Operand:
         if not isinstance(a, Traced):
             return ELEMENTWISE[op].compute(np, copy.copy(a))
         return mapped(lambda node: graph.apply(op, node), a, is_bool=a.is_bool and op == "stop_gradient")
 
-    def tap(self, name: str, value: Any) -> None:
+    def tap(self, name: str, value: Operand) -> None:
         check_name("a tap", name)
         if name in self.taps:
             raise TraceError(f"the tap {name!r} is there already; give each its own name")
@@ -56,7 +55,7 @@ class Recording:
             raise TraceError(f"a tap must be (B, width); {name!r} is {value.shape}")
         self.taps[name] = graph.broadcast(value.node, (ROWS, value.node.width))
 
-    def uniform(self, like: Any) -> Traced:
+    def uniform(self, like: Operand) -> Traced:
         like = lift(like)
         if not like.has_rows:
             raise TraceError(
@@ -67,18 +66,18 @@ class Recording:
         return from_flat(graph.draw("uniform", which, math.prod(like.sizes)), like.shape)
 
 
-def record(cell: Any, inputs: int, hidden: int) -> Step:
+def record(cell: Traceable, inputs: int, hidden: int) -> Step:
     """One run of a `Cell`'s step, for an x of width `inputs`."""
     return contextvars.copy_context().run(_record, cell, inputs, hidden)
 
 
-def check_name(what: str, name: Any) -> None:
+def check_name(what: str, name: object) -> None:
     """States and taps become the fields of named tuples."""
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name[0] == "_":
         raise TraceError(f"the name of {what} must be an identifier with no _ in front; got {name!r:.80}")
 
 
-def check_states(names: Any) -> tuple[str, ...]:
+def check_states(names: object) -> tuple[str, ...]:
     if not isinstance(names, tuple | list) or not 1 <= len(names) <= MOST_STATES:
         raise TraceError(
             f'states must be a tuple of 1 to {MOST_STATES} names, such as ("h",); got {names!r:.80}'
@@ -90,7 +89,7 @@ def check_states(names: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
-def check_parameters(shapes: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
+def check_parameters(shapes: object) -> tuple[tuple[str, tuple[int, ...]], ...]:
     if not isinstance(shapes, Mapping):
         raise TraceError(f"parameters must return a dict of names and shapes; got {type(shapes).__name__}")
     for name, shape in shapes.items():
@@ -103,11 +102,11 @@ def check_parameters(shapes: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
     return tuple((name, tuple(map(int, shape))) for name, shape in shapes.items())
 
 
-def _is_size(size: Any) -> bool:
+def _is_size(size: object) -> bool:
     return isinstance(size, int | np.integer) and not isinstance(size, bool) and operator.index(size) > 0
 
 
-def _record(cell: Any, inputs: int, hidden: int) -> Step:
+def _record(cell: Traceable, inputs: int, hidden: int) -> Step:
     name = type(cell).__name__
     try:
         states = check_states(cell.states)
@@ -160,14 +159,14 @@ def _was_caught(error: TraceError) -> bool:
     return bool(catcher) and not f"{catcher}.".startswith(("cuprnn._compiler.", "numpy."))
 
 
-def _too_large(cell: Any, reason: str) -> Unsupported:
+def _too_large(cell: Traceable, reason: str) -> Unsupported:
     return Unsupported(
         f"{type(cell).__name__}.step is too large: {reason}. Work on whole rows rather than unit by unit. "
         "For many substeps, repeat each row of x and take fewer in a step"
     )
 
 
-def _new_states(results: Any, names: tuple[str, ...], widths: list[int]) -> tuple[Node, ...]:
+def _new_states(results: Operand | None, names: tuple[str, ...], widths: list[int]) -> tuple[Node, ...]:
     values = results if isinstance(results, tuple | list) else [] if results is None else [results]
     if len(values) != len(names):
         raise TraceError(
@@ -185,7 +184,7 @@ def _new_states(results: Any, names: tuple[str, ...], widths: list[int]) -> tupl
     return tuple(nodes)
 
 
-def _explained(error: BaseException, states: tuple[str, ...], w: Mapping[str, Any]) -> str:
+def _explained(error: BaseException, states: tuple[str, ...], w: Mapping[str, Traced]) -> str:
     # NumPy wraps some errors in its own.
     for each in (error, error.__cause__, error.__context__):
         if isinstance(each, TraceError):
@@ -200,7 +199,7 @@ def _explained(error: BaseException, states: tuple[str, ...], w: Mapping[str, An
     return text
 
 
-def located(cell: Any, message: str, error: BaseException | None = None) -> TraceError:
+def located(cell: Traceable, message: str, error: BaseException | None = None) -> TraceError:
     """The error with the innermost line that is the user's, or else that of `def step`."""
     code = getattr(cell.step, "__code__", None)
     places = [(code.co_filename, code.co_firstlineno)] if code else []

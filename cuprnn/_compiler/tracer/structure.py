@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import ArrayLike
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.tracer import advice
 from cuprnn._compiler.tracer.elementwise import broadcast_to, cast_like, where
 from cuprnn._compiler.tracer.traced import (
     BATCH,
+    Axes,
+    Operand,
     Shape,
     Traced,
     batch_axis_of,
@@ -36,7 +39,7 @@ def own_axis(a: Traced, axis: int | None, what: str, instead: str = "Pass axis=-
     return axis
 
 
-def _along(a: Traced, axis: int, index: Any) -> Traced:
+def _along(a: Traced, axis: int, index: slice | np.ndarray) -> Traced:
     """Index one axis by a slice or a vector of indices."""
     if a.batch_axis is not None:
         return a.rearranged(lambda columns: columns[(slice(None),) * axis + (index,)], a.batch_axis)
@@ -45,7 +48,7 @@ def _along(a: Traced, axis: int, index: Any) -> Traced:
     return a.viewed_as(gather(a.node, indices, axis + 2 - a.ndim), shape)
 
 
-def _reordered(a: Any, axis: int | None, what: str, order: Callable[[np.ndarray], np.ndarray]) -> Traced:
+def _reordered(a: Operand, axis: int | None, what: str, order: Callable[[np.ndarray], np.ndarray]) -> Traced:
     a = lift(a)
     axis = own_axis(a, axis, what)
     return _along(a, axis, order(np.arange(a.shape[axis])))
@@ -124,7 +127,7 @@ def moveaxis(a: Traced, source: int, destination: int) -> Traced:
 
 
 @implements(np.expand_dims)
-def expand_dims(a: Any, axis: Any) -> Traced:
+def expand_dims(a: Operand, axis: int | Sequence[int]) -> Traced:
     a = lift(a)
     shape = list(a.shape)
     for each in sorted(normalize_axis_tuple(axis, a.ndim + np.size(axis))):
@@ -133,19 +136,19 @@ def expand_dims(a: Any, axis: Any) -> Traced:
 
 
 @implements(np.squeeze)
-def squeeze(a: Traced, axis: Any = None) -> Traced:
+def squeeze(a: Traced, axis: Axes = None) -> Traced:
     ones = [each for each, size in enumerate(a.shape) if size is not BATCH and size == 1]
     axes = ones if axis is None else normalize_axis_tuple(axis, a.ndim)
     return reshape(a, [size for each, size in enumerate(a.shape) if each not in axes])
 
 
-def _without(shape: Shape, axis: int) -> tuple[Any, ...]:
+def _without(shape: Shape, axis: int) -> tuple[str, ...]:
     """Something to compare, which shapes with B in them are not."""
     return tuple(str(size) for each, size in enumerate(shape) if each != axis)
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> Traced:
+def concatenate(arrays: Sequence[Operand], /, axis: int | None = 0) -> Traced:
     parts = [lift(part) for part in arrays]
     first = next((part for part in parts if part.has_rows), parts[0])
     axis = own_axis(first, axis, "np.concatenate")
@@ -162,28 +165,28 @@ def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> Traced:
 
 
 @implements(np.stack)
-def stack(arrays: Sequence[Any], axis: int = 0) -> Traced:
+def stack(arrays: Sequence[Operand], axis: int = 0) -> Traced:
     return concatenate([expand_dims(part, axis) for part in arrays], axis)
 
 
 @implements(np.hstack)
-def _hstack(tup: Sequence[Any]) -> Traced:
+def _hstack(tup: Sequence[Operand]) -> Traced:
     parts = [part if part.ndim else part[None] for part in map(lift, tup)]
     return concatenate(parts, min(parts[0].ndim - 1, 1))
 
 
 @implements(np.vstack)
-def _vstack(tup: Sequence[Any]) -> Traced:
+def _vstack(tup: Sequence[Operand]) -> Traced:
     return concatenate([part[(None,) * (2 - part.ndim)] for part in map(lift, tup)])
 
 
 @implements(np.column_stack)
-def _column_stack(tup: Sequence[Any]) -> Traced:
+def _column_stack(tup: Sequence[Operand]) -> Traced:
     return concatenate([part if part.ndim > 1 else reshape(part, (-1, 1)) for part in map(lift, tup)], 1)
 
 
 @implements(np.block)
-def _block(arrays: Any) -> Traced:
+def _block(arrays: Operand) -> Traced:
     if not isinstance(arrays, list):
         return lift(arrays).copy()
     depth, first = 0, arrays
@@ -195,14 +198,14 @@ def _block(arrays: Any) -> Traced:
 
 
 @implements(np.array_split)
-def _array_split(ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
+def _array_split(ary: Traced, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Traced]:
     axis = own_axis(ary, axis, "np.split")
     runs = np.array_split(np.arange(ary.shape[axis]), indices_or_sections)
     return [_along(ary, axis, slice(run[0], run[-1] + 1) if len(run) else run) for run in runs]
 
 
 @implements(np.split)
-def _split(ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
+def _split(ary: Traced, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Traced]:
     size = ary.shape[own_axis(ary, axis, "np.split")]
     if np.ndim(indices_or_sections) == 0 and size % indices_or_sections:
         raise TraceError(f"a width of {size} does not split into {indices_or_sections} equal parts")
@@ -210,7 +213,7 @@ def _split(ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]
 
 
 @implements(np.tile)
-def _tile(A: Traced, reps: Any) -> Traced:
+def _tile(A: Traced, reps: Shape | int) -> Traced:
     counts = tuple(reps) if isinstance(reps, tuple | list) else (reps,)
     result = A[(None,) * (len(counts) - A.ndim)].copy()
     for axis, count in enumerate(counts, -len(counts)):
@@ -222,7 +225,9 @@ def _tile(A: Traced, reps: Any) -> Traced:
 
 
 @implements(np.pad)
-def _pad(array: Traced, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Traced:
+def _pad(
+    array: Traced, pad_width: ArrayLike, mode: str = "constant", *, constant_values: float = 0
+) -> Traced:
     if mode != "constant" or np.ndim(constant_values):
         raise TraceError("np.pad is traced with one constant; join slices with np.concatenate")
     fill = cast_like(constant_values, array)
@@ -253,12 +258,12 @@ def _roll(a: Traced, shift: int, axis: int | None = None) -> Traced:
 
 
 @implements(np.repeat)
-def _repeat(a: Traced, repeats: Any, axis: int | None = None) -> Traced:
+def _repeat(a: Traced, repeats: int | Sequence[int], axis: int | None = None) -> Traced:
     return _reordered(a, axis, "np.repeat", lambda indices: np.repeat(indices, repeats))
 
 
 @implements(np.take)
-def _take(a: Traced, indices: Any, axis: int | None = None) -> Traced:
+def _take(a: Traced, indices: Operand, axis: int | None = None) -> Traced:
     indices = indices if isinstance(indices, Traced) else np.asarray(indices, int)  # bools count as 0 and 1
     return a[(slice(None),) * own_axis(a, axis, "np.take") + (indices,)].copy()
 
@@ -268,7 +273,7 @@ def _flip(m: Traced, axis: int | None = None) -> Traced:
     return _along(m, own_axis(m, axis, "np.flip"), np.s_[::-1])
 
 
-def parameters_only(a: Any, what: str) -> Traced:
+def parameters_only(a: Operand, what: str) -> Traced:
     a = lift(a)
     if a.has_rows:
         raise TraceError(advice.MIXES_SEQUENCES.format(what=what, instead="Use it on parameters alone"))

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cuprnn._compiler.step import Traceable
 from cuprnn._compiler.tracer.bytecode import names_read
 from cuprnn._compiler.tracer.traced import Traced
 
@@ -47,21 +48,21 @@ class Place(NamedTuple):
     path: str
     value: Any
     key: Hashable = None
-    fetch: Callable[[], Any] | None = None
+    fetch: Callable[[], object] | None = None
 
 
 def survey(cell: Any) -> list[Place]:
     return _Survey(cell).places
 
 
-def makes_generator(cell: Any) -> bool:
+def makes_generator(cell: Traceable) -> bool:
     """Whether its code names one of the usual ways to."""
     found = _Survey(cell)
     names = {*found.names, *(place.path for place in found.places)}
     return not names.isdisjoint(("default_rng", "RandomState()", "Generator", "SystemRandom"))
 
 
-def contents(cell: Any) -> dict[str, Any]:
+def contents(cell: Traceable) -> dict[str, object]:
     """A summary of each place's value, and of the libraries' own random generators."""
     found: dict[str, Any] = {}
     for place in survey(cell):
@@ -93,7 +94,7 @@ def sensors(place: Place) -> Iterator[tuple[Hashable, Callable[[], bool]]]:
         yield id(value), lambda: len(value) == count and all(map(operator.is_, items, first))
 
 
-def whole_sensor(value: Any, most: int) -> Callable[[], bool] | None:
+def whole_sensor(value: object, most: int) -> Callable[[], bool] | None:
     """For an array of up to `most` elements, of which `sensors` takes a sample."""
     if not isinstance(value, np.ndarray) or value.dtype.hasobject or not _SAMPLE < value.size <= most:
         return None
@@ -105,7 +106,7 @@ def whole_sensor(value: Any, most: int) -> Callable[[], bool] | None:
     return lambda: seen == memory()
 
 
-def is_frozen(owner: Any) -> bool:
+def is_frozen(owner: object) -> bool:
     """Whether its attributes cannot be set. A plain subclass of a frozen dataclass can set its own."""
     return bool(getattr(vars(type(owner)).get("__dataclass_params__"), "frozen", False))
 
@@ -123,7 +124,7 @@ def _sampler(array: np.ndarray) -> Callable[[], bytes]:
     return lambda: flat[chosen].tobytes()
 
 
-def _summary(value: Any) -> Any:
+def _summary(value: object) -> object:
     """Equal for equal values. A stand-in has none, since a step may keep its own results for a while."""
     if isinstance(value, numbers.Number | np.generic | str | bytes | None):
         return repr(value)
@@ -146,11 +147,11 @@ def _summary(value: Any) -> Any:
 class _Survey:
     """A function brings names, and a name may bring further functions."""
 
-    def __init__(self, cell: Any) -> None:
+    def __init__(self, cell: Traceable) -> None:
         self.places: list[Place] = []
         self.names: dict[str, None] = dict.fromkeys(_IMPLIED)
         self._followed: set[int] = set()
-        self._owners: list[tuple[str, Any, set[str]]] = []  # each with the names that were looked up in it
+        self._owners: list[tuple[str, object, set[str]]] = []  # each with the names that were looked up in it
         self._class, self._package = type(cell), _package_of(cell.step)
         self._pending = collections.deque([Place("self", cell)])
         while self._pending and len(self.places) < _MOST_PLACES:
@@ -245,18 +246,18 @@ class _Survey:
 _PARTS_OF_PARTIAL = ("func", "args", "keywords")
 
 
-def _package_of(value: Any) -> str:
+def _package_of(value: object) -> str:
     name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
     return str(name).partition(".")[0]
 
 
-def _place(path: str, key: Hashable, fetch: Callable[[], Any]) -> Place:
+def _place(path: str, key: Hashable, fetch: Callable[[], object]) -> Place:
     """What is made anew for each reader, such as a bound method, cannot be watched."""
     value = fetch()
     return Place(path, value, key, fetch if fetch() is value else None)
 
 
-def _content_of(cell: types.CellType) -> Any:
+def _content_of(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # it is not assigned yet

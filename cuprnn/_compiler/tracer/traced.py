@@ -1,15 +1,16 @@
 """`Traced`: what `step` gets in place of an array."""
 
-import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import ArrayLike, DTypeLike
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph, hooks
 from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.tracer import advice, dtypes
@@ -17,10 +18,11 @@ from cuprnn._errors import TraceError
 
 MOST_PIECES = 128  # back ends generate code for each
 Shape: TypeAlias = tuple[Any, ...]
+Axes: TypeAlias = int | Sequence[int] | None
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-_signature = functools.cache(inspect.signature)
+_FUNCTIONS: dict[object, Callable[..., Any]] = {}
+_signature = cached(512)(inspect.signature)
 
 
 class _Batch:
@@ -32,7 +34,7 @@ class _Batch:
     def __eq__(self, other: object) -> bool:
         return other is self or self._refuse()
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TraceError(advice.for_caller(sys._getframe(1), advice.BATCH_SIZE))
 
     __hash__ = object.__hash__
@@ -44,7 +46,7 @@ class _Batch:
 BATCH: Any = _Batch()
 
 
-def implements(*functions: Any) -> Callable[[F], F]:
+def implements(*functions: object) -> Callable[[F], F]:
     """Register what stands for some of NumPy's functions. It takes their arguments."""
 
     def register(implementation: F) -> F:
@@ -59,7 +61,7 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 def _refusal(message: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise TraceError(advice.for_caller(sys._getframe(1), message))
 
     return refuse
@@ -141,13 +143,21 @@ class Traced(NDArrayOperatorsMixin):
             node = gather(graph.concatenate([old, node]), order)
         self.base._node = node
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> object:
         name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
         if function not in _FUNCTIONS:
             raise TraceError(advice.unknown(name))
         return call(name, _FUNCTIONS[function], args, kwargs)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, out: Any = (), **kwargs: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *args: object, out: Sequence[object] = (), **kwargs: object
+    ) -> "Traced":
         name = ufunc.__name__
         homes = {"np": np, "scipy.special": sys.modules.get("scipy.special")}
         home = next((key for key, module in homes.items() if getattr(module, name, None) is ufunc), None)
@@ -164,10 +174,10 @@ class Traced(NDArrayOperatorsMixin):
             return target
         return result
 
-    def __getitem__(self, key: Any) -> "Traced":
+    def __getitem__(self, key: object) -> "Traced":
         return _FUNCTIONS["getitem"](self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: "Operand") -> None:
         target = self[key]
         if self.has_rows and target.base is not self.base:
             raise TraceError(advice.WRITE_BY_LIST)
@@ -183,7 +193,7 @@ class Traced(NDArrayOperatorsMixin):
             raise TraceError(advice.for_caller(sys._getframe(1), advice.LOOP_OVER_BATCH))
         return (self[index] for index in range(len(self)))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         raise AttributeError(advice.unknown(f".{name}"))
@@ -200,22 +210,22 @@ class Traced(NDArrayOperatorsMixin):
         return math.prod(self.shape)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return np.dtype(bool) if self.is_bool else dtypes.of_weights()
 
-    def reshape(self, *shape: Any) -> "Traced":
+    def reshape(self, *shape: "int | Shape") -> "Traced":
         return _FUNCTIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> "Traced":
+    def transpose(self, *axes: Axes) -> "Traced":
         return _FUNCTIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
 
-    def astype(self, dtype: Any, copy: bool = True) -> "Traced":
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> "Traced":
         return _FUNCTIONS[np.astype](self, dtype, copy=copy)
 
     def flatten(self) -> "Traced":
         return self.copy().reshape(-1)
 
-    def __deepcopy__(self, memo: Any) -> "Traced":
+    def __deepcopy__(self, memo: object) -> "Traced":
         return self.copy()
 
     T, mT = property(transpose), property(lambda self: self.swapaxes(-1, -2))
@@ -229,7 +239,12 @@ class Traced(NDArrayOperatorsMixin):
     __array__ = __dlpack__ = __dlpack_device__ = __reduce__ = _refusal(advice.ARRAY)
 
 
-def call(name: str, implementation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+Operand: TypeAlias = Traced | ArrayLike
+
+
+def call(
+    name: str, implementation: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
+) -> Any:
     if active := hooks.current.get():
         active.count()
     try:
@@ -239,11 +254,11 @@ def call(name: str, implementation: Callable[..., Any], args: Any, kwargs: dict[
     return implementation(*args, **kwargs)
 
 
-def lift(value: Any) -> Traced:
+def lift(value: Operand) -> Traced:
     """A stand-in itself, or one for a number or a constant array."""
     if isinstance(value, Traced):
         return value
-    values = np.asanyarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
+    values = np.asanyarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)  # type: ignore[union-attr]
     is_real = values.dtype.kind in "fiub" or values.dtype.name == "bfloat16"
     if type(values) is not np.ndarray or not is_real or not values.size:
         raise TraceError(f"a constant must be a real number or a plain array of them; got {value!r:.80}")

@@ -6,13 +6,12 @@ import math
 import sys
 import threading
 import time
-from typing import Any
 
 import numpy as np
 
 from cuprnn._compiler import graph, hooks, probe, step
 from cuprnn._compiler.operations import ELEMENTWISE
-from cuprnn._compiler.step import Step
+from cuprnn._compiler.step import Step, Traceable
 from cuprnn._compiler.tracer import advice, dtypes
 from cuprnn._compiler.tracer.recording import KEPT, located, record
 from cuprnn._compiler.tracer.surroundings import contents, makes_generator
@@ -32,7 +31,7 @@ _REPAIRS = (
 )
 
 
-def trace(cell: Any, inputs: int, hidden: int) -> Step:
+def trace(cell: Traceable, inputs: int, hidden: int) -> Step:
     """One layer of a `Cell`, for an x of width `inputs`."""
     first = dtypes.for_any_dtype(lambda: record(cell, inputs, hidden))
     if first is None:
@@ -43,7 +42,7 @@ def trace(cell: Any, inputs: int, hidden: int) -> Step:
     return first
 
 
-def _check_repeats(cell: Any, hidden: int, first: Step) -> None:
+def _check_repeats(cell: Traceable, hidden: int, first: Step) -> None:
     """What only the first run changes, such as a cache, does no harm."""
 
     def changes_in_a_run() -> list[str]:
@@ -71,7 +70,7 @@ def _check_repeats(cell: Any, hidden: int, first: Step) -> None:
         raise located(cell, f"{message}. {_REPAIRS}")
 
 
-def _check_seeds(cell: Any, hidden: int, first: Step) -> None:
+def _check_seeds(cell: Traceable, hidden: int, first: Step) -> None:
     """A generator that the step makes for itself leaves no sign, but that it asks the system for a seed."""
     if sys.getprofile() is not None or not makes_generator(cell):
         return
@@ -87,11 +86,11 @@ def _check_seeds(cell: Any, hidden: int, first: Step) -> None:
         )
 
 
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+def _changes(before: dict[str, object], after: dict[str, object]) -> list[str]:
     return [path for path, summary in after.items() if summary != before.get(path)]
 
 
-def _check_on_arrays(cell: Any, traced: Step) -> None:
+def _check_on_arrays(cell: Traceable, traced: Step) -> None:
     shapes: list[tuple[graph.Size, ...]] = [node.shape for node in graph.walk(probe.roots_of(traced))]
     shapes += [shape for _, shape in traced.parameters] + [(graph.ROWS, traced.inputs)]
     if sum(math.prod(probe.ROWS if n == graph.ROWS else n for n in shape) for shape in shapes) > _MOST_PROBED:
@@ -125,7 +124,7 @@ def _check_on_arrays(cell: Any, traced: Step) -> None:
         )
 
 
-def _run_plain(cell: Any, traced: Step, leaves: probe.Leaves) -> list[np.ndarray]:
+def _run_plain(cell: Traceable, traced: Step, leaves: probe.Leaves) -> list[np.ndarray]:
     hooks.current.set(_OnArrays())
     w = {name: leaves[step.parameter(name, shape)].reshape(shape).copy() for name, shape in traced.parameters}
     rows = [leaves[leaf].copy() for leaf in (step.x(traced.inputs), *traced.old_states)]
@@ -142,15 +141,15 @@ class _OnArrays:
     def __init__(self) -> None:
         self._purpose = step.FIRST_NOISE - 1
 
-    def apply(self, op: str, a: Any) -> Any:
+    def apply(self, op: str, a: np.ndarray) -> np.ndarray:
         return ELEMENTWISE[op].compute(np, copy.copy(a))
 
-    def tap(self, name: str, value: Any) -> None:
+    def tap(self, name: str, value: object) -> None:
         pass
 
     def count(self) -> None:
         pass
 
-    def uniform(self, like: Any) -> np.ndarray:
+    def uniform(self, like: np.ndarray) -> np.ndarray:
         self._purpose += 1
         return probe.noise(self._purpose, like.size // probe.ROWS).reshape(like.shape)

@@ -5,7 +5,7 @@ the wait is: forward at a step's first GEMM, backward at its last.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import TypeVar
 
 from cuprnn._compiler import graph, options
 from cuprnn._compiler.graph import Node, walk
@@ -21,6 +21,7 @@ _BEFORE, _AFTER = "io.before", "io.after"
 # In additions: what the costly operations take, and what a built-in cell takes for each gate in each pass.
 _COSTS = {"uniform": 12, **dict.fromkeys(("log1p", "expm1", "power", "sin", "arctan"), 10)}
 _USUAL_COSTS = 6, 9
+_Item = TypeVar("_Item")
 
 
 class CellCode:
@@ -326,7 +327,7 @@ def _in_carried(pieces: list[Piece]) -> dict[Piece, str]:
     return {piece: f"carried[{i}]{'' if piece.width else '[0]'}" for i, piece in enumerate(pieces)}
 
 
-def _number(items: list[Any], item: object) -> int:
+def _number(items: list[_Item], item: _Item) -> int:
     """Its place in the list, which it joins if it is new."""
     if item not in items:
         items.append(item)

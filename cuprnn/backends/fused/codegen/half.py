@@ -1,18 +1,28 @@
 """`Half`: pieces as C++ statements, in an order that needs few exchanges between threads."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from cuprnn._compiler.graph import walk
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.pieces import Piece
 from cuprnn.backends.fused.codegen import scalar
-from cuprnn.backends.fused.codegen.blocks import EXCHANGES
-
-if TYPE_CHECKING:
-    from cuprnn.backends.fused.codegen.cell import CellCode
+from cuprnn.backends.fused.codegen.blocks import EXCHANGES, Blocks, Phases
 
 _MOST_TOTALS = 4  # that one exchange carries
+
+
+class Pass(Protocol):
+    """What both halves of a visit share."""
+
+    blocks: Blocks
+    phases: Phases
+    backward: bool
+    exchanges: int
+
+    def new_name(self) -> str: ...
+
+    def read(self, piece: Piece, step: str) -> str | None: ...
 
 
 class Half:
@@ -23,9 +33,7 @@ class Half:
         is_sent: The operand of its first GEMM is under way already.
     """
 
-    def __init__(
-        self, code: "CellCode", step: str, given: Mapping[Piece, str], is_sent: bool = False
-    ) -> None:
+    def __init__(self, code: Pass, step: str, given: Mapping[Piece, str], is_sent: bool = False) -> None:
         self.step, self.lines, self.names = step, list[str](), dict[Piece, str]()
         self._code, self._given, self._is_sent = code, given, is_sent
 
