@@ -44,12 +44,13 @@ def step_for(seed, shows_all):
     return drawn(seed, templates, shows_all)
 
 
-def operands(rng, edges):
+def operands(rng, edges, scatter=0):
     """The parameters, x and h, which float32 holds exactly. The first rows are ordinary."""
     values = {name: rng.uniform(-2, 2, shape) for name, shape in SHAPES.items()}
     for name, width in (("x", 2 * WIDTH), ("h", WIDTH)):
         at_edge = rng.random((ROWS, width)) < np.linspace(-0.3, 1, ROWS)[:, None]
         edge = rng.choice(edges, at_edge.shape) * rng.choice([-1, 1], at_edge.shape)
+        edge *= 1 + scatter * np.sin(np.arange(edge.size)).reshape(edge.shape)
         values[name] = np.where(at_edge, edge, rng.uniform(-2, 2, at_edge.shape))
     return {name: np.asarray(value, "float32").astype(float) for name, value in values.items()}
 
@@ -128,7 +129,8 @@ def check_values(seed, dtype, target):
 def check_gradients(seed, dtype, target):
     """Returns the share of the rows at which the step is finite and smooth. Only those are run."""
     cell, rng = step_for(seed, shows_all=False), np.random.default_rng(seed)
-    values = operands(rng, [0.0137, 5.37, 89.37, 104.37] if dtype == "float32" else [0.0137, 5.37, 711.37])
+    edges = [0.0137, 5.37, 89.37, 104.37] if dtype == "float32" else [0.0137, 5.37, 711.37]
+    values = operands(rng, edges, scatter=1e-3)  # equal ones would land on kinks, whose slope is a convention
     y = in_numpy(cell, values, dtype)
     dy, eps = rng.standard_normal(y.shape), float(np.finfo(dtype).eps)
     directions = {name: rng.standard_normal(value.shape) for name, value in values.items()}
