@@ -154,7 +154,7 @@ class Flushing(np.ndarray):
         plain = np.asarray(array)
         if plain.dtype.kind == "f":
             plain[abs(plain) < np.finfo(plain.dtype).tiny] *= 0
-        return plain.view(Flushing)
+        return plain[()] if return_scalar else plain.view(Flushing)
 
 
 class Sawing(np.ndarray):
@@ -165,7 +165,7 @@ class Sawing(np.ndarray):
         if context and context[0] in (np.remainder, np.fmod):
             a, b = map(np.asarray, context[1][:2])
             plain[abs(a) > 1e8 * abs(b)] = np.nan
-        return plain.view(Sawing)
+        return plain[()] if return_scalar else plain.view(Sawing)
 
 
 @contextlib.contextmanager

@@ -44,6 +44,10 @@ def step_for(seed, shows_all):
     return drawn(seed, templates, shows_all)
 
 
+def dtype_for(seed):
+    return "float64" if seed % 3 == 2 else "float32"
+
+
 def operands(rng, edges, scatter=0):
     """The parameters, x and h, which float32 holds exactly. The first rows are ordinary."""
     values = {name: rng.uniform(-2, 2, shape) for name, shape in SHAPES.items()}
@@ -173,10 +177,25 @@ def check_gradients(seed, dtype, target):
 
 @on(CPU, COMPILED_CPU, FUSED)
 @pytest.mark.parametrize("check", [check_values, check_gradients])
-def test_drawn_steps(check, target):
-    seeds = range(0, SEEDS, 1 if target == CPU else 9)  # the others compile each
-    shares = [check(seed, "float64" if seed % 3 == 2 else "float32", target) for seed in seeds]
-    assert np.mean(shares) > 0.4
+@pytest.mark.parametrize(("first", "last"), [(0, 12), pytest.param(12, SEEDS, marks=pytest.mark.slow)])
+def test_drawn_steps(check, target, first, last):
+    seeds = range(first, last, 1 if target == CPU else 9)  # the others compile each
+    assert np.mean([check(seed, dtype_for(seed), target) for seed in seeds]) > 0.4
+
+
+@on(COMPILED_CPU)
+@pytest.mark.parametrize(
+    ("check", "seed"),
+    [
+        pytest.param(check_values, 125, id="tanh of -0"),
+        pytest.param(check_values, 999, id="exp near the least normal number"),
+        pytest.param(check_values, 1620, id="a flushed factor"),
+        pytest.param(check_gradients, 1032, id="a flushed gradient"),
+        pytest.param(check_gradients, 1675, id="a fine remainder"),
+    ],
+)
+def test_rare_draws(check, seed, target):
+    assert check(seed, dtype_for(seed), target) > 0.1
 
 
 def test_the_steps_draw_on_every_function_that_the_tracer_has():

@@ -157,6 +157,7 @@ def test_ties_chaos_and_noise_are_no_reason(code):
         assert cuprnn.Spec(scope_with(code)["Own"](), inputs, 6).state_size == 6
 
 
+@pytest.mark.slow
 def test_no_random_step_is_refused():
     for seed in range(25):
         assert cuprnn.Spec(RandomCell(seed, 30, jumps=True), 5, 6).hidden_size == 6

@@ -205,6 +205,7 @@ def test_a_noise_level_changes_without_a_new_spec():
 
 
 @each_back_end
+@pytest.mark.slow
 def test_random_steps(target):
     @seed(0)
     @settings(
@@ -222,6 +223,7 @@ def test_random_steps(target):
     compare()
 
 
+@pytest.mark.slow
 def test_random_steps_draw_on_every_operation():
     steps = [step_of(cuprnn.Spec(RandomCell(seed, 150, jumps=True), 5, 6), 0) for seed in range(10)]
     used = {node.op for step in steps for node in graph.walk(step.new_states)}
