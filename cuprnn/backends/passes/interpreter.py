@@ -4,6 +4,7 @@ A back end that has something faster for some kinds overrides those methods of `
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -11,11 +12,10 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn._compiler import step
 from cuprnn._compiler.graph import ROWS
 from cuprnn._layout import layout_of
 from cuprnn.backends import merging
-from cuprnn.backends.affine import evaluated
+from cuprnn.backends.affine import constant_of, evaluated, terms_of
 from cuprnn.backends.batch import RESTARTS, UNMASKED, Batch, Bucket
 from cuprnn.backends.interface import Memory, Saved, Scalars, Storage
 from cuprnn.backends.passes import outer, place
@@ -53,7 +53,7 @@ class Machine:
         )
         for name, start in parts.items():
             values = own.array(arguments[name])[0]
-            joined[start : start + len(values)] = values.astype(joined.dtype, copy=False)
+            joined[start : start + len(values)] = values
 
     def pack(self, own: Operands) -> None:
         live = own.read("mask") if "mask" in own else None
@@ -76,9 +76,9 @@ class Machine:
             own.write("flags", flags, direction)
 
     def learned(self, own: Operands) -> None:
-        for direction in own.directions:
-            for role, buffer in own.op.writes.items():
-                own.write(role, own.parameter(step.learned(role[1], buffer.width), direction), direction)  # type: ignore[index]
+        """The first layer's does the work of all, since that takes no more copies."""
+        for role in () if own.op.layer else own.op.writes:
+            own.write(role, own.learned(role[1]), slice(None))  # type: ignore[index]
 
     def input_gemm(self, own: Operands) -> None:
         for direction in own.directions:
@@ -154,6 +154,8 @@ class Machine:
         dx = own.read("source")
         if own.op.writes["target"].shared and own.task.members > 1:
             dx = self._dx[own.steps.start] = dx.astype(own.dtype) + self._dx.get(own.steps.start, 0)
+            if own.member < self._members[-1]:
+                return
         own.write("target", dx)
 
     def wavefront(self, own: Operands) -> None:
@@ -190,7 +192,7 @@ class Interpreter:
     """An `Executable`. Its buffers lie where the allocator has put them."""
 
     def __init__(
-        self, backend: str, described: Pass, bucket: Bucket, machine: type[Machine] = Machine
+        self, backend: str, described: Pass, bucket: Bucket, machine: Callable[..., Machine] = Machine
     ) -> None:
         self.backend, self.described, self._machine = backend, described, machine
         window = bucket.size * max(op.chunk for op in described.ops)
@@ -199,6 +201,10 @@ class Interpreter:
         sizes = {each: place.bytes_of(each, described.task.members, bucket.size, window) for each in own}
         self._workspace = place.by_lifetimes([op.buffers for op in described.ops], sizes, bucket.most_rows)
         self._window = window
+        offsets = {**self._tape.offsets, **self._workspace.offsets}
+        self._starts = {
+            key: (constant_of(at), terms_of(at).get("capacity", 0)) for key, at in offsets.items()
+        }
 
     def describe(self) -> str:
         return "array code, with a Python loop over the steps"
@@ -232,44 +238,35 @@ class Interpreter:
         buffers: Sequence[Storage],
         scalars: Scalars,
         tape: Sequence[Storage],
+        *further: object,
     ) -> Machine:
-        """Within `memory.call`."""
-        described, capacity = self.described, {"capacity": place.capacity_for(batch.rows)}
+        """Within `memory.call`. `further` are arguments of a back end's own machine."""
+        described, capacity = self.described, place.capacity_for(batch.rows)
         counts = {
             ROWS: batch.rows,
             POSITIONS: batch.padded_steps * batch.size,
             SEQUENCES: batch.size,
             WINDOW: self._window,
         }
-        given = dict(zip(described.arguments.values(), map(memory.array, buffers), strict=True))
-        homes = {
-            "tape": (self._tape, memory.array(tape[0]) if tape else None),
-            "workspace": (self._workspace, memory.array(memory.allocate(self.workspace_bytes(batch)))),
-        }
+        given, members = dict(zip(described.arguments.values(), buffers, strict=True)), described.task.members
+        homes = {"tape": memory.array(tape[0])} if self._tape.offsets else {}
+        if self._workspace.offsets:
+            homes["workspace"] = memory.array(memory.allocate(self.workspace_bytes(batch)))
 
         def array_of(buffer: Buffer) -> Array:
             rows = counts.get(buffer.rows, buffer.rows)  # type: ignore[arg-type]
-            shape = (
-                1 if buffer.shared else described.task.members,
-                buffer.copies,
-                rows,
-                buffer.blocks * buffer.pitch,
-            )
+            shape = 1 if buffer.shared else members, buffer.copies, rows, buffer.blocks * buffer.pitch
             if buffer.home == "caller":
-                return given[buffer].reshape(shape)
-            if buffer.home == "chip":
+                return memory.array(given[buffer]).reshape(shape)
+            if buffer.home in ("chip", "heap"):
                 return _arrays.namespace_on(described.task.device).empty(shape, buffer.dtype)
-            placement, whole = homes[buffer.home]
-            start = evaluated(placement.offsets[buffer], capacity)
-            return (
-                whole[start : start + shape[0] * shape[1] * rows * buffer.row_bytes]
-                .view(buffer.dtype)
-                .reshape(shape)
-            )
+            fixed, per_row = self._starts[buffer]
+            start, length = fixed + per_row * capacity, math.prod(shape) * buffer.dtype.itemsize
+            return homes[buffer.home][start : start + length].view(buffer.dtype).reshape(shape)
 
         if not isinstance(scalars.seed, int):
             scalars = scalars._replace(seed=memory.array(scalars.seed))
-        running = self._machine(described, _Lazy(array_of), batch, scalars)
+        running = self._machine(described, _Lazy(array_of), batch, scalars, *further)
         with np.errstate(all="ignore"):  # as on the other back ends, only the results show a NaN
             for op in described.ops:
                 running.run(op, range(batch.steps))

@@ -35,8 +35,9 @@ MOVES = ("pack", "merge", "split", "unpack")
 LOOPS = ("time_loop", "time_loop_backward")
 _SIZES = {ROWS: "N", POSITIONS: "T·B", SEQUENCES: "B", WINDOW: "chunk·B"}
 
-Home = Literal["caller", "tape", "workspace", "chip"]
-"""A buffer "on chip" is one that a time loop has taken in: it never reaches memory."""
+Home = Literal["caller", "tape", "workspace", "chip", "heap"]
+"""A buffer "on chip" is one that a time loop has taken in: it never reaches memory. One on the heap is
+allocated apart when it is first used, so that a library can keep it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,8 @@ from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, WINDOW, Buffer, Op, 
 class Operands:
     """What it reads and writes has the batch's order: rows, or a state's sequences, longest first.
 
+    For a state, a slice of its axis L·D may stand for `direction`. The values then have that axis too.
+
     Args:
         arrays: Each buffer as (members, copies, rows, columns).
         scalars: A seed that lies in memory is an array.
@@ -63,33 +65,38 @@ class Operands:
         seed, first_step, rates, *_ = self.scalars
         return Noise(self.batch, self.task.device, member_key(seed, self.member), first_step, rates)
 
-    def array(self, buffer: Buffer, direction: int = 0) -> Array:
+    def array(self, buffer: Buffer, direction: int | slice = 0) -> Array:
         """As it lies in memory, (rows, columns)."""
-        copy = direction + self.op.layer * len(self.directions) * (buffer.rows == SEQUENCES)
-        whole = self._arrays[buffer][0 if buffer.shared else self.member, copy % buffer.copies]
-        if buffer.rows in (1, SEQUENCES, POSITIONS):
+        copy = direction
+        if isinstance(copy, int):
+            copy = (copy + self.op.layer * len(self.directions) * (buffer.rows == SEQUENCES)) % buffer.copies
+        whole = self._arrays[buffer][0 if buffer.shared else self.member, copy]
+        if buffer.rows in (1, SEQUENCES, POSITIONS) or self.count == len(whole):
             return whole
         return whole[: self.count] if buffer.rows == WINDOW else whole[self.rows]
 
-    def read(self, role: Hashable, direction: int = 0) -> Array:
+    def read(self, role: Hashable, direction: int | slice = 0) -> Array:
         """Without padding. It may be a view, which is not to be written."""
         buffer, batch = self.op.reads.get(role) or self.op.writes[role], self.batch
         values = self.array(buffer, direction)
         if buffer.rows == SEQUENCES:
-            return batch.sort(values[None])[0]
+            return batch.sort(values) if values.ndim == 3 else batch.sort(values[None])[0]
         if buffer.rows == POSITIONS:
             return batch.pack(values.reshape(batch.padded_steps, batch.size, buffer.width))
-        if buffer.padding:
-            values = values.reshape(len(values), buffer.blocks, buffer.pitch)[..., : buffer.width]
+        if not buffer.padding:
+            return values
+        values = values.reshape(len(values), buffer.blocks, buffer.pitch)[..., : buffer.width]
         return values.reshape(len(values), buffer.blocks * buffer.width)
 
-    def write(self, role: Hashable, values: Array, direction: int = 0) -> None:
+    def write(self, role: Hashable, values: Array, direction: int | slice = 0) -> None:
         buffer = self.op.writes[role]
-        target, values = self.array(buffer, direction), values.astype(buffer.dtype, copy=False)
-        if buffer.rows == SEQUENCES:
-            values = self.batch.unsort(values[None])[0] if len(values) > 1 else values
-        elif buffer.rows == POSITIONS:
-            values = self.batch.pad(values).reshape(target.shape)
+        target = self.array(buffer, direction)
+        if buffer.rows == SEQUENCES and self.batch.order is not None and values.shape[-2] > 1:
+            ranks = self.batch.table("ranks", self.task.device)
+            values.astype(buffer.dtype, copy=False).take(ranks, axis=values.ndim - 2, out=target)
+            return
+        if buffer.rows == POSITIONS:
+            values = self.batch.pad(values.astype(buffer.dtype, copy=False)).reshape(target.shape)
         elif buffer.padding:
             target = target.reshape(len(target), buffer.blocks, buffer.pitch)
             target[..., buffer.width :] = 0
@@ -99,7 +106,7 @@ class Operands:
             )
         target[...] = values
 
-    def state(self, end: str, index: int, direction: int) -> Array | None:
+    def state(self, end: str, index: int, direction: int | slice) -> Array | None:
         """One of a loop's "first" or "last" states, with all the digits that are known of it."""
         if (end, index) not in self:
             return None
@@ -108,7 +115,7 @@ class Operands:
             _arrays.refined(values, self.read(exact, direction)) if index == 0 and exact in self else values
         )
 
-    def write_last(self, index: int, values: Array, direction: int) -> None:
+    def write_last(self, index: int, values: Array, direction: int | slice) -> None:
         if "whole" in self:
             values = _arrays.keep_where(self.read("whole"), values)
         for role in (("last", index), ("last", "exact"))[: 1 if index else 2]:
@@ -120,6 +127,12 @@ class Operands:
         buffer, start = self.described.locate(self._buffers[role], leaf, self.op.layer, direction)
         return self.array(buffer)[0, start : start + leaf.shape[0] * leaf.width].reshape(leaf.shape)
 
+    def learned(self, index: int, role: str = "w") -> Array:
+        """A view of a learned state in w, or in dw: (L·D, 1, ·), for the whole stack."""
+        levels, width = self.task.spec.num_layers * len(self.directions), self.task.state_sizes[index]
+        buffer, start = self.described.locate(self._buffers[role], step.learned(index, width), 0, 0)
+        return self.array(buffer)[0, start : start + levels * width].reshape(levels, 1, width)
+
     def store_gradient(self, target: Array, gradient: Array) -> None:
         """Write or add `scale` times `gradient` to a part of dw."""
         wide = _arrays.accumulator(max(target.dtype, gradient.dtype, key=lambda dtype: dtype.itemsize))
@@ -128,7 +141,7 @@ class Operands:
             total = total * self.scalars.scale
         if self.described.signature.accumulate:
             total = total + target.astype(wide, copy=False)
-        target[...] = total.astype(target.dtype, copy=False)
+        target[...] = total
 
     def has_flag(self, flag: int, direction: int) -> Array:
         return self.read("flags", direction) & flag != 0

@@ -56,10 +56,9 @@ class TimeLoop:
         y = own.op.writes["y"]
         pitch = y.blocks * y.pitch // len(own.directions)
         target = own.array(y)[:, direction * pitch : (direction + 1) * pitch]
-        target[:, : loop.shown[0].width], target[:, loop.shown[0].width :] = (
-            shown[0].astype(y.dtype, copy=False),
-            0,
-        )
+        target[:, : loop.shown[0].width] = shown[0]
+        if y.padding:
+            target[:, loop.shown[0].width :] = 0
         return shown
 
     def backward(self, own: Operands, leaves_product: bool) -> None:
