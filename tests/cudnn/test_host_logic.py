@@ -63,13 +63,15 @@ def test_a_call_stays_within_32_bits():
 
 def test_flip_reverses_each_sequence():
     rows = np.arange(RAGGED.rows)[:, None]
-    assert sequences(RAGGED, pieces.flip(RAGGED, rows)) == [each[::-1] for each in sequences(RAGGED, rows)]
+    assert sequences(RAGGED, pieces.flipped(RAGGED).taken(rows)) == [
+        each[::-1] for each in sequences(RAGGED, rows)
+    ]
 
 
 @pytest.mark.parametrize("steps", [1, 3, 4, 8])
 def test_stretches_hold_each_sequence_in_order(steps):
     rows, joined = np.arange(RAGGED.rows), [[] for _ in LENGTHS]
-    for piece, span in pieces.stretches(RAGGED, steps):
+    for piece, span in pieces.divide(RAGGED, steps):
         assert piece.steps <= steps
         for whole, more in zip(joined, sequences(piece, rows[span]), strict=True):
             whole += more
@@ -79,12 +81,12 @@ def test_stretches_hold_each_sequence_in_order(steps):
 @pytest.mark.parametrize("steps", [1, 3, 7, 8])
 def test_the_tail_is_each_sequences_last_steps(steps):
     head, tail = pieces.head_and_tail(RAGGED, steps)
-    whole, window = sequences(RAGGED, np.arange(RAGGED.rows)), pieces.rows_within(RAGGED, tail, head, "cpu")
-    assert sequences(head, pieces.rows_within(RAGGED, head, None, "cpu")) == [each[:-steps] for each in whole]
-    assert sequences(tail, window) == [each[-steps:] for each in whole]
-    back = np.full(RAGGED.rows, -1)
-    back[window] = np.arange(tail.rows)
-    assert pieces.rows_of_tail(RAGGED, head, tail, "cpu").tolist() == back.tolist()
+    rows = np.arange(1, RAGGED.rows + 1)[:, None]
+    whole = sequences(RAGGED, rows)
+    assert sequences(head, head.taken(rows)) == [each[:-steps] for each in whole]
+    assert sequences(tail, tail.taken(rows)) == [each[-steps:] for each in whole]
+    back = sequences(RAGGED, tail.put_back(tail.taken(rows)))
+    assert back == [[0] * len(each[:-steps]) + each[-steps:] for each in whole]
 
 
 def gru_space(order, **spec):
@@ -104,14 +106,15 @@ def test_weights_are_shared_only_where_the_layouts_agree():
     w, space = gru_space(order)
     assert not space.shared
     assert (
-        space.weights(w.flat).tolist() == np.concatenate([w[f"{kind}_l0"].ravel() for kind in order]).tolist()
+        space.weights(w.flat, w.dtype).tolist()
+        == np.concatenate([w[f"{kind}_l0"].ravel() for kind in order]).tolist()
     )
 
 
 def test_a_missing_bias_is_zero_and_a_skipped_input_the_identity():
     w, space = gru_space(["weight_ih", "weight_hh", "bias_ih", "bias_hh"], skip_input=True, bias="recurrent")
     expected = [*[1, 0, 0, 1] * 3, *w["weight_hh_l0"].ravel(), *[0] * 6, *w["bias_hh_l0"]]
-    assert space.weights(w.flat).tolist() == expected
+    assert space.weights(w.flat, w.dtype).tolist() == expected
 
 
 def test_near_batch_sizes_share_a_timing():

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuprnn._arrays import DType
+from cuprnn import _arrays
+from cuprnn._arrays import Array, DType
 from cuprnn.backends.cudnn import library
 from cuprnn.spec import GATE_LETTERS
 
@@ -53,6 +54,9 @@ class Net(NamedTuple):
         """Those of h and c for `size` sequences."""
         depth = self.layers * self.directions
         return (depth, size, self.state_size), (depth, size, self.hidden_size)
+
+    def empty_rows(self, rows: int, width: int) -> Array:
+        return _arrays.cupy().empty((rows, width), self.dtype)
 
     def most_steps(self, size: int) -> int:
         """How many steps of `size` sequences one call can take."""

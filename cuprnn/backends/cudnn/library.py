@@ -101,18 +101,13 @@ class _Lease:
         weakref.finalize(self, idle.append, self.handle)
 
 
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.leases: dict[int, _Lease] = {}
-
-
-_thread = _ThreadState()
+_thread = threading.local()
 
 
 def handle() -> int:
     """This thread's handle for the current GPU, set to the current stream."""
     cuda = _arrays.cupy().cuda
-    device, leases = cuda.runtime.getDevice(), _thread.leases
+    device, leases = cuda.runtime.getDevice(), vars(_thread).setdefault("leases", {})
     if device not in leases:
         leases[device] = _Lease(device)
     found = leases[device].handle

@@ -7,114 +7,93 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._cache import cached
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.cudnn import batch_cache, call
+from cuprnn.backends.cudnn import call
 from cuprnn.backends.cudnn.descriptors import Net
 from cuprnn.backends.cudnn.plan import StatePair
 
-Saved = list[call.Saved]
-
 
 def forward(
-    net: Net, weights: Array, batch: Batch, x: Array, state: StatePair, train: bool
-) -> tuple[Array, StatePair, Saved]:
+    net: Net, weights: Array, batch: Batch, x: Array, state: StatePair, y: Array, train: bool
+) -> tuple[StatePair, list[call.Saved]]:
     """`call.forward` for any number of steps."""
-    ys, saved = [], []
-    for piece, rows in divide(net, batch):
-        y, state, kept = call.forward(net, weights, piece, _rows(x, rows), state, train)
-        ys.append(y)
+    saved = []
+    for piece, rows in divide(batch, net.most_steps(batch.size)):
+        state, kept = call.forward(net, weights, piece, x[rows], state, y[rows], train)
         saved.append(kept)
-    return _joined(ys), state, saved
+    return state, saved
 
 
 def backward(
-    weights: Array,
-    batch: Batch,
-    saved: Saved,
-    dy: Array,
-    dstate: StatePair,
-    dweights: Array | None,
-    retain: bool,
-) -> tuple[Array, StatePair]:
+    weights: Array, batch: Batch, saved: list[call.Saved], dy: Array, dstate: StatePair,
+    dx: Array, dweights: Array | None, retain: bool,
+) -> StatePair:  # fmt: skip
     """`call.backward` for any number of steps."""
-    dxs = []
-    for (piece, rows), kept in zip(divide(saved[0].plan.net, batch)[::-1], saved[::-1], strict=True):
-        dx, dstate = call.backward(weights, piece, kept, _rows(dy, rows), dstate, dweights, retain)
-        dxs.append(dx)
-    return _joined(dxs[::-1]), dstate
+    stretches = divide(batch, saved[0].plan.net.most_steps(batch.size))
+    for (piece, rows), kept in zip(stretches[::-1], saved[::-1], strict=True):
+        dstate = call.backward(weights, piece, kept, dy[rows], dstate, dx[rows], dweights, retain)
+    return dstate
 
 
 def truncated_backward(
-    net: Net, weights: Array, batch: Batch, x: Array, start: StatePair,
-    dy: Array, dstate: StatePair, dweights: Array | None, steps: int,
+    weights: Array, batch: Batch, saved: list[call.Saved], dy: Array, dstate: StatePair,
+    dweights: Array | None, steps: int,
 ) -> tuple[Array, StatePair]:  # fmt: skip
-    """The gradient through each sequence's last `steps` steps, which the longest exceeds.
+    """dx and the state's gradient through each sequence's last `steps` steps, which the longest exceeds.
 
     cuDNN cannot stop early, so the steps before are run again for their state, and the rest for a tape.
     """
-    device = _arrays.device_of(x)
-    head, tail = batch_cache.get(batch, ("last", steps), lambda: head_and_tail(batch, steps))
-    x_head = _arrays.take_rows(x, rows_within(batch, head, None, device))
-    _, state, _ = forward(net, weights, head, x_head, start, train=False)
-    window = rows_within(batch, tail, head, device)
-    _, _, kept = forward(net, weights, tail, _arrays.take_rows(x, window), state, train=True)
-    dx_tail, dstate = backward(weights, tail, kept, _arrays.take_rows(dy, window), dstate, dweights, False)
-    return _arrays.take_rows(dx_tail, rows_of_tail(batch, head, tail, device)), dstate
+    first = saved[0]
+    x = first.x if len(saved) == 1 else _arrays.cupy().concatenate([each.x for each in saved])
+    net, (head, tail) = first.plan.net, head_and_tail(batch, steps)
+
+    def run(piece: Selection, state: StatePair, train: bool) -> tuple[StatePair, list[call.Saved]]:
+        y = net.empty_rows(piece.rows, net.output_size)
+        return forward(net, weights, piece, piece.taken(x), state, y, train)
+
+    _, kept = run(tail, run(head, (first.h, first.c), train=False)[0], train=True)
+    dx = net.empty_rows(tail.rows, net.input_size)
+    dstate = backward(weights, tail, kept, tail.taken(dy), dstate, dx, dweights, retain=False)
+    return tail.put_back(dx), dstate
 
 
-def divide(net: Net, batch: Batch) -> list[tuple[Batch, slice | None]]:
-    """Stretches of time that each fit one call, with their rows. `None` is all rows."""
-    most = net.most_steps(batch.size)
-    if batch.steps <= most:
-        return [(batch, None)]
-    return batch_cache.get(batch, ("every", most), lambda: stretches(batch, most))
-
-
-def stretches(batch: Batch, steps: int) -> list[tuple[Batch, slice | None]]:
-    found: list[tuple[Batch, slice | None]] = []
+def divide(batch: Batch, steps: int) -> list[tuple[Batch, slice]]:
+    """Stretches of time of up to so many steps, with their rows."""
+    if batch.steps <= steps:
+        return [(batch, slice(None))]
+    found = []
     for start in range(0, batch.steps, steps):
-        piece, first = _batch_of((batch.lengths - start).clip(0, steps)), int(batch.offsets[start])
-        found.append((piece, slice(first, first + piece.rows)))
+        lengths, first = (batch.lengths - start).clip(0, steps), int(batch.offsets[start])
+        found.append((piece := Batch(lengths, None, int(lengths[0])), slice(first, first + piece.rows)))
     return found
 
 
-def head_and_tail(batch: Batch, steps: int) -> tuple[Batch, Batch]:
-    """All but each sequence's last `steps` steps, and those. Both keep the order of the sequences."""
-    tail = np.minimum(batch.lengths, steps)
-    return _batch_of(batch.lengths - tail), _batch_of(tail)
+class Selection(Batch):
+    """`lengths` steps of each sequence of `whole`, from its step `first` on, in the same order."""
+
+    def __init__(self, whole: Batch, lengths: np.ndarray, first: np.ndarray, stride: int = 1) -> None:
+        super().__init__(lengths, None, int(lengths[0]))
+        self.sources = whole.offsets[first[self.row_ranks] + stride * self.row_steps] + self.row_ranks
+        self.places = np.full(whole.rows, -1)
+        self.places[self.sources] = np.arange(self.rows)
+
+    def taken(self, rows: Array) -> Array:
+        return _arrays.take_rows(rows, self.table("sources", _arrays.device_of(rows)))
+
+    def put_back(self, rows: Array) -> Array:
+        """The rows of `whole`, with zeros for the other steps."""
+        return _arrays.take_rows(rows, self.table("places", _arrays.device_of(rows)))
 
 
-def rows_within(batch: Batch, piece: Batch, before: Batch | None, device: str) -> Array:
-    """The row in `batch` of each row of `piece`, whose sequences continue those of `before`."""
-    steps, ranks = piece.table("row_steps", device), piece.table("row_ranks", device)
-    if before is not None:
-        steps = steps + before.table("lengths", device)[ranks]
-    return batch.table("offsets", device)[steps] + ranks
+@cached(4)
+def head_and_tail(batch: Batch, steps: int) -> tuple[Selection, Selection]:
+    """All but each sequence's last `steps` steps, and those."""
+    head = np.maximum(batch.lengths - steps, 0)
+    return Selection(batch, head, 0 * head), Selection(batch, batch.lengths - head, head)
 
 
-def rows_of_tail(batch: Batch, head: Batch, tail: Batch, device: str) -> Array:
-    """The row in `tail` of each row of `batch`, or -1 for a row of `head`."""
-    ranks = batch.table("row_ranks", device)
-    steps = batch.table("row_steps", device) - head.table("lengths", device)[ranks]
-    xp = _arrays.namespace(ranks)
-    return xp.where(steps < 0, -1, tail.table("offsets", device)[xp.maximum(steps, 0)] + ranks)
-
-
-def flip(batch: Batch, rows: Array) -> Array:
-    """`rows` with each sequence back to front."""
-    device = _arrays.device_of(rows)
-    ranks = batch.table("row_ranks", device)
-    steps = batch.table("lengths", device)[ranks] - 1 - batch.table("row_steps", device)
-    return _arrays.take_rows(rows, batch.table("offsets", device)[steps] + ranks)
-
-
-def _batch_of(lengths: np.ndarray) -> Batch:
-    return Batch(lengths, None, int(lengths[0]))
-
-
-def _rows(array: Array, rows: slice | None) -> Array:
-    return array if rows is None else array[rows]
-
-
-def _joined(arrays: list[Array]) -> Array:
-    return arrays[0] if len(arrays) == 1 else _arrays.cupy().concatenate(arrays)
+@cached(4)
+def flipped(batch: Batch) -> Selection:
+    """Each sequence back to front."""
+    return Selection(batch, batch.lengths, batch.lengths - 1, stride=-1)

@@ -1,28 +1,23 @@
 """`Plan`: everything that cuDNN's three calls need for one net, algorithm and set of lengths."""
 
-import functools
 from ctypes import c_size_t
 
 import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._cache import cached
 from cuprnn.backends.cudnn import library
-from cuprnn.backends.cudnn.descriptors import (
-    Algorithm,
-    Net,
-    RnnDescriptor,
-    RowsDescriptor,
-    TensorDescriptor,
-)
+from cuprnn.backends.cudnn.descriptors import Algorithm, Net, RnnDescriptor, RowsDescriptor, TensorDescriptor
 
+ALIGNMENT = 16
 ADD_TO_GRADIENT = 0  # the only mode that cuDNN implements
 
 StatePair = tuple[Array | None, Array | None]
 """h and c, or their gradients. `None` is zeros when read, and not wanted when written."""
 
 
-@functools.lru_cache(maxsize=128)
+@cached(128)
 def rnn_descriptor(net: Net, algorithm: Algorithm, device: int) -> tuple[RnnDescriptor, int]:
     """The descriptor for `device`, which is current, and the bytes of its weights."""
     handle, weight_bytes = library.handle(), c_size_t()
@@ -57,9 +52,6 @@ class Plan:
     def empty_state(self) -> StatePair:
         empty, dtype = _arrays.cupy().empty, self.net.dtype
         return empty(self.h_shape, dtype), empty(self.c_shape, dtype) if self.net.cell == "lstm" else None
-
-    def empty_rows(self, width: int) -> Array:
-        return _arrays.cupy().empty((self.rows, width), self.net.dtype)
 
     def empty_work(self) -> Array:
         return _arrays.cupy().empty(self.work_bytes, np.uint8)
@@ -122,9 +114,10 @@ class BareCall:
     def __init__(self, plan: Plan, weights: Array, x: Array, dy: Array | None) -> None:
         self._plan, self._weights, self._x, self._dy = plan, weights, x, dy
         self._work, self._reserve = plan.empty_work(), plan.empty_reserve()
-        self.y, self.end = plan.empty_rows(plan.net.output_size), plan.empty_state()
+        net = plan.net
+        self.y, self.end = net.empty_rows(plan.rows, net.output_size), plan.empty_state()
         if plan.train:
-            self.dx, self.dstart = plan.empty_rows(plan.net.input_size), plan.empty_state()
+            self.dx, self.dstart = net.empty_rows(plan.rows, net.input_size), plan.empty_state()
             self.dweights = _arrays.cupy().empty(weights.shape, weights.dtype)
 
     def __call__(self) -> None:
@@ -139,6 +132,14 @@ class BareCall:
 def clear(array: Array) -> None:
     """Zero a contiguous array, at less cost to the host than a kernel's launch."""
     array.data.memset_async(0, array.nbytes)
+
+
+def is_aligned(array: Array) -> bool:
+    return bool(array.flags.c_contiguous and array.data.ptr % ALIGNMENT == 0)
+
+
+def aligned(array: Array) -> Array:
+    return array if is_aligned(array) else array.copy()
 
 
 def _address(array: Array | None) -> int | None:

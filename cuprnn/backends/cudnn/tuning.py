@@ -5,7 +5,6 @@ that a later process makes the same choice and gets the same bits.
 """
 
 import contextlib
-import functools
 import json
 import math
 import threading
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn._cache import cached
 from cuprnn.backends import disk_cache
 from cuprnn.backends.batch import size_class
 from cuprnn.backends.cudnn import library
@@ -42,22 +42,18 @@ class Cost(NamedTuple):
         return cls(long - per_step * _LONG, per_step)
 
 
-class _Unmeasured(Exception):
-    """No timing is possible now. Raised rather than returned, so that it is not cached."""
-
-
 def fastest(net: Net, lengths: np.ndarray, train: bool) -> Algorithm:
-    """The algorithm for sequences of these lengths, which descend, on the current GPU."""
+    """The algorithm for sequences of these lengths, which descend, on the current GPU.
+
+    Where no timing is possible now, it raises `CudnnError` or `MemoryError`, and so caches nothing.
+    """
     size = size_class(len(lengths))
     units = size * net.hidden_size * net.layers * net.directions
     plain = net.dtype != np.float64 and net.state_size == net.hidden_size and lengths[0] == lengths[-1]
     if not plain or units > _MOST_PROBE_UNITS or net.most_steps(size) < _LONG:
         return Algorithm.STANDARD
-    try:
-        with _lock:
-            return cheapest(costs(net, size, train, _arrays.cupy().cuda.runtime.getDevice()), int(lengths[0]))
-    except _Unmeasured:
-        return Algorithm.STANDARD
+    with _lock:
+        return cheapest(costs(net, size, train, _arrays.cupy().cuda.runtime.getDevice()), int(lengths[0]))
 
 
 def trusted_algorithms(hidden_size: int) -> list[Algorithm]:
@@ -75,18 +71,14 @@ def cheapest(known: dict[Algorithm, Cost], steps: int) -> Algorithm:
     return min(known, key=lambda algorithm: known[algorithm].fixed + known[algorithm].per_step * steps)
 
 
-@functools.lru_cache(maxsize=256)
+@cached()
 def costs(net: Net, size: int, train: bool, device: int) -> dict[Algorithm, Cost]:
-    cuda = _arrays.cupy().cuda
     name = disk_cache.timed_entry("cudnn", (library.version(), net, size, train), "costs")
     if (stored := disk_cache.read(name)) is not None:
         return {Algorithm(int(number)): Cost(*cost) for number, cost in json.loads(stored).items()}
-    if cuda.get_current_stream().is_capturing():
-        raise _Unmeasured
-    try:
-        measured = _measure(net, size, train)
-    except MemoryError:
-        raise _Unmeasured from None
+    if _arrays.cupy().cuda.get_current_stream().is_capturing():
+        raise library.CudnnError("nothing can be timed under graph capture")
+    measured = _measure(net, size, train)
     disk_cache.write(name, json.dumps({int(number): cost for number, cost in measured.items()}).encode())
     return measured
 

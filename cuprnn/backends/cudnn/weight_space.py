@@ -1,18 +1,16 @@
 """Where cuDNN wants each parameter, and the way there and back from `Weights.flat`."""
 
 import math
+from collections.abc import Iterator
 from ctypes import c_void_p
 from typing import NamedTuple
 
 from cuprnn import _arrays
-from cuprnn._arrays import Array
+from cuprnn._arrays import Array, DType
 from cuprnn._layout import key, layout_of
-from cuprnn.backends import stack
 from cuprnn.backends.cudnn import library
-from cuprnn.backends.cudnn.call import ALIGNMENT, aligned, is_aligned
 from cuprnn.backends.cudnn.descriptors import Algorithm, Net, TensorDescriptor
-from cuprnn.backends.cudnn.plan import clear, rnn_descriptor
-from cuprnn.backends.problem import Cotangents
+from cuprnn.backends.cudnn.plan import ALIGNMENT, aligned, rnn_descriptor
 from cuprnn.spec import Spec
 
 
@@ -81,38 +79,21 @@ class WeightSpace:
                 self._identities.append(block)
         self.shared = self.runs == [Run(0, 0, size)]
 
-    def weights(self, flat: Array) -> Array:
+    def weights(self, flat: Array, dtype: DType) -> Array:
         """`flat` as cuDNN takes it. A bias that it lacks is zero."""
         if self.shared:
-            return aligned(flat)
-        space = _arrays.namespace(flat).zeros(self.size, flat.dtype)
-        for ours, theirs, size in self.runs:
-            space[theirs : theirs + size] = flat[ours : ours + size]
+            return aligned(flat.astype(dtype, copy=False))
+        space = _arrays.namespace(flat).zeros(self.size, dtype)
+        for ours, theirs in self.pairs(flat, space):
+            theirs[...] = ours
         for block in self._identities:
             space[block.offset : block.offset + block.size : self._hidden_size + 1] = 1
         return space
 
-    def gradient_buffer(self, request: Cotangents, like: Array) -> Array | None:
-        """What cuDNN is to add the gradient to: `request.dw` itself where that gives the right result."""
-        if request.dw is None:
-            return None
-        flat = request.dw.flat
-        # cuDNN adds in many small parts, which a half type would lose beside an earlier sum.
-        lossy = request.accumulate and flat.dtype.itemsize == 2
-        usable = flat.dtype == like.dtype and request.scale == 1 and is_aligned(flat)
-        if lossy or not (self.shared and usable):
-            return _arrays.cupy().zeros(self.size, like.dtype)
-        if not request.accumulate:
-            clear(flat)
-        return flat
-
-    def store_gradient(self, request: Cotangents, buffer: Array) -> None:
-        """Bring what `gradient_buffer` gave into `request.dw`."""
-        if request.dw is not None and buffer is not request.dw.flat:
-            for ours, theirs, size in self.runs:
-                stack.store_gradient(
-                    request, request.dw.flat[ours : ours + size], buffer[theirs : theirs + size]
-                )
+    def pairs(self, flat: Array, space: Array) -> Iterator[tuple[Array, Array]]:
+        """Views of the same parameters in a flat vector and in cuDNN's weight space."""
+        for ours, theirs, size in self.runs:
+            yield flat[ours : ours + size], space[theirs : theirs + size]
 
     def _add(self, run: Run) -> None:
         last = self.runs[-1] if self.runs else None

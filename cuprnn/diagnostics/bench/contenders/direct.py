@@ -9,7 +9,6 @@ from cuprnn.backends.cudnn.descriptors import Algorithm
 from cuprnn.backends.cudnn.library import CudnnError
 from cuprnn.backends.cudnn.part import part_of
 from cuprnn.backends.cudnn.plan import BareCall, Plan
-from cuprnn.backends.problem import Cotangents
 from cuprnn.diagnostics.bench import memory
 from cuprnn.diagnostics.bench.harness import Runner
 from cuprnn.diagnostics.bench.workload import Results, Workload
@@ -26,12 +25,14 @@ def called(algorithm: Algorithm, workload: Workload, from_graph: bool = False) -
         found = {"y": call.y, "h": call.end[0]}
         if train:
             dw = w.copy()
-            part.space.store_gradient(Cotangents(None, [], dw), call.dweights)
+            for ours, theirs in part.space.pairs(dw.flat, call.dweights):
+                ours[...] = theirs
             found |= {"dx": call.dx, "dw": dw.flat}
         return found
 
     with _refusal_skipped():
-        plan, weights = Plan(part.net, algorithm, workload.shape.lengths, train), part.space.weights(w.flat)
+        plan = Plan(part.net, algorithm, workload.shape.lengths, train)
+        weights = part.space.weights(w.flat, w.dtype)
         with memory.watched(workload.device) as held:
             call = BareCall(plan, weights, x, dy)
         run = _captured(call) if from_graph else call
