@@ -2,7 +2,7 @@
 
 _apply        checks the arguments while JAX traces, and brings them into the operator's form
 _primitives   forward and backward as primitives, with their rules; `_vmap` has those of `vmap`
-_callback     runs the operator on XLA's buffers; on a GPU, through `_memory`
+_callback     makes the prepared calls on XLA's buffers; on a GPU, through `_memory`
 _step         one step without the operator; `_graph` runs the cell's graph in `jax.numpy`
 """
 

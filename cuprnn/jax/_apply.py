@@ -1,11 +1,11 @@
 """`apply`: whole sequences through the operator."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cuprnn._core.call import Options
 from cuprnn._core.state import State, as_state
@@ -18,21 +18,21 @@ from cuprnn.spec import Spec
 
 
 def apply(
-    params: Params | Mapping[str, Any],
-    x: Any,
-    state: Any = None,
+    params: Params | Mapping[str, ArrayLike],
+    x: ArrayLike,
+    state: object = None,
     *,
     spec: Spec | None = None,
-    lengths: Any = None,
-    mask: Any = None,
-    reset: Any = None,
+    lengths: ArrayLike | Sequence[int] | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
     batch_first: bool = False,
     output: str = "all",
     dropout: float = 0.0,
     recurrent_dropout: float = 0.0,
     zoneout: float = 0.0,
-    seed: Any = None,
-    first_step: Any = 0,
+    seed: jax.Array | int | None = None,
+    first_step: jax.Array | int = 0,
     tf32: bool = False,
     backend: str = "auto",
 ) -> tuple[jax.Array, State]:
@@ -43,31 +43,31 @@ def apply(
 
     Args:
         params: `Params`, or a dict of named arrays together with `spec`.
-        state: In a half type h may be float32, and then stays so.
+        state: In a half type h may be float32, and then stays so. An h that the cell carries on, as a GRU
+            does, always comes back in float32.
         seed: A PRNG key or an integer. The dropouts and a cell's noise need one. Without one, `zoneout`
             acts by its expectation, which has no gradient.
     """
     params = as_params(params, spec)
     if isinstance(x, PackedSequence):
         raise TypeError("x must be padded, with lengths= beside it. Use cuprnn.pad_packed_sequence")
-    spec, flat, x = params.spec, jnp.asarray(params.flat), jnp.asarray(x)
-    states, mask, reset = _arguments.state_parts(state, spec), *map(_arguments.as_jax, (mask, reset))
+    spec, flat = params.spec, jnp.asarray(params.flat)
     options = Options(
         lengths, mask, reset, None, 0, batch_first, output, zoneout, tf32, backend, dropout, recurrent_dropout
     )
-    rates = _arguments.checked_call(spec, flat, x, states, options).operator.rates
+    rates, operands = _arguments.checked(spec, flat, jnp.asarray(x), state, options)
     if seed is None and (dropout or recurrent_dropout):
         raise ValueError("dropout needs a seed: pass seed=key in training, and a rate of 0 otherwise")
     settings = Settings(spec, flat.dtype, rates, seed is not None and any(rates), bool(tf32), backend)
-    lengths = None if lengths is None else jnp.asarray(lengths, jnp.int32)
-    counters = _arguments.counters(spec, seed, first_step, settings.seeded, x)
-    operands = Operands(flat, x, states, lengths, mask, reset, *counters)
+    operands = _arguments.with_seed(operands, spec, seed, first_step, settings.seeded)
     y, final = _run(settings, bool(batch_first), output, operands)
     return y, as_state(spec, final)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(settings: Settings, batch_first: bool, output: str, operands: Operands) -> Any:
+def _run(
+    settings: Settings, batch_first: bool, output: str, operands: Operands
+) -> tuple[jax.Array, Sequence[jax.Array]]:
     if batch_first:
         mask, reset = jax.tree.map(lambda flags: flags.swapaxes(-2, -1), (operands.mask, operands.reset))
         operands = operands._replace(x=operands.x.swapaxes(-3, -2), mask=mask, reset=reset)

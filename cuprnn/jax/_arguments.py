@@ -1,6 +1,8 @@
 """What `apply` and `step` take, checked while JAX traces."""
 
-from typing import Any
+import re
+from types import SimpleNamespace
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,43 +11,65 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arguments import check_seed
 from cuprnn._core.call import Call, Options, check_first_step
-from cuprnn._core.record import Record
 from cuprnn._core.state import parts_of
 from cuprnn._steps import has_noise
+from cuprnn.backends.interface import Rates
 from cuprnn.jax import _sharding
-from cuprnn.spec import Spec, cell_name, check_unchanged
-from cuprnn.weights import Weights
+from cuprnn.jax._operands import Like, Operands
+from cuprnn.packing._packed import checked_lengths
+from cuprnn.spec import Spec, cell_name
+from cuprnn.weights import Weights, size_of
+
+Seed: TypeAlias = jax.Array | int
 
 
-def as_jax(value: Any) -> Any:
-    return None if value is None else jnp.asarray(value)
+def checked(
+    spec: Spec, flat: jax.Array | Like, x: jax.Array, state: object, options: Options, is_step: bool = False
+) -> tuple[Rates, Operands]:
+    """The rates that act, and the arrays. The functional API's own checks run on stand-ins for those."""
+    lengths, given = options.lengths, (*parts_of(state, "state", spec), options.mask, options.reset)
+    *states, mask, reset = (None if each is None else jnp.asarray(each) for each in given)
+    if flat.shape != (size_of(spec),):
+        raise ValueError(
+            f"flat must be a contiguous vector of shape ({size_of(spec)},); got shape {flat.shape}"
+        )
+    dtype, h = _arrays.as_dtype(flat.dtype), states[0]
+    w = cast(Weights, SimpleNamespace(spec=spec, flat=_stand_in(flat), dtype=dtype, device="cpu"))
+    x_like, parts, flags = jax.tree.map(_stand_in, (x, states, {"mask": mask, "reset": reset}))
+    if h is not None and h.dtype == _arrays.accumulator(dtype):  # h may be float32
+        parts[0] = _stand_in(Like(h.shape, dtype))
+    call = Call("train", w, x_like, parts, options._replace(**flags), is_step)
+    call.check_again(w, options)
+    if call.is_exact and h is not None and h.dtype == dtype and _is_carried(h):
+        raise TypeError(
+            f"this loop carries h in {dtype}, which would round it at every call, so a slow unit sticks. "
+            "Start the loop from h.astype('float32')"
+        )
+    if lengths is not None:
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(lengths)):
+            lengths = jnp.asarray(lengths)
+        is_traced = isinstance(lengths, jax.core.Tracer)
+        checked_lengths(_stand_in(lengths) if is_traced else jax.device_get(lengths), call.steps, call.size)
+        lengths = jnp.asarray(lengths, jnp.int32)
+    return call.operator.rates, Operands(flat, x, tuple(states), lengths, mask, reset)
 
 
-def state_parts(state: Any, spec: Spec) -> tuple[Any, ...]:
-    return tuple(map(as_jax, parts_of(state, "state", spec)))
+def _stand_in(array: jax.Array | Like) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
-def checked_call(spec: Spec, flat: Any, x: Any, states: tuple[Any, ...], options: Options) -> Call:
-    """The functional API's own checks, on stand-ins for the arrays."""
-
-    def stand_in(array: Any) -> Any:
-        return np.broadcast_to(np.zeros((), array.dtype), array.shape)
-
-    check_unchanged(spec)
-    lengths = options.lengths
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(lengths)):
-        lengths = jnp.asarray(lengths)
-        lengths = stand_in(lengths) if isinstance(lengths, jax.core.Tracer) else np.asarray(lengths)
-    x, states, mask, reset = jax.tree.map(stand_in, (x, states, options.mask, options.reset))
-    if states[0] is not None and states[0].dtype == _arrays.accumulator(flat.dtype):  # h may be float32
-        states = np.broadcast_to(np.zeros((), flat.dtype), states[0].shape), *states[1:]
-    w = Weights(spec, np.empty(flat.shape, flat.dtype))
-    return Record(
-        "train", w, x, states, options._replace(lengths=lengths, mask=mask, reset=reset, seed=0)
-    ).call
+def _is_carried(array: Any) -> bool:
+    """Whether it is known to be in a loop's carry. If not, JAX still refuses the h that comes back wider."""
+    try:
+        frame = array._trace.frame
+        kind, names = frame.debug_info.traced_for, frame.debug_info.arg_names
+        first, own = (re.split(r"\W", names[index])[0] for index in (0, frame.invars.index(array.val)))
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return kind in ("fori_loop", "while_body") or (kind == "scan" and own == first)
 
 
-def full_size(part: Any, like: jax.ShapeDtypeStruct) -> Any:
+def full_size(part: jax.Array | None, like: Like) -> jax.Array | None:
     """A checked part of a state in the form of the final one."""
     if part is None:
         return None
@@ -54,25 +78,30 @@ def full_size(part: Any, like: jax.ShapeDtypeStruct) -> Any:
     return jnp.broadcast_to(part, like.shape).astype(like.dtype)
 
 
-def counters(spec: Spec, seed: Any, first_step: Any, has_masks: bool, x: jax.Array) -> tuple[Any, Any]:
-    """The seed and the first step as `Operands` holds them. Both are `None` if nothing is drawn."""
+def with_seed(
+    operands: Operands, spec: Spec, seed: Seed | None, first_step: jax.Array | int, has_masks: bool
+) -> Operands:
+    """With the seed and the first step too, if anything is drawn."""
     if isinstance(first_step, jax.Array):
         if first_step.shape or not jnp.issubdtype(first_step.dtype, jnp.integer):
             raise TypeError(f"first_step must be one integer; got {first_step.dtype}{list(first_step.shape)}")
+        first: jax.Array | None = first_step.astype(jnp.int32)
     else:
-        first_step = check_first_step(first_step) or None
+        first = jnp.int32(first_step) if check_first_step(first_step) else None
     if not has_masks and not has_noise(spec):
-        return None, None
+        return operands
     if seed is None:
         raise ValueError(f"{cell_name(spec)} has noise, which needs a seed: pass seed=key")
     words = _seed_words(seed)
-    for axis in _sharding.only_in(x, words):  # or every shard would draw the same for its own sequences
+    for axis in _sharding.only_in(
+        operands.x, words
+    ):  # or every shard would draw the same for its own sequences
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         words = jax.random.key_data(jax.random.fold_in(key, jax.lax.axis_index(axis)))
-    return words, None if first_step is None else jnp.asarray(first_step, jnp.int32)
+    return operands._replace(seed=words, first_step=first)
 
 
-def _seed_words(seed: Any) -> jax.Array:
+def _seed_words(seed: Seed) -> jax.Array:
     if not isinstance(seed, jax.Array):
         return jnp.asarray(np.array(divmod(check_seed(seed), 1 << 32)[::-1], np.uint32))
     if seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer):

@@ -1,25 +1,28 @@
-"""The operator on XLA's own buffers, called from inside a compiled computation.
+"""Prepared calls on XLA's own buffers, made from inside a compiled computation.
 
 Whatever can be settled is settled while JAX lowers: the time in a callback is added to every call.
 """
 
-import math
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
 from cuprnn import _arrays
+from cuprnn._arrays import DType
+from cuprnn._core import choice
 from cuprnn._core.call import check_first_step
-from cuprnn._core.operator import Inputs, Memory, Operator, Outputs, Request, Saved
-from cuprnn.backends.batch import full_batch, ragged_batch
-from cuprnn.backends.legacy import shared_by_members
+from cuprnn._core.prepared import PreparedCall
+from cuprnn.backends.batch import Batch, full_batch, ragged_batch
+from cuprnn.backends.interface import Memory, Rates, Saved, Scalars, Signature, Storage, state_name
 from cuprnn.backends.memory import memory_on
-from cuprnn.jax._memory import ALIGNMENT, GpuMemory, Span
+from cuprnn.jax._memory import ALIGNMENT, GpuBuffer, GpuMemory
 from cuprnn.jax._operands import (
+    Like,
     Need,
     Operands,
     Settings,
@@ -28,19 +31,21 @@ from cuprnn.jax._operands import (
     gradients_like,
     most,
     results_like,
-    tape_bytes,
+    tape_like_on,
 )
 from cuprnn.packing._packed import checked_lengths
 
-Work = Callable[[Operator, Memory, Inputs, Any, Any], None]
-"""`(operator, memory, inputs, further arguments, results)`."""
+_OF_THE_CALL = ("lengths", "seed", "first_step", "tape", "spent tape", "workspace")  # no signature has these
+_AXES = {"x": 3, "mask": 2, "reset": 2}  # where an ensemble's members share it
+# Backward may overwrite the tape there, which saves a second buffer. XLA copies one that is read again.
+_TAKE_THE_TAPE = ("cuda",)
 
 
-def forward(platform: str, operands: Operands, *, settings: Settings, tape_like: Any) -> Any:
+def forward(platform: str, operands: Operands, *, settings: Settings, tape_like: Like | None) -> Any:
     """y, the final states and a tape, or `None` for it."""
     if tape_like is None and not settings.seeded:
         return _forward(platform, settings, operands, None)
-    needed = _tape_on(platform, settings, operands)
+    needed = tape_like_on(devices_of(platform), settings, operands)
     if tape_like is not None and tape_like.size >= needed.size:
         return _forward(platform, settings, operands, tape_like)
     # Only training draws masks, and it always fills a tape.
@@ -49,132 +54,136 @@ def forward(platform: str, operands: Operands, *, settings: Settings, tape_like:
 
 
 def backward(
-    platform: str, operands: Operands, tape: Any, cotangents: Any, *, settings: Settings, need: Need
+    platform: str, operands: Operands, tape: jax.Array, cotangents: Any, *, settings: Settings, need: Need
 ) -> Any:
     """The gradients of the weights, x and the states."""
-    needed = _tape_on(platform, settings, operands)
+    needed = tape_like_on(devices_of(platform), settings, operands)
     if tape.size < needed.size:  # it was sized for another platform, and is empty
         tape = _forward(platform, settings, operands, needed)[2]
-    (operands, exact_h), (dy, dfinal) = _with_rounded_h(settings, operands), cotangents
-    further = exact_h, tape, dy, _with_h_in(settings.dtype, dfinal), None if exact_h is None else dfinal[0]
-    dh_like = _like(exact_h) if need.states else None
-    results = *gradients_like(settings, need, operands), dh_like
-    dw, dx, dstates, dh = _call(platform, settings, True, _run_backward, operands, further, results)
-    if dh is not None:
-        dstates = jnp.where(dh.astype(settings.dtype) == dstates[0], dh, dstates[0]), *dstates[1:]
-    return dw, dx, dstates
+    (dy, dfinal), (dw, dx, dstates) = cotangents, gradients_like(settings, need, operands)
+    arguments = {"tape": tape, "dy": dy, **_by_name("dfinal", settings.dtype, dfinal)}
+    results = {"dw": dw, "dx": dx, "spent tape": tape if platform in _TAKE_THE_TAPE else None}
+    results |= jax.eval_shape(functools.partial(_by_name, "dinitial", settings.dtype), dstates or ())
+    found = _call(platform, settings, operands, arguments, results)
+    return found.get("dw"), found.get("dx"), dstates and _in_order("dinitial", found, len(dstates))
 
 
-def _like(array: Any) -> jax.ShapeDtypeStruct | None:
-    return None if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype)
+def _forward(platform: str, settings: Settings, operands: Operands, tape_like: Like | None) -> Any:
+    y, states = results_like(settings, operands)
+    results = jax.eval_shape(functools.partial(_by_name, "final", settings.dtype), states)
+    found = _call(platform, settings, operands, {}, results | {"y": y, "tape": tape_like})
+    return found["y"], _in_order("final", found, len(states)), found.get("tape")
 
 
-def _forward(platform: str, settings: Settings, operands: Operands, tape_like: Any) -> Any:
-    operands, exact_h = _with_rounded_h(settings, operands)
-    results = *results_like(settings, operands), _like(exact_h), tape_like
-    y, states, h, tape = _call(
-        platform, settings, tape_like is not None, _run_forward, operands, exact_h, results
-    )
-    return y, states if h is None else (h, *states[1:]), tape
+def _by_name(end: str, dtype: DType, states: Sequence[jax.Array | None]) -> dict[str, jax.Array]:
+    """As a signature has them: a float32 h in a half type is there both rounded and exact."""
+    named = {state_name(end, index): part for index, part in enumerate(states) if part is not None}
+    if (h := named.get(state_name(end, 0))) is not None and h.dtype != dtype:
+        named |= {state_name(end, 0): h.astype(dtype), state_name(end, "exact"): h}
+    return named
 
 
-def _with_rounded_h(settings: Settings, operands: Operands) -> tuple[Operands, Any]:
-    """As the operator takes them, and `Inputs.exact_h`."""
-    h = operands.states[0]
-    if h is None or h.dtype == settings.dtype:
-        return operands, None
-    return operands._replace(states=_with_h_in(settings.dtype, operands.states)), h
-
-
-def _with_h_in(dtype: _arrays.DType, states: tuple[Any, ...]) -> tuple[Any, ...]:
-    return states if states[0] is None else (states[0].astype(dtype), *states[1:])
-
-
-def _tape_on(platform: str, settings: Settings, operands: Operands) -> jax.ShapeDtypeStruct:
-    return bytes_like(tape_bytes(settings, operands, devices_of(platform)))
-
-
-def _run_forward(operator: Operator, memory: Memory, inputs: Inputs, exact_h: Any, results: Any) -> None:
-    y, states, h, tape = results
-    inputs = inputs if exact_h is None else inputs._replace(exact_h=exact_h)
-    operator.forward(memory, inputs, Outputs(y, states, h), tape)
-
-
-def _run_backward(operator: Operator, memory: Memory, inputs: Inputs, further: Any, results: Any) -> None:
-    exact_h, tape, dy, dfinal, exact_dfinal = further
-    inputs = inputs if exact_h is None else inputs._replace(exact_h=exact_h)
-    dw, dx, dstates, dh = results
-    # The tape is an argument, which XLA may read again.
-    request = Request(dy, dfinal, dw, dx, dstates, retain=True, exact_dfinal=exact_dfinal, exact_dh=dh)
-    operator.backward(memory, inputs, Saved("", [tape]), request)
+def _in_order(end: str, named: dict[str, jax.Array], count: int) -> tuple[jax.Array, ...]:
+    """The inverse of `_by_name`."""
+    h, *others = (named[state_name(end, index)] for index in range(count))
+    if (exact := named.get(state_name(end, "exact"))) is not None:
+        h = exact if end == "final" else jnp.where(exact.astype(h.dtype) == h, exact, h)
+    return h, *others
 
 
 def _call(
-    platform: str, settings: Settings, taped: bool, work: Work, operands: Operands, further: Any, results: Any
-) -> Any:
-    operators = {device: settings.operator(device, taped) for device in devices_of(platform)}
-    sizes: Any = *operands.sizes, work is _run_backward
-    workspace = bytes_like(
-        most(list(operators), lambda device: operators[device].workspace_bytes(*sizes)) + ALIGNMENT
+    platform: str, settings: Settings, operands: Operands, arguments: dict[str, Any], results: dict[str, Any]
+) -> dict[str, jax.Array]:
+    """Run a pass on the operands and further `arguments`. Whatever is `None` is left out."""
+    initial = _by_name("initial", settings.dtype, operands.states)
+    arguments = operands._asdict() | {"states": None} | initial | arguments
+    arguments, results = (
+        {name: array for name, array in each.items() if array is not None} for each in (arguments, results)
     )
-    callback = _Callback(work, operators, operands, further, (results, workspace))
-    found = buffer_callback(callback, jax.tree.leaves((results, workspace)))(
-        *jax.tree.leaves((operands, further))
+    is_backward, takes_tape = "tape" in arguments, "spent tape" in results
+    signature = Signature(
+        tuple(name for name in arguments | results if name not in _OF_THE_CALL),
+        own=tuple(name for name, axes in _AXES.items() if name in arguments and arguments[name].ndim > axes),
+        backward=is_backward,
+        retain=is_backward and not takes_tape,
     )
-    return jax.tree.unflatten(jax.tree.structure(results), found[:-1])
+    taped, batch = is_backward or "tape" in results, full_batch(*operands.x.shape[-3:-1])
+    calls = {device: settings.operator(device, taped).prepare(signature) for device in devices_of(platform)}
+    nbytes = most(
+        list(calls),
+        lambda device: _workspace_bytes(calls[device], settings.backend, batch, "lengths" in arguments),
+    )
+    if platform != "cpu":
+        results["workspace"] = bytes_like(nbytes + ALIGNMENT)
+    callback = _Callback(calls, settings.operator("cpu", taped).rates, batch, arguments | results)
+    aliases = {list(arguments).index("tape"): list(results).index("spent tape")} if takes_tape else None
+    run = buffer_callback(callback, list(results.values()), input_output_aliases=aliases)
+    return dict(zip(results, run(*arguments.values()), strict=True))
+
+
+def _workspace_bytes(call: PreparedCall, wanted: str, full: Batch, has_lengths: bool) -> int:
+    """Enough for any lengths, and for either back end where a timing will choose."""
+    batches, found = [full], 0
+    if has_lengths and full.rows:  # the most rows that have to be gathered and sorted
+        batches.append(ragged_batch(full.lengths - (np.arange(full.size) == 0), full.steps))
+    for batch in batches:
+        name, is_uncertain = choice.estimate(call.task, batch.bucket, wanted)
+        for backend in ("fused", "cudnn") if is_uncertain else (name,):
+            found = max(found, call.on(backend, batch.bucket).workspace_bytes(batch))
+    return found
 
 
 class _Callback:
-    """It keeps only the shapes of what it is made from."""
+    """It keeps only the names and forms of `buffers`, which are its arguments and then its results."""
 
     def __init__(
-        self, work: Work, operators: dict[str, Operator], operands: Operands, further: Any, results: Any
+        self, calls: dict[str, PreparedCall], rates: Rates, full: Batch, buffers: dict[str, Any]
     ) -> None:
-        self._work, self._operators = work, operators
-        self._on_host = "cpu" in self._operators
-        leaves, self._tree = jax.tree.flatten((operands, further, results))
-        self._forms = [_form_of(leaf) for leaf in leaves]
-        self._steps, self._size = operands.x.shape[-3:-1]
-        self._shared = shared_by_members(operands.x, False, operands.mask, operands.reset)
+        self._calls, self._rates, self._full = calls, rates, full
+        self._names, self._forms = list(buffers), [_form_of(*each) for each in buffers.items()]
 
-    def __call__(self, context: Any, outputs: list[Any], *arguments: Any) -> None:
-        pairs = zip((*arguments, *outputs), self._forms, strict=True)
-        buffers: list[Any]
-        memory: Memory
-        if self._on_host:
-            buffers = [
-                np.asarray(each).reshape(-1).view(dtype).reshape(shape) for each, (shape, dtype) in pairs
-            ]
-            device, memory = "cpu", memory_on("cpu")
-        else:
-            buffers = [Span(each.__cuda_array_interface__["data"][0], *form) for each, form in pairs]
-            index = outputs[-1].__dlpack_device__()[1]
-            device, memory = f"cuda:{index}", GpuMemory(index, context.stream, buffers[-1])
-        operands, further, (results, _) = jax.tree.unflatten(self._tree, buffers)
-        self._work(self._operators[device], memory, self._inputs(memory, operands), further, results)
-
-    def _inputs(self, memory: Memory, operands: Operands) -> Inputs:
-        weights, x, states, lengths, mask, reset, seed, first_step = operands
-        if lengths is None:
-            batch = full_batch(self._steps, self._size)
-        else:
-            batch = ragged_batch(
-                checked_lengths(_read(memory, lengths), self._steps, self._size), self._steps
+    def __call__(self, context: ExecutionContext, results: list[Buffer], *arguments: Buffer) -> None:
+        pairs = zip(self._names, (*arguments, *results), self._forms, strict=True)
+        if "cpu" in self._calls:
+            named = {name: np.ndarray(*form, np.asarray(each)) for name, each, form in pairs}
+            self._run(
+                "cpu", memory_on("cpu"), named, int(named["seed"].view("u8")[0]) if "seed" in named else 0
             )
-        first_step = 0 if first_step is None else check_first_step(_read(memory, first_step).item())
-        if seed is None or self._on_host:
-            seed = 0 if seed is None else int(seed.view(np.uint64)[0])
-        return Inputs(weights, x, states, batch, False, mask, reset, seed, first_step, self._shared)
+        else:
+            opened = {
+                name: GpuBuffer(each.__cuda_array_interface__["data"][0], *form) for name, each, form in pairs
+            }
+            index = results[-1].__dlpack_device__()[1]
+            memory = GpuMemory(index, context.stream, opened["workspace"])
+            self._run(f"cuda:{index}", memory, opened, opened.get("seed", 0))
+
+    def _run(self, device: str, memory: Memory, named: dict[str, Storage], seed: int | Storage) -> None:
+        call, batch, first_step = self._calls[device], self._full, 0
+        if "lengths" in named:
+            lengths = checked_lengths(_read(memory, named["lengths"]), batch.padded_steps, batch.size)
+            batch = ragged_batch(lengths, batch.padded_steps)
+        if "first_step" in named:
+            first_step = check_first_step(_read(memory, named["first_step"]).item())
+        buffers, scalars = (
+            [named[name] for name in call.signature.buffers],
+            Scalars(seed, first_step, self._rates),
+        )
+        if call.signature.backward:
+            call.backward(memory, batch, buffers, scalars, Saved("", [named["tape"]]))
+        else:
+            call.forward(memory, batch, buffers, scalars, named.get("tape"))
 
 
-def _form_of(leaf: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """The shape and type in which the operator takes it."""
-    if leaf.dtype != np.uint32:
-        return leaf.shape, np.dtype(leaf.dtype)
-    is_seed = leaf.shape == (2,)
-    return ((1,), np.dtype("int64")) if is_seed else ((4 * math.prod(leaf.shape),), np.dtype("uint8"))
+def _form_of(name: str, like: Like) -> tuple[tuple[int, ...], DType]:
+    """The shape and type in which a prepared call takes it."""
+    if name == "seed":
+        return (1,), np.dtype("int64")
+    if like.dtype == np.uint32:
+        return (4 * like.size,), np.dtype("uint8")
+    return like.shape, like.dtype
 
 
-def _read(memory: Memory, buffer: Any) -> Any:
+def _read(memory: Memory, buffer: Storage) -> np.ndarray:
     """Its values on the host. This waits for the device."""
-    return memory.call(lambda: _arrays.to_host(memory.array(buffer)))
+    values: np.ndarray = memory.call(lambda: _arrays.to_host(memory.array(buffer)))
+    return values

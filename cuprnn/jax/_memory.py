@@ -16,35 +16,35 @@ _BYTE = np.dtype("uint8")
 _CUDA_OUT_OF_MEMORY = 2
 
 
-class Span(NamedTuple):
-    """A buffer. It costs the host far less than a CuPy array does."""
+class GpuBuffer(NamedTuple):
+    """It costs the host far less than a CuPy array does."""
 
     address: int
     shape: tuple[int, ...]
     dtype: DType
-    owner: Any = None
+    owner: object = None
 
 
 class GpuMemory:
     """For one callback. XLA orders its buffers' uses on `stream`, so nothing waits."""
 
-    def __init__(self, index: int, stream: int, workspace: Span) -> None:
+    def __init__(self, index: int, stream: int, workspace: GpuBuffer) -> None:
         self._index, self._stream = index, stream
         self._cupy_stream = _foreign.stream_on(index, stream)
         self._free, self._end = workspace.address, workspace.address + workspace.shape[0]
         self._borrowed: list[Any] = []
 
-    def address(self, buffer: Span) -> int:
+    def address(self, buffer: GpuBuffer) -> int:
         return buffer.address
 
-    def allocate(self, nbytes: int) -> Span:
+    def allocate(self, nbytes: int) -> GpuBuffer:
         start = self._free + -self._free % ALIGNMENT
         if start + nbytes <= self._end:
             self._free = start + nbytes
         else:
             self._borrowed.append(_allocator(self._index, self._stream)(nbytes))
             start = self._borrowed[-1].ptr
-        return Span(start, (nbytes,), _BYTE)
+        return GpuBuffer(start, (nbytes,), _BYTE)
 
     def stream(self) -> int:
         return self._stream
@@ -54,15 +54,15 @@ class GpuMemory:
         with self._cupy_stream, _arrays.cupy().cuda.using_allocator(_allocator(self._index, self._stream)):
             return work(*arguments)
 
-    def array(self, buffer: Span) -> Array:
+    def array(self, buffer: GpuBuffer) -> Array:
         cupy, nbytes = _arrays.cupy(), math.prod(buffer.shape) * buffer.dtype.itemsize
         if not nbytes:
             return cupy.empty(buffer.shape, buffer.dtype)
         memory = cupy.cuda.UnownedMemory(buffer.address, nbytes, buffer.owner, self._index)
         return cupy.ndarray(buffer.shape, buffer.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
-    def adopt(self, array: Array) -> Span:
-        return Span(array.data.ptr, array.shape, array.dtype, array)
+    def adopt(self, array: Array) -> GpuBuffer:
+        return GpuBuffer(array.data.ptr, array.shape, array.dtype, array)
 
 
 @functools.cache

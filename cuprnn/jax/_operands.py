@@ -1,7 +1,7 @@
 """A pass in the operator's form: `Settings` are static, and `Operands` are traced."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -10,9 +10,11 @@ from cuprnn import _arrays
 from cuprnn._arrays import DType
 from cuprnn._core.operator import Operator, operator_for
 from cuprnn._errors import Unsupported
-from cuprnn.backends.interface import Rates
+from cuprnn.backends.interface import Mode, Rates
 from cuprnn.jax._memory import ALIGNMENT
 from cuprnn.spec import Spec
+
+Like: TypeAlias = jax.ShapeDtypeStruct
 
 
 class Settings(NamedTuple):
@@ -32,12 +34,12 @@ class Settings(NamedTuple):
         return self.seeded or not self.rates.zoneout
 
     def operator(self, device: str, taped: bool) -> Operator:
-        mode = "train" if self.seeded or taped else "infer"
+        mode: Mode = "train" if self.seeded or taped else "infer"
         return operator_for(self.spec, self.dtype, device, mode, *self.rates, self.tf32, self.backend)
 
 
 class Operands(NamedTuple):
-    """As the operator's `Inputs`. All but the first two may be `None`, as may each state.
+    """A call's arrays. All but the first two may be `None`, as may each state.
 
     Attributes:
         lengths: (B,) int32.
@@ -45,7 +47,7 @@ class Operands(NamedTuple):
         first_step: An int32 scalar.
     """
 
-    weights: Any
+    w: Any
     x: Any
     states: tuple[Any, ...]
     lengths: Any = None
@@ -53,11 +55,6 @@ class Operands(NamedTuple):
     reset: Any = None
     seed: Any = None
     first_step: Any = None
-
-    @property
-    def sizes(self) -> tuple[Any, ...]:
-        """The arguments that the operator's buffer sizes depend on."""
-        return *self.x.shape[-3:-1], self.mask is not None, self.reset is not None, self.states
 
 
 class Need(NamedTuple):
@@ -68,29 +65,34 @@ class Need(NamedTuple):
     states: bool
 
 
-def results_like(settings: Settings, operands: Operands) -> tuple[Any, tuple[Any, ...]]:
-    """y and the final states. h has the type that it is given in."""
+def results_like(settings: Settings, operands: Operands) -> tuple[Like, tuple[Like, ...]]:
+    """y and the final states. h is float32 if it is given so, or if rounding it would lose its updates."""
     operator = settings.operator("cpu", False)
     shapes = operator.shapes(*operands.x.shape[-3:-1])
     h, dtypes = operands.states[0], operator.state_dtypes
-    states = tuple(map(jax.ShapeDtypeStruct, shapes.states, dtypes if h is None else (h.dtype, *dtypes[1:])))
-    return jax.ShapeDtypeStruct(shapes.y, settings.dtype), states
+    h_dtype = _arrays.FLOAT32 if operator.needs_exact_h else dtypes[0] if h is None else h.dtype
+    states = tuple(map(Like, shapes.states, (h_dtype, *dtypes[1:])))
+    return Like(shapes.y, settings.dtype), states
 
 
-def gradients_like(settings: Settings, need: Need, operands: Operands) -> tuple[Any, Any, Any]:
+def gradients_like(
+    settings: Settings, need: Need, operands: Operands
+) -> tuple[Like | None, Like | None, tuple[Like, ...] | None]:
     """Of the weights, x and every state, or `None` where they are not wanted."""
-    dw, dx = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands[:2])
+    dw, dx = (Like(array.shape, array.dtype) for array in operands[:2])
     dstates = results_like(settings, operands)[1]
     return dw if need.weights else None, dx if need.x else None, dstates if need.states else None
 
 
-def bytes_like(nbytes: int) -> jax.ShapeDtypeStruct:
+def bytes_like(nbytes: int) -> Like:
     """Room for so many bytes, in rows, so that no axis comes near 2**31."""
-    return jax.ShapeDtypeStruct((-(-nbytes // ALIGNMENT) or 1, ALIGNMENT // 4), np.uint32)
+    return Like((-(-nbytes // ALIGNMENT) or 1, ALIGNMENT // 4), np.uint32)
 
 
-def tape_bytes(settings: Settings, operands: Operands, devices: list[str]) -> int:
-    return most(devices, lambda device: settings.operator(device, True).tape_bytes(*operands.sizes))
+def tape_like_on(devices: list[str], settings: Settings, operands: Operands) -> Like:
+    steps, size = operands.x.shape[-3:-1]
+    sizes = steps, size, operands.mask is not None, operands.reset is not None, operands.states
+    return bytes_like(most(devices, lambda device: settings.operator(device, True).tape_bytes(*sizes)))
 
 
 def most(devices: list[str], nbytes: Callable[[str], int]) -> int:

@@ -21,11 +21,10 @@ from cuprnn.jax._operands import (
     Need,
     Operands,
     Settings,
-    bytes_like,
     gradients_like,
     likely_devices,
     results_like,
-    tape_bytes,
+    tape_like_on,
 )
 
 
@@ -83,7 +82,7 @@ def _compiled(primitive: Primitive, static: Any, *leaves: Any) -> Any:
 
 def forward(settings: Settings, operands: Operands, need: Need | None = None) -> Any:
     """y, the final states and, if gradients are needed, a tape."""
-    tape_like = None if need is None else bytes_like(tape_bytes(settings, operands, likely_devices()))
+    tape_like = None if need is None else tape_like_on(likely_devices(), settings, operands)
     return FORWARD(operands, settings=settings, need=need, tape_like=tape_like)
 
 
@@ -92,12 +91,8 @@ def backward(settings: Settings, need: Need, operands: Operands, tape: Any, cota
     return BACKWARD(operands, tape, cotangents, settings=settings, need=need)
 
 
-class _Undifferentiable(Unsupported, TypeError, ValueError):
-    """Also of the classes that JAX raises where a rule is missing."""
-
-
 def _refuse(*arguments: Any, **static: Any) -> NoReturn:
-    raise _Undifferentiable(
+    raise Unsupported(
         "cuprnn.jax.apply has a first gradient in reverse mode only: no JVP, and no gradient of a gradient. "
         "For those, run cuprnn.jax.step in a jax.lax.scan"
     )

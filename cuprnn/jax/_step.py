@@ -8,9 +8,9 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from cuprnn import _arrays
-from cuprnn._arrays import DType
 from cuprnn._compiler import options
 from cuprnn._compiler import step as leaves
 from cuprnn._compiler.guards import guarded
@@ -18,38 +18,35 @@ from cuprnn._core.call import Options
 from cuprnn._core.state import State, as_state
 from cuprnn._layout import key, learned_key
 from cuprnn._steps import has_noise, state_names, step_of
-from cuprnn.backends.interface import Rates
 from cuprnn.jax import _arguments, _graph
-from cuprnn.jax._operands import Operands, Settings, results_like
+from cuprnn.jax._operands import Like, Operands, Settings, results_like
 from cuprnn.jax._params import Params, as_params, checked_arrays, is_dict
 from cuprnn.spec import Spec
 from cuprnn.weights import size_of
 
 
 def step(
-    params: Params | Mapping[str, Any],
-    x_t: Any,
-    state: Any = None,
+    params: Params | Mapping[str, ArrayLike],
+    x_t: ArrayLike,
+    state: object = None,
     *,
     spec: Spec | None = None,
-    mask: Any = None,
-    reset: Any = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
     zoneout: float = 0.0,
-    seed: Any = None,
-    first_step: Any = None,
+    seed: jax.Array | int | None = None,
+    first_step: jax.Array | int | None = None,
     tf32: bool = False,
 ) -> tuple[jax.Array, State]:
     """`cuprnn.step` for use inside a `scan`. Returns y_t and the state.
 
     x_t is (B, I), and `mask` and `reset` are (B,). `zoneout` acts by its expectation. A cell with noise needs
     a `seed`, and either the step's number as `first_step` or a new key at each step. The others are as in
-    `apply`. In a half type h may be float32, and then stays so.
+    `apply`.
     """
     if is_dict(params) and spec is not None:
         arrays = checked_arrays(params, spec)
-        flat: Any = jax.ShapeDtypeStruct(
-            (size_of(spec),), next((a.dtype for a in arrays.values()), np.float32)
-        )
+        flat: jax.Array | Like = Like((size_of(spec),), next((a.dtype for a in arrays.values()), np.float32))
     else:
         params = as_params(params, spec)
         spec, flat, arrays = params.spec, params.flat, None
@@ -57,28 +54,24 @@ def step(
         raise ValueError(
             "step runs forward in time only, but params are bidirectional or reversed; use apply"
         )
-    x_t, states = jnp.asarray(x_t), _arguments.state_parts(state, spec)
+    x_t = jnp.asarray(x_t)
     if x_t.ndim not in (2, 2 + bool(spec.ensemble)) or x_t.shape[-1] != spec.input_size:
         hint = ". For whole sequences use apply" if x_t.ndim == 3 else ""
         raise ValueError(f"x_t must be (B, input_size = {spec.input_size}); got {x_t.shape}{hint}")
-    mask, reset = (_one_step(*flags, spec, x_t.shape[-2]) for flags in ((mask, "mask"), (reset, "reset")))
-    x, checked = x_t[..., None, :, :], Options(mask=mask, reset=reset, zoneout=zoneout, tf32=tf32)
-    operator = _arguments.checked_call(spec, flat, x, states, checked).operator
-    rates, h = operator.rates, states[0]
-    h_dtype = h.dtype if h is not None else _arrays.FLOAT32 if operator.needs_exact_h else flat.dtype
-    settings = Settings(spec, flat.dtype, Rates(zoneout=rates.zoneout), False, bool(tf32), "auto")
-    if first_step is None and states[0] is not None and has_noise(spec) and _is_fixed(seed):
+    given = Options(mask=mask, reset=reset, zoneout=zoneout, tf32=tf32)
+    rates, operands = _arguments.checked(spec, flat, x_t, state, given, is_step=True)
+    if first_step is None and operands.states[0] is not None and has_noise(spec) and _is_fixed(seed):
         raise ValueError(
             "with this seed every step of a loop would draw the same noise. Pass the step's number as "
             "first_step, or first_step=0 if the seed is new at each step"
         )
-    counters = _arguments.counters(spec, seed, 0 if first_step is None else first_step, False, x)
-    arrays = _outside_the_loop(params, x_t) if arrays is None else arrays
-    y, final = _run(settings, h_dtype, Operands(arrays, x, states, None, mask, reset, *counters))
+    operands = _arguments.with_seed(operands, spec, seed, 0 if first_step is None else first_step, False)
+    operands = operands._replace(w=_outside_the_loop(params, x_t) if arrays is None else arrays)
+    y, final = _run(Settings(spec, flat.dtype, rates, False, bool(tf32), "auto"), operands)
     return y, as_state(spec, final)
 
 
-def _is_fixed(seed: Any) -> bool:
+def _is_fixed(seed: object) -> bool:
     """Whether it is a Python integer, or an array from outside the function that JAX is tracing."""
     if not isinstance(seed, jax.Array):
         return seed is not None
@@ -92,7 +85,7 @@ def _is_fixed(seed: Any) -> bool:
     )
 
 
-def _outside_the_loop(params: Any, x_t: Any) -> Any:
+def _outside_the_loop(params: Any, x_t: jax.Array) -> Any:
     """The named arrays, cut in the trace that `flat` belongs to, or else `params` for `_run` to cut.
 
     Cut in a `scan`'s body, the matrices would be copied at every step, and their gradients padded.
@@ -114,39 +107,30 @@ _set_current_trace = (
 )
 
 
-def _one_step(flags: Any, name: str, spec: Spec, size: int) -> Any:
-    if flags is None:
-        return None
-    flags = jnp.asarray(flags)
-    if flags.shape not in ((size,), (spec.ensemble or None, size)):
-        raise ValueError(f"{name} must be (B,) = ({size},) for one step; got {flags.shape}")
-    return flags[..., None, :]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(settings: Settings, h_dtype: DType, operands: Operands) -> Any:
-    spec, arrays, finals = settings.spec, dict(operands.weights), results_like(settings, operands)[1]
-    states, finals = [], (jax.ShapeDtypeStruct(finals[0].shape, h_dtype), *finals[1:])
+@functools.partial(jax.jit, static_argnums=0)
+def _run(settings: Settings, operands: Operands) -> tuple[jax.Array, list[jax.Array]]:
+    spec, arrays, states = settings.spec, dict(operands.w), []
+    finals = results_like(settings, operands._replace(x=operands.x[..., None, :, :]))[1]
     for name, part, like in zip(state_names(spec), operands.states, finals, strict=True):
         first = arrays[learned_key(name)] if spec.learned_state else jnp.zeros((), like.dtype)
         states.append(_arguments.full_size(first if part is None else part, like))
-    operands = operands._replace(weights=arrays, states=tuple(states))
+    operands = operands._replace(w=arrays, states=tuple(states))
     if not spec.ensemble:
         return _layers(settings, operands, 0)
-    mask, reset = (
-        None if flags is None or flags.ndim == 2 else 0 for flags in (operands.mask, operands.reset)
-    )
-    axes = Operands(0, None if operands.x.ndim == 3 else 0, 0, None, mask, reset)  # type: ignore[arg-type]
+    mask, reset = (0 if np.ndim(flags) == 2 else None for flags in (operands.mask, operands.reset))
+    axes = Operands(0, 0 if operands.x.ndim == 3 else None, 0, None, mask, reset)  # type: ignore[arg-type]
     members = jnp.arange(spec.ensemble, dtype=jnp.uint32)
     return jax.vmap(functools.partial(_layers, settings), (axes, 0))(operands, members)
 
 
-def _layers(settings: Settings, operands: Operands, member: Any) -> Any:
+def _layers(
+    settings: Settings, operands: Operands, member: jax.Array | int
+) -> tuple[jax.Array, list[jax.Array]]:
     """y and the new states of one model."""
-    spec, w, wide = settings.spec, operands.weights, _arrays.accumulator(settings.dtype)
-    x, size, new_states = operands.x[0], operands.x.shape[1], []
+    spec, w, wide = settings.spec, operands.w, _arrays.accumulator(settings.dtype)
+    x, size, new_states = operands.x, len(operands.x), []
     flags = {options.LIVE: operands.mask, options.RESTART: operands.reset}
-    given = {leaf: each.T for leaf, each in flags.items() if each is not None}
+    given = {leaf: each for leaf, each in flags.items() if each is not None}
     given[options.ZONEOUT] = np.array(settings.rates.zoneout)
     switches = options.Switches(
         mask=operands.mask is not None,
@@ -158,7 +142,7 @@ def _layers(settings: Settings, operands: Operands, member: Any) -> Any:
         cell = guarded(step_of(spec, layer), switches.mask)
         # A masked step may hold NaN, which a gradient of zero does not remove.
         values = given | {
-            leaves.x(cell.inputs): x if operands.mask is None else jnp.where(operands.mask.T, x, 0)
+            leaves.x(cell.inputs): x if operands.mask is None else jnp.where(operands.mask[:, None], x, 0)
         }
         values |= {leaves.parameter(kind, shape): w[key(kind, layer, 0)] for kind, shape in cell.parameters}
         for index, (name, old) in enumerate(zip(cell.states, cell.old_states, strict=True)):

@@ -23,7 +23,7 @@ def forward(
     def one_by_one() -> Any:
         return _loop(lambda operands: run(settings, operands, need), is_mapped, operands)
 
-    if size and need is None and operands.seed is None and not mapped.weights:
+    if size and need is None and operands.seed is None and not mapped.w:
         y, states, _ = run(settings, _as_batch(size, mapped, operands))
         return jax.tree.map(lambda array: _from_batch(size, array), (y, states))
     if not _fits_ensemble(size, mapped, operands):
@@ -121,7 +121,7 @@ class _Ensemble:
     def operands(self, need: Need | None) -> Operands:
         given, mapped = self._operands, self._mapped
         return given._replace(
-            weights=_with_calls(self._size, given.weights, mapped.weights).reshape(-1),
+            w=_with_calls(self._size, given.w, mapped.w).reshape(-1),
             x=self.join(given.x, mapped.x, may_share=need is None or not need.x),
             states=jax.tree.map(self.join, given.states, mapped.states),
             mask=self.join(given.mask, mapped.mask, 2, may_share=True),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from cuprnn._core.operator import Operator
+from cuprnn._core.prepared import PreparedCall
 from tests import support
 
 jax = pytest.importorskip("jax")
@@ -39,22 +39,28 @@ class Pass(NamedTuple):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """What the operator is asked to run."""
-    seen, forward, backward = [], Operator.forward, Operator.backward
+    """What the prepared calls are asked to run."""
+    seen, forward, backward = [], PreparedCall.forward, PreparedCall.backward
 
-    def on_forward(self, memory, inputs, *others):
-        saved = forward(self, memory, inputs, *others)
-        seen.append(Pass(self.mode, inputs.batch.size, self.spec.ensemble, saved.backend))
+    def on_forward(self, memory, batch, *others):
+        saved = forward(self, memory, batch, *others)
+        seen.append(Pass(self.task.mode, batch.size, self.task.spec.ensemble, saved.backend))
         return saved
 
-    def on_backward(self, memory, inputs, saved, request):
-        wanted = [name for name in ("dw", "dx", "dstates") if getattr(request, name) is not None]
-        seen.append(Pass(" ".join(wanted), inputs.batch.size, self.spec.ensemble))
-        backward(self, memory, inputs, saved, request)
+    def on_backward(self, memory, batch, *others):
+        names = {"dw": "dw", "dx": "dx", "dinitial[0]": "dstates"}
+        wanted = [names[name] for name in names if name in self.signature.buffers]
+        seen.append(Pass(" ".join(wanted), batch.size, self.task.spec.ensemble))
+        return backward(self, memory, batch, *others)
 
-    monkeypatch.setattr(Operator, "forward", on_forward)
-    monkeypatch.setattr(Operator, "backward", on_backward)
+    monkeypatch.setattr(PreparedCall, "forward", on_forward)
+    monkeypatch.setattr(PreparedCall, "backward", on_backward)
     return seen
+
+
+def in_types_of(results, cotangents):
+    """In a half type, h may come back in float32."""
+    return jax.tree.map(lambda result, cotangent: cotangent.astype(result.dtype), results, cotangents)
 
 
 def run_case(case, device, backend="auto"):
@@ -66,7 +72,7 @@ def run_case(case, device, backend="auto"):
     def both_ways(params, x, state, cotangents, traced):
         function = functools.partial(ours.apply, backend=backend, **static, **traced)
         results, pull_back = jax.vjp(function, params, x, state)
-        return *results, *pull_back(cotangents)
+        return *results, *pull_back(in_types_of(results, cotangents))
 
     arguments = ours.Params.from_weights(case.w), case.x, case.state, (case.dy, case.dstate), traced
     y, state, dw, dx, dstate = both_ways(*jax.device_put(arguments, jax.devices(device)[0]))

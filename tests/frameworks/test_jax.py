@@ -1,11 +1,13 @@
 """`cuprnn.jax.apply` and its gradient against the reference."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn._core.prepared import PreparedCall
 from tests import support
 from tests.core.test_slow_units import expected_y, slow
 from tests.frameworks import jax_support
@@ -65,6 +67,31 @@ def test_a_tape_serves_many_backward_passes(device):
     )
 
 
+def test_backward_may_take_the_tape_as_it_does_on_a_gpu(monkeypatch):
+    """Here it wipes the tape. XLA must copy one that is read again, and no other."""
+    backward = PreparedCall.backward
+
+    def wiping(self, memory, batch, buffers, scalars, saved):
+        assert not self.signature.retain
+        backward(self, memory, batch, buffers, scalars, saved)
+        saved.buffers[0][...] = 255
+
+    case, params = small(hidden_size=13)
+    expected = cuprnn.backward(cuprnn.forward(case.w, case.x)[2], case.dy)[0].flat
+    monkeypatch.setattr("cuprnn.jax._callback._TAKE_THE_TAPE", ("cpu",))
+    monkeypatch.setattr(PreparedCall, "backward", wiping)
+
+    def gradients(params, dys):
+        _, pull_back = jax.vjp(lambda params: ours.apply(params, case.x)[0], params)
+        return [pull_back(dy)[0].flat for dy in dys]
+
+    for function in (gradients, jax.jit(gradients)):
+        for found in function(params, [case.dy, case.dy]):
+            support.assert_close(found, expected, "float32")
+    program = jax.jit(gradients).lower(params, [case.dy]).compile().as_text()
+    assert "output_to_operand_aliasing" in program and not re.search(r"u32\S+ copy\(", program)
+
+
 def test_a_tape_may_pass_two_gigabytes():
     params = jax.eval_shape(lambda: ours.init(jax.random.key(0), "lstm", 8, 1024))
     x = jax.ShapeDtypeStruct((4096, 256, 8), "float32")
@@ -76,7 +103,9 @@ def test_a_tape_may_pass_two_gigabytes():
 
 
 def test_a_tape_that_was_sized_for_another_platform_is_made_again(monkeypatch, passes):
-    monkeypatch.setattr("cuprnn.jax._primitives.tape_bytes", lambda *_: 0)
+    monkeypatch.setattr(
+        "cuprnn.jax._primitives.tape_like_on", lambda *_: jax.ShapeDtypeStruct((1, 64), "uint32")
+    )
     check(small("gru", steps=9, hidden_size=17)[0], "cpu")
     assert sorted(each.name for each in passes[-3:]) == ["dw dx dstates", "infer", "train"]
 

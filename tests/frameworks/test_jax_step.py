@@ -7,7 +7,7 @@ import pytest
 
 import cuprnn
 from tests import support
-from tests.core.test_slow_units import slow
+from tests.core.test_slow_units import expected_y, slow
 from tests.frameworks import jax_support
 from tests.frameworks.jax_support import enable_x64, jax, jnp, on_devices, ours, small
 from tests.frameworks.variants import HAZARDS, hazardous_case
@@ -33,8 +33,10 @@ def scanned(case, params, x, state):
 def check(case):
     @jax.jit
     def both_ways(params, x, state):
+        if case.w.dtype.itemsize == 2 and case.w.spec.cell == "gru":
+            state = state._replace(h=state.h.astype("float32"))
         results, pull_back = jax.vjp(functools.partial(scanned, case), params, x, state)
-        return *results, *pull_back((case.dy, case.dstate))
+        return *results, *pull_back(jax_support.in_types_of(results, (case.dy, case.dstate)))
 
     y, state, dw, dx, dstate = both_ways(ours.Params.from_weights(case.w), case.x, case.state)
     expected = support.run(support.widened(case), support.CPU)
@@ -187,3 +189,40 @@ def test_a_slow_unit_moves_in_a_half_type():
     y, state = ours.apply(params, x[-1:], state)
     assert (y.dtype, state.h.dtype) == (w.dtype, "float32")
     support.assert_close(y[-1], expected[-1], "bfloat16")
+
+
+def stepped(params, x_t, h, **options):
+    return ours.step(params, x_t, h, **options)[1].h
+
+
+def applied(params, x_t, h, **options):
+    return ours.apply(params, x_t[None], h, **options)[1].h
+
+
+@pytest.mark.parametrize("call", [stepped, applied])
+@pytest.mark.parametrize("kind", ["gru", "rnn_tanh with zoneout"])
+def test_a_half_h_is_never_rounded_between_calls(kind, call):
+    w, x, start, options = slow(kind, "bfloat16")
+    one, h = jax.jit(functools.partial(call, ours.Params.from_weights(w), **options)), start
+    for x_t in x:
+        h = one(x_t, h)
+    support.assert_close(h[0], expected_y(w, x, start, options)[-1], "bfloat16")
+    with pytest.raises(TypeError, match="carry"):
+        jax.lax.scan(lambda h, x_t: (one(x_t, h), None), start, x)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="an older JAX refuses in its own words")
+@pytest.mark.parametrize("call", [stepped, applied])
+def test_a_loop_that_carries_a_half_h_is_told_the_repair(call):
+    w, x, start, _ = slow("gru", "bfloat16")
+    one = functools.partial(call, ours.Params.from_weights(w), x[0])
+    for mistake in [
+        lambda: jax.lax.scan(lambda state, _: (cuprnn.State(one(state)), None), cuprnn.State(start), x),
+        lambda: jax.lax.scan(lambda h, _: (one(h).astype(h.dtype), None), start, x),
+        lambda: jax.lax.fori_loop(0, 2, lambda _, h: one(h), start),
+        lambda: jax.lax.while_loop(lambda h: h.sum() < 0, one, start),
+    ]:
+        with pytest.raises(TypeError, match=r"Start the loop from h.astype\('float32'\)"):
+            mistake()
+    _, each_alone = jax.lax.scan(lambda count, h: (count + 1, one(h)), 0, start[None])
+    support.assert_close(each_alone[0], one(start), "float32")
