@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -105,7 +104,7 @@ def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards) -> Iterator[Nod
 
 def finite(node: Node) -> Node:
     """With zeros for infinity and NaN. A GEMM cannot select, so its operand is cleared of them instead."""
-    return graph.where(graph.apply("less", graph.apply("abs", node), math.inf), node, 0)
+    return graph.where(graph.is_finite(node), node, 0)
 
 
 def with_finite_matrices(results: Sequence[Node]) -> list[Node]:

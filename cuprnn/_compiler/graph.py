@@ -177,6 +177,10 @@ def where(condition: Value, yes: Value, no: Value) -> Node:
     return apply("where", condition, yes, no)
 
 
+def is_finite(node: Node) -> Node:
+    return apply("less", apply("abs", node), np.inf)
+
+
 def broadcast(node: Node, shape: Shape) -> Node:
     if node.shape == shape:
         return node

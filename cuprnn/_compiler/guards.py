@@ -5,7 +5,6 @@ holds in both modes and at every order. The values stay the same.
 """
 
 import functools
-import math
 import operator
 
 from cuprnn._cache import cached
@@ -55,8 +54,7 @@ def _slopes(node: Node) -> list[Node]:
 
 
 def _are_finite(*nodes: Node) -> Node:
-    tests = (graph.apply("less", graph.apply("abs", node), math.inf) for node in nodes)
-    return functools.reduce(operator.mul, tests)
+    return functools.reduce(operator.mul, map(graph.is_finite, nodes))
 
 
 def _held(node: Node) -> Node:

@@ -33,7 +33,7 @@ class Outputs(NamedTuple):
 
 def with_options(cell: Step, switches: Switches) -> Outputs:
     states = cell.old_states
-    roots = [*cell.new_states, *(node for _, node in cell.taps if switches.taps)]
+    roots = cell.roots if switches.taps else list(cell.new_states)
     read = set(graph.walk(cell.new_states))
     if switches.recurrent_dropout:
         roots = with_recurrent_dropout(roots, states[0])

@@ -5,7 +5,6 @@ import numpy as np
 from cuprnn._cache import cached
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
-from cuprnn._compiler.probe import roots_of
 from cuprnn._compiler.step import Step
 from cuprnn._errors import TraceError
 
@@ -22,7 +21,7 @@ def check(cell: Step, dtype: np.dtype) -> None:
 
 @cached(128)
 def _casts_to_float64(cell: Step) -> bool:
-    return any(node.op == "to_float64" for node in graph.walk(roots_of(cell)))
+    return any(node.op == "to_float64" for node in graph.walk(cell.roots))
 
 
 @cached(128)
@@ -30,7 +29,7 @@ def has_denormal(cell: Step, dtype: np.dtype) -> bool:
     """Whether it names a number such as 1e-38 in float32, which flushing would make zero."""
     form = np.finfo(dtype)
     least, most = float(form.smallest_subnormal) / 2, float(form.tiny)
-    return any(n.op == "constant" and least < abs(n.attribute) < most for n in graph.walk(roots_of(cell)))
+    return any(n.op == "constant" and least < abs(n.attribute) < most for n in graph.walk(cell.roots))
 
 
 def keeping_denormals(cell: Step, roots: list[Node]) -> list[Node]:

@@ -15,11 +15,6 @@ Run = Callable[[Leaves], Sequence[np.ndarray]]
 ROWS = 5
 
 
-def roots_of(cell: Step) -> list[Node]:
-    """The new states, and then the taps."""
-    return [*cell.new_states, *(node for _, node in cell.taps)]
-
-
 def leaves_for(cell: Step, scale: float, rng: "np.random.Generator") -> dict[Node, np.ndarray]:
     """Values for x, the states, the parameters and the noise. The first row is positive, for `log`."""
     leaves = {}
@@ -32,7 +27,7 @@ def leaves_for(cell: Step, scale: float, rng: "np.random.Generator") -> dict[Nod
         # Values repeat in a large matrix, which is quicker than drawing them all.
         values = rng.uniform(-1, 1, min(rows * columns, 4093)) * (columns**-0.5 if rows > 1 else 1)
         leaves[leaf] = np.resize(values, leaf.shape)
-    for node in graph.walk(roots_of(cell)):
+    for node in graph.walk(cell.roots):
         if node.op == "uniform":
             purpose, first = node.attribute
             leaves[node] = noise(purpose, first + node.width)[:, first:]
@@ -46,7 +41,7 @@ def noise(purpose: int, width: int) -> np.ndarray:
 
 def evaluated(cell: Step) -> Run:
     """The run of a trace."""
-    evaluate = Evaluator(roots_of(cell), np, np.float64)
+    evaluate = Evaluator(cell.roots, np, np.float64)
     return lambda leaves: evaluate(leaves, ROWS)
 
 
@@ -55,7 +50,7 @@ def agree(first: Step, second: Step) -> bool:
     if first == second:
         return True
     outlines = [
-        (each.inputs, each.parameters, each.states, list(dict(each.taps)), [n.shape for n in roots_of(each)])
+        (each.inputs, each.parameters, each.states, list(dict(each.taps)), [n.shape for n in each.roots])
         for each in (first, second)
     ]
     if outlines[0] != outlines[1]:

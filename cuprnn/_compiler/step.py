@@ -43,10 +43,14 @@ class Step(NamedTuple):
         return [state(index, new.width) for index, new in enumerate(self.new_states)]
 
     @property
+    def roots(self) -> list[Node]:
+        """The new states, and then the taps."""
+        return [*self.new_states, *(node for _, node in self.taps)]
+
+    @property
     def draws(self) -> bool:
         """Whether it has noise."""
-        roots = [*self.new_states, *(node for _, node in self.taps)]
-        return any(node.op in graph.DRAWS for node in graph.walk(roots))
+        return any(node.op in graph.DRAWS for node in graph.walk(self.roots))
 
     @property
     def carries_h(self) -> bool:

@@ -19,7 +19,6 @@ from cuprnn import _limits
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import ROWS, Draw, Node
 from cuprnn._compiler.operations import ELEMENTWISE
-from cuprnn._compiler.probe import roots_of
 from cuprnn._compiler.step import Step
 from cuprnn._compiler.tracer.recording import check_name, check_parameters, check_states
 from cuprnn._errors import TraceError
@@ -41,7 +40,7 @@ _MOST_DRAWS = 1 << 16
 
 
 def to_data(cell: Step) -> dict[str, object]:
-    nodes = graph.walk(roots_of(cell))
+    nodes = graph.walk(cell.roots)
     places = {node: place for place, node in enumerate(nodes)}
     data: dict[str, object] = {
         "inputs": cell.inputs,

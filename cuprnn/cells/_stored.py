@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from cuprnn import _limits
-from cuprnn._compiler import graph, probe, step, stored
+from cuprnn._compiler import graph, step, stored
 from cuprnn._compiler.evaluate import Evaluator
 from cuprnn._compiler.step import Step
 from cuprnn._compiler.tracer import record, trace
@@ -44,7 +44,7 @@ class StoredCell(Cell):
         cell = self.traced(x.shape[-1], self._hidden)
         given = dict(zip([step.x(cell.inputs), *cell.old_states], [x, *states], strict=True))
         given |= {step.parameter(name, shape): w[name] for name, shape in cell.parameters}
-        roots = probe.roots_of(cell)
+        roots = cell.roots
         given |= _noise([node for node in graph.walk(roots) if node.op == "uniform"], x)
         if isinstance(x, Traced):  # inside another cell's step
             nodes = graph.rewrite(roots, {leaf: lift(value).node for leaf, value in given.items()})

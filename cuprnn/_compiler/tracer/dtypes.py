@@ -8,7 +8,6 @@ import numpy as np
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
-from cuprnn._compiler.probe import roots_of
 from cuprnn._compiler.step import Step
 
 _MARK = {"of": "weights"}  # tells a.astype(h.dtype) from a.astype(np.float64)
@@ -46,7 +45,7 @@ def for_any_dtype(run: Callable[[], Step]) -> Step | None:
     if not shown.was_read:
         return wide
     narrow = contextvars.copy_context().run(showing, _Shown("float32"))
-    return wide if _are_alike(roots_of(wide), roots_of(narrow)) else None
+    return wide if _are_alike(wide.roots, narrow.roots) else None
 
 
 def _are_alike(wide: list[Node], narrow: list[Node]) -> bool:

@@ -172,7 +172,7 @@ PREDICATES: dict[str, Formula] = {
     "logical_not": lambda a: apply("equal", a, 0),
     "isnan": _is_nan,
     "isinf": _is_infinite,
-    "isfinite": lambda a: apply("less", apply("abs", a), math.inf),
+    "isfinite": graph.is_finite,
     "signbit": _is_negative,
 }
 

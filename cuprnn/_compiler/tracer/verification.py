@@ -91,7 +91,7 @@ def _changes(before: dict[str, object], after: dict[str, object]) -> list[str]:
 
 
 def _check_on_arrays(cell: Traceable, traced: Step) -> None:
-    shapes: list[tuple[graph.Size, ...]] = [node.shape for node in graph.walk(probe.roots_of(traced))]
+    shapes: list[tuple[graph.Size, ...]] = [node.shape for node in graph.walk(traced.roots)]
     shapes += [shape for _, shape in traced.parameters] + [(graph.ROWS, traced.inputs)]
     if sum(math.prod(probe.ROWS if n == graph.ROWS else n for n in shape) for shape in shapes) > _MOST_PROBED:
         return
