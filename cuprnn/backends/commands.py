@@ -104,8 +104,7 @@ class CommandList:
         try:
             recording = self._idle.pop()
         except IndexError:
-            self._record(recorder := Recorder(self._known))
-            recording = _Recording(recorder, self._variables)
+            recording = self._recorded()
         packed, native = self._pack(*values), recording.native
         for segment, work in recording.segments:
             if failed := native(segment, packed):
@@ -113,6 +112,14 @@ class CommandList:
             if work:
                 work(context)
         self._idle.append(recording)
+
+    def prepare(self) -> None:
+        """Record now, and not in the first run."""
+        self._idle.append(self._recorded())
+
+    def _recorded(self) -> "_Recording":
+        self._record(recorder := Recorder(self._known))
+        return _Recording(recorder, self._variables)
 
 
 class _Recording:

@@ -1,5 +1,6 @@
 """`ArrayMemory`: the operator's `Memory` for NumPy and CuPy arrays."""
 
+import ctypes
 import functools
 import operator
 from collections.abc import Callable
@@ -11,6 +12,14 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 
 _BYTE = np.dtype("uint8")
+_addressof, _view = ctypes.addressof, ctypes.c_char.from_buffer
+
+
+def address_of(array: np.ndarray) -> int:
+    try:
+        return _addressof(_view(array))  # the quickest way, by far
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 class _GpuBytes:
@@ -28,7 +37,7 @@ class ArrayMemory:
     def __init__(self, device: str) -> None:
         self._on_host, self.xp = device == "cpu", _arrays.namespace_on(device)
         self.empty: Callable[..., Array] = self.xp.ndarray
-        self.address: Any = operator.attrgetter("ctypes.data" if self._on_host else "data.ptr")
+        self.address: Any = address_of if self._on_host else operator.attrgetter("data.ptr")
 
     def allocate(self, nbytes: int) -> Array:
         return self.empty(nbytes, _BYTE) if self._on_host else _GpuBytes(self.xp.cuda.alloc(nbytes), nbytes)

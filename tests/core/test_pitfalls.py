@@ -6,14 +6,13 @@ bad arguments in test_errors.py. test_noise.py has the seed and zoneout's backwa
 
 import contextlib
 import itertools
-from collections import deque
 
 import numpy as np
 import pytest
 
 import cuprnn
 from cuprnn._core.prepared import PreparedCall
-from cuprnn.backends.cpu.runtime import Scratch
+from cuprnn.backends.cpu import runtime
 from cuprnn.backends.interface import Saved
 from cuprnn.backends.memory import memory_on
 from tests.core.oracles import DEEP, LENGTHS, assert_equals_pieces_run_apart, assert_zero, filled
@@ -97,7 +96,7 @@ def poisoned_memory(target):
         with pytest.MonkeyPatch.context() as patch:
             for owner, name in ((np, "empty"), (np, "empty_like"), (memory_on("cpu"), "empty")):
                 patch.setattr(owner, name, poisoning(getattr(owner, name)))
-            patch.setattr(Scratch, "spare", deque(maxlen=0))
+            patch.setattr(runtime, "_spare", list)
             yield
         return
     import cupy
@@ -118,7 +117,7 @@ def test_the_poison_reaches_what_a_back_end_leaves_unwritten(target, monkeypatch
     monkeypatch.setattr(PreparedCall, "forward", lambda *_: Saved(target.backend, ()))
     with poisoned_memory(target):
         assert all(np.isnan(each).all() for each in named(*infer(case)).values())
-        assert target.device != "cpu" or (Scratch.of(64).words == -1).all()
+        assert target.device != "cpu" or (runtime.Workspace.of(64).words == -1).all()
 
 
 @everywhere

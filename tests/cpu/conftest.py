@@ -2,26 +2,26 @@ import pytest
 
 pytest.importorskip("llvmlite")
 
-from cuprnn.backends.cpu import BACKEND, direct, layer
+import cuprnn
+from cuprnn.backends.cpu import time_loop
 
 
 @pytest.fixture
 def fresh():
     """For a test that changes how kernels are made or divided: none comes in, and none goes out."""
-    BACKEND.clear_cache()
+    cuprnn.clear_cache()
     yield
-    BACKEND.clear_cache()
+    cuprnn.clear_cache()
 
 
 @pytest.fixture
-def launches(fresh, monkeypatch):
-    """Each `Launch` that runs."""
-    found, launch_of = [], layer.launch_of
+def divisions(fresh, monkeypatch):
+    """The `Division` of each time loop that is lowered."""
+    found, divide = [], time_loop.divide
 
     def recording(*arguments):
-        found.append(launch_of(*arguments))
+        found.append(divide(*arguments))
         return found[-1]
 
-    for module in (layer, direct):
-        monkeypatch.setattr(module, "launch_of", recording)
+    monkeypatch.setattr(time_loop, "divide", recording)
     return found

@@ -12,7 +12,7 @@ import pytest
 import cuprnn
 from cuprnn._core.operator import operator_for
 from cuprnn.backends import jit
-from cuprnn.backends.cpu import kernels, program, runtime
+from cuprnn.backends.cpu import loop_nest, runtime
 from cuprnn.backends.cpu.native import library
 from cuprnn.backends.cpu.native.kernel import Writer
 from cuprnn.backends.target import Target
@@ -35,10 +35,10 @@ def assembly(text, target):
 def kernel_texts(target):
     w = cuprnn.init("lstm", 11, 37, layer_norm=True)
     task = operator_for(w.spec, w.dtype, "cpu", "train", 0.0, 0.0, 0.2).task(True, False, ())
-    loop, form = task.loop(0), kernels.form_of(task)
+    loop, layout = task.loop(0), loop_nest.DataLayout(4, 1)
     return [
         Writer(each, target).text
-        for each in (program.Forward(loop, form), program.Backward(loop, form, False))
+        for each in (loop_nest.Forward(loop, layout), loop_nest.Backward(loop, layout, False))
     ]
 
 
@@ -61,6 +61,7 @@ def pretend(fresh, monkeypatch):
     def use(target):
         monkeypatch.setattr(jit, "host", lambda: target)
         monkeypatch.setattr(runtime, "library_for", functools.cache(runtime.Library))
+        monkeypatch.setattr(runtime, "move_for", functools.cache(runtime.move_for.__wrapped__))
 
     return use
 
@@ -107,7 +108,7 @@ print(cuprnn.infer(w, x, backend="cpu")[0].sum())
 cuprnn.infer(w, np.ones((9, 50, 3), "f"), backend="cpu")
 """
     *compiled, result = in_new_process(code, tmp_path).split()
-    assert len(compiled) == len(list(tmp_path.iterdir())) == 2
+    assert len(compiled) == len(list(tmp_path.iterdir())) == 4
     assert in_new_process(code, tmp_path).split() == [result]
     entry = next(tmp_path.iterdir())
     entry.write_bytes(entry.read_bytes()[:-9])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.cpu import division, loops, sums
+from cuprnn.backends.cpu import division, gradients, loops
 from tests.cells.zoo import ZOO
 from tests.support import (
     COMPILED_CPU,
@@ -65,12 +65,14 @@ def test_a_sequence_does_not_depend_on_its_neighbours():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_many_chunks_and_turns(reverse, fresh, launches, monkeypatch):
+def test_many_chunks_and_turns(reverse, divisions, monkeypatch):
     monkeypatch.setattr(division, "_TURN", 1)
-    monkeypatch.setattr(sums, "_MOST_ROWS", 500)
+    monkeypatch.setattr(gradients, "MOST_SUMMED_ROWS", 500)
     lengths = np.random.default_rng(0).integers(0, 61, 60)
     check(random_case("lstm", steps=60, size=60, lengths=lengths, mask=True, reverse=reverse), COMPILED_CPU)
-    assert all(each.division.shares[0].length > 3 * each.division.turn for each in launches)
+    assert {(each.is_long, each.turn * each.chunk_rows < lengths.sum() / 3) for each in divisions} == {
+        (True, True)
+    }
 
 
 def test_a_long_sum_of_equal_terms_keeps_its_digits():
@@ -79,12 +81,13 @@ def test_a_long_sum_of_equal_terms_keeps_its_digits():
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru", ZOO["stacked_input_products"]])
-def test_large_input_matrices_go_to_blas(cell, fresh, launches, monkeypatch):
+def test_large_input_matrices_go_to_blas(cell, fresh, monkeypatch):
     monkeypatch.setattr(loops, "_MOST_INPUT_WEIGHTS", 0)
     case = random_case(cell, num_layers=2, bidirectional=True, lengths=RAGGED, mask=True)
     check(case, COMPILED_CPU)
-    assert {each.kernel.program.uses_blas for each in launches} == {True}
-    assert "BLAS" in cuprnn.explain(case.w, case.x).how
+    explained = cuprnn.explain(case.w, case.x)
+    assert "BLAS" in explained.how
+    assert "|" not in explained.passes
     case = random_case(cell).but(state=None)
     assert_results_close(run(case, COMPILED_CPU, truncate=2), run(case, CPU, truncate=2), case)
     assert_streams(case)

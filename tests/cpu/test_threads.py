@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 import os
 import signal
@@ -8,11 +9,12 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.cpu import division, launch, runtime
+from cuprnn.backends.cpu import division, runtime
 from tests.support import COMPILED_CPU, assert_same_bits, check, infer, named, random_case, run
 
 WAYS = {
-    "directions": ({"bidirectional": True, "size": 1}, 2, False),
+    "directions": ({"bidirectional": True, "size": 1}, 1, False),
+    "members": ({"ensemble": 5, "size": 1}, 1, False),
     "sequences": ({"size": 30, "lengths": np.arange(30) % 8, "zoneout": 0.2}, 3, False),
     "units": ({"hidden_size": 200, "size": 2}, 1, True),
 }
@@ -26,11 +28,11 @@ def three_threads(fresh, monkeypatch):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_each_division_is_right_and_repeats_its_bits(way, three_threads, launches, monkeypatch):
-    settings, shares, by_units = WAYS[way]
+def test_each_division_is_right_and_repeats_its_bits(way, three_threads, divisions, monkeypatch):
+    settings, parts, by_units = WAYS[way]
     case = random_case("lstm", precision="float32", **settings)
     first = check(case, COMPILED_CPU)
-    assert {(len(each.division.shares), each.division.by_units) for each in launches} == {(shares, by_units)}
+    assert {(each.parts, each.by_units) for each in divisions} == {(parts, by_units)}
     assert f"over {way}" in cuprnn.explain(case.w, case.x).how
     assert any(thread.name == "cuprnn" for thread in threading.enumerate())
     # Callers that find the helpers taken work alone.
@@ -75,22 +77,22 @@ def test_a_forked_child_starts_its_own_helpers(three_threads):
     assert child.exitcode == 0
 
 
-def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, launches, monkeypatch):
+def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, divisions, monkeypatch):
     case = random_case("lstm", precision="float32", hidden_size=200, size=2)
-    turns, run_turn = [], launch.Launch.run
+    turns, run_turn = [], runtime.RUN
 
-    def interrupted(*arguments):
-        turns.append(run_turn(*arguments))
+    def interrupted(function, *arguments):
+        turns.append(run_turn(function)(*arguments))
         signal.raise_signal(signal.SIGINT)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(launch.Launch, "run", interrupted)
+            patch.setattr(runtime, "RUN", lambda function: functools.partial(interrupted, function))
             cuprnn.infer(case.w, np.zeros((50_000, 2, 11), "float32"), backend="cpu")
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert len(turns) * launches[0].division.turn < 5_000
+    assert 0 < len(turns) * divisions[0].turn * divisions[0].chunk_rows < 10_000
     with runtime.Threads(runtime.library_for(4), 3) as threads:
         assert threads.team
     check(case, COMPILED_CPU)

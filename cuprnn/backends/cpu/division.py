@@ -2,13 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from cuprnn.backends.batch import Batch
-from cuprnn.backends.cpu.native.gemm import MOST_TILE_ROWS
+from cuprnn.backends.batch import Batch, Bucket, size_class
+from cuprnn.backends.cpu.native.gemm import MOST_DOT_ROWS, MOST_TILE_ROWS
+from cuprnn.backends.interface import Scalars, Task
 
+MOST_SUMMED_ROWS = 1 << 13  # after so many, a float32 sum moves into a float64 one
 _THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread costs the caller
 _RUNS_IN_A_WAKING = 16
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
@@ -22,7 +25,7 @@ _TRAVEL, _OWN_SUMS = 4, 16  # multiply-adds for a byte from another core, and fo
 
 
 class Cost(NamedTuple):
-    """Of a program."""
+    """Of a loop nest."""
 
     row: int  # in multiply-adds, or their like
     loop_bytes: int  # of the matrices that every step reads
@@ -30,66 +33,101 @@ class Cost(NamedTuple):
     chunk_row_bytes: int
 
 
-class Share:
-    """One thread's work: some sequences in one direction, group after group.
+class Division(NamedTuple):
+    """A share is one thread's work: some sequences of one member in one direction.
 
     Attributes:
+        threads: How many take part.
+        members: How many of an ensemble's run at once.
+        parts: The shares of each member and direction.
+        by_units: The threads divide each GEMM's columns, and not the shares.
         group: The most sequences that go through the steps together.
-        length: The number of its spans.
+        is_cut: There may be more than one group.
+        turn: The most chunks in one call of the kernel, if the loop `is_long`.
     """
 
-    def __init__(self, batch: Batch, sequences: range, most: int, direction: int, backwards: bool) -> None:
-        self.direction, self._batch, self._backwards = direction, batch, backwards
-        even = math.ceil(len(sequences) / math.ceil(len(sequences) / most))
-        self.group = min(even + -even % MOST_TILE_ROWS, len(sequences))
-        self._firsts = np.array(sequences[:: self.group])
-        self._sizes = np.minimum(sequences.stop - self._firsts, self.group)
-        steps = batch.lengths[self._firsts]
-        self._starts, self.length = np.cumsum(steps) - steps, int(steps.sum())
-
-    def spans(self, first: int, most: int) -> np.ndarray:
-        """As `native.kernel` takes them. All of a long sequence's would outweigh the sequence."""
-        batch, indices = self._batch, np.arange(first, min(first + most, self.length))
-        indices = self.length - 1 - indices if self._backwards else indices
-        groups = self._starts.searchsorted(indices, "right") - 1
-        table = np.empty((len(indices), 4), np.int64)
-        rows, sequences, sizes, times = table.T
-        sequences[:], sizes[:], times[:] = (
-            self._firsts[groups],
-            self._sizes[groups],
-            indices - self._starts[groups],
-        )
-        rows[:] = sequences + (batch.offsets[times] if batch.ragged else times * batch.size)
-        if batch.ragged:
-            np.minimum(sizes, batch.batch_sizes[times] - sequences, out=sizes)
-        return table
-
-
-class Division(NamedTuple):
-    """Attributes:
-    threads: How many take part.
-    by_units: They divide each GEMM's columns, and not the shares.
-    group: The largest of the shares'.
-    turn: The most spans in one call of the kernel.
-    """
-
-    shares: tuple[Share, ...]
     threads: int
+    members: int
+    parts: int
     by_units: bool
     group: int
+    is_cut: bool
     chunk_rows: int
     turn: int
+    is_long: bool
 
     @property
-    def gemm_shares(self) -> int:
-        return self.threads if self.by_units else 1
+    def summary(self) -> str:
+        over = (
+            "units"
+            if self.by_units
+            else "sequences"
+            if self.parts > 1
+            else "members"
+            if self.members > 1
+            else "directions"
+        )
+        return f"{self.threads} threads, over {over}" if self.threads > 1 else "1 thread"
+
+    def shares(self, batch: Batch, _: Scalars) -> Iterator[int]:
+        """For each part: its first sequence, where it stops, its group, and 1 unless it is empty."""
+        cuts = [batch.size * part // self.parts for part in range(self.parts + 1)]
+        if batch.ragged and self.parts > 1:  # they get about as many rows each
+            middles = np.cumsum(batch.lengths) - batch.lengths / 2
+            cuts = np.searchsorted(middles, np.arange(self.parts + 1) * batch.rows / self.parts).tolist()
+        cuts = sorted(set(cuts))
+        for first, stop in itertools.pairwise(cuts):
+            even = math.ceil((stop - first) / math.ceil((stop - first) / self.group))
+            yield from (first, stop, min(even + -even % MOST_TILE_ROWS, self.group), 1)
+        yield from (0, 0, 0, 0) * (self.parts + 1 - len(cuts))
 
 
-def threads_for(cost: Cost, size: int, rows: int, directions: int, allowed: int) -> tuple[int, int, bool]:
-    """The number of threads, the shares of each direction, and `by_units`."""
-    threads = max(1, min(allowed, math.isqrt(directions * rows * cost.row // _THREAD_COST)))
-    if threads == 1:
-        return 1, 1, False
+def coarser(bucket: Bucket) -> Bucket:
+    """One that serves other sizes and numbers of steps too. Its `most_rows` is closer, where that matters."""
+    size = size_class(bucket.size)
+    if bucket.steps == 1 or size * bucket.steps <= MOST_DOT_ROWS:
+        return bucket._replace(
+            size=size, most_rows=min(size * bucket.steps, bucket.most_rows), ragged=not bucket.dense
+        )
+    return bucket._replace(size=size, steps=bucket.most_rows, ragged=not bucket.dense)
+
+
+def most_threads(cost: Cost, bucket: Bucket, task: Task, runs: int = 1) -> int:
+    """As many as the work pays for."""
+    return math.isqrt(
+        runs * task.members * task.spec.directions * _likely_rows(bucket) * cost.row // _THREAD_COST
+    )
+
+
+def divide(cost: Cost, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> Division:
+    """With `repeats`, runs follow each other closely, so the helpers stay awake and less work pays."""
+    threads = max(1, min(allowed, most_threads(cost, bucket, task, _RUNS_IN_A_WAKING if repeats else 1)))
+    rounds = math.ceil(task.members / max(1, threads // task.spec.directions))
+    members, rows = math.ceil(task.members / rounds), bucket.most_rows
+    threads, parts, by_units = _over_threads(
+        cost, bucket.size, _likely_rows(bucket), members * task.spec.directions, threads
+    )
+    group = min(
+        24 if cost.loop_bytes <= _CACHED_BYTES else 96,
+        math.ceil(bucket.size / parts) if bucket.dense else bucket.size,
+    )
+    # A chunk stays in the cache, unless it takes more rows to pay for fetching the matrices.
+    fitting = _CHUNK_ROWS if cost.chunk_matrix_bytes > _CACHED_BYTES else _CHUNK_BYTES // cost.chunk_row_bytes
+    steps = 8 * _TURN // (cost.row * max(group, 8))  # even a chunk may take too long
+    chunk_rows = max(group, min(max(fitting, 48), _CHUNK_ROWS, rows, steps * group))
+    turn = min(max(1, _TURN // (cost.row * chunk_rows)), 64)
+    is_long = rows * cost.row > _TURN or rows > MOST_SUMMED_ROWS
+    return Division(
+        threads, members, parts, by_units, group, group < bucket.size or parts > 1, chunk_rows, turn, is_long
+    )
+
+
+def _likely_rows(bucket: Bucket) -> int:
+    return bucket.most_rows if bucket.steps < bucket.most_rows else bucket.most_rows * 3 // 4 or 1
+
+
+def _over_threads(cost: Cost, size: int, rows: int, loops: int, threads: int) -> tuple[int, int, bool]:
+    """How many serve so many loops at once, the shares of each loop, and `by_units`."""
     in_loop, outside = cost.loop_bytes / 4, cost.chunk_matrix_bytes / 4
     least = next(count for most_bytes, count in _STREAMING_ROWS if cost.loop_bytes <= most_bytes)
 
@@ -97,39 +135,11 @@ def threads_for(cost: Cost, size: int, rows: int, directions: int, allowed: int)
         own, sums = size / parts, (parts > 1) * _OWN_SUMS * outside * size / rows
         return max(own, least) * in_loop + own * (cost.row - in_loop) + sums
 
-    most_parts = max(1, min(threads // directions, size))
+    most_parts = max(1, min(threads // loops, size))
     parts = most_parts if step_time(most_parts) < step_time(1) else 1
     # A team's leader runs the cell alone, on sums that lie in the others' caches.
     team = min(threads, (cost.loop_bytes or cost.chunk_matrix_bytes) // _LEAST_TEAM_BYTES)
     alone = cost.row - in_loop - outside + _TRAVEL * cost.chunk_row_bytes
-    if team > 1 and directions * size * ((in_loop + outside) / team + alone) < step_time(parts):
+    if team > 1 and loops * size * ((in_loop + outside) / team + alone) < step_time(parts):
         return team, 1, True
-    return min(threads, parts * directions), parts, False
-
-
-def divide(cost: Cost, batch: Batch, backwards: tuple[bool, ...], allowed: int, repeats: bool) -> Division:
-    """Args:
-    backwards: Whether each direction starts at the last step.
-    repeats: Runs follow each other closely, so that the helpers stay awake and less work pays for them.
-    """
-    size = int(np.count_nonzero(batch.lengths))
-    rows = batch.rows * (_RUNS_IN_A_WAKING if repeats else 1)
-    threads, parts, by_units = threads_for(cost, size, rows, len(backwards), allowed)
-    most = 24 if cost.loop_bytes <= _CACHED_BYTES else 96
-    cuts = [0, size]
-    if parts > 1:  # they get about as many rows each
-        middles = np.cumsum(batch.lengths[:size]) - batch.lengths[:size] / 2
-        cuts = sorted(set(np.searchsorted(middles, np.linspace(0, batch.rows, parts + 1)).tolist()))
-    shares = tuple(
-        Share(batch, range(*ends), most, direction, reverse)
-        for direction, reverse in enumerate(backwards)
-        for ends in itertools.pairwise(cuts)
-    )
-    group = max(share.group for share in shares)
-    # A chunk stays in the cache, unless it takes more rows to pay for fetching the matrices.
-    fitting = _CHUNK_ROWS if cost.chunk_matrix_bytes > _CACHED_BYTES else _CHUNK_BYTES // cost.chunk_row_bytes
-    chunk_rows = min(max(group, min(fitting, _CHUNK_ROWS), 48), batch.rows)
-    per_chunk = chunk_rows // group
-    turn = per_chunk * min(max(1, _TURN // (cost.row * chunk_rows)), 64)
-    turn = min(turn, max(1, 8 * _TURN // (cost.row * max(group, 8))))  # even a chunk may take too long
-    return Division(shares, threads, by_units, group, chunk_rows, turn)
+    return min(threads, parts * loops), parts, False

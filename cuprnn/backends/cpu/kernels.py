@@ -1,18 +1,18 @@
-"""`Kernel`: a program in machine code, with what a call needs to know of it."""
+"""`Kernel`: a loop nest in machine code."""
 
-import functools
 from collections.abc import Hashable
-from typing import Any
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph
 from cuprnn._compiler.loop import Loop
 from cuprnn.backends import jit
 from cuprnn.backends.cpu import loops, runtime
 from cuprnn.backends.cpu.division import Cost
+from cuprnn.backends.cpu.loop_nest import Backward, DataLayout, Forward, LoopNest
 from cuprnn.backends.cpu.native.kernel import Writer
-from cuprnn.backends.cpu.program import Backward, Form, Forward, Program
 from cuprnn.backends.cpu.schedule import Gemm, Map
 from cuprnn.backends.interface import Task
+from cuprnn.backends.passes.ir import Pass
 
 _OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
 
@@ -22,58 +22,49 @@ class Kernel:
     address: Of the function.
     slots: The names of its arguments.
     constants: Those that are the same in every call.
-    purposes: Of its random numbers.
     """
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.cost = program, cost_of(program)
-        self.library = runtime.library_for(program.form.itemsize)
-        writer = Writer(program, jit.host())
+    def __init__(self, nest: LoopNest) -> None:
+        library, writer = runtime.library_for(nest.layout.itemsize), Writer(nest, jit.host())
         self._code, self.slots = jit.Code(writer.text), writer.slots
         self.address = self._code.address("kernel")
-        pairs = [name for name in self.slots if isinstance(name, tuple)]
-        self.purposes = [purpose for kind, purpose in pairs if kind == "stream"]
-        self.constants: dict[Hashable, int] = {"gemm": self.library.gemm, "add_rows": self.library.add_rows}
-        self.constants |= {name: jit.c_function(name[1]) for name in pairs if name[0] == "function"}
+        functions = [name for name in self.slots if isinstance(name, tuple) and name[0] == "function"]
+        self.constants: dict[Hashable, int] = {"gemm": library.gemm, "add_rows": library.add_rows}
+        self.constants |= {name: jit.c_function(name[1]) for name in functions}
 
 
-@functools.lru_cache(maxsize=256)
-def forward(task: Task, layer: int) -> Kernel:
-    return compiled(Forward, loop_of(task, layer), form_of(task))
+compiled = cached()(Kernel)
 
 
-@functools.lru_cache(maxsize=256)
-def backward(task: Task, layer: int, masked: bool) -> Kernel:
-    return compiled(Backward, loop_of(task, layer), form_of(task), masked)
+def nest_for(described: Pass, layer: int) -> LoopNest:
+    task, signature = described.task, described.signature
+    layout = DataLayout(task.wide_dtype.itemsize, task.spec.directions)
+    return _nest(loop_of(task, layer), layout, signature.backward, signature.truncates and not task.mask)
 
 
-@functools.lru_cache(maxsize=256)
-def compiled(kind: type[Program], loop: Loop, *arguments: Any) -> Kernel:
-    """Equal layers share a kernel."""
-    return Kernel(kind(loop, *arguments))
+@cached()
+def _nest(loop: Loop, layout: DataLayout, is_backward: bool, masked: bool) -> LoopNest:
+    """Equal layers share one, and so a kernel."""
+    return Backward(loop, layout, masked) if is_backward else Forward(loop, layout)
 
 
 def loop_of(task: Task, layer: int) -> Loop:
     return loops.for_kernel(task.loop(layer))
 
 
-def form_of(task: Task) -> Form:
-    return Form(task.wide_dtype.itemsize, task.spec.directions)
-
-
-def cost_of(program: Program) -> Cost:
+@cached()
+def cost_of(nest: LoopNest) -> Cost:
     def size(matrices: list[graph.Node]) -> int:
-        return sum(matrix.shape[0] * program.form.padded(matrix.width) for matrix in matrices)
+        return sum(matrix.shape[0] * nest.layout.padded(matrix.width) for matrix in matrices)
 
-    in_loop = size([each.matrix for each in program.loop_body if isinstance(each, Gemm)])
-    outside = size([each.matrix for each in (*program.ahead, *program.behind)])
-    outside += size([each.value for each in program.matrix_gradients])
-    maps = [each for each in program.loop_body if isinstance(each, Map)]
+    in_loop = size([each.matrix for each in nest.loop_body if isinstance(each, Gemm)])
+    outside = size([each.matrix for each in (*nest.ahead, *nest.behind)])
+    outside += size([each.value for each in nest.matrix_gradients])
+    maps = [each for each in nest.loop_body if isinstance(each, Map)]
     operations = sum(
-        program.form.padded(each.width)
-        * len(graph.walk([store.value for store in each.stores], each.sources))
+        nest.layout.padded(each.width) * len(graph.walk([store.value for store in each.stores], each.sources))
         for each in maps
     )
-    itemsize = program.form.itemsize
+    itemsize = nest.layout.itemsize
     row = (in_loop + outside + _OPERATION_COST * operations) * itemsize // 4
-    return Cost(row, in_loop * itemsize, outside * itemsize, program.chunk.width * itemsize)
+    return Cost(row, in_loop * itemsize, outside * itemsize, nest.chunk.width * itemsize)

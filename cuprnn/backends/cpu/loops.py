@@ -1,13 +1,13 @@
 """Which `Loop` a kernel runs, and whether the GEMMs outside it go to BLAS."""
 
 import copy
-import functools
 from collections.abc import Sequence
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.gradient import if_live
 from cuprnn._compiler.graph import ROWS, Node
-from cuprnn._compiler.loop import Loop
+from cuprnn._compiler.loop import Loop, loop_of
 from cuprnn._compiler.options import LIVE
 
 _MOST_INPUT_WEIGHTS = 1 << 22  # beyond this BLAS is as fast, and needs no packed copy
@@ -20,7 +20,7 @@ def uses_blas(loop: Loop) -> bool:
     return sum(node.args[0].width * node.width for node in gemms) > _MOST_INPUT_WEIGHTS
 
 
-@functools.lru_cache(maxsize=128)
+@cached(128)
 def for_kernel(loop: Loop) -> Loop:
     """Unless it `uses_blas`, each of its feeds is columns of x, or those times a matrix."""
     if uses_blas(loop) or all(_is_columns(v.args[0] if v.op == "matmul" else v) for v in loop.feeds.values()):
@@ -34,6 +34,12 @@ def with_mask(loop: Loop) -> Loop:
     vars(masked).pop("backward", None)
     masked.live, masked.shown = LIVE, [if_live(node, LIVE) for node in loop.shown]
     masked.new_states = [graph.where(LIVE, *pair) for pair in zip(loop.new_states, loop.states, strict=True)]
+    if uses_blas(loop):  # the operations outside it number its gradients as a loop with a mask does
+        other = loop_of(loop.cell, loop.switches._replace(mask=True))
+        leaves = {value: leaf for leaf, value in (loop.feeds | loop.vectors).items()}
+        masked.feeds, masked.vectors = (
+            {leaves[v]: v for v in each.values()} for each in (other.feeds, other.vectors)
+        )
     return masked
 
 

@@ -1,22 +1,26 @@
-"""What runs native code: the shared routines, the helper threads, and scratch memory."""
+"""What runs native code: the shared routines, the helper threads, and the workspace."""
 
 import contextlib
 import ctypes
 import functools
 import os
 import threading
-from typing import Any, ClassVar
 
 import numpy as np
 
+from cuprnn._arrays import DType
+from cuprnn._cache import cached
 from cuprnn.backends import jit
-from cuprnn.backends.cpu.native import library, sharing
+from cuprnn.backends.cpu.native import library, moves, sharing
+from cuprnn.backends.memory import address_of
 from cuprnn.backends.target import LINE
 
 MOST_THREADS = 64
 _KEPT_BYTES_PER_THREAD = 16 << 20
 _HUGE_PAGE = 2 << 20
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
+RUN = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _ADDRESS, _COUNT)
+"""The type of `Library.run`."""
 
 
 class Library:
@@ -24,10 +28,8 @@ class Library:
 
     def __init__(self, itemsize: int) -> None:
         code = jit.Code(library.text(jit.host(), itemsize))
-        self.gemm, self.pack, self.add_rows, self.add_up, self.drop = map(
-            code.address, ("gemm", "pack", "add_rows", "add_up", "drop")
-        )
-        self.run = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _ADDRESS, _COUNT)(code.address("run"))
+        names = "gemm", "pack", "add_rows", "each", "run"
+        self.gemm, self.pack, self.add_rows, self.each, self.run = map(code.address, names)
         self.serve = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT)(code.address("serve"))
         code.keep_for_ever()
 
@@ -35,11 +37,13 @@ class Library:
 library_for = functools.cache(Library)
 
 
-def address_of(array: Any) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # the quickest way, by far
-    except (TypeError, ValueError):
-        return array.__array_interface__["data"][0]
+@functools.cache
+def move_for(source: DType, target: DType) -> int:
+    """The address of `native.moves` for these types."""
+    code = jit.Code(moves.text(source, target))
+    address = code.address("move")
+    code.keep_for_ever()
+    return address
 
 
 def allowed_threads() -> int:
@@ -55,7 +59,7 @@ class _Team:
     """Helpers sleep on a lock. Once woken, they spin in native code until no work has come for a while."""
 
     def __init__(self) -> None:
-        self._mailboxes = Scratch(MOST_THREADS * sharing.MAILBOX_BYTES).words
+        self._mailboxes = Workspace(MOST_THREADS * sharing.MAILBOX_BYTES).words
         self._mailboxes[:] = 0
         self._mailboxes[sharing.YIELD_OFFSET // 8] = jit.c_function("sched_yield")
         self.wanted = self._mailboxes[sharing.WANTED_OFFSET // 8 :].data
@@ -97,48 +101,63 @@ class Threads:
         if self._helpers:
             self._lent = _team()
             if self._lent.in_use.acquire(blocking=False):
-                # One that fell asleep while the leader worked alone could be woken only from Python.
-                self.team, self._lent.wanted[0] = self._lent.address, self._helpers
+                self.team = self._lent.address
+        try:
+            self.wake()
+        except BaseException:  # Ctrl-C, while a thread starts
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         if self.team:
-            self._lent.wanted[0] = 0
+            self.release()
             self._lent.in_use.release()
 
-    def run(self, work: int, arguments: int, shares: int, leads_team: bool = False) -> None:
-        """With `leads_team`, the shares run in turn, and hand out work of their own."""
+    def wake(self) -> None:
+        """They stay awake, since one that fell asleep could be woken only from Python."""
         if self.team:
+            self._lent.wanted[0] = self._helpers
             self._lent.wake(self._helpers, self._routines)
-        self._routines.run(0 if leads_team else self.team, work, arguments, shares)
+
+    def release(self) -> None:
+        """Let them fall asleep."""
+        if self.team:
+            self._lent.wanted[0] = 0
 
 
-class Scratch:
+class Workspace:
     """Memory that starts on a cache line.
 
     One that has served as a context is kept for the next call: new pages cost more than a small pass.
     """
 
-    spare: ClassVar[list["Scratch"]] = []
-
     def __init__(self, nbytes: int, alignment: int = LINE) -> None:
-        whole = np.empty((nbytes + alignment) // 8, np.int64)
+        whole = np.empty((nbytes + alignment) // 8 + 1, np.int64)
         self.words = whole[-address_of(whole) % alignment // 8 :]
-        self.address = address_of(self.words)
+        self.address, self._nbytes = address_of(self.words), nbytes
 
     @classmethod
-    def of(cls, nbytes: int) -> "Scratch":
+    def of(cls, nbytes: int) -> "Workspace":
         """At least so many bytes."""
-        with contextlib.suppress(IndexError):
-            if (memory := cls.spare.pop()).words.nbytes >= nbytes:
+        try:
+            if (memory := _spare().pop())._nbytes >= nbytes:
                 return memory
+            del memory
+        except IndexError:
+            pass
         # In huge pages, which NumPy asks for at this size, a matrix spreads evenly over the caches.
         return cls(nbytes + -nbytes % _HUGE_PAGE, _HUGE_PAGE)
 
-    def __enter__(self) -> "Scratch":
+    def __enter__(self) -> "Workspace":
         return self
 
     def __exit__(self, *_: object) -> None:
-        shares = self.words.nbytes // _KEPT_BYTES_PER_THREAD
-        if not self.spare and (shares < 4 or shares < allowed_threads()):
-            self.spare.append(self)
+        shares, spare = self._nbytes // _KEPT_BYTES_PER_THREAD, _spare()
+        if not spare and (shares < 4 or shares < allowed_threads()):
+            spare.append(self)
+
+
+@cached(1)
+def _spare() -> list[Workspace]:
+    return []

@@ -17,40 +17,41 @@ _LONGEST, _SHORT = 384, 128
 
 
 @dataclass(eq=False)
-class Buffer:
+class MemRef:
     """A matrix whose address a kernel is given under `name`.
 
     Attributes:
         rows: Whether it has a row for each row of the batch, of a chunk, of one step in a group, for each
             sequence, or just one.
+        flag: If it is a bit of the rows' flags, which.
     """
 
     name: Hashable
     rows: Literal["batch", "chunk", "step", "sequence", "one"]
     width: int
-    is_bool: bool = False
+    flag: int = 0
 
-    def __getitem__(self, column: int) -> "Place":
-        return Place(self, column)
+    def __getitem__(self, column: int) -> "Subview":
+        return Subview(self, column)
 
-    def extend(self, width: int, lanes: int) -> "Place":
+    def extend(self, width: int, lanes: int) -> "Subview":
         """Room for more columns, in whole panels of so many lanes."""
         place = self[self.width]
         self.width += width + -width % lanes
         return place
 
 
-class Place(NamedTuple):
-    buffer: Buffer
+class Subview(NamedTuple):
+    buffer: MemRef
     column: int
 
-    def moved(self, columns: int) -> "Place":
+    def moved(self, columns: int) -> "Subview":
         return self.buffer[self.column + columns]
 
 
 class Store(NamedTuple):
     value: Node
-    place: Place
+    place: Subview
     reduction: str | None = None  # "sum" or "max" over the columns
 
 
@@ -59,20 +60,20 @@ class Map(NamedTuple):
 
     width: int
     stores: list[Store]
-    sources: dict[Node, Place]
+    sources: dict[Node, Subview]
 
 
 class Gemm(NamedTuple):
-    operand: Place
+    operand: Subview
     matrix: Node
-    product: Place
+    product: Subview
 
 
 Operation = Map | Gemm
 
 
 def schedule(
-    outputs: Sequence[tuple[Node, Place]], inputs: Mapping[Node, Place], scratch: Buffer, lanes: int
+    outputs: Sequence[tuple[Node, Subview]], inputs: Mapping[Node, Subview], scratch: MemRef, lanes: int
 ) -> list[Operation]:
     """What writes the outputs. Those in a buffer by sequence may overwrite inputs. `scratch` grows."""
     return _Scheduler(outputs, inputs, scratch, lanes).operations
@@ -82,7 +83,7 @@ def schedule(
 class _AtHand:
     """What a loop need not compute. Only inputs are sliced, so a slice is in memory too."""
 
-    places: Mapping[Node, Place]
+    places: Mapping[Node, Subview]
     computed: Mapping[Node, Map]
 
     def __contains__(self, node: object) -> bool:
@@ -93,7 +94,11 @@ class _Scheduler:
     """A stage runs its maps and then its GEMMs. Its products and reductions are there for the next stage."""
 
     def __init__(
-        self, outputs: Sequence[tuple[Node, Place]], inputs: Mapping[Node, Place], scratch: Buffer, lanes: int
+        self,
+        outputs: Sequence[tuple[Node, Subview]],
+        inputs: Mapping[Node, Subview],
+        scratch: MemRef,
+        lanes: int,
     ) -> None:
         self._places, self._room = dict(inputs), functools.partial(scratch.extend, lanes=lanes)
         self._stages: dict[Node, int] = {}  # the first that has each node
@@ -122,7 +127,7 @@ class _Scheduler:
         if node.op == "matmul":
             operand, matrix = node.args
             place, stage = self._place_of(pieces[0][1]), self._stage_of(pieces[0][1])
-            if place is None or len(pieces) > 1 or place.buffer.rows == "one" or place.buffer.is_bool:
+            if place is None or len(pieces) > 1 or place.buffer.rows == "one" or place.buffer.flag:
                 place = self._kept.get(operand) or self._room(operand.width)
                 stage = self._store(pieces, place)
             product = self._result(node.width, stage)
@@ -142,7 +147,7 @@ class _Scheduler:
         self._places[leaf], self._stages[leaf] = self._room(width), stage + 1
         return leaf
 
-    def _store(self, pieces: Pieces, place: Place) -> int:
+    def _store(self, pieces: Pieces, place: Subview) -> int:
         """Returns the last stage that writes."""
         stages = [self._stage_of(piece) for _, piece in pieces]
         for (start, piece), stage in zip(pieces, stages, strict=True):
@@ -154,7 +159,7 @@ class _Scheduler:
             self._stages.setdefault(node, max((self._stages.get(arg, 0) for arg in node.args), default=0))
         return self._stages[piece]
 
-    def _place_of(self, node: Node) -> Place | None:
+    def _place_of(self, node: Node) -> Subview | None:
         if node.op == "slice":
             return self._places[node.args[0]].moved(node.attribute[1])
         return self._places.get(node)
@@ -230,16 +235,16 @@ def _is_work(node: Node) -> bool:
     return node.op not in ("constant", "broadcast")
 
 
-def _is_carried(place: Place) -> bool:
+def _is_carried(place: Subview) -> bool:
     return place.buffer.rows == "sequence"
 
 
-def _reads(operation: Operation) -> list[tuple[Place, int]]:
+def _reads(operation: Operation) -> list[tuple[Subview, int]]:
     if isinstance(operation, Gemm):
         return [(operation.operand, operation.matrix.shape[0])]
     return [(place, node.width) for node, place in operation.sources.items()]
 
 
-def _overlap(first: tuple[Place, int], second: tuple[Place, int]) -> bool:
+def _overlap(first: tuple[Subview, int], second: tuple[Subview, int]) -> bool:
     (a, a_width), (b, b_width) = first, second
     return a.buffer is b.buffer and a.column < b.column + b_width and b.column < a.column + a_width

@@ -266,14 +266,14 @@ class Interpreter:
 
         if not isinstance(scalars.seed, int):
             scalars = scalars._replace(seed=memory.array(scalars.seed))
-        running = self._machine(described, _Lazy(array_of), batch, scalars, *further)
+        running = self._machine(described, LazyArrays(array_of), batch, scalars, *further)
         with np.errstate(all="ignore"):  # as on the other back ends, only the results show a NaN
             for op in described.ops:
                 running.run(op, range(batch.steps))
         return running
 
 
-class _Lazy(dict[Buffer, Array]):
+class LazyArrays(dict[Buffer, Array]):
     def __init__(self, make: Callable[[Buffer], Array]) -> None:
         self._make = make
 

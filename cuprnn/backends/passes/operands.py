@@ -153,11 +153,17 @@ class Operands:
         return Evaluator(roots, self.xp, self.dtype, given, {"log2": _log2_on_gpu})
 
     def evaluate(
-        self, roots: Iterable[Node], direction: int, roles: Mapping[Node, Hashable] = {}
+        self,
+        roots: Iterable[Node],
+        direction: int,
+        roles: Mapping[Node, Hashable] = {},
+        known: Mapping[Node, Array] = {},
     ) -> list[Array]:
-        """Nodes outside the time loop: in x, the parameters, and the leaves in `roles`."""
+        """Nodes outside the time loop: in x, the parameters, and the leaves in `roles` and `known`."""
 
         def value_of(leaf: Node) -> Array:
+            if leaf in known:
+                return known[leaf]
             if leaf is LIVE:
                 return self.has_flag(UNMASKED, direction)
             if step.kind_of(leaf) in ("parameter", "learned"):

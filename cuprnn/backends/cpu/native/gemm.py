@@ -18,22 +18,24 @@ _LEAST_SHARED_WORK = 1 << 11  # rows·k·panels
 
 
 class GemmArguments(NamedTuple):
-    """64-bit words. Distances are in bytes. Whole panels of C are written."""
+    """Distances are in bytes. Whole panels of C are written."""
 
-    a: Any
-    a_row: Any
-    a_k: Any
-    b: Any
-    unpacked: Any  # null, or `PackArguments`: then `b` is only room for it, as it must be if A is transposed
-    c: Any
-    c_row: Any
-    rows: Any
-    depth: Any
-    panels: Any
-    adds: Any
-    backwards: Any  # start with the last panels, which the previous step left in the cache
-    team: Any
-    shares: Any
+    a: ir.Word
+    a_row: ir.Word
+    a_k: ir.Word
+    b: ir.Word
+    unpacked: (
+        ir.Word
+    )  # null, or `PackArguments`: then `b` is only room for it, as it must be if A is transposed
+    c: ir.Word
+    c_row: ir.Word
+    rows: ir.Word
+    depth: ir.Word
+    panels: ir.Word
+    adds: ir.Word
+    backwards: ir.Word  # start with the last panels, which the previous step left in the cache
+    team: ir.Word
+    shares: ir.Word
 
 
 def define(module: Module, target: Target, panel: Type, share_out: Function, pack_panels: Function) -> None:

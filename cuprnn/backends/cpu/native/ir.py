@@ -5,15 +5,16 @@ every supported LLVM reads. Only numbers and this package's own words get into i
 """
 
 import contextlib
-import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-_BITS = {"i1": 1, "i8": 8, "i32": 32, "i64": 64, "float": 32, "double": 64}
+from cuprnn._cache import cached
+
+_BITS = {"i1": 1, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64}
 
 
 class Type(NamedTuple):
@@ -38,7 +39,10 @@ class Type(NamedTuple):
         return Type(self.element, lanes)
 
 
-INT, WORD, BYTE, POINTER, VOID = map(Type, ("i64", "i32", "i8", "i8*", "void"))
+INT, WORD, POINTER, VOID = map(Type, ("i64", "i32", "i8*", "void"))
+
+Word: TypeAlias = Any
+"""A routine's 64-bit argument: a `Value` in generated code, and a number where Python writes it."""
 
 
 def real(itemsize: int) -> Type:
@@ -154,6 +158,10 @@ class Value:
 
     def load(self, kind: Type = INT) -> "Value":
         return self.function.emit(kind, f"load {kind}, {self.pointing_to(kind)}, align {kind.itemsize}")
+
+    def entry(self, index: "Value", default: "Value") -> "Value":
+        """Of a table of 64-bit words, which may be null."""
+        return self.function.either(self.differs(0), lambda: [(self + index * 8).load()], [default])[0]
 
     def prefetch(self) -> None:
         """Into the second cache. The address need not be valid."""
@@ -342,7 +350,7 @@ def _number(value: Any, kind: Type) -> str:
     return str((int(value) + half) % (2 * half) - half)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def _float(spelt: str, itemsize: int) -> str:
     with np.errstate(all="ignore"):
         rounded = float(np.dtype(f"f{itemsize}").type(float.fromhex(spelt)))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import Node
 from cuprnn.backends.cpu.native import draws, functions
-from cuprnn.backends.cpu.native.ir import BYTE, INT, POINTER, Function, Type, Value
-from cuprnn.backends.cpu.schedule import Buffer, Map, Place
+from cuprnn.backends.cpu.native.ir import INT, POINTER, WORD, Function, Type, Value
+from cuprnn.backends.cpu.schedule import Map, MemRef, Subview
 
 _REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 
@@ -23,17 +23,21 @@ class Span(NamedTuple):
     position: Any  # of its first row in the chunk
 
 
-class Frame(NamedTuple):
+class Context(NamedTuple):
     """A kernel's function, and how it finds things."""
 
     function: Function
     argument: Callable[[Hashable, Type], Value]
     vector: Type  # what one round of a loop takes
 
-    def stride(self, buffer: Buffer) -> int:
-        return 0 if buffer.rows == "one" else buffer.width * (1 if buffer.is_bool else self.vector.itemsize)
+    def stride(self, buffer: MemRef) -> int:
+        return (
+            0
+            if buffer.rows == "one"
+            else buffer.width * (WORD.itemsize if buffer.flag else self.vector.itemsize)
+        )
 
-    def address(self, place: Place, span: Span) -> Value:
+    def address(self, place: Subview, span: Span) -> Value:
         """In the span's first row."""
         buffer, column = place
         first = {"batch": span.row, "chunk": span.position, "sequence": span.sequence}.get(buffer.rows, 0)
@@ -42,13 +46,13 @@ class Frame(NamedTuple):
         )
 
 
-def write(frame: Frame, loop: Map, span: Span) -> None:
+def write(context: Context, loop: Map, span: Span) -> None:
     places = [*loop.sources.values(), *(store.place for store in loop.stores)]
-    firsts = {buffer: frame.address(buffer[0], span) for buffer in dict.fromkeys(p.buffer for p in places)}
-    rows = frame.function.loop(0)
+    firsts = {buffer: context.address(buffer[0], span) for buffer in dict.fromkeys(p.buffer for p in places)}
+    rows = context.function.loop(0)
     (row,) = rows.values
-    starts = {buffer: first + row * frame.stride(buffer) for buffer, first in firsts.items()}
-    _Row(frame, loop, starts, span.sequence + row, span.time).write()
+    starts = {buffer: first + row * context.stride(buffer) for buffer, first in firsts.items()}
+    _Row(context, loop, starts, span.sequence + row, span.time).write()
     rows.repeat(row + 1, provided=row + 1 < span.size)
 
 
@@ -56,16 +60,16 @@ class _Row:
     """Values with a single column are computed first, and once."""
 
     def __init__(
-        self, frame: Frame, loop: Map, starts: dict[Buffer, Value], sequence: Value, time: Value
+        self, context: Context, loop: Map, starts: dict[MemRef, Value], sequence: Value, time: Value
     ) -> None:
-        self._frame, self._f, self._loop, self._starts = frame, frame.function, loop, starts
+        self._context, self._f, self._loop, self._starts = context, context.function, loop, starts
         nodes = graph.walk([store.value for store in loop.stores], loop.sources)
         drawn = [node for node in nodes if node.op in graph.DRAWS and node not in loop.sources]
         purposes = dict.fromkeys(node.attribute.purpose for node in drawn)
         self._hashes = {purpose: self._hash(purpose, sequence, time) for purpose in purposes}
         # Noise is a long chain of operations, whose latency takes more registers at a time to hide.
-        self._vector = frame.vector.times(
-            frame.vector.lanes * (4 if any(n.op == "uniform" for n in drawn) else 1)
+        self._vector = context.vector.times(
+            context.vector.lanes * (4 if any(n.op == "uniform" for n in drawn) else 1)
         )
         self._single: dict[Node, Value] = {}
         self._conditions: dict[Value, Value] = {}
@@ -89,8 +93,8 @@ class _Row:
         for (place, op, _), *vectors in zip(reductions, *partial, strict=True):
             self._address(place, 0).store(functions.folded(vectors, op))
 
-    def _address(self, place: Place, offset: Any) -> Value:
-        return self._starts[place.buffer] + offset + place.column * self._frame.vector.itemsize
+    def _address(self, place: Subview, offset: Any) -> Value:
+        return self._starts[place.buffer] + offset + place.column * self._context.vector.itemsize
 
     def _store(self, offset: Value, lanes: int) -> list[Value]:
         """Write so many columns from this byte on, and return what goes into each reduction."""
@@ -111,10 +115,10 @@ class _Row:
         return terms
 
     def _compute(self, node: Node, values: dict[Node, Value], offset: Value, lanes: int) -> Value:
-        kind = self._frame.vector.times(lanes)
+        kind = self._context.vector.times(lanes)
         if place := self._loop.sources.get(node):
-            if place.buffer.is_bool:
-                return self._number(self._address(place, 0).load(BYTE).differs(0), kind)
+            if flag := place.buffer.flag:
+                return self._number((self._address(place, 0).load(WORD) & flag).differs(0), kind)
             return self._address(place, offset).load(kind)
         if node.op == "constant":
             return self._f.value(node.attribute, kind)
@@ -126,7 +130,9 @@ class _Row:
         if node.op == "where":
             return (self._conditions.get(args[0]) or args[0].differs(0)).choose(args[1], args[2])
         if name := functions.IN_C_LIBRARY.get(node.op):
-            return functions.with_c_library(node.op, self._frame.argument(("function", name), POINTER), *args)
+            return functions.with_c_library(
+                node.op, self._context.argument(("function", name), POINTER), *args
+            )
         return args[0] if node.op == "broadcast" else functions.VECTORISED[node.op](*args)
 
     def _number(self, condition: Value, kind: Type) -> Value:
@@ -135,9 +141,9 @@ class _Row:
         return number
 
     def _hash(self, purpose: int, sequence: Value, time: Value) -> Value:
-        argument = self._frame.argument
+        argument = self._context.argument
         time = self._f.value(0) if purpose == step.RECURRENT_DROPOUT else argument("first_step", INT) + time
-        caller = (argument("callers", POINTER) + sequence * 8).load()
+        caller = argument("callers", POINTER).entry(sequence, sequence)
         return draws.row_hash(argument(("stream", purpose), INT), time, caller)
 
     def _draw(self, node: Node, offset: Value, kind: Type) -> Value:
@@ -145,4 +151,4 @@ class _Row:
         words = draws.words(self._hashes[purpose], offset // kind.itemsize + first_column, kind.lanes)
         if node.op == "uniform":
             return draws.uniform(words, kind)
-        return self._number(draws.hits(words, self._frame.argument(("threshold", purpose), INT)), kind)
+        return self._number(draws.hits(words, self._context.argument(("threshold", purpose), INT)), kind)

@@ -1,10 +1,10 @@
-"""`pack(arguments, share)`: a share of each matrix in a list, laid out for `gemm`.
+"""`pack(arguments)`: a matrix, laid out for `gemm`.
 
 A packed matrix is a row of panels. A panel holds one cache line of columns for every k, so a GEMM reads it
 straight through.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cuprnn.backends.cpu.native import ir
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Function, Module, Type, Value
@@ -12,14 +12,14 @@ from cuprnn.backends.target import LINE
 
 
 class PackArguments(NamedTuple):
-    """64-bit words. `pack` takes the number of shares, that of matrices, and then these for each."""
+    """Strides are in bytes."""
 
-    source: Any
-    k_stride: Any
-    column_stride: Any
-    depth: Any
-    columns: Any
-    target: Any
+    source: ir.Word
+    k_stride: ir.Word
+    column_stride: ir.Word
+    depth: ir.Word
+    columns: ir.Word
+    target: ir.Word
 
 
 def read_arguments(address: Value) -> PackArguments:
@@ -29,15 +29,9 @@ def read_arguments(address: Value) -> PackArguments:
 def define(module: Module, panel: Type) -> Function:
     """Returns `pack_panels(arguments, first, last, room)`, which packs those panels of one matrix."""
     pack_panels = _pack_panels(module, panel)
-    f = module.function("pack", POINTER, INT)
-    address, share = f.arguments
-    shares, count = address.load(), (address + 8).load()
-    with f.each(0, count) as index:
-        arguments = address + (index * (8 * len(PackArguments._fields)) + 16)
-        m = read_arguments(arguments)
-        panels = (m.columns + (panel.lanes - 1)) // panel.lanes
-        first, last = (edge * panels // shares for edge in (share, share + 1))
-        f.call(pack_panels, arguments, first, last, m.target + first * m.depth * LINE)
+    f = module.function("pack", POINTER)
+    m = read_arguments(f.arguments[0])
+    f.call(pack_panels, f.arguments[0], 0, (m.columns + (panel.lanes - 1)) // panel.lanes, m.target)
     return pack_panels
 
 

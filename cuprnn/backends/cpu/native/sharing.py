@@ -23,7 +23,14 @@ def define(module: Module, target: Target) -> Function:
 
     run(team, work, argument, shares)   work(argument, share) for each share; `team` may be null
     serve(team, helper)                 do what is posted, until it is not wanted and nothing comes
+    each(list, share)                   work that calls a routine for every so many items. The list has the
+                                        routine, that number, the number of items, and each one's address
     """
+    each = module.function("each", POINTER, INT)
+    listed, share = each.arguments
+    with each.each(share, (listed + 16).load(), (listed + 8).load()) as index:
+        each.call(listed.load(POINTER), (listed + (index * 8 + 24)).load(POINTER))
+
     share_out = _share_out(module, target)
     run = module.function("run", POINTER, POINTER, POINTER, INT)
     with _flushing_denormals(run, target):

@@ -11,7 +11,7 @@ def without_copies(old: Pass, pinned: Container[str] = ()) -> Pass:
     new: dict[Buffer, Buffer] = {}
 
     def rewritten(op: Op) -> list[Op]:
-        if op.kind not in (*MOVES, "join"):
+        if op.kind != "join" and not (op.kind in MOVES and "target" in op.writes):
             return [op]
         source, target = (
             (op.reads["w"], op.writes["w"])

@@ -1,25 +1,26 @@
-"""`Program`: all that a kernel does for one layer in one pass, and the buffers that it names.
+"""`LoopNest`: all that a kernel does for one layer in one pass, and the buffers that it names.
 
 A kernel takes a few hundred rows at a time, a chunk. The GEMMs outside the time loop run chunk by chunk
 beside it, so that their results never leave the cache. Where those GEMMs are large they are left to
-`Outer` and BLAS, and the kernel has only the loop.
+BLAS, and the kernel has only the loop.
 """
 
 import collections
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from cuprnn._compiler import graph, options, step, tape
 from cuprnn._compiler.gradient import gradients
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.loop import Loop
-from cuprnn._compiler.options import LIVE
-from cuprnn.backends.cpu import loops, sources
-from cuprnn.backends.cpu.schedule import Buffer, Gemm, Operation, Place, schedule
+from cuprnn.backends.batch import RESTARTS, UNMASKED
+from cuprnn.backends.cpu import loops
+from cuprnn.backends.cpu.schedule import Gemm, MemRef, Operation, Subview, schedule
 from cuprnn.backends.target import LINE
 
 
-class Form(NamedTuple):
+class DataLayout(NamedTuple):
     """What a kernel depends on beside its loop."""
 
     itemsize: int  # of the arithmetic
@@ -37,20 +38,20 @@ class Form(NamedTuple):
 class MatrixGradient(NamedTuple):
     """leftᵀ·right over all rows, which is the gradient of `value`, a node in the parameters."""
 
-    left: Place
-    right: Place
+    left: Subview
+    right: Subview
     value: Node
 
 
 class VectorGradient(NamedTuple):
     """The sum of these rows, which goes to `column` of "dvectors"."""
 
-    rows: Place
+    rows: Subview
     width: int
     column: int
 
 
-class Program:
+class LoopNest:
     """The operations' order is that of the attributes.
 
     Attributes:
@@ -61,12 +62,16 @@ class Program:
         matrix_gradients, vector_gradients: What is added up over each chunk.
         matrices: The value of each matrix that a `Gemm` names.
         vectors, chunk, step: Scratch.
+        aliases: The roles of gradients that it does not write, each with that of an equal one.
+        purposes: Of its random numbers.
     """
 
-    def __init__(self, loop: Loop, form: Form) -> None:
-        self.loop, self.form, self.uses_blas = loop, form, loops.uses_blas(loop)
-        self.vectors = Buffer("vectors", "one", 0)
-        self.chunk, self.step = Buffer("chunk", "chunk", 0), Buffer("step", "step", 0)
+    is_backward = False
+
+    def __init__(self, loop: Loop, layout: DataLayout) -> None:
+        self.loop, self.layout, self.uses_blas = loop, layout, loops.uses_blas(loop)
+        self.vectors = MemRef("vectors", "one", 0)
+        self.chunk, self.step = MemRef("chunk", "chunk", 0), MemRef("step", "step", 0)
         self.gather: list[Operation] = []
         self.ahead: list[Gemm] = []
         self.loop_body: list[Operation] = []
@@ -77,72 +82,70 @@ class Program:
         self.dvectors_width = 0
         self.matrices: dict[Node, Node] = {}
         self._read: set[Node] = set()
-
-        self._x, self._in_chunk, rates = (
-            step.x(loop.cell.inputs),
-            dict[Node, Place](),
-            Buffer("rates", "one", 2),
-        )
+        self.aliases: dict[Hashable, Hashable] = {}
+        self._x, self._in_chunk = step.x(loop.cell.inputs), dict[Node, Subview]()
         self._inputs = {
             self._x: _rows("x", self._x),
-            options.DROPOUT_SCALE: rates[0],
-            options.ZONEOUT: rates[1],
+            options.DROPOUT_SCALE: MemRef("dropout_scale", "one", 1)[0],
+            options.ZONEOUT: MemRef("zoneout", "one", 1)[0],
+            options.LIVE: MemRef("flags", "batch", 1, UNMASKED)[0],
+            options.RESTART: MemRef("flags", "batch", 1, RESTARTS)[0],
         }
-        self._inputs |= {flag: _flags(flag) for flag in (LIVE, options.RESTART)}
-        self._inputs |= {leaf: self.vectors.extend(leaf.width, form.lanes) for leaf in loop.vectors}
+        self._inputs |= {leaf: self.vectors.extend(leaf.width, layout.lanes) for leaf in loop.vectors}
 
     @functools.cached_property
     def whole_gradients(self) -> set[Node]:
         """The parameters whose gradient is one of `matrix_gradients`, in whole panels."""
         values = [*(each.value for each in self.matrix_gradients), *self.loop.vectors.values()]
         uses = collections.Counter(node for value in values for node in graph.walk([value]))
-        return {v for v in values if v.op == "input" and uses[v] == 1 and v.width % self.form.lanes == 0}
+        return {v for v in values if v.op == "input" and uses[v] == 1 and v.width % self.layout.lanes == 0}
 
-    def _schedule(self, outputs: list[tuple[Node, Place]]) -> list[Operation]:
+    def _schedule(self, outputs: list[tuple[Node, Subview]]) -> list[Operation]:
         self._read.update(graph.walk([node for node, _ in outputs]))
-        operations = schedule(outputs, self._inputs, self.step, self.form.lanes)
+        operations = schedule(outputs, self._inputs, self.step, self.layout.lanes)
         for matrix in (each.matrix for each in operations if isinstance(each, Gemm)):
             self.matrices[matrix] = graph.rewrite([matrix], self.loop.matrices)[0]
         return operations
 
-    def _keep(self, node: Node, outputs: list[tuple[Node, Place]]) -> Place:
+    def _keep(self, node: Node, outputs: list[tuple[Node, Subview]]) -> Subview:
         """Have `node` in the chunk, unless it is there."""
         if node not in self._in_chunk:
-            place = self._in_chunk[node] = self.chunk.extend(node.width, self.form.lanes)
+            place = self._in_chunk[node] = self.chunk.extend(node.width, self.layout.lanes)
             outputs.append((node, place))
             for start, part in graph.parts_of(node) if node.op == "concatenate" else ():
                 self._in_chunk.setdefault(part, place.moved(start))
         return self._in_chunk[node]
 
-    def _chunk_gemm(self, operand: Place, matrix: Node) -> Gemm:
+    def _chunk_gemm(self, operand: Subview, matrix: Node) -> Gemm:
         self.matrices[matrix] = matrix
-        return Gemm(operand, matrix, self.chunk.extend(matrix.width, self.form.lanes))
+        return Gemm(operand, matrix, self.chunk.extend(matrix.width, self.layout.lanes))
 
-    def _carry(self, old: list[Node], new: list[Node]) -> list[tuple[Node, Place]]:
-        self._inputs |= {leaf: Buffer(("state", i), "sequence", leaf.width)[0] for i, leaf in enumerate(old)}
+    def _carry(self, old: list[Node], new: list[Node]) -> list[tuple[Node, Subview]]:
+        self._inputs |= {leaf: MemRef(("state", i), "sequence", leaf.width)[0] for i, leaf in enumerate(old)}
         return [(node, self._inputs[leaf]) for leaf, node in zip(old, new, strict=True)]
 
-    def _both_directions(self, name: str, node: Node) -> Place:
-        return Buffer(name, "batch", self.form.directions * node.width)[0]
+    def _both_directions(self, node: Node) -> Subview:
+        return MemRef("y", "batch", self.layout.directions * node.width)[0]
 
     def _finish(self) -> None:
+        self.purposes = sorted({node.attribute.purpose for node in self._read if node.op in graph.DRAWS})
         vectors = {leaf: value for leaf, value in self.loop.vectors.items() if leaf in self._read}
-        self.vector_sources = sources.of_vectors(vectors.values())
+        self.vector_sources = _sources_of(list(vectors.values()))
         leaves = {node: graph.leaf(("source", i), node.shape) for i, node in enumerate(self.vector_sources)}
-        self._inputs |= {leaf: Buffer(leaf.attribute, "one", leaf.width)[0] for leaf in leaves.values()}
+        self._inputs |= {leaf: MemRef(leaf.attribute, "one", leaf.width)[0] for leaf in leaves.values()}
         values = graph.rewrite(vectors.values(), leaves)
         self.prologue = self._schedule(
             [(v, self._inputs[leaf]) for v, leaf in zip(values, vectors, strict=True)]
         )
         # Rows that lie an odd number of lines apart do not push each other out of the cache.
         for scratch in (self.chunk, self.step):
-            scratch.width |= self.form.lanes
+            scratch.width |= self.layout.lanes
 
 
-class Forward(Program):
-    def __init__(self, loop: Loop, form: Form) -> None:
-        super().__init__(loop, form)
-        gathered: list[tuple[Node, Place]] = []
+class Forward(LoopNest):
+    def __init__(self, loop: Loop, layout: DataLayout) -> None:
+        super().__init__(loop, layout)
+        gathered: list[tuple[Node, Subview]] = []
         for index, (leaf, value) in enumerate(loop.feeds.items()):
             if self.uses_blas:
                 self._inputs[leaf] = _rows(("feed", index), leaf)
@@ -154,7 +157,7 @@ class Forward(Program):
         self.gather = self._schedule(gathered)
 
         y, *others = loop.shown
-        outputs = [(y, self._both_directions("y", y))]
+        outputs = [(y, self._both_directions(y))]
         outputs += [(node, _rows(("shown", index), node)) for index, node in enumerate(others)]
         if loop.switches.training:
             outputs += _tape_places(loop).items()
@@ -162,53 +165,54 @@ class Forward(Program):
         self._finish()
 
 
-class Backward(Program):
+class Backward(LoopNest):
     """With `masked`, it takes a mask although forward had none, as a truncated gradient needs."""
 
-    def __init__(self, loop: Loop, form: Form, masked: bool) -> None:
+    is_backward = True
+
+    def __init__(self, loop: Loop, layout: DataLayout, masked: bool) -> None:
         places = _tape_places(loop)
         loop = loops.with_mask(loop) if masked else loop
-        super().__init__(loop, form)
+        super().__init__(loop, layout)
         leaves = {node: graph.leaf(("taped", index), node.shape) for index, node in enumerate(places)}
         self._inputs |= {leaves[node]: place for node, place in places.items()}
-        self._inputs[loop.dy] = self._both_directions("dy", loop.dy)
+        self._inputs[loop.dy] = self._both_directions(loop.dy)
         dstates, dfeeds, dvectors, operands, dproducts = (
             graph.rewrite(each, leaves) for each in loop.backward
         )
 
-        outputs: list[tuple[Node, Place]] = []
+        outputs: list[tuple[Node, Subview]] = []
         if not self.uses_blas:
             for product, operand, dproduct in zip(loop.products, operands, dproducts, strict=True):
                 self._add_matrix_gradient(loop.matrices[product.args[1]], operand, dproduct, outputs)
             self._pass_back(dfeeds, outputs)
         else:
+            roles: dict[Node, Hashable] = {}  # an LSTM's product and feed have one gradient
             for name, nodes in (("dproduct", dproducts), ("dfeed", dfeeds), ("operand", operands)):
-                # An LSTM's product and feed have one gradient.
-                written = dict(outputs)
-                outputs += [(n, _rows((name, i), n)) for i, n in enumerate(nodes) if n not in written]
-            names = {node: place.buffer.name for node, place in outputs}
-            self.results = [[names[node] for node in group] for group in (dfeeds, operands, dproducts)]
-            self.widths = {place.buffer.name: node.width for node, place in outputs}
+                for index, node in enumerate(nodes):
+                    if roles.setdefault(node, (name, index)) != (name, index):
+                        self.aliases[name, index] = roles[node]
+            outputs += [(node, _rows(role, node)) for node, role in roles.items()]
         for node in dvectors:
             self.vector_gradients.append(
                 VectorGradient(self._keep(node, outputs), node.width, self.dvectors_width)
             )
-            self.dvectors_width += form.padded(node.width)
+            self.dvectors_width += layout.padded(node.width)
         self.loop_body = self._schedule(outputs + self._carry(loop.dnew_states, dstates))
         self._finish()
 
     def _add_matrix_gradient(
-        self, matrix: Node, operand: Node, dproduct: Node, outputs: list[tuple[Node, Place]]
+        self, matrix: Node, operand: Node, dproduct: Node, outputs: list[tuple[Node, Subview]]
     ) -> None:
         left, right = self._keep(operand, outputs), self._keep(dproduct, outputs)
         # It is made as its parameter lies in memory, unless that would leave the panels mostly empty.
         turned = matrix.op == "transpose"
-        if matrix.shape[not turned] < min(self.form.lanes, matrix.shape[turned]):
+        if matrix.shape[not turned] < min(self.layout.lanes, matrix.shape[turned]):
             turned = not turned
         found = (right, left, graph.transpose(matrix)) if turned else (left, right, matrix)
         self.matrix_gradients.append(MatrixGradient(*found))
 
-    def _pass_back(self, dfeeds: list[Node], outputs: list[tuple[Node, Place]]) -> None:
+    def _pass_back(self, dfeeds: list[Node], outputs: list[tuple[Node, Subview]]) -> None:
         """From the feeds to x and their matrices."""
         seeds = []
         for index, (value, dfeed) in enumerate(zip(self.loop.feeds.values(), dfeeds, strict=True)):
@@ -227,17 +231,23 @@ def tape_width(loop: Loop) -> int:
     return sum(node.width for node in tape.taped(loop))
 
 
-def _tape_places(loop: Loop) -> dict[Node, Place]:
-    buffer = Buffer("tape", "batch", 0)
+def _tape_places(loop: Loop) -> dict[Node, Subview]:
+    buffer = MemRef("saved", "batch", 0)
     return {node: buffer.extend(node.width, 1) for node in tape.taped(loop)}
 
 
-def _rows(name: object, node: Node) -> Place:
-    return Buffer(name, "batch", node.width)[0]
+def _rows(name: Hashable, node: Node) -> Subview:
+    return MemRef(name, "batch", node.width)[0]
 
 
-def _flags(leaf: Node) -> Place:
-    return Buffer(step.kind_of(leaf), "batch", 1, is_bool=True)[0]
+def _sources_of(vectors: list[Node]) -> list[Node]:
+    """A kernel does element-wise work on vectors. These are the parameters, and all else that it reads."""
+    found = {
+        node
+        for node in graph.walk(vectors)
+        if node.op in ("input", "array", "matmul", "transpose") or any(arg.shape[0] != 1 for arg in node.args)
+    }
+    return [node for node in graph.walk(vectors, found) if node in found]
 
 
 def _first_column(value: Node) -> int:
