@@ -16,7 +16,7 @@ FILE = click.Path(path_type=Path, readable=False)  # the readers give better err
 
 def _parse_settings(
     context: click.Context, option: click.Parameter, given: tuple[str, ...]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     settings: dict[str, Any] = {}
     for setting in given:
         name, equals, text = setting.partition("=")

@@ -37,7 +37,7 @@ _OPTIMISER = ("opt_state", "optimizer_state", "param_states")
 _NOT_STORED = "Flax stores only parameters"
 
 
-def leaves_of(tree: Any) -> dict[Parts, Stored]:
+def leaves_of(tree: object) -> dict[Parts, Stored]:
     """The arrays in nested mappings and lists, by path. Boxes around them, as in nnx, are opened."""
     return dict(_walk(tree, (), Budget()))
 

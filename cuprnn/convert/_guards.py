@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from cuprnn._errors import Error, Unsupported, format_bytes
 
@@ -120,6 +121,17 @@ def check_expansion(nbytes: int, stored: int, what: str) -> None:
         )
 
 
+class Expansion:
+    """Adds up the bytes that are made from `stored` ones, since views and copies can repeat them at will."""
+
+    def __init__(self, stored: int, what: str) -> None:
+        self.stored, self._what, self._made = stored, what, 0
+
+    def spend(self, nbytes: int) -> None:
+        self._made += nbytes
+        check_expansion(self._made, self.stored, self._what)
+
+
 def checked_shape(shape: Any, what: str) -> tuple[int, ...]:
     """A shape or strides from a file, as a tuple of integers that are not negative."""
     is_short_list = isinstance(shape, list | tuple) and len(shape) <= _MAX_RANK
@@ -136,20 +148,24 @@ def extent(shape: Sequence[int], strides: Sequence[int], what: str) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
 
 
-def strided(
-    storage: np.ndarray, offset: int, shape: Sequence[int], strides: Sequence[int], what: str
-) -> np.ndarray:
-    """A C-ordered copy of a view into a vector. `offset` and `strides` count elements."""
+def strided(storage: np.ndarray, shape: Sequence[int], strides: Sequence[int], what: str) -> np.ndarray:
+    """A C-ordered copy of a view into a vector. `strides` count elements."""
     count, size = extent(shape, strides, what), storage.itemsize
     if count == 0:
         return np.empty(shape, storage.dtype)
-    check_span(offset * size, count * size, storage.nbytes, what)
+    check_span(0, count * size, storage.nbytes, what)
     check_expansion(math.prod(shape) * size, storage.nbytes, what)
     steps = [step * size if n > 1 else 0 for n, step in zip(shape, strides, strict=True)]
-    return np.ndarray(shape, storage.dtype, np.ascontiguousarray(storage), offset * size, steps).copy()
+    return np.ndarray(shape, storage.dtype, np.ascontiguousarray(storage), 0, steps).copy()
 
 
-def array_from(data: Any, dtype: Any, shape: Any, what: str, order: Any = "C") -> np.ndarray:
+def array_from(
+    data: bytes | memoryview | np.ndarray,
+    dtype: DTypeLike,
+    shape: object,
+    what: str,
+    order: Literal["C", "F"] = "C",
+) -> np.ndarray:
     """An array over bytes that must be exactly as many as its shape needs."""
     shape, dtype = checked_shape(shape, what), np.dtype(dtype)
     if dtype.hasobject or math.prod(shape) * dtype.itemsize != len(data):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from cuprnn import _arrays
 from cuprnn._errors import Unsupported
@@ -48,7 +49,12 @@ def inspect(path: PathLike) -> list[LayerInfo]:
 
 
 def load(
-    path: PathLike, layer: Choice = None, *, device: str = "cpu", dtype: Any = None, **overrides: Any
+    path: PathLike,
+    layer: Choice = None,
+    *,
+    device: str = "cpu",
+    dtype: DTypeLike | None = None,
+    **overrides: Any,
 ) -> Weights | Stack:
     """Read recurrent weights from a file of any supported format. Nothing in the file is run.
 
@@ -132,7 +138,7 @@ def omissions(file: Opened) -> list[str]:
     ]
 
 
-def read_model(file: Opened, layer: Choice, overrides: Mapping[str, Any]) -> Model:
+def read_model(file: Opened, layer: Choice, overrides: Mapping[str, object]) -> Model:
     """The chosen layers as one model, unless the file shows that it does not run them in turn."""
     _select.check_fields(overrides)
     layers = layers_of(file)
@@ -164,7 +170,7 @@ def guesses(layers: Sequence[LayerInfo], flag: str = "") -> list[str]:
     ]
 
 
-def assumed_value(info: LayerInfo, field: str) -> Any:
+def assumed_value(info: LayerInfo, field: str) -> object:
     """The field's value, with the usual activations spelled out."""
     spelled = dict(zip(("activation", "gate_activation"), activations_of(info.spec), strict=True))
     return spelled.get(field, getattr(info.spec, field))

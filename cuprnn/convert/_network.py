@@ -1,12 +1,13 @@
 """Finding each layer's `Wiring`, by following a model's layers from call to call."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from cuprnn.convert._found import Found
 from cuprnn.convert._wiring import Mask, Other
 
+_Key = TypeVar("_Key")
 _MOST_SOURCES = 16  # in a residual network each layer has all earlier ones as sources
 
 
@@ -36,11 +37,11 @@ def unknown() -> Value:
     return Value("the caller", sources=None)
 
 
-class Network:
+class Network(Generic[_Key]):
     """A reader calls `other` and `recurrent` in the order in which the model runs its layers."""
 
-    def __init__(self, layers: Sequence[Found]) -> None:
-        self._layers = list(layers)
+    def __init__(self, layers: Mapping[_Key, Found]) -> None:
+        self._layers, self._indices = list(layers.values()), {key: index for index, key in enumerate(layers)}
         self._calls: dict[int, dict[str, Any]] = {}
         self._others: dict[Value, int] = {}  # each with its place in the model
         self._listed: set[Value] = set()
@@ -57,9 +58,9 @@ class Network:
         for value in values:
             self._others.setdefault(value, len(self._others))
 
-    def recurrent(self, index: int, x: Value, **fields: Any) -> Value:
-        """The y of layer `index`. `fields` are those of `Wiring` that the layer itself settles."""
-        info = self._layers[index]
+    def recurrent(self, key: _Key, x: Value, **fields: Any) -> Value:
+        """That layer's y. `fields` are those of `Wiring` that the layer itself settles."""
+        info = self._layers[index := self._indices[key]]
         if index in self._calls:
             return self.other(Other(info.name, "another call of"), [x], x.mask)
         axes = fields.get("axes", info.wiring.axes)

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cuprnn._errors import Unsupported
 from cuprnn.convert import _select, _wiring
+from cuprnn.convert._assemble import Fields
 from cuprnn.convert._combine import in_turn
 from cuprnn.convert._found import Contents, Found, LayerInfo
 from cuprnn.convert._wiring import Wiring
@@ -37,7 +38,7 @@ class Model(NamedTuple):
             )
 
 
-def pick(contents: Contents, layer: _select.Choice, overrides: Mapping[str, Any]) -> Model:
+def pick(contents: Contents, layer: _select.Choice, overrides: Mapping[str, object]) -> Model:
     """The chosen layers of an object in memory."""
     _select.check_fields(overrides)
     if layer is None or not contents.layers:
@@ -58,7 +59,7 @@ def refuse_skipped(contents: Contents) -> None:
 def indices_of(layers: Sequence[LayerInfo], layer: _select.Choice) -> list[int]:
     """As `choose`, but no choice means all the layers where they are known to form one plain chain."""
     if layer is not None or len(layers) == 1:
-        return _select.choose(layers, layer)
+        return _select.choose(layers, 0 if layer is None else layer)
     cause = ", and the file does not record how the model calls them"
     if all(info.wiring.sources is not None for info in layers[1:]):
         order = _in_order_of_calls(layers)
@@ -114,9 +115,9 @@ def _on_flipped_time(info: Found) -> Found:
     return info.amended(spec=variant(info.spec, reverse=not info.spec.reverse))
 
 
-def _shares(overrides: Mapping[str, Any], layers: Sequence[LayerInfo]) -> list[dict[str, Any]]:
+def _shares(overrides: Mapping[str, object], layers: Sequence[LayerInfo]) -> list[Fields]:
     """The overrides for each layer. One value goes to those that leave the field open, or else to all."""
-    shares: list[dict[str, Any]] = [{} for _ in layers]
+    shares: list[Fields] = [{} for _ in layers]
     for field, value in overrides.items():
         if isinstance(value, list | tuple):
             takers = dict(enumerate(_one_each(field, value, layers)))
@@ -128,7 +129,7 @@ def _shares(overrides: Mapping[str, Any], layers: Sequence[LayerInfo]) -> list[d
     return shares
 
 
-def _one_each(field: str, values: Sequence[Any], layers: Sequence[LayerInfo]) -> Sequence[Any]:
+def _one_each(field: str, values: Sequence[object], layers: Sequence[LayerInfo]) -> Sequence[object]:
     """Only `merge` may differ within an entry that is itself a stack."""
     counts = [info.spec.num_layers if field == "merge" else 1 for info in layers]
     if len(values) != sum(counts):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
@@ -59,7 +58,7 @@ def _pruned(weight: Array, mask: Array) -> Array:
     return weight * _fitting(mask, weight)
 
 
-def _fitting(factor: Array, weight: Array) -> Any:
+def _fitting(factor: Array, weight: Array) -> Array:
     """Raises rather than let the product grow beyond the weight's shape."""
     return _arrays.namespace(factor).broadcast_to(factor, weight.shape)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,15 +20,13 @@ _LISTED = 20
 
 def choose(layers: Sequence[LayerInfo], layer: Choice) -> list[int]:
     """The indices that `layer` stands for."""
-    if layer is None:
-        return list(range(len(layers)))
     wanted = list(layer) if isinstance(layer, list | tuple | range) else [layer]
     if not wanted:
         raise ValueError(f"layer is an empty list; it takes {candidates(layers)}")
     return [_index_of(layers, one) for one in wanted]
 
 
-def _index_of(layers: Sequence[LayerInfo], layer: Any) -> int:
+def _index_of(layers: Sequence[LayerInfo], layer: object) -> int:
     if isinstance(layer, str):
         matches = _named(layers, layer)
         if len(matches) > 1:
@@ -65,7 +63,7 @@ def candidates(layers: Sequence[LayerInfo], indices: Sequence[int] | None = None
     return f"an index or a name among {listed}{more}"
 
 
-def check_fields(overrides: Mapping[str, Any]) -> None:
+def check_fields(overrides: Mapping[str, object]) -> None:
     fields = [field.name for field in dataclasses.fields(Spec)]
     if unknown := [name for name in overrides if name not in fields]:
         raise TypeError(f"{unknown[0]!r} is not a field of Spec; those are {', '.join(fields)}")

@@ -11,7 +11,7 @@ from typing import Any
 
 from cuprnn._layout import key
 from cuprnn.convert import _reparametrised
-from cuprnn.convert._assemble import STATES, cell_of, check_shapes, from_named, weights_dtype
+from cuprnn.convert._assemble import STATES, Fields, cell_of, check_shapes, from_named, weights_dtype
 from cuprnn.convert._clues import counting_order, module_of, with_numbered_neighbours
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._wiring import Other, Wiring
@@ -45,7 +45,7 @@ _ABSENCE = (
 class Module:
     """What a file says of a module besides its arrays: fields of `Spec`, and how it was called."""
 
-    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    fields: Fields = dataclasses.field(default_factory=dict)
     batch_first: bool = False
 
 
@@ -240,7 +240,7 @@ def spec_of(shapes: Shapes, **given: Any) -> Spec:
     rows, state_size = _matrix(shapes, "weight_hh_l0")
     proj_size, hidden_size = _matrix(shapes, "weight_hr_l0") if "weight_hr_l0" in shapes else (0, state_size)
     num_layers = sum(bool(re.fullmatch(r"weight_hh_l\d+", name)) for name in shapes)
-    fields: dict[str, Any] = {
+    fields: Fields = {
         "cell": cell_of(rows, hidden_size),
         "input_size": hidden_size if given.get("skip_input") else _matrix(shapes, "weight_ih_l0")[1],
         "hidden_size": hidden_size,

@@ -37,12 +37,14 @@ def python(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirect", [">&-", ">&- 2>&-"])
 def test_the_demo_runs_with_closed_streams(python, redirect):
     done = python("-m", "cuprnn", "demo", "--device", "cpu", "--steps", "1", redirect=redirect)
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.slow
 def test_a_name_that_the_terminal_cannot_show_is_escaped(python):
     for arguments in (["convert", "model", "模型"], ["inspect", "模型"]):
         done = python("-m", "cuprnn", *arguments, PYTHONIOENCODING="cp1252")

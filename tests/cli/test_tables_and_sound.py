@@ -137,6 +137,7 @@ def test_a_faulty_table_is_named_by_line_and_value(read, text, width, cause):
         read(text, width)
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.data())
 def test_any_mix_of_habits_gives_the_same_numbers(read, data):

@@ -12,6 +12,14 @@ MEMORY_LIMIT = 256 << 20
 SECONDS_LIMIT = 10  # of the processor for one file, so that a busy machine does not matter
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Reading many damaged copies of a file takes seconds."""
+    for item in items:
+        if "survives_mutation" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.slow)
+
+
 def mutate(data, rng):
     """One of the ways in which files go bad: cut short, bytes changed, a size made huge, a piece moved."""
     data = bytearray(data)

@@ -61,6 +61,7 @@ def saved(tmp_path):
     return save
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CELLS)
 def test_linen_cells(saved, kind):
     module = linen.RNN(getattr(linen, kind)(5))
@@ -123,6 +124,7 @@ def test_a_module_gives_what_a_tree_cannot():
         assert_runs_as(from_flax(module, variables), module.apply(variables, X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", ["linen", "nnx"])
 @pytest.mark.parametrize(
     ("cell", "spec"),
@@ -148,6 +150,7 @@ def test_only_linen_holds_a_grus_recurrent_bias(random_weights):
         to_flax(w, "nnx")
 
 
+@pytest.mark.slow
 def test_what_either_side_lacks_is_refused_by_name(random_weights):
     for cell, spec in [("gru", {"reset_after": False}), ("lstm", {"peephole": True})]:
         with pytest.raises(cuprnn.Unsupported, match=next(iter(spec))):

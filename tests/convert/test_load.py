@@ -3,6 +3,7 @@
 import gzip
 import io
 import pickle
+import sys
 import zipfile
 
 import numpy as np
@@ -298,3 +299,11 @@ def test_paths_that_are_no_files(tmp_path):
         cuprnn.load(tmp_path)
     with pytest.raises(TypeError, match="path must be"):
         cuprnn.load(3)
+
+
+def test_a_missing_library_is_named_with_the_command_that_installs_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "msgpack", None)
+    monkeypatch.delitem(sys.modules, "cuprnn.convert._formats.flax", raising=False)
+    (tmp_path / "tree").write_bytes(b"\x81\xa1a\x80")
+    with pytest.raises(cuprnn.Unsupported, match=r"reading a Flax file needs msgpack.*pip install"):
+        cuprnn.inspect(tmp_path / "tree")

@@ -34,6 +34,7 @@ def moves(rng):
     return [*lines, f"u = Reshape(v{count}, cube)"], arrays | {"cube": np.array([4, 4, 4])}
 
 
+@pytest.mark.slow
 def test_two_layers_load_as_one_exactly_if_the_layout_is_restored(tmp_path):
     rng, path, loaded = np.random.default_rng(0), tmp_path / "model.onnx", 0
     for _ in range(80):

@@ -107,6 +107,7 @@ class Unrolled(nn.Module):
         return torch.stack(hs[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"per_channel": True}, {"weight_type": "QUInt8"}], ids=str)
 @pytest.mark.parametrize("build", [lambda: Model(nn.LSTM(3, 4, 2, bidirectional=True)), Unrolled])
 def test_onnx_runtime(tmp_path, survives_mutation, build, options):

@@ -240,6 +240,7 @@ class Chain(nn.Module):
         return self.gru(self.lstm(x)[0])[0] * self.scale + self.table.sum()
 
 
+@pytest.mark.slow
 def test_a_torch_export_archive(saved, survives_mutation):
     module = Chain()
     data = exported(module)

@@ -167,6 +167,7 @@ def test_a_state_that_was_folded_into_the_first_step_is_refused(as_file, cell):
         cuprnn.load(as_file(model(lambda graph, xs: unroll(graph, xs, arrays_of(cell), first_bias=0.01))))
 
 
+@pytest.mark.slow
 def test_the_work_grows_as_the_number_of_steps(as_file):
     def calls(steps):
         path = as_file(model(lambda g, xs: both_ways(g, xs, arrays_of("lstm"), arrays_of("lstm", 1)), steps))

@@ -134,6 +134,7 @@ BODY = tf.field(1, tf.field(1, "body") + tf.field(2, tf.field(1, "count")) + tf.
 BODY += b"".join(
     tf.field(3, each) for each in (node("read", "ReadVariableOp", "b"), *step("read:value:0", ":output"))
 )
+CELL = {"rnn/lstm_cell/kernel": np.ones((8, 20), "float32"), BIAS: np.zeros(20, "float32")}
 GRAPHS = {
     "frames": graph(node("read", "Identity", BIAS), node("enter", "Enter", "read", "^other"), *step("enter")),
     "function": graph(node("loop", "While", "0", BIAS, body=tf.field(10, tf.field(1, "body"))))
@@ -144,11 +145,15 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("kind", GRAPHS)
-def test_the_forget_bias_comes_from_the_graph(tmp_path, kind, survives_mutation):
-    cell = {"rnn/lstm_cell/kernel": np.ones((8, 20), "float32"), BIAS: np.zeros(20, "float32")}
-    write_folder(tmp_path, tf.bundle("w", cell) | {"w.meta": tf.field(2, GRAPHS[kind])})
+def test_the_forget_bias_comes_from_the_graph(tmp_path, kind):
+    write_folder(tmp_path, tf.bundle("w", CELL) | {"w.meta": tf.field(2, GRAPHS[kind])})
     is_known = kind != "another cell's"
     assert ("bias" not in cuprnn.inspect(tmp_path)[0].assumed) == is_known
     expected = np.repeat([0, 0.25 if is_known else 1, 0, 0], 5)
     np.testing.assert_array_equal(cuprnn.load(tmp_path)["bias_ih_l0"], expected)
-    survives_mutation(tf.field(2, GRAPHS[kind]), count=10, file=tmp_path / "w.meta", path=tmp_path / "w")
+
+
+def test_mutated_graphs(tmp_path, survives_mutation):
+    write_folder(tmp_path, tf.bundle("w", CELL))
+    for data in GRAPHS.values():
+        survives_mutation(tf.field(2, data), count=20, file=tmp_path / "w.meta", path=tmp_path / "w")

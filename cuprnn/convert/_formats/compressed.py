@@ -3,7 +3,6 @@
 import bz2
 import lzma
 import zlib
-from typing import Any
 
 from cuprnn.convert._found import Contents
 from cuprnn.convert._guards import Damaged, within
@@ -28,7 +27,7 @@ def read(source: Source) -> Contents:
         return source.nested(content).contents()
 
 
-def _decompressor(data: bytes) -> Any:
+def _decompressor(data: bytes) -> "bz2.BZ2Decompressor | lzma.LZMADecompressor | zlib._Decompress":
     if data.startswith(b"BZh"):
         return bz2.BZ2Decompressor()
     if data.startswith((b"\xfd7zXZ", b"\x5d")):

@@ -28,7 +28,7 @@ def _extension(code: int, data: bytes) -> Stored | None:
     return Stored.of(array_from(values, dtype_named(name.decode()), shape, "an array"))
 
 
-def _map(entries: dict[Any, Any]) -> Any:
+def _map(entries: dict[Any, Any]) -> Stored | dict[object, object]:
     """An array past 1 GiB is written as a map of flat chunks."""
     if _CHUNKED not in entries:
         return entries

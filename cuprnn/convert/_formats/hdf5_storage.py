@@ -6,11 +6,15 @@ import math
 import re
 import struct
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import h5py
 
 from cuprnn.convert._guards import Damaged, check_expansion, check_span
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
 
 _BUILT_IN_FILTERS = {1, 2, 3, 32000}  # deflate, shuffle, checksum, lzf; others make HDF5 load plug-ins
 _HEAP = b"GCOL\x01"
@@ -48,7 +52,7 @@ class CheckedStream(io.RawIOBase):
     def tell(self) -> int:
         return self._stream.tell()
 
-    def readinto(self, buffer: Any, /) -> int:
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
         start = self.tell()
         count: int = self._stream.readinto(buffer)  # type: ignore[attr-defined]
         if bytes(memoryview(buffer)[: len(_HEAP)]) == _HEAP:

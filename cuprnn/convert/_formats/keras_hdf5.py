@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import IO
 
 import h5py
 import numpy as np
@@ -41,9 +41,8 @@ class Hdf5:
         self._seen: set[h5py.h5g.GroupID] = set()
         self._stream = CheckedStream(stream, size)
         self._visit(owner.keep(h5py.File(self._stream, "r")), ())
-        check_expansion(
-            sum(math.prod(a.shape) * a.dtype.itemsize for a in self.arrays.values()), size, "its arrays"
-        )
+        nbytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in self.arrays.values())
+        check_expansion(nbytes, size, "its arrays")
 
     def _visit(self, group: h5py.Group, path: Parts) -> None:
         check_depth(len(path))
@@ -110,7 +109,7 @@ def read(source: Source) -> Contents:
     return (_with_configuration_beside(file, source.path) if is_guessed else None) or contents
 
 
-def _read(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
+def _read(file: Hdf5, model: Mapping[str, object], version: str | None) -> Contents:
     root = ("model_weights",) if ("model_weights",) in file.groups else ()
     if "layer_names" in file.groups[root].attrs or "layer_names0" in file.groups[root].attrs:
         return _read_by_name(file, root, Config.parse(model))
@@ -156,7 +155,7 @@ def _read_archive(source: Source) -> Contents:
     return _read_by_path(Hdf5(io.BytesIO(data), len(data), source), config, metadata.get("keras_version"))
 
 
-def _unpacked_description(source: Source) -> tuple[dict[str, Any], str | None]:
+def _unpacked_description(source: Source) -> tuple[dict[str, object], str | None]:
     """The configuration and version beside the weights of a model saved with `zipped=False`."""
     if source.path.name != _WEIGHTS:
         return {}, None
@@ -169,7 +168,7 @@ def _unpacked_description(source: Source) -> tuple[dict[str, Any], str | None]:
         return {}, None
 
 
-def _read_by_path(file: Hdf5, model: Mapping[str, Any], version: str | None) -> Contents:
+def _read_by_path(file: Hdf5, model: Mapping[str, object], version: str | None) -> Contents:
     tree = by_path.Tree(file.arrays, file.offsets, lambda path: file.text(path, "name"))
     return by_path.read(tree, Config.parse(model), version)
 

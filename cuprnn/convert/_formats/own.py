@@ -23,7 +23,7 @@ from cuprnn import _arrays
 from cuprnn._compiler.stored import Limits
 from cuprnn._errors import TraceError, Unsupported, format_bytes
 from cuprnn._steps import step_of
-from cuprnn.convert._assemble import check_shapes, from_named, weights_dtype
+from cuprnn.convert._assemble import Fields, check_shapes, from_named, weights_dtype
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import Damaged
 from cuprnn.convert._network import in_sequence
@@ -82,7 +82,7 @@ def _shared_limits(own_cells: int) -> Limits:
     return Limits(constants=Limits().constants // max(own_cells, 1))
 
 
-def _fields_of(spec: Spec, limits: Limits) -> dict[str, Any]:
+def _fields_of(spec: Spec, limits: Limits) -> Fields:
     fields = {name: value for name, value in plain_fields(spec).items() if value != _FIELDS[name]}
     try:
         restored_fields(fields, limits)
@@ -124,7 +124,7 @@ def contents(metadata: Mapping[str, str], arrays: Mapping[str, Stored]) -> Conte
     return Contents(layers, {}, is_stack=is_stack)
 
 
-def _parts(saved: list[Any], arrays: Mapping[str, Stored], dtype: np.dtype) -> list[Found]:
+def _parts(saved: list[Fields], arrays: Mapping[str, Stored], dtype: np.dtype) -> list[Found]:
     if len(saved) > len(arrays) + _FREE_COUNT:
         raise Damaged(f"its stack has {len(saved)} parts, but it holds only {len(arrays)} arrays")
     groups = collections.defaultdict[str, dict[str, Stored]](dict)
@@ -169,12 +169,12 @@ def _check_version(metadata: Mapping[str, str]) -> None:
         raise Unsupported(f"it has format version {version}; this cuprnn reads up to {_VERSION}. Upgrade it")
 
 
-def _check_known(fields: Mapping[str, Any], known: Collection[str], what: str) -> None:
+def _check_known(fields: Mapping[str, object], known: Collection[str], what: str) -> None:
     if unknown := [name for name in fields if name not in known]:
         raise Unsupported(f"its {what} has the field {unknown[0]!r}, which this cuprnn lacks. Upgrade it")
 
 
-def _spec_of(fields: dict[str, Any], limits: Limits) -> Spec:
+def _spec_of(fields: Fields, limits: Limits) -> Spec:
     _check_known(fields, _FIELDS, "spec")
     try:
         return Spec(**restored_fields(fields, limits))

@@ -1,15 +1,16 @@
 """For layouts that keep each layer in a table of named arrays, with one bias on the input side."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn.convert._assemble import Part, assemble, cell_of
+from cuprnn.convert._assemble import Fields, Part, assemble, cell_of
 from cuprnn.convert._select import check_fields
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
+_T = TypeVar("_T")
 Table = Mapping[str, Any]
 
 
@@ -22,7 +23,7 @@ def as_tables(layers: Any, layout: str) -> list[Table]:
     return tables
 
 
-def entry(table: Table, name: str) -> Any:
+def entry(table: Table, name: str) -> object:
     if name not in table:
         raise ValueError(f"{name} is missing among {', '.join(map(str, table)) or 'no entries'}")
     return table[name]
@@ -35,7 +36,7 @@ def matrix(table: Table, name: str) -> Array:
     return array
 
 
-def vector(value: Any, name: str) -> Array:
+def vector(value: object, name: str) -> Array:
     """A vector, which frameworks also hold as a single row or column."""
     array = _arrays.as_array(value, name)
     if array.size not in array.shape:
@@ -48,14 +49,14 @@ def joined(arrays: Sequence[Array]) -> Array:
         return _arrays.namespace(arrays[0]).concatenate(arrays)
 
 
-def agreed(field: str, values: Sequence[Any]) -> Any:
+def agreed(field: str, values: Sequence[_T]) -> _T:
     """The value that every layer of a stack has."""
     if len(set(values)) > 1:
         raise ValueError(f"the layers differ in {field}, so they are not one stack; convert them one by one")
     return values[0]
 
 
-def stack_of(parts: Sequence[Part], shown: Mapping[str, Any], given: Mapping[str, Any]) -> Weights:
+def stack_of(parts: Sequence[Part], shown: Fields, given: Fields) -> Weights:
     """Weights with the spec that the parts imply, that the layout has `shown`, and the caller has `given`."""
     check_fields(given)
     first = parts[0]

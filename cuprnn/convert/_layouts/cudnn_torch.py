@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cuprnn._arguments import check_choice
-from cuprnn.convert._assemble import refuse_unless, with_spec
+from cuprnn._arrays import Array
+from cuprnn.convert._assemble import Fields, refuse_unless, with_spec
 from cuprnn.convert._layouts import cudnn
 from cuprnn.convert._layouts._tables import Table, entry
 from cuprnn.spec import variant
@@ -18,17 +19,17 @@ _SWITCHES = {  # the field of Spec, and the module's words for False and True
 }
 
 
-def from_arrays(module: Table | Any, /, **spec: Any) -> Weights:
+def from_arrays(module: Table | Array, /, **spec: Any) -> Weights:
     """The module's fields, or its `weight` alone with the spec given in full."""
     if not isinstance(module, Mapping):
         return cudnn.from_arrays(module, **spec)
     return cudnn.from_arrays(entry(module, "weight"), **fields_of(module) | spec)
 
 
-def fields_of(module: Table) -> dict[str, Any]:
+def fields_of(module: Table) -> Fields:
     """The fields of `Spec` that the module states. Its class says nothing: users change these freely."""
     check_choice("mode", entry(module, "mode"), tuple(MODES))
-    fields: dict[str, Any] = {"cell": MODES[module["mode"]]}
+    fields: Fields = {"cell": MODES[module["mode"]]}
     for name, field in _SIZES.items():
         size = entry(module, name)
         fields[field] = int(size) if isinstance(size, float) and size.is_integer() else size  # Lua's numbers

@@ -19,7 +19,7 @@ APIS = ("linen", "nnx")
 _HOLDS = ("num_layers", "bidirectional", "reverse", "merge", "activation", "gate_activation")
 
 
-def from_arrays(tree: Any, /, **spec: Any) -> Weights:
+def from_arrays(tree: object, /, **spec: Any) -> Weights:
     """Every cell in the tree, as one stack. Activations are Flax's defaults unless given."""
     if not isinstance(tree, Mapping):
         raise TypeError(f"the flax layout is a tree of parameters; got {type(tree).__name__}")
@@ -45,7 +45,7 @@ def to_arrays(w: Weights, api: str = "linen") -> dict[Any, Any]:
     return {f"layers_{index}": layer for index, layer in enumerate(layers)}
 
 
-def _linen_cell(spec: Spec, part: Part) -> dict[str, Any]:
+def _linen_cell(spec: Spec, part: Part) -> dict[str, dict[str, np.ndarray]]:
     bias_ih, bias_hh = both_biases(part)
     biased = "h" if spec.cell == "lstm" else "i"
     gates, cell = GATE_NAMES[spec.num_gates], {}

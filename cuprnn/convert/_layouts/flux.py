@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cuprnn._arguments import check_choice
+from cuprnn._arrays import Array
 from cuprnn.convert._assemble import STATES, Part, parts_of, refuse_unless, single_bias
 from cuprnn.convert._layouts._tables import Table, agreed, as_tables, joined, matrix, stack_of, vector
 from cuprnn.spec import Spec
@@ -31,13 +32,13 @@ def from_arrays(cells: Table | Sequence[Table], /, **spec: Any) -> Weights:
     return stack_of([_part(cell) for cell in tables], {"reset_after": reset_after}, spec)
 
 
-def bias_of(cell: Table) -> Any:
+def bias_of(cell: Table) -> Array | None:
     """`None` where the cell has no bias, which Flux writes as `false`."""
     bias = cell.get("b", cell.get("bias"))
     return bias if getattr(bias, "shape", ()) else None
 
 
-def states_of(cell: Table) -> list[Any]:
+def states_of(cell: Table) -> list[Array]:
     """`state0`, which is a pair in an LSTM, or the `h` and `c` that came before it."""
     if "state0" not in cell:
         return [cell[name] for name in ("h", "c") if name in cell]
@@ -72,7 +73,7 @@ def to_arrays(w: Weights, version: str | None = None) -> list[dict[str, Any]]:
     return [_cell(spec, part, has_state=version == "0.14") for part in parts_of(w)]
 
 
-def _cell(spec: Spec, part: Part, has_state: bool) -> dict[str, Any]:
+def _cell(spec: Spec, part: Part, has_state: bool) -> dict[str, object]:
     size, recurrent = spec.hidden_size, part["weight_hh"]
     cell: dict[str, Any] = {"Wi": part["weight_ih"].copy(), "Wh": recurrent.copy()}
     bias = single_bias(spec, part, "Flux") if spec.bias != "none" or has_state else False

@@ -8,6 +8,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.convert._assemble import (
+    Fields,
     Part,
     assemble,
     both_biases,
@@ -53,7 +54,7 @@ def to_arrays(w: Weights) -> list[np.ndarray]:
     return [np.ascontiguousarray(array) for array in arrays]
 
 
-def fields_of(shapes: Sequence[Sequence[int]]) -> dict[str, Any]:
+def fields_of(shapes: Sequence[Sequence[int]]) -> Fields:
     """The fields of `Spec` that the shapes of one cell's arrays show."""
     shapes = [tuple(shape) for shape in shapes]
     if len(shapes) not in (2, 3) or {len(shapes[0]), len(shapes[1])} != {2} or shapes[0][1] != shapes[1][1]:
@@ -110,7 +111,7 @@ def _has_biases(arrays: Sequence[Array]) -> bool:
     return len(shapes) > 2 and (len(shapes[2]) == 1 or (len(shapes) % 3 == 0 and fits(shapes[:3])))
 
 
-def _is_bidirectional(cells: Sequence[Sequence[Array]], spec: dict[str, Any]) -> bool:
+def _is_bidirectional(cells: Sequence[Sequence[Array]], spec: Fields) -> bool:
     if len(cells) % 2 or spec.get("reverse"):
         return False
     if "num_layers" in spec:

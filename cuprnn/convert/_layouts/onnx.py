@@ -7,7 +7,7 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn.convert._assemble import Part, assemble, both_biases, cell_of, parts_of, refuse_unless
+from cuprnn.convert._assemble import Fields, Part, assemble, both_biases, cell_of, parts_of, refuse_unless
 from cuprnn.convert._gates import reordered
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
@@ -57,7 +57,7 @@ def nodes_of(w: Weights) -> list[dict[str, np.ndarray]]:
     return [{name: np.stack([side[name] for side in sides]) for name in sides[0]} for sides in layers]
 
 
-def fields_of(node: Mapping[str, Array]) -> dict[str, Any]:
+def fields_of(node: Mapping[str, Array]) -> Fields:
     """The fields of `Spec` that one node's arrays show."""
     shapes = {name: tuple(array.shape) for name, array in node.items()}
     if len(shapes.get("W", ())) == len(shapes.get("R", ())) == 3:
@@ -99,7 +99,7 @@ def _swap_peepholes(vector: Array) -> Array:
     return vector.reshape(3, -1)[[0, 2, 1]].reshape(-1)
 
 
-def _inputs_of(layer: Mapping[str, Any]) -> dict[str, Array]:
+def _inputs_of(layer: Mapping[str, object]) -> dict[str, Array]:
     if unknown := [name for name in layer if name not in (*_INPUTS, _RESET)]:
         raise ValueError(f"an ONNX node has the arrays W, R, B and P; got {unknown[0]!r}")
     return {name: _arrays.as_array(layer[name], name) for name in _INPUTS if layer.get(name) is not None}

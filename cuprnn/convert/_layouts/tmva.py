@@ -69,7 +69,7 @@ def to_arrays(w: Weights) -> list[dict[str, Any]]:
     return [_layer(w.spec, part) for part in parts_of(w)]
 
 
-def _layer(spec: Spec, part: Part) -> dict[str, Any]:
+def _layer(spec: Spec, part: Part) -> dict[str, object]:
     part = part | {"bias_ih": single_bias(spec, part, "TMVA")[:, None]}
     blocks: dict[str, np.ndarray] = {}
     for kind, tags in tags_by_kind(str(spec.cell)).items():

@@ -4,11 +4,15 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from cuprnn._arrays import DType
 from cuprnn._errors import Unsupported
+from cuprnn.convert._assemble import Fields
 from cuprnn.convert._flax_tree import SIDES, find_layers, leaves_of
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import require
@@ -29,7 +33,7 @@ _PROBE = np.array([[-1e3, -7, -2.7, -1, -0.2, 0, 0.3, 1.5, 2.7, 7, 1e3]], np.flo
 
 
 def from_flax(
-    source: Any, variables: Any = None, *, layer: Choice = None, device: str = "cpu", **overrides: Any
+    source: object, variables: object = None, *, layer: Choice = None, device: str = "cpu", **overrides: Any
 ) -> Weights | Stack:
     """A copy of the weights of Flax's LSTM, GRU or simple cells.
 
@@ -79,7 +83,7 @@ def to_flax(w: Weights, api: str = "linen", *, time_major: bool = False) -> Any:
     return module
 
 
-def _layer(flax: Any, spec: Spec, index: int, dtype: Any, time_major: bool) -> Any:
+def _layer(flax: ModuleType, spec: Spec, index: int, dtype: DType, time_major: bool) -> object:
     activation, gate = (_functions("activation")[name] for name in activations_of(spec))
     settings = {"activation_fn": activation, "dtype": dtype, "param_dtype": dtype}
     settings |= {"gate_fn": gate} if spec.num_gates > 1 else {}
@@ -98,7 +102,7 @@ def _layer(flax: Any, spec: Spec, index: int, dtype: Any, time_major: bool) -> A
 
 
 @functools.cache
-def _functions(field: str) -> dict[str, Callable[..., Any]]:
+def _functions(field: str) -> dict[str, Callable[..., ArrayLike]]:
     """The JAX function for each value of a field of `Spec`."""
     jax = require("jax", "converting a Flax module", "flax")
     if field == "merge":
@@ -123,7 +127,7 @@ def _functions(field: str) -> dict[str, Callable[..., Any]]:
     return {name: spelled.get(name) or getattr(jax.nn, name) for name in ACTIVATIONS}
 
 
-def _recognised(field: str, function: Callable[..., Any]) -> str | None:
+def _recognised(field: str, function: Callable[..., ArrayLike]) -> str | None:
     """A function's name in `Spec`, found from its values, since it may well be a lambda."""
     arguments = (_PROBE, 1 + _PROBE[:, ::-1] / 3) if field == "merge" else (_PROBE,)
     values = np.asarray(function(*arguments))
@@ -134,7 +138,7 @@ def _recognised(field: str, function: Callable[..., Any]) -> str | None:
     return None
 
 
-def _parameters(module: Any, variables: Any) -> Any:
+def _parameters(module: object, variables: object) -> object:
     nnx, linen = (require(f"flax.{api}", "from_flax", "flax") for api in ("nnx", "linen"))
     if isinstance(module, nnx.Module):
         return nnx.state(module, nnx.Param) if variables is None else variables
@@ -145,7 +149,7 @@ def _parameters(module: Any, variables: Any) -> Any:
     return module.variables if variables is None else variables
 
 
-def _module_at(module: Any, path: Parts) -> Any:
+def _module_at(module: object, path: Parts) -> object:
     """The submodule that owns the parameters at `path`, or `None` if it exists only during a call."""
     for key in path[1:] if path[:1] == ("params",) else path:
         listed = re.fullmatch(r"(?:(.+)_)?(\d+)", key)  # `layers/0` in nnx, `layers_0` in linen
@@ -157,7 +161,7 @@ def _module_at(module: Any, path: Parts) -> Any:
     return module
 
 
-def _shared_sides(module: Any, leaves: Mapping[Parts, Stored]) -> dict[Parts, Stored]:
+def _shared_sides(module: object, leaves: Mapping[Parts, Stored]) -> dict[Parts, Stored]:
     """The other direction's parameters, where a `Bidirectional` runs one cell both ways."""
     shared: dict[Parts, Stored] = {}
     for path, leaf in leaves.items():
@@ -168,14 +172,14 @@ def _shared_sides(module: Any, leaves: Mapping[Parts, Stored]) -> dict[Parts, St
     return shared
 
 
-def _refine(module: Any, path: Parts, found: Found) -> Found:
+def _refine(module: object, path: Parts, found: Found) -> Found:
     live = _module_at(module, path)
     if live is None:
         return found
     functions = {
         field: getattr(live, name) for field, name in _FUNCTION_FIELDS.items() if hasattr(live, name)
     }
-    fields: dict[str, Any] = {field: _recognised(field, function) for field, function in functions.items()}
+    fields: Fields = {field: _recognised(field, function) for field, function in functions.items()}
     refused = {field: f"it is {functions[field]!r}" for field, name in fields.items() if name is None}
     if getattr(live, "residual", False):
         refused["residual"] = "the cell adds h before its activation"

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from cuprnn._errors import Unsupported
 from cuprnn.convert._formats.keras.calls import wired
@@ -19,10 +20,16 @@ from cuprnn.spec import Spec, activations_of
 from cuprnn.stack import Stack
 from cuprnn.weights import Weights
 
+if TYPE_CHECKING:
+    from keras import KerasTensor, Layer
+
+
 _CLASSES = {4: "LSTM", 3: "GRU", 1: "SimpleRNN"}
 
 
-def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overrides: Any) -> Weights | Stack:
+def from_keras(
+    model: "Layer", layer: Choice = None, *, device: str = "cpu", **overrides: Any
+) -> Weights | Stack:
     """A copy of the weights of a layer of Keras 2 or 3.
 
     Args:
@@ -51,7 +58,7 @@ def from_keras(model: Any, layer: Choice = None, *, device: str = "cpu", **overr
     return pick(contents, layer, overrides).weights.to(device)
 
 
-def to_keras(w: Weights, **options: Any) -> Any:
+def to_keras(w: Weights, **options: Any) -> "Layer":
     """A built Keras 3 layer with a copy of the weights, or a `Sequential` of them for a stack.
 
     It takes x as (B, T, I). For `reverse=True` it returns y flipped in time, as `go_backwards` does.
@@ -77,7 +84,7 @@ def to_keras(w: Weights, **options: Any) -> Any:
     return model
 
 
-def _layer(keras: Any, spec: Spec, index: int, dtype: str, options: dict[str, Any]) -> Any:
+def _layer(keras: ModuleType, spec: Spec, index: int, dtype: str, options: dict[str, Any]) -> "Layer":
     activation, gate = (_activation(keras, name) for name in activations_of(spec))
     settings = {"activation": activation, "use_bias": spec.bias != "none", "dtype": dtype}
     settings |= {"recurrent_activation": gate} if spec.num_gates > 1 else {}
@@ -93,19 +100,19 @@ def _layer(keras: Any, spec: Spec, index: int, dtype: str, options: dict[str, An
     return keras.layers.Bidirectional(layer, merge_mode=mode, dtype=dtype, name=options.get("name"))
 
 
-def _activation(keras: Any, name: str) -> Any:
+def _activation(keras: ModuleType, name: str) -> object:
     if not name.startswith("hard_sigmoid"):
         return "linear" if name == "identity" else name
     if name == hard_sigmoid_of(keras.__version__):
         return "hard_sigmoid"
 
-    def hard_sigmoid_5(x: Any) -> Any:
+    def hard_sigmoid_5(x: "KerasTensor") -> "KerasTensor":
         return keras.ops.clip(x / 5 + 0.5, 0, 1)
 
     return keras.saving.register_keras_serializable("cuprnn")(hard_sigmoid_5)
 
 
-def _recurrent_layers(live: Any, above: tuple[str, ...]) -> Iterator[tuple[str, Any, Config]]:
+def _recurrent_layers(live: "Layer", above: tuple[str, ...]) -> Iterator[tuple[str, "Layer", Config]]:
     """The recurrent layers at or below `live`, named as in a file."""
     if hasattr(live, "go_backwards") or hasattr(live, "forward_layer"):
         yield "/".join(above or [live.name]), live, Config.parse(_entry(live))
@@ -114,7 +121,7 @@ def _recurrent_layers(live: Any, above: tuple[str, ...]) -> Iterator[tuple[str, 
         yield from _recurrent_layers(inner, (*above, inner.name))
 
 
-def _entry(live: Any) -> dict[str, Any]:
+def _entry(live: "Layer") -> dict[str, object]:
     """The layer as a file describes it. One of the user's may lack `get_config`, but needs only a name."""
     kind, config = type(live).__name__, {"name": live.name}
     if kind == "Sequential":

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,8 +16,13 @@ from cuprnn.spec import Spec, variant
 from cuprnn.stack import refuse_stack
 from cuprnn.weights import Weights
 
+if TYPE_CHECKING:
+    import torch
 
-def from_torch(module: Any, *, device: str | None = None, **spec: Any) -> Weights:
+
+def from_torch(
+    module: "torch.nn.Module | Mapping[str, torch.Tensor]", *, device: str | None = None, **spec: Any
+) -> Weights:
     """A copy of the weights of a PyTorch layer, with weight norm and pruning applied.
 
     Args:
@@ -28,10 +33,12 @@ def from_torch(module: Any, *, device: str | None = None, **spec: Any) -> Weight
     Raises:
         Unsupported: The module has `zoneout`, which changes its results and is no part of the weights.
     """
-    torch = require("torch", "from_torch", "torch")
+    require("torch", "from_torch", "torch")
+    import torch
+
     if not isinstance(module, Mapping | torch.nn.Module):
         raise TypeError(f"module must be a torch.nn layer or its state dict; got {type(module).__name__}")
-    layer = None if isinstance(module, Mapping) else _only_layer(torch, module)
+    layer = None if isinstance(module, Mapping) else _only_layer(module)
     own = getattr(layer, "spec", None)  # a module of cuprnn.torch has one
     if isinstance(own, Spec) and (zoneout := getattr(layer, "zoneout", 0)):
         raise Unsupported(
@@ -44,7 +51,7 @@ def from_torch(module: Any, *, device: str | None = None, **spec: Any) -> Weight
         tensors = current_tensors(layer)
     if others := [name for name, tensor in tensors.items() if not isinstance(tensor, torch.Tensor)]:
         raise TypeError(f"{others[0]} must be a tensor; got {type(tensors[others[0]]).__name__}")
-    arrays = {name: _on_host(torch, tensor) for name, tensor in tensors.items()}
+    arrays = {name: _on_host(tensor) for name, tensor in tensors.items()}
     if isinstance(own, Spec):
         suffix = "_l0" if isinstance(layer, torch.nn.RNNCellBase) else ""
         named = {name + suffix * (name not in ("h0", "c0")): array for name, array in arrays.items()}
@@ -58,7 +65,7 @@ def from_torch(module: Any, *, device: str | None = None, **spec: Any) -> Weight
     return w if device == "cpu" else w.to(device)
 
 
-def to_torch(w: Weights, **options: Any) -> Any:
+def to_torch(w: Weights, **options: Any) -> "torch.nn.RNNBase":
     """A `torch.nn.LSTM`, `GRU` or `RNN` with a copy of the weights, in their type and on their device.
 
     Args:
@@ -91,7 +98,7 @@ def to_torch(w: Weights, **options: Any) -> Any:
     return module
 
 
-def current_tensors(layer: Any) -> dict[str, Any]:
+def current_tensors(layer: "torch.nn.Module") -> "dict[str, torch.Tensor]":
     """A layer's state dict, with each weight that PyTorch computes in place of its pieces.
 
     Pruning and the older norms keep their result in an attribute, which is as old as the last call.
@@ -116,19 +123,23 @@ def current_tensors(layer: Any) -> dict[str, Any]:
     return vars(found)
 
 
-def _only_layer(torch: Any, module: Any) -> Any:
+def _only_layer(module: "torch.nn.Module") -> "torch.nn.Module | None":
     """The layer itself, which may lie in a wrapper such as `DataParallel`, or `None` if there is more."""
-    layers = [each for each in module.modules() if isinstance(each, torch.nn.RNNBase | torch.nn.RNNCellBase)]
+    from torch.nn import RNNBase, RNNCellBase
+
+    layers = [each for each in module.modules() if isinstance(each, RNNBase | RNNCellBase)]
     return layers[0] if len(layers) == 1 and len(layers[0].state_dict()) == len(module.state_dict()) else None
 
 
-def _plain_cell(layer: Any) -> dict[str, str]:
+def _plain_cell(layer: object) -> dict[str, str]:
     """A plain RNN's activation, from the attribute that its call reads."""
     name = getattr(layer, "mode", f"rnn_{getattr(layer, 'nonlinearity', None)}").lower()
     return {"cell": name} if name in ("rnn_tanh", "rnn_relu") else {}
 
 
-def _on_host(torch: Any, tensor: Any) -> np.ndarray:
+def _on_host(tensor: "torch.Tensor") -> np.ndarray:
+    import torch
+
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy()).view(_arrays.as_dtype("bfloat16"))

@@ -93,7 +93,7 @@ def _variants(w: Weights | Stack) -> Iterator[tuple[str, Weights | Stack]]:
         yield advice, Stack(parts) if isinstance(w, Stack) else parts[0]
 
 
-def _changes(spec: Spec) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _changes(spec: Spec) -> Iterator[tuple[str, Mapping[str, object]]]:
     if not is_built_in(spec):
         return
     options: list[tuple[str, str, Any]] = []

@@ -49,18 +49,18 @@ def read(source: Source) -> Contents:
 
 
 def _wired(vertices: Sequence[Vertex], found: Mapping[int, Found]) -> list[Found]:
-    network, indices = Network(list(found.values())), {place: index for index, place in enumerate(found)}
+    network = Network(found)
     outputs: dict[int, Value] = collections.defaultdict(lambda: Value("the input"))
     for place, (name, layer, feeders, preprocessor) in enumerate(vertices):
         inputs = [outputs[feeder] for feeder in feeders or [-1]]
         kind = typed(preprocessor)[0] if preprocessor else ""
         if kind and kind.lower().removesuffix("preprocessor") not in _RESHAPES:
             inputs = [network.other(Other("", kind), inputs)]
-        if len(inputs) > 1 and (place in indices or layer.does_nothing):
+        if len(inputs) > 1 and (place in found or layer.does_nothing):
             inputs = [network.other(Other("", "MergeVertex"), inputs)]
-        if place in indices:
+        if place in found:
             mask = layer.wiring.mask and layer.wiring.mask._replace(origin=f"MaskZeroLayer {name!r}")
-            outputs[place] = network.recurrent(indices[place], inputs[0], mask=mask)
+            outputs[place] = network.recurrent(place, inputs[0], mask=mask)
         elif layer.does_nothing:
             outputs[place] = inputs[0]
         else:

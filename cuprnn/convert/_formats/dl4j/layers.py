@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from cuprnn.convert._assemble import Fields
 from cuprnn.convert._guards import Damaged, check_depth, checked_shape
 from cuprnn.convert._layouts import dl4j as layout
 from cuprnn.convert._wiring import Mask, Wiring
 from cuprnn.spec import Spec
 
-Fields = dict[str, Any]
+Settings = dict[str, Any]
 
 # Kinds are in lower case and without "Layer", where the old short names and the class names agree.
 _RECURRENT = ("lstm", "graveslstm", "gravesbidirectionallstm", "simplernn")
@@ -37,7 +38,7 @@ class Layer:
     does_nothing: bool = False
 
 
-def typed(value: Any) -> tuple[str, Fields]:
+def typed(value: object) -> tuple[str, Settings]:
     """The class and the fields, in lower case, of `{"@class": name, ...}`, `{name: {...}}` or a bare name."""
     if isinstance(value, str):
         name, fields = value, {}
@@ -50,7 +51,7 @@ def typed(value: Any) -> tuple[str, Fields]:
     return name.rpartition(".")[2], {key.lower(): field for key, field in fields.items()}
 
 
-def describe(value: Any, has_parameters: bool, depth: int = 0) -> Layer:
+def describe(value: object, has_parameters: bool, depth: int = 0) -> Layer:
     check_depth(depth)
     name, fields = typed(value)
     kind = name.lower().removesuffix("layer")
@@ -79,11 +80,11 @@ def describe(value: Any, has_parameters: bool, depth: int = 0) -> Layer:
     )
 
 
-def _sizes(fields: Fields) -> tuple[int, ...]:
+def _sizes(fields: Settings) -> tuple[int, ...]:
     return checked_shape([fields.get("nin"), fields.get("nout")], f"the layer {fields.get('layername')!r}")
 
 
-def _recurrent(name: str, kind: str, fields: Fields) -> Layer:
+def _recurrent(name: str, kind: str, fields: Settings) -> Layer:
     inputs, size = _sizes(fields)
     simple, peephole = kind == "simplernn", kind.startswith("graves")
     width = size if simple else 4 * size
@@ -96,7 +97,7 @@ def _recurrent(name: str, kind: str, fields: Fields) -> Layer:
         "activation": fields.get("activationfn") or fields.get("activationfunction"),
         "gate_activation": None if simple else fields.get("gateactivationfn"),  # once always the sigmoid
     }
-    activations: dict[str, Any] = {}
+    activations: Fields = {}
     unsupported = {}
     for field, function in stated.items():
         if function is not None:
@@ -119,7 +120,7 @@ def _recurrent(name: str, kind: str, fields: Fields) -> Layer:
     return Layer(name, parameters, spec, unsupported, wiring)
 
 
-def _activation(function: Any) -> tuple[str | None, str]:
+def _activation(function: object) -> tuple[str | None, str]:
     """cuprnn's name for an activation if it has one, and Deeplearning4j's."""
     name, fields = typed(function)
     changed = [key for key in ("max", "threshold", "negativeslope") if fields.get(key)]
@@ -137,7 +138,7 @@ def _both_ways(layer: Layer, names: Sequence[str], merge: str) -> Layer:
     )
 
 
-def _feed_forward(kind: str, fields: Fields) -> list[Parameter] | None:
+def _feed_forward(kind: str, fields: Settings) -> list[Parameter] | None:
     """The parameters of the common layers, which a recurrent layer's place in the vector depends on."""
     if kind not in (*_DENSE, *_CONVOLUTIONS, "batchnormalization"):
         return None

@@ -1,13 +1,12 @@
 """Flux.jl: a model, its `Flux.state` or its `params`, saved with BSON.jl or JLD2."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from cuprnn.convert._clues import with_numbered_neighbours
 from cuprnn.convert._formats.flux import cells, chains
-from cuprnn.convert._formats.flux.tree import Struct
+from cuprnn.convert._formats.flux.tree import Julia, Struct
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import MAX_METADATA, Budget, require
 from cuprnn.convert._source import Source
@@ -30,7 +29,7 @@ def read(source: Source) -> Contents:
 class _Search:
     """Goes through the whole tree, since cells may sit inside anyone's structs. Shared values count once."""
 
-    def __init__(self, root: Any, by_shapes: bool) -> None:
+    def __init__(self, root: Julia, by_shapes: bool) -> None:
         self._by_shapes = by_shapes
         self.layers: dict[Struct, Found] = {}
         self.paths: dict[Struct, str] = {}
@@ -40,7 +39,7 @@ class _Search:
         self._letters = Budget(MAX_METADATA)
         self._visit("", root)
 
-    def _visit(self, path: str, value: Any) -> None:
+    def _visit(self, path: str, value: Julia) -> None:
         if not isinstance(value, Stored | Struct) or id(value) in self._seen:
             return
         self._seen.add(id(value))

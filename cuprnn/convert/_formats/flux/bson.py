@@ -5,7 +5,7 @@ from typing import Any
 
 import bson
 
-from cuprnn.convert._formats.flux.tree import Struct, kind_of, numbered
+from cuprnn.convert._formats.flux.tree import Julia, Struct, kind_of, numbered
 from cuprnn.convert._found import Stored, dtype_named
 from cuprnn.convert._guards import Budget, Damaged, array_from, check_depth
 from cuprnn.convert._layouts.flux import CANDIDATE
@@ -31,12 +31,14 @@ _FIELDS = {  # by type and number of fields, which together tell the versions of
 }
 
 
-def parse(source: Source) -> Any:
+def parse(source: Source) -> Julia:
     data = source.read_all()
     if (size := int.from_bytes(data[:4], "little")) != len(data):
         raise Damaged(f"truncated or damaged: a BSON document of {size:,} bytes in a file of {len(data):,}")
     try:
-        document = bson.decode(data, bson.CodecOptions(unicode_decode_error_handler="replace"))
+        document: dict[str, Any] = bson.decode(
+            data, bson.CodecOptions(unicode_decode_error_handler="replace")
+        )
     except bson.InvalidBSON as error:
         raise Damaged(f"damaged BSON, or nested too deep ({error})") from None
     return _Reader(document.pop("_backrefs", [])).value(document, 0)
@@ -45,9 +47,9 @@ def parse(source: Source) -> Any:
 class _Reader:
     def __init__(self, shared: list[Any]) -> None:
         self._shared, self._budget = shared, Budget()
-        self._done: dict[int, Any] = {}
+        self._done: dict[int, Julia] = {}
 
-    def value(self, raw: Any, depth: int) -> Any:
+    def value(self, raw: object, depth: int) -> Julia:
         check_depth(depth)
         self._budget.spend()
         raw = self._resolved(raw)
@@ -58,7 +60,7 @@ class _Reader:
             self._done[id(raw)] = self._converted(raw, depth)
         return self._done[id(raw)]
 
-    def _converted(self, raw: dict[str, Any] | list[Any], depth: int) -> Any:
+    def _converted(self, raw: dict[str, Any] | list[Any], depth: int) -> Julia:
         kind = ""
         if isinstance(raw, list):
             fields = numbered(raw)
@@ -75,7 +77,7 @@ class _Reader:
             fields = numbered(data) if isinstance(data, list) else {}
         return Struct(kind_of(kind), {name: self.value(field, depth + 1) for name, field in fields.items()})
 
-    def _named(self, kind: str, datatype: Any, data: list[Any]) -> dict[str, Any]:
+    def _named(self, kind: str, datatype: object, data: list[Any]) -> dict[str, object]:
         if kind == "Core.NamedTuple":
             keys = self._resolved(self._resolved(self._resolved(datatype)["params"])[0])["data"]
         elif kind.endswith(("Base.Dict", ".OrderedDict")) and len(data) == 2:
@@ -97,11 +99,11 @@ class _Reader:
         shape = self._resolved(raw["size"])
         return Stored.of(array_from(data, dtype_named(element.lower()), shape, "an array", order="F"))
 
-    def _type_name(self, datatype: Any) -> str:
+    def _type_name(self, datatype: object) -> str:
         path = self._resolved(self._resolved(datatype).get("name"))
         return ".".join(path).removeprefix("Main.") if isinstance(path, list) else "closure"
 
-    def _resolved(self, raw: Any) -> Any:
+    def _resolved(self, raw: object) -> Any:
         if not isinstance(raw, dict) or raw.get("tag") != "backref":
             return raw
         if not isinstance(raw.get("ref"), int) or not 1 <= raw["ref"] <= len(self._shared):

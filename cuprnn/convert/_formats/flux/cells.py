@@ -90,7 +90,7 @@ def found(name: str, cell: Struct, assumed: Mapping[str, str]) -> Found:
     return Found(name, spec, dtype, read, assumed=assumed, unsupported=unsupported)
 
 
-def _check_shapes(name: str, cell: Struct, arrays: Mapping[str, Any], rows: int, size: int) -> None:
+def _check_shapes(name: str, cell: Struct, arrays: Mapping[str, Stored], rows: int, size: int) -> None:
     allowed: dict[str, list[tuple[int, ...]]]
     allowed = {"Wh": [(rows, size)], "b": [(rows,), (rows, 1)], CANDIDATE: [(size, size)]}
     if CANDIDATE in arrays:

@@ -1,9 +1,8 @@
 """How Flux's `Chain`s call their layers. To the layers around it, any other container is one layer."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from cuprnn.convert._formats.flux.tree import Struct
+from cuprnn.convert._formats.flux.tree import Julia, Struct
 from cuprnn.convert._found import Found
 from cuprnn.convert._guards import check_depth
 from cuprnn.convert._network import Network, Value, unknown
@@ -19,10 +18,9 @@ def wired(layers: Mapping[Struct, Found], paths: Mapping[Struct, str], omits_fun
 
     JLD2 `omits_functions`: a field without data is simply absent, which only a gap in the numbers shows.
     """
-    network, indices = Network(list(layers.values())), {cell: index for index, cell in enumerate(layers)}
-    followed = set[Struct]()
+    network, followed = Network(layers), set[Struct]()
 
-    def call(layer: Any, path: str, x: Value, depth: int) -> Value:
+    def call(layer: Julia, path: str, x: Value, depth: int) -> Value:
         check_depth(depth)
         layer = layer if isinstance(layer, Struct) else Struct()
         if _is_chain(layer) and layer not in followed:
@@ -36,8 +34,8 @@ def wired(layers: Mapping[Struct, Found], paths: Mapping[Struct, str], omits_fun
                 x = call(member, f"{path}.layers.{key}".lstrip("."), x, depth + 1)
             return x
         cell = layer.fields.get("cell", layer) if layer.name in _WRAPPERS else layer
-        if isinstance(cell, Struct) and cell in indices:
-            return network.recurrent(indices[cell], x, axes="ITB" if layer.name in _WRAPPERS[2:] else "")
+        if isinstance(cell, Struct) and cell in layers:
+            return network.recurrent(cell, x, axes="ITB" if layer.name in _WRAPPERS[2:] else "")
         is_dropout = not layer.kind and "active" in layer.fields and layer.fields.keys() <= _DROPOUT_FIELDS
         if is_dropout or layer.name in _DO_NOTHING:
             return x

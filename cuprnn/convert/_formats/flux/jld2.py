@@ -14,7 +14,7 @@ from h5py import h5a, h5s, h5t
 from cuprnn.convert._formats.flux.tree import Julia, Struct, kind_of, numbered
 from cuprnn.convert._formats.hdf5_storage import CheckedStream, check_storage
 from cuprnn.convert._found import Stored
-from cuprnn.convert._guards import Budget, check_depth, check_expansion
+from cuprnn.convert._guards import Budget, Expansion, check_depth
 from cuprnn.convert._source import Source
 
 _MAX_OBJECTS = 1_000_000
@@ -36,7 +36,7 @@ def parse(source: Source) -> Julia:
 class _Reader:
     def __init__(self, file: h5py.File, size: int) -> None:
         self._file, self._size = file, size
-        self._budget, self._claimed = Budget(_MAX_OBJECTS), 0
+        self._budget, self._expansion = Budget(_MAX_OBJECTS), Expansion(size, "its arrays")
         self._done: dict[object, Julia] = {}
         self._types: dict[object, _Type] = {}
 
@@ -63,8 +63,7 @@ class _Reader:
         datatype = dataset.id.get_type()
         if not dataset.size:
             return None
-        self._claimed += dataset.size * datatype.get_size()
-        check_expansion(self._claimed, self._size, "its arrays")
+        self._expansion.spend(dataset.size * datatype.get_size())
         if datatype.get_class() in (h5t.FLOAT, h5t.INTEGER):
             return self._array(dataset) if dataset.shape and datatype.get_size() <= 8 else None
         dtype = self._readable(datatype, depth)

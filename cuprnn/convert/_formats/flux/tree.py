@@ -1,8 +1,9 @@
 """Julia values as both kinds of file are read: structs, arrays (`Stored`, in Julia's shapes) and `None`."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
+from cuprnn.convert._assemble import Fields
 from cuprnn.convert._found import Stored
 
 _T = TypeVar("_T")
@@ -16,7 +17,7 @@ class Struct:
     """
 
     kind: str = ""
-    fields: dict[str, Any] = field(default_factory=dict)
+    fields: Fields = field(default_factory=dict)
 
     @property
     def name(self) -> str:

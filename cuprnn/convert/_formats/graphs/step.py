@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from cuprnn.convert._assemble import Part, weights_dtype
+from cuprnn.convert._assemble import Fields, Part, weights_dtype
 from cuprnn.convert._formats.graphs.terms import ACTIVATIONS, RESHAPES, Constant, Cut, Term
 from cuprnn.convert._guards import MAX_DEPTH
 
@@ -50,7 +50,7 @@ class _Gate(NamedTuple):
 class Step(NamedTuple):
     """`fields` are those of `Spec`. A GRU's reset multiplies `late_bias`. `new_c` is what becomes of `c`."""
 
-    fields: dict[str, Any]
+    fields: Fields
     gates: Sequence[_Gate]
     late_bias: np.ndarray
     dtype: np.dtype
@@ -267,7 +267,7 @@ class _Matcher:
         if len(gates) < len(given) or len({frozenset(gate.sum.matrices) for gate in gates}) > 1:
             return
         functions = [gate.function for gate in gates]
-        fields: dict[str, Any] = {"cell": cell, "activation": functions.pop(min(2, len(gates) - 1))}
+        fields: Fields = {"cell": cell, "activation": functions.pop(min(2, len(gates) - 1))}
         if len(set(functions)) > 1:
             return
         fields |= {"gate_activation": functions[0]} if functions else {}

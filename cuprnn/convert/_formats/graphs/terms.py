@@ -26,6 +26,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cuprnn.convert._found import Found
 from cuprnn.convert._guards import check_depth
@@ -152,7 +153,7 @@ def _constant_in(op: str, args: Sequence[Term], detail: Any) -> Constant | None:
     return args[0].constant if is_folded else detail if op == "constant" else None
 
 
-def literal(value: Any) -> Term:
+def literal(value: ArrayLike) -> Term:
     return Term("constant", detail=Constant(lambda: np.asarray(value)))
 
 

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from cuprnn.convert._formats.graphs.terms import ACTIVATIONS, RESHAPES, Cut, Run, Term, literal
 from cuprnn.convert._guards import MAX_DEPTH
@@ -333,7 +333,7 @@ class Views(dict[Term, View]):
             raise ValueError("it is not known before the model runs")
         return self._numbers[term]
 
-    def _computed(self, term: Term, depth: int) -> Iterable[Any]:
+    def _computed(self, term: Term, depth: int) -> Iterable[int]:
         if term.constant:
             return map(operator.index, term.value().flat[: _MAX_RANK + 1])
         if term.op == "shape":

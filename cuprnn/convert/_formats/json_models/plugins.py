@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def state_dict(model: Mapping[str, Any]) -> Contents:
 
 
 def rtneural(model: Mapping[str, Any]) -> Contents:
-    layers, tensors, skipped = list[Found | Other](), dict[str, Any](), {}
+    layers, tensors, skipped = list[Found | Other](), dict[str, Callable[[], np.ndarray]](), {}
     for index, layer in enumerate(model["layers"]):
         if not isinstance(layer.get("type"), str):
             raise Damaged(f"layer {index} has no type")
@@ -61,9 +61,9 @@ def rtneural(model: Mapping[str, Any]) -> Contents:
     return Contents(in_sequence(layers + [_SKIP] * bool(model.get("in_skip"))), tensors, skipped)
 
 
-def neural_amp_modeler(model: Mapping[str, Any]) -> Contents:
+def neural_amp_modeler(model: Mapping[str, object]) -> Contents:
     """One model, or those that it contains."""
-    layers, tensors = [], dict[str, Any]()
+    layers, tensors = [], dict[str, Callable[[], np.ndarray]]()
     for prefix, inner in _amp_models(model, "", 0):
         vector = _array(inner["weights"], f"{prefix}weights")
         if inner["architecture"].upper() in ("LSTM", "CATLSTM"):
@@ -78,7 +78,7 @@ def neural_amp_modeler(model: Mapping[str, Any]) -> Contents:
     return Contents(layers, tensors, absence=absence)
 
 
-def _array(values: Any, name: str) -> np.ndarray:
+def _array(values: object, name: str) -> np.ndarray:
     try:
         array = np.array(values)
     except ValueError:
@@ -89,7 +89,7 @@ def _array(values: Any, name: str) -> np.ndarray:
         return array.astype(_DTYPE)
 
 
-def _arrays(tree: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Stored]]:
+def _arrays(tree: Mapping[str, object], prefix: str, depth: int) -> Iterator[tuple[str, Stored]]:
     check_depth(depth)
     for key, value in tree.items():
         if isinstance(value, dict):

@@ -101,7 +101,7 @@ def _behind_masking(layers: Sequence[Found]) -> Sequence[Found]:
 class _Tracer:
     def __init__(self, layers: Sequence[Found], model: Config, loses_masks: bool) -> None:
         self._loses_masks = loses_masks
-        self.network, self._budget = Network(layers), Budget(_MOST_CALLS)
+        self.network, self._budget = Network(dict(enumerate(layers))), Budget(_MOST_CALLS)
         self._inputs: set[Value] = set()
         self._masked: dict[str, Value] = {}  # by a mask's origin, the value that it was made from
         self._values: dict[Value, float] = {}  # the output of each Masking, and its mask_value
@@ -180,7 +180,7 @@ class _Tracer:
                 0, min(tensor.node - is_model, len(entry.get("inbound_nodes") or ()) - 1)
             )
 
-        def values(tensors: Any) -> list[Value]:
+        def values(tensors: object) -> list[Value]:
             made = ((outputs.get(node_of(t)) or [unknown()], t.output) for t in _tensors(tensors))
             return [each[min(index, len(each) - 1)] for each, index in made]
 
@@ -248,11 +248,11 @@ def _does_nothing(layer: Config) -> bool:
     return is_linear or bool(_DOES_NOTHING.fullmatch(layer.kind))
 
 
-def _name_of(entry: Mapping[str, Any]) -> str:
+def _name_of(entry: Mapping[str, object]) -> str:
     return str(entry.get("name") or Config.parse(entry).name)
 
 
-def _arguments(node: Any) -> dict[str, Any]:
+def _arguments(node: Any) -> dict[str, object]:
     """Keras 3 has `args` and `kwargs`. Keras 2 lists tensors, each followed by the keyword arguments."""
     if isinstance(node, Mapping):
         return {"": node.get("args"), **(node.get("kwargs") or {})}
@@ -261,7 +261,7 @@ def _arguments(node: Any) -> dict[str, Any]:
     return {"": listed, **next((each for each in keywords if isinstance(each, Mapping)), {})}
 
 
-def _tensors(value: Any, depth: int = 0) -> Iterator[_Tensor]:
+def _tensors(value: object, depth: int = 0) -> Iterator[_Tensor]:
     check_depth(depth)
     if isinstance(value, list | tuple) and value and value[0] == "_CONSTANT_VALUE":
         return

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuprnn.convert._assemble import assemble, weights_dtype
+from cuprnn.convert._assemble import Fields, assemble, weights_dtype
 from cuprnn.convert._clues import with_named_direction
 from cuprnn.convert._combine import join_directions, join_stack
 from cuprnn.convert._formats.keras.config import Config
@@ -149,7 +149,7 @@ def _guessed_cell(name: str, cell: Cell, version: str | None, reverse: bool, is_
     return _found(name, cell, fields, assumed=assumed, wiring=Wiring(axes="BTI"))
 
 
-def _has_old_defaults(version: str | None, fields: Mapping[str, Any]) -> bool:
+def _has_old_defaults(version: str | None, fields: Fields) -> bool:
     """Whether gates defaulted to the hard sigmoid, as before Keras 2.3 and TensorFlow 2."""
     if version is None:
         return False
@@ -158,7 +158,7 @@ def _has_old_defaults(version: str | None, fields: Mapping[str, Any]) -> bool:
     return (1,) <= version_numbers(version) < (2, 3)
 
 
-def _version_in(settings: Mapping[str, Any]) -> str | None:
+def _version_in(settings: Mapping[str, object]) -> str | None:
     """Each major version has settings that the other lacks."""
     return "2" if {"implementation", "time_major"} & settings.keys() else "3" if "seed" in settings else None
 
@@ -167,14 +167,14 @@ def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2]) or (3,)
 
 
-def _activation_fields(fields: Mapping[str, Any], cell: Cell) -> list[str]:
+def _activation_fields(fields: Fields, cell: Cell) -> list[str]:
     """The activations that this cell lets its user choose."""
     if is_cudnn(cell.shapes):
         return []
     return ["activation"] if fields["cell"] == "rnn_tanh" else ["activation", "gate_activation"]
 
 
-def _function_name(entry: Any) -> str:
+def _function_name(entry: object) -> str:
     if not isinstance(entry, Mapping):
         return "linear" if entry is None else str(entry)
     if entry.get("class_name") == "function":  # not Keras's own, and others' gelu or leaky_relu differ
@@ -188,7 +188,7 @@ def _function_name(entry: Any) -> str:
     return _LAYERS.get(call, call)
 
 
-def _found(name: str, cell: Cell, fields: Mapping[str, Any], **remarks: Any) -> Found:
+def _found(name: str, cell: Cell, fields: Fields, **remarks: Any) -> Found:
     spec = Spec(**fields, peephole=bool(cell.peepholes))
 
     def read() -> Weights:

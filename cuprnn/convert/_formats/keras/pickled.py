@@ -33,7 +33,7 @@ class Finder:
         self._source, self._records, self._container = source, records, container
         self._budget = Budget()
 
-    def model_in(self, value: Any) -> Contents | None:
+    def model_in(self, value: object) -> Contents | None:
         """What a value holds, if it is a Keras model."""
         match value:
             case Inert(state={"model_config": config, "model_weights": {"layer_names": _} as weights}):
@@ -47,7 +47,7 @@ class Finder:
         data = self._model_file(value)
         return self._read(data) if data else None
 
-    def _model_file(self, value: Any) -> bytes | None:
+    def _model_file(self, value: object) -> bytes | None:
         match value:
             case bytes():
                 return value if _MODEL_FILE.match(value) else None
@@ -64,7 +64,7 @@ class Finder:
         with within("its Keras model"):
             return self._source.nested(Member.holding(data)).contents()
 
-    def _array(self, value: Any) -> Stored | None:
+    def _array(self, value: object) -> Stored | None:
         return self._records.array(value, self._container, "a Keras weight")
 
     def _of_keras_2_2(self, config: Mapping[str, Any], saved: Mapping[str, Any]) -> Contents:
@@ -80,7 +80,7 @@ class Finder:
                 groups[layer].append(Weight.named(name, array))
         return by_name.grouped(groups, Config.parse(config), _as_text(saved["keras_version"]))
 
-    def _of_config_and_weights(self, parts: Sequence[Any]) -> Contents | None:
+    def _of_config_and_weights(self, parts: Sequence[object]) -> Contents | None:
         """A model's configuration beside its `get_weights()`, as people pickled what Keras would not."""
         lists = [part for part in parts if isinstance(part, list) and part]
         models = list(filter(None, map(_model_config, parts))) if lists else []
@@ -106,7 +106,7 @@ def beside(plain: Contents, models: Mapping[str, Contents]) -> Contents:
     return Contents(layers, tensors, skipped, format="pickled Keras")
 
 
-def _as_bytes(value: Any) -> bytes:
+def _as_bytes(value: object) -> bytes:
     """Protocol 2 has no bytes: Python 3 writes a call that encodes text, and Python 2 wrote the text."""
     match value:
         case Inert(name="_codecs.encode", args=(str() as text, _)) | (str() as text):
@@ -114,7 +114,7 @@ def _as_bytes(value: Any) -> bytes:
     return value if isinstance(value, bytes) else b""
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     return _as_bytes(value).decode()
 
 

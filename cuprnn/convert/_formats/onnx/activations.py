@@ -1,9 +1,11 @@
 """ONNX's activations: a name, and for some an alpha and a beta from two lists that all of them share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from cuprnn.convert._formats.onnx.tensor import Attributes
 
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "tanh": ("Tanh",),
@@ -30,7 +32,7 @@ _DEFAULTS = {  # alpha, and beta where there is one
 }
 
 
-def names_in(attributes: Mapping[str, Any]) -> list[str]:
+def names_in(attributes: Attributes) -> list[str]:
     """A node's activations by the names that `Spec` has, or else as ONNX spells them."""
     lists = [iter(attributes.get(f"activation_{letter}", ())) for letter in ("alpha", "beta")]
     names = []
@@ -46,7 +48,7 @@ def names_in(attributes: Mapping[str, Any]) -> list[str]:
     return names
 
 
-def attributes_for(names: Sequence[str]) -> dict[str, list[Any]]:
+def attributes_for(names: Sequence[str]) -> dict[str, list[object]]:
     """The attributes of a node with these activations."""
     functions = [FUNCTIONS[name] for name in names]
     keys = ("activations", "activation_alpha", "activation_beta")

@@ -11,8 +11,9 @@ from onnx import ModelProto, NodeProto, TensorProto, TensorShapeProto
 from onnx.helper import get_attribute_value
 
 from cuprnn.convert._formats.onnx import operators, tensor
+from cuprnn.convert._formats.onnx.tensor import Attributes
 from cuprnn.convert._found import Stored
-from cuprnn.convert._guards import MAX_DEPTH, Budget, Damaged, check_depth, check_expansion
+from cuprnn.convert._guards import MAX_DEPTH, Budget, Damaged, Expansion, check_depth
 from cuprnn.convert._source import Source
 
 _MAX_NODES = 1_000_000
@@ -37,8 +38,8 @@ class Model:
         self.inner: dict[int, list[Scope]] = collections.defaultdict(list)  # the subgraphs of each node
         self.results: dict[tuple[Scope, str], tuple[Scope, str]] = {}  # of functions, by the caller's names
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
-        self._budget, self._made = Budget(_MAX_NODES), 0
-        self.external_sizes: dict[str, int] = {}
+        self._budget, self._external = Budget(_MAX_NODES), set[str]()
+        self.expansion = Expansion(source.size, "its constants")  # a few nodes can double a value without end
         self._visit(Scope(self, proto.graph), 0)
 
     def _visit(self, scope: "Scope", depth: int) -> None:
@@ -64,10 +65,13 @@ class Model:
                         inner.bind_unchanged(node)
                     self._visit(inner, depth + 1)
 
-    def allow(self, nbytes: int) -> None:
-        """Count an array that is about to be made: a few nodes can double a value without end."""
-        self._made += nbytes
-        check_expansion(self._made, self.source.size + sum(self.external_sizes.values()), "its constants")
+    def read(self, proto: TensorProto) -> np.ndarray:
+        path = tensor.external_file(proto, self.source)
+        if path is not None and path.name not in self._external:
+            self._external.add(path.name)
+            self.expansion.stored += path.stat().st_size
+        self.expansion.spend(tensor.nbytes_of(proto))
+        return tensor.read(proto, self.source)
 
 
 class Scope:
@@ -79,7 +83,7 @@ class Scope:
         self.body, self._model, self._outer = body, model, outer
         self.prefix: str = outer.prefix if outer else ""
         self.branches: tuple[str, ...] = outer.branches if outer else ()
-        self._passed: Mapping[str, Any] = outer._passed if outer else {}
+        self._passed: Attributes = outer._passed if outer else {}
         self._makers = {name: node for node in body.node for name in node.output}
         self.defaults = _defaults(self._makers)
         self._makers |= self.defaults
@@ -172,7 +176,9 @@ class Scope:
         passed = [a for a in node.attribute if a.ref_attr_name in self._passed]
         own |= {a.name: self._passed[a.ref_attr_name] for a in passed}
         if node.op_type == "ConstantOfShape":
-            own["value"] = self._read(own["value"]).reshape(()) if "value" in own else np.zeros((), "float32")
+            own["value"] = (
+                self._model.read(own["value"]).reshape(()) if "value" in own else np.zeros((), "float32")
+            )
         return own
 
     def peek(self, name: str) -> np.ndarray:
@@ -214,7 +220,7 @@ class Scope:
 
     def _compute(self, name: str, depth: int, one_row: bool) -> np.ndarray:
         if name in self._tensors:
-            return self._read(self._tensors[name])
+            return self._model.read(self._tensors[name])
         node = self._makers[name]
         attributes = self.attributes(node)
         if node.op_type == "Constant":
@@ -222,7 +228,7 @@ class Scope:
                 raise NotConstant(f"the sparse constant {name!r}")
             (value,) = attributes.values()
             if "value" in attributes:
-                return self._read(value)
+                return self._model.read(value)
             return np.array(value, "float32" if attributes.keys() & {"value_float", "value_floats"} else None)
         if node.domain not in ("", "ai.onnx") or node.op_type not in operators.OPERATORS:
             raise NotConstant(f"a {node.op_type} node, which is not evaluated")
@@ -240,13 +246,7 @@ class Scope:
                         return np.array(sizes, np.int64)
                 raise
         call = operators.Call(inputs, attributes, list(node.output).index(name), len(node.output))
-        return operators.evaluate(node.op_type, call, self._model.allow)
-
-    def _read(self, proto: TensorProto) -> np.ndarray:
-        if (path := tensor.external_file(proto, self._model.source)) is not None:
-            self._model.external_sizes[path.name] = path.stat().st_size
-        self._model.allow(tensor.nbytes_of(proto))
-        return tensor.read(proto, self._model.source)
+        return operators.evaluate(node.op_type, call, self._model.expansion.spend)
 
     def unused_arrays(self) -> Iterator[tuple[str, Stored]]:
         """The stored arrays that no recurrent node took. Constant nodes count unless they hold indices."""
@@ -255,7 +255,7 @@ class Scope:
         for name, proto in (constants | self._tensors).items():
             dtype = None if name in self._used else tensor.dtype_for(proto.data_type)
             if dtype is not None and (name in self._tensors or (proto.dims and dtype.kind not in "bi")):
-                read = functools.partial(self._read, proto)
+                read = functools.partial(self._model.read, proto)
                 yield self.prefix + name, Stored(tuple(proto.dims), dtype, read)
 
 

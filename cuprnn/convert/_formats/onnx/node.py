@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from onnx import NodeProto
 
-from cuprnn.convert._assemble import Part, assemble, weights_dtype
+from cuprnn.convert._assemble import Fields, Part, assemble, weights_dtype
 from cuprnn.convert._combine import join_directions
 from cuprnn.convert._formats.graphs.cells import fed_state_notes
 from cuprnn.convert._formats.graphs.terms import Run, Term
 from cuprnn.convert._formats.onnx.activations import names_in
 from cuprnn.convert._formats.onnx.graph import NotConstant, Scope
+from cuprnn.convert._formats.onnx.tensor import Attributes
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS, dequantised
 from cuprnn.convert._found import Found
 from cuprnn.convert._guards import Damaged
@@ -79,9 +79,7 @@ def read(run: Run, node: NodeProto, scope: Scope, term_of: Callable[[str], Term]
         run.mask = term_of(lengths), Mask("", is_lengths=True)
 
 
-def _activations(
-    functions: Sequence[str], attributes: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, str]]:
+def _activations(functions: Sequence[str], attributes: Attributes) -> tuple[Fields, dict[str, str]]:
     """One direction's activations as fields of `Spec`, and those that it cannot take."""
     wanted = {"activation": functions[0]}
     if len(functions) > 1:
@@ -95,7 +93,7 @@ def _activations(
 
 
 def _initial_states(
-    inputs: Mapping[str, str], attributes: Mapping[str, Any], scope: Scope, shape: Sequence[int]
+    inputs: Mapping[str, str], attributes: Attributes, scope: Scope, shape: Sequence[int]
 ) -> tuple[dict[str, np.ndarray], list[str], dict[str, str]]:
     """A constant initial state that is not zero, as (D, H) arrays; those fed; what is unsupported."""
     count, rows, hidden_size = shape
@@ -127,7 +125,7 @@ def _check_width(name: str, width: int, hidden_size: int) -> None:
         )
 
 
-def _rows_of(state: np.ndarray | None, attributes: Mapping[str, Any], count: int, size: int) -> np.ndarray:
+def _rows_of(state: np.ndarray | None, attributes: Attributes, count: int, size: int) -> np.ndarray:
     """An initial state as (B, D, H), with B at least 1."""
     if state is None or (state.size and not state.any()):
         return np.zeros((1, count, size))

@@ -1,12 +1,12 @@
 """The operators that exporters put between a stored array and a recurrent node, on NumPy arrays."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuprnn.convert._formats.onnx.tensor import dtype_for
+from cuprnn.convert._formats.onnx.tensor import Attributes, dtype_for
 from cuprnn.convert._formats.quantisation import dequantised
 from cuprnn.convert._guards import Damaged
 
@@ -15,7 +15,7 @@ class Call(NamedTuple):
     """A node's inputs and attributes, and which of its outputs is wanted."""
 
     inputs: Sequence[Any]
-    attributes: Mapping[str, Any]
+    attributes: Attributes
     output: int
     outputs: int
 

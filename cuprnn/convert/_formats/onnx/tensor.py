@@ -1,6 +1,8 @@
 """One `TensorProto` as an array, with its size checked first and its external file kept to the folder."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -9,6 +11,9 @@ from cuprnn.convert._found import dtype_named
 from cuprnn.convert._guards import Damaged, array_from, checked_shape
 from cuprnn.convert._paths import Location, inside, read_span
 from cuprnn.convert._source import Source
+
+Attributes: TypeAlias = Mapping[str, Any]
+"""A node's, by name: numbers, bytes, tensors, and lists of those."""
 
 
 def dtype_for(code: int) -> np.dtype | None:
@@ -21,11 +26,15 @@ def dtype_for(code: int) -> np.dtype | None:
     return None if dtype.hasobject else dtype
 
 
-def nbytes_of(proto: TensorProto) -> int:
+def _dtype_of(proto: TensorProto) -> np.dtype:
     dtype = dtype_for(proto.data_type)
     if dtype is None:
         raise Damaged(f"tensor {proto.name!r} has ONNX's data type {proto.data_type}, which is not read")
-    return math.prod(checked_shape(list(proto.dims), f"tensor {proto.name!r}")) * dtype.itemsize
+    return dtype
+
+
+def nbytes_of(proto: TensorProto) -> int:
+    return _dtype_of(proto).itemsize * math.prod(checked_shape(list(proto.dims), f"tensor {proto.name!r}"))
 
 
 def external_file(proto: TensorProto, source: Source) -> Location | None:
@@ -35,7 +44,7 @@ def external_file(proto: TensorProto, source: Source) -> Location | None:
 
 
 def read(proto: TensorProto, source: Source) -> np.ndarray:
-    what, nbytes, dtype = f"tensor {proto.name!r}", nbytes_of(proto), dtype_for(proto.data_type)
+    what, nbytes, dtype = f"tensor {proto.name!r}", nbytes_of(proto), _dtype_of(proto)
     if (path := external_file(proto, source)) is not None:
         offset = int(_external(proto).get("offset", 0))
         if int(_external(proto).get("length", nbytes)) != nbytes:

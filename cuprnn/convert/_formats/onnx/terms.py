@@ -23,6 +23,7 @@ from cuprnn.convert._formats.graphs.terms import (
 )
 from cuprnn.convert._formats.onnx import operators
 from cuprnn.convert._formats.onnx.graph import Model, NotConstant, Scope
+from cuprnn.convert._formats.onnx.tensor import Attributes
 from cuprnn.convert._formats.quantisation import dequantised
 from cuprnn.convert._guards import Damaged, check_depth
 from cuprnn.convert._wiring import Other
@@ -160,7 +161,7 @@ class Terms:
         return None
 
 
-def _translated(op: str, args: list[Any], attributes: dict[str, Any], count: int) -> list[Term]:
+def _translated(op: str, args: list[Any], attributes: Attributes, count: int) -> list[Term]:
     def integers(position: int, attribute: str = "") -> list[int]:
         if position >= len(args) or args[position] is None:
             return list(attributes.get(attribute, []))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from onnx import helper
@@ -57,7 +56,7 @@ def operator_of(spec: Spec) -> str:
     return _OPERATORS[spec.num_gates]
 
 
-def attributes_of(spec: Spec) -> dict[str, Any]:
+def attributes_of(spec: Spec) -> dict[str, object]:
     direction = "bidirectional" if spec.bidirectional else "reverse" if spec.reverse else "forward"
     attributes = {"hidden_size": spec.hidden_size, "direction": direction}
     if spec.cell == "gru":

@@ -4,7 +4,7 @@ import contextlib
 import io
 import math
 import re
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from cuprnn.convert._formats.quantisation import dequantised
 from cuprnn.convert._found import Stored, dtype_named
 from cuprnn.convert._guards import (
     Budget,
+    Expansion,
     array_from,
     check_depth,
     check_expansion,
@@ -35,10 +36,10 @@ class Records:
     """Reads one file's records. Views can repeat a storage at will, so their total size has a limit."""
 
     def __init__(self, file_size: int, budget: Budget) -> None:
-        self._file_size, self._budget, self._made = file_size, budget, 0
+        self._budget, self._expansion = budget, Expansion(file_size, "its tensors")
         self.quantised: set[Stored] = set()
 
-    def array(self, record: Any, container: Container, name: str, depth: int = 0) -> Stored | None:
+    def array(self, record: object, container: Container, name: str, depth: int = 0) -> Stored | None:
         """The array that `record` stands for, if it stands for a dense one of numbers."""
         check_depth(depth)
         if not isinstance(record, Inert):
@@ -66,7 +67,7 @@ class Records:
         return None
 
     def _tensor(
-        self, args: tuple[Any, ...], given: DType | None, flags: list[Any], container: Container, name: str
+        self, args: tuple[object, ...], given: DType | None, flags: list[Any], container: Container, name: str
     ) -> Stored:
         reference, offset, shape, strides = args[:4]
         match reference:
@@ -113,13 +114,15 @@ class Records:
         check_expansion(math.prod(shape) * dtype.itemsize, nbytes, name)
 
         def read() -> np.ndarray:
-            self._spend(math.prod(shape) * dtype.itemsize)
+            self._expansion.spend(math.prod(shape) * dtype.itemsize)
             vector = np.frombuffer(container.read(storage.key, start, nbytes) if count else b"", dtype)
-            return strided(vector.byteswap() if container.big_endian else vector, 0, shape, strides, name)
+            return strided(vector.byteswap() if container.big_endian else vector, shape, strides, name)
 
         return Stored(shape, dtype, read)
 
-    def _ndarray(self, payload: Any, dtype: Any, shape: Any, order: str, name: str) -> Stored | None:
+    def _ndarray(
+        self, payload: object, dtype: object, shape: object, order: Literal["C", "F"], name: str
+    ) -> Stored | None:
         match dtype:
             case Inert(args=(str() as code, *_), state=(_, "<" | ">" | "|" as byte_order, *_)):
                 if _PLAIN_NUMBERS.fullmatch(code):
@@ -131,12 +134,8 @@ class Records:
         """Python 2 wrote bytes as text, and protocol 2 writes a call that encodes text."""
         if isinstance(payload, Inert):
             payload = payload.args[0] if payload.args else b""
-        self._spend(len(payload))
+        self._expansion.spend(len(payload))
         return payload.encode("latin-1") if isinstance(payload, str) else bytes(memoryview(payload))
-
-    def _spend(self, nbytes: int) -> None:
-        self._made += nbytes
-        check_expansion(self._made, self._file_size, "its tensors")
 
 
 def _is_whole_bytes(storage: Any) -> bool:

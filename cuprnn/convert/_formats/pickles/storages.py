@@ -35,7 +35,7 @@ class Storage(NamedTuple):
     offset: int
 
 
-def storage_of(reference: Any) -> Storage:
+def storage_of(reference: object) -> Storage:
     match reference:
         case Inert(args=("storage", Inert(name=cls), str() | int() as key, _, _, *view)):
             kind = cls.rpartition(".")[2].removesuffix("Storage")

@@ -32,7 +32,7 @@ class Tree:
         self.records, self._budget, self._model_in = records, budget, model_in
         self._visited: set[int] = set()
 
-    def walk(self, value: Any, container: Container, name: str = "", depth: int = 0) -> None:
+    def walk(self, value: object, container: Container, name: str = "", depth: int = 0) -> None:
         check_depth(depth)
         if array := self.records.array(value, container, name):
             self.arrays[unused(name or "tensor", self.arrays)] = array
@@ -60,7 +60,7 @@ def dotted_name(layer: Found) -> str:
     return (*layer.aliases, layer.name)[0]
 
 
-def children(value: Any) -> Iterable[tuple[str, Any]]:
+def children(value: object) -> Iterable[tuple[str, object]]:
     """What a value holds. A child without a name stands in its parent's place."""
     match value:
         case dict():

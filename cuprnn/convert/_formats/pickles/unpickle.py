@@ -124,7 +124,7 @@ class _Machine:
             case _:
                 stack.append(self._make(opcode, argument))
 
-    def _make(self, opcode: str, argument: Any) -> Any:
+    def _make(self, opcode: str, argument: Any) -> object:
         match opcode:
             case "NEWTRUE" | "NEWFALSE":
                 return opcode == "NEWTRUE"
@@ -184,7 +184,7 @@ class _Machine:
             target.extend(values)
 
 
-def called(callee: Any, args: Any) -> Inert:
+def called(callee: object, args: object) -> Inert:
     if not isinstance(callee, Inert) or not isinstance(args, tuple):
         raise Damaged("its pickle calls something that is no class or function")
     match callee:
@@ -193,7 +193,7 @@ def called(callee: Any, args: Any) -> Inert:
     return Inert(callee.name, args)
 
 
-def as_key(key: Any, position: int) -> str:
+def as_key(key: object, position: int) -> str:
     """A dictionary's key as part of a name. One that is no string or number goes by its position."""
     is_number = isinstance(key, float) or (isinstance(key, int) and key.bit_length() <= 64)
     return key if isinstance(key, str) else str(key) if is_number else f"#{position}"

@@ -38,7 +38,6 @@ _FIELDS: dict[
         "offset": (4, "int64"),
         "size": (5, "int64"),
         "crc32c": (6, "fixed32"),
-        "slices": (7, ["bytes"]),
     },
     "TensorShapeProto": {"dim": (2, ["Dim"])},
     "Dim": {"size": (1, "int64")},

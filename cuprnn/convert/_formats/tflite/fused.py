@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cuprnn.convert._assemble import Part, assemble, weights_dtype
+from cuprnn.convert._assemble import Fields, Part, assemble, weights_dtype
 from cuprnn.convert._combine import join_directions
 from cuprnn.convert._formats.graphs.terms import Run, Term
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
@@ -58,19 +58,19 @@ def read(run: Run, operator: Operator, args: Sequence[Term | None], takes_floats
         run.x, run.layouts = Term("steps", args[0]), {0: "B H"}
 
 
-def _option(options: Any, name: str) -> Any:
+def _option(options: object, name: str) -> Any:
     return getattr(options, name, int)()
 
 
 def _side(
-    name: str, args: Sequence[Term | None], options: Any, reverse: bool, notes: tuple[str, ...]
+    name: str, args: Sequence[Term | None], options: object, reverse: bool, notes: tuple[str, ...]
 ) -> Found:
     constants = [arg.constant for arg in args if arg and arg.constant]
     if len(constants) < len(list(filter(None, args))):
         raise Refused(f"its weights are not constants in the file{_ORIGINAL}")
     arrays: list[Any] = [arg and arg.value() for arg in args]
     code = _option(options, "FusedActivationFunction")
-    fields: dict[str, Any] = {"reverse": reverse, "activation": _ACTIVATIONS.get(code)}
+    fields: Fields = {"reverse": reverse, "activation": _ACTIVATIONS.get(code)}
     unsupported = {} if code in _ACTIVATIONS else {"activation": f"it is TensorFlow Lite's number {code}"}
     if len(arrays) == _LSTM_ARRAYS:
         part, fields["cell_clip"] = _lstm_part(arrays), max(_option(options, "CellClip"), 0) or None

@@ -188,7 +188,7 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
     raise _Unknown
 
 
-def _with_activation(x: Term, options: Any) -> Term:
+def _with_activation(x: Term, options: object) -> Term:
     code = options.FusedActivationFunction() if hasattr(options, "FusedActivationFunction") else 0
     return _activated(_FUSED_ACTIVATIONS.get(code, ""), x) if code else x
 

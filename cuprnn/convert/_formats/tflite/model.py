@@ -9,7 +9,7 @@ import tflite
 
 from cuprnn.convert._formats.graphs.terms import Constant
 from cuprnn.convert._formats.quantisation import dequantised
-from cuprnn.convert._guards import Budget, Damaged, array_from, check_expansion, check_span
+from cuprnn.convert._guards import Budget, Damaged, Expansion, array_from, check_span
 
 _MAX_ITEMS = 1_000_000
 _DTYPES = {0: "<f4", 1: "<f2", 2: "<i4", 3: "u1", 4: "<i8", 6: "?", 7: "<i2", 9: "i1", 10: "<f8"}
@@ -34,7 +34,7 @@ class Tensor(NamedTuple):
 class Model:
     def __init__(self, data: bytes) -> None:
         self._data, self._root = data, tflite.Model.GetRootAs(data)
-        self._budget, self._made = Budget(_MAX_ITEMS), 0
+        self._budget, self._expansion = Budget(_MAX_ITEMS), Expansion(len(data), "its tensors")
         self._unclaimed: dict[int, tuple[str, Constant]] = {}
         self._claimed: set[int] = set()
         kinds, self._options = (
@@ -104,8 +104,7 @@ class Model:
 
     def _values(self, stored: np.ndarray, scales: tflite.QuantizationParameters | None) -> np.ndarray:
         """Narrow weights are widened to float32, as the interpreter does."""
-        self._made += 4 * stored.size
-        check_expansion(self._made, len(self._data), "its tensors")
+        self._expansion.spend(4 * stored.size)
         if scales is None:
             return stored.astype("float32") if stored.dtype == "float16" else stored
         shape = [-1 if axis == scales.QuantizedDimension() else 1 for axis in range(stored.ndim)]

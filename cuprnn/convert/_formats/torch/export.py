@@ -51,7 +51,7 @@ def _follow(program: Any, operators: Operators, arrays: Mapping[str, Stored], pr
     """The graph's outputs."""
     graph, values = program["graph"], dict[str, Any]()
 
-    def value(argument: Any) -> Any:
+    def value(argument: object) -> object:
         match argument:
             case list():
                 return list(map(value, argument))
@@ -63,7 +63,7 @@ def _follow(program: Any, operators: Operators, arrays: Mapping[str, Stored], pr
                 return value(*argument.values())
         return argument
 
-    def define(argument: Any, term: Any) -> None:
+    def define(argument: object, term: object) -> None:
         for name in _names(argument):
             values[name] = term
             if isinstance(term, Term) and not term.shape and name in graph["tensor_values"]:
@@ -84,7 +84,7 @@ def _follow(program: Any, operators: Operators, arrays: Mapping[str, Stored], pr
     return list(operators.terms_in(value(graph["outputs"])))
 
 
-def _names(argument: Any) -> Iterator[str]:
+def _names(argument: object) -> Iterator[str]:
     match argument:
         case {"name": str() as name} | {"as_name": str() as name}:
             yield name

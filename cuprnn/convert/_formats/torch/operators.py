@@ -70,7 +70,7 @@ class Operators:
         names = tuple(self.names.get(each, "") if isinstance(each, Term | Inert) else "" for each in weights)
         return names if all(names) else ()
 
-    def terms_in(self, value: Any) -> Iterator[Term]:
+    def terms_in(self, value: object) -> Iterator[Term]:
         pending = [value]
         while pending:
             self.budget.spend()
@@ -81,7 +81,7 @@ class Operators:
 
     def apply(
         self, op: str, args: list[Any], label: Other, module: str = "", is_followed: bool = True
-    ) -> Any:
+    ) -> object:
         """The operator's result. A layer that is not followed may run many times, or not at all."""
         if match := _RECURRENT.fullmatch(op):
             return self._call(match[1], bool(match[2]), args, label, module, is_followed)
@@ -102,7 +102,7 @@ class Operators:
 
     def _call(
         self, cell: str, is_step: bool, args: list[Any], label: Other, module: str, is_followed: bool
-    ) -> Any:
+    ) -> object:
         run, given, batch_sizes = Run(label.name), list(self.terms_in(args)), None
         if is_step:
             weights = [weight for weight in args[2:] if weight is not None]
@@ -191,7 +191,7 @@ def _swapped(x: Term, first: int, second: int) -> Term:
     return Term("transpose", x, detail={first: second, second: first})
 
 
-def _translated(op: str, args: list[Any]) -> Any:
+def _translated(op: str, args: list[Any]) -> object:
     match op, args:
         case _ if op in _FILLED:
             return Term("repeat", literal(_FILLED[op]))
@@ -204,7 +204,7 @@ def _translated(op: str, args: list[Any]) -> Any:
     return None
 
 
-def _of_tensor(op: str, x: Term, args: list[Any]) -> Any:
+def _of_tensor(op: str, x: Term, args: list[Any]) -> object:
     match op, args:
         case _ if op in _STEP_BY_STEP:
             return Term("each", x, *(arg for arg in args if isinstance(arg, Term)))

@@ -81,13 +81,13 @@ class Trace:
         path, _, name = module.name.rpartition(".")
         return self._defined(path)[name, method]
 
-    def _call(self, module: Inert, method: str, args: list[Any]) -> Any:
+    def _call(self, module: Inert, method: str, args: list[Any]) -> object:
         self._modules.append(module)
         result = self._result(self._method(module, method), [module, *args])
         self._modules.pop()
         return result
 
-    def _result(self, function: ast.FunctionDef, args: list[Any]) -> Any:
+    def _result(self, function: ast.FunctionDef, args: list[Any]) -> object:
         check_depth(len(self._modules))
         names = {arg.arg: value for arg, value in zip(function.args.args, args, strict=True)}
         self._block(function.body, names)
@@ -109,7 +109,7 @@ class Trace:
                 case ast.For() | ast.While():
                     self._loop(statement, names)
 
-    def _assign(self, target: ast.expr, value: Any, names: Names) -> None:
+    def _assign(self, target: ast.expr, value: object, names: Names) -> None:
         match target:
             case ast.Name(name):
                 names[name], self.variables[id(value)] = value, name
@@ -135,13 +135,13 @@ class Trace:
         for name, value in self._doubtful(loop.body, names).maps[0].items():
             names[name] = self._other("a loop", [value, names.get(name)])
 
-    def _doubtful(self, body: Sequence[ast.stmt], names: Names) -> collections.ChainMap[str, Any]:
+    def _doubtful(self, body: Sequence[ast.stmt], names: Names) -> collections.ChainMap[str, object]:
         self._doubts += 1
         self._block(body, own := collections.ChainMap[str, Any]({}, names))
         self._doubts -= 1
         return own
 
-    def _either(self, a: Any, b: Any) -> Any:
+    def _either(self, a: object, b: object) -> object:
         self.operators.budget.spend()
         if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
             return list(map(self._either, a, b))
@@ -153,7 +153,7 @@ class Trace:
                 return other
         return Term("either", *self.operators.terms_in([a, b]), label=Other("", "a branch"))
 
-    def _other(self, kind: str, value: Any) -> Term:
+    def _other(self, kind: str, value: object) -> Term:
         return Term("other", *self.operators.terms_in(value), label=Other("", kind))
 
     def _value(self, node: ast.expr, names: Names) -> Any:
@@ -183,7 +183,7 @@ class Trace:
         ]
         return self._other(type(node).__name__, parts)
 
-    def _attribute(self, owner: Any, name: str) -> Any:
+    def _attribute(self, owner: object, name: str) -> Any:
         if owner == ("CONSTANTS",):
             return self._held(f"CONSTANTS.{name[1:]}", Term("other"))
         if isinstance(owner, _Dotted):
@@ -195,7 +195,7 @@ class Trace:
             return value
         return self._held(f"{self.operators.names[owner]}.{name}".removeprefix("."), value)
 
-    def _held(self, name: str, value: Any) -> Any:
+    def _held(self, name: str, value: object) -> Any:
         """The array, the module or the packed weights of this name."""
         if name in self._tree.arrays:
             return self.operators.stored(name)
@@ -227,12 +227,12 @@ class Trace:
         return self._other("a call", [function, args])
 
 
-def _may_be_none(value: Any) -> bool:
+def _may_be_none(value: object) -> bool:
     """What is computed from no tensor is not known to be one."""
     return isinstance(value, Term) and value.op == "other" and not value.args
 
 
-def _item(whole: Any, index: int) -> Any:
+def _item(whole: object, index: int) -> object:
     if isinstance(whole, Term) and whole.op == "shape":
         return Term("gather", whole, literal(index), detail=0)
     return whole[index] if isinstance(whole, list) else whole

@@ -53,8 +53,7 @@ def read(source: Source) -> Contents:
 
 def _wired(layers: Mapping[Table, Found], names: Mapping[Table, str]) -> list[Found]:
     """Only `nn.Sequential` is followed. To the modules around it, any other container is one module."""
-    network, indices = Network(list(layers.values())), {table: index for index, table in enumerate(layers)}
-    followed = set[Table]()
+    network, followed = Network(layers), set[Table]()
     for root in names:
         x, waiting = unknown(), [root] if root.kind == _SEQUENTIAL and root not in followed else []
         while waiting:
@@ -62,8 +61,8 @@ def _wired(layers: Mapping[Table, Found], names: Mapping[Table, str]) -> list[Fo
             if module.kind == _SEQUENTIAL and module not in followed:
                 followed.add(module)
                 waiting += reversed(_modules(module))
-            elif module in indices:
-                x = network.recurrent(indices[module], x)
+            elif module in layers:
+                x = network.recurrent(module, x)
             elif not _does_nothing(module):
                 x = network.other(Other(names.get(module, ""), module.kind), [x])
     return network.wired()
@@ -92,7 +91,7 @@ def _is_torch_rnn(table: Table) -> bool:
     return table.kind in _TORCH_RNN and "weight" in table.fields and "weightO" not in table.fields
 
 
-def _walk(root: Any) -> Iterator[tuple[str, Table | Tensor]]:
+def _walk(root: object) -> Iterator[tuple[str, Table | Tensor]]:
     """Each table once, and the tensors outside recurrent modules, under their paths in the model's order."""
     stack, seen, letters = [("", root)], set(), Budget(MAX_METADATA)
     while stack:
@@ -130,7 +129,7 @@ def _tensor(name: str, fields: dict[Any, Any], key: str) -> Tensor:
     return tensor
 
 
-def _notes(stateful: Any) -> tuple[str, ...]:
+def _notes(stateful: object) -> tuple[str, ...]:
     return ("the state is carried from one call to the next",) * bool(stateful)
 
 

@@ -59,10 +59,10 @@ class Tensor(NamedTuple):
     def read(self) -> np.ndarray:
         """Only this view's part of the storage, which often holds the whole model."""
         values = self.storage.read(self.offset, extent(self.shape, self.strides, "a tensor"))
-        return strided(values, 0, self.shape, self.strides, "a tensor")
+        return strided(values, self.shape, self.strides, "a tensor")
 
 
-def parse(source: Source) -> Any:
+def parse(source: Source) -> object:
     """The file's value. Empty tensors and functions come back as `None`."""
     if source.head[:1].isdigit():
         return _Parser(Ascii(source)).run()
@@ -83,7 +83,7 @@ class _Parser:
         self._stream, self._budget = stream, Budget()
         self._seen: dict[int, Any] = {}
 
-    def run(self) -> Any:
+    def run(self) -> object:
         """Keeps its own stack, as real files nest deeper than Python recurses."""
         stack, value = [self._value()], None
         while stack:
