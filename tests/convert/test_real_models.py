@@ -42,6 +42,7 @@ def run_case(folder):
     return float(np.max(errors))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases", ["models", "more_models"])
 def test_every_case_gives_its_output_without_its_framework(shared, cases):
     for library in ("h5py", "onnx", "bson", "tflite", "google_crc32c"):
