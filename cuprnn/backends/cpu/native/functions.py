@@ -78,7 +78,9 @@ def _exp_less(x: Value, less: float) -> Value:
     x = x.at_most((form.maxexp + 0.25) * _LN2).at_least((form.minexp - 1) * _LN2)
     scale, p, r = _exp_parts(x, exact=True)
     scale = scale.at_most(float(form.max))  # for the power of two that is just out of range
-    return scale.times_plus((r + r) / (p - r), -(less - scale) if less else scale)
+    rest = (r + r) / (p - r)
+    # Near the least normal number, a product of `rest` alone would be flushed where it is not fused.
+    return scale.times_plus(rest, -(less - scale)) if less else scale * (rest + 1)
 
 
 def sigmoid(x: Value) -> Value:
