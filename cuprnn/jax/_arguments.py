@@ -93,9 +93,7 @@ def with_seed(
     if seed is None:
         raise ValueError(f"{cell_name(spec)} has noise, which needs a seed: pass seed=key")
     words = _seed_words(seed)
-    for axis in _sharding.only_in(
-        operands.x, words
-    ):  # or every shard would draw the same for its own sequences
+    for axis in _sharding.only_in([operands.x], words):  # or all shards would draw the same
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         words = jax.random.key_data(jax.random.fold_in(key, jax.lax.axis_index(axis)))
     return operands._replace(seed=words, first_step=first)

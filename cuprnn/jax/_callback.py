@@ -5,6 +5,7 @@ Whatever can be settled is settled while JAX lowers: the time in a callback is a
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -109,65 +110,60 @@ def _call(
     )
     taped, batch = is_backward or "tape" in results, full_batch(*operands.x.shape[-3:-1])
     calls = {device: settings.operator(device, taped).prepare(signature) for device in devices_of(platform)}
-    nbytes = most(
-        list(calls),
-        lambda device: _workspace_bytes(calls[device], settings.backend, batch, "lengths" in arguments),
-    )
+    nbytes = most(calls, lambda device: _workspace_bytes(calls[device], settings, batch, operands))
     if platform != "cpu":
         results["workspace"] = bytes_like(nbytes + ALIGNMENT)
-    callback = _Callback(calls, settings.operator("cpu", taped).rates, batch, arguments | results)
+    forms = {name: _form_of(name, like) for name, like in (arguments | results).items()}
+    callback = _Callback(calls, settings.rates, batch, forms)
     aliases = {list(arguments).index("tape"): list(results).index("spent tape")} if takes_tape else None
     run = buffer_callback(callback, list(results.values()), input_output_aliases=aliases)
     return dict(zip(results, run(*arguments.values()), strict=True))
 
 
-def _workspace_bytes(call: PreparedCall, wanted: str, full: Batch, has_lengths: bool) -> int:
+def _workspace_bytes(call: PreparedCall, settings: Settings, full: Batch, operands: Operands) -> int:
     """Enough for any lengths, and for either back end where a timing will choose."""
     batches, found = [full], 0
-    if has_lengths and full.rows:  # the most rows that have to be gathered and sorted
+    if operands.lengths is not None and full.rows:  # the most rows that have to be gathered and sorted
         batches.append(ragged_batch(full.lengths - (np.arange(full.size) == 0), full.steps))
     for batch in batches:
-        name, is_uncertain = choice.estimate(call.task, batch.bucket, wanted)
+        name, is_uncertain = choice.estimate(call.task, batch.bucket, settings.backend)
         for backend in ("fused", "cudnn") if is_uncertain else (name,):
             found = max(found, call.on(backend, batch.bucket).workspace_bytes(batch))
     return found
 
 
+@dataclass(eq=False)
 class _Callback:
-    """It keeps only the names and forms of `buffers`, which are its arguments and then its results."""
+    """`calls` has one for each device, and `forms` one for each argument and then each result."""
 
-    def __init__(
-        self, calls: dict[str, PreparedCall], rates: Rates, full: Batch, buffers: dict[str, Any]
-    ) -> None:
-        self._calls, self._rates, self._full = calls, rates, full
-        self._names, self._forms = list(buffers), [_form_of(*each) for each in buffers.items()]
+    calls: dict[str, PreparedCall]
+    rates: Rates
+    full: Batch
+    forms: dict[str, tuple[tuple[int, ...], DType]]
 
     def __call__(self, context: ExecutionContext, results: list[Buffer], *arguments: Buffer) -> None:
-        pairs = zip(self._names, (*arguments, *results), self._forms, strict=True)
-        if "cpu" in self._calls:
-            named = {name: np.ndarray(*form, np.asarray(each)) for name, each, form in pairs}
-            self._run(
-                "cpu", memory_on("cpu"), named, int(named["seed"].view("u8")[0]) if "seed" in named else 0
-            )
+        pairs = zip(self.forms.items(), (*arguments, *results), strict=True)
+        memory: Memory
+        named: dict[str, Storage]
+        if "cpu" in self.calls:
+            named = {name: np.ndarray(*form, np.asarray(each)) for (name, form), each in pairs}
+            call, memory = self.calls["cpu"], memory_on("cpu")
+            seed = named["seed"].view(np.uint64).item() if "seed" in named else 0
         else:
-            opened = {
-                name: GpuBuffer(each.__cuda_array_interface__["data"][0], *form) for name, each, form in pairs
+            named = {
+                name: GpuBuffer(each.__cuda_array_interface__["data"][0], *form)
+                for (name, form), each in pairs
             }
-            index = results[-1].__dlpack_device__()[1]
-            memory = GpuMemory(index, context.stream, opened["workspace"])
-            self._run(f"cuda:{index}", memory, opened, opened.get("seed", 0))
-
-    def _run(self, device: str, memory: Memory, named: dict[str, Storage], seed: int | Storage) -> None:
-        call, batch, first_step = self._calls[device], self._full, 0
+            index, seed = results[-1].__dlpack_device__()[1], named.get("seed", 0)
+            call, memory = self.calls[f"cuda:{index}"], GpuMemory(index, context.stream, named["workspace"])
+        batch, first_step = self.full, 0
         if "lengths" in named:
             lengths = checked_lengths(_read(memory, named["lengths"]), batch.padded_steps, batch.size)
             batch = ragged_batch(lengths, batch.padded_steps)
         if "first_step" in named:
             first_step = check_first_step(_read(memory, named["first_step"]).item())
-        buffers, scalars = (
-            [named[name] for name in call.signature.buffers],
-            Scalars(seed, first_step, self._rates),
-        )
+        buffers = [named[name] for name in call.signature.buffers]
+        scalars = Scalars(seed, first_step, self.rates)
         if call.signature.backward:
             call.backward(memory, batch, buffers, scalars, Saved("", [named["tape"]]))
         else:
@@ -185,5 +181,4 @@ def _form_of(name: str, like: Like) -> tuple[tuple[int, ...], DType]:
 
 def _read(memory: Memory, buffer: Storage) -> np.ndarray:
     """Its values on the host. This waits for the device."""
-    values: np.ndarray = memory.call(lambda: _arrays.to_host(memory.array(buffer)))
-    return values
+    return np.asarray(memory.call(lambda: _arrays.to_host(memory.array(buffer))))

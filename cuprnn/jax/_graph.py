@@ -20,12 +20,7 @@ class JaxEvaluator(Evaluator):
     """It computes in at least float32, and multiplies matrices in the weights' `dtype`, as the kernels do."""
 
     def __init__(self, roots: Iterable[Node], dtype: DType, tf32: bool) -> None:
-        wide = _arrays.accumulator(dtype)
-        special: dict[str, Any] = _KINKED | {
-            "sigmoid": jax.nn.sigmoid,
-            "stop_gradient": jax.lax.stop_gradient,
-        }
-        super().__init__(roots, jnp, wide, special=special)
+        super().__init__(roots, jnp, _arrays.accumulator(dtype), special=_SPECIAL)
         self._narrow = dtype
         self._precision = "default" if tf32 or dtype.itemsize == 2 else "highest"
 
@@ -52,10 +47,11 @@ def _with_our_slopes(name: str) -> Callable[..., Any]:
     return operation
 
 
-_KINKED = {name: _with_our_slopes(name) for name in ("abs", "maximum", "minimum", "power")}
+_SPECIAL = {name: _with_our_slopes(name) for name in ("abs", "maximum", "minimum", "power")}
+_SPECIAL |= {"sigmoid": jax.nn.sigmoid, "stop_gradient": jax.lax.stop_gradient}
 
 
-def uniform(leaf: Node, size: int, seed: Any, member: Any, layer: int, step: Any) -> Any:
+def uniform(leaf: Node, size: int, seed: jax.Array, member: object, layer: int, step: object) -> jax.Array:
     """(size, width): the values that `noise.drawn` gives a "uniform" leaf at one step."""
     purpose, first_column = leaf.attribute
     key = noise.mix(noise.mix(_Words(seed[0]) ^ noise.GOLDEN) ^ seed[1]) ^ noise.mix(_Words(member))

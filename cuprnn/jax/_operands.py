@@ -1,6 +1,6 @@
 """A pass in the operator's form: `Settings` are static, and `Operands` are traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -95,7 +95,7 @@ def tape_like_on(devices: list[str], settings: Settings, operands: Operands) -> 
     return bytes_like(most(devices, lambda device: settings.operator(device, True).tape_bytes(*sizes)))
 
 
-def most(devices: list[str], nbytes: Callable[[str], int]) -> int:
+def most(devices: Iterable[str], nbytes: Callable[[str], int]) -> int:
     """A size that serves all the devices."""
     found = 0
     for device in devices:

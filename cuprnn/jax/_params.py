@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from cuprnn import _arrays, weights
 from cuprnn._compiler.stored import Limits
@@ -42,7 +43,7 @@ class Params:
         return cls(w.spec, jnp.array(_arrays.to_host(w.flat), _usable(w.dtype)))
 
     @classmethod
-    def from_dict(cls, arrays: Mapping[str, Any], spec: Spec) -> "Params":
+    def from_dict(cls, arrays: Mapping[str, ArrayLike], spec: Spec) -> "Params":
         """The inverse of `dict(params)`. It may be traced and differentiated."""
         parts = [part.reshape(*_members(spec), -1) for part in checked_arrays(arrays, spec).values()]
         return cls(spec, jnp.concatenate(parts, axis=-1).reshape(-1) if parts else jnp.zeros(0, "float32"))
@@ -69,7 +70,7 @@ def init(
     input_size: int,
     hidden_size: int,
     *,
-    dtype: Any = "float32",
+    dtype: DTypeLike = "float32",
     **spec: Any,
 ) -> Params:
     """`cuprnn.init` with a PRNG key in place of the seed and the device. It works under `jit` and `vmap`."""
@@ -90,11 +91,11 @@ def init(
     return Params(function, jnp.asarray(initialized(flat, seed)))
 
 
-def is_dict(params: Any) -> TypeGuard[Mapping[str, Any]]:
+def is_dict(params: object) -> TypeGuard[Mapping[str, ArrayLike]]:
     return isinstance(params, Mapping) and not isinstance(params, Weights)
 
 
-def as_params(params: Any, spec: Spec | None) -> Params:
+def as_params(params: object, spec: Spec | None) -> Params:
     """The first argument of `apply`."""
     if is_dict(params):
         return Params.from_dict(params, spec)  # type: ignore[arg-type]
@@ -109,16 +110,14 @@ def as_params(params: Any, spec: Spec | None) -> Params:
     return params
 
 
-def checked_arrays(arrays: Mapping[str, Any], spec: Any) -> dict[str, jax.Array]:
+def checked_arrays(arrays: Mapping[str, ArrayLike], spec: object) -> dict[str, jax.Array]:
     """A dict of named arrays, in the order of the flat vector."""
     if not isinstance(spec, Spec):
         raise TypeError(f"a dict of arrays needs spec=, a cuprnn.Spec such as params.spec; got {spec!r}")
     shapes = weights.shapes_of(spec)
     missing, unknown = ([str(n) for n in a if n not in b] for a, b in ((shapes, arrays), (arrays, shapes)))
     if missing or unknown:
-        faults = [f"lacks {', '.join(missing)}"] * bool(missing) + [f"has {', '.join(unknown)}"] * bool(
-            unknown
-        )
+        faults = [f"{how} {', '.join(each)}" for how, each in (("lacks", missing), ("has", unknown)) if each]
         raise ValueError(f"the dict must hold just the parameters of {spec}, but it {' and '.join(faults)}")
     found = {name: jnp.asarray(arrays[name]) for name in shapes}
     for name, array in found.items():
@@ -134,7 +133,7 @@ def _members(spec: Spec) -> tuple[int, ...]:
     return (spec.ensemble,) * (spec.ensemble > 0)
 
 
-def _initialized(spec: Spec, flat: Any, seed: Any) -> np.ndarray:
+def _initialized(spec: Spec, flat: ArrayLike, seed: ArrayLike) -> np.ndarray:
     w = Weights(spec, np.array(flat))
     weights.initialize(w, np.random.default_rng(np.asarray(seed)))
     return np.asarray(w.flat)
@@ -152,9 +151,8 @@ def _register_with_flax() -> None:
 
     def restored(target: Params, state: dict[str, Any]) -> Params:
         if "spec" in state:  # release 0.1 wrote none
-            saved = Spec(
-                **restored_fields(json.loads(np.asarray(state["spec"], np.uint8).tobytes()), Limits())
-            )
+            fields = json.loads(np.asarray(state["spec"], np.uint8).tobytes())
+            saved = Spec(**restored_fields(fields, Limits()))
             if not same_function(saved, target.spec):
                 raise ValueError(
                     f"{serialization.current_path()} was saved for {saved}, but the target computes another "

@@ -86,11 +86,6 @@ def forward(settings: Settings, operands: Operands, need: Need | None = None) ->
     return FORWARD(operands, settings=settings, need=need, tape_like=tape_like)
 
 
-def backward(settings: Settings, need: Need, operands: Operands, tape: Any, cotangents: Any) -> Any:
-    """The gradients of the weights, x and the states, from those of y and the final states."""
-    return BACKWARD(operands, tape, cotangents, settings=settings, need=need)
-
-
 def _refuse(*arguments: Any, **static: Any) -> NoReturn:
     raise Unsupported(
         "cuprnn.jax.apply has a first gradient in reverse mode only: no JVP, and no gradient of a gradient. "
@@ -114,7 +109,7 @@ def _transpose(cotangents: Any, *leaves: Any, tree: Any, settings: Settings, nee
         raise Unsupported("the expectation of zoneout has no gradient. Pass a seed, or set zoneout to 0")
     operands, tape, (_, _, moved_states) = tree.unflatten(leaves)
     dy, *dfinal = (None if type(each) is ad.Zero else each for each in cotangents)
-    dw, dx, dstates = backward(settings, need, operands, tape, (dy, tuple(dfinal)))
+    dw, dx, dstates = BACKWARD(operands, tape, (dy, tuple(dfinal)), settings=settings, need=need)
     dstates = [part for part, moved in zip(dstates or (), moved_states, strict=False) if moved is not None]
     found = [None] * len(jax.tree.leaves((operands, tape))) + jax.tree.leaves((dw, dx, dstates))
     return [part if ad.is_undefined_primal(leaf) else None for part, leaf in zip(found, leaves, strict=True)]
@@ -126,11 +121,11 @@ FORWARD = Operation(
     lambda platform, operands, *, need, **static: _callback.forward(platform, operands, **static),
     lambda *arguments, tape_like, **static: _vmap.forward(forward, *arguments, **static),
 )
-BACKWARD = Operation(
+BACKWARD: Operation = Operation(
     "backward",
     lambda operands, *_, settings, need: gradients_like(settings, need, operands),
     _callback.backward,
-    functools.partial(_vmap.backward, forward, backward),
+    lambda *arguments, **static: _vmap.backward(forward, BACKWARD, *arguments, **static),
 )
 TANGENT = Operation(
     "tangent", lambda operands, *_, settings, need: results_like(settings, operands), _refuse, _refuse

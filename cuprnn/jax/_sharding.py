@@ -1,20 +1,19 @@
 """The types that JAX gives arrays on a mesh, as far as a pass needs them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 
-def alike(arrays: Sequence[Any]) -> list[Any]:
+def alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The arrays, whole on each device, and within `shard_map` all varying along the same axes.
 
     The gradient of that cast is what sums the shards' gradients of the weights.
     """
     arrays = list(map(_whole, arrays))
-    axes = frozenset().union(*map(_varying, arrays))
-    return [_made_varying(array, _in_order(axes - _varying(array))) for array in arrays]
+    return [_made_varying(array, only_in(arrays, array)) for array in arrays]
 
 
 def placed_as(avals: Sequence[Any], like: jax.ShapeDtypeStruct) -> Any:
@@ -24,36 +23,28 @@ def placed_as(avals: Sequence[Any], like: jax.ShapeDtypeStruct) -> Any:
     return aval.update(shape=like.shape, dtype=like.dtype, weak_type=False, sharding=whole)
 
 
-def only_in(array: Any, other: Any) -> tuple[Any, ...]:
-    """The axes of `shard_map` along which the first varies, and the second does not."""
-    return _in_order(_varying(array) - _varying(other))
+def only_in(arrays: Sequence[jax.Array], other: jax.Array) -> tuple[Hashable, ...]:
+    """The axes of `shard_map` along which some of the arrays vary, and the other does not."""
+    return tuple(sorted(frozenset().union(*map(_varying, arrays)) - _varying(other), key=str))
 
 
-def _in_order(axes: frozenset[Any]) -> tuple[Any, ...]:
-    return tuple(sorted(axes, key=str))
-
-
-def _whole(array: Any) -> Any:
+def _whole(array: jax.Array) -> jax.Array:
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):  # only explicit axes show in a type; XLA gathers along the others
         return array
-    return _reshard()(array, NamedSharding(sharding.mesh, PartitionSpec()))
-
-
-def _reshard() -> Any:
     if hasattr(jax.sharding, "reshard"):
-        return jax.sharding.reshard
-    from jax.experimental.shard import reshard
+        reshard = jax.sharding.reshard
+    else:
+        from jax.experimental.shard import reshard  # type: ignore[no-redef]
+    return reshard(array, NamedSharding(sharding.mesh, PartitionSpec()))
 
-    return reshard
 
-
-def _varying(array: Any) -> frozenset[Any]:
+def _varying(array: jax.Array) -> frozenset[Hashable]:
     aval = jax.typeof(array)
     return frozenset(aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma)
 
 
-def _made_varying(array: Any, axes: tuple[Any, ...]) -> Any:
+def _made_varying(array: jax.Array, axes: tuple[Hashable, ...]) -> Any:
     if not axes:
         return array
     if hasattr(jax.lax, "pcast"):

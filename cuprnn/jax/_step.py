@@ -78,11 +78,9 @@ def _is_fixed(seed: object) -> bool:
     inside: Any = jax.lax.iota("int32", 1)
     if not isinstance(inside, jax.core.Tracer):
         return False
-    return (
-        seed._trace is not inside._trace
-        if type(seed) is type(inside)
-        else not isinstance(seed, jax.core.Tracer)
-    )
+    if type(seed) is type(inside):
+        return seed._trace is not inside._trace
+    return not isinstance(seed, jax.core.Tracer)
 
 
 def _outside_the_loop(params: Any, x_t: jax.Array) -> Any:
@@ -141,9 +139,8 @@ def _layers(
     for layer in range(spec.num_layers):
         cell = guarded(step_of(spec, layer), switches.mask)
         # A masked step may hold NaN, which a gradient of zero does not remove.
-        values = given | {
-            leaves.x(cell.inputs): x if operands.mask is None else jnp.where(operands.mask[:, None], x, 0)
-        }
+        x = x if operands.mask is None else jnp.where(operands.mask[:, None], x, 0)
+        values = given | {leaves.x(cell.inputs): x}
         values |= {leaves.parameter(kind, shape): w[key(kind, layer, 0)] for kind, shape in cell.parameters}
         for index, (name, old) in enumerate(zip(cell.states, cell.old_states, strict=True)):
             values[old] = operands.states[index][layer]

@@ -4,6 +4,7 @@ Random numbers depend on a sequence's place in the batch and on the member, so c
 loop. So do the members of an ensemble with different lengths. A mapped array has V first.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from cuprnn import _arrays
-from cuprnn.jax._operands import Need, Operands, Settings, gradients_like, results_like
+from cuprnn.jax._operands import Like, Need, Operands, Settings, gradients_like, results_like
 from cuprnn.spec import with_ensemble
 
 
@@ -19,10 +20,7 @@ def forward(
     run: Callable[..., Any], size: int, is_mapped: Any, operands: Operands, *, settings: Settings, need: Any
 ) -> Any:
     (mapped,) = is_mapped
-
-    def one_by_one() -> Any:
-        return _loop(lambda operands: run(settings, operands, need), is_mapped, operands)
-
+    one_by_one = functools.partial(_loop, lambda each: run(settings, each, need), is_mapped, operands)
     if size and need is None and operands.seed is None and not mapped.w:
         y, states, _ = run(settings, _as_batch(size, mapped, operands))
         return jax.tree.map(lambda array: _from_batch(size, array), (y, states))
@@ -51,12 +49,13 @@ def backward(
     """Each call has a gradient of the weights, so they cannot be one batch."""
     mapped, _, mapped_cotangents = is_mapped
     if not _fits_ensemble(size, mapped, operands):
-        return _loop(lambda *each: run(settings, need, *each), is_mapped, operands, tape, cotangents)
+        each = functools.partial(run, settings=settings, need=need)
+        return _loop(each, is_mapped, operands, tape, cotangents)
     ensemble = _Ensemble(size, settings, mapped, operands)
     joined = ensemble.operands(need)
     tape = run_forward(ensemble.settings, joined, need)[2]  # XLA merges this with `forward`'s, if it can
     cotangents = jax.tree.map(ensemble.join, cotangents, mapped_cotangents)
-    found = run(ensemble.settings, need, joined, tape, cotangents)
+    found = run(joined, tape, cotangents, settings=ensemble.settings, need=need)
     return jax.tree.map(ensemble.split, found, gradients_like(settings, need, ensemble.one))
 
 
@@ -73,26 +72,21 @@ def _loop(function: Callable[..., Any], is_mapped: Any, *arguments: Any) -> Any:
     )
 
 
-def _with_calls(size: int, array: Any, mapped: bool) -> Any:
+def _with_calls(size: int, array: jax.Array, mapped: bool) -> jax.Array:
     return array if mapped else jnp.broadcast_to(array, (size, *array.shape))
 
 
 def _as_batch(size: int, mapped: Operands, operands: Operands) -> Operands:
-    def join(array: Any, is_mapped: bool, axis: int) -> Any:
-        if array is None:
-            return None
+    def join(axis: int, array: jax.Array, is_mapped: bool) -> jax.Array:
         array = jnp.moveaxis(_with_calls(size, array, is_mapped), 0, axis - 1)
         return jax.lax.collapse(array, array.ndim + axis - 1, array.ndim + axis + 1)
 
-    flags = {
-        name: join(getattr(operands, name), getattr(mapped, name), -1)
-        for name in ("lengths", "mask", "reset")
-    }
-    states = tuple(join(*pair, -2) for pair in zip(operands.states, mapped.states, strict=True))
-    return operands._replace(x=join(operands.x, mapped.x, -2), states=states, **flags)
+    x, states = jax.tree.map(functools.partial(join, -2), operands[1:3], mapped[1:3])
+    lengths, mask, reset = jax.tree.map(functools.partial(join, -1), operands[3:6], mapped[3:6])
+    return Operands(operands.w, x, states, lengths, mask, reset)
 
 
-def _from_batch(size: int, array: Any) -> Any:
+def _from_batch(size: int, array: jax.Array) -> jax.Array:
     *leading, sequences, width = array.shape
     return jnp.moveaxis(array.reshape(*leading, size, sequences // size, width), -3, 0)
 
@@ -105,18 +99,10 @@ class _Ensemble:
     """
 
     def __init__(self, size: int, settings: Settings, mapped: Operands, operands: Operands) -> None:
-        self._size, self._each, self._mapped, self._operands = (
-            size,
-            settings.spec.ensemble or 1,
-            mapped,
-            operands,
-        )
+        self._size, self._each = size, settings.spec.ensemble or 1
+        self._mapped, self._operands = mapped, operands
         self.settings = settings._replace(spec=with_ensemble(settings.spec, size * self._each))
-        self.one = jax.tree.map(
-            lambda array, is_mapped: jax.ShapeDtypeStruct(array.shape[is_mapped:], array.dtype),
-            operands,
-            mapped,
-        )
+        self.one = jax.tree.map(lambda array, skip: Like(array.shape[skip:], array.dtype), operands, mapped)
 
     def operands(self, need: Need | None) -> Operands:
         given, mapped = self._operands, self._mapped
@@ -137,7 +123,7 @@ class _Ensemble:
             array = jnp.broadcast_to(array[:, None], (self._size, self._each, *own))
         return array.reshape(self._size * self._each, *own)
 
-    def split(self, array: Any, like: jax.ShapeDtypeStruct) -> Any:
+    def split(self, array: jax.Array, like: Like) -> jax.Array:
         """A result with V first, from the shape of one call's."""
         if array.size > self._size * like.size:  # the gradient of an x that a call's members share
             array = array.reshape(self._size, self._each, *like.shape)

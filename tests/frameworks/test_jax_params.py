@@ -113,6 +113,18 @@ def test_through_orbax(tmp_path):
         assert_restored(checkpointer.restore(tmp_path / "saved", blank), tree)
 
 
+def test_a_state_dict_from_orbax_does_not_load_as_another_function(tmp_path):
+    orbax, serialization = map(pytest.importorskip, ("orbax.checkpoint", "flax.serialization"))
+    saved, other = (ours.init(jax.random.key(0), cell, 4, 4) for cell in ("rnn_tanh", "rnn_relu"))
+    with orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", serialization.to_state_dict(saved))
+        checkpointer.wait_until_finished()
+        state = checkpointer.restore(tmp_path / "saved", serialization.to_state_dict(other))
+    support.assert_same_bits(serialization.from_state_dict(saved, state).flat, saved.flat)
+    with pytest.raises(ValueError, match=r"was saved for .*rnn_tanh"):
+        serialization.from_state_dict(other, state)
+
+
 def test_through_pickle():
     tree, _ = saved_and_blank()
     assert_restored(pickle.loads(pickle.dumps(tree)), tree)

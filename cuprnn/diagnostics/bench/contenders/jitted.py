@@ -56,8 +56,8 @@ def stepped(workload: Workload) -> Runner:
     import cuprnn.jax
 
     def layer(flat: Traced, x: Traced) -> Traced:
-        params = cuprnn.jax.Params(workload.w.spec, flat)
-        start = cuprnn.State(jax.numpy.zeros((1, x.shape[1], workload.shape.hidden), x.dtype), None)
+        params, wide = cuprnn.jax.Params(workload.w.spec, flat), _arrays.accumulator(x.dtype)
+        start = cuprnn.State(jax.numpy.zeros((1, x.shape[1], workload.shape.hidden), wide), None)
         return jax.lax.scan(lambda state, x_t: cuprnn.jax.step(params, x_t, state)[::-1], start, x)[1]
 
     return _runner(layer, workload, workload.w.flat)
@@ -125,9 +125,11 @@ def _runner(layer: Callable[..., Traced], workload: Workload, weights: object, *
     rows = [workload.x, workload.dy] if workload.train else [workload.x]
     on_host = jax.tree.map(_arrays.to_host, [weights, *rows, *others])
     arguments = jax.device_put(on_host, device)
-    with jax.default_matmul_precision("highest" if workload.precision == "float32" else "default"):
-        function = train if workload.train else lambda *given: (layer(*given),)
-        compiled = jax.jit(function).lower(*arguments).compile()
+
+    @jax.jit  # not compiled ahead of time: JAX would then call a program with a callback through Python
+    def compiled(*given: Traced) -> tuple[object, ...]:
+        with jax.default_matmul_precision("highest" if workload.precision == "float32" else "default"):
+            return train(*given) if workload.train else (layer(*given),)
 
     def results(returned: tuple[object, ...]) -> Results:
         flat = (
