@@ -26,6 +26,7 @@ class Orthogonal(cuprnn.Cell):
         return np.tanh(x @ w["W"].T + w["gain"] * h @ w["R"].T)
 
 
+@pytest.mark.slow
 def test_init_draws_as_cuprnns_does():
     spec = {"layer_norm": True, "learned_state": True, "peephole": True, "ensemble": 2}
     params = jax.jit(lambda key: ours.init(key, "lstm", 3, 16, **spec))(jax.random.key(0))
@@ -55,6 +56,7 @@ def test_a_key_gives_the_weights_and_masks_of_release_0_1():
 
 
 @on_devices
+@pytest.mark.slow
 def test_a_cells_own_first_values_under_jit_and_vmap(device):
     def init(key):
         return ours.init(key, Orthogonal(), 3, 8)

@@ -54,11 +54,13 @@ def check(case):
         ("float32", {"cell": cuprnn.cells.LeakyRNN(), "num_layers": 2, "ensemble": 2, "mask": True}),
     ],
 )
+@pytest.mark.slow
 def test_results_and_gradients_follow_the_reference(precision, settings, device):
     check(support.random_case(precision=precision, **settings))
 
 
 @pytest.mark.parametrize("name", ["SLSTM", "AdaptiveLIF", "SRU"])
+@pytest.mark.slow
 def test_own_cells(name):
     with enable_x64(True):
         check(support.random_case(cuprnn.cells.CATALOGUE[name](), seed=(1 << 40) + 3, hidden_size=11))
@@ -80,6 +82,7 @@ def test_the_flat_vector_is_cut_before_the_scan(traced):
     assert params["weight_hh_l0"].shape in shapes and params.flat.shape not in shapes
 
 
+@pytest.mark.slow
 def test_inside_other_transformations():
     case, params = small("gru", size=2)
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("data",))
@@ -97,6 +100,7 @@ def test_inside_other_transformations():
     support.assert_close(found.flat[0], expected, "float32")
 
 
+@pytest.mark.slow
 def test_a_masked_step_may_hold_nan():
     case = support.random_case("gru", precision="float32", mask=True)
     check(case.but(x=np.where(case.options["mask"][..., None], case.x, np.nan)))
@@ -109,6 +113,7 @@ def test_a_dict_no_state_and_zoneout_as_in_cuprnn_step():
     support.assert_results_close(support.named(*found), support.named(*expected), case)
 
 
+@pytest.mark.slow
 def test_a_gradient_of_a_gradient():
     case = support.random_case("gru", steps=2, size=2, hidden_size=3)
 
@@ -145,6 +150,7 @@ class Walk(cuprnn.Cell):
         return h + x @ w["W"].T + cuprnn.cells.normal(h)
 
 
+@pytest.mark.slow
 def test_a_loop_draws_new_noise_at_each_step_or_is_refused():
     params, key, times = ours.init(jax.random.key(0), Walk(), 2, 64), jax.random.key(1), jnp.arange(100)
     x, start = jnp.zeros((8, 2)), jnp.zeros((1, 8, 64))
@@ -169,10 +175,12 @@ def test_a_loop_draws_new_noise_at_each_step_or_is_refused():
 
 
 @pytest.mark.parametrize("name", HAZARDS)
+@pytest.mark.slow
 def test_no_nan_comes_from_what_is_left_out(name):
     check(hazardous_case(name))
 
 
+@pytest.mark.slow
 def test_no_nan_comes_into_a_gradient_of_a_gradient():
     case = hazardous_case("masked log")
     params = ours.Params.from_weights(case.w)

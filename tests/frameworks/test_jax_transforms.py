@@ -102,6 +102,7 @@ def test_each_calls_own_gradient_comes_from_one_pass_of_an_ensemble(mapped, devi
 
 @on_devices
 @pytest.mark.parametrize("mapped", ["x", "params", "seed"])
+@pytest.mark.slow
 def test_each_mapped_call_draws_the_masks_that_it_would_alone(mapped, device):
     calls, stacked, (axes,) = mapped_calls({mapped} - {"seed"}, num_layers=2)
     keys = jax.random.split(jax.random.key(0), CALLS)
