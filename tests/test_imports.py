@@ -14,7 +14,6 @@ EXCEPTIONS = [
     {f"cuprnn.backends.fused.runtime.{name}" for name in ("float32_gemm", "gpu")},
     {f"cuprnn.backends.fused.{name}" for name in ("direct", "layer", "layout", "program", "rows")}
     | {f"cuprnn.backends.fused.loops.{name}" for name in ("persistent", "staged", "tiled")},
-    {"cuprnn.torch._eager", "cuprnn.torch._general"},
 ]
 
 

@@ -1,14 +1,14 @@
 """Modules that replace the recurrent ones of `torch.nn`, on the CPU and the GPU.
 
-A module checks its arguments in `_call`, and then takes one of two ways to the operator:
+A call passes the guard in `_call`, or else the checks of `_form`. It then takes one of two ways:
 
     _eager       plain tensors: one autograd node, and no dispatcher; the steps of a loop share a `_bundle`
-    _general     all else: `_library`'s registered operators, with `_vmap`'s rules, and `_unrolled` for
-                 forward mode and gradients of gradients
+    _general     all else: `_library`'s registered operators, with their `_gradients` and `_vmap`'s rules,
+                 and `_unrolled` for forward mode and gradients of gradients
 
-Both end in `_passes`, which allocates the results and hands the operator `_memory`'s `Memory`.
-`_parameters` says how the parameters make up one vector, and `_storage` where they lie.
-`_attributes` makes a compiled graph notice a change to an own cell.
+Both end in `_passes`, which allocates the results and runs the prepared calls with `_memory`'s `Memory`.
+`_parameters` says how the parameters make up one vector. `_exact` keeps a half state's digits for the next
+call, and `_watch` makes a compiled graph notice a change to an own cell.
 """
 
 from cuprnn._public import claim_classes as _claim_classes

@@ -42,7 +42,6 @@ def accelerate(model: Model) -> Model:
             vars(module).pop(replaced, None)
         vars(module).update(OWN_OPTIONS if isinstance(module, RNNBase) else {"backend": "auto"})
         module._take_spec(spec)
-        module.flatten_parameters()
     if left:
         warnings.warn(f"accelerate left these as they are: {'; '.join(left)}", stacklevel=2)
     return model

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self
@@ -12,13 +13,13 @@ from torch import Tensor
 from cuprnn import backends
 from cuprnn._arguments import check_choice, check_flag, check_rate
 from cuprnn._core.state import named_tuple
-from cuprnn.spec import Spec, cell_name, check_unchanged, is_built_in
+from cuprnn.spec import Spec, cell_name, is_built_in
 from cuprnn.stack import refuse_stack
 from cuprnn.torch import _call
-from cuprnn.torch._attributes import CellAttributes
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._module import FlatModule, as_flag
 from cuprnn.torch._parameters import names_by_direction
+from cuprnn.torch._watch import CellWatch
 from cuprnn.weights import Weights
 
 OWN_OPTIONS = {"recurrent_dropout": 0.0, "zoneout": 0.0, "output": "all", "backend": "auto"}
@@ -40,6 +41,8 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         device: Where the parameters are made.
         dtype: Their type.
     """
+
+    _option_values = operator.attrgetter("training", *_OPTIONS)
 
     def __init__(
         self,
@@ -116,15 +119,14 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
             first_step: The time of the input's first step, so that calls with one `seed` continue each other.
         """
         is_own = self._layout.is_own
-        arguments = self, input, hx, lengths, mask, reset, seed, first_step
         if torch.compiler.is_compiling():
             if is_own:
-                self._cell_attributes.check()
-            y, states = _call.layers(*arguments)
+                self._cell_watch.check()
+            y, *states = _call.checked(
+                self, self._in_use(), input, hx, lengths, mask, reset, seed, first_step
+            )
         else:
-            if is_own:
-                check_unchanged(self.spec)
-            y, states = _call.uncompiled(_call.layers, *arguments)
+            y, *states = _call.guarded(self, input, hx, lengths, mask, reset, seed, first_step)
         return y, self._state_type(*states) if is_own else tuple(states) if len(states) > 1 else states[0]
 
     def extra_repr(self) -> str:
@@ -146,7 +148,7 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
             raise ValueError(f"_flat_weights follows the attributes; set {changed[0]} instead")
 
     def _init_flat_weights(self) -> None:
-        self.flatten_parameters()
+        pass
 
     def _weights_have_changed(self) -> bool:
         return False
@@ -164,7 +166,7 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         if self._layout.is_own:
             names = self._layout.state_names
             self._state_type = type(named_tuple("State", names, names))
-            self._cell_attributes = CellAttributes(spec)
+            self._cell_watch = CellWatch(spec)
 
     def _options(self) -> tuple[Any, ...]:
         """The fields of `Settings` from `masks` to `backend`."""
@@ -177,7 +179,7 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         return rates != (0, 0, 0), *rates, self.backend
 
     def _in_use(self) -> list[Any]:
-        parameters = super()._in_use()
+        parameters = FlatModule._in_use(self)
         if self.dropout != 1 or not self.training:
             return parameters
         # The operator has no dropout of 1. The upper layers then see zeros, as they do without input weights.

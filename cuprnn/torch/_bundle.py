@@ -6,6 +6,7 @@ takes the sum as a flat vector and splits it once.
 
 import operator
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +14,6 @@ from torch import Tensor
 
 from cuprnn.torch import _private
 from cuprnn.torch._parameters import FlatLayout
-from cuprnn.torch._storage import FlatBuffer
-
-_needs_gradient = operator.attrgetter("requires_grad")
 
 
 class Bundle:
@@ -25,23 +23,32 @@ class Bundle:
         handle: Stands for the flat vector in the graph.
     """
 
-    __slots__ = ("__weakref__", "handle", "key", "parameters")
+    __slots__ = ("__weakref__", "handle", "parameters", "stream")
 
-    def __init__(self, layout: FlatLayout, parameters: list[Tensor], key: tuple[Any, ...]) -> None:
-        self.parameters, self.key, self.handle = parameters, key, _attach(layout, *parameters)
-
-
-def bundle_of(buffer: FlatBuffer, parameters: list[Tensor], stream: int) -> Bundle:
-    """That of the step before, unless anything that its node has recorded has changed."""
-    first, found = parameters[0], buffer.bundle and buffer.bundle()
-    key = stream, first.device, first.dtype, *map(_needs_gradient, parameters)
-    if found is None or found.key != key or not _are_the_same(parameters, found.parameters):
-        found = Bundle(buffer.layout, parameters, key)
-        buffer.bundle = weakref.ref(found)
-    return found
+    def __init__(self, layout: FlatLayout, parameters: Sequence[Tensor], stream: int) -> None:
+        self.parameters, self.stream, self.handle = parameters, stream, _attach(layout, *parameters)
 
 
-def _are_the_same(new: list[Tensor], old: list[Tensor]) -> bool:
+class Bundles:
+    """Those of the calls that pass one guard, and so agree in the parameters' forms."""
+
+    def __init__(self, layout: FlatLayout) -> None:
+        self._layout = layout
+        self._last: weakref.ref[Bundle] | None = None
+
+    def find(self, parameters: Sequence[Tensor], stream: int) -> Bundle:
+        """That of the step before, unless anything that its node has recorded has changed."""
+        found = self._last() if self._last else None
+        if found is None or found.stream != stream or not _are_the_same(parameters, found.parameters):
+            found = Bundle(self._layout, parameters, stream)
+            self._last = weakref.ref(found)
+        return found
+
+    def forget(self) -> None:
+        self._last = None
+
+
+def _are_the_same(new: Sequence[Tensor], old: Sequence[Tensor]) -> bool:
     """Those without a gradient do not count."""
     return all(map(operator.is_, new, old)) or all(
         a is b or not a.requires_grad for a, b in zip(new, old, strict=True)

@@ -1,289 +1,176 @@
-"""One call of a module: `torch.nn`'s forms of input checked and made the operator's, and the way back.
+"""One call of a module. Both functions return y and the final states, as the caller gets them.
 
-Dynamo traces this file, and an eager call runs it with Dynamo switched off.
+`checked` checks the arguments and finds their way to the operator. On plain tensors it leaves a `_Warm`, with
+which `guarded` skips all that for later calls of the same forms, options and modes.
 """
 
+import functools
+import operator
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from cuprnn._cache import cached
+from cuprnn.spec import check_unchanged
 from cuprnn.torch import _eager, _general, _onnx, _private, _unrolled
 from cuprnn.torch._errors import KindError, ShapeError
-from cuprnn.torch._parameters import FlatLayout
+from cuprnn.torch._form import Form, autocast_dtype, parts_of
+from cuprnn.torch._passes import batch_of, kinds_of
+from cuprnn.torch._seeds import is_capturing
+from cuprnn.torch._settings import Settings
+
+_SEQUENCES = tuple, list
+_MOST_FORMS = 8  # for one key
 
 
-class Form:
-    """The device and types that a call's tensors must have. Under autocast they are cast to them.
-
-    Attributes:
-        state_dtype: Of the states after the first. The next layer of a half model cannot take float32, except
-            under autocast.
-        h_dtype: Of the first. Under autocast it is float32 too where rounding it would stop a slow unit.
+class _Warm(NamedTuple):
+    """Attributes:
+    guards: One for each of the call's tensors.
+    is_ready: x and the states need no arranging, and there are no flags.
     """
 
-    __slots__ = ("autocast", "device", "dtype", "h_dtype", "state_dtype")
-
-    def __init__(self, like: Tensor, module: Any) -> None:
-        self.device, self.dtype = like.device, like.dtype
-        kind = "cuda" if like.is_cuda else "cpu"
-        self.autocast = torch.is_autocast_enabled(kind) and self.dtype != torch.float64
-        self.state_dtype = torch.float32 if self.autocast else self.dtype
-        self.h_dtype = self.dtype
-        if self.autocast:
-            self.dtype = torch.get_autocast_dtype(kind)
-            is_wide = module._layout.carries_h or getattr(module, "zoneout", 0)
-            self.h_dtype = torch.float32 if is_wide else self.dtype
-
-    def checked(self, tensor: Any, name: str, dtype: torch.dtype) -> Tensor:
-        if not isinstance(tensor, Tensor):
-            raise KindError(f"{name} must be a tensor; got {type(tensor).__name__}")
-        if tensor.device != self.device:
-            raise KindError(
-                f"{name} is on {tensor.device}, but the module is on {self.device}: "
-                "the tensors are not at the same device. Move one with .to()"
-            )
-        if tensor.dtype == dtype:
-            return tensor
-        if self.autocast and dtype.is_floating_point and tensor.is_floating_point():
-            return tensor.to(dtype, memory_format=torch.contiguous_format)
-        raise KindError(f"{name} must be {dtype}; got {tensor.dtype}. Cast it with .to({dtype})")
-
-    def state(self, part: Any, index: int, name: str) -> Tensor:
-        if not index:
-            return self.checked(part, name, self.h_dtype)
-        is_wide = self.dtype.itemsize == 2 and isinstance(part, Tensor) and part.dtype == torch.float32
-        return self.checked(part, name, torch.float32 if is_wide else self.state_dtype)
+    guards: list[Callable[[object], bool]]
+    form: Form
+    call: _eager.EagerCall
+    is_ready: bool
 
 
-def layers(
+@cached(1024)
+def _slot_for(*key: object) -> list[_Warm]:
+    """Empty until a call with that key has run."""
+    return []
+
+
+@torch.compiler.disable  # where Dynamo has given up on a module, it would still try each function below
+def guarded(
     module: Any, input: Any, hx: Any, lengths: Any, mask: Any, reset: Any, seed: Any, first_step: Any
-) -> tuple[Any, Sequence[Tensor]]:
-    """The output and the final states of an `RNNBase`."""
+) -> Sequence[Any]:
+    """Outside a graph. A new T or new lengths pass the same guard."""
     layout, parameters = module._layout, module._in_use()
-    parts = _parts(hx, layout)
-    x, batch_sizes, order, inverse = input, None, None, None
-    if isinstance(input, PackedSequence):  # by name, since Dynamo cannot unpack it in PyTorch 2.6
-        x, batch_sizes = input.data, input.batch_sizes
-        order, inverse = input.sorted_indices, input.unsorted_indices
-    form = Form(parameters[0] if parameters else x, module)
-    unbatched, swapped = False, module.batch_first
-    if batch_sizes is not None:
-        x = form.checked(x, "input.data", form.dtype)
-        _check_input(x, layout, 2, "(N, ")
-        if lengths is not None:
-            raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
-        steps, size = batch_sizes.shape[0], _packed_size(batch_sizes, order, parts[0])
-        if order is not None and order.shape != (size,):
-            raise ShapeError(f"sorted_indices must have B = {size} entries; got shape {tuple(order.shape)}")
-    else:
-        rank = x.dim() if isinstance(x, Tensor) else 0
-        unbatched = rank == 2
-        x = form.checked(x.transpose(-3, -2) if swapped and rank > 2 else x, "input", form.dtype)
-        x = x.unsqueeze(1) if unbatched else x
-        _check_input(x, layout, 3, "(B, T, " if swapped else "(T, B, ", input)
-        *_, steps, size, _ = x.shape
-
-    # Packed sequences run in their sorted order. Its indices lie on the GPU, where PyTorch needs no wait.
-    states = list(parts)
-    for index, part in enumerate(parts):
-        if part is not None:
-            state = form.state(part, index, layout.state_names[index])
-            shape = *layout.members, layout.depth, size, layout.state_sizes[index]
-            if unbatched or state.shape != shape:
-                state = _full_state(state, index, layout, shape, unbatched)
-            states[index] = state if order is None else state.index_select(-2, order)
-    if mask is not None or reset is not None:
-        how = form, layout, (steps, size), swapped, unbatched, order
-        mask, reset = _flags(mask, "mask", *how), _flags(reset, "reset", *how)
-
-    y: Any
-    y, *states = compute(
-        module, form, parameters, x, states, size, lengths, batch_sizes, mask, reset, seed, first_step
-    )
-    if inverse is not None:
-        states = [state.index_select(-2, inverse) for state in states]
-    if module.output != "all":
-        y = _last(states[0], layout, module.output).to(form.dtype)
-    elif batch_sizes is not None:
-        y = PackedSequence(y, batch_sizes, order, inverse)
-    elif swapped and not unbatched:
-        y = y.transpose(-3, -2)
-    return (y.squeeze(-2), [state.squeeze(-2) for state in states]) if unbatched else (y, states)
-
-
-def cell(module: Any, input: Any, hx: Any) -> Sequence[Tensor]:
-    """The new states of a cell module."""
-    layout, parameters = module._layout, module._in_use()
-    parts = _parts(hx, layout)
-    form = Form(parameters[0], module)
-    x = form.checked(input, "input", form.dtype)
-    if x.dim() not in (1, 2) or x.shape[-1] != layout.input_size:
-        raise ShapeError(
-            f"input must be (B, input_size = {layout.input_size}), or one vector; got shape {tuple(x.shape)}"
+    if layout.is_own:
+        check_unchanged(layout.spec)
+    if _private.is_intercepted() or (lengths is not None and is_capturing(lengths)):
+        return _unguarded(module, parameters, input, hx, lengths, mask, reset, seed, first_step)
+    parts = () if hx is None else hx if isinstance(hx, _SEQUENCES) else (hx,)
+    x, packed, order, batch, others = input, None, None, None, ()
+    try:
+        if type(input) is not Tensor and isinstance(input, PackedSequence) and lengths is None:
+            packed, (x, batch_sizes, order, _) = input, input
+            batch = batch_of(x, None, batch_sizes)
+            sizes, others = batch.size, (order,)
+        else:
+            sizes = x.shape[0 if module._is_step or module.batch_first else 1]
+        if mask is not None or reset is not None:  # they must go on agreeing with x
+            sizes, others = (sizes, batch.steps if batch else x.shape), (*others, mask, reset)
+        slot = _slot_for(
+            layout,
+            module._option_values(module),
+            type(hx),
+            len(parts),
+            len(others),
+            sizes,
+            torch.is_grad_enabled() and 1 + _private.has_saved_tensor_hooks(),
+            _private.in_any_autocast() and autocast_dtype(x),
+            _private.tf32_allowed(),
+            torch.are_deterministic_algorithms_enabled(),
         )
-    states, unbatched = list(parts), x.dim() == 1
-    for index, part in enumerate(parts):
-        if part is not None:
-            name, shape = layout.state_names[index], (*x.shape[:-1], layout.state_sizes[index])
-            state = form.state(part, index, name)
-            if state.shape != shape:
-                raise ShapeError(f"{name} must have shape {shape}; got {tuple(state.shape)}")
-            states[index] = state[None, None] if unbatched else state.unsqueeze(0)
-    x = x[None, None] if unbatched else x.unsqueeze(0)
-    _, *states = compute(module, form, parameters, x, states, x.shape[1], None, None, None, None, None, 0)
-    return [state.squeeze((0, 1) if unbatched else 0) for state in states]
+    except (AttributeError, IndexError, TypeError, ValueError):  # the checks will say what is wrong
+        slot = []
+    tensors = x, *parts, *others, *parameters
+    for guards, form, call, is_ready in slot:
+        if all(map(operator.call, guards, tensors)):
+            flags: Sequence[Tensor] = ()
+            if not is_ready:
+                x, parts = form.arranged_x(x), parts and _given(form.arranged_states(parts, order))
+                if len(others) > 1:
+                    flags = _given([form.arranged_flags(mask, order), form.arranged_flags(reset, order)])
+            batch = batch or batch_of(x, lengths, None)
+            results = call.run(parameters, x, parts, flags, batch, seed, first_step)
+            return results if form.keeps_results else form.to_caller(results, packed)
+    keep = functools.partial(_keep, slot, tensors, (x, *parts) if len(others) < 2 else ())
+    return checked(module, parameters, input, hx, lengths, mask, reset, seed, first_step, keep)
 
 
-def compute(
-    module: Any,
+def _keep(
+    slot: list[_Warm],
+    tensors: Sequence[Tensor],
+    unarranged: Sequence[Tensor],
     form: Form,
+    call: _eager.EagerCall,
+    arranged: Sequence[Tensor],
+) -> None:
+    guards = [_private.guard_of(tensors[0], form.time_axis), *map(_private.guard_of, tensors[1:])]
+    is_ready = [*map(id, arranged)] == [*map(id, unarranged)]
+    slot[:] = _Warm(guards, form, call, is_ready), *slot[: _MOST_FORMS - 1]
+
+
+def _unguarded(*arguments: Any) -> Sequence[Any]:
+    if not _private.is_tracing():
+        return checked(*arguments)
+    with warnings.catch_warnings():  # the checks look at sizes, but the trace does not depend on them
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        return checked(*arguments)
+
+
+def checked(
+    module: Any,
     parameters: list[Tensor],
-    x: Tensor,
-    states: list[Any],
-    size: Any,
+    input: Any,
+    hx: Any,
     lengths: Any,
-    batch_sizes: Any,
     mask: Any,
     reset: Any,
     seed: Any,
     first_step: Any,
-) -> Sequence[Tensor]:
-    """y and the final states, by the way that suits the tensors and what PyTorch is doing with them."""
-    options, compiling = module._options(), torch.compiler.is_compiling()
-    is_half = form.state_dtype.itemsize == 2
-    widens = is_half and any(state is not None and state.dtype.itemsize > 2 for state in states)
-    if widens:
-        states = [states[0], *(state if state is None else state.float() for state in states[1:])]
-    if isinstance(lengths, Tensor) and lengths.is_cuda and (compiling or _general.is_capturing(lengths)):
-        _check_lengths(lengths, size)  # the host cannot wait for them here
+    keep: Callable[[Form, _eager.EagerCall, list[Tensor]], None] | None = None,
+) -> Sequence[Any]:
+    """Dynamo traces this. `keep` is told of an eager call that has run."""
+    layout, options, compiling = module._layout, module._options(), torch.compiler.is_compiling()
+    parts = parts_of(hx, layout)
+    x, packed, batch_sizes, order = input, None, None, None
+    if isinstance(input, PackedSequence) and not module._is_step:
+        x, packed, batch_sizes, order = input.data, input, input.batch_sizes, input.sorted_indices
+        if lengths is not None:
+            raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
+    like = parameters[0] if parameters else x
+    form = Form(module, like, x, packed, parts, mask, reset)
+    layout.check(parameters)
+    x, states = form.arranged_x(x), form.arranged_states(parts, order)
+    mask, reset = form.arranged_flags(mask, order), form.arranged_flags(reset, order)
+    if isinstance(lengths, Tensor) and lengths.is_cuda and (compiling or is_capturing(lengths)):
+        _check_lengths(lengths, form.size)  # the host cannot wait for them here
         _private.check_later(((lengths >= 0) & (lengths <= x.shape[-3])).all(), "lengths must lie in 0..T")
         within = torch.arange(x.shape[-3], device=x.device)[:, None] < lengths
         lengths, (mask, reset) = None, _unrolled.masked_beyond(within, mask, reset)
-    rest = batch_sizes, mask, reset, seed, first_step
 
     if not compiling and _eager.can_run(x, mask, reset, *states, *parameters):
-        kinds = is_half and not widens, form.h_dtype is not form.dtype
-        results = _eager.run(module._buffer, options, kinds, parameters, x, states, lengths, *rest)
+        settings = Settings(layout.spec, *options, *_general.modes(x))
+        kinds = kinds_of(like, x, states, form.state_dtypes, mask, reset, packed is not None, False)
+        tensors = parameters, x, _given(states), _given([mask, reset])
+        call = _eager.EagerCall(layout, settings, kinds, *tensors)
+        results = call.run(*tensors, batch_of(x, lengths, batch_sizes), seed, first_step)
+        if keep is not None:
+            keep(form, call, [x, *tensors[2]])
+        return form.to_caller(results, packed)
+
+    full = layout.filled(states, parameters, form.size, form.state_dtypes, x)
+    if lengths is not None:
+        lengths = _check_lengths(torch.as_tensor(lengths, device="cpu"), form.size)
+    given = options, parameters, x, full, lengths
+    if _onnx.is_exporting():
+        results = _onnx.run(layout.spec, *given, PackedSequence=batch_sizes, mask=mask, reset=reset)
     else:
-        layout = module._layout
-        layout.check(parameters)
-        shapes = [(*layout.members, layout.depth, size, width) for width in layout.state_sizes]
-        dtypes = [form.h_dtype] + [torch.float32 if widens else form.state_dtype] * (len(states) - 1)
-        states = _general.filled(states, layout.learned, parameters, shapes, dtypes, x)
-        if lengths is not None:
-            lengths = _check_lengths(torch.as_tensor(lengths, device="cpu"), size)
-        given = options, parameters, x, states, lengths
-        if _onnx.is_exporting():
-            results = _onnx.run(layout.spec, *given, PackedSequence=batch_sizes, mask=mask, reset=reset)
-        else:
-            results = _general.run(layout.description, *given, *rest, _private.in_forward_mode())
-    return [*results[:2], *(state.to(x.dtype) for state in results[2:])] if widens else results
+        rest = batch_sizes, mask, reset, seed, first_step, _private.in_forward_mode()
+        results = _general.run(layout.description, *given, *rest)
+    return form.to_caller(results, packed)
 
 
-@torch.compiler.disable
-def uncompiled(function: Any, *arguments: Any) -> Any:
-    """Where Dynamo has given up on a module, it would still try each function that the module calls."""
-    if not _private.is_tracing():
-        return function(*arguments)
-    with warnings.catch_warnings():  # the checks look at sizes, but the trace does not depend on them
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)
-        return function(*arguments)
-
-
-def _parts(hx: Any, layout: FlatLayout) -> list[Any]:
-    """One entry for each of the cell's states, `None` where it was not given."""
-    count = len(layout.state_names)
-    if hx is None:
-        return [None] * count
-    is_sequence = isinstance(hx, (tuple, list))
-    if layout.is_own:
-        parts = list(hx) if is_sequence else [hx]
-        if not 1 <= len(parts) <= count:
-            raise KindError(f"hx must be ({', '.join(layout.state_names)}); got {len(parts)} parts")
-        return parts + [None] * (count - len(parts))
-    if count == 1:
-        return [hx]
-    if not is_sequence or len(hx) != 2:
-        raise KindError(
-            f"hx of an LSTM must be the pair (h, c) of two hidden states; got {type(hx).__name__}"
-        )
-    return list(hx)
-
-
-def _check_input(x: Tensor, layout: FlatLayout, rank: int, axes: str, given: Any = None) -> None:
-    shape = x.shape
-    has_axes = len(shape) == rank or (len(shape) == rank + 1 and shape[:1] == layout.members)
-    if has_axes and shape[-1] == layout.input_size:
-        return
-    wanted = f"{axes}input_size = {layout.input_size})"
-    if layout.members:
-        wanted += f", or that after an axis E = {layout.members[0]}"
-    found = tuple(shape if given is None else given.shape)
-    if has_axes:
-        raise ShapeError(f"input.size(-1) must be equal to input_size: input must be {wanted}; got {found}")
-    raise ShapeError(
-        f"input must have {rank} axes, {wanted}{', or 2 for one sequence' * (rank - 2)}; got {found}"
-    )
-
-
-def _packed_size(batch_sizes: Tensor, order: Tensor | None, state: Any) -> Any:
-    """B."""
-    if torch.compiler.is_compiling() or _private.is_tracing():  # these follow a shape better than a value
-        if order is not None:
-            return order.shape[0]
-        if isinstance(state, Tensor) and state.dim() > 2 and state.shape[-2] != 1:
-            return state.shape[-2]
-        return batch_sizes[0].item() if torch.compiler.is_compiling() else batch_sizes[0]
-    return batch_sizes[0].item() if batch_sizes.shape[0] else 0
-
-
-def _full_state(
-    state: Tensor, index: int, layout: FlatLayout, shape: tuple[Any, ...], unbatched: bool
-) -> Tensor:
-    """One state may serve every sequence, or every member."""
-    name, rank, given = layout.state_names[index], 2 if unbatched else 3, state.shape
-    if len(given) != rank and len(given) != rank + len(layout.members):
-        form = "unbatched" if unbatched else "batched"
-        raise ShapeError(f"{name} must have {rank} axes for {form} input; got shape {tuple(given)}")
-    state = state.unsqueeze(-2) if unbatched else state
-    *leading, size, width = state.shape
-    if (
-        tuple(leading) != shape[-2 - len(leading) : -2]
-        or width != shape[-1]
-        or (size != 1 and size != shape[-2])
-    ):
-        hidden = f"hidden[{index}]" if len(layout.state_names) > 1 else "hidden"
-        axes = f"{'E, ' * len(layout.members)}layers·directions, B, width"
-        raise ShapeError(
-            f"Expected {hidden} size {shape}, got {list(state.shape)}. "
-            f"{name} is ({axes}), also with batch_first"
-        )
-    return state.expand(shape)
-
-
-def _flags(
-    flags: Any,
-    name: str,
-    form: Form,
-    layout: FlatLayout,
-    grid: Any,
-    swapped: bool,
-    unbatched: bool,
-    order: Any,
-) -> Tensor | None:
-    """A mask or the resets, time first."""
-    if flags is None:
-        return None
-    flags = form.checked(flags, name, torch.bool)
-    axes, shape = ("(T,)", grid[:1]) if unbatched else ("(B, T)", grid[::-1]) if swapped else ("(T, B)", grid)
-    if flags.shape != shape and flags.shape != (*layout.members, *shape):
-        raise ShapeError(f"{name} must be {axes} = {shape}; got {tuple(flags.shape)}")
-    flags = flags.unsqueeze(-1) if unbatched else flags.transpose(-2, -1) if swapped else flags
-    return flags if order is None else flags.index_select(-1, order)
+def _given(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    return [each for each in tensors if each is not None]
 
 
 def _check_lengths(lengths: Tensor, size: Any) -> Tensor:
@@ -295,12 +182,3 @@ def _check_lengths(lengths: Tensor, size: Any) -> Tensor:
     if (lengths.is_floating_point() or lengths.dtype == torch.bool) and size:
         raise KindError(f"lengths must hold integers; got {lengths.dtype}")
     return lengths
-
-
-def _last(h: Tensor, layout: FlatLayout, output: Any) -> Tensor:
-    """The top layer's final h."""
-    if output != "last":
-        raise ValueError(f"output must be one of 'all', 'last'; got {output!r}")
-    if layout.directions == 1:
-        return h.select(-3, -1).clone()
-    return _unrolled.merged(torch.cat(h.unbind(-3)[-2:], -1), layout.last_merge)

@@ -1,5 +1,6 @@
 """The modules that take one step, with `torch.nn`'s arguments in `torch.nn`'s order."""
 
+import operator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from cuprnn import backends
 from cuprnn._arguments import check_choice
 from cuprnn.spec import Spec
 from cuprnn.torch import _call, _private
+from cuprnn.torch._form import autocast_dtype
 from cuprnn.torch._module import FlatModule, plain_rnn, spec_of
 
 _OF_LAYERS = ("bidirectional", "reverse", "merge", "ensemble")
@@ -20,6 +22,8 @@ class CellBase(FlatModule):
     For a cell that `torch.nn` has, `backend="auto"` takes PyTorch's own kernels. A step is so little work
     that the call's own time decides, and theirs is C++.
     """
+
+    _is_step, _option_values = True, operator.attrgetter("backend")
 
     def __init__(
         self, cell: str, sizes: tuple[int, int], bias: Any, device: Any, dtype: Any, extras: dict[str, Any]
@@ -47,15 +51,12 @@ class CellBase(FlatModule):
         """The new h, or (h, c), from input (B, I) or (I,) and the old one."""
         compiling = torch.compiler.is_compiling()
         is_theirs = self._is_stock and self.backend == "auto" and (compiling or not _private.is_intercepted())
-        # Under autocast they would round a gated cell's states at every step, which stops a slow unit.
-        if is_theirs and not (self._is_gated and _is_autocast(input)):
+        # In a half type they would round a gated cell's states at every step, which stops a slow unit.
+        if is_theirs and not (self._is_gated and _is_half(input)):
             return super().forward(input, hx)
-        states = _call.cell(self, input, hx) if compiling else _call.uncompiled(_call.cell, self, input, hx)
+        given = input, hx, None, None, None, None, 0
+        _, *states = _call.checked(self, self._in_use(), *given) if compiling else _call.guarded(self, *given)
         return tuple(states) if len(states) > 1 else states[0]
-
-    def _arrange(self, were_private: bool) -> None:
-        if not (self._is_stock and self.backend == "auto"):  # PyTorch's kernels gain nothing
-            super()._arrange(were_private)
 
     def _name_of(self, key: str) -> str:
         return key.removesuffix("_l0")
@@ -117,5 +118,5 @@ class RNNCell(CellBase, torch.nn.RNNCell):
         vars(self)["nonlinearity"] = extras.get("activation") or nonlinearity
 
 
-def _is_autocast(input: Any) -> bool:
-    return isinstance(input, Tensor) and torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu")
+def _is_half(input: object) -> bool:
+    return isinstance(input, Tensor) and (input.dtype.itemsize == 2 or autocast_dtype(input) is not None)

@@ -4,7 +4,6 @@ Their `ragged` overloads read lengths on the host, and so must stay out of CUDA 
 `_general` registers their gradient and their rule for `vmap`.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,15 +11,17 @@ import torch
 from torch import Tensor
 
 from cuprnn import _arrays
+from cuprnn._cache import cached
 from cuprnn._core.call import check_first_step
-from cuprnn._core.operator import Inputs, Saved
 from cuprnn._errors import Unsupported
 from cuprnn._steps import carries_h, state_sizes
-from cuprnn.backends.legacy import shared_by_members
+from cuprnn.backends.batch import Batch
+from cuprnn.backends.interface import Saved, Scalars
 from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._memory import dense
-from cuprnn.torch._passes import Passes, batch_of, passes_for
+from cuprnn.torch._passes import Kinds, Passes, batch_of, kinds_of, passes_for
+from cuprnn.torch._seeds import as_seed
 from cuprnn.torch._settings import from_text, without_tf32
 from cuprnn.weights import size_of
 
@@ -30,7 +31,7 @@ class Call(NamedTuple):
 
     Attributes:
         settings: `Settings` as text.
-        weights: The flat vector. It is cast to x's dtype, and its gradient is in its own.
+        weights: The flat vector. It counts as cast to x's dtype, and its gradient is in its own.
         x: Time first, or rows if there are `batch_sizes`.
         lengths, batch_sizes: On the CPU.
         seed: One int64, on the CPU or beside x.
@@ -48,6 +49,15 @@ class Call(NamedTuple):
     seed: Tensor | None
     states: Sequence[Tensor]
 
+    @classmethod
+    def from_flat(cls, flat: Sequence[Any]) -> "Call":
+        return cls._make((*flat[: CALL_SIZE - 1], list(flat[CALL_SIZE - 1 :])))
+
+    @property
+    def flat(self) -> tuple[Any, ...]:
+        """An autograd function sees no tensor inside a list."""
+        return *self[:-1], *self.states
+
     @property
     def steps(self) -> Any:
         return self.x.shape[-3] if self.batch_sizes is None else self.batch_sizes.shape[0]
@@ -57,10 +67,12 @@ class Call(NamedTuple):
         return self.states[0].shape[-2]
 
     @property
-    def state_kinds(self) -> tuple[bool, bool]:
-        """`narrow_states` and `wide_h` of `Passes`."""
-        first, last, dtype = self.states[0].dtype, self.states[-1].dtype, self.x.dtype
-        return last == dtype, first == torch.float32 and dtype.itemsize == 2
+    def kinds(self) -> Kinds:
+        x, states, packed = self.x, self.states, self.batch_sizes is not None
+        first = torch.float32 if states[0].dtype == torch.float32 and x.dtype.itemsize == 2 else x.dtype
+        later = x.dtype if states[-1].dtype == x.dtype else torch.promote_types(x.dtype, torch.float32)
+        dtypes = first, *[later] * (len(states) - 1)
+        return kinds_of(self.weights, x, states, dtypes, self.mask, self.reset, packed, True)
 
     @property
     def y_shape(self) -> tuple[Any, ...]:
@@ -91,18 +103,15 @@ def backward(call: Call, tape: Tensor | None, cotangents: Sequence[Tensor], need
     return _overload(torch.ops.cuprnn.backward, call)(*call, tape, list(cotangents), list(needs))
 
 
-def as_seed(seed: Tensor) -> Any:
-    """`Inputs.seed`. On a GPU it is read when the work runs."""
-    return int(seed) % (1 << 64) if seed.is_cpu else seed
-
-
 def _overload(operator: Any, call: Call) -> Any:
     return operator.default if call.lengths is None and call.batch_sizes is None else operator.ragged
 
 
 def _passes(call: Call, taped: bool) -> Passes:
-    x = call.x
-    return passes_for(x.device, x.dtype, *call.state_kinds, taped, *from_text(call.settings))
+    settings = from_text(call.settings)
+    if len(call.states) != (count := len(state_sizes(settings.spec))):
+        raise ShapeError(f"the cell has {count} states; got {len(call.states)}")
+    return passes_for(settings, call.kinds, taped)
 
 
 def _as_allowed(call: Call, has_tape: bool) -> Call:
@@ -119,13 +128,14 @@ def _tape_bytes(call: Call) -> Any:
     return terms[0] + terms[1] * call.steps + (terms[2] + terms[3] * call.steps) * call.size
 
 
-@functools.lru_cache(maxsize=256)
+@cached()
 def _tape_terms(passes: Passes, mask: bool, reset: bool) -> tuple[int, ...]:
     """The multiples of 1, T, B and T·B. Asking the back ends would take longer than a small call."""
-    given = passes.state_dtypes  # any list without `None`
     with _arrays.on_device(passes.operator.device):  # the back ends answer for the current GPU
         none, step, sequence, both = (
-            passes.operator.tape_bytes(steps, size, mask, reset, given) for size in (0, 1) for steps in (0, 1)
+            passes.operator.tape_bytes(steps, size, mask, reset, passes.kinds.given)
+            for size in (0, 1)
+            for steps in (0, 1)
         )
     return none, step - none, sequence - none, both - step - sequence + none
 
@@ -139,7 +149,7 @@ def _forward_kernel(*arguments: Any) -> list[Tensor]:
         raise ShapeError("this graph was made for another version of cuprnn or another GPU; make it again")
     # A back end leaves parts of it unwritten, and an operator's results may depend on its arguments alone.
     tape = call.x.new_zeros(tape_bytes, dtype=torch.uint8)
-    return [*passes.forward(inputs, tape if tape_bytes else None)[0], tape]
+    return [*passes.forward(*inputs, tape if tape_bytes else None)[0], tape]
 
 
 def _backward_kernel(*arguments: Any) -> list[Tensor]:
@@ -151,15 +161,18 @@ def _backward_kernel(*arguments: Any) -> list[Tensor]:
     _check("dy", cotangents[0], [call.y_shape], call.x.dtype, call.x)
     for cotangent, state in zip(cotangents[1:], call.states, strict=True):
         _check("a state's gradient", cotangent, [state.shape], state.dtype, state)
-    saved = Saved("", [dense(tape)]) if is_given else passes.forward(inputs)[1]
-    dw, dx, dstates = passes.backward(inputs, saved, cotangents, needs, call.weights.dtype, is_given)
-    found = [dw if dw is None else dw.to(call.weights.dtype), dx, *(dstates or [None] * len(call.states))]
-    sources = call.weights, call.x, *call.states
-    return [like.new_empty(0) if each is None else each for each, like in zip(found, sources, strict=True)]
+    saved = Saved("", [dense(tape)]) if is_given else passes.forward(*inputs)[1]
+    found = iter(passes.backward(*inputs, saved, cotangents, tuple(needs), is_given))
+    return [next(found).to(like.dtype) if need else like.new_empty(0) for like, need in _sources(call, needs)]
 
 
-def _inputs(call: Call, passes: Passes) -> Inputs:
-    """Checked again, because a traced program runs without the module's checks."""
+def _sources(call: Call, needs: Sequence[bool]) -> list[tuple[Tensor, bool]]:
+    """What has a gradient, and whether that is needed."""
+    return [(call.weights, needs[0]), (call.x, needs[1]), *((state, needs[2]) for state in call.states)]
+
+
+def _inputs(call: Call, passes: Passes) -> tuple[Batch, list[Tensor], list[Tensor], Scalars]:
+    """A pass's first arguments, checked again because a traced program runs without the module."""
     operator, packed = passes.operator, call.batch_sizes is not None
     spec, x = operator.spec, call.x
     if x.dim() < 3 - packed:
@@ -169,22 +182,22 @@ def _inputs(call: Call, passes: Passes) -> Inputs:
     rows = (batch.rows,) if packed else grid
     _check("x", x, [(*each, *rows, spec.input_size) for each in leading], x.dtype, x)
     _check("weights", call.weights, [(size_of(spec),)], call.weights.dtype, x)
-    if len(call.states) != len(state_sizes(spec)):
-        raise ShapeError(f"the cell has {len(state_sizes(spec))} states; got {len(call.states)}")
     shapes = operator.shapes(*grid).states
-    for state, shape, dtype in zip(call.states, shapes, passes.state_dtypes, strict=True):
+    for state, shape, dtype in zip(call.states, shapes, passes.kinds.state_dtypes, strict=True):
         _check("a state", state, [shape], dtype, x)
-    flags = {"mask": call.mask, "reset": call.reset}
-    for name, each in flags.items():
-        if each is not None:
-            _check(name, each, [(*members, *grid) for members in leading], torch.bool, x)
-    mask, reset = (each if each is None else dense(each) for each in flags.values())
+    flags = [getattr(call, name) for name in passes.kinds.flags]
+    for name, each in zip(passes.kinds.flags, flags, strict=True):
+        _check(name, each, [(*members, *grid) for members in leading], torch.bool, x)
     if call.seed is not None and not call.seed.is_cpu:
         _check("seed", call.seed, [()], torch.int64, x)
     seed = 0 if call.seed is None else as_seed(call.seed)
-    weights, states = dense(call.weights.to(x.dtype)), list(map(dense, call.states))
-    first_step, shared = check_first_step(call.first_step), shared_by_members(x, packed, mask, reset)
-    return Inputs(weights, dense(x), states, batch, packed, mask, reset, seed, first_step, shared)
+    inputs = [*map(dense, (call.weights.to(passes.weight_dtype), x, *flags))]
+    return (
+        batch,
+        inputs,
+        [*map(dense, call.states)],
+        Scalars(seed, check_first_step(call.first_step), operator.rates),
+    )
 
 
 def _check(name: str, tensor: Tensor, shapes: list[Any], dtype: torch.dtype, beside: Tensor) -> None:
@@ -201,8 +214,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    call, (need_w, need_x, need_states) = Call(*arguments[:CALL_SIZE]), arguments[-1]
-    sources = [(call.weights, need_w), (call.x, need_x), *((state, need_states) for state in call.states)]
+    sources = _sources(Call(*arguments[:CALL_SIZE]), arguments[-1])
     return [source.new_empty(source.shape if need else (0,)) for source, need in sources]
 
 

@@ -1,9 +1,13 @@
 """The operator's `Memory` for tensors: PyTorch's allocator and current stream, and arrays without copies."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import operator
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,15 +18,18 @@ from cuprnn.torch import _private
 FLOAT_DTYPES = {getattr(torch, name): _arrays.as_dtype(name) for name in _arrays.DTYPE_NAMES}
 _BFLOAT16 = FLOAT_DTYPES[torch.bfloat16]
 
+Strided = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""The sizes, strides and type of a tensor that is to be allocated."""
+
 
 class HostMemory:
     """For tensors on the CPU."""
 
     address = staticmethod(Tensor.data_ptr)
+    empty = staticmethod(_private.empty_on_cpu)
 
-    def __init__(self, device: torch.device, deterministic: bool) -> None:
-        self._device, self._bytes = device, torch.empty(0, dtype=torch.uint8, device=device)
-        self.allocate: Callable[[int], Tensor] = self._unfilled if deterministic else self._bytes.new_empty
+    def allocate(self, nbytes: int) -> Tensor:
+        return self.empty((nbytes,), (1,), torch.uint8)
 
     def stream(self) -> int:
         return 0
@@ -31,22 +38,23 @@ class HostMemory:
         return work(*arguments)
 
     def array(self, buffer: Tensor) -> Array:
-        return to_numpy(buffer)
+        # After `Tensor.numpy`, the owner of a parameter's storage could not resize it, as FSDP does.
+        form = {"shape": tuple(buffer.shape), "typestr": f"|V{buffer.element_size()}", "version": 3}
+        form["data"] = buffer.data_ptr(), False
+        holder = types.SimpleNamespace(__array_interface__=form, storage=buffer.untyped_storage())
+        return np.asarray(holder).view(_array_dtype(buffer.dtype)) if buffer.numel() else to_numpy(buffer)
 
     def adopt(self, array: Array) -> Tensor:
         return from_numpy(array)
-
-    def _unfilled(self, nbytes: int) -> Tensor:
-        """In deterministic mode `empty` fills its memory, which would cost a pass over the tape."""
-        return self._bytes.new_empty(0).set_(torch.UntypedStorage(nbytes, device=self._device))
 
 
 class GpuMemory(HostMemory):
     """For tensors on the current GPU."""
 
-    def __init__(self, device: torch.device, deterministic: bool) -> None:
-        super().__init__(device, deterministic)
-        self._index = device.index
+    empty = staticmethod(_private.empty_on_current_gpu)
+
+    def __init__(self, index: int) -> None:
+        self._index, self._device = index, torch.device("cuda", index)
 
     def stream(self) -> int:
         return _private.current_stream(self._index)
@@ -71,13 +79,13 @@ class GpuMemory(HostMemory):
     def adopt(self, array: Array) -> Tensor:
         dtype, size, memory = getattr(torch, array.dtype.name), array.itemsize, array.data.mem
         if not array.size:
-            return self._bytes.new_empty(array.shape, dtype=dtype)
+            return self.empty(*strided(array.shape, dtype))
         storage = getattr(memory, "_owner", None)
         if not isinstance(storage, torch.UntypedStorage):
             return torch.from_dlpack(array)
         # Unlike DLPack, this gives a tensor that the allocator knows, so `record_stream` protects it.
         offset, strides = (array.data.ptr - memory.ptr) // size, [stride // size for stride in array.strides]
-        return self._bytes.new_empty(0, dtype=dtype).set_(storage, offset, array.shape, strides)
+        return self.empty((0,), (1,), dtype).set_(storage, offset, array.shape, strides)
 
     def _for_cupy(self, refusals: list[str], nbytes: int) -> Any:
         try:
@@ -92,11 +100,24 @@ class GpuMemory(HostMemory):
         return cuda.MemoryPointer(memory, offset)
 
 
+def strided(shape: Sequence[int], dtype: torch.dtype) -> Strided:
+    return tuple(shape), strides_of(shape), dtype
+
+
+def strides_of(shape: Sequence[int]) -> tuple[int, ...]:
+    """Those of a contiguous tensor."""
+    return tuple(itertools.accumulate((size or 1 for size in reversed(shape)), operator.mul, initial=1))[
+        -2::-1
+    ]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie in memory as those of a prepared call's buffer must."""
+    return tensor.is_contiguous() and not (tensor.is_neg() or _private.has_no_storage(tensor))
+
+
 def dense(tensor: Tensor) -> Tensor:
-    """The same values, lying in memory as a buffer of the operator must."""
-    if tensor.is_contiguous() and not (tensor.is_neg() or _private.has_no_storage(tensor)):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -111,6 +132,5 @@ def from_numpy(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
-@functools.cache
 def _array_dtype(dtype: torch.dtype) -> DType | str:
     return FLOAT_DTYPES[dtype] if dtype in FLOAT_DTYPES else str(dtype).removeprefix("torch.")

@@ -11,16 +11,14 @@ from torch import Tensor
 from cuprnn import _arrays, weights
 from cuprnn._errors import Unsupported
 from cuprnn.spec import Spec, is_built_in
-from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._memory import FLOAT_DTYPES, from_numpy, to_numpy
 from cuprnn.torch._parameters import FlatLayout, names_by_direction
-from cuprnn.torch._storage import FlatBuffer
 from cuprnn.weights import Weights
 
 SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec) if field.kw_only)
 _FIXED = frozenset({"spec", "mode", "nonlinearity", *(field.name for field in dataclasses.fields(Spec))})
-DERIVED = ("_layout", "_buffer", "_names", "_state_type", "_cell_attributes", "_is_stock")
+DERIVED = ("_layout", "_names", "_state_type", "_cell_watch", "_is_stock")
 
 
 class FlatModule(torch.nn.Module):
@@ -28,6 +26,7 @@ class FlatModule(torch.nn.Module):
 
     spec: Spec
     _layout: FlatLayout
+    _is_step = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_layout" in vars(self) and not isinstance(value, Tensor | torch.nn.Module):
@@ -64,8 +63,7 @@ class FlatModule(torch.nn.Module):
             self._copy_in(w)
 
     def flatten_parameters(self) -> None:
-        """Put the parameters in order, so that calls need no copy. Memory that others can see stays put."""
-        self._arrange(False)
+        """Does nothing: a call reads the parameters where they lie."""
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
@@ -73,22 +71,19 @@ class FlatModule(torch.nn.Module):
         }
         # As plain fields, `cuprnn.load` can read it without running the pickle.
         state["spec"] = dict(vars(self.spec)) if is_built_in(self.spec) else self.spec
-        return state | {"_were_private": self._buffer.are_private(self._registered())}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = {name: value for name, value in state.items() if name not in ("_flat", "_were_private")}
         torch.nn.Module.__setstate__(self, own)
         spec = state["spec"]
         self._take_spec(spec if isinstance(spec, Spec) else Spec(**spec))
-        self._arrange(state.get("_were_private", False))
 
     def __prepare_scriptable__(self) -> Self:
         raise Unsupported("torch.jit.script cannot compile cuprnn's modules. Call cuprnn.torch.restore first")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        torch.nn.Module._apply(self, fn, recurse)
-        self.flatten_parameters()
-        return self
+        return torch.nn.Module._apply(self, fn, recurse)
 
     def _replicate_for_data_parallel(self) -> Self:
         return torch.nn.Module._replicate_for_data_parallel(self)
@@ -99,7 +94,7 @@ class FlatModule(torch.nn.Module):
 
     def _take_spec(self, spec: Spec) -> None:
         vars(self).update(spec=spec, _layout=FlatLayout(spec))
-        self._buffer, self._names = FlatBuffer(self._layout), list(map(self._name_of, self._layout.names))
+        self._names = list(map(self._name_of, self._layout.names))
 
     def _make_parameters(self, device: Any, dtype: torch.dtype | None) -> None:
         layout, like = self._layout, torch.empty(0, device=device, dtype=dtype)
@@ -112,7 +107,6 @@ class FlatModule(torch.nn.Module):
         ordered = [name for names in names_by_direction(self.spec) for name in names]
         for name in dict.fromkeys([*ordered, *shapes]):
             self.register_parameter(self._name_of(name), torch.nn.Parameter(like.new_empty(shapes[name])))
-        self.flatten_parameters()
         self.reset_parameters()
 
     def _copy_in(self, w: Weights) -> None:
@@ -120,13 +114,6 @@ class FlatModule(torch.nn.Module):
         with torch.no_grad():
             for parameter, value in zip(self._current(), values, strict=True):
                 parameter.copy_(value)
-
-    def _arrange(self, were_private: bool) -> None:
-        if not (torch.compiler.is_compiling() or _private.is_intercepted()):
-            self._buffer.arrange(self._registered(), were_private)
-
-    def _registered(self) -> list[Tensor | None]:
-        return list(map(self._parameters.get, self._names))
 
     def _current(self) -> list[Any]:
         """The parameters in the layout's order, or what weight norm and the like put in their place."""

@@ -1,6 +1,8 @@
 """A module's parameters as one flat vector, laid out as `Weights.flat` is."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +12,9 @@ from cuprnn._compiler.operations import COMPARISONS
 from cuprnn._layout import key, layout_of, learned_key
 from cuprnn._steps import carries_h, parameters_of, state_names, state_sizes, step_of
 from cuprnn.spec import Spec, is_built_in
+from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
+from cuprnn.torch._memory import strides_of
 from cuprnn.torch._settings import describe
 
 _KINDS = (
@@ -47,23 +51,33 @@ class FlatLayout:
         self.constants = [index for index, name in enumerate(self.names) if name in constants]
         self._offsets = [slot.offset for slot in slots.values()]
         self._sizes = [slot.end - slot.offset for slot in slots.values()]
-        self._strides = [(member_size,) * len(self.members) + _strides(s.shape) for s in slots.values()]
+        self._strides = [(member_size,) * len(self.members) + strides_of(s.shape) for s in slots.values()]
+
+    def state_shapes(self, size: Any) -> list[tuple[Any, ...]]:
+        return [(*self.members, self.depth, size, width) for width in self.state_sizes]
+
+    def filled(
+        self,
+        states: Sequence[Tensor | None],
+        parameters: Sequence[Tensor],
+        size: Any,
+        dtypes: Sequence[torch.dtype],
+        x: Tensor,
+    ) -> list[Tensor]:
+        """The states of `size` sequences, with the learned one or zeros for any that is `None`."""
+        found = []
+        for state, place, shape, dtype in zip(
+            states, self.learned, self.state_shapes(size), dtypes, strict=True
+        ):
+            if state is None:
+                start = x.new_zeros((), dtype=dtype) if place is None else parameters[place]
+                state = start.expand(shape).to(dtype)
+            found.append(state)
+        return found
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """`split` in less time, for a plain, contiguous tensor outside any graph."""
-        start = flat.storage_offset()
-        offsets = [start + offset for offset in self._offsets] if start else self._offsets
-        return list(map(flat.as_strided, self.shapes, self._strides, offsets))
-
-    def lie_at(self, parameters: Sequence[Tensor], address: int) -> bool:
-        """Whether they are the parts of a vector that starts there."""
-        dtype = parameters[0].dtype
-        for each, offset, shape in zip(parameters, self._offsets, self.shapes, strict=True):
-            if each.data_ptr() != address + offset * dtype.itemsize:
-                return False
-            if each.dtype != dtype or each.shape != shape or not each.is_contiguous():
-                return False
-        return not self.members
+        return [*map(_private.alias, itertools.repeat(flat), self.shapes, self._strides, self._offsets)]
 
     def split(self, flat: Tensor) -> list[Tensor]:
         parts = flat.reshape(*self.members, -1).split_with_sizes(self._sizes, -1)
@@ -98,7 +112,7 @@ def joined(parameters: Sequence[Tensor], members: Sequence[int], like: Tensor) -
     if not parameters:
         return like.new_empty(0)
     parts = [parameter.reshape(*members, -1) for parameter in parameters]
-    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).flatten()
+    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).reshape(-1)
 
 
 def names_by_direction(spec: Spec) -> list[list[str]]:
@@ -128,10 +142,3 @@ def _constants(spec: Spec) -> set[str]:
             if step.parameter(kind, shape) not in reached:
                 found |= {key(kind, layer, direction) for direction in range(spec.directions)}
     return found
-
-
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.insert(0, size * strides[0])
-    return tuple(strides[: len(shape)])

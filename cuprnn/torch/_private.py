@@ -1,7 +1,8 @@
 """Every private call into PyTorch. Each has no public twin, or one that takes many times as long."""
 
-import ctypes
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_guards = _C._dynamo.guards
 
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", lambda: False)  # it goes with `torch.jit`
@@ -16,7 +18,11 @@ keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_grap
 is_old_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor  # of `vectorize=True`
 is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 has_no_storage: Callable[[Tensor], bool] = Tensor._is_zerotensor
-flattened: Callable[[Sequence[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
+in_any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+# Inductor's own, which go past the dispatcher. The first two take sizes, strides and a dtype.
+empty_on_cpu: Callable[..., Tensor] = _guards._empty_strided_cpu
+empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
+alias: Callable[..., Tensor] = _guards._reinterpret_tensor  # from a tensor, sizes, strides and an offset
 check_later: Callable[[Tensor, str], None] = torch._assert_async  # on the GPU, as for an index
 _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
@@ -31,17 +37,23 @@ def is_intercepted() -> bool:
     return bool(in_transform() or _dispatch_modes() or is_tracing() or forward_ad._current_level >= 0)
 
 
+def guard_of(tensor: Tensor | None, free_axis: int | None = None) -> Callable[[object], bool]:
+    """Whether a value has this one's class, dtype, device, shape, strides and need of a gradient.
+
+    It compares the dispatch keys too, and so a lazy sign or a lack of storage.
+    With `free_axis`, that size and the strides may differ.
+    """
+    if tensor is None:
+        return functools.partial(operator.is_, None)
+    sizes: list[int | None] = list(tensor.shape)
+    strides: list[int | None] = list(tensor.stride())
+    if free_axis is not None:
+        sizes[free_axis], strides = None, [None] * len(sizes)
+    return _guards.TensorGuards(tensor, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]).check
+
+
 def current_stream(index: int) -> int:
     return _C._cuda_getCurrentRawStream(index)
-
-
-def tensors_on(storage: torch.UntypedStorage) -> int:
-    return _use_count(storage._cdata) - 1  # `storage` itself is one
-
-
-def is_held(tensor: Tensor) -> bool:
-    """By something outside Python."""
-    return _C.TensorBase._use_count(tensor) > 1
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -65,9 +77,5 @@ def tf32_allowed() -> bool:
     return torch.backends.cudnn.allow_tf32 if _precision is None else _precision("cuda", "rnn") == "tf32"
 
 
-# PyTorch 2.6 has this only with CUDA. There the count follows the object's pointer to its virtual functions.
-_use_count = getattr(
-    _C, "_storage_Use_Count", lambda address: ctypes.c_uint32.from_address(address + 8).value
-)
 _top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
 _precision = getattr(_C, "_get_fp32_precision_getter", None)

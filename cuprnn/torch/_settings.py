@@ -1,10 +1,10 @@
 """`Settings`: all of a call that is neither a tensor nor a size, and the text that a graph holds it as."""
 
 import dataclasses
-import functools
 import json
 from typing import Any, NamedTuple
 
+from cuprnn._cache import cached
 from cuprnn._compiler.stored import Limits
 from cuprnn._steps import has_noise
 from cuprnn.spec import Spec, plain_fields, restored_fields
@@ -37,20 +37,20 @@ def describe(spec: Spec) -> str:
     return json.dumps({name: value for name, value in fields if value != defaults.get(name, ())})
 
 
-@functools.lru_cache(maxsize=256)
+@cached()
 def to_text(description: str, *options: Any) -> str:
     """`options` are the fields of `Settings` after the spec. Exported programs hold this text."""
     named = dict(zip(Settings._fields[1:], options, strict=True))
     return json.dumps({"spec": json.loads(description)} | named)
 
 
-@functools.lru_cache(maxsize=256)
+@cached()
 def from_text(text: str) -> Settings:
     named = json.loads(text)
     return Settings(Spec(**restored_fields(named.pop("spec"), Limits())), **named)
 
 
-@functools.lru_cache(maxsize=256)
+@cached()
 def with_members(text: str, count: int) -> str:
     """The same for an ensemble of `count`."""
     named = json.loads(text)
@@ -58,6 +58,6 @@ def with_members(text: str, count: int) -> str:
     return json.dumps(named)
 
 
-@functools.lru_cache(maxsize=256)
+@cached()
 def without_tf32(text: str) -> str:
     return json.dumps(json.loads(text) | {"tf32": False})

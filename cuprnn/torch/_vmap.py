@@ -32,7 +32,7 @@ def forward(run: Callable[..., list[Tensor]], count: int, call: Call, axes: Any,
 def backward(
     run: Callable[..., list[Tensor]], count: int, given: Any, mapped: Any, tape: Tensor | None, needs: Any
 ) -> Mapped:
-    """`run` is `_general.gradients`. `given` is a call and its cotangents, and `mapped` are their axes."""
+    """`run` is `_gradients.gradients`. `given` is a call and its cotangents, and `mapped` are their axes."""
     (call, cotangents), (axes, cotangent_axes) = given, mapped
     pairs = list(zip(cotangents, cotangent_axes, strict=True))
     if _needs_loop(call, axes):

@@ -3,6 +3,7 @@
 import io
 import warnings
 
+import numpy as np
 import pytest
 
 from cuprnn import Error, cells
@@ -247,6 +248,35 @@ def test_a_graph_notices_a_changed_attribute_of_its_cell():
         module(x)
     ours.Recurrent(cell, 3, 4)  # as in a sweep: the change was meant for this one
     assert torch.equal(module(x)[0], first)
+
+
+GAIN = 2.0
+
+
+class Scaled(cells.Cell):
+    def __init__(self):
+        self.rates = np.full(4, 0.5)
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs)}
+
+    def step(self, w, x, h):
+        return h * self.rates + GAIN * x @ w["W"].T
+
+
+def test_a_graph_notices_a_changed_global_or_array(monkeypatch):
+    cell, x = Scaled(), torch.ones(3, 2, 3)
+    module, other = (torch.compile(ours.Recurrent(each, 3, 4), backend="eager") for each in (cell, Scaled()))
+    first, others = module(x)[0], other(x)[0]
+    cell.rates[1] = 0.25
+    with pytest.raises(Error, match=r"self\.rates, which has changed"):
+        module(x)
+    assert torch.equal(other(x)[0], others)
+    cell.rates[1] = 0.5
+    assert torch.equal(module(x)[0], first)
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    with pytest.raises(Error, match="GAIN, which has changed"):
+        module(x)
 
 
 def test_modules_with_equal_cells_share_a_graph():

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from cuprnn._core.operator import Operator
+from cuprnn._core.prepared import PreparedCall
 from tests import support
 from tests.cells.zoo import ZOO
 from tests.frameworks.torch_support import (
@@ -37,13 +37,13 @@ def over(*names):
 @pytest.fixture
 def launches(monkeypatch):
     """The ensemble's size and B of each forward pass of the operator."""
-    found, forward = [], Operator.forward
+    found, forward = [], PreparedCall.forward
 
-    def counted(self, memory, inputs, *rest):
-        found.append((self.spec.ensemble, inputs.batch.size))
-        return forward(self, memory, inputs, *rest)
+    def counted(self, memory, batch, *rest):
+        found.append((self.task.spec.ensemble, batch.size))
+        return forward(self, memory, batch, *rest)
 
-    monkeypatch.setattr(Operator, "forward", counted)
+    monkeypatch.setattr(PreparedCall, "forward", counted)
     return found
 
 

@@ -10,7 +10,7 @@ import pytest
 import cuprnn
 from cuprnn import convert
 from tests import support
-from tests.frameworks.torch_support import assert_all_close, host, on_devices, ours, torch
+from tests.frameworks.torch_support import assert_all_close, host, leaves, on_devices, ours, torch
 
 prune, utils = pytest.importorskip("torch.nn.utils.prune"), torch.nn.utils
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -122,12 +122,12 @@ def test_the_tape_is_sized_on_the_gpu_of_the_tensors(monkeypatch):
 
     class Second:
         device = "cuda:1"
-        state_dtypes = ()
+        given = ()
 
         def tape_bytes(self, steps, size, *_):
             return steps * size * {"cuda:0": 4, "cuda:1": 6}[current[-1]]
 
-    Second.operator = Second()
+    Second.operator = Second.kinds = Second()
     monkeypatch.setattr("cuprnn._arrays.on_device", on_device)
     assert _library._tape_terms(Second(), False, False) == (0, 0, 0, 6)
 
@@ -224,3 +224,51 @@ def test_the_gradient_of_a_slow_unit_fades_through_single_steps_under_autocast(d
         return torch.autograd.grad(h.sum(), first)
 
     assert_all_close(gradient(True), gradient(False), "bfloat16")
+
+
+def slow_lstm(make):
+    """Its c moves 0.2% of the way to tanh(3) at each step."""
+    module = make()
+    for name, parameter in module.named_parameters():
+        values = torch.tensor([-6.25, 6.25, 3, 3]) if name.startswith("bias_ih") else torch.zeros(())
+        parameter.data.copy_(values)
+    return module
+
+
+SLOW_UNITS = {
+    "gru": lambda: slow_gru(lambda: ours.GRU(1, 1)),
+    "gru cell": lambda: slow_gru(lambda: ours.GRUCell(1, 1)),
+    "lstm": lambda: slow_lstm(lambda: ours.LSTM(1, 1)),
+    "lstm cell": lambda: slow_lstm(lambda: ours.LSTMCell(1, 1)),
+}
+
+
+def stepped(module, state, steps, between=lambda part: part):
+    x = next(module.parameters()).new_ones(1, 1)
+    for _ in range(steps):
+        state = module(x, state)[1] if isinstance(module, ours.RNNBase) else module(x, state)
+        state = tuple(map(between, state)) if isinstance(state, tuple) else between(state)
+    return state
+
+
+@on_devices
+@pytest.mark.parametrize("make", SLOW_UNITS.values(), ids=list(SLOW_UNITS))
+def test_a_slow_unit_of_a_half_module_moves_when_it_is_stepped(make, device):
+    expected = stepped(make(), None, 600, torch.Tensor.detach)
+    found = stepped(make().to(device, torch.bfloat16), None, 600, torch.Tensor.detach)
+    assert {part.dtype for part in leaves(found)} == {torch.bfloat16}
+    assert_all_close(found, expected, "bfloat16")
+
+
+@on_devices
+@pytest.mark.parametrize("name", ["gru", "lstm"])
+def test_a_half_state_may_be_written_to_and_its_gradient_fades(name, device):
+    def results(dtype):
+        module = SLOW_UNITS[name]().to(device, dtype)
+        with torch.no_grad():
+            first = stepped(module, None, 100)
+            parts = [part.fill_(-1).requires_grad_() for part in leaves(first)]
+        last = leaves(stepped(module, first, 100))[-1]
+        return last, torch.autograd.grad(last.sum(), parts[-1])
+
+    assert_all_close(results(torch.bfloat16), results(torch.float32), "bfloat16")

@@ -9,7 +9,6 @@ from tests.frameworks.torch_support import (
     assert_all_close,
     assert_all_equal,
     beside,
-    in_one_buffer,
     on_devices,
     ours,
     precision_on,
@@ -73,7 +72,7 @@ def test_an_own_cell_is_registered_initialised_and_saved():
 
     module, x = ours.Recurrent(Leaky(), 3, 8, 2, learned_state=True), torch.randn(4, 2, 3)
     assert list(module.state_dict()) == ["rate_l0", "W_l0", "rate_l1", "W_l1", "h0", "trace0"]
-    assert 2 < module.rate_l0 != module.rate_l1 > 2 and not module.trace0.any() and in_one_buffer(module)
+    assert 2 < module.rate_l0 != module.rate_l1 > 2 and not module.trace0.any()
     y, state = module(x)
     assert state._fields == ("h", "trace")
     assert_all_equal(saved_and_loaded(module)(x), (y, state))
@@ -106,21 +105,20 @@ def test_extra_parameters_start_as_in_init():
 
 @on_devices
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
-def test_a_copy_is_flat_and_independent(duplicate, device):
+def test_a_copy_is_independent(duplicate, device):
     module, x = ours.LSTM(3, 8, 2).to(device), torch.randn(4, 2, 3, device=device)
     expected, twin = module(x), duplicate(module)
     module.reset_parameters()
-    assert in_one_buffer(module) and in_one_buffer(twin)
     assert_all_equal(twin(x), expected)
     assert not torch.equal(module(x)[0], expected[0])
 
 
 @on_devices
-def test_moving_keeps_the_parameters_and_one_buffer(device):
+def test_moving_keeps_the_parameters(device):
     module, theirs = twins("GRU", "cpu", 3, 8, 2)
     before, x = list(module.parameters()), torch.randn(4, 2, 3)
     torch.nn.Sequential(module).to(device, torch.float32)
-    assert in_one_buffer(module) and all(a is b for a, b in zip(before, module.parameters(), strict=True))
+    assert all(a is b for a, b in zip(before, module.parameters(), strict=True))
     assert_all_close(module(x.to(device)), theirs(x.double()), "float32")
 
 
@@ -155,9 +153,10 @@ def normalise(layer):
 
 @on_devices
 @pytest.mark.parametrize("change", [tie, replace, transpose, normalise])
-def test_parameters_that_leave_the_buffer_still_count(change, device):
+def test_parameters_in_other_forms_still_count(change, device):
     module, theirs = twins("RNN", device, 3, 8, 2)
     x = torch.randn(4, 2, 3)
+    module(beside(module, x))
     change(module), change(theirs)
     expected = with_gradients(theirs, theirs(x.double()))
     for _ in range(2):

@@ -142,15 +142,19 @@ def test_each_back_end_and_dtype(precision, target):
 
 
 @on_devices
-def test_results_do_not_depend_on_what_new_buffers_hold(device):
+def test_results_do_not_depend_on_what_new_buffers_hold(device, monkeypatch):
     module, x = ours.LSTM(8, 16, 2, device=device), torch.randn(5, 3, 8, device=device)
     forms = x, rnn.pack_padded_sequence(x, [5, 3, 2])
     expected = [with_gradients(module, module(each)) for each in forms]
-    torch.use_deterministic_algorithms(True)  # which fills them with NaN
-    try:
-        assert_all_close([with_gradients(module, module(each)) for each in forms], expected, "float32")
-    finally:
-        torch.use_deterministic_algorithms(False)
+
+    def poisoned(*form):
+        tensor = torch.empty_strided(*form[:2], dtype=form[2], device=device)
+        tensor.untyped_storage().fill_(255)  # NaN in every type
+        return tensor
+
+    for memory in ("HostMemory", "GpuMemory"):
+        monkeypatch.setattr(f"cuprnn.torch._memory.{memory}.empty", staticmethod(poisoned))
+    assert_all_close([with_gradients(module, module(each)) for each in forms], expected, "float32")
 
 
 @on_devices

@@ -12,7 +12,6 @@ from tests.frameworks.torch_support import (
     assert_all_close,
     assert_all_equal,
     beside,
-    in_one_buffer,
     loss_of,
     on_devices,
     ours,
@@ -43,24 +42,26 @@ WAYS = {
     "replaced": lambda device: replaced(ours.GRU(3, 8, 2, device=device)),
     "frozen": lambda device: replaced(ours.GRU(3, 8, 2, device=device).requires_grad_(False)),
 }
-over_ways = pytest.mark.parametrize("make", WAYS.values(), ids=list(WAYS))
 
 
 @on_devices
-@over_ways
+@pytest.mark.parametrize("make", WAYS.values(), ids=list(WAYS))
 def test_a_call_reads_the_parameters_in_place(make, device, monkeypatch):
     module, x = make(device), torch.randn(4, 2, 3, device=device)
-    monkeypatch.setattr("cuprnn.torch._private.flattened", None)
+    monkeypatch.setattr("cuprnn.torch._eager.EagerCall.weights", None)  # which would copy them
     theirs = torch.nn.GRU(3, 8, 2)
     theirs.load_state_dict(module.state_dict())
     assert_all_close(module(x), theirs(x.cpu()), "float32")
+    with torch.autocast(device, torch.bfloat16):
+        assert_all_close(module(x), theirs.double()(x.cpu().double()), "bfloat16")
 
 
-@over_ways
-def test_saving_one_parameter_on_the_cpu_writes_no_other(make):
-    module, file = make("cpu"), io.BytesIO()
+@on_devices
+@pytest.mark.parametrize("way", WAYS)
+def test_saving_one_parameter_writes_no_other(way, device):
+    module, file = WAYS[way]("cpu" if way == "accelerated" else device).to(device), io.BytesIO()
     torch.save([module.state_dict()["bias_ih_l0"], module.weight_ih_l0], file)
-    values = {name: each.detach().numpy().tobytes() for name, each in module.named_parameters()}
+    values = {name: each.detach().cpu().numpy().tobytes() for name, each in module.named_parameters()}
     assert {name for name in values if values[name] in file.getvalue()} == {"bias_ih_l0", "weight_ih_l0"}
 
 
@@ -91,10 +92,9 @@ def through_dlpack(module):
     return np.from_dlpack(module.weight_hh_l0.requires_grad_(False))
 
 
-@pytest.mark.parametrize("layers", [1, 2])  # one layer's parameters are in order in a vector of them all
 @pytest.mark.parametrize("see", [through_state_dict, through_a_vector, through_numpy, through_dlpack])
-def test_memory_that_others_see_stays_where_it_is(see, layers):
-    module, x = torch.nn.GRU(3, 8, layers), torch.randn(4, 2, 3)
+def test_memory_that_others_see_stays_where_it_is(see):
+    module, x = torch.nn.GRU(3, 8, 2), torch.randn(4, 2, 3)
     seen = see(module)
     places = [each.data_ptr() for each in module.parameters()]
     ours.accelerate(module).float().flatten_parameters()
@@ -133,26 +133,25 @@ def test_a_vector_that_is_saved_with_the_module_still_holds_its_parameters():
     assert not module(torch.randn(4, 2, 3))[0].any()
 
 
-def test_flatten_parameters_in_inference_mode_leaves_them_trainable():
+def test_a_call_in_inference_mode_leaves_the_parameters_trainable():
     module = ours.GRU(3, 8)
-    module.bias_hh_l0.data = torch.ones(24)
     with torch.inference_mode():
         module.flatten_parameters()
         module(torch.randn(4, 2, 3))
     module(torch.randn(4, 2, 3))[0].sum().backward()
-    assert in_one_buffer(module) and module.bias_hh_l0.grad.any()
+    assert module.bias_hh_l0.grad.any()
 
 
 @on_devices
 @pytest.mark.parametrize("order", [1, 2])
-@pytest.mark.parametrize("way", ["in order", "apart", "hooks"])
+@pytest.mark.parametrize("way", ["in place", "strided", "hooks"])
 def test_backward_uses_the_weights_that_forward_read(way, order, device):
     x = torch.randn(4, 2, 3)
 
     def gradients(layer, changes):
         given, parameters = beside(layer, x), list(layer.parameters())
-        if way == "apart":
-            layer.bias_hh_l0.data = layer.bias_hh_l0.data.clone()
+        if way == "strided":
+            layer.weight_hh_l0.data = layer.weight_hh_l0.data.T.contiguous().T
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: each, lambda each: each)
         with hooks if way == "hooks" else torch.enable_grad():
             loss = loss_of(layer(given))
@@ -185,10 +184,10 @@ def test_parameters_whose_storage_is_freed_between_the_passes(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"proj_size": 4, "bidirectional": True}], ids=str)
-def test_accelerate_finds_a_cuda_module_in_order(options):
+def test_accelerate_moves_no_parameter_of_a_cuda_module(options):
     module = torch.nn.LSTM(3, 8, 2, device="cuda", **options)
     seen = module.state_dict()
-    assert in_one_buffer(ours.accelerate(module))
+    ours.accelerate(module)
     assert all(each.data_ptr() == seen[name].data_ptr() for name, each in module.named_parameters())
 
 

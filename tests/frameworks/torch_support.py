@@ -32,13 +32,6 @@ def beside(module, values):
     return values.detach().to(next(module.parameters()), copy=True).requires_grad_()
 
 
-def in_one_buffer(module):
-    """Whether the parameters lie in the flat vector's order, so that a call needs no copy of them."""
-    parameters = module._current()
-    ends = [each.data_ptr() + each.nbytes for each in parameters]
-    return [each.data_ptr() for each in parameters[1:]] == ends[:-1]
-
-
 def saved_and_loaded(value, **options):
     file = io.BytesIO()
     torch.save(value, file)
