@@ -138,10 +138,16 @@ class Drawn(cuprnn.Cell):
                 if value.dtype not in (bool, x.dtype):  # NumPy widens a bool that meets a number
                     value = scope[name[1]] = value.astype(x.dtype)
                 if self.after:
-                    self.after(value, line)
+                    self.after(value, self._with_operands(line))
                 if isinstance(value, np.ndarray):
                     scope[name[1]] = value.view(type(x))
         return np.concatenate([_as_rows(scope[name], h) for name in self.shown], axis=1), h
+
+    def _with_operands(self, line):
+        """A logarithm with its operand's line written out, since the tracer sees through the name."""
+        if found := re.fullmatch(r"\w+ = np\.log\w*\(v(\d+)\)", line):
+            return f"{line}: {self.lines[int(found[1])]}"
+        return line
 
     def __repr__(self):
         return "\n".join([*self.lines, f"y = {', '.join(self.shown)}"])

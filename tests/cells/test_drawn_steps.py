@@ -190,6 +190,7 @@ def test_drawn_steps(check, target, first, last):
         pytest.param(check_values, 125, id="tanh of -0"),
         pytest.param(check_values, 999, id="exp near the least normal number"),
         pytest.param(check_values, 1620, id="a flushed factor"),
+        pytest.param(check_values, 3375, id="a logarithm that cancels in NumPy"),
         pytest.param(check_gradients, 1032, id="a flushed gradient"),
         pytest.param(check_gradients, 1675, id="a fine remainder"),
     ],

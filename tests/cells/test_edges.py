@@ -62,6 +62,11 @@ def test_a_remainder_has_its_slope_between_teeth_of_any_fineness():
     np.testing.assert_allclose(cuprnn.backward(tape, np.ones_like(y))[1], -1)  # −⌊e³⁰⌋·e⁻³⁰
 
 
+def test_the_logarithm_of_a_gate_near_one_keeps_its_digits():
+    found = of_x(lambda a: np.log(np.exp(a) / (np.exp(a) + 3)), np.array([49.0]))
+    np.testing.assert_allclose(found, -3 * np.exp(-49), 1e-12)
+
+
 def extreme(a):
     quotient = 3 / (np.exp(np.tanh(a)) + TINY)
     return np.hstack([quotient, np.hypot(a, a), np.log(1e-30 + np.exp(np.tanh(a))), np.logaddexp(a, a)])
