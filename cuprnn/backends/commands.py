@@ -114,8 +114,9 @@ class CommandList:
         self._idle.append(recording)
 
     def prepare(self) -> None:
-        """Record now, and not in the first run."""
-        self._idle.append(self._recorded())
+        """Record now, and not in the next run."""
+        if not self._idle:
+            self._idle.append(self._recorded())
 
     def _recorded(self) -> "_Recording":
         self._record(recorder := Recorder(self._known))

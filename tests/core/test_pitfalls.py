@@ -117,7 +117,7 @@ def test_the_poison_reaches_what_a_back_end_leaves_unwritten(target, monkeypatch
     monkeypatch.setattr(PreparedCall, "forward", lambda *_: Saved(target.backend, ()))
     with poisoned_memory(target):
         assert all(np.isnan(each).all() for each in named(*infer(case)).values())
-        assert target.device != "cpu" or (runtime.Workspace.of(64).words == -1).all()
+        assert target.device != "cpu" or (runtime.borrow(64).words == -1).all()
 
 
 @everywhere

@@ -11,7 +11,7 @@ import pytest
 import cuprnn
 from cuprnn._core.operator import operator_for
 from cuprnn.backends import jit
-from cuprnn.backends.cpu import kernels, loop_nest, schedule
+from cuprnn.backends.cpu import loop_nest, loops, schedule
 from cuprnn.backends.cpu.native import kernel
 from cuprnn.backends.target import Target
 from cuprnn.cells import layer_norm
@@ -34,7 +34,9 @@ def repeated(function, count):
 def forward_text(cell, target):
     w = cuprnn.init(cell, 5, 64)
     task = operator_for(w.spec, w.dtype, "cpu", "train").task(False, False, ())
-    return kernel.Writer(loop_nest.Forward(kernels.loop_of(task, 0), loop_nest.DataLayout(4, 1)), target).text
+    return kernel.Writer(
+        loop_nest.Forward(loops.for_kernel(task.loop(0)), loop_nest.DataLayout(4, 1)), target
+    ).text
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.cpu import division, runtime
+from cuprnn.backends.cpu import division, gradients, loops, runtime
+from tests.core.test_pitfalls import poisoned_memory
 from tests.support import COMPILED_CPU, assert_same_bits, check, infer, named, random_case, run
 
 WAYS = {
@@ -44,6 +45,22 @@ def test_each_division_is_right_and_repeats_its_bits(way, three_threads, divisio
     assert_same_bits(shared, named(*infer(case.to(COMPILED_CPU))))
 
 
+@pytest.mark.parametrize("lengths", [[60, 0, 1, 0], [0, 30, 30, 1, 0, 0, 0, 2]], ids=str)
+@pytest.mark.parametrize("turn", [1, 1 << 30])
+def test_a_thread_that_gets_no_sequence_adds_nothing(lengths, turn, three_threads, divisions, monkeypatch):
+    monkeypatch.setattr(division, "_TURN", turn)
+    monkeypatch.setattr(gradients, "MOST_SUMMED_ROWS", 8)
+    monkeypatch.setattr(division, "_OWN_SUMS", 0)
+    with poisoned_memory(COMPILED_CPU):
+        check(random_case("gru", steps=60, size=len(lengths), lengths=lengths), COMPILED_CPU)
+    assert {each.parts for each in divisions} == {3}
+
+
+def test_array_code_between_the_threads_work(three_threads, monkeypatch):
+    monkeypatch.setattr(loops, "_MOST_INPUT_WEIGHTS", 0)
+    check(random_case("lstm", size=30, num_layers=2, mask=True, learned_state=True, ensemble=2), COMPILED_CPU)
+
+
 @pytest.mark.parametrize("settings", [{"size": 30}, {"hidden_size": 200, "size": 2}])
 def test_a_stream_with_threads(settings, three_threads):
     case = random_case("lstm", precision="float32", **settings).but(state=None)
@@ -70,7 +87,7 @@ def test_a_forked_child_starts_its_own_helpers(three_threads):
         assert_same_bits(run(case, COMPILED_CPU), expected)
         assert sum(thread.name == "cuprnn" for thread in threading.enumerate()) == 2
 
-    with runtime.Threads(runtime.library_for(4), 3):  # as if another thread were in a call
+    with runtime.team().in_use:  # as if another thread were in a call
         child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
         child.start()
     child.join(60)
@@ -93,8 +110,7 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, divis
     finally:
         signal.signal(signal.SIGINT, handler)
     assert 0 < len(turns) * divisions[0].turn * divisions[0].chunk_rows < 10_000
-    with runtime.Threads(runtime.library_for(4), 3) as threads:
-        assert threads.team
+    assert not runtime.team().in_use.locked()
     check(case, COMPILED_CPU)
 
 

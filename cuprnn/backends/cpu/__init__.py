@@ -7,9 +7,9 @@ From the caller down:
     lowering, builder      each operation as commands, whose addresses and sizes come at run time
     time_loop, gradients   the commands of a time loop, and the way from its sums to dw
     division               which thread does what
-    kernels, loop_nest     what a kernel does. `loops` says what it starts from, and `schedule` orders it
+    loop_nest              what a kernel does. `loops` says what it starts from, and `schedule` orders it
     native                 the IR of the kernels and of the routines that they share
-    runtime                those routines loaded, the helper threads and the workspace
+    runtime                those loaded, the helper threads and the workspace
 """
 
 import functools

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,28 +13,43 @@ from cuprnn._cache import cached
 from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.step import DROPOUT, RECURRENT_DROPOUT
 from cuprnn.backends import noise
-from cuprnn.backends.affine import Number, evaluated, substituted, variable
+from cuprnn.backends.affine import Number, constant_of, evaluated, variable
 from cuprnn.backends.batch import Batch, Bucket
 from cuprnn.backends.commands import Recorder
 from cuprnn.backends.cpu import runtime
 from cuprnn.backends.cpu.native.moves import MoveArguments
 from cuprnn.backends.interface import Scalars
 from cuprnn.backends.memory import address_of
-from cuprnn.backends.passes.interpreter import LazyArrays, Machine
+from cuprnn.backends.passes.interpreter import LazyDict, Machine
 from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, Buffer, Op, Pass
 from cuprnn.backends.passes.operands import Operands
-from cuprnn.backends.passes.place import CAPACITY
 from cuprnn.backends.target import LINE
 
 Words: TypeAlias = Sequence["Number | Words"]
 """A routine's arguments. An inner sequence stands for its address."""
 
-VARIABLES = "tape", "capacity", "rows", "steps", "padded_steps", "size", "positions", "first_step", "zero"
-N, T, PADDED_T, B, ALL_POSITIONS, FIRST_STEP, ZERO = map(variable, VARIABLES[2:])
-TEAM = variable("team")
-"""The helper threads, or null."""
+Compute: TypeAlias = Callable[[Batch, Scalars], Iterable[int]]
 
-_COUNTS: dict[str | int, Number] = {ROWS: N, POSITIONS: ALL_POSITIONS, SEQUENCES: B, 1: 1}
+
+class Variables(NamedTuple):
+    """Those that every call has, beside the addresses of its buffers."""
+
+    workspace: Number
+    team: Number  # the helper threads, or null
+    first_step: Number
+    tape: Number
+    capacity: Number
+    rows: Number
+    steps: Number
+    padded_steps: Number
+    size: Number
+    positions: Number
+    zero: Number  # a word that has a variable is written anew in each call
+
+
+CALL = Variables._make(map(variable, Variables._fields))
+_COUNTS: dict[str | int, Number] = {ROWS: CALL.rows, POSITIONS: CALL.positions, SEQUENCES: CALL.size, 1: 1}
+_MEMORY: Any = ctypes.c_char * sys.maxsize  # all of it, from some address on
 
 
 class Matrix(NamedTuple):
@@ -66,6 +81,12 @@ def view_of(node: Node, base: Matrix) -> Matrix:
     return view_of(node.args[0], base).transposed if node.op == "transpose" else base
 
 
+class Commands(list[Callable[[Recorder], None]]):
+    def record(self, recorder: Recorder) -> None:
+        for command in self:
+            command(recorder)
+
+
 class Builder:
     """Nothing is compiled until the commands are recorded.
 
@@ -75,7 +96,7 @@ class Builder:
 
     Attributes:
         setup: With `repeats`, the commands that need to run only once.
-        computed: Further variables: what gives their values in a call, and their names.
+        computed: Further variables: their names, and what gives their values in a call.
         scratch: The bytes that each operation needs for itself, from the variable of its index on.
         threads: The most that a command uses.
     """
@@ -83,28 +104,24 @@ class Builder:
     def __init__(self, described: Pass, bucket: Bucket, allowed: int, scales: bool, repeats: bool) -> None:
         self.described, self.task, self.bucket = described, described.task, bucket
         self.allowed, self.repeats, self.wide = allowed, repeats, described.task.wide_dtype
-        self.commands: list[Callable[[Recorder], None]] = []
-        self.setup = [] if repeats else self.commands
-        self.computed: dict[Hashable, tuple[Callable[[Batch, Scalars], Iterable[int]], list[Hashable]]] = {}
+        self.commands, self.threads, self.has_python = Commands(), 1, False
+        self.setup = Commands() if repeats else self.commands
+        self.computed: dict[Hashable, tuple[list[Hashable], Compute]] = {}
         self.scratch: list[Number] = []
-        self.threads, self.has_python = 1, False
         self.scale = self.real("scale", lambda scalars: scalars.scale) if scales else 0
-        self.lengths, self.offsets, self.callers = (
-            (0, 0, 0) if bucket.dense else self.variables("tables", 3, _tables)
-        )
+        tables: list[Number] = [0, 0, 0] if bucket.dense else self.variables("tables", 3, _tables)
+        self.lengths, self.offsets, self.callers = tables
 
-    def variables(
-        self, name: Hashable, count: int, compute: Callable[[Batch, Scalars], Iterable[int]]
-    ) -> list[Number]:
-        _, names = self.computed.setdefault(name, (compute, [(name, index) for index in range(count)]))
+    @functools.cached_property
+    def library(self) -> runtime.Library:
+        return runtime.library_for(self.wide.itemsize)
+
+    def variables(self, name: Hashable, count: int, compute: Compute) -> list[Number]:
+        names, _ = self.computed.setdefault(name, ([(name, index) for index in range(count)], compute))
         return list(map(variable, names))
 
     def real(self, name: str, compute: Callable[[Scalars], float]) -> Words:
-        return self.variables(name, 1, lambda _, scalars: self.constant(compute(scalars)))
-
-    def constant(self, value: float) -> tuple[int]:
-        """A word that starts with this number, in the type of the arithmetic."""
-        return _bits(value, self.wide)
+        return self.variables(name, 1, lambda _, scalars: bits_of(compute(scalars), self.wide))
 
     def draws(self, member: int, layer: int, direction: int, purpose: int) -> list[Number]:
         """The threshold and the stream of these random numbers."""
@@ -118,15 +135,10 @@ class Builder:
 
     def matrix(self, buffer: Buffer, member: int, layer: int = 0, direction: int = 0) -> Matrix:
         copy = direction + layer * self.task.spec.directions * (buffer.rows == SEQUENCES)
-        index, rows = (
-            (not buffer.shared) * member * buffer.copies + copy % buffer.copies,
-            _COUNTS[buffer.rows],
-        )
-        address, strides = (
-            variable(buffer) + rows * (index * buffer.row_bytes),
-            (buffer.row_bytes, buffer.dtype.itemsize),
-        )
-        return Matrix(address, buffer.dtype, (rows, buffer.blocks * buffer.width), strides)
+        rows, row = _COUNTS[buffer.rows], buffer.row_bytes
+        before = (not buffer.shared) * member * buffer.copies + copy % buffer.copies
+        shape, strides = (rows, buffer.blocks * buffer.width), (row, buffer.dtype.itemsize)
+        return Matrix(variable(buffer) + rows * (before * row), buffer.dtype, shape, strides)
 
     def parameter(self, w: Buffer, leaf: Node, member: int, layer: int, direction: int) -> Matrix:
         """Of w, or of dw."""
@@ -138,10 +150,9 @@ class Builder:
         """Scratch memory for the current operation."""
         dtype, start = dtype or self.wide, self.scratch[-1]
         row = width * dtype.itemsize
-        most = row * (self.bucket.size if rows == B else rows if isinstance(rows, int) else 0)
-        self.scratch[-1] += (
-            CAPACITY * (row * (rows == N)) + most + -most % LINE + LINE
-        )  # a sum may read a line too far
+        fixed = row * (self.bucket.size if rows == CALL.size else constant_of(rows))
+        fixed += -fixed % LINE + LINE  # a sum may read a line too far
+        self.scratch[-1] += CALL.capacity * (row * (rows == CALL.rows)) + fixed
         return Matrix(variable(len(self.scratch) - 1) + start, dtype, (rows, width), (row, dtype.itemsize))
 
     def call(
@@ -150,19 +161,21 @@ class Builder:
         """A routine for each item. Thread i takes items i, i + threads and so on, in order."""
 
         def record(recorder: Recorder) -> None:
-            recorder.call(*self.recorded(recorder, routine(), items, threads))
+            recorder.call(self.library.run, *self.recorded(recorder, routine(), items, threads))
 
         if items:
             (self.setup if once else self.commands).append(record)
 
-    def recorded(self, recorder: Recorder, routine: int, items: Sequence[Words], threads: int) -> Words:
-        """The function and the arguments of such a call."""
+    def recorded(
+        self, recorder: Recorder, routine: int, items: Sequence[Words], threads: int
+    ) -> list[Number]:
+        """The arguments of `Library.run` for such a call."""
 
         def address(words: Words) -> int:
             return recorder.array(*(address(each) if isinstance(each, Sequence) else each for each in words))
 
-        library, team = runtime.library_for(self.wide.itemsize), TEAM if threads > 1 else 0
-        return library.run, team, library.each, address([routine, threads, len(items), *items]), threads
+        listed = address([routine, threads, len(items), *items])
+        return [CALL.team if threads > 1 else 0, self.library.each, listed, threads]
 
     def move(
         self, source: Matrix | None, target: Matrix, once: bool = False, **options: "Number | Words"
@@ -174,10 +187,18 @@ class Builder:
         self.call(routine, [arguments_of(source, target)._replace(**options)], once=once)
 
     def python(self, work: Callable[["Run"], None], once: bool = False) -> None:
+        """Array code. The helpers leave their cores to BLAS meanwhile, and only the results show a NaN."""
+
+        def alone(run: Run) -> None:
+            if run.team:
+                run.team.rest()
+            with np.errstate(all="ignore"):
+                work(run)
+            if run.team:
+                run.team.wake(self.threads - 1, self.library)
+
         self.has_python = True
-        (self.setup if once else self.commands).append(
-            lambda recorder: recorder.python(lambda run: run.array_code(work))
-        )
+        (self.setup if once else self.commands).append(lambda recorder: recorder.python(alone))
 
 
 def arguments_of(source: Matrix | None, target: Matrix) -> MoveArguments:
@@ -195,55 +216,35 @@ class Run:
 
     def __init__(
         self,
-        builder: Builder,
+        b: Builder,
         values: dict[Hashable, int],
         known: dict[Hashable, Number],
         batch: Batch,
         scalars: Scalars,
-        threads: runtime.Threads,
+        team: runtime.Team | None,
     ) -> None:
-        def number(number: Number) -> int:
-            return evaluated(substituted(number, known), values)
-
         def array_of(buffer: Buffer) -> np.ndarray:
-            first, members = builder.matrix(buffer, 0), 1 if buffer.shared else builder.task.members
-            whole = first._replace(shape=(first.shape[0] * (members * buffer.copies), first.shape[1]))
-            return _array(whole, number).reshape(
-                members, buffer.copies, number(first.shape[0]), first.shape[1]
-            )
+            members, rows = 1 if buffer.shared else b.task.members, evaluated(_COUNTS[buffer.rows], values)
+            shape = members, buffer.copies, rows, buffer.blocks * buffer.width
+            return np.ndarray(shape, buffer.dtype, _MEMORY.from_address(every[buffer]))
 
-        self.number, self.batch, self._threads = number, batch, threads
-        self.machine = Machine(builder.described, LazyArrays(array_of), batch, scalars)
+        every = LazyDict[Hashable, int](
+            lambda name: values[name] if name in values else evaluated(known[name], values)
+        )
+        self.values, self.steps, self.team = every, range(batch.steps), team
+        self.machine = Machine(b.described, LazyDict(array_of), batch, scalars)
 
     def array(self, matrix: Matrix) -> np.ndarray:
-        return _array(matrix, self.number)
+        address, *shape = (evaluated(each, self.values) for each in (matrix.address, *matrix.shape))
+        return np.ndarray(shape, matrix.dtype, _MEMORY.from_address(address), 0, matrix.strides)
 
     def operands(self, op: Op, member: int) -> Operands:
-        return self.machine.operands(op, member, range(self.batch.steps))
-
-    def array_code(self, work: Callable[["Run"], None]) -> None:
-        """The helpers leave their cores to BLAS meanwhile. Only the results show a NaN."""
-        self._threads.release()
-        with np.errstate(all="ignore"):
-            work(self)
-        self._threads.wake()
-
-
-def _array(matrix: Matrix, number: Callable[[Number], int]) -> np.ndarray:
-    return np.ndarray(
-        tuple(map(number, matrix.shape)),
-        matrix.dtype,
-        _Memory.from_address(number(matrix.address)),
-        0,
-        matrix.strides,
-    )
-
-
-_Memory = ctypes.c_char * sys.maxsize  # all of it, from some address on
+        return self.machine.operands(op, member, self.steps)
 
 
 @cached(64)
-def _bits(value: float, dtype: DType) -> tuple[int]:
+def bits_of(value: float, dtype: DType) -> tuple[int]:
+    """A word that starts with this number."""
     with np.errstate(all="ignore"):
         return (int.from_bytes(dtype.type(value).tobytes(), sys.byteorder),)
 

@@ -7,12 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cuprnn._cache import cached
+from cuprnn._compiler import graph
 from cuprnn.backends.batch import Batch, Bucket, size_class
+from cuprnn.backends.cpu.loop_nest import LoopNest
 from cuprnn.backends.cpu.native.gemm import MOST_DOT_ROWS, MOST_TILE_ROWS
+from cuprnn.backends.cpu.schedule import Gemm, Map
 from cuprnn.backends.interface import Scalars, Task
 
 MOST_SUMMED_ROWS = 1 << 13  # after so many, a float32 sum moves into a float64 one
 _THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread costs the caller
+_OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
 _RUNS_IN_A_WAKING = 16
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
@@ -58,15 +63,8 @@ class Division(NamedTuple):
 
     @property
     def summary(self) -> str:
-        over = (
-            "units"
-            if self.by_units
-            else "sequences"
-            if self.parts > 1
-            else "members"
-            if self.members > 1
-            else "directions"
-        )
+        ways = {"units": self.by_units, "sequences": self.parts > 1, "members": self.members > 1}
+        over = next((way for way, applies in ways.items() if applies), "directions")
         return f"{self.threads} threads, over {over}" if self.threads > 1 else "1 thread"
 
     def shares(self, batch: Batch, _: Scalars) -> Iterator[int]:
@@ -84,42 +82,57 @@ class Division(NamedTuple):
 
 def coarser(bucket: Bucket) -> Bucket:
     """One that serves other sizes and numbers of steps too. Its `most_rows` is closer, where that matters."""
-    size = size_class(bucket.size)
-    if bucket.steps == 1 or size * bucket.steps <= MOST_DOT_ROWS:
-        return bucket._replace(
-            size=size, most_rows=min(size * bucket.steps, bucket.most_rows), ragged=not bucket.dense
-        )
-    return bucket._replace(size=size, steps=bucket.most_rows, ragged=not bucket.dense)
+    size, steps, rows = size_class(bucket.size), bucket.steps, bucket.most_rows
+    steps, rows = (
+        (steps, min(size * steps, rows)) if steps == 1 or size * steps <= MOST_DOT_ROWS else (rows, rows)
+    )
+    return bucket._replace(size=size, steps=steps, most_rows=rows, ragged=not bucket.dense)
 
 
-def most_threads(cost: Cost, bucket: Bucket, task: Task, runs: int = 1) -> int:
+def most_threads(nest: LoopNest, bucket: Bucket, task: Task, runs: int = 1) -> int:
     """As many as the work pays for."""
-    return math.isqrt(
-        runs * task.members * task.spec.directions * _likely_rows(bucket) * cost.row // _THREAD_COST
-    )
+    rows = runs * task.members * task.spec.directions * _likely_rows(bucket)
+    return math.isqrt(rows * _cost_of(nest).row // _THREAD_COST)
 
 
-def divide(cost: Cost, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> Division:
+def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> Division:
     """With `repeats`, runs follow each other closely, so the helpers stay awake and less work pays."""
-    threads = max(1, min(allowed, most_threads(cost, bucket, task, _RUNS_IN_A_WAKING if repeats else 1)))
-    rounds = math.ceil(task.members / max(1, threads // task.spec.directions))
-    members, rows = math.ceil(task.members / rounds), bucket.most_rows
-    threads, parts, by_units = _over_threads(
-        cost, bucket.size, _likely_rows(bucket), members * task.spec.directions, threads
+    cost, directions = _cost_of(nest), task.spec.directions
+    threads = max(1, min(allowed, most_threads(nest, bucket, task, _RUNS_IN_A_WAKING if repeats else 1)))
+    rounds, size, rows = (
+        math.ceil(task.members / max(1, threads // directions)),
+        bucket.size,
+        bucket.most_rows,
     )
-    group = min(
-        24 if cost.loop_bytes <= _CACHED_BYTES else 96,
-        math.ceil(bucket.size / parts) if bucket.dense else bucket.size,
-    )
+    members = math.ceil(task.members / rounds)
+    threads, parts, by_units = _over_threads(cost, size, _likely_rows(bucket), members * directions, threads)
+    most = 24 if cost.loop_bytes <= _CACHED_BYTES else 96
+    group = min(most, math.ceil(size / parts) if bucket.dense else size)
     # A chunk stays in the cache, unless it takes more rows to pay for fetching the matrices.
     fitting = _CHUNK_ROWS if cost.chunk_matrix_bytes > _CACHED_BYTES else _CHUNK_BYTES // cost.chunk_row_bytes
     steps = 8 * _TURN // (cost.row * max(group, 8))  # even a chunk may take too long
     chunk_rows = max(group, min(max(fitting, 48), _CHUNK_ROWS, rows, steps * group))
     turn = min(max(1, _TURN // (cost.row * chunk_rows)), 64)
-    is_long = rows * cost.row > _TURN or rows > MOST_SUMMED_ROWS
-    return Division(
-        threads, members, parts, by_units, group, group < bucket.size or parts > 1, chunk_rows, turn, is_long
+    is_cut, is_long = group < size or parts > 1, rows * cost.row > _TURN or rows > MOST_SUMMED_ROWS
+    return Division(threads, members, parts, by_units, group, is_cut, chunk_rows, turn, is_long)
+
+
+@cached()
+def _cost_of(nest: LoopNest) -> Cost:
+    def size(matrices: list[graph.Node]) -> int:
+        return sum(matrix.shape[0] * padded(matrix.width) for matrix in matrices)
+
+    padded, itemsize = nest.layout.padded, nest.layout.itemsize
+    in_loop = size([each.matrix for each in nest.loop_body if isinstance(each, Gemm)])
+    outside = size([each.matrix for each in (*nest.ahead, *nest.behind)])
+    outside += size([each.value for each in nest.matrix_gradients])
+    operations = sum(
+        padded(each.width) * len(graph.walk([store.value for store in each.stores], each.sources))
+        for each in nest.loop_body
+        if isinstance(each, Map)
     )
+    row = (in_loop + outside + _OPERATION_COST * operations) * itemsize // 4
+    return Cost(row, in_loop * itemsize, outside * itemsize, nest.chunk.width * itemsize)
 
 
 def _likely_rows(bucket: Bucket) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import Node
-from cuprnn.backends.affine import Number
+from cuprnn.backends.affine import Number, constant_of
 from cuprnn.backends.cpu import runtime
 from cuprnn.backends.cpu.builder import Builder, Matrix, Run, arguments_of, base_of, view_of
 from cuprnn.backends.cpu.division import MOST_SUMMED_ROWS
@@ -32,10 +32,10 @@ class Sums:
         self, b: Builder, nest: LoopNest, dw: Buffer | None, where: tuple[int, int, int], has_rows: Number
     ) -> None:
         self._b, self._nest, self._where, self.has_rows = b, nest, where, has_rows
-        is_plain = dw and dw.dtype == b.wide and not (b.scale or b.described.signature.accumulate)
+        is_plain = not (b.scale or b.described.signature.accumulate)
         self.matrices = [
             b.parameter(dw, value, *where)
-            if is_plain and value in nest.whole_gradients
+            if dw and dw.dtype == b.wide and is_plain and value in nest.whole_gradients
             else b.room(value.shape[0], nest.layout.padded(value.width)).cut(1, 0, value.width)
             for _, _, value in nest.matrix_gradients
         ]
@@ -88,9 +88,8 @@ def add_up(b: Builder, shares: list[Sums], threads: int) -> None:
     for other in others:
         b.move(other.vectors, first.vectors, combine=ADD)
         for pair in zip(other.matrices, first.matrices, strict=True):
-            for start, stop in itertools.pairwise(
-                pair[0].shape[0] * i // threads for i in range(threads + 1)
-            ):
+            rows = constant_of(pair[0].shape[0])
+            for start, stop in itertools.pairwise(rows * i // threads for i in range(threads + 1)):
                 own = arguments_of(*(each.cut(0, start, stop - start) for each in pair))
                 items.append(own._replace(combine=ADD, steps=other.has_rows))
     b.call(functools.partial(runtime.move_for, b.wide, b.wide), items, threads)

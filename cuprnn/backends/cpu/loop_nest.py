@@ -10,6 +10,7 @@ import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph, options, step, tape
 from cuprnn._compiler.gradient import gradients
 from cuprnn._compiler.graph import Node
@@ -17,6 +18,7 @@ from cuprnn._compiler.loop import Loop
 from cuprnn.backends.batch import RESTARTS, UNMASKED
 from cuprnn.backends.cpu import loops
 from cuprnn.backends.cpu.schedule import Gemm, MemRef, Operation, Subview, schedule
+from cuprnn.backends.passes.ir import Pass
 from cuprnn.backends.target import LINE
 
 
@@ -227,8 +229,19 @@ class Backward(LoopNest):
         self.scatter = self._schedule([(gradients(seeds, [self._x])[0], _rows("dx", self._x))])
 
 
-def tape_width(loop: Loop) -> int:
-    return sum(node.width for node in tape.taped(loop))
+def nest_for(described: Pass, layer: int) -> LoopNest:
+    task, signature = described.task, described.signature
+    loop, layout = (
+        loops.for_kernel(task.loop(layer)),
+        DataLayout(task.wide_dtype.itemsize, task.spec.directions),
+    )
+    return _nest(loop, layout, signature.backward, signature.truncates and not task.mask)
+
+
+@cached()
+def _nest(loop: Loop, layout: DataLayout, is_backward: bool, masked: bool) -> LoopNest:
+    """Equal layers share one, and so a kernel."""
+    return Backward(loop, layout, masked) if is_backward else Forward(loop, layout)
 
 
 def _tape_places(loop: Loop) -> dict[Node, Subview]:

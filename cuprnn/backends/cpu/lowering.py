@@ -6,7 +6,7 @@ from cuprnn._compiler import step
 from cuprnn._layout import layout_of
 from cuprnn.backends.affine import Number
 from cuprnn.backends.cpu import time_loop
-from cuprnn.backends.cpu.builder import FIRST_STEP, PADDED_T, B, Builder, Matrix, N, T, Words
+from cuprnn.backends.cpu.builder import CALL, Builder, Matrix, Words, bits_of
 from cuprnn.backends.cpu.native.moves import ADD, MULTIPLY
 from cuprnn.backends.passes.ir import LOOPS, POSITIONS, Op
 
@@ -16,11 +16,14 @@ def lower(b: Builder) -> None:
         b.scratch.append(0)
         if op.kind in LOOPS:
             time_loop.lower(b, op)
-        elif op.kind in _MOVES and "flags" not in op.writes:
-            for member in range(b.task.members):
-                _MOVES[op.kind](b, op, member)
-        else:
-            b.python(lambda run, op=op: run.machine.run(op, range(run.batch.steps)))  # type: ignore[misc]
+        elif op.kind not in _MOVES:
+            _interpret(b, op)
+        for member in range(b.task.members * (op.kind in _MOVES)):
+            _MOVES[op.kind](b, op, member)
+
+
+def _interpret(b: Builder, op: Op) -> None:
+    b.python(lambda run: run.machine.run(op, run.steps))
 
 
 def _join(b: Builder, op: Op, member: int) -> None:
@@ -32,13 +35,17 @@ def _join(b: Builder, op: Op, member: int) -> None:
 
 def _learned(b: Builder, op: Op, member: int) -> None:
     for direction in range(b.task.spec.directions):
-        for (_, index), state in op.writes.items():  # type: ignore[misc]
+        for index in (index for index, starts in enumerate(b.task.learned) if starts):
+            state = op.writes["first", index]
             row = b.parameter(op.reads["w"], step.learned(index, state.width), member, op.layer, direction)
             b.move(row, b.matrix(state, member, op.layer, direction), source_row=0)
 
 
 def _pack(b: Builder, op: Op, member: int) -> None:
-    _move_rows(b, op, member, *_ends(b, op, member))
+    if "target" in op.writes:
+        _move_rows(b, op, member, *_ends(b, op, member))
+    if "flags" in op.writes and not member:
+        _interpret(b, op._replace(writes={"flags": op.writes["flags"]}))
 
 
 def _unpack(b: Builder, op: Op, member: int) -> None:
@@ -55,8 +62,8 @@ def _merge(b: Builder, op: Op, member: int) -> None:
     (both, target), how = _ends(b, op, member), b.task.spec.layer_merge(op.layer)
     merged = both
     if how != "concat":
-        (first, second), merged = _halves(b, both), b.room(N, b.task.state_sizes[0])
-        factor = b.constant(0.5) if how == "mean" else 0
+        (first, second), merged = _halves(b, both), b.room(CALL.rows, b.task.state_sizes[0])
+        factor = bits_of(0.5, b.wide) if how == "mean" else 0
         b.move(first, merged, factor=factor)
         b.move(second, merged, factor=factor, combine=MULTIPLY if how == "mul" else ADD)
     _move_rows(b, op, member, merged, target)
@@ -65,7 +72,7 @@ def _merge(b: Builder, op: Op, member: int) -> None:
 def _split(b: Builder, op: Op, member: int) -> None:
     (dy, both), how = _ends(b, op, member), b.task.spec.layer_merge(op.layer)
     for direction, target in enumerate([both] if how == "concat" else _halves(b, both)):
-        _move_rows(b, op, member, dy, target, factor=b.constant(0.5) if how == "mean" else 0)
+        _move_rows(b, op, member, dy, target, factor=bits_of(0.5, b.wide) if how == "mean" else 0)
         if how == "mul":
             b.move(_halves(b, b.matrix(op.reads["factors"], member))[1 - direction], target, combine=MULTIPLY)
 
@@ -79,20 +86,15 @@ def _halves(b: Builder, both: Matrix) -> list[Matrix]:
     return [both.cut(1, start, width) for start in (0, width)]
 
 
-def _move_rows(
-    b: Builder, op: Op, member: int, source: Matrix, target: Matrix, factor: Words | int = 0
-) -> None:
+def _move_rows(b: Builder, op: Op, member: int, *ends: Matrix, **options: Number | Words) -> None:
     """It packs or pads as the operation's buffers need, and does the dropout between layers."""
-    pads = op.writes["target"].rows == POSITIONS
-    options: dict[str, Number | Words] = {
-        "from_positions": op.reads["source"].rows == POSITIONS,
-        "to_positions": pads,
-    }
-    options |= {"size": B, "steps": PADDED_T if pads else T, "lengths": b.lengths, "callers": b.callers}
+    packs, pads = op.reads["source"].rows == POSITIONS, op.writes["target"].rows == POSITIONS
+    options |= {"from_positions": packs, "to_positions": pads, "lengths": b.lengths, "callers": b.callers}
+    options |= {"size": CALL.size, "steps": CALL.padded_steps if pads else CALL.steps}
     if op.kind in ("merge", "split") and b.task.dropout and op.layer < b.task.spec.num_layers - 1:
         options["kept_factor"] = b.real("dropout", lambda scalars: 1 / (1 - scalars.rates.dropout))
         options["threshold"], options["stream"] = b.draws(member, op.layer, 0, step.DROPOUT)
-    b.move(source, target, factor=factor, first_step=FIRST_STEP, **options)
+    b.move(ends[0], ends[1], False, first_step=CALL.first_step, **options)
 
 
 _MOVES: dict[str, Callable[[Builder, Op, int], None]] = {

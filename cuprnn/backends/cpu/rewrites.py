@@ -1,10 +1,11 @@
 """The shared pass as this back end runs it."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
+from cuprnn._arrays import DType
 from cuprnn._cache import cached
-from cuprnn.backends.cpu import kernels, loop_nest, loops
+from cuprnn._compiler.tape import taped
+from cuprnn.backends.cpu import loop_nest, loops
 from cuprnn.backends.interface import Signature, Task
 from cuprnn.backends.passes.build import build
 from cuprnn.backends.passes.ir import Buffer, Op, Pass, buffers_of
@@ -13,14 +14,11 @@ from cuprnn.backends.passes.rewrites import gemms_inside, without_copies
 
 @cached()
 def pass_of(task: Task, signature: Signature, is_dense: bool) -> Pass:
-    plain = build(
-        task,
-        signature,
-        is_dense,
-        lambda layer: (loop_nest.tape_width(kernels.loop_of(task, layer)), task.wide_dtype),
-    )
+    def saved_row(layer: int) -> tuple[int, DType]:
+        return sum(node.width for node in taped(loops.for_kernel(task.loop(layer)))), task.wide_dtype
+
     inside = [layer for layer in range(task.spec.num_layers) if not loops.uses_blas(task.loop(layer))]
-    lean = without_copies(_with_flags_apart(_widened(plain)))
+    lean = without_copies(_widened(build(task, signature, is_dense, saved_row)), clears_masked=False)
     return _with_fewer_gradients(gemms_inside(lean, ("input_gemm", "dx_gemm", "dw_gemm"), inside))
 
 
@@ -39,24 +37,11 @@ def _widened(old: Pass) -> Pass:
     )
 
 
-def _with_flags_apart(old: Pass) -> Pass:
-    """A kernel leaves out masked rows by itself, so a mask is no reason to copy x."""
-
-    def rewritten(op: Op) -> Iterator[Op]:
-        if op.kind == "pack" and "flags" in op.writes:
-            flags = dict(op.reads)
-            yield Op("pack", 0, {"source": flags.pop("source")}, {"target": op.writes["target"]})
-            op = Op("pack", 0, flags, {"flags": op.writes["flags"]})
-        yield op
-
-    return old._replace(forward=tuple(each for op in old.forward for each in rewritten(op)))
-
-
 def _with_fewer_gradients(old: Pass) -> Pass:
     """Equal gradients share a buffer. Beside GEMMs inside the loop, those that nobody reads need none."""
     new: dict[Buffer, Buffer] = {}
     for op in (op for op in old.ops if op.kind == "time_loop_backward"):
-        nest = kernels.nest_for(old, op.layer)
+        nest = loop_nest.nest_for(old, op.layer)
         new |= {op.writes[role]: op.writes[first] for role, first in nest.aliases.items()}
         if not nest.uses_blas:
             new |= {each: replace(each, home="chip") for role, each in op.writes.items() if role[0] != "last"}  # type: ignore[index]

@@ -1,17 +1,19 @@
-"""What runs native code: the shared routines, the helper threads, and the workspace."""
+"""What runs native code: the routines and kernels loaded, the helper threads, and the workspace."""
 
 import contextlib
 import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from cuprnn._arrays import DType
 from cuprnn._cache import cached
 from cuprnn.backends import jit
-from cuprnn.backends.cpu.native import library, moves, sharing
+from cuprnn.backends.cpu.loop_nest import LoopNest
+from cuprnn.backends.cpu.native import kernel, library, moves, sharing
 from cuprnn.backends.memory import address_of
 from cuprnn.backends.target import LINE
 
@@ -34,7 +36,22 @@ class Library:
         code.keep_for_ever()
 
 
-library_for = functools.cache(Library)
+class Kernel:
+    """Attributes:
+    slots: The names of its arguments.
+    constants: Those that are the same in every call.
+    """
+
+    def __init__(self, nest: LoopNest) -> None:
+        routines, writer = library_for(nest.layout.itemsize), kernel.Writer(nest, jit.host())
+        self._code, self.slots = jit.Code(writer.text), writer.slots
+        self.address = self._code.address("kernel")
+        functions = [name for name in self.slots if isinstance(name, tuple) and name[0] == "function"]
+        self.constants: dict[Hashable, int] = {"gemm": routines.gemm, "add_rows": routines.add_rows}
+        self.constants |= {name: jit.c_function(name[1]) for name in functions}
+
+
+library_for, kernel_for = functools.cache(Library), cached()(Kernel)
 
 
 @functools.cache
@@ -55,18 +72,24 @@ def allowed_threads() -> int:
     return min(cores, MOST_THREADS, (asked.isdecimal() and int(asked)) or cores)
 
 
-class _Team:
-    """Helpers sleep on a lock. Once woken, they spin in native code until no work has come for a while."""
+class Team:
+    """Helpers sleep on a lock. Once woken, they spin in native code until no work has come for a while.
+
+    Attributes:
+        in_use: Held by the one call that has them.
+    """
 
     def __init__(self) -> None:
         self._mailboxes = Workspace(MOST_THREADS * sharing.MAILBOX_BYTES).words
         self._mailboxes[:] = 0
         self._mailboxes[sharing.YIELD_OFFSET // 8] = jit.c_function("sched_yield")
-        self.wanted = self._mailboxes[sharing.WANTED_OFFSET // 8 :].data
+        self._wanted = self._mailboxes[sharing.WANTED_OFFSET // 8 :].data
         self._alarms: list[threading.Lock] = []
-        self.address, self.in_use = address_of(self._mailboxes), threading.Lock()
+        self._address, self.in_use = address_of(self._mailboxes), threading.Lock()
 
-    def wake(self, helpers: int, routines: Library) -> None:
+    def wake(self, helpers: int, routines: Library) -> int:
+        """Returns the mailboxes' address. They stay awake until `rest`, since only Python can wake them."""
+        self._wanted[0] = helpers
         with contextlib.suppress(RuntimeError):  # without a new thread, the leader does its share
             while len(self._alarms) < helpers:
                 alarm = threading.Lock()
@@ -76,88 +99,46 @@ class _Team:
         for alarm in self._alarms[:helpers]:
             if alarm.locked():
                 alarm.release()
+        return self._address
+
+    def rest(self) -> None:
+        self._wanted[0] = 0
 
     def _serve(self, routines: Library, alarm: threading.Lock, helper: int) -> None:
         while alarm.acquire():
-            routines.serve(self.address, helper)
+            routines.serve(self._address, helper)
 
 
-_team = functools.cache(_Team)
+team = functools.cache(Team)
 if hasattr(os, "register_at_fork"):  # threads do not survive it
-    os.register_at_fork(after_in_child=_team.cache_clear)
-
-
-class Threads:
-    """A context that lends the process's helpers to one call. While another call has them, it works alone.
-
-    Attributes:
-        team: For `native.sharing`. It is 0 without helpers.
-    """
-
-    def __init__(self, routines: Library, count: int) -> None:
-        self._routines, self._helpers, self.team = routines, count - 1, 0
-
-    def __enter__(self) -> "Threads":
-        if self._helpers:
-            self._lent = _team()
-            if self._lent.in_use.acquire(blocking=False):
-                self.team = self._lent.address
-        try:
-            self.wake()
-        except BaseException:  # Ctrl-C, while a thread starts
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.team:
-            self.release()
-            self._lent.in_use.release()
-
-    def wake(self) -> None:
-        """They stay awake, since one that fell asleep could be woken only from Python."""
-        if self.team:
-            self._lent.wanted[0] = self._helpers
-            self._lent.wake(self._helpers, self._routines)
-
-    def release(self) -> None:
-        """Let them fall asleep."""
-        if self.team:
-            self._lent.wanted[0] = 0
+    os.register_at_fork(after_in_child=team.cache_clear)
 
 
 class Workspace:
-    """Memory that starts on a cache line.
-
-    One that has served as a context is kept for the next call: new pages cost more than a small pass.
-    """
+    """Memory that starts on a cache line."""
 
     def __init__(self, nbytes: int, alignment: int = LINE) -> None:
         whole = np.empty((nbytes + alignment) // 8 + 1, np.int64)
         self.words = whole[-address_of(whole) % alignment // 8 :]
-        self.address, self._nbytes = address_of(self.words), nbytes
-
-    @classmethod
-    def of(cls, nbytes: int) -> "Workspace":
-        """At least so many bytes."""
-        try:
-            if (memory := _spare().pop())._nbytes >= nbytes:
-                return memory
-            del memory
-        except IndexError:
-            pass
-        # In huge pages, which NumPy asks for at this size, a matrix spreads evenly over the caches.
-        return cls(nbytes + -nbytes % _HUGE_PAGE, _HUGE_PAGE)
-
-    def __enter__(self) -> "Workspace":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        shares, spare = self._nbytes // _KEPT_BYTES_PER_THREAD, _spare()
-        if not spare and (shares < 4 or shares < allowed_threads()):
-            spare.append(self)
+        self.address, self.nbytes = address_of(self.words), nbytes
 
 
-@cached(1)
-def _spare() -> list[Workspace]:
-    return []
+def borrow(nbytes: int) -> Workspace:
+    """At least so many bytes."""
+    try:
+        if (found := _spare().pop()).nbytes >= nbytes:
+            return found
+    except IndexError:
+        pass
+    # In huge pages, which NumPy asks for at this size, a matrix spreads evenly over the caches.
+    return Workspace(nbytes + -nbytes % _HUGE_PAGE, _HUGE_PAGE)
+
+
+def give_back(workspace: Workspace) -> None:
+    """One is kept for the next call: new pages cost more than a small pass."""
+    shares, spare = workspace.nbytes // _KEPT_BYTES_PER_THREAD, _spare()
+    if not spare and (shares < 4 or shares < allowed_threads()):
+        spare.append(workspace)
+
+
+_spare: Callable[[], list[Workspace]] = cached(1)(list)

@@ -6,7 +6,7 @@ A back end that has something faster for some kinds overrides those methods of `
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, WINDOW, Buffer, Op, 
 from cuprnn.backends.passes.operands import Operands
 from cuprnn.backends.passes.rewrites.wavefront import chunks_of, waves
 from cuprnn.backends.passes.time_loop import TimeLoop
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 class Machine:
@@ -266,16 +269,18 @@ class Interpreter:
 
         if not isinstance(scalars.seed, int):
             scalars = scalars._replace(seed=memory.array(scalars.seed))
-        running = self._machine(described, LazyArrays(array_of), batch, scalars, *further)
+        running = self._machine(described, LazyDict(array_of), batch, scalars, *further)
         with np.errstate(all="ignore"):  # as on the other back ends, only the results show a NaN
             for op in described.ops:
                 running.run(op, range(batch.steps))
         return running
 
 
-class LazyArrays(dict[Buffer, Array]):
-    def __init__(self, make: Callable[[Buffer], Array]) -> None:
+class LazyDict(dict[Key, Value]):
+    """It makes each value when that is first asked for."""
+
+    def __init__(self, make: Callable[[Key], Value]) -> None:
         self._make = make
 
-    def __missing__(self, buffer: Buffer) -> Array:
-        return self.setdefault(buffer, self._make(buffer))
+    def __missing__(self, key: Key) -> Value:
+        return self.setdefault(key, self._make(key))

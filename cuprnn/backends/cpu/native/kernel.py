@@ -13,14 +13,14 @@ from cuprnn.backends.cpu.loop_nest import LoopNest, MatrixGradient, VectorGradie
 from cuprnn.backends.cpu.native import ir, maps
 from cuprnn.backends.cpu.native.gemm import GemmArguments
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Value
-from cuprnn.backends.cpu.native.maps import Context, Span
+from cuprnn.backends.cpu.native.maps import Context, RowBlock
 from cuprnn.backends.cpu.native.packing import PackArguments
 from cuprnn.backends.cpu.schedule import Gemm, Operation
 from cuprnn.backends.target import LINE, Target
 
 Item = TypeVar("Item")
 
-_SPAN_BYTES = 32
+_BLOCK_BYTES = 32
 _MOST_LINES = 8_000  # in a function. A longer one has a larger frame, and takes LLVM far longer
 
 
@@ -41,7 +41,7 @@ class Writer:
         self._context = Context(self._f, self._slot, vector)
         self._gemm_arguments = self._f.local(8 * len(GemmArguments._fields))
         self._pack_arguments = self._f.local(8 * len(PackArguments._fields))
-        self._run(nest.prologue, Span(0, self._f.value(0), 1, 0, 0))
+        self._run(nest.prologue, RowBlock(0, self._f.value(0), 1, 0, 0))
         self._chunks()
         self.slots = list(self._slots)
         self.text = str(module)
@@ -52,19 +52,21 @@ class Writer:
     def _slot(self, name: Hashable, kind: ir.Type = POINTER) -> Value:
         return self._word(name).load(kind)
 
-    def _write_each(self, items: Iterable[Item], write: Callable[[Item, Span], None], span: Span) -> None:
+    def _write_each(
+        self, items: Iterable[Item], write: Callable[[Item, RowBlock], None], block: RowBlock
+    ) -> None:
         """Once the kernel's function is long, the others go into short functions that it calls."""
         pending = collections.deque(items)
         while pending and len(self._f.lines) < _MOST_LINES:
-            write(pending.popleft(), span)
-        outer = caller, context, *blocks = self._f, self._context, self._gemm_arguments, self._pack_arguments
+            write(pending.popleft(), block)
+        outer = caller, context, *structs = self._f, self._context, self._gemm_arguments, self._pack_arguments
         while pending:
-            part = caller.module.function(f"part{next(self._parts)}", *[POINTER] * 3, *[INT] * len(span))
-            caller.call(part, caller.arguments[0], *blocks, *(each or 0 for each in span))
+            part = caller.module.function(f"part{next(self._parts)}", *[POINTER] * 3, *[INT] * len(block))
+            caller.call(part, caller.arguments[0], *structs, *(each or 0 for each in block))
             self._f, self._context = part, context._replace(function=part)
             _, self._gemm_arguments, self._pack_arguments, *fields = part.arguments
             while pending and len(part.lines) < _MOST_LINES // 8:
-                write(pending.popleft(), Span(*fields))
+                write(pending.popleft(), RowBlock(*fields))
         self._f, self._context, self._gemm_arguments, self._pack_arguments = outer
 
     def _chunks(self) -> None:
@@ -73,14 +75,14 @@ class Writer:
         count, rows = self._next_chunk()
         with f.when(count.equals(0)):
             f.leave()
-        whole = Span(None, None, rows, 0, 0)
-        self._each_span(count, nest.gather)
+        whole = RowBlock(None, None, rows, 0, 0)
+        self._each_block(count, nest.gather)
         self._run(nest.ahead, whole)
-        self._each_span(count, nest.loop_body)
+        self._each_block(count, nest.loop_body)
         if nest.scatter:
             with f.when(self._slot("dx", INT).differs(0)):
                 self._run(nest.behind, whole)
-                self._each_span(count, nest.scatter)
+                self._each_block(count, nest.scatter)
         if nest.matrix_gradients or nest.vector_gradients:
             with f.when(self._slot("needs_dw", INT).differs(0)):
                 # A chunk's time says whether sums have begun before it.
@@ -92,43 +94,44 @@ class Writer:
         self._slot("unfinished").store(1)
 
     def _next_chunk(self) -> tuple[Value, Value]:
-        """List as many spans as a chunk has room for. Returns their number, and that of their rows."""
+        """List as many blocks as a chunk has room for. Returns their number, and that of their rows."""
         steps, size, stop, group = (self._slot(name, INT) for name in ("steps", "size", "stop", "group"))
-        spans = self._f.loop(0, 0, self._slot("sequence", INT), self._slot("done", INT))
-        count, rows, sequence, done = spans.values
-        spans.leave_unless(sequence < stop)
+        blocks = self._f.loop(0, 0, self._slot("sequence", INT), self._slot("done", INT))
+        count, rows, sequence, done = blocks.values
+        blocks.leave_unless(sequence < stop)
         length = self._slot("lengths").entry(sequence, steps)
-        spans.leave_unless(length > 0)
+        blocks.leave_unless(length > 0)
         time = self._slot("backwards", INT).differs(0).choose(length - 1 - done, done)
         start, end = (self._slot("offsets").entry(each, each * size) for each in (time, time + 1))
         own = ((end - start).at_most(stop) - sequence).at_most(group)
-        spans.leave_unless(rows + own <= self._slot("chunk_rows", INT))
-        _write(self._slot("spans") + count * _SPAN_BYTES, (start + sequence, sequence, own, time))
+        blocks.leave_unless(rows + own <= self._slot("chunk_rows", INT))
+        _write(self._slot("blocks") + count * _BLOCK_BYTES, (start + sequence, sequence, own, time))
         goes_on = done + 1 < length
-        spans.repeat(
+        blocks.repeat(
             count + 1, rows + own, goes_on.choose(sequence, sequence + group), goes_on.choose(done + 1, 0)
         )
         self._word("sequence").store(sequence)
         self._word("done").store(done)
         return count, rows
 
-    def _each_span(self, count: Value, operations: Sequence[Operation]) -> None:
+    def _each_block(self, count: Value, operations: Sequence[Operation]) -> None:
         if operations:
             loop = self._f.loop(0, 0)
             index, position = loop.values
-            address = self._slot("spans") + index * _SPAN_BYTES
-            span = Span(*((address + offset).load() for offset in range(0, _SPAN_BYTES, 8)), position)
-            self._run(operations, span)
-            loop.repeat(index + 1, position + span.size, provided=index + 1 < count)
+            address = self._slot("blocks") + index * _BLOCK_BYTES
+            row, sequence, size, time = ((address + offset).load() for offset in range(0, _BLOCK_BYTES, 8))
+            block = RowBlock(row, sequence, size, time, position)
+            self._run(operations, block)
+            loop.repeat(index + 1, position + block.size, provided=index + 1 < count)
 
-    def _run(self, operations: Sequence[Operation], span: Span) -> None:
-        self._write_each(operations, self._operation, span)
+    def _run(self, operations: Sequence[Operation], block: RowBlock) -> None:
+        self._write_each(operations, self._operation, block)
 
-    def _operation(self, operation: Operation, span: Span) -> None:
+    def _operation(self, operation: Operation, block: RowBlock) -> None:
         if isinstance(operation, Gemm):
-            self._product(operation, span)
+            self._product(operation, block)
         else:
-            maps.write(self._context, operation, span)
+            maps.write(self._context, operation, block)
 
     def _gemm(self, **arguments: Any) -> None:
         threads = {"team": self._slot("team"), "shares": self._slot("gemm_shares", INT)}
@@ -138,30 +141,30 @@ class Writer:
     def _panels(self, columns: int) -> int:
         return -(-columns // self._nest.layout.lanes)
 
-    def _product(self, gemm: Gemm, span: Span) -> None:
+    def _product(self, gemm: Gemm, block: RowBlock) -> None:
         context, index = self._context, self._matrices[gemm.matrix]
         self._gemm(
-            a=context.address(gemm.operand, span),
+            a=context.address(gemm.operand, block),
             a_row=context.stride(gemm.operand.buffer),
             a_k=self._itemsize,
             b=self._slot(("matrix", index)),
             unpacked=self._slot(("unpacked", index)),
-            c=context.address(gemm.product, span),
+            c=context.address(gemm.product, block),
             c_row=context.stride(gemm.product.buffer),
-            rows=span.size,
+            rows=block.size,
             depth=gemm.matrix.shape[0],
             panels=self._panels(gemm.matrix.width),
             adds=0,
-            backwards=(self._slot("first_step", INT) + span.time) & 1,
+            backwards=(self._slot("first_step", INT) + block.time) & 1,
         )
 
-    def _add_vector_gradient(self, gradient: VectorGradient, chunk: Span) -> None:
+    def _add_vector_gradient(self, gradient: VectorGradient, chunk: RowBlock) -> None:
         place, width, column = gradient
         total, rows = self._slot("dvectors") + 8 * column, self._context.address(place, chunk)
         stride = self._context.stride(self._nest.chunk)
         self._f.call(self._slot("add_rows"), total, rows, stride, chunk.size, self._panels(width))
 
-    def _add_matrix_gradient(self, numbered: tuple[int, MatrixGradient], chunk: Span) -> None:
+    def _add_matrix_gradient(self, numbered: tuple[int, MatrixGradient], chunk: RowBlock) -> None:
         context, stride = self._context, self._context.stride(self._nest.chunk)
         index, (left, right, value) = numbered
         columns = self._nest.layout.padded(value.width)

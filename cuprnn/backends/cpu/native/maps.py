@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import Node
 from cuprnn.backends.cpu.native import draws, functions
-from cuprnn.backends.cpu.native.ir import INT, POINTER, WORD, Function, Type, Value
+from cuprnn.backends.cpu.native.ir import INT, POINTER, WORD, Function, Type, Value, Word
 from cuprnn.backends.cpu.schedule import Map, MemRef, Subview
 
 _REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 
 
-class Span(NamedTuple):
+class RowBlock(NamedTuple):
     """Rows that lie together: one step of a group of sequences, or a chunk."""
 
-    row: Any
-    sequence: Any
-    size: Any
-    time: Any
-    position: Any  # of its first row in the chunk
+    row: Word
+    sequence: Word
+    size: Word
+    time: Word
+    position: Word  # of its first row in the chunk
 
 
 class Context(NamedTuple):
@@ -37,23 +37,23 @@ class Context(NamedTuple):
             else buffer.width * (WORD.itemsize if buffer.flag else self.vector.itemsize)
         )
 
-    def address(self, place: Subview, span: Span) -> Value:
-        """In the span's first row."""
+    def address(self, place: Subview, block: RowBlock) -> Value:
+        """In the block's first row."""
         buffer, column = place
-        first = {"batch": span.row, "chunk": span.position, "sequence": span.sequence}.get(buffer.rows, 0)
+        first = {"batch": block.row, "chunk": block.position, "sequence": block.sequence}.get(buffer.rows, 0)
         return self.argument(buffer.name, POINTER) + (
             first * self.stride(buffer) + column * self.vector.itemsize
         )
 
 
-def write(context: Context, loop: Map, span: Span) -> None:
+def write(context: Context, loop: Map, block: RowBlock) -> None:
     places = [*loop.sources.values(), *(store.place for store in loop.stores)]
-    firsts = {buffer: context.address(buffer[0], span) for buffer in dict.fromkeys(p.buffer for p in places)}
+    firsts = {buffer: context.address(buffer[0], block) for buffer in dict.fromkeys(p.buffer for p in places)}
     rows = context.function.loop(0)
     (row,) = rows.values
     starts = {buffer: first + row * context.stride(buffer) for buffer, first in firsts.items()}
-    _Row(context, loop, starts, span.sequence + row, span.time).write()
-    rows.repeat(row + 1, provided=row + 1 < span.size)
+    _Row(context, loop, starts, block.sequence + row, block.time).write()
+    rows.repeat(row + 1, provided=row + 1 < block.size)
 
 
 class _Row:

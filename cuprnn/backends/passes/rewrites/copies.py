@@ -6,12 +6,15 @@ from dataclasses import replace
 from cuprnn.backends.passes.ir import MOVES, Buffer, Op, Pass
 
 
-def without_copies(old: Pass, pinned: Container[str] = ()) -> Pass:
-    """`pinned` names the caller's buffers that a back end cannot work in, and so still needs a copy of."""
+def without_copies(old: Pass, pinned: Container[str] = (), clears_masked: bool = True) -> Pass:
+    """Args:
+    pinned: The caller's buffers that a back end cannot work in, and so still needs a copy of.
+    clears_masked: Masked rows of x must become zeros, or their NaN would reach dw.
+    """
     new: dict[Buffer, Buffer] = {}
 
     def rewritten(op: Op) -> list[Op]:
-        if op.kind != "join" and not (op.kind in MOVES and "target" in op.writes):
+        if op.kind not in (*MOVES, "join"):
             return [op]
         source, target = (
             (op.reads["w"], op.writes["w"])
@@ -22,6 +25,7 @@ def without_copies(old: Pass, pinned: Container[str] = ()) -> Pass:
             source.name in pinned
             or target.name in pinned
             or _changes_values(old, op)
+            or (clears_masked and "mask" in op.reads)
             or not _are_alike(source, target)
         ):
             return [op]
@@ -39,9 +43,7 @@ def _changes_values(old: Pass, op: Op) -> bool:
     task, spec = old.task, old.task.spec
     if op.kind in ("merge", "split"):
         return spec.layer_merge(op.layer) != "concat" or (task.dropout and op.layer < spec.num_layers - 1)
-    if op.kind == "unpack":
-        return op.writes["target"].shared and task.members > 1
-    return "mask" in op.reads  # masked rows become zeros, or their NaN would reach dw
+    return op.kind == "unpack" and op.writes["target"].shared and task.members > 1
 
 
 def _are_alike(first: Buffer, second: Buffer) -> bool:
