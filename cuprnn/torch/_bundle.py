@@ -5,7 +5,6 @@ takes the sum as a flat vector and splits it once.
 """
 
 import operator
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,23 +28,16 @@ class Bundle:
         self.parameters, self.stream, self.handle = parameters, stream, _attach(layout, *parameters)
 
 
-class Bundles:
-    """Those of the calls that pass one guard, and so agree in the parameters' forms."""
+def bundle_of(last: Bundle | None, layout: FlatLayout, parameters: Sequence[Tensor], stream: int) -> Bundle:
+    """That of the step before, which passed the same guard, unless its node has recorded something else."""
+    if last is not None and last.stream == stream and _are_the_same(parameters, last.parameters):
+        return last
+    return Bundle(layout, parameters, stream)
 
-    def __init__(self, layout: FlatLayout) -> None:
-        self._layout = layout
-        self._last: weakref.ref[Bundle] | None = None
 
-    def find(self, parameters: Sequence[Tensor], stream: int) -> Bundle:
-        """That of the step before, unless anything that its node has recorded has changed."""
-        found = self._last() if self._last else None
-        if found is None or found.stream != stream or not _are_the_same(parameters, found.parameters):
-            found = Bundle(self._layout, parameters, stream)
-            self._last = weakref.ref(found)
-        return found
-
-    def forget(self) -> None:
-        self._last = None
+def no_bundle() -> Bundle | None:
+    """Stands for a weak reference to one."""
+    return None
 
 
 def _are_the_same(new: Sequence[Tensor], old: Sequence[Tensor]) -> bool:

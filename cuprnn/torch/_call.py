@@ -19,7 +19,7 @@ from cuprnn.spec import check_unchanged
 from cuprnn.torch import _eager, _general, _onnx, _private, _unrolled
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._form import Form, autocast_dtype, parts_of
-from cuprnn.torch._passes import batch_of, kinds_of
+from cuprnn.torch._passes import batch_of, named
 from cuprnn.torch._seeds import is_capturing
 from cuprnn.torch._settings import Settings
 
@@ -56,7 +56,9 @@ def guarded(
     if _private.is_intercepted() or (lengths is not None and is_capturing(lengths)):
         return _unguarded(module, parameters, input, hx, lengths, mask, reset, seed, first_step)
     parts = () if hx is None else hx if isinstance(hx, _SEQUENCES) else (hx,)
-    x, packed, order, batch, others = input, None, None, None, ()
+    x, packed, order, batch = input, None, None, None
+    others: tuple[Tensor | None, ...] = ()
+    sizes: object
     try:
         if type(input) is not Tensor and isinstance(input, PackedSequence) and lengths is None:
             packed, (x, batch_sizes, order, _) = input, input
@@ -85,9 +87,11 @@ def guarded(
         if all(map(operator.call, guards, tensors)):
             flags: Sequence[Tensor] = ()
             if not is_ready:
-                x, parts = form.arranged_x(x), parts and _given(form.arranged_states(parts, order))
+                x, parts = form.arranged_x(x), parts and _eager.given(form.arranged_states(parts, order))
                 if len(others) > 1:
-                    flags = _given([form.arranged_flags(mask, order), form.arranged_flags(reset, order)])
+                    flags = _eager.given(
+                        [form.arranged_flags(mask, order), form.arranged_flags(reset, order)]
+                    )
             batch = batch or batch_of(x, lengths, None)
             results = call.run(parameters, x, parts, flags, batch, seed, first_step)
             return results if form.keeps_results else form.to_caller(results, packed)
@@ -148,29 +152,27 @@ def checked(
         lengths, (mask, reset) = None, _unrolled.masked_beyond(within, mask, reset)
 
     if not compiling and _eager.can_run(x, mask, reset, *states, *parameters):
-        settings = Settings(layout.spec, *options, *_general.modes(x))
-        kinds = kinds_of(like, x, states, form.state_dtypes, mask, reset, packed is not None, False)
-        tensors = parameters, x, _given(states), _given([mask, reset])
-        call = _eager.EagerCall(layout, settings, kinds, *tensors)
-        results = call.run(*tensors, batch_of(x, lengths, batch_sizes), seed, first_step)
+        settings = Settings._make((layout.spec, *options, *_general.modes(x)))
+        tensors, given = named(x, mask, reset, states), _eager.given(states)
+        call = _eager.EagerCall(layout, settings, parameters, tensors, packed is not None, form.state_dtypes)
+        flags, batch = _eager.given([mask, reset]), batch_of(x, lengths, batch_sizes)
+        results = call.run(parameters, x, given, flags, batch, seed, first_step)
         if keep is not None:
-            keep(form, call, [x, *tensors[2]])
+            keep(form, call, [x, *given])
         return form.to_caller(results, packed)
 
+    if module._is_step:
+        x, states = x[None], _eager.with_first_axis(states)
     full = layout.filled(states, parameters, form.size, form.state_dtypes, x)
     if lengths is not None:
         lengths = _check_lengths(torch.as_tensor(lengths, device="cpu"), form.size)
-    given = options, parameters, x, full, lengths
+    first = options, parameters, x, full, lengths
     if _onnx.is_exporting():
-        results = _onnx.run(layout.spec, *given, PackedSequence=batch_sizes, mask=mask, reset=reset)
+        results = _onnx.run(layout.spec, *first, PackedSequence=batch_sizes, mask=mask, reset=reset)
     else:
         rest = batch_sizes, mask, reset, seed, first_step, _private.in_forward_mode()
-        results = _general.run(layout.description, *given, *rest)
-    return form.to_caller(results, packed)
-
-
-def _given(tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    return [each for each in tensors if each is not None]
+        results = _general.run(layout.description, *first, *rest)
+    return form.to_caller([each.squeeze(0) for each in results] if module._is_step else results, packed)
 
 
 def _check_lengths(lengths: Tensor, size: Any) -> Tensor:

@@ -1,6 +1,8 @@
 """A call on plain tensors, as one node of autograd's graph."""
 
 import itertools
+import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +13,19 @@ from cuprnn._arguments import check_seed
 from cuprnn._cache import cached
 from cuprnn._core.call import check_first_step
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.interface import Saved, Scalars
+from cuprnn.backends.interface import Saved, Scalars, state_names
 from cuprnn.torch import _private
-from cuprnn.torch._bundle import Bundles
+from cuprnn.torch._bundle import bundle_of, no_bundle
 from cuprnn.torch._gradients import gradients
 from cuprnn.torch._library import Call
 from cuprnn.torch._memory import dense, is_dense
 from cuprnn.torch._parameters import FlatLayout, WholeLayout
-from cuprnn.torch._passes import Kinds, batch_of, passes_for
+from cuprnn.torch._passes import Arguments, batch_of, named, passes_for
 from cuprnn.torch._seeds import as_seed, drawn_seed, is_capturing, seed_tensor
 from cuprnn.torch._settings import Settings, from_text, to_text
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_data_of = operator.attrgetter("data")
 
 
 def can_run(x: Tensor, *others: object) -> bool:
@@ -38,27 +41,27 @@ class EagerCall:
     """For calls in the same modes, whose tensors have the forms of these but for T and x's strides.
 
     Args:
-        x: Time first, or rows.
-        states, flags: Those that are given.
+        tensors: From `named`. x is time first, rows, or one step.
     """
 
     def __init__(
         self,
         layout: FlatLayout,
         settings: Settings,
-        kinds: Kinds,
         parameters: Sequence[Tensor],
-        x: Tensor,
-        states: Sequence[Tensor],
-        flags: Sequence[Tensor],
+        tensors: dict[str, Tensor],
+        packed: bool,
+        state_dtypes: Sequence[torch.dtype],
     ) -> None:
-        self.layout, self.bundles = layout, Bundles(layout)
-        self.needs = _any_needs_gradient(parameters), x.requires_grad, _any_needs_gradient(states)
+        self.layout, self.last_bundle = layout, no_bundle
+        x, *others = tensors.values()
+        self.needs = _any_needs_gradient(parameters), x.requires_grad, _any_needs_gradient(others)
         self._is_tracked = torch.is_grad_enabled() and any(self.needs)
         self.is_hooked = self._is_tracked and _private.has_saved_tensor_hooks()
-        self.passes = passes_for(settings, kinds, self._is_tracked)
+        weights = dict(zip(layout.buffer_names, parameters, strict=True))
+        self.passes = passes_for(settings, self._is_tracked, weights | tensors, packed, state_dtypes)
         self._draws, self._scalars = settings.draws, self.passes.operator.scalars
-        self._are_dense = is_dense(x) and all(map(is_dense, (*states, *flags)))
+        self._are_dense = all(map(is_dense, tensors.values()))
         self.reads_in_place = all(is_dense(p) and p.dtype == self.passes.weight_dtype for p in parameters)
         self._are_leaves = not self.is_hooked and all(type(p) is torch.nn.Parameter for p in parameters)
 
@@ -72,7 +75,7 @@ class EagerCall:
         seed: Any,
         first_step: int,
     ) -> Sequence[Tensor]:
-        """y and the final states."""
+        """y and the final states. `states` and `flags` are those that are given."""
         if self._are_dense:
             x = x.contiguous()
         else:
@@ -81,7 +84,7 @@ class EagerCall:
         if self._draws or seed is not None or first_step != 0:
             scalars = self._drawing(seed, first_step, x)
         weights = parameters if self.reads_in_place else self.weights(parameters)
-        results, saved = self.passes.forward(batch, [*weights, x, *flags], states, scalars)
+        results, saved = self.passes.forward((batch, [*weights, x, *flags], states, scalars))
         if not self._is_tracked:
             return results
 
@@ -90,17 +93,17 @@ class EagerCall:
             x, states = x.clone(), [*map(Tensor.clone, states)]
         if flags:  # they may be written to
             flags = [*map(Tensor.clone, flags)]
-        # Backward must read this memory even if a parameter is given other `data`, so it saves an alias.
+        # Backward must read this memory even if a parameter is given other `data`, so it gets an alias.
+        kept, aliases, bundle, edges = parameters, None, None, parameters
         if self._are_leaves:
-            leaves, aliases = parameters, [*map(Tensor.detach, parameters)]
+            aliases = [*map(_data_of, parameters)]
         else:
-            leaves, aliases = None, [each.view_as(each) if each.is_leaf else each for each in parameters]
-        bundle, edges = None, parameters
+            kept = [each.view_as(each) if each.is_leaf else each for each in parameters]
         if batch.steps == 1 and len(parameters) > 1 and states and states[0].grad_fn:
-            bundle = self.bundles.find(parameters, self.passes.memory.stream())
-            edges = (bundle.handle,)
-        work = self, batch, flags, scalars, saved.backend, saved.note, leaves, bundle
-        return _attach((results, work, (x, *states, *aliases, *saved.buffers)), x, *states, *edges)
+            bundle = bundle_of(self.last_bundle(), self.layout, parameters, self.passes.memory.stream())
+            self.last_bundle, edges = weakref.ref(bundle), (bundle.handle,)
+        work = self, batch, flags, scalars, saved.backend, saved.note, aliases, bundle
+        return _attach((results, work, (x, *states, *kept, *saved.buffers)), x, *states, *edges)
 
     def weights(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """As the passes take them. A copy is not kept: backward makes its own, so a loop holds none."""
@@ -122,13 +125,15 @@ class EagerCall:
 
 def run_flat(call: Call) -> Sequence[Tensor]:
     """y and the final states, for what `vmap` has made of a call."""
-    settings, flags = from_text(call.settings), [each for each in (call.mask, call.reset) if each is not None]
-    tensors, batch = (
-        ([call.weights], call.x, call.states, flags),
-        batch_of(call.x, call.lengths, call.batch_sizes),
-    )
-    eager = EagerCall(_whole(settings.spec), settings, call.kinds, *tensors)
-    return eager.run(*tensors, batch, call.seed, call.first_step)
+    settings, x, packed = from_text(call.settings), call.x, call.batch_sizes is not None
+    tensors, dtypes = named(x, call.mask, call.reset, call.states), [state.dtype for state in call.states]
+    eager = EagerCall(_whole(settings.spec), settings, [call.weights], tensors, packed, dtypes)
+    flags, batch = given([call.mask, call.reset]), batch_of(x, call.lengths, call.batch_sizes)
+    return eager.run([call.weights], x, call.states, flags, batch, call.seed, call.first_step)
+
+
+def given(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    return [each for each in tensors if each is not None]
 
 
 _whole = cached(64)(WholeLayout)
@@ -147,70 +152,70 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, batch, flags, scalars, backend, note, leaves, bundle = ctx.work
-        layout, needs, given, tensors = call.layout, call.needs, call.passes.kinds.given, ctx.saved_tensors
-        start = 1 + sum(given)
+        call, batch, flags, scalars, backend, note, aliases, bundle = ctx.work
+        layout, passes, needs, tensors = call.layout, call.passes, call.needs, ctx.saved_tensors
+        start = 1 + sum(passes.given)
         end = start + len(layout.names)
         x, states, parameters = tensors[0], tensors[1:start], tensors[start:end]
-        if bundle is not None:
-            call.bundles.forget()  # the next loop makes its own
+        call.last_bundle = no_bundle  # the next loop makes its own
         if torch.is_grad_enabled() or _private.is_intercepted() or not _are_plain(cotangents):
-            if leaves is not None:
-                parameters = [old + (new - new.detach()) for old, new in zip(parameters, leaves, strict=True)]
-            dw, dx, *dstates = _general_backward(
-                call, batch, parameters, x, states, flags, scalars, cotangents
-            )
-            split = layout.split
+            if aliases:
+                parameters = [
+                    old + (new - new.detach()) for old, new in zip(aliases, parameters, strict=True)
+                ]
+            arguments = batch, [*parameters, x, *flags], states, scalars
+            (dw, dx, *dstates), split = _general_backward(call, arguments, cotangents), layout.split
         else:
-            if call.is_hooked:
-                x, states = dense(x), [*map(dense, states)]
-            weights = parameters if call.reads_in_place and not call.is_hooked else call.weights(parameters)
-            saved, retain = Saved(backend, tensors[end:], note), _private.keeps_graph()
-            inputs = [*weights, x.contiguous(), *flags]
-            dstates = call.passes.backward(batch, inputs, states, scalars, saved, cotangents, needs, retain)
+            weights = aliases or parameters
+            if call.is_hooked or not call.reads_in_place:
+                weights, states = call.weights(weights), [*map(dense, states)]
+            arguments = batch, [*weights, x.contiguous(), *flags], states, scalars
+            saved = Saved(backend, tensors[end:], note)
+            dstates = passes.backward(arguments, saved, cotangents, needs, _private.keeps_graph())
             dw, dx = dstates.pop(0) if needs[0] else None, dstates.pop(0) if needs[1] else None
             split = layout.views
         dparameters = [dw] if bundle is not None else split(dw) if needs[0] else [None] * (end - start)
-        dgiven = itertools.compress(dstates, given) if needs[2] else [None] * (start - 1)
+        dgiven = itertools.compress(dstates, passes.given) if needs[2] else [None] * (start - 1)
         return None, dx, *dgiven, *dparameters
 
 
 _attach = _private.bare_apply(Recurrence)
 
 
-def _general_backward(
-    eager: EagerCall,
-    batch: Batch,
-    parameters: Sequence[Tensor],
-    x: Tensor,
-    given: Sequence[Tensor],
-    flags: Sequence[Tensor],
-    scalars: Scalars,
-    cotangents: Sequence[Tensor | None],
-) -> list[Any]:
+def _general_backward(eager: EagerCall, arguments: Arguments, cotangents: Sequence[Any]) -> list[Any]:
     """dw, dx and all the dstates, in a way that can be differentiated or mapped."""
-    layout, passes, kinds, (need_w, need_x, _) = eager.layout, eager.passes, eager.passes.kinds, eager.needs
-    rest, named = iter(given), dict(zip(kinds.flags, flags, strict=True))
-    states = [next(rest) if is_given else None for is_given in kinds.given]
+    layout, passes, (need_w, need_x, _) = eager.layout, eager.passes, eager.needs
+    batch, inputs, states, scalars = arguments
+    parameters, packed = inputs[: len(layout.names)], passes.inputs.packed
+    tensors = dict(zip(passes.inputs.buffers, [*inputs, *states], strict=True))
+    x, initial = tensors["x"], [*map(tensors.get, state_names("initial", passes.given))]
+    if passes.is_step:
+        x, initial, cotangents = x[None], with_first_axis(initial), with_first_axis(cotangents)
     call = Call(
         to_text(layout.description, *passes.settings[1:]),
         scalars.first_step,
         layout.join(parameters, x),
         x,
-        None if kinds.packed or batch.dense else torch.tensor(batch.lengths[batch.ranks], device="cpu"),
-        torch.tensor(batch.batch_sizes, device="cpu") if kinds.packed else None,
-        named.get("mask"),
-        named.get("reset"),
+        None if packed or batch.dense else torch.tensor(batch.lengths[batch.ranks], device="cpu"),
+        torch.tensor(batch.batch_sizes, device="cpu") if packed else None,
+        tensors.get("mask"),
+        tensors.get("reset"),
         seed_tensor(scalars.seed, x),
-        layout.filled(states, parameters, batch.size, kinds.state_dtypes, x),
+        layout.filled(initial, parameters, batch.size, passes.state_dtypes, x),
     )
     dw, dx, *dstates = gradients(call, None, cotangents, (need_w, need_x, True))
-    for is_given, dstate, place in zip(kinds.given, dstates, layout.learned, strict=True):
+    for is_given, dstate, place in zip(passes.given, dstates, layout.learned, strict=True):
         if not is_given and place is not None and need_w:
             parts = layout.split(dw)
             parts[place] = parts[place] + dstate.sum(-2, keepdim=True, dtype=dw.dtype)
             dw = layout.join(parts, x)
+    if passes.is_step:
+        dx, *dstates = (each.squeeze(0) for each in (dx, *dstates))
     return [dw if need_w else None, dx if need_x else None, *dstates]
+
+
+def with_first_axis(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [each if each is None else each.unsqueeze(0) for each in tensors]
 
 
 def _any_needs_gradient(tensors: Sequence[Tensor]) -> bool:

@@ -58,7 +58,7 @@ class Form:
         wide_h = self._autocast and (layout.carries_h or getattr(module, "zoneout", 0))
         later = torch.float32 if self._autocast or any(wide) else self._dtype
         self.state_dtypes = [torch.float32 if wide_h else self._dtype] + [later] * len(wide)
-        self._shapes = layout.state_shapes(self.size)
+        self._shapes = [shape[self._is_step :] for shape in layout.state_shapes(self.size)]
         for index, part in enumerate(parts):
             if part is not None:
                 dtype = torch.float32 if index and wide[index - 1] else self._dtype
@@ -69,11 +69,11 @@ class Form:
         if self._output not in ("all", "last"):
             raise ValueError(f"output must be one of 'all', 'last'; got {self._output!r}")
         self.keeps_results = packed is None and self._output == "all"
-        self.keeps_results &= not (self._is_step or self._unbatched or self._swaps_x or self._narrows)
+        self.keeps_results &= not (self._unbatched or self._swaps_x or self._narrows)
 
     def arranged_x(self, x: Tensor) -> Tensor:
-        """Time first, or rows."""
-        x = x.transpose(-3, -2) if self._swaps_x else self._with_axes(x)
+        """Time first, rows, or one step."""
+        x = x.transpose(-3, -2) if self._swaps_x else x.unsqueeze(-2) if self._unbatched else x
         return x if x.dtype == self._dtype else x.to(self._dtype, memory_format=torch.contiguous_format)
 
     def arranged_states(self, parts: Sequence[Tensor | None], order: Tensor | None) -> list[Tensor | None]:
@@ -86,7 +86,7 @@ class Form:
             if state is not None:
                 if state.dtype != dtype:
                     state = state.to(dtype, memory_format=torch.contiguous_format)
-                state = self._with_axes(state)
+                state = state.unsqueeze(-2) if self._unbatched else state
                 state = state if state.shape == shape else state.expand(shape)
                 state = state if order is None else state.index_select(-2, order)
             states.append(state)
@@ -107,8 +107,6 @@ class Form:
         y, *states = results
         if self._narrows:
             states = [state.to(self._dtype) for state in states]
-        if self._is_step:
-            return [None, *(state.squeeze((0, 1) if self._unbatched else 0) for state in states)]
         if packed is not None and packed.unsorted_indices is not None:
             states = [state.index_select(-2, packed.unsorted_indices) for state in states]
         if self._output == "last":
@@ -118,10 +116,6 @@ class Form:
         elif self._swaps_x:
             y = y.transpose(-3, -2)
         return [each.squeeze(-2) for each in (y, *states)] if self._unbatched else [y, *states]
-
-    def _with_axes(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.unsqueeze(0) if self._is_step else tensor
-        return tensor.unsqueeze(-2) if self._unbatched else tensor
 
     def _check_kind(self, tensor: object, name: str, dtype: torch.dtype) -> None:
         if not isinstance(tensor, Tensor):

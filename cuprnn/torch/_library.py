@@ -15,14 +15,13 @@ from cuprnn._cache import cached
 from cuprnn._core.call import check_first_step
 from cuprnn._errors import Unsupported
 from cuprnn._steps import carries_h, state_sizes
-from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Saved, Scalars
 from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._memory import dense
-from cuprnn.torch._passes import Kinds, Passes, batch_of, kinds_of, passes_for
+from cuprnn.torch._passes import Arguments, Passes, batch_of, named, passes_for
 from cuprnn.torch._seeds import as_seed
-from cuprnn.torch._settings import from_text, without_tf32
+from cuprnn.torch._settings import changed, from_text
 from cuprnn.weights import size_of
 
 
@@ -67,14 +66,6 @@ class Call(NamedTuple):
         return self.states[0].shape[-2]
 
     @property
-    def kinds(self) -> Kinds:
-        x, states, packed = self.x, self.states, self.batch_sizes is not None
-        first = torch.float32 if states[0].dtype == torch.float32 and x.dtype.itemsize == 2 else x.dtype
-        later = x.dtype if states[-1].dtype == x.dtype else torch.promote_types(x.dtype, torch.float32)
-        dtypes = first, *[later] * (len(states) - 1)
-        return kinds_of(self.weights, x, states, dtypes, self.mask, self.reset, packed, True)
-
-    @property
     def y_shape(self) -> tuple[Any, ...]:
         rows = self.x.shape[-3:-1] if self.batch_sizes is None else self.x.shape[-2:-1]
         return *self.states[0].shape[:-3], *rows, from_text(self.settings).spec.output_size
@@ -111,7 +102,11 @@ def _passes(call: Call, taped: bool) -> Passes:
     settings = from_text(call.settings)
     if len(call.states) != (count := len(state_sizes(settings.spec))):
         raise ShapeError(f"the cell has {count} states; got {len(call.states)}")
-    return passes_for(settings, call.kinds, taped)
+    # `_inputs` refuses a state of any other type.
+    narrow, wide = call.x.dtype, torch.promote_types(call.x.dtype, torch.float32)
+    first, later = (wide if call.states[index].dtype == wide else narrow for index in (0, -1))
+    tensors = {"w": call.weights} | named(call.x, call.mask, call.reset, call.states)
+    return passes_for(settings, taped, tensors, call.batch_sizes is not None, [first, *[later] * (count - 1)])
 
 
 def _as_allowed(call: Call, has_tape: bool) -> Call:
@@ -120,7 +115,7 @@ def _as_allowed(call: Call, has_tape: bool) -> Call:
         return call
     if has_tape:
         raise Unsupported("TF32 has been turned off since this graph was made. Call torch.compiler.reset()")
-    return call._replace(settings=without_tf32(call.settings))
+    return call._replace(settings=changed(call.settings, tf32=False))
 
 
 def _tape_bytes(call: Call) -> Any:
@@ -133,7 +128,7 @@ def _tape_terms(passes: Passes, mask: bool, reset: bool) -> tuple[int, ...]:
     """The multiples of 1, T, B and T·B. Asking the back ends would take longer than a small call."""
     with _arrays.on_device(passes.operator.device):  # the back ends answer for the current GPU
         none, step, sequence, both = (
-            passes.operator.tape_bytes(steps, size, mask, reset, passes.kinds.given)
+            passes.operator.tape_bytes(steps, size, mask, reset, passes.given)
             for size in (0, 1)
             for steps in (0, 1)
         )
@@ -149,7 +144,7 @@ def _forward_kernel(*arguments: Any) -> list[Tensor]:
         raise ShapeError("this graph was made for another version of cuprnn or another GPU; make it again")
     # A back end leaves parts of it unwritten, and an operator's results may depend on its arguments alone.
     tape = call.x.new_zeros(tape_bytes, dtype=torch.uint8)
-    return [*passes.forward(*inputs, tape if tape_bytes else None)[0], tape]
+    return [*passes.forward(inputs, tape if tape_bytes else None)[0], tape]
 
 
 def _backward_kernel(*arguments: Any) -> list[Tensor]:
@@ -161,8 +156,8 @@ def _backward_kernel(*arguments: Any) -> list[Tensor]:
     _check("dy", cotangents[0], [call.y_shape], call.x.dtype, call.x)
     for cotangent, state in zip(cotangents[1:], call.states, strict=True):
         _check("a state's gradient", cotangent, [state.shape], state.dtype, state)
-    saved = Saved("", [dense(tape)]) if is_given else passes.forward(*inputs)[1]
-    found = iter(passes.backward(*inputs, saved, cotangents, tuple(needs), is_given))
+    saved = Saved("", [dense(tape)]) if is_given else passes.forward(inputs)[1]
+    found = iter(passes.backward(inputs, saved, cotangents, tuple(needs), is_given))
     return [next(found).to(like.dtype) if need else like.new_empty(0) for like, need in _sources(call, needs)]
 
 
@@ -171,8 +166,8 @@ def _sources(call: Call, needs: Sequence[bool]) -> list[tuple[Tensor, bool]]:
     return [(call.weights, needs[0]), (call.x, needs[1]), *((state, needs[2]) for state in call.states)]
 
 
-def _inputs(call: Call, passes: Passes) -> tuple[Batch, list[Tensor], list[Tensor], Scalars]:
-    """A pass's first arguments, checked again because a traced program runs without the module."""
+def _inputs(call: Call, passes: Passes) -> Arguments:
+    """Checked again because a traced program runs without the module."""
     operator, packed = passes.operator, call.batch_sizes is not None
     spec, x = operator.spec, call.x
     if x.dim() < 3 - packed:
@@ -183,15 +178,15 @@ def _inputs(call: Call, passes: Passes) -> tuple[Batch, list[Tensor], list[Tenso
     _check("x", x, [(*each, *rows, spec.input_size) for each in leading], x.dtype, x)
     _check("weights", call.weights, [(size_of(spec),)], call.weights.dtype, x)
     shapes = operator.shapes(*grid).states
-    for state, shape, dtype in zip(call.states, shapes, passes.kinds.state_dtypes, strict=True):
+    for state, shape, dtype in zip(call.states, shapes, passes.state_dtypes, strict=True):
         _check("a state", state, [shape], dtype, x)
-    flags = [getattr(call, name) for name in passes.kinds.flags]
-    for name, each in zip(passes.kinds.flags, flags, strict=True):
+    flags = {name: each for name in ("mask", "reset") if (each := getattr(call, name)) is not None}
+    for name, each in flags.items():
         _check(name, each, [(*members, *grid) for members in leading], torch.bool, x)
     if call.seed is not None and not call.seed.is_cpu:
         _check("seed", call.seed, [()], torch.int64, x)
     seed = 0 if call.seed is None else as_seed(call.seed)
-    inputs = [*map(dense, (call.weights.to(passes.weight_dtype), x, *flags))]
+    inputs = [*map(dense, (call.weights.to(passes.weight_dtype), x, *flags.values()))]
     return (
         batch,
         inputs,

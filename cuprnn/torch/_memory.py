@@ -38,11 +38,7 @@ class HostMemory:
         return work(*arguments)
 
     def array(self, buffer: Tensor) -> Array:
-        # After `Tensor.numpy`, the owner of a parameter's storage could not resize it, as FSDP does.
-        form = {"shape": tuple(buffer.shape), "typestr": f"|V{buffer.element_size()}", "version": 3}
-        form["data"] = buffer.data_ptr(), False
-        holder = types.SimpleNamespace(__array_interface__=form, storage=buffer.untyped_storage())
-        return np.asarray(holder).view(_array_dtype(buffer.dtype)) if buffer.numel() else to_numpy(buffer)
+        return to_numpy(buffer)
 
     def adopt(self, array: Array) -> Tensor:
         return from_numpy(array)
@@ -121,9 +117,18 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(_BFLOAT16)
-    return tensor.detach().numpy()
+    """Of a dense tensor. After `Tensor.numpy`, its owner could not resize its storage, as FSDP does."""
+    if not tensor.numel():
+        return np.empty(tensor.shape, _array_dtype(tensor.dtype))
+    form = {
+        "shape": tuple(tensor.shape),
+        "typestr": f"|V{tensor.element_size()}",
+        "data": (tensor.data_ptr(), False),
+    }
+    holder = types.SimpleNamespace(
+        __array_interface__=form | {"version": 3}, storage=tensor.untyped_storage()
+    )
+    return np.asarray(holder).view(_array_dtype(tensor.dtype))
 
 
 def from_numpy(array: Array) -> Tensor:

@@ -39,6 +39,7 @@ class FlatLayout:
         self.spec, self.description, self.is_own = spec, describe(spec), not is_built_in(spec)
         self.members: tuple[int, ...] = (spec.ensemble,) * (spec.ensemble > 0)
         self.names, self.size = list(slots), member_size * (spec.ensemble or 1)
+        self.buffer_names = [f"w.{name}" for name in slots]
         self.shapes = [(*self.members, *slot.shape) for slot in slots.values()]
         self.state_names, self.state_sizes = state_names(spec), state_sizes(spec)
         self.input_size, self.directions = spec.input_size, spec.directions
@@ -103,7 +104,7 @@ class WholeLayout(FlatLayout):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.names, self.shapes, self.members = ["weights"], [(self.size,)], ()
+        self.names, self.buffer_names, self.shapes, self.members = ["weights"], ["w"], [(self.size,)], ()
         self._offsets, self._sizes, self._strides = [0], [self.size], [(1,)]
         self.learned = [None] * len(self.learned)
 

@@ -51,13 +51,8 @@ def from_text(text: str) -> Settings:
 
 
 @cached()
-def with_members(text: str, count: int) -> str:
-    """The same for an ensemble of `count`."""
-    named = json.loads(text)
-    named["spec"]["ensemble"] = count
+def changed(text: str, members: int | None = None, **options: object) -> str:
+    """The same with other options, or for an ensemble of `members`."""
+    named = json.loads(text) | options
+    named["spec"] |= {} if members is None else {"ensemble": members}
     return json.dumps(named)
-
-
-@cached()
-def without_tf32(text: str) -> str:
-    return json.dumps(json.loads(text) | {"tf32": False})

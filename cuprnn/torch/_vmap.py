@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cuprnn.torch._library import Call
-from cuprnn.torch._settings import from_text, with_members
+from cuprnn.torch._settings import changed, from_text
 
 Mapped = tuple[list[Tensor], list[int | None]]
 """Results, and the axis of each that is mapped."""
@@ -85,7 +85,7 @@ class _Ensemble:
         x_axes = 3 if call.batch_sizes is None else 2
         self._shares_x = _rank(call.x, axes.x) == x_axes
         self.call = call._replace(
-            settings=with_members(call.settings, count * (self._members or 1)),
+            settings=changed(call.settings, count * (self._members or 1)),
             weights=_leading(call.weights, axes.weights, count).flatten(),
             x=self._spread(call.x, axes.x, x_axes, own_x),
             mask=self._spread(call.mask, axes.mask, 2),

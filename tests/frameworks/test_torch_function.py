@@ -127,7 +127,7 @@ def test_the_tape_is_sized_on_the_gpu_of_the_tensors(monkeypatch):
         def tape_bytes(self, steps, size, *_):
             return steps * size * {"cuda:0": 4, "cuda:1": 6}[current[-1]]
 
-    Second.operator = Second.kinds = Second()
+    Second.operator = Second()
     monkeypatch.setattr("cuprnn._arrays.on_device", on_device)
     assert _library._tape_terms(Second(), False, False) == (0, 0, 0, 6)
 

@@ -125,6 +125,20 @@ def test_the_cells_are_those_of_torch_nn(kind, arguments, shape, is_stock, devic
 
 
 @on_devices
+@pytest.mark.parametrize("shape", [(1, 5), (4, 5), (5,)])
+def test_a_cell_has_gradients_of_gradients(shape, device):
+    (module, theirs), x = twins("LSTMCell", device, 5, 16), torch.randn(shape)
+    module.backend = "cpu" if device == "cpu" else "fused"
+
+    def run(cell):
+        given = beside(cell, x)
+        (slope,) = torch.autograd.grad(cell(given, cell(given))[0].square().sum(), given, create_graph=True)
+        return with_gradients(cell, slope, given)
+
+    assert_all_close(run(module), run(theirs), precision_on(device))
+
+
+@on_devices
 def test_a_cell_takes_the_fields_of_a_layer(device):
     cell, x = ours.LSTMCell(5, 16, layer_norm=True, proj_size=8, device=device), torch.randn(2, 4, 5)
     _, expected = cuprnn.infer(cell.to_weights(), x.numpy())
