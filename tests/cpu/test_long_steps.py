@@ -53,6 +53,7 @@ def test_a_long_step():
     check(random_case(repeated(lambda w, a, h: 0.9 * h + 0.1 * np.tanh(a), 250), steps=2), COMPILED_CPU)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [lambda w, a, h: np.tanh(h + a), lambda w, a, h: layer_norm(h + a), lambda w, a, h: h @ w["R"] + a],

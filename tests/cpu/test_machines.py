@@ -98,6 +98,7 @@ def in_new_process(code, cache):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_later_process_compiles_only_what_is_damaged(tmp_path):
     code = """
 assert "llvmlite" not in sys.modules

@@ -20,6 +20,7 @@ _THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread
 _OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
 _RUNS_IN_A_WAKING = 16
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
+_LOOPS_IN_A_ROW = 16  # about so many run between two such looks of a command list
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
 _CHUNK_BYTES, _CHUNK_ROWS = 192 << 10, 256
 _LEAST_TEAM_BYTES = 48 << 10  # of a step's matrices for each thread, to pay for their meeting at every GEMM
@@ -113,7 +114,8 @@ def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bo
     steps = 8 * _TURN // (cost.row * max(group, 8))  # even a chunk may take too long
     chunk_rows = max(group, min(max(fitting, 48), _CHUNK_ROWS, rows, steps * group))
     turn = min(max(1, _TURN // (cost.row * chunk_rows)), 64)
-    is_cut, is_long = group < size or parts > 1, rows * cost.row > _TURN or rows > MOST_SUMMED_ROWS
+    in_a_row = min(task.spec.num_layers * rounds, _LOOPS_IN_A_ROW)
+    is_cut, is_long = group < size or parts > 1, in_a_row * rows * cost.row > _TURN or rows > MOST_SUMMED_ROWS
     return Division(threads, members, parts, by_units, group, is_cut, chunk_rows, turn, is_long)
 
 

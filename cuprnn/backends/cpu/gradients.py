@@ -32,7 +32,7 @@ class Sums:
         self, b: Builder, nest: LoopNest, dw: Buffer | None, where: tuple[int, int, int], has_rows: Number
     ) -> None:
         self._b, self._nest, self._where, self.has_rows = b, nest, where, has_rows
-        is_plain = not (b.scale or b.described.signature.accumulate)
+        is_plain, size = not (b.scale or b.described.signature.accumulate), b.wide.itemsize
         self.matrices = [
             b.parameter(dw, value, *where)
             if dw and dw.dtype == b.wide and is_plain and value in nest.whole_gradients
@@ -40,7 +40,8 @@ class Sums:
             for _, _, value in nest.matrix_gradients
         ]
         self.vectors = b.room(1, nest.dvectors_width, np.dtype("float64"))
-        b.move(None, self.vectors)
+        # Cleared in the arithmetic's type, which saves compiling a routine.
+        b.move(None, Matrix(self.vectors.address, b.wide, (1, 8 * nest.dvectors_width // size), (0, size)))
         self.arguments: dict[Hashable, Number] = {
             ("dmatrix", i): each.address for i, each in enumerate(self.matrices)
         }
