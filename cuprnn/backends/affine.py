@@ -1,6 +1,7 @@
 """`Affine`: a size or an address that is known only when a call runs."""
 
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 
@@ -68,3 +69,9 @@ def substituted(number: Number, values: Mapping[Hashable, Number]) -> Number:
 
 def evaluated(number: Number, values: Mapping[Hashable, int]) -> int:
     return constant_of(number) + sum(values[name] * factor for name, factor in terms_of(number).items())
+
+
+def alignment_of(numbers: Sequence[Number], multiple_of: Callable[[Hashable], int] = lambda name: 1) -> int:
+    """The largest power of two up to 16 that divides them all, given one that divides each variable."""
+    terms = (factor * multiple_of(name) for number in numbers for name, factor in terms_of(number).items())
+    return math.gcd(16, *terms, *map(constant_of, numbers))

@@ -12,7 +12,7 @@ from cuprnn._cache import cached
 UNMASKED, RESTARTS = 1, 2  # the bits of a row's flags, as in batch.cuh
 # An upload costs the host far more than these tables do.
 _SENT_TOGETHER = ("lengths", "offsets", "callers", "ranks"), ("row_positions", "position_rows")
-_total = np.add.reduce
+_total, _running_total = np.add.reduce, np.add.accumulate
 
 
 class Bucket(NamedTuple):
@@ -57,11 +57,9 @@ class Batch:
         self.rows = rows = _total(lengths).item()
         self.ragged = rows != steps * size
         self.dense = dense = order is None and rows == padded_steps * size
-        most = (
-            steps if dense else (1 << steps.bit_length()) - 1,
-            1 << (rows - 1 | 15).bit_length() if rows else 16,
-        )
+        most = steps if dense else (1 << steps.bit_length()) - 1, most_rows(rows)
         self.bucket = tuple.__new__(Bucket, (size, *most, self.ragged, order is None, dense))
+        self._joined: np.ndarray | None = None
         self._tables: dict[tuple[str, str, int], Array] = {}
 
     @functools.cached_property
@@ -117,16 +115,17 @@ class Batch:
         rows[self.row_positions] = np.arange(self.rows)
         return rows
 
-    def joined_tables(self) -> bytes:
-        """`lengths`, `callers` and `offsets`, one after the other as int32."""
-        size, steps = self.size, self.steps
-        joined = np.zeros(2 * size + steps + 1, np.int32)
-        joined[:size], joined[size : 2 * size] = self.lengths, 0 if self.order is None else self.order
-        # Cached properties would cost as much again as these few operations.
-        np.add.accumulate(
-            size - self.lengths[::-1].searchsorted(np.arange(steps), "right"), out=joined[2 * size + 1 :]
-        )
-        return joined.tobytes()
+    def joined_tables(self) -> np.ndarray:
+        """`lengths`, `order` and `offsets`, one after the other as int32."""
+        if self._joined is None:  # cached properties would cost as much again as these few operations
+            size, lengths = self.size, self.lengths
+            joined = np.zeros(2 * size + self.steps + 1, np.int32)
+            joined[:size], joined[size : 2 * size] = lengths, 0 if self.order is None else self.order
+            joined[2 * size + 1 :] = _running_total(
+                size - lengths[::-1].searchsorted(np.arange(self.steps), "right")
+            )
+            self._joined = joined
+        return self._joined
 
     def table(self, name: str, device: str) -> Array:
         """The attribute `name` as an int64 array on `device`."""
@@ -200,6 +199,11 @@ def _ragged_batch(length_bytes: bytes, padded_steps: int, order_bytes: bytes | N
     order = (-lengths).argsort(kind="stable") if order_bytes is None else np.frombuffer(order_bytes, np.int64)
     moved = order.tobytes() != np.arange(len(order)).tobytes()
     return Batch(lengths[order], order if moved else None, padded_steps)
+
+
+def most_rows(rows: int) -> int:
+    """The top of their bucket."""
+    return 1 << (rows - 1).bit_length() if rows > 16 else 16
 
 
 def size_class(size: int) -> int:

@@ -6,13 +6,14 @@ import pytest
 
 import cuprnn
 from cuprnn import backends
-from cuprnn.backends.fused import forms
+from cuprnn.backends.fused import BACKEND, schedule
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan import H100
-from cuprnn.backends.fused.program import Program
+from cuprnn.backends.fused.planner import planner_of
 from cuprnn.backends.fused.runtime import gpu as gpus
-from cuprnn.backends.interface import Task
+from cuprnn.backends.interface import Signature, Task, state_names
 from cuprnn.backends.memory import memory_on
+from cuprnn.backends.passes.build import fullest
 from tests.fused.host import HostGpu
 from tests.support import FUSED, Target, dtype_of
 
@@ -51,7 +52,7 @@ def force(monkeypatch):
         if not family.suits(gpus.named("cuda:0").limits.architecture):
             pytest.skip("this GPU has no clusters, or cannot trade registers")
         monkeypatch.setattr(planning, "best_plan", family.plan)
-        monkeypatch.setattr(forms.Estimates, "is_direct", lambda *_: False)
+        monkeypatch.setattr(schedule.Estimates, "is_unpadded", lambda *_: False)
         monkeypatch.setattr(planning, "fed_plan", lambda *_: None)
         monkeypatch.setattr(planning, "summing_time", lambda *_: math.inf)
         cuprnn.clear_cache()
@@ -61,11 +62,28 @@ def force(monkeypatch):
 
 
 @pytest.fixture
-def program_on(monkeypatch):
-    """`program_on(spec, precision, limits)` is the program for a GPU that need not be here. It cannot run."""
+def planner_on(monkeypatch):
+    """`planner_on(spec, precision, limits)` is the planner for a GPU that need not be here. It cannot run."""
 
     def make(spec, precision, limits=H100, mode="train", **switches):
         monkeypatch.setattr(gpus, "named", lambda device: HostGpu(None, limits))
-        return Program(Task(spec, dtype_of(precision), "cpu", mode, precision == "tf32", **switches))
+        cuprnn.clear_cache()
+        return planner_of(Task(spec, dtype_of(precision), "cpu", mode, precision == "tf32", **switches))
 
-    return make
+    yield make
+    cuprnn.clear_cache()
+
+
+def passes_of(task, batch):
+    """The executables of forward and, in training, of a backward that gives every gradient."""
+    forward = fullest(task)
+    inputs = [name for name in forward.buffers if not name.startswith(("y", "final"))]
+    backward = Signature((*inputs, "dy", "dw", "dx", *state_names("dinitial", task.states)), backward=True)
+    return [
+        BACKEND.prepare(task, each, batch.bucket)
+        for each in (forward, backward)[: 1 + (task.mode == "train")]
+    ]
+
+
+def working_bytes(task, batch):
+    return max(each.workspace_bytes(batch) for each in passes_of(task, batch))

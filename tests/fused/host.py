@@ -12,9 +12,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from cuprnn.backends.commands import address_of
 from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.runtime import compiler
-from cuprnn.backends.fused.runtime.script import SCALE_64
+from cuprnn.backends.fused.runtime.gpu import Gpu
+from cuprnn.backends.fused.runtime.launches import SCALE_64
 from tests.support import dtype_of
 
 HEADER = Path(__file__).with_name("host_primitives.h")
@@ -26,7 +28,8 @@ _FAILURES = {0: "has no blocks", 1: "hangs", 2: "was launched wrongly", 3: "has 
 class HostGpu:
     """What `cuprnn.backends.fused.runtime.gpu.Gpu` offers, on NumPy arrays."""
 
-    has_watchdog = False
+    has_watchdog = has_fast_tf32 = False
+    record = Gpu.record
 
     def __init__(self, folder, limits=SMALL_GPU):
         self.folder, self.limits, self.launched, self._fenced, self._constants = folder, limits, [], [], []
@@ -56,24 +59,18 @@ class HostGpu:
     def compile(self, needed, likely=tuple):
         pass
 
-    def record_clearing(self, script, address, nbytes):
-        script.add(
-            lambda *words: ctypes.memset(words[0], 0, words[1].value or 0) and 0,
-            (script.word(address), script.word(nbytes)),
-            None,
-        )
+    def clear(self, recorder, address, nbytes):
+        recorder.call(address_of(ctypes.memset), address, 0, nbytes)
 
     def constant(self, values):
         self._constants.append(np.ascontiguousarray(values))
         return self._constants[-1].ctypes.data
 
-    def gemm_source(self, signature):
-        return None
-
-    def kernel(self, source, name, threads, shared_bytes=0, cluster=1, cooperative=False):
+    def function(self, kernel):
+        source, name, threads, shared_bytes, cluster, cooperative = kernel
         assert shared_bytes <= self.limits.shared_bytes
 
-        def launch(blocks, arguments, stream):
+        def launch(blocks, arguments):
             per_sm = 1 if shared_bytes else 256 // threads
             assert not cooperative or blocks <= per_sm * self.limits.resident_blocks(cluster)
             function, size = getattr(_compiled(self.folder, source), name), ctypes.sizeof(arguments)
@@ -84,35 +81,34 @@ class HostGpu:
             assert all((raw[:_FENCE] == 0xFF).all() and (raw[-_FENCE:] == 0xFF).all() for raw in self._fenced)
             self.launched.append(f"{Path(source.file).stem}.{name}")
 
-        return SimpleNamespace(
-            launch=launch, record=lambda script, *call: script.add(launch, (*call, 0), None)
-        )
+        return SimpleNamespace(record=lambda recorder, *call: recorder.python(lambda _: launch(*call)))
 
-    def gemm(self, signature):
-        dtype = dtype_of(signature.precision)
-        dtypes = dtype, dtype, np.dtype("float32") if signature.itemsizes[2] > dtype.itemsize else dtype
-        transposed = signature.a_transposed, signature.b_transposed, False
+    def gemm(self, form):
+        dtype = dtype_of(form.precision)
+        dtypes = dtype, dtype, np.dtype("float32") if form.itemsizes[2] > dtype.itemsize else dtype
+        transposed = form.a_transposed, form.b_transposed, False
 
-        def multiply(problem, alignment, words):
-            m, n, k, a, b, c, *strides, workspace, scale = (word.value or 0 for word in words)
+        def multiply(problem, words):
+            m, n, k, a, b, c, *strides, workspace, scale = words
             assert all(size <= most for size, most in zip((m, n, k), problem.bucket, strict=True))
-            assert not any(each % alignment or each >> 63 for each in (a, b, c, *strides))
+            assert not any(each % problem.alignment or each >> 63 for each in (a, b, c, *strides))
             ctypes.memset(workspace, 0xFF, problem.workspace_bytes)
             scale = np.uint64(scale).view(float) if problem.is_scaled else 1
             for index in range(problem.matrices):
                 starts = [first + index * stride for first, stride in zip((a, b, c), strides, strict=True)]
                 left, right, target = map(
-                    _view, starts, [(m, k), (k, n), (m, n)], signature.pitches, transposed, dtypes
+                    _view, starts, [(m, k), (k, n), (m, n)], form.pitches, transposed, dtypes
                 )
                 with np.errstate(all="ignore"):
                     result = scale * left.astype(float) @ right.astype(float)
                     target[...] = result + target.astype(float) if problem.accumulate else result
             self.launched.append("gemm")
 
-        def record(script, problem):
-            values = *problem.shape, *problem.starts, *problem.strides, problem.workspace, SCALE_64
-            alignment = script.alignment(*problem.starts, *problem.strides)
-            script.add(multiply, (problem, alignment, list(map(script.word, values))), None)
+        def record(recorder, problem):
+            scale = SCALE_64 if problem.is_scaled else 0
+            values = *problem.shape, *problem.starts, *problem.strides, problem.workspace, scale
+            words = (ctypes.c_uint64 * len(values)).from_address(recorder.array(*values))
+            recorder.python(lambda _: multiply(problem, words))
 
         return SimpleNamespace(record=record)
 

@@ -24,28 +24,28 @@ class Nvrtc:
         return tuple(filter(None, found))
 
     def createProgram(self, text, name, headers, names):
-        program, lists = c_void_p(), (_strings(headers), _strings(names))
-        self._call("CreateProgram", byref(program), text.encode(), name.encode(), len(names), *lists)
-        return program
+        planner, lists = c_void_p(), (_strings(headers), _strings(names))
+        self._call("CreateProgram", byref(planner), text.encode(), name.encode(), len(names), *lists)
+        return planner
 
-    def compileProgram(self, program, options):
-        self._call("CompileProgram", program, len(options), _strings([each.encode() for each in options]))
+    def compileProgram(self, planner, options):
+        self._call("CompileProgram", planner, len(options), _strings([each.encode() for each in options]))
 
-    def getCUBIN(self, program):
-        return self._fetch("CUBIN", program)
+    def getCUBIN(self, planner):
+        return self._fetch("CUBIN", planner)
 
-    def getProgramLog(self, program):
-        return self._fetch("ProgramLog", program).decode()
+    def getProgramLog(self, planner):
+        return self._fetch("ProgramLog", planner).decode()
 
-    def destroyProgram(self, program):
-        self._call("DestroyProgram", byref(program))
+    def destroyProgram(self, planner):
+        self._call("DestroyProgram", byref(planner))
 
-    def _fetch(self, what, program):
+    def _fetch(self, what, planner):
         """Without the last byte, as CuPy gives it."""
         size = c_size_t()
-        self._call(f"Get{what}Size", program, byref(size))
+        self._call(f"Get{what}Size", planner, byref(size))
         found = ctypes.create_string_buffer(size.value)
-        self._call(f"Get{what}", program, found)
+        self._call(f"Get{what}", planner, found)
         return found.raw[:-1]
 
     def _call(self, name, *arguments):

@@ -6,18 +6,16 @@ from types import SimpleNamespace
 import pytest
 
 import cuprnn
-from cuprnn.backends.fused import grouped
+from cuprnn.backends.batch import full_batch
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.forms import settled
-from cuprnn.backends.fused.layout import Form
-from cuprnn.backends.fused.passes import pass_of
+from cuprnn.backends.fused.lower import grouped, moves
 from cuprnn.backends.fused.plan import H100
-from cuprnn.backends.fused.recording import bucket
 from cuprnn.backends.fused.runtime import compiler
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.gpu import Gpu
-from cuprnn.backends.fused.stepper import StepKernel
+from cuprnn.backends.fused.step import StepKernel
 from cuprnn.diagnostics.bench.shapes import shipped
+from tests.fused.conftest import passes_of
 from tests.fused.families import A100, FAMILIES
 from tests.fused.host import HostGpu
 
@@ -43,20 +41,15 @@ def registers_used(source, limits, kernel, spilled=0):
     return int(found[2])
 
 
-def loops_of(program, sequences, steps=1):
+def loops_of(planner, sequences, steps=2):
     """The sources of the forward and the backward time loop."""
-    for backward in (False, True):
-        wavefront = program.span(backward, program.task.mask, sequences, steps) > 0
-        form = Form(
-            backward, False, True, wavefront, False, dw_itemsize=backward * program.task.dtype.itemsize
-        )
-        form = settled(program, form, sequences, bucket(sequences * steps), True, True)
-        yield pass_of(program, form).launches_for(sequences, dense=True)[0].sources[0]
+    for each in passes_of(planner.task, full_batch(steps, sequences)):
+        yield next(own.kernel.source for own in each.launches if "time_loop" in str(own))
 
 
-def check_both_passes(program, sequences, steps=1):
-    for source in loops_of(program, sequences, steps):
-        used = registers_used(source, program.gpu.limits, "time_loop")
+def check_both_passes(planner, sequences, steps=2):
+    for source in loops_of(planner, sequences, steps):
+        used = registers_used(source, planner.gpu.limits, "time_loop")
         launch, *traded = (
             int(re.search(rf"{role}_REGISTERS=(\d+)", " ".join(source.macros))[1])
             for role in ("LAUNCH", "CELL", "MMA")
@@ -75,31 +68,31 @@ def check_both_passes(program, sequences, steps=1):
     ][::2],
     ids=lambda value: value if isinstance(value, str) else f"sm_{value.architecture}",
 )
-def test_families(program_on, monkeypatch, name, limits):
+def test_families(planner_on, monkeypatch, name, limits):
     monkeypatch.setattr(planning, "best_plan", FAMILIES[name].plan)
     precision = ("float16", "bfloat16", "tf32", "float32")[list(FAMILIES).index(name) % 4]
-    check_both_passes(program_on(cuprnn.Spec("lstm", 8, 48), precision, limits), 24)
+    check_both_passes(planner_on(cuprnn.Spec("lstm", 8, 48), precision, limits), 24)
 
 
 @on_both
 @pytest.mark.parametrize("shape", shipped().values(), ids=lambda shape: shape.name)
-def test_the_plans_of_real_models(program_on, shape, limits):
+def test_the_plans_of_real_models(planner_on, shape, limits):
     spec = cuprnn.Spec(
         shape.cell, shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2
     )
-    check_both_passes(program_on(spec, "float16", limits), shape.batch, 1 if shape.ragged else shape.steps)
+    check_both_passes(planner_on(spec, "float16", limits), shape.batch, 2 if shape.ragged else shape.steps)
 
 
 @pytest.mark.parametrize(
     ("cell", "precision", "spilled"), [("lstm", "bfloat16", 96), ("lstm", "tf32", 0), ("gru", "float16", 0)]
 )
-def test_the_tiled_loop(program_on, cell, precision, spilled):
+def test_the_tiled_loop(planner_on, cell, precision, spilled):
     """Its widest forward tiles spill a little, as the manual says."""
     if not compiler.writes_tensor_maps():
         pytest.skip("this NVRTC is too old for the tiled loop")
     if compiler.library().getVersion() == (12, 8):
         spilled = 128 * (precision == "tf32")
-    forward, backward = loops_of(program_on(cuprnn.Spec(cell, 512, 512), precision), 2048)
+    forward, backward = loops_of(planner_on(cuprnn.Spec(cell, 512, 512), precision), 2048)
     for source, allowed in ((forward, spilled), (backward, 0)):
         assert source.file == "tiled.cu"
         assert f"-DSET_LAUNCH_REGISTERS={registers_used(source, H100, 'time_loop', allowed)}" in source.macros
@@ -116,34 +109,35 @@ def test_the_tiled_loop(program_on, cell, precision, spilled):
     ],
     ids=["lstm", "gru"],
 )
-def test_every_option_at_once(program_on, spec, limits):
+def test_every_option_at_once(planner_on, spec, limits):
     options = dict.fromkeys(("mask", "reset", "recurrent_dropout", "zoneout"), True)
-    check_both_passes(program_on(spec, "bfloat16", limits, **options), 32)
+    check_both_passes(planner_on(spec, "bfloat16", limits, **options), 32)
 
 
 @on_both
-def test_the_other_kernels(program_on, limits):
+def test_the_other_kernels(planner_on, limits):
     for a_along_k, b_along_k in ((True, True), (True, False), (False, False)):
         registers_used(
             Source.of("float32_gemm.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}), limits, "multiply"
         )
-    streaming = program_on(cuprnn.Spec("lstm", 192, 160, 3), "tf32", limits, mode="infer")
+    streaming = planner_on(cuprnn.Spec("lstm", 192, 160, 3), "tf32", limits, mode="infer")
     registers_used(StepKernel(streaming).source, limits, "step")
     registers_used(StepKernel(streaming).mma_source, limits, "step")
-    odd = program_on(cuprnn.Spec("gru", 7, 50), "float16", limits)
+    odd = planner_on(cuprnn.Spec("gru", 7, 50), "float16", limits)
     for precision in ("float16", "tf32", "float32"):
         registers_used(grouped.source_of(precision), limits, "grouped")
-    registers_used(odd.rows_source, limits, "move_rows")
+    for name in ("move_rows", "join", "truncate_flags"):
+        registers_used(moves.kernel_of("float16", name).source, limits, name)
     registers_used(odd.layers[0].source, limits, "outer")
 
 
-def test_a_card_without_mma_gets_the_staged_loop(program_on):
+def test_a_card_without_mma_gets_the_staged_loop(planner_on):
     turing = planning.Limits(75, 40, 65_536)
-    program = program_on(cuprnn.Spec("gru", 7, 50), "float16", turing, mask=True)
-    assert "compute capability 8.0" in program.obstacle
-    for source in loops_of(program, 32):
+    planner = planner_on(cuprnn.Spec("gru", 7, 50), "float16", turing, mask=True)
+    assert "compute capability 8.0" in planner.obstacle
+    for source in loops_of(planner, 32):
         registers_used(source, turing, "time_loop")
-    registers_used(program.rows_source, turing, "move_rows")
+    registers_used(moves.kernel_of("float16", "").source, turing, "move_rows")
 
 
 def test_machine_code_is_compiled_once_and_errors_are_clear(tmp_path, monkeypatch):

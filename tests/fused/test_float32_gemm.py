@@ -1,14 +1,15 @@
 """The float32 GEMM on tensor cores: every layout, ragged edges, split-K, and its accuracy."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from cuprnn.backends.commands import CommandList
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.recording import scale_words
-from cuprnn.backends.fused.runtime import float32_gemm
+from cuprnn.backends.fused.lower import float32_gemm
 from cuprnn.backends.fused.runtime import gpu as gpus
-from cuprnn.backends.fused.runtime.cublas import Problem, Signature
-from cuprnn.backends.fused.runtime.script import Script
+from cuprnn.backends.fused.runtime.launches import GemmForm, GemmLaunch
 from cuprnn.backends.memory import memory_on
 from tests.support import FUSED, host, relative_error
 
@@ -21,15 +22,16 @@ def multiplied(target, a, b, c, transposed, scale=1.0, accumulate=False):
     gpu, memory = gpus.named("cuda:0"), memory_on("cpu" if target.device == "cpu" else "cuda:0")
     flips = zip((a, b, c), (*transposed, False), strict=True)
     stored = [target.put((each.swapaxes(1, 2) if flip else each).copy()) for each, flip in flips]
-    signature = Signature("float32", *transposed, tuple(each.shape[2] for each in stored), False)
-    gemm = float32_gemm.Float32Gemm(gpu, float32_gemm.source_for(signature, 90), signature, library=None)
+    form = GemmForm("float32", *transposed, tuple(each.shape[2] for each in stored), False)
     shape, workspace = (*c.shape[1:], a.shape[2]), memory.allocate(WORKSPACE)
     places = tuple(map(memory.address, stored)), tuple(each[0].nbytes for each in stored)
-    script = Script(["stream", "scale_32", "scale_64"])
-    gemm.record(
-        script, Problem(shape, shape, len(a), *places, True, accumulate, memory.address(workspace), WORKSPACE)
+    gemm = GemmLaunch(
+        form, shape, shape, len(a), *places, 16, True, accumulate, memory.address(workspace), WORKSPACE
     )
-    script.run([memory.stream(), *scale_words(scale)])
+    launches = float32_gemm.instead_of(gemm, SimpleNamespace(has_fast_tf32=True, limits=gpu.limits))
+    assert launches
+    commands = CommandList(["stream", "scale_64"], lambda recorder: gpu.record(launches, recorder))
+    commands.run([memory.stream(), np.float64(scale).view(np.uint64).item()])
     return host(stored[2])
 
 

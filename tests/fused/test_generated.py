@@ -7,7 +7,7 @@ import cuprnn
 from cuprnn import backends, cells
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan import Limits
-from cuprnn.backends.fused.program import program_of
+from cuprnn.backends.fused.planner import planner_of
 from tests.cells.zoo import ZOO
 from tests.fused.conftest import HOST
 from tests.fused.families import ELEMENTWISE_FAMILIES, FAMILIES, REDUCING_FAMILIES, Family
@@ -45,7 +45,7 @@ class Normalised(cuprnn.Cell):
 def checked_obstacle(case, target, **backward_options):
     """What kept the case out of the persistent loop."""
     check(case, target, **backward_options)
-    return program_of(task_of(case.to(target))).obstacle
+    return planner_of(task_of(case.to(target))).obstacle
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.fused.program import Program
-from cuprnn.backends.fused.recording import Recording
+from cuprnn.backends.commands import Recorder
+from cuprnn.backends.fused.executable import Launches
+from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime import compiler
-from cuprnn.backends.fused.runtime.script import Script
 from tests.fused.families import FAMILIES
 from tests.support import (
     CPU,
@@ -90,7 +90,7 @@ def test_gradients_add_to_float32_and_truncate(target, hidden_size):
 def test_a_new_shape_seed_or_scale_makes_nothing_new(target, monkeypatch):
     settings = {"hidden_size": 8, "num_layers": 2, "bidirectional": True, "mask": True, "dropout": 0.2}
     check(random_case(precision="float32", lengths=[7, 2, 5, 1, 7], **settings), target)
-    for made in (Program, Recording, Script):
+    for made in (Planner, Launches, Recorder):
         monkeypatch.setattr(made, "__init__", None)
     monkeypatch.setattr(compiler, "compile_source", None)
     case = random_case(precision="float32", steps=9, lengths=[1, 4, 0, 9, 5], seed=8, **settings)

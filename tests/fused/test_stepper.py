@@ -5,9 +5,9 @@ import pytest
 
 import cuprnn
 from cuprnn import cells
-from cuprnn.backends.fused import stepper
+from cuprnn.backends.fused import step
 from cuprnn.backends.fused.runtime import gpu as gpus
-from cuprnn.backends.fused.stepper import StepKernel
+from cuprnn.backends.fused.step import StepKernel
 from tests.support import CPU, assert_results_close, host, infer, named, random_case, widened
 
 
@@ -77,7 +77,7 @@ def test_a_larger_batch_takes_the_tensor_cores(
 ):
     if not gpus.named("cuda:0").limits.has_mma:
         pytest.skip("this GPU has no MMA")
-    monkeypatch.setattr(stepper, "_MOST_CALL_READS", 0)
+    monkeypatch.setattr(step, "_MOST_CALL_READS", 0)
     case = random_case(cell, precision=precision, steps=1, size=19, num_layers=2, **settings)
     check_one_step(case, case.to(target))
     moved = case.but(state=None).to(target)
@@ -93,6 +93,6 @@ def test_a_larger_batch_takes_the_tensor_cores(
         ({}, 10**7, "small batches"),
     ],
 )
-def test_refusals(program_on, settings, batch_size, reason):
-    program = program_on(cuprnn.Spec("lstm", 4, 4, **settings), "float32", mode="infer")
-    assert reason in StepKernel(program).stream_refusal(batch_size)
+def test_refusals(planner_on, settings, batch_size, reason):
+    planner = planner_on(cuprnn.Spec("lstm", 4, 4, **settings), "float32", mode="infer")
+    assert reason in StepKernel(planner).stream_refusal(batch_size)

@@ -6,11 +6,11 @@ import pytest
 import cuprnn
 from cuprnn import cells
 from cuprnn.backends.batch import full_batch
-from cuprnn.backends.fused import BACKEND
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.loops.tiled import TiledLaunch
+from cuprnn.backends.fused.lower.tiled import TiledLaunches
 from cuprnn.backends.fused.plan import Tile, TiledPlan
 from cuprnn.backends.fused.runtime import gpu as gpus
+from tests.fused.conftest import working_bytes
 from tests.fused.families import A100, H100
 from tests.fused.test_generated import Gated
 from tests.fused.test_kernels import EVERY_OPTION
@@ -38,9 +38,9 @@ def force_tile(monkeypatch, target):
     """`force_tile(tile, with_x)` gives both passes that tile. It returns a list of the launches recorded."""
     if not gpus.named("cuda:0").has_wgmma:
         pytest.skip("this GPU has no wgmma")
-    recorded, record = [], TiledLaunch.record
+    recorded, record = [], TiledLaunches.launches
     monkeypatch.setattr(
-        TiledLaunch, "record", lambda self, *rest: (recorded.append(self.plan), record(self, *rest))
+        TiledLaunches, "launches", lambda self, *rest: recorded.append(self.plan) or record(self, *rest)
     )
 
     def force(tile, with_x):
@@ -110,18 +110,18 @@ def test_an_x_that_is_not_aligned(target, force_tile):
     assert [plan.product.inputs for plan in recorded] == [8, 0]
 
 
-def test_it_is_for_large_steps_on_hopper(program_on):
+def test_it_is_for_large_steps_on_hopper(planner_on):
     def takes(size, hidden, limits=H100, precision="bfloat16", **fields):
-        program = program_on(cuprnn.Spec("lstm", hidden, hidden, **fields), precision, limits)
-        return [program.tiled_plan(0, backward, False, size, True) is not None for backward in (False, True)]
+        planner = planner_on(cuprnn.Spec("lstm", hidden, hidden, **fields), precision, limits)
+        return [planner.tiled_plan(0, backward, False, size, True) is not None for backward in (False, True)]
 
     assert takes(3000, 448) == takes(900, 1280, precision="tf32") == [True, True]
     assert takes(32, 448) == takes(3000, 448, A100) == takes(3000, 448, layer_norm=True) == [False, False]
 
 
-def test_inference_stores_no_gates(program_on):
-    task = program_on(cuprnn.Spec("lstm", 448, 448), "bfloat16", mode="infer").task
-    short, long = (BACKEND.working_bytes(task, full_batch(steps, 3000)) for steps in (10, 20))
+def test_inference_stores_no_gates(planner_on):
+    task = planner_on(cuprnn.Spec("lstm", 448, 448), "bfloat16", mode="infer").task
+    short, long = (working_bytes(task, full_batch(steps, 3000)) for steps in (10, 20))
     assert (long - short) / (10 * 3000) < 2 * (2 * 448 + 1)  # bytes for each row: at most a copy of x and y
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import cuprnn
 from cuprnn.backends.batch import full_batch
-from cuprnn.backends.fused import BACKEND
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
-from cuprnn.backends.fused.program import Program
+from cuprnn.backends.fused.planner import Planner
+from tests.fused.conftest import working_bytes
 from tests.fused.families import FAMILIES
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
 from tests.support import CPU, assert_results_close, check, named, random_case, run, widened
@@ -37,7 +37,7 @@ CASES = [
 def in_waves(monkeypatch):
     """Makes every pass run in waves of 16 steps, and checks that some did."""
     asked = []
-    monkeypatch.setattr(Program, "_span", lambda program, *_: asked.append(program.may_overlap) or 16)
+    monkeypatch.setattr(Planner, "chunk", lambda planner, *_: asked.append(planner.may_overlap) or 16)
     yield
     assert asked and all(asked)
 
@@ -82,10 +82,10 @@ def test_the_tape_has_its_own_flags(target):
     )
 
 
-def test_only_long_stacks_that_leave_room_overlap(program_on):
+def test_only_long_stacks_that_leave_room_overlap(planner_on):
     def span(steps=1000, sequences=32, hidden=256, layers=3, **fields):
-        program = program_on(cuprnn.Spec("lstm", 8, hidden, layers, **fields), "float16")
-        return program.span(False, False, sequences, steps)
+        planner = planner_on(cuprnn.Spec("lstm", 8, hidden, layers, **fields), "float16")
+        return planner.chunk(False, False, sequences, steps)
 
     assert span() > 0
     for change in (
@@ -98,9 +98,9 @@ def test_only_long_stacks_that_leave_room_overlap(program_on):
         assert span(**change) == 0, change
 
 
-def test_inference_holds_the_gates_of_a_span_only(program_on):
-    task = program_on(cuprnn.Spec("lstm", 8, 768), "float16", mode="infer").task
-    short, long = (BACKEND.working_bytes(task, full_batch(steps, 16)) for steps in (20_000, 40_000))
+def test_inference_holds_the_gates_of_a_span_only(planner_on):
+    task = planner_on(cuprnn.Spec("lstm", 8, 768), "float16", mode="infer").task
+    short, long = (working_bytes(task, full_batch(steps, 16)) for steps in (20_000, 40_000))
     assert (long - short) / (20_000 * 16) < 2 * (768 + 64)  # bytes for each row: at most a copy of y and x
 
 

@@ -6,13 +6,15 @@
     dx, dw     after its backward  the gradients of `feed` and `derive`, and of the recurrent matrices
 
 cuBLAS sees widths padded to multiples of 8. The padding is part of the graph, so its gradient comes with it.
-A layer's `direct` GEMMs, if it has them, can stand in for `pads`, `feed`, `dx`, and `dw` but for `dw_rest`.
+A layer's `unpadded` GEMMs, if it has them, can stand in for `pads`, `feed`, `dx`, and `dw` but for `dw_rest`.
 """
 
 import functools
+import itertools
 from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.gradient import if_live
 from cuprnn._compiler.graph import ROWS, Node
@@ -21,12 +23,12 @@ from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, Store, View, without_variance
 from cuprnn.backends.fused.codegen.feeds import Feeds, feeds_of
 from cuprnn.backends.fused.codegen.stores import PARTIALS, PER_THREAD, SEQUENCES, SHARED_BYTES, StoreWriter
-from cuprnn.backends.fused.direct import direct_of
-from cuprnn.backends.fused.loops.interface import Run, Storage, TimeLoop
+from cuprnn.backends.fused.loops.interface import Arrays, Run, TimeLoop
 from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.loops.staged import Staged
 from cuprnn.backends.fused.plan import padded
 from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.unpadded import Gemm, unpadded_of
 
 
 class Stage(NamedTuple):
@@ -49,6 +51,7 @@ class Layer:
         wide_tape: As `Blocks` has `wide_states`.
 
     Attributes:
+        derived: Where each array that the loop needs of the parameters starts, among `derived_bytes` in all.
         padding: The arrays that only the padded GEMMs need.
 
     Raises:
@@ -65,46 +68,66 @@ class Layer:
         narrow_states: bool,
         wide_tape: bool,
     ) -> None:
-        self.loop, self.storage, self._writer = loop, Storage(loop, precision), StoreWriter()
+        self.loop, self.arrays, self._writer = loop, Arrays(loop, precision), StoreWriter()
         self._live, self._learned, self._narrow_states = LIVE if masked else None, learned, narrow_states
         self._x = graph.leaf(("x", "padded"), (ROWS, padded(loop.cell.inputs)))
-        known = self.storage.known | {self._x: View("x", 0, (self._x.width, 1), wide=False)}
-        derive = self.storage.lowering(known, "derived")
+        known = self.arrays.known | {self._x: View("x", 0, (self._x.width, 1), wide=False)}
+        derive = self.arrays.lowering(known, "derived")
         kind = Persistent if persistent else Staged
-        self.time_loop: TimeLoop = kind(loop, self.storage, derive, masked, wide_tape)
+        self.time_loop: TimeLoop = kind(loop, self.arrays, derive, masked, wide_tape)
 
         self._feeds = [
             self._padded_feed(*each) for each in zip(loop.feeds.values(), self.time_loop.feeds, strict=True)
         ]
-        self.direct = (
-            direct_of(self.time_loop, self.storage) if isinstance(self.time_loop, Persistent) else None
+        self.unpadded = (
+            unpadded_of(self.time_loop, self.arrays) if isinstance(self.time_loop, Persistent) else None
         )
         for index, state in self._learned_states():
             first = graph.broadcast(step.learned(index, state.width), (SEQUENCES, state.width))
             derive.store(first, self._state_view("first", index))
         trains, self._known = loop.switches.training, derive.known
-        self.dw_rest = self._gradients(self.direct.matrices)[1] if trains and self.direct else []
+        self.dw_rest = self._gradients(self.unpadded.matrices)[1] if trains and self.unpadded else []
 
-        before = set(self.storage.arrays)
-        pads = self.storage.lowering(self._known, "derived") if self.direct else derive
+        before = set(self.arrays.by_name)
+        pads = self.arrays.lowering(self._known, "derived") if self.unpadded else derive
         for feed in without_variance(self._feeds):
             if feed.op == "matmul":
                 pads.factor(feed.args[1])
         self._known = pads.known
-        self.derive, self.pads = self._work(derive), self._work(pads) if self.direct else []
+        self.derive, self.pads = self._work(derive), self._work(pads) if self.unpadded else []
         self.feed = self._lowered(
             list(zip(self._feeds, (run.view for run in self.time_loop.feeds), strict=True))
         )
         self.dx, self.dw = self._gradients() if trains else ([], [])
-        self.padding = set(self.storage.arrays) - before
+        self.padding = set(self.arrays.by_name) - before
+        own = {
+            name: padded(each.row_bytes, 256)
+            for name, each in self.arrays.by_name.items()
+            if each.life == "derived" and name in before
+        }
+        *starts, self.derived_bytes = itertools.accumulate(own.values(), initial=0)
+        self.derived = dict(zip(own, starts, strict=True))
         self.buffers, self.source = self._writer.buffers, None
         if self.buffers:
             settings: dict[str, int | str] = {
-                "precision": self.storage.arithmetic,
+                "precision": self.arrays.arithmetic,
                 "shared_bytes": SHARED_BYTES,
                 "per_thread": PER_THREAD,
             }
             self.source = Source.of("outer.cu", settings, self._writer.header())
+
+    def gemms_for(self, kind: str) -> list[Gemm]:
+        """The `unpadded` ones, for an operation of that kind."""
+        own = self.unpadded
+        assert own is not None
+        found = {
+            "input_gemm": [own.feed],
+            "recurrent_gemm": [own.product],
+            "dx_gemm": [own.dx],
+            "dw_gemm": own.dw,
+            "dh_gemm": own.dh,
+        }
+        return [gemm for gemm in found[kind] if gemm]  # type: ignore[attr-defined]
 
     @functools.cached_property
     def feeds_inside(self) -> Feeds | None:
@@ -113,9 +136,9 @@ class Layer:
         if not (isinstance(time_loop, Persistent) and len(time_loop.feeds) == 1 and isinstance(gemm, Store)):
             return None
         (x, matrix), spans = (gemm.sources[arg] for arg in gemm.node.args), time_loop.feeds[0].spans
-        if self.direct:
+        if self.unpadded:
             starts = [start for start, _ in spans]
-            return feeds_of(time_loop.codes[0], self.direct.feed.b.view, self.loop.cell.inputs, starts)
+            return feeds_of(time_loop.codes[0], self.unpadded.feed.b.view, self.loop.cell.inputs, starts)
         if x.buffer != "x" or gemm.target.buffer != "slots":
             return None
         starts = [slot * time_loop.pitch for slot in range(len(spans))]
@@ -188,7 +211,7 @@ class Layer:
         )
 
     def _lowered(self, stores: Sequence[tuple[Node, View]], known: dict[Node, View] = {}) -> Work:  # noqa: B006
-        lowering = self.storage.lowering(self._known | known, "temporary")
+        lowering = self.arrays.lowering(self._known | known, "temporary")
         for node, (_, target) in zip(without_variance(node for node, _ in stores), stores, strict=True):
             lowering.store(node, target)
         return self._work(lowering)
@@ -210,7 +233,7 @@ class Layer:
         return work
 
 
-layer_of = functools.lru_cache(maxsize=256)(Layer)
+layer_of = cached()(Layer)
 
 
 def _spread(node: Node, columns: Run, rows: tuple[int, int] | None = None) -> Node:

@@ -166,12 +166,14 @@ def buffers_of(ops: Iterable[Op]) -> list[Buffer]:
     return list(dict.fromkeys(buffer for op in ops for buffer in op.buffers))
 
 
-def lines_of(op: Op, indent: str = "  ") -> Iterator[str]:
+def lines_of(op: Op, indent: str = "  ", with_buffers: bool = True) -> Iterator[str]:
     reads, writes = (", ".join(each.name for each in own.values()) for own in (op.reads, op.writes))
     if op.reads or op.writes:
         yield f"{indent}{writes or '_'} = {op.kind}({reads})"
     else:
         yield f"{indent}{op.kind}{f' in chunks of {op.chunk} steps' * bool(op.chunk)}"
-    yield from (f"{indent}    {each}" for each in op.writes.values() if each.home != "caller")
+    yield from (
+        f"{indent}    {each}" for each in op.writes.values() if with_buffers and each.home != "caller"
+    )
     for inner in op.inner:
-        yield from lines_of(inner, indent + "  | ")
+        yield from lines_of(inner, indent + "  | ", with_buffers)

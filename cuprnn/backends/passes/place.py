@@ -49,7 +49,7 @@ def in_sequence(sizes: Mapping[Key, Number]) -> Placement:
     offsets: dict[Hashable, Number] = {}
     end: Number = 0
     for key, size in sizes.items():
-        offsets[key], end = end, end + _aligned(size)
+        offsets[key], end = end, end + aligned(size)
     return Placement(offsets, end)
 
 
@@ -61,7 +61,7 @@ def by_lifetimes(uses: Sequence[Iterable[Key]], sizes: Mapping[Key, Number], mos
     """
     lines, uses = _Lines(most_rows), [[key for key in keys if key in sizes] for keys in uses]
     last = {key: moment for moment, keys in enumerate(uses) for key in keys}
-    lengths = {key: lines.ends_of(_aligned(sizes[key])) for key in last}
+    lengths = {key: lines.ends_of(aligned(sizes[key])) for key in last}
     starts: dict[Key, _Ends] = {}
     live: dict[Key, tuple[_Ends, _Ends]] = {}
     top = _Ends(0, 0)
@@ -110,6 +110,6 @@ class _Lines:
         return _Ends(most + (least - most) % (ALIGNMENT // ROW_MULTIPLE * self._range), least)
 
 
-def _aligned(size: Number) -> Number:
+def aligned(size: Number) -> Number:
     fixed, slope = constant_of(size), terms_of(size).get("capacity", 0)
     return CAPACITY * (slope + -slope % (ALIGNMENT // ROW_MULTIPLE)) + (fixed + -fixed % ALIGNMENT)

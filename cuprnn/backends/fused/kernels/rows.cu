@@ -1,10 +1,10 @@
 // Rows on their way into, between and out of the layers: packing and padding, masks, merging the directions,
-// dropout, and adding up an ensemble's members.
+// dropout, and adding up an ensemble's members. Also what a pass needs first: tables, flags and joined weights.
 #include "batch.cuh"
 #include "hash.cuh"
 #include "real.cuh"
 
-constexpr int THREADS = 256, CHUNK = 8, UPLOAD_WORDS = 1000;
+constexpr int THREADS = 256, CHUNK = 8, UPLOAD_WORDS = 1000, JOINED = 32;
 enum Merge { CONCAT, SUM, MEAN, MUL };
 
 struct Rows {
@@ -37,10 +37,10 @@ using Chunk = Vector<Scalar, CHUNK>;
 using StoredChunk = Vector<Real, CHUNK>;
 
 // Beyond `count` it gives zeros.
-INLINE Chunk load_chunk(const Real* source, int count) {
+template <class Stored> INLINE Chunk load_chunk(const Stored* source, int count) {
   Chunk chunk;
   if (count >= CHUNK && Index(source) % 16 == 0) {
-    const auto stored = load<StoredChunk>(source);
+    const auto stored = load<Vector<Stored, CHUNK>>(source);
     EACH(i, CHUNK) chunk[i] = widen(stored[i]);
   } else {
     EACH(i, CHUNK) chunk[i] = i < count ? widen(source[i]) : 0;
@@ -157,4 +157,67 @@ struct Upload {
 
 KERNEL(upload, THREADS, Upload) {
   for (int i = thread_index(); i < args.count; i += THREADS) args.target[i] = args.words[i];
+}
+
+struct JoinedPart {
+  const void* values;  // (E, count)
+  Index start, count;
+};
+
+// Parameters that lie apart, or are float32 although `Real` is a half type, become one vector.
+struct Join {
+  Real* target;  // (E, size)
+  Index size, members, is_wide;
+  JoinedPart parts[JOINED];
+};
+
+KERNEL(join, THREADS, Join) {
+  for (int number = 0; number < JOINED; number++) {
+    const JoinedPart part = args.parts[number];
+    const Index chunks = (part.count + CHUNK - 1) / CHUNK;
+    for (Index i = Index(block_index()) * THREADS + thread_index(); i < args.members * chunks;
+         i += Index(block_count()) * THREADS) {
+      const Index member = args.members > 1 ? i / chunks : 0, at = (i - member * chunks) * CHUNK;
+      const int count = part.count - at < CHUNK ? int(part.count - at) : CHUNK;
+      const Index first = member * part.count + at;
+      store_chunk(args.target + member * args.size + part.start + at, count,
+                  args.is_wide ? load_chunk(static_cast<const Scalar*>(part.values) + first, count)
+                               : load_chunk(static_cast<const Real*>(part.values) + first, count));
+    }
+  }
+}
+
+// A truncated gradient passes only through each sequence's last `steps` unmasked steps.
+struct Truncation {
+  Batch batch;
+  const Word* flags;  // (E, N) forward's, or null
+  Word* window;       // (E, N) the same within those steps, and 0 before them
+  bool* whole;        // (E, B) whether the sequence has no more
+  Index members, steps, reversed;
+};
+
+KERNEL(truncate_flags, THREADS, Truncation) {
+  const Batch& batch = args.batch;
+  for (Index i = Index(block_index()) * THREADS + thread_index(); i < args.members * batch.sequences;
+       i += Index(block_count()) * THREADS) {
+    const int sequence = i % batch.sequences, length = batch.length(sequence);
+    const Index first = i / batch.sequences * batch.capacity + sequence;
+    int counted = 0;
+    // From the end, with a chunk of loads under way at once.
+    for (int done = 0; done < length; done += CHUNK) {
+      Index rows[CHUNK];
+      Word flags[CHUNK];
+      EACH(k, CHUNK) {
+        const int back = done + k < length ? done + k : length - 1;
+        rows[k] = first + batch.first_row(args.reversed ? back : length - 1 - back);
+        flags[k] = args.flags ? args.flags[rows[k]] : UNMASKED;
+      }
+      EACH(k, CHUNK)
+        if (done + k < length) {
+          counted += flags[k] & UNMASKED;
+          args.window[rows[k]] = counted <= args.steps ? flags[k] : 0;
+        }
+    }
+    args.whole[i] = counted <= args.steps;
+  }
 }

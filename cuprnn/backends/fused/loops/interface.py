@@ -1,8 +1,8 @@
-"""What a time loop tells the rest of its layer, and what it is told at a launch."""
+"""What a time loop tells the rest of its layer."""
 
 import itertools
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,13 +11,8 @@ from cuprnn._compiler.graph import Node, Shape, Size
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.stages import Lowering, View
 from cuprnn.backends.fused.plan import padded
-from cuprnn.backends.fused.runtime.compiler import Source
-from cuprnn.backends.fused.runtime.script import Number
 
-if TYPE_CHECKING:
-    from cuprnn.backends.fused.frame import Frame, Span
-
-Life = Literal["tape", "derived", "temporary", "spent", "traced"]
+Life = Literal["tape", "derived", "temporary", "gradient", "traced"]
 """Written forward and read backward; the same, of the parameters alone; within a pass; from the backward
 loop; the result of tracing."""
 
@@ -30,7 +25,7 @@ class Array(NamedTuple):
     life: Life
 
 
-class Storage:
+class Arrays:
     """A layer's buffers, by name.
 
     Attributes:
@@ -42,7 +37,7 @@ class Storage:
         self.precision, self.arithmetic = precision, "float32" if precision == "tf32" else precision
         self.is_half = precision.endswith("16")
         self.wide_dtype = np.dtype("float64" if precision == "float64" else "float32")
-        self.arrays: dict[Hashable, Array] = {}
+        self.by_name: dict[Hashable, Array] = {}
         values = graph.walk([*loop.feeds.values(), *loop.vectors.values(), *loop.matrices.values()])
         self.constants = {
             ("constant", i): node for i, node in enumerate(n for n in values if n.op == "array")
@@ -61,7 +56,7 @@ class Storage:
             return self.add(life, shape[::-1], wide, name).transposed
         rows, pitch = shape[0], padded(shape[1])
         row_bytes = pitch * self.itemsize(wide)
-        self.arrays[name] = (
+        self.by_name[name] = (
             Array(rows, row_bytes, life) if isinstance(rows, str) else Array(1, rows * row_bytes, life)
         )
         return View(name, 0, (pitch, 1), wide)
@@ -102,23 +97,6 @@ class GradientViews(NamedTuple):
     dfeeds: list[Run]
     dvectors: list[list[tuple[View | None, int]]]
     products: list[tuple[Node, list[Run], list[Run]]]
-
-
-class Launch(Protocol):
-    """A time loop that is ready for one B.
-
-    Attributes:
-        scratch_bytes: What it needs at `frame.scratch`. The partial gradients come first.
-        partial_rows, partial_bytes: Those of each member and direction.
-    """
-
-    sources: list[Source]
-    scratch_bytes: int
-    partial_rows: int
-    partial_bytes: int
-
-    def record(self, frame: "Frame", spans: list["Span"], wave: Number, is_first: bool) -> None:
-        """`is_first` is false for all but the first wave of a wavefront."""
 
 
 class TimeLoop(Protocol):

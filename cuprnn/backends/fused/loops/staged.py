@@ -1,8 +1,8 @@
-"""The staged time loop, which runs any cell in any type on any card: its generated stores, and its launch."""
+"""The staged time loop, which runs any cell in any type on any card: its generated stores."""
 
 import itertools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, Node
@@ -11,19 +11,10 @@ from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, View, without_variance
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.codegen import scalar
-from cuprnn.backends.fused.codegen.stores import SEQUENCES, SHARED_BYTES, THREADS, StoreWriter
-from cuprnn.backends.fused.loops.interface import Array, GradientViews, Run, Storage
-from cuprnn.backends.fused.plan import STAGED_ROWS, ceil_div, padded
+from cuprnn.backends.fused.codegen.stores import SEQUENCES, SHARED_BYTES, StoreWriter
+from cuprnn.backends.fused.loops.interface import Array, Arrays, GradientViews, Run
+from cuprnn.backends.fused.plan import Limits, padded
 from cuprnn.backends.fused.runtime.compiler import Source
-from cuprnn.backends.fused.runtime.script import Number
-from cuprnn.backends.fused.runtime.structs import struct
-
-if TYPE_CHECKING:
-    from cuprnn.backends.fused.frame import Frame, Span
-    from cuprnn.backends.fused.layout import Placed
-    from cuprnn.backends.fused.program import Program
-
-_ELEMENTS_PER_BLOCK = 512  # a tile of its GEMM
 
 
 class StagedCode(NamedTuple):
@@ -35,26 +26,26 @@ class StagedCode(NamedTuple):
 class Staged:
     """A `TimeLoop`. Its tape holds the feeds, the old states and the products."""
 
-    def __init__(self, loop: Loop, storage: Storage, derive: Lowering, masked: bool, wide_tape: bool) -> None:
-        self._loop, self._storage, trains = loop, storage, loop.switches.training
+    def __init__(self, loop: Loop, arrays: Arrays, derive: Lowering, masked: bool, wide_tape: bool) -> None:
+        self._loop, self._arrays, trains = loop, arrays, loop.switches.training
         outside = loop.vectors | loop.matrices
         self._known = dict(zip(outside, map(derive.view, without_variance(outside.values())), strict=True))
         self.feeds = [self._run(feed.width, "tape") for feed in loop.feeds]
         self._known |= {feed: run.view for feed, run in zip(loop.feeds, self.feeds, strict=True)}
         self._taped = [
-            storage.add("tape", node.shape, True) for node in (*loop.states, *loop.products) if trains
+            arrays.add("tape", node.shape, True) for node in (*loop.states, *loop.products) if trains
         ]
         for index, state in enumerate(loop.states):
-            storage.arrays["state", index] = Array(
-                SEQUENCES, 2 * state.width * storage.itemsize(True), "temporary"
+            arrays.by_name["state", index] = Array(
+                SEQUENCES, 2 * state.width * arrays.itemsize(True), "temporary"
             )
         self._traced = list(itertools.accumulate((node.width for node in loop.shown), initial=0))
         self.widest = max(node.width for node in (*loop.states, *loop.products, *loop.feeds))
         self.codes = {(False, masked): self._forward(masked)}
         if trains:
-            self._dfeeds = [self._run(feed.width, "spent") for feed in loop.feeds]
+            self._dfeeds = [self._run(feed.width, "gradient") for feed in loop.feeds]
             self._factors = [
-                [self._run(node.width, "spent") for node in (p.args[0], p)] for p in loop.products
+                [self._run(node.width, "gradient") for node in (p.args[0], p)] for p in loop.products
             ]
             self._dvectors = list(itertools.accumulate((vector.width for vector in loop.vectors), initial=0))
             self.partial_width = self._dvectors[-1]
@@ -72,14 +63,14 @@ class Staged:
         ]
         return GradientViews(self._dfeeds, dvectors, products)  # type: ignore[arg-type]
 
-    def step_microseconds(self, rows: int, program: "Program") -> float:
+    def step_microseconds(self, size: int, chains: int, limits: Limits) -> float:
         """An estimate of the slower pass, for a card that drives a display."""
-        loop, limits = self._loop, program.gpu.limits
+        loop = self._loop
         nodes = [node for node in graph.walk([*loop.new_states, *loop.shown]) if node.shape[0] == ROWS]
         products = sum(product.args[0].width * product.width for product in loop.products)
         stages, elements = max(code.stages for code in self.codes.values()), sum(node.width for node in nodes)
         return planning.staged_step_time(
-            stages, products, elements, rows, program.strands, program.precision, limits
+            stages, products, elements, size * chains, chains, self._arrays.precision, limits
         )
 
     def traced(self) -> list[list[tuple[int, int]]]:
@@ -99,7 +90,7 @@ class Staged:
             (y, View("y", 0, (0, 1), wide=False)),
         ]
         if loop.switches.taps:
-            traced = self._storage.add("traced", (ROWS, self._traced[-1]), True, "traced")
+            traced = self._arrays.add("traced", (ROWS, self._traced[-1]), True, "traced")
             stores += [
                 (node, traced.moved(1, start)) for node, start in zip(loop.shown, self._traced, strict=False)
             ]
@@ -121,12 +112,12 @@ class Staged:
     def _code(
         self, stores: list[tuple[Node, View]], known: dict[Node, View], backward: bool, masked: bool
     ) -> StagedCode:
-        storage, nodes = self._storage, [*(node for node, _ in stores), *known]
+        arrays, nodes = self._arrays, [*(node for node, _ in stores), *known]
         nodes = without_variance(
             graph.rewrite(nodes, {} if masked else {LIVE: graph.constant(1, LIVE.shape)})
         )
         known = self._known | dict(zip(nodes[len(stores) :], known.values(), strict=True))
-        lowering = Lowering(known, lambda shape, wide: storage.add("temporary", (SEQUENCES, shape[1]), True))
+        lowering = Lowering(known, lambda shape, wide: arrays.add("temporary", (SEQUENCES, shape[1]), True))
         for node, (_, target) in zip(nodes, stores, strict=False):
             lowering.store(node, target, reuse=target in self._taped)
         writer = StoreWriter(self._origin)
@@ -140,7 +131,7 @@ class Staged:
             writer.header(),
         ]
         settings: dict[str, int | str] = {
-            "precision": storage.arithmetic,
+            "precision": arrays.arithmetic,
             "shared_bytes": SHARED_BYTES,
             "per_thread": 1,
         }
@@ -153,7 +144,7 @@ class Staged:
             return f"(io.first_row + {row}) * io.args.directions * {padded(self._loop.states[0].width)}"
         if isinstance(view.buffer, tuple) and view.buffer[0] in ("old", "new"):
             return f"io.{view.buffer[0]}_row * {view.strides[0]}"
-        array = self._storage.arrays.get(view.buffer)
+        array = self._arrays.by_name.get(view.buffer)
         return f"Index(io.first_row) * {view.strides[0]}" if array and array.rows == ROWS else None
 
     def _states(self, half: str) -> list[View]:
@@ -163,48 +154,4 @@ class Staged:
         return View(buffer, self._dvectors[index], (self.partial_width, 1))
 
     def _run(self, width: int, life: str) -> Run:
-        return Run([(0, width)], padded(width), self._storage.add(life, (ROWS, width), False))  # type: ignore[arg-type]
-
-
-class StagedLaunch:
-    """A `Launch`."""
-
-    def __init__(self, program: "Program", placed: "Placed", size: int, backward: bool, masked: bool) -> None:
-        task, limits, time_loop = program.task, program.gpu.limits, placed.layer.time_loop
-        assert isinstance(time_loop, Staged)
-        self._program, self._placed, self._code = program, placed, time_loop.codes[backward, masked]
-        self._strands, self.sources = task.members * task.spec.directions, [self._code.source]
-        useful = ceil_div(padded(size, STAGED_ROWS) * time_loop.widest, _ELEMENTS_PER_BLOCK)
-        self._blocks = max(1, min(useful, limits.sms // self._strands)) if limits.cooperative else 1
-        self.partial_rows = size
-        self.partial_bytes = (
-            size * time_loop.partial_width * placed.layer.storage.itemsize(True) if backward else 0
-        )
-        self._arrivals = padded(self._strands * self.partial_bytes, 256)
-        self.scratch_bytes = self._arrivals + padded(8 * self._strands, 256)
-        self._kind = struct("staged.cu", STATES=len(task.state_sizes), BUFFERS=len(self._code.buffers))
-        names = {"old": "state", "new": "state"}
-        self._bindings = [
-            placed.bindings[
-                "partials"
-                if name == ("dvector",)
-                else (names.get(name[0], name[0]), *name[1:])
-                if isinstance(name, tuple)
-                else name
-            ]
-            for name in self._code.buffers
-        ]
-
-    def record(self, frame: "Frame", spans: list["Span"], wave: Number, is_first: bool) -> None:
-        gpu, spec, buffers = self._program.gpu, self._program.task.spec, frame.table(self._bindings)
-        if "flags" in self._code.buffers:  # truncation has flags of its own
-            buffers[0][self._code.buffers.index("flags")] = frame.flags
-            buffers[2][self._code.buffers.index("flags")] = 4 * spec.directions * frame.capacity
-        arguments = frame.script.struct(
-            self._kind, batch=frame.batch, noise=frame.noise, states=frame.states, buffers=buffers,
-            directions=spec.directions, reversed=spec.reverse, layer=self._placed.number,
-            blocks=self._blocks, arrivals=frame.scratch + self._arrivals,
-        )  # fmt: skip
-        gpu.record_clearing(frame.script, frame.scratch, self.scratch_bytes)
-        kernel = gpu.kernel(self._code.source, "time_loop", THREADS, SHARED_BYTES, 1, self._blocks > 1)
-        kernel.record(frame.script, self._strands * self._blocks, arguments)
+        return Run([(0, width)], padded(width), self._arrays.add(life, (ROWS, width), False))  # type: ignore[arg-type]

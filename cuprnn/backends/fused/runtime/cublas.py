@@ -6,12 +6,16 @@ graph capture. Plain cuBLAS searches anew at every new row count, which takes lo
 
 import ctypes
 import functools
+import math
+import operator
 import os
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuprnn._errors import Error, Unavailable
-from cuprnn.backends.fused.runtime.script import SCALE_32, SCALE_64, STREAM, Number, Script
+from cuprnn.backends.affine import Number
+from cuprnn.backends.commands import Recorder, address_of
+from cuprnn.backends.fused.runtime.launches import SCALE_32, SCALE_64, STREAM, GemmForm, GemmLaunch
 
 _TYPES = {"float32": 0, "tf32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_TF32 = 68, 69, 70, 77
@@ -23,47 +27,11 @@ _ALLOCATION_FAILED, _INVALID_VALUE, _NOT_SUPPORTED = 3, 7, 15
 _Opaque = c_uint64 * 128  # room for any descriptor
 
 
-class Signature(NamedTuple):
-    """c (m, n) = or += scale · a (m, k) · b (k, n), for row-major matrices. Pitches count elements."""
-
-    precision: str
-    a_transposed: bool
-    b_transposed: bool
-    pitches: tuple[int, int, int]
-    wide_result: bool  # c is float32 although the factors are a half type
-
-    @property
-    def itemsizes(self) -> tuple[int, int, int]:
-        size = {"float16": 2, "bfloat16": 2, "float64": 8}.get(self.precision, 4)
-        return size, size, max(size, 4 * self.wide_result)
-
-
-class Problem(NamedTuple):
-    """One batch of GEMMs.
-
-    Attributes:
-        shape: m, n and k.
-        bucket: The most that they will be. The kernel is chosen for this, and serves the smaller shapes.
-        starts, strides: Of a, b and c: the first matrix's address, and the bytes from each to the next.
-        is_scaled: By the script's scale.
-    """
-
-    shape: tuple[Number, Number, Number]
-    bucket: tuple[int, int, int]
-    matrices: int
-    starts: tuple[Number, Number, Number]
-    strides: tuple[Number, Number, Number]
-    is_scaled: bool
-    accumulate: bool
-    workspace: Number
-    workspace_bytes: int
-
-
 class Gemm:
     """On the current GPU."""
 
-    def __init__(self, handle: c_void_p, signature: Signature) -> None:
-        self._handle, self._signature, precision = handle, signature, signature.precision
+    def __init__(self, handle: c_void_p, form: GemmForm) -> None:
+        self._handle, self._form, precision = handle, form, form.precision
         compute = {"tf32": _COMPUTE_TF32, "float64": _COMPUTE_64F}.get(precision, _COMPUTE_32F)
         if precision == "float32" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "1":
             compute = _COMPUTE_32F_PEDANTIC  # or that variable would turn it into TF32
@@ -71,58 +39,62 @@ class Gemm:
         self._number, self._scale = (c_double, SCALE_64) if precision == "float64" else (c_float, SCALE_32)
         self._operation = _made("MatmulDesc", c_int(compute), c_int(precision == "float64"))
         # cuBLAS is column-major, so it computes cᵀ = bᵀ·aᵀ.
-        _set("MatmulDesc", self._operation, _TRANSPOSE_A, c_int(signature.b_transposed))
-        _set("MatmulDesc", self._operation, _TRANSPOSE_B, c_int(signature.a_transposed))
+        _set("MatmulDesc", self._operation, _TRANSPOSE_A, c_int(form.b_transposed))
+        _set("MatmulDesc", self._operation, _TRANSPOSE_B, c_int(form.a_transposed))
         self._algorithm = functools.cache(self._best_algorithm)
 
-    def record(self, script: Script, problem: Problem) -> None:
-        signature, count, library = self._signature, problem.matrices, _library()
-        pitches = (pitch * size for pitch, size in zip(signature.pitches, signature.itemsizes, strict=True))
-        alignment = script.alignment(*pitches, *problem.starts, *problem.strides)
-        strided = tuple(map(bool, problem.strides))
-        algorithm = self._algorithm(problem.bucket, count, strided, problem.workspace_bytes, alignment)
-        of_a, of_b, of_c = layouts = self._layouts(problem.bucket, count, strided)
-        matrices = zip(
-            layouts, self._stored(problem.shape), problem.strides, signature.itemsizes, strict=True
-        )
+    def record(self, recorder: Recorder, launch: GemmLaunch) -> None:
+        form, count, library = self._form, launch.matrices, _library()
+        alignment = math.gcd(launch.alignment, *map(operator.mul, form.pitches, form.itemsizes))
+        strided = tuple(map(bool, launch.strides))
+        algorithm = self._algorithm(launch.bucket, count, strided, launch.workspace_bytes, alignment)
+        of_a, of_b, of_c = layouts = list(map(recorder.keep, self._layouts(launch.bucket, count, strided)))
+        setter = address_of(library.cublasLtMatrixLayoutSetAttribute)
+        matrices = zip(layouts, self._stored(launch.shape), launch.strides, form.itemsizes, strict=True)
         for layout, (rows, columns), stride, itemsize in matrices:
             attributes = {_ROWS: columns, _COLUMNS: rows} | (
                 {_BATCH_STRIDE: stride // itemsize} if count > 1 else {}
             )
             for attribute, value in attributes.items():
                 if isinstance(value, int):
-                    _set("MatrixLayout", layout, attribute, c_int64(value))
+                    _set("MatrixLayout", c_void_p(layout), attribute, c_int64(value))
                 else:
-                    call = layout, attribute, byref(script.word(value)), c_size_t(8)
-                    script.add_for_new_sizes(library.cublasLtMatrixLayoutSetAttribute, call, _check)
-        a, b, c = map(script.word, problem.starts)
-        alpha = byref(script.word(self._scale) if problem.is_scaled else self._number(1))
+                    recorder.call(
+                        setter,
+                        layout,
+                        attribute,
+                        recorder.array(value),
+                        8,
+                        fail=lambda status, _: _check(status),
+                    )
+        alpha = recorder.array(self._scale) if launch.is_scaled else recorder.keep(self._number(1))
+        (a, b, c), beta = launch.starts, recorder.keep(self._number(launch.accumulate))
         head = (
-            self._handle,
-            self._operation,
+            self._handle.value or 0,
+            recorder.keep(self._operation),
             alpha,
             b,
             of_b,
             a,
             of_a,
-            byref(self._number(problem.accumulate)),
+            beta,
             c,
             of_c,
             c,
             of_c,
         )
-        tail = script.word(problem.workspace), c_size_t(problem.workspace_bytes), script.word(STREAM)
+        tail = recorder.keep(algorithm), launch.workspace, launch.workspace_bytes, STREAM
 
-        def fail(status: int) -> None:
+        def fail(status: int, arguments: list[int]) -> None:
             """Where the bucket's kernel cannot take this shape, cuBLASLt chooses for itself."""
-            is_refusal = status in (_INVALID_VALUE, _NOT_SUPPORTED)
-            _check(library.cublasLtMatmul(*head, None, *tail) if is_refusal else status)
+            arguments[len(head)], is_refusal = 0, status in (_INVALID_VALUE, _NOT_SUPPORTED)
+            _check(library.cublasLtMatmul(*map(c_void_p, arguments)) if is_refusal else status)
 
-        script.add(library.cublasLtMatmul, (*head, algorithm, *tail), fail)
+        recorder.call(address_of(library.cublasLtMatmul), *head, *tail, fail=fail)
 
     def _best_algorithm(
         self,
-        shape: tuple[int, int, int],
+        shape: tuple[int, ...],
         count: int,
         strided: tuple[bool, ...],
         workspace_bytes: int,
@@ -130,7 +102,7 @@ class Gemm:
     ) -> Any:
         of_a, of_b, of_c = self._layouts(shape, count, strided)
         # Split-K may add its parts up in c itself, unless that would round them to a half type.
-        schemes = _REDUCE_IN_COMPUTE_TYPE if self._signature.itemsizes[2] == 2 else _REDUCE_ANYHOW
+        schemes = _REDUCE_IN_COMPUTE_TYPE if self._form.itemsizes[2] == 2 else _REDUCE_ANYHOW
         preference, result, found = _made("MatmulPreference"), _Opaque(), c_int()
         _set("MatmulPreference", preference, _MOST_WORKSPACE, c_uint64(workspace_bytes))
         _set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_uint32(schemes))
@@ -144,22 +116,22 @@ class Gemm:
             _check(_NOT_SUPPORTED)
         return result  # it starts with the algorithm
 
-    def _stored(self, shape: tuple[Number, Number, Number]) -> list[tuple[Number, Number]]:
+    def _stored(self, shape: tuple[Number, ...]) -> list[tuple[Number, Number]]:
         """The rows and columns of a, b and c as they lie in memory."""
         m, n, k = shape
         return [
-            (k, m) if self._signature.a_transposed else (m, k),
-            (n, k) if self._signature.b_transposed else (k, n),
+            (k, m) if self._form.a_transposed else (m, k),
+            (n, k) if self._form.b_transposed else (k, n),
             (m, n),
         ]
 
-    def _layouts(self, shape: tuple[int, int, int], count: int, strided: tuple[bool, ...]) -> list[Any]:
-        signature, layouts = self._signature, []
-        kinds = [_TYPES[signature.precision]] * 3
-        if signature.wide_result and signature.itemsizes[0] == 2:
+    def _layouts(self, shape: tuple[int, ...], count: int, strided: tuple[bool, ...]) -> list[Any]:
+        form, layouts = self._form, []
+        kinds = [_TYPES[form.precision]] * 3
+        if form.wide_result and form.itemsizes[0] == 2:
             kinds[2] = _TYPES["float32"]
         for (rows, columns), kind, pitch, has_stride in zip(
-            self._stored(shape), kinds, signature.pitches, strided, strict=True
+            self._stored(shape), kinds, form.pitches, strided, strict=True
         ):
             layouts.append(
                 _made("MatrixLayout", c_int(kind), c_uint64(columns), c_uint64(rows), c_int64(pitch))

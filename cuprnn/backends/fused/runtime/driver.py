@@ -6,106 +6,104 @@ cooperative grid that does not fit.
 
 import ctypes
 import functools
-import struct
-import sys
-from ctypes import byref, c_char_p, c_int, c_ubyte, c_uint, c_uint64, c_void_p
+from typing import Any
 
 from cuprnn._errors import Error, Unavailable
-from cuprnn.backends.fused.runtime.script import STREAM, Number, Script
+from cuprnn.backends.affine import Number
+from cuprnn.backends.commands import Recorder
+from cuprnn.backends.fused.runtime.launches import STREAM, Kernel
 
-_MAX_DYNAMIC_SHARED, _NON_PORTABLE_CLUSTERS = 8, 14  # CUfunction_attribute
-_COOPERATIVE, _CLUSTER_SIZE = 2, 4  # CUlaunchAttributeID
-_OUT_OF_MEMORY = 2
-# A bad image or PTX, no code for this GPU, too few resources, too large a cooperative grid, no support, or a
-# bad cluster size. Unlike other errors, these leave the context usable.
-_REFUSALS = (200, 209, 218, 222, 701, 720, 801, 912)
-_ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
-
-
-class _Config(ctypes.Structure):
-    """CUlaunchConfig."""
-
-    _fields_ = (
-        *(("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint)),
-        *(("stream", c_uint64), ("attributes", c_uint64), ("attribute_count", c_uint)),
-    )
+_VERSION = 12000  # of the calls whose addresses are taken
+# Unlike other errors, these leave the context usable.
+_REFUSALS = (
+    *(
+        "INVALID_IMAGE",
+        "NO_BINARY_FOR_GPU",
+        "INVALID_PTX",
+        "UNSUPPORTED_PTX_VERSION",
+        "LAUNCH_OUT_OF_RESOURCES",
+    ),
+    *("COOPERATIVE_LAUNCH_TOO_LARGE", "NOT_SUPPORTED", "INVALID_CLUSTER_SIZE"),
+)
 
 
-class _Parameter(ctypes.Structure):
-    _fields_ = (("address", c_uint64),)
+def load(cubin: bytes) -> object:
+    """A module on the current GPU. It is never unloaded, since a captured graph may still use it."""
+    return _result(bindings().cuModuleLoadData(cubin), "loading a kernel")
 
 
-class Module:
-    """A cubin on the current GPU. It is never unloaded, since a captured graph may still use it."""
+class Function:
+    """A `Kernel` of a loaded module."""
 
-    def __init__(self, cubin: bytes) -> None:
-        self.handle = c_void_p()
-        _check(_cuda().cuModuleLoadData(byref(self.handle), cubin), "loading a kernel")
+    def __init__(self, module: object, kernel: Kernel) -> None:
+        cuda, name = bindings(), kernel.name
+        self._kernel, self._handle = kernel, _result(cuda.cuModuleGetFunction(module, name.encode()), name)
+        settings = {
+            "MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes,
+            "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": kernel.cluster > 1,
+        }
+        for setting, value in settings.items():
+            if value:
+                attribute = cuda.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{setting}"]
+                _result(cuda.cuFuncSetAttribute(self._handle, attribute, int(value)), name)
 
-
-class Kernel:
-    """A kernel whose one parameter is a struct.
-
-    Args:
-        cooperative: Its blocks wait for each other, so they start all together or the launch fails.
-    """
-
-    def __init__(
-        self, module: Module, name: str, threads: int, shared_bytes: int, cluster: int, cooperative: bool
-    ) -> None:
-        cuda, self._function = _cuda(), c_void_p()
-        self._name, self._threads, self._shared_bytes, self._cluster = name, threads, shared_bytes, cluster
-        _check(cuda.cuModuleGetFunction(byref(self._function), module.handle, name.encode()), name)
-        if shared_bytes:
-            _check(cuda.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED, shared_bytes), name)
-        attributes = [_ATTRIBUTE.pack(_COOPERATIVE, 1, 0, 0)] if cooperative else []
-        if cluster > 1:
-            _check(cuda.cuFuncSetAttribute(self._function, _NON_PORTABLE_CLUSTERS, 1), name)
-            attributes.append(_ATTRIBUTE.pack(_CLUSTER_SIZE, cluster, 1, 1))
-        self._attribute_bytes = ctypes.create_string_buffer(b"".join(attributes))
-        self._attributes = ctypes.addressof(self._attribute_bytes), len(attributes)
-        self._launch = cuda.cuLaunchKernelEx
-
-    def launch(self, blocks: int, arguments: ctypes.Structure, stream: int) -> None:
-        config, parameter = self._config(blocks, stream), _Parameter(ctypes.addressof(arguments))
-        if status := self._launch(byref(config), self._function, byref(parameter), None):
-            self._fail(blocks, status)
-
-    def record(self, script: Script, blocks: int, arguments: ctypes.Structure) -> None:
-        """`arguments` are from `script.struct`."""
-        shape = {"grid": (blocks, 1, 1), "block": (self._threads, 1, 1), "shared_bytes": self._shared_bytes}
-        attributes = dict(zip(("attributes", "attribute_count"), self._attributes, strict=True))
-        config = script.struct(_Config, stream=STREAM, **shape, **attributes)
-        parameter = script.struct(_Parameter, address=ctypes.addressof(arguments))
-        call = byref(config), self._function, byref(parameter), None
-        script.add(self._launch, call, functools.partial(self._fail, blocks))
+    def record(self, recorder: Recorder, blocks: int, arguments: ctypes.Structure) -> None:
+        """`arguments` are from `recorder.struct`."""
+        recorder.kept.append(config := launch_config(self._kernel, blocks))
+        recorder.fill(ctypes.c_uint64, config.hStream.getPtr(), STREAM)
+        call = config.getPtr(), int(self._handle), recorder.array(ctypes.addressof(arguments)), 0
+        action = f"launching {self._kernel.name} with {blocks} blocks"
+        recorder.call(_address("cuLaunchKernelEx"), *call, fail=lambda status, _: _result([status], action))
 
     def resident_clusters(self) -> int:
         """How many of its clusters the GPU can hold at once."""
-        count, config = c_int(), self._config(self._cluster, 0)
-        refused = _cuda().cuOccupancyMaxActiveClusters(byref(count), self._function, byref(config))
-        return 0 if refused else count.value
-
-    def _config(self, blocks: int, stream: int) -> _Config:
-        return _Config((blocks, 1, 1), (self._threads, 1, 1), self._shared_bytes, stream, *self._attributes)
-
-    def _fail(self, blocks: int, status: int) -> None:
-        _check(status, f"launching {self._name} with {blocks} blocks")
+        config = launch_config(self._kernel, self._kernel.cluster)
+        refused, count = bindings().cuOccupancyMaxActiveClusters(self._handle, config)
+        return 0 if refused else int(count)
 
 
-def record_clearing(script: Script, address: Number, nbytes: Number) -> None:
-    call = script.word(address), c_ubyte(0), script.word(nbytes), script.word(STREAM)
-    script.add(_cuda().cuMemsetD8Async, call, functools.partial(_check, action="clearing memory"))
+def launch_config(kernel: Kernel, blocks: int) -> Any:
+    cuda = bindings()
+    config, cooperative, cluster = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, kernel.threads, kernel.shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    cooperative.id, cooperative.value.cooperative = (
+        cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+        1,
+    )
+    cluster.id, size = (
+        cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+        cluster.value.clusterDim,
+    )
+    size.x, size.y, size.z = kernel.cluster, 1, 1
+    attributes = [cooperative] * kernel.cooperative + [cluster] * (kernel.cluster > 1)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def record_clearing(recorder: Recorder, address: Number, nbytes: Number) -> None:
+    call = _address("cuMemsetD8Async"), address, 0, nbytes, STREAM
+    recorder.call(*call, fail=lambda status, _: _result([status], "clearing memory"))
+
+
+def bindings() -> Any:
+    from cuda.bindings import driver
+
+    return driver
 
 
 @functools.cache
-def _cuda() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+def _address(name: str) -> int:
+    legacy_stream = bindings().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    return int(_result(bindings().cuGetProcAddress(name.encode(), _VERSION, legacy_stream), name))
 
 
-def _check(status: int, action: str) -> None:
-    if status:
-        name = c_char_p()
-        _cuda().cuGetErrorName(status, byref(name))
-        kind = MemoryError if status == _OUT_OF_MEMORY else Unavailable if status in _REFUSALS else Error
-        raise kind(f"{action}: the CUDA driver reports {(name.value or b'error').decode()} ({status})")
+def _result(returned: Any, action: str) -> Any:
+    """The bindings give a status, and then the results."""
+    status, *results = returned
+    if not status:
+        return results[0] if results else None
+    name = bindings().CUresult(status).name
+    cause = name.removeprefix("CUDA_ERROR_")
+    kind = MemoryError if cause == "OUT_OF_MEMORY" else Unavailable if cause in _REFUSALS else Error
+    raise kind(f"{action}: the CUDA driver reports {name} ({int(status)})")

@@ -4,15 +4,19 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from cuprnn import _arrays
+from cuprnn._errors import Unavailable
+from cuprnn.backends import jit
+from cuprnn.backends.commands import Recorder
 from cuprnn.backends.fused.plan import Limits
-from cuprnn.backends.fused.runtime import compiler, cublas, driver, float32_gemm
+from cuprnn.backends.fused.runtime import compiler, cublas, driver
 from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.launches import Clear, GemmForm, GemmLaunch, Kernel, Launch
 
 _LARGEST_CLUSTER = 16
 
@@ -29,15 +33,16 @@ class Gpu:
         self._attributes = self._device.attributes
         self.architecture = int(self._device.compute_capability)
         self.has_watchdog = bool(self._attributes.get("KernelExecTimeout"))
-        self.record_clearing = driver.record_clearing
-        self._modules: dict[Source, driver.Module] = {}
+        # Elsewhere TF32 is hardly quicker than plain float32.
+        self.has_fast_tf32 = self.architecture in (80, 90)
+        self._modules: dict[Source, object] = {}
         self._constants: dict[bytes, Any] = {}
         self._thread = threading.local()
-        self.kernel = functools.cache(self._kernel)
+        self.function = functools.cache(self._function)
         self.gemm = functools.cache(self._gemm)
 
     def refusal(self) -> str | None:
-        return compiler.refusal(self.architecture)
+        return _missing_library() or compiler.refusal(self.architecture)
 
     @functools.cached_property
     def has_wgmma(self) -> bool:
@@ -49,9 +54,7 @@ class Gpu:
         shared_bytes = attributes["MaxSharedMemoryPerBlockOptin"]
         clusters = tuple(
             # With all the shared memory, each block has an SM to itself.
-            driver.Kernel(
-                self._module(Source("probe.cu")), "probe", 256, shared_bytes, size, False
-            ).resident_clusters()
+            self._function(Kernel(Source("probe.cu"), "probe", 256, shared_bytes, size)).resident_clusters()
             for size in range(2, _LARGEST_CLUSTER + 1)
             if self.architecture >= 90
         )
@@ -74,7 +77,7 @@ class Gpu:
         cubins = compiler.machine_codes(sources, self.architecture)
         self.enter()
         for source, cubin in zip(sources, cubins, strict=True):
-            self._modules.setdefault(source, driver.Module(cubin))
+            self._modules.setdefault(source, driver.load(cubin))
 
     def constant(self, values: np.ndarray) -> int:
         """The address of a copy on the GPU. It stays, since a captured graph may read it."""
@@ -86,23 +89,24 @@ class Gpu:
             self._constants.setdefault(raw, memory)
         return int(self._constants[raw].ptr)
 
-    def gemm_source(self, signature: cublas.Signature) -> Source | None:
-        return float32_gemm.source_for(signature, self.architecture)
+    def record(self, launches: Sequence[Launch], recorder: Recorder) -> None:
+        for launch in launches:
+            if isinstance(launch, Clear):
+                self.clear(recorder, *launch)
+            elif isinstance(launch, GemmLaunch):
+                self.gemm(launch.form).record(recorder, launch)
+            else:
+                self.function(launch.kernel).record(
+                    recorder, launch.blocks, recorder.struct(launch.struct, **launch.fields)
+                )
 
-    def _kernel(
-        self,
-        source: Source,
-        name: str,
-        threads: int,
-        shared_bytes: int = 0,
-        cluster: int = 1,
-        cooperative: bool = False,
-    ) -> driver.Kernel:
-        return driver.Kernel(self._module(source), name, threads, shared_bytes, cluster, cooperative)
+    clear = staticmethod(driver.record_clearing)
 
-    def _gemm(self, signature: cublas.Signature) -> cublas.Gemm | float32_gemm.Float32Gemm:
-        library, source = cublas.Gemm(self._handle, signature), self.gemm_source(signature)
-        return library if source is None else float32_gemm.Float32Gemm(self, source, signature, library)
+    def _function(self, kernel: Kernel) -> driver.Function:
+        return driver.Function(self._module(kernel.source), kernel)
+
+    def _gemm(self, form: GemmForm) -> cublas.Gemm:
+        return cublas.Gemm(self._handle, form)
 
     @functools.cached_property
     def _handle(self) -> ctypes.c_void_p:
@@ -113,13 +117,25 @@ class Gpu:
         fresh = (source for source in dict.fromkeys(sources) if source not in self._modules)
         return [source for source in fresh if compiler.cached(source, self.architecture) is None]
 
-    def _module(self, source: Source) -> driver.Module:
+    def _module(self, source: Source) -> object:
         if source not in self._modules:
             self.enter()
-            self._modules[source] = driver.Module(*compiler.machine_codes([source], self.architecture))
+            self._modules[source] = driver.load(*compiler.machine_codes([source], self.architecture))
         return self._modules[source]
 
 
 @functools.cache
 def named(device: str) -> Gpu:
     return Gpu(device)
+
+
+@functools.cache
+def _missing_library() -> str | None:
+    try:
+        driver.bindings()
+        jit.check()
+    except ImportError as error:
+        return f"it needs cuda-bindings, which did not import ({error})"
+    except Unavailable as error:
+        return str(error)
+    return None

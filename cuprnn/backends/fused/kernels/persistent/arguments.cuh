@@ -27,7 +27,7 @@ constexpr int Y_PITCH = SET_Y_PITCH;
 struct Strand {
   Real* y;              // (N, D, Y_PITCH), from the strand's direction on; backward: dy, or null
   Real* tape;           // (N, SLOTS, PITCH); forward finds the feeds in it
-  Real* spent;          // like `tape`, and maybe the same: for the GEMMs' factors, or null if none follows
+  Real* dslots;          // like `tape`, and maybe the same: for the GEMMs' factors, or null if none follows
   float* scalars;       // (N, SCALARS) the tape's values that are one number for the row
   const char* derived;  // what is computed from the parameters before the loop
   const Real* x;        // (N, INPUTS)
@@ -66,7 +66,7 @@ struct Arguments {
       const Index member = member_of(strand), rows = member * directions * batch.capacity;
       if (own.y) own.y += member * y_stride / sizeof(Real);
       own.tape += rows * SLOTS * PITCH, own.scalars += rows * SCALARS;
-      if (own.spent) own.spent += rows * SLOTS * PITCH;
+      if (own.dslots) own.dslots += rows * SLOTS * PITCH;
       own.derived += member * derived_stride, own.w += member * weights_stride;
       own.x += member * x_stride / sizeof(Real);
     }

@@ -204,7 +204,7 @@ struct Pass {
   template <int BLOCK_WIDTH> INLINE void store_gradient(const Step& step, int slot, const Units& a) const {
     const Packed words = pack(real_part<BLOCK_WIDTH>(a));
     context.keep_gradient(visit.count, slot, words);
-    if (!SUMS_INSIDE || strand.spent) store(in_tape(strand.spent, step.row, slot), words);
+    if (!SUMS_INSIDE || strand.dslots) store(in_tape(strand.dslots, step.row, slot), words);
   }
 
   INLINE void add_gradient(int number, const Units& a) { gradients[number] = gradients[number] + a; }

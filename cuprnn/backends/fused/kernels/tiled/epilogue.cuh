@@ -268,7 +268,7 @@ template <bool IS_FIRST> struct Piece {
   }
 
   template <int BLOCK_WIDTH> INLINE void store_gradient(const Step& step, int slot, const Units& a) const {
-    Real* const target = share.in_tape(share.strand.spent, piece, step.is_after, slot);
+    Real* const target = share.in_tape(share.strand.dslots, piece, step.is_after, slot);
     const Packed words = pack(real_part<BLOCK_WIDTH>(a));
     ON_TAPE ? store(target, words) : store_once(target, words);
   }

@@ -62,7 +62,7 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
     spread(DIRECTIONS, [&](int direction) {
       const int rows = at_least(1, args.batch.first_row(args.batch.steps));
       if constexpr (ON_TAPE)
-        args.maps[direction].describe<ROWS / ACROSS>(args.strands[direction].spent, rows, SLOTS, PITCH);
+        args.maps[direction].describe<ROWS / ACROSS>(args.strands[direction].dslots, rows, SLOTS, PITCH);
       else args.maps[direction].describe<ROWS / ACROSS>(args.x, rows, 1, INPUTS);
     });
 }

@@ -37,7 +37,7 @@ constexpr int X_CHUNKS = ceil_div(INPUTS, CHUNK), CHUNKS = X_CHUNKS + OPERAND_CH
 struct Strand {
   Real* y;              // (N, D, OUTPUT_PITCH), from the direction on; backward: dy, or null
   Real* tape;           // (N, SLOTS, PITCH)
-  Real* spent;          // like `tape`, and maybe the same
+  Real* dslots;          // like `tape`, and maybe the same
   const char* derived;  // what is computed from the parameters before the loop
   const char* w;        // the matrix of the feeds, if they are computed here
 };

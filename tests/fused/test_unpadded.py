@@ -5,10 +5,11 @@ import pytest
 
 import cuprnn
 from cuprnn import cells
-from cuprnn.backends.fused import forms, grouped
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.loops.persistent import PersistentLaunch
-from cuprnn.backends.fused.program import Program
+from cuprnn.backends.fused import schedule
+from cuprnn.backends.fused.lower.persistent import PersistentLaunches
+from cuprnn.backends.fused.planner import Planner
+from cuprnn.backends.fused.runtime import gpu as gpus
 from tests.fused.families import FAMILIES
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
 from tests.support import CPU, assert_results_close, check, infer, named, random_case, run, widened
@@ -16,18 +17,24 @@ from tests.support import CPU, assert_results_close, check, infer, named, random
 
 @pytest.fixture
 def choose(monkeypatch, target):
-    """`choose(direct, inside)` overrules the planner. It returns the lists of loops and jobs recorded."""
+    """`choose(unpadded, inside)` overrules the planner. It returns the lists of loops and jobs recorded."""
     loops, jobs = [], []
-    record, launch = PersistentLaunch.record, grouped._launch
-    monkeypatch.setattr(
-        PersistentLaunch,
-        "record",
-        lambda self, *rest: (loops.append(self.plan.tiling.workload), record(self, *rest)),
-    )
-    monkeypatch.setattr(grouped, "_launch", lambda *call: (jobs.extend(call[-1]), launch(*call)))
+    gpu = gpus.named("cuda:0")
+    record, launches = gpu.record, PersistentLaunches.launches
 
-    def overrule(direct, is_inside):
-        monkeypatch.setattr(forms.Estimates, "is_direct", lambda *_: direct)
+    def recording(own, recorder):
+        jobs.extend(job for each in own if "grouped" in str(each) for job in each.fields["jobs"])
+        record(own, recorder)
+
+    def lowering(self, *rest):
+        loops.append(self.plan.tiling.workload)
+        return launches(self, *rest)
+
+    monkeypatch.setattr(gpu, "record", recording)
+    monkeypatch.setattr(PersistentLaunches, "launches", lowering)
+
+    def overrule(unpadded, is_inside):
+        monkeypatch.setattr(schedule.Estimates, "is_unpadded", lambda *_: unpadded)
         monkeypatch.setattr(planning, "fed_plan", lambda plan, *_: plan if is_inside else None)
         monkeypatch.setattr(
             planning, "summing_time", lambda plan, *_: -np.inf if plan and is_inside else np.inf
@@ -82,7 +89,7 @@ def test_our_own_gemms(target, choose, monkeypatch, cell, precision, parts, sett
 
 
 @pytest.mark.parametrize(
-    ("family", "cell", "precision", "direct", "settings"),
+    ("family", "cell", "precision", "unpadded", "settings"),
     [
         ("block", "lstm", "float16", True, {"input_size": 3, "hidden_size": 43, "bidirectional": True}),
         ("block-specialised", "gru", "bfloat16", True, {"input_size": 35, "num_layers": 2, **EVERY_OPTION}),
@@ -93,9 +100,9 @@ def test_our_own_gemms(target, choose, monkeypatch, cell, precision, parts, sett
         ("l2-specialised", cells.SLSTM(), "float16", True, {"input_size": 6}),
     ],
 )
-def test_gemms_inside_the_loop(target, force, choose, family, cell, precision, direct, settings):
+def test_gemms_inside_the_loop(target, force, choose, family, cell, precision, unpadded, settings):
     force(FAMILIES[family])
-    loops, _ = choose(direct, True)
+    loops, _ = choose(unpadded, True)
     check(random_case(cell, precision=precision, **{"hidden_size": 48} | RAGGED | settings), target)
     assert {loop.backward for loop in loops} == {False, True} and all(loop.inputs for loop in loops)
 
@@ -157,7 +164,7 @@ def test_one_step_repacks_no_weights(target, choose, cell, precision, has_state,
 def test_our_own_gemms_in_a_wavefront(target, force, choose, monkeypatch):
     force(FAMILIES["block"])
     _, jobs = choose(True, False)
-    monkeypatch.setattr(Program, "_span", lambda *_: 16)
+    monkeypatch.setattr(Planner, "chunk", lambda *_: 16)
     case = random_case(precision="float16", hidden_size=43, num_layers=3, steps=35, size=2)
     check(case, target)
     assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)

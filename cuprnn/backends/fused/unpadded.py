@@ -11,8 +11,10 @@ from typing import NamedTuple
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import ROWS, Node, Size
 from cuprnn._compiler.stages import View
-from cuprnn.backends.fused.loops.interface import Run, Storage
+from cuprnn.backends.fused.loops.interface import Arrays, Run
 from cuprnn.backends.fused.loops.persistent import Persistent
+from cuprnn.backends.fused.plan import GemmProblem
+from cuprnn.backends.interface import Task
 
 
 class Spanned(NamedTuple):
@@ -35,8 +37,15 @@ class Gemm(NamedTuple):
     shape: tuple[Size, Size, Size]
     spans: int
 
+    def problem(self, task: Task, rows: int) -> GemmProblem:
+        directions = task.spec.directions
+        terms = (1 if self.c.step else self.spans) * (directions if self.c.view.buffer == "dx" else 1)
+        m, n, k = (rows if size == ROWS else size for size in self.shape)
+        a, b = (math.gcd(16, task.dtype.itemsize * max(each.view.strides)) for each in (self.a, self.b))
+        return GemmProblem(m, n, k, task.members * directions * self.spans // terms, terms, (a, b))
 
-class Direct(NamedTuple):
+
+class Unpadded(NamedTuple):
     """Attributes:
     matrices: The parameters whose whole gradient `dw` gives.
     product: The recurrent GEMM of a first step, if that is of h itself.
@@ -55,29 +64,29 @@ class _NotInPlace(Exception):
     pass
 
 
-def direct_of(time_loop: Persistent, storage: Storage) -> Direct | None:
+def unpadded_of(time_loop: Persistent, arrays: Arrays) -> Unpadded | None:
     """`None` unless the cell has one input GEMM, and all its matrices are parts of parameters, used once."""
     try:
-        return _Builder(time_loop, storage).build()
+        return _Builder(time_loop, arrays).build()
     except _NotInPlace:
         return None
 
 
 class _Builder:
-    def __init__(self, time_loop: Persistent, storage: Storage) -> None:
+    def __init__(self, time_loop: Persistent, arrays: Arrays) -> None:
         self._time_loop, self._loop = time_loop, time_loop.blocks.loop
-        self._parameters = storage.lowering({p: storage.known[p] for p in self._loop.parameters}, "derived")
+        self._parameters = arrays.lowering({p: arrays.known[p] for p in self._loop.parameters}, "derived")
         self._inputs = self._loop.cell.inputs
         self._x = Spanned(View("x", 0, (self._inputs, 1), wide=False))
 
-    def build(self) -> Direct:
+    def build(self) -> Unpadded:
         time_loop, loop, feeds = self._time_loop, self._loop, list(self._loop.feeds.values())
         if len(feeds) != 1 or feeds[0].op != "matmul" or feeds[0].args[0] is not step.x(self._inputs):
             raise _NotInPlace
         w = self._in_place(feeds[0].args[1])
         feed, (product, dh) = _forward(self._x, self._inputs, w, time_loop.feeds[0]), self._first_step()
         if not loop.switches.training:
-            return Direct(feed, None, [], set(), product, [])
+            return Unpadded(feed, None, [], set(), product, [])
         if loop.skips_gaps:
             raise _NotInPlace
 
@@ -90,7 +99,7 @@ class _Builder:
                     rows = Spanned(operand.view.moved(1, column))
                     dw.append(_to_matrix(rows, stop - start, view.moved(0, start), dproduct))
         dx = _to_rows(Spanned(self._x.view._replace(buffer="dx")), self._inputs, w, found.dfeeds[0])
-        return Direct(feed, dx, dw, self._covered(dw), product, dh)
+        return Unpadded(feed, dx, dw, self._covered(dw), product, dh)
 
     def _in_place(self, matrix: Node) -> View:
         view = self._parameters.in_place(matrix)

@@ -1,16 +1,14 @@
-"""`Program`: a task's layers, and how each batch size is to run. It is keyed on no shape."""
+"""`Planner`: a task's layers, and how each batch size is to run. It is keyed on no shape."""
 
-import functools
-from typing import Any
-
+from cuprnn._cache import cached
 from cuprnn._compiler.pieces import Misaligned
 from cuprnn._layout import layout_of
+from cuprnn._steps import has_noise
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused import rows
+from cuprnn.backends.fused.codegen import tiled as codegen
 from cuprnn.backends.fused.layer import Layer, is_plain_gemm, layer_of
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS, Persistent
-from cuprnn.backends.fused.loops.tiled import products_of
-from cuprnn.backends.fused.plan import Plan, TiledPlan, padded
+from cuprnn.backends.fused.plan import Plan, Product, TiledPlan, padded
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.interface import Task
 from cuprnn.spec import is_built_in
@@ -18,98 +16,99 @@ from cuprnn.spec import is_built_in
 _LONG = 256  # steps, where a choice must not depend on T
 
 
-class Program:
+class Planner:
     """Attributes:
     obstacle: What keeps the task out of the persistent loop, or `None` if it runs there.
     weights_bytes: Of one member.
-    strands: A layer's members and directions.
-    passes: Those that have run, by their form.
+    chains: The recurrences of a layer that run side by side: its members and directions.
+    draws: Whether the kernels need the struct `Noise`.
     """
 
     def __init__(self, task: Task) -> None:
         self.task, self.gpu = task, gpus.named(task.device)
         self.precision = "tf32" if task.tf32 else task.dtype.name
         self.weights_bytes = layout_of(task.spec).size * task.dtype.itemsize
-        self.rows_source = rows.source_of(self.precision)
-        self.passes: dict[tuple[Any, ...], Any] = {}
+        self.draws = task.dropout or task.recurrent_dropout or task.zoneout or has_noise(task.spec)
         self.has_compiled = False
-        self.strands = task.members * task.spec.directions
-        self.plan = functools.lru_cache(maxsize=1024)(self._plan)
+        self.chains = task.members * task.spec.directions
         self.obstacle = self._obstacle()
         self.layers = self._layers(persistent=self.obstacle is None)
         self.may_overlap = self._may_overlap()
-        self.tiled_plan = functools.lru_cache(maxsize=1024)(self._tiled_plan)
-        self.fed_plan = functools.lru_cache(maxsize=1024)(self._fed_plan)
-        self.span = functools.lru_cache(maxsize=1024)(self._span)
 
-    def _plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
+    @cached(4096)
+    def plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """For the persistent loop, with only the recurrent GEMMs in it."""
-        return planning.best_plan(self.workload(layer, backward, masked), size, self.strands, self.gpu.limits)
+        return planning.best_plan(self.workload(layer, backward, masked), size, self.chains, self.gpu.limits)
 
     def one_step_plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """The same with no GEMM in it."""
         bare = self.workload(layer, backward, masked)._replace(
             gemms=0, operand_blocks=1, accumulator_blocks=1
         )
-        return planning.best_plan(bare, size, self.strands, self.gpu.limits)
+        return planning.best_plan(bare, size, self.chains, self.gpu.limits)
 
-    def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, direct: bool) -> Plan | None:
+    def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, unpadded: bool) -> Plan | None:
         """The same with the input GEMM in it, or backward with dW and dR."""
         own, width = self.layers[layer], self.task.spec.layer_input_size(layer)
-        if not own.direct or self.precision == "float32" or width > planning.MOST_INPUTS:
+        if not own.unpadded or self.precision == "float32" or width > planning.MOST_INPUTS:
             return None
         assert isinstance(own.time_loop, Persistent)
-        inputs = width if direct else padded(width)
+        inputs = width if unpadded else padded(width)
         workload = own.time_loop.inside_workload(backward, masked, inputs, own.feeds_inside)
-        return workload and planning.best_plan(workload, size, self.strands, self.gpu.limits)
+        return workload and planning.best_plan(workload, size, self.chains, self.gpu.limits)
 
-    def _fed_plan(self, layer: int, size: int, steps: int, direct: bool) -> Plan | None:
+    @cached(4096)
+    def fed_plan(self, layer: int, size: int, steps: int, unpadded: bool) -> Plan | None:
         """Forward's `inside_plan`, where that should be the faster."""
-        problem, rows = (layer, False, self.task.mask, size), size * self.strands
+        problem, rows = (layer, False, self.task.mask, size), size * self.chains
         outside = None if self.obstacle else self.plan(*problem)
         return outside and planning.fed_plan(
-            self.inside_plan(*problem, direct), outside, rows, steps, self.gpu.limits
+            self.inside_plan(*problem, unpadded), outside, rows, steps, self.gpu.limits
         )
 
-    def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan | None:
+    def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan:
         """For a wavefront."""
         alone, layers = self.plan(0, backward, masked, size), len(self.layers)
         together = planning.best_plan(self.workload(0, backward, masked), size, layers, self.gpu.limits)
-        return alone and planning.wave_plan(alone, together, layers)
+        assert alone is not None
+        return planning.wave_plan(alone, together, layers)
 
-    def _tiled_plan(
+    @cached(4096)
+    def tiled_plan(
         self, layer: int, backward: bool, masked: bool, size: int, dense: bool, may_take_x: bool = True
     ) -> TiledPlan | None:
         """For the tiled loop, where that should be the faster."""
         if self.obstacle or self.task.members > 1 or self.task.mode == "trace" or not self.gpu.has_wgmma:
             return None
-        products = products_of(self.layers[layer], backward, masked, may_take_x)
+        products = tiled_products(self.layers[layer], backward, masked, may_take_x)
         fed = None if backward or not may_take_x else self.fed_plan(layer, size, _LONG, False)
-        rival = fed or self.plan(layer, backward, masked, size)
-        if not (products and rival):
+        persistent = fed or self.plan(layer, backward, masked, size)
+        if not (products and persistent):
             return None
         sizes = padded(size), self.task.spec.directions
-        return planning.best_tiled_plan(products, *sizes, dense, self.gpu.limits, rival)
+        return planning.best_tiled_plan(products, *sizes, dense, self.gpu.limits, persistent)
 
     def workload(self, layer: int, backward: bool, masked: bool) -> planning.Workload:
         time_loop = self.layers[layer].time_loop
         assert isinstance(time_loop, Persistent)
         return time_loop.workload(backward, masked)
 
-    def _span(self, backward: bool, masked: bool, size: int, steps: int) -> int:
+    @cached(4096)
+    def chunk(self, backward: bool, masked: bool, size: int, steps: int) -> int:
         """The steps of a wave, for a dense batch. 0 if the layers should run one after the other."""
         if not self.may_overlap or steps < 32 or self.tiled_plan(-1, backward, masked, size, True):
             return 0
-        alone, wave = self.plan(0, backward, masked, size), self.wave_plan(backward, masked, size)
-        if not (alone and wave):
+        if not (alone := self.plan(0, backward, masked, size)):
             return 0
         fed = [
             None if backward else self.fed_plan(n, padded(size), steps, True) for n in range(len(self.layers))
         ]
         holds_feeds = self.task.mode == "infer" and not all(fed)
-        step_bytes = size * self.layers[0].storage.arrays["slots"].row_bytes * holds_feeds
+        step_bytes = size * self.layers[0].arrays.by_name["slots"].row_bytes * holds_feeds
         plans = [plan or alone for plan in fed]
-        return planning.wavefront_span(plans, wave, steps, self.task.dropout, step_bytes)
+        return planning.wavefront_span(
+            plans, self.wave_plan(backward, masked, size), steps, self.task.dropout, step_bytes
+        )
 
     def _layers(self, persistent: bool) -> list[Layer]:
         task = self.task
@@ -143,9 +142,31 @@ class Program:
         headers = {tuple(code.header for code in layer.time_loop.codes) for layer in layers}  # type: ignore[attr-defined]
         counts = {(len(layer.feed), len(layer.dx)) for layer in layers}
         is_plain = all(
-            is_plain_gemm(layer.feed, "x") and is_plain_gemm(layer.dx, "spent") for layer in layers
+            is_plain_gemm(layer.feed, "x") and is_plain_gemm(layer.dx, "dslots") for layer in layers
         )
         return len(layers) <= MOST_LAYERS and len(headers) == len(counts) == 1 and is_plain
 
 
-program_of = functools.lru_cache(maxsize=256)(Program)
+planner_of = cached()(Planner)
+
+
+@cached()
+def tiled_products(layer: Layer, backward: bool, masked: bool, may_take_x: bool) -> tuple[Product, ...]:
+    """The ways in which the tiled loop can compute a step, if any."""
+    time_loop = layer.time_loop
+    assert isinstance(time_loop, Persistent)
+    workload, code = time_loop.workload(backward, masked), time_loop.codes[backward]
+    if (
+        workload.gemms != 1
+        or workload.reductions
+        or code.blocks.scalars
+        or workload.precision not in codegen.MMA_TYPES
+    ):
+        return ()
+    blocks = code.blocks
+    written = len(blocks.gradient_slots) if backward else 1 + len(blocks.saved) + len(blocks.operand_slots)
+    plain = Product(workload, 0, workload.accumulator_blocks, bool(codegen.operand_slots(code)), written)
+    feeds = layer.feeds_inside if may_take_x and not backward else None
+    return (
+        (plain, plain._replace(inputs=padded(feeds.depth), blocks=len(feeds.columns))) if feeds else (plain,)
+    )

@@ -1,0 +1,8 @@
+"""A pass as launches. It needs no GPU, and compiles nothing.
+
+operations.py   which launches each kind of operation becomes
+scope.py        where buffers lie, as an operation sees them
+moves.py        rows.cu: the copies between layers, the parameters joined, and the flags
+outer.py        the work around a time loop, in cuBLAS and outer.cu; or in `grouped.py` and `float32_gemm.py`
+persistent.py   the time loops, with `tiled.py` and `staged.py`
+"""

@@ -1,0 +1,115 @@
+"""The launches of grouped.cu: the GEMMs of `unpadded.py`, and the sums of their parts."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cuprnn._compiler.graph import ROWS
+from cuprnn.backends.affine import Number
+from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.lower.scope import Scope, Site
+from cuprnn.backends.fused.plan import GemmProblem, ceil_div, padded
+from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.launches import SCALE_64, Kernel, KernelLaunch
+from cuprnn.backends.fused.runtime.structs import struct
+from cuprnn.backends.fused.unpadded import Gemm, Spanned
+
+_FILE, _MOST_JOBS, _THREADS, _SHARED_BYTES = "grouped.cu", 6, 128, 64 << 10
+
+
+class Parts(NamedTuple):
+    """Partial products in floats. `matrix` has the fields of a `Matrix`, for the first part."""
+
+    matrix: tuple[object, ...]
+    number: int
+    stride: int
+
+
+class Job(NamedTuple):
+    """`fields` are those of the kernel's struct. With `parts`, the result is there already, and is only added up."""
+
+    problem: GemmProblem
+    fields: dict[str, Any]
+    parts: Parts | None
+
+
+def source_of(precision: str) -> Source:
+    return Source.of(_FILE, {"precision": precision, "most_jobs": _MOST_JOBS, "shared_bytes": _SHARED_BYTES})
+
+
+def job_of(site: Site, gemm: Gemm, parts: Parts | None = None) -> Job:
+    if gemm.c.view.strides[1] != 1 and not parts:  # neighbouring threads are to write neighbours
+        m, n, k = gemm.shape
+        gemm = Gemm(gemm.b.transposed, gemm.a.transposed, gemm.c.transposed, (n, m, k), gemm.spans)
+    task, signature, target = site.scope.task, site.scope.described.signature, gemm.c.view.buffer
+    problem, to_dw = (
+        gemm.problem(task, site.extent.most_rows),
+        isinstance(target, tuple) and target[0] == "dw",
+    )
+    is_wide = signature.wide_dw if to_dw else gemm.c.view.wide
+
+    def matrix(own: Spanned, wide: bool = False) -> tuple[object, ...]:
+        binding, size = site[own.view.buffer], 4 if wide else task.dtype.itemsize
+        is_padded = own.view.buffer in ("slots", "dslots", "products")
+        strides = [binding.member, binding.direction, own.step * size]
+        return binding.start(site.extent) + own.view.offset * size, strides, *own.view.strides, is_padded
+
+    fields = {
+        **({} if parts else {"a": matrix(gemm.a), "b": matrix(gemm.b)}),
+        "c": matrix(gemm.c, is_wide),
+        **{
+            name: site.extent.rows if size == ROWS else size
+            for name, size in zip("mnk", gemm.shape, strict=True)
+        },
+        "is_given": gemm.a.view.buffer != ("first", 0) or ("first", 0) in site.roles,
+        "counts": [task.members, task.spec.directions, gemm.spans],
+        "terms": problem.terms,
+        "wide": is_wide,
+        "scaled": to_dw,
+        "adds": signature.accumulate if to_dw else target == ("last", 0),
+    }
+    return Job(problem, fields, parts)
+
+
+def launches(scope: Scope, jobs: Sequence[Job]) -> Iterator[KernelLaunch]:
+    """One, and a second if a depth is split."""
+    if not jobs:
+        return
+    planner, fresh = scope.planner, [job for job in jobs if not job.parts]
+    problems = tuple(job.problem for job in fresh)
+    splits = planning.best_cut(problems, planner.precision, scope.most_room, planner.gpu.limits).parts
+    free = scope.room(
+        sum(count * each.part_bytes for each, count in zip(problems, splits, strict=True) if count > 1)
+    )
+    first, later = [], []
+    for job, count in zip(fresh, splits, strict=True):
+        first.append(job.fields | {"parts": count, "blocks": count * job.problem.tiles})
+        if count > 1:
+            parts = _room_for(job, count, free)
+            first[-1] |= {"c": parts.matrix, "part_bytes": parts.stride, "wide": 1, "scaled": 0, "adds": 0}
+            later.append(_sum(job, parts))
+            free += count * parts.stride
+    first.sort(key=lambda fields: fields["blocks"])  # few blocks are deep ones, and should start first
+    kernel = Kernel(source_of(planner.precision), "grouped", _THREADS, _SHARED_BYTES)
+    scale = SCALE_64 if scope.described.signature.backward else 1.0
+    for each in ([*(_sum(job, job.parts) for job in jobs if job.parts), *first], later):
+        for own in (each[start : start + _MOST_JOBS] for start in range(0, len(each), _MOST_JOBS)):
+            blocks, arguments = sum(job["blocks"] for job in own), struct(_FILE, MOST_JOBS=_MOST_JOBS)
+            yield KernelLaunch(kernel, blocks, arguments, {"jobs": own, "scale": scale})
+
+
+def _room_for(job: Job, count: int, address: Number) -> Parts:
+    problem, (_, directions, spans) = job.problem, job.fields["counts"]
+    # Only the first of the terms that share a result is asked where that lies.
+    term_bytes = problem.part_bytes // problem.results
+    strides = [
+        own * term_bytes // problem.terms * (own >= problem.terms) for own in (directions * spans, spans, 1)
+    ]
+    return Parts((address, strides, padded(problem.n), 1, True), count, problem.part_bytes)
+
+
+def _sum(job: Job, parts: Parts) -> dict[str, Any]:
+    problem = job.problem
+    lanes = min(32, 1 << (ceil_div(parts.number, 8) - 1).bit_length())
+    blocks = ceil_div(problem.results * problem.m * ceil_div(problem.n, 4), _THREADS // lanes)
+    own = {"a": parts.matrix, "b": (), "k": parts.number, "part_bytes": parts.stride}
+    return job.fields | own | {"parts": lanes, "blocks": blocks, "is_sum": 1}

@@ -1,0 +1,113 @@
+"""The launches of rows.cu."""
+
+from cuprnn._layout import layout_of
+from cuprnn.backends.affine import Number, variable
+from cuprnn.backends.fused.lower.scope import PADDED_STEPS, Site
+from cuprnn.backends.fused.plan import ceil_div
+from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.launches import Kernel, KernelLaunch
+from cuprnn.backends.fused.runtime.structs import struct
+from cuprnn.backends.passes.ir import POSITIONS
+
+FILE, UPLOAD_WORDS = "rows.cu", 1000
+_THREADS, _CHUNK, _BLOCKS_PER_SM, _JOINED = 256, 8, 16, 32
+_MERGES = ("concat", "sum", "mean", "mul")
+
+
+def kernel_of(precision: str, name: str) -> Kernel:
+    return Kernel(
+        Source.of(FILE, {"precision": "float32" if precision == "tf32" else precision}), name, _THREADS
+    )
+
+
+def move(site: Site) -> list[KernelLaunch]:
+    """For each of `ir.MOVES`."""
+    scope, op, extent, task = site.scope, site.op, site.extent, site.scope.task
+    spec, fields = (
+        task.spec,
+        dict[str, object](members=task.members, directions=1, width=task.spec.input_size),
+    )
+    if op.kind == "pack":
+        mask, reset = site.bound("mask"), site.bound("reset")
+        fields |= {
+            "mask": mask.address,
+            "mask_stride": mask.member,
+            "reset": reset.address,
+            "reset_stride": reset.member,
+        }
+        fields |= {
+            "flags": site.bound("flags").address,
+            "flag_directions": spec.directions,
+            "reversed": spec.reverse,
+        }
+    elif op.kind == "unpack" and op.writes["target"].shared:
+        fields |= {"members": 1, "summed": task.members}
+    elif op.kind != "unpack":
+        split = op.reads["source"] if op.kind == "merge" else op.writes["target"]
+        fields |= {
+            "backward": op.kind == "split",
+            "merge": _MERGES.index(spec.layer_merge(op.layer)),
+            "layer": op.layer,
+        }
+        fields |= {"directions": spec.directions, "width": split.width, "split_pitch": split.pitch}
+        fields["drops"] = task.dropout and op.layer < spec.num_layers - 1
+    for role in {"source", "target", "factors"} & site.roles.keys():
+        own, buffer = site.bound(role), site.roles[role]
+        fields[role] = own.origin(extent), buffer.blocks * buffer.pitch, own.member, buffer.rows == POSITIONS
+
+    # The caller's array may go on after the longest sequence.
+    steps = PADDED_STEPS if "target" in op.writes and op.writes["target"].rows == POSITIONS else extent.steps
+    lanes = min(32, 1 << (ceil_div(fields["width"], _CHUNK) - 1).bit_length()) if "target" in op.writes else 1  # type: ignore[arg-type]
+    fields |= {
+        "batch": scope.batch,
+        "noise": scope.noise,
+        "first_step": extent.first_step,
+        "steps": steps,
+        "lanes": lanes,
+    }
+    return [_launch(site, "move_rows", "Arguments", fields["members"] * extent.most_rows * lanes, fields)]  # type: ignore[operator]
+
+
+def join(site: Site) -> list[KernelLaunch]:
+    scope, layout, arguments = site.scope, layout_of(site.scope.task.spec), site.scope.described.arguments
+    starts = (
+        {"w": 0} if "w" in arguments else {f"w.{name}": slot.offset for name, slot in layout.slots.items()}
+    )
+    parts: list[tuple[Number, ...]] = [
+        (scope.bind(arguments[name]).address, start, arguments[name].width) for name, start in starts.items()
+    ]
+    fields = {
+        "target": scope.bind(site.op.writes["w"]).address,
+        "size": layout.size,
+        "members": scope.task.members,
+    }
+    fields["is_wide"] = scope.described.signature.wide_w
+    groups = (parts[first : first + _JOINED] for first in range(0, len(parts), _JOINED))
+    threads = scope.task.members * ceil_div(
+        max((arguments[name].width for name in starts), default=0), _CHUNK
+    )
+    return [_launch(site, "join", "Join", threads, {**fields, "parts": own}) for own in groups if threads]
+
+
+def truncate(site: Site) -> list[KernelLaunch]:
+    scope, op = site.scope, site.op
+    fields = {
+        "batch": scope.batch,
+        "flags": scope.bind(op.reads["flags"]).address if op.reads else 0,
+        "window": scope.bind(op.writes["flags"]).address,
+        "whole": site.bound("whole").address,
+        "members": scope.task.members,
+        "steps": variable("truncate"),
+        "reversed": scope.task.spec.reverse,
+    }
+    return [
+        _launch(site, "truncate_flags", "Truncation", scope.task.members * scope.schedule.shape.size, fields)
+    ]
+
+
+def _launch(site: Site, name: str, arguments: str, threads: int, fields: dict[str, object]) -> KernelLaunch:
+    planner = site.scope.planner
+    blocks = min(_BLOCKS_PER_SM * planner.gpu.limits.sms, ceil_div(threads, _THREADS))
+    return KernelLaunch(
+        kernel_of(planner.precision, name), blocks, struct(FILE, arguments, JOINED=_JOINED), fields
+    )

@@ -1,0 +1,154 @@
+"""A layer's work outside its time loop as launches: GEMMs in cuBLAS, and the stages of outer.cu."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from cuprnn._compiler.graph import ROWS
+from cuprnn._compiler.stages import Store, View
+from cuprnn.backends.affine import Number, terms_of
+from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHARED_BYTES, THREADS
+from cuprnn.backends.fused.layer import Stage, Work
+from cuprnn.backends.fused.lower import float32_gemm
+from cuprnn.backends.fused.lower.scope import SIZE, SIZES, Binding, Site, table_of
+from cuprnn.backends.fused.runtime.launches import (
+    SCALE_64,
+    GemmForm,
+    GemmLaunch,
+    Kernel,
+    KernelLaunch,
+    Launch,
+)
+from cuprnn.backends.fused.runtime.structs import struct
+
+# cuBLAS does not split a batched GEMM along its depth, so beyond this each direction goes alone.
+_DEEPEST_BATCHED = 4096
+_BLOCKS_PER_SM = 16
+_PER_TASK = {"map": PER_THREAD * THREADS, "rows": THREADS // 32, "columns": 8}  # as in stores.cuh
+
+
+def launches(sites: Sequence[Site], name: str) -> Iterator[Launch]:
+    """The `Work` that a `Layer` has under that name. Several sites are a wave, whose work is GEMMs alone."""
+    works: list[Work] = [getattr(site.layer, name) for site in sites]
+    for items in zip(*works, strict=True):
+        if isinstance(items[0], Stage):
+            yield from _stores(sites[0], items[0])
+        elif len(sites) == 1:
+            yield from _Gemm(sites[0], items[0]).launches()
+        else:
+            yield from _wave(list(map(_Gemm, sites, items)))  # type: ignore[arg-type]
+
+
+class _Gemm:
+    """One GEMM for every member and direction."""
+
+    def __init__(self, site: Site, store: Store) -> None:
+        (a, b), c = (store.sources[arg] for arg in store.node.args), store.target
+        (m, k), n = store.node.args[0].shape, store.node.width
+        if _is_transposed(c, n):
+            a, b, c, m, n = b.transposed, a.transposed, c.transposed, n, m
+        self.site, self._shape = site, (m, n, k)
+        self._to_dw, self._to_dx = c.buffer[0] == "dw", c.buffer == "dx"  # type: ignore[index]
+        transposed = _is_transposed(a, k), _is_transposed(b, n), False
+        pitches = tuple(view.strides[each] for view, each in zip((a, b, c), transposed, strict=True))
+        is_wide = site.scope.described.signature.wide_dw if self._to_dw else c.wide
+        self.form = GemmForm(site.scope.planner.precision, *transposed[:2], pitches, is_wide)
+        self._bindings = [site[view.buffer] for view in (a, b, c)]
+        self.starts = tuple(
+            own.start(site.extent) + view.offset * size
+            for own, view, size in zip(self._bindings, (a, b, c), self.form.itemsizes, strict=True)
+        )
+
+    def launches(self) -> Iterator[Launch]:
+        task, (_, directions, members) = self.site.scope.task, table_of(self._bindings)
+        is_deep = (
+            self._shape[2] == ROWS
+            and self.form.precision != "float32"
+            and self.site.extent.most_rows > _DEEPEST_BATCHED
+        )
+        lie_apart = any(terms_of(stride).keys() - SIZES for stride in directions)
+        if task.members == 1 and not (self._to_dx or is_deep or lie_apart):
+            yield from self.batch(self.starts, task.spec.directions, directions)
+            return
+        for direction in range(task.spec.directions):
+            starts = [start + step * direction for start, step in zip(self.starts, directions, strict=True)]
+            yield from self.batch(starts, task.members, members, adds=self._to_dx and direction > 0)
+
+    def batch(
+        self, starts: Sequence[Number], count: int, strides: Sequence[Number], adds: bool = False
+    ) -> list[Launch]:
+        scope, extent = self.site.scope, self.site.extent
+        shape, most = (
+            tuple(rows if size == ROWS else size for size in self._shape)
+            for rows in (extent.rows, extent.most_rows)
+        )
+        strides, adds = (
+            strides if count > 1 else (0, 0, 0),
+            scope.described.signature.accumulate if self._to_dw else adds,
+        )
+        launch = GemmLaunch(
+            self.form, shape, most, count, tuple(starts), tuple(strides), scope.alignment(*starts, *strides),  # type: ignore[arg-type]
+            self._to_dw, adds, scope.room(scope.most_room), scope.most_room,
+        )  # fmt: skip
+        return float32_gemm.instead_of(launch, scope.planner.gpu) or [launch]
+
+
+def _wave(gemms: list[_Gemm]) -> Iterator[Launch]:
+    """The same GEMM of several layers. Those that are alike and evenly spaced make one batch."""
+    for _, alike in itertools.groupby(
+        gemms, lambda each: (each.form, each.site.extent.rows, each.site.number > 0)
+    ):
+        own = list(alike)
+        distances = {
+            tuple(b - a for a, b in zip(lower.starts, upper.starts, strict=True))
+            for lower, upper in itertools.pairwise(own)
+        }
+        if len(distances) == 1 and not any(terms_of(each).keys() - SIZES for each in next(iter(distances))):
+            yield from own[0].batch(own[0].starts, len(own), distances.pop())
+        else:
+            yield from (launch for each in own for launch in each.batch(each.starts, 1, ()))
+
+
+def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
+    """One launch for every member and direction, unless the directions add up."""
+    scope, layer, signature = site.scope, site.layer, site.scope.described.signature
+    members, count = scope.task.members, scope.task.spec.directions
+    # Its tasks: a fixed number, and so many for each row, sequence and row of partial gradients.
+    tasks = [0.0] * (1 + len(RUN_TIME_SIZES))
+    for store in stage.stores:
+        kind, sizes = (
+            "map" if store.kind == "map" else "rows" if store.node.attribute else "columns",
+            store.node.shape,
+        )
+        which = next((1 + RUN_TIME_SIZES.index(size) for size in sizes if isinstance(size, str)), 0)
+        tasks[which] += math.prod(size for size in sizes if not isinstance(size, str)) / _PER_TASK[kind]
+        tasks[0] += 1
+    most = max(1, _BLOCKS_PER_SM * scope.planner.gpu.limits.sms // (members * count))
+    blocks = min(
+        most, int(tasks[0] + tasks[1] * site.extent.most_rows + tasks[2] * scope.schedule.shape.size)
+    )
+    directions = 1 if stage.stores[0].target.buffer == "dx" else count
+    fields = {
+        "buffers": table_of(
+            [site[name] if i in stage.buffers else Binding() for i, name in enumerate(layer.buffers)]
+        ),
+        "sizes": [site.extent.rows, SIZE, scope.loops[site.number].partial_rows if signature.backward else 0],
+        "stage": stage.number,
+        "directions": directions,
+        "blocks": blocks,
+    }
+    if signature.backward:
+        fields |= {"wide_gradients": signature.wide_dw, "accumulate": signature.accumulate, "scale": SCALE_64}
+    assert layer.source is not None
+    kernel, kind_of_struct = (
+        Kernel(layer.source, "outer", THREADS, SHARED_BYTES),
+        struct("outer.cu", BUFFERS=len(layer.buffers)),
+    )
+    for first in range(0, count, directions):
+        yield KernelLaunch(
+            kernel, members * directions * blocks, kind_of_struct, {**fields, "first_direction": first}
+        )
+
+
+def _is_transposed(view: View, columns: object) -> bool:
+    return view.strides[1] != 1 or (isinstance(columns, int) and view.strides[0] < columns)

@@ -1,0 +1,181 @@
+"""The launches of the persistent time loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cuprnn.backends.affine import Number
+from cuprnn.backends.fused.loops.persistent import MOST_LAYERS, Persistent
+from cuprnn.backends.fused.lower.grouped import Parts
+from cuprnn.backends.fused.lower.scope import WAVE, Binding, Site
+from cuprnn.backends.fused.plan import Limits, Plan, Tiling, ceil_div, padded, tilings_over_batches
+from cuprnn.backends.fused.runtime.compiler import Source
+from cuprnn.backends.fused.runtime.launches import Kernel, KernelLaunch, Launch
+from cuprnn.backends.fused.runtime.structs import struct
+from cuprnn.backends.fused.unpadded import Gemm
+
+PREPARE_THREADS, _PREPARE_BLOCKS_PER_SM = 256, 8
+
+
+def prepare_blocks(nbytes: int, limits: Limits) -> int:
+    """For a `prepare` kernel whose largest array has that size."""
+    return min(_PREPARE_BLOCKS_PER_SM * limits.sms, ceil_div(nbytes, 16 * PREPARE_THREADS))
+
+
+class PersistentLaunches:
+    """The `LoopLaunches` of one layer. In a wavefront, `every` has all layers, and the lowest's launches serve them."""
+
+    def __init__(self, site: Site, plan: Plan, every: Sequence[Site] = ()) -> None:
+        scope, task, time_loop = site.scope, site.scope.task, site.layer.time_loop
+        assert isinstance(time_loop, Persistent)
+        self._scope, self.plan, self._every, self._time_loop = scope, plan, every or [site], time_loop
+        self._workload, self._is_wavefront = plan.tiling.workload, bool(every)
+        self._header = time_loop.header(
+            self._workload, site.layer.feeds_inside, scope.schedule.shape.one_step
+        )
+        self._chains = len(every) or task.members * task.spec.directions
+        self._listed = MOST_LAYERS if every else 2
+
+        self.partial_rows = plan.groups * plan.tiling.tile_sequences
+        vectors = len(time_loop.blocks.gradient_vectors) if "dw" in scope.described.arguments else 0
+        partial_bytes = self.partial_rows * vectors * time_loop.pitch * 4
+        self._sizes = self._scratch_bytes() | {"partials": partial_bytes}
+        self._scratch = {
+            name: scope.scratch(f"{name}_l{self._every[0].number}", self._chains * nbytes)
+            for name, nbytes in self._sizes.items()
+        }
+        own = self._scratch["partials"] + site.number * partial_bytes * self._is_wavefront
+        self.partials = Binding(own, partial_bytes, task.spec.directions * partial_bytes)
+
+    def describe(self) -> str:
+        tiling, (gemms, reductions) = self.plan.tiling, (self._workload.gemms, self._workload.reductions)
+        if self._scope.schedule.shape.one_step:
+            return "one step, with GEMMs on the weights where they lie"
+        text = f"the persistent loop, with {gemms} recurrent GEMM{'s' * (gemms != 1)}"
+        text += f" and {reductions} exchange{'s' * (reductions != 1)} of row totals" * (reductions > 0)
+        text += f" a step, in groups of {tiling.group_blocks} block{'s' * (tiling.group_blocks > 1)}"
+        text += ", with the input GEMM inside it" * bool(self._workload.inputs)
+        return text + "; the matrix is too large to stay on chip, so part is streamed" * (
+            tiling.streamed_chunks > 0
+        )
+
+    def source_for(self, tiling: Tiling) -> Source:
+        scope, task, hidden = self._scope, self._scope.task, self._scope.task.state_sizes[0]
+        own = {
+            "ensemble": task.members > 1,
+            "mask": scope.is_masked,
+            "restart": task.reset,
+            "listed": self._listed,
+            "one_step": scope.schedule.shape.one_step,
+            "y_pitch": hidden if scope.schedule.is_unpadded else padded(hidden),
+        }
+        settings = replace(tiling, wavefront=self._is_wavefront).settings() | own
+        return Source.of("persistent.cu", settings | {"precision": scope.planner.precision}, self._header)
+
+    def other_sources(self) -> list[Source]:
+        """Those that other batch sizes would take."""
+        tilings = tilings_over_batches(self._workload, self._chains, self._scope.planner.gpu.limits)
+        return list(map(self.source_for, tilings))
+
+    def launches(self, sites: Sequence[Site], is_first: bool) -> list[Launch]:
+        plan, tiling, fields = self.plan, self.plan.tiling, self._fields(sites)
+        source, sources = self.source_for(tiling), self._time_loop.codes[self._workload.backward].sources
+        counts = {
+            "STATES": len(self._scope.task.states),
+            "LISTED": self._listed,
+            "SOURCES": max(1, len(sources)),
+        }
+        arguments, found = struct("persistent/arguments.cuh", **counts), list[Launch]()
+        cleared = max(
+            padded(self._chains * self._sizes[name], 256)
+            for name in ("fragments", "operand_rings", "total_rings")
+        )
+        if is_first and (blocks := prepare_blocks(cleared, self._scope.planner.gpu.limits)):
+            found.append(KernelLaunch(Kernel(source, "prepare", PREPARE_THREADS), blocks, arguments, fields))
+        kernel = Kernel(
+            source,
+            "time_loop",
+            tiling.block_threads,
+            tiling.shared_bytes,
+            tiling.cluster,
+            tiling.route == "l2",
+        )
+        first, end = (sites[0].number, sites[-1].number + 1) if self._is_wavefront else (0, self._chains)
+        for start in range(first, end, plan.side_by_side):
+            blocks = min(plan.side_by_side, end - start) * plan.groups * tiling.group_blocks
+            found.append(KernelLaunch(kernel, blocks, arguments, fields | {"first_strand": start}))
+        return found
+
+    def summed(self, gemm: Gemm) -> Parts:
+        """Where the loop has left one of `Unpadded.dw`."""
+        workload, columns, column = self._workload, self._workload.summed_columns, 0
+        if gemm.b.view.buffer != "x":
+            first_operand = min(self._time_loop.blocks.operand_slots.values()) * self._time_loop.pitch
+            column = padded(workload.inputs, 16) + gemm.b.view.offset - first_operand
+        first, chain = (
+            self._scratch["weight_sums"] + 4 * (gemm.a.view.offset * columns + column),
+            self._sizes["weight_sums"],
+        )
+        strides = [self._scope.task.spec.directions * chain, chain, 4 * gemm.a.step * columns]
+        return Parts((first, strides, columns, 1), self.plan.groups, workload.sum_bytes)
+
+    def _fields(self, sites: Sequence[Site]) -> dict[str, object]:
+        scope, task, first, backward = self._scope, self._scope.task, self._every[0], self._workload.backward
+        extents = {site.number: site.extent for site in sites}
+        listed, sources = list[tuple[Number, ...]](), list[list[Number]]()
+        for site in self._every:
+            names = ["y", "slots", "dslots", "scalars", "derived", *["x"] * bool(self._workload.inputs)]
+            if self._workload.inputs and site.layer.feeds_inside:
+                names.append(site.layer.feeds_inside.matrix.buffer)  # type: ignore[arg-type]
+            bindings, own_loop = [site[name] for name in names], site.layer.time_loop
+            extent = extents.get(site.number, sites[0].extent)  # an idle layer's rows are not looked at
+            assert isinstance(own_loop, Persistent)
+            for direction in range(task.spec.directions):
+                listed.append(tuple(each.origin(extent) + each.direction * direction for each in bindings))
+                sources.append([site.source(name, direction) for name in own_loop.codes[backward].sources])
+        return self._scratch | {
+            "batch": scope.batch,
+            "noise": scope.noise,
+            "states": first.states,
+            "strands": self._chains,
+            "directions": task.spec.directions,
+            "reversed": task.spec.reverse,
+            "layer": first.number,
+            "groups": self.plan.groups,
+            "wave": WAVE if self._is_wavefront else 0,
+            "span": scope.schedule.shape.chunk,
+            "weights_stride": scope.planner.weights_bytes,
+            **{f"{name}_stride": first[name].member for name in ("derived", "y", "x")},
+            "products": first["products"].address if "product" in first.roles else 0,
+            "flags": first["flags"].address,
+            "traced": first["traced"].address,
+            "listed": listed,
+            "sources": sources,
+        }
+
+    def _scratch_bytes(self) -> dict[str, int]:
+        """Each chain's, of these fields of the arguments."""
+        tiling, workload, groups, size = (
+            self.plan.tiling,
+            self._workload,
+            self.plan.groups,
+            self._scope.schedule.shape.size,
+        )
+        tiles, slots = ceil_div(size, tiling.tile_sequences), tiling.ring_slots * (tiling.route == "l2")
+        carried = tiling.group_blocks * workload.carried * tiling.cell_threads * tiling.width * 4
+        return {
+            "fragments": tiling.group_blocks * tiling.matrix_chunks * tiling.chunk_bytes,
+            "operand_rings": tiles * slots * tiling.split_k * tiling.slice_bytes,
+            "total_rings": (workload.reductions > 0)
+            * groups
+            * slots
+            * tiling.tile_sequences
+            * tiling.group_blocks
+            * 16,
+            "parked": tiling.interleaved * tiles * carried,
+            "resting": self._is_wavefront
+            * size
+            * len(self._time_loop.blocks.states)
+            * self._time_loop.pitch
+            * 4,
+            "weight_sums": groups * workload.sum_bytes,
+        }

@@ -1,0 +1,301 @@
+"""Where a pass's buffers lie while it is lowered.
+
+The address of a buffer in the workspace is a variable of its own. So the launches show when it is in use, and
+the allocator can give it a place afterwards.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import ROWS
+from cuprnn._layout import layout_of
+from cuprnn.backends.affine import Number, alignment_of, variable
+from cuprnn.backends.fused.layer import Layer
+from cuprnn.backends.fused.planner import Planner
+from cuprnn.backends.fused.runtime.launches import Launch
+from cuprnn.backends.fused.schedule import Schedule
+from cuprnn.backends.passes import place
+from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, WINDOW, Buffer, Home, Op, walk
+from cuprnn.backends.passes.place import CAPACITY
+
+SIZES = ("wave", "rows", "steps", "padded_steps", "capacity", "size", "positions")
+NOISE = (
+    "seed_address",
+    "seed",
+    "first_step",
+    *(f"rate_{number}" for number in range(6)),
+)  # the struct `Noise`
+WAVE, ROW_COUNT, STEPS, PADDED_STEPS, _, SIZE, POSITION_COUNT = map(variable, SIZES)
+TAPE, TABLES = variable("tape"), variable("tables")
+
+_BYTE = np.dtype("uint8")
+_LEAST_ROOM, _MOST_ROOM = 1 << 18, {False: 4 << 20, True: 32 << 20}  # for split-K; more if backward
+
+
+class Extent(NamedTuple):
+    """The steps that an operation takes, and their rows. Outside a wavefront they are all."""
+
+    first_step: Number
+    steps: Number
+    first_row: Number
+    rows: Number
+    most_rows: int
+
+
+class Binding(NamedTuple):
+    """Where a buffer lies, and how far on the next direction's and the next member's are. Null is the default.
+
+    Attributes:
+        row_bytes: If it has the batch's rows.
+        is_window: It holds only those of the chunk under way.
+    """
+
+    address: Number = 0
+    direction: Number = 0
+    member: Number = 0
+    row_bytes: int = 0
+    is_window: bool = False
+
+    def start(self, extent: Extent) -> Number:
+        """The address of the extent's first row."""
+        return self.address + (0 if self.is_window else extent.first_row * self.row_bytes)
+
+    def origin(self, extent: Extent) -> Number:
+        """Where row 0 is, or would be."""
+        return self.address - (extent.first_row * self.row_bytes if self.is_window else 0)
+
+
+def table_of(bindings: Sequence[Binding]) -> tuple[list[Number], ...]:
+    """The fields of a struct `Buffers`."""
+    return [b.address for b in bindings], [b.direction for b in bindings], [b.member for b in bindings]
+
+
+class LoopLaunches(Protocol):
+    """A time loop that is planned for one B.
+
+    Attributes:
+        partials: Where backward leaves the vectors' gradients, in `partial_rows` rows that are to be added up.
+    """
+
+    partials: Binding
+    partial_rows: int
+
+    def launches(self, sites: Sequence["Site"], is_first: bool) -> list[Launch]:
+        """`sites` are the layers that run. `is_first` is false for all but the first wave of a wavefront."""
+
+    def describe(self) -> str: ...
+
+
+class Scope:
+    """Attributes:
+    sizes: Of each part of the workspace, by the variable that stands for its address.
+    arrays: The layers' own buffers, by their name in a layer's code and that layer's number.
+    batch, noise: The fields of the structs of those names.
+    loops: Each layer's, once it is lowered.
+    """
+
+    def __init__(self, planner: Planner, schedule: Schedule) -> None:
+        self.planner, self.schedule, self.described, self.task = (
+            planner,
+            schedule,
+            schedule.described,
+            planner.task,
+        )
+        shape, signature = schedule.shape, self.described.signature
+        self.whole = Extent(0, STEPS, 0, ROW_COUNT, shape.most_rows)
+        self.is_masked = self.task.mask or signature.truncates
+        self.sizes: dict[Hashable, Number] = {}
+        self.loops: dict[int, LoopLaunches] = {}
+        self._addresses: dict[str, Number] = {}
+        self._window = place.capacity_for(shape.chunk * shape.size)
+        self.arrays = {
+            (name, n): each for n in range(len(planner.layers)) for name, each in self._arrays(n).items()
+        }
+        # Those of one name lie evenly spaced, so that a wavefront's GEMMs make one batch.
+        taped = sorted(
+            (each for each in self.arrays.values() if each.home == "tape"), key=lambda each: each.name
+        )
+        self.tape = place.tape_of(self.described, taped)
+
+        lengths, offsets = (TABLES, TABLES + 8 * SIZE) if shape.ragged else (0, 0)
+        self.batch = SIZE, STEPS, CAPACITY, lengths, offsets, 0 if shape.in_order else TABLES + 4 * SIZE
+        self.noise = tuple(map(variable, NOISE)) if planner.draws else ()
+
+    def bind(self, buffer: Buffer) -> Binding:
+        counts = {
+            ROWS: ROW_COUNT if buffer.home == "caller" else CAPACITY,
+            POSITIONS: POSITION_COUNT,
+            SEQUENCES: SIZE,
+        }
+        copy = {**counts, WINDOW: self._window, 1: 1}[buffer.rows] * buffer.row_bytes  # type: ignore[operator]
+        member = 0 if buffer.shared or self.task.members == 1 else copy * buffer.copies
+        row_bytes = buffer.row_bytes * (buffer.rows in (ROWS, POSITIONS, WINDOW))
+        return Binding(
+            self._address(buffer), copy * (buffer.copies > 1), member, row_bytes, buffer.rows == WINDOW
+        )
+
+    def scratch(self, name: str, nbytes: Number) -> Number:
+        """The address of so many bytes in the workspace. One name is one buffer."""
+        self.sizes[name] = nbytes
+        return variable(name) if nbytes else 0
+
+    def room(self, nbytes: int) -> Number:
+        """For one GEMM's split-K. The waves of a wavefront are lowered as they come, so they share the most."""
+        if self.schedule.shape.chunk:
+            return self.scratch("split-K", self.most_room)
+        return self.scratch(f"split-K {len(self.sizes)}", nbytes)
+
+    @functools.cached_property
+    def most_room(self) -> int:
+        planner, (size, most_rows, chunk, *_), backward = (
+            self.planner,
+            self.schedule.shape,
+            self.described.signature.backward,
+        )
+        arrays = planner.layers[0].arrays.by_name.values()
+        row_bytes = self.task.spec.directions * sum(
+            array.row_bytes for array in arrays if array.life == "tape"
+        )
+        wanted = row_bytes * (most_rows if backward else chunk * size or most_rows)
+        wanted //= 1 if backward and planner.precision == "float32" else 8
+        if self.schedule.is_unpadded and backward:  # our own GEMMs keep each part's whole result
+            wanted = max(wanted, min(_MOST_ROOM[False], planner.weights_bytes * most_rows // 64))
+        return min(max(wanted & -256, _LEAST_ROOM), _MOST_ROOM[backward])
+
+    def alignment(self, *numbers: Number) -> int:
+        """The largest power of two up to 16 that divides them all, in every run."""
+        return alignment_of(numbers, self._multiple_of)
+
+    def _multiple_of(self, name: Hashable) -> int:
+        if name in self.described.arguments:
+            return self.schedule.alignment.x if name == "x" else self.schedule.alignment.others
+        return 16 if name in self.sizes or name in ("tape", "capacity") else 1
+
+    def _address(self, buffer: Buffer) -> Number:
+        if buffer.home == "caller":
+            return variable(buffer.name)
+        if buffer.home == "tape":
+            return TAPE + self.tape.offsets[buffer]
+        if buffer.name not in self._addresses:
+            size = place.aligned(
+                place.bytes_of(buffer, self.task.members, self.schedule.shape.size, self._window)
+            )
+            # A wavefront's layers are in use together, and evenly spaced for the same reason as on the tape.
+            is_spaced = self.schedule.shape.chunk and not buffer.name.startswith("temporary")
+            name = (
+                f"{buffer.name.rpartition('_l')[0] or buffer.name}, {buffer.row_bytes} wide"
+                if is_spaced
+                else buffer.name
+            )
+            start = self.sizes.get(name, 0)
+            self._addresses[buffer.name], self.sizes[name] = variable(name) + start, start + size
+        return self._addresses[buffer.name]
+
+    def _arrays(self, number: int) -> dict[Hashable, Buffer]:
+        """A layer's own buffers. What its time loop reads of the parameters alone makes up one, "derived"."""
+        layer, task, found = self.planner.layers[number], self.task, dict[Hashable, Buffer]()
+        kept: Home = "tape" if task.mode == "train" else "workspace"
+        arrays = {name: each for name, each in layer.arrays.by_name.items() if name not in layer.derived}
+        for name, (rows, row_bytes, life) in {
+            **arrays,
+            "derived": (1, layer.derived_bytes, "derived"),
+        }.items():
+            home: Home = "tape" if life == "traced" else kept if life in ("tape", "derived") else "workspace"
+            rows = WINDOW if self.schedule.shape.chunk and life == "tape" and home == "workspace" else rows
+            if not (self.schedule.is_unpadded and name in layer.padding):
+                label = name if isinstance(name, str) else "".join(map(str, name))  # type: ignore[call-overload]
+                found[name] = Buffer(f"{label}_l{number}", rows, row_bytes, _BYTE, home, task.spec.directions)
+        return found
+
+
+class Site:
+    """An operation, for some steps. It finds buffers by the names that its layer's code has for them."""
+
+    def __init__(self, scope: Scope, op: Op, extent: Extent) -> None:
+        self.scope, self.op, self.extent, self.number = scope, op, extent, op.layer
+        self.layer: Layer = scope.planner.layers[op.layer]
+        self.roles = {
+            role: each for own in walk([op]) for role, each in (*own.reads.items(), *own.writes.items())
+        }
+
+    def __getitem__(self, name: Hashable) -> Binding:
+        scope, layer, kind = self.scope, self.layer, name[0] if isinstance(name, tuple) else name
+        if kind in ("parameter", "learned", "dw"):
+            return self._parameter(name)  # type: ignore[arg-type]
+        if kind in ("first", "last"):
+            whole = self.bound(name)
+            levels = self.number * scope.task.spec.directions
+            return whole._replace(address=whole.address + whole.direction * levels)
+        if kind == "constant":
+            values = graph.values_of(layer.arrays.constants[name]).astype(layer.arrays.wide_dtype)  # type: ignore[index]
+            return Binding(scope.planner.gpu.constant(values))
+        if name in layer.derived:
+            whole = self["derived"]
+            return whole._replace(address=whole.address + layer.derived[name])
+        if name == "partials":
+            return scope.loops[self.number].partials
+        if name == "products":
+            assert layer.unpadded and layer.unpadded.product
+            row_bytes, directions = 4 * layer.unpadded.product.c.view.strides[0], scope.task.spec.directions
+            return scope.bind(
+                Buffer(f"products_l{self.number}", SEQUENCES, row_bytes, _BYTE, copies=directions)
+            )
+        if name == "dslots":
+            return self._dslots()
+        if name == "slots" and scope.task.mode != "train" and self.op.inner:
+            return Binding()
+        if (name, self.number) in scope.arrays:
+            return scope.bind(scope.arrays[name, self.number])
+        found = self.bound(name)
+        return (
+            found._replace(direction=found.row_bytes // scope.task.spec.directions) if name == "y" else found
+        )
+
+    def bound(self, role: Hashable) -> Binding:
+        return self.scope.bind(self.roles[role]) if role in self.roles else Binding()
+
+    def source(self, name: Hashable, direction: int) -> Number:
+        """As `Parameters` in cell.cuh has it, with the weights' home at address 0."""
+        if name in self.layer.derived:
+            return self.layer.derived[name]
+        own = self[name]
+        return own.address + own.direction * direction
+
+    @property
+    def states(self) -> tuple[object, ...]:
+        """The fields of the struct of that name."""
+        task = self.scope.task
+        ends = (
+            [self.bound((end, index)).address for index in range(len(task.states))]
+            for end in ("first", "last")
+        )
+        others = (self.bound(role).address for role in ("whole", ("first", "exact"), ("last", "exact")))
+        return *ends, task.spec.num_layers * task.spec.directions, task.narrow_states, *others
+
+    def _parameter(self, name: tuple[Hashable, ...]) -> Binding:
+        scope, spec = self.scope, self.scope.task.spec
+        role, attribute = ("dw", name[1:]) if name[0] == "dw" else ("w", name)
+        leaf = next(leaf for leaf in self.layer.loop.parameters if leaf.attribute == attribute)
+        places = (
+            scope.described.locate(self.roles[role], leaf, self.number, each)
+            for each in (0, spec.directions - 1)
+        )
+        first, last = (scope.bind(buffer).address + start * buffer.dtype.itemsize for buffer, start in places)
+        return Binding(first, last - first, layout_of(spec).size * self.roles[role].dtype.itemsize)
+
+    def _dslots(self) -> Binding:
+        """The factors of backward's GEMMs. They take the place of the slots, unless the tape is to be kept."""
+        scope, slots = self.scope, self.scope.arrays["slots", self.number]
+        is_unread = self.op.inner and all(
+            each.home == "chip" for role, each in self.roles.items() if role[0] == "dfeed"
+        )  # type: ignore[index]
+        if not scope.described.signature.backward:
+            return self["slots"]
+        if is_unread:
+            return Binding()
+        kept = Buffer(f"dslots_l{self.number}", ROWS, slots.width, _BYTE, copies=slots.copies)
+        return scope.bind(kept if scope.described.signature.retain else slots)

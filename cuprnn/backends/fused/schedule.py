@@ -1,0 +1,243 @@
+"""Which rewrites a pass gets, for a bucket of sizes."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cuprnn.backends.batch import Bucket
+from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.plan import TiledPlan, padded
+from cuprnn.backends.fused.planner import Planner
+from cuprnn.backends.fused.step import step_kernel_of
+from cuprnn.backends.fused.unpadded import Gemm, Unpadded
+from cuprnn.backends.interface import Signature
+from cuprnn.backends.passes import rewrites
+from cuprnn.backends.passes.build import build, fullest
+from cuprnn.backends.passes.ir import Pass
+
+_ROOM = 4 << 20  # for split-K
+# Without copies a pass needs less memory, which is worth a little time.
+_MOST_LOSS = 1.1
+
+
+class Shape(NamedTuple):
+    """The batches that share their launches.
+
+    Attributes:
+        size: The most B. It is exact with `chunk` or `one_launch`.
+        chunk: The steps of a wave, or 0 without a wavefront.
+        one_step: T is 1. In a `Schedule`: and the recurrent GEMM has left the loop.
+        one_launch: Each layer of that step is one launch.
+    """
+
+    size: int
+    most_rows: int
+    chunk: int = 0
+    ragged: bool = True
+    in_order: bool = False
+    dense: bool = False
+    one_step: bool = False
+    one_launch: bool = False
+
+
+class Alignment(NamedTuple):
+    """The largest power of two up to 16 that divides the caller's addresses: of x, of y or dy, and of the others."""
+
+    x: int = 16
+    y: int = 16
+    others: int = 16
+
+    @staticmethod
+    def watches(name: str, shape: Shape) -> bool:
+        """The kernels read the rest element by element."""
+        return (
+            name in ("x", "y", "dy", "dx", "dw")
+            or name[0] == "w"
+            or (shape.one_launch and name.endswith("[0]"))
+        )
+
+    @classmethod
+    def of(cls, addresses: Mapping[str, int], shape: Shape) -> "Alignment":
+        others = (
+            each
+            for name, each in addresses.items()
+            if cls.watches(name, shape) and name not in ("x", "y", "dy")
+        )
+        y = addresses.get("y") or addresses.get("dy", 0)
+        return cls(math.gcd(16, addresses["x"]), math.gcd(16, y), math.gcd(16, *others))
+
+
+ALIGNED = Alignment()
+
+
+class Schedule(NamedTuple):
+    """Attributes:
+    is_unpadded: The GEMMs are our own, and only the tape's slots are padded.
+    inside: The layers whose time loop multiplies x itself, or backward sums dW and dR.
+    """
+
+    described: Pass
+    shape: Shape
+    alignment: Alignment = ALIGNED
+    is_unpadded: bool = False
+    inside: tuple[int, ...] = ()
+
+
+def shape_of(planner: Planner, signature: Signature, bucket: Bucket) -> Shape:
+    size, one_step, masked = (
+        bucket.size,
+        bucket.dense and bucket.steps == 1,
+        planner.task.mask or signature.truncates,
+    )
+    one_launch = one_step and step_kernel_of(planner).serves_call(size)
+    chunk = (
+        planner.chunk(signature.backward, masked, size, bucket.steps)
+        if bucket.dense and planner.may_overlap
+        else 0
+    )
+    return Shape(
+        size if chunk or one_launch else padded(size),
+        bucket.most_rows,
+        chunk,
+        *bucket[3:],
+        one_step,
+        one_launch,
+    )
+
+
+def schedule_of(
+    planner: Planner, signature: Signature, shape: Shape, alignment: Alignment, may_fuse: bool
+) -> Schedule:
+    task, described = planner.task, _plain(planner, signature, shape.dense)
+    if shape.one_launch:
+        return Schedule(rewrites.as_one_launch(rewrites.without_copies(described)), shape, alignment, True)
+    estimates = Estimates(planner, padded(shape.size), shape.most_rows, not shape.ragged)
+    unpadded, layers, masked = (
+        estimates.is_unpadded(),
+        range(task.spec.num_layers),
+        task.mask or signature.truncates,
+    )
+    shape = shape._replace(
+        one_step=shape.one_step and unpadded and all(each.product for each in estimates.layers)
+    )
+
+    # A loop needs an aligned x and y. Inference copies an x that is not, so that its memory does not depend on that.
+    pinned = ["y", "dy"] * (alignment.y < 16) + ["x"] * (alignment.x < 16 and task.mode == "infer")
+    # Members, and the batched GEMMs of a wave, need their parameters evenly spaced.
+    pinned += ["w"] * (task.members > 1 or (shape.chunk > 0 and not unpadded))
+    inside: tuple[int, ...] = ()
+    if may_fuse and not (shape.chunk or shape.one_step) and (alignment.x == 16 or "x" in pinned):
+        if not signature.backward:
+            inside = tuple(n for n in layers if estimates.feeds_inside(n, unpadded))
+        elif "dw" in signature.buffers:
+            inside = tuple(n for n in layers if estimates.sums_inside(n, unpadded, masked))
+
+    described = rewrites.without_copies(
+        described if unpadded else rewrites.with_padding(described, 8), pinned
+    )
+    described = rewrites.gemms_inside(described, ("input_gemm", "dw_gemm"), inside)
+    if shape.one_step:
+        described = rewrites.recurrent_gemm_outside(described)
+    if shape.chunk:
+        described = rewrites.as_wavefront(described, shape.chunk, task.mode == "train")
+    return Schedule(described, shape, alignment, unpadded, inside)
+
+
+def roomiest(planner: Planner) -> Schedule:
+    """The one whose tape is the largest."""
+    described = rewrites.with_padding(_plain(planner, fullest(planner.task), False), 8)
+    return Schedule(rewrites.without_copies(described), Shape(0, 0))
+
+
+def _plain(planner: Planner, signature: Signature, is_dense: bool) -> Pass:
+    """What a time loop saves lies in its layer's own arrays."""
+    return build(planner.task, signature, is_dense, lambda layer: (0, planner.task.dtype))
+
+
+class Estimates(NamedTuple):
+    """For the top of a bucket. Times are µs."""
+
+    planner: Planner
+    size: int
+    rows: int
+    dense: bool
+
+    @property
+    def layers(self) -> list[Unpadded]:
+        return [layer.unpadded for layer in self.planner.layers if layer.unpadded]
+
+    def is_unpadded(self) -> bool:
+        """Whether grouped.cu should beat cuBLAS and its padded copies. Both passes must agree on that."""
+        task, layers = self.planner.task, range(len(self.planner.layers))
+        passes = (False, True)[: 1 + (task.mode == "train")]
+        if len(self.layers) < len(layers) or any(
+            self._tiled(n, each, task.mask) for n in layers for each in passes
+        ):
+            return False
+        own, library = 0.0, (copying := self._copy_time())
+        for number, gemms in enumerate(self.layers):
+            if not self.feeds_inside(number, True):
+                own += self._own_time(gemms.feed)
+                library += self._library_time(gemms.feed)
+            if gemms.dx:
+                summing = self._summing_time(number, True, task.mask)
+                own += min(self._own_time(gemms.dx, *gemms.dw), self._own_time(gemms.dx) + summing)
+                library += self._library_time(gemms.dx)
+                library += min(self._library_time(*gemms.dw), summing + planning.LAUNCH_TIME)
+        return own <= library * (_MOST_LOSS if copying else 1)
+
+    def feeds_inside(self, number: int, unpadded: bool) -> bool:
+        tiled = None if unpadded else self._tiled(number, False, self.planner.task.mask)
+        return bool(
+            tiled.product.inputs if tiled else self.planner.fed_plan(number, self.size, self._steps, unpadded)
+        )
+
+    def sums_inside(self, number: int, unpadded: bool, masked: bool) -> bool:
+        own = self.planner.layers[number].unpadded
+        if not (own and own.dx) or (not unpadded and self._tiled(number, True, masked)):
+            return False
+        if unpadded:
+            saved = self._own_time(own.dx, *own.dw) - self._own_time(own.dx)
+        else:
+            saved = self._library_time(*own.dw) - planning.LAUNCH_TIME
+        return self._summing_time(number, unpadded, masked) < saved
+
+    @property
+    def _steps(self) -> int:
+        return max(1, self.rows // self.size)
+
+    def _tiled(self, number: int, backward: bool, masked: bool) -> TiledPlan | None:
+        return self.planner.tiled_plan(number, backward, masked, self.size, self.dense)
+
+    def _summing_time(self, number: int, unpadded: bool, masked: bool) -> float:
+        planner, problem = self.planner, (number, True, masked, self.size)
+        plans = planner.inside_plan(*problem, unpadded), planner.plan(*problem)
+        return planning.summing_time(*plans, self._steps, planner.chains)
+
+    def _own_time(self, *gemms: Gemm) -> float:
+        problems = tuple(gemm.problem(self.planner.task, self.rows) for gemm in gemms)
+        return planning.best_cut(problems, self.planner.precision, _ROOM, self.planner.gpu.limits).time
+
+    def _library_time(self, *gemms: Gemm) -> float:
+        planner = self.planner
+        problems = [gemm.problem(planner.task, self.rows) for gemm in gemms]
+        calls = sum(planner.task.spec.directions if gemm.c.view.buffer == "dx" else 1 for gemm in gemms)
+        return planning.library_time(problems, calls, planner.precision, planner.gpu.limits)
+
+    def _copy_time(self) -> float:
+        """What cuBLAS needs for odd sizes: W, x and y padded, and in training the gradients of all three."""
+        task, spec = self.planner.task, self.planner.task.spec
+        hidden, trains = task.state_sizes[0], task.mode == "train"
+        layer_bytes, row_bytes = (
+            self.planner.weights_bytes // spec.num_layers,
+            self.rows * task.dtype.itemsize,
+        )
+        copies = []
+        for number, layer in enumerate(self.planner.layers):
+            copies += [layer_bytes // 2, *[3 * layer_bytes // 2] * trains] * bool(layer.pads)
+            is_linked = (
+                self.dense if number == spec.num_layers - 1 else spec.directions > 1 and not task.dropout
+            )
+            copies += [row_bytes * spec.directions * hidden] * (1 + trains) * (hidden % 8 > 0 and is_linked)
+        copies += [row_bytes * spec.input_size] * (1 + trains) * (spec.input_size % 8 > 0 and self.dense)
+        return sum(planning.copy_time(task.members * nbytes) for nbytes in copies)
