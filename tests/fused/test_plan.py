@@ -9,8 +9,10 @@ import pytest
 
 from cuprnn.backends.fused.plan import (
     Limits,
+    Product,
     Workload,
     best_plan,
+    best_tiled_plan,
     ceil_div,
     cudnn_ratio,
     is_certain,
@@ -196,6 +198,15 @@ def test_a_span_is_long_enough_for_the_host_to_keep_up():
 )
 def test_only_large_gemms_are_left_to_cudnn(hidden, sequences, wins):
     assert (training_ratio(hidden, sequences, H100) > 1) == wins
+
+
+@pytest.mark.parametrize(("inputs", "hidden"), [(2048, 256), (2048, 512), (4096, 1024)])
+def test_saving_a_wide_input_gemm_does_not_count_against_the_tiled_loop(inputs, hidden):
+    plain = Product(gated(hidden), 0, 4, False, 1)
+    persistent = best_plan(plain.workload, 4096, 1, H100)
+    plan = best_tiled_plan((plain, plain._replace(inputs=inputs)), 4096, 1, True, H100, persistent)
+    assert plan.product.inputs
+    assert cudnn_ratio([plan], 4096, 1, H100) > 1
 
 
 def test_float32_gains_only_where_tensor_cores_outrun_the_plain_ones():

@@ -67,8 +67,8 @@ def _step_times(
     gates = byte * 16 * sequences * workload.gates * workload.hidden
     step = max(their_gemm, byte * 4 * matrix) + gates + their_gemm - our_outside
     theirs = members * max(rates.CUDNN_HOST_STEP, rates.CUDNN_STEP + directions * step)
-    if isinstance(plan, TiledPlan):
-        return theirs, plan.step_time
+    if isinstance(plan, TiledPlan):  # the input GEMM that is taken off its time can leave less than nothing
+        return theirs, max(plan.step_time, rates.EPILOGUE)
 
     # The rates are an H100's, but no card beats its own tensor cores, or its DRAM for a streamed matrix.
     loop = max(plan.step_time, members * directions * workload.gemms * our_gemm)
