@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -68,14 +69,19 @@ def run_on(device: str, batch: Batch, work: Callable[..., Result], *arguments: A
         if device == "cpu":
             return work(*arguments)
         seal.raise_if_broken()
-        with _arrays.on_device(device):
-            stream = _arrays.cupy().cuda.get_current_stream()
-            if not (stream.ptr and stream.is_capturing()):  # the default stream cannot be captured
-                if _in_flight:
-                    _release_finished()
-                return work(*arguments)
+        index, cuda = _gpu_of(device)
+        if cuda.runtime.getDevice() != index:
+            with cuda.Device(index):
+                return run_on(device, batch, work, *arguments)
+        stream = cuda.get_current_stream()
+        if stream.ptr and stream.is_capturing():  # the default stream cannot be captured
             with _kept_for_graph():
                 return work(*arguments)
+        if _in_flight:
+            _release_finished()
+        return work(*arguments)
+    except OutOfMemory:
+        raise
     except MemoryError as error:
         cause = str(error)
     # Raised out here so that no traceback keeps the failed call's buffers alive.
@@ -84,6 +90,11 @@ def run_on(device: str, batch: Batch, work: Callable[..., Result], *arguments: A
         f"{device} ran out of memory for T = {batch.steps}, B = {batch.size} ({cause}){held}. "
         "Use a smaller batch or shorter pieces; cuprnn.explain gives the need beforehand"
     )
+
+
+@functools.cache
+def _gpu_of(device: str) -> tuple[int, Any]:
+    return int(device.removeprefix("cuda:")), _arrays.cupy().cuda
 
 
 @contextlib.contextmanager

@@ -103,3 +103,15 @@ def test_as_wavefront(results, cell, settings, chunk, whole_first_gemm, truncate
 @pytest.mark.parametrize(("cell", "settings"), ANY)
 def test_as_one_launch(results, cell, settings):
     assert_changes_only_the_pass(results, cell, settings, rewrites.as_one_launch)
+
+
+@pytest.mark.parametrize("inside", [[], [1], [0, 1, 2]])
+@pytest.mark.parametrize("chunk", [0, 2])
+def test_in_callers_y(results, inside, chunk):
+    def rewrite(plain):
+        inner = rewrites.gemms_inside(rewrites.without_copies(plain), ["input_gemm"], [] if chunk else inside)
+        shared = rewrites.in_callers_y(inner)
+        return rewrites.as_wavefront(shared, chunk, False, not plain.signature.backward) if chunk else shared
+
+    *_, inference = assert_changes_only_the_pass(results, "lstm", DEEP, rewrite)
+    assert inference.count(" y, final") == (2 if inside and not chunk else 3)

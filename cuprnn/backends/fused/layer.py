@@ -30,6 +30,8 @@ from cuprnn.backends.fused.plan import padded
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.unpadded import Gemm, unpadded_of
 
+_LARGE_BYTES = 8 << 20
+
 
 class Stage(NamedTuple):
     """One launch of outer.cu."""
@@ -223,7 +225,16 @@ class Layer:
             stages[-1] += [store for store in stores if _is_gradient(store)]
             stores[:] = [store for store in stores if not _is_gradient(store)]
         for stores in stages:
-            work += [store for store in stores if store.kind == "matmul"]
+            for gemm in (store for store in stores if store.kind == "matmul"):
+                # A large one's result is used up at once: it is still in L2, and the next can take its room.
+                is_large = self._bytes_of(gemm.target) >= _LARGE_BYTES and stores is not stages[-1]
+                own = [
+                    s
+                    for s in stages[-1]
+                    if is_large and _is_gradient(s) and _buffers(s) == {gemm.target.buffer}
+                ]
+                stages[-1][:] = [store for store in stages[-1] if store not in own]
+                work += [gemm, *([Stage(*self._writer.add_stage(own), own)] if own else [])]
             others = [store for store in stores if store.kind != "matmul"]
             # A launch that writes dx is repeated for each direction.
             for group in (
@@ -231,6 +242,10 @@ class Layer:
             ):
                 work += [Stage(*self._writer.add_stage(group), group)] if group else []
         return work
+
+    def _bytes_of(self, view: View) -> int:
+        array = self.arrays.by_name.get(view.buffer)
+        return array.row_bytes if array and array.rows == 1 else 0
 
 
 layer_of = cached()(Layer)
@@ -254,6 +269,10 @@ def _spread_matrix(matrix: Node, rows: Run, columns: Run) -> Node:
     return graph.concatenate(
         (graph.pad(band, size, 0) for band, size in zip(bands, rows.sizes, strict=True)), 0
     )
+
+
+def _buffers(store: Store) -> set[Hashable]:
+    return {view.buffer for view in store.sources.values()}
 
 
 def _is_gradient(store: Store) -> bool:

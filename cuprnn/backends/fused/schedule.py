@@ -74,6 +74,7 @@ class Schedule(NamedTuple):
     """Attributes:
     is_unpadded: The GEMMs are our own, and only the tape's slots are padded.
     inside: The layers whose time loop multiplies x itself, or backward sums dW and dR.
+    in_turn: As for `as_wavefront`.
     """
 
     described: Pass
@@ -81,6 +82,7 @@ class Schedule(NamedTuple):
     alignment: Alignment = ALIGNED
     is_unpadded: bool = False
     inside: tuple[int, ...] = ()
+    in_turn: bool = False
 
 
 def shape_of(planner: Planner, signature: Signature, bucket: Bucket) -> Shape:
@@ -136,11 +138,17 @@ def schedule_of(
         described if unpadded else rewrites.with_padding(described, 8), pinned
     )
     described = rewrites.gemms_inside(described, ("input_gemm", "dw_gemm"), inside)
+    described = rewrites.in_callers_y(described)
     if shape.one_step:
         described = rewrites.recurrent_gemm_outside(described)
+    in_turn = (
+        shape.chunk > 0
+        and task.mode == "infer"
+        and planner.wave_plan(False, masked, shape.size).side_by_side == 1
+    )
     if shape.chunk:
-        described = rewrites.as_wavefront(described, shape.chunk, task.mode == "train")
-    return Schedule(described, shape, alignment, unpadded, inside)
+        described = rewrites.as_wavefront(described, shape.chunk, task.mode == "train", in_turn)
+    return Schedule(described, shape, alignment, unpadded, inside, in_turn)
 
 
 def roomiest(planner: Planner) -> Schedule:

@@ -54,28 +54,35 @@ def in_sequence(sizes: Mapping[Key, Number]) -> Placement:
 
 
 def by_lifetimes(uses: Sequence[Iterable[Key]], sizes: Mapping[Key, Number], most_rows: int) -> Placement:
-    """First fit, for more than half of `most_rows` and up to that power of two.
+    """The largest first, each as low as it fits. It serves over half of `most_rows`, up to that power of two.
 
     Args:
         uses: For each moment, the buffers that it uses. Only those in `sizes` are placed.
     """
     lines, uses = _Lines(most_rows), [[key for key in keys if key in sizes] for keys in uses]
     last = {key: moment for moment, keys in enumerate(uses) for key in keys}
+    beside: dict[Key, set[Key]] = {key: set() for key in last}
+    live: set[Key] = set()
+    for moment, keys in enumerate(uses):
+        live.update(keys)
+        for key in keys:
+            beside[key] |= live
+        live = {key for key in live if last[key] > moment}
+    for key, others in beside.items():
+        for other in others - {key}:
+            beside[other].add(key)
+
     lengths = {key: lines.ends_of(aligned(sizes[key])) for key in last}
     starts: dict[Key, _Ends] = {}
-    live: dict[Key, tuple[_Ends, _Ends]] = {}
     top = _Ends(0, 0)
-    for moment, keys in enumerate(uses):
-        # What lives longest goes lowest, so that the room above it stays in one piece.
-        for key in sorted(dict.fromkeys(k for k in keys if k not in starts), key=lambda k: -last[k]):
-            start, length = _Ends(0, 0), lengths[key]
-            while in_the_way := [
-                b for a, b in live.values() if not (b.below(start) or start.plus(length).below(a))
-            ]:
-                start = lines.above(start, min(in_the_way))
-            starts[key], live[key] = start, (start, start.plus(length))
-            top = lines.above(top, live[key][1])
-        live = {key: extent for key, extent in live.items() if last[key] > moment}
+    for key in sorted(last, key=lengths.__getitem__, reverse=True):
+        taken = [
+            (starts[other], starts[other].plus(lengths[other])) for other in beside[key] if other in starts
+        ]
+        start, length = _Ends(0, 0), lengths[key]
+        while in_the_way := [b for a, b in taken if not (b.below(start) or start.plus(length).below(a))]:
+            start = lines.above(start, min(in_the_way))
+        starts[key], top = start, lines.above(top, start.plus(length))
     return Placement({key: lines.number_of(start) for key, start in starts.items()}, lines.number_of(top))
 
 

@@ -164,6 +164,8 @@ class Scope:
         wanted //= 1 if backward and planner.precision == "float32" else 8
         if self.schedule.is_unpadded and backward:  # our own GEMMs keep each part's whole result
             wanted = max(wanted, min(_MOST_ROOM[False], planner.weights_bytes * most_rows // 64))
+        if chunk and not backward:  # it stays beside the loop's own scratch, and a chunk's GEMM is not deep
+            wanted = min(wanted, _MOST_ROOM[False] // 2)
         return min(max(wanted & -256, _LEAST_ROOM), _MOST_ROOM[backward])
 
     def alignment(self, *numbers: Number) -> int:
@@ -208,7 +210,14 @@ class Scope:
             rows = WINDOW if self.schedule.shape.chunk and life == "tape" and home == "workspace" else rows
             if not (self.schedule.is_unpadded and name in layer.padding):
                 label = name if isinstance(name, str) else "".join(map(str, name))  # type: ignore[call-overload]
-                found[name] = Buffer(f"{label}_l{number}", rows, row_bytes, _BYTE, home, task.spec.directions)
+                found[name] = Buffer(
+                    f"{label}_l{0 if self.schedule.in_turn and rows == WINDOW else number}",
+                    rows,
+                    row_bytes,
+                    _BYTE,
+                    home,
+                    task.spec.directions,
+                )
         return found
 
 

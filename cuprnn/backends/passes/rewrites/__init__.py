@@ -1,5 +1,6 @@
 """Each turns a pass into one with the same results. A back end applies those that suit it, in this order."""
 
+from cuprnn.backends.passes.rewrites.callers_y import in_callers_y
 from cuprnn.backends.passes.rewrites.copies import without_copies
 from cuprnn.backends.passes.rewrites.inside import gemms_inside
 from cuprnn.backends.passes.rewrites.one_launch import as_one_launch
@@ -11,6 +12,7 @@ __all__ = [  # noqa: RUF022
     "with_padding",
     "without_copies",
     "gemms_inside",
+    "in_callers_y",
     "recurrent_gemm_outside",
     "as_wavefront",
     "as_one_launch",

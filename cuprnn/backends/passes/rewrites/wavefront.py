@@ -19,11 +19,13 @@ class Chunk(NamedTuple):
     steps: Number
 
 
-def as_wavefront(old: Pass, chunk: int, whole_first_gemm: bool) -> Pass:
+def as_wavefront(old: Pass, chunk: int, whole_first_gemm: bool, in_turn: bool = False) -> Pass:
     """For one direction and a dense batch.
 
     Args:
         whole_first_gemm: The first layer's feeds have room for all steps anyway, and so need no waves.
+        in_turn: Forward's layers do not fit side by side. Each then ends its chunk before the next one starts,
+            so that they can share the room for their feeds.
     """
 
     def is_in_waves(op: Op) -> bool:
@@ -31,7 +33,10 @@ def as_wavefront(old: Pass, chunk: int, whole_first_gemm: bool) -> Pass:
             return not whole_first_gemm
         return op.kind in _STAGES and not (op.kind == "dx_gemm" and op.writes["dx"].home == "caller")
 
-    inner = sorted(filter(is_in_waves, old.ops), key=lambda op: (_STAGES.index(op.kind), op.layer))
+    def place_of(op: Op) -> tuple[int, ...]:
+        return -op.layer * in_turn, _STAGES.index(op.kind), op.layer
+
+    inner = sorted(filter(is_in_waves, old.ops), key=place_of)
     others = [op for op in old.ops if not is_in_waves(op)]
     after = [op for op in others if op.kind in ("dx_gemm", "dw_gemm")]
     before = [op for op in others if op.kind not in ("dx_gemm", "dw_gemm")]
