@@ -44,7 +44,7 @@ class Function:
         }
         for setting, value in settings.items():
             if value:
-                attribute = cuda.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{setting}"]
+                attribute = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{setting}")
                 _result(cuda.cuFuncSetAttribute(self._handle, attribute, int(value)), name)
 
     def record(self, recorder: Recorder, blocks: int, arguments: ctypes.Structure) -> None:
