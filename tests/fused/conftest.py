@@ -8,6 +8,7 @@ import cuprnn
 from cuprnn import backends
 from cuprnn.backends.fused import BACKEND, schedule
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.executable import Launches
 from cuprnn.backends.fused.plan import H100
 from cuprnn.backends.fused.planner import planner_of
 from cuprnn.backends.fused.runtime import gpu as gpus
@@ -87,3 +88,16 @@ def passes_of(task, batch):
 
 def working_bytes(task, batch):
     return max(each.workspace_bytes(batch) for each in passes_of(task, batch))
+
+
+@pytest.fixture
+def loops_run(monkeypatch):
+    """The plan of each time loop of the passes that run."""
+    plans, run_first = [], Launches._run_first
+
+    def recording(self, *rest):
+        plans.extend(getattr(loop, "plan", None) for loop in self._scope.loops.values())
+        run_first(self, *rest)
+
+    monkeypatch.setattr(Launches, "_run_first", recording)
+    return plans

@@ -38,11 +38,9 @@ def test_steps_equal_the_whole_sequence(target, cell, precision, settings):
 @pytest.fixture
 def files_launched(monkeypatch, target):
     gpu, files = gpus.named("cuda:0"), []
-    kernel = gpu.kernel
+    function = gpu.function
     cuprnn.clear_cache()
-    monkeypatch.setattr(
-        gpu, "kernel", lambda source, *rest: files.append(source.file) or kernel(source, *rest)
-    )
+    monkeypatch.setattr(gpu, "function", lambda kernel: files.append(kernel.source.file) or function(kernel))
     return files
 
 

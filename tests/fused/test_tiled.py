@@ -7,7 +7,6 @@ import cuprnn
 from cuprnn import cells
 from cuprnn.backends.batch import full_batch
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.lower.tiled import TiledLaunches
 from cuprnn.backends.fused.plan import Tile, TiledPlan
 from cuprnn.backends.fused.runtime import gpu as gpus
 from tests.fused.conftest import working_bytes
@@ -34,21 +33,17 @@ RAGGED = DENSE | {"lengths": [3, 0, 2, 1, 3] * 14, "input_size": 11, "hidden_siz
 
 
 @pytest.fixture
-def force_tile(monkeypatch, target):
-    """`force_tile(tile, with_x)` gives both passes that tile. It returns a list of the launches recorded."""
+def force_tile(monkeypatch, target, loops_run):
+    """`force_tile(tile, with_x)` gives both passes that tile. It returns the plans that run."""
     if not gpus.named("cuda:0").has_wgmma:
         pytest.skip("this GPU has no wgmma")
-    recorded, record = [], TiledLaunches.launches
-    monkeypatch.setattr(
-        TiledLaunches, "launches", lambda self, *rest: recorded.append(self.plan) or record(self, *rest)
-    )
 
     def force(tile, with_x):
         monkeypatch.setattr(
             planning, "best_tiled_plan", lambda products, *_: TiledPlan(products[-with_x], tile, 0)
         )
         cuprnn.clear_cache()
-        return recorded
+        return loops_run
 
     yield force
     cuprnn.clear_cache()

@@ -7,7 +7,6 @@ import cuprnn
 from cuprnn import cells
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused import schedule
-from cuprnn.backends.fused.lower.persistent import PersistentLaunches
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime import gpu as gpus
 from tests.fused.families import FAMILIES
@@ -16,22 +15,18 @@ from tests.support import CPU, assert_results_close, check, infer, named, random
 
 
 @pytest.fixture
-def choose(monkeypatch, target):
+def choose(monkeypatch, target, loops_run):
     """`choose(unpadded, inside)` overrules the planner. It returns the lists of loops and jobs recorded."""
     loops, jobs = [], []
     gpu = gpus.named("cuda:0")
-    record, launches = gpu.record, PersistentLaunches.launches
+    record = gpu.record
 
     def recording(own, recorder):
         jobs.extend(job for each in own if "grouped" in str(each) for job in each.fields["jobs"])
+        loops.extend(plan.tiling.workload for plan in loops_run[len(loops) :])
         record(own, recorder)
 
-    def lowering(self, *rest):
-        loops.append(self.plan.tiling.workload)
-        return launches(self, *rest)
-
     monkeypatch.setattr(gpu, "record", recording)
-    monkeypatch.setattr(PersistentLaunches, "launches", lowering)
 
     def overrule(unpadded, is_inside):
         monkeypatch.setattr(schedule.Estimates, "is_unpadded", lambda *_: unpadded)

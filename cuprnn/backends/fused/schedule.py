@@ -138,7 +138,6 @@ def schedule_of(
         described if unpadded else rewrites.with_padding(described, 8), pinned
     )
     described = rewrites.gemms_inside(described, ("input_gemm", "dw_gemm"), inside)
-    described = rewrites.in_callers_y(described)
     if shape.one_step:
         described = rewrites.recurrent_gemm_outside(described)
     in_turn = (
@@ -146,6 +145,8 @@ def schedule_of(
         and task.mode == "infer"
         and planner.wave_plan(False, masked, shape.size).side_by_side == 1
     )
+    if in_turn or not shape.chunk:  # the batched GEMMs of a wave need their x in ascending order
+        described = rewrites.in_callers_y(described)
     if shape.chunk:
         described = rewrites.as_wavefront(described, shape.chunk, task.mode == "train", in_turn)
     return Schedule(described, shape, alignment, unpadded, inside, in_turn)
