@@ -220,19 +220,21 @@ def _keep_kernel() -> Any:
     )
 
 
-def take_rows(source: Array, index: Array) -> Array:
-    """`source[index]` for a matrix, with a row of zeros wherever the index is negative."""
-    xp, shape = namespace(source), (len(index), source.shape[1])
+def take_rows(source: Array, index: Array, out: Array | None = None) -> Array:
+    """`source[index]` for a matrix, with zeros wherever the index is negative. `out` is contiguous."""
+    xp = namespace(source)
+    taken = xp.empty((len(index), source.shape[1]), source.dtype) if out is None else out
     if not (source.size and index.size):
-        return xp.zeros(shape, source.dtype)
+        taken[...] = xp.zeros((), source.dtype)
+        return taken
     if xp is np:
-        taken = source.take(index, axis=0)
+        source.take(index, axis=0, out=taken, mode="clip")
         taken[index < 0] = 0
         return taken
-    source, taken = xp.ascontiguousarray(source), xp.empty(shape, source.dtype)
+    source = xp.ascontiguousarray(source)
     # Copying in the widest words that divide a row is several times faster than by element.
     row_bytes = source.shape[1] * source.itemsize
-    alignment = row_bytes | source.data.ptr | 16
+    alignment = row_bytes | source.data.ptr | taken.data.ptr | 16
     word = alignment & -alignment
     source_words = xp.ndarray((source.nbytes // word,), _WORDS[word], source.data)
     taken_words = xp.ndarray((taken.nbytes // word,), _WORDS[word], taken.data)

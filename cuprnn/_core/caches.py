@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from cuprnn import _arrays, _cache, backends
-from cuprnn._core import seal
 from cuprnn._errors import OutOfMemory, format_bytes
+from cuprnn.backends import seal
 from cuprnn.backends.batch import Batch
 
 Result = TypeVar("Result")

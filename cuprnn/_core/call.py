@@ -18,6 +18,7 @@ from cuprnn._cache import cached
 from cuprnn._core.operator import Operator, operator_for
 from cuprnn._core.state import checked_array, checked_state, full_size, parts_of, state_type
 from cuprnn._steps import state_names as names_of_states
+from cuprnn.backends import seal
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Mode, Signature, state_names
 from cuprnn.backends.memory import memory_on
@@ -115,8 +116,11 @@ class Call:
         own = tuple(name for name, each in {"x": x, **flags}.items() if each.ndim + is_step > ranks[name])
         inputs = "w", "x", *state_names("initial", states), *flags
         results = "y", *state_names("final", self.state_shapes, self.is_exact or None)
+        self.seal_bytes = seal.checksum_bytes(self.operator.task(False, False, ())) * (
+            mode == "train" and w.device != "cpu"
+        )
         self.signatures = [
-            Signature((*inputs, *exact), bool(self.packed), own)
+            Signature((*inputs, *exact, *["seal"] * bool(self.seal_bytes)), bool(self.packed), own)
             for exact in ((), ("initial[exact]",))[: 1 + self.is_exact]
         ]
         self.forward = [

@@ -55,8 +55,8 @@ class PreparedCall:
 
     def backward(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved
-    ) -> bool:
-        """Returns whether it read the states and the flags too, and not only x and the weights."""
+    ) -> str:
+        """Returns the back end that ran, or "" if another had to take over, and so read all inputs again."""
         # A tape without a name may be from a back end that has been ruled out since.
         if self._wanted != "auto" or not choice.is_ruled_out(self.task, saved.backend):
             name, bucket = saved.backend, batch.bucket
@@ -65,11 +65,11 @@ class PreparedCall:
             )
             try:
                 executable.run(memory, batch, buffers, scalars, saved)
-                return executable.backend == "cudnn"
+                return executable.backend
             except Unavailable as error:
                 self._rule_out(executable, error)
         self.backward(memory, batch, buffers, scalars, self._forward_again(memory, batch, buffers, scalars))
-        return True
+        return ""
 
     def executable(self, memory: Memory | None, bucket: Bucket, quietly: bool = False) -> Executable:
         """What runs such batches. Where that takes a timing, it is the favourite unless there is `memory`."""

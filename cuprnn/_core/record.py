@@ -8,10 +8,9 @@ from cuprnn._arguments import check_seed
 from cuprnn._arrays import Array
 from cuprnn._core import caches
 from cuprnn._core.call import Call, Options, as_arrays, check_first_step, form_on, slot_for
-from cuprnn._core.seal import GpuSeal, HostSeal
 from cuprnn._core.seeds import Drawn, random_seed, settled
 from cuprnn._core.state import EXACT_H, checked_state, exact_h_of, summed_to
-from cuprnn.backends import merging
+from cuprnn.backends import merging, seal
 from cuprnn.backends.batch import full_batch, ragged_batch
 from cuprnn.backends.interface import Mode, Scalars, state_names
 from cuprnn.packing._packed import PackedSequence, checked_lengths
@@ -28,6 +27,7 @@ class Record:
 
     Attributes:
         inputs: w and x; then the states that were given, the mask and the resets.
+        given: Those, the exact h and the seal's checksums: what backward takes again.
     """
 
     __slots__ = (
@@ -35,11 +35,12 @@ class Record:
         "call",
         "exact",
         "first_step",
+        "given",
+        "host_seal",
         "inputs",
         "last",
         "saved",
         "scalars",
-        "seal",
         "seed",
         "stream",
         "w",
@@ -76,14 +77,14 @@ class Record:
             inputs[1:] = call.made_ready(inputs[1], inputs[2:])
         scalars = self.scalars = self.drawing() if operator.draws else operator.scalars
         y, *states = results = [*map(memory.empty, call.shapes, call.dtypes)]
-        self.saved = call.forward[len(self.exact)].forward(
-            memory, self.batch, [*inputs, *self.exact, *results], scalars
-        )
+        prepared, given = call.forward[len(self.exact)], [*inputs, *self.exact]
+        if call.seal_bytes:
+            given.append(memory.allocate(call.seal_bytes))
+        self.given, self.saved = given, prepared.forward(memory, self.batch, given + results, scalars)
         if operator.mode == "train":
-            self.stream = memory.stream()
-            self.seal = (HostSeal if call.device == "cpu" else GpuSeal)(
-                inputs, len(results), call.device, self.stream
-            )
+            self.stream, self.host_seal = memory.stream(), None if call.seal_bytes else seal.HostSeal(inputs)
+            if call.seal_bytes and not (self.saved.backend == "fused" and self.batch.rows):
+                seal.launch(prepared.signature, prepared.task, given + results, True, self.stream)
         if call.output == "all":
             return call.to_caller(y) if call.swaps or call.packed else y, _as_state(call, states)
         tops = [states[0][..., index, :, :] for index in range(-call.spec.directions, 0)]
@@ -179,9 +180,13 @@ class Backward:
             dw = record.w._like(memory.empty(record.inputs[0].shape, call.dtype))
         found = [*map(memory.empty, self.shapes, self.dtypes)]
         results = found if dw is None else [dw._flat, *found]
-        buffers = [*record.inputs, *record.exact, *given, *exact, *results]
-        all_were_read = self.prepared.backward(memory, record.batch, buffers, scalars, record.saved)
-        record.seal.check_after(results, all_were_read, stream := memory.stream())
+        buffers, prepared, stream = [*record.given, *given, *exact, *results], self.prepared, memory.stream()
+        backend = prepared.backward(memory, record.batch, buffers, scalars, record.saved)
+        all_were_read = backend in ("cudnn", "")
+        if record.host_seal and all_were_read:
+            record.host_seal.check(seal.ALWAYS_READ, len(record.inputs))
+        elif not record.host_seal and not (backend == "fused" and record.batch.rows):
+            seal.launch(prepared.signature, prepared.task, buffers, all_were_read, stream)
         if stream != record.stream:  # forward's pool must not reuse the tape while this one reads it
             caches.hold_until_done(record)
         dx = call.to_caller(found[0]) if self.needs_x else None

@@ -39,5 +39,6 @@ class Tape:
     def _open(self) -> Record:
         if self._record is None:
             raise Error("this tape is spent. Pass retain=True to every backward but the last")
-        self._record.seal.check_before()
+        if self._record.host_seal:
+            self._record.host_seal.check()
         return self._record

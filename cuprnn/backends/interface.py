@@ -12,6 +12,7 @@ a leading axis E, but for a shared x, mask or reset. A `Signature` names those t
     dy, dfinal[i]     backward reads these; any that is left out is zeros
     dw                flat: it receives `scale` times the weights' gradient
     dx, dinitial[i]   backward writes these. It takes all the states' or none
+    seal              on a GPU, room for the checksums of `seal.py`. Only `fused` looks at it
 
 Backward takes forward's w, x, mask, reset and initial states again, unchanged. In a half type a state's
 "[exact]" is the first of them in float32. One that is read stands in wherever it rounds to that state, and

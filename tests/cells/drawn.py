@@ -24,7 +24,7 @@ UNARY = """
 absolute fabs negative positive conjugate sign sqrt cbrt square reciprocal exp exp2 expm1 log log2 log10 log1p sin
 cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh deg2rad radians rad2deg degrees floor ceil rint
 trunc fix sinc isnan isinf isfinite logical_not real copy
-""".split()  # noqa: SIM905
+""".split()  # noqa: E501, SIM905
 BINARY = """
 add subtract multiply divide power maximum minimum fmax fmin fmod remainder floor_divide hypot arctan2
 logaddexp logaddexp2 heaviside less less_equal greater greater_equal equal not_equal logical_and logical_or
@@ -103,7 +103,7 @@ np.{vecdot|linalg.vecdot}(A, B, axis=N)
 np.linalg.matrix_power(A, {1|2|3})
 np.einsum({"bi,oi->bo"|"...i,ij->...j"|"bi,bj->bij"|"bij,bj->bi"|"ij,jk->ki"|"i,j->ij"|"...i,...i->..."}, A, B)
 np.einsum("bi,ij,j->bj", A, B, u)
-""".strip().splitlines()
+""".strip().splitlines()  # noqa: E501
 IN_PLACE = ["A {+|-|*}= {B|K}", "A[{:|...}, {0|1:|:2|::2}] {=|+=|*=} {K|B[..., :1]}", "np.tanh(B, out=A)"]
 NUMBERS = ("0", "1", "-1", "2", "0.5", "0.1", "-0.7", "3", "10")
 

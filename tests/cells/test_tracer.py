@@ -75,7 +75,7 @@ M = R * 2; M += np.eye(6); k = s * 2; j = k; k += 1; total = 0; total += h; tota
 (np.zeros_like(h) + u).sum(-1, keepdims=True) + np.ones_like(h) * h + np.repeat((np.ones_like(h) * u)[:, :2], 3, 1)
 h @ np.inner(s, R) + np.inner(s, h) + np.vecdot(R, u, axis=0) + h @ R.T + R.T.sum(1) + h @ R
 a = stop_gradient(u * 0) + h; sum([a, h, u]) + max(2, 3) * math.sqrt(h.shape[-1]) + h.ndim + u.size + np.shape(x)[1]
-""".strip().splitlines()
+""".strip().splitlines()  # noqa: E501
 
 
 @pytest.mark.parametrize("code", IDIOMS)

@@ -304,3 +304,48 @@ def test_a_noisy_stream_refuses_to_be_captured(cupy):
         with pytest.raises(cuprnn.Unsupported, match="repeat its noise"):
             steps(x)
         stream.end_capture()
+
+
+@on(FUSED)
+def test_a_busy_stream_holds_up_neither_the_host_nor_the_same_call_on_another(target, cupy):
+    case = random_case(precision="float16", lengths=LENGTHS).to(target)
+    busy, free = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    for stream in (busy, free, busy, free):
+        with stream:  # the pool must hold enough for what follows
+            warm = [train(case) for _ in range(20)]
+            expected = flatly_named(*warm[0])
+            del warm
+    with busy:
+        delay(cupy, 4_000_000_000)
+        delayed = busy.record()
+        queued = [train(case) for _ in range(20)]
+    with free:
+        assert_same_bits(flatly_named(*train(case)), expected)
+    assert not delayed.done
+    with busy:
+        for results in queued:
+            assert_same_bits(flatly_named(*results), expected)
+
+
+@on(FUSED)
+def test_a_call_prepares_itself_while_another_thread_captures(target, cupy):
+    case, own = random_case(precision="float16").to(target), cupy.cuda.Stream(non_blocking=True)
+
+    def work():
+        with own:
+            return train(case)
+
+    cuprnn.clear_cache()
+    with own:
+        expected, array = flatly_named(*work()), cupy.zeros(4)
+    array += 1
+    with ThreadPoolExecutor(1) as pool, cupy.cuda.Stream(non_blocking=True) as stream:
+        pool.submit(cupy.cuda.runtime.setDevice, cupy.cuda.runtime.getDevice()).result()
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        results = pool.submit(work).result()
+        array += 1
+        stream.end_capture().launch(stream)
+        stream.synchronize()
+    with own:
+        assert_same_bits(flatly_named(*results), expected)
+    assert array.tolist() == [2] * 4

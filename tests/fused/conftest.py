@@ -96,7 +96,7 @@ def loops_run(monkeypatch):
     plans, run_first = [], Launches._run_first
 
     def recording(self, *rest):
-        plans.extend(getattr(loop, "plan", None) for loop in self._scope.loops.values())
+        plans.extend(getattr(loop, "plan", None) for loop in self.lowered.scope.loops.values())
         run_first(self, *rest)
 
     monkeypatch.setattr(Launches, "_run_first", recording)

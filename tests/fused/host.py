@@ -29,7 +29,7 @@ class HostGpu:
     """What `cuprnn.backends.fused.runtime.gpu.Gpu` offers, on NumPy arrays."""
 
     has_watchdog = has_fast_tf32 = False
-    record = Gpu.record
+    _record_kernels = Gpu._record_kernels
 
     def __init__(self, folder, limits=SMALL_GPU):
         self.folder, self.limits, self.launched, self._fenced, self._constants = folder, limits, [], [], []
@@ -58,6 +58,9 @@ class HostGpu:
 
     def compile(self, needed, likely=tuple):
         pass
+
+    def record(self, launches, recorder, as_graphs=False):
+        Gpu.record(self, launches, recorder)
 
     def clear(self, recorder, address, nbytes):
         recorder.call(address_of(ctypes.memset), address, 0, nbytes)

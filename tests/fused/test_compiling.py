@@ -44,7 +44,7 @@ def registers_used(source, limits, kernel, spilled=0):
 def loops_of(planner, sequences, steps=2):
     """The sources of the forward and the backward time loop."""
     for each in passes_of(planner.task, full_batch(steps, sequences)):
-        yield next(own.kernel.source for own in each.launches if "time_loop" in str(own))
+        yield next(own.kernel.source for own in each.lowered.launches if "time_loop" in str(own))
 
 
 def check_both_passes(planner, sequences, steps=2):
@@ -127,7 +127,7 @@ def test_the_other_kernels(planner_on, limits):
     for precision in ("float16", "tf32", "float32"):
         registers_used(grouped.source_of(precision), limits, "grouped")
     for name in ("move_rows", "join", "truncate_flags"):
-        registers_used(moves.kernel_of("float16", name).source, limits, name)
+        registers_used(moves.source_of("float16"), limits, name)
     registers_used(odd.layers[0].source, limits, "outer")
 
 
@@ -137,7 +137,7 @@ def test_a_card_without_mma_gets_the_staged_loop(planner_on):
     assert "compute capability 8.0" in planner.obstacle
     for source in loops_of(planner, 32):
         registers_used(source, turing, "time_loop")
-    registers_used(moves.kernel_of("float16", "").source, turing, "move_rows")
+    registers_used(moves.source_of("float16"), turing, "move_rows")
 
 
 def test_machine_code_is_compiled_once_and_errors_are_clear(tmp_path, monkeypatch):

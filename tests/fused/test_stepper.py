@@ -57,7 +57,7 @@ def test_a_call_of_one_step_takes_it(target, files_launched, has_state):
     case = random_case(precision="float16", steps=1, num_layers=2)
     case = case if has_state else case.but(state=None)
     check_one_step(case, case.to(target))
-    assert files_launched == ["step.cu"]
+    assert set(files_launched) == {"step.cu"}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_larger_batch_takes_the_tensor_cores(
     check_one_step(case, case.to(target))
     moved = case.but(state=None).to(target)
     check_one_step(case.but(state=None), moved.but(x=misaligned(case.x, target)))
-    assert files_launched == ["step_mma.cu"]
+    assert set(files_launched) == {"step_mma.cu"}
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,10 @@ def choose(monkeypatch, target, loops_run):
     gpu = gpus.named("cuda:0")
     record = gpu.record
 
-    def recording(own, recorder):
+    def recording(own, *rest, **options):
         jobs.extend(job for each in own if "grouped" in str(each) for job in each.fields["jobs"])
         loops.extend(plan.tiling.workload for plan in loops_run[len(loops) :])
-        record(own, recorder)
+        record(own, *rest, **options)
 
     monkeypatch.setattr(gpu, "record", recording)
 

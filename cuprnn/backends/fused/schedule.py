@@ -41,7 +41,7 @@ class Shape(NamedTuple):
 
 
 class Alignment(NamedTuple):
-    """The largest power of two up to 16 that divides the caller's addresses: of x, of y or dy, and of the others."""
+    """The power of two up to 16 that divides the address of x, that of y or dy, and the others."""
 
     x: int = 16
     y: int = 16
@@ -123,7 +123,7 @@ def schedule_of(
         one_step=shape.one_step and unpadded and all(each.product for each in estimates.layers)
     )
 
-    # A loop needs an aligned x and y. Inference copies an x that is not, so that its memory does not depend on that.
+    # A loop needs an aligned x and y. Inference copies any other x, so that the GEMM can still move inside.
     pinned = ["y", "dy"] * (alignment.y < 16) + ["x"] * (alignment.x < 16 and task.mode == "infer")
     # Members, and the batched GEMMs of a wave, need their parameters evenly spaced.
     pinned += ["w"] * (task.members > 1 or (shape.chunk > 0 and not unpadded))
@@ -183,17 +183,25 @@ class Estimates(NamedTuple):
             self._tiled(n, each, task.mask) for n in layers for each in passes
         ):
             return False
-        own, library = 0.0, (copying := self._copy_time())
+        own, library, calls = 0.0, (copying := self._copy_time()), 0
         for number, gemms in enumerate(self.layers):
             if not self.feeds_inside(number, True):
                 own += self._own_time(gemms.feed)
                 library += self._library_time(gemms.feed)
+                calls += 1
             if gemms.dx:
                 summing = self._summing_time(number, True, task.mask)
                 own += min(self._own_time(gemms.dx, *gemms.dw), self._own_time(gemms.dx) + summing)
                 library += self._library_time(gemms.dx)
                 library += min(self._library_time(*gemms.dw), summing + planning.LAUNCH_TIME)
-        return own <= library * (_MOST_LOSS if copying else 1)
+                calls += 1 + len(gemms.dw)
+        if own <= library * (_MOST_LOSS if copying else 1):
+            return True
+        plans = [self.planner.plan(n, each, task.mask, self.size) for n in layers for each in passes]
+        loops = [self._steps * plan.step_time for plan in plans if plan]
+        return planning.call_time(own, loops, len(passes), 0) < planning.call_time(
+            library, loops, len(passes), calls
+        )
 
     def feeds_inside(self, number: int, unpadded: bool) -> bool:
         tiled = None if unpadded else self._tiled(number, False, self.planner.task.mask)

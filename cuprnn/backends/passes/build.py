@@ -114,6 +114,7 @@ class _Builder:
         yield Buffer("dw", 1, layout.size, FLOAT32 if signature.wide_dw else task.dtype, "caller")
         for name, slot in layout.slots.items() if "w" not in self._given else ():
             yield Buffer(f"w.{name}", 1, math.prod(slot.shape), w_dtype, "caller")
+        yield Buffer("seal", 1, 0, _FLAGS, "caller", shared=True)
         for name in ("mask", "reset"):
             yield Buffer(name, POSITIONS, 1, _BOOL, "caller", shared=name not in signature.own)
         for prefix in ("", "d"):

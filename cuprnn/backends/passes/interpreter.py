@@ -60,7 +60,17 @@ class Machine:
 
     def pack(self, own: Operands) -> None:
         live = own.read("mask") if "mask" in own else None
-        if "target" in own:
+        source, target = own.op.reads.get("source"), own.op.writes.get("target")
+        if (
+            source
+            and target
+            and live is None
+            and (source.rows, source.row_bytes) == (POSITIONS, target.row_bytes)
+        ):
+            _arrays.take_rows(
+                own.array(source), own.batch.table("row_positions", own.task.device), own.array(target)
+            )
+        elif target:
             own.write(
                 "target", own.read("source") if live is None else _arrays.keep_where(live, own.read("source"))
             )

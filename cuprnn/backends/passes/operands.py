@@ -96,8 +96,10 @@ class Operands:
             values.astype(buffer.dtype, copy=False).take(ranks, axis=values.ndim - 2, out=target)
             return
         if buffer.rows == POSITIONS:
-            values = self.batch.pad(values.astype(buffer.dtype, copy=False)).reshape(target.shape)
-        elif buffer.padding:
+            rows = self.batch.table("position_rows", self.task.device)
+            _arrays.take_rows(values.astype(buffer.dtype, copy=False), rows, target)
+            return
+        if buffer.padding:
             target = target.reshape(len(target), buffer.blocks, buffer.pitch)
             target[..., buffer.width :] = 0
             target, values = (

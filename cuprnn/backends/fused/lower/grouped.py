@@ -25,7 +25,7 @@ class Parts(NamedTuple):
 
 
 class Job(NamedTuple):
-    """`fields` are those of the kernel's struct. With `parts`, the result is there already, and is only added up."""
+    """`fields` are those of the kernel's struct. With `parts`, those are only added up."""
 
     problem: GemmProblem
     fields: dict[str, Any]

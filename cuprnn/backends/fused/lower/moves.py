@@ -2,22 +2,20 @@
 
 from cuprnn._layout import layout_of
 from cuprnn.backends.affine import Number, variable
-from cuprnn.backends.fused.lower.scope import PADDED_STEPS, Site
+from cuprnn.backends.fused.lower.scope import PADDED_STEPS, SIZE, STEPS, TABLES, Site
 from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import Kernel, KernelLaunch
 from cuprnn.backends.fused.runtime.structs import struct
 from cuprnn.backends.passes.ir import POSITIONS
 
-FILE, UPLOAD_WORDS = "rows.cu", 1000
+_FILE, UPLOAD_WORDS = "rows.cu", 1000
 _THREADS, _CHUNK, _BLOCKS_PER_SM, _JOINED = 256, 8, 16, 32
 _MERGES = ("concat", "sum", "mean", "mul")
 
 
-def kernel_of(precision: str, name: str) -> Kernel:
-    return Kernel(
-        Source.of(FILE, {"precision": "float32" if precision == "tf32" else precision}), name, _THREADS
-    )
+def source_of(precision: str) -> Source:
+    return Source.of(_FILE, {"precision": "float32" if precision == "tf32" else precision})
 
 
 def move(site: Site) -> list[KernelLaunch]:
@@ -105,9 +103,27 @@ def truncate(site: Site) -> list[KernelLaunch]:
     ]
 
 
+def upload(precision: str, count: int) -> list[KernelLaunch]:
+    """The batch's tables, from "host_tables", in `count` launches."""
+    launches, arguments = [], struct(_FILE, "Upload", UPLOAD_WORDS=UPLOAD_WORDS)
+    for first in range(0, count * UPLOAD_WORDS, UPLOAD_WORDS):
+        words = UPLOAD_WORDS if first < (count - 1) * UPLOAD_WORDS else SIZE * 2 + STEPS + 1 - first
+        fields, payload = (
+            {"target": TABLES + 4 * first, "count": words},
+            ("words", variable("host_tables") + 4 * first, words * 4),
+        )
+        launches.append(
+            KernelLaunch(Kernel(source_of(precision), "upload", _THREADS), 1, arguments, fields, payload)
+        )
+    return launches
+
+
 def _launch(site: Site, name: str, arguments: str, threads: int, fields: dict[str, object]) -> KernelLaunch:
     planner = site.scope.planner
     blocks = min(_BLOCKS_PER_SM * planner.gpu.limits.sms, ceil_div(threads, _THREADS))
     return KernelLaunch(
-        kernel_of(planner.precision, name), blocks, struct(FILE, arguments, JOINED=_JOINED), fields
+        Kernel(source_of(planner.precision), name, _THREADS),
+        blocks,
+        struct(_FILE, arguments, JOINED=_JOINED),
+        fields,
     )

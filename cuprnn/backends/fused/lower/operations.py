@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from cuprnn.backends.fused.lower import grouped, moves, outer
+from cuprnn.backends.fused.lower import grouped, moves, outer, seal
 from cuprnn.backends.fused.lower.persistent import PersistentLaunches
 from cuprnn.backends.fused.lower.scope import STEPS, WAVE, Extent, LoopLaunches, Scope, Site
 from cuprnn.backends.fused.lower.staged import StagedLaunches
@@ -35,6 +35,8 @@ class Lowering:
             )
             launches = [launch for site in firsts for launch in self._derive(site)]
             yield own, launches if own[0].kind == "wavefront" else [*launches, *self._launches(sites, True)]
+        if "seal" in scope.described.arguments:
+            yield [Op("seal")], [seal.launch(scope)]
 
     def wave(self, op: Op, started: int, ending: int, last_rows: int, is_first: bool) -> list[Launch]:
         """Of a wavefront, for one of `waves`. `last_rows` is the most that the layer which ends can have."""
@@ -51,7 +53,8 @@ class Lowering:
                 scope.described, op.chunk, STEPS, WAVE, started, ending
             ).items()
         }
-        every = [Site(scope, each, scope.whole) for each in op.inner if each.kind in LOOPS]
+        loops = sorted((each for each in op.inner if each.kind in LOOPS), key=lambda each: each.layer)
+        every = [Site(scope, each, scope.whole) for each in loops]
         for site in every if not scope.loops else ():
             scope.loops[site.number] = PersistentLaunches(
                 site, scope.planner.wave_plan(self._is_backward, scope.is_masked, size), every
@@ -140,8 +143,8 @@ class Lowering:
         )
         x, y = Site(scope, site.op.inner[0], site.extent)["x"].address, inner[-1]["y"].address
         return step_kernel_of(scope.planner).launches(
-            scope.schedule.shape.size, x, y, site.states, scope.noise, lambda number, name: inner[number][name].address,
-            scope.alignment,
+            scope.schedule.shape.size, x, y, site.states, scope.noise,
+            lambda number, name: inner[number][name].address, scope.alignment,
         )  # fmt: skip
 
 

@@ -22,7 +22,7 @@ def prepare_blocks(nbytes: int, limits: Limits) -> int:
 
 
 class PersistentLaunches:
-    """The `LoopLaunches` of one layer. In a wavefront, `every` has all layers, and the lowest's launches serve them."""
+    """The `LoopLaunches` of one layer. In a wavefront, it can launch `every` layer."""
 
     def __init__(self, site: Site, plan: Plan, every: Sequence[Site] = ()) -> None:
         scope, task, time_loop = site.scope, site.scope.task, site.layer.time_loop

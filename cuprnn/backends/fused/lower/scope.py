@@ -47,7 +47,7 @@ class Extent(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """Where a buffer lies, and how far on the next direction's and the next member's are. Null is the default.
+    """Where a buffer lies, and how far on the next direction's and the next member's are.
 
     Attributes:
         row_bytes: If it has the batch's rows.
@@ -78,7 +78,8 @@ class LoopLaunches(Protocol):
     """A time loop that is planned for one B.
 
     Attributes:
-        partials: Where backward leaves the vectors' gradients, in `partial_rows` rows that are to be added up.
+        partials: Where backward leaves the vectors' gradients, in `partial_rows` rows that are to be added
+            up.
     """
 
     partials: Binding
@@ -138,13 +139,17 @@ class Scope:
             self._address(buffer), copy * (buffer.copies > 1), member, row_bytes, buffer.rows == WINDOW
         )
 
+    def callers_bytes(self, buffer: Buffer) -> Number:
+        rows = {ROWS: ROW_COUNT, POSITIONS: POSITION_COUNT, SEQUENCES: SIZE, 1: 1}[buffer.rows]
+        return rows * (buffer.copies * buffer.row_bytes * (1 if buffer.shared else self.task.members))  # type: ignore[operator]
+
     def scratch(self, name: str, nbytes: Number) -> Number:
         """The address of so many bytes in the workspace. One name is one buffer."""
         self.sizes[name] = nbytes
         return variable(name) if nbytes else 0
 
     def room(self, nbytes: int) -> Number:
-        """For one GEMM's split-K. The waves of a wavefront are lowered as they come, so they share the most."""
+        """For one GEMM's split-K. Waves are lowered as they come, so they share the most."""
         if self.schedule.shape.chunk:
             return self.scratch("split-K", self.most_room)
         return self.scratch(f"split-K {len(self.sizes)}", nbytes)
@@ -297,7 +302,7 @@ class Site:
         return Binding(first, last - first, layout_of(spec).size * self.roles[role].dtype.itemsize)
 
     def _dslots(self) -> Binding:
-        """The factors of backward's GEMMs. They take the place of the slots, unless the tape is to be kept."""
+        """The factors of backward's GEMMs. They overwrite the slots, unless the tape is to be kept."""
         scope, slots = self.scope, self.scope.arrays["slots", self.number]
         is_unread = self.op.inner and all(
             each.home == "chip" for role, each in self.roles.items() if role[0] == "dfeed"

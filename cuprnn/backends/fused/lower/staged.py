@@ -39,7 +39,8 @@ class StagedLaunches:
         self.partials = Binding(start, partial_bytes, task.spec.directions * partial_bytes)
 
     def describe(self) -> str:
-        return f"stage by stage in one kernel, and not in the persistent loop, since {self._scope.planner.obstacle}"
+        obstacle = self._scope.planner.obstacle
+        return f"stage by stage in one kernel, and not in the persistent loop, since {obstacle}"
 
     def launches(self, sites: Sequence[Site], is_first: bool) -> list[Launch]:
         (site,), scope, task = sites, self._scope, self._scope.task

@@ -1,4 +1,4 @@
-"""The launches of the tiled time loop, for steps that are large GEMMs. It has the persistent loop's cell and tape."""
+"""The tiled time loop's launches, for steps that are large GEMMs. It has the persistent loop's tape."""
 
 from collections.abc import Sequence
 

@@ -29,6 +29,7 @@ from cuprnn.backends.fused.plan.gemms import (
     GemmProblem,
     best_cut,
     best_split,
+    call_time,
     copy_time,
     library_time,
 )

@@ -110,6 +110,12 @@ def library_time(problems: Iterable[GemmProblem], calls: int, precision: str, li
     )
 
 
+def call_time(gemms: float, loops: list[float], passes: int, library_calls: int) -> float:
+    """A short call waits for the host, which launches our own kernels together but cuBLAS's one by one."""
+    on_gpu = gemms + sum(loops) + len(loops) * rates.LOOP_LAUNCH
+    return max(on_gpu, passes * rates.HOST_PASS + library_calls * rates.HOST_CUBLAS_CALL)
+
+
 def copy_time(nbytes: int) -> float:
     return rates.LAUNCH + 2 * rates.COPY_BYTE * nbytes
 

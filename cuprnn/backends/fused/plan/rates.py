@@ -13,6 +13,8 @@ TF32_FLOP = 1 / 2.3e6
 PLAIN_FLOP = 1 / 0.34e6  # float32 without tensor cores
 FLOAT32_FLOP = 1 / 0.5e6  # a middle value, where it is open whether cuBLAS or float32_gemm.cu will run
 CUBLAS_CALL = 7.0  # with some of the host's time
+HOST_CUBLAS_CALL = 8.5
+HOST_PASS = 25.0  # a small call, or its backward, if all its kernels are our own
 CUDNN_STEP = 5.0
 CUDNN_HOST_STEP = 25.0  # the least, while its launches set the pace
 

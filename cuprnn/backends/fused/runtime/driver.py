@@ -6,6 +6,8 @@ cooperative grid that does not fit.
 
 import ctypes
 import functools
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuprnn._errors import Error, Unavailable
@@ -55,6 +57,21 @@ class Function:
         action = f"launching {self._kernel.name} with {blocks} blocks"
         recorder.call(_address("cuLaunchKernelEx"), *call, fail=lambda status, _: _result([status], action))
 
+    def add_node(
+        self, recorder: Recorder, blocks: int, arguments: ctypes.Structure, graph: object, after: list[Any]
+    ) -> tuple[Any, Any]:
+        """The node, and its parameters."""
+        cuda, kernel = bindings(), self._kernel
+        parameters = _with_sizes(cuda.CUDA_KERNEL_NODE_PARAMS(), kernel, blocks)
+        parameters.func, parameters.kernelParams = self._handle, recorder.array(ctypes.addressof(arguments))
+        node = _result(cuda.cuGraphAddKernelNode(graph, after, len(after), parameters), kernel.name)
+        for name, value in _attributes(kernel, cuda.CUkernelNodeAttrValue).items():
+            _result(
+                cuda.cuGraphKernelNodeSetAttribute(node, getattr(cuda.CUkernelNodeAttrID, name), value),
+                kernel.name,
+            )
+        return node, parameters
+
     def resident_clusters(self) -> int:
         """How many of its clusters the GPU can hold at once."""
         config = launch_config(self._kernel, self._kernel.cluster)
@@ -62,23 +79,57 @@ class Function:
         return 0 if refused else int(count)
 
 
+def record_graph(recorder: Recorder, launches: Sequence[tuple[Function, int, ctypes.Structure]]) -> None:
+    """Several launches as one. Giving a node new arguments costs the host a seventh of what a launch does.
+
+    The graph is built node by node, since a capture would disturb other threads. Its launches wait for each
+    other, so it is for one stream, which is not being captured.
+    """
+    cuda, nodes = bindings(), list[tuple[Any, Any]]()
+    graph = _result(cuda.cuGraphCreate(0), "making a graph")
+    weakref.finalize(recorder, cuda.cuGraphDestroy, graph).atexit = False
+    for function, *launch in launches:
+        nodes.append(function.add_node(recorder, *launch, graph, [node for node, _ in nodes[-1:]]))  # type: ignore[arg-type]
+    instance = _result(cuda.cuGraphInstantiate(graph, 0), "making a graph")
+    weakref.finalize(recorder, cuda.cuGraphExecDestroy, instance).atexit = False
+    recorder.kept.append(nodes)
+
+    def fail(status: int, arguments: list[int]) -> None:
+        _result([status], "launching a graph")
+
+    for node, parameters in nodes:
+        recorder.call(
+            _address("cuGraphExecKernelNodeSetParams"),
+            int(instance),
+            int(node),
+            parameters.getPtr(),
+            fail=fail,
+        )
+    recorder.call(_address("cuGraphLaunch"), int(instance), STREAM, fail=fail)
+
+
 def launch_config(kernel: Kernel, blocks: int) -> Any:
-    cuda = bindings()
-    config, cooperative, cluster = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, kernel.threads, kernel.shared_bytes
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    cooperative.id, cooperative.value.cooperative = (
-        cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
-        1,
-    )
-    cluster.id, size = (
-        cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-        cluster.value.clusterDim,
-    )
-    size.x, size.y, size.z = kernel.cluster, 1, 1
-    attributes = [cooperative] * kernel.cooperative + [cluster] * (kernel.cluster > 1)
+    cuda, attributes = bindings(), []
+    for name, value in _attributes(kernel, cuda.CUlaunchAttributeValue).items():
+        attributes.append(attribute := cuda.CUlaunchAttribute())
+        attribute.id, attribute.value = getattr(cuda.CUlaunchAttributeID, name), value
+    config = _with_sizes(cuda.CUlaunchConfig(), kernel, blocks)
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config
+
+
+def _with_sizes(launch: Any, kernel: Kernel, blocks: int) -> Any:
+    launch.gridDimX, launch.blockDimX, launch.sharedMemBytes = blocks, kernel.threads, kernel.shared_bytes
+    launch.gridDimY = launch.gridDimZ = launch.blockDimY = launch.blockDimZ = 1
+    return launch
+
+
+def _attributes(kernel: Kernel, new_value: Callable[[], Any]) -> dict[str, Any]:
+    cooperative, cluster = new_value(), new_value()
+    cooperative.cooperative = 1
+    cluster.clusterDim.x, cluster.clusterDim.y, cluster.clusterDim.z = kernel.cluster, 1, 1
+    found = {"CU_LAUNCH_ATTRIBUTE_COOPERATIVE": cooperative} if kernel.cooperative else {}
+    return found | ({"CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION": cluster} if kernel.cluster > 1 else {})
 
 
 def record_clearing(recorder: Recorder, address: Number, nbytes: Number) -> None:

@@ -2,23 +2,24 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._errors import Unavailable
 from cuprnn.backends import jit
-from cuprnn.backends.commands import Recorder
+from cuprnn.backends.commands import Recorder, address_of
 from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.runtime import compiler, cublas, driver
 from cuprnn.backends.fused.runtime.compiler import Source
-from cuprnn.backends.fused.runtime.launches import Clear, GemmForm, GemmLaunch, Kernel, Launch
+from cuprnn.backends.fused.runtime.launches import GemmForm, GemmLaunch, Kernel, KernelLaunch, Launch
 
-_LARGEST_CLUSTER = 16
+_LARGEST_CLUSTER, _MOST_NODES, _PER_THREAD = 16, 64, 2
 
 
 class Gpu:
@@ -37,6 +38,7 @@ class Gpu:
         self.has_fast_tf32 = self.architecture in (80, 90)
         self._modules: dict[Source, object] = {}
         self._constants: dict[bytes, Any] = {}
+        self._is_capturing = _arrays.cupy().cuda.runtime.streamIsCapturing
         self._thread = threading.local()
         self.function = functools.cache(self._function)
         self.gemm = functools.cache(self._gemm)
@@ -89,18 +91,37 @@ class Gpu:
             self._constants.setdefault(raw, memory)
         return int(self._constants[raw].ptr)
 
-    def record(self, launches: Sequence[Launch], recorder: Recorder) -> None:
-        for launch in launches:
-            if isinstance(launch, Clear):
-                self.clear(recorder, *launch)
-            elif isinstance(launch, GemmLaunch):
-                self.gemm(launch.form).record(recorder, launch)
-            else:
-                self.function(launch.kernel).record(
-                    recorder, launch.blocks, recorder.struct(launch.struct, **launch.fields)
-                )
+    def record(self, launches: Sequence[Launch], recorder: Recorder, as_graphs: bool = False) -> None:
+        """With `as_graphs`, kernels that follow each other are launched as one."""
+        for is_kernel, together in itertools.groupby(launches, lambda each: isinstance(each, KernelLaunch)):
+            if is_kernel:
+                self._record_kernels(cast(list[KernelLaunch], list(together)), recorder, as_graphs)
+                continue
+            for launch in together:
+                if isinstance(launch, GemmLaunch):
+                    self.gemm(launch.form).record(recorder, launch)
+                else:
+                    self.clear(recorder, *launch)
+
+    def may_use_graphs(self, stream: int) -> bool:
+        """Each thread has a stream of its own behind the per-thread handle."""
+        return stream != _PER_THREAD and not self._is_capturing(stream)
 
     clear = staticmethod(driver.record_clearing)
+
+    def _record_kernels(self, launches: list[KernelLaunch], recorder: Recorder, as_graph: bool) -> None:
+        ready = []
+        for kernel, blocks, kind, fields, payload in launches:
+            ready.append((self.function(kernel), blocks, arguments := recorder.struct(kind, **fields)))
+            if payload:
+                recorder.call(
+                    address_of(ctypes.memmove), ctypes.addressof(getattr(arguments, payload[0])), *payload[1:]
+                )
+        if as_graph and len(ready) <= _MOST_NODES:
+            driver.record_graph(recorder, ready)
+            return
+        for function, blocks, arguments in ready:
+            function.record(recorder, blocks, arguments)
 
     def _function(self, kernel: Kernel) -> driver.Function:
         return driver.Function(self._module(kernel.source), kernel)

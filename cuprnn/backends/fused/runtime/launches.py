@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Hashable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from cuprnn.backends.affine import Affine, Number, variable
@@ -27,15 +28,20 @@ class Kernel(NamedTuple):
 
 
 class KernelLaunch(NamedTuple):
+    """`payload` is a field of the struct, with the address and size of the host's bytes that fill it."""
+
     kernel: Kernel
     blocks: int
     struct: type[ctypes.Structure]
     fields: dict[str, object]
+    payload: tuple[str, Number, Number] | None = None
 
     def __str__(self) -> str:
         kernel, blocks = self.kernel, f"{self.blocks} block{'s' * (self.blocks > 1)}"
         clusters = f", in clusters of {kernel.cluster}" * (kernel.cluster > 1)
-        return f"{kernel.source.file} {kernel.name}: {blocks} of {kernel.threads} threads{clusters}"
+        return (
+            f"{Path(kernel.source.file).name} {kernel.name}: {blocks} of {kernel.threads} threads{clusters}"
+        )
 
 
 class GemmForm(NamedTuple):

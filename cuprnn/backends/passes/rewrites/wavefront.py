@@ -24,8 +24,8 @@ def as_wavefront(old: Pass, chunk: int, whole_first_gemm: bool, in_turn: bool = 
 
     Args:
         whole_first_gemm: The first layer's feeds have room for all steps anyway, and so need no waves.
-        in_turn: Forward's layers do not fit side by side. Each then ends its chunk before the next one starts,
-            so that they can share the room for their feeds.
+        in_turn: Forward's layers do not fit side by side. Each then ends its chunk before the next one
+            starts, so that they can share the room for their feeds.
     """
 
     def is_in_waves(op: Op) -> bool:

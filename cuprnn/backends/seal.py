@@ -1,0 +1,132 @@
+"""Noticing that an array was written to between forward and backward, without a copy or a wait.
+
+A small array is compared whole. Of a large one a sample is: runs that are evenly spread, and the end, where
+a model's vectors lie. A seal is of contiguous arrays: w, x, and then those that backward reads only at times.
+"""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cuprnn import _arrays
+from cuprnn._arrays import Array
+from cuprnn._errors import Error
+from cuprnn.backends.interface import Signature, Task
+
+_SAMPLE_BYTES, _RUNS, _RUN_BYTES = 16 << 10, 96, 128
+_TAIL_BYTES = _SAMPLE_BYTES - _RUNS * _RUN_BYTES
+THREADS, SOURCE = 512, Path(__file__).with_suffix(".cu")
+ALWAYS_READ = 2
+_NAMES = "w", "x", "the initial state, mask or reset"
+_BYTE, _UNCHANGED, _ZEROS = np.dtype("uint8"), bytes(len(_NAMES)), bytes(_SAMPLE_BYTES)
+
+_changed = memoryview(_UNCHANGED)  # a flag for each name; GPUs write to it, once `changed_at` has pinned it
+
+
+class HostSeal:
+    __slots__ = ("_arrays", "_samples")
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self._arrays, self._samples = arrays, list(map(_sample, arrays))
+
+    def check(self, first: int = 0, end: int = ALWAYS_READ) -> None:
+        for index in range(first, min(end, len(self._arrays))):
+            if _sample(self._arrays[index]) != self._samples[index]:
+                raise Error(_message(index))
+
+
+def watched(signature: Signature, task: Task) -> tuple[list[str], list[str], int]:
+    """The buffers under a GPU's seal, those that become NaN if it breaks, and the room for either list."""
+    names = [name for name in signature.buffers if "exact" not in name]
+    borrowed = [name for name in names if name.startswith(("w", "x", "initial", "mask", "reset"))]
+    return (
+        borrowed,
+        [name for name in names if name.startswith(("dw", "dx", "dinitial"))],
+        4 + len(task.states),
+    )
+
+
+def checksum_bytes(task: Task) -> int:
+    """Of the buffer "seal"."""
+    return 4 * THREADS * (4 + len(task.states))
+
+
+def macros(most: int) -> tuple[str, ...]:
+    values = {
+        "MOST": most,
+        "THREADS": THREADS,
+        "RUNS": _RUNS,
+        "RUN_BYTES": _RUN_BYTES,
+        "SAMPLE_BYTES": _SAMPLE_BYTES,
+    }
+    return tuple(f"-D{name}={value}" for name, value in values.items())
+
+
+def launch(
+    signature: Signature, task: Task, buffers: Sequence[Array], all_were_read: bool, stream: int
+) -> None:
+    """For a back end that leaves "seal" alone: forward it takes the checksums, and backward it compares them.
+
+    That answer comes too late to be raised at once. So the results become NaN, and `raise_if_broken` then
+    raises.
+    """
+    (borrowed, results, most), arrays = (
+        watched(signature, task),
+        dict(zip(signature.buffers, buffers, strict=True)),
+    )
+    words = np.zeros(3 + 4 * most, np.uint64)  # the struct's address, and the struct
+    words[:3] = words.ctypes.data + 8, arrays["seal"].data.ptr, changed_at() if signature.backward else 0
+    for start, names in ((3, borrowed), (3 + 2 * most, results)):
+        words[start : start + 2 * len(names)] = [
+            n for name in names for n in (arrays[name].data.ptr, arrays[name].nbytes)
+        ]
+    blocks, function = len(borrowed) if all_were_read else ALWAYS_READ, _function(most, task.device)
+    # CuPy's own launcher is slow to pass a struct.
+    _arrays.cupy().cuda.driver.launchKernel(
+        function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream, words.ctypes.data, 0
+    )
+
+
+@functools.cache
+def _function(most: int, device: str) -> Any:
+    return _arrays.cupy().RawKernel(SOURCE.read_text("utf-8"), "cuprnn_seal", macros(most)).kernel
+
+
+def raise_if_broken() -> None:
+    """For the start of a call on a GPU."""
+    if _changed != _UNCHANGED:
+        index, _changed[:] = bytes(_changed).index(1), _UNCHANGED
+        raise Error(f"an earlier backward gave gradients of NaN, because {_message(index)}")
+
+
+def _message(index: int) -> str:
+    return (
+        f"{_NAMES[min(index, ALWAYS_READ)]} was written to between forward and backward, and the gradient "
+        "needs the old values. Write to it after the tape's last backward, or give forward a copy"
+    )
+
+
+def _sample(array: np.ndarray) -> bytes:
+    gap = array.nbytes - _SAMPLE_BYTES
+    if gap <= 0:
+        return array.tobytes()
+    runs = np.ndarray((_RUNS, _RUN_BYTES), _BYTE, array, 0, (_RUN_BYTES + gap // _RUNS, 1))
+    found = runs.tobytes() + np.ndarray(_TAIL_BYTES, _BYTE, array, array.nbytes - _TAIL_BYTES).tobytes()
+    if found != _ZEROS:
+        return found
+    # Zeros say nothing of a sparse array, such as a one-hot x.
+    words = np.ndarray(array.nbytes // 8, np.uint64, array)
+    places = np.flatnonzero(words != 0)
+    return places.tobytes() + words[places].tobytes()
+
+
+@functools.cache
+def changed_at() -> int:
+    global _changed
+    pinned = _arrays.cupy().cuda.alloc_pinned_memory(len(_NAMES))
+    _changed = memoryview(pinned).cast("B")[: len(_NAMES)]
+    _changed[:] = _UNCHANGED
+    return int(pinned.ptr)
