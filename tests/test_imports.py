@@ -10,11 +10,6 @@ import pytest
 import cuprnn
 
 # Modules that may still import each other.
-EXCEPTIONS = [
-    {f"cuprnn.backends.fused.runtime.{name}" for name in ("float32_gemm", "gpu")},
-    {f"cuprnn.backends.fused.{name}" for name in ("direct", "layer", "layout", "program", "rows")}
-    | {f"cuprnn.backends.fused.loops.{name}" for name in ("persistent", "staged", "tiled")},
-]
 
 
 def modules_in(root):

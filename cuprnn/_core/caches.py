@@ -37,10 +37,7 @@ class MemoryInfo(NamedTuple):
 
 def memory_info() -> MemoryInfo:
     """What is held now. All zeros in a program that has not used a GPU."""
-    entries = dict.fromkeys(backends.NAMES, 0) | {
-        name: getattr(backends.get(name), "cache_entries", int)() or _cache.count(f"cuprnn.backends.{name}")
-        for name in backends.loaded()
-    }
+    entries = {name: _cache.count(f"cuprnn.backends.{name}") for name in backends.NAMES}
     pool = _pool()
     used, pooled = (0, 0) if pool is None else (pool.used_bytes(), pool.free_bytes())
     return MemoryInfo(used, pooled, sum(buffer.mem.size for buffer in _graph_buffers), entries)
@@ -52,8 +49,6 @@ def clear_cache(*, graphs: bool = False) -> None:
     Args:
         graphs: Also free the buffers of captured CUDA graphs, which must not be replayed afterwards.
     """
-    for name in backends.loaded():
-        getattr(backends.get(name), "clear_cache", tuple)()  # until no back end has its own
     _cache.clear()
     if graphs:
         _graph_buffers.clear()

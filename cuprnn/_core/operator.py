@@ -16,22 +16,15 @@ from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice
 from cuprnn._core.prepared import PreparedCall, prepared_for
 from cuprnn._steps import carries_h, step_of
-from cuprnn.backends.batch import full_batch
 from cuprnn.backends.interface import (
-    Memory,
     Mode,
     Rates,
-    Saved,
     Scalars,
     Signature,
     Task,
     state_name,
-    state_names,
 )
-from cuprnn.backends.legacy import Buffer, Inputs, Outputs, Request
 from cuprnn.spec import Spec
-
-__all__ = ["Inputs", "Memory", "Operator", "Outputs", "Request", "Saved", "Shapes", "operator_for"]
 
 
 class Shapes(NamedTuple):
@@ -141,52 +134,6 @@ class Operator:
     def for_inference(self) -> "Operator":
         plain = self._plain
         return Operator(self.spec, self.dtype, self.device, "infer", *self.rates, plain.tf32, self.backend)
-
-    # The rest goes with `backends/legacy.py`.
-
-    def workspace_bytes(
-        self, steps: int, size: int, mask: bool, reset: bool, states: Sequence[Any], backward: bool
-    ) -> int:
-        if not steps * size:
-            return 0
-        names = ["w", "x", *["mask"] * mask, *["reset"] * reset, *state_names("initial", states)]
-        ends = ["dy", "dw", "dx"] if backward else ["y", *state_names("final", self._widths)]
-        call, batch = (
-            self.prepare(Signature((*names, *ends), backward=backward, retain=backward)),
-            full_batch(steps, size),
-        )
-        return call.executable(None, batch.bucket._replace(dense=False), True).workspace_bytes(batch) + 4096
-
-    def forward(self, memory: Memory, inputs: Inputs, outputs: Outputs, tape: Buffer | None = None) -> Saved:
-        named = {"y": outputs.y, **_named("final", outputs.states, outputs.exact_h)}
-        call, buffers = self._prepared(inputs, named)
-        return call.forward(
-            memory, inputs.batch, buffers, Scalars(inputs.seed, inputs.first_step, self.rates), tape
-        )
-
-    def backward(self, memory: Memory, inputs: Inputs, saved: Saved, r: Request) -> bool:
-        named = {"dy": r.dy, "dw": r.dw, "dx": r.dx, **_named("dfinal", r.dfinal, r.exact_dfinal)}
-        named |= _named("dinitial", r.dstates or (), r.exact_dh)
-        call, buffers = self._prepared(inputs, named, backward=True, wide_dw=r.wide_dw, retain=r.retain)
-        return call.backward(
-            memory, inputs.batch, buffers, Scalars(inputs.seed, inputs.first_step, self.rates), saved
-        )
-
-    def _prepared(self, inputs: Inputs, named: dict[str, Any], **fields: Any) -> Any:
-        named |= {"w": inputs.weights, "x": inputs.x, "mask": inputs.mask, "reset": inputs.reset}
-        named = {
-            k: v
-            for k, v in (named | _named("initial", inputs.states, inputs.exact_h)).items()
-            if v is not None
-        }
-        own = tuple(
-            name for name, shared in zip(("x", "mask", "reset"), inputs.shared, strict=True) if not shared
-        )
-        return self.prepare(Signature(tuple(named), inputs.packed, own, **fields)), list(named.values())
-
-
-def _named(end: str, parts: Any, exact: Any) -> dict[str, Any]:
-    return {state_name(end, index): part for index, part in [*enumerate(parts), ("exact", exact)]}
 
 
 operator_for = cached(typed=True)(Operator)

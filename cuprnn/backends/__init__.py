@@ -18,10 +18,6 @@ def get(name: str) -> "Backend":
     return backend
 
 
-def loaded() -> list[str]:
-    return [name for name in NAMES if f"{__name__}.{name}" in sys.modules]
-
-
 def refusal(name: str, task: "Task", size: int, steps: int) -> str | None:
     """Why the back end `name` cannot run the task on such a batch, or `None` if it can."""
     if name in GPU_ONLY and task.device == "cpu":
