@@ -9,8 +9,6 @@ import pytest
 
 import cuprnn
 
-# Modules that may still import each other.
-
 
 def modules_in(root):
     """Each one's source by its name. A package goes by the name of its `__init__`."""

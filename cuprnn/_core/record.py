@@ -11,9 +11,9 @@ from cuprnn._core.call import Call, Options, as_arrays, check_first_step, form_o
 from cuprnn._core.seeds import Drawn, random_seed, settled
 from cuprnn._core.state import EXACT_H, checked_state, exact_h_of, summed_to
 from cuprnn.backends import merging, seal
-from cuprnn.backends.batch import full_batch, ragged_batch
+from cuprnn.backends.batch import full_batch
 from cuprnn.backends.interface import Mode, Scalars, state_names
-from cuprnn.packing._packed import PackedSequence, checked_lengths
+from cuprnn.packing._packed import PackedSequence, batch_of_lengths
 from cuprnn.weights import Weights
 
 _SEQUENCES, _new_tuple = (tuple, list), tuple.__new__
@@ -61,7 +61,7 @@ class Record:
         if lengths is None:
             self.batch = call.packed_batch or full_batch(call.steps, call.size)
         else:
-            self.batch = ragged_batch(checked_lengths(lengths, call.steps, call.size), call.steps)
+            self.batch = batch_of_lengths(lengths, call.steps, call.size)
         self.exact = _exact_part(call, state) if call.is_exact else ()
         self.first_step = 0 if first_step == 0 else check_first_step(first_step)
         if seed is None:

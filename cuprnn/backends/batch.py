@@ -12,7 +12,7 @@ from cuprnn._cache import cached
 UNMASKED, RESTARTS = 1, 2  # the bits of a row's flags, as in batch.cuh
 # An upload costs the host far more than these tables do.
 _SENT_TOGETHER = ("lengths", "offsets", "callers", "ranks"), ("row_positions", "position_rows")
-_total, _running_total = np.add.reduce, np.add.accumulate
+_total, _running_total, _ZERO = np.add.reduce, np.add.accumulate, np.zeros(1, np.int64)
 
 
 class Bucket(NamedTuple):
@@ -116,15 +116,12 @@ class Batch:
         return rows
 
     def joined_tables(self) -> np.ndarray:
-        """`lengths`, `order` and `offsets`, one after the other as int32."""
+        """`lengths`, `order` or as many other numbers, and `offsets`, one after the other as int32."""
         if self._joined is None:  # cached properties would cost as much again as these few operations
-            size, lengths = self.size, self.lengths
-            joined = np.zeros(2 * size + self.steps + 1, np.int32)
-            joined[:size], joined[size : 2 * size] = lengths, 0 if self.order is None else self.order
-            joined[2 * size + 1 :] = _running_total(
-                size - lengths[::-1].searchsorted(np.arange(self.steps), "right")
-            )
-            self._joined = joined
+            lengths = self.lengths
+            ends = _running_total(self.size - lengths[::-1].searchsorted(np.arange(self.steps), "right"))
+            parts = lengths, lengths if self.order is None else self.order, _ZERO, ends
+            self._joined = np.concatenate(parts, dtype=np.int32)
         return self._joined
 
     def table(self, name: str, device: str) -> Array:

@@ -16,7 +16,7 @@ from cuprnn._steps import has_noise
 from cuprnn.backends.interface import Rates
 from cuprnn.jax import _sharding
 from cuprnn.jax._operands import Like, Operands
-from cuprnn.packing._packed import checked_lengths
+from cuprnn.packing._packed import batch_of_lengths
 from cuprnn.spec import Spec, cell_name
 from cuprnn.weights import Weights, size_of
 
@@ -49,7 +49,7 @@ def checked(
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(lengths)):
             lengths = jnp.asarray(lengths)
         is_traced = isinstance(lengths, jax.core.Tracer)
-        checked_lengths(_stand_in(lengths) if is_traced else jax.device_get(lengths), call.steps, call.size)
+        batch_of_lengths(_stand_in(lengths) if is_traced else jax.device_get(lengths), call.steps, call.size)
         lengths = jnp.asarray(lengths, jnp.int32)
     return call.operator.rates, Operands(flat, x, tuple(states), lengths, mask, reset)
 

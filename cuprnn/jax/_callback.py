@@ -34,7 +34,7 @@ from cuprnn.jax._operands import (
     results_like,
     tape_like_on,
 )
-from cuprnn.packing._packed import checked_lengths
+from cuprnn.packing._packed import batch_of_lengths
 
 _OF_THE_CALL = ("lengths", "seed", "first_step", "tape", "spent tape", "workspace")  # no signature has these
 _AXES = {"x": 3, "mask": 2, "reset": 2}  # where an ensemble's members share it
@@ -158,8 +158,7 @@ class _Callback:
             call, memory = self.calls[f"cuda:{index}"], GpuMemory(index, context.stream, named["workspace"])
         batch, first_step = self.full, 0
         if "lengths" in named:
-            lengths = checked_lengths(_read(memory, named["lengths"]), batch.padded_steps, batch.size)
-            batch = ragged_batch(lengths, batch.padded_steps)
+            batch = batch_of_lengths(_read(memory, named["lengths"]), batch.padded_steps, batch.size)
         if "first_step" in named:
             first_step = check_first_step(_read(memory, named["first_step"]).item())
         buffers = [named[name] for name in call.signature.buffers]

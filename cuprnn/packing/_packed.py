@@ -28,7 +28,7 @@ class PackedSequence(NamedTuple):
 
 def host_integers(values: Any, name: str) -> np.ndarray:
     """A list or an array from any device as an int64 vector on the host."""
-    if hasattr(values, "__dlpack_device__"):
+    if type(values) is not np.ndarray and hasattr(values, "__dlpack_device__"):
         values = _arrays.to_host(_arrays.as_array(values, name))
     found = np.asarray(values)
     if found.size and found.dtype.kind not in "iu":
@@ -38,17 +38,19 @@ def host_integers(values: Any, name: str) -> np.ndarray:
     return found.astype(np.int64, copy=False)
 
 
-def checked_lengths(lengths: Any, steps: int, size: int) -> np.ndarray:
+def batch_of_lengths(lengths: Any, steps: int, size: int) -> Batch:
+    """The layout of a padded x of (steps, size), from the caller's lengths."""
     found = host_integers(lengths, "lengths")
     if len(found) != size:
         raise ValueError(
             f"lengths must have one entry for each of the B = {size} sequences; got {len(found)}. "
             "Is batch_first right?"
         )
-    if size and (found.min() < 0 or found.max() > steps):
+    batch = ragged_batch(found, steps)
+    if size and not 0 <= batch.lengths.item(-1) <= batch.steps <= steps:
         index = np.flatnonzero((found < 0) | (found > steps))[0]
         raise ValueError(f"lengths must lie in 0..T = 0..{steps}; lengths[{index}] is {found[index]}")
-    return found
+    return batch
 
 
 def batch_of_packed(packed: PackedSequence, data: Array, padded_steps: int | None = None) -> Batch:

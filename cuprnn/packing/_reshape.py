@@ -10,7 +10,7 @@ from cuprnn import _arrays
 from cuprnn._arguments import check_flag, check_integer
 from cuprnn._arrays import Array
 from cuprnn.backends.batch import Batch, ragged_batch
-from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
+from cuprnn.packing._packed import PackedSequence, batch_of_lengths, batch_of_packed
 
 
 def pad_sequence(
@@ -23,7 +23,8 @@ def pad_sequence(
 def unpad_sequence(x: Array, lengths: Any, *, batch_first: bool = False) -> list[Array]:
     """The sequences in x (T, B, ...), as views without their padding."""
     x = _time_first(x, batch_first)
-    return [x[:length, b] for b, length in enumerate(checked_lengths(lengths, *x.shape[:2]).tolist())]
+    batch = batch_of_lengths(lengths, *x.shape[:2])
+    return [x[:length, b] for b, length in enumerate(batch.lengths[batch.ranks].tolist())]
 
 
 def pack_sequence(seqs: Iterable[Array]) -> PackedSequence:
@@ -41,7 +42,7 @@ def pack_padded_sequence(x: Array, lengths: Any, *, batch_first: bool = False) -
     """Pack x (T, B, ...), leaving its padding behind."""
     x = _time_first(x, batch_first)
     steps, size = x.shape[:2]
-    batch = ragged_batch(checked_lengths(lengths, steps, size), steps)
+    batch = batch_of_lengths(lengths, steps, size)
     with _arrays.on_device(_arrays.device_of(x)):
         return _packed(_gather(x.reshape(steps * size, *x.shape[2:]), batch.row_positions), batch)
 

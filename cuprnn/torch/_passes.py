@@ -12,9 +12,9 @@ from cuprnn._cache import cached
 from cuprnn._core.operator import operator_for
 from cuprnn._core.prepared import PreparedCall
 from cuprnn._errors import Unsupported
-from cuprnn.backends.batch import Batch, full_batch, ragged_batch
+from cuprnn.backends.batch import Batch, full_batch
 from cuprnn.backends.interface import Saved, Scalars, Signature, state_name, state_names
-from cuprnn.packing._packed import PackedSequence, batch_of_packed, checked_lengths
+from cuprnn.packing._packed import PackedSequence, batch_of_lengths, batch_of_packed
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._exact import remember, remembered, widened
 from cuprnn.torch._memory import FLOAT_DTYPES, GpuMemory, HostMemory, Strided, dense, strided
@@ -233,7 +233,7 @@ def batch_of(x: Tensor, lengths: object, batch_sizes: Tensor | None) -> Batch:
     if lengths is None:
         return full_batch(steps, size)
     lengths = lengths.numpy(force=True) if isinstance(lengths, Tensor) else lengths
-    return ragged_batch(checked_lengths(lengths, steps, size), steps)
+    return batch_of_lengths(lengths, steps, size)
 
 
 @cached(4)

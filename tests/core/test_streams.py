@@ -338,7 +338,9 @@ def test_a_call_prepares_itself_while_another_thread_captures(target, cupy):
     cuprnn.clear_cache()
     with own:
         expected, array = flatly_named(*work()), cupy.zeros(4)
-    array += 1
+        array += 1
+        cupy.empty(1 << 26, "uint8")  # for the pool, which may not ask the driver during the capture
+        own.synchronize()
     with ThreadPoolExecutor(1) as pool, cupy.cuda.Stream(non_blocking=True) as stream:
         pool.submit(cupy.cuda.runtime.setDevice, cupy.cuda.runtime.getDevice()).result()
         stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)

@@ -4,10 +4,11 @@ CuPy's own launcher cannot combine clusters with a cooperative launch, and quiet
 cooperative grid that does not fit.
 """
 
+import contextlib
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cuprnn._errors import Error, Unavailable
@@ -86,12 +87,15 @@ def record_graph(recorder: Recorder, launches: Sequence[tuple[Function, int, cty
     other, so it is for one stream, which is not being captured.
     """
     cuda, nodes = bindings(), list[tuple[Any, Any]]()
-    graph = _result(cuda.cuGraphCreate(0), "making a graph")
-    weakref.finalize(recorder, cuda.cuGraphDestroy, graph).atexit = False
-    for function, *launch in launches:
-        nodes.append(function.add_node(recorder, *launch, graph, [node for node, _ in nodes[-1:]]))  # type: ignore[arg-type]
-    instance = _result(cuda.cuGraphInstantiate(graph, 0), "making a graph")
-    weakref.finalize(recorder, cuda.cuGraphExecDestroy, instance).atexit = False
+    with _beside_captures():
+        graph = _result(cuda.cuGraphCreate(0), "making a graph")
+        weakref.finalize(recorder, _destroy, cuda.cuGraphDestroy, graph).atexit = False
+        for function, blocks, arguments in launches:
+            nodes.append(
+                function.add_node(recorder, blocks, arguments, graph, [node for node, _ in nodes[-1:]])
+            )
+        instance = _result(cuda.cuGraphInstantiate(graph, 0), "making a graph")
+        weakref.finalize(recorder, _destroy, cuda.cuGraphExecDestroy, instance).atexit = False
     recorder.kept.append(nodes)
 
     def fail(status: int, arguments: list[int]) -> None:
@@ -116,6 +120,22 @@ def launch_config(kernel: Kernel, blocks: int) -> Any:
     config = _with_sizes(cuda.CUlaunchConfig(), kernel, blocks)
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """While any thread captures, the driver may otherwise refuse these calls, and spoil that capture."""
+    exchange = bindings().cuThreadExchangeStreamCaptureMode
+    _, before = exchange(bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        exchange(before)
+
+
+def _destroy(destructor: Callable[[object], object], handle: object) -> None:
+    with _beside_captures():
+        destructor(handle)
 
 
 def _with_sizes(launch: Any, kernel: Kernel, blocks: int) -> Any:
