@@ -58,8 +58,6 @@ def circle_in(imports):
 def test_there_is_no_circle():
     imports = imports_of(modules_in(Path(cuprnn.__file__).parent))
     assert "cuprnn.spec" in imports["cuprnn.weights"]
-    for group in EXCEPTIONS:
-        imports |= {name: imports[name] - group for name in group & imports.keys()}
     assert circle_in(imports) is None
 
 

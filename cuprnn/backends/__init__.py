@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:

@@ -50,7 +50,7 @@ def test_arrays_of_the_same_shapes_with_other_strides_or_roles(target):
         plain,
         plain.mapped(np.asfortranarray),
         plain.but(state=(None, case.state.c)),
-        plain.but(state=case.state[:1]),
+        plain.but(state=(case.state.h, None)),
     ):
         check(each, target)
     for name in ("mask", "reset") if target.backend != "cudnn" else ():
