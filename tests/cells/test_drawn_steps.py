@@ -106,9 +106,8 @@ def check_values(seed, dtype, target):
     if re.search(
         "sum|mean|average|var|std|norm|reduce|@|mat|dot|inner", repr(cell)
     ):  # the order of a sum matters
-        # The last moves all outwards: BLAS may add up in float64 what overflows as float32 products.
-        for least in (-1, -1, -1, 1):
-            near = {name: a * (1 + 16 * eps * rng.uniform(least, 1, a.shape)) for name, a in values.items()}
+        for _ in range(3):
+            near = {name: a * (1 + 16 * eps * rng.uniform(-1, 1, a.shape)) for name, a in values.items()}
             others.append(in_numpy(cell, near, dtype))
     others.append(in_numpy(cell, values, np.longdouble if dtype == "float64" else "float64"))
     if target != CPU:
