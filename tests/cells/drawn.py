@@ -164,13 +164,20 @@ class Flushing(np.ndarray):
 
 
 class Sawing(np.ndarray):
-    """A remainder is NaN where its teeth are so fine that a finite difference steps over many."""
+    """A remainder or a wave is NaN where it repeats so often that a finite difference steps over many."""
+
+    def __array_function__(self, function, types, args, kwargs):
+        if function is np.sinc:  # it drops the class before it takes the sine
+            return np.sinc(np.asarray(self)) + 0 * np.sin(self)
+        return super().__array_function__(function, types, args, kwargs)
 
     def __array_wrap__(self, array, context=None, return_scalar=False):
         plain = np.asarray(array)
         if context and context[0] in (np.remainder, np.fmod):
             a, b = map(np.asarray, context[1][:2])
             plain[abs(a) > 1e8 * abs(b)] = np.nan
+        elif context and context[0] in (np.sin, np.cos, np.tan):
+            plain[abs(np.asarray(context[1][0])) > 1e8] = np.nan
         return plain[()] if return_scalar else plain.view(Sawing)
 
 

@@ -31,6 +31,7 @@ SEEDS = int(os.environ.get("CUPRNN_TEST_SEEDS", "80"))
 LINES = 5
 FORM = np.finfo("float32")
 EDGES = [0, 1, 2, 0.1, 0.5, 8, 49, 1000, 1e-7, 87, 89, 104, 2**24, 1e6, 1e20, 1e-23, FORM.max, np.inf, np.nan]
+SUMS = "sum|mean|average|var|std|norm|reduce|@|mat|dot|inner"
 
 
 def step_for(seed, shows_all):
@@ -65,12 +66,16 @@ def in_numpy(cell, values, dtype, after=None, kind=np.ndarray):
         return dataclasses.replace(cell, after=after).step(own, own["x"], None, own["h"])[0].astype(float)
 
 
+def is_own_float(value):
+    return isinstance(value, np.ndarray) and value.dtype != bool and value.flags.writeable
+
+
 def moved(seed, size, spares_integers=True):
     """Moves each element of a line's result by up to this share, as rounding might. Even seeds flush."""
     rng = np.random.default_rng(seed)
 
     def after(value, line):
-        if isinstance(value, np.ndarray) and value.dtype != bool and value.flags.writeable:
+        if is_own_float(value):
             shift = size * rng.uniform(-1, 1, value.shape)
             if re.search(r"log.*(exp|sigmoid)|sinc", line):  # these cancel in NumPy
                 value += shift * (1 + abs(value).clip(max=1e30))
@@ -81,9 +86,22 @@ def moved(seed, size, spares_integers=True):
     return after
 
 
+def cancelled(cell, near, dtype):
+    """Zero for a sum that has no digit in common with that of `near`, as another order of adding may give."""
+    theirs = []
+    in_numpy(cell, near, dtype, lambda value, line: theirs.append(np.array(value)))
+
+    def after(value, line):
+        other = theirs.pop(0)
+        if re.search(SUMS, line) and is_own_float(value):
+            value[abs(other - value) > abs(value)] = 0
+
+    return after
+
+
 def beyond_gradients(value, line):
     """NaN for a value so large that a gradient which matters is a denormal there, and may be flushed."""
-    if isinstance(value, np.ndarray) and value.dtype != bool and value.flags.writeable:
+    if is_own_float(value):
         value[np.isfinite(value) & (abs(value) > 1e-3 / np.finfo(value.dtype).tiny)] = np.nan
 
 
@@ -103,12 +121,11 @@ def check_values(seed, dtype, target):
     values = operands(rng, EDGES + [4 * FORM.tiny] * (target == CPU))  # the others may flush denormals
     expected, eps = in_numpy(cell, values, dtype), float(np.finfo(dtype).eps)
     others = [in_numpy(cell, values, dtype, moved(each, 16 * eps)) for each in range(6)]
-    if re.search(
-        "sum|mean|average|var|std|norm|reduce|@|mat|dot|inner", repr(cell)
-    ):  # the order of a sum matters
+    if re.search(SUMS, repr(cell)):  # their order matters
         for _ in range(3):
             near = {name: a * (1 + 16 * eps * rng.uniform(-1, 1, a.shape)) for name, a in values.items()}
             others.append(in_numpy(cell, near, dtype))
+        others.append(in_numpy(cell, values, dtype, cancelled(cell, near, dtype)))
     others.append(in_numpy(cell, values, np.longdouble if dtype == "float64" else "float64"))
     if target != CPU:
         others.append(in_numpy(cell, values, dtype, kind=Flushing))
@@ -191,6 +208,8 @@ def test_drawn_steps(check, target, first, last):
         pytest.param(check_values, 999, id="exp near the least normal number"),
         pytest.param(check_values, 1620, id="a flushed factor"),
         pytest.param(check_values, 3375, id="a logarithm that cancels in NumPy"),
+        pytest.param(check_values, 3785, id="a sum that cancels wholly"),
+        pytest.param(check_gradients, 4289, id="a fine wave"),
         pytest.param(check_gradients, 1032, id="a flushed gradient"),
         pytest.param(check_gradients, 1675, id="a fine remainder"),
     ],

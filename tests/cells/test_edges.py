@@ -67,6 +67,12 @@ def test_the_logarithm_of_a_gate_near_one_keeps_its_digits():
     np.testing.assert_allclose(found, -3 * np.exp(-49), 1e-12)
 
 
+def test_a_wave_has_its_slope_at_any_frequency():
+    w = cuprnn.init(Written(lambda w, x, h: np.sinc(np.exp2(x)), widths={"y": "1"}), 1, 1, dtype="float64")
+    y, _, tape = cuprnn.forward(w, np.full((1, 1, 1), 32.0))
+    np.testing.assert_allclose(cuprnn.backward(tape, np.ones_like(y))[1], np.log(2))  # cos(2³²π)·ln 2
+
+
 def extreme(a):
     quotient = 3 / (np.exp(np.tanh(a)) + TINY)
     return np.hstack([quotient, np.hypot(a, a), np.log(1e-30 + np.exp(np.tanh(a))), np.logaddexp(a, a)])
