@@ -42,6 +42,10 @@ class EagerCall:
 
     Args:
         tensors: From `named`. x is time first, rows, or one step.
+
+    Attributes:
+        wanted: Which of backward's results go to autograd, where that is not all.
+        keeps_arguments: The node holds backward's arguments, and saves tensors only to notice a write.
     """
 
     def __init__(
@@ -57,13 +61,16 @@ class EagerCall:
         x, *others = tensors.values()
         self.needs = _any_needs_gradient(parameters), x.requires_grad, _any_needs_gradient(others)
         self._is_tracked = torch.is_grad_enabled() and any(self.needs)
-        self.is_hooked = self._is_tracked and _private.has_saved_tensor_hooks()
+        self._is_hooked = self._is_tracked and _private.has_saved_tensor_hooks()
         weights = dict(zip(layout.buffer_names, parameters, strict=True))
         self.passes = passes_for(settings, self._is_tracked, weights | tensors, packed, state_dtypes)
+        is_partial = self.needs[2] and not all(self.passes.given)
+        self.wanted = [*[True] * self.needs[1], *self.passes.given, True] if is_partial else None
         self._draws, self._scalars = settings.draws, self.passes.operator.scalars
         self._are_dense = all(map(is_dense, tensors.values()))
-        self.reads_in_place = all(is_dense(p) and p.dtype == self.passes.weight_dtype for p in parameters)
-        self._are_leaves = not self.is_hooked and all(type(p) is torch.nn.Parameter for p in parameters)
+        self._reads_in_place = all(is_dense(p) and p.dtype == self.passes.weight_dtype for p in parameters)
+        are_leaves = all(type(each) is torch.nn.Parameter for each in parameters)
+        self.keeps_arguments = self._reads_in_place and are_leaves and not self._is_hooked
 
     def run(
         self,
@@ -83,27 +90,46 @@ class EagerCall:
         scalars = self._scalars
         if self._draws or seed is not None or first_step != 0:
             scalars = self._drawing(seed, first_step, x)
-        weights = parameters if self.reads_in_place else self.weights(parameters)
+        weights = parameters if self._reads_in_place else self.weights(parameters)
         results, saved = self.passes.forward((batch, [*weights, x, *flags], states, scalars))
         if not self._is_tracked:
             return results
 
         # The node is made after the launch, so that the GPU works meanwhile.
-        if self.is_hooked:  # hooks switch off the check for writes to a saved tensor
-            x, states = x.clone(), [*map(Tensor.clone, states)]
+        arguments: Arguments
         if flags:  # they may be written to
             flags = [*map(Tensor.clone, flags)]
         # Backward must read this memory even if a parameter is given other `data`, so it gets an alias.
-        kept, aliases, bundle, edges = parameters, None, None, parameters
-        if self._are_leaves:
-            aliases = [*map(_data_of, parameters)]
+        if self.keeps_arguments:
+            arguments = batch, [*map(_data_of, parameters), x, *flags], tuple(states), scalars
+            tensors = *parameters, x, *states
         else:
-            kept = [each.view_as(each) if each.is_leaf else each for each in parameters]
-        if batch.steps == 1 and len(parameters) > 1 and states and states[0].grad_fn:
+            if self._is_hooked:  # hooks switch off the check for writes to a saved tensor
+                x, states = x.clone(), [*map(Tensor.clone, states)]
+            aliases = [each.view_as(each) if each.is_leaf else each for each in parameters]
+            arguments, tensors = (batch, [*flags], (), scalars), (*aliases, x, *states, *saved.buffers)
+            saved = saved._replace(buffers=())
+        need_w, need_x, need_states = self.needs
+        bundle, edges = None, parameters if need_w else ()
+        if batch.steps == 1 and len(edges) > 1 and need_states and states[0].grad_fn:
             bundle = bundle_of(self.last_bundle(), self.layout, parameters, self.passes.memory.stream())
             self.last_bundle, edges = weakref.ref(bundle), (bundle.handle,)
-        work = self, batch, flags, scalars, saved.backend, saved.note, aliases, bundle
-        return _attach((results, work, (x, *states, *kept, *saved.buffers)), x, *states, *edges)
+        done = results, (self, arguments, saved, bundle), tensors
+        return _attach(done, *(x,) * need_x, *(states if need_states else ()), *edges)
+
+    def restored(
+        self, arguments: Arguments, saved: Saved, tensors: Sequence[Tensor], linked: bool
+    ) -> tuple[Arguments, Saved]:
+        """What `run` left on the node, with the saved `tensors`. If `linked`, they stay in the graph."""
+        (batch, kept, _, scalars), count = arguments, len(self.layout.names)
+        end = count + 1 + sum(self.passes.given)
+        weights, x, states = tensors[:count], tensors[count], tensors[count + 1 : end]
+        if self.keeps_arguments:
+            weights = [old + (new - new.detach()) for old, new in zip(kept, weights, strict=False)]
+            kept = kept[count + 1 :]
+        elif not linked:
+            weights, x, states = self.weights(weights), dense(x), [*map(dense, states)]
+        return (batch, [*weights, x, *kept], states, scalars), saved._replace(buffers=tensors[end:])
 
     def weights(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """As the passes take them. A copy is not kept: backward makes its own, so a loop holds none."""
@@ -140,51 +166,43 @@ _whole = cached(64)(WholeLayout)
 
 
 class Recurrence(torch.autograd.Function):
-    """Ties the results of a forward that has run to x, the given states and the parameters."""
+    """Ties the results of a forward that has run to x, the states and the parameters, by `needs`."""
 
     @staticmethod
     def forward(ctx: Any, done: tuple[Any, ...], *sources: Tensor) -> tuple[Tensor, ...]:
-        results, ctx.work, saved = done
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved)
+        results, ctx.work, ctx.to_save = done
+        ctx.materialize_grads = False
         return tuple(results)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, batch, flags, scalars, backend, note, aliases, bundle = ctx.work
-        layout, passes, needs, tensors = call.layout, call.passes, call.needs, ctx.saved_tensors
-        start = 1 + sum(passes.given)
-        end = start + len(layout.names)
-        x, states, parameters = tensors[0], tensors[1:start], tensors[start:end]
-        call.last_bundle = no_bundle  # the next loop makes its own
-        if torch.is_grad_enabled() or _private.is_intercepted() or not _are_plain(cotangents):
-            if aliases:
-                parameters = [
-                    old + (new - new.detach()) for old, new in zip(aliases, parameters, strict=True)
-                ]
-            arguments = batch, [*parameters, x, *flags], states, scalars
-            (dw, dx, *dstates), split = _general_backward(call, arguments, cotangents), layout.split
+        tensors, retain = ctx.saved_tensors, _private.keeps_graph()  # the first raises after a write
+        call, arguments, saved, bundle = ctx.work
+        is_general = torch.is_grad_enabled() or _private.is_intercepted() or not _are_plain(cotangents)
+        if is_general or not call.keeps_arguments:
+            arguments, saved = call.restored(arguments, saved, tensors, is_general)
+        if is_general:
+            found = _general_backward(call, arguments, cotangents)
         else:
-            weights = aliases or parameters
-            if call.is_hooked or not call.reads_in_place:
-                weights, states = call.weights(weights), [*map(dense, states)]
-            arguments = batch, [*weights, x.contiguous(), *flags], states, scalars
-            saved = Saved(backend, tensors[end:], note)
-            dstates = passes.backward(arguments, saved, cotangents, needs, _private.keeps_graph())
-            dw, dx = dstates.pop(0) if needs[0] else None, dstates.pop(0) if needs[1] else None
-            split = layout.views
-        dparameters = [dw] if bundle is not None else split(dw) if needs[0] else [None] * (end - start)
-        dgiven = itertools.compress(dstates, passes.given) if needs[2] else [None] * (start - 1)
-        return None, dx, *dgiven, *dparameters
+            found = call.passes.backward(arguments, saved, cotangents, call.needs, retain)
+        if not retain:
+            ctx.work = None
+        if call.wanted:
+            found = [*itertools.compress(found, call.wanted)]
+        if bundle is not None:
+            call.last_bundle = no_bundle  # the next loop makes its own
+        elif call.needs[0]:
+            found[-1:] = call.layout.split(found[-1]) if is_general else call.layout.views(found[-1])
+        return None, *found
 
 
 _attach = _private.bare_apply(Recurrence)
 
 
 def _general_backward(eager: EagerCall, arguments: Arguments, cotangents: Sequence[Any]) -> list[Any]:
-    """dw, dx and all the dstates, in a way that can be differentiated or mapped."""
-    layout, passes, (need_w, need_x, _) = eager.layout, eager.passes, eager.needs
+    """`Passes.backward` in a way that can be differentiated or mapped."""
+    layout, passes, (need_w, need_x, need_states) = eager.layout, eager.passes, eager.needs
     batch, inputs, states, scalars = arguments
     parameters, packed = inputs[: len(layout.names)], passes.inputs.packed
     tensors = dict(zip(passes.inputs.buffers, [*inputs, *states], strict=True))
@@ -211,7 +229,7 @@ def _general_backward(eager: EagerCall, arguments: Arguments, cotangents: Sequen
             dw = layout.join(parts, x)
     if passes.is_step:
         dx, *dstates = (each.squeeze(0) for each in (dx, *dstates))
-    return [dw if need_w else None, dx if need_x else None, *dstates]
+    return [dx] * need_x + dstates * need_states + [dw] * need_w
 
 
 def with_first_axis(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -157,8 +157,9 @@ def _backward_kernel(*arguments: Any) -> list[Tensor]:
     for cotangent, state in zip(cotangents[1:], call.states, strict=True):
         _check("a state's gradient", cotangent, [state.shape], state.dtype, state)
     saved = Saved("", [dense(tape)]) if is_given else passes.forward(inputs)[1]
-    found = iter(passes.backward(inputs, saved, cotangents, tuple(needs), is_given))
-    return [next(found).to(like.dtype) if need else like.new_empty(0) for like, need in _sources(call, needs)]
+    found = passes.backward(inputs, saved, cotangents, tuple(needs), is_given)
+    each = iter([found.pop(), *found] if needs[0] else found)
+    return [next(each).to(like.dtype) if need else like.new_empty(0) for like, need in _sources(call, needs)]
 
 
 def _sources(call: Call, needs: Sequence[bool]) -> list[tuple[Tensor, bool]]:

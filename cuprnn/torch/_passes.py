@@ -110,7 +110,7 @@ class Passes:
         needs: Needs,
         retain: bool,
     ) -> list[Tensor]:
-        """Those of dw, dx and all the dstates that `needs` asks for, from the gradients of the results."""
+        """Those of dx, all the dstates and dw that `needs` asks for, from the gradients of the results."""
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
                 return self.backward(arguments, saved, cotangents, needs, retain)
@@ -128,8 +128,8 @@ class Passes:
             given[present[0] :] = self._as_buffers(given[present[0] :], present[1])
         prepared.backward(memory, batch, [*inputs, *states, *given, *found], scalars, saved)
         if self._converts and needs[2]:
-            start = needs[0] + needs[1]
-            found[start:] = self._as_states(found[start:], batch.steps == 1)
+            dstates = slice(needs[1], len(found) - needs[0])
+            found[dstates] = self._as_states(found[dstates], batch.steps == 1)
         return found
 
     def _state_names(self, end: str, given: Sequence[bool] | None = None) -> list[str]:
@@ -210,7 +210,7 @@ def _gradients(passes: Passes, rows: int, size: int, needs: Needs) -> list[Strid
     spec, ((y, _, dtype), *states) = passes.settings.spec, _results(passes, rows, size)
     x = *y[bool(spec.ensemble) and "x" not in passes.inputs.own : -1], spec.input_size
     dw, dx = strided((size_of(spec),), passes.weight_dtype), strided(x, dtype)
-    return [dw] * needs[0] + [dx] * needs[1] + states * needs[2]
+    return [dx] * needs[1] + states * needs[2] + [dw] * needs[0]
 
 
 @cached(1024)
@@ -219,7 +219,7 @@ def _backward(passes: Passes, needs: Needs, retain: bool, *present: bool) -> Pre
     if passes.operator.mode != "train":
         raise Unsupported("zoneout has no gradient in eval mode. Call train(), or set zoneout to 0")
     names = ["dy"] * present[0] + passes._state_names("dfinal", present[1:])
-    names += ["dw"] * needs[0] + ["dx"] * needs[1] + passes._state_names("dinitial") * needs[2]
+    names += ["dx"] * needs[1] + passes._state_names("dinitial") * needs[2] + ["dw"] * needs[0]
     # Under autocast the sum over all steps could overflow a half type.
     return passes._prepared(names, backward=True, wide_dw=passes.inputs.wide_w, retain=retain)
 

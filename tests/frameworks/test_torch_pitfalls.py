@@ -208,6 +208,18 @@ def test_a_dropped_graph_is_freed_without_the_collector(device):
         gc.enable()
 
 
+def test_a_list_of_states_may_be_reused_before_backward():
+    x = torch.randn(3, 1, 2, 3)
+
+    def gradients(layer):
+        state = [beside(layer, torch.ones(1, 2, 8)) for _ in range(2)]
+        for each in beside(layer, x):
+            state[:] = layer(each, state)[1]
+        return with_gradients(layer, state)
+
+    assert_all_close(*map(gradients, twins("LSTM", "cpu", 3, 8)), "float64")
+
+
 def test_dropout_with_one_layer_warns_once():
     with pytest.warns(UserWarning, match="num_layers=1") as caught:
         ours.LSTM(3, 8, dropout=0.5)(torch.randn(4, 2, 3))

@@ -133,6 +133,17 @@ def test_a_vector_that_is_saved_with_the_module_still_holds_its_parameters():
     assert not module(torch.randn(4, 2, 3))[0].any()
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_an_optimiser_that_is_copied_with_the_module_trains_the_copy(duplicate):
+    module, x = ours.GRU(3, 8), torch.randn(4, 2, 3)
+    held = torch.optim.SGD(module.parameters(), 0.1), module
+    for optimiser, each in (duplicate(held), held):
+        before = each.weight_hh_l0.detach().clone()
+        loss_of(each(x)).backward()
+        optimiser.step()
+        assert not each.weight_hh_l0.equal(before)
+
+
 def test_a_call_in_inference_mode_leaves_the_parameters_trainable():
     module = ours.GRU(3, 8)
     with torch.inference_mode():
