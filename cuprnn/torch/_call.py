@@ -1,4 +1,4 @@
-"""One call of a module. Both functions return y and the final states, as the caller gets them.
+"""One call of a module. `guarded` and `checked` return y and the final states, as the caller gets them.
 
 `checked` checks the arguments and finds their way to the operator. On plain tensors it leaves a `_Warm`, with
 which `guarded` skips all that for later calls of the same forms, options and modes.

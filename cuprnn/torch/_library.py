@@ -103,7 +103,7 @@ def _passes(call: Call, taped: bool) -> Passes:
     if len(call.states) != (count := len(state_sizes(settings.spec))):
         raise ShapeError(f"the cell has {count} states; got {len(call.states)}")
     # `_inputs` refuses a state of any other type.
-    narrow, wide = call.x.dtype, torch.promote_types(call.x.dtype, torch.float32)
+    narrow, wide = call.x.dtype, torch.float32 if call.x.dtype.itemsize == 2 else call.x.dtype
     first, later = (wide if call.states[index].dtype == wide else narrow for index in (0, -1))
     tensors = {"w": call.weights} | named(call.x, call.mask, call.reset, call.states)
     return passes_for(settings, taped, tensors, call.batch_sizes is not None, [first, *[later] * (count - 1)])

@@ -55,12 +55,9 @@ class Passes:
             raise Unsupported(f"cuprnn runs on the CPU and on CUDA, but the module is on {device}")
         if dtype not in FLOAT_DTYPES:
             raise KindError(f"the parameters must be float16, bfloat16, float32 or float64; got {dtype}")
-        self.settings, self.inputs, self.state_dtypes = settings, inputs, state_dtypes
-        self._dtype, self.weight_dtype, self.is_step = (
-            dtype,
-            torch.float32 if inputs.wide_w else dtype,
-            is_step,
-        )
+        self.settings, self.inputs, self.is_step = settings, inputs, is_step
+        self._dtype, self.state_dtypes = dtype, state_dtypes
+        self.weight_dtype = torch.float32 if inputs.wide_w else dtype
         self.given = [name in inputs.buffers for name in state_names("initial", state_dtypes)]
         # Training draws zoneout's masks, so its expectation runs without a tape.
         trains = settings.masks or (taped and not settings.zoneout)
@@ -138,18 +135,17 @@ class Passes:
 
     def _prepared(self, names: list[str], **fields: Any) -> PreparedCall:
         exact = ["initial[exact]"] * (self._has_exact and self.given[0])
-        return self.operator.prepare(
-            self.inputs._replace(buffers=(*self.inputs.buffers, *exact, *names), **fields)
-        )
+        buffers = *self.inputs.buffers, *exact, *names
+        return self.operator.prepare(self.inputs._replace(buffers=buffers, **fields))
 
     def _as_buffers(self, states: Sequence[Tensor], has_h: bool) -> list[Tensor]:
         """States or their gradients as a prepared call takes them."""
-        first, others = [*states[:has_h]], states[has_h:]
+        others = states[has_h:]
         if self._widens:
             others = [widened(each, remembered(each)) for each in others]
         if not (has_h and self._has_exact):
-            return [*first, *others]
-        h = first[0]
+            return [*states[:has_h], *others]
+        h = states[0]
         if self._wide_h:
             return [h.detach().to(self._dtype), *others, h]
         exact = remembered(h)  # the back end compares the two
@@ -196,13 +192,9 @@ def named(x: Tensor, mask: Tensor | None, reset: Tensor | None, states: Sequence
 def _results(passes: Passes, rows: int, size: int) -> list[Strided]:
     """y, the final states and any exact h. `rows` is N if packed, and else T."""
     y, states = passes.operator.shapes(rows, size, rows if passes.inputs.packed else None)
-    dtypes = [
-        passes._dtype,
-        *(getattr(torch, each.name) for each in passes.operator.state_dtypes),
-        torch.float32,
-    ]
+    dtypes = [getattr(torch, each.name) for each in passes.operator.state_dtypes]
     shapes = [shape[passes.is_step :] for shape in (y, *states, *states[: passes._has_exact])]
-    return [*map(strided, shapes, dtypes)]
+    return [*map(strided, shapes, [passes._dtype, *dtypes, torch.float32])]
 
 
 @cached(1024)

@@ -14,12 +14,10 @@ class CellWatch:
     """Modules with equal cells share their graphs, so those ask about all of them until one has changed."""
 
     def __init__(self, spec: Spec) -> None:
-        self._equals, self._own = f"equal_to_{abs(hash(spec))}", f"only_{id(spec)}"
-        self._groups = [
-            _groups.setdefault(name, weakref.WeakValueDictionary()) for name in (self._equals, self._own)
-        ]
+        self.spec, self._equals, self._own = spec, f"equal_to_{abs(hash(spec))}", f"only_{id(self)}"
+        self._groups = [_groups.setdefault(name, _Group()) for name in (self._equals, self._own)]
         for group in self._groups:
-            group[id(spec)] = spec
+            group[id(self)] = self
 
     def check(self) -> None:
         """For Dynamo to trace."""
@@ -28,20 +26,19 @@ class CellWatch:
 
 
 def _refusal(name: str) -> str:
-    """For the first of that group's specs whose cell has become another function; or empty."""
+    """For the first of that group's cells that has become another function; or empty."""
     if name.startswith("_"):
         raise AttributeError(name)
     try:
         for reference in _groups[name].valuerefs() if name in _groups else ():
-            if spec := reference():
-                check_unchanged(spec)
+            if watch := reference():
+                check_unchanged(watch.spec)
     except Error as error:
         return str(error)
     return ""
 
 
-_groups: "weakref.WeakValueDictionary[str, weakref.WeakValueDictionary[int, Spec]]" = (
-    weakref.WeakValueDictionary()
-)
+_Group = weakref.WeakValueDictionary[int, CellWatch]
+_groups = weakref.WeakValueDictionary[str, _Group]()
 _refusals = types.ModuleType("refusals")
 vars(_refusals)["__getattr__"] = _refusal

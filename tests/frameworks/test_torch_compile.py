@@ -24,7 +24,7 @@ from tests.frameworks.torch_support import (
 from tests.frameworks.variants import BEYOND_BUILT_IN, VARIANTS
 
 rnn = torch.nn.utils.rnn
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit")]
 
 
 @pytest.fixture(autouse=True)

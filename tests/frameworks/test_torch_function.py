@@ -132,6 +132,7 @@ def test_the_tape_is_sized_on_the_gpu_of_the_tensors(monkeypatch):
     assert _library._tape_terms(Second(), False, False) == (0, 0, 0, 6)
 
 
+@pytest.mark.slow
 def test_nothing_needs_torchscript():
     """PyTorch itself still does, so it is hidden from cuprnn's code alone."""
     code = """if True:
@@ -187,6 +188,7 @@ def test_a_carried_h_keeps_small_updates_under_autocast(make, device):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow
 def test_a_whole_sequence_on_the_cpu_keeps_them_too(compiled):
     module, x = slow_gru(lambda: ours.Recurrent("gru", 1, 1)), torch.ones(1000, 2, 1)
     run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiled else module
