@@ -101,7 +101,7 @@ def guarded(
 
 def _keep(
     slot: list[_Warm],
-    tensors: Sequence[Tensor],
+    tensors: Sequence[Tensor | None],
     unarranged: Sequence[Tensor],
     form: Form,
     call: _eager.EagerCall,

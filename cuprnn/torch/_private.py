@@ -58,7 +58,7 @@ def current_stream(index: int) -> int:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its search for the tensors of `torch.func`. Its node skips one for `vjp`."""
-    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

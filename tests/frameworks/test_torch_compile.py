@@ -24,7 +24,7 @@ from tests.frameworks.torch_support import (
 from tests.frameworks.variants import BEYOND_BUILT_IN, VARIANTS
 
 rnn = torch.nn.utils.rnn
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +61,7 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
     [({"lengths": [2, 4], "seed": 1}, "cpu"), pytest.param({}, "cuda", marks=pytest.mark.gpu)],
     ids=["ragged-cpu", "cuda"],
 )
+@pytest.mark.slow
 def test_the_operators_pass_opcheck(options, device):
     module = ours.LSTM(3, 8, 2, dropout=0.2 if options else 0, device=device)
     with Calls() as calls:
@@ -79,6 +80,7 @@ def test_the_operators_pass_opcheck(options, device):
 
 @on_devices
 @pytest.mark.parametrize("name", ["deep", "own", "apart", "ensemble"])
+@pytest.mark.slow
 def test_a_whole_graph_follows_the_reference(name, device):
     case = support.random_case(precision=precision_on(device), **(VARIANTS | BEYOND_BUILT_IN)[name])
     played = Played(case, device)
@@ -157,6 +159,7 @@ def test_the_compiler_keeps_out_of_an_eager_forward_and_backward(device):
     ]
 
 
+@pytest.mark.slow
 def test_transforms_inside_a_graph():
     module, x = ours.Recurrent("gru", 3, 4), torch.randn(2, 2, 3)
 

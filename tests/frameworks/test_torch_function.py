@@ -188,7 +188,6 @@ def test_a_carried_h_keeps_small_updates_under_autocast(make, device):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.slow
 def test_a_whole_sequence_on_the_cpu_keeps_them_too(compiled):
     module, x = slow_gru(lambda: ours.Recurrent("gru", 1, 1)), torch.ones(1000, 2, 1)
     run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiled else module

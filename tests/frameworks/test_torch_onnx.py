@@ -48,6 +48,7 @@ class Model(torch.nn.Module):
 
 @on_devices
 @exporters
+@pytest.mark.slow
 def test_an_export_has_standard_nodes_and_runs_at_other_sizes(dynamo, device, tmp_path):
     model, path = Model(), str(tmp_path / "model.onnx")
     axes = {"x": {0: "B", 1: "T"}, "h": {1: "B"}, "lengths": {0: "B"}}
