@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.frameworks.torch_support import assert_all_close, torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -19,6 +21,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_two_ranks_average_to_the_gradient_of_one_process(tmp_path):
     file = tmp_path / "gradients.pt"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
