@@ -12,7 +12,6 @@ from cuprnn._cache import cached
 UNMASKED, RESTARTS = 1, 2  # the bits of a row's flags, as in batch.cuh
 # An upload costs the host far more than these tables do.
 _SENT_TOGETHER = ("lengths", "offsets", "callers", "ranks"), ("row_positions", "position_rows")
-_total, _running_total, _ZERO = np.add.reduce, np.add.accumulate, np.zeros(1, np.int64)
 
 
 class Bucket(NamedTuple):
@@ -54,12 +53,11 @@ class Batch:
         self.lengths, self.order, self.padded_steps = lengths, order, padded_steps
         self.size = size = len(lengths)
         self.steps = steps = lengths.item(0) if size else 0
-        self.rows = rows = _total(lengths).item()
+        self.rows = rows = np.add.reduce(lengths).item()
         self.ragged = rows != steps * size
         self.dense = dense = order is None and rows == padded_steps * size
         most = steps if dense else (1 << steps.bit_length()) - 1, most_rows(rows)
         self.bucket = tuple.__new__(Bucket, (size, *most, self.ragged, order is None, dense))
-        self._joined: np.ndarray | None = None
         self._tables: dict[tuple[str, str, int], Array] = {}
 
     @functools.cached_property
@@ -115,14 +113,9 @@ class Batch:
         rows[self.row_positions] = np.arange(self.rows)
         return rows
 
-    def joined_tables(self) -> np.ndarray:
-        """`lengths`, `order` or as many other numbers, and `offsets`, one after the other as int32."""
-        if self._joined is None:  # cached properties would cost as much again as these few operations
-            lengths = self.lengths
-            ends = _running_total(self.size - lengths[::-1].searchsorted(np.arange(self.steps), "right"))
-            parts = lengths, lengths if self.order is None else self.order, _ZERO, ends
-            self._joined = np.concatenate(parts, dtype=np.int32)
-        return self._joined
+    def lengths_and_order(self) -> np.ndarray:
+        """One after the other, as int32. Where there is no `order`, any numbers stand in."""
+        return np.concatenate((self.lengths, self.lengths if self.order is None else self.order), dtype=np.int32)
 
     def table(self, name: str, device: str) -> Array:
         """The attribute `name` as an int64 array on `device`."""

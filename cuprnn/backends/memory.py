@@ -2,16 +2,17 @@
 
 import ctypes
 import functools
+import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuprnn import _arrays
-from cuprnn._arrays import Array
+from cuprnn._arrays import Array, DType
 
-_BYTE = np.dtype("uint8")
+_BYTE, _new_tuple = np.dtype("uint8"), tuple.__new__
 _addressof, _view = ctypes.addressof, ctypes.c_char.from_buffer
 
 
@@ -22,13 +23,17 @@ def address_of(array: np.ndarray) -> int:
         return array.ctypes.data
 
 
-class _GpuBytes:
-    """A tape or a workspace. CuPy takes three times as long to make an array as to allocate its memory."""
+Form = tuple[tuple[int, ...], DType, int]
+"""An array's shape, type and bytes."""
 
-    __slots__ = ("data", "nbytes")
 
-    def __init__(self, data: Any, nbytes: int) -> None:
-        self.data, self.nbytes = data, nbytes
+class _Reserved(NamedTuple):
+    """A buffer on a GPU. CuPy takes three times as long to make an array as to allocate its memory."""
+
+    shape: tuple[int, ...] | int
+    dtype: DType
+    data: Any
+    nbytes: int
 
 
 class ArrayMemory:
@@ -37,10 +42,22 @@ class ArrayMemory:
     def __init__(self, device: str) -> None:
         self._on_host, self.xp = device == "cpu", _arrays.namespace_on(device)
         self.empty: Callable[..., Array] = self.xp.ndarray
-        self.address: Any = address_of if self._on_host else operator.attrgetter("data.ptr")
+        self.address: Callable[[Array], int] = address_of if self._on_host else operator.attrgetter("data.ptr")
+        self._alloc = None if self._on_host else self.xp.cuda.alloc
 
     def allocate(self, nbytes: int) -> Array:
-        return self.empty(nbytes, _BYTE) if self._on_host else _GpuBytes(self.xp.cuda.alloc(nbytes), nbytes)
+        if self._alloc is None:
+            return self.empty(nbytes, _BYTE)
+        return _new_tuple(_Reserved, (nbytes, _BYTE, self._alloc(nbytes), nbytes))
+
+    def reserve(self, forms: Sequence[Form]) -> list[Array]:
+        """Buffers for results. `arrays` can then make arrays of them while the GPU is at work."""
+        if (alloc := self._alloc) is None:
+            return [self.empty(shape, dtype) for shape, dtype, _ in forms]
+        return [_new_tuple(_Reserved, (shape, dtype, alloc(nbytes), nbytes)) for shape, dtype, nbytes in forms]
+
+    def arrays(self, reserved: list[Array]) -> list[Array]:
+        return reserved if self._on_host else [self.empty(shape, dtype, data) for shape, dtype, data, _ in reserved]
 
     def stream(self) -> int:
         return 0 if self._on_host else self.xp.cuda.get_current_stream().ptr
@@ -49,10 +66,14 @@ class ArrayMemory:
         return work(*arguments)
 
     def array(self, buffer: Array) -> Array:
-        return self.xp.ndarray(buffer.nbytes, _BYTE, buffer.data) if type(buffer) is _GpuBytes else buffer
+        return self.empty(*buffer[:3]) if type(buffer) is _Reserved else buffer
 
     def adopt(self, array: Array) -> Array:
         return array
+
+
+def form_of(shape: tuple[int, ...], dtype: DType) -> Form:
+    return shape, dtype, math.prod(shape) * dtype.itemsize
 
 
 memory_on = functools.cache(ArrayMemory)

@@ -1,7 +1,7 @@
 """The package's own kernels, in which a time loop is one launch. `docs/kernels.md` explains them.
 
 backend.py      its answers to a prepared call
-executable.py   a pass's launches with their memory, and the call that runs them
+executable.py   the call that runs a lowered pass; `pieces.py` cuts a large ragged one in time
 lower/          each operation of a pass as launches
 schedule.py     which rewrites a pass gets, for a bucket of sizes
 planner.py      a task's layers, and the plans of their time loops from plan/

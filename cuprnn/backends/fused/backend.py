@@ -16,11 +16,12 @@ from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.executable import Launches, launches_for, noise_words, table_bytes
 from cuprnn.backends.fused.loops.staged import Staged
 from cuprnn.backends.fused.lower.scope import Scope
+from cuprnn.backends.fused.pieces import executable_for
 from cuprnn.backends.fused.planner import Planner, planner_of
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.fused.schedule import ALIGNED, roomiest, shape_of
 from cuprnn.backends.fused.step import step_kernel_of
-from cuprnn.backends.interface import Scalars, Signature, Stepper, Task
+from cuprnn.backends.interface import Executable, Scalars, Signature, Stepper, Task
 from cuprnn.backends.memory import memory_on
 from cuprnn.backends.passes import place
 
@@ -64,9 +65,9 @@ class Fused:
         ratio = planning.cudnn_ratio(_plans(planner, size), size, task.spec.directions, limits, task.members)
         return ratio >= 1, planning.is_certain(ratio, limits)
 
-    def prepare(self, task: Task, signature: Signature, bucket: Bucket) -> Launches:
+    def prepare(self, task: Task, signature: Signature, bucket: Bucket) -> Executable:
         planner = planner_of(task)
-        return launches_for(planner, signature, shape_of(planner, signature, bucket), ALIGNED)
+        return executable_for(planner, signature, shape_of(planner, signature, bucket))
 
     def tape_bytes(self, task: Task, size: int, steps: int, rows: int) -> int:
         return place.most_bytes(_largest_tape(planner_of(task)), rows) + table_bytes(size, steps)

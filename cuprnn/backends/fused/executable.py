@@ -31,6 +31,7 @@ from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import Launch
 from cuprnn.backends.fused.schedule import ALIGNED, Alignment, Shape, schedule_of
 from cuprnn.backends.interface import Memory, Rates, Saved, Scalars, Signature, Storage, state_names
+from cuprnn.backends.memory import address_of
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.rewrites.wavefront import waves
 
@@ -68,9 +69,8 @@ class Launches:
         rows, steps, size, padded = batch.rows, batch.steps, batch.size, batch.padded_steps
         capacity, tables, host_tables, uploads = rows + -rows % place.ROW_MULTIPLE, 0, 0, 0
         if self._has_tables and not is_backward:
-            joined = batch.joined_tables()
-            tables, host_tables = joined.nbytes, ctypes.addressof(ctypes.c_char.from_buffer(joined))
-            uploads = -(-len(joined) // moves.UPLOAD_WORDS)
+            joined, tables, uploads = batch.lengths_and_order(), table_bytes(size, steps), -(-size // moves.UPLOADED)
+            host_tables = address_of(joined)
         if self._mode == "infer":
             saved, tape = _NOTHING_SAVED, 0
         else:
@@ -150,7 +150,7 @@ class Launches:
     def _before(self, uploads: int, graphs_on: int | None) -> CommandList:
         """`graphs_on` is the one stream that the list is for, if it is to use graphs."""
         return self._list(
-            [*moves.upload(self._planner.precision, uploads), *self.lowered.before], graphs_on is not None
+            [*moves.upload(self._planner.precision, self._shape, uploads), *self.lowered.before], graphs_on is not None
         )
 
     @cached(4096)

@@ -4,7 +4,7 @@
 #include "hash.cuh"
 #include "real.cuh"
 
-constexpr int THREADS = 256, CHUNK = 8, UPLOAD_WORDS = 1000, JOINED = 32;
+constexpr int THREADS = 256, CHUNK = 8, UPLOADED = 256, JOINED = 32;
 enum Merge { CONCAT, SUM, MEAN, MUL };
 
 struct Rows {
@@ -148,15 +148,25 @@ CROWDED_KERNEL(move_rows, THREADS, 4, Arguments) {
   }
 }
 
-// A table that travels as a launch's arguments needs no host memory afterwards, also in a captured graph.
+// Lengths that travel as a launch's arguments need no host memory afterwards, also in a captured graph.
 struct Upload {
-  int* target;  // (count,)
-  Index count;
-  int words[UPLOAD_WORDS];
+  int *lengths, *callers, *offsets;  // those of `Batch`
+  Index first, count, steps;         // the sequences of this launch, and the longest length of all
+  int own_lengths[UPLOADED], own_callers[UPLOADED];
 };
 
+// Each launch adds its sequences' rows to the offsets.
 KERNEL(upload, THREADS, Upload) {
-  for (int i = thread_index(); i < args.count; i += THREADS) args.target[i] = args.words[i];
+  const int start = block_index() * THREADS + thread_index();
+  if (start < args.count) {
+    args.lengths[args.first + start] = args.own_lengths[start];
+    args.callers[args.first + start] = args.own_callers[start];
+  }
+  for (Index time = start; time <= args.steps; time += block_count() * THREADS) {
+    int rows = args.first ? args.offsets[time] : 0;
+    for (int i = 0; i < int(args.count); i++) rows += at_most(args.own_lengths[i], int(time));
+    args.offsets[time] = rows;
+  }
 }
 
 struct JoinedPart {

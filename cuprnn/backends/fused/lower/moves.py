@@ -7,9 +7,10 @@ from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import Kernel, KernelLaunch
 from cuprnn.backends.fused.runtime.structs import struct
+from cuprnn.backends.fused.schedule import Shape
 from cuprnn.backends.passes.ir import POSITIONS
 
-_FILE, UPLOAD_WORDS = "rows.cu", 1000
+_FILE, UPLOADED = "rows.cu", 256
 _THREADS, _CHUNK, _BLOCKS_PER_SM, _JOINED = 256, 8, 16, 32
 _MERGES = ("concat", "sum", "mean", "mul")
 
@@ -103,18 +104,16 @@ def truncate(site: Site) -> list[KernelLaunch]:
     ]
 
 
-def upload(precision: str, count: int) -> list[KernelLaunch]:
-    """The batch's tables, from "host_tables", in `count` launches."""
-    launches, arguments = [], struct(_FILE, "Upload", UPLOAD_WORDS=UPLOAD_WORDS)
-    for first in range(0, count * UPLOAD_WORDS, UPLOAD_WORDS):
-        words = UPLOAD_WORDS if first < (count - 1) * UPLOAD_WORDS else SIZE * 2 + STEPS + 1 - first
-        fields, payload = (
-            {"target": TABLES + 4 * first, "count": words},
-            ("words", variable("host_tables") + 4 * first, words * 4),
-        )
-        launches.append(
-            KernelLaunch(Kernel(source_of(precision), "upload", _THREADS), 1, arguments, fields, payload)
-        )
+def upload(precision: str, shape: Shape, count: int) -> list[KernelLaunch]:
+    """The batch's tables in `count` launches, from `Batch.lengths_and_order` at "host_tables"."""
+    kernel, launches = Kernel(source_of(precision), "upload", _THREADS), []
+    fields = {"lengths": TABLES, "callers": TABLES + 4 * SIZE, "offsets": TABLES + 8 * SIZE, "steps": STEPS}
+    blocks = min(_BLOCKS_PER_SM, ceil_div(4 * shape.most_rows, shape.size * _THREADS))
+    for first in range(0, count * UPLOADED, UPLOADED):
+        own, source = UPLOADED if first < (count - 1) * UPLOADED else SIZE - first, variable("host_tables") + 4 * first
+        payload = ("own_lengths", source, own * 4), ("own_callers", source + 4 * SIZE, own * 4)
+        arguments = struct(_FILE, "Upload", UPLOADED=UPLOADED)
+        launches.append(KernelLaunch(kernel, blocks, arguments, {**fields, "first": first, "count": own}, payload))
     return launches
 
 

@@ -61,7 +61,10 @@ class Lowering:
             )
         sites = [Site(scope, each, extents[each.layer]) for each in op.inner if each.layer in extents]
         stages = (list(own) for _, own in itertools.groupby(sites, lambda site: site.op.kind))
-        return [launch for own in stages for launch in self._launches(own, is_first)]
+        scope.is_in_wave = True
+        launches = [launch for own in stages for launch in self._launches(own, is_first)]
+        scope.is_in_wave = False
+        return launches
 
     def _launches(self, sites: list[Site], is_first: bool) -> Iterator[Launch]:
         scope, site, kind = self._scope, sites[0], sites[0].op.kind

@@ -11,6 +11,7 @@ from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHA
 from cuprnn.backends.fused.layer import Stage, Work
 from cuprnn.backends.fused.lower import float32_gemm
 from cuprnn.backends.fused.lower.scope import SIZE, SIZES, Binding, Site, table_of
+from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.launches import (
     SCALE_64,
     GemmForm,
@@ -21,7 +22,7 @@ from cuprnn.backends.fused.runtime.launches import (
 )
 from cuprnn.backends.fused.runtime.structs import struct
 
-# cuBLAS does not split a batched GEMM along its depth, so beyond this each direction goes alone.
+# cuBLAS does not split a batched GEMM along its depth. Beyond this, a small batch goes one by one.
 _DEEPEST_BATCHED = 4096
 _BLOCKS_PER_SM = 16
 _PER_TASK = {"map": PER_THREAD * THREADS, "rows": THREADS // 32, "columns": 8}  # as in stores.cuh
@@ -61,13 +62,8 @@ class _Gemm:
 
     def launches(self) -> Iterator[Launch]:
         task, (_, directions, members) = self.site.scope.task, table_of(self._bindings)
-        is_deep = (
-            self._shape[2] == ROWS
-            and self.form.precision != "float32"
-            and self.site.extent.most_rows > _DEEPEST_BATCHED
-        )
         lie_apart = any(terms_of(stride).keys() - SIZES for stride in directions)
-        if task.members == 1 and not (self._to_dx or is_deep or lie_apart):
+        if task.members == 1 and not (self._to_dx or lie_apart):
             yield from self.batch(self.starts, task.spec.directions, directions)
             return
         for direction in range(task.spec.directions):
@@ -90,7 +86,13 @@ class _Gemm:
             self.form, shape, most, count, tuple(starts), tuple(strides), scope.alignment(*starts, *strides),  # type: ignore[arg-type]
             self._to_dw, adds, scope.room(scope.most_room), scope.most_room,
         )  # fmt: skip
-        return float32_gemm.instead_of(launch, scope.planner.gpu) or [launch]
+        if own := float32_gemm.instead_of(launch, scope.planner.gpu):
+            return own
+        is_deep, tiles = self._shape[2] == ROWS and most[2] > _DEEPEST_BATCHED, ceil_div(most[0], 128) * ceil_div(most[1], 128)
+        if not (is_deep and (count == 2 or 2 < count <= scope.planner.gpu.limits.sms // (4 * tiles))):
+            return [launch]
+        firsts = ([start + step * index for start, step in zip(starts, strides, strict=True)] for index in range(count))
+        return [each for own_starts in firsts for each in self.batch(own_starts, 1, (), adds)]
 
 
 def _wave(gemms: list[_Gemm]) -> Iterator[Launch]:

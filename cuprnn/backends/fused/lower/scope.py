@@ -108,6 +108,7 @@ class Scope:
         )
         shape, signature = schedule.shape, self.described.signature
         self.whole = Extent(0, STEPS, 0, ROW_COUNT, shape.most_rows)
+        self.is_in_wave = False
         self.is_masked = self.task.mask or signature.truncates
         self.sizes: dict[Hashable, Number] = {}
         self.loops: dict[int, LoopLaunches] = {}
@@ -150,7 +151,7 @@ class Scope:
 
     def room(self, nbytes: int) -> Number:
         """For one GEMM's split-K. Waves are lowered as they come, so they share the most."""
-        if self.schedule.shape.chunk:
+        if self.is_in_wave:
             return self.scratch("split-K", self.most_room)
         return self.scratch(f"split-K {len(self.sizes)}", nbytes)
 

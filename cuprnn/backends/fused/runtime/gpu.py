@@ -113,10 +113,8 @@ class Gpu:
         ready = []
         for kernel, blocks, kind, fields, payload in launches:
             ready.append((self.function(kernel), blocks, arguments := recorder.struct(kind, **fields)))
-            if payload:
-                recorder.call(
-                    address_of(ctypes.memmove), ctypes.addressof(getattr(arguments, payload[0])), *payload[1:]
-                )
+            for field, *source in payload:
+                recorder.call(address_of(ctypes.memmove), ctypes.addressof(getattr(arguments, field)), *source)
         if as_graph and len(ready) <= _MOST_NODES:
             driver.record_graph(recorder, ready)
             return

@@ -28,13 +28,13 @@ class Kernel(NamedTuple):
 
 
 class KernelLaunch(NamedTuple):
-    """`payload` is a field of the struct, with the address and size of the host's bytes that fill it."""
+    """`payload` are fields of the struct, each with the address and size of the host's bytes for it."""
 
     kernel: Kernel
     blocks: int
     struct: type[ctypes.Structure]
     fields: dict[str, object]
-    payload: tuple[str, Number, Number] | None = None
+    payload: tuple[tuple[str, Number, Number], ...] = ()
 
     def __str__(self) -> str:
         kernel, blocks = self.kernel, f"{self.blocks} block{'s' * (self.blocks > 1)}"
