@@ -8,11 +8,12 @@ from cuprnn import _arrays
 from cuprnn._arguments import check_choice, check_flag, check_integer, check_number
 from cuprnn._arrays import Array
 from cuprnn._core import in_turn
+from cuprnn._core.backward import backward_for
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Options
 from cuprnn._core.explain import Explanation, explained, together
 from cuprnn._core.in_turn import StackTape
-from cuprnn._core.record import Record, backward_for
+from cuprnn._core.record import Record
 from cuprnn._core.state import State, named_tuple
 from cuprnn._core.tape import Tape
 from cuprnn._errors import Unsupported
@@ -290,7 +291,7 @@ def _trace(record: Record) -> tuple[Any, State, Trace]:
 def _explain_part(record: Record) -> tuple[Any, None, Explanation]:
     """With a stand-in for y that takes no memory."""
     call, xp = record.call, record.call.memory.xp
-    return call.to_caller(xp.broadcast_to(xp.zeros((), call.dtype), call.shapes[0])), None, explained(record)
+    return call.to_caller(xp.broadcast_to(xp.zeros((), call.dtype), call.y_shape)), None, explained(record)
 
 
 def _check_into(into: Any, w: Weights | Stack, need: Collection[str]) -> None:

@@ -16,19 +16,27 @@ from cuprnn._arguments import check_choice, check_flag, check_integer
 from cuprnn._arrays import FLOAT32, Array
 from cuprnn._cache import cached
 from cuprnn._core.operator import Operator, operator_for
-from cuprnn._core.state import checked_array, checked_state, full_size, parts_of, state_type
+from cuprnn._core.state import (
+    EXACT_H,
+    checked_array,
+    checked_state,
+    exact_h_of,
+    full_size,
+    parts_of,
+    state_type,
+)
 from cuprnn._steps import state_names as names_of_states
 from cuprnn.backends import seal
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Mode, Signature, state_names
-from cuprnn.backends.memory import memory_on
+from cuprnn.backends.memory import form_of, memory_on
 from cuprnn.packing._packed import PackedSequence, batch_of_packed
 from cuprnn.spec import check_unchanged, is_built_in
 from cuprnn.weights import Weights
 
-_BOOL = np.dtype(bool)
-_HOST_FORM = operator.attrgetter("__class__", "dtype", "shape", "strides")
-_GPU_FORM = operator.attrgetter("__class__", "dtype", "shape", "strides", "data.device_id")
+SEQUENCES, _BOOL, _new_tuple = (tuple, list), np.dtype(bool), tuple.__new__
+_HOST_KEY = operator.attrgetter("__class__", "dtype", "shape", "strides")
+_GPU_KEY = operator.attrgetter("__class__", "dtype", "shape", "strides", "data.device_id")
 
 
 class Options(NamedTuple):
@@ -54,8 +62,20 @@ def slot_for(*key: object) -> list[Any]:
     return []
 
 
-def form_on(device: str) -> operator.attrgetter:  # type: ignore[type-arg]
-    return _HOST_FORM if device == "cpu" else _GPU_FORM
+def keys_of(arrays: Sequence[Array | None], device: str, found: list[Array]) -> list[object]:
+    """What the guard compares of each. Those that are not `None` are added to `found`."""
+    key_of, keys = _HOST_KEY if device == "cpu" else _GPU_KEY, list[object]()
+    for array in arrays:
+        if array is not None:
+            found.append(array)
+            array = key_of(array)
+        keys.append(array)
+    return keys
+
+
+def as_given(state: object, parts: Sequence[Array | None]) -> Sequence[Array | None]:
+    """As many of its checked parts as the caller wrote, so that the guard meets the same key again."""
+    return () if state is None else [*parts, None][: len(state) if isinstance(state, SEQUENCES) else 1]
 
 
 class Call:
@@ -66,7 +86,7 @@ class Call:
         is_step: x, mask, reset and y have no axis T.
 
     Attributes:
-        shapes, dtypes: Of y, the final states and, if that is needed, the exact h.
+        results: The forms of y, the final states and, if that is needed, the exact h.
         is_ready: The arrays lie as the prepared call takes them.
         forward: The prepared call, for a state without and with an exact h.
         needs_more_checks: Some do not depend on the forms alone.
@@ -85,7 +105,7 @@ class Call:
         self.batch_first, self.output = check_flag("batch_first", options.batch_first), options.output
         check_choice("output", options.output, ("all", "last"))
         self.operator = _checked_operator(mode, w, options)
-        self.memory, self.form = memory_on(w.device), form_on(w.device)
+        self.memory = memory_on(w.device)
         self.packed = x if isinstance(x, PackedSequence) else None
         self.packed_batch: Batch | None = None
         x = self._checked_x(w, x)
@@ -95,12 +115,12 @@ class Call:
 
         y, self.state_shapes = self.operator.shapes(self.steps, self.size, self.packed and x.shape[-2])
         self.is_exact = self.operator.needs_exact_h
-        self.shapes = [
-            y[:-3] + y[-2:] if is_step else y,
-            *self.state_shapes,
-            *self.state_shapes[:1] * self.is_exact,
+        self.y_shape = y[:-3] + y[-2:] if is_step else y
+        self.results = [
+            form_of(self.y_shape, w.dtype),
+            *map(form_of, self.state_shapes, self.operator.state_dtypes),
         ]
-        self.dtypes = [w.dtype, *self.operator.state_dtypes, *[FLOAT32] * self.is_exact]
+        self.results += [form_of(self.state_shapes[0], FLOAT32)] * self.is_exact
         self.swaps = self.batch_first and not self.packed
         flags = {name: each for name, each in flags.items() if each is not None}
         lie_in_order = all(each.flags.c_contiguous for each in (x, *flags.values()))
@@ -110,7 +130,7 @@ class Call:
         self.needs_more_checks = bool(
             type(w) is not Weights or not is_built_in(w.spec) or (options.dropout and w.spec.num_layers == 1)
         )
-        self.state_type = state_type(w.spec)
+        self.state_type, self.top_merge = state_type(w.spec), w.spec.layer_merge(w.spec.num_layers - 1)
 
         ranks = {"x": 3 - bool(self.packed), "mask": 2, "reset": 2}
         own = tuple(name for name, each in {"x": x, **flags}.items() if each.ndim + is_step > ranks[name])
@@ -167,9 +187,22 @@ class Call:
         """y or dx in the form that x came in."""
         return self.time_first(array) if self.packed is None else self.packed._replace(data=array)
 
+    def exact_part(self, state: object) -> tuple[Array, ...]:
+        """What a state, or its gradient, remembers of h. One that the batch shares goes without."""
+        found = exact_h_of(state)
+        return (found,) if found is not None and found.shape == self.state_shapes[0] else ()
+
+    def as_state(self, parts: list[Array]) -> Any:
+        """`parts` may end with the exact h."""
+        exact_h, kind = parts.pop() if self.is_exact else None, self.state_type
+        state = _new_tuple(kind, parts if len(parts) == len(kind._fields) else (*parts, None))
+        if exact_h is not None:
+            vars(state)[EXACT_H] = exact_h
+        return state
+
     def checked_dy(self, w: Weights, dy: Any) -> Array:
         """The array in `dy`, which must have the form of y."""
-        shape = self.shapes[0]
+        shape = self.y_shape
         if self.output == "last":
             shape = *self.state_shapes[0][:-3], self.size, shape[-1]
         elif self.packed is not None:

@@ -1,12 +1,12 @@
 """What a call would do, found without running it."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cuprnn import backends
 from cuprnn._core import choice, in_turn
-from cuprnn._core.record import Backward, Record
+from cuprnn._core.backward import Backward
+from cuprnn._core.record import Record
 from cuprnn._errors import format_bytes
 
 
@@ -59,7 +59,7 @@ def explained(record: Record) -> Explanation:
     *working, inferring = [
         each.workspace_bytes(batch) + each.other_bytes(batch) for each in (forward, backward, infer)
     ]
-    y_bytes = math.prod(call.shapes[0]) * call.dtype.itemsize
+    y_bytes = call.results[0][2]
     training = (
         forward.tape_bytes(batch) + max(working) + y_bytes + sum(each.nbytes for each in record.inputs[:2])
     )

@@ -115,7 +115,9 @@ class Batch:
 
     def lengths_and_order(self) -> np.ndarray:
         """One after the other, as int32. Where there is no `order`, any numbers stand in."""
-        return np.concatenate((self.lengths, self.lengths if self.order is None else self.order), dtype=np.int32)
+        return np.concatenate(
+            (self.lengths, self.lengths if self.order is None else self.order), dtype=np.int32
+        )
 
     def table(self, name: str, device: str) -> Array:
         """The attribute `name` as an int64 array on `device`."""

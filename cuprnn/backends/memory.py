@@ -42,7 +42,9 @@ class ArrayMemory:
     def __init__(self, device: str) -> None:
         self._on_host, self.xp = device == "cpu", _arrays.namespace_on(device)
         self.empty: Callable[..., Array] = self.xp.ndarray
-        self.address: Callable[[Array], int] = address_of if self._on_host else operator.attrgetter("data.ptr")
+        self.address: Callable[[Array], int] = (
+            address_of if self._on_host else operator.attrgetter("data.ptr")
+        )
         self._alloc = None if self._on_host else self.xp.cuda.alloc
 
     def allocate(self, nbytes: int) -> Array:
@@ -54,10 +56,16 @@ class ArrayMemory:
         """Buffers for results. `arrays` can then make arrays of them while the GPU is at work."""
         if (alloc := self._alloc) is None:
             return [self.empty(shape, dtype) for shape, dtype, _ in forms]
-        return [_new_tuple(_Reserved, (shape, dtype, alloc(nbytes), nbytes)) for shape, dtype, nbytes in forms]
+        return [
+            _new_tuple(_Reserved, (shape, dtype, alloc(nbytes), nbytes)) for shape, dtype, nbytes in forms
+        ]
 
     def arrays(self, reserved: list[Array]) -> list[Array]:
-        return reserved if self._on_host else [self.empty(shape, dtype, data) for shape, dtype, data, _ in reserved]
+        return (
+            reserved
+            if self._on_host
+            else [self.empty(shape, dtype, data) for shape, dtype, data, _ in reserved]
+        )
 
     def stream(self) -> int:
         return 0 if self._on_host else self.xp.cuda.get_current_stream().ptr

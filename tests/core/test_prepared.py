@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn._core import record
+from cuprnn._core import backward, record
 from cuprnn._core.operator import operator_for
 from cuprnn.backends.batch import full_batch
 from cuprnn.backends.interface import Signature, state_names
@@ -15,8 +15,8 @@ from tests.support import CPU, assert_same_bits, check, everywhere, host, infer,
 def test_a_call_with_known_forms_is_not_checked_again(monkeypatch):
     case = random_case("gru", mask=True, batch_first=True)
     first = run(case, CPU), named(*infer(case.to(CPU)))
-    for name in ("Call", "checked_state"):
-        monkeypatch.setattr(record, name, None)
+    monkeypatch.setattr(record, "Call", None)
+    monkeypatch.setattr(backward, "checked_state", None)
     assert_same_bits(run(case.mapped(np.copy), CPU), first[0])
     assert_same_bits(named(*infer(case.to(CPU))), first[1])
 

@@ -8,11 +8,14 @@ import pytest
 
 import cuprnn
 from cuprnn.backends.batch import full_batch, ragged_batch
-from cuprnn.backends.fused import schedule
+from cuprnn.backends.fused import pieces, schedule
+from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.lower import moves
 from cuprnn.backends.fused.planner import Planner
+from cuprnn.backends.fused.runtime.launches import GemmLaunch
 from tests.core.test_prepared import WHERE_THEY_LIE, check_parameters_where_they_lie, through_operator
 from tests.fused.conftest import HOST, passes_of
-from tests.support import assert_close, random_case
+from tests.support import CPU, assert_close, assert_results_close, check, infer, named, random_case, widened
 
 SNAPSHOTS = {
     "ragged-dropout": (
@@ -56,3 +59,49 @@ def test_cublas_takes_parameters_that_lie_apart(target, monkeypatch, settings):
     cuprnn.clear_cache()
     for name in flat:
         assert_close(apart[name], flat[name], "float32", name)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("cell", "precision", "settings"),
+    [
+        ("lstm", "float32", {"num_layers": 2, "reset": True, "mask": True}),
+        ("gru", "float16", {"input_size": 7}),
+    ],
+)
+def test_a_large_ragged_batch_is_inferred_in_pieces(target, monkeypatch, cell, precision, settings, packed):
+    cut, counts = pieces.InPieces._pieces, []
+    monkeypatch.setattr(pieces, "MOST_FEED_BYTES", 1000)
+    monkeypatch.setattr(planning, "fed_plan", lambda *_: None)
+    monkeypatch.setattr(
+        pieces.InPieces, "_pieces", lambda *call: counts.append(len(cut(*call))) or cut(*call)
+    )
+    cuprnn.clear_cache()
+    case = random_case(
+        cell, precision=precision, hidden_size=16, steps=14 - packed, lengths=[3, 13, 0, 7, 12], **settings
+    )
+    for each in (case, case.but(state=None)):
+        each = each.packed() if packed else each
+        assert_results_close(named(*infer(each.to(target))), named(*infer(widened(each).to(CPU))), each)
+    cuprnn.clear_cache()
+    assert min(counts) > 2
+
+
+def test_the_tables_of_many_sequences_take_several_launches(target):
+    lengths = np.random.default_rng(0).integers(0, 4, 2 * moves.UPLOADED + 3)
+    check(
+        random_case(
+            "rnn_tanh", precision="float32", hidden_size=8, steps=3, size=len(lengths), lengths=lengths
+        ),
+        target,
+    )
+
+
+def test_a_deep_batch_of_thin_gemms_goes_one_by_one(planner_on):
+    task = planner_on(cuprnn.Spec("gru", 16, 16, bidirectional=True), "float32").task
+    gemms = [
+        each
+        for each in passes_of(task, full_batch(33, 8000))[1].lowered.launches
+        if isinstance(each, GemmLaunch)
+    ]
+    assert {each.matrices for each in gemms} == {1}

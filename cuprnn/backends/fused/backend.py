@@ -13,13 +13,13 @@ from cuprnn.backends.affine import Number, variable
 from cuprnn.backends.batch import Bucket
 from cuprnn.backends.commands import CommandList
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.executable import Launches, launches_for, noise_words, table_bytes
+from cuprnn.backends.fused.executable import noise_words, table_bytes
 from cuprnn.backends.fused.loops.staged import Staged
 from cuprnn.backends.fused.lower.scope import Scope
 from cuprnn.backends.fused.pieces import executable_for
 from cuprnn.backends.fused.planner import Planner, planner_of
 from cuprnn.backends.fused.runtime import gpu as gpus
-from cuprnn.backends.fused.schedule import ALIGNED, roomiest, shape_of
+from cuprnn.backends.fused.schedule import roomiest, shape_of
 from cuprnn.backends.fused.step import step_kernel_of
 from cuprnn.backends.interface import Executable, Scalars, Signature, Stepper, Task
 from cuprnn.backends.memory import memory_on

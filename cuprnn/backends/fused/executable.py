@@ -4,7 +4,6 @@ T, B, the rows, the lengths, every address, the seed, the rates and `scale` are 
 lists.
 """
 
-import ctypes
 import functools
 import itertools
 import math
@@ -69,7 +68,11 @@ class Launches:
         rows, steps, size, padded = batch.rows, batch.steps, batch.size, batch.padded_steps
         capacity, tables, host_tables, uploads = rows + -rows % place.ROW_MULTIPLE, 0, 0, 0
         if self._has_tables and not is_backward:
-            joined, tables, uploads = batch.lengths_and_order(), table_bytes(size, steps), -(-size // moves.UPLOADED)
+            joined, tables, uploads = (
+                batch.lengths_and_order(),
+                table_bytes(size, steps),
+                -(-size // moves.UPLOADED),
+            )
             host_tables = address_of(joined)
         if self._mode == "infer":
             saved, tape = _NOTHING_SAVED, 0
@@ -150,7 +153,8 @@ class Launches:
     def _before(self, uploads: int, graphs_on: int | None) -> CommandList:
         """`graphs_on` is the one stream that the list is for, if it is to use graphs."""
         return self._list(
-            [*moves.upload(self._planner.precision, self._shape, uploads), *self.lowered.before], graphs_on is not None
+            [*moves.upload(self._planner.precision, self._shape, uploads), *self.lowered.before],
+            graphs_on is not None,
         )
 
     @cached(4096)

@@ -1,4 +1,4 @@
-"""`InPieces`: a large ragged batch is inferred a stretch of time after the other, to hold only that one's feeds.
+"""`InPieces`: inference on a large ragged batch, cut in time so that only one piece's feeds are held.
 
 A dense batch gets the same from a wavefront.
 """
@@ -23,9 +23,21 @@ MOST_FEED_BYTES = 256 << 20  # a further piece costs well under a percent of so 
 
 def executable_for(planner: Planner, signature: Signature, shape: Shape) -> Executable:
     task, spec, whole = planner.task, planner.task.spec, launches_for(planner, signature, shape, ALIGNED)
-    runs_ahead = shape.ragged and task.mode == "infer" and not (spec.bidirectional or spec.reverse or spec.ensemble)
-    rounds = task.narrow_states or (task.dtype.itemsize == 2 and (carries_h(spec) or task.zoneout) and "final[exact]" not in signature.buffers)
-    if not runs_ahead or rounds or spec.learned_state or planner.obstacle or len(whole.lowered.scope.schedule.inside) == spec.num_layers:
+    runs_ahead = (
+        shape.ragged and task.mode == "infer" and not (spec.bidirectional or spec.reverse or spec.ensemble)
+    )
+    rounds = task.narrow_states or (
+        task.dtype.itemsize == 2
+        and (carries_h(spec) or task.zoneout)
+        and "final[exact]" not in signature.buffers
+    )
+    if (
+        not runs_ahead
+        or rounds
+        or spec.learned_state
+        or planner.obstacle
+        or len(whole.lowered.scope.schedule.inside) == spec.num_layers
+    ):
         return whole
     rows = MOST_FEED_BYTES // max(1, planner.layers[0].arrays.by_name["slots"].row_bytes)
     return InPieces(planner, signature, shape, whole, rows) if shape.most_rows > rows else whole
@@ -36,15 +48,26 @@ class InPieces:
 
     backend = "fused"
 
-    def __init__(self, planner: Planner, signature: Signature, shape: Shape, whole: Launches, rows: int) -> None:
+    def __init__(
+        self, planner: Planner, signature: Signature, shape: Shape, whole: Launches, rows: int
+    ) -> None:
         self._planner, self._signature, self._shape, self._rows = planner, signature, shape, rows
         self._arguments = whole.lowered.scope.described.arguments
-        self.describe, self.listing, self.tape_bytes, self.other_bytes = whole.describe, whole.listing, whole.tape_bytes, whole.other_bytes
+        self.describe, self.listing, self.tape_bytes, self.other_bytes = (
+            whole.describe,
+            whole.listing,
+            whole.tape_bytes,
+            whole.other_bytes,
+        )
 
     def workspace_bytes(self, batch: Batch) -> int:
-        return max(self._launches(self._signature, piece).workspace_bytes(piece) for _, piece in self._pieces(batch))
+        return max(
+            self._launches(self._signature, piece).workspace_bytes(piece) for _, piece in self._pieces(batch)
+        )
 
-    def run(self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None) -> Saved:
+    def run(
+        self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
+    ) -> Saved:
         addresses = dict(zip(self._signature.buffers, map(memory.address, buffers), strict=True))
 
         def address(buffer: Storage) -> int:
@@ -55,7 +78,9 @@ class InPieces:
             moved = dict(addresses)
             for name, buffer in self._arguments.items():
                 if buffer.rows not in (1, SEQUENCES):
-                    moved[name] += buffer.row_bytes * (start * batch.size if buffer.rows == POSITIONS else int(batch.offsets[start]))
+                    moved[name] += buffer.row_bytes * (
+                        start * batch.size if buffer.rows == POSITIONS else int(batch.offsets[start])
+                    )
                 elif start and name.startswith("final"):
                     moved[name.replace("final", "initial")] = moved[name]
             launches = self._launches(self._signature._replace(buffers=tuple(moved)), piece)
@@ -64,11 +89,15 @@ class InPieces:
         return cast(Saved, saved)
 
     def _launches(self, signature: Signature, piece: Batch) -> Launches:
-        return launches_for(self._planner, signature, self._shape._replace(most_rows=most_rows(piece.rows)), ALIGNED)
+        return launches_for(
+            self._planner, signature, self._shape._replace(most_rows=most_rows(piece.rows)), ALIGNED
+        )
 
     def _pieces(self, batch: Batch) -> list[tuple[int, Batch]]:
         """With their first steps. They have about as many rows each, and the last has the padding."""
         count = -(-batch.rows // self._rows)
-        starts = np.unique(batch.offsets.searchsorted(np.arange(count) * batch.rows // count, "right") - 1).tolist()
+        starts = np.unique(
+            batch.offsets.searchsorted(np.arange(count) * batch.rows // count, "right") - 1
+        ).tolist()
         pairs = itertools.pairwise([*starts, batch.padded_steps])
         return [(a, Batch((batch.lengths - a).clip(0, b - a), batch.order, b - a)) for a, b in pairs]

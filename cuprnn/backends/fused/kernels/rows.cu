@@ -150,8 +150,10 @@ CROWDED_KERNEL(move_rows, THREADS, 4, Arguments) {
 
 // Lengths that travel as a launch's arguments need no host memory afterwards, also in a captured graph.
 struct Upload {
-  int *lengths, *callers, *offsets;  // those of `Batch`
-  Index first, count, steps;         // the sequences of this launch, and the longest length of all
+  int* lengths;  // these three are those of `Batch`
+  int* callers;
+  int* offsets;
+  Index first, count, steps;  // the sequences of this launch, and the longest length of all
   int own_lengths[UPLOADED], own_callers[UPLOADED];
 };
 

@@ -88,10 +88,16 @@ class _Gemm:
         )  # fmt: skip
         if own := float32_gemm.instead_of(launch, scope.planner.gpu):
             return own
-        is_deep, tiles = self._shape[2] == ROWS and most[2] > _DEEPEST_BATCHED, ceil_div(most[0], 128) * ceil_div(most[1], 128)
+        is_deep, tiles = (
+            self._shape[2] == ROWS and most[2] > _DEEPEST_BATCHED,
+            ceil_div(most[0], 128) * ceil_div(most[1], 128),
+        )
         if not (is_deep and (count == 2 or 2 < count <= scope.planner.gpu.limits.sms // (4 * tiles))):
             return [launch]
-        firsts = ([start + step * index for start, step in zip(starts, strides, strict=True)] for index in range(count))
+        firsts = (
+            [start + step * index for start, step in zip(starts, strides, strict=True)]
+            for index in range(count)
+        )
         return [each for own_starts in firsts for each in self.batch(own_starts, 1, (), adds)]
 
 

@@ -114,7 +114,9 @@ class Gpu:
         for kernel, blocks, kind, fields, payload in launches:
             ready.append((self.function(kernel), blocks, arguments := recorder.struct(kind, **fields)))
             for field, *source in payload:
-                recorder.call(address_of(ctypes.memmove), ctypes.addressof(getattr(arguments, field)), *source)
+                recorder.call(
+                    address_of(ctypes.memmove), ctypes.addressof(getattr(arguments, field)), *source
+                )
         if as_graph and len(ready) <= _MOST_NODES:
             driver.record_graph(recorder, ready)
             return
