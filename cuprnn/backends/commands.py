@@ -104,7 +104,8 @@ class CommandList:
         try:
             recording = self._idle.pop()
         except IndexError:
-            recording = self._recorded()
+            recording = None
+        recording = recording or self._recorded()  # out here, so that its errors are not chained to that one
         packed, native = self._pack(*values), recording.native
         for segment, work in recording.segments:
             if failed := native(segment, packed):
