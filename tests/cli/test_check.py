@@ -88,6 +88,23 @@ def test_two_cupy_packages_are_found(tmp_path, monkeypatch):
     assert outcome.repair[0].startswith("pip uninstall")
 
 
+def import_without(module, probe):
+    sys.modules[module] = None
+    return getattr(components, probe)()
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "probe"),
+    [("cuda-bindings", "cuda.bindings", "bindings"), ("llvmlite", "llvmlite", "llvmlite")],
+)
+def test_a_library_that_fused_lacks_is_named(name, module, probe):
+    [outcome] = check.run([check.Probe(name, import_without, (module, probe))])
+    assert outcome.cause.startswith(f"{name} is missing")
+    assert outcome.repair[0].startswith(f'pip install "{name}>=')
+    waiting = {each.name.split()[0] for each in check.probes(gpu=True) if name in each.needs}
+    assert waiting == {"fused"}
+
+
 def test_a_crash_is_diagnosed_and_the_other_probes_still_run():
     crashed, dependent, other = outcomes = list(
         check.run([
@@ -151,6 +168,8 @@ def test_a_wrong_gradient_of_the_reference_itself_fails(monkeypatch):
         ("CuPy", "No module named 'cupy'", Machine(13, None, 90), "not installed", "cupy-cuda13x[ctk]"),
         ("CuPy", "No module named 'cupy'", Machine(), "not installed", "cupy-cuda12x[ctk]"),
         ("cuDNN", "DynamicLibNotFoundError", Machine(13, 12, 90), "missing", 'install "nvidia-cudnn-cu12'),
+        ("CuPy", "No module named 'cupy'", CUDA_13, "not installed", '"cuda-bindings>=13"'),
+        ("llvmlite", "does not let a process run code that it made", CUDA_12, "forbids", "SELinux"),
         ("run", "something new", CUDA_12, "not a known fault", "cuprnn check --json"),
     ],
 )

@@ -9,6 +9,12 @@ from cuprnn.diagnostics.check.diagnosis import Machine, diagnose
 from cuprnn.diagnostics.check.isolation import Child
 from cuprnn.spec import GATE_LETTERS
 
+_NEEDS = {
+    "reference": ("launch",),
+    "cudnn": ("launch", "cuDNN"),
+    "fused": ("launch", "cuda-bindings", "llvmlite"),
+}
+
 
 class Probe(NamedTuple):
     name: str
@@ -40,21 +46,23 @@ def probes(gpu: bool) -> list[Probe]:
             Probe("NVRTC", components.nvrtc, needs=("CuPy",)),
             Probe("cuBLAS", components.cublas, needs=("CuPy",)),
             Probe("cuDNN", components.cudnn, needs=("CuPy",)),
+            Probe("cuda-bindings", components.bindings, needs=("CuPy",)),
+            Probe("llvmlite", components.llvmlite),
             Probe("launch", components.launch, needs=("GPU", "NVRTC", "cuBLAS")),
         ]
     found += [Probe(f"cpu {cell} float32", agreement.on_cpu, (cell,)) for cell in GATE_LETTERS]
     # The fused back end compiles once for each of these, so one cell stands for the other types.
     # float64 takes its staged loop.
     cases = [*((cell, "float32") for cell in GATE_LETTERS), ("lstm", "float16"), ("lstm", "float64")]
-    for backend in ("reference", "cudnn", "fused") if gpu else ():
-        needs = ("launch", "cuDNN") if backend == "cudnn" else ("launch",)
-        found += [
-            Probe(" ".join((backend, *case)), agreement.on_gpu, (backend, *case), needs) for case in cases
-        ]
     if gpu:
         found += [
-            Probe("fused single step", agreement.at_size, (1, 5, 24), ("launch",)),
-            Probe("fused large batch", agreement.at_size, (3, 1536, 384), ("launch",)),
+            Probe(" ".join((backend, *case)), agreement.on_gpu, (backend, *case), needs)
+            for backend, needs in _NEEDS.items()
+            for case in cases
+        ]
+        found += [
+            Probe("fused single step", agreement.at_size, (1, 5, 24), _NEEDS["fused"]),
+            Probe("fused large batch", agreement.at_size, (3, 1536, 384), _NEEDS["fused"]),
         ]
     return found
 

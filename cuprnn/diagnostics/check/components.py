@@ -16,6 +16,7 @@ import numpy as np
 
 import cuprnn
 from cuprnn._errors import format_bytes
+from cuprnn.backends import jit
 
 _CUPY_PACKAGES = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
@@ -90,6 +91,19 @@ def cudnn() -> Finding:
             library.cudnnGetErrorString.restype = ctypes.c_char_p
             raise RuntimeError(library.cudnnGetErrorString(status).decode())
     return Finding(f"{version}, for CUDA {_cuda_version(library.cudnnGetCudartVersion())}", [path])
+
+
+def bindings() -> Finding:
+    from cuda.bindings import driver
+
+    return Finding(importlib.metadata.version("cuda-bindings"), [_folder(driver)])
+
+
+def llvmlite() -> Finding:
+    import llvmlite
+
+    jit.check()
+    return Finding(llvmlite.__version__, [_folder(llvmlite)])
 
 
 def launch() -> Finding:

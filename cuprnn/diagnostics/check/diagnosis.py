@@ -10,6 +10,7 @@ _REMOVE_CUDNN = "pip uninstall -y nvidia-cudnn-cu11 nvidia-cudnn-cu12 nvidia-cud
 _FIND_CUDNN = "ldconfig -p | grep libcudnn; echo $LD_LIBRARY_PATH  # take other copies off the path"
 _INSTALL_DRIVER = "sudo ubuntu-drivers install  # on Ubuntu; elsewhere, your system's NVIDIA driver package"
 _DOCKER = "docker run --gpus all ...  # in Docker, a container needs this flag"
+_NO_FUSED = "The fused kernels cannot run without it, so `auto` takes cuDNN or the slow reference."
 _REPORT = "cuprnn check --json > check.json  # attach this to the report"
 
 
@@ -45,8 +46,16 @@ def _cudnn(machine: Machine) -> str:
     return f'"nvidia-cudnn-cu{machine.cuda}>=9{",<9.11" if machine.old_card else ""}"'
 
 
+def _bindings(machine: Machine) -> str:
+    return '"cuda-bindings>=12.8,<13"' if machine.cuda == 12 else '"cuda-bindings>=13"'
+
+
 def _install(machine: Machine) -> list[str]:
-    return [f"pip install {_cupy(machine)} {_cudnn(machine)}"]
+    return [f"pip install {_cupy(machine)} {_cudnn(machine)} {_bindings(machine)}"]
+
+
+def _install_bindings(machine: Machine) -> list[str]:
+    return [f"pip install {_bindings(machine)}"]
 
 
 def _reinstall(machine: Machine) -> list[str]:
@@ -129,6 +138,13 @@ _KNOWN: list[tuple[str, str, list[str] | Callable[[Machine], list[str]]]] = [
     ),
     (r"^CuPy:", "The installed CuPy is too old or damaged.", _reinstall),
     (r"^cuDNN:", "cuDNN is missing, too old or damaged.", _reinstall_cudnn),
+    (r"^cuda-bindings:", f"cuda-bindings is missing, too old or damaged. {_NO_FUSED}", _install_bindings),
+    (
+        r"^llvmlite:.*run code that it made",
+        f"This system forbids llvmlite to run the code that it makes. {_NO_FUSED}",
+        ["getenforce  # SELinux, or a sandbox, must allow executable memory"],
+    ),
+    (r"^llvmlite:", f"llvmlite is missing or damaged. {_NO_FUSED}", ['pip install "llvmlite>=0.43"']),
     (r"^(driver|GPU):", "The driver does not work.", ["nvidia-smi  # shows its own error", _INSTALL_DRIVER]),
     (
         r"WrongResult",
