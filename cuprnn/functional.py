@@ -250,10 +250,10 @@ def backward(
         retain is not False and check_flag("retain", retain),
         truncates,
     )
-    prepared, *given = backward_for(record, dy, dstate, need, *flags)
+    prepared, *given = backward_for(record, dy, dstate, need, flags)
     if not retain:
         tape._record = None
-    return run_on(w._device, record.batch, prepared.run, record, *given, into, scalars)
+    return run_on(record.call.device, record.batch, prepared.run, record, *given, into, scalars)
 
 
 def explain(w: Weights | Stack, x: Any, state: Any = None, **options: Any) -> Explanation:

@@ -28,6 +28,9 @@ Size: TypeAlias = Any
 Shape: TypeAlias = tuple[Size, Size]
 Value: TypeAlias = "Node | float"
 
+Name: TypeAlias = str | tuple[str | int, ...]
+"""Of a buffer, or of its role in an operation: a kind such as "x", or one of a kind such as ("feed", 0)."""
+
 ROWS = "rows"
 REDUCTIONS = ("sum", "max", "variance")
 DRAWS = ("uniform", "hits")
@@ -104,6 +107,10 @@ def _node(op: str, args: tuple[Node, ...], shape: Shape, attribute: Any = None) 
             node.op, node.args, node.shape, node.attribute = op, args, shape, attribute
             _nodes[key] = node
     return node
+
+
+def kind_of(name: Name) -> str:
+    return name if isinstance(name, str) else str(name[0])
 
 
 def leaf(name: Hashable, shape: Shape) -> Node:

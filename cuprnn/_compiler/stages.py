@@ -6,11 +6,11 @@ each other.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import Node, Shape
+from cuprnn._compiler.graph import Name, Node, Shape
 
 _THROUGH_MEMORY = ("matmul", "concatenate", *graph.REDUCTIONS)
 
@@ -18,7 +18,7 @@ _THROUGH_MEMORY = ("matmul", "concatenate", *graph.REDUCTIONS)
 class View(NamedTuple):
     """A matrix in a buffer. Distances count elements."""
 
-    buffer: Hashable
+    buffer: Name
     offset: int
     strides: tuple[int, int]
     wide: bool = True  # in the type of the arithmetic; otherwise in that of the weights

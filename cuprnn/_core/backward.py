@@ -16,9 +16,11 @@ from cuprnn.weights import Weights
 
 
 class Backward:
-    """Args:
-    dy, dfinal: Checked. Only their forms count.
-    flags: The last four fields of a `Signature`.
+    """Backward after one `Call`, prepared once for the forms of its own arguments.
+
+    Args:
+        dy, dfinal: Checked. Only their forms count.
+        wide_dw, accumulate, retain, truncates: As in `Signature`.
     """
 
     def __init__(
@@ -28,7 +30,10 @@ class Backward:
         dfinal: Sequence[Array | None],
         has_exact: bool,
         need: Collection[str],
-        *flags: bool,
+        wide_dw: bool = False,
+        accumulate: bool = False,
+        retain: bool = False,
+        truncates: bool = False,
     ) -> None:
         call, forward = record.call, record.call.signatures[len(record.exact)]
         self._is_given = [each is not None for each in (dy, *dfinal)]
@@ -36,7 +41,7 @@ class Backward:
         is_plain = dy is None or (dy.flags.c_contiguous and not (self._is_last or call.swaps))
         self._is_ready = is_plain and call.are_ready(dfinal)
         needs_w, self._needs_x, self._needs_state = (each in need for each in ("w", "x", "state"))
-        self._makes_dw = needs_w and not flags[1]
+        self._makes_dw = needs_w and not accumulate
         dw, dx = (form_of(each.shape, call.dtype) for each in record.inputs[:2])
         self._results = [dw] * self._makes_dw + [dx] * self._needs_x + call.results[1:] * self._needs_state
         names = (
@@ -47,7 +52,8 @@ class Backward:
             *["dx"] * self._needs_x,
             *state_names("dinitial", call.state_shapes, call.is_exact or None) * self._needs_state,
         )
-        self.prepared = call.operator.prepare(forward._make([names, *forward[1:4], True, *flags]))
+        signature = forward._replace(buffers=names, backward=True, wide_dw=wide_dw, accumulate=accumulate)
+        self.prepared = call.operator.prepare(signature._replace(retain=retain, truncates=truncates))
 
     def run(
         self, record: Record, given: list[Array], exact: Sequence[Array], dw: Weights | None, scalars: Scalars
@@ -89,12 +95,15 @@ class Backward:
 
 
 def backward_for(
-    record: Record, dy: Any, dstate: Any, need: tuple[str, ...], *flags: bool
+    record: Record, dy: Any, dstate: Any, need: tuple[str, ...], flags: tuple[bool, ...]
 ) -> tuple[Backward, list[Array], Sequence[Array]]:
-    """It checks dy and dstate, and also gives the arguments of `Backward.run` that come of them."""
+    """It checks dy and dstate, and also gives the arguments of `Backward.run` that come of them.
+
+    `flags` are the last arguments of `Backward`.
+    """
     call, given = record.call, list[Array]()
     exact = call.exact_part(dstate) if call.is_exact else ()
-    key = call, len(record.exact), len(exact), need, dstate is None, *flags
+    key = call, len(record.exact), len(exact), need, dstate is None, flags
     try:
         parts = () if dstate is None else dstate if isinstance(dstate, SEQUENCES) else (dstate,)
         slot = [] if call.packed else slot_for(*key, *keys_of((dy, *parts), call.device, given))

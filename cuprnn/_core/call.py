@@ -110,7 +110,8 @@ class Call:
         self.packed_batch: Batch | None = None
         x = self._checked_x(w, x)
         states = checked_state(parts, "state", w, self.size)
-        flags = {name: self._checked_flags(w, getattr(options, name), name) for name in ("mask", "reset")}
+        given = {"mask": options.mask, "reset": options.reset}
+        flags = {name: self._checked_flags(w, each, name) for name, each in given.items() if each is not None}
         self.x_shape, self.given_shapes = x.shape, [None if part is None else part.shape for part in states]
 
         y, self.state_shapes = self.operator.shapes(self.steps, self.size, self.packed and x.shape[-2])
@@ -122,7 +123,6 @@ class Call:
         ]
         self.results += [form_of(self.state_shapes[0], FLOAT32)] * self.is_exact
         self.swaps = self.batch_first and not self.packed
-        flags = {name: each for name, each in flags.items() if each is not None}
         lie_in_order = all(each.flags.c_contiguous for each in (x, *flags.values()))
         self.is_ready = (
             lie_in_order and self.are_ready(states) and not (self.swaps or (self.batch_first and flags))
@@ -264,17 +264,15 @@ class Call:
     def _batch_of(self, packed: PackedSequence, data: Array) -> Batch:
         return batch_of_packed(packed, data[0] if self.spec.ensemble and data.ndim == 3 else data)
 
-    def _checked_flags(self, w: Weights, flags: Array | None, name: str) -> Array | None:
-        if flags is None:
-            return None
-        flags, grid = checked_array(flags, name, w, _BOOL), (self.steps, self.size)
-        axes, shape = (
-            ("(B,)", grid[1:])
-            if self.is_step
-            else ("(B, T)", grid[::-1])
-            if self.batch_first
-            else ("(T, B)", grid)
-        )
+    def _checked_flags(self, w: Weights, flags: Array, name: str) -> Array:
+        flags = checked_array(flags, name, w, _BOOL)
+        shape: tuple[int, ...]
+        if self.is_step:
+            axes, shape = "(B,)", (self.size,)
+        elif self.batch_first:
+            axes, shape = "(B, T)", (self.size, self.steps)
+        else:
+            axes, shape = "(T, B)", (self.steps, self.size)
         if not self._has_axes(flags, len(shape)) or flags.shape[-len(shape) :] != shape:
             what = f"{axes} = {shape}{' for one step' * self.is_step}{self._or_each()}"
             raise ValueError(f"{name} must be {what}; got {flags.shape}")

@@ -50,10 +50,8 @@ def explained(record: Record) -> Explanation:
     if not batch.rows:
         return Explanation(chosen, rejected, 0, 0)
 
-    dfinal, everything = [None] * len(call.state_shapes), ("w", "x", "state")
-    gradient = Backward(
-        record, record.inputs[1], dfinal, False, everything, False, False, False, False
-    ).prepared
+    no_dfinal = [None] * len(call.state_shapes)
+    gradient = Backward(record, record.inputs[1], no_dfinal, False, ("w", "x", "state")).prepared
     inference = call.operator.for_inference().prepare(prepared.signature)
     backward, infer = (each.on(chosen, batch.bucket) for each in (gradient, inference))
     *working, inferring = [

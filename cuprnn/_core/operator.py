@@ -89,10 +89,12 @@ class Operator:
             dtype,
             device,
             mode,
-            rounds,
-            *map(bool, rates),
-            narrow_states and is_half,
-            backend == "cudnn" and is_half,
+            tf32=rounds,
+            dropout=rates.dropout > 0,
+            recurrent_dropout=rates.recurrent_dropout > 0,
+            zoneout=rates.zoneout > 0,
+            narrow_states=narrow_states and is_half,
+            rounds_steps=backend == "cudnn" and is_half,
         )
         self.scalars = Scalars(rates=rates)
         self._widths, self._output_size = self._plain.state_sizes, spec.output_size

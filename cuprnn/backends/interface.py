@@ -103,6 +103,9 @@ class Task(NamedTuple):
     def wide_dtype(self) -> DType:
         return _arrays.accumulator(self.dtype)
 
+    def drops_after(self, layer: int) -> bool:
+        return self.dropout and layer < self.spec.num_layers - 1
+
     def loop(self, layer: int, mask: bool = False) -> Loop:
         """With `mask`, it takes one whether or not the call has."""
         return loop_of(step_of(self.spec, layer), self.switches._replace(mask=self.mask or mask))
@@ -161,7 +164,7 @@ def state_name(end: str, index: int | str) -> str:
 
 def state_names(end: str, parts: Sequence[object], exact: object = None) -> list[str]:
     """Of those that are not `None`."""
-    named = [*enumerate(parts), ("exact", exact)]
+    named: list[tuple[int | str, object]] = [*enumerate(parts), ("exact", exact)]
     return [state_name(end, index) for index, part in named if part is not None]
 
 

@@ -16,7 +16,7 @@ _BYTE, _new_tuple = np.dtype("uint8"), tuple.__new__
 _addressof, _view = ctypes.addressof, ctypes.c_char.from_buffer
 
 
-def address_of(array: np.ndarray) -> int:
+def address_of(array: Array) -> int:
     try:
         return _addressof(_view(array))  # the quickest way, by far
     except (TypeError, ValueError):

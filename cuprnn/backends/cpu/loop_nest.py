@@ -7,13 +7,12 @@ BLAS, and the kernel has only the loop.
 
 import collections
 import functools
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, options, step, tape
 from cuprnn._compiler.gradient import gradients
-from cuprnn._compiler.graph import Node
+from cuprnn._compiler.graph import Name, Node
 from cuprnn._compiler.loop import Loop
 from cuprnn.backends.batch import RESTARTS, UNMASKED
 from cuprnn.backends.cpu import loops
@@ -84,7 +83,7 @@ class LoopNest:
         self.dvectors_width = 0
         self.matrices: dict[Node, Node] = {}
         self._read: set[Node] = set()
-        self.aliases: dict[Hashable, Hashable] = {}
+        self.aliases: dict[Name, Name] = {}
         self._x, self._in_chunk = step.x(loop.cell.inputs), dict[Node, Subview]()
         self._inputs = {
             self._x: _rows("x", self._x),
@@ -189,7 +188,7 @@ class Backward(LoopNest):
                 self._add_matrix_gradient(loop.matrices[product.args[1]], operand, dproduct, outputs)
             self._pass_back(dfeeds, outputs)
         else:
-            roles: dict[Node, Hashable] = {}  # an LSTM's product and feed have one gradient
+            roles: dict[Node, Name] = {}  # an LSTM's product and feed have one gradient
             for name, nodes in (("dproduct", dproducts), ("dfeed", dfeeds), ("operand", operands)):
                 for index, node in enumerate(nodes):
                     if roles.setdefault(node, (name, index)) != (name, index):
@@ -249,7 +248,7 @@ def _tape_places(loop: Loop) -> dict[Node, Subview]:
     return {node: buffer.extend(node.width, 1) for node in tape.taped(loop)}
 
 
-def _rows(name: Hashable, node: Node) -> Subview:
+def _rows(name: Name, node: Node) -> Subview:
     return MemRef(name, "batch", node.width)[0]
 
 

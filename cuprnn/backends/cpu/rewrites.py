@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cuprnn._arrays import DType
 from cuprnn._cache import cached
+from cuprnn._compiler.graph import kind_of
 from cuprnn._compiler.tape import taped
 from cuprnn.backends.cpu import loop_nest, loops
 from cuprnn.backends.interface import Signature, Task
@@ -44,5 +45,9 @@ def _with_fewer_gradients(old: Pass) -> Pass:
         nest = loop_nest.nest_for(old, op.layer)
         new |= {op.writes[role]: op.writes[first] for role, first in nest.aliases.items()}
         if not nest.uses_blas:
-            new |= {each: replace(each, home="chip") for role, each in op.writes.items() if role[0] != "last"}  # type: ignore[index]
+            new |= {
+                each: replace(each, home="chip")
+                for role, each in op.writes.items()
+                if kind_of(role) != "last"
+            }
     return old.renamed(new)

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from cuprnn import _arrays
-from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.graph import ROWS, Name, Node, kind_of
 from cuprnn.backends.affine import Number, evaluated
 from cuprnn.backends.commands import Recorder
 from cuprnn.backends.cpu import runtime
@@ -102,7 +102,8 @@ class _Loop:
 
     def finish(self) -> None:
         b, op = self._b, self._op
-        for index, state in (*enumerate(self._states), ("exact", self._states[0])):
+        states: dict[int | str, Matrix] = dict([*enumerate(self._states), ("exact", self._states[0])])
+        for index, state in states.items():
             if (last := self._matrix(("last", index))) and last != state:
                 b.move(state, last, callers=b.callers, to_positions=1)
         if "whole" in op.reads:
@@ -115,10 +116,10 @@ class _Loop:
             add_up(b, self.sums, self._division.threads)
             self.sums[0].store(op)
 
-    def _matrix(self, role: Hashable) -> Matrix | None:
+    def _matrix(self, role: Name) -> Matrix | None:
         return self._b.matrix(self._buffers[role], *self._where) if role in self._buffers else None
 
-    def _row_matrices(self) -> dict[Hashable, Matrix]:
+    def _row_matrices(self) -> dict[Name, Matrix]:
         b, width = self._b, self._b.task.state_sizes[0]
         stored = {role: it for role, it in self._buffers.items() if it.rows == ROWS and it.home != "chip"}
         found = {role: b.matrix(each, *self._where) for role, each in stored.items()}
@@ -143,11 +144,11 @@ class _Loop:
     def _cut_off(self, run: Run) -> None:
         """A truncated gradient reaches the initial states only of sequences that lie within its window."""
         own = run.operands(self._op, self._member)
-        for role in (role for role in self._op.writes if role[0] == "last"):  # type: ignore[index]
+        for role in (role for role in self._op.writes if kind_of(role) == "last"):
             own.write(role, _arrays.keep_where(own.read("whole"), own.read(role)))
 
     def _trace(self, run: Run) -> None:
-        roles = ["y", *(("shown", index) for index in range(len(self._nest.loop.shown) - 1))]
+        roles: list[Name] = ["y", *(("shown", index) for index in range(len(self._nest.loop.shown) - 1))]
         run.machine.traced[self._member].append([run.array(self._rows[role]).copy() for role in roles])
 
     def _parameters(self, nodes: list[Node]) -> dict[Node, Matrix]:

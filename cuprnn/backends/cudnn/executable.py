@@ -1,10 +1,10 @@
 """A task's pass as cuDNN runs it: each time loop with its GEMMs, or the whole stack, is one operation."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from cuprnn._cache import cached
-from cuprnn._compiler.graph import ROWS
+from cuprnn._compiler.graph import ROWS, Name
 from cuprnn.backends.batch import Batch, Bucket
 from cuprnn.backends.cudnn import call, pieces
 from cuprnn.backends.cudnn.descriptors import Algorithm
@@ -14,7 +14,7 @@ from cuprnn.backends.cudnn.plan import Plan
 from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Storage, Task
 from cuprnn.backends.passes.build import build
 from cuprnn.backends.passes.interpreter import Interpreter
-from cuprnn.backends.passes.ir import LOOPS, Buffer, Op, Pass, buffers_of, walk
+from cuprnn.backends.passes.ir import LOOPS, Buffer, Op, Pass, Roles, buffers_of, walk
 from cuprnn.backends.passes.rewrites import as_one_launch, gemms_inside, without_copies
 
 _STATES = {(end, index) for end in ("first", "last") for index in (0, 1, "exact")}
@@ -97,7 +97,7 @@ def _closed(outer: Op) -> Op:
     writes = [each for op in walk([outer]) for each in op.writes.items()]
     between = {each for _, each in reads if each.rows == ROWS} & {each for _, each in writes}
 
-    def outward(pairs: list[tuple[Hashable, Buffer]]) -> dict[Hashable, Buffer]:
+    def outward(pairs: list[tuple[Name, Buffer]]) -> Roles:
         return {role: each for role, each in pairs if role in _OUTER_ROLES and each not in between}
 
     return Op(outer.kind, outer.layer, outward(reads), outward(writes))

@@ -11,13 +11,13 @@ A layer's `unpadded` GEMMs, if it has them, can stand in for `pads`, `feed`, `dx
 
 import functools
 import itertools
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.gradient import if_live
-from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.graph import ROWS, Name, Node, kind_of
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, Store, View, without_variance
@@ -118,18 +118,24 @@ class Layer:
             }
             self.source = Source.of("outer.cu", settings, self._writer.header())
 
+    @property
+    def persistent(self) -> Persistent:
+        """Its time loop, for those who know which kind that is."""
+        assert isinstance(self.time_loop, Persistent)
+        return self.time_loop
+
     def gemms_for(self, kind: str) -> list[Gemm]:
         """The `unpadded` ones, for an operation of that kind."""
         own = self.unpadded
         assert own is not None
-        found = {
+        found: dict[str, Sequence[Gemm | None]] = {
             "input_gemm": [own.feed],
             "recurrent_gemm": [own.product],
             "dx_gemm": [own.dx],
             "dw_gemm": own.dw,
             "dh_gemm": own.dh,
         }
-        return [gemm for gemm in found[kind] if gemm]  # type: ignore[attr-defined]
+        return [gemm for gemm in found[kind] if gemm]
 
     @functools.cached_property
     def feeds_inside(self) -> Feeds | None:
@@ -157,7 +163,7 @@ class Layer:
         depth = Run([(0, matrix.shape[0])], run.pitch, run.view)
         return graph.matmul(graph.pad(operand, depth.width), _spread_matrix(matrix, depth, run))
 
-    def _gradients(self, done: Container[Hashable] = ()) -> tuple[Work, Work]:
+    def _gradients(self, done: Container[Name] = ()) -> tuple[Work, Work]:
         """dx and dw. Where some parameters are `done`, only the others' dw."""
         found, known = self.time_loop.gradient_views(), dict[Node, View]()
 
@@ -271,14 +277,14 @@ def _spread_matrix(matrix: Node, rows: Run, columns: Run) -> Node:
     )
 
 
-def _buffers(store: Store) -> set[Hashable]:
+def _buffers(store: Store) -> set[Name]:
     return {view.buffer for view in store.sources.values()}
 
 
 def _is_gradient(store: Store) -> bool:
-    return store.kind != "matmul" and store.target.buffer[0] == "dw"  # type: ignore[index]
+    return store.kind != "matmul" and kind_of(store.target.buffer) == "dw"
 
 
-def is_plain_gemm(work: Work, operand: Hashable) -> bool:
+def is_plain_gemm(work: Work, operand: Name) -> bool:
     """Whether it is GEMMs alone, each straight from the rows in `operand`."""
     return all(isinstance(each, Store) and each.sources[each.node.args[0]].buffer == operand for each in work)

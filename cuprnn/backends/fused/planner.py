@@ -7,7 +7,7 @@ from cuprnn._steps import has_noise
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.codegen import tiled as codegen
 from cuprnn.backends.fused.layer import Layer, is_plain_gemm, layer_of
-from cuprnn.backends.fused.loops.persistent import MOST_LAYERS, Persistent
+from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
 from cuprnn.backends.fused.plan import Plan, Product, TiledPlan, padded
 from cuprnn.backends.fused.runtime import gpu as gpus
 from cuprnn.backends.interface import Task
@@ -52,9 +52,8 @@ class Planner:
         own, width = self.layers[layer], self.task.spec.layer_input_size(layer)
         if not own.unpadded or self.precision == "float32" or width > planning.MOST_INPUTS:
             return None
-        assert isinstance(own.time_loop, Persistent)
         inputs = width if unpadded else padded(width)
-        workload = own.time_loop.inside_workload(backward, masked, inputs, own.feeds_inside)
+        workload = own.persistent.inside_workload(backward, masked, inputs, own.feeds_inside)
         return workload and planning.best_plan(workload, size, self.chains, self.gpu.limits)
 
     @cached(4096)
@@ -89,9 +88,7 @@ class Planner:
         return planning.best_tiled_plan(products, *sizes, dense, self.gpu.limits, persistent)
 
     def workload(self, layer: int, backward: bool, masked: bool) -> planning.Workload:
-        time_loop = self.layers[layer].time_loop
-        assert isinstance(time_loop, Persistent)
-        return time_loop.workload(backward, masked)
+        return self.layers[layer].persistent.workload(backward, masked)
 
     @cached(4096)
     def chunk(self, backward: bool, masked: bool, size: int, steps: int) -> int:
@@ -139,7 +136,7 @@ class Planner:
         spec, layers = self.task.spec, self.layers
         if self.obstacle or spec.bidirectional or self.task.members > 1 or self.task.mode == "trace":
             return False
-        headers = {tuple(code.header for code in layer.time_loop.codes) for layer in layers}  # type: ignore[attr-defined]
+        headers = {tuple(code.header for code in layer.persistent.codes) for layer in layers}
         counts = {(len(layer.feed), len(layer.dx)) for layer in layers}
         is_plain = all(
             is_plain_gemm(layer.feed, "x") and is_plain_gemm(layer.dx, "dslots") for layer in layers
@@ -153,8 +150,7 @@ planner_of = cached()(Planner)
 @cached()
 def tiled_products(layer: Layer, backward: bool, masked: bool, may_take_x: bool) -> tuple[Product, ...]:
     """The ways in which the tiled loop can compute a step, if any."""
-    time_loop = layer.time_loop
-    assert isinstance(time_loop, Persistent)
+    time_loop = layer.persistent
     workload, code = time_loop.workload(backward, masked), time_loop.codes[backward]
     if (
         workload.gemms != 1

@@ -1,10 +1,11 @@
 """One step of inference: a `Stream`'s whole stack in one launch, or a call with T = 1 layer by layer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
+from cuprnn._compiler.graph import Name
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.pieces import Misaligned
 from cuprnn._compiler.stages import View
@@ -19,8 +20,8 @@ from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import Kernel, KernelLaunch, Launch
 from cuprnn.backends.fused.runtime.structs import struct
 
-Fields = tuple[object, ...]
-Address = Callable[[int, Hashable], Number]
+Fields = tuple[Any, ...]
+Address = Callable[[int, Name], Number]
 """Of a layer's parameter."""
 
 _THREADS, _WIDTH, _MOST_ARGUMENT_WORDS = 128, 2, 400
@@ -104,7 +105,7 @@ class StepKernel:
             kernel = Kernel(self.mma_source, "step", _THREADS, self._shared_bytes)
             blocks = ceil_div(size, _TILE_SEQUENCES) * ceil_div(self._hidden, _TILE_UNITS)
             matrices = (each for name in ("sources", "feed_offsets") for own in fields[name] for each in own)
-            fields["is_aligned"] = alignment(x, states[0][0], states[1][0], *matrices) == 16  # type: ignore[index]
+            fields["is_aligned"] = alignment(x, states[0][0], states[1][0], *matrices) == 16
         return [
             KernelLaunch(
                 kernel, blocks, self._kind, fields | {"first_layer": number, "end_layer": number + 1}

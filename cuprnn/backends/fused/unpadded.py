@@ -5,11 +5,10 @@ Only the tape is padded, so a GEMM with a run of it is one GEMM for each of the 
 
 import itertools
 import math
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from cuprnn._compiler import graph, step
-from cuprnn._compiler.graph import ROWS, Node, Size
+from cuprnn._compiler.graph import ROWS, Name, Node, Size
 from cuprnn._compiler.stages import View
 from cuprnn.backends.fused.loops.interface import Arrays, Run
 from cuprnn.backends.fused.loops.persistent import Persistent
@@ -55,7 +54,7 @@ class Unpadded(NamedTuple):
     feed: Gemm
     dx: Gemm | None
     dw: list[Gemm]
-    matrices: set[Hashable]
+    matrices: set[Name]
     product: Gemm | None
     dh: list[Gemm]
 
@@ -118,12 +117,12 @@ class _Builder:
         runs = time_loop.gradient_views().products[0][2] if self._loop.switches.training else []
         return _forward(first, width, matrix, sums), [_to_rows(last, width, matrix, run) for run in runs]
 
-    def _covered(self, dw: list[Gemm]) -> set[Hashable]:
+    def _covered(self, dw: list[Gemm]) -> set[Name]:
         """The parameters that they write to. Each of their elements must get exactly one gradient."""
-        leaves = {("dw", *leaf.attribute): leaf for leaf in self._loop.parameters}
-        in_vectors, covered = graph.walk(self._loop.vectors.values()), set[Hashable]()
+        leaves: dict[Name, Node] = {("dw", *leaf.attribute): leaf for leaf in self._loop.parameters}
+        in_vectors, covered = graph.walk(self._loop.vectors.values()), set[Name]()
         for name in {gemm.c.view.buffer for gemm in dw}:
-            leaf = leaves[name]  # type: ignore[index]
+            leaf = leaves[name]
             boxes = [box for gemm in dw if gemm.c.view.buffer == name for box in _boxes(gemm, leaf.width)]
             overlap = any(all(map(_meet, *pair)) for pair in itertools.combinations(boxes, 2))
             area = sum(len(rows) * len(columns) for rows, columns in boxes)
@@ -157,7 +156,7 @@ def _to_rows(target: Spanned, depth: int, matrix: View, gradient: Run) -> Gemm:
 
 
 def _to_matrix(rows: Spanned, depth: int, matrix: View, gradient: Run) -> Gemm:
-    columns, source, width, count = _spans(matrix._replace(buffer=("dw", *matrix.buffer)), gradient)  # type: ignore[misc]
+    columns, source, width, count = _spans(matrix._replace(buffer=("dw", *matrix.buffer)), gradient)
     return Gemm(source.transposed, rows, columns.transposed, (width, depth, ROWS), count)
 
 

@@ -1,18 +1,17 @@
 """A task's plainest pass: every layer has buffers of its own, and copies lead to and from them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from cuprnn._arrays import FLOAT32, DType
-from cuprnn._compiler.graph import ROWS
+from cuprnn._compiler.graph import ROWS, kind_of
 from cuprnn._layout import layout_of
 from cuprnn.backends.interface import Signature, Task, state_name, state_names
 from cuprnn.backends.passes import outer
-from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, Buffer, Home, Op, Pass
+from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, Buffer, Home, Op, Pass, Roles
 
-Roles = dict[Hashable, Buffer]
 SavedRow = Callable[[int], tuple[int, DType]]
 """The width and type of what a layer's time loop keeps of each row for its own backward."""
 
@@ -98,7 +97,7 @@ class _Builder:
             yield Op("time_loop_backward", layer, dy | first | self._saved[layer] | known | cut, last | found)
             above = {"source": self._input(f"dx_l{layer}", layer, "workspace")}
             if layer or "dx" in self._given:
-                dfeeds = {role: each for role, each in found.items() if role[0] == "dfeed"}  # type: ignore[index]
+                dfeeds = {role: each for role, each in found.items() if kind_of(role) == "dfeed"}
                 yield Op("dx_gemm", layer, dfeeds | known, {"dx": above["source"]})
             if "dw" in self._given:
                 dlearned = {("last", i): last["last", i] for i, starts in enumerate(task.learned) if starts}

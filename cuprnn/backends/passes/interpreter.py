@@ -90,8 +90,9 @@ class Machine:
 
     def learned(self, own: Operands) -> None:
         """The first layer's does the work of all, since that takes no more copies."""
-        for role in () if own.op.layer else own.op.writes:
-            own.write(role, own.learned(role[1]), slice(None))  # type: ignore[index]
+        for index, starts in enumerate(own.task.learned):
+            if starts and own.op.layer == 0:
+                own.write(("first", index), own.learned(index), slice(None))
 
     def input_gemm(self, own: Operands) -> None:
         for direction in own.directions:
@@ -197,7 +198,7 @@ class Machine:
         return own.evaluate([own.loop.matrices[own.loop.products[0].args[1]]], direction)[0]
 
     def _dropped(self, own: Operands, values: Array) -> Array:
-        drops = own.task.dropout and own.op.layer < own.task.spec.num_layers - 1
+        drops = own.task.drops_after(own.op.layer)
         return own.noise.dropped(own.op.layer, values, own.rows) if drops else values
 
 
@@ -255,7 +256,8 @@ class Interpreter:
     ) -> Machine:
         """Within `memory.call`. `further` are arguments of a back end's own machine."""
         described, capacity = self.described, place.capacity_for(batch.rows)
-        counts = {
+        counts: dict[str | int, int] = {
+            1: 1,
             ROWS: batch.rows,
             POSITIONS: batch.padded_steps * batch.size,
             SEQUENCES: batch.size,
@@ -267,7 +269,7 @@ class Interpreter:
             homes["workspace"] = memory.array(memory.allocate(self.workspace_bytes(batch)))
 
         def array_of(buffer: Buffer) -> Array:
-            rows = counts.get(buffer.rows, buffer.rows)  # type: ignore[arg-type]
+            rows = counts[buffer.rows]
             shape = 1 if buffer.shared else members, buffer.copies, rows, buffer.blocks * buffer.pitch
             if buffer.home == "caller":
                 return memory.array(given[buffer]).reshape(shape)

@@ -19,12 +19,12 @@
 A `wavefront` and a `one_launch` only hold other operations.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from cuprnn._arrays import DType
-from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.graph import ROWS, Name, Node
 from cuprnn._layout import layout_of
 from cuprnn.backends import parameters
 from cuprnn.backends.interface import Signature, Task
@@ -33,7 +33,7 @@ from cuprnn.spec import cell_name
 POSITIONS, SEQUENCES, WINDOW = "positions", "sequences", "window"
 MOVES = ("pack", "merge", "split", "unpack")
 LOOPS = ("time_loop", "time_loop_backward")
-_SIZES = {ROWS: "N", POSITIONS: "T·B", SEQUENCES: "B", WINDOW: "chunk·B"}
+_SIZES: dict[str | int, str] = {ROWS: "N", POSITIONS: "T·B", SEQUENCES: "B", WINDOW: "chunk·B"}
 
 Home = Literal["caller", "tape", "workspace", "chip", "heap"]
 """A buffer "on chip" is one that a time loop has taken in: it never reaches memory. One on the heap is
@@ -72,8 +72,11 @@ class Buffer:
 
     def __repr__(self) -> str:
         width = f"{self.width} + {self.padding}" if self.padding else str(self.width)
-        axes = [self.copies, _SIZES.get(self.rows, self.rows), self.blocks]  # type: ignore[arg-type]
+        axes = [self.copies, _SIZES.get(self.rows, self.rows), self.blocks]
         return f"{self.name} ({', '.join([*(str(axis) for axis in axes if axis != 1), width])}) {self.home}"
+
+
+Roles = dict[Name, Buffer]
 
 
 class Op(NamedTuple):
@@ -87,8 +90,8 @@ class Op(NamedTuple):
 
     kind: str
     layer: int = 0
-    reads: Mapping[Hashable, Buffer] = {}
-    writes: Mapping[Hashable, Buffer] = {}
+    reads: Mapping[Name, Buffer] = {}
+    writes: Mapping[Name, Buffer] = {}
     inner: tuple["Op", ...] = ()
     chunk: int = 0
 
@@ -127,7 +130,9 @@ class Pass(NamedTuple):
         )
 
     def with_ops(self, ops: Iterable[Op]) -> "Pass":
-        return self._replace(**{"backward" if self.signature.backward else "forward": tuple(ops)})  # type: ignore[arg-type]
+        if self.signature.backward:
+            return self._replace(backward=tuple(ops))
+        return self._replace(forward=tuple(ops))
 
     def renamed(self, new: Mapping[Buffer, Buffer]) -> "Pass":
         forward, backward = (

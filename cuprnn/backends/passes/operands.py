@@ -1,7 +1,7 @@
 """`Operands`: an operation's buffers as arrays, for one member and some of the batch's steps."""
 
 import os
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from cuprnn._arrays import Array, DType
 from cuprnn._cache import cached
 from cuprnn._compiler import step
 from cuprnn._compiler.evaluate import Evaluator
-from cuprnn._compiler.graph import Node
+from cuprnn._compiler.graph import Name, Node
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn.backends.batch import UNMASKED, Batch
@@ -53,7 +53,7 @@ class Operands:
         self.count, self.dtype = self.rows.stop - self.rows.start, working_dtype(self.task)
         self.xp, self.directions = _arrays.namespace_on(self.task.device), range(self.task.spec.directions)
 
-    def __contains__(self, role: Hashable) -> bool:
+    def __contains__(self, role: Name) -> bool:
         return role in self._buffers
 
     @property
@@ -75,7 +75,7 @@ class Operands:
             return whole
         return whole[: self.count] if buffer.rows == WINDOW else whole[self.rows]
 
-    def read(self, role: Hashable, direction: int | slice = 0) -> Array:
+    def read(self, role: Name, direction: int | slice = 0) -> Array:
         """Without padding. It may be a view, which is not to be written."""
         buffer, batch = self.op.reads.get(role) or self.op.writes[role], self.batch
         values = self.array(buffer, direction)
@@ -88,7 +88,7 @@ class Operands:
         values = values.reshape(len(values), buffer.blocks, buffer.pitch)[..., : buffer.width]
         return values.reshape(len(values), buffer.blocks * buffer.width)
 
-    def write(self, role: Hashable, values: Array, direction: int | slice = 0) -> None:
+    def write(self, role: Name, values: Array, direction: int | slice = 0) -> None:
         buffer = self.op.writes[role]
         target = self.array(buffer, direction)
         if buffer.rows == SEQUENCES and self.batch.order is not None and values.shape[-2] > 1:
@@ -158,7 +158,7 @@ class Operands:
         self,
         roots: Iterable[Node],
         direction: int,
-        roles: Mapping[Node, Hashable] = {},
+        roles: Mapping[Node, Name] = {},
         known: Mapping[Node, Array] = {},
     ) -> list[Array]:
         """Nodes outside the time loop: in x, the parameters, and the leaves in `roles` and `known`."""

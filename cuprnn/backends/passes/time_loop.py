@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from cuprnn._arrays import Array, DType, exact_sum
 from cuprnn._compiler import graph, options
-from cuprnn._compiler.graph import Node
+from cuprnn._compiler.graph import Node, kind_of
 from cuprnn.backends.batch import RESTARTS, UNMASKED
 from cuprnn.backends.interface import Task
 from cuprnn.backends.passes import outer
@@ -81,7 +81,7 @@ class TimeLoop:
             for role, leaf in outer.gradients(loop).items()
         }
         self._run(own, loop.dnew_states, roots, by_row, list(found.values()), not self._is_reversed)
-        for role in (role for role in found if role[0] == "dvector"):
+        for role in (role for role in found if kind_of(role) == "dvector"):
             self._sums[role] = exact_sum(found[role], 0) + self._sums.get(role, 0)
             own.write(role, self._sums[role], direction)
 

@@ -4,11 +4,11 @@ A visit ends the step `before` and begins the step `after`. The steps are cut at
 the wait is: forward at a step's first GEMM, backward at its last.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from cuprnn._compiler import graph, options
-from cuprnn._compiler.graph import Node, walk
+from cuprnn._compiler.graph import Name, Node, kind_of, walk
 from cuprnn._compiler.pieces import Piece
 from cuprnn._compiler.stages import Lowering, View, without_variance
 from cuprnn.backends.fused.codegen import scalar
@@ -39,7 +39,7 @@ class CellCode:
 
     def __init__(self, blocks: Blocks, backward: bool, derive: Lowering) -> None:
         self.blocks, self.backward, self._derive = blocks, backward, derive
-        self.sources: list[Hashable] = []
+        self.sources: list[Name] = []
         self._staged: list[tuple[bool, int]] = []  # whether it is of the step after, and the slot
         self._dy: list[tuple[int, int]] = []
         self._vectors: list[Piece] = []
@@ -338,6 +338,6 @@ def _widths(spans: Iterable[tuple[int, int]]) -> list[int]:
     return [stop - start for start, stop in spans]
 
 
-def _is_derived(buffer: Hashable) -> int:
+def _is_derived(buffer: Name) -> int:
     """0 in the weights, 1 among what is derived from them, 2 a constant."""
-    return {"derived": 1, "constant": 2}.get(buffer[0], 0)  # type: ignore[index]
+    return {"derived": 1, "constant": 2}.get(kind_of(buffer), 0)

@@ -1,9 +1,9 @@
 """Stages of stores as the structs that `stores.cuh` runs."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 
 from cuprnn._compiler import graph, options
-from cuprnn._compiler.graph import ROWS, Node, Size
+from cuprnn._compiler.graph import ROWS, Name, Node, Size
 from cuprnn._compiler.stages import Store, View
 from cuprnn.backends.fused.codegen import scalar
 from cuprnn.backends.fused.codegen.scalar import Coordinate, Position
@@ -29,7 +29,7 @@ class StoreWriter:
     """
 
     def __init__(self, origin: Callable[[View, str], str | None] = lambda view, row: None) -> None:
-        self.buffers: list[Hashable] = []
+        self.buffers: list[Name] = []
         self._origin, self._structs, self._count, self._stages = origin, list[str](), 0, 0
         self._used: dict[int, None] = {}
 
@@ -43,7 +43,7 @@ class StoreWriter:
         self._stages += 1
         return self._stages - 1, list(self._used)
 
-    def index(self, buffer: Hashable) -> int:
+    def index(self, buffer: Name) -> int:
         if buffer not in self.buffers:
             self.buffers.append(buffer)
         self._used[self.buffers.index(buffer)] = None

@@ -1,13 +1,13 @@
 """What a time loop tells the rest of its layer."""
 
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import Node, Shape, Size
+from cuprnn._compiler.graph import Name, Node, Shape, Size
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.stages import Lowering, View
 from cuprnn.backends.fused.plan import padded
@@ -37,9 +37,9 @@ class Arrays:
         self.precision, self.arithmetic = precision, "float32" if precision == "tf32" else precision
         self.is_half = precision.endswith("16")
         self.wide_dtype = np.dtype("float64" if precision == "float64" else "float32")
-        self.by_name: dict[Hashable, Array] = {}
+        self.by_name: dict[Name, Array] = {}
         values = graph.walk([*loop.feeds.values(), *loop.vectors.values(), *loop.matrices.values()])
-        self.constants = {
+        self.constants: dict[Name, Node] = {
             ("constant", i): node for i, node in enumerate(n for n in values if n.op == "array")
         }
         self.known = {leaf: View(leaf.attribute, 0, (leaf.width, 1), wide=False) for leaf in loop.parameters}
@@ -49,7 +49,7 @@ class Arrays:
     def itemsize(self, wide: bool) -> int:
         return 2 if self.is_half and not wide else self.wide_dtype.itemsize
 
-    def add(self, life: Life, shape: Shape, wide: bool, name: Hashable = None) -> View:
+    def add(self, life: Life, shape: Shape, wide: bool, name: Name | None = None) -> View:
         """Room for a matrix. A run-time size becomes its rows."""
         name = name or (life, next(self._numbers))
         if isinstance(shape[1], str):
@@ -95,7 +95,7 @@ class GradientViews(NamedTuple):
     """
 
     dfeeds: list[Run]
-    dvectors: list[list[tuple[View | None, int]]]
+    dvectors: Sequence[Sequence[tuple[View | None, int]]]
     products: list[tuple[Node, list[Run], list[Run]]]
 
 

@@ -1,25 +1,24 @@
 """The staged time loop, which runs any cell in any type on any card: its generated stores."""
 
 import itertools
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.graph import ROWS, Name, Node, kind_of
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, View, without_variance
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.codegen import scalar
 from cuprnn.backends.fused.codegen.stores import SEQUENCES, SHARED_BYTES, StoreWriter
-from cuprnn.backends.fused.loops.interface import Array, Arrays, GradientViews, Run
+from cuprnn.backends.fused.loops.interface import Array, Arrays, GradientViews, Life, Run
 from cuprnn.backends.fused.plan import Limits, padded
 from cuprnn.backends.fused.runtime.compiler import Source
 
 
 class StagedCode(NamedTuple):
     source: Source
-    buffers: list[Hashable]
+    buffers: list[Name]
     stages: int
 
 
@@ -61,7 +60,7 @@ class Staged:
             (matrix, [operand], [dproduct])
             for matrix, (operand, dproduct) in zip(matrices, self._factors, strict=True)
         ]
-        return GradientViews(self._dfeeds, dvectors, products)  # type: ignore[arg-type]
+        return GradientViews(self._dfeeds, dvectors, products)
 
     def step_microseconds(self, size: int, chains: int, limits: Limits) -> float:
         """An estimate of the slower pass, for a card that drives a display."""
@@ -142,7 +141,7 @@ class Staged:
     def _origin(self, view: View, row: str) -> str | None:
         if view.buffer == "y":  # its pitch depends on the directions
             return f"(io.first_row + {row}) * io.args.directions * {padded(self._loop.states[0].width)}"
-        if isinstance(view.buffer, tuple) and view.buffer[0] in ("old", "new"):
+        if kind_of(view.buffer) in ("old", "new"):
             return f"io.{view.buffer[0]}_row * {view.strides[0]}"
         array = self._arrays.by_name.get(view.buffer)
         return f"Index(io.first_row) * {view.strides[0]}" if array and array.rows == ROWS else None
@@ -150,8 +149,8 @@ class Staged:
     def _states(self, half: str) -> list[View]:
         return [View((half, index), 0, (state.width, 1)) for index, state in enumerate(self._loop.states)]
 
-    def _partial(self, buffer: Hashable, index: int) -> View:
+    def _partial(self, buffer: Name, index: int) -> View:
         return View(buffer, self._dvectors[index], (self.partial_width, 1))
 
-    def _run(self, width: int, life: str) -> Run:
-        return Run([(0, width)], padded(width), self._arrays.add(life, (ROWS, width), False))  # type: ignore[arg-type]
+    def _run(self, width: int, life: Life) -> Run:
+        return Run([(0, width)], padded(width), self._arrays.add(life, (ROWS, width), False))

@@ -28,27 +28,17 @@ def source_for(form: GemmForm, gpu: Gpu) -> Source | None:
 
 def instead_of(gemm: GemmLaunch, gpu: Gpu) -> list[Launch]:
     """None for what is small, thin or not aligned."""
-    (m, n, k), (rows, columns, _), form, count = gemm.shape, gemm.bucket, gemm.form, gemm.matrices
+    form, count = gemm.form, gemm.matrices
+    (m, n, k), (rows, columns, depth) = gemm.shape, gemm.bucket
     widths = m if form.a_transposed else k, k if form.b_transposed else n, n
-    source, is_aligned = (
-        source_for(form, gpu),
-        gemm.alignment == alignment_of([each * 4 for each in widths]) == 16,
-    )
-    if not (
-        source
-        and is_aligned
-        and (parts := planning.best_split(*gemm.bucket, count, gpu.limits.sms, gemm.workspace_bytes))
-    ):
+    source = source_for(form, gpu)
+    if not source or min(gemm.alignment, alignment_of([each * 4 for each in widths])) < 16:
         return []
-    fields: dict[str, object] = {
-        "m": m,
-        "n": n,
-        "k": k,
-        "count": count,
-        "parts": parts,
-        "accumulate": gemm.accumulate,
-    }
-    fields |= {"scale": SCALE_64 if gemm.is_scaled else 1.0, "partials": gemm.workspace if parts > 1 else 0}
+    if not (parts := planning.best_split(rows, columns, depth, count, gpu.limits.sms, gemm.workspace_bytes)):
+        return []
+    fields: dict[str, object] = {"m": m, "n": n, "k": k, "count": count, "parts": parts}
+    fields |= {"scale": SCALE_64 if gemm.is_scaled else 1.0, "accumulate": gemm.accumulate}
+    fields["partials"] = gemm.workspace if parts > 1 else 0
     for name, start, pitch, stride in zip("abc", gemm.starts, form.pitches, gemm.strides, strict=True):
         fields |= {name: start, f"of_{name}": (pitch, stride // 4)}
     tiles = count * ceil_div(rows, FLOAT32_TILE) * ceil_div(columns, FLOAT32_TILE)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cuprnn._compiler.graph import ROWS
+from cuprnn._compiler.graph import ROWS, kind_of
 from cuprnn.backends.affine import Number
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.lower.scope import Scope, Site
@@ -41,10 +41,7 @@ def job_of(site: Site, gemm: Gemm, parts: Parts | None = None) -> Job:
         m, n, k = gemm.shape
         gemm = Gemm(gemm.b.transposed, gemm.a.transposed, gemm.c.transposed, (n, m, k), gemm.spans)
     task, signature, target = site.scope.task, site.scope.described.signature, gemm.c.view.buffer
-    problem, to_dw = (
-        gemm.problem(task, site.extent.most_rows),
-        isinstance(target, tuple) and target[0] == "dw",
-    )
+    problem, to_dw = gemm.problem(task, site.extent.most_rows), kind_of(target) == "dw"
     is_wide = signature.wide_dw if to_dw else gemm.c.view.wide
 
     def matrix(own: Spanned, wide: bool = False) -> tuple[object, ...]:

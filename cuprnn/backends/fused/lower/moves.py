@@ -1,5 +1,7 @@
 """The launches of rows.cu."""
 
+from collections.abc import Mapping
+
 from cuprnn._layout import layout_of
 from cuprnn.backends.affine import Number, variable
 from cuprnn.backends.fused.lower.scope import PADDED_STEPS, SIZE, STEPS, TABLES, Site
@@ -22,49 +24,34 @@ def source_of(precision: str) -> Source:
 def move(site: Site) -> list[KernelLaunch]:
     """For each of `ir.MOVES`."""
     scope, op, extent, task = site.scope, site.op, site.extent, site.scope.task
-    spec, fields = (
-        task.spec,
-        dict[str, object](members=task.members, directions=1, width=task.spec.input_size),
-    )
+    spec, members, width = task.spec, task.members, task.spec.input_size
+    fields: dict[str, object] = {"batch": scope.batch, "noise": scope.noise, "directions": 1}
     if op.kind == "pack":
-        mask, reset = site.bound("mask"), site.bound("reset")
+        for name in ("mask", "reset"):
+            fields |= {name: site.bound(name).address, f"{name}_stride": site.bound(name).member}
         fields |= {
-            "mask": mask.address,
-            "mask_stride": mask.member,
-            "reset": reset.address,
-            "reset_stride": reset.member,
-        }
-        fields |= {
-            "flags": site.bound("flags").address,
+            "flags": site["flags"].address,
             "flag_directions": spec.directions,
             "reversed": spec.reverse,
         }
-    elif op.kind == "unpack" and op.writes["target"].shared:
-        fields |= {"members": 1, "summed": task.members}
     elif op.kind != "unpack":
         split = op.reads["source"] if op.kind == "merge" else op.writes["target"]
-        fields |= {
-            "backward": op.kind == "split",
-            "merge": _MERGES.index(spec.layer_merge(op.layer)),
-            "layer": op.layer,
-        }
-        fields |= {"directions": spec.directions, "width": split.width, "split_pitch": split.pitch}
-        fields["drops"] = task.dropout and op.layer < spec.num_layers - 1
+        width = split.width
+        fields |= {"directions": spec.directions, "split_pitch": split.pitch, "backward": op.kind == "split"}
+        fields |= {"merge": _MERGES.index(spec.layer_merge(op.layer)), "layer": op.layer}
+        fields["drops"] = task.drops_after(op.layer)
+    elif op.writes["target"].shared:
+        members, fields["summed"] = 1, members
     for role in {"source", "target", "factors"} & site.roles.keys():
         own, buffer = site.bound(role), site.roles[role]
         fields[role] = own.origin(extent), buffer.blocks * buffer.pitch, own.member, buffer.rows == POSITIONS
 
+    target = op.writes.get("target")
+    lanes = min(32, 1 << (ceil_div(width, _CHUNK) - 1).bit_length()) if target else 1
     # The caller's array may go on after the longest sequence.
-    steps = PADDED_STEPS if "target" in op.writes and op.writes["target"].rows == POSITIONS else extent.steps
-    lanes = min(32, 1 << (ceil_div(fields["width"], _CHUNK) - 1).bit_length()) if "target" in op.writes else 1  # type: ignore[arg-type]
-    fields |= {
-        "batch": scope.batch,
-        "noise": scope.noise,
-        "first_step": extent.first_step,
-        "steps": steps,
-        "lanes": lanes,
-    }
-    return [_launch(site, "move_rows", "Arguments", fields["members"] * extent.most_rows * lanes, fields)]  # type: ignore[operator]
+    fields["steps"] = PADDED_STEPS if target and target.rows == POSITIONS else extent.steps
+    fields |= {"first_step": extent.first_step, "members": members, "width": width, "lanes": lanes}
+    return [_launch(site, "move_rows", "Arguments", members * extent.most_rows * lanes, fields)]
 
 
 def join(site: Site) -> list[KernelLaunch]:
@@ -122,12 +109,8 @@ def upload(precision: str, shape: Shape, count: int) -> list[KernelLaunch]:
     return launches
 
 
-def _launch(site: Site, name: str, arguments: str, threads: int, fields: dict[str, object]) -> KernelLaunch:
+def _launch(site: Site, name: str, kind: str, threads: int, fields: Mapping[str, object]) -> KernelLaunch:
     planner = site.scope.planner
     blocks = min(_BLOCKS_PER_SM * planner.gpu.limits.sms, ceil_div(threads, _THREADS))
-    return KernelLaunch(
-        Kernel(source_of(planner.precision), name, _THREADS),
-        blocks,
-        struct(_FILE, arguments, JOINED=_JOINED),
-        fields,
-    )
+    kernel = Kernel(source_of(planner.precision), name, _THREADS)
+    return KernelLaunch(kernel, blocks, struct(_FILE, kind, JOINED=_JOINED), fields)

@@ -120,7 +120,8 @@ class Lowering:
         """Those of grouped.cu share a launch. A time loop among them has summed the matrices' gradients."""
         scope, is_unpadded = self._scope, self._scope.schedule.is_unpadded
         by_kind = {kind: [site for site in sites if site.op.kind == kind] for kind in _GEMMS}
-        jobs, later, summing = [], [], [site for site in sites if site.op.kind in LOOPS and site.op.inner]
+        jobs, later = list[grouped.Job](), list[grouped.Job]()
+        summing = [site for site in sites if site.op.kind in LOOPS and site.op.inner]
         for site in summing:
             loop = scope.loops[site.number]
             assert isinstance(loop, PersistentLaunches)

@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import cast
 
-from cuprnn._compiler.graph import ROWS
+from cuprnn._compiler.graph import ROWS, kind_of
 from cuprnn._compiler.stages import Store, View
 from cuprnn.backends.affine import Number, terms_of
 from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHARED_BYTES, THREADS
@@ -37,7 +38,7 @@ def launches(sites: Sequence[Site], name: str) -> Iterator[Launch]:
         elif len(sites) == 1:
             yield from _Gemm(sites[0], items[0]).launches()
         else:
-            yield from _wave(list(map(_Gemm, sites, items)))  # type: ignore[arg-type]
+            yield from _wave(list(map(_Gemm, sites, cast(Sequence[Store], items))))
 
 
 class _Gemm:
@@ -49,7 +50,7 @@ class _Gemm:
         if _is_transposed(c, n):
             a, b, c, m, n = b.transposed, a.transposed, c.transposed, n, m
         self.site, self._shape = site, (m, n, k)
-        self._to_dw, self._to_dx = c.buffer[0] == "dw", c.buffer == "dx"  # type: ignore[index]
+        self._to_dw, self._to_dx = kind_of(c.buffer) == "dw", c.buffer == "dx"
         transposed = _is_transposed(a, k), _is_transposed(b, n), False
         pitches = tuple(view.strides[each] for view, each in zip((a, b, c), transposed, strict=True))
         is_wide = site.scope.described.signature.wide_dw if self._to_dw else c.wide
@@ -74,16 +75,12 @@ class _Gemm:
         self, starts: Sequence[Number], count: int, strides: Sequence[Number], adds: bool = False
     ) -> list[Launch]:
         scope, extent = self.site.scope, self.site.extent
-        shape, most = (
-            tuple(rows if size == ROWS else size for size in self._shape)
-            for rows in (extent.rows, extent.most_rows)
-        )
-        strides, adds = (
-            strides if count > 1 else (0, 0, 0),
-            scope.described.signature.accumulate if self._to_dw else adds,
-        )
+        shape = tuple(extent.rows if size == ROWS else size for size in self._shape)
+        most = tuple(extent.most_rows if size == ROWS else size for size in self._shape)
+        strides = strides if count > 1 else (0, 0, 0)
+        adds = scope.described.signature.accumulate if self._to_dw else adds
         launch = GemmLaunch(
-            self.form, shape, most, count, tuple(starts), tuple(strides), scope.alignment(*starts, *strides),  # type: ignore[arg-type]
+            self.form, shape, most, count, tuple(starts), tuple(strides), scope.alignment(*starts, *strides),
             self._to_dw, adds, scope.room(scope.most_room), scope.most_room,
         )  # fmt: skip
         if own := float32_gemm.instead_of(launch, scope.planner.gpu):

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cuprnn._compiler.graph import Name
 from cuprnn.backends.affine import Number
-from cuprnn.backends.fused.loops.persistent import MOST_LAYERS, Persistent
+from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
 from cuprnn.backends.fused.lower.grouped import Parts
 from cuprnn.backends.fused.lower.scope import WAVE, Binding, Site
 from cuprnn.backends.fused.plan import Limits, Plan, Tiling, ceil_div, padded, tilings_over_batches
@@ -25,8 +26,7 @@ class PersistentLaunches:
     """The `LoopLaunches` of one layer. In a wavefront, it can launch `every` layer."""
 
     def __init__(self, site: Site, plan: Plan, every: Sequence[Site] = ()) -> None:
-        scope, task, time_loop = site.scope, site.scope.task, site.layer.time_loop
-        assert isinstance(time_loop, Persistent)
+        scope, task, time_loop = site.scope, site.scope.task, site.layer.persistent
         self._scope, self.plan, self._every, self._time_loop = scope, plan, every or [site], time_loop
         self._workload, self._is_wavefront = plan.tiling.workload, bool(every)
         self._header = time_loop.header(
@@ -123,12 +123,18 @@ class PersistentLaunches:
         extents = {site.number: site.extent for site in sites}
         listed, sources = list[tuple[Number, ...]](), list[list[Number]]()
         for site in self._every:
-            names = ["y", "slots", "dslots", "scalars", "derived", *["x"] * bool(self._workload.inputs)]
+            names: list[Name] = [
+                "y",
+                "slots",
+                "dslots",
+                "scalars",
+                "derived",
+                *["x"] * bool(self._workload.inputs),
+            ]
             if self._workload.inputs and site.layer.feeds_inside:
-                names.append(site.layer.feeds_inside.matrix.buffer)  # type: ignore[arg-type]
-            bindings, own_loop = [site[name] for name in names], site.layer.time_loop
+                names.append(site.layer.feeds_inside.matrix.buffer)
+            bindings, own_loop = [site[name] for name in names], site.layer.persistent
             extent = extents.get(site.number, sites[0].extent)  # an idle layer's rows are not looked at
-            assert isinstance(own_loop, Persistent)
             for direction in range(task.spec.directions):
                 listed.append(tuple(each.origin(extent) + each.direction * direction for each in bindings))
                 sources.append([site.source(name, direction) for name in own_loop.codes[backward].sources])

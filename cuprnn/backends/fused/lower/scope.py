@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import ROWS
+from cuprnn._compiler.graph import ROWS, Name, kind_of
 from cuprnn._layout import layout_of
 from cuprnn.backends.affine import Number, alignment_of, variable
 from cuprnn.backends.fused.layer import Layer
@@ -128,12 +128,7 @@ class Scope:
         self.noise = tuple(map(variable, NOISE)) if planner.draws else ()
 
     def bind(self, buffer: Buffer) -> Binding:
-        counts = {
-            ROWS: ROW_COUNT if buffer.home == "caller" else CAPACITY,
-            POSITIONS: POSITION_COUNT,
-            SEQUENCES: SIZE,
-        }
-        copy = {**counts, WINDOW: self._window, 1: 1}[buffer.rows] * buffer.row_bytes  # type: ignore[operator]
+        copy = self._rows(buffer) * buffer.row_bytes
         member = 0 if buffer.shared or self.task.members == 1 else copy * buffer.copies
         row_bytes = buffer.row_bytes * (buffer.rows in (ROWS, POSITIONS, WINDOW))
         return Binding(
@@ -141,8 +136,8 @@ class Scope:
         )
 
     def callers_bytes(self, buffer: Buffer) -> Number:
-        rows = {ROWS: ROW_COUNT, POSITIONS: POSITION_COUNT, SEQUENCES: SIZE, 1: 1}[buffer.rows]
-        return rows * (buffer.copies * buffer.row_bytes * (1 if buffer.shared else self.task.members))  # type: ignore[operator]
+        members = 1 if buffer.shared else self.task.members
+        return self._rows(buffer) * (members * buffer.copies * buffer.row_bytes)
 
     def scratch(self, name: str, nbytes: Number) -> Number:
         """The address of so many bytes in the workspace. One name is one buffer."""
@@ -178,6 +173,17 @@ class Scope:
         """The largest power of two up to 16 that divides them all, in every run."""
         return alignment_of(numbers, self._multiple_of)
 
+    def _rows(self, buffer: Buffer) -> Number:
+        if buffer.rows == ROWS:
+            return ROW_COUNT if buffer.home == "caller" else CAPACITY
+        counts: dict[str | int, Number] = {
+            POSITIONS: POSITION_COUNT,
+            SEQUENCES: SIZE,
+            WINDOW: self._window,
+            1: 1,
+        }
+        return counts[buffer.rows]
+
     def _multiple_of(self, name: Hashable) -> int:
         if name in self.described.arguments:
             return self.schedule.alignment.x if name == "x" else self.schedule.alignment.others
@@ -203,9 +209,9 @@ class Scope:
             self._addresses[buffer.name], self.sizes[name] = variable(name) + start, start + size
         return self._addresses[buffer.name]
 
-    def _arrays(self, number: int) -> dict[Hashable, Buffer]:
+    def _arrays(self, number: int) -> dict[Name, Buffer]:
         """A layer's own buffers. What its time loop reads of the parameters alone makes up one, "derived"."""
-        layer, task, found = self.planner.layers[number], self.task, dict[Hashable, Buffer]()
+        layer, task, found = self.planner.layers[number], self.task, dict[Name, Buffer]()
         kept: Home = "tape" if task.mode == "train" else "workspace"
         arrays = {name: each for name, each in layer.arrays.by_name.items() if name not in layer.derived}
         for name, (rows, row_bytes, life) in {
@@ -215,7 +221,7 @@ class Scope:
             home: Home = "tape" if life == "traced" else kept if life in ("tape", "derived") else "workspace"
             rows = WINDOW if self.schedule.shape.chunk and life == "tape" and home == "workspace" else rows
             if not (self.schedule.is_unpadded and name in layer.padding):
-                label = name if isinstance(name, str) else "".join(map(str, name))  # type: ignore[call-overload]
+                label = name if isinstance(name, str) else "".join(map(str, name))
                 found[name] = Buffer(
                     f"{label}_l{0 if self.schedule.in_turn and rows == WINDOW else number}",
                     rows,
@@ -237,16 +243,16 @@ class Site:
             role: each for own in walk([op]) for role, each in (*own.reads.items(), *own.writes.items())
         }
 
-    def __getitem__(self, name: Hashable) -> Binding:
-        scope, layer, kind = self.scope, self.layer, name[0] if isinstance(name, tuple) else name
+    def __getitem__(self, name: Name) -> Binding:
+        scope, layer, kind = self.scope, self.layer, kind_of(name)
         if kind in ("parameter", "learned", "dw"):
-            return self._parameter(name)  # type: ignore[arg-type]
+            return self._parameter(name)
         if kind in ("first", "last"):
             whole = self.bound(name)
             levels = self.number * scope.task.spec.directions
             return whole._replace(address=whole.address + whole.direction * levels)
         if kind == "constant":
-            values = graph.values_of(layer.arrays.constants[name]).astype(layer.arrays.wide_dtype)  # type: ignore[index]
+            values = graph.values_of(layer.arrays.constants[name]).astype(layer.arrays.wide_dtype)
             return Binding(scope.planner.gpu.constant(values))
         if name in layer.derived:
             whole = self["derived"]
@@ -270,10 +276,10 @@ class Site:
             found._replace(direction=found.row_bytes // scope.task.spec.directions) if name == "y" else found
         )
 
-    def bound(self, role: Hashable) -> Binding:
+    def bound(self, role: Name) -> Binding:
         return self.scope.bind(self.roles[role]) if role in self.roles else Binding()
 
-    def source(self, name: Hashable, direction: int) -> Number:
+    def source(self, name: Name, direction: int) -> Number:
         """As `Parameters` in cell.cuh has it, with the weights' home at address 0."""
         if name in self.layer.derived:
             return self.layer.derived[name]
@@ -291,7 +297,7 @@ class Site:
         others = (self.bound(role).address for role in ("whole", ("first", "exact"), ("last", "exact")))
         return *ends, task.spec.num_layers * task.spec.directions, task.narrow_states, *others
 
-    def _parameter(self, name: tuple[Hashable, ...]) -> Binding:
+    def _parameter(self, name: Name) -> Binding:
         scope, spec = self.scope, self.scope.task.spec
         role, attribute = ("dw", name[1:]) if name[0] == "dw" else ("w", name)
         leaf = next(leaf for leaf in self.layer.loop.parameters if leaf.attribute == attribute)
@@ -306,8 +312,8 @@ class Site:
         """The factors of backward's GEMMs. They overwrite the slots, unless the tape is to be kept."""
         scope, slots = self.scope, self.scope.arrays["slots", self.number]
         is_unread = self.op.inner and all(
-            each.home == "chip" for role, each in self.roles.items() if role[0] == "dfeed"
-        )  # type: ignore[index]
+            each.home == "chip" for role, each in self.roles.items() if kind_of(role) == "dfeed"
+        )
         if not scope.described.signature.backward:
             return self["slots"]
         if is_unread:

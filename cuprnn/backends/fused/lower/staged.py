@@ -1,7 +1,8 @@
 """The launch of the staged time loop."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
+from cuprnn._compiler.graph import Name, kind_of
 from cuprnn.backends.fused.codegen.stores import SHARED_BYTES, THREADS
 from cuprnn.backends.fused.loops.staged import Staged
 from cuprnn.backends.fused.lower.scope import Binding, Site, table_of
@@ -46,8 +47,7 @@ class StagedLaunches:
         (site,), scope, task = sites, self._scope, self._scope.task
         found: list[Launch] = [Clear(self.partials.address, self._cleared)]
 
-        def bound(name: Hashable) -> Binding:
-            kind = name[0] if isinstance(name, tuple) else name
+        def bound(name: Name) -> Binding:
             if name == "y" and "y" not in site.roles:  # there is no dy, but this loop reads one
                 pitch = padded(task.state_sizes[0]) * task.dtype.itemsize
                 member = CAPACITY * (task.spec.directions * pitch)
@@ -58,11 +58,9 @@ class StagedLaunches:
                     )
                 )
                 return Binding(zeros, pitch, member)
-            return (
-                self.partials
-                if kind == "dvector"
-                else site[("state", name[1]) if kind in ("old", "new") else name]
-            )  # type: ignore[index]
+            if kind_of(name) in ("old", "new"):
+                return site["state", name[1]]
+            return self.partials if kind_of(name) == "dvector" else site[name]
 
         fields = {
             "batch": scope.batch,

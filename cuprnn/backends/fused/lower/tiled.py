@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from cuprnn.backends.fused.codegen import tiled as codegen
-from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.lower.persistent import PREPARE_THREADS, prepare_blocks
 from cuprnn.backends.fused.lower.scope import Binding, Site
 from cuprnn.backends.fused.plan import LINE, TiledPlan
@@ -17,8 +16,7 @@ class TiledLaunches:
 
     def __init__(self, site: Site, plan: TiledPlan) -> None:
         self.plan, (product, tile, _), scope = plan, plan, site.scope
-        time_loop, workload = site.layer.time_loop, product.workload
-        assert isinstance(time_loop, Persistent)
+        time_loop, workload = site.layer.persistent, product.workload
         self._scope, self._code = scope, time_loop.codes[workload.backward]
         self._feeds = site.layer.feeds_inside if product.inputs else None
         self._bands, directions = tile.bands(scope.schedule.shape.size), scope.task.spec.directions

@@ -10,7 +10,7 @@ import math
 import operator
 import os
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
 from cuprnn._errors import Error, Unavailable
 from cuprnn.backends.affine import Number
@@ -25,6 +25,8 @@ _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # of a pr
 _REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANYHOW = 2, 7
 _ALLOCATION_FAILED, _INVALID_VALUE, _NOT_SUPPORTED = 3, 7, 15
 _Opaque = c_uint64 * 128  # room for any descriptor
+
+Size = TypeVar("Size", bound=Number)
 
 
 class Gemm:
@@ -116,7 +118,7 @@ class Gemm:
             _check(_NOT_SUPPORTED)
         return result  # it starts with the algorithm
 
-    def _stored(self, shape: tuple[Number, ...]) -> list[tuple[Number, Number]]:
+    def _stored(self, shape: tuple[Size, ...]) -> list[tuple[Size, Size]]:
         """The rows and columns of a, b and c as they lie in memory."""
         m, n, k = shape
         return [

@@ -1,7 +1,7 @@
 """What a pass is lowered to. A launch is plain data, in which an address or a size may be `Affine`."""
 
 import ctypes
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class KernelLaunch(NamedTuple):
     kernel: Kernel
     blocks: int
     struct: type[ctypes.Structure]
-    fields: dict[str, object]
+    fields: Mapping[str, object]
     payload: tuple[tuple[str, Number, Number], ...] = ()
 
     def __str__(self) -> str:

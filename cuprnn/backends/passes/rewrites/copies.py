@@ -42,7 +42,7 @@ def without_copies(old: Pass, pinned: Container[str] = (), clears_masked: bool =
 def _changes_values(old: Pass, op: Op) -> bool:
     task, spec = old.task, old.task.spec
     if op.kind in ("merge", "split"):
-        return spec.layer_merge(op.layer) != "concat" or (task.dropout and op.layer < spec.num_layers - 1)
+        return spec.layer_merge(op.layer) != "concat" or task.drops_after(op.layer)
     return op.kind == "unpack" and op.writes["target"].shared and task.members > 1
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from cuprnn._compiler.graph import kind_of
 from cuprnn.backends.passes.ir import LOOPS, Op, Pass
 
 
@@ -20,6 +21,6 @@ def gemms_inside(old: Pass, kinds: Container[str], layers: Container[int]) -> Pa
         for loop in ops
         for inner in loop.inner
         for role, each in (inner.writes if inner.kind == "input_gemm" else inner.reads).items()
-        if role[0] in ("feed", "dfeed", "dvector", "operand", "dproduct")  # type: ignore[index]
+        if kind_of(role) in ("feed", "dfeed", "dvector", "operand", "dproduct")
     }
     return old.with_ops(ops).renamed({each: replace(each, home="chip") for each in between - outside})

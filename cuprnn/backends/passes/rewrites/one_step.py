@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from cuprnn._compiler.graph import ROWS
-from cuprnn.backends.passes.ir import Buffer, Op, Pass
+from cuprnn.backends.passes.ir import Buffer, Op, Pass, Roles
 
 
 def recurrent_gemm_outside(old: Pass) -> Pass:
@@ -16,7 +16,7 @@ def recurrent_gemm_outside(old: Pass) -> Pass:
             product = Buffer(
                 f"product_l{op.layer}", ROWS, node.width, task.wide_dtype, copies=task.spec.directions
             )
-            reads = {role: op.reads[role] for role in (("first", 0), "w") if role in op.reads}
+            reads: Roles = {role: each for role, each in op.reads.items() if role in (("first", 0), "w")}
             yield Op("recurrent_gemm", op.layer, reads, {"product": product})
             op = op._replace(reads={**op.reads, "product": product})
         yield op
