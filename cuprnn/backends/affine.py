@@ -63,8 +63,15 @@ def constant_of(number: Number) -> int:
 
 def substituted(number: Number, values: Mapping[Hashable, Number]) -> Number:
     """Variables that `values` lacks stay."""
-    parts = (values.get(name, variable(name)) * factor for name, factor in terms_of(number).items())
-    return sum(parts, constant_of(number))
+    terms: dict[Hashable, int] = {}
+    constant = constant_of(number)
+    for name, factor in terms_of(number).items():
+        value = values.get(name)
+        constant += 0 if value is None else factor * constant_of(value)
+        for inner, times in ({name: 1} if value is None else terms_of(value)).items():
+            terms[inner] = terms.get(inner, 0) + factor * times
+    terms = {name: factor for name, factor in terms.items() if factor}
+    return Affine(terms, constant) if terms else constant
 
 
 def evaluated(number: Number, values: Mapping[Hashable, int]) -> int:

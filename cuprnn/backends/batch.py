@@ -189,8 +189,13 @@ def ragged_batch(lengths: np.ndarray, padded_steps: int, order: np.ndarray | Non
 def _ragged_batch(length_bytes: bytes, padded_steps: int, order_bytes: bytes | None) -> Batch:
     lengths = np.frombuffer(length_bytes, np.int64)
     order = (-lengths).argsort(kind="stable") if order_bytes is None else np.frombuffer(order_bytes, np.int64)
-    moved = order.tobytes() != np.arange(len(order)).tobytes()
+    moved = order.tobytes() != _unmoved(len(order))
     return Batch(lengths[order], order if moved else None, padded_steps)
+
+
+@cached(4)
+def _unmoved(size: int) -> bytes:
+    return np.arange(size).tobytes()
 
 
 def most_rows(rows: int) -> int:
