@@ -13,7 +13,7 @@ from pathlib import Path
 from cuprnn import _arrays
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_NO_FOLDER = OSError, RuntimeError  # platformdirs raises the second for a user without a home
+_NO_FOLDER = OSError, RuntimeError  # the second is for a user without a home
 
 
 def folder() -> Path:
@@ -22,7 +22,7 @@ def folder() -> Path:
         return Path(os.path.expanduser(chosen))
     import platformdirs  # here, to keep `import cuprnn` quick
 
-    return platformdirs.user_cache_path("cuprnn", appauthor=False)
+    return platformdirs.user_cache_path("cuprnn", appauthor=False).expanduser()  # older ones may leave a ~
 
 
 def entry(kind: str, subject: object, suffix: str) -> str:

@@ -63,6 +63,7 @@ def test_a_user_without_a_home_has_no_cache(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     assert disk_cache.read("entry") is None
     disk_cache.write("entry", b"kernel")
+    assert not list(tmp_path.iterdir())  # such as a folder named ~
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
