@@ -34,11 +34,11 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     held = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    kinds = {".py", ".cu", ".cuh", ".json", ".typed"}
+    kinds = {".py", ".cu", ".cuh", ".ll", ".json", ".typed"}
     sources = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("cuprnn/**/*") if path.suffix in kinds}
     assert sources <= held
     assert all(name.startswith("cuprnn/") and "__pycache__" not in name for name in held)
-    for ending in (".cu", ".cuh", "/shapes.json", "/py.typed"):
+    for ending in (".cu", ".cuh", "/commands.ll", "/seal.cu", "/shapes.json", "/py.typed"):
         assert any(name.endswith(ending) for name in held), ending
 
 
