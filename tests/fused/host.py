@@ -6,7 +6,9 @@ This finds index and protocol errors cheaply. It says nothing of a GPU's memory 
 import ctypes
 import functools
 import hashlib
+import os
 import subprocess
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -126,34 +128,33 @@ def _view(address, shape, pitch, transposed, dtype):
 
 @functools.cache
 def _compiled(folder, source):
-    own = folder / hashlib.sha256(repr((source, compiler.digest_of(source.file))).encode()).hexdigest()
-    code, library = own / "kernels.o", own / "kernels.so"
+    library = folder / f"{hashlib.sha256(repr(source).encode()).hexdigest()}.so"
     if not library.exists():
-        own.mkdir(exist_ok=True)
-        (own / compiler.GENERATED).write_text(source.generated)
-        options = "-O0 -w -fno-gnu-unique -fno-strict-aliasing -x c++ -c"
-        hooks = "-fsanitize=thread --param tsan-instrument-func-entry-exit=0"
-        headers = [f"-I{compiler.KERNELS}", f"-I{own}", "-include", HEADER]
-        _gcc(
-            *options.split(),
-            *hooks.split(),
-            *headers,
-            *source.macros,
-            compiler.KERNELS / source.file,
-            "-o",
-            code,
-        )
-        # Linked apart, or g++ would add the sanitizer's own library.
-        _gcc("-shared", code, _race_finder(folder), "-o", library)
+        with tempfile.TemporaryDirectory() as name:
+            own = Path(name)
+            (own / compiler.GENERATED).write_text(source.generated)
+            options = "-O0 -w -fno-gnu-unique -fno-strict-aliasing -x c++ -c"
+            options += " -fsanitize=thread --param tsan-instrument-func-entry-exit=0"
+            options += " -D_GLIBCXX_BITS_SPECFUN_H"  # spares parsing most of <math.h>
+            headers = [f"-I{compiler.KERNELS}", f"-I{own}", "-include", HEADER]
+            _gcc(
+                own / "kernels.o", *options.split(), *headers, *source.macros, compiler.KERNELS / source.file
+            )
+            # Linked apart, or g++ would add the sanitizer's own library.
+            _gcc(library, "-shared", own / "kernels.o", _race_finder(folder))
     return ctypes.CDLL(str(library))
 
 
-@functools.cache
 def _race_finder(folder):
-    _gcc("-O3", "-shared", HEADER.with_name("races.cpp"), "-o", folder / "races.so")
-    return folder / "races.so"
+    if not (library := folder / "races.so").exists():
+        _gcc(library, "-O3", "-shared", HEADER.with_name("races.cpp"))
+    return library
 
 
-def _gcc(*arguments):
-    done = subprocess.run(["g++", "-std=c++17", "-fPIC", *arguments], capture_output=True, text=True)
+def _gcc(output, *arguments):
+    """Workers share the folder, so `output` appears whole or not at all."""
+    partial = output.with_suffix(f".{os.getpid()}")
+    command = ["g++", "-std=c++17", "-fPIC", *arguments, "-o", partial]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert not done.returncode, done.stderr
+    partial.replace(output)
