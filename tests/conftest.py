@@ -1,4 +1,5 @@
 import functools
+import os
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # the workers inherit it, and have a core each
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     if config.getoption("--no-pool"):
         import cupy
 

@@ -62,6 +62,7 @@ def test_too_many_parameters():
         cuprnn.Spec(cell, 2, 2, num_layers=5_000, bidirectional=True)
 
 
+@pytest.mark.slow
 def test_the_longest_step_runs_and_is_saved(tmp_path):
     w = cuprnn.init(chain(_limits.OPERATIONS), 2, 2)
     assert operations_of(w.spec) == _limits.OPERATIONS

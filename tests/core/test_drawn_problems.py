@@ -55,6 +55,7 @@ def problems(draw, variants):
 @seed(0)
 @drawn(25)
 @given(problems(variants=True), st.booleans())
+@pytest.mark.slow
 def test_gradients_on_the_cpu(problem, layer_norm):
     small = {"steps": 3, "size": 2, "lengths": [2, 3], "num_layers": min(problem["num_layers"], 2)}
     layer_norm &= problem.get("reset_after", True)

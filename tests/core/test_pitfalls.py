@@ -184,6 +184,7 @@ def test_any_strides_and_axes_of_size_one(view, steps, size, target):
 
 
 @on(CPU, CUDNN, FUSED)
+@pytest.mark.slow
 def test_65536_steps(target):
     """A ReLU layer that counts its steps, so that every result is known."""
     steps, eye = 65_536, np.eye(24)

@@ -21,12 +21,23 @@ from tests.support import FUSED, Target, dtype_of
 HOST = Target("fused", "cpu")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """g++ takes seconds for each test on the host, so the quick run has only a sample of them."""
+    for item in items:
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        on_host = target == "host" or "host_gpu" in getattr(item, "fixturenames", ())
+        if on_host and not item.get_closest_marker("sample"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
-def host_gpu(monkeypatch, tmp_path_factory):
+def host_gpu(monkeypatch, tmp_path_factory, pytestconfig):
     """Makes `backend="fused"` run its kernels on the CPU."""
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("running the kernels on the host needs Linux and g++")
-    gpu = HostGpu(tmp_path_factory.getbasetemp())
+    own = tmp_path_factory.getbasetemp()
+    gpu = HostGpu(own.parent if hasattr(pytestconfig, "workerinput") else own)  # one for all workers
     monkeypatch.setattr(gpus, "named", lambda device: gpu)
     monkeypatch.setattr(backends, "GPU_ONLY", ("cudnn",))
     monkeypatch.setattr(memory_on("cpu"), "empty", gpu.empty)

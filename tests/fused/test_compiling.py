@@ -68,6 +68,7 @@ def check_both_passes(planner, sequences, steps=2):
     ][::2],
     ids=lambda value: value if isinstance(value, str) else f"sm_{value.architecture}",
 )
+@pytest.mark.slow
 def test_families(planner_on, monkeypatch, name, limits):
     monkeypatch.setattr(planning, "best_plan", FAMILIES[name].plan)
     precision = ("float16", "bfloat16", "tf32", "float32")[list(FAMILIES).index(name) % 4]
@@ -76,6 +77,7 @@ def test_families(planner_on, monkeypatch, name, limits):
 
 @on_both
 @pytest.mark.parametrize("shape", shipped().values(), ids=lambda shape: shape.name)
+@pytest.mark.slow
 def test_the_plans_of_real_models(planner_on, shape, limits):
     spec = cuprnn.Spec(
         shape.cell, shape.input, shape.hidden, shape.layers, bidirectional=shape.directions == 2
@@ -86,6 +88,7 @@ def test_the_plans_of_real_models(planner_on, shape, limits):
 @pytest.mark.parametrize(
     ("cell", "precision", "spilled"), [("lstm", "bfloat16", 96), ("lstm", "tf32", 0), ("gru", "float16", 0)]
 )
+@pytest.mark.slow
 def test_the_tiled_loop(planner_on, cell, precision, spilled):
     """Its widest forward tiles spill a little, as the manual says."""
     if not compiler.writes_tensor_maps():
@@ -109,6 +112,7 @@ def test_the_tiled_loop(planner_on, cell, precision, spilled):
     ],
     ids=["lstm", "gru"],
 )
+@pytest.mark.slow
 def test_every_option_at_once(planner_on, spec, limits):
     options = dict.fromkeys(("mask", "reset", "recurrent_dropout", "zoneout"), True)
     check_both_passes(planner_on(spec, "bfloat16", limits, **options), 32)

@@ -44,7 +44,7 @@ def factors(shape, count=1, mean=0):
     ("shape", "transposed", "parts", "count", "scale", "accumulate"),
     [
         ((131, 136, 40), (False, True), 1, 3, 1.0, False),
-        ((5, 24, 104), (False, False), 1, 1, 1.0, True),
+        pytest.param((5, 24, 104), (False, False), 1, 1, 1.0, True, marks=pytest.mark.sample),
         ((136, 8, 133), (True, False), 4, 2, 0.5, True),
     ],
 )

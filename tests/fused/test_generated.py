@@ -77,7 +77,13 @@ def test_own_cells_in_the_persistent_loop(target, force, family, cell, precision
             "float64",
         ),
         (cells.HighwayRNN(depth=5), "float16", {"ensemble": 2}, "5 GEMMs"),
-        (ZOO["shifted_slices"], "float32", {"hidden_size": 40, "mask": True}, "sideways"),
+        pytest.param(
+            ZOO["shifted_slices"],
+            "float32",
+            {"hidden_size": 40, "mask": True},
+            "sideways",
+            marks=pytest.mark.sample,
+        ),
     ],
 )
 def test_the_staged_loop(target, cell, precision, settings, word):

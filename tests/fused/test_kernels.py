@@ -35,7 +35,9 @@ EVERY_OPTION = {"mask": True, "reset": True, "recurrent_dropout": 0.3, "zoneout"
 CASES = [
     ("block", "lstm", "float16", {"bidirectional": True, "num_layers": 2, "dropout": 0.2}),
     ("block-tall", "gru", "float32", {"reverse": True, "hidden_size": 43, "bias": "recurrent"}),
-    ("cluster", "gru", "bfloat16", {"bidirectional": True, "input_size": 16}),
+    pytest.param(
+        "cluster", "gru", "bfloat16", {"bidirectional": True, "input_size": 16}, marks=pytest.mark.sample
+    ),
     ("cluster-tall", "lstm", "tf32", {"hidden_size": 45, "bias": "none"}),
     ("scatter", "lstm", "float32", {"peephole": True, "cell_clip": 0.8, **EVERY_OPTION}),
     ("scatter-deep", "rnn_relu", "float32", {"skip_input": True, "input_size": 41, "hidden_size": 41}),
@@ -54,7 +56,9 @@ CASES = [
     ("scatter-specialised", "lstm", "bfloat16", {"bidirectional": True, "zoneout": 0.2}),
     ("l2-specialised", "gru", "tf32", {"layer_norm": True, **EVERY_OPTION}),
     ("interleaved-specialised", "lstm", "float32", {"bidirectional": True, **EVERY_OPTION}),
-    ("interleaved-split-specialised", "lstm", "float16", {"num_layers": 2}),
+    pytest.param(
+        "interleaved-split-specialised", "lstm", "float16", {"num_layers": 2}, marks=pytest.mark.sample
+    ),
     ("trading", "lstm", "float32", {}),
 ]
 

@@ -15,7 +15,7 @@ from tests.support import CPU, assert_results_close, host, infer, named, random_
     ("cell", "precision", "settings"),
     [
         ("lstm", "float32", {"peephole": True, "cell_clip": 0.7, "input_size": 70}),
-        ("gru", "float16", {"bias": "recurrent", "num_layers": 1}),
+        pytest.param("gru", "float16", {"bias": "recurrent", "num_layers": 1}, marks=pytest.mark.sample),
         ("gru", "float32", {"reset_after": False, "zoneout": 0.2}),
         ("rnn_relu", "bfloat16", {"skip_input": True, "input_size": 37, "num_layers": 2}),
         ("lstm", "float32", {"proj_size": 9}),
@@ -63,7 +63,7 @@ def test_a_call_of_one_step_takes_it(target, files_launched, has_state):
 @pytest.mark.parametrize(
     ("cell", "precision", "settings"),
     [
-        ("lstm", "bfloat16", {"input_size": 136, "hidden_size": 24}),
+        pytest.param("lstm", "bfloat16", {"input_size": 136, "hidden_size": 24}, marks=pytest.mark.sample),
         ("gru", "float16", {"input_size": 7, "hidden_size": 19, "zoneout": 0.2}),
         ("lstm", "tf32", {"input_size": 70, "hidden_size": 20, "peephole": True}),
         ("rnn_relu", "tf32", {"input_size": 12, "hidden_size": 12, "skip_input": True}),

@@ -56,7 +56,7 @@ def force_tile(monkeypatch, target, loops_run):
         (Tile(2, 1, 1, 16, 4, down=2), True, "gru", "float16", RAGGED | {"bidirectional": True}),
         (Tile(1, 2, 1, 32, 4), False, "lstm", "tf32", RAGGED | EVERY_OPTION),
         (Tile(2, 1, 1, 32, 8), True, cells.SLSTM(), "float16", DENSE | {"reverse": True}),
-        (Tile(2, 1, 1, 32, 4, across=2), True, Gated(), "tf32", DENSE),
+        pytest.param(Tile(2, 1, 1, 32, 4, across=2), True, Gated(), "tf32", DENSE, marks=pytest.mark.sample),
     ],
 )
 def test_both_passes(target, force_tile, tile, with_x, cell, precision, settings):

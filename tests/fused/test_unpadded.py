@@ -86,7 +86,14 @@ def test_our_own_gemms(target, choose, monkeypatch, cell, precision, parts, sett
 @pytest.mark.parametrize(
     ("family", "cell", "precision", "unpadded", "settings"),
     [
-        ("block", "lstm", "float16", True, {"input_size": 3, "hidden_size": 43, "bidirectional": True}),
+        pytest.param(
+            "block",
+            "lstm",
+            "float16",
+            True,
+            {"input_size": 3, "hidden_size": 43, "bidirectional": True},
+            marks=pytest.mark.sample,
+        ),
         ("block-specialised", "gru", "bfloat16", True, {"input_size": 35, "num_layers": 2, **EVERY_OPTION}),
         ("cluster-tall", "gru", "tf32", True, {"input_size": 19, "hidden_size": 42, "reverse": True}),
         ("block-tall", "lstm", "bfloat16", False, {"input_size": 13, "hidden_size": 45}),

@@ -24,7 +24,7 @@ CASES = [
         "float32",
         {"dropout": 0.3, "num_layers": 2, "steps": 32, "learned_state": True},
     ),
-    ("l2", "rnn_tanh", "tf32", {"reverse": True, "input_size": 48}),
+    pytest.param("l2", "rnn_tanh", "tf32", {"reverse": True, "input_size": 48}, marks=pytest.mark.sample),
     ("l2", "lstm", "float16", {"num_layers": 1}),
     ("l2-specialised", "gru", "float32", {"layer_norm": True, "num_layers": 2}),
     ("block", "rnn_tanh", "float32", {"layer_norm": True, "reverse": True, "num_layers": 2}),
