@@ -219,7 +219,7 @@ def forcing(call: Call) -> Iterator[mock.Mock]:
     answers = {
         "best_plan": lambda asked, *rest: planner.follow() if asked == workload else best_plan(asked, *rest),
         "best_tiled_plan": lambda products, *_: planner.follow() if product in products else None,
-        "fed_plan": lambda inside, *_: plan if inside is plan else None,
+        "inside_if_faster": lambda inside, *_: plan if inside is plan else None,
         "summing_time": lambda inside, *_: -math.inf if inside and inside is plan else math.inf,
         "best_cut": lambda problems, *_: planning.Cut(1e9 * (call.gemm != "grouped"), (1,) * len(problems)),
         "best_split": lambda *_: int(call.gemm == "float32"),

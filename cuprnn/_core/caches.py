@@ -44,7 +44,9 @@ def memory_info() -> MemoryInfo:
 
 
 def clear_cache(*, graphs: bool = False) -> None:
-    """Drop cached plans and descriptors, and hand the pool's free memory back to the driver.
+    """Empty every cache in memory, and hand the pool's free memory back to the driver.
+
+    Loaded kernels and `auto`'s timed choices stay.
 
     Args:
         graphs: Also free the buffers of captured CUDA graphs, which must not be replayed afterwards.

@@ -44,7 +44,7 @@ class PreparedCall:
 
         A caller that can keep only `tape` passes `Saved("", [tape])` to `backward`.
         """
-        executable = _settled(self, batch.bucket) or self.executable(memory, batch.bucket)
+        executable = _by_estimate(self, batch.bucket) or self.executable(memory, batch.bucket)
         try:
             return executable.run(
                 memory, batch, buffers, scalars, None if tape is None else Saved("", [tape])
@@ -61,7 +61,9 @@ class PreparedCall:
         if self._wanted != "auto" or not choice.is_ruled_out(self.task, saved.backend):
             name, bucket = saved.backend, batch.bucket
             executable = (
-                _on(self, bucket, name) if name else _settled(self, bucket) or self.executable(memory, bucket)
+                _on(self, bucket, name)
+                if name
+                else _by_estimate(self, bucket) or self.executable(memory, bucket)
             )
             try:
                 executable.run(memory, batch, buffers, scalars, saved)
@@ -83,7 +85,7 @@ class PreparedCall:
         if self._wanted != "auto":
             raise error
         choice.rule_out(executable.backend, self.task, error)
-        _settled.cache_clear()  # type: ignore[attr-defined]
+        _by_estimate.cache_clear()  # type: ignore[attr-defined]
 
     def _forward_again(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars
@@ -109,7 +111,7 @@ prepared_for = cached(1024)(PreparedCall)
 
 
 @cached(4096)
-def _settled(call: PreparedCall, bucket: Bucket) -> Executable | None:
+def _by_estimate(call: PreparedCall, bucket: Bucket) -> Executable | None:
     """`None` if only a timing can tell."""
     return None if choice.estimate(call.task, bucket, call._wanted)[1] else call.executable(None, bucket)
 

@@ -15,7 +15,7 @@ from cuprnn._core.call import (
     keys_of,
     slot_for,
 )
-from cuprnn._core.seeds import Drawn, random_seed, settled
+from cuprnn._core.seeds import Drawn, random_seed, replayable
 from cuprnn.backends import merging, seal
 from cuprnn.backends.batch import full_batch
 from cuprnn.backends.interface import Mode, Scalars
@@ -99,7 +99,7 @@ class Record:
 
     def drawing(self) -> Scalars:
         """Those of a call that draws random numbers. The device must be current."""
-        self.seed = settled(self.seed, self.call.device)
+        self.seed = replayable(self.seed, self.call.device)
         return Scalars(self.seed, self.first_step, self.call.operator.rates)
 
     def _look_up(

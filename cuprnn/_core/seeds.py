@@ -21,8 +21,8 @@ def random_seed() -> Drawn:
     return Drawn(_SEEDS.getrandbits(63))
 
 
-def settled(seed: int | Array, device: str) -> int | Array:
-    """`Inputs.seed`. In a capture, a `Drawn` one becomes a number on the GPU that each replay moves on."""
+def replayable(seed: int | Array, device: str) -> int | Array:
+    """`Scalars.seed`. In a capture, a `Drawn` one becomes a number on the GPU that each replay moves on."""
     if type(seed) is not Drawn:
         return seed
     if device == "cpu" or not _arrays.cupy().cuda.get_current_stream().is_capturing():

@@ -65,7 +65,7 @@ def force(monkeypatch):
             pytest.skip("this GPU has no clusters, or cannot trade registers")
         monkeypatch.setattr(planning, "best_plan", family.plan)
         monkeypatch.setattr(schedule.Estimates, "is_unpadded", lambda *_: False)
-        monkeypatch.setattr(planning, "fed_plan", lambda *_: None)
+        monkeypatch.setattr(planning, "inside_if_faster", lambda *_: None)
         monkeypatch.setattr(planning, "summing_time", lambda *_: math.inf)
         cuprnn.clear_cache()
 

@@ -34,16 +34,16 @@ class Family(NamedTuple):
         """Whether the workload has a tiling of this family."""
         return self.tiling(workload, H100) is not None
 
-    def plan(self, workload, sequences, strands, limits):
+    def plan(self, workload, sequences, chains, limits):
         """Stands in for `best_plan`."""
         large = limits._replace(sms=10_000, clusters=(1000,) * len(limits.clusters))
         tiling = self.tiling(workload, large)
         if tiling is None and workload.inputs:
             return None
         assert tiling is not None, f"{workload} has no tiling of {self}"
-        return spread(tiling, cost_of(tiling), sequences, strands, large)._replace(
+        return spread(tiling, cost_of(tiling), sequences, chains, large)._replace(
             groups=self.groups or ceil_div(sequences, self.tile_sequences),
-            side_by_side=1 if self.one_by_one else strands,
+            side_by_side=1 if self.one_by_one else chains,
         )
 
     def tiling(self, workload, limits):

@@ -72,7 +72,7 @@ def test_cublas_takes_parameters_that_lie_apart(target, monkeypatch, settings):
 def test_a_large_ragged_batch_is_inferred_in_pieces(target, monkeypatch, cell, precision, settings, packed):
     cut, counts = pieces.InPieces._pieces, []
     monkeypatch.setattr(pieces, "MOST_FEED_BYTES", 1000)
-    monkeypatch.setattr(planning, "fed_plan", lambda *_: None)
+    monkeypatch.setattr(planning, "inside_if_faster", lambda *_: None)
     monkeypatch.setattr(
         pieces.InPieces, "_pieces", lambda *call: counts.append(len(cut(*call))) or cut(*call)
     )

@@ -18,7 +18,7 @@ from cuprnn.backends.fused.plan import (
     is_certain,
     tilings_over_batches,
     wave_plan,
-    wavefront_span,
+    wavefront_chunk,
 )
 from cuprnn.backends.fused.plan.candidates import select, tables
 from cuprnn.backends.fused.plan.cost import cost_of, spread
@@ -61,7 +61,7 @@ WORKLOADS = {
 }
 
 
-def assert_runs(plan, sequences, strands, limits):
+def assert_runs(plan, sequences, chains, limits):
     """What the kernels assert, and what a launch needs."""
     tiling, workload = plan.tiling, plan.tiling.workload
     assert {type(value) for value in (*tiling.settings().values(), *plan[1:])} <= {int, bool, str, float}
@@ -84,7 +84,7 @@ def assert_runs(plan, sequences, strands, limits):
     if limits.architecture < 90:
         assert tiling.cluster == 1
         assert tiling.cell_registers == tiling.mma_registers == tiling.launch_registers
-    assert 1 <= plan.side_by_side <= strands
+    assert 1 <= plan.side_by_side <= chains
     if tiling.route == "l2":  # its blocks wait for each other
         assert limits.cooperative
         assert plan.side_by_side * plan.groups * tiling.group_blocks <= limits.resident_blocks(tiling.cluster)
@@ -171,25 +171,25 @@ def test_few_tilings_come_near_the_best_of_all(workload):
     assert len(repertoire) <= 10
 
 
-def span_of(hidden, sequences, layers, steps, drops=False):
-    alone, together = (best_plan(gated(hidden), sequences, strands, H100) for strands in (1, layers))
+def chunk_of(hidden, sequences, layers, steps, drops=False):
+    alone, together = (best_plan(gated(hidden), sequences, chains, H100) for chains in (1, layers))
     wave = wave_plan(alone, together, layers)
-    return wavefront_span([alone] * layers, wave, steps, drops), wave.step_time
+    return wavefront_chunk([alone] * layers, wave, steps, drops), wave.step_time
 
 
 def test_a_wavefront_is_for_long_stacks_of_moderate_layers():
-    span, _ = span_of(384, 64, 5, 1666)
-    assert span % 16 == 0 < span < 1666 / 5
-    assert span_of(384, 64, 5, 8)[0] == 0
-    assert span_of(384, 64, 1, 1666)[0] == 0
-    assert span_of(1024, 512, 2, 1666)[0] == 0
-    assert span_of(2048, 16, 4, 1666)[0] == 0  # together they would stream their matrices
+    chunk, _ = chunk_of(384, 64, 5, 1666)
+    assert chunk % 16 == 0 < chunk < 1666 / 5
+    assert chunk_of(384, 64, 5, 8)[0] == 0
+    assert chunk_of(384, 64, 1, 1666)[0] == 0
+    assert chunk_of(1024, 512, 2, 1666)[0] == 0
+    assert chunk_of(2048, 16, 4, 1666)[0] == 0  # together they would stream their matrices
 
 
-def test_a_span_is_long_enough_for_the_host_to_keep_up():
-    span, step = span_of(64, 8, 8, 400)
-    with_dropout, _ = span_of(64, 8, 8, 400, drops=True)
-    assert 0 < span < with_dropout
+def test_a_chunk_is_long_enough_for_the_host_to_keep_up():
+    chunk, step = chunk_of(64, 8, 8, 400)
+    with_dropout, _ = chunk_of(64, 8, 8, 400, drops=True)
+    assert 0 < chunk < with_dropout
     assert (with_dropout + 16) * step + 14 + 7 * 3 >= 30 + 8 * 8
 
 

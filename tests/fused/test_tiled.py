@@ -27,7 +27,7 @@ from tests.support import (
     widened,
 )
 
-# Two bands of 64 sequences, the second shorter in both senses.
+# Two row tiles of 64 sequences, the second shorter in both senses.
 DENSE = {"steps": 3, "size": 70, "input_size": 8, "hidden_size": 40}
 RAGGED = DENSE | {"lengths": [3, 0, 2, 1, 3] * 14, "input_size": 11, "hidden_size": 36}
 

@@ -30,7 +30,7 @@ def choose(monkeypatch, target, loops_run):
 
     def overrule(unpadded, is_inside):
         monkeypatch.setattr(schedule.Estimates, "is_unpadded", lambda *_: unpadded)
-        monkeypatch.setattr(planning, "fed_plan", lambda plan, *_: plan if is_inside else None)
+        monkeypatch.setattr(planning, "inside_if_faster", lambda plan, *_: plan if is_inside else None)
         monkeypatch.setattr(
             planning, "summing_time", lambda plan, *_: -np.inf if plan and is_inside else np.inf
         )

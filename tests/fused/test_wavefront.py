@@ -83,11 +83,11 @@ def test_the_tape_has_its_own_flags(target):
 
 
 def test_only_long_stacks_that_leave_room_overlap(planner_on):
-    def span(steps=1000, sequences=32, hidden=256, layers=3, **fields):
+    def chunk(steps=1000, sequences=32, hidden=256, layers=3, **fields):
         planner = planner_on(cuprnn.Spec("lstm", 8, hidden, layers, **fields), "float16")
         return planner.chunk(False, False, sequences, steps)
 
-    assert span() > 0
+    assert chunk() > 0
     for change in (
         {"steps": 20},
         {"layers": 1},
@@ -95,10 +95,10 @@ def test_only_long_stacks_that_leave_room_overlap(planner_on):
         {"bidirectional": True},
         {"hidden": 1024, "sequences": 256},
     ):
-        assert span(**change) == 0, change
+        assert chunk(**change) == 0, change
 
 
-def test_inference_holds_the_gates_of_a_span_only(planner_on):
+def test_inference_holds_the_gates_of_a_chunk_only(planner_on):
     task = planner_on(cuprnn.Spec("lstm", 8, 768), "float16", mode="infer").task
     short, long = (working_bytes(task, full_batch(steps, 16)) for steps in (20_000, 40_000))
     assert (long - short) / (20_000 * 16) < 2 * (768 + 64)  # bytes for each row: at most a copy of y and x

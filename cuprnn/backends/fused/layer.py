@@ -269,11 +269,11 @@ def _spread_matrix(matrix: Node, rows: Run, columns: Run) -> Node:
         return graph.transpose(_spread_matrix(matrix.args[0], columns, rows))
     if columns.is_dense:
         matrix = graph.cut(matrix, columns.spans[0][0], columns.spans[-1][1])
-        bands = [graph.cut(matrix, *span, axis=0) for span in rows.spans]
+        parts = [graph.cut(matrix, *span, axis=0) for span in rows.spans]
     else:
-        bands = [_spread(matrix, columns, span) for span in rows.spans]
+        parts = [_spread(matrix, columns, span) for span in rows.spans]
     return graph.concatenate(
-        (graph.pad(band, size, 0) for band, size in zip(bands, rows.sizes, strict=True)), 0
+        (graph.pad(part, size, 0) for part, size in zip(parts, rows.sizes, strict=True)), 0
     )
 
 

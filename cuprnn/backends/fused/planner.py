@@ -57,11 +57,11 @@ class Planner:
         return workload and planning.best_plan(workload, size, self.chains, self.gpu.limits)
 
     @cached(4096)
-    def fed_plan(self, layer: int, size: int, steps: int, unpadded: bool) -> Plan | None:
+    def inside_if_faster(self, layer: int, size: int, steps: int, unpadded: bool) -> Plan | None:
         """Forward's `inside_plan`, where that should be the faster."""
         problem, rows = (layer, False, self.task.mask, size), size * self.chains
         outside = None if self.obstacle else self.plan(*problem)
-        return outside and planning.fed_plan(
+        return outside and planning.inside_if_faster(
             self.inside_plan(*problem, unpadded), outside, rows, steps, self.gpu.limits
         )
 
@@ -80,8 +80,8 @@ class Planner:
         if self.obstacle or self.task.members > 1 or self.task.mode == "trace" or not self.gpu.has_wgmma:
             return None
         products = tiled_products(self.layers[layer], backward, masked, may_take_x)
-        fed = None if backward or not may_take_x else self.fed_plan(layer, size, _LONG, False)
-        persistent = fed or self.plan(layer, backward, masked, size)
+        inside = None if backward or not may_take_x else self.inside_if_faster(layer, size, _LONG, False)
+        persistent = inside or self.plan(layer, backward, masked, size)
         if not (products and persistent):
             return None
         sizes = padded(size), self.task.spec.directions
@@ -97,13 +97,14 @@ class Planner:
             return 0
         if not (alone := self.plan(0, backward, masked, size)):
             return 0
-        fed = [
-            None if backward else self.fed_plan(n, padded(size), steps, True) for n in range(len(self.layers))
+        inside = [
+            None if backward else self.inside_if_faster(n, padded(size), steps, True)
+            for n in range(len(self.layers))
         ]
-        holds_feeds = self.task.mode == "infer" and not all(fed)
+        holds_feeds = self.task.mode == "infer" and not all(inside)
         step_bytes = size * self.layers[0].arrays.by_name["slots"].row_bytes * holds_feeds
-        plans = [plan or alone for plan in fed]
-        return planning.wavefront_span(
+        plans = [plan or alone for plan in inside]
+        return planning.wavefront_chunk(
             plans, self.wave_plan(backward, masked, size), steps, self.task.dropout, step_bytes
         )
 

@@ -206,7 +206,9 @@ class Estimates(NamedTuple):
     def feeds_inside(self, number: int, unpadded: bool) -> bool:
         tiled = None if unpadded else self._tiled(number, False, self.planner.task.mask)
         return bool(
-            tiled.product.inputs if tiled else self.planner.fed_plan(number, self.size, self._steps, unpadded)
+            tiled.product.inputs
+            if tiled
+            else self.planner.inside_if_faster(number, self.size, self._steps, unpadded)
         )
 
     def sums_inside(self, number: int, unpadded: bool, masked: bool) -> bool:

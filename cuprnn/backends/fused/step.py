@@ -27,7 +27,7 @@ Address = Callable[[int, Name], Number]
 _THREADS, _WIDTH, _MOST_ARGUMENT_WORDS = 128, 2, 400
 # Each sequence reads the weights for itself. Past this many reads, GEMMs are faster.
 _MOST_STREAM_READS, _MOST_CALL_READS = 1 << 26, 1 << 23
-# step_mma.cu's tile. Each band of sequences reads the weights, and past this many bytes GEMMs are faster.
+# step_mma.cu's tile. Each row tile reads the weights, and past this many bytes GEMMs are faster.
 _TILE_SEQUENCES, _TILE_UNITS, _MOST_TILE_BYTES = 16, 8, 1 << 27
 
 

@@ -1,7 +1,7 @@
-"""`struct Cell`: the arithmetic of one visit of the persistent loop, which `cell.cuh` describes.
+"""`struct Cell`: the arithmetic of one iteration of the persistent loop, which `cell.cuh` describes.
 
-A visit ends the step `before` and begins the step `after`. The steps are cut at a GEMM, since that is where
-the wait is: forward at a step's first GEMM, backward at its last.
+An iteration ends the step `before` and begins the step `after`. The steps are cut at a GEMM, since that is
+where the wait is: forward at a step's first GEMM, backward at its last.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,8 +13,8 @@ from cuprnn._compiler.pieces import Piece
 from cuprnn._compiler.stages import Lowering, View, without_variance
 from cuprnn.backends.fused.codegen import scalar
 from cuprnn.backends.fused.codegen.blocks import EXCHANGES, Blocks, MatrixBlock, Phases
-from cuprnn.backends.fused.codegen.half import Half
 from cuprnn.backends.fused.codegen.scalar import Coordinate, Position
+from cuprnn.backends.fused.codegen.statements import Statements
 from cuprnn.backends.fused.plan import Workload
 
 _BEFORE, _AFTER = "io.before", "io.after"
@@ -32,7 +32,7 @@ class CellCode:
 
     Attributes:
         header: The text.
-        waiting: Backward, the pieces that go from one visit to the next.
+        waiting: Backward, the pieces that go from one iteration to the next.
         stores_late: Backward, some of the gradients for the tape wait for the last GEMM.
         sources: The buffers that it reads parameters from, by their number in the text.
     """
@@ -50,8 +50,8 @@ class CellCode:
         else:
             stored = [piece for pieces in blocks.shown for piece in pieces] + list(blocks.operand_slots)
             self.phases = Phases(blocks.cutter, [*blocks.new_states, *stored])
-        visit = self._backward_visit() if backward else self._forward_visit()
-        self.header = self._header(visit)
+        iteration = self._backward_iteration() if backward else self._forward_iteration()
+        self.header = self._header(iteration)
 
     @property
     def operand_is_h(self) -> bool:
@@ -61,21 +61,21 @@ class CellCode:
             return False
         return sent[0][0] is h
 
-    def _forward_visit(self) -> list[str]:
+    def _forward_iteration(self) -> list[str]:
         blocks = self.blocks
-        begin = Half(self, _AFTER, {piece: f"carried[{i}]" for i, piece in enumerate(blocks.states)})
+        begin = Statements(self, _AFTER, {piece: f"carried[{i}]" for i, piece in enumerate(blocks.states)})
         first_operand = [each[0] for each in self.phases.operands[0] if each] if self.phases.operands else []
         begin.compute(first_operand, first_operand)
         if first_operand:
             begin.lines.append(f"io.send({begin.operand(0)});")
-        # The other half computes all else again, which takes fewer registers than carrying it.
+        # The other step computes all else again, which takes fewer registers than carrying it.
         carried = [*blocks.states, *(piece for piece in begin.names if piece.op in EXCHANGES)]
         begin.lines += [
             f"carried[{i}] = {begin.names[p]};" for i, p in enumerate(carried) if i >= len(blocks.states)
         ]
         self._carried = len(carried)
 
-        end = Half(self, _BEFORE, _in_carried(carried), is_sent=True)
+        end = Statements(self, _BEFORE, _in_carried(carried), is_sent=True)
         shown = [piece for pieces in blocks.shown for piece in pieces]
         later = [*shown, *blocks.saved, *blocks.operand_slots]
         end.compute([*blocks.new_states, *(p for p in walk(later) if p.op in EXCHANGES), *carried], later)
@@ -108,11 +108,11 @@ class CellCode:
             *end.lines,
         ]
 
-    def _backward_visit(self) -> list[str]:
+    def _backward_iteration(self) -> list[str]:
         blocks, last = self.blocks, len(self.phases.operands) - 1
         everything = walk(blocks.backward_roots, blocks.recalled)
         late: set[Piece] = set()  # what waits for the last GEMM
-        free: set[Piece] = set()  # what either half can compute from nothing
+        free: set[Piece] = set()  # what either step can compute from nothing
         for piece in everything:
             args = () if piece in blocks.recalled else piece.args
             if self.phases.places.get(piece, (None,))[0] == last or not late.isdisjoint(args):
@@ -134,7 +134,7 @@ class CellCode:
         self.waiting, self._carried = carried, max(len(blocks.states), len(carried))
 
         # The tape's values are made ready while the GEMM is still under way.
-        ready = Half(self, _AFTER, {})
+        ready = Statements(self, _AFTER, {})
         used = [arg for p in everything if p not in blocks.forward and p not in late for arg in p.args]
         recalled = [
             p
@@ -146,13 +146,15 @@ class CellCode:
             f"pin({ready.names[p]});" for p in recalled if p not in blocks.recalled and p.args and p.width
         ]
 
-        end = Half(self, _BEFORE, _in_carried(carried), is_sent=True)
+        end = Statements(self, _BEFORE, _in_carried(carried), is_sent=True)
         roots = [p for p in blocks.backward_roots if p in late]
         end.compute([*blocks.dstates, *roots], roots)
         end.lines += [f"carried[{i}] = {end.names[piece]};" for i, piece in enumerate(blocks.dstates)]
         self._finish_gradients(end, late.__contains__)
 
-        begin = Half(self, _AFTER, {piece: f"carried[{i}]" for i, piece in enumerate(blocks.dnew_states)})
+        begin = Statements(
+            self, _AFTER, {piece: f"carried[{i}]" for i, piece in enumerate(blocks.dnew_states)}
+        )
         begin.names |= ready.names
         stores = [piece for piece, _, _ in blocks.gradient_slots] + blocks.gradient_vectors
         rest = [*carried, *(piece for piece in stores if piece not in late)]
@@ -169,18 +171,18 @@ class CellCode:
             *begin.lines,
         ]
 
-    def _finish_gradients(self, half: Half, is_own: Callable[[Piece], bool]) -> None:
+    def _finish_gradients(self, code: Statements, is_own: Callable[[Piece], bool]) -> None:
         for number, piece in enumerate(self.blocks.gradient_vectors):
             if is_own(piece):
-                half.lines.append(f"io.add_gradient({number}, {half.names[piece]});")
+                code.lines.append(f"io.add_gradient({number}, {code.names[piece]});")
         stores = [
-            f"io.template store_gradient<{width}>({half.step}, {number}, {half.names[piece]});"
+            f"io.template store_gradient<{width}>({code.step}, {number}, {code.names[piece]});"
             for piece, number, width in self.blocks.gradient_slots
             if is_own(piece)
         ]
         if stores:
-            self._fetched.add(half.step)
-            half.lines += scalar.function(f"if ({half.step}.exists())", stores)
+            self._fetched.add(code.step)
+            code.lines += scalar.function(f"if ({code.step}.exists())", stores)
 
     def read(self, piece: Piece, step: str) -> str | None:
         """An expression for a piece that is not computed from others."""
@@ -215,7 +217,7 @@ class CellCode:
         self._count += 1
         return f"v{self._count}"
 
-    def _header(self, visit: list[str]) -> str:
+    def _header(self, iteration: list[str]) -> str:
         blocks, phases, loop = self.blocks, self.phases, self.blocks.loop
         vectors = [
             line
@@ -258,7 +260,7 @@ class CellCode:
             *scalar.function(
                 f"{head} float vector(const Io& io, int number, int j)", [*vectors, "return 0;"]
             ),
-            *scalar.function(f"{head} void visit(Io& io, Blocks<CARRIED>& carried)", visit),
+            *scalar.function(f"{head} void iterate(Io& io, Blocks<CARRIED>& carried)", iteration),
         ]
         return "\n".join([
             *sizes,

@@ -16,7 +16,7 @@ class Feeds(NamedTuple):
     """Attributes:
     matrix: (depth, columns).
     columns: For each block of sums, the first column and the width of its part of `matrix`.
-    slots: The fields of a `FedSlot` for each feed's slot.
+    slots: The fields of a `FeedSlot` for each feed's slot.
     """
 
     matrix: View
@@ -47,12 +47,12 @@ def header(code: CellCode, feeds: Feeds | None, inputs: int) -> list[str]:
     """`inputs` is the pitch of x, or 0 if the loop does not read it."""
     view, depth, columns, slots = feeds or (View("", 0, (0, 0)), 0, [], [])
     parts = [[0, view.moved(1, first).offset, *view.strides, depth, width] for first, width in columns]
-    unfed = sum(1 << block for block, (_, width) in enumerate(columns) if not width)
+    without_feed = sum(1 << block for block, (_, width) in enumerate(columns) if not width)
     blocks = len(columns) or max(1, code.phases.accumulator_blocks)
     return [
-        *scalar.constants(INPUTS=inputs, BLOCKS=blocks, UNFED=unfed),
+        *scalar.constants(INPUTS=inputs, BLOCKS=blocks, WITHOUT_FEED=without_feed),
         *scalar.table("MatrixBlock", "feed_block", parts),
-        *scalar.table("FedSlot", "fed_slot", slots),
+        *scalar.table("FeedSlot", "feed_slot", slots),
     ]
 
 

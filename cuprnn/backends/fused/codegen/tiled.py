@@ -37,12 +37,12 @@ def header(
 ) -> str:
     """The cell's, and what follows it. `slots` are the operand's, if it is read from the tape."""
     recurrent = range(code.phases.accumulator_blocks)
-    fed = [block for block, (_, width) in enumerate(feeds.columns) if width] if feeds else []
+    of_x = [block for block, (_, width) in enumerate(feeds.columns) if width] if feeds else []
     # Each part has its own MMAs, so that no zeros are multiplied.
     parts = {
-        "X_ALONE": [block for block in fed if block not in recurrent],
-        "BOTH": [block for block in fed if block in recurrent],
-        "OPERAND_ALONE": [block for block in recurrent if block not in fed],
+        "X_ALONE": [block for block in of_x if block not in recurrent],
+        "BOTH": [block for block in of_x if block in recurrent],
+        "OPERAND_ALONE": [block for block in recurrent if block not in of_x],
     }
     order = [block for blocks in parts.values() for block in blocks]
     idle = sum(1 << index for index in idle_blocks(code)) if dense else 0

@@ -1,8 +1,9 @@
 // A cell's generated header, and what that may use. `cuprnn/backends/fused/codegen/cell.py` writes it.
 //
 // Every value is a block of at most HIDDEN units, of which a thread has WIDTH, or one number for the row.
-// `Cell::visit(io, carried)` ends the step `io.before` and begins the step `io.after`. Between two visits
-// the GEMM's operand travels and is multiplied. `carried` starts and ends as the states or their gradients.
+// `Cell::iterate(io, carried)` ends the step `io.before` and begins the step `io.after`. Between two
+// iterations the GEMM's operand travels and is multiplied. `carried` starts and ends as the states or their
+// gradients.
 #pragma once
 
 #include "units.cuh"
@@ -27,7 +28,7 @@ struct MatrixBlock {
 };
 
 // Where the product of x for a slot of the tape is summed, in a loop that has the input GEMM inside.
-struct FedSlot {
+struct FeedSlot {
   int block;    // of accumulators, or −1 if it is added into the recurrent product's
   int is_kept;  // backward reads it from the tape
 };

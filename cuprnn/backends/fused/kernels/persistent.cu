@@ -8,34 +8,34 @@ INLINE void loop(const Coords& coords) {
   Stage* const stages = shared_memory<Context::Shared>().stages;
   const bool runs_cell = coords.runs_cell();
 
-  Visit visit = coords.visit_to(coords.group, 0);
+  Iteration iteration = coords.iteration_of(coords.group, 0);
   if (runs_cell) {
-    pass.take_up(visit, stages[0]);
-    for (int count = 0; count < STAGES; count++) pass.fetch(visit.later(count), stages[count]);
+    pass.take_up(iteration, stages[0]);
+    for (int count = 0; count < STAGES; count++) pass.fetch(iteration.later(count), stages[count]);
   }
   for (bool was_parked = false; coords.runs_mma || runs_cell;) {
-    const Visit next = coords.after(visit);
-    context.move_to(visit);
-    if (coords.runs_mma && !visit.first()) context.multiply(next);
+    const Iteration next = coords.after(iteration);
+    context.move_to(iteration);
+    if (coords.runs_mma && !iteration.first()) context.multiply(next);
     if (runs_cell) {
-      Stage& stage = stages[Word(visit.count) % STAGES];
-      pass.run(visit, stage, was_parked);
+      Stage& stage = stages[Word(iteration.count) % STAGES];
+      pass.run(iteration, stage, was_parked);
       if constexpr (INTERLEAVED) {
-        if (visit.last()) pass.store_last_state(visit);
-        was_parked = next.tile != visit.tile && !next.first();
-        if (next.tile != visit.tile) pass.park(visit), pass.take_up(next, stage);
+        if (iteration.last()) pass.store_last_state(iteration);
+        was_parked = next.tile != iteration.tile && !next.first();
+        if (next.tile != iteration.tile) pass.park(iteration), pass.take_up(next, stage);
       }
-      pass.fetch(INTERLEAVED ? next : visit.later(STAGES), stage);
+      pass.fetch(INTERLEAVED ? next : iteration.later(STAGES), stage);
     }
     context.end_turn();
     if (!next.exists()) break;
-    visit = next;
+    iteration = next;
   }
-  if (!INTERLEAVED && runs_cell) pass.store_last_state(visit);
+  if (!INTERLEAVED && runs_cell) pass.store_last_state(iteration);
   if (BACKWARD && runs_cell) pass.store_gradients();
   wait_for_copies<0>();
   Roles::sync_peers();
-  if (coords.runs_mma) context.finish(visit);
+  if (coords.runs_mma) context.finish(iteration);
 }
 
 // With warp specialisation each role gets a copy of the loop, from which the compiler drops the other's work.

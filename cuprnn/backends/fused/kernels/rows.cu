@@ -1,5 +1,5 @@
 // Rows on their way into, between and out of the layers: packing and padding, masks, merging the directions,
-// dropout, and adding up an ensemble's members. Also what a pass needs first: tables, flags and joined weights.
+// dropout, and adding up an ensemble's members. Also a pass's tables, flags and joined weights.
 #include "batch.cuh"
 #include "hash.cuh"
 #include "real.cuh"

@@ -47,8 +47,8 @@ struct Io : BufferIo {
 
 KERNEL(time_loop, THREADS, Arguments) {
   const Batch& batch = args.batch;
-  const int blocks = args.blocks, block = block_index() % blocks, strand = block_index() / blocks;
-  const BufferIo own = {args.buffers, strand / int(args.directions), strand % int(args.directions)};
+  const int blocks = args.blocks, block = block_index() % blocks, chain = block_index() / blocks;
+  const BufferIo own = {args.buffers, chain / int(args.directions), chain % int(args.directions)};
   const bool from_the_end = (own.direction || args.reversed) != BACKWARD;
   const Word key = args.noise.key(own.member, args.layer);
 
@@ -70,7 +70,7 @@ KERNEL(time_loop, THREADS, Arguments) {
   for_states([&](int state, int, Scalar* value, Index half, Index at) {
     value[0] = value[half] = args.states.read(state, at);
   });
-  sync_blocks(args.arrivals + strand, blocks);
+  sync_blocks(args.arrivals + chain, blocks);
   for (int count = 0; count < batch.steps; count++) {
     const int time = from_the_end ? batch.steps - 1 - count : count, first_row = batch.first_row(time);
     const Index old_row = count % 2 * batch.sequences;
@@ -80,7 +80,7 @@ KERNEL(time_loop, THREADS, Arguments) {
                    old_row,   batch.sequences - old_row};
     for (int stage = 0; stage < STAGES; stage++) {
       run_stage(io, stage, block, blocks);
-      sync_blocks(args.arrivals + strand, blocks);
+      sync_blocks(args.arrivals + chain, blocks);
     }
   }
   for_states([&](int state, int sequence, Scalar* value, Index half, Index at) {

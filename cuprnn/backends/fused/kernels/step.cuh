@@ -74,7 +74,7 @@ template <bool IS_FIRST> struct StepIo {
     return for_units([&](int u) { return Noise::uniform(row, first_column + unit + u); });
   }
 
-  // A step takes two visits: the first only sends, and the second begins nothing.
+  // A step takes two iterations: the first only sends, and the second begins nothing.
   INLINE bool ends_step() const { return has_begun; }
   INLINE bool begins_step() const { return !has_begun; }
   template <int> INLINE Units real_part(const Units& a) const { return a; }
@@ -92,9 +92,9 @@ template <bool IS_FIRST> struct StepIo {
         return old_h() ? args.states.refined(widen(old_h()[column]), at(layer) + column) : 0.0f;
       });
     }
-    Cell::visit(io, carried);
+    Cell::iterate(io, carried);
     has_begun = true;
-    Cell::visit(io, carried);
+    Cell::iterate(io, carried);
     sync_warp();  // every lane has read what one is about to overwrite
     EACH(block, STATE_BLOCKS) {
       const StateBlock own = state_block(block);

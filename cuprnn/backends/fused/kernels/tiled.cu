@@ -6,21 +6,21 @@
 INLINE void run_team(const Arguments& args, Shared& shared, int warp) {
   Multiplier multiplier{shared, warp / TEAM_WARPS, warp % TEAM_WARPS};
   int turn = 0;
-  for (Visit visit{args}; visit.advance(); turn = (turn + 1) % TEAMS) {
+  for (Iteration iteration{args}; iteration.advance(); turn = (turn + 1) % TEAMS) {
     if (turn != multiplier.team) {
-      if (visit.count) multiplier.at.skip_tile();
+      if (iteration.count) multiplier.at.skip_tile();
       continue;
     }
-    const Share share{args, visit, multiplier.warp, shared.vectors[warp]};
+    const Share share{args, iteration, multiplier.warp, shared.vectors[warp]};
     share.fetch_vectors();
-    if (visit.count) {
-      later_visit(share, multiplier);
+    if (iteration.count) {
+      later_iteration(share, multiplier);
     } else {
       multiplier.await_turn(), multiplier.pass_turn();
-      first_visit(share);
+      first_iteration(share);
     }
-    count_warp(visit.counter());
-    if (visit.count == visit.length) store_last_states(share);
+    count_warp(iteration.counter());
+    if (iteration.count == iteration.length) store_last_states(share);
   }
 }
 

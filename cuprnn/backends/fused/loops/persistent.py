@@ -67,7 +67,7 @@ class Persistent:
     def header(self, workload: Workload, feeds: feeding.Feeds | None, one_step: bool) -> str:
         """The cell's, and what follows it."""
         code, blocks = self.codes[workload.backward], self.blocks
-        is_fed = workload.inputs and not workload.backward
+        multiplies_x = workload.inputs and not workload.backward
         starts = [start for start, _ in self.product_spans] if one_step else []
         products = (
             []
@@ -81,7 +81,7 @@ class Persistent:
             PRODUCT_SPANS=len(starts),
         )
         return code.header + "\n".join([
-            *feeding.header(code, feeds if is_fed else None, workload.inputs),
+            *feeding.header(code, feeds if multiplies_x else None, workload.inputs),
             *sizes,
             *scalar.table("int", "product_span", [[starts.index(piece.attribute[1])] for piece in products]),
             "",

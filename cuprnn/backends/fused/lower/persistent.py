@@ -102,7 +102,7 @@ class PersistentLaunches:
         first, end = (sites[0].number, sites[-1].number + 1) if self._is_wavefront else (0, self._chains)
         for start in range(first, end, plan.side_by_side):
             blocks = min(plan.side_by_side, end - start) * plan.groups * tiling.group_blocks
-            found.append(KernelLaunch(kernel, blocks, arguments, fields | {"first_strand": start}))
+            found.append(KernelLaunch(kernel, blocks, arguments, fields | {"first_chain": start}))
         return found
 
     def summed(self, gemm: Gemm) -> Parts:
@@ -142,13 +142,13 @@ class PersistentLaunches:
             "batch": scope.batch,
             "noise": scope.noise,
             "states": first.states,
-            "strands": self._chains,
+            "chains": self._chains,
             "directions": task.spec.directions,
             "reversed": task.spec.reverse,
             "layer": first.number,
             "groups": self.plan.groups,
             "wave": WAVE if self._is_wavefront else 0,
-            "span": scope.schedule.shape.chunk,
+            "chunk_steps": scope.schedule.shape.chunk,
             "weights_stride": scope.planner.weights_bytes,
             **{f"{name}_stride": first[name].member for name in ("derived", "y", "x")},
             "products": first["products"].address if "product" in first.roles else 0,

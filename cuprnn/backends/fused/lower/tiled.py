@@ -19,15 +19,15 @@ class TiledLaunches:
         time_loop, workload = site.layer.persistent, product.workload
         self._scope, self._code = scope, time_loop.codes[workload.backward]
         self._feeds = site.layer.feeds_inside if product.inputs else None
-        self._bands, directions = tile.bands(scope.schedule.shape.size), scope.task.spec.directions
-        self.partial_rows = self._bands * 4 * tile.team_groups
+        self._row_tiles, directions = tile.row_tiles(scope.schedule.shape.size), scope.task.spec.directions
+        self.partial_rows = self._row_tiles * 4 * tile.team_groups
         vectors = len(time_loop.blocks.gradient_vectors) if workload.backward else 0
         partial_bytes = self.partial_rows * vectors * workload.pitch * 4
-        rows, units = self._bands * tile.rows, tile.column_tiles(product) * tile.units
+        rows, units = self._row_tiles * tile.rows, tile.column_tiles(product) * tile.units
         sizes = {
             "partials": partial_bytes,
             "maps": 128,
-            "counters": self._bands * 128,
+            "counters": self._row_tiles * 128,
             "vectors": workload.held * units * 4,
             "matrix": tile.matrix_bytes(product),
             "operands": 0 if product.on_tape else 2 * rows * product.operand_chunks * LINE,
@@ -56,11 +56,11 @@ class TiledLaunches:
             "states": site.states,
             "reversed": scope.task.spec.reverse,
             "layer": site.number,
-            "bands": self._bands,
-            "cached": tile.cached_sixteenths(product, self._bands, len(directions)),
+            "row_tiles": self._row_tiles,
+            "cached": tile.cached_sixteenths(product, self._row_tiles, len(directions)),
             "x": site["x"].address if self._feeds else 0,
             "flags": site["flags"].address,
-            "strands": [
+            "chains": [
                 tuple(site[name].address + site[name].direction * d for name in own) for d in directions
             ],
             "sources": [[site.source(name, d) for name in names] for d in directions],
@@ -71,7 +71,7 @@ class TiledLaunches:
             "SOURCES": max(1, len(names)),
         }
         source, arguments = self._source(), struct("tiled/tiles.cuh", **counts)
-        tiles = len(directions) * self._bands * tile.column_tiles(product)
+        tiles = len(directions) * self._row_tiles * tile.column_tiles(product)
         blocks = min(limits.resident_blocks(tile.cluster), 2 * tiles)  # two steps can overlap
         prepare = (
             Kernel(source, "prepare", PREPARE_THREADS),

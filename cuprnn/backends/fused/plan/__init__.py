@@ -33,10 +33,10 @@ from cuprnn.backends.fused.plan.gemms import (
     copy_time,
     library_time,
 )
-from cuprnn.backends.fused.plan.inside import MOST_INPUTS, fed_plan, summing_time
+from cuprnn.backends.fused.plan.inside import MOST_INPUTS, inside_if_faster, summing_time
 from cuprnn.backends.fused.plan.rates import LAUNCH as LAUNCH_TIME
 from cuprnn.backends.fused.plan.staged import STAGED_ROWS, staged_step_time
 from cuprnn.backends.fused.plan.tiled import Product, Tile, TiledPlan, best_tiled_plan
 from cuprnn.backends.fused.plan.tiling import Tiling
-from cuprnn.backends.fused.plan.wavefront import wave_plan, wavefront_span
+from cuprnn.backends.fused.plan.wavefront import wave_plan, wavefront_chunk
 from cuprnn.backends.fused.plan.workload import H100, LINE, Limits, Workload

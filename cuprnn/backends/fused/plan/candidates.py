@@ -37,7 +37,7 @@ def select(table: Tiling, rows: Table | int) -> Tiling:
 
 def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     """Those that can hold the matrix in registers and shared memory, or can stream the rest of it."""
-    # Short visits need their inputs several ahead and a long ring; long ones need the memory.
+    # Short iterations need their inputs several ahead and a long ring; long ones need the memory.
     deep = 1 if table.interleaved else where(table.stage_bytes <= 6000, 4, 2)
     ring_slots = 8 if table.interleaved else where(table.tile_sequences == 8, 16, 8)
     wide, narrow = _window(table, 12), _window(table, 8)

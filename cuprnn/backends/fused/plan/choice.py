@@ -19,29 +19,29 @@ _TOLERANCES = np.array([[1.03 if size in _COMMON_SIZES else 1.25] for size in _S
 
 
 @cached(4096)
-def best_plan(workload: Workload, sequences: int, strands: int, limits: Limits) -> Plan | None:
+def best_plan(workload: Workload, sequences: int, chains: int, limits: Limits) -> Plan | None:
     """The plan that should be fastest, or `None` if the GPU cannot hold this workload at any batch size."""
     plans = (
-        spread(tiling, cost, max(1, sequences), strands, limits)
-        for tiling, cost in _shortlist(workload, strands, limits)
+        spread(tiling, cost, max(1, sequences), chains, limits)
+        for tiling, cost in _shortlist(workload, chains, limits)
     )
     return min(plans, key=lambda plan: plan.step_time, default=None)
 
 
-def tilings_over_batches(workload: Workload, strands: int, limits: Limits) -> list[Tiling]:
+def tilings_over_batches(workload: Workload, chains: int, limits: Limits) -> list[Tiling]:
     """All that `best_plan` chooses from, with those for small batches first."""
-    return [tiling for tiling, _ in _shortlist(workload, strands, limits)]
+    return [tiling for tiling, _ in _shortlist(workload, chains, limits)]
 
 
 @cached(256)
-def _shortlist(workload: Workload, strands: int, limits: Limits) -> list[tuple[Tiling, Cost]]:
+def _shortlist(workload: Workload, chains: int, limits: Limits) -> list[tuple[Tiling, Cost]]:
     finalists = _finalists(workload, limits)
     # Through L2, only an interleaved tiling takes more tiles than the GPU holds at once.
     serves_all = any(table.route != "l2" or table.interleaved for table, _ in finalists)
     if not (serves_all or (finalists and workload.inputs)):
         return []
     times: Any = np.hstack(
-        [spread(table, cost, _SIZES, strands, limits).step_time for table, cost in finalists]
+        [spread(table, cost, _SIZES, chains, limits).step_time for table, cost in finalists]
     )
     columns = [(table, cost, number) for table, cost in finalists for number in range(np.size(table.units))]
     least = times.min(axis=1, keepdims=True)
@@ -75,8 +75,8 @@ def _finalists(workload: Workload, limits: Limits) -> list[tuple[Tiling, Cost]]:
         sizes = table.tile_sequences, table.units, table.split_k, table.width * (not workload.gemms)
         kinds: Any = np.ravel_multi_index(sizes, [np.max(size) + 1 for size in sizes])
         firsts, is_kept = np.diff(np.sort(kinds), prepend=-1) > 0, np.zeros(len(kinds), bool)
-        visit = cost.visit + cost.contention * limits.sms
-        for time in (cost.step_time(1, 0), cost.step_time(1, limits.sms), visit):
+        iteration = cost.iteration + cost.contention * limits.sms
+        for time in (cost.step_time(1, 0), cost.step_time(1, limits.sms), iteration):
             is_kept[np.lexsort((time, kinds))[firsts]] = True
         found.append((select(table, is_kept), cost.select(is_kept)))
     return found

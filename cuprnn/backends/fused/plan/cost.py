@@ -16,21 +16,21 @@ _RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 
 
 class Plan(NamedTuple):
-    """A strand is a direction of an ensemble's member, or a layer in a wavefront. Each has its own matrix.
+    """A chain is a direction of an ensemble's member, or a layer in a wavefront. Each has its own matrix.
 
     Attributes:
         tiling: What the kernel is compiled for.
-        groups: Groups of blocks for each strand: one for each tile, unless tiles are interleaved.
-        side_by_side: Strands in one launch.
-        visits: Visits that one step of the whole batch takes, one after the other.
+        groups: Groups of blocks for each chain: one for each tile, unless tiles are interleaved.
+        side_by_side: Chains in one launch.
+        iterations: Iterations that one step of the whole batch takes, one after the other.
         busy_blocks: Blocks that run at once.
-        step_time: An estimate of a step of all strands, in µs on an H100; infinite if it cannot run.
+        step_time: An estimate of a step of all chains, in µs on an H100; infinite if it cannot run.
     """
 
     tiling: Tiling
     groups: int
     side_by_side: int
-    visits: int
+    iterations: int
     busy_blocks: int
     step_time: float
 
@@ -39,20 +39,20 @@ class Cost(NamedTuple):
     """µs for one step of one tile.
 
     Attributes:
-        visit: On an idle GPU.
+        iteration: On an idle GPU.
         contention: More for each block that is at work.
-        lone_visit, lone_contention: The same with no other tile to overlap. No step is quicker than that.
+        lone_iteration, lone_contention: The same with no other tile to overlap. No step is quicker than that.
     """
 
-    visit: float
+    iteration: float
     contention: float
-    lone_visit: float
+    lone_iteration: float
     lone_contention: float
 
-    def step_time(self, visits: int, busy_blocks: int) -> float:
+    def step_time(self, iterations: int, busy_blocks: int) -> float:
         return maximum(
-            visits * (self.visit + self.contention * busy_blocks),
-            self.lone_visit + self.lone_contention * busy_blocks,
+            iterations * (self.iteration + self.contention * busy_blocks),
+            self.lone_iteration + self.lone_contention * busy_blocks,
         )
 
     def select(self, rows: Table | int) -> "Cost":
@@ -60,26 +60,29 @@ class Cost(NamedTuple):
         return Cost._make(take(part, rows) for part in self)
 
 
-def spread(tiling: Tiling, cost: Cost, sequences: int, strands: int, limits: Limits) -> Plan:
+def spread(tiling: Tiling, cost: Cost, sequences: int, chains: int, limits: Limits) -> Plan:
     """The plan for a batch. A table of tilings and a column of batch sizes give a plan for each pair."""
     tiles, room = ceil_div(sequences, tiling.tile_sequences), _resident_groups(tiling, limits)
     if tiling.route != "l2":
         # These groups wait for nobody outside their cluster, so the GPU may run them in waves.
-        visits, busy_blocks = (
-            ceil_div(tiles * strands, room),
-            minimum(room, tiles * strands) * tiling.group_blocks,
+        iterations, busy_blocks = (
+            ceil_div(tiles * chains, room),
+            minimum(room, tiles * chains) * tiling.group_blocks,
         )
-        return Plan(tiling, tiles, strands, visits, busy_blocks, cost.step_time(visits, busy_blocks))
-    side_by_side = minimum(strands, room)
+        return Plan(tiling, tiles, chains, iterations, busy_blocks, cost.step_time(iterations, busy_blocks))
+    side_by_side = minimum(chains, room)
     turns = ceil_div(tiles, room // side_by_side)
     groups = ceil_div(tiles, turns)
-    visits, busy_blocks = turns * ceil_div(strands, side_by_side), groups * side_by_side * tiling.group_blocks
-    time = cost.step_time(turns, busy_blocks) * ceil_div(strands, side_by_side)
+    iterations, busy_blocks = (
+        turns * ceil_div(chains, side_by_side),
+        groups * side_by_side * tiling.group_blocks,
+    )
+    time = cost.step_time(turns, busy_blocks) * ceil_div(chains, side_by_side)
     if tiling.interleaved:
         time = where(turns > 1, time, rates.LONE_TILE_SLOWDOWN * time)
     else:
         time = where(turns > 1, math.inf, time)
-    return Plan(tiling, groups, side_by_side, visits, busy_blocks, time)
+    return Plan(tiling, groups, side_by_side, iterations, busy_blocks, time)
 
 
 def _resident_groups(tiling: Tiling, limits: Limits) -> int:
@@ -98,12 +101,12 @@ def _blocks_per_sm(tiling: Tiling, limits: Limits) -> int:
 
 
 def cost_of(tiling: Tiling) -> Cost:
-    own = _visit_time(tiling)
-    lone = _visit_time(replace(tiling, interleaved=False, stages=2)) if tiling.interleaved else own
+    own = _iteration_time(tiling)
+    lone = _iteration_time(replace(tiling, interleaved=False, stages=2)) if tiling.interleaved else own
     return Cost(*own, *lone)
 
 
-def _visit_time(tiling: Tiling) -> tuple[float, float]:
+def _iteration_time(tiling: Tiling) -> tuple[float, float]:
     """On an idle GPU, and more for each block that is at work."""
     workload = tiling.workload
     tape = tiling.tile_sequences * tiling.units * ((workload.gates + 1) * workload.itemsize / 1024)
@@ -130,18 +133,18 @@ def _exposed(rate: tuple[float, float, float], tiling: Tiling) -> float:
 def _cell_time(tiling: Tiling) -> float:
     workload = tiling.workload
     if workload.backward:
-        cell, chain = rates.BACKWARD_CELL, rates.BACKWARD_CELL_CHAIN
+        cell, latency = rates.BACKWARD_CELL, rates.BACKWARD_CELL_LATENCY
     elif workload.itemsize == 2:
-        cell, chain = rates.HALF_CELL, rates.HALF_CELL_CHAIN
+        cell, latency = rates.HALF_CELL, rates.HALF_CELL_LATENCY
     else:
-        cell, chain = rates.EXACT_CELL, rates.EXACT_CELL_CHAIN
+        cell, latency = rates.EXACT_CELL, rates.EXACT_CELL_LATENCY
     work, warps = tiling.width * (workload.gates + 1), ceil_div(tiling.cell_threads, 128)
-    time = work * (_exposed(cell, tiling) * warps + _exposed(chain, tiling))
+    time = work * (_exposed(cell, tiling) * warps + _exposed(latency, tiling))
     if not tiling.interleaved:
         time += _exposed(rates.LATE_INPUTS, tiling) * (tiling.stages == 1)
     if workload.reductions:
         exchange = rates.L2_REDUCTION if tiling.route == "l2" else rates.CLUSTER_REDUCTION
-        time += work * (rates.REDUCTION_CELL * warps + rates.REDUCTION_CHAIN) + workload.reductions * (
+        time += work * (rates.REDUCTION_CELL * warps + rates.REDUCTION_LATENCY) + workload.reductions * (
             rates.REDUCTION_LANES * tiling.tile_sequences * tiling.row_lanes / 128
             + exchange * (tiling.group_blocks > 1)
             + rates.REDUCTION_PEER * tiling.group_blocks
@@ -152,7 +155,7 @@ def _cell_time(tiling: Tiling) -> float:
 def _mma_time(tiling: Tiling) -> float:
     warps, corrected = tiling.warps_m * tiling.warps_k, tiling.workload.precision == "float32"
     mmas = 2 * (1 + corrected) * tiling.m_tiles * tiling.chunks * tiling.n_tiles
-    time = rates.WARP * warps + (rates.MMA * warps / 4 + rates.MMA_CHAIN) * mmas
+    time = rates.WARP * warps + (rates.MMA * warps / 4 + rates.MMA_LATENCY) * mmas
     if corrected:
         time += rates.FLOAT32_CORRECTION * warps / 4 * tiling.chunks * (2 * tiling.m_tiles + tiling.n_tiles)
     return time + rates.SHARED_MATRIX_KIB / 1024 * (tiling.shared_chunks * tiling.chunk_bytes)

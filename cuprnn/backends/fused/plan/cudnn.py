@@ -73,4 +73,6 @@ def _step_times(
     # The rates are an H100's, but no card beats its own tensor cores, or its DRAM for a streamed matrix.
     loop = max(plan.step_time, members * directions * workload.gemms * our_gemm)
     streamed = matrix * workload.itemsize * plan.tiling.streamed_chunks / max(1, plan.tiling.chunks)
-    return theirs, max(rates.BESIDE_CUDNN_SLOWDOWN * loop, byte * plan.visits * plan.side_by_side * streamed)
+    return theirs, max(
+        rates.BESIDE_CUDNN_SLOWDOWN * loop, byte * plan.iterations * plan.side_by_side * streamed
+    )

@@ -68,7 +68,7 @@ def grouped_time(
     problems: tuple[GemmProblem, ...], parts: tuple[int, ...], precision: str, limits: Limits
 ) -> float:
     """About the longest of three: the SMs' work, one block's, and DRAM's. Then the parts are added up."""
-    work, chain, moved, itemsize = 0.0, 0.0, 0, itemsize_of(precision)
+    work, latency, moved, itemsize = 0.0, 0.0, 0, itemsize_of(precision)
     narrow = {16: 0, 8: rates.GROUPED_NARROW_COPY, 4: rates.GROUPED_NARROW_COPY, 2: rates.GROUPED_ODD_COPY}
     for problem, count in zip(problems, parts, strict=True):
         slowdown = 1 + sum(narrow[alignment] for alignment in problem.alignments)
@@ -76,11 +76,11 @@ def grouped_time(
             rates.GROUPED_PLAIN_SLOWDOWN if precision == "float32" else slowdown
         )
         work += count * problem.tiles * (stages * rates.GROUPED_STAGE + rates.GROUPED_TILE)
-        chain = max(chain, stages * rates.GROUPED_STAGE_CHAIN + rates.GROUPED_TILE)
+        latency = max(latency, stages * rates.GROUPED_STAGE_LATENCY + rates.GROUPED_TILE)
         moved += problem.moved_bytes(itemsize)
     spilled = _spilled_bytes(problems, parts)
     adding = 2 * (rates.LAUNCH + rates.DRAM_BYTE * spilled) if spilled else 0
-    return rates.LAUNCH + soft_maximum(work / limits.sms, chain, rates.DRAM_BYTE * moved, norm=3) + adding
+    return rates.LAUNCH + soft_maximum(work / limits.sms, latency, rates.DRAM_BYTE * moved, norm=3) + adding
 
 
 @cached(1024)

@@ -12,7 +12,9 @@ MOST_INPUTS = 512
 MOST_SUMMED_STEPS = 4096
 
 
-def fed_plan(inside: Plan | None, outside: Plan, rows: int, steps: int, limits: Limits) -> Plan | None:
+def inside_if_faster(
+    inside: Plan | None, outside: Plan, rows: int, steps: int, limits: Limits
+) -> Plan | None:
     """`inside` if it should be the faster, with the input GEMM of a step's `rows` taken off its time."""
     if inside is None:
         return None
@@ -22,9 +24,9 @@ def fed_plan(inside: Plan | None, outside: Plan, rows: int, steps: int, limits: 
     return inside._replace(step_time=time) if time < outside.step_time else None
 
 
-def summing_time(inside: Plan | None, outside: Plan | None, steps: int, strands: int) -> float:
+def summing_time(inside: Plan | None, outside: Plan | None, steps: int, chains: int) -> float:
     """What `inside` takes more over so many steps, with adding up its groups' sums."""
     if inside is None or outside is None or steps > MOST_SUMMED_STEPS:
         return math.inf
-    adding = rates.WEIGHT_SUMS + rates.COPY_BYTE * strands * inside.groups * inside.tiling.workload.sum_bytes
+    adding = rates.WEIGHT_SUMS + rates.COPY_BYTE * chains * inside.groups * inside.tiling.workload.sum_bytes
     return steps * (inside.step_time - outside.step_time) + adding

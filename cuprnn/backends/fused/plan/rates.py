@@ -18,11 +18,11 @@ HOST_PASS = 25.0  # a small call, or its backward, if all its kernels are our ow
 CUDNN_STEP = 5.0
 CUDNN_HOST_STEP = 25.0  # the least, while its launches set the pace
 
-# A visit of the persistent loop. An MMA or a cell's work counts for each warp of a scheduler, and as a
-# `_CHAIN` of latencies once. `_CONTENTION` counts for each block that is at work on the GPU.
+# An iteration of the persistent loop. An MMA or a cell's work counts for each warp of a scheduler, and as a
+# `_LATENCY` once. `_CONTENTION` counts for each block that is at work on the GPU.
 WARP = 0.00415
 MMA = 0.00157
-MMA_CHAIN = 0.00146
+MMA_LATENCY = 0.00146
 FLOAT32_CORRECTION = 0.00779  # splitting a fragment into its high and low bits
 SHARED_MATRIX_KIB = 0.00137
 STREAMED_MATRIX_KIB = 0.00625
@@ -39,7 +39,7 @@ RAGGED_SCATTER_KIB = 0.0154
 SCATTER_PEER = 0.00851
 HEAVY_OPERATION = 0.0025
 REDUCTION_CELL = 0.00905
-REDUCTION_CHAIN = 0.00183
+REDUCTION_LATENCY = 0.00183
 REDUCTION_LANES = 0.0959
 REDUCTION_PEER = 0.0109
 CLUSTER_REDUCTION = 0.132
@@ -60,11 +60,11 @@ INTERLEAVING = (0.023, 0.0, 0.0)
 L2_POST_KIB = (0.0297, 0.0, 0.0)
 L2_RAGGED_SECTOR = (0.0575, 0.0902, 0.0855)
 HALF_CELL = (0.00627, 0.00267, 0.00991)
-HALF_CELL_CHAIN = (0.0, 0.00078, 0.0)
+HALF_CELL_LATENCY = (0.0, 0.00078, 0.0)
 EXACT_CELL = (0.0174, 0.00888, 0.00885)
-EXACT_CELL_CHAIN = (0.0, 0.00473, 0.0094)
+EXACT_CELL_LATENCY = (0.0, 0.00473, 0.0094)
 BACKWARD_CELL = (0.00629, 0.00842, 0.0128)
-BACKWARD_CELL_CHAIN = (0.00438, 0.0, 0.0)
+BACKWARD_CELL_LATENCY = (0.00438, 0.0, 0.0)
 TAPE_KIB = (0.0108, 0.0181, 0.0)
 TAPE_KIB_CONTENTION = (0.000129, 0.0, 0.0)
 LATE_INPUTS = (0.303, 0.998, 0.0)  # with one stage, they are not copied ahead
@@ -97,7 +97,7 @@ INPUT_GEMM_BYTE = 1.46e-9  # a byte of Wx from cuBLAS, for each column of x
 # A block of grouped.cu, on an H200.
 GROUPED_TILE = 0.92  # its start and its results
 GROUPED_STAGE = 0.37
-GROUPED_STAGE_CHAIN = 0.6
+GROUPED_STAGE_LATENCY = 0.6
 
 # A block of float32_gemm.cu.
 FLOAT32_STAGE = 1.38
@@ -111,7 +111,7 @@ STAGED_FLOAT_FMA = 1 / 12000  # half of what shared memory feeds
 
 # Factors, which have no unit.
 LONE_TILE_SLOWDOWN = 1.3  # an interleaved tiling has one stage, so a tile that is alone waits for its inputs
-LARGE_SLOWDOWN = 1.26  # of a visit of the persistent loop, at the sizes of the tiled one
+LARGE_SLOWDOWN = 1.26  # of an iteration of the persistent loop, at the sizes of the tiled one
 LARGE_INTERLEAVED_SLOWDOWN = 1.07
 BESIDE_CUDNN_SLOWDOWN = 1.3  # the same in one figure, at the sizes where cuDNN may win
 EXPOSED_EPILOGUE = 0.578  # the share that the other team's GEMM does not hide

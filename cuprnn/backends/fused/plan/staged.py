@@ -8,10 +8,10 @@ _MULTIPLY_ADDS_PER_ELEMENT = 20
 
 
 def staged_step_time(
-    stages: int, multiply_adds: int, elements: int, rows: int, strands: int, precision: str, limits: Limits
+    stages: int, multiply_adds: int, elements: int, rows: int, chains: int, precision: str, limits: Limits
 ) -> float:
     """On the high side. `multiply_adds` and `elements` are those of one row."""
     work = multiply_adds + _MULTIPLY_ADDS_PER_ELEMENT * elements
-    sms = limits.sms if limits.cooperative else min(limits.sms, strands)
+    sms = limits.sms if limits.cooperative else min(limits.sms, chains)
     fma = rates.STAGED_DOUBLE_FMA if precision == "float64" else rates.STAGED_FLOAT_FMA
-    return rates.STAGED_BARRIER * stages + fma * max(rows, STAGED_ROWS * strands) * work / sms
+    return rates.STAGED_BARRIER * stages + fma * max(rows, STAGED_ROWS * chains) * work / sms

@@ -86,7 +86,7 @@ class Tile(NamedTuple):
     def cluster(self) -> int:
         return self.down * self.across
 
-    def bands(self, sequences: int) -> int:
+    def row_tiles(self, sequences: int) -> int:
         return padded(ceil_div(sequences, self.rows), self.down)
 
     def column_tiles(self, product: Product) -> int:
@@ -95,10 +95,10 @@ class Tile(NamedTuple):
     def matrix_bytes(self, product: Product) -> int:
         return self.column_tiles(product) * self.units * product.blocks * product.chunks * LINE
 
-    def cached_sixteenths(self, product: Product, bands: int, directions: int) -> int:
+    def cached_sixteenths(self, product: Product, row_tiles: int, directions: int) -> int:
         """How much of the matrix is to stay in L2. Where clusters share it, that is left to the cache."""
         fitting = int(16 * L2_BYTES / (directions * self.matrix_bytes(product)))
-        return 16 if bands > self.down else min(16, fitting)
+        return 16 if row_tiles > self.down else min(16, fitting)
 
     def stages(self, product: Product, limits: Limits) -> int:
         vectors = 0 if product.workload.backward else product.workload.held
@@ -159,9 +159,9 @@ def best_tiled_plan(
 
 
 def tiled_time(product: Product, tile: Tile, sequences: int, directions: int, limits: Limits) -> float:
-    """About the longest of three: an SM's work, the chain from one step to the next, and DRAM's."""
-    workload, columns, bands = product.workload, tile.units * product.blocks, tile.bands(sequences)
-    rounds = directions * bands * tile.column_tiles(product) / limits.resident_blocks(tile.cluster)
+    """About the longest of three: an SM's work, the latency from one step to the next, and DRAM's."""
+    workload, columns, row_tiles = product.workload, tile.units * product.blocks, tile.row_tiles(sequences)
+    rounds = directions * row_tiles * tile.column_tiles(product) / limits.resident_blocks(tile.cluster)
     chunk = max(
         rates.WGMMA_ACCUMULATOR * tile.rows * columns,
         rates.TMA_CHUNK + rates.TMA_LINE * (tile.rows + columns),
@@ -173,11 +173,11 @@ def tiled_time(product: Product, tile: Tile, sequences: int, directions: int, li
     )
     gemm, of_x = product.chunks * chunk, (product.chunks - product.operand_chunks) * chunk
     busy = rounds * max(gemm + rates.EXPOSED_EPILOGUE * epilogue, (gemm + epilogue) / tile.teams)
-    chain = gemm - (1 - rates.EXPOSED_INPUT_GEMM) * of_x + epilogue
-    reads = 1 + rates.MATRIX_REREADS * (bands > tile.down)
+    latency = gemm - (1 - rates.EXPOSED_INPUT_GEMM) * of_x + epilogue
+    reads = 1 + rates.MATRIX_REREADS * (row_tiles > tile.down)
     uncached = reads * max(0, directions * tile.matrix_bytes(product) - L2_BYTES)
     dram = rates.TILED_DRAM_BYTE * (_moved_bytes(product, sequences * directions) + uncached)
-    return soft_maximum(busy, chain, dram, rates.TILED_NORM)
+    return soft_maximum(busy, latency, dram, rates.TILED_NORM)
 
 
 def input_gemm_time(product: Product, rows: int) -> float:
@@ -199,7 +199,7 @@ def large_persistent_time(product: Product, plan: Plan, rows: int) -> float:
         + rates.EVICTING_BYTE * tiling.interleaved * max(0, moved - _HIDDEN_BYTES)
     )
     streamed = plan.side_by_side * tiling.group_blocks * tiling.streamed_chunks * tiling.chunk_bytes
-    return max(in_loop, rates.TILED_DRAM_BYTE * plan.visits * (streamed - L2_BYTES))
+    return max(in_loop, rates.TILED_DRAM_BYTE * plan.iterations * (streamed - L2_BYTES))
 
 
 def _moved_bytes(product: Product, rows: int) -> int:

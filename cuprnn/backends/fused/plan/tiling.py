@@ -20,7 +20,7 @@ _REGISTER_MARGIN = 25  # by which the estimates of registers are on the safe sid
 
 @dataclass(frozen=True)
 class Tiling:
-    """A group of blocks holds one strand's matrix throughout, and takes a tile of sequences at a time.
+    """A group of blocks holds one chain's matrix throughout, and takes a tile of sequences at a time.
 
     Inside the planner the integer fields may be arrays, which makes a table of tilings. So the formulas here
     branch only on the other fields.
@@ -37,12 +37,12 @@ class Tiling:
         width: Units for which one thread runs the cell.
         interleaved: Whether a group takes several tiles in turn.
         register_chunks, shared_chunks: How much of a warp's matrix stays in registers and in shared memory.
-            The rest is streamed from global memory at every visit.
+            The rest is streamed from global memory at every iteration.
         window: Chunks of the operand that a warp loads at once.
-        stages: The depth of the pipeline that copies a visit's inputs into shared memory.
+        stages: The depth of the pipeline that copies an iteration's inputs into shared memory.
         ring_slots: Steps after which the ring buffer in L2 comes round.
         cell_warps: Specialised warps that only run the cell. With none, the MMA warps run it too.
-        wavefront: Whether the strands are the layers of a stack.
+        wavefront: Whether the chains are the layers of a stack.
     """
 
     workload: Workload
@@ -233,9 +233,9 @@ class Tiling:
     def mma_demand(self, window: int) -> int:
         """An estimate of the registers that an MMA thread needs beside the matrix, with such a window."""
         tiles, corrected = self.m_tiles * self.n_tiles, self.workload.precision == "float32"
-        chains = 1 + (corrected | (tiles < 4))
+        copies = 1 + (corrected | (tiles < 4))
         operand = 4 * self.n_tiles * (window + 2 * (window < self.chunks) if self.route == "l2" else 2)
-        gemm = 4 * chains * tiles + operand + 8 + corrected * (4 + 2 * self.n_tiles)
+        gemm = 4 * copies * tiles + operand + 8 + corrected * (4 + 2 * self.n_tiles)
         cell = self.width * self.workload.passing
         if self.workload.gemms > 1:
             return self._lasting_registers + cell + gemm

@@ -21,9 +21,9 @@ class Workload(NamedTuple):
         hidden: H.
         gemms: Recurrent GEMMs in a step. Each multiplies the whole of the one resident matrix.
         operand_blocks, accumulator_blocks: The two sides of that matrix: 1 and 4 for an LSTM going forward.
-        staged_blocks: Blocks in the storage type that a visit copies into shared memory.
+        staged_blocks: Blocks in the storage type that an iteration copies into shared memory.
         staged_words: Further 4-byte words that it copies for each thread.
-        carried: Float blocks that go from visit to visit, and are parked when tiles are interleaved.
+        carried: Float blocks that go from iteration to iteration, and are parked when tiles are interleaved.
         held: Float blocks of parameter vectors and their gradients, which stay in registers.
         passing: Float blocks that are alive at the peak of the cell's arithmetic.
         reductions: Exchanges of row totals in a step.

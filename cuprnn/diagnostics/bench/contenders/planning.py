@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from cuprnn import _arrays, _cache
 from cuprnn.backends.fused import plan
 from cuprnn.backends.fused.layer import layer_of
-from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.plan import H100
 from cuprnn.backends.interface import Task
 from cuprnn.diagnostics.bench.harness import Runner
@@ -36,8 +35,7 @@ def workloads_of(spec: Spec, precision: str) -> list[plan.Workload]:
     """Forward and backward, for a built-in cell's first layer in a training call without options."""
     dtype = _arrays.as_dtype("float32" if precision == "tf32" else precision)
     loop = Task(spec, dtype, "cpu", "train", precision == "tf32").loop(0, mask=True)
-    time_loop = layer_of(loop, precision, True, False, (), False, False).time_loop
-    assert isinstance(time_loop, Persistent)
+    time_loop = layer_of(loop, precision, True, False, (), False, False).persistent
     return [time_loop.workload(backward, masked=False) for backward in (False, True)]
 
 
@@ -46,4 +44,4 @@ def _plan(shape: Shape, workload: plan.Workload) -> None:
     if alone is not None and shape.directions == 1 < shape.layers:
         together = plan.best_plan(workload, shape.batch, shape.layers, H100)
         wave = plan.wave_plan(alone, together, shape.layers)
-        plan.wavefront_span([alone] * shape.layers, wave, shape.steps, drops=False)
+        plan.wavefront_chunk([alone] * shape.layers, wave, shape.steps, drops=False)

@@ -1,6 +1,6 @@
 // What the persistent loop is given. N rows, B sequences, D directions, E members of an ensemble.
 //
-// It runs S strands side by side. They are one layer's members and directions or, in a WAVEFRONT, all the
+// It runs S chains side by side. They are one layer's members and directions or, in a WAVEFRONT, all the
 // layers of a stack, each some steps behind the one that feeds it.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 constexpr bool WAVEFRONT = SET_WAVEFRONT, ENSEMBLE = SET_ENSEMBLE;
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART, FLAGS = MASK || RESTART;
-// These strands have an entry; further members follow at even distances.
+// These chains have an entry; further members follow at even distances.
 constexpr int LISTED = SET_LISTED;
 
 // In a pass of ONE_STEP the recurrent GEMM is outside too, on the matrix where it lies.
@@ -24,10 +24,10 @@ constexpr bool FEEDS_INSIDE = INPUTS && !BACKWARD, SUMS_INSIDE = INPUTS && BACKW
 constexpr int Y_PITCH = SET_Y_PITCH;
 
 // Only the rows that a launch runs need exist.
-struct Strand {
-  Real* y;              // (N, D, Y_PITCH), from the strand's direction on; backward: dy, or null
+struct Chain {
+  Real* y;              // (N, D, Y_PITCH), from the chain's direction on; backward: dy, or null
   Real* tape;           // (N, SLOTS, PITCH); forward finds the feeds in it
-  Real* dslots;          // like `tape`, and maybe the same: for the GEMMs' factors, or null if none follows
+  Real* dslots;         // like `tape`, and maybe the same: for the GEMMs' factors, or null if none follows
   float* scalars;       // (N, SCALARS) the tape's values that are one number for the row
   const char* derived;  // what is computed from the parameters before the loop
   const Real* x;        // (N, INPUTS)
@@ -38,10 +38,10 @@ struct Arguments {
   Batch batch;
   Noise noise;
   States states;
-  Index strands, directions, reversed;
-  Index layer;                 // of the first strand
-  Index groups, first_strand;  // groups per strand, and this launch's first strand
-  Index wave, span;  // in a WAVEFRONT: the launch's number, and the steps that a strand takes in one
+  Index chains, directions, reversed;
+  Index layer;                // of the first chain
+  Index groups, first_chain;  // groups per chain, and this launch's first chain
+  Index wave, chunk_steps;    // in a WAVEFRONT: the launch's number, and the steps that a chain takes in one
   Index weights_stride, derived_stride, y_stride, x_stride;  // bytes from member to member
   const char* weights;                                       // the flat vector
   const Word* flags;                                         // (E, D, N) of `Flag`
@@ -54,16 +54,16 @@ struct Arguments {
   float* partials;      // (S, groups · TILE_SEQUENCES, GRADIENT_VECTORS, PITCH), or null if not wanted
   float* weight_sums;   // (S, groups, SUMMED_SLOTS, PITCH, columns of x and the operands, each padded to 16)
   const float* products;  // (S, B, PRODUCT_SPANS, PITCH) of ONE_STEP forward
-  Strand listed[LISTED];
+  Chain listed[LISTED];
   Index sources[LISTED][SOURCES];  // for `Parameters`
 
-  INLINE int member_of(int strand) const { return ENSEMBLE ? strand / int(directions) : 0; }
-  INLINE int entry_of(int strand) const { return ENSEMBLE ? strand % int(directions) : strand; }
+  INLINE int member_of(int chain) const { return ENSEMBLE ? chain / int(directions) : 0; }
+  INLINE int entry_of(int chain) const { return ENSEMBLE ? chain % int(directions) : chain; }
 
-  INLINE Strand strand_at(int strand) const {
-    Strand own = listed[entry_of(strand)];
+  INLINE Chain chain_at(int chain) const {
+    Chain own = listed[entry_of(chain)];
     if constexpr (ENSEMBLE) {
-      const Index member = member_of(strand), rows = member * directions * batch.capacity;
+      const Index member = member_of(chain), rows = member * directions * batch.capacity;
       if (own.y) own.y += member * y_stride / sizeof(Real);
       own.tape += rows * SLOTS * PITCH, own.scalars += rows * SCALARS;
       if (own.dslots) own.dslots += rows * SLOTS * PITCH;
@@ -73,13 +73,12 @@ struct Arguments {
     return own;
   }
 
-  INLINE Parameters parameters_of(int strand) const {
-    return {{weights + member_of(strand) * weights_stride, strand_at(strand).derived},
-            sources[entry_of(strand)]};
+  INLINE Parameters parameters_of(int chain) const {
+    return {{weights + member_of(chain) * weights_stride, chain_at(chain).derived}, sources[entry_of(chain)]};
   }
 
   // By earlier waves.
-  INLINE int steps_done(int strand) const {
-    return WAVEFRONT ? int(span) * (int(wave) - (BACKWARD ? int(strands) - 1 - strand : strand)) : 0;
+  INLINE int steps_done(int chain) const {
+    return WAVEFRONT ? int(chunk_steps) * (int(wave) - (BACKWARD ? int(chains) - 1 - chain : chain)) : 0;
   }
 };

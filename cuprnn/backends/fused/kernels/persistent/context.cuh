@@ -36,10 +36,12 @@ class Gemm {
     if (coords.runs_mma && SPLIT_K > 1) roles.signal_accumulators();
   }
 
-  INLINE void move_to(const Visit& visit) {
-    tile = visit.tile;
+  INLINE void move_to(const Iteration& iteration) {
+    tile = iteration.tile;
     if constexpr (INTERLEAVED)
-      turn = visit.first() ? -1 : BACKWARD ? visit.count * LOOP_GEMMS - 1 : (visit.count - 1) * LOOP_GEMMS;
+      turn = iteration.first() ? -1
+             : BACKWARD        ? iteration.count * LOOP_GEMMS - 1
+                               : (iteration.count - 1) * LOOP_GEMMS;
   }
 
   INLINE void send(const Operand& operand) {
@@ -50,7 +52,7 @@ class Gemm {
 
   INLINE void end_turn() { turn++; }
 
-  INLINE void multiply(const Visit& next) {
+  INLINE void multiply(const Iteration& next) {
     constexpr bool OVERLAPS_CELL = SPECIALISED && INTERLEAVED;
     Accumulators own;
     const auto start = [&] { feeder.start(turn, matrix, own); };
@@ -79,11 +81,11 @@ class Gemm {
     return receive();
   }
 
-  INLINE void fetch_rows(const Visit& later) const { feeder.fetch(later), sums.fetch(later); }
+  INLINE void fetch_rows(const Iteration& later) const { feeder.fetch(later), sums.fetch(later); }
   INLINE void keep_gradient(int count, int slot, const Packed& words) const { sums.keep(count, slot, words); }
 
   // After a barrier for the whole block.
-  INLINE void finish(const Visit& last) { sums.add(last.length - 1), sums.store_all(); }
+  INLINE void finish(const Iteration& last) { sums.add(last.length - 1), sums.store_all(); }
 
  private:
   Roles roles;
@@ -102,16 +104,16 @@ struct NoGemm {
 
   INLINE NoGemm(const Coords& coords, Shared&) : coords(coords) {}
   INLINE void start(const Coords&) {}
-  INLINE void move_to(const Visit& visit) { sequence = coords.sequence(visit); }
-  INLINE void multiply(const Visit&) {}
+  INLINE void move_to(const Iteration& iteration) { sequence = coords.sequence(iteration); }
+  INLINE void multiply(const Iteration&) {}
   INLINE void end_turn() {}
   INLINE void send(const Operand&) {}
-  INLINE void fetch_rows(const Visit&) const {}
+  INLINE void fetch_rows(const Iteration&) const {}
   INLINE void keep_gradient(int, int, const Packed&) const {}
-  INLINE void finish(const Visit&) {}
+  INLINE void finish(const Iteration&) {}
 
   INLINE Sums receive() const {
-    const Index size = coords.args.batch.sequences, row = coords.strand * size + sequence;
+    const Index size = coords.args.batch.sequences, row = coords.chain * size + sequence;
     Sums sums = {};
     if (!BACKWARD && coords.has_units && sequence < size)
       EACH(block, BLOCKS)

@@ -8,18 +8,18 @@ class Feeder {
   static constexpr int LINE_CHUNKS = X_CHUNKS * WARPS_K, CHUNK_BYTES = CHUNK_WORDS * sizeof(Word);
 
  public:
-  // A step's x is multiplied before the go of the visit that begins it, so it comes with the visit before.
+  // A step's x is multiplied before the go of the iteration that begins it, so it comes one earlier.
   using Shared =
       RowRing<INPUTS, LINE_CHUNKS * CHUNK_WORDS * PER_WORD, (LINE_CHUNKS + 1 | 1) * CHUNK_BYTES, STAGES + 2>;
 
   INLINE Feeder(const Coords& coords, Shared& ring)
-      : coords(coords), ring(ring), x(coords.args.strand_at(coords.strand).x) {
+      : coords(coords), ring(ring), x(coords.args.chain_at(coords.chain).x) {
     if (!coords.runs_cell()) return;
-    fetch(coords.visit_to(coords.group, -1));
+    fetch(coords.iteration_of(coords.group, -1));
     end_copies(), wait_for_copies<0>();
   }
 
-  INLINE void fetch(const Visit& later) const { ring.fetch(coords, later, later.count + 1, x, INPUTS); }
+  INLINE void fetch(const Iteration& later) const { ring.fetch(coords, later, later.count + 1, x, INPUTS); }
 
   INLINE void start(int count, const Matrix& matrix, Accumulators& accumulators) const {
     const int first = coords.warp_k * X_CHUNKS * CHUNK_BYTES + coords.lane % 4 * 16;
@@ -35,8 +35,8 @@ class Feeder {
       }
     });
     // A block that takes no x has met zeros, which make NaN of an infinity.
-    EACH(m, UNFED ? M_TILES : 0)
-      if (UNFED >> first_accumulator(coords.warp_m, m, coords.lane) / UNITS & 1)
+    EACH(m, WITHOUT_FEED ? M_TILES : 0)
+      if (WITHOUT_FEED >> first_accumulator(coords.warp_m, m, coords.lane) / UNITS & 1)
         EACH(n, N_TILES)
           EACH(i, 4) accumulators[m][n][i] = 0;
   }
@@ -50,6 +50,6 @@ class Feeder {
 struct NoFeeder {
   struct Shared {};
   INLINE NoFeeder(const Coords&, Shared&) {}
-  INLINE void fetch(const Visit&) const {}
+  INLINE void fetch(const Iteration&) const {}
   INLINE void start(int, const Matrix&, Accumulators& accumulators) const { clear(accumulators); }
 };

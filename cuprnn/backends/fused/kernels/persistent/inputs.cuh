@@ -1,4 +1,4 @@
-// What a visit reads from global memory, copied into shared memory some visits ahead.
+// What an iteration reads from global memory, copied into shared memory some iterations ahead.
 // Each thread copies what it will use itself, so the pipeline needs no barrier.
 #pragma once
 

@@ -22,7 +22,7 @@ class Matrix {
 
   INLINE Matrix(const Coords& coords, Shared& shared)
       : in_global(coords.args.fragments + coords.thread +
-                  Index(coords.strand * GROUP_BLOCKS + coords.rank) * MATRIX_CHUNKS * CHUNK_FRAGMENTS *
+                  Index(coords.chain * GROUP_BLOCKS + coords.rank) * MATRIX_CHUNKS * CHUNK_FRAGMENTS *
                       MMA_THREADS),
         in_shared(shared.fragments + coords.thread) {
     if (!coords.runs_mma) return;
@@ -59,11 +59,11 @@ class Matrix {
         EACH(half, 2)
           EACH(m, M_TILES) {
             const Words<4> a = fragment(first + place, 2 * m + half);
-            add_mmas(TWO_CHAINS && half ? second[m] : accumulators[m], second[m], a, operand, 2 * half);
+            add_mmas(TWO_SUMS && half ? second[m] : accumulators[m], second[m], a, operand, 2 * half);
           }
       }
     }
-    if constexpr (TWO_CHAINS || CORRECTED)
+    if constexpr (TWO_SUMS || CORRECTED)
       EACH(m, M_TILES)
         EACH(n, N_TILES)
           EACH(i, 4) accumulators[m][n][i] += second[m][n][i];
@@ -72,8 +72,8 @@ class Matrix {
  private:
   static constexpr int HELD = REGISTER_CHUNKS * CHUNK_FRAGMENTS;
   static constexpr bool CORRECTED = PRECISION == Precision::float32;
-  // With few tiles, one chain of dependent mma each would leave the tensor cores waiting.
-  static constexpr bool TWO_CHAINS = !CORRECTED && M_TILES * N_TILES < 4;
+  // With few tiles, one sequence of dependent mma each would leave the tensor cores waiting.
+  static constexpr bool TWO_SUMS = !CORRECTED && M_TILES * N_TILES < 4;
 
   INLINE Words<4> fragment(int chunk, int index) const {
     if (!STREAMED && chunk < REGISTER_CHUNKS) return in_registers[chunk * CHUNK_FRAGMENTS + index];

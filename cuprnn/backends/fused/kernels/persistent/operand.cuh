@@ -63,7 +63,7 @@ class SharedOperand {
 
   INLINE void tidy_up(int, int) {}
   INLINE void acquire(int) {}
-  INLINE void look_ahead(const Visit&) {}
+  INLINE void look_ahead(const Iteration&) {}
 
  private:
   const Coords& coords;
@@ -121,8 +121,8 @@ class RingOperand {
     }
   }
 
-  // Asks for the next visit's operand now, so that it travels while the cell runs.
-  INLINE void look_ahead(const Visit& next) {
+  // Asks for the next iteration's operand now, so that it travels while the cell runs.
+  INLINE void look_ahead(const Iteration& next) {
     if constexpr (LOOKS_AHEAD)
       if (next.exists()) fill_window(share_of(next.tile, next.count - 1));
   }

@@ -1,9 +1,9 @@
-// A thread's way through a pass: its inputs, its state, and all that `Cell::visit` may ask of it.
+// A thread's way through a pass: its inputs, its state, and all that `Cell::iterate` may ask of it.
 #pragma once
 
 #include "persistent/context.cuh"
 
-// One of a visit's two steps, for the thread's sequence.
+// One of an iteration's two steps, for the thread's sequence.
 struct Step {
   int row, time;  // the row is −1 if the sequence has no such step
   bool live, restarts;
@@ -17,33 +17,33 @@ struct Pass {
   Context& context;
   const Coords& coords = context.coords;
   const Arguments& args = coords.args;
-  const Strand strand = args.strand_at(coords.strand);
+  const Chain chain = args.chain_at(coords.chain);
   const int thread = coords.thread;
-  const Word key = args.noise.key(args.member_of(coords.strand), coords.layer);
+  const Word key = args.noise.key(args.member_of(coords.chain), coords.layer);
   const float dropout_scale = args.noise.recurrent_scale, zoneout = args.noise.zoneout;
   const Blocks<VECTORS> vectors = load_vectors();
   Blocks<GRADIENT_VECTORS> gradients = zeros<GRADIENT_VECTORS>();
   Blocks<CARRIED> carried = zeros<CARRIED>();
   Word caller;  // the sequence's number, for the random numbers
 
-  // Of the visit under way.
-  Visit visit;
+  // Of the iteration under way.
+  Iteration iteration;
   const Stage* stage;
   Step before, after;
   Sums sums;  // if RECEIVES_FIRST
 
-  INLINE void run(const Visit& now, const Stage& arrived, bool was_parked) {
+  INLINE void run(const Iteration& now, const Stage& arrived, bool was_parked) {
     wait_for_copies<STAGES - 1>();
-    visit = now, stage = &arrived;
+    iteration = now, stage = &arrived;
     before = step_of(false), after = step_of(true);
     if (INTERLEAVED && was_parked)
       EACH(block, CARRIED) carried[block] = arrived.parked[block][thread];
     if (RECEIVES_FIRST && ends_step()) sums = context.receive();
-    Cell::visit(*this, carried);
+    Cell::iterate(*this, carried);
   }
 
-  // Starts copying a later visit's inputs.
-  INLINE void fetch(const Visit& later, Stage& target) const {
+  // Starts copying a later iteration's inputs.
+  INLINE void fetch(const Iteration& later, Stage& target) const {
     EACH(is_after, 2)
       if (is_after ? FETCHES_AFTER : FETCHES_BEFORE) fetch_step(later, is_after, target);
     context.fetch_rows(later);
@@ -56,7 +56,7 @@ struct Pass {
   }
 
   // Turns to a tile. Its state is the given one at first, and later the parked one.
-  INLINE void take_up(const Visit& next, Stage& target) {
+  INLINE void take_up(const Iteration& next, Stage& target) {
     caller = args.batch.caller(at_most(int(args.batch.sequences) - 1, coords.sequence(next)));
     if (!next.first()) {
       if constexpr (INTERLEAVED)
@@ -69,14 +69,14 @@ struct Pass {
     });
   }
 
-  INLINE void park(const Visit& done) const {
+  INLINE void park(const Iteration& done) const {
     EACH(block, CARRIED) *parked(done, block) = carried[block];
   }
 
-  INLINE void store_last_state(const Visit& done) const {
+  INLINE void store_last_state(const Iteration& done) const {
     for_state(done, [&](int block, int u, int state, Index at) {
       const bool is_cut =
-          BACKWARD && args.states.is_cut(args.batch, args.member_of(coords.strand), coords.sequence(done));
+          BACKWARD && args.states.is_cut(args.batch, args.member_of(coords.chain), coords.sequence(done));
       if (coords.finishes()) args.states.write(state, at, is_cut ? 0 : carried[block][u]);
       else resting(done, block)[u] = carried[block][u];
     });
@@ -93,17 +93,17 @@ struct Pass {
 
   // What the cell reads.
 
-  INLINE bool ends_step() const { return !visit.first(); }
-  INLINE bool begins_step() const { return !visit.last(); }
+  INLINE bool ends_step() const { return !iteration.first(); }
+  INLINE bool begins_step() const { return !iteration.last(); }
   INLINE float scalar(int number) const { return stage->scalars[number][thread]; }
   INLINE Units vector(int number) const { return vectors[number]; }
 
   INLINE Units staged(int number) const {
     if constexpr (!FEEDS_INSIDE) return unpack(stage->tape[number][thread]);
     const int slot = staged_block(number).slot;
-    if (fed_slot(slot).block < 0) return -0.0f;  // adding it takes no instruction
-    if (fed_slot(slot).is_kept && before.exists()) save(slot, sums[fed_slot(slot).block]);
-    return sums[fed_slot(slot).block];
+    if (feed_slot(slot).block < 0) return -0.0f;  // adding it takes no instruction
+    if (feed_slot(slot).is_kept && before.exists()) save(slot, sums[feed_slot(slot).block]);
+    return sums[feed_slot(slot).block];
   }
 
   INLINE Units dy(int number) const {
@@ -179,32 +179,32 @@ struct Pass {
   }
 
   INLINE void save(int slot, const Units& a) const {
-    store(in_tape(strand.tape, before.row, slot), pack_finite(a));
+    store(in_tape(chain.tape, before.row, slot), pack_finite(a));
   }
   INLINE void save_bounded(int slot, const Units& a) const {
-    store(in_tape(strand.tape, before.row, slot), pack_as_float16(a));
+    store(in_tape(chain.tape, before.row, slot), pack_as_float16(a));
   }
   INLINE void save_operand(int slot, const Units& a) const {
-    store(in_tape(strand.tape, before.row, slot), pack(a));
+    store(in_tape(chain.tape, before.row, slot), pack(a));
   }
 
   INLINE void save_wide(int slot, const Units& a) const {
-    EACH(half, 2) store(in_tape(strand.tape, before.row, slot + half), pack_bits(a, half));
+    EACH(half, 2) store(in_tape(chain.tape, before.row, slot + half), pack_bits(a, half));
   }
 
   INLINE void save_scalar(int number, float value) const {
-    if (coords.unit == 0) row_of(strand.scalars, before.row, SCALARS)[number] = value;
+    if (coords.unit == 0) row_of(chain.scalars, before.row, SCALARS)[number] = value;
   }
 
   INLINE void trace(int block, const Units& a) const {
-    const Index row = coords.strand * args.batch.capacity + before.row;
+    const Index row = coords.chain * args.batch.capacity + before.row;
     store(args.traced + (row * TRACED + block) * PITCH + coords.unit, a);
   }
 
   template <int BLOCK_WIDTH> INLINE void store_gradient(const Step& step, int slot, const Units& a) const {
     const Packed words = pack(real_part<BLOCK_WIDTH>(a));
-    context.keep_gradient(visit.count, slot, words);
-    if (!SUMS_INSIDE || strand.dslots) store(in_tape(strand.dslots, step.row, slot), words);
+    context.keep_gradient(iteration.count, slot, words);
+    if (!SUMS_INSIDE || chain.dslots) store(in_tape(chain.dslots, step.row, slot), words);
   }
 
   INLINE void add_gradient(int number, const Units& a) { gradients[number] = gradients[number] + a; }
@@ -218,7 +218,7 @@ struct Pass {
   }
 
   INLINE Blocks<VECTORS> load_vectors() const {
-    const Parameters parameters = args.parameters_of(coords.strand);
+    const Parameters parameters = args.parameters_of(coords.chain);
     Blocks<VECTORS> blocks;
     EACH(number, VECTORS)
       blocks[number] = for_units([&](int u) { return Cell::vector(parameters, number, coords.unit + u); });
@@ -236,40 +236,40 @@ struct Pass {
   }
 
   INLINE Real* output(int row) const {
-    return row_of(strand.y + coords.unit, row, (WAVEFRONT ? 1 : int(args.directions)) * Y_PITCH);
+    return row_of(chain.y + coords.unit, row, (WAVEFRONT ? 1 : int(args.directions)) * Y_PITCH);
   }
 
   INLINE const Word* flags_of(int row) const {
-    return row_of(args.flags + (WAVEFRONT ? 0 : coords.strand * args.batch.capacity), row, 1);
+    return row_of(args.flags + (WAVEFRONT ? 0 : coords.chain * args.batch.capacity), row, 1);
   }
 
   INLINE Step step_of(bool is_after) const {
-    const int time = coords.time(visit, visit.count - !is_after);
+    const int time = coords.time(iteration, iteration.count - !is_after);
     if (!(is_after ? FETCHES_AFTER : FETCHES_BEFORE)) return {-1, time};
     const int row = stage->rows[fetched_at(is_after)][thread];
     const Word flags = FLAGS ? stage->flags[fetched_at(is_after)][thread] : 0;
     return {row, time, MASK ? (flags & UNMASKED) != 0 : row >= 0, RESTART && (flags & RESTARTS)};
   }
 
-  INLINE void fetch_step(const Visit& later, bool is_after, Stage& target) const {
+  INLINE void fetch_step(const Iteration& later, bool is_after, Stage& target) const {
     const int found = coords.row(later, later.count - !is_after).number;
     const bool exists = found >= 0;
     const int row = exists ? found : coords.any_row();
     target.rows[fetched_at(is_after)][thread] = found;
-    const Real* const first_slot = in_tape(strand.tape, row, 0);
+    const Real* const first_slot = in_tape(chain.tape, row, 0);
     EACH(number, READS_TAPE)
       if (staged_block(number).is_after == is_after)
         start_copy(target.tape[number][thread], first_slot + staged_block(number).slot * PITCH, exists);
     if constexpr (FLAGS) start_copy(target.flags[fetched_at(is_after)][thread], flags_of(row), exists);
     if (!BACKWARD || !is_after) return;
-    EACH(number, DY_BLOCKS) fetch_dy(number, row, exists && strand.y, target);
+    EACH(number, DY_BLOCKS) fetch_dy(number, row, exists && chain.y, target);
     EACH(number, BACKWARD * SCALARS)
-      start_copy(target.scalars[number][thread], row_of(strand.scalars, row, SCALARS) + number, exists);
+      start_copy(target.scalars[number][thread], row_of(chain.scalars, row, SCALARS) + number, exists);
   }
 
   INLINE void fetch_dy(int number, int row, bool is_given, Stage& target) const {
     constexpr int BYTES = at_most(16, at_least(4, Y_BYTES)), PARTS = sizeof(Packed) / BYTES;
-    const Real* const first = is_given ? output(row) + dy_span(number).start : in_tape(strand.tape, row, 0);
+    const Real* const first = is_given ? output(row) + dy_span(number).start : in_tape(chain.tape, row, 0);
     const int shift = SHIFTS_DY && Index(first) & 2;
     EACH(part, PARTS + SHIFTS_DY) {
       const int u = part * BYTES / int(sizeof(Real)) - shift;
@@ -284,29 +284,29 @@ struct Pass {
 
   INLINE void prefetch(int row) const {
     if (Word(row) >= Word(args.batch.capacity)) return;
-    EACH(number, READS_TAPE) prefetch_to_l2(in_tape(strand.tape, row, staged_block(number).slot));
-    if (INPUTS && coords.unit < INPUTS) prefetch_to_l2(row_of(strand.x + coords.unit, row, INPUTS));
-    if (BACKWARD && strand.y) prefetch_to_l2(output(row));
-    if constexpr (BACKWARD && SCALARS) prefetch_to_l2(row_of(strand.scalars, row, SCALARS));
+    EACH(number, READS_TAPE) prefetch_to_l2(in_tape(chain.tape, row, staged_block(number).slot));
+    if (INPUTS && coords.unit < INPUTS) prefetch_to_l2(row_of(chain.x + coords.unit, row, INPUTS));
+    if (BACKWARD && chain.y) prefetch_to_l2(output(row));
+    if constexpr (BACKWARD && SCALARS) prefetch_to_l2(row_of(chain.scalars, row, SCALARS));
     if constexpr (FLAGS) prefetch_to_l2(flags_of(row));
   }
 
-  INLINE Units* parked(const Visit& of, int block) const {
+  INLINE Units* parked(const Iteration& of, int block) const {
     Units* const own = args.parked + (coords.rank * CARRIED * CELL_THREADS + thread);
     return row_of(own, coords.tile_number(of.tile), GROUP_BLOCKS * CARRIED * CELL_THREADS) +
            block * CELL_THREADS;
   }
 
-  INLINE float* resting(const Visit& of, int block) const {
-    const Index row = coords.strand * args.batch.sequences + coords.sequence(of);
+  INLINE float* resting(const Iteration& of, int block) const {
+    const Index row = coords.chain * args.batch.sequences + coords.sequence(of);
     return args.resting + (row * STATE_BLOCKS + block) * PITCH + coords.unit;
   }
 
   // Calls `use(block, u, state, at)` for each of the thread's values in the states.
-  template <class Use> INLINE void for_state(const Visit& of, Use use) const {
+  template <class Use> INLINE void for_state(const Iteration& of, Use use) const {
     if (coords.sequence(of) >= args.batch.sequences) return;
     const int level = coords.layer * int(args.directions) + coords.direction;
-    const Index row = args.states.row(args.batch, args.member_of(coords.strand), level, coords.sequence(of));
+    const Index row = args.states.row(args.batch, args.member_of(coords.chain), level, coords.sequence(of));
     EACH(block, STATE_BLOCKS) {
       const StateBlock own = state_block(block);
       EACH(u, WIDTH)

@@ -16,7 +16,7 @@ INLINE UnitOfBlock locate(int place, int first_rank, int ranks, int blocks) {
   return {place / UNITS % blocks, rank < ranks ? (first_rank + rank) * UNITS + place % UNITS : HIDDEN};
 }
 
-INLINE Words<4> fragment_of(const Arguments& args, int strand, int rank, int chunk, int index, int thread) {
+INLINE Words<4> fragment_of(const Arguments& args, int chain, int rank, int chunk, int index, int thread) {
   const int lane = thread % 32, warp_m = thread / 32 % WARPS_M, warp_k = thread / 32 / WARPS_M;
   const bool of_x = FEEDS_INSIDE && chunk >= CHUNKS;
   const int deep = of_x ? warp_k * X_CHUNKS + chunk - CHUNKS : warp_k * CHUNKS + chunk;
@@ -29,7 +29,7 @@ INLINE Words<4> fragment_of(const Arguments& args, int strand, int rank, int chu
   const MatrixBlock part = of_x ? feed_block(n.block) : matrix_block(n.block * OPERAND_BLOCKS + k.block);
   Words<4> fragment = {};
   if (k.unit >= part.depth || n.unit >= part.width) return fragment;
-  const char* const start = of_x ? args.strand_at(strand).w : args.parameters_of(strand).start(part.source);
+  const char* const start = of_x ? args.chain_at(chain).w : args.parameters_of(chain).start(part.source);
   const Real* const first = reinterpret_cast<const Real*>(start) + part.offset +
                             Index(k.unit) * part.k_stride + Index(n.unit) * part.n_stride;
   EACH(i, 4) {
@@ -49,7 +49,7 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
               stride = Index(block_count()) * PREPARE_THREADS;
   if constexpr (LOOP_GEMMS > 0) {
     constexpr int PER_BLOCK = MATRIX_CHUNKS * CHUNK_FRAGMENTS * MMA_THREADS;
-    for (Index i = start; i < args.strands * GROUP_BLOCKS * PER_BLOCK; i += stride) {
+    for (Index i = start; i < args.chains * GROUP_BLOCKS * PER_BLOCK; i += stride) {
       const int block = i / PER_BLOCK, within = i % PER_BLOCK, fragment = within / MMA_THREADS;
       args.fragments[i] =
           fragment_of(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS, fragment / CHUNK_FRAGMENTS,
@@ -57,13 +57,12 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
     }
   }
   if constexpr (ROUTE == Route::l2 && LOOP_GEMMS > 0)
-    for (Index i = 4 * start; i < args.strands * tile_count(args) * RING_SLOTS * SLOT_WORDS;
-         i += 4 * stride) {
+    for (Index i = 4 * start; i < args.chains * tile_count(args) * RING_SLOTS * SLOT_WORDS; i += 4 * stride) {
       const int word = i / (8 * CHUNK_WORDS) % BLOCK_CHUNKS * CHUNK_WORDS + i % CHUNK_WORDS;
       const Word fill = word < BLOCK_WORDS ? ring::EMPTY : 0;  // nobody ever sends the padding
       store(args.operand_rings + i, Words<4>{fill, fill, fill, fill});
     }
   if constexpr (ROUTE == Route::l2 && REDUCTIONS > 0)
-    for (Index i = start; i < args.strands * args.groups * RING_SLOTS * TOTALS_SLOT_WORDS; i += stride)
+    for (Index i = start; i < args.chains * args.groups * RING_SLOTS * TOTALS_SLOT_WORDS; i += stride)
       args.total_rings[i] = ring::EMPTY;
 }

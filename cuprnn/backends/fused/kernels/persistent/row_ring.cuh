@@ -12,13 +12,13 @@ template <int COLUMNS, int READ, int PITCH, int STEPS> class RowRing {
  public:
   static constexpr bool ALIGNED = ROW_BYTES % 4 == 0;
 
-  INLINE void fetch(const Coords& coords, const Visit& visit, int count, const Real* rows /* (N, pitch) */,
-                    int pitch) {
+  INLINE void fetch(const Coords& coords, const Iteration& iteration, int count,
+                    const Real* rows /* (N, pitch) */, int pitch) {
     constexpr int BYTES = ALIGNED && COLUMNS ? at_most(16, ROW_BYTES & -ROW_BYTES) : 16;
     constexpr int PARTS = READ * sizeof(Real) / BYTES + !ALIGNED;
     static_assert(BYTES * PARTS <= PITCH);
-    const auto [first_row, size] = coords.rows(visit, count);
-    const int first = visit.tile * TILE_SEQUENCES, slot = Word(count) % STEPS;
+    const auto [first_row, size] = coords.rows(iteration, count);
+    const int first = iteration.tile * TILE_SEQUENCES, slot = Word(count) % STEPS;
     EACH(round, ceil_div(TILE_SEQUENCES * PARTS, CELL_THREADS)) {
       const int item = round * CELL_THREADS + coords.thread, line = item / PARTS, at = item % PARTS * BYTES;
       if (line >= TILE_SEQUENCES) break;

@@ -1,5 +1,5 @@
 // The matrices' gradients inside the backward loop: a block sums its gates' gradientsᵀ · [x, operand] over
-// its tile and all steps. The MMAs lag two visits behind, and run while the cell does.
+// its tile and all steps. The MMAs lag two iterations behind, and run while the cell does.
 #pragma once
 
 #include "fragments.cuh"
@@ -17,7 +17,7 @@ class WeightSums {
   static constexpr int X_TILES = ceil_div(INPUTS, 16), OPERAND_TILES = ceil_div(OPERAND_SLOTS * PITCH, 16);
   static constexpr int X_PITCH = line_pitch(16 * X_TILES + 8);
   static constexpr int OPERAND_PITCH = line_pitch(16 * OPERAND_TILES);
-  // With split-K, only the accumulators of the fourth visit on show that every warp is done with a step.
+  // With split-K, only the accumulators of the fourth iteration on show that every warp is done with a step.
   static constexpr int LAG = 4;
 
  public:
@@ -28,17 +28,16 @@ class WeightSums {
   };
 
   INLINE WeightSums(const Coords& coords, Shared& shared)
-      : coords(coords), shared(shared), strand(coords.args.strand_at(coords.strand)) {
+      : coords(coords), shared(shared), chain(coords.args.chain_at(coords.chain)) {
     // A sequence without a step leaves its line as it is, and that meets a row of zeros.
     if (coords.runs_mma)
       for (int i = coords.thread; i < int(sizeof(shared.gradients)) / 16; i += MMA_THREADS)
         store(&shared.gradients[0][0][0] + 16 * i, Words<4>{});
   }
 
-  INLINE void fetch(const Visit& later) const {
-    shared.x.fetch(coords, later, later.count, strand.x, INPUTS);
-    shared.operands.fetch(coords, later, later.count, strand.tape + FIRST_OPERAND_SLOT * PITCH,
-                          SLOTS * PITCH);
+  INLINE void fetch(const Iteration& later) const {
+    shared.x.fetch(coords, later, later.count, chain.x, INPUTS);
+    shared.operands.fetch(coords, later, later.count, chain.tape + FIRST_OPERAND_SLOT * PITCH, SLOTS * PITCH);
   }
 
   INLINE void keep(int count, int slot, const Packed& gradient) const {
@@ -93,14 +92,14 @@ class WeightSums {
 
   const Coords& coords;
   Shared& shared;
-  const Strand strand;
+  const Chain chain;
   float sums[ROW_TILES][at_least(1, 2 * (X_TILES + OPERAND_TILES))][4] = {};
 };
 
 struct NoWeightSums {
   struct Shared {};
   INLINE NoWeightSums(const Coords&, Shared&) {}
-  INLINE void fetch(const Visit&) const {}
+  INLINE void fetch(const Iteration&) const {}
   INLINE void keep(int, int, const Packed&) const {}
   INLINE void add(int) {}
   INLINE void store_all() const {}

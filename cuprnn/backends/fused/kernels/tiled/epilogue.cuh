@@ -13,23 +13,23 @@ struct Inputs {
   Word flags[2];
 };
 
-// A thread's part of a visit.
+// A thread's part of an iteration.
 struct Share {
   const Arguments& args;
-  const Visit& visit;
+  const Iteration& iteration;
   const int warp;        // within the team
   float* const vectors;  // the warp's copy of the tile's
   const int lane = thread_index() % 32;
-  const Strand& strand = args.strands[visit.direction];
-  const Rows steps[2] = {visit.rows(false), visit.rows(true)};
+  const Chain& chain = args.chains[iteration.direction];
+  const Rows steps[2] = {iteration.rows(false), iteration.rows(true)};
 
   INLINE int line(int piece) const {
     return (warp / 4 * STACK + piece % OWN_ROWS / 2) * 64 + warp % 4 * 16 + piece % 2 * 8 + lane / 4;
   }
 
-  INLINE int sequence(int piece) const { return visit.band * ROWS + line(piece); }
+  INLINE int sequence(int piece) const { return iteration.row_tile * ROWS + line(piece); }
   INLINE int own_unit(int piece) const { return piece / OWN_ROWS * STRIP + lane % 4 * WIDTH; }
-  INLINE int unit(int piece) const { return visit.column * UNITS + own_unit(piece); }
+  INLINE int unit(int piece) const { return iteration.column * UNITS + own_unit(piece); }
   INLINE int row(int piece, bool is_after) const { return steps[is_after].first + sequence(piece); }
   INLINE bool exists(int piece, bool is_after) const {
     return sequence(piece) < steps[is_after].count && is_within(piece, PITCH);
@@ -46,21 +46,21 @@ struct Share {
   }
 
   INLINE Real* output(int piece, bool is_after) const {
-    return row_of(strand.y + unit(0), row(piece, is_after), DIRECTIONS * OUTPUT_PITCH) +
+    return row_of(chain.y + unit(0), row(piece, is_after), DIRECTIONS * OUTPUT_PITCH) +
            piece / OWN_ROWS * STRIP;
   }
 
   INLINE Word* parked(int piece, int block, int part) const {
     constexpr int PARTS = WIDTH / 4, PER_TILE = PIECES * CARRIED * PARTS * TEAM_THREADS;
-    Words<4>* const own =
-        row_of(args.parked + (32 * warp + lane), visit.band_number() * COLUMN_TILES + visit.column, PER_TILE);
+    Words<4>* const own = row_of(args.parked + (32 * warp + lane),
+                                 iteration.row_tile_number() * COLUMN_TILES + iteration.column, PER_TILE);
     return own[((piece * CARRIED + block) * PARTS + part) * TEAM_THREADS].values;
   }
 
-  // A block that is IDLE in a visit, being unused or zero, matters only after the last.
+  // A block that is IDLE in an iteration, being unused or zero, matters only after the last.
   INLINE void park(int piece, const Blocks<CARRIED>& carried) const {
     EACH(block, CARRIED) {
-      if (IDLE >> block & 1 && visit.count < visit.length) continue;
+      if (IDLE >> block & 1 && iteration.count < iteration.length) continue;
       EACH(part, WIDTH / 4) {
         Words<4> words;
         EACH(i, 4) words[i] = bits_of(carried[block][4 * part + i]);
@@ -81,17 +81,17 @@ struct Share {
   INLINE void fetch(int piece, Inputs& inputs) const {
     EACH(number, READS_TAPE) {
       const StagedBlock own = staged_block(number);
-      inputs.tape[number] = load_once<PACKED_WORDS>(in_tape(strand.tape, piece, own.is_after, own.slot),
+      inputs.tape[number] = load_once<PACKED_WORDS>(in_tape(chain.tape, piece, own.is_after, own.slot),
                                                     exists(piece, own.is_after));
     }
     EACH(number, DY_BLOCKS) {
-      const bool is_given = exists(piece, true) && strand.y && is_within(piece, dy_span(number).width);
+      const bool is_given = exists(piece, true) && chain.y && is_within(piece, dy_span(number).width);
       inputs.dy[number] = load_once<PACKED_WORDS>(output(piece, true) + dy_span(number).start, is_given);
     }
     EACH(is_after, 2) {
       const bool is_needed = FLAGS && (is_after ? FETCHES_AFTER : FETCHES_BEFORE) && exists(piece, is_after);
       inputs.flags[is_after] =
-          is_needed ? args.flags[visit.direction * args.batch.capacity + row(piece, is_after)] : 0;
+          is_needed ? args.flags[iteration.direction * args.batch.capacity + row(piece, is_after)] : 0;
     }
   }
 
@@ -100,18 +100,18 @@ struct Share {
     constexpr int SECTOR = 32 / sizeof(Real);  // a row's four lanes each take every fourth
     EACH(piece, OWN_ROWS) {
       if (!exists(piece, BACKWARD)) continue;
-      const Real *const tape = in_tape(strand.tape, piece, BACKWARD, 0), *const dy = output(piece, true);
+      const Real *const tape = in_tape(chain.tape, piece, BACKWARD, 0), *const dy = output(piece, true);
       EACH(group, ceil_div(UNITS, 4 * SECTOR)) {
         const int distance = at_most(UNITS - SECTOR, (4 * group + lane % 4) * SECTOR) - own_unit(0);
         EACH(number, READS_TAPE) prefetch_to_l2(tape + distance + staged_block(number).slot * PITCH);
-        if (DY_BLOCKS == 1 && strand.y) prefetch_to_l2(dy + distance);
+        if (DY_BLOCKS == 1 && chain.y) prefetch_to_l2(dy + distance);
       }
     }
   }
 
   INLINE void fetch_vectors() const {
     const float* const first =
-        args.vectors + (visit.direction * COLUMN_TILES + visit.column) * (VECTORS * UNITS);
+        args.vectors + (iteration.direction * COLUMN_TILES + iteration.column) * (VECTORS * UNITS);
     for (int at = 4 * lane; at < VECTORS * UNITS; at += 128) copy_async<16>(vectors + at, first + at, true);
     end_copies();
   }
@@ -124,7 +124,7 @@ struct Share {
   // Adds up a strip's rows. Each exchange halves the units that a lane has, until it has one.
   INLINE void add_to_partials(int piece, Blocks<GRADIENT_VECTORS>& gradients) const {
     float* const first =
-        args.partials + Index(visit.band_number() * TEAM_WARPS + warp) * (GRADIENT_VECTORS * PITCH);
+        args.partials + Index(iteration.row_tile_number() * TEAM_WARPS + warp) * (GRADIENT_VECTORS * PITCH);
     EACH(number, GRADIENT_VECTORS) {
       Units& own = gradients[number];
       EACH(level, 3) {
@@ -144,7 +144,7 @@ struct Share {
   template <class Use> INLINE void for_state(int piece, Use use) const {
     if (sequence(piece) >= args.batch.sequences) return;
     const Index row =
-        args.states.row(args.batch, 0, int(args.layer) * DIRECTIONS + visit.direction, sequence(piece));
+        args.states.row(args.batch, 0, int(args.layer) * DIRECTIONS + iteration.direction, sequence(piece));
     EACH(block, STATE_BLOCKS) {
       const StateBlock own = state_block(block);
       EACH(u, WIDTH)
@@ -154,13 +154,13 @@ struct Share {
   }
 };
 
-// One of a visit's two steps, for a piece's sequence.
+// One of an iteration's two steps, for a piece's sequence.
 struct Step {
   bool is_after, is_there, live, restarts;
   INLINE bool exists() const { return is_there; }
 };
 
-// What the cell sees of a piece. A band's first visit has no sums.
+// What the cell sees of a piece. A row tile's first iteration has no sums.
 template <bool IS_FIRST> struct Piece {
   const Share& share;
   const int piece;
@@ -179,7 +179,7 @@ template <bool IS_FIRST> struct Piece {
   }
 
   INLINE bool ends_step() const { return !IS_FIRST; }
-  INLINE bool begins_step() const { return share.visit.count < share.visit.length; }
+  INLINE bool begins_step() const { return share.iteration.count < share.iteration.length; }
   INLINE Units dy(int number) const { return unpack(inputs.dy[number]); }
   INLINE Units vector(int number) const {
     return load<Units>(share.vectors + number * UNITS + share.own_unit(piece));
@@ -201,9 +201,9 @@ template <bool IS_FIRST> struct Piece {
   INLINE Units staged(int number) const {
     if constexpr (!INPUTS) return unpack(inputs.tape[number]);
     const int slot = staged_block(number).slot;
-    if (fed_slot(slot).block < 0) return -0.0f;  // adding it takes no instruction
-    const Units feed = summed(fed_slot(slot).block);
-    if (fed_slot(slot).is_kept && before.exists()) save(slot, feed);
+    if (feed_slot(slot).block < 0) return -0.0f;  // adding it takes no instruction
+    const Units feed = summed(feed_slot(slot).block);
+    if (feed_slot(slot).is_kept && before.exists()) save(slot, feed);
     return feed;
   }
 
@@ -215,7 +215,7 @@ template <bool IS_FIRST> struct Piece {
 
   INLINE Word noise_of(const Step& step, int purpose) const {
     const Word caller = args.batch.caller(at_most(int(args.batch.sequences) - 1, share.sequence(piece)));
-    return args.noise.of_row(args.noise.key(0, args.layer), share.visit.direction, purpose,
+    return args.noise.of_row(args.noise.key(0, args.layer), share.iteration.direction, purpose,
                              share.steps[step.is_after].time, caller);
   }
 
@@ -238,7 +238,7 @@ template <bool IS_FIRST> struct Piece {
 
   INLINE void send(const Operand& operand) const {
     if (ON_TAPE || !share.is_within(piece, PITCH)) return;
-    char* const first = share.visit.operand(share.visit.count);
+    char* const first = share.iteration.operand(share.iteration.count);
     EACH(block, OPERAND_BLOCKS) {
       constexpr bool IS_EVEN = PITCH % CHUNK == 0;  // then all blocks are a constant apart
       const Word k = share.unit(piece) + !IS_EVEN * block * PITCH;
@@ -257,7 +257,7 @@ template <bool IS_FIRST> struct Piece {
   }
 
   INLINE void keep(int slot, const Packed& words) const {
-    store_once(share.in_tape(share.strand.tape, piece, false, slot), words);
+    store_once(share.in_tape(share.chain.tape, piece, false, slot), words);
   }
   INLINE void save(int slot, const Units& a) const { keep(slot, pack_finite(a)); }
   INLINE void save_bounded(int slot, const Units& a) const { keep(slot, pack_as_float16(a)); }
@@ -268,7 +268,7 @@ template <bool IS_FIRST> struct Piece {
   }
 
   template <int BLOCK_WIDTH> INLINE void store_gradient(const Step& step, int slot, const Units& a) const {
-    Real* const target = share.in_tape(share.strand.dslots, piece, step.is_after, slot);
+    Real* const target = share.in_tape(share.chain.dslots, piece, step.is_after, slot);
     const Packed words = pack(real_part<BLOCK_WIDTH>(a));
     ON_TAPE ? store(target, words) : store_once(target, words);
   }
@@ -283,7 +283,7 @@ template <int N> INLINE void clear(Blocks<N>& blocks) {
 }
 
 // It runs once, so it is not unrolled.
-INLINE void first_visit(const Share& share) {
+INLINE void first_iteration(const Share& share) {
   share.await_vectors();
 #pragma unroll 1
   for (int piece = 0; piece < PIECES; piece++) {
@@ -295,13 +295,13 @@ INLINE void first_visit(const Share& share) {
       inputs.carried[block][u] = share.args.states.read(state, at);
     });
     Piece<true> io{share, piece, inputs, nullptr, gradients};
-    Cell::visit(io, inputs.carried);
+    Cell::iterate(io, inputs.carried);
     share.park(piece, inputs.carried);
     share.add_to_partials(piece, gradients);
   }
 }
 
-INLINE void later_visit(const Share& share, Multiplier& multiplier) {
+INLINE void later_iteration(const Share& share, Multiplier& multiplier) {
 #if NVRTC_VERSION == 1208
   Sums sums = {};  // or its assembler runs the MMAs one at a time
 #else
@@ -317,7 +317,7 @@ INLINE void later_visit(const Share& share, Multiplier& multiplier) {
   multiplier.await_turn();
   constexpr bool X_IS_APART = INPUTS && BOTH_BLOCKS < BLOCKS;
   if constexpr (X_IS_APART) multiplier.multiply<true>(sums, 0, X_CHUNKS);
-  // The operand's first chunk shows that the band's last visit is over, and so has parked what it carries.
+  // The operand's first chunk shows that the row tile's last iteration has parked what it carries.
   multiplier.multiply(sums, X_IS_APART * X_CHUNKS, X_CHUNKS + 1);
   EACH(piece, AHEAD) fetch(piece);
   multiplier.multiply(sums, X_CHUNKS + 1, CHUNKS);
@@ -328,7 +328,7 @@ INLINE void later_visit(const Share& share, Multiplier& multiplier) {
     if (piece % OWN_ROWS == 0) clear(gradients);
     Inputs& own = inputs[piece % AHEAD];
     Piece<false> io{share, piece, own, sums[piece % OWN_ROWS / 2], gradients};
-    Cell::visit(io, own.carried);
+    Cell::iterate(io, own.carried);
     share.park(piece, own.carried);
     if (piece + AHEAD < PIECES) fetch(piece + AHEAD);
     if (piece % OWN_ROWS == OWN_ROWS - 1) share.add_to_partials(piece, gradients);

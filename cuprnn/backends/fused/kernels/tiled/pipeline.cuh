@@ -53,10 +53,10 @@ INLINE void fetch_matrix(const Arguments& args, Shared& shared) {
   int peers = 0;
   EACH(down, DOWN) peers |= 1 << down * ACROSS + rank % ACROSS;
   Cursor at;
-  for (Visit visit{args}; visit.advance();) {
-    if (!visit.count) continue;
+  for (Iteration iteration{args}; iteration.advance();) {
+    if (!iteration.count) continue;
     const char* const first =
-        args.matrix + Index(visit.direction * COLUMN_TILES + visit.column) * CHUNKS * BYTES + own;
+        args.matrix + Index(iteration.direction * COLUMN_TILES + iteration.column) * CHUNKS * BYTES + own;
     fill(shared, at, CHUNKS, BYTES, [&](int chunk, auto& stage, CopyBarrier& barrier) {
       const Index policy = cache_policy(chunk * int(args.cached) % 16 < args.cached);
       copy_bulk<(DOWN > 1)>(stage.right + own, first + chunk * BYTES, SHARE, barrier, peers, policy);
@@ -72,15 +72,15 @@ INLINE void fetch_rows(const Arguments& args, Shared& shared) {
   if constexpr (INPUTS > 0 || ON_TAPE)
     EACH(direction, DIRECTIONS) args.maps[direction].acquire();
   Cursor at;
-  for (Visit visit{args}; visit.advance();) {
-    if (!visit.count) continue;
-    const TensorMap& map = args.maps[visit.direction];
-    const int row = visit.rows(false).first + visit.band * ROWS + own / LINE;
+  for (Iteration iteration{args}; iteration.advance();) {
+    if (!iteration.count) continue;
+    const TensorMap& map = args.maps[iteration.direction];
+    const int row = iteration.rows(false).first + iteration.row_tile * ROWS + own / LINE;
     fill(shared, at, X_CHUNKS, BYTES, [&](int chunk, auto& stage, CopyBarrier& barrier) {
       map.copy<(ACROSS > 1)>(stage.left + own, row, 0, chunk * CHUNK, barrier, peers);
     });
-    const char* const first = visit.operand(visit.count - 1) + own;
-    await_count(visit.counter(), Word(visit.count) * (COLUMN_TILES * TEAM_WARPS));
+    const char* const first = iteration.operand(iteration.count - 1) + own;
+    await_count(iteration.counter(), Word(iteration.count) * (COLUMN_TILES * TEAM_WARPS));
     fill(shared, at, OPERAND_CHUNKS, BYTES, [&](int chunk, auto& stage, CopyBarrier& barrier) {
       const int slot = operand_slot(chunk * CHUNK / BLOCK_DEPTH), column = chunk * CHUNK % BLOCK_DEPTH;
       if constexpr (ON_TAPE) map.copy<(ACROSS > 1)>(stage.left + own, row, slot, column, barrier, peers);

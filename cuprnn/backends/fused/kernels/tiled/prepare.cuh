@@ -19,7 +19,7 @@ INLINE Words<4> matrix_part(const Arguments& args, int direction, int column, in
   Words<4> words = {};
   if (unit >= own.width || k >= own.depth) return words;
   const char* const start =
-      is_feed ? args.strands[direction].w : args.parameters_of(direction).start(own.source);
+      is_feed ? args.chains[direction].w : args.parameters_of(direction).start(own.source);
   const Real* const first = reinterpret_cast<const Real*>(start) + own.offset + Index(k) * own.k_stride +
                             Index(unit) * own.n_stride;
   if (HALF && own.k_stride == 1 && k + PART <= own.depth && reinterpret_cast<Index>(first) % 16 == 0)
@@ -50,11 +50,11 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
       args.vectors[i] = Cell::vector(args.parameters_of(column / COLUMN_TILES), i / UNITS % VECTORS,
                                      column % COLUMN_TILES * UNITS + i % UNITS);
     });
-  const Index bands = DIRECTIONS * args.bands;
-  spread(bands, [&](Index i) { args.counters[32 * i] = 0; });
-  spread(bands * TEAM_WARPS * GRADIENT_VECTORS * PITCH, [&](Index i) { args.partials[i] = 0; });
+  const Index row_tiles = DIRECTIONS * args.row_tiles;
+  spread(row_tiles, [&](Index i) { args.counters[32 * i] = 0; });
+  spread(row_tiles * TEAM_WARPS * GRADIENT_VECTORS * PITCH, [&](Index i) { args.partials[i] = 0; });
   // Nobody ever sends the padding of an operand's last chunk.
-  spread((DEPTH % CHUNK != 0) * bands * 2 * ROWS * 8, [&](Index i) {
+  spread((DEPTH % CHUNK != 0) * row_tiles * 2 * ROWS * 8, [&](Index i) {
     store(args.operands + ((i / (8 * ROWS) + 1) * OPERAND_CHUNKS - 1) * ROWS * LINE + i % (8 * ROWS) * 16,
           Words<4>{});
   });
@@ -62,7 +62,7 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
     spread(DIRECTIONS, [&](int direction) {
       const int rows = at_least(1, args.batch.first_row(args.batch.steps));
       if constexpr (ON_TAPE)
-        args.maps[direction].describe<ROWS / ACROSS>(args.strands[direction].dslots, rows, SLOTS, PITCH);
+        args.maps[direction].describe<ROWS / ACROSS>(args.chains[direction].dslots, rows, SLOTS, PITCH);
       else args.maps[direction].describe<ROWS / ACROSS>(args.x, rows, 1, INPUTS);
     });
 }

@@ -7,8 +7,8 @@ enum Part { X_ALONE, BOTH, OPERAND_ALONE };
 
 #include "cell.cuh"
 #include "hash.cuh"
-#include "tiled/hopper.cuh"
 #include "states.cuh"
+#include "tiled/hopper.cuh"
 
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART, FLAGS = MASK || RESTART;
 constexpr bool DENSE = SET_DENSE;  // no sequence skips a step
@@ -34,10 +34,10 @@ constexpr int BLOCK_DEPTH = ON_TAPE ? ceil_div(PITCH, CHUNK) * CHUNK : PITCH;
 constexpr int DEPTH = OPERAND_BLOCKS * BLOCK_DEPTH, OPERAND_CHUNKS = ceil_div(DEPTH, CHUNK);
 constexpr int X_CHUNKS = ceil_div(INPUTS, CHUNK), CHUNKS = X_CHUNKS + OPERAND_CHUNKS;
 
-struct Strand {
+struct Chain {
   Real* y;              // (N, D, OUTPUT_PITCH), from the direction on; backward: dy, or null
   Real* tape;           // (N, SLOTS, PITCH)
-  Real* dslots;          // like `tape`, and maybe the same
+  Real* dslots;         // like `tape`, and maybe the same
   const char* derived;  // what is computed from the parameters before the loop
   const char* w;        // the matrix of the feeds, if they are computed here
 };
@@ -47,23 +47,23 @@ struct Arguments {
   Noise noise;
   States states;
   Index reversed, layer;
-  Index bands;   // of ROWS sequences in one direction; a multiple of DOWN
-  Index cached;  // sixteenths of the matrix that are to stay in L2
+  Index row_tiles;  // of ROWS sequences in one direction; a multiple of DOWN
+  Index cached;     // sixteenths of the matrix that are to stay in L2
   const char* weights;
   const Real* x;      // (N, INPUTS)
   const Word* flags;  // (D, N) of `Flag`
-  float* partials;    // (bands · TEAM_WARPS, GRADIENT_VECTORS, PITCH) for each direction
+  float* partials;    // (row_tiles · TEAM_WARPS, GRADIENT_VECTORS, PITCH) for each direction
   TensorMap* maps;    // (D,) of x, or of the tape
-  Word* counters;     // (D, bands, 32) the warps that have ended a visit to each band
+  Word* counters;     // (D, row_tiles, 32) the warps that have ended an iteration of each row tile
   float* vectors;     // (D, COLUMN_TILES, VECTORS, UNITS)
   char* matrix;       // (D, COLUMN_TILES, CHUNKS, COLUMNS, LINE)
-  char* operands;     // (D, bands, 2, OPERAND_CHUNKS, ROWS, LINE) unless they are ON_TAPE
-  Words<4>* parked;   // (D, bands, COLUMN_TILES, PIECES, CARRIED, WIDTH / 4, TEAM_THREADS)
-  Strand strands[DIRECTIONS];
+  char* operands;     // (D, row_tiles, 2, OPERAND_CHUNKS, ROWS, LINE) unless they are ON_TAPE
+  Words<4>* parked;   // (D, row_tiles, COLUMN_TILES, PIECES, CARRIED, WIDTH / 4, TEAM_THREADS)
+  Chain chains[DIRECTIONS];
   Index sources[DIRECTIONS][SOURCES];  // for `Parameters`
 
   INLINE Parameters parameters_of(int direction) const {
-    return {{weights, strands[direction].derived}, sources[direction]};
+    return {{weights, chains[direction].derived}, sources[direction]};
   }
 };
 
@@ -72,38 +72,39 @@ struct Rows {
   int time, first, count;
 };
 
-// A visit to a tile. A band of `length` steps is visited length + 1 times.
+// An iteration of a tile. A row tile of `length` steps takes length + 1 iterations.
 //
-// The visits of all steps form one list, which is dealt out to the clusters in turn. A visit waits only for
-// the visits before it to its own band, so there is no barrier between steps and no SM is left over.
-struct Visit {
+// The iterations of all steps form one list, which is dealt out to the clusters in turn. Each waits only for
+// the earlier ones of its own row tile, so there is no barrier between steps and no SM is left over.
+struct Iteration {
   const Arguments& args;
   int count = 0, place = block_index() / CLUSTER - block_count() / CLUSTER;
-  int direction, band, column, length;
+  int direction, row_tile, column, length;
 
-  // Goes on to this block's next visit, if there is one.
+  // Goes on to this block's next iteration, if there is one.
   INLINE bool advance() {
-    const int places = int(args.bands) / DOWN * DIRECTIONS * COLUMN_GROUPS, rank = block_index() % CLUSTER;
+    const int places = int(args.row_tiles) / DOWN * DIRECTIONS * COLUMN_GROUPS,
+              rank = block_index() % CLUSTER;
     do {
       for (place += block_count() / CLUSTER; place >= places; place -= places) count++;
       if (count > args.batch.steps) return false;
-      band = place / (DIRECTIONS * COLUMN_GROUPS) * DOWN;
-      length = args.batch.length(band * ROWS);
+      row_tile = place / (DIRECTIONS * COLUMN_GROUPS) * DOWN;
+      length = args.batch.length(row_tile * ROWS);
     } while (count > length);
     direction = place / COLUMN_GROUPS % DIRECTIONS;
-    band += rank / ACROSS, column = place % COLUMN_GROUPS * ACROSS + rank % ACROSS;
+    row_tile += rank / ACROSS, column = place % COLUMN_GROUPS * ACROSS + rank % ACROSS;
     return true;
   }
 
-  INLINE int band_number() const { return direction * int(args.bands) + band; }
-  INLINE Word* counter() const { return args.counters + 32 * band_number(); }
+  INLINE int row_tile_number() const { return direction * int(args.row_tiles) + row_tile; }
+  INLINE Word* counter() const { return args.counters + 32 * row_tile_number(); }
 
-  // What the visit with that count sends.
+  // What the iteration with that count sends.
   INLINE char* operand(int sender) const {
-    return args.operands + Index(2 * band_number() + sender % 2) * (OPERAND_CHUNKS * ROWS * LINE);
+    return args.operands + Index(2 * row_tile_number() + sender % 2) * (OPERAND_CHUNKS * ROWS * LINE);
   }
 
-  // Of the step that the visit ends, or of the one that it begins.
+  // Of the step that the iteration ends, or of the one that it begins.
   INLINE Rows rows(bool is_after) const {
     const int taken = count - !is_after;
     const int time = (direction || args.reversed) != BACKWARD ? length - 1 - taken : taken;

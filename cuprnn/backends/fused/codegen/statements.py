@@ -1,4 +1,4 @@
-"""`Half`: pieces as C++ statements, in an order that needs few exchanges between threads."""
+"""`Statements`: pieces as C++, in an order that needs few exchanges between threads."""
 
 from collections.abc import Iterable, Mapping
 from typing import Protocol
@@ -13,7 +13,7 @@ _MOST_TOTALS = 4  # that one exchange carries
 
 
 class Pass(Protocol):
-    """What both halves of a visit share."""
+    """What both steps of an iteration share."""
 
     blocks: Blocks
     phases: Phases
@@ -25,8 +25,8 @@ class Pass(Protocol):
     def read(self, piece: Piece, step: str) -> str | None: ...
 
 
-class Half:
-    """Straight-line code for one of a visit's two steps.
+class Statements:
+    """Straight-line code for one of an iteration's two steps.
 
     Args:
         given: Expressions for the pieces that it starts from.
