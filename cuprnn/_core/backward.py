@@ -64,10 +64,8 @@ class Backward:
             given = self._made_ready(record, given)
         found = memory.reserve(self._results)
         buffers = [*record.given, *given, *exact, *(() if dw is None else (dw._flat,)), *found]
-        backend, stream = (
-            prepared.backward(memory, record.batch, buffers, scalars, record.saved),
-            memory.stream(),
-        )
+        backend = prepared.backward(memory, record.batch, buffers, scalars, record.saved)
+        stream = memory.stream()
         all_were_read = backend in ("cudnn", "")
         if record.host_seal and all_were_read:
             record.host_seal.check(seal.ALWAYS_READ, len(record.inputs))

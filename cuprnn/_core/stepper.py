@@ -92,10 +92,8 @@ class Stepper:
         return None
 
     def _whole_call(self, x: Array, time: int) -> Array:
-        y, exact = (
-            self._memory.empty(self._y_shape, self._dtype),
-            [self.exact_h] * (self.exact_h is not None),
-        )
+        y = self._memory.empty(self._y_shape, self._dtype)
+        exact = [self.exact_h] * (self.exact_h is not None)
         buffers = [self._w, x, y, *(part.copy() for part in self._states), *exact, *self._states, *exact]
         self._calls[x.ndim == 3].forward(
             self._memory, self._batch, buffers, self._scalars._replace(first_step=time)

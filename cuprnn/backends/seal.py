@@ -73,10 +73,8 @@ def launch(
     That answer comes too late to be raised at once. So the results become NaN, and `raise_if_broken` then
     raises.
     """
-    (borrowed, results, most), arrays = (
-        watched(signature, task),
-        dict(zip(signature.buffers, buffers, strict=True)),
-    )
+    borrowed, results, most = watched(signature, task)
+    arrays = dict(zip(signature.buffers, buffers, strict=True))
     words = np.zeros(3 + 4 * most, np.uint64)  # the struct's address, and the struct
     words[:3] = words.ctypes.data + 8, arrays["seal"].data.ptr, changed_at() if signature.backward else 0
     for start, names in ((3, borrowed), (3 + 2 * most, results)):

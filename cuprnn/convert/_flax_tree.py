@@ -85,10 +85,8 @@ def find_layers(leaves: Mapping[Parts, Stored], refine: Refine = lambda path, fo
         with_named_direction(layer, layer.name.rpartition("/")[2]) if "reverse" in layer.assumed else layer
         for layer in _paired({path: refine(path, cell) for path, cell in cells.items()}, refine)
     ]
-    names, others = (
-        [layer.name for layer in layers],
-        {n.removeprefix("params/"): a for n, a in arrays.items()},
-    )
+    names = [layer.name for layer in layers]
+    others = {n.removeprefix("params/"): a for n, a in arrays.items()}
     layers = with_numbered_neighbours(with_merges_checked(layers, names, others), names, others)
     return Contents(layers, {name: array.read for name, array in arrays.items()}, skipped)
 

@@ -100,11 +100,9 @@ def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bo
     """With `repeats`, runs follow each other closely, so the helpers stay awake and less work pays."""
     cost, directions = _cost_of(nest), task.spec.directions
     threads = max(1, min(allowed, most_threads(nest, bucket, task, _RUNS_IN_A_WAKING if repeats else 1)))
-    rounds, size, rows = (
-        math.ceil(task.members / max(1, threads // directions)),
-        bucket.size,
-        bucket.most_rows,
-    )
+    rounds = math.ceil(task.members / max(1, threads // directions))
+    size = bucket.size
+    rows = bucket.most_rows
     members = math.ceil(task.members / rounds)
     threads, parts, by_units = _over_threads(cost, size, _likely_rows(bucket), members * directions, threads)
     most = 24 if cost.loop_bytes <= _CACHED_BYTES else 96

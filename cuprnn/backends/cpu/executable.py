@@ -32,11 +32,9 @@ class Executable:
 
     def __init__(self, task: Task, signature: Signature, bucket: Bucket) -> None:
         self._described = described = pass_of(task, signature, bucket.dense)
-        self._bucket, self._tape, self._trains = (
-            bucket,
-            _line_of(place.tape_of(described)),
-            task.mode == "train",
-        )
+        self._bucket = bucket
+        self._tape = _line_of(place.tape_of(described))
+        self._trains = task.mode == "train"
         self._nests = [nest_for(described, layer) for layer in range(task.spec.num_layers)]
         self._may_share = any(division.most_threads(each, bucket, task) > 1 for each in self._nests)
         self._lowered = LazyDict[tuple[int, bool], _Lowered](

@@ -68,10 +68,8 @@ class Sums:
                     b.move(source, target, factor=b.scale, combine=combine)
 
         def store_others(run: Run) -> None:
-            own, lasts = (
-                run.operands(dw_gemm, member),
-                {leaf: leaf.attribute for leaf in read if step.kind_of(leaf) == "last"},
-            )
+            own = run.operands(dw_gemm, member)
+            lasts = {leaf: leaf.attribute for leaf in read if step.kind_of(leaf) == "last"}
             known = {leaf: run.array(sums[leaf]) for leaf in read if leaf in sums}
             for parameter, gradient in zip(
                 others, own.evaluate(others.values(), direction, lasts, known), strict=True

@@ -230,10 +230,8 @@ class Backward(LoopNest):
 
 def nest_for(described: Pass, layer: int) -> LoopNest:
     task, signature = described.task, described.signature
-    loop, layout = (
-        loops.for_kernel(task.loop(layer)),
-        DataLayout(task.wide_dtype.itemsize, task.spec.directions),
-    )
+    loop = loops.for_kernel(task.loop(layer))
+    layout = DataLayout(task.wide_dtype.itemsize, task.spec.directions)
     return _nest(loop, layout, signature.backward, signature.truncates and not task.mask)
 
 

@@ -79,10 +79,8 @@ class Fused:
         kernel, addresses = step_kernel_of(planner), list(map(memory.address, states))
         if reason := kernel.stream_refusal(size):
             return reason
-        own, exact = (
-            memory.allocate(kernel.stream_bytes(size)),
-            0 if exact_h is None else memory.address(exact_h),
-        )
+        own = memory.allocate(kernel.stream_bytes(size))
+        exact = 0 if exact_h is None else memory.address(exact_h)
         memory.array(own).fill(0)
 
         def address(number: int, name: object) -> Number:
@@ -90,16 +88,12 @@ class Fused:
             return memory.address(w) + parameters.offset_of(task.spec, leaf, number, 0) * task.dtype.itemsize
 
         x, y, time = map(variable, names := ("x", "y", "time"))
-        seed, fields = (
-            noise_words(scalars, memory)[:2],
-            (addresses, addresses, 0, task.narrow_states, 0, exact, exact),
-        )
+        seed = noise_words(scalars, memory)[:2]
+        fields = addresses, addresses, 0, task.narrow_states, 0, exact, exact
         noise = *seed, time, 0, 0, 0, 1, 1, scalars.rates.zoneout
         launch = kernel.in_place(size, x, y, fields, noise, address, memory.address(own))
-        run, enter = (
-            CommandList((*names, "stream"), lambda recorder: planner.gpu.record([launch], recorder)).run,
-            planner.gpu.enter,
-        )
+        run = CommandList((*names, "stream"), lambda recorder: planner.gpu.record([launch], recorder)).run
+        enter = planner.gpu.enter
         planner.gpu.function(launch.kernel)  # so that a failure to compile shows now
 
         def step(x: int, y: int, time: int, stream: int, _held: object = own) -> None:

@@ -56,11 +56,9 @@ class Launches:
     def run(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
     ) -> Saved:
-        planner, is_backward, addresses = (
-            self._planner,
-            self._signature.backward,
-            [*map(memory.address, buffers)],
-        )
+        planner = self._planner
+        is_backward = self._signature.backward
+        addresses = [*map(memory.address, buffers)]
         if self._alignment is ALIGNED and math.gcd(16, *self._watched(addresses)) != 16:
             found = Alignment.of(dict(zip(self._signature.buffers, addresses, strict=True)), self._shape)
             other = launches_for(planner, self._signature, self._shape, found)
@@ -68,11 +66,9 @@ class Launches:
         rows, steps, size, padded = batch.rows, batch.steps, batch.size, batch.padded_steps
         capacity, tables, host_tables, uploads = rows + -rows % place.ROW_MULTIPLE, 0, 0, 0
         if self._has_tables and not is_backward:
-            joined, tables, uploads = (
-                batch.lengths_and_order(),
-                table_bytes(size, steps),
-                -(-size // moves.UPLOADED),
-            )
+            joined = batch.lengths_and_order()
+            tables = table_bytes(size, steps)
+            uploads = -(-size // moves.UPLOADED)
             host_tables = address_of(joined)
         if self._mode == "infer":
             saved, tape = _NOTHING_SAVED, 0
@@ -197,16 +193,12 @@ class Launches:
 
     def _traced(self, memory: Memory, saved: Saved, batch: Batch) -> list[list[list[Array]]]:
         task, capacity = self._planner.task, place.capacity_for(batch.rows)
-        join, found = (
-            _arrays.namespace_on(task.device).concatenate,
-            [list[list[Array]]() for _ in range(task.members)],
-        )
+        join = _arrays.namespace_on(task.device).concatenate
+        found = [list[list[Array]]() for _ in range(task.members)]
         for number, layer in enumerate(self._planner.layers):
             buffer = self.lowered.scope.arrays["traced", number]
-            start, shape = (
-                evaluated(self.lowered.scope.tape.offsets[buffer], {"capacity": capacity}),
-                (task.members, buffer.copies, capacity),
-            )
+            start = evaluated(self.lowered.scope.tape.offsets[buffer], {"capacity": capacity})
+            shape = task.members, buffer.copies, capacity
             whole = memory.array(saved.buffers[0])[start : start + math.prod(shape) * buffer.row_bytes]
             for member, direction in np.ndindex(shape[:2]):
                 values = whole.view(task.wide_dtype).reshape(*shape, -1)[member, direction, : batch.rows]

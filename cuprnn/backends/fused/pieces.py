@@ -53,12 +53,10 @@ class InPieces:
     ) -> None:
         self._planner, self._signature, self._shape, self._rows = planner, signature, shape, rows
         self._arguments = whole.lowered.scope.described.arguments
-        self.describe, self.listing, self.tape_bytes, self.other_bytes = (
-            whole.describe,
-            whole.listing,
-            whole.tape_bytes,
-            whole.other_bytes,
-        )
+        self.describe = whole.describe
+        self.listing = whole.listing
+        self.tape_bytes = whole.tape_bytes
+        self.other_bytes = whole.other_bytes
 
     def workspace_bytes(self, batch: Batch) -> int:
         return max(

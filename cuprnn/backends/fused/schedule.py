@@ -86,11 +86,9 @@ class Schedule(NamedTuple):
 
 
 def shape_of(planner: Planner, signature: Signature, bucket: Bucket) -> Shape:
-    size, one_step, masked = (
-        bucket.size,
-        bucket.dense and bucket.steps == 1,
-        planner.task.mask or signature.truncates,
-    )
+    size = bucket.size
+    one_step = bucket.dense and bucket.steps == 1
+    masked = planner.task.mask or signature.truncates
     one_launch = one_step and step_kernel_of(planner).serves_call(size)
     chunk = (
         planner.chunk(signature.backward, masked, size, bucket.steps)
@@ -114,11 +112,9 @@ def schedule_of(
     if shape.one_launch:
         return Schedule(rewrites.as_one_launch(rewrites.without_copies(described)), shape, alignment, True)
     estimates = Estimates(planner, padded(shape.size), shape.most_rows, not shape.ragged)
-    unpadded, layers, masked = (
-        estimates.is_unpadded(),
-        range(task.spec.num_layers),
-        task.mask or signature.truncates,
-    )
+    unpadded = estimates.is_unpadded()
+    layers = range(task.spec.num_layers)
+    masked = task.mask or signature.truncates
     shape = shape._replace(
         one_step=shape.one_step and unpadded and all(each.product for each in estimates.layers)
     )
@@ -247,10 +243,8 @@ class Estimates(NamedTuple):
         """What cuBLAS needs for odd sizes: W, x and y padded, and in training the gradients of all three."""
         task, spec = self.planner.task, self.planner.task.spec
         hidden, trains = task.state_sizes[0], task.mode == "train"
-        layer_bytes, row_bytes = (
-            self.planner.weights_bytes // spec.num_layers,
-            self.rows * task.dtype.itemsize,
-        )
+        layer_bytes = self.planner.weights_bytes // spec.num_layers
+        row_bytes = self.rows * task.dtype.itemsize
         copies = []
         for number, layer in enumerate(self.planner.layers):
             copies += [layer_bytes // 2, *[3 * layer_bytes // 2] * trains] * bool(layer.pads)

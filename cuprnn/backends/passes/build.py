@@ -81,10 +81,8 @@ class _Builder:
         first, last = self._states("dfinal"), self._own_states("dlearned") | self._states("dinitial")
         yield from self._join
         if self._signature.truncates:
-            flags, cut = (
-                {"flags": Buffer("window", ROWS, 1, _FLAGS)},
-                {"whole": Buffer("whole", SEQUENCES, 1, _BOOL)},
-            )
+            flags = {"flags": Buffer("window", ROWS, 1, _FLAGS)}
+            cut = {"whole": Buffer("whole", SEQUENCES, 1, _BOOL)}
             yield Op("truncate", 0, self._flags, flags | cut)
         above = self._present(source="dy")
         for layer in reversed(self._layers):

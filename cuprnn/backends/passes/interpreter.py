@@ -133,10 +133,8 @@ class Machine:
         own.write("whole", whole)
 
     def split(self, own: Operands) -> None:
-        how, factors = (
-            own.task.spec.layer_merge(own.op.layer),
-            own.read("factors") if "factors" in own else None,
-        )
+        how = own.task.spec.layer_merge(own.op.layer)
+        factors = own.read("factors") if "factors" in own else None
         own.write("target", merging.unmerge(self._dropped(own, own.read("source")), how, factors))
 
     def time_loop_backward(self, own: Operands) -> None:

@@ -102,10 +102,8 @@ class Operands:
         if buffer.padding:
             target = target.reshape(len(target), buffer.blocks, buffer.pitch)
             target[..., buffer.width :] = 0
-            target, values = (
-                target[..., : buffer.width],
-                values.reshape(len(values), buffer.blocks, buffer.width),
-            )
+            target = target[..., : buffer.width]
+            values = values.reshape(len(values), buffer.blocks, buffer.width)
         target[...] = values
 
     def state(self, end: str, index: int, direction: int | slice) -> Array | None:

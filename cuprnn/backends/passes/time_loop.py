@@ -90,10 +90,8 @@ class TimeLoop:
         targets: list[Array], backwards: bool,
     ) -> None:  # fmt: skip
         """The first of `roots` are the new values of `carried`, and the others go to `targets`."""
-        evaluator, direction = (
-            own.evaluator(roots, [node for node in by_row if node.op != "input"]),
-            self._direction,
-        )
+        evaluator = own.evaluator(roots, [node for node in by_row if node.op != "input"])
+        direction = self._direction
         for leaf in evaluator.leaves:
             if leaf.op in graph.DRAWS:
                 by_row[leaf] = own.noise.drawn(leaf, own.op.layer, direction)[own.rows]
@@ -113,10 +111,8 @@ class TimeLoop:
             own.write_last(index, values, direction)
 
     def _saved(self, own: Operands) -> list[Array]:
-        saved, edges = (
-            own.read("saved", self._direction),
-            itertools.accumulate(own.task.state_sizes, initial=0),
-        )
+        saved = own.read("saved", self._direction)
+        edges = itertools.accumulate(own.task.state_sizes, initial=0)
         return [saved[:, start:stop] for start, stop in itertools.pairwise(edges)]
 
 

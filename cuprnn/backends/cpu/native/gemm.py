@@ -151,11 +151,9 @@ def _dots(module: Module, target: Target, panel: Type) -> Function:
     f = module.function("dots", POINTER, INT, INT)
     address, first, last = f.arguments
     g, size = _read_gemm(address), panel.itemsize
-    m, vector, end = (
-        packing.read_arguments(g.unpacked),
-        panel.times(target.vector_bytes // size),
-        g.depth * size,
-    )
+    m = packing.read_arguments(g.unpacked)
+    vector = panel.times(target.vector_bytes // size)
+    end = g.depth * size
     whole = end & -target.vector_bytes
     with f.each(first * panel.lanes, last * panel.lanes, 4) as left, f.each(0, g.rows, 2) as top:
         # The last row and column stand in for those beyond them.

@@ -64,10 +64,8 @@ class Blocks:
             return list(map(cutter.pieces, nodes, likes))
 
         self.state_spans = [(i, *span) for i, state in enumerate(loop.states) for span in cutter.spans(state)]
-        self.states, self.new_states = (
-            _flat(cut(loop.states, loop.states)),
-            _flat(cut(new_states, loop.states)),
-        )
+        self.states = _flat(cut(loop.states, loop.states))
+        self.new_states = _flat(cut(new_states, loop.states))
         self.shown_spans = [cutter.spans(node) for node in (loop.states[0], *shown[1:])]
         self.shown = cut(shown, [loop.states[0], *shown[1:]])
         self.feeds = cut(loop.feeds, loop.feeds)

@@ -41,10 +41,8 @@ class Lowered:
                 wave = self.wave(planner.task.spec.num_layers - 1, -1, 0, True)
             uses += [list(variables_in(each)) for each in (*launches, wave)]
             self._parts.append(_Part(ops, launches, wave))
-        self.tape, self.workspace = (
-            scope.tape,
-            place.by_lifetimes(uses, scope.sizes, schedule.shape.most_rows),
-        )
+        self.tape = scope.tape
+        self.workspace = place.by_lifetimes(uses, scope.sizes, schedule.shape.most_rows)
         start = variable("workspace")
         self.known: dict[Hashable, Number] = {name: start + at for name, at in self.workspace.offsets.items()}
         self.known["tables"] = (

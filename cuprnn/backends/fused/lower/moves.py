@@ -97,10 +97,8 @@ def upload(precision: str, shape: Shape, count: int) -> list[KernelLaunch]:
     fields = {"lengths": TABLES, "callers": TABLES + 4 * SIZE, "offsets": TABLES + 8 * SIZE, "steps": STEPS}
     blocks = min(_BLOCKS_PER_SM, ceil_div(4 * shape.most_rows, shape.size * _THREADS))
     for first in range(0, count * UPLOADED, UPLOADED):
-        own, source = (
-            UPLOADED if first < (count - 1) * UPLOADED else SIZE - first,
-            variable("host_tables") + 4 * first,
-        )
+        own = UPLOADED if first < (count - 1) * UPLOADED else SIZE - first
+        source = variable("host_tables") + 4 * first
         payload = ("own_lengths", source, own * 4), ("own_callers", source + 4 * SIZE, own * 4)
         arguments = struct(_FILE, "Upload", UPLOADED=UPLOADED)
         launches.append(

@@ -141,10 +141,8 @@ class Lowering:
         yield from (launch for name, own in work for launch in outer.launches(own, name))
 
     def _step(self, site: Site) -> list[Launch]:
-        scope, inner = (
-            self._scope,
-            [Site(self._scope, op, site.extent) for op in site.op.inner if op.kind in LOOPS],
-        )
+        scope = self._scope
+        inner = [Site(self._scope, op, site.extent) for op in site.op.inner if op.kind in LOOPS]
         x, y = Site(scope, site.op.inner[0], site.extent)["x"].address, inner[-1]["y"].address
         return step_kernel_of(scope.planner).launches(
             scope.schedule.shape.size, x, y, site.states, scope.noise,

@@ -85,10 +85,8 @@ class _Gemm:
         )  # fmt: skip
         if own := float32_gemm.instead_of(launch, scope.planner.gpu):
             return own
-        is_deep, tiles = (
-            self._shape[2] == ROWS and most[2] > _DEEPEST_BATCHED,
-            ceil_div(most[0], 128) * ceil_div(most[1], 128),
-        )
+        is_deep = self._shape[2] == ROWS and most[2] > _DEEPEST_BATCHED
+        tiles = ceil_div(most[0], 128) * ceil_div(most[1], 128)
         if not (is_deep and (count == 2 or 2 < count <= scope.planner.gpu.limits.sms // (4 * tiles))):
             return [launch]
         firsts = (
@@ -121,10 +119,8 @@ def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
     # Its tasks: a fixed number, and so many for each row, sequence and row of partial gradients.
     tasks = [0.0] * (1 + len(RUN_TIME_SIZES))
     for store in stage.stores:
-        kind, sizes = (
-            "map" if store.kind == "map" else "rows" if store.node.attribute else "columns",
-            store.node.shape,
-        )
+        kind = "map" if store.kind == "map" else "rows" if store.node.attribute else "columns"
+        sizes = store.node.shape
         which = next((1 + RUN_TIME_SIZES.index(size) for size in sizes if isinstance(size, str)), 0)
         tasks[which] += math.prod(size for size in sizes if not isinstance(size, str)) / _PER_TASK[kind]
         tasks[0] += 1
@@ -145,10 +141,8 @@ def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
     if signature.backward:
         fields |= {"wide_gradients": signature.wide_dw, "accumulate": signature.accumulate, "scale": SCALE_64}
     assert layer.source is not None
-    kernel, kind_of_struct = (
-        Kernel(layer.source, "outer", THREADS, SHARED_BYTES),
-        struct("outer.cu", BUFFERS=len(layer.buffers)),
-    )
+    kernel = Kernel(layer.source, "outer", THREADS, SHARED_BYTES)
+    kind_of_struct = struct("outer.cu", BUFFERS=len(layer.buffers))
     for first in range(0, count, directions):
         yield KernelLaunch(
             kernel, members * directions * blocks, kind_of_struct, {**fields, "first_direction": first}

@@ -111,10 +111,8 @@ class PersistentLaunches:
         if gemm.b.view.buffer != "x":
             first_operand = min(self._time_loop.blocks.operand_slots.values()) * self._time_loop.pitch
             column = padded(workload.inputs, 16) + gemm.b.view.offset - first_operand
-        first, chain = (
-            self._scratch["weight_sums"] + 4 * (gemm.a.view.offset * columns + column),
-            self._sizes["weight_sums"],
-        )
+        first = self._scratch["weight_sums"] + 4 * (gemm.a.view.offset * columns + column)
+        chain = self._sizes["weight_sums"]
         strides = [self._scope.task.spec.directions * chain, chain, 4 * gemm.a.step * columns]
         return Parts((first, strides, columns, 1), self.plan.groups, workload.sum_bytes)
 
@@ -160,12 +158,10 @@ class PersistentLaunches:
 
     def _scratch_bytes(self) -> dict[str, int]:
         """Each chain's, of these fields of the arguments."""
-        tiling, workload, groups, size = (
-            self.plan.tiling,
-            self._workload,
-            self.plan.groups,
-            self._scope.schedule.shape.size,
-        )
+        tiling = self.plan.tiling
+        workload = self._workload
+        groups = self.plan.groups
+        size = self._scope.schedule.shape.size
         tiles, slots = ceil_div(size, tiling.tile_sequences), tiling.ring_slots * (tiling.route == "l2")
         carried = tiling.group_blocks * workload.carried * tiling.cell_threads * tiling.width * 4
         return {

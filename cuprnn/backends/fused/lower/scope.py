@@ -100,12 +100,10 @@ class Scope:
     """
 
     def __init__(self, planner: Planner, schedule: Schedule) -> None:
-        self.planner, self.schedule, self.described, self.task = (
-            planner,
-            schedule,
-            schedule.described,
-            planner.task,
-        )
+        self.planner = planner
+        self.schedule = schedule
+        self.described = schedule.described
+        self.task = planner.task
         shape, signature = schedule.shape, self.described.signature
         self.whole = Extent(0, STEPS, 0, ROW_COUNT, shape.most_rows)
         self.is_in_wave = False
@@ -152,11 +150,9 @@ class Scope:
 
     @functools.cached_property
     def most_room(self) -> int:
-        planner, (size, most_rows, chunk, *_), backward = (
-            self.planner,
-            self.schedule.shape,
-            self.described.signature.backward,
-        )
+        planner = self.planner
+        size, most_rows, chunk, *_ = self.schedule.shape
+        backward = self.described.signature.backward
         arrays = planner.layers[0].arrays.by_name.values()
         row_bytes = self.task.spec.directions * sum(
             array.row_bytes for array in arrays if array.life == "tape"

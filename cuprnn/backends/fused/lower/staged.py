@@ -20,16 +20,12 @@ class StagedLaunches:
     def __init__(self, site: Site) -> None:
         scope, task, time_loop = site.scope, site.scope.task, site.layer.time_loop
         assert isinstance(time_loop, Staged)
-        backward, limits, size = (
-            scope.described.signature.backward,
-            scope.planner.gpu.limits,
-            scope.schedule.shape.size,
-        )
-        self._scope, self._code, self._chains = (
-            scope,
-            time_loop.codes[backward, scope.is_masked],
-            scope.planner.chains,
-        )
+        backward = scope.described.signature.backward
+        limits = scope.planner.gpu.limits
+        size = scope.schedule.shape.size
+        self._scope = scope
+        self._code = time_loop.codes[backward, scope.is_masked]
+        self._chains = scope.planner.chains
         useful = ceil_div(padded(size, STAGED_ROWS) * time_loop.widest, _ELEMENTS_PER_BLOCK)
         self._blocks = max(1, min(useful, limits.sms // self._chains)) if limits.cooperative else 1
         self.partial_rows = size

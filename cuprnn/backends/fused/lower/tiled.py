@@ -42,12 +42,10 @@ class TiledLaunches:
         return "the tiled loop on wgmma" + ", with the input GEMM inside it" * bool(self._feeds)
 
     def launches(self, sites: Sequence[Site], is_first: bool) -> list[Launch]:
-        (site,), (product, tile, _), scope, limits = (
-            sites,
-            self.plan,
-            self._scope,
-            self._scope.planner.gpu.limits,
-        )
+        (site,) = sites
+        product, tile, _ = self.plan
+        scope = self._scope
+        limits = self._scope.planner.gpu.limits
         directions, names = range(scope.task.spec.directions), self._code.sources
         own = ["y", "slots", "dslots", "derived", *([self._feeds.matrix.buffer] if self._feeds else [])]
         fields = self._scratch | {

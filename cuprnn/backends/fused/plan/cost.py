@@ -65,18 +65,14 @@ def spread(tiling: Tiling, cost: Cost, sequences: int, chains: int, limits: Limi
     tiles, room = ceil_div(sequences, tiling.tile_sequences), _resident_groups(tiling, limits)
     if tiling.route != "l2":
         # These groups wait for nobody outside their cluster, so the GPU may run them in waves.
-        iterations, busy_blocks = (
-            ceil_div(tiles * chains, room),
-            minimum(room, tiles * chains) * tiling.group_blocks,
-        )
+        iterations = ceil_div(tiles * chains, room)
+        busy_blocks = minimum(room, tiles * chains) * tiling.group_blocks
         return Plan(tiling, tiles, chains, iterations, busy_blocks, cost.step_time(iterations, busy_blocks))
     side_by_side = minimum(chains, room)
     turns = ceil_div(tiles, room // side_by_side)
     groups = ceil_div(tiles, turns)
-    iterations, busy_blocks = (
-        turns * ceil_div(chains, side_by_side),
-        groups * side_by_side * tiling.group_blocks,
-    )
+    iterations = turns * ceil_div(chains, side_by_side)
+    busy_blocks = groups * side_by_side * tiling.group_blocks
     time = cost.step_time(turns, busy_blocks) * ceil_div(chains, side_by_side)
     if tiling.interleaved:
         time = where(turns > 1, time, rates.LONE_TILE_SLOWDOWN * time)

@@ -5,11 +5,9 @@ from cuprnn.backends.passes.ir import Buffer, Pass, walk
 
 def in_callers_y(old: Pass) -> Pass:
     """A layer's input GEMM must have read x by the time that its loop writes y: so it cannot be inside."""
-    loops, callers, new = (
-        [op for op in old.ops if op.kind == "time_loop"],
-        old.arguments.get("y"),
-        dict[Buffer, Buffer](),
-    )
+    loops = [op for op in old.ops if op.kind == "time_loop"]
+    callers = old.arguments.get("y")
+    new = dict[Buffer, Buffer]()
     if old.task.mode == "train" or loops[-1].writes["y"] is not callers:
         return old
     inputs = {op.reads["x"] for op in walk(old.ops) if op.kind == "input_gemm"}
