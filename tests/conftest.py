@@ -73,3 +73,10 @@ def auto_takes_cudnn(monkeypatch):
     cuprnn.clear_cache()
     yield
     cuprnn.clear_cache()
+
+
+@pytest.fixture
+def early_graphs(monkeypatch):
+    """From a pass's second run on, `fused` launches its kernels as graphs."""
+    monkeypatch.setattr("cuprnn.backends.fused.executable.RUNS_BEFORE_GRAPHS", 0)
+    cuprnn.clear_cache()

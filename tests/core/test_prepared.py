@@ -61,8 +61,7 @@ def test_arrays_of_the_same_shapes_with_other_strides_or_roles(target):
 @pytest.mark.parametrize(
     "settings", [{}, {"steps": 1}, {"lengths": [3, 7, 0, 1, 5], "bidirectional": True, "dropout": 0.2}]
 )
-def test_later_calls_follow_their_own_arrays_and_lengths(target, settings):
-    """From the second on, a GPU's kernels are launched as a graph."""
+def test_later_calls_follow_their_own_arrays_and_lengths(target, settings, early_graphs):
     for index in range(4):
         lengths = {"lengths": np.roll(settings["lengths"], index)} if "lengths" in settings else {}
         own = settings | lengths | {"data_seed": index, "seed": index, "num_layers": 2, "hidden_size": 8}

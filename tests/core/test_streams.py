@@ -307,7 +307,7 @@ def test_a_noisy_stream_refuses_to_be_captured(cupy):
 
 
 @on(FUSED)
-def test_a_busy_stream_holds_up_neither_the_host_nor_the_same_call_on_another(target, cupy):
+def test_a_busy_stream_holds_up_neither_the_host_nor_the_same_call_on_another(target, cupy, early_graphs):
     case = random_case(precision="float16", lengths=LENGTHS).to(target)
     busy, free = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
     for stream in (busy, free, busy, free):
@@ -328,7 +328,7 @@ def test_a_busy_stream_holds_up_neither_the_host_nor_the_same_call_on_another(ta
 
 
 @on(FUSED)
-def test_a_call_prepares_itself_while_another_thread_captures(target, cupy):
+def test_a_call_prepares_itself_while_another_thread_captures(target, cupy, early_graphs):
     case, own = random_case(precision="float16").to(target), cupy.cuda.Stream(non_blocking=True)
 
     def work():

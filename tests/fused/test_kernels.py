@@ -93,8 +93,7 @@ def test_gradients_add_to_float32_and_truncate(target, hidden_size):
 
 def test_a_new_shape_seed_or_scale_makes_nothing_new(target, monkeypatch):
     settings = {"hidden_size": 8, "num_layers": 2, "bidirectional": True, "mask": True, "dropout": 0.2}
-    for _ in range(2):  # the second call records its graph
-        check(random_case(precision="float32", lengths=[7, 2, 5, 1, 7], **settings), target)
+    check(random_case(precision="float32", lengths=[7, 2, 5, 1, 7], **settings), target)
     for made in (Planner, Launches, Recorder):
         monkeypatch.setattr(made, "__init__", None)
     monkeypatch.setattr(compiler, "compile_source", None)

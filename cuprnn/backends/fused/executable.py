@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -34,6 +34,8 @@ from cuprnn.backends.memory import address_of
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.rewrites.wavefront import waves
 
+# Building graphs takes as long as they save in so many runs. It also takes GPU memory, and may wait.
+RUNS_BEFORE_GRAPHS = 32
 _NOTHING_SAVED, _new_tuple = Saved("fused", ()), tuple.__new__
 _MEMORY, _BACKWARD = ("stream", "workspace", "tape", "host_tables"), ("scale_32", "scale_64", "truncate")
 
@@ -93,12 +95,10 @@ class Launches:
         planner.gpu.enter()
         if not self._has_run:
             self._run_first(values, steps, uploads, memory, buffers)
-        elif self._shape.chunk:
+        elif self._shape.chunk or (stream and not planner.gpu.may_use_graphs(stream)):
             self._run_plainly(values, steps, uploads)
         else:
-            self._before(uploads, stream if not stream or planner.gpu.may_use_graphs(stream) else None).run(
-                values
-            )
+            next(self._lists_on(stream, uploads)).run(values)
         if self._mode == "trace":
             return Saved("fused", (), memory.call(self._traced, memory, saved, batch))
         return saved
@@ -122,7 +122,7 @@ class Launches:
         return 0
 
     def _run_plainly(self, values: list[int], steps: int, uploads: int) -> None:
-        self._before(uploads, None).run(values)
+        self._before(uploads).run(values)
         if chunk := self._shape.chunk:
             last_rows = most_rows(((steps - 1) % chunk + 1) * self._shape.size)
             for values[0], started, ending in waves(steps, chunk, self._planner.task.spec.num_layers):
@@ -146,12 +146,17 @@ class Launches:
         self._has_run = True
 
     @cached(4096)
-    def _before(self, uploads: int, graphs_on: int | None) -> CommandList:
-        """`graphs_on` is the one stream that the list is for, if it is to use graphs."""
-        return self._list(
-            [*moves.upload(self._planner.precision, self._shape, uploads), *self.lowered.before],
-            graphs_on is not None,
-        )
+    def _before(self, uploads: int) -> CommandList:
+        return self._list(self._with_uploads(uploads))
+
+    @cached(512)
+    def _lists_on(self, stream: int, uploads: int) -> Iterator[CommandList]:
+        """One for each run on that stream."""
+        plain, graphs = self._before(uploads), self._list(self._with_uploads(uploads), as_graphs=True)
+        return itertools.chain(itertools.repeat(plain, RUNS_BEFORE_GRAPHS), itertools.repeat(graphs))
+
+    def _with_uploads(self, count: int) -> list[Launch]:
+        return [*moves.upload(self._planner.precision, self._shape, count), *self.lowered.before]
 
     @cached(4096)
     def _wave(self, started: int, ending: int, last_rows: int, is_first: bool) -> CommandList:
