@@ -28,6 +28,7 @@ import numpy as np
 
 import cuprnn
 from cuprnn import _arrays, cells
+from cuprnn._core.operator import Operator
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan import Limits, Plan, Product, TiledPlan, Tiling, Workload, gemms, rates, tiled
 from cuprnn.backends.fused.plan.candidates import select, tables
@@ -197,7 +198,8 @@ def _likely_plans(layer: Layer, workload: Workload, limits: Limits, count: int) 
 
 def questions(layer: Layer) -> tuple[list[Workload], list[tuple[Product, ...]], Limits]:
     """What a training call asks the planner: of the persistent loop, of the tiled loop, and for which GPU."""
-    with forcing(Call(layer, SHORT, gemm="grouped")) as planner:
+    only_training = mock.patch.object(Operator, "for_inference", lambda same: same)  # `explain` plans both
+    with forcing(Call(layer, SHORT, gemm="grouped")) as planner, only_training:
         cuprnn.explain(*arrays(layer, SHORT), tf32=layer.precision == "tf32", backend="fused")
     # It also asks about a mask, a padded x and a step without x, which these calls do not have.
     asked = [each.args[0] for each in planner.best_plan.mock_calls]

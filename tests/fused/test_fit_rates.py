@@ -147,3 +147,8 @@ def test_the_quick_mode_times_every_kind_of_kernel(tmp_path):
     steps = [float(line.split()[0]) for line in lines if "GEMM" not in line]
     assert len(steps) >= 2
     assert all(time > 0 for time in steps)
+
+
+def test_the_plans_that_it_forces_are_those_of_training(on_paper):
+    (forward,) = (each[0] for each in tool.questions(tool.QUICK)[1] if not each[0].workload.backward)
+    assert forward.written > 1  # inference writes y alone
