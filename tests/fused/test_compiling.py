@@ -1,5 +1,6 @@
 """The kernels compile for sm_80 and sm_90 without spilling registers. Needs NVRTC, but no GPU."""
 
+import functools
 import re
 from types import SimpleNamespace
 
@@ -28,11 +29,12 @@ def as_this_nvrtc_allows(monkeypatch):
 
 
 on_both = pytest.mark.parametrize("limits", [A100, H100], ids=["sm_80", "sm_90"])
+compiled = functools.cache(compiler.compile_source)
 
 
 def registers_used(source, limits, kernel, spilled=0):
     """Fails if `kernel` spills more bytes than that."""
-    _, report = compiler.compile_source(source, limits.architecture)
+    _, report = compiled(source, limits.architecture)
     found = re.search(
         rf"properties for {kernel}\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers", report
     )
@@ -119,6 +121,7 @@ def test_every_option_at_once(planner_on, spec, limits):
 
 
 @on_both
+@pytest.mark.slow
 def test_the_other_kernels(planner_on, limits):
     for a_along_k, b_along_k in ((True, True), (True, False), (False, False)):
         registers_used(
