@@ -58,6 +58,13 @@ def test_blocks_are_found_with_their_marks_and_lines():
     assert blocks(text) == [(None, "\na\n"), ("gpu", "\n" * 8 + "c\n"), (None, "\n" * 11 + "d\n")]
 
 
+def test_the_architectures_listings_are_real():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    snapshot = (ROOT / "tests/fused/snapshots/ragged-dropout.txt").read_text(encoding="utf-8")
+    listings = re.findall(r"^```text\n((?:forward|backward): .*?)^```", page, re.M | re.S)
+    assert [each in snapshot for each in listings] == [True, True]
+
+
 def test_the_reference_covers_every_public_name():
     listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M))
     public = {
