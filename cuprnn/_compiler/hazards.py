@@ -28,12 +28,13 @@ _NEVER_NEGATIVE = ("abs", "variance", "exp", "sigmoid", "cosh", "hypot", *COMPAR
 
 
 class Hazards(NamedTuple):
-    """Attributes:
-    hidden: Nodes whose NaN a `where` or a comparison may keep from the result.
-    doubtful: Nodes whose value or slope may be infinite or NaN, though the result is finite.
-    unbounded: Those of them that ordinary arguments can make so.
-    steep: Nodes whose gradient may be infinite, since a square root or its like lies above them.
-    finite: Nodes that are known to be finite if the result is.
+    """
+    Attributes:
+        hidden: Nodes whose NaN a `where` or a comparison may keep from the result.
+        doubtful: Nodes whose value or slope may be infinite or NaN, though the result is finite.
+        unbounded: Those of them that ordinary arguments can make so.
+        steep: Nodes whose gradient may be infinite, since a square root or its like lies above them.
+        finite: Nodes that are known to be finite if the result is.
     """
 
     hidden: set[Node]

@@ -10,11 +10,12 @@ Term = TypeVar("Term", bound=Array)  # a node, or a framework's array
 
 
 class Operation(NamedTuple):
-    """Attributes:
-    arity: How many arguments it takes.
-    compute: `(xp, *arrays)`, where xp is a module like NumPy.
-    gradients: `(f, g, y, *args)` gives each argument's gradient, or `None`, from the gradient g of the
-        result y. `f(name, *values)` is another operation. An operation without any is piecewise constant.
+    """
+    Attributes:
+        arity: How many arguments it takes.
+        compute: `(xp, *arrays)`, where xp is a module like NumPy.
+        gradients: `(f, g, y, *args)` gives each argument's gradient, or `None`, from the gradient g of the
+            result y. `f(name, *values)` is another operation. An operation without any is piecewise constant.
     """
 
     arity: int

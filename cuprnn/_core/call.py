@@ -88,7 +88,8 @@ class Call:
     Attributes:
         results: The forms of y, the final states and, if that is needed, the exact h.
         is_ready: The arrays lie as the prepared call takes them.
-        forward: The prepared call, for a state without and with an exact h.
+        signatures: Of the inputs, for a state without and with an exact h.
+        forward: The prepared call for each of those.
         needs_more_checks: Some do not depend on the forms alone.
     """
 
@@ -112,40 +113,16 @@ class Call:
         states = checked_state(parts, "state", w, self.size)
         given = {"mask": options.mask, "reset": options.reset}
         flags = {name: self._checked_flags(w, each, name) for name, each in given.items() if each is not None}
-        self.x_shape, self.given_shapes = x.shape, [None if part is None else part.shape for part in states]
+        self.given_shapes = [None if part is None else part.shape for part in states]
+        self._find_results(x)
+        self._prepare({"x": x, **flags}, states)
 
-        y, self.state_shapes = self.operator.shapes(self.steps, self.size, self.packed and x.shape[-2])
-        self.is_exact = self.operator.needs_exact_h
-        self.y_shape = y[:-3] + y[-2:] if is_step else y
-        self.results = [
-            form_of(self.y_shape, w.dtype),
-            *map(form_of, self.state_shapes, self.operator.state_dtypes),
-        ]
-        self.results += [form_of(self.state_shapes[0], FLOAT32)] * self.is_exact
         self.swaps = self.batch_first and not self.packed
         lie_in_order = all(each.flags.c_contiguous for each in (x, *flags.values()))
-        self.is_ready = (
-            lie_in_order and self.are_ready(states) and not (self.swaps or (self.batch_first and flags))
-        )
-        self.needs_more_checks = bool(
-            type(w) is not Weights or not is_built_in(w.spec) or (options.dropout and w.spec.num_layers == 1)
-        )
-        self.state_type, self.top_merge = state_type(w.spec), w.spec.layer_merge(w.spec.num_layers - 1)
-
-        ranks = {"x": 3 - bool(self.packed), "mask": 2, "reset": 2}
-        own = tuple(name for name, each in {"x": x, **flags}.items() if each.ndim + is_step > ranks[name])
-        inputs = "w", "x", *state_names("initial", states), *flags
-        results = "y", *state_names("final", self.state_shapes, self.is_exact or None)
-        self.seal_bytes = seal.checksum_bytes(self.operator.task(False, False, ())) * (
-            mode == "train" and w.device != "cpu"
-        )
-        self.signatures = [
-            Signature((*inputs, *exact, *["seal"] * bool(self.seal_bytes)), bool(self.packed), own)
-            for exact in ((), ("initial[exact]",))[: 1 + self.is_exact]
-        ]
-        self.forward = [
-            self.operator.prepare(each._replace(buffers=each.buffers + results)) for each in self.signatures
-        ]
+        is_time_first = not (self.swaps or (self.batch_first and flags))
+        self.is_ready = lie_in_order and is_time_first and self.are_ready(states)
+        is_plain = type(w) is Weights and is_built_in(w.spec)
+        self.needs_more_checks = not is_plain or bool(options.dropout and w.spec.num_layers == 1)
 
     def check_again(self, w: Weights, options: Options) -> None:
         check_zoneout_is_given(w, options.zoneout)
@@ -167,11 +144,8 @@ class Call:
         rest = iter(others)
         states = self.full_size([None if shape is None else next(rest) for shape in self.given_shapes])
         flags = [_arrays.contiguous(self.flags_time_first(each)) for each in rest]
-        return [
-            _arrays.contiguous(self.time_first(x)),
-            *(each for each in states if each is not None),
-            *flags,
-        ]
+        x = _arrays.contiguous(self.time_first(x))
+        return [x, *(each for each in states if each is not None), *flags]
 
     def full_size(self, parts: Sequence[Array | None]) -> list[Array | None]:
         return full_size(parts, self.state_shapes, self.operator.state_dtypes)
@@ -217,6 +191,34 @@ class Call:
             raise ValueError(f"dy must have y's shape, {shape}; got {dy.shape}")
         return dy
 
+    def _find_results(self, x: Array) -> None:
+        spec, operator = self.spec, self.operator
+        y, self.state_shapes = operator.shapes(self.steps, self.size, x.shape[-2] if self.packed else None)
+        self.y_shape = y[:-3] + y[-2:] if self.is_step else y
+        self.is_exact = operator.needs_exact_h
+        finals = map(form_of, self.state_shapes, operator.state_dtypes)
+        self.results = [form_of(self.y_shape, self.dtype), *finals]
+        if self.is_exact:
+            self.results.append(form_of(self.state_shapes[0], FLOAT32))
+        self.state_type, self.top_merge = state_type(spec), spec.layer_merge(spec.num_layers - 1)
+
+    def _prepare(self, arrays: dict[str, Array], states: Sequence[Array | None]) -> None:
+        """`arrays` are x, and the mask and the resets if there are any."""
+        operator, is_packed = self.operator, self.packed is not None
+        ranks = {"x": 2 if is_packed else 3, "mask": 2, "reset": 2}
+        own = tuple(name for name, each in arrays.items() if each.ndim + self.is_step > ranks[name])
+        x, *flags = arrays
+        inputs = "w", x, *state_names("initial", states), *flags
+        is_sealed = operator.mode == "train" and self.device != "cpu"
+        self.seal_bytes = seal.checksum_bytes(operator.task(False, False, ())) if is_sealed else 0
+        self.signatures = [
+            Signature((*inputs, *exact, *["seal"] * is_sealed), is_packed, own)
+            for exact in ((), ("initial[exact]",))[: 1 + self.is_exact]
+        ]
+        results = "y", *state_names("final", self.state_shapes, self.is_exact or None)
+        forward = (each._replace(buffers=each.buffers + results) for each in self.signatures)
+        self.forward = list(map(operator.prepare, forward))
+
     def _check_packed_alike(self, dy: Any, x: PackedSequence) -> None:
         if not isinstance(dy, PackedSequence):
             raise TypeError("dy must be a PackedSequence, as y is. Use y._replace(data=gradient)")
@@ -224,42 +226,35 @@ class Call:
             return
         theirs, ours = self._batch_of(dy, _arrays.as_array(dy.data, "dy")), self.packed_batch
         assert ours is not None
-        if not (
-            np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers)
-        ):
-            raise ValueError(
-                "dy is packed with other lengths or another order than y. Use y._replace(data=...)"
-            )
+        if np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers):
+            return
+        raise ValueError("dy is packed with other lengths or another order than y. Use y._replace(data=...)")
 
     def _checked_x(self, w: Weights, x: Any) -> Array:
         """It settles T and B."""
-        width = w.spec.input_size
         if self.packed is not None:
             x = checked_array(x.data, "x.data", w, w.dtype)
-            if not self._has_axes(x, 2) or x.shape[-1] != width:
-                raise ValueError(f"x.data must be (N, input_size = {width}){self._or_each()}; got {x.shape}")
+            self._check_x_shape(x, "x.data", "N")
             batch = self.packed_batch = self._batch_of(self.packed, x)
             self.steps, self.size = batch.padded_steps, batch.size
         elif self.is_step:
             if w.spec.bidirectional or w.spec.reverse:
-                raise ValueError(
-                    "step runs forward in time only, but w is bidirectional or reversed; use infer"
-                )
-            if not self._has_axes(x, 2) or x.shape[-1] != width:
-                hint = ". For whole sequences use infer" if x.ndim == 3 else ""
-                raise ValueError(
-                    f"x_t must be (B, input_size = {width}){self._or_each()}; got {x.shape}{hint}"
-                )
+                reason = "step runs forward in time only, but w is bidirectional or reversed"
+                raise ValueError(f"{reason}; use infer")
+            self._check_x_shape(x, "x_t", "B", ". For whole sequences use infer" * (x.ndim == 3))
             self.steps, self.size = 1, checked_array(x, "x", w, w.dtype).shape[-2]
         else:
-            if not self._has_axes(checked_array(x, "x", w, w.dtype), 3) or x.shape[-1] != width:
-                axes, alone = ("B, T", "x[None]") if self.batch_first else ("T, B", "x[:, None]")
-                hint = f"; for one sequence pass {alone}" if x.ndim == 2 else ""
-                raise ValueError(
-                    f"x must be ({axes}, input_size = {width}){self._or_each()}; got {x.shape}{hint}"
-                )
+            axes, alone = ("B, T", "x[None]") if self.batch_first else ("T, B", "x[:, None]")
+            hint = f"; for one sequence pass {alone}" * (x.ndim == 2)
+            self._check_x_shape(checked_array(x, "x", w, w.dtype), "x", axes, hint)
             self.steps, self.size = x.shape[-2:-4:-1] if self.batch_first else x.shape[-3:-1]
         return x
+
+    def _check_x_shape(self, x: Array, name: str, axes: str, hint: str = "") -> None:
+        width = self.spec.input_size
+        if not self._has_axes(x, axes.count(",") + 2) or x.shape[-1] != width:
+            wanted = f"({axes}, input_size = {width}){self._or_each()}"
+            raise ValueError(f"{name} must be {wanted}; got {x.shape}{hint}")
 
     def _batch_of(self, packed: PackedSequence, data: Array) -> Batch:
         return batch_of_packed(packed, data[0] if self.spec.ensemble and data.ndim == 3 else data)

@@ -52,7 +52,7 @@ def _stored_or_timed(task: Task, size: int) -> str | None:
 
 def _seconds(name: str, task: Task, size: int) -> float:
     cupy, spec, backend, memory = _arrays.cupy(), task.spec, backends.get(name), ArrayMemory(task.device)
-    batch, levels = full_batch(_STEPS, size), task.members * spec.num_layers * spec.directions
+    batch, levels = full_batch(_STEPS, size), task.members * task.levels
     w = cupy.full(task.members * layout_of(spec).size, 1e-3, "float32").astype(task.dtype)
     x = cupy.ones((batch.rows, spec.input_size), task.dtype)
     y = cupy.empty((task.members * batch.rows, spec.output_size), task.dtype)

@@ -58,9 +58,8 @@ def explained(record: Record) -> Explanation:
         each.workspace_bytes(batch) + each.other_bytes(batch) for each in (forward, backward, infer)
     ]
     y_bytes = call.results[0][2]
-    training = (
-        forward.tape_bytes(batch) + max(working) + y_bytes + sum(each.nbytes for each in record.inputs[:2])
-    )
+    gradient_bytes = sum(each.nbytes for each in record.inputs[:2])  # dw and dx
+    training = forward.tape_bytes(batch) + max(working) + y_bytes + gradient_bytes
     passes = f"{forward.listing()}\n\n{backward.listing()}"
     return Explanation(chosen, rejected, training, inferring + y_bytes, forward.describe(), passes)
 

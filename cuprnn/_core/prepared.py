@@ -8,6 +8,7 @@ from cuprnn._core import choice
 from cuprnn._errors import Unavailable
 from cuprnn.backends.batch import Batch, Bucket
 from cuprnn.backends.interface import (
+    INPUTS,
     Executable,
     Memory,
     Saved,
@@ -17,8 +18,6 @@ from cuprnn.backends.interface import (
     Task,
     state_names,
 )
-
-_INPUTS = ("w", "x", "mask", "reset", "initial")
 
 
 class PreparedCall:
@@ -45,10 +44,9 @@ class PreparedCall:
         A caller that can keep only `tape` passes `Saved("", [tape])` to `backward`.
         """
         executable = _by_estimate(self, batch.bucket) or self.executable(memory, batch.bucket)
+        saved = None if tape is None else Saved("", [tape])
         try:
-            return executable.run(
-                memory, batch, buffers, scalars, None if tape is None else Saved("", [tape])
-            )
+            return executable.run(memory, batch, buffers, scalars, saved)
         except Unavailable as error:
             self._rule_out(executable, error)
         return self.forward(memory, batch, buffers, scalars, tape)
@@ -59,12 +57,10 @@ class PreparedCall:
         """Returns the back end that ran, or "" if another had to take over, and so read all inputs again."""
         # A tape without a name may be from a back end that has been ruled out since.
         if self._wanted != "auto" or not choice.is_ruled_out(self.task, saved.backend):
-            name, bucket = saved.backend, batch.bucket
-            executable = (
-                _on(self, bucket, name)
-                if name
-                else _by_estimate(self, bucket) or self.executable(memory, bucket)
-            )
+            if saved.backend:
+                executable = _on(self, batch.bucket, saved.backend)
+            else:
+                executable = _by_estimate(self, batch.bucket) or self.executable(memory, batch.bucket)
             try:
                 executable.run(memory, batch, buffers, scalars, saved)
                 return executable.backend
@@ -91,18 +87,16 @@ class PreparedCall:
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars
     ) -> Saved:
         task, signature = self.task, self.signature
-        inputs = {
-            name: each
-            for name, each in zip(signature.buffers, buffers, strict=True)
-            if name.startswith(_INPUTS)
-        }
+        named = zip(signature.buffers, buffers, strict=True)
+        inputs = {name: each for name, each in named if name.startswith(INPUTS)}
         names = *inputs, "y", *state_names("final", task.states)
-        again = prepared_for(task, Signature(names, *signature[1:4]), self._wanted, self._deterministic)
+        forward = Signature(names, signature.packed, signature.own, signature.wide_w)
+        again = prepared_for(task, forward, self._wanted, self._deterministic)
         spec, xp = task.spec, _arrays.namespace_on(task.device)
-        members, levels = (spec.ensemble,) * (spec.ensemble > 0), spec.num_layers * spec.directions
+        members = (spec.ensemble,) * (spec.ensemble > 0)
         rows = (batch.rows,) if signature.packed else (batch.padded_steps, batch.size)
         forms = [((*members, *rows, spec.output_size), task.dtype)]
-        forms += [((*members, levels, batch.size, width), dtype) for width, dtype in task.states]
+        forms += [((*members, task.levels, batch.size, width), dtype) for width, dtype in task.states]
         results = memory.call(lambda: [memory.adopt(xp.empty(*form)) for form in forms])
         return again.forward(memory, batch, [*inputs.values(), *results], scalars)
 

@@ -120,12 +120,8 @@ class Record:
         x, parts, options = as_arrays(w, x, state, options, "x_t" if is_step else "x")
         call = Call(mode, w, x, parts, options, is_step)
         if isinstance(x, PackedSequence):  # its forms seldom come again
-            self.inputs = [w.flat]
-            keys_of(
-                (_arrays.as_array(x.data, "x.data"), *parts, options.mask, options.reset),
-                w.device,
-                self.inputs,
-            )
+            given = _arrays.as_array(x.data, "x.data"), *parts, options.mask, options.reset
+            self.inputs = [w.flat, *(each for each in given if each is not None)]
             return call
         slot = self._look_up(mode, w, x, as_given(state, parts) or None, options, is_step)
         slot[:] = slot or [call]

@@ -32,9 +32,8 @@ class Tape:
         return int(sum(held.values()))
 
     def __repr__(self) -> str:
-        return (
-            f"Tape(backend={self.backend!r}, {'spent' if self._record is None else f'nbytes={self.nbytes}'})"
-        )
+        content = "spent" if self._record is None else f"nbytes={self.nbytes}"
+        return f"Tape(backend={self.backend!r}, {content})"
 
     def _open(self) -> Record:
         if self._record is None:

@@ -139,11 +139,7 @@ class Batch:
 
     def pack(self, padded: Array) -> Array:
         """(T, B, F) with any strides, in the caller's order, as contiguous rows (N, F)."""
-        flattened = (
-            _arrays.namespace(padded)
-            .ascontiguousarray(padded)
-            .reshape(self.padded_steps * self.size, padded.shape[2])
-        )
+        flattened = _arrays.contiguous(padded).reshape(self.padded_steps * self.size, padded.shape[2])
         if self.dense:
             return flattened
         return _arrays.take_rows(flattened, self.table("row_positions", _arrays.device_of(padded)))
@@ -159,12 +155,6 @@ class Batch:
         if self.order is None:
             return _arrays.namespace(state).ascontiguousarray(state)
         return state.take(self.table("callers", _arrays.device_of(state)), axis=1)
-
-    def unsort(self, state: Array) -> Array:
-        """The inverse of `sort`."""
-        if self.order is None:
-            return state
-        return state.take(self.table("ranks", _arrays.device_of(state)), axis=1)
 
     def last_steps(self, counted: Array, steps: int, reverse: bool) -> tuple[Array, Array]:
         """(N, 1) the rows within each sequence's last `steps` counted ones, and (B, 1) who has no more."""

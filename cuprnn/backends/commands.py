@@ -61,7 +61,12 @@ class Recorder:
     def array(self, *values: Number) -> int:
         """The address of so many words."""
         made = (ctypes.c_uint64 * len(values))()
-        self.fill(type(made), address := self.keep(made), values)
+        address = self.keep(made)
+        for index, value in enumerate(values):
+            if isinstance(value, Affine):
+                self.fill(ctypes.c_uint64, address + 8 * index, value)
+            elif value:
+                made[index] = value
         return address
 
     def fill(self, kind: Any, address: int, value: Any) -> None:
@@ -132,7 +137,7 @@ class _Recording:
     """
 
     def __init__(self, recorder: Recorder, variables: Sequence[Hashable]) -> None:
-        self.native, self._recorder = _native(), recorder
+        self.native, self._kept = _native(), recorder  # it owns what the calls point to
         calls = [each for each in recorder.commands if not callable(each)]
         self._fails = [fail for *_, fail in calls]
         rows = [[function, _STATUS * bool(fail), *arguments] for function, arguments, fail in calls]
@@ -153,9 +158,8 @@ class _Recording:
         for command in [*recorder.commands, None]:
             end += _CALL_BYTES * isinstance(command, tuple)
             if not isinstance(command, tuple) or end - start == _MOST_CALLS * _CALL_BYTES:
-                self.segments.append(
-                    (recorder.array(*patches, start, end), command if callable(command) else None)
-                )
+                work = command if callable(command) else None
+                self.segments.append((recorder.array(*patches, start, end), work))
                 patches, start = (0, 0), end
 
     def recover(self, failed: int, segment: int) -> None:

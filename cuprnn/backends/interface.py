@@ -36,6 +36,9 @@ Storage: TypeAlias = Any
 
 Mode = Literal["infer", "train", "trace"]
 
+INPUTS = ("w", "x", "mask", "reset", "initial")
+"""How the names of the buffers start that forward reads, and backward takes again."""
+
 
 class Memory(Protocol):
     """A caller's buffers, allocator and stream. The task's device is current."""
@@ -83,6 +86,11 @@ class Task(NamedTuple):
     @property
     def members(self) -> int:
         return self.spec.ensemble or 1
+
+    @property
+    def levels(self) -> int:
+        """L·D, the length of a state's axis for layers and directions."""
+        return self.spec.num_layers * self.spec.directions
 
     @property
     def state_sizes(self) -> tuple[int, ...]:

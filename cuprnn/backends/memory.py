@@ -13,6 +13,7 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 
 _BYTE, _new_tuple = np.dtype("uint8"), tuple.__new__
+_address_on_gpu = operator.attrgetter("data.ptr")
 _addressof, _view = ctypes.addressof, ctypes.c_char.from_buffer
 
 
@@ -42,9 +43,7 @@ class ArrayMemory:
     def __init__(self, device: str) -> None:
         self._on_host, self.xp = device == "cpu", _arrays.namespace_on(device)
         self.empty: Callable[..., Array] = self.xp.ndarray
-        self.address: Callable[[Array], int] = (
-            address_of if self._on_host else operator.attrgetter("data.ptr")
-        )
+        self.address: Callable[[Array], int] = address_of if self._on_host else _address_on_gpu
         self._alloc = None if self._on_host else self.xp.cuda.alloc
 
     def allocate(self, nbytes: int) -> Array:
@@ -56,16 +55,12 @@ class ArrayMemory:
         """Buffers for results. `arrays` can then make arrays of them while the GPU is at work."""
         if (alloc := self._alloc) is None:
             return [self.empty(shape, dtype) for shape, dtype, _ in forms]
-        return [
-            _new_tuple(_Reserved, (shape, dtype, alloc(nbytes), nbytes)) for shape, dtype, nbytes in forms
-        ]
+        return [_new_tuple(_Reserved, (shape, dtype, alloc(size), size)) for shape, dtype, size in forms]
 
     def arrays(self, reserved: list[Array]) -> list[Array]:
-        return (
-            reserved
-            if self._on_host
-            else [self.empty(shape, dtype, data) for shape, dtype, data, _ in reserved]
-        )
+        if self._on_host:
+            return reserved
+        return [self.empty(shape, dtype, data) for shape, dtype, data, _ in reserved]
 
     def stream(self) -> int:
         return 0 if self._on_host else self.xp.cuda.get_current_stream().ptr

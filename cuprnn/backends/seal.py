@@ -5,7 +5,7 @@ a model's vectors lie. A seal is of contiguous arrays: w, x, and then those that
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._errors import Error
-from cuprnn.backends.interface import Signature, Task
+from cuprnn.backends.affine import Number
+from cuprnn.backends.interface import INPUTS, Signature, Task
 
 _SAMPLE_BYTES, _RUNS, _RUN_BYTES = 16 << 10, 96, 128
 _TAIL_BYTES = _SAMPLE_BYTES - _RUNS * _RUN_BYTES
@@ -38,54 +39,51 @@ class HostSeal:
                 raise Error(_message(index))
 
 
-def watched(signature: Signature, task: Task) -> tuple[list[str], list[str], int]:
-    """The buffers under a GPU's seal, those that become NaN if it breaks, and the room for either list."""
-    names = [name for name in signature.buffers if "exact" not in name]
-    borrowed = [name for name in names if name.startswith(("w", "x", "initial", "mask", "reset"))]
-    return (
-        borrowed,
-        [name for name in names if name.startswith(("dw", "dx", "dinitial"))],
-        4 + len(task.states),
-    )
-
-
 def checksum_bytes(task: Task) -> int:
     """Of the buffer "seal"."""
-    return 4 * THREADS * (4 + len(task.states))
+    return 4 * THREADS * most_arrays(task)
 
 
 def macros(most: int) -> tuple[str, ...]:
-    values = {
-        "MOST": most,
-        "THREADS": THREADS,
-        "RUNS": _RUNS,
-        "RUN_BYTES": _RUN_BYTES,
-        "SAMPLE_BYTES": _SAMPLE_BYTES,
-    }
-    return tuple(f"-D{name}={value}" for name, value in values.items())
+    sizes = {"THREADS": THREADS, "RUNS": _RUNS, "RUN_BYTES": _RUN_BYTES, "SAMPLE_BYTES": _SAMPLE_BYTES}
+    return f"-DMOST={most}", *(f"-D{name}={value}" for name, value in sizes.items())
+
+
+def arguments(
+    signature: Signature, task: Task, span_of: Callable[[str], tuple[Number, Number]], all_were_read: bool
+) -> tuple[int, list[Number]]:
+    """The blocks of seal.cu's launch, and the words of its struct. `span_of` gives an address and a size.
+
+    Forward it takes the checksums, and backward it compares them. That answer comes too late to be raised at
+    once. So the results become NaN, and `raise_if_broken` then raises.
+    """
+    names = [name for name in signature.buffers if "exact" not in name]
+    borrowed = [name for name in names if name.startswith(INPUTS)]
+    results = [name for name in names if name.startswith(("dw", "dx", "dinitial"))]
+    words = [span_of("seal")[0], changed_at() if signature.backward else 0]
+    most = most_arrays(task)
+    for own in (borrowed, results):
+        words += [word for name in own for word in span_of(name)] + [0, 0] * (most - len(own))
+    return len(borrowed) if all_were_read else ALWAYS_READ, words
 
 
 def launch(
     signature: Signature, task: Task, buffers: Sequence[Array], all_were_read: bool, stream: int
 ) -> None:
-    """For a back end that leaves "seal" alone: forward it takes the checksums, and backward it compares them.
-
-    That answer comes too late to be raised at once. So the results become NaN, and `raise_if_broken` then
-    raises.
-    """
-    borrowed, results, most = watched(signature, task)
-    arrays = dict(zip(signature.buffers, buffers, strict=True))
-    words = np.zeros(3 + 4 * most, np.uint64)  # the struct's address, and the struct
-    words[:3] = words.ctypes.data + 8, arrays["seal"].data.ptr, changed_at() if signature.backward else 0
-    for start, names in ((3, borrowed), (3 + 2 * most, results)):
-        words[start : start + 2 * len(names)] = [
-            n for name in names for n in (arrays[name].data.ptr, arrays[name].nbytes)
-        ]
-    blocks, function = len(borrowed) if all_were_read else ALWAYS_READ, _function(most, task.device)
+    """For a back end that leaves "seal" alone."""
+    named = zip(signature.buffers, buffers, strict=True)
+    spans = {name: (each.data.ptr, each.nbytes) for name, each in named}
+    blocks, fields = arguments(signature, task, spans.__getitem__, all_were_read)
+    words = np.array([0, *fields], np.uint64)  # the struct's address, and the struct
+    words[0] = (start := words.ctypes.data) + 8
+    function = _function(most_arrays(task), task.device)
     # CuPy's own launcher is slow to pass a struct.
-    _arrays.cupy().cuda.driver.launchKernel(
-        function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream, words.ctypes.data, 0
-    )
+    _arrays.cupy().cuda.driver.launchKernel(function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream, start, 0)
+
+
+def most_arrays(task: Task) -> int:
+    """That the struct has room for, both borrowed ones and results."""
+    return 4 + len(task.state_sizes)
 
 
 @functools.cache

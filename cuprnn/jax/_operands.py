@@ -18,8 +18,9 @@ Like: TypeAlias = jax.ShapeDtypeStruct
 
 
 class Settings(NamedTuple):
-    """Attributes:
-    seeded: Whether masks are drawn. If not, zoneout acts by its expectation.
+    """
+    Attributes:
+        seeded: Whether masks are drawn. If not, zoneout acts by its expectation.
     """
 
     spec: Spec

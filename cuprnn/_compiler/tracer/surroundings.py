@@ -39,10 +39,11 @@ _IMPLIED = (
 
 
 class Place(NamedTuple):
-    """Attributes:
-    path: As the user would write it, such as `self.tau`.
-    key: The same wherever two cells read the same variable.
-    fetch: Gives what is there now. It is `None` where nothing else can be put.
+    """
+    Attributes:
+        path: As the user would write it, such as `self.tau`.
+        key: The same wherever two cells read the same variable.
+        fetch: Gives what is there now. It is `None` where nothing else can be put.
     """
 
     path: str

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from cuprnn._arrays import Array
 from cuprnn._cache import cached
 from cuprnn.backends import jit
-from cuprnn.backends.affine import Number, constant_of, terms_of, variable
+from cuprnn.backends.affine import Number, variable
 from cuprnn.backends.batch import Batch, Bucket, full_batch
 from cuprnn.backends.commands import CommandList
 from cuprnn.backends.cpu import division, runtime
@@ -33,7 +33,7 @@ class Executable:
     def __init__(self, task: Task, signature: Signature, bucket: Bucket) -> None:
         self._described = described = pass_of(task, signature, bucket.dense)
         self._bucket = bucket
-        self._tape = _line_of(place.tape_of(described))
+        self._tape = place.line_of(place.tape_of(described).end)
         self._trains = task.mode == "train"
         self._nests = [nest_for(described, layer) for layer in range(task.spec.num_layers)]
         self._may_share = any(division.most_threads(each, bucket, task) > 1 for each in self._nests)
@@ -115,7 +115,7 @@ class _Lowered:
         workspace = place.in_sequence(sizes) if b.repeats else place.by_lifetimes(uses, sizes, most_rows)
         homes = {"tape": place.tape_of(described), "workspace": workspace}
         self._known = {key: variable(home) + at for home in homes for key, at in homes[home].offsets.items()}
-        self._builder, self._workspace = b, _line_of(workspace)
+        self._builder, self._workspace = b, place.line_of(workspace.end)
         first, computed = Variables._fields, [name for names, _ in b.computed.values() for name in names]
         self._names = [*first[:_ARGUMENTS], *described.arguments.values(), *first[_ARGUMENTS:], *computed]
         self.setup, self.commands = (
@@ -150,8 +150,3 @@ class _Lowered:
                 team.rest()
                 team.in_use.release()
         return run and run.machine.traced
-
-
-def _line_of(placement: place.Placement) -> tuple[int, int]:
-    """Its bytes for no rows, and for each further one."""
-    return constant_of(placement.end), terms_of(placement.end).get("capacity", 0)

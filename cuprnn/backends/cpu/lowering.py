@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from cuprnn._compiler import step
-from cuprnn._layout import layout_of
 from cuprnn.backends.affine import Number
 from cuprnn.backends.cpu import time_loop
 from cuprnn.backends.cpu.builder import CALL, Builder, Matrix, Words, bits_of
@@ -27,10 +26,9 @@ def _interpret(b: Builder, op: Op) -> None:
 
 
 def _join(b: Builder, op: Op, member: int) -> None:
-    slots, joined = layout_of(b.task.spec).slots, b.matrix(op.writes["w"], member)
-    for name, start in {"w": 0, **{f"w.{name}": slot.offset for name, slot in slots.items()}}.items():
-        if part := b.described.arguments.get(name):
-            b.move(b.matrix(part, member), joined.cut(1, start, part.width), once=True)
+    joined = b.matrix(op.writes["w"], member)
+    for part, start in b.described.parts_of_w().items():
+        b.move(b.matrix(part, member), joined.cut(1, start, part.width), once=True)
 
 
 def _learned(b: Builder, op: Op, member: int) -> None:
@@ -91,7 +89,7 @@ def _move_rows(b: Builder, op: Op, member: int, *ends: Matrix, **options: Number
     packs, pads = op.reads["source"].rows == POSITIONS, op.writes["target"].rows == POSITIONS
     options |= {"from_positions": packs, "to_positions": pads, "lengths": b.lengths, "callers": b.callers}
     options |= {"size": CALL.size, "steps": CALL.padded_steps if pads else CALL.steps}
-    if op.kind in ("merge", "split") and b.task.dropout and op.layer < b.task.spec.num_layers - 1:
+    if op.kind in ("merge", "split") and b.task.drops_after(op.layer):
         options["kept_factor"] = b.real("dropout", lambda scalars: 1 / (1 - scalars.rates.dropout))
         options["threshold"], options["stream"] = b.draws(member, op.layer, 0, step.DROPOUT)
     b.move(ends[0], ends[1], False, first_step=CALL.first_step, **options)

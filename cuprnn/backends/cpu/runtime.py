@@ -37,9 +37,10 @@ class Library:
 
 
 class Kernel:
-    """Attributes:
-    slots: The names of its arguments.
-    constants: Those that are the same in every call.
+    """
+    Attributes:
+        slots: The names of its arguments.
+        constants: Those that are the same in every call.
     """
 
     def __init__(self, nest: LoopNest) -> None:

@@ -13,9 +13,10 @@ from cuprnn.backends.affine import Number, variable
 from cuprnn.backends.batch import Bucket
 from cuprnn.backends.commands import CommandList
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.executable import noise_words, table_bytes
+from cuprnn.backends.fused.executable import table_bytes
 from cuprnn.backends.fused.loops.staged import Staged
 from cuprnn.backends.fused.lower.scope import Scope
+from cuprnn.backends.fused.noise import noise_words, rate_fields
 from cuprnn.backends.fused.pieces import executable_for
 from cuprnn.backends.fused.planner import Planner, planner_of
 from cuprnn.backends.fused.runtime import gpu as gpus
@@ -47,10 +48,8 @@ class Fused:
             planner = planner_of(task)
         except Unavailable as error:  # planning asks the GPU by a kernel
             return str(error).partition("\n")[0]
-        if any(
-            len(layer.arrays.by_name) + 2 * len(layer.loop.parameters) > _MOST_BUFFERS
-            for layer in planner.layers
-        ):
+        counts = (len(layer.arrays.by_name) + 2 * len(layer.loop.parameters) for layer in planner.layers)
+        if max(counts) > _MOST_BUFFERS:
             return "the cell has more parameters and intermediate matrices than a kernel can be told of"
         if gpu.has_watchdog and size and steps * _step_microseconds(planner, size) > _WATCHDOG_MICROSECONDS:
             return "this GPU drives a display, whose watchdog could stop so long a kernel; run shorter pieces"
@@ -80,7 +79,6 @@ class Fused:
         if reason := kernel.stream_refusal(size):
             return reason
         own = memory.allocate(kernel.stream_bytes(size))
-        exact = 0 if exact_h is None else memory.address(exact_h)
         memory.array(own).fill(0)
 
         def address(number: int, name: object) -> Number:
@@ -88,9 +86,9 @@ class Fused:
             return memory.address(w) + parameters.offset_of(task.spec, leaf, number, 0) * task.dtype.itemsize
 
         x, y, time = map(variable, names := ("x", "y", "time"))
-        seed = noise_words(scalars, memory)[:2]
-        fields = addresses, addresses, 0, task.narrow_states, 0, exact, exact
-        noise = *seed, time, 0, 0, 0, 1, 1, scalars.rates.zoneout
+        exact = 0 if exact_h is None else memory.address(exact_h)
+        fields = addresses, addresses, 0, task.narrow_states, 0, exact, exact  # of the struct `States`
+        noise = *noise_words(scalars, memory)[:2], time, *rate_fields(scalars.rates)
         launch = kernel.in_place(size, x, y, fields, noise, address, memory.address(own))
         run = CommandList((*names, "stream"), lambda recorder: planner.gpu.record([launch], recorder)).run
         enter = planner.gpu.enter
@@ -110,8 +108,7 @@ def _largest_tape(planner: Planner) -> place.Placement:
 
 def _plans(planner: Planner, size: int) -> list[planning.Plan | planning.TiledPlan]:
     """Of the top layer, for each pass."""
-    passes = (False, True)[: 1 + (planner.task.mode == "train")]
-    problems = [(-1, backward, planner.task.mask, size) for backward in passes]
+    problems = [(-1, backward, planner.task.mask, size) for backward in planner.passes]
     return [plan for each in problems if (plan := planner.tiled_plan(*each, True) or planner.plan(*each))]
 
 

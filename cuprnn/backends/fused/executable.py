@@ -17,19 +17,18 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._cache import cached
 from cuprnn._errors import Unavailable
-from cuprnn.backends import noise
-from cuprnn.backends.affine import Number, constant_of, evaluated, terms_of
 from cuprnn.backends.batch import Batch, most_rows
 from cuprnn.backends.commands import CommandList
 from cuprnn.backends.fused.lower import grouped, moves
 from cuprnn.backends.fused.lower.lowered import Lowered
 from cuprnn.backends.fused.lower.persistent import PersistentLaunches
-from cuprnn.backends.fused.lower.scope import NOISE, SIZES
+from cuprnn.backends.fused.lower.scope import SIZES
+from cuprnn.backends.fused.noise import NOISE, noise_words
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import Launch
 from cuprnn.backends.fused.schedule import ALIGNED, Alignment, Shape, schedule_of
-from cuprnn.backends.interface import Memory, Rates, Saved, Scalars, Signature, Storage, state_names
+from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Storage, state_names
 from cuprnn.backends.memory import address_of
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.rewrites.wavefront import waves
@@ -49,42 +48,45 @@ class Launches:
         self._planner, self._signature, self._shape, self._alignment = planner, signature, shape, alignment
         self.lowered = lowered = Lowered(planner, schedule_of(planner, signature, shape, alignment, True))
         self._mode, self._has_tables = planner.task.mode, shape.ragged or not shape.in_order
-        self._room, self._tape_room = _line(lowered.workspace.end), _line(lowered.tape.end)
+        self._room, self._tape_room = place.line_of(lowered.workspace.end), place.line_of(lowered.tape.end)
         own = NOISE * planner.draws + _BACKWARD * signature.backward
         self._variables = *SIZES, *_MEMORY, *own, *signature.buffers
         watched = (index for index, name in enumerate(signature.buffers) if Alignment.watches(name, shape))
-        self._watched, self._has_run = operator.itemgetter(*watched), False
+        # x comes again, since the getter of a single item gives no tuple.
+        self._watched = operator.itemgetter(*watched, signature.buffers.index("x"))
+        self._has_run = False
 
     def run(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
     ) -> Saved:
-        planner = self._planner
-        is_backward = self._signature.backward
+        """It is one function, since every further call would show in the time of a small layer."""
+        planner, is_backward = self._planner, self._signature.backward
         addresses = [*map(memory.address, buffers)]
         if self._alignment is ALIGNED and math.gcd(16, *self._watched(addresses)) != 16:
-            found = Alignment.of(dict(zip(self._signature.buffers, addresses, strict=True)), self._shape)
-            other = launches_for(planner, self._signature, self._shape, found)
-            return other.run(memory, batch, buffers, scalars, saved)
+            return self._for_addresses(addresses).run(memory, batch, buffers, scalars, saved)
         rows, steps, size, padded = batch.rows, batch.steps, batch.size, batch.padded_steps
-        capacity, tables, host_tables, uploads = rows + -rows % place.ROW_MULTIPLE, 0, 0, 0
+        capacity = rows + -rows % place.ROW_MULTIPLE
+
+        # Forward uploads the batch's tables. They follow the tape in training, and otherwise the workspace.
+        tables = host_tables = uploads = 0
         if self._has_tables and not is_backward:
             joined = batch.lengths_and_order()
-            tables = table_bytes(size, steps)
+            tables, host_tables = table_bytes(size, steps), address_of(joined)
             uploads = -(-size // moves.UPLOADED)
-            host_tables = address_of(joined)
         if self._mode == "infer":
             saved, tape = _NOTHING_SAVED, 0
         else:
-            if not is_backward:
+            if saved is None:
                 needed = self._tape_room[0] + self._tape_room[1] * capacity + tables
-                saved = _new_tuple(
-                    Saved, ("fused", saved.buffers if saved else (memory.allocate(needed),), None)
-                )
-            assert saved is not None
+                saved = _new_tuple(Saved, ("fused", (memory.allocate(needed),), None))
+            elif not is_backward:
+                saved = _new_tuple(Saved, ("fused", saved.buffers, None))
             tape = memory.address(saved.buffers[0])
         needed = self._room[0] + self._room[1] * capacity + (0 if self._mode == "train" else tables)
         workspace, stream = needed and memory.allocate(needed), memory.stream()
         start = needed and memory.address(workspace)
+
+        # In the order of `_variables`.
         values = [0, rows, steps, padded, capacity, size, padded * size, stream, start, tape, host_tables]
         if planner.draws:
             values += noise_words(scalars, memory)
@@ -111,15 +113,18 @@ class Launches:
         return str(self.lowered)
 
     def tape_bytes(self, batch: Batch) -> int:
-        fixed, per_row = self._tape_room
-        return fixed + per_row * place.capacity_for(batch.rows) + table_bytes(batch.size, batch.steps)
+        return place.for_rows(self.lowered.tape.end, batch.rows) + table_bytes(batch.size, batch.steps)
 
     def workspace_bytes(self, batch: Batch) -> int:
         tables = 0 if self._mode == "train" else table_bytes(batch.size, batch.steps)
-        return self._room[0] + self._room[1] * place.capacity_for(batch.rows) + tables
+        return place.for_rows(self.lowered.workspace.end, batch.rows) + tables
 
     def other_bytes(self, batch: Batch) -> int:
         return 0
+
+    def _for_addresses(self, addresses: Sequence[int]) -> "Launches":
+        alignment = Alignment.of(dict(zip(self._signature.buffers, addresses, strict=True)), self._shape)
+        return launches_for(self._planner, self._signature, self._shape, alignment)
 
     def _run_plainly(self, values: list[int], steps: int, uploads: int) -> None:
         self._before(uploads).run(values)
@@ -177,42 +182,33 @@ class Launches:
             inputs = [name for name in self._signature.buffers if not name.startswith(("y", "final"))]
             names = *inputs, "dy", "dw", "dx", *state_names("dinitial", planner.task.states)
             signatures.append(self._signature._replace(buffers=names, backward=True))
-        fused, plain = (
-            [
-                Lowered(planner, schedule_of(planner, each, self._shape, self._alignment, may_fuse))
-                for each in signatures
-            ]
-            for may_fuse in (True, False)
-        )
+
+        def lowered(signature: Signature, may_fuse: bool) -> Lowered:
+            return Lowered(planner, schedule_of(planner, signature, self._shape, self._alignment, may_fuse))
+
+        fused, plain = ([lowered(each, may_fuse) for each in signatures] for may_fuse in (True, False))
         loops = [loop for each in (*plain, *fused) for loop in each.scope.loops.values()]
-        distinct = {
-            loop.source_for(loop.plan.tiling): loop for loop in loops if isinstance(loop, PersistentLaunches)
-        }
+        persistent = (loop for loop in loops if isinstance(loop, PersistentLaunches))
+        distinct = {loop.source_for(loop.plan.tiling): loop for loop in persistent}
         others = [loop.other_sources()[::-1] for loop in distinct.values() if planner.has_compiled]
         in_turn = [source for sources in itertools.zip_longest(*others) for source in sources if source]
-        common = [
-            moves.source_of(planner.precision),
-            *[grouped.source_of(planner.precision)] * bool(distinct),
-        ]
+        common = [moves.source_of(planner.precision)]
+        if distinct:
+            common.append(grouped.source_of(planner.precision))
         return [*(source for each in fused for source in each.sources()), *common, *distinct, *in_turn]
 
     def _traced(self, memory: Memory, saved: Saved, batch: Batch) -> list[list[list[Array]]]:
-        task, capacity = self._planner.task, place.capacity_for(batch.rows)
+        task, scope = self._planner.task, self.lowered.scope
         join = _arrays.namespace_on(task.device).concatenate
+        shape = task.members, task.spec.directions, place.capacity_for(batch.rows)
         found = [list[list[Array]]() for _ in range(task.members)]
         for number, layer in enumerate(self._planner.layers):
-            buffer = self.lowered.scope.arrays["traced", number]
-            start = evaluated(self.lowered.scope.tape.offsets[buffer], {"capacity": capacity})
-            shape = task.members, buffer.copies, capacity
+            buffer, shown = scope.arrays["traced", number], layer.time_loop.traced()
+            start = place.for_rows(scope.tape.offsets[buffer], batch.rows)
             whole = memory.array(saved.buffers[0])[start : start + math.prod(shape) * buffer.row_bytes]
             for member, direction in np.ndindex(shape[:2]):
-                values = whole.view(task.wide_dtype).reshape(*shape, -1)[member, direction, : batch.rows]
-                found[member].append(
-                    [
-                        join([values[:, a : a + n] for a, n in each], axis=1)
-                        for each in layer.time_loop.traced()
-                    ]
-                )
+                rows = whole.view(task.wide_dtype).reshape(*shape, -1)[member, direction, : batch.rows]
+                found[member].append([join([rows[:, a : a + n] for a, n in each], axis=1) for each in shown])
         return found
 
 
@@ -223,22 +219,6 @@ def table_bytes(size: int, steps: int) -> int:
     return 4 * (2 * size + steps + 1)
 
 
-def noise_words(scalars: Scalars, memory: Memory) -> tuple[int, ...]:
-    """The values of `NOISE`."""
-    seed = (0, scalars.seed) if isinstance(scalars.seed, int) else (memory.address(scalars.seed), 0)
-    return *seed, scalars.first_step, *_rate_words(scalars.rates)
-
-
-@cached(64)
-def _rate_words(rates: Rates) -> tuple[int, ...]:
-    doubles = struct.pack("3d", 1 / (1 - rates.dropout), 1 / (1 - rates.recurrent_dropout), rates.zoneout)
-    return *map(noise.threshold, rates), *struct.unpack("3Q", doubles)
-
-
 @cached(4)
 def _scale_words(scale: float) -> tuple[int, int]:
     return struct.unpack("=IQ", struct.pack("=fd", min(max(scale, -3.4e38), 3.4e38), scale))
-
-
-def _line(size: Number) -> tuple[int, int]:
-    return constant_of(size), terms_of(size).get("capacity", 0)

@@ -15,32 +15,28 @@ from cuprnn.backends.batch import Batch, most_rows
 from cuprnn.backends.fused.executable import Launches, launches_for
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.schedule import ALIGNED, Shape
-from cuprnn.backends.interface import Executable, Memory, Saved, Scalars, Signature, Storage
+from cuprnn.backends.interface import Executable, Memory, Saved, Scalars, Signature, Storage, Task
 from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES
 
 MOST_FEED_BYTES = 256 << 20  # a further piece costs well under a percent of so much work
 
 
 def executable_for(planner: Planner, signature: Signature, shape: Shape) -> Executable:
-    task, spec, whole = planner.task, planner.task.spec, launches_for(planner, signature, shape, ALIGNED)
-    runs_ahead = (
-        shape.ragged and task.mode == "infer" and not (spec.bidirectional or spec.reverse or spec.ensemble)
-    )
-    rounds = task.narrow_states or (
-        task.dtype.itemsize == 2
-        and (carries_h(spec) or task.zoneout)
-        and "final[exact]" not in signature.buffers
-    )
-    if (
-        not runs_ahead
-        or rounds
-        or spec.learned_state
-        or planner.obstacle
-        or len(whole.lowered.scope.schedule.inside) == spec.num_layers
-    ):
+    whole = launches_for(planner, signature, shape, ALIGNED)
+    holds_feeds = len(whole.lowered.scope.schedule.inside) < len(planner.layers)
+    if planner.obstacle or not (shape.ragged and holds_feeds and _can_be_cut(planner.task, signature)):
         return whole
     rows = MOST_FEED_BYTES // max(1, planner.layers[0].arrays.by_name["slots"].row_bytes)
     return InPieces(planner, signature, shape, whole, rows) if shape.most_rows > rows else whole
+
+
+def _can_be_cut(task: Task, signature: Signature) -> bool:
+    """Whether time runs forward, and the final states carry all that the next piece needs."""
+    spec = task.spec
+    if task.mode != "infer" or spec.bidirectional or spec.reverse or spec.ensemble or spec.learned_state:
+        return False
+    needs_exact_h = task.dtype.itemsize == 2 and (carries_h(spec) or task.zoneout)
+    return not task.narrow_states and (not needs_exact_h or "final[exact]" in signature.buffers)
 
 
 class InPieces:
@@ -53,15 +49,12 @@ class InPieces:
     ) -> None:
         self._planner, self._signature, self._shape, self._rows = planner, signature, shape, rows
         self._arguments = whole.lowered.scope.described.arguments
-        self.describe = whole.describe
-        self.listing = whole.listing
-        self.tape_bytes = whole.tape_bytes
-        self.other_bytes = whole.other_bytes
+        self.describe, self.listing = whole.describe, whole.listing
+        self.tape_bytes, self.other_bytes = whole.tape_bytes, whole.other_bytes
 
     def workspace_bytes(self, batch: Batch) -> int:
-        return max(
-            self._launches(self._signature, piece).workspace_bytes(piece) for _, piece in self._pieces(batch)
-        )
+        pieces = (piece for _, piece in self._pieces(batch))
+        return max(self._launches(self._signature, piece).workspace_bytes(piece) for piece in pieces)
 
     def run(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
@@ -76,9 +69,8 @@ class InPieces:
             moved = dict(addresses)
             for name, buffer in self._arguments.items():
                 if buffer.rows not in (1, SEQUENCES):
-                    moved[name] += buffer.row_bytes * (
-                        start * batch.size if buffer.rows == POSITIONS else int(batch.offsets[start])
-                    )
+                    row = start * batch.size if buffer.rows == POSITIONS else int(batch.offsets[start])
+                    moved[name] += row * buffer.row_bytes
                 elif start and name.startswith("final"):
                     moved[name.replace("final", "initial")] = moved[name]
             launches = self._launches(self._signature._replace(buffers=tuple(moved)), piece)
@@ -87,15 +79,13 @@ class InPieces:
         return cast(Saved, saved)
 
     def _launches(self, signature: Signature, piece: Batch) -> Launches:
-        return launches_for(
-            self._planner, signature, self._shape._replace(most_rows=most_rows(piece.rows)), ALIGNED
-        )
+        shape = self._shape._replace(most_rows=most_rows(piece.rows))
+        return launches_for(self._planner, signature, shape, ALIGNED)
 
     def _pieces(self, batch: Batch) -> list[tuple[int, Batch]]:
         """With their first steps. They have about as many rows each, and the last has the padding."""
         count = -(-batch.rows // self._rows)
-        starts = np.unique(
-            batch.offsets.searchsorted(np.arange(count) * batch.rows // count, "right") - 1
-        ).tolist()
+        first_rows = np.arange(count) * batch.rows // count
+        starts = np.unique(batch.offsets.searchsorted(first_rows, "right") - 1).tolist()
         pairs = itertools.pairwise([*starts, batch.padded_steps])
         return [(a, Batch((batch.lengths - a).clip(0, b - a), batch.order, b - a)) for a, b in pairs]

@@ -17,11 +17,14 @@ _LONG = 256  # steps, where a choice must not depend on T
 
 
 class Planner:
-    """Attributes:
-    obstacle: What keeps the task out of the persistent loop, or `None` if it runs there.
-    weights_bytes: Of one member.
-    chains: The recurrences of a layer that run side by side: its members and directions.
-    draws: Whether the kernels need the struct `Noise`.
+    """It knows what the GPU can do, and compiles nothing.
+
+    Attributes:
+        obstacle: What keeps the task out of the persistent loop, or `None` if it runs there.
+        weights_bytes: Of one member.
+        chains: The recurrences of a layer that run side by side: its members and directions.
+        passes: Whether each of the task's passes is backward.
+        draws: Whether the kernels need the struct `Noise`.
     """
 
     def __init__(self, task: Task) -> None:
@@ -31,6 +34,7 @@ class Planner:
         self.draws = task.dropout or task.recurrent_dropout or task.zoneout or has_noise(task.spec)
         self.has_compiled = False
         self.chains = task.members * task.spec.directions
+        self.passes = (False, True) if task.mode == "train" else (False,)
         self.obstacle = self._obstacle()
         self.layers = self._layers(persistent=self.obstacle is None)
         self.may_overlap = self._may_overlap()
@@ -42,9 +46,8 @@ class Planner:
 
     def one_step_plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """The same with no GEMM in it."""
-        bare = self.workload(layer, backward, masked)._replace(
-            gemms=0, operand_blocks=1, accumulator_blocks=1
-        )
+        workload = self.workload(layer, backward, masked)
+        bare = workload._replace(gemms=0, operand_blocks=1, accumulator_blocks=1)
         return planning.best_plan(bare, size, self.chains, self.gpu.limits)
 
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, unpadded: bool) -> Plan | None:
@@ -60,10 +63,10 @@ class Planner:
     def inside_if_faster(self, layer: int, size: int, steps: int, unpadded: bool) -> Plan | None:
         """Forward's `inside_plan`, where that should be the faster."""
         problem, rows = (layer, False, self.task.mask, size), size * self.chains
-        outside = None if self.obstacle else self.plan(*problem)
-        return outside and planning.inside_if_faster(
-            self.inside_plan(*problem, unpadded), outside, rows, steps, self.gpu.limits
-        )
+        if self.obstacle or not (outside := self.plan(*problem)):
+            return None
+        inside = self.inside_plan(*problem, unpadded)
+        return planning.inside_if_faster(inside, outside, rows, steps, self.gpu.limits)
 
     def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan:
         """For a wavefront."""
@@ -97,16 +100,12 @@ class Planner:
             return 0
         if not (alone := self.plan(0, backward, masked, size)):
             return 0
-        inside = [
-            None if backward else self.inside_if_faster(n, padded(size), steps, True)
-            for n in range(len(self.layers))
-        ]
+        layers = range(len(self.layers))
+        inside = [None if backward else self.inside_if_faster(n, padded(size), steps, True) for n in layers]
         holds_feeds = self.task.mode == "infer" and not all(inside)
         step_bytes = size * self.layers[0].arrays.by_name["slots"].row_bytes * holds_feeds
-        plans = [plan or alone for plan in inside]
-        return planning.wavefront_chunk(
-            plans, self.wave_plan(backward, masked, size), steps, self.task.dropout, step_bytes
-        )
+        plans, wave = [plan or alone for plan in inside], self.wave_plan(backward, masked, size)
+        return planning.wavefront_chunk(plans, wave, steps, self.task.dropout, step_bytes)
 
     def _layers(self, persistent: bool) -> list[Layer]:
         task = self.task
@@ -123,11 +122,8 @@ class Planner:
             self.layers = self._layers(persistent=True)
         except Misaligned as error:
             return str(error)
-        # Truncation gives backward a mask.
-        passes = [
-            (False, self.task.mask),
-            *[(True, self.task.mask), (True, True)] * (self.task.mode == "train"),
-        ]
+        passes = [(backward, self.task.mask) for backward in self.passes]
+        passes += [(True, True)] * (self.task.mode == "train")  # truncation gives backward a mask
         firsts = {layer: number for number, layer in enumerate(self.layers)}.values()
         if all(self.plan(number, *each, size=1) for number in firsts for each in passes):
             return None
@@ -139,9 +135,7 @@ class Planner:
             return False
         headers = {tuple(code.header for code in layer.persistent.codes) for layer in layers}
         counts = {(len(layer.feed), len(layer.dx)) for layer in layers}
-        is_plain = all(
-            is_plain_gemm(layer.feed, "x") and is_plain_gemm(layer.dx, "dslots") for layer in layers
-        )
+        is_plain = all(is_plain_gemm(each.feed, "x") and is_plain_gemm(each.dx, "dslots") for each in layers)
         return len(layers) <= MOST_LAYERS and len(headers) == len(counts) == 1 and is_plain
 
 
@@ -153,17 +147,14 @@ def tiled_products(layer: Layer, backward: bool, masked: bool, may_take_x: bool)
     """The ways in which the tiled loop can compute a step, if any."""
     time_loop = layer.persistent
     workload, code = time_loop.workload(backward, masked), time_loop.codes[backward]
-    if (
-        workload.gemms != 1
-        or workload.reductions
-        or code.blocks.scalars
-        or workload.precision not in codegen.MMA_TYPES
-    ):
-        return ()
     blocks = code.blocks
+    if workload.gemms != 1 or workload.reductions or blocks.scalars:
+        return ()
+    if workload.precision not in codegen.MMA_TYPES:
+        return ()
     written = len(blocks.gradient_slots) if backward else 1 + len(blocks.saved) + len(blocks.operand_slots)
     plain = Product(workload, 0, workload.accumulator_blocks, bool(codegen.operand_slots(code)), written)
     feeds = layer.feeds_inside if may_take_x and not backward else None
-    return (
-        (plain, plain._replace(inputs=padded(feeds.depth), blocks=len(feeds.columns))) if feeds else (plain,)
-    )
+    if not feeds:
+        return (plain,)
+    return plain, plain._replace(inputs=padded(feeds.depth), blocks=len(feeds.columns))

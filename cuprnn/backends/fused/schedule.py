@@ -50,59 +50,45 @@ class Alignment(NamedTuple):
     @staticmethod
     def watches(name: str, shape: Shape) -> bool:
         """The kernels read the rest element by element."""
-        return (
-            name in ("x", "y", "dy", "dx", "dw")
-            or name[0] == "w"
-            or (shape.one_launch and name.endswith("[0]"))
-        )
+        is_first_state = shape.one_launch and name.endswith("[0]")
+        return name in ("x", "y", "dy", "dx", "dw") or name[0] == "w" or is_first_state
 
     @classmethod
     def of(cls, addresses: Mapping[str, int], shape: Shape) -> "Alignment":
-        others = (
-            each
-            for name, each in addresses.items()
-            if cls.watches(name, shape) and name not in ("x", "y", "dy")
-        )
-        y = addresses.get("y") or addresses.get("dy", 0)
-        return cls(math.gcd(16, addresses["x"]), math.gcd(16, y), math.gcd(16, *others))
+        others = {name: each for name, each in addresses.items() if cls.watches(name, shape)}
+        x, y = others.pop("x"), others.pop("y", 0) or others.pop("dy", 0)
+        return cls(math.gcd(16, x), math.gcd(16, y), math.gcd(16, *others.values()))
 
 
 ALIGNED = Alignment()
 
 
 class Schedule(NamedTuple):
-    """Attributes:
-    is_unpadded: The GEMMs are our own, and only the tape's slots are padded.
-    inside: The layers whose time loop multiplies x itself, or backward sums dW and dR.
-    in_turn: As for `as_wavefront`.
+    """A rewritten pass, and what its lowering must know of the choices behind it.
+
+    Attributes:
+        is_unpadded: The GEMMs are our own, and only the tape's slots are padded.
+        inside: The layers whose time loop multiplies x itself, or backward sums dW and dR.
+        in_turn: As for `as_wavefront`.
     """
 
     described: Pass
     shape: Shape
     alignment: Alignment = ALIGNED
     is_unpadded: bool = False
-    inside: tuple[int, ...] = ()
+    inside: frozenset[int] = frozenset()
     in_turn: bool = False
 
 
 def shape_of(planner: Planner, signature: Signature, bucket: Bucket) -> Shape:
-    size = bucket.size
-    one_step = bucket.dense and bucket.steps == 1
-    masked = planner.task.mask or signature.truncates
+    size, chunk, one_step = bucket.size, 0, bucket.dense and bucket.steps == 1
     one_launch = one_step and step_kernel_of(planner).serves_call(size)
-    chunk = (
-        planner.chunk(signature.backward, masked, size, bucket.steps)
-        if bucket.dense and planner.may_overlap
-        else 0
-    )
-    return Shape(
-        size if chunk or one_launch else padded(size),
-        bucket.most_rows,
-        chunk,
-        *bucket[3:],
-        one_step,
-        one_launch,
-    )
+    if bucket.dense and planner.may_overlap:
+        masked = planner.task.mask or signature.truncates
+        chunk = planner.chunk(signature.backward, masked, size, bucket.steps)
+    size = size if chunk or one_launch else padded(size)
+    order = bucket.ragged, bucket.in_order, bucket.dense
+    return Shape(size, bucket.most_rows, chunk, *order, one_step, one_launch)
 
 
 def schedule_of(
@@ -115,32 +101,28 @@ def schedule_of(
     unpadded = estimates.is_unpadded()
     layers = range(task.spec.num_layers)
     masked = task.mask or signature.truncates
-    shape = shape._replace(
-        one_step=shape.one_step and unpadded and all(each.product for each in estimates.layers)
-    )
+    if shape.one_step and not (unpadded and all(each.product for each in estimates.layers)):
+        shape = shape._replace(one_step=False)
 
     # A loop needs an aligned x and y. Inference copies any other x, so that the GEMM can still move inside.
     pinned = ["y", "dy"] * (alignment.y < 16) + ["x"] * (alignment.x < 16 and task.mode == "infer")
     # Members, and the batched GEMMs of a wave, need their parameters evenly spaced.
     pinned += ["w"] * (task.members > 1 or (shape.chunk > 0 and not unpadded))
-    inside: tuple[int, ...] = ()
+    inside = frozenset[int]()
     if may_fuse and not (shape.chunk or shape.one_step) and (alignment.x == 16 or "x" in pinned):
         if not signature.backward:
-            inside = tuple(n for n in layers if estimates.feeds_inside(n, unpadded))
+            inside = frozenset(n for n in layers if estimates.feeds_inside(n, unpadded))
         elif "dw" in signature.buffers:
-            inside = tuple(n for n in layers if estimates.sums_inside(n, unpadded, masked))
+            inside = frozenset(n for n in layers if estimates.sums_inside(n, unpadded, masked))
 
-    described = rewrites.without_copies(
-        described if unpadded else rewrites.with_padding(described, 8), pinned
-    )
+    if not unpadded:
+        described = rewrites.with_padding(described, 8)
+    described = rewrites.without_copies(described, pinned)
     described = rewrites.gemms_inside(described, ("input_gemm", "dw_gemm"), inside)
     if shape.one_step:
         described = rewrites.recurrent_gemm_outside(described)
-    in_turn = (
-        shape.chunk > 0
-        and task.mode == "infer"
-        and planner.wave_plan(False, masked, shape.size).side_by_side == 1
-    )
+    infers_in_waves = shape.chunk > 0 and task.mode == "infer"
+    in_turn = infers_in_waves and planner.wave_plan(False, masked, shape.size).side_by_side == 1
     if in_turn or not shape.chunk:  # the batched GEMMs of a wave need their x in ascending order
         described = rewrites.in_callers_y(described)
     if shape.chunk:
@@ -173,11 +155,10 @@ class Estimates(NamedTuple):
 
     def is_unpadded(self) -> bool:
         """Whether grouped.cu should beat cuBLAS and its padded copies. Both passes must agree on that."""
-        task, layers = self.planner.task, range(len(self.planner.layers))
-        passes = (False, True)[: 1 + (task.mode == "train")]
-        if len(self.layers) < len(layers) or any(
-            self._tiled(n, each, task.mask) for n in layers for each in passes
-        ):
+        task, layers, passes = self.planner.task, range(len(self.planner.layers)), self.planner.passes
+        if len(self.layers) < len(layers):
+            return False
+        if any(self._tiled(n, each, task.mask) for n in layers for each in passes):
             return False
         own, library, calls = 0.0, (copying := self._copy_time()), 0
         for number, gemms in enumerate(self.layers):
@@ -195,17 +176,13 @@ class Estimates(NamedTuple):
             return True
         plans = [self.planner.plan(n, each, task.mask, self.size) for n in layers for each in passes]
         loops = [self._steps * plan.step_time for plan in plans if plan]
-        return planning.call_time(own, loops, len(passes), 0) < planning.call_time(
-            library, loops, len(passes), calls
-        )
+        own = planning.call_time(own, loops, len(passes), 0)
+        return own < planning.call_time(library, loops, len(passes), calls)
 
     def feeds_inside(self, number: int, unpadded: bool) -> bool:
-        tiled = None if unpadded else self._tiled(number, False, self.planner.task.mask)
-        return bool(
-            tiled.product.inputs
-            if tiled
-            else self.planner.inside_if_faster(number, self.size, self._steps, unpadded)
-        )
+        if not unpadded and (tiled := self._tiled(number, False, self.planner.task.mask)):
+            return tiled.product.inputs > 0
+        return self.planner.inside_if_faster(number, self.size, self._steps, unpadded) is not None
 
     def sums_inside(self, number: int, unpadded: bool, masked: bool) -> bool:
         own = self.planner.layers[number].unpadded
@@ -248,9 +225,8 @@ class Estimates(NamedTuple):
         copies = []
         for number, layer in enumerate(self.planner.layers):
             copies += [layer_bytes // 2, *[3 * layer_bytes // 2] * trains] * bool(layer.pads)
-            is_linked = (
-                self.dense if number == spec.num_layers - 1 else spec.directions > 1 and not task.dropout
-            )
+            is_top = number == spec.num_layers - 1
+            is_linked = self.dense if is_top else spec.directions > 1 and not task.dropout
             copies += [row_bytes * spec.directions * hidden] * (1 + trains) * (hidden % 8 > 0 and is_linked)
         copies += [row_bytes * spec.input_size] * (1 + trains) * (spec.input_size % 8 > 0 and self.dense)
         return sum(planning.copy_time(task.members * nbytes) for nbytes in copies)

@@ -60,8 +60,9 @@ class _Layer:
 
 
 class StepKernel:
-    """Attributes:
-    obstacle: Why it cannot run the task, or `None`.
+    """
+    Attributes:
+        obstacle: Why it cannot run the task, or `None`.
     """
 
     def __init__(self, planner: Planner) -> None:
@@ -80,13 +81,13 @@ class StepKernel:
         return self._reads(size) <= _MOST_CALL_READS or (self._has_mma and tile_bytes <= _MOST_TILE_BYTES)
 
     def stream_refusal(self, size: int) -> str | None:
-        if self.obstacle is None and not self._planner.gpu.limits.cooperative:
+        if self.obstacle:
+            return self.obstacle
+        if not self._planner.gpu.limits.cooperative:
             return "it needs cooperative launch"
-        if self.obstacle is None and (
-            self._reads(size) > _MOST_STREAM_READS or self._blocks(1) > self._resident
-        ):
+        if self._reads(size) > _MOST_STREAM_READS or self._blocks(1) > self._resident:
             return "it is for small batches and layers"
-        return self.obstacle
+        return None
 
     def launches(
         self,
@@ -106,12 +107,8 @@ class StepKernel:
             blocks = ceil_div(size, _TILE_SEQUENCES) * ceil_div(self._hidden, _TILE_UNITS)
             matrices = (each for name in ("sources", "feed_offsets") for own in fields[name] for each in own)
             fields["is_aligned"] = alignment(x, states[0][0], states[1][0], *matrices) == 16
-        return [
-            KernelLaunch(
-                kernel, blocks, self._kind, fields | {"first_layer": number, "end_layer": number + 1}
-            )
-            for number in range(len(self._layers))
-        ]
+        layers = ({"first_layer": number, "end_layer": number + 1} for number in range(len(self._layers)))
+        return [KernelLaunch(kernel, blocks, self._kind, fields | own) for own in layers]
 
     def stream_bytes(self, size: int) -> int:
         """What `in_place` needs, as zeros."""
@@ -121,10 +118,8 @@ class StepKernel:
         self, size: int, x: Number, y: Number, states: Fields, noise: Fields, address: Address, own: int
     ) -> KernelLaunch:
         """All layers in one launch, which moves the states on where they lie."""
-        fields = self._fields(size, x, y, states, noise, address) | {
-            "in_place": True,
-            "end_layer": len(self._layers),
-        }
+        fields = self._fields(size, x, y, states, noise, address)
+        fields |= {"in_place": True, "end_layer": len(self._layers)}
         fields |= {"arrivals": own, "spare": own + 256, "operands": own + 256 + self._spare_bytes(size)}
         kernel = Kernel(self.source, "step", _THREADS, cooperative=True)
         return KernelLaunch(kernel, min(self._blocks(size), self._resident), self._kind, fields)
@@ -163,10 +158,8 @@ class StepKernel:
         first, code = layers[0], layers[0].code
         if len({layer.code.header for layer in layers}) > 1 or len(set(layers[1:])) > 1:
             raise Misaligned("its layers must do the same in their loops")
-        sizes = {
-            "SOURCES": max(1, len(code.sources)),
-            "FEEDS": max(1, *(len(layer.feeds) for layer in layers)),
-        }
+        most_feeds = max(len(layer.feeds) for layer in layers)
+        sizes = {"SOURCES": max(1, len(code.sources)), "FEEDS": max(1, most_feeds)}
         if len(layers) * sum(sizes.values()) > _MOST_ARGUMENT_WORDS:
             raise Misaligned("it has room for fewer layers")
         phases, is_h = code.phases, code.operand_is_h
@@ -188,9 +181,8 @@ class StepKernel:
         self.mma_source = Source.of("step_mma.cu", settings | {"precision": precision}, self.source.generated)
         sums = (sizes["FEEDS"] + max(1, phases.accumulator_blocks)) * _TILE_SEQUENCES * _TILE_UNITS
         self._shared_bytes, limits = 4 * sums * _THREADS // 32, self._planner.gpu.limits
-        self._has_mma = (
-            limits.has_mma and precision != "float32" and self._shared_bytes <= limits.shared_bytes
-        )
+        fits = self._shared_bytes <= limits.shared_bytes
+        self._has_mma = limits.has_mma and precision != "float32" and fits
         self._kind = struct("step.cuh", STATES=len(task.state_sizes), MOST_LAYERS=len(layers), **sizes)
 
     def _reads(self, size: int) -> int:

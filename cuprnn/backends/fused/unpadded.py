@@ -45,10 +45,11 @@ class Gemm(NamedTuple):
 
 
 class Unpadded(NamedTuple):
-    """Attributes:
-    matrices: The parameters whose whole gradient `dw` gives.
-    product: The recurrent GEMM of a first step, if that is of h itself.
-    dh: What its gradient adds to that of h.
+    """
+    Attributes:
+        matrices: The parameters whose whole gradient `dw` gives.
+        product: The recurrent GEMM of a first step, if that is of h itself.
+        dh: What its gradient adds to that of h.
     """
 
     feed: Gemm

@@ -23,9 +23,8 @@ def build(task: Task, signature: Signature, is_dense: bool, saved_row: SavedRow)
     builder = _Builder(task, signature, signature.packed or is_dense, saved_row)
     forward = tuple(builder.forward())
     backward = tuple(builder.backward()) if signature.backward else ()
-    return Pass(
-        task, signature, {name: builder.callers[name] for name in signature.buffers}, forward, backward
-    )
+    arguments = {name: builder.callers[name] for name in signature.buffers}
+    return Pass(task, signature, arguments, forward, backward)
 
 
 def fullest(task: Task) -> Signature:
@@ -38,6 +37,7 @@ class _Builder:
     def __init__(self, task: Task, signature: Signature, is_rows: bool, saved_row: SavedRow) -> None:
         self._task, self._spec, self._signature, self._saved_row = task, task.spec, signature, saved_row
         self._given, self._layers = set(signature.buffers), range(task.spec.num_layers)
+        self._parts: list[int | str] = [*range(len(task.state_sizes)), "exact"]  # of a state
         self._kept: Home = "tape" if task.mode == "train" else "workspace"
         self.callers = {each.name: each for each in self._callers(ROWS if is_rows else POSITIONS)}
         self._w, self._join = self._parameters()
@@ -45,9 +45,8 @@ class _Builder:
         if task.mask or task.reset:
             self._flags = {"flags": Buffer("flags", ROWS, 1, _FLAGS, self._kept, task.spec.directions)}
         self._x = [self._input(f"x_l{layer}", layer, self._kept) for layer in self._layers]
-        self._y = [
-            self._output(f"y_l{n}", self._kept if self._multiplies(n) else "workspace") for n in self._layers
-        ]
+        homes: list[Home] = [self._kept if self._multiplies(layer) else "workspace" for layer in self._layers]
+        self._y = [self._output(f"y_l{layer}", home) for layer, home in enumerate(homes)]
         self._saved: list[Roles] = [{} for _ in self._layers]
 
     def forward(self) -> Iterator[Op]:
@@ -57,23 +56,15 @@ class _Builder:
         yield from self._join
         flags = self._present(mask="mask", reset="reset")
         yield Op("pack", 0, {"source": self.callers["x"], **flags}, {"target": self._x[0], **self._flags})
-        for layer, x, y, target in zip(
-            self._layers, self._x, self._y, [*self._x[1:], self.callers["y"]], strict=True
-        ):
-            feeds = self._wide(outer.feeds(task.loop(layer)), layer)
+        targets = [*self._x[1:], self.callers["y"]]
+        for layer, (x, y, target) in enumerate(zip(self._x, self._y, targets, strict=True)):
+            feeds, saved = self._wide(outer.feeds(task.loop(layer)), layer), self._saved[layer]
             if task.mode == "train":
-                self._saved[layer]["saved"] = Buffer(
-                    f"saved_l{layer}", ROWS, *self._saved_row(layer), "tape", directions
-                )
+                saved["saved"] = Buffer(f"saved_l{layer}", ROWS, *self._saved_row(layer), "tape", directions)
             if learned:
                 yield Op("learned", layer, self._w, learned)
             yield Op("input_gemm", layer, {"x": x, **self._w, **self._flags}, feeds)
-            yield Op(
-                "time_loop",
-                layer,
-                feeds | first | self._w | self._flags,
-                {"y": y, **last, **self._saved[layer]},
-            )
+            yield Op("time_loop", layer, feeds | first | self._w | self._flags, {"y": y, **last, **saved})
             yield Op("merge", layer, {"source": y}, {"target": target})
 
     def backward(self) -> Iterator[Op]:
@@ -114,15 +105,12 @@ class _Builder:
         yield Buffer("seal", 1, 0, _FLAGS, "caller", shared=True)
         for name in ("mask", "reset"):
             yield Buffer(name, POSITIONS, 1, _BOOL, "caller", shared=name not in signature.own)
+        is_shared = "x" not in signature.own
         for prefix in ("", "d"):
-            yield Buffer(
-                f"{prefix}x", rows, spec.input_size, task.dtype, "caller", shared="x" not in signature.own
-            )
+            yield Buffer(f"{prefix}x", rows, spec.input_size, task.dtype, "caller", shared=is_shared)
             yield Buffer(f"{prefix}y", rows, spec.output_size, task.dtype, "caller")
         for end in ("initial", "final", "dfinal", "dinitial"):
-            yield from (
-                self._state(end, index, "caller") for index in (*range(len(task.state_sizes)), "exact")
-            )
+            yield from (self._state(end, index, "caller") for index in self._parts)
 
     def _parameters(self) -> tuple[Roles, list[Op]]:
         if "w" in self._given and not self._signature.wide_w:
@@ -131,23 +119,20 @@ class _Builder:
         return joined, [Op("join", 0, {"w": self.callers["w"]}, joined)]
 
     def _state(self, end: str, index: int | str, home: Home) -> Buffer:
-        task, levels = self._task, self._spec.num_layers * self._spec.directions
+        task = self._task
         width, dtype = (task.state_sizes[0], FLOAT32) if isinstance(index, str) else task.states[index]
-        return Buffer(state_name(end, index), SEQUENCES, width, dtype, home, levels)
+        return Buffer(state_name(end, index), SEQUENCES, width, dtype, home, task.levels)
 
     def _states(self, end: str) -> Roles:
         role = "first" if end in ("initial", "dfinal") else "last"
-        names = {(role, index): state_name(end, index) for index in (*range(len(self._task.states)), "exact")}
+        names = {(role, index): state_name(end, index) for index in self._parts}
         return {role: self.callers[name] for role, name in names.items() if name in self._given}
 
     def _own_states(self, end: str) -> Roles:
         """For the states that start from the learned one."""
         role = "first" if end == "learned" else "last"
-        return {
-            (role, i): self._state(end, i, "workspace")
-            for i, starts in enumerate(self._task.learned)
-            if starts
-        }
+        indices = (index for index, starts in enumerate(self._task.learned) if starts)
+        return {(role, index): self._state(end, index, "workspace") for index in indices}
 
     def _present(self, **names: str) -> Roles:
         return {role: self.callers[name] for role, name in names.items() if name in self._given}
@@ -156,9 +141,8 @@ class _Builder:
         return Buffer(name, ROWS, self._spec.layer_input_size(layer), self._task.dtype, home)
 
     def _output(self, name: str, home: Home) -> Buffer:
-        return Buffer(
-            name, ROWS, self._task.state_sizes[0], self._task.dtype, home, blocks=self._spec.directions
-        )
+        task = self._task
+        return Buffer(name, ROWS, task.state_sizes[0], task.dtype, home, blocks=task.spec.directions)
 
     def _wide(self, leaves: outer.Leaves, layer: int) -> Roles:
         dtype, directions = self._task.wide_dtype, self._spec.directions

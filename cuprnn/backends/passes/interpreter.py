@@ -13,9 +13,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._compiler.graph import ROWS
-from cuprnn._layout import layout_of
 from cuprnn.backends import merging
-from cuprnn.backends.affine import constant_of, evaluated, terms_of
 from cuprnn.backends.batch import RESTARTS, UNMASKED, Batch, Bucket
 from cuprnn.backends.interface import Memory, Saved, Scalars, Storage
 from cuprnn.backends.passes import outer, place
@@ -48,38 +46,22 @@ class Machine:
             getattr(self, op.kind)(self.operands(op, member, steps))
 
     def join(self, own: Operands) -> None:
-        joined, arguments = own.array(own.op.writes["w"])[0], self._described.arguments
-        parts = (
-            {"w": 0}
-            if "w" in arguments
-            else {f"w.{n}": slot.offset for n, slot in layout_of(own.task.spec).slots.items()}
-        )
-        for name, start in parts.items():
-            values = own.array(arguments[name])[0]
-            joined[start : start + len(values)] = values
+        joined = own.array(own.op.writes["w"])[0]
+        for part, start in self._described.parts_of_w().items():
+            joined[start : start + part.width] = own.array(part)[0]
 
     def pack(self, own: Operands) -> None:
         live = own.read("mask") if "mask" in own else None
         source, target = own.op.reads.get("source"), own.op.writes.get("target")
-        if (
-            source
-            and target
-            and live is None
-            and (source.rows, source.row_bytes) == (POSITIONS, target.row_bytes)
-        ):
-            _arrays.take_rows(
-                own.array(source), own.batch.table("row_positions", own.task.device), own.array(target)
-            )
+        if target and live is not None:
+            own.write("target", _arrays.keep_where(live, own.read("source")))
+        elif target and source and (source.rows, source.dtype) == (POSITIONS, target.dtype):
+            positions = own.batch.table("row_positions", own.task.device)
+            _arrays.take_rows(own.array(source), positions, own.array(target))
         elif target:
-            own.write(
-                "target", own.read("source") if live is None else _arrays.keep_where(live, own.read("source"))
-            )
+            own.write("target", own.read("source"))
         for direction in own.directions if "flags" in own else ():
-            flags = (
-                own.xp.full((own.count, 1), UNMASKED, np.uint32)
-                if live is None
-                else live * np.uint32(UNMASKED)
-            )
+            flags = _unmasked(own) if live is None else live * np.uint32(UNMASKED)
             if "reset" in own:
                 # A cut before step t restarts the forward direction at t, and the reverse one at t − 1.
                 restarts = own.read("reset")
@@ -96,19 +78,15 @@ class Machine:
 
     def input_gemm(self, own: Operands) -> None:
         for direction in own.directions:
-            for role, values in zip(
-                outer.feeds(own.loop), own.evaluate(own.loop.feeds.values(), direction), strict=True
-            ):
+            feeds = own.evaluate(own.loop.feeds.values(), direction)
+            for role, values in zip(outer.feeds(own.loop), feeds, strict=True):
                 own.write(role, values, direction)
 
     def recurrent_gemm(self, own: Operands) -> None:
         for direction in own.directions:
             matrix = self._recurrent_matrix(own, direction)
-            h = (
-                own.read(("first", 0), direction)
-                if ("first", 0) in own
-                else own.xp.zeros((own.count, len(matrix)))
-            )
+            zeros = own.xp.zeros((own.count, len(matrix)))
+            h = own.read(("first", 0), direction) if ("first", 0) in own else zeros
             own.write("product", h.astype(own.dtype) @ matrix, direction)
 
     def time_loop(self, own: Operands) -> None:
@@ -123,12 +101,9 @@ class Machine:
         own.write("target", self._dropped(own, merged))
 
     def truncate(self, own: Operands) -> None:
-        flags = (
-            own.read("flags") if "flags" in own.op.reads else own.xp.full((own.count, 1), UNMASKED, np.uint32)
-        )
-        inside, whole = own.batch.last_steps(
-            flags & UNMASKED != 0, own.scalars.truncate, own.task.spec.reverse
-        )
+        flags = own.read("flags") if "flags" in own.op.reads else _unmasked(own)
+        counted = flags & UNMASKED != 0
+        inside, whole = own.batch.last_steps(counted, own.scalars.truncate, own.task.spec.reverse)
         own.write("flags", flags * inside)
         own.write("whole", whole)
 
@@ -157,9 +132,8 @@ class Machine:
         leaves, _, roots = outer.outer_gradients(own.loop, own.task.learned)
         roles = {leaf: role for role, leaf in leaves.items()}
         for direction in own.directions:
-            for leaf, gradient in zip(
-                own.loop.parameters, own.evaluate(roots, direction, roles), strict=True
-            ):
+            gradients = own.evaluate(roots, direction, roles)
+            for leaf, gradient in zip(own.loop.parameters, gradients, strict=True):
                 own.store_gradient(own.parameter(leaf, direction, "dw"), gradient)
 
     def unpack(self, own: Operands) -> None:
@@ -200,6 +174,10 @@ class Machine:
         return own.noise.dropped(own.op.layer, values, own.rows) if drops else values
 
 
+def _unmasked(own: Operands) -> Array:
+    return own.xp.full((own.count, 1), UNMASKED, np.uint32)
+
+
 class Interpreter:
     """An `Executable`. Its buffers lie where the allocator has put them."""
 
@@ -207,16 +185,14 @@ class Interpreter:
         self, backend: str, described: Pass, bucket: Bucket, machine: Callable[..., Machine] = Machine
     ) -> None:
         self.backend, self.described, self._machine = backend, described, machine
-        window = bucket.size * max(op.chunk for op in described.ops)
+        self._window = bucket.size * max(op.chunk for op in described.ops)
         self._tape = place.tape_of(described)
         own = (each for each in buffers_of(described.ops) if each.home == "workspace")
-        sizes = {each: place.bytes_of(each, described.task.members, bucket.size, window) for each in own}
+        members = described.task.members
+        sizes = {each: place.bytes_of(each, members, bucket.size, self._window) for each in own}
         self._workspace = place.by_lifetimes([op.buffers for op in described.ops], sizes, bucket.most_rows)
-        self._window = window
         offsets = {**self._tape.offsets, **self._workspace.offsets}
-        self._starts = {
-            key: (constant_of(at), terms_of(at).get("capacity", 0)) for key, at in offsets.items()
-        }
+        self._starts = {buffer: place.line_of(at) for buffer, at in offsets.items()}
 
     def describe(self) -> str:
         return "array code, with a Python loop over the steps"
@@ -225,10 +201,10 @@ class Interpreter:
         return str(self.described)
 
     def tape_bytes(self, batch: Batch) -> int:
-        return evaluated(self._tape.end, {"capacity": place.capacity_for(batch.rows)})
+        return place.for_rows(self._tape.end, batch.rows)
 
     def workspace_bytes(self, batch: Batch) -> int:
-        return evaluated(self._workspace.end, {"capacity": place.capacity_for(batch.rows)})
+        return place.for_rows(self._workspace.end, batch.rows)
 
     def other_bytes(self, batch: Batch) -> int:
         """An operation's results are computed before they are stored."""
@@ -239,9 +215,8 @@ class Interpreter:
     ) -> Saved:
         trains = self.described.task.mode == "train"
         tape = saved.buffers[:1] if saved else [memory.allocate(self.tape_bytes(batch))] * trains
-        return Saved(
-            self.backend, tape, memory.call(self.interpret, memory, batch, buffers, scalars, tape).traced
-        )
+        machine = memory.call(self.interpret, memory, batch, buffers, scalars, tape)
+        return Saved(self.backend, tape, machine.traced)
 
     def interpret(
         self,
@@ -254,13 +229,8 @@ class Interpreter:
     ) -> Machine:
         """Within `memory.call`. `further` are arguments of a back end's own machine."""
         described, capacity = self.described, place.capacity_for(batch.rows)
-        counts: dict[str | int, int] = {
-            1: 1,
-            ROWS: batch.rows,
-            POSITIONS: batch.padded_steps * batch.size,
-            SEQUENCES: batch.size,
-            WINDOW: self._window,
-        }
+        counts: dict[str | int, int] = {1: 1, ROWS: batch.rows, SEQUENCES: batch.size}
+        counts |= {POSITIONS: batch.padded_steps * batch.size, WINDOW: self._window}
         given, members = dict(zip(described.arguments.values(), buffers, strict=True)), described.task.members
         homes = {"tape": memory.array(tape[0])} if self._tape.offsets else {}
         if self._workspace.offsets:
@@ -268,7 +238,7 @@ class Interpreter:
 
         def array_of(buffer: Buffer) -> Array:
             rows = counts[buffer.rows]
-            shape = 1 if buffer.shared else members, buffer.copies, rows, buffer.blocks * buffer.pitch
+            shape = 1 if buffer.shared else members, buffer.copies, rows, buffer.blocks * buffer.width
             if buffer.home == "caller":
                 return memory.array(given[buffer]).reshape(shape)
             if buffer.home in ("chip", "heap"):

@@ -49,6 +49,7 @@ class Buffer:
             the rows of one chunk of a wavefront.
         copies: One for each direction; in a state, for each layer and direction.
         blocks: The directions of y, side by side.
+        padding: Further columns of each block, which hold zeros. Array code leaves them out.
         shared: All members of an ensemble have the same.
     """
 
@@ -125,9 +126,8 @@ class Pass(NamedTuple):
     @property
     def tape(self) -> list[Buffer]:
         """By name, since no rewrite of the forward operations alone may move them."""
-        return sorted(
-            (each for each in buffers_of(self.forward) if each.home == "tape"), key=lambda each: each.name
-        )
+        taped = (each for each in buffers_of(self.forward) if each.home == "tape")
+        return sorted(taped, key=lambda each: each.name)
 
     def with_ops(self, ops: Iterable[Op]) -> "Pass":
         if self.signature.backward:
@@ -135,11 +135,10 @@ class Pass(NamedTuple):
         return self._replace(forward=tuple(ops))
 
     def renamed(self, new: Mapping[Buffer, Buffer]) -> "Pass":
-        forward, backward = (
-            tuple(op.renamed(lambda old: new.get(old, old)) for op in ops)
-            for ops in (self.forward, self.backward)
-        )
-        return self._replace(forward=forward, backward=backward)
+        def each_of(ops: Iterable[Op]) -> tuple[Op, ...]:
+            return tuple(op.renamed(lambda old: new.get(old, old)) for op in ops)
+
+        return self._replace(forward=each_of(self.forward), backward=each_of(self.backward))
 
     def locate(self, w: Buffer, leaf: Node, layer: int, direction: int) -> tuple[Buffer, int]:
         """Where a parameter of `w` or of dw lies: in which buffer, and after how many elements."""
@@ -148,11 +147,17 @@ class Pass(NamedTuple):
             return self.arguments[f"w.{name}"], start
         return w, layout_of(self.task.spec).slots[name].offset + start
 
+    def parts_of_w(self) -> dict[Buffer, int]:
+        """The caller's parameters, and after how many elements of the flat vector each starts."""
+        if "w" in self.arguments:
+            return {self.arguments["w"]: 0}
+        slots = layout_of(self.task.spec).slots
+        return {self.arguments[f"w.{name}"]: slot.offset for name, slot in slots.items()}
+
     def title(self) -> str:
         spec, direction = self.task.spec, "backward" if self.signature.backward else "forward"
-        layers = (
-            f"{spec.num_layers} {'bidirectional ' * spec.bidirectional}layer{'s' * (spec.num_layers > 1)}"
-        )
+        layers = f"{spec.num_layers} {'bidirectional ' * spec.bidirectional}layer"
+        layers += "s" * (spec.num_layers > 1)
         members = f", {spec.ensemble} members" * bool(spec.ensemble)
         return f"{direction}: {cell_name(spec)}, {layers}{members}, {self.task.dtype.name}"
 
@@ -177,8 +182,7 @@ def lines_of(op: Op, indent: str = "  ", with_buffers: bool = True) -> Iterator[
         yield f"{indent}{writes or '_'} = {op.kind}({reads})"
     else:
         yield f"{indent}{op.kind}{f' in chunks of {op.chunk} steps' * bool(op.chunk)}"
-    yield from (
-        f"{indent}    {each}" for each in op.writes.values() if with_buffers and each.home != "caller"
-    )
+    if with_buffers:
+        yield from (f"{indent}    {each}" for each in op.writes.values() if each.home != "caller")
     for inner in op.inner:
         yield from lines_of(inner, indent + "  | ", with_buffers)

@@ -45,11 +45,8 @@ class Operands:
         self.described, self.task, self.batch, self.scalars = described, described.task, batch, scalars
         self.op, self.member, self.steps = op, member, steps
         self._arrays, self._buffers = arrays, {**op.reads, **op.writes}
-        self.rows = (
-            slice(0, batch.rows)
-            if len(steps) == batch.steps
-            else slice(*batch.offsets[[steps.start, steps.stop]])
-        )
+        is_whole = len(steps) == batch.steps
+        self.rows = slice(0, batch.rows) if is_whole else slice(*batch.offsets[[steps.start, steps.stop]])
         self.count, self.dtype = self.rows.stop - self.rows.start, working_dtype(self.task)
         self.xp, self.directions = _arrays.namespace_on(self.task.device), range(self.task.spec.directions)
 
@@ -76,17 +73,14 @@ class Operands:
         return whole[: self.count] if buffer.rows == WINDOW else whole[self.rows]
 
     def read(self, role: Name, direction: int | slice = 0) -> Array:
-        """Without padding. It may be a view, which is not to be written."""
+        """It may be a view, which is not to be written."""
         buffer, batch = self.op.reads.get(role) or self.op.writes[role], self.batch
         values = self.array(buffer, direction)
         if buffer.rows == SEQUENCES:
             return batch.sort(values) if values.ndim == 3 else batch.sort(values[None])[0]
         if buffer.rows == POSITIONS:
             return batch.pack(values.reshape(batch.padded_steps, batch.size, buffer.width))
-        if not buffer.padding:
-            return values
-        values = values.reshape(len(values), buffer.blocks, buffer.pitch)[..., : buffer.width]
-        return values.reshape(len(values), buffer.blocks * buffer.width)
+        return values
 
     def write(self, role: Name, values: Array, direction: int | slice = 0) -> None:
         buffer = self.op.writes[role]
@@ -94,26 +88,20 @@ class Operands:
         if buffer.rows == SEQUENCES and self.batch.order is not None and values.shape[-2] > 1:
             ranks = self.batch.table("ranks", self.task.device)
             values.astype(buffer.dtype, copy=False).take(ranks, axis=values.ndim - 2, out=target)
-            return
-        if buffer.rows == POSITIONS:
+        elif buffer.rows == POSITIONS:
             rows = self.batch.table("position_rows", self.task.device)
             _arrays.take_rows(values.astype(buffer.dtype, copy=False), rows, target)
-            return
-        if buffer.padding:
-            target = target.reshape(len(target), buffer.blocks, buffer.pitch)
-            target[..., buffer.width :] = 0
-            target = target[..., : buffer.width]
-            values = values.reshape(len(values), buffer.blocks, buffer.width)
-        target[...] = values
+        else:
+            target[...] = values
 
     def state(self, end: str, index: int, direction: int | slice) -> Array | None:
         """One of a loop's "first" or "last" states, with all the digits that are known of it."""
         if (end, index) not in self:
             return None
-        values, exact = self.read((end, index), direction), (end, "exact")
-        return (
-            _arrays.refined(values, self.read(exact, direction)) if index == 0 and exact in self else values
-        )
+        values = self.read((end, index), direction)
+        if index == 0 and (end, "exact") in self:
+            return _arrays.refined(values, self.read((end, "exact"), direction))
+        return values
 
     def write_last(self, index: int, values: Array, direction: int | slice) -> None:
         if "whole" in self:
@@ -129,7 +117,7 @@ class Operands:
 
     def learned(self, index: int, role: str = "w") -> Array:
         """A view of a learned state in w, or in dw: (L·D, 1, ·), for the whole stack."""
-        levels, width = self.task.spec.num_layers * len(self.directions), self.task.state_sizes[index]
+        levels, width = self.task.levels, self.task.state_sizes[index]
         buffer, start = self.described.locate(self._buffers[role], step.learned(index, width), 0, 0)
         return self.array(buffer)[0, start : start + levels * width].reshape(levels, 1, width)
 
@@ -172,9 +160,8 @@ class Operands:
             return _arrays.exact_sum(values, 0) if leaf.shape[0] == 1 and len(values) != 1 else values
 
         evaluator = self.evaluator(roots)
-        return evaluator(
-            {leaf: value_of(leaf).astype(self.dtype, copy=False) for leaf in evaluator.leaves}, self.count
-        )
+        values = {leaf: value_of(leaf).astype(self.dtype, copy=False) for leaf in evaluator.leaves}
+        return evaluator(values, self.count)
 
 
 def working_dtype(task: Task) -> DType:

@@ -27,6 +27,16 @@ def capacity_for(rows: int) -> int:
     return rows + -rows % ROW_MULTIPLE or ROW_MULTIPLE
 
 
+def line_of(size: Number) -> tuple[int, int]:
+    """The fixed bytes of a size or an offset, and those for each row of the capacity."""
+    return constant_of(size), terms_of(size).get("capacity", 0)
+
+
+def for_rows(size: Number, rows: int) -> int:
+    fixed, slope = line_of(size)
+    return fixed + slope * capacity_for(rows)
+
+
 def bytes_of(buffer: Buffer, members: int, size: int = 0, window: int = 0) -> Number:
     """For B up to `size`, and chunks of `window` rows."""
     counts: dict[str | int, Number] = {ROWS: CAPACITY, SEQUENCES: size, WINDOW: window, 1: 1}
@@ -41,7 +51,8 @@ def tape_of(described: Pass, further: Iterable[Buffer] = ()) -> Placement:
 
 def most_bytes(tape: Placement, rows: int) -> int:
     """A sum of multiples of `rows`, so that it may be symbolic."""
-    return constant_of(tape.end) + terms_of(tape.end).get("capacity", 0) * (rows + ROW_MULTIPLE - 1)
+    fixed, slope = line_of(tape.end)
+    return fixed + slope * (rows + ROW_MULTIPLE - 1)
 
 
 def in_sequence(sizes: Mapping[Key, Number]) -> Placement:
@@ -76,9 +87,8 @@ def by_lifetimes(uses: Sequence[Iterable[Key]], sizes: Mapping[Key, Number], mos
     starts: dict[Key, _Ends] = {}
     top = _Ends(0, 0)
     for key in sorted(last, key=lengths.__getitem__, reverse=True):
-        taken = [
-            (starts[other], starts[other].plus(lengths[other])) for other in beside[key] if other in starts
-        ]
+        placed = (other for other in beside[key] if other in starts)
+        taken = [(starts[other], starts[other].plus(lengths[other])) for other in placed]
         start, length = _Ends(0, 0), lengths[key]
         while in_the_way := [b for a, b in taken if not (b.below(start) or start.plus(length).below(a))]:
             start = lines.above(start, min(in_the_way))
@@ -103,8 +113,8 @@ class _Lines:
         self._range = max(most_rows - self._least, ROW_MULTIPLE)
 
     def ends_of(self, size: Number) -> _Ends:
-        slope = terms_of(size).get("capacity", 0)
-        least = constant_of(size) + slope * self._least
+        fixed, slope = line_of(size)
+        least = fixed + slope * self._least
         return _Ends(least + slope * self._range, least)
 
     def number_of(self, ends: _Ends) -> Number:
@@ -118,5 +128,5 @@ class _Lines:
 
 
 def aligned(size: Number) -> Number:
-    fixed, slope = constant_of(size), terms_of(size).get("capacity", 0)
+    fixed, slope = line_of(size)
     return CAPACITY * (slope + -slope % (ALIGNMENT // ROW_MULTIPLE)) + (fixed + -fixed % ALIGNMENT)

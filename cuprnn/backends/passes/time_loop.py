@@ -29,19 +29,11 @@ class TimeLoop:
         for index, carried in enumerate(self._carried):
             if (first := own.state("first", index, direction)) is not None:
                 carried[...] = first.astype(own.dtype, copy=False)
-        self._fixed = dict(
-            zip(
-                leaves := self._loop.vectors | self._loop.matrices,
-                own.evaluate(leaves.values(), direction),
-                strict=True,
-            )
-        )
+        fixed = self._loop.vectors | self._loop.matrices
+        self._fixed = dict(zip(fixed, own.evaluate(fixed.values(), direction), strict=True))
         rates = own.scalars.rates
-        for leaf, value in (
-            (options.DROPOUT_SCALE, 1 / (1 - rates.recurrent_dropout)),
-            (options.ZONEOUT, rates.zoneout),
-        ):
-            self._fixed[leaf] = own.xp.full((1, 1), value, own.dtype)
+        self._fixed[options.DROPOUT_SCALE] = own.xp.full((1, 1), 1 / (1 - rates.recurrent_dropout), own.dtype)
+        self._fixed[options.ZONEOUT] = own.xp.full((1, 1), rates.zoneout, own.dtype)
 
     def forward(self, own: Operands) -> list[Array]:
         """Returns the rows of what the loop shows."""
@@ -53,12 +45,8 @@ class TimeLoop:
         saved = self._saved(own) if "saved" in own else []
         roots = [*loop.new_states, *loop.shown, *loop.states[: len(saved)]]
         self._run(own, loop.states, roots, by_row, [*shown, *saved], self._is_reversed)
-        y = own.op.writes["y"]
-        pitch = y.blocks * y.pitch // len(own.directions)
-        target = own.array(y)[:, direction * pitch : (direction + 1) * pitch]
-        target[:, : loop.shown[0].width] = shown[0]
-        if y.padding:
-            target[:, loop.shown[0].width :] = 0
+        width = loop.shown[0].width
+        own.array(own.op.writes["y"])[:, direction * width : (direction + 1) * width] = shown[0]
         return shown
 
     def backward(self, own: Operands, leaves_product: bool) -> None:
@@ -66,23 +54,21 @@ class TimeLoop:
         loop, direction, width = self._loop, self._direction, self._loop.dy.width
         by_row = dict(zip(loop.states, self._saved(own), strict=True))
         by_row |= zip(loop.feeds, own.evaluate(loop.feeds.values(), direction), strict=True)
-        dy = (
-            own.read("y") if "y" in own else own.xp.zeros((own.count, len(own.directions) * width), own.dtype)
-        )
-        by_row[loop.dy] = dy[:, direction * width : (direction + 1) * width]
+        if "y" in own:
+            by_row[loop.dy] = own.read("y")[:, direction * width : (direction + 1) * width]
+        else:
+            by_row[loop.dy] = own.xp.zeros((own.count, width), own.dtype)
         roots = [node for group in loop.backward for node in group]
         if leaves_product:
             gemms = [node for node in graph.walk(roots) if node.op == "matmul" and node not in loop.products]
             roots = graph.rewrite(roots, {node: graph.constant(0, node.shape) for node in gemms})
-        found = {
-            role: own.xp.zeros((own.count, leaf.width), own.dtype)
-            if leaf.shape[0] == 1
-            else own.read(role, direction)
-            for role, leaf in outer.gradients(loop).items()
-        }
-        self._run(own, loop.dnew_states, roots, by_row, list(found.values()), not self._is_reversed)
-        for role in (role for role in found if kind_of(role) == "dvector"):
-            self._sums[role] = exact_sum(found[role], 0) + self._sums.get(role, 0)
+        leaves = outer.gradients(loop)
+        summed = [role for role in leaves if kind_of(role) == "dvector"]
+        rows = {role: own.xp.zeros((own.count, leaves[role].width), own.dtype) for role in summed}
+        targets = [rows[role] if role in rows else own.read(role, direction) for role in leaves]
+        self._run(own, loop.dnew_states, roots, by_row, targets, not self._is_reversed)
+        for role in summed:
+            self._sums[role] = exact_sum(rows[role], 0) + self._sums.get(role, 0)
             own.write(role, self._sums[role], direction)
 
     def _run(
@@ -101,9 +87,8 @@ class TimeLoop:
         for rows in _steps(own, backwards):
             count = rows.stop - rows.start
             old = {leaf: array[:count].copy() for leaf, array in zip(carried, self._carried, strict=True)}
-            results = evaluator(
-                self._fixed | {leaf: array[rows] for leaf, array in by_row.items()} | old, count
-            )
+            now = {leaf: array[rows] for leaf, array in by_row.items()}
+            results = evaluator(self._fixed | now | old, count)
             places = [*(array[:count] for array in self._carried), *(array[rows] for array in targets)]
             for place, values in zip(places, results, strict=True):
                 place[...] = values.astype(place.dtype, copy=False)

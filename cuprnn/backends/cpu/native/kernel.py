@@ -25,9 +25,10 @@ _MOST_LINES = 8_000  # in a function. A longer one has a larger frame, and takes
 
 
 class Writer:
-    """Attributes:
-    text: The module.
-    slots: The name of each argument.
+    """
+    Attributes:
+        text: The module.
+        slots: The name of each argument.
     """
 
     def __init__(self, nest: LoopNest, target: Target) -> None:

@@ -13,10 +13,11 @@ from cuprnn.backends.fused.codegen.cell import CellCode
 
 
 class Feeds(NamedTuple):
-    """Attributes:
-    matrix: (depth, columns).
-    columns: For each block of sums, the first column and the width of its part of `matrix`.
-    slots: The fields of a `FeedSlot` for each feed's slot.
+    """
+    Attributes:
+        matrix: (depth, columns).
+        columns: For each block of sums, the first column and the width of its part of `matrix`.
+        slots: The fields of a `FeedSlot` for each feed's slot.
     """
 
     matrix: View

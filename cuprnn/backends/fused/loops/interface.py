@@ -100,8 +100,9 @@ class GradientViews(NamedTuple):
 
 
 class TimeLoop(Protocol):
-    """Attributes:
-    feeds: Where it wants each of the loop's feeds.
+    """
+    Attributes:
+        feeds: Where it wants each of the loop's feeds.
     """
 
     feeds: list[Run]

@@ -40,7 +40,7 @@ def job_of(site: Site, gemm: Gemm, parts: Parts | None = None) -> Job:
     if gemm.c.view.strides[1] != 1 and not parts:  # neighbouring threads are to write neighbours
         m, n, k = gemm.shape
         gemm = Gemm(gemm.b.transposed, gemm.a.transposed, gemm.c.transposed, (n, m, k), gemm.spans)
-    task, signature, target = site.scope.task, site.scope.described.signature, gemm.c.view.buffer
+    task, signature, target = site.scope.task, site.scope.signature, gemm.c.view.buffer
     problem, to_dw = gemm.problem(task, site.extent.most_rows), kind_of(target) == "dw"
     is_wide = signature.wide_dw if to_dw else gemm.c.view.wide
 
@@ -50,13 +50,11 @@ def job_of(site: Site, gemm: Gemm, parts: Parts | None = None) -> Job:
         strides = [binding.member, binding.direction, own.step * size]
         return binding.start(site.extent) + own.view.offset * size, strides, *own.view.strides, is_padded
 
+    sizes = (site.extent.rows if size == ROWS else size for size in gemm.shape)
     fields = {
         **({} if parts else {"a": matrix(gemm.a), "b": matrix(gemm.b)}),
         "c": matrix(gemm.c, is_wide),
-        **{
-            name: site.extent.rows if size == ROWS else size
-            for name, size in zip("mnk", gemm.shape, strict=True)
-        },
+        **dict(zip("mnk", sizes, strict=True)),
         "is_given": gemm.a.view.buffer != ("first", 0) or ("first", 0) in site.roles,
         "counts": [task.members, task.spec.directions, gemm.spans],
         "terms": problem.terms,
@@ -74,9 +72,8 @@ def launches(scope: Scope, jobs: Sequence[Job]) -> Iterator[KernelLaunch]:
     planner, fresh = scope.planner, [job for job in jobs if not job.parts]
     problems = tuple(job.problem for job in fresh)
     splits = planning.best_cut(problems, planner.precision, scope.most_room, planner.gpu.limits).parts
-    free = scope.room(
-        sum(count * each.part_bytes for each, count in zip(problems, splits, strict=True) if count > 1)
-    )
+    split = [(each, count) for each, count in zip(problems, splits, strict=True) if count > 1]
+    free = scope.room(sum(count * each.part_bytes for each, count in split))
     first, later = [], []
     for job, count in zip(fresh, splits, strict=True):
         first.append(job.fields | {"parts": count, "blocks": count * job.problem.tiles})
@@ -87,7 +84,7 @@ def launches(scope: Scope, jobs: Sequence[Job]) -> Iterator[KernelLaunch]:
             free += count * parts.stride
     first.sort(key=lambda fields: fields["blocks"])  # few blocks are deep ones, and should start first
     kernel = Kernel(source_of(planner.precision), "grouped", _THREADS, _SHARED_BYTES)
-    scale = SCALE_64 if scope.described.signature.backward else 1.0
+    scale = SCALE_64 if scope.signature.backward else 1.0
     for each in ([*(_sum(job, job.parts) for job in jobs if job.parts), *first], later):
         for own in (each[start : start + _MOST_JOBS] for start in range(0, len(each), _MOST_JOBS)):
             blocks, arguments = sum(job["blocks"] for job in own), struct(_FILE, MOST_JOBS=_MOST_JOBS)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from cuprnn._errors import format_bytes
-from cuprnn.backends.affine import Number, evaluated, variable
+from cuprnn.backends.affine import Number, variable
 from cuprnn.backends.fused.lower import float32_gemm
 from cuprnn.backends.fused.lower.operations import Lowering
 from cuprnn.backends.fused.lower.scope import TAPE, Scope
@@ -23,9 +23,11 @@ class _Part(NamedTuple):
 
 
 class Lowered:
-    """Attributes:
-    before, after: The launches on either side of the `wavefront`. Without one, all come before.
-    known: The address of each buffer in the workspace, and of the batch's tables, which follow the last.
+    """A schedule's launches.
+
+    Attributes:
+        before, after: The launches on either side of the `wavefront`. Without one, all come before.
+        known: The address of each buffer in the workspace, and of the batch's tables, which follow the last.
     """
 
     def __init__(self, planner: Planner, schedule: Schedule) -> None:
@@ -45,9 +47,8 @@ class Lowered:
         self.workspace = place.by_lifetimes(uses, scope.sizes, schedule.shape.most_rows)
         start = variable("workspace")
         self.known: dict[Hashable, Number] = {name: start + at for name, at in self.workspace.offsets.items()}
-        self.known["tables"] = (
-            TAPE + self.tape.end if planner.task.mode == "train" else start + self.workspace.end
-        )
+        trains = planner.task.mode == "train"
+        self.known["tables"] = TAPE + self.tape.end if trains else start + self.workspace.end
 
     def wave(self, started: int, ending: int, last_rows: int, is_first: bool) -> list[Launch]:
         assert self.wavefront is not None
@@ -61,17 +62,15 @@ class Lowered:
         for launch in self.launches:
             if isinstance(launch, KernelLaunch):
                 yield launch.kernel.source
-            elif isinstance(launch, GemmLaunch) and (
-                own := float32_gemm.source_for(launch.form, self.scope.planner.gpu)
-            ):
-                yield own  # a larger N would take it
+            elif isinstance(launch, GemmLaunch):  # a larger N may take our own
+                yield from filter(None, [float32_gemm.source_for(launch.form, self.scope.planner.gpu)])
 
     def __str__(self) -> str:
-        lines, rows = [self.scope.described.title()], self.scope.schedule.shape.most_rows
+        lines, rows = [self.scope.described.title()], self.scope.shape.most_rows
         for ops, launches, wave in self._parts:
             lines += [line for op in ops for line in lines_of(op, with_buffers=False)]
             lines += [*(f"      {each}" for each in launches), *(f"      each wave: {each}" for each in wave)]
         tape, workspace = (
-            format_bytes(evaluated(each.end, {"capacity": rows})) for each in (self.tape, self.workspace)
+            format_bytes(place.for_rows(each.end, rows)) for each in (self.tape, self.workspace)
         )
         return "\n".join([*lines, f"  for N up to {rows:,}: tape {tape}, workspace {workspace}"])

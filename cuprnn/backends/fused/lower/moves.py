@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from cuprnn._layout import layout_of
-from cuprnn.backends.affine import Number, variable
+from cuprnn.backends.affine import variable
 from cuprnn.backends.fused.lower.scope import PADDED_STEPS, SIZE, STEPS, TABLES, Site
 from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.compiler import Source
@@ -29,11 +28,8 @@ def move(site: Site) -> list[KernelLaunch]:
     if op.kind == "pack":
         for name in ("mask", "reset"):
             fields |= {name: site.bound(name).address, f"{name}_stride": site.bound(name).member}
-        fields |= {
-            "flags": site["flags"].address,
-            "flag_directions": spec.directions,
-            "reversed": spec.reverse,
-        }
+        fields["flags"] = site.bound("flags").address
+        fields |= {"flag_directions": spec.directions, "reversed": spec.reverse}
     elif op.kind != "unpack":
         split = op.reads["source"] if op.kind == "merge" else op.writes["target"]
         width = split.width
@@ -55,23 +51,13 @@ def move(site: Site) -> list[KernelLaunch]:
 
 
 def join(site: Site) -> list[KernelLaunch]:
-    scope, layout, arguments = site.scope, layout_of(site.scope.task.spec), site.scope.described.arguments
-    starts = (
-        {"w": 0} if "w" in arguments else {f"w.{name}": slot.offset for name, slot in layout.slots.items()}
-    )
-    parts: list[tuple[Number, ...]] = [
-        (scope.bind(arguments[name]).address, start, arguments[name].width) for name, start in starts.items()
-    ]
-    fields = {
-        "target": scope.bind(site.op.writes["w"]).address,
-        "size": layout.size,
-        "members": scope.task.members,
-    }
-    fields["is_wide"] = scope.described.signature.wide_w
+    scope, starts = site.scope, site.scope.described.parts_of_w()
+    parts = [(scope.bind(part).address, start, part.width) for part, start in starts.items()]
+    target, members = site.op.writes["w"], scope.task.members
+    fields = {"target": scope.bind(target).address, "size": target.width, "members": members}
+    fields["is_wide"] = scope.signature.wide_w
     groups = (parts[first : first + _JOINED] for first in range(0, len(parts), _JOINED))
-    threads = scope.task.members * ceil_div(
-        max((arguments[name].width for name in starts), default=0), _CHUNK
-    )
+    threads = members * ceil_div(max((part.width for part in starts), default=0), _CHUNK)
     return [_launch(site, "join", "Join", threads, {**fields, "parts": own}) for own in groups if threads]
 
 
@@ -86,9 +72,7 @@ def truncate(site: Site) -> list[KernelLaunch]:
         "steps": variable("truncate"),
         "reversed": scope.task.spec.reverse,
     }
-    return [
-        _launch(site, "truncate_flags", "Truncation", scope.task.members * scope.schedule.shape.size, fields)
-    ]
+    return [_launch(site, "truncate_flags", "Truncation", scope.task.members * scope.shape.size, fields)]
 
 
 def upload(precision: str, shape: Shape, count: int) -> list[KernelLaunch]:
@@ -96,14 +80,13 @@ def upload(precision: str, shape: Shape, count: int) -> list[KernelLaunch]:
     kernel, launches = Kernel(source_of(precision), "upload", _THREADS), []
     fields = {"lengths": TABLES, "callers": TABLES + 4 * SIZE, "offsets": TABLES + 8 * SIZE, "steps": STEPS}
     blocks = min(_BLOCKS_PER_SM, ceil_div(4 * shape.most_rows, shape.size * _THREADS))
+    arguments = struct(_FILE, "Upload", UPLOADED=UPLOADED)
     for first in range(0, count * UPLOADED, UPLOADED):
         own = UPLOADED if first < (count - 1) * UPLOADED else SIZE - first
         source = variable("host_tables") + 4 * first
         payload = ("own_lengths", source, own * 4), ("own_callers", source + 4 * SIZE, own * 4)
-        arguments = struct(_FILE, "Upload", UPLOADED=UPLOADED)
-        launches.append(
-            KernelLaunch(kernel, blocks, arguments, {**fields, "first": first, "count": own}, payload)
-        )
+        own_fields = {**fields, "first": first, "count": own}
+        launches.append(KernelLaunch(kernel, blocks, arguments, own_fields, payload))
     return launches
 
 

@@ -21,7 +21,7 @@ class Lowering:
     """It takes a pass's operations in their order."""
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._is_backward = scope, scope.described.signature.backward
+        self._scope, self._is_backward = scope, scope.signature.backward
         self._derived: set[int] = set()
 
     def each(self, ops: Iterable[Op]) -> Iterator[tuple[list[Op], list[Launch]]]:
@@ -30,35 +30,25 @@ class Lowering:
         for _, together in itertools.groupby(ops, _sharing_launches):
             own = list(together)
             sites = [Site(scope, op, scope.whole) for op in own]
-            firsts = (
-                [Site(scope, op, scope.whole) for op in own[0].inner] if own[0].kind == "wavefront" else sites
-            )
-            launches = [launch for site in firsts for launch in self._derive(site)]
-            yield own, launches if own[0].kind == "wavefront" else [*launches, *self._launches(sites, True)]
+            if own[0].kind == "wavefront":
+                yield own, [*self._derive(Site(scope, op, scope.whole) for op in own[0].inner)]
+            else:
+                yield own, [*self._derive(sites), *self._launches(sites, True)]
         if "seal" in scope.described.arguments:
             yield [Op("seal")], [seal.launch(scope)]
 
     def wave(self, op: Op, started: int, ending: int, last_rows: int, is_first: bool) -> list[Launch]:
         """Of a wavefront, for one of `waves`. `last_rows` is the most that the layer which ends can have."""
-        scope, size = self._scope, self._scope.schedule.shape.size
-        extents = {
-            layer: Extent(
-                first,
-                steps,
-                first * size,
-                steps * size,
-                steps * size if isinstance(steps, int) else last_rows,
-            )
-            for layer, (first, steps) in chunks_of(
-                scope.described, op.chunk, STEPS, WAVE, started, ending
-            ).items()
-        }
-        loops = sorted((each for each in op.inner if each.kind in LOOPS), key=lambda each: each.layer)
-        every = [Site(scope, each, scope.whole) for each in loops]
-        for site in every if not scope.loops else ():
-            scope.loops[site.number] = PersistentLaunches(
-                site, scope.planner.wave_plan(self._is_backward, scope.is_masked, size), every
-            )
+        scope, size = self._scope, self._scope.shape.size
+        chunks, extents = chunks_of(scope.described, op.chunk, STEPS, WAVE, started, ending), {}
+        for layer, (first, steps) in chunks.items():
+            most_rows = steps * size if isinstance(steps, int) else last_rows
+            extents[layer] = Extent(first, steps, first * size, steps * size, most_rows)
+        if not scope.loops:
+            loops = sorted((each for each in op.inner if each.kind in LOOPS), key=lambda each: each.layer)
+            every = [Site(scope, each, scope.whole) for each in loops]
+            plan = scope.planner.wave_plan(self._is_backward, scope.is_masked, size)
+            scope.loops |= {site.number: PersistentLaunches(site, plan, every) for site in every}
         sites = [Site(scope, each, extents[each.layer]) for each in op.inner if each.layer in extents]
         stages = (list(own) for _, own in itertools.groupby(sites, lambda site: site.op.kind))
         scope.is_in_wave = True
@@ -77,37 +67,29 @@ class Lowering:
         elif kind in LOOPS:
             if site.number not in scope.loops:
                 scope.loops[site.number] = self._loop(site)
-            yield from scope.loops[site.number].launches(
-                [each for each in sites if each.op.kind in LOOPS], is_first
-            )
+            loops = [each for each in sites if each.op.kind in LOOPS]
+            yield from scope.loops[site.number].launches(loops, is_first)
             yield from self._gemms([*sites[1:], *[site] * (self._is_backward and bool(site.op.inner))])
         else:
             yield from self._gemms(sites)
 
-    def _derive(self, site: Site) -> Iterator[Launch]:
+    def _derive(self, sites: Iterable[Site]) -> Iterator[Launch]:
         """What a layer needs of its parameters alone comes before its first operation. The tape keeps it."""
-        if (
-            self._is_backward
-            or site.op.kind not in ("learned", "input_gemm", "time_loop")
-            or site.number in self._derived
-        ):
-            return
-        self._derived.add(site.number)
-        yield from outer.launches([site], "derive")
-        schedule = self._scope.schedule
-        if not schedule.is_unpadded and (
-            self._scope.task.mode == "train" or site.number not in schedule.inside
-        ):
-            yield from outer.launches([site], "pads")
+        schedule, trains = self._scope.schedule, self._scope.task.mode == "train"
+        for site in sites:
+            if site.op.kind in ("learned", "input_gemm", "time_loop") and site.number not in self._derived:
+                self._derived.add(site.number)
+                yield from outer.launches([site], "derive")
+                if not schedule.is_unpadded and (trains or site.number not in schedule.inside):
+                    yield from outer.launches([site], "pads")
 
     def _loop(self, site: Site) -> LoopLaunches:
         planner, schedule, is_inside = self._scope.planner, self._scope.schedule, bool(site.op.inner)
         if planner.obstacle:
             return StagedLaunches(site)
         problem = site.number, self._is_backward, self._scope.is_masked, schedule.shape.size
-        if not schedule.is_unpadded and (
-            tiled := planner.tiled_plan(*problem, not schedule.shape.ragged, is_inside)
-        ):
+        dense = not schedule.shape.ragged
+        if not schedule.is_unpadded and (tiled := planner.tiled_plan(*problem, dense, is_inside)):
             return TiledLaunches(site, tiled)
         if is_inside:
             plan = planner.inside_plan(*problem, schedule.is_unpadded)
@@ -125,9 +107,8 @@ class Lowering:
         for site in summing:
             loop = scope.loops[site.number]
             assert isinstance(loop, PersistentLaunches)
-            jobs += [
-                grouped.job_of(site, gemm, loop.summed(gemm)) for gemm in site.layer.gemms_for("dw_gemm")
-            ]
+            gemms = site.layer.gemms_for("dw_gemm")
+            jobs += [grouped.job_of(site, gemm, loop.summed(gemm)) for gemm in gemms]
         for kind, own in by_kind.items() if is_unpadded else ():
             for site in own:
                 found = [grouped.job_of(site, gemm) for gemm in site.layer.gemms_for(kind)]
@@ -145,7 +126,7 @@ class Lowering:
         inner = [Site(self._scope, op, site.extent) for op in site.op.inner if op.kind in LOOPS]
         x, y = Site(scope, site.op.inner[0], site.extent)["x"].address, inner[-1]["y"].address
         return step_kernel_of(scope.planner).launches(
-            scope.schedule.shape.size, x, y, site.states, scope.noise,
+            scope.shape.size, x, y, site.states, scope.noise,
             lambda number, name: inner[number][name].address, scope.alignment,
         )  # fmt: skip
 

@@ -53,7 +53,7 @@ class _Gemm:
         self._to_dw, self._to_dx = kind_of(c.buffer) == "dw", c.buffer == "dx"
         transposed = _is_transposed(a, k), _is_transposed(b, n), False
         pitches = tuple(view.strides[each] for view, each in zip((a, b, c), transposed, strict=True))
-        is_wide = site.scope.described.signature.wide_dw if self._to_dw else c.wide
+        is_wide = site.scope.signature.wide_dw if self._to_dw else c.wide
         self.form = GemmForm(site.scope.planner.precision, *transposed[:2], pitches, is_wide)
         self._bindings = [site[view.buffer] for view in (a, b, c)]
         self.starts = tuple(
@@ -78,7 +78,7 @@ class _Gemm:
         shape = tuple(extent.rows if size == ROWS else size for size in self._shape)
         most = tuple(extent.most_rows if size == ROWS else size for size in self._shape)
         strides = strides if count > 1 else (0, 0, 0)
-        adds = scope.described.signature.accumulate if self._to_dw else adds
+        adds = scope.signature.accumulate if self._to_dw else adds
         launch = GemmLaunch(
             self.form, shape, most, count, tuple(starts), tuple(strides), scope.alignment(*starts, *strides),
             self._to_dw, adds, scope.room(scope.most_room), scope.most_room,
@@ -87,20 +87,19 @@ class _Gemm:
             return own
         is_deep = self._shape[2] == ROWS and most[2] > _DEEPEST_BATCHED
         tiles = ceil_div(most[0], 128) * ceil_div(most[1], 128)
-        if not (is_deep and (count == 2 or 2 < count <= scope.planner.gpu.limits.sms // (4 * tiles))):
+        if not (is_deep and (count == 2 or 2 < count <= scope.limits.sms // (4 * tiles))):
             return [launch]
-        firsts = (
-            [start + step * index for start, step in zip(starts, strides, strict=True)]
-            for index in range(count)
-        )
+        firsts = ([at + step * n for at, step in zip(starts, strides, strict=True)] for n in range(count))
         return [each for own_starts in firsts for each in self.batch(own_starts, 1, (), adds)]
 
 
 def _wave(gemms: list[_Gemm]) -> Iterator[Launch]:
     """The same GEMM of several layers. Those that are alike and evenly spaced make one batch."""
-    for _, alike in itertools.groupby(
-        gemms, lambda each: (each.form, each.site.extent.rows, each.site.number > 0)
-    ):
+
+    def likeness(gemm: _Gemm) -> object:
+        return gemm.form, gemm.site.extent.rows, gemm.site.number > 0
+
+    for _, alike in itertools.groupby(gemms, likeness):
         own = list(alike)
         distances = {
             tuple(b - a for a, b in zip(lower.starts, upper.starts, strict=True))
@@ -114,7 +113,7 @@ def _wave(gemms: list[_Gemm]) -> Iterator[Launch]:
 
 def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
     """One launch for every member and direction, unless the directions add up."""
-    scope, layer, signature = site.scope, site.layer, site.scope.described.signature
+    scope, layer, signature = site.scope, site.layer, site.scope.signature
     members, count = scope.task.members, scope.task.spec.directions
     # Its tasks: a fixed number, and so many for each row, sequence and row of partial gradients.
     tasks = [0.0] * (1 + len(RUN_TIME_SIZES))
@@ -124,15 +123,12 @@ def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
         which = next((1 + RUN_TIME_SIZES.index(size) for size in sizes if isinstance(size, str)), 0)
         tasks[which] += math.prod(size for size in sizes if not isinstance(size, str)) / _PER_TASK[kind]
         tasks[0] += 1
-    most = max(1, _BLOCKS_PER_SM * scope.planner.gpu.limits.sms // (members * count))
-    blocks = min(
-        most, int(tasks[0] + tasks[1] * site.extent.most_rows + tasks[2] * scope.schedule.shape.size)
-    )
+    most = max(1, _BLOCKS_PER_SM * scope.limits.sms // (members * count))
+    blocks = min(most, int(tasks[0] + tasks[1] * site.extent.most_rows + tasks[2] * scope.shape.size))
     directions = 1 if stage.stores[0].target.buffer == "dx" else count
+    bindings = [site[name] if i in stage.buffers else Binding() for i, name in enumerate(layer.buffers)]
     fields = {
-        "buffers": table_of(
-            [site[name] if i in stage.buffers else Binding() for i, name in enumerate(layer.buffers)]
-        ),
+        "buffers": table_of(bindings),
         "sizes": [site.extent.rows, SIZE, scope.loops[site.number].partial_rows if signature.backward else 0],
         "stage": stage.number,
         "directions": directions,
@@ -144,9 +140,8 @@ def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
     kernel = Kernel(layer.source, "outer", THREADS, SHARED_BYTES)
     kind_of_struct = struct("outer.cu", BUFFERS=len(layer.buffers))
     for first in range(0, count, directions):
-        yield KernelLaunch(
-            kernel, members * directions * blocks, kind_of_struct, {**fields, "first_direction": first}
-        )
+        own = {**fields, "first_direction": first}
+        yield KernelLaunch(kernel, members * directions * blocks, kind_of_struct, own)
 
 
 def _is_transposed(view: View, columns: object) -> bool:

@@ -29,10 +29,8 @@ class PersistentLaunches:
         scope, task, time_loop = site.scope, site.scope.task, site.layer.persistent
         self._scope, self.plan, self._every, self._time_loop = scope, plan, every or [site], time_loop
         self._workload, self._is_wavefront = plan.tiling.workload, bool(every)
-        self._header = time_loop.header(
-            self._workload, site.layer.feeds_inside, scope.schedule.shape.one_step
-        )
-        self._chains = len(every) or task.members * task.spec.directions
+        self._header = time_loop.header(self._workload, site.layer.feeds_inside, scope.shape.one_step)
+        self._chains = len(every) or scope.planner.chains
         self._listed = MOST_LAYERS if every else 2
 
         self.partial_rows = plan.groups * plan.tiling.tile_sequences
@@ -48,15 +46,15 @@ class PersistentLaunches:
 
     def describe(self) -> str:
         tiling, (gemms, reductions) = self.plan.tiling, (self._workload.gemms, self._workload.reductions)
-        if self._scope.schedule.shape.one_step:
+        if self._scope.shape.one_step:
             return "one step, with GEMMs on the weights where they lie"
         text = f"the persistent loop, with {gemms} recurrent GEMM{'s' * (gemms != 1)}"
         text += f" and {reductions} exchange{'s' * (reductions != 1)} of row totals" * (reductions > 0)
         text += f" a step, in groups of {tiling.group_blocks} block{'s' * (tiling.group_blocks > 1)}"
         text += ", with the input GEMM inside it" * bool(self._workload.inputs)
-        return text + "; the matrix is too large to stay on chip, so part is streamed" * (
-            tiling.streamed_chunks > 0
-        )
+        if tiling.streamed_chunks:
+            text += "; the matrix is too large to stay on chip, so part is streamed"
+        return text
 
     def source_for(self, tiling: Tiling) -> Source:
         scope, task, hidden = self._scope, self._scope.task, self._scope.task.state_sizes[0]
@@ -65,7 +63,7 @@ class PersistentLaunches:
             "mask": scope.is_masked,
             "restart": task.reset,
             "listed": self._listed,
-            "one_step": scope.schedule.shape.one_step,
+            "one_step": scope.shape.one_step,
             "y_pitch": hidden if scope.schedule.is_unpadded else padded(hidden),
         }
         settings = replace(tiling, wavefront=self._is_wavefront).settings() | own
@@ -73,32 +71,19 @@ class PersistentLaunches:
 
     def other_sources(self) -> list[Source]:
         """Those that other batch sizes would take."""
-        tilings = tilings_over_batches(self._workload, self._chains, self._scope.planner.gpu.limits)
+        tilings = tilings_over_batches(self._workload, self._chains, self._scope.limits)
         return list(map(self.source_for, tilings))
 
     def launches(self, sites: Sequence[Site], is_first: bool) -> list[Launch]:
         plan, tiling, fields = self.plan, self.plan.tiling, self._fields(sites)
         source, sources = self.source_for(tiling), self._time_loop.codes[self._workload.backward].sources
-        counts = {
-            "STATES": len(self._scope.task.states),
-            "LISTED": self._listed,
-            "SOURCES": max(1, len(sources)),
-        }
-        arguments, found = struct("persistent/arguments.cuh", **counts), list[Launch]()
-        cleared = max(
-            padded(self._chains * self._sizes[name], 256)
-            for name in ("fragments", "operand_rings", "total_rings")
-        )
-        if is_first and (blocks := prepare_blocks(cleared, self._scope.planner.gpu.limits)):
+        counts = {"STATES": len(self._scope.task.states), "SOURCES": max(1, len(sources))}
+        arguments, found = struct("persistent/arguments.cuh", LISTED=self._listed, **counts), list[Launch]()
+        cleared = max(self._sizes[name] for name in ("fragments", "operand_rings", "total_rings"))
+        if is_first and (blocks := prepare_blocks(padded(self._chains * cleared, 256), self._scope.limits)):
             found.append(KernelLaunch(Kernel(source, "prepare", PREPARE_THREADS), blocks, arguments, fields))
-        kernel = Kernel(
-            source,
-            "time_loop",
-            tiling.block_threads,
-            tiling.shared_bytes,
-            tiling.cluster,
-            tiling.route == "l2",
-        )
+        resources = tiling.block_threads, tiling.shared_bytes, tiling.cluster
+        kernel = Kernel(source, "time_loop", *resources, cooperative=tiling.route == "l2")
         first, end = (sites[0].number, sites[-1].number + 1) if self._is_wavefront else (0, self._chains)
         for start in range(first, end, plan.side_by_side):
             blocks = min(plan.side_by_side, end - start) * plan.groups * tiling.group_blocks
@@ -121,16 +106,10 @@ class PersistentLaunches:
         extents = {site.number: site.extent for site in sites}
         listed, sources = list[tuple[Number, ...]](), list[list[Number]]()
         for site in self._every:
-            names: list[Name] = [
-                "y",
-                "slots",
-                "dslots",
-                "scalars",
-                "derived",
-                *["x"] * bool(self._workload.inputs),
-            ]
-            if self._workload.inputs and site.layer.feeds_inside:
-                names.append(site.layer.feeds_inside.matrix.buffer)
+            names: list[Name] = ["y", "slots", "dslots", "scalars", "derived"]
+            if self._workload.inputs:
+                feeds = site.layer.feeds_inside
+                names += ["x", feeds.matrix.buffer] if feeds else ["x"]
             bindings, own_loop = [site[name] for name in names], site.layer.persistent
             extent = extents.get(site.number, sites[0].extent)  # an idle layer's rows are not looked at
             for direction in range(task.spec.directions):
@@ -146,7 +125,7 @@ class PersistentLaunches:
             "layer": first.number,
             "groups": self.plan.groups,
             "wave": WAVE if self._is_wavefront else 0,
-            "chunk_steps": scope.schedule.shape.chunk,
+            "chunk_steps": scope.shape.chunk,
             "weights_stride": scope.planner.weights_bytes,
             **{f"{name}_stride": first[name].member for name in ("derived", "y", "x")},
             "products": first["products"].address if "product" in first.roles else 0,
@@ -158,26 +137,16 @@ class PersistentLaunches:
 
     def _scratch_bytes(self) -> dict[str, int]:
         """Each chain's, of these fields of the arguments."""
-        tiling = self.plan.tiling
-        workload = self._workload
-        groups = self.plan.groups
-        size = self._scope.schedule.shape.size
+        tiling, workload, groups = self.plan.tiling, self._workload, self.plan.groups
+        size, time_loop = self._scope.shape.size, self._time_loop
         tiles, slots = ceil_div(size, tiling.tile_sequences), tiling.ring_slots * (tiling.route == "l2")
         carried = tiling.group_blocks * workload.carried * tiling.cell_threads * tiling.width * 4
+        totals = tiling.tile_sequences * tiling.group_blocks * 16 if workload.reductions else 0
         return {
             "fragments": tiling.group_blocks * tiling.matrix_chunks * tiling.chunk_bytes,
             "operand_rings": tiles * slots * tiling.split_k * tiling.slice_bytes,
-            "total_rings": (workload.reductions > 0)
-            * groups
-            * slots
-            * tiling.tile_sequences
-            * tiling.group_blocks
-            * 16,
+            "total_rings": groups * slots * totals,
             "parked": tiling.interleaved * tiles * carried,
-            "resting": self._is_wavefront
-            * size
-            * len(self._time_loop.blocks.states)
-            * self._time_loop.pitch
-            * 4,
+            "resting": self._is_wavefront * size * len(time_loop.blocks.states) * time_loop.pitch * 4,
             "weight_sums": groups * workload.sum_bytes,
         }

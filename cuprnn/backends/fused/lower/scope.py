@@ -5,7 +5,7 @@ the allocator can give it a place afterwards.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +15,8 @@ from cuprnn._compiler.graph import ROWS, Name, kind_of
 from cuprnn._layout import layout_of
 from cuprnn.backends.affine import Number, alignment_of, variable
 from cuprnn.backends.fused.layer import Layer
+from cuprnn.backends.fused.loops.interface import Array
+from cuprnn.backends.fused.noise import NOISE
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime.launches import Launch
 from cuprnn.backends.fused.schedule import Schedule
@@ -23,15 +25,10 @@ from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, WINDOW, Buffer, Home
 from cuprnn.backends.passes.place import CAPACITY
 
 SIZES = ("wave", "rows", "steps", "padded_steps", "capacity", "size", "positions")
-NOISE = (
-    "seed_address",
-    "seed",
-    "first_step",
-    *(f"rate_{number}" for number in range(6)),
-)  # the struct `Noise`
 WAVE, ROW_COUNT, STEPS, PADDED_STEPS, _, SIZE, POSITION_COUNT = map(variable, SIZES)
 TAPE, TABLES = variable("tape"), variable("tables")
 
+_COUNTS: dict[str | int, Number] = {POSITIONS: POSITION_COUNT, SEQUENCES: SIZE, 1: 1}
 _BYTE = np.dtype("uint8")
 _LEAST_ROOM, _MOST_ROOM = 1 << 18, {False: 4 << 20, True: 32 << 20}  # for split-K; more if backward
 
@@ -92,19 +89,20 @@ class LoopLaunches(Protocol):
 
 
 class Scope:
-    """Attributes:
-    sizes: Of each part of the workspace, by the variable that stands for its address.
-    arrays: The layers' own buffers, by their name in a layer's code and that layer's number.
-    batch, noise: The fields of the structs of those names.
-    loops: Each layer's, once it is lowered.
+    """What the operations of a pass share.
+
+    Attributes:
+        sizes: Of each part of the workspace, by the variable that stands for its address.
+        arrays: The layers' own buffers, by their name in a layer's code and that layer's number.
+        batch, noise: The fields of the structs of those names.
+        loops: Each layer's, once it is lowered.
     """
 
     def __init__(self, planner: Planner, schedule: Schedule) -> None:
-        self.planner = planner
-        self.schedule = schedule
-        self.described = schedule.described
-        self.task = planner.task
-        shape, signature = schedule.shape, self.described.signature
+        self.planner, self.task, self.limits = planner, planner.task, planner.gpu.limits
+        self.schedule, self.described = schedule, schedule.described
+        self.shape = shape = schedule.shape
+        self.signature = signature = self.described.signature
         self.whole = Extent(0, STEPS, 0, ROW_COUNT, shape.most_rows)
         self.is_in_wave = False
         self.is_masked = self.task.mask or signature.truncates
@@ -112,14 +110,11 @@ class Scope:
         self.loops: dict[int, LoopLaunches] = {}
         self._addresses: dict[str, Number] = {}
         self._window = place.capacity_for(shape.chunk * shape.size)
-        self.arrays = {
-            (name, n): each for n in range(len(planner.layers)) for name, each in self._arrays(n).items()
-        }
+        layers = range(len(planner.layers))
+        self.arrays = {(name, number): each for number in layers for name, each in self._arrays(number)}
+        taped = (each for each in self.arrays.values() if each.home == "tape")
         # Those of one name lie evenly spaced, so that a wavefront's GEMMs make one batch.
-        taped = sorted(
-            (each for each in self.arrays.values() if each.home == "tape"), key=lambda each: each.name
-        )
-        self.tape = place.tape_of(self.described, taped)
+        self.tape = place.tape_of(self.described, sorted(taped, key=lambda each: each.name))
 
         lengths, offsets = (TABLES, TABLES + 8 * SIZE) if shape.ragged else (0, 0)
         self.batch = SIZE, STEPS, CAPACITY, lengths, offsets, 0 if shape.in_order else TABLES + 4 * SIZE
@@ -129,9 +124,8 @@ class Scope:
         copy = self._rows(buffer) * buffer.row_bytes
         member = 0 if buffer.shared or self.task.members == 1 else copy * buffer.copies
         row_bytes = buffer.row_bytes * (buffer.rows in (ROWS, POSITIONS, WINDOW))
-        return Binding(
-            self._address(buffer), copy * (buffer.copies > 1), member, row_bytes, buffer.rows == WINDOW
-        )
+        direction = copy if buffer.copies > 1 else 0
+        return Binding(self._address(buffer), direction, member, row_bytes, buffer.rows == WINDOW)
 
     def callers_bytes(self, buffer: Buffer) -> Number:
         members = 1 if buffer.shared else self.task.members
@@ -150,13 +144,9 @@ class Scope:
 
     @functools.cached_property
     def most_room(self) -> int:
-        planner = self.planner
-        size, most_rows, chunk, *_ = self.schedule.shape
-        backward = self.described.signature.backward
-        arrays = planner.layers[0].arrays.by_name.values()
-        row_bytes = self.task.spec.directions * sum(
-            array.row_bytes for array in arrays if array.life == "tape"
-        )
+        planner, backward, (size, most_rows, chunk, *_) = self.planner, self.signature.backward, self.shape
+        taped = (array for array in planner.layers[0].arrays.by_name.values() if array.life == "tape")
+        row_bytes = self.task.spec.directions * sum(array.row_bytes for array in taped)
         wanted = row_bytes * (most_rows if backward else chunk * size or most_rows)
         wanted //= 1 if backward and planner.precision == "float32" else 8
         if self.schedule.is_unpadded and backward:  # our own GEMMs keep each part's whole result
@@ -172,13 +162,7 @@ class Scope:
     def _rows(self, buffer: Buffer) -> Number:
         if buffer.rows == ROWS:
             return ROW_COUNT if buffer.home == "caller" else CAPACITY
-        counts: dict[str | int, Number] = {
-            POSITIONS: POSITION_COUNT,
-            SEQUENCES: SIZE,
-            WINDOW: self._window,
-            1: 1,
-        }
-        return counts[buffer.rows]
+        return self._window if buffer.rows == WINDOW else _COUNTS[buffer.rows]
 
     def _multiple_of(self, name: Hashable) -> int:
         if name in self.described.arguments:
@@ -191,42 +175,29 @@ class Scope:
         if buffer.home == "tape":
             return TAPE + self.tape.offsets[buffer]
         if buffer.name not in self._addresses:
-            size = place.aligned(
-                place.bytes_of(buffer, self.task.members, self.schedule.shape.size, self._window)
-            )
+            size = place.aligned(place.bytes_of(buffer, self.task.members, self.shape.size, self._window))
+            name = buffer.name
             # A wavefront's layers are in use together, and evenly spaced for the same reason as on the tape.
-            is_spaced = self.schedule.shape.chunk and not buffer.name.startswith("temporary")
-            name = (
-                f"{buffer.name.rpartition('_l')[0] or buffer.name}, {buffer.row_bytes} wide"
-                if is_spaced
-                else buffer.name
-            )
+            if self.shape.chunk and not name.startswith("temporary"):
+                name = f"{name.rpartition('_l')[0] or name}, {buffer.row_bytes} wide"
             start = self.sizes.get(name, 0)
             self._addresses[buffer.name], self.sizes[name] = variable(name) + start, start + size
         return self._addresses[buffer.name]
 
-    def _arrays(self, number: int) -> dict[Name, Buffer]:
+    def _arrays(self, number: int) -> Iterator[tuple[Name, Buffer]]:
         """A layer's own buffers. What its time loop reads of the parameters alone makes up one, "derived"."""
-        layer, task, found = self.planner.layers[number], self.task, dict[Name, Buffer]()
-        kept: Home = "tape" if task.mode == "train" else "workspace"
-        arrays = {name: each for name, each in layer.arrays.by_name.items() if name not in layer.derived}
-        for name, (rows, row_bytes, life) in {
-            **arrays,
-            "derived": (1, layer.derived_bytes, "derived"),
-        }.items():
-            home: Home = "tape" if life == "traced" else kept if life in ("tape", "derived") else "workspace"
-            rows = WINDOW if self.schedule.shape.chunk and life == "tape" and home == "workspace" else rows
-            if not (self.schedule.is_unpadded and name in layer.padding):
-                label = name if isinstance(name, str) else "".join(map(str, name))
-                found[name] = Buffer(
-                    f"{label}_l{0 if self.schedule.in_turn and rows == WINDOW else number}",
-                    rows,
-                    row_bytes,
-                    _BYTE,
-                    home,
-                    task.spec.directions,
-                )
-        return found
+        layer, trains = self.planner.layers[number], self.task.mode == "train"
+        arrays = layer.arrays.by_name | {"derived": Array(1, layer.derived_bytes, "derived")}
+        for name, (rows, row_bytes, life) in arrays.items():
+            if name in layer.derived or (self.schedule.is_unpadded and name in layer.padding):
+                continue
+            is_taped = life == "traced" or (trains and life in ("tape", "derived"))
+            is_window = self.shape.chunk > 0 and life == "tape" and not trains
+            owner = 0 if is_window and self.schedule.in_turn else number
+            label = f"{''.join(map(str, name))}_l{owner}"
+            home: Home = "tape" if is_taped else "workspace"
+            rows = WINDOW if is_window else rows
+            yield name, Buffer(label, rows, row_bytes, _BYTE, home, self.task.spec.directions)
 
 
 class Site:
@@ -235,18 +206,16 @@ class Site:
     def __init__(self, scope: Scope, op: Op, extent: Extent) -> None:
         self.scope, self.op, self.extent, self.number = scope, op, extent, op.layer
         self.layer: Layer = scope.planner.layers[op.layer]
-        self.roles = {
-            role: each for own in walk([op]) for role, each in (*own.reads.items(), *own.writes.items())
-        }
+        self.roles = {role: each for own in walk([op]) for role, each in {**own.reads, **own.writes}.items()}
 
     def __getitem__(self, name: Name) -> Binding:
         scope, layer, kind = self.scope, self.layer, kind_of(name)
+        directions = scope.task.spec.directions
         if kind in ("parameter", "learned", "dw"):
             return self._parameter(name)
         if kind in ("first", "last"):
             whole = self.bound(name)
-            levels = self.number * scope.task.spec.directions
-            return whole._replace(address=whole.address + whole.direction * levels)
+            return whole._replace(address=whole.address + whole.direction * (self.number * directions))
         if kind == "constant":
             values = graph.values_of(layer.arrays.constants[name]).astype(layer.arrays.wide_dtype)
             return Binding(scope.planner.gpu.constant(values))
@@ -257,10 +226,8 @@ class Site:
             return scope.loops[self.number].partials
         if name == "products":
             assert layer.unpadded and layer.unpadded.product
-            row_bytes, directions = 4 * layer.unpadded.product.c.view.strides[0], scope.task.spec.directions
-            return scope.bind(
-                Buffer(f"products_l{self.number}", SEQUENCES, row_bytes, _BYTE, copies=directions)
-            )
+            width = 4 * layer.unpadded.product.c.view.strides[0]
+            return scope.bind(Buffer(f"products_l{self.number}", SEQUENCES, width, _BYTE, copies=directions))
         if name == "dslots":
             return self._dslots()
         if name == "slots" and scope.task.mode != "train" and self.op.inner:
@@ -268,9 +235,7 @@ class Site:
         if (name, self.number) in scope.arrays:
             return scope.bind(scope.arrays[name, self.number])
         found = self.bound(name)
-        return (
-            found._replace(direction=found.row_bytes // scope.task.spec.directions) if name == "y" else found
-        )
+        return found._replace(direction=found.row_bytes // directions) if name == "y" else found
 
     def bound(self, role: Name) -> Binding:
         return self.scope.bind(self.roles[role]) if role in self.roles else Binding()
@@ -285,34 +250,27 @@ class Site:
     @property
     def states(self) -> tuple[object, ...]:
         """The fields of the struct of that name."""
-        task = self.scope.task
-        ends = (
-            [self.bound((end, index)).address for index in range(len(task.states))]
-            for end in ("first", "last")
-        )
+        task, indices = self.scope.task, range(len(self.scope.task.states))
+        ends = ([self.bound((end, index)).address for index in indices] for end in ("first", "last"))
         others = (self.bound(role).address for role in ("whole", ("first", "exact"), ("last", "exact")))
-        return *ends, task.spec.num_layers * task.spec.directions, task.narrow_states, *others
+        return *ends, task.levels, task.narrow_states, *others
 
     def _parameter(self, name: Name) -> Binding:
         scope, spec = self.scope, self.scope.task.spec
         role, attribute = ("dw", name[1:]) if name[0] == "dw" else ("w", name)
         leaf = next(leaf for leaf in self.layer.loop.parameters if leaf.attribute == attribute)
-        places = (
-            scope.described.locate(self.roles[role], leaf, self.number, each)
-            for each in (0, spec.directions - 1)
-        )
+        w = self.roles[role]
+        places = (scope.described.locate(w, leaf, self.number, each) for each in (0, spec.directions - 1))
         first, last = (scope.bind(buffer).address + start * buffer.dtype.itemsize for buffer, start in places)
-        return Binding(first, last - first, layout_of(spec).size * self.roles[role].dtype.itemsize)
+        return Binding(first, last - first, layout_of(spec).size * w.dtype.itemsize)
 
     def _dslots(self) -> Binding:
         """The factors of backward's GEMMs. They overwrite the slots, unless the tape is to be kept."""
         scope, slots = self.scope, self.scope.arrays["slots", self.number]
-        is_unread = self.op.inner and all(
-            each.home == "chip" for role, each in self.roles.items() if kind_of(role) == "dfeed"
-        )
-        if not scope.described.signature.backward:
+        if not scope.signature.backward:
             return self["slots"]
-        if is_unread:
+        dfeeds = (each for role, each in self.roles.items() if kind_of(role) == "dfeed")
+        if self.op.inner and all(each.home == "chip" for each in dfeeds):  # nothing reads them
             return Binding()
         kept = Buffer(f"dslots_l{self.number}", ROWS, slots.width, _BYTE, copies=slots.copies)
-        return scope.bind(kept if scope.described.signature.retain else slots)
+        return scope.bind(kept if scope.signature.retain else slots)

@@ -3,26 +3,17 @@
 import ctypes
 
 from cuprnn.backends import seal
-from cuprnn.backends.affine import Number
+from cuprnn.backends.affine import Number, variable
 from cuprnn.backends.fused.lower.scope import Scope
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import Kernel, KernelLaunch
 
 
 def launch(scope: Scope) -> KernelLaunch:
-    signature, arguments = scope.described.signature, scope.described.arguments
-    borrowed, results, most = seal.watched(signature, scope.task)
+    def span_of(name: str) -> tuple[Number, Number]:
+        return variable(name), scope.callers_bytes(scope.described.arguments[name])
 
-    def spans(names: list[str]) -> list[Number]:
-        found = [
-            (scope.bind(arguments[name]).address, scope.callers_bytes(arguments[name])) for name in names
-        ]
-        return [word for span in found for word in span] + [0] * 2 * (most - len(names))
-
-    changed = seal.changed_at() if signature.backward else 0
-    words = [scope.bind(arguments["seal"]).address, changed, *spans(borrowed), *spans(results)]
+    blocks, words = seal.arguments(scope.signature, scope.task, span_of, not scope.signature.backward)
     struct = type("Arguments", (ctypes.Structure,), {"_fields_": [("words", ctypes.c_uint64 * len(words))]})
-    kernel = Kernel(Source(str(seal.SOURCE), seal.macros(most)), "cuprnn_seal", seal.THREADS)
-    return KernelLaunch(
-        kernel, seal.ALWAYS_READ if signature.backward else len(borrowed), struct, {"words": words}
-    )
+    source = Source(str(seal.SOURCE), seal.macros(seal.most_arrays(scope.task)))
+    return KernelLaunch(Kernel(source, "cuprnn_seal", seal.THREADS), blocks, struct, {"words": words})

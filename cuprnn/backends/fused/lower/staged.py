@@ -20,9 +20,9 @@ class StagedLaunches:
     def __init__(self, site: Site) -> None:
         scope, task, time_loop = site.scope, site.scope.task, site.layer.time_loop
         assert isinstance(time_loop, Staged)
-        backward = scope.described.signature.backward
-        limits = scope.planner.gpu.limits
-        size = scope.schedule.shape.size
+        backward = scope.signature.backward
+        limits = scope.limits
+        size = scope.shape.size
         self._scope = scope
         self._code = time_loop.codes[backward, scope.is_masked]
         self._chains = scope.planner.chains
@@ -47,12 +47,8 @@ class StagedLaunches:
             if name == "y" and "y" not in site.roles:  # there is no dy, but this loop reads one
                 pitch = padded(task.state_sizes[0]) * task.dtype.itemsize
                 member = CAPACITY * (task.spec.directions * pitch)
-                found.append(
-                    Clear(
-                        zeros := scope.scratch(f"dy_l{site.number}", member * task.members),
-                        member * task.members,
-                    )
-                )
+                zeros = scope.scratch(f"dy_l{site.number}", member * task.members)
+                found.append(Clear(zeros, member * task.members))
                 return Binding(zeros, pitch, member)
             if kind_of(name) in ("old", "new"):
                 return site["state", name[1]]

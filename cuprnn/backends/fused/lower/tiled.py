@@ -19,7 +19,7 @@ class TiledLaunches:
         time_loop, workload = site.layer.persistent, product.workload
         self._scope, self._code = scope, time_loop.codes[workload.backward]
         self._feeds = site.layer.feeds_inside if product.inputs else None
-        self._row_tiles, directions = tile.row_tiles(scope.schedule.shape.size), scope.task.spec.directions
+        self._row_tiles, directions = tile.row_tiles(scope.shape.size), scope.task.spec.directions
         self.partial_rows = self._row_tiles * 4 * tile.team_groups
         vectors = len(time_loop.blocks.gradient_vectors) if workload.backward else 0
         partial_bytes = self.partial_rows * vectors * workload.pitch * 4
@@ -45,7 +45,7 @@ class TiledLaunches:
         (site,) = sites
         product, tile, _ = self.plan
         scope = self._scope
-        limits = self._scope.planner.gpu.limits
+        limits = self._scope.limits
         directions, names = range(scope.task.spec.directions), self._code.sources
         own = ["y", "slots", "dslots", "derived", *([self._feeds.matrix.buffer] if self._feeds else [])]
         fields = self._scratch | {
@@ -63,31 +63,22 @@ class TiledLaunches:
             ],
             "sources": [[site.source(name, d) for name in names] for d in directions],
         }
-        counts = {
-            "STATES": len(scope.task.states),
-            "DIRECTIONS": len(directions),
-            "SOURCES": max(1, len(names)),
-        }
-        source, arguments = self._source(), struct("tiled/tiles.cuh", **counts)
+        counts = {"STATES": len(scope.task.states), "SOURCES": max(1, len(names))}
+        source, arguments = self._source(), struct("tiled/tiles.cuh", DIRECTIONS=len(directions), **counts)
         tiles = len(directions) * self._row_tiles * tile.column_tiles(product)
         blocks = min(limits.resident_blocks(tile.cluster), 2 * tiles)  # two steps can overlap
-        prepare = (
-            Kernel(source, "prepare", PREPARE_THREADS),
-            prepare_blocks(tile.matrix_bytes(product), limits),
-        )
-        time_loop = Kernel(source, "time_loop", tile.threads, limits.shared_bytes, tile.cluster, True), blocks
-        return [KernelLaunch(*each, arguments, fields) for each in (prepare, time_loop)]
+        prepare = Kernel(source, "prepare", PREPARE_THREADS)
+        time_loop = Kernel(source, "time_loop", tile.threads, limits.shared_bytes, tile.cluster, True)
+        return [
+            KernelLaunch(prepare, prepare_blocks(tile.matrix_bytes(product), limits), arguments, fields),
+            KernelLaunch(time_loop, blocks, arguments, fields),
+        ]
 
     def _source(self) -> Source:
         (product, tile, _), scope, precision = self.plan, self._scope, self._scope.planner.precision
         slots = codegen.operand_slots(self._code) if product.on_tape else []
-        dense = not (scope.schedule.shape.ragged or scope.is_masked)
+        dense = not (scope.shape.ragged or scope.is_masked)
         header = codegen.header(self._code, precision, tile.units, self._feeds, slots, dense)
-        own = {
-            "mask": scope.is_masked,
-            "restart": scope.task.reset,
-            "dense": dense,
-            "directions": scope.task.spec.directions,
-        }
-        settings = tile.settings(product, scope.planner.gpu.limits) | own
+        own = {"mask": scope.is_masked, "restart": scope.task.reset, "dense": dense}
+        settings = tile.settings(product, scope.limits) | own | {"directions": scope.task.spec.directions}
         return Source.of("tiled.cu", {**settings, "precision": precision}, header)

@@ -56,13 +56,14 @@ class Product(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Attributes:
-    teams: Those of a block, which take turns.
-    team_groups, stack: A team's warpgroups, and the MMAs of 64 rows that each has.
-    units: Hidden units, each with all its blocks of sums.
-    width: Neighbouring units of a thread.
-    down, across: A cluster's tiles along the sequences and the units.
-    ahead: A thread's pieces whose inputs are on their way.
+    """
+    Attributes:
+        teams: Those of a block, which take turns.
+        team_groups, stack: A team's warpgroups, and the MMAs of 64 rows that each has.
+        units: Hidden units, each with all its blocks of sums.
+        width: Neighbouring units of a thread.
+        down, across: A cluster's tiles along the sequences and the units.
+        ahead: A thread's pieces whose inputs are on their way.
     """
 
     teams: int

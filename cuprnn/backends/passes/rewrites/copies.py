@@ -7,35 +7,29 @@ from cuprnn.backends.passes.ir import MOVES, Buffer, Op, Pass
 
 
 def without_copies(old: Pass, pinned: Container[str] = (), clears_masked: bool = True) -> Pass:
-    """Args:
-    pinned: The caller's buffers that a back end cannot work in, and so still needs a copy of.
-    clears_masked: Masked rows of x must become zeros, or their NaN would reach dw.
+    """It looks at the moves, and at a `join`.
+
+    Args:
+        pinned: The caller's buffers that a back end cannot work in, and so still needs a copy of.
+        clears_masked: Masked rows of x must become zeros, or their NaN would reach dw.
     """
     new: dict[Buffer, Buffer] = {}
 
     def rewritten(op: Op) -> list[Op]:
         if op.kind not in (*MOVES, "join"):
             return [op]
-        source, target = (
-            (op.reads["w"], op.writes["w"])
-            if op.kind == "join"
-            else (op.reads["source"], op.writes["target"])
-        )
-        if (
-            source.name in pinned
-            or target.name in pinned
-            or _changes_values(old, op)
-            or (clears_masked and "mask" in op.reads)
-            or not _are_alike(source, target)
-        ):
+        source = op.reads["w" if op.kind == "join" else "source"]
+        target = op.writes["w" if op.kind == "join" else "target"]
+        if source.name in pinned or target.name in pinned or not _are_alike(source, target):
+            return [op]
+        if _changes_values(old, op) or (clears_masked and "mask" in op.reads):
             return [op]
         callers = [each for each in (source, target) if each.home == "caller"]
         new[source] = new[target] = callers[0] if callers else replace(source, home=target.home)
         return [op._replace(writes={"flags": op.writes["flags"]})] if "flags" in op.writes else []
 
-    forward, backward = (
-        tuple(each for op in ops for each in rewritten(op)) for ops in (old.forward, old.backward)
-    )
+    forward = tuple(each for op in old.forward for each in rewritten(op))
+    backward = tuple(each for op in old.backward for each in rewritten(op))
     return old._replace(forward=forward, backward=backward).renamed(new)
 
 
@@ -47,9 +41,6 @@ def _changes_values(old: Pass, op: Op) -> bool:
 
 
 def _are_alike(first: Buffer, second: Buffer) -> bool:
-    has_gaps = any(each.blocks > 1 and each.padding for each in (first, second))
-    return (first.rows, first.dtype, first.row_bytes) == (
-        second.rows,
-        second.dtype,
-        second.row_bytes,
-    ) and not has_gaps
+    if any(each.blocks > 1 and each.padding for each in (first, second)):  # it has gaps
+        return False
+    return (first.rows, first.dtype, first.row_bytes) == (second.rows, second.dtype, second.row_bytes)

@@ -1,15 +1,15 @@
 """GEMMs move into their layer's time loop, so that what passes between them never reaches memory."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import replace
 
 from cuprnn._compiler.graph import kind_of
 from cuprnn.backends.passes.ir import LOOPS, Op, Pass
 
 
-def gemms_inside(old: Pass, kinds: Container[str], layers: Container[int]) -> Pass:
+def gemms_inside(old: Pass, kinds: Container[str], layers: Collection[int]) -> Pass:
     """`kinds` may hold "input_gemm", "dx_gemm" and "dw_gemm"."""
-    moved: dict[int, list[Op]] = {op.layer: [] for op in old.ops if op.kind in LOOPS and op.layer in layers}
+    moved: dict[int, list[Op]] = {layer: [] for layer in layers}
     ops: list[Op] = []
     for op in old.ops:
         (moved[op.layer] if op.kind in kinds and op.layer in moved else ops).append(op)

@@ -14,7 +14,6 @@ def as_one_launch(old: Pass) -> Pass:
 
     before = [op for op in old.ops if op.kind in _AROUND or is_move(op, "source")]
     after = [op for op in old.ops if is_move(op, "target")]
-    inner = [
-        op for op in old.ops if not (op.kind in _AROUND or is_move(op, "source") or is_move(op, "target"))
-    ]
+    outside = set(map(id, before + after))
+    inner = [op for op in old.ops if id(op) not in outside]
     return old.with_ops([*before, Op("one_launch", inner=tuple(inner)), *after])

@@ -13,9 +13,8 @@ def recurrent_gemm_outside(old: Pass) -> Pass:
     def rewritten(op: Op) -> Iterator[Op]:
         if op.kind == "time_loop":
             (node,) = task.loop(op.layer).products
-            product = Buffer(
-                f"product_l{op.layer}", ROWS, node.width, task.wide_dtype, copies=task.spec.directions
-            )
+            name, directions = f"product_l{op.layer}", task.spec.directions
+            product = Buffer(name, ROWS, node.width, task.wide_dtype, copies=directions)
             reads: Roles = {role: each for role, each in op.reads.items() if role in (("first", 0), "w")}
             yield Op("recurrent_gemm", op.layer, reads, {"product": product})
             op = op._replace(reads={**op.reads, "product": product})

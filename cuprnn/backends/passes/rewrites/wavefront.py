@@ -40,12 +40,8 @@ def as_wavefront(old: Pass, chunk: int, whole_first_gemm: bool, in_turn: bool = 
     others = [op for op in old.ops if not is_in_waves(op)]
     after = [op for op in others if op.kind in ("dx_gemm", "dw_gemm")]
     before = [op for op in others if op.kind not in ("dx_gemm", "dw_gemm")]
-    whole = set(buffers_of(others))
-    windows = [
-        each
-        for each in buffers_of(inner)
-        if each not in whole and (each.rows, each.home) == (ROWS, "workspace")
-    ]
+    only_inside = set(buffers_of(inner)) - set(buffers_of(others))
+    windows = [each for each in only_inside if (each.rows, each.home) == (ROWS, "workspace")]
     new = old.with_ops([*before, Op("wavefront", inner=tuple(inner), chunk=chunk), *after])
     return new.renamed({each: replace(each, rows=WINDOW) for each in windows})
 
