@@ -135,9 +135,7 @@ def infer(
     """
     options = lengths, mask, reset, seed, first_step, batch_first, output, zoneout, tf32, backend, 0.0, 0.0
     if type(w) is Stack:
-        return in_turn.run("infer", w, x, state, Options(*options), lambda record: (*record.forward(), None))[
-            :2
-        ]
+        return in_turn.run("infer", w, x, state, Options(*options), _infer)[:2]
     record = Record("infer", w, x, state, options)
     return run_on(w._device, record.batch, record.forward)
 
@@ -161,9 +159,7 @@ def step(
     """
     options = None, mask, reset, seed, first_step, False, "all", zoneout, tf32, backend, 0.0, 0.0
     if type(w) is Stack:
-        return in_turn.run(
-            "infer", w, x_t, state, Options(*options), lambda record: (*record.forward(), None), True
-        )[:2]
+        return in_turn.run("infer", w, x_t, state, Options(*options), _infer, is_step=True)[:2]
     record = Record("infer", w, x_t, state, options, True)
     return run_on(w._device, record.batch, record.forward)
 
@@ -241,14 +237,14 @@ def backward(
     if type(tape) is StackTape:
         of_part = functools.partial(backward, scale=scale, truncate=truncate, retain=retain)
         return in_turn.backward(tape, dy, dstate, cast(Stack | None, into), need, of_part)
-    scalars, truncates = record.scalars, truncate is not None and truncate < record.batch.steps
-    if truncates or type(scale) is not float or scale != 1:
-        scalars = scalars._replace(scale=check_number("scale", scale), truncate=truncate or 0)
+    scalars, steps = record.scalars, truncate if truncate and truncate < record.batch.steps else 0
+    if steps or type(scale) is not float or scale != 1:
+        scalars = scalars._replace(scale=check_number("scale", scale), truncate=steps)
     flags = (
         into is not None and into.dtype != w.dtype,
         into is not None,
         retain is not False and check_flag("retain", retain),
-        truncates,
+        steps > 0,
     )
     prepared, *given = backward_for(record, dy, dstate, need, flags)
     if not retain:
@@ -268,6 +264,11 @@ def explain(w: Weights | Stack, x: Any, state: Any = None, **options: Any) -> Ex
 
 def _run(record: Record) -> tuple[Any, State, Record]:
     return *record.forward(), record
+
+
+def _infer(record: Record) -> tuple[Any, State, None]:
+    """Without the record, which would keep its part's x."""
+    return *record.forward(), None
 
 
 def _trace(record: Record) -> tuple[Any, State, Trace]:
@@ -310,5 +311,7 @@ def _check_into(into: Any, w: Weights | Stack, need: Collection[str]) -> None:
             f"into must be {_arrays.accumulator(w.dtype)} or the weights' dtype, on {w.device}; "
             f"got {into.dtype} on {into.device}"
         )
+    if into.device == "cpu" and not into.flat.flags.writeable:
+        raise ValueError("into is read-only; pass a copy of it, or leave it out")
     if into.flat is w.flat:
         raise ValueError("into is w itself, which backward still reads; pass separate Weights")
