@@ -133,6 +133,7 @@ class Scalars(NamedTuple):
         first_step: The time of step 0, for the random numbers.
         truncate: How many of each sequence's last steps the gradient passes through, if the signature
             `truncates`.
+        first_member: Which of a larger ensemble's is member 0, for the CPU's random numbers.
     """
 
     seed: int | Storage = 0
@@ -140,6 +141,7 @@ class Scalars(NamedTuple):
     rates: Rates = Rates()
     scale: float = 1.0
     truncate: int = 0
+    first_member: int = 0
 
 
 class Signature(NamedTuple):

@@ -9,6 +9,7 @@ import pytest
 import cuprnn
 from cuprnn._core.operator import operator_for
 from cuprnn.backends.batch import full_batch
+from cuprnn.backends.cpu import slices
 from cuprnn.backends.interface import Signature
 from cuprnn.backends.memory import memory_on
 from tests.fused.conftest import HOST, host_gpu  # noqa: F401
@@ -17,6 +18,7 @@ from tests.support import (
     CPU,
     assert_close,
     assert_same_bits,
+    check,
     named,
     on,
     random_case,
@@ -77,6 +79,27 @@ def test_a_tape_outlives_clear_cache(target):
     y, state, tape = cuprnn.forward(case.w, case.x, case.state, **case.options)
     cuprnn.clear_cache()
     assert_same_bits(named(y, state, *cuprnn.backward(tape, case.dy, case.dstate)), run(case, target))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lengths": [3, 7, 0, 1, 5], "dropout": 0.3, "zoneout": 0.2, "mask": True, "learned_state": True},
+        {"shared": False, "reset": True, "recurrent_dropout": 0.3, "bidirectional": True},
+        {"precision": "float16"},
+    ],
+)
+def test_the_cpu_takes_a_large_ensemble_in_slices(monkeypatch, settings):
+    counts, run_slices = [], slices.InSlices._run
+    monkeypatch.setattr(slices, "MOST_MEMBERS", 3)
+    monkeypatch.setattr(slices.InSlices, "_run", lambda *call: counts.append(1) or run_slices(*call))
+    case = random_case("gru", ensemble=7, num_layers=2, hidden_size=5, **{"precision": "float32"} | settings)
+    cuprnn.clear_cache()
+    check(case, COMPILED_CPU)
+    found, wanted = (cuprnn.trace(case.w, case.x, backend=name).gates for name in ("cpu", "reference"))
+    cuprnn.clear_cache()
+    assert_close(found, wanted, case.precision)
+    assert len(counts) == 4
 
 
 @pytest.mark.slow

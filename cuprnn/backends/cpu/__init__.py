@@ -3,6 +3,7 @@
 From the caller down:
 
     executable             runs a pass's commands for a call, or for one step of a `Stream`
+    slices                 a large ensemble, some members at a time
     rewrites               the shared pass as it runs here
     lowering, builder      each operation as commands, whose addresses and sizes come at run time
     time_loop, gradients   the commands of a time loop, and the way from its sums to dw
@@ -28,10 +29,10 @@ from cuprnn._compiler.cuts import has_more_pieces
 from cuprnn._errors import Unavailable
 from cuprnn.backends import jit
 from cuprnn.backends.batch import Bucket
-from cuprnn.backends.cpu import division, loops
-from cuprnn.backends.cpu.executable import Executable, Stepper, executable_for
+from cuprnn.backends.cpu import division, loops, slices
+from cuprnn.backends.cpu.executable import Stepper, executable_for
 from cuprnn.backends.cpu.rewrites import pass_of
-from cuprnn.backends.interface import Scalars, Signature, Task
+from cuprnn.backends.interface import Executable, Scalars, Signature, Task
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.build import fullest
 from cuprnn.spec import Spec, steps_of
@@ -44,14 +45,18 @@ class Cpu:
         return _why_not_here() or _why_not_compiled(task.spec) or _why_flushed(task)
 
     def prepare(self, task: Task, signature: Signature, bucket: Bucket) -> Executable:
-        return executable_for(task, signature, division.coarser(bucket))
+        make = slices.InSlices if task.members > slices.MOST_MEMBERS else executable_for
+        return make(task, signature, division.coarser(bucket))
 
     def tape_bytes(self, task: Task, size: int, steps: int, rows: int) -> int:
-        return place.most_bytes(place.tape_of(pass_of(task, fullest(task), False)), rows)
+        count, first = slices.sliced(task)
+        return count * place.most_bytes(place.tape_of(pass_of(first, fullest(first), False)), rows)
 
     def stepper(
         self, task: Task, scalars: Scalars, w: Array, states: Sequence[Array], exact_h: Array | None
     ) -> Stepper | str:
+        if task.members > slices.MOST_MEMBERS:
+            return "it takes so large an ensemble in slices"
         if any(loops.uses_blas(task.loop(index)) for index in range(task.spec.num_layers)):
             return "its input GEMMs go to BLAS"
         return Stepper(task, scalars, w, states, exact_h) if states[0].shape[-2] else "there is no sequence"

@@ -128,7 +128,8 @@ class Builder:
         rate = {DROPOUT: "dropout", RECURRENT_DROPOUT: "recurrent_dropout"}.get(purpose, "zoneout")
 
         def compute(_: Batch, scalars: Scalars) -> tuple[int, int]:
-            stream = noise.stream_of(noise.member_key(scalars.seed, member), layer, direction, purpose)
+            key = noise.member_key(scalars.seed, scalars.first_member + member)
+            stream = noise.stream_of(key, layer, direction, purpose)
             return noise.threshold(getattr(scalars.rates, rate)), stream
 
         return self.variables((member, layer, direction, purpose), 2, compute)

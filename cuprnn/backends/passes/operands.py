@@ -60,7 +60,8 @@ class Operands:
     @property
     def noise(self) -> Noise:
         seed, first_step, rates, *_ = self.scalars
-        return Noise(self.batch, self.task.device, member_key(seed, self.member), first_step, rates)
+        key = member_key(seed, self.scalars.first_member + self.member)
+        return Noise(self.batch, self.task.device, key, first_step, rates)
 
     def array(self, buffer: Buffer, direction: int | slice = 0) -> Array:
         """As it lies in memory, (rows, columns)."""
