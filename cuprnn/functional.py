@@ -10,11 +10,11 @@ from cuprnn._arrays import Array
 from cuprnn._core import in_turn
 from cuprnn._core.backward import backward_for
 from cuprnn._core.caches import run_on
-from cuprnn._core.call import Options
+from cuprnn._core.call import Options, Rows
 from cuprnn._core.explain import Explanation, explained, together
 from cuprnn._core.in_turn import StackTape
 from cuprnn._core.record import Record
-from cuprnn._core.state import State, named_tuple
+from cuprnn._core.state import Parts, State, named_tuple
 from cuprnn._core.tape import Tape
 from cuprnn._errors import Unsupported
 from cuprnn._steps import step_of
@@ -240,12 +240,8 @@ def backward(
     scalars, steps = record.scalars, truncate if truncate and truncate < record.batch.steps else 0
     if steps or type(scale) is not float or scale != 1:
         scalars = scalars._replace(scale=check_number("scale", scale), truncate=steps)
-    flags = (
-        into is not None and into.dtype != w.dtype,
-        into is not None,
-        retain is not False and check_flag("retain", retain),
-        steps > 0,
-    )
+    retain = retain is not False and check_flag("retain", retain)
+    flags = into is not None and into.dtype != w.dtype, into is not None, retain, steps > 0
     prepared, *given = backward_for(record, dy, dstate, need, flags)
     if not retain:
         tape._record = None
@@ -262,16 +258,16 @@ def explain(w: Weights | Stack, x: Any, state: Any = None, **options: Any) -> Ex
     return run_on(w.device, record.batch, explained, record)
 
 
-def _run(record: Record) -> tuple[Any, State, Record]:
+def _run(record: Record) -> tuple[Rows, Parts, Record]:
     return *record.forward(), record
 
 
-def _infer(record: Record) -> tuple[Any, State, None]:
+def _infer(record: Record) -> tuple[Rows, Parts, None]:
     """Without the record, which would keep its part's x."""
     return *record.forward(), None
 
 
-def _trace(record: Record) -> tuple[Any, State, Trace]:
+def _trace(record: Record) -> tuple[Rows, Parts, Trace]:
     call, spec, batch, xp = record.call, record.call.spec, record.batch, record.call.memory.xp
     steps = [step_of(spec, layer) for layer in range(spec.num_layers)]
     taps = [(name, node.width) for name, node in steps[0].taps]
@@ -289,7 +285,7 @@ def _trace(record: Record) -> tuple[Any, State, Trace]:
     return y, final, named_tuple("Trace", [*steps[0].states, *dict(taps)], found)
 
 
-def _explain_part(record: Record) -> tuple[Any, None, Explanation]:
+def _explain_part(record: Record) -> tuple[Rows, None, Explanation]:
     """With a stand-in for y that takes no memory."""
     call, xp = record.call, record.call.memory.xp
     return call.to_caller(xp.broadcast_to(xp.zeros((), call.dtype), call.y_shape)), None, explained(record)

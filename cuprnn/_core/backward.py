@@ -1,16 +1,15 @@
 """`Backward`: what `Call` is to forward, and the guard that finds one."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core import caches
-from cuprnn._core.call import SEQUENCES, as_given, keys_of, slot_for
+from cuprnn._core.call import SEQUENCES, Rows, as_given, keys_of, slot_for
 from cuprnn._core.record import Record
-from cuprnn._core.state import checked_state, summed_to
+from cuprnn._core.state import Parts, checked_state, summed_to
 from cuprnn.backends import merging, seal
-from cuprnn.backends.interface import Scalars, state_names
+from cuprnn.backends.interface import Scalars, state_buffers
 from cuprnn.backends.memory import form_of
 from cuprnn.weights import Weights
 
@@ -47,17 +46,17 @@ class Backward:
         names = (
             *forward.buffers,
             *["dy"] * (dy is not None and not self._is_last),
-            *state_names("dfinal", [dy if self._is_last else dfinal[0], *dfinal[1:]], has_exact or None),
+            *state_buffers("dfinal", [dy if self._is_last else dfinal[0], *dfinal[1:]], has_exact or None),
             *["dw"] * needs_w,
             *["dx"] * self._needs_x,
-            *state_names("dinitial", call.state_shapes, call.is_exact or None) * self._needs_state,
+            *state_buffers("dinitial", call.state_shapes, call.is_exact or None) * self._needs_state,
         )
         signature = forward._replace(buffers=names, backward=True, wide_dw=wide_dw, accumulate=accumulate)
         self.prepared = call.operator.prepare(signature._replace(retain=retain, truncates=truncates))
 
     def run(
         self, record: Record, given: list[Array], exact: Sequence[Array], dw: Weights | None, scalars: Scalars
-    ) -> Any:
+    ) -> tuple[Weights | None, Rows | None, Parts | None]:
         """dw, dx and dstate. `given` are those of dy and dfinal that exist. The device must be current."""
         call, memory, prepared = record.call, record.call.memory, self.prepared
         if not self._is_ready:
@@ -93,7 +92,7 @@ class Backward:
 
 
 def backward_for(
-    record: Record, dy: Any, dstate: Any, need: tuple[str, ...], flags: tuple[bool, ...]
+    record: Record, dy: Rows | None, dstate: object, need: tuple[str, ...], flags: tuple[bool, ...]
 ) -> tuple[Backward, list[Array], Sequence[Array]]:
     """It checks dy and dstate, and also gives the arguments of `Backward.run` that come of them.
 

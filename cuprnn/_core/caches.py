@@ -15,8 +15,8 @@ from cuprnn.backends.batch import Batch
 Result = TypeVar("Result")
 
 _graph_buffers: list[Any] = []
-_held_for_graphs: list[Any] = []
-_in_flight: collections.deque[tuple[Any, Any]] = collections.deque()  # an event, and what waits for it
+_held_for_graphs: list[object] = []
+_in_flight: collections.deque[tuple[Any, object]] = collections.deque()  # an event, and what waits for it
 
 
 class MemoryInfo(NamedTuple):
@@ -109,12 +109,12 @@ def _kept_for_graph() -> Iterator[None]:
         yield
 
 
-def keep_for_graph(array: Any) -> None:
+def keep_for_graph(array: _arrays.Array) -> None:
     """For an array that a capture writes to, and that its owner may drop."""
     _graph_buffers.append(array.data)
 
 
-def hold_until_done(held: Any) -> None:
+def hold_until_done(held: object) -> None:
     """Keep arrays of another stream's pool alive until the work on the current one has finished with them."""
     stream = _arrays.cupy().cuda.get_current_stream()
     if stream.ptr and stream.is_capturing():

@@ -7,7 +7,7 @@ call with the same forms and options passes one guard, `slot_for`, and finds the
 import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from cuprnn._cache import cached
 from cuprnn._core.operator import Operator, operator_for
 from cuprnn._core.state import (
     EXACT_H,
+    Parts,
     checked_array,
     checked_state,
     exact_h_of,
@@ -25,14 +26,17 @@ from cuprnn._core.state import (
     parts_of,
     state_type,
 )
-from cuprnn._steps import state_names as names_of_states
+from cuprnn._steps import state_names
 from cuprnn.backends import seal
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.interface import Mode, Signature, state_names
+from cuprnn.backends.interface import Mode, Signature, state_buffers
 from cuprnn.backends.memory import form_of, memory_on
 from cuprnn.packing._packed import PackedSequence, batch_of_packed
 from cuprnn.spec import check_unchanged, is_built_in
 from cuprnn.weights import Weights
+
+Rows: TypeAlias = Array | PackedSequence
+"""x, y or a gradient of one, in the caller's form."""
 
 SEQUENCES, _BOOL, _new_tuple = (tuple, list), np.dtype(bool), tuple.__new__
 _HOST_KEY = operator.attrgetter("__class__", "dtype", "shape", "strides")
@@ -42,9 +46,9 @@ _GPU_KEY = operator.attrgetter("__class__", "dtype", "shape", "strides", "data.d
 class Options(NamedTuple):
     """From `batch_first` on, they are part of the guard."""
 
-    lengths: Any = None
-    mask: Any = None
-    reset: Any = None
+    lengths: Array | None = None
+    mask: Array | None = None
+    reset: Array | None = None
     seed: int | None = None
     first_step: int = 0
     batch_first: bool = False
@@ -97,7 +101,7 @@ class Call:
         self,
         mode: Mode,
         w: Weights,
-        x: Any,
+        x: Rows,
         parts: Sequence[Array | None],
         options: Options,
         is_step: bool = False,
@@ -157,7 +161,7 @@ class Call:
     def flags_time_first(self, flags: Array) -> Array:
         return flags.swapaxes(-2, -1) if self.batch_first else flags
 
-    def to_caller(self, array: Array) -> Any:
+    def to_caller(self, array: Array) -> Rows:
         """y or dx in the form that x came in."""
         return self.time_first(array) if self.packed is None else self.packed._replace(data=array)
 
@@ -166,7 +170,7 @@ class Call:
         found = exact_h_of(state)
         return (found,) if found is not None and found.shape == self.state_shapes[0] else ()
 
-    def as_state(self, parts: list[Array]) -> Any:
+    def as_state(self, parts: list[Array]) -> Parts:
         """`parts` may end with the exact h."""
         exact_h, kind = parts.pop() if self.is_exact else None, self.state_type
         state = _new_tuple(kind, parts if len(parts) == len(kind._fields) else (*parts, None))
@@ -174,7 +178,7 @@ class Call:
             vars(state)[EXACT_H] = exact_h
         return state
 
-    def checked_dy(self, w: Weights, dy: Any) -> Array:
+    def checked_dy(self, w: Weights, dy: Array) -> Array:
         """The array in `dy`, which must have the form of y."""
         shape = self.y_shape
         if self.output == "last":
@@ -208,18 +212,18 @@ class Call:
         ranks = {"x": 2 if is_packed else 3, "mask": 2, "reset": 2}
         own = tuple(name for name, each in arrays.items() if each.ndim + self.is_step > ranks[name])
         x, *flags = arrays
-        inputs = "w", x, *state_names("initial", states), *flags
+        inputs = "w", x, *state_buffers("initial", states), *flags
         is_sealed = operator.mode == "train" and self.device != "cpu"
         self.seal_bytes = seal.checksum_bytes(operator.task(False, False, ())) if is_sealed else 0
         self.signatures = [
             Signature((*inputs, *exact, *["seal"] * is_sealed), is_packed, own)
             for exact in ((), ("initial[exact]",))[: 1 + self.is_exact]
         ]
-        results = "y", *state_names("final", self.state_shapes, self.is_exact or None)
+        results = "y", *state_buffers("final", self.state_shapes, self.is_exact or None)
         forward = (each._replace(buffers=each.buffers + results) for each in self.signatures)
         self.forward = list(map(operator.prepare, forward))
 
-    def _check_packed_alike(self, dy: Any, x: PackedSequence) -> None:
+    def _check_packed_alike(self, dy: Rows, x: PackedSequence) -> None:
         if not isinstance(dy, PackedSequence):
             raise TypeError("dy must be a PackedSequence, as y is. Use y._replace(data=gradient)")
         if all(map(operator.is_, dy[1:], x[1:])):
@@ -230,7 +234,7 @@ class Call:
             return
         raise ValueError("dy is packed with other lengths or another order than y. Use y._replace(data=...)")
 
-    def _checked_x(self, w: Weights, x: Any) -> Array:
+    def _checked_x(self, w: Weights, x: Array) -> Array:
         """It settles T and B."""
         if self.packed is not None:
             x = checked_array(x.data, "x.data", w, w.dtype)
@@ -282,8 +286,8 @@ class Call:
 
 
 def as_arrays(
-    w: Weights, x: Any, state: Any, options: Options, name: str
-) -> tuple[Any, list[Array | None], Options]:
+    w: Weights, x: Rows, state: object, options: Options, name: str
+) -> tuple[Rows, list[Array | None], Options]:
     """x, the state's parts and the options, in which each array is now a plain one of NumPy or CuPy."""
     check_weights(w)
     mask = options.mask
@@ -292,7 +296,7 @@ def as_arrays(
         x = _arrays.as_array(x, name)
     elif options.lengths is not None:
         raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
-    labels = (f"state.{each}" for each in names_of_states(w.spec))
+    labels = (f"state.{each}" for each in state_names(w.spec))
     parts = list(map(_as_array, parts_of(state, "state", w.spec), labels))
     return x, parts, options._replace(mask=_as_array(mask, "mask"), reset=_as_array(options.reset, "reset"))
 

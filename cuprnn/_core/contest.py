@@ -12,7 +12,7 @@ from cuprnn.backends import disk_cache
 from cuprnn.backends.batch import full_batch, size_class
 from cuprnn.backends.cudnn import library
 from cuprnn.backends.fused.runtime import compiler
-from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Task, state_names
+from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Task, state_buffers
 from cuprnn.backends.memory import ArrayMemory
 
 _CONTENDERS = ("fused", "cudnn")
@@ -58,14 +58,10 @@ def _seconds(name: str, task: Task, size: int) -> float:
     y = cupy.empty((task.members * batch.rows, spec.output_size), task.dtype)
     states = [cupy.zeros((levels * size, width), dtype) for width, dtype in task.states]
     task = task._replace(learned=(True,) * len(task.learned))
-    passes = {Signature(("w", "x", "y", *state_names("final", states))): [w, x, y, *states]}
+    passes = {Signature(("w", "x", "y", *state_buffers("final", states))): [w, x, y, *states]}
     if task.mode == "train":
-        passes[Signature(("w", "x", "dy", "dw", "dx"), backward=True)] = [
-            w,
-            x,
-            y,
-            *map(cupy.empty_like, (w, x)),
-        ]
+        backward = Signature(("w", "x", "dy", "dw", "dx"), backward=True)
+        passes[backward] = [w, x, y, *map(cupy.empty_like, (w, x))]
     executables = [backend.prepare(task, signature, batch.bucket) for signature in passes]
     stream, least = cupy.cuda.get_current_stream(), math.inf
     for _ in range(1 + _REPEATS):  # the first compiles

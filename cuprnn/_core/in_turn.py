@@ -7,7 +7,7 @@ from cuprnn import _arrays
 from cuprnn._arguments import check_rate, check_seed
 from cuprnn._arrays import Array
 from cuprnn._core.caches import run_on
-from cuprnn._core.call import Options
+from cuprnn._core.call import Options, Rows
 from cuprnn._core.record import Record
 from cuprnn._core.seeds import Drawn, random_seed
 from cuprnn._core.state import as_state, checked_state, exact_h_of
@@ -83,12 +83,12 @@ def mapped_state(w: Weights | Stack, state: Any, change: Callable[[int, Array], 
 def run(
     mode: Mode,
     w: Stack,
-    x: Any,
-    state: Any,
+    x: Rows,
+    state: object,
     options: Options,
     work: Callable[[Record], tuple[Any, Any, Any]],
     is_step: bool = False,
-) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+) -> tuple[Rows, tuple[Any, ...], tuple[Any, ...]]:
     """`work` gives a part's y and two more results. Returns the last y, and a tuple of each of those."""
     x, mask = _arrays.without_masked_steps(x, options.mask)
     seed = random_seed() if options.seed is None else options.seed
@@ -115,8 +115,8 @@ def run(
 
 def backward(
     tape: StackTape,
-    dy: Any,
-    dstate: Any,
+    dy: Rows,
+    dstate: object,
     into: Stack | None,
     need: Collection[str],
     of_part: Callable[..., tuple[Any, Any, Any]],
@@ -145,7 +145,7 @@ def _naming(index: int, error: Exception) -> Exception:
     return error
 
 
-def _dropped(record: Record, y: Any, rate: float) -> Any:
+def _dropped(record: Record, y: Rows, rate: float) -> Rows:
     """A part's y, or its gradient, times the mask that a further layer of that part would see."""
     call, spec, batch = record.call, record.call.spec, record.batch
     if not batch.rows:

@@ -5,13 +5,14 @@ together with a `Memory` that opens them. `backends/interface.py` gives their fo
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cuprnn import backends
 from cuprnn._arguments import check_choice, check_flag, check_rate
 from cuprnn._arrays import DType
 from cuprnn._cache import cached
 from cuprnn._compiler import precision
+from cuprnn._compiler.graph import Size
 from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice
 from cuprnn._core.prepared import PreparedCall, prepared_for
@@ -22,7 +23,7 @@ from cuprnn.backends.interface import (
     Scalars,
     Signature,
     Task,
-    state_name,
+    state_buffer,
 )
 from cuprnn.spec import Spec
 
@@ -30,8 +31,8 @@ from cuprnn.spec import Spec
 class Shapes(NamedTuple):
     """Of y and the final states, and of their gradients."""
 
-    y: tuple[Any, ...]
-    states: list[tuple[Any, ...]]
+    y: tuple[Size, ...]
+    states: list[tuple[Size, ...]]
 
 
 class Operator:
@@ -101,13 +102,13 @@ class Operator:
         self._members, self._depth = (spec.ensemble,) * (spec.ensemble > 0), spec.num_layers * spec.directions
         self.state_dtypes = [dtype for _, dtype in self._plain.states]
 
-    def shapes(self, steps: Any, size: Any, packed_rows: Any = None) -> Shapes:
+    def shapes(self, steps: Size, size: Size, packed_rows: Size = None) -> Shapes:
         """For x of (steps, size), or packed in so many rows. The sizes may be symbolic."""
         rows = (steps, size) if packed_rows is None else (packed_rows,)
         states = [(*self._members, self._depth, size, width) for width in self._widths]
         return Shapes((*self._members, *rows, self._output_size), states)
 
-    def tape_bytes(self, steps: Any, size: Any, mask: bool, reset: bool, states: Sequence[Any]) -> Any:
+    def tape_bytes(self, steps: Size, size: Size, mask: bool, reset: bool, states: Sequence[object]) -> Size:
         """A size that serves any lengths and any back end that `forward` may choose.
 
         The sizes may be symbolic. Of `states` it matters only which are `None`.
@@ -125,7 +126,7 @@ class Operator:
     def prepare(self, signature: Signature) -> PreparedCall:
         """That takes microseconds: the back end is chosen, and compiled, when the call first runs."""
         names = signature.buffers
-        states = [state_name("initial", index) in names or None for index in range(len(self._widths))]
+        states = [state_buffer("initial", index) in names or None for index in range(len(self._widths))]
         task = self.task("mask" in names, "reset" in names, states)
         return prepared_for(task, signature, self.backend, self.deterministic)
 

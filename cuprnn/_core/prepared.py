@@ -16,7 +16,7 @@ from cuprnn.backends.interface import (
     Signature,
     Storage,
     Task,
-    state_names,
+    state_buffers,
 )
 
 
@@ -89,7 +89,7 @@ class PreparedCall:
         task, signature = self.task, self.signature
         named = zip(signature.buffers, buffers, strict=True)
         inputs = {name: each for name, each in named if name.startswith(INPUTS)}
-        names = *inputs, "y", *state_names("final", task.states)
+        names = *inputs, "y", *state_buffers("final", task.states)
         forward = Signature(names, signature.packed, signature.own, signature.wide_w)
         again = prepared_for(task, forward, self._wanted, self._deterministic)
         spec, xp = task.spec, _arrays.namespace_on(task.device)

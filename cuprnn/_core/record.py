@@ -5,10 +5,12 @@ from typing import Any
 
 from cuprnn import _arrays
 from cuprnn._arguments import check_seed
+from cuprnn._arrays import Array
 from cuprnn._core.call import (
     SEQUENCES,
     Call,
     Options,
+    Rows,
     as_arrays,
     as_given,
     check_first_step,
@@ -16,6 +18,7 @@ from cuprnn._core.call import (
     slot_for,
 )
 from cuprnn._core.seeds import Drawn, random_seed, replayable
+from cuprnn._core.state import Parts
 from cuprnn.backends import merging, seal
 from cuprnn.backends.batch import full_batch
 from cuprnn.backends.interface import Mode, Scalars
@@ -49,10 +52,10 @@ class Record:
         "stream",
         "w",
     )
-    seed: Any
+    seed: int | Array
 
     def __init__(
-        self, mode: Mode, w: Weights, x: Any, state: Any, options: Sequence[Any], is_step: bool = False
+        self, mode: Mode, w: Weights, x: Rows, state: object, options: Sequence[Any], is_step: bool = False
     ) -> None:
         try:
             parts = state if state is None or isinstance(state, SEQUENCES) else (state,)
@@ -74,7 +77,7 @@ class Record:
         else:
             self.seed = seed if type(seed) is Drawn else check_seed(seed)
 
-    def forward(self) -> tuple[Any, Any]:
+    def forward(self) -> tuple[Rows, Parts]:
         """y and the final state. The device must be current."""
         call, inputs = self.call, self.inputs
         memory, operator = call.memory, call.operator
@@ -85,9 +88,12 @@ class Record:
         prepared, given = call.forward[len(self.exact)], [*inputs, *self.exact]
         if call.seal_bytes:
             given.append(memory.allocate(call.seal_bytes))
-        self.given, self.saved = given, prepared.forward(memory, self.batch, given + results, scalars)
+        self.given = given
+        self.saved = prepared.forward(memory, self.batch, given + results, scalars)
         if operator.mode == "train":
-            self.stream, self.host_seal = memory.stream(), None if call.seal_bytes else seal.HostSeal(inputs)
+            self.stream = memory.stream()
+            self.host_seal = None if call.seal_bytes else seal.HostSeal(inputs)
+            # `fused` takes the checksums among its own launches, if it has any.
             if call.seal_bytes and not (self.saved.backend == "fused" and self.batch.rows):
                 seal.launch(prepared.signature, prepared.task, given + results, True, self.stream)
         y, *states = memory.arrays(results)
@@ -106,8 +112,8 @@ class Record:
         self,
         mode: Mode,
         w: Weights,
-        x: Any,
-        parts: Sequence[Any] | None,
+        x: Rows,
+        parts: Sequence[Array] | None,
         options: Sequence[Any],
         is_step: bool,
     ) -> list[Call]:
@@ -116,7 +122,9 @@ class Record:
         kind = type(w), w._spec, w._flat.dtype, w._device
         return slot_for(mode, is_step, parts is None, *kind, *keys, *options[5:])
 
-    def _checked(self, mode: Mode, w: Weights, x: Any, state: Any, options: Options, is_step: bool) -> Call:
+    def _checked(
+        self, mode: Mode, w: Weights, x: Rows, state: object, options: Options, is_step: bool
+    ) -> Call:
         x, parts, options = as_arrays(w, x, state, options, "x_t" if is_step else "x")
         call = Call(mode, w, x, parts, options, is_step)
         if isinstance(x, PackedSequence):  # its forms seldom come again

@@ -4,13 +4,17 @@ import collections
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._steps import state_names, state_sizes
 from cuprnn.spec import Spec, is_built_in
 from cuprnn.weights import Weights
+
+Shape: TypeAlias = tuple[int, ...]
+Parts: TypeAlias = tuple[Array | None, ...]
+"""A `State`, or an own cell's named tuple."""
 
 EXACT_H = "exact h"  # no field can have this name
 
@@ -61,7 +65,7 @@ def _named_type(title: str, names: tuple[str, ...]) -> Any:
     return type(title, (made,), members | {"__module__": "cuprnn"})
 
 
-def checked_array(value: Any, name: str, w: Weights, dtype: DType) -> Array:
+def checked_array(value: object, name: str, w: Weights, dtype: DType) -> Array:
     """`value` as an array, which must be of `dtype` and beside the weights."""
     if _arrays.is_like(value, w.flat, dtype):
         return value
@@ -77,7 +81,7 @@ def checked_array(value: Any, name: str, w: Weights, dtype: DType) -> Array:
     return array
 
 
-def parts_of(state: Any, name: str, spec: Spec) -> list[Any]:
+def parts_of(state: object, name: str, spec: Spec) -> list[Array | None]:
     """One entry for each of the cell's states, `None` where it was not given."""
     names = state_names(spec)
     if state is None:
@@ -95,7 +99,9 @@ def parts_of(state: Any, name: str, spec: Spec) -> list[Any]:
     return parts + [None] * (len(names) - len(parts))
 
 
-def checked_state(state: Any, name: str, w: Weights, size: int, broadcast: bool = True) -> list[Array | None]:
+def checked_state(
+    state: object, name: str, w: Weights, size: int, broadcast: bool = True
+) -> list[Array | None]:
     """The parts of a caller's state or state gradient, checked, in the shapes that they were given."""
     spec = w.spec
     parts = parts_of(state, name, spec)
@@ -111,12 +117,12 @@ def checked_state(state: Any, name: str, w: Weights, size: int, broadcast: bool 
     return parts
 
 
-def check_state_shape(shape: Any, name: str, spec: Spec, size: int, width: int, broadcast: bool) -> None:
+def check_state_shape(shape: Shape, name: str, spec: Spec, size: int, width: int, broadcast: bool) -> None:
     depth = spec.num_layers * spec.directions
     members = (spec.ensemble,) * (spec.ensemble > 0)
     if shape == (*members, depth, size, width):
         return
-    allowed: list[tuple[int, ...]] = [(size, width)] if depth == 1 and not members else []
+    allowed: list[Shape] = [(size, width)] if depth == 1 and not members else []
     if broadcast:
         allowed += [(*members, depth, 1, width), (depth, 1, width), (depth, size, width)]
         allowed += [(1, width), (width,)] * (depth == 1)
@@ -126,21 +132,19 @@ def check_state_shape(shape: Any, name: str, spec: Spec, size: int, width: int, 
         raise ValueError(f"{name} must be {axes} = {(*members, depth, size, width)}; got {shape}{hint}")
 
 
-def full_size(parts: Sequence[Array | None], shapes: Sequence[Any], dtypes: Sequence[DType]) -> list[Any]:
+def full_size(parts: Sequence[Array | None], shapes: Sequence[Shape], dtypes: Sequence[DType]) -> list[Array]:
     """Checked parts as the operator takes them."""
-    return [
-        part if part is None else _full_size(part, *kind)
-        for part, *kind in zip(parts, shapes, dtypes, strict=True)
-    ]
+    forms = zip(parts, shapes, dtypes, strict=True)
+    return [part if part is None else _full_size(part, shape, dtype) for part, shape, dtype in forms]
 
 
-def _full_size(part: Array, shape: Any, dtype: DType) -> Array:
+def _full_size(part: Array, shape: Shape, dtype: DType) -> Array:
     if part.shape != shape:
         part = _arrays.namespace(part).broadcast_to(part, shape)
     return part if part.dtype == dtype and part.flags.c_contiguous else part.astype(dtype, order="C")
 
 
-def summed_to(gradient: Array, shape: tuple[int, ...] | None) -> Array:
+def summed_to(gradient: Array, shape: Shape | None) -> Array:
     """A part's gradient in the shape that the part was given, if it was."""
     if shape is None or shape == gradient.shape:
         return gradient

@@ -7,7 +7,7 @@ from cuprnn._core.operator import operator_for
 from cuprnn._errors import Unavailable, Unsupported
 from cuprnn.backends import interface
 from cuprnn.backends.batch import full_batch
-from cuprnn.backends.interface import Signature, state_names
+from cuprnn.backends.interface import Signature, state_buffers
 from cuprnn.backends.memory import memory_on
 from cuprnn.weights import Weights
 
@@ -40,7 +40,7 @@ class Stepper:
         self.exact_h = states[0].astype("float32") if self._operator.needs_exact_h else None
         self._batch = full_batch(1, states[0].shape[-2])
         shape = self._operator.shapes(1, self._batch.size).y
-        ends = (state_names(end, states, self.exact_h) for end in ("initial", "final"))
+        ends = (state_buffers(end, states, self.exact_h) for end in ("initial", "final"))
         signature = Signature(("w", "x", "y", *(name for names in ends for name in names)))
         self._calls = [self._operator.prepare(signature._replace(own=own)) for own in ((), ("x",))]
         self._y_shape, self._dtype = (*shape[:-3], *shape[-2:]), w.dtype

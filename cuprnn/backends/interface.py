@@ -167,15 +167,15 @@ class Signature(NamedTuple):
     truncates: bool = False
 
 
-def state_name(end: str, index: int | str) -> str:
-    """As in "final[0]" or "initial[exact]"."""
+def state_buffer(end: str, index: int | str) -> str:
+    """Its name, as in "final[0]" or "initial[exact]"."""
     return f"{end}[{index}]"
 
 
-def state_names(end: str, parts: Sequence[object], exact: object = None) -> list[str]:
-    """Of those that are not `None`."""
+def state_buffers(end: str, parts: Sequence[object], exact: object = None) -> list[str]:
+    """The names of those that are not `None`."""
     named: list[tuple[int | str, object]] = [*enumerate(parts), ("exact", exact)]
-    return [state_name(end, index) for index, part in named if part is not None]
+    return [state_buffer(end, index) for index, part in named if part is not None]
 
 
 class Saved(NamedTuple):

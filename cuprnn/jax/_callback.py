@@ -19,7 +19,7 @@ from cuprnn._core import choice
 from cuprnn._core.call import check_first_step
 from cuprnn._core.prepared import PreparedCall
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
-from cuprnn.backends.interface import Memory, Rates, Saved, Scalars, Signature, Storage, state_name
+from cuprnn.backends.interface import Memory, Rates, Saved, Scalars, Signature, Storage, state_buffer
 from cuprnn.backends.memory import memory_on
 from cuprnn.jax._memory import ALIGNMENT, GpuBuffer, GpuMemory
 from cuprnn.jax._operands import (
@@ -78,16 +78,16 @@ def _forward(platform: str, settings: Settings, operands: Operands, tape_like: L
 
 def _by_name(end: str, dtype: DType, states: Sequence[jax.Array | None]) -> dict[str, jax.Array]:
     """As a signature has them: a float32 h in a half type is there both rounded and exact."""
-    named = {state_name(end, index): part for index, part in enumerate(states) if part is not None}
-    if (h := named.get(state_name(end, 0))) is not None and h.dtype != dtype:
-        named |= {state_name(end, 0): h.astype(dtype), state_name(end, "exact"): h}
+    named = {state_buffer(end, index): part for index, part in enumerate(states) if part is not None}
+    if (h := named.get(state_buffer(end, 0))) is not None and h.dtype != dtype:
+        named |= {state_buffer(end, 0): h.astype(dtype), state_buffer(end, "exact"): h}
     return named
 
 
 def _in_order(end: str, named: dict[str, jax.Array], count: int) -> tuple[jax.Array, ...]:
     """The inverse of `_by_name`."""
-    h, *others = (named[state_name(end, index)] for index in range(count))
-    if (exact := named.get(state_name(end, "exact"))) is not None:
+    h, *others = (named[state_buffer(end, index)] for index in range(count))
+    if (exact := named.get(state_buffer(end, "exact"))) is not None:
         h = exact if end == "final" else jnp.where(exact.astype(h.dtype) == h, exact, h)
     return h, *others
 

@@ -13,7 +13,7 @@ from cuprnn._arguments import check_seed
 from cuprnn._cache import cached
 from cuprnn._core.call import check_first_step
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.interface import Saved, Scalars, state_names
+from cuprnn.backends.interface import Saved, Scalars, state_buffers
 from cuprnn.torch import _private
 from cuprnn.torch._bundle import bundle_of, no_bundle
 from cuprnn.torch._gradients import gradients
@@ -206,7 +206,7 @@ def _general_backward(eager: EagerCall, arguments: Arguments, cotangents: Sequen
     batch, inputs, states, scalars = arguments
     parameters, packed = inputs[: len(layout.names)], passes.inputs.packed
     tensors = dict(zip(passes.inputs.buffers, [*inputs, *states], strict=True))
-    x, initial = tensors["x"], [*map(tensors.get, state_names("initial", passes.given))]
+    x, initial = tensors["x"], [*map(tensors.get, state_buffers("initial", passes.given))]
     if passes.is_step:
         x, initial, cotangents = x[None], with_first_axis(initial), with_first_axis(cotangents)
     call = Call(

@@ -13,7 +13,7 @@ from cuprnn._core.operator import operator_for
 from cuprnn._core.prepared import PreparedCall
 from cuprnn._errors import Unsupported
 from cuprnn.backends.batch import Batch, full_batch
-from cuprnn.backends.interface import Saved, Scalars, Signature, state_name, state_names
+from cuprnn.backends.interface import Saved, Scalars, Signature, state_buffer, state_buffers
 from cuprnn.packing._packed import PackedSequence, batch_of_lengths, batch_of_packed
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._exact import remember, remembered, widened
@@ -58,7 +58,7 @@ class Passes:
         self.settings, self.inputs, self.is_step = settings, inputs, is_step
         self._dtype, self.state_dtypes = dtype, state_dtypes
         self.weight_dtype = torch.float32 if inputs.wide_w else dtype
-        self.given = [name in inputs.buffers for name in state_names("initial", state_dtypes)]
+        self.given = [name in inputs.buffers for name in state_buffers("initial", state_dtypes)]
         # Training draws zoneout's masks, so its expectation runs without a tape.
         trains = settings.masks or (taped and not settings.zoneout)
         are_narrow = dtype.itemsize == 2 and dtype in state_dtypes[1:]
@@ -131,7 +131,7 @@ class Passes:
 
     def _state_names(self, end: str, given: Sequence[bool] | None = None) -> list[str]:
         parts = [each or None for each in given or [True] * len(self.given)]
-        return state_names(end, parts, parts[0] if self._has_exact else None)
+        return state_buffers(end, parts, parts[0] if self._has_exact else None)
 
     def _prepared(self, names: list[str], **fields: Any) -> PreparedCall:
         exact = ["initial[exact]"] * (self._has_exact and self.given[0])
@@ -184,7 +184,7 @@ def passes_for(
 def named(x: Tensor, mask: Tensor | None, reset: Tensor | None, states: Sequence[Any]) -> dict[str, Tensor]:
     """The tensors that follow the weights, as far as they are given."""
     flags = {name: each for name, each in (("mask", mask), ("reset", reset)) if each is not None}
-    given = {state_name("initial", index): each for index, each in enumerate(states) if each is not None}
+    given = {state_buffer("initial", index): each for index, each in enumerate(states) if each is not None}
     return {"x": x, **flags, **given}
 
 

@@ -7,7 +7,7 @@ import cuprnn
 from cuprnn._core import backward, record
 from cuprnn._core.operator import operator_for
 from cuprnn.backends.batch import full_batch
-from cuprnn.backends.interface import Signature, state_names
+from cuprnn.backends.interface import Signature, state_buffers
 from cuprnn.backends.memory import memory_on
 from tests.support import CPU, assert_same_bits, check, everywhere, host, infer, named, random_case, run
 
@@ -82,7 +82,7 @@ def through_operator(case, target, apart, wide):
     inputs, batch, shapes = inputs | {"x": x}, full_batch(*x.shape[:2]), operator.shapes(*x.shape[:2])
     y, *states = map(memory.empty, (shapes.y, *shapes.states), (x.dtype, *operator.state_dtypes))
     dw = memory.empty(w.flat.shape, x.dtype)
-    forward = operator.prepare(Signature((*inputs, "y", *state_names("final", states)), wide_w=wide))
+    forward = operator.prepare(Signature((*inputs, "y", *state_buffers("final", states)), wide_w=wide))
     backward = operator.prepare(Signature((*inputs, "dy", "dw"), wide_w=wide, backward=True))
     saved = forward.forward(memory, batch, [*inputs.values(), y, *states], operator.scalars)
     assert (

@@ -12,7 +12,7 @@ from cuprnn.backends.fused.executable import Launches
 from cuprnn.backends.fused.plan import H100
 from cuprnn.backends.fused.planner import planner_of
 from cuprnn.backends.fused.runtime import gpu as gpus
-from cuprnn.backends.interface import Signature, Task, state_names
+from cuprnn.backends.interface import Signature, Task, state_buffers
 from cuprnn.backends.memory import memory_on
 from cuprnn.backends.passes.build import fullest
 from tests.fused.host import HostGpu
@@ -90,7 +90,7 @@ def passes_of(task, batch):
     """The executables of forward and, in training, of a backward that gives every gradient."""
     forward = fullest(task)
     inputs = [name for name in forward.buffers if not name.startswith(("y", "final"))]
-    backward = Signature((*inputs, "dy", "dw", "dx", *state_names("dinitial", task.states)), backward=True)
+    backward = Signature((*inputs, "dy", "dw", "dx", *state_buffers("dinitial", task.states)), backward=True)
     return [
         BACKEND.prepare(task, each, batch.bucket)
         for each in (forward, backward)[: 1 + (task.mode == "train")]

@@ -15,7 +15,7 @@ from cuprnn.backends.cpu.builder import Builder, Run, Variables
 from cuprnn.backends.cpu.loop_nest import nest_for
 from cuprnn.backends.cpu.lowering import lower
 from cuprnn.backends.cpu.rewrites import pass_of
-from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Storage, Task, state_names
+from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Storage, Task, state_buffers
 from cuprnn.backends.memory import address_of
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.interpreter import LazyDict
@@ -85,7 +85,7 @@ class Stepper:
     def __init__(
         self, task: Task, scalars: Scalars, w: Array, states: Sequence[Array], exact_h: Array | None
     ) -> None:
-        names = [name for end in ("initial", "final") for name in state_names(end, states, exact_h)]
+        names = [name for end in ("initial", "final") for name in state_buffers(end, states, exact_h)]
         described = pass_of(task, Signature(("x", "y", "w", *names)), True)
         batch, threads = full_batch(1, states[0].shape[-2]), runtime.allowed_threads()
         lowered = _Lowered(Builder(described, division.coarser(batch.bucket), threads, False, repeats=True))

@@ -45,9 +45,6 @@ def _with_fewer_gradients(old: Pass) -> Pass:
         nest = loop_nest.nest_for(old, op.layer)
         new |= {op.writes[role]: op.writes[first] for role, first in nest.aliases.items()}
         if not nest.uses_blas:
-            new |= {
-                each: replace(each, home="chip")
-                for role, each in op.writes.items()
-                if kind_of(role) != "last"
-            }
+            gradients = (each for role, each in op.writes.items() if kind_of(role) != "last")
+            new |= {each: replace(each, home="chip") for each in gradients}
     return old.renamed(new)

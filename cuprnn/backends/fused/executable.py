@@ -28,7 +28,7 @@ from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import Launch
 from cuprnn.backends.fused.schedule import ALIGNED, Alignment, Shape, schedule_of
-from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Storage, state_names
+from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Storage, state_buffers
 from cuprnn.backends.memory import address_of
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.rewrites.wavefront import waves
@@ -180,7 +180,7 @@ class Launches:
         planner, signatures = self._planner, [self._signature]
         if self._mode == "train" and not self._signature.backward:
             inputs = [name for name in self._signature.buffers if not name.startswith(("y", "final"))]
-            names = *inputs, "dy", "dw", "dx", *state_names("dinitial", planner.task.states)
+            names = *inputs, "dy", "dw", "dx", *state_buffers("dinitial", planner.task.states)
             signatures.append(self._signature._replace(buffers=names, backward=True))
 
         def lowered(signature: Signature, may_fuse: bool) -> Lowered:

@@ -102,11 +102,8 @@ class Layer:
         )
         self.dx, self.dw = self._gradients() if trains else ([], [])
         self.padding = set(self.arrays.by_name) - before
-        own = {
-            name: padded(each.row_bytes, 256)
-            for name, each in self.arrays.by_name.items()
-            if each.life == "derived" and name in before
-        }
+        derived = (name for name, each in self.arrays.by_name.items() if each.life == "derived")
+        own = {name: padded(self.arrays.by_name[name].row_bytes, 256) for name in derived if name in before}
         *starts, self.derived_bytes = itertools.accumulate(own.values(), initial=0)
         self.derived = dict(zip(own, starts, strict=True))
         self.buffers, self.source = self._writer.buffers, None
@@ -173,11 +170,9 @@ class Layer:
             return leaf
 
         def total(view: View | None, width: int, rows: str) -> Node:
-            return (
-                graph.constant(0, (1, width))
-                if view is None
-                else graph.reduce("sum", read(view, width, rows), 0)
-            )
+            if view is None:
+                return graph.constant(0, (1, width))
+            return graph.reduce("sum", read(view, width, rows), 0)
 
         seeds = [
             (feed, read(run.view, run.width)) for feed, run in zip(self._feeds, found.dfeeds, strict=True)
@@ -187,18 +182,12 @@ class Layer:
         for matrix, operands, dproducts in found.products:
             for operand in operands:
                 for dproduct in dproducts:
-                    factors = (
-                        graph.transpose(read(operand.view, operand.width)),
-                        read(dproduct.view, dproduct.width),
-                    )
-                    seeds.append((_spread_matrix(matrix, operand, dproduct), graph.matmul(*factors)))
+                    left = graph.transpose(read(operand.view, operand.width))
+                    dmatrix = graph.matmul(left, read(dproduct.view, dproduct.width))
+                    seeds.append((_spread_matrix(matrix, operand, dproduct), dmatrix))
         for index, state in self._learned_states():
-            seeds.append(
-                (
-                    step.learned(index, state.width),
-                    total(self._state_view("last", index), state.width, SEQUENCES),
-                )
-            )
+            dstate = total(self._state_view("last", index), state.width, SEQUENCES)
+            seeds.append((step.learned(index, state.width), dstate))
 
         dx, *dparameters = self.loop.outer_gradients(seeds, self._x, masked=self._live is not None).values()
         known[if_live(self._x, self._live)] = self._known[self._x]
@@ -234,11 +223,8 @@ class Layer:
             for gemm in (store for store in stores if store.kind == "matmul"):
                 # A large one's result is used up at once: it is still in L2, and the next can take its room.
                 is_large = self._bytes_of(gemm.target) >= _LARGE_BYTES and stores is not stages[-1]
-                own = [
-                    s
-                    for s in stages[-1]
-                    if is_large and _is_gradient(s) and _buffers(s) == {gemm.target.buffer}
-                ]
+                gradients = filter(_is_gradient, stages[-1] if is_large else ())
+                own = [store for store in gradients if _buffers(store) == {gemm.target.buffer}]
                 stages[-1][:] = [store for store in stages[-1] if store not in own]
                 work += [gemm, *([Stage(*self._writer.add_stage(own), own)] if own else [])]
             others = [store for store in stores if store.kind != "matmul"]

@@ -8,7 +8,7 @@ import numpy as np
 from cuprnn._arrays import FLOAT32, DType
 from cuprnn._compiler.graph import ROWS, kind_of
 from cuprnn._layout import layout_of
-from cuprnn.backends.interface import Signature, Task, state_name, state_names
+from cuprnn.backends.interface import Signature, Task, state_buffer, state_buffers
 from cuprnn.backends.passes import outer
 from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, Buffer, Home, Op, Pass, Roles
 
@@ -29,7 +29,7 @@ def build(task: Task, signature: Signature, is_dense: bool, saved_row: SavedRow)
 
 def fullest(task: Task) -> Signature:
     """The forward signature whose tape is the largest, for a batch that is not dense."""
-    finals = state_names("final", task.states)
+    finals = state_buffers("final", task.states)
     return Signature(("w", "x", *["mask"] * task.mask, *["reset"] * task.reset, "y", *finals))
 
 
@@ -121,11 +121,11 @@ class _Builder:
     def _state(self, end: str, index: int | str, home: Home) -> Buffer:
         task = self._task
         width, dtype = (task.state_sizes[0], FLOAT32) if isinstance(index, str) else task.states[index]
-        return Buffer(state_name(end, index), SEQUENCES, width, dtype, home, task.levels)
+        return Buffer(state_buffer(end, index), SEQUENCES, width, dtype, home, task.levels)
 
     def _states(self, end: str) -> Roles:
         role = "first" if end in ("initial", "dfinal") else "last"
-        names = {(role, index): state_name(end, index) for index in self._parts}
+        names = {(role, index): state_buffer(end, index) for index in self._parts}
         return {role: self.callers[name] for role, name in names.items() if name in self._given}
 
     def _own_states(self, end: str) -> Roles:

@@ -31,11 +31,8 @@ class Context(NamedTuple):
     vector: Type  # what one round of a loop takes
 
     def stride(self, buffer: MemRef) -> int:
-        return (
-            0
-            if buffer.rows == "one"
-            else buffer.width * (WORD.itemsize if buffer.flag else self.vector.itemsize)
-        )
+        itemsize = WORD.itemsize if buffer.flag else self.vector.itemsize
+        return 0 if buffer.rows == "one" else buffer.width * itemsize
 
     def address(self, place: Subview, block: RowBlock) -> Value:
         """In the block's first row."""

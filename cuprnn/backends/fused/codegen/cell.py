@@ -88,15 +88,8 @@ class CellCode:
             end.lines += [f"io.trace({i}, {end.names[piece]});" for i, piece in enumerate(shown)]
         for piece, slot in blocks.saved.items():
             if piece not in blocks.feed_slots:
-                how = (
-                    "save_scalar"
-                    if not piece.width
-                    else "save_wide"
-                    if slot.wide
-                    else "save_bounded"
-                    if slot.bounded
-                    else "save"
-                )
+                how = "save_wide" if slot.wide else "save_bounded" if slot.bounded else "save"
+                how = how if piece.width else "save_scalar"
                 end.lines.append(f"io.{how}({slot.number}, {end.names[piece]});")
         for piece, number in blocks.operand_slots.items():
             end.lines.append(f"io.save_operand({number}, {end.names[piece]});")
@@ -117,18 +110,10 @@ class CellCode:
             args = () if piece in blocks.recalled else piece.args
             if self.phases.places.get(piece, (None,))[0] == last or not late.isdisjoint(args):
                 late.add(piece)
-            elif (
-                piece not in blocks.recalled
-                and piece.op not in EXCHANGES
-                and piece.kind not in ("dy", "dstate")
-            ):
+            elif not (piece in blocks.recalled or piece.op in EXCHANGES or piece.kind in ("dy", "dstate")):
                 free |= {piece} if free.issuperset(args) else set()
-        used_late = [
-            arg
-            for p in everything
-            if p in late and self.phases.places.get(p, (None,))[0] != last
-            for arg in p.args
-        ]
+        after_last = (p for p in everything if p in late and self.phases.places.get(p, (None,))[0] != last)
+        used_late = [arg for p in after_last for arg in p.args]
         carried = [p for p in dict.fromkeys([*blocks.dstates, *used_late]) if p not in late and p not in free]
         self.stores_late = any(piece in late for piece, _, _ in blocks.gradient_slots)
         self.waiting, self._carried = carried, max(len(blocks.states), len(carried))
@@ -136,11 +121,8 @@ class CellCode:
         # The tape's values are made ready while the GEMM is still under way.
         ready = Statements(self, _AFTER, {})
         used = [arg for p in everything if p not in blocks.forward and p not in late for arg in p.args]
-        recalled = [
-            p
-            for p in dict.fromkeys([*used, *carried])
-            if (p in blocks.forward or p.kind == "dy") and p not in free
-        ]
+        needed = dict.fromkeys([*used, *carried])
+        recalled = [p for p in needed if (p in blocks.forward or p.kind == "dy") and p not in free]
         ready.compute(recalled, recalled)
         ready.lines += [
             f"pin({ready.names[p]});" for p in recalled if p not in blocks.recalled and p.args and p.width

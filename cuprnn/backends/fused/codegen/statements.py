@@ -51,13 +51,8 @@ class Statements:
 
     def operand(self, number: int) -> str:
         blocks = self._code.phases.operands[number]
-        return (
-            "{"
-            + ", ".join(
-                "0" if b is None else f"io.template real_part<{b[1]}>({self.names[b[0]]})" for b in blocks
-            )
-            + "}"
-        )
+        parts = (f"io.template real_part<{b[1]}>({self.names[b[0]]})" if b else "0" for b in blocks)
+        return "{" + ", ".join(parts) + "}"
 
     def _args(self, piece: Piece) -> tuple[Piece, ...]:
         is_received = self._is_sent and piece in self._code.phases.places and self._is_awaited(piece)
@@ -105,11 +100,10 @@ class Statements:
             return
         assert piece.op in ELEMENTWISE
         value = scalar.call(piece.op, (self.names[arg] + "[u]" * bool(arg.width) for arg in piece.args))
-        self.lines.append(
-            f"Units {name}; EACH(u, WIDTH) {name}[u] = {value};"
-            if piece.width
-            else f"const float {name} = {value};"
-        )
+        if piece.width:
+            self.lines.append(f"Units {name}; EACH(u, WIDTH) {name}[u] = {value};")
+        else:
+            self.lines.append(f"const float {name} = {value};")
 
     def _reduce(self, totals: list[Piece]) -> None:
         self._compute_ready([arg for piece in totals for arg in piece.args])
@@ -134,11 +128,8 @@ class Statements:
             p for p in self.names if p.width and any(each.op == "uniform" for each in walk([p], self._given))
         ]
         used = {arg for piece in noisy for arg in piece.args}
-        return (
-            []
-            if self._code.backward
-            else [f"pin({self.names[p]});" for p in noisy if p not in used and p.args]
-        )
+        pinned = [] if self._code.backward else [p for p in noisy if p not in used and p.args]
+        return [f"pin({self.names[p]});" for p in pinned]
 
     def _multiply(self, number: int) -> None:
         phases, name = self._code.phases, self._code.new_name()

@@ -69,11 +69,8 @@ class Persistent:
         code, blocks = self.codes[workload.backward], self.blocks
         multiplies_x = workload.inputs and not workload.backward
         starts = [start for start, _ in self.product_spans] if one_step else []
-        products = (
-            []
-            if workload.backward or not one_step
-            else sorted(code.phases.places, key=code.phases.places.__getitem__)
-        )
+        places = code.phases.places if one_step and not workload.backward else {}
+        products = sorted(places, key=places.__getitem__)
         sizes = scalar.constants(
             SUMMED_SLOTS=workload.summed_blocks,
             FIRST_OPERAND_SLOT=min(blocks.operand_slots.values(), default=0),

@@ -77,17 +77,10 @@ class Staged:
 
     def _forward(self, masked: bool) -> StagedCode:
         loop, y = self._loop, graph.pad(self._loop.shown[0], padded(self._loop.shown[0].width))
-        stores = [
-            *zip(
-                [*loop.products, *loop.states],
-                self._taped[len(loop.states) :] + self._taped[: len(loop.states)],
-                strict=False,
-            )
-        ]
-        stores += [
-            *zip(loop.new_states, self._states("new"), strict=True),
-            (y, View("y", 0, (0, 1), wide=False)),
-        ]
+        taped = self._taped[len(loop.states) :] + self._taped[: len(loop.states)]
+        stores = [*zip([*loop.products, *loop.states], taped, strict=False)]
+        stores += zip(loop.new_states, self._states("new"), strict=True)
+        stores.append((y, View("y", 0, (0, 1), wide=False)))
         if loop.switches.taps:
             traced = self._arrays.add("traced", (ROWS, self._traced[-1]), True, "traced")
             stores += [

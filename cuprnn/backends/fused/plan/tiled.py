@@ -108,11 +108,8 @@ class Tile(NamedTuple):
         return min(_MOST_STAGES, room // (LINE * (self.rows + self.units * product.blocks)))
 
     def settings(self, product: Product, limits: Limits) -> dict[str, int]:
-        return (
-            self._asdict()
-            | _REGISTERS
-            | {"stages": self.stages(product, limits), "shared_bytes": limits.shared_bytes}
-        )
+        shared = {"stages": self.stages(product, limits), "shared_bytes": limits.shared_bytes}
+        return self._asdict() | _REGISTERS | shared
 
 
 @cached(64)
