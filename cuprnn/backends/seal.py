@@ -7,15 +7,16 @@ a model's vectors lie. A seal is of contiguous arrays: w, x, and then those that
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._errors import Error
-from cuprnn.backends.affine import Number
 from cuprnn.backends.interface import INPUTS, Signature, Task
+
+Word = TypeVar("Word")  # an int, or an `Affine` in a command list
 
 _SAMPLE_BYTES, _RUNS, _RUN_BYTES = 16 << 10, 96, 128
 _TAIL_BYTES = _SAMPLE_BYTES - _RUNS * _RUN_BYTES
@@ -50,8 +51,8 @@ def macros(most: int) -> tuple[str, ...]:
 
 
 def arguments(
-    signature: Signature, task: Task, span_of: Callable[[str], tuple[Number, Number]], all_were_read: bool
-) -> tuple[int, list[Number]]:
+    signature: Signature, task: Task, span_of: Callable[[str], tuple[Word, Word]], all_were_read: bool
+) -> tuple[int, list[Word | int]]:
     """The blocks of seal.cu's launch, and the words of its struct. `span_of` gives an address and a size.
 
     Forward it takes the checksums, and backward it compares them. That answer comes too late to be raised at
@@ -60,7 +61,7 @@ def arguments(
     names = [name for name in signature.buffers if "exact" not in name]
     borrowed = [name for name in names if name.startswith(INPUTS)]
     results = [name for name in names if name.startswith(("dw", "dx", "dinitial"))]
-    words = [span_of("seal")[0], changed_at() if signature.backward else 0]
+    words: list[Word | int] = [span_of("seal")[0], changed_at() if signature.backward else 0]
     most = most_arrays(task)
     for own in (borrowed, results):
         words += [word for name in own for word in span_of(name)] + [0, 0] * (most - len(own))
