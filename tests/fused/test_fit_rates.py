@@ -70,7 +70,9 @@ def invoke(*arguments):
 def test_the_fit_finds_a_gpus_true_rates(monkeypatch, tmp_path):
     pytest.importorskip("scipy")
     monkeypatch.setattr(tool, "PERSISTENT", [Layer("lstm", 8, *each) for each in ((768, 16), (1024, 96))])
-    monkeypatch.setattr(tool, "TILED", [Layer("lstm", 384, 384, 512), Layer("lstm", 512, 1024, 1024)])
+    # The large tiles are bound by their MMAs only where they leave SMs idle, so two batches are small.
+    tiled_sizes = (384, 384, 512), (1024, 1024, 128), (2048, 512, 256), (512, 1024, 1024)
+    monkeypatch.setattr(tool, "TILED", [Layer("lstm", *sizes) for sizes in tiled_sizes])
     monkeypatch.setattr(
         tool, "GEMMS", [Layer("lstm", size, 256, b) for size in (64, 1024) for b in (32, 1024)]
     )
