@@ -1,20 +1,24 @@
 """What a pass is lowered to on an H100. Set CUPRNN_WRITE_SNAPSHOTS=1 to accept a change."""
 
 import os
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.batch import full_batch, ragged_batch
+from cuprnn import cells
+from cuprnn.backends.batch import full_batch, most_rows, ragged_batch
 from cuprnn.backends.fused import pieces, schedule
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.lower import moves
 from cuprnn.backends.fused.planner import Planner
-from cuprnn.backends.fused.runtime.launches import GemmLaunch
+from cuprnn.backends.fused.runtime.launches import GemmLaunch, variables_in
+from cuprnn.backends.passes.rewrites.wavefront import waves
 from tests.core.test_prepared import WHERE_THEY_LIE, check_parameters_where_they_lie, through_operator
 from tests.fused.conftest import HOST, passes_of
+from tests.fused.host import HostGpu
 from tests.support import CPU, assert_close, assert_results_close, check, infer, named, random_case, widened
 
 SNAPSHOTS = {
@@ -105,3 +109,26 @@ def test_a_deep_batch_of_thin_gemms_goes_one_by_one(planner_on):
         if isinstance(each, GemmLaunch)
     ]
     assert {each.matrices for each in gemms} == {1}
+
+
+@pytest.mark.parametrize("mode", ["infer", "train"])
+@pytest.mark.parametrize("seed", range(8))
+def test_every_wave_finds_its_buffers_in_the_workspace(planner_on, monkeypatch, seed, mode):
+    """The first and last waves have fewer GEMMs, which may be split where those of a full wave are not."""
+    monkeypatch.setattr(Planner, "chunk", lambda *_: 32)
+    monkeypatch.setattr(HostGpu, "has_fast_tf32", True)
+    draw = random.Random(seed).choice
+    cell, precision, hidden, layers, size, steps = "lstm", "float32", 384, 5, 64, 1666
+    if seed:
+        cell = draw(["lstm", "gru", cells.LiGRU(), cells.SLSTM(), cells.ProjectedLSTM(48)])
+        precision, hidden = draw(["float32", "float32", "tf32", "float16"]), draw([100, 128, 256, 384])
+        layers, size, steps = draw([2, 3, 5]), draw([1, 16, 64]), draw([130, 193, 1000])
+    spec = cuprnn.Spec(cell, 384, hidden, layers)
+    task = planner_on(spec, precision, mode=mode, dropout=mode == "train" and seed % 2 == 1).task
+    for each in passes_of(task, full_batch(steps, size)):
+        lowered, sizes = each.lowered, dict(each.lowered.scope.sizes)
+        last_rows = most_rows(((steps - 1) % 32 + 1) * size)
+        for wave, started, ending in waves(steps, 32, layers):
+            used = set(variables_in(lowered.wave(started, ending, last_rows * (ending >= 0), wave == 0)))
+            assert used & sizes.keys() <= lowered.known.keys()
+        assert lowered.scope.sizes == sizes

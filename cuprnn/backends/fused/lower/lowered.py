@@ -7,7 +7,7 @@ from cuprnn._errors import format_bytes
 from cuprnn.backends.affine import Number, variable
 from cuprnn.backends.fused.lower import float32_gemm
 from cuprnn.backends.fused.lower.operations import Lowering
-from cuprnn.backends.fused.lower.scope import TAPE, Scope
+from cuprnn.backends.fused.lower.scope import TAPE, WAVES_ROOM, Scope
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import GemmLaunch, KernelLaunch, Launch, variables_in
@@ -19,7 +19,7 @@ from cuprnn.backends.passes.ir import Op, lines_of
 class _Part(NamedTuple):
     ops: list[Op]
     launches: list[Launch]
-    wave: list[Launch]  # of a wavefront: one in which all layers run, and which so uses all its buffers
+    wave: list[Launch]  # of a wavefront: one in which all layers run
 
 
 class Lowered:
@@ -37,11 +37,12 @@ class Lowered:
         self.wavefront: Op | None = None
         for ops, launches in self._lowering.each(scope.described.ops):
             (self.after if self.wavefront else self.before).extend(launches)
+            uses += [list(variables_in(each)) for each in launches]
             wave = []
             if ops[0].kind == "wavefront":
                 self.wavefront = ops[0]
                 wave = self.wave(planner.task.spec.num_layers - 1, -1, 0, True)
-            uses += [list(variables_in(each)) for each in (*launches, wave)]
+                uses.append([*variables_in(wave), WAVES_ROOM])  # a shorter wave may split what this does not
             self._parts.append(_Part(ops, launches, wave))
         self.tape = scope.tape
         self.workspace = place.by_lifetimes(uses, scope.sizes, schedule.shape.most_rows)

@@ -30,6 +30,7 @@ TAPE, TABLES = variable("tape"), variable("tables")
 
 _COUNTS: dict[str | int, Number] = {POSITIONS: POSITION_COUNT, SEQUENCES: SIZE, 1: 1}
 _BYTE = np.dtype("uint8")
+WAVES_ROOM = "split-K"
 _LEAST_ROOM, _MOST_ROOM = 1 << 18, {False: 4 << 20, True: 32 << 20}  # for split-K; more if backward
 
 
@@ -139,7 +140,7 @@ class Scope:
     def room(self, nbytes: int) -> Number:
         """For one GEMM's split-K. Waves are lowered as they come, so they share the most."""
         if self.is_in_wave:
-            return self.scratch("split-K", self.most_room)
+            return self.scratch(WAVES_ROOM, self.most_room)
         return self.scratch(f"split-K {len(self.sizes)}", nbytes)
 
     @functools.cached_property
