@@ -50,6 +50,7 @@ class Planner:
         bare = workload._replace(gemms=0, operand_blocks=1, accumulator_blocks=1)
         return planning.best_plan(bare, size, self.chains, self.gpu.limits)
 
+    @cached(4096)
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, unpadded: bool) -> Plan | None:
         """The same with the input GEMM in it, or backward with dW and dR."""
         own, width = self.layers[layer], self.task.spec.layer_input_size(layer)
@@ -68,6 +69,7 @@ class Planner:
         inside = self.inside_plan(*problem, unpadded)
         return planning.inside_if_faster(inside, outside, rows, steps, self.gpu.limits)
 
+    @cached(4096)
     def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan:
         """For a wavefront."""
         alone, layers = self.plan(0, backward, masked, size), len(self.layers)
