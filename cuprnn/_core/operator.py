@@ -16,7 +16,7 @@ from cuprnn._compiler.graph import Size
 from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice
 from cuprnn._core.prepared import PreparedCall, prepared_for
-from cuprnn._steps import carries_h, step_of
+from cuprnn._steps import step_of
 from cuprnn.backends.interface import (
     Mode,
     Rates,
@@ -47,7 +47,7 @@ class Operator:
     Attributes:
         state_dtypes: Of the states and their gradients. x, y and theirs are in `dtype`.
         draws: Whether the seed matters.
-        needs_exact_h: Whether small updates of h would be lost between calls without "initial[exact]".
+        needs_exact_h: As in `Task`.
         scalars: Those of a call that draws nothing.
     """
 
@@ -83,7 +83,6 @@ class Operator:
         self.backend, self.deterministic = backend, deterministic
         self.draws = (mode == "train" and any(rates)) or any(step.draws for step in steps)
         is_half = dtype.itemsize == 2
-        self.needs_exact_h = is_half and (rates.zoneout > 0 or carries_h(spec))
         rounds = check_flag("tf32", tf32) and dtype == "float32"
         self._plain = Task(
             spec,
@@ -97,9 +96,9 @@ class Operator:
             narrow_states=narrow_states and is_half,
             rounds_steps=backend == "cudnn" and is_half,
         )
-        self.scalars = Scalars(rates=rates)
+        self.needs_exact_h, self.scalars = self._plain.needs_exact_h, Scalars(rates=rates)
         self._widths, self._output_size = self._plain.state_sizes, spec.output_size
-        self._members, self._depth = (spec.ensemble,) * (spec.ensemble > 0), spec.num_layers * spec.directions
+        self._members, self._depth = (spec.ensemble,) * (spec.ensemble > 0), self._plain.levels
         self.state_dtypes = [dtype for _, dtype in self._plain.states]
 
     def shapes(self, steps: Size, size: Size, packed_rows: Size = None) -> Shapes:

@@ -27,7 +27,7 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._compiler.loop import Loop, loop_of
 from cuprnn._compiler.options import Switches
-from cuprnn._steps import state_sizes, step_of
+from cuprnn._steps import carries_h, state_sizes, step_of
 from cuprnn.backends.batch import Batch, Bucket
 from cuprnn.spec import Spec
 
@@ -110,6 +110,11 @@ class Task(NamedTuple):
     @property
     def wide_dtype(self) -> DType:
         return _arrays.accumulator(self.dtype)
+
+    @property
+    def needs_exact_h(self) -> bool:
+        """Whether small updates of h would be lost between calls without "initial[exact]"."""
+        return self.dtype.itemsize == 2 and (self.zoneout or carries_h(self.spec))
 
     def drops_after(self, layer: int) -> bool:
         return self.dropout and layer < self.spec.num_layers - 1

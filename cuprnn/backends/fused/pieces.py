@@ -10,7 +10,6 @@ from typing import cast
 
 import numpy as np
 
-from cuprnn._steps import carries_h
 from cuprnn.backends.batch import Batch, most_rows
 from cuprnn.backends.fused.executable import Launches, launches_for
 from cuprnn.backends.fused.planner import Planner
@@ -18,7 +17,7 @@ from cuprnn.backends.fused.schedule import ALIGNED, Shape
 from cuprnn.backends.interface import Executable, Memory, Saved, Scalars, Signature, Storage, Task
 from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES
 
-MOST_FEED_BYTES = 256 << 20  # a further piece costs well under a percent of so much work
+MOST_FEED_BYTES = 256 << 20  # large, since each further piece repeats every launch
 
 
 def executable_for(planner: Planner, signature: Signature, shape: Shape) -> Executable:
@@ -35,8 +34,7 @@ def _can_be_cut(task: Task, signature: Signature) -> bool:
     spec = task.spec
     if task.mode != "infer" or spec.bidirectional or spec.reverse or spec.ensemble or spec.learned_state:
         return False
-    needs_exact_h = task.dtype.itemsize == 2 and (carries_h(spec) or task.zoneout)
-    return not task.narrow_states and (not needs_exact_h or "final[exact]" in signature.buffers)
+    return not task.narrow_states and (not task.needs_exact_h or "final[exact]" in signature.buffers)
 
 
 class InPieces:
