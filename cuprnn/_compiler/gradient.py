@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, Node
@@ -14,8 +14,9 @@ from cuprnn._compiler.operations import ELEMENTWISE
 # Their gradients pass on g or select it, and multiply it by no value.
 _WITHOUT_SLOPE = (
     *("add", "subtract", "negative", "maximum", "minimum", "where", "to_float32", "to_float64"),
-    *("broadcast", "transpose", "concatenate", "sum", "max"),
+    *(*graph.VIEWS, "concatenate", "take", "sum", "max"),
 )
+_PRODUCTS = ("matmul", "contract")
 # Their slope is zero only where they are infinite, and so have been given a gradient of zero.
 _NEVER_FLAT = ("sqrt", "cbrt", "log", "log2", "log10", "log1p")
 
@@ -25,12 +26,14 @@ def gradients(
     targets: Sequence[Node],
     live: Node | None = None,
     hazards: Hazards | None = None,
+    leaves: Container[Node] = (),
 ) -> list[Node]:
     """The gradient of each target, which may be any node, from some (node, its gradient) pairs.
 
     Args:
         live: (ROWS, 1). A row where it is 0 adds nothing to a sum over the rows, even if it holds NaN.
         hazards: By default, those of the seeds' nodes as results.
+        leaves: Nodes that pass no gradient on.
     """
     seeds, wanted = list(seeds), set(targets)
     roots = [node for node, _ in seeds]
@@ -40,11 +43,11 @@ def gradients(
     for node, gradient in seeds:
         shares[node].whole.append(gradient)
     totals = {}
-    for node in reversed(graph.walk(roots)):
+    for node in reversed(graph.walk(roots, leaves)):
         if node not in shares or node not in relevant:
             continue
         total = totals[node] = shares.pop(node).total(node)
-        if graph.is_constant(total, 0):
+        if graph.is_constant(total, 0) or node in leaves:
             continue
         if node.op == "slice":
             axis, start = node.attribute
@@ -93,7 +96,7 @@ def _sum(terms: list[Node], shape: graph.Shape) -> Node:
 
 def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards) -> Iterator[Node]:
     """Of g and the slope towards `arg`, each whose zero has to win over the other's infinity or NaN."""
-    if node.op in (*_WITHOUT_SLOPE, "matmul"):
+    if node.op in (*_WITHOUT_SLOPE, *_PRODUCTS):
         return
     if node in hazards.steep and node.op not in _NEVER_FLAT:
         slopes = _to_arguments(node, graph.constant(1, node.shape), None, hazards)
@@ -120,9 +123,9 @@ def with_finite_matrices(results: Sequence[Node]) -> list[Node]:
     return [new[root] for root in results]
 
 
-def operand_of(product: Node, hazards: Hazards) -> Node:
-    """What a GEMM's gradient is multiplied by to give that of its matrix."""
-    operand = product.args[0]
+def operand_of(product: Node, hazards: Hazards, side: int = 0) -> Node:
+    """What a product's gradient is multiplied by to give that of its other side."""
+    operand = product.args[side]
     return finite(operand) if product in hazards.hidden and operand in hazards.doubtful else operand
 
 
@@ -144,13 +147,37 @@ def _to_arguments(node: Node, g: Node, live: Node | None, hazards: Hazards) -> I
             yield first, graph.matmul(g, graph.transpose(node.args[1]))
             operand = if_live(operand_of(node, hazards), live)
             yield node.args[1], graph.matmul(graph.transpose(operand), if_live(g, live))
+        case "contract":
+            whole = graph.broadcast_shape([arg.shape for arg in node.args])
+            for side, arg in enumerate(node.args):
+                rows = live if arg.shape[0] == 1 else None
+                factors = if_live(g, rows), if_live(operand_of(node, hazards, 1 - side), rows)
+                axes = (axis for axis in range(len(whole)) if arg.shape[axis] == 1)
+                yield arg, graph.broadcast(graph.contract(*factors, axes), arg.shape)
+        case "reshape":
+            yield first, graph.reshape(g, first.shape)
+        case "permute":
+            yield first, graph.permute(g, [node.attribute.index(axis) for axis in range(len(g.shape))])
+        case "flip":
+            yield first, graph.flip(g, node.attribute)
+        case "take":
+            values = if_live(g, live) if first.shape[0] == 1 else g
+            yield first, graph.scatter(values, node.args[1], node.attribute, first.shape)
+        case "prod":  # of all the other factors, of which any may be zero
+            is_zero, factors_but_zero = graph.apply("equal", first, 0), graph.where(first, first, 1)
+            others = graph.reduce("prod", factors_but_zero, node.attribute) / factors_but_zero
+            yield first, graph.where(graph.reduce("sum", is_zero, node.attribute) - is_zero, 0, g * others)
         case "sum":
             yield first, graph.broadcast(g, first.shape)
         case "max":
             is_largest = graph.apply("equal", first, node)
             yield first, graph.where(is_largest, g / graph.reduce("sum", is_largest, node.attribute), 0)
         case "variance":
-            yield first, (first - graph.mean(first, node.attribute)) * (g * (2 / first.shape[node.attribute]))
+            yield (
+                first,
+                (first - graph.mean(first, node.attribute))
+                * (g * (2 / graph.size(first.shape[node.attribute]))),
+            )
         case _:
             rule = ELEMENTWISE[node.op].gradients
             for arg, gradient in zip(node.args, rule(graph.apply, g, node, *node.args) if rule else ()):  # noqa: B905
@@ -160,9 +187,10 @@ def _to_arguments(node: Node, g: Node, live: Node | None, hazards: Hazards) -> I
 
 def _summed_to(gradient: Node, arg: Node, live: Node | None) -> Node:
     """Undo broadcasting."""
-    if arg.shape[1] == 1:
-        gradient = graph.reduce("sum", gradient, 1)
-    return graph.reduce("sum", if_live(gradient, live), 0) if arg.shape[0] == 1 else gradient
+    for axis in reversed(range(len(arg.shape))):
+        if arg.shape[axis] == 1:
+            gradient = graph.reduce("sum", gradient if axis else if_live(gradient, live), axis)
+    return gradient
 
 
 def if_live(node: Node, live: Node | None) -> Node:

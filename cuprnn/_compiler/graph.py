@@ -1,18 +1,21 @@
-"""The graph: immutable nodes, each a matrix. Equal expressions are the same object.
+"""The graph: immutable nodes, each with two axes or more. Equal expressions are the same object.
 
-A value with a row for each sequence is (ROWS, width), a vector is (1, width) and a scalar is (1, 1).
-Element-wise operations broadcast as NumPy's do, and comparisons give 0 or 1.
+A value with a row for each sequence is (ROWS, *axes), a vector is (1, width) and a scalar is (1, 1).
+Element-wise operations broadcast between equally many axes, and comparisons give 0 or 1.
 
     leaf        attribute
     input       any hashable name
     constant    the number that fills it
     array       its float64 values as bytes
+    iota        the axis along which it counts from 0
+    size        the name of a size, whose value it is
     uniform     a `Draw`; the values lie in (0, 1)
     hits        a `Draw`; the values are 1 at its purpose's rate, else 0
 
 The other operations are `operations.ELEMENTWISE`, and those that the functions below make.
 """
 
+import math
 import threading
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar, final
@@ -25,14 +28,17 @@ from cuprnn._compiler.operations import ELEMENTWISE
 Size: TypeAlias = Any
 """An int, or the name of a count that is known only at run time."""
 
-Shape: TypeAlias = tuple[Size, Size]
+Shape: TypeAlias = tuple[Size, ...]
 Value: TypeAlias = "Node | float"
 
 Name: TypeAlias = str | tuple[str | int, ...]
 """Of a buffer, or of its role in an operation: a kind such as "x", or one of a kind such as ("feed", 0)."""
 
-ROWS = "rows"
+ROWS, SEQUENCES = "rows", "sequences"
 REDUCTIONS = ("sum", "max", "variance")
+TENSOR_OPERATIONS = ("reshape", "permute", "flip", "prod", "contract", "take", "scatter", "iota", "size")
+"""Those that a graph of matrices lacks."""
+VIEWS = ("slice", "transpose", "broadcast", "reshape", "permute", "flip")
 DRAWS = ("uniform", "hits")
 
 
@@ -64,7 +70,8 @@ class Node:
 
     @property
     def width(self) -> int:
-        return self.shape[1]
+        """The elements of a row."""
+        return self.shape[1] if len(self.shape) == 2 else math.prod(self.shape[1:])
 
     def __add__(self, other: Value) -> "Node":
         return apply("add", self, other)
@@ -122,7 +129,7 @@ def constant(value: float, shape: Shape = (1, 1)) -> Node:
 
 
 def array(values: np.ndarray) -> Node:
-    """A constant matrix."""
+    """A constant with two axes or more."""
     values = np.asarray(values, np.float64)
     if (values == values.flat[0]).all():
         return constant(values.flat[0], values.shape)
@@ -138,6 +145,17 @@ def draw(op: str, which: Draw, width: int) -> Node:
     return _node(op, (), (ROWS, width), which)
 
 
+def iota(shape: Shape, axis: int) -> Node:
+    """Each element's index along `axis`."""
+    if shape[axis] == 1:
+        return constant(0, shape)
+    return broadcast(_node("iota", (), resized((1,) * len(shape), axis, shape[axis]), axis), shape)
+
+
+def size(count: Size) -> Node:
+    return _node("size", (), (1, 1), count) if isinstance(count, str) else constant(count)
+
+
 def is_constant(node: Node, value: float) -> bool:
     return node.op == "constant" and node.attribute == value
 
@@ -145,7 +163,9 @@ def is_constant(node: Node, value: float) -> bool:
 def apply(op: str, *values: Value) -> Node:
     """An element-wise operation."""
     args = tuple(value if isinstance(value, Node) else constant(value) for value in values)
-    shape = _broadcast_shape([arg.shape for arg in args])
+    rank = max(len(arg.shape) for arg in args)
+    args = tuple(_lifted(arg, rank) for arg in args)
+    shape = broadcast_shape([arg.shape for arg in args])
     if all(arg.op == "constant" for arg in args):
         with np.errstate(all="ignore"):
             return constant(ELEMENTWISE[op].compute(np, *(np.float64(a.attribute) for a in args)), shape)
@@ -173,11 +193,16 @@ def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
     return None
 
 
-def _broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    sizes = [set(axis) - {1} or {1} for axis in zip(*shapes, strict=True)]
-    if any(len(axis) > 1 for axis in sizes):
+def _lifted(node: Node, rank: int) -> Node:
+    """A scalar, or one number a row, goes with any number of axes."""
+    return reshape(node, (node.shape[0], *[1] * (rank - 1))) if rank > 2 and node.shape[1:] == (1,) else node
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    sizes = [set(axis) - {1} or {1} for axis in zip(*shapes, strict=False)]
+    if any(len(axis) > 1 for axis in sizes) or any(len(shape) > len(sizes) for shape in shapes):
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
-    return sizes[0].pop(), sizes[1].pop()
+    return tuple(axis.pop() for axis in sizes)
 
 
 def where(condition: Value, yes: Value, no: Value) -> Node:
@@ -189,9 +214,10 @@ def is_finite(node: Node) -> Node:
 
 
 def broadcast(node: Node, shape: Shape) -> Node:
+    node = _lifted(node, len(shape))
     if node.shape == shape:
         return node
-    if _broadcast_shape([node.shape, shape]) != shape:
+    if broadcast_shape([node.shape, shape]) != shape:
         raise ValueError(f"shape {node.shape} does not broadcast to {shape}")
     if node.op == "constant":
         return constant(node.attribute, shape)
@@ -199,12 +225,12 @@ def broadcast(node: Node, shape: Shape) -> Node:
 
 
 def resized(shape: Shape, axis: int, size: Size) -> Shape:
-    return (shape[0], size) if axis else (size, shape[1])
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def cut(node: Node, start: int, stop: int, axis: int = 1) -> Node:
     """A "slice", whose attribute is (axis, start)."""
-    if not 0 <= start < stop <= node.shape[axis]:
+    if isinstance(node.shape[axis], str) or not 0 <= start < stop <= node.shape[axis]:
         raise ValueError(f"{start}:{stop} is no part of an axis of {node.shape[axis]}")
     shape = resized(node.shape, axis, stop - start)
     if shape == node.shape:
@@ -237,7 +263,8 @@ def concatenate(parts: Iterable[Node], axis: int = 1) -> Node:
                 joined.append(each)
     if len(joined) == 1:
         return joined[0]
-    if len({part.shape[1 - axis] for part in joined}) > 1:
+    is_named = any(isinstance(part.shape[axis], str) for part in joined)
+    if is_named or len({resized(part.shape, axis, 1) for part in joined}) > 1:
         raise ValueError(f"shapes {' and '.join(str(part.shape) for part in joined)} cannot be joined")
     size = sum(part.shape[axis] for part in joined)
     return _node("concatenate", tuple(joined), resized(joined[0].shape, axis, size), axis)
@@ -278,26 +305,86 @@ def transpose(node: Node) -> Node:
     return _node("transpose", (node,), node.shape[::-1])
 
 
+def reshape(node: Node, shape: Shape) -> Node:
+    """A named size stays an axis of its own, so the sizes between two of them keep their product."""
+    if len(shape) < 2 or _runs(shape) != _runs(node.shape):
+        raise ValueError(f"shape {node.shape} cannot become {shape}")
+    node = node.args[0] if node.op == "reshape" else node
+    if node.shape == shape:
+        return node
+    if node.op in ("constant", "array"):
+        return _node(node.op, (), shape, node.attribute)
+    return _node("reshape", (node,), shape)
+
+
+def _runs(shape: Shape) -> list[Size]:
+    runs: list[Size] = [1]
+    for each in shape:
+        runs[-1:] = [runs[-1], each, 1] if isinstance(each, str) else [runs[-1] * each]
+    return runs
+
+
+def permute(node: Node, axes: Sequence[int]) -> Node:
+    """As `np.transpose`. Its attribute is `axes`."""
+    if sorted(axes) != list(range(len(node.shape))) or (node.shape[0] == ROWS and axes[0]):
+        raise ValueError(f"{tuple(axes)} is no order for the axes of {node.shape}")
+    if node.op == "permute":
+        return permute(node.args[0], [node.attribute[axis] for axis in axes])
+    shape, moved = tuple(node.shape[axis] for axis in axes), [a for a in axes if node.shape[a] != 1]
+    if node.op == "constant":
+        return constant(node.attribute, shape)
+    return reshape(node, shape) if moved == sorted(moved) else _node("permute", (node,), shape, tuple(axes))
+
+
+def flip(node: Node, axis: int) -> Node:
+    """Its attribute is the axis."""
+    if node.op == "flip" and node.attribute == axis:
+        return node.args[0]
+    return (
+        node if node.shape[axis] == 1 or node.op == "constant" else _node("flip", (node,), node.shape, axis)
+    )
+
+
+def take(table: Node, index: Node, axis: int) -> Node:
+    """As `np.take_along_axis`. An index is clamped, and NaN counts as 0. Its attribute is the axis."""
+    shape = broadcast_shape([resized(table.shape, axis, 1), index.shape])
+    return broadcast(table, shape) if table.shape[axis] == 1 else _node("take", (table, index), shape, axis)
+
+
+def scatter(values: Node, index: Node, axis: int, shape: Shape) -> Node:
+    """The adjoint of `take` from a table of that shape: each value is added where it was taken."""
+    return _node("scatter", (values, index), shape, axis)
+
+
+def contract(left: Node, right: Node, axes: Iterable[int]) -> Node:
+    """The sum of left · right over `axes`, which it keeps with size 1. They are its attribute."""
+    whole = broadcast_shape([left.shape, right.shape])
+    summed = tuple(sorted({axis for axis in axes if whole[axis] != 1}))
+    shape = tuple(1 if axis in summed else each for axis, each in enumerate(whole))
+    return _node("contract", (left, right), shape, summed) if summed else left * right
+
+
 def matmul(left: Node, right: Node) -> Node:
-    if left.shape[1] != right.shape[0]:
+    if left.shape[1:] != right.shape[:1] or len(right.shape) > 2:
         raise ValueError(f"shapes {left.shape} and {right.shape} cannot be multiplied")
     return _node("matmul", (left, right), (left.shape[0], right.shape[1]))
 
 
 def reduce(op: str, node: Node, axis: int = 1) -> Node:
-    """One of `REDUCTIONS`, which keeps the axis. That is its attribute. The variance is the biased one."""
+    """One of `REDUCTIONS`, or "prod". It keeps the axis, which is its attribute. The variance is biased."""
     if node.shape[axis] == 1:
         return node - node if op == "variance" else node
     return _node(op, (node,), resized(node.shape, axis, 1), axis)
 
 
 def mean(node: Node, axis: int = 1) -> Node:
-    return reduce("sum", node, axis) * (1 / node.shape[axis])
+    return reduce("sum", node, axis) * (1 / size(node.shape[axis]))
 
 
-def rebuild(node: Node, args: Sequence[Node]) -> Node:
-    """The same operation on other arguments."""
-    if tuple(args) == node.args:
+def rebuild(node: Node, args: Sequence[Node], shape: Shape | None = None) -> Node:
+    """The same operation on other arguments. `shape` is for those that the arguments do not determine."""
+    shape = shape or node.shape
+    if tuple(args) == node.args and shape == node.shape:
         return node
     match node.op:
         case "slice":
@@ -306,12 +393,42 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
         case "concatenate":
             return concatenate(args, node.attribute)
         case "broadcast":
-            return broadcast(args[0], node.shape)
+            return broadcast(args[0], shape)
+        case "reshape":
+            return reshape(args[0], shape)
+        case "permute":
+            return permute(args[0], node.attribute)
+        case "flip":
+            return flip(args[0], node.attribute)
+        case "take":
+            return take(args[0], args[1], node.attribute)
+        case "scatter":
+            return scatter(args[0], args[1], node.attribute, shape)
+        case "contract":
+            return contract(args[0], args[1], node.attribute)
+        case "sum" | "max" | "prod" | "variance":
+            return reduce(node.op, args[0], node.attribute)
         case "transpose":
             return transpose(*args)
         case "matmul":
             return matmul(*args)
-    return reduce(node.op, args[0], node.attribute) if node.op in REDUCTIONS else apply(node.op, *args)
+    return (
+        apply(node.op, *args)
+        if node.op in ELEMENTWISE
+        else _node(node.op, tuple(args), shape, node.attribute)
+    )
+
+
+def with_sizes(roots: Iterable[Node], sizes: Mapping[str, Size]) -> list[Node]:
+    """The roots with other sizes in place of some named ones."""
+    roots, new = list(roots), dict[Node, Node]()
+    for node in walk(roots):
+        shape = tuple(sizes.get(each, each) for each in node.shape)
+        if node.op == "size":
+            new[node] = size(sizes.get(node.attribute, node.attribute))
+        else:
+            new[node] = rebuild(node, [new[arg] for arg in node.args], shape)
+    return [new[root] for root in roots]
 
 
 def walk(roots: Iterable[Vertex], leaves: Container[Vertex] = ()) -> list[Vertex]:

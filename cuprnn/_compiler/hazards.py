@@ -23,6 +23,7 @@ _STEEP = ("sqrt", "cbrt", "power", "arcsin", "arccos", "arccosh")
 _SHOW_INFINITY = (
     *("add", "subtract", "multiply", "negative", "abs", "sqrt", "log", "log2", "log10", "log1p"),
     *("broadcast", "concatenate", "sum", "variance", "matmul", "to_float32", "to_float64"),
+    *("reshape", "permute", "flip", "contract"),
 )
 _NEVER_NEGATIVE = ("abs", "variance", "exp", "sigmoid", "cosh", "hypot", *COMPARISONS)
 
@@ -89,6 +90,8 @@ def finite_with(results: Iterable[Node]) -> set[Node]:
 
 def _carried(node: Node) -> tuple[Node, ...]:
     """The arguments whose NaN can reach the node."""
+    if node.op == "take":
+        return node.args[:1]
     return () if node.op in COMPARISONS else node.args[1:] if node.op == "where" else node.args
 
 
@@ -110,6 +113,7 @@ def _hidden(nodes: list[Node], results: Iterable[Node], unseen: Iterable[Node]) 
             hidden.add(node)
         if node.op == "slice":
             slices_show[node.args[0]] = slices_show.get(node.args[0], True) and node not in hidden
+        if node.op in ("slice", "take"):
             cases = set()
         # The options' choices are not made to keep NaN out, but for the mask, which `Loop` sees to.
         chooses = node.op == "where" and node.args[0].op != "hits" and not _is_flag(node.args[0])
@@ -119,7 +123,7 @@ def _hidden(nodes: list[Node], results: Iterable[Node], unseen: Iterable[Node]) 
 
 
 def _is_flag(node: Node) -> bool:
-    return kind_of(node) in ("live", "restart")
+    return kind_of(node.args[0] if node.op == "reshape" else node) in ("live", "restart")
 
 
 def _may_be_anything(node: Node) -> bool:
@@ -174,6 +178,10 @@ def _least(node: Node, least: Mapping[Node, float]) -> float:
             return min(max(bounds[0], math.ulp(0)), bounds[1])
         case "where" | "minimum" | "slice" | "concatenate" | "broadcast" | "max":
             return min(bounds)
+        case "reshape" | "permute" | "flip" | "take":
+            return bounds[0]
+        case "size":
+            return 1
         case "sum" if bounds[0] >= 0:
             return bounds[0]
         case "sqrt":

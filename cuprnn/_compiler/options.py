@@ -22,10 +22,12 @@ class Switches(NamedTuple):
     training: bool = False  # zoneout is drawn; otherwise it acts by its expectation
     learned_state: bool = False  # a reset goes back to it, and not to zeros
     taps: bool = False
+    outputs: tuple[str, ...] = ()  # states and taps that are shown after y, and have gradients
+    shared: tuple[str, ...] = ()  # given values that come without the batch's axis
 
 
 class Outputs(NamedTuple):
-    """What a step with its options gives. `shown` is y, and with `taps` the other states and the taps."""
+    """What a step with its options gives. `shown` is y, then `outputs`, or with `taps` all the others."""
 
     new_states: list[Node]
     shown: list[Node]
@@ -33,7 +35,7 @@ class Outputs(NamedTuple):
 
 def with_options(cell: Step, switches: Switches) -> Outputs:
     states = cell.old_states
-    roots = cell.roots if switches.taps else list(cell.new_states)
+    roots = cell.roots if switches.taps or switches.outputs else list(cell.new_states)
     read = set(graph.walk(cell.new_states))
     if switches.recurrent_dropout:
         roots = with_recurrent_dropout(roots, states[0])
@@ -43,14 +45,19 @@ def with_options(cell: Step, switches: Switches) -> Outputs:
         for index, state in enumerate(states):
             fresh = step.learned(index, state.width) if switches.learned_state else graph.constant(0)
             old[index] = graph.where(RESTART, fresh, old[index])
-    roots = graph.rewrite(roots, dict(zip(states, old, strict=True)))
+    leaves = dict(zip(states, old, strict=True))
+    for name, shape in cell.given:
+        own = step.given(name, shape)
+        leaves[own] = graph.broadcast(step.given(name, shape, name in switches.shared), own.shape)
+    roots = graph.rewrite(roots, leaves)
     new, taps = roots[: len(states)], roots[len(states) :]
 
     if switches.zoneout:
         for index, state in enumerate(states):
             if state in read:
                 new[index] = _zoned_out(index, old[index], new[index], switches.training)
-    shown = [*new, *taps] if switches.taps else new[:1]
+    named = dict(zip([*cell.states, *dict(cell.taps)], [*new, *taps], strict=False))
+    shown = [*new, *taps] if switches.taps else [new[0], *(named[name] for name in switches.outputs)]
     if switches.mask:
         new = [graph.where(LIVE, *pair) for pair in zip(new, old, strict=True)]
         shown = [graph.where(LIVE, value, 0) for value in shown]
@@ -63,16 +70,20 @@ def with_recurrent_dropout(roots: list[Node], h: Node) -> list[Node]:
     masked = {h: h * graph.where(dropped, 0, DROPOUT_SCALE)}
 
     def rule(node: Node) -> Node:
-        if node.op != "matmul":
+        if not is_gemm(node):
             return node
-        operand, matrix = node.args
-        for each in graph.walk([operand], masked):
+        for each in graph.walk(node.args, masked):
             if each not in masked:
                 masked[each] = graph.rebuild(each, [masked[arg] for arg in each.args])
-        product = graph.matmul(masked[operand], matrix)
+        product = graph.rebuild(node, [masked[arg] for arg in node.args])
         return masked.setdefault(product, product)
 
     return graph.rewrite(roots, rule=rule)
+
+
+def is_gemm(node: Node) -> bool:
+    """Whether it is a product with a matrix that all rows share."""
+    return node.op == "matmul" or (node.op == "contract" and any(arg.shape[0] != ROWS for arg in node.args))
 
 
 def takes_recurrent_dropout(cell: Step) -> bool:

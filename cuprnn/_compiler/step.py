@@ -1,10 +1,12 @@
 """`Step`: one layer's cell as a graph, and the leaves that it is written in."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import ROWS, Node
+from cuprnn._compiler.graph import ROWS, Node, Shape
 
 # The purposes of random numbers. Zoneout has one for each state, and a cell's noise one for each draw.
 DROPOUT, RECURRENT_DROPOUT, FIRST_ZONEOUT, FIRST_NOISE = 0, 1, 2, 64
@@ -28,8 +30,10 @@ class Step(NamedTuple):
         inputs: The width of x.
         parameters: Each one's name and NumPy shape, in order.
         states: The states' names.
-        new_states: Each (ROWS, its width), in the leaves `x`, `state` and `parameter`.
-        taps: Row values by name, for `cuprnn.trace`.
+        new_states: Each (ROWS, its width), in the leaves `x`, `state`, `parameter` and `given`.
+        taps: Row values by name, for `cuprnn.trace` and as outputs.
+        given: Each given value's name and one sequence's shape, in which a named size is a `size_name`.
+        shapes: The states' shapes as a call has them, or none if they are all flat.
     """
 
     inputs: int
@@ -37,6 +41,17 @@ class Step(NamedTuple):
     states: tuple[str, ...]
     new_states: tuple[Node, ...]
     taps: tuple[tuple[str, Node], ...] = ()
+    given: tuple[tuple[str, Shape], ...] = ()
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return self.shapes or tuple((new.width,) for new in self.new_states)
+
+    @property
+    def has_tensors(self) -> bool:
+        """Whether it is more than matrices, and so runs as a `Scan`."""
+        return bool(self.given) or _has_tensors(tuple(self.roots))
 
     @property
     def old_states(self) -> list[Node]:
@@ -59,6 +74,11 @@ class Step(NamedTuple):
         return self.old_states[0] in graph.walk(self.new_states, gemms)
 
 
+@cached(512)
+def _has_tensors(roots: tuple[Node, ...]) -> bool:
+    return any(len(node.shape) > 2 or node.op in graph.TENSOR_OPERATIONS for node in graph.walk(roots))
+
+
 def x(width: int) -> Node:
     return graph.leaf(("x",), (ROWS, width))
 
@@ -68,8 +88,17 @@ def state(index: int, width: int) -> Node:
 
 
 def parameter(name: str, shape: tuple[int, ...]) -> Node:
-    rows, columns = (1, 1, *shape)[-2:]
-    return graph.leaf(("parameter", name), (rows, columns))
+    """As a matrix, whose columns are its last axis."""
+    return graph.leaf(("parameter", name), (math.prod(shape[:-1]), shape[-1] if shape else 1))
+
+
+def given(name: str, shape: Shape, shared: bool = False) -> Node:
+    return graph.leaf(("given", name), (1 if shared else ROWS, *(shape or (1,))))
+
+
+def size_name(index: int) -> str:
+    """What the graph calls the cell's named size of that number. Generated code may hold it."""
+    return f"size{index}"
 
 
 def learned(index: int, width: int) -> Node:
