@@ -69,6 +69,7 @@ def forward(
     zoneout: float = 0.0,
     seed: int | None = None,
     first_step: int = 0,
+    checkpoint: int | bool | None = None,
     tf32: bool = False,
     backend: str = "auto",
 ) -> tuple[Any, Any, Tape]:
@@ -93,6 +94,8 @@ def forward(
             `tape.seed`.
         first_step: Which step of a longer run x starts at. With one `seed`, the pieces of a run then
             draw what the whole would: new masks at each step, but for `recurrent_dropout`'s.
+        checkpoint: Keep only the states of every k-th step, and let `backward` compute the rest again. The
+            gradient is the same. `True` chooses k.
         tf32: Lets float32 products on a GPU round their factors to 10 bits of mantissa.
         backend: `"auto"`, `"fused"`, `"cudnn"`, `"cpu"` or `"reference"`.
 
@@ -102,7 +105,7 @@ def forward(
     """
     options = (
         lengths, mask, reset, seed, first_step, batch_first, output, zoneout, tf32, backend,
-        dropout, recurrent_dropout,
+        dropout, recurrent_dropout, checkpoint,
     )  # fmt: skip
     if type(w) is Stack:
         y, final, records = in_turn.run("train", w, x, state, Options(*options), _run)
@@ -133,7 +136,10 @@ def infer(
     The arguments are those of `forward`. There is no dropout and `zoneout` acts by its expectation,
     so `seed` matters only to a cell with noise.
     """
-    options = lengths, mask, reset, seed, first_step, batch_first, output, zoneout, tf32, backend, 0.0, 0.0
+    options = (
+        lengths, mask, reset, seed, first_step, batch_first, output, zoneout, tf32, backend,
+        0.0, 0.0, None,
+    )  # fmt: skip
     if type(w) is Stack:
         return in_turn.run("infer", w, x, state, Options(*options), _infer)[:2]
     record = Record("infer", w, x, state, options)
@@ -157,7 +163,7 @@ def step(
 
     For many steps in a row, `cuprnn.layers.Stream` is faster.
     """
-    options = None, mask, reset, seed, first_step, False, "all", zoneout, tf32, backend, 0.0, 0.0
+    options = None, mask, reset, seed, first_step, False, "all", zoneout, tf32, backend, 0.0, 0.0, None
     if type(w) is Stack:
         return in_turn.run("infer", w, x_t, state, Options(*options), _infer, is_step=True)[:2]
     record = Record("infer", w, x_t, state, options, True)

@@ -42,7 +42,9 @@ class Backward:
         needs_w, self._needs_x, self._needs_state = (each in need for each in ("w", "x", "state"))
         self._makes_dw = needs_w and not accumulate
         dw, dx = (form_of(each.shape, call.dtype) for each in record.inputs[:2])
-        self._results = [dw] * self._makes_dw + [dx] * self._needs_x + call.results[1:] * self._needs_state
+        self._results = (
+            [dw] * self._makes_dw + [dx] * self._needs_x + call.results[call.has_y :] * self._needs_state
+        )
         names = (
             *forward.buffers,
             *["dy"] * (dy is not None and not self._is_last),
@@ -65,7 +67,7 @@ class Backward:
         buffers = [*record.given, *given, *exact, *(() if dw is None else (dw._flat,)), *found]
         backend = prepared.backward(memory, record.batch, buffers, scalars, record.saved)
         stream = memory.stream()
-        all_were_read = backend in ("cudnn", "")
+        all_were_read = backend in ("cudnn", "") or prepared.signature.checkpoint != 0
         if record.host_seal and all_were_read:
             record.host_seal.check(seal.ALWAYS_READ, len(record.inputs))
         elif not record.host_seal and not (backend == "fused" and record.batch.rows):

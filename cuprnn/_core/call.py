@@ -58,6 +58,7 @@ class Options(NamedTuple):
     backend: str = "auto"
     dropout: float = 0.0
     recurrent_dropout: float = 0.0
+    checkpoint: int | bool | None = None
 
 
 @cached(4096, typed=True)
@@ -201,7 +202,8 @@ class Call:
         self.y_shape = y[:-3] + y[-2:] if self.is_step else y
         self.is_exact = operator.needs_exact_h
         finals = map(form_of, self.state_shapes, operator.state_dtypes)
-        self.results = [form_of(self.y_shape, self.dtype), *finals]
+        self.has_y = not (operator.checkpoint and self.output == "last")  # nothing else would grow with T
+        self.results = [*[form_of(self.y_shape, self.dtype)] * self.has_y, *finals]
         if self.is_exact:
             self.results.append(form_of(self.state_shapes[0], FLOAT32))
         self.state_type, self.top_merge = state_type(spec), spec.layer_merge(spec.num_layers - 1)
@@ -219,7 +221,7 @@ class Call:
             Signature((*inputs, *exact, *["seal"] * is_sealed), is_packed, own)
             for exact in ((), ("initial[exact]",))[: 1 + self.is_exact]
         ]
-        results = "y", *state_buffers("final", self.state_shapes, self.is_exact or None)
+        results = *["y"] * self.has_y, *state_buffers("final", self.state_shapes, self.is_exact or None)
         forward = (each._replace(buffers=each.buffers + results) for each in self.signatures)
         self.forward = list(map(operator.prepare, forward))
 
@@ -308,9 +310,9 @@ def _as_array(value: object, name: str) -> Array | None:
 def _checked_operator(mode: Mode, w: Weights, options: Options) -> Operator:
     settings = options.dropout, options.recurrent_dropout, options.zoneout, options.tf32, options.backend
     try:
-        return operator_for(w.spec, w.dtype, w.device, mode, *settings)
+        return operator_for(w.spec, w.dtype, w.device, mode, *settings, checkpoint=options.checkpoint)
     except TypeError:  # an option cannot be hashed, and the checks will say which
-        return Operator(w.spec, w.dtype, w.device, mode, *settings)
+        return Operator(w.spec, w.dtype, w.device, mode, *settings, checkpoint=options.checkpoint)
 
 
 def check_weights(w: object) -> None:

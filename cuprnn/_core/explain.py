@@ -8,6 +8,7 @@ from cuprnn._core import choice, in_turn
 from cuprnn._core.backward import Backward
 from cuprnn._core.record import Record
 from cuprnn._errors import format_bytes
+from cuprnn.backends.memory import form_of
 
 
 class Explanation(NamedTuple):
@@ -52,14 +53,15 @@ def explained(record: Record) -> Explanation:
 
     no_dfinal = [None] * len(call.state_shapes)
     gradient = Backward(record, record.inputs[1], no_dfinal, False, ("w", "x", "state")).prepared
-    inference = call.operator.for_inference().prepare(prepared.signature)
+    with_y = prepared.signature._replace(buffers=prepared.signature.buffers + ("y",) * (not call.has_y))
+    inference = call.operator.for_inference().prepare(with_y)
     backward, infer = (each.on(chosen, batch.bucket) for each in (gradient, inference))
     *working, inferring = [
         each.workspace_bytes(batch) + each.other_bytes(batch) for each in (forward, backward, infer)
     ]
-    y_bytes = call.results[0][2]
+    y_bytes = form_of(call.y_shape, call.dtype)[2]
     gradient_bytes = sum(each.nbytes for each in record.inputs[:2])  # dw and dx
-    training = forward.tape_bytes(batch) + max(working) + y_bytes + gradient_bytes
+    training = forward.tape_bytes(batch) + max(working) + y_bytes * call.has_y + gradient_bytes
     passes = f"{forward.listing()}\n\n{backward.listing()}"
     return Explanation(chosen, rejected, training, inferring + y_bytes, forward.describe(), passes)
 

@@ -15,6 +15,7 @@ from cuprnn._compiler import precision
 from cuprnn._compiler.graph import Size
 from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice
+from cuprnn._core.checkpoint import spacing
 from cuprnn._core.prepared import PreparedCall, prepared_for
 from cuprnn._steps import step_of
 from cuprnn.backends.interface import (
@@ -43,6 +44,7 @@ class Operator:
         mode: `"train"` keeps a tape and draws masks. `"infer"` has no dropout, and zoneout's expectation.
         deterministic: `auto` goes by its estimate alone, and times nothing.
         narrow_states: Every state is in `dtype`. Otherwise all but the first are at least float32.
+        checkpoint: As for `cuprnn.forward`. It counts only in training.
 
     Attributes:
         state_dtypes: Of the states and their gradients. x, y and theirs are in `dtype`.
@@ -64,6 +66,7 @@ class Operator:
         backend: str = "auto",
         deterministic: bool = False,
         narrow_states: bool = False,
+        checkpoint: int | bool | None = None,
     ) -> None:
         check_choice("backend", backend, ("auto", *backends.NAMES))
         rates = Rates(*map(check_rate, Rates._fields, (dropout, recurrent_dropout, zoneout)))
@@ -81,6 +84,7 @@ class Operator:
             rates = rates._replace(dropout=0.0)
         self.spec, self.dtype, self.device, self.mode, self.rates = spec, dtype, device, mode, rates
         self.backend, self.deterministic = backend, deterministic
+        self.checkpoint = spacing.checked(checkpoint) * (mode == "train")
         self.draws = (mode == "train" and any(rates)) or any(step.draws for step in steps)
         is_half = dtype.itemsize == 2
         rounds = check_flag("tf32", tf32) and dtype == "float32"
@@ -113,6 +117,8 @@ class Operator:
         The sizes may be symbolic. Of `states` it matters only which are `None`.
         """
         task = self.task(mask, reset, states)
+        if self.checkpoint:
+            return spacing.most_tape_bytes(task, self.checkpoint, steps, size)
         names = choice.candidates(task, self.backend)
 
         def most(*sizes: int) -> int:
@@ -127,6 +133,7 @@ class Operator:
         names = signature.buffers
         states = [state_buffer("initial", index) in names or None for index in range(len(self._widths))]
         task = self.task("mask" in names, "reset" in names, states)
+        signature = signature._replace(checkpoint=self.checkpoint)
         return prepared_for(task, signature, self.backend, self.deterministic)
 
     def task(self, mask: bool, reset: bool, states: Sequence[object]) -> Task:

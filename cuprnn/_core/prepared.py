@@ -1,5 +1,6 @@
 """`PreparedCall`: forward or backward, for a task and a signature. Every front end runs through one."""
 
+import functools
 from collections.abc import Sequence
 
 from cuprnn import _arrays, backends
@@ -91,6 +92,7 @@ class PreparedCall:
         inputs = {name: each for name, each in named if name.startswith(INPUTS)}
         names = *inputs, "y", *state_buffers("final", task.states)
         forward = Signature(names, signature.packed, signature.own, signature.wide_w)
+        forward = forward._replace(checkpoint=signature.checkpoint)
         again = prepared_for(task, forward, self._wanted, self._deterministic)
         spec, xp = task.spec, _arrays.namespace_on(task.device)
         members = (spec.ensemble,) * (spec.ensemble > 0)
@@ -112,8 +114,19 @@ def _by_estimate(call: PreparedCall, bucket: Bucket) -> Executable | None:
 
 @cached(4096)
 def _on(call: PreparedCall, bucket: Bucket, name: str) -> Executable:
+    if call.signature.checkpoint:
+        from cuprnn._core.checkpoint.executable import Checkpointed  # `import cuprnn` need not wait for it
+
+        return Checkpointed(name, call.task, call.signature, bucket, functools.partial(_for_piece, name))
     if bucket.size and bucket.steps:
         return backends.get(name).prepare(call.task, call.signature, bucket)
     without_steps = backends.get("reference").prepare(call.task, call.signature, bucket)
     without_steps.backend = name
     return without_steps
+
+
+@cached(4096)
+def _for_piece(name: str, task: Task, signature: Signature, bucket: Bucket) -> Executable:
+    if choice.refusal(name, task, bucket):  # a truncated gradient takes a mask, which cuDNN lacks
+        name = choice.choose(task, bucket, "auto", None)
+    return _on(prepared_for(task, signature, name, True), bucket, name)

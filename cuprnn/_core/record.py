@@ -96,7 +96,7 @@ class Record:
             # `fused` takes the checksums among its own launches, if it has any.
             if call.seal_bytes and not (self.saved.backend == "fused" and self.batch.rows):
                 seal.launch(prepared.signature, prepared.task, given + results, True, self.stream)
-        y, *states = memory.arrays(results)
+        y, *states = memory.arrays(results) if call.has_y else (None, *memory.arrays(results))
         if call.output == "all":
             return call.to_caller(y) if call.swaps or call.packed else y, call.as_state(states)
         tops = [states[0][..., index, :, :] for index in range(-call.spec.directions, 0)]

@@ -113,6 +113,10 @@ class Batch:
         rows[self.row_positions] = np.arange(self.rows)
         return rows
 
+    def piece(self, start: int, stop: int) -> "Batch":
+        """Those steps as a batch of their own. Its rows start at `offsets[start]`."""
+        return Batch((self.lengths - start).clip(0, stop - start), self.order, stop - start)
+
     def lengths_and_order(self) -> np.ndarray:
         """One after the other, as int32. Where there is no `order`, any numbers stand in."""
         return np.concatenate(

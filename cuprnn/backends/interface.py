@@ -159,6 +159,8 @@ class Signature(NamedTuple):
         accumulate: Add to dw. Otherwise all of it is written.
         retain: Leave the tape as it is.
         truncates: Some sequence is longer than `Scalars.truncate`.
+        checkpoint: The steps between checkpoints, if there are any. Forward may then leave out y. No back end
+            meets it: `_core/checkpoint/` calls them on pieces.
     """
 
     buffers: tuple[str, ...]
@@ -170,6 +172,7 @@ class Signature(NamedTuple):
     accumulate: bool = False
     retain: bool = False
     truncates: bool = False
+    checkpoint: int = 0
 
 
 def state_buffer(end: str, index: int | str) -> str:

@@ -36,9 +36,9 @@ class Layer:
         device: `"cpu"`, `"cuda"` or `"cuda:N"`.
         seed: Fixes the first weights and the random masks of every call.
         **options: Any field of `Spec`; the options `batch_first`, `output`, `dropout`,
-            `recurrent_dropout`, `zoneout`, `tf32` and `backend` of `forward`; `stateful=True`, to
-            start each call from the last one's final state; and `compute_dtype`, to run in a half
-            type on float32 weights.
+            `recurrent_dropout`, `zoneout`, `checkpoint`, `tf32` and `backend` of `forward`;
+            `stateful=True`, to start each call from the last one's final state; and `compute_dtype`, to run
+            in a half type on float32 weights.
 
     Attributes:
         training: Whether calls draw random masks and keep a tape. The options that are not fields of

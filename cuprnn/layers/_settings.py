@@ -7,6 +7,7 @@ from cuprnn import _arrays, backends
 from cuprnn._arguments import check_choice, check_flag, check_rate
 from cuprnn._arrays import DType
 from cuprnn._core.call import check_zoneout_is_given
+from cuprnn._core.checkpoint import spacing
 from cuprnn._core.operator import operator_for
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
@@ -21,6 +22,7 @@ class Settings:
     dropout: float = 0.0
     recurrent_dropout: float = 0.0
     zoneout: float = 0.0
+    checkpoint: int | bool | None = None
     tf32: bool = False
     backend: str = "auto"
 
@@ -29,6 +31,7 @@ class Settings:
             check_flag(name, getattr(self, name))
         for name in ("dropout", "recurrent_dropout", "zoneout"):
             check_rate(name, getattr(self, name))
+        spacing.checked(self.checkpoint)
         check_choice("output", self.output, ("all", "last"))
         check_choice("backend", self.backend, ("auto", *backends.NAMES))
         if self.compute_dtype is not None:
@@ -57,5 +60,5 @@ class Settings:
         """Keyword arguments for `forward`, or for `infer`."""
         names = ["batch_first", "output", "zoneout", "tf32", "backend"]
         if training:
-            names += ["dropout", "recurrent_dropout"]
+            names += ["dropout", "recurrent_dropout", "checkpoint"]
         return {name: getattr(self, name) for name in names}

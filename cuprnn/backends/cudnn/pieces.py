@@ -64,8 +64,8 @@ def divide(batch: Batch, steps: int) -> list[tuple[Batch, slice]]:
         return [(batch, slice(None))]
     found = []
     for start in range(0, batch.steps, steps):
-        lengths, first = (batch.lengths - start).clip(0, steps), int(batch.offsets[start])
-        found.append((piece := Batch(lengths, None, int(lengths[0])), slice(first, first + piece.rows)))
+        piece, first = batch.piece(start, min(start + steps, batch.steps)), int(batch.offsets[start])
+        found.append((piece, slice(first, first + piece.rows)))
     return found
 
 

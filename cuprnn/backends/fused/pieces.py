@@ -85,5 +85,4 @@ class InPieces:
         count = -(-batch.rows // self._rows)
         first_rows = np.arange(count) * batch.rows // count
         starts = np.unique(batch.offsets.searchsorted(first_rows, "right") - 1).tolist()
-        pairs = itertools.pairwise([*starts, batch.padded_steps])
-        return [(a, Batch((batch.lengths - a).clip(0, b - a), batch.order, b - a)) for a, b in pairs]
+        return [(a, batch.piece(a, b)) for a, b in itertools.pairwise([*starts, batch.padded_steps])]

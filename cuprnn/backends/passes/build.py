@@ -27,6 +27,11 @@ def build(task: Task, signature: Signature, is_dense: bool, saved_row: SavedRow)
     return Pass(task, signature, arguments, forward, backward)
 
 
+def callers_of(task: Task, signature: Signature) -> dict[str, Buffer]:
+    """All the buffers that such a signature may name, for a batch that is not dense."""
+    return _Builder(task, signature, signature.packed, lambda layer: (0, task.dtype)).callers
+
+
 def fullest(task: Task) -> Signature:
     """The forward signature whose tape is the largest, for a batch that is not dense."""
     finals = state_buffers("final", task.states)
