@@ -33,7 +33,7 @@ def test_each_division_is_right_and_repeats_its_bits(way, three_threads, divisio
     settings, parts, by_units = WAYS[way]
     case = random_case("lstm", precision="float32", **settings)
     first = check(case, COMPILED_CPU)
-    assert {(each.parts, each.by_units) for each in divisions} == {(parts, by_units)}
+    assert {(each.parts, each.team > 1) for each in divisions} == {(parts, by_units)}
     assert f"over {way}" in cuprnn.explain(case.w, case.x).how
     assert any(thread.name == "cuprnn" for thread in threading.enumerate())
     # Callers that find the helpers taken work alone.
@@ -43,6 +43,29 @@ def test_each_division_is_right_and_repeats_its_bits(way, three_threads, divisio
     shared = named(*infer(case.to(COMPILED_CPU)))
     monkeypatch.setattr(runtime, "allowed_threads", lambda: 1)
     assert_same_bits(shared, named(*infer(case.to(COMPILED_CPU))))
+
+
+@pytest.mark.parametrize(("parts", "team"), [(1, 3), (2, 2)])
+@pytest.mark.parametrize(
+    ("cell", "settings"),
+    [
+        ("lstm", {"size": 30, "lengths": np.arange(30) % 8, "zoneout": 0.2}),
+        ("lstm", {"size": 2, "bidirectional": True}),
+        ("gru", {"size": 13, "num_layers": 2, "dropout": 0.3, "batch_first": True}),
+    ],
+)
+def test_teams_that_share_every_operation(cell, settings, parts, team, fresh, monkeypatch):
+    monkeypatch.setattr(runtime, "allowed_threads", lambda: 8)
+    for name in ("_THREAD_COST", "_MOVED_BY_A_THREAD"):
+        monkeypatch.setattr(division, name, 1)
+    monkeypatch.setattr(division, "_over_threads", lambda *_: (parts, team, True))
+    case = random_case(cell, precision="float32", **settings)
+    together = check(case, COMPILED_CPU)
+    assert "over units" in cuprnn.explain(case.w, case.x).how
+    # A team gives the very bits of its leader alone.
+    monkeypatch.setattr(runtime, "allowed_threads", lambda: 4)
+    monkeypatch.setattr(division, "_over_threads", lambda *_: (parts, 1, False))
+    assert_same_bits(run(case, COMPILED_CPU), together)
 
 
 @pytest.mark.parametrize("lengths", [[60, 0, 1, 0], [0, 30, 30, 1, 0, 0, 0, 2]], ids=str)
@@ -87,7 +110,7 @@ def test_a_forked_child_starts_its_own_helpers(three_threads):
         assert_same_bits(run(case, COMPILED_CPU), expected)
         assert sum(thread.name == "cuprnn" for thread in threading.enumerate()) == 2
 
-    with runtime.team().in_use:  # as if another thread were in a call
+    with runtime.pool().in_use:  # as if another thread were in a call
         child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
         child.start()
     child.join(60)
@@ -110,7 +133,7 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, divis
     finally:
         signal.signal(signal.SIGINT, handler)
     assert 0 < len(turns) * divisions[0].turn * divisions[0].chunk_rows < 10_000
-    assert not runtime.team().in_use.locked()
+    assert not runtime.pool().in_use.locked()
     check(case, COMPILED_CPU)
 
 

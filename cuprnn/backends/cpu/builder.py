@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from cuprnn.backends import noise
 from cuprnn.backends.affine import Number, constant_of, evaluated, variable
 from cuprnn.backends.batch import Batch, Bucket
 from cuprnn.backends.commands import Recorder
-from cuprnn.backends.cpu import runtime
+from cuprnn.backends.cpu import division, runtime
 from cuprnn.backends.cpu.native.moves import MoveArguments
 from cuprnn.backends.interface import Scalars
 from cuprnn.backends.memory import address_of
@@ -35,7 +36,7 @@ class Variables(NamedTuple):
     """Those that every call has, beside the addresses of its buffers."""
 
     workspace: Number
-    team: Number  # the helper threads, or null
+    mailbox: Number  # the calling thread's, which the helpers' follow
     first_step: Number
     tape: Number
     capacity: Number
@@ -108,6 +109,8 @@ class Builder:
         self.setup = Commands() if repeats else self.commands
         self.computed: dict[Hashable, tuple[list[Hashable], Compute]] = {}
         self.scratch: list[Number] = []
+        self._most: dict[Hashable, int] = dict.fromkeys(("rows", "positions"), bucket.most_rows)
+        self._most["size"] = bucket.size
         self.scale = self.real("scale", lambda scalars: scalars.scale) if scales else 0
         tables: list[Number] = [0, 0, 0] if bucket.dense else self.variables("tables", 3, _tables)
         self.lengths, self.offsets, self.callers = tables
@@ -168,41 +171,57 @@ class Builder:
             (self.setup if once else self.commands).append(record)
 
     def recorded(
-        self, recorder: Recorder, routine: int, items: Sequence[Words], threads: int
+        self, recorder: Recorder, routine: int, items: Sequence[Words], threads: int, stride: int = 1
     ) -> list[Number]:
-        """The arguments of `Library.run` for such a call."""
-
-        def address(words: Words) -> int:
-            return recorder.array(*(address(each) if isinstance(each, Sequence) else each for each in words))
-
-        listed = address([routine, threads, len(items), *items])
-        return [CALL.team if threads > 1 else 0, self.library.each, listed, threads]
+        """The arguments of `Library.run` for such a call. Each thread may lead `stride` threads."""
+        listed = _address_of(recorder, [routine, threads, len(items), *items])
+        return [CALL.mailbox if threads > 1 else 0, stride, threads, self.library.each, listed, threads]
 
     def move(
         self, source: Matrix | None, target: Matrix, once: bool = False, **options: "Number | Words"
     ) -> None:
         """Without a source, it writes zeros. The options are those of `MoveArguments`."""
-        if source and target.strides[1] != target.dtype.itemsize:
-            source, target = source.transposed, target.transposed
-        routine = functools.partial(runtime.move_for, (source or target).dtype, target.dtype)
-        self.call(routine, [arguments_of(source, target)._replace(**options)], once=once)
+        self.moves([(source, target, options)], once)
+
+    def moves(
+        self,
+        items: Sequence[tuple[Matrix | None, Matrix, Mapping[str, "Number | Words"]]],
+        once: bool = False,
+    ) -> None:
+        """Some of one shape and type. A thread takes the same rows of each, in order."""
+        arguments = [_arguments_of(source, target)._replace(**options) for source, target, options in items]
+        source, target, _ = items[0]
+
+        def record(recorder: Recorder) -> None:
+            size = len(items) * math.prod(evaluated(each, self._most) for each in target.shape)
+            threads = min(self.threads, division.threads_to_move(size))
+            routine = runtime.move_for((source or target).dtype, target.dtype)
+            listed = _address_of(recorder, [routine, threads, len(items), *arguments])
+            team = CALL.mailbox if threads > 1 else 0, 1, threads
+            recorder.call(self.library.run, *team, self.library.every, listed, arguments[0].size)
+
+        (self.setup if once else self.commands).append(record)
 
     def python(self, work: Callable[["Run"], None], once: bool = False) -> None:
-        """Array code. The helpers leave their cores to BLAS meanwhile, and only the results show a NaN."""
+        """Array code. Only the results show a NaN."""
 
-        def alone(run: Run) -> None:
-            if run.team:
-                run.team.rest()
+        def quietly(run: Run) -> None:
             with np.errstate(all="ignore"):
                 work(run)
-            if run.team:
-                run.team.wake(self.threads - 1, self.library)
 
         self.has_python = True
-        (self.setup if once else self.commands).append(lambda recorder: recorder.python(alone))
+        (self.setup if once else self.commands).append(lambda recorder: recorder.python(quietly))
 
 
-def arguments_of(source: Matrix | None, target: Matrix) -> MoveArguments:
+def _address_of(recorder: Recorder, words: Words) -> int:
+    return recorder.array(
+        *(_address_of(recorder, each) if isinstance(each, Sequence) else each for each in words)
+    )
+
+
+def _arguments_of(source: Matrix | None, target: Matrix) -> MoveArguments:
+    if source and target.strides[1] != target.dtype.itemsize:
+        source, target = source.transposed, target.transposed
     start, strides = (source.address, source.strides) if source else (0, (0, target.dtype.itemsize))
     return MoveArguments(start, *strides, target.address, target.strides[0], *target.shape[::-1])
 
@@ -222,7 +241,6 @@ class Run:
         known: dict[Hashable, Number],
         batch: Batch,
         scalars: Scalars,
-        team: runtime.Team | None,
     ) -> None:
         def array_of(buffer: Buffer) -> np.ndarray:
             members, rows = 1 if buffer.shared else b.task.members, evaluated(_COUNTS[buffer.rows], values)
@@ -232,7 +250,7 @@ class Run:
         every = LazyDict[Hashable, int](
             lambda name: values[name] if name in values else evaluated(known[name], values)
         )
-        self.values, self.steps, self.team = every, range(batch.steps), team
+        self.values, self.steps = every, range(batch.steps)
         self.machine = Machine(b.described, LazyDict(array_of), batch, scalars)
 
     def array(self, matrix: Matrix) -> np.ndarray:

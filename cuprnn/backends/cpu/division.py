@@ -19,6 +19,7 @@ MOST_SUMMED_ROWS = 1 << 13  # after so many, a float32 sum moves into a float64 
 _THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread costs the caller
 _OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
 _RUNS_IN_A_WAKING = 16
+_MOVED_BY_A_THREAD = 1 << 13
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
 _LOOPS_IN_A_ROW = 16  # about so many run between two such looks of a command list
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
@@ -46,7 +47,8 @@ class Division(NamedTuple):
         threads: How many take part.
         members: How many of an ensemble's run at once.
         parts: The shares of each member and direction.
-        by_units: The threads divide each GEMM's columns, and not the shares.
+        team: The threads that work on each share. They divide each GEMM.
+        shares_maps: They divide a step's rows for the element-wise work too.
         group: The most sequences that go through the steps together.
         is_cut: There may be more than one group.
         turn: The most chunks in one call of the kernel, if the loop `is_long`.
@@ -55,7 +57,8 @@ class Division(NamedTuple):
     threads: int
     members: int
     parts: int
-    by_units: bool
+    team: int
+    shares_maps: bool
     group: int
     is_cut: bool
     chunk_rows: int
@@ -64,7 +67,7 @@ class Division(NamedTuple):
 
     @property
     def summary(self) -> str:
-        ways = {"units": self.by_units, "sequences": self.parts > 1, "members": self.members > 1}
+        ways = {"units": self.team > 1, "sequences": self.parts > 1, "members": self.members > 1}
         over = next((way for way, applies in ways.items() if applies), "directions")
         return f"{self.threads} threads, over {over}" if self.threads > 1 else "1 thread"
 
@@ -96,6 +99,10 @@ def most_threads(nest: LoopNest, bucket: Bucket, task: Task, runs: int = 1) -> i
     return math.isqrt(rows * _cost_of(nest).row // _THREAD_COST)
 
 
+def threads_to_move(elements: int) -> int:
+    return max(1, elements // _MOVED_BY_A_THREAD)
+
+
 def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> Division:
     """With `repeats`, runs follow each other closely, so the helpers stay awake and less work pays."""
     cost, directions = _cost_of(nest), task.spec.directions
@@ -104,7 +111,8 @@ def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bo
     size = bucket.size
     rows = bucket.most_rows
     members = math.ceil(task.members / rounds)
-    threads, parts, by_units = _over_threads(cost, size, _likely_rows(bucket), members * directions, threads)
+    parts, team, shares_maps = _over_threads(cost, size, _likely_rows(bucket), members * directions, threads)
+    threads = min(threads, members * directions * parts * team)
     most = 24 if cost.loop_bytes <= _CACHED_BYTES else 96
     group = min(most, math.ceil(size / parts) if bucket.dense else size)
     # A chunk stays in the cache, unless it takes more rows to pay for fetching the matrices.
@@ -114,7 +122,7 @@ def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bo
     turn = min(max(1, _TURN // (cost.row * chunk_rows)), 64)
     in_a_row = min(task.spec.num_layers * rounds, _LOOPS_IN_A_ROW)
     is_cut, is_long = group < size or parts > 1, in_a_row * rows * cost.row > _TURN or rows > MOST_SUMMED_ROWS
-    return Division(threads, members, parts, by_units, group, is_cut, chunk_rows, turn, is_long)
+    return Division(threads, members, parts, team, shares_maps, group, is_cut, chunk_rows, turn, is_long)
 
 
 @cached()
@@ -151,8 +159,8 @@ def _over_threads(cost: Cost, size: int, rows: int, loops: int, threads: int) ->
     most_parts = max(1, min(threads // loops, size))
     parts = most_parts if step_time(most_parts) < step_time(1) else 1
     # A team's leader runs the cell alone, on sums that lie in the others' caches.
-    team = min(threads, (cost.loop_bytes or cost.chunk_matrix_bytes) // _LEAST_TEAM_BYTES)
+    team = min(threads // loops, (cost.loop_bytes or cost.chunk_matrix_bytes) // _LEAST_TEAM_BYTES)
     alone = cost.row - in_loop - outside + _TRAVEL * cost.chunk_row_bytes
-    if team > 1 and loops * size * ((in_loop + outside) / team + alone) < step_time(parts):
-        return team, 1, True
-    return min(threads, parts * loops), parts, False
+    if team > 1 and size * ((in_loop + outside) / team + alone) < step_time(parts):
+        return 1, team, size > 1
+    return parts, 1, False

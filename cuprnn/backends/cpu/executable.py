@@ -22,7 +22,7 @@ from cuprnn.backends.passes.interpreter import LazyDict
 from cuprnn.backends.passes.ir import buffers_of
 
 _NOTHING_SAVED = Saved("cpu", ())
-_WORKSPACE, _TEAM, _FIRST_STEP, _TAPE, _ARGUMENTS = range(5)  # where a call's values start
+_WORKSPACE, _MAILBOX, _FIRST_STEP, _TAPE, _ARGUMENTS = range(5)  # where a call's values start
 
 
 class Executable:
@@ -126,7 +126,7 @@ class _Lowered:
         return self._workspace[0] + self._workspace[1] * place.capacity_for(batch.rows)
 
     def values(self, tape: int, addresses: Iterable[int], batch: Batch, scalars: Scalars) -> list[int]:
-        """Of the variables, but for the workspace and the team."""
+        """Of the variables, but for the workspace and the mailbox."""
         rows, size, padded = batch.rows, batch.size, batch.padded_steps
         found = [0, 0, scalars.first_step, tape, *addresses]
         found += place.capacity_for(rows), rows, batch.steps, padded, size, padded * size, 0
@@ -136,17 +136,19 @@ class _Lowered:
 
     def run(self, commands: CommandList, values: list[int], batch: Batch, scalars: Scalars) -> object:
         """Returns what was traced. While another call has the helpers, it works alone."""
-        b, team, run = self._builder, None, None
+        b, pool, run = self._builder, None, None
         if b.threads > 1:
-            commands.prepare()  # or the helpers would spin while it compiles
-            team = runtime.team() if runtime.team().in_use.acquire(blocking=False) else None
+            pool = runtime.pool()
+            while not pool.in_use.acquire(blocking=False):
+                pool = runtime.Pool()
         try:
-            values[_TEAM] = team.wake(b.threads - 1, b.library) if team else 0
+            if pool:
+                values[_MAILBOX] = pool.address
+                pool.grow(b.threads if pool is runtime.pool() else 1, b.library)
             if b.has_python:
-                run = Run(b, dict(zip(self._names, values, strict=True)), self._known, batch, scalars, team)
+                run = Run(b, dict(zip(self._names, values, strict=True)), self._known, batch, scalars)
             commands.run(values, run)
         finally:
-            if team:
-                team.rest()
-                team.in_use.release()
+            if pool:
+                pool.in_use.release()
         return run and run.machine.traced

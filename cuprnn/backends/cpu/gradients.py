@@ -1,7 +1,6 @@
 """`Sums`: what a backward kernel adds up over the rows, and the way from there to dw."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 
@@ -10,9 +9,8 @@ import numpy as np
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import Node
-from cuprnn.backends.affine import Number, constant_of
-from cuprnn.backends.cpu import runtime
-from cuprnn.backends.cpu.builder import Builder, Matrix, Run, arguments_of, base_of, view_of
+from cuprnn.backends.affine import Number
+from cuprnn.backends.cpu.builder import Builder, Matrix, Run, base_of, view_of
 from cuprnn.backends.cpu.division import MOST_SUMMED_ROWS
 from cuprnn.backends.cpu.loop_nest import LoopNest
 from cuprnn.backends.cpu.native.moves import ADD, WRITE
@@ -81,17 +79,15 @@ class Sums:
             b.python(store_others)
 
 
-def add_up(b: Builder, shares: list[Sums], threads: int) -> None:
+def add_up(b: Builder, shares: list[Sums]) -> None:
     """Into the first share's. They are added in order, so timing does not matter."""
-    (first, *others), items = shares, []
-    for other in others:
-        b.move(other.vectors, first.vectors, combine=ADD)
-        for pair in zip(other.matrices, first.matrices, strict=True):
-            rows = constant_of(pair[0].shape[0])
-            for start, stop in itertools.pairwise(rows * i // threads for i in range(threads + 1)):
-                own = arguments_of(*(each.cut(0, start, stop - start) for each in pair))
-                items.append(own._replace(combine=ADD, steps=other.has_rows))
-    b.call(functools.partial(runtime.move_for, b.wide, b.wide), items, threads)
+    first, *others = shares
+    if others:
+        b.moves([(other.vectors, first.vectors, {"combine": ADD}) for other in others])
+        for index, total in enumerate(first.matrices):
+            b.moves(
+                [(each.matrices[index], total, {"combine": ADD, "steps": each.has_rows}) for each in others]
+            )
 
 
 @contextlib.contextmanager

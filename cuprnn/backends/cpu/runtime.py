@@ -11,7 +11,7 @@ import numpy as np
 
 from cuprnn._arrays import DType
 from cuprnn._cache import cached
-from cuprnn.backends import jit
+from cuprnn.backends import commands, jit
 from cuprnn.backends.cpu.loop_nest import LoopNest
 from cuprnn.backends.cpu.native import kernel, library, moves, sharing
 from cuprnn.backends.memory import address_of
@@ -21,7 +21,7 @@ MOST_THREADS = 64
 _KEPT_BYTES_PER_THREAD = 16 << 20
 _HUGE_PAGE = 2 << 20
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
-RUN = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _ADDRESS, _COUNT)
+RUN = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT, _COUNT, _ADDRESS, _ADDRESS, _COUNT)
 """The type of `Library.run`."""
 
 
@@ -30,9 +30,10 @@ class Library:
 
     def __init__(self, itemsize: int) -> None:
         code = jit.Code(library.text(jit.host(), itemsize))
-        names = "gemm", "pack", "add_rows", "each", "run"
-        self.gemm, self.pack, self.add_rows, self.each, self.run = map(code.address, names)
-        self.serve = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT)(code.address("serve"))
+        self.gemm, self.pack, self.add_rows = map(code.address, ("gemm", "pack", "add_rows"))
+        names = "run", "share_out", "each", "every"
+        self.run, self.share_out, self.each, self.every = map(code.address, names)
+        self.serve = ctypes.CFUNCTYPE(None, _ADDRESS)(code.address("serve"))
         code.keep_for_ever()
 
 
@@ -48,7 +49,8 @@ class Kernel:
         self._code, self.slots = jit.Code(writer.text), writer.slots
         self.address = self._code.address("kernel")
         functions = [name for name in self.slots if isinstance(name, tuple) and name[0] == "function"]
-        self.constants: dict[Hashable, int] = {"gemm": routines.gemm, "add_rows": routines.add_rows}
+        shared = "gemm", "add_rows", "share_out"
+        self.constants: dict[Hashable, int] = {name: getattr(routines, name) for name in shared}
         self.constants |= {name: jit.c_function(name[1]) for name in functions}
 
 
@@ -73,46 +75,43 @@ def allowed_threads() -> int:
     return min(cores, MOST_THREADS, (asked.isdecimal() and int(asked)) or cores)
 
 
-class Team:
-    """Helpers sleep on a lock. Once woken, they spin in native code until no work has come for a while.
+class Pool:
+    """The threads' mailboxes. A helper spins for a while after its work, and then sleeps until it gets more.
+
+    It sleeps on one of CPython's plain locks, which every platform has, and which need no GIL.
 
     Attributes:
-        in_use: Held by the one call that has them.
+        address: That of the caller's mailbox. Work that is posted where there is no helper comes back.
+        in_use: Held by the one call that has the helpers.
     """
 
     def __init__(self) -> None:
-        self._mailboxes = Workspace(MOST_THREADS * sharing.MAILBOX_BYTES).words
-        self._mailboxes[:] = 0
-        self._mailboxes[sharing.YIELD_OFFSET // 8] = jit.c_function("sched_yield")
-        self._wanted = self._mailboxes[sharing.WANTED_OFFSET // 8 :].data
-        self._alarms: list[threading.Lock] = []
-        self._address, self.in_use = address_of(self._mailboxes), threading.Lock()
+        self._memory = Workspace(MOST_THREADS * sharing.MAILBOX_BYTES, sharing.MAILBOX_BYTES)
+        self._memory.words[:] = 0
+        self.address, self.in_use, self._threads = self._memory.address, threading.Lock(), 1
 
-    def wake(self, helpers: int, routines: Library) -> int:
-        """Returns the mailboxes' address. They stay awake until `rest`, since only Python can wake them."""
-        self._wanted[0] = helpers
-        with contextlib.suppress(RuntimeError):  # without a new thread, the leader does its share
-            while len(self._alarms) < helpers:
-                alarm = threading.Lock()
-                arguments = routines, alarm, len(self._alarms) + 1
+    def grow(self, threads: int, routines: Library) -> None:
+        with contextlib.suppress(RuntimeError):  # without a new thread, a leader does its share
+            while self._threads < threads:
+                arguments = routines, self._threads * sharing.MAILBOX_BYTES
                 threading.Thread(target=self._serve, args=arguments, name="cuprnn", daemon=True).start()
-                self._alarms.append(alarm)
-        for alarm in self._alarms[:helpers]:
-            if alarm.locked():
-                alarm.release()
-        return self._address
+                self._threads += 1
 
-    def rest(self) -> None:
-        self._wanted[0] = 0
+    def _serve(self, routines: Library, offset: int) -> None:
+        names = (f"PyThread_{each}_lock" for each in ("allocate", "acquire", "release"))
+        allocate, acquire, release = (commands.address_of(ctypes.pythonapi[name]) for name in names)
+        alarm = ctypes.PYFUNCTYPE(_ADDRESS)(allocate)()
+        ctypes.PYFUNCTYPE(ctypes.c_int, _ADDRESS, ctypes.c_int)(acquire)(alarm, 1)
+        # A leader may be writing the words before these.
+        own, start = (alarm, acquire, release, jit.c_function("sched_yield")), offset // 8
+        start += sharing.Mailbox._fields.index("alarm")
+        self._memory.words[start : start + len(own)] = own
+        routines.serve(self.address + offset)
 
-    def _serve(self, routines: Library, alarm: threading.Lock, helper: int) -> None:
-        while alarm.acquire():
-            routines.serve(self._address, helper)
 
-
-team = functools.cache(Team)
+pool = functools.cache(Pool)
 if hasattr(os, "register_at_fork"):  # threads do not survive it
-    os.register_at_fork(after_in_child=team.cache_clear)
+    os.register_at_fork(after_in_child=pool.cache_clear)
 
 
 class Workspace:

@@ -18,6 +18,7 @@ from cuprnn.backends.cpu.loop_nest import LoopNest, nest_for
 from cuprnn.backends.cpu.native.gemm import LEAST_DOT_DEPTH, MOST_DOT_ROWS
 from cuprnn.backends.cpu.native.moves import ADD
 from cuprnn.backends.cpu.native.packing import PackArguments
+from cuprnn.backends.cpu.native.sharing import MAILBOX_BYTES
 from cuprnn.backends.cpu.schedule import Gemm
 from cuprnn.backends.passes.ir import Op, walk
 
@@ -35,9 +36,11 @@ def lower(b: Builder, op: Op) -> None:
             most, b.scratch[-1] = most or b.scratch[-1], 0
         members = range(first, min(first + division.members, task.members))
         ends = itertools.product(members, range(task.spec.directions))
-        loops = [_Loop(b, op, nest, division, *each) for each in ends]
-        packing = [item for loop in loops for item in loop.packing]
-        b.call(lambda: b.library.pack, packing, division.threads, once=True)
+        loops = [_Loop(b, op, nest, division, *each, place) for place, each in enumerate(ends)]
+        by_matrix = zip(*(loop.packing for loop in loops), strict=True)
+        packing = [item for each in by_matrix for items in each for item in items]
+        threads = min(division.threads, len(loops) * division.parts * division.team)
+        b.call(lambda: b.library.pack, packing, threads, once=True)
         _launch(b, nest, division, loops)
         for loop in loops:
             loop.finish()
@@ -47,7 +50,7 @@ def lower(b: Builder, op: Op) -> None:
 def _launch(b: Builder, nest: LoopNest, division: Division, loops: list["_Loop"]) -> None:
     """A long loop comes back to Python after each turn, for its signals."""
     shares, unfinished = [share for loop in loops for share in loop.shares], b.room(1, 1, np.dtype("int64"))
-    threads = 1 if division.by_units else min(division.threads, len(shares))
+    threads = min(division.threads, len(shares))
     sums = [matrix for loop in loops for each in loop.sums for matrix in each.matrices]
 
     def record(recorder: Recorder) -> None:
@@ -55,7 +58,7 @@ def _launch(b: Builder, nest: LoopNest, division: Division, loops: list["_Loop"]
         recorder.kept.append(kernel)
         common = kernel.constants | {"unfinished": unfinished.address}
         items = [list(map((share | common).__getitem__, kernel.slots)) for share in shares]
-        arguments = b.recorded(recorder, kernel.address, items, threads)
+        arguments = b.recorded(recorder, kernel.address, items, threads, division.team)
 
         def in_turns(run: Run) -> None:
             flag, words = run.array(unfinished), [evaluated(each, run.values) for each in arguments]
@@ -79,13 +82,16 @@ def _launch(b: Builder, nest: LoopNest, division: Division, loops: list["_Loop"]
 class _Loop:
     """That of one member in one direction. Making it adds the commands that come before the kernel.
 
+    Args:
+        place: Among the loops that run at once.
+
     Attributes:
-        packing: The items for `pack`.
+        packing: For each matrix, an item for `pack` for each of the loop's threads.
         shares, sums: One for each thread that takes some of the sequences.
     """
 
     def __init__(
-        self, b: Builder, op: Op, nest: LoopNest, division: Division, member: int, direction: int
+        self, b: Builder, op: Op, nest: LoopNest, division: Division, member: int, direction: int, place: int
     ) -> None:
         self._b, self._op, self._nest, self._division = b, op, nest, division
         self._member, self._direction, self._where = member, direction, (member, op.layer, direction)
@@ -95,10 +101,10 @@ class _Loop:
         self._rows = self._row_matrices()
         self._states = [self._started(index) for index in range(len(b.task.state_sizes))]
         self._sources = self._parameters([*nest.vector_sources, *map(base_of, nest.matrices.values())])
-        self.packing: list[Words] = []
+        self.packing: list[list[Words]] = []
         self.sums: list[Sums] = []
         common = self._common() | self._matrices()
-        self.shares = [common | self._share(part) for part in range(division.parts)]
+        self.shares = [common | self._share(part, place) for part in range(division.parts)]
 
     def finish(self) -> None:
         b, op = self._b, self._op
@@ -113,7 +119,7 @@ class _Loop:
         if self._direction and (dx := self._matrix("dx")):
             b.move(self._rows["dx"], dx, combine=ADD)
         if self.sums and ("dw" in self._buffers or self._nest.uses_blas):
-            add_up(b, self.sums, self._division.threads)
+            add_up(b, self.sums)
             self.sums[0].store(op)
 
     def _matrix(self, role: Name) -> Matrix | None:
@@ -175,7 +181,8 @@ class _Loop:
             **dict(zip(("lengths", "offsets", "callers"), (b.lengths, b.offsets, b.callers), strict=True)),
             "backwards": (b.task.spec.reverse or self._direction > 0) != nest.is_backward,
             "needs_dw": "dw" in self._buffers or nest.uses_blas,
-            "gemm_shares": division.threads if division.by_units else 1,
+            "threads": division.team,
+            "map_threads": division.team if division.shares_maps else 1,
             "chunk_rows": division.chunk_rows,
             "turn": division.turn if division.is_long else b.bucket.most_rows + 1,
         }
@@ -188,13 +195,14 @@ class _Loop:
             found["threshold", purpose], found["stream", purpose] = b.draws(*self._where, purpose)
         return found
 
-    def _share(self, part: int) -> Arguments:
+    def _share(self, part: int, place: int) -> Arguments:
         b, nest, division, rows = self._b, self._nest, self._division, self._division.chunk_rows
         bounds: list[Number] = [0, CALL.size, division.group, 1]
         if division.is_cut:
             bounds = b.variables(division, 4 * division.parts, division.shares)
         first, stop, group, has_rows = bounds[4 * part : 4 * part + 4]
         found: Arguments = {
+            "mailbox": CALL.mailbox + (place * division.parts + part) * division.team * MAILBOX_BYTES,
             "stop": stop,
             "group": group,
             "blocks": b.room(rows, 4, np.dtype("int64")).address,
@@ -215,16 +223,17 @@ class _Loop:
 
     def _matrices(self) -> Arguments:
         """Each thread packs the panels that it would take of a GEMM."""
-        layout, threads, found = self._nest.layout, self._division.threads, Arguments()
+        layout, threads, found = self._nest.layout, self._division.parts * self._division.team, Arguments()
         for index, (name, value) in enumerate(self._nest.matrices.items()):
             matrix, (depth, width) = view_of(value, self._sources[base_of(value)]), value.shape
             room = found["matrix", index] = self._b.room(depth, layout.padded(width)).address
             whole = PackArguments(matrix.address, *matrix.strides, depth, width, room)
             found["unpacked", index] = 0 if self._pays_to_pack(name, matrix) else whole
             edges = (-(-width // layout.lanes) * i // threads * layout.lanes for i in range(threads + 1))
+            self.packing.append([])
             for start, stop in () if found["unpacked", index] else itertools.pairwise(edges):
                 own = whole._replace(source=matrix.cut(1, start, 0).address, columns=min(stop, width) - start)
-                self.packing.append(own._replace(target=room + start * depth * layout.itemsize))
+                self.packing[-1].append(own._replace(target=room + start * depth * layout.itemsize))
         return found
 
     def _pays_to_pack(self, name: Node, matrix: Matrix) -> bool:

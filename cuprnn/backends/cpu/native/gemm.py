@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cuprnn.backends.cpu.native import functions, ir, packing
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Function, Module, Type, Value
+from cuprnn.backends.cpu.native.sharing import Team
 from cuprnn.backends.target import LINE, Target
 
 _DEPTH = 512  # of a block of k: that much of a panel stays in the first cache
@@ -34,24 +35,46 @@ class GemmArguments(NamedTuple):
     panels: ir.Word
     adds: ir.Word
     backwards: ir.Word  # start with the last panels, which the previous step left in the cache
-    team: ir.Word
-    shares: ir.Word
+    mailbox: ir.Word  # these two are a `Team`
+    threads: ir.Word
 
 
 def define(module: Module, target: Target, panel: Type, share_out: Function, pack_panels: Function) -> None:
-    gemm_share = _gemm_share(module, target, panel, pack_panels)
+    """A team divides C's longer side, since every thread reads all of the other side's operand."""
+    columns = _columns(module, target, panel, pack_panels)
     f = module.function("gemm", POINTER)
     (address,) = f.arguments
     g = _read_gemm(address)
-    is_shared = (g.shares > 1) & (g.rows * g.depth * g.panels >= _LEAST_SHARED_WORK)
-    with f.when(is_shared):
-        f.call(share_out, g.team, gemm_share, address, g.shares)
-    with f.when(is_shared ^ 1):
-        f.call(gemm_share, address, -1)
+    team = Team(g.mailbox, (g.rows * g.depth * g.panels >= _LEAST_SHARED_WORK).choose(g.threads, 1))
+    is_turned = g.a_k.differs(panel.itemsize)
+    with f.when(is_turned):
+        team.share(share_out, _pack_columns(module, pack_panels), address, g.panels)
+    with f.when((team.size > 1) & (g.rows > g.panels * panel.lanes) & (is_turned | g.unpacked.equals(0))):
+        f.call(share_out, team.mailbox, 1, team.size, _rows(module, columns), address, g.rows)
+        f.leave()
+    team.share(share_out, columns, address, g.panels)
 
 
 def _read_gemm(address: Value) -> GemmArguments:
-    return ir.read(GemmArguments, address, ("a", "b", "unpacked", "c", "team"))
+    return ir.read(GemmArguments, address, ("a", "b", "unpacked", "c", "mailbox"))
+
+
+def _pack_columns(module: Module, pack_panels: Function) -> Function:
+    f = module.function("pack_columns", POINTER, INT, INT)
+    address, first, last = f.arguments
+    g = _read_gemm(address)
+    f.call(pack_panels, g.unpacked, first, last, g.b + first * g.depth * LINE)
+    return f
+
+
+def _rows(module: Module, columns: Function) -> Function:
+    """Some rows of C, from a packed B."""
+    f = module.function("rows", POINTER, INT, INT)
+    address, first, last = f.arguments
+    g, own = _read_gemm(address), f.local(8 * len(GemmArguments._fields))
+    ir.write(own, g._replace(a=g.a + first * g.a_row, c=g.c + first * g.c_row, rows=last - first))
+    f.call(columns, own, 0, g.panels)
+    return f
 
 
 def _next_count(left: Value, most: Any) -> Value:
@@ -59,8 +82,8 @@ def _next_count(left: Value, most: Any) -> Value:
     return (left > most).choose((left + 1 >> 1).at_most(most), left)
 
 
-def _gemm_share(module: Module, target: Target, panel: Type, pack_panels: Function) -> Function:
-    """A strip of B stays in the first cache while a block of A's rows passes. Share −1 is the whole."""
+def _columns(module: Module, target: Target, panel: Type, pack_panels: Function) -> Function:
+    """Some panels of C. A strip of B stays in the first cache while a block of A's rows passes."""
     accumulators = target.registers * 3 // 4 * target.vector_bytes // LINE
     most_rows = min(accumulators, MOST_TILE_ROWS)
     widest = [min(accumulators // rows, _MOST_PANELS) for rows in range(1, most_rows + 1)]
@@ -69,25 +92,19 @@ def _gemm_share(module: Module, target: Target, panel: Type, pack_panels: Functi
         own = [_tile(module, panel, count, panels) for panels in range(1, most + 1)]
         tiles += own + own[-1:] * (_MOST_PANELS - most)
 
-    f = module.function("gemm_share", POINTER, INT)
-    address, share = f.arguments
+    f = module.function("columns", POINTER, INT, INT)
+    address, first_panel, last_panel = f.arguments
     g, table = _read_gemm(address), module.table(f, "tiles", tiles)
-    # Divisions are slow, and the smallest GEMMs need none.
-    first_panel, last_panel = f.either(
-        share >= 0, lambda: [edge * g.panels // g.shares for edge in (share, share + 1)], [0, g.panels]
-    )
-    is_turned, is_unpacked = g.a_k.differs(panel.itemsize), g.unpacked.differs(0)
-    is_few = is_unpacked & (is_turned ^ 1) & (g.rows <= MOST_DOT_ROWS) & (g.depth >= LEAST_DOT_DEPTH)
+    is_unpacked = g.unpacked.differs(0) & g.a_k.equals(panel.itemsize)
+    is_few = is_unpacked & (g.rows <= MOST_DOT_ROWS) & (g.depth >= LEAST_DOT_DEPTH)
     with f.when(is_few), f.when(packing.read_arguments(g.unpacked).k_stride.equals(panel.itemsize)):
         f.call(_dots(module, target, panel), address, first_panel, last_panel)
         f.leave()
     fitting = f.value(_BLOCK_BYTES // panel.itemsize // most_rows)
+    # Divisions are slow, and the smallest GEMMs need none.
     (block_rows,) = f.either(
         g.rows > 8 * most_rows, lambda: [(fitting // g.depth).at_least(8) * most_rows], [g.rows]
     )
-    with f.when(is_turned):
-        f.call(pack_panels, g.unpacked, first_panel, last_panel, g.b + first_panel * g.depth * LINE)
-    is_unpacked = is_unpacked ^ is_turned
     most_panels = f.value(widest[-1])
     for count, most in enumerate(widest[:-1], 1):
         most_panels = g.rows.equals(count).choose(most, most_panels)

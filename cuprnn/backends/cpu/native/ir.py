@@ -329,6 +329,11 @@ def read(record: Any, address: Value, pointers: Sequence[str]) -> Any:
     return record(*((address + 8 * index).load(kind) for index, kind in enumerate(kinds)))
 
 
+def write(address: Value, words: Sequence[Any]) -> None:
+    for index, word in enumerate(words):
+        (address + 8 * index).store(word)
+
+
 def _signature(result: Type, arguments: Sequence[Value]) -> str:
     return f"{result} ({', '.join(str(each.type) for each in arguments)})"
 

@@ -2,25 +2,31 @@
 
 The arguments are 64-bit words, which `Writer.slots` names. A share is the sequences from "sequence" to
 "stop". They go through the steps group by group, and the kernel notes how far it has come.
+The thread may lead a team, which divides each GEMM, and the rows of the loops between them.
 """
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from cuprnn.backends.cpu.loop_nest import LoopNest, MatrixGradient, VectorGradient
 from cuprnn.backends.cpu.native import ir, maps
 from cuprnn.backends.cpu.native.gemm import GemmArguments
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Value
+from cuprnn.backends.cpu.native.library import RowsArguments
 from cuprnn.backends.cpu.native.maps import Context, RowBlock
 from cuprnn.backends.cpu.native.packing import PackArguments
-from cuprnn.backends.cpu.schedule import Gemm, Operation
+from cuprnn.backends.cpu.native.sharing import Team
+from cuprnn.backends.cpu.schedule import Gemm, Map, Operation
 from cuprnn.backends.target import LINE, Target
 
 Item = TypeVar("Item")
 
 _BLOCK_BYTES = 32
+_GEMM_BYTES = 8 * len(GemmArguments._fields)
+_ROOM_BYTES = _GEMM_BYTES + 8 * len(PackArguments._fields)
 _MOST_LINES = 8_000  # in a function. A longer one has a larger frame, and takes LLVM far longer
 
 
@@ -40,15 +46,16 @@ class Writer:
         vector = ir.real(self._itemsize).times(2 * target.vector_bytes // self._itemsize)
         self._f = module.function("kernel", POINTER)
         self._context = Context(self._f, self._slot, vector)
-        self._gemm_arguments = self._f.local(8 * len(GemmArguments._fields))
-        self._pack_arguments = self._f.local(8 * len(PackArguments._fields))
+        self._arguments = self._f.arguments[0]
+        # For the arguments of whatever it calls, in lines that nothing else is written to.
+        self._room = self._f.local(_ROOM_BYTES + 2 * LINE) + LINE
         self._run(nest.prologue, RowBlock(0, self._f.value(0), 1, 0, 0))
         self._chunks()
         self.slots = list(self._slots)
         self.text = str(module)
 
     def _word(self, name: Hashable) -> Value:
-        return self._f.arguments[0] + 8 * self._slots.setdefault(name, len(self._slots))
+        return self._arguments + 8 * self._slots.setdefault(name, len(self._slots))
 
     def _slot(self, name: Hashable, kind: ir.Type = POINTER) -> Value:
         return self._word(name).load(kind)
@@ -60,15 +67,24 @@ class Writer:
         pending = collections.deque(items)
         while pending and len(self._f.lines) < _MOST_LINES:
             write(pending.popleft(), block)
-        outer = caller, context, *structs = self._f, self._context, self._gemm_arguments, self._pack_arguments
         while pending:
-            part = caller.module.function(f"part{next(self._parts)}", *[POINTER] * 3, *[INT] * len(block))
-            caller.call(part, caller.arguments[0], *structs, *(each or 0 for each in block))
-            self._f, self._context = part, context._replace(function=part)
-            _, self._gemm_arguments, self._pack_arguments, *fields = part.arguments
-            while pending and len(part.lines) < _MOST_LINES // 8:
-                write(pending.popleft(), RowBlock(*fields))
-        self._f, self._context, self._gemm_arguments, self._pack_arguments = outer
+            part = self._function(POINTER, POINTER, *[INT] * len(block))
+            self._f.call(part, self._arguments, self._room, *(each or 0 for each in block))
+            with self._writing(*part.arguments[:2]):
+                while pending and len(part.lines) < _MOST_LINES // 8:
+                    write(pending.popleft(), RowBlock(*part.arguments[2:]))
+
+    def _function(self, *kinds: ir.Type) -> ir.Function:
+        return self._f.module.function(f"part{next(self._parts)}", *kinds)
+
+    @contextlib.contextmanager
+    def _writing(self, arguments: Value, room: Value) -> Iterator[None]:
+        """Into the function that has these values."""
+        outer = self._f, self._context, self._arguments, self._room
+        self._f, self._context = room.function, self._context._replace(function=room.function)
+        self._arguments, self._room = arguments, room
+        yield
+        self._f, self._context, self._arguments, self._room = outer
 
     def _chunks(self) -> None:
         f, nest = self._f, self._nest
@@ -106,7 +122,7 @@ class Writer:
         start, end = (self._slot("offsets").entry(each, each * size) for each in (time, time + 1))
         own = ((end - start).at_most(stop) - sequence).at_most(group)
         blocks.leave_unless(rows + own <= self._slot("chunk_rows", INT))
-        _write(self._slot("blocks") + count * _BLOCK_BYTES, (start + sequence, sequence, own, time))
+        ir.write(self._slot("blocks") + count * _BLOCK_BYTES, (start + sequence, sequence, own, time))
         goes_on = done + 1 < length
         blocks.repeat(
             count + 1, rows + own, goes_on.choose(sequence, sequence + group), goes_on.choose(done + 1, 0)
@@ -126,18 +142,39 @@ class Writer:
             loop.repeat(index + 1, position + block.size, provided=index + 1 < count)
 
     def _run(self, operations: Sequence[Operation], block: RowBlock) -> None:
-        self._write_each(operations, self._operation, block)
+        self._write_each(self._with_maps_in_functions(operations), self._operation, block)
 
-    def _operation(self, operation: Operation, block: RowBlock) -> None:
+    def _with_maps_in_functions(self, operations: Sequence[Operation]) -> Iterator[Gemm | ir.Function]:
+        """Such a function is work for a team. Rows do not meet in it, so it may have several maps."""
+        pending = collections.deque(operations)
+        while pending:
+            if isinstance(gemm := pending[0], Gemm):
+                pending.popleft()
+                yield gemm
+                continue
+            part = self._function(POINTER, INT, INT)
+            room, first, last = part.arguments
+            with self._writing(room.load(POINTER), room):
+                block = ir.read(RowBlock, room + 8, ())
+                while pending and isinstance(loop := pending[0], Map) and len(part.lines) < _MOST_LINES // 8:
+                    maps.write(self._context, loop, block, first, last)
+                    pending.popleft()
+            yield part
+
+    def _operation(self, operation: Gemm | ir.Function, block: RowBlock) -> None:
         if isinstance(operation, Gemm):
             self._product(operation, block)
         else:
-            maps.write(self._context, operation, block)
+            ir.write(self._room, [self._arguments, *(each or 0 for each in block)])
+            self._team("map_threads").share(self._slot("share_out"), operation, self._room, block.size)
+
+    def _team(self, threads: str = "threads") -> Team:
+        return Team(self._slot("mailbox"), self._slot(threads, INT))
 
     def _gemm(self, **arguments: Any) -> None:
-        threads = {"team": self._slot("team"), "shares": self._slot("gemm_shares", INT)}
-        _write(self._gemm_arguments, GemmArguments(**arguments, **threads))
-        self._f.call(self._slot("gemm"), self._gemm_arguments)
+        mailbox, threads = self._team()
+        ir.write(self._room, GemmArguments(**arguments, mailbox=mailbox, threads=threads))
+        self._f.call(self._slot("gemm"), self._room)
 
     def _panels(self, columns: int) -> int:
         return -(-columns // self._nest.layout.lanes)
@@ -163,7 +200,8 @@ class Writer:
         place, width, column = gradient
         total, rows = self._slot("dvectors") + 8 * column, self._context.address(place, chunk)
         stride = self._context.stride(self._nest.chunk)
-        self._f.call(self._slot("add_rows"), total, rows, stride, chunk.size, self._panels(width))
+        ir.write(self._room, RowsArguments(total, rows, stride, chunk.size))
+        self._team().share(self._slot("share_out"), self._slot("add_rows"), self._room, self._panels(width))
 
     def _add_matrix_gradient(self, numbered: tuple[int, MatrixGradient], chunk: RowBlock) -> None:
         context, stride = self._context, self._context.stride(self._nest.chunk)
@@ -172,13 +210,13 @@ class Writer:
         unpacked = PackArguments(
             context.address(right, chunk), stride, self._itemsize, chunk.size, columns, 0
         )
-        _write(self._pack_arguments, unpacked)
+        ir.write(self._room + _GEMM_BYTES, unpacked)
         self._gemm(
             a=context.address(left, chunk),
             a_row=self._itemsize,
             a_k=stride,
             b=self._slot("panels"),
-            unpacked=self._pack_arguments,
+            unpacked=self._room + _GEMM_BYTES,
             c=self._slot(("dmatrix", index)),
             c_row=self._panels(columns) * LINE,
             rows=value.shape[0],
@@ -187,8 +225,3 @@ class Writer:
             adds=chunk.time,
             backwards=0,
         )
-
-
-def _write(address: Value, words: Sequence[Any]) -> None:
-    for index, word in enumerate(words):
-        (address + 8 * index).store(word)

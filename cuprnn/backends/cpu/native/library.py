@@ -2,12 +2,21 @@
 
 Beside those of `gemm`, `packing` and `sharing`:
 
-    add_rows(total, rows, stride, count, panels)    total, in float64, += the sum of the rows
+    add_rows(arguments, first, last)    for these panels: total, in float64, += the sum of the rows
 """
+
+from typing import NamedTuple
 
 from cuprnn.backends.cpu.native import gemm, ir, packing, sharing
 from cuprnn.backends.cpu.native.ir import INT, POINTER, Module, Type
 from cuprnn.backends.target import LINE, Target
+
+
+class RowsArguments(NamedTuple):
+    total: ir.Word
+    rows: ir.Word
+    stride: ir.Word
+    size: ir.Word
 
 
 def text(target: Target, itemsize: int) -> str:
@@ -18,11 +27,12 @@ def text(target: Target, itemsize: int) -> str:
 
 
 def _add_rows(module: Module, panel: Type) -> None:
-    f = module.function("add_rows", POINTER, POINTER, INT, INT, INT)
-    total, rows, stride, count, panels = f.arguments
+    f = module.function("add_rows", POINTER, INT, INT)
+    address, first_panel, last_panel = f.arguments
+    total, rows, stride, count = ir.read(RowsArguments, address, ("total", "rows"))
     wide, group = panel.of("double"), 16
     # A few rows are added in their own type, which loses next to nothing.
-    with f.each(0, count, group) as first, f.each(0, panels) as which:
+    with f.each(0, count, group) as first, f.each(first_panel, last_panel) as which:
         last, start = (first + group).at_most(count), rows + which * LINE
         loop = f.loop(first, f.value(0, panel))
         row, partial = loop.values

@@ -43,14 +43,15 @@ class Context(NamedTuple):
         )
 
 
-def write(context: Context, loop: Map, block: RowBlock) -> None:
+def write(context: Context, loop: Map, block: RowBlock, first_row: Value, last_row: Value) -> None:
+    """For some of the block's rows, and at least one."""
     places = [*loop.sources.values(), *(store.place for store in loop.stores)]
     firsts = {buffer: context.address(buffer[0], block) for buffer in dict.fromkeys(p.buffer for p in places)}
-    rows = context.function.loop(0)
+    rows = context.function.loop(first_row)
     (row,) = rows.values
     starts = {buffer: first + row * context.stride(buffer) for buffer, first in firsts.items()}
     _Row(context, loop, starts, block.sequence + row, block.time).write()
-    rows.repeat(row + 1, provided=row + 1 < block.size)
+    rows.repeat(row + 1, provided=row + 1 < last_row)
 
 
 class _Row:

@@ -1,7 +1,8 @@
-"""`move(arguments)`: a copy of a matrix that can also pack, pad, sort, cast, scale, drop out and add.
+"""`move(arguments, first, last)`: a copy that can also pack, pad, sort, cast, scale, drop out and add.
 
-It goes through `steps` steps of `size` sequences. Each end has either a row for every step within a
-sequence's length, in the batch's order, or one for every position of the caller's (T, B).
+It goes through `steps` steps of `size` sequences, and copies those from `first` to `last`. Each end has
+either a row for every step within a sequence's length, in the batch's order, or one for every position of the
+caller's (T, B).
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from cuprnn._arrays import DType, accumulator
 from cuprnn.backends.cpu.native import draws, ir
-from cuprnn.backends.cpu.native.ir import POINTER, Type, Value
+from cuprnn.backends.cpu.native.ir import INT, POINTER, Type, Value
 
 WRITE, ADD, MULTIPLY = range(3)
 _POINTERS = "source", "exact", "target", "lengths", "callers", "factor", "kept_factor"
@@ -42,17 +43,21 @@ class MoveArguments(NamedTuple):
 
 def text(source: DType, target: DType) -> str:
     module = ir.Module()
-    f = module.function("move", POINTER)
-    m = ir.read(MoveArguments, f.arguments[0], _POINTERS)
+    f = module.function("move", POINTER, INT, INT)
+    address, first_rank, last_rank = f.arguments
+    m = ir.read(MoveArguments, address, _POINTERS)
     to_positions = m.to_positions.differs(0)
-    times = f.loop(0, 0)
-    time, first_row = times.values
+    times = f.loop(0, 0, m.size)
+    time, first_row, live_before = times.values
     times.leave_unless(time < m.steps)
-    ranks = f.loop(0, first_row)
-    rank, row = ranks.values
-    ranks.leave_unless(rank < m.size)
-    is_live = time < m.lengths.entry(rank, m.steps)
-    ranks.leave_unless(is_live | to_positions)
+    ending = f.loop(live_before)
+    (live,) = ending.values
+    ending.leave_unless(live > 0)
+    ending.repeat(live - 1, provided=m.lengths.entry(live - 1, m.steps) <= time)
+    ranks = f.loop(first_rank)
+    (rank,) = ranks.values
+    ranks.leave_unless(rank < to_positions.choose(last_rank, last_rank.at_most(live)))
+    is_live, row = rank < live, first_row + rank
     caller = m.callers.entry(rank, rank)
     position = time * m.size + caller
     index = m.from_positions.differs(0).choose(position, row)
@@ -69,8 +74,8 @@ def text(source: DType, target: DType) -> str:
         with f.each(first, last, lanes) as column:
             _move_columns(own, source, target, hashed, column, lanes)
         first = last
-    ranks.repeat(rank + 1, row + is_live.choose(1, 0))
-    times.repeat(time + 1, row)
+    ranks.repeat(rank + 1)
+    times.repeat(time + 1, first_row + live, live)
     return str(module)
 
 

@@ -1,104 +1,170 @@
 """How native code hands work to other threads, and the floating-point mode that all of it runs in.
 
-A team is an array of mailboxes, one for each helper. The leader posts a share in each, does its own, and
-then takes back any that no helper has begun. So a helper that is late, or has no core, holds nothing up.
+Every thread has a mailbox in one array. A leader posts a range of the work in some that follow its own, does
+the first range, and then takes back any that no helper has begun. So a helper that is late, or has no core,
+holds nothing up. With a stride, it leaves out the mailboxes of those whom each helper leads in turn.
 """
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from cuprnn.backends.cpu.native import ir
 from cuprnn.backends.cpu.native.ir import INT, POINTER, VOID, WORD, Function, Module, Type, Value
 from cuprnn.backends.target import LINE, Target
 
-MAILBOX_BYTES = 2 * LINE  # neighbouring lines are fetched together
-# Mailbox 0 is the leader's. It holds the address of `sched_yield`, and how many helpers must stay awake.
-YIELD_OFFSET, WANTED_OFFSET = 0, 8
-_STATE, _WORK, _ARGUMENT, _SHARE = 0, 8, 16, 24
+MAILBOX_BYTES = 4 * LINE  # it has two lines, and neighbouring ones are fetched together
 _IDLE, _POSTED, _TAKEN = range(3)
 _SPINS_TO_YIELD, _SPINS_TO_SLEEP = 1 << 8, 1 << 13
 
 
-def define(module: Module, target: Target) -> Function:
-    """Define the entry points, and return `share_out`, for callers that are in the right mode already.
+class Mailbox(NamedTuple):
+    state: ir.Word = _IDLE
+    work: ir.Word = 0
+    argument: ir.Word = 0
+    first: ir.Word = 0
+    last: ir.Word = 0
+    is_asleep: ir.Word = 0
+    alarm: ir.Word = 0  # the lock that its helper sleeps on
+    acquire: ir.Word = 0  # this and the rest are C functions
+    release: ir.Word = 0
+    sched_yield: ir.Word = 0
 
-    run(team, work, argument, shares)   work(argument, share) for each share; `team` may be null
-    serve(team, helper)                 do what is posted, until it is not wanted and nothing comes
-    each(list, share)                   work that calls a routine for every so many items. The list has the
-                                        routine, that number, the number of items, and each one's address
+
+class Team(NamedTuple):
+    """A leader's mailbox, and how many threads work with it, itself too. One thread needs no mailbox."""
+
+    mailbox: ir.Word
+    size: ir.Word
+
+    def share(
+        self, share_out: Function | Value, work: Function | Value, argument: Value, count: ir.Word
+    ) -> None:
+        """work(argument, first, last), for ranges that make up `count`."""
+        f = argument.function
+        is_shared = self.size > 1
+        with f.when(is_shared):
+            f.call(share_out, self.mailbox, 1, self.size, work, argument, count)
+        with f.when(is_shared ^ 1):
+            f.call(work, argument, 0, count)
+
+
+def define(module: Module, target: Target) -> Function:
+    """Define the entry points, and return `share_out`, which is `run` for a caller in the right mode.
+
+    run(mailbox, stride, threads, work, argument, count)   as `Team.share`
+    serve(mailbox)                                         do what is posted, for ever
+
+    Two kinds of work take a list: a routine, the number of threads, that of the items, and their addresses.
+
+    each(list, thread, _)       routine(item), for the thread's items
+    every(list, first, last)    routine(item, first, last), for all items
     """
-    each = module.function("each", POINTER, INT)
-    listed, share = each.arguments
-    with each.each(share, (listed + 16).load(), (listed + 8).load()) as index:
-        each.call(listed.load(POINTER), (listed + (index * 8 + 24)).load(POINTER))
+    for name in ("each", "every"):
+        f = module.function(name, POINTER, INT, INT)
+        listed, first, last = f.arguments
+        start, step, own = (first, (listed + 8).load(), ()) if name == "each" else (0, 1, (first, last))
+        with f.each(start, (listed + 16).load(), step) as index:
+            f.call(listed.load(POINTER), (listed + (index * 8 + 24)).load(POINTER), *own)
 
     share_out = _share_out(module, target)
-    run = module.function("run", POINTER, POINTER, POINTER, INT)
+    run = module.function("run", *(each.type for each in share_out.arguments))
     with _flushing_denormals(run, target):
         run.call(share_out, *run.arguments)
-
-    serve = module.function("serve", POINTER, INT)
-    team, helper = serve.arguments
-    with _flushing_denormals(serve, target):
-        mailbox = team + helper * MAILBOX_BYTES
-        loop = serve.loop(0)
-        (spins,) = loop.values
-        is_posted = _state(mailbox).equals(_POSTED)
-        with serve.when(is_posted), serve.when(_claim(mailbox, _TAKEN)):
-            work, argument = ((mailbox + offset).load(POINTER) for offset in (_WORK, _ARGUMENT))
-            serve.call(work, argument, (mailbox + _SHARE).load())
-            _set_state(mailbox, _IDLE)
-        spins = is_posted.choose(1, spins + 1)
-        _pause(team, spins, target)
-        loop.repeat(spins, provided=(spins < _SPINS_TO_SLEEP) | (helper <= _state(team + WANTED_OFFSET)))
+    _serve(module, target)
     return share_out
 
 
+def _fields(mailbox: Value) -> Mailbox:
+    """The address of each."""
+    return Mailbox._make(mailbox + 8 * index for index in range(len(Mailbox._fields)))
+
+
 def _share_out(module: Module, target: Target) -> Function:
-    f = module.function("share_out", POINTER, POINTER, POINTER, INT)
-    team, work, argument, shares = f.arguments
-    posted = team.equals(0).choose(1, shares)
-    with f.each(1, posted) as share:
-        mailbox = team + share * MAILBOX_BYTES
-        for offset, value in ((_WORK, work), (_ARGUMENT, argument), (_SHARE, share)):
-            (mailbox + offset).store(value)
-        _set_state(mailbox, _POSTED)
-    with f.each(0, shares - posted + 1) as share:
-        f.call(work, argument, share)
-    with f.each(1, posted) as share, f.when(_claim(team + share * MAILBOX_BYTES, _IDLE)):
-        f.call(work, argument, share)
-    with f.each(1, posted) as share:
+    f = module.function("share_out", POINTER, INT, INT, POINTER, POINTER, INT)
+    own, stride, threads, work, argument, count = f.arguments
+    threads = threads.at_most(count)
+    with f.when(threads <= 1):
+        f.call(work, argument, 0, count)
+        f.leave()
+
+    @contextlib.contextmanager
+    def helpers() -> Iterator[tuple[Value, Mailbox]]:
+        with f.each(1, threads) as index:
+            yield index, _fields(own + index * stride * MAILBOX_BYTES)
+
+    with helpers() as (index, box):
+        box.work.store(work)
+        box.argument.store(argument)
+        box.first.store(index * count // threads)
+        box.last.store((index + 1) * count // threads)
+        _write(box.state, _POSTED)
+    # It may miss one that is just falling asleep. That one's range is taken back.
+    with helpers() as (_, box):
+        _wake(box)
+    f.call(work, argument, 0, count // threads)
+    with helpers() as (_, box), _having_changed(box.state, _POSTED, _IDLE):
+        f.call(work, argument, box.first.load(), box.last.load())
+    with helpers() as (_, box):
         loop = f.loop(1)
-        loop.leave_unless(_state(team + share * MAILBOX_BYTES).differs(_IDLE))
-        _pause(team, loop.values[0], target)
+        loop.leave_unless(_read(box.state).differs(_IDLE))
+        _pause(box, loop.values[0], target)
         loop.repeat(loop.values[0] + 1)
     return f
 
 
-def _state(mailbox: Value) -> Value:
-    return mailbox.function.emit(
-        INT, f"load atomic i64, {(mailbox + _STATE).pointing_to(INT)} acquire, align 8"
-    )
+def _serve(module: Module, target: Target) -> None:
+    f = module.function("serve", POINTER)
+    box = _fields(f.arguments[0])
+    with _flushing_denormals(f, target):
+        for_ever, waiting = f.loop(), f.loop(1)
+        (spins,) = waiting.values
+        waiting.leave_unless(_read(box.state).differs(_POSTED))
+        _pause(box, spins, target)
+        waiting.repeat(spins + 1, provided=spins < _SPINS_TO_SLEEP)
+        with f.when(spins >= _SPINS_TO_SLEEP), _having_changed(box.is_asleep, 0, 1):
+            with f.when(_read(box.state).equals(_POSTED)):
+                _wake(box)
+            f.call(box.acquire.load(POINTER), box.alarm.load(POINTER), f.value(1, WORD), result=WORD)
+        with _having_changed(box.state, _POSTED, _TAKEN):
+            f.call(box.work.load(POINTER), box.argument.load(POINTER), box.first.load(), box.last.load())
+            _write(box.state, _IDLE)
+        for_ever.repeat()
 
 
-def _set_state(mailbox: Value, state: int) -> None:
-    mailbox.function.do(f"store atomic i64 {state}, {(mailbox + _STATE).pointing_to(INT)} release, align 8")
+def _wake(box: Mailbox) -> None:
+    with _having_changed(box.is_asleep, 1, 0):
+        box.alarm.function.call(box.release.load(POINTER), box.alarm.load(POINTER))
 
 
-def _claim(mailbox: Value, state: int) -> Value:
-    """Whether this thread is the one that got the posted share."""
-    f, address = mailbox.function, (mailbox + _STATE).pointing_to(INT)
-    pair = f.emit(Type("{i64, i1}"), f"cmpxchg {address}, i64 {_POSTED}, i64 {state} acq_rel acquire")
-    return f.emit(Type("i1"), f"extractvalue {pair}, 1")
+def _read(word: Value) -> Value:
+    return word.function.emit(INT, f"load atomic i64, {word.pointing_to(INT)} acquire, align 8")
 
 
-def _pause(team: Value, spins: Value, target: Target) -> None:
-    f = team.function
+def _write(word: Value, value: int) -> None:
+    word.function.do(f"store atomic i64 {value}, {word.pointing_to(INT)} release, align 8")
+
+
+@contextlib.contextmanager
+def _having_changed(word: Value, old: int, new: int) -> Iterator[None]:
+    """The body runs in the one thread that did. It looks first, as even a failed exchange takes the line."""
+    f = word.function
+    with f.when(_read(word).equals(old)):
+        pair = f.emit(
+            Type("{i64, i1}"), f"cmpxchg {word.pointing_to(INT)}, i64 {old}, i64 {new} seq_cst acquire"
+        )
+        with f.when(f.emit(Type("i1"), f"extractvalue {pair}, 1")):
+            yield
+
+
+def _pause(box: Mailbox, spins: Value, target: Target) -> None:
+    f = spins.function
     if target.is_x86:
         f.intrinsic("x86.sse2.pause", VOID)
     else:
         f.intrinsic("aarch64.isb", VOID, f.value(15, WORD))
     with f.when((spins & _SPINS_TO_YIELD - 1).equals(0)):
-        f.call((team + YIELD_OFFSET).load(POINTER), result=WORD)
+        f.call(box.sched_yield.load(POINTER), result=WORD)
 
 
 @contextlib.contextmanager
