@@ -8,7 +8,9 @@
     guards    the same selects in the step itself, for PyTorch and JAX to differentiate
     loop      moves what does not depend on the state out of the time loop
     tape      which of the loop's values to keep for backward
+    scan      the same for any step, tensors too; `hoisting` says what can leave the loop
 
 A back end takes a `Loop`, and runs its graphs with `evaluate`, or lowers them: with `stages` to loops over
-memory, or with `cuts` to pieces of columns, which `pieces` shares out among threads.
+memory, or with `cuts` to pieces of columns, which `pieces` shares out among threads. Or it takes a `Scan`,
+and lowers its graphs with `backends/nests`.
 """

@@ -156,6 +156,13 @@ def size(count: Size) -> Node:
     return _node("size", (), (1, 1), count) if isinstance(count, str) else constant(count)
 
 
+def elements(shape: Shape, guess: int = 64) -> int:
+    """Of one row, for estimates. Any other named size counts as `guess`."""
+    return math.prod(
+        each if isinstance(each, int) else 1 if each in (ROWS, SEQUENCES) else guess for each in shape
+    )
+
+
 def is_constant(node: Node, value: float) -> bool:
     return node.op == "constant" and node.attribute == value
 
@@ -362,6 +369,11 @@ def contract(left: Node, right: Node, axes: Iterable[int]) -> Node:
     summed = tuple(sorted({axis for axis in axes if whole[axis] != 1}))
     shape = tuple(1 if axis in summed else each for axis, each in enumerate(whole))
     return _node("contract", (left, right), shape, summed) if summed else left * right
+
+
+def operation(op: str, args: Sequence[Node], shape: Shape, attribute: Hashable = None) -> Node:
+    """One that only a later stage knows. Nothing is checked or simplified."""
+    return _node(op, tuple(args), shape, attribute)
 
 
 def matmul(left: Node, right: Node) -> Node:

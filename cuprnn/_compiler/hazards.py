@@ -6,7 +6,7 @@ everywhere would slow every cell, so it is left out wherever the slope is finite
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +75,38 @@ def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = (), sinks: Cont
     return Hazards(hidden, doubtful, unbounded, set(graph.walk(steep, sinks)))
 
 
-def finite_with(results: Iterable[Node]) -> set[Node]:
+def hazards_over_steps(
+    old: Sequence[Node],
+    new: Sequence[Node],
+    shown: Sequence[Node],
+    inputs: Iterable[Node],
+    sinks: Container[Node] = (),
+) -> Hazards:
+    """Of a step that is repeated. `inputs` are what it takes of x, and `shown` starts with y."""
+    # A state that the next step may drop is no result. The first is always one, as y.
+    results = [shown[0], old[0]]
+    dropped = hazards_of([*results, *new]).hidden
+    results += [after for before, after in zip(old, new, strict=True) if before not in dropped]
+    hazards = hazards_of(results, [*new, *shown[1:]], sinks)
+    # An old state is the new one of the step before, and x may be the y of the layer below.
+    earlier, below = dict(zip(old, new, strict=True)), dict.fromkeys(inputs, shown[0])
+    return hazards._replace(
+        finite=_closure(_finite_with, {shown[0]}, earlier),
+        steep=_closure(lambda roots: set(graph.walk(roots, sinks)), hazards.steep, earlier | below),
+    )
+
+
+def _closure(
+    reach: Callable[[set[Node]], set[Node]], roots: set[Node], origins: Mapping[Node, Node]
+) -> set[Node]:
+    """What `reach` finds from the roots, going on from each leaf that it meets at that leaf's origin."""
+    found = reach(roots)
+    while further := {origins[leaf] for leaf in origins.keys() & found} - found:
+        found = reach(found | further)
+    return found
+
+
+def _finite_with(results: Iterable[Node]) -> set[Node]:
     """The nodes whose infinity or NaN would show in a result. Masked rows do not count."""
     found = set(results)
     for node in reversed(graph.walk(found)):

@@ -9,14 +9,14 @@ Element-wise work on a feed stays in the loop, where it costs no pass through me
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, precision, step
 from cuprnn._compiler.gradient import finite, gradients, if_live, operand_of, with_finite_matrices
 from cuprnn._compiler.graph import ROWS, Node
-from cuprnn._compiler.hazards import Hazards, finite_with, hazards_of
+from cuprnn._compiler.hazards import Hazards, hazards_of, hazards_over_steps
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.options import LIVE, Switches, with_options
 from cuprnn._compiler.step import Step, kind_of
@@ -69,21 +69,10 @@ class Loop:
 
     @functools.cached_property
     def hazards(self) -> Hazards:
-        """A state that the next step may drop is no result. The first is always one, as y."""
-        results = [self.shown[0], self.states[0]]
-        dropped = hazards_of([*results, *self.new_states]).hidden
-        results += [new for old, new in zip(self.states, self.new_states, strict=True) if old not in dropped]
         # An infinite gradient that enters a parameter's GEMM has spoilt that parameter's for good.
         sinks = {product for product in self.products if _is_parameter(self.matrices[product.args[1]])}
         sinks |= {leaf for leaf, v in self.feeds.items() if v.op == "matmul" and _is_parameter(v.args[1])}
-        hazards = hazards_of(results, self.new_states, sinks)
-        # An old state is the new one of the step before, and x may be the y of the layer below.
-        before = dict(zip(self.states, self.new_states, strict=True))
-        below = {leaf: self.shown[0] for leaf in self.feeds if leaf not in sinks}
-        return hazards._replace(
-            finite=_closure(finite_with, {self.shown[0]}, before),
-            steep=_closure(lambda roots: set(graph.walk(roots, sinks)), hazards.steep, before | below),
-        )
+        return hazards_over_steps(self.states, self.new_states, self.shown, self.feeds.keys() - sinks, sinks)
 
     @functools.cached_property
     def skips_gaps(self) -> bool:
@@ -183,16 +172,6 @@ class Loop:
 @cached(128)
 def loop_of(cell: Step, switches: Switches) -> Loop:
     return Loop(cell, switches)
-
-
-def _closure(
-    reach: Callable[[set[Node]], set[Node]], roots: set[Node], origins: Mapping[Node, Node]
-) -> set[Node]:
-    """What `reach` finds from the roots, going on from each leaf that it meets at that leaf's origin."""
-    found = reach(roots)
-    while further := {origins[leaf] for leaf in origins.keys() & found} - found:
-        found = reach(found | further)
-    return found
 
 
 def _is_parameter(matrix: Node) -> bool:

@@ -1,0 +1,257 @@
+"""Stores as loop nests. Reductions go through memory, and whatever else is cheaper so than computed again."""
+
+import collections
+import graphlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import Name, Node, Shape
+from cuprnn._compiler.hoisting import REDUCTIONS, Stores
+from cuprnn._compiler.operations import COMPARISONS, ELEMENTWISE
+from cuprnn.backends.nests import indices
+from cuprnn.backends.nests.indices import Position
+from cuprnn.backends.nests.scalars import Place, Scalar, Scalars
+
+_LIGHT = ("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", *COMPARISONS)
+_HEAVY, _HEAVIEST = 10, 200  # instructions: of any other operation, and the most that an estimate counts
+_MOST_COPIES, _MOST_HEIGHT = 12, 100  # of a value's code, and of the operations above one another in a nest
+
+
+class Costs(NamedTuple):
+    """Of a value that goes through memory, in instructions: once, and for each element."""
+
+    barrier: int
+    element: int
+
+
+class Target(NamedTuple):
+    """A box of shape `part` from `start`, in an array with `shape` that is reshaped to `view`."""
+
+    array: Name
+    shape: Shape
+    view: Shape
+    part: Shape
+    start: tuple[int, ...]
+
+    def place(self, position: Position, shape: Shape) -> Place:
+        """Of an element of a value with that shape, which fills the box."""
+        own = indices.reshaped(position, shape, self.part)
+        moved = [index + first for index, first in zip(own, self.start, strict=True)]
+        return Place(self.array, self.shape, indices.reshaped(moved, self.view, self.shape))
+
+
+class Nest(NamedTuple):
+    """Loops over `shape`. Each of `terms` is combined over the `reduced` axes, and goes to its targets.
+
+    Attributes:
+        combine: "map", "sum", "max" or "prod". Or "gemm", whose one term is that node, with two `factors`.
+        by_sequence: The rows are reduced for each sequence apart.
+        level: It reads only what lower levels store.
+    """
+
+    combine: str
+    shape: Shape
+    reduced: tuple[int, ...]
+    by_sequence: bool
+    level: int
+    terms: dict[Node, list[Target]]
+
+    @property
+    def kept(self) -> Shape:
+        """The shape of a result."""
+        shape = tuple(1 if axis in self.reduced else size for axis, size in enumerate(self.shape))
+        return graph.resized(shape, 0, graph.SEQUENCES) if self.by_sequence else shape
+
+    @property
+    def reads(self) -> list[Node]:
+        return [node for node in graph.walk(self.terms) if node.op == "input"]
+
+    @property
+    def writes(self) -> list[Target]:
+        return [target for targets in self.terms.values() for target in targets]
+
+    @property
+    def factors(self) -> list[Node]:
+        """The leaves that a GEMM reads."""
+        return [_unshaped(arg) for term in self.terms for arg in term.args]
+
+    def element(self, position: Position) -> list[tuple[Scalar, list[Place]]]:
+        """Each term at a position in `shape`, and where its result goes."""
+        scalars, kept = Scalars(), self.kept
+        own = tuple(0 if size == 1 else index for index, size in zip(position, kept, strict=True))
+        return [
+            (scalars.at(term, position), [target.place(own, kept) for target in targets])
+            for term, targets in self.terms.items()
+        ]
+
+
+def nests_of(stores: Stores, costs: Costs, is_plain: Callable[[Node], bool]) -> list[Nest]:
+    """In the order of their levels. They may also write and read arrays ("temporary", i).
+
+    Args:
+        stores: An input that has the name of one of them reads that.
+        is_plain: Whether a leaf's array serves as well as a temporary one, also as a side of a GEMM.
+    """
+    stores = dict(zip(stores, _with_reduce(list(stores.values())), strict=True))
+    wanted = _through_memory(stores, costs, is_plain)
+    homes = {_unshaped(value): graph.leaf(name, value.shape) for name, value in reversed(stores.items())}
+    values, new = Stores(), dict[Node, Node]()
+    for node in graph.walk(stores.values()):
+        new[node] = graph.rebuild(node, [new[arg] for arg in node.args])
+        if node in wanted:
+            is_stored = node in homes and is_plain(homes[node])
+            leaf = homes[node] if is_stored else graph.leaf(("temporary", len(values)), node.shape)
+            values[leaf.attribute] = graph.reshape(new[node], leaf.shape)
+            new[node] = graph.reshape(leaf, node.shape)
+    return _grouped({name: new[value] for name, value in stores.items()} | values, stores)
+
+
+def _through_memory(stores: Stores, costs: Costs, is_plain: Callable[[Node], bool]) -> set[Node]:
+    nodes = graph.walk(stores.values())
+    found = {node for node in nodes if node.op in ("reduce", "gemm")}
+    factors = (_unshaped(arg) for node in nodes if node.op == "gemm" for arg in node.args)
+    found |= {node for node in factors if node.op != "input" or not is_plain(node)}
+    weights, heights, depths = dict[Node, int](), dict[Node, int](), dict[Node, int]()
+    for node in nodes:
+        inline = {arg for arg in node.args if arg not in found}
+        own = 1 if node.op in _LIGHT else _HEAVY if node.op in (*ELEMENTWISE, *graph.DRAWS) else 0
+        weights[node] = min(own + sum(weights[arg] for arg in inline), _HEAVIEST)
+        heights[node] = 1 + max((heights[arg] for arg in inline), default=0)
+        depths[node] = (node.op in ("reduce", "gemm")) + max((depths[arg] for arg in node.args), default=0)
+        if heights[node] > _MOST_HEIGHT:
+            found.add(node)
+
+    # From the top down, each node learns of every copy of its code, and how many elements that computes.
+    copies: dict[Node, dict[Hashable, float]] = collections.defaultdict(dict)
+    for name, value in stores.items():
+        _hand_down(_unshaped(value), copies, None, name)
+    for node in reversed(nodes):
+        size, uses = graph.elements(node.shape), copies.pop(node, {})
+        saved = weights[node] * (sum(uses.values()) - size) - costs.element * size
+        if node.op in (*ELEMENTWISE, *graph.DRAWS) and (saved > costs.barrier or len(uses) > _MOST_COPIES):
+            found.add(node)
+        if node.op == "reduce":
+            uses = {(node.args[0].shape, node.attribute, depths[node]): graph.elements(node.args[0].shape)}
+        elif node in found and node.op == "concatenate":
+            _hand_down(node, copies, depths[node], "")
+            continue
+        elif node in found:
+            uses = {(node.shape, depths[node]): size}
+        for index, arg in enumerate(node.args if node.op != "gemm" else ()):
+            moves = node.op in ("slice", "permute", "flip", "take", "concatenate")
+            share = graph.elements(arg.shape) / size if node.op == "concatenate" else 1
+            copies[arg] |= {
+                ((key, node, index) if moves else key): count * share for key, count in uses.items()
+            }
+    return found
+
+
+def _hand_down(value: Node, copies: dict[Node, dict[Hashable, float]], depth: int | None, name: Name) -> None:
+    """Parts of one shape and depth will share a nest."""
+    for part, _ in _parts(name, value):
+        copies[part][part.shape, depth] = graph.elements(part.shape)
+
+
+def _grouped(values: Stores, wanted: Stores) -> list[Nest]:
+    parts = [each for name, value in values.items() for each in _parts(name, value)]
+    # A copy of a whole array is written together with that.
+    sources = {
+        target.array: node for node, target in parts if target.part == target.view and node.op != "gemm"
+    }
+    leaves = (_unshaped(node) for node, _ in parts)
+    parts = [
+        (sources.get(leaf.attribute, node) if leaf.op == "input" else node, target)
+        for leaf, (node, target) in zip(leaves, parts, strict=True)
+    ]
+    reads = {node: _arrays_read(node, values) for node, _ in parts}
+    read = set[Name]().union(*reads.values())
+    parts = [(node, target) for node, target in parts if target.array in read or target.array in wanted]
+    inputs: dict[Name, set[Name]] = collections.defaultdict(set)
+    for node, target in parts:
+        inputs[target.array] |= reads[node]
+    ready: dict[Name, int] = {}
+    for name in graphlib.TopologicalSorter(inputs).static_order():
+        ready[name] = 1 + max((ready[each] for each in inputs[name]), default=0)
+
+    # A map that nothing reads waits for the last level, where it shares its values with the others.
+    needed, last = (
+        {node for node, target in parts if target.array in read},
+        max(ready.values(), default=1) - 1,
+    )
+    nests: dict[Hashable, Nest] = {}
+    for node, target in parts:
+        level = max((ready[each] for each in reads[node]), default=0)
+        term, kind = node, ("gemm" if node.op == "gemm" else "map", node.shape, (), False)
+        if node.op == "reduce":
+            term, kind = node.args[0], (node.attribute[0], node.args[0].shape, *node.attribute[1:])
+        elif node.op != "gemm" and node not in needed:
+            level = last
+        key = level, kind, node.op == "gemm" and node
+        nests.setdefault(key, Nest(*kind, level, {})).terms.setdefault(term, []).append(target)
+    return sorted(nests.values(), key=lambda nest: nest.level)
+
+
+def _arrays_read(value: Node, values: Stores) -> set[Name]:
+    return {node.attribute for node in graph.walk([value]) if node.op == "input" and node.attribute in values}
+
+
+def _with_reduce(roots: Sequence[Node]) -> list[Node]:
+    """Every reduction as "reduce", whose attribute is a nest's `combine`, `reduced` and `by_sequence`."""
+    nodes, new = graph.walk(roots), dict[Node, Node]()
+    users = collections.Counter([*roots, *(arg for node in nodes for arg in node.args)])
+    for node in nodes:
+        args = [new[arg] for arg in node.args]
+        if node.op not in REDUCTIONS or node.op == "scatter":
+            new[node] = (
+                _scattered(graph.rebuild(node, args)) if node.op == "scatter" else graph.rebuild(node, args)
+            )
+            continue
+        term = args[0] * args[1] if node.op == "contract" else args[0]
+        combine = node.op if node.op in ("max", "prod") else "sum"
+        axes = set(node.attribute) if node.op == "contract" else {node.attribute or 0}
+        if term.op == "reduce" and users[node.args[0]] == 1 and term.attribute[::2] == (combine, False):
+            term, axes = term.args[0], axes | set(term.attribute[1])
+        new[node] = graph.operation(
+            "reduce", [term], node.shape, (combine, tuple(sorted(axes)), node.op == "total")
+        )
+    return [new[root] for root in roots]
+
+
+def _scattered(node: Node) -> Node:
+    """Each element of the table adds up the values whose index is its own."""
+    (values, index), axis, size = node.args, node.attribute, node.shape[node.attribute]
+    clamped = graph.apply(
+        "minimum",
+        graph.apply("floor", graph.where(graph.apply("less", 0, index), index, 0)),
+        graph.size(size) - 1,
+    )
+    values, clamped = (
+        graph.reshape(n, (*n.shape[: axis + 1], 1, *n.shape[axis + 1 :])) for n in (values, clamped)
+    )
+    own = graph.iota(graph.resized((1,) * len(values.shape), axis + 1, size), axis + 1)
+    term = graph.where(graph.apply("equal", clamped, own), values, 0)
+    shape = (*node.shape[:axis], 1, *node.shape[axis:])
+    axes = tuple(each for each, count in enumerate(shape) if count == 1 != term.shape[each])
+    return graph.reshape(
+        graph.operation("reduce", [term], shape, ("sum", axes, False)) if axes else term, node.shape
+    )
+
+
+def _unshaped(node: Node) -> Node:
+    return node.args[0] if node.op == "reshape" else node
+
+
+def _parts(name: Name, value: Node) -> Iterator[tuple[Node, Target]]:
+    """A concatenation is stored part by part, so that no element has to choose."""
+    whole = _unshaped(value)
+    pending = [(whole, (0,) * len(whole.shape))]
+    while pending:
+        node, start = pending.pop()
+        if node.op == "concatenate":
+            parts = reversed(graph.parts_of(node))
+            pending += [
+                (part, graph.resized(start, node.attribute, start[node.attribute] + at)) for at, part in parts
+            ]
+        else:
+            yield _unshaped(node), Target(name, value.shape, whole.shape, node.shape, start)

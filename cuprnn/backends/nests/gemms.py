@@ -1,0 +1,77 @@
+"""Contractions as the operation "gemm", whose arguments and result are dense matrices side by side.
+
+    form            left              right             result
+    "nt"            (*M, G, K)        (1, G, N, K)      (*M, G, N)
+    "nn"            (*M, G, K)        (1, G, K, N)      (*M, G, N)
+    "tn"            (*K, G, M)        (*K, G, N)        (1, G, M, N)
+
+G counts the independent products. The axes behind a star may be any number, named ones too.
+"""
+
+import math
+from collections.abc import Sequence
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import Node, Size
+
+
+def as_gemm(node: Node, packs: int = 0) -> Node | None:
+    """The same value, or `None` if it is no contraction that has one of the forms.
+
+    With `packs`, the form is "nt", and K is padded to a multiple of that.
+    """
+    if node.op != "contract":
+        return None
+    left, right = sorted(node.args, key=lambda arg: not isinstance(arg.shape[0], str))
+    groups: dict[str, list[int]] = {"G": [], "M": [], "N": [], "K": [], "": []}
+    for axis, (a, b) in enumerate(zip(left.shape, right.shape, strict=True)):
+        if axis in node.attribute and a != b:
+            return None
+        groups[
+            "K"
+            if axis in node.attribute
+            else ""
+            if a == b == 1
+            else "G"
+            if a == b
+            else "M"
+            if b == 1
+            else "N"
+        ].append(axis)
+    g, m, n, k, ones = groups.values()
+    sizes = graph.broadcast_shape([left.shape, right.shape])
+    is_tall = any(isinstance(sizes[axis], str) for axis in k)
+    if (
+        not (m and n)
+        or any(isinstance(sizes[axis], str) for axis in (*g, *n, *m * is_tall))
+        or (is_tall and packs)
+    ):
+        return None
+    if is_tall:
+        factors = _arranged(left, k, g, m), _arranged(right, k, g, n)
+        shape, order = (1, *factors[0].shape[-2:], factors[1].shape[-1]), [*g, *m, *n]
+        product = graph.operation("gemm", factors, shape, "tn")
+    else:
+        form = "nt" if packs or n[0] < k[0] else "nn"
+        factors = _arranged(left, m, g, k), _arranged(right, [], g, *((n, k) if form == "nt" else (k, n)))
+        if packs:
+            depth = factors[0].shape[-1] + -factors[0].shape[-1] % packs
+            factors = tuple(graph.pad(each, depth, len(each.shape) - 1) for each in factors)  # type: ignore[assignment]
+        shape, order = (*factors[0].shape[:-1], math.prod(sizes[axis] for axis in n)), [*m, *g, *n]
+        product = graph.operation("gemm", factors, shape, form)
+    order += [*k, *ones]
+    whole = graph.reshape(product, tuple(node.shape[axis] for axis in order))
+    return graph.permute(whole, [order.index(axis) for axis in range(len(order))])
+
+
+def sizes_of(gemm: Node) -> tuple[Sequence[Size], int, int, int]:
+    """The starred axes, G, the last size of the left side, and N."""
+    *starred, groups, width = gemm.args[0].shape
+    return starred, groups, width, gemm.shape[-1]
+
+
+def _arranged(node: Node, starred: list[int], *merged: list[int]) -> Node:
+    order = [*starred, *(axis for axes in merged for axis in axes)]
+    moved = graph.permute(node, [*order, *(axis for axis in range(len(node.shape)) if axis not in order)])
+    sizes = (math.prod(node.shape[axis] for axis in axes) for axes in merged)
+    return graph.reshape(moved, (*([node.shape[axis] for axis in starred] or [1]), *sizes))
