@@ -74,3 +74,17 @@ def state_sizes(spec: Spec) -> tuple[int, ...]:
     if is_built_in(spec):
         return tuple(cell_of(spec, 0).state_sizes(spec.input_size, spec.hidden_size))
     return tuple(node.width for node in step_of(spec, 0).new_states)
+
+
+@cached()
+def state_shapes(spec: Spec) -> tuple[tuple[int, ...], ...]:
+    """Of one layer, direction and sequence, as a call has them."""
+    if is_built_in(spec):
+        return tuple((width,) for width in state_sizes(spec))
+    return step_of(spec, 0).state_shapes
+
+
+@cached()
+def given_of(spec: Spec) -> dict[str, graph.Shape]:
+    """The given values that all layers take, each with one sequence's shape."""
+    return {} if is_built_in(spec) else dict(step_of(spec, 0).given)

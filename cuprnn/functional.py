@@ -1,6 +1,7 @@
 """The functional API: check the arguments once, pick a back end, run."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, cast
 
@@ -12,12 +13,13 @@ from cuprnn._core.backward import backward_for
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Options, Rows
 from cuprnn._core.explain import Explanation, explained, together
+from cuprnn._core.given import Values
 from cuprnn._core.in_turn import StackTape
+from cuprnn._core.outputs import Choice
 from cuprnn._core.record import Record
 from cuprnn._core.state import Parts, State, named_tuple
 from cuprnn._core.tape import Tape
 from cuprnn._errors import Unsupported
-from cuprnn._steps import step_of
 from cuprnn.spec import is_built_in
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
@@ -35,7 +37,7 @@ __all__ = [
     "trace",
 ]
 
-_EVERYTHING = ("w", "x", "state")
+_EVERYTHING = ("w", "x", "state", "given")
 
 
 class Trace(NamedTuple):
@@ -62,8 +64,9 @@ def forward(
     lengths: Any = None,
     mask: Array | None = None,
     reset: Array | None = None,
+    given: Values | None = None,
     batch_first: bool = False,
-    output: str = "all",
+    output: Choice = "all",
     dropout: float = 0.0,
     recurrent_dropout: float = 0.0,
     zoneout: float = 0.0,
@@ -85,8 +88,12 @@ def forward(
         lengths: B integers in 0..T, in any order. Best on the host: a GPU array costs a wait.
         mask: (T, B) bool. A false step leaves the state as it is, and its y is zero.
         reset: (T, B) bool. True cuts between t − 1 and t, as if the pieces were run apart.
+        given: The values that the cell's `given` names, each (B, *shape), or without B if all sequences
+            share it; a scalar may be a number. Every layer, direction, member and part sees the same.
         batch_first: Swaps the first two axes of x, y, their gradients, mask and reset.
         output: `"all"`, or `"last"` for the top layer's final h, (B, ·), with directions merged.
+            Or a tuple of names of states and taps: y is then a tuple of the top layer's values at every
+            step, each (T, B, *shape) with the directions merged along its last axis.
         dropout: Between layers, scaled by 1/(1 − p).
         recurrent_dropout: One mask per sequence on the h that enters the recurrent product.
         zoneout: Each unit of h and c keeps its old value with this probability.
@@ -104,7 +111,7 @@ def forward(
         OutOfMemory: The device's memory ran out.
     """
     options = (
-        lengths, mask, reset, seed, first_step, batch_first, output, zoneout, tf32, backend,
+        lengths, mask, reset, seed, first_step, given, batch_first, output, zoneout, tf32, backend,
         dropout, recurrent_dropout, checkpoint,
     )  # fmt: skip
     if type(w) is Stack:
@@ -123,8 +130,9 @@ def infer(
     lengths: Any = None,
     mask: Array | None = None,
     reset: Array | None = None,
+    given: Values | None = None,
     batch_first: bool = False,
-    output: str = "all",
+    output: Choice = "all",
     zoneout: float = 0.0,
     seed: int | None = None,
     first_step: int = 0,
@@ -137,7 +145,7 @@ def infer(
     so `seed` matters only to a cell with noise.
     """
     options = (
-        lengths, mask, reset, seed, first_step, batch_first, output, zoneout, tf32, backend,
+        lengths, mask, reset, seed, first_step, given, batch_first, output, zoneout, tf32, backend,
         0.0, 0.0, None,
     )  # fmt: skip
     if type(w) is Stack:
@@ -153,17 +161,34 @@ def step(
     *,
     mask: Array | None = None,
     reset: Array | None = None,
+    given: Values | None = None,
+    output: Choice = "all",
     zoneout: float = 0.0,
     seed: int | None = None,
     first_step: int = 0,
     tf32: bool = False,
     backend: str = "auto",
-) -> tuple[Array, Any]:
+) -> tuple[Any, Any]:
     """`infer` for one step. x_t is (B, I), and `mask` and `reset` are (B,). Returns y_t and the state.
 
     For many steps in a row, `cuprnn.layers.Stream` is faster.
     """
-    options = None, mask, reset, seed, first_step, False, "all", zoneout, tf32, backend, 0.0, 0.0, None
+    options = (
+        None,
+        mask,
+        reset,
+        seed,
+        first_step,
+        given,
+        False,
+        output,
+        zoneout,
+        tf32,
+        backend,
+        0.0,
+        0.0,
+        None,
+    )
     if type(w) is Stack:
         return in_turn.run("infer", w, x_t, state, Options(*options), _infer, is_step=True)[:2]
     record = Record("infer", w, x_t, state, options, True)
@@ -178,6 +203,7 @@ def trace(
     lengths: Any = None,
     mask: Array | None = None,
     reset: Array | None = None,
+    given: Values | None = None,
     batch_first: bool = False,
     zoneout: float = 0.0,
     seed: int | None = None,
@@ -189,7 +215,9 @@ def trace(
 
     For a `Stack` it is a tuple of its parts' traces.
     """
-    options = Options(lengths, mask, reset, seed, first_step, batch_first, "all", zoneout, tf32, backend)
+    options = Options(
+        lengths, mask, reset, seed, first_step, given, batch_first, "all", zoneout, tf32, backend
+    )
     if type(w) is Stack:
         return in_turn.run("trace", w, x, state, options, _trace)[2]
     record = Record("trace", w, x, state, options)
@@ -206,19 +234,21 @@ def backward(
     truncate: int | None = None,
     retain: bool = False,
     need: Collection[str] = _EVERYTHING,
-) -> tuple[Any, Any, Any]:
+) -> tuple[Any, ...]:
     """The gradients of a `forward`. Returns dw, dx and dstate, each in the form of what it belongs to.
+
+    For a cell with given values there is a fourth result: a dict of their gradients, in the shapes passed.
 
     Args:
         tape: From `forward`. It serves one backward unless that passes `retain=True`.
-        dy: The gradient of y, in y's form. `None` is zeros.
+        dy: The gradient of y, in y's form. `None`, for it or for one of several outputs, is zeros.
         dstate: The gradient of the final state. `None`, for it or a part of it, is zeros.
         into: Add the weights' gradient to this, and return it as dw. It may be float32 when the
             weights are a half type.
         scale: Multiplies the weights' gradient, and no other.
         truncate: Take the gradient through only the last this many steps that each sequence ran.
         retain: Keep the tape usable.
-        need: Which of `"w"`, `"x"` and `"state"` to compute. The others come back `None`.
+        need: Which of `"w"`, `"x"`, `"state"` and `"given"` to compute. The others come back `None`.
 
     Raises:
         Error: The tape is spent.
@@ -248,10 +278,10 @@ def backward(
         scalars = scalars._replace(scale=check_number("scale", scale), truncate=steps)
     retain = retain is not False and check_flag("retain", retain)
     flags = into is not None and into.dtype != w.dtype, into is not None, retain, steps > 0
-    prepared, *given = backward_for(record, dy, dstate, need, flags)
+    prepared, *passed = backward_for(record, dy, dstate, need, flags)
     if not retain:
         tape._record = None
-    return run_on(record.call.device, record.batch, prepared.run, record, *given, into, scalars)
+    return run_on(record.call.device, record.batch, prepared.run, record, *passed, into, scalars)
 
 
 def explain(w: Weights | Stack, x: Any, state: Any = None, **options: Any) -> Explanation:
@@ -275,20 +305,18 @@ def _infer(record: Record) -> tuple[Rows, Parts, None]:
 
 def _trace(record: Record) -> tuple[Rows, Parts, Trace]:
     call, spec, batch, xp = record.call, record.call.spec, record.batch, record.call.memory.xp
-    steps = [step_of(spec, layer) for layer in range(spec.num_layers)]
-    taps = [(name, node.width) for name, node in steps[0].taps]
-    if any([(name, node.width) for name, node in each.taps] != taps for each in steps):
+    shown, *others = (list(call.forward[0].task.shown_shapes(i).items()) for i in range(spec.num_layers))
+    if any(each != shown for each in others):
         raise Unsupported("trace stacks the layers, but this cell's taps differ from layer to layer")
     y, final = record.forward()
-    shapes = [*call.state_shapes, *((*call.state_shapes[0][:-1], width) for _, width in taps)]
-    dtypes = [*call.operator.state_dtypes, *[call.dtype] * len(taps)]
-    found = []
-    for index, ((*leading, size, width), dtype) in enumerate(zip(shapes, dtypes, strict=True)):
+    leading, found = (*call.state_shapes[0][:-2], batch.padded_steps, batch.size), []
+    dtypes = itertools.chain(call.operator.state_dtypes, itertools.repeat(call.dtype))
+    for index, ((_, shape), dtype) in enumerate(zip(shown, dtypes, strict=False)):
         rows = [values[index].astype(dtype, copy=False) for member in record.saved.note for values in member]
-        found.append(xp.stack(list(map(batch.pad, rows))).reshape(*leading, batch.padded_steps, size, width))
+        found.append(xp.stack(list(map(batch.pad, rows))).reshape(*leading, *shape))
     if is_built_in(spec):
         return y, final, Trace(found[0], found[1] if len(found) == 3 else None, found[-1])
-    return y, final, named_tuple("Trace", [*steps[0].states, *dict(taps)], found)
+    return y, final, named_tuple("Trace", list(dict(shown)), found)
 
 
 def _explain_part(record: Record) -> tuple[Rows, None, Explanation]:

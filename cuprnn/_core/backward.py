@@ -1,16 +1,19 @@
 """`Backward`: what `Call` is to forward, and the guard that finds one."""
 
+import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core import caches
-from cuprnn._core.call import SEQUENCES, Rows, as_given, keys_of, slot_for
+from cuprnn._core.call import SEQUENCES, Call, as_passed, keys_of, slot_for
+from cuprnn._core.given import summed
 from cuprnn._core.record import Record
-from cuprnn._core.state import Parts, checked_state, summed_to
+from cuprnn._core.state import checked_state, summed_to
 from cuprnn.backends import merging, seal
 from cuprnn.backends.interface import Scalars, state_buffers
-from cuprnn.backends.memory import form_of
+from cuprnn.backends.memory import Form, form_of
 from cuprnn.weights import Weights
 
 
@@ -18,14 +21,14 @@ class Backward:
     """Backward after one `Call`, prepared once for the forms of its own arguments.
 
     Args:
-        dy, dfinal: Checked. Only their forms count.
+        dy, dfinal: Checked, and dy as `Call.checked_dy` gives it. Only their forms count.
         wide_dw, accumulate, retain, truncates: As in `Signature`.
     """
 
     def __init__(
         self,
         record: Record,
-        dy: Array | None,
+        dy: Sequence[Array | None],
         dfinal: Sequence[Array | None],
         has_exact: bool,
         need: Collection[str],
@@ -35,41 +38,50 @@ class Backward:
         truncates: bool = False,
     ) -> None:
         call, forward = record.call, record.call.signatures[len(record.exact)]
-        self._is_given = [each is not None for each in (dy, *dfinal)]
-        self._is_last = dy is not None and call.output == "last"
-        is_plain = dy is None or (dy.flags.c_contiguous and not (self._is_last or call.swaps))
+        outputs, present = call.operator.outputs, [each for each in dy if each is not None]
+        self._is_present = [[each is not None for each in own] for own in (dy, dfinal)]
+        self._is_last = bool(present) and call.output == "last"
+        moves = self._is_last or call.swaps or any(each.blocks > 1 for each in outputs)
+        is_plain = not present or (all(each.flags.c_contiguous for each in present) and not moves)
         self._is_ready = is_plain and call.are_ready(dfinal)
         needs_w, self._needs_x, self._needs_state = (each in need for each in ("w", "x", "state"))
         self._makes_dw = needs_w and not accumulate
         dw, dx = (form_of(each.shape, call.dtype) for each in record.inputs[:2])
-        self._results = (
-            [dw] * self._makes_dw + [dx] * self._needs_x + call.results[call.has_y :] * self._needs_state
-        )
+        self._results = [dw] * self._makes_dw + [dx] * self._needs_x + call.state_results * self._needs_state
+        self._dgiven = call.given_shapes if "given" in need else {}
+        self._results += (_dgiven_form(call, name) for name in self._dgiven)
+        shown = [] if self._is_last else [each.buffer for each in outputs] or ["y"]
         names = (
             *forward.buffers,
-            *["dy"] * (dy is not None and not self._is_last),
-            *state_buffers("dfinal", [dy if self._is_last else dfinal[0], *dfinal[1:]], has_exact or None),
+            *(f"d{name}" for name, each in zip(shown, dy, strict=False) if each is not None),
+            *state_buffers("dfinal", [dy[0] if self._is_last else dfinal[0], *dfinal[1:]], has_exact or None),
             *["dw"] * needs_w,
             *["dx"] * self._needs_x,
             *state_buffers("dinitial", call.state_shapes, call.is_exact or None) * self._needs_state,
+            *(f"dgiven.{name}" for name in self._dgiven),
         )
         signature = forward._replace(buffers=names, backward=True, wide_dw=wide_dw, accumulate=accumulate)
         self.prepared = call.operator.prepare(signature._replace(retain=retain, truncates=truncates))
 
     def run(
-        self, record: Record, given: list[Array], exact: Sequence[Array], dw: Weights | None, scalars: Scalars
-    ) -> tuple[Weights | None, Rows | None, Parts | None]:
-        """dw, dx and dstate. `given` are those of dy and dfinal that exist. The device must be current."""
+        self,
+        record: Record,
+        passed: list[Array],
+        exact: Sequence[Array],
+        dw: Weights | None,
+        scalars: Scalars,
+    ) -> tuple[Any, ...]:
+        """The results of `backward`, from those of dy and dfinal that exist. The device must be current."""
         call, memory, prepared = record.call, record.call.memory, self.prepared
         if not self._is_ready:
-            given = self._made_ready(record, given)
+            passed = self._made_ready(record, passed)
         found = memory.reserve(self._results)
-        buffers = [*record.given, *given, *exact, *(() if dw is None else (dw._flat,)), *found]
+        buffers = [*record.buffers, *passed, *exact, *(() if dw is None else (dw._flat,)), *found]
         backend = prepared.backward(memory, record.batch, buffers, scalars, record.saved)
         stream = memory.stream()
         all_were_read = backend in ("cudnn", "") or prepared.signature.checkpoint != 0
         if record.host_seal and all_were_read:
-            record.host_seal.check(seal.ALWAYS_READ, len(record.inputs))
+            record.host_seal.check(the_rest=True)
         elif not record.host_seal and not (backend == "fused" and record.batch.rows):
             seal.launch(prepared.signature, prepared.task, buffers, all_were_read, stream)
         if stream != record.stream:  # forward's pool must not reuse the tape while this one reads it
@@ -79,44 +91,63 @@ class Backward:
         dw = record.w._like(found.pop(0)) if self._makes_dw else dw
         dx = call.to_caller(found.pop(0)) if self._needs_x else None
         if self._needs_state and not call.is_ready:
-            found[: len(call.given_shapes)] = map(summed_to, found, call.given_shapes)
-        return dw, dx, call.as_state(found) if self._needs_state else None
+            found[: len(call.passed_shapes)] = map(summed_to, found, call.passed_shapes)
+        if not call.given_shapes:
+            return dw, dx, call.as_state(found) if self._needs_state else None
+        count, dgiven = len(found) - len(self._dgiven), {}
+        for (name, shape), each in zip(self._dgiven.items(), found[count:], strict=True):
+            is_whole = each.shape == shape and each.dtype == call.dtype
+            dgiven[name] = each if is_whole else summed(each, shape, call.dtype)
+        return dw, dx, call.as_state(found[:count]) if self._needs_state else None, dgiven or None
 
-    def _made_ready(self, record: Record, given: list[Array]) -> list[Array]:
-        call, rest = record.call, iter(given)
-        dy, *dfinal = (next(rest) if is_given else None for is_given in self._is_given)
+    def _made_ready(self, record: Record, passed: list[Array]) -> list[Array]:
+        call, rest = record.call, iter(passed)
+        dy, dfinal = ([next(rest) if is_there else None for is_there in own] for own in self._is_present)
         dfinal = call.full_size(dfinal)
         if self._is_last:
-            dfinal[0], dy = _with_last(record, dfinal[0], dy), None
-        elif dy is not None:
-            dy = _arrays.contiguous(call.time_first(dy))
-        return [each for each in (dy, *dfinal) if each is not None]
+            dfinal[0], dy = _with_last(record, dfinal[0], dy[0]), []
+        elif outputs := call.operator.outputs:
+            dy = [output.to_buffer(a) for output, a in zip(outputs, dy, strict=True) if a is not None]
+        dy = [_arrays.contiguous(call.time_first(each)) for each in dy if each is not None]
+        return dy + [each for each in dfinal if each is not None]
 
 
 def backward_for(
-    record: Record, dy: Rows | None, dstate: object, need: tuple[str, ...], flags: tuple[bool, ...]
+    record: Record, dy: Any, dstate: object, need: tuple[str, ...], flags: tuple[bool, ...]
 ) -> tuple[Backward, list[Array], Sequence[Array]]:
     """It checks dy and dstate, and also gives the arguments of `Backward.run` that come of them.
 
     `flags` are the last arguments of `Backward`.
     """
-    call, given = record.call, list[Array]()
+    call, passed = record.call, list[Array]()
     exact = call.exact_part(dstate) if call.is_exact else ()
     key = call, len(record.exact), len(exact), need, dstate is None, flags
     try:
         parts = () if dstate is None else dstate if isinstance(dstate, SEQUENCES) else (dstate,)
-        slot = [] if call.packed else slot_for(*key, *keys_of((dy, *parts), call.device, given))
+        if not call.operator.outputs:
+            arrays = dy, *parts
+        elif type(dy) in SEQUENCES and len(dy) == len(call.output):
+            arrays = *dy, *parts
+        else:
+            arrays = (*[None] * len(call.output), *parts) if dy is None else ()
+        slot = [] if call.packed else slot_for(*key, *keys_of(arrays, call.device, passed))
     except AttributeError:  # something is no array
         slot = []
     if slot:
-        return slot[0], given, exact
-    dy = None if dy is None else call.checked_dy(record.w, dy)
-    dfinal, given = checked_state(dstate, "dstate", record.w, call.size, broadcast=False), []
-    keys = keys_of((dy, *as_given(dstate, dfinal)), call.device, given)
+        return slot[0], passed, exact
+    dy = call.checked_dy(record.w, dy)
+    dfinal, passed = checked_state(dstate, "dstate", record.w, call.size, broadcast=False), []
+    keys = keys_of((*dy, *as_passed(dstate, dfinal)), call.device, passed)
     backward = Backward(record, dy, dfinal, bool(exact), need, *flags)
     if not call.packed:
         slot_for(*key, *keys)[:] = [backward]
-    return backward, given, exact
+    return backward, passed, exact
+
+
+def _dgiven_form(call: Call, name: str) -> Form:
+    """Where there is only one share, and nothing to cast, it has the shape that was passed."""
+    shares, passed, wide = call.dgiven_shapes[name], call.given_shapes[name], _arrays.accumulator(call.dtype)
+    return form_of(passed if math.prod(shares[:-2]) == 1 and wide == call.dtype else shares, wide)
 
 
 def _with_last(record: Record, dh: Array | None, dy: Array) -> Array:

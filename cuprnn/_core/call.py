@@ -12,10 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from cuprnn import _arrays
-from cuprnn._arguments import check_choice, check_flag, check_integer
+from cuprnn._arguments import check_flag, check_integer
 from cuprnn._arrays import FLOAT32, Array
 from cuprnn._cache import cached
+from cuprnn._core.given import Values, as_buffer, checked_given, checked_values, is_number, shapes_of
 from cuprnn._core.operator import Operator, operator_for
+from cuprnn._core.outputs import Choice, checked_output
 from cuprnn._core.state import (
     EXACT_H,
     Parts,
@@ -29,7 +31,7 @@ from cuprnn._core.state import (
 from cuprnn._steps import state_names
 from cuprnn.backends import seal
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.interface import Mode, Signature, state_buffers
+from cuprnn.backends.interface import Given, Mode, Signature, output_buffers, state_buffers
 from cuprnn.backends.memory import form_of, memory_on
 from cuprnn.packing._packed import PackedSequence, batch_of_packed
 from cuprnn.spec import check_unchanged, is_built_in
@@ -39,6 +41,7 @@ Rows: TypeAlias = Array | PackedSequence
 """x, y or a gradient of one, in the caller's form."""
 
 SEQUENCES, _BOOL, _new_tuple = (tuple, list), np.dtype(bool), tuple.__new__
+_SCALARS = float, int, np.generic
 _HOST_KEY = operator.attrgetter("__class__", "dtype", "shape", "strides")
 _GPU_KEY = operator.attrgetter("__class__", "dtype", "shape", "strides", "data.device_id")
 
@@ -51,8 +54,9 @@ class Options(NamedTuple):
     reset: Array | None = None
     seed: int | None = None
     first_step: int = 0
+    given: Values | None = None
     batch_first: bool = False
-    output: str = "all"
+    output: Choice = "all"
     zoneout: float = 0.0
     tf32: bool = False
     backend: str = "auto"
@@ -78,7 +82,16 @@ def keys_of(arrays: Sequence[Array | None], device: str, found: list[Array]) -> 
     return keys
 
 
-def as_given(state: object, parts: Sequence[Array | None]) -> Sequence[Array | None]:
+def keys_of_given(given: Values, device: str, found: list[Array]) -> list[object]:
+    """As `keys_of`, with their names. Of a number only the class counts."""
+    key_of, keys = _HOST_KEY if device == "cpu" else _GPU_KEY, list[object]()
+    for name, value in given.items():
+        found.append(value)
+        keys += name, type(value) if isinstance(value, _SCALARS) else key_of(value)
+    return keys
+
+
+def as_passed(state: object, parts: Sequence[Array | None]) -> Sequence[Array | None]:
     """As many of its checked parts as the caller wrote, so that the guard meets the same key again."""
     return () if state is None else [*parts, None][: len(state) if isinstance(state, SEQUENCES) else 1]
 
@@ -91,7 +104,10 @@ class Call:
         is_step: x, mask, reset and y have no axis T.
 
     Attributes:
-        results: The forms of y, the final states and, if that is needed, the exact h.
+        shown_results: The forms of y and the further outputs.
+        state_results: Those of the final states and, if that is needed, the exact h.
+        results: Those that forward allocates.
+        given_shapes, passed_shapes: Of the given values and of the state's parts, as they were passed.
         is_ready: The arrays lie as the prepared call takes them.
         signatures: Of the inputs, for a state without and with an exact h.
         forward: The prepared call for each of those.
@@ -108,24 +124,29 @@ class Call:
         is_step: bool = False,
     ) -> None:
         self.spec, self.device, self.dtype, self.is_step = w.spec, w.device, w.dtype, is_step
-        self.batch_first, self.output = check_flag("batch_first", options.batch_first), options.output
-        check_choice("output", options.output, ("all", "last"))
-        self.operator = _checked_operator(mode, w, options)
+        self.batch_first = check_flag("batch_first", options.batch_first)
+        self.output = checked_output(w.spec, options.output)
         self.memory = memory_on(w.device)
         self.packed = x if isinstance(x, PackedSequence) else None
         self.packed_batch: Batch | None = None
         x = self._checked_x(w, x)
         states = checked_state(parts, "state", w, self.size)
-        given = {"mask": options.mask, "reset": options.reset}
-        flags = {name: self._checked_flags(w, each, name) for name, each in given.items() if each is not None}
-        self.given_shapes = [None if part is None else part.shape for part in states]
+        both = {"mask": options.mask, "reset": options.reset}
+        flags = {name: self._checked_flags(w, each, name) for name, each in both.items() if each is not None}
+        given = checked_values(options.given, w)
+        self.given_shapes = shapes_of(given)
+        self.passed_shapes = [None if part is None else part.shape for part in states]
+        forms = checked_given(w.spec, self.given_shapes, self.size)
+        self.operator = _checked_operator(mode, w, options._replace(output=self.output), forms)
         self._find_results(x)
         self._prepare({"x": x, **flags}, states)
 
         self.swaps = self.batch_first and not self.packed
         lie_in_order = all(each.flags.c_contiguous for each in (x, *flags.values()))
         is_time_first = not (self.swaps or (self.batch_first and flags))
-        self.is_ready = lie_in_order and is_time_first and self.are_ready(states)
+        self._others_are_ready = lie_in_order and is_time_first and self.are_ready(states)
+        are_arrays = all(not is_number(each) and each.flags.c_contiguous for each in given.values())
+        self.is_ready = self._others_are_ready and are_arrays
         is_plain = type(w) is Weights and is_built_in(w.spec)
         self.needs_more_checks = not is_plain or bool(options.dropout and w.spec.num_layers == 1)
 
@@ -145,12 +166,15 @@ class Call:
         )
 
     def made_ready(self, x: Array, others: Sequence[Array]) -> list[Array]:
-        """x, and then the states that were given, the mask and the resets."""
+        """x, and then the given values, the states that were passed, the mask and the resets."""
         rest = iter(others)
-        states = self.full_size([None if shape is None else next(rest) for shape in self.given_shapes])
+        given = [as_buffer(name, next(rest), self.dtype, self.device) for name in self.given_shapes]
+        if self._others_are_ready:
+            return [x, *given, *rest]
+        states = self.full_size([None if shape is None else next(rest) for shape in self.passed_shapes])
         flags = [_arrays.contiguous(self.flags_time_first(each)) for each in rest]
         x = _arrays.contiguous(self.time_first(x))
-        return [x, *(each for each in states if each is not None), *flags]
+        return [x, *given, *(each for each in states if each is not None), *flags]
 
     def full_size(self, parts: Sequence[Array | None]) -> list[Array | None]:
         return full_size(parts, self.state_shapes, self.operator.state_dtypes)
@@ -166,6 +190,13 @@ class Call:
         """y or dx in the form that x came in."""
         return self.time_first(array) if self.packed is None else self.packed._replace(data=array)
 
+    def to_outputs(self, buffers: Sequence[Array]) -> tuple[Rows, ...]:
+        """Those that were asked for by name, from y and the further outputs."""
+        found = tuple(
+            [each.from_buffer(self.time_first(buffers[each.index])) for each in self.operator.outputs]
+        )
+        return found if self.packed is None else tuple(self.packed._replace(data=each) for each in found)
+
     def exact_part(self, state: object) -> tuple[Array, ...]:
         """What a state, or its gradient, remembers of h. One that the batch shares goes without."""
         found = exact_h_of(state)
@@ -179,33 +210,53 @@ class Call:
             vars(state)[EXACT_H] = exact_h
         return state
 
-    def checked_dy(self, w: Weights, dy: Array) -> Array:
-        """The array in `dy`, which must have the form of y."""
-        shape = self.y_shape
+    def checked_dy(self, w: Weights, dy: Any) -> list[Array | None]:
+        """The array in `dy`, which must have the form of y; or one for each output that has a name."""
+        outputs = self.operator.outputs
+        if dy is None:
+            return [None] * max(len(outputs), 1)
+        if not outputs:
+            return [self._checked_gradient(w, dy, "", self.y_shape[-1:])]
+        is_sequence = isinstance(dy, SEQUENCES) and not isinstance(dy, PackedSequence)
+        if not is_sequence or len(dy) != len(outputs):
+            raise (ValueError if is_sequence else TypeError)(
+                f"dy must be a tuple with a gradient, or None, for each of output={self.output}; "
+                f"got {f'{len(dy)} items' if is_sequence else type(dy).__name__}"
+            )
+        return [
+            None if each is None else self._checked_gradient(w, each, f"[{index}]", output.shape)
+            for index, (each, output) in enumerate(zip(dy, outputs, strict=True))
+        ]
+
+    def _checked_gradient(self, w: Weights, dy: Any, which: str, own: tuple[int, ...]) -> Array:
+        """`own` is its shape in one row."""
+        rows = self.y_shape[:-1]
         if self.output == "last":
-            shape = *self.state_shapes[0][:-3], self.size, shape[-1]
+            rows = *self.state_shapes[0][:-3], self.size
         elif self.packed is not None:
-            self._check_packed_alike(dy, self.packed)
+            self._check_packed_alike(dy, self.packed, which)
             dy = dy.data
         elif self.swaps:
-            shape = *shape[:-3], shape[-2], shape[-3], shape[-1]
+            rows = *rows[:-2], rows[-1], rows[-2]
         if _arrays.has_masked_entries(dy):  # a loss leaves those out
             dy = dy.filled(0)
-        dy = checked_array(dy, "dy", w, w.dtype)
-        if dy.shape != shape:
-            raise ValueError(f"dy must have y's shape, {shape}; got {dy.shape}")
+        dy = checked_array(dy, f"dy{which}", w, w.dtype)
+        if dy.shape != rows + own:
+            raise ValueError(f"dy{which} must have y{which}'s shape, {rows + own}; got {dy.shape}")
         return dy
 
     def _find_results(self, x: Array) -> None:
         spec, operator = self.spec, self.operator
-        y, self.state_shapes = operator.shapes(self.steps, self.size, x.shape[-2] if self.packed else None)
-        self.y_shape = y[:-3] + y[-2:] if self.is_step else y
-        self.is_exact = operator.needs_exact_h
-        finals = map(form_of, self.state_shapes, operator.state_dtypes)
-        self.has_y = not (operator.checkpoint and self.output == "last")  # nothing else would grow with T
-        self.results = [*[form_of(self.y_shape, self.dtype)] * self.has_y, *finals]
+        shapes = operator.shapes(self.steps, self.size, x.shape[-2] if self.packed else None)
+        shown = [each[:-3] + each[-2:] if self.is_step else each for each in (shapes.y, *shapes.outputs)]
+        self.y_shape, self.state_shapes, self.is_exact = shown[0], shapes.states, operator.needs_exact_h
+        self.dgiven_shapes = dict(zip((each.name for each in operator.given), shapes.dgiven, strict=True))
+        self.state_results = list(map(form_of, self.state_shapes, operator.state_dtypes))
         if self.is_exact:
-            self.results.append(form_of(self.state_shapes[0], FLOAT32))
+            self.state_results.append(form_of(self.state_shapes[0], FLOAT32))
+        self.has_y = not (operator.checkpoint and self.output == "last")  # nothing else would grow with T
+        self.shown_results = [form_of(each, self.dtype) for each in shown]
+        self.results = self.shown_results * self.has_y + self.state_results
         self.state_type, self.top_merge = state_type(spec), spec.layer_merge(spec.num_layers - 1)
 
     def _prepare(self, arrays: dict[str, Array], states: Sequence[Array | None]) -> None:
@@ -214,20 +265,24 @@ class Call:
         ranks = {"x": 2 if is_packed else 3, "mask": 2, "reset": 2}
         own = tuple(name for name, each in arrays.items() if each.ndim + self.is_step > ranks[name])
         x, *flags = arrays
-        inputs = "w", x, *state_buffers("initial", states), *flags
+        given, task = {each.name: each.buffer for each in operator.given}, operator.task(False, False, ())
+        inputs = "w", x, *map(given.__getitem__, self.given_shapes), *state_buffers("initial", states), *flags
         is_sealed = operator.mode == "train" and self.device != "cpu"
-        self.seal_bytes = seal.checksum_bytes(operator.task(False, False, ())) if is_sealed else 0
+        self.seal_bytes, self.always_read = seal.checksum_bytes(task) * is_sealed, seal.always_read(task)
         self.signatures = [
             Signature((*inputs, *exact, *["seal"] * is_sealed), is_packed, own)
             for exact in ((), ("initial[exact]",))[: 1 + self.is_exact]
         ]
-        results = *["y"] * self.has_y, *state_buffers("final", self.state_shapes, self.is_exact or None)
+        shown = ["y", *output_buffers(task)] * self.has_y
+        results = *shown, *state_buffers("final", self.state_shapes, self.is_exact or None)
         forward = (each._replace(buffers=each.buffers + results) for each in self.signatures)
         self.forward = list(map(operator.prepare, forward))
 
-    def _check_packed_alike(self, dy: Rows, x: PackedSequence) -> None:
+    def _check_packed_alike(self, dy: Rows, x: PackedSequence, which: str) -> None:
         if not isinstance(dy, PackedSequence):
-            raise TypeError("dy must be a PackedSequence, as y is. Use y._replace(data=gradient)")
+            raise TypeError(
+                f"dy{which} must be a PackedSequence, as y{which} is. Use y{which}._replace(data=gradient)"
+            )
         if all(map(operator.is_, dy[1:], x[1:])):
             return
         theirs, ours = self._batch_of(dy, _arrays.as_array(dy.data, "dy")), self.packed_batch
@@ -263,7 +318,7 @@ class Call:
             raise ValueError(f"{name} must be {wanted}; got {x.shape}{hint}")
 
     def _batch_of(self, packed: PackedSequence, data: Array) -> Batch:
-        return batch_of_packed(packed, data[0] if self.spec.ensemble and data.ndim == 3 else data)
+        return batch_of_packed(packed, data[0] if self.spec.ensemble and data.ndim > 2 else data)
 
     def _checked_flags(self, w: Weights, flags: Array, name: str) -> Array:
         flags = checked_array(flags, name, w, _BOOL)
@@ -300,19 +355,23 @@ def as_arrays(
         raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
     labels = (f"state.{each}" for each in state_names(w.spec))
     parts = list(map(_as_array, parts_of(state, "state", w.spec), labels))
-    return x, parts, options._replace(mask=_as_array(mask, "mask"), reset=_as_array(options.reset, "reset"))
+    flags = {"mask": _as_array(mask, "mask"), "reset": _as_array(options.reset, "reset")}
+    output = checked_output(w.spec, options.output)
+    return x, parts, options._replace(given=checked_values(options.given, w) or None, output=output, **flags)
 
 
 def _as_array(value: object, name: str) -> Array | None:
     return None if value is None else _arrays.as_array(value, name)
 
 
-def _checked_operator(mode: Mode, w: Weights, options: Options) -> Operator:
+def _checked_operator(mode: Mode, w: Weights, options: Options, given: tuple[Given, ...]) -> Operator:
     settings = options.dropout, options.recurrent_dropout, options.zoneout, options.tf32, options.backend
+    output = () if isinstance(options.output, str) else options.output
+    further: dict[str, Any] = {"checkpoint": options.checkpoint, "output": output, "given": given}
     try:
-        return operator_for(w.spec, w.dtype, w.device, mode, *settings, checkpoint=options.checkpoint)
+        return operator_for(w.spec, w.dtype, w.device, mode, *settings, **further)
     except TypeError:  # an option cannot be hashed, and the checks will say which
-        return Operator(w.spec, w.dtype, w.device, mode, *settings, checkpoint=options.checkpoint)
+        return Operator(w.spec, w.dtype, w.device, mode, *settings, **further)
 
 
 def check_weights(w: object) -> None:

@@ -47,7 +47,7 @@ def _estimate(task: Task, size: int, steps: int, wanted: str) -> tuple[str, bool
             raise Unsupported(f"backend={wanted!r} cannot run this: {reason}. Use backend='auto'")
         return wanted, False
     name = next(name for name in backends.NAMES if _refusal(name, task, size, steps) is None)
-    if name != "fused" or not size:
+    if name != "fused" or not size or task.needs_scan or task.outputs:
         return name, False
     is_faster, is_certain = cast(Any, backends.get("fused")).against_cudnn(task, size)
     if (is_faster and is_certain) or _refusal("cudnn", task, size, steps):

@@ -1,5 +1,6 @@
 """What a call would do, found without running it."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ from cuprnn._core import choice, in_turn
 from cuprnn._core.backward import Backward
 from cuprnn._core.record import Record
 from cuprnn._errors import format_bytes
-from cuprnn.backends.memory import form_of
 
 
 class Explanation(NamedTuple):
@@ -52,15 +52,17 @@ def explained(record: Record) -> Explanation:
         return Explanation(chosen, rejected, 0, 0)
 
     no_dfinal = [None] * len(call.state_shapes)
-    gradient = Backward(record, record.inputs[1], no_dfinal, False, ("w", "x", "state")).prepared
+    any_dy = [record.inputs[1]] * max(len(call.operator.outputs), 1)
+    gradient = Backward(record, any_dy, no_dfinal, False, ("w", "x", "state", "given")).prepared
     with_y = prepared.signature._replace(buffers=prepared.signature.buffers + ("y",) * (not call.has_y))
     inference = call.operator.for_inference().prepare(with_y)
     backward, infer = (each.on(chosen, batch.bucket) for each in (gradient, inference))
     *working, inferring = [
         each.workspace_bytes(batch) + each.other_bytes(batch) for each in (forward, backward, infer)
     ]
-    y_bytes = form_of(call.y_shape, call.dtype)[2]
+    y_bytes = sum(nbytes for *_, nbytes in call.shown_results)
     gradient_bytes = sum(each.nbytes for each in record.inputs[:2])  # dw and dx
+    gradient_bytes += sum(map(math.prod, call.dgiven_shapes.values())) * prepared.task.wide_dtype.itemsize
     training = forward.tape_bytes(batch) + max(working) + y_bytes * call.has_y + gradient_bytes
     passes = f"{forward.listing()}\n\n{backward.listing()}"
     return Explanation(chosen, rejected, training, inferring + y_bytes, forward.describe(), passes)

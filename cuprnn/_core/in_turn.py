@@ -8,11 +8,14 @@ from cuprnn._arguments import check_rate, check_seed
 from cuprnn._arrays import Array
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Options, Rows
+from cuprnn._core.given import Values, check_names
+from cuprnn._core.outputs import checked_output
 from cuprnn._core.record import Record
 from cuprnn._core.seeds import Drawn, random_seed
 from cuprnn._core.state import as_state, checked_state, exact_h_of
 from cuprnn._core.tape import Tape
 from cuprnn._errors import Error
+from cuprnn._steps import given_of
 from cuprnn.backends import noise
 from cuprnn.backends.interface import Mode, Rates
 from cuprnn.stack import Stack, parts_in
@@ -64,6 +67,15 @@ def split_state(w: Weights | Stack, state: Any, name: str = "state") -> Sequence
     return list(state)
 
 
+def split_given(w: Weights | Stack, given: Values | None) -> list[Values | None]:
+    """For each of `parts_in(w)`, the values that its cell takes."""
+    if type(w) is not Stack:
+        return [given]
+    declared = [given_of(part.spec) for part in w.parts]
+    check_names(given, {name: None for names in declared for name in names}, "the Stack")
+    return [{name: given[name] for name in given if name in names} if given else None for names in declared]
+
+
 def joined_state(w: Weights | Stack, states: Sequence[Any]) -> Any:
     """The inverse of `split_state`."""
     return tuple(states) if isinstance(w, Stack) else states[0]
@@ -91,18 +103,21 @@ def run(
 ) -> tuple[Rows, tuple[Any, ...], tuple[Any, ...]]:
     """`work` gives a part's y and two more results. Returns the last y, and a tuple of each of those."""
     x, mask = _arrays.without_masked_steps(x, options.mask)
+    checked_output(w.parts[-1].spec, options.output)
     seed = random_seed() if options.seed is None else options.seed
     seed = seed if type(seed) is Drawn else check_seed(seed)
     dropout, top, results = check_rate("dropout", options.dropout), len(w.parts) - 1, []
-    for index, (part, given) in enumerate(zip(w.parts, split_state(w, state), strict=True)):
+    given = split_given(w, options.given)
+    for index, (part, first) in enumerate(zip(w.parts, split_state(w, state), strict=True)):
         own = options._replace(
             mask=mask,
+            given=given[index],
             seed=seed_of_part(seed, index),
             output=options.output if index == top else "all",
             dropout=0.0 if top and part.spec.num_layers == 1 else dropout,
         )
         try:
-            record = Record(mode, part, x, given, own, is_step)
+            record = Record(mode, part, x, first, own, is_step)
             x, *others = run_on(w.device, record.batch, work, record)
         except (TypeError, ValueError, Error) as error:
             raise _naming(index, error) from None
@@ -119,11 +134,12 @@ def backward(
     dstate: object,
     into: Stack | None,
     need: Collection[str],
-    of_part: Callable[..., tuple[Any, Any, Any]],
-) -> tuple[Any, Any, Any]:
+    of_part: Callable[..., tuple[Any, ...]],
+) -> tuple[Any, ...]:
     """`of_part` is `cuprnn.backward` with the other options. It checks them before it writes anything."""
     w, records = tape.w, [each._open() for each in tape.tapes]
     dfinal, dstates = split_state(w, dstate, "dstate"), []
+    dgiven: list[dict[str, Array] | None] = []
     for index, record in enumerate(records):
         try:
             checked_state(dfinal[index], "dstate", record.w, record.batch.size, broadcast=False)
@@ -135,9 +151,22 @@ def backward(
         if tape.dropout and record is not records[-1]:
             dy = run_on(w.device, record.batch, _dropped, record, dy, tape.dropout)
         dw, wanted = None if into is None else into.parts[index], (*need, "x") if index else need
-        _, dy, dinitial = of_part(tape.tapes[index], dy, dfinal[index], into=dw, need=wanted)
+        _, dy, dinitial, *own = of_part(tape.tapes[index], dy, dfinal[index], into=dw, need=wanted)
         dstates.append(dinitial)
-    return into, dy, tuple(reversed(dstates)) if "state" in need else None
+        dgiven += own
+    found = into, dy, tuple(reversed(dstates)) if "state" in need else None
+    return (*found, run_on(w.device, records[0].batch, _added, dgiven[::-1])) if dgiven else found
+
+
+def _added(parts: Sequence[dict[str, Array] | None]) -> dict[str, Array] | None:
+    """The gradients of the given values, which several parts may take."""
+    total: dict[str, Array] = {}
+    for name, share in (item for part in parts for item in (part or {}).items()):
+        if name in total:
+            total[name] += share
+        else:
+            total[name] = share
+    return total or None
 
 
 def _naming(index: int, error: Exception) -> Exception:

@@ -5,7 +5,6 @@ together with a `Memory` that opens them. `backends/interface.py` gives their fo
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from cuprnn import backends
 from cuprnn._arguments import check_choice, check_flag, check_rate
@@ -16,9 +15,11 @@ from cuprnn._compiler.graph import Size
 from cuprnn._compiler.options import takes_recurrent_dropout
 from cuprnn._core import choice
 from cuprnn._core.checkpoint import spacing
+from cuprnn._core.outputs import outputs_of
 from cuprnn._core.prepared import PreparedCall, prepared_for
-from cuprnn._steps import step_of
+from cuprnn._steps import has_noise, step_of
 from cuprnn.backends.interface import (
+    Given,
     Mode,
     Rates,
     Scalars,
@@ -27,13 +28,6 @@ from cuprnn.backends.interface import (
     state_buffer,
 )
 from cuprnn.spec import Spec
-
-
-class Shapes(NamedTuple):
-    """Of y and the final states, and of their gradients."""
-
-    y: tuple[Size, ...]
-    states: list[tuple[Size, ...]]
 
 
 class Operator:
@@ -45,8 +39,12 @@ class Operator:
         deterministic: `auto` goes by its estimate alone, and times nothing.
         narrow_states: Every state is in `dtype`. Otherwise all but the first are at least float32.
         checkpoint: As for `cuprnn.forward`. It counts only in training.
+        output: The states and taps that are asked for by name, as `checked_output` gives them.
+        given: As `checked_given` gives them.
 
     Attributes:
+        outputs: An `Output` for each name.
+        shapes: `Task.shapes`.
         state_dtypes: Of the states and their gradients. x, y and theirs are in `dtype`.
         draws: Whether the seed matters.
         needs_exact_h: As in `Task`.
@@ -67,6 +65,8 @@ class Operator:
         deterministic: bool = False,
         narrow_states: bool = False,
         checkpoint: int | bool | None = None,
+        output: tuple[str, ...] = (),
+        given: tuple[Given, ...] = (),
     ) -> None:
         check_choice("backend", backend, ("auto", *backends.NAMES))
         rates = Rates(*map(check_rate, Rates._fields, (dropout, recurrent_dropout, zoneout)))
@@ -85,7 +85,7 @@ class Operator:
         self.spec, self.dtype, self.device, self.mode, self.rates = spec, dtype, device, mode, rates
         self.backend, self.deterministic = backend, deterministic
         self.checkpoint = spacing.checked(checkpoint) * (mode == "train")
-        self.draws = (mode == "train" and any(rates)) or any(step.draws for step in steps)
+        self.draws = (mode == "train" and any(rates)) or has_noise(spec)
         is_half = dtype.itemsize == 2
         rounds = check_flag("tf32", tf32) and dtype == "float32"
         self._plain = Task(
@@ -99,17 +99,13 @@ class Operator:
             zoneout=rates.zoneout > 0,
             narrow_states=narrow_states and is_half,
             rounds_steps=backend == "cudnn" and is_half,
+            outputs=tuple(name for name in output if name != steps[-1].states[0]),
+            given=given,
         )
+        self.output, self.given, self.shapes = output, given, self._plain.shapes
+        self.outputs = outputs_of(self._plain, output) if output else []
         self.needs_exact_h, self.scalars = self._plain.needs_exact_h, Scalars(rates=rates)
-        self._widths, self._output_size = self._plain.state_sizes, spec.output_size
-        self._members, self._depth = (spec.ensemble,) * (spec.ensemble > 0), self._plain.levels
         self.state_dtypes = [dtype for _, dtype in self._plain.states]
-
-    def shapes(self, steps: Size, size: Size, packed_rows: Size = None) -> Shapes:
-        """For x of (steps, size), or packed in so many rows. The sizes may be symbolic."""
-        rows = (steps, size) if packed_rows is None else (packed_rows,)
-        states = [(*self._members, self._depth, size, width) for width in self._widths]
-        return Shapes((*self._members, *rows, self._output_size), states)
 
     def tape_bytes(self, steps: Size, size: Size, mask: bool, reset: bool, states: Sequence[object]) -> Size:
         """A size that serves any lengths and any back end that `forward` may choose.
@@ -131,7 +127,7 @@ class Operator:
     def prepare(self, signature: Signature) -> PreparedCall:
         """That takes microseconds: the back end is chosen, and compiled, when the call first runs."""
         names = signature.buffers
-        states = [state_buffer("initial", index) in names or None for index in range(len(self._widths))]
+        states = [state_buffer("initial", index) in names or None for index in range(len(self.state_dtypes))]
         task = self.task("mask" in names, "reset" in names, states)
         signature = signature._replace(checkpoint=self.checkpoint)
         return prepared_for(task, signature, self.backend, self.deterministic)
@@ -141,8 +137,8 @@ class Operator:
         return self._plain._replace(mask=mask, reset=reset, learned=learned)
 
     def for_inference(self) -> "Operator":
-        plain = self._plain
-        return Operator(self.spec, self.dtype, self.device, "infer", *self.rates, plain.tf32, self.backend)
+        settings = self.spec, self.dtype, self.device, "infer", *self.rates, self._plain.tf32, self.backend
+        return Operator(*settings, output=self.output, given=self.given)
 
 
 operator_for = cached(typed=True)(Operator)

@@ -17,6 +17,7 @@ from cuprnn.backends.interface import (
     Signature,
     Storage,
     Task,
+    output_buffers,
     state_buffers,
 )
 
@@ -90,15 +91,14 @@ class PreparedCall:
         task, signature = self.task, self.signature
         named = zip(signature.buffers, buffers, strict=True)
         inputs = {name: each for name, each in named if name.startswith(INPUTS)}
-        names = *inputs, "y", *state_buffers("final", task.states)
+        names = *inputs, "y", *state_buffers("final", task.states), *output_buffers(task)
         forward = Signature(names, signature.packed, signature.own, signature.wide_w)
         forward = forward._replace(checkpoint=signature.checkpoint)
         again = prepared_for(task, forward, self._wanted, self._deterministic)
-        spec, xp = task.spec, _arrays.namespace_on(task.device)
-        members = (spec.ensemble,) * (spec.ensemble > 0)
-        rows = (batch.rows,) if signature.packed else (batch.padded_steps, batch.size)
-        forms = [((*members, *rows, spec.output_size), task.dtype)]
-        forms += [((*members, task.levels, batch.size, width), dtype) for width, dtype in task.states]
+        shapes = task.shapes(batch.padded_steps, batch.size, batch.rows if signature.packed else None)
+        dtypes = task.dtype, *(dtype for _, dtype in task.states), *[task.dtype] * len(task.outputs)
+        forms = zip((shapes.y, *shapes.states, *shapes.outputs), dtypes, strict=True)
+        xp = _arrays.namespace_on(task.device)
         results = memory.call(lambda: [memory.adopt(xp.empty(*form)) for form in forms])
         return again.forward(memory, batch, [*inputs.values(), *results], scalars)
 

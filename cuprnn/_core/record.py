@@ -12,9 +12,10 @@ from cuprnn._core.call import (
     Options,
     Rows,
     as_arrays,
-    as_given,
+    as_passed,
     check_first_step,
     keys_of,
+    keys_of_given,
     slot_for,
 )
 from cuprnn._core.seeds import Drawn, random_seed, replayable
@@ -33,16 +34,16 @@ class Record:
         options: The fields of `Options`; a plain tuple is quicker to make.
 
     Attributes:
-        inputs: w and x; then the states that were given, the mask and the resets.
-        given: Those, the exact h and the seal's checksums: what backward takes again.
+        inputs: w and x; then the given values, the states that were passed, the mask and the resets.
+        buffers: Those, the exact h and the seal's checksums: what backward takes again.
     """
 
     __slots__ = (
         "batch",
+        "buffers",
         "call",
         "exact",
         "first_step",
-        "given",
         "host_seal",
         "inputs",
         "last",
@@ -77,7 +78,7 @@ class Record:
         else:
             self.seed = seed if type(seed) is Drawn else check_seed(seed)
 
-    def forward(self) -> tuple[Rows, Parts]:
+    def forward(self) -> tuple[Rows | tuple[Rows, ...], Parts]:
         """y and the final state. The device must be current."""
         call, inputs = self.call, self.inputs
         memory, operator = call.memory, call.operator
@@ -85,20 +86,23 @@ class Record:
             inputs[1:] = call.made_ready(inputs[1], inputs[2:])
         scalars = self.scalars = self.drawing() if operator.draws else operator.scalars
         results = memory.reserve(call.results)
-        prepared, given = call.forward[len(self.exact)], [*inputs, *self.exact]
+        prepared, buffers = call.forward[len(self.exact)], [*inputs, *self.exact]
         if call.seal_bytes:
-            given.append(memory.allocate(call.seal_bytes))
-        self.given = given
-        self.saved = prepared.forward(memory, self.batch, given + results, scalars)
+            buffers.append(memory.allocate(call.seal_bytes))
+        self.buffers = buffers
+        self.saved = prepared.forward(memory, self.batch, buffers + results, scalars)
         if operator.mode == "train":
             self.stream = memory.stream()
-            self.host_seal = None if call.seal_bytes else seal.HostSeal(inputs)
+            self.host_seal = None if call.seal_bytes else seal.HostSeal(inputs, call.always_read)
             # `fused` takes the checksums among its own launches, if it has any.
             if call.seal_bytes and not (self.saved.backend == "fused" and self.batch.rows):
-                seal.launch(prepared.signature, prepared.task, given + results, True, self.stream)
+                seal.launch(prepared.signature, prepared.task, buffers + results, True, self.stream)
         y, *states = memory.arrays(results) if call.has_y else (None, *memory.arrays(results))
         if call.output == "all":
             return call.to_caller(y) if call.swaps or call.packed else y, call.as_state(states)
+        if operator.outputs:
+            count = len(states) - len(call.state_results)
+            return call.to_outputs([y, *states[:count]]), call.as_state(states[count:])
         tops = [states[0][..., index, :, :] for index in range(-call.spec.directions, 0)]
         self.last = memory.xp.concatenate(tops, axis=-1)  # (B, D·P) the top layer's final h
         return merging.merge(self.last, call.top_merge), call.as_state(states)
@@ -117,10 +121,14 @@ class Record:
         options: Sequence[Any],
         is_step: bool,
     ) -> list[Call]:
-        self.inputs = [w._flat]
-        keys = keys_of((x, *(parts or ()), options[1], options[2]), w._device, self.inputs)
+        inputs = self.inputs = [w._flat]
+        keys = keys_of((x, *(parts or ()), options[1], options[2]), w._device, inputs)
+        if options[5] is not None:
+            given: list[Array] = []
+            keys += keys_of_given(options[5], w._device, given)
+            inputs[2:2] = given
         kind = type(w), w._spec, w._flat.dtype, w._device
-        return slot_for(mode, is_step, parts is None, *kind, *keys, *options[5:])
+        return slot_for(mode, is_step, parts is None, *kind, *keys, *options[6:])
 
     def _checked(
         self, mode: Mode, w: Weights, x: Rows, state: object, options: Options, is_step: bool
@@ -128,9 +136,9 @@ class Record:
         x, parts, options = as_arrays(w, x, state, options, "x_t" if is_step else "x")
         call = Call(mode, w, x, parts, options, is_step)
         if isinstance(x, PackedSequence):  # its forms seldom come again
-            given = _arrays.as_array(x.data, "x.data"), *parts, options.mask, options.reset
-            self.inputs = [w.flat, *(each for each in given if each is not None)]
+            others = *(options.given or {}).values(), *parts, options.mask, options.reset
+            self.inputs = [w.flat, _arrays.as_array(x.data, "x.data"), *(a for a in others if a is not None)]
             return call
-        slot = self._look_up(mode, w, x, as_given(state, parts) or None, options, is_step)
+        slot = self._look_up(mode, w, x, as_passed(state, parts) or None, options, is_step)
         slot[:] = slot or [call]
         return slot[0]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
-from cuprnn._steps import state_names, state_sizes
+from cuprnn._steps import state_names, state_shapes
 from cuprnn.spec import Spec, is_built_in
 from cuprnn.weights import Weights
 
@@ -113,23 +113,23 @@ def checked_state(
             part = _arrays.as_array(part, label)
             dtype = _arrays.accumulator(w.dtype) if index and part.dtype != w.dtype else w.dtype
             parts[index] = checked_array(part, label, w, dtype)
-            check_state_shape(part.shape, label, spec, size, state_sizes(spec)[index], broadcast)
+            check_state_shape(part.shape, label, spec, size, state_shapes(spec)[index], broadcast)
     return parts
 
 
-def check_state_shape(shape: Shape, name: str, spec: Spec, size: int, width: int, broadcast: bool) -> None:
+def check_state_shape(shape: Shape, name: str, spec: Spec, size: int, own: Shape, broadcast: bool) -> None:
     depth = spec.num_layers * spec.directions
     members = (spec.ensemble,) * (spec.ensemble > 0)
-    if shape == (*members, depth, size, width):
+    if shape == (*members, depth, size, *own):
         return
-    allowed: list[Shape] = [(size, width)] if depth == 1 and not members else []
+    allowed: list[Shape] = [(size, *own)] if depth == 1 and not members else []
     if broadcast:
-        allowed += [(*members, depth, 1, width), (depth, 1, width), (depth, size, width)]
-        allowed += [(1, width), (width,)] * (depth == 1)
+        allowed += [(*members, depth, 1, *own), (depth, 1, *own), (depth, size, *own)]
+        allowed += [(1, *own), own] * (depth == 1)
     if shape not in allowed:
-        hint = "; batch_first never applies to a state" if shape == (*members, size, depth, width) else ""
-        axes = f"({'E, ' * len(members)}layers·directions, B, width)"
-        raise ValueError(f"{name} must be {axes} = {(*members, depth, size, width)}; got {shape}{hint}")
+        hint = "; batch_first never applies to a state" if shape == (*members, size, depth, *own) else ""
+        axes = f"({'E, ' * len(members)}layers·directions, B, {'width' if len(own) == 1 else '*shape'})"
+        raise ValueError(f"{name} must be {axes} = {(*members, depth, size, *own)}; got {shape}{hint}")
 
 
 def full_size(parts: Sequence[Array | None], shapes: Sequence[Shape], dtypes: Sequence[DType]) -> list[Array]:

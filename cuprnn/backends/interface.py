@@ -2,41 +2,49 @@
 
 A call's buffers are the caller's own kind of array, contiguous and on the task's device; `Memory` opens them.
 Only their sizes count, not their shapes. Sequences are in the caller's order. In an ensemble every buffer has
-a leading axis E, but for a shared x, mask or reset. A `Signature` names those that a call has:
+a leading axis E, but for the given values and a shared x, mask or reset. A `Signature` names those that a
+call has:
 
     w                 the flat vector; or instead, as "w.NAME", every parameter of `layout_of`
     x                 (T, B, I), or rows (N, I) if packed. Padding and masked steps may hold anything
+    given.NAME        (B, ·), or (1, ·) if the sequences share it
     mask, reset       (T, B) bool, also if packed
     initial[i]        (L·D, B, ·). Without it, the state is the learned one, or zeros
     y, final[i]       forward writes all of these. y has x's form, with zeros at padding and masked steps
-    dy, dfinal[i]     backward reads these; any that is left out is zeros
+    output[k]         and one of these, in y's form, for each of `Task.outputs`
+    dy, dfinal[i]     backward reads these and doutput[k]; any that is left out is zeros
     dw                flat: it receives `scale` times the weights' gradient
     dx, dinitial[i]   backward writes these. It takes all the states' or none
+    dgiven.NAME       (L·D, B or 1, ·) in `Task.wide_dtype`: each layer and direction writes its own share
     seal              on a GPU, room for the checksums of `seal.py`. Only `fused` looks at it
 
-Backward takes forward's w, x, mask, reset and initial states again, unchanged. In a half type a state's
-"[exact]" is the first of them in float32. One that is read stands in wherever it rounds to that state, and
-may be the one that is written. After a single step, dinitial[exact] counts only where it rounds to
+Backward takes forward's w, x, given values, mask, reset and initial states again, unchanged. In a half type a
+state's "[exact]" is the first of them in float32. One that is read stands in wherever it rounds to that
+state, and may be the one that is written. After a single step, dinitial[exact] counts only where it rounds to
 dinitial[0].
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
+from cuprnn._cache import cached
+from cuprnn._compiler.graph import Size
 from cuprnn._compiler.loop import Loop, loop_of
 from cuprnn._compiler.options import Switches
-from cuprnn._steps import carries_h, state_sizes, step_of
+from cuprnn._compiler.scan import Scan, scan_of
+from cuprnn._steps import carries_h, state_shapes, state_sizes, step_of
 from cuprnn.backends.batch import Batch, Bucket
-from cuprnn.spec import Spec
+from cuprnn.spec import Spec, steps_of
 
 Storage: TypeAlias = Any
 """A buffer as the caller holds it: an array, a tensor, or XLA's memory."""
 
 Mode = Literal["infer", "train", "trace"]
 
-INPUTS = ("w", "x", "mask", "reset", "initial")
+INPUTS = ("w", "x", "given", "mask", "reset", "initial")
 """How the names of the buffers start that forward reads, and backward takes again."""
 
 
@@ -60,6 +68,32 @@ class Memory(Protocol):
         """The inverse of `array`, also for one that `call` has allocated."""
 
 
+class Given(NamedTuple):
+    """A given value as a call has it: one sequence's shape, and whether all sequences have the same."""
+
+    name: str
+    shape: tuple[int, ...]
+    shared: bool = False
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def buffer(self) -> str:
+        """Its name in a `Signature`."""
+        return f"given.{self.name}"
+
+
+class Shapes(NamedTuple):
+    """Of the buffers that a call writes, and of their gradients. Outputs and given values are flat."""
+
+    y: tuple[Size, ...]
+    states: list[tuple[Size, ...]]
+    outputs: list[tuple[Size, ...]]
+    dgiven: list[tuple[Size, ...]]
+
+
 class Task(NamedTuple):
     """What is computed, whatever T, B, the lengths, the seed and the rates are.
 
@@ -67,6 +101,8 @@ class Task(NamedTuple):
         learned: For each state, whether it starts from the learned one.
         narrow_states: Every state and its gradient is in `dtype`, not only the first.
         rounds_steps: cuDNN may compute in a half type, although it then rounds the states at every step.
+        outputs: The states and taps that the last layer shows beside y, which is the first state.
+        given: In the cell's order. Compiled code takes their named sizes at run time.
     """
 
     spec: Spec
@@ -82,6 +118,8 @@ class Task(NamedTuple):
     mask: bool = False
     reset: bool = False
     learned: tuple[bool, ...] = ()
+    outputs: tuple[str, ...] = ()
+    given: tuple[Given, ...] = ()
 
     @property
     def members(self) -> int:
@@ -97,9 +135,22 @@ class Task(NamedTuple):
         return state_sizes(self.spec)
 
     @property
-    def switches(self) -> Switches:
-        options = self.mask, self.reset, self.recurrent_dropout, self.zoneout
-        return Switches(*options, self.mode == "train", self.spec.learned_state, self.mode == "trace")
+    def sizes(self) -> dict[str, int]:
+        """The value of each size that the graph names."""
+        declared = dict(step_of(self.spec, 0).given) if self.given else {}
+        pairs = (pair for each in self.given for pair in zip(declared[each.name], each.shape, strict=True))
+        return {name: size for name, size in pairs if isinstance(name, str)}
+
+    @property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        """Of one direction's value in one row."""
+        shapes = self.shown_shapes(self.spec.num_layers - 1) if self.outputs else {}
+        return [shapes[name] for name in self.outputs]
+
+    @property
+    def needs_scan(self) -> bool:
+        """Whether a time loop of matrices cannot run it."""
+        return _needs_scan(self.spec)
 
     @property
     def states(self) -> list[tuple[int, DType]]:
@@ -119,9 +170,52 @@ class Task(NamedTuple):
     def drops_after(self, layer: int) -> bool:
         return self.dropout and layer < self.spec.num_layers - 1
 
+    def switches_of(self, layer: int, mask: bool = False) -> Switches:
+        """With `mask`, the step takes one whether or not the call has."""
+        return Switches(
+            self.mask or mask,
+            self.reset,
+            self.recurrent_dropout,
+            self.zoneout,
+            training=self.mode == "train",
+            learned_state=self.spec.learned_state,
+            taps=self.mode == "trace",
+            outputs=self.outputs if layer == self.spec.num_layers - 1 else (),
+            shared=tuple(each.name for each in self.given if each.shared) if self.given else (),
+        )
+
     def loop(self, layer: int, mask: bool = False) -> Loop:
-        """With `mask`, it takes one whether or not the call has."""
-        return loop_of(step_of(self.spec, layer), self.switches._replace(mask=self.mask or mask))
+        return loop_of(step_of(self.spec, layer), self.switches_of(layer, mask))
+
+    def scan(self, layer: int, mask: bool = False) -> Scan:
+        return scan_of(step_of(self.spec, layer), self.switches_of(layer, mask))
+
+    def shown_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """Of a layer's states and then its taps, in one row."""
+        step, sizes = step_of(self.spec, layer), self.sizes
+        taps = {name: tuple(sizes.get(size, size) for size in node.shape[1:]) for name, node in step.taps}
+        return dict(zip(step.states, state_shapes(self.spec), strict=True)) | taps
+
+    def merged_width(self, shape: tuple[int, ...]) -> int:
+        """Of an output, after the last layer has joined its directions."""
+        return math.prod(shape) * self.spec.output_size // self.spec.state_size
+
+    def shapes(self, steps: Size, size: Size, packed_rows: Size = None) -> Shapes:
+        """For x of (steps, size), or packed in so many rows. These sizes may be symbolic."""
+        members = (self.spec.ensemble,) * (self.spec.ensemble > 0)
+        rows = *members, *((steps, size) if packed_rows is None else (packed_rows,))
+        levels = *members, self.levels
+        return Shapes(
+            (*rows, self.spec.output_size),
+            [(*levels, size, *shape) for shape in state_shapes(self.spec)],
+            [(*rows, self.merged_width(shape)) for shape in self.output_shapes],
+            [(*levels, 1 if each.shared else size, each.width) for each in self.given],
+        )
+
+
+@cached()
+def _needs_scan(spec: Spec) -> bool:
+    return not spec.input_size or any(step.has_tensors for step in steps_of(spec))
 
 
 class Rates(NamedTuple):
@@ -186,6 +280,11 @@ def state_buffers(end: str, parts: Sequence[object], exact: object = None) -> li
     return [state_buffer(end, index) for index, part in named if part is not None]
 
 
+def output_buffers(task: Task) -> list[str]:
+    """The names of those beside y."""
+    return [f"output[{index}]" for index in range(len(task.outputs))]
+
+
 class Saved(NamedTuple):
     """What forward keeps for backward.
 
@@ -193,7 +292,7 @@ class Saved(NamedTuple):
         backend: Or "", where the caller could keep only the tape.
         buffers: The tape's bytes; then, on cuDNN, its own buffers.
         note: How cuDNN's fit together. Without it, cuDNN runs forward again. When tracing, for each
-            member, layer and direction, the rows of every state and tap.
+            member, layer and direction, the flat rows of every state and tap.
     """
 
     backend: str
@@ -249,4 +348,7 @@ class Backend(Protocol):
     def stepper(
         self, task: Task, scalars: Scalars, w: Array, states: Sequence[Array], exact_h: Array | None
     ) -> Stepper | str:
-        """A short way for one step of inference on these arrays, or why there is none."""
+        """A short way for one step of inference on these arrays, or why there is none.
+
+        It is not asked for a task with given values or outputs.
+        """

@@ -6,7 +6,7 @@ from cuprnn._arrays import Array
 from cuprnn._cache import cached
 from cuprnn.backends.batch import Bucket
 from cuprnn.backends.interface import Scalars, Signature, Task
-from cuprnn.backends.passes import place, time_loop
+from cuprnn.backends.passes import place, stepping
 from cuprnn.backends.passes.build import build, fullest
 from cuprnn.backends.passes.interpreter import Interpreter
 from cuprnn.backends.passes.ir import Pass
@@ -36,4 +36,5 @@ BACKEND = Reference()
 
 @cached()
 def _pass_of(task: Task, signature: Signature, is_dense: bool) -> Pass:
-    return without_copies(build(task, signature, is_dense, lambda layer: time_loop.saved_row(task)))
+    as_scan = task.needs_scan or bool(task.outputs)
+    return without_copies(build(task, signature, is_dense, lambda layer: stepping.saved_row(task), as_scan))

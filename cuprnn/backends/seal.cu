@@ -7,7 +7,7 @@ struct Span {
 
 struct Arguments {
   unsigned* checksums;     // (arrays, THREADS)
-  unsigned char* changed;  // flags in the host's memory for w, x and the rest; null to store the checksums
+  unsigned char* changed;  // flags in the host's memory for w, x, a given value and the rest; null to store
   Span arrays[MOST], results[MOST];
 };
 
@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) cuprnn_seal(const Argument
   const Address gap = words > SAMPLE ? words - SAMPLE : 0, stride = RUN + gap / RUNS;
 
   unsigned sum = array.bytes ? bytes[0] | bytes[array.bytes - 1] << 8 : 0;  // flags may have odd ends
-  // Zeros say nothing of a sparse x, such as a one-hot one. The runs then move on.
+  // Zeros say nothing of a sparse x or given value, such as a one-hot one. The runs then move on.
   for (int shift = 0; shift < SPARSE_SAMPLES * RUN; shift += RUN) {
     unsigned seen = 0;
 #pragma unroll
@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) cuprnn_seal(const Argument
       sum = sum * 0x9E3779B1u + value, seen |= value;
     }
     sum++;
-    if (blockIdx.x != 1 || shift + RUN >= stride || __syncthreads_or(seen)) break;
+    if (blockIdx.x == 0 || blockIdx.x >= ALWAYS_READ || shift + RUN >= stride || __syncthreads_or(seen)) break;
   }
   unsigned& stored = args.checksums[blockIdx.x * THREADS + threadIdx.x];
   if (!args.changed) {
@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) cuprnn_seal(const Argument
     return;
   }
   if (!__syncthreads_or(stored != sum)) return;
-  args.changed[min(blockIdx.x, 2u)] = 1;
+  args.changed[blockIdx.x < ALWAYS_READ ? min(blockIdx.x, 2u) : 3u] = 1;
 #pragma unroll
   for (int n = 0; n < MOST; n++)
     for (Address i = threadIdx.x; i < args.results[n].bytes / 2; i += THREADS)

@@ -1,7 +1,8 @@
 """Noticing that an array was written to between forward and backward, without a copy or a wait.
 
 A small array is compared whole. Of a large one a sample is: runs that are evenly spread, and the end, where
-a model's vectors lie. A seal is of contiguous arrays: w, x, and then those that backward reads only at times.
+a model's vectors lie. A seal is of contiguous arrays: w, x and the given values, and then those that
+backward reads only at times.
 """
 
 import functools
@@ -13,6 +14,7 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
+from cuprnn._cache import cached
 from cuprnn._errors import Error
 from cuprnn.backends.interface import INPUTS, Signature, Task
 
@@ -21,23 +23,31 @@ Word = TypeVar("Word")  # an int, or an `Affine` in a command list
 _SAMPLE_BYTES, _RUNS, _RUN_BYTES = 16 << 10, 96, 128
 _TAIL_BYTES = _SAMPLE_BYTES - _RUNS * _RUN_BYTES
 THREADS, SOURCE = 512, Path(__file__).with_suffix(".cu")
-ALWAYS_READ = 2
-_NAMES = "w", "x", "the initial state, mask or reset"
+_FIRST_GIVEN = 2
+_NAMES = "w", "x", "a given value", "the initial state, mask or reset"
 _BYTE, _UNCHANGED, _ZEROS = np.dtype("uint8"), bytes(len(_NAMES)), bytes(_SAMPLE_BYTES)
 
 _changed = memoryview(_UNCHANGED)  # a flag for each name; GPUs write to it, once `changed_at` has pinned it
 
 
 class HostSeal:
-    __slots__ = ("_arrays", "_samples")
+    """`always` is as `always_read` gives it."""
 
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
-        self._arrays, self._samples = arrays, list(map(_sample, arrays))
+    __slots__ = ("_always", "_arrays", "_samples")
 
-    def check(self, first: int = 0, end: int = ALWAYS_READ) -> None:
-        for index in range(first, min(end, len(self._arrays))):
+    def __init__(self, arrays: Sequence[np.ndarray], always: int) -> None:
+        self._arrays, self._samples, self._always = arrays, list(map(_sample, arrays)), always
+
+    def check(self, the_rest: bool = False) -> None:
+        """Those that backward always reads, or else `the_rest`."""
+        for index in range(self._always, len(self._arrays)) if the_rest else range(self._always):
             if _sample(self._arrays[index]) != self._samples[index]:
-                raise Error(_message(index))
+                raise Error(_message(-1 if the_rest else min(index, _FIRST_GIVEN)))
+
+
+def always_read(task: Task) -> int:
+    """How many of a seal's arrays every backward reads."""
+    return _FIRST_GIVEN + len(task.given)
 
 
 def checksum_bytes(task: Task) -> int:
@@ -45,9 +55,10 @@ def checksum_bytes(task: Task) -> int:
     return 4 * THREADS * most_arrays(task)
 
 
-def macros(most: int) -> tuple[str, ...]:
+def macros(task: Task) -> tuple[str, ...]:
     sizes = {"THREADS": THREADS, "RUNS": _RUNS, "RUN_BYTES": _RUN_BYTES, "SAMPLE_BYTES": _SAMPLE_BYTES}
-    return f"-DMOST={most}", *(f"-D{name}={value}" for name, value in sizes.items())
+    sizes |= {"MOST": most_arrays(task), "ALWAYS_READ": always_read(task)}
+    return tuple(f"-D{name}={value}" for name, value in sizes.items())
 
 
 def arguments(
@@ -58,14 +69,14 @@ def arguments(
     Forward it takes the checksums, and backward it compares them. That answer comes too late to be raised at
     once. So the results become NaN, and `raise_if_broken` then raises.
     """
-    names = [name for name in signature.buffers if "exact" not in name]
+    names = [name for name in signature.buffers if not name.endswith("[exact]")]
     borrowed = [name for name in names if name.startswith(INPUTS)]
-    results = [name for name in names if name.startswith(("dw", "dx", "dinitial"))]
+    results = [name for name in names if name.startswith(("dw", "dx", "dinitial", "dgiven"))]
     words: list[Word | int] = [span_of("seal")[0], changed_at() if signature.backward else 0]
     most = most_arrays(task)
     for own in (borrowed, results):
         words += [word for name in own for word in span_of(name)] + [0, 0] * (most - len(own))
-    return len(borrowed) if all_were_read else ALWAYS_READ, words
+    return len(borrowed) if all_were_read else always_read(task), words
 
 
 def launch(
@@ -77,19 +88,24 @@ def launch(
     blocks, fields = arguments(signature, task, spans.__getitem__, all_were_read)
     words = np.array([0, *fields], np.uint64)  # the struct's address, and the struct
     words[0] = (start := words.ctypes.data) + 8
-    function = _function(most_arrays(task), task.device)
+    function = _function(task)
     # CuPy's own launcher is slow to pass a struct.
     _arrays.cupy().cuda.driver.launchKernel(function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream, start, 0)
 
 
 def most_arrays(task: Task) -> int:
     """That the struct has room for, both borrowed ones and results."""
-    return 4 + len(task.state_sizes)
+    return 4 + len(task.state_sizes) + len(task.given)
+
+
+@cached()
+def _function(task: Task) -> Any:
+    return _compiled(macros(task), task.device)
 
 
 @functools.cache
-def _function(most: int, device: str) -> Any:
-    return _arrays.cupy().RawKernel(SOURCE.read_text("utf-8"), "cuprnn_seal", macros(most)).kernel
+def _compiled(options: tuple[str, ...], device: str) -> Any:
+    return _arrays.cupy().RawKernel(SOURCE.read_text("utf-8"), "cuprnn_seal", options).kernel
 
 
 def raise_if_broken() -> None:
@@ -101,7 +117,7 @@ def raise_if_broken() -> None:
 
 def _message(index: int) -> str:
     return (
-        f"{_NAMES[min(index, ALWAYS_READ)]} was written to between forward and backward, and the gradient "
+        f"{_NAMES[index]} was written to between forward and backward, and the gradient "
         "needs the old values. Write to it after the tape's last backward, or give forward a copy"
     )
 

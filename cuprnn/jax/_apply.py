@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cuprnn._arguments import check_choice
 from cuprnn._core.call import Options
 from cuprnn._core.state import State, as_state
 from cuprnn.backends import merging
@@ -52,9 +53,9 @@ def apply(
     if isinstance(x, PackedSequence):
         raise TypeError("x must be padded, with lengths= beside it. Use cuprnn.pad_packed_sequence")
     spec, flat = params.spec, jnp.asarray(params.flat)
-    options = Options(
-        lengths, mask, reset, None, 0, batch_first, output, zoneout, tf32, backend, dropout, recurrent_dropout
-    )
+    check_choice("output", output, ("all", "last"))
+    chosen = batch_first, output, zoneout, tf32, backend, dropout, recurrent_dropout
+    options = Options(lengths, mask, reset, None, 0, None, *chosen)
     rates, operands = _arguments.checked(spec, flat, jnp.asarray(x), state, options)
     if seed is None and (dropout or recurrent_dropout):
         raise ValueError("dropout needs a seed: pass seed=key in training, and a rate of 0 otherwise")

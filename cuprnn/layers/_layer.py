@@ -10,6 +10,7 @@ import numpy as np
 from cuprnn import _arrays, functional
 from cuprnn._arguments import check_flag, check_integer
 from cuprnn._arrays import Array
+from cuprnn._core.given import Values
 from cuprnn._core.in_turn import mapped_state, seed_of_part, split_state
 from cuprnn._core.seeds import Drawn, random_seed
 from cuprnn._errors import Error, Unsupported
@@ -138,6 +139,7 @@ class Layer:
         lengths: Any = None,
         mask: Array | None = None,
         reset: Array | None = None,
+        given: Values | None = None,
         seed: int | None = None,
     ) -> tuple[Any, Any]:
         """Run as `cuprnn.forward` does, and return y and the final state. Calling the layer does the same.
@@ -156,7 +158,8 @@ class Layer:
                     narrowed(w.flat, dtype, "a weight") if w.device == "cpu" else w.flat.astype(dtype)
                 )
         options = settings.options(self.training)
-        options.update(lengths=lengths, mask=mask, reset=reset)
+        given = dict(given) if type(given) is dict else given  # backward may run this call again
+        options.update(lengths=lengths, mask=mask, reset=reset, given=given)
         if seed is None and (self.training or any(has_noise(part.spec) for part in parts_in(w))):
             seed = random_seed() if self._seeds is None else Drawn(self._seeds.integers(1 << 63))
         if self.training:
@@ -180,9 +183,9 @@ class Layer:
         scale: float = 1.0,
         truncate: int | None = None,
         retain: bool = False,
-        need: Collection[str] = ("w", "x", "state"),
-    ) -> tuple[Any, Any]:
-        """Add the latest call's weight gradient to `grad`, and return dx and dstate.
+        need: Collection[str] = ("w", "x", "state", "given"),
+    ) -> tuple[Any, ...]:
+        """Add the latest call's weight gradient to `grad`, and return dx, dstate and any dgiven.
 
         The arguments are those of `cuprnn.backward`; leave `"w"` out of `need` for frozen weights.
         A training call waits for its `backward` while others run in evaluation mode. Such a call kept
@@ -193,12 +196,12 @@ class Layer:
         """
         need = (need,) if isinstance(need, str) else tuple(need)
         tape, into = self._waiting(), self.grad if "w" in need else None
-        _, dx, dstate = functional.backward(
+        _, *found = functional.backward(
             tape, dy, dstate, into=into, scale=scale, truncate=truncate, retain=retain, need=need
         )
         if not retain:
             self.forget()
-        return dx, dstate
+        return tuple(found)
 
     def forget(self) -> None:
         """Let go of the calls that `backward` could go back through, and of their memory."""
@@ -345,7 +348,8 @@ def _run_again(y: Any, *args: Any, zoneout: float, **options: Any) -> Tape:
     """The tape of an evaluation call. Its y shows whether the arguments have changed, at no cost till now."""
     if zoneout:
         raise Unsupported("zoneout has no gradient in evaluation mode; call train() first")
-    if not (_bytes_of(functional.infer(*args, **options)[0]) == _bytes_of(y)).all():
+    pairs = zip(_bytes_of(functional.infer(*args, **options)[0]), _bytes_of(y), strict=True)
+    if not all((new == old).all() for new, old in pairs):
         raise Error(
             "a weight, an argument or y was written to since the call in evaluation mode, and the gradient "
             "needs the old values. Write to them after backward, or use a copy"
@@ -353,9 +357,12 @@ def _run_again(y: Any, *args: Any, zoneout: float, **options: Any) -> Tape:
     return functional.forward(*args, **options)[2]
 
 
-def _bytes_of(y: Any) -> Array:
-    array = y.data if isinstance(y, PackedSequence) else y
-    return array.ravel().view("uint8")
+def _bytes_of(y: Any) -> list[Array]:
+    """Of each output."""
+    outputs = y if type(y) is tuple else (y,)
+    return [
+        (each.data if isinstance(each, PackedSequence) else each).ravel().view("uint8") for each in outputs
+    ]
 
 
 def _batch_size(x: Any, batch_first: bool) -> int | None:

@@ -9,6 +9,7 @@ from cuprnn._arrays import DType
 from cuprnn._core.call import check_zoneout_is_given
 from cuprnn._core.checkpoint import spacing
 from cuprnn._core.operator import operator_for
+from cuprnn._core.outputs import Choice, checked_output
 from cuprnn.stack import Stack, parts_in
 from cuprnn.weights import Weights
 
@@ -18,7 +19,7 @@ class Settings:
     stateful: bool = False
     compute_dtype: Any = None
     batch_first: bool = False
-    output: str = "all"
+    output: Choice = "all"
     dropout: float = 0.0
     recurrent_dropout: float = 0.0
     zoneout: float = 0.0
@@ -32,7 +33,6 @@ class Settings:
         for name in ("dropout", "recurrent_dropout", "zoneout"):
             check_rate(name, getattr(self, name))
         spacing.checked(self.checkpoint)
-        check_choice("output", self.output, ("all", "last"))
         check_choice("backend", self.backend, ("auto", *backends.NAMES))
         if self.compute_dtype is not None:
             self.compute_dtype = _arrays.as_dtype(self.compute_dtype).name
@@ -43,6 +43,7 @@ class Settings:
 
     def check_against(self, w: Weights | Stack) -> None:
         check_zoneout_is_given(w, self.zoneout)
+        self.output = checked_output(parts_in(w)[-1].spec, self.output)
         if self.stateful and w.spec.bidirectional:
             raise ValueError(
                 "stateful=True needs one direction: a reverse direction ends at step 0, "

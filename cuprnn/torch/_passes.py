@@ -191,7 +191,7 @@ def named(x: Tensor, mask: Tensor | None, reset: Tensor | None, states: Sequence
 @cached(1024)
 def _results(passes: Passes, rows: int, size: int) -> list[Strided]:
     """y, the final states and any exact h. `rows` is N if packed, and else T."""
-    y, states = passes.operator.shapes(rows, size, rows if passes.inputs.packed else None)
+    y, states, *_ = passes.operator.shapes(rows, size, rows if passes.inputs.packed else None)
     dtypes = [getattr(torch, each.name) for each in passes.operator.state_dtypes]
     shapes = [shape[passes.is_step :] for shape in (y, *states, *states[: passes._has_exact])]
     return [*map(strided, shapes, [passes._dtype, *dtypes, torch.float32])]

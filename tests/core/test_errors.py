@@ -33,7 +33,7 @@ BAD_FORWARD = [
     ({"mask": ones(5, 7, dtype=bool)}, ValueError, r"mask must be \(T, B\) = \(7, 5\); got \(5, 7\)"),
     ({"mask": ones(7, 5)}, TypeError, "mask must be bool"),
     ({"reset": ones(7, dtype=bool)}, ValueError, r"reset must be \(T, B\)"),
-    ({"output": "final"}, ValueError, "output must be one of 'all', 'last'; got 'final'"),
+    ({"output": "final"}, ValueError, "output must be 'all', 'last' or a tuple of names; got 'final'"),
     ({"dropout": 1.0}, ValueError, "dropout must be at least 0 and below 1"),
     ({"zoneout": float("nan")}, ValueError, "zoneout must be"),
     ({"recurrent_dropout": True}, TypeError, "recurrent_dropout must be a number"),

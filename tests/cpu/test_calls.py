@@ -28,7 +28,7 @@ class Copy(cuprnn.Cell):
 def forward(spec, dtype, parameters, x, **fields):
     """y, from a call that takes these buffers for the weights."""
     operator = operator_for(spec, dtype, "cpu", "infer", backend="cpu")
-    y_shape, (h_shape,) = operator.shapes(*x.shape[:2])
+    y_shape, (h_shape,), *_ = operator.shapes(*x.shape[:2])
     buffers = {**parameters, "x": x, "y": np.empty(y_shape, dtype), "final[0]": np.empty(h_shape, dtype)}
     call, batch = operator.prepare(Signature(tuple(buffers), **fields)), full_batch(*x.shape[:2])
     assert call.forward(memory_on("cpu"), batch, list(buffers.values()), operator.scalars).backend == "cpu"

@@ -8,7 +8,7 @@ import pytest
 import cuprnn
 from cuprnn.backends import reference
 from cuprnn.backends.memory import memory_on
-from cuprnn.backends.passes import rewrites, time_loop
+from cuprnn.backends.passes import rewrites, stepping
 from cuprnn.backends.passes.build import build
 from tests.support import CPU, assert_results_close, infer, named, random_case, run
 
@@ -35,7 +35,7 @@ def results(monkeypatch):
 
     def interpret(case, rewrite, **backward_options):
         def pass_of(task, signature, is_dense):
-            passes.append(rewrite(build(task, signature, is_dense, lambda layer: time_loop.saved_row(task))))
+            passes.append(rewrite(build(task, signature, is_dense, lambda layer: stepping.saved_row(task))))
             return passes[-1]
 
         passes = []

@@ -31,8 +31,10 @@ class Cudnn:
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
         if not is_built_in(spec := task.spec):
             return "cuDNN has only the built-in cells"
-        if task.mode == "trace":
+        if task.mode == "trace" or task.outputs:
             return "cuDNN does not give out the gates and states of each step"
+        if task.needs_scan:
+            return "cuDNN needs an input_size of at least 1"
         if task.mask:
             return "cuDNN has no mask, only lengths"
         if task.reset:

@@ -35,6 +35,10 @@ class Fused:
     """A `Backend`."""
 
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
+        if task.needs_scan:
+            return "it has no code for tensors, given values or a cell without input"
+        if task.outputs:
+            return "it gives out only the first state"
         gpu = gpus.named(task.device)
         if size * steps > _MOST_ROWS:
             return f"it takes at most {_MOST_ROWS:,} steps over all sequences"

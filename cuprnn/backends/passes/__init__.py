@@ -5,5 +5,6 @@ build.py        a task's pass: depth, directions, merging, dropout, packing and 
 outer.py        the graphs of the operations around a time loop
 rewrites/       a pass to a faster one, one trick each
 place.py        an offset for each buffer, by their lifetimes
-interpreter.py  runs any pass on NumPy or CuPy, with `operands.py` and `time_loop.py`
+interpreter.py  runs any pass on NumPy or CuPy, with `operands.py`, `time_loop.py` and `scan.py`
+stepping.py     the loop over the steps that those two share
 """

@@ -16,7 +16,7 @@ from cuprnn._compiler.graph import ROWS
 from cuprnn.backends import merging
 from cuprnn.backends.batch import RESTARTS, UNMASKED, Batch, Bucket
 from cuprnn.backends.interface import Memory, Saved, Scalars, Storage
-from cuprnn.backends.passes import outer, place
+from cuprnn.backends.passes import outer, place, scan
 from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES, WINDOW, Buffer, Op, Pass, buffers_of
 from cuprnn.backends.passes.operands import Operands
 from cuprnn.backends.passes.rewrites.wavefront import chunks_of, waves
@@ -95,6 +95,16 @@ class Machine:
             shown = self._loop_of(own, direction).forward(own)
             if own.task.mode == "trace":
                 self.traced[own.member].append(shown)
+
+    def scan(self, own: Operands) -> None:
+        traced = [scan.forward(own, direction) for direction in own.directions]
+        if own.task.mode == "trace":
+            self.traced[own.member] += traced
+
+    def scan_backward(self, own: Operands) -> None:
+        first, *others = [scan.backward(own, direction) for direction in own.directions]
+        if "dx" in own:
+            own.write("dx", sum(others, first))
 
     def merge(self, own: Operands) -> None:
         merged = merging.merge(own.read("source"), own.task.spec.layer_merge(own.op.layer))

@@ -6,7 +6,7 @@
     learned              w                             ("first", i): a layer's share of a learned state
     input_gemm           x, w                          ("feed", i)
     recurrent_gemm       ("first", 0), w               product: that of a first and only step
-    time_loop            feeds, ("first", i), w        y, ("last", i), saved
+    time_loop            feeds, ("first", i), w        y, ("output", k), ("last", i), saved
     merge                source                        target: the directions joined, after dropout
     truncate             flags                         flags: within the last steps; whole: who has no more
     split                source, factors               target: the gradient of `merge`
@@ -14,7 +14,11 @@
     dx_gemm, dh_gemm     those                         dx; ("last", 0), which it adds to
     dw_gemm              those, x                      dw: the layer's share
     unpack               source                        target: dx, summed over the members that share x
+    scan                 x, w, ("first", i), given     y, ("output", k), ("last", i), saved
+    scan_backward        y, ("output", k), saved, ...  ("last", i), dx, dw, ("dgiven", name)
 
+A scan is a whole layer of any step: it stands for a time loop and the GEMMs around it. Backward it reads x, w
+and each ("given", name) again, and under the roles of y and the outputs their gradients.
 "first" and "last" are where a time loop starts and ends: backward, the final states' gradient is first.
 A `wavefront` and a `one_launch` only hold other operations.
 """
@@ -32,7 +36,7 @@ from cuprnn.spec import cell_name
 
 POSITIONS, SEQUENCES, WINDOW = "positions", "sequences", "window"
 MOVES = ("pack", "merge", "split", "unpack")
-LOOPS = ("time_loop", "time_loop_backward")
+LOOPS, SCANS = ("time_loop", "time_loop_backward"), ("scan", "scan_backward")
 _SIZES: dict[str | int, str] = {ROWS: "N", POSITIONS: "T·B", SEQUENCES: "B", WINDOW: "chunk·B"}
 
 Home = Literal["caller", "tape", "workspace", "chip", "heap"]
@@ -47,8 +51,8 @@ class Buffer:
     Attributes:
         rows: A number, or the batch's `ROWS`, the caller's `POSITIONS`, a state's `SEQUENCES`, or a `WINDOW`:
             the rows of one chunk of a wavefront.
-        copies: One for each direction; in a state, for each layer and direction.
-        blocks: The directions of y, side by side.
+        copies: One for each direction; in a state or a given value's gradient, for each layer and direction.
+        blocks: The directions of y or of an output, side by side.
         padding: Further columns of each block, which hold zeros. Array code leaves them out.
         shared: All members of an ensemble have the same.
     """
@@ -163,6 +167,11 @@ class Pass(NamedTuple):
 
     def __str__(self) -> str:
         return "\n".join([self.title(), *(line for op in self.ops for line in lines_of(op))])
+
+
+def shown_roles(outputs: int) -> list[Name]:
+    """Of y and of so many further outputs."""
+    return ["y", *(("output", index) for index in range(outputs))]
 
 
 def walk(ops: Iterable[Op]) -> Iterator[Op]:

@@ -67,7 +67,7 @@ class Operands:
         """As it lies in memory, (rows, columns)."""
         copy = direction
         if isinstance(copy, int):
-            copy = (copy + self.op.layer * len(self.directions) * (buffer.rows == SEQUENCES)) % buffer.copies
+            copy = (copy + self.op.layer * len(self.directions)) % buffer.copies
         whole = self._arrays[buffer][0 if buffer.shared else self.member, copy]
         if buffer.rows in (1, SEQUENCES, POSITIONS) or self.count == len(whole):
             return whole
@@ -94,6 +94,12 @@ class Operands:
             _arrays.take_rows(values.astype(buffer.dtype, copy=False), rows, target)
         else:
             target[...] = values
+
+    def block(self, role: Name, direction: int) -> Array:
+        """One direction's columns of y or of an output, or of their gradients."""
+        both = self.array(self._buffers[role])
+        width = both.shape[1] // len(self.directions)
+        return both[:, direction * width : (direction + 1) * width]
 
     def state(self, end: str, index: int, direction: int | slice) -> Array | None:
         """One of a loop's "first" or "last" states, with all the digits that are known of it."""

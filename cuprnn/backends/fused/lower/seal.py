@@ -15,5 +15,5 @@ def launch(scope: Scope) -> KernelLaunch:
 
     blocks, words = seal.arguments(scope.signature, scope.task, span_of, not scope.signature.backward)
     struct = type("Arguments", (ctypes.Structure,), {"_fields_": [("words", ctypes.c_uint64 * len(words))]})
-    source = Source(str(seal.SOURCE), seal.macros(seal.most_arrays(scope.task)))
+    source = Source(str(seal.SOURCE), seal.macros(scope.task))
     return KernelLaunch(Kernel(source, "cuprnn_seal", seal.THREADS), blocks, struct, {"words": words})

@@ -8,7 +8,7 @@ def in_callers_y(old: Pass) -> Pass:
     loops = [op for op in old.ops if op.kind == "time_loop"]
     callers = old.arguments.get("y")
     new = dict[Buffer, Buffer]()
-    if old.task.mode == "train" or loops[-1].writes["y"] is not callers:
+    if old.task.mode == "train" or not loops or loops[-1].writes["y"] is not callers:
         return old
     inputs = {op.reads["x"] for op in walk(old.ops) if op.kind == "input_gemm"}
     for lower, upper in zip(loops[-2::-1], loops[::-1], strict=False):

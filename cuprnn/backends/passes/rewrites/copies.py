@@ -16,7 +16,7 @@ def without_copies(old: Pass, pinned: Container[str] = (), clears_masked: bool =
     new: dict[Buffer, Buffer] = {}
 
     def rewritten(op: Op) -> list[Op]:
-        if op.kind not in (*MOVES, "join"):
+        if op.kind not in (*MOVES, "join") or (op.kind == "pack" and "target" not in op.writes):
             return [op]
         source = op.reads["w" if op.kind == "join" else "source"]
         target = op.writes["w" if op.kind == "join" else "target"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cuprnn._compiler.graph import ROWS
 from cuprnn.backends.affine import Number
-from cuprnn.backends.passes.ir import WINDOW, Op, Pass, buffers_of
+from cuprnn.backends.passes.ir import SCANS, WINDOW, Op, Pass, buffers_of
 
 # A wave goes stage by stage, so that a chunk is read before the next one overwrites it.
 _STAGES = ("input_gemm", "time_loop", "merge", "split", "time_loop_backward", "dx_gemm", "unpack")
@@ -20,13 +20,15 @@ class Chunk(NamedTuple):
 
 
 def as_wavefront(old: Pass, chunk: int, whole_first_gemm: bool, in_turn: bool = False) -> Pass:
-    """For one direction and a dense batch.
+    """For one direction and a dense batch. Scans stay in turn, since they take all steps at once.
 
     Args:
         whole_first_gemm: The first layer's feeds have room for all steps anyway, and so need no waves.
         in_turn: Forward's layers do not fit side by side. Each then ends its chunk before the next one
             starts, so that they can share the room for their feeds.
     """
+    if any(op.kind in SCANS for op in old.ops):
+        return old
 
     def is_in_waves(op: Op) -> bool:
         if op.kind == "input_gemm" and op.layer == 0:
