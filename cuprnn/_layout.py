@@ -65,4 +65,4 @@ def layout_of(spec: Spec) -> Layout:
 def _group(spec: Spec, kind: str, shape: Shape) -> int:
     if is_built_in(spec):
         return next((index for index, kinds in enumerate(_built_in.GROUPS) if kind in kinds), 2)
-    return (math.prod(shape) % _ALIGNMENT > 0) if len(shape) == 2 else 2 + (math.prod(shape) % _ALIGNMENT > 0)
+    return (math.prod(shape) % _ALIGNMENT > 0) if len(shape) >= 2 else 2 + (math.prod(shape) % _ALIGNMENT > 0)

@@ -3,27 +3,16 @@
 from cuprnn._cache import cached
 from cuprnn._compiler import graph
 from cuprnn._compiler.step import Step
-from cuprnn.cells import Cell, _built_in
-from cuprnn.spec import Spec, activations_of, is_built_in, steps_of
+from cuprnn.cells import Cell
+from cuprnn.spec import Spec, built_in_cell, is_built_in, steps_of
 
 
 def cell_of(spec: Spec, layer: int) -> Cell:
     """The `Cell` of a layer, also where the spec only names it."""
-    if isinstance(spec.cell, Cell):
-        return spec.cell
-    act, gate = (_built_in.ACTIVATIONS[name] for name in activations_of(spec))
-    return _built_in.BY_NAME[spec.cell](
-        act=act,
-        gate=gate,
-        bias=spec.bias,
-        proj_size=spec.proj_size,
-        skip_input=spec.skip_input and layer == 0,
-        reset_after=spec.reset_after,
-        peephole=spec.peephole,
-        cell_clip=spec.cell_clip,
-        layer_norm=spec.layer_norm,
-        layer_norm_eps=spec.layer_norm_eps,
-    )
+    return spec.cell if isinstance(spec.cell, Cell) else _named_cell(spec, min(layer, 1))
+
+
+_named_cell = cached()(built_in_cell)
 
 
 @cached()
@@ -59,7 +48,7 @@ def _built_in_step(spec: Spec, layer: int, inputs: int) -> Step:
 def parameters_of(spec: Spec, layer: int) -> dict[str, tuple[int, ...]]:
     """The kinds of parameter that each direction of a layer has, and their shapes."""
     if is_built_in(spec):
-        return dict(cell_of(spec, layer).parameters(spec.layer_input_size(layer), spec.hidden_size))
+        return _named_cell(spec, min(layer, 1)).parameters(spec.layer_input_size(layer), spec.hidden_size)
     return dict(step_of(spec, layer).parameters)
 
 
@@ -70,9 +59,9 @@ def state_names(spec: Spec) -> tuple[str, ...]:
 
 @cached()
 def state_sizes(spec: Spec) -> tuple[int, ...]:
-    """The states' widths, which all layers share."""
+    """The states' flat widths, which all layers share."""
     if is_built_in(spec):
-        return tuple(cell_of(spec, 0).state_sizes(spec.input_size, spec.hidden_size))
+        return (spec.state_size, spec.hidden_size)[: len(state_names(spec))]
     return tuple(node.width for node in step_of(spec, 0).new_states)
 
 

@@ -2,13 +2,11 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from cuprnn import _limits
-from cuprnn._arguments import check_choice, check_flag, check_integer, check_positive
+from cuprnn._arguments import check_choice, check_flag, check_integer
 from cuprnn._compiler.step import Step
 from cuprnn._errors import TraceError
 from cuprnn.cells import Cell, _built_in
@@ -22,11 +20,11 @@ __all__ = ["Spec"]
 
 GATE_LETTERS = {name: cell.gates for name, cell in _built_in.BY_NAME.items()}
 MERGES = ("concat", "sum", "mul", "mean")
-BIASES = ("both", "input", "recurrent", "none")
+BIASES = _built_in.BIASES
 ACTIVATIONS = tuple(_built_in.ACTIVATIONS)
-_FLAGS = ("bidirectional", "reverse", "skip_input", "learned_state", "reset_after", "peephole", "layer_norm")
+_FLAGS = ("bidirectional", "reverse", "learned_state")
 _COUNTS = {
-    "input_size": (1, _limits.WIDTH),
+    "input_size": (0, _limits.WIDTH),
     "hidden_size": (1, _limits.WIDTH),
     "num_layers": (1, _limits.LAYERS),
     "proj_size": (0, _limits.WIDTH),
@@ -34,11 +32,7 @@ _COUNTS = {
 }
 TRACES = "traces"
 _OWN_CELL = "own_cell"
-_DEFAULT_EPS = 1e-5
-_BUILT_IN_FIELDS = (
-    *("bias", "proj_size", "skip_input", "reset_after", "activation", "gate_activation"),
-    *("peephole", "cell_clip", "layer_norm", "layer_norm_eps"),
-)
+_BUILT_IN_FIELDS = [each.name for each in fields(_built_in.BuiltIn) if each.name != "tap"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +42,7 @@ class Spec:
     Attributes:
         cell: `"lstm"`, `"gru"`, `"rnn_tanh"`, `"rnn_relu"`, or a `Cell`. That is traced now, and specs are
             equal where their traces are. It takes none of the fields that vary a built-in cell.
-        input_size: Width I of x.
+        input_size: Width I of x. With 0 the cell feeds on its own states alone.
         hidden_size: Width H of the state.
         num_layers: Layers in the stack.
         bidirectional: Every layer runs in both directions.
@@ -91,7 +85,7 @@ class Spec:
     peephole: bool = False
     cell_clip: float | None = None
     layer_norm: bool = False
-    layer_norm_eps: float = _DEFAULT_EPS
+    layer_norm_eps: float = _built_in.DEFAULT_EPS
     ensemble: int = 0
 
     if TYPE_CHECKING:
@@ -214,20 +208,28 @@ class Spec:
                 raise ValueError(f"{name} may be at most {most:,}; got {getattr(self, name):,}")
         for name in _FLAGS:
             self._set(name, check_flag(name, getattr(self, name)))
-        if isinstance(self.bias, bool | np.bool_):
-            self._set("bias", "both" if self.bias else "none")
-        check_choice("bias", self.bias, BIASES)
-        for name in ("activation", "gate_activation"):
-            if getattr(self, name) is not None:
-                check_choice(name, getattr(self, name), ACTIVATIONS)
-        if self.cell_clip is not None:
-            self._set("cell_clip", check_positive("cell_clip", self.cell_clip))
-        self._set("layer_norm_eps", check_positive("layer_norm_eps", self.layer_norm_eps))
+        if type(self.cell) in _built_in.BY_NAME.values():
+            self._adopt_fields(self.cell)
+        if isinstance(self.cell, str):  # the cell checks its own fields
+            cell = _built_in.BY_NAME[self.cell](**{name: getattr(self, name) for name in _BUILT_IN_FIELDS})
+            vars(self).update({name: getattr(cell, name) for name in _BUILT_IN_FIELDS})
         per_layer = isinstance(self.merge, list | tuple)
         if per_layer and len(self.merge) != self.num_layers:
             raise ValueError(f"merge must be one value or {self.num_layers}, one per layer; got {self.merge}")
         for merge in self.merge if per_layer else [self.merge]:
             check_choice("merge", merge, MERGES)
+
+    def _adopt_fields(self, cell: object) -> None:
+        """A built-in cell by itself is the one of that name, and so runs and converts as that does."""
+        if getattr(cell, "tap", None) in (None, "gates"):
+            defaults = self.__dataclass_fields__
+            self._set("cell", next(name for name, kind in _built_in.BY_NAME.items() if kind is type(cell)))
+            for name in (name for name in _BUILT_IN_FIELDS if getattr(cell, name) != defaults[name].default):
+                if getattr(self, name) not in (defaults[name].default, getattr(cell, name)):
+                    raise ValueError(
+                        f"{name} is {getattr(self, name)!r}, but cell is {cell!r}; leave one out"
+                    )
+                self._set(name, getattr(cell, name))
 
     def _check_combinations(self) -> None:
         for name in () if is_built_in(self) else _BUILT_IN_FIELDS:
@@ -236,15 +238,6 @@ class Spec:
                     f"{name} varies a built-in cell, but cell is {self.cell!r}; "
                     "leave it out, and write it in the cell's step"
                 )
-        for name in ("proj_size", "peephole", "cell_clip"):
-            if getattr(self, name) and self.cell != "lstm":
-                raise ValueError(f"{name} is for an LSTM, but cell is {self.cell!r}; leave it out")
-        if not self.reset_after and self.cell != "gru":
-            raise ValueError(f"reset_after=False is for a GRU, but cell is {self.cell!r}; leave it out")
-        if self.gate_activation is not None and self.num_gates == 1:
-            raise ValueError(f"gate_activation is set, but {self.cell!r} has no gates; use activation")
-        if self.layer_norm and not self.reset_after:
-            raise ValueError("layer_norm needs reset_after=True: it normalises one whole recurrent product")
         if self.bidirectional and self.reverse:
             raise ValueError("reverse=True is a single direction; leave it out when bidirectional=True")
         if self.proj_size >= self.hidden_size:
@@ -266,7 +259,7 @@ class Spec:
         if self.gate_activation == "sigmoid":
             self._set("gate_activation", None)
         if not self.layer_norm:
-            self._set("layer_norm_eps", _DEFAULT_EPS)
+            self._set("layer_norm_eps", _built_in.DEFAULT_EPS)
         if not self.bidirectional:
             self._set("merge", "concat")
         elif not isinstance(self.merge, str):
@@ -385,6 +378,12 @@ def with_ensemble(spec: Spec, ensemble: int) -> Spec:
 def steps_of(spec: Spec) -> list[Step]:
     """An own cell's different traces."""
     return list(spec._steps.values())
+
+
+def built_in_cell(spec: Spec, layer: int) -> _built_in.BuiltIn:
+    own = {name: getattr(spec, name) for name in _BUILT_IN_FIELDS}
+    own |= {"activation": activations_of(spec)[0], "skip_input": spec.skip_input and layer == 0}
+    return _built_in.BY_NAME[str(spec.cell)](**own, tap="gates")
 
 
 def activations_of(spec: Spec) -> tuple[str, str]:

@@ -12,6 +12,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arguments import check_integer
 from cuprnn._arrays import Array, DType
+from cuprnn._compiler.nesting import flattened, nested_like
 from cuprnn._errors import OutOfMemory, format_bytes
 from cuprnn._layout import key, layout_of, learned_key
 from cuprnn._steps import cell_of, parameters_of, state_names
@@ -33,8 +34,8 @@ class Weights(Mapping[str, Array]):
     """Parameters, or their gradients: a mapping of writable views into one dense vector.
 
     For the built-in cells, names, shapes and gate order are PyTorch's (LSTM i f g o, GRU r z n). Another
-    cell's `R` is `w["R_l0"]`, `w["R_l1_reverse"]` and so on. In an ensemble every view has a leading axis E.
-    Equality and hash go by identity.
+    cell's `R` is `w["R_l0"]`, `w["R_l1_reverse"]` and so on, and an inner cell's `w["core.R_l0"]`. In an
+    ensemble every view has a leading axis E. Equality and hash go by identity.
 
     Args:
         spec: The function that the weights define.
@@ -300,7 +301,10 @@ def fixed_values(spec: Spec) -> dict[str, float]:
 
 def has_initializer(spec: Spec) -> bool:
     """Whether `initialize` does anything."""
-    return getattr(cell_of(spec, 0).initialize, "__func__", None) is not Cell.initialize
+    return (
+        not is_built_in(spec)
+        and getattr(cell_of(spec, 0).initialize, "__func__", None) is not Cell.initialize
+    )
 
 
 def initialize(w: Weights, generator: "np.random.Generator") -> None:
@@ -312,20 +316,24 @@ def initialize(w: Weights, generator: "np.random.Generator") -> None:
     for member, layer, direction in places:
         names = {kind: key(kind, layer, direction) for kind in parameters_of(spec, layer)}
         # On the host in float64, so that all of NumPy works, and one seed serves every device.
-        arrays = _FirstValues({kind: _on_host(member[name]) for kind, name in names.items()})
+        cell, flat = cell_of(spec, layer), {kind: _on_host(member[name]) for kind, name in names.items()}
+        arrays = _FirstValues(
+            nested_like(cell.parameters(spec.layer_input_size(layer), spec.hidden_size), flat)
+        )
         row = layer * spec.directions + direction
         starts = [learned_key(state) for state in state_names(spec) if spec.learned_state]
         arrays.learned = {name: _on_host(member[name][row, 0]) for name in starts if name not in names}
-        returned = cell_of(spec, layer).initialize(arrays, generator)  # type: ignore[func-returns-value]
+        returned = cell.initialize(arrays, generator)  # type: ignore[func-returns-value]
+        flat = dict(flattened(arrays))
         if (
             returned is not None and returned is not arrays
-        ) or arrays.keys() - arrays.learned.keys() != names.keys():
+        ) or flat.keys() - arrays.learned.keys() != names.keys():
             raise ValueError(
                 f"{type(spec.cell).__name__}.initialize must write into w, as in w[name][...] = values, "
                 f"and return nothing. The names are {', '.join(names)}"
             )
         for kind, name in names.items():
-            member[name] = arrays[kind]
+            member[name] = flat[kind]
         for name in arrays.learned:
             member._copy_in(name, member[name][row, 0], arrays[name])
 
@@ -334,7 +342,7 @@ def _on_host(view: Array) -> np.ndarray:
     return _arrays.to_host(view).astype(np.float64)
 
 
-class _FirstValues(dict[str, np.ndarray]):
+class _FirstValues(dict[str, Any]):
     """Learned states are there for whoever names them. A loop over the parameters leaves them at 0."""
 
     learned: dict[str, np.ndarray]

@@ -10,7 +10,7 @@ import pytest
 import cuprnn
 from cuprnn import _limits
 from cuprnn._compiler import stored
-from cuprnn._compiler.tracer import recording, traced
+from cuprnn._compiler.tracer import declarations
 from cuprnn._steps import operations_of
 from tests.cells.zoo import Written
 from tests.support import CPU, FUSED, assert_close, host, on
@@ -33,7 +33,7 @@ def test_the_manual_states_the_limits_of_the_code():
     page = (Path(__file__).parents[1] / "docs/limits.md").read_text(encoding="utf-8")
     stated = [int(each.replace(",", "")) for each in re.findall(r"^\|[^|]+\| ([\d,]+) \|$", page, re.M)]
     held = [value for name, value in vars(_limits).items() if name.isupper()]
-    held += [recording.MOST_STATES, traced.MOST_PIECES, stored.Limits().constants]
+    held += [declarations.MOST_STATES, stored.Limits().constants]
     assert sorted(stated) == sorted(held)
 
 

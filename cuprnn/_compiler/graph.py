@@ -314,7 +314,7 @@ def transpose(node: Node) -> Node:
 
 def reshape(node: Node, shape: Shape) -> Node:
     """A named size stays an axis of its own, so the sizes between two of them keep their product."""
-    if len(shape) < 2 or _runs(shape) != _runs(node.shape):
+    if len(shape) < 2 or runs_of(shape) != runs_of(node.shape):
         raise ValueError(f"shape {node.shape} cannot become {shape}")
     node = node.args[0] if node.op == "reshape" else node
     if node.shape == shape:
@@ -324,7 +324,8 @@ def reshape(node: Node, shape: Shape) -> Node:
     return _node("reshape", (node,), shape)
 
 
-def _runs(shape: Shape) -> list[Size]:
+def runs_of(shape: Shape) -> list[Size]:
+    """Its named sizes, with the product of the fixed ones before, between and after them."""
     runs: list[Size] = [1]
     for each in shape:
         runs[-1:] = [runs[-1], each, 1] if isinstance(each, str) else [runs[-1] * each]

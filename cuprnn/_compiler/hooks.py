@@ -11,6 +11,9 @@ class Hooks(Protocol):
     def count(self) -> None:
         """Another call of NumPy, so that a step without end is stopped."""
 
+    def is_named(self, size: object) -> bool:
+        """Whether only a call settles that size."""
+
     def tap(self, name: str, value: Any) -> None: ...
 
     def uniform(self, like: Any) -> Any: ...

@@ -18,9 +18,11 @@ class Traceable(Protocol):
     states: Sequence[str]
     step: Callable[..., Any]
 
-    def parameters(self, inputs: int, hidden: int) -> Mapping[str, tuple[int, ...]]: ...
+    def parameters(self, inputs: int, hidden: int) -> Mapping[str, Any]: ...
 
-    def state_sizes(self, inputs: int, hidden: int) -> Sequence[int]: ...
+    def state_sizes(self, inputs: int, hidden: int) -> Sequence[Any]: ...
+
+    def given(self, inputs: int, hidden: int) -> Mapping[str, Shape]: ...
 
 
 class Step(NamedTuple):
@@ -34,6 +36,7 @@ class Step(NamedTuple):
         taps: Row values by name, for `cuprnn.trace` and as outputs.
         given: Each given value's name and one sequence's shape, in which a named size is a `size_name`.
         shapes: The states' shapes as a call has them, or none if they are all flat.
+        size_names: What the cell calls each `size_name`.
     """
 
     inputs: int
@@ -43,10 +46,17 @@ class Step(NamedTuple):
     taps: tuple[tuple[str, Node], ...] = ()
     given: tuple[tuple[str, Shape], ...] = ()
     shapes: tuple[tuple[int, ...], ...] = ()
+    size_names: tuple[str, ...] = ()
 
     @property
     def state_shapes(self) -> tuple[tuple[int, ...], ...]:
         return self.shapes or tuple((new.width,) for new in self.new_states)
+
+    @property
+    def declared_given(self) -> dict[str, Shape]:
+        """As the cell's `given` has them."""
+        names = {size_name(index): name for index, name in enumerate(self.size_names)}
+        return {name: tuple(names.get(size, size) for size in shape) for name, shape in self.given}
 
     @property
     def has_tensors(self) -> bool:

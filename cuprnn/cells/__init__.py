@@ -4,8 +4,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 from cuprnn._public import claim_classes as _claim_classes
+from cuprnn.cells._built_in import GRU, LSTM, RNN
 from cuprnn.cells._cell import Cell
-from cuprnn.cells._helpers import layer_norm, normal, sigmoid, softplus, stop_gradient, tap, uniform
+from cuprnn.cells._helpers import (
+    categorical,
+    conv,
+    layer_norm,
+    log_softmax,
+    logsumexp,
+    normal,
+    one_hot,
+    sigmoid,
+    softmax,
+    softplus,
+    stop_gradient,
+    tap,
+    uniform,
+)
 
 if TYPE_CHECKING:
     from cuprnn.cells._catalogue import (
@@ -28,8 +43,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CATALOGUE",
+    "GRU",
     "LEM",
+    "LSTM",
     "MGU",
+    "RNN",
     "SLSTM",
     "SRU",
     "AdaptiveLIF",
@@ -43,9 +61,15 @@ __all__ = [
     "MinGRU",
     "ProjectedLSTM",
     "SLiGRU",
+    "categorical",
+    "conv",
     "layer_norm",
+    "log_softmax",
+    "logsumexp",
     "normal",
+    "one_hot",
     "sigmoid",
+    "softmax",
     "softplus",
     "stop_gradient",
     "tap",

@@ -1,7 +1,9 @@
 """What a step may use besides NumPy. Each works on arrays, and on the stand-ins of a trace."""
 
 import copy
-from typing import TypeVar
+import itertools
+import math
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +30,79 @@ def layer_norm(a: Value, eps: float = 1e-5) -> Value:
     return (a - a.mean(axis=-1, keepdims=True)) * (a.var(axis=-1, keepdims=True) + eps) ** -0.5
 
 
+def softmax(a: Value, axis: int = -1) -> Value:
+    """exp(a) / Σ exp(a) along `axis`, without overflow. An element of −inf gets 0."""
+    powers = np.exp(_below_largest(a, axis))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def log_softmax(a: Value, axis: int = -1) -> Value:
+    """The logarithm of `softmax`, also where that underflows."""
+    below = _below_largest(a, axis)
+    return below - np.log(np.exp(below).sum(axis, keepdims=True))
+
+
+def _below_largest(a: Value, axis: int) -> Value:
+    return a - stop_gradient(np.max(a, axis, keepdims=True))
+
+
+def logsumexp(a: Value, axis: int | tuple[int, ...] = -1, keepdims: bool = False) -> Value:
+    """log Σ exp(a) along `axis`, without overflow. Where all are −inf it is −inf."""
+    largest = stop_gradient(np.max(a, axis, keepdims=True))
+    shift = np.where(np.isfinite(largest), largest, 0)
+    with np.errstate(divide="ignore"):
+        total = np.log(np.exp(a - shift).sum(axis, keepdims=True)) + shift
+    return total if keepdims else total.squeeze(axis)
+
+
+def one_hot(index: Value | int, count: int) -> Value:
+    """A new last axis of `count` floats, with 1 at `index`. Any other index gives zeros."""
+    own: Any = index if hasattr(index, "__array_function__") else np.asarray(index)
+    is_chosen = own[..., None] == np.arange(count, like=own)
+    return is_chosen.astype(own.dtype if own.dtype.kind == "f" else np.float32)
+
+
+def categorical(logits: Value) -> Value:
+    """An index along the last axis, drawn from `softmax(logits)` with the noise of `uniform`."""
+    active = hooks.current.get()
+    if active and any(map(active.is_named, logits.shape[-1:])):  # noise has a fixed shape
+        below = np.cumsum(softmax(logits), -1)
+        total = below.max(-1, keepdims=True)
+        return np.argmax(below >= uniform(total) * total, -1)
+    with np.errstate(divide="ignore"):
+        return np.argmax(logits - np.log(-np.log(uniform(logits))), -1)  # Gumbel's trick
+
+
+def conv(a: Value, kernel: Value) -> Value:
+    """Correlate a (B, *sizes, C) with a kernel (*window, C, outputs), over one or two axes.
+
+    It gives (B, *sizes, outputs), since zeros surround `a`. An even window reaches further ahead than back.
+    """
+    *window, channels, outputs = kernel.shape
+    if a.ndim != kernel.ndim or len(window) not in (1, 2) or a.shape[-1] != channels:
+        raise ValueError(
+            "conv takes (B, length, C) with a kernel of (k, C, outputs), or (B, height, width, C) with "
+            f"one of (k, l, C, outputs); got {a.shape} and {kernel.shape}"
+        )
+    sizes, margins = a.shape[1:-1], [((size - 1) // 2, size // 2) for size in window]
+    if all(isinstance(size, int) for size in sizes):
+        padded = np.pad(a, [(0, 0), *margins, (0, 0)])
+        spans = (
+            [slice(start, start + size) for start in range(k)] for k, size in zip(window, sizes, strict=True)
+        )
+        parts = [padded[(slice(None), *span)] for span in itertools.product(*spans)]
+    else:  # a named size cannot grow
+        parts = [a]
+        for axis, (before, after) in enumerate(margins, 1):
+            parts = [_shifted(part, axis, by) for part in parts for by in range(-before, after + 1)]
+    return np.concatenate(parts, -1) @ kernel.reshape(math.prod(window) * channels, outputs)
+
+
+def _shifted(a: Value, axis: int, by: int) -> Value:
+    places = np.expand_dims(np.arange(a.shape[axis], like=a) + by, tuple(range(1, a.ndim - axis)))
+    return np.where((places >= 0) & (places < a.shape[axis]), np.roll(a, -by, axis), 0)
+
+
 def stop_gradient(a: _Same) -> _Same:
     """`a`, with no gradient. `soft + stop_gradient(hard - soft)` is hard, with the gradient of soft."""
     active = hooks.current.get()
@@ -35,7 +110,7 @@ def stop_gradient(a: _Same) -> _Same:
 
 
 def tap(name: str, value: _Same) -> _Same:
-    """Return `value`, which is (B, width), and have `cuprnn.trace` show it as `name`."""
+    """Return `value`, which is (B, ...), and let `output=` and `cuprnn.trace` show it as `name`."""
     if active := hooks.current.get():
         active.tap(name, value)
     return value

@@ -3,17 +3,20 @@
 import contextlib
 import pickle
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from cuprnn import _limits
 from cuprnn._compiler import graph, step, stored
 from cuprnn._compiler.evaluate import Evaluator
+from cuprnn._compiler.graph import ROWS, Node, Shape
+from cuprnn._compiler.nesting import flattened
 from cuprnn._compiler.step import Step
 from cuprnn._compiler.tracer import record, trace
-from cuprnn._compiler.tracer.traced import BATCH, Traced, lift
+from cuprnn._compiler.tracer.traced import Traced, dims_of, layout, lift
 from cuprnn._errors import TraceError
-from cuprnn.cells._built_in import BuiltIn
+from cuprnn.cells._built_in import BY_NAME
 from cuprnn.cells._cell import Cell, Parameters, Shapes, Value
 from cuprnn.cells._helpers import tap, uniform
 from cuprnn.cells._watch import Watch
@@ -37,21 +40,23 @@ class StoredCell(Cell):
     def parameters(self, inputs: int, hidden: int) -> Shapes:
         return dict(self.traced(inputs, hidden).parameters)
 
-    def state_sizes(self, inputs: int, hidden: int) -> list[int]:
-        return [new.width for new in self.traced(inputs, hidden).new_states]
+    def state_sizes(self, inputs: int, hidden: int) -> list[int | tuple[int, ...]]:
+        return [shape[0] if len(shape) == 1 else shape for shape in self.traced(inputs, hidden).state_shapes]
 
-    def step(self, w: Parameters, x: Value, *states: Value) -> Value | tuple[Value, ...]:
-        cell = self.traced(x.shape[-1], self._hidden)
-        given = dict(zip([step.x(cell.inputs), *cell.old_states], [x, *states], strict=True))
-        given |= {step.parameter(name, shape): w[name] for name, shape in cell.parameters}
-        roots = cell.roots
-        given |= _noise([node for node in graph.walk(roots) if node.op == "uniform"], x)
-        if isinstance(x, Traced):  # inside another cell's step
-            nodes = graph.rewrite(roots, {leaf: lift(value).node for leaf, value in given.items()})
-            values = [Traced(node, (BATCH, node.width)) for node in nodes]
-        else:
-            leaves = {leaf: np.atleast_2d(value) for leaf, value in given.items()}
-            values = [value.copy() for value in Evaluator(roots, np, x.dtype)(leaves, len(x))]
+    def given(self, inputs: int, hidden: int) -> dict[str, Shape]:
+        return self.traced(inputs, hidden).declared_given
+
+    def step(self, w: Parameters, x: Value, /, *states: Value, **given: Value) -> Value | tuple[Value, ...]:
+        cell, flat = self.traced(x.shape[-1], self._hidden), dict(flattened(w))
+        known = dict(zip([step.x(cell.inputs), *cell.old_states], [x, *states], strict=True))
+        known |= {step.parameter(name, shape): flat[name] for name, shape in cell.parameters}
+        known |= {step.given(name, shape): given[name] for name, shape in cell.given}
+        known |= _noise([node for node in graph.walk(cell.roots) if node.op == "uniform"], x)
+        pairs = (zip((ROWS, *shape), dims_of(given[name].shape), strict=True) for name, shape in cell.given)
+        sizes = {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
+        shapes = [*cell.state_shapes, *(node.shape[1:] for _, node in cell.taps)]
+        shapes = [(ROWS, *(sizes.get(size, size) for size in shape)) for shape in shapes]
+        values = (_inlined if isinstance(x, Traced) else _evaluated)(cell.roots, shapes, known, sizes)
         for (name, _), value in zip(cell.taps, values[len(states) :], strict=True):
             tap(name, value)
         return values[0] if len(states) == 1 else tuple(values[: len(states)])
@@ -61,6 +66,26 @@ class StoredCell(Cell):
 
     def __repr__(self) -> str:
         return f"<stored {self.name}>"
+
+
+def _inlined(
+    roots: list[Node], shapes: list[Shape], known: dict[Node, Value], sizes: dict[str, Any]
+) -> list[Any]:
+    """Inside another cell's step."""
+    leaves = zip(graph.with_sizes(known, sizes), known.values(), strict=True)
+    replacements = {leaf: graph.reshape(lift(value).node, leaf.shape) for leaf, value in leaves}
+    nodes = graph.rewrite(graph.with_sizes(roots, sizes), replacements)
+    return [Traced(graph.reshape(node, layout(dims)), dims) for node, dims in zip(nodes, shapes, strict=True)]
+
+
+def _evaluated(
+    roots: list[Node], shapes: list[Shape], known: dict[Node, Value], sizes: dict[str, Any]
+) -> list[Any]:
+    x = next(iter(known.values()))
+    sizes = sizes | {ROWS: len(x)}
+    leaves = {leaf: np.reshape(value, [sizes.get(n, n) for n in leaf.shape]) for leaf, value in known.items()}
+    values = Evaluator(roots, np, x.dtype)(leaves, len(x), sizes)
+    return [value.reshape(len(x), *shape[1:]).copy() for value, shape in zip(values, shapes, strict=True)]
 
 
 def _noise(draws: list[graph.Node], x: Value) -> dict[graph.Node, Value]:
@@ -97,7 +122,7 @@ def traced(cell: Cell, inputs: int, hidden: int) -> Step:
     """One layer of any cell."""
     if isinstance(cell, StoredCell):
         return cell.traced(inputs, hidden)
-    return (record if isinstance(cell, BuiltIn) else trace)(cell, inputs, hidden)
+    return (record if type(cell) in BY_NAME.values() else trace)(cell, inputs, hidden)
 
 
 def check_layers(cell: Cell, steps: list[Step], count: int) -> None:
@@ -107,13 +132,13 @@ def check_layers(cell: Cell, steps: list[Step], count: int) -> None:
             f"{cell!r} has {total:,} parameters in all its layers, and may have {_limits.ARRAYS:,}. "
             "Join them into matrices"
         )
-    widths = {
-        each.inputs: tuple(zip(each.states, (new.width for new in each.new_states), strict=True))
-        for each in steps
-    }
-    if len(set(widths.values())) > 1:
-        found = " and ".join(f"{dict(sizes)} for {inputs} inputs" for inputs, sizes in widths.items())
-        raise TraceError(f"{cell!r} must have states of the same widths in every layer; got {found}")
+    for what, of_layer in (
+        ("states of the same widths", lambda each: dict(zip(each.states, each.state_shapes, strict=True))),
+        ("the same given values", lambda each: each.declared_given),
+    ):
+        if len({tuple(of_layer(each).items()) for each in steps}) > 1:
+            found = " and ".join(f"{of_layer(each)} for {each.inputs} inputs" for each in steps)
+            raise TraceError(f"{cell!r} must have {what} in every layer; got {found}")
 
 
 def unverified(cell: Cell, inputs: int, hidden: int) -> Cell:

@@ -24,7 +24,7 @@ class Watch:
     def __init__(self, cell: Cell, hidden: int, steps: Iterable[Step]) -> None:
         self._cell, self._hidden, self._steps = cell, hidden, list(steps)
         nodes = graph.walk(node for each in self._steps for node in each.new_states)
-        self._largest = max(math.prod(n for n in node.shape if n != graph.ROWS) for node in nodes)
+        self._largest = max(math.prod(n for n in node.shape if not isinstance(n, str)) for node in nodes)
         self._look()
         with _lock:
             older = list(_watches)

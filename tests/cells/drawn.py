@@ -13,7 +13,8 @@ import numpy as np
 
 import cuprnn
 from cuprnn._compiler import step
-from cuprnn._compiler.tracer.traced import BATCH, Traced
+from cuprnn._compiler.tracer.recording import stand_in
+from cuprnn._compiler.tracer.traced import BATCH, Kind
 from cuprnn.cells import layer_norm, sigmoid, softplus, stop_gradient
 
 ROWS, WIDTH = 37, 4  # no other axis comes to 37, so the batch's can be told
@@ -103,6 +104,19 @@ np.{vecdot|linalg.vecdot}(A, B, axis=N)
 np.linalg.matrix_power(A, {1|2|3})
 np.einsum({"bi,oi->bo"|"...i,ij->...j"|"bi,bj->bij"|"bij,bj->bi"|"ij,jk->ki"|"i,j->ij"|"...i,...i->..."}, A, B)
 np.einsum("bi,ij,j->bj", A, B, u)
+np.einsum({"bii->bi"|"...ii"|"ji"|"bij->bj"}, A)
+np.{vecmat|tensordot}(A, B)
+np.{prod|ptp}(A, axis=N, keepdims={True|False})
+np.{argmax|argmin|count_nonzero|argsort}(A, axis=N) * 1.0
+np.{cumsum|cumprod|sort}(A, axis=N)
+np.{add|multiply|maximum|minimum}.accumulate(A, axis=N)
+np.multiply.reduce(A, axis=N)
+np.take_along_axis(A, np.{argmax|argmin}(B, N, keepdims=True), N)
+A[(B > K).astype(int) - {0|1|2}]
+np.{fliplr(A)|unstack(A, axis=N)[-1]|broadcast_arrays(A, B)[0]}
+np.pad(A, ((0, 0), {(1, 2)|(5, 0)}), {"edge"|"wrap"|"reflect"|"symmetric"})
+A + np.{arange|zeros|ones|eye|tri}(4, like=x)
+np.{full(B.shape, K, like=x)|asarray(A, like=x)|where(A > K, B, np.empty((), like=x) * 0 > 1)}
 """.strip().splitlines()  # noqa: E501
 IN_PLACE = ["A {+|-|*}= {B|K}", "A[{:|...}, {0|1:|:2|::2}] {=|+=|*=} {K|B[..., :1]}", "np.tanh(B, out=A)"]
 NUMBERS = ("0", "1", "-1", "2", "0.5", "0.1", "-0.7", "3", "10")
@@ -231,9 +245,7 @@ def _is_taken(lines, name):
         )
 
     plain = {name: np.ones(shape) for name, shape in SHAPES.items()}
-    traced = {name: Traced(step.parameter(name, shape), shape) for name, shape in SHAPES.items()}
-    for value in traced.values():
-        value.is_writable = False
+    traced = {name: stand_in(step.parameter(name, shape), shape, False) for name, shape in SHAPES.items()}
     try:
         with quiet():
             expected, takes_bool = run(plain, np.ones((ROWS, 2 * WIDTH)), np.ones((ROWS, WIDTH)))
@@ -245,10 +257,10 @@ def _is_taken(lines, name):
     if expected.dtype not in (bool, "float32", "float64") or not 0 < expected.size <= 16 * ROWS:
         return False
     try:
-        x, h = Traced(step.x(2 * WIDTH), (BATCH, 2 * WIDTH)), Traced(step.state(1, WIDTH), (BATCH, WIDTH))
+        x, h = (stand_in(leaf, leaf.shape) for leaf in (step.x(2 * WIDTH), step.state(1, WIDTH)))
         found = run(traced, x, h)[0]
     except (cuprnn.TraceError, np.exceptions.AxisError):
         return False
     shape = tuple(ROWS if size is BATCH else size for size in found.shape)
-    assert (shape, found.is_bool) == (expected.shape, expected.dtype == bool), "\n".join(lines)
+    assert (shape, found.kind == Kind.BOOL) == (expected.shape, expected.dtype == bool), "\n".join(lines)
     return found.has_rows or expected.size <= 16

@@ -221,9 +221,13 @@ def test_rare_draws(check, seed, target):
 def test_the_steps_draw_on_every_function_that_the_tracer_has():
     text = "\n".join(ELEMENTWISE + STRUCTURAL)
     names = {name if isinstance(name, str) else name.__name__ for name in traced._FUNCTIONS}
-    words = {name.removesuffix(".reduce").rpartition(".")[2] for name in names if "scipy" not in name}
+    words = {
+        name.removesuffix(".reduce").removesuffix(".accumulate").rpartition(".")[2]
+        for name in names
+        if "scipy" not in name
+    }
     # Operators stand for the first five. test_edges.py has the last, which needs float64 weights.
-    implied = {"getitem", "spread", "invert", "bitwise_and", "bitwise_xor", "float_power"}
+    implied = {"getitem", "setitem", "invert", "bitwise_and", "bitwise_xor", "float_power"}
     assert words - set(re.findall(r"\w+", text)) <= implied
 
 

@@ -316,43 +316,47 @@ def test_a_zero_wins_over_an_infinity_from_beyond_the_step(target, function):
     assert all(np.isfinite(host(each)).all() for each in (y, dx, dw.flat))
 
 
-def softmax(a):
-    return np.exp(a) / np.exp(a).sum(-1, keepdims=True)
-
-
 TABLE = np.arange(12.0).reshape(4, 3) ** 2
 REMEDIES = [
-    ("np.argmin(a, axis=-1)", "a == a.min(axis=-1, keepdims=True)", "np.eye(4)[a.argmin(-1)]"),
-    ("np.argmax(a, axis=-1)", "a == a.max(axis=-1, keepdims=True)", "np.eye(4)[a.argmax(-1)]"),
+    ("table[index]", "np.asarray(table, like=h)[index]", "table[index]"),
+    ("np.take(table, index, 0)", "np.asarray(table, like=h)[index]", "table[index]"),
+    (
+        "a[np.arange(len(a)), index]",
+        "np.take_along_axis(a, index[:, None], axis=1)",
+        "a[range(5), index, None]",
+    ),
+    ("a[:, index]", "np.take_along_axis(a, index[:, None], axis=1)", "a[range(5), index, None]"),
+    (
+        "np.roll(a, shift, 1)",
+        "np.take_along_axis(a, (np.arange(n) - shift[:, None]) % n, axis=1)",
+        "list(map(np.roll, a, shift))",
+    ),
+    ("np.outer(a, b)", "a[:, :, None] * b[:, None, :]", "list(map(np.outer, a, b))"),
+    ("np.diag(v)", "v[..., None] * np.eye(n)", "list(map(np.diag, v))"),
+    ("a @ M", 'np.einsum("bi,bij->bj", a, M)', "list(map(np.dot, a, M))"),
+    ("np.searchsorted(edges, a)", "(a[..., None] > edges).sum(-1)", "np.searchsorted(edges, a)"),
     *(
-        (code, "(np.trunc(x[:, :1]) == np.arange(n)) @ table", "table[x[:, 0].astype(int)]")
-        for code in ("table[x[:, 0].astype(int)]", "table[np.trunc(x[:, 0])]", "a[:, x[:, 0]]")
-    ),
-    ("a.prod(-1)", "np.exp(np.log(a).sum(axis=-1, keepdims=True))", "a.prod(-1, keepdims=True)"),
-    ("np.cumprod(a, -1)", "np.exp(np.log(a) @ np.triu(np.ones((n, n))))", "np.cumprod(a, -1)"),
-    ("a.cumsum(-1)", "a @ np.triu(np.ones((n, n)))", "a.cumsum(-1)"),
-    ("special.softmax(a, -1)", "np.exp(a - np.logaddexp.reduce(a, axis=-1, keepdims=True))", "softmax(a)"),
-    (
-        "special.log_softmax(a, -1)",
-        "a - np.logaddexp.reduce(a, axis=-1, keepdims=True)",
-        "np.log(softmax(a))",
-    ),
-    (
-        "special.logsumexp(a, -1)",
-        "np.logaddexp.reduce(a, axis=-1, keepdims=True)",
-        "a[:, :1] - np.log(softmax(a))[:, :1]",
+        (f"special.{name}(a, -1)", f"cuprnn.cells.{name}", f"special.{name}(a, -1)")
+        for name in ("softmax", "log_softmax", "logsumexp")
     ),
 ]
 
 
 @pytest.mark.parametrize(("code", "remedy", "meant"), REMEDIES)
 def test_a_refusals_remedy_gives_what_was_meant(code, remedy, meant):
-    scope = {"np": np, "n": 4, "table": TABLE, "softmax": softmax}
+    scope = {"np": np, "n": 4, "table": TABLE, "edges": np.arange(4.0), "cuprnn": cuprnn}
     if "special" in code:
         scope["special"] = pytest.importorskip("scipy.special")
 
     def function(text):
-        return lambda a: eval(text, scope | {"a": a, "x": a})
+        def run(a):
+            own = dict.fromkeys("ahv", a) | {"b": a * a, "M": np.sin(a[:, None] - a[..., None] / 2)}
+            own |= dict.fromkeys(("index", "shift"), a[:, 0].astype(int))
+            value = eval(text, scope | own)
+            value = value(a) if callable(value) else np.array(value) if isinstance(value, list) else value
+            return value.reshape(a.shape[0], -1) * 1.0
+
+        return run
 
     x = np.random.default_rng(0).uniform(0.1, 4, (5, 4))
     with pytest.raises(cuprnn.TraceError) as caught:

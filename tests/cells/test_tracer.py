@@ -71,6 +71,7 @@ a = h @ R; view = a[:, 1:4]; a *= a; np.tile(view, 2)
 a = h @ R; copy = a[:, [1, 2, 3]]; rolled = np.roll(a, 0, 1); a *= a; np.tile(copy, 2) + rolled
 a = np.empty_like(h); a[:, :4] = x; a[..., 4:] = s; a[:, 0] += h[:, 1]; a[:, 1:] = a[:, :-1]; a
 a = h.copy(); a.T[2] = 0; a.reshape(-1, 2, 3)[:, 1] *= x[:, :3]; h += a; h
+b = np.broadcast_to(h, h.shape); h += 1; M = R * 2; row = M[0]; M[:, ::2] += 1; h[h < 0.1] = s; b * row
 M = R * 2; M += np.eye(6); k = s * 2; j = k; k += 1; total = 0; total += h; total @ M * j * k
 (np.zeros_like(h) + u).sum(-1, keepdims=True) + np.ones_like(h) * h + np.repeat((np.ones_like(h) * u)[:, :2], 3, 1)
 h @ np.inner(s, R) + np.inner(s, h) + np.vecdot(R, u, axis=0) + h @ R.T + R.T.sum(1) + h @ R
@@ -120,13 +121,13 @@ MISTAKES = {
     "R @ h": r"h @ R\.T",
     "h @ h.T @ h": "do not broadcast",
     "h @ (h.T @ h)": "across the batch",
-    'np.einsum("bi,cj->bj", h, h)': "do not broadcast",
+    'np.einsum("bi,cj->bj", h, h)': "across the batch",
     'np.einsum("bi->i", h)': "across the batch",
     "x @ W": r"transpose the matrix",
     "x + h": r"\(B, 4\) and \(B, 6\)",
     "h * R": "do not broadcast",
     "np.split(h, 4, axis=1)[0]": "6 does not split into 4",
-    "h[:, 6:]": "selects nothing",
+    "h[:, 6:]": r"\(B, 0\) and \(B, 6\)",
     "a, b, c = h; a": "loops over the batch",
     "h / len(h)": "batch size",
     "h / x.shape[0]": "batch size",
@@ -138,33 +139,39 @@ MISTAKES = {
     "h + np.random.default_rng().normal()": "each time it is called",
     "h * (random.random() < 0.5)": "each time it is called",
     "h + normal(u)": "for each sequence",
-    "np.cumsum(h, axis=1)": "np.triu",
-    "np.sort(h)": "np.sort cannot be traced",
+    "np.cumsum(h)": "across the batch",
+    "np.argmax(h)": "across the batch",
+    "np.median(h, -1)": "a slice of np.sort",
     "np.linalg.inv(R)[0]": "np.linalg.inv cannot be traced",
     "np.fft.fft(h)": "cannot be traced",
     "np.nextafter(h, 0)": "np.nextafter cannot be traced",
-    "np.maximum.accumulate(h, axis=1)": "np.maximum.accumulate cannot be traced",
+    "np.hypot.accumulate(h, axis=1)": "np.hypot.accumulate cannot be traced",
     "np.frompyfunc(math.tanh, 1, 1)(h)": "cannot be traced",
     "np.vectorize(math.tanh)(h)": "np.vectorize cannot be traced",
     "np.add(h, h, where=u > 0)": "these arguments",
     "h.sum(-1, keepdims=True, initial=1)": "these arguments",
     "h.detach()": "stop_gradient",
-    "h.astype(int)": "np.trunc",
+    "h.astype(np.int8)": "wrap around",
     "h.astype(np.float16)": "sets the precision",
-    "b = np.broadcast_to(h, h.shape); h += 1; b": "shares",
+    "b = np.broadcast_to(h, h.shape); b += 1; b": "read-only",
     "h & h": "take comparisons",
     "h * 1j": "real number",
     "h * np.ma.masked_less(np.arange(6), 2)": "plain array",
     "h[h > 0]": "np.where",
-    "h[h < 0] = 0; h": "np.where",
+    "h[h < 0] = h; h": "np.where",
     "h[:, [0, 1]] = 0; h": "only slices",
     "R *= 2; h": "writes into a parameter",
     "u[0] = 1; h": "writes into a parameter",
     "s += 1; h": "writes into a parameter",
-    "M = R * 2; row = M[0]; M += 1; row": "shares",
+    "a = h.reshape(-1, 2, 3).mT; b = a.reshape(-1, 6); b += 1; h": r"\.copy\(\) after the reshape",
+    "k = h.argmax(-1, keepdims=True); k += 0.5; k": "fractions into integers",
+    "R[x[:, 0]]": r"astype\(int\)",
+    "R[[1, 6]]": "out of",
+    "h[:, : x.argmax(-1)]": "cannot be computed",
+    "h.reshape(-1, 2, 3) * x": "batch's axis in its place",
+    'np.einsum("bi,ij->bk", h, R)': "does not fit",
     "a = np.zeros(6); a += h; a": r"a = a \+ b",
     "a = h > 0; a *= h; a": "comparison",
-    "R.reshape(2, 3, 6)": "at most two axes",
     "w['V']": "The parameters are W, R",
     "tap('h', h)": "a state's name",
     "tap('a', h) + tap('a', h)": "there already",
@@ -192,10 +199,10 @@ def test_the_error_shows_the_users_line_in_a_helper():
 def test_a_refusal_that_the_step_swallows_still_counts():
     def step(w, x, h):
         with contextlib.suppress(Exception):
-            h = np.sort(h)
+            h = np.unique(h)
         return h
 
-    with pytest.raises(cuprnn.TraceError, match="sort"):
+    with pytest.raises(cuprnn.TraceError, match="unique"):
         cuprnn.init(Written(step), 4, 6)
 
 
@@ -208,12 +215,6 @@ def test_a_value_that_is_kept_from_another_layer():
 
     with pytest.raises(cuprnn.TraceError, match="kept from another call"):
         cuprnn.init(Written(step, SHAPES), 4, 6, num_layers=2)
-
-
-def test_too_many_pieces():
-    cell = Written(lambda w, x, h: h[:, ::-1])
-    with pytest.raises(cuprnn.TraceError, match="constant matrix"):
-        cuprnn.Spec(cell, 4, 512)
 
 
 class Sound(cuprnn.Cell):
@@ -236,8 +237,8 @@ class Sound(cuprnn.Cell):
         ({"parameters": lambda *_: [("u", (6,))]}, "dict"),
         ({"parameters": lambda *_: {"u": 6}}, r"\(width,\)"),
         ({"parameters": lambda *_: {"u": (6.0,)}}, "shape"),
-        ({"parameters": lambda *_: {"u": (1, 1, 6)}}, "shape"),
-        ({"parameters": lambda *_: {"u.v": (6,)}}, "identifier"),
+        ({"parameters": lambda *_: {"u": (1,) * 9}}, "shape"),
+        ({"parameters": lambda *_: {"u v": (6,)}}, "identifier"),
         ({"parameters": lambda *_: {"u": (10**10,)}}, "at most 16,777,216"),
         ({"state_sizes": lambda *_: (6, 6)}, "a width for each"),
         ({"step": lambda *_: None}, "got 0 values"),

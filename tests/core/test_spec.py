@@ -59,7 +59,7 @@ def test_widths_follow_the_projection_and_each_layers_merge():
     ("fields", "error", "message"),
     [
         ({"cell": "LSTM"}, ValueError, "cell must be one of 'lstm'.*got 'LSTM'"),
-        ({"input_size": 0}, ValueError, "input_size must be at least 1"),
+        ({"input_size": -1}, ValueError, "input_size must be at least 0"),
         ({"hidden_size": 4.0}, TypeError, "hidden_size must be an integer"),
         ({"num_layers": True}, TypeError, "num_layers must be an integer"),
         ({"bidirectional": "no"}, TypeError, "bidirectional must be True or False"),

@@ -5,9 +5,6 @@ import traceback
 from types import FrameType
 
 _LIBRARIES = ("numpy", "scipy", "sklearn", "pandas", "numba", "torch", "jax", "cupy", "keras", "tensorflow")
-_LOOK_UP = "To look up a table's rows by an index, write (np.trunc(x[:, :1]) == np.arange(n)) @ table"
-_SOFTMAX = "a - np.logaddexp.reduce(a, axis=-1, keepdims=True)"
-_ONE_HOT = "For a one-hot row, write a == a.{}(axis=-1, keepdims=True); that @ np.arange(n) is the index"
 
 ARGUMENTS = (
     "{name} cannot be traced with these arguments ({error}). "
@@ -16,11 +13,13 @@ ARGUMENTS = (
 ARRAY = (
     "this makes a plain array of a value, which is not known while the step is traced. Use a itself for "
     "np.asarray(a), np.concatenate or np.stack for a list, a.astype(h.dtype) for a cast, @ for .dot, "
-    f"and np.zeros_like(h) for an array to fill. {_LOOK_UP}"
+    "and np.zeros_like(h) for an array to fill. To index a constant table, write "
+    "np.asarray(table, like=h)[index]"
 )
+OWN_ROW = "To index each sequence's own values, write np.take_along_axis(a, index[:, None], axis=1)"
 BATCH_SIZE = (
     "the batch size is not known while the step is traced. For a new array write np.zeros_like(h) or "
-    "np.ones_like(x[:, :1]), and for noise cuprnn.cells.normal(h) or cuprnn.cells.uniform(h)"
+    f"np.zeros(shape, like=h), and for noise cuprnn.cells.normal(h) or cuprnn.cells.uniform(h). {OWN_ROW}"
 )
 BRANCH = (
     "Python cannot branch on a value, since one trace serves all values. Write np.where(condition, a, b), "
@@ -31,56 +30,85 @@ DTYPE = (
     "what it computes depends on a value's dtype, as with np.finfo(h.dtype), but one trace serves weights of "
     "every dtype. Write the number, or name the type: np.finfo(np.float32).tiny"
 )
-INDEX = f"a value cannot be an index. To select, write np.where(condition, a, b). {_LOOK_UP}"
-INTEGERS = f"a step has no integer types. For whole numbers, write np.trunc(a) or np.rint(a). {_LOOK_UP}"
+_WINDOW = "Keep the whole axis, and mask it with np.where and np.arange(size), or move it with np.roll"
+COMPUTED_SIZE = f"a size or a slice cannot be computed from a value or a named size. {_WINDOW}"
+INDEX = "an index must be of integers; write index.astype(int)"
+INTEGERS = "a step has no {dtype}, which would wrap around; write .astype(int)"
+LAST_AXIS = "Index the last axis, as in a[:, :n] or a[..., :n]"
+LOST_AXIS = ". Keep the batch's axis in its place, with keepdims=True, None, or a slice such as x[:, :1]"
 LOOP_OVER_BATCH = (
     "this loops over the batch. Work on all sequences at once; to unpack gates, write np.split(a, n, axis=-1)"
 )
-MANY_PIECES = (
-    "this cuts a value into more than {most} pieces. Keep what belongs together side by side (halves, "
-    "not every other column), or multiply by a constant matrix that selects, as in h @ np.eye(n)[:, ::2]"
-)
+MASK = "the size of what a comparison selects is not known. Write np.where(condition, a, b)"
 MIXES_SEQUENCES = "{what} works across the batch, but sequences must stay independent. {instead}"
+NAMED_AXIS = f"{{what}} needs the number {{size}}, which only a call settles. {_WINDOW}"
+NAMED_SIZE = (
+    "this needs the number {size}, which only a call settles. It may stand in a shape, in np.arange({size}), "
+    "and in NumPy's arithmetic, as in np.sqrt({size}). In place of a loop, work on the whole axis"
+)
 NUMBER = (
     "this needs a Python number, but values are not known while the step is traced. Keep it an array, "
     "and use NumPy's functions in place of those of math"
 )
-THREE_AXES = (
-    "a value of parameters or constants alone has at most two axes; got {shape}. "
-    "For heads, np.split a matrix into its blocks, or use Spec.ensemble"
+READ_ONLY = (
+    "this writes into a parameter, a given value, or a view that is read-only. Write a = a + b for a += b, "
+    "or take a .copy() first"
 )
-WRITE_BY_LIST = "only slices can be assigned to; write np.where(flags, new, old) or np.concatenate"
+ROLL = (
+    "np.roll takes one shift for all sequences. For each one's own, write "
+    "np.take_along_axis(a, (np.arange(n) - shift[:, None]) % n, axis=1)"
+)
+ROWS_APART = (
+    "Sequences are rows: write h @ R.T for R·h, (a * b).sum(-1, keepdims=True) for aᵀb, "
+    'and np.einsum("bi,bij->bj", a, M) for each sequence\'s own matrix'
+)
+VIEW_OR_COPY = (
+    "a reshape here may be a view or a copy in NumPy, and one of its two sides is read after a write to the "
+    "other. Put .copy() after the reshape, or write a = a + b for a += b"
+)
+WRITE_BY_LIST = (
+    "only slices can be assigned to, and a scalar to what a comparison selects. Write "
+    "np.where(flags, new, old), where the flags for an index are cuprnn.cells.one_hot(index, n)"
+)
 WRITE_TO_ARRAY = (
     "this writes into a plain array, which cannot hold a traced value. Write a = a + b for a += b, "
     "or start from np.zeros_like(h)"
 )
 WRITE_TO_BOOL = "this writes numbers into the result of a comparison; write a = a * b for a *= b"
-WRITE_TO_PARAMETER = (
-    "this writes into a parameter, or into memory that another value shares. Write a = a + b for a += b, "
-    "and np.where(flags, new, old) for an assignment"
-)
+WRITE_TO_INTEGERS = "this writes fractions into integers; write a = a * b for a *= b"
 
 _INSTEAD = {
-    ("cumsum", "cumulative_sum"): "Write a @ np.triu(np.ones((n, n)))",
-    ("prod",): "For positive values, write np.exp(np.log(a).sum(axis=-1, keepdims=True))",
-    ("cumprod", "cumulative_prod"): "For positive values, write np.exp(np.log(a) @ np.triu(np.ones((n, n))))",
-    ("argmax",): _ONE_HOT.format("max"),
-    ("argmin",): _ONE_HOT.format("min"),
-    ("take_along_axis", "choose"): _LOOK_UP,
-    ("softmax",): f"Write np.exp({_SOFTMAX})",
-    ("log_softmax",): f"Write {_SOFTMAX}",
-    ("logsumexp",): "Write np.logaddexp.reduce(a, axis=-1, keepdims=True)",
+    ("softmax", "log_softmax", "logsumexp", "one_hot", "sigmoid", "softplus"): "Write cuprnn.cells.{name}",
+    ("choice", "multinomial", "categorical"): "Write cuprnn.cells.categorical(logits)",
+    ("convolve", "correlate", "convolve2d", "correlate2d", "conv1d", "conv2d", "sliding_window_view"): (
+        "Write cuprnn.cells.conv(a, kernel), or add up slices of np.pad(a, ...)"
+    ),
+    ("cumulative_sum", "cumulative_prod"): "Write np.cumsum or np.cumprod",
+    ("sort", "partition", "argpartition", "median", "quantile", "percentile", "topk"): (
+        "Write it with a slice of np.sort(a, axis=-1) or np.argsort(a, axis=-1)"
+    ),
+    ("choose", "gather"): "Write np.take_along_axis(a, index, axis)",
+    ("searchsorted", "digitize"): "Write (a[..., None] > edges).sum(-1)",
+    ("outer",): "Write it with broadcasting, as in a[:, :, None] * b[:, None, :]",
     ("divmod",): "Write a // b and a % b",
     ("erf", "erfc", "ndtr"): "GELU is close to 0.5 * a * (1 + np.tanh(0.79788456 * (a + 0.044715 * a**3)))",
     ("inv", "solve", "pinv", "svd", "eig", "eigh", "eigvals", "qr", "cholesky", "det"): (
         "Compute it outside and make the result a parameter, or write it as a few matrix products"
     ),
-    ("fft", "ifft", "rfft", "irfft", "convolve", "correlate"): "Write it as a product with a matrix",
+    ("fft", "ifft", "rfft", "irfft"): "Write it as a product with a matrix",
     ("vectorize", "apply_along_axis", "piecewise", "interp"): "Write it with np.where on whole arrays",
-    ("fill_diagonal", "put", "putmask", "place", "copyto", "fill", "at"): "Write np.where(flags, new, old)",
+    (
+        "fill_diagonal",
+        "put",
+        "put_along_axis",
+        "putmask",
+        "place",
+        "copyto",
+        "fill",
+        "at",
+    ): "Write np.where(flags, new, old)",
     ("allclose", "array_equal"): "Check values outside the step, with cuprnn.cells.tap and cuprnn.trace",
     ("detach",): "Write cuprnn.cells.stop_gradient(a)",
-    ("sigmoid",): "Write cuprnn.cells.sigmoid(a)",
     ("chunk", "split"): "Write np.split(a, n, axis=-1)",
     ("clamp",): "Write np.clip(a, low, high)",
     ("relu",): "Write np.maximum(a, 0)",
@@ -90,15 +118,15 @@ _INSTEAD = {
     ("t",): "Write .T",
 }
 _GENERAL = (
-    "Write it with arithmetic, NumPy's element-wise functions, np.where, @, np.split, np.concatenate, "
-    "and sum, mean, var or max along the last axis"
+    "Write it with NumPy's element-wise functions, np.where, @, np.einsum, indexing, np.concatenate, "
+    "and reductions along any axis but the batch's"
 )
 
 
 def unknown(name: str) -> str:
     last = name.rpartition(".")[2]
     instead = next((text for names, text in _INSTEAD.items() if last in names), _GENERAL)
-    return f"{name} cannot be traced. {instead}"
+    return f"{name} cannot be traced. {instead.format(name=last)}"
 
 
 def for_caller(caller: FrameType, message: str) -> str:

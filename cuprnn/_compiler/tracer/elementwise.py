@@ -1,7 +1,6 @@
-"""Element-wise functions of stand-ins: broadcasting, and what NumPy does with bools."""
+"""Element-wise functions of stand-ins: broadcasting, and what NumPy does with bools and integers."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,21 +8,22 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import Node
+from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.operations import COMPARISONS
 from cuprnn._compiler.tracer import advice, dtypes, formulas
 from cuprnn._compiler.tracer.formulas import Formula
 from cuprnn._compiler.tracer.traced import (
-    BATCH,
+    Dims,
+    Kind,
     Operand,
     Shape,
     Traced,
-    batch_axis_of,
-    from_flat,
-    gather,
+    dims_of,
     implements,
+    kind_of,
+    layout,
     lift,
-    sizes_of,
+    shown,
 )
 from cuprnn._errors import TraceError
 
@@ -35,41 +35,29 @@ _ON_BOOLS = {
     "invert": "logical_not",
 }
 _KEEP_BOOLS = ("absolute", "floor", "ceil", "trunc")
-_COUNTING = ("add", "subtract", "multiply", "negative", "where", "sum", "slice", "concatenate", "broadcast")
+_KEEP_INTEGERS = (
+    *("add", "subtract", "multiply", "floor_divide", "remainder", "fmod", "power", "square", "sign"),
+    *("negative", "positive", "conjugate", "maximum", "minimum", "fmax", "fmin", *_KEEP_BOOLS),
+)
+_COUNTING = ("add", "subtract", "multiply", "negative", "where", "sum", "concatenate", *graph.VIEWS)
 
 
-def mapped(formula: Formula, *operands: Operand, is_bool: bool = False) -> Traced:
+def mapped(formula: Formula, *operands: Operand, kind: Kind = Kind.FLOAT) -> Traced:
     """`formula` of the operands' nodes, broadcast as NumPy would."""
     values = [lift(operand) for operand in operands]
-    shape = _common_shape([value.shape for value in values])
-    return _filled(formula(*(_aligned(value, shape) for value in values)), shape, is_bool)
+    dims = common_dims([value.dims for value in values])
+    return Traced(formula(*(value.node_among(dims) for value in values)), dims, kind)
 
 
-def _filled(node: Node, shape: Shape, is_bool: bool) -> Traced:
-    if batch_axis_of(shape) is not None:
-        return from_flat(node, shape, is_bool)
-    rows, columns = (1, 1, *shape)[-2:]
-    return Traced(graph.broadcast(node, (rows, columns)), shape, is_bool)
-
-
-def _aligned(value: Traced, shape: Shape) -> Node:
-    """A node that the graph's own broadcasting takes to that of `shape`."""
-    if batch_axis_of(shape) is None:
-        return value.node
-    if math.prod(value.sizes) in (1, math.prod(sizes_of(shape))):
-        return value.flat_node
-    return gather(value.flat_node, np.broadcast_to(value.positions(), sizes_of(shape)))
-
-
-def _common_shape(shapes: list[Shape]) -> Shape:
-    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    axes = [{size for size in column if size is BATCH or size != 1} or {1} for column in columns]
-    shape = tuple(next(iter(sizes)) for sizes in reversed(axes))
-    if any(len(sizes) > 1 for sizes in axes) or sum(size is BATCH for size in shape) > 1:
-        lost_axis = any(each and each[-1] is BATCH for each in shapes)
-        hint = ". Keep the last axis, with keepdims=True or a slice such as x[:, :1]" if lost_axis else ""
-        raise TraceError(f"shapes {' and '.join(map(str, shapes))} do not broadcast{hint}")
-    return shape
+def common_dims(shapes: Sequence[Dims]) -> Dims:
+    columns = itertools.zip_longest(*(dims[::-1] for dims in shapes), fillvalue=1)
+    axes = [set(column) - {1} or {1} for column in columns]
+    common = tuple(next(iter(sizes)) for sizes in reversed(axes))
+    if any(len(sizes) > 1 for sizes in axes) or common.count(ROWS) > 1:
+        places = {dims[::-1].index(ROWS) for dims in shapes if ROWS in dims}
+        hint = advice.LOST_AXIS if len(places) > 1 or 0 in places else ""
+        raise TraceError(f"shapes {' and '.join(str(shown(dims)) for dims in shapes)} do not broadcast{hint}")
+    return common
 
 
 def _ufunc(name: str) -> Callable[..., Traced]:
@@ -77,12 +65,13 @@ def _ufunc(name: str) -> Callable[..., Traced]:
         values = [lift(operand) for operand in operands]
         if dtype is not None and name not in formulas.PREDICATES:
             values = [astype(value, dtype) for value in values]
-        on_bools = all(value.is_bool for value in values)
-        op = _ON_BOOLS.get(name, name) if on_bools else name
+        kind = max(value.kind for value in values)
+        op = name if kind else _ON_BOOLS.get(name, name)
         if op in formulas.PREDICATES:
-            result = mapped(formulas.PREDICATES[op], *values, is_bool=True)
+            result = mapped(formulas.PREDICATES[op], *values, kind=Kind.BOOL)
         elif op in formulas.ARITHMETIC:
-            result = mapped(formulas.ARITHMETIC[op], *values, is_bool=on_bools and op in _KEEP_BOOLS)
+            least = Kind.BOOL if op in _KEEP_BOOLS else Kind.INTEGER if op in _KEEP_INTEGERS else Kind.FLOAT
+            result = mapped(formulas.ARITHMETIC[op], *values, kind=max(kind, least))
         else:
             raise TraceError("&, |, ^ and ~ take comparisons, each in its brackets: (a > 0) & (a < 1)")
         return result if dtype is None else astype(result, dtype)
@@ -99,7 +88,7 @@ for _name, _formula in formulas.SCIPY.items():
 @implements(np.where)
 def where(condition: Operand, yes: Operand, no: Operand, /) -> Traced:
     yes, no = lift(yes), lift(no)
-    return mapped(graph.where, condition, yes, no, is_bool=yes.is_bool and no.is_bool)
+    return mapped(graph.where, condition, yes, no, kind=max(yes.kind, no.kind))
 
 
 @implements(np.select)
@@ -119,13 +108,13 @@ def _clip(
     max: Operand | None = None,
 ) -> Traced:
     low, high = a_min if min is None else min, a_max if max is None else max
-    a = _copy(a) if low is None else _ufunc("maximum")(a, low)
+    a = lift(a).copy() if low is None else _ufunc("maximum")(a, low)
     return a if high is None else _ufunc("minimum")(a, high)
 
 
 @implements(np.round, np.around)
 def _round(a: Operand, decimals: int = 0) -> Traced:
-    return mapped(lambda node: formulas.rounded(node, decimals), a)
+    return mapped(lambda node: formulas.rounded(node, decimals), a, kind=lift(a).kind or Kind.FLOAT)
 
 
 implements(np.fix)(lambda x: np.trunc(x))
@@ -146,19 +135,27 @@ def _nan_to_num(
             "np.nan_to_num needs posinf= and neginf=, since the largest number depends on the type; "
             "or write np.where(np.isnan(a), 0, a)"
         )
-    return cast_like(_select([np.isnan(x), x == np.inf, x == -np.inf], [nan, posinf, neginf], x), lift(x))
+    return cast(_select([np.isnan(x), x == np.inf, x == -np.inf], [nan, posinf, neginf], x), lift(x).kind)
+
+
+def cast(value: Operand, kind: Kind) -> Traced:
+    value = lift(value)
+    if value.kind <= kind:
+        return Traced(value.node, value.dims, kind)
+    return mapped(formulas.ARITHMETIC["trunc"] if kind else formulas.truth, value, kind=kind)
 
 
 @implements(np.astype)
 def astype(x: Traced, dtype: DTypeLike, /, *, copy: bool = True) -> Traced:
     dtype = np.dtype(dtype)
-    if dtype.kind == "b":
-        return x if x.is_bool and not copy else mapped(formulas.truth, x, is_bool=True)
-    if dtypes.is_the_weights(dtype) or (dtype.kind in "fiV" and x.is_bool):
-        return Traced(x.node, x.shape) if copy or x.is_bool else x
-    if dtype not in ("float32", "float64"):
-        raise TraceError(advice.INTEGERS if dtype.kind in "iu" else advice.CAST.format(dtype=dtype))
-    return mapped(lambda node: node if _is_count(node) else graph.apply(f"to_{dtype.name}", node), x)
+    kind, is_wide = kind_of(dtype), dtype in ("float32", "float64", "int32", "int64")
+    if not (
+        is_wide or dtype.kind == "b" or dtypes.is_the_weights(dtype) or (dtype.kind in "fiuV" and not x.kind)
+    ):
+        raise TraceError((advice.INTEGERS if kind == Kind.INTEGER else advice.CAST).format(dtype=dtype))
+    if kind == x.kind == Kind.FLOAT and not dtypes.is_the_weights(dtype):
+        return mapped(lambda node: node if _is_count(node) else graph.apply(f"to_{dtype.name}", node), x)
+    return x if kind == x.kind and not copy else cast(x, kind)
 
 
 def _is_count(root: Node) -> bool:
@@ -177,52 +174,24 @@ def _is_count(root: Node) -> bool:
     return root in counts
 
 
-@implements(np.copy)
-def _copy(a: Operand) -> Traced:
-    a = lift(a)
-    return Traced(a.node, a.shape, a.is_bool)
-
-
-@implements("spread")
-def broadcast_to(array: Operand, shape: Shape | int) -> Traced:
-    value, shape = lift(array), tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-    common = _common_shape([value.shape, shape])
-    if (sizes_of(common), batch_axis_of(common)) != (sizes_of(shape), batch_axis_of(shape)):
-        raise TraceError(f"shape {value.shape} does not broadcast to {shape}")
-    return _filled(_aligned(value, shape), shape, value.is_bool)
-
-
 @implements(np.broadcast_to)
-def _broadcast_view(array: Traced, shape: Shape | int) -> Traced:
-    array.base.is_writable = False  # NumPy's view would show a later write
-    return broadcast_to(array, shape)
-
-
-@implements(np.full_like)
-def _full_like(
-    a: Traced, fill_value: Operand, dtype: DTypeLike | None = None, *, shape: Shape | int | None = None
-) -> Traced:
-    filled = broadcast_to(fill_value, a.shape if shape is None else shape)
-    return cast_like(filled, a) if dtype is None else astype(filled, dtype)
-
-
-def cast_like(value: Operand, *others: Traced) -> Traced:
-    """A bool if all the others are, and else a number."""
-    value = lift(value)
-    return astype(value, bool) if all(each.is_bool for each in others) else Traced(value.node, value.shape)
-
-
-def _like(fill: float) -> Callable[..., Traced]:
-    return lambda a, dtype=None, *, shape=None: _full_like(a, fill, dtype, shape=shape)
-
-
-implements(np.zeros_like)(_like(False))
-implements(np.ones_like)(_like(True))
-implements(np.empty_like)(_like(math.nan))
+def broadcast_to(array: Operand, shape: Shape) -> Traced:
+    value, dims = lift(array), dims_of(shape)
+    if any(isinstance(size, int) and size < 0 for size in dims) or common_dims([value.dims, dims]) != dims:
+        raise TraceError(f"shape {value.shape} does not broadcast to {shown(dims)}")
+    own = layout((1,) * (len(dims) - value.ndim) + value.dims, dims)
+    return value.view(dims, lambda node: graph.broadcast(graph.reshape(node, own), layout(dims)), None)
 
 
 @implements(np.result_type)
 def _result_type(*types: Traced | DTypeLike) -> np.dtype:
     """Constants do not widen a step's arithmetic, so a value's type stays."""
-    own = [each.dtype for each in types if isinstance(each, Traced) and not each.is_bool]
-    return own[0] if own else np.result_type(*(bool if isinstance(each, Traced) else each for each in types))
+    own = [each.dtype for each in types if isinstance(each, Traced) and each.kind == Kind.FLOAT]
+    return (
+        own[0]
+        if own
+        else np.result_type(*(each.dtype if isinstance(each, Traced) else each for each in types))
+    )
+
+
+implements(np.copy)(lambda a: a.copy())

@@ -134,15 +134,22 @@ def _floor_divide(a: Node, b: Node) -> Node:
 def _exact(a: Node) -> Node:
     """A mean, and a GPU's quotient, are products with a reciprocal, and 49 · (1 / 49) is less than 1."""
     if a.op == "multiply" and (total := a.args[0]).op == "sum":
-        count = total.args[0].shape[total.attribute]
-        return apply("exact_divide", total, count) if graph.is_constant(a.args[1], 1 / count) else a
+        count = graph.size(total.args[0].shape[total.attribute])
+        return apply("exact_divide", total, count) if a.args[1] is (1 / count) else a
+    if a.op in graph.VIEWS and a.args[0].op in (*graph.VIEWS, "divide"):
+        return graph.rebuild(a, [_exact(a.args[0])])
     return apply("exact_divide", *a.args) if a.op == "divide" else a
 
 
 def _jump(op: str, *args: Node) -> Node:
     """A rounding or a comparison, where the last digit matters. That of a sign does not."""
     is_sign = any(graph.is_constant(arg, 0) for arg in args)
-    return apply(op, *(args if is_sign else map(_exact, args)))
+    return apply(op, *(args if is_sign or any(map(_is_extreme, args)) else map(_exact, args)))
+
+
+def _is_extreme(a: Node) -> bool:
+    """A value has to equal its own maximum, and so must not be computed anew in another way."""
+    return _is_extreme(a.args[0]) if a.op in ("negative", "reshape") else a.op == "max"
 
 
 def rounded(a: Node, decimals: int) -> Node:

@@ -1,14 +1,17 @@
 """`Traced`: what `step` gets in place of an array."""
 
+import contextvars
+import enum
 import inspect
 import math
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, hooks
@@ -16,34 +19,24 @@ from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.tracer import advice, dtypes
 from cuprnn._errors import TraceError
 
-MOST_PIECES = 128  # back ends generate code for each
-Shape: TypeAlias = tuple[Any, ...]
+Shape: TypeAlias = Any
+"""As a step sees or passes one: ints, `BATCH` and `Size`s."""
+Dims: TypeAlias = graph.Shape
+"""The same in the graph's words: ints, `ROWS` and the names of sizes."""
 Axes: TypeAlias = int | Sequence[int] | None
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FUNCTIONS: dict[object, Callable[..., Any]] = {}
 _signature = cached(512)(inspect.signature)
 
-
-class _Batch:
-    """B in a shape. It has no value, since one trace serves every batch."""
-
-    def __repr__(self) -> str:
-        return "B"
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or self._refuse()
-
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TraceError(advice.for_caller(sys._getframe(1), advice.BATCH_SIZE))
-
-    __hash__ = object.__hash__
-    __index__ = __int__ = __float__ = __bool__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __mod__ = _refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _refuse
+labels: contextvars.ContextVar[Mapping[str, str]] = contextvars.ContextVar("labels")
+"""What the cell calls each named size."""
 
 
-BATCH: Any = _Batch()
+class Kind(enum.IntEnum):
+    """The graph holds all three as floats. Two kinds together give the greater."""
+
+    BOOL, INTEGER, FLOAT = range(3)
 
 
 def implements(*functions: object) -> Callable[[F], F]:
@@ -61,99 +54,102 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 def _refusal(message: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise TraceError(advice.for_caller(sys._getframe(1), message))
+    def refuse(self: object, *args: object, **kwargs: object) -> NoReturn:
+        raise TraceError(advice.for_caller(sys._getframe(1), message.format(size=self)))
 
     return refuse
 
 
-class Traced(NDArrayOperatorsMixin):
-    """A node with the shape that the array would have.
+class _Batch:
+    """B in a shape. It has no value, since one trace serves every batch."""
 
-    A row value has `BATCH` once in its shape, and its node's columns are the other axes, flattened. Any other
-    value comes of parameters and constants alone, has at most two axes, and is laid out as its node is.
+    def __repr__(self) -> str:
+        return "B"
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or self._refuse()
+
+    __hash__ = object.__hash__
+    _refuse = _refusal(advice.BATCH_SIZE)
+    __index__ = __int__ = __float__ = __bool__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __mod__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _refuse
+
+
+BATCH = _Batch()
+
+
+class Traced(NDArrayOperatorsMixin):
+    """A node with the shape that the array would have. The node's own shape is `layout(dims)`.
+
+    Attributes:
+        base: Whose memory a view shows.
+        is_dense: Whether NumPy's array is sure to be in C order, so that any reshape of it is a view.
     """
 
-    def __init__(self, node: Node, shape: Shape, is_bool: bool = False) -> None:
-        self._node, self.shape, self.is_bool = node, tuple(shape), is_bool
-        self.batch_axis = batch_axis_of(shape)
-        if self.batch_axis is None and len(shape) > 2:
-            raise TraceError(advice.THREE_AXES.format(shape=shape))
-        self.is_writable = True
-        self.base = self  # whose memory a view shows
-        self._columns: np.ndarray | None = None  # a view's, in its base
+    def __init__(self, node: Node, dims: Sequence[graph.Size], kind: Kind = Kind.FLOAT) -> None:
+        self.dims, self.kind, self.base = tuple(dims), kind, self
+        self.batch_axis = self.dims.index(ROWS) if ROWS in self.dims else None
+        self._node = graph.broadcast(graph.constant(0) if 0 in self.dims else node, layout(self.dims))
+        self.is_writable = self.is_dense = True
+        self._lens: tuple[Traced, Callable[[Node], Node], Callable[[Node, Node], Node] | None] | None = None
+        self._writes = 0  # to the base, as far as the node has them
+        self._aliases, self._is_stale = [self], False
 
     @property
     def node(self) -> Node:
-        return self._node if self._columns is None else gather(self.base._node, self._columns)
+        if self.base._is_stale:
+            raise TraceError(advice.VIEW_OR_COPY)
+        if self._lens and self._writes < self.base._writes:
+            self._node, self._writes = self._lens[1](self._lens[0].node), self.base._writes
+        return self._node
 
-    @property
-    def has_rows(self) -> bool:
-        return self.batch_axis is not None
+    def node_axis(self, axis: int) -> int:
+        if self.batch_axis is None:
+            return axis + (self.ndim == 1)
+        return 0 if axis == self.batch_axis else axis + (axis < self.batch_axis)
 
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The shape for a batch of one."""
-        return sizes_of(self.shape)
+    def node_among(self, dims: Dims) -> Node:
+        """With its axes where a value of `dims` has those that they broadcast with."""
+        own = (1,) * (len(dims) - self.ndim) + self.dims
+        return graph.reshape(self.node, layout(own, dims))
 
-    @property
-    def flat_node(self) -> Node:
-        """With one sequence's elements, or all of a parameter's, in a row."""
-        node = self.node
-        if self.has_rows or node.shape[0] == 1:
-            return node
-        if node.op == "array":
-            return graph.array(graph.values_of(node).reshape(1, -1))
-        if node.width == 1:
-            return graph.transpose(node)
-        check_pieces(node.shape[0])
-        return graph.concatenate(graph.cut(node, row, row + 1, 0) for row in range(node.shape[0]))
-
-    def positions(self) -> np.ndarray:
-        """Each element's column in `flat_node`."""
-        return np.arange(math.prod(self.sizes)).reshape(self.sizes)
-
-    def rearranged(self, function: Callable[[np.ndarray], np.ndarray], batch_axis: int) -> "Traced":
-        """A row value's elements, moved as `function` moves an array's. It is a view where NumPy's is."""
-        before = self.positions() if self._columns is None else self._columns
-        columns = function(before)
-        shape = (*columns.shape[:batch_axis], BATCH, *columns.shape[batch_axis + 1 :])
-        result = Traced(gather(self.base._node, columns), shape, self.is_bool)
-        if np.may_share_memory(before, columns):
-            result.base, result._columns = self.base, columns
-        return result
-
-    def viewed_as(self, node: Node, shape: Shape) -> "Traced":
-        """A view of a value without rows. Writes are not followed between the two, so both refuse them."""
-        view = Traced(node, shape, self.is_bool)
-        view.is_writable = self.is_writable = False
+    def view(
+        self, dims: Dims, get: Callable[[Node], Node], put: Callable[[Node, Node], Node] | None
+    ) -> "Traced":
+        """`get` gives its node from this one's. `put(this one's, its new one)` follows a write to it."""
+        if 0 in dims:
+            return Traced(self.node, dims, self.kind)
+        view = Traced(get(self.node), dims, self.kind)
+        view.base, view._lens, view._writes = self.base, (self, get, put), self.base._writes
+        view.is_writable, view.is_dense = self.is_writable and put is not None, False
         return view
 
+    def alias(self, node: Node, dims: Dims) -> "Traced":
+        """NumPy may give a view or a copy. After a write to one of the two, the other cannot be read."""
+        other = Traced(node, dims, self.kind)
+        other.is_writable, other.is_dense, other._aliases = self.is_writable, False, self.base._aliases
+        other._aliases.append(other)
+        return other
+
     def write(self, value: "Traced") -> None:
-        """`self[...] = value`."""
-        if not self.base.is_writable:
-            raise TraceError(advice.WRITE_TO_PARAMETER)
-        if self.is_bool and not value.is_bool:
-            raise TraceError(advice.WRITE_TO_BOOL)
-        node = _FUNCTIONS["spread"](value, self.shape).node
-        if self._columns is not None:
-            old = self.base._node
-            order = np.arange(old.width)
-            order[self._columns.ravel()] = old.width + np.arange(node.width)
-            node = gather(graph.concatenate([old, node]), order)
-        self.base._node = node
+        """`self[...] = value`, which is of its kind."""
+        if not self.is_writable:
+            raise TraceError(advice.READ_ONLY)
+        target, node = self, _FUNCTIONS[np.broadcast_to](value, self.dims).node
+        while target._lens and (put := target._lens[2]):
+            target = target._lens[0]
+            node = put(target.node, node)
+        target._node, target._writes = node, target._writes + 1
+        for other in target._aliases:
+            other._is_stale |= other is not target
 
     def __array_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[object],
-        kwargs: dict[str, object],
+        self, function: Any, types: object, args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
-        name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
-        if function not in _FUNCTIONS:
-            raise TraceError(advice.unknown(name))
-        return call(name, _FUNCTIONS[function], args, kwargs)
+        return call(
+            f"{function.__module__.replace('numpy', 'np')}.{function.__name__}", function, args, kwargs
+        )
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *args: object, out: Sequence[object] = (), **kwargs: object
@@ -162,14 +158,14 @@ class Traced(NDArrayOperatorsMixin):
         homes = {"np": np, "scipy.special": sys.modules.get("scipy.special")}
         home = next((key for key, module in homes.items() if getattr(module, name, None) is ufunc), None)
         name = ".".join(part for part in (home, name, method) if part not in (None, "__call__"))
-        if name not in _FUNCTIONS:
-            raise TraceError(advice.unknown(name))
-        result = call(name, _FUNCTIONS[name], args, kwargs)
+        result: Traced = call(name, name, args, kwargs)
         for target in out:
             if not isinstance(target, Traced):
                 raise TraceError(advice.WRITE_TO_ARRAY)
-            if not target.shape and target.is_writable:
+            if not target.dims and target.is_writable:
                 break  # NumPy's scalars are immutable, so `a += b` makes a new one
+            if result.kind > target.kind:
+                raise TraceError(advice.WRITE_TO_INTEGERS if target.kind else advice.WRITE_TO_BOOL)
             target.write(result)
             return target
         return result
@@ -178,13 +174,10 @@ class Traced(NDArrayOperatorsMixin):
         return _FUNCTIONS["getitem"](self, key)
 
     def __setitem__(self, key: object, value: "Operand") -> None:
-        target = self[key]
-        if self.has_rows and target.base is not self.base:
-            raise TraceError(advice.WRITE_BY_LIST)
-        target.write(lift(value))
+        _FUNCTIONS["setitem"](self, key, value)
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.dims:
             raise TypeError("a scalar has no len()")
         return int(self.shape[0])
 
@@ -202,25 +195,17 @@ class Traced(NDArrayOperatorsMixin):
         return f"Traced{self.shape}"
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def dtype(self) -> np.dtype:
-        return np.dtype(bool) if self.is_bool else dtypes.of_weights()
+        return dtypes.of_weights() if self.kind == Kind.FLOAT else np.dtype(int if self.kind else bool)
 
-    def reshape(self, *shape: "int | Shape") -> "Traced":
+    def reshape(self, *shape: Shape) -> "Traced":
         return _FUNCTIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Axes) -> "Traced":
         return _FUNCTIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
 
-    def astype(self, dtype: DTypeLike, copy: bool = True) -> "Traced":
-        return _FUNCTIONS[np.astype](self, dtype, copy=copy)
+    def copy(self) -> "Traced":
+        return Traced(self.node, self.dims, self.kind)
 
     def flatten(self) -> "Traced":
         return self.copy().reshape(-1)
@@ -228,81 +213,103 @@ class Traced(NDArrayOperatorsMixin):
     def __deepcopy__(self, memo: object) -> "Traced":
         return self.copy()
 
+    shape, ndim = property(lambda self: shown(self.dims)), property(lambda self: len(self.dims))
+    size, has_rows = property(lambda self: math.prod(self.shape)), property(lambda self: ROWS in self.dims)
     T, mT = property(transpose), property(lambda self: self.swapaxes(-1, -2))
     sum, mean, var, std, max, min = map(_method, (np.sum, np.mean, np.var, np.std, np.max, np.min))
-    any, all, clip, round, dot, copy = map(_method, (np.any, np.all, np.clip, np.round, np.dot, np.copy))
+    prod, cumsum, cumprod, any, all = map(_method, (np.prod, np.cumsum, np.cumprod, np.any, np.all))
+    argmax, argmin, argsort, clip, round = map(_method, (np.argmax, np.argmin, np.argsort, np.clip, np.round))
     squeeze, swapaxes, repeat, take = map(_method, (np.squeeze, np.swapaxes, np.repeat, np.take))
-    ravel, diagonal, trace = map(_method, (np.ravel, np.diagonal, np.trace))
+    ravel, diagonal, trace, dot, astype = map(_method, (np.ravel, np.diagonal, np.trace, np.dot, np.astype))
     __copy__ = copy
     __bool__ = __contains__ = _refusal(advice.BRANCH)
     __float__ = __int__ = __index__ = __complex__ = __round__ = item = tolist = _refusal(advice.NUMBER)
     __array__ = __dlpack__ = __dlpack_device__ = __reduce__ = _refusal(advice.ARRAY)
 
 
+class Size(Traced):
+    """A named size in a shape. In arithmetic it is a scalar."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(graph.size(name), (), Kind.INTEGER)
+
+    def __repr__(self) -> str:
+        return labels.get({}).get(self._node.attribute, self._node.attribute)
+
+    def __eq__(self, other: object) -> Any:
+        return (isinstance(other, Size) and other._node is self._node) or super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return self.__eq__(other) is not True and super().__ne__(other)
+
+    def __hash__(self) -> int:
+        return hash(self._node)
+
+    __float__ = __int__ = __index__ = __array__ = _refusal(advice.NAMED_SIZE)
+
+
 Operand: TypeAlias = Traced | ArrayLike
 
 
-def call(
-    name: str, implementation: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
-) -> Any:
+def call(name: str, function: object, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+    if function not in _FUNCTIONS:
+        raise TraceError(advice.unknown(name))
     if active := hooks.current.get():
         active.count()
     try:
-        _signature(implementation).bind(*args, **kwargs)
+        _signature(_FUNCTIONS[function]).bind(*args, **kwargs)
     except TypeError as error:
         raise TraceError(advice.ARGUMENTS.format(name=name, error=error)) from None
-    return implementation(*args, **kwargs)
+    result = _FUNCTIONS[function](*args, **kwargs)
+    # NumPy lays a result out like its operands.
+    operands = (each for arg in args for each in (arg if isinstance(arg, list | tuple) else [arg]))
+    if _has_order(result) and any(_has_order(each) and not each.is_dense for each in operands):
+        result.is_dense = False
+    return result
 
 
-def lift(value: Operand) -> Traced:
+def _has_order(value: Any) -> bool:
+    return isinstance(value, Traced) and sum(size not in (1, ROWS) for size in value.dims) > 1
+
+
+def lift(value: Any) -> Traced:
     """A stand-in itself, or one for a number or a constant array."""
     if isinstance(value, Traced):
         return value
-    values = np.asanyarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)  # type: ignore[union-attr]
+    values = np.asanyarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
     is_real = values.dtype.kind in "fiub" or values.dtype.name == "bfloat16"
-    if type(values) is not np.ndarray or not is_real or not values.size:
+    if type(values) is not np.ndarray or not is_real:
         raise TraceError(f"a constant must be a real number or a plain array of them; got {value!r:.80}")
-    node = graph.array(values.reshape(-1, values.shape[-1] if values.ndim else 1))
-    return Traced(node, values.shape, values.dtype == bool)
+    node = graph.array(values.reshape(layout(values.shape))) if values.size else graph.constant(0)
+    return Traced(node, values.shape, kind_of(values.dtype))
 
 
-def from_flat(node: Node, shape: Shape, is_bool: bool = False) -> Traced:
-    """The inverse of `Traced.flat_node`."""
-    if batch_axis_of(shape) is not None:
-        return Traced(graph.broadcast(node, (ROWS, math.prod(sizes_of(shape)))), shape, is_bool)
-    rows, columns = (1, 1, *shape)[-2:]
-    if columns == 1:
-        return Traced(graph.transpose(node) if rows > 1 else node, shape, is_bool)
-    check_pieces(rows)
-    parts = (graph.cut(node, row * columns, (row + 1) * columns) for row in range(rows))
-    return Traced(graph.concatenate(parts, 0), shape, is_bool)
+def kind_of(dtype: np.dtype) -> Kind:
+    return Kind.BOOL if dtype.kind == "b" else Kind.INTEGER if dtype.kind in "iu" else Kind.FLOAT
 
 
-def batch_axis_of(shape: Shape) -> int | None:
-    return next((axis for axis, size in enumerate(shape) if size is BATCH), None)
+def layout(dims: Dims, among: Dims | None = None) -> graph.Shape:
+    """The node's shape: the batch's axis first, and two axes at least. `among` may say which that is."""
+    if ROWS not in (among := among or dims):
+        return (1,) * (2 - len(dims)) + dims
+    axis = among.index(ROWS)
+    return dims[axis], *(dims[:axis] + dims[axis + 1 :] or (1,))
 
 
-def sizes_of(shape: Shape) -> tuple[int, ...]:
-    return tuple(1 if size is BATCH else int(size) for size in shape)
+def shown(dims: Dims) -> tuple[Any, ...]:
+    return tuple(BATCH if size == ROWS else Size(size) if isinstance(size, str) else size for size in dims)
 
 
-def gather(node: Node, indices: np.ndarray, axis: int = 1) -> Node:
-    """The node's columns or rows at `indices`, as a concatenation of slices."""
-    indices = indices.ravel()
-    if not indices.size:
-        raise TraceError("this selects nothing, and a value needs at least one element; check the widths")
-    strides, pieces, start = np.diff(indices), [], 0
-    while start < len(indices):
-        stride = strides[start] if start < len(strides) else None
-        count = 1 + int(np.append(strides[start:] != stride, True).argmax()) if stride in (0, 1) else 1
-        first = int(indices[start])
-        piece = graph.cut(node, first, first + (count if stride == 1 else 1), axis)
-        pieces.append(graph.broadcast(piece, graph.resized(node.shape, axis, count)))
-        check_pieces(len(pieces))
-        start += count
-    return graph.concatenate(pieces, axis)
+def dims_of(shape: Shape) -> Dims:
+    sizes = (
+        shape if isinstance(shape, tuple | list) or (type(shape) is np.ndarray and shape.ndim) else [shape]
+    )
+    return tuple(map(_dim_of, sizes))
 
 
-def check_pieces(count: int) -> None:
-    if count > MOST_PIECES:
-        raise TraceError(advice.MANY_PIECES.format(most=MOST_PIECES))
+def _dim_of(size: Any) -> graph.Size:
+    if isinstance(size, Traced) and size.node.op != "size":
+        raise TraceError(advice.COMPUTED_SIZE)
+    if size is BATCH or isinstance(size, Traced):
+        return ROWS if size is BATCH else size.node.attribute
+    return size if isinstance(size, str) else operator.index(size)

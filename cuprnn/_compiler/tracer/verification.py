@@ -2,14 +2,15 @@
 
 import contextvars
 import copy
-import math
 import sys
 import threading
 import time
+from collections.abc import Container, Mapping
 
 import numpy as np
 
-from cuprnn._compiler import graph, hooks, probe, step
+from cuprnn._compiler import hooks, probe, step
+from cuprnn._compiler.nesting import nested_like
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.step import Step, Traceable
 from cuprnn._compiler.tracer import advice, dtypes
@@ -38,7 +39,7 @@ def trace(cell: Traceable, inputs: int, hidden: int) -> Step:
         raise located(cell, advice.DTYPE)
     _check_repeats(cell, hidden, first)
     _check_seeds(cell, hidden, first)
-    _check_on_arrays(cell, first)
+    _check_on_arrays(cell, hidden, first)
     return first
 
 
@@ -90,19 +91,18 @@ def _changes(before: dict[str, object], after: dict[str, object]) -> list[str]:
     return [path for path, summary in after.items() if summary != before.get(path)]
 
 
-def _check_on_arrays(cell: Traceable, traced: Step) -> None:
-    shapes: list[tuple[graph.Size, ...]] = [node.shape for node in graph.walk(traced.roots)]
-    shapes += [shape for _, shape in traced.parameters] + [(graph.ROWS, traced.inputs)]
-    if sum(math.prod(probe.ROWS if n == graph.ROWS else n for n in shape) for shape in shapes) > _MOST_PROBED:
+def _check_on_arrays(cell: Traceable, hidden: int, traced: Step) -> None:
+    if probe.elements_of(traced) > _MOST_PROBED:
         return
-    rng, evaluate = np.random.default_rng(0), probe.evaluated(traced)
+    rng, sizes = np.random.default_rng(0), probe.sizes_for(traced)
+    evaluate = probe.evaluated(traced, sizes)
 
     def both(leaves: probe.Leaves) -> np.ndarray:
         """The plain step's new states side by side, over those of the trace."""
-        plain = contextvars.copy_context().run(_run_plain, cell, traced, leaves)
+        plain = contextvars.copy_context().run(_run_plain, cell, hidden, traced, leaves, sizes)
         return np.stack([np.hstack(plain), np.hstack(evaluate(leaves)[: len(plain)])])
 
-    leaves = probe.leaves_for(traced, 1, rng)
+    leaves = probe.leaves_for(traced, 1, rng, sizes)
     try:
         with np.errstate(all="ignore"):
             found = both(leaves)
@@ -124,22 +124,35 @@ def _check_on_arrays(cell: Traceable, traced: Step) -> None:
         )
 
 
-def _run_plain(cell: Traceable, traced: Step, leaves: probe.Leaves) -> list[np.ndarray]:
-    hooks.current.set(_OnArrays())
+def _run_plain(
+    cell: Traceable, hidden: int, traced: Step, leaves: probe.Leaves, sizes: Mapping[str, int]
+) -> list[np.ndarray]:
+    hooks.current.set(_OnArrays(sizes.values()))
     w = {name: leaves[step.parameter(name, shape)].reshape(shape).copy() for name, shape in traced.parameters}
-    rows = [leaves[leaf].copy() for leaf in (step.x(traced.inputs), *traced.old_states)]
-    results = cell.step(w, *rows)
+    pairs = zip(traced.old_states, traced.state_shapes, strict=True)
+    states = [leaves[leaf].reshape(-1, *shape).copy() for leaf, shape in pairs]
+    given = {
+        name: leaves[step.given(name, shape)][:, ... if shape else 0].copy() for name, shape in traced.given
+    }
+    nested = nested_like(cell.parameters(traced.inputs, hidden), w)
+    results = cell.step(nested, leaves[step.x(traced.inputs)].copy(), *states, **given)
     results = results if isinstance(results, tuple | list) else [results]
     if any(isinstance(each, Traced) for each in results):
         raise TraceError(KEPT)
-    return [np.broadcast_to(new, old.shape) for new, old in zip(results, rows[1:], strict=True)]
+    return [
+        np.broadcast_to(new, old.shape).reshape(len(old), -1)
+        for new, old in zip(results, states, strict=True)
+    ]
 
 
 class _OnArrays:
     """The `Hooks` that give a plain step the same noise as its trace."""
 
-    def __init__(self) -> None:
-        self._purpose = step.FIRST_NOISE - 1
+    def __init__(self, named: Container[object]) -> None:
+        self._purpose, self._named = step.FIRST_NOISE - 1, named
+
+    def is_named(self, size: object) -> bool:
+        return size in self._named
 
     def apply(self, op: str, a: np.ndarray) -> np.ndarray:
         return ELEMENTWISE[op].compute(np, copy.copy(a))

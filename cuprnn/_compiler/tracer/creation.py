@@ -1,0 +1,107 @@
+"""New values: those like another, and those whose shape has the batch's or a named size."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from cuprnn._compiler.tracer import advice
+from cuprnn._compiler.tracer.elementwise import astype, broadcast_to, cast
+from cuprnn._compiler.tracer.indexing import iota
+from cuprnn._compiler.tracer.traced import Kind, Operand, Shape, Traced, dims_of, implements, lift
+from cuprnn._errors import TraceError
+
+_BY_SIZES = {name: getattr(np, name) for name in ("arange", "zeros", "ones", "empty", "full", "eye", "tri")}
+_lock, _open = threading.Lock(), list[None]()
+
+
+@contextlib.contextmanager
+def taking_named_sizes() -> Iterator[None]:
+    """NumPy hands a call to a stand-in only by its arrays, and `np.arange(S)` has none.
+
+    So for this while its functions of sizes are wrapped. All other calls go through them unchanged.
+    """
+    with _lock:
+        _open.append(None)
+        vars(np).update({name: _wrapped(function) for name, function in _BY_SIZES.items()})
+    try:
+        yield
+    finally:
+        with _lock:
+            _open.pop()
+            vars(np).update({} if _open else _BY_SIZES)
+
+
+def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        sizes = (
+            each
+            for arg in (*args, *kwargs.values())
+            for each in (arg if type(arg) in (tuple, list) else [arg])
+        )
+        like = next((size for size in sizes if isinstance(size, Traced)), None)
+        return function(*args, **kwargs) if like is None else function(*args, **kwargs | {"like": like})
+
+    return wrapper
+
+
+def _typed(value: Operand, dtype: DTypeLike | None, kind: Kind) -> Traced:
+    return cast(value, kind) if dtype is None else astype(lift(value), dtype)
+
+
+@implements(np.arange)
+def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Traced:
+    start, stop = (0, start) if stop is None else (start, stop)
+    if isinstance(start, Traced) or isinstance(stop, Traced):
+        # One end may lie as far beyond a named size as the other lies beyond 0.
+        low, high = (start, stop) if step == 1 else (stop, start)
+        ends = (term for term in (lift(high).node, *lift(high).node.args) if term.op == "size")
+        size = next((Traced(end, (), Kind.INTEGER) for end in ends), None)
+        if (
+            step not in (1, -1)
+            or size is None
+            or lift(high).node not in ((size + low).node, (size - -low).node)
+        ):
+            raise TraceError(advice.COMPUTED_SIZE)
+    else:
+        size = max(0, math.ceil((stop - start) / step))
+    values = start + iota(dims_of(size), 0) * step
+    return _typed(values, dtype, max(values.kind, lift(stop).kind))
+
+
+@implements(np.full)
+def _full(shape: Shape, fill_value: Operand, dtype: DTypeLike | None = None) -> Traced:
+    return _typed(broadcast_to(fill_value, shape), dtype, lift(fill_value).kind)
+
+
+@implements(np.full_like)
+def _full_like(
+    a: Traced, fill_value: Operand, dtype: DTypeLike | None = None, *, shape: Shape = None
+) -> Traced:
+    return _typed(broadcast_to(fill_value, a.dims if shape is None else shape), dtype, a.kind)
+
+
+def _offsets(rows: Shape, columns: Shape) -> Traced:
+    dims = dims_of((rows, rows if columns is None else columns))
+    return iota(dims, 1) - iota(dims, 0)
+
+
+def _register_filled(fill: float, by_shape: object, by_value: object) -> None:
+    implements(by_shape)(
+        lambda shape, dtype=None, order="C": _typed(broadcast_to(fill, shape), dtype, Kind.FLOAT)
+    )
+    implements(by_value)(lambda a, dtype=None, *, shape=None: _full_like(a, fill, dtype, shape=shape))
+
+
+_register_filled(False, np.zeros, np.zeros_like)
+_register_filled(True, np.ones, np.ones_like)
+_register_filled(math.nan, np.empty, np.empty_like)
+implements(np.eye)(lambda N, M=None, k=0, dtype=None, **_: _typed(_offsets(N, M) == k, dtype, Kind.FLOAT))
+implements(np.tri)(lambda N, M=None, k=0, dtype=None: _typed(_offsets(N, M) <= k, dtype, Kind.FLOAT))
+implements(np.asarray)(lambda a, dtype=None: lift(a) if dtype is None else astype(lift(a), dtype, copy=False))

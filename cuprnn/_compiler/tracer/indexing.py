@@ -1,0 +1,283 @@
+"""The views of a stand-in, of which all rearranging is made, and indexing by values."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import ROWS, Node, resized
+from cuprnn._compiler.tracer import advice
+from cuprnn._compiler.tracer.elementwise import broadcast_to, cast, common_dims, where
+from cuprnn._compiler.tracer.traced import (
+    Dims,
+    Kind,
+    Operand,
+    Shape,
+    Traced,
+    dims_of,
+    implements,
+    layout,
+    lift,
+    shown,
+)
+from cuprnn._errors import TraceError
+
+_MOST_RUNS = 128  # in a list of indices that becomes slices
+
+
+def own_axis(a: Traced, axis: int | None, what: str, instead: str = "Pass axis=-1") -> int:
+    """`axis` from 0, which must not be the batch's. `None` stands for a vector's only one."""
+    if axis is None and a.ndim > 1 and not a.has_rows:
+        raise TraceError(f"{what} of a matrix needs an axis")
+    axis = a.batch_axis or 0 if axis is None else normalize_axis_index(axis, a.ndim)
+    if axis == a.batch_axis:
+        raise TraceError(advice.MIXES_SEQUENCES.format(what=what, instead=instead))
+    return axis
+
+
+def fixed_size(a: Traced, axis: int, what: str) -> int:
+    if isinstance(a.dims[axis], str):
+        raise TraceError(advice.NAMED_AXIS.format(what=what, size=a.shape[axis]))
+    return a.dims[axis]
+
+
+def count(dims: Dims) -> int:
+    """The product of the sizes that are known."""
+    return math.prod(size for size in dims if not isinstance(size, str))
+
+
+def iota(dims: Dims, axis: int) -> Traced:
+    """Each index along `axis`, to broadcast with a value of `dims`."""
+    own = (dims[axis], *[1] * (len(dims) - 1 - axis))
+    return Traced(graph.iota(layout(own), int(len(own) == 1)), own, Kind.INTEGER)
+
+
+@implements(np.reshape)
+def reshape(a: Traced, /, shape: Shape) -> Traced:
+    dims = asked = dims_of(shape)
+    lacking = [size for size in Counter(a.dims) - Counter(dims) if isinstance(size, str)]
+    if -1 in dims:
+        dims = resized(dims, dims.index(-1), lacking[0] if lacking else count(a.dims) // max(1, -count(dims)))
+    if graph.runs_of(dims) != graph.runs_of(a.dims) or any(count((size,)) < 0 for size in dims):
+        if a.has_rows and (ROWS in lacking or graph.runs_of(dims)[0] != graph.runs_of(a.dims)[0]):
+            raise TraceError(advice.MIXES_SEQUENCES.format(what="this reshape", instead="Keep B as an axis"))
+        hint = ". A named size stays an axis of its own" if set(graph.runs_of(a.dims)[1::2]) - {ROWS} else ""
+        raise TraceError(f"shape {a.shape} cannot become {shown(asked)}{hint}")
+    old, new = ({count(each[:end]) for end in range(len(each) + 1)} for each in (a.dims, dims))
+    if not (a.is_dense or old <= new):
+        return a.alias(graph.reshape(a.node, layout(dims)), dims)
+    view = a.view(
+        dims, lambda node: graph.reshape(node, layout(dims)), lambda old, new: graph.reshape(new, old.shape)
+    )
+    view.is_dense = a.is_dense
+    return view
+
+
+@implements(np.transpose)
+def transpose(a: Traced, axes: Sequence[int] | None = None) -> Traced:
+    order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise TraceError(f"{order} is no order for the axes of {a.shape}")
+    moved = [a.node_axis(axis) for axis in sorted(order, key=lambda axis: axis != a.batch_axis)]
+
+    def permuted(node: Node, axes: list[int]) -> Node:
+        if axes == sorted(axes):
+            return node
+        return graph.transpose(node) if len(axes) == 2 else graph.permute(node, axes)
+
+    back = np.argsort(moved).tolist()
+    dims = tuple(a.dims[axis] for axis in order)
+    return a.view(dims, lambda node: permuted(node, moved), lambda old, new: permuted(new, back))
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Traced, source: int | Sequence[int], destination: int | Sequence[int]) -> Traced:
+    sources, places = (normalize_axis_tuple(axes, a.ndim) for axes in (source, destination))
+    order = [axis for axis in range(a.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return transpose(a, order)
+
+
+def along(a: Traced, axis: int, index: slice) -> Traced:
+    """Slice one axis, which is not the batch's."""
+    own = a.node_axis(axis)
+    if any(isinstance(end, Traced) for end in (index.start, index.stop, index.step)):
+        raise TraceError(advice.COMPUTED_SIZE)
+    if index == np.s_[::-1]:
+        return a.view(a.dims, lambda node: graph.flip(node, own), lambda old, new: graph.flip(new, own))
+    if isinstance(a.dims[axis], str) and index in (np.s_[:1], np.s_[0:1], np.s_[-1:]):
+        return _read_only(take_along_axis(a, np.full([1] * a.ndim, index.start or 0), axis))
+    size = fixed_size(a, axis, "this slice")
+    span = range(size)[index]
+    if len(span) > 1 and span.step < 0:
+        return along(along(a, axis, slice(span[-1], span[0] + 1, -span.step)), axis, np.s_[::-1])
+    # With a stride, it is one place in each of some groups.
+    step = span.step if len(span) > 1 else 1
+    start = max(0, min(span.start, size - len(span) * step))
+    stop = min(size, start + len(span) * step)
+
+    def groups(node: Node) -> Node:
+        shape = (*node.shape[:own], len(span), step, *node.shape[own + 1 :])
+        return graph.reshape(graph.pad(graph.cut(node, start, stop, own), len(span) * step, own), shape)
+
+    def get(node: Node) -> Node:
+        if step == 1:
+            return graph.cut(node, start, stop, own)
+        chosen = graph.cut(groups(node), span.start - start, span.start - start + 1, own + 1)
+        return graph.reshape(chosen, resized(node.shape, own, len(span)))
+
+    def put(old: Node, new: Node) -> Node:
+        if step > 1:
+            new = graph.reshape(new, resized(groups(old).shape, own + 1, 1))
+            new = _replaced(groups(old), new, span.start - start, own + 1)
+            new = graph.cut(
+                graph.reshape(new, resized(old.shape, own, len(span) * step)), 0, stop - start, own
+            )
+        return _replaced(old, new, start, own)
+
+    return a.view(resized(a.dims, axis, len(span)), get, put)
+
+
+def _replaced(whole: Node, part: Node, start: int, axis: int) -> Node:
+    spans = (0, start), (start + part.shape[axis], whole.shape[axis])
+    before, after = ([graph.cut(whole, low, high, axis)] if low < high else [] for low, high in spans)
+    return graph.concatenate([*before, part, *after], axis)
+
+
+def _read_only(value: Traced) -> Traced:
+    value.is_writable = False
+    return value
+
+
+def picked(a: Traced, axis: int, indices: np.ndarray) -> Traced:
+    """By a constant vector of indices, as slices if it has few runs."""
+    strides, parts, start = np.diff(indices), [], 0
+    while start < len(indices) and len(parts) < _MOST_RUNS and not isinstance(a.dims[axis], str):
+        first = range(a.dims[axis])[indices[start]]
+        stride = strides[start] if start < len(strides) else None
+        length = 1 + int(np.append(strides[start:] != stride, True).argmax()) if stride in (0, 1) else 1
+        length = min(length, a.dims[axis] - first) if stride == 1 else length
+        part = along(a, axis, slice(first, first + (length if stride == 1 else 1)))
+        parts.append(broadcast_to(part, resized(a.dims, axis, length)).node)
+        start += length
+    if start < len(indices) or not parts:
+        return take_along_axis(a, indices.reshape(resized((1,) * a.ndim, axis, len(indices))), axis)
+    return Traced(graph.concatenate(parts, a.node_axis(axis)), resized(a.dims, axis, len(indices)), a.kind)
+
+
+def gathered(a: Traced, index: Traced, axis: int) -> Traced:
+    """`take_along_axis` by indices that are in range."""
+    dims = common_dims([resized(a.dims, axis, 1), index.dims])
+    own = Traced(graph.constant(0), dims).node_axis(axis)
+    return Traced(graph.take(a.node_among(dims), index.node_among(dims), own), dims, a.kind)
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Operand, indices: Operand, axis: int = -1) -> Traced:
+    """A computed index that is out of range gives NaN, where NumPy raises."""
+    a, index = lift(arr), lift(indices)
+    axis = own_axis(a, axis, "np.take_along_axis")
+    if index.kind != Kind.INTEGER:
+        raise TraceError(advice.INDEX)
+    if index.ndim != a.ndim:
+        raise TraceError(f"an index of {index.shape} must have as many axes as {a.shape}; add them with None")
+    size = a.shape[axis]
+    if not isinstance(indices, Traced) and isinstance(size, int):
+        return gathered(a, lift(np.arange(size)[np.asarray(indices)]), axis)
+    index = where(index < 0, index + size, index)
+    taken = where((index >= 0) & (index < size), gathered(a, index, axis), math.nan)
+    return Traced(taken.node, taken.dims, a.kind)
+
+
+def _entries(a: Traced, key: object) -> list[Any]:
+    """Slices, `None`, ints, arrays of them and stand-ins, and at most one `...`."""
+    entries: list[Any] = []
+    for entry in key if isinstance(key, tuple) else [key]:
+        if isinstance(entry, Traced) and entry.kind != Kind.INTEGER:
+            raise TraceError(advice.INDEX if entry.kind else advice.MASK)
+        if entry is None or entry is ... or isinstance(entry, slice | Traced):
+            entries.append(entry)
+        elif (values := np.asarray(entry)).dtype == bool and values.ndim:
+            entries += values.nonzero()
+        elif values.size and values.dtype.kind not in "iu":
+            raise TraceError(f"an index is a slice, None, an integer or an array of them; got {entry!r:.80}")
+        else:
+            entries.append(values.astype(int) if values.ndim else operator.index(entry))
+    if (used := sum(entry is not None and entry is not ... for entry in entries)) > a.ndim:
+        raise TraceError(f"{used} indices are too many for shape {a.shape}")
+    return entries
+
+
+@implements("getitem")
+def _getitem(a: Traced, key: object) -> Traced:
+    entries = _entries(a, key)
+    rest = a.ndim - sum(entry is not None and entry is not ... for entry in entries)
+    axis, picks, places = 0, {}, []
+    for place, entry in enumerate(entries):
+        if entry is None:
+            a = reshape(a, (*a.dims[:axis], 1, *a.dims[axis:]))
+        elif entry is not ... and not (
+            isinstance(entry, slice) and entry.start is entry.stop is entry.step is None
+        ):
+            own_axis(
+                a,
+                axis,
+                "this index",
+                advice.OWN_ROW if isinstance(entry, np.ndarray | Traced) else advice.LAST_AXIS,
+            )
+            if isinstance(entry, slice):
+                a = along(a, axis, entry)
+            else:
+                picks[axis] = entry
+                places.append(place)
+        axis += rest if entry is ... else 1
+    for axis in [axis for axis, entry in picks.items() if isinstance(entry, int)]:
+        if isinstance(a.dims[axis], str):
+            a = _read_only(picked(a, axis, np.array([picks[axis]])))
+        else:
+            first = range(a.dims[axis])[picks[axis]]
+            a = along(a, axis, slice(first, first + 1))
+    if indices := {axis: entry for axis, entry in picks.items() if not isinstance(entry, int)}:
+        # The axes of the indices take the place of those that they index, if those are neighbours.
+        return _by_arrays(a, indices, list(picks), min(picks) if places[-1] - places[0] < len(places) else 0)
+    a = reshape(a, [size for axis, size in enumerate(a.dims) if axis not in picks])
+    return a if a.dims or any(entry is ... for entry in entries) else a.copy()
+
+
+def _by_arrays(a: Traced, indices: dict[int, Any], dropped: list[int], place: int) -> Traced:
+    own = common_dims(
+        [np.shape(index) if type(index) is np.ndarray else index.dims for index in indices.values()]
+    )
+    if a.has_rows and ROWS in own:
+        raise TraceError(advice.MIXES_SEQUENCES.format(what="this index", instead=advice.OWN_ROW))
+    kept = [size for axis, size in enumerate(a.dims) if axis not in dropped]
+    (axis, index), *others = indices.items()
+    if not others and type(index) is np.ndarray and (place == axis - dropped.index(axis)):
+        a = reshape(picked(a, axis, index.ravel()), (*kept[:place], *own, *kept[place:]))
+    else:
+        a, ones = reshape(a, (1,) * len(own) + a.dims), (1,) * a.ndim
+        for axis, index in indices.items():
+            shape = (1,) * (len(own) - index.ndim) + index.shape + ones
+            a = take_along_axis(a, index.reshape(shape), len(own) + axis)
+        a = moveaxis(reshape(a, (*own, *kept)), range(len(own)), range(place, place + len(own))).copy()
+    a.is_dense = False
+    return a
+
+
+@implements("setitem")
+def _setitem(a: Traced, key: object, value: Operand) -> None:
+    value = cast(value, a.kind)
+    is_mask = key.kind == Kind.BOOL if isinstance(key, Traced) else getattr(key, "dtype", None) == np.bool_
+    if is_mask and not value.dims:
+        mask = lift(key)
+        return a.write(where(mask[(..., *[None] * (a.ndim - mask.ndim))], value, a))
+    entries = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(entry, Traced) or np.ndim(entry) for entry in entries):
+        raise TraceError(advice.WRITE_BY_LIST)
+    return a[entries if ... in entries else (*entries, ...)].write(value)
