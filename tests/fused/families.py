@@ -74,8 +74,15 @@ class Family(NamedTuple):
     def _with_matrix_moved(self, tiling):
         if self.matrix == "registers":
             return tiling
-        in_shared = tiling.matrix_chunks if self.matrix == "shared" else tiling.chunks // 2
-        return replace(tiling, register_chunks=0, shared_chunks=in_shared, window=1)
+
+        def moved(part):
+            in_shared = part.matrix_chunks if self.matrix == "shared" else part.chunks // 2
+            return {"register_chunks": 0, "shared_chunks": in_shared, "window": 1}
+
+        if not tiling.layouts:
+            return replace(tiling, **moved(tiling))
+        pairs = zip(tiling.layouts, tiling.parts, strict=True)
+        return replace(tiling, layouts=tuple(layout._replace(**moved(part)) for layout, part in pairs))
 
 
 # For 41 ≤ H ≤ 48.

@@ -42,6 +42,25 @@ class Normalised(cuprnn.Cell):
         return np.tanh(a - a.mean(axis=-1, keepdims=True)) + 0.1 * a.max(axis=-1, keepdims=True)
 
 
+class Bottleneck(cuprnn.Cell):
+    """Three rounds of GEMMs between values of four widths. Two GEMMs share the first."""
+
+    states = ("h", "z")
+
+    def state_sizes(self, inputs, hidden):
+        return hidden, 11
+
+    def parameters(self, inputs, hidden):
+        shapes = {"W": (2 * hidden, inputs), "R": (2 * hidden, hidden), "A": (20, 11), "B": (20, hidden)}
+        return shapes | {"C": (11, 20), "D": (1, 20)}
+
+    def step(self, w, x, h, z):
+        a, gate = np.split(x @ w["W"].T + h @ w["R"].T, 2, axis=-1)
+        h = h + cells.sigmoid(gate) * (np.tanh(a) - h)
+        narrow = np.tanh(z @ w["A"].T + h @ w["B"].T)
+        return h * cells.sigmoid(narrow @ w["D"].T), np.tanh(narrow @ w["C"].T)
+
+
 def checked_obstacle(case, target, **backward_options):
     """What kept the case out of the persistent loop."""
     check(case, target, **backward_options)
@@ -64,6 +83,23 @@ def checked_obstacle(case, target, **backward_options):
 def test_own_cells_in_the_persistent_loop(target, force, family, cell, precision, settings):
     force(family)
     case = random_case(cell, precision=precision, **{"hidden_size": 48} | RAGGED | settings)
+    assert checked_obstacle(case, target) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "settings"),
+    [
+        (FAMILIES["block-tall"], "float32", {"mask": True}),
+        (FAMILIES["cluster"], "float16", {"bidirectional": True}),
+        (FAMILIES["scatter"], "tf32", {"hidden_size": 43}),
+        (FAMILIES["l2-split"], "bfloat16", {"hidden_size": 61}),
+        (FAMILIES["interleaved-split"], "float32", EVERY_OPTION),
+        (Family("l2", 2, groups=1, matrix="streamed"), "float32", {}),
+    ],
+)
+def test_each_gemm_on_its_own_matrix(target, force, family, precision, settings):
+    force(family)
+    case = random_case(Bottleneck(), precision=precision, **{"hidden_size": 48} | RAGGED | settings)
     assert checked_obstacle(case, target) is None
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cuprnn.backends.fused.plan import (
+    GemmShape,
     Limits,
     Product,
     Workload,
@@ -49,10 +50,12 @@ def training_ratio(hidden, sequences, limits, precision="float16", directions=1)
     return cudnn_ratio(plans, sequences, directions, limits)
 
 
+RESET = GemmShape(0, (37,), (37, 37)), GemmShape(1, (37,), (37,))
+PROJECTED = GemmShape(0, (256,), (768,)), GemmShape(1, (768,) * 4, (256,))
 WORKLOADS = {
     "one unit": gated(1, gates=1),
-    "two GEMMs": gated(37, "float32", gates=3, gemms=2),
-    "four GEMMs, both sides wide": gated(200, "tf32", True, gemms=4, operand_blocks=3, accumulator_blocks=2),
+    "two GEMMs": gated(37, "float32", gates=3, gemms=2, shapes=RESET),
+    "a projection": gated(768, "tf32", True, gemms=2, shapes=PROJECTED),
     "reductions": gated(300, backward=True, reductions=2, held=14),
     "every option": gated(1150, "float32", True, switches=6),
     "streamed": gated(6000, gates=3),
@@ -76,7 +79,9 @@ def assert_runs(plan, sequences, chains, limits):
     assert not workload.reductions or 32 % tiling.row_lanes == 0
     assert workload.gemms == 1 or not tiling.cell_warps
     assert tiling.stages == 1 or not tiling.interleaved
-    assert tiling.streamed_chunks == 0 or (tiling.streamed_chunks > 0 and tiling.register_chunks == 0)
+    for part in tiling.parts:
+        assert part.streamed_chunks == 0 or (part.streamed_chunks > 0 and part.register_chunks == 0)
+        assert part.mma_threads <= tiling.mma_threads and part.split_k in (1, tiling.split_k)
 
     assert tiling.shared_bytes <= limits.shared_bytes
     traded = 32 * tiling.cell_warps * tiling.cell_registers + tiling.mma_threads * tiling.mma_registers
@@ -124,6 +129,13 @@ def test_the_strategy_follows_the_size():
     assert (chosen(1024, 16).route, chosen(1024, 16).streamed_chunks) == ("l2", 0)
     assert chosen(1024, 1024).interleaved
     assert chosen(4096, 16).streamed_chunks
+
+
+def test_several_gemms_each_hold_only_their_own_matrix():
+    tiling = best_plan(WORKLOADS["a projection"], 64, 1, H100).tiling
+    own = 4 * sum(shape.size for shape in PROJECTED)
+    assert own <= tiling.group_blocks * tiling.matrix_bytes < 1.4 * own
+    assert not tiling.streamed_bytes
 
 
 def test_a_loop_without_a_gemm_keeps_the_memory_busy():

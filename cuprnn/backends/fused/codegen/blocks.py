@@ -1,7 +1,7 @@
 """A loop as blocks of hidden units: what each pass computes, its GEMM phases, and what the tape keeps."""
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from cuprnn._compiler import tape
@@ -10,6 +10,7 @@ from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.pieces import Cutter, Piece, matrix_of
 from cuprnn._compiler.stages import without_variance
+from cuprnn.backends.fused.plan import GemmShape
 
 EXCHANGES = ("product", "sum", "max")  # they need other threads, so backward never computes them again
 _SATURATING = ("sigmoid", "tanh")
@@ -206,13 +207,13 @@ class MatrixBlock(NamedTuple):
 
 
 class Phases:
-    """A pass's GEMMs, as rounds that each multiply the whole of one resident matrix.
+    """A pass's GEMMs in rounds. Those that do not wait for each other share a round.
 
-    GEMMs that do not wait for each other share a round. The rounds' matrices lie side by side, along the
-    accumulators or along the operand, whichever is smaller.
+    Products of the same operand are one GEMM. So are all those of a step's only round, since the fastest
+    loops take just one. The blocks of all operands are numbered together, and so are the accumulators'.
 
     Attributes:
-        operands: For each round, the piece and width in each block of its operand, or `None` for zeros.
+        operands: For each round, the piece and width in each block of its operand, or `None` in another's.
         places: For each piece of a product, its round and block of accumulators.
         matrix: By block of accumulators and of the operand. What is not listed is zero.
     """
@@ -222,35 +223,38 @@ class Phases:
         for piece in walk(roots, given):
             below = 0 if piece in given else max((depth[arg] for arg in piece.args), default=0)
             depth[piece] = below + (piece.op == "product" and piece not in given)
-        products = [piece for piece in depth if piece.op == "product" and piece not in given]
-        rounds = [[p for p in products if depth[p] == n + 1] for n in range(max(depth.values(), default=0))]
-        operands = [
-            list(dict.fromkeys(each for p in own for each in _operand_of(cutter, p))) for own in rounds
-        ]
-        deep, wide = list(map(len, operands)) or [0], list(map(len, rounds)) or [0]
-        along_accumulators = max(deep) * sum(wide) <= sum(deep) * max(wide)
-        self.operand_blocks = max(deep) if along_accumulators else sum(deep)
-        self.accumulator_blocks = sum(wide) if along_accumulators else max(wide)
+        rounds, groups = max(depth.values(), default=0), dict[tuple[int, Hashable], list[Piece]]()
+        for piece in sorted(
+            (p for p in depth if p.op == "product" and p not in given), key=depth.__getitem__
+        ):
+            groups.setdefault((depth[piece] - 1, rounds > 1 and _operand_of(cutter, piece)), []).append(piece)
 
-        self.operands: list[list[tuple[Piece, int] | None]] = []
+        self.gemms: list[GemmShape] = []
         self.places: dict[Piece, tuple[int, int]] = {}
         self.matrix: dict[tuple[int, int], MatrixBlock] = {}
-        for number, (own, operand) in enumerate(zip(rounds, operands, strict=True)):
-            before, first = (0, sum(wide[:number])) if along_accumulators else (sum(deep[:number]), 0)
-            after = self.operand_blocks - before - len(operand)
-            self.operands.append([*[None] * before, *(each[:2] for each in operand), *[None] * after])
-            for block, piece in enumerate(own, first):
+        sent: list[tuple[int, tuple[Piece, int]]] = []
+        for (number, _), own in groups.items():
+            operand = list(dict.fromkeys(each for piece in own for each in _operand_of(cutter, piece)))
+            for block, piece in enumerate(own, len(self.places)):
                 self.places[piece], (node, start) = (number, block), piece.attribute
                 for each, span in zip(_operand_of(cutter, piece), cutter.operand_spans(node), strict=True):
                     part = MatrixBlock(*matrix_of(node), span, (start, start + piece.width))
-                    self.matrix[block, before + operand.index(each)] = part
+                    self.matrix[block, len(sent) + operand.index(each)] = part
+            sent += [(number, each[:2]) for each in operand]
+            self.gemms.append(
+                GemmShape(number, tuple(each[1] for each in operand), tuple(p.width for p in own))
+            )
+        self.operands = [
+            [block if own == number else None for own, block in sent] for number in range(rounds)
+        ]
+        self.operand_blocks, self.accumulator_blocks = len(sent), len(self.places)
 
 
-def _operand_of(cutter: Cutter, product: Piece) -> list[tuple[Piece, int, int]]:
+def _operand_of(cutter: Cutter, product: Piece) -> tuple[tuple[Piece, int, int], ...]:
     """Each piece with its width, and how often it came before: [h, h] takes two blocks."""
     spans = cutter.operand_spans(product.attribute[0])
     pieces = product.args
-    return [(pieces[i], stop - start, pieces[:i].count(pieces[i])) for i, (start, stop) in enumerate(spans)]
+    return tuple((pieces[i], b - a, pieces[:i].count(pieces[i])) for i, (a, b) in enumerate(spans))
 
 
 def is_zero(piece: Piece) -> bool:

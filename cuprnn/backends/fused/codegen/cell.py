@@ -56,10 +56,8 @@ class CellCode:
     @property
     def operand_is_h(self) -> bool:
         """Whether forward's first GEMM is of the whole first state, as it lies in memory."""
-        sent, h = self.phases.operands[0] if self.phases.operands else [], self.blocks.states[0]
-        if len(sent) != 1 or sent[0] is None or h.width != self.blocks.loop.states[0].width:
-            return False
-        return sent[0][0] is h
+        sent, h = [each[0] for own in self.phases.operands[:1] for each in own if each], self.blocks.states[0]
+        return sent == [h] and h.width == self.blocks.loop.states[0].width
 
     def _forward_iteration(self) -> list[str]:
         blocks = self.blocks
@@ -218,7 +216,8 @@ class CellCode:
             STATES=len(loop.states),
             STATE_BLOCKS=len(blocks.states),
             CARRIED=self._carried,
-            GEMMS=len(phases.operands),
+            GEMMS=len(phases.gemms),
+            AWAITED_ROUND=len(phases.operands) - 1 if self.backward else 0,
             OPERAND_BLOCKS=max(1, phases.operand_blocks),
             ACCUMULATOR_BLOCKS=max(1, phases.accumulator_blocks),
             REDUCTIONS=self.exchanges,
@@ -237,6 +236,7 @@ class CellCode:
             (index, start, stop - start, loop.states[index].width)
             for index, start, stop in blocks.state_spans
         ]
+        gemms = list(enumerate(phases.gemms))
         head = "template <class Io> static INLINE"
         members = [
             *scalar.function(
@@ -249,6 +249,9 @@ class CellCode:
             *scalar.table("StateBlock", "state_block", states),
             *scalar.table("StagedBlock", "staged_block", self._staged),
             *scalar.table("Span", "dy_span", self._dy),
+            *scalar.table("int", "round_of", [[gemm.round] for gemm in phases.gemms]),
+            *scalar.table("GemmBlock", "operand_block", [(i, n) for i, own in gemms for n in own.depths]),
+            *scalar.table("GemmBlock", "accumulator_block", [(i, n) for i, own in gemms for n in own.widths]),
             *scalar.table("MatrixBlock", "matrix_block", matrix),
             *scalar.table("Source", "source", [[_is_derived(buffer)] for buffer in self.sources]),
             "struct Cell {", *(f"  {line}" for line in members), "};", "",
@@ -304,6 +307,7 @@ class CellCode:
             reductions=self.exchanges,
             switches=mask + switches.reset + switches.recurrent_dropout + 3 * switches.zoneout + draws,
             heavy=max(0, cost - _USUAL_COSTS[self.backward] * (gates + 1)) * has_heavy_cost,
+            shapes=tuple(phases.gemms) if len(phases.gemms) > 1 else (),
         )
 
 

@@ -92,7 +92,6 @@ def constants(**values: int) -> list[str]:
 
 def table(kind: str, name: str, rows: Iterable[Iterable[int]]) -> list[str]:
     """A function from an index to a struct. Unlike an array, it also serves a run-time index for free."""
-    cases = [
-        f"if (index == {i}) return {{{', '.join(str(int(n)) for n in row)}}};" for i, row in enumerate(rows)
-    ]
+    fields = (", ".join(str(int(n)) for n in row) for row in rows)
+    cases = [f"if (index == {i}) return {{{own}}};" for i, own in enumerate(fields) if own]
     return function(f"constexpr {kind} {name}(int index)", [*cases, "return {};"])

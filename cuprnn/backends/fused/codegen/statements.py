@@ -139,5 +139,5 @@ class Statements:
         else:
             operand = [each[0] for each in phases.operands[number] if each]
             self.compute(operand, operand)
-            self.lines.append(f"const auto {name} = io.gemm({self.operand(number)});")
+            self.lines.append(f"const auto {name} = io.template gemm<{number}>({self.operand(number)});")
         self.names |= {piece: f"{name}[{block}]" for piece, block in own.items()}

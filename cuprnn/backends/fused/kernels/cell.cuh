@@ -2,8 +2,8 @@
 //
 // Every value is a block of at most HIDDEN units, of which a thread has WIDTH, or one number for the row.
 // `Cell::iterate(io, carried)` ends the step `io.before` and begins the step `io.after`. Between two
-// iterations the GEMM's operand travels and is multiplied. `carried` starts and ends as the states or their
-// gradients.
+// iterations the operand of the AWAITED_ROUND of GEMMs travels and is multiplied. `carried` starts and ends
+// as the states or their gradients.
 #pragma once
 
 #include "units.cuh"
@@ -18,6 +18,11 @@ struct StateBlock {
 
 struct StagedBlock {
   int is_after, slot;  // of the tape
+};
+
+// A block of the operand, or of the accumulators.
+struct GemmBlock {
+  int gemm, width;
 };
 
 // Element (k, n) takes unit k of a block of the operand to unit n of a block of accumulators.

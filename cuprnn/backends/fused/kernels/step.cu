@@ -40,34 +40,39 @@ template <bool IS_FIRST> struct WarpIo : StepIo<IS_FIRST> {
         lane_product(this->feed_matrix(slot), block, this->unit, this->busy ? this->x() : nullptr));
   }
 
-  INLINE void send(const Operand& blocks) {
+  template <int ROUND = 0> INLINE void send(const Operand& blocks) {
     if (OPERAND_IS_H && !this->has_begun) return void(operand = this->old_h());
     const Arguments& args = this->args;
     Real* const target =
         args.operands + ((turn++ & 1) * args.sequences + this->sequence) * OPERAND_BLOCKS * PITCH;
     EACH(block, OPERAND_BLOCKS)
       EACH(u, WIDTH)
-        if (this->writes(u, HIDDEN)) assign(target[block * PITCH + this->unit + u], blocks[block][u]);
+        if (round_of(operand_block(block).gemm) == ROUND && this->writes(u, HIDDEN))
+          assign(target[block * PITCH + this->unit + u], blocks[block][u]);
     sync_blocks(args.arrivals, block_count());
     operand = target;
   }
 
-  INLINE Product receive() const {
+  template <int ROUND = 0> INLINE Product receive() const {
+    const auto is_own = [](int block) { return round_of(accumulator_block(block).gemm) == ROUND; };
     Product product;
     EACH(block, ACCUMULATOR_BLOCKS) {
       product[block] = 0;
-      EACH(k, OPERAND_BLOCKS) {
+      EACH(k, is_own(block) ? OPERAND_BLOCKS : 0) {
         const MatrixBlock part = matrix_block(block * OPERAND_BLOCKS + k);
         const Real* const values = this->busy && operand ? operand + k * PITCH : nullptr;
         product[block] =
             product[block] + lane_product(this->parameters.start(part.source), part, this->unit, values);
       }
     }
-    EACH(block, ACCUMULATOR_BLOCKS) product[block] = over_lanes(product[block]);
+    EACH(block, ACCUMULATOR_BLOCKS)
+      if (is_own(block)) product[block] = over_lanes(product[block]);
     return product;
   }
 
-  INLINE Product gemm(const Operand& blocks) { return send(blocks), receive(); }
+  template <int ROUND> INLINE Product gemm(const Operand& blocks) {
+    return send<ROUND>(blocks), receive<ROUND>();
+  }
 };
 
 template <bool IS_FIRST>

@@ -52,7 +52,7 @@ class PersistentLaunches:
         text += f" and {reductions} exchange{'s' * (reductions != 1)} of row totals" * (reductions > 0)
         text += f" a step, in groups of {tiling.group_blocks} block{'s' * (tiling.group_blocks > 1)}"
         text += ", with the input GEMM inside it" * bool(self._workload.inputs)
-        if tiling.streamed_chunks:
+        if tiling.streamed_bytes:
             text += "; the matrix is too large to stay on chip, so part is streamed"
         return text
 
@@ -143,8 +143,8 @@ class PersistentLaunches:
         carried = tiling.group_blocks * workload.carried * tiling.cell_threads * tiling.width * 4
         totals = tiling.tile_sequences * tiling.group_blocks * 16 if workload.reductions else 0
         return {
-            "fragments": tiling.group_blocks * tiling.matrix_chunks * tiling.chunk_bytes,
-            "operand_rings": tiles * slots * tiling.split_k * tiling.slice_bytes,
+            "fragments": tiling.group_blocks * tiling.matrix_bytes,
+            "operand_rings": tiles * slots * sum(part.split_k * part.slice_bytes for part in tiling.parts),
             "total_rings": groups * slots * totals,
             "parked": tiling.interleaved * tiles * carried,
             "resting": self._is_wavefront * size * len(time_loop.blocks.states) * time_loop.pitch * 4,

@@ -39,4 +39,4 @@ from cuprnn.backends.fused.plan.staged import STAGED_ROWS, staged_step_time
 from cuprnn.backends.fused.plan.tiled import Product, Tile, TiledPlan, best_tiled_plan
 from cuprnn.backends.fused.plan.tiling import Tiling
 from cuprnn.backends.fused.plan.wavefront import wave_plan, wavefront_chunk
-from cuprnn.backends.fused.plan.workload import H100, LINE, Limits, Workload
+from cuprnn.backends.fused.plan.workload import H100, LINE, GemmShape, Limits, Workload

@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from cuprnn.backends.fused.plan.arithmetic import Table, ceil_div, minimum, padded, take, where
-from cuprnn.backends.fused.plan.tiling import CHUNK_WORDS, SM_REGISTERS, THREAD_REGISTERS, Tiling
-from cuprnn.backends.fused.plan.workload import Limits, Workload
+from cuprnn.backends.fused.plan import rates
+from cuprnn.backends.fused.plan.arithmetic import Table, ceil_div, maximum, minimum, padded, take, where
+from cuprnn.backends.fused.plan.cost import gemm_time
+from cuprnn.backends.fused.plan.tiling import CHUNK_WORDS, SM_REGISTERS, THREAD_REGISTERS, Layout, Tiling
+from cuprnn.backends.fused.plan.workload import GemmShape, Limits, Workload
 
 _TILE_SEQUENCES = (8, 16, 24, 32)
 _WIDTHS = (2, 4, 8)
 _MOST_UNITS = 256
+_WARPS = (1, 2, 3, 4, 6, 8, 12)  # along one axis of a GEMM
 _BYTES_IN_FLIGHT = 48 * 1024  # for a block without a GEMM: about twice what hides an SM's latency to DRAM
 _Group = tuple[int, int, int]
 _FIELDS = [field.name for field in fields(Tiling)]
@@ -25,21 +28,20 @@ def tables(workload: Workload, limits: Limits) -> Iterator[Tiling]:
             bare = (_gemm_blocks if workload.gemms else _elementwise_blocks)(workload, route, groups, limits)
             may_interleave = route == "l2" and not workload.inputs
             for table in (bare, replace(bare, interleaved=True)) if may_interleave else (bare,):
-                fitting = (with_matrix if workload.gemms else with_pipeline)(table, limits)
+                fitting = (with_pipeline, with_matrix, with_matrices)[min(2, workload.gemms)](table, limits)
                 if np.size(fitting.units):
                     yield fitting
 
 
 def select(table: Tiling, rows: Table | int) -> Tiling:
     """Some rows of a table, or one row in Python numbers."""
-    return Tiling(*(take(getattr(table, name), rows) for name in _FIELDS))
+    layouts = tuple(Layout(*(take(column, rows) for column in own)) for own in table.layouts)
+    return Tiling(**{name: take(getattr(table, name), rows) for name in _FIELDS} | {"layouts": layouts})
 
 
 def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     """Those that can hold the matrix in registers and shared memory, or can stream the rest of it."""
-    # Short iterations need their inputs several ahead and a long ring; long ones need the memory.
-    deep = 1 if table.interleaved else where(table.stage_bytes <= 6000, 4, 2)
-    ring_slots = 8 if table.interleaved else where(table.tile_sequences == 8, 16, 8)
+    deep, ring_slots = _depths(table)
     wide, narrow = _window(table, 12), _window(table, 8)
     beside_wide = _register_room(table, wide, limits)
     beside_narrow = _register_room(table, narrow, limits) if table.route == "l2" else beside_wide
@@ -74,6 +76,49 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
     return select(placed, np.flatnonzero(fits & (is_resident | can_stream)))
 
 
+def with_matrices(table: Tiling, limits: Limits) -> Tiling:
+    """The same for several GEMMs. The largest matrix is the first to take registers and shared memory."""
+    shapes, (deep, ring_slots) = table.workload.shapes, _depths(table)
+    table = replace(table, layouts=tuple(_best_layout(table, shape) for shape in shapes))
+    free = table.mma_registers - table.rounds_demand - 12 * (limits.architecture < 90)
+
+    def placed(stages: int) -> Tiling:
+        layouts, registers = list(table.layouts), free
+        room = limits.shared_bytes - replace(table, stages=stages).shared_bytes
+        for number in sorted(range(len(shapes)), key=lambda number: -shapes[number].size):
+            part = table.parts[number]
+            held = minimum(part.chunks, maximum(0, registers) // (8 * part.m_tiles))
+            stored = minimum(part.chunks - held, maximum(0, room) // part.chunk_bytes)
+            is_resident = held + stored == part.chunks
+            held, window = held * is_resident, where(is_resident, part.window, minimum(part.window, 4))
+            layouts[number] = layouts[number]._replace(
+                register_chunks=held, shared_chunks=stored, window=window
+            )
+            registers, room = registers - 8 * part.m_tiles * held, room - stored * part.chunk_bytes
+        return replace(table, stages=stages, ring_slots=ring_slots, layouts=tuple(layouts))
+
+    deepest = placed(deep)
+    table = placed(
+        where((deepest.streamed_bytes == 0) & (deepest.shared_bytes <= limits.shared_bytes), deep, 1)
+    )
+    can_stream = (table.route == "l2") & (table.mma_threads == 256)
+    fits = (free >= 0) & (table.shared_bytes <= limits.shared_bytes)
+    return select(table, np.flatnonzero(fits & (can_stream | (table.streamed_bytes == 0))))
+
+
+def _best_layout(table: Tiling, shape: GemmShape) -> Layout:
+    """For each row. It is judged as if the matrix lay in shared memory, so that padding costs."""
+    teams = [(m, k) for m in _WARPS for k in _WARPS if m * k <= _WARPS[-1]]
+    splits, warps_m, warps_k = (column[:, None] for column in _product((0, 1), teams))
+    part = table.part(shape, Layout(where(splits > 0, table.split_k, 1), warps_m, warps_k))
+    part = replace(part, window=_window(part, 8))
+    time = gemm_time(part) + rates.SHARED_MATRIX_KIB / 1024 * part.matrix_bytes
+    is_sound = _has_accumulators(part) & (part.mma_threads <= table.mma_threads)
+    rows = np.where(is_sound, time, np.inf).argmin(axis=0)[None]
+    columns = (np.broadcast_to(getattr(part, name), np.shape(time)) for name in Layout._fields)
+    return Layout(*(np.take_along_axis(column, rows, 0)[0] for column in columns))
+
+
 def with_pipeline(table: Tiling, limits: Limits) -> Tiling:
     """Those without a GEMM that fit, each with stages enough to keep the memory busy."""
     stages = 1
@@ -84,6 +129,13 @@ def with_pipeline(table: Tiling, limits: Limits) -> Tiling:
     return select(staged, np.flatnonzero(fits))
 
 
+def _depths(table: Tiling) -> tuple[int, int]:
+    """Short iterations need their inputs several stages ahead, and a long ring; long ones need the memory."""
+    if table.interleaved:
+        return 1, 8
+    return where(table.stage_bytes <= 6000, 4, 2), where(table.tile_sequences == 8, 16, 8)
+
+
 def _groups(workload: Workload, route: str, limits: Limits) -> Iterator[_Group]:
     """The ways to share out the units: blocks in a group, units of each, and split-K."""
     pitch, most_units = workload.pitch, min(workload.pitch, _MOST_UNITS)
@@ -92,9 +144,10 @@ def _groups(workload: Workload, route: str, limits: Limits) -> Iterator[_Group]:
         held = (limits.shared_bytes + 3 * SM_REGISTERS) // (
             workload.matrix_blocks * pitch * workload.itemsize
         )
-        most_units = min(most_units, padded(max(held, 2 * ceil_div(pitch, limits.sms))))
+        most_units = min(most_units, padded(max(int(held), 2 * ceil_div(pitch, limits.sms))))
     feeds_inside = workload.inputs and not workload.backward
-    splits = (1,) if feeds_inside or not workload.gemms else (1, 2, 4) if workload.backward else (1, 2)
+    is_deep = workload.backward or workload.gemms > 1
+    splits = (1,) if feeds_inside or not workload.gemms else (1, 2, 4) if is_deep else (1, 2)
     for blocks, units in {ceil_div(pitch, units): units for units in range(most_units, 0, -8)}.items():
         is_cluster = blocks <= limits.resident_blocks(blocks)
         if not (workload.gemms or workload.reductions):
@@ -119,7 +172,7 @@ def _gemm_blocks(workload: Workload, route: str, groups: Sequence[_Group], limit
     layouts = [
         (warps_m, warps // warps_m, cell_warps)
         for warps, cell_warps in teams
-        for warps_m in ((1, 2, 4) if route == "l2" else (1, 2, 3, 4, 6, 8, 12))
+        for warps_m in ((1,) if workload.shapes else (1, 2, 4) if route == "l2" else _WARPS)
         if warps % warps_m == 0
     ]
     blocks, units, split_k, sequences, warps_m, warps_k, cell_warps = _product(
@@ -137,13 +190,17 @@ def _gemm_blocks(workload: Workload, route: str, groups: Sequence[_Group], limit
         width = where(covers, narrower, width)
         is_wasteful = where(covers, (cell_warps == 8) & _covers(option, 128), is_wasteful)
 
-    has_accumulators = (warps_m - 1) * table.m_tiles * 16 < split_k * table.own_accumulators
-    has_operand = (warps_k - 1) * table.chunks * CHUNK_WORDS < table.senders * table.own_words
-    keeps_warps_busy = has_accumulators & (has_operand | (table.mma_threads == 128))
-    is_sensible = (
-        (width > 0) & np.logical_not(is_wasteful) & keeps_warps_busy & (table.m_tiles * sequences <= 192)
-    )
+    is_sensible = (width > 0) & np.logical_not(is_wasteful)
+    if not workload.shapes:  # each of those gets a layout of its own
+        has_operand = (warps_k - 1) * table.chunks * CHUNK_WORDS < table.senders * table.own_words
+        keeps_warps_busy = _has_accumulators(table) & (has_operand | (table.mma_threads == 128))
+        is_sensible &= keeps_warps_busy & (table.m_tiles * sequences <= 192)
     return select(replace(table, width=width), np.flatnonzero(is_sensible))
+
+
+def _has_accumulators(table: Tiling) -> Any:
+    """Whether every warp has some."""
+    return (table.warps_m - 1) * table.m_tiles * 16 < table.split_k * table.own_accumulators
 
 
 def _elementwise_blocks(workload: Workload, route: str, groups: Sequence[_Group], limits: Limits) -> Tiling:

@@ -111,14 +111,18 @@ def _iteration_time(tiling: Tiling) -> tuple[float, float]:
     if not workload.gemms:  # several blocks share an SM, and the loop waits for DRAM
         return time + rates.DRAM_LATENCY / tiling.stages, contention + _elementwise_contention(tiling)
 
-    streamed = workload.gemms * tiling.streamed_chunks * tiling.chunk_bytes / 1024
-    time += workload.gemms * (_mma_time(tiling) + _operand_time(tiling) + _accumulator_time(tiling))
-    time += rates.STREAMED_MATRIX_KIB * streamed
+    streamed = tiling.streamed_bytes / 1024
+    time += sum(map(gemm_time, tiling.parts)) + rates.STREAMED_MATRIX_KIB * streamed
     if workload.heavy:
         time += rates.HEAVY_OPERATION * workload.heavy * tiling.width * ceil_div(tiling.cell_threads, 128)
     if workload.inputs:
         time += _inside_time(tiling)
     return time, contention + rates.STREAMED_KIB_CONTENTION * streamed
+
+
+def gemm_time(part: Tiling) -> float:
+    """Of one of `Tiling.parts`, with its exchanges."""
+    return _mma_time(part) + _operand_time(part) + _accumulator_time(part)
 
 
 def _exposed(rate: tuple[float, float, float], tiling: Tiling) -> float:
@@ -160,11 +164,11 @@ def _mma_time(tiling: Tiling) -> float:
 def _operand_time(tiling: Tiling) -> float:
     sent = tiling.slice_bytes / 1024
     read = sent * tiling.warps_m
-    if tiling.route == "block":
-        return _exposed(rates.BLOCK_EXCHANGE, tiling) + rates.SHARED_OPERAND_KIB * read
-    if tiling.route == "cluster":
+    if tiling.route != "l2":
         broadcast = rates.BROADCAST_KIB * sent + rates.BROADCAST_PEER * tiling.group_blocks
-        return _exposed(rates.CLUSTER_EXCHANGE, tiling) + rates.SHARED_OPERAND_KIB * read + broadcast
+        broadcast = broadcast + _exposed(rates.CLUSTER_EXCHANGE, tiling)
+        exchange = where(tiling.senders > 1, broadcast, _exposed(rates.BLOCK_EXCHANGE, tiling))
+        return exchange + rates.SHARED_OPERAND_KIB * read
     # A block's part that ends in mid-sector is written in pieces.
     ends_in_sector = tiling.units * tiling.workload.itemsize % 32 > 0
     return (

@@ -71,8 +71,8 @@ def _step_times(
         return theirs, max(plan.step_time, rates.EPILOGUE)
 
     # The rates are an H100's, but no card beats its own tensor cores, or its DRAM for a streamed matrix.
-    loop = max(plan.step_time, members * directions * workload.gemms * our_gemm)
-    streamed = matrix * workload.itemsize * plan.tiling.streamed_chunks / max(1, plan.tiling.chunks)
+    loop = max(plan.step_time, members * directions * our_gemm)
+    streamed = matrix * workload.itemsize * plan.tiling.streamed_bytes / max(1, plan.tiling.matrix_bytes)
     return theirs, max(
         rates.BESIDE_CUDNN_SLOWDOWN * loop, byte * plan.iterations * plan.side_by_side * streamed
     )

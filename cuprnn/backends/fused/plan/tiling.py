@@ -1,7 +1,8 @@
 """`Tiling`: one way to cut a time loop into blocks and warps, and the resources that it takes."""
 
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, reduce
+from typing import NamedTuple
 
 from cuprnn.backends.fused.plan.arithmetic import (
     ceil_div,
@@ -11,11 +12,22 @@ from cuprnn.backends.fused.plan.arithmetic import (
     padded,
     where,
 )
-from cuprnn.backends.fused.plan.workload import Workload
+from cuprnn.backends.fused.plan.workload import GemmShape, Workload
 
 CHUNK_WORDS = 16  # the depth of two MMAs
 SM_REGISTERS, THREAD_REGISTERS = 65536, 255  # on every GPU from sm_80 on
 _REGISTER_MARGIN = 25  # by which the estimates of registers are on the safe side
+
+
+class Layout(NamedTuple):
+    """The fields of a `Tiling` that each of several GEMMs has for itself. It need not use all the warps."""
+
+    split_k: int
+    warps_m: int
+    warps_k: int
+    register_chunks: int = 0
+    shared_chunks: int = 0
+    window: int = 1
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Tiling:
         ring_slots: Steps after which the ring buffer in L2 comes round.
         cell_warps: Specialised warps that only run the cell. With none, the MMA warps run it too.
         wavefront: Whether the chains are the layers of a stack.
+        layouts: For each of the workload's `shapes`. `split_k` is then that of the GEMMs which split at all.
     """
 
     workload: Workload
@@ -62,12 +75,24 @@ class Tiling:
     ring_slots: int = 8
     cell_warps: int = 0
     wavefront: bool = False
+    layouts: tuple[Layout, ...] = ()
 
     def settings(self) -> dict[str, int | str]:
         """What the kernel is compiled with."""
         chosen = [field.name for field in fields(self) if field.name != "workload"]
         derived = "row_lanes", "shared_bytes", "launch_registers", "cell_registers", "mma_registers"
-        return {name: getattr(self, name) for name in (*chosen, *derived)}
+        layouts = (",".join(str(getattr(part, name)) for name in Layout._fields) for part in self.parts)
+        found = {name: getattr(self, name) for name in (*chosen, *derived)}
+        return found | {"layouts": ",".join(f"{{{own}}}" for own in layouts)}
+
+    @cached_property
+    def parts(self) -> list["Tiling"]:
+        """One for each GEMM. Only those know its sizes."""
+        return list(map(self.part, self.workload.shapes, self.layouts)) or [self]
+
+    def part(self, shape: GemmShape, layout: Layout) -> "Tiling":
+        workload = self.workload._replace(gemms=1, shapes=(shape,))
+        return replace(self, workload=workload, layouts=(), **layout._asdict())
 
     # Threads.
 
@@ -101,12 +126,21 @@ class Tiling:
     @property
     def own_accumulators(self) -> int:
         """What a block's cell takes from the GEMM, for each sequence."""
-        return self.units * self.workload.accumulator_blocks
+        shapes = self.workload.shapes
+        return self._own_units(shapes[0].widths) if shapes else self.units * self.workload.accumulator_blocks
 
     @property
     def own_words(self) -> int:
         """What a block's cell adds to the operand, for each sequence."""
-        return self.units // 2 * (self.workload.operand_blocks * self.workload.itemsize // 2)
+        shapes = self.workload.shapes
+        units = self._own_units(shapes[0].depths) if shapes else self.units * self.workload.operand_blocks
+        return units * self.workload.itemsize // 4
+
+    def _own_units(self, widths: tuple[int, ...]) -> int:
+        """A block's, of blocks of these widths. As in tiling.cuh."""
+        narrow = [width for width in widths if padded(width) < self.workload.pitch]
+        shares = (minimum(self.units, 8 * ceil_div(width, 8 * self.group_blocks)) for width in narrow)
+        return sum(shares, self.units * (len(widths) - len(narrow)))
 
     @cached_property
     def senders(self) -> int:
@@ -155,6 +189,15 @@ class Tiling:
         return self.m_tiles * 32 * self.mma_threads
 
     @property
+    def matrix_bytes(self) -> int:
+        """Of a block's part of all the matrices."""
+        return sum(part.matrix_chunks * part.chunk_bytes for part in self.parts)
+
+    @property
+    def streamed_bytes(self) -> int:
+        return sum(part.streamed_chunks * part.chunk_bytes for part in self.parts)
+
+    @property
     def slice_bytes(self) -> int:
         """The size of the operand that a block multiplies."""
         return self.tile_sequences * self.chunks * self.warps_k * (CHUNK_WORDS * 4)
@@ -175,7 +218,7 @@ class Tiling:
 
     @cached_property
     def shared_bytes(self) -> int:
-        resident = self.shared_chunks * self.chunk_bytes + self.stages * self.stage_bytes + 176
+        resident = self.stages * self.stage_bytes + 176 + 96 * len(self.layouts)
         if self.workload.summed_blocks:  # as in weight_sums.cuh
             line_bytes = self.summed_tiles * self.mma_threads // 2 * self.workload.itemsize + 32
             resident = resident + 4 * (self._ring_bytes + self.tile_sequences * line_bytes)
@@ -183,7 +226,11 @@ class Tiling:
             resident = resident + 2 * self._ring_bytes
         if self.workload.reductions and self.route != "l2":
             resident = resident + 32 * self.group_blocks * self.tile_sequences
-        return resident + self._operand_bytes + self._accumulator_bytes if self.workload.gemms else resident
+        return sum((part._gemm_bytes for part in self.parts), resident) if self.workload.gemms else resident
+
+    @property
+    def _gemm_bytes(self) -> int:
+        return self.shared_chunks * self.chunk_bytes + self._operand_bytes + self._accumulator_bytes
 
     @cached_property
     def _ring_bytes(self) -> int:
@@ -232,18 +279,27 @@ class Tiling:
 
     def mma_demand(self, window: int) -> int:
         """An estimate of the registers that an MMA thread needs beside the matrix, with such a window."""
-        tiles, corrected = self.m_tiles * self.n_tiles, self.workload.precision == "float32"
-        copies = 1 + (corrected | (tiles < 4))
-        operand = 4 * self.n_tiles * (window + 2 * (window < self.chunks) if self.route == "l2" else 2)
-        gemm = 4 * copies * tiles + operand + 8 + corrected * (4 + 2 * self.n_tiles)
+        gemm, operand = self._gemm_demand(window), self._operand_demand(window)
         cell = self.width * self.workload.passing
-        if self.workload.gemms > 1:
-            return self._lasting_registers + cell + gemm
         specialised = gemm + 20 + 4 * (self.split_k > 1) + 6 * self.interleaved
         polling = 2 * self.n_tiles * (self.route == "l2") * (window < self.chunks)
         in_turn = self._lasting_registers + maximum(gemm + polling, cell + self.interleaved * operand)
         sums = self.summed_tiles * (self.workload.summed_columns // 2 + 2) + 8 * (self.workload.inputs > 0)
         return where(self.cell_warps > 0, specialised, in_turn) + sums
+
+    @property
+    def rounds_demand(self) -> int:
+        """The same with several GEMMs, which run in the middle of the cell."""
+        gemm = reduce(maximum, (part._gemm_demand(part.window) for part in self.parts))
+        return self._lasting_registers + self.width * self.workload.passing + gemm
+
+    def _gemm_demand(self, window: int) -> int:
+        tiles, corrected = self.m_tiles * self.n_tiles, self.workload.precision == "float32"
+        copies = 1 + (corrected | (tiles < 4))
+        return 4 * copies * tiles + self._operand_demand(window) + 8 + corrected * (4 + 2 * self.n_tiles)
+
+    def _operand_demand(self, window: int) -> int:
+        return 4 * self.n_tiles * (window + 2 * (window < self.chunks) if self.route == "l2" else 2)
 
     @cached_property
     def _lasting_registers(self) -> int:

@@ -21,7 +21,7 @@ _MOST_LOSS, _MOST_LOSS_IF_LARGE, _LARGE_BYTES = 1.04, 1.08, 256 << 20  # for mem
 def wave_plan(alone: Plan, together: Plan | None, layers: int) -> Plan:
     """`together`, which has the layers as chains, or else a launch for each layer."""
     in_turn = alone._replace(side_by_side=1, step_time=layers * alone.step_time)
-    if together is None or together.tiling.streamed_chunks:
+    if together is None or together.tiling.streamed_bytes:
         return in_turn
     return together if _LEAST_GAIN * together.step_time < in_turn.step_time else in_turn
 
@@ -65,5 +65,5 @@ def _overhead(plan: Plan) -> float:
     """What a launch takes beside its steps: starting it and the GEMMs, and loading the matrix."""
     tiling = plan.tiling
     loads = 1 if tiling.interleaved else plan.iterations
-    loading = rates.MATRIX_LOAD_BYTE * loads * tiling.matrix_chunks * tiling.chunk_bytes
+    loading = rates.MATRIX_LOAD_BYTE * loads * tiling.matrix_bytes
     return rates.LOOP_LAUNCH + rates.CUBLAS_CALL + loading

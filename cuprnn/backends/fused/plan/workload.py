@@ -12,6 +12,18 @@ def itemsize_of(precision: str) -> int:
     return 2 if precision.endswith("16") else 4
 
 
+class GemmShape(NamedTuple):
+    """One of a step's GEMMs: its round, and the width of each block of its operand and accumulators."""
+
+    round: int
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(padded, self.depths)) * sum(map(padded, self.widths))
+
+
 class Workload(NamedTuple):
     """One pass of a cell, in numbers. A block is H values of a sequence. Neither T nor B is here.
 
@@ -19,8 +31,8 @@ class Workload(NamedTuple):
         backward: Whether this is the backward pass.
         precision: "float16", "bfloat16", "tf32" or "float32".
         hidden: H.
-        gemms: Recurrent GEMMs in a step. Each multiplies the whole of the one resident matrix.
-        operand_blocks, accumulator_blocks: The two sides of that matrix: 1 and 4 for an LSTM going forward.
+        gemms: Rounds of recurrent GEMMs in a step. Each waits for the one before.
+        operand_blocks, accumulator_blocks: Their two sides, in all: 1 and 4 for an LSTM going forward.
         staged_blocks: Blocks in the storage type that an iteration copies into shared memory.
         staged_words: Further 4-byte words that it copies for each thread.
         carried: Float blocks that go from iteration to iteration, and are parked when tiles are interleaved.
@@ -31,6 +43,7 @@ class Workload(NamedTuple):
         heavy: The operations for a unit beyond those that a built-in cell with as many gates has.
         inputs: The columns of x, if the loop reads it: forward for the feeds, and backward for dW.
         summed_blocks, summed_columns: The two sides of the matrices' gradients, if the loop sums them.
+        shapes: Each GEMM's, if there are several rounds.
     """
 
     backward: bool
@@ -50,6 +63,7 @@ class Workload(NamedTuple):
     inputs: int = 0
     summed_blocks: int = 0
     summed_columns: int = 0
+    shapes: tuple[GemmShape, ...] = ()
 
     @property
     def itemsize(self) -> int:
@@ -61,8 +75,10 @@ class Workload(NamedTuple):
         return padded(self.hidden)
 
     @property
-    def matrix_blocks(self) -> int:
-        """The size of the resident matrix, in squares of H by H."""
+    def matrix_blocks(self) -> float:
+        """The size of the resident matrices, in squares of H by H."""
+        if self.shapes:
+            return sum(shape.size for shape in self.shapes) / self.pitch**2
         return self.operand_blocks * self.accumulator_blocks if self.gemms else 0
 
     @property

@@ -46,8 +46,8 @@ struct Arguments {
   const char* weights;                                       // the flat vector
   const Word* flags;                                         // (E, D, N) of `Flag`
   float* traced;                                             // (S, N, TRACED, PITCH)
-  Words<4>* fragments;  // (S, GROUP_BLOCKS, MATRIX_CHUNKS, M_TILES, 2, MMA_THREADS) as threads hold them
-  Word* operand_rings;  // (S, tiles, RING_SLOTS, SPLIT_K, SLICE_WORDS)
+  Words<4>* fragments;  // (S, GROUP_BLOCKS, each GEMM's (MATRIX_CHUNKS, M_TILES, 2, THREADS))
+  Word* operand_rings;  // (S, tiles, RING_SLOTS, each GEMM's (SPLIT_K, SLICE_WORDS))
   Word* total_rings;    // (S, groups, RING_SLOTS, TILE_SEQUENCES, GROUP_BLOCKS, 4)
   Units* parked;        // (S, tiles, GROUP_BLOCKS, CARRIED, CELL_THREADS) of interleaved tiles
   float* resting;       // (S, B, STATE_BLOCKS, PITCH) the states between two waves

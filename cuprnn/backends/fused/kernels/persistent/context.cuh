@@ -1,23 +1,27 @@
-// What needs other threads: the recurrent GEMM and the row reductions.
+// What needs other threads: the recurrent GEMMs and the row reductions.
 #pragma once
 
 #include "persistent/accumulators.cuh"
 #include "persistent/feeder.cuh"
 #include "persistent/inputs.cuh"
 #include "persistent/operand.cuh"
+#include "persistent/rounds.cuh"
 #include "persistent/row_totals.cuh"
 #include "persistent/weight_sums.cuh"
 
 using OwnFeeder = Either<FEEDS_INSIDE, Feeder, NoFeeder>;
 using OwnSums = Either<SUMS_INSIDE, WeightSums, NoWeightSums>;
 
-// Warps that run the cell `send` an operand, and `receive` the product that `multiply` makes of it.
+// A step's only GEMM. Warps that run the cell `send` an operand, and `receive` the product that `multiply`
+// makes of it.
 class Gemm {
+  using L = Layout<0>;
+
  public:
   struct Shared {
-    Matrix::Shared matrix;
-    OperandChannel::Shared operand;
-    AccumulatorChannel::Shared accumulators;
+    Matrix<L>::Shared matrix;
+    OperandChannel<L>::Shared operand;
+    AccumulatorChannel<L>::Shared accumulators;
     Roles::Shared roles;
     OwnFeeder::Shared feeder;
     OwnSums::Shared sums;
@@ -38,10 +42,7 @@ class Gemm {
 
   INLINE void move_to(const Iteration& iteration) {
     tile = iteration.tile;
-    if constexpr (INTERLEAVED)
-      turn = iteration.first() ? -1
-             : BACKWARD        ? iteration.count * LOOP_GEMMS - 1
-                               : (iteration.count - 1) * LOOP_GEMMS;
+    if constexpr (INTERLEAVED) turn = iteration.count - 1;
   }
 
   INLINE void send(const Operand& operand) {
@@ -54,7 +55,7 @@ class Gemm {
 
   INLINE void multiply(const Iteration& next) {
     constexpr bool OVERLAPS_CELL = SPECIALISED && INTERLEAVED;
-    Accumulators own;
+    L::Accumulators own;
     const auto start = [&] { feeder.start(turn, matrix, own); };
     start();
     if constexpr (!OVERLAPS_CELL) roles.await_go();
@@ -62,23 +63,18 @@ class Gemm {
     if constexpr (INTERLEAVED) operands.acquire(turn);
     operands.look_ahead(next);
     if constexpr (OVERLAPS_CELL) roles.await_go();
-    accumulators.send(own, roles);
+    accumulators.send(own);
+    roles.signal_accumulators();
     if constexpr (!INTERLEAVED) operands.acquire(turn);
     sums.add(turn - 1);
   }
 
   INLINE Sums receive() {
-    const Sums product = accumulators.receive(roles);
+    Sums product = {};
+    roles.await_accumulators();
+    accumulators.receive(product);
     if constexpr (INTERLEAVED) roles.signal_go();
     return product;
-  }
-
-  // A further GEMM in the middle of the cell.
-  INLINE Sums gemm(const Operand& operand) {
-    send(operand);
-    end_turn();
-    multiply({});
-    return receive();
   }
 
   INLINE void fetch_rows(const Iteration& later) const { feeder.fetch(later), sums.fetch(later); }
@@ -89,9 +85,9 @@ class Gemm {
 
  private:
   Roles roles;
-  Matrix matrix;
-  OperandChannel operands;
-  AccumulatorChannel accumulators;
+  Matrix<L> matrix;
+  OperandChannel<L> operands;
+  AccumulatorChannel<L> accumulators;
   OwnFeeder feeder;
   OwnSums sums;
   int tile = 0, turn = -1;  // the last operand that was sent
@@ -126,7 +122,7 @@ struct NoGemm {
   int sequence;
 };
 
-using Recurrence = Either<(LOOP_GEMMS > 0), Gemm, NoGemm>;
+using Recurrence = Either<(LOOP_GEMMS > 1), Rounds<LOOP_GEMMS>, Either<LOOP_GEMMS == 1, Gemm, NoGemm>>;
 
 struct Context : Recurrence {
   struct Shared {

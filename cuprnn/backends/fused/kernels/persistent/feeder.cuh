@@ -5,7 +5,8 @@
 #include "persistent/row_ring.cuh"
 
 class Feeder {
-  static constexpr int LINE_CHUNKS = X_CHUNKS * WARPS_K, CHUNK_BYTES = CHUNK_WORDS * sizeof(Word);
+  using L = Layout<0>;
+  static constexpr int LINE_CHUNKS = L::X_CHUNKS * L::WARPS_K, CHUNK_BYTES = CHUNK_WORDS * sizeof(Word);
 
  public:
   // A step's x is multiplied before the go of the iteration that begins it, so it comes one earlier.
@@ -21,8 +22,8 @@ class Feeder {
 
   INLINE void fetch(const Iteration& later) const { ring.fetch(coords, later, later.count + 1, x, INPUTS); }
 
-  INLINE void start(int count, const Matrix& matrix, Accumulators& accumulators) const {
-    const int first = coords.warp_k * X_CHUNKS * CHUNK_BYTES + coords.lane % 4 * 16;
+  INLINE void start(int count, const Matrix<L>& matrix, L::Accumulators& accumulators) const {
+    const int first = L::warp_k(coords.thread) * L::X_CHUNKS * CHUNK_BYTES + coords.lane % 4 * 16;
     const char* lines[N_TILES];
     EACH(n, N_TILES) lines[n] = ring.line(count, 8 * n + coords.lane / 4) + first;
     matrix.multiply_x(accumulators, [&](int chunk, OperandChunk& operand) {
@@ -35,8 +36,8 @@ class Feeder {
       }
     });
     // A block that takes no x has met zeros, which make NaN of an infinity.
-    EACH(m, WITHOUT_FEED ? M_TILES : 0)
-      if (WITHOUT_FEED >> first_accumulator(coords.warp_m, m, coords.lane) / UNITS & 1)
+    EACH(m, WITHOUT_FEED ? L::M_TILES : 0)
+      if (WITHOUT_FEED >> L::first_accumulator(coords.thread, m) / UNITS & 1)
         EACH(n, N_TILES)
           EACH(i, 4) accumulators[m][n][i] = 0;
   }
@@ -51,5 +52,7 @@ struct NoFeeder {
   struct Shared {};
   INLINE NoFeeder(const Coords&, Shared&) {}
   INLINE void fetch(const Iteration&) const {}
-  INLINE void start(int, const Matrix&, Accumulators& accumulators) const { clear(accumulators); }
+  INLINE void start(int, const Matrix<Layout<0>>&, Layout<0>::Accumulators& accumulators) const {
+    clear(accumulators);
+  }
 };

@@ -1,46 +1,45 @@
-// A block's part of the recurrent matrix, and its GEMM with an operand on the tensor cores.
+// A block's part of a recurrent matrix, and its GEMM with an operand on the tensor cores.
 #pragma once
 
 #include "float32.cuh"
 #include "persistent/schedule.cuh"
 
-constexpr int CHUNK_FRAGMENTS = M_TILES * 2;
-using Accumulators = float[M_TILES][N_TILES][4];
 using OperandChunk = Words<4>[N_TILES];
 
-INLINE void clear(Accumulators& accumulators) {
-  EACH(m, M_TILES)
+template <int TILES> INLINE void clear(float (&accumulators)[TILES][N_TILES][4]) {
+  EACH(m, TILES)
     EACH(n, N_TILES)
       EACH(i, 4) accumulators[m][n][i] = 0;
 }
 
-class Matrix {
+template <class L> class Matrix {
+  using Accumulators = typename L::Accumulators;
+
  public:
   struct Shared {
-    Words<4> fragments[at_least(1, SHARED_CHUNKS * CHUNK_FRAGMENTS * MMA_THREADS)];
+    Words<4> fragments[at_least(1, L::SHARED_CHUNKS* L::CHUNK_FRAGMENTS* L::THREADS)];
   };
 
   INLINE Matrix(const Coords& coords, Shared& shared)
-      : in_global(coords.args.fragments + coords.thread +
-                  Index(coords.chain * GROUP_BLOCKS + coords.rank) * MATRIX_CHUNKS * CHUNK_FRAGMENTS *
-                      MMA_THREADS),
+      : in_global(coords.args.fragments + L::FIRST_FRAGMENT + coords.thread +
+                  Index(coords.chain * GROUP_BLOCKS + coords.rank) * LastLayout::END_FRAGMENT),
         in_shared(shared.fragments + coords.thread) {
-    if (!coords.runs_mma) return;
+    if (!coords.runs_mma || !L::multiplies(coords.thread)) return;
     // Each thread reads back only what it wrote, so no barrier follows.
-    for (int i = 0; i < SHARED_CHUNKS * CHUNK_FRAGMENTS; i++)
-      in_shared[i * MMA_THREADS] = in_global[(HELD + i) * MMA_THREADS];
-    EACH(i, HELD) in_registers[i] = in_global[i * MMA_THREADS];
+    for (int i = 0; i < L::SHARED_CHUNKS * L::CHUNK_FRAGMENTS; i++)
+      in_shared[i * L::THREADS] = in_global[(HELD + i) * L::THREADS];
+    EACH(i, HELD) in_registers[i] = in_global[i * L::THREADS];
   }
 
   // Starts the accumulators. `read(chunk, operand)` gives the lane's share of x.
   template <class Read> INLINE void multiply_x(Accumulators& accumulators, Read read) const {
     clear(accumulators);
-    EACH(chunk, X_CHUNKS) {
+    EACH(chunk, L::X_CHUNKS) {
       OperandChunk operand;
       read(chunk, operand);
       EACH(half, 2)
-        EACH(m, M_TILES)
-          add_mmas(accumulators[m], accumulators[m], fragment(CHUNKS + chunk, 2 * m + half), operand,
+        EACH(m, L::M_TILES)
+          add_mmas(accumulators[m], accumulators[m], fragment(L::CHUNKS + chunk, 2 * m + half), operand,
                    2 * half);
     }
   }
@@ -50,36 +49,36 @@ class Matrix {
   template <class Read> INLINE void multiply(Accumulators& accumulators, Read read) const {
     Accumulators second;
     clear(second);
-#pragma unroll(STREAMED ? 1 : CHUNKS)
-    for (int first = 0; first < CHUNKS; first += WINDOW) {
-      EACH(place, WINDOW) {
-        if (first + place >= CHUNKS) break;
+#pragma unroll(L::STREAMED ? 1 : L::CHUNKS)
+    for (int first = 0; first < L::CHUNKS; first += L::WINDOW) {
+      EACH(place, L::WINDOW) {
+        if (first + place >= L::CHUNKS) break;
         OperandChunk operand;
         read(first + place, place, operand);
         EACH(half, 2)
-          EACH(m, M_TILES) {
+          EACH(m, L::M_TILES) {
             const Words<4> a = fragment(first + place, 2 * m + half);
             add_mmas(TWO_SUMS && half ? second[m] : accumulators[m], second[m], a, operand, 2 * half);
           }
       }
     }
     if constexpr (TWO_SUMS || CORRECTED)
-      EACH(m, M_TILES)
+      EACH(m, L::M_TILES)
         EACH(n, N_TILES)
           EACH(i, 4) accumulators[m][n][i] += second[m][n][i];
   }
 
  private:
-  static constexpr int HELD = REGISTER_CHUNKS * CHUNK_FRAGMENTS;
+  static constexpr int HELD = L::REGISTER_CHUNKS * L::CHUNK_FRAGMENTS;
   static constexpr bool CORRECTED = PRECISION == Precision::float32;
   // With few tiles, one sequence of dependent mma each would leave the tensor cores waiting.
-  static constexpr bool TWO_SUMS = !CORRECTED && M_TILES * N_TILES < 4;
+  static constexpr bool TWO_SUMS = !CORRECTED && L::M_TILES * N_TILES < 4;
 
   INLINE Words<4> fragment(int chunk, int index) const {
-    if (!STREAMED && chunk < REGISTER_CHUNKS) return in_registers[chunk * CHUNK_FRAGMENTS + index];
-    if (!STREAMED || chunk < SHARED_CHUNKS)
-      return in_shared[((chunk - REGISTER_CHUNKS) * CHUNK_FRAGMENTS + index) * MMA_THREADS];
-    return in_global[(chunk * CHUNK_FRAGMENTS + index) * MMA_THREADS];
+    if (!L::STREAMED && chunk < L::REGISTER_CHUNKS) return in_registers[chunk * L::CHUNK_FRAGMENTS + index];
+    if (!L::STREAMED || chunk < L::SHARED_CHUNKS)
+      return in_shared[((chunk - L::REGISTER_CHUNKS) * L::CHUNK_FRAGMENTS + index) * L::THREADS];
+    return in_global[(chunk * L::CHUNK_FRAGMENTS + index) * L::THREADS];
   }
 
   static INLINE void add_mmas(float (&accumulators)[N_TILES][4], float (&corrections)[N_TILES][4],
@@ -93,6 +92,6 @@ class Matrix {
   }
 
   Words<4> in_registers[at_least(1, HELD)];
-  const Words<4>* const in_global;  // (MATRIX_CHUNKS, CHUNK_FRAGMENTS, MMA_THREADS), from this thread's first
-  Words<4>* const in_shared;        // (SHARED_CHUNKS, CHUNK_FRAGMENTS, MMA_THREADS), likewise
+  const Words<4>* const in_global;  // (MATRIX_CHUNKS, CHUNK_FRAGMENTS, THREADS), from this thread's first
+  Words<4>* const in_shared;        // (SHARED_CHUNKS, CHUNK_FRAGMENTS, THREADS), likewise
 };

@@ -8,21 +8,25 @@ constexpr int PIECE_WORDS = at_most(4, PACKED_WORDS);
 using Piece = Words<PIECE_WORDS>;
 
 // Calls `use(word, piece)` for the thread's part of the operand. `word` counts within the block's own.
-template <class Use> INLINE void for_pieces(const Coords& coords, const Operand& operand, Use use) {
+template <class L, class Use> INLINE void for_pieces(const Coords& coords, const Operand& operand, Use use) {
+  int start = 0;
   EACH(block, OPERAND_BLOCKS) {
+    const int units = L::units_at(true, block), place = start + coords.own_unit;
+    start += units;
+    if (!coords.is_among(units)) continue;
     const Packed packed = pack(operand[block]);
     EACH(part, PACKED_WORDS / PIECE_WORDS) {
       Piece piece;
       EACH(w, PIECE_WORDS) piece[w] = as_factor(packed[part * PIECE_WORDS + w]);
-      use((block * UNITS + coords.own_unit) / PER_WORD + part * PIECE_WORDS, piece);
+      use(place / PER_WORD + part * PIECE_WORDS, piece);
     }
   }
 }
 
 // Through shared memory: the block's own, or that of every block in the cluster.
-class SharedOperand {
+template <class L> class SharedOperand {
   // 16 words past a multiple of 32, so that the two rows that a quarter warp reads use different banks.
-  static constexpr int ROW_WORDS = (BLOCK_CHUNKS | 1) * CHUNK_WORDS;
+  static constexpr int ROW_WORDS = (L::BLOCK_CHUNKS | 1) * CHUNK_WORDS;
 
  public:
   struct alignas(16) Shared {
@@ -34,28 +38,29 @@ class SharedOperand {
     if (!coords.runs_mma) return;
     for (int i = coords.thread; i < 2 * TILE_SEQUENCES * ROW_WORDS; i += MMA_THREADS)
       (&shared.words[0][0][0])[i] = 0;
-    if constexpr (ROUTE == Route::cluster)
+    if constexpr (L::BROADCASTS)
       if (coords.thread == 0) shared.mbarriers.init();
   }
 
   INLINE void send(int, int turn, const Operand& operand) {
     if (!coords.owner) return;
-    Word* const own = shared.words[turn & 1][coords.tile_sequence] + coords.rank / SPLIT_K * OWN_WORDS;
-    for_pieces(coords, operand, [&](int word, const Piece& piece) {
-      if constexpr (ROUTE == Route::block) store(own + word, piece);
+    Word* const own = shared.words[turn & 1][coords.tile_sequence] + coords.rank / L::SPLIT_K * L::OWN_WORDS;
+    for_pieces<L>(coords, operand, [&](int word, const Piece& piece) {
+      if constexpr (!L::BROADCASTS) store(own + word, piece);
       else
         EACH(i, GROUP_BLOCKS)
           store_to_peer((coords.rank + i + 1) % GROUP_BLOCKS, own + word, shared.mbarriers.of(turn), piece);
     });
-    if constexpr (ROUTE == Route::cluster)
-      shared.mbarriers.expect(turn, TILE_SEQUENCES * BLOCK_WORDS * sizeof(Word));
+    if constexpr (L::BROADCASTS)
+      shared.mbarriers.expect(turn, TILE_SEQUENCES * L::BLOCK_WORDS * sizeof(Word));
   }
 
   template <class Restart>
-  INLINE void multiply(int, int turn, const Matrix& matrix, Accumulators& accumulators, Restart) {
-    const Word* const words =
-        shared.words[turn & 1][coords.lane / 4] + coords.warp_k * CHUNKS * CHUNK_WORDS + coords.lane % 4 * 4;
-    if constexpr (ROUTE == Route::cluster) shared.mbarriers.wait(turn);
+  INLINE void multiply(int, int turn, const Matrix<L>& matrix, typename L::Accumulators& accumulators,
+                       Restart) {
+    const Word* const words = shared.words[turn & 1][coords.lane / 4] +
+                              L::warp_k(coords.thread) * L::CHUNKS * CHUNK_WORDS + coords.lane % 4 * 4;
+    if constexpr (L::BROADCASTS) shared.mbarriers.wait(turn);
     matrix.multiply(accumulators, [&](int chunk, int, OperandChunk& operand) {
       EACH(n, N_TILES) operand[n] = load<Words<4>>(words + n * 8 * ROW_WORDS + chunk * CHUNK_WORDS);
     });
@@ -70,30 +75,29 @@ class SharedOperand {
   Shared& shared;
 };
 
-// A slice is what one block multiplies. As (N_TILES, BLOCK_CHUNKS, 8, CHUNK_WORDS), a warp reads it by lines.
-constexpr int SLICE_WORDS = TILE_SEQUENCES * BLOCK_CHUNKS * CHUNK_WORDS;
-constexpr int SLOT_WORDS = SPLIT_K * SLICE_WORDS;
+// Through a ring in L2, from which each warp reads straight into a window of registers. A slice is
+// (N_TILES, BLOCK_CHUNKS, 8, CHUNK_WORDS), so that it reads whole lines.
+template <class L> class RingOperand {
+  using Accumulators = typename L::Accumulators;
 
-// Through a ring in L2, from which each warp reads straight into a window of registers.
-class RingOperand {
  public:
   struct Shared {};
 
   INLINE RingOperand(const Coords& coords, Shared&) : coords(coords) {
-    EACH(place, WINDOW)
+    EACH(place, L::WINDOW)
       EACH(n, N_TILES) window[place][n] = {ring::EMPTY};
   }
 
   INLINE void send(int tile, int turn, const Operand& operand) {
     if (!coords.owner) return;
-    for_pieces(coords, operand, [&](int word, const Piece& piece) {
+    for_pieces<L>(coords, operand, [&](int word, const Piece& piece) {
       ring::post(own_word(tile, ring::slot(turn), word), piece);
     });
   }
 
   INLINE void tidy_up(int tile, int turn) {
     if (!coords.owner) return;
-    for_pieces(coords, {}, [&](int word, const Piece&) {
+    for_pieces<L>(coords, {}, [&](int word, const Piece&) {
       ring::clear<PIECE_WORDS>(own_word(tile, ring::spent_slot(turn), word));
     });
     ring::release(turn);
@@ -103,16 +107,16 @@ class RingOperand {
 
   // `restart` gives the accumulators their first values again.
   template <class Restart>
-  INLINE void multiply(int tile, int turn, const Matrix& matrix, Accumulators& accumulators,
+  INLINE void multiply(int tile, int turn, const Matrix<L>& matrix, Accumulators& accumulators,
                        Restart restart) {
     const Word* const words = share_of(tile, turn);
     if constexpr (!LOOKS_AHEAD) fill_window(words);
-    for (bool certain = CHUNKS <= WINDOW;; certain = true) {
+    for (bool certain = L::CHUNKS <= L::WINDOW;; certain = true) {
       while (any_in_warp(!window_is_complete())) fill_window(words);
       // The rest has very likely arrived too, so it streams through the window unchecked.
       matrix.multiply(accumulators, [&](int chunk, int place, OperandChunk& operand) {
         EACH(n, N_TILES) operand[n] = window[place][n];
-        request(words, chunk + WINDOW, window[place]);
+        request(words, chunk + L::WINDOW, window[place]);
       });
       if (certain || !any_in_warp(has_nan(accumulators))) return;
       await_rest(words);
@@ -131,34 +135,35 @@ class RingOperand {
   static constexpr bool LOOKS_AHEAD = INTERLEAVED && LOOP_GEMMS == 1;
 
   INLINE Word* in_slot(int tile, int slot, int word) const {
-    return row_of(coords.args.operand_rings + word, coords.tile_number(tile) * RING_SLOTS + slot, SLOT_WORDS);
+    return row_of(coords.args.operand_rings + L::FIRST_WORD + word,
+                  coords.tile_number(tile) * RING_SLOTS + slot, LastLayout::END_WORD);
   }
 
   // Where a word of the block's own operand goes.
   INLINE Word* own_word(int tile, int slot, int own) const {
-    const int word = coords.rank % SENDERS * OWN_WORDS + own;
-    const int chunk = coords.tile_sequence / 8 * BLOCK_CHUNKS + word / CHUNK_WORDS;
+    const int word = coords.rank % L::SENDERS * L::OWN_WORDS + own;
+    const int chunk = coords.tile_sequence / 8 * L::BLOCK_CHUNKS + word / CHUNK_WORDS;
     const int in_slice = (chunk * 8 + coords.tile_sequence % 8) * CHUNK_WORDS + word % CHUNK_WORDS;
-    return in_slot(tile, slot, coords.rank / SENDERS * SLICE_WORDS + in_slice);
+    return in_slot(tile, slot, coords.rank / L::SENDERS * L::SLICE_WORDS + in_slice);
   }
 
   INLINE const Word* share_of(int tile, int turn) const {
-    const int in_slice = coords.warp_k * CHUNKS * 8 * CHUNK_WORDS + coords.lane * 4;
-    return in_slot(tile, ring::slot(turn), coords.rank % SPLIT_K * SLICE_WORDS + in_slice);
+    const int in_slice = L::warp_k(coords.thread) * L::CHUNKS * 8 * CHUNK_WORDS + coords.lane * 4;
+    return in_slot(tile, ring::slot(turn), coords.rank % L::SPLIT_K * L::SLICE_WORDS + in_slice);
   }
 
   static INLINE void request(const Word* words, int chunk, OperandChunk& operand) {
-    if (chunk < CHUNKS)
-      EACH(n, N_TILES) operand[n] = load_from_l2(words + (n * BLOCK_CHUNKS + chunk) * 8 * CHUNK_WORDS);
+    if (chunk < L::CHUNKS)
+      EACH(n, N_TILES) operand[n] = load_from_l2(words + (n * L::BLOCK_CHUNKS + chunk) * 8 * CHUNK_WORDS);
   }
 
   INLINE void fill_window(const Word* words) {
-    EACH(place, WINDOW) request(words, place, window[place]);
+    EACH(place, L::WINDOW) request(words, place, window[place]);
   }
 
   INLINE bool window_is_complete() const {
     bool complete = true;
-    EACH(place, WINDOW)
+    EACH(place, L::WINDOW)
       EACH(n, N_TILES) complete &= ring::is_complete(window[place][n]);
     return complete;
   }
@@ -173,15 +178,15 @@ class RingOperand {
 
   INLINE void await_rest(const Word* words) {
 #pragma unroll 1
-    for (int first = WINDOW; first < CHUNKS; first += WINDOW) {
+    for (int first = L::WINDOW; first < L::CHUNKS; first += L::WINDOW) {
       do
-        EACH(place, WINDOW) request(words, at_most(CHUNKS - 1, first + place), window[place]);
+        EACH(place, L::WINDOW) request(words, at_most(L::CHUNKS - 1, first + place), window[place]);
       while (any_in_warp(!window_is_complete()));
     }
   }
 
   const Coords& coords;
-  OperandChunk window[WINDOW];
+  OperandChunk window[L::WINDOW];
 };
 
-using OperandChannel = Either<ROUTE == Route::l2, RingOperand, SharedOperand>;
+template <class L> using OperandChannel = Either<ROUTE == Route::l2, RingOperand<L>, SharedOperand<L>>;

@@ -158,8 +158,8 @@ struct Pass {
   }
   INLINE void send(const Operand& a) { context.send(a); }
   INLINE Sums receive() { return RECEIVES_FIRST ? sums : context.receive(); }
-  template <class Own = Context> INLINE Sums gemm(const Operand& a) {
-    return static_cast<Own&>(context).gemm(a);
+  template <int ROUND, class Own = Context> INLINE Sums gemm(const Operand& a) {
+    return static_cast<Own&>(context).template gemm<ROUND>(a);
   }
 
   // What the cell writes. Forward, the row is that of the step before.

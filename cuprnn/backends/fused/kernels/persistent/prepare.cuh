@@ -1,4 +1,5 @@
-// The kernel that runs before the loop: it lays out the matrix as the threads hold it, and empties the rings.
+// The kernel that runs before the loop: it lays out the matrices as the threads hold them, and empties the
+// rings.
 #pragma once
 
 #include "persistent/operand.cuh"
@@ -11,21 +12,27 @@ struct UnitOfBlock {
 };
 
 // For a place on an axis that runs by owning rank, block and unit. In the padding, the unit is beyond HIDDEN.
-INLINE UnitOfBlock locate(int place, int first_rank, int ranks, int blocks) {
-  const int rank = place / (blocks * UNITS);
-  return {place / UNITS % blocks, rank < ranks ? (first_rank + rank) * UNITS + place % UNITS : HIDDEN};
+template <class L, bool OF_OPERAND> INLINE UnitOfBlock locate(int place, int first_rank, int ranks) {
+  constexpr int COUNT = OF_OPERAND ? OPERAND_BLOCKS : BLOCKS, PER_RANK = L::units_before(OF_OPERAND, COUNT);
+  const int rank = place / PER_RANK;
+  int block = 0, own_unit = place % PER_RANK;
+  EACH(passed, COUNT - 1)
+    if (block == passed && own_unit >= L::units_at(OF_OPERAND, passed))
+      own_unit -= L::units_at(OF_OPERAND, passed), block++;
+  return {block, rank < ranks ? unit_of(first_rank + rank, own_unit) : HIDDEN};
 }
 
+template <class L>
 INLINE Words<4> fragment_of(const Arguments& args, int chain, int rank, int chunk, int index, int thread) {
-  const int lane = thread % 32, warp_m = thread / 32 % WARPS_M, warp_k = thread / 32 / WARPS_M;
-  const bool of_x = FEEDS_INSIDE && chunk >= CHUNKS;
-  const int deep = of_x ? warp_k * X_CHUNKS + chunk - CHUNKS : warp_k * CHUNKS + chunk;
+  const int lane = thread % 32, warp_k = L::warp_k(thread);
+  const bool of_x = FEEDS_INSIDE && chunk >= L::CHUNKS;
+  const int deep = of_x ? warp_k * L::X_CHUNKS + chunk - L::CHUNKS : warp_k * L::CHUNKS + chunk;
   const int word = deep * CHUNK_WORDS + lane % 4 * 4 + index % 2 * 2;
   // Neighbours on either axis have the same rank and block, so one lookup serves them all.
   const auto n =
-      locate(first_accumulator(warp_m, index / 2, lane), rank / SPLIT_K * SPLIT_K, SPLIT_K, BLOCKS);
+      locate<L, false>(L::first_accumulator(thread, index / 2), rank / L::SPLIT_K * L::SPLIT_K, L::SPLIT_K);
   const auto k = of_x ? UnitOfBlock{0, word * PER_WORD}
-                      : locate(word * PER_WORD, rank % SPLIT_K * SENDERS, SENDERS, OPERAND_BLOCKS);
+                      : locate<L, true>(word * PER_WORD, rank % L::SPLIT_K * L::SENDERS, L::SENDERS);
   const MatrixBlock part = of_x ? feed_block(n.block) : matrix_block(n.block * OPERAND_BLOCKS + k.block);
   Words<4> fragment = {};
   if (k.unit >= part.depth || n.unit >= part.width) return fragment;
@@ -44,24 +51,31 @@ INLINE Words<4> fragment_of(const Arguments& args, int chain, int rank, int chun
   return fragment;
 }
 
+// That GEMM and the later ones. The thread takes every `stride`th item from `start` on.
+template <int GEMM> INLINE void prepare_gemms(const Arguments& args, Index start, Index stride) {
+  using L = Layout<GEMM>;
+  constexpr int PER_BLOCK = L::END_FRAGMENT - L::FIRST_FRAGMENT;
+  for (Index i = start; i < args.chains * GROUP_BLOCKS * PER_BLOCK; i += stride) {
+    const int block = i / PER_BLOCK, within = i % PER_BLOCK, fragment = within / L::THREADS;
+    args.fragments[Index(block) * LastLayout::END_FRAGMENT + L::FIRST_FRAGMENT + within] =
+        fragment_of<L>(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS, fragment / L::CHUNK_FRAGMENTS,
+                       fragment % L::CHUNK_FRAGMENTS, within % L::THREADS);
+  }
+  if constexpr (ROUTE == Route::l2)
+    for (Index i = 4 * start; i < args.chains * tile_count(args) * RING_SLOTS * L::SLOT_WORDS;
+         i += 4 * stride) {
+      const int word = i / (8 * CHUNK_WORDS) % L::BLOCK_CHUNKS * CHUNK_WORDS + i % CHUNK_WORDS;
+      const Word fill = word < L::BLOCK_WORDS ? ring::EMPTY : 0;  // nobody ever sends the padding
+      const Index others = i / L::SLOT_WORDS * (LastLayout::END_WORD - L::SLOT_WORDS) + L::FIRST_WORD;
+      store(args.operand_rings + others + i, Words<4>{fill, fill, fill, fill});
+    }
+  if constexpr (GEMM + 1 < LOOP_GEMMS) prepare_gemms<GEMM + 1>(args, start, stride);
+}
+
 KERNEL(prepare, PREPARE_THREADS, Arguments) {
   const Index start = Index(block_index()) * PREPARE_THREADS + thread_index(),
               stride = Index(block_count()) * PREPARE_THREADS;
-  if constexpr (LOOP_GEMMS > 0) {
-    constexpr int PER_BLOCK = MATRIX_CHUNKS * CHUNK_FRAGMENTS * MMA_THREADS;
-    for (Index i = start; i < args.chains * GROUP_BLOCKS * PER_BLOCK; i += stride) {
-      const int block = i / PER_BLOCK, within = i % PER_BLOCK, fragment = within / MMA_THREADS;
-      args.fragments[i] =
-          fragment_of(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS, fragment / CHUNK_FRAGMENTS,
-                      fragment % CHUNK_FRAGMENTS, within % MMA_THREADS);
-    }
-  }
-  if constexpr (ROUTE == Route::l2 && LOOP_GEMMS > 0)
-    for (Index i = 4 * start; i < args.chains * tile_count(args) * RING_SLOTS * SLOT_WORDS; i += 4 * stride) {
-      const int word = i / (8 * CHUNK_WORDS) % BLOCK_CHUNKS * CHUNK_WORDS + i % CHUNK_WORDS;
-      const Word fill = word < BLOCK_WORDS ? ring::EMPTY : 0;  // nobody ever sends the padding
-      store(args.operand_rings + i, Words<4>{fill, fill, fill, fill});
-    }
+  if constexpr (LOOP_GEMMS > 0) prepare_gemms<0>(args, start, stride);
   if constexpr (ROUTE == Route::l2 && REDUCTIONS > 0)
     for (Index i = start; i < args.chains * args.groups * RING_SLOTS * TOTALS_SLOT_WORDS; i += stride)
       args.total_rings[i] = ring::EMPTY;

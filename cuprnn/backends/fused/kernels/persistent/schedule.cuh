@@ -29,7 +29,6 @@ struct Coords {
   const bool runs_mma = true, has_cell = true;
   const int thread = thread_index() - (has_cell ? 0 : 32 * CELL_WARPS);  // among those with its role
   const int lane = thread % 32, warp = thread / 32;
-  const int warp_m = warp % WARPS_M, warp_k = warp / WARPS_M;
   const int rank = block_index() % GROUP_BLOCKS;
   const int group = block_index() / GROUP_BLOCKS % int(args.groups);
   const int chain = block_index() / GROUP_BLOCKS / int(args.groups) + int(args.first_chain);
@@ -39,12 +38,14 @@ struct Coords {
   const int done = args.steps_done(chain), all_rows = args.batch.first_row(args.batch.steps);
 
   const int tile_sequence = thread / ROW_LANES, row_lane = thread % ROW_LANES;
-  const int own_unit = row_lane * WIDTH, unit = rank * UNITS + own_unit;
+  const int own_unit = row_lane * WIDTH, unit = unit_of(rank, own_unit);
   const bool owner =
       (OWNERS == CELL_TEAM || thread < OWNERS) && (ROW_LANES * WIDTH == UNITS || own_unit < UNITS);
   const bool has_units = owner && (GROUP_BLOCKS * UNITS == PITCH || unit < PITCH);
 
   INLINE bool runs_cell() const { return has_cell && (CELL_THREADS == CELL_TEAM || thread < CELL_THREADS); }
+  // Whether an owner has some of the block's first units.
+  INLINE bool is_among(int units) const { return units == UNITS || (units && own_unit < units); }
   INLINE bool is_real(int u, int width) const { return owner && unit + u < width; }
   INLINE int sequence(const Iteration& iteration) const {
     return iteration.tile * TILE_SEQUENCES + tile_sequence;

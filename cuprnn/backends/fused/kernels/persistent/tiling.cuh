@@ -1,6 +1,6 @@
-// How the recurrent GEMM is cut up. `Tiling` in plan/tiling.py chooses the settings and explains them.
+// How the recurrent GEMMs are cut up. `Tiling` in plan/tiling.py chooses the settings and explains them.
 //
-// The GEMM takes OPERAND_BLOCKS blocks of units to BLOCKS of accumulators: 1 to 4 in an LSTM, and 4 to 1
+// They take OPERAND_BLOCKS blocks of units to BLOCKS of accumulators: 1 to 4 in an LSTM, and 4 to 1
 // backward.
 #pragma once
 
@@ -10,56 +10,127 @@ enum class Route { block, cluster, l2 };
 constexpr Route ROUTE = Route::SET_ROUTE;
 constexpr int GROUP_BLOCKS = SET_GROUP_BLOCKS, UNITS = SET_UNITS, SPLIT_K = SET_SPLIT_K,
               TILE_SEQUENCES = SET_TILE_SEQUENCES;
-constexpr int WARPS_M = SET_WARPS_M, WARPS_K = SET_WARPS_K, ROW_LANES = SET_ROW_LANES;
-constexpr int REGISTER_CHUNKS = SET_REGISTER_CHUNKS, SHARED_CHUNKS = SET_SHARED_CHUNKS;
-constexpr int WINDOW = SET_WINDOW, STAGES = SET_STAGES, RING_SLOTS = SET_RING_SLOTS;
+constexpr int ROW_LANES = SET_ROW_LANES, STAGES = SET_STAGES, RING_SLOTS = SET_RING_SLOTS;
 constexpr bool INTERLEAVED = SET_INTERLEAVED;
 
 constexpr int CELL_WARPS = SET_CELL_WARPS;
 constexpr bool SPECIALISED = CELL_WARPS > 0;
 
 constexpr int OWNERS = TILE_SEQUENCES * ROW_LANES;  // the threads that have units
-constexpr int MMA_THREADS = LOOP_GEMMS ? 32 * WARPS_M * WARPS_K : ceil_div(OWNERS, 32) * 32;
+constexpr int MMA_THREADS = LOOP_GEMMS ? 32 * SET_WARPS_M * SET_WARPS_K : ceil_div(OWNERS, 32) * 32;
 constexpr int BLOCK_THREADS = 32 * CELL_WARPS + MMA_THREADS;
 constexpr int CELL_TEAM = SPECIALISED ? 32 * CELL_WARPS : MMA_THREADS;  // that could run the cell
 // The warps that run the cell. A second GEMM inside it needs them all.
 constexpr int CELL_THREADS = LOOP_GEMMS > 1 ? MMA_THREADS : ceil_div(OWNERS, 32) * 32;
 constexpr int CLUSTER = ROUTE == Route::cluster ? GROUP_BLOCKS : SPLIT_K;
-constexpr int SENDERS = GROUP_BLOCKS / SPLIT_K;  // the blocks whose operand one block multiplies
+constexpr int CHUNK_WORDS = 16, N_TILES = TILE_SEQUENCES / 8;
 
-// Both axes of a block's part of the matrix run by owning rank, then block, then unit.
-constexpr int OWN_ACCUMULATORS = BLOCKS * UNITS, BLOCK_ACCUMULATORS = SPLIT_K * OWN_ACCUMULATORS;
-constexpr int OWN_WORDS = OPERAND_BLOCKS * UNITS / PER_WORD, BLOCK_WORDS = SENDERS * OWN_WORDS;
-
-// A warp holds M_TILES tiles of 16 accumulators by CHUNKS chunks. A chunk is two mma deep: 16 bytes for each
-// lane.
-constexpr int CHUNK_WORDS = 16;
-constexpr int M_TILES = ceil_div(BLOCK_ACCUMULATORS, 16 * WARPS_M), N_TILES = TILE_SEQUENCES / 8;
-constexpr int CHUNKS = ceil_div(BLOCK_WORDS, CHUNK_WORDS* WARPS_K), BLOCK_CHUNKS = CHUNKS * WARPS_K;
-// The matrix of x follows the recurrent one.
-constexpr int X_CHUNKS = FEEDS_INSIDE * ceil_div(INPUTS, PER_WORD * CHUNK_WORDS * WARPS_K);
-constexpr int MATRIX_CHUNKS = CHUNKS + X_CHUNKS;
-constexpr bool STREAMED = LOOP_GEMMS && REGISTER_CHUNKS + SHARED_CHUNKS < MATRIX_CHUNKS;
-
-// The matrix's rows are dealt out so that a lane ends up with SPAN neighbouring accumulators.
-constexpr int SPAN = M_TILES % 2 ? 2 : 4;
-
-// The first of the two accumulators that a lane gets from one of its warp's tiles.
-INLINE int first_accumulator(int warp_m, int tile, int lane) {
-  const int within = tile % (SPAN / 2);
-  return (warp_m * M_TILES + tile - within) * 16 + lane / 4 * SPAN + 2 * within;
+// A block's units of a value that is so wide. With several GEMMs, all blocks share a narrow one evenly.
+constexpr int own_units(int width) {
+  return GEMMS < 2 || width > PITCH - 8 ? UNITS : at_most(UNITS, ceil_div(width, 8 * GROUP_BLOCKS) * 8);
 }
+
+// For that the blocks take the units in turn, GRAIN at a time.
+constexpr int GRAIN = [] {
+  const auto divides_all = [](int grain) {
+    int left = UNITS % grain;
+    for (int block = 0; block < OPERAND_BLOCKS; block++)
+      left += own_units(operand_block(block).width) % grain;
+    for (int block = 0; block < BLOCKS; block++) left += own_units(accumulator_block(block).width) % grain;
+    return !left;
+  };
+  int grain = UNITS;
+  while (!divides_all(grain)) grain -= 8;
+  return grain;
+}();
+
+INLINE int unit_of(int rank, int own_unit) {
+  if constexpr (GRAIN == UNITS) return rank * UNITS + own_unit;
+  return (own_unit / GRAIN * GROUP_BLOCKS + rank) * GRAIN + own_unit % GRAIN;
+}
+
+struct LayoutSettings {
+  int split_k, warps_m, warps_k, register_chunks, shared_chunks, window;
+};
+constexpr LayoutSettings LAYOUTS[] = {SET_LAYOUTS};
+
+// How one of the step's GEMMs is cut up. Warps beyond its THREADS sit it out.
+template <int GEMM> struct Layout {
+  static constexpr int SPLIT_K = LAYOUTS[GEMM].split_k, WINDOW = LAYOUTS[GEMM].window;
+  static constexpr int WARPS_M = LAYOUTS[GEMM].warps_m, WARPS_K = LAYOUTS[GEMM].warps_k;
+  static constexpr int REGISTER_CHUNKS = LAYOUTS[GEMM].register_chunks;
+  static constexpr int SHARED_CHUNKS = LAYOUTS[GEMM].shared_chunks;
+  static constexpr int THREADS = 32 * WARPS_M * WARPS_K;
+  static constexpr int SENDERS = GROUP_BLOCKS / SPLIT_K;  // the blocks whose operand one block multiplies
+  static constexpr bool BROADCASTS = ROUTE != Route::l2 && SENDERS > 1;
+
+  // A block's units of a block of the operand, or of the accumulators. None if that is another GEMM's.
+  static constexpr int units_of(const GemmBlock& own) { return own.gemm == GEMM ? own_units(own.width) : 0; }
+  static constexpr int units_at(bool of_operand, int block) {
+    return units_of(of_operand ? operand_block(block) : accumulator_block(block));
+  }
+  static constexpr int units_before(bool of_operand, int end) {
+    int units = 0;
+    for (int block = 0; block < end; block++) units += units_at(of_operand, block);
+    return units;
+  }
+
+  // Both axes of a block's part of the matrix run by owning rank, then block, then unit.
+  static constexpr int OWN_ACCUMULATORS = units_before(false, BLOCKS);
+  static constexpr int OWN_WORDS = units_before(true, OPERAND_BLOCKS) / PER_WORD;
+  static constexpr int BLOCK_ACCUMULATORS = SPLIT_K * OWN_ACCUMULATORS, BLOCK_WORDS = SENDERS * OWN_WORDS;
+
+  // A warp holds M_TILES tiles of 16 accumulators by CHUNKS chunks. A chunk is two mma deep: 16 bytes for
+  // each lane.
+  static constexpr int M_TILES = ceil_div(BLOCK_ACCUMULATORS, 16 * WARPS_M), CHUNK_FRAGMENTS = M_TILES * 2;
+  static constexpr int CHUNKS = ceil_div(BLOCK_WORDS, CHUNK_WORDS* WARPS_K), BLOCK_CHUNKS = CHUNKS * WARPS_K;
+  // The matrix of x follows the recurrent one.
+  static constexpr int X_CHUNKS = FEEDS_INSIDE * ceil_div(INPUTS, PER_WORD * CHUNK_WORDS * WARPS_K);
+  static constexpr int MATRIX_CHUNKS = CHUNKS + X_CHUNKS;
+  static constexpr bool STREAMED = LOOP_GEMMS && REGISTER_CHUNKS + SHARED_CHUNKS < MATRIX_CHUNKS;
+
+  // A slice is the part of a tile's operand that one block multiplies.
+  static constexpr int SLICE_WORDS = TILE_SEQUENCES * BLOCK_CHUNKS * CHUNK_WORDS;
+  static constexpr int SLOT_WORDS = SPLIT_K * SLICE_WORDS;
+
+  // Where its part starts and ends: of a block's fragments, and of a slot of the rings.
+  static constexpr int FIRST_FRAGMENT = Layout<GEMM - 1>::END_FRAGMENT;
+  static constexpr int END_FRAGMENT = FIRST_FRAGMENT + MATRIX_CHUNKS * CHUNK_FRAGMENTS * THREADS;
+  static constexpr int FIRST_WORD = Layout<GEMM - 1>::END_WORD, END_WORD = FIRST_WORD + SLOT_WORDS;
+
+  // The matrix's rows are dealt out so that a lane ends up with SPAN neighbouring accumulators.
+  static constexpr int SPAN = M_TILES % 2 ? 2 : 4;
+  using Accumulators = float[M_TILES][N_TILES][4];
+
+  static INLINE bool multiplies(int thread) { return THREADS == MMA_THREADS || thread < THREADS; }
+  static INLINE int warp_k(int thread) { return thread / 32 / WARPS_M; }
+
+  // The first of the two accumulators that a thread gets from one of its warp's tiles.
+  static INLINE int first_accumulator(int thread, int tile) {
+    const int within = tile % (SPAN / 2);
+    return (thread / 32 % WARPS_M * M_TILES + tile - within) * 16 + thread % 32 / 4 * SPAN + 2 * within;
+  }
+
+  static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_ACCUMULATORS,
+                "nobody would wait for a warp that has no accumulators");
+  static_assert(SPLIT_K == 1 || SPLIT_K == CLUSTER);
+  static_assert(!STREAMED || REGISTER_CHUNKS == 0, "the loop over a streamed matrix is not unrolled");
+  static_assert(!INPUTS || !STREAMED);
+};
+
+template <> struct Layout<-1> {
+  static constexpr int END_FRAGMENT = 0, END_WORD = 0;
+};
+
+using LastLayout = Layout<at_least(1, LOOP_GEMMS) - 1>;
 
 INLINE int tile_count(const Arguments& args) { return ceil_div(args.batch.sequences, TILE_SEQUENCES); }
 
 static_assert(UNITS % 8 == 0 && TILE_SEQUENCES % 8 == 0 && GROUP_BLOCKS * UNITS >= HIDDEN &&
               GROUP_BLOCKS % SPLIT_K == 0);
 static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= CELL_TEAM && (!SPECIALISED || LOOP_GEMMS == 1));
-static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_ACCUMULATORS,
-              "nobody would wait for a warp that has no accumulators");
 static_assert(ROUTE == Route::l2 || !INTERLEAVED);
-static_assert(ROUTE == Route::l2 || !LOOP_GEMMS || (ROUTE == Route::block ? SENDERS : SPLIT_K) == 1);
+static_assert(ROUTE == Route::l2 || !LOOP_GEMMS || SPLIT_K == (ROUTE == Route::block ? GROUP_BLOCKS : 1));
 static_assert(!INTERLEAVED || STAGES == 1);
-static_assert(!INPUTS || (LOOP_GEMMS == 1 && !INTERLEAVED && !STREAMED && !WAVEFRONT));
+static_assert(!INPUTS || (LOOP_GEMMS == 1 && !INTERLEAVED && !WAVEFRONT));
 static_assert(!FEEDS_INSIDE || SPLIT_K == 1);
-static_assert(!STREAMED || REGISTER_CHUNKS == 0, "the loop over a streamed matrix is not unrolled");
