@@ -85,7 +85,7 @@ def run_on(device: str, batch: Batch, work: Callable[..., Result], *arguments: A
     held = "" if device == "cpu" else f", and {format_bytes(memory_info().used)} is in use"
     raise OutOfMemory(
         f"{device} ran out of memory for T = {batch.steps}, B = {batch.size} ({cause}){held}. "
-        "Use a smaller batch or shorter pieces; cuprnn.explain gives the need beforehand"
+        "Use a smaller batch, shorter pieces or checkpoint=True; cuprnn.explain gives the need beforehand"
     )
 
 

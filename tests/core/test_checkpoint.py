@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn.cells import softmax, tap
 from tests import support
 from tests.cells import zoo
 from tests.support import COMPILED_CPU, CPU, CUDNN, beyond_cudnn, everywhere, random_case
@@ -64,6 +65,22 @@ def test_truncation(target, name):
     check(case.but(state=None), target, truncate=4)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_drawn_options(seed):
+    rng = np.random.default_rng(seed)
+
+    def one_of(*choices):
+        return choices[rng.integers(len(choices))]
+
+    steps, way = one_of(2, 7, 12), one_of({}, {"reverse": True}, {"bidirectional": True, "merge": "mul"})
+    options = {"steps": steps, "num_layers": one_of(2, 3), "ensemble": one_of(0, 1, 2), "data_seed": seed}
+    for some in ({"lengths": rng.integers(0, steps + 1, 5)}, NOISY, *({name: True} for name in FLAGS)):
+        options |= one_of({}, some)
+    case = random_case(one_of("lstm", "gru"), **SIZES | options | way, shared=one_of(True, False))
+    truncate = None if "bidirectional" in way else one_of(None, 1, 4)
+    check(case, CPU, one_of(1, 2, 3, 5), truncate=truncate)
+
+
 @pytest.mark.parametrize("checkpoint", [1, 10, 11, 50, True])
 def test_any_spacing(checkpoint):
     check(random_case(**SIZES, **BOTH, **FLAGS), CPU, checkpoint)
@@ -78,6 +95,46 @@ def test_without_steps(target, steps, size):
 @beyond_cudnn
 def test_a_cell_draws_the_same_noise(target):
     check(random_case(zoo.ZOO["noisy"], precision=target.precision, **SIZES), target)
+
+
+class Attending(cuprnn.Cell):
+    states = ("h", "seen")
+
+    def state_sizes(self, inputs, hidden):
+        return hidden, (2, hidden)
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs + hidden)}
+
+    def given(self, inputs, hidden):
+        return {"memory": ("S", hidden), "gain": ()}
+
+    def step(self, w, x, h, seen, *, memory, gain):
+        weights = tap("weights", softmax(np.einsum("bsh,bh->bs", memory, h + seen[:, 0]) * gain[:, None]))
+        h = np.tanh(np.concatenate([x, np.einsum("bs,bsh->bh", weights, memory)], -1) @ w["W"].T)
+        return h, np.stack([0.5 * seen[:, 1], h], 1)
+
+
+@support.on_both_devices
+@pytest.mark.parametrize(
+    ("inputs", "fields", "truncate"),
+    [(3, BOTH | {"ensemble": 2, "learned_state": True}, None), (0, {"reverse": True}, 4)],
+)
+def test_given_values_and_several_outputs(target, inputs, fields, truncate):
+    rng, dtype = np.random.default_rng(0), target.precision
+    w = cuprnn.init(Attending(), inputs, 4, dtype=dtype, seed=0, **fields)
+    x, memory = (rng.standard_normal(shape).astype(dtype) for shape in [(11, 5, inputs), (5, 3, 4)])
+    reset = rng.random((11, 5)) < 0.2
+
+    def results(target, **options):
+        given, backend = {"memory": target.put(memory), "gain": 0.5}, target.backend
+        options |= RAGGED | {"given": given, "reset": target.put(reset), "output": ("weights", "h", "seen")}
+        y, state, tape = cuprnn.forward(target.put(w), target.put(x), backend=backend, **options)
+        dw, dx, dstate, dgiven = cuprnn.backward(tape, (y[0], None, y[2]), state, truncate=truncate)
+        return *y, *state, dw.flat, dx, *dstate, *dgiven.values()
+
+    for found, expected in zip(results(target, checkpoint=3), results(CPU), strict=True):
+        support.assert_close(found, expected, dtype)
 
 
 @beyond_cudnn

@@ -21,6 +21,7 @@ class Calls:
         inputs: What forward reads, but for the states.
         shown: What it writes, but for the states.
         cotangents: The gradients of those that the caller has.
+        dgiven: The given values' gradients that are wanted. A piece writes its own share of each.
         relay: A backward that gives only the states' gradient.
         forms: Of every buffer that these may name.
     """
@@ -41,7 +42,8 @@ class Calls:
         self.forward = plain._replace(buffers=(*self.inputs, *self.states("initial", "final"), *self.shown))
         taken = *self.inputs, *self.states("initial", "dfinal", "dinitial"), *self.cotangents
         self.relay = plain._replace(buffers=taken, backward=True)
-        results, adds = [name for name in ("dw", "dx") if name in names], "dw" in names
+        self.dgiven = [name for name in names if name.startswith("dgiven")]
+        results, adds = [*(name for name in ("dw", "dx") if name in names), *self.dgiven], "dw" in names
         is_wide = adds and task.dtype.itemsize == 2
         self.backward = self.relay._replace(buffers=(*taken, *results), wide_dw=is_wide, accumulate=adds)
 

@@ -63,6 +63,9 @@ class Sweeps:
     def backward(self) -> None:
         xp, arrays, count = self._xp, self._arrays, len(self._pieces)
         self._dw = xp.zeros(arrays["dw"].shape, self._task.wide_dtype) if "dw" in arrays else None
+        self._shares = {name: xp.empty_like(arrays[name]) for name in self._calls.dgiven}
+        for name in self._shares:
+            arrays[name].fill(0)
         # One direction needs only the gradients on both sides of a piece.
         gradients = self._states(2 + (count if len(self._ways) > 1 else 2))
         self._load("dfinal", gradients)
@@ -127,11 +130,14 @@ class Sweeps:
         buffers = [*inputs, *initial.values(), *dfinal.values(), *dinitial.values()]
         buffers += [own.read(name, start, piece) for name in calls.cotangents]
         signature = calls.backward if is_last else calls.relay
+        results = {"dw": self._dw, **self._shares}
         for name in signature.buffers[len(buffers) :]:
-            buffers.append(self._dw if name == "dw" else own.target(name, start, piece))
+            buffers.append(results[name] if name in results else own.target(name, start, piece))
         self._run_piece(signature, piece, buffers, self._scalars_at(start), saved)
         if is_last:
             own.store("dx", start, piece)
+            for name, share in self._shares.items():
+                own.arrays[name] += share
 
     def _run_forward(
         self, number: int, inputs: Sequence[Array], initial: States, final: States, shows: bool
