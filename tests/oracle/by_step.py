@@ -23,8 +23,9 @@ class Twice(np.ndarray):
 class Helpers:
     """Takes the place of a trace: noise comes from `words(purpose, width)`, and `hold` is `stop_gradient`."""
 
-    def __init__(self, words, hold, copies):
+    def __init__(self, words, hold, copies, named=()):
         self.words, self.hold, self.copies, self.taps, self.draws = words, hold, copies, {}, 0
+        self.is_named = named.__contains__
 
     def apply(self, op, a):
         return self.hold(a) if op == "stop_gradient" else 1 / (1 + np.exp(-a))
@@ -33,9 +34,9 @@ class Helpers:
         self.taps[name] = value
 
     def uniform(self, like):
-        words = self.words(FIRST_NOISE + self.draws, like.shape[-1])
+        words = self.words(FIRST_NOISE + self.draws, like[0].size)
         self.draws += 1
-        return np.tile(((words >> 9) + 0.5) / 2**23, (self.copies, 1))
+        return np.tile(((words >> 9) + 0.5) / 2**23, (self.copies, 1)).reshape(like.shape)
 
 
 def step(cell, w, x, states, kept, words, hold):

@@ -13,49 +13,52 @@ from numpy.typing import DTypeLike
 from cuprnn._compiler.tracer import advice
 from cuprnn._compiler.tracer.elementwise import astype, broadcast_to, cast
 from cuprnn._compiler.tracer.indexing import iota
-from cuprnn._compiler.tracer.traced import Kind, Operand, Shape, Traced, dims_of, implements, lift
+from cuprnn._compiler.tracer.traced import F, Kind, Operand, Shape, Traced, dims_of, implements, lift
 from cuprnn._errors import TraceError
-
-_BY_SIZES = {name: getattr(np, name) for name in ("arange", "zeros", "ones", "empty", "full", "eye", "tri")}
-_lock, _open = threading.Lock(), list[None]()
-
-
-@contextlib.contextmanager
-def taking_named_sizes() -> Iterator[None]:
-    """NumPy hands a call to a stand-in only by its arrays, and `np.arange(S)` has none.
-
-    So for this while its functions of sizes are wrapped. All other calls go through them unchanged.
-    """
-    with _lock:
-        _open.append(None)
-        vars(np).update({name: _wrapped(function) for name, function in _BY_SIZES.items()})
-    try:
-        yield
-    finally:
-        with _lock:
-            _open.pop()
-            vars(np).update({} if _open else _BY_SIZES)
 
 
 def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        sizes = (
-            each
-            for arg in (*args, *kwargs.values())
-            for each in (arg if type(arg) in (tuple, list) else [arg])
-        )
+        values = (*args, *kwargs.values())
+        sizes = (each for value in values for each in (value if type(value) in (tuple, list) else [value]))
         like = next((size for size in sizes if isinstance(size, Traced)), None)
         return function(*args, **kwargs) if like is None else function(*args, **kwargs | {"like": like})
 
     return wrapper
 
 
+_PLAIN = {name: getattr(np, name) for name in ("arange", "zeros", "ones", "empty", "full", "eye", "tri")}
+_WRAPPED = {name: _wrapped(function) for name, function in _PLAIN.items()}
+_lock, _traces = threading.Lock(), list[None]()
+
+
+@contextlib.contextmanager
+def taking_named_sizes() -> Iterator[None]:
+    """NumPy hands a call to a stand-in only by its arrays, and `np.arange(S)` has none.
+
+    So while a step with named sizes runs, these functions are wrapped. Other calls pass through unchanged.
+    """
+    with _lock:
+        _traces.append(None)
+        vars(np).update(_WRAPPED)
+    try:
+        yield
+    finally:
+        with _lock:
+            _traces.pop()
+            vars(np).update({} if _traces else _PLAIN)
+
+
+def _by_sizes(name: str) -> Callable[[F], F]:
+    return implements(_PLAIN[name], _WRAPPED[name])
+
+
 def _typed(value: Operand, dtype: DTypeLike | None, kind: Kind) -> Traced:
     return cast(value, kind) if dtype is None else astype(lift(value), dtype)
 
 
-@implements(np.arange)
+@_by_sizes("arange")
 def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Traced:
     start, stop = (0, start) if stop is None else (start, stop)
     if isinstance(start, Traced) or isinstance(stop, Traced):
@@ -75,8 +78,8 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None
     return _typed(values, dtype, max(values.kind, lift(stop).kind))
 
 
-@implements(np.full)
-def _full(shape: Shape, fill_value: Operand, dtype: DTypeLike | None = None) -> Traced:
+@_by_sizes("full")
+def _full(shape: Shape, fill_value: Operand, dtype: DTypeLike | None = None, **layout: object) -> Traced:
     return _typed(broadcast_to(fill_value, shape), dtype, lift(fill_value).kind)
 
 
@@ -92,16 +95,19 @@ def _offsets(rows: Shape, columns: Shape) -> Traced:
     return iota(dims, 1) - iota(dims, 0)
 
 
-def _register_filled(fill: float, by_shape: object, by_value: object) -> None:
-    implements(by_shape)(
-        lambda shape, dtype=None, order="C": _typed(broadcast_to(fill, shape), dtype, Kind.FLOAT)
+def _register_filled(name: str, fill: float) -> None:
+    _by_sizes(name)(
+        lambda shape, dtype=None, order="C", *, device=None: _typed(
+            broadcast_to(fill, shape), dtype, Kind.FLOAT
+        )
     )
-    implements(by_value)(lambda a, dtype=None, *, shape=None: _full_like(a, fill, dtype, shape=shape))
+    implements(getattr(np, f"{name}_like"))(
+        lambda a, dtype=None, *, shape=None: _full_like(a, fill, dtype, shape=shape)
+    )
 
 
-_register_filled(False, np.zeros, np.zeros_like)
-_register_filled(True, np.ones, np.ones_like)
-_register_filled(math.nan, np.empty, np.empty_like)
-implements(np.eye)(lambda N, M=None, k=0, dtype=None, **_: _typed(_offsets(N, M) == k, dtype, Kind.FLOAT))
-implements(np.tri)(lambda N, M=None, k=0, dtype=None: _typed(_offsets(N, M) <= k, dtype, Kind.FLOAT))
+for _name, _fill in {"zeros": False, "ones": True, "empty": math.nan}.items():
+    _register_filled(_name, _fill)
+_by_sizes("eye")(lambda N, M=None, k=0, dtype=None, **_: _typed(_offsets(N, M) == k, dtype, Kind.FLOAT))
+_by_sizes("tri")(lambda N, M=None, k=0, dtype=None: _typed(_offsets(N, M) <= k, dtype, Kind.FLOAT))
 implements(np.asarray)(lambda a, dtype=None: lift(a) if dtype is None else astype(lift(a), dtype, copy=False))
