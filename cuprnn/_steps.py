@@ -75,5 +75,5 @@ def state_shapes(spec: Spec) -> tuple[tuple[int, ...], ...]:
 
 @cached()
 def given_of(spec: Spec) -> dict[str, graph.Shape]:
-    """The given values that all layers take, each with one sequence's shape."""
-    return {} if is_built_in(spec) else dict(step_of(spec, 0).given)
+    """The given values that all layers take, each with one sequence's shape as the cell names it."""
+    return {} if is_built_in(spec) else step_of(spec, 0).declared_given

@@ -4,6 +4,7 @@ case = random_case("gru", precision="bfloat16", num_layers=2, lengths=[3, 7, 0, 
 check(case, FUSED)  # every output and gradient against the float64 reference
 """
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from cuprnn._compiler import graph
 from cuprnn._core.call import Options
 from cuprnn._core.record import Record
 from cuprnn._core.state import as_state
-from cuprnn._steps import state_sizes, step_of
+from cuprnn._steps import given_of, state_shapes, step_of
 from cuprnn.weights import fixed_values
 
 CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -87,7 +88,11 @@ def dtype_of(precision):
 
 
 def map_arrays(function, value):
-    """`function` of an array, of a packed sequence's data, or of each array in a state."""
+    """`function` of an array, of a packed sequence's data, or of each array in a state, list or dict."""
+    if isinstance(value, dict):
+        return {name: map_arrays(function, each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [map_arrays(function, each) for each in value]
     if isinstance(value, cuprnn.PackedSequence):
         return value._replace(data=function(value.data))
     if isinstance(value, tuple):
@@ -99,7 +104,7 @@ def map_arrays(function, value):
             if len(parts) < 3
             else (*parts,)
         )
-    return None if value is None else function(value)
+    return value if value is None or type(value) is float else function(value)
 
 
 def host(array):
@@ -133,7 +138,7 @@ def assert_same_bits(actual, expected):
 
 @dataclass
 class Case:
-    """The arguments of one forward and one backward, on the host."""
+    """The arguments of one forward and one backward, on the host. For several outputs dy is a list."""
 
     precision: str
     w: cuprnn.Weights
@@ -149,23 +154,24 @@ class Case:
         return replace(self, **{"options": self.options | changes} | own)
 
     def mapped(self, function):
-        """A case with `function` of x, dy and each part of both states."""
-        arrays = ("x", "state", "dy", "dstate")
-        return self.but(**{name: map_arrays(function, getattr(self, name)) for name in arrays})
+        """A case with `function` of x, dy, each part of both states, and each given value."""
+        arrays = {name: getattr(self, name) for name in ("x", "state", "dy", "dstate")}
+        arrays |= {"given": self.options["given"]} if "given" in self.options else {}
+        return self.but(**map_arrays(function, arrays))
 
     def packed(self):
         """The same case with x and dy packed by its lengths."""
         options = dict(self.options)
         lengths = options.pop("lengths")
 
-        def pack(array):
-            if array.ndim == 3:
+        def pack(array, has_members=self.w.spec.ensemble):
+            if not has_members:
                 return cuprnn.pack_padded_sequence(array, lengths)
-            members = [pack(member) for member in array]
+            members = [pack(member, False) for member in array]
             return members[0]._replace(data=np.stack([member.data for member in members]))
 
-        dy = self.dy if options.get("output") == "last" else pack(self.dy)
-        return self.but(x=pack(self.x), dy=dy, options=options)
+        dy = self.dy if options.get("output") == "last" else map_arrays(pack, self.dy)
+        return self.but(x=pack(self.x, self.x.ndim == 4), dy=dy, options=options)
 
     def to(self, target):
         """The same case on the target's device, with its back end among the options."""
@@ -177,7 +183,8 @@ def random_case(cell="lstm", *, precision="float64", steps=7, size=5, data_seed=
     """Random weights, inputs, states and gradients. `settings` are fields of `Spec` and options.
 
     `mask=True` and `reset=True` draw those too. Unless they are `shared`, each member of an ensemble gets its
-    own x, mask and resets.
+    own x, mask and resets. A cell's given values are drawn with `named_size` for each size that it leaves
+    open, and those that `without_batch` names have no axis B.
     """
     rng, dtype = np.random.default_rng(data_seed), dtype_of(precision)
     sizes = {"input_size": 11, "hidden_size": 24}
@@ -189,13 +196,13 @@ def random_case(cell="lstm", *, precision="float64", steps=7, size=5, data_seed=
     own = () if shared else members
 
     def draw(*shape, dtype=dtype):
-        return rng.standard_normal(shape).astype(dtype)
+        return np.asarray(rng.standard_normal(shape), dtype)
 
     def draw_state():
-        leading, widths = (*members, w.spec.num_layers * w.spec.directions, size), state_sizes(w.spec)
+        leading, shapes = (*members, w.spec.num_layers * w.spec.directions, size), state_shapes(w.spec)
         wide = "float32" if dtype.itemsize == 2 else dtype
-        others = [draw(*leading, width, dtype=wide) for width in widths[1:] or [w.spec.hidden_size]]
-        return as_state(w.spec, [draw(*leading, widths[0]), *others][: len(widths)])
+        others = [draw(*leading, *shape, dtype=wide) for shape in shapes[1:] or [[w.spec.hidden_size]]]
+        return as_state(w.spec, [draw(*leading, *shapes[0]), *others][: len(shapes)])
 
     axes = (size, steps) if settings.get("batch_first") else (steps, size)
     x, state, dstate = draw(*own, *axes, w.spec.input_size), draw_state(), draw_state()
@@ -203,7 +210,15 @@ def random_case(cell="lstm", *, precision="float64", steps=7, size=5, data_seed=
     for name, share in (("mask", 0.7), ("reset", 0.3)):
         if settings.get(name) is True:
             settings[name] = rng.random((*own, *axes)) < share
-    return Case(precision, w, x, state, dy, dstate, {"seed": 1, "tf32": precision == "tf32"} | settings)
+    named_size, without_batch = settings.pop("named_size", 4), settings.pop("without_batch", ())
+    for name, shape in given_of(w.spec).items():
+        sizes = [size] * (name not in without_batch) + [named_size if type(n) is str else n for n in shape]
+        settings.setdefault("given", {}).setdefault(name, draw(*sizes))
+    case = Case(precision, w, x, state, dy, dstate, {"seed": 1, "tf32": precision == "tf32"} | settings)
+    if isinstance(settings.get("output"), tuple):
+        outputs = Record("train", w, x, state, Options(**case.options)).call.operator.outputs
+        case.dy = [draw(*members, *axes, *each.shape) for each in outputs]
+    return case
 
 
 def task_of(case, mode="train"):
@@ -225,12 +240,16 @@ def infer(case):
     return cuprnn.infer(case.w, case.x, case.state, **options)
 
 
-def named(y=None, state=None, dw=None, dx=None, dstate=None):
+def named(y=None, state=None, dw=None, dx=None, dstate=None, dgiven=None):
     """Results as float64 host arrays: y, h, c, dx, dh, dc, and `dw.` with each parameter's name.
 
-    An own cell's states are `state.` and `dstate.` with their names, since those may be y or dx.
+    An own cell's states are `state.` and `dstate.` with their names, since those may be y or dx. Several
+    outputs are `y.0`, `y.1` and so on, and a given value's gradient is `dgiven.` with its name.
     """
-    found = {"y": y, "dx": dx} | {f"dw.{name}": value for name, value in (dw or {}).items()}
+    found = {f"y.{index}": each for index, each in enumerate(y)} if type(y) in (tuple, list) else {"y": y}
+    found["dx"] = dx
+    for prefix, gradients in (("dw", dw), ("dgiven", dgiven)):
+        found |= {f"{prefix}.{name}": value for name, value in (gradients or {}).items()}
     for prefix, parts in (("", state or ()), ("d", dstate or ())):
         is_own = hasattr(parts, "_fields") and not isinstance(parts, cuprnn.State)
         names = [f"state.{name}" for name in parts._fields] if is_own else "hc"[: len(parts)]
@@ -243,7 +262,7 @@ def named(y=None, state=None, dw=None, dx=None, dstate=None):
 
 
 def train(case, **backward_options):
-    """y, the state, dw, dx and dstate of a case from `Case.to`, without waiting for the GPU."""
+    """y, the state, dw, dx, dstate and any dgiven of a case from `Case.to`, without waiting for the GPU."""
     y, state, tape = forward(case)
     return y, state, *cuprnn.backward(tape, case.dy, case.dstate, **backward_options)
 
@@ -268,7 +287,7 @@ def has_kinks(spec):
 
 def gradient_tolerance(case):
     spec, x = case.w.spec, case.x.data if isinstance(case.x, cuprnn.PackedSequence) else case.x
-    values = x.size // spec.input_size * spec.hidden_size * spec.num_layers * spec.directions
+    values = math.prod(x.shape[:-1]) * spec.hidden_size * spec.num_layers * spec.directions
     may_cross = has_kinks(spec) and (case.precision != "float32" or values > FEW_VALUES)
     return (KINKED_GRADIENT_TOLERANCES if may_cross else TOLERANCES)[case.precision]
 

@@ -138,6 +138,8 @@ def refuse_unless(spec: Spec, target: str, holds: Collection[str], **impossible:
     """
     if not is_built_in(spec):
         raise Unsupported(f"{target} cannot express the cell {cell_name(spec)}; cuprnn's own format can")
+    if not spec.input_size:
+        raise Unsupported(f"{target} cannot express input_size=0; cuprnn's own format can")
     lost = [name for name in variations(spec) if name not in (*_ALWAYS_HELD, *holds)]
     if lost := lost or [name for name, is_lost in impossible.items() if is_lost]:
         values = ", ".join(f"{name}={getattr(spec, name)!r}" for name in lost)

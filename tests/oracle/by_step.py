@@ -30,6 +30,9 @@ class Helpers:
     def apply(self, op, a):
         return self.hold(a) if op == "stop_gradient" else 1 / (1 + np.exp(-a))
 
+    def is_named(self, size):
+        return False
+
     def tap(self, name, value):
         self.taps[name] = value
 
@@ -39,16 +42,17 @@ class Helpers:
         return np.tile(((words >> 9) + 0.5) / 2**23, (self.copies, 1)).reshape(like.shape)
 
 
-def step(cell, w, x, states, kept, words, hold):
+def step(cell, w, x, states, kept, words, hold, given):
     """The new states and the taps. `kept` is the mask of recurrent dropout, or `None`."""
-    size, arguments = len(x), [x.copy(), *(state.copy() for state in states)]
+    size, arguments = len(x), [each.copy() for each in (x, *states, *given.values())]
     if kept is not None:
-        masked = [x, states[0] * kept, *states[1:]]
-        arguments = [np.vstack(pair).view(Twice) for pair in zip(arguments, masked, strict=True)]
+        masked = [x, states[0] * kept, *states[1:], *given.values()]
+        arguments = [np.concatenate(pair).view(Twice) for pair in zip(arguments, masked, strict=True)]
     helpers = Helpers(words, hold, len(arguments[0]) // size)
     token = hooks.current.set(helpers)
     try:
-        new = cell.step(w, *arguments)
+        count = 1 + len(states)
+        new = cell.step(w, *arguments[:count], **dict(zip(given, arguments[count:], strict=True)))
     finally:
         hooks.current.reset(token)
     new = new if isinstance(new, tuple | list) else [new]

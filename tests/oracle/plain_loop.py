@@ -3,16 +3,22 @@
 import numpy as np
 
 import cuprnn
+from cuprnn._compiler.nesting import nested_like
 from cuprnn._compiler.step import DROPOUT, FIRST_ZONEOUT, RECURRENT_DROPOUT
 from cuprnn._core.state import as_state
 from cuprnn._layout import key
-from cuprnn._steps import parameters_of, state_names, state_sizes
+from cuprnn._steps import given_of, parameters_of, state_names, state_shapes
 from cuprnn.backends import noise
 from tests.oracle import by_hand, by_step
 from tests.support import named
 
 _MERGES = {"concat": lambda *ys: np.concatenate(ys, -1), "sum": np.add, "mul": np.multiply}
 _MERGES["mean"] = lambda a, b: (a + b) / 2
+
+
+def _by_row(flags, yes, no):
+    """`flags` are (B, 1)."""
+    return np.where(flags.reshape(-1, *[1] * (max(np.ndim(yes), np.ndim(no)) - 1)), yes, no)
 
 
 class PlainLoop:
@@ -27,10 +33,9 @@ class PlainLoop:
         self._given = iter(held)
         with np.errstate(all="ignore"):
             self.models = [_Model(self, member, training) for member in range(self.spec.ensemble or 1)]
-        ys, finals = zip(*((self.swapped(m.y), m.final) for m in self.models), strict=True)
-        self.outputs = named(
-            self.stacked(ys), as_state(self.spec, [*map(self.stacked, zip(*finals, strict=True))])
-        )
+        ys = [*map(self.stacked, zip(*(model.outputs for model in self.models), strict=True))]
+        finals = [*map(self.stacked, zip(*(model.final for model in self.models), strict=True))]
+        self.outputs = named(ys if isinstance(case.dy, list) else ys[0], as_state(self.spec, finals))
         self.traced = {
             name: self.stacked([m.traced[name] for m in self.models]) for name in self.models[0].traced
         }
@@ -72,7 +77,14 @@ class _Model:
         )
         self.live, cuts = self.flags("mask", True) & inside, self.flags("reset", False) & inside
         self.restarts = {False: cuts, True: np.vstack([cuts[1:], np.zeros((1, self.size), bool)])}
-        self.fresh = [self.w[f"{name}0"] if spec.learned_state else 0 for name in state_names(spec)]
+        self.fresh = [
+            self.w[f"{name}0"].reshape(-1, 1, *shape) if spec.learned_state else 0
+            for name, shape in zip(state_names(spec), state_shapes(spec), strict=True)
+        ]
+        self.given = {}
+        for name, shape in given_of(spec).items():
+            value = np.asarray(self.options["given"][name])
+            self.given[name] = np.broadcast_to(value, (self.size, *value.shape[value.ndim - len(shape) :]))
         self.final = self.states(case.state, self.fresh)
         self.traced, self.layers = {}, []
         for layer in range(spec.num_layers):
@@ -81,7 +93,13 @@ class _Model:
             x = _MERGES[spec.layer_merge(layer)](*(run.y for run in runs))
             self.layers.append((kept, runs))
         self.tops = self.final[0][-spec.directions :]
-        self.y = x if self.options.get("output") != "last" else _MERGES[spec.layer_merge(layer)](*self.tops)
+        merge, output = _MERGES[spec.layer_merge(layer)], self.options.get("output", "all")
+        if output == "last":
+            self.outputs = [merge(*self.tops)]
+        else:
+            names = state_names(spec)[:1] if output == "all" else output
+            merged = [merge(*self.traced[name][-spec.directions :]) for name in names]
+            self.outputs = [loop.swapped(each, each.ndim) for each in merged]
 
     def backward(self):
         case, spec = self.loop.case, self.spec
@@ -114,9 +132,10 @@ class _Model:
     def states(self, given, defaults):
         depth = self.spec.num_layers * self.spec.directions
         return [
-            np.zeros((depth, self.size, width)) + (default if part is None else self.own(part, 3))
-            for width, part, default in zip(
-                state_sizes(self.spec), given or [None] * 9, defaults, strict=False
+            np.zeros((depth, self.size, *shape))
+            + (default if part is None else self.own(part, 2 + len(shape)))
+            for shape, part, default in zip(
+                state_shapes(self.spec), given or [None] * 9, defaults, strict=False
             )
         ]
 
@@ -151,15 +170,13 @@ class _Direction:
         fresh = [part[self.index] if spec.learned_state else 0 for part in model.fresh]
         for t in range(model.steps)[:: -1 if backwards else 1]:
             live, restart = model.live[t, :, None], model.restarts[backwards][t, :, None]
-            old = [np.where(restart, *pair) for pair in zip(fresh, states, strict=True)]
+            old = [_by_row(restart, *pair) for pair in zip(fresh, states, strict=True)]
             new, taps, backward = self.step(t, old)
             stays = self.zoneout(t, old)
             new = [share * a + (1 - share) * b for share, a, b in zip(stays, old, new, strict=True)]
-            states = [np.where(live, *pair) for pair in zip(new, old, strict=True)]
+            states = [_by_row(live, *pair) for pair in zip(new, old, strict=True)]
             for name, value in (dict(zip(state_names(spec), new, strict=True)) | taps).items():
-                shown.setdefault(name, np.zeros((*x.shape[:2], value.shape[-1])))[t] = np.where(
-                    live, value, 0
-                )
+                shown.setdefault(name, np.zeros((len(x), *value.shape)))[t] = _by_row(live, value, 0)
             self.tape.append((t, live, restart, stays, backward))
         for part, state in zip(model.final, states, strict=True):
             part[self.index] = state
@@ -175,16 +192,17 @@ class _Direction:
         def words(purpose, width):
             return self.model.words(*self.place, t, purpose, width)
 
-        return *by_step.step(
-            self.model.spec.cell, self.w, self.x[t], old, self.kept, words, self.model.loop.hold
-        ), None
+        model = self.model
+        w = nested_like(model.spec.cell.parameters(self.x.shape[-1], model.spec.hidden_size), self.w)
+        arguments = w, self.x[t], old, self.kept, words, model.loop.hold, model.given
+        return *by_step.step(model.spec.cell, *arguments), None
 
     def zoneout(self, t, old):
         """How much of each old state stays. In these tests, the step reads all but a state called y."""
         model, rate = self.model, self.model.options.get("zoneout", 0)
         shares = [rate] * len(old)
         for index, state in enumerate(old if rate and model.training else ()):
-            words = model.words(*self.place, t, FIRST_ZONEOUT + index, state.shape[1])
+            words = model.words(*self.place, t, FIRST_ZONEOUT + index, state[0].size).reshape(state.shape)
             shares[index] = words < noise.threshold(rate)
         return [(name != "y") * share for name, share in zip(state_names(model.spec), shares, strict=True)]
 
