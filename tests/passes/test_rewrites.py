@@ -10,6 +10,7 @@ from cuprnn.backends import reference
 from cuprnn.backends.memory import memory_on
 from cuprnn.backends.passes import rewrites, stepping
 from cuprnn.backends.passes.build import build
+from tests.core.tensor_cells import Attention, FastWeights, Generator
 from tests.support import CPU, assert_results_close, infer, named, random_case, run
 
 DEEP = {"num_layers": 3, "hidden_size": 5, "input_size": 3}
@@ -33,9 +34,11 @@ def results(monkeypatch):
         array.reshape(-1).view(np.uint8).fill(0xFF)
         return array
 
-    def interpret(case, rewrite, **backward_options):
+    def interpret(case, rewrite, as_scan=False, **backward_options):
         def pass_of(task, signature, is_dense):
-            passes.append(rewrite(build(task, signature, is_dense, lambda layer: stepping.saved_row(task))))
+            passes.append(
+                rewrite(build(task, signature, is_dense, lambda _: stepping.saved_row(task), as_scan))
+            )
             return passes[-1]
 
         passes = []
@@ -115,3 +118,29 @@ def test_in_callers_y(results, inside, chunk):
 
     *_, inference = assert_changes_only_the_pass(results, "lstm", DEEP, rewrite)
     assert inference.count(" y, final") == (2 if inside and not chunk else 3)
+
+
+@pytest.mark.parametrize(("cell", "settings"), ANY)
+def test_a_scan_is_a_time_loop_with_its_gemms(results, cell, settings):
+    case = random_case(cell, **settings)
+    (*loops, _), (*scans, passes) = (results(case, lambda same: same, as_scan) for as_scan in (False, True))
+    assert all("= scan" in each and "gemm" not in each for each in passes)
+    for actual, expected in zip(scans, loops, strict=True):
+        assert_results_close(actual, expected, case)
+
+
+@pytest.mark.parametrize(
+    ("cell", "settings"),
+    [
+        (Attention(), {"output": ("weights", "c"), "dropout": 0.3}),
+        (FastWeights(), RAGGED | {"output": ("A",), "bidirectional": True, "merge": "mul", "num_layers": 2}),
+        (Generator(), {"input_size": 0, "mask": True}),
+    ],
+)
+def test_every_rewrite_leaves_scans_right(results, cell, settings):
+    def rewrite(plain):
+        lean = rewrites.without_copies(rewrites.with_padding(plain, 5))
+        lean = rewrites.in_callers_y(rewrites.gemms_inside(lean, ["input_gemm", "dw_gemm"], [0, 1]))
+        return rewrites.as_one_launch(rewrites.as_wavefront(rewrites.recurrent_gemm_outside(lean), 2, False))
+
+    assert_changes_only_the_pass(results, cell, DEEP | settings, rewrite, as_scan=True)
