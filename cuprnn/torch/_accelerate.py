@@ -1,5 +1,7 @@
-"""Turning a model's `torch.nn` layers into cuprnn's and back. Only their class changes."""
+"""Turning a model's `torch.nn` layers into cuprnn's and back. Their class changes, and their objects stay."""
 
+import collections
+import itertools
 import warnings
 from typing import Any, TypeVar
 
@@ -8,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from cuprnn._errors import Unsupported
 from cuprnn.spec import Spec
+from cuprnn.torch import _private
 from cuprnn.torch._base import OWN_OPTIONS, RNNBase
 from cuprnn.torch._cells import GRUCell, LSTMCell, RNNCell
 from cuprnn.torch._layers import GRU, LSTM, RNN, Recurrent
@@ -42,6 +45,7 @@ def accelerate(model: Model) -> Model:
             vars(module).pop(replaced, None)
         vars(module).update(OWN_OPTIONS if isinstance(module, RNNBase) else {"backend": "auto"})
         module._take_spec(spec)
+        _separate(list(module.parameters(recurse=False)))
     if left:
         warnings.warn(f"accelerate left these as they are: {'; '.join(left)}", stacklevel=2)
     return model
@@ -83,6 +87,30 @@ def _change_class(module: torch.nn.Module, new: type) -> None:
     if parametrize.is_parametrized(module):  # its properties lie in a class that PyTorch made for it
         new = type(f"Parametrized{new.__name__}", (new,), dict(vars(type(module))))
     module.__class__ = new
+
+
+def _separate(parameters: list[torch.nn.Parameter]) -> None:
+    """On a GPU `torch.nn` keeps a layer in one storage, all of which is saved with any one parameter.
+
+    Memory that something else sees has to stay where it is.
+    """
+    by_storage = collections.defaultdict(list)
+    for parameter in parameters:
+        if type(parameter) is torch.nn.Parameter and not parameter.is_meta:
+            by_storage[parameter.untyped_storage()].append(parameter)
+    for storage, together in by_storage.items():
+        is_private = storage.resizable() and not _private.is_sent(storage)
+        if is_private and 1 < len(together) == _private.holders_of(storage) and _lie_apart(together):
+            for parameter in together:
+                with torch.inference_mode(parameter.is_inference()):
+                    parameter.data = parameter.data.clone()
+
+
+def _lie_apart(tensors: list[torch.nn.Parameter]) -> bool:
+    """Those that overlap are tied to each other."""
+    spans = sorted((each.data_ptr(), each.data_ptr() + each.nbytes) for each in tensors)
+    in_order = all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
+    return in_order and all(each.is_contiguous() for each in tensors)
 
 
 def _obstacle(module: Any) -> str | None:

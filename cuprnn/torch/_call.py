@@ -18,6 +18,7 @@ from cuprnn._cache import cached
 from cuprnn.spec import check_unchanged
 from cuprnn.torch import _eager, _general, _onnx, _private, _unrolled
 from cuprnn.torch._errors import KindError, ShapeError
+from cuprnn.torch._exact import recast
 from cuprnn.torch._form import Form, autocast_dtype, parts_of
 from cuprnn.torch._passes import batch_of, named
 from cuprnn.torch._seeds import is_capturing
@@ -163,16 +164,27 @@ def checked(
 
     if module._is_step:
         x, states = x[None], _eager.with_first_axis(states)
-    full = layout.filled(states, parameters, form.size, form.state_dtypes, x)
+    is_onnx = _onnx.is_exporting()
+    dtypes = form.state_dtypes if is_onnx else form.exact_dtypes
+    owner = parameters[0] if parameters else None
+    states = _recast(states, dtypes, owner)
+    full = layout.filled(states, parameters, form.size, dtypes, x)
     if lengths is not None:
         lengths = _check_lengths(torch.as_tensor(lengths, device="cpu"), form.size)
     first = options, parameters, x, full, lengths
-    if _onnx.is_exporting():
+    if is_onnx:
         results = _onnx.run(layout.spec, *first, PackedSequence=batch_sizes, mask=mask, reset=reset)
     else:
         rest = batch_sizes, mask, reset, seed, first_step, _private.in_forward_mode()
         results = _general.run(layout.description, *first, *rest)
+        results = [results[0], *_recast(results[1:], form.state_dtypes, owner)]
     return form.to_caller([each.squeeze(0) for each in results] if module._is_step else results, packed)
+
+
+def _recast(states: Sequence[Any], dtypes: Sequence[torch.dtype], owner: Tensor | None) -> list[Any]:
+    return [
+        each if each is None else recast(each, dtypes[slot], owner, slot) for slot, each in enumerate(states)
+    ]
 
 
 def _check_lengths(lengths: Tensor, size: Any) -> Tensor:

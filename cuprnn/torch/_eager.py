@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from cuprnn._arguments import check_seed
-from cuprnn._cache import cached
 from cuprnn._core.call import check_first_step
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Saved, Scalars, state_buffers
@@ -19,7 +18,7 @@ from cuprnn.torch._bundle import bundle_of, no_bundle
 from cuprnn.torch._gradients import gradients
 from cuprnn.torch._library import Call
 from cuprnn.torch._memory import dense, is_dense
-from cuprnn.torch._parameters import FlatLayout, WholeLayout
+from cuprnn.torch._parameters import FlatLayout, whole_layout
 from cuprnn.torch._passes import Arguments, batch_of, named, passes_for
 from cuprnn.torch._seeds import as_seed, drawn_seed, is_capturing, seed_tensor
 from cuprnn.torch._settings import Settings, from_text, to_text
@@ -153,16 +152,13 @@ def run_flat(call: Call) -> Sequence[Tensor]:
     """y and the final states, for what `vmap` has made of a call."""
     settings, x, packed = from_text(call.settings), call.x, call.batch_sizes is not None
     tensors, dtypes = named(x, call.mask, call.reset, call.states), [state.dtype for state in call.states]
-    eager = EagerCall(_whole(settings.spec), settings, [call.weights], tensors, packed, dtypes)
+    eager = EagerCall(whole_layout(settings.spec), settings, [call.weights], tensors, packed, dtypes)
     flags, batch = given([call.mask, call.reset]), batch_of(x, call.lengths, call.batch_sizes)
     return eager.run([call.weights], x, call.states, flags, batch, call.seed, call.first_step)
 
 
 def given(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [each for each in tensors if each is not None]
-
-
-_whole = cached(64)(WholeLayout)
 
 
 class Recurrence(torch.autograd.Function):

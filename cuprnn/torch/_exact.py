@@ -1,28 +1,153 @@
 """The digits that a half module's states are rounded by, kept from one call for the next.
 
 Without them a unit that moves slowly would stick when it is stepped. They go with the state's storage, and so
-through `detach` and `view`. They count only where they still round to the state, which may be written to.
+with every view of it. They count only where they still round to the state, which may be written to.
+
+A tensor that is computed from a state, such as `h * keep`, has another storage. So a module also keeps the
+digits of the states that it returned last, and a row that equals one of those takes them. A tensor subclass
+could follow the state instead, but `torch.compile` fails on one.
+
+An eager call reads and leaves the digits itself. Any other runs on float32 states between two `recast`s.
 """
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-_EXACT = "_cuprnn_exact"
+from cuprnn.torch import _private
+from cuprnn.torch._seeds import is_capturing
+
+_OWN, _TAKEN, _LAST, _CAPTURED = (f"_cuprnn_{name}" for name in ("own", "taken", "last", "captured"))
 
 
-def remember(rounded: Tensor, exact: Tensor) -> Tensor:
-    setattr(rounded.untyped_storage(), _EXACT, exact)
+def remember(rounded: Tensor, exact: Tensor, owner: Tensor | None, slot: int) -> Tensor:
+    """Returns `rounded`, which is new and contiguous, as `exact` is.
+
+    Args:
+        owner: The module's first parameter, whose storage keeps the last digits.
+        slot: The state's index, or `~index` for its gradient.
+    """
+    setattr(rounded.untyped_storage(), _OWN, exact)
+    if owner is not None:
+        kept, key = vars(owner.untyped_storage()), (_LAST, owner.storage_offset(), slot)
+        if is_capturing(exact) and _are_alike(kept.get(key), exact):  # the next replay reads this memory
+            kept.setdefault(_CAPTURED, {})[id(kept[key])] = kept[key]
+            with torch.inference_mode():
+                kept[key].copy_(exact)
+        else:
+            kept[key] = exact
     return rounded
 
 
-def remembered(rounded: Tensor) -> Tensor | None:
-    """For a contiguous tensor. A part of a state goes without."""
-    exact: Tensor | None = getattr(rounded.untyped_storage(), _EXACT, None)
-    if exact is None or exact.numel() != rounded.numel():
-        return None
-    return exact if exact.shape == rounded.shape else exact.view(rounded.shape)
+def remembered(rounded: Tensor, owner: Tensor | None, slot: int) -> Tensor | None:
+    """Without an `owner`, this gives what the last look with one has found."""
+    if (exact := _part_of(rounded, _OWN)) is not None:
+        return exact
+    is_replayed = is_capturing(rounded)  # what a tensor has taken may be freed before the graph is
+    taken = None if is_replayed else _part_of(rounded, _TAKEN)
+    if owner is None:
+        return taken
+    last = vars(owner.untyped_storage()).get((_LAST, owner.storage_offset(), slot))
+    if last is None or not _are_alike(last, rounded):
+        return taken
+    rounded = rounded.detach()
+    is_same = (last.to(rounded.dtype) == rounded).all(-1, keepdim=True)
+    exact = last.where(is_same, rounded if taken is None else taken).contiguous()
+    storage = rounded.untyped_storage()
+    if not is_replayed and rounded.is_contiguous() and rounded.nbytes == storage.nbytes():
+        setattr(storage, _TAKEN, exact)  # so that another call on it gives the same
+    return exact
 
 
 def widened(rounded: Tensor, exact: Tensor | None) -> Tensor:
     """In float32: `exact` wherever it rounds to `rounded`."""
     rounded = rounded.detach()
     return rounded.float() if exact is None else exact.where(exact.to(rounded.dtype) == rounded, rounded)
+
+
+def reordered(state: Tensor, order: Tensor) -> Tensor:
+    """Its sequences in another order."""
+    found = state.index_select(-2, order)
+    if state.dtype.itemsize > 2 or torch.compiler.is_compiling() or _private.is_intercepted():
+        return found
+    exact = _part_of(state, _OWN) if type(state) is Tensor else None
+    return found if exact is None else remember(found, exact.index_select(-2, order), None, 0)
+
+
+def recast(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) -> Tensor:
+    """`tensor.to(dtype)` between float32 and a half type, which loses no digit of a state or its gradient."""
+    if tensor.dtype == dtype:
+        return tensor
+    return _recast(tensor, dtype, None if owner is None else owner.detach(), slot, _private.in_forward_mode())
+
+
+def _part_of(rounded: Tensor, attribute: str) -> Tensor | None:
+    """Its part of the digits that its storage has."""
+    storage = rounded.untyped_storage()
+    exact: Tensor | None = getattr(storage, attribute, None)
+    if exact is None or 2 * exact.numel() != storage.nbytes():  # it may have been resized
+        return None
+    if rounded.shape == exact.shape and rounded.is_contiguous():
+        return exact
+    return exact.as_strided(rounded.shape, rounded.stride(), rounded.storage_offset())
+
+
+def _are_alike(exact: Tensor | None, other: Tensor) -> bool:
+    return exact is not None and exact.shape == other.shape and exact.device == other.device
+
+
+@torch.compiler.allow_in_graph
+def _recast(
+    tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int, forward_mode: bool
+) -> Tensor:
+    run = Recast.apply if forward_mode or _private.in_transform() else torch.ops.cuprnn.recast
+    return run(tensor, dtype, owner, slot)
+
+
+class Recast(torch.autograd.Function):
+    """`torch.ops.cuprnn.recast` for `torch.func`."""
+
+    @staticmethod
+    def forward(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) -> Tensor:
+        return torch.ops.cuprnn.recast(tensor, dtype, owner, slot)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        tensor, ctx.target, owner, ctx.slot = inputs
+        ctx.source = tensor.dtype
+        ctx.save_for_backward(owner)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return recast(gradient, ctx.source, ctx.saved_tensors[0], ~ctx.slot), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: object) -> Tensor:
+        return recast(tangent, ctx.target, None, 0)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], tensor: Tensor, *others: Any) -> tuple[Tensor, int | None]:
+        if axes[0] is None:
+            return recast(tensor, *others), None
+        return recast(tensor.movedim(axes[0], 0), *others), 0
+
+
+@torch.compiler.disable
+def _recast_kernel(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) -> Tensor:
+    if dtype == torch.float32:
+        return widened(tensor, remembered(tensor, owner, slot)).contiguous()
+    exact = tensor.detach().clone(memory_format=torch.contiguous_format)  # a graph reuses its buffers
+    return remember(exact.to(dtype), exact, owner, slot)
+
+
+def _register() -> None:
+    name, schema = "cuprnn::recast", "(Tensor tensor, ScalarType dtype, Tensor? owner, int slot) -> Tensor"
+    torch.library.define(name, schema, tags=_private.ON_THE_HOST)
+    torch.library.impl(name, "CompositeExplicitAutograd", _recast_kernel)
+    torch.library.register_fake(name, lambda tensor, dtype, *_: tensor.new_empty(tensor.shape, dtype=dtype))
+    torch.library.register_autograd(name, Recast.backward, setup_context=Recast.setup_context)
+    torch.library.register_vmap(name, Recast.vmap)
+
+
+_register()

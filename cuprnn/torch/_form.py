@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from cuprnn.torch import _private, _unrolled
 from cuprnn.torch._errors import KindError, ShapeError
+from cuprnn.torch._exact import reordered
 from cuprnn.torch._parameters import FlatLayout
 
 
@@ -24,8 +25,8 @@ class Form:
         parts: From `parts_of`.
 
     Attributes:
-        state_dtypes: Those that the operator gets. Under autocast h is float32 too, where rounding it would
-            stop a slow unit.
+        exact_dtypes: Those in which the states lose nothing from one call to the next.
+        state_dtypes: Those of the arranged states, which are the exact ones under autocast.
         size: B.
         time_axis: Of the caller's x, unless it is one step.
         keeps_results: `to_caller` has nothing to do.
@@ -55,9 +56,11 @@ class Form:
         is_half = self._dtype.itemsize == 2
         wide = [is_half and isinstance(part, Tensor) and part.dtype == torch.float32 for part in parts[1:]]
         self._narrows = any(wide) and not self._autocast
-        wide_h = self._autocast and (layout.carries_h or getattr(module, "zoneout", 0))
-        later = torch.float32 if self._autocast or any(wide) else self._dtype
-        self.state_dtypes = [torch.float32 if wide_h else self._dtype] + [later] * len(wide)
+        plain = [self._dtype] + [torch.float32 if any(wide) else self._dtype] * len(wide)
+        self.exact_dtypes = (
+            layout.exact_dtypes(self._dtype, getattr(module, "zoneout", 0)) if is_half else plain
+        )
+        self.state_dtypes = self.exact_dtypes if self._autocast else plain
         self._shapes = [shape[self._is_step :] for shape in layout.state_shapes(self.size)]
         for index, part in enumerate(parts):
             if part is not None:
@@ -88,7 +91,7 @@ class Form:
                     state = state.to(dtype, memory_format=torch.contiguous_format)
                 state = state.unsqueeze(-2) if self._unbatched else state
                 state = state if state.shape == shape else state.expand(shape)
-                state = state if order is None else state.index_select(-2, order)
+                state = state if order is None else reordered(state, order)
             states.append(state)
         return states
 
@@ -108,7 +111,7 @@ class Form:
         if self._narrows:
             states = [state.to(self._dtype) for state in states]
         if packed is not None and packed.unsorted_indices is not None:
-            states = [state.index_select(-2, packed.unsorted_indices) for state in states]
+            states = [reordered(state, packed.unsorted_indices) for state in states]
         if self._output == "last":
             y = _last(states[0], self._layout).to(self._dtype)
         elif packed is not None:  # by name, since Dynamo cannot unpack it in PyTorch 2.6

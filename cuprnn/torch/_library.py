@@ -14,11 +14,12 @@ from cuprnn import _arrays
 from cuprnn._cache import cached
 from cuprnn._core.call import check_first_step
 from cuprnn._errors import Unsupported
-from cuprnn._steps import carries_h, state_sizes
+from cuprnn._steps import state_sizes
 from cuprnn.backends.interface import Saved, Scalars
 from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._memory import dense
+from cuprnn.torch._parameters import whole_layout
 from cuprnn.torch._passes import Arguments, Passes, batch_of, named, passes_for
 from cuprnn.torch._seeds import as_seed
 from cuprnn.torch._settings import changed, from_text
@@ -216,25 +217,26 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
 
 def _autocast_kernel(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments[:-1])
-    x, kind, (first, *others) = call.x, call.x.device.type, call.states
+    x, kind, first = call.x, call.x.device.type, call.states[0]
     with torch.autocast(kind, enabled=False):
         dtype = torch.get_autocast_dtype(kind)
         if x.dtype == torch.float64 or (x.dtype == dtype and first.dtype in (dtype, torch.float32)):
             return _overload(torch.ops.cuprnn.forward, call)(*arguments)
         settings = from_text(call.settings)
-        is_wide = settings.zoneout > 0 or carries_h(settings.spec)
-        states = [first.float() if is_wide else first.to(dtype), *(state.float() for state in others)]
+        dtypes = whole_layout(settings.spec).exact_dtypes(dtype, settings.zoneout)
+        states = [state.to(each) for state, each in zip(call.states, dtypes, strict=True)]
         return forward(call._replace(x=x.to(dtype), states=states), bool(arguments[-1]))
 
 
 def _register() -> None:
-    # Before this tag came, a CPU tensor among a graph's inputs kept all of it out of CUDA graphs.
-    on_host = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
     parts = {"forward": (_forward_kernel, _forward_shapes), "backward": (_backward_kernel, _backward_shapes)}
     for overload in OVERLOADS:
         for name, (kernel, shapes) in parts.items():
-            qualified, tags = f"cuprnn::{name}{overload}", [torch.Tag.pt2_compliant_tag]
-            torch.library.define(qualified, _SCHEMAS[name], tags=tags + on_host * bool(overload))
+            qualified, tags = (
+                f"cuprnn::{name}{overload}",
+                _private.ON_THE_HOST if overload else _private.ANYWHERE,
+            )
+            torch.library.define(qualified, _SCHEMAS[name], tags=tags)
             torch.library.impl(qualified, "CompositeExplicitAutograd", torch.compiler.disable(kernel))
             torch.library.register_fake(qualified, shapes)
         for key in ("AutocastCPU", "AutocastCUDA"):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.operations import COMPARISONS
 from cuprnn._layout import key, layout_of, learned_key
@@ -47,7 +48,7 @@ class FlatLayout:
         self.learned = [
             self.names.index(learned_key(name)) if spec.learned_state else None for name in self.state_names
         ]
-        self.carries_h = carries_h(spec)
+        self._carries_h = carries_h(spec)
         constants = _constants(spec) if self.is_own else set()
         self.constants = [index for index, name in enumerate(self.names) if name in constants]
         self._offsets = [slot.offset for slot in slots.values()]
@@ -56,6 +57,12 @@ class FlatLayout:
 
     def state_shapes(self, size: Any) -> list[tuple[Any, ...]]:
         return [(*self.members, self.depth, size, width) for width in self.state_sizes]
+
+    def exact_dtypes(self, half: torch.dtype, zoneout: float) -> list[torch.dtype]:
+        """Those in which the states lose nothing. h may be `half` where only GEMMs read it."""
+        return [torch.float32 if self._carries_h or zoneout else half] + [torch.float32] * len(
+            self.learned[1:]
+        )
 
     def filled(
         self,
@@ -107,6 +114,9 @@ class WholeLayout(FlatLayout):
         self.names, self.buffer_names, self.shapes, self.members = ["weights"], ["w"], [(self.size,)], ()
         self._offsets, self._sizes, self._strides = [0], [self.size], [(1,)]
         self.learned = [None] * len(self.learned)
+
+
+whole_layout = cached(64)(WholeLayout)
 
 
 def joined(parameters: Sequence[Tensor], members: Sequence[int], like: Tensor) -> Tensor:

@@ -82,6 +82,8 @@ class Passes:
         self._wide_h, self._widens = state_dtypes[0] != dtype, are_narrow and remembers
         self._has_exact = self._wide_h or (remembers and self.operator.needs_exact_h)
         self._converts = self._has_exact or self._widens
+        self._slots = range(len(state_dtypes))
+        self._given_slots = [*itertools.compress(self._slots, self.given)]
         self._forward = self._prepared(["y", *self._state_names("final")])
 
     def forward(self, arguments: Arguments, tape: Tensor | None = None) -> tuple[list[Tensor], Saved]:
@@ -93,10 +95,10 @@ class Passes:
         memory, rows = self.memory, batch.rows if self.inputs.packed else batch.padded_steps
         results = [*itertools.starmap(memory.empty, _results(self, rows, batch.size))]
         if self._converts:
-            states = self._as_buffers(states, self.given[0])
+            states = self._as_buffers(states, self._given_slots, self._owner(inputs))
         saved = self._forward.forward(memory, batch, [*inputs, *states, *results], scalars, tape)
         if self._converts:
-            results[1:] = self._as_states(results[1:], False)
+            results[1:] = self._as_states(results[1:], self._slots, self._owner(inputs), False)
         return results, saved
 
     def backward(
@@ -121,12 +123,15 @@ class Passes:
         prepared, forms = _backward(self, needs, retain, *present), _gradients(self, rows, batch.size, needs)
         found = [*itertools.starmap(memory.empty, forms)]
         if self._converts:
-            states = self._as_buffers(states, self.given[0])
-            given[present[0] :] = self._as_buffers(given[present[0] :], present[1])
+            owner, slots = self._owner(inputs), [~slot for slot in self._slots]
+            states = self._as_buffers(states, self._given_slots, None)
+            given[present[0] :] = self._as_buffers(
+                given[present[0] :], [*itertools.compress(slots, present[1:])], owner
+            )
         prepared.backward(memory, batch, [*inputs, *states, *given, *found], scalars, saved)
         if self._converts and needs[2]:
             dstates = slice(needs[1], len(found) - needs[0])
-            found[dstates] = self._as_states(found[dstates], batch.steps == 1)
+            found[dstates] = self._as_states(found[dstates], slots, owner, batch.steps == 1)
         return found
 
     def _state_names(self, end: str, given: Sequence[bool] | None = None) -> list[str]:
@@ -138,28 +143,39 @@ class Passes:
         buffers = *self.inputs.buffers, *exact, *names
         return self.operator.prepare(self.inputs._replace(buffers=buffers, **fields))
 
-    def _as_buffers(self, states: Sequence[Tensor], has_h: bool) -> list[Tensor]:
-        """States or their gradients as a prepared call takes them."""
-        others = states[has_h:]
-        if self._widens:
-            others = [widened(each, remembered(each)) for each in others]
-        if not (has_h and self._has_exact):
-            return [*states[:has_h], *others]
-        h = states[0]
-        if self._wide_h:
-            return [h.detach().to(self._dtype), *others, h]
-        exact = remembered(h)  # the back end compares the two
-        return [h, *others, widened(h, None) if exact is None else exact]
+    def _owner(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        """The first parameter, as `_exact` takes it."""
+        return inputs[0] if self.inputs.buffers[0] != "x" else None
 
-    def _as_states(self, buffers: list[Tensor], may_be_stale: bool) -> list[Tensor]:
+    def _as_buffers(
+        self, states: Sequence[Tensor], slots: Sequence[int], owner: Tensor | None
+    ) -> list[Tensor]:
+        """States or their gradients as a prepared call takes them."""
+        found, exact_h = [], []
+        for each, slot in zip(states, slots, strict=True):
+            is_h = slot in (0, ~0)
+            if is_h and self._wide_h:
+                each, exact_h = each.detach().to(self._dtype), [each]
+            elif is_h and self._has_exact:
+                exact = remembered(each, owner, slot)  # the back end compares the two
+                exact_h = [widened(each, None) if exact is None else exact]
+            elif not is_h and self._widens:
+                each = widened(each, remembered(each, owner, slot))
+            found.append(each)
+        return found + exact_h
+
+    def _as_states(
+        self, buffers: list[Tensor], slots: Sequence[int], owner: Tensor | None, may_be_stale: bool
+    ) -> list[Tensor]:
         """The way back. `may_be_stale` is for dinitial[exact] after a single step."""
         h, *others = buffers
         if self._wide_h:
             h = widened(h, others.pop()) if may_be_stale else others.pop()
         elif self._has_exact:
-            remember(h, others.pop())
+            remember(h, others.pop(), owner, slots[0])
         if self._widens:
-            others = [remember(each.to(self._dtype), each) for each in others]
+            pairs = zip(others, slots[1:], strict=True)
+            others = [remember(each.to(self._dtype), each, owner, slot) for each, slot in pairs]
         return [h, *others]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.multiprocessing import reductions
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards
@@ -24,6 +25,9 @@ empty_on_cpu: Callable[..., Tensor] = _guards._empty_strided_cpu
 empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
 alias: Callable[..., Tensor] = _guards._reinterpret_tensor  # from a tensor, sizes, strides and an offset
 check_later: Callable[[Tensor, str], None] = torch._assert_async  # on the GPU, as for an index
+# An operator's tags. Before the last came, a CPU tensor among a graph's inputs kept it out of CUDA graphs.
+ANYWHERE = [torch.Tag.pt2_compliant_tag]
+ON_THE_HOST = ANYWHERE + ([torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [])
 _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
@@ -50,6 +54,18 @@ def guard_of(tensor: Tensor | None, free_axis: int | None = None) -> Callable[[o
     if free_axis is not None:
         sizes[free_axis], strides = None, [None] * len(sizes)
     return _guards.TensorGuards(tensor, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]).check
+
+
+def holders_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in it."""
+    return _C._storage_Use_Count(storage._cdata) - 1
+
+
+def is_sent(storage: torch.UntypedStorage) -> bool:
+    """Whether another process may see it. `is_shared` says so of all memory on a GPU."""
+    if not storage.is_cuda:
+        return storage.is_shared()
+    return any(each.cdata == storage._cdata for each in reductions.shared_cache.values())
 
 
 def current_stream(index: int) -> int:

@@ -32,7 +32,16 @@ def replaced(module):
     return module
 
 
+def in_one_storage(module):
+    """As `torch.nn` keeps a layer on a GPU."""
+    through_a_vector(module)
+    return module
+
+
 WAYS = {
+    "accelerated from one storage": lambda device: ours.accelerate(
+        in_one_storage(torch.nn.GRU(3, 8, 2).to(device))
+    ),
     "new": lambda device: ours.GRU(3, 8, 2, device=device),
     "moved": lambda device: ours.GRU(3, 8, 2, dtype=torch.float64).to(device, torch.float32),
     "copied": lambda device: copy.deepcopy(ours.GRU(3, 8, 2, device=device)),
@@ -59,7 +68,7 @@ def test_a_call_reads_the_parameters_in_place(make, device, monkeypatch):
 @on_devices
 @pytest.mark.parametrize("way", WAYS)
 def test_saving_one_parameter_writes_no_other(way, device):
-    module, file = WAYS[way]("cpu" if way == "accelerated" else device).to(device), io.BytesIO()
+    module, file = WAYS[way](device), io.BytesIO()
     torch.save([module.state_dict()["bias_ih_l0"], module.weight_ih_l0], file)
     values = {name: each.detach().cpu().numpy().tobytes() for name, each in module.named_parameters()}
     assert {name for name in values if values[name] in file.getvalue()} == {"bias_ih_l0", "weight_ih_l0"}
@@ -116,6 +125,14 @@ def test_shared_memory_stays_shared(nn):
     assert [each.data_ptr() for each in module.parameters()] == places
     torch.nn.init.zeros_(module.weight_ih_l0)
     assert_all_equal(module(x), module(-x))
+
+
+def test_accelerate_keeps_one_storage_that_is_shared_or_tied():
+    shared, tied = in_one_storage(torch.nn.GRU(3, 8)).share_memory(), in_one_storage(torch.nn.GRU(8, 8))
+    tied.weight_ih_l0.data = tied.weight_hh_l0.data
+    for module in (shared, tied):
+        places = [each.data_ptr() for each in module.parameters()]
+        assert [each.data_ptr() for each in ours.accelerate(module).parameters()] == places
 
 
 def test_a_module_that_is_sent_to_a_process_shares_its_parameters():
@@ -203,7 +220,8 @@ def test_accelerate_moves_no_parameter_of_a_cuda_module(options):
 
 
 @pytest.mark.gpu
-def test_cuda_parameters_are_the_allocators_own():
+@pytest.mark.parametrize("way", ["moved", "accelerated"])
+def test_cuda_parameters_are_the_allocators_own(way):
     """`record_stream` and other processes need that."""
-    module = ours.LSTM(3, 8, 2).cuda()
+    module = WAYS[way]("cuda")
     assert all(each.untyped_storage().resizable() for each in module.parameters())
