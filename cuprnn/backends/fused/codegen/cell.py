@@ -34,6 +34,7 @@ class CellCode:
         header: The text.
         waiting: Backward, the pieces that go from one iteration to the next.
         stores_late: Backward, some of the gradients for the tape wait for the last GEMM.
+        most_alive: The most blocks that wait in registers while a GEMM runs in the middle of the cell.
         sources: The buffers that it reads parameters from, by their number in the text.
     """
 
@@ -44,7 +45,7 @@ class CellCode:
         self._dy: list[tuple[int, int]] = []
         self._vectors: list[Piece] = []
         self._fetched = {_AFTER if backward else _BEFORE}  # the steps whose row or flags are used
-        self.exchanges, self._carried, self._count = 0, len(blocks.states), 0
+        self.exchanges, self.most_alive, self._carried, self._count = 0, 0, len(blocks.states), 0
         if backward:
             self.phases = Phases(blocks.cutter, blocks.backward_roots, blocks.forward)
         else:
@@ -292,6 +293,9 @@ class CellCode:
         has_heavy_cost = (
             bool(phases.operands) and not self.exchanges
         )  # the others have estimates of their own
+        passing = max(gates * (2 + (self.backward and self.exchanges > 0)), staged) + 3
+        if len(phases.gemms) > 1:
+            passing = max(0, self.most_alive - self._carried)
         return Workload(
             backward=self.backward,
             precision=precision,
@@ -303,7 +307,7 @@ class CellCode:
             staged_words=len(self._fetched) * (1 + (mask or switches.reset)) + self.backward * words,
             carried=self._carried,
             held=len(self._vectors) + (len(blocks.gradient_vectors) if self.backward else 0),
-            passing=max(gates * (2 + (self.backward and self.exchanges > 0)), staged) + 3,
+            passing=passing,
             reductions=self.exchanges,
             switches=mask + switches.reset + switches.recurrent_dropout + 3 * switches.zoneout + draws,
             heavy=max(0, cost - _USUAL_COSTS[self.backward] * (gates + 1)) * has_heavy_cost,

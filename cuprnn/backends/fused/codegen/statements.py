@@ -19,6 +19,7 @@ class Pass(Protocol):
     phases: Phases
     backward: bool
     exchanges: int
+    most_alive: int
 
     def new_name(self) -> str: ...
 
@@ -79,7 +80,7 @@ class Statements:
         for piece in self._below(roots):
             if self._is_exchange(piece):
                 waiting.append(piece)
-            elif all(arg in self.names for arg in self._args(piece)):
+            elif self._is_ready(piece):
                 self._define(piece)
         return waiting
 
@@ -131,6 +132,19 @@ class Statements:
         pinned = [] if self._code.backward else [p for p in noisy if p not in used and p.args]
         return [f"pin({self.names[p]});" for p in pinned]
 
+    def _count_alive(self) -> int:
+        """The blocks that are computed by now and needed later, but for the parameters'."""
+        blocks = self._code.blocks
+        roots = blocks.backward_roots if self._code.backward else blocks.forward_roots
+        waiting = (
+            piece for piece in self._below(roots) if piece.op != "product" or not self._is_ready(piece)
+        )
+        needed = {*roots, *(arg for piece in waiting for arg in self._args(piece))}
+        return sum(piece.width > 0 and piece.kind != "vector" for piece in needed & self.names.keys())
+
+    def _is_ready(self, piece: Piece) -> bool:
+        return all(arg in self.names for arg in self._args(piece))
+
     def _multiply(self, number: int) -> None:
         phases, name = self._code.phases, self._code.new_name()
         own = {piece: block for piece, (phase, block) in phases.places.items() if phase == number}
@@ -139,5 +153,6 @@ class Statements:
         else:
             operand = [each[0] for each in phases.operands[number] if each]
             self.compute(operand, operand)
+            self._code.most_alive = max(self._code.most_alive, self._count_alive())
             self.lines.append(f"const auto {name} = io.template gemm<{number}>({self.operand(number)});")
         self.names |= {piece: f"{name}[{block}]" for piece, block in own.items()}

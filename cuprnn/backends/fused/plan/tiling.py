@@ -291,7 +291,8 @@ class Tiling:
     def rounds_demand(self) -> int:
         """The same with several GEMMs, which run in the middle of the cell."""
         gemm = reduce(maximum, (part._gemm_demand(part.window) for part in self.parts))
-        return self._lasting_registers + self.width * self.workload.passing + gemm
+        cell = self.width * (2 * max(len(own) for _, *sides in self.workload.shapes for own in sides) + 3)
+        return self._lasting_registers + self.width * self.workload.passing + maximum(gemm, cell)
 
     def _gemm_demand(self, window: int) -> int:
         tiles, corrected = self.m_tiles * self.n_tiles, self.workload.precision == "float32"

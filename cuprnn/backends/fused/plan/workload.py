@@ -37,7 +37,7 @@ class Workload(NamedTuple):
         staged_words: Further 4-byte words that it copies for each thread.
         carried: Float blocks that go from iteration to iteration, and are parked when tiles are interleaved.
         held: Float blocks of parameter vectors and their gradients, which stay in registers.
-        passing: Float blocks that are alive at the peak of the cell's arithmetic.
+        passing: Float blocks alive at the peak of the cell's arithmetic; with `shapes`, during a GEMM.
         reductions: Exchanges of row totals in a step.
         switches: The weight of the options that are compiled in: 3 for zoneout, and 1 for any other.
         heavy: The operations for a unit beyond those that a built-in cell with as many gates has.
