@@ -23,7 +23,7 @@ from cuprnn._compiler.step import Step, kind_of
 
 
 class Backward(NamedTuple):
-    """One step's gradient, in the loop's own nodes, `Loop.dy` and `Loop.dnew_states`. All are row values.
+    """One step's gradient, in the loop's own nodes, `Loop.dshown` and `dnew_states`. All are row values.
 
     A back end keeps some forward nodes on its tape, and computes the others again.
 
@@ -47,6 +47,7 @@ class Loop:
     Attributes:
         feeds, vectors, matrices: Each leaf's value, in x and the parameters.
         new_states, shown: As `options.Outputs`.
+        dshown: The leaves of the gradients of y and the outputs.
         products: Its GEMMs in order, each of a row value and one of `matrices`.
         live: `LIVE` if steps may be masked.
     """
@@ -57,14 +58,17 @@ class Loop:
         self.feeds: dict[Node, Node] = {}
         self.vectors: dict[Node, Node] = {}
         self.matrices: dict[Node, Node] = {}
-        new_states, shown = with_options(
-            cell._replace(new_states=tuple(with_finite_matrices(cell.new_states))), switches
-        )
+        safe = with_finite_matrices(cell.roots if switches.outputs else cell.new_states)
+        taps = tuple(zip(dict(cell.taps), safe[len(self.states) :], strict=False)) or cell.taps
+        guarded = cell._replace(new_states=tuple(safe[: len(self.states)]), taps=taps)
+        new_states, shown = with_options(guarded, switches)
         roots = precision.keeping_denormals(cell, [*new_states, *shown])
         roots = self._hoist(graph.rewrite(roots, rule=functools.partial(_split_mixed_operand, {})))
         self.new_states, self.shown = roots[: len(new_states)], roots[len(new_states) :]
         self.products = [node for node in graph.walk(roots) if node.op == "matmul"]
-        self.dy = graph.leaf(("dy",), self.states[0].shape)
+        outputs = self.shown[: 1 + len(switches.outputs)]
+        self.dshown = [graph.leaf(("dy", i), node.shape) for i, node in enumerate(outputs)]
+        self.dy = self.dshown[0]
         self.dnew_states = [graph.leaf(("dstate", i), state.shape) for i, state in enumerate(self.states)]
 
     @functools.cached_property
@@ -87,7 +91,10 @@ class Loop:
     def backward(self) -> Backward:
         # A vector's gradient stays a row value, since sequences do not meet inside the loop.
         spread = [graph.broadcast(vector, (ROWS, vector.width)) for vector in self.vectors]
-        seeds = [*zip(self.new_states, self.dnew_states, strict=True), (self.shown[0], self.dy)]
+        seeds = [
+            *zip(self.new_states, self.dnew_states, strict=True),
+            *zip(self.shown, self.dshown, strict=False),
+        ]
         groups = self.states, list(self.feeds), spread, self.products
         targets = [node for group in groups for node in group]
         found = gradients(seeds, targets, hazards=self.hazards)

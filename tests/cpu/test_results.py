@@ -7,6 +7,7 @@ import pytest
 
 import cuprnn
 from cuprnn.backends.cpu import division, gradients, loops
+from tests.cells.outputs import Tapped
 from tests.cells.zoo import ZOO
 from tests.support import (
     COMPILED_CPU,
@@ -30,6 +31,19 @@ def test_the_zoo(name):
     """21 columns are whole vectors and a rest."""
     options = {"lengths": RAGGED, "mask": True, "reset": True, "zoneout": 0.2, "learned_state": True}
     check(random_case(ZOO[name], hidden_size=21, bidirectional=True, **options), COMPILED_CPU)
+
+
+@pytest.mark.parametrize(
+    ("cell", "settings", "truncate"),
+    [
+        ("lstm", {"output": ("c", "gates"), "bidirectional": True, "merge": "mul", "num_layers": 2}, None),
+        pytest.param(Tapped(), {"output": Tapped.taps, "zoneout": 0.2}, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_several_outputs_keep_the_time_loop(cell, settings, truncate):
+    case = random_case(cell, hidden_size=21, lengths=RAGGED, **settings)
+    check(case, COMPILED_CPU, truncate=truncate)
+    assert "time_loop" in cuprnn.explain(case.w, case.x, **case.options, backend="cpu").passes
 
 
 @pytest.mark.parametrize("name", ["tapped", "swapped_states", "noisy", "time_step_in_x"])

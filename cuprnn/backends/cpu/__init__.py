@@ -44,8 +44,6 @@ class Cpu:
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
         if task.needs_scan:
             return "it has no code for tensors, given values or a cell without input"
-        if task.outputs:
-            return "it gives out only the first state"
         return _why_not_here() or _why_not_compiled(task.spec) or _why_flushed(task)
 
     def prepare(self, task: Task, signature: Signature, bucket: Bucket) -> Executable:

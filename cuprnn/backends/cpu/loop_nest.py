@@ -17,7 +17,7 @@ from cuprnn._compiler.loop import Loop
 from cuprnn.backends.batch import RESTARTS, UNMASKED
 from cuprnn.backends.cpu import loops
 from cuprnn.backends.cpu.schedule import Gemm, MemRef, Operation, Subview, schedule
-from cuprnn.backends.passes.ir import Pass
+from cuprnn.backends.passes.ir import Pass, shown_roles
 from cuprnn.backends.target import LINE
 
 
@@ -125,8 +125,10 @@ class LoopNest:
         self._inputs |= {leaf: MemRef(("state", i), "sequence", leaf.width)[0] for i, leaf in enumerate(old)}
         return [(node, self._inputs[leaf]) for leaf, node in zip(old, new, strict=True)]
 
-    def _both_directions(self, node: Node) -> Subview:
-        return MemRef("y", "batch", self.layout.directions * node.width)[0]
+    def _shown_places(self, nodes: list[Node]) -> list[tuple[Node, Subview]]:
+        """Of y and what follows it, or of their gradients. A row has room for both directions."""
+        roles = zip(nodes, shown_roles(len(nodes) - 1), strict=True)
+        return [(node, MemRef(role, "batch", self.layout.directions * node.width)[0]) for node, role in roles]
 
     def _finish(self) -> None:
         self.purposes = sorted({node.attribute.purpose for node in self._read if node.op in graph.DRAWS})
@@ -157,9 +159,7 @@ class Forward(LoopNest):
                 self._inputs[leaf] = self._inputs[self._x].moved(_first_column(value))
         self.gather = self._schedule(gathered)
 
-        y, *others = loop.shown
-        outputs = [(y, self._both_directions(y))]
-        outputs += [(node, _rows(("shown", index), node)) for index, node in enumerate(others)]
+        outputs = self._shown_places(loop.shown)
         if loop.switches.training:
             outputs += _tape_places(loop).items()
         self.loop_body = self._schedule(outputs + self._carry(loop.states, loop.new_states))
@@ -177,7 +177,7 @@ class Backward(LoopNest):
         super().__init__(loop, layout)
         leaves = {node: graph.leaf(("taped", index), node.shape) for index, node in enumerate(places)}
         self._inputs |= {leaves[node]: place for node, place in places.items()}
-        self._inputs[loop.dy] = self._both_directions(loop.dy)
+        self._inputs |= self._shown_places(loop.dshown)
         dstates, dfeeds, dvectors, operands, dproducts = (
             graph.rewrite(each, leaves) for each in loop.backward
         )

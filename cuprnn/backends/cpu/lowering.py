@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from cuprnn._compiler import step
-from cuprnn.backends.affine import Number
+from cuprnn.backends.affine import Number, constant_of
 from cuprnn.backends.cpu import time_loop
 from cuprnn.backends.cpu.builder import CALL, Builder, Matrix, Words, bits_of
 from cuprnn.backends.cpu.native.moves import ADD, MULTIPLY
@@ -60,7 +60,7 @@ def _merge(b: Builder, op: Op, member: int) -> None:
     (both, target), how = _ends(b, op, member), b.task.spec.layer_merge(op.layer)
     merged = both
     if how != "concat":
-        (first, second), merged = _halves(b, both), b.room(CALL.rows, b.task.state_sizes[0])
+        (first, second), merged = _halves(both), b.room(CALL.rows, op.reads["source"].width)
         factor = bits_of(0.5, b.wide) if how == "mean" else 0
         b.move(first, merged, factor=factor)
         b.move(second, merged, factor=factor, combine=MULTIPLY if how == "mul" else ADD)
@@ -69,18 +69,18 @@ def _merge(b: Builder, op: Op, member: int) -> None:
 
 def _split(b: Builder, op: Op, member: int) -> None:
     (dy, both), how = _ends(b, op, member), b.task.spec.layer_merge(op.layer)
-    for direction, target in enumerate([both] if how == "concat" else _halves(b, both)):
+    for direction, target in enumerate([both] if how == "concat" else _halves(both)):
         _move_rows(b, op, member, dy, target, factor=bits_of(0.5, b.wide) if how == "mean" else 0)
         if how == "mul":
-            b.move(_halves(b, b.matrix(op.reads["factors"], member))[1 - direction], target, combine=MULTIPLY)
+            b.move(_halves(b.matrix(op.reads["factors"], member))[1 - direction], target, combine=MULTIPLY)
 
 
 def _ends(b: Builder, op: Op, member: int) -> tuple[Matrix, Matrix]:
     return b.matrix(op.reads["source"], member), b.matrix(op.writes["target"], member)
 
 
-def _halves(b: Builder, both: Matrix) -> list[Matrix]:
-    width = b.task.state_sizes[0]
+def _halves(both: Matrix) -> list[Matrix]:
+    width = constant_of(both.shape[1]) // 2
     return [both.cut(1, start, width) for start in (0, width)]
 
 

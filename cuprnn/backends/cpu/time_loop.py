@@ -20,7 +20,7 @@ from cuprnn.backends.cpu.native.moves import ADD
 from cuprnn.backends.cpu.native.packing import PackArguments
 from cuprnn.backends.cpu.native.sharing import MAILBOX_BYTES
 from cuprnn.backends.cpu.schedule import Gemm
-from cuprnn.backends.passes.ir import Op, walk
+from cuprnn.backends.passes.ir import Op, shown_roles, walk
 
 Arguments = dict[Hashable, "Number | Words"]
 """A kernel's, by name. It takes those that it needs."""
@@ -126,17 +126,17 @@ class _Loop:
         return self._b.matrix(self._buffers[role], *self._where) if role in self._buffers else None
 
     def _row_matrices(self) -> dict[Name, Matrix]:
-        b, width = self._b, self._b.task.state_sizes[0]
+        b, shown = self._b, self._nest.loop.shown
         stored = {role: it for role, it in self._buffers.items() if it.rows == ROWS and it.home != "chip"}
         found = {role: b.matrix(each, *self._where) for role, each in stored.items()}
-        both = found.get("y") or b.room(CALL.rows, b.task.spec.directions * width)
-        found["y"] = both.cut(1, self._direction * width, width)
-        if "y" not in stored:
-            b.move(None, found["y"])
+        for role, node in zip(shown_roles(len(shown) - 1), shown, strict=True):
+            both = found.get(role) or b.room(CALL.rows, b.task.spec.directions * node.width)
+            found[role] = both.cut(1, self._direction * node.width, node.width)
+            if role not in stored and self._nest.is_backward:
+                b.move(None, found[role])
         if self._direction and "dx" in found:
             found["dx"] = b.room(CALL.rows, stored["dx"].width)
-        others = enumerate(self._nest.loop.shown[1:])
-        return found | {("shown", index): b.room(CALL.rows, node.width) for index, node in others}
+        return found
 
     def _started(self, index: int) -> Matrix:
         """A state or its gradient, which the kernel moves on in place."""
@@ -154,7 +154,7 @@ class _Loop:
             own.write(role, _arrays.keep_where(own.read("whole"), own.read(role)))
 
     def _trace(self, run: Run) -> None:
-        roles: list[Name] = ["y", *(("shown", index) for index in range(len(self._nest.loop.shown) - 1))]
+        roles = shown_roles(len(self._nest.loop.shown) - 1)
         run.machine.traced[self._member].append([run.array(self._rows[role]).copy() for role in roles])
 
     def _parameters(self, nodes: list[Node]) -> dict[Node, Matrix]:

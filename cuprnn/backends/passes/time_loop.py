@@ -7,6 +7,7 @@ from cuprnn._arrays import Array, exact_sum
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import kind_of
 from cuprnn.backends.passes import outer
+from cuprnn.backends.passes.ir import shown_roles
 from cuprnn.backends.passes.operands import Operands
 from cuprnn.backends.passes.stepping import Stepping
 
@@ -33,8 +34,9 @@ class TimeLoop:
         loop, direction = self._loop, self._direction
         by_row = dict(zip(loop.states, self._stepping.saved(own), strict=True))
         by_row |= zip(loop.feeds, own.evaluate(loop.feeds.values(), direction), strict=True)
-        zeros = own.xp.zeros((own.count, loop.dy.width), own.dtype)
-        by_row[loop.dy] = own.block("y", direction) if "y" in own else zeros
+        for role, leaf in zip(shown_roles(len(loop.dshown) - 1), loop.dshown, strict=True):
+            zeros = own.xp.zeros((own.count, leaf.width), own.dtype)
+            by_row[leaf] = own.block(role, direction) if role in own else zeros
         roots = [node for group in loop.backward for node in group]
         if leaves_product:
             gemms = [node for node in graph.walk(roots) if node.op == "matmul" and node not in loop.products]
