@@ -355,9 +355,9 @@ def as_arrays(
         raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
     labels = (f"state.{each}" for each in state_names(w.spec))
     parts = list(map(_as_array, parts_of(state, "state", w.spec), labels))
-    flags = {"mask": _as_array(mask, "mask"), "reset": _as_array(options.reset, "reset")}
-    output = checked_output(w.spec, options.output)
-    return x, parts, options._replace(given=checked_values(options.given, w) or None, output=output, **flags)
+    mask, reset = _as_array(mask, "mask"), _as_array(options.reset, "reset")
+    given, output = checked_values(options.given, w) or None, checked_output(w.spec, options.output)
+    return x, parts, options._replace(mask=mask, reset=reset, given=given, output=output)
 
 
 def _as_array(value: object, name: str) -> Array | None:

@@ -1,7 +1,7 @@
 """Given values: their checks, and the way between a caller's and the operator's."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def checked_given(spec: Spec, shapes: Mapping[str, Sequence[Size]], size: Size) 
     return tuple(found)
 
 
-def checked_values(given: object, w: Weights) -> dict[str, Array | float]:
+def checked_values(given: object, w: Weights) -> dict[str, Any]:
     """In the caller's order, each a number or a plain array beside the weights."""
     check_names(given, given_of(w.spec), cell_name(w.spec))
     assert given is None or isinstance(given, Mapping)

@@ -137,8 +137,10 @@ class Operator:
         return self._plain._replace(mask=mask, reset=reset, learned=learned)
 
     def for_inference(self) -> "Operator":
-        settings = self.spec, self.dtype, self.device, "infer", *self.rates, self._plain.tf32, self.backend
-        return Operator(*settings, output=self.output, given=self.given)
+        settings = *self.rates, self._plain.tf32, self.backend
+        return Operator(
+            self.spec, self.dtype, self.device, "infer", *settings, output=self.output, given=self.given
+        )
 
 
 operator_for = cached(typed=True)(Operator)

@@ -97,11 +97,11 @@ class Record:
             # `fused` takes the checksums among its own launches, if it has any.
             if call.seal_bytes and not (self.saved.backend == "fused" and self.batch.rows):
                 seal.launch(prepared.signature, prepared.task, buffers + results, True, self.stream)
-        y, *states = memory.arrays(results) if call.has_y else (None, *memory.arrays(results))
+        y, *states = memory.arrays(results) if call.has_y else list[Array]((None, *memory.arrays(results)))
         if call.output == "all":
             return call.to_caller(y) if call.swaps or call.packed else y, call.as_state(states)
         if operator.outputs:
-            count = len(states) - len(call.state_results)
+            count = len(call.shown_results) - 1
             return call.to_outputs([y, *states[:count]]), call.as_state(states[count:])
         tops = [states[0][..., index, :, :] for index in range(-call.spec.directions, 0)]
         self.last = memory.xp.concatenate(tops, axis=-1)  # (B, D·P) the top layer's final h

@@ -31,7 +31,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._cache import cached
-from cuprnn._compiler.graph import Size
+from cuprnn._compiler.graph import Shape, Size
 from cuprnn._compiler.loop import Loop, loop_of
 from cuprnn._compiler.options import Switches
 from cuprnn._compiler.scan import Scan, scan_of
@@ -190,10 +190,15 @@ class Task(NamedTuple):
     def scan(self, layer: int, mask: bool = False) -> Scan:
         return scan_of(step_of(self.spec, layer), self.switches_of(layer, mask))
 
+    def settled(self, shape: Shape) -> tuple[int, ...]:
+        """With the value of each named size."""
+        sizes = self.sizes
+        return tuple(sizes[size] if isinstance(size, str) else size for size in shape)
+
     def shown_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
         """Of a layer's states and then its taps, in one row."""
-        step, sizes = step_of(self.spec, layer), self.sizes
-        taps = {name: tuple(sizes.get(size, size) for size in node.shape[1:]) for name, node in step.taps}
+        step = step_of(self.spec, layer)
+        taps = {name: self.settled(node.shape[1:]) for name, node in step.taps}
         return dict(zip(step.states, state_shapes(self.spec), strict=True)) | taps
 
     def merged_width(self, shape: tuple[int, ...]) -> int:

@@ -48,7 +48,7 @@ class _Part(NamedTuple):
     def write(self, state: Sequence[Array | None], exact_h: Array | None, flags: Array | None) -> None:
         """Copy a checked state into the flagged rows."""
         xp, spec = _arrays.namespace(self.w.flat), self.w.spec
-        new = list(state)
+        new: list[Array] = list(state)
         for index, (name, shape) in enumerate(zip(state_names(spec), state_shapes(spec), strict=True)):
             if new[index] is None and spec.learned_state:
                 new[index] = self.w[learned_key(name)].reshape(*self.states[0].shape[:-2], 1, *shape)
@@ -231,8 +231,9 @@ class Stream:
         with _arrays.on_device(self._w.device):
             for index, (part, own) in enumerate(zip(weights, split_given(self._w, given), strict=True)):
                 states, seed = self._zero_state(part), seed_of_part(options["seed"], index)
+                settings = options["zoneout"], options["tf32"], options["backend"], seed
                 output = self._output if part is weights[-1] and isinstance(self._output, tuple) else ()
-                stepper = Stepper(part, states, **options | {"seed": seed}, given=own or {}, output=output)
+                stepper = Stepper(part, states, *settings, own or {}, output)
                 stepper.time = time
                 parts.append(_Part(part, states, stepper.exact_h, stepper))
         self._parts, self._given = parts, given

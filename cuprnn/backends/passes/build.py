@@ -192,13 +192,15 @@ class _Builder:
             return Buffer(f"{prefix}{name}_l{layer}", ROWS, width, task.dtype, home, 1, task.spec.directions)
 
         shapes = self._output_shapes if layer == self._layers[-1] else []
-        others = {("output", k): both(f"output{k}", math.prod(shape)) for k, shape in enumerate(shapes)}
+        others: Roles = {
+            ("output", k): both(f"output{k}", math.prod(shape)) for k, shape in enumerate(shapes)
+        }
         return {"y": both("y", task.state_sizes[0]), **others}
 
     def _wide(self, leaves: outer.Leaves, layer: int) -> Roles:
         dtype, directions = self._task.wide_dtype, self._spec.directions
         return {
-            role: Buffer(f"{role[0]}{role[1]}_l{layer}", *leaf.shape, dtype, copies=directions)
+            role: Buffer(f"{role[0]}{role[1]}_l{layer}", leaf.shape[0], leaf.width, dtype, copies=directions)
             for role, leaf in leaves.items()
         }
 

@@ -102,9 +102,8 @@ class Machine:
             self.traced[own.member] += traced
 
     def scan_backward(self, own: Operands) -> None:
-        first, *others = [scan.backward(own, direction) for direction in own.directions]
-        if "dx" in own:
-            own.write("dx", sum(others, first))
+        if shares := [dx for direction in own.directions for dx in scan.backward(own, direction)]:
+            own.write("dx", sum(shares[1:], shares[0]))
 
     def merge(self, own: Operands) -> None:
         merged = merging.merge(own.read("source"), own.task.spec.layer_merge(own.op.layer))

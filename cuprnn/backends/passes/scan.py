@@ -46,14 +46,14 @@ def forward(own: Operands, direction: int) -> list[Array]:
     return stepping.forward(own, cell.states, cell.new_states, cell.shown, _inputs(own, cell))
 
 
-def backward(own: Operands, direction: int) -> Array | None:
-    """Returns this direction's share of dx, if that is wanted."""
+def backward(own: Operands, direction: int) -> list[Array]:
+    """Returns this direction's share of dx, or nothing if that is not wanted."""
     task, layer = own.task, own.op.layer
     key = step_of(task.spec, layer), task.switches_of(layer, own.described.signature.truncates)
     cell = _graph_of(*key)
     stepping = Stepping(own, direction, _fixed(own, cell, direction))
     dshown = {leaf: own.block(role, direction) for role, leaf in cell.dshown.items() if role in own}
-    by_row = {leaf: rows.reshape(len(rows), *_whole(own, leaf)[1:]) for leaf, rows in dshown.items()}
+    by_row = {leaf: rows.reshape(len(rows), *task.settled(leaf.shape[1:])) for leaf, rows in dshown.items()}
     by_row |= _inputs(own, cell) | dict(zip(cell.states, stepping.saved(own), strict=True))
 
     dx = [own.xp.zeros((own.count, cell.x.width), own.dtype)] if "dx" in own else []
@@ -73,7 +73,7 @@ def backward(own: Operands, direction: int) -> Array | None:
             dfirst = _arrays.keep_where(own.read("whole"), dfirst) if "whole" in own else dfirst
             totals[leaf] += _arrays.exact_sum(dfirst, 0)
         own.store_gradient(own.parameter(leaf, direction, "dw"), totals[leaf].astype(own.dtype, copy=False))
-    return dx[0] if dx else None
+    return dx
 
 
 def _inputs(own: Operands, cell: _Graph) -> dict[Node, Array]:
@@ -88,8 +88,8 @@ def _fixed(own: Operands, cell: _Graph, direction: int) -> dict[Node, Array]:
 
 def _whole(own: Operands, leaf: Node) -> tuple[int, ...]:
     """Its shape in this call, with a row for each sequence."""
-    sizes = own.task.sizes | {graph.ROWS: own.batch.size}
-    return tuple(sizes.get(size, size) for size in leaf.shape)
+    rows, *others = leaf.shape
+    return own.task.settled((own.batch.size if rows == graph.ROWS else rows, *others))
 
 
 @cached(128)

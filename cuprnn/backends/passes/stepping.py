@@ -49,7 +49,7 @@ class Stepping:
         by_row: dict[Node, Array],
     ) -> list[Array]:
         """It writes y, the outputs and the tape, and returns the flat rows of all that is shown."""
-        widths = (math.prod(self._sizes.get(size, size) for size in node.shape[1:]) for node in shown)
+        widths = (math.prod(own.task.settled(node.shape[1:])) for node in shown)
         found = [own.xp.zeros((own.count, width), own.dtype) for width in widths]
         saved = self.saved(own) if "saved" in own else []
         self.run(own, states, [*new_states, *shown, *states[: len(saved)]], by_row, [*found, *saved])
