@@ -45,7 +45,7 @@ class Checkpointed:
         return len(pieces_of(batch, self._signature.checkpoint)) * state_bytes(self._task, batch.size)
 
     def workspace_bytes(self, batch: Batch) -> int:
-        return sum(map(place.aligned, self._piece_bytes(batch)))
+        return sum(size + place.ALIGNMENT for size in self._piece_bytes(batch))
 
     def other_bytes(self, batch: Batch) -> int:
         task, pieces, forms = self._task, pieces_of(batch, self._signature.checkpoint), self._calls.forms

@@ -41,7 +41,7 @@ class Sweeps:
         self._arrays, self._batch, self._scalars = arrays, batch, scalars
         self._xp, self._pieces = _arrays.namespace_on(task.device), pieces_of(batch, signature.checkpoint)
         self._shape = task.members, task.spec.num_layers, task.spec.directions, batch.size
-        self._ways = (1, -1) if task.spec.bidirectional else (-1,) if task.spec.reverse else (1,)
+        self._ways = [1, -1] if task.spec.bidirectional else [-1] if task.spec.reverse else [1]
         self._checkpoints = self._states(len(self._pieces), tape)
         self._window = None
         if signature.truncates:
@@ -92,7 +92,7 @@ class Sweeps:
         restart: Callable[[int, States, bool], None]
         run, restart, ways = self._forward, self._restart, self._ways
         if self._signature.backward:
-            run, restart, ways = self._backward, self._restart_gradient, tuple(-way for way in ways)
+            run, restart, ways = self._backward, self._restart_gradient, [-way for way in ways]
         count = len(self._pieces)
         sweeps = sweeps_of(self._task, count)
         for sweep in range(sweeps):
