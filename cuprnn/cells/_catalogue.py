@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuprnn.cells._cell import Arrays, Cell, Parameters, Shapes, Value
-from cuprnn.cells._helpers import layer_norm, normal, sigmoid, softplus, stop_gradient
+from cuprnn.cells._cell import Arrays, Cell, Parameters, Shapes, StateSizes, Value
+from cuprnn.cells._helpers import conv, layer_norm, normal, sigmoid, softplus, stop_gradient
 
 
 def _dense(gates: int, inputs: int, hidden: int) -> dict[str, tuple[int, ...]]:
@@ -330,6 +330,123 @@ class HighwayRNN(Cell):
         return h
 
 
+@dataclass(frozen=True)
+class SelectiveScan(Cell):
+    """The scan of Gu and Dao 2023, "Mamba: Linear-Time Sequence Modeling with Selective State Spaces".
+
+    W projects x to the channels u. The block's convolution and gate are left to the layers around it.
+
+    Attributes:
+        size: N, the states of each channel.
+    """
+
+    size: int = 16
+    states = ("y", "h")
+
+    def state_sizes(self, inputs: int, hidden: int) -> StateSizes:
+        return hidden, (hidden, self.size)
+
+    def parameters(self, inputs: int, hidden: int) -> Shapes:
+        rank = math.ceil(hidden / 16)
+        selection = {"W_select": (rank + 2 * self.size, hidden), "W_dt": (hidden, rank), "b_dt": (hidden,)}
+        return {"W": (hidden, inputs), **selection, "log_A": (hidden, self.size), "D": (hidden,)}
+
+    def initialize(self, w: Arrays, rng: "np.random.Generator") -> None:
+        w["b_dt"][...] = np.log(np.expm1(10 ** rng.uniform(-3, -1, w["b_dt"].shape)))  # Δ from 0.001 to 0.1
+        w["log_A"][...], w["D"][...] = np.log(np.arange(1, self.size + 1)), 1
+
+    def projections(self, w: Parameters, x: Value) -> tuple[Value, ...]:
+        """u, the time step Δ before its softplus, B and C."""
+        u = x @ w["W"].T
+        B, C, low_rank = np.split(u @ w["W_select"].T, [self.size, 2 * self.size], axis=-1)
+        return u, low_rank @ w["W_dt"].T + w["b_dt"], B, C
+
+    def step(self, w: Parameters, x: Value, y: Value, h: Value) -> tuple[Value, ...]:
+        u, dt, B, C = self.projections(w, x)
+        dt, A = softplus(dt), -np.exp(w["log_A"])
+        h = np.exp(dt[:, :, None] * A) * h + (dt * u)[:, :, None] * B[:, None, :]
+        return np.einsum("bdn,bn->bd", h, C) + w["D"] * u, h
+
+
+@dataclass(frozen=True)
+class DeltaNet(Cell):
+    """The delta rule of Schlag et al. 2021, "Linear Transformers Are Secretly Fast Weight Programmers".
+
+    Each head's matrix S maps keys to values, and a step moves what it holds for k towards v by β. Queries and
+    keys have unit length.
+
+    Attributes:
+        heads: It must divide `hidden`.
+    """
+
+    heads: int = 2
+    states = ("y", "S")
+
+    def state_sizes(self, inputs: int, hidden: int) -> StateSizes:
+        if self.heads < 1 or hidden % self.heads:
+            raise ValueError(f"heads must divide hidden_size ({hidden}); got {self.heads}")
+        return hidden, (self.heads, hidden // self.heads, hidden // self.heads)
+
+    def parameters(self, inputs: int, hidden: int) -> Shapes:
+        return {"W": (3 * hidden, inputs), "W_beta": (self.heads, inputs)}
+
+    def projections(self, w: Parameters, x: Value) -> tuple[Value, ...]:
+        """q, k and v of all heads, and β before its sigmoid."""
+        return *np.split(x @ w["W"].T, 3, axis=-1), x @ w["W_beta"].T
+
+    def step(self, w: Parameters, x: Value, y: Value, S: Value) -> tuple[Value, ...]:
+        *qkv, beta = self.projections(w, x)
+        q, k, v = (each.reshape(-1, *S.shape[1:3]) for each in qkv)
+        q, k = (each * (np.sum(each * each, axis=-1, keepdims=True) + 1e-6) ** -0.5 for each in (q, k))
+        change = sigmoid(beta)[:, :, None] * (v - np.einsum("bnk,bnkv->bnv", k, S))
+        S = S + k[:, :, :, None] * change[:, :, None, :]
+        return np.einsum("bnk,bnkv->bnv", q, S).reshape(-1, y.shape[-1]), S
+
+
+@dataclass(frozen=True)
+class ConvLSTM(Cell):
+    """Shi et al. 2015, "Convolutional LSTM Network", without peepholes.
+
+    x and h are images (height, width, channels), flattened. So their sizes are multiples of the pixels.
+
+    Attributes:
+        height: Of an image.
+        width: Likewise.
+        kernel: The convolution's height and width.
+    """
+
+    height: int = 1
+    width: int = 1
+    kernel: int = 3
+    states = ("h", "c")
+
+    def state_sizes(self, inputs: int, hidden: int) -> StateSizes:
+        return hidden, (self.height, self.width, self._channels(hidden))
+
+    def parameters(self, inputs: int, hidden: int) -> Shapes:
+        both, gates = self._channels(inputs) + self._channels(hidden), 4 * self._channels(hidden)
+        return {"K": (self.kernel, self.kernel, both, gates), "b": (gates,)}
+
+    def initialize(self, w: Arrays, rng: "np.random.Generator") -> None:
+        w["K"][...] = rng.uniform(-1, 1, w["K"].shape) * math.prod(w["K"].shape[:3]) ** -0.5
+
+    def step(self, w: Parameters, x: Value, h: Value, c: Value) -> tuple[Value, ...]:
+        images = [
+            each.reshape(-1, self.height, self.width, self._channels(each.shape[-1])) for each in (x, h)
+        ]
+        i, f, g, o = np.split(conv(np.concatenate(images, axis=-1), w["K"]) + w["b"], 4, axis=-1)
+        c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+        return (sigmoid(o) * np.tanh(c)).reshape(-1, h.shape[-1]), c
+
+    def _channels(self, size: int) -> int:
+        if min(self.height, self.width) < 1 or size % (self.height * self.width):
+            raise ValueError(
+                "input_size and hidden_size must be multiples of height × width = "
+                f"{self.height} × {self.width}; got {size}"
+            )
+        return size // (self.height * self.width)
+
+
 CATALOGUE: dict[str, type[Cell]] = {
     cell.__name__: cell
     for cell in (
@@ -337,6 +454,7 @@ CATALOGUE: dict[str, type[Cell]] = {
         *(LiGRU, SLiGRU, SLSTM, LeakyRNN, CoRNN, AdaptiveLIF),
         *(MGU, LEM, ProjectedLSTM),
         *(BlockGRU, HighwayRNN),
+        *(SelectiveScan, DeltaNet, ConvLSTM),
     )
 }
 """The cells of the catalogue by name. None needs an argument."""

@@ -8,6 +8,7 @@ import numpy as np
 from cuprnn._errors import TraceError
 
 Shapes: TypeAlias = Mapping[str, "tuple[int, ...] | Shapes"]
+StateSizes: TypeAlias = Sequence[int | tuple[int, ...]]
 Value: TypeAlias = np.ndarray  # or its stand-in, in a trace
 Parameters = Mapping[str, Any]  # values, or the dicts of inner cells
 Arrays = dict[str, Any]
@@ -44,7 +45,7 @@ class Cell:
             """
             raise TraceError("define step(self, w, x, *states), which returns the new states")
 
-    def state_sizes(self, inputs: int, hidden: int) -> Sequence[int | tuple[int, ...]]:
+    def state_sizes(self, inputs: int, hidden: int) -> StateSizes:
         """The states' widths, the same in every layer. By default each is `hidden`.
 
         Any but the first may have a shape instead.

@@ -122,7 +122,8 @@ def test_an_ignored_scale_fails_its_row_only(monkeypatch):
 def test_own_cells_against_built_in_ones_and_a_scan(on_reference, tmp_path):
     pytest.importorskip("jax")
     names = "SRU", "LeakyRNN", "AdaptiveLIF", "LEM"
-    found = cases(f"{TINY} --cells " + " ".join(f"--only {name}" for name in names))
+    parts = "first-call", "built-in", "scan", "bandwidth", "ensemble"
+    found = cases(f"{TINY} --cells " + " ".join(f"--only {name}" for name in (*names, *parts)))
     assert [case["suite"] for case in found] == ["first-call", *["cells"] * 4, "bandwidth", "comparisons"]
     assert {status for _, status in statuses(found)} == {"ok"}
     assert all(set(case["contenders"]) > {"cuprnn", "lax.scan"} for case in found[1:5])

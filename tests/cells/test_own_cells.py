@@ -238,7 +238,7 @@ def test_random_steps_draw_on_every_operation():
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_a_step_runs_on_plain_arrays_of_any_type(name):
     cell, w = CELLS[name], cuprnn.init(CELLS[name], 5, 6, seed=0)
-    states = [np.zeros((3, width), "float32") for width in cell.state_sizes(5, 6)]
+    states = [np.zeros((3, *np.atleast_1d(size)), "float32") for size in cell.state_sizes(5, 6)]
     new = cell.step(
         {kind: w[f"{kind}_l0"] for kind in cell.parameters(5, 6)}, np.ones((3, 5), "float32"), *states
     )

@@ -12,7 +12,7 @@ class Twice(np.ndarray):
     def __array_ufunc__(self, ufunc, method, *args, out=None, **kwargs):
         args = [np.asarray(arg) if isinstance(arg, Twice) else arg for arg in args]
         if ufunc is np.matmul and args[1].ndim == 2:
-            args[0] = np.tile(np.split(args[0], 2)[1], (2, 1))
+            args[0] = np.concatenate(np.split(args[0], 2)[1:] * 2)
         return getattr(ufunc, method)(*args, **kwargs).view(Twice)
 
     def __array_function__(self, function, types, args, kwargs):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuprnn.cells import CATALOGUE
+from cuprnn.cells import CATALOGUE, Cell
 from cuprnn.spec import GATE_LETTERS, Spec
 
 # Tensor cores take TF32 at half their best rate, and float32's accuracy as three products.
@@ -19,7 +19,7 @@ def shrunk(size: int) -> int:
 
 
 class Shape(NamedTuple):
-    """`cell` is the name of a built-in cell, or of a class in `cuprnn.cells`."""
+    """`cell` is the name of a built-in cell, of a class in `cuprnn.cells`, or of a research recurrence."""
 
     name: str
     cell: str = "lstm"
@@ -38,8 +38,8 @@ class Shape(NamedTuple):
         shortest = max(self.steps // 2, 1) if self.ragged else self.steps
         return np.linspace(self.steps, shortest, self.batch).round().astype(np.int64)
 
-    def spec(self, **fields: Any) -> Spec:
-        cell = self.cell if self.cell in GATE_LETTERS else CATALOGUE[self.cell]()
+    def spec(self, cell: str | Cell | None = None, **fields: Any) -> Spec:
+        cell = cell or (self.cell if self.cell in GATE_LETTERS else CATALOGUE[self.cell]())
         return Spec(cell, self.input, self.hidden, self.layers, bidirectional=self.directions == 2, **fields)
 
     def stretched(self, factor: float) -> "Shape":

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -62,7 +62,7 @@ class Workload:
 
     @classmethod
     def entries(
-        cls, case: Case, device: str, contenders: Mapping[str, Contender], **variant: Any
+        cls, case: Case, device: str, contenders: Mapping[str, Callable[[Self], Runner]], **variant: Any
     ) -> dict[str, Entry]:
         """The contenders on one workload. If that cannot be made, they share the failure."""
         try:
@@ -133,7 +133,7 @@ class Workload:
             whole = sum(parts) if name == "dw" else self.xp.concatenate(parts, axis=-2)
             exact[name] = self.rows(whole) if name in ("y", "dx") else whole
         if self._checked < shape.steps:
-            del exact["h"]  # the call's own comes later
+            exact.pop("h", None)  # the call's own comes later
         return exact
 
     def _in_float64(self, w: cuprnn.Weights, sequences: slice, backend: str) -> Results:

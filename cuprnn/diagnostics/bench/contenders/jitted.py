@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -37,6 +38,12 @@ def jax_for(device: str) -> tuple[ModuleType, object]:
         return jax, jax.devices(platform)[int(number or 0)]
     except RuntimeError as error:
         raise Unsupported("this JAX cannot use the GPU") from error
+
+
+def precision_of(workload: Workload) -> AbstractContextManager[None]:
+    """JAX's default on a GPU is TF32."""
+    jax, _ = jax_for(workload.device)
+    return jax.default_matmul_precision("highest" if workload.precision == "float32" else "default")
 
 
 def applied(workload: Workload) -> Runner:
@@ -128,7 +135,7 @@ def _runner(layer: Callable[..., Traced], workload: Workload, weights: object, *
 
     @jax.jit  # not compiled ahead of time: JAX would then call a program with a callback through Python
     def compiled(*given: Traced) -> tuple[object, ...]:
-        with jax.default_matmul_precision("highest" if workload.precision == "float32" else "default"):
+        with precision_of(workload):
             return train(*given) if workload.train else (layer(*given),)
 
     def results(returned: tuple[object, ...]) -> Results:

@@ -17,14 +17,19 @@ from cuprnn.cells import CATALOGUE
 from cuprnn.diagnostics.bench import processes
 from cuprnn.diagnostics.bench.contenders import jitted, own
 from cuprnn.diagnostics.bench.harness import Entry, Runner
+from cuprnn.diagnostics.bench.recurrences import MODELS
 from cuprnn.diagnostics.bench.report import Case, Outcomes, Report
 from cuprnn.diagnostics.bench.shapes import CELL_SHAPES, Shape
+from cuprnn.diagnostics.bench.suites import recurrences
 from cuprnn.diagnostics.bench.suites.suite import Measured, Settings, Suite
 from cuprnn.diagnostics.bench.table import Figures, Row, Table, View, grouped, mean, ratio, rows_of, table
 from cuprnn.diagnostics.bench.workload import CHECKED_STEPS, Contender, Workload
 from cuprnn.spec import GATE_LETTERS
 
-_PARTS = ("built-in", "scan", "bandwidth", "ensemble", "first-call")
+_PARTS = ("built-in", "scan", "bandwidth", "ensemble", "first-call", "recurrences", "checkpoint")
+MATRIX_CELLS = [name for name in CATALOGUE if name not in MODELS]
+"""The catalogue's that resemble a built-in cell. The others are among the research recurrences."""
+_CELLS = [*MATRIX_CELLS, *MODELS]
 MEMBERS = 64
 ENSEMBLE_SHAPE = Shape("100x32x128", input=128, hidden=128, batch=32, steps=100)
 _PEERS = ("rnn_tanh", "gru", "lstm")
@@ -91,12 +96,13 @@ def peer_of(case: Case) -> list[str]:
 
 def _run(settings: Settings) -> Measured:
     """`only` may name parts and cells. Where it names none of one sort, all of that sort run."""
-    parts, names = settings.chosen(_PARTS) or _PARTS, settings.chosen(CATALOGUE) or list(CATALOGUE)
-    if "first-call" in parts:
+    parts, chosen = settings.chosen(_PARTS) or _PARTS, settings.chosen(_CELLS) or _CELLS
+    names = [name for name in chosen if name not in MODELS]
+    if "first-call" in parts and names:
         case = Case("first-call", settings.shapes[0], settings.precisions[0], "train")
         case = with_cell(case, _USUAL_CELL if _USUAL_CELL in names else names[0])
         yield case, processes.first_calls(case, settings.device)
-    for case in settings.cases("cells") if {"built-in", "scan"} & set(parts) else ():
+    for case in settings.cases("cells") if names and {"built-in", "scan"} & set(parts) else ():
         yield from _catalogue(settings, [with_cell(case, name) for name in names], parts)
     for precision in settings.precisions:
         for name in names if "bandwidth" in parts else ():
@@ -105,6 +111,12 @@ def _run(settings: Settings) -> Measured:
                 yield _bandwidth(settings, case, structure.feeds)
         for mode in settings.modes if "ensemble" in parts else ():
             yield _ensemble(settings, precision, mode)
+    if "recurrences" in parts:
+        yield from recurrences.recurrences(
+            settings, [name for name in chosen if name in MODELS], "first-call" in parts
+        )
+    if "checkpoint" in parts:
+        yield from recurrences.checkpoint(settings)
 
 
 def _catalogue(settings: Settings, cases: list[Case], parts: Sequence[str]) -> Measured:
@@ -186,5 +198,6 @@ _VIEWS: list[Callable[[Report], Iterator[Table]]] = [
     _by_kind,
     View("bandwidth", "Cells with no recurrent matrix", _RATES, _BANDWIDTH_CAPTION, option="cell"),
     View("first-call", "First calls", {}, option="what", unit="s"),
+    *recurrences.VIEWS,
 ]
-SUITE = Suite(_run, _VIEWS, [*CELL_SHAPES.values()], ["bfloat16", "tf32"], rows=[*_PARTS, *CATALOGUE])
+SUITE = Suite(_run, _VIEWS, [*CELL_SHAPES.values()], ["bfloat16", "tf32"], rows=[*_PARTS, *_CELLS])

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from cuprnn.cells import CATALOGUE
 from cuprnn.diagnostics.bench import processes
 from cuprnn.diagnostics.bench.contenders import onnx_runtime, own, pytorch
 from cuprnn.diagnostics.bench.harness import Method, measure
@@ -46,7 +45,7 @@ def _cases(settings: Settings, threads: int, one_shape: Shape) -> Iterator[Case]
             shape = case.shape._replace(steps=min(case.shape.steps, _STREAM_STEPS))
             yield case._replace(shape=shape, option=option)
     if threads == settings.threads[0]:
-        names = settings.chosen(CATALOGUE) or (CATALOGUE if "cells" in parts else ())
+        names = settings.chosen(cells.MATRIX_CELLS) or (cells.MATRIX_CELLS if "cells" in parts else ())
         for precision, mode, name in itertools.product(settings.precisions, settings.modes, names):
             shape = one_shape._replace(cell=name)
             yield Case("cpu-cells", shape, precision, mode, option=f"{name}, {option}")
@@ -77,5 +76,11 @@ _VIEWS = [
 ]
 _SHAPES = [*CPU_SHAPES.values()]
 SUITE = Suite(
-    _run, _VIEWS, _SHAPES, modes=["infer", "train"], seconds=0.2, rows=[*_PARTS, *CATALOGUE], on_cpu=_SHAPES
+    _run,
+    _VIEWS,
+    _SHAPES,
+    modes=["infer", "train"],
+    seconds=0.2,
+    rows=[*_PARTS, *cells.MATRIX_CELLS],
+    on_cpu=_SHAPES,
 )
