@@ -7,6 +7,7 @@ nav:
       - shapes.md
       - training.md
       - cells.md
+      - recurrences.md
       - layers.md
       - stacks.md
       - convert.md

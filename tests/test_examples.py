@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("mixed_precision", 40, 0.85, 1),  # accuracy; chance is 0.5
         ("rollout", 40, 0.9, 1),  # reward; 0.6 without memory
         ("own_cell", 50, 0.85, 1),  # accuracy; chance is 0.33
+        ("attention", 150, 0.9, 1),  # strings without a mistake; chance is under 0.01
         ("streaming", 20, 0, 1e-5),  # difference from whole runs
     ],
 )
