@@ -31,7 +31,7 @@ class Limits(NamedTuple):
 
     nodes: float = _limits.OPERATIONS
     links: float = 100_000  # parts that are joined or searched, in all
-    size: float = 1 << 20  # of an axis
+    size: float = _limits.WIDTH  # of an axis
     elements: float = 1 << 28  # of a value
     constants: float = 1 << 24  # elements of all constant arrays
     name: float = 200
@@ -216,6 +216,8 @@ class _Reader:
                 return graph.matmul(self._earlier(left), _matrix(self._earlier(right)))
             case [str(op), place, axis] if op in (*graph.REDUCTIONS, "prod"):
                 node = self._earlier(place)
+                if op == "variance":  # its gradient needs the number
+                    self._size(node.shape[_axis(axis, node)])
                 return graph.reduce(op, node, _axis(axis, node))
             case [str(op), *places] if op in ELEMENTWISE:
                 if len(places) == ELEMENTWISE[op].arity:

@@ -83,7 +83,10 @@ def _evaluated(
 ) -> list[Any]:
     x = next(iter(known.values()))
     sizes = sizes | {ROWS: len(x)}
-    leaves = {leaf: np.reshape(value, [sizes.get(n, n) for n in leaf.shape]) for leaf, value in known.items()}
+    leaves = {
+        leaf: np.reshape(value, [sizes[n] if isinstance(n, str) else n for n in leaf.shape])
+        for leaf, value in known.items()
+    }
     values = Evaluator(roots, np, x.dtype)(leaves, len(x), sizes)
     return [value.reshape(len(x), *shape[1:]).copy() for value, shape in zip(values, shapes, strict=True)]
 

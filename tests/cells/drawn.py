@@ -111,7 +111,7 @@ np.{argmax|argmin|count_nonzero|argsort}(A, axis=N) * 1.0
 np.{cumsum|cumprod|sort}(A, axis=N)
 np.{add|multiply|maximum|minimum}.accumulate(A, axis=N)
 np.multiply.reduce(A, axis=N)
-np.take_along_axis(A, np.{argmax|argmin}(B, N, keepdims=True), N)
+np.take_along_axis(A, np.{argmax|argmin}(B, -1, keepdims=True) % A.shape[-1], -1)
 A[(B > K).astype(int) - {0|1|2}]
 np.{fliplr(A)|unstack(A, axis=N)[-1]|broadcast_arrays(A, B)[0]}
 np.pad(A, ((0, 0), {(1, 2)|(5, 0)}), {"edge"|"wrap"|"reflect"|"symmetric"})

@@ -450,6 +450,11 @@ class _Program:
         return a * np.take_along_axis(np.cos(a), index - 1, axis), own
 
 
+def keeping_tensors(keeps=True):
+    """For specs that are made inside it: even a step of few pieces does not become matrices."""
+    return mock.patch.object(matrices, "MOST_PIECES", 0 if keeps else matrices.MOST_PIECES)
+
+
 class Problem:
     """Random arguments for a cell, with all its states and taps as outputs.
 
@@ -475,7 +480,7 @@ class Problem:
         self.cell, self.precision, self.named = cell, precision, named
         self.rng, self.dtype = np.random.default_rng(0), dtype_of(precision)
         spec = {each.name: settings.pop(each.name) for each in fields(cuprnn.Spec) if each.name in settings}
-        with mock.patch.object(matrices, "MOST_PIECES", 0 if keeps_tensors else matrices.MOST_PIECES):
+        with keeping_tensors(keeps_tensors):
             self.w = cuprnn.init(cell, dtype=self.dtype, seed=0, **{"input_size": 5, "hidden_size": 8} | spec)
         spec = self.w.spec
         self.step = step = spec._steps[spec.input_size]

@@ -19,7 +19,7 @@ ARRAY = (
 OWN_ROW = "To index each sequence's own values, write np.take_along_axis(a, index[:, None], axis=1)"
 BATCH_SIZE = (
     "the batch size is not known while the step is traced. For a new array write np.zeros_like(h) or "
-    f"np.zeros(shape, like=h), and for noise cuprnn.cells.normal(h) or cuprnn.cells.uniform(h). {OWN_ROW}"
+    f"np.zeros_like(h, shape=shape), and for noise cuprnn.cells.normal(h) or uniform(h). {OWN_ROW}"
 )
 BRANCH = (
     "Python cannot branch on a value, since one trace serves all values. Write np.where(condition, a, b), "

@@ -23,7 +23,10 @@ def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
         values = (*args, *kwargs.values())
         sizes = (each for value in values for each in (value if type(value) in (tuple, list) else [value]))
         like = next((size for size in sizes if isinstance(size, Traced)), None)
-        return function(*args, **kwargs) if like is None else function(*args, **kwargs | {"like": like})
+        if like is None:
+            return function(*args, **kwargs)
+        kwargs.pop("like", None)
+        return like.__array_function__(function, (), args, kwargs)
 
     return wrapper
 
@@ -65,7 +68,7 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None
         # One end may lie as far beyond a named size as the other lies beyond 0.
         low, high = (start, stop) if step == 1 else (stop, start)
         ends = (term for term in (lift(high).node, *lift(high).node.args) if term.op == "size")
-        size = next((Traced(end, (), Kind.INTEGER) for end in ends), None)
+        size: Any = next((Traced(end, (), Kind.INTEGER) for end in ends), None)
         if (
             step not in (1, -1)
             or size is None

@@ -1,7 +1,6 @@
 """The views of a stand-in, of which all rearranging is made, and indexing by values."""
 
 import math
-import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +45,7 @@ def fixed_size(a: Traced, axis: int, what: str) -> int:
     return a.dims[axis]
 
 
-def count(dims: Dims) -> int:
+def count(dims: Sequence[graph.Size]) -> int:
     """The product of the sizes that are known."""
     return math.prod(size for size in dims if not isinstance(size, str))
 
@@ -157,7 +156,7 @@ def _read_only(value: Traced) -> Traced:
 
 def picked(a: Traced, axis: int, indices: np.ndarray) -> Traced:
     """By a constant vector of indices, as slices if it has few runs."""
-    strides, parts, start = np.diff(indices), [], 0
+    strides, parts, start = np.diff(indices), list[Node](), 0
     while start < len(indices) and len(parts) < _MOST_RUNS and not isinstance(a.dims[axis], str):
         first = range(a.dims[axis])[indices[start]]
         stride = strides[start] if start < len(strides) else None
@@ -208,7 +207,7 @@ def _entries(a: Traced, key: object) -> list[Any]:
         elif values.size and values.dtype.kind not in "iu":
             raise TraceError(f"an index is a slice, None, an integer or an array of them; got {entry!r:.80}")
         else:
-            entries.append(values.astype(int) if values.ndim else operator.index(entry))
+            entries.append(values.astype(int) if values.ndim else int(values))
     if (used := sum(entry is not None and entry is not ... for entry in entries)) > a.ndim:
         raise TraceError(f"{used} indices are too many for shape {a.shape}")
     return entries

@@ -129,6 +129,8 @@ def _record(cell: Traceable, inputs: int, hidden: int) -> Step:
             raise TraceError(KEPT)
         if any(len(node.shape) > _limits.VALUE_AXES for node in nodes):
             raise TraceError(f"a value may have at most {_limits.VALUE_AXES} axes")
+        if any(0 in node.shape for node in nodes):
+            raise TraceError("it taps or looks up a value that has no elements")
         if clash := recording.taps.keys() & states:
             raise TraceError(f"the tap {clash.pop()!r} has a state's name; states are traced already")
     except MemoryError:

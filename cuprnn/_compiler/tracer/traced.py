@@ -260,7 +260,7 @@ def call(name: str, function: object, args: Sequence[object], kwargs: dict[str, 
         _signature(_FUNCTIONS[function]).bind(*args, **kwargs)
     except TypeError as error:
         raise TraceError(advice.ARGUMENTS.format(name=name, error=error)) from None
-    result = _FUNCTIONS[function](*args, **kwargs)
+    result: Any = _FUNCTIONS[function](*args, **kwargs)
     # NumPy lays a result out like its operands.
     operands = (each for arg in args for each in (arg if isinstance(arg, list | tuple) else [arg]))
     if _has_order(result) and any(_has_order(each) and not each.is_dense for each in operands):
@@ -310,6 +310,6 @@ def dims_of(shape: Shape) -> Dims:
 def _dim_of(size: Any) -> graph.Size:
     if isinstance(size, Traced) and size.node.op != "size":
         raise TraceError(advice.COMPUTED_SIZE)
-    if size is BATCH or isinstance(size, Traced):
-        return ROWS if size is BATCH else size.node.attribute
-    return size if isinstance(size, str) else operator.index(size)
+    if isinstance(size, Traced):
+        return size.node.attribute
+    return ROWS if size is BATCH else size if isinstance(size, str) else operator.index(size)
