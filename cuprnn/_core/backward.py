@@ -12,7 +12,7 @@ from cuprnn._core.given import summed
 from cuprnn._core.record import Record
 from cuprnn._core.state import checked_state, summed_to
 from cuprnn.backends import merging, seal
-from cuprnn.backends.interface import Scalars, state_buffers
+from cuprnn.backends.interface import Scalars, given_buffer, state_buffers
 from cuprnn.backends.memory import Form, form_of
 from cuprnn.weights import Weights
 
@@ -49,19 +49,19 @@ class Backward:
         dw, dx = (form_of(each.shape, call.dtype) for each in record.inputs[:2])
         self._results = [dw] * self._makes_dw + [dx] * self._needs_x + call.state_results * self._needs_state
         self._dgiven = call.given_shapes if "given" in need else {}
-        self._results += (_dgiven_form(call, name) for name in self._dgiven)
+        self._results += [_dgiven_form(call, name) for name in self._dgiven]
         shown = [] if self._is_last else [each.buffer for each in outputs] or ["y"]
         names = (
             *forward.buffers,
-            *(f"d{name}" for name, each in zip(shown, dy, strict=False) if each is not None),
+            *[f"d{name}" for name, each in zip(shown, dy, strict=False) if each is not None],
             *state_buffers("dfinal", [dy[0] if self._is_last else dfinal[0], *dfinal[1:]], has_exact or None),
             *["dw"] * needs_w,
             *["dx"] * self._needs_x,
             *state_buffers("dinitial", call.state_shapes, call.is_exact or None) * self._needs_state,
-            *(f"dgiven.{name}" for name in self._dgiven),
+            *[f"d{given_buffer(name)}" for name in self._dgiven],
         )
-        signature = forward._replace(buffers=names, backward=True, wide_dw=wide_dw, accumulate=accumulate)
-        self.prepared = call.operator.prepare(signature._replace(retain=retain, truncates=truncates))
+        flags = {"wide_dw": wide_dw, "accumulate": accumulate, "retain": retain, "truncates": truncates}
+        self.prepared = call.operator.prepare(forward._replace(buffers=names, backward=True, **flags))
 
     def run(
         self,

@@ -18,6 +18,7 @@ from cuprnn._cache import cached
 from cuprnn._core.given import Values, as_buffer, checked_given, checked_values, is_number, shapes_of
 from cuprnn._core.operator import Operator, operator_for
 from cuprnn._core.outputs import Choice, checked_output
+from cuprnn._core.prepared import PreparedCall
 from cuprnn._core.state import (
     EXACT_H,
     Parts,
@@ -31,7 +32,7 @@ from cuprnn._core.state import (
 from cuprnn._steps import state_names
 from cuprnn.backends import seal
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.interface import Given, Mode, Signature, output_buffers, state_buffers
+from cuprnn.backends.interface import Given, Mode, Signature, given_buffer, output_buffers, state_buffers
 from cuprnn.backends.memory import form_of, memory_on
 from cuprnn.packing._packed import PackedSequence, batch_of_packed
 from cuprnn.spec import check_unchanged, is_built_in
@@ -136,8 +137,8 @@ class Call:
         given = checked_values(options.given, w)
         self.given_shapes = shapes_of(given)
         self.passed_shapes = [None if part is None else part.shape for part in states]
-        forms = checked_given(w.spec, self.given_shapes, self.size)
-        self.operator = _checked_operator(mode, w, options._replace(output=self.output), forms)
+        forms = checked_given(w.spec, self.given_shapes, self.size) if given else ()
+        self.operator = _checked_operator(mode, w, options, self.output, forms)
         self._find_results(x)
         self._prepare({"x": x, **flags}, states)
 
@@ -261,22 +262,13 @@ class Call:
 
     def _prepare(self, arrays: dict[str, Array], states: Sequence[Array | None]) -> None:
         """`arrays` are x, and the mask and the resets if there are any."""
-        operator, is_packed = self.operator, self.packed is not None
+        is_packed = self.packed is not None
         ranks = {"x": 2 if is_packed else 3, "mask": 2, "reset": 2}
         own = tuple(name for name, each in arrays.items() if each.ndim + self.is_step > ranks[name])
         x, *flags = arrays
-        given, task = {each.name: each.buffer for each in operator.given}, operator.task(False, False, ())
-        inputs = "w", x, *map(given.__getitem__, self.given_shapes), *state_buffers("initial", states), *flags
-        is_sealed = operator.mode == "train" and self.device != "cpu"
-        self.seal_bytes, self.always_read = seal.checksum_bytes(task) * is_sealed, seal.always_read(task)
-        self.signatures = [
-            Signature((*inputs, *exact, *["seal"] * is_sealed), is_packed, own)
-            for exact in ((), ("initial[exact]",))[: 1 + self.is_exact]
-        ]
-        shown = ["y", *output_buffers(task)] * self.has_y
-        results = *shown, *state_buffers("final", self.state_shapes, self.is_exact or None)
-        forward = (each._replace(buffers=each.buffers + results) for each in self.signatures)
-        self.forward = list(map(operator.prepare, forward))
+        names = "w", x, *map(given_buffer, self.given_shapes), *state_buffers("initial", states), *flags
+        found = _prepared(self.operator, Signature(names, is_packed, own), self.has_y)
+        self.signatures, self.forward, self.seal_bytes, self.always_read = found
 
     def _check_packed_alike(self, dy: Rows, x: PackedSequence, which: str) -> None:
         if not isinstance(dy, PackedSequence):
@@ -342,6 +334,22 @@ class Call:
         return f", or that after an axis E = {self.spec.ensemble}" if self.spec.ensemble else ""
 
 
+@cached(1024)
+def _prepared(
+    operator: Operator, inputs: Signature, has_y: bool
+) -> tuple[list[Signature], list[PreparedCall], int, int]:
+    """The attributes of a `Call` that another T or B leaves as they are."""
+    task, is_exact = operator.task(False, False, ()), operator.needs_exact_h
+    is_sealed = operator.mode == "train" and operator.device != "cpu"
+    signatures = [
+        inputs._replace(buffers=(*inputs.buffers, *exact, *["seal"] * is_sealed))
+        for exact in ((), ("initial[exact]",))[: 1 + is_exact]
+    ]
+    results = *["y", *output_buffers(task)] * has_y, *state_buffers("final", task.states, is_exact or None)
+    forward = [operator.prepare(each._replace(buffers=each.buffers + results)) for each in signatures]
+    return signatures, forward, seal.checksum_bytes(task) * is_sealed, seal.always_read(task)
+
+
 def as_arrays(
     w: Weights, x: Rows, state: object, options: Options, name: str
 ) -> tuple[Rows, list[Array | None], Options]:
@@ -364,10 +372,12 @@ def _as_array(value: object, name: str) -> Array | None:
     return None if value is None else _arrays.as_array(value, name)
 
 
-def _checked_operator(mode: Mode, w: Weights, options: Options, given: tuple[Given, ...]) -> Operator:
+def _checked_operator(
+    mode: Mode, w: Weights, options: Options, output: Choice, given: tuple[Given, ...]
+) -> Operator:
     settings = options.dropout, options.recurrent_dropout, options.zoneout, options.tf32, options.backend
-    output = () if isinstance(options.output, str) else options.output
-    further: dict[str, Any] = {"checkpoint": options.checkpoint, "output": output, "given": given}
+    names = () if isinstance(output, str) else output
+    further: dict[str, Any] = {"checkpoint": options.checkpoint, "output": names, "given": given}
     try:
         return operator_for(w.spec, w.dtype, w.device, mode, *settings, **further)
     except TypeError:  # an option cannot be hashed, and the checks will say which

@@ -63,7 +63,10 @@ def checked_given(spec: Spec, shapes: Mapping[str, Sequence[Size]], size: Size) 
 
 def checked_values(given: object, w: Weights) -> dict[str, Any]:
     """In the caller's order, each a number or a plain array beside the weights."""
-    check_names(given, given_of(w.spec), cell_name(w.spec))
+    declared = given_of(w.spec)
+    if given is None and not declared:
+        return {}
+    check_names(given, declared, cell_name(w.spec))
     assert given is None or isinstance(given, Mapping)
     return {
         name: value if is_number(value) else checked_array(value, f"given[{name!r}]", w, w.dtype)

@@ -124,6 +124,7 @@ class Operator:
 
         return most(0, 0, 0) + size * most(1, 0, 0) + steps * most(0, 1, 0) + steps * size * most(0, 0, 1)
 
+    @cached(1024)
     def prepare(self, signature: Signature) -> PreparedCall:
         """That takes microseconds: the back end is chosen, and compiled, when the call first runs."""
         names = signature.buffers

@@ -15,7 +15,7 @@ class Affine:
 
     def __add__(self, other: "Number") -> "Number":
         if not isinstance(other, Affine):
-            return Affine(self.terms, self.constant + other)
+            return Affine(self.terms, self.constant + other) if other else self
         terms = self.terms | {name: self.terms.get(name, 0) + factor for name, factor in other.terms.items()}
         terms = {name: factor for name, factor in terms.items() if factor}
         return Affine(terms, self.constant + other.constant) if terms else self.constant + other.constant
@@ -63,9 +63,11 @@ def constant_of(number: Number) -> int:
 
 def substituted(number: Number, values: Mapping[Hashable, Number]) -> Number:
     """Variables that `values` lacks stay."""
+    if not isinstance(number, Affine) or values.keys().isdisjoint(number.terms):
+        return number
     terms: dict[Hashable, int] = {}
-    constant = constant_of(number)
-    for name, factor in terms_of(number).items():
+    constant = number.constant
+    for name, factor in number.terms.items():
         value = values.get(name)
         constant += 0 if value is None else factor * constant_of(value)
         for inner, times in ({name: 1} if value is None else terms_of(value)).items():

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cuprnn._cache import cached
 from cuprnn.backends import jit
 from cuprnn.backends.affine import Affine, Number, substituted
 
@@ -22,7 +23,9 @@ Fail = Callable[[int, list[int]], None]
 """Told of a status that is not 0, and of the call's arguments. It raises, or mends the matter."""
 
 _MOST_ARGUMENTS, _WORD, _STATUS = 16, 2**64 - 1, 2**32 - 1
-_CALL_BYTES = 8 * (2 + _MOST_ARGUMENTS)
+_CALL = ctypes.c_uint64 * (2 + _MOST_ARGUMENTS)
+_CALL_BYTES = ctypes.sizeof(_CALL)
+_NESTED = dict, tuple, list
 _MOST_CALLS = 64  # between two looks at Python's signals
 
 
@@ -70,20 +73,18 @@ class Recorder:
         return address
 
     def fill(self, kind: Any, address: int, value: Any) -> None:
-        value = substituted(value, self._known) if isinstance(value, Affine) else value
-        if isinstance(value, Affine):
+        """The memory holds zeros, and so do most fields, which is why those are passed over."""
+        if type(value) is Affine and type(value := substituted(value, self._known)) is Affine:
             assert ctypes.sizeof(kind) == 8
             self.words[address] = value
-        elif isinstance(value, dict | tuple) and hasattr(kind, "_fields_"):
-            kinds = dict(kind._fields_)
-            for name, own in value.items() if isinstance(value, dict) else zip(kinds, value, strict=False):
-                self.fill(kinds[name], address + getattr(kind, name).offset, own)
-        elif isinstance(value, list | tuple):
-            assert len(value) <= kind._length_
-            for index, own in enumerate(value):
-                self.fill(kind._type_, address + index * ctypes.sizeof(kind._type_), own)
-        elif value:
+        elif not isinstance(value, _NESTED):
             kind.from_address(address).value = value
+        else:
+            parts = _parts_of(kind)
+            for key, own in value.items() if isinstance(value, dict) else enumerate(value):
+                own_kind, offset = parts[key]
+                if own:
+                    self.fill(own_kind, address + offset, own)
 
 
 class CommandList:
@@ -141,8 +142,10 @@ class _Recording:
         calls = [each for each in recorder.commands if not callable(each)]
         self._fails = [fail for *_, fail in calls]
         rows = [[function, _STATUS * bool(fail), *arguments] for function, arguments, fail in calls]
-        self._calls = (ctypes.c_uint64 * (_CALL_BYTES // 8) * len(rows))()
-        recorder.fill(type(self._calls), start := ctypes.addressof(self._calls), rows)
+        self._calls = (_CALL * len(rows))()
+        start = ctypes.addressof(self._calls)
+        for index, row in enumerate(rows):
+            recorder.fill(_CALL, start + index * _CALL_BYTES, row)
 
         # Unsigned arithmetic wraps, which gives negative factors their meaning.
         places, terms = {name: place for place, name in enumerate(variables)}, []
@@ -172,6 +175,16 @@ class _Recording:
             assert fail is not None
             fail(status, call[2:])
             failed = self.native(rest, None)
+
+
+@cached(512)
+def _parts_of(kind: Any) -> dict[int | str, tuple[Any, int]]:
+    """The type and offset of each element of an array, or of a struct's field by its number and its name."""
+    if not hasattr(kind, "_fields_"):
+        size = ctypes.sizeof(kind._type_)
+        return {index: (kind._type_, index * size) for index in range(kind._length_)}
+    named = {name: (own, getattr(kind, name).offset) for name, own in kind._fields_}
+    return {**named, **dict(enumerate(named.values()))}
 
 
 def address_of(function: Any) -> int:

@@ -82,7 +82,7 @@ class Given(NamedTuple):
     @property
     def buffer(self) -> str:
         """Its name in a `Signature`."""
-        return f"given.{self.name}"
+        return given_buffer(self.name)
 
 
 class Shapes(NamedTuple):
@@ -283,6 +283,11 @@ def state_buffers(end: str, parts: Sequence[object], exact: object = None) -> li
     """The names of those that are not `None`."""
     named: list[tuple[int | str, object]] = [*enumerate(parts), ("exact", exact)]
     return [state_buffer(end, index) for index, part in named if part is not None]
+
+
+def given_buffer(name: str) -> str:
+    """That of its gradient has a "d" in front."""
+    return f"given.{name}"
 
 
 def output_buffers(task: Task) -> list[str]:

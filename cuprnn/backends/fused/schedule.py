@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from cuprnn._cache import cached
 from cuprnn.backends.batch import Bucket
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan import TiledPlan, padded
@@ -136,6 +137,7 @@ def roomiest(planner: Planner) -> Schedule:
     return Schedule(rewrites.without_copies(described), Shape(0, 0))
 
 
+@cached()
 def _plain(planner: Planner, signature: Signature, is_dense: bool) -> Pass:
     """What a time loop saves lies in its layer's own arrays."""
     return build(planner.task, signature, is_dense, lambda layer: (0, planner.task.dtype))

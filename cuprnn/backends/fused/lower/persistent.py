@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cuprnn._cache import cached
 from cuprnn._compiler.graph import Name
 from cuprnn.backends.affine import Number
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
@@ -20,6 +21,11 @@ PREPARE_THREADS, _PREPARE_BLOCKS_PER_SM = 256, 8
 def prepare_blocks(nbytes: int, limits: Limits) -> int:
     """For a `prepare` kernel whose largest array has that size."""
     return min(_PREPARE_BLOCKS_PER_SM * limits.sms, ceil_div(nbytes, 16 * PREPARE_THREADS))
+
+
+@cached(1024)
+def _source(tiling: Tiling, wavefront: bool, header: str, **own: int | str) -> Source:
+    return Source.of("persistent.cu", replace(tiling, wavefront=wavefront).settings() | own, header)
 
 
 class PersistentLaunches:
@@ -66,8 +72,7 @@ class PersistentLaunches:
             "one_step": scope.shape.one_step,
             "y_pitch": hidden if scope.schedule.is_unpadded else padded(hidden),
         }
-        settings = replace(tiling, wavefront=self._is_wavefront).settings() | own
-        return Source.of("persistent.cu", settings | {"precision": scope.planner.precision}, self._header)
+        return _source(tiling, self._is_wavefront, self._header, **own, precision=scope.planner.precision)
 
     def other_sources(self) -> list[Source]:
         """Those that other batch sizes would take."""

@@ -110,6 +110,7 @@ class Scope:
         self.sizes: dict[Hashable, Number] = {}
         self.loops: dict[int, LoopLaunches] = {}
         self._addresses: dict[str, Number] = {}
+        self._bindings: dict[Buffer, Binding] = {}
         self._window = place.capacity_for(shape.chunk * shape.size)
         layers = range(len(planner.layers))
         self.arrays = {(name, number): each for number in layers for name, each in self._arrays(number)}
@@ -122,6 +123,9 @@ class Scope:
         self.noise = tuple(map(variable, NOISE)) if planner.draws else ()
 
     def bind(self, buffer: Buffer) -> Binding:
+        return self._bindings.get(buffer) or self._bindings.setdefault(buffer, self._bound(buffer))
+
+    def _bound(self, buffer: Buffer) -> Binding:
         copy = self._rows(buffer) * buffer.row_bytes
         member = 0 if buffer.shared or self.task.members == 1 else copy * buffer.copies
         row_bytes = buffer.row_bytes * (buffer.rows in (ROWS, POSITIONS, WINDOW))

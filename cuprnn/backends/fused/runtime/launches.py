@@ -9,6 +9,7 @@ from cuprnn.backends.affine import Affine, Number, variable
 from cuprnn.backends.fused.runtime.compiler import Source
 
 STREAM = variable("stream")
+_NESTED = dict, tuple, list
 SCALE_32, SCALE_64 = variable("scale_32"), variable("scale_64")  # the bits of a float and a double
 
 
@@ -100,8 +101,9 @@ Launch = KernelLaunch | GemmLaunch | Clear
 
 def variables_in(value: object) -> Iterator[Hashable]:
     """Of a launch. Since a buffer's address is one, this tells which buffers it uses."""
-    if isinstance(value, Affine):
-        yield from value.terms
-    elif isinstance(value, tuple | list | dict) and not isinstance(value, Kernel):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from variables_in(part)
+    parts = [value]
+    for part in parts:  # it grows meanwhile
+        if type(part) is Affine:
+            yield from part.terms
+        elif isinstance(part, _NESTED) and type(part) is not Kernel:
+            parts += filter(None, part.values() if isinstance(part, dict) else part)
