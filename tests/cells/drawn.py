@@ -106,6 +106,7 @@ np.einsum({"bi,oi->bo"|"...i,ij->...j"|"bi,bj->bij"|"bij,bj->bi"|"ij,jk->ki"|"i,
 np.einsum("bi,ij,j->bj", A, B, u)
 np.einsum({"bii->bi"|"...ii"|"ji"|"bij->bj"}, A)
 np.{vecmat|tensordot}(A, B)
+np.linalg.{inv(R + 9 * np.eye(4))|solve(R + 9 * np.eye(4), u)} * A
 np.{prod|ptp}(A, axis=N, keepdims={True|False})
 np.{argmax|argmin|count_nonzero|argsort}(A, axis=N) * 1.0
 np.{cumsum|cumprod|sort}(A, axis=N)

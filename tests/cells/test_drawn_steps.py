@@ -33,7 +33,7 @@ SEEDS = int(os.environ.get("CUPRNN_TEST_SEEDS", "80"))
 LINES = 5
 FORM = np.finfo("float32")
 EDGES = [0, 1, 2, 0.1, 0.5, 8, 49, 1000, 1e-7, 87, 89, 104, 2**24, 1e6, 1e20, 1e-23, FORM.max, np.inf, np.nan]
-SUMS = "sum|mean|average|var|std|norm|reduce|@|mat|dot|inner"
+SUMS = "sum|mean|average|var|std|norm|reduce|@|mat|dot|inner|linalg"
 
 
 def step_for(seed, shows_all):

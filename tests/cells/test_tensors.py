@@ -75,6 +75,9 @@ np.roll(M, (1, -1), (2, 3)), np.flip(M, (1, 3)), np.repeat(M, [1, 0, 2], 2), np.
 np.tril(M, 1), np.diagonal(M, 1, 2, 3), np.trace(M, axis1=3, axis2=1), np.linalg.matrix_power(M[..., :3], 3), np.moveaxis(M, (1, 2), (3, 1))
 a = M.copy(); v = a.swapaxes(1, 3)[:, ::-2, 1]; v *= h[:, :2, None]; a[:, 0, :, 1::2] = 2; a[a < -1] = 0; a.reshape(B, -1)[:, 5] += 1; a, v
 a = np.zeros_like(h, shape=(B, 2, 4)); a[:, 1] = h; i = np.zeros_like(k); i[...] = 3 * h[:, 0]; i += 1; a, i // 2, i % 2, i / 2
+a = M.copy(); p, q, r = a[..., ::2].reshape(B, -1), a[..., :2].reshape(B, 6, 2), a.mT.reshape(B, -1); s = a[..., :2].reshape(B, -1); p += 1; q *= 2; r -= 3; s /= 4; a, p, q, r, s
+a = m.copy(); first = a[:, 0]; a[:, -1, ::2] = h[:, :2]; a *= 2; a[:, :1] += 1; a, first
+np.linalg.solve(M[..., :3], M[..., 2:]), np.linalg.inv(M[:, 0, :, 1:]), np.linalg.solve(E, h[..., None]), np.linalg.solve(M[..., 1:], E[0, :3])
 np.concatenate([h[:, :0], h], 1), h[:, 4:] @ E[4:], M[:, :0].sum(1), np.split(h, [0, 4], 1)[1]
 softmax(M, 2), log_softmax(b), logsumexp(M, (1, 2)), logsumexp(m, 1, keepdims=True), one_hot(k, 3), one_hot(b.argmax(1), S), categorical(M)
 m.reshape(-1, S, 2, 2), m.reshape(B, -1, 4, 1), m.mean(1), m.var(1, ddof=1), m.max((1, 2)), m.cumsum(1), b.prod(1), np.sort(b), m @ m.mT

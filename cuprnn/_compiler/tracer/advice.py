@@ -35,6 +35,7 @@ COMPUTED_SIZE = f"a size or a slice cannot be computed from a value or a named s
 INDEX = "an index must be of integers; write index.astype(int)"
 INTEGERS = "a step has no {dtype}, which would wrap around; write .astype(int)"
 LAST_AXIS = "Index the last axis, as in a[:, :n] or a[..., :n]"
+LENGTH = f"in a shape, write a.shape[0] or -1 for len(a). As a number, {BATCH_SIZE}"
 LOST_AXIS = ". Keep the batch's axis in its place, with keepdims=True, None, or a slice such as x[:, :1]"
 LOOP_OVER_BATCH = (
     "this loops over the batch. Work on all sequences at once; to unpack gates, write np.split(a, n, axis=-1)"
@@ -92,8 +93,8 @@ _INSTEAD = {
     ("outer",): "Write it with broadcasting, as in a[:, :, None] * b[:, None, :]",
     ("divmod",): "Write a // b and a % b",
     ("erf", "erfc", "ndtr"): "GELU is close to 0.5 * a * (1 + np.tanh(0.79788456 * (a + 0.044715 * a**3)))",
-    ("inv", "solve", "pinv", "svd", "eig", "eigh", "eigvals", "qr", "cholesky", "det"): (
-        "Compute it outside and make the result a parameter, or write it as a few matrix products"
+    ("pinv", "svd", "eig", "eigh", "eigvals", "qr", "cholesky", "det"): (
+        "Compute it outside and pass the result as a given value, or write it with @ and np.linalg.solve"
     ),
     ("fft", "ifft", "rfft", "irfft"): "Write it as a product with a matrix",
     ("vectorize", "apply_along_axis", "piecewise", "interp"): "Write it with np.where on whole arrays",

@@ -11,9 +11,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS
 from cuprnn._compiler.tracer import advice
-from cuprnn._compiler.tracer.elementwise import cast, common_dims
-from cuprnn._compiler.tracer.indexing import count, moveaxis, own_axis, reshape, transpose
-from cuprnn._compiler.tracer.traced import Kind, Operand, Traced, implements, lift
+from cuprnn._compiler.tracer.elementwise import broadcast_to, cast, common_dims, where
+from cuprnn._compiler.tracer.indexing import fixed_size, iota, moveaxis, own_axis, reshape, transpose
+from cuprnn._compiler.tracer.structure import concatenate, offsets
+from cuprnn._compiler.tracer.traced import Kind, Operand, Traced, count, implements, lift
 from cuprnn._errors import TraceError
 
 _LETTERS = string.ascii_letters
@@ -123,7 +124,7 @@ def _einsum(subscripts: str, *operands: Operand, optimize: object = False) -> Tr
     product = _contracted(values, inputs, result)
     if len(values) == 1 and len(result) == len(set(inputs[0])):
         return values[0].alias(product.node, product.dims)
-    product.is_dense = product.ndim <= 2
+    product.strides = None
     return product
 
 
@@ -198,6 +199,27 @@ def _matrix_power(a: Traced, n: int) -> Traced:
     return functools.reduce(matmul, [a] * n)
 
 
+@implements(np.linalg.solve)
+def _solve(a: Operand, b: Operand) -> Traced:
+    """Gauss and Jordan's elimination with partial pivoting. It is unrolled, and so for small matrices."""
+    a, b = lift(a), lift(b)
+    if b.ndim == 1:
+        return _solve(a, b[:, None])[..., 0]
+    if a.ndim < 2 or ROWS in a.dims[-2:] + b.dims[-2:] or not a.dims[-1] == a.dims[-2] == b.dims[-2]:
+        raise TraceError(f"this takes matrices (..., n, n) and (..., n, k); got {a.shape} and {b.shape}")
+    stack, size = common_dims([a.dims[:-2], b.dims[:-2]]), fixed_size(a, a.ndim - 1, "np.linalg.solve")
+    rows, index = (
+        concatenate([broadcast_to(each, stack + each.dims[-2:]) for each in (a, b)], -1),
+        iota((size, 1), 0),
+    )
+    for done in range(size):
+        is_pivot = index == where(index >= done, abs(rows[..., :1]), -1).argmax(-2, keepdims=True)
+        pivot = where(is_pivot, rows, 0).sum(-2, keepdims=True)
+        rows, pivot = where(is_pivot, rows[..., done : done + 1, :], rows), pivot[..., 1:] / pivot[..., :1]
+        rows = where(index == done, pivot, rows[..., 1:] - rows[..., :1] * pivot)
+    return rows
+
+
 @implements("np.vecdot", np.linalg.vecdot)
 def _vecdot(a: Operand, b: Operand, /, *, axis: int = -1) -> Traced:
     """`axis` counts in each operand, before they broadcast."""
@@ -205,5 +227,6 @@ def _vecdot(a: Operand, b: Operand, /, *, axis: int = -1) -> Traced:
     return _einsum("...i,...i->...", a, b)
 
 
+implements(np.linalg.inv)(lambda a: _solve(a, offsets(a, "np.linalg.inv") == 0))
 implements("np.matvec")(lambda a, b, /: _einsum("...ij,...j->...i", a, b))
 implements("np.vecmat")(lambda a, b, /: _einsum("...i,...ij->...j", a, b))

@@ -180,7 +180,7 @@ def broadcast_to(array: Operand, shape: Shape) -> Traced:
     if any(isinstance(size, int) and size < 0 for size in dims) or common_dims([value.dims, dims]) != dims:
         raise TraceError(f"shape {value.shape} does not broadcast to {shown(dims)}")
     own = layout((1,) * (len(dims) - value.ndim) + value.dims, dims)
-    return value.view(dims, lambda node: graph.broadcast(graph.reshape(node, own), layout(dims)), None)
+    return value.view(dims, None, lambda node: graph.broadcast(graph.reshape(node, own), layout(dims)), None)
 
 
 @implements(np.result_type)

@@ -17,7 +17,9 @@ from cuprnn._compiler.tracer.traced import (
     Kind,
     Operand,
     Shape,
+    Strides,
     Traced,
+    count,
     dims_of,
     implements,
     layout,
@@ -45,11 +47,6 @@ def fixed_size(a: Traced, axis: int, what: str) -> int:
     return a.dims[axis]
 
 
-def count(dims: Sequence[graph.Size]) -> int:
-    """The product of the sizes that are known."""
-    return math.prod(size for size in dims if not isinstance(size, str))
-
-
 def iota(dims: Dims, axis: int) -> Traced:
     """Each index along `axis`, to broadcast with a value of `dims`."""
     own = (dims[axis], *[1] * (len(dims) - 1 - axis))
@@ -67,14 +64,33 @@ def reshape(a: Traced, /, shape: Shape) -> Traced:
             raise TraceError(advice.MIXES_SEQUENCES.format(what="this reshape", instead="Keep B as an axis"))
         hint = ". A named size stays an axis of its own" if set(graph.runs_of(a.dims)[1::2]) - {ROWS} else ""
         raise TraceError(f"shape {a.shape} cannot become {shown(asked)}{hint}")
+    node, strides = graph.reshape(a.node, layout(dims)), _strides_for(a, dims)
     old, new = ({count(each[:end]) for end in range(len(each) + 1)} for each in (a.dims, dims))
-    if not (a.is_dense or old <= new):
-        return a.alias(graph.reshape(a.node, layout(dims)), dims)
-    view = a.view(
-        dims, lambda node: graph.reshape(node, layout(dims)), lambda old, new: graph.reshape(new, old.shape)
+    if strides is None and not old <= new:  # to split an axis never takes a copy
+        return a.alias(node, dims) if a.strides is None else Traced(node, dims, a.kind)
+    return a.view(
+        dims,
+        strides,
+        lambda old: graph.reshape(old, node.shape),
+        lambda old, new: graph.reshape(new, old.shape),
     )
-    view.is_dense = a.is_dense
-    return view
+
+
+def _strides_for(a: Traced, dims: Dims) -> Strides:
+    """Those of its reshape, if that is known to be a view."""
+    if a.strides is None or 0 in dims:
+        return None
+    old = [(count([size], 2), stride) for size, stride in zip(a.dims, a.strides, strict=True) if size != 1]
+    strides, length, stride = list[int](), 1, 1
+    for size in (count([each], 2) for each in reversed(dims)):
+        while length % size:
+            more, outer = old.pop()
+            if length > 1 and outer != stride * length:
+                return None
+            length, stride = length * more, stride if length > 1 else outer
+        strides.insert(0, stride)
+        length, stride = length // size, stride * size
+    return tuple(strides)
 
 
 @implements(np.transpose)
@@ -91,7 +107,8 @@ def transpose(a: Traced, axes: Sequence[int] | None = None) -> Traced:
 
     back = np.argsort(moved).tolist()
     dims = tuple(a.dims[axis] for axis in order)
-    return a.view(dims, lambda node: permuted(node, moved), lambda old, new: permuted(new, back))
+    strides = a.strides and tuple(a.strides[axis] for axis in order)
+    return a.view(dims, strides, lambda node: permuted(node, moved), lambda old, new: permuted(new, back))
 
 
 @implements(np.moveaxis)
@@ -109,9 +126,14 @@ def along(a: Traced, axis: int, index: slice) -> Traced:
     if any(isinstance(end, Traced) for end in (index.start, index.stop, index.step)):
         raise TraceError(advice.COMPUTED_SIZE)
     if index == np.s_[::-1]:
-        return a.view(a.dims, lambda node: graph.flip(node, own), lambda old, new: graph.flip(new, own))
+        return a.view(
+            a.dims,
+            _stepped(a, axis, -1),
+            lambda node: graph.flip(node, own),
+            lambda old, new: graph.flip(new, own),
+        )
     if isinstance(a.dims[axis], str) and index in (np.s_[:1], np.s_[0:1], np.s_[-1:]):
-        return _read_only(take_along_axis(a, np.full([1] * a.ndim, index.start or 0), axis))
+        return _element(a, axis, index.start or 0)
     size = fixed_size(a, axis, "this slice")
     span = range(size)[index]
     if len(span) > 1 and span.step < 0:
@@ -140,7 +162,7 @@ def along(a: Traced, axis: int, index: slice) -> Traced:
             )
         return _replaced(old, new, start, own)
 
-    return a.view(resized(a.dims, axis, len(span)), get, put)
+    return a.view(resized(a.dims, axis, len(span)), _stepped(a, axis, step), get, put)
 
 
 def _replaced(whole: Node, part: Node, start: int, axis: int) -> Node:
@@ -149,9 +171,22 @@ def _replaced(whole: Node, part: Node, start: int, axis: int) -> Node:
     return graph.concatenate([*before, part, *after], axis)
 
 
-def _read_only(value: Traced) -> Traced:
-    value.is_writable = False
-    return value
+def _stepped(a: Traced, axis: int, step: int) -> Strides:
+    return a.strides and resized(a.strides, axis, a.strides[axis] * step)
+
+
+def _element(a: Traced, axis: int, index: int) -> Traced:
+    """One place of an axis, which it keeps."""
+    if not isinstance(a.dims[axis], str):
+        first = range(a.dims[axis])[index]
+        return along(a, axis, slice(first, first + 1))
+    dims, is_there = resized(a.dims, axis, 1), iota(a.dims, axis) == index + (index < 0) * a.shape[axis]
+    return a.view(
+        dims,
+        a.strides,
+        lambda node: take_along_axis(Traced(node, a.dims), np.full([1] * a.ndim, index), axis).node,
+        lambda old, new: where(is_there, Traced(new, dims), Traced(old, a.dims)).node,
+    )
 
 
 def picked(a: Traced, axis: int, indices: np.ndarray) -> Traced:
@@ -237,11 +272,7 @@ def _getitem(a: Traced, key: object) -> Traced:
                 places.append(place)
         axis += rest if entry is ... else 1
     for axis in [axis for axis, entry in picks.items() if isinstance(entry, int)]:
-        if isinstance(a.dims[axis], str):
-            a = _read_only(picked(a, axis, np.array([picks[axis]])))
-        else:
-            first = range(a.dims[axis])[picks[axis]]
-            a = along(a, axis, slice(first, first + 1))
+        a = _element(a, axis, picks[axis])
     if indices := {axis: entry for axis, entry in picks.items() if not isinstance(entry, int)}:
         # The axes of the indices take the place of those that they index, if those are neighbours.
         return _by_arrays(a, indices, list(picks), min(picks) if places[-1] - places[0] < len(places) else 0)
@@ -265,7 +296,7 @@ def _by_arrays(a: Traced, indices: dict[int, Any], dropped: list[int], place: in
             shape = (1,) * (len(own) - index.ndim) + index.shape + ones
             a = take_along_axis(a, index.reshape(shape), len(own) + axis)
         a = moveaxis(reshape(a, (*own, *kept)), range(len(own)), range(place, place + len(own))).copy()
-    a.is_dense = False
+    a.strides = None
     return a
 
 

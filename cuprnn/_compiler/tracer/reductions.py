@@ -13,9 +13,9 @@ from cuprnn._compiler import graph
 from cuprnn._compiler.graph import resized
 from cuprnn._compiler.tracer import formulas
 from cuprnn._compiler.tracer.elementwise import astype, broadcast_to, cast, mapped, where
-from cuprnn._compiler.tracer.indexing import along, count, gathered, iota, moveaxis, own_axis, reshape
+from cuprnn._compiler.tracer.indexing import along, gathered, iota, moveaxis, own_axis, reshape
 from cuprnn._compiler.tracer.structure import concatenate, expand_dims, squeeze
-from cuprnn._compiler.tracer.traced import Axes, Kind, Traced, implements, kind_of
+from cuprnn._compiler.tracer.traced import Axes, Kind, Traced, count, implements, kind_of
 from cuprnn._errors import TraceError
 
 _Cast: TypeAlias = DTypeLike | None

@@ -219,11 +219,12 @@ def offsets(a: Traced, what: str) -> Traced:
 @implements(np.diagonal)
 def _diagonal(a: Traced, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Traced:
     axes = [own_axis(a, axis, "this diagonal", "Pass axis1=-2, axis2=-1") for axis in (axis1, axis2)]
-    a = moveaxis(a, axes, (-2, -1))
+    whole, a = a, moveaxis(a, axes, (-2, -1))
     if offset or a.dims[-2] != a.dims[-1]:
         a = a[..., max(0, -offset) :, max(0, offset) :]
         a = a[..., : min(a.dims[-2:]), : min(a.dims[-2:])]
-    return cast(where(offsets(a, "this diagonal") == 0, a, 0).sum(axis=-2), a.kind)
+    found = where(offsets(a, "this diagonal") == 0, a, 0).sum(axis=-2)
+    return whole.alias(found.node, found.dims)
 
 
 @implements(np.diag)

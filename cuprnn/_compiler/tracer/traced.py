@@ -23,6 +23,7 @@ Shape: TypeAlias = Any
 """As a step sees or passes one: ints, `BATCH` and `Size`s."""
 Dims: TypeAlias = graph.Shape
 """The same in the graph's words: ints, `ROWS` and the names of sizes."""
+Strides: TypeAlias = tuple[int, ...] | None
 Axes: TypeAlias = int | Sequence[int] | None
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -84,14 +85,15 @@ class Traced(NDArrayOperatorsMixin):
 
     Attributes:
         base: Whose memory a view shows.
-        is_dense: Whether NumPy's array is sure to be in C order, so that any reshape of it is a view.
+        strides: Those of NumPy's array, in elements, if they are known. They say which reshape is a view.
     """
 
     def __init__(self, node: Node, dims: Sequence[graph.Size], kind: Kind = Kind.FLOAT) -> None:
         self.dims, self.kind, self.base = tuple(dims), kind, self
         self.batch_axis = self.dims.index(ROWS) if ROWS in self.dims else None
         self._node = graph.broadcast(graph.constant(0) if 0 in self.dims else node, layout(self.dims))
-        self.is_writable = self.is_dense = True
+        self.is_writable = True
+        self.strides: Strides = tuple(count(self.dims[axis + 1 :], 2) for axis in range(len(self.dims)))
         self._lens: tuple[Traced, Callable[[Node], Node], Callable[[Node, Node], Node] | None] | None = None
         self._writes = 0  # to the base, as far as the node has them
         self._aliases, self._is_stale = [self], False
@@ -115,20 +117,24 @@ class Traced(NDArrayOperatorsMixin):
         return graph.reshape(self.node, layout(own, dims))
 
     def view(
-        self, dims: Dims, get: Callable[[Node], Node], put: Callable[[Node, Node], Node] | None
+        self,
+        dims: Dims,
+        strides: Strides,
+        get: Callable[[Node], Node],
+        put: Callable[[Node, Node], Node] | None,
     ) -> "Traced":
         """`get` gives its node from this one's. `put(this one's, its new one)` follows a write to it."""
         if 0 in dims:
             return Traced(self.node, dims, self.kind)
         view = Traced(get(self.node), dims, self.kind)
         view.base, view._lens, view._writes = self.base, (self, get, put), self.base._writes
-        view.is_writable, view.is_dense = self.is_writable and put is not None, False
+        view.is_writable, view.strides = self.is_writable and put is not None, strides
         return view
 
     def alias(self, node: Node, dims: Dims) -> "Traced":
         """NumPy may give a view or a copy. After a write to one of the two, the other cannot be read."""
         other = Traced(node, dims, self.kind)
-        other.is_writable, other.is_dense, other._aliases = self.is_writable, False, self.base._aliases
+        other.is_writable, other.strides, other._aliases = self.is_writable, None, self.base._aliases
         other._aliases.append(other)
         return other
 
@@ -179,6 +185,8 @@ class Traced(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.dims:
             raise TypeError("a scalar has no len()")
+        if self.batch_axis == 0:
+            raise TraceError(advice.for_caller(sys._getframe(1), advice.LENGTH))
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator["Traced"]:
@@ -263,13 +271,27 @@ def call(name: str, function: object, args: Sequence[object], kwargs: dict[str, 
     result: Any = _FUNCTIONS[function](*args, **kwargs)
     # NumPy lays a result out like its operands.
     operands = (each for arg in args for each in (arg if isinstance(arg, list | tuple) else [arg]))
-    if _has_order(result) and any(_has_order(each) and not each.is_dense for each in operands):
-        result.is_dense = False
+    if _order_of(result) and result.base is result and any(_order_of(each) == "other" for each in operands):
+        result.strides = None
     return result
 
 
-def _has_order(value: Any) -> bool:
-    return isinstance(value, Traced) and sum(size not in (1, ROWS) for size in value.dims) > 1
+def _order_of(value: Any) -> str | None:
+    """Of the axes in memory, if it is a stand-in with two that a reshape could merge."""
+    axes = [
+        axis
+        for axis, size in enumerate(value.dims if isinstance(value, Traced) else ())
+        if size not in (1, ROWS)
+    ]
+    if len(axes) < 2:
+        return None
+    steps = [abs(value.strides[axis]) for axis in axes] if value.strides else None
+    return "C" if steps and steps == sorted(steps, reverse=True) else "other"
+
+
+def count(dims: Sequence[graph.Size], unknown: int = 1) -> int:
+    """The product of the sizes, with a number for those that a call settles."""
+    return math.prod(unknown if isinstance(size, str) else size for size in dims)
 
 
 def lift(value: Any) -> Traced:
