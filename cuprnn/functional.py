@@ -37,7 +37,8 @@ __all__ = [
     "trace",
 ]
 
-_EVERYTHING = ("w", "x", "state", "given")
+_EVERYTHING = ("w", "x", "state")
+_NEEDS = *_EVERYTHING, "given"
 
 
 class Trace(NamedTuple):
@@ -248,7 +249,8 @@ def backward(
         scale: Multiplies the weights' gradient, and no other.
         truncate: Take the gradient through only the last this many steps that each sequence ran.
         retain: Keep the tape usable.
-        need: Which of `"w"`, `"x"`, `"state"` and `"given"` to compute. The others come back `None`.
+        need: Which of `"w"`, `"x"` and `"state"` to compute. The others come back `None`. `"x"` includes
+            the given values, and `"given"` is those without x.
 
     Raises:
         Error: The tape is spent.
@@ -258,10 +260,10 @@ def backward(
     w = tape.w if type(tape) is StackTape else (record := tape._open()).w
     if need is not _EVERYTHING:
         if not isinstance(need, Iterable):
-            raise TypeError(f"need must be a collection of {', '.join(map(repr, _EVERYTHING))}; got {need!r}")
+            raise TypeError(f"need must be a collection of {', '.join(map(repr, _NEEDS))}; got {need!r}")
         need = (need,) if isinstance(need, str) else tuple(need)
         for part in need:
-            check_choice("need", part, _EVERYTHING)
+            check_choice("need", part, _NEEDS)
     if into is not None:
         _check_into(into, w, need)
     if truncate is not None:

@@ -48,7 +48,7 @@ class Backward:
         self._makes_dw = needs_w and not accumulate
         dw, dx = (form_of(each.shape, call.dtype) for each in record.inputs[:2])
         self._results = [dw] * self._makes_dw + [dx] * self._needs_x + call.state_results * self._needs_state
-        self._dgiven = call.given_shapes if "given" in need else {}
+        self._dgiven = call.given_shapes if self._needs_x or "given" in need else {}
         self._results += [_dgiven_form(call, name) for name in self._dgiven]
         shown = [] if self._is_last else [each.buffer for each in outputs] or ["y"]
         names = (
@@ -82,7 +82,7 @@ class Backward:
         all_were_read = backend in ("cudnn", "") or prepared.signature.checkpoint != 0
         if record.host_seal and all_were_read:
             record.host_seal.check(the_rest=True)
-        elif not record.host_seal and not (backend == "fused" and record.batch.rows):
+        elif not record.host_seal and not seal.is_in_pass(backend, record.batch):
             seal.launch(prepared.signature, prepared.task, buffers, all_were_read, stream)
         if stream != record.stream:  # forward's pool must not reuse the tape while this one reads it
             caches.hold_until_done(record)
@@ -90,7 +90,7 @@ class Backward:
         found = memory.arrays(found)
         dw = record.w._like(found.pop(0)) if self._makes_dw else dw
         dx = call.to_caller(found.pop(0)) if self._needs_x else None
-        if self._needs_state and not call.is_ready:
+        if self._needs_state and not call.others_are_ready:
             found[: len(call.passed_shapes)] = map(summed_to, found, call.passed_shapes)
         if not call.given_shapes:
             return dw, dx, call.as_state(found) if self._needs_state else None
@@ -119,7 +119,8 @@ def backward_for(
 
     `flags` are the last arguments of `Backward`.
     """
-    call, passed = record.call, list[Array]()
+    call = record.call
+    passed: list[Array] = []
     exact = call.exact_part(dstate) if call.is_exact else ()
     key = call, len(record.exact), len(exact), need, dstate is None, flags
     try:

@@ -74,7 +74,8 @@ def slot_for(*key: object) -> list[Any]:
 
 def keys_of(arrays: Sequence[Array | None], device: str, found: list[Array]) -> list[object]:
     """What the guard compares of each. Those that are not `None` are added to `found`."""
-    key_of, keys = _HOST_KEY if device == "cpu" else _GPU_KEY, list[object]()
+    key_of = _HOST_KEY if device == "cpu" else _GPU_KEY
+    keys: list[object] = []
     for array in arrays:
         if array is not None:
             found.append(array)
@@ -85,7 +86,8 @@ def keys_of(arrays: Sequence[Array | None], device: str, found: list[Array]) -> 
 
 def keys_of_given(given: Values, device: str, found: list[Array]) -> list[object]:
     """As `keys_of`, with their names. Of a number only the class counts."""
-    key_of, keys = _HOST_KEY if device == "cpu" else _GPU_KEY, list[object]()
+    key_of = _HOST_KEY if device == "cpu" else _GPU_KEY
+    keys: list[object] = []
     for name, value in given.items():
         found.append(value)
         keys += name, type(value) if isinstance(value, _SCALARS) else key_of(value)
@@ -110,6 +112,7 @@ class Call:
         results: Those that forward allocates.
         given_shapes, passed_shapes: Of the given values and of the state's parts, as they were passed.
         is_ready: The arrays lie as the prepared call takes them.
+        others_are_ready: All but the given values do.
         signatures: Of the inputs, for a state without and with an exact h.
         forward: The prepared call for each of those.
         needs_more_checks: Some do not depend on the forms alone.
@@ -145,9 +148,9 @@ class Call:
         self.swaps = self.batch_first and not self.packed
         lie_in_order = all(each.flags.c_contiguous for each in (x, *flags.values()))
         is_time_first = not (self.swaps or (self.batch_first and flags))
-        self._others_are_ready = lie_in_order and is_time_first and self.are_ready(states)
+        self.others_are_ready = lie_in_order and is_time_first and self.are_ready(states)
         are_arrays = all(not is_number(each) and each.flags.c_contiguous for each in given.values())
-        self.is_ready = self._others_are_ready and are_arrays
+        self.is_ready = self.others_are_ready and are_arrays
         is_plain = type(w) is Weights and is_built_in(w.spec)
         self.needs_more_checks = not is_plain or bool(options.dropout and w.spec.num_layers == 1)
 
@@ -170,7 +173,7 @@ class Call:
         """x, and then the given values, the states that were passed, the mask and the resets."""
         rest = iter(others)
         given = [as_buffer(name, next(rest), self.dtype, self.device) for name in self.given_shapes]
-        if self._others_are_ready:
+        if self.others_are_ready:
             return [x, *given, *rest]
         states = self.full_size([None if shape is None else next(rest) for shape in self.passed_shapes])
         flags = [_arrays.contiguous(self.flags_time_first(each)) for each in rest]

@@ -53,7 +53,7 @@ def explained(record: Record) -> Explanation:
 
     no_dfinal = [None] * len(call.state_shapes)
     any_dy = [record.inputs[1]] * max(len(call.operator.outputs), 1)
-    gradient = Backward(record, any_dy, no_dfinal, False, ("w", "x", "state", "given")).prepared
+    gradient = Backward(record, any_dy, no_dfinal, False, ("w", "x", "state")).prepared
     with_y = prepared.signature._replace(buffers=prepared.signature.buffers + ("y",) * (not call.has_y))
     inference = call.operator.for_inference().prepare(with_y)
     backward, infer = (each.on(chosen, batch.bucket) for each in (gradient, inference))

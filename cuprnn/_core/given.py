@@ -17,9 +17,13 @@ from cuprnn.weights import Weights, narrowed
 Values: TypeAlias = Mapping[str, Array | float]
 """`given=` of a call. A number stands for a scalar that all sequences share."""
 
+_FITS_ALL = float(np.finfo(np.float16).max)
+
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, np.generic) and np.can_cast(value, "float64"))
+    return isinstance(value, (float, int)) or (
+        isinstance(value, np.generic) and np.can_cast(value, "float64")
+    )
 
 
 def check_names(given: object, wanted: Collection[str], owner: str) -> None:
@@ -82,8 +86,11 @@ def as_buffer(name: str, value: Array | float, dtype: DType, device: str) -> Arr
     """A checked value as the operator takes it. The device must be current."""
     if not is_number(value):
         return _arrays.contiguous(value)
-    rounded = narrowed(np.array(value, np.float64), dtype, f"given[{name!r}]")
-    if isinstance(value, int | np.integer) and float(rounded) != value:  # it may be an index
+    if abs(value) <= _FITS_ALL:
+        rounded = np.array(value, dtype)
+    else:
+        rounded = narrowed(np.array(value, np.float64), dtype, f"given[{name!r}]")
+    if isinstance(value, (int, np.integer)) and float(rounded) != value:  # it may be an index
         raise ValueError(
             f"given[{name!r}] is the integer {value}, which {dtype} would round to {float(rounded):.0f}. "
             f"Use wider weights, or pass {float(value)} if that will do"
@@ -94,7 +101,9 @@ def as_buffer(name: str, value: Array | float, dtype: DType, device: str) -> Arr
 
 def summed(shares: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     """A "dgiven" buffer as the gradient of a value that was passed in that shape."""
-    total = _arrays.exact_sum(shares, tuple(range(shares.ndim - 2)))
+    if shares.ndim == 4:  # the members of an ensemble may be many
+        shares = _arrays.exact_sum(shares, (0, 1))
+    total = shares.sum(0) if len(shares) > 1 else shares
     return total.astype(dtype, copy=False).reshape(shape)
 
 

@@ -139,7 +139,7 @@ def backward(
     """`of_part` is `cuprnn.backward` with the other options. It checks them before it writes anything."""
     w, records = tape.w, [each._open() for each in tape.tapes]
     dfinal, dstates = split_state(w, dstate, "dstate"), []
-    dgiven: list[dict[str, Array] | None] = []
+    dgiven: list[dict[str, Array]] = []
     for index, record in enumerate(records):
         try:
             checked_state(dfinal[index], "dstate", record.w, record.batch.size, broadcast=False)
@@ -155,18 +155,21 @@ def backward(
         dstates.append(dinitial)
         dgiven += own
     found = into, dy, tuple(reversed(dstates)) if "state" in need else None
-    return (*found, run_on(w.device, records[0].batch, _added, dgiven[::-1])) if dgiven else found
+    if not dgiven:
+        return found
+    is_wanted = "x" in need or "given" in need
+    return *found, run_on(w.device, records[0].batch, _added, dgiven[::-1]) if is_wanted else None
 
 
-def _added(parts: Sequence[dict[str, Array] | None]) -> dict[str, Array] | None:
+def _added(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
     """The gradients of the given values, which several parts may take."""
     total: dict[str, Array] = {}
-    for name, share in (item for part in parts for item in (part or {}).items()):
+    for name, share in (item for part in parts for item in part.items()):
         if name in total:
             total[name] += share
         else:
             total[name] = share
-    return total or None
+    return total
 
 
 def _naming(index: int, error: Exception) -> Exception:

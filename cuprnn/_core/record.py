@@ -94,8 +94,7 @@ class Record:
         if operator.mode == "train":
             self.stream = memory.stream()
             self.host_seal = None if call.seal_bytes else seal.HostSeal(inputs, call.always_read)
-            # `fused` takes the checksums among its own launches, if it has any.
-            if call.seal_bytes and not (self.saved.backend == "fused" and self.batch.rows):
+            if call.seal_bytes and not seal.is_in_pass(self.saved.backend, self.batch):
                 seal.launch(prepared.signature, prepared.task, buffers + results, True, self.stream)
         y, *states = memory.arrays(results) if call.has_y else list[Array]((None, *memory.arrays(results)))
         if call.output == "all":

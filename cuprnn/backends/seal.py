@@ -16,6 +16,7 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._cache import cached
 from cuprnn._errors import Error
+from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import INPUTS, Signature, Task
 
 Word = TypeVar("Word")  # an int, or an `Affine` in a command list
@@ -77,6 +78,11 @@ def arguments(
     for own in (borrowed, results):
         words += [word for name in own for word in span_of(name)] + [0, 0] * (most - len(own))
     return len(borrowed) if all_were_read else always_read(task), words
+
+
+def is_in_pass(backend: str, batch: Batch) -> bool:
+    """`fused` takes and compares the checksums among its own launches, if it has any."""
+    return backend == "fused" and batch.rows > 0
 
 
 def launch(

@@ -183,7 +183,7 @@ class Layer:
         scale: float = 1.0,
         truncate: int | None = None,
         retain: bool = False,
-        need: Collection[str] = ("w", "x", "state", "given"),
+        need: Collection[str] = ("w", "x", "state"),
     ) -> tuple[Any, ...]:
         """Add the latest call's weight gradient to `grad`, and return dx, dstate and any dgiven.
 

@@ -166,7 +166,7 @@ def test_on_a_gpu_that_gives_nan_and_the_next_call_raises(target, name):
         cuprnn.infer(case.w, case.x, **case.options)
 
 
-@pytest.mark.parametrize("need", [("w", "x", "state", "given"), ("w",)])
+@pytest.mark.parametrize("need", [("w", "x", "state"), ("w",)])
 def test_the_parts_of_a_stack_take_the_values_that_they_name(need):
     case = random_case(Attention(), **SMALL | {"input_size": 5}, backend="reference")
     parts = [case.w, cuprnn.init("gru", 5, 5, dtype="float64", seed=1), case.w]

@@ -163,7 +163,7 @@ def test_a_gradient_of_none_is_zeros(target, cell):
 def test_need_leaves_the_others_out(target, need):
     case = case_of("attention", target, num_layers=2)
     results, everything = run(case, target, need=need), run(widened(case), CPU)
-    kept = ("y", "state", *(f"d{each}" for each in need))
+    kept = ("y", "state", *(f"d{each}" for each in need), *["dgiven"] * ("x" in need))
     assert_results_close(results, {k: v for k, v in everything.items() if k.startswith(kept)}, case)
 
 
@@ -188,10 +188,12 @@ def test_a_named_size_may_change_from_call_to_call(target):
 
 
 @each_target
-def test_a_number_and_strided_arrays_serve_as_given_values(target):
-    case = case_of("attention", target).to(target)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_number_and_strided_arrays_serve_as_given_values(target, precision):
+    case = case_of("attention", precision=precision)
+    case.options["given"]["sharpness"][...] = 0.75
+    case = case.to(target)
     given = case.options["given"]
-    given["sharpness"][...] = 0.75
     other = {
         "sharpness": 0.75,
         "bias": given["bias"].T.copy().T,

@@ -76,7 +76,7 @@ class Checkpointed:
 
         sweeps = Sweeps(task, signature, calls, run, arrays, batch, scalars, memory.array(tape))
         (sweeps.backward if signature.backward else sweeps.forward)()
-        if "seal" in arrays and self.backend == "fused" and batch.rows:  # as its own launches would
+        if "seal" in arrays and seal.is_in_pass(self.backend, batch):  # as its own launches would
             seal.launch(signature, task, [*arrays.values()], True, memory.stream())
 
     def _piece_bytes(self, batch: Batch) -> tuple[int, int]:
