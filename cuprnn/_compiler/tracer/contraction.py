@@ -48,6 +48,11 @@ class _Term(NamedTuple):
         return _Term(value, "".join(each for each in letters if each in wanted))
 
 
+def _is_gemm(a: Traced, b: Traced) -> bool:
+    """Whether `matmul` takes their sizes: only the rows of `a` may be unknown."""
+    return all(isinstance(size, int) and size for size in (*(own for own in a.dims if own != ROWS), *b.dims))
+
+
 def _product(a: _Term, b: _Term, wanted: str) -> _Term:
     if b.value.has_rows and not a.value.has_rows:
         a, b = b, a
@@ -64,13 +69,8 @@ def _product(a: _Term, b: _Term, wanted: str) -> _Term:
     if 0 in whole.dims:
         return _Term(Traced(graph.constant(0), dims), kept)
     inner = letters[summed[0]] if len(summed) == 1 else None
-    is_gemm = not b.value.has_rows and len(b.letters) == 2 >= len(a.letters) and len(kept) == len(a.letters)
-    if (
-        inner
-        and is_gemm
-        and a.size(inner) == b.size(inner)
-        and not set(graph.runs_of(whole.dims)[1::2]) - {ROWS}
-    ):
+    is_matrix = len(b.letters) == 2 >= len(a.letters) and len(kept) == len(a.letters)
+    if inner and is_matrix and a.size(inner) == b.size(inner) and _is_gemm(a.value, b.value):
         product = graph.matmul(a.among(kept[:-1] + inner).node, b.among(inner + kept[-1]).node)
         return _Term(Traced(product, dims), kept)
     node = graph.contract(
@@ -145,6 +145,8 @@ def matmul(left: Operand, right: Operand, /) -> Traced:
         raise TraceError(
             advice.MIXES_SEQUENCES.format(what=f"{a.shape} @ {b.shape}", instead=advice.ROWS_APART)
         )
+    if a.ndim == b.ndim == 2 and a.kind == Kind.FLOAT and _is_gemm(a, b):  # the usual case, and quicker
+        return Traced(graph.matmul(a.node, b.node), (a.dims[0], b.dims[1]))
     stacks = [_LETTERS[3 : 1 + each.ndim][::-1] for each in (a, b)]
     rows, columns = "a" * (a.ndim > 1), "c" * (b.ndim > 1)
     return _contracted(

@@ -56,6 +56,8 @@ def iota(dims: Dims, axis: int) -> Traced:
 @implements(np.reshape)
 def reshape(a: Traced, /, shape: Shape) -> Traced:
     dims = asked = dims_of(shape)
+    if dims == a.dims:
+        return a
     lacking = [size for size in Counter(a.dims) - Counter(dims) if isinstance(size, str)]
     if -1 in dims:
         dims = resized(dims, dims.index(-1), lacking[0] if lacking else count(a.dims) // max(1, -count(dims)))
@@ -105,7 +107,7 @@ def transpose(a: Traced, axes: Sequence[int] | None = None) -> Traced:
             return node
         return graph.transpose(node) if len(axes) == 2 else graph.permute(node, axes)
 
-    back = np.argsort(moved).tolist()
+    back = sorted(range(len(moved)), key=moved.__getitem__)
     dims = tuple(a.dims[axis] for axis in order)
     strides = a.strides and tuple(a.strides[axis] for axis in order)
     return a.view(dims, strides, lambda node: permuted(node, moved), lambda old, new: permuted(new, back))

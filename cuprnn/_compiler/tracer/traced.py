@@ -91,9 +91,11 @@ class Traced(NDArrayOperatorsMixin):
     def __init__(self, node: Node, dims: Sequence[graph.Size], kind: Kind = Kind.FLOAT) -> None:
         self.dims, self.kind, self.base = tuple(dims), kind, self
         self.batch_axis = self.dims.index(ROWS) if ROWS in self.dims else None
-        self._node = graph.broadcast(graph.constant(0) if 0 in self.dims else node, layout(self.dims))
+        shape, strides = _in_memory(self.dims)
+        node = graph.constant(0) if 0 in shape else node
+        self._node = node if node.shape == shape else graph.broadcast(node, shape)
         self.is_writable = True
-        self.strides: Strides = tuple(count(self.dims[axis + 1 :], 2) for axis in range(len(self.dims)))
+        self.strides: Strides = strides
         self._lens: tuple[Traced, Callable[[Node], Node], Callable[[Node, Node], Node] | None] | None = None
         self._writes = 0  # to the base, as far as the node has them
         self._aliases, self._is_stale = [self], False
@@ -113,8 +115,8 @@ class Traced(NDArrayOperatorsMixin):
 
     def node_among(self, dims: Dims) -> Node:
         """With its axes where a value of `dims` has those that they broadcast with."""
-        own = (1,) * (len(dims) - self.ndim) + self.dims
-        return graph.reshape(self.node, layout(own, dims))
+        shape = layout((1,) * (len(dims) - len(self.dims)) + self.dims, dims)
+        return self.node if self._node.shape == shape else graph.reshape(self.node, shape)
 
     def view(
         self,
@@ -278,11 +280,9 @@ def call(name: str, function: object, args: Sequence[object], kwargs: dict[str, 
 
 def _order_of(value: Any) -> str | None:
     """Of the axes in memory, if it is a stand-in with two that a reshape could merge."""
-    axes = [
-        axis
-        for axis, size in enumerate(value.dims if isinstance(value, Traced) else ())
-        if size not in (1, ROWS)
-    ]
+    if not isinstance(value, Traced) or len(value.dims) - value.has_rows < 2:
+        return None
+    axes = [axis for axis, size in enumerate(value.dims) if size not in (1, ROWS)]
     if len(axes) < 2:
         return None
     steps = [abs(value.strides[axis]) for axis in axes] if value.strides else None
@@ -308,6 +308,12 @@ def lift(value: Any) -> Traced:
 
 def kind_of(dtype: np.dtype) -> Kind:
     return Kind.BOOL if dtype.kind == "b" else Kind.INTEGER if dtype.kind in "iu" else Kind.FLOAT
+
+
+@cached()
+def _in_memory(dims: Dims) -> tuple[graph.Shape, Strides]:
+    """The node's shape, and the strides in C order."""
+    return layout(dims), tuple(count(dims[axis + 1 :], 2) for axis in range(len(dims)))
 
 
 def layout(dims: Dims, among: Dims | None = None) -> graph.Shape:
