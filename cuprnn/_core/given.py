@@ -78,6 +78,13 @@ def checked_values(given: object, w: Weights) -> dict[str, Any]:
     }
 
 
+def checked_for_batch(given: object, w: Weights, size: int) -> dict[str, Any]:
+    """`checked_values`, with their shapes checked too."""
+    values = checked_values(given, w)
+    checked_given(w.spec, shapes_of(values), size)
+    return values
+
+
 def shapes_of(given: Values) -> dict[str, tuple[int, ...]]:
     return {name: getattr(value, "shape", ()) for name, value in given.items()}
 

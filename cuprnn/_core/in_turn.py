@@ -6,9 +6,10 @@ from typing import Any
 from cuprnn import _arrays
 from cuprnn._arguments import check_rate, check_seed
 from cuprnn._arrays import Array
+from cuprnn._compiler.graph import Shape
 from cuprnn._core.caches import run_on
 from cuprnn._core.call import Options, Rows
-from cuprnn._core.given import Values, check_names
+from cuprnn._core.given import Values, check_names, checked_for_batch
 from cuprnn._core.outputs import checked_output
 from cuprnn._core.record import Record
 from cuprnn._core.seeds import Drawn, random_seed
@@ -67,12 +68,17 @@ def split_state(w: Weights | Stack, state: Any, name: str = "state") -> Sequence
     return list(state)
 
 
+def given_in(w: Weights | Stack) -> dict[str, Shape]:
+    """The given values that any part takes."""
+    return {name: shape for part in parts_in(w) for name, shape in given_of(part.spec).items()}
+
+
 def split_given(w: Weights | Stack, given: Values | None) -> list[Values | None]:
     """For each of `parts_in(w)`, the values that its cell takes."""
     if type(w) is not Stack:
         return [given]
     declared = [given_of(part.spec) for part in w.parts]
-    check_names(given, {name: None for names in declared for name in names}, "the Stack")
+    check_names(given, given_in(w), "the Stack")
     return [{name: given[name] for name in given if name in names} if given else None for names in declared]
 
 
@@ -116,11 +122,15 @@ def run(
             output=options.output if index == top else "all",
             dropout=0.0 if top and part.spec.num_layers == 1 else dropout,
         )
+        current = index
         try:
             record = Record(mode, part, x, first, own, is_step)
+            for current in range(1, top + 1) if options.given and not index else ():  # before any launch
+                checked_for_batch(given[current], w.parts[current], record.batch.size)
+            current = index
             x, *others = run_on(w.device, record.batch, work, record)
         except (TypeError, ValueError, Error) as error:
-            raise _naming(index, error) from None
+            raise _naming(current, error) from None
         if dropout and index < top:
             x = run_on(w.device, record.batch, _dropped, record, x, dropout)
         results.append(others)

@@ -7,8 +7,8 @@ from cuprnn._errors import Error
 class Tape:
     """What `forward` keeps for `backward`.
 
-    It borrows w, x and the state. Where `backward` finds that one of them was written to, it raises, or on
-    a GPU gives NaN and has the next call raise.
+    It borrows w, x, the given values and the state. Where `backward` finds that one of them was written to,
+    it raises, or on a GPU gives NaN and has the next call raise.
 
     Attributes:
         backend: The name of the back end that ran.
@@ -28,7 +28,8 @@ class Tape:
         """Bytes of the arrays that backward needs; 0 once the tape is spent."""
         if self._record is None:
             return 0
-        held = {id(array): array.nbytes for array in (*self._record.saved.buffers, self._record.inputs[1])}
+        borrowed = self._record.inputs[1 : self._record.call.always_read]
+        held = {id(array): array.nbytes for array in (*self._record.saved.buffers, *borrowed)}
         return int(sum(held.values()))
 
     def __repr__(self) -> str:

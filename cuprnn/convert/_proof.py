@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cuprnn._core.in_turn import given_in
 from cuprnn._errors import Error
 from cuprnn._writing import replacing
+from cuprnn.backends.interface import given_buffer
 from cuprnn.convert._formats import open_file
 from cuprnn.convert._load import read_model
 from cuprnn.convert._pick import Model
@@ -17,6 +19,7 @@ from cuprnn.stack import Stack
 from cuprnn.weights import Weights
 
 _SHAPE = (12, 3)  # T, B
+_NAMED_SIZE = 4
 TOLERANCE = 1e-6
 
 
@@ -29,11 +32,15 @@ class Proof(NamedTuple):
 
 def save_proven(model: Model, path: Path, format: str, dtype: str | None, overwrite: bool) -> Proof:
     """Save, but only if what is read back differs by no more than the rounding to `dtype`."""
-    x = np.random.default_rng(0).standard_normal((*_SHAPE, model.weights.spec.input_size))
+    rng = np.random.default_rng(0)
+    arrays = {"x": rng.standard_normal((*_SHAPE, model.weights.spec.input_size))}
+    for name, shape in given_in(model.weights).items():  # positive, since a step may divide by one
+        sizes = [_NAMED_SIZE if isinstance(size, str) else size for size in shape]
+        arrays[given_buffer(name)] = rng.uniform(0.5, 1, (_SHAPE[1], *sizes))
 
     def y_of(w: Weights | Stack) -> np.ndarray:
         with np.errstate(all="ignore"):
-            y = FileCall(w, Wiring(), {"x": x}).run()
+            y = FileCall(w, Wiring(), arrays).run()
         if not np.isfinite(y).all():
             raise Error(
                 f"{path} was not written: the weights give NaN or infinity, so no copy can be checked"

@@ -10,7 +10,7 @@ from cuprnn import _arrays, backends
 from cuprnn._arguments import check_choice, check_flag, check_integer, check_rate, check_seed
 from cuprnn._arrays import Array
 from cuprnn._core.call import check_zoneout_is_given
-from cuprnn._core.given import Values, as_buffer, checked_given, checked_values, shapes_of
+from cuprnn._core.given import Values, as_buffer, checked_for_batch, shapes_of
 from cuprnn._core.in_turn import (
     joined_names,
     joined_state,
@@ -219,8 +219,7 @@ class Stream:
     def _copies_of(self, given: Values | None) -> dict[str, Array]:
         checked: dict[str, Array | float] = {}
         for part, own in zip(parts_in(self._w), split_given(self._w, given), strict=True):
-            checked |= (values := checked_values(own, part))
-            checked_given(part.spec, shapes_of(values), self.batch_size)
+            checked |= checked_for_batch(own, part, self.batch_size)
         device = self._w.device
         with _arrays.on_device(device):
             return {name: as_buffer(name, each, self._dtype, device).copy() for name, each in checked.items()}

@@ -27,9 +27,14 @@ from tests.support import (
 SMALL = {"steps": 3, "size": 2, "input_size": 3, "hidden_size": 5}
 
 
-@pytest.fixture
-def case():
+@pytest.fixture(scope="module")
+def traced_case():
     return random_case(Attention(), **SMALL, output=("h", "weights"), backend="reference")
+
+
+@pytest.fixture
+def case(traced_case):
+    return traced_case.mapped(np.copy)
 
 
 def zeros(*shape):
@@ -189,6 +194,13 @@ def test_the_parts_of_a_stack_take_the_values_that_they_name(need):
         cuprnn.infer(stack, case.x, given=given | {"other": 1.0})
 
 
+def test_a_stack_checks_the_given_values_of_all_parts_before_it_runs_one(case, monkeypatch):
+    stack = cuprnn.Stack([cuprnn.init("gru", 3, 3, dtype="float64"), case.w])
+    monkeypatch.delattr("cuprnn._core.record.Record.forward")
+    with pytest.raises(ValueError, match=r"has S = 5, .* \(in part 1 of the Stack\)"):
+        cuprnn.infer(stack, case.x, given=case.options["given"] | {"bias": zeros(5)})
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_a_layer_is_like_the_functions(case, training):
     layer = Recurrent.from_weights(case.w, output=["h", "weights"], backend="reference").train(training)
@@ -234,6 +246,7 @@ def test_a_stream_restarts_and_skips_rows_of_a_state_with_axes(ensemble):
     assert_results_close(named(found, stream.state), named(*expected), case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_a_built_in_cell_without_input_is_one_whose_input_is_zeros(cell, tmp_path):
     case = random_case(cell, **SMALL | {"input_size": 0}, num_layers=2)
@@ -247,6 +260,7 @@ def test_a_built_in_cell_without_input_is_one_whose_input_is_zeros(cell, tmp_pat
         cuprnn.save(case.w, tmp_path / "model.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [Attention(), FastWeights(), Generator()])
 def test_only_cuprnns_own_format_takes_such_a_cell(cell, tmp_path):
     case = random_case(cell, **SMALL | {"input_size": 0 if isinstance(cell, Generator) else 3})
@@ -254,6 +268,26 @@ def test_only_cuprnns_own_format_takes_such_a_cell(cell, tmp_path):
     assert_same_bits(run(case.but(w=cuprnn.load(tmp_path / "model.safetensors")), CPU), run(case, CPU))
     with pytest.raises(cuprnn.Unsupported, match="cannot express the cell"):
         cuprnn.convert.to_torch(case.w)
+
+
+@pytest.mark.slow
+def test_the_command_converts_and_runs_a_cell_with_given_values(case, tmp_path):
+    from click.testing import CliRunner
+
+    from cuprnn.cli import main
+
+    def command(*words):
+        return CliRunner().invoke(main, [str(tmp_path / each) if "." in each else each for each in words])
+
+    given = case.options["given"]
+    cuprnn.save(case.w, tmp_path / "a.safetensors")
+    assert "the same function" in command("convert", "a.safetensors", "b.safetensors").output
+    np.savez(tmp_path / "x.npz", x=case.x)
+    assert "Give an npz with x and given.memory" in command("run", "b.safetensors", "--input", "x.npz").output
+    np.savez(tmp_path / "x.npz", x=case.x, **{f"given.{name}": value for name, value in given.items()})
+    command("run", "b.safetensors", "--input", "x.npz", "--output", "y.npy")
+    expected = cuprnn.infer(case.w, case.x, given=given, backend="reference")[0]
+    assert_close(np.load(tmp_path / "y.npy"), expected, "float64")
 
 
 @on(*{FUSED} & {*TARGETS})

@@ -69,9 +69,7 @@ def cases(**quick):
     )
 
 
-each_cell = pytest.mark.parametrize(
-    "cell", [pytest.param(cell, marks=() if cell == "attention" else pytest.mark.slow) for cell in CELLS]
-)
+each_cell = pytest.mark.parametrize("cell", [pytest.param(cell, marks=pytest.mark.slow) for cell in CELLS])
 
 
 def case_of(cell, target=CPU, **settings):
@@ -88,7 +86,7 @@ def assert_like_reference(case, target, **backward_options):
 
 
 @each_target
-@cases(attention=["everything"], fast_weights=["last"], generator=["plain"], lstm=["mul"])
+@cases(attention=["everything"], fast_weights=["plain"], generator=["plain"], lstm=["plain"])
 def test_options(target, cell, which):
     check(case_of(cell, target, **OPTIONS[which]), target)
 
@@ -158,6 +156,7 @@ def test_a_gradient_of_none_is_zeros(target, cell):
         assert_results_close(results, run(widened(case.but(dy=full)), CPU), case)
 
 
+@pytest.mark.slow
 @each_target
 @pytest.mark.parametrize("need", [("w",), ("x",), ("state", "given"), ("given",)])
 def test_need_leaves_the_others_out(target, need):
@@ -187,6 +186,7 @@ def test_a_named_size_may_change_from_call_to_call(target):
         assert_like_reference(case_of("attention", target, named_size=size), target)
 
 
+@pytest.mark.slow
 @each_target
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_number_and_strided_arrays_serve_as_given_values(target, precision):

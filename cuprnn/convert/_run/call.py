@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from cuprnn import _arrays
-from cuprnn._core.in_turn import joined_state
+from cuprnn._core.in_turn import given_in, joined_state
 from cuprnn._steps import state_names
+from cuprnn.backends.interface import given_buffer
 from cuprnn.convert._wiring import Wiring, listing
 from cuprnn.functional import infer
 from cuprnn.stack import Stack, parts_in
@@ -22,7 +23,7 @@ class FileCall:
     Args:
         w: The layers, on the device that is to run them.
         wiring: How the model calls them.
-        arrays: `x`, and any states, `lengths`, `mask` and `reset`, on the host.
+        arrays: `x`, and any states, `lengths`, `mask`, `reset` and `given.NAME`, on the host.
         dtype: `None` is float32, unless x or the weights are float64.
 
     Attributes:
@@ -90,9 +91,11 @@ class FileCall:
             after_gap = flags["mask"] & ~np.concatenate([flags["mask"][:1], flags["mask"][:-1]])
             flags = {**flags, "reset": after_gap | flags.get("reset", False)}
         mask, reset = (_arrays.to_device(flags[name], w.device) if name in flags else None for name in _FLAGS)
+        given = {name: self.arrays[given_buffer(name)].astype(self._dtype) for name in given_in(w)}
         y, _ = infer(
             w, _arrays.to_device(x, w.device), joined_state(w, states),
             lengths=None if lengths is None else np.atleast_1d(lengths), mask=mask, reset=reset,
+            given={name: _arrays.to_device(array, w.device) for name, array in given.items()},
             output="last" if last_only else "all", seed=0,
         )  # fmt: skip
         y = _arrays.to_host(y)
@@ -102,11 +105,14 @@ class FileCall:
 
     def _check_names(self) -> None:
         mask, state, given = self.wiring.mask, self.wiring.state, self.arrays.keys()
-        known = ["x", *(key for keys in self._state_keys for key in keys), "lengths", *_FLAGS]
+        needed = list(map(given_buffer, given_in(self.w)))
+        known = ["x", *needed, *(key for keys in self._state_keys for key in keys), "lengths", *_FLAGS]
         if unknown := sorted(given - {*known, "y"}):  # one file may serve as the input and the expected y
             raise ValueError(
                 f"there is no place for {listing(map(repr, unknown))}; these layers take {', '.join(known)}"
             )
+        if not given >= set(needed):
+            raise ValueError(f"the cell takes given values. Give an npz with x and {', '.join(needed)}")
         # Lengths end a sequence for every layer, so they cannot stand for a mask that only some get.
         sources = ("mask",) if mask and mask.parts else ("mask", "lengths")
         if mask and mask.value is None and given.isdisjoint(sources):
