@@ -9,5 +9,4 @@ GIVEN = 62  # values
 OPERATIONS = 10_000  # in a step's trace
 CALLS = 50_000  # of NumPy's functions in a step, of which many may leave nothing in the trace
 ARRAYS = 200_000  # named parameters in all layers and directions
-CPU_PIECES = 40_000  # operations that are compiled for the CPU, where each slice of a value has its own
 GPU_OPERATIONS = 2_000  # in a step that is compiled for the GPU. NVRTC takes minutes for more

@@ -1,4 +1,4 @@
-"""Steps so long that their loops and functions are cut up, or that are not compiled at all."""
+"""Steps so long that their loops and functions are cut up, or that run as scans."""
 
 import ctypes
 import re
@@ -65,12 +65,11 @@ def test_no_function_grows_with_the_step(function):
     assert max(lengths) < 12_000
 
 
-def test_a_step_of_too_many_pieces_runs_on_the_reference():
-    w = cuprnn.init(repeated(lambda w, a, h: np.roll(h, 1, -1) + a, 300), 5, 256)
-    x = np.ones((1, 1, 5), "float32")
-    assert cuprnn.forward(w, x)[2].backend == "reference"
-    with pytest.raises(cuprnn.Unsupported, match="slices and shifts"):
-        cuprnn.infer(w, x, backend="cpu")
+@pytest.mark.slow
+def test_a_step_of_many_pieces_runs_as_a_scan():
+    case = random_case(repeated(lambda w, a, h: 0.9 * np.roll(h, 1, -1) + a, 300), hidden_size=256, steps=2)
+    check(case, COMPILED_CPU)
+    assert "scan" in cuprnn.explain(case.w, case.x).how
 
 
 def test_windows_is_given_the_function_that_a_large_frame_calls(monkeypatch):

@@ -7,8 +7,10 @@ From the caller down:
     rewrites               the shared pass as it runs here
     lowering, builder      each operation as commands, whose addresses and sizes come at run time
     time_loop, gradients   the commands of a time loop, and the way from its sums to dw
+    scan                   those of a scan. `recurrence` has what the two share
     division               which thread does what
-    loop_nest              what a kernel does. `loops` says what it starts from, and `schedule` orders it
+    loop_nest              what a loop's kernel does. `loops` says what it starts from, `schedule` orders it
+    scan_plan              what a scan's kernel does
     native                 the IR of the kernels and of the routines that they share
     runtime                those loaded, the helper threads and the workspace
 """
@@ -21,30 +23,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cuprnn import _limits
 from cuprnn._arrays import Array
 from cuprnn._cache import cached
 from cuprnn._compiler import precision
-from cuprnn._compiler.cuts import has_more_pieces
 from cuprnn._errors import Unavailable
 from cuprnn.backends import jit
 from cuprnn.backends.batch import Bucket
 from cuprnn.backends.cpu import division, loops, slices
 from cuprnn.backends.cpu.executable import Stepper, executable_for
-from cuprnn.backends.cpu.rewrites import pass_of
+from cuprnn.backends.cpu.rewrites import is_scan, pass_of
 from cuprnn.backends.interface import Executable, Scalars, Signature, Task
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.build import fullest
-from cuprnn.spec import Spec, steps_of
+from cuprnn.spec import steps_of
 
 
 class Cpu:
     """A `Backend`."""
 
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
-        if task.needs_scan:
-            return "it has no code for tensors, given values or a cell without input"
-        return _why_not_here() or _why_not_compiled(task.spec) or _why_flushed(task)
+        return _why_not_here() or _why_flushed(task)
 
     def prepare(self, task: Task, signature: Signature, bucket: Bucket) -> Executable:
         make = slices.InSlices if task.members > slices.MOST_MEMBERS else executable_for
@@ -59,7 +57,8 @@ class Cpu:
     ) -> Stepper | str:
         if task.members > slices.MOST_MEMBERS:
             return "it takes so large an ensemble in slices"
-        if any(loops.uses_blas(task.loop(index)) for index in range(task.spec.num_layers)):
+        layers = () if is_scan(task) else range(task.spec.num_layers)
+        if any(loops.uses_blas(task.loop(index)) for index in layers):
             return "its input GEMMs go to BLAS"
         return Stepper(task, scalars, w, states, exact_h) if states[0].shape[-2] else "there is no sequence"
 
@@ -72,13 +71,6 @@ def _why_flushed(task: Task) -> str | None:
     if any(precision.has_denormal(step, task.wide_dtype) for step in steps_of(task.spec)):
         least = np.finfo(task.wide_dtype).tiny
         return f"it flushes numbers below {least:.3g} to zero, and the step names one; write a larger number"
-    return None
-
-
-@cached()
-def _why_not_compiled(spec: Spec) -> str | None:
-    if any(has_more_pieces(step.new_states, _limits.CPU_PIECES) for step in steps_of(spec)):
-        return f"its slices and shifts cut the step into more than {_limits.CPU_PIECES:,} operations"
     return None
 
 

@@ -138,7 +138,7 @@ class Builder:
         return self.variables((member, layer, direction, purpose), 2, compute)
 
     def matrix(self, buffer: Buffer, member: int, layer: int = 0, direction: int = 0) -> Matrix:
-        copy = direction + layer * self.task.spec.directions * (buffer.rows == SEQUENCES)
+        copy = direction + layer * self.task.spec.directions
         rows, row = _COUNTS[buffer.rows], buffer.row_bytes
         before = (not buffer.shared) * member * buffer.copies + copy % buffer.copies
         shape, strides = (rows, buffer.blocks * buffer.width), (row, buffer.dtype.itemsize)
@@ -152,12 +152,17 @@ class Builder:
 
     def room(self, rows: Number, width: int, dtype: DType | None = None) -> Matrix:
         """Scratch memory for the current operation."""
-        dtype, start = dtype or self.wide, self.scratch[-1]
+        dtype = dtype or self.wide
         row = width * dtype.itemsize
         fixed = row * (self.bucket.size if rows == CALL.size else constant_of(rows))
         fixed += -fixed % LINE + LINE  # a sum may read a line too far
-        self.scratch[-1] += CALL.capacity * (row * (rows == CALL.rows)) + fixed
-        return Matrix(variable(len(self.scratch) - 1) + start, dtype, (rows, width), (row, dtype.itemsize))
+        start = self.reserve(CALL.capacity * (row * (rows == CALL.rows)) + fixed)
+        return Matrix(start, dtype, (rows, width), (row, dtype.itemsize))
+
+    def reserve(self, nbytes: Number) -> Number:
+        """The address of so much of that, in whole lines."""
+        start, self.scratch[-1] = self.scratch[-1], self.scratch[-1] + nbytes
+        return variable(len(self.scratch) - 1) + start
 
     def call(
         self, routine: Callable[[], int], items: Sequence[Words], threads: int = 1, once: bool = False

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,16 @@ from cuprnn._compiler import graph
 from cuprnn.backends.batch import Batch, Bucket, size_class
 from cuprnn.backends.cpu.loop_nest import LoopNest
 from cuprnn.backends.cpu.native.gemm import MOST_DOT_ROWS, MOST_TILE_ROWS
+from cuprnn.backends.cpu.scan_plan import ScanPlan, domain_of, elements
 from cuprnn.backends.cpu.schedule import Gemm, Map
 from cuprnn.backends.interface import Scalars, Task
+from cuprnn.backends.nests.fusion import Nest
 
 MOST_SUMMED_ROWS = 1 << 13  # after so many, a float32 sum moves into a float64 one
 _THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread costs the caller
 _OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
+LEAST_SHARED_WORK = 1 << 16  # multiply-adds of a scan's nest for each thread of a team
+_MEETING = 1 << 15  # what a team loses at each nest
 _RUNS_IN_A_WAKING = 16
 _MOVED_BY_A_THREAD = 1 << 13
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
@@ -93,24 +97,14 @@ def coarser(bucket: Bucket) -> Bucket:
     return bucket._replace(size=size, steps=steps, most_rows=rows, ragged=not bucket.dense)
 
 
-def most_threads(nest: LoopNest, bucket: Bucket, task: Task, runs: int = 1) -> int:
-    """As many as the work pays for."""
-    rows = runs * task.members * task.spec.directions * _likely_rows(bucket)
-    return math.isqrt(rows * _cost_of(nest).row // _THREAD_COST)
-
-
 def threads_to_move(elements: int) -> int:
     return max(1, elements // _MOVED_BY_A_THREAD)
 
 
 def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> Division:
     """With `repeats`, runs follow each other closely, so the helpers stay awake and less work pays."""
-    cost, directions = _cost_of(nest), task.spec.directions
-    threads = max(1, min(allowed, most_threads(nest, bucket, task, _RUNS_IN_A_WAKING if repeats else 1)))
-    rounds = math.ceil(task.members / max(1, threads // directions))
-    size = bucket.size
-    rows = bucket.most_rows
-    members = math.ceil(task.members / rounds)
+    cost, directions, size, rows = _cost_of(nest), task.spec.directions, bucket.size, bucket.most_rows
+    threads, rounds, members = _over_members(cost.row, bucket, task, allowed, repeats)
     parts, team, shares_maps = _over_threads(cost, size, _likely_rows(bucket), members * directions, threads)
     threads = min(threads, members * directions * parts * team)
     most = 24 if cost.loop_bytes <= _CACHED_BYTES else 96
@@ -123,6 +117,56 @@ def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bo
     in_a_row = min(task.spec.num_layers * rounds, _LOOPS_IN_A_ROW)
     is_cut, is_long = group < size or parts > 1, in_a_row * rows * cost.row > _TURN or rows > MOST_SUMMED_ROWS
     return Division(threads, members, parts, team, shares_maps, group, is_cut, chunk_rows, turn, is_long)
+
+
+def divide_scan(plan: ScanPlan, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> Division:
+    """Its chunk is one step of a group. Outside the loop, the threads of all its shares are one team."""
+    sizes, size, itemsize, body = task.sizes, bucket.size, plan.itemsize, plan.phases["body"]
+
+    def work(nests: Iterable[Nest]) -> int:
+        own = (nest for nest in nests if nest.shape[0] == graph.ROWS or graph.ROWS in domain_of(nest))
+        return sum(elements(domain_of(nest), sizes) * weight_of(nest) for nest in own) * itemsize // 4
+
+    row, in_loop = work(itertools.chain(*plan.phases.values())), work(body) or 1
+    threads, rounds, members = _over_members(row, bucket, task, allowed, repeats)
+    # A matrix that each sequence uses many times in a step needs no further rows to pay for its reading.
+    gemms = [nest for nest in body if nest.combine == "gemm" and elements(nest.shape[:-2], sizes) == 1]
+    streamed, loops = work(gemms), members * task.spec.directions
+
+    def step_time(parts: int, team: int) -> float:
+        least = next(count for most_bytes, count in _STREAMING_ROWS if 4 * streamed / team <= most_bytes)
+        own = math.ceil(size / parts)
+        return (max(own, least) * streamed + own * (in_loop - streamed)) / team + (team > 1) * len(
+            body
+        ) * _MEETING
+
+    each = max(1, threads // loops)
+    choices = [(parts, team) for parts in range(min(each, size), 0, -1) for team in (1, each // parts)]
+    parts, team = min(choices, key=lambda choice: step_time(*choice))
+    fitting = _CHUNK_BYTES // (itemsize * sum(elements(shape, sizes) for shape in plan.private.values()))
+    most = 96 if 4 * streamed > _CACHED_BYTES else min(24, max(fitting, MOST_TILE_ROWS if gemms else 1))
+    group = min(most, math.ceil(size / parts) if bucket.dense else size)
+    is_long = min(task.spec.num_layers * rounds, _LOOPS_IN_A_ROW) * bucket.most_rows * in_loop > _TURN
+    threads, turn = min(threads, loops * parts * team), max(1, _TURN // (in_loop * group))
+    return Division(
+        threads, members, parts, team, True, group, group < size or parts > 1, group, turn, is_long
+    )
+
+
+def weight_of(nest: Nest) -> int:
+    """Of an element of its domain, in multiply-adds."""
+    nodes = graph.walk(nest.terms)
+    return (
+        1 if nest.combine == "gemm" else _OPERATION_COST * sum(node.op not in graph.VIEWS for node in nodes)
+    )
+
+
+def _over_members(row: int, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> tuple[int, int, int]:
+    """The threads that so much work in a row pays for, the rounds of an ensemble, and the members in each."""
+    rows = (_RUNS_IN_A_WAKING if repeats else 1) * task.members * task.spec.directions * _likely_rows(bucket)
+    threads = max(1, min(allowed, math.isqrt(rows * row // _THREAD_COST)))
+    rounds = math.ceil(task.members / max(1, threads // task.spec.directions))
+    return threads, rounds, math.ceil(task.members / rounds)
 
 
 @cached()

@@ -15,11 +15,12 @@ from cuprnn.backends.cpu.builder import Builder, Run, Variables
 from cuprnn.backends.cpu.loop_nest import nest_for
 from cuprnn.backends.cpu.lowering import lower
 from cuprnn.backends.cpu.rewrites import pass_of
+from cuprnn.backends.cpu.scan_plan import plan_for
 from cuprnn.backends.interface import Memory, Saved, Scalars, Signature, Storage, Task, state_buffers
 from cuprnn.backends.memory import address_of
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.interpreter import LazyDict
-from cuprnn.backends.passes.ir import buffers_of
+from cuprnn.backends.passes.ir import LOOPS, SCANS, Op, buffers_of
 
 _NOTHING_SAVED = Saved("cpu", ())
 _WORKSPACE, _MAILBOX, _FIRST_STEP, _TAPE, _ARGUMENTS = range(5)  # where a call's values start
@@ -34,9 +35,9 @@ class Executable:
         self._described = described = pass_of(task, signature, bucket.dense)
         self._bucket = bucket
         self._tape = place.line_of(place.tape_of(described).end)
+        self._loops = [op for op in described.ops if op.kind in (*LOOPS, *SCANS)]
         self._trains = task.mode == "train"
-        self._nests = [nest_for(described, layer) for layer in range(task.spec.num_layers)]
-        self._may_share = any(division.most_threads(each, bucket, task) > 1 for each in self._nests)
+        self._may_share = any(self._division(op, runtime.MOST_THREADS).threads > 1 for op in self._loops)
         self._lowered = LazyDict[tuple[int, bool], _Lowered](
             lambda key: _Lowered(Builder(described, bucket, *key, repeats=False))
         )
@@ -58,9 +59,12 @@ class Executable:
         return saved or (Saved("cpu", (), traced) if traced else _NOTHING_SAVED)
 
     def describe(self) -> str:
-        first, task = self._nests[0], self._described.task
-        where = division.divide(first, self._bucket, task, runtime.allowed_threads(), False).summary
-        outside = "go to BLAS" if first.uses_blas else "run beside it, chunk by chunk"
+        first = min(self._loops, key=lambda op: op.layer)
+        where = self._division(first, runtime.allowed_threads()).summary
+        if first.kind in SCANS:
+            return f"a native scan in {jit.host().instructions} on {where}"
+        uses_blas = nest_for(self._described, first.layer).uses_blas
+        outside = "go to BLAS" if uses_blas else "run beside it, chunk by chunk"
         return f"a native time loop in {jit.host().instructions} on {where}; the GEMMs outside it {outside}"
 
     def listing(self) -> str:
@@ -74,6 +78,12 @@ class Executable:
 
     def other_bytes(self, batch: Batch) -> int:
         return self._lowered[runtime.allowed_threads(), False].workspace_bytes(batch)
+
+    def _division(self, op: Op, allowed: int) -> division.Division:
+        described = self._described
+        if op.kind in SCANS:
+            return division.divide_scan(plan_for(described, op), self._bucket, described.task, allowed, False)
+        return division.divide(nest_for(described, op.layer), self._bucket, described.task, allowed, False)
 
 
 executable_for = cached(1024)(Executable)

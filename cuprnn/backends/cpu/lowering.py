@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from cuprnn._compiler import step
 from cuprnn.backends.affine import Number, constant_of
-from cuprnn.backends.cpu import time_loop
+from cuprnn.backends.cpu import scan, time_loop
 from cuprnn.backends.cpu.builder import CALL, Builder, Matrix, Words, bits_of
 from cuprnn.backends.cpu.native.moves import ADD, MULTIPLY
-from cuprnn.backends.passes.ir import LOOPS, POSITIONS, Op
+from cuprnn.backends.passes.ir import LOOPS, POSITIONS, SCANS, Op
 
 
 def lower(b: Builder) -> None:
@@ -15,6 +15,8 @@ def lower(b: Builder) -> None:
         b.scratch.append(0)
         if op.kind in LOOPS:
             time_loop.lower(b, op)
+        elif op.kind in SCANS:
+            scan.lower(b, op)
         elif op.kind not in _MOVES:
             _interpret(b, op)
         for member in range(b.task.members * (op.kind in _MOVES)):

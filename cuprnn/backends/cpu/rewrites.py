@@ -4,23 +4,43 @@ from dataclasses import replace
 
 from cuprnn._arrays import DType
 from cuprnn._cache import cached
+from cuprnn._compiler.cuts import has_more_pieces
 from cuprnn._compiler.graph import kind_of
 from cuprnn._compiler.tape import taped
 from cuprnn.backends.cpu import loop_nest, loops
+from cuprnn.backends.cpu.scan_plan import elements
 from cuprnn.backends.interface import Signature, Task
 from cuprnn.backends.passes.build import build
 from cuprnn.backends.passes.ir import Buffer, Op, Pass, buffers_of
 from cuprnn.backends.passes.rewrites import gemms_inside, without_copies
+from cuprnn.spec import Spec, steps_of
+
+_MOST_PIECES = 40_000
 
 
 @cached()
 def pass_of(task: Task, signature: Signature, is_dense: bool) -> Pass:
-    def saved_row(layer: int) -> tuple[int, DType]:
-        return sum(node.width for node in taped(loops.for_kernel(task.loop(layer)))), task.wide_dtype
+    as_scan = is_scan(task)
 
+    def saved_row(layer: int) -> tuple[int, DType]:
+        nodes = task.scan(layer).tape.values() if as_scan else taped(loops.for_kernel(task.loop(layer)))
+        return sum(elements(node.shape, task.sizes) for node in nodes), task.wide_dtype
+
+    lean = without_copies(_widened(build(task, signature, is_dense, saved_row, as_scan)), clears_masked=False)
+    if as_scan:
+        return lean
     inside = [layer for layer in range(task.spec.num_layers) if not loops.uses_blas(task.loop(layer))]
-    lean = without_copies(_widened(build(task, signature, is_dense, saved_row)), clears_masked=False)
     return _with_fewer_gradients(gemms_inside(lean, ("input_gemm", "dx_gemm", "dw_gemm"), inside))
+
+
+def is_scan(task: Task) -> bool:
+    return task.needs_scan or _has_many_pieces(task.spec)
+
+
+@cached()
+def _has_many_pieces(spec: Spec) -> bool:
+    """A time loop has code for each piece that slices and shifts cut a value into."""
+    return any(has_more_pieces(step.new_states, _MOST_PIECES) for step in steps_of(spec))
 
 
 def _widened(old: Pass) -> Pass:

@@ -13,7 +13,8 @@ from cuprnn._arrays import DType
 from cuprnn._cache import cached
 from cuprnn.backends import commands, jit
 from cuprnn.backends.cpu.loop_nest import LoopNest
-from cuprnn.backends.cpu.native import kernel, library, moves, sharing
+from cuprnn.backends.cpu.native import kernel, library, moves, scan_kernel, sharing
+from cuprnn.backends.cpu.scan_plan import ScanPlan
 from cuprnn.backends.memory import address_of
 from cuprnn.backends.target import LINE
 
@@ -44,17 +45,29 @@ class Kernel:
         constants: Those that are the same in every call.
     """
 
-    def __init__(self, nest: LoopNest) -> None:
-        routines, writer = library_for(nest.layout.itemsize), kernel.Writer(nest, jit.host())
-        self._code, self.slots = jit.Code(writer.text), writer.slots
-        self.address = self._code.address("kernel")
-        functions = [name for name in self.slots if isinstance(name, tuple) and name[0] == "function"]
-        shared = "gemm", "add_rows", "share_out"
+    def __init__(self, writer: kernel.Writer | scan_kernel.Writer, itemsize: int) -> None:
+        routines, self._code, self.slots = library_for(itemsize), jit.Code(writer.text), writer.slots
+        self.address = self._code.address
+        shared = "gemm", "pack", "add_rows", "share_out"
         self.constants: dict[Hashable, int] = {name: getattr(routines, name) for name in shared}
-        self.constants |= {name: jit.c_function(name[1]) for name in functions}
+        named = [name for name in self.slots if isinstance(name, tuple)]
+        self.constants |= {name: jit.c_function(name[1]) for name in named if name[0] == "function"}
+        with np.errstate(all="ignore"):
+            self._arrays = {n: np.frombuffer(n[1]).astype(f"f{itemsize}") for n in named if n[0] == "array"}
+        self.constants |= {name: address_of(array) for name, array in self._arrays.items()}
 
 
-library_for, kernel_for = functools.cache(Library), cached()(Kernel)
+library_for = functools.cache(Library)
+
+
+@cached()
+def kernel_for(nest: LoopNest) -> Kernel:
+    return Kernel(kernel.Writer(nest, jit.host()), nest.layout.itemsize)
+
+
+@cached()
+def scan_kernel_for(plan: ScanPlan) -> Kernel:
+    return Kernel(scan_kernel.Writer(plan, jit.host()), plan.itemsize)
 
 
 @functools.cache

@@ -76,9 +76,9 @@ class Nest(NamedTuple):
         """The leaves that a GEMM reads."""
         return [_unshaped(arg) for term in self.terms for arg in term.args]
 
-    def element(self, position: Position) -> list[tuple[Scalar, list[Place]]]:
-        """Each term at a position in `shape`, and where its result goes."""
-        scalars, kept = Scalars(), self.kept
+    def element(self, position: Position, scalars: Scalars | None = None) -> list[tuple[Scalar, list[Place]]]:
+        """Each term at a position in `shape`, and where its result goes. Several may share `scalars`."""
+        scalars, kept = scalars or Scalars(), self.kept
         own = tuple(0 if size == 1 else index for index, size in zip(position, kept, strict=True))
         return [
             (scalars.at(term, position), [target.place(own, kept) for target in targets])

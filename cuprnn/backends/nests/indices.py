@@ -95,6 +95,14 @@ def divided(number: Number, divisor: int) -> tuple[Number, Number]:
     whole, rest = whole + shift, rest - shift * divisor
     if bounds(rest)[1] < divisor:
         return whole, rest
+    # Small terms that never reach the next multiple of some unit stay out of the division.
+    for unit in sorted({math.gcd(factor, divisor) for _, factor in terms} - {1, divisor}, reverse=True):
+        small = sum(
+            (variable(a) * f for a, f in terms_of(rest).items() if f % unit), constant_of(rest) % unit
+        )
+        if bounds(small)[0] >= 0 and bounds(small)[1] < unit:
+            quotient, remainder = divided((rest - small) // unit, divisor // unit)
+            return whole + quotient, remainder * unit + small
     return whole + variable(Quotient(rest, divisor)), variable(Remainder(rest, divisor))
 
 

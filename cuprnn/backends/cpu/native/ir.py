@@ -207,12 +207,12 @@ class Function:
     def __init__(self, module: "Module", name: str, kinds: Sequence[Type]) -> None:
         self.module, self.name, self.block = module, name, "entry"
         self.arguments = [Value(self, kind, f"%a{index}") for index, kind in enumerate(kinds)]
-        self.lines: list[str] = []
+        self.lines, self._entry = list[str](), list[str]()
         self._numbers = itertools.count()
 
     def __str__(self) -> str:
         head = f"define void @{self.name}({', '.join(map(str, self.arguments))}) #0 {{\nentry:"
-        return "\n".join([head, *self.lines, "ret void\n}"])
+        return "\n".join([head, *self._entry, *self.lines, "ret void\n}"])
 
     @property
     def pointer(self) -> str:
@@ -240,6 +240,13 @@ class Function:
     def begin(self, label: str) -> None:
         self.lines.append(f"{label}:")
         self.block = label
+
+    @contextlib.contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """What is written here runs before everything else. It has no branch."""
+        later, self.lines = self.lines, self._entry
+        yield
+        self.lines = later
 
     def local(self, nbytes: int) -> Value:
         """Room on the stack. Call it before any loop or branch."""
