@@ -179,9 +179,16 @@ class Scan:
 
         totals = list(_leaves_for(_numbered("dcontext", contexts)).values())
         givens = [step.given(*each) for each in self.cell.given if each[0] not in self.switches.shared]
-        found = gradients(zip(contexts, totals, strict=True), [*leaves, *givens], None, self._hazards)
-        sums = zip(graph.with_sizes(totals, {ROWS: SEQUENCES}), map(_total, dcontexts), strict=True)
-        found = graph.rewrite(graph.with_sizes(found, {ROWS: SEQUENCES}), dict(sums))
+        # The given values of a sequence that has no step may be NaN, like padding.
+        ran = graph.leaf(("ran",), LIVE.shape)
+        found = gradients(zip(contexts, totals, strict=True), [*leaves, *givens], ran, self._hazards)
+        found = [if_live(each, ran) if set(graph.walk([each])) & set(givens) else each for each in found]
+        sums = [
+            *map(_total, dcontexts),
+            graph.apply("less", 0, _total(live or graph.constant(1, LIVE.shape))),
+        ]
+        known = zip(graph.with_sizes([*totals, ran], {ROWS: SEQUENCES}), sums, strict=True)
+        found = graph.rewrite(graph.with_sizes(found, {ROWS: SEQUENCES}), dict(known))
         for index, shares in enumerate(zip(dleaves, others[len(contexts) :], strict=True)):
             found[index] += shares[0] + shares[1]
 
