@@ -180,6 +180,13 @@ def test_few_pieces_stay_matrices(function, has_tensors):
     assert step_of(cuprnn.Spec(Written(function, {"G": "4,128,128"}), 3, 512), 0).has_tensors == has_tensors
 
 
+@pytest.mark.parametrize("chosen", [lambda a: a.max(1)[:, None], lambda a: np.sort(a)[:, -2:-1]])
+def test_a_quotient_is_compared_with_its_own_extreme(chosen):
+    """A GPU's quick quotient may differ from the exact one, which a comparison otherwise takes."""
+    step = step_of(cuprnn.Spec(Written(lambda w, x, h: h / x >= chosen(h / x)), 4, 4), 0)
+    assert step.new_states[0].args[1].op == "divide"
+
+
 @pytest.mark.slow
 def test_the_helpers_on_arrays():
     special, signal = pytest.importorskip("scipy.special"), pytest.importorskip("scipy.signal")

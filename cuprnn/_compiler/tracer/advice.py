@@ -4,6 +4,8 @@ import itertools
 import traceback
 from types import FrameType
 
+from cuprnn._errors import TraceError
+
 _LIBRARIES = ("numpy", "scipy", "sklearn", "pandas", "numba", "torch", "jax", "cupy", "keras", "tensorflow")
 
 ARGUMENTS = (
@@ -41,7 +43,6 @@ LOOP_OVER_BATCH = (
     "this loops over the batch. Work on all sequences at once; to unpack gates, write np.split(a, n, axis=-1)"
 )
 MASK = "the size of what a comparison selects is not known. Write np.where(condition, a, b)"
-MIXES_SEQUENCES = "{what} works across the batch, but sequences must stay independent. {instead}"
 NAMED_AXIS = f"{{what}} needs the number {{size}}, which only a call settles. {_WINDOW}"
 NAMED_SIZE = (
     "this needs the number {size}, which only a call settles. It may stand in a shape, in np.arange({size}), "
@@ -122,6 +123,10 @@ _GENERAL = (
     "Write it with NumPy's element-wise functions, np.where, @, np.einsum, indexing, np.concatenate, "
     "and reductions along any axis but the batch's"
 )
+
+
+def mixing(what: str, instead: str) -> TraceError:
+    return TraceError(f"{what} works across the batch, but sequences must stay independent. {instead}")
 
 
 def unknown(name: str) -> str:

@@ -28,10 +28,8 @@ class _Term(NamedTuple):
 
     def among(self, letters: str) -> Traced:
         """With an axis for each of these."""
-        ordered = transpose(
-            self.value, [self.letters.index(each) for each in letters if each in self.letters]
-        )
-        return reshape(ordered, [self.size(each) for each in letters])
+        order = [self.letters.index(each) for each in letters if each in self.letters]
+        return reshape(transpose(self.value, order), [self.size(each) for each in letters])
 
     def size(self, letter: str) -> graph.Size:
         return self.value.dims[self.letters.index(letter)] if letter in self.letters else 1
@@ -60,11 +58,9 @@ def _product(a: _Term, b: _Term, wanted: str) -> _Term:
     kept = "".join(each for each in letters if each in wanted)
     left, right = a.among(letters), b.among(letters)
     whole = Traced(graph.constant(0), common_dims([left.dims, right.dims]))
-    summed = [
-        own_axis(whole, letters.index(each), "this product", advice.ROWS_APART)
-        for each in letters
-        if each not in kept
-    ]
+    summed = [axis for axis, each in enumerate(letters) if each not in kept]
+    if whole.batch_axis in summed:
+        raise advice.mixing("this product", advice.ROWS_APART)
     dims = [whole.dims[letters.index(each)] for each in kept]
     if 0 in whole.dims:
         return _Term(Traced(graph.constant(0), dims), kept)
@@ -73,9 +69,8 @@ def _product(a: _Term, b: _Term, wanted: str) -> _Term:
     if inner and is_matrix and a.size(inner) == b.size(inner) and _is_gemm(a.value, b.value):
         product = graph.matmul(a.among(kept[:-1] + inner).node, b.among(inner + kept[-1]).node)
         return _Term(Traced(product, dims), kept)
-    node = graph.contract(
-        left.node_among(whole.dims), right.node_among(whole.dims), map(whole.node_axis, summed)
-    )
+    nodes = left.node_among(whole.dims), right.node_among(whole.dims)
+    node = graph.contract(*nodes, map(whole.node_axis, summed))
     ones = [1 if axis in summed else size for axis, size in enumerate(whole.dims)]
     return _Term(reshape(Traced(node, ones), dims), kept)
 
@@ -134,24 +129,18 @@ def matmul(left: Operand, right: Operand, /) -> Traced:
     if not (a.ndim and b.ndim):
         raise TraceError("@ takes no scalar; write *")
     inner = max(b.ndim - 2, 0)
-    if a.batch_axis == a.ndim - 1 or b.batch_axis == inner:
-        raise TraceError(
-            advice.MIXES_SEQUENCES.format(what=f"{a.shape} @ {b.shape}", instead=advice.ROWS_APART)
-        )
+    is_spread = a.has_rows and b.has_rows and a.ndim == 2 < b.ndim  # each sequence would meet every matrix
+    if a.batch_axis == a.ndim - 1 or b.batch_axis == inner or is_spread:
+        raise advice.mixing(f"{a.shape} @ {b.shape}", advice.ROWS_APART)
     if a.dims[-1] != b.dims[inner]:
         hint = "; transpose the matrix with .T" if b.ndim == 2 and a.dims[-1] == b.dims[1] else ""
         raise TraceError(f"shapes {a.shape} and {b.shape} cannot be multiplied{hint}")
-    if a.has_rows and b.has_rows and a.ndim == 2 < b.ndim:
-        raise TraceError(
-            advice.MIXES_SEQUENCES.format(what=f"{a.shape} @ {b.shape}", instead=advice.ROWS_APART)
-        )
     if a.ndim == b.ndim == 2 and a.kind == Kind.FLOAT and _is_gemm(a, b):  # the usual case, and quicker
         return Traced(graph.matmul(a.node, b.node), (a.dims[0], b.dims[1]))
     stacks = [_LETTERS[3 : 1 + each.ndim][::-1] for each in (a, b)]
     rows, columns = "a" * (a.ndim > 1), "c" * (b.ndim > 1)
-    return _contracted(
-        [a, b], [f"{stacks[0]}{rows}b", f"{stacks[1]}b{columns}"], max(stacks, key=len) + rows + columns
-    )
+    inputs = f"{stacks[0]}{rows}b", f"{stacks[1]}b{columns}"
+    return _contracted([a, b], inputs, max(stacks, key=len) + rows + columns)
 
 
 @implements(np.tensordot)
@@ -162,21 +151,17 @@ def _tensordot(a: Operand, b: Operand, axes: Any = 2) -> Traced:
     if [a.dims[axis] for axis in of_a] != [b.dims[axis] for axis in of_b]:
         raise TraceError(f"shapes {a.shape} and {b.shape} cannot be multiplied")
     shared = dict(zip(of_b, of_a, strict=True))
-    left, right = (
-        _LETTERS[: a.ndim],
-        "".join(_LETTERS[shared.get(axis, a.ndim + axis)] for axis in range(b.ndim)),
-    )
-    return _contracted(
-        [a, b], [left, right], "".join(each for each in left + right if (left + right).count(each) == 1)
-    )
+    right = "".join(_LETTERS[shared.get(axis, a.ndim + axis)] for axis in range(b.ndim))
+    both = _LETTERS[: a.ndim] + right
+    return _contracted([a, b], [both[: a.ndim], right], "".join(own for own in both if both.count(own) == 1))
 
 
 @implements(np.dot)
 def _dot(a: Operand, b: Operand) -> Traced:
     a, b = lift(a), lift(b)
-    return (
-        _tensordot(a, b, (-1, -2)) if a.ndim and b.ndim > 2 else matmul(a, b) if a.ndim and b.ndim else a * b
-    )
+    if not (a.ndim and b.ndim):
+        return a * b
+    return _tensordot(a, b, (-1, -2)) if b.ndim > 2 else matmul(a, b)
 
 
 @implements(np.inner)
@@ -190,7 +175,7 @@ def _outer(a: Operand, b: Operand) -> Traced:
     a, b = lift(a), lift(b)
     if a.has_rows or b.has_rows:
         instead = "For each sequence's, write a[:, :, None] * b[:, None, :]"
-        raise TraceError(advice.MIXES_SEQUENCES.format(what="np.outer", instead=instead))
+        raise advice.mixing("np.outer", instead)
     return reshape(a, (-1, 1)) * reshape(b, -1)
 
 
@@ -210,10 +195,8 @@ def _solve(a: Operand, b: Operand) -> Traced:
     if a.ndim < 2 or ROWS in a.dims[-2:] + b.dims[-2:] or not a.dims[-1] == a.dims[-2] == b.dims[-2]:
         raise TraceError(f"this takes matrices (..., n, n) and (..., n, k); got {a.shape} and {b.shape}")
     stack, size = common_dims([a.dims[:-2], b.dims[:-2]]), fixed_size(a, a.ndim - 1, "np.linalg.solve")
-    rows, index = (
-        concatenate([broadcast_to(each, stack + each.dims[-2:]) for each in (a, b)], -1),
-        iota((size, 1), 0),
-    )
+    rows = concatenate([broadcast_to(each, stack + each.dims[-2:]) for each in (a, b)], -1)
+    index = iota((size, 1), 0)
     for done in range(size):
         is_pivot = index == where(index >= done, abs(rows[..., :1]), -1).argmax(-2, keepdims=True)
         pivot = where(is_pivot, rows, 0).sum(-2, keepdims=True)

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from cuprnn._compiler.tracer import advice
 from cuprnn._compiler.tracer.elementwise import astype, broadcast_to, cast
 from cuprnn._compiler.tracer.indexing import iota
-from cuprnn._compiler.tracer.traced import F, Kind, Operand, Shape, Traced, dims_of, implements, lift
+from cuprnn._compiler.tracer.traced import F, Kind, Operand, Shape, Size, Traced, dims_of, implements, lift
 from cuprnn._errors import TraceError
 
 
@@ -67,13 +67,9 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None
     if isinstance(start, Traced) or isinstance(stop, Traced):
         # One end may lie as far beyond a named size as the other lies beyond 0.
         low, high = (start, stop) if step == 1 else (stop, start)
-        ends = (term for term in (lift(high).node, *lift(high).node.args) if term.op == "size")
-        size: Any = next((Traced(end, (), Kind.INTEGER) for end in ends), None)
-        if (
-            step not in (1, -1)
-            or size is None
-            or lift(high).node not in ((size + low).node, (size - -low).node)
-        ):
+        end = lift(high).node
+        size: Any = next((Size(term.attribute) for term in (end, *end.args) if term.op == "size"), None)
+        if step not in (1, -1) or size is None or end not in ((size + low).node, (size - -low).node):
             raise TraceError(advice.COMPUTED_SIZE)
     else:
         size = max(0, math.ceil((stop - start) / step))
@@ -99,14 +95,13 @@ def _offsets(rows: Shape, columns: Shape) -> Traced:
 
 
 def _register_filled(name: str, fill: float) -> None:
-    _by_sizes(name)(
-        lambda shape, dtype=None, order="C", *, device=None: _typed(
-            broadcast_to(fill, shape), dtype, Kind.FLOAT
-        )
-    )
-    implements(getattr(np, f"{name}_like"))(
-        lambda a, dtype=None, *, shape=None: _full_like(a, fill, dtype, shape=shape)
-    )
+    @_by_sizes(name)
+    def by_shape(shape: Shape, dtype: DTypeLike | None = None, **layout: object) -> Traced:
+        return _typed(broadcast_to(fill, shape), dtype, Kind.FLOAT)
+
+    @implements(getattr(np, f"{name}_like"))
+    def by_value(a: Traced, dtype: DTypeLike | None = None, *, shape: Shape = None) -> Traced:
+        return _full_like(a, fill, dtype, shape=shape)
 
 
 for _name, _fill in {"zeros": False, "ones": True, "empty": math.nan}.items():

@@ -144,12 +144,12 @@ def _exact(a: Node) -> Node:
 def _jump(op: str, *args: Node) -> Node:
     """A rounding or a comparison, where the last digit matters. That of a sign does not."""
     is_sign = any(graph.is_constant(arg, 0) for arg in args)
-    return apply(op, *(args if is_sign or any(map(_is_extreme, args)) else map(_exact, args)))
+    return apply(op, *(args if is_sign or any(map(_is_chosen, args)) else map(_exact, args)))
 
 
-def _is_extreme(a: Node) -> bool:
-    """A value has to equal its own maximum, and so must not be computed anew in another way."""
-    return _is_extreme(a.args[0]) if a.op in ("negative", "reshape") else a.op == "max"
+def _is_chosen(a: Node) -> bool:
+    """A value has to equal what was chosen from it, and so must not be computed anew in another way."""
+    return _is_chosen(a.args[0]) if a.op in ("negative", *graph.VIEWS) else a.op in ("max", "take")
 
 
 def rounded(a: Node, decimals: int) -> Node:

@@ -1,5 +1,6 @@
 """The views of a stand-in, of which all rearranging is made, and indexing by values."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, Node, resized
+from cuprnn._compiler.matrices import MOST_PIECES
 from cuprnn._compiler.tracer import advice
 from cuprnn._compiler.tracer.elementwise import broadcast_to, cast, common_dims, where
 from cuprnn._compiler.tracer.traced import (
@@ -28,8 +30,6 @@ from cuprnn._compiler.tracer.traced import (
 )
 from cuprnn._errors import TraceError
 
-_MOST_RUNS = 128  # in a list of indices that becomes slices
-
 
 def own_axis(a: Traced, axis: int | None, what: str, instead: str = "Pass axis=-1") -> int:
     """`axis` from 0, which must not be the batch's. `None` stands for a vector's only one."""
@@ -37,7 +37,7 @@ def own_axis(a: Traced, axis: int | None, what: str, instead: str = "Pass axis=-
         raise TraceError(f"{what} of a matrix needs an axis")
     axis = a.batch_axis or 0 if axis is None else normalize_axis_index(axis, a.ndim)
     if axis == a.batch_axis:
-        raise TraceError(advice.MIXES_SEQUENCES.format(what=what, instead=instead))
+        raise advice.mixing(what, instead)
     return axis
 
 
@@ -63,19 +63,15 @@ def reshape(a: Traced, /, shape: Shape) -> Traced:
         dims = resized(dims, dims.index(-1), lacking[0] if lacking else count(a.dims) // max(1, -count(dims)))
     if graph.runs_of(dims) != graph.runs_of(a.dims) or any(count((size,)) < 0 for size in dims):
         if a.has_rows and (ROWS in lacking or graph.runs_of(dims)[0] != graph.runs_of(a.dims)[0]):
-            raise TraceError(advice.MIXES_SEQUENCES.format(what="this reshape", instead="Keep B as an axis"))
+            raise advice.mixing("this reshape", "Keep B as an axis")
         hint = ". A named size stays an axis of its own" if set(graph.runs_of(a.dims)[1::2]) - {ROWS} else ""
         raise TraceError(f"shape {a.shape} cannot become {shown(asked)}{hint}")
     node, strides = graph.reshape(a.node, layout(dims)), _strides_for(a, dims)
     old, new = ({count(each[:end]) for end in range(len(each) + 1)} for each in (a.dims, dims))
     if strides is None and not old <= new:  # to split an axis never takes a copy
         return a.alias(node, dims) if a.strides is None else Traced(node, dims, a.kind)
-    return a.view(
-        dims,
-        strides,
-        lambda old: graph.reshape(old, node.shape),
-        lambda old, new: graph.reshape(new, old.shape),
-    )
+    get = functools.partial(graph.reshape, shape=node.shape)
+    return a.view(dims, strides, get, lambda old, new: graph.reshape(new, old.shape))
 
 
 def _strides_for(a: Traced, dims: Dims) -> Strides:
@@ -123,17 +119,13 @@ def moveaxis(a: Traced, source: int | Sequence[int], destination: int | Sequence
 
 
 def along(a: Traced, axis: int, index: slice) -> Traced:
-    """Slice one axis, which is not the batch's."""
+    """Slice one axis, which is not the batch's. A stride is a reshape and a cut."""
     own = a.node_axis(axis)
     if any(isinstance(end, Traced) for end in (index.start, index.stop, index.step)):
         raise TraceError(advice.COMPUTED_SIZE)
     if index == np.s_[::-1]:
-        return a.view(
-            a.dims,
-            _stepped(a, axis, -1),
-            lambda node: graph.flip(node, own),
-            lambda old, new: graph.flip(new, own),
-        )
+        flipped = functools.partial(graph.flip, axis=own)
+        return a.view(a.dims, _stepped(a, axis, -1), flipped, lambda old, new: flipped(new))
     if isinstance(a.dims[axis], str) and index in (np.s_[:1], np.s_[0:1], np.s_[-1:]):
         return _element(a, axis, index.start or 0)
     size = fixed_size(a, axis, "this slice")
@@ -159,9 +151,8 @@ def along(a: Traced, axis: int, index: slice) -> Traced:
         if step > 1:
             new = graph.reshape(new, resized(groups(old).shape, own + 1, 1))
             new = _replaced(groups(old), new, span.start - start, own + 1)
-            new = graph.cut(
-                graph.reshape(new, resized(old.shape, own, len(span) * step)), 0, stop - start, own
-            )
+            new = graph.reshape(new, resized(old.shape, own, len(span) * step))
+            new = graph.cut(new, 0, stop - start, own)
         return _replaced(old, new, start, own)
 
     return a.view(resized(a.dims, axis, len(span)), _stepped(a, axis, step), get, put)
@@ -194,7 +185,7 @@ def _element(a: Traced, axis: int, index: int) -> Traced:
 def picked(a: Traced, axis: int, indices: np.ndarray) -> Traced:
     """By a constant vector of indices, as slices if it has few runs."""
     strides, parts, start = np.diff(indices), list[Node](), 0
-    while start < len(indices) and len(parts) < _MOST_RUNS and not isinstance(a.dims[axis], str):
+    while start < len(indices) and len(parts) < MOST_PIECES and not isinstance(a.dims[axis], str):
         first = range(a.dims[axis])[indices[start]]
         stride = strides[start] if start < len(strides) else None
         length = 1 + int(np.append(strides[start:] != stride, True).argmax()) if stride in (0, 1) else 1
@@ -250,6 +241,10 @@ def _entries(a: Traced, key: object) -> list[Any]:
     return entries
 
 
+def _is_whole(entry: object) -> bool:
+    return isinstance(entry, slice) and entry.start is entry.stop is entry.step is None
+
+
 @implements("getitem")
 def _getitem(a: Traced, key: object) -> Traced:
     entries = _entries(a, key)
@@ -258,15 +253,9 @@ def _getitem(a: Traced, key: object) -> Traced:
     for place, entry in enumerate(entries):
         if entry is None:
             a = reshape(a, (*a.dims[:axis], 1, *a.dims[axis:]))
-        elif entry is not ... and not (
-            isinstance(entry, slice) and entry.start is entry.stop is entry.step is None
-        ):
-            own_axis(
-                a,
-                axis,
-                "this index",
-                advice.OWN_ROW if isinstance(entry, np.ndarray | Traced) else advice.LAST_AXIS,
-            )
+        elif entry is not ... and not _is_whole(entry):
+            is_array = isinstance(entry, np.ndarray | Traced)
+            own_axis(a, axis, "this index", advice.OWN_ROW if is_array else advice.LAST_AXIS)
             if isinstance(entry, slice):
                 a = along(a, axis, entry)
             else:
@@ -287,7 +276,7 @@ def _by_arrays(a: Traced, indices: dict[int, Any], dropped: list[int], place: in
         [np.shape(index) if type(index) is np.ndarray else index.dims for index in indices.values()]
     )
     if a.has_rows and ROWS in own:
-        raise TraceError(advice.MIXES_SEQUENCES.format(what="this index", instead=advice.OWN_ROW))
+        raise advice.mixing("this index", advice.OWN_ROW)
     kept = [size for axis, size in enumerate(a.dims) if axis not in dropped]
     (axis, index), *others = indices.items()
     if not others and type(index) is np.ndarray and (place == axis - dropped.index(axis)):

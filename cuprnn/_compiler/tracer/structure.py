@@ -231,7 +231,7 @@ def _diagonal(a: Traced, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tra
 def _diag(v: Traced) -> Traced:
     if v.has_rows:
         instead = "For each sequence's, write v[..., None] * np.eye(n), or np.diagonal(m, 0, -2, -1)"
-        raise TraceError(advice.MIXES_SEQUENCES.format(what="np.diag", instead=instead))
+        raise advice.mixing("np.diag", instead)
     return _diagonal(v) if v.ndim == 2 else where(offsets(v, "np.diag") == 0, v, False)
 
 
