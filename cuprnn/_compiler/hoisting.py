@@ -32,7 +32,7 @@ class Ranks(dict[Node, int]):
 
 def _rank_of_leaf(node: Node) -> int:
     kind = kind_of(node)
-    if kind in ("given", "parameter", "learned"):
+    if kind in ("given", "parameter", "learned", "rate"):
         return OF_SEQUENCE if node.shape[0] in (ROWS, SEQUENCES) else FIXED
     return OF_X if kind == "x" else IN_LOOP if kind or node.op in graph.DRAWS else FIXED
 

@@ -13,6 +13,7 @@ from tests.core.tensor_cells import Attention, FastWeights, Generator
 from tests.oracle.plain_loop import PlainLoop
 from tests.support import (
     CPU,
+    FUSED,
     GPU_REFERENCE,
     TOLERANCES,
     assert_close,
@@ -28,7 +29,7 @@ from tests.support import (
     widened,
 )
 
-TARGETS = (CPU, GPU_REFERENCE)
+TARGETS = (CPU, GPU_REFERENCE, FUSED)
 each_target = on(*TARGETS)
 
 CELLS = {

@@ -138,7 +138,7 @@ def test_the_other_kernels(planner_on, limits):
     registers_used(odd.layers[0].source, limits, "outer")
 
 
-def test_a_card_without_mma_gets_the_staged_loop(planner_on):
+def test_a_card_without_mma_gets_a_scan(planner_on):
     turing = planning.Limits(75, 40, 65_536)
     planner = planner_on(cuprnn.Spec("gru", 7, 50), "float16", turing, mask=True)
     assert "compute capability 8.0" in planner.obstacle

@@ -122,11 +122,11 @@ def test_each_gemm_on_its_own_matrix(target, force, family, precision, settings)
         ),
     ],
 )
-def test_the_staged_loop(target, cell, precision, settings, word):
+def test_what_runs_as_a_scan(target, cell, precision, settings, word):
     assert word in checked_obstacle(random_case(cell, precision=precision, **SHORT | settings), target)
 
 
-def test_the_staged_loop_truncates_and_needs_no_dy(target):
+def test_a_scan_truncates_and_needs_no_dy(target):
     case = random_case("gru", precision="float64", reverse=True, learned_state=True, **SHORT).but(
         dy=None, state=None
     )
@@ -155,7 +155,7 @@ def test_a_display_gpu_is_given_no_kernel_that_its_watchdog_would_stop(host_gpu)
     assert "watchdog" in backends.refusal("fused", large, 512, 100)
 
 
-def test_a_gpu_without_cooperative_launch_still_runs_the_staged_loop(host_gpu):
+def test_a_gpu_without_cooperative_launch_still_runs_a_scan(host_gpu):
     host_gpu.limits = Limits(61, 8, 49_152, cooperative=False)
     assert "8.0" in checked_obstacle(
         random_case("gru", precision="float32", **SHORT | {"hidden_size": 40}), HOST

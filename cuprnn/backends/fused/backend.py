@@ -1,7 +1,6 @@
 """`Fused`: the back end's answers to a prepared call."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from cuprnn import _limits
 from cuprnn._arrays import Array
@@ -14,12 +13,13 @@ from cuprnn.backends.batch import Bucket
 from cuprnn.backends.commands import CommandList
 from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.executable import table_bytes
-from cuprnn.backends.fused.loops.staged import Staged
 from cuprnn.backends.fused.lower.scope import Scope
 from cuprnn.backends.fused.noise import noise_words, rate_fields
 from cuprnn.backends.fused.pieces import executable_for
+from cuprnn.backends.fused.plan import rates
 from cuprnn.backends.fused.planner import Planner, planner_of
 from cuprnn.backends.fused.runtime import gpu as gpus
+from cuprnn.backends.fused.scans.layer import ScanPass
 from cuprnn.backends.fused.schedule import roomiest, shape_of
 from cuprnn.backends.fused.step import step_kernel_of
 from cuprnn.backends.interface import Executable, Scalars, Signature, Stepper, Task
@@ -35,10 +35,6 @@ class Fused:
     """A `Backend`."""
 
     def refusal(self, task: Task, size: int, steps: int) -> str | None:
-        if task.needs_scan:
-            return "it has no code for tensors, given values or a cell without input"
-        if task.outputs:
-            return "it gives out only the first state"
         gpu = gpus.named(task.device)
         if size * steps > _MOST_ROWS:
             return f"it takes at most {_MOST_ROWS:,} steps over all sequences"
@@ -52,8 +48,8 @@ class Fused:
             planner = planner_of(task)
         except Unavailable as error:  # planning asks the GPU by a kernel
             return str(error).partition("\n")[0]
-        counts = (len(layer.arrays.by_name) + 2 * len(layer.loop.parameters) for layer in planner.layers)
-        if max(counts) > _MOST_BUFFERS:
+        counts = [len(layer.arrays.by_name) + 2 * len(layer.loop.parameters) for layer in planner.layers]
+        if max(counts or [each.most_buffers for each in _scans(planner, size)]) > _MOST_BUFFERS:
             return "the cell has more parameters and intermediate matrices than a kernel can be told of"
         if gpu.has_watchdog and size and steps * _step_microseconds(planner, size) > _WATCHDOG_MICROSECONDS:
             return "this GPU drives a display, whose watchdog could stop so long a kernel; run shorter pieces"
@@ -120,5 +116,14 @@ def _step_microseconds(planner: Planner, size: int) -> float:
     """On the high side, for the slowest layer."""
     if not planner.obstacle:
         return max(plan.step_time for plan in _plans(planner, size))
-    loops = {cast(Staged, layer.time_loop) for layer in planner.layers}
-    return max(loop.step_microseconds(size, planner.chains, planner.gpu.limits) for loop in loops)
+    rate = rates.SCAN_SLOWEST_DOUBLE if planner.precision == "float64" else rates.SCAN_SLOWEST_FLOAT
+    return max(each.loop.time for each in _scans(planner, size)) / rate
+
+
+def _scans(planner: Planner, size: int) -> list[ScanPass]:
+    """Each pass of the layers that may differ: the first, the second and the last."""
+    task, last = planner.task, planner.task.spec.num_layers - 1
+    layers = {0, min(1, last), last}
+    return [
+        planner.scan_pass(layer, backward, task.mask, size) for layer in layers for backward in planner.passes
+    ]

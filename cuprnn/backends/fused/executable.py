@@ -16,6 +16,7 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._cache import cached
+from cuprnn._compiler.graph import Name
 from cuprnn._errors import Unavailable
 from cuprnn.backends.batch import Batch, most_rows
 from cuprnn.backends.commands import CommandList
@@ -107,7 +108,7 @@ class Launches:
 
     def describe(self) -> str:
         loops = self.lowered.scope.loops
-        return loops[max(loops)].describe() if loops else "one step, in one launch for each layer"
+        return loops[max(loops)].describe() if loops else self.lowered.scope.summary
 
     def listing(self) -> str:
         return str(self.lowered)
@@ -179,8 +180,11 @@ class Launches:
         """Backward follows. Another T may move GEMMs out of the loop, and a B that has changed will again."""
         planner, signatures = self._planner, [self._signature]
         if self._mode == "train" and not self._signature.backward:
-            inputs = [name for name in self._signature.buffers if not name.startswith(("y", "final"))]
-            names = *inputs, "dy", "dw", "dx", *state_buffers("dinitial", planner.task.states)
+            inputs = [
+                name for name in self._signature.buffers if not name.startswith(("y", "final", "output"))
+            ]
+            dgiven = (f"d{each.buffer}" for each in planner.task.given)
+            names = *inputs, "dy", "dw", "dx", *dgiven, *state_buffers("dinitial", planner.task.states)
             signatures.append(self._signature._replace(buffers=names, backward=True))
 
         def lowered(signature: Signature, may_fuse: bool) -> Lowered:
@@ -202,13 +206,23 @@ class Launches:
         join = _arrays.namespace_on(task.device).concatenate
         shape = task.members, task.spec.directions, place.capacity_for(batch.rows)
         found = [list[list[Array]]() for _ in range(task.members)]
-        for number, layer in enumerate(self._planner.layers):
-            buffer, shown = scope.arrays["traced", number], layer.time_loop.traced()
+
+        def array_of(name: Name, number: int) -> Array:
+            buffer = scope.arrays[name, number]
             start = place.for_rows(scope.tape.offsets[buffer], batch.rows)
             whole = memory.array(saved.buffers[0])[start : start + math.prod(shape) * buffer.row_bytes]
+            return whole.view(task.wide_dtype).reshape(*shape, -1)[:, :, : batch.rows]
+
+        for number in range(task.spec.num_layers):
+            if self._planner.obstacle:
+                shown = [
+                    array_of(("traced", index), number) for index in range(len(task.shown_shapes(number)))
+                ]
+            else:
+                rows, spans = array_of("traced", number), self._planner.layers[number].persistent.traced()
+                shown = [join([rows[..., a : a + n] for a, n in each], axis=-1) for each in spans]
             for member, direction in np.ndindex(shape[:2]):
-                rows = whole.view(task.wide_dtype).reshape(*shape, -1)[member, direction, : batch.rows]
-                found[member].append([join([rows[:, a : a + n] for a, n in each], axis=1) for each in shown])
+                found[member].append([each[member, direction] for each in shown])
         return found
 
 

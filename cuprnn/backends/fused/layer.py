@@ -2,7 +2,7 @@
 
     derive     once a pass         what the loop and the GEMMs need of the parameters
     feed       before the loop     the input GEMMs, into the tape
-    (the time loop, persistent or staged)
+    (the time loop)
     dx, dw     after its backward  the gradients of `feed` and `derive`, and of the recurrent matrices
 
 cuBLAS sees widths padded to multiples of 8. The padding is part of the graph, so its gradient comes with it.
@@ -23,9 +23,8 @@ from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, Store, View, without_variance
 from cuprnn.backends.fused.codegen.feeds import Feeds, feeds_of
 from cuprnn.backends.fused.codegen.stores import PARTIALS, PER_THREAD, SEQUENCES, SHARED_BYTES, StoreWriter
-from cuprnn.backends.fused.loops.interface import Arrays, Run, TimeLoop
+from cuprnn.backends.fused.loops.interface import Arrays, Run
 from cuprnn.backends.fused.loops.persistent import Persistent
-from cuprnn.backends.fused.loops.staged import Staged
 from cuprnn.backends.fused.plan import padded
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.unpadded import Gemm, unpadded_of
@@ -57,14 +56,13 @@ class Layer:
         padding: The arrays that only the padded GEMMs need.
 
     Raises:
-        Misaligned: It is to be `persistent`, and cannot.
+        Misaligned: The persistent loop cannot run it.
     """
 
     def __init__(
         self,
         loop: Loop,
         precision: str,
-        persistent: bool,
         masked: bool,
         learned: tuple[bool, ...],
         narrow_states: bool,
@@ -75,15 +73,12 @@ class Layer:
         self._x = graph.leaf(("x", "padded"), (ROWS, padded(loop.cell.inputs)))
         known = self.arrays.known | {self._x: View("x", 0, (self._x.width, 1), wide=False)}
         derive = self.arrays.lowering(known, "derived")
-        kind = Persistent if persistent else Staged
-        self.time_loop: TimeLoop = kind(loop, self.arrays, derive, masked, wide_tape)
+        self.persistent = Persistent(loop, self.arrays, derive, masked, wide_tape)
 
         self._feeds = [
-            self._padded_feed(*each) for each in zip(loop.feeds.values(), self.time_loop.feeds, strict=True)
+            self._padded_feed(*each) for each in zip(loop.feeds.values(), self.persistent.feeds, strict=True)
         ]
-        self.unpadded = (
-            unpadded_of(self.time_loop, self.arrays) if isinstance(self.time_loop, Persistent) else None
-        )
+        self.unpadded = unpadded_of(self.persistent, self.arrays)
         for index, state in self._learned_states():
             first = graph.broadcast(step.learned(index, state.width), (SEQUENCES, state.width))
             derive.store(first, self._state_view("first", index))
@@ -98,7 +93,7 @@ class Layer:
         self._known = pads.known
         self.derive, self.pads = self._work(derive), self._work(pads) if self.unpadded else []
         self.feed = self._lowered(
-            list(zip(self._feeds, (run.view for run in self.time_loop.feeds), strict=True))
+            list(zip(self._feeds, (run.view for run in self.persistent.feeds), strict=True))
         )
         self.dx, self.dw = self._gradients() if trains else ([], [])
         self.padding = set(self.arrays.by_name) - before
@@ -114,12 +109,6 @@ class Layer:
                 "per_thread": PER_THREAD,
             }
             self.source = Source.of("outer.cu", settings, self._writer.header())
-
-    @property
-    def persistent(self) -> Persistent:
-        """Its time loop, for those who know which kind that is."""
-        assert isinstance(self.time_loop, Persistent)
-        return self.time_loop
 
     def gemms_for(self, kind: str) -> list[Gemm]:
         """The `unpadded` ones, for an operation of that kind."""
@@ -137,8 +126,8 @@ class Layer:
     @functools.cached_property
     def feeds_inside(self) -> Feeds | None:
         """How a loop could multiply x itself."""
-        time_loop, gemm = self.time_loop, self.feed[0] if len(self.feed) == 1 else None
-        if not (isinstance(time_loop, Persistent) and len(time_loop.feeds) == 1 and isinstance(gemm, Store)):
+        time_loop, gemm = self.persistent, self.feed[0] if len(self.feed) == 1 else None
+        if not (len(time_loop.feeds) == 1 and isinstance(gemm, Store)):
             return None
         (x, matrix), spans = (gemm.sources[arg] for arg in gemm.node.args), time_loop.feeds[0].spans
         if self.unpadded:
@@ -162,7 +151,7 @@ class Layer:
 
     def _gradients(self, done: Container[Name] = ()) -> tuple[Work, Work]:
         """dx and dw. Where some parameters are `done`, only the others' dw."""
-        found, known = self.time_loop.gradient_views(), dict[Node, View]()
+        found, known = self.persistent.gradient_views(), dict[Node, View]()
 
         def read(view: View, width: int, rows: str = ROWS) -> Node:
             leaf = graph.leaf(("stored", view), (rows, width))

@@ -1,6 +1,10 @@
 """`Planner`: a task's layers, and how each batch size is to run. It is keyed on no shape."""
 
+import itertools
+import math
+
 from cuprnn._cache import cached
+from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, Shape
 from cuprnn._compiler.pieces import Misaligned
 from cuprnn._layout import layout_of
 from cuprnn._steps import has_noise
@@ -10,6 +14,8 @@ from cuprnn.backends.fused.layer import Layer, is_plain_gemm, layer_of
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
 from cuprnn.backends.fused.plan import Plan, Product, TiledPlan, padded
 from cuprnn.backends.fused.runtime import gpu as gpus
+from cuprnn.backends.fused.scans.arrays import Setting
+from cuprnn.backends.fused.scans.layer import ScanPass, pass_of
 from cuprnn.backends.interface import Task
 from cuprnn.spec import is_built_in
 
@@ -21,6 +27,7 @@ class Planner:
 
     Attributes:
         obstacle: What keeps the task out of the persistent loop, or `None` if it runs there.
+        layers: Those of the persistent loop. With an obstacle there are none, and each layer is a scan.
         weights_bytes: Of one member.
         chains: The recurrences of a layer that run side by side: its members and directions.
         passes: Whether each of the task's passes is backward.
@@ -35,8 +42,10 @@ class Planner:
         self.has_compiled = False
         self.chains = task.members * task.spec.directions
         self.passes = (False, True) if task.mode == "train" else (False,)
+        self.layers: list[Layer] = []
         self.obstacle = self._obstacle()
-        self.layers = self._layers(persistent=self.obstacle is None)
+        if self.obstacle:
+            self.layers = []
         self.may_overlap = self._may_overlap()
 
     @cached(4096)
@@ -109,19 +118,46 @@ class Planner:
         plans, wave = [plan or alone for plan in inside], self.wave_plan(backward, masked, size)
         return planning.wavefront_chunk(plans, wave, steps, self.task.dropout, step_bytes)
 
-    def _layers(self, persistent: bool) -> list[Layer]:
+    def scan_pass(
+        self, layer: int, backward: bool, masked: bool, size: int, unwanted: frozenset[Name] = frozenset()
+    ) -> ScanPass:
+        """One serves all batches up to a power of four, and all values of the named sizes."""
+        task, spec, about = self.task, self.task.spec, max(16, 4 ** math.ceil((size - 1).bit_length() / 2))
+        counts = len(task.states), spec.directions, self.chains
+        setting = Setting(
+            self.gpu.limits, self.precision, tuple(sorted(task.sizes)), *counts, task.narrow_states, backward
+        )
+        return pass_of(task.scan(layer), setting, about, masked and backward, task.learned, unwanted)
+
+    @cached(4096)
+    def scan_tape(self, layer: int) -> tuple[dict[Name, int], int]:
+        """The elements of a row that come before each of its arrays, and those of all."""
+        tape = self.task.scan(layer).tape
+        *starts, end = itertools.accumulate((self.width_of(node.shape) for node in tape.values()), initial=0)
+        return dict(zip(tape, starts, strict=True)), end
+
+    def width_of(self, shape: Shape) -> int:
+        """The elements of a row."""
+        sizes = self.task.sizes | {ROWS: 1, SEQUENCES: 1}
+        return math.prod(sizes.get(size, size) for size in shape)
+
+    def _layers(self) -> list[Layer]:
         task = self.task
         options = task.mask, task.learned, task.narrow_states, not is_built_in(task.spec)
         loops = (task.loop(layer, mask=True) for layer in range(task.spec.num_layers))
-        return [layer_of(loop, self.precision, persistent, *options) for loop in loops]
+        return [layer_of(loop, self.precision, *options) for loop in loops]
 
     def _obstacle(self) -> str | None:
+        if self.task.needs_scan:
+            return "the step has tensors, given values or no input"
+        if self.task.outputs:
+            return "the call has several outputs"
         if self.precision == "float64":
             return "the persistent loop has no float64"
         if not self.gpu.limits.has_mma:
             return "the persistent loop needs compute capability 8.0"
         try:
-            self.layers = self._layers(persistent=True)
+            self.layers = self._layers()
         except Misaligned as error:
             return str(error)
         passes = [(backward, self.task.mask) for backward in self.passes]

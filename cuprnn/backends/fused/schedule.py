@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from cuprnn._arrays import DType
 from cuprnn._cache import cached
 from cuprnn.backends.batch import Bucket
 from cuprnn.backends.fused import plan as planning
@@ -95,9 +96,11 @@ def shape_of(planner: Planner, signature: Signature, bucket: Bucket) -> Shape:
 def schedule_of(
     planner: Planner, signature: Signature, shape: Shape, alignment: Alignment, may_fuse: bool
 ) -> Schedule:
-    task, described = planner.task, _plain(planner, signature, shape.dense)
+    task, described = planner.task, _plain(planner, signature, shape.dense, shape.one_launch)
     if shape.one_launch:
         return Schedule(rewrites.as_one_launch(rewrites.without_copies(described)), shape, alignment, True)
+    if planner.obstacle:
+        return Schedule(rewrites.without_copies(described, ["w"] * (task.members > 1)), shape, alignment)
     estimates = Estimates(planner, padded(shape.size), shape.most_rows, not shape.ragged)
     unpadded = estimates.is_unpadded()
     layers = range(task.spec.num_layers)
@@ -138,9 +141,14 @@ def roomiest(planner: Planner) -> Schedule:
 
 
 @cached()
-def _plain(planner: Planner, signature: Signature, is_dense: bool) -> Pass:
-    """What a time loop saves lies in its layer's own arrays."""
-    return build(planner.task, signature, is_dense, lambda layer: (0, planner.task.dtype))
+def _plain(planner: Planner, signature: Signature, is_dense: bool, one_launch: bool = False) -> Pass:
+    """What a persistent loop saves lies in its layer's own arrays."""
+    task, as_scan = planner.task, planner.obstacle is not None and not one_launch
+
+    def saved_row(layer: int) -> tuple[int, DType]:
+        return planner.scan_tape(layer)[1] if as_scan else 0, task.wide_dtype
+
+    return build(task, signature, is_dense, saved_row, as_scan)
 
 
 class Estimates(NamedTuple):

@@ -148,6 +148,8 @@ class StepKernel:
 
     def _build(self) -> None:
         task, spec, precision = self._task, self._task.spec, self._planner.precision
+        if task.needs_scan or task.outputs:
+            raise Misaligned("it takes only matrices, and gives only y")
         if task.mode != "infer" or task.mask or task.reset or any(task.learned):
             raise Misaligned("it only infers, without options")
         if precision == "float64" or spec.ensemble or spec.bidirectional:

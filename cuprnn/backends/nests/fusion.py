@@ -2,8 +2,8 @@
 
 import collections
 import graphlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Name, Node, Shape
@@ -13,7 +13,20 @@ from cuprnn.backends.nests import indices
 from cuprnn.backends.nests.indices import Position
 from cuprnn.backends.nests.scalars import Place, Scalar, Scalars
 
-_LIGHT = ("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", *COMPARISONS)
+Key = TypeVar("Key", bound=Hashable)
+
+_LIGHT = (
+    "stop_gradient",
+    "add",
+    "subtract",
+    "multiply",
+    "negative",
+    "abs",
+    "maximum",
+    "minimum",
+    "where",
+    *COMPARISONS,
+)
 _HEAVY, _HEAVIEST = 10, 200  # instructions: of any other operation, and the most that an estimate counts
 _MOST_COPIES, _MOST_HEIGHT = 12, 100  # of a value's code, and of the operations above one another in a nest
 
@@ -72,6 +85,11 @@ class Nest(NamedTuple):
         return [target for targets in self.terms.values() for target in targets]
 
     @property
+    def arrays(self) -> dict[Name, Shape]:
+        """All that it reads or writes."""
+        return {leaf.attribute: leaf.shape for leaf in self.reads} | dict(each[:2] for each in self.writes)
+
+    @property
     def factors(self) -> list[Node]:
         """The leaves that a GEMM reads."""
         return [_unshaped(arg) for term in self.terms for arg in term.args]
@@ -107,6 +125,11 @@ def nests_of(stores: Stores, costs: Costs, is_plain: Callable[[Node], bool]) -> 
     return _grouped({name: new[value] for name, value in stores.items()} | values, stores)
 
 
+def instructions_of(op: str) -> int:
+    """About, for one element."""
+    return 1 if op in _LIGHT else _HEAVY if op in ELEMENTWISE or op in graph.DRAWS else 0
+
+
 def _through_memory(stores: Stores, costs: Costs, is_plain: Callable[[Node], bool]) -> set[Node]:
     nodes = graph.walk(stores.values())
     found = {node for node in nodes if node.op in ("reduce", "gemm")}
@@ -115,8 +138,7 @@ def _through_memory(stores: Stores, costs: Costs, is_plain: Callable[[Node], boo
     weights, heights, depths = dict[Node, int](), dict[Node, int](), dict[Node, int]()
     for node in nodes:
         inline = {arg for arg in node.args if arg not in found}
-        own = 1 if node.op in _LIGHT else _HEAVY if node.op in (*ELEMENTWISE, *graph.DRAWS) else 0
-        weights[node] = min(own + sum(weights[arg] for arg in inline), _HEAVIEST)
+        weights[node] = min(instructions_of(node.op) + sum(weights[arg] for arg in inline), _HEAVIEST)
         heights[node] = 1 + max((heights[arg] for arg in inline), default=0)
         depths[node] = (node.op in ("reduce", "gemm")) + max((depths[arg] for arg in node.args), default=0)
         if heights[node] > _MOST_HEIGHT:
@@ -153,43 +175,80 @@ def _hand_down(value: Node, copies: dict[Node, dict[Hashable, float]], depth: in
         copies[part][part.shape, depth] = graph.elements(part.shape)
 
 
+def merged(nests: Iterable[tuple[Nest, Key]]) -> list[tuple[Nest, Key]]:
+    """Those with the same level, loops and key become one, so that they share what they compute."""
+    found: dict[Hashable, tuple[Nest, Key]] = {}
+    for nest, key in nests:
+        likeness = *nest[:-1], key, nest.combine == "gemm" and tuple(nest.terms)
+        terms = found.setdefault(likeness, (nest._replace(terms={}), key))[0].terms
+        for term, targets in nest.terms.items():
+            terms[term] = [*terms.get(term, ()), *targets]
+    return sorted(found.values(), key=lambda each: each[0].level)
+
+
 def _grouped(values: Stores, wanted: Stores) -> list[Nest]:
-    parts = [each for name, value in values.items() for each in _parts(name, value)]
-    # A copy of a whole array is written together with that.
-    sources = {
-        target.array: node for node, target in parts if target.part == target.view and node.op != "gemm"
-    }
-    leaves = (_unshaped(node) for node, _ in parts)
-    parts = [
-        (sources.get(leaf.attribute, node) if leaf.op == "input" else node, target)
-        for leaf, (node, target) in zip(leaves, parts, strict=True)
-    ]
-    reads = {node: _arrays_read(node, values) for node, _ in parts}
-    read = set[Name]().union(*reads.values())
-    parts = [(node, target) for node, target in parts if target.array in read or target.array in wanted]
-    inputs: dict[Name, set[Name]] = collections.defaultdict(set)
-    for node, target in parts:
-        inputs[target.array] |= reads[node]
-    ready: dict[Name, int] = {}
+    parts = {name: list(_parts(name, value)) for name, value in values.items()}
+    inputs = {name: _arrays_read(value, values) for name, value in values.items()}
+    ready: dict[Name, int] = {}  # the first level that can read each array
+    whole: dict[Name, Node] = {}  # the value of each that is one map or reduction
+
+    def level_of(node: Node) -> int:
+        return max((ready[each] for each in _arrays_read(node, values)), default=0)
+
+    def earliest(node: Node) -> Node:
+        """A copy of an array is written together with that. So is a map of it, element by element."""
+        if node.op == "input":
+            return whole.get(node.attribute, node)
+        level, nodes = level_of(node), graph.walk([node])
+        latest = {
+            each: whole.get(each.attribute)
+            for each in nodes
+            if each.op == "input" and ready.get(each.attribute) == level
+        }
+        if not latest or not all(value and _is_in_step(node, leaf, value) for leaf, value in latest.items()):
+            return node
+        (joined,) = graph.rewrite(
+            [node], {leaf: graph.reshape(value, leaf.shape) for leaf, value in latest.items() if value}
+        )
+        return joined if len(graph.walk([joined])) < _MOST_HEIGHT else node
+
     for name in graphlib.TopologicalSorter(inputs).static_order():
-        ready[name] = 1 + max((ready[each] for each in inputs[name]), default=0)
+        parts[name] = [(earliest(node), target) for node, target in parts[name]]
+        ready[name] = 1 + max(level_of(node) for node, _ in parts[name])
+        if len(parts[name]) == 1 and parts[name][0][0].op != "gemm":
+            whole[name] = parts[name][0][0]
+    read: set[Name] = set()
+    for name in reversed(ready):
+        if name in read or name in wanted:
+            read.update(*(_arrays_read(node, values) for node, _ in parts[name]))
+    stores = [each for name in parts if name in read or name in wanted for each in parts[name]]
 
     # A map that nothing reads waits for the last level, where it shares its values with the others.
-    needed, last = (
-        {node for node, target in parts if target.array in read},
-        max(ready.values(), default=1) - 1,
-    )
-    nests: dict[Hashable, Nest] = {}
-    for node, target in parts:
-        level = max((ready[each] for each in reads[node]), default=0)
-        term, kind = node, ("gemm" if node.op == "gemm" else "map", node.shape, (), False)
+    needed = {node for node, target in stores if target.array in read}
+    last, nests = max((level_of(node) for node, _ in stores), default=0), []
+    for node, target in stores:
+        level = level_of(node)
         if node.op == "reduce":
             term, kind = node.args[0], (node.attribute[0], node.args[0].shape, *node.attribute[1:])
-        elif node.op != "gemm" and node not in needed:
-            level = last
-        key = level, kind, node.op == "gemm" and node
-        nests.setdefault(key, Nest(*kind, level, {})).terms.setdefault(term, []).append(target)
-    return sorted(nests.values(), key=lambda nest: nest.level)
+        elif node.op == "gemm":
+            term, kind = node, ("gemm", node.shape, (), False)
+        else:
+            term = graph.reshape(
+                node, (node.shape[0], *([size for size in node.shape[1:] if size != 1] or [1]))
+            )
+            kind, level = ("map", term.shape, (), False), level if node in needed else last
+        nests.append((Nest(*kind, level, {term: [target]}), None))
+    return [nest for nest, _ in merged(nests)]
+
+
+def _is_in_step(node: Node, leaf: Node, value: Node) -> bool:
+    """Whether each element of a map needs only its own of a leaf, which a map computes as `value`."""
+    if value.op == "reduce" or len({tuple(graph.runs_of(each.shape)) for each in (node, leaf, value)}) > 1:
+        return False
+    return all(
+        each.op in (*ELEMENTWISE, "reshape", "input")
+        for each in graph.dependents([node], lambda n: n is leaf)
+    )
 
 
 def _arrays_read(value: Node, values: Stores) -> set[Name]:

@@ -12,7 +12,7 @@ from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Name, Node, Shape, kind_of
 from cuprnn.backends.affine import Number
 from cuprnn.backends.nests import indices
-from cuprnn.backends.nests.fusion import Nest
+from cuprnn.backends.nests.fusion import Nest, merged
 from cuprnn.backends.nests.indices import Position
 from cuprnn.backends.nests.scalars import Place
 
@@ -22,13 +22,13 @@ _MOST_GUESSES = 12
 class Slicing(NamedTuple):
     """
     Attributes:
-        of_nests: For each nest, the axis that is cut, or `None`.
+        nests: Each with the axis that is cut, or `None`.
         of_arrays: The same for the states, and for the arrays that the body both writes and reads.
         shares: The arrays of which each slice has a share.
     """
 
     count: int  # type: ignore[assignment]
-    of_nests: tuple[int | None, ...]
+    nests: Sequence[tuple[Nest, int | None]]
     of_arrays: Mapping[Name, int | None]
     shares: frozenset[Name]
 
@@ -67,17 +67,30 @@ class Slicing(NamedTuple):
 
 
 def whole(nests: Sequence[Nest]) -> Slicing:
-    return Slicing(1, (None,) * len(nests), {}, frozenset())
+    return Slicing(1, [(nest, None) for nest in nests], {}, frozenset())
 
 
 def slicing_of(nests: Sequence[Nest], states: Sequence[Node], count: int) -> Slicing | None:
     """Into `count` slices, if that can be done. `states` are their leaves."""
+    # Terms may share a nest only because two axes happen to be of one size.
+    nests = [_with_axes(nest._replace(terms=dict([each]))) for nest in nests for each in nest.terms.items()]
     choices = [[*_axes(state.shape, count), None] for state in states]
     for axes in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
         cut = {(kind, index): axis for index, axis in enumerate(axes) for kind in ("state", "new")}
         if any(axis is not None for axis in axes) and (found := _propagated(nests, count, cut)):
             return found
     return None
+
+
+def _with_axes(nest: Nest) -> Nest:
+    """A flat map takes the axes of an array that has as many elements, since the cut may be among those."""
+    alike = (shape for shape in nest.arrays.values() if graph.runs_of(shape) == graph.runs_of(nest.shape))
+    shape = max((nest.shape, *alike), key=lambda shape: len(shape) - shape.count(1))
+    if nest.combine != "map" or len(nest.shape) > 2:
+        return nest
+    return nest._replace(
+        shape=shape, terms={graph.reshape(term, shape): to for term, to in nest.terms.items()}
+    )
 
 
 def _propagated(nests: Sequence[Nest], count: int, states: Mapping[Name, int | None]) -> Slicing | None:
@@ -149,7 +162,7 @@ def _propagated(nests: Sequence[Nest], count: int, states: Mapping[Name, int | N
         if axis is not None
         for place in loads.get(name, ())
     )
-    cut = tuple(axes[number] for number in range(len(nests)))
+    cut = merged((nest, axes[number]) for number, nest in enumerate(nests))
     return Slicing(count, cut, arrays, frozenset(shares)) if is_local else None
 
 

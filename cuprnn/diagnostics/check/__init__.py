@@ -52,7 +52,7 @@ def probes(gpu: bool) -> list[Probe]:
         ]
     found += [Probe(f"cpu {cell} float32", agreement.on_cpu, (cell,)) for cell in GATE_LETTERS]
     # The fused back end compiles once for each of these, so one cell stands for the other types.
-    # float64 takes its staged loop.
+    # float64 runs as a scan.
     cases = [*((cell, "float32") for cell in GATE_LETTERS), ("lstm", "float16"), ("lstm", "float64")]
     if gpu:
         found += [

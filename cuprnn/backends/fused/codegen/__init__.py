@@ -1,7 +1,7 @@
 """From a cell's graphs to the header `generated.cuh`. It needs no GPU.
 
     scalar.py       one element of a matrix, as C++
-    stores.py       stages of stores, for outer.cu and staged.cu
+    stores.py       stages of stores, for outer.cu
     blocks.py       a loop as blocks of hidden units: its GEMM phases, and what its tape keeps
     cell.py         one iteration of the persistent loop, or of the step kernel
     feeds.py        the input GEMM inside a loop

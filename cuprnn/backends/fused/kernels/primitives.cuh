@@ -115,6 +115,9 @@ template <class Value> INLINE Value* row_of(Value* first, int row, int pitch) {
   return address;
 }
 
+// A load of what no thread of this launch writes. The compiler may move it past stores and barriers.
+template <class Value> INLINE Value load_unchanging(const Value* source) { return __ldg(source); }
+
 // Warps.
 
 template <class Value> INLINE Value shuffle_xor(Value value, int mask) {

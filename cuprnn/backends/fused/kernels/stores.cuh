@@ -14,6 +14,8 @@ struct Width {
 };
 
 #include "generated.cuh"
+// After the generated header, which gives it BUFFERS.
+#include "buffers.cuh"
 
 constexpr int THREADS = 256, PER_THREAD = SET_PER_THREAD, SUMMED_COLUMNS = 8;
 constexpr int TILE_ROWS = 32, TILE_COLUMNS = 16, TILE_DEPTH = 64;
@@ -25,36 +27,6 @@ union StoresShared {
   } factors;
 };
 static_assert(sizeof(StoresShared) <= SET_SHARED_BYTES);
-
-// Every member and direction has buffers of its own.
-struct Buffers {
-  char* first[BUFFERS];
-  Index direction_strides[BUFFERS], member_strides[BUFFERS];  // bytes
-};
-
-// The part of a store's `io` that reads and writes.
-struct BufferIo {
-  const Buffers& buffers;
-  const int member, direction;
-
-  template <class Value> INLINE Value* start(int buffer) const {
-    const Index distance =
-        member * buffers.member_strides[buffer] + direction * buffers.direction_strides[buffer];
-    return reinterpret_cast<Value*>(buffers.first[buffer] + distance);
-  }
-
-  template <bool wide> INLINE Scalar read(int buffer, Index at) const {
-    return widen(start<Element<wide>>(buffer)[at]);
-  }
-
-  template <bool wide> INLINE void write(int buffer, Index at, Scalar value) const {
-    assign(start<Element<wide>>(buffer)[at], value);
-  }
-
-  template <bool wide> INLINE void add(int buffer, Index at, Scalar value) const {
-    write<wide>(buffer, at, read<wide>(buffer, at) + value);
-  }
-};
 
 // A store is cut into tasks for one block each. Each takes over where the one before it left off.
 template <class Io> struct StageRunner {

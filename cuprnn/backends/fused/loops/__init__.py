@@ -1,1 +1,1 @@
-"""The time loops: `persistent`, `tiled` for large steps, and `staged` for whatever those cannot run."""
+"""The time loops: `persistent`, which the tiled one shares, and what it tells its layer."""

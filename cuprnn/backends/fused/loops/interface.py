@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -97,17 +97,3 @@ class GradientViews(NamedTuple):
     dfeeds: list[Run]
     dvectors: Sequence[Sequence[tuple[View | None, int]]]
     products: list[tuple[Node, list[Run], list[Run]]]
-
-
-class TimeLoop(Protocol):
-    """
-    Attributes:
-        feeds: Where it wants each of the loop's feeds.
-    """
-
-    feeds: list[Run]
-
-    def gradient_views(self) -> GradientViews: ...
-
-    def traced(self) -> list[list[tuple[int, int]]]:
-        """For each value that is shown, the first column and width of its parts in the array "traced"."""

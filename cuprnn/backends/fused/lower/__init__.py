@@ -6,5 +6,6 @@ scope.py        where buffers lie, as an operation sees them
 moves.py        rows.cu: the copies between layers, the parameters joined, and the flags
 outer.py        the work around a time loop, in cuBLAS and outer.cu; or in `grouped.py` and `float32_gemm.py`
 seal.py         the checksums of what a tape borrows
-persistent.py   the time loops, with `tiled.py` and `staged.py`
+persistent.py   the time loops, with `tiled.py`
+scan.py         a scan, with all that is around its time loop
 """

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from cuprnn.backends.fused.lower import grouped, moves, outer, seal
 from cuprnn.backends.fused.lower.persistent import PersistentLaunches
+from cuprnn.backends.fused.lower.scan import ScanLaunches
 from cuprnn.backends.fused.lower.scope import STEPS, WAVE, Extent, LoopLaunches, Scope, Site
-from cuprnn.backends.fused.lower.staged import StagedLaunches
 from cuprnn.backends.fused.lower.tiled import TiledLaunches
 from cuprnn.backends.fused.runtime.launches import Launch
 from cuprnn.backends.fused.step import step_kernel_of
-from cuprnn.backends.passes.ir import LOOPS, MOVES, Op
+from cuprnn.backends.passes.ir import LOOPS, MOVES, SCANS, Op
 from cuprnn.backends.passes.rewrites.wavefront import chunks_of
 
 # Of the GEMMs that stand together around a time loop. dx comes last, so that the next layer finds it in L2.
@@ -64,6 +64,8 @@ class Lowering:
             yield from getattr(moves, kind)(site)
         elif kind == "one_launch":
             yield from self._step(site)
+        elif kind in SCANS:
+            yield from ScanLaunches(site).launches()
         elif kind in LOOPS:
             if site.number not in scope.loops:
                 scope.loops[site.number] = self._loop(site)
@@ -76,7 +78,7 @@ class Lowering:
     def _derive(self, sites: Iterable[Site]) -> Iterator[Launch]:
         """What a layer needs of its parameters alone comes before its first operation. The tape keeps it."""
         schedule, trains = self._scope.schedule, self._scope.task.mode == "train"
-        for site in sites:
+        for site in sites if self._scope.planner.layers else ():
             if site.op.kind in ("learned", "input_gemm", "time_loop") and site.number not in self._derived:
                 self._derived.add(site.number)
                 yield from outer.launches([site], "derive")
@@ -85,8 +87,6 @@ class Lowering:
 
     def _loop(self, site: Site) -> LoopLaunches:
         planner, schedule, is_inside = self._scope.planner, self._scope.schedule, bool(site.op.inner)
-        if planner.obstacle:
-            return StagedLaunches(site)
         problem = site.number, self._is_backward, self._scope.is_masked, schedule.shape.size
         dense = not schedule.shape.ragged
         if not schedule.is_unpadded and (tiled := planner.tiled_plan(*problem, dense, is_inside)):

@@ -11,7 +11,7 @@ from cuprnn.backends.affine import Number, terms_of
 from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHARED_BYTES, THREADS
 from cuprnn.backends.fused.layer import Stage, Work
 from cuprnn.backends.fused.lower import float32_gemm
-from cuprnn.backends.fused.lower.scope import SIZE, SIZES, Binding, Site, table_of
+from cuprnn.backends.fused.lower.scope import SIZE, SIZES, Binding, Scope, Site, table_of
 from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.launches import (
     SCALE_64,
@@ -77,20 +77,35 @@ class _Gemm:
         scope, extent = self.site.scope, self.site.extent
         shape = tuple(extent.rows if size == ROWS else size for size in self._shape)
         most = tuple(extent.most_rows if size == ROWS else size for size in self._shape)
-        strides = strides if count > 1 else (0, 0, 0)
         adds = scope.signature.accumulate if self._to_dw else adds
-        launch = GemmLaunch(
-            self.form, shape, most, count, tuple(starts), tuple(strides), scope.alignment(*starts, *strides),
-            self._to_dw, adds, scope.room(scope.most_room), scope.most_room,
-        )  # fmt: skip
-        if own := float32_gemm.instead_of(launch, scope.planner.gpu):
-            return own
-        is_deep = self._shape[2] == ROWS and most[2] > _DEEPEST_BATCHED
-        tiles = ceil_div(most[0], 128) * ceil_div(most[1], 128)
-        if not (is_deep and (count == 2 or 2 < count <= scope.limits.sms // (4 * tiles))):
-            return [launch]
-        firsts = ([at + step * n for at, step in zip(starts, strides, strict=True)] for n in range(count))
-        return [each for own_starts in firsts for each in self.batch(own_starts, 1, (), adds)]
+        is_deep = self._shape[2] == ROWS
+        return gemm_launches(
+            scope, self.form, shape, most, starts, count, strides, is_deep, self._to_dw, adds
+        )
+
+
+def gemm_launches(
+    scope: Scope, form: GemmForm, shape: tuple[Number, ...], most: tuple[int, ...], starts: Sequence[Number],
+    count: int, strides: Sequence[Number], is_deep: bool, is_scaled: bool = False, adds: bool = False,
+) -> list[Launch]:  # fmt: skip
+    """For a batch, with the fields of `GemmLaunch`. `is_deep` if it adds up the rows."""
+    strides = strides if count > 1 else (0, 0, 0)
+    launch = GemmLaunch(
+        form, shape, most, count, tuple(starts), tuple(strides), scope.alignment(*starts, *strides),
+        is_scaled, adds, scope.room(scope.most_room), scope.most_room,
+    )  # fmt: skip
+    if own := float32_gemm.instead_of(launch, scope.planner.gpu):
+        return own
+    tiles = ceil_div(most[0], 128) * ceil_div(most[1], 128)
+    is_few = count == 2 or 2 < count <= scope.limits.sms // (4 * tiles)
+    if not (is_deep and most[2] > _DEEPEST_BATCHED and is_few):
+        return [launch]
+    firsts = ([at + step * n for at, step in zip(starts, strides, strict=True)] for n in range(count))
+    return [
+        each
+        for own in firsts
+        for each in gemm_launches(scope, form, shape, most, own, 1, (), True, is_scaled, adds)
+    ]
 
 
 def _wave(gemms: list[_Gemm]) -> Iterator[Launch]:

@@ -5,12 +5,13 @@ the allocator can give it a place afterwards.
 """
 
 import functools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from cuprnn._compiler import graph
+from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import ROWS, Name, kind_of
 from cuprnn._layout import layout_of
 from cuprnn.backends.affine import Number, alignment_of, variable
@@ -97,6 +98,7 @@ class Scope:
         arrays: The layers' own buffers, by their name in a layer's code and that layer's number.
         batch, noise: The fields of the structs of those names.
         loops: Each layer's, once it is lowered.
+        summary: How the pass runs, if it has none of those.
     """
 
     def __init__(self, planner: Planner, schedule: Schedule) -> None:
@@ -109,11 +111,14 @@ class Scope:
         self.is_masked = self.task.mask or signature.truncates
         self.sizes: dict[Hashable, Number] = {}
         self.loops: dict[int, LoopLaunches] = {}
+        self.summary = "one step, in one launch for each layer"
         self._addresses: dict[str, Number] = {}
         self._bindings: dict[Buffer, Binding] = {}
         self._window = place.capacity_for(shape.chunk * shape.size)
         layers = range(len(planner.layers))
         self.arrays = {(name, number): each for number in layers for name, each in self._arrays(number)}
+        if planner.obstacle and self.task.mode == "trace":
+            self.arrays |= dict(self._traced())
         taped = (each for each in self.arrays.values() if each.home == "tape")
         # Those of one name lie evenly spaced, so that a wavefront's GEMMs make one batch.
         self.tape = place.tape_of(self.described, sorted(taped, key=lambda each: each.name))
@@ -150,6 +155,8 @@ class Scope:
     @functools.cached_property
     def most_room(self) -> int:
         planner, backward, (size, most_rows, chunk, *_) = self.planner, self.signature.backward, self.shape
+        if planner.obstacle:
+            return min(max(4 * planner.weights_bytes & -256, _LEAST_ROOM), _MOST_ROOM[backward])
         taped = (array for array in planner.layers[0].arrays.by_name.values() if array.life == "tape")
         row_bytes = self.task.spec.directions * sum(array.row_bytes for array in taped)
         wanted = row_bytes * (most_rows if backward else chunk * size or most_rows)
@@ -189,6 +196,21 @@ class Scope:
             self._addresses[buffer.name], self.sizes[name] = variable(name) + start, start + size
         return self._addresses[buffer.name]
 
+    def _traced(self) -> Iterator[tuple[tuple[Name, int], Buffer]]:
+        """What the scans show."""
+        task = self.task
+        for number in range(task.spec.num_layers):
+            for index, shape in enumerate(task.shown_shapes(number).values()):
+                buffer = Buffer(
+                    f"traced{index}_l{number}",
+                    ROWS,
+                    math.prod(shape),
+                    task.wide_dtype,
+                    "tape",
+                    task.spec.directions,
+                )
+                yield (("traced", index), number), buffer
+
     def _arrays(self, number: int) -> Iterator[tuple[Name, Buffer]]:
         """A layer's own buffers. What its time loop reads of the parameters alone makes up one, "derived"."""
         layer, trains = self.planner.layers[number], self.task.mode == "train"
@@ -210,28 +232,31 @@ class Site:
 
     def __init__(self, scope: Scope, op: Op, extent: Extent) -> None:
         self.scope, self.op, self.extent, self.number = scope, op, extent, op.layer
-        self.layer: Layer = scope.planner.layers[op.layer]
         self.roles = {role: each for own in walk([op]) for role, each in {**own.reads, **own.writes}.items()}
 
+    @property
+    def layer(self) -> Layer:
+        return self.scope.planner.layers[self.number]
+
     def __getitem__(self, name: Name) -> Binding:
-        scope, layer, kind = self.scope, self.layer, kind_of(name)
+        scope, kind = self.scope, kind_of(name)
         directions = scope.task.spec.directions
         if kind in ("parameter", "learned", "dw"):
             return self._parameter(name)
-        if kind in ("first", "last"):
+        if kind in ("first", "last", "dgiven"):
             whole = self.bound(name)
             return whole._replace(address=whole.address + whole.direction * (self.number * directions))
         if kind == "constant":
-            values = graph.values_of(layer.arrays.constants[name]).astype(layer.arrays.wide_dtype)
+            values = graph.values_of(self.layer.arrays.constants[name]).astype(scope.task.wide_dtype)
             return Binding(scope.planner.gpu.constant(values))
-        if name in layer.derived:
+        if kind == "derived" and name in self.layer.derived:
             whole = self["derived"]
-            return whole._replace(address=whole.address + layer.derived[name])
+            return whole._replace(address=whole.address + self.layer.derived[name])
         if name == "partials":
             return scope.loops[self.number].partials
         if name == "products":
-            assert layer.unpadded and layer.unpadded.product
-            width = 4 * layer.unpadded.product.c.view.strides[0]
+            assert self.layer.unpadded and self.layer.unpadded.product
+            width = 4 * self.layer.unpadded.product.c.view.strides[0]
             return scope.bind(Buffer(f"products_l{self.number}", SEQUENCES, width, _BYTE, copies=directions))
         if name == "dslots":
             return self._dslots()
@@ -263,8 +288,12 @@ class Site:
     def _parameter(self, name: Name) -> Binding:
         scope, spec = self.scope, self.scope.task.spec
         role, attribute = ("dw", name[1:]) if name[0] == "dw" else ("w", name)
-        leaf = next(leaf for leaf in self.layer.loop.parameters if leaf.attribute == attribute)
-        w = self.roles[role]
+        is_learned, key, w = attribute[0] == "learned", attribute[1], self.roles[role]
+        leaf = (
+            step.learned(int(key), scope.task.state_sizes[int(key)])
+            if is_learned
+            else step.parameter(str(key), ())
+        )
         places = (scope.described.locate(w, leaf, self.number, each) for each in (0, spec.directions - 1))
         first, last = (scope.bind(buffer).address + start * buffer.dtype.itemsize for buffer, start in places)
         return Binding(first, last - first, layout_of(spec).size * w.dtype.itemsize)

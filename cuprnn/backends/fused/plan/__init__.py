@@ -10,7 +10,6 @@ wavefront.py   whether the layers of a stack should overlap
 inside.py      whether the persistent loop should take over the GEMMs around it
 tiled.py       the tiles of the tiled loop, and whether it is faster than the persistent one
 gemms.py       the split-K of our own GEMMs, and their time beside cuBLAS's
-staged.py      the time of the staged loop
 cudnn.py       whether cuDNN would be faster
 
 The rest of the back end uses only the names below. It calls those that choose as `planning.NAME(...)`, so
@@ -35,7 +34,6 @@ from cuprnn.backends.fused.plan.gemms import (
 )
 from cuprnn.backends.fused.plan.inside import MOST_INPUTS, inside_if_faster, summing_time
 from cuprnn.backends.fused.plan.rates import LAUNCH as LAUNCH_TIME
-from cuprnn.backends.fused.plan.staged import STAGED_ROWS, staged_step_time
 from cuprnn.backends.fused.plan.tiled import Product, Tile, TiledPlan, best_tiled_plan
 from cuprnn.backends.fused.plan.tiling import Tiling
 from cuprnn.backends.fused.plan.wavefront import wave_plan, wavefront_chunk

@@ -104,10 +104,21 @@ FLOAT32_STAGE = 1.38
 FLOAT32_CUBLAS_STAGE = 2.76  # the same work on cuBLAS, at the sizes where the two compete
 FLOAT32_SUM_LAUNCH = 4.14
 
-# The staged loop, on the high side: a GeForce at 1.2 GHz, as it is for a display's watchdog.
-STAGED_BARRIER = 10.0
-STAGED_DOUBLE_FMA = 1 / 2400  # two a cycle on an SM
-STAGED_FLOAT_FMA = 1 / 12000  # half of what shared memory feeds
+# A scan, in cycles.
+SCAN_GRID_BARRIER = 2000
+SCAN_BLOCK_BARRIER = 40
+SCAN_L2_LATENCY = 400
+SCAN_L1_LATENCY = 60
+SCAN_CHIP_LATENCY = 30
+SCAN_SHUFFLE_LATENCY = 30
+SCAN_INSTRUCTION_LATENCY = 2
+# And what an SM does in one.
+SCAN_L2_BYTES = 36
+SCAN_MMA = 512  # multiply-adds in TF32
+SCAN_FMA = 64
+# A GeForce does about so many of those cycles in a µs, with float32 and with float64. It is for its watchdog.
+SCAN_SLOWEST_FLOAT = 400
+SCAN_SLOWEST_DOUBLE = 25
 
 # Factors, which have no unit.
 LONE_TILE_SLOWDOWN = 1.3  # an interleaved tiling has one stage, so a tile that is alone waits for its inputs

@@ -1,0 +1,65 @@
+// A scan's time loop in which all blocks share each step. It is a list of phases, with a barrier between them.
+//
+// A phase is GEMMs, or nests that are spread over the grid, or levels of nests in which a block takes a row.
+// The states lie in global memory, in two halves that take turns.
+template <class... Gemms> struct Multiply {};
+template <class... Nests> struct Spread {};
+template <class... Levels> struct ByRow {};
+
+#include "scan/gemm.cuh"
+
+constexpr int BLOCKS = SET_BLOCKS;
+
+struct GridTeam {
+  using Count = Word;
+  const Io& io;
+  const int count, time, parity;
+
+  static INLINE int block() { return block_index() % BLOCKS; }
+  static INLINE Word threads() { return BLOCKS * THREADS; }
+  static INLINE Word thread(Word first) { return thread_in_grid(block(), BLOCKS, first); }
+  INLINE Word rows(Axis kept) const { return kept == Axis::none ? 1 : count; }
+  INLINE At at(Axis, int rank) const { return io.at(rank, time, parity); }
+
+  template <class... Nests> INLINE void run(Spread<Nests...>) const { run_all(io, *this, List<Nests...>{}); }
+
+  template <class... Gemms> INLINE void run(Multiply<Gemms...>) const {
+    (run_gemm<Gemms>(io, at(Axis::rows, 0), count, block(), BLOCKS), ...);
+  }
+
+  template <class... Levels> INLINE void run(ByRow<Levels...>) const {
+#pragma unroll 1
+    for (int rank = block(); rank < count; rank += BLOCKS) run_levels(io, at(Axis::rows, rank), List<Levels...>{});
+  }
+
+  template <class Sync, class First, class... Others> INLINE void run_phases(List<First, Others...>, Sync sync) const {
+    run(First{});
+    ((sync(), run(Others{})), ...);
+  }
+};
+
+// After its last step, each sequence's state lies in the half that its own number of steps gives.
+struct EndingTeam : GridTeam {
+  INLINE At at(Axis, int rank) const {
+    return io.at(rank, 0, (io.from_the_end() ? io.args.batch.steps : io.args.batch.length(rank)) % 2);
+  }
+};
+
+KERNEL(time_loop, THREADS, Arguments) {
+  const Batch& batch = args.batch;
+  const int chain = block_index() / BLOCKS, sequences = batch.sequences;
+  const Io io(args, chain / int(args.directions), chain % int(args.directions));
+  const auto sync = [&] { sync_blocks(args.arrivals + chain, BLOCKS); };
+
+  // Both halves, since a sequence that has not started yet is not written.
+  EACH(parity, 2) run_all(io, GridTeam{io, sequences, 0, parity}, Enter{});
+  sync();
+#pragma unroll 1
+  for (int count = 0; count < batch.steps; count++) {
+    const int time = io.from_the_end() ? batch.steps - 1 - count : count;
+    GridTeam{io, batch.first_row(time + 1) - batch.first_row(time), time, count % 2}.run_phases(Phases{}, sync);
+    // A block that ends a step on a row, and starts the next on the same, waits for no other.
+    if (!SET_ENDS_BY_ROW || count + 1 == batch.steps) sync();
+  }
+  run_all(io, EndingTeam{{io, sequences}}, Leave{});
+}

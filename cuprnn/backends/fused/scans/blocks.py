@@ -1,0 +1,123 @@
+"""`BlockLoop`: the time loop of scan_blocks.cu."""
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+
+from cuprnn._compiler import graph
+from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, Node, Shape, kind_of
+from cuprnn._compiler.scan import Program
+from cuprnn.backends.fused.plan import ceil_div, padded, rates
+from cuprnn.backends.fused.runtime.launches import Kernel
+from cuprnn.backends.fused.scans import private
+from cuprnn.backends.fused.scans.arrays import Setting
+from cuprnn.backends.fused.scans.code import listed
+from cuprnn.backends.fused.scans.loop import MOST_THREADS, TimeLoop, states_of
+from cuprnn.backends.fused.scans.mapping import WARP, Lanes, Team
+from cuprnn.backends.nests import slices
+from cuprnn.backends.nests.fusion import Costs, Nest, nests_of
+from cuprnn.backends.nests.scalars import Place
+
+COSTS = Costs(barrier=6000, element=6)
+SLICE_ELEMENTS = 256, 2048  # the least and the most of the largest state
+THREADS_PER_SM = 1024  # so that each has 64 registers
+MOST_AHEAD = 4  # elements of one input that a thread loads a step ahead
+_L1_BYTES = 160 << 10
+_MOST_TRIES = 6
+
+
+class BlockLoop(TimeLoop):
+    """A block owns a sequence, or a slice of one. `size` is about B."""
+
+    by_sequence = True
+
+    def __init__(self, program: Program, setting: Setting, size: int) -> None:
+        nests = nests_of(program.body, COSTS, lambda leaf: kind_of(leaf.attribute) == "new")
+        sequences_per_sm = size * setting.chains / setting.limits.sms
+        slicing = _best_slicing(nests, states_of(program), sequences_per_sm)
+        super().__init__(program, setting, slicing)
+        self.blocks, per_sm = slicing.count, math.ceil(sequences_per_sm * slicing.count)
+        largest = max(graph.elements(slicing.local_shape(nest.shape, axis)) for nest, axis in slicing.nests)
+        most = min(MOST_THREADS, max(2 * WARP, THREADS_PER_SM // per_sm), max(WARP, largest))
+        self._threads = 1 << most.bit_length() - 1
+        self._together = min(per_sm, max(1, THREADS_PER_SM // self._threads))
+        self._read = self._place_arrays()
+
+        own = self._private
+        far = setting.itemsize * sum(
+            own.elements(*each) for each in self._read.items() if not own.is_on_chip(each[0])
+        )
+        is_cached = far * self._together <= _L1_BYTES
+        latency = rates.SCAN_L1_LATENCY if is_cached else rates.SCAN_L2_LATENCY
+        keeps_fixed = self._together * self._threads <= MOST_THREADS
+        team = Team(self._threads, is_on_chip=own.is_on_chip, latency=latency, keeps_fixed=keeps_fixed)
+        levels = itertools.groupby(slicing.nests, lambda each: each[0].level)
+        self._levels = [self._planned(list(level), team) for _, level in levels]
+        busy = max(sum(level.issue for level in self._levels), 0 if is_cached else far / rates.SCAN_L2_BYTES)
+        alone = sum(max(level.issue, level.latency) + rates.SCAN_BLOCK_BARRIER for level in self._levels)
+        self.time = max(per_sm * busy, alone * ceil_div(per_sm, self._together))
+
+    def write(self) -> None:
+        own, count, ahead, first = self._private, self._slicing.count, [], 0
+        for name in own.ahead:
+            leaf, size = graph.leaf(name, self._read[name]), own.elements(name, self._read[name])
+            lanes = Lanes(rounds=ceil_div(size, self._threads), first_thread=first)
+            ahead.append(self._copy(leaf, name, name, own.outside, own.home, lanes))
+            first += padded(size, WARP)
+        *levels, last = map(self._written, self._levels)
+        lists = {"Ahead": listed(ahead), "Levels": listed(levels), "LastLevel": last, **self._ends()}
+        macros = {"threads": self._threads, "blocks_per_sm": self._together}
+        source = self._setting.source("scan_blocks.cu", self._module, lists, **macros)
+        self.kernel = Kernel(source, "time_loop", self._threads, max(1, own.end) * self._setting.itemsize)
+        self.summary = "a block for each sequence" if count == 1 else f"{count} blocks for each sequence"
+
+        after, totals = self.program.after, {}
+        for name, rows in itertools.product(own.shares, (ROWS, SEQUENCES)):
+            shape = graph.resized(own.written[name], 0, rows)
+            shares = graph.leaf(name, (rows, count, *shape[1:]))
+            totals[graph.leaf(name, shape)] = graph.reshape(graph.reduce("sum", shares, 1), shape)
+        after = dict(zip(after, graph.rewrite(after.values(), totals), strict=True))
+        self.program = self.program._replace(after=after)
+
+    def _place_arrays(self) -> dict[Name, Shape]:
+        """Finds how each is cut, and shares out shared memory. Returns the shapes of those that are read."""
+        slicing, own = self._slicing, self._private
+        loads, sums = (collections.defaultdict[Name, list[Place]](list) for _ in range(2))
+        for cut in slicing.nests:
+            read, written = slicing.accesses(*cut)
+            for place in (*read, *(each for each in written if kind_of(each.array) == "sum")):
+                (sums if kind_of(place.array) == "sum" else loads)[place.array].append(place)
+        for name, places in (loads | sums).items() if slicing.count > 1 else ():
+            own.axes.setdefault(name, slicing.axis_of(places))
+        own.shares |= {name for name in sums if slicing.count > 1 and own.axes[name] is None}
+
+        shapes = {name: places[0].shape for name, places in loads.items()}
+        wanted = {state.attribute: state.shape for state in states_of(self.program)}
+        wanted |= {
+            name: shape for name, shape in own.written.items() if kind_of(name) in ("temporary", "sum")
+        }
+        for name, shape in shapes.items():
+            is_input = shape[0] == ROWS and kind_of(name) not in (*private.KINDS, "context")
+            if is_input and own.elements(name, shape) <= MOST_AHEAD * self._threads:
+                wanted[name] = shape
+        # Some is left for the warps that share a sum, and for L1.
+        room = min(self._setting.limits.shared_bytes // self._together * 3 // 4, _L1_BYTES)
+        own.put_on_chip(wanted.items(), room // self._setting.itemsize)
+        return shapes
+
+
+def _best_slicing(nests: Sequence[Nest], states: Sequence[Node], sequences_per_sm: float) -> slices.Slicing:
+    """About four blocks for an SM, where the slices are then neither tiny nor huge."""
+    largest = max(states, key=lambda state: state.width)
+    wanted = min(max(largest.width * sequences_per_sm / 4, SLICE_ELEMENTS[0]), SLICE_ELEMENTS[1])
+    pairs = (
+        (n, size // n) for size in largest.shape[1:] for n in range(1, math.isqrt(size) + 1) if size % n == 0
+    )
+    counts = sorted(
+        set(itertools.chain(*pairs)), key=lambda count: abs(math.log(largest.width / count / wanted))
+    )
+    tried = itertools.takewhile(lambda count: count > 1, counts[:_MOST_TRIES])
+    return next(
+        filter(None, (slices.slicing_of(nests, states, count) for count in tried)), slices.whole(nests)
+    )
