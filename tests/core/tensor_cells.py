@@ -48,6 +48,22 @@ class FastWeights(cuprnn.Cell):
         return np.tanh(value + np.einsum("bnk,bnkv->bv", key, fast) / 4), fast
 
 
+class Emptied(cuprnn.Cell):
+    """The root of a state that the step before may have made zero."""
+
+    states = ("h", "c")
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs + hidden)}
+
+    def given(self, inputs, hidden):
+        return {"least": ()}
+
+    def step(self, w, x, h, c, *, least):
+        a = np.concatenate([x, h], -1) @ w["W"].T
+        return np.tanh(a + np.sqrt(c)), sigmoid(a) * (x[:, :1] > least[:, None])
+
+
 class Generator(cuprnn.Cell):
     """It feeds on its own noisy output, and needs no x."""
 

@@ -9,7 +9,7 @@ import pytest
 import cuprnn
 from cuprnn.layers import Stream
 from tests import oracle
-from tests.core.tensor_cells import Attention, FastWeights, Generator
+from tests.core.tensor_cells import Attention, Emptied, FastWeights, Generator
 from tests.oracle.plain_loop import PlainLoop
 from tests.support import (
     CPU,
@@ -211,6 +211,13 @@ def test_nan_in_the_given_values_of_a_sequence_that_never_runs_reaches_nothing(t
     expected = run(widened(case), CPU)
     case.options["given"]["memory"][[0, 2]] = np.nan
     assert_results_close(run(case, target), expected, case)
+
+
+@pytest.mark.slow
+@each_target
+def test_a_zero_wins_over_the_infinite_slope_of_the_next_step(target):
+    case = random_case(Emptied(), precision=target.precision, input_size=3, hidden_size=5)
+    check(case.but(state=case.state._replace(c=abs(case.state.c) + 1)), target)
 
 
 @each_target

@@ -11,7 +11,7 @@ from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.gradient import gradients, if_live, with_finite_matrices
 from cuprnn._compiler.graph import Name, Node
-from cuprnn._compiler.hazards import hazards_of
+from cuprnn._compiler.hazards import hazards_over_steps
 from cuprnn._compiler.options import LIVE, Switches, with_options
 from cuprnn._compiler.step import Step
 from cuprnn._steps import step_of
@@ -94,7 +94,9 @@ def _whole(own: Operands, leaf: Node) -> tuple[int, ...]:
 
 @cached(128)
 def _graph_of(cell: Step, switches: Switches) -> _Graph:
-    guarded = cell._replace(new_states=tuple(with_finite_matrices(cell.new_states)))
+    roots, count = with_finite_matrices(cell.roots), len(cell.states)
+    taps = tuple(zip(dict(cell.taps), roots[count:], strict=True))
+    guarded = cell._replace(new_states=tuple(roots[:count]), taps=taps)
     new_states, shown = with_options(guarded, switches)
     parameters = [step.parameter(name, shape) for name, shape in cell.parameters]
     parameters += [
@@ -115,16 +117,16 @@ def _gradients(
     """`present` are those of `dshown` that are not zeros."""
     cell = _graph_of(traced, switches)
     seeds = dict(zip(cell.dnew_states, cell.new_states, strict=True))
-    seeds |= {d: node for d, node in zip(cell.dshown.values(), cell.shown, strict=True) if d in present}
+    seeds |= zip(cell.dshown.values(), cell.shown, strict=True)
+    dresults = [d if d in (*cell.dnew_states, *present) else graph.constant(0, d.shape) for d in seeds]
 
     def through(is_live: bool) -> list[tuple[Node, Node]]:
         nodes = graph.rewrite(seeds.values(), {LIVE: graph.constant(is_live, LIVE.shape)})
-        return list(zip(nodes, seeds, strict=True))
+        return list(zip(nodes, dresults, strict=True))
 
     ran = through(True)
     results, count = [node for node, _ in ran], len(cell.states)
-    # The next step may drop a state, which then has a gradient of zero although it is NaN.
-    hazards = hazards_of([results[0], *results[count:]], results[1:count])
+    hazards = hazards_over_steps(cell.states, results[:count], results[count:], [cell.x])
     if not switches.mask:
         return gradients(ran, targets, None, hazards)
     # A masked step may have computed NaN, which a gradient of zero does not remove.
