@@ -68,7 +68,6 @@ class Loop:
         self.products = [node for node in graph.walk(roots) if node.op == "matmul"]
         outputs = self.shown[: 1 + len(switches.outputs)]
         self.dshown = [graph.leaf(("dy", i), node.shape) for i, node in enumerate(outputs)]
-        self.dy = self.dshown[0]
         self.dnew_states = [graph.leaf(("dstate", i), state.shape) for i, state in enumerate(self.states)]
 
     @functools.cached_property

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._cache import cached
 from cuprnn._compiler.graph import Name
@@ -203,7 +202,6 @@ class Launches:
 
     def _traced(self, memory: Memory, saved: Saved, batch: Batch) -> list[list[list[Array]]]:
         task, scope = self._planner.task, self.lowered.scope
-        join = _arrays.namespace_on(task.device).concatenate
         shape = task.members, task.spec.directions, place.capacity_for(batch.rows)
         found = [list[list[Array]]() for _ in range(task.members)]
 
@@ -214,13 +212,7 @@ class Launches:
             return whole.view(task.wide_dtype).reshape(*shape, -1)[:, :, : batch.rows]
 
         for number in range(task.spec.num_layers):
-            if self._planner.obstacle:
-                shown = [
-                    array_of(("traced", index), number) for index in range(len(task.shown_shapes(number)))
-                ]
-            else:
-                rows, spans = array_of("traced", number), self._planner.layers[number].persistent.traced()
-                shown = [join([rows[..., a : a + n] for a, n in each], axis=-1) for each in spans]
+            shown = [array_of(("traced", index), number) for index in range(len(task.shown_shapes(number)))]
             for member, direction in np.ndindex(shape[:2]):
                 found[member].append([each[member, direction] for each in shown])
         return found

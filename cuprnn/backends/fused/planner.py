@@ -150,8 +150,6 @@ class Planner:
     def _obstacle(self) -> str | None:
         if self.task.needs_scan:
             return "the step has tensors, given values or no input"
-        if self.task.outputs:
-            return "the call has several outputs"
         if self.precision == "float64":
             return "the persistent loop has no float64"
         if not self.gpu.limits.has_mma:
@@ -171,6 +169,8 @@ class Planner:
         spec, layers = self.task.spec, self.layers
         if self.obstacle or spec.bidirectional or self.task.members > 1 or self.task.mode == "trace":
             return False
+        if self.task.outputs:
+            return False
         headers = {tuple(code.header for code in layer.persistent.codes) for layer in layers}
         counts = {(len(layer.feed), len(layer.dx)) for layer in layers}
         is_plain = all(is_plain_gemm(each.feed, "x") and is_plain_gemm(each.dx, "dslots") for each in layers)
@@ -186,7 +186,7 @@ def tiled_products(layer: Layer, backward: bool, masked: bool, may_take_x: bool)
     time_loop = layer.persistent
     workload, code = time_loop.workload(backward, masked), time_loop.codes[backward]
     blocks = code.blocks
-    if workload.gemms != 1 or workload.reductions or blocks.scalars:
+    if workload.gemms != 1 or workload.reductions or blocks.scalars or blocks.further:
         return ()
     if workload.precision not in codegen.MMA_TYPES:
         return ()

@@ -53,7 +53,7 @@ class Alignment(NamedTuple):
     def watches(name: str, shape: Shape) -> bool:
         """The kernels read the rest element by element."""
         is_first_state = shape.one_launch and name.endswith("[0]")
-        return name in ("x", "y", "dy", "dx", "dw") or name[0] == "w" or is_first_state
+        return name in ("x", "y", "dy", "dx", "dw") or name[0] == "w" or is_output(name) or is_first_state
 
     @classmethod
     def of(cls, addresses: Mapping[str, int], shape: Shape) -> "Alignment":
@@ -63,6 +63,11 @@ class Alignment(NamedTuple):
 
 
 ALIGNED = Alignment()
+
+
+def is_output(name: str) -> bool:
+    """Of the caller's buffers: one beside y, or its gradient."""
+    return name.startswith(("output[", "doutput["))
 
 
 class Schedule(NamedTuple):
@@ -108,8 +113,9 @@ def schedule_of(
     if shape.one_step and not (unpadded and all(each.product for each in estimates.layers)):
         shape = shape._replace(one_step=False)
 
-    # A loop needs an aligned x and y. Inference copies any other x, so that the GEMM can still move inside.
+    # A loop needs aligned rows. Inference copies any other x, so that the GEMM can still move inside.
     pinned = ["y", "dy"] * (alignment.y < 16) + ["x"] * (alignment.x < 16 and task.mode == "infer")
+    pinned += filter(is_output, signature.buffers if alignment.others < 16 else ())
     # Members, and the batched GEMMs of a wave, need their parameters evenly spaced.
     pinned += ["w"] * (task.members > 1 or (shape.chunk > 0 and not unpadded))
     inside = frozenset[int]()

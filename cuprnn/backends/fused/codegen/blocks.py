@@ -52,7 +52,7 @@ class Blocks:
         alike = [
             *zip(loop.states, new_states, strict=True),
             (loop.states[0], shown[0]),
-            (loop.states[0], loop.dy),
+            *zip([loop.states[0], *shown[1:]], loop.dshown, strict=False),
             *zip(loop.states * 2, [*loop.dnew_states, *dstates], strict=False),
             *zip(
                 [*loop.feeds, *loop.vectors, *self.products], [*dfeeds, *dvectors, *dproducts], strict=False
@@ -94,6 +94,11 @@ class Blocks:
     @property
     def forward_roots(self) -> list[Piece]:
         return [*self.new_states, *_flat(self.shown), *self.saved, *self.operand_slots]
+
+    @property
+    def further(self) -> list[Node]:
+        """What the loop writes beside y: the outputs, or in a trace all that is shown."""
+        return self.loop.shown[not self.loop.switches.taps :]
 
     @property
     def backward_roots(self) -> list[Piece]:

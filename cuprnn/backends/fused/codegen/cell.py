@@ -42,7 +42,7 @@ class CellCode:
         self.blocks, self.backward, self._derive = blocks, backward, derive
         self.sources: list[Name] = []
         self._staged: list[tuple[bool, int]] = []  # whether it is of the step after, and the slot
-        self._dy: list[tuple[int, int]] = []
+        self._dy: list[tuple[int, int, int]] = []  # the fields of a `Span`
         self._vectors: list[Piece] = []
         self._fetched = {_AFTER if backward else _BEFORE}  # the steps whose row or flags are used
         self.exchanges, self.most_alive, self._carried, self._count = 0, 0, len(blocks.states), 0
@@ -81,10 +81,11 @@ class CellCode:
         end.lines += [f"carried[{i}] = {end.names[piece]};" for i, piece in enumerate(blocks.new_states)]
         end.lines += ["begin_step();", f"if (!{_BEFORE}.exists()) return;"]
         end.compute(later, later)
-        for piece, (start, stop) in zip(blocks.shown[0], blocks.shown_spans[0], strict=True):
-            end.lines.append(f"io.template show<{start}, {stop - start}>({end.names[piece]});")
-        if blocks.loop.switches.taps:
-            end.lines += [f"io.trace({i}, {end.names[piece]});" for i, piece in enumerate(shown)]
+        # A trace keeps y in float32 too.
+        numbers = [0] * blocks.loop.switches.taps + list(range(len(blocks.shown)))
+        for place, number in enumerate(numbers):
+            for piece, (start, stop) in zip(blocks.shown[number], blocks.shown_spans[number], strict=True):
+                end.lines.append(f"io.template show<{place}, {start}, {stop - start}>({end.names[piece]});")
         for piece, slot in blocks.saved.items():
             if piece not in blocks.feed_slots:
                 how = "save_wide" if slot.wide else "save_bounded" if slot.bounded else "save"
@@ -184,7 +185,8 @@ class CellCode:
                 self._fetched.add(step)
                 return f"io.staged({_number(self._staged, (step == _AFTER, self.blocks.feed_slots[piece]))})"
             case "dy":
-                return f"io.dy({_number(self._dy, (piece.attribute[1], piece.width))})"
+                leaf, start = piece.attribute
+                return f"io.dy({_number(self._dy, (leaf.attribute[1], start, piece.width))})"
             case "vector":
                 return f"io.vector({_number(self._vectors, piece)}){'' if piece.width else '[0]'}"
             case "live" | "restart":
@@ -227,7 +229,8 @@ class CellCode:
             SOURCES=max(1, len(self.sources)),
             SLOTS=blocks.slots,
             SCALARS=blocks.scalars,
-            TRACED=sum(map(len, blocks.shown)) * loop.switches.taps,
+            TRACES=loop.switches.taps,
+            FURTHER=max(1, len(blocks.further)),
             STAGED=len(self._staged),
             DY_BLOCKS=len(self._dy),
             FETCHES_BEFORE=_BEFORE in self._fetched,
@@ -250,6 +253,7 @@ class CellCode:
             *scalar.table("StateBlock", "state_block", states),
             *scalar.table("StagedBlock", "staged_block", self._staged),
             *scalar.table("Span", "dy_span", self._dy),
+            *scalar.table("int", "further_width", [[node.width] for node in blocks.further]),
             *scalar.table("int", "round_of", [[gemm.round] for gemm in phases.gemms]),
             *scalar.table("GemmBlock", "operand_block", [(i, n) for i, own in gemms for n in own.depths]),
             *scalar.table("GemmBlock", "accumulator_block", [(i, n) for i, own in gemms for n in own.widths]),
@@ -286,13 +290,15 @@ class CellCode:
         staged = len(self._staged) + len(self._dy)
         gates = max(phases.operand_blocks, phases.accumulator_blocks)
         # An odd y in a half type may come shifted, and then takes a further word.
-        words = blocks.scalars + len(self._dy) * (blocks.loop.states[0].width % 2)
+        edges = [edge for spans in blocks.shown_spans for span in spans for edge in span]
+        words = blocks.scalars + len(self._dy) * any(edge % 2 for edge in edges)
         draws = sum(piece.op == "uniform" for piece in blocks.forward)
         own = walk(blocks.backward_roots, blocks.recalled) if self.backward else blocks.forward
         cost = sum(_COSTS.get(p.op, bool(p.args)) for p in own if p.width and p.op not in EXCHANGES)
         has_heavy_cost = (
             bool(phases.operands) and not self.exchanges
         )  # the others have estimates of their own
+        on = mask + switches.reset + switches.recurrent_dropout + 3 * switches.zoneout
         passing = max(gates * (2 + (self.backward and self.exchanges > 0)), staged) + 3
         if len(phases.gemms) > 1:
             passing = max(0, self.most_alive - self._carried)
@@ -309,7 +315,7 @@ class CellCode:
             held=len(self._vectors) + (len(blocks.gradient_vectors) if self.backward else 0),
             passing=passing,
             reductions=self.exchanges,
-            switches=mask + switches.reset + switches.recurrent_dropout + 3 * switches.zoneout + draws,
+            switches=on + draws + len(switches.outputs),
             heavy=max(0, cost - _USUAL_COSTS[self.backward] * (gates + 1)) * has_heavy_cost,
             shapes=tuple(phases.gemms) if len(phases.gemms) > 1 else (),
         )

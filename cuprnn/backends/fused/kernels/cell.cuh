@@ -8,8 +8,9 @@
 
 #include "units.cuh"
 
+// Some columns of y, or of the further value `shown` − 1.
 struct Span {
-  int start, width;
+  int shown, start, width;
 };
 
 struct StateBlock {

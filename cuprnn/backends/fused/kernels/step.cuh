@@ -78,7 +78,7 @@ template <bool IS_FIRST> struct StepIo {
   INLINE bool ends_step() const { return has_begun; }
   INLINE bool begins_step() const { return !has_begun; }
   template <int> INLINE Units real_part(const Units& a) const { return a; }
-  template <int, int> INLINE void show(const Units&) const {}
+  template <int, int, int> INLINE void show(const Units&) const {}
 
   // `io` is this, with the products.
   template <class Io> INLINE void run(Io& io) {

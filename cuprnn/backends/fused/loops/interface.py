@@ -12,9 +12,9 @@ from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.stages import Lowering, View
 from cuprnn.backends.fused.plan import padded
 
-Life = Literal["tape", "derived", "temporary", "gradient", "traced"]
+Life = Literal["tape", "derived", "temporary", "gradient"]
 """Written forward and read backward; the same, of the parameters alone; within a pass; from the backward
-loop; the result of tracing."""
+loop."""
 
 
 class Array(NamedTuple):

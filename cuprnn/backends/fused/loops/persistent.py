@@ -43,8 +43,6 @@ class Persistent:
         self._dslots = self._tape._replace(buffer="dslots")
         if blocks.scalars:
             arrays.by_name["scalars"] = arrays.by_name["slots"]._replace(row_bytes=4 * blocks.scalars)
-        if loop.switches.taps:
-            arrays.add("traced", (ROWS, sum(map(len, blocks.shown)) * self.pitch), True, "traced")
         self.feeds = self._feed_runs(self._tape)
 
     def workload(self, backward: bool, masked: bool) -> Workload:
@@ -110,10 +108,6 @@ class Persistent:
                 self._runs(spans(node), list(map(blocks.gradient_slot, dproducts, widths)), self._dslots),
             ))  # fmt: skip
         return GradientViews(self._feed_runs(self._dslots), dvectors, products)
-
-    def traced(self) -> list[list[tuple[int, int]]]:
-        columns = itertools.count(0, self.pitch)
-        return [[(next(columns), stop - start) for start, stop in spans] for spans in self.blocks.shown_spans]
 
     def _feed_runs(self, view: View) -> list[Run]:
         blocks = self.blocks

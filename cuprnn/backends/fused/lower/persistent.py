@@ -83,6 +83,7 @@ class PersistentLaunches:
         plan, tiling, fields = self.plan, self.plan.tiling, self._fields(sites)
         source, sources = self.source_for(tiling), self._time_loop.codes[self._workload.backward].sources
         counts = {"STATES": len(self._scope.task.states), "SOURCES": max(1, len(sources))}
+        counts["FURTHER"] = max(1, len(self._time_loop.blocks.further))
         arguments, found = struct("persistent/arguments.cuh", LISTED=self._listed, **counts), list[Launch]()
         cleared = max(self._sizes[name] for name in ("fragments", "operand_rings", "total_rings"))
         if is_first and (blocks := prepare_blocks(padded(self._chains * cleared, 256), self._scope.limits)):
@@ -120,6 +121,8 @@ class PersistentLaunches:
             for direction in range(task.spec.directions):
                 listed.append(tuple(each.origin(extent) + each.direction * direction for each in bindings))
                 sources.append([site.source(name, direction) for name in own_loop.codes[backward].sources])
+        kind = "traced" if task.mode == "trace" else "output"
+        further = [first[kind, index] for index in range(len(self._time_loop.blocks.further))]
         return self._scratch | {
             "batch": scope.batch,
             "noise": scope.noise,
@@ -135,7 +138,7 @@ class PersistentLaunches:
             **{f"{name}_stride": first[name].member for name in ("derived", "y", "x")},
             "products": first["products"].address if "product" in first.roles else 0,
             "flags": first["flags"].address,
-            "traced": first["traced"].address,
+            "further": [(each.address, each.row_bytes, each.direction, each.member) for each in further],
             "listed": listed,
             "sources": sources,
         }

@@ -117,7 +117,7 @@ class Scope:
         self._window = place.capacity_for(shape.chunk * shape.size)
         layers = range(len(planner.layers))
         self.arrays = {(name, number): each for number in layers for name, each in self._arrays(number)}
-        if planner.obstacle and self.task.mode == "trace":
+        if self.task.mode == "trace":
             self.arrays |= dict(self._traced())
         taped = (each for each in self.arrays.values() if each.home == "tape")
         # Those of one name lie evenly spaced, so that a wavefront's GEMMs make one batch.
@@ -197,7 +197,7 @@ class Scope:
         return self._addresses[buffer.name]
 
     def _traced(self) -> Iterator[tuple[tuple[Name, int], Buffer]]:
-        """What the scans show."""
+        """What each layer shows."""
         task = self.task
         for number in range(task.spec.num_layers):
             for index, shape in enumerate(task.shown_shapes(number).values()):
@@ -218,7 +218,7 @@ class Scope:
         for name, (rows, row_bytes, life) in arrays.items():
             if name in layer.derived or (self.schedule.is_unpadded and name in layer.padding):
                 continue
-            is_taped = life == "traced" or (trains and life in ("tape", "derived"))
+            is_taped = trains and life in ("tape", "derived")
             is_window = self.shape.chunk > 0 and life == "tape" and not trains
             owner = 0 if is_window and self.schedule.in_turn else number
             label = f"{''.join(map(str, name))}_l{owner}"
@@ -265,7 +265,8 @@ class Site:
         if (name, self.number) in scope.arrays:
             return scope.bind(scope.arrays[name, self.number])
         found = self.bound(name)
-        return found._replace(direction=found.row_bytes // directions) if name == "y" else found
+        is_shown = name == "y" or kind == "output"
+        return found._replace(direction=found.row_bytes // directions) if is_shown else found
 
     def bound(self, role: Name) -> Binding:
         return self.scope.bind(self.roles[role]) if role in self.roles else Binding()

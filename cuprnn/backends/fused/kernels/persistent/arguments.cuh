@@ -34,6 +34,12 @@ struct Chain {
   const char* w;        // its matrix, among the weights
 };
 
+// An output beside y, or backward its gradient. In a trace it is a state or a tap, in float32.
+struct Further {
+  char* values;                  // null for zeros
+  Index row, direction, member;  // bytes from one to the next
+};
+
 struct Arguments {
   Batch batch;
   Noise noise;
@@ -45,7 +51,6 @@ struct Arguments {
   Index weights_stride, derived_stride, y_stride, x_stride;  // bytes from member to member
   const char* weights;                                       // the flat vector
   const Word* flags;                                         // (E, D, N) of `Flag`
-  float* traced;                                             // (S, N, TRACED, PITCH)
   Words<4>* fragments;  // (S, GROUP_BLOCKS, each GEMM's (MATRIX_CHUNKS, M_TILES, 2, THREADS))
   Word* operand_rings;  // (S, tiles, RING_SLOTS, each GEMM's (SPLIT_K, SLICE_WORDS))
   Word* total_rings;    // (S, groups, RING_SLOTS, TILE_SEQUENCES, GROUP_BLOCKS, 4)
@@ -54,6 +59,7 @@ struct Arguments {
   float* partials;      // (S, groups · TILE_SEQUENCES, GRADIENT_VECTORS, PITCH), or null if not wanted
   float* weight_sums;   // (S, groups, SUMMED_SLOTS, PITCH, columns of x and the operands, each padded to 16)
   const float* products;  // (S, B, PRODUCT_SPANS, PITCH) of ONE_STEP forward
+  Further further[FURTHER];
   Chain listed[LISTED];
   Index sources[LISTED][SOURCES];  // for `Parameters`
 

@@ -11,9 +11,22 @@ constexpr int fetched_at(bool is_after) { return is_after && FETCHES_BEFORE; }
 
 template <class Value, int COUNT> using PerThread = Value[at_least(1, COUNT)][COUNT ? CELL_THREADS : 1];
 
-// y moves in parts that every row aligns. A copy takes at least a word, so a half type's dy may come shifted.
-constexpr int Y_BYTES = at_most(sizeof(Packed), (Y_PITCH & -Y_PITCH) * sizeof(Real));
-constexpr bool SHIFTS_DY = Y_BYTES < sizeof(Word);
+// The columns that a span may fill. Only y has padding.
+constexpr int room_of(const Span& span) {
+  return span.shown ? span.width : at_most(Y_PITCH - span.start, ceil_div(span.width, 8) * 8);
+}
+
+// A span moves in parts of so many bytes, which every row aligns.
+constexpr int part_bytes(const Span& span) {
+  const int edges = (span.shown ? further_width(span.shown - 1) : Y_PITCH) | span.start | room_of(span);
+  return at_most(sizeof(Packed), (edges & -edges) * sizeof(Real));
+}
+
+// A copy takes at least a word, so a half type's dy may come shifted.
+constexpr bool is_shifted(const Span& span) { return part_bytes(span) < sizeof(Word); }
+constexpr bool shifts_dy(int count) {
+  return count && (is_shifted(dy_span(count - 1)) || shifts_dy(count - 1));
+}
 
 constexpr int READS_TAPE = FEEDS_INSIDE ? 0 : STAGED;
 
@@ -21,7 +34,7 @@ struct alignas(16) Stage {
   PerThread<Units, INTERLEAVED * CARRIED> parked;
   PerThread<Packed, READS_TAPE> tape;
   PerThread<Packed, DY_BLOCKS> dy;
-  PerThread<Word, SHIFTS_DY * DY_BLOCKS> dy_ends;
+  PerThread<Word, shifts_dy(DY_BLOCKS) * DY_BLOCKS> dy_ends;
   PerThread<float, BACKWARD * SCALARS> scalars;
   PerThread<Word, FLAGS * FETCHED_STEPS> flags;
   PerThread<int, FETCHED_STEPS> rows;

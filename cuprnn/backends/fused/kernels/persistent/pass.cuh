@@ -108,7 +108,7 @@ struct Pass {
 
   INLINE Units dy(int number) const {
     Packed words = stage->dy[number][thread];
-    if (SHIFTS_DY && Index(output(after.row)) & 2)
+    if (is_shifted(dy_span(number)) && Index(output(dy_span(number), after.row)) & 2)
       EACH(w, PACKED_WORDS)
         words[w] = words[w] >> 16 | (w + 1 < PACKED_WORDS ? words[w + 1] : stage->dy_ends[number][thread])
                                         << 16;
@@ -164,16 +164,24 @@ struct Pass {
 
   // What the cell writes. Forward, the row is that of the step before.
 
-  template <int START, int BLOCK_WIDTH> INLINE void show(const Units& y) const {
+  template <int SHOWN, int START, int BLOCK_WIDTH> INLINE void show(const Units& y) const {
+    constexpr Span SPAN = {SHOWN, START, BLOCK_WIDTH};
+    constexpr int BYTES = part_bytes(SPAN);
+    char* const target = output(SPAN, before.row);
+    if constexpr (TRACES && SHOWN) {
+      EACH(u, WIDTH)
+        if (coords.is_real(u, BLOCK_WIDTH)) store(target + u * sizeof(float), y[u]);
+      return;
+    }
     const Packed words = pack(real_part<BLOCK_WIDTH>(y));
-    char* const target = (char*)(output(before.row) + START);
-    EACH(part, int(sizeof(Packed)) / Y_BYTES) {
-      if (!is_in_y({START, BLOCK_WIDTH}, part * Y_BYTES / int(sizeof(Real)))) continue;
-      if constexpr (SHIFTS_DY) store(target + 2 * part, (unsigned short)(words[part / 2] >> part % 2 * 16));
+    EACH(part, int(sizeof(Packed)) / BYTES) {
+      if (!has_room(SPAN, part * BYTES / int(sizeof(Real)))) continue;
+      if constexpr (is_shifted(SPAN))
+        store(target + 2 * part, (unsigned short)(words[part / 2] >> part % 2 * 16));
       else {
-        Words<at_least(1, Y_BYTES / 4)> own;
-        EACH(w, Y_BYTES / 4) own[w] = words[part * Y_BYTES / 4 + w];
-        store(target + part * Y_BYTES, own);
+        Words<at_least(1, BYTES / 4)> own;
+        EACH(w, BYTES / 4) own[w] = words[part * BYTES / 4 + w];
+        store(target + part * BYTES, own);
       }
     }
   }
@@ -194,11 +202,6 @@ struct Pass {
 
   INLINE void save_scalar(int number, float value) const {
     if (coords.unit == 0) row_of(chain.scalars, before.row, SCALARS)[number] = value;
-  }
-
-  INLINE void trace(int block, const Units& a) const {
-    const Index row = coords.chain * args.batch.capacity + before.row;
-    store(args.traced + (row * TRACED + block) * PITCH + coords.unit, a);
   }
 
   template <int BLOCK_WIDTH> INLINE void store_gradient(const Step& step, int slot, const Units& a) const {
@@ -225,18 +228,27 @@ struct Pass {
     return blocks;
   }
 
-  // Whether y has room for the thread's unit `u` of a block.
-  INLINE bool is_in_y(const Span& block, int u) const {
-    const int room = at_most(Y_PITCH - block.start, ceil_div(block.width, 8) * 8);
-    return room == PITCH || coords.unit + u < room;
+  // For the thread's unit `u`.
+  INLINE bool has_room(const Span& span, int u) const {
+    return room_of(span) == PITCH || coords.unit + u < room_of(span);
   }
 
   INLINE Real* in_tape(Real* tape /* (N, SLOTS, PITCH) */, int row, int slot) const {
     return row_of(tape + coords.unit, row, SLOTS * PITCH) + slot * PITCH;
   }
 
-  INLINE Real* output(int row) const {
-    return row_of(chain.y + coords.unit, row, (WAVEFRONT ? 1 : int(args.directions)) * Y_PITCH);
+  // Where the thread's units of a span lie.
+  INLINE char* output(const Span& span, int row) const {
+    const int column = span.start + coords.unit;
+    if (!span.shown)
+      return (char*)row_of(chain.y + column, row, (WAVEFRONT ? 1 : int(args.directions)) * Y_PITCH);
+    const Further& own = args.further[span.shown - 1];
+    const Index first = coords.direction * own.direction + args.member_of(coords.chain) * own.member;
+    return row_of(own.values + first + column * sizeof(Element<TRACES>), row, own.row);
+  }
+
+  INLINE bool has_dy(const Span& span) const {
+    return span.shown ? args.further[span.shown - 1].values != nullptr : chain.y != nullptr;
   }
 
   INLINE const Word* flags_of(int row) const {
@@ -262,31 +274,38 @@ struct Pass {
         start_copy(target.tape[number][thread], first_slot + staged_block(number).slot * PITCH, exists);
     if constexpr (FLAGS) start_copy(target.flags[fetched_at(is_after)][thread], flags_of(row), exists);
     if (!BACKWARD || !is_after) return;
-    EACH(number, DY_BLOCKS) fetch_dy(number, row, exists && chain.y, target);
+    if constexpr (DY_BLOCKS > 0) fetch_dy(row, exists, target);
     EACH(number, BACKWARD * SCALARS)
       start_copy(target.scalars[number][thread], row_of(chain.scalars, row, SCALARS) + number, exists);
   }
 
-  INLINE void fetch_dy(int number, int row, bool is_given, Stage& target) const {
-    constexpr int BYTES = at_most(16, at_least(4, Y_BYTES)), PARTS = sizeof(Packed) / BYTES;
-    const Real* const first = is_given ? output(row) + dy_span(number).start : in_tape(chain.tape, row, 0);
-    const int shift = SHIFTS_DY && Index(first) & 2;
-    EACH(part, PARTS + SHIFTS_DY) {
+  // Of that block and the later ones.
+  template <int NUMBER = 0> INLINE void fetch_dy(int row, bool exists, Stage& target) const {
+    constexpr Span SPAN = dy_span(NUMBER);
+    constexpr int BYTES = at_most(16, at_least(4, part_bytes(SPAN))), PARTS = sizeof(Packed) / BYTES;
+    constexpr bool SHIFTS = is_shifted(SPAN);
+    const bool is_given = exists && has_dy(SPAN);
+    const Real* const first = is_given ? (Real*)output(SPAN, row) : in_tape(chain.tape, row, 0);
+    const int shift = SHIFTS && Index(first) & 2;
+    EACH(part, PARTS + SHIFTS) {
       const int u = part * BYTES / int(sizeof(Real)) - shift;
-      const int bytes = is_in_y(dy_span(number), u + SHIFTS_DY) ? BYTES : 2 * is_in_y(dy_span(number), u);
-      void* const own = part < PARTS ? (void*)((char*)&target.dy[number][thread] + part * BYTES)
-                                     : &target.dy_ends[number][thread];
-      if constexpr (SHIFTS_DY)
+      const int bytes = has_room(SPAN, u + SHIFTS) ? BYTES : 2 * has_room(SPAN, u);
+      void* const own = part < PARTS ? (void*)((char*)&target.dy[NUMBER][thread] + part * BYTES)
+                                     : &target.dy_ends[NUMBER][thread];
+      if constexpr (SHIFTS)
         start_partial_copy<BYTES>(own, first + u, is_given ? bytes : 0, row == coords.all_rows - 1);
       else copy_async<BYTES>(own, first + u, is_given && bytes);
     }
+    if constexpr (NUMBER + 1 < DY_BLOCKS) fetch_dy<NUMBER + 1>(row, exists, target);
   }
 
   INLINE void prefetch(int row) const {
     if (Word(row) >= Word(args.batch.capacity)) return;
     EACH(number, READS_TAPE) prefetch_to_l2(in_tape(chain.tape, row, staged_block(number).slot));
     if (INPUTS && coords.unit < INPUTS) prefetch_to_l2(row_of(chain.x + coords.unit, row, INPUTS));
-    if (BACKWARD && chain.y) prefetch_to_l2(output(row));
+    EACH(number, DY_BLOCKS)
+      if (has_dy(dy_span(number)) && has_room(dy_span(number), 0))
+        prefetch_to_l2(output(dy_span(number), row));
     if constexpr (BACKWARD && SCALARS) prefetch_to_l2(row_of(chain.scalars, row, SCALARS));
     if constexpr (FLAGS) prefetch_to_l2(flags_of(row));
   }

@@ -251,7 +251,7 @@ template <bool IS_FIRST> struct Piece {
     }
   }
 
-  template <int START, int BLOCK_WIDTH> INLINE void show(const Units& y) const {
+  template <int, int START, int BLOCK_WIDTH> INLINE void show(const Units& y) const {
     if (share.is_within(piece, BLOCK_WIDTH))
       store_once(share.output(piece, false) + START, pack(real_part<BLOCK_WIDTH>(y)));
   }
