@@ -6,6 +6,7 @@
     precision what a step asks of the arithmetic: casts to float64, and denormals
     gradient  reverse-mode differentiation, which selects wherever `hazards` finds that 0 may meet NaN
     guards    the same selects in the step itself, for PyTorch and JAX to differentiate
+    appending makes small given values columns of x, for a step that is otherwise matrices
     loop      moves what does not depend on the state out of the time loop
     tape      which of the loop's values to keep for backward
     scan      the same for any step, tensors too; `hoisting` says what can leave the loop

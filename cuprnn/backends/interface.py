@@ -31,6 +31,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
 from cuprnn._cache import cached
+from cuprnn._compiler.appending import with_given_appended
 from cuprnn._compiler.graph import Shape, Size
 from cuprnn._compiler.loop import Loop, loop_of
 from cuprnn._compiler.options import Switches
@@ -149,8 +150,13 @@ class Task(NamedTuple):
 
     @property
     def needs_scan(self) -> bool:
-        """Whether a time loop of matrices cannot run it."""
+        """Whether its steps are more than matrices, or lack an x."""
         return _needs_scan(self.spec)
+
+    @property
+    def fits_time_loop(self) -> bool:
+        """Even one that `needs_scan` may, with its given values appended to x."""
+        return not self.needs_scan or all(map(with_given_appended, steps_of(self.spec)))
 
     @property
     def states(self) -> list[tuple[int, DType]]:
@@ -185,7 +191,9 @@ class Task(NamedTuple):
         )
 
     def loop(self, layer: int, mask: bool = False) -> Loop:
-        return loop_of(step_of(self.spec, layer), self.switches_of(layer, mask))
+        step = step_of(self.spec, layer)
+        step = (self.needs_scan and with_given_appended(step)) or step
+        return loop_of(step, self.switches_of(layer, mask))
 
     def scan(self, layer: int, mask: bool = False) -> Scan:
         return scan_of(step_of(self.spec, layer), self.switches_of(layer, mask))

@@ -1,4 +1,4 @@
-"""A cell of matrices whose taps are awkward outputs."""
+"""Cells of matrices that keep their time loops: one with awkward outputs, and one with given values."""
 
 import numpy as np
 
@@ -20,3 +20,18 @@ class Tapped(cuprnn.Cell):
         cells.tap("total", h.sum(axis=-1, keepdims=True))
         cells.tap("joined", np.concatenate([cells.tap("readout", h @ w["O"].T), h * h], axis=-1))
         return h
+
+
+class Conditioned(cuprnn.Cell):
+    """A vector that joins x, a matrix whose rows it takes apart, and a scalar."""
+
+    def parameters(self, inputs, hidden):
+        return {"W": (2 * hidden, inputs + 5 + hidden)}
+
+    def given(self, inputs, hidden):
+        return {"style": (5,), "film": (2, hidden), "gain": ()}
+
+    def step(self, w, x, h, *, style, film, gain):
+        joined = np.concatenate([x, style, h] if x.shape[-1] else [style, h], axis=-1)
+        a, gate = np.split(joined @ w["W"].T, 2, axis=-1)
+        return h + cells.sigmoid(gain[:, None] * gate) * (np.tanh(a * film[:, 0] + film[:, 1]) - h)

@@ -1,9 +1,11 @@
-"""Several outputs in the persistent loop against the float64 reference, on the host and on a GPU."""
+"""Outputs and given values in the persistent loop against the reference, on the host and on a GPU."""
 
 import numpy as np
 import pytest
 
-from tests.cells.outputs import Tapped
+import cuprnn
+from tests.cells.outputs import Conditioned, Tapped
+from tests.core.tensor_cells import Generator
 from tests.fused.families import FAMILIES
 from tests.fused.test_generated import Bottleneck, checked_obstacle
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
@@ -41,3 +43,40 @@ def test_in_the_callers_arrays(target, steps):
     shifted[...] = placed.dy[1]
     results = named(*train(placed.but(dy=[None, shifted, placed.dy[2]])))
     assert_results_close(results, run(widened(case), CPU), case)
+
+
+class Styled(cuprnn.Cell):
+    """An LSTM's kind of step: with its given value appended, it has one input GEMM."""
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs + 3), "R": (hidden, hidden)}
+
+    def given(self, inputs, hidden):
+        return {"style": (3,)}
+
+    def step(self, w, x, h, *, style):
+        return np.tanh(np.concatenate([x, style], axis=-1) @ w["W"].T + h @ w["R"].T)
+
+
+DEEP = RAGGED | {"num_layers": 2, "bidirectional": True, "mask": True, "dropout": 0.2, "ensemble": 2}
+
+
+@pytest.mark.parametrize(
+    ("cell", "precision", "settings"),
+    [
+        (Conditioned(), "float32", DEEP | {"without_batch": ("film",)}),
+        (Conditioned(), "float16", {"input_size": 0, "hidden_size": 37, "without_batch": ("gain",)}),
+        (Styled(), "bfloat16", {"steps": 70}),
+        (Generator(), "float32", RAGGED | {"input_size": 0, "output": ("sample", "mean"), "mask": True}),
+    ],
+)
+def test_given_values_and_no_input(target, cell, precision, settings):
+    assert checked_obstacle(random_case(cell, precision=precision, **settings), target) is None
+
+
+def test_a_nan_in_an_idle_sequences_given_value_reaches_no_gradient(target):
+    mask = np.ones((7, 5), bool) & [True, False, True, True, True]
+    case = random_case(Styled(), precision="float32", mask=mask)
+    expected = run(widened(case), CPU)
+    case.options["given"]["style"][1] = np.nan
+    assert_results_close(run(case, target), expected, case)

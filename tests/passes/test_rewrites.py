@@ -10,7 +10,7 @@ from cuprnn.backends import reference
 from cuprnn.backends.memory import memory_on
 from cuprnn.backends.passes import rewrites, stepping
 from cuprnn.backends.passes.build import build
-from tests.cells.outputs import Tapped
+from tests.cells.outputs import Conditioned, Tapped
 from tests.core.tensor_cells import Attention, FastWeights, Generator
 from tests.support import CPU, assert_results_close, infer, named, random_case, run
 
@@ -64,9 +64,18 @@ def assert_changes_only_the_pass(results, cell, settings, rewrite, **backward_op
     return rewritten
 
 
+@pytest.mark.parametrize(
+    ("cell", "own"),
+    [
+        (Tapped(), {"output": Tapped.taps}),
+        (Conditioned(), {"without_batch": ("gain",), "ensemble": 2}),
+        (Conditioned(), {"input_size": 0}),
+        (Generator(), {"input_size": 0}),
+    ],
+)
 @pytest.mark.parametrize("settings", [{}, RAGGED | {"mask": True, "bidirectional": True, "num_layers": 2}])
-def test_a_time_loop_gives_the_outputs_of_a_scan(results, settings):
-    case = random_case(Tapped(), hidden_size=5, output=Tapped.taps, **settings)
+def test_a_time_loop_gives_the_results_of_a_scan(results, cell, own, settings):
+    case = random_case(cell, hidden_size=5, **own, **settings)
     (*looped, passes), (*scanned, _) = (results(case, lambda same: same, each) for each in (False, True))
     assert "time_loop_backward" in "".join(passes)
     for actual, expected in zip(looped, scanned, strict=True):

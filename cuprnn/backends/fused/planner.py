@@ -62,7 +62,8 @@ class Planner:
     @cached(4096)
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, unpadded: bool) -> Plan | None:
         """The same with the input GEMM in it, or backward with dW and dR."""
-        own, width = self.layers[layer], self.task.spec.layer_input_size(layer)
+        own = self.layers[layer]
+        width = own.loop.cell.inputs
         if not own.unpadded or self.precision == "float32" or width > planning.MOST_INPUTS:
             return None
         inputs = width if unpadded else padded(width)
@@ -148,7 +149,7 @@ class Planner:
         return [layer_of(loop, self.precision, *options) for loop in loops]
 
     def _obstacle(self) -> str | None:
-        if self.task.needs_scan:
+        if not self.task.fits_time_loop:
             return "the step has tensors, given values or no input"
         if self.precision == "float64":
             return "the persistent loop has no float64"
@@ -169,7 +170,7 @@ class Planner:
         spec, layers = self.task.spec, self.layers
         if self.obstacle or spec.bidirectional or self.task.members > 1 or self.task.mode == "trace":
             return False
-        if self.task.outputs:
+        if self.task.outputs or self.task.needs_scan:
             return False
         headers = {tuple(code.header for code in layer.persistent.codes) for layer in layers}
         counts = {(len(layer.feed), len(layer.dx)) for layer in layers}

@@ -21,8 +21,8 @@ _BOOL, _FLAGS = np.dtype(bool), np.dtype("uint32")
 def build(
     task: Task, signature: Signature, is_dense: bool, saved_row: SavedRow, as_scan: bool = False
 ) -> Pass:
-    """`is_dense` is the batch's. Any task can run `as_scan`, and one that `needs_scan` must."""
-    assert as_scan or not task.needs_scan
+    """`is_dense` is the batch's. Any task can run `as_scan`, and must unless it `fits_time_loop`."""
+    assert as_scan or task.fits_time_loop
     builder = _Builder(task, signature, signature.packed or is_dense, saved_row, as_scan)
     forward = tuple(builder.forward())
     backward = tuple(builder.backward()) if signature.backward else ()
@@ -60,7 +60,10 @@ class _Builder:
         self._flags: Roles = {}
         if task.mask or task.reset:
             self._flags = {"flags": Buffer("flags", ROWS, 1, _FLAGS, self._kept, task.spec.directions)}
-        self._x = [self._input("x", layer, self._kept) for layer in self._layers]
+        self._appends = bool(task.given) and not as_scan
+        x_home: Home = "workspace" if self._appends else self._kept
+        self._x = [self._input("x", layer, x_home) for layer in self._layers]
+        self._whole_x = [self._appended(x, "x", layer, self._kept) for layer, x in enumerate(self._x)]
         homes: list[Home] = [self._kept if self._multiplies(layer) else "workspace" for layer in self._layers]
         self._shown = [self._outputs("", layer, home) for layer, home in enumerate(homes)]
         self._saved: list[Roles] = [{} for _ in self._layers]
@@ -85,7 +88,11 @@ class _Builder:
                 yield Op("scan", layer, _as("x", x) | first | known | self._given, shown | last | saved)
             else:
                 feeds = self._wide(outer.feeds(task.loop(layer)), layer)
-                yield Op("input_gemm", layer, _as("x", x) | known, feeds)
+                whole = self._whole_x[layer]
+                if self._appends:
+                    parts = _as("source", x) | self._given | self._present({"mask": "mask"})
+                    yield Op("append", layer, parts, _as("target", whole))
+                yield Op("input_gemm", layer, _as("x", whole) | known, feeds)
                 yield Op("time_loop", layer, feeds | first | known, shown | last | saved)
             for role, each in shown.items():
                 yield Op("merge", layer, {"source": each}, {"target": target[role]})
@@ -102,7 +109,7 @@ class _Builder:
             yield Op("truncate", 0, self._flags, flags | cut)
         above, dx = self._present({role: f"d{name}" for role, name in self._shown_names.items()}), None
         for layer in reversed(self._layers):
-            known = _as("x", self._x[layer]) | self._w | flags
+            known = _as("x", self._whole_x[layer]) | self._w | flags
             dshown = {role: each for role, each in self._outputs("d", layer).items() if role in above}
             for role, each in dshown.items():
                 factors = _as("factors", self._shown[layer][role] if self._multiplies(layer) else None)
@@ -112,7 +119,10 @@ class _Builder:
             if self._as_scan:
                 yield Op("scan_backward", layer, reads | self._given, last | _as("dx", dx) | dw | dgiven)
             else:
-                yield from self._loop_backward(layer, reads, known, last, _as("dx", dx), dw)
+                whole = self._appended(dx, "dx", layer, "workspace") if dx or dgiven else None
+                yield from self._loop_backward(layer, reads, known, last, _as("dx", whole), dw)
+                if whole and self._appends:
+                    yield Op("detach", layer, {"source": whole}, _as("target", dx) | dgiven)
             above = _as("y", dx)
         if dx:
             yield Op("unpack", 0, {"source": dx}, {"target": self.callers["dx"]})
@@ -183,6 +193,11 @@ class _Builder:
     def _input(self, name: str, layer: int, home: Home) -> Buffer | None:
         width = self._spec.layer_input_size(layer)
         return Buffer(f"{name}_l{layer}", ROWS, width, self._task.dtype, home) if width else None
+
+    def _appended(self, x: Buffer | None, name: str, layer: int, home: Home) -> Buffer | None:
+        """What a layer's GEMMs see of x, or of dx."""
+        width = self._spec.layer_input_size(layer) + sum(each.width for each in self._task.given)
+        return Buffer(f"{name}_given_l{layer}", ROWS, width, self._task.dtype, home) if self._appends else x
 
     def _outputs(self, prefix: str, layer: int, home: Home = "workspace") -> Roles:
         """y and the outputs before the directions are merged, or with the prefix "d" their gradients."""

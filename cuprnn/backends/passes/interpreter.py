@@ -76,6 +76,15 @@ class Machine:
             if starts and own.op.layer == 0:
                 own.write(("first", index), own.learned(index), slice(None))
 
+    def append(self, own: Operands) -> None:
+        parts = [own.read("source")] if "source" in own else []
+        for each in own.task.given:
+            values = own.array(own.op.reads["given", each.name])
+            spread = own.xp.broadcast_to(values, (own.batch.padded_steps, own.batch.size, each.width))
+            parts.append(own.batch.pack(spread).astype(own.op.writes["target"].dtype, copy=False))
+        whole = own.xp.concatenate(parts, axis=1)
+        own.write("target", _arrays.keep_where(own.read("mask"), whole) if "mask" in own else whole)
+
     def input_gemm(self, own: Operands) -> None:
         for direction in own.directions:
             feeds = own.evaluate(own.loop.feeds.values(), direction)
@@ -144,6 +153,19 @@ class Machine:
             gradients = own.evaluate(roots, direction, roles)
             for leaf, gradient in zip(own.loop.parameters, gradients, strict=True):
                 own.store_gradient(own.parameter(leaf, direction, "dw"), gradient)
+
+    def detach(self, own: Operands) -> None:
+        """dx is both directions' already, so the first takes all of a given value's gradient."""
+        whole, start = own.read("source"), own.task.spec.layer_input_size(own.op.layer)
+        if "target" in own:
+            own.write("target", whole[:, :start])
+        for each in own.task.given:
+            if (role := ("dgiven", each.name)) in own:
+                rows = whole[:, start : start + each.width].astype(own.dtype)
+                total = _arrays.exact_sum(rows if each.shared else own.batch.pad(rows), 0)
+                for direction in own.directions:
+                    own.array(own.op.writes[role], direction)[...] = 0 if direction else total
+            start += each.width
 
     def unpack(self, own: Operands) -> None:
         dx = own.read("source")

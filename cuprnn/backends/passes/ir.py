@@ -4,6 +4,7 @@
     join                 the parameters                w: one vector, in the task's type
     pack                 source, mask, reset           target: x as rows; flags
     learned              w                             ("first", i): a layer's share of a learned state
+    append               source, given, mask           target: x with the given values as further columns
     input_gemm           x, w                          ("feed", i)
     recurrent_gemm       ("first", 0), w               product: that of a first and only step
     time_loop            feeds, ("first", i), w        y, ("output", k), ("last", i), saved
@@ -13,6 +14,7 @@
     time_loop_backward   y (its gradient), saved, ...  ("dfeed", i), ("dvector", i), ("operand", i), ...
     dx_gemm, dh_gemm     those                         dx; ("last", 0), which it adds to
     dw_gemm              those, x                      dw: the layer's share
+    detach               source                        target, ("dgiven", name): the gradient of `append`
     unpack               source                        target: dx, summed over the members that share x
     scan                 x, w, ("first", i), given     y, ("output", k), ("last", i), saved
     scan_backward        y, ("output", k), saved, ...  ("last", i), dx, dw, ("dgiven", name)

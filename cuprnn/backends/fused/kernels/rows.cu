@@ -1,5 +1,5 @@
 // Rows on their way into, between and out of the layers: packing and padding, masks, merging the directions,
-// dropout, and adding up an ensemble's members. Also a pass's tables, flags and joined weights.
+// dropout, given values, and adding up an ensemble's members. Also a pass's tables, flags and joined weights.
 #include "batch.cuh"
 #include "hash.cuh"
 #include "real.cuh"
@@ -7,11 +7,14 @@
 constexpr int THREADS = 256, CHUNK = 8, UPLOADED = 256, JOINED = 32;
 enum Merge { CONCAT, SUM, MEAN, MUL };
 
+// (E, N, pitch); or in the caller's order (E, T, B, pitch), or (B, pitch) for all steps.
+enum Order { PACKED, PADDED, BY_SEQUENCE };
+
 struct Rows {
-  Real* values;  // (E, N, pitch), or (E, T, B, pitch) in the caller's order if `is_padded`
+  Real* values;
   Index pitch;
   Index stride;  // bytes from member to member
-  Index is_padded;
+  Index order;
 };
 
 // Forward it joins `split`, whose directions lie `split_pitch` apart, into `joined`. Backward it
@@ -22,6 +25,7 @@ struct Arguments {
   Rows source, target;  // there may be no target
   Rows factors;         // backward, for MUL: the split y
   Index backward, merge, directions, width, split_pitch;
+  Index first_column;       // of `joined` in the target
   Index members, summed;    // members of the target, and how many of the source's add up to each
   Index first_step, steps;  // those to do, of the caller's T
   Index lanes;              // threads for a row
@@ -69,8 +73,10 @@ struct Token {
       args.drops ? args.noise.of_row(args.noise.key(member, args.layer), 0, DROPOUT, time, caller) : 0;
 
   INLINE Real* in(const Rows& rows, int of_member) const {
-    return (Real*)((char*)rows.values + of_member * rows.stride) +
-           (rows.is_padded ? position : row) * rows.pitch;
+    return (Real*)((char*)rows.values + of_member * rows.stride) + (rows.order == PACKED   ? row
+                                                                    : rows.order == PADDED ? position
+                                                                                           : caller) *
+                                                                       rows.pitch;
   }
 
   INLINE Chunk read(const Rows& rows, int column, int count) const {
@@ -99,10 +105,10 @@ struct Token {
         chunk[i] = args.merge == MUL ? chunk[i] * second[i] : share * chunk[i] + share * second[i];
     }
     drop(chunk, column);
-    Real* const target = in(args.target, member);
+    Real* const target = in(args.target, member) + args.first_column;
     store_chunk(target + column, count, chunk);
     if (count <= CHUNK && (args.merge != CONCAT || direction == args.directions - 1))
-      store_chunk(target + column + count, args.target.pitch - column - count, {});
+      store_chunk(target + column + count, args.target.pitch - args.first_column - column - count, {});
   }
 
   INLINE void split(int direction, int unit) const {
@@ -141,10 +147,46 @@ CROWDED_KERNEL(move_rows, THREADS, 4, Arguments) {
     const Token token = {args, int(member), int(args.first_step + step),
                          int(within - step * args.batch.sequences)};
     if (args.flags && lane == 0 && token.row >= 0) token.write_flags();
-    if (!args.target.values || (token.row < 0 && !args.target.is_padded)) continue;
+    if (!args.target.values || (token.row < 0 && args.target.order == PACKED)) continue;
     for (int direction = 0; direction < directions; direction++)
       for (int unit = lane * CHUNK; unit < token.width; unit += lanes * CHUNK)
         args.backward ? token.split(direction, unit) : token.join(direction, unit);
+  }
+}
+
+// A given value's gradient is the sum of some columns of dx, over a sequence's rows or over all.
+struct GivenSum {
+  Batch batch;
+  Rows source;     // from the first of those columns on
+  Scalar* target;  // (E, L·D, B or 1, width), from the layer on. A second direction gets zeros
+  Index direction_stride, member_stride;  // in bytes
+  Index width, is_shared, members, directions;
+  Index lanes;  // the columns that a block takes at once
+};
+
+KERNEL(sum_given, THREADS, GivenSum) {
+  Scalar* const shares = shared_memory<Scalar[THREADS]>();
+  const int thread = thread_index(), lanes = args.lanes, strips = ceil_div(args.width, lanes);
+  const Index sums = args.is_shared ? 1 : args.batch.sequences;
+  for (Index i = block_index(); i < args.members * sums * strips; i += block_count()) {
+    const int column = i % strips * lanes + thread % lanes, sequence = i / strips % sums;
+    const Index member = i / strips / sums;
+    const Real* const first = (Real*)((char*)args.source.values + member * args.source.stride) + column;
+    const int count = args.is_shared ? args.batch.first_row(args.batch.steps) : args.batch.length(sequence);
+    Scalar sum = 0;
+#pragma unroll 8
+    for (int at = column < args.width ? thread / lanes : count; at < count; at += THREADS / lanes)
+      sum += widen(first[(args.is_shared ? at : args.batch.first_row(at) + sequence) * args.source.pitch]);
+    shares[thread] = sum;
+    for (int half = THREADS / 2; half >= lanes; half /= 2) {
+      sync_block();
+      if (thread < half) shares[thread] = sum += shares[thread + half];
+    }
+    sync_block();
+    const Index place = (args.is_shared ? 0 : args.batch.caller(sequence)) * args.width + column;
+    char* const own = (char*)(args.target + place) + member * args.member_stride;
+    for (int direction = 0; thread < lanes && column < args.width && direction < args.directions; direction++)
+      store<Scalar>(own + direction * args.direction_stride, direction ? 0 : sum);
   }
 }
 

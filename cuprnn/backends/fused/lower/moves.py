@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 
-from cuprnn.backends.affine import variable
+from cuprnn._compiler.graph import Name
+from cuprnn.backends.affine import Number, variable
 from cuprnn.backends.fused.lower.scope import PADDED_STEPS, SIZE, STEPS, TABLES, Site
 from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import Kernel, KernelLaunch
 from cuprnn.backends.fused.runtime.structs import struct
 from cuprnn.backends.fused.schedule import Shape
-from cuprnn.backends.passes.ir import POSITIONS
+from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES
 
 _FILE, UPLOADED = "rows.cu", 256
 _THREADS, _CHUNK, _BLOCKS_PER_SM, _JOINED = 256, 8, 16, 32
+_ORDERS: dict[str | int, int] = {POSITIONS: 1, SEQUENCES: 2}
 _MERGES = ("concat", "sum", "mean", "mul")
 
 
@@ -22,9 +24,8 @@ def source_of(precision: str) -> Source:
 
 def move(site: Site) -> list[KernelLaunch]:
     """For each of `ir.MOVES`."""
-    scope, op, extent, task = site.scope, site.op, site.extent, site.scope.task
-    spec, members, width = task.spec, task.members, task.spec.input_size
-    fields: dict[str, object] = {"batch": scope.batch, "noise": scope.noise, "directions": 1}
+    op, task, spec = site.op, site.scope.task, site.scope.task.spec
+    width, fields = spec.input_size, dict[str, object]()
     if op.kind == "pack":
         for name in ("mask", "reset"):
             fields |= {name: site.bound(name).address, f"{name}_stride": site.bound(name).member}
@@ -37,17 +38,51 @@ def move(site: Site) -> list[KernelLaunch]:
         fields |= {"merge": _MERGES.index(spec.layer_merge(op.layer)), "layer": op.layer}
         fields["drops"] = task.drops_after(op.layer)
     elif op.writes["target"].shared:
-        members, fields["summed"] = 1, members
+        fields |= {"members": 1, "summed": task.members}
     for role in {"source", "target", "factors"} & site.roles.keys():
-        own, buffer = site.bound(role), site.roles[role]
-        fields[role] = own.origin(extent), buffer.blocks * buffer.pitch, own.member, buffer.rows == POSITIONS
+        fields[role] = _rows(site, role)
 
-    target = op.writes.get("target")
-    lanes = min(32, 1 << (ceil_div(width, _CHUNK) - 1).bit_length()) if target else 1
-    # The caller's array may go on after the longest sequence.
-    fields["steps"] = PADDED_STEPS if target and target.rows == POSITIONS else extent.steps
-    fields |= {"first_step": extent.first_step, "members": members, "width": width, "lanes": lanes}
-    return [_launch(site, "move_rows", "Arguments", members * extent.most_rows * lanes, fields)]
+    if "target" in op.writes and op.writes["target"].rows == POSITIONS:
+        fields["steps"] = PADDED_STEPS  # the caller's array may go on after the longest sequence
+    return [_copy(site, width, fields)]
+
+
+def append(site: Site) -> list[KernelLaunch]:
+    """Part after part, since each also clears the columns that follow it."""
+    mask, first_column, launches = site.bound("mask"), 0, []
+    for role in (role for role in site.op.reads if role != "mask"):
+        fields = {"source": _rows(site, role), "target": _rows(site, "target"), "first_column": first_column}
+        fields |= {"mask": mask.address, "mask_stride": mask.member}
+        width = site.roles[role].blocks * site.roles[role].width
+        launches.append(_copy(site, width, fields))
+        first_column += width
+    return launches
+
+
+def detach(site: Site) -> list[KernelLaunch]:
+    task, launches = site.scope.task, []
+    start, (address, *layout) = task.spec.layer_input_size(site.number), _rows(site, "source")
+    if "target" in site.roles:
+        launches.append(_copy(site, start, {role: _rows(site, role) for role in ("source", "target")}))
+    for each in task.given:
+        if (role := ("dgiven", each.name)) in site.roles:
+            target, lanes = site.bound(role), min(_CHUNK if each.shared else 32, _lanes_for(each.width))
+            fields = {
+                "batch": site.scope.batch,
+                "source": (address + start * task.dtype.itemsize, *layout),
+                "target": target.address + target.direction * (site.number * task.spec.directions),
+                "direction_stride": target.direction,
+                "member_stride": target.member,
+                "width": each.width,
+                "is_shared": each.shared,
+                "members": task.members,
+                "directions": task.spec.directions,
+                "lanes": lanes,
+            }
+            sums = task.members * (1 if each.shared else site.scope.shape.size) * ceil_div(each.width, lanes)
+            launches.append(_launch(site, "sum_given", "GivenSum", sums * _THREADS, fields, 8 * _THREADS))
+        start += each.width
+    return launches
 
 
 def join(site: Site) -> list[KernelLaunch]:
@@ -90,8 +125,35 @@ def upload(precision: str, shape: Shape, count: int) -> list[KernelLaunch]:
     return launches
 
 
-def _launch(site: Site, name: str, kind: str, threads: int, fields: Mapping[str, object]) -> KernelLaunch:
+def _rows(site: Site, role: Name) -> tuple[Number, ...]:
+    """The fields of a struct `Rows`. A single row serves all sequences."""
+    own, buffer = site.bound(role), site.roles[role]
+    pitch = 0 if buffer.rows == 1 else buffer.blocks * buffer.pitch
+    return own.origin(site.extent), pitch, own.member, _ORDERS.get(buffer.rows, 0)
+
+
+def _lanes_for(items: int) -> int:
+    return min(32, 1 << (items - 1).bit_length())
+
+
+def _copy(site: Site, width: int, fields: Mapping[str, object]) -> KernelLaunch:
+    """A launch of `move_rows`, which is a plain copy of the extent's rows but for what `fields` say."""
+    scope, extent, members = site.scope, site.extent, site.scope.task.members
+    lanes = _lanes_for(ceil_div(width, _CHUNK)) if "target" in fields else 1
+    plain: dict[str, object] = {
+        "batch": scope.batch,
+        "noise": scope.noise,
+        "directions": 1,
+        "members": members,
+    }
+    plain |= {"first_step": extent.first_step, "steps": extent.steps, "width": width, "lanes": lanes}
+    return _launch(site, "move_rows", "Arguments", members * extent.most_rows * lanes, {**plain, **fields})
+
+
+def _launch(
+    site: Site, name: str, kind: str, threads: int, fields: Mapping[str, object], shared_bytes: int = 0
+) -> KernelLaunch:
     planner = site.scope.planner
     blocks = min(_BLOCKS_PER_SM * planner.gpu.limits.sms, ceil_div(threads, _THREADS))
-    kernel = Kernel(source_of(planner.precision), name, _THREADS)
+    kernel = Kernel(source_of(planner.precision), name, _THREADS, shared_bytes)
     return KernelLaunch(kernel, blocks, struct(_FILE, kind, JOINED=_JOINED), fields)

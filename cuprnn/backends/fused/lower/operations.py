@@ -60,7 +60,7 @@ class Lowering:
         scope, site, kind = self._scope, sites[0], sites[0].op.kind
         if kind in MOVES:
             yield from (launch for each in sites for launch in moves.move(each))
-        elif kind in ("join", "truncate"):
+        elif kind in ("join", "truncate", "append", "detach"):
             yield from getattr(moves, kind)(site)
         elif kind == "one_launch":
             yield from self._step(site)

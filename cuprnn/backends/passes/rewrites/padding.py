@@ -15,5 +15,7 @@ def with_padding(old: Pass, multiple: int) -> Pass:
         each for op in ops for role, each in {**op.reads, **op.writes}.items() if kind_of(role) == "output"
     }
     ends = {each for op in moves for each in (op.reads["source"], op.writes["target"])}
+    ends |= {op.writes["target"] for op in ops if op.kind == "append"}
+    ends |= {op.reads["source"] for op in ops if op.kind == "detach"}
     own = (each for each in ends - outputs if each.home != "caller")
     return old.renamed({each: replace(each, padding=-each.width % multiple) for each in own})
