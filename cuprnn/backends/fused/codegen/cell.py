@@ -14,8 +14,8 @@ from cuprnn._compiler.stages import Lowering, View, without_variance
 from cuprnn.backends.fused.codegen import scalar
 from cuprnn.backends.fused.codegen.blocks import EXCHANGES, Blocks, MatrixBlock, Phases
 from cuprnn.backends.fused.codegen.scalar import Coordinate, Position
-from cuprnn.backends.fused.codegen.statements import Statements
-from cuprnn.backends.fused.plan import Workload
+from cuprnn.backends.fused.codegen.statements import Statements, Store
+from cuprnn.backends.fused.plan import Workload, padded
 
 _BEFORE, _AFTER = "io.before", "io.after"
 # In additions: what the costly operations take, and what a built-in cell takes for each gate in each pass.
@@ -34,6 +34,7 @@ class CellCode:
         header: The text.
         waiting: Backward, the pieces that go from one iteration to the next.
         stores_late: Backward, some of the gradients for the tape wait for the last GEMM.
+        awaited_round: The round of GEMMs that lies between two iterations.
         most_alive: The most blocks that wait in registers while a GEMM runs in the middle of the cell.
         sources: The buffers that it reads parameters from, by their number in the text.
     """
@@ -41,7 +42,7 @@ class CellCode:
     def __init__(self, blocks: Blocks, backward: bool, derive: Lowering) -> None:
         self.blocks, self.backward, self._derive = blocks, backward, derive
         self.sources: list[Name] = []
-        self._staged: list[tuple[bool, int]] = []  # whether it is of the step after, and the slot
+        self._staged: list[tuple[bool, int, int]] = []  # the fields of a `StagedBlock`
         self._dy: list[tuple[int, int, int]] = []  # the fields of a `Span`
         self._vectors: list[Piece] = []
         self._fetched = {_AFTER if backward else _BEFORE}  # the steps whose row or flags are used
@@ -51,6 +52,7 @@ class CellCode:
         else:
             stored = [piece for pieces in blocks.shown for piece in pieces] + list(blocks.operand_slots)
             self.phases = Phases(blocks.cutter, [*blocks.new_states, *stored])
+        self.awaited_round = len(self.phases.operands) - 1 if backward else 0
         iteration = self._backward_iteration() if backward else self._forward_iteration()
         self.header = self._header(iteration)
 
@@ -74,25 +76,17 @@ class CellCode:
         ]
         self._carried = len(carried)
 
-        end = Statements(self, _BEFORE, _in_carried(carried), is_sent=True)
-        shown = [piece for pieces in blocks.shown for piece in pieces]
-        later = [*shown, *blocks.saved, *blocks.operand_slots]
+        end = Statements(self, _BEFORE, _in_carried(carried), self._forward_stores(), is_sent=True)
+        later = [
+            *(piece for pieces in blocks.shown for piece in pieces),
+            *blocks.saved,
+            *blocks.operand_slots,
+        ]
         end.compute([*blocks.new_states, *(p for p in walk(later) if p.op in EXCHANGES), *carried], later)
         end.lines += [f"carried[{i}] = {end.names[piece]};" for i, piece in enumerate(blocks.new_states)]
         end.lines += ["begin_step();", f"if (!{_BEFORE}.exists()) return;"]
         end.compute(later, later)
-        # A trace keeps y in float32 too.
-        numbers = [0] * blocks.loop.switches.taps + list(range(len(blocks.shown)))
-        for place, number in enumerate(numbers):
-            for piece, (start, stop) in zip(blocks.shown[number], blocks.shown_spans[number], strict=True):
-                end.lines.append(f"io.template show<{place}, {start}, {stop - start}>({end.names[piece]});")
-        for piece, slot in blocks.saved.items():
-            if piece not in blocks.feed_slots:
-                how = "save_wide" if slot.wide else "save_bounded" if slot.bounded else "save"
-                how = how if piece.width else "save_scalar"
-                end.lines.append(f"io.{how}({slot.number}, {end.names[piece]});")
-        for piece, number in blocks.operand_slots.items():
-            end.lines.append(f"io.save_operand({number}, {end.names[piece]});")
+        end.lines += end.ready_stores()
         return [
             "const auto begin_step = [&] {",
             *(f"  {line}" for line in ["if (!io.begins_step()) return;", *begin.lines]),
@@ -100,6 +94,26 @@ class CellCode:
             "if (!io.ends_step()) return begin_step();",
             *end.lines,
         ]
+
+    def _forward_stores(self) -> list[Store]:
+        blocks, stores = self.blocks, []
+        numbers = [0] * blocks.loop.switches.taps + list(range(len(blocks.shown)))  # a trace has y twice
+        for place, number in enumerate(numbers):
+            for piece, (start, stop) in zip(blocks.shown[number], blocks.shown_spans[number], strict=True):
+                stores.append(Store(piece, f"io.template show<{place}, {start}, {stop - start}>({{}});"))
+        for piece, slot in blocks.saved.items():
+            if piece not in blocks.feed_slots:
+                how = "save_wide" if slot.wide else "save_bounded" if slot.bounded else "save"
+                text = f"io.{how if piece.width else 'save_scalar'}({slot.number}, {{}});"
+                stores.append(self._to_tape(piece, piece.width, text))
+        for piece, number in blocks.operand_slots.items():
+            stores.append(self._to_tape(piece, piece.width, f"io.save_operand({number}, {{}});"))
+        return stores
+
+    def _to_tape(self, piece: Piece, width: int, text: str) -> Store:
+        """With several GEMMs, where widths differ most, a value leaves the rest of its slot as it is."""
+        is_narrow = len(self.phases.gemms) > 1 and 0 < padded(width) < self.blocks.hidden
+        return Store(piece, f"if (io.holds({width})) {text}" if is_narrow else text)
 
     def _backward_iteration(self) -> list[str]:
         blocks, last = self.blocks, len(self.phases.operands) - 1
@@ -123,19 +137,23 @@ class CellCode:
         used = [arg for p in everything if p not in blocks.forward and p not in late for arg in p.args]
         needed = dict.fromkeys([*used, *carried])
         recalled = [p for p in needed if (p in blocks.forward or p.kind == "dy") and p not in free]
+        if last > 0:  # each round makes ready what the next needs
+            recalled = []
         ready.compute(recalled, recalled)
         ready.lines += [
             f"pin({ready.names[p]});" for p in recalled if p not in blocks.recalled and p.args and p.width
         ]
 
-        end = Statements(self, _BEFORE, _in_carried(carried), is_sent=True)
+        last_stores = self._gradient_stores(_BEFORE, late.__contains__)
+        end = Statements(self, _BEFORE, _in_carried(carried), last_stores, is_sent=True)
         roots = [p for p in blocks.backward_roots if p in late]
         end.compute([*blocks.dstates, *roots], roots)
         end.lines += [f"carried[{i}] = {end.names[piece]};" for i, piece in enumerate(blocks.dstates)]
         self._finish_gradients(end, late.__contains__)
 
+        given = {piece: f"carried[{i}]" for i, piece in enumerate(blocks.dnew_states)}
         begin = Statements(
-            self, _AFTER, {piece: f"carried[{i}]" for i, piece in enumerate(blocks.dnew_states)}
+            self, _AFTER, given, self._gradient_stores(_AFTER, lambda piece: piece not in late)
         )
         begin.names |= ready.names
         stores = [piece for piece, _, _ in blocks.gradient_slots] + blocks.gradient_vectors
@@ -153,18 +171,20 @@ class CellCode:
             *begin.lines,
         ]
 
+    def _gradient_stores(self, step: str, is_own: Callable[[Piece], bool]) -> list[Store]:
+        stores = []
+        for piece, number, width in (each for each in self.blocks.gradient_slots if is_own(each[0])):
+            text = f"io.template store_gradient<{width}>({step}, {number}, {{}});"
+            is_summed = number < len(self.blocks.feed_slots)  # dx sums over a feed's padding too
+            stores.append(Store(piece, text) if is_summed else self._to_tape(piece, width, text))
+        self._fetched |= {step} if stores else set()
+        return stores
+
     def _finish_gradients(self, code: Statements, is_own: Callable[[Piece], bool]) -> None:
         for number, piece in enumerate(self.blocks.gradient_vectors):
             if is_own(piece):
                 code.lines.append(f"io.add_gradient({number}, {code.names[piece]});")
-        stores = [
-            f"io.template store_gradient<{width}>({code.step}, {number}, {code.names[piece]});"
-            for piece, number, width in self.blocks.gradient_slots
-            if is_own(piece)
-        ]
-        if stores:
-            self._fetched.add(code.step)
-            code.lines += scalar.function(f"if ({code.step}.exists())", stores)
+        code.store_if_exists()
 
     def read(self, piece: Piece, step: str) -> str | None:
         """An expression for a piece that is not computed from others."""
@@ -172,7 +192,10 @@ class CellCode:
             slot = self.blocks.recalled[piece]
             if not piece.width:
                 return f"io.scalar({slot.number})"
-            halves = [_number(self._staged, (True, slot.number + part)) for part in range(1 + slot.wide)]
+            halves = [
+                _number(self._staged, (True, slot.number + part, piece.width))
+                for part in range(1 + slot.wide)
+            ]
             return f"io.{'staged_bounded' if slot.bounded else 'staged'}({', '.join(map(str, halves))})"
         if piece.op in graph.DRAWS:
             return (
@@ -183,7 +206,8 @@ class CellCode:
         match piece.kind:
             case "feed":
                 self._fetched.add(step)
-                return f"io.staged({_number(self._staged, (step == _AFTER, self.blocks.feed_slots[piece]))})"
+                block = step == _AFTER, self.blocks.feed_slots[piece], piece.width
+                return f"io.staged({_number(self._staged, block)})"
             case "dy":
                 leaf, start = piece.attribute
                 return f"io.dy({_number(self._dy, (leaf.attribute[1], start, piece.width))})"
@@ -220,7 +244,7 @@ class CellCode:
             STATE_BLOCKS=len(blocks.states),
             CARRIED=self._carried,
             GEMMS=len(phases.gemms),
-            AWAITED_ROUND=len(phases.operands) - 1 if self.backward else 0,
+            AWAITED_ROUND=self.awaited_round,
             OPERAND_BLOCKS=max(1, phases.operand_blocks),
             ACCUMULATOR_BLOCKS=max(1, phases.accumulator_blocks),
             REDUCTIONS=self.exchanges,
@@ -288,7 +312,7 @@ class CellCode:
     def workload(self, precision: str, mask: bool) -> Workload:
         blocks, phases, switches = self.blocks, self.phases, self.blocks.loop.switches
         staged = len(self._staged) + len(self._dy)
-        gates = max(phases.operand_blocks, phases.accumulator_blocks)
+        gates = max((len(side) for _, *sides in phases.gemms for side in sides), default=0)
         # An odd y in a half type may come shifted, and then takes a further word.
         edges = [edge for spans in blocks.shown_spans for span in spans for edge in span]
         words = blocks.scalars + len(self._dy) * any(edge % 2 for edge in edges)
@@ -301,7 +325,7 @@ class CellCode:
         on = mask + switches.reset + switches.recurrent_dropout + 3 * switches.zoneout
         passing = max(gates * (2 + (self.backward and self.exchanges > 0)), staged) + 3
         if len(phases.gemms) > 1:
-            passing = max(0, self.most_alive - self._carried)
+            passing = self.most_alive
         return Workload(
             backward=self.backward,
             precision=precision,

@@ -1,7 +1,7 @@
 """`Statements`: pieces as C++, in an order that needs few exchanges between threads."""
 
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cuprnn._compiler.graph import walk
 from cuprnn._compiler.operations import ELEMENTWISE
@@ -20,10 +20,18 @@ class Pass(Protocol):
     backward: bool
     exchanges: int
     most_alive: int
+    awaited_round: int
 
     def new_name(self) -> str: ...
 
     def read(self, piece: Piece, step: str) -> str | None: ...
+
+
+class Store(NamedTuple):
+    """A statement that writes a piece to memory, with {} for its name."""
+
+    piece: Piece
+    text: str
 
 
 class Statements:
@@ -31,24 +39,46 @@ class Statements:
 
     Args:
         given: Expressions for the pieces that it starts from.
+        stores: What it is to write, if the sequence has this step.
         is_sent: The operand of its first GEMM is under way already.
     """
 
-    def __init__(self, code: Pass, step: str, given: Mapping[Piece, str], is_sent: bool = False) -> None:
+    def __init__(
+        self,
+        code: Pass,
+        step: str,
+        given: Mapping[Piece, str],
+        stores: Iterable[Store] = (),
+        is_sent: bool = False,
+    ) -> None:
         self.step, self.lines, self.names = step, list[str](), dict[Piece, str]()
-        self._code, self._given, self._is_sent = code, given, is_sent
+        self._code, self._given, self._stores, self._is_sent = code, given, list(stores), is_sent
 
     def compute(self, roots: Iterable[Piece], later: Iterable[Piece]) -> None:
         """All that can be done comes before each exchange, and the reductions of `later` join in."""
         roots, later = list(roots), list(later)
+        # But a GEMM in the middle of the cell starts at once, since that takes the fewest registers.
+        while rounds := self._middle_rounds(roots):
+            self._multiply_in_middle(rounds, roots, later)
         while waiting := self._compute_ready(roots):
             totals = [piece for piece in self._ready_exchanges([*roots, *later]) if piece.op != "product"]
             if any(piece in totals for piece in waiting):
                 self._reduce(sorted(totals, key=lambda piece: piece not in waiting)[:_MOST_TOTALS])
             else:
-                self._multiply(
-                    min(self._code.phases.places[piece][0] for piece in waiting if piece.op == "product")
-                )
+                self.lines += self._pinned_noise()
+                self._receive(self._code.awaited_round, "io.receive()")
+
+    def ready_stores(self) -> list[str]:
+        """Those whose pieces are computed. Each is given out once."""
+        ready = [
+            store.text.format(self.names[store.piece]) for store in self._stores if store.piece in self.names
+        ]
+        self._stores = [store for store in self._stores if store.piece not in self.names]
+        return ready
+
+    def store_if_exists(self) -> None:
+        if stores := self.ready_stores():
+            self.lines += scalar.function(f"if ({self.step}.exists())", stores)
 
     def operand(self, number: int) -> str:
         blocks = self._code.phases.operands[number]
@@ -61,8 +91,7 @@ class Statements:
         return () if is_leaf else piece.args
 
     def _is_awaited(self, product: Piece) -> bool:
-        phases = self._code.phases
-        return phases.places[product][0] == (len(phases.operands) - 1 if self._code.backward else 0)
+        return self._code.phases.places[product][0] == self._code.awaited_round
 
     def _is_recalled(self, piece: Piece) -> bool:
         return self._code.backward and piece in self._code.blocks.recalled
@@ -133,26 +162,38 @@ class Statements:
         return [f"pin({self.names[p]});" for p in pinned]
 
     def _count_alive(self) -> int:
-        """The blocks that are computed by now and needed later, but for the parameters'."""
+        """The blocks that are computed by now and needed later, but for parameters and products."""
         blocks = self._code.blocks
-        roots = blocks.backward_roots if self._code.backward else blocks.forward_roots
-        waiting = (
-            piece for piece in self._below(roots) if piece.op != "product" or not self._is_ready(piece)
-        )
-        needed = {*roots, *(arg for piece in waiting for arg in self._args(piece))}
-        return sum(piece.width > 0 and piece.kind != "vector" for piece in needed & self.names.keys())
+        roots = [*blocks.dstates, *blocks.gradient_vectors] if self._code.backward else blocks.new_states
+        roots = [*roots, *(store.piece for store in self._stores)]
+        needed = {*roots, *(arg for piece in self._below(roots) for arg in self._args(piece))}
+        alive = needed & self.names.keys()
+        return sum(piece.width > 0 and piece.kind != "vector" and piece.op != "product" for piece in alive)
 
     def _is_ready(self, piece: Piece) -> bool:
         return all(arg in self.names for arg in self._args(piece))
 
-    def _multiply(self, number: int) -> None:
-        phases, name = self._code.phases, self._code.new_name()
-        own = {piece: block for piece, (phase, block) in phases.places.items() if phase == number}
-        if self._is_sent and self._is_awaited(next(iter(own))):
-            self.lines += [*self._pinned_noise(), f"const auto {name} = io.receive();"]
-        else:
-            operand = [each[0] for each in phases.operands[number] if each]
-            self.compute(operand, operand)
-            self._code.most_alive = max(self._code.most_alive, self._count_alive())
-            self.lines.append(f"const auto {name} = io.template gemm<{number}>({self.operand(number)});")
-        self.names |= {piece: f"{name}[{block}]" for piece, block in own.items()}
+    def _middle_rounds(self, roots: list[Piece]) -> list[int]:
+        products = (
+            piece for piece in self._below(roots) if piece.op == "product" and self._is_exchange(piece)
+        )
+        return sorted({self._code.phases.places[piece][0] for piece in products} - {self._code.awaited_round})
+
+    def _multiply_in_middle(self, rounds: list[int], roots: list[Piece], later: list[Piece]) -> None:
+        """The first of these. While its operand travels, the stores run and the next one's is begun."""
+        operand, *others = ([each[0] for each in self._code.phases.operands[n] if each] for n in rounds[:2])
+        self.compute(operand, [*roots, *later])
+        self.lines.append(f"io.template send<{rounds[0]}>({self.operand(rounds[0])});")
+        self._compute_ready(others[0] if others else roots)
+        self._compute_ready([store.piece for store in self._stores if self._waits_for_nothing(store.piece)])
+        self.store_if_exists()
+        self._receive(rounds[0], f"io.template receive<{rounds[0]}>()")
+        self._code.most_alive = max(self._code.most_alive, self._count_alive())
+
+    def _waits_for_nothing(self, piece: Piece) -> bool:
+        return not any(map(self._is_exchange, self._below([piece])))
+
+    def _receive(self, number: int, call: str) -> None:
+        name, places = self._code.new_name(), self._code.phases.places
+        self.lines.append(f"const auto {name} = {call};")
+        self.names |= {piece: f"{name}[{block}]" for piece, (own, block) in places.items() if own == number}

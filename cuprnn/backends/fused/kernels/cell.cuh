@@ -18,7 +18,7 @@ struct StateBlock {
 };
 
 struct StagedBlock {
-  int is_after, slot;  // of the tape
+  int is_after, slot, width;  // the slot is the tape's
 };
 
 // A block of the operand, or of the accumulators.

@@ -69,10 +69,6 @@ template <bool IS_FIRST> struct WarpIo : StepIo<IS_FIRST> {
       if (is_own(block)) product[block] = over_lanes(product[block]);
     return product;
   }
-
-  template <int ROUND> INLINE Product gemm(const Operand& blocks) {
-    return send<ROUND>(blocks), receive<ROUND>();
-  }
 };
 
 template <bool IS_FIRST>

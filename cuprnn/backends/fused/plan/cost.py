@@ -165,7 +165,9 @@ def _operand_time(tiling: Tiling) -> float:
     sent = tiling.slice_bytes / 1024
     read = sent * tiling.warps_m
     if tiling.route != "l2":
-        broadcast = rates.BROADCAST_KIB * sent + rates.BROADCAST_PEER * tiling.group_blocks
+        shapes = tiling.workload.shapes
+        stores = len(shapes[0].depths) if shapes else 1
+        broadcast = rates.BROADCAST_KIB * sent + rates.BROADCAST_PEER * tiling.group_blocks * stores
         broadcast = broadcast + _exposed(rates.CLUSTER_EXCHANGE, tiling)
         exchange = where(tiling.senders > 1, broadcast, _exposed(rates.BLOCK_EXCHANGE, tiling))
         return exchange + rates.SHARED_OPERAND_KIB * read

@@ -91,7 +91,7 @@ class Tiling:
         return list(map(self.part, self.workload.shapes, self.layouts)) or [self]
 
     def part(self, shape: GemmShape, layout: Layout) -> "Tiling":
-        workload = self.workload._replace(gemms=1, shapes=(shape,))
+        workload = self.workload._replace(shapes=(shape,))
         return replace(self, workload=workload, layouts=(), **layout._asdict())
 
     # Threads.
@@ -214,7 +214,10 @@ class Tiling:
         workload = self.workload
         per_unit = workload.staged_blocks * workload.itemsize + self.interleaved * workload.carried * 4
         per_thread = self.width * per_unit + 4 * workload.staged_words
-        return self.cell_threads * per_thread + self._ring_bytes + 128
+        threads = self.cell_threads
+        if workload.shapes and not self.interleaved:  # those without units share one entry
+            threads = minimum(threads, self.tile_sequences * self.row_lanes + 1)
+        return threads * per_thread + self._ring_bytes + 128
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -243,15 +246,17 @@ class Tiling:
 
     @property
     def _operand_bytes(self) -> int:
-        """Two buffers, with an odd number of chunks in a row against bank conflicts."""
+        """It has an odd number of chunks in a row, against bank conflicts."""
         if self.route == "l2":
             return 0
-        return 2 * self.tile_sequences * (self.chunks * self.warps_k | 1) * (CHUNK_WORDS * 4)
+        buffers = 1 if self.workload.shapes else 2
+        return buffers * self.tile_sequences * (self.chunks * self.warps_k | 1) * (CHUNK_WORDS * 4)
 
     @property
     def _accumulator_bytes(self) -> int:
+        inboxes = 1 if self.workload.gemms > 2 else 2
         from_warps = where(self.reduces_in_block, self.warps_k * self.tile_sequences, 1)
-        from_peers = where(self.split_k > 1, 2 * self.split_k * self.tile_sequences, 1)
+        from_peers = where(self.split_k > 1, inboxes * self.split_k * self.tile_sequences, 1)
         return 4 * (
             from_warps * (self.warps_m * self.m_tiles * 16 + 4) + from_peers * (self.own_accumulators + 4)
         )
@@ -291,8 +296,9 @@ class Tiling:
     def rounds_demand(self) -> int:
         """The same with several GEMMs, which run in the middle of the cell."""
         gemm = reduce(maximum, (part._gemm_demand(part.window) for part in self.parts))
-        cell = self.width * (2 * max(len(own) for _, *sides in self.workload.shapes for own in sides) + 3)
-        return self._lasting_registers + self.width * self.workload.passing + maximum(gemm, cell)
+        addresses = (4 if self.workload.backward else 8) * len(self.layouts)
+        cell = self.width * (2 * self.workload.gates + 3)
+        return self._lasting_registers + self.width * self.workload.passing + addresses + maximum(gemm, cell)
 
     def _gemm_demand(self, window: int) -> int:
         tiles, corrected = self.m_tiles * self.n_tiles, self.workload.precision == "float32"

@@ -89,6 +89,8 @@ class Workload(NamedTuple):
     @property
     def gates(self) -> int:
         """A measure of the cell's arithmetic and of what it writes to the tape, in blocks."""
+        if self.shapes:
+            return max(len(side) for _, *sides in self.shapes for side in sides)
         return max(self.operand_blocks, self.accumulator_blocks) if self.gemms else self.staged_blocks
 
 

@@ -17,7 +17,7 @@ template <class L> class AccumulatorChannel {
  public:
   struct alignas(16) Shared {
     float partials[MEETS_IN_BLOCK ? L::WARPS_K * TILE_SEQUENCES : 1][PARTIAL_PITCH];
-    float inbox[L::SPLIT_K > 1 ? 2 * L::SPLIT_K * TILE_SEQUENCES : 1][INBOX_PITCH];
+    float inbox[L::SPLIT_K > 1 ? INBOXES * L::SPLIT_K * TILE_SEQUENCES : 1][INBOX_PITCH];
     MbarrierPair mbarriers;
   };
 
@@ -69,7 +69,7 @@ template <class L> class AccumulatorChannel {
 
  private:
   INLINE float* inbox(int turn, int source, int row) {
-    return shared.inbox[((turn & 1) * L::SPLIT_K + source) * TILE_SEQUENCES + row];
+    return shared.inbox[((turn & INBOXES - 1) * L::SPLIT_K + source) * TILE_SEQUENCES + row];
   }
 
   template <int N> INLINE void send_to_owner(int row, int sum, const Words<N>& words) {

@@ -9,7 +9,11 @@ constexpr int FETCHED_STEPS = FETCHES_BEFORE + FETCHES_AFTER;
 // A step's place in the arrays that have one entry for each fetched step.
 constexpr int fetched_at(bool is_after) { return is_after && FETCHES_BEFORE; }
 
-template <class Value, int COUNT> using PerThread = Value[at_least(1, COUNT)][COUNT ? CELL_THREADS : 1];
+// Threads that run the cell only for the GEMMs in its middle share one entry, which is never written.
+constexpr bool SHARES_ENTRY = LOOP_GEMMS > 1 && !INTERLEAVED && OWNERS < CELL_THREADS;
+constexpr int ENTRIES = SHARES_ENTRY ? OWNERS + 1 : CELL_THREADS;
+
+template <class Value, int COUNT> using PerThread = Value[at_least(1, COUNT)][COUNT ? ENTRIES : 1];
 
 // The columns that a span may fill. Only y has padding.
 constexpr int room_of(const Span& span) {

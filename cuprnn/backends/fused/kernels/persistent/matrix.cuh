@@ -21,9 +21,9 @@ template <class L> class Matrix {
   };
 
   INLINE Matrix(const Coords& coords, Shared& shared)
-      : in_global(coords.args.fragments + L::FIRST_FRAGMENT + coords.thread +
+      : in_global(coords.args.fragments + L::FIRST_FRAGMENT + coords.thread - L::FIRST_THREAD +
                   Index(coords.chain * GROUP_BLOCKS + coords.rank) * LastLayout::END_FRAGMENT),
-        in_shared(shared.fragments + coords.thread) {
+        in_shared(shared.fragments + coords.thread - L::FIRST_THREAD) {
     if (!coords.runs_mma || !L::multiplies(coords.thread)) return;
     // Each thread reads back only what it wrote, so no barrier follows.
     for (int i = 0; i < L::SHARED_CHUNKS * L::CHUNK_FRAGMENTS; i++)

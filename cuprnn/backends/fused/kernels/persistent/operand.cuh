@@ -30,13 +30,13 @@ template <class L> class SharedOperand {
 
  public:
   struct alignas(16) Shared {
-    Word words[2][TILE_SEQUENCES][ROW_WORDS];
+    Word words[OPERAND_BUFFERS][TILE_SEQUENCES][ROW_WORDS];
     MbarrierPair mbarriers;
   };
 
   INLINE SharedOperand(const Coords& coords, Shared& shared) : coords(coords), shared(shared) {
     if (!coords.runs_mma) return;
-    for (int i = coords.thread; i < 2 * TILE_SEQUENCES * ROW_WORDS; i += MMA_THREADS)
+    for (int i = coords.thread; i < OPERAND_BUFFERS * TILE_SEQUENCES * ROW_WORDS; i += MMA_THREADS)
       (&shared.words[0][0][0])[i] = 0;
     if constexpr (L::BROADCASTS)
       if (coords.thread == 0) shared.mbarriers.init();
@@ -44,7 +44,8 @@ template <class L> class SharedOperand {
 
   INLINE void send(int, int turn, const Operand& operand) {
     if (!coords.owner) return;
-    Word* const own = shared.words[turn & 1][coords.tile_sequence] + coords.rank / L::SPLIT_K * L::OWN_WORDS;
+    Word* const own = shared.words[turn & OPERAND_BUFFERS - 1][coords.tile_sequence] +
+                      coords.rank / L::SPLIT_K * L::OWN_WORDS;
     for_pieces<L>(coords, operand, [&](int word, const Piece& piece) {
       if constexpr (!L::BROADCASTS) store(own + word, piece);
       else
@@ -58,7 +59,7 @@ template <class L> class SharedOperand {
   template <class Restart>
   INLINE void multiply(int, int turn, const Matrix<L>& matrix, typename L::Accumulators& accumulators,
                        Restart) {
-    const Word* const words = shared.words[turn & 1][coords.lane / 4] +
+    const Word* const words = shared.words[turn & OPERAND_BUFFERS - 1][coords.lane / 4] +
                               L::warp_k(coords.thread) * L::CHUNKS * CHUNK_WORDS + coords.lane % 4 * 4;
     if constexpr (L::BROADCASTS) shared.mbarriers.wait(turn);
     matrix.multiply(accumulators, [&](int chunk, int, OperandChunk& operand) {

@@ -18,7 +18,8 @@ struct Pass {
   const Coords& coords = context.coords;
   const Arguments& args = coords.args;
   const Chain chain = args.chain_at(coords.chain);
-  const int thread = coords.thread;
+  const int thread = SHARES_ENTRY ? at_most(OWNERS, coords.thread) : coords.thread;
+  const bool has_entry = !SHARES_ENTRY || thread < OWNERS;
   const Word key = args.noise.key(args.member_of(coords.chain), coords.layer);
   const float dropout_scale = args.noise.recurrent_scale, zoneout = args.noise.zoneout;
   const Blocks<VECTORS> vectors = load_vectors();
@@ -45,7 +46,7 @@ struct Pass {
   // Starts copying a later iteration's inputs.
   INLINE void fetch(const Iteration& later, Stage& target) const {
     EACH(is_after, 2)
-      if (is_after ? FETCHES_AFTER : FETCHES_BEFORE) fetch_step(later, is_after, target);
+      if (has_entry && (is_after ? FETCHES_AFTER : FETCHES_BEFORE)) fetch_step(later, is_after, target);
     context.fetch_rows(later);
     end_copies();
     // Loads return in order, so a copy that had to go to DRAM would hold up the polling behind it.
@@ -158,8 +159,13 @@ struct Pass {
   }
   INLINE void send(const Operand& a) { context.send(a); }
   INLINE Sums receive() { return RECEIVES_FIRST ? sums : context.receive(); }
-  template <int ROUND, class Own = Context> INLINE Sums gemm(const Operand& a) {
-    return static_cast<Own&>(context).template gemm<ROUND>(a);
+
+  // The same for a round in the middle of the cell.
+  template <int ROUND, class Own = Context> INLINE void send(const Operand& a) {
+    static_cast<Own&>(context).template send<ROUND>(a);
+  }
+  template <int ROUND, class Own = Context> INLINE Sums receive() {
+    return static_cast<Own&>(context).template product<ROUND>();
   }
 
   // What the cell writes. Forward, the row is that of the step before.
@@ -184,6 +190,11 @@ struct Pass {
         store(target + part * BYTES, own);
       }
     }
+  }
+
+  // Whether the thread has to move its units of a value that is so wide, to the tape or from it.
+  INLINE bool holds(int width) const {
+    return GEMMS < 2 || width > PITCH - 8 || coords.unit < ceil_div(width, 8) * 8;
   }
 
   INLINE void save(int slot, const Units& a) const {
@@ -258,7 +269,7 @@ struct Pass {
   INLINE Step step_of(bool is_after) const {
     const int time = coords.time(iteration, iteration.count - !is_after);
     if (!(is_after ? FETCHES_AFTER : FETCHES_BEFORE)) return {-1, time};
-    const int row = stage->rows[fetched_at(is_after)][thread];
+    const int row = has_entry ? stage->rows[fetched_at(is_after)][thread] : -1;
     const Word flags = FLAGS ? stage->flags[fetched_at(is_after)][thread] : 0;
     return {row, time, MASK ? (flags & UNMASKED) != 0 : row >= 0, RESTART && (flags & RESTARTS)};
   }
@@ -271,7 +282,8 @@ struct Pass {
     const Real* const first_slot = in_tape(chain.tape, row, 0);
     EACH(number, READS_TAPE)
       if (staged_block(number).is_after == is_after)
-        start_copy(target.tape[number][thread], first_slot + staged_block(number).slot * PITCH, exists);
+        start_copy(target.tape[number][thread], first_slot + staged_block(number).slot * PITCH,
+                   exists && holds(staged_block(number).width));
     if constexpr (FLAGS) start_copy(target.flags[fetched_at(is_after)][thread], flags_of(row), exists);
     if (!BACKWARD || !is_after) return;
     if constexpr (DY_BLOCKS > 0) fetch_dy(row, exists, target);
@@ -301,7 +313,9 @@ struct Pass {
 
   INLINE void prefetch(int row) const {
     if (Word(row) >= Word(args.batch.capacity)) return;
-    EACH(number, READS_TAPE) prefetch_to_l2(in_tape(chain.tape, row, staged_block(number).slot));
+    EACH(number, READS_TAPE)
+      if (holds(staged_block(number).width))
+        prefetch_to_l2(in_tape(chain.tape, row, staged_block(number).slot));
     if (INPUTS && coords.unit < INPUTS) prefetch_to_l2(row_of(chain.x + coords.unit, row, INPUTS));
     EACH(number, DY_BLOCKS)
       if (has_dy(dy_span(number)) && has_room(dy_span(number), 0))

@@ -59,7 +59,7 @@ template <int GEMM> INLINE void prepare_gemms(const Arguments& args, Index start
     const int block = i / PER_BLOCK, within = i % PER_BLOCK, fragment = within / L::THREADS;
     args.fragments[Index(block) * LastLayout::END_FRAGMENT + L::FIRST_FRAGMENT + within] =
         fragment_of<L>(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS, fragment / L::CHUNK_FRAGMENTS,
-                       fragment % L::CHUNK_FRAGMENTS, within % L::THREADS);
+                       fragment % L::CHUNK_FRAGMENTS, L::FIRST_THREAD + within % L::THREADS);
   }
   if constexpr (ROUTE == Route::l2)
     for (Index i = 4 * start; i < args.chains * tile_count(args) * RING_SLOTS * L::SLOT_WORDS;

@@ -71,12 +71,10 @@ template <int COUNT> class Rounds {
   INLINE void multiply(const Iteration&) { multiply<AWAITED_ROUND>(count - 1); }
   INLINE Sums receive() { return receive<AWAITED_ROUND>(); }
 
-  template <int ROUND> INLINE Sums gemm(const Operand& operand) {
-    const int turn = count - !BACKWARD;
-    gemms.template send<ROUND>(tile, turn, operand);
-    multiply<ROUND>(turn);
-    return receive<ROUND>();
+  template <int ROUND> INLINE void send(const Operand& operand) {
+    gemms.template send<ROUND>(tile, count - !BACKWARD, operand);
   }
+  template <int ROUND> INLINE Sums product() { return multiply<ROUND>(count - !BACKWARD), receive<ROUND>(); }
 
   INLINE void start(const Coords&) {}
   INLINE void end_turn() {}

@@ -49,18 +49,27 @@ INLINE int unit_of(int rank, int own_unit) {
   return (own_unit / GRAIN * GROUP_BLOCKS + rank) * GRAIN + own_unit % GRAIN;
 }
 
+// Another round's exchange shows that every block has multiplied an operand, and a third's that it has read
+// its inbox. Without those, two buffers take turns.
+constexpr int ROUNDS = GEMMS ? round_of(GEMMS - 1) + 1 : 0;
+constexpr int OPERAND_BUFFERS = ROUNDS > 1 ? 1 : 2, INBOXES = ROUNDS > 2 ? 1 : 2;
+
 struct LayoutSettings {
   int split_k, warps_m, warps_k, register_chunks, shared_chunks, window;
 };
 constexpr LayoutSettings LAYOUTS[] = {SET_LAYOUTS};
 
-// How one of the step's GEMMs is cut up. Warps beyond its THREADS sit it out.
+// How one of the step's GEMMs is cut up. It need not take all the warps.
 template <int GEMM> struct Layout {
   static constexpr int SPLIT_K = LAYOUTS[GEMM].split_k, WINDOW = LAYOUTS[GEMM].window;
   static constexpr int WARPS_M = LAYOUTS[GEMM].warps_m, WARPS_K = LAYOUTS[GEMM].warps_k;
   static constexpr int REGISTER_CHUNKS = LAYOUTS[GEMM].register_chunks;
   static constexpr int SHARED_CHUNKS = LAYOUTS[GEMM].shared_chunks;
   static constexpr int THREADS = 32 * WARPS_M * WARPS_K;
+  // The GEMMs of a round take different warps as far as they can, and so run side by side.
+  static constexpr bool FOLLOWS = GEMM && round_of(GEMM) == round_of(GEMM - 1);
+  static constexpr int FIRST_THREAD = FOLLOWS * at_most(MMA_THREADS - THREADS, Layout<GEMM - 1>::END_THREAD);
+  static constexpr int END_THREAD = (FIRST_THREAD + THREADS) % at_least(THREADS, MMA_THREADS);
   static constexpr int SENDERS = GROUP_BLOCKS / SPLIT_K;  // the blocks whose operand one block multiplies
   static constexpr bool BROADCASTS = ROUTE != Route::l2 && SENDERS > 1;
 
@@ -102,13 +111,15 @@ template <int GEMM> struct Layout {
   static constexpr int SPAN = M_TILES % 2 ? 2 : 4;
   using Accumulators = float[M_TILES][N_TILES][4];
 
-  static INLINE bool multiplies(int thread) { return THREADS == MMA_THREADS || thread < THREADS; }
-  static INLINE int warp_k(int thread) { return thread / 32 / WARPS_M; }
+  static INLINE bool multiplies(int thread) {
+    return THREADS == MMA_THREADS || Word(thread - FIRST_THREAD) < THREADS;
+  }
+  static INLINE int warp_k(int thread) { return (thread - FIRST_THREAD) / 32 / WARPS_M; }
 
   // The first of the two accumulators that a thread gets from one of its warp's tiles.
   static INLINE int first_accumulator(int thread, int tile) {
-    const int within = tile % (SPAN / 2);
-    return (thread / 32 % WARPS_M * M_TILES + tile - within) * 16 + thread % 32 / 4 * SPAN + 2 * within;
+    const int within = tile % (SPAN / 2), warp_m = (thread - FIRST_THREAD) / 32 % WARPS_M;
+    return (warp_m * M_TILES + tile - within) * 16 + thread % 32 / 4 * SPAN + 2 * within;
   }
 
   static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_ACCUMULATORS,
@@ -119,7 +130,7 @@ template <int GEMM> struct Layout {
 };
 
 template <> struct Layout<-1> {
-  static constexpr int END_FRAGMENT = 0, END_WORD = 0;
+  static constexpr int END_THREAD = 0, END_FRAGMENT = 0, END_WORD = 0;
 };
 
 using LastLayout = Layout<at_least(1, LOOP_GEMMS) - 1>;
