@@ -115,7 +115,7 @@ class Attending(cuprnn.Cell):
         return h, np.stack([0.5 * seen[:, 1], h], 1)
 
 
-@support.on_both_devices
+@beyond_cudnn
 @pytest.mark.parametrize(
     ("inputs", "fields", "truncate"),
     [(3, BOTH | {"ensemble": 2, "learned_state": True}, None), (0, {"reverse": True}, 4)],
@@ -148,8 +148,9 @@ def test_nothing_is_rounded_between_pieces(target, checkpoint):
         _, state, dw, _, dstate = support.train(case.to(target), into=into)
         return [*(getattr(each, "exact h") for each in (state, dstate)), dw.flat]
 
-    for found, expected in zip(results(case.but(checkpoint=checkpoint)), results(case), strict=True):
-        assert support.relative_error(found, expected) < 1e-4
+    h, dh, dw = map(support.relative_error, results(case.but(checkpoint=checkpoint)), results(case))
+    assert h < 1e-4 and dh < 1e-4
+    assert dw < 5e-4  # a few gates round the other way on a bfloat16 tape; rounding dw once costs over 1e-3
 
 
 def test_into_need_and_retain():
