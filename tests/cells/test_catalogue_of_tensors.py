@@ -5,7 +5,7 @@ import pytest
 
 import cuprnn
 from cuprnn.cells import ConvLSTM, DeltaNet, SelectiveScan
-from tests.support import assert_close, on_both_devices
+from tests.support import assert_close, beyond_cudnn
 
 
 def logistic(a):
@@ -48,7 +48,7 @@ def convolutional_lstm(w, xs):
         yield h.ravel(), c
 
 
-@on_both_devices
+@beyond_cudnn
 @pytest.mark.parametrize(
     ("cell", "inputs", "hidden", "loop"),
     [

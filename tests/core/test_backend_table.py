@@ -8,6 +8,7 @@ import pytest
 import cuprnn
 from cuprnn import backends
 from cuprnn._core.call import Options
+from tests.core.test_checkpoint import Attending
 from tests.support import CPU, GPU_REFERENCE, KINKED_GRADIENT_TOLERANCES, TOLERANCES, on, random_case, task_of
 
 # The settings of `random_case` that use each feature.
@@ -36,6 +37,9 @@ FEATURES = {name: {"precision": name} for name in TOLERANCES} | {
     "trace": {},
     "cell": {"cell": cuprnn.cells.LiGRU()},
     "ensemble": {"ensemble": 2},
+    "checkpoint": {"checkpoint": 2},
+    "given": {"cell": Attending()},
+    "tuple": {"output": ("h", "c")},
     "first_step": {"first_step": 3},
 }
 
