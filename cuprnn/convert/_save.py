@@ -36,7 +36,7 @@ def save(w: Weights | Stack, path: PathLike, format: str | None = None) -> None:
         raise TypeError(f"w must be cuprnn.Weights or a Stack, as in save(w, path); got {type(w).__name__}")
     format = format_for(as_path(path), format)
     with replacing(path) as draft:
-        write(w, draft, format, _as_its_module_calls(w))
+        write(w, draft, format, _as_its_module_calls(w, format))
 
 
 def format_for(path: Path, format: str | None) -> str:
@@ -65,12 +65,17 @@ def write(w: Weights | Stack, path: Path, format: str, called: Wiring | None = N
     writer(w, path, called or Wiring())
 
 
-def _as_its_module_calls(w: Weights | Stack) -> Wiring:
+def _as_its_module_calls(w: Weights | Stack, format: str) -> Wiring:
     """Weights that come from a module of `cuprnn.torch` remember its options."""
     options = getattr(w, "module_options", {})
     if rate := options.get("zoneout"):
         raise Unsupported(
             f"no file holds zoneout={rate}, which these weights' module has. To save the parameters alone, "
             f"pass cuprnn.Weights(w.spec, w.flat), and give zoneout={rate} to each call"
+        )
+    if format == "onnx" and not isinstance(output := options.get("output", "all"), str):
+        raise Unsupported(
+            f"ONNX's layers give only h at every step, but these weights' module has output={output}. "
+            "To save them so, pass cuprnn.Weights(w.spec, w.flat)"
         )
     return Wiring(axes="BTI" if options.get("batch_first") else "", last_only=options.get("output") == "last")

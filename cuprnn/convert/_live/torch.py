@@ -120,6 +120,11 @@ def current_tensors(layer: "torch.nn.Module") -> "dict[str, torch.Tensor]":
                 for piece in ("orig", "mask", "g", "u", "v"):
                     vars(found).pop(f"{name}_{piece}", None)
     del found.training
+    for group, child in layer.named_children():  # an inner cell's parameters
+        if group != "parametrizations":
+            for name in child.state_dict():
+                vars(found).pop(f"{group}.{name}", None)
+            vars(found).update({f"{group}.{name}": each for name, each in current_tensors(child).items()})
     return vars(found)
 
 
