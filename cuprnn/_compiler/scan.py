@@ -70,7 +70,8 @@ class Scan:
 
     def __init__(self, cell: Step, switches: Switches) -> None:
         self.cell, self.switches, count = cell, switches, len(cell.states)
-        self.states = [graph.leaf(("state", i), (ROWS, *shape)) for i, shape in enumerate(cell.state_shapes)]
+        shapes = (shape or (1,) for shape in cell.state_shapes)
+        self.states = [graph.leaf(("state", index), (ROWS, *shape)) for index, shape in enumerate(shapes)]
         self._dstates = [
             graph.leaf(("dstate", index), state.shape) for index, state in enumerate(self.states)
         ]

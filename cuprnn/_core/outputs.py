@@ -30,20 +30,20 @@ class Output(NamedTuple):
     def from_buffer(self, flat: Storage) -> Storage:
         if len(self.shape) == 1:
             return flat
-        rows, width = flat.shape[:-1], self.shape[-1] // self.blocks
+        rows = flat.shape[:-1]
         if self.blocks > 1:
-            flat = flat.reshape(*rows, self.blocks, math.prod(self.shape[:-1]), width).swapaxes(-3, -2)
+            leading, width = math.prod(self.shape[:-1]), self.shape[-1] // self.blocks
+            flat = flat.reshape(*rows, self.blocks, leading, width).swapaxes(-3, -2)
         return flat.reshape(*rows, *self.shape)
 
     def to_buffer(self, gradient: Storage) -> Storage:
         """The inverse. It need not be contiguous."""
         if len(self.shape) == 1:
             return gradient
-        rows, width = gradient.shape[: -len(self.shape)], self.shape[-1] // self.blocks
+        rows = gradient.shape[: len(gradient.shape) - len(self.shape)]
         if self.blocks > 1:
-            gradient = gradient.reshape(*rows, math.prod(self.shape[:-1]), self.blocks, width).swapaxes(
-                -3, -2
-            )
+            leading, width = math.prod(self.shape[:-1]), self.shape[-1] // self.blocks
+            gradient = gradient.reshape(*rows, leading, self.blocks, width).swapaxes(-3, -2)
         return gradient.reshape(*rows, math.prod(self.shape))
 
 
@@ -51,11 +51,12 @@ def outputs_of(task: Task, names: tuple[str, ...]) -> list[Output]:
     """`names` are the task's outputs, and perhaps the first state."""
     shapes = task.shown_shapes(task.spec.num_layers - 1)
     order, buffers = [next(iter(shapes)), *task.outputs], ["y", *output_buffers(task)]
-    found = []
+    found, blocks = [], task.merged_width(())
     for name in names:
-        index, (*leading, width) = order.index(name), shapes[name]
-        blocks = task.merged_width((1,))
-        found.append(Output(index, buffers[index], (*leading, width * blocks), blocks if leading else 1))
+        index, shape = order.index(name), shapes[name]
+        if blocks > 1:  # the directions of a scalar get an axis
+            shape = *shape[:-1], blocks * math.prod(shape[-1:])
+        found.append(Output(index, buffers[index], shape, blocks if len(shape) > 1 else 1))
     return found
 
 

@@ -65,17 +65,17 @@ class Emptied(cuprnn.Cell):
 
 
 class Generator(cuprnn.Cell):
-    """It feeds on its own noisy output, and needs no x."""
+    """It feeds on its own noisy output, and needs no x. One state is a scalar."""
 
-    states = ("h", "mean")
+    states = ("h", "mean", "energy")
 
     def parameters(self, inputs, hidden):
         return {"R": (hidden, hidden + 2), "O": (2, hidden)} | ({"W": (hidden, inputs)} if inputs else {})
 
     def state_sizes(self, inputs, hidden):
-        return hidden, 2
+        return hidden, 2, ()
 
-    def step(self, w, x, h, mean):
+    def step(self, w, x, h, mean, energy):
         a = np.concatenate([h, tap("sample", mean + 0.3 * normal(mean))], -1) @ w["R"].T
         h = np.tanh(a + x @ w["W"].T if "W" in w else a)
-        return h, h @ w["O"].T
+        return h, h @ w["O"].T * sigmoid(energy)[:, None], energy / 2 + (h * h).mean(-1)

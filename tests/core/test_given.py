@@ -9,10 +9,10 @@ import pytest
 import cuprnn
 from cuprnn.layers import LSTM, Recurrent, Stream
 from tests.core.tensor_cells import Attention, FastWeights, Generator
-from tests.core.test_tensors import TARGETS
 from tests.support import (
     CPU,
     FUSED,
+    GPU_REFERENCE,
     assert_close,
     assert_results_close,
     assert_same_bits,
@@ -160,7 +160,7 @@ def test_writing_to_a_given_value_before_backward_is_noticed(case):
         cuprnn.backward(tape, y)
 
 
-@on(*(target for target in TARGETS if target.device != "cpu"))
+@on(GPU_REFERENCE, FUSED)
 @pytest.mark.parametrize("name", ["memory", "bias", "sharpness"])
 def test_on_a_gpu_that_gives_nan_and_the_next_call_raises(target, name):
     case = random_case(Attention(), **SMALL, precision="float32").to(target)
@@ -290,7 +290,7 @@ def test_the_command_converts_and_runs_a_cell_with_given_values(case, tmp_path):
     assert_close(np.load(tmp_path / "y.npy"), expected, "float64")
 
 
-@on(*{FUSED} & {*TARGETS})
+@on(FUSED)
 def test_a_cuda_graph_holds_a_call_with_a_given_number(target):
     import cupy
 

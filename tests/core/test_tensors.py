@@ -12,6 +12,7 @@ from tests import oracle
 from tests.core.tensor_cells import Attention, Emptied, FastWeights, Generator
 from tests.oracle.plain_loop import PlainLoop
 from tests.support import (
+    COMPILED_CPU,
     CPU,
     FUSED,
     GPU_REFERENCE,
@@ -29,13 +30,13 @@ from tests.support import (
     widened,
 )
 
-TARGETS = (CPU, GPU_REFERENCE, FUSED)
+TARGETS = (CPU, COMPILED_CPU, GPU_REFERENCE, FUSED)
 each_target = on(*TARGETS)
 
 CELLS = {
     "attention": (Attention(), {"output": ("weights", "h"), "without_batch": ("sharpness",)}),
     "fast_weights": (FastWeights(), {"output": ("h", "A", "keys")}),
-    "generator": (Generator(), {"output": ("sample", "mean"), "input_size": 0}),
+    "generator": (Generator(), {"output": ("sample", "energy", "mean"), "input_size": 0}),
     "lstm": ("lstm", {"output": ("c", "gates", "h")}),
 }
 RAGGED = {"lengths": [3, 4, 0, 1]}

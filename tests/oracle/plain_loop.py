@@ -98,7 +98,9 @@ class _Model:
             self.outputs = [merge(*self.tops)]
         else:
             names = state_names(spec)[:1] if output == "all" else output
-            merged = [merge(*self.traced[name][-spec.directions :]) for name in names]
+            tops = [self.traced[name][-spec.directions :] for name in names]
+            stacks = spec.bidirectional and spec.layer_merge(layer) == "concat"  # a scalar's directions
+            merged = [np.stack(each, -1) if stacks and each[0].ndim == 2 else merge(*each) for each in tops]
             self.outputs = [loop.swapped(each, each.ndim) for each in merged]
 
     def backward(self):
