@@ -21,6 +21,8 @@ class Affine:
         return Affine(terms, self.constant + other.constant) if terms else self.constant + other.constant
 
     def __mul__(self, factor: int) -> "Number":
+        if factor == 1:
+            return self
         terms = {name: own * factor for name, own in self.terms.items()}
         return Affine(terms, self.constant * factor) if factor else 0
 
@@ -65,6 +67,9 @@ def substituted(number: Number, values: Mapping[Hashable, Number]) -> Number:
     """Variables that `values` lacks stay."""
     if not isinstance(number, Affine) or values.keys().isdisjoint(number.terms):
         return number
+    if len(number.terms) == 1:  # as most are: an offset from a buffer's address
+        ((name, factor),) = number.terms.items()
+        return values[name] * factor + number.constant
     terms: dict[Hashable, int] = {}
     constant = number.constant
     for name, factor in number.terms.items():

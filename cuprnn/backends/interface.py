@@ -137,10 +137,8 @@ class Task(NamedTuple):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The value of each size that the graph names."""
-        declared = dict(step_of(self.spec, 0).given) if self.given else {}
-        pairs = (pair for each in self.given for pair in zip(declared[each.name], each.shape, strict=True))
-        return {name: size for name, size in pairs if isinstance(name, str)}
+        """The value of each size that the graph names. It is shared, and not to be changed."""
+        return _sizes(self.spec, self.given) if self.given else {}
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
@@ -224,6 +222,13 @@ class Task(NamedTuple):
             [(*rows, self.merged_width(shape)) for shape in self.output_shapes],
             [(*levels, 1 if each.shared else size, each.width) for each in self.given],
         )
+
+
+@cached()
+def _sizes(spec: Spec, given: tuple[Given, ...]) -> dict[str, int]:
+    declared = dict(step_of(spec, 0).given)
+    pairs = (pair for each in given for pair in zip(declared[each.name], each.shape, strict=True))
+    return {name: size for name, size in pairs if isinstance(name, str)}
 
 
 @cached()

@@ -220,7 +220,7 @@ class Builder:
 
 def _address_of(recorder: Recorder, words: Words) -> int:
     return recorder.array(
-        *(_address_of(recorder, each) if isinstance(each, Sequence) else each for each in words)
+        *(_address_of(recorder, each) if isinstance(each, (list, tuple)) else each for each in words)
     )
 
 

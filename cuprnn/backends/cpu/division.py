@@ -155,10 +155,12 @@ def divide_scan(plan: ScanPlan, bucket: Bucket, task: Task, allowed: int, repeat
 
 def weight_of(nest: Nest) -> int:
     """Of an element of its domain, in multiply-adds."""
-    nodes = graph.walk(nest.terms)
-    return (
-        1 if nest.combine == "gemm" else _OPERATION_COST * sum(node.op not in graph.VIEWS for node in nodes)
-    )
+    return 1 if nest.combine == "gemm" else _OPERATION_COST * _operations_in(*nest.terms)
+
+
+@cached(4096)
+def _operations_in(*terms: graph.Node) -> int:
+    return sum(node.op not in graph.VIEWS for node in graph.walk(terms))
 
 
 def _over_members(row: int, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> tuple[int, int, int]:

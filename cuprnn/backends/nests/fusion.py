@@ -5,6 +5,7 @@ import graphlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Name, Node, Shape
 from cuprnn._compiler.hoisting import REDUCTIONS, Stores
@@ -54,6 +55,11 @@ class Target(NamedTuple):
         return Place(self.array, self.shape, indices.reshaped(moved, self.view, self.shape))
 
 
+@cached(4096)
+def _inputs_of(*terms: Node) -> tuple[Node, ...]:
+    return tuple(node for node in graph.walk(terms) if node.op == "input")
+
+
 class Nest(NamedTuple):
     """Loops over `shape`. Each of `terms` is combined over the `reduced` axes, and goes to its targets.
 
@@ -78,7 +84,7 @@ class Nest(NamedTuple):
 
     @property
     def reads(self) -> list[Node]:
-        return [node for node in graph.walk(self.terms) if node.op == "input"]
+        return list(_inputs_of(*self.terms))
 
     @property
     def writes(self) -> list[Target]:

@@ -52,7 +52,8 @@ class _Builder:
         self._shown_names = dict(
             zip(shown_roles(len(task.outputs)), ("y", *output_buffers(task)), strict=True)
         )
-        self._parts: list[int | str] = [*range(len(task.state_sizes)), "exact"]  # of a state
+        self._parts: dict[int | str, tuple[int, DType]] = dict(enumerate(task.states))  # of a state
+        self._parts["exact"] = task.state_sizes[0], FLOAT32
         self._kept: Home = "tape" if task.mode == "train" else "workspace"
         self.callers = {each.name: each for each in self._callers(ROWS if is_rows else POSITIONS)}
         self._w, self._join = self._parameters()
@@ -172,9 +173,7 @@ class _Builder:
         return joined, [Op("join", 0, {"w": self.callers["w"]}, joined)]
 
     def _state(self, end: str, index: int | str, home: Home) -> Buffer:
-        task = self._task
-        width, dtype = (task.state_sizes[0], FLOAT32) if isinstance(index, str) else task.states[index]
-        return Buffer(state_buffer(end, index), SEQUENCES, width, dtype, home, task.levels)
+        return Buffer(state_buffer(end, index), SEQUENCES, *self._parts[index], home, self._task.levels)
 
     def _states(self, end: str) -> Roles:
         role = "first" if end in ("initial", "dfinal") else "last"

@@ -17,6 +17,9 @@ ALIGNMENT, ROW_MULTIPLE = 256, 16  # so that arrays of 16-byte rows start at mul
 CAPACITY = variable("capacity")
 """The rows that an array has room for: N, rounded up to `ROW_MULTIPLE`."""
 
+_Ends = tuple[int, int]  # a size or an offset at the most rows, and at the least
+_Span = tuple[_Ends, _Ends]  # where a buffer ends, and where it starts
+
 
 class Placement(NamedTuple):
     offsets: Mapping[Hashable, Number]
@@ -84,27 +87,27 @@ def by_lifetimes(uses: Sequence[Iterable[Key]], sizes: Mapping[Key, Number], mos
             beside[other].add(key)
 
     lengths = {key: lines.ends_of(aligned(sizes[key])) for key in last}
-    starts: dict[Key, _Ends] = {}
-    top = _Ends(0, 0)
+    spans: dict[Key, _Span] = {}
+    top = 0, 0
     for key in sorted(last, key=lengths.__getitem__, reverse=True):
-        placed = (other for other in beside[key] if other in starts)
-        taken = [(starts[other], starts[other].plus(lengths[other])) for other in placed]
-        start, length = _Ends(0, 0), lengths[key]
-        while in_the_way := [b for a, b in taken if not (b.below(start) or start.plus(length).below(a))]:
-            start = lines.above(start, min(in_the_way))
-        starts[key], top = start, lines.above(top, start.plus(length))
-    return Placement({key: lines.number_of(start) for key, start in starts.items()}, lines.number_of(top))
+        taken = sorted(map(spans.__getitem__, beside[key] & spans.keys()))
+        spans[key] = _lowest(lengths[key], taken, lines)
+        top = lines.above(top, spans[key][0])
+    return Placement({key: lines.number_of(start) for key, (_, start) in spans.items()}, lines.number_of(top))
 
 
-class _Ends(NamedTuple):
-    most: int
-    least: int
-
-    def plus(self, other: "_Ends") -> "_Ends":
-        return _Ends(self.most + other.most, self.least + other.least)
-
-    def below(self, other: "_Ends") -> bool:
-        return self.most <= other.most and self.least <= other.least
+def _lowest(length: _Ends, taken: list[_Span], lines: "_Lines") -> _Span:
+    """The first gap that is long enough. `taken` is sorted, and those that fall behind are removed."""
+    most = least = index = 0
+    while index < len(taken):
+        end, start = taken[index]
+        if end[0] <= most and end[1] <= least:
+            del taken[index]
+        elif most + length[0] <= start[0] and least + length[1] <= start[1]:
+            index += 1
+        else:
+            (most, least), index = lines.above((most, least), end), 0
+    return (most + length[0], least + length[1]), (most, least)
 
 
 class _Lines:
@@ -115,16 +118,17 @@ class _Lines:
     def ends_of(self, size: Number) -> _Ends:
         fixed, slope = line_of(size)
         least = fixed + slope * self._least
-        return _Ends(least + slope * self._range, least)
+        return least + slope * self._range, least
 
     def number_of(self, ends: _Ends) -> Number:
-        slope = (ends.most - ends.least) // self._range
-        return CAPACITY * slope + (ends.least - slope * self._least)
+        most, least = ends
+        slope = (most - least) // self._range
+        return CAPACITY * slope + (least - slope * self._least)
 
     def above(self, first: _Ends, second: _Ends) -> _Ends:
         """The lowest line that is above both, and aligned at every capacity."""
-        most, least = max(first.most, second.most), max(first.least, second.least)
-        return _Ends(most + (least - most) % (ALIGNMENT // ROW_MULTIPLE * self._range), least)
+        most, least = max(first[0], second[0]), max(first[1], second[1])
+        return most + (least - most) % (ALIGNMENT // ROW_MULTIPLE * self._range), least
 
 
 def aligned(size: Number) -> Number:

@@ -34,6 +34,7 @@ class ScanLaunches:
         scope.summary = (
             f"a scan with {self._loop.summary}; not the persistent loop, since {self._planner.obstacle}"
         )
+        self._bindings: dict[Name, Binding] = {}
 
     def launches(self) -> Iterator[Launch]:
         loop, chains = self._loop, self._planner.chains
@@ -145,6 +146,9 @@ class ScanLaunches:
         return struct("scan/io.cuh", **sizes)
 
     def _binding(self, name: Name) -> Binding:
+        return self._bindings.get(name) or self._bindings.setdefault(name, self._bound(name))
+
+    def _bound(self, name: Name) -> Binding:
         site, scope, kind, task = self._site, self._scope, kind_of(name), self._scope.task
         if name in self._loop.arrays.workspace:
             shape, count = self._loop.arrays.workspace[name]
