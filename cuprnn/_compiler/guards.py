@@ -9,7 +9,7 @@ import operator
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph
-from cuprnn._compiler.gradient import with_finite_matrices
+from cuprnn._compiler.gradient import finite, with_finite_matrices
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.hazards import hazards_of
 from cuprnn._compiler.operations import ELEMENTWISE
@@ -19,22 +19,27 @@ from cuprnn._compiler.step import Step
 @cached(128)
 def guarded(cell: Step, masked: bool) -> Step:
     """`masked` rows are dropped after the step, so a NaN may travel all the way through it."""
-    cell = cell._replace(new_states=tuple(with_finite_matrices(cell.new_states)))
-    doubtful = hazards_of(cell.new_states).doubtful
+    roots, count = with_finite_matrices(cell.roots), len(cell.states)
+    doubtful = hazards_of(roots[:count], roots[count:]).doubtful
     if masked:
-        doubtful = graph.dependents(cell.new_states, doubtful.__contains__)
+        doubtful = graph.dependents(roots, doubtful.__contains__)
     new: dict[Node, Node] = {}
-    for node in graph.walk(cell.new_states):
+    for node in graph.walk(roots):
         new[node] = graph.rebuild(node, [new[arg] for arg in node.args]) if node.args else node
-        if not doubtful.isdisjoint(node.args if node.op == "matmul" else (node, *node.args)):
+        if not doubtful.isdisjoint(node.args if node.op in ("matmul", "contract") else (node, *node.args)):
             new[node] = _guard(new[node])
-    return cell._replace(new_states=tuple(new[root] for root in cell.new_states))
+    roots = [new[root] for root in roots]
+    return cell._replace(
+        new_states=tuple(roots[:count]), taps=tuple(zip(dict(cell.taps), roots[count:], strict=True))
+    )
 
 
 def _guard(node: Node) -> Node:
     if node.op == "matmul":  # the matrix's gradient reads the operand, so that has to be cleared
         is_safe = _are_finite(graph.reduce("sum", node.args[0] * 0))
         args = [graph.where(is_safe, node.args[0], 0), node.args[1]]
+    elif node.op == "contract":  # an element is finite only if all its terms are
+        is_safe, args = _are_finite(node), list(map(finite, node.args))
     elif slopes := _slopes(node):
         is_safe = _are_finite(node, *slopes)
         args = [arg if arg.op == "constant" else graph.where(is_safe, arg, _held(arg)) for arg in node.args]
@@ -45,7 +50,7 @@ def _guard(node: Node) -> Node:
 
 def _slopes(node: Node) -> list[Node]:
     """What is finite only if all its slopes are. Empty if its gradient multiplies by nothing that varies."""
-    if node.op in ("max", "variance"):
+    if node.op in ("max", "prod", "variance"):
         return [node]
     if node.op == "where" or node.op not in ELEMENTWISE or not (gradients := ELEMENTWISE[node.op].gradients):
         return []

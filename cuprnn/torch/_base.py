@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,17 +12,25 @@ from torch import Tensor
 
 from cuprnn import backends
 from cuprnn._arguments import check_choice, check_flag, check_rate
+from cuprnn._core.checkpoint import spacing
+from cuprnn._core.outputs import checked_output
 from cuprnn._core.state import named_tuple
 from cuprnn.spec import Spec, cell_name, is_built_in
 from cuprnn.stack import refuse_stack
 from cuprnn.torch import _call
 from cuprnn.torch._errors import KindError
-from cuprnn.torch._module import FlatModule, as_flag
+from cuprnn.torch._module import FlatModule, as_flag, attribute_of
 from cuprnn.torch._parameters import names_by_direction
 from cuprnn.torch._watch import CellWatch
 from cuprnn.weights import Weights
 
-OWN_OPTIONS = {"recurrent_dropout": 0.0, "zoneout": 0.0, "output": "all", "backend": "auto"}
+OWN_OPTIONS = {
+    "recurrent_dropout": 0.0,
+    "zoneout": 0.0,
+    "output": "all",
+    "backend": "auto",
+    "checkpoint": None,
+}
 _AS_IN_THE_SPEC = ("input_size", "hidden_size", "proj_size", "num_layers", "bidirectional")
 _OPTIONS = {"batch_first": False, "dropout": 0.0, **OWN_OPTIONS}
 
@@ -36,13 +44,16 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         dropout: Between layers, in training mode.
         recurrent_dropout: One mask per sequence on the h that enters the recurrent product.
         zoneout: Each unit keeps its old value with this probability. Eval mode takes the expectation.
-        output: `"all"`, or `"last"` for the top layer's final h, (B, ·).
+        output: `"all"`, or `"last"` for the top layer's final h, (B, ·). Or a tuple that names states and
+            taps, for a tuple of the top layer's at every step.
         backend: `"auto"`, `"fused"`, `"cudnn"`, `"cpu"` or `"reference"`.
+        checkpoint: Keep only the states of every so many steps for backward. `True` chooses how many.
         device: Where the parameters are made.
         dtype: Their type.
     """
 
-    _option_values = operator.attrgetter("training", *_OPTIONS)
+    checkpoint: int | bool | None = None  # for the pickles of release 0.1
+    _option_values = operator.attrgetter("training", *_OPTIONS, "checkpoint.__class__")  # True equals 1
 
     def __init__(
         self,
@@ -52,15 +63,16 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         zoneout: float = 0.0,
-        output: str = "all",
+        output: str | tuple[str, ...] = "all",
         backend: str = "auto",
+        checkpoint: int | bool | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         torch.nn.Module.__init__(self)
-        check_choice("output", output, ("all", "last"))
+        spacing.checked(checkpoint)
         check_choice("backend", backend, ("auto", *backends.NAMES))
-        self.output, self.backend = output, backend
+        self.output, self.backend, self.checkpoint = checked_output(spec, output), backend, checkpoint
         self.batch_first = check_flag("batch_first", as_flag(batch_first))
         self.dropout = _checked_dropout(dropout, spec)
         self.recurrent_dropout = check_rate("recurrent_dropout", recurrent_dropout)
@@ -106,6 +118,7 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         reset: Tensor | None = None,
         seed: int | Tensor | None = None,
         first_step: int = 0,
+        given: Mapping[str, Tensor | float] | None = None,
     ) -> tuple[Any, Any]:
         """Run the layers. Returns the output and the final h, (h, c) for an LSTM, or a `Cell`'s named tuple.
 
@@ -117,16 +130,17 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
             reset: (T, B) bool. True cuts between t − 1 and t, as if the pieces were run apart.
             seed: Fixes the random masks. `None` draws it from PyTorch's generator.
             first_step: The time of the input's first step, so that calls with one `seed` continue each other.
+            given: The cell's given values, each (B, *shape), or without B if all sequences share it.
         """
         is_own = self._layout.is_own
         if torch.compiler.is_compiling():
             if is_own:
                 self._cell_watch.check()
             y, *states = _call.checked(
-                self, self._in_use(), input, hx, lengths, mask, reset, seed, first_step
+                self, self._in_use(), input, hx, lengths, mask, reset, seed, first_step, given
             )
         else:
-            y, *states = _call.guarded(self, input, hx, lengths, mask, reset, seed, first_step)
+            y, *states = _call.guarded(self, input, hx, lengths, mask, reset, seed, first_step, given)
         return y, self._state_type(*states) if is_own else tuple(states) if len(states) > 1 else states[0]
 
     def extra_repr(self) -> str:
@@ -137,9 +151,14 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
 
     @property
+    def all_weights(self) -> list[list[Any]]:
+        """The parameters of each layer and direction."""
+        return [[attribute_of(self, name) for name in names] for names in self._all_weights]
+
+    @property
     def _flat_weights(self) -> list[Any]:
         """`torch.nn` keeps this list up to date by hand, and libraries read and write it."""
-        return [getattr(self, name, None) for name in self._flat_weights_names]
+        return [_attribute(self, name) for name in self._flat_weights_names]
 
     @_flat_weights.setter
     def _flat_weights(self, values: Sequence[Any]) -> None:
@@ -169,14 +188,15 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
             self._cell_watch = CellWatch(spec)
 
     def _options(self) -> tuple[Any, ...]:
-        """The fields of `Settings` from `masks` to `backend`."""
+        """What `checked_options` takes."""
+        others = self.backend, self.output, self.checkpoint
         if not self.training:
-            return False, 0.0, 0.0, self.zoneout, self.backend
+            return False, 0.0, 0.0, self.zoneout, *others
         dropout = (
             0.0 if self.num_layers == 1 or (self.dropout == 1 and not self._layout.is_own) else self.dropout
         )
         rates = dropout, self.recurrent_dropout, self.zoneout
-        return rates != (0, 0, 0), *rates, self.backend
+        return rates != (0, 0, 0), *rates, *others
 
     def _in_use(self) -> list[Any]:
         parameters = FlatModule._in_use(self)
@@ -213,6 +233,10 @@ def _checked_dropout(value: Any, spec: Spec) -> float:
     return float(value) if is_built_in(spec) else check_rate("dropout", value)
 
 
+def _attribute(module: torch.nn.Module, name: str) -> Any:
+    return attribute_of(module, name) if "." in name else getattr(module, name, None)
+
+
 def _is_attribute(module: torch.nn.Module, name: str, value: Any) -> bool:
     """A parametrization computes a new tensor each time."""
-    return getattr(module, name, None) is value or torch.nn.utils.parametrize.is_parametrized(module, name)
+    return _attribute(module, name) is value or torch.nn.utils.parametrize.is_parametrized(module, name)

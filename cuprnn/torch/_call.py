@@ -19,10 +19,11 @@ from cuprnn.spec import check_unchanged
 from cuprnn.torch import _eager, _general, _onnx, _private, _unrolled
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._exact import recast
-from cuprnn.torch._form import Form, autocast_dtype, parts_of
+from cuprnn.torch._form import Form, autocast_dtype, parts_of, values_of
+from cuprnn.torch._given import as_tensors, forms_of
 from cuprnn.torch._passes import batch_of, named
 from cuprnn.torch._seeds import is_capturing
-from cuprnn.torch._settings import Settings
+from cuprnn.torch._settings import Settings, checked_options
 
 _SEQUENCES = tuple, list
 _MOST_FORMS = 8  # for one key
@@ -31,7 +32,7 @@ _MOST_FORMS = 8  # for one key
 class _Warm(NamedTuple):
     """Attributes:
     guards: One for each of the call's tensors.
-    is_ready: x and the states need no arranging, and there are no flags.
+    is_ready: x and the states need no arranging, and there are no flags or given values.
     """
 
     guards: list[Callable[[object], bool]]
@@ -48,18 +49,28 @@ def _slot_for(*key: object) -> list[_Warm]:
 
 @torch.compiler.disable  # where Dynamo has given up on a module, it would still try each function below
 def guarded(
-    module: Any, input: Any, hx: Any, lengths: Any, mask: Any, reset: Any, seed: Any, first_step: Any
+    module: Any,
+    input: Any,
+    hx: Any,
+    lengths: Any,
+    mask: Any,
+    reset: Any,
+    seed: Any,
+    first_step: Any,
+    given: Any,
 ) -> Sequence[Any]:
     """Outside a graph. A new T or new lengths pass the same guard."""
     layout, parameters = module._layout, module._in_use()
     if layout.is_own:
         check_unchanged(layout.spec)
     if _private.is_intercepted() or (lengths is not None and is_capturing(lengths)):
-        return _unguarded(module, parameters, input, hx, lengths, mask, reset, seed, first_step)
+        return _unguarded(module, parameters, input, hx, lengths, mask, reset, seed, first_step, given)
     parts = () if hx is None else hx if isinstance(hx, _SEQUENCES) else (hx,)
     x, packed, order, batch = input, None, None, None
-    others: tuple[Tensor | None, ...] = ()
+    others: tuple[Any, ...] = ()
+    has_flags = mask is not None or reset is not None
     sizes: object
+    values: Sequence[Any] = ()
     try:
         if type(input) is not Tensor and isinstance(input, PackedSequence) and lengths is None:
             packed, (x, batch_sizes, order, _) = input, input
@@ -67,7 +78,10 @@ def guarded(
             sizes, others = batch.size, (order,)
         else:
             sizes = x.shape[0 if module._is_step or module.batch_first else 1]
-        if mask is not None or reset is not None:  # they must go on agreeing with x
+        if given is not None:
+            values = values_of(given, layout)
+            sizes, others = (sizes, *(getattr(each, "shape", None) for each in values)), (*others, *values)
+        if has_flags:  # they must go on agreeing with x
             sizes, others = (sizes, batch.steps if batch else x.shape), (*others, mask, reset)
         slot = _slot_for(
             layout,
@@ -88,16 +102,18 @@ def guarded(
         if all(map(operator.call, guards, tensors)):
             flags: Sequence[Tensor] = ()
             if not is_ready:
-                x, parts = form.arranged_x(x), parts and _eager.given(form.arranged_states(parts, order))
-                if len(others) > 1:
-                    flags = _eager.given(
+                x, parts = form.arranged_x(x), parts and _eager.present(form.arranged_states(parts, order))
+                if given is not None:
+                    parts = [*parts, *as_tensors(layout.spec, form.arranged_given(values, order), x)]
+                if has_flags:
+                    flags = _eager.present(
                         [form.arranged_flags(mask, order), form.arranged_flags(reset, order)]
                     )
             batch = batch or batch_of(x, lengths, None)
             results = call.run(parameters, x, parts, flags, batch, seed, first_step)
-            return results if form.keeps_results else form.to_caller(results, packed)
-    keep = functools.partial(_keep, slot, tensors, (x, *parts) if len(others) < 2 else ())
-    return checked(module, parameters, input, hx, lengths, mask, reset, seed, first_step, keep)
+            return results if form.keeps_results else form.to_caller(results, packed, call.passes.by_name)
+    keep = functools.partial(_keep, slot, tensors, () if has_flags or given is not None else (x, *parts))
+    return checked(module, parameters, input, hx, lengths, mask, reset, seed, first_step, given, keep)
 
 
 def _keep(
@@ -131,20 +147,22 @@ def checked(
     reset: Any,
     seed: Any,
     first_step: Any,
+    given: Any,
     keep: Callable[[Form, _eager.EagerCall, list[Tensor]], None] | None = None,
 ) -> Sequence[Any]:
     """Dynamo traces this. `keep` is told of an eager call that has run."""
     layout, options, compiling = module._layout, module._options(), torch.compiler.is_compiling()
-    parts = parts_of(hx, layout)
+    parts, values = parts_of(hx, layout), values_of(given, layout)
     x, packed, batch_sizes, order = input, None, None, None
     if isinstance(input, PackedSequence) and not module._is_step:
         x, packed, batch_sizes, order = input.data, input, input.batch_sizes, input.sorted_indices
         if lengths is not None:
             raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
     like = parameters[0] if parameters else x
-    form = Form(module, like, x, packed, parts, mask, reset)
+    form = Form(module, like, x, packed, parts, values, mask, reset)
     layout.check(parameters)
     x, states = form.arranged_x(x), form.arranged_states(parts, order)
+    values = form.arranged_given(values, order)
     mask, reset = form.arranged_flags(mask, order), form.arranged_flags(reset, order)
     if isinstance(lengths, Tensor) and lengths.is_cuda and (compiling or is_capturing(lengths)):
         _check_lengths(lengths, form.size)  # the host cannot wait for them here
@@ -153,14 +171,21 @@ def checked(
         lengths, (mask, reset) = None, _unrolled.masked_beyond(within, mask, reset)
 
     if not compiling and _eager.can_run(x, mask, reset, *states, *parameters):
-        settings = Settings._make((layout.spec, *options, *_general.modes(x)))
-        tensors, given = named(x, mask, reset, states), _eager.given(states)
-        call = _eager.EagerCall(layout, settings, parameters, tensors, packed is not None, form.state_dtypes)
-        flags, batch = _eager.given([mask, reset]), batch_of(x, lengths, batch_sizes)
-        results = call.run(parameters, x, given, flags, batch, seed, first_step)
-        if keep is not None:
-            keep(form, call, [x, *given])
-        return form.to_caller(results, packed)
+        tensors = as_tensors(layout.spec, values, x)
+        if _eager.can_run(x, *tensors):
+            settings = Settings._make(
+                (layout.spec, *checked_options(layout.spec, options), *_general.modes(x))
+            )
+            forms, held = forms_of(layout.spec, tensors, form.size), [*_eager.present(states), *tensors]
+            by_name = named(x, mask, reset, states, forms, tensors)
+            call = _eager.EagerCall(
+                layout, settings, parameters, by_name, forms, packed is not None, form.state_dtypes
+            )
+            flags, batch = _eager.present([mask, reset]), batch_of(x, lengths, batch_sizes)
+            results = call.run(parameters, x, held, flags, batch, seed, first_step)
+            if keep is not None:
+                keep(form, call, [x, *held])
+            return form.to_caller(results, packed, call.passes.by_name)
 
     if module._is_step:
         x, states = x[None], _eager.with_first_axis(states)
@@ -175,10 +200,17 @@ def checked(
     if is_onnx:
         results = _onnx.run(layout.spec, *first, PackedSequence=batch_sizes, mask=mask, reset=reset)
     else:
-        rest = batch_sizes, mask, reset, seed, first_step, _private.in_forward_mode()
+        rest = values, batch_sizes, mask, reset, seed, first_step, _private.in_forward_mode()
         results = _general.run(layout.description, *first, *rest)
-        results = [results[0], *_recast(results[1:], form.state_dtypes, owner)]
-    return form.to_caller([each.squeeze(0) for each in results] if module._is_step else results, packed)
+        count = len(results) - len(full)
+        results = [*results[:count], *_recast(results[count:], form.state_dtypes, owner)]
+    if module._is_step:
+        results = [each.squeeze(0) for each in results]
+    return form.to_caller(
+        results,
+        packed,
+        lambda shown: _general.by_name(layout.description, options, x, full[0], values, list(shown)),
+    )
 
 
 def _recast(states: Sequence[Any], dtypes: Sequence[torch.dtype], owner: Tensor | None) -> list[Any]:

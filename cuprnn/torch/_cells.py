@@ -54,8 +54,10 @@ class CellBase(FlatModule):
         # In a half type they would round a gated cell's states at every step, which stops a slow unit.
         if is_theirs and not (self._is_gated and _is_half(input)):
             return super().forward(input, hx)
-        given = input, hx, None, None, None, None, 0
-        _, *states = _call.checked(self, self._in_use(), *given) if compiling else _call.guarded(self, *given)
+        passed = input, hx, None, None, None, None, 0, None
+        _, *states = (
+            _call.checked(self, self._in_use(), *passed) if compiling else _call.guarded(self, *passed)
+        )
         return tuple(states) if len(states) > 1 else states[0]
 
     def _name_of(self, key: str) -> str:
@@ -68,7 +70,7 @@ class CellBase(FlatModule):
         self._is_gated = spec.num_gates > 1
 
     def _options(self) -> tuple[Any, ...]:
-        return False, 0.0, 0.0, 0.0, self.backend
+        return False, 0.0, 0.0, 0.0, self.backend, "all", None
 
 
 class LSTMCell(CellBase, torch.nn.LSTMCell):

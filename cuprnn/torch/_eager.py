@@ -12,14 +12,14 @@ from torch import Tensor
 from cuprnn._arguments import check_seed
 from cuprnn._core.call import check_first_step
 from cuprnn.backends.batch import Batch
-from cuprnn.backends.interface import Saved, Scalars, state_buffers
+from cuprnn.backends.interface import Given, Saved, Scalars, state_buffers
 from cuprnn.torch import _private
 from cuprnn.torch._bundle import bundle_of, no_bundle
 from cuprnn.torch._gradients import gradients
 from cuprnn.torch._library import Call
 from cuprnn.torch._memory import dense, is_dense
 from cuprnn.torch._parameters import FlatLayout, whole_layout
-from cuprnn.torch._passes import Arguments, batch_of, named, passes_for
+from cuprnn.torch._passes import Arguments, Needs, batch_of, named, passes_for
 from cuprnn.torch._seeds import as_seed, drawn_seed, is_capturing, seed_tensor
 from cuprnn.torch._settings import Settings, from_text, to_text
 
@@ -41,6 +41,7 @@ class EagerCall:
 
     Args:
         tensors: From `named`. x is time first, rows, or one step.
+        given: The forms of the given values, which are the last of them.
 
     Attributes:
         wanted: Which of backward's results go to autograd, where that is not all.
@@ -53,18 +54,23 @@ class EagerCall:
         settings: Settings,
         parameters: Sequence[Tensor],
         tensors: dict[str, Tensor],
+        given: tuple[Given, ...],
         packed: bool,
         state_dtypes: Sequence[torch.dtype],
     ) -> None:
         self.layout, self.last_bundle = layout, no_bundle
         x, *others = tensors.values()
-        self.needs = _any_needs_gradient(parameters), x.requires_grad, _any_needs_gradient(others)
+        others, values = others[: len(others) - len(given)], others[len(others) - len(given) :]
+        self.needs: Needs = _any_needs_gradient(parameters), x.requires_grad, _any_needs_gradient(others)
+        self.needs += tuple(each.requires_grad for each in values)
         self._is_tracked = torch.is_grad_enabled() and any(self.needs)
         self._is_hooked = self._is_tracked and _private.has_saved_tensor_hooks()
         weights = dict(zip(layout.buffer_names, parameters, strict=True))
-        self.passes = passes_for(settings, self._is_tracked, weights | tensors, packed, state_dtypes)
-        is_partial = self.needs[2] and not all(self.passes.given)
-        self.wanted = [*[True] * self.needs[1], *self.passes.given, True] if is_partial else None
+        self.passes = passes_for(settings, self._is_tracked, weights | tensors, given, packed, state_dtypes)
+        is_partial = self.needs[2] and not all(self.passes.has_state)
+        wanted = [*[True] * self.needs[1], *self.passes.has_state, *[True] * (len(given) + 1)]
+        self.wanted = wanted if is_partial else None
+        self._linked = [self.needs[2]] * sum(self.passes.has_state) + list(self.needs[3:])
         self._draws, self._scalars = settings.draws, self.passes.operator.scalars
         self._are_dense = all(map(is_dense, tensors.values()))
         self._reads_in_place = all(is_dense(p) and p.dtype == self.passes.weight_dtype for p in parameters)
@@ -81,7 +87,7 @@ class EagerCall:
         seed: Any,
         first_step: int,
     ) -> Sequence[Tensor]:
-        """y and the final states. `states` and `flags` are those that are given."""
+        """As `Passes.forward`. Absent `states` and `flags` are left out. Given values follow `states`."""
         if self._are_dense:
             x = x.contiguous()
         else:
@@ -108,20 +114,20 @@ class EagerCall:
             aliases = [each.view_as(each) if each.is_leaf else each for each in parameters]
             arguments, tensors = (batch, [*flags], (), scalars), (*aliases, x, *states, *saved.buffers)
             saved = saved._replace(buffers=())
-        need_w, need_x, need_states = self.needs
+        need_w, need_x, need_states = self.needs[:3]
         bundle, edges = None, parameters if need_w else ()
         if batch.steps == 1 and len(edges) > 1 and need_states and states[0].grad_fn:
             bundle = bundle_of(self.last_bundle(), self.layout, parameters, self.passes.memory.stream())
             self.last_bundle, edges = weakref.ref(bundle), (bundle.handle,)
         done = results, (self, arguments, saved, bundle), tensors
-        return _attach(done, *(x,) * need_x, *(states if need_states else ()), *edges)
+        return _attach(done, *(x,) * need_x, *itertools.compress(states, self._linked), *edges)
 
     def restored(
         self, arguments: Arguments, saved: Saved, tensors: Sequence[Tensor], linked: bool
     ) -> tuple[Arguments, Saved]:
         """What `run` left on the node, with the saved `tensors`. If `linked`, they stay in the graph."""
         (batch, kept, _, scalars), count = arguments, len(self.layout.names)
-        end = count + 1 + sum(self.passes.given)
+        end = count + 1 + len(self._linked)
         weights, x, states = tensors[:count], tensors[count], tensors[count + 1 : end]
         if self.keeps_arguments:
             weights = [old + (new - new.detach()) for old, new in zip(kept, weights, strict=False)]
@@ -149,20 +155,21 @@ class EagerCall:
 
 
 def run_flat(call: Call) -> Sequence[Tensor]:
-    """y and the final states, for what `vmap` has made of a call."""
+    """The results, for what `vmap` has made of a call."""
     settings, x, packed = from_text(call.settings), call.x, call.batch_sizes is not None
-    tensors, dtypes = named(x, call.mask, call.reset, call.states), [state.dtype for state in call.states]
-    eager = EagerCall(whole_layout(settings.spec), settings, [call.weights], tensors, packed, dtypes)
-    flags, batch = given([call.mask, call.reset]), batch_of(x, call.lengths, call.batch_sizes)
-    return eager.run([call.weights], x, call.states, flags, batch, call.seed, call.first_step)
+    forms, dtypes = call.forms, [state.dtype for state in call.states]
+    tensors = named(x, call.mask, call.reset, call.states, forms, call.given)
+    eager = EagerCall(whole_layout(settings.spec), settings, [call.weights], tensors, forms, packed, dtypes)
+    flags, batch = present([call.mask, call.reset]), batch_of(x, call.lengths, call.batch_sizes)
+    return eager.run([call.weights], x, call.held, flags, batch, call.seed, call.first_step)
 
 
-def given(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+def present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [each for each in tensors if each is not None]
 
 
 class Recurrence(torch.autograd.Function):
-    """Ties the results of a forward that has run to x, the states and the parameters, by `needs`."""
+    """Ties the results of a forward that has run to x, the states, the given values and the parameters."""
 
     @staticmethod
     def forward(ctx: Any, done: tuple[Any, ...], *sources: Tensor) -> tuple[Tensor, ...]:
@@ -198,11 +205,12 @@ _attach = _private.bare_apply(Recurrence)
 
 def _general_backward(eager: EagerCall, arguments: Arguments, cotangents: Sequence[Any]) -> list[Any]:
     """`Passes.backward` in a way that can be differentiated or mapped."""
-    layout, passes, (need_w, need_x, need_states) = eager.layout, eager.passes, eager.needs
+    layout, passes, (need_w, need_x, need_states, *need_given) = eager.layout, eager.passes, eager.needs
     batch, inputs, states, scalars = arguments
     parameters, packed = inputs[: len(layout.names)], passes.inputs.packed
     tensors = dict(zip(passes.inputs.buffers, [*inputs, *states], strict=True))
-    x, initial = tensors["x"], [*map(tensors.get, state_buffers("initial", passes.given))]
+    x, initial = tensors["x"], [*map(tensors.get, state_buffers("initial", passes.has_state))]
+    given = [tensors[each.buffer] for each in passes.operator.given]
     if passes.is_step:
         x, initial, cotangents = x[None], with_first_axis(initial), with_first_axis(cotangents)
     call = Call(
@@ -215,17 +223,18 @@ def _general_backward(eager: EagerCall, arguments: Arguments, cotangents: Sequen
         tensors.get("mask"),
         tensors.get("reset"),
         seed_tensor(scalars.seed, x),
-        layout.filled(initial, parameters, batch.size, passes.state_dtypes, x),
+        [*layout.filled(initial, parameters, batch.size, passes.state_dtypes, x), *given],
     )
-    dw, dx, *dstates = gradients(call, None, cotangents, (need_w, need_x, True))
-    for is_given, dstate, place in zip(passes.given, dstates, layout.learned, strict=True):
-        if not is_given and place is not None and need_w:
+    dw, dx, *others = gradients(call, None, cotangents, (need_w, need_x, True, *need_given))
+    dstates, dgiven = others[: len(initial)], itertools.compress(others[len(initial) :], need_given)
+    for is_there, dstate, place in zip(passes.has_state, dstates, layout.learned, strict=True):
+        if not is_there and place is not None and need_w:
             parts = layout.split(dw)
             parts[place] = parts[place] + dstate.sum(-2, keepdim=True, dtype=dw.dtype)
             dw = layout.join(parts, x)
     if passes.is_step:
         dx, *dstates = (each.squeeze(0) for each in (dx, *dstates))
-    return [dx] * need_x + dstates * need_states + [dw] * need_w
+    return [*[dx] * need_x, *dstates * need_states, *dgiven, *[dw] * need_w]
 
 
 def with_first_axis(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:

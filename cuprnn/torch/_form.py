@@ -3,17 +3,24 @@
 One `Form` serves all the calls that pass the same guard. Dynamo traces this file.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from cuprnn._core.given import check_names
 from cuprnn.torch import _private, _unrolled
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._exact import reordered
 from cuprnn.torch._parameters import FlatLayout
+
+ByName = Callable[[Sequence[Tensor]], list[Tensor]]
+"""From y and the further outputs, which are flat, to those that were asked for by name."""
+
+_NUMBERS = int, float, np.number, torch.SymInt, torch.SymFloat
 
 
 class Form:
@@ -23,6 +30,7 @@ class Form:
         like: The first parameter, whose device and type they must have. Under autocast they are cast.
         x: The input, or the data of `packed`.
         parts: From `parts_of`.
+        given: From `values_of`. The operator checks their shapes.
 
     Attributes:
         exact_dtypes: Those in which the states lose nothing from one call to the next.
@@ -33,7 +41,15 @@ class Form:
     """
 
     def __init__(
-        self, module: Any, like: Tensor, x: Any, packed: Any, parts: list[Any], mask: Any, reset: Any
+        self,
+        module: Any,
+        like: Tensor,
+        x: Any,
+        packed: Any,
+        parts: list[Any],
+        given: list[Any],
+        mask: Any,
+        reset: Any,
     ) -> None:
         layout = self._layout = module._layout
         self._is_step = module._is_step
@@ -69,9 +85,11 @@ class Form:
                 self._check_state(part.shape, index, x.shape)
         self._check_flags(mask, "mask", steps)
         self._check_flags(reset, "reset", steps)
-        if self._output not in ("all", "last"):
-            raise ValueError(f"output must be one of 'all', 'last'; got {self._output!r}")
-        self.keeps_results = packed is None and self._output == "all"
+        for name, value in zip(layout.given_ranks, given, strict=True):
+            if not isinstance(value, _NUMBERS):
+                self._check_kind(value, f"given[{name!r}]", self._dtype)
+        self._has_axes = any(len(axes) > 1 for axes in layout.state_axes)
+        self.keeps_results = packed is None and self._output == "all" and not self._has_axes
         self.keeps_results &= not (self._unbatched or self._swaps_x or self._narrows)
 
     def arranged_x(self, x: Tensor) -> Tensor:
@@ -80,13 +98,15 @@ class Form:
         return x if x.dtype == self._dtype else x.to(self._dtype, memory_format=torch.contiguous_format)
 
     def arranged_states(self, parts: Sequence[Tensor | None], order: Tensor | None) -> list[Tensor | None]:
-        """In full size. Packed sequences run in their sorted `order`.
+        """Flat and in full size. Packed sequences run in their sorted `order`.
 
         Its indices lie on the GPU, where PyTorch needs no wait.
         """
         states = []
-        for state, shape, dtype in zip(parts, self._shapes, self.state_dtypes, strict=False):
+        forms = zip(parts, self._shapes, self.state_dtypes, self._layout.state_axes, strict=False)
+        for state, shape, dtype, axes in forms:
             if state is not None:
+                state = state if len(axes) == 1 else state.flatten(-len(axes))
                 if state.dtype != dtype:
                     state = state.to(dtype, memory_format=torch.contiguous_format)
                 state = state.unsqueeze(-2) if self._unbatched else state
@@ -94,6 +114,17 @@ class Form:
                 state = state if order is None else reordered(state, order)
             states.append(state)
         return states
+
+    def arranged_given(self, values: Sequence[Any], order: Tensor | None) -> list[Any]:
+        """Numbers stay as they are."""
+        found = []
+        for value, rank in zip(values, self._layout.given_ranks.values(), strict=True):
+            if isinstance(value, Tensor):
+                value = value.to(self._dtype)
+                if order is not None and value.dim() > rank and value.shape[0] == self.size:
+                    value = value.index_select(0, order)
+            found.append(value)
+        return found
 
     def arranged_flags(self, flags: Tensor | None, order: Tensor | None) -> Tensor | None:
         """A mask or the resets, time first."""
@@ -104,21 +135,31 @@ class Form:
         )
         return flags if order is None else flags.index_select(-1, order)
 
-    def to_caller(self, results: Sequence[Tensor], packed: Any) -> Sequence[Any]:
-        """y and the final states."""
-        y: Any
-        y, *states = results
+    def to_caller(self, results: Sequence[Tensor], packed: Any, by_name: ByName) -> Sequence[Any]:
+        """y, or a tuple of the outputs, and the final states."""
+        count = len(results) - len(self._shapes)
+        shown, states = results[:count], results[count:]
         if self._narrows:
             states = [state.to(self._dtype) for state in states]
         if packed is not None and packed.unsorted_indices is not None:
             states = [reordered(state, packed.unsorted_indices) for state in states]
         if self._output == "last":
-            y = _last(states[0], self._layout).to(self._dtype)
-        elif packed is not None:  # by name, since Dynamo cannot unpack it in PyTorch 2.6
-            y = PackedSequence(y, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices)
+            shown = [_last(states[0], self._layout).to(self._dtype)]
         elif self._swaps_x:
-            y = y.transpose(-3, -2)
-        return [each.squeeze(-2) for each in (y, *states)] if self._unbatched else [y, *states]
+            shown = [each.transpose(-3, -2) for each in shown]
+        if self._unbatched:
+            shown, states = [each.squeeze(-2) for each in shown], [each.squeeze(-2) for each in states]
+        if self._has_axes:
+            pairs = zip(states, self._layout.state_axes, strict=True)
+            states = [state if len(axes) == 1 else state.unflatten(-1, axes) for state, axes in pairs]
+        is_named = not isinstance(self._output, str)
+        ys: Sequence[Any] = by_name(shown) if is_named else shown
+        if packed is not None and self._output != "last":  # Dynamo cannot unpack it in PyTorch 2.6
+            ys = [
+                PackedSequence(y, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices)
+                for y in ys
+            ]
+        return [tuple(ys) if is_named else ys[0], *states]
 
     def _check_kind(self, tensor: object, name: str, dtype: torch.dtype) -> None:
         if not isinstance(tensor, Tensor):
@@ -156,7 +197,8 @@ class Form:
     def _check_state(self, given: torch.Size, index: int, x_shape: torch.Size) -> None:
         """One state may serve every sequence of a layer, or every member."""
         layout, shape, rank = self._layout, self._shapes[index], 2 if self._unbatched else 3
-        name = layout.state_names[index]
+        name, own = layout.state_names[index], layout.state_axes[index]
+        rank += len(own) - 1
         if self._is_step:
             if given != (wanted := (*x_shape[:-1], shape[-1])):
                 raise ShapeError(f"{name} must have shape {wanted}; got {tuple(given)}")
@@ -164,16 +206,20 @@ class Form:
         if len(given) != rank and len(given) != rank + len(layout.members):
             form = "unbatched" if self._unbatched else "batched"
             raise ShapeError(f"{name} must have {rank} axes for {form} input; got shape {tuple(given)}")
-        *leading, size, width = found = [*given[:-1], 1, given[-1]] if self._unbatched else list(given)
+        first, last = given[: -len(own)], given[-len(own) :]
+        *leading, size = [*first, 1] if self._unbatched else first
         if (
             tuple(leading) != shape[-2 - len(leading) : -2]
-            or width != shape[-1]
+            or last != own
             or (size != shape[-2] and size != 1)
         ):
             hidden = f"hidden[{index}]" if len(layout.state_names) > 1 else "hidden"
-            axes = f"{'E, ' * len(layout.members)}layers·directions, B, width"
+            axes = (
+                f"{'E, ' * len(layout.members)}layers·directions, B, {'width' if len(own) == 1 else '*shape'}"
+            )
+            wanted, found = (*shape[:-1], *own), [*leading, size, *last]
             raise ShapeError(
-                f"Expected {hidden} size {shape}, got {found}. {name} is ({axes}), also with batch_first"
+                f"Expected {hidden} size {wanted}, got {found}. {name} is ({axes}), also with batch_first"
             )
 
     def _check_flags(self, flags: Any, name: str, steps: Any) -> None:
@@ -216,6 +262,14 @@ def parts_of(hx: Any, layout: FlatLayout) -> list[Any]:
             f"hx of an LSTM must be the pair (h, c) of two hidden states; got {type(hx).__name__}"
         )
     return list(hx)
+
+
+def values_of(given: Any, layout: FlatLayout) -> list[Any]:
+    """The given values in the cell's order."""
+    if given is None and not layout.given_ranks:
+        return []
+    check_names(given, layout.given_ranks, layout.cell_name)
+    return [given[name] for name in layout.given_ranks]
 
 
 def _check_input(shape: torch.Size, layout: FlatLayout, rank: int, axes: str) -> None:

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cuprnn._core.outputs import outputs_of
 from cuprnn.torch import _eager, _library, _private, _unrolled, _vmap
+from cuprnn.torch._given import as_tensors, forms_of
 from cuprnn.torch._gradients import call_gradients, save_forward
 from cuprnn.torch._library import CALL_SIZE, Call
 from cuprnn.torch._parameters import joined
 from cuprnn.torch._seeds import drawn_seed, is_capturing, seed_tensor
-from cuprnn.torch._settings import from_text, to_text
+from cuprnn.torch._settings import checked_options, described, from_text, to_text
 
 
 @torch.compiler.allow_in_graph  # Dynamo leaves it to AOTAutograd, which traces it with the transforms on
@@ -26,6 +28,7 @@ def run(
     x: Tensor,
     states: list[Tensor],
     lengths: Tensor | None,
+    given: list[Any],
     batch_sizes: Tensor | None,
     mask: Tensor | None,
     reset: Tensor | None,
@@ -33,26 +36,42 @@ def run(
     first_step: Any,
     forward_mode: bool,
 ) -> list[Tensor]:
-    """y and the final states.
+    """y, the further outputs and the final states, all flat.
 
     Args:
         description: Of the spec.
-        options: The fields of `Settings` from `masks` to `backend`.
+        options: What `checked_options` takes.
         parameters: In the order of the flat vector.
+        given: Tensors and numbers, in the cell's order.
         forward_mode: Whether it is on. Only Dynamo can tell, not AOTAutograd.
     """
-    masks, *rates, backend = options
-    text = to_text(description, bool(masks), *map(float, rates), backend, *modes(x))
+    text = _text_of(description, options, x)
     settings = from_text(text)
+    held = [*states, *as_tensors(settings.spec, given, x)]
     # A number that is drawn on the host would be the same in every replay of a CUDA graph.
     place = x.device if torch.compiler.is_compiling() or is_capturing(x) else torch.device("cpu")
     seed = drawn_seed(place) if seed is None and settings.draws else seed_tensor(seed, x, place)
     if not torch.compiler.is_compiling() and _private.has_saved_tensor_hooks():  # as in `EagerCall.run`
-        x, states = x.clone(), [state.clone() for state in states]
+        x, held = x.clone(), [each.clone() for each in held]
         mask, reset = (flags if flags is None else flags.clone() for flags in (mask, reset))
     weights = joined(parameters, (settings.spec.ensemble,) * (settings.spec.ensemble > 0), x)
-    call = Call(text, first_step, weights, x, lengths, batch_sizes, mask, reset, seed, states)
+    call = Call(text, first_step, weights, x, lengths, batch_sizes, mask, reset, seed, held)
+    forms_of(settings.spec, call.given, call.size)  # before a transform folds their shapes
     return _unrolled.forward(call) if forward_mode else forward(call, False)[:-1]
+
+
+@torch.compiler.allow_in_graph
+def by_name(
+    description: str, options: tuple[Any, ...], x: Tensor, h: Tensor, given: list[Any], shown: list[Tensor]
+) -> list[Tensor]:
+    """`Passes.by_name` for the results of `run` with these arguments. `h` is its first state."""
+    settings = from_text(_text_of(description, options, x))
+    task = settings.task(forms_of(settings.spec, as_tensors(settings.spec, given, x), h.shape[-2]))
+    return [each.from_buffer(shown[each.index]) for each in outputs_of(task, settings.output or ())]
+
+
+def _text_of(description: str, options: tuple[Any, ...], x: Tensor) -> str:
+    return to_text(description, *checked_options(described(description), options), *modes(x))
 
 
 def forward(call: Call, taped: bool) -> list[Tensor]:
@@ -78,7 +97,7 @@ def _needs_tape(call: Call, counts: Callable[[Tensor], bool] = torch.is_tensor) 
     # A program that is stored serves inference best without one, and its backward can do without.
     if not torch.is_grad_enabled() or _private.is_tracing() or _is_exporting():
         return False
-    return any(each.requires_grad and counts(each) for each in (call.weights, call.x, *call.states))
+    return any(each.requires_grad and counts(each) for each in (call.weights, call.x, *call.held))
 
 
 class Forward(torch.autograd.Function):

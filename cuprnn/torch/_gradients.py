@@ -6,24 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cuprnn._steps import given_of, state_sizes
 from cuprnn.torch import _library, _private, _unrolled, _vmap
 from cuprnn.torch._library import CALL_SIZE, Call
+from cuprnn.torch._settings import from_text
 
 _NOTHING: Any = Call._make([None] * CALL_SIZE)
 
 
 def gradients(call: Call, tape: Tensor | None, cotangents: Sequence[Any], needs: Any) -> list[Tensor]:
     """`_library.backward`, for cotangents that may be `None`."""
-    kinds = [(call.x, call.y_shape), *((state, state.shape) for state in call.states)]
-    given = [
+    kinds = [
+        *((call.x, shape) for shape in call.shown_shapes),
+        *((state, state.shape) for state in call.states),
+    ]
+    passed = [
         like.new_zeros(shape) if cotangent is None else cotangent
         for cotangent, (like, shape) in zip(cotangents, kinds, strict=True)
     ]
-    if any(map(_private.is_old_batched, given)) or _private.in_forward_mode():
-        return _unrolled_gradients(call)(call.weights, call.x, *call.states, *given)
+    if any(map(_private.is_old_batched, passed)) or _private.in_forward_mode():
+        return _unrolled_gradients(call)(call.weights, call.x, *call.held, *passed)
     if _private.in_transform() or torch.is_grad_enabled():
-        return list(Backward.apply(tuple(needs), tape, *call.flat, *given))
-    return _library.backward(call, tape, given, needs)
+        return list(Backward.apply(tuple(needs), tape, *call.flat, *passed))
+    return _library.backward(call, tape, passed, needs)
 
 
 class Backward(torch.autograd.Function):
@@ -38,20 +43,22 @@ class Backward(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         call, cotangents = _call_and_cotangents(inputs[2:])
         _save(ctx, call, *cotangents)
-        ctx.needs = [*inputs[0][:2], *[inputs[0][2]] * len(call.states)]
+        ctx.needs = _library.each_need(call, inputs[0])
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
         call, cotangents = _saved(ctx)
-        primals = call.weights, call.x, *call.states, *cotangents
+        primals = call.weights, call.x, *call.held, *cotangents
         kinds = zip(given, ctx.needs, primals, strict=False)
         seeds = [each if need else each.new_zeros(like.shape) for each, need, like in kinds]
         dw, dx, *rest = _pulled_back(_unrolled_gradients(call), primals, seeds)
-        return None, None, *_NOTHING._replace(weights=dw, x=dx, states=rest).flat
+        return None, None, *_NOTHING._replace(weights=dw, x=dx, held=rest).flat
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], needs: Any, tape: Any, *arguments: Any) -> tuple[Any, Any]:
-        mapped = _call_and_cotangents(arguments), _call_and_cotangents(axes[2:])
+        passed = _call_and_cotangents(arguments)
+        end = 2 + len(passed[0].flat)
+        mapped = passed, (Call.from_flat(axes[2:end]), axes[end:])
         results, places = _vmap.backward(gradients, info.batch_size, *mapped, tape, needs)
         return tuple(results), tuple(places)
 
@@ -74,23 +81,24 @@ def _saved(ctx: Any) -> tuple[Call, Sequence[Tensor]]:
 def call_gradients(ctx: Any, cotangents: Sequence[Any], needed: Any) -> Call:
     """Each gradient in its argument's place. `needed` is a `Call` of flags."""
     call, (tape,) = _saved(ctx)
-    needs = needed.weights, needed.x, any(needed.states)
-    dw, dx, *dstates = gradients(call, tape, cotangents[:-1], needs)
+    count = len(call.states)
+    needs = needed.weights, needed.x, any(needed.held[:count]), *needed.held[count:]
+    dw, dx, *others = gradients(call, tape, cotangents[:-1], needs)
     return _NOTHING._replace(
         weights=dw if needed.weights else None,
         x=dx if needed.x else None,
-        states=[each if need else None for each, need in zip(dstates, needed.states, strict=True)],
+        held=[each if need else None for each, need in zip(others, needed.held, strict=True)],
     )
 
 
 def _unrolled_gradients(call: Call) -> Callable[..., list[Tensor]]:
-    """`(weights, x, *states, *cotangents) -> (dw, dx, *dstates)` in plain operations."""
+    """`(weights, x, *held, *cotangents) -> (dw, dx, *dheld)` in plain operations."""
 
-    def results(weights: Tensor, x: Tensor, *states: Tensor) -> list[Tensor]:
-        return _unrolled.forward(call._replace(weights=weights, x=x, states=states))
+    def results(weights: Tensor, x: Tensor, *held: Tensor) -> list[Tensor]:
+        return _unrolled.forward(call._replace(weights=weights, x=x, held=held))
 
     def found(*tensors: Tensor) -> list[Tensor]:
-        count = 2 + len(call.states)
+        count = 2 + len(call.held)
         return _pulled_back(results, tensors[:count], tensors[count:])
 
     return found
@@ -114,5 +122,6 @@ def _pulled_back(
 
 
 def _call_and_cotangents(flat: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
-    end = (len(flat) + CALL_SIZE - 1) // 2
+    spec = from_text(flat[0]).spec
+    end = CALL_SIZE - 1 + len(state_sizes(spec)) + len(given_of(spec))
     return Call.from_flat(flat[:end]), flat[end:]

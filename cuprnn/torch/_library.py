@@ -14,10 +14,11 @@ from cuprnn import _arrays
 from cuprnn._cache import cached
 from cuprnn._core.call import check_first_step
 from cuprnn._errors import Unsupported
-from cuprnn._steps import state_sizes
-from cuprnn.backends.interface import Saved, Scalars
+from cuprnn._steps import given_of, state_sizes
+from cuprnn.backends.interface import Given, Saved, Scalars
 from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
+from cuprnn.torch._given import forms_of
 from cuprnn.torch._memory import dense
 from cuprnn.torch._parameters import whole_layout
 from cuprnn.torch._passes import Arguments, Passes, batch_of, named, passes_for
@@ -35,7 +36,7 @@ class Call(NamedTuple):
         x: Time first, or rows if there are `batch_sizes`.
         lengths, batch_sizes: On the CPU.
         seed: One int64, on the CPU or beside x.
-        states: All of them, in full size.
+        held: All the states, flat and in full size, and then the given values.
     """
 
     settings: str
@@ -47,7 +48,7 @@ class Call(NamedTuple):
     mask: Tensor | None
     reset: Tensor | None
     seed: Tensor | None
-    states: Sequence[Tensor]
+    held: Sequence[Tensor]
 
     @classmethod
     def from_flat(cls, flat: Sequence[Any]) -> "Call":
@@ -56,7 +57,21 @@ class Call(NamedTuple):
     @property
     def flat(self) -> tuple[Any, ...]:
         """An autograd function sees no tensor inside a list."""
-        return *self[:-1], *self.states
+        return *self[:-1], *self.held
+
+    @property
+    def states(self) -> Sequence[Tensor]:
+        return self.held[: len(state_sizes(from_text(self.settings).spec))]
+
+    @property
+    def given(self) -> Sequence[Tensor]:
+        return self.held[len(self.states) :]
+
+    @property
+    def forms(self) -> tuple[Given, ...]:
+        """Of the given values, which this checks."""
+        given = self.given
+        return forms_of(from_text(self.settings).spec, given, self.size) if given else ()
 
     @property
     def steps(self) -> Any:
@@ -64,14 +79,17 @@ class Call(NamedTuple):
 
     @property
     def size(self) -> Any:
-        return self.states[0].shape[-2]
+        return self.held[0].shape[-2]
 
     @property
-    def y_shape(self) -> tuple[Any, ...]:
-        rows = self.x.shape[-3:-1] if self.batch_sizes is None else self.x.shape[-2:-1]
-        return *self.states[0].shape[:-3], *rows, from_text(self.settings).spec.output_size
+    def shown_shapes(self) -> list[tuple[Any, ...]]:
+        """Of y and the further outputs, which are flat."""
+        settings, rows = from_text(self.settings), None if self.batch_sizes is None else self.x.shape[-2]
+        y, _, outputs, _ = settings.task(self.forms).shapes(self.steps, self.size, rows)
+        return [(*y[:-1], 0) if settings.output is None else y, *outputs]
 
 
+# `states` is `Call.held`, under the name that exported programs have.
 _CALL = (
     "str settings, SymInt first_step, Tensor weights, Tensor x, Tensor? lengths, Tensor? batch_sizes, "
     "Tensor? mask, Tensor? reset, Tensor? seed, Tensor[] states"
@@ -85,13 +103,15 @@ CALL_SIZE = len(Call._fields)
 
 
 def forward(call: Call, taped: bool) -> list[Tensor]:
-    """y, the final states and the tape. That is empty unless `taped`."""
-    tape_bytes = _tape_bytes(call) if taped and not call.x.is_meta else 0
+    """y, the further outputs, the final states and the tape. That is empty unless `taped`."""
+    # A tape's size is known for symbolic T and B, but not for a symbolic size that the cell names.
+    is_sized = taped and all(isinstance(size, int) for each in call.forms for size in each.shape)
+    tape_bytes = _tape_bytes(call) if is_sized and not call.x.is_meta else 0
     return _overload(torch.ops.cuprnn.forward, call)(*call, tape_bytes)
 
 
 def backward(call: Call, tape: Tensor | None, cotangents: Sequence[Tensor], needs: Any) -> list[Tensor]:
-    """dw, dx and the dstates, empty where the three `needs` say so. Without a tape it runs forward again."""
+    """dw, dx and those of `held`, empty where `needs` say so. Without a tape it runs forward again."""
     return _overload(torch.ops.cuprnn.backward, call)(*call, tape, list(cotangents), list(needs))
 
 
@@ -101,13 +121,21 @@ def _overload(operator: Any, call: Call) -> Any:
 
 def _passes(call: Call, taped: bool) -> Passes:
     settings = from_text(call.settings)
-    if len(call.states) != (count := len(state_sizes(settings.spec))):
-        raise ShapeError(f"the cell has {count} states; got {len(call.states)}")
+    count, values = len(state_sizes(settings.spec)), len(given_of(settings.spec))
+    if len(call.held) != count + values:
+        raise ShapeError(
+            f"the cell has {count} states and {values} given values; got {len(call.held)} in all"
+        )
     # `_inputs` refuses a state of any other type.
     narrow, wide = call.x.dtype, torch.float32 if call.x.dtype.itemsize == 2 else call.x.dtype
-    first, later = (wide if call.states[index].dtype == wide else narrow for index in (0, -1))
-    tensors = {"w": call.weights} | named(call.x, call.mask, call.reset, call.states)
-    return passes_for(settings, taped, tensors, call.batch_sizes is not None, [first, *[later] * (count - 1)])
+    first, later = (wide if call.held[index].dtype == wide else narrow for index in (0, count - 1))
+    forms = call.forms
+    tensors = {"w": call.weights} | named(
+        call.x, call.mask, call.reset, call.held[:count], forms, call.held[count:]
+    )
+    return passes_for(
+        settings, taped, tensors, forms, call.batch_sizes is not None, [first, *[later] * (count - 1)]
+    )
 
 
 def _as_allowed(call: Call, has_tape: bool) -> Call:
@@ -120,7 +148,10 @@ def _as_allowed(call: Call, has_tape: bool) -> Call:
 
 
 def _tape_bytes(call: Call) -> Any:
-    terms = _tape_terms(_passes(call, True), call.mask is not None, call.reset is not None)
+    passes, flags = _passes(call, True), (call.mask is not None, call.reset is not None)
+    if passes.operator.checkpoint:  # it is not linear in T
+        return passes.operator.tape_bytes(call.steps, call.size, *flags, passes.has_state)
+    terms = _tape_terms(passes, *flags)
     return terms[0] + terms[1] * call.steps + (terms[2] + terms[3] * call.steps) * call.size
 
 
@@ -129,7 +160,7 @@ def _tape_terms(passes: Passes, mask: bool, reset: bool) -> tuple[int, ...]:
     """The multiples of 1, T, B and T·B. Asking the back ends would take longer than a small call."""
     with _arrays.on_device(passes.operator.device):  # the back ends answer for the current GPU
         none, step, sequence, both = (
-            passes.operator.tape_bytes(steps, size, mask, reset, passes.given)
+            passes.operator.tape_bytes(steps, size, mask, reset, passes.has_state)
             for size in (0, 1)
             for steps in (0, 1)
         )
@@ -154,8 +185,9 @@ def _backward_kernel(*arguments: Any) -> list[Tensor]:
     call = call if is_given else _as_allowed(call, False)
     passes = _passes(call, True)
     inputs = _inputs(call, passes)
-    _check("dy", cotangents[0], [call.y_shape], call.x.dtype, call.x)
-    for cotangent, state in zip(cotangents[1:], call.states, strict=True):
+    for cotangent, shape in zip(cotangents, call.shown_shapes, strict=False):
+        _check("dy", cotangent, [shape], call.x.dtype, call.x)
+    for cotangent, state in zip(cotangents[passes.shown :], call.states, strict=True):
         _check("a state's gradient", cotangent, [state.shape], state.dtype, state)
     saved = Saved("", [dense(tape)]) if is_given else passes.forward(inputs)[1]
     found = passes.backward(inputs, saved, cotangents, tuple(needs), is_given)
@@ -165,7 +197,12 @@ def _backward_kernel(*arguments: Any) -> list[Tensor]:
 
 def _sources(call: Call, needs: Sequence[bool]) -> list[tuple[Tensor, bool]]:
     """What has a gradient, and whether that is needed."""
-    return [(call.weights, needs[0]), (call.x, needs[1]), *((state, needs[2]) for state in call.states)]
+    return list(zip((call.weights, call.x, *call.held), each_need(call, needs), strict=True))
+
+
+def each_need(call: Call, needs: Sequence[bool]) -> list[bool]:
+    """With a flag for each state."""
+    return [*needs[:2], *[needs[2]] * len(call.states), *needs[3:]]
 
 
 def _inputs(call: Call, passes: Passes) -> Arguments:
@@ -179,9 +216,11 @@ def _inputs(call: Call, passes: Passes) -> Arguments:
     rows = (batch.rows,) if packed else grid
     _check("x", x, [(*each, *rows, spec.input_size) for each in leading], x.dtype, x)
     _check("weights", call.weights, [(size_of(spec),)], call.weights.dtype, x)
-    shapes = operator.shapes(*grid).states
+    shapes = passes.state_shapes(batch.size)
     for state, shape, dtype in zip(call.states, shapes, passes.state_dtypes, strict=True):
         _check("a state", state, [shape], dtype, x)
+    for form, value in zip(operator.given, call.held[len(shapes) :], strict=True):
+        _check(f"given[{form.name!r}]", value, [value.shape], x.dtype, x)
     flags = {name: each for name in ("mask", "reset") if (each := getattr(call, name)) is not None}
     for name, each in flags.items():
         _check(name, each, [(*members, *grid) for members in leading], torch.bool, x)
@@ -192,7 +231,7 @@ def _inputs(call: Call, passes: Passes) -> Arguments:
     return (
         batch,
         inputs,
-        [*map(dense, call.states)],
+        [*map(dense, call.held)],
         Scalars(seed, check_first_step(call.first_step), operator.rates),
     )
 
@@ -207,7 +246,11 @@ def _check(name: str, tensor: Tensor, shapes: list[Any], dtype: torch.dtype, bes
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments[:-1])
     states = [state.new_empty(state.shape) for state in call.states]
-    return [call.x.new_empty(call.y_shape), *states, call.x.new_empty(arguments[-1], dtype=torch.uint8)]
+    return [
+        *map(call.x.new_empty, call.shown_shapes),
+        *states,
+        call.x.new_empty(arguments[-1], dtype=torch.uint8),
+    ]
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
@@ -220,12 +263,14 @@ def _autocast_kernel(*arguments: Any) -> list[Tensor]:
     x, kind, first = call.x, call.x.device.type, call.states[0]
     with torch.autocast(kind, enabled=False):
         dtype = torch.get_autocast_dtype(kind)
-        if x.dtype == torch.float64 or (x.dtype == dtype and first.dtype in (dtype, torch.float32)):
+        is_cast = all(each.dtype == dtype for each in (x, *call.given))
+        if x.dtype == torch.float64 or (is_cast and first.dtype in (dtype, torch.float32)):
             return _overload(torch.ops.cuprnn.forward, call)(*arguments)
         settings = from_text(call.settings)
         dtypes = whole_layout(settings.spec).exact_dtypes(dtype, settings.zoneout)
         states = [state.to(each) for state, each in zip(call.states, dtypes, strict=True)]
-        return forward(call._replace(x=x.to(dtype), states=states), bool(arguments[-1]))
+        held = [*states, *(each.to(dtype) for each in call.given)]
+        return forward(call._replace(x=x.to(dtype), held=held), bool(arguments[-1]))
 
 
 def _register() -> None:

@@ -1,7 +1,8 @@
 """`FlatModule`: the care of the parameters, which layers and cells share."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from cuprnn import _arrays, weights
 from cuprnn._errors import Unsupported
+from cuprnn.cells import Cell
 from cuprnn.spec import Spec, is_built_in
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._memory import FLOAT_DTYPES, from_numpy, to_numpy
@@ -18,13 +20,21 @@ from cuprnn.weights import Weights
 
 SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(Spec) if field.kw_only)
 _FIXED = frozenset({"spec", "mode", "nonlinearity", *(field.name for field in dataclasses.fields(Spec))})
-DERIVED = ("_layout", "_names", "_state_type", "_cell_watch", "_is_stock")
+DERIVED = ("_layout", "_names", "_groups", "_state_type", "_cell_watch", "_is_stock")
+
+
+class Group(torch.nn.Module):
+    """An inner cell's parameters. It is called only for its hooks, such as those that prune."""
+
+    def forward(self) -> None:
+        pass
 
 
 class FlatModule(torch.nn.Module):
     """Its methods go past those of `torch.nn`'s recurrent classes."""
 
     spec: Spec
+    output: str | tuple[str, ...]
     _layout: FlatLayout
     _is_step = False
 
@@ -95,6 +105,7 @@ class FlatModule(torch.nn.Module):
     def _take_spec(self, spec: Spec) -> None:
         vars(self).update(spec=spec, _layout=FlatLayout(spec))
         self._names = list(map(self._name_of, self._layout.names))
+        self._groups = list(dict.fromkeys(name.rpartition(".")[0] for name in self._names if "." in name))
 
     def _make_parameters(self, device: Any, dtype: torch.dtype | None) -> None:
         layout, like = self._layout, torch.empty(0, device=device, dtype=dtype)
@@ -106,7 +117,9 @@ class FlatModule(torch.nn.Module):
         shapes = dict(zip(layout.names, layout.shapes, strict=True))
         ordered = [name for names in names_by_direction(self.spec) for name in names]
         for name in dict.fromkeys([*ordered, *shapes]):
-            self.register_parameter(self._name_of(name), torch.nn.Parameter(like.new_empty(shapes[name])))
+            *path, own = self._name_of(name).split(".")
+            holder = functools.reduce(_group_in, path, self)
+            holder.register_parameter(own, torch.nn.Parameter(like.new_empty(shapes[name])))
         self.reset_parameters()
 
     def _copy_in(self, w: Weights) -> None:
@@ -118,29 +131,64 @@ class FlatModule(torch.nn.Module):
     def _current(self) -> list[Any]:
         """The parameters in the layout's order, or what weight norm and the like put in their place."""
         own = self._parameters
-        return [own[name] if name in own else getattr(self, name) for name in self._names]
+        return [own[name] if name in own else attribute_of(self, name) for name in self._names]
 
     def _in_use(self) -> list[Any]:
         """What a call computes with. A gradient of zeros, unlike none, would let an optimiser decay one."""
+        for path in self._groups:
+            if (group := attribute_of(self, path))._forward_pre_hooks:
+                group()
         parameters = self._current()
-        for index in self._layout.constants:
-            parameters[index] = parameters[index].detach()
+        for index, taps in self._layout.constants:
+            if isinstance(self.output, str) or not any(name in self.output for name in taps):
+                parameters[index] = parameters[index].detach()
         return parameters
 
     def _up_to_date(self) -> list[Tensor]:
         """`_current`, with what a hook would compute before the next call."""
-        if self._parameters.keys() >= set(self._names):
-            return self._current()
-        from cuprnn.convert._live.torch import current_tensors  # slow to import, and rarely needed
+        places, found = [name.rpartition(".")[::2] for name in self._names], {}
+        for path in ("", *self._groups):
+            holder = self.get_submodule(path)
+            groups = [name for name, each in holder.named_children() if isinstance(each, Group)]
+            found[path] = _computed(holder, [name for own, name in places if own == path], groups)
+        return [found[path][name] for path, name in places]
 
-        tensors = current_tensors(self)
-        unknown = [name for name in self._names if name not in tensors]
-        if unknown and (self._forward_pre_hooks or tensors.keys() - self._names):
-            raise Unsupported(
-                f"{unknown[0]} seems to be computed at each call, so it may be out of date. "
-                "Compute it with torch.nn.utils.parametrize, or assign its value as a Parameter"
+
+def attribute_of(module: torch.nn.Module, path: str) -> Any:
+    """`getattr` for a name with dots."""
+    found: Any = module
+    for name in path.split("."):
+        found = getattr(found, name)
+    return found
+
+
+def _group_in(module: torch.nn.Module, name: str) -> torch.nn.Module:
+    if not isinstance(module._modules.get(name), Group):
+        if hasattr(module, name):
+            raise ValueError(
+                f"the cell nests parameters under {name!r}, but that is an attribute of a PyTorch module. "
+                f"Rename it in the cell's parameters, as to '{name}_cell'"
             )
-        return [tensors[name] if name in tensors else getattr(self, name) for name in self._names]
+        module.add_module(name, Group())
+    return module.get_submodule(name)
+
+
+def _computed(holder: torch.nn.Module, names: list[str], groups: Sequence[str]) -> dict[str, Tensor]:
+    """Its own parameters, with what a hook would compute before the next call."""
+    if holder._parameters.keys() >= set(names):
+        return {name: getattr(holder, name) for name in names}
+    from cuprnn.convert._live.torch import current_tensors  # slow to import, and rarely needed
+
+    tensors = {
+        name: each for name, each in current_tensors(holder).items() if name.split(".")[0] not in groups
+    }
+    unknown = [name for name in names if name not in tensors]
+    if unknown and (holder._forward_pre_hooks or tensors.keys() - names):
+        raise Unsupported(
+            f"{unknown[0]} seems to be computed at each call, so it may be out of date. "
+            "Compute it with torch.nn.utils.parametrize, or assign its value as a Parameter"
+        )
+    return {name: tensors[name] if name in tensors else getattr(holder, name) for name in names}
 
 
 def spec_of(cell: Any, sizes: tuple[Any, ...], extras: dict[str, Any], **fields: Any) -> Spec:
@@ -148,7 +196,8 @@ def spec_of(cell: Any, sizes: tuple[Any, ...], extras: dict[str, Any], **fields:
     fields |= {name: extras.pop(name) for name in SPEC_FIELDS if name in extras}
     flags = {name: as_flag(fields[name]) for name in ("bias", "bidirectional") if name in fields}
     for name, size in zip(("input_size", "hidden_size", "num_layers"), sizes, strict=False):
-        if isinstance(size, int) and size < 1:
+        may_be_zero = name == "input_size" and size == 0 and isinstance(cell, Cell)
+        if isinstance(size, int) and size < 1 and not may_be_zero:
             raise KindError(f"{name} must be greater than zero; got {size}")
     if fields.get("proj_size") and cell in ("gru", "rnn_tanh", "rnn_relu"):
         raise ValueError("proj_size argument is only supported for LSTM, not RNN or GRU; leave it out")

@@ -34,6 +34,8 @@ def run(
     rates = dict(zip(("dropout", "recurrent_dropout", "zoneout"), options[1:4], strict=True))
     lacking = [f"{name}={rate}" for name, rate in rates.items() if rate]
     lacking += [name for name, value in others.items() if value is not None]
+    if not isinstance(output := options[5], str):
+        raise Unsupported(f"ONNX's layers give only h at every step, not output={output}. Set it to 'all'")
     if lacking:
         raise Unsupported(
             f"ONNX cannot express {', '.join(lacking)}. It takes a padded batch with lengths=, "

@@ -1,6 +1,7 @@
 """A module's parameters as one flat vector, laid out as `Weights.flat` is."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.operations import COMPARISONS
 from cuprnn._layout import key, layout_of, learned_key
-from cuprnn._steps import carries_h, parameters_of, state_names, state_sizes, step_of
-from cuprnn.spec import Spec, is_built_in
+from cuprnn._steps import carries_h, given_of, parameters_of, state_names, state_shapes, state_sizes, step_of
+from cuprnn.spec import Spec, cell_name, is_built_in
 from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
 from cuprnn.torch._memory import strides_of
@@ -32,7 +33,8 @@ class FlatLayout:
     Attributes:
         members: (E,) for an ensemble, else ().
         learned: For each state, the place of its learned value among the parameters, or `None`.
-        constants: The places of the parameters that no gradient reaches.
+        constants: The places of the parameters that no state's gradient reaches, each with the taps' that do.
+        given_ranks: For each given value, how many axes it has in one sequence.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -43,19 +45,24 @@ class FlatLayout:
         self.buffer_names = [f"w.{name}" for name in slots]
         self.shapes = [(*self.members, *slot.shape) for slot in slots.values()]
         self.state_names, self.state_sizes = state_names(spec), state_sizes(spec)
+        self.state_axes, self.cell_name = state_shapes(spec), cell_name(spec)
+        self.given_ranks = {name: len(shape) for name, shape in given_of(spec).items()}
         self.input_size, self.directions = spec.input_size, spec.directions
         self.depth, self.last_merge = spec.num_layers * spec.directions, spec.layer_merge(spec.num_layers - 1)
         self.learned = [
             self.names.index(learned_key(name)) if spec.learned_state else None for name in self.state_names
         ]
         self._carries_h = carries_h(spec)
-        constants = _constants(spec) if self.is_own else set()
-        self.constants = [index for index, name in enumerate(self.names) if name in constants]
+        constants = _constants(spec) if self.is_own else {}
+        self.constants = [
+            (index, constants[name]) for index, name in enumerate(self.names) if name in constants
+        ]
         self._offsets = [slot.offset for slot in slots.values()]
         self._sizes = [slot.end - slot.offset for slot in slots.values()]
         self._strides = [(member_size,) * len(self.members) + strides_of(s.shape) for s in slots.values()]
 
     def state_shapes(self, size: Any) -> list[tuple[Any, ...]]:
+        """Flat, as the operator has them."""
         return [(*self.members, self.depth, size, width) for width in self.state_sizes]
 
     def exact_dtypes(self, half: torch.dtype, zoneout: float) -> list[torch.dtype]:
@@ -143,13 +150,17 @@ def names_by_direction(spec: Spec) -> list[list[str]]:
     ]
 
 
-def _constants(spec: Spec) -> set[str]:
-    found = set()
+def _constants(spec: Spec) -> dict[str, list[str]]:
+    found = {}
     for layer in range(spec.num_layers):
         cell = step_of(spec, layer)
-        stops = {node for node in graph.walk(cell.new_states) if node.op in ("stop_gradient", *COMPARISONS)}
+        stops = {node for node in graph.walk(cell.roots) if node.op in ("stop_gradient", *COMPARISONS)}
         reached = set(graph.walk(cell.new_states, stops))
+        taps = {
+            name: set(graph.walk([node], stops)) for name, node in cell.taps if layer == spec.num_layers - 1
+        }
         for kind, shape in cell.parameters:
-            if step.parameter(kind, shape) not in reached:
-                found |= {key(kind, layer, direction) for direction in range(spec.directions)}
+            if math.prod(shape) and (leaf := step.parameter(kind, shape)) not in reached:
+                through = [name for name, nodes in taps.items() if leaf in nodes]
+                found |= {key(kind, layer, direction): through for direction in range(spec.directions)}
     return found

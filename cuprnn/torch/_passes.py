@@ -9,11 +9,21 @@ import torch
 from torch import Tensor
 
 from cuprnn._cache import cached
+from cuprnn._core.checkpoint import spacing
 from cuprnn._core.operator import operator_for
 from cuprnn._core.prepared import PreparedCall
 from cuprnn._errors import Unsupported
+from cuprnn._steps import state_sizes
 from cuprnn.backends.batch import Batch, full_batch
-from cuprnn.backends.interface import Saved, Scalars, Signature, state_buffer, state_buffers
+from cuprnn.backends.interface import (
+    Given,
+    Saved,
+    Scalars,
+    Signature,
+    output_buffers,
+    state_buffer,
+    state_buffers,
+)
 from cuprnn.packing._packed import PackedSequence, batch_of_lengths, batch_of_packed
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._exact import remember, remembered, widened
@@ -21,10 +31,11 @@ from cuprnn.torch._memory import FLOAT_DTYPES, GpuMemory, HostMemory, Strided, d
 from cuprnn.torch._settings import Settings
 from cuprnn.weights import size_of
 
-Needs = tuple[bool, bool, bool]
-"""Whether the weights, x and any state need a gradient."""
+Needs = tuple[bool, ...]
+"""Whether the weights, x, any state and then each given value need a gradient."""
 Arguments = tuple[Batch, list[Tensor], Sequence[Tensor], Scalars]
-"""What both passes take. The tensors are the weights, x and the flags; and then the given states."""
+"""What both passes take. The tensors are the weights, x and the flags; and then the states that the call has,
+which are flat, and the given values."""
 
 
 class Passes:
@@ -33,12 +44,14 @@ class Passes:
     Args:
         taped: A backward may follow.
         inputs: It names the tensors of `Arguments`.
+        given: The forms of the given values.
         dtype: Of x and y.
         is_step: x, y and the states lack their first axis, which is 1.
         *state_dtypes: Each is `dtype`, or float32 beside a half type. All after the first are alike.
 
     Attributes:
-        given: For each state, whether the call has it.
+        has_state: For each state, whether the call has it.
+        shown: How many results come before the states: y and the further outputs.
     """
 
     def __init__(
@@ -46,6 +59,7 @@ class Passes:
         settings: Settings,
         taped: bool,
         inputs: Signature,
+        given: tuple[Given, ...],
         device: torch.device,
         dtype: torch.dtype,
         is_step: bool,
@@ -58,7 +72,7 @@ class Passes:
         self.settings, self.inputs, self.is_step = settings, inputs, is_step
         self._dtype, self.state_dtypes = dtype, state_dtypes
         self.weight_dtype = torch.float32 if inputs.wide_w else dtype
-        self.given = [name in inputs.buffers for name in state_buffers("initial", state_dtypes)]
+        self.has_state = [name in inputs.buffers for name in state_buffers("initial", state_dtypes)]
         # Training draws zoneout's masks, so its expectation runs without a tape.
         trains = settings.masks or (taped and not settings.zoneout)
         are_narrow = dtype.itemsize == 2 and dtype in state_dtypes[1:]
@@ -75,7 +89,12 @@ class Passes:
             settings.backend,
             settings.deterministic,
             are_narrow and not remembers,
+            True if settings.checkpoint == spacing.CHOSEN else settings.checkpoint or None,
+            settings.output or (),
+            given,
         )
+        self._shown_names = ["y", *output_buffers(settings.task(given))]
+        self.shown, self._drops_y = len(self._shown_names), settings.output is None
         self.memory = HostMemory() if device.type == "cpu" else GpuMemory(device.index)
         # With one GPU, there is no need to ask which is current.
         self._gpu = device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
@@ -83,11 +102,12 @@ class Passes:
         self._has_exact = self._wide_h or (remembers and self.operator.needs_exact_h)
         self._converts = self._has_exact or self._widens
         self._slots = range(len(state_dtypes))
-        self._given_slots = [*itertools.compress(self._slots, self.given)]
-        self._forward = self._prepared(["y", *self._state_names("final")])
+        self._given_slots = [*itertools.compress(self._slots, self.has_state)]
+        self.skips_y = self._drops_y and bool(self.operator.checkpoint)
+        self._forward = self._prepared([*self._shown_names[self.skips_y :], *self._state_names("final")])
 
     def forward(self, arguments: Arguments, tape: Tensor | None = None) -> tuple[list[Tensor], Saved]:
-        """y and the final states, and what backward needs."""
+        """y, the further outputs and the final states, and what backward needs."""
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
                 return self.forward(arguments, tape)
@@ -96,9 +116,14 @@ class Passes:
         results = [*itertools.starmap(memory.empty, _results(self, rows, batch.size))]
         if self._converts:
             states = self._as_buffers(states, self._given_slots, self._owner(inputs))
-        saved = self._forward.forward(memory, batch, [*inputs, *states, *results], scalars, tape)
+        written = results[1:] if self.skips_y else results
+        saved = self._forward.forward(memory, batch, [*inputs, *states, *written], scalars, tape)
         if self._converts:
-            results[1:] = self._as_states(results[1:], self._slots, self._owner(inputs), False)
+            results[self.shown :] = self._as_states(
+                results[self.shown :], self._slots, self._owner(inputs), False
+            )
+        if self._drops_y:
+            results[0] = results[0].new_empty((*results[0].shape[:-1], 0))
         return results, saved
 
     def backward(
@@ -109,37 +134,58 @@ class Passes:
         needs: Needs,
         retain: bool,
     ) -> list[Tensor]:
-        """Those of dx, all the dstates and dw that `needs` asks for, from the gradients of the results."""
+        """Those of dx, the dstates, dgiven and dw that `needs` asks for, from the results' gradients."""
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
                 return self.backward(arguments, saved, cotangents, needs, retain)
         batch, inputs, states, scalars = arguments
-        given, present = [], []
+        passed, present = [], []
+        if self._drops_y:
+            cotangents = None, *cotangents[1:]
         for each in cotangents:
             present.append(each is not None)
             if each is not None:
-                given.append(dense(each))
+                passed.append(dense(each))
         memory, rows = self.memory, batch.rows if self.inputs.packed else batch.padded_steps
         prepared, forms = _backward(self, needs, retain, *present), _gradients(self, rows, batch.size, needs)
         found = [*itertools.starmap(memory.empty, forms)]
         if self._converts:
             owner, slots = self._owner(inputs), [~slot for slot in self._slots]
             states = self._as_buffers(states, self._given_slots, None)
-            given[present[0] :] = self._as_buffers(
-                given[present[0] :], [*itertools.compress(slots, present[1:])], owner
+            first = sum(present[: self.shown])
+            passed[first:] = self._as_buffers(
+                passed[first:], [*itertools.compress(slots, present[self.shown :])], owner
             )
-        prepared.backward(memory, batch, [*inputs, *states, *given, *found], scalars, saved)
+        prepared.backward(memory, batch, [*inputs, *states, *passed, *found], scalars, saved)
         if self._converts and needs[2]:
-            dstates = slice(needs[1], len(found) - needs[0])
+            dstates = slice(needs[1], len(found) - needs[0] - sum(needs[3:]))
             found[dstates] = self._as_states(found[dstates], slots, owner, batch.steps == 1)
+        if len(needs) > 3:
+            self._add_up_dgiven(found, needs, batch.size)
         return found
 
-    def _state_names(self, end: str, given: Sequence[bool] | None = None) -> list[str]:
-        parts = [each or None for each in given or [True] * len(self.given)]
+    def state_shapes(self, size: int) -> list[tuple[int, ...]]:
+        """They are flat."""
+        *leading, _ = self.operator.shapes(0, size).states[0]
+        return [(*leading, width) for width in state_sizes(self.settings.spec)]
+
+    def by_name(self, shown: Sequence[Tensor]) -> list[Tensor]:
+        return [each.from_buffer(shown[each.index]) for each in self.operator.outputs]
+
+    def _add_up_dgiven(self, found: list[Tensor], needs: Needs, size: int) -> None:
+        """Each member, layer and direction has written its own share."""
+        wanted = list(itertools.compress(self.operator.given, needs[3:]))
+        for index, each in enumerate(wanted, len(found) - needs[0] - len(wanted)):
+            shares = found[index].flatten(0, -3)
+            total = shares[0] if len(shares) == 1 else shares.sum(0, dtype=shares.dtype)
+            found[index] = total.to(self._dtype).view(each.shape if each.shared else (size, *each.shape))
+
+    def _state_names(self, end: str, present: Sequence[bool] | None = None) -> list[str]:
+        parts = [each or None for each in present or [True] * len(self.has_state)]
         return state_buffers(end, parts, parts[0] if self._has_exact else None)
 
     def _prepared(self, names: list[str], **fields: Any) -> PreparedCall:
-        exact = ["initial[exact]"] * (self._has_exact and self.given[0])
+        exact = ["initial[exact]"] * (self._has_exact and self.has_state[0])
         buffers = *self.inputs.buffers, *exact, *names
         return self.operator.prepare(self.inputs._replace(buffers=buffers, **fields))
 
@@ -150,9 +196,9 @@ class Passes:
     def _as_buffers(
         self, states: Sequence[Tensor], slots: Sequence[int], owner: Tensor | None
     ) -> list[Tensor]:
-        """States or their gradients as a prepared call takes them."""
+        """States or their gradients as a prepared call takes them. Any given values follow the states."""
         found, exact_h = [], []
-        for each, slot in zip(states, slots, strict=True):
+        for each, slot in zip(states, slots, strict=False):
             is_h = slot in (0, ~0)
             if is_h and self._wide_h:
                 each, exact_h = each.detach().to(self._dtype), [each]
@@ -162,7 +208,7 @@ class Passes:
             elif not is_h and self._widens:
                 each = widened(each, remembered(each, owner, slot))
             found.append(each)
-        return found + exact_h
+        return [*found, *states[len(slots) :], *exact_h]
 
     def _as_states(
         self, buffers: list[Tensor], slots: Sequence[int], owner: Tensor | None, may_be_stale: bool
@@ -186,6 +232,7 @@ def passes_for(
     settings: Settings,
     taped: bool,
     tensors: dict[str, Tensor],
+    given: tuple[Given, ...],
     packed: bool,
     state_dtypes: Sequence[torch.dtype],
 ) -> Passes:
@@ -194,31 +241,44 @@ def passes_for(
     own = tuple(name for name, rank in ranks.items() if name in tensors and tensors[name].dim() > rank)
     wide_w = x.dtype.itemsize == 2 and next(iter(tensors.values())).dtype == torch.float32
     inputs = Signature(tuple(tensors), packed, own, wide_w)
-    return _passes(settings, taped, inputs, x.device, x.dtype, x.dim() < ranks["x"], *state_dtypes)
+    return _passes(settings, taped, inputs, given, x.device, x.dtype, x.dim() < ranks["x"], *state_dtypes)
 
 
-def named(x: Tensor, mask: Tensor | None, reset: Tensor | None, states: Sequence[Any]) -> dict[str, Tensor]:
-    """The tensors that follow the weights, as far as they are given."""
-    flags = {name: each for name, each in (("mask", mask), ("reset", reset)) if each is not None}
-    given = {state_buffer("initial", index): each for index, each in enumerate(states) if each is not None}
-    return {"x": x, **flags, **given}
+def named(
+    x: Tensor,
+    mask: Tensor | None,
+    reset: Tensor | None,
+    states: Sequence[Tensor | None],
+    forms: Sequence[Given],
+    given: Sequence[Tensor],
+) -> dict[str, Tensor]:
+    """The tensors that follow the weights, as far as the call has them."""
+    found = {"x": x, "mask": mask, "reset": reset}
+    found |= {state_buffer("initial", index): each for index, each in enumerate(states)}
+    found |= {form.buffer: each for form, each in zip(forms, given, strict=True)}
+    return {name: each for name, each in found.items() if each is not None}
 
 
 @cached(1024)
 def _results(passes: Passes, rows: int, size: int) -> list[Strided]:
-    """y, the final states and any exact h. `rows` is N if packed, and else T."""
-    y, states, *_ = passes.operator.shapes(rows, size, rows if passes.inputs.packed else None)
+    """y, the further outputs, the final states and any exact h. `rows` is N if packed, and else T."""
+    y, _, outputs, _ = passes.operator.shapes(rows, size, rows if passes.inputs.packed else None)
+    states = passes.state_shapes(size)
+    shown = [(*y[:-1], 0) if passes.skips_y else y, *outputs]
     dtypes = [getattr(torch, each.name) for each in passes.operator.state_dtypes]
-    shapes = [shape[passes.is_step :] for shape in (y, *states, *states[: passes._has_exact])]
-    return [*map(strided, shapes, [passes._dtype, *dtypes, torch.float32])]
+    shapes = [shape[passes.is_step :] for shape in (*shown, *states, *states[: passes._has_exact])]
+    return [*map(strided, shapes, [*[passes._dtype] * len(shown), *dtypes, torch.float32])]
 
 
 @cached(1024)
 def _gradients(passes: Passes, rows: int, size: int, needs: Needs) -> list[Strided]:
-    spec, ((y, _, dtype), *states) = passes.settings.spec, _results(passes, rows, size)
+    spec, results = passes.settings.spec, _results(passes, rows, size)
+    (y, _, dtype), states = results[0], results[passes.shown :]
     x = *y[bool(spec.ensemble) and "x" not in passes.inputs.own : -1], spec.input_size
     dw, dx = strided((size_of(spec),), passes.weight_dtype), strided(x, dtype)
-    return [dx] * needs[1] + states * needs[2] + [dw] * needs[0]
+    shares = itertools.compress(passes.operator.shapes(rows, size).dgiven, needs[3:])
+    dgiven = [strided(shape, torch.promote_types(dtype, torch.float32)) for shape in shares]
+    return [dx] * needs[1] + states * needs[2] + dgiven + [dw] * needs[0]
 
 
 @cached(1024)
@@ -226,8 +286,11 @@ def _backward(passes: Passes, needs: Needs, retain: bool, *present: bool) -> Pre
     """`present` says which results have a gradient."""
     if passes.operator.mode != "train":
         raise Unsupported("zoneout has no gradient in eval mode. Call train(), or set zoneout to 0")
-    names = ["dy"] * present[0] + passes._state_names("dfinal", present[1:])
-    names += ["dx"] * needs[1] + passes._state_names("dinitial") * needs[2] + ["dw"] * needs[0]
+    names = [f"d{name}" for name in itertools.compress(passes._shown_names, present)]
+    names += passes._state_names("dfinal", present[passes.shown :])
+    names += ["dx"] * needs[1] + passes._state_names("dinitial") * needs[2]
+    names += [f"d{each.buffer}" for each in itertools.compress(passes.operator.given, needs[3:])]
+    names += ["dw"] * needs[0]
     # Under autocast the sum over all steps could overflow a half type.
     return passes._prepared(names, backward=True, wide_dw=passes.inputs.wide_w, retain=retain)
 

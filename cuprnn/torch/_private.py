@@ -41,14 +41,16 @@ def is_intercepted() -> bool:
     return bool(in_transform() or _dispatch_modes() or is_tracing() or forward_ad._current_level >= 0)
 
 
-def guard_of(tensor: Tensor | None, free_axis: int | None = None) -> Callable[[object], bool]:
+def guard_of(tensor: Tensor | float | None, free_axis: int | None = None) -> Callable[[object], bool]:
     """Whether a value has this one's class, dtype, device, shape, strides and need of a gradient.
 
     It compares the dispatch keys too, and so a lazy sign or a lack of storage.
-    With `free_axis`, that size and the strides may differ.
+    With `free_axis`, that size and the strides may differ. Of a number only the class counts.
     """
     if tensor is None:
         return functools.partial(operator.is_, None)
+    if not isinstance(tensor, Tensor):
+        return lambda value: type(value) is type(tensor)
     sizes: list[int | None] = list(tensor.shape)
     strides: list[int | None] = list(tensor.stride())
     if free_axis is not None:

@@ -4,15 +4,21 @@ import dataclasses
 import json
 from typing import Any, NamedTuple
 
+from cuprnn._arrays import FLOAT32
 from cuprnn._cache import cached
 from cuprnn._compiler.stored import Limits
-from cuprnn._steps import has_noise
+from cuprnn._core.checkpoint import spacing
+from cuprnn._core.outputs import checked_output
+from cuprnn._steps import has_noise, state_names
+from cuprnn.backends.interface import Given, Task
 from cuprnn.spec import Spec, plain_fields, restored_fields
 
 
 class Settings(NamedTuple):
     """Attributes:
     masks: Whether dropout and zoneout draw masks. If not, the dropouts are 0.
+    output: The states and taps that are asked for by name. `None` wants none, and y is then 0 wide.
+    checkpoint: As `Signature` has it.
     """
 
     spec: Spec
@@ -21,6 +27,8 @@ class Settings(NamedTuple):
     recurrent_dropout: float
     zoneout: float
     backend: str
+    output: tuple[str, ...] | None
+    checkpoint: int
     tf32: bool
     deterministic: bool
 
@@ -29,12 +37,36 @@ class Settings(NamedTuple):
         """Whether the seed matters."""
         return self.masks or has_noise(self.spec)
 
+    @property
+    def further_outputs(self) -> tuple[str, ...]:
+        """Those that follow y among the results."""
+        return tuple(name for name in self.output or () if name != state_names(self.spec)[0])
+
+    def task(self, given: tuple[Given, ...]) -> Task:
+        """One that knows the shapes of the results, for symbolic sizes too, and nothing else."""
+        return Task(self.spec, FLOAT32, "cpu", "infer", outputs=self.further_outputs, given=given)
+
+
+def checked_options(spec: Spec, options: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A module's `_options` as the fields of `Settings` from `masks` to `checkpoint`."""
+    masks, *rates, backend, output, checkpoint = options
+    output, checkpoint = checked_output(spec, output), spacing.checked(checkpoint)
+    # With checkpoints, y would be all of the call's own memory that grows with T.
+    names = None if output == "last" and checkpoint else () if isinstance(output, str) else output
+    return bool(masks), *map(float, rates), backend, names, checkpoint
+
 
 def describe(spec: Spec) -> str:
     """JSON from which another process can make the spec, without an own cell's class."""
     defaults = {field.name: field.default for field in dataclasses.fields(Spec)}
     fields = plain_fields(spec).items()
     return json.dumps({name: value for name, value in fields if value != defaults.get(name, ())})
+
+
+@cached()
+def described(description: str) -> Spec:
+    """The inverse of `describe`."""
+    return Spec(**restored_fields(json.loads(description), Limits()))
 
 
 @cached()
@@ -46,8 +78,9 @@ def to_text(description: str, *options: Any) -> str:
 
 @cached()
 def from_text(text: str) -> Settings:
-    named = json.loads(text)
-    return Settings(Spec(**restored_fields(named.pop("spec"), Limits())), **named)
+    named = {"output": [], "checkpoint": 0} | json.loads(text)  # release 0.1 wrote neither
+    named["output"] = named["output"] if named["output"] is None else tuple(named["output"])
+    return Settings(described(json.dumps(named.pop("spec"))), **named)
 
 
 @cached()

@@ -4,6 +4,9 @@ It evaluates the cell's graph, and draws the masks that the back ends draw.
 """
 
 import functools
+import itertools
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,14 +17,18 @@ from cuprnn._compiler.evaluate import Evaluator
 from cuprnn._compiler.graph import Node
 from cuprnn._compiler.guards import guarded
 from cuprnn._compiler.loop import loop_of
+from cuprnn._compiler.options import Switches
+from cuprnn._compiler.step import Step
 from cuprnn._steps import step_of
 from cuprnn.backends import noise, parameters
 from cuprnn.torch._library import Call
 from cuprnn.torch._settings import from_text
 
+Values = dict[Node, Tensor]
+
 
 def forward(call: Call) -> list[Tensor]:
-    """y and the final states."""
+    """y, the further outputs and the final states."""
     members, x, device = from_text(call.settings).spec.ensemble, call.x, call.x.device
     mask, reset, within = call.mask, call.reset, None
     if call.batch_sizes is not None:
@@ -34,11 +41,12 @@ def forward(call: Call) -> list[Tensor]:
     padded = call._replace(x=x, lengths=None, batch_sizes=None, mask=mask, reset=reset)
     with torch.autocast(device.type, enabled=False):
         each = [_Stack(_member(padded, index, members), index).run() for index in range(members or 1)]
-    y, *states = map(torch.stack, zip(*each, strict=True)) if members else each[0]
+    results = [*map(torch.stack, zip(*each, strict=True))] if members else each[0]
+    shown, states = results[: -len(call.states)], results[-len(call.states) :]
     if within is not None and call.batch_sizes is not None:
         rows = (~within).flatten().int().argsort(stable=True)[: call.x.shape[-2]]
-        y = y.flatten(-3, -2).index_select(-2, rows)
-    return [y, *states]
+        shown = [each.flatten(-3, -2).index_select(-2, rows) for each in shown]
+    return [*shown, *states]
 
 
 def masked_beyond(within: Tensor, mask: Tensor | None, reset: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -63,7 +71,7 @@ def _member(call: Call, index: int, members: int) -> Call:
         x=own(call.x, 3),
         mask=own(call.mask, 2),
         reset=own(call.reset, 2),
-        states=[own(state, 3) for state in call.states],
+        held=[*(own(state, 3) for state in call.states), *call.given],
     )
 
 
@@ -74,7 +82,7 @@ class _Stack:
         self._call, self._settings = call, from_text(call.settings)
         self._wide = torch.promote_types(call.x.dtype, torch.float32)
         self._weights = self._rounded(call.weights)
-        self._xp = _Namespace(call.x.device)
+        self._xp, self._task = _Namespace(call.x.device), self._settings.task(call.forms)
         if call.seed is not None:
             seed = call.seed.to(call.x.device)
             low, high = seed & noise.WORD, (seed >> 32) & noise.WORD
@@ -90,31 +98,38 @@ class _Stack:
             if call.mask is not None:  # a NaN in the padding would reach the gradients
                 x = torch.where(call.mask[..., None], x, 1)
             both = [self._direction(layer, direction, x) for direction in range(spec.directions)]
-            x = merged(self._rounded(torch.cat([y for y, _ in both], -1)), spec.layer_merge(layer))
+            sides = zip(*(shown for shown, _ in both), strict=True)
+            x, *outputs = (
+                merged(self._rounded(torch.cat(each, -1)), spec.layer_merge(layer)) for each in sides
+            )
             finals += [states for _, states in both]
         kinds = zip(zip(*finals, strict=True), call.states, strict=True)
-        return [x.to(call.x.dtype), *(torch.stack(parts).to(like.dtype) for parts, like in kinds)]
+        shown = [
+            each.to(call.x.dtype) for each in (x[..., :0] if self._settings.output is None else x, *outputs)
+        ]
+        return [*shown, *(torch.stack(parts).to(like.dtype) for parts, like in kinds)]
 
-    def _direction(self, layer: int, direction: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _direction(self, layer: int, direction: int, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """What it shows, and its final states."""
         call, settings, spec = self._call, self._settings, self._settings.spec
-        (steps, size, width), backwards = x.shape, spec.reverse or direction == 1
-        flags = call.mask is not None, call.reset is not None
-        rates = bool(settings.recurrent_dropout), bool(settings.zoneout)
-        loop = loop_of(
-            guarded(step_of(spec, layer), flags[0]),
-            options.Switches(*flags, *rates, settings.masks, spec.learned_state),
+        (steps, size, _), backwards = x.shape, spec.reverse or direction == 1
+        switches = self._task.switches_of(layer)._replace(
+            mask=call.mask is not None,
+            reset=call.reset is not None,
+            recurrent_dropout=bool(settings.recurrent_dropout),
+            zoneout=bool(settings.zoneout),
+            training=settings.masks,
         )
-        given = {
-            leaf: parameters.view_of(spec, self._weights, leaf, layer, direction) for leaf in loop.parameters
-        }
-        given[step.x(width)] = x.flatten(0, 1)
-        outer = loop.feeds | loop.vectors | loop.matrices
-        fixed = dict(zip(outer, self._evaluator(outer.values())(given, steps * size), strict=True))
+        cell = guarded(step_of(spec, layer), switches.mask)
+        leaves = [step.parameter(*each) for each in cell.parameters]
+        leaves += [step.learned(i, old.width) for i, old in enumerate(cell.old_states) if spec.learned_state]
+        known = {leaf: parameters.view_of(spec, self._weights, leaf, layer, direction) for leaf in leaves}
+        split = self._as_scan if self._task.needs_scan or switches.outputs else self._as_loop
+        roots, fixed, by_step = split(cell, switches, known, x)
         fixed[options.DROPOUT_SCALE] = x.new_full((1, 1), 1 / (1 - settings.recurrent_dropout))
         fixed[options.ZONEOUT] = x.new_full((1, 1), settings.zoneout)
 
-        evaluate = self._evaluator([*loop.new_states, loop.shown[0]])
-        by_step = {feed: fixed.pop(feed).unflatten(0, (steps, size)) for feed in loop.feeds}
+        evaluate = self._evaluator(roots, fixed)
         for leaf in evaluate.leaves:
             if leaf.op in graph.DRAWS:
                 by_step[leaf] = self._drawn(leaf, layer, direction)
@@ -126,15 +141,54 @@ class _Stack:
         rows = {leaf: values.to(self._wide).unbind() for leaf, values in by_step.items()}
 
         states = [state[layer * spec.directions + direction].to(self._wide) for state in call.states]
-        shown = {}
+        shown, count, sizes = {}, len(states), self._task.sizes
         for time in reversed(range(steps)) if backwards else range(steps):
             own = {leaf: values[time] for leaf, values in rows.items()}
-            *states, shown[time] = evaluate(fixed | own | dict(zip(loop.states, states, strict=True)), size)
-        y = torch.stack([shown[time] for time in range(steps)]) if steps else x.new_empty(0, *states[0].shape)
-        return y, states
+            found = evaluate(fixed | own | dict(zip(cell.old_states, states, strict=True)), size, sizes)
+            states, shown[time] = found[:count], [each.flatten(1) for each in found[count:]]
+        if not steps:
+            widths = (math.prod(sizes.get(n, n) for n in node.shape[1:]) for node in roots[count:])
+            return [x.new_empty(0, size, width) for width in widths], states
+        return [*map(torch.stack, zip(*map(shown.get, range(steps)), strict=True))], states
 
-    def _evaluator(self, roots: Any) -> Evaluator:
-        return Evaluator(roots, self._xp, self._wide, special=_SPECIAL)
+    def _as_loop(
+        self, cell: Step, switches: Switches, known: Values, x: Tensor
+    ) -> tuple[list[Node], Values, Values]:
+        """One step's roots, what is the same at every step, and what each has its own of."""
+        loop = loop_of(cell, switches)
+        outer = loop.feeds | loop.vectors | loop.matrices
+        rows = x.flatten(0, 1)
+        fixed = dict(
+            zip(
+                outer,
+                self._evaluator(outer.values())(known | {step.x(cell.inputs): rows}, len(rows)),
+                strict=True,
+            )
+        )
+        by_step = {feed: fixed.pop(feed).unflatten(0, x.shape[:2]) for feed in loop.feeds}
+        return [*loop.new_states, loop.shown[0]], fixed, by_step
+
+    def _as_scan(
+        self, cell: Step, switches: Switches, known: Values, x: Tensor
+    ) -> tuple[list[Node], Values, Values]:
+        """The same for any step. Only what the parameters and the given values settle leaves the loop."""
+        call, task, known = self._call, self._task, dict(known)
+        for (name, shape), form, value in zip(cell.given, task.given, call.given, strict=True):
+            value = value.to(self._wide).reshape(1 if form.shared else call.size, *(form.shape or (1,)))
+            if call.mask is not None and not form.shared:  # a sequence that never runs may have NaN
+                value = torch.where(call.mask.any(0).reshape(-1, *[1] * (value.dim() - 1)), value, 1)
+            known[step.given(name, shape, form.shared)] = value
+        roots = list(itertools.chain(*options.with_options(cell, switches)))
+        varying = graph.dependents(
+            roots, lambda node: node.op in ("input", *graph.DRAWS) and node not in known
+        )
+        read = [*roots, *(arg for node in graph.walk(roots) if node in varying for arg in node.args)]
+        outer = [node for node in dict.fromkeys(read) if node not in varying]
+        fixed = dict(zip(outer, self._evaluator(outer)(known, call.size, task.sizes), strict=True))
+        return roots, fixed, {step.x(cell.inputs): x}
+
+    def _evaluator(self, roots: Iterable[Node], fixed: Iterable[Node] = ()) -> Evaluator:
+        return _Evaluator(roots, self._xp, self._wide, fixed, _SPECIAL)
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         """To x's precision. The gradient is not rounded."""
@@ -160,6 +214,11 @@ class _Stack:
         return noise.mix((rows[..., None] + (count(width) + draw.first_column) * noise.GOLDEN) & noise.WORD)
 
 
+class _Evaluator(Evaluator):
+    def _einsum(self, subscripts: str, *arrays: Tensor) -> Tensor:
+        return torch.einsum(subscripts, *arrays)
+
+
 class _Namespace:
     """What `Evaluator` needs of NumPy."""
 
@@ -167,10 +226,11 @@ class _Namespace:
 
     def __init__(self, device: torch.device) -> None:
         self.full = functools.partial(torch.full, device=device)
+        self.arange = functools.partial(torch.arange, device=device)
         self._device = device
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(torch, {"power": "pow", "rint": "round", "equal": "eq", "max": "amax"}.get(name, name))
+        return getattr(torch, _IN_TORCH.get(name, name))
 
     def asarray(self, values: Any, dtype: torch.dtype) -> Tensor:
         if isinstance(values, Tensor):
@@ -181,6 +241,7 @@ class _Namespace:
         return values.var(axis, correction=0, keepdim=keepdims)
 
 
+_IN_TORCH = {"power": "pow", "rint": "round", "equal": "eq", "max": "amax", "transpose": "permute"}
 # At a tie the second argument gets the gradient, as on the back ends.
 _SPECIAL: dict[str, Any] = {
     "maximum": lambda a, b: torch.where((b < a) | a.isnan(), a, b),

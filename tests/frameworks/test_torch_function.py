@@ -122,7 +122,7 @@ def test_the_tape_is_sized_on_the_gpu_of_the_tensors(monkeypatch):
 
     class Second:
         device = "cuda:1"
-        given = ()
+        has_state = ()
 
         def tape_bytes(self, steps, size, *_):
             return steps * size * {"cuda:0": 4, "cuda:1": 6}[current[-1]]

@@ -85,26 +85,35 @@ class Played:
             name: options.pop(name) for name in ("lengths", "seed", "first_step") if name in options
         }
         self.options |= {name: tensor(options.pop(name)) for name in ("mask", "reset") if name in options}
+        given = options.pop("given", {})
+        self.given = {name: tensor(value).requires_grad_() for name, value in given.items()}
+        self.options |= {"given": self.given} if given else {}
         self.module = ours.RNNBase.from_weights(case.w, device=device, backend=backend, **options)
-        self.inputs = [tensor(part).requires_grad_() for part in (case.x, *case.state) if part is not None]
-        self.cotangents = [tensor(part) for part in (case.dy, *case.dstate) if part is not None]
+        self.inputs = [
+            tensor(part).requires_grad_() for part in (case.x, *(case.state or ())) if part is not None
+        ]
+        self.dy = case.dy if isinstance(case.dy, list | tuple) else [case.dy]
+        self.cotangents = [tensor(part) for part in (*self.dy, *case.dstate) if part is not None]
 
     def __call__(self, x, *state, parameters=None):
-        arguments = x, state if len(state) > 1 else state[0]
+        arguments = x, state if len(state) > 1 else state[0] if state else None
         if parameters is None:
             return leaves(self.module(*arguments, **self.options))
         return leaves(torch.func.functional_call(self.module, parameters, arguments, self.options))
 
-    def named(self, results):
+    def named(self, results, again=False):
         """`support.named` of the results, and of the gradients that the case's cotangents give."""
         parameters, spec = dict(self.module.named_parameters()), self.module.spec
         loss = sum(
             (result * cotangent).sum() for result, cotangent in zip(results, self.cotangents, strict=True)
         )
-        found = torch.autograd.grad(loss, [*self.inputs, *parameters.values()], materialize_grads=True)
-        (y, *final), (dx, *rest) = map(host, results), map(host, found)
-        dw = dict(zip(parameters, rest[len(final) :], strict=True))
-        return support.named(y, as_state(spec, final), dw, dx, as_state(spec, rest[: len(final)]))
+        sources = [*self.inputs, *parameters.values(), *self.given.values()]
+        found = map(host, torch.autograd.grad(loss, sources, materialize_grads=True, create_graph=again))
+        ys, final = ([*map(host, part)] for part in (results[: len(self.dy)], results[len(self.dy) :]))
+        dx, *dstate = (next(found) for _ in self.inputs)
+        dw, dgiven = ({name: next(found) for name in names} for names in (parameters, self.given))
+        y = ys[0] if isinstance(self.module.output, str) else ys
+        return support.named(y, as_state(spec, final), dw, dx, dstate and as_state(spec, dstate), dgiven)
 
 
 def run_case(case, device, backend):
@@ -114,4 +123,9 @@ def run_case(case, device, backend):
 
 
 def assert_as_the_reference(found, case):
-    support.assert_results_close(found, support.run(support.widened(case), support.CPU), case)
+    expected = support.run(support.widened(case), support.CPU)
+    if case.state is None:  # PyTorch has nothing to give the state's gradient to
+        expected = {
+            name: each for name, each in expected.items() if not name.startswith(("dstate", "dh", "dc"))
+        }
+    support.assert_results_close(found, expected, case)
