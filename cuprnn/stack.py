@@ -3,7 +3,7 @@
 import difflib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, NoReturn, Self, final
+from typing import TYPE_CHECKING, Any, NoReturn, Self, final
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
@@ -178,14 +178,17 @@ class Stack(Mapping[str, Array]):
         specs = "".join(f"    {spec},\n" for spec in self._spec)
         return f"Stack(\n{specs}    {self._flat.size:,} {self.dtype.name} values on {self.device},\n)"
 
-    def __getstate__(self) -> tuple[tuple[Spec, ...], Array]:
+    def __getstate__(self) -> tuple[Any, ...]:
         # The very array, so that an optimiser that is copied along with the stack still holds its weights.
-        return tuple(self._spec), self._flat
+        views = [part._views for part in self._parts]
+        return tuple(self._spec), self._flat, *views * any(each.held() for each in views)
 
-    def __setstate__(self, state: tuple[tuple[Spec, ...], Array]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._spec, self._flat = StackSpec(state[0]), state[1]
         self._parts = tuple(map(Weights, self._spec, _pieces(self._flat, map(size_of, self._spec))))
         self._names = {f"{index}.{name}": (index, name) for index, w in enumerate(self._parts) for name in w}
+        for part, views in zip(self._parts, state[2:], strict=False):
+            part.__setstate__(views)
 
     def _like(self, flat: Array) -> "Stack":
         """Other values in the same layout, without the constructor's checks."""

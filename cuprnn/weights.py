@@ -16,6 +16,7 @@ from cuprnn._compiler.nesting import flattened, nested_like
 from cuprnn._errors import OutOfMemory, format_bytes
 from cuprnn._layout import key, layout_of, learned_key
 from cuprnn._steps import cell_of, parameters_of, state_names
+from cuprnn._views import Copies, HeldViews
 from cuprnn.cells import Cell, _built_in
 from cuprnn.spec import Spec, is_built_in, with_ensemble
 
@@ -42,7 +43,7 @@ class Weights(Mapping[str, Array]):
         flat: A contiguous vector of the right size. It is used as it is, not copied.
     """
 
-    __slots__ = ("__weakref__", "_device", "_flat", "_slots", "_spec")
+    __slots__ = ("__weakref__", "_device", "_flat", "_slots", "_spec", "_views")
 
     def __init__(self, spec: Spec, flat: Array) -> None:
         if not isinstance(spec, Spec):
@@ -54,6 +55,7 @@ class Weights(Mapping[str, Array]):
         if flat.shape != (size,) or not flat.flags.c_contiguous:
             raise ValueError(f"flat must be a contiguous vector of shape ({size},); got shape {flat.shape}")
         self._spec, self._flat, self._device = spec, flat, _arrays.device_of(flat)
+        self._views = HeldViews()
 
     @classmethod
     def zeros(cls, spec: Spec, *, dtype: Any = "float32", device: str = "cpu") -> "Weights":
@@ -91,7 +93,10 @@ class Weights(Mapping[str, Array]):
 
     def gate(self, name: str, gate: str) -> Array:
         """The view of one gate's rows, as in `w.gate("bias_ih_l0", "f")`."""
-        view, cell, kind = self[name], cell_of(self._spec, 0), name.rpartition("_l")[0]
+        return self._named((name, gate))
+
+    def _gate(self, name: str, gate: str) -> Array:
+        view, cell, kind = self._view(name), cell_of(self._spec, 0), name.rpartition("_l")[0]
         letters = cell.gates_of(kind) if isinstance(cell, _built_in.BuiltIn) and kind else ""
         if not letters:
             raise ValueError(f"{name} is not divided into gates; use w[{name!r}]")
@@ -127,6 +132,15 @@ class Weights(Mapping[str, Array]):
         return self.to()
 
     def __getitem__(self, name: str) -> Array:
+        return self._views.view(name, self._view)
+
+    def _named(self, which: str | tuple[str, str]) -> Array:
+        """A parameter's view, or that of one of its gates."""
+        return (
+            self._views.view(which, lambda both: self._gate(*both)) if type(which) is tuple else self[which]
+        )
+
+    def _view(self, name: str) -> Array:
         slot = self._slots.get(name)
         if slot is None:
             nearest = difflib.get_close_matches(str(name), self._slots, cutoff=0)
@@ -159,7 +173,11 @@ class Weights(Mapping[str, Array]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The very array, so that an optimiser that is copied along with the weights still holds theirs.
-        return Weights, (self._spec, self._flat)
+        return Weights, (self._spec, self._flat), self._views if self._views.held() else None
+
+    def __setstate__(self, views: Copies | HeldViews) -> None:
+        if isinstance(views, Copies):  # a shallow copy has the same vector
+            views.attach(self._named)
 
     def _members(self) -> list["Weights"]:
         return [self.member(index) for index in range(self._spec.ensemble)] or [self]
@@ -168,6 +186,7 @@ class Weights(Mapping[str, Array]):
         """Other values in the same layout, without the constructor's checks."""
         twin = object.__new__(Weights)
         twin._spec, twin._slots, twin._device, twin._flat = self._spec, self._slots, self._device, flat
+        twin._views = HeldViews()
         return twin
 
     def _copy_in(self, name: str, target: Array, values: Any) -> None:
