@@ -1,6 +1,7 @@
 """What `apply` and `step` take, checked while JAX traces."""
 
 import re
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
@@ -11,11 +12,12 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._arguments import check_seed
 from cuprnn._core.call import Call, Options, check_first_step
+from cuprnn._core.given import as_buffer, check_names, is_number
 from cuprnn._core.state import parts_of
-from cuprnn._steps import has_noise
+from cuprnn._steps import given_of, has_noise, state_shapes
 from cuprnn.backends.interface import Rates
 from cuprnn.jax import _sharding
-from cuprnn.jax._operands import Like, Operands
+from cuprnn.jax._operands import Like, Operands, Settings
 from cuprnn.packing._packed import batch_of_lengths
 from cuprnn.spec import Spec, cell_name
 from cuprnn.weights import Weights, size_of
@@ -27,18 +29,22 @@ def checked(
     spec: Spec, flat: jax.Array | Like, x: jax.Array, state: object, options: Options, is_step: bool = False
 ) -> tuple[Rates, Operands]:
     """The rates that act, and the arrays. The functional API's own checks run on stand-ins for those."""
-    lengths, given = options.lengths, (*parts_of(state, "state", spec), options.mask, options.reset)
-    *states, mask, reset = (None if each is None else jnp.asarray(each) for each in given)
+    lengths, passed = options.lengths, (*parts_of(state, "state", spec), options.mask, options.reset)
+    *states, mask, reset = (None if each is None else jnp.asarray(each) for each in passed)
     if flat.shape != (size_of(spec),):
         raise ValueError(
             f"flat must be a contiguous vector of shape ({size_of(spec)},); got shape {flat.shape}"
         )
     dtype, h = _arrays.as_dtype(flat.dtype), states[0]
     w = cast(Weights, SimpleNamespace(spec=spec, flat=_stand_in(flat), dtype=dtype, device="cpu"))
-    x_like, parts, flags = jax.tree.map(_stand_in, (x, states, {"mask": mask, "reset": reset}))
+    check_names(options.given, given_of(spec), cell_name(spec))
+    given = {name: _as_given(name, (options.given or {})[name], dtype) for name in given_of(spec)}
+    x_like, parts, others = jax.tree.map(
+        _stand_in, (x, states, {"mask": mask, "reset": reset, "given": given})
+    )
     if h is not None and h.dtype == _arrays.accumulator(dtype):  # h may be float32
         parts[0] = _stand_in(Like(h.shape, dtype))
-    call = Call("train", w, x_like, parts, options._replace(**flags), is_step)
+    call = Call("train", w, x_like, parts, options._replace(**others), is_step)
     call.check_again(w, options)
     if call.is_exact and h is not None and h.dtype == dtype and _is_carried(h):
         raise TypeError(
@@ -51,7 +57,32 @@ def checked(
         is_traced = isinstance(lengths, jax.core.Tracer)
         batch_of_lengths(_stand_in(lengths) if is_traced else jax.device_get(lengths), call.steps, call.size)
         lengths = jnp.asarray(lengths, jnp.int32)
-    return call.operator.rates, Operands(flat, x, tuple(states), lengths, mask, reset)
+    flat_states = tuple(map(_flattened, states, state_shapes(spec)))
+    return call.operator.rates, Operands(flat, x, flat_states, tuple(given.values()), lengths, mask, reset)
+
+
+def as_asked(settings: Settings, operands: Operands, shown: Sequence[jax.Array]) -> Any:
+    """y, or those of the flat outputs that were asked for by name."""
+    outputs = settings.operator("cpu", False, operands).outputs
+    return tuple(each.from_buffer(shown[each.index]) for each in outputs) or shown[0]
+
+
+def with_axes(spec: Spec, states: Sequence[jax.Array]) -> list[jax.Array]:
+    """Flat states as the caller has them."""
+    pairs = zip(states, state_shapes(spec), strict=True)
+    return [state.reshape(*state.shape[:-1], *own) for state, own in pairs]
+
+
+def _flattened(state: jax.Array | None, own: tuple[int, ...]) -> jax.Array | None:
+    return state if state is None or len(own) == 1 else jax.lax.collapse(state, state.ndim - len(own))
+
+
+def _as_given(name: str, value: Any, dtype: _arrays.DType) -> jax.Array:
+    """A number takes the weights' type, also where `jit` has traced it."""
+    if is_number(value):
+        return jnp.asarray(as_buffer(name, value, dtype, "cpu"))
+    array = jnp.asarray(value)
+    return array.astype(dtype) if array.weak_type and jnp.issubdtype(array.dtype, jnp.floating) else array
 
 
 def _stand_in(array: jax.Array | Like) -> np.ndarray:

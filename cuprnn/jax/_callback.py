@@ -17,9 +17,19 @@ from cuprnn import _arrays
 from cuprnn._arrays import DType
 from cuprnn._core import choice
 from cuprnn._core.call import check_first_step
+from cuprnn._core.operator import Operator
 from cuprnn._core.prepared import PreparedCall
 from cuprnn.backends.batch import Batch, full_batch, ragged_batch
-from cuprnn.backends.interface import Memory, Rates, Saved, Scalars, Signature, Storage, state_buffer
+from cuprnn.backends.interface import (
+    Memory,
+    Rates,
+    Saved,
+    Scalars,
+    Signature,
+    Storage,
+    output_buffers,
+    state_buffer,
+)
 from cuprnn.backends.memory import memory_on
 from cuprnn.jax._memory import ALIGNMENT, GpuBuffer, GpuMemory
 from cuprnn.jax._operands import (
@@ -43,37 +53,63 @@ _TAKE_THE_TAPE = ("cuda",)
 
 
 def forward(platform: str, operands: Operands, *, settings: Settings, tape_like: Like | None) -> Any:
-    """y, the final states and a tape, or `None` for it."""
+    """y with the further outputs, the final states and a tape, or `None` for it."""
     if tape_like is None and not settings.seeded:
         return _forward(platform, settings, operands, None)
     needed = tape_like_on(devices_of(platform), settings, operands)
     if tape_like is not None and tape_like.size >= needed.size:
         return _forward(platform, settings, operands, tape_like)
     # Only training draws masks, and it always fills a tape.
-    y, states, _ = _forward(platform, settings, operands, needed if settings.seeded else None)
-    return y, states, None if tape_like is None else jnp.zeros_like(tape_like)
+    shown, states, _ = _forward(platform, settings, operands, needed if settings.seeded else None)
+    return shown, states, None if tape_like is None else jnp.zeros_like(tape_like)
 
 
 def backward(
     platform: str, operands: Operands, tape: jax.Array, cotangents: Any, *, settings: Settings, need: Need
 ) -> Any:
-    """The gradients of the weights, x and the states."""
+    """The gradients of the weights, x, the states and the given values."""
     needed = tape_like_on(devices_of(platform), settings, operands)
     if tape.size < needed.size:  # it was sized for another platform, and is empty
         tape = _forward(platform, settings, operands, needed)[2]
-    (dy, dfinal), (dw, dx, dstates) = cotangents, gradients_like(settings, need, operands)
-    arguments = {"tape": tape, "dy": dy, **_by_name("dfinal", settings.dtype, dfinal)}
+    (dshown, dfinal), (dw, dx, dstates, dgiven) = cotangents, gradients_like(settings, need, operands)
+    operator = settings.operator("cpu", True, operands)
+    arguments = {f"d{name}": each for name, each in zip(_shown_names(operator), dshown, strict=True)}
+    if settings.output is None:
+        del arguments["dy"]
+    arguments |= {"tape": tape, **_by_name("dfinal", settings.dtype, dfinal)}
     results = {"dw": dw, "dx": dx, "spent tape": tape if platform in _TAKE_THE_TAPE else None}
     results |= jax.eval_shape(functools.partial(_by_name, "dinitial", settings.dtype), dstates or ())
+    names, shapes = [f"d{each.buffer}" for each in operator.given], operator.shapes(*operands.x.shape[-3:-1])
+    for name, shape, like in zip(names, shapes.dgiven, dgiven, strict=True):
+        results[name] = None if like is None else Like(shape, _arrays.accumulator(settings.dtype))
     found = _call(platform, settings, operands, arguments, results)
-    return found.get("dw"), found.get("dx"), dstates and _in_order("dinitial", found, len(dstates))
+    dgiven = tuple(
+        None if like is None else _added_up(found[name], like)
+        for name, like in zip(names, dgiven, strict=True)
+    )
+    return found.get("dw"), found.get("dx"), dstates and _in_order("dinitial", found, len(dstates)), dgiven
+
+
+def _added_up(shares: jax.Array, like: Like) -> jax.Array:
+    """Each member, layer and direction has written its own share of a given value's gradient."""
+    return shares.sum(range(shares.ndim - 2)).astype(like.dtype).reshape(like.shape)
+
+
+def _shown_names(operator: Operator) -> list[str]:
+    return ["y", *output_buffers(operator.task(False, False, ()))]
 
 
 def _forward(platform: str, settings: Settings, operands: Operands, tape_like: Like | None) -> Any:
-    y, states = results_like(settings, operands)
+    shown, states = results_like(settings, operands)
+    operator = settings.operator("cpu", tape_like is not None, operands)
+    names, y = _shown_names(operator), Like(operator.shapes(*operands.x.shape[-3:-1]).y, settings.dtype)
+    is_dropped = settings.output is None
     results = jax.eval_shape(functools.partial(_by_name, "final", settings.dtype), states)
-    found = _call(platform, settings, operands, {}, results | {"y": y, "tape": tape_like})
-    return found["y"], _in_order("final", found, len(states)), found.get("tape")
+    results |= dict(zip(names, (None if is_dropped and operator.checkpoint else y, *shown[1:]), strict=True))
+    found = _call(platform, settings, operands, {}, results | {"tape": tape_like})
+    if is_dropped:
+        found["y"] = jnp.zeros_like(shown[0])
+    return tuple(found[name] for name in names), _in_order("final", found, len(states)), found.get("tape")
 
 
 def _by_name(end: str, dtype: DType, states: Sequence[jax.Array | None]) -> dict[str, jax.Array]:
@@ -97,7 +133,9 @@ def _call(
 ) -> dict[str, jax.Array]:
     """Run a pass on the operands and further `arguments`. Whatever is `None` is left out."""
     initial = _by_name("initial", settings.dtype, operands.states)
-    arguments = operands._asdict() | {"states": None} | initial | arguments
+    pairs = zip(settings.operator("cpu", False, operands).given, operands.given, strict=True)
+    given = {form.buffer: each for form, each in pairs}
+    arguments = operands._asdict() | {"states": None, "given": None} | given | initial | arguments
     arguments, results = (
         {name: array for name, array in each.items() if array is not None} for each in (arguments, results)
     )
@@ -109,7 +147,10 @@ def _call(
         retain=is_backward and not takes_tape,
     )
     taped, batch = is_backward or "tape" in results, full_batch(*operands.x.shape[-3:-1])
-    calls = {device: settings.operator(device, taped).prepare(signature) for device in devices_of(platform)}
+    calls = {
+        device: settings.operator(device, taped, operands).prepare(signature)
+        for device in devices_of(platform)
+    }
     nbytes = most(calls, lambda device: _workspace_bytes(calls[device], settings, batch, operands))
     if platform != "cpu":
         results["workspace"] = bytes_like(nbytes + ALIGNMENT)

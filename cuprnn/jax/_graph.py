@@ -23,12 +23,17 @@ class JaxEvaluator(Evaluator):
         super().__init__(roots, jnp, _arrays.accumulator(dtype), special=_SPECIAL)
         self._narrow = dtype
         self._precision = "default" if tf32 or dtype.itemsize == 2 else "highest"
+        self._tf32 = tf32
 
     def _structural(self, node: Node, args: list[Any]) -> Any:
         if node.op != "matmul":
             return super()._structural(node, args)
         left, right = (array.astype(self._narrow) for array in args)
         return jnp.matmul(left, right, precision=self._precision, preferred_element_type=self._dtype)
+
+    def _einsum(self, subscripts: str, *arrays: Any) -> Any:
+        # Not in a half type: an index may pass through it.
+        return jnp.einsum(subscripts, *arrays, precision="default" if self._tf32 else "highest")
 
 
 def _with_our_slopes(name: str) -> Callable[..., Any]:

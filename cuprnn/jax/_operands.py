@@ -8,8 +8,11 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import DType
+from cuprnn._core.checkpoint import spacing
+from cuprnn._core.given import checked_given
 from cuprnn._core.operator import Operator, operator_for
 from cuprnn._errors import Unsupported
+from cuprnn._steps import given_of, state_sizes
 from cuprnn.backends.interface import Mode, Rates
 from cuprnn.jax._memory import ALIGNMENT
 from cuprnn.spec import Spec
@@ -21,6 +24,8 @@ class Settings(NamedTuple):
     """
     Attributes:
         seeded: Whether masks are drawn. If not, zoneout acts by its expectation.
+        output: The states and taps that are asked for by name. `None` wants none, and y is then 0 wide.
+        checkpoint: As `Signature` has it.
     """
 
     spec: Spec
@@ -29,20 +34,36 @@ class Settings(NamedTuple):
     seeded: bool
     tf32: bool
     backend: str
+    output: tuple[str, ...] | None = ()
+    checkpoint: int = 0
 
     @property
     def has_gradient(self) -> bool:
         return self.seeded or not self.rates.zoneout
 
-    def operator(self, device: str, taped: bool) -> Operator:
+    def operator(self, device: str, taped: bool, operands: "Operands") -> Operator:
         mode: Mode = "train" if self.seeded or taped else "infer"
-        return operator_for(self.spec, self.dtype, device, mode, *self.rates, self.tf32, self.backend)
+        shapes = {name: each.shape for name, each in zip(given_of(self.spec), operands.given, strict=True)}
+        return operator_for(
+            self.spec,
+            self.dtype,
+            device,
+            mode,
+            *self.rates,
+            self.tf32,
+            self.backend,
+            checkpoint=True if self.checkpoint == spacing.CHOSEN else self.checkpoint or None,
+            output=self.output or (),
+            given=checked_given(self.spec, shapes, operands.x.shape[-2]),
+        )
 
 
 class Operands(NamedTuple):
-    """A call's arrays. All but the first two may be `None`, as may each state.
+    """A call's arrays. Each state may be `None`, as may all from `lengths` on.
 
     Attributes:
+        states: Flat.
+        given: In the cell's order, and in the shapes that were passed.
         lengths: (B,) int32.
         seed: Two uint32 words, the low one first. It is given only if something is drawn.
         first_step: An int32 scalar.
@@ -51,6 +72,7 @@ class Operands(NamedTuple):
     w: Any
     x: Any
     states: tuple[Any, ...]
+    given: tuple[Any, ...]
     lengths: Any = None
     mask: Any = None
     reset: Any = None
@@ -64,25 +86,32 @@ class Need(NamedTuple):
     weights: bool
     x: bool
     states: bool
+    given: tuple[bool, ...]
 
 
-def results_like(settings: Settings, operands: Operands) -> tuple[Like, tuple[Like, ...]]:
-    """y and the final states. h is float32 if it is given so, or if rounding it would lose its updates."""
-    operator = settings.operator("cpu", False)
-    shapes = operator.shapes(*operands.x.shape[-3:-1])
+def results_like(settings: Settings, operands: Operands) -> tuple[tuple[Like, ...], tuple[Like, ...]]:
+    """y with the further outputs, and the final states. All are flat.
+
+    h is float32 if it is given so, or if rounding it would lose its updates.
+    """
+    operator = settings.operator("cpu", False, operands)
+    y, (first, *_), outputs, _ = operator.shapes(*operands.x.shape[-3:-1])
     h, dtypes = operands.states[0], operator.state_dtypes
     h_dtype = _arrays.FLOAT32 if operator.needs_exact_h else dtypes[0] if h is None else h.dtype
-    states = tuple(map(Like, shapes.states, (h_dtype, *dtypes[1:])))
-    return Like(shapes.y, settings.dtype), states
+    shapes = ((*first[:-1], width) for width in state_sizes(settings.spec))
+    shown = (*y[:-1], 0) if settings.output is None else y, *outputs
+    return tuple(Like(each, settings.dtype) for each in shown), tuple(
+        map(Like, shapes, (h_dtype, *dtypes[1:]))
+    )
 
 
 def gradients_like(
     settings: Settings, need: Need, operands: Operands
-) -> tuple[Like | None, Like | None, tuple[Like, ...] | None]:
-    """Of the weights, x and every state, or `None` where they are not wanted."""
-    dw, dx = (Like(array.shape, array.dtype) for array in operands[:2])
-    dstates = results_like(settings, operands)[1]
-    return dw if need.weights else None, dx if need.x else None, dstates if need.states else None
+) -> tuple[Like | None, Like | None, tuple[Like, ...] | None, tuple[Like | None, ...]]:
+    """Of the weights, x, every state and each given value, or `None` where they are not wanted."""
+    pairs = zip((operands.w, operands.x, *operands.given), (need.weights, need.x, *need.given), strict=True)
+    dw, dx, *dgiven = (Like(array.shape, array.dtype) if wanted else None for array, wanted in pairs)
+    return dw, dx, results_like(settings, operands)[1] if need.states else None, tuple(dgiven)
 
 
 def bytes_like(nbytes: int) -> Like:
@@ -93,7 +122,9 @@ def bytes_like(nbytes: int) -> Like:
 def tape_like_on(devices: list[str], settings: Settings, operands: Operands) -> Like:
     steps, size = operands.x.shape[-3:-1]
     sizes = steps, size, operands.mask is not None, operands.reset is not None, operands.states
-    return bytes_like(most(devices, lambda device: settings.operator(device, True).tape_bytes(*sizes)))
+    return bytes_like(
+        most(devices, lambda device: settings.operator(device, True, operands).tape_bytes(*sizes))
+    )
 
 
 def most(devices: Iterable[str], nbytes: Callable[[str], int]) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from cuprnn import _arrays, weights
+from cuprnn._compiler.nesting import flattened
 from cuprnn._compiler.stored import Limits
 from cuprnn._layout import layout_of
 from cuprnn.cells import Cell
@@ -111,10 +112,10 @@ def as_params(params: object, spec: Spec | None) -> Params:
 
 
 def checked_arrays(arrays: Mapping[str, ArrayLike], spec: object) -> dict[str, jax.Array]:
-    """A dict of named arrays, in the order of the flat vector."""
+    """A dict of named arrays, in the order of the flat vector. Nested dicts stand for names with dots."""
     if not isinstance(spec, Spec):
         raise TypeError(f"a dict of arrays needs spec=, a cuprnn.Spec such as params.spec; got {spec!r}")
-    shapes = weights.shapes_of(spec)
+    shapes, arrays = weights.shapes_of(spec), dict(flattened(arrays))
     missing, unknown = ([str(n) for n in a if n not in b] for a, b in ((shapes, arrays), (arrays, shapes)))
     if missing or unknown:
         faults = [f"{how} {', '.join(each)}" for how, each in (("lacks", missing), ("has", unknown)) if each]

@@ -81,7 +81,7 @@ def _compiled(primitive: Primitive, static: Any, *leaves: Any) -> Any:
 
 
 def forward(settings: Settings, operands: Operands, need: Need | None = None) -> Any:
-    """y, the final states and, if gradients are needed, a tape."""
+    """y with the further outputs, the final states and, if gradients are needed, a tape."""
     tape_like = None if need is None else tape_like_on(likely_devices(), settings, operands)
     return FORWARD(operands, settings=settings, need=need, tape_like=tape_like)
 
@@ -98,20 +98,27 @@ def _differentiate(leaves: Any, tangents: Any, *, tree: Any, settings: Settings,
         _refuse()
     (operands,) = tree.unflatten(leaves)
     (moved,) = tree.unflatten([None if type(each) is ad.Zero else each for each in tangents])
-    need = Need(*(bool(jax.tree.leaves(part)) for part in moved[:3]))
+    need = Need(
+        *(bool(jax.tree.leaves(part)) for part in moved[:3]), tuple(each is not None for each in moved.given)
+    )
     *results, tape = forward(settings, operands, need if settings.has_gradient else None)
-    found = TANGENT(operands, tape, moved[:3], settings=settings, need=need)
+    found = TANGENT(operands, tape, moved[:4], settings=settings, need=need)
     return jax.tree.leaves(results), jax.tree.leaves(found)
 
 
 def _transpose(cotangents: Any, *leaves: Any, tree: Any, settings: Settings, need: Need) -> list[Any]:
     if not settings.has_gradient:
         raise Unsupported("the expectation of zoneout has no gradient. Pass a seed, or set zoneout to 0")
-    operands, tape, (_, _, moved_states) = tree.unflatten(leaves)
-    dy, *dfinal = (None if type(each) is ad.Zero else each for each in cotangents)
-    dw, dx, dstates = BACKWARD(operands, tape, (dy, tuple(dfinal)), settings=settings, need=need)
+    operands, tape, (_, _, moved_states, _) = tree.unflatten(leaves)
+    present, count = (
+        tuple(None if type(each) is ad.Zero else each for each in cotangents),
+        len(operands.states),
+    )
+    dw, dx, dstates, dgiven = BACKWARD(
+        operands, tape, (present[:-count], present[-count:]), settings=settings, need=need
+    )
     dstates = [part for part, moved in zip(dstates or (), moved_states, strict=False) if moved is not None]
-    found = [None] * len(jax.tree.leaves((operands, tape))) + jax.tree.leaves((dw, dx, dstates))
+    found = [None] * len(jax.tree.leaves((operands, tape))) + jax.tree.leaves((dw, dx, dstates, dgiven))
     return [part if ad.is_undefined_primal(leaf) else None for part, leaf in zip(found, leaves, strict=True)]
 
 

@@ -13,8 +13,10 @@ from jax.typing import ArrayLike
 from cuprnn import _arrays
 from cuprnn._compiler import options
 from cuprnn._compiler import step as leaves
+from cuprnn._compiler.graph import ROWS
 from cuprnn._compiler.guards import guarded
 from cuprnn._core.call import Options
+from cuprnn._core.outputs import checked_output
 from cuprnn._core.state import State, as_state
 from cuprnn._layout import key, learned_key
 from cuprnn._steps import has_noise, state_names, step_of
@@ -31,13 +33,15 @@ def step(
     state: object = None,
     *,
     spec: Spec | None = None,
+    given: Mapping[str, ArrayLike] | None = None,
     mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
+    output: str | tuple[str, ...] = "all",
     zoneout: float = 0.0,
     seed: jax.Array | int | None = None,
     first_step: jax.Array | int | None = None,
     tf32: bool = False,
-) -> tuple[jax.Array, State]:
+) -> tuple[Any, State]:
     """`cuprnn.step` for use inside a `scan`. Returns y_t and the state.
 
     x_t is (B, I), and `mask` and `reset` are (B,). `zoneout` acts by its expectation. A cell with noise needs
@@ -58,8 +62,9 @@ def step(
     if x_t.ndim not in (2, 2 + bool(spec.ensemble)) or x_t.shape[-1] != spec.input_size:
         hint = ". For whole sequences use apply" if x_t.ndim == 3 else ""
         raise ValueError(f"x_t must be (B, input_size = {spec.input_size}); got {x_t.shape}{hint}")
-    given = Options(mask=mask, reset=reset, zoneout=zoneout, tf32=tf32)
-    rates, operands = _arguments.checked(spec, flat, x_t, state, given, is_step=True)
+    output = checked_output(spec, output)
+    chosen = Options(mask=mask, reset=reset, given=given, output=output, zoneout=zoneout, tf32=tf32)
+    rates, operands = _arguments.checked(spec, flat, x_t, state, chosen, is_step=True)
     if first_step is None and operands.states[0] is not None and has_noise(spec) and _is_fixed(seed):
         raise ValueError(
             "with this seed every step of a loop would draw the same noise. Pass the step's number as "
@@ -67,7 +72,8 @@ def step(
         )
     operands = _arguments.with_seed(operands, spec, seed, 0 if first_step is None else first_step, False)
     operands = operands._replace(w=_outside_the_loop(params, x_t) if arrays is None else arrays)
-    y, final = _run(Settings(spec, flat.dtype, rates, False, bool(tf32), "auto"), operands)
+    names = () if isinstance(output, str) else output
+    y, final = _run(Settings(spec, flat.dtype, rates, False, bool(tf32), "auto", names), operands)
     return y, as_state(spec, final)
 
 
@@ -106,41 +112,46 @@ _set_current_trace = (
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(settings: Settings, operands: Operands) -> tuple[jax.Array, list[jax.Array]]:
+def _run(settings: Settings, operands: Operands) -> tuple[Any, list[jax.Array]]:
     spec, arrays, states = settings.spec, dict(operands.w), []
     finals = results_like(settings, operands._replace(x=operands.x[..., None, :, :]))[1]
     for name, part, like in zip(state_names(spec), operands.states, finals, strict=True):
         first = arrays[learned_key(name)] if spec.learned_state else jnp.zeros((), like.dtype)
         states.append(_arguments.full_size(first if part is None else part, like))
     operands = operands._replace(w=arrays, states=tuple(states))
-    if not spec.ensemble:
-        return _layers(settings, operands, 0)
+    shown, final = _members(settings, operands) if spec.ensemble else _layers(settings, operands, 0)
+    return _arguments.as_asked(settings, operands, shown), _arguments.with_axes(spec, final)
+
+
+def _members(settings: Settings, operands: Operands) -> tuple[list[jax.Array], list[jax.Array]]:
     mask, reset = (0 if np.ndim(flags) == 2 else None for flags in (operands.mask, operands.reset))
-    axes = Operands(0, 0 if operands.x.ndim == 3 else None, 0, None, mask, reset)  # type: ignore[arg-type]
-    members = jnp.arange(spec.ensemble, dtype=jnp.uint32)
+    axes = Operands(0, 0 if operands.x.ndim == 3 else None, 0, None, None, mask, reset)  # type: ignore[arg-type]
+    members = jnp.arange(settings.spec.ensemble, dtype=jnp.uint32)
     return jax.vmap(functools.partial(_layers, settings), (axes, 0))(operands, members)
 
 
 def _layers(
     settings: Settings, operands: Operands, member: jax.Array | int
-) -> tuple[jax.Array, list[jax.Array]]:
-    """y and the new states of one model."""
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """y with the further outputs, and the new states, of one model. All are flat."""
     spec, w, wide = settings.spec, operands.w, _arrays.accumulator(settings.dtype)
     x, size, new_states = operands.x, len(operands.x), []
     flags = {options.LIVE: operands.mask, options.RESTART: operands.reset}
-    given = {leaf: each for leaf, each in flags.items() if each is not None}
-    given[options.ZONEOUT] = np.array(settings.rates.zoneout)
-    switches = options.Switches(
-        mask=operands.mask is not None,
-        reset=operands.reset is not None,
-        zoneout=settings.rates.zoneout > 0,
-        learned_state=spec.learned_state,
-    )
+    known = {leaf: each for leaf, each in flags.items() if each is not None}
+    known[options.ZONEOUT] = np.array(settings.rates.zoneout)
+    has_flags = (each is not None for each in flags.values())
+    task = settings.operator("cpu", False, operands).task(*has_flags, ())
+    sizes = task.sizes | {ROWS: size}
+    for form, (name, shape), value in zip(task.given, step_of(spec, 0).given, operands.given, strict=True):
+        if operands.mask is not None and not form.shared:  # as for x below
+            value = jnp.where(operands.mask.reshape(size, *[1] * len(shape)), value, 0)
+        known[leaves.given(name, shape, form.shared)] = value
     for layer in range(spec.num_layers):
+        switches = task.switches_of(layer)
         cell = guarded(step_of(spec, layer), switches.mask)
         # A masked step may hold NaN, which a gradient of zero does not remove.
         x = x if operands.mask is None else jnp.where(operands.mask[:, None], x, 0)
-        values = given | {leaves.x(cell.inputs): x}
+        values = known | {leaves.x(cell.inputs): x}
         values |= {leaves.parameter(kind, shape): w[key(kind, layer, 0)] for kind, shape in cell.parameters}
         for index, (name, old) in enumerate(zip(cell.states, cell.old_states, strict=True)):
             values[old] = operands.states[index][layer]
@@ -151,9 +162,10 @@ def _layers(
         for leaf in evaluator.leaves:
             if leaf.op == "uniform":
                 values[leaf] = _graph.uniform(leaf, size, operands.seed, member, layer, operands.first_step)
-            shape = (size if isinstance(extent, str) else extent for extent in leaf.shape)
+            shape = (sizes.get(extent, extent) for extent in leaf.shape)
             values[leaf] = jnp.asarray(values[leaf], wide).reshape(*shape)
-        x, *new = evaluator(values, size)
-        x = x.astype(settings.dtype)
+        found = evaluator(values, size, task.sizes)
+        x, *outputs = (jax.lax.collapse(each, 1).astype(settings.dtype) for each in found[: len(shown)])
+        new = found[len(shown) :]
         new_states.append([part.astype(old.dtype) for part, old in zip(new, operands.states, strict=True)])
-    return x, [jnp.stack(parts) for parts in zip(*new_states, strict=True)]
+    return [x, *outputs], [jnp.stack(parts) for parts in zip(*new_states, strict=True)]

@@ -1,7 +1,8 @@
 """V mapped calls as one: a larger batch if they share their weights, else an ensemble.
 
 Random numbers depend on a sequence's place in the batch and on the member, so calls that draw any run in a
-loop. So do the members of an ensemble with different lengths. A mapped array has V first.
+loop. So do the members of an ensemble with different lengths, given values or gradients of those. A mapped
+array has V first.
 """
 
 import functools
@@ -12,6 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from cuprnn import _arrays
+from cuprnn._compiler.graph import Shape
+from cuprnn._steps import given_of
 from cuprnn.jax._operands import Like, Need, Operands, Settings, gradients_like, results_like
 from cuprnn.spec import with_ensemble
 
@@ -22,16 +25,16 @@ def forward(
     (mapped,) = is_mapped
     one_by_one = functools.partial(_loop, lambda each: run(settings, each, need), is_mapped, operands)
     if size and need is None and operands.seed is None and not mapped.w:
-        y, states, _ = run(settings, _as_batch(size, mapped, operands))
-        return jax.tree.map(lambda array: _from_batch(size, array), (y, states))
-    if not _fits_ensemble(size, mapped, operands):
+        shown, states, _ = run(settings, _as_batch(size, settings, mapped, operands))
+        return jax.tree.map(lambda array: _from_batch(size, array), (shown, states))
+    if not _fits_ensemble(size, mapped, operands, need):
         return one_by_one()
     ensemble = _Ensemble(size, settings, mapped, operands)
-    y, states, _ = run(ensemble.settings, ensemble.operands(need), need)
+    shown, states, _ = run(ensemble.settings, ensemble.operands(need), need)
     # A mapped result must hold each call's own, and an ensemble's tape cannot be cut up. `backward` leaves
     # these unread, so XLA drops the loop.
     tapes = None if need is None else one_by_one()[2]
-    return jax.tree.map(ensemble.split, (y, states), results_like(settings, ensemble.one)), tapes
+    return jax.tree.map(ensemble.split, (shown, states), results_like(settings, ensemble.one)), tapes
 
 
 def backward(
@@ -48,7 +51,7 @@ def backward(
 ) -> Any:
     """Each call has a gradient of the weights, so they cannot be one batch."""
     mapped, _, mapped_cotangents = is_mapped
-    if not _fits_ensemble(size, mapped, operands):
+    if not _fits_ensemble(size, mapped, operands, need):
         each = functools.partial(run, settings=settings, need=need)
         return _loop(each, is_mapped, operands, tape, cotangents)
     ensemble = _Ensemble(size, settings, mapped, operands)
@@ -59,8 +62,9 @@ def backward(
     return jax.tree.map(ensemble.split, found, gradients_like(settings, need, ensemble.one))
 
 
-def _fits_ensemble(size: int, mapped: Operands, operands: Operands) -> bool:
-    return size > 0 and operands.seed is None and not mapped.lengths and any(jax.tree.leaves(mapped))
+def _fits_ensemble(size: int, mapped: Operands, operands: Operands, need: Need | None) -> bool:
+    have_their_own = mapped.lengths or any(mapped.given) or (need is not None and any(need.given))
+    return size > 0 and operands.seed is None and not have_their_own and any(jax.tree.leaves(mapped))
 
 
 def _loop(function: Callable[..., Any], is_mapped: Any, *arguments: Any) -> Any:
@@ -76,14 +80,21 @@ def _with_calls(size: int, array: jax.Array, mapped: bool) -> jax.Array:
     return array if mapped else jnp.broadcast_to(array, (size, *array.shape))
 
 
-def _as_batch(size: int, mapped: Operands, operands: Operands) -> Operands:
+def _as_batch(size: int, settings: Settings, mapped: Operands, operands: Operands) -> Operands:
     def join(axis: int, array: jax.Array, is_mapped: bool) -> jax.Array:
         array = jnp.moveaxis(_with_calls(size, array, is_mapped), 0, axis - 1)
         return jax.lax.collapse(array, array.ndim + axis - 1, array.ndim + axis + 1)
 
     x, states = jax.tree.map(functools.partial(join, -2), operands[1:3], mapped[1:3])
-    lengths, mask, reset = jax.tree.map(functools.partial(join, -1), operands[3:6], mapped[3:6])
-    return Operands(operands.w, x, states, lengths, mask, reset)
+    lengths, mask, reset = jax.tree.map(functools.partial(join, -1), operands[4:7], mapped[4:7])
+
+    def join_given(array: jax.Array, is_mapped: bool, shape: Shape) -> jax.Array:
+        if array.ndim == len(shape) + is_mapped:  # a call's sequences share it
+            return jnp.repeat(array, operands.x.shape[-2], 0) if is_mapped else array
+        return jax.lax.collapse(_with_calls(size, array, is_mapped), 0, 2)
+
+    given = tuple(map(join_given, operands.given, mapped.given, given_of(settings.spec).values()))
+    return Operands(operands.w, x, states, given, lengths, mask, reset)
 
 
 def _from_batch(size: int, array: jax.Array) -> jax.Array:
@@ -105,13 +116,13 @@ class _Ensemble:
         self.one = jax.tree.map(lambda array, skip: Like(array.shape[skip:], array.dtype), operands, mapped)
 
     def operands(self, need: Need | None) -> Operands:
-        given, mapped = self._operands, self._mapped
-        return given._replace(
-            w=_with_calls(self._size, given.w, mapped.w).reshape(-1),
-            x=self.join(given.x, mapped.x, may_share=need is None or not need.x),
-            states=jax.tree.map(self.join, given.states, mapped.states),
-            mask=self.join(given.mask, mapped.mask, 2, may_share=True),
-            reset=self.join(given.reset, mapped.reset, 2, may_share=True),
+        own, mapped = self._operands, self._mapped
+        return own._replace(
+            w=_with_calls(self._size, own.w, mapped.w).reshape(-1),
+            x=self.join(own.x, mapped.x, may_share=need is None or not need.x),
+            states=jax.tree.map(self.join, own.states, mapped.states),
+            mask=self.join(own.mask, mapped.mask, 2, may_share=True),
+            reset=self.join(own.reset, mapped.reset, 2, may_share=True),
         )
 
     def join(self, array: Any, is_mapped: bool, axes: int = 3, may_share: bool = False) -> Any:

@@ -1,12 +1,12 @@
 """What the tests of `cuprnn.jax` share."""
 
-import functools
 from typing import NamedTuple
 
 import pytest
 
 from cuprnn._core.prepared import PreparedCall
 from tests import support
+from tests.frameworks.tensor_cases import without_dstate
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -66,22 +66,27 @@ def in_types_of(results, cotangents):
 def run_case(case, device, backend="auto"):
     """`support.run` of a case, under `jit` with everything traced that may be."""
     static = dict(case.options)
+    given, dy = static.pop("given", None), tuple(case.dy) if isinstance(case.dy, list) else case.dy
     traced = {name: static.pop(name) for name in ("lengths", "mask", "reset", "seed") if name in static}
 
     @jax.jit
-    def both_ways(params, x, state, cotangents, traced):
-        function = functools.partial(ours.apply, backend=backend, **static, **traced)
-        results, pull_back = jax.vjp(function, params, x, state)
+    def both_ways(params, x, state, given, cotangents, traced):
+        def function(params, x, state, given):
+            return ours.apply(params, x, state, given=given, backend=backend, **static, **traced)
+
+        results, pull_back = jax.vjp(function, params, x, state, given)
         return *results, *pull_back(in_types_of(results, cotangents))
 
-    arguments = ours.Params.from_weights(case.w), case.x, case.state, (case.dy, case.dstate), traced
-    y, state, dw, dx, dstate = both_ways(*jax.device_put(arguments, jax.devices(device)[0]))
-    assert y.devices() == {jax.devices(device)[0]} and y.dtype == dw.flat.dtype == case.w.dtype
-    return support.named(y, state, dw.to_weights(), dx, dstate)
+    arguments = ours.Params.from_weights(case.w), case.x, case.state, given, (dy, case.dstate), traced
+    y, state, dw, dx, dstate, dgiven = both_ways(*jax.device_put(arguments, jax.devices(device)[0]))
+    first = jax.tree.leaves(y)[0]
+    assert first.devices() == {jax.devices(device)[0]} and first.dtype == dw.flat.dtype == case.w.dtype
+    return support.named(y, state, dw.to_weights(), dx, dstate, dgiven)
 
 
 def check(case, device, backend="auto"):
     expected = support.run(support.widened(case), support.CPU)
+    expected = without_dstate(expected) if case.state is None else expected
     support.assert_results_close(run_case(case, device, backend), expected, case)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from cuprnn._core.state import as_state
 from tests import support
+from tests.frameworks.tensor_cases import without_dstate
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("cuprnn.torch")
@@ -124,8 +125,5 @@ def run_case(case, device, backend):
 
 def assert_as_the_reference(found, case):
     expected = support.run(support.widened(case), support.CPU)
-    if case.state is None:  # PyTorch has nothing to give the state's gradient to
-        expected = {
-            name: each for name, each in expected.items() if not name.startswith(("dstate", "dh", "dc"))
-        }
+    expected = without_dstate(expected) if case.state is None else expected
     support.assert_results_close(found, expected, case)

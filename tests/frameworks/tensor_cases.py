@@ -1,0 +1,29 @@
+"""Those cases of `tests.core.test_tensors` in which a front end has work of its own."""
+
+import pytest
+
+# A front end's own work is the same on every back end, and the reference compiles nothing.
+BACKENDS = {"cpu": "reference", "cuda": "fused"}
+
+_QUICK = [("attention", "everything")]
+_SLOW = [
+    *(("attention", which) for which in ("only_y", "last", "shared", "own_x", "one_step")),
+    *(("fast_weights", which) for which in ("sum", "own_x")),
+    ("generator", "ensemble"),
+    ("lstm", "mul"),
+]
+each_case = pytest.mark.parametrize(
+    ("cell", "which"), [*_QUICK, *(pytest.param(*each, marks=pytest.mark.slow) for each in _SLOW)]
+)
+each_checkpoint = pytest.mark.parametrize(
+    ("cell", "settings"),
+    [
+        pytest.param("attention", {"checkpoint": 3}, marks=pytest.mark.slow, id="outputs"),
+        pytest.param("lstm", {"checkpoint": True, "output": "last"}, id="last"),
+    ],
+)
+
+
+def without_dstate(results):
+    """Where no state is passed, a framework has nothing to give its gradient to."""
+    return {name: each for name, each in results.items() if not name.startswith(("dstate", "dh", "dc"))}
