@@ -136,9 +136,9 @@ class Weights(Mapping[str, Array]):
 
     def _named(self, which: str | tuple[str, str]) -> Array:
         """A parameter's view, or that of one of its gates."""
-        return (
-            self._views.view(which, lambda both: self._gate(*both)) if type(which) is tuple else self[which]
-        )
+        if isinstance(which, str):
+            return self[which]
+        return self._views.view(which, lambda both: self._gate(*both))
 
     def _view(self, name: str) -> Array:
         slot = self._slots.get(name)

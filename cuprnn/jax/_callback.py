@@ -83,11 +83,9 @@ def backward(
     for name, shape, like in zip(names, shapes.dgiven, dgiven, strict=True):
         results[name] = None if like is None else Like(shape, _arrays.accumulator(settings.dtype))
     found = _call(platform, settings, operands, arguments, results)
-    dgiven = tuple(
-        None if like is None else _added_up(found[name], like)
-        for name, like in zip(names, dgiven, strict=True)
-    )
-    return found.get("dw"), found.get("dx"), dstates and _in_order("dinitial", found, len(dstates)), dgiven
+    pairs = zip(names, dgiven, strict=True)
+    totals = tuple(None if like is None else _added_up(found[name], like) for name, like in pairs)
+    return found.get("dw"), found.get("dx"), dstates and _in_order("dinitial", found, len(dstates)), totals
 
 
 def _added_up(shares: jax.Array, like: Like) -> jax.Array:

@@ -98,9 +98,8 @@ def _differentiate(leaves: Any, tangents: Any, *, tree: Any, settings: Settings,
         _refuse()
     (operands,) = tree.unflatten(leaves)
     (moved,) = tree.unflatten([None if type(each) is ad.Zero else each for each in tangents])
-    need = Need(
-        *(bool(jax.tree.leaves(part)) for part in moved[:3]), tuple(each is not None for each in moved.given)
-    )
+    weights, x, states = (bool(jax.tree.leaves(part)) for part in moved[:3])
+    need = Need(weights, x, states, tuple(each is not None for each in moved.given))
     *results, tape = forward(settings, operands, need if settings.has_gradient else None)
     found = TANGENT(operands, tape, moved[:4], settings=settings, need=need)
     return jax.tree.leaves(results), jax.tree.leaves(found)

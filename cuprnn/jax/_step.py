@@ -139,8 +139,7 @@ def _layers(
     flags = {options.LIVE: operands.mask, options.RESTART: operands.reset}
     known = {leaf: each for leaf, each in flags.items() if each is not None}
     known[options.ZONEOUT] = np.array(settings.rates.zoneout)
-    has_flags = (each is not None for each in flags.values())
-    task = settings.operator("cpu", False, operands).task(*has_flags, ())
+    task = settings.operator("cpu", False, operands).task(options.LIVE in known, options.RESTART in known, ())
     sizes = task.sizes | {ROWS: size}
     for form, (name, shape), value in zip(task.given, step_of(spec, 0).given, operands.given, strict=True):
         if operands.mask is not None and not form.shared:  # as for x below
@@ -162,8 +161,8 @@ def _layers(
         for leaf in evaluator.leaves:
             if leaf.op == "uniform":
                 values[leaf] = _graph.uniform(leaf, size, operands.seed, member, layer, operands.first_step)
-            shape = (sizes.get(extent, extent) for extent in leaf.shape)
-            values[leaf] = jnp.asarray(values[leaf], wide).reshape(*shape)
+            whole = [sizes[extent] if isinstance(extent, str) else extent for extent in leaf.shape]
+            values[leaf] = jnp.asarray(values[leaf], wide).reshape(whole)
         found = evaluator(values, size, task.sizes)
         x, *outputs = (jax.lax.collapse(each, 1).astype(settings.dtype) for each in found[: len(shown)])
         new = found[len(shown) :]

@@ -30,7 +30,7 @@ def remember(rounded: Tensor, exact: Tensor, owner: Tensor | None, slot: int) ->
     """
     setattr(rounded.untyped_storage(), _OWN, exact)
     if owner is not None:
-        kept, key = vars(owner.untyped_storage()), (_LAST, owner.storage_offset(), slot)
+        kept, key = vars(owner.untyped_storage()), _last_of(owner, slot)
         if is_capturing(exact) and _are_alike(kept.get(key), exact):  # the next replay reads this memory
             kept.setdefault(_CAPTURED, {})[id(kept[key])] = kept[key]
             with torch.inference_mode():
@@ -48,7 +48,7 @@ def remembered(rounded: Tensor, owner: Tensor | None, slot: int) -> Tensor | Non
     taken = None if is_replayed else _part_of(rounded, _TAKEN)
     if owner is None:
         return taken
-    last = vars(owner.untyped_storage()).get((_LAST, owner.storage_offset(), slot))
+    last = vars(owner.untyped_storage()).get(_last_of(owner, slot))
     if last is None or not _are_alike(last, rounded):
         return taken
     rounded = rounded.detach()
@@ -91,6 +91,11 @@ def _part_of(rounded: Tensor, attribute: str) -> Tensor | None:
     if rounded.shape == exact.shape and rounded.is_contiguous():
         return exact
     return exact.as_strided(rounded.shape, rounded.stride(), rounded.storage_offset())
+
+
+def _last_of(owner: Tensor, slot: int) -> str:
+    """An attribute of the owner's storage, which other modules may lie in too."""
+    return f"{_LAST}_{owner.storage_offset()}_{slot}"
 
 
 def _are_alike(exact: Tensor | None, other: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """`FlatModule`: the care of the parameters, which layers and cells share."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -118,7 +117,9 @@ class FlatModule(torch.nn.Module):
         ordered = [name for names in names_by_direction(self.spec) for name in names]
         for name in dict.fromkeys([*ordered, *shapes]):
             *path, own = self._name_of(name).split(".")
-            holder = functools.reduce(_group_in, path, self)
+            holder: torch.nn.Module = self
+            for group in path:
+                holder = _group_in(holder, group)
             holder.register_parameter(own, torch.nn.Parameter(like.new_empty(shapes[name])))
         self.reset_parameters()
 

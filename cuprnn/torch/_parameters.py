@@ -151,7 +151,7 @@ def names_by_direction(spec: Spec) -> list[list[str]]:
 
 
 def _constants(spec: Spec) -> dict[str, list[str]]:
-    found = {}
+    found: dict[str, list[str]] = {}
     for layer in range(spec.num_layers):
         cell = step_of(spec, layer)
         stops = {node for node in graph.walk(cell.roots) if node.op in ("stop_gradient", *COMPARISONS)}

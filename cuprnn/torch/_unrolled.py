@@ -147,7 +147,10 @@ class _Stack:
             found = evaluate(fixed | own | dict(zip(cell.old_states, states, strict=True)), size, sizes)
             states, shown[time] = found[:count], [each.flatten(1) for each in found[count:]]
         if not steps:
-            widths = (math.prod(sizes.get(n, n) for n in node.shape[1:]) for node in roots[count:])
+            widths = [
+                states[0].shape[1],
+                *map(math.prod, self._task.output_shapes if switches.outputs else ()),
+            ]
             return [x.new_empty(0, size, width) for width in widths], states
         return [*map(torch.stack, zip(*map(shown.get, range(steps)), strict=True))], states
 

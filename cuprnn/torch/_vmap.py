@@ -55,8 +55,8 @@ def backward(
     results = [dw.reshape(count, -1) if need_w else dw, form.unfold_x(dx) if need_x else dx]
     dstates, dgiven = others[: len(call.states)], others[len(call.states) :]
     results += map(form.unfold, dstates) if need_states else dstates
-    for index, (each, need) in enumerate(zip(dgiven, need_given, strict=True)):
-        results.append(form.unfold_given(each, index) if need and isinstance(form, _Batch) else each)
+    for index, (own, need) in enumerate(zip(dgiven, need_given, strict=True)):
+        results.append(form.unfold_given(own, index) if need and isinstance(form, _Batch) else own)
     return results, [0 if need else None for need in each_need(call, needs)]
 
 
@@ -68,7 +68,8 @@ class _Batch:
         size = _leading(call.held[0], axes.held[0], count).shape[-2]
         ranks = map(len, given_of(from_text(call.settings).spec).values())
         self._are_shared = [
-            _rank(*each) == rank for *each, rank in zip(call.given, axes.held[first:], ranks, strict=True)
+            _rank(value, axis) == rank
+            for value, axis, rank in zip(call.given, axes.held[first:], ranks, strict=True)
         ]
 
         def given(index: int, value: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from tests import support
 from tests.cells.tensors import TENSOR_CELLS, MultiHeadAttention, RandomTensors
 from tests.core.tensor_cells import Attention
 from tests.core.test_tensors import OPTIONS, RAGGED, case_of
-from tests.frameworks.tensor_cases import BACKENDS, each_case, each_checkpoint
 from tests.frameworks import jax_support
 from tests.frameworks.jax_support import check, enable_x64, jax, jnp, on_devices, ours
+from tests.frameworks.tensor_cases import BACKENDS, each_case, each_checkpoint
 
 device, passes, pytestmark = jax_support.device, jax_support.passes, jax_support.pytestmark
 
