@@ -4,7 +4,6 @@ import math
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
-from cuprnn._compiler.matrices import as_matrices
 from cuprnn._compiler.step import Step
 
 _MOST_COLUMNS = 1024  # every row repeats them, and what is computed from them
@@ -16,6 +15,8 @@ def with_given_appended(cell: Step) -> Step | None:
 
     The given values follow x in their order. A step that has neither gets a column that it never reads.
     """
+    from cuprnn._compiler.matrices import as_matrices  # `import cuprnn` need not wait for it
+
     if cell.size_names or (added := sum(math.prod(shape) for _, shape in cell.given)) > _MOST_COLUMNS:
         return None
     x, start = step.x(max(1, cell.inputs + added)), cell.inputs

@@ -9,6 +9,7 @@ Element-wise work on a feed stays in the loop, where it costs no pass through me
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -217,7 +218,8 @@ def _leaf_for(value: Node, kind: str, leaves: dict[Node, Node]) -> Node:
 def _split_mixed_operand(in_loop: dict[Node, bool], node: Node) -> Node:
     """[x, h] @ M becomes x @ M[:I] + h @ M[I:], of which the first can leave the loop.
 
-    `in_loop` keeps what earlier calls found, so that a long step is walked once.
+    Neighbours that stay in the loop stay one GEMM. `in_loop` keeps what earlier calls found, so that a long
+    step is walked once.
     """
     if node.op != "matmul" or node.args[0].op != "concatenate" or node.shape[0] != ROWS:
         return node
@@ -226,8 +228,12 @@ def _split_mixed_operand(in_loop: dict[Node, bool], node: Node) -> Node:
         in_loop[each] = _belongs_in_loop(each) or any(in_loop[arg] for arg in each.args)
     if len({in_loop[part] for part in operand.args}) == 1:
         return node
+    parts: list[Node] = []
+    for is_inside, group in itertools.groupby(operand.args, in_loop.__getitem__):
+        own = list(group)
+        parts += [graph.concatenate(own)] if is_inside else own
+    edges = itertools.pairwise(itertools.accumulate((part.width for part in parts), initial=0))
     terms = [
-        graph.matmul(part, graph.cut(matrix, start, start + part.width, axis=0))
-        for start, part in graph.parts_of(operand)
+        graph.matmul(part, graph.cut(matrix, *rows, axis=0)) for part, rows in zip(parts, edges, strict=True)
     ]
     return sum(terms[1:], terms[0])

@@ -112,7 +112,7 @@ def test_each_gemm_on_its_own_matrix(target, force, family, precision, settings)
             {"layer_norm": True, "proj_size": 5, "bidirectional": True, **EVERY_OPTION},
             "float64",
         ),
-        (cells.HighwayRNN(depth=5), "float16", {"ensemble": 2}, "5 GEMMs"),
+        (cells.HighwayRNN(depth=9), "float16", {"ensemble": 2}, "9 GEMMs"),
         pytest.param(
             ZOO["shifted_slices"],
             "float32",

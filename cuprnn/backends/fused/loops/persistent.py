@@ -14,7 +14,7 @@ from cuprnn.backends.fused.loops.interface import Arrays, GradientViews, Run
 from cuprnn.backends.fused.plan import Workload, padded
 
 MOST_LAYERS = 8  # in a wavefront
-_MOST_GEMMS, _MOST_SLOTS, _MOST_SOURCES = 4, 32, 32
+_MOST_GEMMS, _MOST_SLOTS, _MOST_SOURCES = 8, 32, 32
 
 
 class Persistent:

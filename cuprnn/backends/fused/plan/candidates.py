@@ -36,7 +36,7 @@ def tables(workload: Workload, limits: Limits) -> Iterator[Tiling]:
 def select(table: Tiling, rows: Table | int) -> Tiling:
     """Some rows of a table, or one row in Python numbers."""
     layouts = tuple(Layout(*(take(column, rows) for column in own)) for own in table.layouts)
-    return Tiling(**{name: take(getattr(table, name), rows) for name in _FIELDS} | {"layouts": layouts})
+    return replace(Tiling(*(take(getattr(table, name), rows) for name in _FIELDS)), layouts=layouts)
 
 
 def with_matrix(table: Tiling, limits: Limits) -> Tiling:
