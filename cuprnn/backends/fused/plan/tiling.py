@@ -296,7 +296,7 @@ class Tiling:
     def rounds_demand(self) -> int:
         """The same with several GEMMs, which run in the middle of the cell."""
         gemm = reduce(maximum, (part._gemm_demand(part.window) for part in self.parts))
-        addresses = (4 if self.workload.backward else 8) * len(self.layouts)
+        addresses = 5 * len(self.layouts)
         cell = self.width * (2 * self.workload.gates + 3)
         return self._lasting_registers + self.width * self.workload.passing + addresses + maximum(gemm, cell)
 

@@ -69,7 +69,7 @@ template <class L> class AccumulatorChannel {
 
  private:
   INLINE float* inbox(int turn, int source, int row) {
-    return shared.inbox[((turn & INBOXES - 1) * L::SPLIT_K + source) * TILE_SEQUENCES + row];
+    return shared.inbox[(buffer_of<INBOXES>(turn) * L::SPLIT_K + source) * TILE_SEQUENCES + row];
   }
 
   template <int N> INLINE void send_to_owner(int row, int sum, const Words<N>& words) {

@@ -44,7 +44,7 @@ template <class L> class SharedOperand {
 
   INLINE void send(int, int turn, const Operand& operand) {
     if (!coords.owner) return;
-    Word* const own = shared.words[turn & OPERAND_BUFFERS - 1][coords.tile_sequence] +
+    Word* const own = shared.words[buffer_of<OPERAND_BUFFERS>(turn)][coords.tile_sequence] +
                       coords.rank / L::SPLIT_K * L::OWN_WORDS;
     for_pieces<L>(coords, operand, [&](int word, const Piece& piece) {
       if constexpr (!L::BROADCASTS) store(own + word, piece);

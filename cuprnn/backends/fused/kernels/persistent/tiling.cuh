@@ -54,6 +54,9 @@ INLINE int unit_of(int rank, int own_unit) {
 constexpr int ROUNDS = GEMMS ? round_of(GEMMS - 1) + 1 : 0;
 constexpr int OPERAND_BUFFERS = ROUNDS > 1 ? 1 : 2, INBOXES = ROUNDS > 2 ? 1 : 2;
 
+// With one buffer it is 0. A compiler that knew would keep its address in every peer in a register.
+template <int BUFFERS> INLINE int buffer_of(int turn) { return BUFFERS > 1 ? turn & 1 : opaque(turn) >> 31; }
+
 struct LayoutSettings {
   int split_k, warps_m, warps_k, register_chunks, shared_chunks, window;
 };
