@@ -60,8 +60,8 @@ class Backward:
             *state_buffers("dinitial", call.state_shapes, call.is_exact or None) * self._needs_state,
             *[f"d{given_buffer(name)}" for name in self._dgiven],
         )
-        flags = {"wide_dw": wide_dw, "accumulate": accumulate, "retain": retain, "truncates": truncates}
-        self.prepared = call.operator.prepare(forward._replace(buffers=names, backward=True, **flags))
+        signature = forward._replace(buffers=names, backward=True, wide_dw=wide_dw, accumulate=accumulate)
+        self.prepared = call.operator.prepare(signature._replace(retain=retain, truncates=truncates))
 
     def run(
         self,

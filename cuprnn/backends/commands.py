@@ -66,7 +66,7 @@ class Recorder:
         made = (ctypes.c_uint64 * len(values))()
         address = self.keep(made)
         for index, value in enumerate(values):
-            if type(value) is Affine:
+            if isinstance(value, Affine):
                 self.fill(ctypes.c_uint64, address + 8 * index, value)
             elif value:
                 made[index] = value

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn._errors import Unavailable
 from cuprnn.layers import LSTM, Recurrent, Stream
 from tests.core.tensor_cells import Attention, FastWeights, Generator
 from tests.support import (
@@ -139,6 +140,20 @@ def test_the_order_of_the_names_in_given_does_not_matter(case):
     expected = run(case, CPU)
     for _ in range(2):
         assert_same_bits(run(case.but(given=dict(reversed(case.options["given"].items()))), CPU), expected)
+
+
+@pytest.mark.slow
+def test_another_back_end_takes_over_a_backward_that_fails(case, monkeypatch):
+    def fail(*arguments):
+        raise Unavailable("it did not compile")
+
+    monkeypatch.setattr("cuprnn._core.choice._ruled_out", {})
+    _, _, tape = cuprnn.forward(case.w, case.x, case.state, **case.options | {"backend": "auto"})
+    assert tape.backend == "cpu"
+    monkeypatch.setattr("cuprnn.backends.cpu.executable.Executable.run", fail)
+    found, expected = named(None, None, *cuprnn.backward(tape, case.dy, case.dstate)), run(case, CPU)
+    cuprnn.clear_cache()
+    assert_same_bits(found, {name: each for name, each in expected.items() if name[0] == "d"})
 
 
 def test_a_state_with_axes_may_serve_the_whole_batch():

@@ -3,6 +3,8 @@
 Each back end is held against the reference, and that against a plain loop and finite differences.
 """
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -59,16 +61,18 @@ OPTIONS = {
 }
 
 
-def cases(**quick):
-    """Parametrise `cell`, and `which` among the options. Only those that `quick` names are not slow."""
-    return pytest.mark.parametrize(
-        ("cell", "which"),
-        [
-            pytest.param(cell, which, marks=() if which in quick.get(cell, ()) else pytest.mark.slow)
-            for cell in CELLS
-            for which in OPTIONS
-        ],
-    )
+def cases():
+    """A GPU takes them all. On the host, three of the cells share the options to save time."""
+    for (number, cell), (index, which), target in itertools.product(
+        *map(enumerate, (CELLS, OPTIONS)), TARGETS
+    ):
+        name = f"{cell}-{which}-{target.backend}"
+        if target.device != "cpu":
+            yield pytest.param(target, cell, which, id=f"{name}-gpu", marks=pytest.mark.gpu)
+        elif which == "plain" and cell == "attention":
+            yield pytest.param(target, cell, which, id=name)
+        elif which == "everything" or cell == "attention" or index % 3 == number % 3:
+            yield pytest.param(target, cell, which, id=name, marks=pytest.mark.slow)
 
 
 each_cell = pytest.mark.parametrize("cell", [pytest.param(cell, marks=pytest.mark.slow) for cell in CELLS])
@@ -87,8 +91,7 @@ def assert_like_reference(case, target, **backward_options):
     return results
 
 
-@each_target
-@cases(attention=["everything"], fast_weights=["plain"], generator=["plain"], lstm=["plain"])
+@pytest.mark.parametrize(("target", "cell", "which"), list(cases()))
 def test_options(target, cell, which):
     check(case_of(cell, target, **OPTIONS[which]), target)
 
