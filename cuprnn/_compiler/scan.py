@@ -22,7 +22,7 @@ its sequence's. The operation "total" is the way back: the sum over each sequenc
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cuprnn._cache import cached
@@ -131,9 +131,9 @@ class Scan:
             after["dw", "learned", index] += graph.reduce("sum", last, 0)
 
         known = _leaves_for(self.tape) | dict(zip(self._dstates, self.states, strict=True))
-        body, after = _rewritten(_numbered("new", dstates), known), _rewritten(after, known)
+        body, after = _rewritten(_numbered("new", dstates), known), _rewritten(after, known, _as_one_sum)
         handed, reads = _handed_over(body, after, graph.rewrite(dfeeds, known))
-        after = dict(zip(after, graph.rewrite(after.values(), reads, _by_sequence), strict=True))
+        after = _rewritten(after, reads, _by_sequence)
         hoisted = Hoisted()
         body, after = hoisted.out_of(body | handed, True), hoisted.out_of(after, False)
         return Program(hoisted.stores, body, after)
@@ -263,14 +263,29 @@ def _of_one_row(total: Node) -> Node:
     return total.args[0]
 
 
+def _is_narrow(node: Node) -> bool:
+    """Whether it is a sum over the rows with too few elements to share out, and no GEMM."""
+    is_plain = _sums_rows(node) and node.op in ("sum", "contract") and not is_matrix_product(node)
+    return is_plain and graph.elements(node.shape) < _WIDE
+
+
+def _as_one_sum(node: Node) -> Node:
+    """A parameter that a step uses several times has one sum over the rows."""
+    if node.op != "add" or not all(_is_narrow(arg) and arg.shape == node.shape for arg in node.args):
+        return node
+    return graph.reduce("sum", _of_one_row(node.args[0]) + _of_one_row(node.args[1]), 0)
+
+
 def _by_sequence(node: Node) -> Node:
-    """A sum over the rows with few elements is taken for each sequence first, so that more can share it."""
-    is_narrow = _sums_rows(node) and node.op in ("sum", "contract") and graph.elements(node.shape) < _WIDE
-    return (
-        graph.reduce("sum", _total(_of_one_row(node)), 0)
-        if is_narrow and not is_matrix_product(node)
-        else node
-    )
+    """A narrow sum is taken over each sequence's steps first, and only then over the other axes."""
+    if not _is_narrow(node):
+        return node
+    if node.op == "contract" and terms_of(node) <= 2 * _WIDE:
+        total = _total(node.args[0] * node.args[1])
+        return functools.reduce(
+            lambda own, axis: graph.reduce("sum", own, axis), reversed(node.attribute), total
+        )
+    return graph.reduce("sum", _total(_of_one_row(node)), 0)
 
 
 def _total(node: Node) -> Node:
@@ -286,5 +301,7 @@ def _leaves_for(stores: Stores) -> dict[Node, Node]:
     return {node: graph.leaf(name, node.shape) for name, node in stores.items()}
 
 
-def _rewritten(stores: Stores, replacements: Mapping[Node, Node]) -> Stores:
-    return dict(zip(stores, graph.rewrite(stores.values(), replacements), strict=True))
+def _rewritten(
+    stores: Stores, replacements: Mapping[Node, Node], rule: Callable[[Node], Node] = lambda node: node
+) -> Stores:
+    return dict(zip(stores, graph.rewrite(stores.values(), replacements, rule), strict=True))

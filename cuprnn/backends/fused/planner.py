@@ -124,11 +124,11 @@ class Planner:
     ) -> ScanPass:
         """One serves all batches up to a power of four, and all values of the named sizes."""
         task, spec, about = self.task, self.task.spec, max(16, 4 ** math.ceil((size - 1).bit_length() / 2))
-        counts = len(task.states), spec.directions, self.chains
+        counts = len(task.states), spec.directions, self.chains, about
         setting = Setting(
             self.gpu.limits, self.precision, tuple(sorted(task.sizes)), *counts, task.narrow_states, backward
         )
-        return pass_of(task.scan(layer), setting, about, masked and backward, task.learned, unwanted)
+        return pass_of(task.scan(layer), setting, masked and backward, task.learned, unwanted)
 
     @cached(4096)
     def scan_tape(self, layer: int) -> tuple[dict[Name, int], int]:

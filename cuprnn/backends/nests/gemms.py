@@ -8,11 +8,13 @@
 G counts the independent products. The axes behind a star may be any number, named ones too.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import Node, Size
+from cuprnn._compiler.graph import Node, Shape, Size
 
 
 def as_gemm(node: Node, packs: int = 0) -> Node | None:
@@ -62,6 +64,19 @@ def as_gemm(node: Node, packs: int = 0) -> Node | None:
     order += [*k, *ones]
     whole = graph.reshape(product, tuple(node.shape[axis] for axis in order))
     return graph.permute(whole, [order.index(axis) for axis in range(len(order))])
+
+
+def split(gemm: Node, count: int, product: Callable[[Node, Node, Shape], Node]) -> Node:
+    """An "nt" as the sum of `count` parts of K. `product(left, right, shape)` makes their one "gemm"."""
+    (left, right), (starred, groups, depth, width) = gemm.args, sizes_of(gemm)
+    left = graph.reshape(left, (*starred, groups * count, depth // count))
+    right = graph.permute(graph.reshape(right, (1, groups, width, count, depth // count)), (0, 1, 3, 2, 4))
+    right = graph.reshape(right, (1, groups * count, width, depth // count))
+    whole = graph.reshape(
+        product(left, right, (*starred, groups * count, width)), (*starred, groups, count, width)
+    )
+    parts = [graph.cut(whole, part, part + 1, len(starred) + 1) for part in range(count)]
+    return graph.reshape(functools.reduce(operator.add, parts), gemm.shape)
 
 
 def sizes_of(gemm: Node) -> tuple[Sequence[Size], int, int, int]:

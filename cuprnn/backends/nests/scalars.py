@@ -1,11 +1,12 @@
 """One element of a value, as a graph of scalars. Views have become the positions of its loads."""
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple, final
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Name, Node, Shape
-from cuprnn.backends.affine import Number, variable
+from cuprnn.backends.affine import Number, constant_of, terms_of, variable
 from cuprnn.backends.nests import indices
 from cuprnn.backends.nests.indices import Computed, Position
 
@@ -95,11 +96,12 @@ class Scalars:
             return self.at(parts[0][1], graph.resized(at, axis, at[axis] - parts[0][0]))
         half = len(parts) // 2
         sides = self._chosen(parts[:half], at, axis), self._chosen(parts[half:], at, axis)
-        return (
-            sides[0]
-            if sides[0] is sides[1]
-            else self._make("choose", (*sides, *_needed_by(at[axis])), (at[axis], parts[half][0]))
-        )
+        if sides[0] is sides[1]:
+            return sides[0]
+        # Neighbours that must fall on the same side get the same test.
+        index, bound = at[axis], parts[half][0]
+        index -= constant_of(index) % math.gcd(bound, *terms_of(index).values())
+        return self._make("choose", (*sides, *_needed_by(index)), (index, bound))
 
     def _load(self, place: Place) -> Scalar:
         return self._make("load", _needed_by(*place.position), place)

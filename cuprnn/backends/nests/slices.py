@@ -167,7 +167,7 @@ def _propagated(nests: Sequence[Nest], count: int, states: Mapping[Name, int | N
 
 
 def _axes(shape: Shape, count: int) -> Iterator[int]:
-    return (axis for axis, size in enumerate(shape) if axis and isinstance(size, int) and size % count == 0)
+    return (axis for axis, size in enumerate(shape) if isinstance(size, int) and size % count == 0)
 
 
 def _is_whole(nest: Nest, name: Name) -> bool:

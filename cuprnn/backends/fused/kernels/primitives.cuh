@@ -69,6 +69,17 @@ INLINE Word round_to_tf32(float value) {
   return bits;
 }
 
+// NaN if either is.
+INLINE double larger(double a, double b) { return a > b || a != a ? a : b; }
+INLINE float larger(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
 // Good to 11 bits.
 INLINE float rough_tanh(float x) {
 #if __CUDA_ARCH__ >= 750
@@ -117,6 +128,11 @@ template <class Value> INLINE Value* row_of(Value* first, int row, int pitch) {
 
 // A load of what no thread of this launch writes. The compiler may move it past stores and barriers.
 template <class Value> INLINE Value load_unchanging(const Value* source) { return __ldg(source); }
+INLINE Vector<double, 4> load_unchanging(const Vector<double, 4>* source) { return *source; }
+INLINE Vector<float, 4> load_unchanging(const Vector<float, 4>* source) {
+  const float4 four = __ldg(reinterpret_cast<const float4*>(source));
+  return {four.x, four.y, four.z, four.w};
+}
 
 // Warps.
 
@@ -298,8 +314,9 @@ INLINE void sync_blocks(Index* arrivals, int blocks) {
   if (threadIdx.x == 0) {
     auto* const counter = reinterpret_cast<unsigned long long*>(arrivals);
     release_fence();
-    const unsigned long long all = (atomicAdd(counter, 1ull) / blocks + 1) * blocks;
-    while (*static_cast<volatile unsigned long long*>(counter) < all);
+    unsigned long long arrived = atomicAdd(counter, 1ull) + 1;
+    const unsigned long long all = (arrived + blocks - 1) / blocks * blocks;
+    while (arrived < all) arrived = *static_cast<volatile unsigned long long*>(counter);
     acquire_fence();
   }
   __syncthreads();

@@ -4,6 +4,13 @@
 // step's small inputs, which are loaded one step ahead.
 #include "scan/nests.cuh"
 
+struct RowTeam : BlockTeam {
+  const At own;
+
+  static INLINE Word rows(Axis) { return 1; }
+  INLINE At at(Axis, Word) const { return own; }
+};
+
 // The loads of each nest start before `work`, and are stored after it.
 template <class Work> INLINE void while_fetching(const Io&, const At&, List<>, Work work) { work(); }
 
@@ -30,18 +37,18 @@ CROWDED_KERNEL(time_loop, THREADS, SET_BLOCKS_PER_SM, Arguments) {
   };
 
   At now = at(0);
-  run_all(io, BlockTeam{now}, Enter{});
+  run_all(io, RowTeam{{}, now}, Enter{});
   if (steps) while_fetching(io, now, Ahead{}, [] {});
   sync_block();
 #pragma unroll 1
   for (int count = 0; count < steps; count++) {
     const At next = at(count + 1);
     while_fetching(io, next, Ahead{}, [&] {
-      run_levels(io, now, Levels{});
-      run_all(io, BlockTeam{now}, LastLevel{});
+      run_levels(io, RowTeam{{}, now}, Levels{});
+      run_all(io, RowTeam{{}, now}, LastLevel{});
     });
     sync_block();
     now = next;
   }
-  run_all(io, BlockTeam{now}, Leave{});
+  run_all(io, RowTeam{{}, now}, Leave{});
 }

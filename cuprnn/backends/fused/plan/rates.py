@@ -112,6 +112,8 @@ SCAN_L1_LATENCY = 60
 SCAN_CHIP_LATENCY = 30
 SCAN_SHUFFLE_LATENCY = 30
 SCAN_INSTRUCTION_LATENCY = 2
+SCAN_SPLIT = 60  # for each part of K whose result a nest has to add
+SCAN_NEST_INSTRUCTIONS = 8  # with which a thread finds its element
 # And what an SM does in one.
 SCAN_L2_BYTES = 36
 SCAN_MMA = 512  # multiply-adds in TF32

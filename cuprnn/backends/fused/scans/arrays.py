@@ -6,10 +6,12 @@ from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, Node, Shape, kind_of
 from cuprnn._compiler.scan import PER_SEQUENCE
 from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.runtime.compiler import Source
-from cuprnn.backends.fused.scans.code import Home, Module
+from cuprnn.backends.fused.scans.code import Module
+from cuprnn.backends.fused.scans.statements import Home
 
 _NARROW = ("x", "parameter", "learned", "given", "shown", "dshown", "dx", "dw")
 _IN_WORKSPACE = ("fixed", "context", "feed", "kept", "sum")
+_OWN = (*_IN_WORKSPACE, "taped", "traced", "temporary")
 
 
 class Setting(NamedTuple):
@@ -17,6 +19,7 @@ class Setting(NamedTuple):
     Attributes:
         sizes: The named ones, in the order in which a kernel takes them.
         chains: The members and directions.
+        size: About B.
         narrow_states: As in `Task`.
     """
 
@@ -26,6 +29,7 @@ class Setting(NamedTuple):
     states: int
     directions: int
     chains: int
+    size: int
     narrow_states: bool
     backward: bool
 
@@ -62,7 +66,7 @@ class Arrays:
             self.workspace.setdefault(name, ((SEQUENCES, *shape[1:]) if is_per_sequence else shape, 1))
         elif kind in ("shown", "dshown"):
             row = f"at.row * Index({self.setting.directions})"
-        return Home(name, row, self.is_wide(name), is_unchanging=True)
+        return Home(name, row, self.is_wide(name), is_unchanging=True, is_aligned=kind in _OWN)
 
     def is_wide(self, name: Name) -> bool:
         if kind_of(name) in ("first", "last"):

@@ -28,18 +28,22 @@ _MOST_TRIES = 6
 
 
 class BlockLoop(TimeLoop):
-    """A block owns a sequence, or a slice of one. `size` is about B."""
+    """A block owns a sequence, or a slice of one."""
 
     by_sequence = True
 
-    def __init__(self, program: Program, setting: Setting, size: int) -> None:
+    def __init__(self, program: Program, setting: Setting) -> None:
         nests = nests_of(program.body, COSTS, lambda leaf: kind_of(leaf.attribute) == "new")
-        sequences_per_sm = size * setting.chains / setting.limits.sms
+        sequences_per_sm = setting.size * setting.chains / setting.limits.sms
         slicing = _best_slicing(nests, states_of(program), sequences_per_sm)
         super().__init__(program, setting, slicing)
         self.blocks, per_sm = slicing.count, math.ceil(sequences_per_sm * slicing.count)
-        largest = max(graph.elements(slicing.local_shape(nest.shape, axis)) for nest, axis in slicing.nests)
-        most = min(MOST_THREADS, max(2 * WARP, THREADS_PER_SM // per_sm), max(WARP, largest))
+        levels = [list(level) for _, level in itertools.groupby(slicing.nests, lambda each: each[0].level)]
+        sizes = (
+            [graph.elements(slicing.local_shape(nest.shape, axis)) for nest, axis in own] for own in levels
+        )
+        largest = max(sum(padded(size, WARP) for size in own) for own in sizes)
+        most = min(MOST_THREADS, max(2 * WARP, THREADS_PER_SM // per_sm), largest)
         self._threads = 1 << most.bit_length() - 1
         self._together = min(per_sm, max(1, THREADS_PER_SM // self._threads))
         self._read = self._place_arrays()
@@ -50,10 +54,9 @@ class BlockLoop(TimeLoop):
         )
         is_cached = far * self._together <= _L1_BYTES
         latency = rates.SCAN_L1_LATENCY if is_cached else rates.SCAN_L2_LATENCY
-        keeps_fixed = self._together * self._threads <= MOST_THREADS
-        team = Team(self._threads, is_on_chip=own.is_on_chip, latency=latency, keeps_fixed=keeps_fixed)
-        levels = itertools.groupby(slicing.nests, lambda each: each[0].level)
-        self._levels = [self._planned(list(level), team) for _, level in levels]
+        registers = 64 if self._together * self._threads <= MOST_THREADS else 32
+        team = Team(self._threads, is_on_chip=own.is_on_chip, latency=latency, registers=registers)
+        self._levels = [self._planned(level, team) for level in levels]
         busy = max(sum(level.issue for level in self._levels), 0 if is_cached else far / rates.SCAN_L2_BYTES)
         alone = sum(max(level.issue, level.latency) + rates.SCAN_BLOCK_BARRIER for level in self._levels)
         self.time = max(per_sm * busy, alone * ceil_div(per_sm, self._together))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import ROWS, Node, kind_of
+from cuprnn._compiler.graph import ROWS, Node, Shape, kind_of
 from cuprnn._compiler.scan import Program
 from cuprnn.backends.fused.plan import ceil_div, rates
 from cuprnn.backends.fused.runtime.launches import Kernel
@@ -13,13 +13,14 @@ from cuprnn.backends.fused.scans import tiles
 from cuprnn.backends.fused.scans.arrays import Setting
 from cuprnn.backends.fused.scans.code import listed
 from cuprnn.backends.fused.scans.loop import MOST_THREADS, Level, TimeLoop
-from cuprnn.backends.fused.scans.mapping import WARP, Team
+from cuprnn.backends.fused.scans.mapping import Team
 from cuprnn.backends.nests import gemms, slices
 from cuprnn.backends.nests.fusion import Costs, Nest, nests_of
 
 COSTS = Costs(barrier=20000, element=30)
 LEAST_GEMM = 2048  # multiply-adds for a row
-_NARROWEST, _MOST_SHARED_BYTES = 8, 96 << 10
+RING_BYTES = 80 << 10  # the rest of shared memory is for matrices that stay
+_NARROWEST, _MOST_ROWS = 8, 4
 _DENSE = ("state", "new", "fixed", "feed", "taped", "kept")
 
 
@@ -33,31 +34,43 @@ class Phase(NamedTuple):
 
 
 class GridLoop(TimeLoop):
-    """All blocks share each step. `size` is about B."""
+    """All blocks share each step."""
 
     by_sequence = False
 
-    def __init__(self, program: Program, setting: Setting, size: int) -> None:
-        program, limits = _with_gemms(program), setting.limits
+    def __init__(self, program: Program, setting: Setting) -> None:
+        limits, self._size = setting.limits, setting.size
+        self.blocks = max(1, limits.sms // setting.chains) if limits.cooperative else 1
+        ring = min(limits.shared_bytes, RING_BYTES) // setting.itemsize
+        uses_mma = limits.has_mma and setting.gemm_precision == "tf32"
+        self._hardware = tiles.Hardware(
+            uses_mma, setting.itemsize, ring, limits.shared_bytes // setting.itemsize - ring
+        )
+        program = self._with_gemms(program)
         self._nests = nests_of(program.body, COSTS, lambda leaf: kind_of(leaf.attribute) in _DENSE)
         super().__init__(program, setting, slices.whole(self._nests))
-        self._size, self.blocks = size, max(1, limits.sms // setting.chains) if limits.cooperative else 1
-        self._uses_mma = limits.has_mma and setting.gemm_precision == "tf32"
-        self._room = min(limits.shared_bytes, _MOST_SHARED_BYTES) // setting.itemsize
+        self._resident = 0  # elements of shared memory, after the ring
+        self._rows = min(_MOST_ROWS, ceil_div(self._size, self.blocks))  # that a block takes at once
+
+        # The largest GEMMs come first, since they gain the most from a matrix that stays.
+        segments = _segments(self._nests)
+        work = {n: self._problems(own[0]) for n, own in enumerate(segments) if own[0][0].combine == "gemm"}
+        order = sorted(work, key=lambda n: -sum(problem.multiply_adds for problem in work[n]))
+        products = {n: self._multiplying(segments[n][0], work[n]) for n in order}
 
         # The best phases so far, by whether the first and the last are by row: only that joins two steps.
         ways: list[list[Phase]] = [[]]
-        for levels in _segments(self._nests):
-            if levels[0][0].combine == "gemm":
-                multiplying = self._multiplying(levels[0])
-                ways = [[*way, multiplying] for way in ways]
-            else:
-                ways = self._continued(ways, levels)
+        for number, levels in enumerate(segments):
+            ways = (
+                [[*way, products[number]] for way in ways]
+                if number in products
+                else self._continued(ways, levels)
+            )
         self._phases = min(ways, key=_time_of_step)
         self.time = _time_of_step(self._phases)
 
     def write(self) -> None:
-        phases, most, own = [], 1, self._private
+        phases, most, own = [], self._hardware.ring + self._resident if self._resident else 1, self._private
         for kind, _, levels, products in self._phases:
             self._keep_on_chip([nest for level in levels for nest, _ in level.nests if kind == "ByRow"])
             if kind == "Spread":
@@ -65,9 +78,10 @@ class GridLoop(TimeLoop):
             else:
                 multiplied = (self._module.gemm(nest, tiling, own.home) for nest, tiling in products)
                 phases.append(listed([*multiplied, *map(self._written, levels)], kind))
-            most = max(most, own.end, *(tiling.shared_elements for _, tiling in products))
+            most = max(most, own.end, *(tiling.ring_elements for _, tiling in products))
         lists = {"Phases": listed(phases), **self._ends()}
-        macros = {"threads": MOST_THREADS, "blocks": self.blocks, "uses_mma": self._uses_mma}
+        macros = {"threads": MOST_THREADS, "blocks": self.blocks, "uses_mma": self._hardware.uses_mma}
+        macros |= {"copies_async": self._setting.limits.has_mma, "rows_at_once": self._rows}
         source = self._setting.source(
             "scan_grid.cu", self._module, lists, **macros, ends_by_row=all(_ends(self._phases))
         )
@@ -84,13 +98,15 @@ class GridLoop(TimeLoop):
         moved = [own.bytes_moved(level) / rates.SCAN_L2_BYTES for level in levels]
         spread = [self._planned(cut, team) for cut in cuts]
         self._keep_on_chip([nest for level in levels for nest in level])
-        by_row = [self._planned(cut, Team(MOST_THREADS, is_on_chip=own.is_on_chip)) for cut in cuts]
+        by_row = [
+            self._planned(cut, Team(MOST_THREADS, rows=self._rows, is_on_chip=own.is_on_chip)) for cut in cuts
+        ]
 
         for wide, narrow, cycles in zip(spread, by_row, moved, strict=True):
             time = max(wide.issue, cycles * self._size / self.blocks) + wide.latency
             found = [[*way, Phase("Spread", time, [wide])] for way in ways]
-            time = max(narrow.issue, cycles) + narrow.latency + rates.SCAN_BLOCK_BARRIER
-            time *= ceil_div(self._size, self.blocks)
+            time = max(narrow.issue, cycles * self._rows) + narrow.latency + rates.SCAN_BLOCK_BARRIER
+            time *= ceil_div(self._size, self.blocks * self._rows)
             for way in ways:
                 last = way[-1] if way and way[-1].kind == "ByRow" else Phase("ByRow", 0)
                 joined = Phase("ByRow", last.time + time, [*last.levels, narrow])
@@ -98,55 +114,66 @@ class GridLoop(TimeLoop):
             ways = list({_ends(way): way for way in sorted(found, key=_time_of, reverse=True)}.values())
         return ways
 
-    def _multiplying(self, nests: list[Nest]) -> Phase:
-        """The GEMMs share the blocks by their work."""
-        nodes, found, first, time = [node for nest in nests for node in nest.terms], [], 0, 0.0
-        total, hardware = (
-            sum(map(tiles.multiply_adds, nodes)),
-            (self._uses_mma, self._setting.itemsize, self._room),
-        )
-        for nest, node in zip(nests, nodes, strict=True):
-            blocks = max(1, self.blocks * tiles.multiply_adds(node) // total)
-            tiling, cycles = tiles.best_tiles(node, self._size, blocks, MOST_THREADS // WARP, *hardware)
-            found.append((nest, tiling._replace(first_block=first)))
+    def _problems(self, nests: list[Nest]) -> list[tiles.Problem]:
+        return [tiles.Problem.of(node, self._size) for nest in nests for node in nest.terms]
+
+    def _multiplying(self, nests: list[Nest], problems: list[tiles.Problem]) -> Phase:
+        """The GEMMs share the blocks by their work, and each block keeps its own one's matrix."""
+        hardware = self._hardware._replace(resident=self._hardware.resident - self._resident)
+        shares = [
+            max(1, self.blocks * each.multiply_adds // sum(p.multiply_adds for p in problems))
+            for each in problems
+        ]
+        hardware = hardware if sum(shares) <= self.blocks else hardware._replace(resident=0)
+        found, first, time, start = [], 0, 0.0, self._resident
+        for nest, problem, blocks in zip(nests, problems, shares, strict=True):
+            tiling, cycles = tiles.best_tiles(problem, blocks, hardware)
+            self._resident = max(self._resident, start + tiling.resident_elements(problem.depth))
+            resident = hardware.ring + start if tiling.resident == 0 else -1
+            found.append((nest, tiling._replace(first_block=first, resident=resident)))
             first, time = first + blocks, max(time, cycles)
         return Phase("Multiply", time * ceil_div(first, self.blocks), (), found)
 
     def _keep_on_chip(self, nests: list[Nest]) -> None:
         """The temporary arrays that no other nest touches."""
-        others = (nest for nest in self._nests if not any(nest is each for each in nests))
-        shared = {name for nest in others for name in nest.arrays}
-        own = {name: shape for nest in nests for name, shape in nest.arrays.items() if name not in shared}
+        own = {
+            name: shape
+            for nest in nests
+            for name, shape in nest.arrays.items()
+            if kind_of(name) == "temporary"
+        }
+        uses = collections.Counter(name for nest in self._nests for name in nest.arrays)
+        uses.subtract(name for nest in nests for name in nest.arrays)
         self._private.put_on_chip(
-            (each for each in own.items() if kind_of(each[0]) == "temporary"), self._room // 2
+            (each for each in own.items() if not uses[each[0]]), self._hardware.ring // 2, self._rows
         )
 
+    def _with_gemms(self, program: Program) -> Program:
+        """Each has a matrix of its own, laid out as the kernel reads it."""
+        values = {graph.leaf(name, value.shape): value for name, value in program.before.items()}
+        packed: dict[Node, Node] = {}
 
-def _with_gemms(program: Program) -> Program:
-    """Each has a matrix of its own, laid out as the kernel reads it."""
-    values = {graph.leaf(name, value.shape): value for name, value in program.before.items()}
-    packed: dict[Node, Node] = {}
+        def product(left: Node, right: Node, shape: Shape) -> Node:
+            (matrix,) = graph.rewrite([right], values)
+            leaf = packed.setdefault(matrix, graph.leaf(("fixed", "packed", len(packed)), matrix.shape))
+            return graph.operation("gemm", [left, leaf], shape, "nt")
 
-    def with_packed_matrix(gemm: Node) -> Node:
-        (matrix,) = graph.rewrite([gemm.args[1]], values)
-        leaf = packed.setdefault(matrix, graph.leaf(("fixed", "packed", len(packed)), matrix.shape))
-        return graph.rebuild(gemm, [gemm.args[0], leaf])
+        def rule(node: Node) -> Node:
+            if not (found := gemms.as_gemm(node, packs=4)):
+                return node
+            gemm = found
+            while gemm.op != "gemm":
+                gemm = gemm.args[0]
+            problem = tiles.Problem.of(gemm, self._size)
+            is_large = problem.multiply_adds >= LEAST_GEMM * self._size and min(problem[2:]) >= _NARROWEST
+            if gemm.shape[0] != ROWS or not is_large:
+                return node
+            count = tiles.best_split(problem, self.blocks, self._hardware, self._size)
+            return graph.rewrite([found], {gemm: gemms.split(gemm, count, product)})[0]
 
-    def rule(node: Node) -> Node:
-        if not (found := gemms.as_gemm(node, packs=4)):
-            return node
-        gemm = found
-        while gemm.op != "gemm":
-            gemm = gemm.args[0]
-        is_wide = min(gemms.sizes_of(gemm)[2:]) >= _NARROWEST
-        if gemm.shape[0] != ROWS or not is_wide or tiles.multiply_adds(gemm) < LEAST_GEMM:
-            return node
-        return graph.rewrite([found], {gemm: with_packed_matrix(gemm)})[0]
-
-    body = dict(zip(program.body, graph.rewrite(program.body.values(), rule=rule), strict=True))
-    return Program(
-        program.before | {leaf.attribute: matrix for matrix, leaf in packed.items()}, body, program.after
-    )
+        body = dict(zip(program.body, graph.rewrite(program.body.values(), rule=rule), strict=True))
+        before = program.before | {leaf.attribute: matrix for matrix, leaf in packed.items()}
+        return Program(before, body, program.after)
 
 
 def _segments(nests: Sequence[Nest]) -> list[list[list[Nest]]]:

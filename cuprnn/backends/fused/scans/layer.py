@@ -17,7 +17,6 @@ LOOPS = BlockLoop, GridLoop
 class ScanPass:
     """
     Args:
-        size: About B.
         masked, learned: As for `Scan.backward`.
         unwanted: The gradients that backward leaves out: "dx", "dw", or a given value's.
     """
@@ -26,19 +25,16 @@ class ScanPass:
         self,
         scan: Scan,
         setting: Setting,
-        size: int,
         masked: bool,
         learned: tuple[bool, ...],
         unwanted: frozenset[Name],
     ) -> None:
-        self.loop = _loop_of(scan, setting, size, masked, learned)
-        before, body, after = self.loop.program
+        self.loop = _loop_of(scan, setting, masked, learned)
+        before, _, after = self.loop.program
         after = {name: value for name, value in after.items() if unwanted.isdisjoint((name, kind_of(name)))}
         outer = Outer(self.loop.arrays)
-        self.before, self.after = (
-            outer.work("before", _needed(before, body | after)),
-            outer.work("after", after),
-        )
+        self.before = outer.work("before", _needed(before, self.loop.buffers, after))
+        self.after = outer.work("after", after)
         self.source, self.outer_buffers = outer.source(), outer.most_buffers
         self.most_buffers = max(self.outer_buffers, len(self.loop.buffers))
 
@@ -47,9 +43,9 @@ pass_of = cached(512)(ScanPass)
 
 
 @cached(512)
-def _loop_of(scan: Scan, setting: Setting, size: int, masked: bool, learned: tuple[bool, ...]) -> TimeLoop:
+def _loop_of(scan: Scan, setting: Setting, masked: bool, learned: tuple[bool, ...]) -> TimeLoop:
     program = scan.backward(masked, learned) if setting.backward else _forward(scan, learned)
-    best = min((kind(program, setting, size) for kind in LOOPS), key=lambda loop: loop.time)
+    best = min((kind(program, setting) for kind in LOOPS), key=lambda loop: loop.time)
     best.write()
     return best
 
@@ -69,10 +65,9 @@ def _forward(scan: Scan, learned: tuple[bool, ...]) -> Program:
     return Program(before, body, after)
 
 
-def _needed(before: Stores, readers: Stores) -> Stores:
-    read = {
-        node.attribute for node in graph.walk([*readers.values(), *before.values()]) if node.op == "input"
-    }
+def _needed(before: Stores, in_loop: list[Name], after: Stores) -> Stores:
+    leaves = (node for node in graph.walk([*after.values(), *before.values()]) if node.op == "input")
+    read = {*in_loop, *(leaf.attribute for leaf in leaves)}
     return {
         name: value for name, value in before.items() if name in read or kind_of(name) in ("first", "taped")
     }

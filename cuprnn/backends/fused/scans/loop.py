@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cuprnn._compiler import graph
+from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import Name, Node, Shape, kind_of
+from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.scan import Program
 from cuprnn.backends.fused.runtime.launches import Kernel
 from cuprnn.backends.fused.scans import mapping
 from cuprnn.backends.fused.scans.arrays import Arrays, Setting
-from cuprnn.backends.fused.scans.code import Home, Homes, Module, listed
+from cuprnn.backends.fused.scans.code import Module, listed
 from cuprnn.backends.fused.scans.mapping import WARP, Lanes, Team
 from cuprnn.backends.fused.scans.private import Private
+from cuprnn.backends.fused.scans.statements import Home, Homes
 from cuprnn.backends.nests.fusion import Nest, Target
 from cuprnn.backends.nests.slices import Slicing
 
@@ -51,22 +53,60 @@ class TimeLoop:
 
     @property
     def buffers(self) -> list[Name]:
-        return self._module.buffers
+        return self._module.arguments.buffers
 
     def write(self) -> None:
         """Sets `kernel` and `summary`."""
         raise NotImplementedError
 
     def _planned(self, nests: Sequence[Cut], team: Team) -> Level:
-        shapes = ((nest, self._slicing.local_shape(nest.shape, axis)) for nest, axis in nests)
-        estimates = [mapping.best_lanes(nest, shape, team) for nest, shape in shapes]
-        return Level(nests, *mapping.side_by_side(estimates, team.threads))
+        chosen, estimates = [], []
+        for nest, axis in nests:
+            ways = [(mapping.best_lanes(own, self._slicing, axis, team), own) for own in self._layouts(nest)]
+            estimate, nest = min(ways, key=lambda way: way[0].time)
+            chosen.append((nest, axis))
+            estimates.append(estimate)
+        return Level(chosen, *mapping.side_by_side(estimates, team.threads))
+
+    def _layouts(self, nest: Nest) -> list[Nest]:
+        """With the fixed values that it reads laid out for it: its reduced axes last, or first."""
+        kept = [axis for axis in range(len(nest.shape)) if axis not in nest.reduced]
+        edge = {node for node in graph.walk(nest.terms) if node.op not in ELEMENTWISE}
+        read = (
+            node.args[0] if node.op == "broadcast" else node
+            for node in graph.walk(nest.terms, edge)
+            if node in edge
+        )
+        fixed = [
+            node for node in read if {step.kind_of(each) for each in graph.walk([node])} - {None} == {"fixed"}
+        ]
+        found = {}
+        for order in ([*kept, *nest.reduced], [*nest.reduced, *kept]):
+            back = [order.index(axis) for axis in range(len(order))]
+            moved = {node: graph.permute(self._as_array(graph.permute(node, order)), back) for node in fixed}
+            terms = tuple(graph.rewrite(nest.terms, moved))
+            found[terms] = nest._replace(terms=dict(zip(terms, nest.terms.values(), strict=True)))
+        return [own for own in found.values() if len(own.terms) == len(nest.terms)] or [nest]
+
+    def _as_array(self, value: Node) -> Node:
+        """A value of the fixed arrays, as one more of them."""
+        if value.op == "input" or (value.op == "reshape" and value.args[0].op == "input"):
+            return value
+        before = self.program.before
+        (value,) = graph.rewrite(
+            [value], {graph.leaf(name, each.shape): each for name, each in before.items()}
+        )
+        name = next((name for name, each in before.items() if each is value), ("fixed", "moved", len(before)))
+        self.program = self.program._replace(before=before | {name: value})
+        return graph.leaf(name, value.shape)
 
     def _written(self, level: Level, kind: str = "List") -> str:
         parts, private = [], self._private
         for (nest, axis), lanes in zip(level.nests, level.lanes, strict=True):
             if lanes.lanes > WARP:
-                lanes = lanes._replace(shares=private.take(MOST_THREADS // WARP * len(nest.terms)))
+                lanes = lanes._replace(
+                    shares=private.take(MOST_THREADS // WARP * len(nest.terms) * lanes.wide)
+                )
             parts.append(self._module.nest(nest, axis, lanes, private.home, private.home))
         return listed(parts, kind)
 

@@ -1,33 +1,41 @@
 """Which thread takes which element of a nest. Times are in cycles."""
 
-import collections
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, Shape, kind_of
-from cuprnn.backends.affine import Number, constant_of, terms_of, variable
+from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, kind_of
+from cuprnn._compiler.scan import PER_SEQUENCE
+from cuprnn.backends.affine import Number, constant_of, terms_of
 from cuprnn.backends.fused.plan import ceil_div, rates
+from cuprnn.backends.fused.scans.elements import FOUR, Patch, in_fours, patch_of
 from cuprnn.backends.nests import indices
 from cuprnn.backends.nests.fusion import Nest, instructions_of
-from cuprnn.backends.nests.indices import Counter, Position, Quotient, Remainder
+from cuprnn.backends.nests.indices import Counter, Quotient, Remainder
 from cuprnn.backends.nests.scalars import Place
+from cuprnn.backends.nests.slices import Slicing
 
 WARP = 32
-AT_ONCE, _MOST_AT_ONCE = 320, 8  # about so many instructions, of so many elements, are in flight in a thread
+_MOST_INSTRUCTIONS = 600  # of the elements that a thread has in flight
+_LANES_IN_WARP = [(1, True), (WARP, True), *itertools.product((2, 4, 8, 16), (True, False))]
 
 
 class Lanes(NamedTuple):
     """As `kernels/scan/nests.cuh` describes them.
 
     Attributes:
+        wide, deep: The neighbours in a `Patch`.
         are_neighbours: A result's lanes are. Otherwise those of neighbouring results are.
         is_even: No lane runs out of values.
         shares: Where in shared memory a result's warps meet.
     """
 
+    wide: int = 1
+    deep: int = 1
     lanes: int = 1
     are_neighbours: bool = True
     rounds: int = 1
@@ -42,9 +50,8 @@ class Team(NamedTuple):
 
     Attributes:
         rows, steps, sequences: The rows of all, of one sequence, and the sequences.
-        is_on_chip: Whether an array lies in shared memory.
-        latency: Of any other load.
-        keeps_fixed: It has the registers to keep a few values that are the same at every step.
+        latency: Of a load that is not from shared memory.
+        registers: Those of a thread that loads in flight may take.
     """
 
     threads: int
@@ -54,7 +61,7 @@ class Team(NamedTuple):
     sequences: int = 1
     is_on_chip: Callable[[Name], bool] = lambda name: False
     latency: float = rates.SCAN_L2_LATENCY
-    keeps_fixed: bool = False
+    registers: int = 64
 
 
 class Estimate(NamedTuple):
@@ -65,128 +72,130 @@ class Estimate(NamedTuple):
     issue: float
     latency: float
 
-
-def counters_of(shape: Shape, reduced: Sequence[int]) -> tuple[Position, list[Counter], list[Counter]]:
-    """A position, and the counters of its kept and reduced axes. Fixed axes in a row share one."""
-    position: list[Number] = [0] * len(shape)
-    found: list[list[Counter]] = [[], []]
-    for is_reduced, counters in enumerate(found):
-        axes = [
-            a
-            for a, size in enumerate(shape)
-            if (a in reduced) == is_reduced and size not in (1, ROWS, SEQUENCES)
-        ]
-        for _, group in itertools.groupby(axes, lambda axis: axis if isinstance(shape[axis], str) else None):
-            own = list(group)
-            sizes = [shape[axis] for axis in own]
-            counters.append(Counter(f"{'ik'[is_reduced]}{own[0]}", math.prod(sizes) if own[1:] else sizes[0]))
-            flat = variable(counters[-1])
-            for axis, index in zip(own, indices.unflattened(flat, sizes) if own[1:] else [flat], strict=True):
-                position[axis] = index
-    return tuple(position), found[0], found[1]
+    @property
+    def time(self) -> float:
+        return self.issue + self.latency
 
 
-def best_lanes(nest: Nest, shape: Shape, team: Team) -> Estimate:
-    """`shape` is the part of the nest's that the team takes."""
-    position, kept, reduced = counters_of(shape, nest.reduced)
-    element = nest.element(position)
-    scalars = graph.walk(value for value, _ in element)
-    loads = [each.attribute for each in scalars if each.op == "load"]
-    weight = len(element) + sum(instructions_of(each.op) for each in scalars) + 2 * len(loads)
-    stores = sum(len(places) for _, places in element)
-    count, depth = (graph.elements(tuple(each.size for each in own)) for own in (kept, reduced))
-    rows = {ROWS: team.rows, SEQUENCES: team.sequences}.get(shape[0], 1)
-    is_across = rows > 1 and 0 in nest.reduced
-    if is_across:
-        count, depth = (
-            (count * team.sequences, depth * team.steps) if nest.by_sequence else (count, depth * rows)
-        )
-    else:
-        count *= rows
-    has_fixed_count, has_fixed_depth = (
-        all(isinstance(each.size, int) for each in own) for own in (kept, reduced)
-    )
-    wait = max(
-        (rates.SCAN_CHIP_LATENCY if team.is_on_chip(p.array) else team.latency for p in loads), default=0
-    )
-
-    def estimate(lanes: int, are_neighbours: bool) -> Estimate:
-        trips, rounds = ceil_div(depth, lanes), ceil_div(count * lanes, team.threads)
-        at_once = max(1, min(_MOST_AT_ONCE * (1 + (weight < 12)), AT_ONCE // weight))
-        unrolled = ceil_div(trips, ceil_div(trips, at_once))
-        together = (
-            1
-            if is_across or lanes > WARP
-            else ceil_div(rounds, ceil_div(rounds, max(1, at_once // unrolled)))
-        )
-        is_even = has_fixed_depth and not is_across and depth % (lanes * unrolled) == 0
-        is_kept = (
-            team.keeps_fixed and (unrolled, together) == (trips, rounds) and count * lanes >= team.threads
-        )
-        repeated = (
-            place for place in loads if not (is_kept and kind_of(place.array) in ("fixed", "context"))
-        )
-        memory = sum(_transactions(place, kept, reduced, lanes, are_neighbours, team) for place in repeated)
-        joining = len(element) * math.log2(lanes)
-        per_warp = trips * max(weight / 4, memory) + joining + stores + 2
-        batches = ceil_div(rounds, together)
-        latency = batches * (ceil_div(trips, unrolled) * wait + rates.SCAN_SHUFFLE_LATENCY * math.log2(lanes))
-        latency += rounds * trips * weight * rates.SCAN_INSTRUCTION_LATENCY + rates.SCAN_BLOCK_BARRIER * 2 * (
-            lanes > WARP
-        )
-        own = Lanes(lanes, are_neighbours, together, unrolled, is_even)
-        return Estimate(own, count * lanes, ceil_div(count * lanes, WARP * team.sms) * per_warp, latency)
-
-    most = team.threads // count if team.sms == 1 and team.rows == 1 and has_fixed_count else 0
-    widths = [1 << n for n in range(11) if n == 0 or (1 << n < 2 * depth and 1 << n <= max(WARP, most))]
-    found = (estimate(n, own) for n in widths for own in (True, False) if own or 1 < n < WARP)
-    return min(found, key=lambda each: each.issue + each.latency)
-
-
-def _transactions(
-    place: Place,
-    kept: Sequence[Counter],
-    reduced: Sequence[Counter],
-    lanes: int,
-    are_neighbours: bool,
-    team: Team,
-) -> float:
-    """The cycles for which one warp's load keeps the SM's memory busy."""
-    sizes = [graph.elements((size,)) for size in place.shape]
-    offset, per_warp, addresses = indices.flattened(place.position, sizes), max(1, WARP // lanes), set()
-    for thread in range(WARP):
-        flat = divmod(thread, lanes) if are_neighbours else divmod(thread, per_warp)[::-1]
-        values: dict[Hashable, int] = {}
-        for counters, index in zip((kept, reduced), flat, strict=True):
-            for each in reversed(counters):
-                index, values[each] = divmod(index, graph.elements((each.size,)))
-        addresses.add(_evaluated(offset, values))
-    if team.is_on_chip(place.array):
-        return max(collections.Counter(address % WARP for address in addresses).values())
-    return len({address // WARP for address in addresses})
-
-
-def _evaluated(number: Number, values: dict[Hashable, int]) -> int:
-    total = constant_of(number)
-    for atom, factor in terms_of(number).items():
-        if isinstance(atom, Quotient | Remainder):
-            total += (
-                factor * divmod(_evaluated(atom.number, values), atom.divisor)[isinstance(atom, Remainder)]
-            )
-        else:
-            total += factor * values.get(atom, 0)
-    return total
+def best_lanes(nest: Nest, slicing: Slicing, axis: int | None, team: Team) -> Estimate:
+    """`axis` is the one of which the team takes a slice."""
+    found: list[Estimate] = []
+    for wide, deep in itertools.product((1, FOUR), repeat=2):
+        if patch := patch_of(nest, slicing, axis, wide, deep):
+            found += _Work(nest, patch, team).estimates(Lanes(wide, deep))
+    return min(found, key=lambda each: each.time)
 
 
 def side_by_side(estimates: Sequence[Estimate], threads: int) -> tuple[list[Lanes], float, float]:
     """A level's nests, each starting where the one before ends. With their issue time and latency."""
-    lanes, first, busy = [], 0, [0.0] * WARP
+    lanes, first, busy = [], 0, np.zeros(threads // WARP)
     for each in estimates:
-        first = 0 if each.lanes.lanes > WARP else first
-        lanes.append(each.lanes._replace(first_thread=first))
-        for part in range(
-            first * WARP // threads, ceil_div((first + min(each.threads, threads)) * WARP, threads)
-        ):
-            busy[part % WARP] += each.latency
-        first = (first + ceil_div(each.threads, WARP) * WARP) % threads
-    return lanes, sum(each.issue for each in estimates), max(busy)
+        first, warps = 0 if each.lanes.lanes > WARP else first, ceil_div(each.threads, WARP)
+        lanes.append(each.lanes._replace(first_thread=first * WARP))
+        busy[(first + np.arange(min(warps, len(busy)))) % len(busy)] += each.latency
+        first = (first + warps) % len(busy)
+    return lanes, sum(each.issue for each in estimates), float(busy.max())
+
+
+class _Work:
+    """A nest in patches of one size."""
+
+    def __init__(self, nest: Nest, patch: Patch, team: Team) -> None:
+        self._patch, self._team, scalars = patch, team, graph.walk(patch.roots)
+        self._loads = in_fours(each.attribute for each in scalars if each.op == "load")
+        self._stores = [group for term in patch.places for places in term for group in in_fours(places)]
+        self._results = sum(map(len, patch.values))
+        self._weight = len(patch.roots) * bool(nest.reduced) + 2 * len(self._loads) + 2
+        self._weight += sum(instructions_of(each.op) for each in scalars)
+        self._count, self._depth = (graph.elements(tuple(c.size for c in own)) for own in patch[:2])
+        rows = {ROWS: team.rows, SEQUENCES: team.sequences}.get(nest.shape[0], 1)
+        self._sums_rows = nest.shape[0] in (ROWS, SEQUENCES) and 0 in nest.reduced
+        self._count *= team.sequences if nest.by_sequence else 1 if self._sums_rows else rows
+        self._depth *= team.steps if nest.by_sequence else rows if self._sums_rows else 1
+
+    def estimates(self, patch: Lanes) -> Iterator[Estimate]:
+        team, count, depth = self._team, self._count, self._depth
+        is_fixed = all(isinstance(each.size, int) for each in self._patch.kept)
+        most = team.threads // count if team.sms == team.rows == 1 and is_fixed else 0
+        ways = [*_LANES_IN_WARP, *((1 << n, True) for n in range(6, most.bit_length()))]
+        ways = [way for way in ways if way[0] < 2 * depth]
+        loading, storing = (self._transactions(groups, ways) for groups in (self._loads, self._stores))
+        is_far = any(not team.is_on_chip(group[0].array) for group in self._loads)
+        wait, held = team.latency if is_far else rates.SCAN_CHIP_LATENCY, sum(map(len, self._loads))
+        at_once = max(1, min(4 * FOUR, team.registers // (held + 1), _MOST_INSTRUCTIONS // self._weight))
+
+        for (lanes, are_neighbours), loads, stores in zip(ways, loading, storing, strict=True):
+            trips, rounds = ceil_div(depth, lanes), ceil_div(count * lanes, team.threads)
+            unrolled = ceil_div(trips, ceil_div(trips, at_once))
+            most = 1 if self._sums_rows or lanes > WARP else max(1, min(FOUR, at_once // unrolled))
+            together, levels = ceil_div(rounds, ceil_div(rounds, most)), math.log2(lanes)
+            is_even = depth % (lanes * unrolled) == 0 and not self._sums_rows
+            is_even &= all(isinstance(each.size, int) for each in self._patch.reduced)
+            own = patch._replace(lanes=lanes, are_neighbours=are_neighbours, is_even=is_even)
+
+            ending = 2 * self._results * levels + 3 * len(self._stores) + rates.SCAN_NEST_INSTRUCTIONS
+            instructions = trips * self._weight + ending
+            busy = max(instructions / 4, trips * loads + stores + self._results * levels)
+            waiting = ceil_div(trips, unrolled) * wait + rates.SCAN_SHUFFLE_LATENCY * levels
+            latency = (
+                ceil_div(rounds, together) * waiting + rounds * instructions * rates.SCAN_INSTRUCTION_LATENCY
+            )
+            latency += 2 * rates.SCAN_BLOCK_BARRIER * (lanes > WARP)
+            issue = ceil_div(count * lanes, WARP * team.sms) * busy
+            yield Estimate(own._replace(rounds=together, unrolled=unrolled), count * lanes, issue, latency)
+
+    def _transactions(
+        self, groups: Sequence[Sequence[Place]], ways: Sequence[tuple[int, bool]]
+    ) -> np.ndarray:
+        """For each way, the cycles for which a warp's accesses keep the SM's memory busy."""
+        threads, total = np.arange(WARP), np.zeros(len(ways))
+        flat = [divmod(threads, n) if is_near else divmod(threads, WARP // n)[::-1] for n, is_near in ways]
+        rows, values = [], dict[Hashable, np.ndarray]()
+        for side, counters in enumerate(self._patch[:2]):
+            rows.append(_decoded(np.array([each[side] for each in flat]), counters, values))
+        for place, *others in groups:
+            sizes = [graph.elements((size,)) for size in place.shape]
+            offsets = _evaluated(indices.flattened(place.position, sizes), values) + 0 * rows[0]
+            if place.shape[0] in (ROWS, SEQUENCES):
+                is_per_step = self._sums_rows and (
+                    place.shape[0] == SEQUENCES or kind_of(place.array) not in PER_SEQUENCE
+                )
+                offsets = offsets + (rows[0] + rows[1] * WARP * is_per_step) * math.prod(sizes)
+            count = (
+                _conflicts(offsets, 1 + len(others))
+                if self._team.is_on_chip(place.array)
+                else _distinct(offsets // WARP)
+            )
+            total += np.maximum(count, 2 if others else 1)
+        return total
+
+
+def _decoded(flat: np.ndarray, counters: Sequence[Counter], values: dict[Hashable, np.ndarray]) -> np.ndarray:
+    """Gives each counter its values. What is left over counts rows."""
+    for each in reversed(counters):
+        flat, values[each] = divmod(flat, graph.elements((each.size,)))
+    return flat
+
+
+def _evaluated(number: Number, values: Mapping[Hashable, np.ndarray]) -> np.ndarray:
+    total = np.asarray(constant_of(number))
+    for atom, factor in terms_of(number).items():
+        if isinstance(atom, Quotient | Remainder):
+            parts = divmod(_evaluated(atom.number, values), atom.divisor)
+            total = total + factor * parts[isinstance(atom, Remainder)]
+        elif atom in values:
+            total = total + factor * values[atom]
+    return total
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """In each row."""
+    return 1 + np.count_nonzero(np.diff(np.sort(values)), axis=1)
+
+
+def _conflicts(offsets: np.ndarray, width: int) -> np.ndarray:
+    """In each row, the most different words that one bank of shared memory is asked for."""
+    ordered = np.sort(offsets // width)
+    is_new = np.diff(ordered, prepend=ordered[:, :1] - 1) > 0
+    banks = ordered[:, :, None] % (WARP // width) == np.arange(WARP // width)
+    return (banks & is_new[:, :, None]).sum(1).max(1)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, Node, Shape, kind_of
@@ -11,15 +11,16 @@ from cuprnn._compiler.scan import terms_of
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.scans import mapping
 from cuprnn.backends.fused.scans.arrays import Arrays
-from cuprnn.backends.fused.scans.code import Home, Module, listed
+from cuprnn.backends.fused.scans.code import Module, listed
+from cuprnn.backends.fused.scans.statements import Home
 from cuprnn.backends.nests import gemms, slices
 from cuprnn.backends.nests.fusion import Costs, Nest, nests_of
 
 THREADS = 256
+_WHOLE = slices.whole([])
 _COSTS = Costs(barrier=0, element=100)
 LEAST_GEMM = 256  # multiply-adds for a row. A nest takes fewer, since it needs no copies of its factors
-# The code serves every batch, and is laid out for one like this.
-_TYPICAL = {"rows": 4096, "steps": 256, "sequences": 16}
+_STEPS = 256  # the code serves every T, and is laid out for this
 
 
 class Stage(NamedTuple):
@@ -31,7 +32,7 @@ class Stage(NamedTuple):
 
     number: int
     buffers: list[Name]
-    threads: tuple[int, int, int]
+    threads: list[int]
     writes_dx: bool
 
 
@@ -45,7 +46,7 @@ class Outer:
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays, self._stages = arrays, list[str]()
-        self._module = Module(arrays.setting.sizes, slices.whole([]))
+        self._module = Module(arrays.setting.sizes, _WHOLE)
 
     def work(self, part: str, stores: Stores) -> list[Stage | Gemm]:
         """`part` keeps its temporary arrays apart from the other's."""
@@ -57,14 +58,13 @@ class Outer:
             nests = list(level)
             for nest in (nest for nest in nests if nest.combine == "gemm"):
                 arrays = [*((leaf.attribute, leaf.shape) for leaf in nest.factors), nest.writes[0][:2]]
-                work.append(Gemm(*nest.terms, [homes(*each).buffer for each in arrays]))  # type: ignore[misc]
+                work.append(
+                    Gemm(next(iter(nest.terms)), [cast(Name, homes(*each).buffer) for each in arrays])
+                )
             # The directions add to dx in turn, which must not repeat the other stores.
             for to_dx in (False, True):
-                own = [
-                    part
-                    for nest in nests
-                    if nest.combine != "gemm" and (part := _storing(nest, to_dx, self._arrays))
-                ]
+                others = (_storing(nest, to_dx, self._arrays) for nest in nests if nest.combine != "gemm")
+                own = [nest for nest in others if nest]
                 work += [self._stage(own, homes, to_dx)] if own else []
         return work
 
@@ -81,17 +81,17 @@ class Outer:
         )
 
     def _stage(self, nests: list[Nest], homes: functools.partial[Home], writes_dx: bool) -> Stage:
-        sms, threads = self._arrays.setting.limits.sms, [0, 0, 0]
-        team = mapping.Team(4 * sms * THREADS, sms, **_TYPICAL)  # type: ignore[arg-type]
-        estimates = [mapping.best_lanes(nest, nest.shape, team) for nest in nests]
-        self._module.new_table()
+        sms, size, threads = self._arrays.setting.limits.sms, self._arrays.setting.size, [0, 0, 0]
+        team = mapping.Team(2 * sms * THREADS, sms, _STEPS * size, _STEPS, size)
+        estimates = [mapping.best_lanes(nest, _WHOLE, None, team) for nest in nests]
+        self._module.new_arguments()
         parts = []
         for nest, lanes in zip(nests, mapping.side_by_side(estimates, team.threads)[0], strict=True):
             parts.append(self._module.nest(nest, None, lanes, homes, homes))
             which = {ROWS: 0, SEQUENCES: 1}.get(nest.kept[0], 2)
-            threads[which] += -(-graph.elements(nest.kept) * lanes.lanes // lanes.rounds)
+            threads[which] += -(-graph.elements(nest.kept) * lanes.lanes // (lanes.rounds * lanes.wide))
         self._stages.append(listed(parts))
-        return Stage(len(self._stages) - 1, self._module.buffers, tuple(threads), writes_dx)  # type: ignore[arg-type]
+        return Stage(len(self._stages) - 1, self._module.arguments.buffers, threads, writes_dx)
 
     def _home(self, part: str, name: Name, shape: Shape) -> Home:
         home = self._arrays.home(name, shape)

@@ -6,7 +6,7 @@ from cuprnn._compiler import graph
 from cuprnn._compiler.graph import SEQUENCES, Name, Shape, kind_of
 from cuprnn.backends.fused.plan import padded
 from cuprnn.backends.fused.scans.arrays import Arrays
-from cuprnn.backends.fused.scans.code import Home
+from cuprnn.backends.fused.scans.statements import Home
 from cuprnn.backends.nests.fusion import Nest
 from cuprnn.backends.nests.slices import Slicing
 
@@ -42,11 +42,14 @@ class Private:
         start, self.end = self.end, self.end + padded(elements, 4)
         return start
 
-    def put_on_chip(self, arrays: Iterable[tuple[Name, Shape]], room: int) -> None:
-        """The smallest first, until `room` elements are taken. Whatever was there before is forgotten."""
+    def put_on_chip(self, arrays: Iterable[tuple[Name, Shape]], room: int, rows: int = 1) -> None:
+        """The smallest first, until `room` elements are taken. Whatever was there before is forgotten.
+
+        A block that takes several `rows` at once has a temporary array for each.
+        """
         self._offsets, self.ahead, self.end = {}, [], 0
         for name, shape in sorted(arrays, key=lambda each: self.elements(*each)):
-            size = self.elements(name, shape) * (1 if kind_of(name) in ("temporary", "sum") else 2)
+            size = self.elements(name, shape) * {"temporary": rows, "sum": 1}.get(kind_of(name), 2)
             if self.end + size <= room and all(isinstance(each, int) for each in shape[1:]):
                 self._offsets[name] = self.take(size)
                 self.ahead += [name] * (kind_of(name) not in KINDS)
@@ -63,7 +66,7 @@ class Private:
         home = Home(("private", *own), half, axis=axis, adds=kind == "sum")
         home = home._replace(has_shares=name in self.shares - self._slicing.shares)
         if own in self._offsets:
-            return home._replace(buffer=self._offsets[own])
+            return home._replace(buffer=self._offsets[own], row="at.slot" if kind == "temporary" else half)
         local = graph.resized(self._slicing.local_shape(shape, axis), 0, SEQUENCES)
         self._arrays.workspace["private", *own] = local, self._slicing.count * (1 if half == "0" else 2)
         return home._replace(row=f"({half}) * io.args.batch.sequences * SLICES + at.owner")

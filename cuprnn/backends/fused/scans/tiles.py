@@ -1,25 +1,57 @@
-"""Which warp takes which tile of a GEMM in a step. Times are in cycles."""
+"""Which block and warp take which part of a GEMM in a step. Times are in cycles."""
 
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cuprnn._cache import cached
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node
-from cuprnn.backends.fused.plan import ceil_div, rates
+from cuprnn.backends.fused.plan import ceil_div, padded, rates
 from cuprnn.backends.nests import gemms
+
+WARPS = 16
+_MOST_STAGES, _SPLITS = 4, (1, 2, 4, 8)
+
+
+class Hardware(NamedTuple):
+    """`ring` and `resident` are the elements of shared memory for chunks, and for the matrices that stay."""
+
+    uses_mma: bool
+    itemsize: int
+    ring: int
+    resident: int
+
+
+class Problem(NamedTuple):
+    rows: int
+    groups: int
+    depth: int
+    width: int
+
+    @classmethod
+    def of(cls, gemm: Node, size: int) -> "Problem":
+        starred, *others = gemms.sizes_of(gemm)
+        return cls(size * graph.elements(tuple(starred)), *others)
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.rows * self.groups * self.depth * self.width
 
 
 class Tiles(NamedTuple):
-    """As `kernels/scan/gemm.cuh` describes them."""
+    """As `kernels/scan/gemm.cuh` describes them. `resident` is where the matrix lies in shared memory, or −1."""
 
     mmas_down: int
     mmas_across: int
     warps_down: int
     warps_across: int
     warps_deep: int
-    unrolled: int
-    blocks: int
+    padding: int
+    chunk: int = 0
+    stages: int = 0
+    resident: int = -1
+    blocks: int = 0
     first_block: int = 0
 
     @property
@@ -31,45 +63,73 @@ class Tiles(NamedTuple):
         return 8 * self.mmas_across * self.warps_across
 
     @property
-    def shared_elements(self) -> int:
-        return self.warps_deep * self.rows * (self.columns + 8) * (self.warps_deep > 1)
+    def stage_elements(self) -> int:
+        return (self.rows + self.columns * (self.resident < 0)) * (self.chunk + self.padding)
+
+    @property
+    def ring_elements(self) -> int:
+        """The warps' shares of the sums take the ring's place afterwards."""
+        shares = self.warps_deep * self.rows * (self.columns + 8) * (self.warps_deep > 1)
+        return max(self.stages * self.stage_elements, shares)
+
+    def resident_elements(self, depth: int) -> int:
+        return self.columns * (padded(depth, self.chunk) + self.padding) * (self.resident >= 0)
 
 
-def multiply_adds(gemm: Node) -> int:
-    """For one row."""
-    return graph.elements(gemm.shape) * gemm.args[0].shape[-1]
+@cached(1024)
+def best_tiles(problem: Problem, blocks: int, hardware: Hardware) -> tuple[Tiles, float]:
+    """With its time. A matrix that stays has `resident` 0."""
+    timed = ((own, _time(own, problem, hardware)) for own in _tilings(problem, blocks, hardware))
+    return min(timed, key=lambda each: each[1])
 
 
-def best_tiles(
-    gemm: Node, rows: int, blocks: int, warps: int, uses_mma: bool, itemsize: int, room: int
-) -> tuple[Tiles, float]:
-    """With its time. `room` is the shared memory, in elements."""
-    starred, groups, depth, width = gemms.sizes_of(gemm)
-    height, stride = rows * graph.elements(tuple(starred)), 16 if uses_mma else 4
+def best_split(problem: Problem, blocks: int, hardware: Hardware, size: int) -> int:
+    """Into how many GEMMs along K. More blocks can then share it, but a row's nests have to add their results."""
 
-    def time(own: Tiles) -> float:
-        waves = ceil_div(ceil_div(height, own.rows) * ceil_div(width, own.columns) * groups, blocks)
-        rounds = ceil_div(depth, stride * own.unrolled * own.warps_deep)
-        from_l2 = (min(own.rows, height) + min(own.columns, width)) * depth * itemsize / rates.SCAN_L2_BYTES
-        loads = warps * rounds * own.unrolled * (2 * own.mmas_down + own.mmas_across * (2 - uses_mma))
-        rate = rates.SCAN_MMA if uses_mma else rates.SCAN_FMA * 4 / itemsize
-        busy = max(from_l2, loads * (8 if uses_mma else 6), own.rows * own.columns * depth / rate)
-        joining = (2 * rates.SCAN_BLOCK_BARRIER + own.shared_elements / 16) * (own.warps_deep > 1)
-        return waves * (busy + rounds * rates.SCAN_L2_LATENCY + joining)
+    def time(count: int) -> float:
+        parts = problem._replace(groups=problem.groups * count, depth=problem.depth // count)
+        moved = problem.multiply_adds // problem.depth / min(size, blocks) * hardware.itemsize
+        return best_tiles(parts, blocks, hardware)[1] + count * (
+            moved / rates.SCAN_L2_BYTES + rates.SCAN_SPLIT
+        )
 
-    best = min(
-        (own for own in _tilings(depth, blocks, warps, uses_mma, itemsize) if own.shared_elements <= room),
-        key=time,
-    )
-    return best, time(best)
+    return min((count for count in _SPLITS if count == 1 or problem.depth % (32 * count) == 0), key=time)
 
 
-def _tilings(depth: int, blocks: int, warps: int, uses_mma: bool, itemsize: int) -> Iterator[Tiles]:
-    sides = [1 << n for n in range(warps.bit_length())]
+def _time(own: Tiles, problem: Problem, hardware: Hardware) -> float:
+    rows, groups, depth, width = problem
+    waves = ceil_div(ceil_div(rows, own.rows) * ceil_div(width, own.columns) * groups, own.blocks)
+    chunks, uses_mma, words = ceil_div(depth, own.chunk), hardware.uses_mma, hardware.itemsize // 4
+    lines = min(own.rows, rows) + min(own.columns, width) * (own.resident < 0)
+    loading = lines * depth * hardware.itemsize / rates.SCAN_L2_BYTES
+    reads = (2 * own.mmas_down + own.mmas_across * (2 - uses_mma)) * (4 if uses_mma else 8) * words
+    reading = own.warps_down * own.warps_across * chunks * own.chunk / 16 * reads
+    rate = rates.SCAN_MMA if uses_mma else rates.SCAN_FMA / words
+    copying = chunks * own.stage_elements * words / 32
+    working = max(reading + copying, own.rows * own.columns * chunks * own.chunk / rate)
+    working += chunks * 2 * rates.SCAN_BLOCK_BARRIER
+    waits = ceil_div(chunks, own.stages - (own.stages < chunks)) * rates.SCAN_L2_LATENCY
+    joining = own.warps_deep * own.rows * own.columns * words / 16 + 2 * rates.SCAN_BLOCK_BARRIER
+    overlapped = max(loading, working, waits) + min(loading, working) / chunks + rates.SCAN_L2_LATENCY
+    return waves * (overlapped + joining * (own.warps_deep > 1))
+
+
+def _tilings(problem: Problem, blocks: int, hardware: Hardware) -> Iterator[Tiles]:
+    sides, padding = [1 << n for n in range(WARPS.bit_length())], 16 if hardware.uses_mma else 4
     for down, across, warps_down, warps_across in itertools.product((1, 2), (1, 2, 4), sides, sides):
-        deep = warps // (warps_down * warps_across)
-        # The registers that hold the sums, and the factors of one stride.
-        sums, factors = down * across * itemsize, (2 * down + across * (2 - uses_mma)) * itemsize
-        most = min(4, (96 - sums) // factors, ceil_div(depth, max(1, deep) * (16 if uses_mma else 4)))
-        if deep and most > 0:
-            yield Tiles(down, across, warps_down, warps_across, deep, 1 << most.bit_length() - 1, blocks)
+        if not (deep := WARPS // (warps_down * warps_across)):
+            continue
+        plain = Tiles(down, across, warps_down, warps_across, deep, padding, blocks=blocks)
+        if plain.rows >= 2 * padded(problem.rows, 16):
+            continue
+        panels = ceil_div(problem.width, plain.columns) * problem.groups
+        staying = [plain._replace(resident=0, blocks=blocks // panels * panels)] * (panels <= blocks)
+        for own, chunk in itertools.product([plain, *staying], (32, 64, 128, 256)):
+            own, chunks = own._replace(chunk=chunk), ceil_div(problem.depth, chunk)
+            own = own._replace(stages=min(chunks, _MOST_STAGES, hardware.ring // own.stage_elements))
+            fits = (
+                own.ring_elements <= hardware.ring
+                and own.resident_elements(problem.depth) <= hardware.resident
+            )
+            if fits and chunk >= 16 * deep and own.stages >= min(2, chunks):
+                yield own

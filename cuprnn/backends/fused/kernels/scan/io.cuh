@@ -11,12 +11,40 @@ enum class Axis { none, rows, sequences, steps };
 
 template <class... Members> struct List {};
 
+// x + −0 is x for every x, so the compiler leaves that addition out.
+template <Combine HOW, class Value> INLINE Value neutral() {
+  return HOW == Combine::max ? -op::infinity() : HOW == Combine::prod ? 1 : -0.0;
+}
+
+template <Combine HOW, class Value> INLINE Value combined(Value a, Value b) {
+  return HOW == Combine::max ? larger(a, b) : HOW == Combine::prod ? a * b : a + b;
+}
+
+using Four = Vector<Scalar, 4>;
+
+template <bool IS_UNCHANGING> INLINE Four four_at(const Scalar* first) {
+  return IS_UNCHANGING ? load_unchanging(reinterpret_cast<const Four*>(first)) : load<Four>(first);
+}
+
+// One value, or four neighbours.
+template <class... Values> INLINE void put_at(Scalar* first, Values... values) {
+  store(first, Vector<Scalar, sizeof...(Values)>{values...});
+}
+
+template <class... Values> INLINE void add_to(Scalar* first, Values... values) {
+  auto sums = load<Vector<Scalar, sizeof...(Values)>>(first);
+  int index = 0;
+  ((sums[index++] += values), ...);
+  store(first, sums);
+}
+
 // The row that an element belongs to.
 struct At {
   int row, time;
   int rank, sequence;  // its sequence among the batch's, and among the caller's
   int owner;           // which of the loop's private arrays are its own
   int parity;          // the half of a state that holds the old value
+  int slot;            // its place among the rows that its block takes at once
 };
 
 #include "generated.cuh"

@@ -1,23 +1,20 @@
 // Runs one generated nest on a team of threads.
 //
-// A nest has `width(io)` results for each of its team's rows, and each result combines `depth(io)` values of
-// each of its TERMS. LANES threads share a result. A thread works on ROUNDS results and UNROLLED values at once,
-// so that their loads overlap; one that has run out repeats the last.
+// A nest has `width(io)` patches of RESULTS numbers for each of its team's rows, and each combines `depth(io)`
+// patches of values. LANES threads share a patch of results. A thread works on ROUNDS of those, and on UNROLLED
+// patches of values for each, at once, so that their loads overlap. One that has run out repeats the last.
 #pragma once
 
 #include "scan/io.cuh"
 
 constexpr int THREADS = SET_THREADS;
 
-// One block, on one row.
+// The threads of one block.
 struct BlockTeam {
   using Count = Word;
-  const At own;
 
   static INLINE Word threads() { return THREADS; }
   static INLINE Word thread(Word first) { return (thread_index() + THREADS - first % THREADS) % THREADS; }
-  static INLINE Word rows(Axis) { return 1; }
-  INLINE At at(Axis, Word) const { return own; }
 };
 
 // Neighbouring warps lie in different blocks, so that a small nest spreads over the SMs.
@@ -26,60 +23,51 @@ INLINE Word thread_in_grid(int block, int blocks, Word first) {
   return (own + threads - first % threads) % threads;
 }
 
-template <Combine HOW, class Value> INLINE Value neutral() {
-  return HOW == Combine::max ? -op::infinity() : HOW == Combine::prod;
-}
-
-template <Combine HOW, class Value> INLINE Value combined(Value a, Value b) {
-  if constexpr (HOW == Combine::max) return op::maximum(a, b);
-  else return HOW == Combine::prod ? a * b : a + b;
-}
-
 template <class Count> INLINE Count below(Count end, Count index) { return index < end ? index : end - 1; }
 
 // Each thread's share of ROUNDS results.
 template <class Nest, class Team, class Total>
 INLINE void combine_terms(const Io& io, const Team& team, const At (&at)[Nest::ROUNDS], const Word (&i)[Nest::ROUNDS],
-                          Word lane, Total (&totals)[Nest::ROUNDS][Nest::TERMS]) {
-  using Count = Either<Nest::SUMMED == Axis::none, Word, Index>;
+                          Word lane, Total (&totals)[Nest::ROUNDS][Nest::RESULTS]) {
+  using Count = Either<Nest::SUMMED != Axis::none && Nest::HAS_DEPTH, Index, Word>;
   const Word depth = Nest::depth(io);
   Count count = depth;
   if constexpr (Nest::SUMMED != Axis::none) count *= team.summed(Nest::SUMMED, at[0]);
-  EACH(round, Nest::ROUNDS) EACH(term, Nest::TERMS) totals[round][term] = neutral<Nest::COMBINE, Total>();
+  EACH(round, Nest::ROUNDS) EACH(result, Nest::RESULTS) totals[round][result] = neutral<Nest::COMBINE, Total>();
 #pragma unroll 1
   for (Count first = 0; first < count; first += Nest::UNROLLED * Nest::LANES) {
-    Scalar parts[Nest::ROUNDS][Nest::TERMS];
+    Scalar parts[Nest::ROUNDS][Nest::RESULTS];
     EACH(round, Nest::ROUNDS) EACH(n, Nest::UNROLLED) {
       const Count wanted = first + n * Nest::LANES + lane, k = Nest::IS_EVEN ? wanted : below(count, wanted);
-      Scalar values[Nest::TERMS];
+      Scalar values[Nest::RESULTS];
       if constexpr (Nest::SUMMED == Axis::none) Nest::values(io, at[round], i[round], k, values);
       else Nest::values(io, team.along(Nest::SUMMED, at[0], k / depth), i[0], k % depth, values);
-      EACH(term, Nest::TERMS) {
-        const Scalar value = k == wanted ? values[term] : neutral<Nest::COMBINE, Scalar>();
-        parts[round][term] = n ? combined<Nest::COMBINE>(parts[round][term], value) : value;
+      EACH(result, Nest::RESULTS) {
+        const Scalar value = k == wanted ? values[result] : neutral<Nest::COMBINE, Scalar>();
+        parts[round][result] = n ? combined<Nest::COMBINE>(parts[round][result], value) : value;
       }
     }
-    EACH(round, Nest::ROUNDS) EACH(term, Nest::TERMS)
-      totals[round][term] = combined<Nest::COMBINE, Total>(totals[round][term], parts[round][term]);
+    EACH(round, Nest::ROUNDS) EACH(result, Nest::RESULTS)
+      totals[round][result] = combined<Nest::COMBINE, Total>(totals[round][result], parts[round][result]);
   }
 }
 
 // The lanes' totals meet in the first. More than a warp's meet in shared memory, and all the block takes part.
-template <class Nest, class Total> INLINE void join_lanes(const Io& io, Word thread, Total (&totals)[Nest::TERMS]) {
+template <class Nest, class Total> INLINE void join_lanes(const Io& io, Word thread, Total (&totals)[Nest::RESULTS]) {
   constexpr int IN_WARP = at_most(32, Nest::LANES), WARPS = Nest::LANES / IN_WARP;
-  EACH(term, Nest::TERMS) EACH(level, 5)
+  EACH(result, Nest::RESULTS) EACH(level, 5)
     if (1 << level < IN_WARP) {
-      const Total other = shuffle_xor(totals[term], (Nest::ARE_NEIGHBOURS ? 1 : 32 / IN_WARP) << level);
-      totals[term] = combined<Nest::COMBINE>(totals[term], other);
+      const Total other = shuffle_xor(totals[result], (Nest::ARE_NEIGHBOURS ? 1 : 32 / IN_WARP) << level);
+      totals[result] = combined<Nest::COMBINE>(totals[result], other);
     }
   if constexpr (WARPS > 1) {
-    Scalar* const shares = io.chip() + Nest::SHARES + thread / 32 * Nest::TERMS;
-    EACH(term, Nest::TERMS)
-      if (thread % 32 == 0) shares[term] = totals[term];
+    Scalar* const shares = io.chip() + Nest::SHARES + thread / 32 * Nest::RESULTS;
+    EACH(result, Nest::RESULTS)
+      if (thread % 32 == 0) shares[result] = totals[result];
     sync_block();
-    EACH(term, Nest::TERMS) EACH(warp, WARPS)
+    EACH(result, Nest::RESULTS) EACH(warp, WARPS)
       if (warp && thread % Nest::LANES == 0)
-        totals[term] = combined<Nest::COMBINE, Total>(totals[term], shares[warp * Nest::TERMS + term]);
+        totals[result] = combined<Nest::COMBINE, Total>(totals[result], shares[warp * Nest::RESULTS + result]);
   }
 }
 
@@ -102,7 +90,7 @@ template <class Nest, class Team> INLINE void run_nest(const Io& io, const Team&
       const Count own = below(count, item(round)), row = count == width ? 0 : own / width;
       at[round] = team.at(Nest::KEPT, row), i[round] = own - row * width;
     }
-    Total totals[ROUNDS][Nest::TERMS];
+    Total totals[ROUNDS][Nest::RESULTS];
     if constexpr (Nest::COMBINE == Combine::map) {
       EACH(round, ROUNDS) Nest::values(io, at[round], i[round], 0, totals[round]);
     } else {
@@ -110,8 +98,8 @@ template <class Nest, class Team> INLINE void run_nest(const Io& io, const Team&
       EACH(round, ROUNDS) join_lanes<Nest>(io, thread, totals[round]);
     }
     EACH(round, ROUNDS) {
-      Scalar results[Nest::TERMS];
-      EACH(term, Nest::TERMS) results[term] = totals[round][term];
+      Scalar results[Nest::RESULTS];
+      EACH(result, Nest::RESULTS) results[result] = totals[round][result];
       if (lane == 0 && item(round) < count) Nest::put(io, at[round], i[round], results);
     }
   }
@@ -122,6 +110,6 @@ template <class Team, class... Nests> INLINE void run_all(const Io& io, const Te
 }
 
 // Lists of nests on one block, with a barrier after each.
-template <class... Levels> INLINE void run_levels(const Io& io, const At& at, List<Levels...>) {
-  ((run_all(io, BlockTeam{at}, Levels{}), sync_block()), ...);
+template <class Team, class... Levels> INLINE void run_levels(const Io& io, const Team& team, List<Levels...>) {
+  ((run_all(io, team, Levels{}), sync_block()), ...);
 }
