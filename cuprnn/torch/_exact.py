@@ -40,24 +40,24 @@ def remember(rounded: Tensor, exact: Tensor, owner: Tensor | None, slot: int) ->
     return rounded
 
 
-def remembered(rounded: Tensor, owner: Tensor | None, slot: int) -> Tensor | None:
-    """Without an `owner`, this gives what the last look with one has found."""
-    if (exact := _part_of(rounded, _OWN)) is not None:
-        return exact
-    is_replayed = is_capturing(rounded)  # what a tensor has taken may be freed before the graph is
-    taken = None if is_replayed else _part_of(rounded, _TAKEN)
-    if owner is None:
-        return taken
-    last = vars(owner.untyped_storage()).get(_last_of(owner, slot))
-    if last is None or not _are_alike(last, rounded):
-        return taken
-    rounded = rounded.detach()
-    is_same = (last.to(rounded.dtype) == rounded).all(-1, keepdim=True)
-    exact = last.where(is_same, rounded if taken is None else taken).contiguous()
+def remembered(rounded: Tensor, owner: Tensor | None, slot: int, compares: bool = True) -> Tensor:
+    """In float32. Without an `owner`, a computed state gets what the last look with one has found.
+
+    Unless it `compares`, the caller does: the result counts only where it rounds to `rounded`.
+    """
     storage = rounded.untyped_storage()
-    if not is_replayed and rounded.is_contiguous() and rounded.nbytes == storage.nbytes():
-        setattr(storage, _TAKEN, exact)  # so that another call on it gives the same
-    return exact
+    exact = _part_of(rounded, getattr(storage, _OWN, None))
+    if exact is None:
+        # What a tensor has taken may be freed before a graph is.
+        is_kept = rounded.nbytes == storage.nbytes() and rounded.is_contiguous() and not is_capturing(rounded)
+        version, taken = getattr(storage, _TAKEN, (None, None)) if is_kept else (None, None)
+        exact, now = _part_of(rounded, taken), _private.version_of(rounded)
+        if owner is not None and (now is None or now != version):
+            is_new, exact = exact is None, _with_last(rounded, exact, owner, slot)
+            compares &= not is_new
+            if is_kept:  # so that another call on it gives the same, and need not look
+                setattr(storage, _TAKEN, (now, exact))
+    return widened(rounded, exact) if compares or exact is None else exact
 
 
 def widened(rounded: Tensor, exact: Tensor | None) -> Tensor:
@@ -71,7 +71,7 @@ def reordered(state: Tensor, order: Tensor) -> Tensor:
     found = state.index_select(-2, order)
     if state.dtype.itemsize > 2 or torch.compiler.is_compiling() or _private.is_intercepted():
         return found
-    exact = _part_of(state, _OWN) if type(state) is Tensor else None
+    exact = _part_of(state, getattr(state.untyped_storage(), _OWN, None)) if type(state) is Tensor else None
     return found if exact is None else remember(found, exact.index_select(-2, order), None, 0)
 
 
@@ -82,11 +82,19 @@ def recast(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) 
     return _recast(tensor, dtype, None if owner is None else owner.detach(), slot, _private.in_forward_mode())
 
 
-def _part_of(rounded: Tensor, attribute: str) -> Tensor | None:
-    """Its part of the digits that its storage has."""
-    storage = rounded.untyped_storage()
-    exact: Tensor | None = getattr(storage, attribute, None)
-    if exact is None or 2 * exact.numel() != storage.nbytes():  # it may have been resized
+def _with_last(rounded: Tensor, exact: Tensor | None, owner: Tensor, slot: int) -> Tensor | None:
+    """The module's last digits in the rows that round to those of `rounded`, and `exact` in the others."""
+    last = getattr(owner.untyped_storage(), _last_of(owner, slot), None)
+    if last is None or not _are_alike(last, rounded):
+        return exact
+    rounded = rounded.detach()
+    is_same = (last.to(rounded.dtype) == rounded).all(-1, keepdim=True)
+    return last.where(is_same, rounded if exact is None else exact).contiguous()
+
+
+def _part_of(rounded: Tensor, exact: Tensor | None) -> Tensor | None:
+    """Its part of the digits of its whole storage."""
+    if exact is None or 2 * exact.numel() != rounded.untyped_storage().nbytes():  # it may have been resized
         return None
     if rounded.shape == exact.shape and rounded.is_contiguous():
         return exact
@@ -141,7 +149,7 @@ class Recast(torch.autograd.Function):
 @torch.compiler.disable
 def _recast_kernel(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) -> Tensor:
     if dtype == torch.float32:
-        return widened(tensor, remembered(tensor, owner, slot)).contiguous()
+        return remembered(tensor, owner, slot).contiguous()
     exact = tensor.detach().clone(memory_format=torch.contiguous_format)  # a graph reuses its buffers
     return remember(exact.to(dtype), exact, owner, slot)
 

@@ -203,10 +203,9 @@ class Passes:
             if is_h and self._wide_h:
                 each, exact_h = each.detach().to(self._dtype), [each]
             elif is_h and self._has_exact:
-                exact = remembered(each, owner, slot)  # the back end compares the two
-                exact_h = [widened(each, None) if exact is None else exact]
+                exact_h = [remembered(each, owner, slot, compares=False)]  # the back end does
             elif not is_h and self._widens:
-                each = widened(each, remembered(each, owner, slot))
+                each = remembered(each, owner, slot)
             found.append(each)
         return [*found, *states[len(slots) :], *exact_h]
 

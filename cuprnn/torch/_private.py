@@ -58,6 +58,11 @@ def guard_of(tensor: Tensor | float | None, free_axis: int | None = None) -> Cal
     return _guards.TensorGuards(tensor, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]).check
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been written to, if that is counted."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def holders_of(storage: torch.UntypedStorage) -> int:
     """How many tensors lie in it."""
     return _C._storage_Use_Count(storage._cdata) - 1

@@ -1,6 +1,7 @@
 """A half module's states keep their float32 digits from call to call, whatever the loop around it does."""
 
 import copy
+import functools
 import itertools
 
 import pytest
@@ -44,6 +45,11 @@ def keep(state):
     return torch.ones(2, 1, device=state.device, dtype=state.dtype)
 
 
+@functools.cache
+def buffer_like(device, dtype):
+    return torch.empty(1, 2, 1, device=device, dtype=dtype)
+
+
 BETWEEN_CALLS = {
     "product": lambda state: keep(state) * state * keep(state),
     "where": lambda state: torch.where(keep(state) == 0, 0, state),
@@ -52,6 +58,7 @@ BETWEEN_CALLS = {
 WITHOUT_GRADIENT = {
     "detached": lambda state: state.detach().data * keep(state),
     "buffer": lambda state: torch.empty_like(state).copy_(state),
+    "one buffer": lambda state: buffer_like(state.device, state.dtype).copy_(state),
     "deepcopy": copy.deepcopy,
 }
 

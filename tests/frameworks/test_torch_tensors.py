@@ -382,7 +382,10 @@ def test_a_nested_parameter_that_is_computed_stays_up_to_date(compute):
     for _ in range(2):
         module(*arguments, **options)[0].sum().backward()
         torch.optim.SGD(module.parameters(), 0.5).step()
-    twins = [ours.Recurrent.from_weights(w, backend="reference") for w in [module.to_weights()]]
+    twins = [
+        ours.Recurrent.from_weights(w, backend="reference")
+        for w in (module.to_weights(), cuprnn.convert.from_torch(module))
+    ]
     for twin in twins:
         assert_all_equal(module(*arguments, **options), twin(*arguments, **options))
 
@@ -423,3 +426,5 @@ def test_onnx_refuses_several_outputs(tmp_path):
     module = ours.LSTM(3, 4, output=("h", "c"))
     with pytest.raises(cuprnn.Unsupported, match="output="):
         torch.onnx.export(module, (torch.ones(2, 1, 3),), tmp_path / "m.onnx", dynamo=False)
+    with pytest.raises(cuprnn.Unsupported, match="output="):
+        cuprnn.save(module.to_weights(), tmp_path / "m.onnx")
