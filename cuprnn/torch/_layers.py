@@ -18,7 +18,7 @@ class Recurrent(RNNBase):
     def __init__(
         self, cell: str | Cell, input_size: int, hidden_size: int, num_layers: int = 1, **extras: Any
     ) -> None:
-        spec = spec_of(cell, (input_size, hidden_size, num_layers), extras)
+        spec = spec_of(cell, (input_size, hidden_size, num_layers), extras, needs_input=False)
         super().__init__(spec, **extras)
 
     def extra_repr(self) -> str:

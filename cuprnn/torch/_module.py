@@ -10,7 +10,6 @@ from torch import Tensor
 
 from cuprnn import _arrays, weights
 from cuprnn._errors import Unsupported
-from cuprnn.cells import Cell
 from cuprnn.spec import Spec, is_built_in
 from cuprnn.torch._errors import KindError
 from cuprnn.torch._memory import FLOAT_DTYPES, from_numpy, to_numpy
@@ -192,12 +191,14 @@ def _computed(holder: torch.nn.Module, names: list[str], groups: Sequence[str]) 
     return {name: tensors[name] if name in tensors else getattr(holder, name) for name in names}
 
 
-def spec_of(cell: Any, sizes: tuple[Any, ...], extras: dict[str, Any], **fields: Any) -> Spec:
-    """The spec, with its other fields taken out of `extras`."""
+def spec_of(
+    cell: Any, sizes: tuple[Any, ...], extras: dict[str, Any], needs_input: bool = True, **fields: Any
+) -> Spec:
+    """The spec, with its other fields taken out of `extras`. `torch.nn`'s modules need an input."""
     fields |= {name: extras.pop(name) for name in SPEC_FIELDS if name in extras}
     flags = {name: as_flag(fields[name]) for name in ("bias", "bidirectional") if name in fields}
     for name, size in zip(("input_size", "hidden_size", "num_layers"), sizes, strict=False):
-        may_be_zero = name == "input_size" and size == 0 and isinstance(cell, Cell)
+        may_be_zero = name == "input_size" and size == 0 and not needs_input
         if isinstance(size, int) and size < 1 and not may_be_zero:
             raise KindError(f"{name} must be greater than zero; got {size}")
     if fields.get("proj_size") and cell in ("gru", "rnn_tanh", "rnn_relu"):
