@@ -120,16 +120,25 @@ def _columns(module: Module, target: Target, panel: Type, pack_panels: Function)
     panels = _next_count(left, most_panels)
     start = is_backwards.choose(first_panel + left - panels, last_panel - left)
     strip, c = g.b + is_unpacked.choose(first_panel, start) * g.depth * LINE, g.c + start * LINE
-    with f.when(is_unpacked):
+    following = is_backwards.choose(start - panels, start + panels)
+
+    def packed_now() -> list[Value]:
         f.call(pack_panels, g.unpacked, start, start + panels, strip)
+        m = packing.read_arguments(g.unpacked)
+        return [m.source + following * panel.lanes * m.column_stride]
+
+    (next_strip,) = f.either(is_unpacked, packed_now, [g.b + following * g.depth * LINE])
     with f.each(0, g.depth, _DEPTH) as k:
         a, b, depth = g.a + k * g.a_k, strip + k * LINE, (g.depth - k).at_most(_DEPTH)
-        down = f.loop(first_row)
-        (row,) = down.values
+        next_b = (k + depth < g.depth).choose(b + depth * LINE, next_strip)
+        # The first tile waits for B. Each of the next ones fetches a panel of the B that follows.
+        down = f.loop(first_row, -1)
+        row, fetched = down.values
         rows = _next_count(last_row - row, most_rows)
         tile = (table + (rows * _MOST_PANELS + panels - (_MOST_PANELS + 1)) * 8).load(POINTER)
-        f.call(tile, address, a + row * g.a_row, b, c + row * g.c_row, depth, g.adds | k)
-        down.repeat(row + rows, provided=row + rows < last_row)
+        ahead = ((fetched >= 0) & (fetched < panels)).choose(next_b + fetched * g.depth * LINE, b)
+        f.call(tile, address, a + row * g.a_row, b, c + row * g.c_row, depth, g.adds | k, ahead)
+        down.repeat(row + rows, fetched + 1, provided=row + rows < last_row)
     strips.repeat(left - panels)
     blocks.repeat(last_row, provided=last_row < g.rows)
     return f
@@ -137,16 +146,16 @@ def _columns(module: Module, target: Target, panel: Type, pack_panels: Function)
 
 def _tile(module: Module, panel: Type, rows: int, panels: int) -> Function:
     """So much of C, with its sums in registers."""
-    f = module.function(f"tile_{rows}x{panels}", POINTER, POINTER, POINTER, POINTER, INT, INT)
-    address, a, b, c, depth, adds = f.arguments
+    f = module.function(f"tile_{rows}x{panels}", POINTER, POINTER, POINTER, POINTER, INT, INT, POINTER)
+    address, a, b, c, depth, adds, ahead = f.arguments
     g = _read_gemm(address)
     a_rows = [(a + g.a_row * row).opaque() for row in range(rows)]
     b_panels = [(b + g.depth * (index * LINE)).opaque() for index in range(panels)]
     end = depth * LINE
     loop = f.loop(0, 0, *[f.value(0, panel)] * (rows * panels))
     in_a, in_b, *sums = loop.values
-    for each in b_panels if rows > 2 else ():  # with fewer rows the loads alone keep the memory busy
-        (each + in_b + 32 * LINE).prefetch()
+    if rows > 2:  # with fewer rows the loads alone keep the memory busy
+        (ahead + in_b).prefetch()
     lines = [(each + in_b).load(panel) for each in b_panels]
     for row, start in enumerate(a_rows):
         factor = (start + in_a).load(panel.times(0)).spread(panel.lanes)

@@ -15,7 +15,7 @@ from cuprnn.backends.target import LINE, Target
 
 MAILBOX_BYTES = 4 * LINE  # it has two lines, and neighbouring ones are fetched together
 _IDLE, _POSTED, _TAKEN = range(3)
-_SPINS_TO_YIELD, _SPINS_TO_SLEEP = 1 << 8, 1 << 13
+_SPINS_TO_YIELD, _SPINS_TO_SLEEP = 1 << 8, 1 << 14
 
 
 class Mailbox(NamedTuple):
