@@ -45,8 +45,12 @@ def define(module: Module, target: Target, panel: Type, share_out: Function, pac
     f = module.function("gemm", POINTER)
     (address,) = f.arguments
     g = _read_gemm(address)
-    team = Team(g.mailbox, (g.rows * g.depth * g.panels >= _LEAST_SHARED_WORK).choose(g.threads, 1))
     is_turned = g.a_k.differs(panel.itemsize)
+    with f.when(g.threads.equals(1) & (is_turned ^ 1)):  # the smallest GEMMs would notice the rest
+        f.call(columns, address, 0, g.panels)
+        f.leave()
+    g = _read_gemm(address)
+    team = Team(g.mailbox, (g.rows * g.depth * g.panels >= _LEAST_SHARED_WORK).choose(g.threads, 1))
     with f.when(is_turned):
         team.share(share_out, _pack_columns(module, pack_panels), address, g.panels)
     with f.when((team.size > 1) & (g.rows > g.panels * panel.lanes) & (is_turned | g.unpacked.equals(0))):
@@ -120,49 +124,55 @@ def _columns(module: Module, target: Target, panel: Type, pack_panels: Function)
     panels = _next_count(left, most_panels)
     start = is_backwards.choose(first_panel + left - panels, last_panel - left)
     strip, c = g.b + is_unpacked.choose(first_panel, start) * g.depth * LINE, g.c + start * LINE
-    following = is_backwards.choose(start - panels, start + panels)
-
-    def packed_now() -> list[Value]:
+    with f.when(is_unpacked):
         f.call(pack_panels, g.unpacked, start, start + panels, strip)
-        m = packing.read_arguments(g.unpacked)
-        return [m.source + following * panel.lanes * m.column_stride]
 
-    (next_strip,) = f.either(is_unpacked, packed_now, [g.b + following * g.depth * LINE])
+    def next_in_source() -> list[Value]:
+        m = packing.read_arguments(g.unpacked)
+        return [m.source + (start + panels) * panel.lanes * m.column_stride]
+
+    def fetching() -> list[Value]:
+        """A block's tiles fetch the B that follows: a panel each, or a half or a quarter if they are many."""
+        (next_strip,) = f.either(is_unpacked, next_in_source, [strip + panels * g.depth * LINE])
+        next_b = (k + depth < g.depth).choose(b + depth * LINE, next_strip)
+        halvings = sum((last_row - first_row > (panels * n - 1) * most_rows).choose(1, 0) for n in (2, 4))
+        which, pace = number >> halvings, f.value(LINE) >> halvings
+        place = which * g.depth * LINE + (number - (which << halvings)) * depth * pace
+        return [(which < panels).choose(next_b + place, b), pace]
+
     with f.each(0, g.depth, _DEPTH) as k:
         a, b, depth = g.a + k * g.a_k, strip + k * LINE, (g.depth - k).at_most(_DEPTH)
-        next_b = (k + depth < g.depth).choose(b + depth * LINE, next_strip)
-        # The first tile waits for B. Each of the next ones fetches a panel of the B that follows.
-        down = f.loop(first_row, -1)
-        row, fetched = down.values
+        down = f.loop(first_row, 0)
+        row, number = down.values
         rows = _next_count(last_row - row, most_rows)
         tile = (table + (rows * _MOST_PANELS + panels - (_MOST_PANELS + 1)) * 8).load(POINTER)
-        ahead = ((fetched >= 0) & (fetched < panels)).choose(next_b + fetched * g.depth * LINE, b)
-        f.call(tile, address, a + row * g.a_row, b, c + row * g.c_row, depth, g.adds | k, ahead)
-        down.repeat(row + rows, fetched + 1, provided=row + rows < last_row)
+        ahead = f.either(g.rows > most_rows, fetching, [b + 32 * LINE, LINE])
+        f.call(tile, address, a + row * g.a_row, b, c + row * g.c_row, depth, g.adds | k, *ahead)
+        down.repeat(row + rows, number + 1, provided=row + rows < last_row)
     strips.repeat(left - panels)
     blocks.repeat(last_row, provided=last_row < g.rows)
     return f
 
 
 def _tile(module: Module, panel: Type, rows: int, panels: int) -> Function:
-    """So much of C, with its sums in registers."""
-    f = module.function(f"tile_{rows}x{panels}", POINTER, POINTER, POINTER, POINTER, INT, INT, POINTER)
-    address, a, b, c, depth, adds, ahead = f.arguments
+    """So much of C, with its sums in registers. For each k, it fetches `pace` bytes from `ahead` on."""
+    f = module.function(f"tile_{rows}x{panels}", POINTER, POINTER, POINTER, POINTER, INT, INT, POINTER, INT)
+    address, a, b, c, depth, adds, ahead, pace = f.arguments
     g = _read_gemm(address)
     a_rows = [(a + g.a_row * row).opaque() for row in range(rows)]
     b_panels = [(b + g.depth * (index * LINE)).opaque() for index in range(panels)]
     end = depth * LINE
-    loop = f.loop(0, 0, *[f.value(0, panel)] * (rows * panels))
-    in_a, in_b, *sums = loop.values
+    loop = f.loop(0, 0, ahead, *[f.value(0, panel)] * (rows * panels))
+    in_a, in_b, ahead, *sums = loop.values
     if rows > 2:  # with fewer rows the loads alone keep the memory busy
-        (ahead + in_b).prefetch()
+        ahead.prefetch()
     lines = [(each + in_b).load(panel) for each in b_panels]
     for row, start in enumerate(a_rows):
         factor = (start + in_a).load(panel.times(0)).spread(panel.lanes)
         for index, line in enumerate(lines, row * panels):
             sums[index] = factor.times_plus(line, sums[index])
     in_b = in_b + LINE
-    loop.repeat(in_a + g.a_k, in_b, *sums, provided=in_b.differs(end))
+    loop.repeat(in_a + g.a_k, in_b, ahead + pace, *sums, provided=in_b.differs(end))
     places = [c + (g.c_row * row + index * LINE) for row in range(rows) for index in range(panels)]
     sums = f.either(
         adds.differs(0), lambda: [s + p.load(panel) for p, s in zip(places, sums, strict=True)], sums
