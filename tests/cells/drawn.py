@@ -106,7 +106,6 @@ np.einsum({"bi,oi->bo"|"...i,ij->...j"|"bi,bj->bij"|"bij,bj->bi"|"ij,jk->ki"|"i,
 np.einsum("bi,ij,j->bj", A, B, u)
 np.einsum({"bii->bi"|"...ii"|"ji"|"bij->bj"}, A)
 np.{vecmat|tensordot}(A, B)
-np.linalg.{inv(R + 9 * np.eye(4))|solve(R + 9 * np.eye(4), u)} * A
 np.{prod|ptp}(A, axis=N, keepdims={True|False})
 np.{argmax|argmin|count_nonzero|argsort}(A, axis=N) * 1.0
 np.{cumsum|cumprod|sort}(A, axis=N)
@@ -188,7 +187,7 @@ class Sawing(np.ndarray):
 
     def __array_wrap__(self, array, context=None, return_scalar=False):
         plain = np.asarray(array)
-        if context and context[0] in (np.remainder, np.fmod):
+        if context and context[0] in (np.remainder, np.fmod) and plain.dtype.kind == "f":
             a, b = map(np.asarray, context[1][:2])
             plain[abs(a) > 1e8 * abs(b)] = np.nan
         elif context and context[0] in (np.sin, np.cos, np.tan):

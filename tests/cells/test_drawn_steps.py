@@ -33,7 +33,7 @@ SEEDS = int(os.environ.get("CUPRNN_TEST_SEEDS", "80"))
 LINES = 5
 FORM = np.finfo("float32")
 EDGES = [0, 1, 2, 0.1, 0.5, 8, 49, 1000, 1e-7, 87, 89, 104, 2**24, 1e6, 1e20, 1e-23, FORM.max, np.inf, np.nan]
-SUMS = "sum|mean|average|var|std|norm|reduce|@|mat|dot|inner|linalg"
+SUMS = "sum|mean|average|var|std|norm|reduce|@|mat|dot|inner"
 
 
 def step_for(seed, shows_all):
@@ -108,7 +108,7 @@ def beyond_gradients(value, line):
 
 
 def forward(cell, values, dtype, target, rows=slice(None)):
-    with keeping_tensors(target == CPU and len(repr(cell)) % 2):
+    with keeping_tensors(len(repr(cell)) % 2):
         w = cuprnn.init(cell, 2 * WIDTH, WIDTH, dtype=dtype)
     for name in SHAPES:
         w[f"{name}_l0"] = values[name]
@@ -235,6 +235,7 @@ def test_the_steps_draw_on_every_function_that_the_tracer_has():
     }
     # Operators stand for the first five. test_edges.py has the last, which needs float64 weights.
     implied = {"getitem", "setitem", "invert", "bitwise_and", "bitwise_xor", "float_power"}
+    implied |= {"inv", "solve"}  # NumPy has them in no wider type; test_tensors.py holds them
     assert words - set(re.findall(r"\w+", text)) <= implied
 
 

@@ -18,7 +18,7 @@ from cuprnn._compiler import graph, probe, stored
 from cuprnn._steps import step_of
 from tests.cells.tensors import TENSOR_CELLS, Problem, RandomTensors, keeping_tensors
 from tests.cells.zoo import Written
-from tests.support import CPU, assert_close, assert_same_bits, on
+from tests.support import COMPILED_CPU, CPU, FUSED, assert_close, assert_same_bits, host, on
 
 SEEDS = int(os.environ.get("CUPRNN_TEST_SEEDS", "30"))
 DATA = Path(__file__).parents[1] / "data"
@@ -143,13 +143,13 @@ def test_a_class_that_is_wrong(members, message):
         cuprnn.Spec(type("Wrong", (Typed,), members)("h"), 2, 4, 2)
 
 
-@on(CPU)
+@on(CPU, COMPILED_CPU, FUSED)
 def test_an_index_out_of_range_gives_nan(target):
     w = cuprnn.init(Written(lambda w, x, h: w["E"][x[:, 0].astype(int)], {"E": "3,H"}), 1, 2)
     x = np.array([0, 2, -1, -3, 3, -4, 1e30, np.nan], "float32").reshape(1, -1, 1)
     y = cuprnn.infer(target.put(w), target.put(x), backend=target.backend)[0][0]
     assert_same_bits(y[:4], w["E_l0"][[0, 2, 2, 0]])
-    assert np.isnan(y[4:]).all()
+    assert np.isnan(host(y[4:])).all()
 
 
 @pytest.mark.parametrize("name", TENSOR_CELLS)
