@@ -88,7 +88,7 @@ class Form:
         for name, value in zip(layout.given_ranks, given, strict=True):
             if not isinstance(value, _NUMBERS):
                 self._check_kind(value, f"given[{name!r}]", self._dtype)
-        self._has_axes = any(len(axes) > 1 for axes in layout.state_axes)
+        self._has_axes = any(len(axes) != 1 for axes in layout.state_axes)
         self.keeps_results = packed is None and self._output == "all" and not self._has_axes
         self.keeps_results &= not (self._unbatched or self._swaps_x or self._narrows)
 
@@ -106,7 +106,8 @@ class Form:
         forms = zip(parts, self._shapes, self.state_dtypes, self._layout.state_axes, strict=False)
         for state, shape, dtype, axes in forms:
             if state is not None:
-                state = state if len(axes) == 1 else state.flatten(-len(axes))
+                if len(axes) != 1:
+                    state = state.reshape(*state.shape[: state.dim() - len(axes)], shape[-1])
                 if state.dtype != dtype:
                     state = state.to(dtype, memory_format=torch.contiguous_format)
                 state = state.unsqueeze(-2) if self._unbatched else state
@@ -151,7 +152,10 @@ class Form:
             shown, states = [each.squeeze(-2) for each in shown], [each.squeeze(-2) for each in states]
         if self._has_axes:
             pairs = zip(states, self._layout.state_axes, strict=True)
-            states = [state if len(axes) == 1 else state.unflatten(-1, axes) for state, axes in pairs]
+            states = [
+                state if len(axes) == 1 else state.reshape((*state.shape[:-1], *axes))
+                for state, axes in pairs
+            ]
         is_named = not isinstance(self._output, str)
         ys: Sequence[Any] = by_name(shown) if is_named else shown
         if packed is not None and self._output != "last":  # Dynamo cannot unpack it in PyTorch 2.6
@@ -206,7 +210,7 @@ class Form:
         if len(given) != rank and len(given) != rank + len(layout.members):
             form = "unbatched" if self._unbatched else "batched"
             raise ShapeError(f"{name} must have {rank} axes for {form} input; got shape {tuple(given)}")
-        first, last = given[: -len(own)], given[-len(own) :]
+        first, last = given[: len(given) - len(own)], given[len(given) - len(own) :]
         *leading, size = [*first, 1] if self._unbatched else first
         if (
             tuple(leading) != shape[-2 - len(leading) : -2]

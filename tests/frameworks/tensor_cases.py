@@ -2,6 +2,8 @@
 
 import pytest
 
+import cuprnn
+
 # A front end's own work is the same on every back end, and the reference compiles nothing.
 BACKENDS = {"cpu": "reference", "cuda": "fused"}
 
@@ -22,6 +24,21 @@ each_checkpoint = pytest.mark.parametrize(
         pytest.param("lstm", {"checkpoint": True, "output": "last"}, id="last"),
     ],
 )
+
+
+class Counter(cuprnn.Cell):
+    """Its second state has no axis but the batch's."""
+
+    states = ("h", "count")
+
+    def parameters(self, inputs, hidden):
+        return {}
+
+    def state_sizes(self, inputs, hidden):
+        return hidden, ()
+
+    def step(self, w, x, h, count):
+        return 0 * h + count[:, None], count + x[:, 0]
 
 
 def without_dstate(results):

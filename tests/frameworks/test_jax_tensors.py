@@ -12,7 +12,7 @@ from tests.core.tensor_cells import Attention
 from tests.core.test_tensors import OPTIONS, RAGGED, case_of
 from tests.frameworks import jax_support
 from tests.frameworks.jax_support import check, enable_x64, jax, jnp, on_devices, ours
-from tests.frameworks.tensor_cases import BACKENDS, each_case, each_checkpoint
+from tests.frameworks.tensor_cases import BACKENDS, Counter, each_case, each_checkpoint
 
 device, passes, pytestmark = jax_support.device, jax_support.passes, jax_support.pytestmark
 
@@ -113,6 +113,12 @@ def test_every_operation_in_a_step(name, monkeypatch):
     assert_steps_like_the_reference(
         support.random_case(cell, output=(*step.states, *dict(step.taps)), **sizes)
     )
+
+
+def test_a_state_without_axes():
+    params, x = ours.init(jax.random.key(0), Counter(), 1, 4), jnp.ones((3, 2, 1))
+    y, state = ours.apply(params, x, ours.step(params, x[0])[1], backend="reference")
+    assert state.count.shape == (1, 2) and (state.count == 4).all() and (y[-1] == 3).all()
 
 
 def decoder(device="cpu"):

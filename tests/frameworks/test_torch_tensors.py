@@ -11,7 +11,7 @@ from tests import support
 from tests.cells.tensors import TENSOR_CELLS, MultiHeadAttention, RandomTensors
 from tests.core.tensor_cells import Attention, FastWeights
 from tests.core.test_tensors import OPTIONS, RAGGED, case_of
-from tests.frameworks.tensor_cases import BACKENDS, each_case, each_checkpoint
+from tests.frameworks.tensor_cases import BACKENDS, Counter, each_case, each_checkpoint
 from tests.frameworks.torch_support import (
     Played,
     assert_all_close,
@@ -163,6 +163,13 @@ def test_a_state_with_axes_is_carried_on_shared_and_checked():
     )
     with pytest.raises(RuntimeError, match=r"size \(2, 2, 2, 3, 4\), got \[2, 2, 3, 2, 4\]"):
         module(x, (None, last.A.transpose(2, 3)))
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 1), (3, 1)])
+def test_a_state_without_axes(shape):
+    module, x = ours.Recurrent(Counter(), 1, 4, backend="reference"), torch.ones(shape)
+    y, state = module(x, module(x)[1])
+    assert state.count.shape == (1, *shape[1:-1]) and (state.count == 6).all() and (y[-1] == 5).all()
 
 
 def test_numbers_new_sizes_and_a_part_of_the_gradients_behind_the_guard():
