@@ -61,6 +61,13 @@ class Bottleneck(cuprnn.Cell):
         return h * cells.sigmoid(narrow @ w["D"].T), np.tanh(narrow @ w["C"].T)
 
 
+class Rescaled(Bottleneck):
+    """One of its matrices is computed, so its GEMMs cannot all work on the weights where they lie."""
+
+    def step(self, w, x, h, z):
+        return super().step({**w, "C": np.tanh(w["C"])}, x, h, z)
+
+
 def checked_obstacle(case, target, **backward_options):
     """What kept the case out of the persistent loop."""
     check(case, target, **backward_options)
@@ -101,6 +108,17 @@ def test_each_gemm_on_its_own_matrix(target, force, family, precision, settings)
     force(family)
     case = random_case(Bottleneck(), precision=precision, **{"hidden_size": 48} | RAGGED | settings)
     assert checked_obstacle(case, target) is None
+
+
+@pytest.mark.parametrize(
+    ("precision", "settings"), [("tf32", {"bidirectional": True}), ("float16", {"ensemble": 2})]
+)
+def test_small_matrices_gradients_share_a_launch(target, precision, settings):
+    case = random_case(Rescaled(), precision=precision, hidden_size=21, **RAGGED | settings)
+    assert checked_obstacle(case, target) is None
+    placed = case.to(target)
+    backward = cuprnn.explain(placed.w, placed.x, **placed.options).passes.partition("backward:")[2]
+    assert "grouped" in backward and ") by (N, " not in backward
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ from typing import cast
 from cuprnn._compiler.graph import ROWS, kind_of
 from cuprnn._compiler.stages import Store, View
 from cuprnn.backends.affine import Number, terms_of
+from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHARED_BYTES, THREADS
 from cuprnn.backends.fused.layer import Stage, Work
-from cuprnn.backends.fused.lower import float32_gemm
+from cuprnn.backends.fused.lower import float32_gemm, grouped
 from cuprnn.backends.fused.lower.scope import SIZE, SIZES, Binding, Scope, Site, table_of
 from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.launches import (
@@ -22,6 +23,7 @@ from cuprnn.backends.fused.runtime.launches import (
     Launch,
 )
 from cuprnn.backends.fused.runtime.structs import struct
+from cuprnn.backends.fused.unpadded import Gemm, Spanned
 
 # cuBLAS does not split a batched GEMM along its depth. Beyond this, a small batch goes one by one.
 _DEEPEST_BATCHED = 4096
@@ -32,13 +34,38 @@ _PER_TASK = {"map": PER_THREAD * THREADS, "rows": THREADS // 32, "columns": 8}  
 def launches(sites: Sequence[Site], name: str) -> Iterator[Launch]:
     """The `Work` that a `Layer` has under that name. Several sites are a wave, whose work is GEMMs alone."""
     works: list[Work] = [getattr(site.layer, name) for site in sites]
-    for items in zip(*works, strict=True):
-        if isinstance(items[0], Stage):
-            yield from _stores(sites[0], items[0])
-        elif len(sites) == 1:
-            yield from _Gemm(sites[0], items[0]).launches()
-        else:
-            yield from _wave(list(map(_Gemm, sites, cast(Sequence[Store], items))))
+    if len(sites) != 1:
+        for stores in zip(*works, strict=True):
+            yield from _wave(list(map(_Gemm, sites, cast(Sequence[Store], stores))))
+        return
+    for is_deep, items in itertools.groupby(works[0], _sums_rows):
+        own = list(items)
+        if is_deep and (jobs := _grouped_if_faster(sites[0], cast(list[Store], own))):
+            yield from grouped.launches(sites[0].scope, jobs)
+            continue
+        for item in own:
+            yield from (
+                _stores(sites[0], item) if isinstance(item, Stage) else _Gemm(sites[0], item).launches()
+            )
+
+
+def _sums_rows(item: Stage | Store) -> bool:
+    """Whether it is a GEMM over all rows. None of those reads another's result."""
+    return not isinstance(item, Stage) and item.node.args[0].shape[1] == ROWS
+
+
+def _grouped_if_faster(site: Site, stores: list[Store]) -> list[grouped.Job]:
+    """A cell with many small matrices has as many gradients, of which none fills the GPU."""
+    if site.layer.unpadded or len(stores) < 2:  # the schedule has chosen for those
+        return []
+    jobs, scope = [], site.scope
+    for store in stores:
+        a, b = (Spanned(store.sources[arg]) for arg in store.node.args)
+        gemm = Gemm(a, b, Spanned(store.target), (store.node.shape[0], store.node.width, ROWS), 1)
+        jobs.append(grouped.job_of(site, gemm))
+    problems, precision = tuple(job.problem for job in jobs), scope.planner.precision
+    own = planning.best_cut(problems, precision, scope.most_room, scope.limits).time
+    return jobs if own < planning.deep_library_time(problems, precision, scope.limits) else []
 
 
 class _Gemm:

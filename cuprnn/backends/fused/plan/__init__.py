@@ -30,6 +30,7 @@ from cuprnn.backends.fused.plan.gemms import (
     best_split,
     call_time,
     copy_time,
+    deep_library_time,
     library_time,
 )
 from cuprnn.backends.fused.plan.inside import MOST_INPUTS, inside_if_faster, summing_time

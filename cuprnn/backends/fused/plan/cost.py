@@ -113,6 +113,10 @@ def _iteration_time(tiling: Tiling) -> tuple[float, float]:
 
     streamed = tiling.streamed_bytes / 1024
     time += sum(map(gemm_time, tiling.parts)) + rates.STREAMED_MATRIX_KIB * streamed
+    if workload.shapes:
+        staged = tiling.tile_sequences * tiling.units * workload.staged_blocks * workload.itemsize / 1024
+        in_cluster = tiling.route != "l2" and tiling.group_blocks > 1
+        time += rates.ROUNDS_TAPE_KIB * (tape + staged) + rates.CLUSTER_ROUND * workload.gemms * in_cluster
     if workload.heavy:
         time += rates.HEAVY_OPERATION * workload.heavy * tiling.width * ceil_div(tiling.cell_threads, 128)
     if workload.inputs:

@@ -110,6 +110,15 @@ def library_time(problems: Iterable[GemmProblem], calls: int, precision: str, li
     )
 
 
+def deep_library_time(problems: Iterable[GemmProblem], precision: str, limits: Limits) -> float:
+    """With a call for each. cuBLAS splits a depth into few parts, which bounds a GEMM with a small result."""
+    size = itemsize_of(precision)
+    return sum(
+        max(library_time([each], 1, precision, limits), rates.CUBLAS_DEEP_STAGE * each.stages(size))
+        for each in problems
+    )
+
+
 def call_time(gemms: float, loops: list[float], passes: int, library_calls: int) -> float:
     """A short call waits for the host, which launches our own kernels together but cuBLAS's one by one."""
     on_gpu = gemms + sum(loops) + len(loops) * rates.LOOP_LAUNCH
