@@ -68,6 +68,18 @@ class Rescaled(Bottleneck):
         return super().step({**w, "C": np.tanh(w["C"])}, x, h, z)
 
 
+class FedBack(cuprnn.Cell):
+    """A GRU with a narrow input of its own making. Backward, the gates' two GEMMs are one."""
+
+    def parameters(self, inputs, hidden):
+        return {"W": (3 * hidden, inputs), "R": (3 * hidden, hidden), "Q": (3, hidden), "U": (3 * hidden, 3)}
+
+    def step(self, w, x, h):
+        r, z, n = np.split(x @ w["W"].T + np.tanh(h @ w["Q"].T) @ w["U"].T, 3, axis=-1)
+        p, q, m = np.split(h @ w["R"].T, 3, axis=-1)
+        return h + cells.sigmoid(z + q) * (np.tanh(n + cells.sigmoid(r + p) * m) - h)
+
+
 def checked_obstacle(case, target, **backward_options):
     """What kept the case out of the persistent loop."""
     check(case, target, **backward_options)
@@ -108,6 +120,13 @@ def test_each_gemm_on_its_own_matrix(target, force, family, precision, settings)
     force(family)
     case = random_case(Bottleneck(), precision=precision, **{"hidden_size": 48} | RAGGED | settings)
     assert checked_obstacle(case, target) is None
+
+
+def test_gemms_of_like_operands_are_one(target):
+    case = random_case(FedBack(), precision="float32", hidden_size=48, **RAGGED)
+    assert checked_obstacle(case, target) is None
+    shapes = planner_of(task_of(case.to(target))).workload(0, True, False).shapes
+    assert [(len(each.depths), sorted(each.widths)) for each in shapes] == [(4, [3, 48]), (1, [48])]
 
 
 @pytest.mark.parametrize(

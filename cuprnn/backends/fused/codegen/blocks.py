@@ -1,7 +1,7 @@
 """A loop as blocks of hidden units: what each pass computes, its GEMM phases, and what the tape keeps."""
 
 import functools
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple, TypeVar
 
 from cuprnn._compiler import tape
@@ -214,7 +214,7 @@ class MatrixBlock(NamedTuple):
 class Phases:
     """A pass's GEMMs in rounds. Those that do not wait for each other share a round.
 
-    Products of the same operand are one GEMM. So are all those of a step's only round, since the fastest
+    Products of like operands are one GEMM. So are all those of a step's only round, since the fastest
     loops take just one. The blocks of all operands are numbered together, and so are the accumulators'.
 
     Attributes:
@@ -228,31 +228,53 @@ class Phases:
         for piece in walk(roots, given):
             below = 0 if piece in given else max((depth[arg] for arg in piece.args), default=0)
             depth[piece] = below + (piece.op == "product" and piece not in given)
-        rounds, groups = max(depth.values(), default=0), dict[tuple[int, Hashable], list[Piece]]()
-        for piece in sorted(
-            (p for p in depth if p.op == "product" and p not in given), key=depth.__getitem__
-        ):
-            groups.setdefault((depth[piece] - 1, rounds > 1 and _operand_of(cutter, piece)), []).append(piece)
+        products = [piece for piece in depth if piece.op == "product" and piece not in given]
+        rounds = [[p for p in products if depth[p] == n + 1] for n in range(max(depth.values(), default=0))]
+        gemms = [_gemms_of(cutter, own) for own in rounds] if len(rounds) > 1 else [[own] for own in rounds]
 
         self.gemms: list[GemmShape] = []
         self.places: dict[Piece, tuple[int, int]] = {}
         self.matrix: dict[tuple[int, int], MatrixBlock] = {}
         sent: list[tuple[int, tuple[Piece, int]]] = []
-        for (number, _), own in groups.items():
-            operand = list(dict.fromkeys(each for piece in own for each in _operand_of(cutter, piece)))
+        for number, own in ((number, own) for number, each in enumerate(gemms) for own in each):
+            operand = _joint_operand(cutter, own)
             for block, piece in enumerate(own, len(self.places)):
                 self.places[piece], (node, start) = (number, block), piece.attribute
                 for each, span in zip(_operand_of(cutter, piece), cutter.operand_spans(node), strict=True):
                     part = MatrixBlock(*matrix_of(node), span, (start, start + piece.width))
                     self.matrix[block, len(sent) + operand.index(each)] = part
             sent += [(number, each[:2]) for each in operand]
-            self.gemms.append(
-                GemmShape(number, tuple(each[1] for each in operand), tuple(p.width for p in own))
-            )
+            self.gemms.append(_shape_of(cutter, own, number))
         self.operands = [
-            [block if own == number else None for own, block in sent] for number in range(rounds)
+            [block if own == number else None for own, block in sent] for number in range(len(rounds))
         ]
         self.operand_blocks, self.accumulator_blocks = len(sent), len(self.places)
+
+
+def _gemms_of(cutter: Cutter, products: list[Piece]) -> list[list[Piece]]:
+    """Two share a GEMM if that adds at most a third to their matrices, as with a GRU's two gradients."""
+    by_operand: dict[object, list[Piece]] = {}
+    for piece in products:
+        by_operand.setdefault(_operand_of(cutter, piece), []).append(piece)
+    gemms: list[list[Piece]] = []
+    for own in by_operand.values():
+        for other in gemms:
+            apart = _shape_of(cutter, other).size + _shape_of(cutter, own).size
+            if 3 * _shape_of(cutter, other + own).size <= 4 * apart:
+                other += own
+                break
+        else:
+            gemms.append(own)
+    return gemms
+
+
+def _shape_of(cutter: Cutter, products: list[Piece], number: int = 0) -> GemmShape:
+    depths = tuple(width for _, width, _ in _joint_operand(cutter, products))
+    return GemmShape(number, depths, tuple(piece.width for piece in products))
+
+
+def _joint_operand(cutter: Cutter, products: list[Piece]) -> list[tuple[Piece, int, int]]:
+    return list(dict.fromkeys(each for piece in products for each in _operand_of(cutter, piece)))
 
 
 def _operand_of(cutter: Cutter, product: Piece) -> tuple[tuple[Piece, int, int], ...]:
