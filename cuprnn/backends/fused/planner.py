@@ -122,8 +122,8 @@ class Planner:
     def scan_pass(
         self, layer: int, backward: bool, masked: bool, size: int, unwanted: frozenset[Name] = frozenset()
     ) -> ScanPass:
-        """One serves all batches up to a power of four, and all values of the named sizes."""
-        task, spec, about = self.task, self.task.spec, max(16, 4 ** math.ceil((size - 1).bit_length() / 2))
+        """One serves all batches up to a power of two, and all values of the named sizes."""
+        task, spec, about = self.task, self.task.spec, max(8, 1 << (size - 1).bit_length())
         counts = len(task.states), spec.directions, self.chains, about
         setting = Setting(
             self.gpu.limits, self.precision, tuple(sorted(task.sizes)), *counts, task.narrow_states, backward

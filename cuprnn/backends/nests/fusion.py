@@ -195,11 +195,17 @@ def merged(nests: Iterable[tuple[Nest, Key]]) -> list[tuple[Nest, Key]]:
 def _grouped(values: Stores, wanted: Stores) -> list[Nest]:
     parts = {name: list(_parts(name, value)) for name, value in values.items()}
     inputs = {name: _arrays_read(value, values) for name, value in values.items()}
+    # Sums over the steps are long, and so wait for each other in order to share what they compute.
+    totals = [name for name, value in values.items() if _is_total(_unshaped(value))]
+    summed = set[Name]().union(*(inputs[name] for name in totals))
+    inputs |= dict.fromkeys(totals, summed)
     ready: dict[Name, int] = {}  # the first level that can read each array
     whole: dict[Name, Node] = {}  # the value of each that is one map or reduction
 
     def level_of(node: Node) -> int:
-        return max((ready[each] for each in _arrays_read(node, values)), default=0)
+        return max(
+            (ready[each] for each in (summed if _is_total(node) else _arrays_read(node, values))), default=0
+        )
 
     def earliest(node: Node) -> Node:
         """A copy of an array is written together with that. So is a map of it, element by element."""
@@ -245,6 +251,10 @@ def _grouped(values: Stores, wanted: Stores) -> list[Nest]:
             kind, level = ("map", term.shape, (), False), level if node in needed else last
         nests.append((Nest(*kind, level, {term: [target]}), None))
     return [nest for nest, _ in merged(nests)]
+
+
+def _is_total(node: Node) -> bool:
+    return node.op == "reduce" and node.attribute[2]
 
 
 def _is_in_step(node: Node, leaf: Node, value: Node) -> bool:

@@ -28,7 +28,7 @@ struct GridTeam {
   const Io& io;
   const int count, time, parity;
 
-  static INLINE int block() { return block_index() % BLOCKS; }
+  static INLINE Word block() { return HAS_CHAINS ? Word(block_index()) % BLOCKS : block_index(); }
   static INLINE Word threads() { return BLOCKS * THREADS; }
   static INLINE Word thread(Word first) { return thread_in_grid(block(), BLOCKS, first); }
   INLINE Word rows(Axis kept) const { return kept == Axis::none ? 1 : count; }

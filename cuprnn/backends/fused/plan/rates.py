@@ -108,19 +108,19 @@ FLOAT32_CUBLAS_STAGE = 2.76  # the same work on cuBLAS, at the sizes where the t
 FLOAT32_SUM_LAUNCH = 4.14
 
 # A scan, in cycles.
-SCAN_GRID_BARRIER = 2000
+SCAN_GRID_BARRIER = 2200
 SCAN_BLOCK_BARRIER = 40
-SCAN_L2_LATENCY = 400
+SCAN_L2_LATENCY = 700
 SCAN_L1_LATENCY = 60
 SCAN_CHIP_LATENCY = 30
 SCAN_SHUFFLE_LATENCY = 30
 SCAN_INSTRUCTION_LATENCY = 2
 SCAN_SPLIT = 60  # for each part of K whose result a nest has to add
+SCAN_CHUNK_INSTRUCTIONS = 40  # with which a warp starts on a chunk of a GEMM
 SCAN_NEST_INSTRUCTIONS = 8  # with which a thread finds its element
 # And what an SM does in one.
 SCAN_L2_BYTES = 36
 SCAN_MMA = 512  # multiply-adds in TF32
-SCAN_FMA = 64
 # A GeForce does about so many of those cycles in a µs, with float32 and with float64. It is for its watchdog.
 SCAN_SLOWEST_FLOAT = 400
 SCAN_SLOWEST_DOUBLE = 25

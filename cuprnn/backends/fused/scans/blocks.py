@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from cuprnn._compiler import graph
+from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, Node, Shape, kind_of
 from cuprnn._compiler.scan import Program
 from cuprnn.backends.fused.plan import ceil_div, padded, rates
@@ -13,6 +13,7 @@ from cuprnn.backends.fused.runtime.launches import Kernel
 from cuprnn.backends.fused.scans import private
 from cuprnn.backends.fused.scans.arrays import Setting
 from cuprnn.backends.fused.scans.code import listed
+from cuprnn.backends.fused.scans.elements import FOUR
 from cuprnn.backends.fused.scans.loop import MOST_THREADS, TimeLoop, states_of
 from cuprnn.backends.fused.scans.mapping import WARP, Lanes, Team
 from cuprnn.backends.nests import slices
@@ -22,7 +23,10 @@ from cuprnn.backends.nests.scalars import Place
 COSTS = Costs(barrier=6000, element=6)
 SLICE_ELEMENTS = 256, 2048  # the least and the most of the largest state
 THREADS_PER_SM = 1024  # so that each has 64 registers
-MOST_AHEAD = 4  # elements of one input that a thread loads a step ahead
+STREAMED_BYTES = 1 << 17  # a step's inputs from which all of them no longer stay in L2
+FEW, _SLOW = 128, ("power", "log", "log1p", "expm1", "sin", "cos", "tan", "arctan2")
+MOST_AHEAD = 8  # elements of one input that a thread loads a step ahead
+SHRINKS = True
 _L1_BYTES = 160 << 10
 _MOST_TRIES = 6
 
@@ -33,6 +37,7 @@ class BlockLoop(TimeLoop):
     by_sequence = True
 
     def __init__(self, program: Program, setting: Setting) -> None:
+        program = _with_slow_work_before(program)
         nests = nests_of(program.body, COSTS, lambda leaf: kind_of(leaf.attribute) == "new")
         sequences_per_sm = setting.size * setting.chains / setting.limits.sms
         slicing = _best_slicing(nests, states_of(program), sequences_per_sm)
@@ -46,30 +51,46 @@ class BlockLoop(TimeLoop):
         most = min(MOST_THREADS, max(2 * WARP, THREADS_PER_SM // per_sm), largest)
         self._threads = 1 << most.bit_length() - 1
         self._together = min(per_sm, max(1, THREADS_PER_SM // self._threads))
-        self._read = self._place_arrays()
+        read = self._place_arrays()
+        self._inputs = {name: shape for name, shape in read.items() if _is_input(name, shape)}
+        step_bytes = sum(map(graph.elements, self._inputs.values())) * setting.itemsize * setting.size
+        self._streams = step_bytes * setting.chains >= STREAMED_BYTES
 
         own = self._private
         far = setting.itemsize * sum(
-            own.elements(*each) for each in self._read.items() if not own.is_on_chip(each[0])
+            own.elements(*each) for each in read.items() if not own.is_on_chip(each[0])
         )
         is_cached = far * self._together <= _L1_BYTES
         latency = rates.SCAN_L1_LATENCY if is_cached else rates.SCAN_L2_LATENCY
         registers = 64 if self._together * self._threads <= MOST_THREADS else 32
         team = Team(self._threads, is_on_chip=own.is_on_chip, latency=latency, registers=registers)
         self._levels = [self._planned(level, team) for level in levels]
+        if (used := max(level.threads for level in self._levels)) <= self._threads // 2 and SHRINKS:
+            self._threads = max(WARP, 1 << (used - 1).bit_length())  # an idle warp still has to find that out
+            self._levels = [self._planned(level, team._replace(threads=self._threads)) for level in levels]
         busy = max(sum(level.issue for level in self._levels), 0 if is_cached else far / rates.SCAN_L2_BYTES)
         alone = sum(max(level.issue, level.latency) + rates.SCAN_BLOCK_BARRIER for level in self._levels)
         self.time = max(per_sm * busy, alone * ceil_div(per_sm, self._together))
 
     def write(self) -> None:
-        own, count, ahead, first = self._private, self._slicing.count, [], 0
-        for name in own.ahead:
-            leaf, size = graph.leaf(name, self._read[name]), own.elements(name, self._read[name])
-            lanes = Lanes(rounds=ceil_div(size, self._threads), first_thread=first)
-            ahead.append(self._copy(leaf, name, name, own.outside, own.home, lanes))
+        own, count, ahead, prefetched, first = self._private, self._slicing.count, [], [], 0
+        for name, shape in self._inputs.items():
+            leaf, size = graph.leaf(name, shape), own.elements(name, shape)
+            if name in own.ahead:
+                is_wide = size > WARP and self._slicing.local_shape(shape, own.axes.get(name))[-1] % FOUR == 0
+                size //= FOUR if is_wide else 1
+                lanes = Lanes(
+                    FOUR if is_wide else 1, rounds=ceil_div(size, self._threads), first_thread=first
+                )
+                ahead.append(self._copy(leaf, name, name, own.outside, own.home, lanes))
+            if self._streams:
+                prefetched.append(
+                    self._copy(leaf, name, name, own.outside, own.home, Lanes(first_thread=first))
+                )
             first += padded(size, WARP)
         *levels, last = map(self._written, self._levels)
         lists = {"Ahead": listed(ahead), "Levels": listed(levels), "LastLevel": last, **self._ends()}
+        lists["Prefetched"] = listed(prefetched)
         macros = {"threads": self._threads, "blocks_per_sm": self._together}
         source = self._setting.source("scan_blocks.cu", self._module, lists, **macros)
         self.kernel = Kernel(source, "time_loop", self._threads, max(1, own.end) * self._setting.itemsize)
@@ -101,13 +122,31 @@ class BlockLoop(TimeLoop):
             name: shape for name, shape in own.written.items() if kind_of(name) in ("temporary", "sum")
         }
         for name, shape in shapes.items():
-            is_input = shape[0] == ROWS and kind_of(name) not in (*private.KINDS, "context")
-            if is_input and own.elements(name, shape) <= MOST_AHEAD * self._threads:
+            if _is_input(name, shape) and own.elements(name, shape) <= MOST_AHEAD * self._threads:
                 wanted[name] = shape
         # Some is left for the warps that share a sum, and for L1.
         room = min(self._setting.limits.shared_bytes // self._together * 3 // 4, _L1_BYTES)
         own.put_on_chip(wanted.items(), room // self._setting.itemsize)
         return shapes
+
+
+def _is_input(name: Name, shape: Shape) -> bool:
+    """Whether each step reads a row of it that is there before the loop starts."""
+    return shape[0] == ROWS and kind_of(name) not in (*private.KINDS, "context")
+
+
+def _with_slow_work_before(program: Program) -> Program:
+    """A step of few elements waits for every slow function. Backward has many that only read the tape."""
+    nodes = graph.walk(program.body.values())
+    late = graph.dependents(nodes, lambda node: step.kind_of(node) in ("state", "dshown"))
+    slow = [
+        node for node in nodes if node.op in _SLOW and node not in late and graph.elements(node.shape) <= FEW
+    ]
+    leaves = {node: graph.leaf(("feed", "slow", index), node.shape) for index, node in enumerate(slow)}
+    body = dict(zip(program.body, graph.rewrite(program.body.values(), leaves), strict=True))
+    return Program(
+        program.before | {leaf.attribute: node for node, leaf in leaves.items()}, body, program.after
+    )
 
 
 def _best_slicing(nests: Sequence[Nest], states: Sequence[Node], sequences_per_sm: float) -> slices.Slicing:

@@ -12,11 +12,12 @@ from cuprnn.backends.fused.runtime.launches import Kernel
 from cuprnn.backends.fused.scans import tiles
 from cuprnn.backends.fused.scans.arrays import Setting
 from cuprnn.backends.fused.scans.code import listed
-from cuprnn.backends.fused.scans.loop import MOST_THREADS, Level, TimeLoop
-from cuprnn.backends.fused.scans.mapping import Team
+from cuprnn.backends.fused.scans.loop import Level, TimeLoop
+from cuprnn.backends.fused.scans.mapping import WARP, Team
 from cuprnn.backends.nests import gemms, slices
 from cuprnn.backends.nests.fusion import Costs, Nest, nests_of
 
+THREADS = 512
 COSTS = Costs(barrier=20000, element=30)
 LEAST_GEMM = 2048  # multiply-adds for a row
 RING_BYTES = 80 << 10  # the rest of shared memory is for matrices that stay
@@ -41,21 +42,25 @@ class GridLoop(TimeLoop):
     def __init__(self, program: Program, setting: Setting) -> None:
         limits, self._size = setting.limits, setting.size
         self.blocks = max(1, limits.sms // setting.chains) if limits.cooperative else 1
-        ring = min(limits.shared_bytes, RING_BYTES) // setting.itemsize
-        uses_mma = limits.has_mma and setting.gemm_precision == "tf32"
-        self._hardware = tiles.Hardware(
-            uses_mma, setting.itemsize, ring, limits.shared_bytes // setting.itemsize - ring
+        room, ring = (
+            limits.shared_bytes // setting.itemsize,
+            min(limits.shared_bytes, RING_BYTES) // setting.itemsize,
         )
+        uses_mma = limits.has_mma and setting.gemm_precision == "tf32"
+        self._hardware = tiles.Hardware(THREADS // WARP, uses_mma, setting.itemsize, room, ring, room - ring)
         program = self._with_gemms(program)
         self._nests = nests_of(program.body, COSTS, lambda leaf: kind_of(leaf.attribute) in _DENSE)
         super().__init__(program, setting, slices.whole(self._nests))
-        self._resident = 0  # elements of shared memory, after the ring
+        self._for_nests = ring // 4
+        self._resident = 0  # elements of shared memory, at its end
         self._rows = min(_MOST_ROWS, ceil_div(self._size, self.blocks))  # that a block takes at once
 
         # The largest GEMMs come first, since they gain the most from a matrix that stays.
         segments = _segments(self._nests)
         work = {n: self._problems(own[0]) for n, own in enumerate(segments) if own[0][0].combine == "gemm"}
         order = sorted(work, key=lambda n: -sum(problem.multiply_adds for problem in work[n]))
+        if sum(map(len, work.values())) == 1:  # nothing else needs room
+            self._hardware = self._hardware._replace(ring=room, resident=room - ring // 2)
         products = {n: self._multiplying(segments[n][0], work[n]) for n in order}
 
         # The best phases so far, by whether the first and the last are by row: only that joins two steps.
@@ -70,7 +75,7 @@ class GridLoop(TimeLoop):
         self.time = _time_of_step(self._phases)
 
     def write(self) -> None:
-        phases, most, own = [], self._hardware.ring + self._resident if self._resident else 1, self._private
+        phases, most, own = [], self._hardware.room if self._resident else 1, self._private
         for kind, _, levels, products in self._phases:
             self._keep_on_chip([nest for level in levels for nest, _ in level.nests if kind == "ByRow"])
             if kind == "Spread":
@@ -80,26 +85,24 @@ class GridLoop(TimeLoop):
                 phases.append(listed([*multiplied, *map(self._written, levels)], kind))
             most = max(most, own.end, *(tiling.ring_elements for _, tiling in products))
         lists = {"Phases": listed(phases), **self._ends()}
-        macros = {"threads": MOST_THREADS, "blocks": self.blocks, "uses_mma": self._hardware.uses_mma}
+        macros = {"threads": THREADS, "blocks": self.blocks, "uses_mma": self._hardware.uses_mma}
         macros |= {"copies_async": self._setting.limits.has_mma, "rows_at_once": self._rows}
         source = self._setting.source(
             "scan_grid.cu", self._module, lists, **macros, ends_by_row=all(_ends(self._phases))
         )
-        self.kernel = Kernel(
-            source, "time_loop", MOST_THREADS, most * self._setting.itemsize, 1, self.blocks > 1
-        )
+        self.kernel = Kernel(source, "time_loop", THREADS, most * self._setting.itemsize, 1, self.blocks > 1)
         self.summary = f"all blocks on each step, in {len(phases)} phase{'s' * (len(phases) > 1)}"
 
     def _continued(self, ways: list[list[Phase]], levels: list[list[Nest]]) -> list[list[Phase]]:
         """Each level is spread over the grid, or joins its neighbours by row."""
         own, cuts = self._private, [[(nest, None) for nest in level] for level in levels]
         self._keep_on_chip([])
-        team = Team(self.blocks * MOST_THREADS, self.blocks, self._size)
+        team = Team(self.blocks * THREADS, self.blocks, self._size)
         moved = [own.bytes_moved(level) / rates.SCAN_L2_BYTES for level in levels]
         spread = [self._planned(cut, team) for cut in cuts]
         self._keep_on_chip([nest for level in levels for nest in level])
         by_row = [
-            self._planned(cut, Team(MOST_THREADS, rows=self._rows, is_on_chip=own.is_on_chip)) for cut in cuts
+            self._planned(cut, Team(THREADS, rows=self._rows, is_on_chip=own.is_on_chip)) for cut in cuts
         ]
 
         for wide, narrow, cycles in zip(spread, by_row, moved, strict=True):
@@ -119,17 +122,18 @@ class GridLoop(TimeLoop):
 
     def _multiplying(self, nests: list[Nest], problems: list[tiles.Problem]) -> Phase:
         """The GEMMs share the blocks by their work, and each block keeps its own one's matrix."""
-        hardware = self._hardware._replace(resident=self._hardware.resident - self._resident)
+        hardware, start = self._hardware, self._resident
+        hardware = hardware._replace(room=hardware.room - start, resident=hardware.resident - start)
         shares = [
             max(1, self.blocks * each.multiply_adds // sum(p.multiply_adds for p in problems))
             for each in problems
         ]
         hardware = hardware if sum(shares) <= self.blocks else hardware._replace(resident=0)
-        found, first, time, start = [], 0, 0.0, self._resident
+        found, first, time = [], 0, 0.0
         for nest, problem, blocks in zip(nests, problems, shares, strict=True):
             tiling, cycles = tiles.best_tiles(problem, blocks, hardware)
-            self._resident = max(self._resident, start + tiling.resident_elements(problem.depth))
-            resident = hardware.ring + start if tiling.resident == 0 else -1
+            kept = tiling.resident_elements(problem.depth)
+            self._resident, resident = max(self._resident, start + kept), hardware.room - kept if kept else -1
             found.append((nest, tiling._replace(first_block=first, resident=resident)))
             first, time = first + blocks, max(time, cycles)
         return Phase("Multiply", time * ceil_div(first, self.blocks), (), found)
@@ -145,7 +149,7 @@ class GridLoop(TimeLoop):
         uses = collections.Counter(name for nest in self._nests for name in nest.arrays)
         uses.subtract(name for nest in nests for name in nest.arrays)
         self._private.put_on_chip(
-            (each for each in own.items() if not uses[each[0]]), self._hardware.ring // 2, self._rows
+            (each for each in own.items() if not uses[each[0]]), self._for_nests, self._rows
         )
 
     def _with_gemms(self, program: Program) -> Program:

@@ -7,6 +7,7 @@ from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import Name, Node, Shape, kind_of
 from cuprnn._compiler.operations import ELEMENTWISE
 from cuprnn._compiler.scan import Program
+from cuprnn.backends.fused.plan import padded
 from cuprnn.backends.fused.runtime.launches import Kernel
 from cuprnn.backends.fused.scans import mapping
 from cuprnn.backends.fused.scans.arrays import Arrays, Setting
@@ -30,6 +31,7 @@ class Level(NamedTuple):
     lanes: Sequence[Lanes]
     issue: float
     latency: float
+    threads: int  # that have work
 
 
 class TimeLoop:
@@ -66,7 +68,11 @@ class TimeLoop:
             estimate, nest = min(ways, key=lambda way: way[0].time)
             chosen.append((nest, axis))
             estimates.append(estimate)
-        return Level(chosen, *mapping.side_by_side(estimates, team.threads))
+        return Level(
+            chosen,
+            *mapping.side_by_side(estimates, team.threads),
+            sum(padded(each.threads, WARP) for each in estimates),
+        )
 
     def _layouts(self, nest: Nest) -> list[Nest]:
         """With the fixed values that it reads laid out for it: its reduced axes last, or first."""

@@ -10,15 +10,16 @@ from cuprnn._compiler.graph import Node
 from cuprnn.backends.fused.plan import ceil_div, padded, rates
 from cuprnn.backends.nests import gemms
 
-WARPS = 16
-_MOST_STAGES, _SPLITS = 4, (1, 2, 4, 8)
+MOST_STAGES, SPLITS, _PADDING = 6, (1, 2, 4, 8), 4
 
 
 class Hardware(NamedTuple):
-    """`ring` and `resident` are the elements of shared memory for chunks, and for the matrices that stay."""
+    """Of the `room` in shared memory, so many elements may go to the `ring`, and to a `resident` matrix."""
 
+    warps: int
     uses_mma: bool
     itemsize: int
+    room: int
     ring: int
     resident: int
 
@@ -47,7 +48,6 @@ class Tiles(NamedTuple):
     warps_down: int
     warps_across: int
     warps_deep: int
-    padding: int
     chunk: int = 0
     stages: int = 0
     resident: int = -1
@@ -64,7 +64,7 @@ class Tiles(NamedTuple):
 
     @property
     def stage_elements(self) -> int:
-        return (self.rows + self.columns * (self.resident < 0)) * (self.chunk + self.padding)
+        return (self.rows + self.columns * (self.resident < 0)) * (self.chunk + _PADDING)
 
     @property
     def ring_elements(self) -> int:
@@ -73,7 +73,7 @@ class Tiles(NamedTuple):
         return max(self.stages * self.stage_elements, shares)
 
     def resident_elements(self, depth: int) -> int:
-        return self.columns * (padded(depth, self.chunk) + self.padding) * (self.resident >= 0)
+        return self.columns * (padded(depth, self.chunk) + _PADDING) * (self.resident >= 0)
 
 
 @cached(1024)
@@ -93,7 +93,7 @@ def best_split(problem: Problem, blocks: int, hardware: Hardware, size: int) -> 
             moved / rates.SCAN_L2_BYTES + rates.SCAN_SPLIT
         )
 
-    return min((count for count in _SPLITS if count == 1 or problem.depth % (32 * count) == 0), key=time)
+    return min((count for count in SPLITS if count == 1 or problem.depth % (32 * count) == 0), key=time)
 
 
 def _time(own: Tiles, problem: Problem, hardware: Hardware) -> float:
@@ -103,11 +103,13 @@ def _time(own: Tiles, problem: Problem, hardware: Hardware) -> float:
     lines = min(own.rows, rows) + min(own.columns, width) * (own.resident < 0)
     loading = lines * depth * hardware.itemsize / rates.SCAN_L2_BYTES
     reads = (2 * own.mmas_down + own.mmas_across * (2 - uses_mma)) * (4 if uses_mma else 8) * words
-    reading = own.warps_down * own.warps_across * chunks * own.chunk / 16 * reads
-    rate = rates.SCAN_MMA if uses_mma else rates.SCAN_FMA / words
+    strides = own.warps_down * own.warps_across * chunks * own.chunk / 16
     copying = chunks * own.stage_elements * words / 32
-    working = max(reading + copying, own.rows * own.columns * chunks * own.chunk / rate)
-    working += chunks * 2 * rates.SCAN_BLOCK_BARRIER
+    rounded = 2 * own.mmas_down + own.mmas_across * (own.resident < 0)
+    tiles = own.mmas_down * own.mmas_across
+    issuing = strides * (2.25 * rounded + tiles if uses_mma else 20 * tiles * words)
+    issuing += chunks * (hardware.warps * rates.SCAN_CHUNK_INSTRUCTIONS / 4 + rates.SCAN_BLOCK_BARRIER)
+    working = max(strides * reads + copying, issuing, own.rows * own.columns * depth / rates.SCAN_MMA)
     waits = ceil_div(chunks, own.stages - (own.stages < chunks)) * rates.SCAN_L2_LATENCY
     joining = own.warps_deep * own.rows * own.columns * words / 16 + 2 * rates.SCAN_BLOCK_BARRIER
     overlapped = max(loading, working, waits) + min(loading, working) / chunks + rates.SCAN_L2_LATENCY
@@ -115,21 +117,20 @@ def _time(own: Tiles, problem: Problem, hardware: Hardware) -> float:
 
 
 def _tilings(problem: Problem, blocks: int, hardware: Hardware) -> Iterator[Tiles]:
-    sides, padding = [1 << n for n in range(WARPS.bit_length())], 16 if hardware.uses_mma else 4
+    sides = [1 << n for n in range(hardware.warps.bit_length())]
     for down, across, warps_down, warps_across in itertools.product((1, 2), (1, 2, 4), sides, sides):
-        if not (deep := WARPS // (warps_down * warps_across)):
+        if not (deep := hardware.warps // (warps_down * warps_across)):
             continue
-        plain = Tiles(down, across, warps_down, warps_across, deep, padding, blocks=blocks)
+        plain = Tiles(down, across, warps_down, warps_across, deep, blocks=blocks)
         if plain.rows >= 2 * padded(problem.rows, 16):
             continue
         panels = ceil_div(problem.width, plain.columns) * problem.groups
         staying = [plain._replace(resident=0, blocks=blocks // panels * panels)] * (panels <= blocks)
         for own, chunk in itertools.product([plain, *staying], (32, 64, 128, 256)):
             own, chunks = own._replace(chunk=chunk), ceil_div(problem.depth, chunk)
-            own = own._replace(stages=min(chunks, _MOST_STAGES, hardware.ring // own.stage_elements))
-            fits = (
-                own.ring_elements <= hardware.ring
-                and own.resident_elements(problem.depth) <= hardware.resident
-            )
+            kept = own.resident_elements(problem.depth)
+            ring = min(hardware.ring, hardware.room - kept)
+            own = own._replace(stages=min(chunks, MOST_STAGES, ring // own.stage_elements))
+            fits = own.ring_elements <= ring and kept <= hardware.resident
             if fits and chunk >= 16 * deep and own.stages >= min(2, chunks):
                 yield own

@@ -2,162 +2,174 @@
 //
 // A tile's factors pass through shared memory in a ring of STAGES chunks of K. If a block always has the same
 // columns, and there is room, its part of the matrix is RESIDENT there for the whole loop. The warps lie side by
-// side along M, N and K. Any order of K gives the same sum, so a lane reads four neighbours at once.
+// side along M, N and K. A line's pitch is 4 more than its length, so that eight lines meet in no bank.
 #pragma once
 
 #include "scan/nests.cuh"
 
-constexpr bool USES_MMA = SET_USES_MMA;
+constexpr bool USES_MMA = SET_USES_MMA, COPIES_ASYNC = SET_COPIES_ASYNC;
 
 // A warp's sums, laid out as those of an MMA.
-template <int DOWN, int ACROSS> struct WarpTile {
+template <int DOWN, int ACROSS, int LEFT_PITCH, int RIGHT_PITCH, bool IS_ROUNDED> struct WarpTile {
   Scalar sums[DOWN][ACROSS][4] = {};
 
-  // Over 16 of K.
-  template <int LEFT_PITCH, int RIGHT_PITCH> INLINE void add(const Scalar* left, const Scalar* right) {
-    const int r = thread_index() % 32 / 4, q = thread_index() % 4;
-    EACH(part, USES_MMA ? 1 : 4) {
-      const int k = 4 * (USES_MMA ? q : part);
-      Four a[DOWN][2];
-      EACH(m, DOWN) EACH(half, 2) a[m][half] = load<Four>(left + (16 * m + 8 * half + r) * LEFT_PITCH + k);
-      EACH(n, ACROSS) {
-        const Scalar* const column = right + (8 * n + (USES_MMA ? r : 2 * q)) * RIGHT_PITCH + k;
-        const Four b[] = {load<Four>(column), load<Four>(column + !USES_MMA * RIGHT_PITCH)};
-        EACH(m, DOWN) multiply(sums[m][n], a[m], b);
-      }
-    }
+  static INLINE Words<4> rounded(Words<4> words) {
+    EACH(i, 4) words[i] = round_to_tf32(float_of(words[i]));
+    return words;
   }
 
-  template <class Sums> static INLINE void multiply(Sums& sums, const Four* a, const Four* b) {
+  // Over 16 of K.
+  INLINE void add(const Scalar* left, const Scalar* right) {
+    const Word lane = Word(thread_index()) % 32;
     if constexpr (USES_MMA) {
-      EACH(k, 2) {
-        Words<4> rows;
-        EACH(i, 4) rows[i] = round_to_tf32(a[i % 2][2 * k + i / 2]);
-        mma_tf32(sums, rows, round_to_tf32(b[0][2 * k]), round_to_tf32(b[0][2 * k + 1]));
+      Words<4> b[ACROSS];
+      EACH(n, ACROSS) {
+        b[n] = load_matrices<4, false>(right + (8 * n + lane % 8) * RIGHT_PITCH + lane / 8 * 4);
+        if (!IS_ROUNDED) b[n] = rounded(b[n]);
+      }
+      EACH(k, 2) EACH(m, DOWN) {
+        const auto a = rounded(load_matrices<4, false>(left + (16 * m + lane % 16) * LEFT_PITCH + 8 * k + lane / 16 * 4));
+        EACH(n, ACROSS) mma_tf32(sums[m][n], a, b[n][2 * k], b[n][2 * k + 1]);
       }
     } else {
-      EACH(k, 4) EACH(i, 4) sums[i] += a[i / 2][k] * b[i % 2][k];
+      EACH(part, 4) EACH(m, DOWN) EACH(n, ACROSS) EACH(i, 4) {
+        const Four a = load<Four>(left + (16 * m + 8 * (i / 2) + lane / 4) * LEFT_PITCH + 4 * part);
+        const Four b = load<Four>(right + (8 * n + lane % 4 * 2 + i % 2) * RIGHT_PITCH + 4 * part);
+        EACH(k, 4) sums[m][n][i] += a[k] * b[k];
+      }
     }
   }
 
-  // Calls `use(row, column, sum)`, counting from the tile's corner.
+  // Calls `use(row, column, two sums)`, counting from the tile's corner.
   template <class Use> INLINE void for_each(Use use) const {
-    const int r = thread_index() % 32 / 4, q = thread_index() % 4;
-    EACH(m, DOWN) EACH(n, ACROSS) EACH(i, 4) use(16 * m + 8 * (i / 2) + r, 8 * n + 2 * q + i % 2, sums[m][n][i]);
+    const Word lane = Word(thread_index()) % 32;
+    EACH(m, DOWN) EACH(n, ACROSS) EACH(half, 2)
+      use(16 * m + 8 * half + lane / 4, 8 * n + lane % 4 * 2, Vector<Scalar, 2>{sums[m][n][2 * half], sums[m][n][2 * half + 1]});
   }
 };
 
 template <class Gemm> struct Product {
   static constexpr int WARP_ROWS = 16 * Gemm::MMAS_DOWN, WARP_COLUMNS = 8 * Gemm::MMAS_ACROSS;
   static constexpr int ROWS = Gemm::WARPS_DOWN * WARP_ROWS, COLUMNS = Gemm::WARPS_ACROSS * WARP_COLUMNS;
-  static constexpr int DEPTH = Gemm::DEPTH, GROUPS = Gemm::GROUPS, PARTS = Gemm::WARPS_DEEP;
+  static constexpr int DEPTH = Gemm::DEPTH, WIDTH = Gemm::WIDTH, GROUPS = Gemm::GROUPS, PARTS = Gemm::WARPS_DEEP;
   static constexpr int CHUNK = Gemm::CHUNK, CHUNKS = ceil_div(DEPTH, CHUNK), STAGES = Gemm::STAGES;
-  static constexpr int ACROSS = ceil_div(Gemm::WIDTH, COLUMNS), PANELS = ACROSS * GROUPS;
+  static constexpr int ACROSS = ceil_div(WIDTH, COLUMNS), PANELS = ACROSS * GROUPS;
   static constexpr bool IS_RESIDENT = Gemm::RESIDENT >= 0;
-  // The lanes that read together then meet in no bank.
-  static constexpr int PITCH = CHUNK + Gemm::PADDING, RIGHT_PITCH = IS_RESIDENT ? CHUNKS * CHUNK + Gemm::PADDING : PITCH;
+  static constexpr int PITCH = CHUNK + 4, RIGHT_PITCH = IS_RESIDENT ? CHUNKS * CHUNK + 4 : PITCH;
   static constexpr int STAGE = (ROWS + !IS_RESIDENT * COLUMNS) * PITCH;
 
   const Io& io;
-  const int own;  // this block, among the GEMM's
+  const Word own;  // this block, among the GEMM's
 
-  INLINE Product(const Io& io, int block, int blocks)
+  INLINE Product(const Io& io, Word block, Word blocks)
       : io(io), own((block + blocks - Gemm::FIRST_BLOCK % blocks) % blocks) {}
 
-  // LINES lines of LENGTH from column `first`. What lies beyond the matrix becomes zeros.
-  template <int LINES, int LENGTH, int TARGET_PITCH>
-  static INLINE void copy(Scalar* target, const Scalar* source, int pitch, int lines, int first) {
-    constexpr int PIECE = 16 / sizeof(Scalar), PER_LINE = LENGTH / PIECE;
-#pragma unroll 4
-    for (Word i = thread_index(); i < LINES * PER_LINE; i += THREADS) {
-      const int line = i / PER_LINE, k = i % PER_LINE * PIECE;
-      const bool exists = line < lines && first + k < DEPTH;
-      const Scalar* const from = exists ? source + (line * pitch + first + k) : source;
-      Scalar* const to = target + line * TARGET_PITCH + k;
-      if constexpr (SET_COPIES_ASYNC) copy_async<16>(to, from, exists);
-      else store(to, exists ? load<Words<4>>(from) : Words<4>{});
+  // A chunk of LINES lines, from column `first`. What lies beyond the matrix becomes zeros.
+  template <int LINES, int PITCH_THERE, int PITCH_HERE>
+  static INLINE void copy(Scalar* target, const Scalar* source, int lines, int first) {
+    constexpr int PIECE = 16 / sizeof(Scalar), PER_LINE = CHUNK / PIECE, AT_ONCE = THREADS / PER_LINE;
+    const int line = Word(thread_index()) / PER_LINE, k = Word(thread_index()) % PER_LINE * PIECE;
+    if (LINES < AT_ONCE && line >= LINES) return;
+    source += line * PITCH_THERE + first + k, target += line * PITCH_HERE + k;
+    EACH(round, ceil_div(LINES, AT_ONCE)) {
+      const bool exists = line < lines - round * AT_ONCE && (DEPTH % CHUNK == 0 || first + k < DEPTH);
+      const Scalar* const from = source + Index(round) * AT_ONCE * PITCH_THERE;
+      if constexpr (COPIES_ASYNC) copy_async<16>(target + round * AT_ONCE * PITCH_HERE, from, exists);
+      else store(target + round * AT_ONCE * PITCH_HERE, exists ? load<Words<4>>(from) : Words<4>{});
     }
   }
 
-  template <int LENGTH> INLINE void copy_right(Scalar* target, int panel, int first) const {
+  INLINE void copy_right(Scalar* target, Word panel, int first) const {
     const int first_column = panel % ACROSS * COLUMNS;
-    const Scalar* const source = Gemm::right(io, At{}) + (Index(panel / ACROSS) * Gemm::WIDTH + first_column) * DEPTH;
-    copy<COLUMNS, LENGTH, RIGHT_PITCH>(target, source, DEPTH, Gemm::WIDTH - first_column, first);
+    const Scalar* const source = Gemm::right(io, At{}) + Index(panel / ACROSS * WIDTH + first_column) * DEPTH;
+    copy<COLUMNS, DEPTH, RIGHT_PITCH>(target, source, WIDTH % COLUMNS ? WIDTH - first_column : COLUMNS, first);
   }
 
   static INLINE void end_group() {
-    if constexpr (SET_COPIES_ASYNC) end_copies();
+    if constexpr (COPIES_ASYNC) end_copies();
   }
 
   template <int LATEST> static INLINE void await() {
-    if constexpr (SET_COPIES_ASYNC) wait_for_copies<LATEST>();
+    if constexpr (COPIES_ASYNC) wait_for_copies<LATEST>();
     sync_block();
   }
 
   // Before the loop. BLOCKS is then a multiple of PANELS.
   INLINE void load_resident() const {
     if (!IS_RESIDENT || own >= Gemm::BLOCKS) return;
-    copy_right<CHUNKS * CHUNK>(io.chip() + Gemm::RESIDENT, own % PANELS, 0);
+    Scalar* const matrix = io.chip() + Gemm::RESIDENT;
+#pragma unroll 1
+    for (int first = 0; first < DEPTH; first += CHUNK) copy_right(matrix + first, own % PANELS, first);
     end_group();
     await<0>();
+#pragma unroll 1
+    for (int i = thread_index(); USES_MMA && i < COLUMNS * RIGHT_PITCH; i += THREADS)
+      matrix[i] = float_of(round_to_tf32(matrix[i]));
   }
 
   // `first` is the step's first row, and `count` its rows.
-  INLINE void run(const At& first, int count) const {
-    const int rows = count * Gemm::height(io), tiles = ceil_div(rows, ROWS) * PANELS;
+  INLINE void run(const At& first, Word count) const {
+    const Word rows = count * Gemm::height(io), tiles = (rows + ROWS - 1) / ROWS * PANELS;
 #pragma unroll 1
-    for (int tile = own < Gemm::BLOCKS ? own : tiles; tile < tiles; tile += Gemm::BLOCKS) {
-      const int panel = tile % PANELS, first_row = tile / PANELS * ROWS;
-      const Index start = Index(first_row) * GROUPS + panel / ACROSS;
-      run_tile(Gemm::left(io, first) + start * DEPTH, panel, rows - first_row,
-               Gemm::result(io, first) + start * Gemm::WIDTH + panel % ACROSS * COLUMNS);
+    for (Word tile = own < Gemm::BLOCKS ? own : tiles; tile < tiles; tile += Gemm::BLOCKS) {
+      const Word panel = tile % PANELS, first_row = tile / PANELS * ROWS;
+      const Index start = first_row * GROUPS + panel / ACROSS;
+      Scalar* const result = Gemm::result(io, first) + start * WIDTH + panel % ACROSS * COLUMNS;
+      run_tile(Gemm::left(io, first) + start * DEPTH, panel, rows - first_row, result);
     }
   }
 
-  INLINE void run_tile(const Scalar* left, int panel, int rows, Scalar* result) const {
-    const int warp = thread_index() / 32, part = warp % PARTS;
-    const int warps_row = warp / PARTS / Gemm::WARPS_ACROSS * WARP_ROWS;
-    const int warps_column = warp / PARTS % Gemm::WARPS_ACROSS * WARP_COLUMNS;
-    const auto fetch = [&](int chunk) {
-      Scalar* const stage = io.chip() + chunk % STAGES * STAGE;
-      if (chunk < CHUNKS) copy<ROWS, CHUNK, PITCH>(stage, left, GROUPS * DEPTH, rows, chunk * CHUNK);
-      if (chunk < CHUNKS && !IS_RESIDENT) copy_right<CHUNK>(stage + ROWS * PITCH, panel, chunk * CHUNK);
-      end_group();
-    };
+  INLINE void run_tile(const Scalar* left, Word panel, Word rows, Scalar* result) const {
+    const Word warp = Word(thread_index()) / 32, part = warp % PARTS;
+    const Word warps_row = warp / PARTS / Gemm::WARPS_ACROSS * WARP_ROWS;
+    const Word warps_column = warp / PARTS % Gemm::WARPS_ACROSS * WARP_COLUMNS;
 
     // Where the ring holds all of K, every copy starts at once. Otherwise one stage is being read.
     constexpr int AHEAD = STAGES == CHUNKS ? STAGES : STAGES - 1;
-    WarpTile<Gemm::MMAS_DOWN, Gemm::MMAS_ACROSS> sums;
-    EACH(chunk, AHEAD) fetch(chunk);
-#pragma unroll 1
-    for (int chunk = 0; chunk < CHUNKS; chunk++) {
-      await<AHEAD - 1>();
-      fetch(chunk + AHEAD);
-      const Scalar* const stage = io.chip() + chunk % STAGES * STAGE;
-      const Scalar* const right = IS_RESIDENT ? io.chip() + Gemm::RESIDENT + chunk * CHUNK : stage + ROWS * PITCH;
-      EACH(n, CHUNK / 16 / PARTS) {
-        const int k = 16 * (n * PARTS + part);
-        sums.template add<PITCH, RIGHT_PITCH>(stage + warps_row * PITCH + k, right + warps_column * RIGHT_PITCH + k);
+    WarpTile<Gemm::MMAS_DOWN, Gemm::MMAS_ACROSS, PITCH, RIGHT_PITCH, IS_RESIDENT> sums;
+#pragma unroll(CHUNKS <= 2 ? CHUNKS + AHEAD : 1)
+    for (Word next = 0; next < CHUNKS + AHEAD; next++) {
+      if (next >= AHEAD) await<AHEAD - 1>();
+      if (next < CHUNKS) {
+        Scalar* const stage = io.chip() + next % STAGES * STAGE;
+        copy<ROWS, GROUPS * DEPTH, PITCH>(stage, left, rows, next * CHUNK);
+        if (!IS_RESIDENT) copy_right(stage + ROWS * PITCH, panel, next * CHUNK);
       }
+      end_group();
+      if (next < AHEAD) continue;
+      const Word chunk = next - AHEAD;
+      const Scalar* const stage = io.chip() + chunk % STAGES * STAGE + 16 * part;
+      const Scalar* const right = IS_RESIDENT ? io.chip() + Gemm::RESIDENT + chunk * CHUNK + 16 * part : stage + ROWS * PITCH;
+      EACH(n, CHUNK / 16 / PARTS)
+        sums.add(stage + warps_row * PITCH + 16 * PARTS * n, right + warps_column * RIGHT_PITCH + 16 * PARTS * n);
     }
     sync_block();
 
-    const auto put = [&](int row, int column, Scalar value) {
-      if (row < rows && panel % ACROSS * COLUMNS + column < Gemm::WIDTH) result[row * (GROUPS * Gemm::WIDTH) + column] = value;
+    const Word columns = WIDTH - panel % ACROSS * COLUMNS;
+    const auto put = [&](Word row, Word column, auto values) {
+      constexpr int COUNT = sizeof(values) / sizeof(Scalar);
+      Scalar* const target = result + row * (GROUPS * WIDTH) + column;
+      if (row >= rows || (WIDTH % COLUMNS && column >= columns)) return;
+      if constexpr (WIDTH % COUNT == 0) store(target, values);
+      else EACH(n, COUNT) if (column + n < columns) target[n] = values[n];
     };
     if constexpr (PARTS == 1) {
-      sums.for_each([&](int row, int column, Scalar sum) { put(warps_row + row, warps_column + column, sum); });
+      sums.for_each([&](Word row, Word column, auto two) { put(warps_row + row, warps_column + column, two); });
     } else {
-      constexpr int SHARES_PITCH = COLUMNS + 8;
-      Scalar* const shares = io.chip();
-      sums.for_each([&](int row, int column, Scalar sum) {
-        shares[(part * ROWS + warps_row + row) * SHARES_PITCH + warps_column + column] = sum;
+      constexpr int SHARES_PITCH = COLUMNS + 8, FOURS = ROWS * COLUMNS / 4;
+      sums.for_each([&](Word row, Word column, auto two) {
+        store(io.chip() + (part * ROWS + warps_row + row) * SHARES_PITCH + warps_column + column, two);
       });
       sync_block();
-      for (int i = thread_index(); i < ROWS * COLUMNS; i += THREADS) {
-        Scalar total = 0;
-        EACH(other, PARTS) total += shares[(other * ROWS + i / COLUMNS) * SHARES_PITCH + i % COLUMNS];
-        put(i / COLUMNS, i % COLUMNS, total);
+      EACH(round, ceil_div(FOURS, THREADS)) {
+        const Word i = 4 * (thread_index() + round * THREADS), row = i / COLUMNS, column = i % COLUMNS;
+        if (FOURS < THREADS && row >= ROWS) break;
+        Four total = load<Four>(io.chip() + row * SHARES_PITCH + column);
+        EACH(other, PARTS - 1) {
+          const Four share = load<Four>(io.chip() + ((other + 1) * ROWS + row) * SHARES_PITCH + column);
+          EACH(n, 4) total[n] += share[n];
+        }
+        put(row, column, total);
       }
       sync_block();
     }

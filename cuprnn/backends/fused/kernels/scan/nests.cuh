@@ -18,9 +18,10 @@ struct BlockTeam {
 };
 
 // Neighbouring warps lie in different blocks, so that a small nest spreads over the SMs.
-INLINE Word thread_in_grid(int block, int blocks, Word first) {
-  const Word threads = blocks * THREADS, own = (thread_index() / 32 * blocks + block) * 32 + thread_index() % 32;
-  return (own + threads - first % threads) % threads;
+INLINE Word thread_in_grid(Word block, Word blocks, Word first) {
+  const Word threads = blocks * THREADS, thread = thread_index(), start = first % threads;
+  const Word own = (thread / 32 * blocks + block) * 32 + thread % 32;
+  return own < start ? own + threads - start : own - start;
 }
 
 template <class Count> INLINE Count below(Count end, Count index) { return index < end ? index : end - 1; }
