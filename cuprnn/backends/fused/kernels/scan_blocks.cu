@@ -11,29 +11,6 @@ struct RowTeam : BlockTeam {
   INLINE At at(Axis, Word) const { return own; }
 };
 
-// DRAM may take longer than a step, so a step's inputs are brought into L2 some steps before.
-constexpr int PREFETCHED_STEPS = 4;
-
-struct Prefetcher : Io {
-  template <bool wide> INLINE Scalar unchanging(int buffer, Index at) const {
-    return prefetch_to_l2(start<Element<wide>>(buffer) + at), 0;
-  }
-  INLINE Scalar optional(int buffer, Index at) const { return buffers.first[buffer] ? unchanging<false>(buffer, at) : 0; }
-};
-
-// One element of every 32 bytes will do.
-template <class Nest> INLINE void prefetch(const Io& io, const At& at) {
-  const Word width = Nest::width(io), thread = BlockTeam::thread(THREADS - 32 + Nest::FIRST_THREAD);
-  Scalar unused[1];
-#pragma unroll 1
-  for (Word first = 0; first < width; first += 8 * THREADS)
-    if (first + 8 * thread < width) Nest::values(Prefetcher{io}, at, first + 8 * thread, 0, unused);
-}
-
-template <class... Nests> INLINE void prefetch_all(const Io& io, const At& at, List<Nests...>) {
-  (prefetch<Nests>(io, at), ...);
-}
-
 // The loads of each nest start before `work`, and are stored after it.
 template <class Work> INLINE void while_fetching(const Io&, const At&, List<>, Work work) { work(); }
 
@@ -66,7 +43,6 @@ CROWDED_KERNEL(time_loop, THREADS, SET_BLOCKS_PER_SM, Arguments) {
 #pragma unroll 1
   for (int count = 0; count < steps; count++) {
     const At next = at(count + 1);
-    prefetch_all(io, at(count + PREFETCHED_STEPS), Prefetched{});
     while_fetching(io, next, Ahead{}, [&] {
       run_levels(io, RowTeam{{}, now}, Levels{});
       run_all(io, RowTeam{{}, now}, LastLevel{});

@@ -22,11 +22,9 @@ from cuprnn.backends.nests.scalars import Place
 
 COSTS = Costs(barrier=6000, element=6)
 SLICE_ELEMENTS = 256, 2048  # the least and the most of the largest state
-THREADS_PER_SM = 1024  # so that each has 64 registers
-STREAMED_BYTES = 1 << 17  # a step's inputs from which all of them no longer stay in L2
+THREADS_PER_SM = 512  # with more, each has too few registers to keep its indices
 FEW, _SLOW = 128, ("power", "log", "log1p", "expm1", "sin", "cos", "tan", "arctan2")
 MOST_AHEAD = 8  # elements of one input that a thread loads a step ahead
-SHRINKS = True
 _L1_BYTES = 160 << 10
 _MOST_TRIES = 6
 
@@ -51,21 +49,17 @@ class BlockLoop(TimeLoop):
         most = min(MOST_THREADS, max(2 * WARP, THREADS_PER_SM // per_sm), largest)
         self._threads = 1 << most.bit_length() - 1
         self._together = min(per_sm, max(1, THREADS_PER_SM // self._threads))
-        read = self._place_arrays()
-        self._inputs = {name: shape for name, shape in read.items() if _is_input(name, shape)}
-        step_bytes = sum(map(graph.elements, self._inputs.values())) * setting.itemsize * setting.size
-        self._streams = step_bytes * setting.chains >= STREAMED_BYTES
+        self._read = self._place_arrays()
 
         own = self._private
         far = setting.itemsize * sum(
-            own.elements(*each) for each in read.items() if not own.is_on_chip(each[0])
+            own.elements(*each) for each in self._read.items() if not own.is_on_chip(each[0])
         )
         is_cached = far * self._together <= _L1_BYTES
         latency = rates.SCAN_L1_LATENCY if is_cached else rates.SCAN_L2_LATENCY
-        registers = 64 if self._together * self._threads <= MOST_THREADS else 32
-        team = Team(self._threads, is_on_chip=own.is_on_chip, latency=latency, registers=registers)
+        team = Team(self._threads, is_on_chip=own.is_on_chip, latency=latency)
         self._levels = [self._planned(level, team) for level in levels]
-        if (used := max(level.threads for level in self._levels)) <= self._threads // 2 and SHRINKS:
+        if (used := max(level.threads for level in self._levels)) <= self._threads // 2:
             self._threads = max(WARP, 1 << (used - 1).bit_length())  # an idle warp still has to find that out
             self._levels = [self._planned(level, team._replace(threads=self._threads)) for level in levels]
         busy = max(sum(level.issue for level in self._levels), 0 if is_cached else far / rates.SCAN_L2_BYTES)
@@ -73,24 +67,16 @@ class BlockLoop(TimeLoop):
         self.time = max(per_sm * busy, alone * ceil_div(per_sm, self._together))
 
     def write(self) -> None:
-        own, count, ahead, prefetched, first = self._private, self._slicing.count, [], [], 0
-        for name, shape in self._inputs.items():
-            leaf, size = graph.leaf(name, shape), own.elements(name, shape)
-            if name in own.ahead:
-                is_wide = size > WARP and self._slicing.local_shape(shape, own.axes.get(name))[-1] % FOUR == 0
-                size //= FOUR if is_wide else 1
-                lanes = Lanes(
-                    FOUR if is_wide else 1, rounds=ceil_div(size, self._threads), first_thread=first
-                )
-                ahead.append(self._copy(leaf, name, name, own.outside, own.home, lanes))
-            if self._streams:
-                prefetched.append(
-                    self._copy(leaf, name, name, own.outside, own.home, Lanes(first_thread=first))
-                )
-            first += padded(size, WARP)
+        own, count, ahead, first = self._private, self._slicing.count, [], 0
+        for name in own.ahead:
+            shape = self._slicing.local_shape(self._read[name], own.axes.get(name))
+            wide = FOUR if graph.elements(shape) > WARP and shape[-1] % FOUR == 0 else 1
+            threads, leaf = graph.elements(shape) // wide, graph.leaf(name, self._read[name])
+            lanes = Lanes(wide, rounds=ceil_div(threads, self._threads), first_thread=first)
+            ahead.append(self._copy(leaf, name, name, own.outside, own.home, lanes))
+            first += padded(threads, WARP)
         *levels, last = map(self._written, self._levels)
         lists = {"Ahead": listed(ahead), "Levels": listed(levels), "LastLevel": last, **self._ends()}
-        lists["Prefetched"] = listed(prefetched)
         macros = {"threads": self._threads, "blocks_per_sm": self._together}
         source = self._setting.source("scan_blocks.cu", self._module, lists, **macros)
         self.kernel = Kernel(source, "time_loop", self._threads, max(1, own.end) * self._setting.itemsize)

@@ -17,7 +17,7 @@ from cuprnn.backends.fused.scans.mapping import WARP, Team
 from cuprnn.backends.nests import gemms, slices
 from cuprnn.backends.nests.fusion import Costs, Nest, nests_of
 
-THREADS = 512
+THREADS = 256
 COSTS = Costs(barrier=20000, element=30)
 LEAST_GEMM = 2048  # multiply-adds for a row
 RING_BYTES = 80 << 10  # the rest of shared memory is for matrices that stay

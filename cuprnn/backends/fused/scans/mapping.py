@@ -20,7 +20,7 @@ from cuprnn.backends.nests.scalars import Place
 from cuprnn.backends.nests.slices import Slicing
 
 WARP = 32
-_MOST_INSTRUCTIONS = 600  # of the elements that a thread has in flight
+_MOST_INSTRUCTIONS, _MOST_LOADED = 600, 64  # of the patches that a thread has in flight
 _LANES_IN_WARP = [(1, True), (WARP, True), *itertools.product((2, 4, 8, 16), (True, False))]
 
 
@@ -51,7 +51,6 @@ class Team(NamedTuple):
     Attributes:
         rows, steps, sequences: The rows of all, of one sequence, and the sequences.
         latency: Of a load that is not from shared memory.
-        registers: Those of a thread that loads in flight may take.
     """
 
     threads: int
@@ -61,7 +60,6 @@ class Team(NamedTuple):
     sequences: int = 1
     is_on_chip: Callable[[Name], bool] = lambda name: False
     latency: float = rates.SCAN_L2_LATENCY
-    registers: int = 64
 
 
 class Estimate(NamedTuple):
@@ -122,7 +120,7 @@ class _Work:
         loading, storing = (self._transactions(groups, ways) for groups in (self._loads, self._stores))
         is_far = any(not team.is_on_chip(group[0].array) for group in self._loads)
         wait, held = team.latency if is_far else rates.SCAN_CHIP_LATENCY, sum(map(len, self._loads))
-        at_once = max(1, min(4 * FOUR, team.registers // (held + 1), _MOST_INSTRUCTIONS // self._weight))
+        at_once = max(1, min(4 * FOUR, _MOST_LOADED // (held + 1), _MOST_INSTRUCTIONS // self._weight))
 
         for (lanes, are_neighbours), loads, stores in zip(ways, loading, storing, strict=True):
             trips, rounds = ceil_div(depth, lanes), ceil_div(count * lanes, team.threads)
