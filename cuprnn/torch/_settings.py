@@ -1,6 +1,7 @@
 """`Settings`: all of a call that is neither a tensor nor a size, and the text that a graph holds it as."""
 
 import dataclasses
+import inspect
 import json
 from typing import Any, NamedTuple
 
@@ -10,8 +11,16 @@ from cuprnn._compiler.stored import Limits
 from cuprnn._core.checkpoint import spacing
 from cuprnn._core.outputs import checked_output
 from cuprnn._steps import has_noise, state_names
+from cuprnn.backends import interface
 from cuprnn.backends.interface import Given, Task
 from cuprnn.spec import Spec, plain_fields, restored_fields
+
+
+class _SymbolicTask(Task):
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Past the cache, since a symbolic size has no hash."""
+        return inspect.unwrap(interface._sizes)(self.spec, self.given) if self.given else {}
 
 
 class Settings(NamedTuple):
@@ -44,7 +53,7 @@ class Settings(NamedTuple):
 
     def task(self, given: tuple[Given, ...]) -> Task:
         """One that knows the shapes of the results, for symbolic sizes too, and nothing else."""
-        return Task(self.spec, FLOAT32, "cpu", "infer", outputs=self.further_outputs, given=given)
+        return _SymbolicTask(self.spec, FLOAT32, "cpu", "infer", outputs=self.further_outputs, given=given)
 
 
 def checked_options(spec: Spec, options: tuple[Any, ...]) -> tuple[Any, ...]:

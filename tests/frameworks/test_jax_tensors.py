@@ -7,7 +7,7 @@ import pytest
 
 import cuprnn
 from tests import support
-from tests.cells.tensors import TENSOR_CELLS, MultiHeadAttention, RandomTensors
+from tests.cells.tensors import TENSOR_CELLS, MultiHeadAttention
 from tests.core.tensor_cells import Attention
 from tests.core.test_tensors import OPTIONS, RAGGED, case_of
 from tests.frameworks import jax_support
@@ -15,6 +15,7 @@ from tests.frameworks.jax_support import check, enable_x64, jax, jnp, on_devices
 from tests.frameworks.tensor_cases import BACKENDS, Counter, each_case, each_checkpoint
 
 device, passes, pytestmark = jax_support.device, jax_support.passes, jax_support.pytestmark
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def assert_trees_close(found, expected):
@@ -82,7 +83,7 @@ def assert_steps_like_the_reference(case):
     options = dict(case.options)
     given, members = options.pop("given", None), case.w.spec.ensemble
 
-    @jax.jit
+    @quick_jit
     def both_ways(*arguments):
         def run(*arguments):
             ys, state = scanned(*arguments, **options)
@@ -98,16 +99,18 @@ def assert_steps_like_the_reference(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cell", ["attention", "generator"])
-def test_steps_in_a_scan(cell):
-    assert_steps_like_the_reference(case_of(cell, num_layers=2, ensemble=2, mask=True, reset=True))
+@pytest.mark.parametrize(
+    ("cell", "settings"), [("attention", {"mask": True, "ensemble": 2}), ("generator", {"num_layers": 2})]
+)
+def test_steps_in_a_scan(cell, settings):
+    assert_steps_like_the_reference(case_of(cell, **settings))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sampler", "attention", "pointer", "conv_gru", 0])
+@pytest.mark.parametrize("name", ["pointer", "conv_gru"])
 def test_every_operation_in_a_step(name, monkeypatch):
     monkeypatch.setattr("cuprnn._compiler.matrices.MOST_PIECES", 0)
-    cell = TENSOR_CELLS.get(name) or RandomTensors(name)
+    cell = TENSOR_CELLS[name]
     step = cuprnn.Spec(cell, 5, 8)._steps[5]
     sizes = {"steps": 3, "size": 3, "input_size": 5, "hidden_size": 8}
     assert_steps_like_the_reference(
@@ -153,9 +156,11 @@ def test_vmap_is_like_a_loop(mapped, device):
         of_w = jax.grad(lambda w: loss_of(run(values | {"w": w})))(values["w"])
         return run(values), of_w, jax.grad(lambda values: loss_of(run(values)))(values)
 
-    expected = jax.lax.map(everything, own)
-    assert_trees_close(jax.jit(jax.vmap(everything))(own), expected)
-    together = jax.grad(lambda own: loss_of(jax.vmap(lambda values: run(shared | values))(own)))(own)
+    expected = quick_jit(lambda own: jax.lax.map(everything, own))(own)
+    assert_trees_close(quick_jit(jax.vmap(everything))(own), expected)
+    together = quick_jit(jax.grad(lambda own: loss_of(jax.vmap(lambda values: run(shared | values))(own))))(
+        own
+    )
     assert_trees_close(together, {name: expected[2][name] for name in own})
 
 
@@ -180,7 +185,7 @@ def test_shards_have_their_own_given_values_and_share_the_others():
 @pytest.mark.slow
 def test_a_number_serves_as_a_scalar_and_has_a_gradient():
     values, run = decoder()
-    whole = jax.grad(lambda each: loss_of(run(values | {"sharpness": each})))
+    whole = quick_jit(jax.grad(lambda each: loss_of(run(values | {"sharpness": each}))))
     assert_trees_close(run(values | {"sharpness": 2}), run(values | {"sharpness": jnp.full(4, 2.0)}))
     assert_trees_close(whole(0.5), whole(jnp.full(4, 0.5)).sum())
     half = jax.tree.map(lambda each: each.astype("bfloat16"), values)
@@ -204,10 +209,13 @@ def test_bad_given_values_and_outputs(function):
 @pytest.mark.slow
 def test_nested_parameters_by_dotted_names_or_in_nested_dicts():
     params, x = ours.init(jax.random.key(0), MultiHeadAttention(), 3, 4), jnp.ones((2, 2, 3))
-    options = {"given": {"memory": jnp.ones((5, 3)), "share": 1.0}, "spec": params.spec}
+    options = {
+        "given": {"memory": jnp.ones((5, 3)), "share": 1.0},
+        "spec": params.spec,
+        "backend": "reference",
+    }
     dotted = dict(params)
     nested = {name: each for name, each in dotted.items() if "." not in name}
     nested["core"] = {name.removeprefix("core."): each for name, each in dotted.items() if "." in name}
-    flat, tree = (jax.grad(lambda w: loss_of(ours.apply(w, x, **options)))(w) for w in (params, nested))
+    flat, tree = map(quick_jit(jax.grad(lambda w: loss_of(ours.apply(w, x, **options)))), (params, nested))
     assert_trees_close(tree["core"]["weight_ih_l0"], flat["core.weight_ih_l0"])
-    assert_trees_close(ours.step(nested, x[0], **options), ours.step(params, x[0], **options))

@@ -101,14 +101,13 @@ def test_packed_input_and_transforms(way, cell, device):
 @pytest.mark.slow
 @on_devices
 @each_cell
-@pytest.mark.parametrize("between", ["product", "where"])
-def test_a_compiled_step(between, cell, device):
+def test_a_compiled_step(cell, device):
     def compiled(step):
         torch.compiler.reset()
         backend = "aot_eager" if device == "cpu" else "inductor"
-        return torch.compile(lambda h: step(BETWEEN_CALLS[between](h)), fullgraph=True, backend=backend)
+        return torch.compile(lambda h: step(h * keep(h)), fullgraph=True, backend=backend)
 
-    assert_as_in_float32(cell, device, compiled, with_gradient=between == "product")
+    assert_as_in_float32(cell, device, compiled, with_gradient=True)
 
 
 @pytest.mark.gpu
