@@ -68,6 +68,7 @@ DEEP = RAGGED | {"num_layers": 2, "bidirectional": True, "mask": True, "dropout"
         (Conditioned(), "float16", {"input_size": 0, "hidden_size": 37, "without_batch": ("gain",)}),
         (Styled(), "bfloat16", {"steps": 70}),
         (Generator(), "float32", RAGGED | {"input_size": 0, "output": ("sample", "mean"), "mask": True}),
+        (Generator(), "float16", {"input_size": 0, "num_layers": 2}),
     ],
 )
 def test_given_values_and_no_input(target, cell, precision, settings):

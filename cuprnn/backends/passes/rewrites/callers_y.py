@@ -10,7 +10,7 @@ def in_callers_y(old: Pass) -> Pass:
     new = dict[Buffer, Buffer]()
     if old.task.mode == "train" or not loops or loops[-1].writes["y"] is not callers:
         return old
-    inputs = {op.reads["x"] for op in walk(old.ops) if op.kind == "input_gemm"}
+    inputs = {op.reads.get("x") for op in walk(old.ops) if op.kind == "input_gemm"}
     for lower, upper in zip(loops[-2::-1], loops[::-1], strict=False):
         y, is_overwritten = lower.writes["y"], new.get(upper.writes["y"], upper.writes["y"]) is callers
         fits = (y.home, y.row_bytes, y.padding) == ("workspace", callers.row_bytes, 0)
