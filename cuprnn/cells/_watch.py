@@ -85,5 +85,5 @@ class Watch:
             f"{type(self._cell).__name__}.step reads {path}, which has changed since `init`. "
             "Put the old value back, or give the weights the new function with "
             "cuprnn.Weights(dataclasses.replace(w.spec), w.flat). "
-            "A value that changes during a run is a scalar parameter under stop_gradient"
+            "For a value that changes from call to call, declare it in the cell's `given`"
         )

@@ -141,6 +141,9 @@ def check_values(seed, dtype, target, cell=None):
         r"np\.exp\(|sigmoid|einsum|\*\* -0\.5", repr(cell)
     ):  # the trace may stay finite where NumPy overflows
         is_sure &= np.isfinite(expected).all(axis=1, keepdims=True)
+    if re.search(r"prod|multiply\.\w", repr(cell)):  # in another order, a part may overflow or underflow
+        sizes = abs(np.hstack([values["x"], values["h"]]))
+        is_sure &= ((sizes == 0) | (sizes > 1e-3) & (sizes < 1e3)).all(axis=1, keepdims=True)
     found = forward(cell, values, dtype, target)[0]
     for row, column in np.argwhere(is_sure & ~is_near(found, 1000))[:1]:
         pytest.fail(
