@@ -34,7 +34,14 @@ class Copies(NamedTuple):
             if isinstance(copied, np.ndarray):  # it cannot be pointed elsewhere, so a step must fail
                 copied.flags.writeable = False
             else:
-                copied._init(own.shape, own.dtype, own.data, own.strides)
+                _point(copied, own)
+
+
+def _point(array: Array, target: Array) -> None:
+    """Make a CuPy array a view like `target`. CuPy has no read-only arrays."""
+    array.data.__init__(target.data.mem, target.data.ptr - target.data.mem.ptr)
+    if array.strides != target.strides:  # in an ensemble
+        array._set_shape_and_strides(target.shape, target.strides, True, True)
 
 
 class HeldViews(dict[Hashable, "weakref.ref[Array]"]):
