@@ -7,6 +7,7 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array, DType
+from cuprnn._cache import cached
 from cuprnn._compiler.graph import Shape, Size
 from cuprnn._core.state import checked_array
 from cuprnn._steps import given_of
@@ -102,8 +103,23 @@ def as_buffer(name: str, value: Array | float, dtype: DType, device: str) -> Arr
             f"given[{name!r}] is the integer {value}, which {dtype} would round to {float(rounded):.0f}. "
             f"Use wider weights, or pass {float(value)} if that will do"
         )
-    # A fill carries its value along, so a CUDA graph can hold it, as it could not a copy from the host.
-    return rounded if device == "cpu" else _arrays.cupy().full((), rounded[()], dtype)
+    if device == "cpu":
+        return rounded
+    stream = _arrays.cupy().cuda.get_current_stream()
+    if stream.ptr and stream.is_capturing():  # the graph needs one of its own, which each replay fills
+        return _filled(rounded)
+    return _kept(rounded.tobytes(), dtype, device, stream.ptr)
+
+
+def _filled(number: np.ndarray) -> Array:
+    """A fill carries its value along, and so needs no copy from the host."""
+    return _arrays.cupy().full((), number[()], number.dtype)
+
+
+@cached()
+def _kept(number: bytes, dtype: DType, device: str, stream: int) -> Array:
+    """A fill costs the host as much as a small call. It is safe only on the stream that made it."""
+    return _filled(np.frombuffer(number, dtype).reshape(()))
 
 
 def summed(shares: Array, shape: tuple[int, ...], dtype: DType) -> Array:
