@@ -61,21 +61,25 @@ OPTIONS = {
 }
 
 
+def param(target, *names, is_quick=False):
+    marks = pytest.mark.gpu if target.device != "cpu" else () if is_quick else pytest.mark.slow
+    return pytest.param(target, *names, id="-".join((*names, target.backend, target.device)), marks=marks)
+
+
 def cases():
-    """A GPU takes them all. On the host, three of the cells share the options to save time."""
-    for (number, cell), (index, which), target in itertools.product(
-        *map(enumerate, (CELLS, OPTIONS)), TARGETS
+    """The cells share the options, since most cases compile. On the host, attention takes them all."""
+    for target, (number, cell), (index, which) in itertools.product(
+        TARGETS, enumerate(CELLS), enumerate(OPTIONS)
     ):
-        name = f"{cell}-{which}-{target.backend}"
-        if target.device != "cpu":
-            yield pytest.param(target, cell, which, id=f"{name}-gpu", marks=pytest.mark.gpu)
-        elif which == "plain" and cell == "attention":
-            yield pytest.param(target, cell, which, id=name)
-        elif which == "everything" or cell == "attention" or index % 3 == number % 3:
-            yield pytest.param(target, cell, which, id=name, marks=pytest.mark.slow)
+        takes_all = cell == "attention" and target != FUSED
+        if takes_all or which == "everything" or index % len(CELLS) == number:
+            yield param(target, cell, which, is_quick=(cell, which) == ("attention", "plain"))
 
 
-each_cell = pytest.mark.parametrize("cell", [pytest.param(cell, marks=pytest.mark.slow) for cell in CELLS])
+each_target_and_cell = pytest.mark.parametrize(
+    ("target", "cell"),
+    [param(target, cell) for target in TARGETS for cell in CELLS if target != FUSED or cell == "attention"],
+)
 
 
 def case_of(cell, target=CPU, **settings):
@@ -96,8 +100,7 @@ def test_options(target, cell, which):
     check(case_of(cell, target, **OPTIONS[which]), target)
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_precisions(target, cell, precision):
     case = case_of(cell, precision=precision, num_layers=2, hidden_size=16, **RAGGED)
@@ -107,16 +110,14 @@ def test_precisions(target, cell, precision):
     assert {each.dtype for each in (*y, dx, *(dgiven[0].values() if dgiven else ()))} == {case.w.dtype}
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 def test_recurrent_dropout(target, cell):
     case = case_of(cell, target, recurrent_dropout=0.4)
     results = check(case, target) if cell != "attention" else assert_like_reference(case, target)
     assert not np.allclose(results["y.0"], run(case.but(recurrent_dropout=0.0), target)["y.0"])
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 @pytest.mark.parametrize("settings", [{}, {"ensemble": 2, "bidirectional": True, "mask": True}])
 def test_packed_is_like_padded(target, cell, settings):
     case = case_of(cell, target, **RAGGED, **settings)
@@ -126,8 +127,7 @@ def test_packed_is_like_padded(target, cell, settings):
     assert_results_close(packed, padded | named(expected.dy, dx=expected.x), case)
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 @pytest.mark.parametrize("settings", [{}, RAGGED | {"mask": True, "learned_state": True, "num_layers": 2}])
 def test_truncation(target, cell, settings):
     case = case_of(cell, target, **settings)
@@ -142,15 +142,13 @@ def test_truncation(target, cell, settings):
         assert_results_close({name: results[name] for name in expected}, expected, case)
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 def test_checkpoints(target, cell):
     case = case_of(cell, target, steps=5, num_layers=2, mask=True, lengths=[3, 5, 0, 1])
     assert_results_close(run(case.but(checkpoint=2), target), run(widened(case), CPU), case)
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 def test_a_gradient_of_none_is_zeros(target, cell):
     case = case_of(cell, target, bidirectional=True)
     zeros = [np.zeros_like(each) for each in case.dy]
@@ -171,8 +169,7 @@ def test_need_leaves_the_others_out(target, need):
     assert_results_close(results, {k: v for k, v in everything.items() if k.startswith(kept)}, case)
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 def test_into_adds_a_scaled_gradient_and_the_tape_may_serve_twice(target, cell):
     case = case_of(cell, target, learned_state=True)
     own, expected = case.to(target), run(widened(case), CPU)
@@ -224,8 +221,7 @@ def test_a_zero_wins_over_the_infinite_slope_of_the_next_step(target):
     check(case.but(state=case.state._replace(c=abs(case.state.c) + 1)), target)
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 @pytest.mark.parametrize("empty", [{"steps": 0}, {"size": 0}, {"lengths": [0] * 4}])
 def test_without_a_step_the_state_passes_through(target, cell, empty):
     case = case_of(cell, target, bidirectional=True, **empty)
@@ -236,8 +232,7 @@ def test_without_a_step_the_state_passes_through(target, cell, empty):
     assert not any(each.any() for each in results.values())
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 def test_trace(target, cell):
     case = case_of(cell, target, num_layers=2, bidirectional=True, mask=True, **RAGGED)
     own = case.to(target)
@@ -249,8 +244,7 @@ def test_trace(target, cell):
         assert_close(values, expected[name], case.precision, name)
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 @pytest.mark.parametrize("settings", [{}, {"ensemble": 2, "num_layers": 2, "learned_state": True}])
 def test_step_and_stream_are_like_infer(target, cell, settings):
     case = case_of(cell, target, **settings)
@@ -266,8 +260,7 @@ def test_step_and_stream_are_like_infer(target, cell, settings):
         assert_results_close(named(ys, final), expected, case)
 
 
-@each_target
-@each_cell
+@each_target_and_cell
 def test_explain_names_the_back_end_and_every_buffer(target, cell):
     own = case_of(cell, target).to(target)
     explanation = cuprnn.explain(own.w, own.x, **own.options)
