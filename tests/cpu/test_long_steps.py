@@ -67,7 +67,7 @@ def test_no_function_grows_with_the_step(function):
 
 @pytest.mark.slow
 def test_a_step_of_many_pieces_runs_as_a_scan():
-    case = random_case(repeated(lambda w, a, h: 0.9 * np.roll(h, 1, -1) + a, 300), hidden_size=256, steps=2)
+    case = random_case(repeated(lambda w, a, h: 0.9 * np.roll(h, 1, -1) + a, 30), hidden_size=64, steps=2)
     check(case, COMPILED_CPU)
     assert "scan" in cuprnn.explain(case.w, case.x).how
 

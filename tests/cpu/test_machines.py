@@ -10,12 +10,17 @@ from pathlib import Path
 import pytest
 
 import cuprnn
+from cuprnn._compiler.options import Switches
+from cuprnn._compiler.scan import Scan
 from cuprnn._core.operator import operator_for
+from cuprnn._steps import step_of
 from cuprnn.backends import jit
 from cuprnn.backends.cpu import loop_nest, runtime
-from cuprnn.backends.cpu.native import library
+from cuprnn.backends.cpu.native import library, scan_kernel
 from cuprnn.backends.cpu.native.kernel import Writer
+from cuprnn.backends.cpu.scan_plan import ScanPlan
 from cuprnn.backends.target import Target
+from tests.cells.tensors import TENSOR_CELLS
 from tests.cpu import test_functions
 from tests.support import COMPILED_CPU, check, random_case
 
@@ -52,6 +57,16 @@ def test_it_compiles_to_other_cpus_vector_instructions(name):
     assert instruction in forward
     assert ("%zmm" if target.is_x86 else ".4s") in backward
     assert ("ldmxcsr" if target.is_x86 else "FPCR") in routines
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_scan_with_masks_and_gathers_compiles_for_them_too(name):
+    target, instruction = OTHERS[name]
+    step = step_of(cuprnn.init(TENSOR_CELLS["pointer"], 5, 32).spec, 0)
+    text = scan_kernel.Writer(ScanPlan(Scan(step, Switches()), 4, None), target).text
+    assert "llvm.masked" in text
+    assert instruction in assembly(text, target)
 
 
 @pytest.fixture

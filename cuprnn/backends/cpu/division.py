@@ -21,7 +21,8 @@ MOST_SUMMED_ROWS = 1 << 13  # after so many, a float32 sum moves into a float64 
 _THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread costs the caller
 _OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
 LEAST_SHARED_WORK = 1 << 16  # multiply-adds of a scan's nest for each thread of a team
-_MEETING = 1 << 15  # what a team loses at each nest
+_MEETING = 1 << 16  # what a team loses at each nest
+_NODE_COST = 3  # of a nest's graph, whose loads count too
 _RUNS_IN_A_WAKING = 16
 _MOVED_BY_A_THREAD = 1 << 13
 _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
@@ -155,7 +156,7 @@ def divide_scan(plan: ScanPlan, bucket: Bucket, task: Task, allowed: int, repeat
 
 def weight_of(nest: Nest) -> int:
     """Of an element of its domain, in multiply-adds."""
-    return 1 if nest.combine == "gemm" else _OPERATION_COST * _operations_in(*nest.terms)
+    return 1 if nest.combine == "gemm" else _NODE_COST * _operations_in(*nest.terms)
 
 
 @cached(4096)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from cuprnn._arrays import DType
 from cuprnn._cache import cached
 from cuprnn._compiler.cuts import has_more_pieces
-from cuprnn._compiler.graph import kind_of
+from cuprnn._compiler.graph import kind_of, walk
 from cuprnn._compiler.tape import taped
 from cuprnn.backends.cpu import loop_nest, loops
 from cuprnn.backends.cpu.scan_plan import elements
@@ -15,7 +15,8 @@ from cuprnn.backends.passes.ir import Buffer, Op, Pass, buffers_of
 from cuprnn.backends.passes.rewrites import gemms_inside, without_copies
 from cuprnn.spec import Spec, steps_of
 
-_MOST_PIECES = 40_000
+# Beyond so many pieces, and so many more for each operation, a scan compiles and runs faster.
+_MOST_PIECES, _PIECES_EACH = 1500, 5
 
 
 @cached()
@@ -40,7 +41,8 @@ def is_scan(task: Task) -> bool:
 @cached()
 def _has_many_pieces(spec: Spec) -> bool:
     """A time loop has code for each piece that slices and shifts cut a value into."""
-    return any(has_more_pieces(step.new_states, _MOST_PIECES) for step in steps_of(spec))
+    roots = [step.new_states for step in steps_of(spec)]
+    return any(has_more_pieces(each, _MOST_PIECES + _PIECES_EACH * len(walk(each))) for each in roots)
 
 
 def _widened(old: Pass) -> Pass:

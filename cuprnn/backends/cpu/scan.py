@@ -16,6 +16,7 @@ from cuprnn.backends.cpu.recurrence import Arguments, Recurrence, launch, record
 from cuprnn.backends.cpu.scan_plan import SHARES, Phase, ScanPlan, elements, plan_for
 from cuprnn.backends.interface import Scalars
 from cuprnn.backends.memory import address_of
+from cuprnn.backends.nests.fusion import Nest
 from cuprnn.backends.passes import place
 from cuprnn.backends.passes.ir import Op
 
@@ -56,29 +57,29 @@ class _Scan(Recurrence):
     def __init__(self, b: Builder, op: Op, plan: ScanPlan, division: Division, *ends: int) -> None:
         threads = division.parts * division.team
         self._plan, self._sizes = plan, b.task.sizes | {SHARES: threads}
-        super().__init__(
-            b, op, division, [elements(node.shape, self._sizes) for node in plan.scan.shown], *ends
-        )
+        super().__init__(b, op, division, [self._width(node.shape) for node in plan.scan.shown], *ends)
         self._gradients: dict[Name, tuple[Matrix, Matrix]] = {}  # where each is made, and where it goes
         common = self._common(plan.purposes) | self._inputs() | self._results()
         common |= self._scratch(
-            [name for name in plan.arrays if name not in common and name not in plan.private]
+            [name for name in plan.arrays if not (name in common or name in plan.private)]
         )
         common |= {("size", name): size for name, size in self._sizes.items()}
         common |= {("size", ROWS): CALL.rows, ("size", SEQUENCES): CALL.size, "row": 0, "time": 0}
-        common["row_steps"] = b.variables("row_steps", 1, _row_steps)[0] if not b.bucket.dense else 0
+        common["row_steps"] = 0 if b.bucket.dense else b.variables("row_steps", 1, _row_steps)[0]
         self.shares = [common | self._share(part) for part in range(division.parts)]
         self.whole = self.shares[0] | {"threads": threads, "unfinished": 0}
+        self.whole |= {name: common["total", name] for name in plan.sums}
 
     def store_gradients(self) -> None:
-        b = self._b
+        b, combine = self._b, ADD if self._b.described.signature.accumulate else WRITE
         for name, (source, target) in self._gradients.items():
             if kind_of(name) == "dw":
-                b.move(
-                    source, target, factor=b.scale, combine=ADD if b.described.signature.accumulate else WRITE
-                )
+                b.move(source, target, factor=b.scale, combine=combine)
             else:
                 b.move(source, target, callers=self._callers(target), to_positions=1)
+
+    def _width(self, shape: Shape) -> int:
+        return elements(shape, self._sizes)
 
     def _callers(self, matrix: Matrix) -> Number:
         return self._b.callers if matrix.shape[0] == CALL.size else 0
@@ -90,13 +91,13 @@ class _Scan(Recurrence):
     def _parameters(self, role: str) -> dict[Node, Matrix]:
         b, cell = self._b, self._plan.scan.cell
         leaves = [step.parameter(*each) for each in cell.parameters]
-        leaves += [
-            step.learned(i, width) for i, width in enumerate(b.task.state_sizes) if b.task.spec.learned_state
-        ]
+        if b.task.spec.learned_state:
+            leaves += [step.learned(*each) for each in enumerate(b.task.state_sizes)]
         return {leaf: b.parameter(self._buffers[role], leaf, *self._where) for leaf in leaves}
 
     def _inputs(self) -> Arguments:
         b = self._b
+        name: Name
         found: Arguments = {leaf.attribute: each.address for leaf, each in self._parameters("w").items()}
         found |= {("last", index): each.address for index, each in enumerate(self._states)}
         found |= {(role,): self._rows[role].address for role in ("x", "dx") if role in self._rows}
@@ -113,17 +114,14 @@ class _Scan(Recurrence):
         before = 0  # each taped value has all its rows together
         for name, node in self._plan.scan.tape.items():
             found[name] = self._rows["saved"].address + CALL.rows * before
-            before += elements(node.shape, self._sizes) * b.wide.itemsize
+            before += self._width(node.shape) * b.wide.itemsize
         return found
 
     def _results(self) -> Arguments:
         """The gradients are made in place, where they need no cast, order, factor or sum."""
         b, found = self._b, Arguments()
-        targets = {
-            role: b.matrix(each, *self._where)
-            for role, each in self._op.writes.items()
-            if role[0] == "dgiven"
-        }
+        dgiven = (role for role in self._op.writes if kind_of(role) == "dgiven")
+        targets = {role: b.matrix(self._buffers[role], *self._where) for role in dgiven}
         if "dw" in self._buffers:
             targets |= {("dw", *leaf.attribute): each for leaf, each in self._parameters("dw").items()}
         for name, target in targets.items():
@@ -133,40 +131,37 @@ class _Scan(Recurrence):
                 own = b.room(target.shape[0], target.strides[0] // target.dtype.itemsize)
                 self._gradients[name] = own, target
             found[name] = own.address
-        for name, shape in self._plan.arrays.items():
-            if kind_of(name) == "sum":
-                b.move(None, total := b.room(CALL.size, elements(shape, self._sizes)))
-                found[name] = total.address
+        for name in self._plan.sums:
+            for slot in (name, ("total", name)):
+                b.move(None, room := b.room(CALL.size, self._width(self._plan.arrays[name])))
+                found[slot] = room.address
         return found
 
     def _scratch(self, names: list[Name]) -> Arguments:
         """Arrays share memory unless they are in use at the same time."""
         b, phases = self._b, self._plan.phases
         sizes = {name: self._bytes_of(self._plan.arrays[name]) for name in names}
-        uses = [
-            [
-                each
-                for nest in nests
-                for each in (*(n.attribute for n in nest.reads), *(t.array for t in nest.writes))
-            ]
-            for phase, own in phases.items()
-            for nests in ([own] if phase == "body" else ([nest] for nest in own))
-        ]
+        moments = [phases["body"], *([nest] for nest in phases["after"])]
+        moments[:0] = [[nest] for nest in (*phases["fixed"], *phases["before"])]
+        uses = [[name for nest in nests for name in _arrays_of(nest)] for nests in moments]
         most_rows = place.capacity_for(b.bucket.most_rows)
         placed = place.in_sequence(sizes) if b.repeats else place.by_lifetimes(uses, sizes, most_rows)
         start = b.reserve(placed.end)
         return {name: start + offset for name, offset in placed.offsets.items()}
 
     def _bytes_of(self, shape: Shape) -> Number:
-        rows = {ROWS: place.CAPACITY, SEQUENCES: self._b.bucket.size}.get(shape[0], 1)
-        return rows * (elements(shape, self._sizes) * self._b.wide.itemsize)
+        rows: dict[str, Number] = {ROWS: place.CAPACITY, SEQUENCES: self._b.bucket.size}
+        return rows.get(shape[0], 1) * (self._width(shape) * self._b.wide.itemsize)
 
     def _share(self, part: int) -> Arguments:
-        group, private = self._division.group, self._plan.private.items()
-        rooms: Arguments = {
-            name: self._b.room(group, elements(shape, self._sizes)).address for name, shape in private
-        }
-        return self._bounds(part)[0] | rooms
+        found, _ = self._bounds(part)
+        for name, shape in self._plan.private.items():
+            found[name] = self._b.room(self._division.group, self._width(shape)).address
+        return found
+
+
+def _arrays_of(nest: Nest) -> list[Name]:
+    return [*(leaf.attribute for leaf in nest.reads), *(target.array for target in nest.writes)]
 
 
 def _row_steps(batch: Batch, _: Scalars) -> Iterable[int]:

@@ -43,11 +43,12 @@ class ScanPlan:
         phases: In their order. "fixed" depends only on the parameters, and "body" is one step.
         arrays: The shape of each that a nest writes.
         purposes: Of its random numbers.
+        sums: Those that the body adds to. What comes after it reads their totals.
         private: Those of the body of which each share has its own, with a row for each sequence of a group.
     """
 
     def __init__(self, scan: Scan, itemsize: int, backward: Backward | None) -> None:
-        self.scan, self.itemsize, self.lanes = scan, itemsize, LINE // itemsize
+        self.scan, self.itemsize = scan, itemsize
         before, body, after = scan.backward(*backward[:2]) if backward else scan.forward
         after = {name: v for name, v in after.items() if backward and {name, name[0]} & backward.roles}
         # What is only a copy of an array is read from there.
@@ -64,6 +65,7 @@ class ScanPlan:
         self.purposes = sorted(
             {node.attribute.purpose for node in graph.walk(terms) if node.op in graph.DRAWS}
         )
+        self.sums = [name for name in body if kind_of(name) == "sum"]
         self.private = {state.attribute: state.shape for state in scan.states}
         for target in (target for nest in self.phases["body"] for target in nest.writes):
             if kind_of(target.array) in ("new", "temporary"):
@@ -76,7 +78,7 @@ class ScanPlan:
         def rule(node: Node) -> Node:
             return graph.leaf(renamed(node.attribute), node.shape) if node.op == "input" else node
 
-        roots, found = graph.rewrite(stores.values(), rule=self._with_gemm), []
+        roots, found = graph.rewrite(stores.values(), rule=self._with_gemm), list[Nest]()
         costs = _IN_LOOP if phase == "body" else _OUTSIDE
         for nest in nests_of(dict(zip(stores, roots, strict=True)), costs, _is_plain):
             targets = (
@@ -131,7 +133,7 @@ class ScanPlan:
             yield nest._replace(terms={graph.rebuild(gemm, [left, self._packed[right, axis]]): targets})
 
     def _padded(self, columns: int) -> int:
-        return columns + -columns % self.lanes
+        return columns + -columns % (LINE // self.itemsize)
 
 
 def plan_for(described: Pass, op: Op) -> ScanPlan:

@@ -36,6 +36,7 @@ class InSlices:
         last = _with_members(task, task.members - self._firsts[-1])
         self._whole, self._last = (executable_for(each, signature, bucket) for each in (first, last))
         self._shared = {"x", "mask", "reset"} - set(signature.own) | {"seal"}
+        self._shared |= {each.buffer for each in task.given}
         self._sums_dx = "x" in self._shared and "dx" in self._names
         self.describe, self.listing = self._whole.describe, self._whole.listing
         self.workspace_bytes, self.other_bytes = self._whole.workspace_bytes, self._whole.other_bytes

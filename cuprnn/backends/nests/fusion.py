@@ -117,7 +117,9 @@ def nests_of(stores: Stores, costs: Costs, is_plain: Callable[[Node], bool]) -> 
         stores: An input that has the name of one of them reads that.
         is_plain: Whether a leaf's array serves as well as a temporary one, also as a side of a GEMM.
     """
-    stores = dict(zip(stores, _with_reduce(list(stores.values())), strict=True))
+    stores = {name: value for name, value in stores.items() if 0 not in value.shape}
+    roots = _with_reduce(graph.rewrite(stores.values(), rule=_without_empty))
+    stores = dict(zip(stores, roots, strict=True))
     wanted = _through_memory(stores, costs, is_plain)
     homes = {_unshaped(value): graph.leaf(name, value.shape) for name, value in reversed(stores.items())}
     values, new = Stores(), dict[Node, Node]()
@@ -219,13 +221,16 @@ def _grouped(values: Stores, wanted: Stores) -> list[Nest]:
         }
         if not latest or not all(value and _is_in_step(node, leaf, value) for leaf, value in latest.items()):
             return node
-        (joined,) = graph.rewrite(
+        (both,) = graph.rewrite(
             [node], {leaf: graph.reshape(value, leaf.shape) for leaf, value in latest.items() if value}
         )
-        return joined if len(graph.walk([joined])) < _MOST_HEIGHT else node
+        return both if len(graph.walk([both])) < _MOST_HEIGHT else node
 
+    joined: set[Node] = set()
     for name in graphlib.TopologicalSorter(inputs).static_order():
+        nodes = [node for node, _ in parts[name]]
         parts[name] = [(earliest(node), target) for node, target in parts[name]]
+        joined.update(new for old, (new, _) in zip(nodes, parts[name], strict=True) if new is not old)
         ready[name] = 1 + max(level_of(node) for node, _ in parts[name])
         if len(parts[name]) == 1 and parts[name][0][0].op != "gemm":
             whole[name] = parts[name][0][0]
@@ -235,8 +240,9 @@ def _grouped(values: Stores, wanted: Stores) -> list[Nest]:
             read.update(*(_arrays_read(node, values) for node, _ in parts[name]))
     stores = [each for name in parts if name in read or name in wanted for each in parts[name]]
 
-    # A map that nothing reads waits for the last level, where it shares its values with the others.
-    needed = {node for node, target in stores if target.array in read}
+    # A map that nothing reads waits for the last level, to share its values with the others there,
+    # unless it has joined one.
+    needed = joined | {node for node, target in stores if target.array in read}
     last, nests = max((level_of(node) for node, _ in stores), default=0), []
     for node, target in stores:
         level = level_of(node)
@@ -269,6 +275,12 @@ def _is_in_step(node: Node, leaf: Node, value: Node) -> bool:
 
 def _arrays_read(value: Node, values: Stores) -> set[Name]:
     return {node.attribute for node in graph.walk([value]) if node.op == "input" and node.attribute in values}
+
+
+def _without_empty(node: Node) -> Node:
+    """A parameter has an axis of 0 where x has no columns. No loop is left for a sum over that."""
+    is_of_nothing = node.op in (*REDUCTIONS, "gemm") and any(0 in arg.shape for arg in node.args)
+    return graph.constant(node.op == "prod", node.shape) if is_of_nothing else node
 
 
 def _with_reduce(roots: Sequence[Node]) -> list[Node]:

@@ -1,11 +1,12 @@
 """`Frame`: a nest's scalars as vector code, in a function that has a scan kernel's arguments.
 
 One counter, `LANE`, runs along the vector. A value that does not depend on it has a single lane.
+The others have a power of two, since LLVM takes other vectors apart. Lanes beyond the last one repeat it.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from cuprnn._compiler import graph, step
@@ -84,12 +85,14 @@ class Frame:
 
     Attributes:
         known: The value of each scalar and counter that is at hand.
+        lanes: How many of a vector's count.
         mask: The lanes that may be read and written, if not all may.
     """
 
     def __init__(self, f: ir.Function, plan: ScanPlan, slots: dict[Hashable, int]) -> None:
         self.f, self.plan, self._slots, self.real = f, plan, slots, ir.real(plan.itemsize)
         self.needs, self.row, self.known = Needs(), Row(), dict[Hashable, Value]()
+        self.lanes = 1
         self.mask: Value | None = None
         self._arguments: dict[Hashable, Value] = {}
 
@@ -149,31 +152,35 @@ class Frame:
         if flag := _FLAGS.get(place.array):  # type: ignore[arg-type]
             flags = (self.argument("flags", POINTER) + self.row.row * WORD.itemsize).load(WORD)
             return (flags & flag).differs(0).choose(1, 0, self.real.times(1))
-        lanes, is_contiguous = self.needs.lanes_at(place)
-        kind, address = self.real.times(lanes), self._address(place)
-        if is_contiguous and (lanes == 1 or not self.mask):
-            return address.load(kind)
-        return self._masked("load" if is_contiguous else "gather", kind, address)
+        (lanes, is_contiguous), address = self.needs.lanes_at(place), self._address(place)
+        if lanes == 1 or not is_contiguous:
+            return self._moved(address, lanes)
+        return self._moved(address, self.lanes).shuffled(self._counted(lanes))
 
     def store(self, place: Place, value: Value) -> None:
-        lanes, is_contiguous = self.needs.lanes_at(place)
-        value, address = value.spread(lanes), self._address(place)
-        if is_contiguous and (lanes == 1 or not self.mask):
-            address.store(value)
-        else:
-            self._masked("store" if is_contiguous else "scatter", value.type, address, value)
+        (lanes, is_contiguous), address = self.needs.lanes_at(place), self._address(place)
+        count = min(lanes, self.lanes) if is_contiguous else lanes
+        self._moved(address, count, value.spread(lanes).shuffled(range(count)))
 
-    def _masked(self, op: str, kind: Type, address: Value, *stored: Value) -> Value:
-        vector = f"v{kind.lanes}f{8 * kind.itemsize}"
-        if address.type == POINTER:
-            address, name = address.pointing_to(kind), f"p0{vector}"
+    def _counted(self, lanes: int) -> list[int]:
+        return [min(lane, self.lanes - 1) for lane in range(lanes)]
+
+    def _moved(self, address: Value, lanes: int, *stored: Value) -> Value:
+        """A load of so many lanes, or a store. `address` may have one for each."""
+        kind, element = self.real.times(lanes), f"f{8 * self.real.itemsize}"
+        if address.type != POINTER:
+            name = f"{'scatter' if stored else 'gather'}.v{lanes}{element}.v{lanes}p0{element}"
+        elif lanes > 1 and self.mask:
+            name = f"{'store' if stored else 'load'}.v{lanes}{element}.p0v{lanes}{element}"
+            address = address.pointing_to(kind)
+        elif stored:
+            address.store(*stored)
+            return stored[0]
         else:
-            name = f"v{kind.lanes}p0f{8 * kind.itemsize}"
-        mask = self.mask or self.f.value(1, kind.of("i1"))
+            return address.load(kind)
+        mask = self.mask.shuffled(range(lanes)) if self.mask else self.f.value(1, kind.of("i1"))
         options = self.f.value(kind.itemsize, WORD), mask, *[self.f.value(0, kind)] * (not stored)
-        return self.f.intrinsic(
-            f"masked.{op}.{vector}.{name}", ir.VOID if stored else kind, *stored, address, *options
-        )
+        return self.f.intrinsic(f"masked.{name}", ir.VOID if stored else kind, *stored, address, *options)
 
     def _address(self, place: Place) -> Value:
         """Or one for each lane, unless they are contiguous."""
@@ -192,7 +199,7 @@ class Frame:
     def _atom(self, atom: Hashable, lanes: int) -> Value:
         match atom:
             case Counter(name) if name == LANE:
-                return self.f.value(range(lanes) if lanes else 0, INT.times(lanes))
+                return self.f.value(self._counted(lanes) if lanes else 0, INT.times(lanes))
             case Named(name):
                 return self.size(name)
             case Quotient(number, divisor):
@@ -212,14 +219,14 @@ class Frame:
         if op == "number":
             return self.index(scalar.attribute, lanes).cast("sitofp", kind)
         if op in graph.DRAWS:
-            return self._draw(op, *scalar.attribute, kind)
+            return self._draw(scalar, kind)
         if op == "choose":
             return self._chosen(scalar, kind)
         if op in functions.COMPARISONS:
             return self._condition(scalar, lanes).choose(1, 0, kind)
         args = [self.value(arg, lanes) for arg in scalar.args[op == "where" :]]
         if op == "where":
-            return self._condition(scalar.args[0], lanes).choose(*args)
+            return self._condition(scalar.args[0], lanes).choose(args[0], args[1])
         if name := functions.IN_C_LIBRARY.get(op):
             return functions.with_c_library(op, self.argument(("function", name), POINTER), *args)
         return functions.VECTORISED[op](*args)
@@ -236,25 +243,29 @@ class Frame:
         is_below = self.index(number, 0 if is_uniform else kind.lanes) < bound
 
         def side(arg: Scalar, condition: Value, otherwise: Value) -> Value:
+            def compute() -> list[Value]:
+                return [condition.choose(self.value(arg, kind.lanes), otherwise)]
+
             with self.scope():
                 if not is_uniform:
                     condition = self.mask = condition & self.mask if self.mask else condition
-                compute: Callable[[], list[Value]] = lambda: [  # noqa: E731
-                    condition.choose(self.value(arg, kind.lanes), otherwise)
-                ]
                 return self.f.either(condition if is_uniform else condition.any(), compute, [otherwise])[0]
 
         return side(scalar.args[1], is_below ^ 1, side(scalar.args[0], is_below, self.f.value(0, kind)))
 
-    def _draw(self, op: str, purpose: int, column: Number, kind: Type) -> Value:
-        _, sequence, time, _ = self.row
+    def _draw(self, scalar: Scalar, kind: Type) -> Value:
+        (purpose, column), (_, sequence, time, _) = scalar.attribute, self.row
         time = self.f.value(0) if purpose == step.RECURRENT_DROPOUT else self.argument("first_step") + time
         caller = self.argument("callers", POINTER).entry(sequence, sequence)
         row = draws.row_hash(self.argument(("stream", purpose)), time, caller).spread(kind.lanes)
         words = noise.mix(row + self.index(column, kind.lanes).cast("trunc", row.type) * noise.GOLDEN)
-        if op == "uniform":
+        if scalar.op == "uniform":
             return draws.uniform(words, kind)
         return draws.hits(words, self.argument(("threshold", purpose))).choose(1, 0, kind)
+
+
+def widened(lanes: int) -> int:
+    return 1 << (lanes - 1).bit_length()
 
 
 def has_rows(shape: Shape) -> bool:
@@ -271,4 +282,6 @@ def numbers_of(scalar: Scalar) -> tuple[Number, ...]:
 
 
 def _lanes_among(counters: frozenset[Hashable] | set[Hashable]) -> int:
-    return next((each.size for each in counters if isinstance(each, Counter) and each.name == LANE), 1)
+    return widened(
+        next((each.size for each in counters if isinstance(each, Counter) and each.name == LANE), 1)
+    )

@@ -135,6 +135,8 @@ class Value:
 
     def shuffled(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """These lanes of the two vectors laid end to end."""
+        if list(lanes) == list(range(self.type.lanes)):
+            return self
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         return self.function.emit(
             self.type.times(len(lanes)), f"shufflevector {self}, {other or self}, {mask}"

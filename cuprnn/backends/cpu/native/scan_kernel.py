@@ -5,10 +5,10 @@ for the sequences from "sequence" to "stop", group by group, and notes how far i
 """
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import ROWS, SEQUENCES, Node
+from cuprnn._compiler.graph import ROWS, SEQUENCES, Node, Size
 from cuprnn.backends.cpu.division import LEAST_SHARED_WORK, weight_of
 from cuprnn.backends.cpu.native import ir
 from cuprnn.backends.cpu.native.elements import Frame, Row
@@ -17,12 +17,12 @@ from cuprnn.backends.cpu.native.ir import INT, POINTER, Value
 from cuprnn.backends.cpu.native.nests import Loops
 from cuprnn.backends.cpu.native.packing import PackArguments
 from cuprnn.backends.cpu.native.sharing import Team
-from cuprnn.backends.cpu.scan_plan import CHUNK, SHARES, Phase, ScanPlan, domain_of
+from cuprnn.backends.cpu.scan_plan import CHUNK, Phase, ScanPlan, domain_of
 from cuprnn.backends.nests.fusion import Nest
+from cuprnn.backends.nests.gemms import sizes_of
 from cuprnn.backends.target import LINE, Target
 
-Count = Callable[[Frame], Value]
-"""The rounds of some work that threads can share, in its caller's frame."""
+_SUMMED_STEPS = 128  # after so many, a sum moves into its total, so that it keeps its digits
 
 
 class Writer:
@@ -50,9 +50,10 @@ class Writer:
         frame = self._frame(f"nest{next(self._numbers)}", INT, INT)
         threads = caller.argument("threads")
         if nest.combine == "pack":
-            count = _pack(frame, nest)(caller)
+            count = caller.size(_pack(frame, nest))
         elif nest.combine == "gemm":
-            count = _gemm(frame, nest, phase == "body")(caller)
+            is_gradient = len(nest.writes) > 1
+            count = caller.size(_gradient(frame, nest) if is_gradient else _product(frame, nest, phase))
             threads = (count + count > threads).choose(threads, 1)  # or else they divide each product
         else:
             count = Loops(frame, nest, self._target, phase == "body").count(caller)
@@ -62,7 +63,7 @@ class Writer:
 
     def _time_loop(self, body: ir.Function) -> None:
         """The old and the new states swap places. A sequence's are there only while it has steps."""
-        frame, exchange = self._frame("kernel"), self._exchange()
+        frame, exchange, add_up = self._frame("kernel"), self._exchange(), self._add_up()
         f, (arguments,) = frame.f, frame.f.arguments
         steps, stop, group, size = map(frame.argument, ("steps", "stop", "group", ("size", SEQUENCES)))
         loop = f.loop(frame.argument("turn"), frame.argument("sequence"), frame.argument("done"), 0)
@@ -89,6 +90,8 @@ class Writer:
             for word, value in zip(words, [each.load() for each in reversed(words)], strict=True):
                 word.store(value)
         ends = (done + 1).equals(length)
+        with f.when(ends | (done + 1 & _SUMMED_STEPS - 1).equals(0)):
+            f.call(add_up, arguments, (stop - sequence).at_most(group))
         with f.when(ends):
             f.call(exchange, arguments, count, 0)
         loop.repeat(
@@ -99,18 +102,37 @@ class Writer:
     def _exchange(self) -> ir.Function:
         """Brings the sequences of a group whose states are present from one number to another."""
         frame = self._frame("exchange", INT, INT)
-        f, (_, old, new), itemsize = frame.f, frame.f.arguments, self._plan.itemsize
+        _, old, new = frame.f.arguments
         for index, state in enumerate(self._plan.scan.states):
-            row = state.width * itemsize
+            row = state.width * self._plan.itemsize
             own, last = frame.argument(state.attribute, POINTER), frame.argument(("last", index), POINTER)
             last += frame.argument("sequence") * row
             source, target = (old < new).choose(last, own), (old < new).choose(own, last)
-            start, stop = old.at_most(new) * row, old.at_least(new) * row
-            whole = stop - (stop - start & LINE - 1)
-            for first, end, step in ((start, whole, LINE), (whole, stop, itemsize)):
-                with f.each(first, end, step) as offset:
-                    (target + offset).store((source + offset).load(frame.real.times(step // itemsize)))
-        return f
+            for offset, kind in _along(frame, old.at_most(new) * row, old.at_least(new) * row):
+                (target + offset).store((source + offset).load(kind))
+        return frame.f
+
+    def _add_up(self) -> ir.Function:
+        """Moves the sums of so many sequences of a group into their totals."""
+        frame = self._frame("add_up", INT)
+        for name in self._plan.sums:
+            first, row = (
+                frame.argument("sequence"),
+                frame.size(*self._plan.arrays[name][1:], self._plan.itemsize),
+            )
+            for offset, kind in _along(frame, first * row, (first + frame.f.arguments[1]) * row):
+                own, total = (frame.argument(each, POINTER) + offset for each in (name, ("total", name)))
+                total.store(total.load(kind) + own.load(kind))
+                own.store(frame.f.value(0, kind))
+        return frame.f
+
+
+def _along(frame: Frame, start: Value, stop: Value) -> Iterator[tuple[Value, ir.Type]]:
+    """Loops over these bytes: by lines, and then by elements."""
+    whole, itemsize = stop - (stop - start & LINE - 1), frame.real.itemsize
+    for first, end, step in ((start, whole, LINE), (whole, stop, itemsize)):
+        with frame.f.each(first, end, step) as offset:
+            yield offset, frame.real.times(step // itemsize)
 
 
 def _start(frame: Frame, factor: Node) -> Value:
@@ -118,71 +140,87 @@ def _start(frame: Frame, factor: Node) -> Value:
     return frame.start(leaf.attribute, leaf.shape)
 
 
-def _pack(frame: Frame, nest: Nest) -> Count:
-    """A round is a panel."""
-    ((matrix, (target,)),), (_, first, last) = nest.terms.items(), frame.f.arguments
-    (_, groups, depth, padded), itemsize, lanes = target.shape, frame.plan.itemsize, frame.plan.lanes
-    columns, panels = nest.shape[5 - nest.reduced[0]], padded // lanes
-    strides = (itemsize, depth * itemsize) if nest.reduced == (3,) else (columns * itemsize, itemsize)
-    arguments = frame.f.local(8 * len(PackArguments._fields))
-    with frame.f.each(first, last) as index:
+def _pack(frame: Frame, nest: Nest) -> Size:
+    """Returns its rounds, which are the panels."""
+    ((matrix, (target,)),), f, size = nest.terms.items(), frame.f, frame.real.itemsize
+    (_, groups, depth, padded), lanes, is_turned = target.shape, LINE // size, nest.reduced == (3,)
+    columns, panels = nest.shape[2 if is_turned else 3], padded // lanes
+    down, across = (size, depth * size) if is_turned else (columns * size, size)
+    arguments = f.local(8 * len(PackArguments._fields))
+    with f.each(*f.arguments[1:]) as index:
         group = index // panels
         column = (index - group * panels) * lanes
-        source = _start(frame, matrix) + (group * (depth * columns * itemsize) + column * strides[1])
+        source = _start(frame, matrix) + (group * (depth * columns * size) + column * across)
         room = frame.argument(target.array, POINTER) + index * (depth * LINE)
-        ir.write(arguments, PackArguments(source, *strides, depth, (columns - column).at_most(lanes), room))
-        frame.f.call(frame.argument("pack", POINTER), arguments)
-    return lambda caller: caller.size(groups * panels)
+        ir.write(
+            arguments, PackArguments(source, down, across, depth, (columns - column).at_most(lanes), room)
+        )
+        f.call(frame.argument("pack", POINTER), arguments)
+    return groups * panels
 
 
-def _gemm(frame: Frame, nest: Nest, in_body: bool) -> Count:
-    """A round is one of the independent products, or a share of the rows of them all."""
-    ((gemm, (target, *room)),), f, itemsize = nest.terms.items(), frame.f, frame.plan.itemsize
-    (*starred, groups, width), padded, (_, first, last) = gemm.args[0].shape, nest.shape[-1], f.arguments
-    arguments, unpacked = (f.local(8 * len(each._fields)) for each in (GemmArguments, PackArguments))
-    frame.row = Row(frame.argument("row")) if in_body else Row()
-    left, right = (_start(frame, each) for each in gemm.args)
-    result, rows = frame.start(target.array, target.shape), frame.size(*starred)
-    rounds = SHARES if nest.shape[0] == SHARES else 1 if room else groups
-    team = (
-        frame.argument("mailbox", POINTER),
-        (last - first).equals(frame.size(rounds)).choose(frame.argument("threads"), 1),
-    )
+def _product(frame: Frame, nest: Nest, phase: Phase) -> Size:
+    """With a packed matrix. Returns its rounds, which are the independent products."""
+    ((gemm, (target,)),), f, size = nest.terms.items(), frame.f, frame.real.itemsize
+    (starred, groups, depth, padded), multiply = sizes_of(gemm), _multiplier(frame, nest, gemm.shape[-2])
+    frame.row = Row(frame.argument("row") if phase == "body" else 0)
+    with f.each(*f.arguments[1:]) as group:
+        multiply(
+            a=_start(frame, gemm.args[0]) + group * (depth * size),
+            a_row=groups * depth * size,
+            a_k=size,
+            b=_start(frame, gemm.args[1]) + group * (depth * padded * size),
+            unpacked=0,
+            c=frame.start(target.array, target.shape) + group * (padded * size),
+            c_row=groups * padded * size,
+            rows=frame.size(*starred),
+            depth=depth,
+            adds=0,
+            backwards=frame.argument("time") & 1,
+        )
+    return groups
+
+
+def _gradient(frame: Frame, nest: Nest) -> Size:
+    """leftᵀ·right, a chunk of their rows at a time. Returns its rounds, which are the shares of the rows."""
+    ((gemm, (target, room)),), f, size = nest.terms.items(), frame.f, frame.real.itemsize
+    (starred, groups, width, padded), columns, shares = sizes_of(gemm), gemm.args[1].shape[-1], gemm.shape[0]
+    multiply, unpacked = _multiplier(frame, nest, shares), f.local(8 * len(PackArguments._fields))
+    matrix_bytes = width * padded * size
+    with f.each(*f.arguments[1:]) as share:
+        start, stop = (frame.size(*starred) * edge // frame.size(shares) for edge in (share, share + 1))
+        result = frame.argument(target.array, POINTER) + share * (groups * matrix_bytes)
+        with f.when(start.equals(stop)), f.each(0, groups * matrix_bytes, LINE) as offset:
+            (result + offset).store(f.value(0, frame.real.times(LINE // size)))
+        with f.each(start, stop, CHUNK) as row, f.each(0, groups) as group:
+            depth, before = (stop - row).at_most(CHUNK), (row * groups + group) * size
+            right = _start(frame, gemm.args[1]) + before * columns
+            ir.write(unpacked, PackArguments(right, groups * columns * size, size, depth, columns, 0))
+            multiply(
+                a=_start(frame, gemm.args[0]) + before * width,
+                a_row=size,
+                a_k=groups * width * size,
+                b=frame.argument(room.array, POINTER) + share * (CHUNK * padded * size),
+                unpacked=unpacked,
+                c=result + group * matrix_bytes,
+                c_row=padded * size,
+                rows=width,
+                depth=depth,
+                adds=row - start,
+                backwards=0,
+            )
+    return shares
+
+
+def _multiplier(frame: Frame, nest: Nest, rounds: Size) -> Callable[..., None]:
+    """It takes the other `GemmArguments`. A thread that has all the rounds has the team to itself."""
+    f, (_, first, last) = frame.f, frame.f.arguments
+    arguments, panels = f.local(8 * len(GemmArguments._fields)), nest.shape[-1] * frame.real.itemsize // LINE
+    threads = (last - first).equals(frame.size(rounds)).choose(frame.argument("threads"), 1)
 
     def multiply(**given: ir.Word) -> None:
-        ir.write(
-            arguments,
-            GemmArguments(**given, panels=padded * itemsize // LINE, mailbox=team[0], threads=team[1]),
-        )
+        mailbox = frame.argument("mailbox", POINTER)
+        ir.write(arguments, GemmArguments(**given, panels=panels, mailbox=mailbox, threads=threads))
         f.call(frame.argument("gemm", POINTER), arguments)
 
-    with f.each(first, last) as index:
-        if not room:
-            multiply(
-                a=left + index * (width * itemsize), a_row=groups * width * itemsize, a_k=itemsize,
-                b=right + index * (width * padded * itemsize), unpacked=0,
-                c=result + index * (padded * itemsize), c_row=groups * padded * itemsize,
-                rows=rows, depth=width, adds=0, backwards=frame.argument("time") & 1 if in_body else 0,
-            )  # fmt: skip
-        else:
-            columns, (start, stop) = (
-                gemm.args[1].shape[-1],
-                (rows * i // frame.size(rounds) for i in (index, index + 1)),
-            )
-            own, size = result + index * (groups * width * padded * itemsize), width * padded * itemsize
-            panels = frame.argument(room[0].array, POINTER) + index * (CHUNK * padded * itemsize)
-            with f.when(start.equals(stop)), f.each(0, groups * size, LINE) as offset:
-                (own + offset).store(f.value(0, frame.real.times(frame.plan.lanes)))
-            with f.each(start, stop, CHUNK) as row, f.each(0, groups) as group:
-                depth, at = (stop - row).at_most(CHUNK), (row * groups + group) * itemsize
-                source = right + at * columns
-                ir.write(
-                    unpacked, PackArguments(source, groups * columns * itemsize, itemsize, depth, columns, 0)
-                )
-                multiply(
-                    a=left + at * width, a_row=itemsize, a_k=groups * width * itemsize,
-                    b=panels, unpacked=unpacked,
-                    c=own + group * size, c_row=padded * itemsize,
-                    rows=width, depth=depth, adds=row - start, backwards=0,
-                )  # fmt: skip
-    return lambda caller: caller.size(rounds)
+    return multiply
