@@ -28,10 +28,11 @@ def remember(rounded: Tensor, exact: Tensor, owner: Tensor | None, slot: int) ->
         owner: The module's first parameter, whose storage keeps the last digits.
         slot: The state's index, or `~index` for its gradient.
     """
-    setattr(rounded.untyped_storage(), _OWN, exact)
+    is_captured = is_capturing(exact)
+    setattr(rounded.untyped_storage(), _OWN, (is_captured, exact))
     if owner is not None:
         kept, key = vars(owner.untyped_storage()), _last_of(owner, slot)
-        if is_capturing(exact) and _are_alike(kept.get(key), exact):  # the next replay reads this memory
+        if is_captured and _are_alike(kept.get(key), exact):  # the next replay reads this memory
             kept.setdefault(_CAPTURED, {})[id(kept[key])] = kept[key]
             with torch.inference_mode():
                 kept[key].copy_(exact)
@@ -46,8 +47,13 @@ def remembered(rounded: Tensor, owner: Tensor | None, slot: int, compares: bool 
     Unless it `compares`, the caller does: the result counts only where it rounds to `rounded`.
     """
     storage = rounded.untyped_storage()
-    exact = _part_of(rounded, getattr(storage, _OWN, None))
-    if exact is None:
+    is_captured, own = getattr(storage, _OWN, (False, None))
+    exact = _part_of(rounded, own)
+    if exact is not None and owner is not None and not is_captured and is_capturing(rounded):
+        exact = _with_last(
+            rounded, exact, owner, slot
+        )  # it is a graph's input, which is filled for each replay
+    elif exact is None:
         # What a tensor has taken may be freed before a graph is.
         is_kept = rounded.nbytes == storage.nbytes() and rounded.is_contiguous() and not is_capturing(rounded)
         version, taken = getattr(storage, _TAKEN, (None, None)) if is_kept else (None, None)
@@ -71,7 +77,11 @@ def reordered(state: Tensor, order: Tensor) -> Tensor:
     found = state.index_select(-2, order)
     if state.dtype.itemsize > 2 or torch.compiler.is_compiling() or _private.is_intercepted():
         return found
-    exact = _part_of(state, getattr(state.untyped_storage(), _OWN, None)) if type(state) is Tensor else None
+    exact = (
+        _part_of(state, getattr(state.untyped_storage(), _OWN, (0, None))[1])
+        if type(state) is Tensor
+        else None
+    )
     return found if exact is None else remember(found, exact.index_select(-2, order), None, 0)
 
 
@@ -149,7 +159,7 @@ class Recast(torch.autograd.Function):
 @torch.compiler.disable
 def _recast_kernel(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) -> Tensor:
     if dtype == torch.float32:
-        return remembered(tensor, owner, slot).contiguous()
+        return widened(tensor, remembered(tensor, owner, slot, compares=False)).contiguous()
     exact = tensor.detach().clone(memory_format=torch.contiguous_format)  # a graph reuses its buffers
     return remember(exact.to(dtype), exact, owner, slot)
 

@@ -112,13 +112,14 @@ def test_a_compiled_step(cell, device):
 
 @pytest.mark.gpu
 @each_cell
-def test_steps_that_are_replayed(cell):
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_steps_that_are_replayed(cell, is_returned):
     def replayed(step):
         graph, buffer = torch.cuda.CUDAGraph(), []
 
         def body(state):
             if not buffer:
-                buffer.append(state.clone())
+                buffer.append(step(state) if is_returned else state.clone())
                 buffer[0].copy_(step(buffer[0]))
                 with torch.cuda.graph(graph):
                     buffer[0].copy_(step(buffer[0]))
@@ -128,12 +129,17 @@ def test_steps_that_are_replayed(cell):
 
         return body
 
+    assert_as_in_float32(cell, "cuda", replayed)
+
+
+@pytest.mark.gpu
+@each_cell
+def test_steps_that_the_compiler_has_replayed(cell):
     def compiled(step):
         torch.compiler.reset()
         run = torch.compile(step, mode="reduce-overhead")
         return lambda state: run(state).clone()
 
-    assert_as_in_float32(cell, "cuda", replayed)
     assert_as_in_float32(cell, "cuda", compiled)
 
 
