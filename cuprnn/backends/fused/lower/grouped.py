@@ -13,7 +13,9 @@ from cuprnn.backends.fused.runtime.launches import SCALE_64, Kernel, KernelLaunc
 from cuprnn.backends.fused.runtime.structs import struct
 from cuprnn.backends.fused.unpadded import Gemm, Spanned
 
-_FILE, _MOST_JOBS, _THREADS, _SHARED_BYTES = "grouped.cu", 6, 128, 64 << 10
+_FILE, _THREADS, _SHARED_BYTES = "grouped.cu", 128, 64 << 10
+# Every launch copies the room for all its jobs, and that is at most 4 KiB.
+_USUAL_JOBS, _MOST_JOBS = 6, 15
 
 
 class Parts(NamedTuple):
@@ -32,8 +34,8 @@ class Job(NamedTuple):
     parts: Parts | None
 
 
-def source_of(precision: str) -> Source:
-    return Source.of(_FILE, {"precision": precision, "most_jobs": _MOST_JOBS, "shared_bytes": _SHARED_BYTES})
+def source_of(precision: str, most_jobs: int = _USUAL_JOBS) -> Source:
+    return Source.of(_FILE, {"precision": precision, "most_jobs": most_jobs, "shared_bytes": _SHARED_BYTES})
 
 
 def job_of(site: Site, gemm: Gemm, parts: Parts | None = None) -> Job:
@@ -83,11 +85,12 @@ def launches(scope: Scope, jobs: Sequence[Job]) -> Iterator[KernelLaunch]:
             later.append(_sum(job, parts))
             free += count * parts.stride
     first.sort(key=lambda fields: fields["blocks"])  # few blocks are deep ones, and should start first
-    kernel = Kernel(source_of(planner.precision), "grouped", _THREADS, _SHARED_BYTES)
+    most = _USUAL_JOBS if len(jobs) <= _USUAL_JOBS else _MOST_JOBS
+    kernel = Kernel(source_of(planner.precision, most), "grouped", _THREADS, _SHARED_BYTES)
     scale = SCALE_64 if scope.signature.backward else 1.0
     for each in ([*(_sum(job, job.parts) for job in jobs if job.parts), *first], later):
-        for own in (each[start : start + _MOST_JOBS] for start in range(0, len(each), _MOST_JOBS)):
-            blocks, arguments = sum(job["blocks"] for job in own), struct(_FILE, MOST_JOBS=_MOST_JOBS)
+        for own in (each[start : start + most] for start in range(0, len(each), most)):
+            blocks, arguments = sum(job["blocks"] for job in own), struct(_FILE, MOST_JOBS=most)
             yield KernelLaunch(kernel, blocks, arguments, {"jobs": own, "scale": scale})
 
 
