@@ -1,4 +1,4 @@
-"""Cells of matrices that keep their time loops: one with awkward outputs, and one with given values."""
+"""Cells of matrices that keep their time loops: with awkward outputs, or with given values."""
 
 import numpy as np
 
@@ -35,3 +35,16 @@ class Conditioned(cuprnn.Cell):
         joined = np.concatenate([x, style, h] if x.shape[-1] else [style, h], axis=-1)
         a, gate = np.split(joined @ w["W"].T, 2, axis=-1)
         return h + cells.sigmoid(gain[:, None] * gate) * (np.tanh(a * film[:, 0] + film[:, 1]) - h)
+
+
+class Styled(cuprnn.Cell):
+    """An LSTM's kind of step: with its given value appended, it has one input GEMM."""
+
+    def parameters(self, inputs, hidden):
+        return {"W": (hidden, inputs + 3), "R": (hidden, hidden)}
+
+    def given(self, inputs, hidden):
+        return {"style": (3,)}
+
+    def step(self, w, x, h, *, style):
+        return np.tanh(np.concatenate([x, style], axis=-1) @ w["W"].T + h @ w["R"].T)

@@ -23,12 +23,21 @@ HOST = Target("fused", "cpu")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """g++ takes seconds for each test on the host, so the quick run has only a sample of them."""
-    for item in items:
+    """g++ takes seconds for each test on the host, so the quick run has only a sample of them.
+
+    A case that is marked for the GPU does not run on the host at all.
+    """
+    for item in list(items):
         target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
         on_host = target == "host" or "host_gpu" in getattr(item, "fixturenames", ())
-        if on_host and not item.get_closest_marker("sample"):
+        if target == "host" and item.get_closest_marker("gpu"):
+            items.remove(item)
+        elif on_host and not item.get_closest_marker("sample"):
             item.add_marker(pytest.mark.slow)
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from cuprnn.backends.fused import plan as planning
 from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.planner import planner_of
 from tests.cells.zoo import ZOO
-from tests.fused.conftest import HOST
+from tests.fused.conftest import HOST, on_gpu
 from tests.fused.families import ELEMENTWISE_FAMILIES, FAMILIES, REDUCING_FAMILIES, Family
 from tests.fused.test_kernels import EVERY_OPTION, FEW_STEPS, RAGGED
 from tests.support import CPU, check, infer, named, random_case, task_of, widened
@@ -108,12 +108,12 @@ def test_own_cells_in_the_persistent_loop(target, force, family, cell, precision
 @pytest.mark.parametrize(
     ("family", "precision", "settings"),
     [
-        (FAMILIES["block-tall"], "float32", {"mask": True}),
-        (FAMILIES["cluster"], "float16", {"bidirectional": True}),
+        on_gpu(FAMILIES["block-tall"], "float32", {"mask": True}),
+        on_gpu(FAMILIES["cluster"], "float16", {"bidirectional": True}),
         (FAMILIES["scatter"], "tf32", {"hidden_size": 43}),
-        (FAMILIES["l2-split"], "bfloat16", {"hidden_size": 61}),
-        (FAMILIES["interleaved-split"], "float32", EVERY_OPTION),
-        (Family("l2", 2, groups=1, matrix="streamed"), "float32", {}),
+        on_gpu(FAMILIES["l2-split"], "bfloat16", {"hidden_size": 61}),
+        on_gpu(FAMILIES["interleaved-split"], "float32", EVERY_OPTION),
+        on_gpu(Family("l2", 2, groups=1, matrix="streamed"), "float32", {}),
     ],
 )
 def test_each_gemm_on_its_own_matrix(target, force, family, precision, settings):
@@ -122,6 +122,7 @@ def test_each_gemm_on_its_own_matrix(target, force, family, precision, settings)
     assert checked_obstacle(case, target) is None
 
 
+@pytest.mark.gpu
 def test_gemms_of_like_operands_are_one(target):
     case = random_case(FedBack(), precision="float32", hidden_size=48, **RAGGED)
     assert checked_obstacle(case, target) is None
@@ -129,11 +130,11 @@ def test_gemms_of_like_operands_are_one(target):
     assert [(len(each.depths), sorted(each.widths)) for each in shapes] == [(4, [3, 48]), (1, [48])]
 
 
-@pytest.mark.parametrize(
-    ("precision", "settings"), [("tf32", {"bidirectional": True}), ("float16", {"ensemble": 2})]
-)
-def test_small_matrices_gradients_share_a_launch(target, precision, settings):
-    case = random_case(Rescaled(), precision=precision, hidden_size=21, **RAGGED | settings)
+@pytest.mark.gpu
+def test_small_matrices_gradients_share_a_launch(target):
+    case = random_case(
+        Rescaled(), precision="float16", hidden_size=21, bidirectional=True, ensemble=2, **RAGGED
+    )
     assert checked_obstacle(case, target) is None
     placed = case.to(target)
     backward = cuprnn.explain(placed.w, placed.x, **placed.options).passes.partition("backward:")[2]

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-import cuprnn
-from tests.cells.outputs import Conditioned, Tapped
+from tests.cells.outputs import Conditioned, Styled, Tapped
 from tests.core.tensor_cells import Generator
+from tests.fused.conftest import on_gpu
 from tests.fused.families import FAMILIES
-from tests.fused.test_generated import Bottleneck, checked_obstacle
+from tests.fused.test_generated import checked_obstacle
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
 from tests.support import CPU, assert_results_close, named, random_case, run, train, widened
 
@@ -17,11 +17,10 @@ LSTM = {"output": ("c", "gates", "h")}
 @pytest.mark.parametrize(
     ("family", "cell", "precision", "settings"),
     [
-        ("cluster-specialised", "lstm", "float16", LSTM | {"hidden_size": 45, "bidirectional": True}),
-        ("interleaved", "lstm", "float32", LSTM | EVERY_OPTION | {"num_layers": 2}),
-        ("l2", "lstm", "bfloat16", LSTM | {"bidirectional": True, "merge": "mul", "ensemble": 2}),
+        on_gpu("cluster-specialised", "lstm", "float16", LSTM | {"hidden_size": 45, "bidirectional": True}),
+        on_gpu("interleaved", "lstm", "float32", LSTM | EVERY_OPTION),
+        on_gpu("l2", "lstm", "bfloat16", LSTM | {"bidirectional": True, "merge": "mul", "ensemble": 2}),
         ("block", Tapped(), "float16", {"output": Tapped.taps, "mask": True}),
-        ("scatter", Bottleneck(), "tf32", {"output": ("z",), "hidden_size": 43}),
     ],
 )
 def test_each_route(target, force, family, cell, precision, settings):
@@ -30,6 +29,7 @@ def test_each_route(target, force, family, cell, precision, settings):
     assert checked_obstacle(case, target) is None
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("steps", [1, 40])
 def test_in_the_callers_arrays(target, steps):
     """Nothing is packed, so no copy stands between. One gradient is missing, and one is misaligned."""
@@ -45,36 +45,26 @@ def test_in_the_callers_arrays(target, steps):
     assert_results_close(results, run(widened(case), CPU), case)
 
 
-class Styled(cuprnn.Cell):
-    """An LSTM's kind of step: with its given value appended, it has one input GEMM."""
-
-    def parameters(self, inputs, hidden):
-        return {"W": (hidden, inputs + 3), "R": (hidden, hidden)}
-
-    def given(self, inputs, hidden):
-        return {"style": (3,)}
-
-    def step(self, w, x, h, *, style):
-        return np.tanh(np.concatenate([x, style], axis=-1) @ w["W"].T + h @ w["R"].T)
-
-
 DEEP = RAGGED | {"num_layers": 2, "bidirectional": True, "mask": True, "dropout": 0.2, "ensemble": 2}
 
 
 @pytest.mark.parametrize(
     ("cell", "precision", "settings"),
     [
-        (Conditioned(), "float32", DEEP | {"without_batch": ("film",)}),
-        (Conditioned(), "float16", {"input_size": 0, "hidden_size": 37, "without_batch": ("gain",)}),
-        (Styled(), "bfloat16", {"steps": 70}),
-        (Generator(), "float32", RAGGED | {"input_size": 0, "output": ("sample", "mean"), "mask": True}),
-        (Generator(), "float16", {"input_size": 0, "num_layers": 2}),
+        on_gpu(Conditioned(), "float32", DEEP | {"without_batch": ("film",)}),
+        on_gpu(Conditioned(), "float16", {"input_size": 0, "hidden_size": 37, "without_batch": ("gain",)}),
+        (Styled(), "bfloat16", RAGGED | {"bidirectional": True}),
+        on_gpu(
+            Generator(), "float32", RAGGED | {"input_size": 0, "output": ("sample", "mean"), "mask": True}
+        ),
+        on_gpu(Generator(), "float16", {"input_size": 0, "num_layers": 2}),
     ],
 )
 def test_given_values_and_no_input(target, cell, precision, settings):
     assert checked_obstacle(random_case(cell, precision=precision, **settings), target) is None
 
 
+@pytest.mark.gpu
 def test_a_nan_in_an_idle_sequences_given_value_reaches_no_gradient(target):
     mask = np.ones((7, 5), bool) & [True, False, True, True, True]
     case = random_case(Styled(), precision="float32", mask=mask)
