@@ -7,6 +7,7 @@ import numpy as np
 
 from cuprnn import backends
 from cuprnn._arrays import Array
+from cuprnn._cache import cached
 from cuprnn._core.checkpoint.calls import Calls, Prepare
 from cuprnn._core.checkpoint.spacing import pieces_of, state_bytes
 from cuprnn._core.checkpoint.sweeps import Sweeps, sweeps_of
@@ -79,6 +80,7 @@ class Checkpointed:
         if "seal" in arrays and seal.is_in_pass(self.backend, batch):  # as its own launches would
             seal.launch(signature, task, [*arrays.values()], True, memory.stream())
 
+    @cached(16)
     def _piece_bytes(self, batch: Batch) -> tuple[int, int]:
         """Of a piece's tape and workspace. The first piece is the largest."""
         piece = pieces_of(batch, self._signature.checkpoint)[0][1]

@@ -44,6 +44,7 @@ def pieces_of(batch: Batch, checkpoint: int) -> list[tuple[int, Batch]]:
     return [(start, Batch(own.lengths, own.callers, 1) if own.steps == 1 else own) for start, own in pieces]
 
 
+@cached()
 def carried(task: Task) -> dict[int | str, tuple[int, DType]]:
     """The width and type of each state between pieces, by its index in a signature. None is rounded."""
     (width, dtype), *others = task._replace(narrow_states=False).states

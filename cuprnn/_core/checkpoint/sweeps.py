@@ -19,6 +19,7 @@ from cuprnn._core.checkpoint.calls import Calls
 from cuprnn._core.checkpoint.spacing import carried, pieces_of
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Saved, Scalars, Signature, Task, state_buffer
+from cuprnn.backends.passes.interpreter import LazyDict
 
 States: TypeAlias = dict[int | str, Array]
 """Those of `carried`, or their gradients, each (members, L, D, B, ·). Several have a further first axis."""
@@ -55,24 +56,23 @@ class Sweeps:
         for index, starts in enumerate(self._task.learned):
             if starts:
                 self._set(self._checkpoints, index, self._learned(index))
-        final, spare = _each(self._states(2))
-        self._sweep([*_each(self._checkpoints), final], spare)
+        final = _at(self._states(1), 0)
+        self._sweep(functools.partial(_at, self._checkpoints), final)
         self._store("final", final)
         self._own.clear_padding(self._calls.shown)
 
     def backward(self) -> None:
-        xp, arrays, count = self._xp, self._arrays, len(self._pieces)
+        xp, arrays = self._xp, self._arrays
         self._dw = xp.zeros(arrays["dw"].shape, self._task.wide_dtype) if "dw" in arrays else None
         self._shares = {name: xp.empty_like(arrays[name]) for name in self._calls.dgiven}
         for name in self._shares:
             arrays[name].fill(0)
         # One direction needs only the gradients on both sides of a piece.
-        gradients = self._states(2 + (count if len(self._ways) > 1 else 2))
+        kept = len(self._pieces) if len(self._ways) > 1 else 2
+        gradients, others = self._states(kept), self._states(3)
         self._load("dfinal", gradients)
-        dinitial, spare, *between = _each(gradients)
-        self._firsts, (self._unused, self._middle) = _each(self._checkpoints), _each(self._states(2))
-        slots = [*(between[number % len(between)] for number in range(count)), dinitial]
-        self._sweep(slots, spare)
+        dinitial, self._unused, self._middle = (_at(others, number) for number in range(3))
+        self._sweep(lambda number: _at(gradients, number % kept), dinitial)
         if self._window:
             whole = self._window.whole[:, None, None, :, None]
             dinitial = {index: _arrays.keep_where(whole, part) for index, part in dinitial.items()}
@@ -86,18 +86,20 @@ class Sweeps:
                 self._dw += arrays["dw"].astype(self._dw.dtype, copy=False)
             arrays["dw"][...] = self._dw
 
-    def _sweep(self, slots: Sequence[States], spare: States) -> None:
-        """`slots` has what each piece starts from. The last, on both sides of them, takes what comes out."""
+    def _sweep(self, start_of: Callable[[int], States], result: States) -> None:
+        """`start_of` gives what a piece starts from, and `result` takes what leaves at either end."""
         run: Callable[[int, States, States, bool], None]
         restart: Callable[[int, States, bool], None]
         run, restart, ways = self._forward, self._restart, self._ways
         if self._signature.backward:
             run, restart, ways = self._backward, self._restart_gradient, [-way for way in ways]
-        count = len(self._pieces)
+        count, spare = len(self._pieces), _at(self._states(1), 0) if len(ways) > 1 else None
+        # Views take CuPy so long that a GPU would wait if all were made first.
+        slots = LazyDict[int, States](lambda number: start_of(number) if 0 <= number < count else result)
         sweeps = sweeps_of(self._task, count)
         for sweep in range(sweeps):
             for number in range(count)[:: ways[sweep % len(ways)]]:
-                ends, is_last = spare if len(ways) > 1 else slots[number + ways[0]], sweep == sweeps - 1
+                ends, is_last = spare or slots[number + ways[0]], sweep == sweeps - 1
                 run(number, slots[number], ends, is_last)
                 if self._task.reset and self._ways[-1] < 0 and 0 <= (neighbour := number + ways[-1]) < count:
                     restart(max(number, neighbour), ends, is_last)
@@ -113,7 +115,7 @@ class Sweeps:
 
     def _backward(self, number: int, dfinal: States, dinitial: States, is_last: bool) -> None:
         (start, piece), own, calls = self._pieces[number], self._own, self._calls
-        initial = self._firsts[number]
+        initial = _at(self._checkpoints, number)
         if self._window and truncation.is_before(
             self._task, self._batch, start, piece, self._scalars.truncate
         ):
@@ -227,8 +229,8 @@ class Sweeps:
         return array.reshape(*self._shape, carried(self._task)[index][0])
 
 
-def _each(several: States) -> list[States]:
-    return [dict(zip(several, parts, strict=True)) for parts in zip(*several.values(), strict=True)]
+def _at(several: States, number: int) -> States:
+    return {index: parts[number] for index, parts in several.items()}
 
 
 def _precise(states: States, index: int) -> Array:
