@@ -25,6 +25,7 @@ from cuprnn.diagnostics.bench.recurrences import Model
 from cuprnn.diagnostics.bench.report import Case
 from cuprnn.diagnostics.bench.workload import CHECKED_STEPS, Results, Workload
 
+_JUMPS_TOLERANCE = 2e-2  # at these sizes even float32 moves a spike or a sample, and later ones follow
 _TRACING = threading.Lock()
 
 
@@ -67,12 +68,18 @@ class Research(Workload):
         return found
 
     def _in_float64(self, w: cuprnn.Weights, sequences: slice, backend: str) -> Results:
+        """On the host, since CuPy would compile a kernel for each of the reference's operations."""
+
         def wide(array: Array) -> Array:
-            return array.astype(np.float32).astype(np.float64)
+            return _arrays.to_host(array).astype(np.float64)
 
         given = {name: wide(each) for name, each in self.given.items()}
         x, *dys = (wide(each[:CHECKED_STEPS]) for each in (self.x, *self.dys))
-        return self.results(self.through_cuprnn(w, x, given, dys, backend=backend))
+        return self.results(self.through_cuprnn(w.to("cpu"), x, given, dys, backend=backend))
+
+    def _tolerance(self, name: str) -> float:
+        jumps = isinstance(self.cell, recurrences.Spiking | recurrences.WorldModel)
+        return max(super()._tolerance(name), _JUMPS_TOLERANCE * jumps)
 
     def _normal(self, *shape: int) -> Array:
         return self._random.standard_normal(shape).astype(np.float32).astype(self.w.dtype)
