@@ -35,7 +35,7 @@ def workloads_of(spec: Spec, precision: str) -> list[plan.Workload]:
     """Forward and backward, for a built-in cell's first layer in a training call without options."""
     dtype = _arrays.as_dtype("float32" if precision == "tf32" else precision)
     loop = Task(spec, dtype, "cpu", "train", precision == "tf32").loop(0, mask=True)
-    time_loop = layer_of(loop, precision, True, False, (), False, False).persistent
+    time_loop = layer_of(loop, precision, False, (), False, False).persistent
     return [time_loop.workload(backward, masked=False) for backward in (False, True)]
 
 
