@@ -15,9 +15,12 @@ from cuprnn._compiler import graph
 from cuprnn._compiler.cuts import has_more_pieces
 from cuprnn._compiler.graph import ROWS, Node, Shape
 from cuprnn._compiler.operations import ELEMENTWISE
+from cuprnn._compiler.step import kind_of
 
 MOST_PIECES = 32  # that one operation cuts a value into
-MOST_ADDED = 600  # operations that all the cuts add to a step
+# Past these a scan is faster. The time loops gain most on a recurrent GEMM.
+MOST_GEMMS = 4  # that one product becomes
+MOST_ADDED, MOST_ADDED_WITHOUT_GEMM = 600, 150  # operations that all the cuts add to a step
 
 # A place in a matrix is a complex number, so that places add up and scale.
 _DOWN, _ACROSS = 1, 1j
@@ -134,7 +137,9 @@ def as_matrices(roots: Sequence[Node]) -> list[Node]:
         found = [views[root].as_matrix(1) for root in roots]
     except _TooManyPieces:
         return list(roots)
-    return list(roots) if has_more_pieces(found, len(nodes) + MOST_ADDED) else found
+    recurrent = graph.dependents(found, lambda node: kind_of(node) == "state")
+    most = MOST_ADDED if any(node.op == "matmul" for node in recurrent) else MOST_ADDED_WITHOUT_GEMM
+    return list(roots) if has_more_pieces(found, len(nodes) + most) else found
 
 
 def _view_of(node: Node, args: list[_View]) -> _View:
@@ -216,6 +221,8 @@ def _contracted(node: Node, left: _View, right: _View) -> _View:
         product = _View.of(_mapped("multiply", [left, right], whole, split), whole)
         return functools.reduce(functools.partial(_reduced, "sum"), reversed(summed), product)
     groups = [axis for axis in range(1, len(whole)) if axis not in (*summed, *columns)]
+    if _count([whole[axis] for axis in groups]) > MOST_GEMMS:
+        raise _TooManyPieces
     left = left.spread(tuple(1 if axis in columns else size for axis, size in enumerate(whole)))
     products = (
         graph.matmul(rows.as_matrix(1), matrix.permuted([*summed, *columns]).as_matrix(len(summed)))

@@ -256,7 +256,7 @@ def test_what_an_option_drops_adds_nothing_to_a_gradient(target, option):
 
 def test_no_built_in_or_catalogue_cell_pays_for_selecting():
     specs = [cuprnn.Spec(cell(), 4, 8) for cell in CATALOGUE.values()]
-    specs.remove(cuprnn.Spec(cuprnn.cells.SelectiveScan(), 4, 8))  # its exp(−exp(a)) has to select
+    specs = [spec for spec in specs if not step_of(spec, 0).has_tensors]  # scans have no `Loop`
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
         specs += [cuprnn.Spec(name, 4, 8), cuprnn.Spec(name, 4, 8, layer_norm=True)]
     lstm = cuprnn.Spec("lstm", 4, 8, cell_clip=1.0, peephole=True, proj_size=3)

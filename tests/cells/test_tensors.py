@@ -167,7 +167,8 @@ def test_a_trace_does_not_grow_with_the_sizes(name):
 @pytest.mark.parametrize(
     ("function", "has_tensors"),
     [
-        (lambda w, x, h: cells.layer_norm(h.reshape(-1, 8, 64)).reshape(h.shape), False),
+        (lambda w, x, h: cells.layer_norm(h.reshape(-1, 8, 64)).reshape(h.shape) @ np.eye(512), False),
+        (lambda w, x, h: (h.reshape(-1, 8, 64) @ w["G"][0, :64, :64]).reshape(h.shape), True),
         (lambda w, x, h: np.einsum("bgi,gio->bgo", h.reshape(-1, 4, 128), w["G"]).reshape(h.shape), False),
         (lambda w, x, h: np.roll(h, 1, 1) + np.tile(h[:, :128] @ w["G"][2].T, 4), False),
         (lambda w, x, h: cells.one_hot(h.argmax(-1), 512), False),
