@@ -18,6 +18,7 @@ REDUCTIONS = (*SUMS, "max", "prod")
 
 # How often a value changes: never, with the sequence, with x, or with the step before.
 FIXED, OF_SEQUENCE, OF_X, IN_LOOP = range(4)
+_MOST_VIEWS = 8
 
 
 class Ranks(dict[Node, int]):
@@ -123,31 +124,52 @@ def _one_row(node: Node) -> Node:
 
 
 def _split_by_rank(ranks: Ranks, node: Node) -> Node:
-    """[x, h] · M becomes x · M[:I] + h · M[I:]."""
-    for operand, matrix in itertools.permutations(node.args) if node.op == "contract" else ():
-        axis, parts = _parts_of(operand)
-        if axis not in node.attribute or matrix.shape[axis] == 1 or ranks[matrix] != FIXED:
+    """[x, h] · M becomes x · M[:I] + h · M[I:]. So do the windows of a convolution over both."""
+    if node.op != "contract" or ranks[node] == FIXED or all(ranks[arg] != FIXED for arg in node.args):
+        return node
+    matrix, operand = sorted(node.args, key=ranks.__getitem__)
+    for axis in (
+        axis for axis in node.attribute if isinstance(matrix.shape[axis], int) and matrix.shape[axis] > 1
+    ):
+        parts = _parts_along(operand, axis, _MOST_VIEWS)
+        if len(kinds := sorted({ranks[part] for part in parts})) == 1:
             continue
-        terms, start = [], 0
-        for _, alike in itertools.groupby(parts, ranks.__getitem__):
-            part = graph.concatenate(alike, axis)
-            own = graph.cut(matrix, start, start := start + part.shape[axis], axis)
-            terms.append(graph.contract(part, own, node.attribute))
-        if len(terms) > 1:
-            return functools.reduce(operator.add, sorted(terms, key=ranks.__getitem__))
+        pairs = list(zip(parts, _cut_like(matrix, parts, axis), strict=True))
+        terms = []
+        for rank in kinds:
+            sides = zip(*(pair for pair in pairs if ranks[pair[0]] == rank), strict=True)
+            left, right = (graph.concatenate(side, axis) for side in sides)
+            terms.append(graph.contract(left, right, node.attribute))
+        return functools.reduce(operator.add, terms)
     return node
 
 
-def _parts_of(node: Node) -> tuple[int | None, Sequence[Node]]:
-    """Of a concatenation, with its axis, also where a reshape has changed only the axes before the last."""
+def _parts_along(node: Node, axis: int, views: int) -> list[Node]:
+    """The values that lie side by side in it, looking through so many views."""
+    if not views or node.op not in ("concatenate", "slice", "reshape", "permute"):
+        return [node]
+    first = node.args[0]
     if node.op == "concatenate":
-        return node.attribute, node.args
-    joined = node.args[0] if node.op == "reshape" else node
-    if joined.op != "concatenate" or (joined.attribute, joined.shape[-1]) != (
-        len(joined.shape) - 1,
-        node.shape[-1],
-    ):
-        return None, ()
-    return len(node.shape) - 1, [
-        graph.reshape(part, (*node.shape[:-1], part.shape[-1])) for part in joined.args
-    ]
+        found = [_parts_along(arg, axis, views - 1) for arg in node.args]
+        if node.attribute == axis:
+            return list(itertools.chain(*found))
+        finest = max(found, key=len)
+        cut = [own if len(own) > 1 else _cut_like(own[0], finest, axis) for own in found]
+        if len({tuple(part.shape[axis] for part in own) for own in cut}) > 1:
+            return [node]
+        return [graph.concatenate(parts, node.attribute) for parts in zip(*cut, strict=True)]
+    if node.op == "reshape":
+        after = graph.runs_of(node.shape[axis + 1 :])
+        alike = (own for own, size in enumerate(first.shape) if size == node.shape[axis] != 1)
+        inner = next((own for own in alike if graph.runs_of(first.shape[own + 1 :]) == after), None)
+    else:
+        inner = node.attribute[axis] if node.op == "permute" else axis if node.attribute[0] != axis else None
+    if inner is None:
+        return [node]
+    parts = _parts_along(first, inner, views - 1)
+    return [graph.rebuild(node, [part], graph.resized(node.shape, axis, part.shape[inner])) for part in parts]
+
+
+def _cut_like(node: Node, parts: Sequence[Node], axis: int) -> list[Node]:
+    edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [graph.cut(node, start, stop, axis) for start, stop in itertools.pairwise(edges)]

@@ -78,7 +78,7 @@ class FastWeights(cuprnn.Cell):
         drive = x @ w["W"].T + h @ w["R"].T
         h = np.tanh(drive)
         for _ in range(2):
-            h = np.tanh(drive + np.einsum("bij,bj->bi", A, h))
+            h = np.tanh(drive + np.einsum("bij,bj->bi", A, h) / math.sqrt(h.shape[-1]))
         return h, A
 
 

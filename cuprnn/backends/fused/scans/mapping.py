@@ -114,6 +114,7 @@ class _Work:
     def estimates(self, patch: Lanes) -> Iterator[Estimate]:
         team, count, depth = self._team, self._count, self._depth
         is_fixed = all(isinstance(each.size, int) for each in self._patch.kept)
+        is_known = not self._sums_rows and all(isinstance(each.size, int) for each in self._patch.reduced)
         most = team.threads // count if team.sms == team.rows == 1 and is_fixed else 0
         ways = [*_LANES_IN_WARP, *((1 << n, True) for n in range(6, most.bit_length()))]
         ways = [way for way in ways if way[0] < 2 * depth]
@@ -127,8 +128,7 @@ class _Work:
             unrolled = ceil_div(trips, ceil_div(trips, at_once))
             most = 1 if self._sums_rows or lanes > WARP else max(1, min(FOUR, at_once // unrolled))
             together, levels = ceil_div(rounds, ceil_div(rounds, most)), math.log2(lanes)
-            is_even = depth % (lanes * unrolled) == 0 and not self._sums_rows
-            is_even &= all(isinstance(each.size, int) for each in self._patch.reduced)
+            is_even = lanes * unrolled == 1 or (is_known and depth % (lanes * unrolled) == 0)
             own = patch._replace(lanes=lanes, are_neighbours=are_neighbours, is_even=is_even)
 
             ending = 2 * self._results * levels + 3 * len(self._stores) + rates.SCAN_NEST_INSTRUCTIONS
@@ -152,18 +152,15 @@ class _Work:
         for side, counters in enumerate(self._patch[:2]):
             rows.append(_decoded(np.array([each[side] for each in flat]), counters, values))
         for place, *others in groups:
-            sizes = [graph.elements((size,)) for size in place.shape]
-            offsets = _evaluated(indices.flattened(place.position, sizes), values) + 0 * rows[0]
-            if place.shape[0] in (ROWS, SEQUENCES):
-                is_per_step = self._sums_rows and (
-                    place.shape[0] == SEQUENCES or kind_of(place.array) not in PER_SEQUENCE
-                )
-                offsets = offsets + (rows[0] + rows[1] * WARP * is_per_step) * math.prod(sizes)
-            count = (
-                _conflicts(offsets, 1 + len(others))
-                if self._team.is_on_chip(place.array)
-                else _distinct(offsets // WARP)
-            )
+            has_rows, sizes = place.shape[0] in (ROWS, SEQUENCES), [graph.elements((n,)) for n in place.shape]
+            is_per_sequence = place.shape[0] == ROWS and kind_of(place.array) in PER_SEQUENCE
+            is_summed = self._sums_rows and has_rows and not is_per_sequence
+            if self._sums_rows and not (is_summed or self._patch.reduced):
+                continue  # it is read once for all rows
+            row = (rows[0] + rows[1] * WARP * is_summed) * has_rows
+            offsets = _evaluated(indices.flattened(place.position, sizes), values) + row * math.prod(sizes)
+            is_on_chip = self._team.is_on_chip(place.array)
+            count = _conflicts(offsets, 1 + len(others)) if is_on_chip else _distinct(offsets // WARP)
             total += np.maximum(count, 2 if others else 1)
         return total
 

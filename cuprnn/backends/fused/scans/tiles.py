@@ -69,7 +69,7 @@ class Tiles(NamedTuple):
     @property
     def ring_elements(self) -> int:
         """The warps' shares of the sums take the ring's place afterwards."""
-        shares = self.warps_deep * self.rows * (self.columns + 8) * (self.warps_deep > 1)
+        shares = self.warps_deep * self.rows * (self.columns + 8)
         return max(self.stages * self.stage_elements, shares)
 
     def resident_elements(self, depth: int) -> int:
@@ -113,16 +113,16 @@ def _time(own: Tiles, problem: Problem, hardware: Hardware) -> float:
     waits = ceil_div(chunks, own.stages - (own.stages < chunks)) * rates.SCAN_L2_LATENCY
     joining = own.warps_deep * own.rows * own.columns * words / 16 + 2 * rates.SCAN_BLOCK_BARRIER
     overlapped = max(loading, working, waits) + min(loading, working) / chunks + rates.SCAN_L2_LATENCY
-    return waves * (overlapped + joining * (own.warps_deep > 1))
+    return waves * (overlapped + joining)
 
 
 def _tilings(problem: Problem, blocks: int, hardware: Hardware) -> Iterator[Tiles]:
     sides = [1 << n for n in range(hardware.warps.bit_length())]
-    for down, across, warps_down, warps_across in itertools.product((1, 2), (1, 2, 4), sides, sides):
+    for down, across, warps_down, warps_across in itertools.product((1, 2, 4), (1, 2, 4), sides, sides):
         if not (deep := hardware.warps // (warps_down * warps_across)):
             continue
         plain = Tiles(down, across, warps_down, warps_across, deep, blocks=blocks)
-        if plain.rows >= 2 * padded(problem.rows, 16):
+        if plain.rows >= 2 * padded(problem.rows, 16) or down * across * hardware.itemsize > 64:
             continue
         panels = ceil_div(problem.width, plain.columns) * problem.groups
         staying = [plain._replace(resident=0, blocks=blocks // panels * panels)] * (panels <= blocks)

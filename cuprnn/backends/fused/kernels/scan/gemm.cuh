@@ -18,33 +18,35 @@ template <int DOWN, int ACROSS, int LEFT_PITCH, int RIGHT_PITCH, bool IS_ROUNDED
     return words;
   }
 
+  // Where a lane starts to read, from the tile's corner.
+  static INLINE int in_left(Word lane) { return USES_MMA ? lane % 16 * LEFT_PITCH + lane / 16 * 4 : lane / 4 * LEFT_PITCH; }
+  static INLINE int in_right(Word lane) { return USES_MMA ? lane % 8 * RIGHT_PITCH + lane / 8 * 4 : lane % 4 * 2 * RIGHT_PITCH; }
+
   // Over 16 of K.
   INLINE void add(const Scalar* left, const Scalar* right) {
-    const Word lane = Word(thread_index()) % 32;
     if constexpr (USES_MMA) {
       Words<4> b[ACROSS];
       EACH(n, ACROSS) {
-        b[n] = load_matrices<4, false>(right + (8 * n + lane % 8) * RIGHT_PITCH + lane / 8 * 4);
+        b[n] = load_matrices<4, false>(right + 8 * n * RIGHT_PITCH);
         if (!IS_ROUNDED) b[n] = rounded(b[n]);
       }
       EACH(k, 2) EACH(m, DOWN) {
-        const auto a = rounded(load_matrices<4, false>(left + (16 * m + lane % 16) * LEFT_PITCH + 8 * k + lane / 16 * 4));
+        const Words<4> a = rounded(load_matrices<4, false>(left + 16 * m * LEFT_PITCH + 8 * k));
         EACH(n, ACROSS) mma_tf32(sums[m][n], a, b[n][2 * k], b[n][2 * k + 1]);
       }
     } else {
       EACH(part, 4) EACH(m, DOWN) EACH(n, ACROSS) EACH(i, 4) {
-        const Four a = load<Four>(left + (16 * m + 8 * (i / 2) + lane / 4) * LEFT_PITCH + 4 * part);
-        const Four b = load<Four>(right + (8 * n + lane % 4 * 2 + i % 2) * RIGHT_PITCH + 4 * part);
+        const Four a = load<Four>(left + (16 * m + 8 * (i / 2)) * LEFT_PITCH + 4 * part);
+        const Four b = load<Four>(right + (8 * n + i % 2) * RIGHT_PITCH + 4 * part);
         EACH(k, 4) sums[m][n][i] += a[k] * b[k];
       }
     }
   }
 
-  // Calls `use(row, column, two sums)`, counting from the tile's corner.
-  template <class Use> INLINE void for_each(Use use) const {
-    const Word lane = Word(thread_index()) % 32;
+  template <int PITCH> INLINE void write(Scalar* corner, Word lane) const {
+    corner += int(lane / 4 * PITCH + lane % 4 * 2);
     EACH(m, DOWN) EACH(n, ACROSS) EACH(half, 2)
-      use(16 * m + 8 * half + lane / 4, 8 * n + lane % 4 * 2, Vector<Scalar, 2>{sums[m][n][2 * half], sums[m][n][2 * half + 1]});
+      put_at(corner + (16 * m + 8 * half) * PITCH + 8 * n, sums[m][n][2 * half], sums[m][n][2 * half + 1]);
   }
 };
 
@@ -56,7 +58,7 @@ template <class Gemm> struct Product {
   static constexpr int ACROSS = ceil_div(WIDTH, COLUMNS), PANELS = ACROSS * GROUPS;
   static constexpr bool IS_RESIDENT = Gemm::RESIDENT >= 0;
   static constexpr int PITCH = CHUNK + 4, RIGHT_PITCH = IS_RESIDENT ? CHUNKS * CHUNK + 4 : PITCH;
-  static constexpr int STAGE = (ROWS + !IS_RESIDENT * COLUMNS) * PITCH;
+  static constexpr int STAGE = (ROWS + !IS_RESIDENT * COLUMNS) * PITCH, SHARES_PITCH = COLUMNS + 8;
 
   const Io& io;
   const Word own;  // this block, among the GEMM's
@@ -119,59 +121,56 @@ template <class Gemm> struct Product {
     }
   }
 
-  INLINE void run_tile(const Scalar* left, Word panel, Word rows, Scalar* result) const {
-    const Word warp = Word(thread_index()) / 32, part = warp % PARTS;
-    const Word warps_row = warp / PARTS / Gemm::WARPS_ACROSS * WARP_ROWS;
-    const Word warps_column = warp / PARTS % Gemm::WARPS_ACROSS * WARP_COLUMNS;
+  INLINE void run_tile(const Scalar* left, Word panel, int rows, Scalar* result) const {
+    using Tile = WarpTile<Gemm::MMAS_DOWN, Gemm::MMAS_ACROSS, PITCH, RIGHT_PITCH, IS_RESIDENT>;
+    const Word warp = Word(thread_index()) / 32, lane = Word(thread_index()) % 32;
+    const int part = warp % PARTS, row = warp / PARTS / Gemm::WARPS_ACROSS * WARP_ROWS;
+    const int column = warp / PARTS % Gemm::WARPS_ACROSS * WARP_COLUMNS;
+    const Scalar* const own_left = io.chip() + (row * PITCH + 16 * part + Tile::in_left(lane));
+    const Scalar* const own_right = io.chip() + (column * RIGHT_PITCH + 16 * part + Tile::in_right(lane));
+    // The blocks start at different places along K, or all would ask L2 for the same lines at once.
+    const auto start_of = [&](Word chunk) -> int { return (chunk + (STAGES < CHUNKS) * own) % CHUNKS * CHUNK; };
 
     // Where the ring holds all of K, every copy starts at once. Otherwise one stage is being read.
     constexpr int AHEAD = STAGES == CHUNKS ? STAGES : STAGES - 1;
-    WarpTile<Gemm::MMAS_DOWN, Gemm::MMAS_ACROSS, PITCH, RIGHT_PITCH, IS_RESIDENT> sums;
-#pragma unroll(CHUNKS <= 2 ? CHUNKS + AHEAD : 1)
+    Tile sums;
+#pragma unroll(STAGES == CHUNKS ? 2 * CHUNKS : 1)
     for (Word next = 0; next < CHUNKS + AHEAD; next++) {
       if (next >= AHEAD) await<AHEAD - 1>();
       if (next < CHUNKS) {
-        Scalar* const stage = io.chip() + next % STAGES * STAGE;
-        copy<ROWS, GROUPS * DEPTH, PITCH>(stage, left, rows, next * CHUNK);
-        if (!IS_RESIDENT) copy_right(stage + ROWS * PITCH, panel, next * CHUNK);
+        Scalar* const stage = io.chip() + int(next % STAGES * STAGE);
+        copy<ROWS, GROUPS * DEPTH, PITCH>(stage, left, rows, start_of(next));
+        if (!IS_RESIDENT) copy_right(stage + ROWS * PITCH, panel, start_of(next));
       }
       end_group();
       if (next < AHEAD) continue;
-      const Word chunk = next - AHEAD;
-      const Scalar* const stage = io.chip() + chunk % STAGES * STAGE + 16 * part;
-      const Scalar* const right = IS_RESIDENT ? io.chip() + Gemm::RESIDENT + chunk * CHUNK + 16 * part : stage + ROWS * PITCH;
-      EACH(n, CHUNK / 16 / PARTS)
-        sums.add(stage + warps_row * PITCH + 16 * PARTS * n, right + warps_column * RIGHT_PITCH + 16 * PARTS * n);
+      const int stage = (next - AHEAD) % STAGES * STAGE;
+      const Scalar* const right = own_right + (IS_RESIDENT ? Gemm::RESIDENT + start_of(next - AHEAD) : stage + ROWS * PITCH);
+      EACH(n, CHUNK / 16 / PARTS) sums.add(own_left + stage + 16 * PARTS * n, right + 16 * PARTS * n);
     }
     sync_block();
+    sums.template write<SHARES_PITCH>(io.chip() + ((part * ROWS + row) * SHARES_PITCH + column), lane);
+    sync_block();
+    add_shares(result, rows, WIDTH - panel % ACROSS * COLUMNS);
+    sync_block();
+  }
 
-    const Word columns = WIDTH - panel % ACROSS * COLUMNS;
-    const auto put = [&](Word row, Word column, auto values) {
-      constexpr int COUNT = sizeof(values) / sizeof(Scalar);
-      Scalar* const target = result + row * (GROUPS * WIDTH) + column;
-      if (row >= rows || (WIDTH % COLUMNS && column >= columns)) return;
-      if constexpr (WIDTH % COUNT == 0) store(target, values);
-      else EACH(n, COUNT) if (column + n < columns) target[n] = values[n];
-    };
-    if constexpr (PARTS == 1) {
-      sums.for_each([&](Word row, Word column, auto two) { put(warps_row + row, warps_column + column, two); });
-    } else {
-      constexpr int SHARES_PITCH = COLUMNS + 8, FOURS = ROWS * COLUMNS / 4;
-      sums.for_each([&](Word row, Word column, auto two) {
-        store(io.chip() + (part * ROWS + warps_row + row) * SHARES_PITCH + warps_column + column, two);
-      });
-      sync_block();
-      EACH(round, ceil_div(FOURS, THREADS)) {
-        const Word i = 4 * (thread_index() + round * THREADS), row = i / COLUMNS, column = i % COLUMNS;
-        if (FOURS < THREADS && row >= ROWS) break;
-        Four total = load<Four>(io.chip() + row * SHARES_PITCH + column);
-        EACH(other, PARTS - 1) {
-          const Four share = load<Four>(io.chip() + ((other + 1) * ROWS + row) * SHARES_PITCH + column);
-          EACH(n, 4) total[n] += share[n];
-        }
-        put(row, column, total);
+  // The warps' sums pass through shared memory, so that whole lines are written.
+  INLINE void add_shares(Scalar* result, int rows, int columns) const {
+    constexpr int PER_ROW = COLUMNS / 4, AT_ONCE = THREADS / PER_ROW;
+    const int row = Word(thread_index()) / PER_ROW, column = Word(thread_index()) % PER_ROW * 4;
+    const Scalar* const shares = io.chip() + (row * SHARES_PITCH + column);
+    result += row * (GROUPS * WIDTH) + column;
+    EACH(round, ceil_div(ROWS, AT_ONCE)) {
+      if (row >= at_most(ROWS, rows) - round * AT_ONCE || (WIDTH % COLUMNS && column >= columns)) return;
+      Four total = load<Four>(shares + round * AT_ONCE * SHARES_PITCH);
+      EACH(other, PARTS - 1) {
+        const Four share = load<Four>(shares + ((other + 1) * ROWS + round * AT_ONCE) * SHARES_PITCH);
+        EACH(n, 4) total[n] += share[n];
       }
-      sync_block();
+      Scalar* const target = result + Index(round) * AT_ONCE * GROUPS * WIDTH;
+      if constexpr (WIDTH % 4 == 0) store(target, total);
+      else EACH(n, 4) if (column + n < columns) target[n] = total[n];
     }
   }
 };

@@ -35,19 +35,24 @@ INLINE void combine_terms(const Io& io, const Team& team, const At (&at)[Nest::R
   Count count = depth;
   if constexpr (Nest::SUMMED != Axis::none) count *= team.summed(Nest::SUMMED, at[0]);
   EACH(round, Nest::ROUNDS) EACH(result, Nest::RESULTS) totals[round][result] = neutral<Nest::COMBINE, Total>();
+  // A total in double takes many values at a time, since each conversion costs as much as an exponential.
+  constexpr int STRIDE = Nest::UNROLLED * Nest::LANES, BATCH = 32 * STRIDE;
 #pragma unroll 1
-  for (Count first = 0; first < count; first += Nest::UNROLLED * Nest::LANES) {
+  for (Count start = 0; start < count; start += BATCH) {
     Scalar parts[Nest::ROUNDS][Nest::RESULTS];
-    EACH(round, Nest::ROUNDS) EACH(n, Nest::UNROLLED) {
-      const Count wanted = first + n * Nest::LANES + lane, k = Nest::IS_EVEN ? wanted : below(count, wanted);
-      Scalar values[Nest::RESULTS];
-      if constexpr (Nest::SUMMED == Axis::none) Nest::values(io, at[round], i[round], k, values);
-      else Nest::values(io, team.along(Nest::SUMMED, at[0], k / depth), i[0], k % depth, values);
-      EACH(result, Nest::RESULTS) {
-        const Scalar value = k == wanted ? values[result] : neutral<Nest::COMBINE, Scalar>();
-        parts[round][result] = n ? combined<Nest::COMBINE>(parts[round][result], value) : value;
+    EACH(round, Nest::ROUNDS) EACH(result, Nest::RESULTS) parts[round][result] = neutral<Nest::COMBINE, Scalar>();
+#pragma unroll 1
+    for (Count first = start; first < count && first < start + BATCH; first += STRIDE)
+      EACH(round, Nest::ROUNDS) EACH(n, Nest::UNROLLED) {
+        const Count wanted = first + n * Nest::LANES + lane, k = Nest::IS_EVEN ? wanted : below(count, wanted);
+        Scalar values[Nest::RESULTS];
+        if constexpr (Nest::SUMMED == Axis::none) Nest::values(io, at[round], i[round], k, values);
+        else Nest::values(io, team.along(Nest::SUMMED, at[0], k / depth), i[0], k % depth, values);
+        EACH(result, Nest::RESULTS) {
+          const Scalar value = k == wanted ? values[result] : neutral<Nest::COMBINE, Scalar>();
+          parts[round][result] = combined<Nest::COMBINE>(parts[round][result], value);
+        }
       }
-    }
     EACH(round, Nest::ROUNDS) EACH(result, Nest::RESULTS)
       totals[round][result] = combined<Nest::COMBINE, Total>(totals[round][result], parts[round][result]);
   }
