@@ -27,6 +27,7 @@ nav:
   - Internals:
       - architecture.md
       - kernels.md
+      - scans.md
 
 theme:
   name: material

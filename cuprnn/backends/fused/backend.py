@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cuprnn import _limits
 from cuprnn._arrays import Array
 from cuprnn._cache import cached
+from cuprnn._compiler.graph import ROWS, SEQUENCES, Shape
 from cuprnn._errors import Unavailable
 from cuprnn._steps import operations_of
 from cuprnn.backends import parameters
@@ -48,8 +49,11 @@ class Fused:
             planner = planner_of(task)
         except Unavailable as error:  # planning asks the GPU by a kernel
             return str(error).partition("\n")[0]
+        scans = _scans(planner, size) if planner.obstacle else []
+        if any(_elements(planner, shape, size) > _MOST_ROWS for each in scans for shape in each.shapes):
+            return f"a value of one step may have at most {_MOST_ROWS:,} elements over all sequences"
         counts = [len(layer.arrays.by_name) + 2 * len(layer.loop.parameters) for layer in planner.layers]
-        if max(counts or [each.most_buffers for each in _scans(planner, size)]) > _MOST_BUFFERS:
+        if max(counts or [each.most_buffers for each in scans]) > _MOST_BUFFERS:
             return "the cell has more parameters and intermediate matrices than a kernel can be told of"
         if gpu.has_watchdog and size and steps * _step_microseconds(planner, size) > _WATCHDOG_MICROSECONDS:
             return "this GPU drives a display, whose watchdog could stop so long a kernel; run shorter pieces"
@@ -118,6 +122,10 @@ def _step_microseconds(planner: Planner, size: int) -> float:
         return max(plan.step_time for plan in _plans(planner, size))
     rate = rates.SCAN_SLOWEST_DOUBLE if planner.precision == "float64" else rates.SCAN_SLOWEST_FLOAT
     return max(each.loop.time for each in _scans(planner, size)) / rate
+
+
+def _elements(planner: Planner, shape: Shape, size: int) -> int:
+    return planner.width_of(shape) * (size if shape[0] in (ROWS, SEQUENCES) else 1)
 
 
 def _scans(planner: Planner, size: int) -> list[ScanPass]:

@@ -140,7 +140,7 @@ class Planner:
     def width_of(self, shape: Shape) -> int:
         """The elements of a row."""
         sizes = self.task.sizes | {ROWS: 1, SEQUENCES: 1}
-        return math.prod(sizes.get(size, size) for size in shape)
+        return math.prod(sizes[size] if isinstance(size, str) else size for size in shape)
 
     def _layers(self) -> list[Layer]:
         task = self.task

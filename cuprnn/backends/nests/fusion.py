@@ -247,15 +247,15 @@ def _grouped(values: Stores, wanted: Stores) -> list[Nest]:
     for node, target in stores:
         level = level_of(node)
         if node.op == "reduce":
-            term, kind = node.args[0], (node.attribute[0], node.args[0].shape, *node.attribute[1:])
+            (combine, reduced, by_sequence), term = node.attribute, node.args[0]
+            nest = Nest(combine, term.shape, reduced, by_sequence, level, {term: [target]})
         elif node.op == "gemm":
-            term, kind = node, ("gemm", node.shape, (), False)
+            nest = Nest("gemm", node.shape, (), False, level, {node: [target]})
         else:
-            term = graph.reshape(
-                node, (node.shape[0], *([size for size in node.shape[1:] if size != 1] or [1]))
-            )
-            kind, level = ("map", term.shape, (), False), level if node in needed else last
-        nests.append((Nest(*kind, level, {term: [target]}), None))
+            sizes = [size for size in node.shape[1:] if size != 1] or [1]
+            term = graph.reshape(node, (node.shape[0], *sizes))
+            nest = Nest("map", term.shape, (), False, level if node in needed else last, {term: [target]})
+        nests.append((nest, None))
     return [nest for nest, _ in merged(nests)]
 
 

@@ -4,8 +4,10 @@
     "nt"            (*M, G, K)        (1, G, N, K)      (*M, G, N)
     "nn"            (*M, G, K)        (1, G, K, N)      (*M, G, N)
     "tn"            (*K, G, M)        (*K, G, N)        (1, G, M, N)
+    "scatter"       (*K, 1, 1)        (*K, 1, N)        (1, 1, M, N)
 
-G counts the independent products. The axes behind a star may be any number, named ones too.
+G counts the independent products. The axes behind a star may be any number, named ones too. A "scatter"
+is a "tn" whose left side is one-hot, and is given by its indices.
 """
 
 import functools
@@ -64,6 +66,25 @@ def as_gemm(node: Node, packs: int = 0) -> Node | None:
     order += [*k, *ones]
     whole = graph.reshape(product, tuple(node.shape[axis] for axis in order))
     return graph.permute(whole, [order.index(axis) for axis in range(len(order))])
+
+
+def as_scatter(node: Node) -> Node | None:
+    """The same for the gradient of a table of which whole rows were taken."""
+    if node.op != "scatter":
+        return None
+    (values, index), end = node.args, node.attribute + 1
+    is_plain = index.shape == (*values.shape[:end], *[1] * (len(values.shape) - end))
+    if not is_plain or set(node.shape[: end - 1]) - {1} or node.shape[end:] != values.shape[end:]:
+        return None
+    if any(isinstance(size, str) for size in node.shape[end:]):
+        return None
+    width = math.prod(node.shape[end:])
+    sides = [
+        graph.reshape(side, (*values.shape[:end], 1, size)) for side, size in ((index, 1), (values, width))
+    ]
+    return graph.reshape(
+        graph.operation("gemm", sides, (1, 1, node.shape[end - 1], width), "scatter"), node.shape
+    )
 
 
 def split(gemm: Node, count: int, product: Callable[[Node, Node, Shape], Node]) -> Node:

@@ -33,7 +33,8 @@ class Slicing(NamedTuple):
     shares: frozenset[Name]
 
     @property
-    def index(self) -> Number:
+    def own(self) -> Number:
+        """Which slice a block has."""
         return indices.counter("slice", self.count)
 
     def local_shape(self, shape: Shape, axis: int | None) -> Shape:
@@ -43,7 +44,7 @@ class Slicing(NamedTuple):
         """From a slice's own position to that in the whole, or with a sign of −1 back."""
         if axis is None:
             return position
-        return graph.resized(position, axis, position[axis] + self.index * (sign * shape[axis] // self.count))
+        return graph.resized(position, axis, position[axis] + self.own * (sign * shape[axis] // self.count))
 
     def axis_of(self, places: Sequence[Place]) -> int | None:
         """The axis along which all these lie within the slice's own part, if there is one."""
@@ -76,7 +77,9 @@ def slicing_of(nests: Sequence[Nest], states: Sequence[Node], count: int) -> Sli
     nests = [_with_axes(nest._replace(terms=dict([each]))) for nest in nests for each in nest.terms.items()]
     choices = [[*_axes(state.shape, count), None] for state in states]
     for axes in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
-        cut = {(kind, index): axis for index, axis in enumerate(axes) for kind in ("state", "new")}
+        cut: dict[Name, int | None] = {
+            (kind, index): axis for index, axis in enumerate(axes) for kind in ("state", "new")
+        }
         if any(axis is not None for axis in axes) and (found := _propagated(nests, count, cut)):
             return found
     return None
@@ -143,14 +146,14 @@ def _propagated(nests: Sequence[Nest], count: int, states: Mapping[Name, int | N
     loads: dict[Name, list[Place]] = {}
     for number, nest in reversed(list(enumerate(nests))):
         if number not in axes:
-            names = {target.array for target in nest.writes}
-            for name in (names & loads.keys()) - arrays.keys():
+            written = {target.array for target in nest.writes}
+            for name in (written & loads.keys()) - arrays.keys():
                 arrays[name] = slicing.axis_of(loads[name])
             found = [
                 axis for axis in _axes(nest.shape, count) if axis not in nest.reduced and fits(nest, axis)
             ]
             if not found and any(
-                _has_several_writers(nests, name) and arrays.get(name) is not None for name in names
+                _has_several_writers(nests, name) and arrays.get(name) is not None for name in written
             ):
                 return None
             settle(number, found[0] if found else None)

@@ -43,6 +43,9 @@ INLINE void assign(Half& target, Scalar value) {
   target.bits = pack_word(pair);
 }
 
+// A computed index never leaves its table. NaN counts as 0.
+INLINE int clamped(Scalar index, int size) { return index >= size ? size - 1 : index > 0 ? int(index) : 0; }
+
 // For arrays whose type only the call knows.
 INLINE Scalar read_either(const void* array, Index at, bool wide) {
   return wide ? static_cast<const Scalar*>(array)[at] : widen(static_cast<const Real*>(array)[at]);

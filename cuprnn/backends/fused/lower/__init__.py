@@ -7,5 +7,5 @@ moves.py        rows.cu: the copies between layers, the parameters joined, and t
 outer.py        the work around a time loop, in cuBLAS and outer.cu; or in `grouped.py` and `float32_gemm.py`
 seal.py         the checksums of what a tape borrows
 persistent.py   the time loops, with `tiled.py`
-scan.py         a scan, with all that is around its time loop
+scan.py         a scan, with all that is around its time loop; `scan_products.py` has its GEMMs
 """

@@ -91,12 +91,19 @@ class Module:
         (node,), (target,), arguments = nest.terms, nest.writes, self.arguments
         starred, groups, depth, width = gemms.sizes_of(node)
         arrays = [*((leaf.attribute, leaf.shape) for leaf in nest.factors), target[:2]]
+        rows = dict(
+            zip(
+                ("left", "right", "result"),
+                (arguments.row(homes(*own), own[1]) for own in arrays),
+                strict=True,
+            )
+        )
         return self._struct(
             _constants(groups=groups, depth=depth, width=width, **tiles._asdict()),
             f"{_HEAD} int height(const Io& io) {{ return {arguments.product(starred)}; }}",
             *(
-                f"{_HEAD} Scalar* {role}(const Io& io, At at) {{ return {arguments.row(homes(name, shape), shape)}; }}"
-                for role, (name, shape) in zip(("left", "right", "result"), arrays, strict=True)
+                f"{_HEAD} Scalar* {role}(const Io& io, At at) {{ return {row}; }}"
+                for role, row in rows.items()
             ),
         )
 

@@ -19,6 +19,10 @@ class ScanPass:
     Args:
         masked, learned: As for `Scan.backward`.
         unwanted: The gradients that backward leaves out: "dx", "dw", or a given value's.
+
+    Attributes:
+        before, after: What runs on either side of the `loop`. Their stages are in one `source`.
+        shapes: Of all its values.
     """
 
     def __init__(
@@ -32,6 +36,8 @@ class ScanPass:
         self.loop = _loop_of(scan, setting, masked, learned)
         before, _, after = self.loop.program
         after = {name: value for name, value in after.items() if unwanted.isdisjoint((name, kind_of(name)))}
+        values = (value for stores in self.loop.program for value in stores.values())
+        self.shapes = {node.shape for node in graph.walk(values)}
         outer = Outer(self.loop.arrays)
         self.before = outer.work("before", _needed(before, self.loop.buffers, after))
         self.after = outer.work("after", after)

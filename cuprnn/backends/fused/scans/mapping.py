@@ -80,7 +80,9 @@ def best_lanes(nest: Nest, slicing: Slicing, axis: int | None, team: Team) -> Es
     found: list[Estimate] = []
     for wide, deep in itertools.product((1, FOUR), repeat=2):
         if patch := patch_of(nest, slicing, axis, wide, deep):
-            found += _Work(nest, patch, team).estimates(Lanes(wide, deep))
+            work = _Work(nest, patch, team)
+            if work.loaded <= _MOST_LOADED or not found:
+                found += work.estimates(Lanes(wide, deep))
     return min(found, key=lambda each: each.time)
 
 
@@ -102,6 +104,7 @@ class _Work:
         self._patch, self._team, scalars = patch, team, graph.walk(patch.roots)
         self._loads = in_fours(each.attribute for each in scalars if each.op == "load")
         self._stores = [group for term in patch.places for places in term for group in in_fours(places)]
+        self.loaded = sum(map(len, self._loads))
         self._results = sum(map(len, patch.values))
         self._weight = len(patch.roots) * bool(nest.reduced) + 2 * len(self._loads) + 2
         self._weight += sum(instructions_of(each.op) for each in scalars)
@@ -120,8 +123,8 @@ class _Work:
         ways = [way for way in ways if way[0] < 2 * depth]
         loading, storing = (self._transactions(groups, ways) for groups in (self._loads, self._stores))
         is_far = any(not team.is_on_chip(group[0].array) for group in self._loads)
-        wait, held = team.latency if is_far else rates.SCAN_CHIP_LATENCY, sum(map(len, self._loads))
-        at_once = max(1, min(4 * FOUR, _MOST_LOADED // (held + 1), _MOST_INSTRUCTIONS // self._weight))
+        wait = team.latency if is_far else rates.SCAN_CHIP_LATENCY
+        at_once = max(1, min(4 * FOUR, _MOST_LOADED // (self.loaded + 1), _MOST_INSTRUCTIONS // self._weight))
 
         for (lanes, are_neighbours), loads, stores in zip(ways, loading, storing, strict=True):
             trips, rounds = ceil_div(depth, lanes), ceil_div(count * lanes, team.threads)
@@ -133,7 +136,8 @@ class _Work:
 
             ending = 2 * self._results * levels + 3 * len(self._stores) + rates.SCAN_NEST_INSTRUCTIONS
             instructions = trips * self._weight + ending
-            busy = max(instructions / 4, trips * loads + stores + self._results * levels)
+            memory = trips * loads + stores + self._results * levels
+            busy = max(instructions / 4, memory) + memory / 8
             waiting = ceil_div(trips, unrolled) * wait + rates.SCAN_SHUFFLE_LATENCY * levels
             latency = (
                 ceil_div(rounds, together) * waiting + rounds * instructions * rates.SCAN_INSTRUCTION_LATENCY

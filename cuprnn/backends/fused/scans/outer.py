@@ -102,7 +102,9 @@ class Outer:
 
 
 def _as_gemm(node: Node) -> Node:
-    return (gemms.as_gemm(node) or node) if node.op == "contract" and terms_of(node) >= LEAST_GEMM else node
+    if node.op == "contract" and terms_of(node) < LEAST_GEMM:
+        return node
+    return gemms.as_gemm(node) or gemms.as_scatter(node) or node
 
 
 def _storing(nest: Nest, to_dx: bool, arrays: Arrays) -> Nest | None:

@@ -68,7 +68,8 @@ class Arguments:
         """A pointer to the row of an array that is in the type of the arithmetic."""
         if isinstance(home.buffer, int):
             return f"io.chip() + {home.buffer} + ({home.row}) * {self.product(shape)}"
-        return f"io.template start<Scalar>({self.index(home.buffer)}) + Index({home.row}) * ({self.product(shape)})"
+        start = f"io.template start<Scalar>({self.index(home.buffer)})"
+        return f"{start} + Index({home.row}) * ({self.product(shape)})"
 
 
 class Body:
@@ -220,6 +221,6 @@ class Body:
                     sign = "/" if isinstance(atom, Quotient) else "%"
                     text = f"Word({self._number(number)}) {sign} {int(divisor)}u"
                 case Computed(Scalar() as index, size):
-                    text = f"io.clamped({self.values([index])[0]}, {self._arguments.product([size])})"
+                    text = f"clamped({self.values([index])[0]}, {self._arguments.product([size])})"
             self._names[atom] = self._named("int", text)
         return self._names[atom]

@@ -41,7 +41,7 @@ class Problem(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """As `kernels/scan/gemm.cuh` describes them. `resident` is where the matrix lies in shared memory, or −1."""
+    """As `kernels/scan/gemm.cuh` describes them. `resident` is an offset in shared memory, or −1."""
 
     mmas_down: int
     mmas_across: int
@@ -84,7 +84,7 @@ def best_tiles(problem: Problem, blocks: int, hardware: Hardware) -> tuple[Tiles
 
 
 def best_split(problem: Problem, blocks: int, hardware: Hardware, size: int) -> int:
-    """Into how many GEMMs along K. More blocks can then share it, but a row's nests have to add their results."""
+    """Into how many parts along K. More blocks can then share it, but a nest has to add up the parts."""
 
     def time(count: int) -> float:
         parts = problem._replace(groups=problem.groups * count, depth=problem.depth // count)

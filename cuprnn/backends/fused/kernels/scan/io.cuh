@@ -107,9 +107,6 @@ struct Io : BufferIo {
     return Noise::uniform(noise_row(at, purpose), column);
   }
 
-  // A computed index never leaves its table.
-  static INLINE int clamped(Scalar index, int size) { return index >= size ? size - 1 : index > 0 ? int(index) : 0; }
-
   INLINE Index in_state(const At& at, int width, int column) const {
     return args.states.row(args.batch, member, args.layer * args.directions + direction, at.rank) * width + column;
   }
