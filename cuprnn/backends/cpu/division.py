@@ -21,7 +21,7 @@ MOST_SUMMED_ROWS = 1 << 13  # after so many, a float32 sum moves into a float64 
 _THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread costs the caller
 _OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
 LEAST_SHARED_WORK = 1 << 16  # multiply-adds of a scan's nest for each thread of a team
-_MEETING = 1 << 16  # what a team loses at each nest
+_MEETING = 1 << 16  # what each doubling of a team loses at each nest
 _NODE_COST = 3  # of a nest's graph, whose loads count too
 _RUNS_IN_A_WAKING = 16
 _MOVED_BY_A_THREAD = 1 << 13
@@ -136,10 +136,9 @@ def divide_scan(plan: ScanPlan, bucket: Bucket, task: Task, allowed: int, repeat
 
     def step_time(parts: int, team: int) -> float:
         least = next(count for most_bytes, count in _STREAMING_ROWS if 4 * streamed / team <= most_bytes)
-        own = math.ceil(size / parts)
-        return (max(own, least) * streamed + own * (in_loop - streamed)) / team + (team > 1) * len(
-            body
-        ) * _MEETING
+        own, meetings = math.ceil(size / parts), len(body) * _MEETING * math.log2(team)
+        # The other nests gain less from a team, since their values travel between its caches.
+        return max(own, least) * streamed / team + own * (in_loop - streamed) / math.sqrt(team) + meetings
 
     each = max(1, threads // loops)
     choices = [(parts, team) for parts in range(min(each, size), 0, -1) for team in (1, each // parts)]

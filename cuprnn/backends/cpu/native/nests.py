@@ -23,7 +23,7 @@ Carry = Callable[[list[Value]], list[Value]]
 
 _COMBINED = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "prod": ("multiply", 1.0)}
 _BLOCK = 64  # rows that a sum takes at a time, so that they stay in the cache, and it keeps its digits
-_ENOUGH_TO_SHARE = 16  # rounds of a loop
+_ENOUGH_TO_SHARE = 4  # rounds of a loop
 
 
 class Loops:
