@@ -1,6 +1,7 @@
 """From a cell's `step` to the graphs that back ends run. There is no device code here.
 
     tracer    runs `step` on stand-ins for arrays, and gives a `Step`, which `stored` turns into data
+    matrices  turns a trace of few pieces into matrices; `nesting` names the parameters of inner cells
     graph     the nodes that a step is made of, and `operations`, what each means
     options   adds masks, resets, dropout and zoneout to a step
     precision what a step asks of the arithmetic: casts to float64, and denormals

@@ -50,7 +50,7 @@ PER_SEQUENCE = ("given", "context", "sum", "first", "last", "dgiven")
 _LARGE, _FEW = 4096, 32  # so large a sum of so few terms is computed again rather than taped
 _WIDE = 1 << 15  # such a sum over the rows has enough elements to share out, without one for each sequence
 # The cost of an element that goes through memory at every step, of one that the loop adds to, and of a term.
-_STORED, _CARRIED, _TERM = 64, 16, 1
+_STORED, _CARRIED, _TERM, _NEVER = 64, 16, 1, 1 << 60
 
 
 class Program(NamedTuple):
@@ -95,16 +95,19 @@ class Scan:
         """What forward leaves for backward. It is nothing unless it trains."""
         if not self.switches.training:
             return {}
-        ranks, feeds = Ranks(), set(self._feeds)
+        ranks, feeds, needed = Ranks(), set(self._feeds), list(itertools.chain(*self._gradients(None)))
+        extremes = precision.compared_extremes(needed)
 
         def is_source(node: Node) -> bool:
             is_costly = node.op in REDUCTIONS and ranks[node] == IN_LOOP and not _is_large_and_shallow(node)
-            return is_costly or node in feeds or node in self.states
+            return (is_costly and node not in extremes) or node in feeds or node in self.states
 
         def cost(node: Node) -> int:
-            return (3 if node in feeds else 4) * graph.elements(node.shape)  # a feed is written anyway
+            size = graph.elements(node.shape)
+            return (
+                3 * size if node in feeds else _NEVER if node in extremes else 4 * size
+            )  # a feed is written anyway
 
-        needed = list(itertools.chain(*self._gradients(None)))
         return _numbered("taped", tape.cheapest([*self._new, *self.shown], needed, is_source, cost))
 
     @functools.cached_property
@@ -131,7 +134,12 @@ class Scan:
             after["dw", "learned", index] += graph.reduce("sum", last, 0)
 
         known = _leaves_for(self.tape) | dict(zip(self._dstates, self.states, strict=True))
-        body, after = _rewritten(_numbered("new", dstates), known), _rewritten(after, known, _as_one_sum)
+        body, extremes = (
+            _rewritten(_numbered("new", dstates), known),
+            precision.compared_extremes(after.values()),
+        )
+        known = {node: leaf for node, leaf in known.items() if node not in extremes}
+        after = _rewritten(after, known, _as_one_sum)
         handed, reads = _handed_over(body, after, graph.rewrite(dfeeds, known))
         after = _rewritten(after, reads, _by_sequence)
         hoisted = Hoisted()
@@ -228,14 +236,13 @@ def _is_large_and_shallow(reduction: Node) -> bool:
 def _handed_over(body: Stores, after: Stores, dfeeds: Sequence[Node]) -> tuple[Stores, dict[Node, Node]]:
     """The cheapest stores by which the backward body lets `after` be computed, and what that then reads."""
     ranks, sums = Ranks(), [node for node in graph.walk(after.values()) if _sums_rows(node)]
-    computed = {
-        node for node in graph.walk(body.values()) if node.op in REDUCTIONS and ranks[node] == IN_LOOP
-    }
+    extremes, nodes = precision.compared_extremes(after.values()), graph.walk(body.values())
+    computed = {node for node in nodes if node.op in REDUCTIONS and ranks[node] == IN_LOOP} - extremes
 
     def cost(node: Node) -> int:
         size = graph.elements(node.shape)
-        if node.op == "scatter" and _sums_rows(node):
-            return _STORED * (1 + 2 * terms_of(node))  # more than its arguments, so that it is never carried
+        if node in extremes or (node.op == "scatter" and _sums_rows(node)):
+            return _NEVER
         return _CARRIED * size + _TERM * terms_of(node) if _sums_rows(node) else _STORED * size
 
     def is_source(node: Node) -> bool:

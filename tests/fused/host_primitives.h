@@ -204,6 +204,7 @@ static float quick_log2(float x) { return log2f(x); }
 static float quick_cos(float x) { return cosf(x); }
 template <class Value> static Value load_unchanging(const Value* source) { return *source; }
 template <class Value> static Value larger(Value a, Value b) { return a > b || a != a ? a : b; }
+template <class Value> static Value unfused_add(Value a, Value b) { return a + b; }
 static Word opaque(Word value) { return value; }
 template <class Value> static Value* row_of(Value* first, int row, int pitch) {
   return first + Index(row) * pitch;

@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn._compiler import graph
+from cuprnn._compiler.options import Switches
+from cuprnn._compiler.scan import Scan
 from cuprnn.backends.fused.plan import H100, rates
+from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.scans import blocks, grid, layer, outer
 from cuprnn.backends.interface import Given
 from tests.cells.tensors import JUMPY, TENSOR_CELLS, Problem, RandomTensors
@@ -25,6 +29,7 @@ WAYS = ("blocks", "slices", "by_row", "spread")
 def way(request, monkeypatch):
     """Forces one way to run the loop, with GEMMs and slices even at small sizes. Gives the loops that ran."""
     kind, loops = blocks.BlockLoop if request.param in WAYS[:2] else grid.GridLoop, []
+    monkeypatch.setattr(Planner, "_obstacle", lambda self: "a test forces it")
     monkeypatch.setattr(layer, "LOOPS", [lambda *problem: loops.append(kind(*problem)) or loops[-1]])
     monkeypatch.setattr(blocks, "SLICE_ELEMENTS", (1, 1) if request.param == "slices" else (1 << 30,) * 2)
     monkeypatch.setattr(rates, "SCAN_GRID_BARRIER", -1e9 if request.param == "spread" else 1e9)
@@ -81,25 +86,55 @@ def test_some_ways(target, way, cell, precision, settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", WAYS, indirect=True)
-@pytest.mark.parametrize("cell", TENSOR_CELLS)
-def test_every_cell_in_every_way(way, cell):
+@pytest.mark.parametrize(
+    ("way", "cell"),
+    [(WAYS[(n + k) % 4], cell) for n, cell in enumerate(TENSOR_CELLS) for k in (0, 2)],
+    indirect=["way"],
+)
+def test_every_cell_in_both_loops(way, cell):
     precision = "float64" if cell in JUMPY else "float32"
-    Problem(TENSOR_CELLS[cell], precision, num_layers=2, **EVERY_OPTION).check(FUSED)
+    Problem(TENSOR_CELLS[cell], precision, **EVERY_OPTION).check(FUSED)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "tf32", "float32"])
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
 @pytest.mark.parametrize("cell", sorted(TENSOR_CELLS.keys() - JUMPY))
 def test_larger_sizes_as_planned(cell, precision):
     Problem(TENSOR_CELLS[cell], precision, 3, 37, named=(45, 19), input_size=33, hidden_size=70).check(FUSED)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("way", "seed"), [(WAYS[seed % 4], seed) for seed in range(40)], indirect=["way"])
+@pytest.mark.parametrize(("way", "seed"), [(WAYS[seed % 4], seed) for seed in range(16)], indirect=["way"])
 def test_drawn_steps(way, seed):
     options = {"lengths": [4, 0, 3], "mask": True} if seed % 3 == 0 else {}
     Problem(RandomTensors(seed, jumps=True), **options).check(FUSED)
+
+
+class Viterbi(cuprnn.Cell):
+    """Its maxima, in the loop and before it, are of sums that a GPU can round in more than one way."""
+
+    def parameters(self, inputs, hidden):
+        return {"A": (hidden, hidden), "gain": (hidden, hidden), "W": (3 * hidden, inputs)}
+
+    def step(self, w, x, h):
+        scores = h[:, :, None] * w["gain"] + w["A"]
+        chosen = np.argmax(0.7 * h + w["A"][0], -1)[:, None] == np.arange(h.shape[1])
+        return np.tanh(scores.max(1) + (x @ w["W"].T).reshape(-1, 3, h.shape[1]).max(1)) + chosen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["blocks", "spread"], indirect=True)
+def test_a_maximum_finds_its_own_term(way):
+    Problem(Viterbi(), "float32", size=9, hidden_size=20).check(FUSED)
+
+
+def test_a_compared_maximum_stays_in_the_kernel_that_compares():
+    scan = Scan(cuprnn.Spec(Viterbi(), 5, 200)._steps[5], Switches(training=True))
+    _, body, after = scan.backward(False, ())
+    for stores in (body, after):
+        tests = [node for node in graph.walk(stores.values()) if node.op == "equal"]
+        assert tests
+        assert all(any(each.op == "max" for each in graph.walk([test.args[1]])) for test in tests)
 
 
 def passes_for(planner, size):

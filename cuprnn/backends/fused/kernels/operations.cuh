@@ -19,8 +19,14 @@ constexpr float LOG2_E = 1.44269504f;
 INLINE Scalar nan() { return float_of(0x7FC00000); }
 INLINE Scalar infinity() { return float_of(0x7F800000); }
 
+// The compiler may fuse a product into a sum in one place and not in another, so that a value differs from itself.
+#if SET_SAME_BITS
+BINARY(add, unfused_add(a, b))
+BINARY(subtract, unfused_add(a, -b))
+#else
 BINARY(add, a + b)
 BINARY(subtract, a - b)
+#endif
 BINARY(multiply, (a * b))
 BINARY(divide, ROUNDS ? a * quick_reciprocal(b) : a / b)
 BINARY(exact_divide, a / b)

@@ -69,6 +69,9 @@ INLINE Word round_to_tf32(float value) {
   return bits;
 }
 
+INLINE float unfused_add(float a, float b) { return __fadd_rn(a, b); }
+INLINE double unfused_add(double a, double b) { return __dadd_rn(a, b); }
+
 // NaN if either is.
 INLINE double larger(double a, double b) { return a > b || a != a ? a : b; }
 INLINE float larger(float a, float b) {

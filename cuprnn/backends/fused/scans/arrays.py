@@ -21,6 +21,7 @@ class Setting(NamedTuple):
         chains: The members and directions.
         size: About B.
         narrow_states: As in `Task`.
+        same_bits: No product is fused into a sum, since the pass compares values that it computes twice.
     """
 
     limits: Limits
@@ -32,6 +33,7 @@ class Setting(NamedTuple):
     size: int
     narrow_states: bool
     backward: bool
+    same_bits: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -45,7 +47,7 @@ class Setting(NamedTuple):
 
     def source(self, file: str, module: Module, lists: dict[str, str], **macros: int) -> Source:
         header = module.header(lists, STATES=self.states, BACKWARD=self.backward, HAS_CHAINS=self.chains > 1)
-        return Source.of(file, {"precision": self.precision, **macros}, header)
+        return Source.of(file, {"precision": self.precision, "same_bits": self.same_bits, **macros}, header)
 
 
 class Arrays:

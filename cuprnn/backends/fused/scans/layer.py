@@ -1,7 +1,7 @@
 """`ScanPass`: all the code of one pass over one layer, in arrays that have names but no addresses yet."""
 
 from cuprnn._cache import cached
-from cuprnn._compiler import graph, step
+from cuprnn._compiler import graph, precision, step
 from cuprnn._compiler.graph import SEQUENCES, Name, kind_of
 from cuprnn._compiler.hoisting import Stores
 from cuprnn._compiler.scan import Program, Scan
@@ -51,6 +51,8 @@ pass_of = cached(512)(ScanPass)
 @cached(512)
 def _loop_of(scan: Scan, setting: Setting, masked: bool, learned: tuple[bool, ...]) -> TimeLoop:
     program = scan.backward(masked, learned) if setting.backward else _forward(scan, learned)
+    values = (value for stores in program for value in stores.values())
+    setting = setting._replace(same_bits=precision.compares_values(values))
     best = min((kind(program, setting) for kind in LOOPS), key=lambda loop: loop.time)
     best.write()
     return best
