@@ -25,7 +25,8 @@ WAYS = {
 def three_threads(fresh, monkeypatch):
     """However few cores and how little work there is."""
     monkeypatch.setattr(runtime, "allowed_threads", lambda: 3)
-    monkeypatch.setattr(division, "_THREAD_COST", 1)
+    for name in ("_THREAD_COST", "_LEAST_THREADED_WORK", "_TRAVEL"):
+        monkeypatch.setattr(division, name, 1)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -54,10 +55,9 @@ def test_each_division_is_right_and_repeats_its_bits(way, three_threads, divisio
         ("gru", {"size": 13, "num_layers": 2, "dropout": 0.3, "batch_first": True}),
     ],
 )
-def test_teams_that_share_every_operation(cell, settings, parts, team, fresh, monkeypatch):
+def test_teams_that_share_every_operation(cell, settings, parts, team, three_threads, monkeypatch):
     monkeypatch.setattr(runtime, "allowed_threads", lambda: 8)
-    for name in ("_THREAD_COST", "_MOVED_BY_A_THREAD"):
-        monkeypatch.setattr(division, name, 1)
+    monkeypatch.setattr(division, "_MOVED_BY_A_THREAD", 1)
     monkeypatch.setattr(division, "_over_threads", lambda *_: (parts, team, True))
     case = random_case(cell, precision="float32", **settings)
     together = check(case, COMPILED_CPU)
@@ -68,12 +68,21 @@ def test_teams_that_share_every_operation(cell, settings, parts, team, fresh, mo
     assert_same_bits(run(case, COMPILED_CPU), together)
 
 
+def test_a_few_rows_have_the_same_bits_however_they_are_divided(three_threads, monkeypatch):
+    case = random_case("gru", precision="float32", input_size=130, hidden_size=130, steps=1, size=6)
+    monkeypatch.setattr(division, "_over_threads", lambda *_: (3, 1, False))
+    assert "over sequences" in cuprnn.explain(case.w, case.x).how
+    shared = named(*infer(case.to(COMPILED_CPU)))
+    monkeypatch.undo()
+    cuprnn.clear_cache()
+    assert_same_bits(shared, named(*infer(case.to(COMPILED_CPU))))
+
+
 @pytest.mark.parametrize("lengths", [[60, 0, 1, 0], [0, 30, 30, 1, 0, 0, 0, 2]], ids=str)
 @pytest.mark.parametrize("turn", [1, 1 << 30])
 def test_a_thread_that_gets_no_sequence_adds_nothing(lengths, turn, three_threads, divisions, monkeypatch):
     monkeypatch.setattr(division, "_TURN", turn)
     monkeypatch.setattr(gradients, "MOST_SUMMED_ROWS", 8)
-    monkeypatch.setattr(division, "_OWN_SUMS", 0)
     with poisoned_memory(COMPILED_CPU):
         check(random_case("gru", steps=60, size=len(lengths), lengths=lengths), COMPILED_CPU)
     assert {each.parts for each in divisions} == {3}
@@ -142,6 +151,7 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, divis
     [
         (256, 32, 8, "8 threads, over sequences"),
         (1024, 16, 16, "16 threads, over units"),
+        (512, 32, 16, "16 threads, over units"),
         (16, 4, 16, "1 thread"),
     ],
 )

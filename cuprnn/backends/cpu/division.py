@@ -18,7 +18,8 @@ from cuprnn.backends.interface import Scalars, Task
 from cuprnn.backends.nests.fusion import Nest
 
 MOST_SUMMED_ROWS = 1 << 13  # after so many, a float32 sum moves into a float64 one
-_THREAD_COST = 3 << 19  # multiply-adds, about 0.05 ms: what each further thread costs the caller
+_THREAD_COST = 1 << 18  # multiply-adds, about 4 µs: what each further thread costs the caller
+_LEAST_THREADED_WORK = 24 * _THREAD_COST  # less is done before a helper has woken
 _OPERATION_COST = 8  # an element-wise operation takes about as long as so many of a GEMM's multiply-adds
 LEAST_SHARED_WORK = 1 << 16  # multiply-adds of a scan's nest for each thread of a team
 _MEETING = 1 << 16  # what each doubling of a team loses at each nest
@@ -29,24 +30,40 @@ _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
 _LOOPS_IN_A_ROW = 16  # about so many run between two such looks of a command list
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
 _CHUNK_BYTES, _CHUNK_ROWS = 192 << 10, 256
-_LEAST_TEAM_BYTES = 48 << 10  # of a step's matrices for each thread, to pay for their meeting at every GEMM
-# The rest are fitted to fifteen shapes on 2 to 16 cores of a Xeon.
+# The rest are fitted to 27 shapes on 2 to 16 cores of a Xeon.
 # For matrices of up to so many bytes, fewer rows than these take as long, since reading them sets the time.
-_STREAMING_ROWS = (_CACHED_BYTES, 1), (1 << 20, 3), (math.inf, 6)
-_TRAVEL, _OWN_SUMS = 4, 16  # multiply-adds for a byte from another core, and for a weight's own gradient
+_STREAMING_ROWS = (32 << 10, 1), (1 << 20, 3), (math.inf, 6)
+_TRAVEL = 64  # multiply-adds for four bytes from another core
+_HANDOVER, _FOR_EACH_THREAD = 1 << 15, 1 << 13  # of a GEMM to a team. Maps take twice as long
+_WAITING = 1.25  # a team's GEMM takes as long as its slowest thread
 
 
 class Cost(NamedTuple):
-    """Of a loop nest."""
+    """Of a loop nest. A float64 counts as two multiply-adds, weights or columns.
 
-    row: int  # in multiply-adds, or their like
-    loop_bytes: int  # of the matrices that every step reads
-    chunk_matrix_bytes: int  # of those that every chunk reads or writes
-    chunk_row_bytes: int
+    Attributes:
+        in_loop: The weights that every step reads.
+        outside: Those that every chunk reads or writes.
+        element_wise: That work on a row, in multiply-adds.
+        operands, products: The columns of a row that the GEMMs read and write.
+        gemms, maps: How often a step hands each to a team.
+    """
+
+    in_loop: int
+    outside: int
+    element_wise: int
+    operands: int
+    products: int
+    gemms: int
+    maps: int
+
+    @property
+    def row(self) -> int:
+        return self.in_loop + self.outside + self.element_wise
 
 
 class Division(NamedTuple):
-    """A share is one thread's work: some sequences of one member in one direction.
+    """A share is the work of one thread or team: some sequences of one member in one direction.
 
     Attributes:
         threads: How many take part.
@@ -106,14 +123,16 @@ def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bo
     """With `repeats`, runs follow each other closely, so the helpers stay awake and less work pays."""
     cost, directions, size, rows = _cost_of(nest), task.spec.directions, bucket.size, bucket.most_rows
     threads, rounds, members = _over_members(cost.row, bucket, task, allowed, repeats)
-    parts, team, shares_maps = _over_threads(cost, size, _likely_rows(bucket), members * directions, threads)
-    threads = min(threads, members * directions * parts * team)
-    most = 24 if cost.loop_bytes <= _CACHED_BYTES else 96
+    steps, loops = (_RUNS_IN_A_WAKING if repeats else 1) * _likely_rows(bucket) / size, members * directions
+    parts, team, shares_maps = _over_threads(cost, bucket, steps, loops, threads)
+    threads = min(threads, loops * parts * team)
+    most = 24 if 4 * cost.in_loop <= _CACHED_BYTES else 96
     group = min(most, math.ceil(size / parts) if bucket.dense else size)
     # A chunk stays in the cache, unless it takes more rows to pay for fetching the matrices.
-    fitting = _CHUNK_ROWS if cost.chunk_matrix_bytes > _CACHED_BYTES else _CHUNK_BYTES // cost.chunk_row_bytes
-    steps = 8 * _TURN // (cost.row * max(group, 8))  # even a chunk may take too long
-    chunk_rows = max(group, min(max(fitting, 48), _CHUNK_ROWS, rows, steps * group))
+    row_bytes = nest.chunk.width * nest.layout.itemsize
+    fitting = _CHUNK_ROWS if 4 * cost.outside > _CACHED_BYTES else _CHUNK_BYTES // row_bytes
+    most_steps = 8 * _TURN // (cost.row * max(group, 8))  # even a chunk may take too long
+    chunk_rows = max(group, min(max(fitting, 48), _CHUNK_ROWS, rows, most_steps * group))
     turn = min(max(1, _TURN // (cost.row * chunk_rows)), 64)
     in_a_row = min(task.spec.num_layers * rounds, _LOOPS_IN_A_ROW)
     is_cut, is_long = group < size or parts > 1, in_a_row * rows * cost.row > _TURN or rows > MOST_SUMMED_ROWS
@@ -135,10 +154,9 @@ def divide_scan(plan: ScanPlan, bucket: Bucket, task: Task, allowed: int, repeat
     streamed, loops = work(gemms), members * task.spec.directions
 
     def step_time(parts: int, team: int) -> float:
-        least = next(count for most_bytes, count in _STREAMING_ROWS if 4 * streamed / team <= most_bytes)
         own, meetings = math.ceil(size / parts), len(body) * _MEETING * math.log2(team)
         # The other nests gain less from a team, since their values travel between its caches.
-        return max(own, least) * streamed / team + own * (in_loop - streamed) / math.sqrt(team) + meetings
+        return _streaming(own, streamed / team) + own * (in_loop - streamed) / math.sqrt(team) + meetings
 
     each = max(1, threads // loops)
     choices = [(parts, team) for parts in range(min(each, size), 0, -1) for team in (1, each // parts)]
@@ -166,47 +184,71 @@ def _operations_in(*terms: graph.Node) -> int:
 def _over_members(row: int, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> tuple[int, int, int]:
     """The threads that so much work in a row pays for, the rounds of an ensemble, and the members in each."""
     rows = (_RUNS_IN_A_WAKING if repeats else 1) * task.members * task.spec.directions * _likely_rows(bucket)
-    threads = max(1, min(allowed, math.isqrt(rows * row // _THREAD_COST)))
+    threads = (
+        min(allowed, math.isqrt(rows * row // _THREAD_COST)) if rows * row >= _LEAST_THREADED_WORK else 1
+    )
     rounds = math.ceil(task.members / max(1, threads // task.spec.directions))
     return threads, rounds, math.ceil(task.members / rounds)
 
 
 @cached()
 def _cost_of(nest: LoopNest) -> Cost:
-    def size(matrices: list[graph.Node]) -> int:
-        return sum(matrix.shape[0] * padded(matrix.width) for matrix in matrices)
+    padded, scale = nest.layout.padded, nest.layout.itemsize // 4
 
-    padded, itemsize = nest.layout.padded, nest.layout.itemsize
-    in_loop = size([each.matrix for each in nest.loop_body if isinstance(each, Gemm)])
-    outside = size([each.matrix for each in (*nest.ahead, *nest.behind)])
-    outside += size([each.value for each in nest.matrix_gradients])
+    def weights(matrices: list[graph.Node]) -> int:
+        return scale * sum(matrix.shape[0] * padded(matrix.width) for matrix in matrices)
+
+    in_loop = [each.matrix for each in nest.loop_body if isinstance(each, Gemm)]
+    beside = [each.matrix for each in (*nest.ahead, *nest.behind)]
     operations = sum(
         padded(each.width) * len(graph.walk([store.value for store in each.stores], each.sources))
         for each in nest.loop_body
         if isinstance(each, Map)
     )
-    row = (in_loop + outside + _OPERATION_COST * operations) * itemsize // 4
-    return Cost(row, in_loop * itemsize, outside * itemsize, nest.chunk.width * itemsize)
+    runs = [kind for kind, _ in itertools.groupby(nest.loop_body, type)]
+    return Cost(
+        in_loop=weights(in_loop),
+        outside=weights(beside + [each.value for each in nest.matrix_gradients]),
+        element_wise=scale * _OPERATION_COST * operations,
+        operands=scale * sum(matrix.shape[0] for matrix in in_loop + beside),
+        products=scale * sum(matrix.width for matrix in in_loop + beside),
+        gemms=len(in_loop),
+        maps=runs.count(Map) + bool(nest.gather or nest.scatter),
+    )
 
 
 def _likely_rows(bucket: Bucket) -> int:
     return bucket.most_rows if bucket.steps < bucket.most_rows else bucket.most_rows * 3 // 4 or 1
 
 
-def _over_threads(cost: Cost, size: int, rows: int, loops: int, threads: int) -> tuple[int, int, bool]:
-    """How many serve so many loops at once, the shares of each loop, and `by_units`."""
-    in_loop, outside = cost.loop_bytes / 4, cost.chunk_matrix_bytes / 4
-    least = next(count for most_bytes, count in _STREAMING_ROWS if cost.loop_bytes <= most_bytes)
+def _streaming(rows: float, weights: float) -> float:
+    """The time of one thread's GEMM, in multiply-adds."""
+    return weights * max(rows, next(count for most, count in _STREAMING_ROWS if 4 * weights <= most))
 
-    def step_time(parts: int) -> float:
-        own, sums = size / parts, (parts > 1) * _OWN_SUMS * outside * size / rows
-        return max(own, least) * in_loop + own * (cost.row - in_loop) + sums
 
-    most_parts = max(1, min(threads // loops, size))
-    parts = most_parts if step_time(most_parts) < step_time(1) else 1
-    # A team's leader runs the cell alone, on sums that lie in the others' caches.
-    team = min(threads // loops, (cost.loop_bytes or cost.chunk_matrix_bytes) // _LEAST_TEAM_BYTES)
-    alone = cost.row - in_loop - outside + _TRAVEL * cost.chunk_row_bytes
-    if team > 1 and size * ((in_loop + outside) / team + alone) < step_time(parts):
-        return 1, team, size > 1
-    return parts, 1, False
+@cached(1024)
+def _over_threads(
+    cost: Cost, bucket: Bucket, steps: float, loops: int, threads: int
+) -> tuple[int, int, bool]:
+    """The quickest `parts`, `team` and `shares_maps` for so many loops at once. Some threads may be left."""
+
+    def time(parts: int, team: int, shares_maps: bool) -> float:
+        own = math.ceil(bucket.size / parts) if bucket.dense else bucket.size / parts
+        on_maps = min(team, own) if shares_maps else 1
+        step = _streaming(own, cost.in_loop / team) + own * cost.outside / team
+        if team > 1:
+            # Each thread reads the whole operand, and the products of the rows that it maps.
+            foreign = own * (cost.operands + cost.products / on_maps) * (1 - 1 / team)
+            handovers = (cost.gemms + 2 * shares_maps * cost.maps) * (_HANDOVER + team * _FOR_EACH_THREAD)
+            step = _WAITING * step + _TRAVEL * foreign + handovers
+        start = _TRAVEL * (cost.in_loop + cost.outside) / team + _THREAD_COST * loops * parts * team
+        return start + steps * (step + own * cost.element_wise / on_maps)
+
+    each = max(1, threads // loops)
+    choices = [
+        (parts, min(1 << power, each // parts), shares_maps)
+        for parts in range(1, min(each, bucket.size) + 1)
+        for power in range((each // parts).bit_length() + 1)
+        for shares_maps in (False, True)
+    ]
+    return min(choices, key=lambda choice: time(*choice))

@@ -38,7 +38,7 @@ class _Loop(Recurrence):
     """
     Attributes:
         packing: For each matrix, an item for `pack` for each of the loop's threads.
-        shares, sums: One for each thread that takes some of the sequences.
+        shares, sums: One for each thread or team that takes some of the sequences.
     """
 
     def __init__(self, b: Builder, op: Op, nest: LoopNest, division: Division, *ends: int) -> None:
@@ -121,4 +121,5 @@ class _Loop(Recurrence):
         uses += sum(chunks for each in (*nest.ahead, *nest.behind) if each.matrix is name)
         suits_dots = name.shape[0] >= LEAST_DOT_DEPTH and matrix.strides[0] == matrix.dtype.itemsize
         takes_dots = suits_dots and bucket.most_rows <= MOST_DOT_ROWS
-        return self._b.repeats or division.parts > 1 or (uses > 1 and not takes_dots)
+        # Dot products add in another order, so the threads have no say in those.
+        return self._b.repeats or (not takes_dots and (division.parts > 1 or uses > 1))
