@@ -14,7 +14,7 @@ from cuprnn._cache import cached
 from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.step import DROPOUT, RECURRENT_DROPOUT
 from cuprnn.backends import noise
-from cuprnn.backends.affine import Number, constant_of, evaluated, variable
+from cuprnn.backends.affine import Affine, Number, constant_of, evaluated, variable
 from cuprnn.backends.batch import Batch, Bucket
 from cuprnn.backends.commands import Recorder
 from cuprnn.backends.cpu import division, runtime
@@ -220,7 +220,7 @@ class Builder:
 
 def _address_of(recorder: Recorder, words: Words) -> int:
     return recorder.array(
-        *(_address_of(recorder, each) if isinstance(each, (list, tuple)) else each for each in words)
+        *(each if isinstance(each, (int, Affine)) else _address_of(recorder, each) for each in words)
     )
 
 
