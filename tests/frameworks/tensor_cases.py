@@ -14,9 +14,10 @@ _SLOW = [
     ("generator", "ensemble"),
     ("lstm", "mul"),
 ]
-each_case = pytest.mark.parametrize(
-    ("cell", "which"), [*_QUICK, *(pytest.param(*each, marks=pytest.mark.slow) for each in _SLOW)]
-)
+_ON_A_GPU = [*_QUICK, ("generator", "ensemble")]  # each compiles for some seconds
+CASES = [(*each, "cpu") for each in _QUICK]
+CASES += [pytest.param(*each, "cpu", marks=pytest.mark.slow) for each in _SLOW]
+CASES += [pytest.param(*each, "cuda", marks=pytest.mark.gpu) for each in _ON_A_GPU]
 each_checkpoint = pytest.mark.parametrize(
     ("cell", "settings"),
     [

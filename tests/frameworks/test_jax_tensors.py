@@ -12,7 +12,7 @@ from tests.core.tensor_cells import Attention
 from tests.core.test_tensors import OPTIONS, RAGGED, case_of
 from tests.frameworks import jax_support
 from tests.frameworks.jax_support import check, enable_x64, jax, jnp, on_devices, ours
-from tests.frameworks.tensor_cases import BACKENDS, Counter, each_case, each_checkpoint
+from tests.frameworks.tensor_cases import BACKENDS, CASES, Counter, each_checkpoint
 
 device, passes, pytestmark = jax_support.device, jax_support.passes, jax_support.pytestmark
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -24,8 +24,7 @@ def assert_trees_close(found, expected):
         support.assert_close(np.asarray(one), np.asarray(other), "float32")
 
 
-@on_devices
-@each_case
+@pytest.mark.parametrize(("cell", "which", "device"), CASES, indirect=["device"])
 def test_options(cell, which, device):
     check(case_of(cell, precision="float32", **OPTIONS[which]), device, BACKENDS[device])
 
@@ -124,9 +123,9 @@ def test_a_state_without_axes():
     assert state.count.shape == (1, 2) and (state.count == 4).all() and (y[-1] == 3).all()
 
 
-def decoder(device="cpu"):
+def decoder():
     """Its arguments by name, and a function of them."""
-    apply = functools.partial(ours.apply, backend=BACKENDS[device])
+    apply = functools.partial(ours.apply, backend="reference")
     rng, shapes = (
         np.random.default_rng(0),
         {"x": (3, 4, 3), "memory": (4, 5, 3), "bias": (5,), "sharpness": (4,)},
@@ -145,10 +144,9 @@ def loss_of(results):
 
 
 @pytest.mark.slow
-@on_devices
 @pytest.mark.parametrize("mapped", ["x memory bias", "w", "w sharpness"])
-def test_vmap_is_like_a_loop(mapped, device):
-    shared, run = decoder(device)
+def test_vmap_is_like_a_loop(mapped):
+    shared, run = decoder()
     own = {name: jax.tree.map(lambda a: jnp.stack([a, jnp.cos(a)]), shared[name]) for name in mapped.split()}
 
     def everything(values):

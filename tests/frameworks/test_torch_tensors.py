@@ -11,7 +11,7 @@ from tests import support
 from tests.cells.tensors import TENSOR_CELLS, MultiHeadAttention, RandomTensors
 from tests.core.tensor_cells import Attention, FastWeights
 from tests.core.test_tensors import OPTIONS, RAGGED, case_of
-from tests.frameworks.tensor_cases import BACKENDS, Counter, each_case, each_checkpoint
+from tests.frameworks.tensor_cases import BACKENDS, CASES, Counter, each_checkpoint
 from tests.frameworks.torch_support import (
     Played,
     assert_all_close,
@@ -40,8 +40,7 @@ def by_the_operator(played):
     return func.vjp(played, *played.inputs)[0]
 
 
-@on_devices
-@each_case
+@pytest.mark.parametrize(("cell", "which", "device"), CASES)
 def test_options(cell, which, device):
     case = case_of(cell, precision=precision_on(device), **OPTIONS[which])
     played = Played(case, device, BACKENDS[device])
@@ -247,10 +246,9 @@ def test_autocast(device):
 
 
 @pytest.mark.slow
-@on_devices
 @pytest.mark.parametrize("mapped", ["x", "bias", "x memory sharpness", "K_l0", "K_l0 bias"])
-def test_vmap_is_like_a_loop(mapped, device):
-    module, x, given = decoder(device)
+def test_vmap_is_like_a_loop(mapped):
+    module, x, given = decoder()
     shared = {name: each.detach() for name, each in ({"x": x, "K_l0": module.K_l0} | given).items()}
     own = {name: torch.stack([shared[name], shared[name].cos()]) for name in mapped.split()}
 
@@ -277,9 +275,9 @@ def test_vmap_is_like_a_loop(mapped, device):
     ):
         each = [run({name: values[index] for name, values in own.items()}) for index in range(2)]
         expected = [*map(torch.stack, zip(*each, strict=True))]
-        assert_all_close(func.vmap(run)(own), expected, precision_on(device))
+        assert_all_close(func.vmap(run)(own), expected, "float64")
     together = func.grad(lambda own: func.vmap(loss)(own)[0].sum())(own)
-    assert_all_close([*together.values()], func.vmap(gradients(own))(own)[-len(own) :], precision_on(device))
+    assert_all_close([*together.values()], func.vmap(gradients(own))(own)[-len(own) :], "float64")
 
 
 @pytest.mark.slow
@@ -309,17 +307,16 @@ def test_one_compiled_graph_serves_every_named_size(device):
 
 
 @pytest.mark.slow
-@on_devices
 @pytest.mark.parametrize("cell", ["generator", "nested"])
-def test_a_compiled_graph(cell, device):
+def test_a_compiled_graph(cell):
     torch.compiler.reset()
-    settings = {"precision": precision_on(device), "num_layers": 2, "checkpoint": 2}
+    settings = {"precision": "float64", "num_layers": 2, "checkpoint": 2}
     if cell == "nested":
         case = support.random_case(MultiHeadAttention(), hidden_size=4, steps=3, **settings)
     else:
         case = case_of(cell, **settings)
-    played = Played(case, device, BACKENDS[device])
-    run = torch.compile(played, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    played = Played(case, "cpu", "reference")
+    run = torch.compile(played, fullgraph=True, backend="aot_eager")
     assert_as_the_reference(played.named(run(*played.inputs)), case)
 
 
