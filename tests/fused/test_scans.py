@@ -28,11 +28,12 @@ WAYS = ("blocks", "slices", "by_row", "spread")
 @pytest.fixture
 def way(request, monkeypatch):
     """Forces one way to run the loop, with GEMMs and slices even at small sizes. Gives the loops that ran."""
-    kind, loops = blocks.BlockLoop if request.param in WAYS[:2] else grid.GridLoop, []
+    kind, loops = blocks.block_loop if request.param in WAYS[:2] else grid.GridLoop, []
     monkeypatch.setattr(Planner, "_obstacle", lambda self: "a test forces it")
     monkeypatch.setattr(layer, "LOOPS", [lambda *problem: loops.append(kind(*problem)) or loops[-1]])
     monkeypatch.setattr(blocks, "SLICE_ELEMENTS", (1, 1) if request.param == "slices" else (1 << 30,) * 2)
     monkeypatch.setattr(rates, "SCAN_GRID_BARRIER", -1e9 if request.param == "spread" else 1e9)
+    monkeypatch.setattr(blocks, "MOST_PLANS", 1)
     monkeypatch.setattr(grid, "LEAST_GEMM", 0)
     monkeypatch.setattr(outer, "LEAST_GEMM", 0)
     cuprnn.clear_cache()
@@ -159,6 +160,11 @@ def test_code_does_not_grow_with_the_sizes(planner_on):
         return sum(each.loop.kernel.source.generated.count("\n") for each in passes_for(planner, 8))
 
     assert lines(4096) < 1.2 * lines(256)
+
+
+def test_heads_are_preferred_to_a_thin_slice_of_every_head(planner_on):
+    planner = planner_on(cuprnn.Spec(cuprnn.cells.DeltaNet(heads=16), 64, 1024), "tf32")
+    assert [(each.loop.by_sequence, each.loop.blocks) for each in passes_for(planner, 8)] == [(True, 16)] * 2
 
 
 @pytest.mark.slow

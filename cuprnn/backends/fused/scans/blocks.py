@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from cuprnn._compiler import graph, step
 from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, Node, Shape, kind_of
@@ -26,7 +26,7 @@ THREADS_PER_SM = 512  # with more, each has too few registers to keep its indice
 FEW, _SLOW = 128, ("power", "log", "log1p", "expm1", "sin", "cos", "tan", "arctan2")
 MOST_AHEAD = 8  # elements of one input that a thread loads a step ahead
 _L1_BYTES = 160 << 10
-_MOST_TRIES = 6
+_MOST_TRIES, MOST_PLANS, _CLEARLY = 8, 3, 1.4
 
 
 class BlockLoop(TimeLoop):
@@ -34,13 +34,9 @@ class BlockLoop(TimeLoop):
 
     by_sequence = True
 
-    def __init__(self, program: Program, setting: Setting) -> None:
-        program = _with_slow_work_before(program)
-        nests = nests_of(program.body, COSTS, lambda leaf: kind_of(leaf.attribute) == "new")
-        sequences_per_sm = setting.size * setting.chains / setting.limits.sms
-        slicing = _best_slicing(nests, states_of(program), sequences_per_sm)
+    def __init__(self, program: Program, setting: Setting, slicing: slices.Slicing) -> None:
         super().__init__(program, setting, slicing)
-        self.blocks, per_sm = slicing.count, math.ceil(sequences_per_sm * slicing.count)
+        self.blocks, per_sm = slicing.count, math.ceil(_sequences_per_sm(setting) * slicing.count)
         levels = [list(level) for _, level in itertools.groupby(slicing.nests, lambda each: each[0].level)]
         sizes = (
             [graph.elements(slicing.local_shape(nest.shape, axis)) for nest, axis in own] for own in levels
@@ -116,6 +112,15 @@ class BlockLoop(TimeLoop):
         return shapes
 
 
+def block_loop(program: Program, setting: Setting) -> BlockLoop:
+    """With the first slicing, unless a later one is clearly faster: a slice may repeat much of the work."""
+    program = _with_slow_work_before(program)
+    nests = nests_of(program.body, COSTS, lambda leaf: kind_of(leaf.attribute) == "new")
+    slicings = itertools.islice(_slicings(nests, states_of(program), setting), MOST_PLANS)
+    loops = [BlockLoop(program, setting, slicing) for slicing in slicings]
+    return min(loops, key=lambda loop: loop.time * (1 if loop is loops[0] else _CLEARLY))
+
+
 def _is_input(name: Name, shape: Shape) -> bool:
     """Whether each step reads a row of it that is there before the loop starts."""
     return shape[0] == ROWS and kind_of(name) not in (*private.KINDS, "context")
@@ -135,17 +140,17 @@ def _with_slow_work_before(program: Program) -> Program:
     )
 
 
-def _best_slicing(nests: Sequence[Nest], states: Sequence[Node], sequences_per_sm: float) -> slices.Slicing:
-    """About four blocks for an SM, where the slices are then neither tiny nor huge."""
+def _slicings(nests: Sequence[Nest], states: Sequence[Node], setting: Setting) -> Iterator[slices.Slicing]:
+    """First those with about four blocks for an SM, where the slices are then neither tiny nor huge."""
     largest = max(states, key=lambda state: state.width)
-    wanted = min(max(largest.width * sequences_per_sm / 4, SLICE_ELEMENTS[0]), SLICE_ELEMENTS[1])
-    pairs = (
-        (n, size // n) for size in largest.shape[1:] for n in range(1, math.isqrt(size) + 1) if size % n == 0
-    )
-    counts = sorted(
-        set(itertools.chain(*pairs)), key=lambda count: abs(math.log(largest.width / count / wanted))
-    )
-    tried = itertools.takewhile(lambda count: count > 1, counts[:_MOST_TRIES])
-    return next(
-        filter(None, (slices.slicing_of(nests, states, count) for count in tried)), slices.whole(nests)
-    )
+    wanted = min(max(largest.width * _sequences_per_sm(setting) / 4, SLICE_ELEMENTS[0]), SLICE_ELEMENTS[1])
+    small = ((n, size) for size in largest.shape[1:] for n in range(1, math.isqrt(size) + 1) if size % n == 0)
+    counts = {count for n, size in small for count in (n, size // n)}
+    nearest = sorted(counts, key=lambda count: (abs(math.log(largest.width / count / wanted)), count))
+    for count in itertools.takewhile(lambda count: count > 1, nearest[:_MOST_TRIES]):
+        yield from filter(None, [slices.slicing_of(nests, states, count)])
+    yield slices.whole(nests)
+
+
+def _sequences_per_sm(setting: Setting) -> float:
+    return setting.size * setting.chains / setting.limits.sms

@@ -1,17 +1,19 @@
 """`ScanPass`: all the code of one pass over one layer, in arrays that have names but no addresses yet."""
 
+from collections.abc import Callable
+
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, precision, step
 from cuprnn._compiler.graph import SEQUENCES, Name, kind_of
 from cuprnn._compiler.hoisting import Stores
 from cuprnn._compiler.scan import Program, Scan
 from cuprnn.backends.fused.scans.arrays import Setting
-from cuprnn.backends.fused.scans.blocks import BlockLoop
+from cuprnn.backends.fused.scans.blocks import block_loop
 from cuprnn.backends.fused.scans.grid import GridLoop
 from cuprnn.backends.fused.scans.loop import TimeLoop
 from cuprnn.backends.fused.scans.outer import Outer
 
-LOOPS = BlockLoop, GridLoop
+LOOPS: tuple[Callable[[Program, Setting], TimeLoop], ...] = block_loop, GridLoop
 
 
 class ScanPass:

@@ -16,7 +16,7 @@ from cuprnn.backends.fused.scans.elements import FOUR, Patch, in_fours, patch_of
 from cuprnn.backends.nests import indices
 from cuprnn.backends.nests.fusion import Nest, instructions_of
 from cuprnn.backends.nests.indices import Counter, Quotient, Remainder
-from cuprnn.backends.nests.scalars import Place
+from cuprnn.backends.nests.scalars import Place, Scalar
 from cuprnn.backends.nests.slices import Slicing
 
 WARP = 32
@@ -101,13 +101,17 @@ class _Work:
     """A nest in patches of one size."""
 
     def __init__(self, nest: Nest, patch: Patch, team: Team) -> None:
-        self._patch, self._team, scalars = patch, team, graph.walk(patch.roots)
-        self._loads = in_fours(each.attribute for each in scalars if each.op == "load")
-        self._stores = [group for term in patch.places for places in term for group in in_fours(places)]
-        self.loaded = sum(map(len, self._loads))
+        self._patch, self._team, shares = patch, team, _shares_of(patch.roots)
+        loaded = {each.attribute: share for each, share in shares.items() if each.op == "load"}
+        self._loads = [(group, loaded[group[0]]) for group in in_fours(loaded)]
+        self._stores = [
+            (group, 1.0) for term in patch.places for places in term for group in in_fours(places)
+        ]
+        self.loaded = math.ceil(sum(loaded.values()))
         self._results = sum(map(len, patch.values))
-        self._weight = len(patch.roots) * bool(nest.reduced) + 2 * len(self._loads) + 2
-        self._weight += sum(instructions_of(each.op) for each in scalars)
+        self._weight = len(patch.roots) * bool(nest.reduced) + 2
+        work = sum(share * instructions_of(each.op) for each, share in shares.items())
+        self._weight += math.ceil(work + 2 * sum(share for _, share in self._loads))
         self._count, self._depth = (graph.elements(tuple(c.size for c in own)) for own in patch[:2])
         rows = {ROWS: team.rows, SEQUENCES: team.sequences}.get(nest.shape[0], 1)
         self._sums_rows = nest.shape[0] in (ROWS, SEQUENCES) and 0 in nest.reduced
@@ -122,7 +126,7 @@ class _Work:
         ways = [*_LANES_IN_WARP, *((1 << n, True) for n in range(6, most.bit_length()))]
         ways = [way for way in ways if way[0] < 2 * depth]
         loading, storing = (self._transactions(groups, ways) for groups in (self._loads, self._stores))
-        is_far = any(not team.is_on_chip(group[0].array) for group in self._loads)
+        is_far = any(not team.is_on_chip(group[0].array) for group, _ in self._loads)
         wait = team.latency if is_far else rates.SCAN_CHIP_LATENCY
         at_once = max(1, min(4 * FOUR, _MOST_LOADED // (self.loaded + 1), _MOST_INSTRUCTIONS // self._weight))
 
@@ -147,7 +151,7 @@ class _Work:
             yield Estimate(own._replace(rounds=together, unrolled=unrolled), count * lanes, issue, latency)
 
     def _transactions(
-        self, groups: Sequence[Sequence[Place]], ways: Sequence[tuple[int, bool]]
+        self, groups: Sequence[tuple[list[Place], float]], ways: Sequence[tuple[int, bool]]
     ) -> np.ndarray:
         """For each way, the cycles for which a warp's accesses keep the SM's memory busy."""
         threads, total = np.arange(WARP), np.zeros(len(ways))
@@ -155,7 +159,7 @@ class _Work:
         rows, values = [], dict[Hashable, np.ndarray]()
         for side, counters in enumerate(self._patch[:2]):
             rows.append(_decoded(np.array([each[side] for each in flat]), counters, values))
-        for place, *others in groups:
+        for (place, *others), share in groups:
             has_rows, sizes = place.shape[0] in (ROWS, SEQUENCES), [graph.elements((n,)) for n in place.shape]
             is_per_sequence = place.shape[0] == ROWS and kind_of(place.array) in PER_SEQUENCE
             is_summed = self._sums_rows and has_rows and not is_per_sequence
@@ -165,8 +169,17 @@ class _Work:
             offsets = _evaluated(indices.flattened(place.position, sizes), values) + row * math.prod(sizes)
             is_on_chip = self._team.is_on_chip(place.array)
             count = _conflicts(offsets, 1 + len(others)) if is_on_chip else _distinct(offsets // WARP)
-            total += np.maximum(count, 2 if others else 1)
+            total += share * np.maximum(count, 2 if others else 1)
         return total
+
+
+def _shares_of(roots: Sequence[Scalar]) -> dict[Scalar, float]:
+    """About how often each is computed: a branch is taken half of the time."""
+    shares = dict.fromkeys(graph.walk(roots), 0.0) | dict.fromkeys(roots, 1.0)
+    for scalar in reversed(shares):
+        for arg in scalar.args:
+            shares[arg] = max(shares[arg], shares[scalar] / (2 if scalar.op == "choose" else 1))
+    return shares
 
 
 def _decoded(flat: np.ndarray, counters: Sequence[Counter], values: dict[Hashable, np.ndarray]) -> np.ndarray:
