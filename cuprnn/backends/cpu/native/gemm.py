@@ -114,6 +114,8 @@ def _columns(module: Module, target: Target, panel: Type, pack_panels: Function)
         most_panels = g.rows.equals(count).choose(most, most_panels)
     most_panels = is_unpacked.choose(most_panels.at_most(4 * target.vector_bytes // LINE), most_panels)
     is_backwards = g.backwards.differs(0) & (g.rows <= most_rows)
+    # A small B is in the cache already.
+    fetches_next = (g.rows > most_rows) & (g.depth * g.panels > _BLOCK_BYTES // LINE)
 
     blocks = f.loop(0)
     (first_row,) = blocks.values
@@ -146,7 +148,7 @@ def _columns(module: Module, target: Target, panel: Type, pack_panels: Function)
         row, number = down.values
         rows = _next_count(last_row - row, most_rows)
         tile = (table + (rows * _MOST_PANELS + panels - (_MOST_PANELS + 1)) * 8).load(POINTER)
-        ahead = f.either(g.rows > most_rows, fetching, [b + 32 * LINE, LINE])
+        ahead = f.either(fetches_next, fetching, [b + 32 * LINE, LINE])
         f.call(tile, address, a + row * g.a_row, b, c + row * g.c_row, depth, g.adds | k, *ahead)
         down.repeat(row + rows, number + 1, provided=row + rows < last_row)
     strips.repeat(left - panels)
