@@ -132,3 +132,21 @@ def test_its_gradient_fades_from_call_to_call(piece, target):
     assert_close(
         gradient(*map(target.put, (w, x, state, state + state)), target.backend), expected, "bfloat16"
     )
+
+
+@beyond_cudnn
+@pytest.mark.parametrize(("kind", "gate", "precision"), [("gru", "z", "bfloat16"), ("lstm", "f", "float16")])
+def test_its_gradient_fades_at_its_own_rate(kind, gate, precision, target):
+    """float16 has no number near this gate of 0.9988. A tape that rounded it would be 6% off in the end."""
+    w, x, state, _ = slow(kind, precision)
+    w.gate("bias_ih_l0", gate)[...] = 6.71875
+
+    def gradient(w, x, state, backend):
+        tape = cuprnn.forward(w, x, state, backend=backend)[2]
+        dstate = cuprnn.backward(tape, None, state)[2]
+        return dstate.c if kind == "lstm" else dstate.h
+
+    expected = gradient(w.to(dtype="float64"), host(x), map_arrays(host, state), "reference")
+    assert expected.min() > 0.3
+    found = gradient(target.put(w), target.put(x), map_arrays(target.put, state), target.backend)
+    assert_close(found, expected, precision)

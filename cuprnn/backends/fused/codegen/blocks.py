@@ -14,6 +14,7 @@ from cuprnn.backends.fused.plan import GemmShape
 
 EXCHANGES = ("product", "sum", "max")  # they need other threads, so backward never computes them again
 _SATURATING = ("sigmoid", "tanh")
+_LINEAR = ("add", "subtract", "multiply", "where")
 _Item = TypeVar("_Item")
 
 
@@ -23,6 +24,7 @@ class Slot(NamedTuple):
     number: int  # a block of the row; or, for one number a row, its place among those
     wide: bool = False  # it takes this block and the next, for all the bits of a float
     bounded: bool = False  # it lies in −1..1, so also bfloat16 keeps it as float16
+    two_ended: bool = False  # it lies in 0..1, and its distance to 1 counts as much as that to 0
 
 
 class Blocks:
@@ -141,7 +143,8 @@ class Blocks:
                 wide, bounded = self._is_wide(piece), self._is_bounded(piece)
                 while not taken.isdisjoint(range(number, number + 1 + wide)):
                     number += 1
-                self.saved[piece], number = Slot(number, wide, bounded), number + 1 + wide
+                self.saved[piece] = Slot(number, wide, bounded, bounded and piece in self._forget_gates)
+                number += 1 + wide
 
         spans = _flat([self.cutter.spans(node) for node in (*self.loop.feeds, *self.products)])
         self._gradient_slot: dict[tuple[Piece, int], int] = {}
@@ -167,6 +170,16 @@ class Blocks:
     def _is_bounded(self, piece: Piece) -> bool:
         """In bfloat16 a gate near 1 would round to 1, and lose its slope."""
         return self._half and piece.op in _SATURATING
+
+    @functools.cached_property
+    def _forget_gates(self) -> set[Piece]:
+        """The sigmoids that multiply a state. How long it remembers depends on their distance to 1."""
+        carried, found = set[Piece](), set[Piece]()
+        for piece in walk(self.new_states):
+            if piece.kind == "state" or (piece.op in _LINEAR and not carried.isdisjoint(piece.args)):
+                carried.add(piece)
+                found.update(arg for arg in piece.args if piece.op == "multiply" and arg.op == "sigmoid")
+        return found
 
     def _is_wide(self, piece: Piece) -> bool:
         if not self._wide_states or self._is_bounded(piece):

@@ -104,7 +104,8 @@ class CellCode:
         for piece, slot in blocks.saved.items():
             if piece not in blocks.feed_slots:
                 how = "save_wide" if slot.wide else "save_bounded" if slot.bounded else "save"
-                text = f"io.{how if piece.width else 'save_scalar'}({slot.number}, {{}});"
+                value = "from_nearer_end({})" if slot.two_ended else "{}"
+                text = f"io.{how if piece.width else 'save_scalar'}({slot.number}, {value});"
                 stores.append(self._to_tape(piece, piece.width, text))
         for piece, number in blocks.operand_slots.items():
             stores.append(self._to_tape(piece, piece.width, f"io.save_operand({number}, {{}});"))
@@ -196,7 +197,8 @@ class CellCode:
                 _number(self._staged, (True, slot.number + part, piece.width))
                 for part in range(1 + slot.wide)
             ]
-            return f"io.{'staged_bounded' if slot.bounded else 'staged'}({', '.join(map(str, halves))})"
+            value = f"io.{'staged_bounded' if slot.bounded else 'staged'}({', '.join(map(str, halves))})"
+            return f"as_gate({value})" if slot.two_ended else value
         if piece.op in graph.DRAWS:
             return (
                 f"io.{piece.op}({step}, {int(piece.attribute.purpose)}, {int(piece.attribute.first_column)})"

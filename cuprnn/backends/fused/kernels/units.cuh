@@ -71,6 +71,18 @@ INLINE Units unpack_as_float16(const Packed& packed) {
   return for_units([&](int u) { return unpack_float16(packed[u / PER_WORD], u % PER_WORD); });
 }
 
+// A gate above one half is taped as its distance to a little over 1, which is negative. So it keeps its digits at
+// both ends.
+constexpr float OVER_ONE = 1 + 0x1p-23f;
+
+INLINE Units from_nearer_end(const Units& gate) {
+  return for_units([&](int u) { return gate[u] - float(gate[u] > 0.5f) * OVER_ONE; });
+}
+
+INLINE Units as_gate(const Units& distance) {
+  return for_units([&](int u) { return distance[u] + float(distance[u] < 0) * OVER_ONE; });
+}
+
 // For a half type: the high or the low 16 bits of each float. So two slots of the tape hold all of them, in a
 // way that does not depend on WIDTH, in which the two passes may differ.
 INLINE Packed pack_bits(const Units& a, int is_low) {
