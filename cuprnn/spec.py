@@ -208,6 +208,7 @@ class Spec:
                 raise ValueError(f"{name} may be at most {most:,}; got {getattr(self, name):,}")
         for name in _FLAGS:
             self._set(name, check_flag(name, getattr(self, name)))
+        self._set("bias", _built_in.checked_bias(self.bias))
         if type(self.cell) in _built_in.BY_NAME.values():
             self._adopt_fields(self.cell)
         if isinstance(self.cell, str):  # the cell checks its own fields

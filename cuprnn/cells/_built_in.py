@@ -19,6 +19,14 @@ BIASES = ("both", "input", "recurrent", "none")
 DEFAULT_EPS = 1e-5
 
 
+def checked_bias(bias: object) -> object:
+    """One of `BIASES`. True and False stand for both and none."""
+    if isinstance(bias, bool | np.bool_):
+        return "both" if bias else "none"
+    check_choice("bias", bias, BIASES)
+    return bias
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class BuiltIn(Cell):
     """One layer, with `Spec`'s fields. Parameters and the order of the gates are PyTorch's."""
@@ -43,9 +51,7 @@ class BuiltIn(Cell):
         keep("proj_size", check_integer("proj_size", self.proj_size, 0))
         for name in ("skip_input", "reset_after", "peephole", "layer_norm"):
             keep(name, check_flag(name, getattr(self, name)))
-        if isinstance(self.bias, bool | np.bool_):
-            keep("bias", "both" if self.bias else "none")
-        check_choice("bias", self.bias, BIASES)
+        keep("bias", checked_bias(self.bias))
         for name in ("activation", "gate_activation"):
             if getattr(self, name) is not None:
                 check_choice(name, getattr(self, name), tuple(ACTIVATIONS))

@@ -258,6 +258,8 @@ def test_a_built_in_cell_by_itself_and_inside_another(cell, name, fields):
 def test_a_built_in_cell_checks_its_fields():
     with pytest.raises(ValueError, match="peephole is for an LSTM"):
         cells.GRU(peephole=True)
+    assert cuprnn.Spec(cells.GRU(bias=False), 3, 4, bias=False) == cuprnn.Spec("gru", 3, 4, bias="none")
+    assert cuprnn.Spec(cells.MinGRU(), 3, 4, bias=True) == cuprnn.Spec(cells.MinGRU(), 3, 4)
     with pytest.raises(ValueError, match="leave one out"):
         cuprnn.Spec(cells.GRU(bias="input"), 2, 4, bias="none")
 

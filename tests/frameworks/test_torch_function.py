@@ -10,7 +10,16 @@ import pytest
 import cuprnn
 from cuprnn import convert
 from tests import support
-from tests.frameworks.torch_support import assert_all_close, host, leaves, on_devices, ours, torch
+from tests.frameworks.torch_support import (
+    assert_all_close,
+    host,
+    leaves,
+    on_devices,
+    ours,
+    slow_gru,
+    slow_lstm,
+    torch,
+)
 
 prune, utils = pytest.importorskip("torch.nn.utils.prune"), torch.nn.utils
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -153,14 +162,6 @@ def test_nothing_needs_torchscript():
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
-def slow_gru(make):
-    """Its h moves 0.2% of the way to tanh(3) at each step."""
-    module = make()
-    for name, parameter in module.named_parameters():
-        parameter.data.copy_(torch.tensor([0, 6.25, 3]) if name.startswith("bias_ih") else torch.zeros(()))
-    return module
-
-
 @on_devices
 @pytest.mark.parametrize(
     "make",
@@ -225,15 +226,6 @@ def test_the_gradient_of_a_slow_unit_fades_through_single_steps_under_autocast(d
         return torch.autograd.grad(h.sum(), first)
 
     assert_all_close(gradient(True), gradient(False), "bfloat16")
-
-
-def slow_lstm(make):
-    """Its c moves 0.2% of the way to tanh(3) at each step."""
-    module = make()
-    for name, parameter in module.named_parameters():
-        values = torch.tensor([-6.25, 6.25, 3, 3]) if name.startswith("bias_ih") else torch.zeros(())
-        parameter.data.copy_(values)
-    return module
 
 
 SLOW_UNITS = {

@@ -6,8 +6,7 @@ import itertools
 
 import pytest
 
-from tests.frameworks.test_torch_function import slow_gru, slow_lstm
-from tests.frameworks.torch_support import assert_all_equal, on_devices, ours, torch
+from tests.frameworks.torch_support import assert_all_equal, on_devices, ours, slow_gru, slow_lstm, torch
 
 PackedSequence = torch.nn.utils.rnn.PackedSequence
 each_cell = pytest.mark.parametrize("cell", ["gru", "lstm"])

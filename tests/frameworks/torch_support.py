@@ -127,3 +127,20 @@ def assert_as_the_reference(found, case):
     expected = support.run(support.widened(case), support.CPU)
     expected = without_dstate(expected) if case.state is None else expected
     support.assert_results_close(found, expected, case)
+
+
+def slow_gru(make):
+    """Its h moves 0.2% of the way to tanh(3) at each step."""
+    module = make()
+    for name, parameter in module.named_parameters():
+        parameter.data.copy_(torch.tensor([0, 6.25, 3]) if name.startswith("bias_ih") else torch.zeros(()))
+    return module
+
+
+def slow_lstm(make):
+    """Its c moves 0.2% of the way to tanh(3) at each step."""
+    module = make()
+    for name, parameter in module.named_parameters():
+        values = torch.tensor([-6.25, 6.25, 3, 3]) if name.startswith("bias_ih") else torch.zeros(())
+        parameter.data.copy_(values)
+    return module

@@ -9,10 +9,11 @@ from cuprnn._compiler.options import Switches
 from cuprnn._compiler.scan import Scan
 from cuprnn.backends.fused.plan import H100, rates
 from cuprnn.backends.fused.planner import Planner
+from cuprnn.backends.fused.runtime.compiler import compile_source
 from cuprnn.backends.fused.scans import blocks, grid, layer, outer
 from cuprnn.backends.interface import Given
 from tests.cells.tensors import JUMPY, TENSOR_CELLS, Problem, RandomTensors
-from tests.fused.test_compiling import A100, compiled
+from tests.fused.families import A100
 from tests.support import FUSED
 
 EVERY_OPTION = {
@@ -175,5 +176,6 @@ def test_it_compiles(planner_on, limits, way):
     planner = planner_on(cuprnn.Spec(Channels(), 64, 64), "bfloat16", limits, given=(Given("gain", (3,)),))
     for each in passes_for(planner, 8):
         assert all(
-            compiled(source, limits.architecture)[0] for source in (each.source, each.loop.kernel.source)
+            compile_source(source, limits.architecture)[0]
+            for source in (each.source, each.loop.kernel.source)
         )
