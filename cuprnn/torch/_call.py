@@ -32,10 +32,12 @@ _MOST_FORMS = 8  # for one key
 class _Warm(NamedTuple):
     """Attributes:
     guards: One for each of the call's tensors.
+    parameters_pass: One for all the parameters.
     is_ready: x and the states need no arranging, and there are no flags or given values.
     """
 
     guards: list[Callable[[object], bool]]
+    parameters_pass: Callable[..., bool]
     form: Form
     call: _eager.EagerCall
     is_ready: bool
@@ -97,9 +99,9 @@ def guarded(
         )
     except (AttributeError, IndexError, TypeError, ValueError):  # the checks will say what is wrong
         slot = []
-    tensors = x, *parts, *others, *parameters
-    for guards, form, call, is_ready in slot:
-        if all(map(operator.call, guards, tensors)):
+    tensors = x, *parts, *others
+    for guards, parameters_pass, form, call, is_ready in slot:
+        if all(map(operator.call, guards, tensors)) and parameters_pass(*parameters):
             flags: Sequence[Tensor] = ()
             if not is_ready:
                 x, parts = form.arranged_x(x), parts and _eager.present(form.arranged_states(parts, order))
@@ -112,13 +114,16 @@ def guarded(
             batch = batch or batch_of(x, lengths, None)
             results = call.run(parameters, x, parts, flags, batch, seed, first_step)
             return results if form.keeps_results else form.to_caller(results, packed, call.passes.by_name)
-    keep = functools.partial(_keep, slot, tensors, () if has_flags or given is not None else (x, *parts))
+    keep = functools.partial(
+        _keep, slot, tensors, parameters, () if has_flags or given is not None else (x, *parts)
+    )
     return checked(module, parameters, input, hx, lengths, mask, reset, seed, first_step, given, keep)
 
 
 def _keep(
     slot: list[_Warm],
     tensors: Sequence[Tensor | None],
+    parameters: Sequence[Tensor],
     unarranged: Sequence[Tensor],
     form: Form,
     call: _eager.EagerCall,
@@ -126,7 +131,7 @@ def _keep(
 ) -> None:
     guards = [_private.guard_of(tensors[0], form.time_axis), *map(_private.guard_of, tensors[1:])]
     is_ready = [*map(id, arranged)] == [*map(id, unarranged)]
-    slot[:] = _Warm(guards, form, call, is_ready), *slot[: _MOST_FORMS - 1]
+    slot[:] = _Warm(guards, _private.guard_of_all(parameters), form, call, is_ready), *slot[: _MOST_FORMS - 1]
 
 
 def _unguarded(*arguments: Any) -> Sequence[Any]:

@@ -62,6 +62,7 @@ class EagerCall:
         x, *others = tensors.values()
         others, values = others[: len(others) - len(given)], others[len(others) - len(given) :]
         self.needs: Needs = _any_needs_gradient(parameters), x.requires_grad, _any_needs_gradient(others)
+        self._first_needs = self.needs
         self.needs += tuple(each.requires_grad for each in values)
         self._is_tracked = torch.is_grad_enabled() and any(self.needs)
         self._is_hooked = self._is_tracked and _private.has_saved_tensor_hooks()
@@ -114,7 +115,7 @@ class EagerCall:
             aliases = [each.view_as(each) if each.is_leaf else each for each in parameters]
             arguments, tensors = (batch, [*flags], (), scalars), (*aliases, x, *states, *saved.buffers)
             saved = saved._replace(buffers=())
-        need_w, need_x, need_states = self.needs[:3]
+        need_w, need_x, need_states = self._first_needs
         bundle, edges = None, parameters if need_w else ()
         if batch.steps == 1 and len(edges) > 1 and need_states and states[0].grad_fn:
             bundle = bundle_of(self.last_bundle(), self.layout, parameters, self.passes.memory.stream())

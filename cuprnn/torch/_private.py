@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +56,15 @@ def guard_of(tensor: Tensor | float | None, free_axis: int | None = None) -> Cal
     if free_axis is not None:
         sizes[free_axis], strides = None, [None] * len(sizes)
     return _guards.TensorGuards(tensor, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]).check
+
+
+def guard_of_all(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """`guard_of` for as many arguments, in one call."""
+    if len(set(map(id, tensors))) < len(tensors):  # a joint guard refuses a tensor that comes twice
+        guards = [*map(guard_of, tensors)]
+        return lambda *values: all(map(operator.call, guards, values))
+    sizes, strides = [[*each.shape] for each in tensors], [[*each.stride()] for each in tensors]
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def version_of(tensor: Tensor) -> int | None:
