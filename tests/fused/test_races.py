@@ -13,8 +13,11 @@ from tests.support import random_case, run
 FAULTS = {
     "sums announced before they are stored": (
         "block-specialised",
-        "accumulators.cuh",
-        {"roles.signal_accumulators();": "", "sent++;": "sent++, roles.signal_accumulators();"},
+        "context.cuh",
+        {
+            "    roles.signal_accumulators();\n": "",
+            "accumulators.send(": "roles.signal_accumulators(), accumulators.send(",
+        },
     ),
     "partial sums overwritten while another warp forwards them": (
         "interleaved-split-specialised",
@@ -27,7 +30,7 @@ FAULTS = {
     "one buffer for a cluster's operand": (
         "cluster",
         "operand.cuh",
-        {"shared.words[turn & 1]": "shared.words[0]"},
+        {"[buffer_of<OPERAND_BUFFERS>(turn)]": "[0]", "[turn & OPERAND_BUFFERS - 1]": "[0]"},
     ),
 }
 
