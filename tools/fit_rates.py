@@ -188,7 +188,7 @@ def _likely_plans(layer: Layer, workload: Workload, limits: Limits, count: int) 
     for plan in sorted((_plan_for(layer, each, limits) for each in tilings), key=lambda plan: plan.step_time):
         tiling = plan.tiling
         kind = tiling.route, tiling.tile_sequences, tiling.interleaved
-        kind += tiling.split_k > 1, tiling.cell_warps > 0
+        kind += tiling.split_k > 1, tiling.cell_warps > 0, tiling.teams, tiling.wgmma
         group = *kind, tiling.group_blocks
         if seen[kind] < max(1, count // 3) and seen[group] < 2:
             seen.update([kind, group])

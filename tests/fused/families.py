@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuprnn.backends.fused.plan import Limits, ceil_div
+from cuprnn.backends.fused.plan import Limits, ceil_div, padded
 from cuprnn.backends.fused.plan.candidates import select, tables, with_matrix
 from cuprnn.backends.fused.plan.cost import cost_of, spread
 from cuprnn.backends.fused.plan.workload import H100
@@ -25,10 +25,13 @@ class Family(NamedTuple):
     one_by_one: bool = False
     cell_warps: int = 0
     trades_registers: bool = False
+    teams: int = 1
+    wgmma: bool = False
 
     def suits(self, architecture):
         clusters = self.route == "cluster" or self.split_k > 1
-        return architecture == 90 if self.trades_registers else architecture >= 90 or not clusters
+        needs_hopper = self.trades_registers or self.teams > 1 or self.wgmma
+        return architecture == 90 if needs_hopper else architecture >= 90 or not clusters
 
     def takes(self, workload):
         """Whether the workload has a tiling of this family."""
@@ -42,14 +45,15 @@ class Family(NamedTuple):
             return None
         assert tiling is not None, f"{workload} has no tiling of {self}"
         return spread(tiling, cost_of(tiling), sequences, chains, large)._replace(
-            groups=self.groups or ceil_div(sequences, self.tile_sequences),
+            groups=self.groups or padded(ceil_div(sequences, self.tile_sequences), self.teams),
             side_by_side=1 if self.one_by_one else chains,
         )
 
     def tiling(self, workload, limits):
         """The smallest block of this family, and the fastest of those."""
+        kind = self.route, self.groups is not None, self.wgmma
         for table in tables(workload, limits):
-            if (table.route, table.interleaved) != (self.route, self.groups is not None):
+            if (table.route, table.interleaved, table.wgmma) != kind:
                 continue
             table = select(table, self._matches(table))
             if self.trades_registers:
@@ -62,7 +66,8 @@ class Family(NamedTuple):
 
     def _matches(self, table):
         wanted = {
-            name: getattr(self, name) for name in ("group_blocks", "split_k", "tile_sequences", "cell_warps")
+            name: getattr(self, name)
+            for name in ("group_blocks", "split_k", "tile_sequences", "cell_warps", "teams")
         }
         if self.warps:
             wanted["warps_m"], wanted["warps_k"] = self.warps
@@ -72,6 +77,11 @@ class Family(NamedTuple):
         return matches
 
     def _with_matrix_moved(self, tiling):
+        if self.matrix == "mixed":  # with the shortest pipe, so that it comes round
+            held = tiling.chunks // 2
+            return replace(
+                tiling, register_chunks=held, shared_chunks=tiling.chunks - held, window=1, operand_stages=2
+            )
         if self.matrix == "registers":
             return tiling
 
@@ -105,6 +115,35 @@ FAMILIES = {
     "interleaved-specialised": Family("l2", 2, groups=2, cell_warps=4),
     "interleaved-split-specialised": Family("l2", 4, split_k=2, groups=1, warps=(2, 2), cell_warps=4),
     "trading": Family("l2", 2, groups=1, cell_warps=4, trades_registers=True),
+}
+
+
+class Pair(NamedTuple):
+    """A family for each pass."""
+
+    forward: Family
+    backward: Family
+
+    def suits(self, architecture):
+        return all(family.suits(architecture) for family in self)
+
+    def plan(self, workload, *problem):
+        return self[workload.backward].plan(workload, *problem)
+
+
+# For the half types and 57 ≤ H ≤ 64. In these, one tile's GEMM runs beside another's cell.
+_L2_TEAMS = Family("l2", 2, cell_warps=8, teams=2)
+_PIPED = Family("l2", 2, tile_sequences=16, groups=1, matrix="mixed", cell_warps=4, wgmma=True)
+OVERLAPPING_FAMILIES = {
+    "teams": Pair(
+        Family("cluster", 4, cell_warps=8, teams=3), Family("block", 4, split_k=4, cell_warps=8, teams=2)
+    ),
+    "teams-wgmma": Pair(
+        Family("cluster", 2, tile_sequences=16, matrix="mixed", cell_warps=8, teams=2, wgmma=True),
+        Family("block", 2, split_k=2, cell_warps=8, teams=3),
+    ),
+    "teams-l2": Pair(_L2_TEAMS, _L2_TEAMS),
+    "piped": Pair(_PIPED, _PIPED._replace(group_blocks=4, split_k=2, warps=(4, 2))),
 }
 
 # For cells without a recurrent GEMM, at the same sizes: without row reductions, and with them.

@@ -1,4 +1,4 @@
-// kernels/tiled/hopper.cuh for the CPU. Copies and MMAs are done at once.
+// kernels/hopper.cuh for the CPU. Copies and MMAs are done at once.
 #define CUPRNN_HOPPER
 #include "real.cuh"
 
@@ -24,14 +24,15 @@ struct alignas(8) CopyBarrier {
     while (phase == phase_parity) host::yield();
     races::acquire(host::token(this, phase_parity));
   }
+  void wait_in_block(int phase_parity) { wait(phase_parity); }
 };
 
 namespace host {
 
 // The hardware swizzles by the bits of the address.
-UNWATCHED static char* swizzled(const char* plain) {
+template <int LINE = 128> UNWATCHED static char* swizzled(const char* plain) {
   const int at = plain - self->block->shared;
-  return self->block->shared + (at ^ at / 128 % 8 * 16);
+  return self->block->shared + (at ^ at / 128 % (LINE / 16) * 16);
 }
 
 UNWATCHED static void multiply_lines(float& sum, const char* a, const char* b) {
@@ -85,7 +86,7 @@ static void count_warp(Word* counter) {
   if (thread_index() % 32 == 0) ++*counter, host::progress++;
 }
 
-static void await_count(const Word* counter, Word count) {
+template <bool = false> static void await_count(const Word* counter, Word count) {
   while (*counter < count) host::yield();
 }
 
@@ -106,6 +107,31 @@ template <int N, int> UNWATCHED static void start_mma(float* sums, Word left, Wo
     if (!adds) sums[i] = 0;
     host::multiply_lines(sums[i], a + 128 * row, b + 128 * column);
   }
+}
+
+static void publish_shared() {}
+static void publish_global() {}
+
+namespace host {
+
+template <int LINE> static Word factor_word(Word factor, int line, int word) {
+  return *(const Word*)swizzled<LINE>(self->block->shared + 16 * factor + LINE * line + 4 * word);
+}
+
+}  // namespace host
+
+template <int N> static void start_mma(float (&sums)[N][4], const Words<4>& a, Word b, bool adds) {
+  if (!adds) memset(sums, 0, sizeof(sums));
+  const int r = thread_index() % 32 / 4, q = thread_index() % 4;
+  for (int n = 0; n < N; n++)
+    mma(sums[n], a, host::factor_word<64>(b, 8 * n + r, q), host::factor_word<64>(b, 8 * n + r, q + 4));
+}
+
+template <int N> static void start_mma(float (&sums)[N][4], Word a, Word b, bool adds) {
+  const int row = warp_index() % 4 * 16 + thread_index() % 32 / 4, q = thread_index() % 4;
+  Words<4> words;
+  for (int i = 0; i < 4; i++) words[i] = host::factor_word<32>(a, row + i % 2 * 8, q + i / 2 * 4);
+  start_mma(sums, words, b, adds);
 }
 
 static Word factor_at(const char* tile) { return (tile - host::self->block->shared) / 16; }

@@ -218,6 +218,7 @@ template <class Value> static Value shuffle_xor(Value value, int mask) {
   return value;
 }
 
+static int shuffle(int value, int lane) { return host::swap((const Word*)&value, 1)[lane][0]; }
 static void sync_warp() { shuffle_xor(0, 0); }
 
 static bool any_in_warp(bool flag) {
@@ -347,6 +348,6 @@ static void prefetch_to_l2(const void*) {}
 static void end_copies() {}
 template <int LATEST> static void wait_for_copies() {}
 
-#ifdef SET_TEAMS
+#if defined SET_TEAM_GROUPS || defined SET_WGMMA
 #include "host_hopper.h"
 #endif

@@ -8,7 +8,7 @@ from cuprnn.backends.commands import Recorder
 from cuprnn.backends.fused.executable import Launches
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime import compiler
-from tests.fused.families import FAMILIES
+from tests.fused.families import FAMILIES, OVERLAPPING_FAMILIES
 from tests.support import (
     CPU,
     FUSED,
@@ -67,6 +67,25 @@ CASES = [
 def test_family_agrees_with_the_reference(target, force, family, cell, precision, settings):
     force(FAMILIES[family])
     check(random_case(cell, precision=precision, **{"hidden_size": 48} | RAGGED | settings), target)
+
+
+# Enough for four tiles of 16, so that interleaved states also pass through global memory.
+MANY = {"steps": 5, "size": 53, "lengths": [5] * 20 + [4] * 9 + [2] * 18 + [1, 1, 1, 0, 3, 3]}
+
+
+@pytest.mark.parametrize(
+    ("family", "cell", "precision", "settings"),
+    [
+        ("teams", "lstm", "bfloat16", {"bidirectional": True, "hidden_size": 61, **RAGGED}),
+        ("teams-wgmma", "gru", "float16", {**MANY, **EVERY_OPTION}),
+        ("teams-l2", "lstm", "float16", {"reverse": True, **RAGGED}),
+        ("piped", "lstm", "bfloat16", {"bidirectional": True, "hidden_size": 59, **MANY}),
+        ("piped", "gru", "float16", {**RAGGED, **EVERY_OPTION}),
+    ],
+)
+def test_overlapping_tiles_agree_with_the_reference(target, force, family, cell, precision, settings):
+    force(OVERLAPPING_FAMILIES[family])
+    check(random_case(cell, precision=precision, **{"hidden_size": 64} | settings), target)
 
 
 @pytest.mark.parametrize("family", ["cluster", "interleaved"])

@@ -17,6 +17,7 @@ from cuprnn.backends.fused.plan import (
     ceil_div,
     cudnn_ratio,
     is_certain,
+    padded,
     tilings_over_batches,
     wave_plan,
     wavefront_chunk,
@@ -71,20 +72,21 @@ def assert_runs(plan, sequences, chains, limits):
     assert 0 < plan.step_time < math.inf
 
     tiles = ceil_div(sequences, tiling.tile_sequences)
-    assert plan.groups == tiles or (tiling.interleaved and 0 < plan.groups < tiles)
+    assert plan.groups == padded(tiles, tiling.teams) or (tiling.interleaved and 0 < plan.groups < tiles)
     assert tiling.group_blocks * tiling.units >= workload.hidden
     assert tiling.units % 8 == tiling.tile_sequences % 8 == tiling.group_blocks % tiling.split_k == 0
     assert tiling.row_lanes * tiling.width >= tiling.units
-    assert tiling.tile_sequences * tiling.row_lanes <= (32 * tiling.cell_warps or tiling.mma_threads)
+    assert tiling.teams * tiling.cell_threads <= (32 * tiling.cell_warps or tiling.mma_threads)
     assert not workload.reductions or 32 % tiling.row_lanes == 0
     assert workload.gemms == 1 or not tiling.cell_warps
-    assert tiling.stages == 1 or not tiling.interleaved
+    assert tiling.stages <= 2 or not tiling.interleaved
     for part in tiling.parts:
         assert part.streamed_chunks == 0 or (part.streamed_chunks > 0 and part.register_chunks == 0)
         assert part.mma_threads <= tiling.mma_threads and part.split_k in (1, tiling.split_k)
 
     assert tiling.shared_bytes <= limits.shared_bytes
     traded = 32 * tiling.cell_warps * tiling.cell_registers + tiling.mma_threads * tiling.mma_registers
+    traded += tiling.courier_threads * tiling.settings()["courier_registers"]
     assert traded <= tiling.launch_registers * tiling.block_threads <= 65536
     if limits.architecture < 90:
         assert tiling.cluster == 1
@@ -92,7 +94,10 @@ def assert_runs(plan, sequences, chains, limits):
     assert 1 <= plan.side_by_side <= chains
     if tiling.route == "l2":  # its blocks wait for each other
         assert limits.cooperative
-        assert plan.side_by_side * plan.groups * tiling.group_blocks <= limits.resident_blocks(tiling.cluster)
+        assert (
+            plan.side_by_side * plan.groups // tiling.teams * tiling.group_blocks
+            <= limits.resident_blocks(tiling.cluster)
+        )
     else:
         assert not tiling.interleaved
 

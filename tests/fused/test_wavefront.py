@@ -8,7 +8,7 @@ from cuprnn.backends.batch import full_batch
 from cuprnn.backends.fused.loops.persistent import MOST_LAYERS
 from cuprnn.backends.fused.planner import Planner
 from tests.fused.conftest import working_bytes
-from tests.fused.families import FAMILIES
+from tests.fused.families import FAMILIES, OVERLAPPING_FAMILIES
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
 from tests.support import CPU, assert_results_close, check, named, random_case, run, widened
 
@@ -29,6 +29,8 @@ CASES = [
     ("l2-specialised", "gru", "float32", {"layer_norm": True, "num_layers": 2}),
     ("block", "rnn_tanh", "float32", {"layer_norm": True, "reverse": True, "num_layers": 2}),
     ("interleaved-specialised", "lstm", "bfloat16", {"num_layers": 2, "size": 17, "steps": 19}),
+    ("teams-l2", "gru", "bfloat16", {"hidden_size": 64, "num_layers": 2, "size": 17, "steps": 19}),
+    ("piped", "gru", "float16", {"hidden_size": 64, "num_layers": 2, "size": 17, "steps": 19}),
     ("interleaved", "gru", "float32", {"num_layers": 2, "size": 17, "steps": 17, "reset_after": False}),
 ]
 
@@ -44,7 +46,7 @@ def in_waves(monkeypatch):
 
 @pytest.mark.parametrize(("family", "cell", "precision", "settings"), CASES)
 def test_waves_agree_with_the_reference(target, force, in_waves, family, cell, precision, settings):
-    force(FAMILIES[family])
+    force((FAMILIES | OVERLAPPING_FAMILIES)[family])
     check(random_case(cell, precision=precision, **STACK | settings), target)
 
 

@@ -23,7 +23,7 @@ INLINE int thread_index() { return threadIdx.x; }
 INLINE int block_index() { return blockIdx.x; }
 INLINE int block_count() { return gridDim.x; }
 
-extern __shared__ __align__(16) char shared_bytes[];
+extern __shared__ __align__(1024) char shared_bytes[];
 template <class Layout> INLINE Layout& shared_memory() { return *reinterpret_cast<Layout*>(shared_bytes); }
 
 // Numbers.
@@ -142,6 +142,7 @@ INLINE Vector<float, 4> load_unchanging(const Vector<float, 4>* source) {
 template <class Value> INLINE Value shuffle_xor(Value value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
+INLINE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }
 INLINE void sync_warp() { __syncwarp(); }
 INLINE bool any_in_warp(bool flag) { return __any_sync(~0u, flag); }
 

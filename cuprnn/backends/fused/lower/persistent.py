@@ -92,7 +92,7 @@ class PersistentLaunches:
         kernel = Kernel(source, "time_loop", *resources, cooperative=tiling.route == "l2")
         first, end = (sites[0].number, sites[-1].number + 1) if self._is_wavefront else (0, self._chains)
         for start in range(first, end, plan.side_by_side):
-            blocks = min(plan.side_by_side, end - start) * plan.groups * tiling.group_blocks
+            blocks = min(plan.side_by_side, end - start) * plan.groups // tiling.teams * tiling.group_blocks
             found.append(KernelLaunch(kernel, blocks, arguments, fields | {"first_chain": start}))
         return found
 
@@ -150,9 +150,11 @@ class PersistentLaunches:
         tiles, slots = ceil_div(size, tiling.tile_sequences), tiling.ring_slots * (tiling.route == "l2")
         carried = tiling.group_blocks * workload.carried * tiling.cell_threads * tiling.width * 4
         totals = tiling.tile_sequences * tiling.group_blocks * 16 if workload.reductions else 0
+        slot_bytes = sum(part.split_k * part.slice_bytes for part in tiling.parts)
         return {
             "fragments": tiling.group_blocks * tiling.matrix_bytes,
-            "operand_rings": tiles * slots * sum(part.split_k * part.slice_bytes for part in tiling.parts),
+            "operand_rings": tiles * (min(2, slots) if tiling.wgmma else slots) * slot_bytes,
+            "counters": tiles * tiling.split_k * tiling.courier_threads,
             "total_rings": groups * slots * totals,
             "parked": tiling.interleaved * tiles * carried,
             "resting": self._is_wavefront * size * len(time_loop.blocks.states) * time_loop.pitch * 4,

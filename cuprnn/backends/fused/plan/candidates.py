@@ -16,13 +16,17 @@ _TILE_SEQUENCES = (8, 16, 24, 32)
 _WIDTHS = (2, 4, 8)
 _MOST_UNITS = 256
 _WARPS = (1, 2, 3, 4, 6, 8, 12)  # along one axis of a GEMM
+_WGMMA_WARPS = [(4, 1), (8, 1), (4, 2)]
+_MOST_TEAM_SPLIT = 8  # beyond it, the accumulators that teams send hold each other up
+_MOST_WGMMAS = 72  # of a warp in an iteration; with more, their addresses spill
+_WINDOW_BYTES, _LEAST_STAGES, _MOST_STAGES = 12 * 1024, 3, 8  # of wgmma's operand, in shared memory
 _BYTES_IN_FLIGHT = 48 * 1024  # for a block without a GEMM: about twice what hides an SM's latency to DRAM
 _Group = tuple[int, int, int]
 _FIELDS = [field.name for field in fields(Tiling)]
 
 
 def tables(workload: Workload, limits: Limits) -> Iterator[Tiling]:
-    """Every sensible tiling that the GPU can run: one table for each route, and one of interleaved tiles."""
+    """Every sensible tiling that the GPU can run: some tables for each route."""
     for route in ("block", "cluster", "l2") if limits.cooperative else ("block", "cluster"):
         if groups := list(_groups(workload, route, limits)):
             bare = (_gemm_blocks if workload.gemms else _elementwise_blocks)(workload, route, groups, limits)
@@ -31,6 +35,9 @@ def tables(workload: Workload, limits: Limits) -> Iterator[Tiling]:
                 fitting = (with_pipeline, with_matrix, with_matrices)[min(2, workload.gemms)](table, limits)
                 if np.size(fitting.units):
                     yield fitting
+            if _may_overlap(workload, limits):
+                overlapping = _overlapping(workload, route, groups, limits)
+                yield from (table for table in overlapping if np.size(table.units))
 
 
 def select(table: Tiling, rows: Table | int) -> Tiling:
@@ -182,14 +189,8 @@ def _gemm_blocks(workload: Workload, route: str, groups: Sequence[_Group], limit
         workload, route, blocks, units, split_k, sequences, warps_m, warps_k, 0, cell_warps=cell_warps
     )
 
-    # A thread takes the fewest units with which the cell's warps cover the tile.
-    team, width, is_wasteful = where(cell_warps > 0, 32 * cell_warps, table.mma_threads), 0, 0
-    for narrower in reversed(_WIDTHS):
-        option = replace(table, width=narrower)
-        covers = _covers(option, team)
-        width = where(covers, narrower, width)
-        is_wasteful = where(covers, (cell_warps == 8) & _covers(option, 128), is_wasteful)
-
+    width = _narrowest(table, where(cell_warps > 0, 32 * cell_warps, table.mma_threads))
+    is_wasteful = (cell_warps == 8) & (width == _narrowest(table, 128))
     is_sensible = (width > 0) & np.logical_not(is_wasteful)
     if not workload.shapes:  # each of those gets a layout of its own
         has_operand = (warps_k - 1) * table.chunks * CHUNK_WORDS < table.senders * table.own_words
@@ -198,9 +199,65 @@ def _gemm_blocks(workload: Workload, route: str, groups: Sequence[_Group], limit
     return select(replace(table, width=width), np.flatnonzero(is_sensible))
 
 
+def _may_overlap(workload: Workload, limits: Limits) -> bool:
+    """Teams and wgmma need warps that trade registers, and are for a step that is one GEMM and a cell."""
+    is_plain = workload.gemms == 1 and not (workload.inputs or workload.reductions)
+    return limits.architecture == 90 and is_plain and workload.itemsize == 2
+
+
+def _overlapping(
+    workload: Workload, route: str, groups: Sequence[_Group], limits: Limits
+) -> Iterator[Tiling]:
+    """Tables for large batches, in which one tile's GEMM runs beside another's cell."""
+    backward, groups = workload.backward, [group for group in groups if group[0] > 1]
+    if route == ("cluster" if backward else "block") or not groups:
+        return
+    # A kind is: whether it has wgmma; its groups; (warps_m, warps_k); and (sequences, teams, cell warps).
+    if route == "l2":
+        layouts = [(1, 4), (1, 8)] if backward else [(1, 4), (2, 2), (2, 4)]
+        unsplit = [group for group in groups if group[2] == 1]
+        pairs = [group for group in groups if group[2] <= 1 + backward]
+        kinds = [(False, unsplit, layouts, [(8, 2, 8), (16, 2, 8)])]
+        kinds += [
+            (True, pairs, _WGMMA_WARPS, [(size, 1, warps) for size in (16, 24, 32) for warps in (4, 8)])
+        ]
+    else:
+        groups = [group for group in groups if group[2] <= _MOST_TEAM_SPLIT]
+        kinds = [(False, groups, [(4, 1), (8, 1)], [(8, 2, 8), (8, 3, 8), (16, 2, 8)])]
+        kinds += [(True, groups, _WGMMA_WARPS[:2], [(16, 2, 8), (24, 2, 8)])] * (not backward)
+    for wgmma, own_groups, warps, cells in (kind for kind in kinds if kind[1]):
+        columns = _product(own_groups, warps, cells)
+        blocks, units, split_k, warps_m, warps_k, sequences, teams, cell_warps = columns
+        table = Tiling(workload, route, blocks, units, split_k, sequences, warps_m, warps_k, 0, stages=2)
+        interleaved = wgmma and route == "l2"
+        table = replace(table, interleaved=interleaved, cell_warps=cell_warps, wgmma=wgmma, teams=teams)
+        width = _narrowest(table, cell_warps // teams * 32)
+        is_sensible = (width > 0) & _has_accumulators(table) & (table.m_tiles * sequences <= 96)
+        if wgmma:
+            is_sensible &= 2 * table.m_tiles * table.chunks <= _MOST_WGMMAS
+        yield _resident(select(replace(table, width=width), np.flatnonzero(is_sensible)), limits)
+
+
+def _resident(table: Tiling, limits: Limits) -> Tiling:
+    """Those that hold the whole matrix. What shared memory is left goes to wgmma's operand from L2."""
+    table = replace(table, window=_window(table, 8), operand_stages=int(not table.courier_threads))
+    held = minimum(table.chunks, _register_room(table, table.window, limits))
+    table = replace(table, register_chunks=held, shared_chunks=table.chunks - held)
+    free = limits.shared_bytes - table.shared_bytes
+    fits = (held >= 0) & (free >= 0) & (table.cell_demand <= minimum(THREAD_REGISTERS, table.cell_registers))
+    if table.courier_threads:
+        most = maximum(1, minimum(_WINDOW_BYTES, free // _LEAST_STAGES) * table.chunks // table.slice_bytes)
+        table = replace(table, window=ceil_div(table.chunks, ceil_div(table.chunks, most)))
+        table = replace(table, operand_stages=minimum(_MOST_STAGES, free // table.window_bytes))
+        fits &= table.operand_stages >= _LEAST_STAGES
+    return select(table, np.flatnonzero(fits))
+
+
 def _has_accumulators(table: Tiling) -> Any:
-    """Whether every warp has some."""
-    return (table.warps_m - 1) * table.m_tiles * 16 < table.split_k * table.own_accumulators
+    """Whether every warp has some, or every four that share a wgmma."""
+    return (
+        table.warps_m - (4 if table.wgmma else 1)
+    ) * table.m_tiles * 16 < table.split_k * table.own_accumulators
 
 
 def _elementwise_blocks(workload: Workload, route: str, groups: Sequence[_Group], limits: Limits) -> Tiling:
@@ -218,6 +275,14 @@ def _product(*axes: Sequence[int | tuple[int, ...]]) -> list[Any]:
         for axis, chosen in zip(axes, choices, strict=True)
         for column in np.array(axis).reshape(len(axis), -1).T
     ]
+
+
+def _narrowest(table: Tiling, threads: int) -> int:
+    """The least width with which so many threads can run the cell for a tile, or 0."""
+    width = 0
+    for narrower in reversed(_WIDTHS):
+        width = where(_covers(replace(table, width=narrower), threads), narrower, width)
+    return width
 
 
 def _covers(table: Tiling, threads: int) -> Any:

@@ -72,7 +72,8 @@ def _finalists(workload: Workload, limits: Limits) -> list[tuple[Tiling, Cost]]:
     found = []
     for table in tables(workload, limits):
         cost = cost_of(table)
-        sizes = table.tile_sequences, table.units, table.split_k, table.width * (not workload.gemms)
+        width = table.width * (not workload.gemms)
+        sizes = table.tile_sequences, table.units, table.split_k, table.teams, width
         kinds: Any = np.ravel_multi_index(sizes, [np.max(size) + 1 for size in sizes])
         firsts, is_kept = np.diff(np.sort(kinds), prepend=-1) > 0, np.zeros(len(kinds), bool)
         iteration = cost.iteration + cost.contention * limits.sms

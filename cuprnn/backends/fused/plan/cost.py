@@ -12,6 +12,7 @@ from cuprnn.backends.fused.plan.tiling import SM_REGISTERS, Tiling
 from cuprnn.backends.fused.plan.workload import Limits
 
 _SM_THREADS, _SM_BLOCKS = 1536, 16  # the least of any GPU from sm_80 on
+_UNCROWDED_KIB = 144  # of wgmma's matrix in shared memory
 _RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 
 
@@ -62,12 +63,14 @@ class Cost(NamedTuple):
 
 def spread(tiling: Tiling, cost: Cost, sequences: int, chains: int, limits: Limits) -> Plan:
     """The plan for a batch. A table of tilings and a column of batch sizes give a plan for each pair."""
-    tiles, room = ceil_div(sequences, tiling.tile_sequences), _resident_groups(tiling, limits)
+    tiles, room = ceil_div(sequences, tiling.teams * tiling.tile_sequences), _resident_groups(tiling, limits)
+    # Here the teams that share some blocks count as one group, and their tiles as one.
     if tiling.route != "l2":
         # These groups wait for nobody outside their cluster, so the GPU may run them in waves.
         iterations = ceil_div(tiles * chains, room)
         busy_blocks = minimum(room, tiles * chains) * tiling.group_blocks
-        return Plan(tiling, tiles, chains, iterations, busy_blocks, cost.step_time(iterations, busy_blocks))
+        time = cost.step_time(iterations, busy_blocks)
+        return Plan(tiling, tiling.teams * tiles, chains, iterations, busy_blocks, time)
     side_by_side = minimum(chains, room)
     turns = ceil_div(tiles, room // side_by_side)
     groups = ceil_div(tiles, turns)
@@ -78,7 +81,7 @@ def spread(tiling: Tiling, cost: Cost, sequences: int, chains: int, limits: Limi
         time = where(turns > 1, time, rates.LONE_TILE_SLOWDOWN * time)
     else:
         time = where(turns > 1, math.inf, time)
-    return Plan(tiling, groups, side_by_side, iterations, busy_blocks, time)
+    return Plan(tiling, tiling.teams * groups, side_by_side, iterations, busy_blocks, time)
 
 
 def _resident_groups(tiling: Tiling, limits: Limits) -> int:
@@ -97,6 +100,8 @@ def _blocks_per_sm(tiling: Tiling, limits: Limits) -> int:
 
 
 def cost_of(tiling: Tiling) -> Cost:
+    if tiling.courier_threads:
+        return _piped_cost(tiling)
     own = _iteration_time(tiling)
     lone = _iteration_time(replace(tiling, interleaved=False, stages=2)) if tiling.interleaved else own
     return Cost(*own, *lone)
@@ -105,7 +110,7 @@ def cost_of(tiling: Tiling) -> Cost:
 def _iteration_time(tiling: Tiling) -> tuple[float, float]:
     """On an idle GPU, and more for each block that is at work."""
     workload = tiling.workload
-    tape = tiling.tile_sequences * tiling.units * ((workload.gates + 1) * workload.itemsize / 1024)
+    tape = _tape_kib(tiling)
     time = _cell_time(tiling) + _exposed(rates.TAPE_KIB, tiling) * tape
     contention = _exposed(rates.TAPE_KIB_CONTENTION, tiling) * tape
     if not workload.gemms:  # several blocks share an SM, and the loop waits for DRAM
@@ -118,10 +123,51 @@ def _iteration_time(tiling: Tiling) -> tuple[float, float]:
         in_cluster = tiling.route != "l2" and tiling.group_blocks > 1
         time += rates.ROUNDS_TAPE_KIB * (tape + staged) + rates.CLUSTER_ROUND * workload.gemms * in_cluster
     if workload.heavy:
-        time += rates.HEAVY_OPERATION * workload.heavy * tiling.width * ceil_div(tiling.cell_threads, 128)
+        time += tiling.teams * _heavy_time(tiling)
+    if np.any(tiling.teams > 1):
+        time += (tiling.teams - 1) * maximum(rates.TEAM, _team_time(tiling))
     if workload.inputs:
         time += _inside_time(tiling)
     return time, contention + rates.STREAMED_KIB_CONTENTION * streamed
+
+
+def _tape_kib(tiling: Tiling) -> float:
+    workload = tiling.workload
+    return tiling.tile_sequences * tiling.units * ((workload.gates + 1) * workload.itemsize / 1024)
+
+
+def _heavy_time(tiling: Tiling) -> float:
+    return rates.HEAVY_OPERATION * tiling.workload.heavy * tiling.width * ceil_div(tiling.cell_threads, 128)
+
+
+def _team_time(tiling: Tiling) -> float:
+    """What each further team adds to an iteration."""
+    time = rates.TEAM_TAPE_KIB * _tape_kib(tiling)
+    time += rates.TEAM_SHARED_KIB / 1024 * tiling.shared_chunks * tiling.chunk_bytes
+    if tiling.wgmma:
+        return time
+    read = tiling.slice_bytes * tiling.warps_m / 1024
+    time += rates.TEAM_L2 + rates.TEAM_L2_KIB * read if tiling.route == "l2" else rates.TEAM_SHARED_KIB * read
+    return time + rates.EXPOSED_TEAM_MMA * _mma_time(tiling)
+
+
+def _piped_cost(tiling: Tiling) -> Cost:
+    """Of wgmma with its operand through L2. Two tiles take hardly longer than one."""
+    matrix, operand, sequences = tiling.matrix_bytes / 1024, tiling.slice_bytes / 1024, tiling.tile_sequences
+    scattered = (tiling.split_k > 1) * sequences * tiling.split_k * tiling.own_accumulators / 256
+    crowding = maximum(0.0, tiling.shared_chunks * tiling.chunk_bytes / 1024 - _UNCROWDED_KIB)
+
+    def time(end: int) -> float:
+        work = rates.PIPED_MATRIX_KIB[end] * matrix + rates.PIPED_OPERAND_KIB[end] * operand
+        work += rates.PIPED_SCATTER_KIB[end] * scattered + rates.PIPED_SEQUENCE[end] * sequences
+        work += rates.PIPED_TAPE_KIB[end] * _tape_kib(tiling) + rates.PIPED_WIDTH[end] * tiling.width
+        work += rates.PIPED_CROWDING_KIB[end] * crowding
+        slowdown = where(tiling.units * tiling.workload.itemsize % 64 > 0, rates.NARROW_PIPED_SLOWDOWN, 1.0)
+        return slowdown * (rates.PIPED[end] + work + _heavy_time(tiling))
+
+    windows = ceil_div(tiling.chunks, tiling.window)
+    copying = windows * maximum(rates.PIPED_COPY, rates.PIPED_COPY_LATENCY / tiling.operand_stages)
+    return Cost(maximum(time(0), maximum(copying, rates.WGMMA_MATRIX_KIB * matrix)), 0, time(1), 0)
 
 
 def gemm_time(part: Tiling) -> float:

@@ -73,6 +73,26 @@ TAPE_KIB_CONTENTION = (0.000129, 0.0, 0.0)
 LATE_INPUTS = (0.303, 0.998, 0.0)  # with one stage, they are not copied ahead
 INSIDE_MMA = (0.008, 0.002, 0.0)
 
+# What each further team adds to an iteration, on an H200.
+TEAM = 0.21  # the least
+TEAM_TAPE_KIB = 0.0404
+TEAM_SHARED_KIB = 0.0029
+TEAM_L2 = 0.147
+TEAM_L2_KIB = 0.00512
+
+# wgmma with its operand through L2, on an H200: an iteration among many, and a step of two tiles.
+PIPED = (0.2, 1.08)
+PIPED_MATRIX_KIB = (0.00147, 0.00512)
+PIPED_CROWDING_KIB = (0.012, 0.004)  # of the matrix in shared memory, beyond what leaves the cell time there
+PIPED_OPERAND_KIB = (0.00703, 0.0214)
+PIPED_SCATTER_KIB = (0.0231, 0.0664)
+PIPED_SEQUENCE = (0.0125, 0.0289)
+PIPED_TAPE_KIB = (0.028, 0.0)
+PIPED_WIDTH = (0.0586, 0.0123)
+PIPED_COPY = 0.107  # these three bound an iteration from below
+PIPED_COPY_LATENCY = 0.72
+WGMMA_MATRIX_KIB = 0.005
+
 # A launch of the persistent loop.
 LOOP_LAUNCH = 7.0
 MATRIX_LOAD_BYTE = 2e-5  # for one block
@@ -127,6 +147,8 @@ SCAN_SLOWEST_DOUBLE = 25
 
 # Factors, which have no unit.
 LONE_TILE_SLOWDOWN = 1.3  # an interleaved tiling has one stage, so a tile that is alone waits for its inputs
+NARROW_PIPED_SLOWDOWN = 1.2  # where a block's part of a slot of the tape is no multiple of 64 bytes
+EXPOSED_TEAM_MMA = 0.347  # the share of its MMAs that the other teams do not hide
 LARGE_SLOWDOWN = 1.26  # of an iteration of the persistent loop, at the sizes of the tiled one
 LARGE_INTERLEAVED_SLOWDOWN = 1.07
 BESIDE_CUDNN_SLOWDOWN = 1.3  # the same in one figure, at the sizes where cuDNN may win

@@ -16,6 +16,7 @@ from cuprnn.backends.fused.plan.workload import GemmShape, Workload
 
 CHUNK_WORDS = 16  # the depth of two MMAs
 SM_REGISTERS, THREAD_REGISTERS = 65536, 255  # on every GPU from sm_80 on
+_COURIER_REGISTERS = 32
 _REGISTER_MARGIN = 25  # by which the estimates of registers are on the safe side
 
 
@@ -55,6 +56,9 @@ class Tiling:
         ring_slots: Steps after which the ring buffer in L2 comes round.
         cell_warps: Specialised warps that only run the cell. With none, the MMA warps run it too.
         wavefront: Whether the chains are the layers of a stack.
+        wgmma: Whether it multiplies with wgmma, which reads the operand from shared memory.
+        teams: Groups that share the same blocks. Each has its own cell warps, and the MMA warps serve all.
+        operand_stages: Windows of the operand that shared memory holds, where wgmma's comes through L2.
         layouts: For each of the workload's `shapes`. `split_k` is then that of the GEMMs which split at all.
     """
 
@@ -75,6 +79,9 @@ class Tiling:
     ring_slots: int = 8
     cell_warps: int = 0
     wavefront: bool = False
+    wgmma: bool = False
+    teams: int = 1
+    operand_stages: int = 1
     layouts: tuple[Layout, ...] = ()
 
     def settings(self) -> dict[str, int | str]:
@@ -83,6 +90,7 @@ class Tiling:
         derived = "row_lanes", "shared_bytes", "launch_registers", "cell_registers", "mma_registers"
         layouts = (",".join(str(getattr(part, name)) for name in Layout._fields) for part in self.parts)
         found = {name: getattr(self, name) for name in (*chosen, *derived)}
+        found["courier_registers"] = _COURIER_REGISTERS
         return found | {"layouts": ",".join(f"{{{own}}}" for own in layouts)}
 
     @cached_property
@@ -119,7 +127,12 @@ class Tiling:
 
     @cached_property
     def block_threads(self) -> int:
-        return self.mma_threads + 32 * self.cell_warps
+        return self.mma_threads + 32 * self.cell_warps + self.courier_threads
+
+    @property
+    def courier_threads(self) -> int:
+        """Those that bring wgmma's operand from L2."""
+        return 128 * (self.wgmma and self.route == "l2")
 
     # The GEMM.
 
@@ -229,11 +242,12 @@ class Tiling:
             resident = resident + 2 * self._ring_bytes
         if self.workload.reductions and self.route != "l2":
             resident = resident + 32 * self.group_blocks * self.tile_sequences
-        return sum((part._gemm_bytes for part in self.parts), resident) if self.workload.gemms else resident
-
-    @property
-    def _gemm_bytes(self) -> int:
-        return self.shared_chunks * self.chunk_bytes + self._operand_bytes + self._accumulator_bytes
+        if not self.workload.gemms:
+            return resident
+        # Each team has all but the matrix. wgmma's factors start at multiples of 512 bytes.
+        own = sum((part._operand_bytes + part._accumulator_bytes for part in self.parts), resident)
+        matrices = sum(part.shared_chunks * part.chunk_bytes for part in self.parts)
+        return matrices + self.teams * (own + 640 * self.wgmma) + 1536 * self.wgmma
 
     @cached_property
     def _ring_bytes(self) -> int:
@@ -248,9 +262,14 @@ class Tiling:
     def _operand_bytes(self) -> int:
         """It has an odd number of chunks in a row, against bank conflicts."""
         if self.route == "l2":
-            return 0
-        buffers = 1 if self.workload.shapes else 2
-        return buffers * self.tile_sequences * (self.chunks * self.warps_k | 1) * (CHUNK_WORDS * 4)
+            return self.wgmma * self.operand_stages * self.window_bytes
+        buffers, chunks = 1 if self.workload.shapes else 2, self.chunks * self.warps_k | (not self.wgmma)
+        return buffers * self.tile_sequences * chunks * (CHUNK_WORDS * 4)
+
+    @property
+    def window_bytes(self) -> int:
+        """Of the operand, over all of a block's warps."""
+        return self.tile_sequences * self.window * self.warps_k * (CHUNK_WORDS * 4)
 
     @property
     def _accumulator_bytes(self) -> int:
@@ -274,16 +293,24 @@ class Tiling:
     @cached_property
     def mma_registers(self) -> int:
         rest = self.launch_registers * self.block_threads - self.cell_demand * 32 * self.cell_warps
+        rest = rest - _COURIER_REGISTERS * self.courier_threads
         traded = minimum(THREAD_REGISTERS, rest // self.mma_threads) // 8 * 8
         return where(self._trades_registers, traded, self.launch_registers)
 
     @cached_property
     def cell_demand(self) -> int:
         """An estimate of the registers that the cell needs."""
-        return padded(self._lasting_registers + self.width * self.workload.passing)
+        passing = self.width * self.workload.passing
+        # Where the matrix needs every register, the compiler runs a light cell on half its units at once.
+        is_lean = (self.wgmma | (self.teams > 1)) & (not self.workload.heavy)
+        lean = maximum(passing, 11 * self.width) // 2
+        lean = lean + (12 * (self.width < 8) if self.interleaved else 12 + 8 * self.workload.backward)
+        return padded(self._lasting_registers + where(is_lean, lean, passing))
 
     def mma_demand(self, window: int) -> int:
         """An estimate of the registers that an MMA thread needs beside the matrix, with such a window."""
+        if self.wgmma:
+            return padded(4 * self.m_tiles * self.n_tiles) + 32
         gemm, operand = self._gemm_demand(window), self._operand_demand(window)
         cell = self.width * self.workload.passing
         specialised = gemm + 20 + 4 * (self.split_k > 1) + 6 * self.interleaved

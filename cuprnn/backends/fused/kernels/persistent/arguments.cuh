@@ -53,6 +53,7 @@ struct Arguments {
   const Word* flags;                                         // (E, D, N) of `Flag`
   Words<4>* fragments;  // (S, GROUP_BLOCKS, each GEMM's (MATRIX_CHUNKS, M_TILES, 2, THREADS))
   Word* operand_rings;  // (S, tiles, RING_SLOTS, each GEMM's (SPLIT_K, SLICE_WORDS))
+  Word* counters;       // (S, tiles, SPLIT_K, COUNTER_WORDS) of the operands that have been sent
   Word* total_rings;    // (S, groups, RING_SLOTS, TILE_SEQUENCES, GROUP_BLOCKS, 4)
   Units* parked;        // (S, tiles, GROUP_BLOCKS, CARRIED, CELL_THREADS) of interleaved tiles
   float* resting;       // (S, B, STATE_BLOCKS, PITCH) the states between two waves

@@ -4,7 +4,7 @@
 #include "persistent/accumulators.cuh"
 #include "persistent/feeder.cuh"
 #include "persistent/inputs.cuh"
-#include "persistent/operand.cuh"
+#include "persistent/piped_operand.cuh"
 #include "persistent/rounds.cuh"
 #include "persistent/row_totals.cuh"
 #include "persistent/weight_sums.cuh"
@@ -12,24 +12,25 @@
 using OwnFeeder = Either<FEEDS_INSIDE, Feeder, NoFeeder>;
 using OwnSums = Either<SUMS_INSIDE, WeightSums, NoWeightSums>;
 
-// A step's only GEMM. Warps that run the cell `send` an operand, and `receive` the product that `multiply`
-// makes of it.
-class Gemm {
+// A group's way to a step's only GEMM. Warps that run the cell `send` an operand, and `receive` the product
+// that `multiply` makes of it.
+class Channels {
   using L = Layout<0>;
 
  public:
+  using Operands = Either<HAS_COURIERS, PipedOperand<L>, OperandChannel<L>>;
+
   struct Shared {
-    Matrix<L>::Shared matrix;
-    OperandChannel<L>::Shared operand;
+    Operands::Shared operand;
     AccumulatorChannel<L>::Shared accumulators;
     Roles::Shared roles;
     OwnFeeder::Shared feeder;
     OwnSums::Shared sums;
   };
 
-  INLINE Gemm(const Coords& coords, Shared& shared)
-      : roles(coords, shared.roles),
-        matrix(coords, shared.matrix),
+  INLINE Channels(const Coords& coords, Shared& shared)
+      : coords(coords),
+        roles(coords, shared.roles),
         operands(coords, shared.operand),
         accumulators(coords, shared.accumulators),
         feeder(coords, shared.feeder),
@@ -53,7 +54,7 @@ class Gemm {
 
   INLINE void end_turn() { turn++; }
 
-  INLINE void multiply(const Iteration& next) {
+  INLINE void multiply(const MatrixOf<L>& matrix, const Iteration& next) {
     constexpr bool OVERLAPS_CELL = SPECIALISED && INTERLEAVED;
     L::Accumulators own;
     const auto start = [&] { feeder.start(turn, matrix, own); };
@@ -67,6 +68,13 @@ class Gemm {
     roles.signal_accumulators();
     if constexpr (!INTERLEAVED) operands.acquire(turn);
     sums.add(turn - 1);
+  }
+
+  // The MMA warps' part of an iteration, if they serve several teams.
+  INLINE void serve(const MatrixOf<L>& matrix, int count) {
+    move_to(coords.iteration_of(count));
+    end_turn();
+    if (count <= coords.first_length) multiply(matrix, {});
   }
 
   INLINE Sums receive() {
@@ -84,13 +92,29 @@ class Gemm {
   INLINE void finish(const Iteration& last) { sums.add(last.length - 1), sums.store_all(); }
 
  private:
+  const Coords& coords;
   Roles roles;
-  Matrix<L> matrix;
-  OperandChannel<L> operands;
+  Operands operands;
   AccumulatorChannel<L> accumulators;
   OwnFeeder feeder;
   OwnSums sums;
   int tile = 0, turn = -1;  // the last operand that was sent
+};
+
+class Gemm : public Channels {
+ public:
+  struct Shared {
+    MatrixOf<Layout<0>>::Shared matrix;
+    Channels::Shared channels[TEAMS];
+  };
+
+  INLINE Gemm(const Coords& coords, Shared& shared)
+      : Channels(coords, shared.channels[coords.team]), matrix(coords, shared.matrix) {}
+
+  INLINE void multiply(const Iteration& next) { Channels::multiply(matrix, next); }
+
+ private:
+  MatrixOf<Layout<0>> matrix;
 };
 
 // For a cell without a recurrent matrix, and for ONE_STEP. Backward, its GEMM then adds to the result.
@@ -127,8 +151,8 @@ using Recurrence = Either<(LOOP_GEMMS > 1), Rounds<LOOP_GEMMS>, Either<LOOP_GEMM
 struct Context : Recurrence {
   struct Shared {
     Recurrence::Shared recurrence;
-    Stage stages[STAGES];
-    RowTotals::Shared totals;
+    Stage stages[TEAMS][STAGES];
+    RowTotals::Shared totals[TEAMS];
   };
   static_assert(sizeof(Shared) <= SET_SHARED_BYTES);
 
@@ -136,7 +160,7 @@ struct Context : Recurrence {
   RowTotals totals;
 
   INLINE explicit Context(const Coords& coords, Shared& shared = shared_memory<Shared>())
-      : Recurrence(coords, shared.recurrence), coords(coords), totals(coords, shared.totals) {
+      : Recurrence(coords, shared.recurrence), coords(coords), totals(coords, shared.totals[coords.team]) {
     Roles::sync_peers();
     start(coords);
   }

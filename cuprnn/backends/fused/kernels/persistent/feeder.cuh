@@ -16,13 +16,14 @@ class Feeder {
   INLINE Feeder(const Coords& coords, Shared& ring)
       : coords(coords), ring(ring), x(coords.args.chain_at(coords.chain).x) {
     if (!coords.runs_cell()) return;
-    fetch(coords.iteration_of(coords.group, -1));
+    fetch(coords.iteration_of(-1));
     end_copies(), wait_for_copies<0>();
   }
 
   INLINE void fetch(const Iteration& later) const { ring.fetch(coords, later, later.count + 1, x, INPUTS); }
 
-  INLINE void start(int count, const Matrix<L>& matrix, L::Accumulators& accumulators) const {
+  template <class Matrix>
+  INLINE void start(int count, const Matrix& matrix, L::Accumulators& accumulators) const {
     const int first = L::warp_k(coords.thread) * L::X_CHUNKS * CHUNK_BYTES + coords.lane % 4 * 16;
     const char* lines[N_TILES];
     EACH(n, N_TILES) lines[n] = ring.line(count, 8 * n + coords.lane / 4) + first;
@@ -52,7 +53,7 @@ struct NoFeeder {
   struct Shared {};
   INLINE NoFeeder(const Coords&, Shared&) {}
   INLINE void fetch(const Iteration&) const {}
-  INLINE void start(int, const Matrix<Layout<0>>&, Layout<0>::Accumulators& accumulators) const {
+  template <class Matrix> INLINE void start(int, const Matrix&, Layout<0>::Accumulators& accumulators) const {
     clear(accumulators);
   }
 };

@@ -12,6 +12,12 @@ template <int TILES> INLINE void clear(float (&accumulators)[TILES][N_TILES][4])
       EACH(i, 4) accumulators[m][n][i] = 0;
 }
 
+// (MATRIX_CHUNKS, CHUNK_FRAGMENTS, THREADS) in global memory, from this thread's first.
+template <class L> INLINE const Words<4>* fragments_of(const Coords& coords) {
+  return coords.args.fragments + L::FIRST_FRAGMENT + coords.thread - L::FIRST_THREAD +
+         Index(coords.chain * GROUP_BLOCKS + coords.rank) * LastLayout::END_FRAGMENT;
+}
+
 template <class L> class Matrix {
   using Accumulators = typename L::Accumulators;
 
@@ -21,9 +27,7 @@ template <class L> class Matrix {
   };
 
   INLINE Matrix(const Coords& coords, Shared& shared)
-      : in_global(coords.args.fragments + L::FIRST_FRAGMENT + coords.thread - L::FIRST_THREAD +
-                  Index(coords.chain * GROUP_BLOCKS + coords.rank) * LastLayout::END_FRAGMENT),
-        in_shared(shared.fragments + coords.thread - L::FIRST_THREAD) {
+      : in_global(fragments_of<L>(coords)), in_shared(shared.fragments + coords.thread - L::FIRST_THREAD) {
     if (!coords.runs_mma || !L::multiplies(coords.thread)) return;
     // Each thread reads back only what it wrote, so no barrier follows.
     for (int i = 0; i < L::SHARED_CHUNKS * L::CHUNK_FRAGMENTS; i++)
@@ -92,6 +96,6 @@ template <class L> class Matrix {
   }
 
   Words<4> in_registers[at_least(1, HELD)];
-  const Words<4>* const in_global;  // (MATRIX_CHUNKS, CHUNK_FRAGMENTS, THREADS), from this thread's first
-  Words<4>* const in_shared;        // (SHARED_CHUNKS, CHUNK_FRAGMENTS, THREADS), likewise
+  const Words<4>* const in_global;
+  Words<4>* const in_shared;  // (SHARED_CHUNKS, CHUNK_FRAGMENTS, THREADS), from this thread's first
 };

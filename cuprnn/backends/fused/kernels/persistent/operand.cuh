@@ -1,7 +1,7 @@
 // How the operand gets from the threads that own its units to the warps that multiply it.
 #pragma once
 
-#include "persistent/matrix.cuh"
+#include "persistent/group_matrix.cuh"
 #include "persistent/signals.cuh"
 
 constexpr int PIECE_WORDS = at_most(4, PACKED_WORDS);
@@ -26,45 +26,54 @@ template <class L, class Use> INLINE void for_pieces(const Coords& coords, const
 // Through shared memory: the block's own, or that of every block in the cluster.
 template <class L> class SharedOperand {
   // 16 words past a multiple of 32, so that the two rows that a quarter warp reads use different banks.
-  static constexpr int ROW_WORDS = (L::BLOCK_CHUNKS | 1) * CHUNK_WORDS;
+  static constexpr int ROW_WORDS = (L::BLOCK_CHUNKS | !WGMMA) * CHUNK_WORDS,
+                       WORDS = TILE_SEQUENCES * ROW_WORDS;
 
  public:
-  struct alignas(16) Shared {
-    Word words[OPERAND_BUFFERS][TILE_SEQUENCES][ROW_WORDS];
+  struct alignas(WGMMA ? 512 : 16) Shared {
+    Word words[OPERAND_BUFFERS][WORDS];
     MbarrierPair mbarriers;
   };
 
   INLINE SharedOperand(const Coords& coords, Shared& shared) : coords(coords), shared(shared) {
     if (!coords.runs_mma) return;
-    for (int i = coords.thread; i < OPERAND_BUFFERS * TILE_SEQUENCES * ROW_WORDS; i += MMA_THREADS)
-      (&shared.words[0][0][0])[i] = 0;
+    for (int i = coords.thread; i < OPERAND_BUFFERS * WORDS; i += MMA_THREADS) (&shared.words[0][0])[i] = 0;
     if constexpr (L::BROADCASTS)
       if (coords.thread == 0) shared.mbarriers.init();
   }
 
   INLINE void send(int, int turn, const Operand& operand) {
     if (!coords.owner) return;
-    Word* const own = shared.words[buffer_of<OPERAND_BUFFERS>(turn)][coords.tile_sequence] +
-                      coords.rank / L::SPLIT_K * L::OWN_WORDS;
+    Word* const words = shared.words[buffer_of<OPERAND_BUFFERS>(turn)];
+    const int sequence = coords.tile_sequence, first = coords.rank / L::SPLIT_K * L::OWN_WORDS;
     for_pieces<L>(coords, operand, [&](int word, const Piece& piece) {
-      if constexpr (!L::BROADCASTS) store(own + word, piece);
+      Word* const own =
+          WGMMA ? words + in_operand(sequence, first + word) : words + sequence * ROW_WORDS + first + word;
+      if constexpr (!L::BROADCASTS) store(own, piece);
       else
         EACH(i, GROUP_BLOCKS)
-          store_to_peer((coords.rank + i + 1) % GROUP_BLOCKS, own + word, shared.mbarriers.of(turn), piece);
+          store_to_peer((coords.rank + i + 1) % GROUP_BLOCKS, own, shared.mbarriers.of(turn), piece);
     });
     if constexpr (L::BROADCASTS)
       shared.mbarriers.expect(turn, TILE_SEQUENCES * L::BLOCK_WORDS * sizeof(Word));
   }
 
   template <class Restart>
-  INLINE void multiply(int, int turn, const Matrix<L>& matrix, typename L::Accumulators& accumulators,
+  INLINE void multiply(int, int turn, const MatrixOf<L>& matrix, typename L::Accumulators& accumulators,
                        Restart) {
-    const Word* const words = shared.words[turn & OPERAND_BUFFERS - 1][coords.lane / 4] +
+    const Word* const slice = shared.words[turn & OPERAND_BUFFERS - 1];
+    const Word* const words = slice + coords.lane / 4 * ROW_WORDS +
                               L::warp_k(coords.thread) * L::CHUNKS * CHUNK_WORDS + coords.lane % 4 * 4;
     if constexpr (L::BROADCASTS) shared.mbarriers.wait(turn);
-    matrix.multiply(accumulators, [&](int chunk, int, OperandChunk& operand) {
-      EACH(n, N_TILES) operand[n] = load<Words<4>>(words + n * 8 * ROW_WORDS + chunk * CHUNK_WORDS);
-    });
+    if constexpr (WGMMA) {
+      publish_shared();
+      matrix.template start<0, L::CHUNKS>(accumulators, factor_at((const char*)slice));
+      matrix.finish(accumulators);
+    } else {
+      matrix.multiply(accumulators, [&](int chunk, int, OperandChunk& operand) {
+        EACH(n, N_TILES) operand[n] = load<Words<4>>(words + n * 8 * ROW_WORDS + chunk * CHUNK_WORDS);
+      });
+    }
   }
 
   INLINE void tidy_up(int, int) {}

@@ -56,22 +56,28 @@ struct Pass {
     }
   }
 
-  // Turns to a tile. Its state is the given one at first, and later the parked one.
-  INLINE void take_up(const Iteration& next, Stage& target) {
+  // Turns to a tile. At first its state is the given one.
+  INLINE void take_up(const Iteration& next) {
     caller = args.batch.caller(at_most(int(args.batch.sequences) - 1, coords.sequence(next)));
-    if (!next.first()) {
-      if constexpr (INTERLEAVED)
-        EACH(block, CARRIED) start_copy(target.parked[block][thread], parked(next, block), true);
-      return;
-    }
+    if (__builtin_expect(!next.first(), 1)) return;
     carried = zeros<CARRIED>();
     for_state(next, [&](int block, int u, int state, Index at) {
       carried[block][u] = coords.resumes() ? resting(next, block)[u] : args.states.read(state, at);
     });
   }
 
-  INLINE void park(const Iteration& done) const {
-    EACH(block, CARRIED) *parked(done, block) = carried[block];
+  // After `done` comes `next`, and `later` finds its state in `target`. With one stage those two are the
+  // same.
+  INLINE void change_tiles(const Iteration& done, const Iteration& next, const Iteration& later,
+                           Stage& target) {
+    const bool stays = next.tile == done.tile, returns = later.tile == done.tile;
+    if (!stays && returns)
+      EACH(block, CARRIED) target.parked[block][thread] = carried[block];
+    if (!stays && !returns)
+      EACH(block, CARRIED) *parked(done, block) = carried[block];
+    if (!returns && !later.first() && (STAGES == 1 || later.tile != next.tile))
+      EACH(block, CARRIED) start_copy(target.parked[block][thread], parked(later, block), true);
+    if (!stays) take_up(next);
   }
 
   INLINE void store_last_state(const Iteration& done) const {

@@ -2,7 +2,7 @@
 // rings.
 #pragma once
 
-#include "persistent/operand.cuh"
+#include "persistent/piped_operand.cuh"
 #include "persistent/row_totals.cuh"
 
 constexpr int PREPARE_THREADS = 256;
@@ -22,15 +22,19 @@ template <class L, bool OF_OPERAND> INLINE UnitOfBlock locate(int place, int fir
   return {block, rank < ranks ? unit_of(first_rank + rank, own_unit) : HIDDEN};
 }
 
+// For two neighbouring accumulators, and the two words of the operand from `in_chunk` on.
 template <class L>
-INLINE Words<4> fragment_of(const Arguments& args, int chain, int rank, int chunk, int index, int thread) {
-  const int lane = thread % 32, warp_k = L::warp_k(thread);
+INLINE Words<4> square_of(const Arguments& args, int chain, int rank, int chunk, int in_chunk, int tile,
+                          int thread) {
+  const int warp_k = L::warp_k(thread);
   const bool of_x = FEEDS_INSIDE && chunk >= L::CHUNKS;
-  const int deep = of_x ? warp_k * L::X_CHUNKS + chunk - L::CHUNKS : warp_k * L::CHUNKS + chunk;
-  const int word = deep * CHUNK_WORDS + lane % 4 * 4 + index % 2 * 2;
+  const int deep = WGMMA  ? chunk * L::WARPS_K + warp_k
+                   : of_x ? warp_k * L::X_CHUNKS + chunk - L::CHUNKS
+                          : warp_k * L::CHUNKS + chunk;
+  const int word = deep * CHUNK_WORDS + in_chunk;
   // Neighbours on either axis have the same rank and block, so one lookup serves them all.
   const auto n =
-      locate<L, false>(L::first_accumulator(thread, index / 2), rank / L::SPLIT_K * L::SPLIT_K, L::SPLIT_K);
+      locate<L, false>(L::first_accumulator(thread, tile), rank / L::SPLIT_K * L::SPLIT_K, L::SPLIT_K);
   const auto k = of_x ? UnitOfBlock{0, word * PER_WORD}
                       : locate<L, true>(word * PER_WORD, rank % L::SPLIT_K * L::SENDERS, L::SENDERS);
   const MatrixBlock part = of_x ? feed_block(n.block) : matrix_block(n.block * OPERAND_BLOCKS + k.block);
@@ -51,6 +55,17 @@ INLINE Words<4> fragment_of(const Arguments& args, int chain, int rank, int chun
   return fragment;
 }
 
+// A lane reads four neighbouring words of the operand, but wgmma takes them in their order.
+template <class L>
+INLINE Words<4> fragment_of(const Arguments& args, int chain, int rank, int chunk, int index, int thread) {
+  const auto square = [&](int word) {
+    return square_of<L>(args, chain, rank, chunk, word, index / 2, thread);
+  };
+  if constexpr (!WGMMA) return square(thread % 4 * 4 + index % 2 * 2);
+  const Words<4> left = square(index % 2 * 8 + thread % 4), right = square(index % 2 * 8 + thread % 4 + 4);
+  return {left[0], left[1], right[0], right[1]};
+}
+
 // That GEMM and the later ones. The thread takes every `stride`th item from `start` on.
 template <int GEMM> INLINE void prepare_gemms(const Arguments& args, Index start, Index stride) {
   using L = Layout<GEMM>;
@@ -61,7 +76,13 @@ template <int GEMM> INLINE void prepare_gemms(const Arguments& args, Index start
         fragment_of<L>(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS, fragment / L::CHUNK_FRAGMENTS,
                        fragment % L::CHUNK_FRAGMENTS, L::FIRST_THREAD + within % L::THREADS);
   }
-  if constexpr (ROUTE == Route::l2)
+  if constexpr (HAS_COURIERS) {
+    const Index slices = args.chains * tile_count(args) * SPLIT_K;
+    for (Index i = start; i < slices; i += stride) args.counters[i * COUNTER_WORDS] = 0;
+    if constexpr (L::BLOCK_WORDS < L::BLOCK_CHUNKS * CHUNK_WORDS)  // nobody ever sends the padding
+      for (Index i = 4 * start; i < 2 * slices * L::SLICE_WORDS; i += 4 * stride)
+        store(args.operand_rings + i, Words<4>{});
+  } else if constexpr (ROUTE == Route::l2)
     for (Index i = 4 * start; i < args.chains * tile_count(args) * RING_SLOTS * L::SLOT_WORDS;
          i += 4 * stride) {
       const int word = i / (8 * CHUNK_WORDS) % L::BLOCK_CHUNKS * CHUNK_WORDS + i % CHUNK_WORDS;

@@ -7,10 +7,11 @@
 // before it asked for, and sends the operand for the next.
 struct Iteration {
   int tile, count, length;
+  int place;  // the tile's, among those that are interleaved
   INLINE bool first() const { return count == 0; }
   INLINE bool last() const { return count == length; }
   INLINE bool exists() const { return count <= length; }
-  INLINE Iteration later(int iterations) const { return {tile, count + iterations, length}; }
+  INLINE Iteration later(int iterations) const { return {tile, count + iterations, length, place}; }
 };
 
 struct Row {
@@ -23,19 +24,27 @@ struct Rows {
   int first, count;
 };
 
-// A thread's coordinates. Its block has a rank within its group.
+// Warps that are left over count to the last team, which has no work for them.
+INLINE int team_of_warp() { return at_most(TEAMS - 1, shuffle(thread_index() / CELL_THREADS, 0)); }
+
+// A thread's coordinates. Its block has a rank within its group. TEAMS groups share the same blocks.
 struct Coords {
   const Arguments& args;
   const bool runs_mma = true, has_cell = true;
-  const int thread = thread_index() - (has_cell ? 0 : 32 * CELL_WARPS);  // among those with its role
+  const int team = TEAMS > 1 && has_cell ? team_of_warp() : 0;
+  // Among those with its role.
+  const int thread = thread_index() - (has_cell ? team * CELL_THREADS : 32 * CELL_WARPS);
   const int lane = thread % 32, warp = thread / 32;
   const int rank = block_index() % GROUP_BLOCKS;
-  const int group = block_index() / GROUP_BLOCKS % int(args.groups);
-  const int chain = block_index() / GROUP_BLOCKS / int(args.groups) + int(args.first_chain);
+  const int group = block_index() / GROUP_BLOCKS * TEAMS % int(args.groups) + team;
+  const int chain = block_index() / GROUP_BLOCKS * TEAMS / int(args.groups) + int(args.first_chain);
   const int direction = WAVEFRONT ? 0 : args.entry_of(chain);
   const int layer = int(args.layer) + WAVEFRONT * chain;
   const bool from_the_end = (direction || args.reversed) != BACKWARD;
   const int done = args.steps_done(chain), all_rows = args.batch.first_row(args.batch.steps);
+  const int first_length = length_of(group);
+  // Each lane knows that of one interleaved tile, since a load would hold up every iteration.
+  const int lane_length = INTERLEAVED ? length_of(group + lane * int(args.groups)) : 0;
 
   const int tile_sequence = thread / ROW_LANES, row_lane = thread % ROW_LANES;
   const int own_unit = row_lane * WIDTH, unit = unit_of(rank, own_unit);
@@ -55,20 +64,23 @@ struct Coords {
   INLINE bool resumes() const { return done > 0; }
   INLINE bool finishes() const { return !WAVEFRONT || done + args.chunk_steps >= args.batch.steps; }
 
-  INLINE Iteration iteration_of(int tile, int count) const {
-    if constexpr (WAVEFRONT) return {tile, count, at_most(args.chunk_steps, args.batch.steps - done)};
-    return {tile, count, args.batch.length(tile * TILE_SEQUENCES)};
-  }
+  // Of the group's first tile.
+  INLINE Iteration iteration_of(int count) const { return {group, count, first_length}; }
 
   // Tiles take turns, so that one's exchange is under way while the others compute.
   INLINE Iteration after(const Iteration& iteration) const {
     if constexpr (!INTERLEAVED) return iteration.later(1);
-    const int tile = iteration.tile + int(args.groups);
-    if (tile < tile_count(args)) {
-      const Iteration shorter = iteration_of(tile, iteration.count);
-      if (shorter.exists()) return shorter;
-    }
-    return iteration_of(group, iteration.count + 1);
+    const int tile = iteration.tile + int(args.groups), place = iteration.place + 1;
+    const int length = __builtin_expect(place < 32, 1) ? shuffle(lane_length, place) : length_of(tile);
+    if (iteration.count <= length) return {tile, iteration.count, length, place};
+    return iteration_of(iteration.count + 1);
+  }
+
+  // Beyond the last tile, a team has no step and an interleaved group no iteration.
+  INLINE int length_of(int tile) const {
+    if ((INTERLEAVED || TEAMS > 1) && tile >= tile_count(args)) return -INTERLEAVED;
+    if constexpr (WAVEFRONT) return at_most(args.chunk_steps, args.batch.steps - done);
+    return args.batch.length(tile * TILE_SEQUENCES);
   }
 
   // The time of the step that this pass takes as its `count`th in the iteration's tile.

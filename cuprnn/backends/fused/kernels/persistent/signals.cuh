@@ -13,7 +13,7 @@ struct MbarrierPair {
   }
   INLINE TransactionBarrier& of(int turn) { return barriers[turn & 1]; }
   INLINE void expect(int turn, int bytes) {
-    if (thread_index() == 0) of(turn).expect(bytes);
+    if ((TEAMS > 1 ? thread_index() % CELL_THREADS : thread_index()) == 0) of(turn).expect(bytes);
   }
   INLINE void wait(int turn) { of(turn).wait(turn >> 1 & 1); }
 };

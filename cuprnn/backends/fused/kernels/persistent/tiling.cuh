@@ -11,16 +11,18 @@ constexpr Route ROUTE = Route::SET_ROUTE;
 constexpr int GROUP_BLOCKS = SET_GROUP_BLOCKS, UNITS = SET_UNITS, SPLIT_K = SET_SPLIT_K,
               TILE_SEQUENCES = SET_TILE_SEQUENCES;
 constexpr int ROW_LANES = SET_ROW_LANES, STAGES = SET_STAGES, RING_SLOTS = SET_RING_SLOTS;
-constexpr bool INTERLEAVED = SET_INTERLEAVED;
+constexpr bool INTERLEAVED = SET_INTERLEAVED, WGMMA = SET_WGMMA;
+constexpr int TEAMS = SET_TEAMS, OPERAND_STAGES = SET_OPERAND_STAGES;
 
 constexpr int CELL_WARPS = SET_CELL_WARPS;
 constexpr bool SPECIALISED = CELL_WARPS > 0;
 
 constexpr int OWNERS = TILE_SEQUENCES * ROW_LANES;  // the threads that have units
 constexpr int MMA_THREADS = LOOP_GEMMS ? 32 * SET_WARPS_M * SET_WARPS_K : ceil_div(OWNERS, 32) * 32;
-constexpr int BLOCK_THREADS = 32 * CELL_WARPS + MMA_THREADS;
+constexpr bool HAS_COURIERS = WGMMA && ROUTE == Route::l2;  // four more warps, which bring the operand
+constexpr int BLOCK_THREADS = 32 * CELL_WARPS + MMA_THREADS + 128 * HAS_COURIERS;
 constexpr int CELL_TEAM = SPECIALISED ? 32 * CELL_WARPS : MMA_THREADS;  // that could run the cell
-// The warps that run the cell. A second GEMM inside it needs them all.
+// The warps that run the cell for a tile. A second GEMM inside it needs them all.
 constexpr int CELL_THREADS = LOOP_GEMMS > 1 ? MMA_THREADS : ceil_div(OWNERS, 32) * 32;
 constexpr int CLUSTER = ROUTE == Route::cluster ? GROUP_BLOCKS : SPLIT_K;
 constexpr int CHUNK_WORDS = 16, N_TILES = TILE_SEQUENCES / 8;
@@ -125,7 +127,7 @@ template <int GEMM> struct Layout {
     return (warp_m * M_TILES + tile - within) * 16 + thread % 32 / 4 * SPAN + 2 * within;
   }
 
-  static_assert((WARPS_M - 1) * M_TILES * 16 < BLOCK_ACCUMULATORS,
+  static_assert(WGMMA || (WARPS_M - 1) * M_TILES * 16 < BLOCK_ACCUMULATORS,
                 "nobody would wait for a warp that has no accumulators");
   static_assert(SPLIT_K == 1 || SPLIT_K == CLUSTER);
   static_assert(!STREAMED || REGISTER_CHUNKS == 0, "the loop over a streamed matrix is not unrolled");
@@ -145,6 +147,8 @@ static_assert(UNITS % 8 == 0 && TILE_SEQUENCES % 8 == 0 && GROUP_BLOCKS * UNITS 
 static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= CELL_TEAM && (!SPECIALISED || LOOP_GEMMS == 1));
 static_assert(ROUTE == Route::l2 || !INTERLEAVED);
 static_assert(ROUTE == Route::l2 || !LOOP_GEMMS || SPLIT_K == (ROUTE == Route::block ? GROUP_BLOCKS : 1));
-static_assert(!INTERLEAVED || STAGES == 1);
+static_assert(!INTERLEAVED || STAGES <= 2);
+static_assert(TEAMS == 1 || (TEAMS * CELL_THREADS <= 32 * CELL_WARPS && !INTERLEAVED && !SUMS_INSIDE));
+static_assert(!WGMMA || (HALF && SPECIALISED && INTERLEAVED == HAS_COURIERS && !INPUTS));
 static_assert(!INPUTS || (LOOP_GEMMS == 1 && !INTERLEAVED && !WAVEFRONT));
 static_assert(!FEEDS_INSIDE || SPLIT_K == 1);

@@ -80,7 +80,7 @@ INLINE void fetch_rows(const Arguments& args, Shared& shared) {
       map.copy<(ACROSS > 1)>(stage.left + own, row, 0, chunk * CHUNK, barrier, peers);
     });
     const char* const first = iteration.operand(iteration.count - 1) + own;
-    await_count(iteration.counter(), Word(iteration.count) * (COLUMN_TILES * TEAM_WARPS));
+    await_count(iteration.counter(), Word(iteration.count) * (COLUMN_TILES * TEAM_WARPS)), publish_global();
     fill(shared, at, OPERAND_CHUNKS, BYTES, [&](int chunk, auto& stage, CopyBarrier& barrier) {
       const int slot = operand_slot(chunk * CHUNK / BLOCK_DEPTH), column = chunk * CHUNK % BLOCK_DEPTH;
       if constexpr (ON_TAPE) map.copy<(ACROSS > 1)>(stage.left + own, row, slot, column, barrier, peers);

@@ -7,8 +7,8 @@ enum Part { X_ALONE, BOTH, OPERAND_ALONE };
 
 #include "cell.cuh"
 #include "hash.cuh"
+#include "hopper.cuh"
 #include "states.cuh"
-#include "tiled/hopper.cuh"
 
 constexpr bool MASK = SET_MASK, RESTART = SET_RESTART, FLAGS = MASK || RESTART;
 constexpr bool DENSE = SET_DENSE;  // no sequence skips a step

@@ -8,7 +8,7 @@
 #include "real.cuh"
 
 // The same in all lanes, and known to be, as wgmma's descriptors must be.
-INLINE int warp_index() { return __shfl_sync(~0u, thread_index() / 32, 0); }
+INLINE int warp_index() { return shuffle(thread_index() / 32, 0); }
 
 template <class Layout> INLINE Layout& aligned_shared_memory() {
   return *reinterpret_cast<Layout*>(shared_bytes + -shared_address(shared_bytes) % 1024);
@@ -17,6 +17,7 @@ template <class Layout> INLINE Layout& aligned_shared_memory() {
 // A phase ends when `count` threads have arrived, and the bytes that they expect are in.
 struct CopyBarrier : TransactionBarrier {
   INLINE void init(int count) { Mbarrier::init(count); }
+  INLINE void wait_in_block(int phase_parity) { Mbarrier::wait(phase_parity); }  // if no peer takes part
 
   // Only for reads that have completed. It releases nothing, which would wait for every load under way.
   INLINE void arrive_at(int peer) {
@@ -106,12 +107,21 @@ INLINE void count_warp(Word* counter) {
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-// Afterwards the copy engine, too, sees what the counted warps wrote. The counter may wrap.
-INLINE void await_count(const Word* counter, Word count) {
+// Lets wgmma and the copy engine see what this thread does, in shared or in global memory.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void publish_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Afterwards the thread sees what the counted warps wrote. The counter may wrap. An acquire empties L1, which
+// is done only ONCE if other warps need it meanwhile.
+template <bool ONCE = false> INLINE void await_count(const Word* counter, Word count) {
   Word seen;
-  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+#define LOAD(how) asm volatile("ld." how ".gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory")
+  do
+    if constexpr (ONCE) LOAD("relaxed");
+    else LOAD("acquire");
   while (int(seen - count) < 0);
-  asm volatile("fence.proxy.async.global;" ::: "memory");
+#undef LOAD
+  if constexpr (ONCE) acquire_fence();
 }
 
 INLINE void add_in_l2(float* target, float value) {
@@ -142,6 +152,7 @@ template <int N> INLINE void store_once(void* target, const Words<N>& w) {
                  "r"(w[3]));
 }
 
+#ifdef BOTH_TEXT  // the tiled loop
 // Four warps start sums (64, N) = a (64, 32 bytes) · b (N, 32 bytes)ᵀ, plus the old sums if it `adds`.
 // Lane 4r + q of warp w holds [16w + 8h + r][8j + 2q + e] in sums[4j + 2h + e].
 // The instruction names each register, so its text and operands come from the generated header.
@@ -156,6 +167,46 @@ template <int N, int PART> INLINE void start_mma(float* sums /* (N / 2,) */, Wor
   else START(OPERAND_ALONE_TEXT, OPERAND_ALONE_SUMS);
 #undef START
 }
+#else  // the persistent loop, in the half types
+// A factor whose lines have only 64 or 32 bytes.
+template <int LINE> INLINE unsigned long long descriptor(Word at) {
+  return (LINE == 64 ? 2ull : 3ull) << 62 | 8ull * LINE / 16 << 32 | at;
+}
+
+// The instruction names each register. Spare ones give the factors the same numbers for every N.
+#define TILE(n) "+f"(tile(n)[0]), "+f"(tile(n)[1]), "+f"(tile(n)[2]), "+f"(tile(n)[3])
+#define START_AS(type, columns, rest, factors, ...)                                                    \
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %16, 0; wgmma.mma_async.sync.aligned.m64n" columns \
+               "k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7" rest "}, " factors ";}"     \
+               : TILE(0), TILE(1), TILE(2), TILE(3)                                                    \
+               : "r"(int(adds)), __VA_ARGS__)
+#define START_IN(type, ...)                                                           \
+  if constexpr (N == 2) START_AS(type, "16", "", __VA_ARGS__);                        \
+  else if constexpr (N == 3) START_AS(type, "24", ", %8, %9, %10, %11", __VA_ARGS__); \
+  else START_AS(type, "32", ", %8, %9, %10, %11, %12, %13, %14, %15", __VA_ARGS__)
+#define START(...)                                                             \
+  static_assert(N >= 2 && N <= 4);                                             \
+  float spare[4][4];                                                           \
+  const auto tile = [&](int n) { return n < N ? sums[n] : spare[n]; };         \
+  if constexpr (PRECISION == Precision::float16) START_IN("f16", __VA_ARGS__); \
+  else START_IN("bf16", __VA_ARGS__)
+
+// Four warps start sums = a · bᵀ, plus the old sums if it `adds`. b has 8N lines of 64 bytes. Each warp holds
+// 16 rows of a and of the sums, as for `mma`.
+template <int N> INLINE void start_mma(float (&sums)[N][4], const Words<4>& a, Word b, bool adds) {
+  START("{%17, %18, %19, %20}, %21, adds, 1, 1, 0", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+        "l"(descriptor<64>(b)));
+}
+
+// The same with a in shared memory, in lines of 32 bytes.
+template <int N> INLINE void start_mma(float (&sums)[N][4], Word a, Word b, bool adds) {
+  START("%17, %18, adds, 1, 1, 0, 0", "l"(descriptor<32>(a)), "l"(descriptor<64>(b)));
+}
+#undef START
+#undef START_IN
+#undef START_AS
+#undef TILE
+#endif
 
 // Where a factor of `start_mma` lies, in steps of 16 bytes.
 INLINE Word factor_at(const char* tile) { return 1 << 16 | shared_address(tile) % (1 << 18) / 16; }
