@@ -249,7 +249,9 @@ def _handed_over(body: Stores, after: Stores, dfeeds: Sequence[Node]) -> tuple[S
         return node in computed or kind_of(node) in ("state", "dshown")
 
     stores, reads = Stores(), dict[Node, Node]()
-    for index, node in enumerate(tape.cheapest([*dfeeds, *sums], [*dfeeds, *sums], is_source, cost)):
+    # A slice of a feed's gradient may have been simplified, so that `after` reads what lies below it.
+    handed = [*dfeeds, *sums]
+    for index, node in enumerate(tape.cheapest(handed, [*handed, *after.values()], is_source, cost)):
         if _sums_rows(node):
             stores["sum", index] = _of_one_row(node)
             total = graph.leaf(("sum", index), graph.resized(node.shape, 0, SEQUENCES))

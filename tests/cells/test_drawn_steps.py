@@ -13,6 +13,11 @@ import pytest
 
 import cuprnn
 from cuprnn._compiler.tracer import traced
+from cuprnn._compiler import graph
+from cuprnn._compiler.options import Switches
+from cuprnn._compiler.scan import Scan
+from cuprnn._compiler.step import kind_of
+from cuprnn._steps import step_of
 from tests.cells.drawn import (
     ELEMENTWISE,
     IN_PLACE,
@@ -204,6 +209,20 @@ def check_gradients(seed, dtype, target, cell=None):
 def test_drawn_steps(check, target, first, last):
     seeds = range(first, last, 1 if target == CPU else 9)  # the others compile each
     assert np.mean([check(seed, dtype_for(seed), target) for seed in seeds]) > 0.4
+
+
+@pytest.mark.parametrize("seed", range(60, 92))
+def test_nothing_outside_a_scans_loop_reads_a_state(seed):
+    with keeping_tensors():
+        spec = cuprnn.Spec(step_for(seed, shows_all=False), 2 * WIDTH, WIDTH)
+    before, _, after = Scan(step_of(spec, 0), Switches(training=True)).backward(seed % 2, (False, False))
+    assert "state" not in map(kind_of, graph.walk([*before.values(), *after.values()]))
+
+
+@on(COMPILED_CPU, FUSED)
+def test_a_state_that_is_made_of_parts_of_x(target):
+    """The slices of dx reach through the concatenation, to the state's own gradient."""
+    assert check_gradients(66, "float32", target) > 0.4
 
 
 # What was drawn for a seed, which still gives the operands. The last part is what the step shows.
