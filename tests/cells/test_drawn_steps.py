@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn._compiler.tracer import traced
 from cuprnn._compiler import graph
 from cuprnn._compiler.options import Switches
 from cuprnn._compiler.scan import Scan
 from cuprnn._compiler.step import kind_of
+from cuprnn._compiler.tracer import traced
 from cuprnn._steps import step_of
 from tests.cells.drawn import (
     ELEMENTWISE,
