@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 from pathlib import Path
@@ -22,6 +23,9 @@ def why_no_gpu():
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--thin", action="store_true", help="run only half the cases of the slow tests that have many"
+    )
     parser.addoption("--no-pool", action="store_true", help="allocate each GPU array apart, for memcheck")
     parser.addoption("--nvrtc", type=Path, help="compile the kernels with the libnvrtc in this folder")
     parser.addoption("--record-passed", type=Path, help="write the tests that pass to this file")
@@ -42,11 +46,23 @@ def pytest_configure(config):
         compiler.library = functools.cache(lambda: Nvrtc(folder))
 
 
+def thinned_out(items):
+    """Half the cases of each slow test that has four or more."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("gpu"):
+            cases[item.path, item.originalname].append(item)
+    # By the parity of the bits, since every second case would be all those of one parameter's value.
+    many = (each for each in cases.values() if len(each) >= 4)
+    return {item.nodeid for each in many for index, item in enumerate(each) if index.bit_count() % 2}
+
+
 def pytest_collection_modifyitems(config, items):
+    left_out = thinned_out(items) if config.getoption("--thin") else set()
     if path := config.getoption("--leave-out"):
-        passed = set(path.read_text("utf-8").splitlines())
-        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
-        items[:] = [item for item in items if item.nodeid not in passed]
+        left_out.update(path.read_text("utf-8").splitlines())
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid in left_out])
+    items[:] = [item for item in items if item.nodeid not in left_out]
 
 
 def pytest_terminal_summary(terminalreporter, config):
