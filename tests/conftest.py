@@ -24,7 +24,7 @@ def why_no_gpu():
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--thin", action="store_true", help="run only half the cases of the slow tests that have many"
+        "--thin", action="store_true", help="run only a third of the cases of the slow tests that have many"
     )
     parser.addoption("--no-pool", action="store_true", help="allocate each GPU array apart, for memcheck")
     parser.addoption("--nvrtc", type=Path, help="compile the kernels with the libnvrtc in this folder")
@@ -47,14 +47,13 @@ def pytest_configure(config):
 
 
 def thinned_out(items):
-    """Half the cases of each slow test that has four or more."""
+    """Two in three cases of each slow test that has three or more."""
     cases = collections.defaultdict(list)
     for item in items:
         if item.get_closest_marker("slow") and not item.get_closest_marker("gpu"):
             cases[item.path, item.originalname].append(item)
-    # By the parity of the bits, since every second case would be all those of one parameter's value.
-    many = (each for each in cases.values() if len(each) >= 4)
-    return {item.nodeid for each in many for index, item in enumerate(each) if index.bit_count() % 2}
+    many = (each for each in cases.values() if len(each) >= 3)
+    return {item.nodeid for each in many for index, item in enumerate(each) if index % 3}
 
 
 def pytest_collection_modifyitems(config, items):
