@@ -1,5 +1,8 @@
 """Steps with tensors, against the reference. `core/test_tensors.py` has their options and precisions."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
 
@@ -15,7 +18,7 @@ from tests.cells.tensors import JUMPY, TENSOR_CELLS, Problem, RandomTensors
 from tests.cells.zoo import DENSE, ZOO, Written
 from tests.core.test_pitfalls import poisoned_memory
 from tests.core.test_tensors import case_of
-from tests.support import COMPILED_CPU, assert_same_bits, check, random_case, run
+from tests.support import COMPILED_CPU, assert_close, assert_same_bits, check, random_case, run
 
 slow = pytest.mark.slow
 OPTIONS = {"lengths": [3, 4, 0], "mask": True, "reset": True, "zoneout": 0.2, "learned_state": True}
@@ -58,18 +61,53 @@ def test_a_parameter_with_an_empty_axis():
 
 
 @pytest.mark.parametrize(("parts", "team"), [(2, 2), pytest.param(1, 3, marks=slow)])
-def test_shares_teams_and_turns(parts, team, fresh, monkeypatch):
+def test_shares_teams_and_long_phases(parts, team, fresh, monkeypatch):
     def divide(plan, bucket, task, *_):
         alone, threads = division.divide_scan(plan, bucket, task, 1, False), 2 * parts * team
-        long = alone._replace(group=2, is_cut=True, is_long=True, turn=3)
-        return long._replace(threads=threads, parts=parts, team=team)
+        return alone._replace(group=2, is_cut=True, threads=threads, parts=parts, team=team)
 
     monkeypatch.setattr(scan, "divide_scan", divide)
+    monkeypatch.setattr(division, "_TURN", 1)
+    monkeypatch.setattr(scan_kernel, "_PRODUCT_AT_ONCE", 20_000)
     monkeypatch.setattr(scan_kernel, "LEAST_SHARED_WORK", 1)
     sizes = {"steps": 70, "size": 7, "lengths": [3, 70, 0, 1, 66, 5, 5], "hidden_size": 37, "named_size": 21}
     case = case_of("attention", bidirectional=True, **sizes)
     with poisoned_memory(COMPILED_CPU):
         assert_same_bits(check(case, COMPILED_CPU), run(case, COMPILED_CPU))
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="it signals the main thread")
+@pytest.mark.parametrize("phase", ["before", "body"])
+def test_ctrl_c_stops_any_phase_and_the_next_call_is_right(phase, monkeypatch):
+    """One row has 10¹⁴ terms, and so would outlast the test run."""
+
+    class Endless(cuprnn.Cell):
+        parameters, given = (lambda *_: {}), (lambda *_: {"m": ("S",)})
+
+        def step(self, w, x, h, *, m):
+            a = x if phase == "before" else x + h
+            return np.sin((a * m)[:, None] + m[:, :, None]).max(1).mean(1, keepdims=True)
+
+    def interrupted(function):
+        def call(*words):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            native(function)(*words)
+
+        return call
+
+    def infer(steps, size, backend="cpu"):
+        x, m = np.ones((steps, 1, 1), "float32"), np.arange(size, dtype="float32")
+        return cuprnn.infer(w, x, given={"m": m}, backend=backend)[0]
+
+    w, native = cuprnn.init(Endless(), 1, 1), runtime.RUN
+    monkeypatch.setattr(runtime, "RUN", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            infer(2, 10**7)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_close(infer(3, 5), infer(3, 5, "reference"), "float32")
 
 
 @pytest.mark.parametrize(("hidden", "size", "way"), [(64, 64, "sequences"), (1024, 1, "units")])

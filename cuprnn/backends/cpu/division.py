@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from cuprnn._compiler import graph
 from cuprnn.backends.batch import Batch, Bucket, size_class
 from cuprnn.backends.cpu.loop_nest import LoopNest
 from cuprnn.backends.cpu.native.gemm import MOST_DOT_ROWS, MOST_TILE_ROWS
-from cuprnn.backends.cpu.scan_plan import ScanPlan, domain_of, elements
+from cuprnn.backends.cpu.scan_plan import Phase, ScanPlan, domain_of, elements
 from cuprnn.backends.cpu.schedule import Gemm, Map
 from cuprnn.backends.interface import Scalars, Task
 from cuprnn.backends.nests.fusion import Nest
@@ -73,7 +73,7 @@ class Division(NamedTuple):
         shares_maps: They divide a step's rows for the element-wise work too.
         group: The most sequences that go through the steps together.
         is_cut: There may be more than one group.
-        turn: The most chunks in one call of the kernel, if the loop `is_long`.
+        turn: The most chunks in one call of the kernel, if the loop `is_long`. A scan has no chunks.
     """
 
     threads: int
@@ -83,9 +83,9 @@ class Division(NamedTuple):
     shares_maps: bool
     group: int
     is_cut: bool
-    chunk_rows: int
-    turn: int
-    is_long: bool
+    chunk_rows: int = 0
+    turn: int = 0
+    is_long: bool = False
 
     @property
     def summary(self) -> str:
@@ -140,15 +140,15 @@ def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bo
 
 
 def divide_scan(plan: ScanPlan, bucket: Bucket, task: Task, allowed: int, repeats: bool) -> Division:
-    """Its chunk is one step of a group. Outside the loop, the threads of all its shares are one team."""
+    """Outside the loop, the threads of all its shares are one team."""
     sizes, size, itemsize, body = task.sizes, bucket.size, plan.itemsize, plan.phases["body"]
 
     def work(nests: Iterable[Nest]) -> int:
         own = (nest for nest in nests if nest.shape[0] == graph.ROWS or graph.ROWS in domain_of(nest))
-        return sum(elements(domain_of(nest), sizes) * weight_of(nest) for nest in own) * itemsize // 4
+        return _work_of(own, sizes, itemsize)
 
     row, in_loop = work(itertools.chain(*plan.phases.values())), work(body) or 1
-    threads, rounds, members = _over_members(row, bucket, task, allowed, repeats)
+    threads, _, members = _over_members(row, bucket, task, allowed, repeats)
     # A matrix that each sequence uses many times in a step needs no further rows to pay for its reading.
     gemms = [nest for nest in body if nest.combine == "gemm" and elements(nest.shape[:-2], sizes) == 1]
     streamed, loops = work(gemms), members * task.spec.directions
@@ -164,11 +164,18 @@ def divide_scan(plan: ScanPlan, bucket: Bucket, task: Task, allowed: int, repeat
     fitting = _CHUNK_BYTES // (itemsize * sum(elements(shape, sizes) for shape in plan.private.values()))
     most = 96 if 4 * streamed > _CACHED_BYTES else min(24, max(fitting, MOST_TILE_ROWS if gemms else 1))
     group = min(most, math.ceil(size / parts) if bucket.dense else size)
-    is_long = min(task.spec.num_layers * rounds, _LOOPS_IN_A_ROW) * bucket.most_rows * in_loop > _TURN
-    threads, turn = min(threads, loops * parts * team), max(1, _TURN // (in_loop * group))
-    return Division(
-        threads, members, parts, team, True, group, group < size or parts > 1, group, turn, is_long
-    )
+    threads = min(threads, loops * parts * team)
+    return Division(threads, members, parts, team, True, group, group < size or parts > 1)
+
+
+def is_long(plan: ScanPlan, phase: Phase, bucket: Bucket, task: Task, threads: int) -> bool:
+    """Whether Ctrl-C should not have to wait for it."""
+    sizes = task.sizes | {graph.ROWS: bucket.most_rows, graph.SEQUENCES: bucket.size}
+    return _work_of(plan.phases[phase], sizes, plan.itemsize) > _TURN * threads
+
+
+def _work_of(nests: Iterable[Nest], sizes: Mapping[str, int], itemsize: int) -> int:
+    return sum(elements(domain_of(nest), sizes) * weight_of(nest) for nest in nests) * itemsize // 4
 
 
 def weight_of(nest: Nest) -> int:

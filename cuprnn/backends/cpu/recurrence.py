@@ -1,17 +1,14 @@
 """`Recurrence`: what a time loop and a scan both do around their kernels."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-
-import numpy as np
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from cuprnn._compiler.graph import ROWS, Name
-from cuprnn.backends.affine import Number, evaluated
+from cuprnn.backends.affine import Number
 from cuprnn.backends.commands import Recorder
 from cuprnn.backends.cpu import runtime
 from cuprnn.backends.cpu.builder import CALL, Builder, Matrix, Run, Words
 from cuprnn.backends.cpu.division import Division
-from cuprnn.backends.cpu.gradients import in_float64
 from cuprnn.backends.cpu.native.moves import ADD
 from cuprnn.backends.cpu.native.sharing import MAILBOX_BYTES
 from cuprnn.backends.passes.ir import Op, shown_roles, walk
@@ -40,39 +37,6 @@ def recorded(
     recorder.kept.append(kernel)
     items = [list(map((share | kernel.constants).__getitem__, kernel.slots)) for share in shares]
     return b.recorded(recorder, kernel.address(entry), items, min(b.threads // team, len(shares)), team)
-
-
-def launch(
-    b: Builder,
-    kernel: Callable[[], runtime.Kernel],
-    division: Division,
-    shares: Sequence[Arguments],
-    sums: Sequence[Matrix] = (),
-) -> None:
-    """A long loop comes back to Python after each turn, for its signals, and to widen the `sums`."""
-    unfinished = b.room(1, 1, np.dtype("int64"))
-    shares = [share | {"unfinished": unfinished.address} for share in shares]
-
-    def record(recorder: Recorder) -> None:
-        arguments = recorded(b, recorder, kernel(), "kernel", shares, division.team)
-
-        def in_turns(run: Run) -> None:
-            flag, words = run.array(unfinished), [evaluated(each, run.values) for each in arguments]
-            with in_float64(list(map(run.array, sums)), division.turn * division.chunk_rows) as after_turn:
-                while True:
-                    flag.fill(0)
-                    runtime.RUN(b.library.run)(*words)
-                    if not flag.item():
-                        return
-                    after_turn()
-
-        if division.is_long:
-            recorder.python(in_turns)
-        else:
-            recorder.call(b.library.run, *arguments)
-
-    b.commands.append(record)
-    b.has_python |= division.is_long
 
 
 class Recurrence:
@@ -159,7 +123,6 @@ class Recurrence:
             **dict(zip(("lengths", "offsets", "callers"), (b.lengths, b.offsets, b.callers), strict=True)),
             "backwards": (b.task.spec.reverse or self._direction > 0) != b.described.signature.backward,
             "threads": division.team,
-            "turn": division.turn if division.is_long else b.bucket.most_rows + 1,
         }
         found.update(CALL._asdict().items())
         if b.task.recurrent_dropout:

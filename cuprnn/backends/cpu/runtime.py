@@ -5,7 +5,8 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from cuprnn.backends import commands, jit
 from cuprnn.backends.cpu.loop_nest import LoopNest
 from cuprnn.backends.cpu.native import kernel, library, moves, scan_kernel, sharing
 from cuprnn.backends.cpu.scan_plan import ScanPlan
+from cuprnn.backends.interruptible import interruptibly
 from cuprnn.backends.memory import address_of
 from cuprnn.backends.target import LINE
 
@@ -77,6 +79,25 @@ def move_for(source: DType, target: DType) -> int:
     address = code.address("move")
     code.keep_for_ever()
     return address
+
+
+def run_until_stopped(routines: Library, words: Sequence[int], stopped: ctypes.c_int64) -> None:
+    """`Library.run` in a thread. Ctrl-C sets `stopped`, and waits until no native code uses the buffers."""
+    running = threading.Lock()
+
+    def run() -> None:
+        with running:
+            if not stopped.value:
+                RUN(routines.run)(*words)
+
+    try:
+        interruptibly(run)
+    except BaseException:
+        stopped.value = 1
+        while running.locked():
+            with contextlib.suppress(KeyboardInterrupt):
+                time.sleep(0.001)
+        raise
 
 
 def allowed_threads() -> int:

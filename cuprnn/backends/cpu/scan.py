@@ -1,18 +1,18 @@
 """A scan as commands: each phase of its kernel, and a place for every array that those name."""
 
-import functools
+import ctypes
 from collections.abc import Iterable
 
 from cuprnn._compiler import step
 from cuprnn._compiler.graph import ROWS, SEQUENCES, Name, Node, Shape, kind_of
-from cuprnn.backends.affine import Number
+from cuprnn.backends.affine import Number, evaluated
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.commands import Recorder
 from cuprnn.backends.cpu import runtime
-from cuprnn.backends.cpu.builder import CALL, Builder, Matrix
-from cuprnn.backends.cpu.division import Division, divide_scan
+from cuprnn.backends.cpu.builder import CALL, Builder, Matrix, Run
+from cuprnn.backends.cpu.division import Division, divide_scan, is_long
 from cuprnn.backends.cpu.native.moves import ADD, WRITE
-from cuprnn.backends.cpu.recurrence import Arguments, Recurrence, launch, recorded, rounds
+from cuprnn.backends.cpu.recurrence import Arguments, Recurrence, recorded, rounds
 from cuprnn.backends.cpu.scan_plan import SHARES, Phase, ScanPlan, elements, plan_for
 from cuprnn.backends.interface import Scalars
 from cuprnn.backends.memory import address_of
@@ -24,21 +24,37 @@ from cuprnn.backends.passes.ir import Op
 def lower(b: Builder, op: Op) -> None:
     plan = plan_for(b.described, op)
     division = divide_scan(plan, b.bucket, b.task, b.allowed, b.repeats)
-    kernel = functools.partial(runtime.scan_kernel_for, plan)
+    threads = division.parts * division.team
 
     def run(phase: Phase, scans: list[_Scan]) -> None:
+        if phase == "body":
+            entry, shares, team = "kernel", [share for scan in scans for share in scan.shares], division.team
+        else:
+            entry, shares, team = phase, [scan.whole for scan in scans], threads
+        runs_long = is_long(plan, phase, b.bucket, b.task, threads)
+
         def record(recorder: Recorder) -> None:
-            shares, team = [each.whole for each in scans], division.parts * division.team
-            recorder.call(b.library.run, *recorded(b, recorder, kernel(), phase, shares, team))
+            stopped = ctypes.c_int64()  # a recording that was interrupted is not used again
+            own = [share | {"stopped": recorder.keep(stopped)} for share in shares]
+            arguments = recorded(b, recorder, runtime.scan_kernel_for(plan), entry, own, team)
+
+            def in_a_thread(run: Run) -> None:
+                runtime.run_until_stopped(b.library, [evaluated(a, run.values) for a in arguments], stopped)
+
+            if runs_long:
+                recorder.python(in_a_thread)
+            else:
+                recorder.call(b.library.run, *arguments)
 
         if plan.phases[phase]:
             (b.setup if phase == "fixed" else b.commands).append(record)
+            b.has_python |= runs_long
 
     for ends in rounds(b, division):
         scans = [_Scan(b, op, plan, division, *each) for each in ends]
         run("fixed", scans)
         run("before", scans)
-        launch(b, kernel, division, [share for scan in scans for share in scan.shares])
+        run("body", scans)
         for scan in scans:
             scan.store_states()
         run("after", scans)
@@ -67,7 +83,7 @@ class _Scan(Recurrence):
         common |= {("size", ROWS): CALL.rows, ("size", SEQUENCES): CALL.size, "row": 0, "time": 0}
         common["row_steps"] = 0 if b.bucket.dense else b.variables("row_steps", 1, _row_steps)[0]
         self.shares = [common | self._share(part) for part in range(division.parts)]
-        self.whole = self.shares[0] | {"threads": threads, "unfinished": 0}
+        self.whole = self.shares[0] | {"threads": threads}
         self.whole |= {name: common["total", name] for name in plan.sums}
 
     def store_gradients(self) -> None:

@@ -6,14 +6,16 @@ import math
 import numpy as np
 
 from cuprnn._compiler.graph import Node
+from cuprnn.backends.affine import evaluated
+from cuprnn.backends.commands import Recorder
 from cuprnn.backends.cpu import runtime
 from cuprnn.backends.cpu.builder import CALL, Builder, Matrix, Run, Words, base_of, view_of
 from cuprnn.backends.cpu.division import Division, divide
-from cuprnn.backends.cpu.gradients import Sums, add_up
+from cuprnn.backends.cpu.gradients import Sums, add_up, in_float64
 from cuprnn.backends.cpu.loop_nest import LoopNest, nest_for
 from cuprnn.backends.cpu.native.gemm import LEAST_DOT_DEPTH, MOST_DOT_ROWS
 from cuprnn.backends.cpu.native.packing import PackArguments
-from cuprnn.backends.cpu.recurrence import Arguments, Recurrence, launch, rounds
+from cuprnn.backends.cpu.recurrence import Arguments, Recurrence, recorded, rounds
 from cuprnn.backends.cpu.schedule import Gemm
 from cuprnn.backends.passes.ir import Op
 
@@ -29,9 +31,39 @@ def lower(b: Builder, op: Op) -> None:
         b.call(lambda: b.library.pack, packing, threads, once=True)
         sums = [matrix for loop in loops for each in loop.sums for matrix in each.matrices]
         shares = [share for loop in loops for share in loop.shares]
-        launch(b, lambda: runtime.kernel_for(nest), division, shares, sums)
+        _launch(b, nest, division, shares, sums)
         for loop in loops:
             loop.finish()
+
+
+def _launch(
+    b: Builder, nest: LoopNest, division: Division, shares: list[Arguments], sums: list[Matrix]
+) -> None:
+    """A long loop comes back to Python after each turn, for its signals, and to widen the `sums`."""
+    unfinished = b.room(1, 1, np.dtype("int64"))
+    turn = division.turn if division.is_long else b.bucket.most_rows + 1
+    shares = [share | {"unfinished": unfinished.address, "turn": turn} for share in shares]
+
+    def record(recorder: Recorder) -> None:
+        arguments = recorded(b, recorder, runtime.kernel_for(nest), "kernel", shares, division.team)
+
+        def in_turns(run: Run) -> None:
+            flag, words = run.array(unfinished), [evaluated(each, run.values) for each in arguments]
+            with in_float64(list(map(run.array, sums)), division.turn * division.chunk_rows) as after_turn:
+                while True:
+                    flag.fill(0)
+                    runtime.RUN(b.library.run)(*words)
+                    if not flag.item():
+                        return
+                    after_turn()
+
+        if division.is_long:
+            recorder.python(in_turns)
+        else:
+            recorder.call(b.library.run, *arguments)
+
+    b.commands.append(record)
+    b.has_python |= division.is_long
 
 
 class _Loop(Recurrence):

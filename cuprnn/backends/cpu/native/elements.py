@@ -15,7 +15,7 @@ from cuprnn._compiler.scan import PER_SEQUENCE
 from cuprnn.backends import noise
 from cuprnn.backends.affine import Number, constant_of, terms_of
 from cuprnn.backends.batch import RESTARTS, UNMASKED
-from cuprnn.backends.cpu.native import draws, functions, ir
+from cuprnn.backends.cpu.native import draws, functions, ir, sharing
 from cuprnn.backends.cpu.native.ir import INT, POINTER, WORD, Type, Value
 from cuprnn.backends.cpu.scan_plan import PITCHED, ScanPlan
 from cuprnn.backends.nests import indices
@@ -113,6 +113,11 @@ class Frame:
         return math.prod(
             named, start=self.f.value(math.prod(size for size in sizes if isinstance(size, int)))
         )
+
+    def leave_if_stopped(self) -> None:
+        """Another thread sets that word at Ctrl-C, and the call then has no result."""
+        with self.f.when(sharing.read(self.argument("stopped", POINTER)).differs(0)):
+            self.f.leave()
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:

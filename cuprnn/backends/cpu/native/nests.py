@@ -24,6 +24,7 @@ Carry = Callable[[list[Value]], list[Value]]
 _COMBINED = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "prod": ("multiply", 1.0)}
 _BLOCK = 64  # rows that a sum takes at a time, so that they stay in the cache, and it keeps its digits
 _ENOUGH_TO_SHARE = 4  # rounds of a loop
+_LONG, _UNKNOWN = 1 << 16, 1 << 12  # rounds: of loops that look whether to stop, and of a named size
 
 
 class Loops:
@@ -123,6 +124,9 @@ class Loops:
             loop = f.loop(start, *carried)
             index, *carried = loop.values
             loop.leave_unless(index < stop)
+            inner = () if span.axis in self._nest.reduced else self._reduced[0]
+            if _may_be_long([*spans, *inner]):
+                frame.leave_if_stopped()
             self._enter(span, index)
             loop.repeat(index + 1, *self._loops(others, element, carried, inside))
         return carried
@@ -161,6 +165,10 @@ class Loops:
         for scalar in graph.walk(roots, branches) if self._nest.combine != "scatter" else ():
             if frame.needs[scalar] <= frame.known.keys():
                 frame.value(scalar)
+
+
+def _may_be_long(loops: Sequence[Span]) -> bool:
+    return math.prod(_UNKNOWN if isinstance(each.rounds, str) else each.rounds for each in loops) > _LONG
 
 
 def _rounds(frame: Frame, span: Span) -> Value:

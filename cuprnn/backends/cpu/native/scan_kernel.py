@@ -1,7 +1,7 @@
 """A `ScanPlan` as a function `phase(arguments)` for each phase. The arguments are 64-bit words.
 
-The thread may lead a team, which divides each nest that is large enough. "kernel" does one turn of the loop
-for the sequences from "sequence" to "stop", group by group, and notes how far it has come.
+The thread may lead a team, which divides each nest that is large enough. "kernel" is the time loop
+for the sequences from "sequence" to "stop", group by group. It calls "body" for each step.
 """
 
 import itertools
@@ -23,6 +23,7 @@ from cuprnn.backends.nests.gemms import sizes_of
 from cuprnn.backends.target import LINE, Target
 
 _SUMMED_STEPS = 128  # after so many, a sum moves into its total, so that it keeps its digits
+_PRODUCT_AT_ONCE = 1 << 33  # multiply-adds, after which a GEMM looks whether it is to stop
 
 
 class Writer:
@@ -66,17 +67,13 @@ class Writer:
         frame, exchange, add_up = self._frame("kernel"), self._exchange(), self._add_up()
         f, (arguments,) = frame.f, frame.f.arguments
         steps, stop, group, size = map(frame.argument, ("steps", "stop", "group", ("size", SEQUENCES)))
-        loop = f.loop(frame.argument("turn"), frame.argument("sequence"), frame.argument("done"), 0)
-        left, sequence, done, present = loop.values
+        loop = f.loop(frame.argument("sequence"), 0, 0)
+        sequence, done, present = loop.values
         loop.leave_unless(sequence < stop)
         length = frame.argument("lengths", POINTER).entry(sequence, steps)
         loop.leave_unless(length > 0)
+        frame.leave_if_stopped()
         frame.word("sequence").store(sequence)
-        frame.word("done").store(done)
-        with f.when(left.equals(0)):
-            f.call(exchange, arguments, present, 0)
-            frame.argument("unfinished", POINTER).store(1)
-            f.leave()
         time = frame.argument("backwards").differs(0).choose(length - 1 - done, done)
         start, end = (frame.argument("offsets", POINTER).entry(t, t * size) for t in (time, time + 1))
         count = ((end - start).at_most(stop) - sequence).at_most(group)
@@ -94,10 +91,7 @@ class Writer:
             f.call(add_up, arguments, (stop - sequence).at_most(group))
         with f.when(ends):
             f.call(exchange, arguments, count, 0)
-        loop.repeat(
-            left - 1, ends.choose(sequence + group, sequence), ends.choose(0, done + 1), ends.choose(0, count)
-        )
-        frame.word("sequence").store(stop)
+        loop.repeat(ends.choose(sequence + group, sequence), ends.choose(0, done + 1), ends.choose(0, count))
 
     def _exchange(self) -> ir.Function:
         """Brings the sequences of a group whose states are present from one number to another."""
@@ -164,16 +158,18 @@ def _product(frame: Frame, nest: Nest, phase: Phase) -> Size:
     ((gemm, (target,)),), f, size = nest.terms.items(), frame.f, frame.real.itemsize
     (starred, groups, depth, padded), multiply = sizes_of(gemm), _multiplier(frame, nest, gemm.shape[-2])
     frame.row = Row(frame.argument("row") if phase == "body" else 0)
-    with f.each(*f.arguments[1:]) as group:
+    rows, most = frame.size(*starred), _PRODUCT_AT_ONCE // (depth * padded) + 1
+    with f.each(*f.arguments[1:]) as group, f.each(0, rows, most) as row:
+        before = (row * groups + group) * size
         multiply(
-            a=_start(frame, gemm.args[0]) + group * (depth * size),
+            a=_start(frame, gemm.args[0]) + before * depth,
             a_row=groups * depth * size,
             a_k=size,
             b=_start(frame, gemm.args[1]) + group * (depth * padded * size),
             unpacked=0,
-            c=frame.start(target.array, target.shape) + group * (padded * size),
+            c=frame.start(target.array, target.shape) + before * padded,
             c_row=groups * padded * size,
-            rows=frame.size(*starred),
+            rows=(rows - row).at_most(most),
             depth=depth,
             adds=0,
             backwards=frame.argument("time") & 1,
@@ -219,6 +215,7 @@ def _multiplier(frame: Frame, nest: Nest, rounds: Size) -> Callable[..., None]:
     threads = (last - first).equals(frame.size(rounds)).choose(frame.argument("threads"), 1)
 
     def multiply(**given: ir.Word) -> None:
+        frame.leave_if_stopped()
         mailbox = frame.argument("mailbox", POINTER)
         ir.write(arguments, GemmArguments(**given, panels=panels, mailbox=mailbox, threads=threads))
         f.call(frame.argument("gemm", POINTER), arguments)

@@ -107,7 +107,7 @@ def _share_out(module: Module, target: Target) -> Function:
         f.call(work, argument, box.first.load(), box.last.load())
     with helpers() as (_, box):
         loop = f.loop(1)
-        loop.leave_unless(_read(box.state).differs(_IDLE))
+        loop.leave_unless(read(box.state).differs(_IDLE))
         _pause(box, loop.values[0], target)
         loop.repeat(loop.values[0] + 1)
     return f
@@ -119,11 +119,11 @@ def _serve(module: Module, target: Target) -> None:
     with _flushing_denormals(f, target):
         for_ever, waiting = f.loop(), f.loop(1)
         (spins,) = waiting.values
-        waiting.leave_unless(_read(box.state).differs(_POSTED))
+        waiting.leave_unless(read(box.state).differs(_POSTED))
         _pause(box, spins, target)
         waiting.repeat(spins + 1, provided=spins < _SPINS_TO_SLEEP)
         with f.when(spins >= _SPINS_TO_SLEEP), _having_changed(box.is_asleep, 0, 1):
-            with f.when(_read(box.state).equals(_POSTED)):
+            with f.when(read(box.state).equals(_POSTED)):
                 _wake(box)
             f.call(box.acquire.load(POINTER), box.alarm.load(POINTER), f.value(1, WORD), result=WORD)
         with _having_changed(box.state, _POSTED, _TAKEN):
@@ -137,7 +137,8 @@ def _wake(box: Mailbox) -> None:
         box.alarm.function.call(box.release.load(POINTER), box.alarm.load(POINTER))
 
 
-def _read(word: Value) -> Value:
+def read(word: Value) -> Value:
+    """A word that other threads write."""
     return word.function.emit(INT, f"load atomic i64, {word.pointing_to(INT)} acquire, align 8")
 
 
@@ -149,7 +150,7 @@ def _write(word: Value, value: int) -> None:
 def _having_changed(word: Value, old: int, new: int) -> Iterator[None]:
     """The body runs in the one thread that did. It looks first, as even a failed exchange takes the line."""
     f = word.function
-    with f.when(_read(word).equals(old)):
+    with f.when(read(word).equals(old)):
         pair = f.emit(
             Type("{i64, i1}"), f"cmpxchg {word.pointing_to(INT)}, i64 {old}, i64 {new} seq_cst acquire"
         )
