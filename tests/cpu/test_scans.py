@@ -13,7 +13,7 @@ from cuprnn._steps import step_of
 from cuprnn.backends import jit
 from cuprnn.backends.cpu import division, rewrites, runtime, scan, slices
 from cuprnn.backends.cpu.native import scan_kernel
-from cuprnn.backends.cpu.scan_plan import ScanPlan
+from cuprnn.backends.cpu.scan_plan import Backward, ScanPlan
 from tests.cells.tensors import JUMPY, TENSOR_CELLS, Problem, RandomTensors
 from tests.cells.zoo import DENSE, ZOO, Written
 from tests.core.test_pitfalls import poisoned_memory
@@ -54,6 +54,23 @@ def test_random_steps(seed):
     """The sizes make whole vectors, rests, and parts that end within a vector."""
     cell = RandomTensors(seed, 3, sizes=(1, 3, 4, 8, 19, 32), most=1200, jumps=True)
     Problem(cell).check(COMPILED_CPU)
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param(OPTIONS | {"bidirectional": True}, marks=slow)])
+def test_a_look_up_in_a_sequences_own_table_adds_only_where_it_read(settings):
+    class Shuffled(cuprnn.Cell):
+        parameters, given = (lambda _, inputs, hidden: {"W": (hidden, inputs)}), (lambda *_: {"m": ("S", 3)})
+
+        def step(self, w, x, h, *, m):
+            order, a = np.arange(70) * 6 % 70, x @ w["W"].T
+            read = np.take_along_axis(m, (h[:, :, None] > 0) * 2 + h[:, :3].argmax(1)[:, None, None], 1)
+            return np.tanh(h[:, order] + a[:, order] * read.mean((1, 2))[:, None] + m[:, -1, :1])
+
+    problem = Problem(Shuffled(), hidden_size=70, **settings)
+    with poisoned_memory(COMPILED_CPU):
+        problem.check(COMPILED_CPU)
+    plan = ScanPlan(Scan(problem.step, Switches(training=True)), 8, Backward(False, (False,), frozenset()))
+    assert "scatter" in {nest.combine for nest in plan.phases["body"]}
 
 
 def test_a_parameter_with_an_empty_axis():

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import ROWS, Name, Node, Shape, kind_of
+from cuprnn._compiler.graph import ROWS, Name, Node, Shape, Size, kind_of
 from cuprnn._compiler.hoisting import Stores
 from cuprnn._compiler.scan import PER_SEQUENCE, Scan
 from cuprnn.backends.nests.fusion import Costs, Nest, Target, nests_of
@@ -24,6 +24,7 @@ CHUNK = 256
 """The rows of a matrix's gradient that are added at a time."""
 
 _LEAST_COLUMNS = 4  # of a GEMM. With fewer, its panels would be nearly empty
+_MOST_SEARCHED = 64  # look-ups in a sequence's own table, among which each place then searches for itself
 _MOST_SHARED_SUMS = 1 << 18
 _IN_LOOP, _OUTSIDE = Costs(0, 4), Costs(0, 24)  # outside, an array has all rows, and so leaves the cache
 
@@ -93,7 +94,7 @@ class ScanPlan:
 
     def _with_gemm(self, node: Node) -> Node:
         """It makes whole panels. A table's gradient is a GEMM with a one-hot matrix, given by indices."""
-        if node.op == "scatter" and node.shape[0] != ROWS:
+        if node.op == "scatter" and (node.shape[0] != ROWS or _is_long(node.args[0].shape[node.attribute])):
             return graph.operation("gemm", node.args, node.shape, node.attribute)
         forms = [each for each in (as_gemm(node), as_gemm(node, 1)) if each]
         gemm = view = min(forms, key=lambda form: len(graph.walk([form], node.args)), default=node)
@@ -157,6 +158,10 @@ def domain_of(nest: Nest) -> Shape:
 
 
 _plan = cached(128)(ScanPlan)
+
+
+def _is_long(size: Size) -> bool:
+    return isinstance(size, str) or size > _MOST_SEARCHED
 
 
 def _is_plain(leaf: Node) -> bool:
