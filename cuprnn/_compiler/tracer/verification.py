@@ -98,9 +98,9 @@ def _check_on_arrays(cell: Traceable, hidden: int, traced: Step) -> None:
     evaluate = probe.evaluated(traced, sizes)
 
     def both(leaves: probe.Leaves) -> np.ndarray:
-        """The plain step's new states side by side, over those of the trace."""
+        """The plain step's new states and taps side by side, over those of the trace."""
         plain = contextvars.copy_context().run(_run_plain, cell, hidden, traced, leaves, sizes)
-        return np.stack([np.hstack(plain), np.hstack(evaluate(leaves)[: len(plain)])])
+        return np.stack([np.hstack(plain), np.hstack([a.reshape(len(a), -1) for a in evaluate(leaves)])])
 
     leaves = probe.leaves_for(traced, 1, rng, sizes)
     try:
@@ -127,7 +127,7 @@ def _check_on_arrays(cell: Traceable, hidden: int, traced: Step) -> None:
 def _run_plain(
     cell: Traceable, hidden: int, traced: Step, leaves: probe.Leaves, sizes: Mapping[str, int]
 ) -> list[np.ndarray]:
-    hooks.current.set(_OnArrays(sizes.values()))
+    hooks.current.set(active := _OnArrays(sizes.values()))
     w = {name: leaves[step.parameter(name, shape)].reshape(shape).copy() for name, shape in traced.parameters}
     pairs = zip(traced.old_states, traced.state_shapes, strict=True)
     states = [leaves[leaf].reshape(-1, *shape).copy() for leaf, shape in pairs]
@@ -139,10 +139,11 @@ def _run_plain(
     results = results if isinstance(results, tuple | list) else [results]
     if any(isinstance(each, Traced) for each in results):
         raise TraceError(KEPT)
-    return [
-        np.broadcast_to(new, old.shape).reshape(len(old), -1)
-        for new, old in zip(results, states, strict=True)
-    ]
+    new = [np.broadcast_to(each, old.shape) for each, old in zip(results, states, strict=True)]
+    for value, (_, node) in zip(active.taps, traced.taps, strict=True):
+        shape = probe.shape_of(node, sizes)
+        new.append(np.broadcast_to(value.reshape(-1, *shape[1:]), shape))
+    return [each.reshape(probe.ROWS, -1) for each in new]
 
 
 class _OnArrays:
@@ -150,6 +151,7 @@ class _OnArrays:
 
     def __init__(self, named: Container[object]) -> None:
         self._purpose, self._named = step.FIRST_NOISE - 1, named
+        self.taps: list[np.ndarray] = []
 
     def is_named(self, size: object) -> bool:
         return size in self._named
@@ -157,8 +159,8 @@ class _OnArrays:
     def apply(self, op: str, a: np.ndarray) -> np.ndarray:
         return ELEMENTWISE[op].compute(np, copy.copy(a))
 
-    def tap(self, name: str, value: object) -> None:
-        pass
+    def tap(self, name: str, value: np.ndarray) -> None:
+        self.taps.append(np.array(value))
 
     def count(self) -> None:
         pass
