@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -96,6 +97,8 @@ def _sum(terms: list[Node], shape: graph.Shape) -> Node:
 
 def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards) -> Iterator[Node]:
     """Of g and the slope towards `arg`, each whose zero has to win over the other's infinity or NaN."""
+    if node in hazards.steep and _meets_itself(node):  # as in sqrt(a − a.min()), where ∞ − ∞ is 0
+        yield 1 - graph.apply("equal", *node.args) * graph.apply("equal", graph.apply("abs", g), math.inf)
     if node.op in (*_WITHOUT_SLOPE, *_PRODUCTS):
         return
     if node in hazards.steep and node.op not in _NEVER_FLAT:
@@ -103,6 +106,14 @@ def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards) -> Iterator[Nod
         yield next(slope for each, slope in slopes if each is arg)
     if hazards.may_lack_slope(node, arg):
         yield g
+
+
+def _meets_itself(node: Node) -> bool:
+    """Whether its two arguments may be the same element of one value, which then does not change it."""
+    if node.op not in ("subtract", "divide", "exact_divide", "fmod"):
+        return False
+    left, right = (graph.below(arg, graph.choices) for arg in node.args)
+    return any(each.op not in ("constant", "array") for each in left & right)
 
 
 def finite(node: Node) -> Node:

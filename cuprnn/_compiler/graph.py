@@ -458,6 +458,23 @@ def walk(roots: Iterable[Vertex], leaves: Container[Vertex] = ()) -> list[Vertex
     return list(order)
 
 
+def below(root: Node, through: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The root, and all that it reaches by the arguments that `through` names."""
+    found, pending = {root}, [root]
+    while pending:
+        further = set(through(pending.pop())) - found
+        found |= further
+        pending += further
+    return found
+
+
+def choices(node: Node) -> tuple[Node, ...]:
+    """The arguments among whose elements it only chooses, but for their sign."""
+    if node.op in (*VIEWS, "concatenate", "max", "maximum", "minimum", "negative"):
+        return node.args
+    return node.args[1:] if node.op == "where" else node.args[:1] if node.op == "take" else ()
+
+
 def rewrite(
     roots: Iterable[Node],
     replacements: Mapping[Node, Node] = {},

@@ -234,6 +234,7 @@ a logarithm that cancels in NumPy: check_values 3375: v0 = np.exp(b) / (np.exp(b
 a sum that cancels wholly: check_values 3785: v0 = np.vecdot(b, a, axis=-1); v1 = np.ceil(v0 / v0); a, v0, v1
 a fine wave: check_gradients 4289: v0 = b @ u; v1 = np.where(c[:, :1] > 0, np.sqrt(c[:, :1] * u * u) @ R, 0.1); v2 = np.exp(v1); v3 = np.exp2(a); v4 = np.sinc(v3); v0, v2, v4
 a flushed gradient: check_gradients 1032: v0 = np.tanh(c); v1 = np.cosh(c); v2 = np.arccosh(v1); v3 = np.einsum("bi,oi->bo", b, R); v4 = np.block([[u, s], [s, u]]); a, v0, v2, v3, v4
+a value that meets itself: check_gradients 474: v0 = np.append(c, c, axis=1); v1 = np.subtract(u, c); v2 = np.fmod(v1, v1); v3 = np.remainder(v2, v1); v4 = np.sqrt(v3); a, b, v0, v4
 a fine remainder: check_gradients 1675: v0 = np.rad2deg(a); v1 = c / (1e-9 + np.exp(u)); v2 = 3 / (1.2e-38 + np.exp(v1)); v3 = np.remainder(c, v2); v4 = np.exp(v0) / (np.exp(v0) + 1e-30); b, v3, v4
 """.strip().splitlines()  # noqa: E501
 
