@@ -1,11 +1,14 @@
 """Steps with any axes: NumPy's numbers, the right gradients, and traces that do not grow with the sizes."""
 
 import copy
+import functools
 import json
 import os
 import pickle
 import random
 import tracemalloc
+import types
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,6 +87,8 @@ m.reshape(-1, S, 2, 2), m.reshape(B, -1, 4, 1), m.mean(1), m.var(1, ddof=1), m.m
 b + np.arange(S), b * np.arange(1, S + 1) / S, b + np.arange(S - 1, -1, -1), b / np.sqrt(S) + S**2, b[..., None] * np.eye(S) + np.tri(S)
 np.zeros_like(h, shape=(B, S)) + np.ones(S), np.broadcast_to(h[:, None], (B, S, 4)), np.repeat(h[:, None], S, 1), np.zeros(m.shape), b + np.full(S, 2)
 m[:, 0], m[:, -1], m[:, :1], m[:, [2, -2]], m[:, ::-1], np.roll(m, 2, 1), np.roll(h, S, 1), np.tril(b[:, None] * b[..., None])
+np.reciprocal(k + 1), np.mean(h.argsort(), 1, dtype=int), np.roll(M, np.array([1, 2]), (2, 3)), (5 * k + 1) % 3, h @ np.linalg.matrix_power(E, 13)
+sum(np.pad(h, ((0, 0), (0, 12)))[:, i : i + 4] * h[:, i % 4, None] for i in range(12)), conv(M, np.tile(T[:, None], (5, 1, 1, 1)))
 assert m.shape[:2] == b.shape and not m.shape[1] != S; conv(m, T), conv(M, T[None]), conv(m[:, :, None] * M[:, :1, :, :], T[:, None])
 """.strip().splitlines()  # noqa: E501
 
@@ -98,7 +103,7 @@ MISTAKES = {
     "np.concatenate([b, h], 1)": "np.concatenate needs the number S",
     "np.pad(b, ((0, 0), (1, 1)))": "np.pad needs the number S",
     "m.reshape(B, -1)": r"\(B, S, 4\) cannot become \(B, -1\). A named size stays an axis",
-    "m.reshape(-1, 4)": "across the batch",
+    "m.reshape(-1, 4)": "cannot merge the batch's axis",
     "m.reshape(B, S * 4)": "cannot be computed",
     "b * np.arange(2 * S)": "cannot be computed",
     "sum(m[:, i] for i in range(S))": "needs the number S.*whole axis",
@@ -111,15 +116,70 @@ MISTAKES = {
     "a = h.copy(); a[:, k] = 1; a": "one_hot",
     "conv(h, T)": r"conv takes \(B, length, C\)",
     "h[:, :0]": "no elements",
+    "h[:, 4]": r"index 4 is out of range for axis 1 of \(B, 4\)",
+    "h[:, [0, -5]]": "index -5 is out of range",
+    "h[:, np.array([True, False])]": "mask of 2 elements does not fit",
+    "M[..., np.eye(2, 4, dtype=bool)]": "mask of 2 elements does not fit",
+    "np.einsum('b...,b...->b', M, M)": "does not fit",
+    "k & 1": "a % 2",
+    "np.tile(h, 10**7).argmax(1)": "counts to at most 16,777,216",
+    "h if isinstance(h, np.ndarray) else -h": "on arrays it computes something else",
 }
 
 
 @pytest.mark.parametrize(("code", "advice"), MISTAKES.items())
 def test_mistakes(code, advice):
-    arange = np.arange
     with pytest.raises(cuprnn.TraceError, match=advice):
         cuprnn.Spec(Typed(code), 2, 4)
-    assert np.arange is arange
+    assert type(np) is types.ModuleType
+
+
+def test_only_the_step_sees_the_functions_that_take_a_named_size(monkeypatch):
+    seen, ones = [], functools.partial(np.ones)
+    monkeypatch.setattr(np, "ones", ones)  # as a profiler might
+
+    class Threaded(Typed):
+        def step(self, *args, **given):
+            with ThreadPoolExecutor() as pool:
+                seen.append(pool.submit(getattr, np, "ones").result())
+            return super().step(*args, **given)
+
+    cuprnn.Spec(Threaded("b + np.ones(S)"), 2, 4)
+    assert {*seen, np.ones} == {ones}
+
+
+@on(CPU, COMPILED_CPU, FUSED)
+def test_a_root_of_the_distance_to_an_extreme(target):
+    """The least element meets itself, so the root's infinite slope there adds nothing."""
+    cell = Written(
+        lambda w, x, h: (
+            np.sqrt(x - x.min(1, keepdims=True))
+            + np.sqrt(np.fmod(x, x))
+            + np.sqrt(1 - x / x.max(1, keepdims=True))
+        )
+    )
+    x = target.put(np.array([[[7, 3, 12, 16]]], "float32"))
+    y, _, tape = cuprnn.forward(target.put(cuprnn.init(cell, 4, 4)), x, backend=target.backend)
+    below, above = 0.5 / np.sqrt([4, np.inf, 9, 13]), 0.5 / 16 / np.sqrt([9 / 16, 13 / 16, 4 / 16, np.inf])
+    expected = below - above + [0, -below.sum(), 0, above @ [7, 3, 12, 0] / 16]
+    assert_close(
+        host(cuprnn.backward(tape, target.put(np.ones(y.shape, "float32")))[1])[0, 0], expected, "float32"
+    )
+
+
+@on(CPU, COMPILED_CPU, FUSED)
+def test_a_remainder_of_a_product_is_exact(target):
+    def hashes(w, x, h):
+        k = x.astype(int)
+        a, b, mixed = k[:, 0], k[:, 1], (k * [2654435761, 97]).sum(1)
+        found = [(a * 50257 + b) % 4096, (a * b - b * b) % 1000003, mixed % -65537, a * b // 7]
+        return np.stack(found, 1)
+
+    x = np.array([[[333, 20], [-333, 7], [50001, 49999], [-(2**24), 12345]]], "float32")
+    y = cuprnn.infer(target.put(cuprnn.init(Written(hashes), 2, 4)), target.put(x), backend=target.backend)[0]
+    expected = hashes(None, x[0], None).astype(float)
+    expected[2:, 3] = np.nan  # float32 does not hold these quotients
+    np.testing.assert_array_equal(host(y)[0], expected)
 
 
 @pytest.mark.parametrize(

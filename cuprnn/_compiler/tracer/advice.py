@@ -18,11 +18,16 @@ ARRAY = (
     "and np.zeros_like(h) for an array to fill. To index a constant table, write "
     "np.asarray(table, like=h)[index]"
 )
+OWN_AXIS = (
+    "a reshape cannot merge the batch's axis with another, or split it. Keep it as it is, as in "
+    "a.reshape(a.shape[0], heads, -1): @ and all else take further axes"
+)
 OWN_ROW = "To index each sequence's own values, write np.take_along_axis(a, index[:, None], axis=1)"
 BATCH_SIZE = (
     "the batch size is not known while the step is traced. For a new array write np.zeros_like(h) or "
     f"np.zeros_like(h, shape=shape), and for noise cuprnn.cells.normal(h) or uniform(h). {OWN_ROW}"
 )
+BITS = "a step has no bit operations on integers. Write a % 2 for a & 1, and a // 2 for a >> 1"
 BRANCH = (
     "Python cannot branch on a value, since one trace serves all values. Write np.where(condition, a, b), "
     "np.maximum and np.minimum for max and min, and &, | and ~ for and, or and not"

@@ -1,6 +1,5 @@
 """Products of stand-ins: `@`, `einsum` and their kin."""
 
-import functools
 import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -113,7 +112,8 @@ def _einsum(subscripts: str, *operands: Operand, optimize: object = False) -> Tr
         own.replace("...", spare[: max(0, length)][::-1])
         for own, length in zip([*inputs, result], [*counts, max(counts)], strict=False)
     )
-    is_sound = len(set(result)) == len(result) and set(result) <= set("".join(inputs))
+    letters = set("".join(inputs))
+    is_sound = len(set(result)) == len(result) and letters & set(spare) <= set(result) <= letters
     if not is_sound or list(map(len, inputs)) != [value.ndim for value in values]:
         raise TraceError(f"{subscripts!r} does not fit {' and '.join(str(value.shape) for value in values)}")
     product = _contracted(values, inputs, result)
@@ -183,7 +183,10 @@ def _outer(a: Operand, b: Operand) -> Traced:
 def _matrix_power(a: Traced, n: int) -> Traced:
     if n < 1 or a.ndim < 2 or a.dims[-1] != a.dims[-2]:
         raise TraceError("np.linalg.matrix_power is traced with square matrices, and a power of 1 or more")
-    return functools.reduce(matmul, [a] * n)
+    result = a
+    for digit in f"{n:b}"[1:]:
+        result = matmul(matmul(result, result), a) if digit == "1" else matmul(result, result)
+    return result
 
 
 @implements(np.linalg.solve)

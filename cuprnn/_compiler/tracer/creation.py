@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,18 @@ from numpy.typing import DTypeLike
 from cuprnn._compiler.tracer import advice
 from cuprnn._compiler.tracer.elementwise import astype, broadcast_to, cast
 from cuprnn._compiler.tracer.indexing import iota
-from cuprnn._compiler.tracer.traced import F, Kind, Operand, Shape, Size, Traced, dims_of, implements, lift
+from cuprnn._compiler.tracer.traced import (
+    F,
+    Kind,
+    Operand,
+    Shape,
+    Size,
+    Traced,
+    dims_of,
+    implements,
+    labels,
+    lift,
+)
 from cuprnn._errors import TraceError
 
 
@@ -33,24 +45,28 @@ def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _PLAIN = {name: getattr(np, name) for name in ("arange", "zeros", "ones", "empty", "full", "eye", "tri")}
 _WRAPPED = {name: _wrapped(function) for name, function in _PLAIN.items()}
-_lock, _traces = threading.Lock(), list[None]()
+_lock, _classes = threading.Lock(), list[type]()  # NumPy's own, and then one for each further trace
+
+
+class _Numpy(types.ModuleType):
+    def __getattribute__(self, name: str) -> Any:
+        return _WRAPPED[name] if name in _WRAPPED and labels.get({}) else super().__getattribute__(name)
 
 
 @contextlib.contextmanager
 def taking_named_sizes() -> Iterator[None]:
     """NumPy hands a call to a stand-in only by its arrays, and `np.arange(S)` has none.
 
-    So while a step with named sizes runs, these functions are wrapped. Other calls pass through unchanged.
+    So a step with named sizes finds wrappers in the module. Its contents stay, and other threads get those.
     """
     with _lock:
-        _traces.append(None)
-        vars(np).update(_WRAPPED)
+        _classes.append(type(np))
+        np.__class__ = _Numpy
     try:
         yield
     finally:
         with _lock:
-            _traces.pop()
-            vars(np).update({} if _traces else _PLAIN)
+            np.__class__ = _classes.pop()
 
 
 def _by_sizes(name: str) -> Callable[[F], F]:

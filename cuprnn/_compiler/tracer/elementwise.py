@@ -1,5 +1,6 @@
 """Element-wise functions of stand-ins: broadcasting, and what NumPy does with bools and integers."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 from cuprnn._compiler import graph
 from cuprnn._compiler.graph import ROWS, Node
 from cuprnn._compiler.operations import COMPARISONS
-from cuprnn._compiler.tracer import advice, dtypes, formulas
+from cuprnn._compiler.tracer import advice, dtypes, formulas, integers
 from cuprnn._compiler.tracer.formulas import Formula
 from cuprnn._compiler.tracer.traced import (
     Dims,
@@ -67,11 +68,16 @@ def _ufunc(name: str) -> Callable[..., Traced]:
             values = [astype(value, dtype) for value in values]
         kind = max(value.kind for value in values)
         op = name if kind else _ON_BOOLS.get(name, name)
+        if kind == Kind.INTEGER and op in ("remainder", "fmod", "floor_divide"):
+            values[0] = mapped(functools.partial(integers.dividend, op), *values, kind=kind)
         if op in formulas.PREDICATES:
             result = mapped(formulas.PREDICATES[op], *values, kind=Kind.BOOL)
         elif op in formulas.ARITHMETIC:
             least = Kind.BOOL if op in _KEEP_BOOLS else Kind.INTEGER if op in _KEEP_INTEGERS else Kind.FLOAT
             result = mapped(formulas.ARITHMETIC[op], *values, kind=max(kind, least))
+            result = cast(result, Kind.INTEGER) if op == "reciprocal" and kind != Kind.FLOAT else result
+        elif kind == Kind.INTEGER:
+            raise TraceError(advice.BITS)
         else:
             raise TraceError("&, |, ^ and ~ take comparisons, each in its brackets: (a > 0) & (a < 1)")
         return result if dtype is None else astype(result, dtype)

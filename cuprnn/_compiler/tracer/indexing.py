@@ -22,6 +22,7 @@ from cuprnn._compiler.tracer.traced import (
     Strides,
     Traced,
     count,
+    count_call,
     dims_of,
     implements,
     layout,
@@ -63,7 +64,7 @@ def reshape(a: Traced, /, shape: Shape) -> Traced:
         dims = resized(dims, dims.index(-1), lacking[0] if lacking else count(a.dims) // max(1, -count(dims)))
     if graph.runs_of(dims) != graph.runs_of(a.dims) or any(count((size,)) < 0 for size in dims):
         if a.has_rows and (ROWS in lacking or graph.runs_of(dims)[0] != graph.runs_of(a.dims)[0]):
-            raise advice.mixing("this reshape", "Keep B as an axis")
+            raise TraceError(f"shape {a.shape} cannot become {shown(asked)}: {advice.OWN_AXIS}")
         hint = ". A named size stays an axis of its own" if set(graph.runs_of(a.dims)[1::2]) - {ROWS} else ""
         raise TraceError(f"shape {a.shape} cannot become {shown(asked)}{hint}")
     node, strides = graph.reshape(a.node, layout(dims)), _strides_for(a, dims)
@@ -120,6 +121,7 @@ def moveaxis(a: Traced, source: int | Sequence[int], destination: int | Sequence
 
 def along(a: Traced, axis: int, index: slice) -> Traced:
     """Slice one axis, which is not the batch's. A stride is a reshape and a cut."""
+    count_call()
     own = a.node_axis(axis)
     if any(isinstance(end, Traced) for end in (index.start, index.stop, index.step)):
         raise TraceError(advice.COMPUTED_SIZE)
@@ -168,10 +170,16 @@ def _stepped(a: Traced, axis: int, step: int) -> Strides:
     return a.strides and resized(a.strides, axis, a.strides[axis] * step)
 
 
+def _place(a: Traced, axis: int, index: int) -> int:
+    if not -a.dims[axis] <= index < a.dims[axis]:
+        raise TraceError(f"index {index} is out of range for axis {axis} of {a.shape}")
+    return range(a.dims[axis])[index]
+
+
 def _element(a: Traced, axis: int, index: int) -> Traced:
     """One place of an axis, which it keeps."""
     if not isinstance(a.dims[axis], str):
-        first = range(a.dims[axis])[index]
+        first = _place(a, axis, index)
         return along(a, axis, slice(first, first + 1))
     dims, is_there = resized(a.dims, axis, 1), iota(a.dims, axis) == index + (index < 0) * a.shape[axis]
     return a.view(
@@ -186,7 +194,7 @@ def picked(a: Traced, axis: int, indices: np.ndarray) -> Traced:
     """By a constant vector of indices, as slices if it has few runs."""
     strides, parts, start = np.diff(indices), list[Node](), 0
     while start < len(indices) and len(parts) < MOST_PIECES and not isinstance(a.dims[axis], str):
-        first = range(a.dims[axis])[indices[start]]
+        first = _place(a, axis, indices[start])
         stride = strides[start] if start < len(strides) else None
         length = 1 + int(np.append(strides[start:] != stride, True).argmax()) if stride in (0, 1) else 1
         length = min(length, a.dims[axis] - first) if stride == 1 else length
@@ -225,19 +233,26 @@ def take_along_axis(arr: Operand, indices: Operand, axis: int = -1) -> Traced:
 def _entries(a: Traced, key: object) -> list[Any]:
     """Slices, `None`, ints, arrays of them and stand-ins, and at most one `...`."""
     entries: list[Any] = []
+    masked: dict[int, int] = {}  # the size that a mask needs, by its entry
     for entry in key if isinstance(key, tuple) else [key]:
         if isinstance(entry, Traced) and entry.kind != Kind.INTEGER:
             raise TraceError(advice.INDEX if entry.kind else advice.MASK)
         if entry is None or entry is ... or isinstance(entry, slice | Traced):
             entries.append(entry)
         elif (values := np.asarray(entry)).dtype == bool and values.ndim:
+            masked |= dict(enumerate(values.shape, len(entries)))
             entries += values.nonzero()
         elif values.size and values.dtype.kind not in "iu":
             raise TraceError(f"an index is a slice, None, an integer or an array of them; got {entry!r:.80}")
         else:
             entries.append(values.astype(int) if values.ndim else int(values))
-    if (used := sum(entry is not None and entry is not ... for entry in entries)) > a.ndim:
-        raise TraceError(f"{used} indices are too many for shape {a.shape}")
+    used = [place for place, entry in enumerate(entries) if entry is not None and entry is not ...]
+    if len(used) > a.ndim:
+        raise TraceError(f"{len(used)} indices are too many for shape {a.shape}")
+    for axis, place in enumerate(used):
+        size = a.dims[axis - len(used) * any(entry is ... for entry in entries[:place])]
+        if size != ROWS and masked.get(place, size) != size:
+            raise TraceError(f"a mask of {masked[place]} elements does not fit its axis of {a.shape}")
     return entries
 
 

@@ -129,6 +129,8 @@ def _record(cell: Traceable, inputs: int, hidden: int) -> Step:
             raise TraceError(KEPT)
         if any(len(node.shape) > _limits.VALUE_AXES for node in nodes):
             raise TraceError(f"a value may have at most {_limits.VALUE_AXES} axes")
+        if (longest := max(map(_places_in, nodes))) > _limits.PLACES:
+            raise TraceError(f"an index counts to at most {_limits.PLACES:,}, and this axis has {longest:,}")
         if any(0 in node.shape for node in nodes):
             raise TraceError("it taps or looks up a value that has no elements")
         if clash := recording.taps.keys() & states:
@@ -149,6 +151,13 @@ def _record(cell: Traceable, inputs: int, hidden: int) -> Step:
     )
     shapes = shapes if any(len(shape) != 1 for shape in shapes) else ()
     return Step(inputs, parameters, states, new_states, taps, given, shapes, size_names)
+
+
+def _places_in(node: Node) -> int:
+    """Of the axis along which it counts or looks up."""
+    if node.op not in ("iota", "take"):
+        return 0
+    return graph.elements(((node.args or [node])[0].shape[node.attribute],))
 
 
 def _was_caught(error: TraceError) -> bool:

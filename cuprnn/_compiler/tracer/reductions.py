@@ -77,6 +77,8 @@ _prod = implements(np.prod)(functools.partial(_total, "prod"))
 def _mean(a: Traced, axis: Axes = None, dtype: _Cast = None, *, keepdims: bool = False) -> Traced:
     axes = _axes(a, axis, "this mean")
     total, length = _sum(a, axes, dtype, keepdims=keepdims), _length(a, axes)
+    if dtype is not None and total.kind != Kind.FLOAT:
+        return astype(total / length, dtype)
     if len(a.node.shape) == 2 and isinstance(length, int):
         return total * (1 / length)
     return mapped(functools.partial(graph.apply, "exact_divide"), total, length)

@@ -107,8 +107,10 @@ def _array_split(ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[T
     axis, edges = own_axis(ary, axis, "np.split"), indices_or_sections
     if np.ndim(edges) == 0:
         each, longer = divmod(fixed_size(ary, axis, "np.split"), edges)
-        edges = [part * each + min(part, longer) for part in range(1, edges)]
-    return [along(ary, axis, slice(*ends)) for ends in itertools.pairwise([0, *edges, None])]
+        edges = (part * each + min(part, longer) for part in range(1, edges))
+    return [
+        along(ary, axis, slice(*ends)) for ends in itertools.pairwise(itertools.chain([0], edges, [None]))
+    ]
 
 
 @implements(np.split)
@@ -176,9 +178,13 @@ def _diff(a: Traced, n: int = 1, axis: int = -1) -> Traced:
     return a
 
 
+def _listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, Traced) or not np.iterable(value) else list(value)
+
+
 @implements(np.roll)
 def _roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
-    shifts, axes = (each if isinstance(each, tuple | list) else [each] for each in (shift, axis))
+    shifts, axes = _listed(shift), _listed(axis)
     for index in range(max(len(shifts), len(axes))):
         by, own = shifts[index % len(shifts)], own_axis(a, axes[index % len(axes)], "np.roll")
         size = a.shape[own]

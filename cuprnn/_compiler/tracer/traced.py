@@ -261,11 +261,15 @@ class Size(Traced):
 Operand: TypeAlias = Traced | ArrayLike
 
 
+def count_call() -> None:
+    if active := hooks.current.get():
+        active.count()
+
+
 def call(name: str, function: object, args: Sequence[object], kwargs: dict[str, object]) -> Any:
     if function not in _FUNCTIONS:
         raise TraceError(advice.unknown(name))
-    if active := hooks.current.get():
-        active.count()
+    count_call()
     try:
         _signature(_FUNCTIONS[function]).bind(*args, **kwargs)
     except TypeError as error:
