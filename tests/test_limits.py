@@ -73,6 +73,23 @@ def test_the_longest_step_runs_and_is_saved(tmp_path):
         cuprnn.Spec(chain(_limits.OPERATIONS + 1), 2, 2)
 
 
+def test_a_named_size():
+    class Reading(cuprnn.Cell):
+        parameters, given = (lambda *_: {}), (lambda *_: {"m": ("S",)})
+
+        def step(self, w, x, h, *, m):
+            return m[:, -1:]
+
+    with pytest.raises(ValueError, match="at most 16,777,216; got S = 16,777,217"):
+        cuprnn.infer(cuprnn.init(Reading(), 2, 1), X, given={"m": np.zeros(_limits.PLACES + 1, "float32")})
+
+
+def test_endless_slicing_is_stopped(monkeypatch):
+    monkeypatch.setattr(_limits, "CALLS", 500)
+    with pytest.raises(cuprnn.Unsupported, match="more than 500 times"):
+        cuprnn.Spec(Written(lambda w, x, h: np.array_split(h, 10**12, 1)[0]), 2, 2)
+
+
 def test_a_step_without_end_is_stopped(monkeypatch):
     def step(w, x, h):
         for _ in itertools.count():

@@ -1,25 +1,69 @@
 """What a step asks of the arithmetic beyond what its weights' type gives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from cuprnn import _limits
 from cuprnn._cache import cached
 from cuprnn._compiler import graph
-from cuprnn._compiler.graph import Node
+from cuprnn._compiler.graph import Node, Size
 from cuprnn._compiler.operations import COMPARISONS, ELEMENTWISE
-from cuprnn._compiler.step import Step
-from cuprnn._errors import TraceError
+from cuprnn._compiler.step import Step, size_name
+from cuprnn._errors import TraceError, Unsupported
+
+_WHOLE_NUMBERS = {"bfloat16": 256, "float16": 2048}  # up to which each holds them all
 
 
-def check(cell: Step, dtype: np.dtype) -> None:
-    """Raises `TraceError` if the step cannot run with weights of this type."""
+def check(cell: Step, dtype: np.dtype, outputs: Iterable[str], sizes: Mapping[str, Size]) -> None:
+    """Raises if the step cannot run with weights of this type, these outputs and these named sizes."""
+    for index, name in enumerate(cell.size_names):
+        if isinstance(size := sizes[size_name(index)], int) and size > _limits.PLACES:
+            raise ValueError(f"a named size may be at most {_limits.PLACES:,}; got {name} = {size:,}")
+    if dtype.itemsize == 2:
+        _check_indices(cell, dtype, outputs, sizes)
     if dtype != "float64" and _casts_to_float64(cell):
         raise TraceError(
             f"the step casts a value to float64, but with {dtype} weights all of it runs in float32. Use "
             'weights with dtype="float64"; or, if float32 will do, write a.astype(h.dtype), and ** for '
             "np.float_power"
         )
+
+
+def _check_indices(cell: Step, dtype: np.dtype, outputs: Iterable[str], sizes: Mapping[str, Size]) -> None:
+    """That neither y nor an output is an index which a half type would round to another."""
+    most = _WHOLE_NUMBERS[dtype.name]
+    named = dict(zip([*cell.states, *dict(cell.taps)], cell.roots, strict=True))
+    for name in (cell.states[0], *outputs):
+        for count in (sizes.get(each, each) for each in _counted(named[name])):
+            if isinstance(count, int) and count - 1 > most:
+                raise Unsupported(
+                    f"{name!r} is an index of up to {count - 1:,}, but outputs have the weights' type, and "
+                    f"{dtype} counts only to {most:,}. Keep it in a later state, and for the output tap "
+                    f"index // {most} and index % {most}; or use float32 weights"
+                )
+
+
+@cached(512)
+def _counted(root: Node) -> list[Size]:
+    """The size of each axis whose places it may hold."""
+    varying = graph.dependents([root], lambda node: node.op in ("input", *graph.DRAWS))
+
+    def through(node: Node) -> tuple[Node, ...]:
+        if node.op not in ("add", "subtract", "sum"):
+            return graph.choices(node)
+        own = tuple(arg for arg in node.args if arg in varying)
+        return () if len(own) > 1 else own or node.args
+
+    def counts(node: Node) -> bool:
+        is_row = node.op == "array" and node.shape == (1, node.width)  # an iota among matrices
+        return node.op == "iota" or (is_row and (graph.values_of(node) == np.arange(node.width)).all())
+
+    return [
+        node.shape[node.attribute if node.op == "iota" else 1]
+        for node in graph.below(root, through)
+        if counts(node)
+    ]
 
 
 @cached(128)

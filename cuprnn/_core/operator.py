@@ -71,8 +71,6 @@ class Operator:
         check_choice("backend", backend, ("auto", *backends.NAMES))
         rates = Rates(*map(check_rate, Rates._fields, (dropout, recurrent_dropout, zoneout)))
         steps = [step_of(spec, layer) for layer in range(spec.num_layers)]
-        for step in steps:
-            precision.check(step, dtype)
         if rates.recurrent_dropout and not all(map(takes_recurrent_dropout, steps)):
             raise ValueError(
                 "recurrent_dropout masks the first state on its way into a matrix product, "
@@ -102,6 +100,8 @@ class Operator:
             outputs=tuple(name for name in output if name != steps[-1].states[0]),
             given=given,
         )
+        for step in steps:
+            precision.check(step, dtype, output if step is steps[-1] else (), self._plain.sizes)
         self.output, self.given, self.shapes = output, given, self._plain.shapes
         self.outputs = outputs_of(self._plain, output) if output else []
         self.needs_exact_h, self.scalars = self._plain.needs_exact_h, Scalars(rates=rates)

@@ -21,7 +21,7 @@ from cuprnn._compiler import graph, probe, stored
 from cuprnn._steps import step_of
 from tests.cells.tensors import TENSOR_CELLS, Problem, RandomTensors, keeping_tensors
 from tests.cells.zoo import Written
-from tests.support import COMPILED_CPU, CPU, FUSED, assert_close, assert_same_bits, host, on
+from tests.support import COMPILED_CPU, CPU, FUSED, assert_close, assert_same_bits, dtype_of, host, on
 
 SEEDS = int(os.environ.get("CUPRNN_TEST_SEEDS", "30"))
 DATA = Path(__file__).parents[1] / "data"
@@ -180,6 +180,21 @@ def test_a_remainder_of_a_product_is_exact(target):
     expected = hashes(None, x[0], None).astype(float)
     expected[2:, 3] = np.nan  # float32 does not hold these quotients
     np.testing.assert_array_equal(host(y)[0], expected)
+
+
+@pytest.mark.parametrize(
+    "index", ["b.argmax(1)", "np.where(k > 0, categorical(np.tile(h, 75)), k)", "np.argsort(-b)[:, 0]"]
+)
+def test_an_index_that_an_output_would_round(index):
+    def infer(code, dtype):
+        given = {"m": np.zeros((300, 4), dtype), "b": (np.arange(300) == 299).astype(dtype)}
+        w, x = cuprnn.init(Typed(code), 0, 4, dtype=dtype), np.zeros((1, 1, 0), dtype)
+        return cuprnn.infer(w, x, given=given, output=("value0", "value1"), seed=0, backend="reference")[0]
+
+    with pytest.raises(cuprnn.Unsupported, match=r"'value1' is an index of up to 299.*index // 256"):
+        infer(f"b + np.arange(S), {index}", dtype_of("bfloat16"))
+    high, low = map(host, infer(f"i = {index}; i // 256, i % 256", dtype_of("bfloat16")))
+    assert 256 * high + low == infer(f"b, {index}", "float16")[1]
 
 
 @pytest.mark.parametrize(
