@@ -1,6 +1,7 @@
 """What a file of weights alone still shows of its model, by names, order and widths."""
 
 import bisect
+import collections
 import itertools
 import os
 import re
@@ -25,11 +26,13 @@ def with_named_direction(layer: Found, name: str) -> Found:
 
 
 def with_merge_checked(layer: Found, follower: Found | Stored) -> Found:
-    """An assumed concatenation is wrong if what comes next takes the width of one direction."""
-    size = layer.spec.state_size
-    is_maybe_parallel = isinstance(follower, Found) and layer.spec.input_size == size
-    if "merge" not in layer.assumed or _input_width(follower) != size or is_maybe_parallel:
+    """The width that the next layer takes tells a concatenation from the other merges."""
+    size, width = layer.spec.state_size, _input_width(follower)
+    is_maybe_parallel = isinstance(follower, Found) and layer.spec.input_size == width == size
+    if "merge" not in layer.assumed or width not in (size, 2 * size) or is_maybe_parallel:
         return layer
+    if width != size:
+        return layer.respecified(merge="concat")
     why = f"what follows it takes {size} features, so its directions are not concatenated"
     return layer.respecified(merge="sum").adding(assumed={"merge": why})
 
@@ -37,20 +40,24 @@ def with_merge_checked(layer: Found, follower: Found | Stored) -> Found:
 def with_merges_checked(
     layers: Sequence[Found], paths: Sequence[str], arrays: Mapping[str, Stored]
 ) -> list[Found]:
-    """The same where the paths show the order. Elsewhere, only the widest input in the file can tell."""
+    """The same where the paths show the order. Elsewhere the others must take just one of the widths."""
     takers: list[tuple[str, Found | Stored]] = [*zip(paths, layers, strict=True)]
     takers += [(path, array) for path, array in arrays.items() if path.endswith(_ON_THE_INPUT)]
     ordered = sorted(
         (pair for pair in takers if _IN_ORDER.match(pair[0])), key=lambda p: counting_order(p[0])
     )
     followers = {path: follower for (path, _), (_, follower) in itertools.pairwise(ordered)}
-    by_width = {_input_width(taker): taker for _, taker in takers}
-    widest, checked = max(by_width, default=0), []
+    by_width, checked = collections.defaultdict(list), []
+    for _, taker in takers:
+        by_width[_input_width(taker)].append(taker)
     for path, layer in zip(paths, layers, strict=True):
-        size = layer.spec.state_size
-        follower = followers.get(path)
-        if not _IN_ORDER.match(path) and widest < 2 * size and layer.spec.input_size != size:
-            follower = by_width.get(size)
+        size, follower = layer.spec.state_size, followers.get(path)
+        if not _IN_ORDER.match(path):
+            narrow, wide = (
+                next((each for each in by_width[width] if each is not layer), None)
+                for width in (size, 2 * size)
+            )
+            follower = None if narrow and wide else narrow or wide
         checked.append(with_merge_checked(layer, follower) if follower else layer)
     return checked
 

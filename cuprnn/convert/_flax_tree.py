@@ -1,7 +1,7 @@
 """Finding recurrent cells in a tree of Flax parameters, by the names that linen and nnx give them."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ def find_layers(leaves: Mapping[Parts, Stored], refine: Refine = lambda path, fo
     """The cells among `leaves`, with the two of a `Bidirectional` joined."""
     modules: dict[Parts, dict[str, dict[str, Stored]]] = {}
     for path in _in_order(leaves):
-        if len(path) >= 2 and path[-1] in ("kernel", "bias") and not set(path) & set(_OPTIMISER):
+        if len(path) >= 2 and path[-1] in ("kernel", "bias") and not _is_optimisers(path):
             modules.setdefault(path[:-2], {}).setdefault(path[-2], {})[path[-1]] = leaves[path]
     cells, skipped = {}, {}
     for path, entries in modules.items():
@@ -86,9 +86,13 @@ def find_layers(leaves: Mapping[Parts, Stored], refine: Refine = lambda path, fo
         for layer in _paired({path: refine(path, cell) for path, cell in cells.items()}, refine)
     ]
     names = [layer.name for layer in layers]
-    others = {n.removeprefix("params/"): a for n, a in arrays.items()}
+    others = {n.removeprefix("params/"): a for n, a in arrays.items() if not _is_optimisers(n.split("/"))}
     layers = with_numbered_neighbours(with_merges_checked(layers, names, others), names, others)
     return Contents(layers, {name: array.read for name, array in arrays.items()}, skipped)
+
+
+def _is_optimisers(path: Iterable[str]) -> bool:
+    return not set(path).isdisjoint(_OPTIMISER)
 
 
 def name_of(path: Parts) -> str:

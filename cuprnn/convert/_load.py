@@ -78,7 +78,8 @@ def load(
             than run these layers in turn.
 
     Warns:
-        AssumptionWarning: The file holds weights alone, so its framework's defaults were taken.
+        AssumptionWarning: The file holds weights alone, so a gated cell has its framework's default
+            activations, and takes x forwards.
     """
     device, dtype = _arrays.as_device(device), None if dtype is None else _arrays.as_dtype(dtype)
     with open_file(path) as file:

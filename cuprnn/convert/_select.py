@@ -84,10 +84,8 @@ def has_default(spec: Spec, field: str) -> bool:
     """Whether `load` may go on with an assumed field. Most doubts leave no answer that is usually right."""
     if field in ("activation", "gate_activation"):
         return spec.cell not in PLAIN_CELLS
-    if field == "bias":  # TensorFlow 1's forget_bias, which is part of a gate's activation
-        return spec.bias != "none"
-    # A reader sets another value only where the file speaks against the usual one.
-    return (field == "reverse" and not spec.reverse) or (field == "merge" and spec.merge == "concat")
+    # Going backwards is the same layer on flipped x, which is wiring. A reader sets it where a name says so.
+    return field == "reverse" and not spec.reverse
 
 
 def repair(spec: Spec, field: str) -> str:

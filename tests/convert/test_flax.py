@@ -108,7 +108,7 @@ def test_a_checkpoint_of_a_whole_model(saved):
     variables = variables_of(Tagger())
     path = saved({"step": 7, **variables, "opt_state": [{"mu": variables["params"]}], "loss": np.float32(2)})
     (info,) = cuprnn.inspect(path)
-    assert (info.name, set(info.assumed)) == ("encoder", {"activation", "gate_activation", "merge"})
+    assert (info.name, set(info.assumed)) == ("encoder", {"activation", "gate_activation"})
     arrays = cuprnn.convert.tensors(path, "params")
     assert list(arrays) == ["params/head/bias", "params/head/kernel"]
     y = cuprnn.infer(cuprnn.load(path), X, batch_first=True)[0]

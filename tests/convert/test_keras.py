@@ -82,7 +82,7 @@ def test_weights_alone_mark_every_field_that_may_be_wrong(zoo, kind):
     spec = from_keras(layer).spec
     known = vars(spec) | {"activation": activations_of(spec)[0]}
     truth = {field: known[field] for field in info.assumed}
-    if spec.num_gates == 1 or "reset_after" in truth:
+    if spec.num_gates == 1 or truth.keys() & {"reset_after", "merge"}:
         with pytest.raises(cuprnn.Unsupported, match="is not known"):
             cuprnn.load(path, layer.name)
     else:
@@ -184,7 +184,7 @@ def test_a_subclassed_model_and_a_model_saved_as_a_folder(tmp_path):
     tagger = Tagger()
     tagger(X)
     path = saved(randomised(tagger), tmp_path / "m.keras")
-    assert_agree(run(cuprnn.load(path, "words")), output_of(tagger))
+    assert_agree(run(cuprnn.load(path, "words", merge="concat")), output_of(tagger))
     model = sequential(LAYERS["activations"]())
     model.save(tmp_path / "folder", zipped=False)
     assert_agree(run(cuprnn.load(tmp_path / "folder" / "model.weights.h5")), output_of(model))

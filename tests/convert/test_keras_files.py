@@ -79,7 +79,8 @@ def test_cudnn_layers(written, random_weights, cell, kind, order, has_config):
         bias = np.concatenate([w.gate(f"bias_{part}_{suffix}", g) for part in ("ih", "hh") for g in order])
         weights |= scoped(f"both_1/{side}_rnn", [*arrays, bias])
     config = {"class_name": "Bidirectional", "config": {"name": "both", "layer": layer_config(kind)}}
-    back = cuprnn.load(written(h5_bytes({"both": weights}, configs=[config] if has_config else None)), "both")
+    path = written(h5_bytes({"both": weights}, configs=[config] if has_config else None))
+    back = cuprnn.load(path, "both", **{} if has_config else {"merge": "concat"})
     assert back.spec == w.spec
     np.testing.assert_array_equal(back.flat, w.flat)
 

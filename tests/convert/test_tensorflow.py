@@ -80,7 +80,7 @@ def test_a_saved_model_of_keras_3_has_only_named_variables(tmp_path):
     listed = [v for side, a in sides.items() for v in tf.layer(f"net/bi/{side}_gru", a)["cell"].values()]
     write_folder(tmp_path, tf.saved_model({"variables": {str(n): v for n, v in enumerate(listed)}}))
     with pytest.warns(AssumptionWarning, match="'net/bi'"):
-        w = cuprnn.load(tmp_path)
+        w = cuprnn.load(tmp_path, merge="concat")
     assert_computes(w, lambda x: equations.keras_both_ways(FORWARD, BACKWARD, x))
 
 
@@ -144,7 +144,7 @@ def test_the_cells_of_tensorflow_1(tmp_path, cell):
     values |= {f"{name}/Adam_1": a for name, a in values.items()} | {"out/w": HEAD}
     write_folder(tmp_path, tf.bundle("model.ckpt", values))
     assert_computes(
-        cuprnn.load(tmp_path, "bi", activation="tanh"),
+        cuprnn.load(tmp_path, "bi", activation="tanh", bias="input"),
         lambda x: np.concatenate([rnn_cell(sides["fw"], x), rnn_cell(sides["bw"], x[::-1])[::-1]], -1),
     )
     assert ("bias" in cuprnn.inspect(tmp_path)[0].assumed) == ("lstm" in cell)
@@ -155,7 +155,9 @@ def test_the_cells_of_tensorflow_1(tmp_path, cell):
 def test_keras_layers_in_a_checkpoint_of_tensorflow_1(tmp_path):
     layers = [tf.layer("bi/forward_gru", FORWARD), tf.layer("bi/backward_gru", BACKWARD)]
     write_folder(tmp_path, tf.bundle("w", dict(pair for one in layers for pair in one["cell"].values())))
-    assert_computes(cuprnn.load(tmp_path), lambda x: equations.keras_both_ways(FORWARD, BACKWARD, x))
+    assert_computes(
+        cuprnn.load(tmp_path, merge="concat"), lambda x: equations.keras_both_ways(FORWARD, BACKWARD, x)
+    )
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def checkpoint(head):
 
 
 @pytest.mark.parametrize("files", [old_h5, new_h5, checkpoint])
-def test_the_next_layers_width_rules_out_a_concatenation(tmp_path, files):
+def test_the_next_layers_width_settles_a_concatenation(tmp_path, files):
     def path_for(width):
         written = files(np.ones((width, 32), "float32"))
         return write_folder(tmp_path, written) / list(written)[-1]
@@ -57,7 +57,8 @@ def test_the_next_layers_width_rules_out_a_concatenation(tmp_path, files):
 def test_a_layer_between_may_change_the_width(tmp_path):
     head = {"dense/kernel:0": np.ones((5, 1), "float32")}
     write_folder(tmp_path, {"w.h5": h5_bytes({"bi": SIDES, "lambda": {}, "dense": head}, "2.4.0")})
-    assert cuprnn.load(tmp_path / "w.h5").spec.merge == "concat"
+    with pytest.raises(cuprnn.Unsupported, match=r"no configuration for it\. Pass merge='concat'"):
+        cuprnn.load(tmp_path / "w.h5")
 
 
 @pytest.mark.parametrize("names", [("layers_0", "layers_1"), ("encoder", "classifier")])
@@ -70,13 +71,20 @@ def test_the_same_in_a_flax_tree(names):
         from_flax(tree(5))
 
 
+@pytest.mark.parametrize("widths", [(), (7,), (5, 10)])
+def test_a_merge_is_refused_where_widths_in_no_order_leave_it_open(widths):
+    heads = {f"head{width}": {"kernel": np.ones((width, 2))} for width in widths}
+    with pytest.raises(cuprnn.Unsupported, match="the merge of layer 'encoder' is not known"):
+        from_flax({"encoder": to_arrays(BOTH, "flax")} | heads)
+
+
 @pytest.mark.parametrize("name", ["backward_lstm", "lstm_bw", "rev_1", "review_lstm"])
 def test_a_name_that_says_backwards(tmp_path, name):
     cell = {f"{name}/lstm_cell/kernel": np.ones((8, 20), "float32"), f"{name}/lstm_cell/bias": FORWARD[2]}
     write_folder(tmp_path, {"w.h5": h5_bytes({name: scoped(name, FORWARD)})} | tf.bundle("w", cell))
     for load in (
         lambda **fields: cuprnn.load(tmp_path / "w.h5", **fields),
-        lambda **fields: cuprnn.load(tmp_path / "w", **fields),
+        lambda **fields: cuprnn.load(tmp_path / "w", bias="input", **fields),
         lambda **fields: from_flax({name: to_arrays(BOTH, "flax")["forward_rnn"]}, **fields),
     ):
         assert [load(reverse=given).spec.reverse for given in (False, True)] == [False, True]
@@ -148,9 +156,13 @@ GRAPHS = {
 def test_the_forget_bias_comes_from_the_graph(tmp_path, kind):
     write_folder(tmp_path, tf.bundle("w", CELL) | {"w.meta": tf.field(2, GRAPHS[kind])})
     is_known = kind != "another cell's"
-    assert ("bias" not in cuprnn.inspect(tmp_path)[0].assumed) == is_known
+    if not is_known:
+        with pytest.raises(cuprnn.Unsupported, match=r"forget_bias.*\.meta.*Pass bias='input'"):
+            cuprnn.load(tmp_path)
     expected = np.repeat([0, 0.25 if is_known else 1, 0, 0], 5)
-    np.testing.assert_array_equal(cuprnn.load(tmp_path)["bias_ih_l0"], expected)
+    np.testing.assert_array_equal(
+        cuprnn.load(tmp_path, **{} if is_known else {"bias": "input"})["bias_ih_l0"], expected
+    )
 
 
 def test_mutated_graphs(tmp_path, survives_mutation):

@@ -30,7 +30,10 @@ _TRAINING_STATE = re.compile(
     r"|beta[12]_power|seed_generator_state)(_\d+)?"
 )
 _NOT_SAVED = "a checkpoint does not record it"
-_FORGET_BIAS = "the cell's forget_bias is not saved, so its default of 1 was added to the forget gate's bias"
+_FORGET_BIAS = (
+    "only the graph has the cell's forget_bias, so put the checkpoint's .meta file beside it. Without one, "
+    "the default of 1 is added to w.gate('bias_ih_l0', 'f'), where you can correct it"
+)
 _NOT_A_CELL = "its variables are not those of a plain cell of tf.nn.rnn_cell; they are in `tensors`"
 _OPAQUE = "it is cuDNN's opaque vector, whose sizes are not saved; pass it to from_arrays('cudnn', ...)"
 _ABSENCE = (
