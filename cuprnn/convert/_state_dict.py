@@ -15,7 +15,7 @@ from cuprnn.convert._assemble import STATES, Fields, cell_of, check_shapes, from
 from cuprnn.convert._clues import counting_order, module_of, with_numbered_neighbours
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._wiring import Other, Wiring
-from cuprnn.spec import Spec, cell_name
+from cuprnn.spec import TRACES, Spec, cell_name
 
 Shapes = Mapping[str, tuple[int, ...]]
 _BIAS = {(True, True): "both", (True, False): "input", (False, True): "recurrent", (False, False): "none"}
@@ -35,6 +35,11 @@ _UNREAD = {
     ),
 }
 _PARALLEL = re.compile(r"\A((module|_orig_mod)\.)+")
+_UNKNOWN_ORDER = (
+    "it has neither PyTorch's names nor its two biases, so its gates may be in another order than PyTorch's. "
+    "If they are, load it all the same and move them with cuprnn.convert.reorder_gates"
+)
+_BY_THE_MODULE = "Restore the module in PyTorch, and take its to_weights()"
 _ABSENCE = (
     "No array has a name like PyTorch's weight_hh. If a cell's arrays are there under other names, take them "
     "from cuprnn.convert.tensors and pass them to from_arrays"
@@ -43,10 +48,24 @@ _ABSENCE = (
 
 @dataclass
 class Module:
-    """What a file says of a module besides its arrays: fields of `Spec`, and how it was called."""
+    """What a file says of a module besides its arrays: fields of `Spec`, and how it was called.
+
+    With a `refusal`, the arrays in it are no layer, whatever their names are.
+    """
 
     fields: Fields = dataclasses.field(default_factory=dict)
     batch_first: bool = False
+    refusal: str = ""
+
+    @classmethod
+    def of_cuprnn(cls, settings: Mapping[str, Any]) -> "Module":
+        """From the `spec` and the options of a module of `cuprnn.torch`."""
+        fields, rate = settings["spec"], settings.get("zoneout")
+        if not isinstance(fields, dict) or TRACES in fields:
+            return cls(refusal=f"it runs a cell of your own. {_BY_THE_MODULE}")
+        if rate:
+            return cls(refusal=f"it has zoneout={rate}, which weights cannot express. {_BY_THE_MODULE}")
+        return cls(fields, settings.get("batch_first") is True)
 
 
 @dataclass
@@ -82,9 +101,12 @@ def layers_among(
         modules: By their dotted names, where the file describes them.
         wrappers: A checkpoint's outermost keys. One that holds every layer is left out of their names.
     """
-    groups, ordered = groups_in(arrays), sorted(arrays)
+    refused = {name: module.refusal for name, module in (modules or {}).items() if module.refusal}
+    groups = {p: group for p, group in groups_in(arrays).items() if refused.keys().isdisjoint(owners_of(p))}
+    ordered = sorted(arrays)
     names = _short_names([prefix[:-1] for prefix in groups], wrappers)
     kept, layers, skipped, taken = [], [], _unread(arrays), set[str]()
+    skipped |= {name or "the state dict": why for name, why in refused.items()}
     for (prefix, group), name in zip(groups.items(), names, strict=True):
         module = (modules or {}).get(prefix[:-1], Module())
         try:
@@ -98,6 +120,11 @@ def layers_among(
     layers = _with_neighbours(layers, [groups[prefix] for prefix in kept], arrays, taken)
     layers = with_numbered_neighbours(layers, [prefix[:-1] for prefix in kept], others)
     return Contents(layers, others, skipped, _ABSENCE)
+
+
+def owners_of(prefix: str) -> list[str]:
+    """The dotted names of all the modules around the arrays with this prefix, from the model's own."""
+    return ["", *itertools.accumulate(prefix.split(".")[:-1], "{}.{}".format)]
 
 
 def _with_neighbours(
@@ -171,6 +198,8 @@ def _layer(
     notes = ["its names are home-made; the arrays are taken in PyTorch's gate order"] * group.home_made
     lookalike = _lookalike(ordered, prefix, group, arrays) if group.home_made else None
     guesses = _guesses(spec, _stranger(ordered, name, prefix, group), lookalike)
+    if group.home_made and spec.bias != "both":
+        guesses.setdefault("cell", _UNKNOWN_ORDER)
     return Found(
         name or default_name(spec),
         spec,

@@ -90,6 +90,13 @@ class FlatModule(torch.nn.Module):
     def __prepare_scriptable__(self) -> Self:
         raise Unsupported("torch.jit.script cannot compile cuprnn's modules. Call cuprnn.torch.restore first")
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The arrays do not show the function, so `cuprnn.load` reads it from the metadata."""
+        torch.nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+        if (metadata := getattr(destination, "_metadata", {}).get(prefix[:-1])) is not None:
+            fields = dict(vars(self.spec)) if is_built_in(self.spec) else None
+            metadata["cuprnn"] = {"spec": fields, "zoneout": float(getattr(self, "zoneout", 0))}
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return torch.nn.Module._apply(self, fn, recurse)
 

@@ -166,7 +166,9 @@ def test_other_names(npz, names, random_weights):
 def test_a_lone_bias_is_never_dropped_silently(npz, random_weights):
     w = random_weights("lstm", bias="input")
     path = npz(dict(zip(["w_ih", "w_hh", "b"], w.values(), strict=True)))
-    np.testing.assert_array_equal(cuprnn.load(path).flat, w.flat)
+    with pytest.raises(cuprnn.Unsupported, match=r"gates may be in another order.*Pass cell='lstm'"):
+        cuprnn.load(path)
+    np.testing.assert_array_equal(cuprnn.load(path, cell="lstm").flat, w.flat)
     with pytest.raises(cuprnn.Unsupported, match="offset has the shape of a bias"):
         cuprnn.load(npz(dict(zip(["w_ih", "w_hh", "offset"], w.values(), strict=True))))
 

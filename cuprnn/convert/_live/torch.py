@@ -9,9 +9,10 @@ import numpy as np
 from cuprnn import _arrays
 from cuprnn._errors import Unsupported
 from cuprnn.cells import Cell
-from cuprnn.convert._assemble import from_named
+from cuprnn.convert._assemble import Fields, from_named
 from cuprnn.convert._guards import require
 from cuprnn.convert._layouts import from_arrays, to_arrays
+from cuprnn.convert._state_dict import Module
 from cuprnn.spec import Spec, variant
 from cuprnn.stack import refuse_stack
 from cuprnn.weights import Weights
@@ -46,7 +47,8 @@ def from_torch(
             f"Take module.to_weights(), and pass zoneout={zoneout} to each call"
         )
     if layer is None:
-        tensors = dict(module if isinstance(module, Mapping) else module.state_dict())
+        stored = module if isinstance(module, Mapping) else module.state_dict()
+        tensors, spec = dict(stored), spec if isinstance(spec.get("cell"), Cell) else _recorded(stored) | spec
     else:
         tensors = current_tensors(layer)
     if others := [name for name, tensor in tensors.items() if not isinstance(tensor, torch.Tensor)]:
@@ -134,6 +136,15 @@ def _only_layer(module: "torch.nn.Module") -> "torch.nn.Module | None":
 
     layers = [each for each in module.modules() if isinstance(each, RNNBase | RNNCellBase)]
     return layers[0] if len(layers) == 1 and len(layers[0].state_dict()) == len(module.state_dict()) else None
+
+
+def _recorded(state_dict: Mapping[str, object]) -> Fields:
+    """What a module of `cuprnn.torch` has left in its state dict."""
+    entries = getattr(state_dict, "_metadata", {}).values()
+    modules = [Module.of_cuprnn(entry["cuprnn"]) for entry in entries if "cuprnn" in entry]
+    if len(modules) == 1 and modules[0].refusal:
+        raise Unsupported(f"the state dict does not hold the whole module: {modules[0].refusal}")
+    return modules[0].fields if len(modules) == 1 else {}
 
 
 def _plain_cell(layer: object) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """From a pickled checkpoint or model to its arrays, under the dotted names of a state dict."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from cuprnn.convert._formats.pickles.records import Records
@@ -91,13 +91,24 @@ def children(value: object) -> Iterable[tuple[str, object]]:
     return ()
 
 
+def modules_among(objects: Mapping[str, Inert]) -> dict[str, Module]:
+    """Pickled modules, and those of `cuprnn.torch` that a state dict has among its metadata."""
+    modules = {name: pickled_module(value) for name, value in objects.items()}
+    for name, value in objects.items():
+        metadata = value.state.get("_metadata") if isinstance(value.state, dict) else None
+        for path, entry in children(metadata):
+            if isinstance(entry, dict) and isinstance(settings := entry.get("cuprnn"), dict):
+                modules[".".join(filter(None, (name, path)))] = Module.of_cuprnn(settings)
+    return modules
+
+
 def pickled_module(module: Inert) -> Module:
     """`torch.save(model)` keeps each module's settings among its attributes."""
     attributes = module.state if isinstance(module.state, dict) else {}
     batch_first = attributes.get("batch_first") is True
     match attributes:
-        case {"spec": {"cell": str(), "reset_after": bool()} as fields}:  # one of cuprnn.torch
-            return Module(fields, batch_first)
+        case {"spec": {"cell": str(), "reset_after": bool()}} | {"spec": Inert(), "_flat_weights_names": _}:
+            return Module.of_cuprnn(attributes)
         case {"mode": str() as mode} if mode in _CELL_OF_MODE:
             fields = {key: attributes[key] is True for key in ["bidirectional"] if key in attributes}
             return Module({"cell": _CELL_OF_MODE[mode], **fields}, batch_first)

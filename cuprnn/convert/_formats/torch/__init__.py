@@ -4,7 +4,7 @@ from cuprnn.convert._formats.foreign import DISTRIBUTED_CHECKPOINT
 from cuprnn.convert._formats.keras import pickled
 from cuprnn.convert._formats.pickles.records import Records
 from cuprnn.convert._formats.pickles.storages import Container, from_stream, from_zip
-from cuprnn.convert._formats.pickles.tree import Tree, children, pickled_module
+from cuprnn.convert._formats.pickles.tree import Tree, children, modules_among
 from cuprnn.convert._formats.pickles.unpickle import Inert
 from cuprnn.convert._formats.torch import export, quantised, scripted, sequential
 from cuprnn.convert._formats.torch.trace import Code
@@ -28,7 +28,7 @@ def read(source: Source) -> Contents:
     if root is not None and f"{root}/constants.pkl" in source.zip.names:
         constants = from_zip(source.zip, root, "constants", budget)
         return scripted.contents(tree, container.value, Code(source.zip, root), constants)
-    modules = {name: pickled_module(value) for name, value in tree.objects.items()}
+    modules = modules_among(tree.objects)
     is_model = isinstance(container.value, Inert) and "_parameters" in dict(children(container.value.state))
     wrappers = [] if is_model else [name for name, _ in children(container.value) if name not in tree.arrays]
     contents = sequential.with_wiring(quantised.contents(tree, modules, wrappers), tree.objects)

@@ -14,7 +14,7 @@ from cuprnn.convert._formats.torch.operators import CANNOT_FOLLOW, Operators, wi
 from cuprnn.convert._found import Contents, Stored, dtype_named
 from cuprnn.convert._guards import Budget
 from cuprnn.convert._source import Archive, Source
-from cuprnn.convert._state_dict import layers_among
+from cuprnn.convert._state_dict import Module, layers_among
 from cuprnn.convert._wiring import Other
 
 _TABLE = re.compile(
@@ -36,15 +36,30 @@ def read(source: Source) -> Contents:
     for table in tables:
         for name, array in _tensors(source.zip, table, records):
             arrays[f"{table['model']}.{name}" if has_several else name] = array
-    operators, outputs = Operators(arrays), list[Term]()
+    operators, outputs, modules = Operators(arrays), list[Term](), dict[str, Module]()
     for root, model in dict.fromkeys((table["root"], table["model"]) for table in tables):
         program = json.loads(source.zip.read_metadata(f"{root}/models/{model}.json"))["graph_module"]
+        modules |= _modules_of_cuprnn(program, f"{model}." * has_several)
         with contextlib.suppress(*CANNOT_FOLLOW):
             outputs += _follow(program, operators, arrays, f"{model}." * has_several)
     calls = [
         (names[0].rpartition(".")[0], call) for call in operators.calls if (names := operators.names_of(call))
     ]
-    return with_wiring(layers_among(arrays, {name: call.settings for name, call in calls}), calls, outputs)
+    modules |= {name: call.settings for name, call in calls}
+    return with_wiring(layers_among(arrays, modules), calls, outputs)
+
+
+def _modules_of_cuprnn(program: Any, prefix: str) -> Iterator[tuple[str, Module]]:
+    """The first argument of cuprnn's own operator says what the module computes."""
+    for node in program["graph"]["nodes"]:
+        if node["target"].startswith("torch.ops.cuprnn.forward"):
+            settings = json.loads(node["inputs"][0]["arg"]["as_string"])
+            yield (prefix + _module_of(node)[0]).removesuffix("."), Module.of_cuprnn(settings)
+
+
+def _module_of(node: Any) -> list[str]:
+    """The dotted name and the class of the innermost module."""
+    return str(node["metadata"].get("nn_module_stack", ",,")).rpartition(";")[2].split(",", 2)[1:]
 
 
 def _follow(program: Any, operators: Operators, arrays: Mapping[str, Stored], prefix: str) -> list[Term]:
@@ -75,7 +90,7 @@ def _follow(program: Any, operators: Operators, arrays: Mapping[str, Stored], pr
         define(spec.get("arg"), operators.stored(stored) if stored in arrays else Term("input", label=label))
     for node in graph["nodes"]:
         op = node["target"].removeprefix("torch.ops.").split(".")[1]
-        _, module, kind = node["metadata"].get("nn_module_stack", ",,").rpartition(";")[2].split(",", 2)
+        module, kind = _module_of(node)
         is_leaf = kind.startswith("torch.") and "container" not in kind
         label = Other(module, kind.rpartition(".")[2] if is_leaf else op)
         result = operators.apply(op, [value(each["arg"]) for each in node["inputs"]], label)

@@ -12,13 +12,14 @@ from cuprnn.convert._formats.torch import quantised
 from cuprnn.convert._formats.torch.operators import CANNOT_FOLLOW, Call, with_wiring
 from cuprnn.convert._formats.torch.trace import Code, Trace
 from cuprnn.convert._found import Contents, Stored
-from cuprnn.convert._state_dict import Module, groups_in
+from cuprnn.convert._state_dict import Module, groups_in, owners_of
 
 _LOST = {"the frozen model": "its code is damaged or cannot be followed; use the model from before freezing"}
 
 
 def contents(tree: Tree, model: Inert, code: Code, constants: Container) -> Contents:
-    owners = [prefix[:-1] for prefix in groups_in(quantised.unpacked(tree.arrays, {}))]
+    prefixes = groups_in(quantised.unpacked(tree.arrays, {}))
+    owners = dict.fromkeys(owner for prefix in prefixes for owner in owners_of(prefix))
     modules = {name: _settings(code, tree.objects[name]) for name in owners if name in tree.objects}
     tree.walk(constants.value, constants, "CONSTANTS")
     trace, skipped = Trace(tree, code), {}

@@ -3,6 +3,7 @@
 import ast
 import collections
 import functools
+import json
 import re
 from collections.abc import MutableMapping, Sequence
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ from cuprnn.convert._wiring import Other
 
 Names: TypeAlias = MutableMapping[str, Any]
 _CALL = re.compile(r"torch\.(lstm|gru|rnn_tanh|rnn_relu)(_cell)?\(")
+_SETTINGS = re.compile(r'"\{\\"spec\\": .*?\}"(?=[,\n])')  # JSON in a string, for cuprnn's own operator
 _MAX_TEXT = 2 << 20
 _ROOTS = ("torch", "ops", "__torch__", "CONSTANTS", "annotate", "unchecked_cast", "getattr", "int", "bool")
 
@@ -35,6 +37,8 @@ class Code:
         """Scripting keeps a module's settings as constants. Tracing leaves only the calls."""
         path, _, name = class_name.rpartition(".")
         body = self.text(path).partition(f"class {name}(")[2].partition("\nclass ")[0]
+        if "ops.cuprnn.forward(" in body and (text := _SETTINGS.search(body)):
+            return Module.of_cuprnn(json.loads(json.loads(text[0])))
         setting = re.search(r'(?:mode|nonlinearity) : Final\[str\] = "(?:RNN_)?(?i:(relu|tanh))"', body)
         cells = {f"rnn_{setting[1].lower()}"} if setting else {call[1] for call in _CALL.finditer(body)}
         if not cells and name == "RNNCell" and path.startswith("__torch__.torch.nn."):
