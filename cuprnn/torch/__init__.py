@@ -8,8 +8,8 @@ A call passes the guard in `_call`, or else the checks of `_form`. It then takes
 
 Both end in `_passes`, which allocates the results and runs the prepared calls with `_memory`'s `Memory`.
 `_parameters` says how the parameters make up one vector, and `_given` what given values settle. `_exact`
-keeps a half state's digits for the next call, and `_watch` makes a compiled graph notice a change to an own
-cell.
+keeps a half state's digits for the next call, `_indices` keeps autocast from rounding an index, and `_watch`
+makes a compiled graph notice a change to an own cell.
 """
 
 from cuprnn._public import claim_classes as _claim_classes

@@ -57,7 +57,7 @@ class Form:
         cast = None if like.dtype == torch.float64 else autocast_dtype(like)
         self._device, self._dtype, self._autocast = (
             like.device,
-            like.dtype if cast is None else cast,
+            like.dtype if cast is None or layout.takes_indices else cast,
             cast is not None,
         )
         self._check_kind(x, "input" if packed is None else "input.data", self._dtype)

@@ -262,12 +262,13 @@ def _autocast_kernel(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments[:-1])
     x, kind, first = call.x, call.x.device.type, call.states[0]
     with torch.autocast(kind, enabled=False):
-        dtype = torch.get_autocast_dtype(kind)
+        settings = from_text(call.settings)
+        layout = whole_layout(settings.spec)
+        dtype = call.weights.dtype if layout.takes_indices else torch.get_autocast_dtype(kind)
         is_cast = all(each.dtype == dtype for each in (x, *call.given))
         if x.dtype == torch.float64 or (is_cast and first.dtype in (dtype, torch.float32)):
             return _overload(torch.ops.cuprnn.forward, call)(*arguments)
-        settings = from_text(call.settings)
-        dtypes = whole_layout(settings.spec).exact_dtypes(dtype, settings.zoneout)
+        dtypes = layout.exact_dtypes(dtype, settings.zoneout)
         states = [state.to(each) for state, each in zip(call.states, dtypes, strict=True)]
         held = [*states, *(each.to(dtype) for each in call.given)]
         return forward(call._replace(x=x.to(dtype), held=held), bool(arguments[-1]))

@@ -16,6 +16,7 @@ from cuprnn._steps import carries_h, given_of, parameters_of, state_names, state
 from cuprnn.spec import Spec, cell_name, is_built_in
 from cuprnn.torch import _private
 from cuprnn.torch._errors import KindError, ShapeError
+from cuprnn.torch._indices import takes_indices
 from cuprnn.torch._memory import strides_of
 from cuprnn.torch._settings import describe
 
@@ -35,6 +36,7 @@ class FlatLayout:
         learned: For each state, the place of its learned value among the parameters, or `None`.
         constants: The places of the parameters that no state's gradient reaches, each with the taps' that do.
         given_ranks: For each given value, how many axes it has in one sequence.
+        takes_indices: Under autocast it runs in the parameters' type.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -53,6 +55,9 @@ class FlatLayout:
             self.names.index(learned_key(name)) if spec.learned_state else None for name in self.state_names
         ]
         self._carries_h = carries_h(spec)
+        self.takes_indices = self.is_own and any(
+            takes_indices(step_of(spec, layer)) for layer in range(spec.num_layers)
+        )
         constants = _constants(spec) if self.is_own else {}
         self.constants = [
             (index, constants[name]) for index, name in enumerate(self.names) if name in constants

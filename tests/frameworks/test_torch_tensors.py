@@ -9,6 +9,7 @@ import pytest
 import cuprnn
 from tests import support
 from tests.cells.tensors import TENSOR_CELLS, MultiHeadAttention, RandomTensors
+from tests.cells.zoo import Written
 from tests.core.tensor_cells import Attention, FastWeights
 from tests.core.test_tensors import OPTIONS, RAGGED, case_of
 from tests.frameworks.tensor_cases import BACKENDS, CASES, Counter, each_checkpoint
@@ -243,6 +244,44 @@ def test_autocast(device):
         results = module(x, given=given)
     assert {y.dtype for y in results[0]} == {torch.bfloat16}
     assert_all_close(with_gradients(results, module, *sources), expected, "bfloat16")
+
+
+class Counted(cuprnn.Cell):
+    """Whether the step's number is the given one."""
+
+    states = ("h", "count")
+
+    def parameters(self, inputs, hidden):
+        return {"gain": ()}
+
+    def given(self, inputs, hidden):
+        return {"end": ()}
+
+    def step(self, w, x, h, count, *, end):
+        return w["gain"] * (count == end[:, None]), count + 1
+
+
+@on_devices
+@pytest.mark.parametrize("way", ["eager", "vjp", pytest.param("export", marks=pytest.mark.slow)])
+def test_autocast_rounds_no_index(way, device):
+    def delayed(w, x, h, word):
+        return w["E"][word[:, 0].astype(int)], x
+
+    looks_up = ours.Recurrent(Written(delayed, {"E": "302,1"}, {"h": "1", "word": "1"}), 1, 1, device=device)
+    counts, x = ours.Recurrent(Counted(), 1, 1, device=device), torch.full((2, 1, 1), 301.0, device=device)
+
+    class Model(torch.nn.ModuleList):
+        def forward(self, x):
+            # Autocast makes this input bfloat16.
+            half = torch.nn.functional.linear(x, x[0])
+            return self[0](x)[0][1], self[1](half, (None, x[:1] - 1), given={"end": x[0, 0]})[0]
+
+    model = Model([looks_up, counts])
+    model = torch.export.export(model, (x,)).module() if way == "export" else model
+    with torch.autocast(device, torch.bfloat16):
+        row, flags = func.vjp(model, x)[0] if way == "vjp" else model(x)
+    assert row.item() == looks_up.E_l0[301].item()
+    assert flags.flatten().tolist() == [0, counts.gain_l0.item()]
 
 
 @pytest.mark.slow
