@@ -130,6 +130,7 @@ def step(bias, output=""):
         node("split", "Split", "axis", "total"),
         node("number", "Const", value=tf.field(8, tf.field(5, struct.pack("<f", 0.25)))),
         node("add", "AddV2", f"split{output}:2", "number"),
+        node("squash", "Tanh", "c"),
     ]
 
 
@@ -137,7 +138,7 @@ def graph(*nodes):
     return b"".join(tf.field(1, each) for each in nodes)
 
 
-BIAS = "rnn/lstm_cell/bias"
+BIAS, THREE = "rnn/lstm_cell/bias", b"\x25" + struct.pack("<f", 3)
 BODY = tf.field(1, tf.field(1, "body") + tf.field(2, tf.field(1, "count")) + tf.field(2, tf.field(1, "b")))
 BODY += b"".join(
     tf.field(3, each) for each in (node("read", "ReadVariableOp", "b"), *step("read:value:0", ":output"))
@@ -163,6 +164,22 @@ def test_the_forget_bias_comes_from_the_graph(tmp_path, kind):
     np.testing.assert_array_equal(
         cuprnn.load(tmp_path, **{} if is_known else {"bias": "input"})["bias_ih_l0"], expected
     )
+
+
+@pytest.mark.parametrize(
+    ("nodes", "field", "value"),
+    [
+        ([*step(BIAS), node("clip_by_value/Minimum", "Minimum", "c", "bound")], "cell_clip", 3),
+        ([node("block", "BlockLSTM", "x", BIAS, forget_bias=THREE, cell_clip=THREE)], "cell_clip", 3),
+        ([*step(BIAS)[:-1], node("squash", "Relu", "c"), node("head/Tanh", "Tanh")], "activation", "relu"),
+    ],
+    ids=["clip", "block", "relu"],
+)
+def test_a_graph_that_speaks_against_a_default(tmp_path, nodes, field, value):
+    write_folder(tmp_path, tf.bundle("w", CELL) | {"w.meta": tf.field(2, graph(*nodes))})
+    with pytest.raises(cuprnn.Unsupported, match=field):
+        cuprnn.load(tmp_path)
+    assert getattr(cuprnn.load(tmp_path, **{field: value}).spec, field) == value
 
 
 def test_mutated_graphs(tmp_path, survives_mutation):

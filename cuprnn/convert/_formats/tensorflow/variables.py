@@ -12,7 +12,7 @@ from cuprnn.convert._combine import join_directions
 from cuprnn.convert._formats.keras import by_name
 from cuprnn.convert._formats.keras.by_name import Weight
 from cuprnn.convert._formats.keras.config import Config
-from cuprnn.convert._formats.tensorflow.forget_bias import forget_biases
+from cuprnn.convert._formats.tensorflow.graph import Use, uses_in
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._gates import reorder_gates
 from cuprnn.convert._wiring import Wiring
@@ -34,6 +34,8 @@ _FORGET_BIAS = (
     "only the graph has the cell's forget_bias, so put the checkpoint's .meta file beside it. Without one, "
     "the default of 1 is added to w.gate('bias_ih_l0', 'f'), where you can correct it"
 )
+_CLIPPED = "the graph has a cell_clip in this cell, or a proj_clip, which no Spec expresses"
+_NO_TANH = "the graph has no tanh in this cell, so pass the activation that it has"
 _NOT_A_CELL = "its variables are not those of a plain cell of tf.nn.rnn_cell; they are in `tensors`"
 _OPAQUE = "it is cuDNN's opaque vector, whose sizes are not saved; pass it to from_arrays('cudnn', ...)"
 _ABSENCE = (
@@ -53,8 +55,8 @@ def read(variables: Sequence[tuple[str, Stored]], graph_def: Callable[[], bytes]
             folder, slash, role = match["role"].rpartition("/")
             cells[match["scope"]][folder + slash + _OLD_ROLES.get(role, role)] = array
     cells = {scope: held for scope, held in cells.items() if f"{scope}/recurrent_kernel" not in keras.tensors}
-    added = forget_biases(graph_def()) if any("lstm" in scope.lower() for scope in cells) else {}
-    layers = ((scope, _layer(scope, cells[scope], added)) for scope in sorted(cells, key=counting_order))
+    uses, scopes = uses_in(graph_def()) if cells else {}, sorted(cells, key=counting_order)
+    layers = ((scope, _layer(scope, cells[scope], uses.get(scope, Use()))) for scope in scopes)
     found = {scope: with_named_direction(layer, scope) for scope, layer in layers if layer}
     skipped = {scope: _NOT_A_CELL for scope in cells if scope not in found}
     tensors = {name: read for name, read in keras.tensors.items() if not _is_of(name, found)}
@@ -95,7 +97,7 @@ def _paired(found: Mapping[str, Found]) -> list[Found]:
     return layers
 
 
-def _layer(scope: str, held: Mapping[str, Stored], added: Mapping[str, float]) -> Found | None:
+def _layer(scope: str, held: Mapping[str, Stored], use: Use) -> Found | None:
     """A cell multiplies x and h, side by side, by one kernel. A GRU has a second for its candidate."""
     kernel = held.get("kernel") or held.get("gates/kernel")
     if kernel is None or len(kernel.shape) != 2:
@@ -127,10 +129,10 @@ def _layer(scope: str, held: Mapping[str, Stored], added: Mapping[str, float]) -
         peephole="w_i_diag" in held,
     )
     has_default = cell == "lstm" and "cudnn_compatible" not in scope
-    forget_bias = added.get(scope, float(has_default))
-    assumed = {"activation": _NOT_SAVED} | (
-        {"bias": _FORGET_BIAS} if has_default and scope not in added else {}
-    )
+    is_known = len(use.forget_biases) == 1
+    (forget_bias,) = use.forget_biases if is_known else [float(has_default)]
+    assumed = {"activation": _NOT_SAVED} | ({"bias": _FORGET_BIAS} if has_default and not is_known else {})
+    assumed |= {"cell_clip": _CLIPPED} if use.is_clipped and cell == "lstm" else {}
     dtype = weights_dtype(*(array.dtype for array in held.values()))
     return Found(
         scope,
@@ -138,6 +140,7 @@ def _layer(scope: str, held: Mapping[str, Stored], added: Mapping[str, float]) -
         dtype,
         lambda: _weights(spec, {role: a.read() for role, a in held.items()}, forget_bias),
         assumed=assumed,
+        unsupported={"activation": _NO_TANH} if use.lacks_tanh and cell != "rnn_tanh" else {},
         wiring=Wiring(axes="BTI"),
     )
 
