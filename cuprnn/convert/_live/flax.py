@@ -48,7 +48,7 @@ def from_flax(
         Unsupported: The module does something that `Spec` cannot express.
 
     Warns:
-        AssumptionWarning: Only a module knows its activations, direction and merge; a tree does not.
+        AssumptionWarning: Only a module knows its activations and direction; a tree does not.
     """
     module = None if isinstance(source, Mapping) else source
     leaves = leaves_of(source if module is None else _parameters(module, variables))

@@ -31,8 +31,8 @@ _TRAINING_STATE = re.compile(
 )
 _NOT_SAVED = "a checkpoint does not record it"
 _FORGET_BIAS = (
-    "only the graph has the cell's forget_bias, so put the checkpoint's .meta file beside it. Without one, "
-    "the default of 1 is added to w.gate('bias_ih_l0', 'f'), where you can correct it"
+    "only the graph has the cell's forget_bias and cell_clip, so put the checkpoint's .meta file beside it. "
+    "Without one, the default of 1 is added to w.gate('bias_ih_l0', 'f'), where you can correct it"
 )
 _CLIPPED = "the graph has a cell_clip in this cell, or a proj_clip, which no Spec expresses"
 _NO_TANH = "the graph has no tanh in this cell, so pass the activation that it has"
