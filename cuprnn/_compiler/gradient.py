@@ -17,7 +17,6 @@ _WITHOUT_SLOPE = (
     *("add", "subtract", "negative", "maximum", "minimum", "where", "to_float32", "to_float64"),
     *(*graph.VIEWS, "concatenate", "take", "sum", "max"),
 )
-_PRODUCTS = ("matmul", "contract")
 # Their slope is zero only where they are infinite, and so have been given a gradient of zero.
 _NEVER_FLAT = ("sqrt", "cbrt", "log", "log2", "log10", "log1p")
 
@@ -99,13 +98,23 @@ def _absorbing(node: Node, arg: Node, g: Node, hazards: Hazards) -> Iterator[Nod
     """Of g and the slope towards `arg`, each whose zero has to win over the other's infinity or NaN."""
     if node in hazards.steep and _meets_itself(node):  # as in sqrt(a − a.min()), where ∞ − ∞ is 0
         yield 1 - graph.apply("equal", *node.args) * graph.apply("equal", graph.apply("abs", g), math.inf)
-    if node.op in (*_WITHOUT_SLOPE, *_PRODUCTS):
+    if node.op in (*_WITHOUT_SLOPE, *graph.PRODUCTS):
         return
+    if node in hazards.levelled and arg is node.args[0]:
+        yield _off_the_edge(node)
     if node in hazards.steep and node.op not in _NEVER_FLAT:
         slopes = _to_arguments(node, graph.constant(1, node.shape), None, hazards)
         yield next(slope for each, slope in slopes if each is arg)
     if hazards.may_lack_slope(node, arg):
         yield g
+
+
+def _off_the_edge(node: Node) -> Node:
+    """Zero where the slope of a root or its like is infinite."""
+    a = node.args[0]
+    if node.op == "power":
+        return graph.where(graph.apply("less", node.args[1], 1), a, 1)
+    return a if node.op in ("sqrt", "cbrt") else 1 - graph.apply("abs", a)
 
 
 def _meets_itself(node: Node) -> bool:

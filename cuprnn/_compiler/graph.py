@@ -39,6 +39,7 @@ REDUCTIONS = ("sum", "max", "variance")
 TENSOR_OPERATIONS = ("reshape", "permute", "flip", "prod", "contract", "take", "scatter", "iota", "size")
 """Those that a graph of matrices lacks."""
 VIEWS = ("slice", "transpose", "broadcast", "reshape", "permute", "flip")
+PRODUCTS = ("matmul", "contract")
 DRAWS = ("uniform", "hits")
 
 

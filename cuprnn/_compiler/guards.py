@@ -26,7 +26,7 @@ def guarded(cell: Step, masked: bool) -> Step:
     new: dict[Node, Node] = {}
     for node in graph.walk(roots):
         new[node] = graph.rebuild(node, [new[arg] for arg in node.args]) if node.args else node
-        if not doubtful.isdisjoint(node.args if node.op in ("matmul", "contract") else (node, *node.args)):
+        if not doubtful.isdisjoint(node.args if node.op in graph.PRODUCTS else (node, *node.args)):
             new[node] = _guard(new[node])
     roots = [new[root] for root in roots]
     return cell._replace(

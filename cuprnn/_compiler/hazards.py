@@ -35,6 +35,8 @@ class Hazards(NamedTuple):
         doubtful: Nodes whose value or slope may be infinite or NaN, though the result is finite.
         unbounded: Those of them that ordinary arguments can make so.
         steep: Nodes whose gradient may be infinite, since a square root or its like lies above them.
+        levelled: Square roots and their like above a product, whose infinite slope counts as 0, as a norm's.
+            A product cannot select, so its zeros would make NaN of it.
         finite: Nodes that are known to be finite if the result is.
     """
 
@@ -42,11 +44,13 @@ class Hazards(NamedTuple):
     doubtful: set[Node]
     unbounded: set[Node]
     steep: set[Node]
+    levelled: set[Node]
     finite: Container[Node] = ()
 
     def may_lack_slope(self, node: Node, arg: Node) -> bool:
         """Whether the slope towards `arg` may be infinite or NaN."""
-        if node in self.finite and node.op not in (*_STEEP, "arctan2", "fmod"):
+        is_steep = node.op in _STEEP and node not in self.levelled
+        if node in self.finite and not is_steep and node.op not in ("power", "arctan2", "fmod"):
             return False
         if node.op == "multiply":
             read = [node.args[-1] if arg is node.args[0] else node.args[0]]
@@ -55,24 +59,31 @@ class Hazards(NamedTuple):
         return any(each in self.doubtful and (each is node or each not in self.finite) for each in read)
 
 
-def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = (), sinks: Container[Node] = ()) -> Hazards:
-    """`unseen` are further roots, whose NaN may be dropped later. No infinite gradient passes `sinks`."""
+def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = (), mixed: Container[Node] = ()) -> Hazards:
+    """`unseen` are further roots, whose NaN may be dropped later. `mixed` leaves come from a product."""
     nodes = graph.walk([*results, *unseen])
     hidden, least = _hidden(nodes, results, unseen), dict[Node, float]()
     varying = graph.dependents(nodes, lambda node: node.op == "input")
-    unbounded, doubtful, steep = set[Node](), set[Node](), set[Node]()
+    mixed = _above_products(nodes, mixed)
+    unbounded, doubtful, edged = set[Node](), set[Node](), set[Node]()
     for node in nodes:
         least[node], args = _least(node, least), _carried(node)
         if _is_singular(node, least) and (node in varying or not node.args):
             unbounded.add(node)
-            steep.update(node.args if _is_steep(node, least) else ())
+            edged.update([node] if _is_steep(node, least) else ())
         elif not unbounded.isdisjoint(args) and (node in hidden or node.op not in ("sigmoid", "tanh", "exp")):
             unbounded.add(node)
         if node in unbounded or (
             node in hidden and (_may_be_anything(node) or not doubtful.isdisjoint(args))
         ):
             doubtful.add(node)
-    return Hazards(hidden, doubtful, unbounded, set(graph.walk(steep, sinks)))
+    levelled = {node for node in edged if node.args[0] in mixed}
+    steep = graph.walk(node.args[0] for node in edged - levelled)
+    return Hazards(hidden, doubtful | _scaled_logits(nodes), unbounded, set(steep), levelled)
+
+
+def _above_products(roots: Iterable[Node], leaves: Container[Node]) -> set[Node]:
+    return graph.dependents(roots, lambda node: node.op in graph.PRODUCTS or node in leaves)
 
 
 def hazards_over_steps(
@@ -80,16 +91,20 @@ def hazards_over_steps(
     new: Sequence[Node],
     shown: Sequence[Node],
     inputs: Iterable[Node],
-    sinks: Container[Node] = (),
+    products: Iterable[Node] = (),
 ) -> Hazards:
-    """Of a step that is repeated. `inputs` are what it takes of x, and `shown` starts with y."""
+    """Of a step that is repeated. `shown` starts with y. It takes x as `inputs`, and through `products`."""
     # A state that the next step may drop is no result. The first is always one, as y.
     results = [shown[0], old[0]]
     dropped = hazards_of([*results, *new]).hidden
     results += [after for before, after in zip(old, new, strict=True) if before not in dropped]
-    hazards = hazards_of(results, [*new, *shown[1:]], sinks)
     # An old state is the new one of the step before, and x may be the y of the layer below.
     earlier, below = dict(zip(old, new, strict=True)), dict.fromkeys(inputs, shown[0])
+    mixed = _above_products(new, leaves := set(products)) | leaves
+    while further := {before for before, after in earlier.items() if after in mixed} - mixed:
+        mixed = _above_products(new, mixed | further) | mixed | further
+    hazards = hazards_of(results, [*new, *shown[1:]], mixed)
+    sinks = {node for node in mixed if node.op in graph.PRODUCTS}
     return hazards._replace(
         finite=_closure(_finite_with, {shown[0]}, earlier),
         steep=_closure(lambda roots: set(graph.walk(roots, sinks)), hazards.steep, earlier | below),
@@ -162,6 +177,28 @@ def _may_be_anything(node: Node) -> bool:
     if node.op == "input":
         return kind_of(node) not in ("parameter", "matrix", "learned", "live", "restart")
     return node.op in ("multiply", "divide") and all(arg.op != "constant" for arg in node.args)
+
+
+def _scaled_logits(nodes: list[Node]) -> set[Node]:
+    """Data that may be −∞, as a mask, and meets a temperature before a softmax or a maximum."""
+    data, logits = set[Node](), set[Node]()
+    for node in nodes:
+        if _may_be_anything(node) if node.op == "input" else not data.isdisjoint(_affine_in(node)):
+            data.add(node)
+    for node in reversed(nodes):
+        is_extreme = node.op in ("max", "maximum")
+        if node in logits or (is_extreme and all(arg.op != "constant" for arg in node.args)):
+            logits.update(_affine_in(node))
+        elif node.op == "sum" and node.args[0].op == "exp":
+            logits.update(node.args[0].args)
+    products = (node for node in logits if node.args and _may_be_anything(node))
+    return {arg for node in products for arg in _affine_in(node) if arg in data}
+
+
+def _affine_in(node: Node) -> tuple[Node, ...]:
+    if node.op in ("add", "subtract", "multiply", "stop_gradient"):
+        return node.args
+    return node.args[:1] if node.op == "divide" else graph.choices(node)
 
 
 def _is_singular(node: Node, least: Mapping[Node, float]) -> bool:

@@ -73,10 +73,9 @@ class Loop:
 
     @functools.cached_property
     def hazards(self) -> Hazards:
-        # An infinite gradient that enters a parameter's GEMM has spoilt that parameter's for good.
-        sinks = {product for product in self.products if _is_parameter(self.matrices[product.args[1]])}
-        sinks |= {leaf for leaf, v in self.feeds.items() if v.op == "matmul" and _is_parameter(v.args[1])}
-        return hazards_over_steps(self.states, self.new_states, self.shown, self.feeds.keys() - sinks, sinks)
+        products = {leaf for leaf, value in self.feeds.items() if _has_product(value)}
+        inputs = self.feeds.keys() - products
+        return hazards_over_steps(self.states, self.new_states, self.shown, inputs, products)
 
     @functools.cached_property
     def skips_gaps(self) -> bool:
@@ -181,9 +180,8 @@ def loop_of(cell: Step, switches: Switches) -> Loop:
     return Loop(cell, switches)
 
 
-def _is_parameter(matrix: Node) -> bool:
-    """Or a view of one."""
-    return _is_parameter(matrix.args[0]) if matrix.op in ("slice", "transpose") else matrix.op == "input"
+def _has_product(feed: Node) -> bool:
+    return any(node.op == "matmul" for node in graph.walk([feed]))
 
 
 def _belongs_in_loop(node: Node) -> bool:

@@ -10,10 +10,21 @@ from cuprnn._compiler import graph
 from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import Switches
 from cuprnn._steps import step_of
-from cuprnn.cells import sigmoid
+from cuprnn.cells import log_softmax, logsumexp, sigmoid, softmax
 from cuprnn.cells._catalogue import CATALOGUE
 from tests.cells.zoo import DENSE, Written, dense
-from tests.support import CPU, assert_close, beyond_cudnn, check, host, random_case, run
+from tests.support import (
+    COMPILED_CPU,
+    CPU,
+    FUSED,
+    assert_close,
+    beyond_cudnn,
+    check,
+    host,
+    on,
+    random_case,
+    run,
+)
 
 TINY = np.finfo("float32").tiny
 
@@ -223,6 +234,98 @@ def test_each_kind_of_side_on_its_own(name):
     case.x[0] *= 300
     found = run(case.but(dstate=None), CPU)
     assert_close(np.concatenate([found[f"dw.{key}"].ravel() for key in case.w]), differences(case), "tf32")
+
+
+def check_against_differences(function, target, change):
+    """`change` writes to x. The first state is zero."""
+    cell = Written(lambda w, x, h: np.tanh(h @ w["W"] + w["b"] + function(x, h, w["R"], w["b"])), DENSE)
+    case = random_case(cell, precision="float32", input_size=3, hidden_size=3, steps=3, size=4)
+    change(case.x)
+    case.state[0][...] = 0
+    found = run(case.but(dstate=None), target)
+    assert all(np.isfinite(each).all() for each in found.values())
+    assert_close(np.concatenate([found[f"dw.{key}"].ravel() for key in case.w]), differences(case), "tf32")
+
+
+ROOTS = {
+    "state": lambda x, h, R, b: np.sqrt((h * h) @ abs(R)),
+    "input": lambda x, h, R, b: np.sqrt((x * x) @ np.exp(R)),
+    "cube": lambda x, h, R, b: np.cbrt((x * x) @ np.exp(R)),
+    "power": lambda x, h, R, b: ((x * x) @ np.exp(R)) ** sigmoid(b),
+    "metric": lambda x, h, R, b: np.sqrt(np.einsum("bi,ij,bj->b", h, R @ R.T, h))[:, None],
+    "squashed": lambda x, h, R, b: np.sqrt(np.tanh((x * x) @ np.exp(R)).max(-1, keepdims=True)),
+    "angle": lambda x, h, R, b: np.arccos(np.exp(-(x * x) @ np.exp(R) / 9)),
+    "distance": lambda x, h, R, b: np.arccosh(1 + (x * x) @ np.exp(R)),
+}
+LOGITS = {
+    "softmax": lambda x, h, R, b: softmax((x + h) / np.exp(b)),
+    "twice": lambda x, h, R, b: softmax(log_softmax(x + h @ R) * np.exp(b) * sigmoid(h)),
+    "logsumexp": lambda x, h, R, b: logsumexp((x[:, :, None] + R) * np.exp(b), axis=1),
+    "plain": lambda x, h, R, b: 1 / np.exp(x * np.exp(b)).sum(-1, keepdims=True),
+    "max": lambda x, h, R, b: (x * np.exp(b)).max(-1, keepdims=True),
+    "maximum": lambda x, h, R, b: np.maximum(x * np.exp(b), h),
+}
+
+
+@on(CPU, COMPILED_CPU)
+@pytest.mark.parametrize("name", ROOTS)
+def test_a_root_of_a_product_has_no_slope_at_zero(target, name):
+    check_against_differences(ROOTS[name], target, lambda x: x[:, 0].fill(0))
+
+
+@on(CPU, COMPILED_CPU)
+@pytest.mark.parametrize("name", LOGITS)
+def test_a_masked_logit_adds_nothing_to_its_temperature(target, name):
+    check_against_differences(LOGITS[name], target, lambda x: x[:, :2, 1].fill(-np.inf))
+
+
+@on(FUSED)
+def test_roots_and_masked_logits_in_the_fused_kernels(target):
+    check_against_differences(ROOTS["state"], target, lambda x: x[:, 0].fill(0))
+    check_against_differences(LOGITS["softmax"], target, lambda x: x[:, :2, 1].fill(-np.inf))
+
+
+def test_a_root_of_a_state_that_came_from_a_product():
+    def function(w, x, h, c):
+        return np.sqrt(c), (x * x) @ w["R"]
+
+    w = cuprnn.init(Written(function, {"R": "I,H"}, {"y": "H", "c": "H"}), 1, 1, dtype="float64")
+    w["R_l0"] = 4
+    y, _, tape = cuprnn.forward(w, np.array([0.0, 3, 1]).reshape(3, 1, 1))
+    dw, dx, _ = cuprnn.backward(tape, np.ones_like(y))
+    np.testing.assert_allclose([*dw.flat, *dx.flat], [3 / 4, 0, 2, 0])  # the loss is 3·√R
+
+
+def test_a_root_of_no_product_keeps_its_infinite_slope():
+    w = cuprnn.init(Written(lambda w, x, h: np.sqrt(x), widths={"y": "2"}), 2, 2)
+    y, _, tape = cuprnn.forward(w, np.array([[[0, 4]]], "float32"))
+    np.testing.assert_allclose(cuprnn.backward(tape, np.ones_like(y))[1], [[[np.inf, 0.25]]])
+
+
+class Attending(cuprnn.Cell):
+    def parameters(self, inputs, hidden):
+        return {"R": (hidden, hidden)}
+
+    def given(self, inputs, hidden):
+        return {"memory": ("S", hidden), "bias": ("S",), "temperature": ()}
+
+    def step(self, w, x, h, *, memory, bias, temperature):
+        scores = np.einsum("bsh,bh->bs", memory, x + h @ w["R"]) + bias
+        return np.einsum("bs,bsh->bh", softmax(scores / temperature[:, None]), memory)
+
+
+@on(CPU, COMPILED_CPU)
+def test_a_memory_that_is_masked_has_the_gradients_of_one_that_is_cut(target):
+    w, rng = cuprnn.init(Attending(), 3, 3, dtype="float64", seed=0), np.random.default_rng(0)
+    x, memory, bias = rng.random((4, 2, 3)), rng.random((2, 5, 3)), np.array([0, 0, 0, -np.inf, -np.inf])
+
+    def gradients(count):
+        given = {"memory": memory[:, :count], "bias": bias[:count], "temperature": np.array([0.5, 2])}
+        y, _, tape = cuprnn.forward(w, x, given=given, backend=target.backend)
+        dw, dx, _, dgiven = cuprnn.backward(tape, y)
+        return np.hstack([dw.flat, dx.ravel(), dgiven["temperature"], dgiven["memory"][:, :3].ravel()])
+
+    np.testing.assert_allclose(gradients(5), gradients(3), 1e-10, equal_nan=False)
 
 
 def steep(w, x, h, c):
