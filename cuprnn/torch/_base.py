@@ -158,7 +158,7 @@ class RNNBase(FlatModule, torch.nn.RNNBase):
     @property
     def _flat_weights(self) -> list[Any]:
         """`torch.nn` keeps this list up to date by hand, and libraries read and write it."""
-        return [_attribute(self, name) for name in self._flat_weights_names]
+        return _FlatWeights(_attribute(self, name) for name in self._flat_weights_names)
 
     @_flat_weights.setter
     def _flat_weights(self, values: Sequence[Any]) -> None:
@@ -225,6 +225,14 @@ class _WeightsOfModule(Weights):
 
     def member(self, index: int) -> Weights:
         return _WeightsOfModule(super().member(index), self.module_options)
+
+
+class _FlatWeights(list[Any]):
+    """A copy, so a weight that was put into it would never be used."""
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self[index] is not value:
+            raise ValueError("_flat_weights follows the attributes; set the weight's attribute instead")
 
 
 def _checked_dropout(value: Any, spec: Spec) -> float:

@@ -48,6 +48,9 @@ def test_the_list_of_flat_weights_follows_the_attributes():
     assert module._flat_weights[1] is replaced
     with pytest.raises(ValueError, match="set weight_ih_l0 instead"):
         module._flat_weights = [each * 2 for each in module._flat_weights]
+    module._flat_weights[1] = replaced
+    with pytest.raises(ValueError, match="set the weight's attribute"):
+        module._flat_weights[1] = replaced * 2
     del module.bias_hh_l0
     assert module.double()._flat_weights[3] is None
 
