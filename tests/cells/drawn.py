@@ -248,6 +248,9 @@ def _is_taken(lines, name):
     traced = {name: stand_in(step.parameter(name, shape), shape, False) for name, shape in SHAPES.items()}
     try:
         with quiet():
+            for far in (-20.0, 20.0):  # an index has to stay in range on both sides of a comparison
+                own = {name: np.full(shape, far) for name, shape in SHAPES.items()}
+                run(own, np.full((ROWS, 2 * WIDTH), far), np.full((ROWS, WIDTH), far))
             expected, takes_bool = run(plain, np.ones((ROWS, 2 * WIDTH)), np.ones((ROWS, WIDTH)))
     except (ValueError, TypeError, IndexError, AttributeError, OverflowError, ZeroDivisionError):
         return False

@@ -5,6 +5,7 @@ import contextlib  # noqa: F401
 import dataclasses
 import functools  # noqa: F401
 import itertools  # noqa: F401
+import os  # noqa: F401
 import random  # noqa: F401
 import threading
 import types  # noqa: F401
@@ -142,6 +143,14 @@ def test_refused(code, message):
         cuprnn.Spec(scope_with(code)["Own"](), 4, 6)
 
 
+def test_a_large_step_is_compared_at_smaller_sizes():
+    with pytest.raises(cuprnn.TraceError, match="on arrays it computes"):
+        cuprnn.Spec(scope_with("np.tanh(a) if isinstance(a, np.ndarray) else a")["Own"](), 5000, 5000)
+    cell = scope_with("self.size = h.shape[1]; np.tanh(a)")["Own"]()
+    assert cuprnn.Spec(cell, 5000, 5000).state_size == cell.size == 5000
+    assert cuprnn.Spec(scope_with("a * np.arange(5000)")["Own"](), 5000, 5000).state_size == 5000
+
+
 @pytest.mark.parametrize("code", ACCEPTED)
 def test_accepted_and_right(code):
     cell = scope_with(code)["Own"]()
@@ -230,6 +239,17 @@ def test_a_changed_setting_raises_until_a_model_is_made_with_it(code, change):
     assert new != old
     check_unchanged(new)
     check_unchanged(old)
+
+
+@pytest.mark.parametrize("read", ["os.environ['GAIN']", "os.getenv('GAIN')"])
+def test_a_changed_environment_variable_raises(read, monkeypatch):
+    monkeypatch.setenv("GAIN", "2")
+    spec = cuprnn.Spec(scope_with(f"a * float({read})")["Own"](), 4, 6)
+    monkeypatch.setenv("ANOTHER", "3")
+    check_unchanged(spec)
+    monkeypatch.setenv("GAIN", "3")
+    with pytest.raises(cuprnn.Error, match=r"os\.environ"):
+        check_unchanged(spec)
 
 
 def test_a_call_on_the_cpu_notices_one_element_of_a_large_mask():

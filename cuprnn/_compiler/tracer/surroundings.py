@@ -12,6 +12,7 @@ import io
 import itertools
 import numbers
 import operator
+import os
 import pickle
 import random
 import sys
@@ -89,6 +90,9 @@ def sensors(place: Place) -> Iterator[tuple[Hashable, Callable[[], bool]]]:
     elif isinstance(value, types.FunctionType) and _package_of(value) != "cuprnn":
         code = value.__code__  # IPython's autoreload replaces it
         yield id(value), lambda: value.__code__ is code
+    elif value is os.environ:  # it makes a new string for each reader
+        variables = dict(value)
+        yield id(value), lambda: value == variables
     elif isinstance(value, _CONTAINERS) and not isinstance(value, tuple):
         items = value.values() if isinstance(value, dict) else value
         count, first = len(value), list(itertools.islice(items, _SAMPLE))
@@ -201,6 +205,8 @@ class _Survey:
                 yield _place(name, id(cells[name]), functools.partial(_content_of, cells[name]))
             elif name in scope:
                 yield _place(name, (id(scope), name), functools.partial(scope.get, name, _MISSING))
+        if not {"environ", "getenv"}.isdisjoint([*attributes, *variables]):
+            yield Place("os.environ", os.environ)
         yield Place(f"{function.__name__}.__defaults__", function.__defaults__)
         yield Place(f"{function.__name__}.__kwdefaults__", function.__kwdefaults__)
 

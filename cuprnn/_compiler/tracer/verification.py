@@ -22,6 +22,7 @@ from cuprnn._errors import TraceError
 _RUNS_IF_CHANGING = 4
 _RUNS_IF_UNSURE = 32
 _MOST_PROBED = 1 << 23  # elements in all of a trace's values. More would slow `init` down
+_SMALL = 192  # many counts of heads and gates divide it
 _NUDGES = 4
 _NUDGE = 1e-6  # above the rounding of float32, which a step may cast to
 _TOLERANCE = 1e-4
@@ -39,7 +40,10 @@ def trace(cell: Traceable, inputs: int, hidden: int) -> Step:
         raise located(cell, advice.DTYPE)
     _check_repeats(cell, hidden, first)
     _check_seeds(cell, hidden, first)
-    _check_on_arrays(cell, hidden, first)
+    if probe.elements_of(first) <= _MOST_PROBED:
+        _check_on_arrays(cell, hidden, first)
+    else:
+        _check_smaller(cell, inputs, hidden)
     return first
 
 
@@ -91,9 +95,19 @@ def _changes(before: dict[str, object], after: dict[str, object]) -> list[str]:
     return [path for path, summary in after.items() if summary != before.get(path)]
 
 
-def _check_on_arrays(cell: Traceable, hidden: int, traced: Step) -> None:
-    if probe.elements_of(traced) > _MOST_PROBED:
+def _check_smaller(cell: Traceable, inputs: int, hidden: int) -> None:
+    """What tells arrays from stand-ins does so at any size."""
+    inputs, hidden = min(inputs, _SMALL), min(hidden, _SMALL)
+    try:
+        cell = copy.copy(cell)  # it may keep its sizes
+        traced = record(cell, inputs, hidden)
+    except Exception:  # it need not take these sizes
         return
+    if probe.elements_of(traced) <= _MOST_PROBED:
+        _check_on_arrays(cell, hidden, traced)
+
+
+def _check_on_arrays(cell: Traceable, hidden: int, traced: Step) -> None:
     rng, sizes = np.random.default_rng(0), probe.sizes_for(traced)
     evaluate = probe.evaluated(traced, sizes)
 
