@@ -100,18 +100,24 @@ def _with_last(
 ) -> Tensor | None:
     """The module's last digits in the rows that round to those of `rounded`, and `exact` in the others."""
     last = getattr(owner.untyped_storage(), _last_of(owner, slot), None)
-    if (
-        last is None
-        or not last.numel()
-        or (last.device, last.shape[-1]) != (rounded.device, rounded.shape[-1])
-    ):
+    if last is None:
         return exact
-    rounded, is_alike = rounded.detach(), last.shape == rounded.shape
-    # Digits of another shape may be freed before a graph is.
-    if searches and (is_alike or not is_capturing(rounded)):
+    rounded, is_alike = rounded.detach(), _are_alike(last, rounded)
+    if is_alike and rounded.is_cpu and torch.equal(last.to(rounded.dtype), rounded):
+        return last
+    if searches and _may_have_moved(rounded, last, is_alike):
         exact = _where_same(rounded, _matching_rows(rounded, last), exact)
     # Of equal rows, the one in its own place wins.
     return _where_same(rounded, last, exact) if is_alike else exact
+
+
+def _may_have_moved(rounded: Tensor, last: Tensor, is_alike: bool) -> bool:
+    if not last.numel() or (last.device, last.shape[-1]) != (rounded.device, rounded.shape[-1]):
+        return False
+    if not is_alike:
+        return not is_capturing(rounded)  # digits of another shape may be freed before a graph is
+    # A row that was reset holds zeros. Only the CPU can look without a wait.
+    return not rounded.is_cpu or bool(rounded.logical_and(last.to(rounded.dtype) != rounded).any())
 
 
 def _where_same(rounded: Tensor, rows: Tensor, others: Tensor | None) -> Tensor:

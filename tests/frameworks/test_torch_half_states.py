@@ -108,6 +108,18 @@ def test_a_beam_that_drops_and_repeats_rows(kind, dtype, device):
         assert not torch.equal(remembered(chosen[-1], None, 0, False), chosen[-1].float())
 
 
+@on_devices
+@each_cell
+def test_a_row_beside_one_that_is_reset(cell, device):
+    def results(dtype):
+        step, state = slow_unit(cell, device, dtype)
+        for _ in range(STEPS):
+            state = step(state * state.new_tensor([[1], [0]]))
+        return state.float()
+
+    assert (results(torch.bfloat16) - results(torch.float32)).abs().max() <= 2**-8
+
+
 def packed(step):
     def body(state):
         return step(state, torch.nn.utils.rnn.pack_sequence([keep(state)[:1]] * 2, enforce_sorted=False))
