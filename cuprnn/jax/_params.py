@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 from collections.abc import KeysView, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeGuard
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +13,16 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from cuprnn import _arrays, weights
-from cuprnn._cache import cached
 from cuprnn._compiler.nesting import flattened
 from cuprnn._compiler.stored import Limits
 from cuprnn._layout import layout_of
 from cuprnn.cells import Cell
-from cuprnn.spec import Spec, is_built_in, plain_fields, restored_fields, same_function
+from cuprnn.spec import Spec, plain_fields, restored_fields, same_function
 from cuprnn.stack import refuse_stack
 from cuprnn.weights import Weights
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Params:
     """Parameters, or their gradients: a pytree whose one leaf is `flat`. `dict(params)` has them by name.
@@ -33,9 +32,8 @@ class Params:
         flat: Every parameter, laid out as `Weights.flat` is.
     """
 
-    spec: Spec
+    spec: Spec = field(metadata={"static": True})
     flat: jax.Array
-    _empty: ClassVar[Any] = {}  # the second branch; while Orbax works, it holds its own things there
 
     @classmethod
     def from_weights(cls, w: Weights) -> "Params":
@@ -146,36 +144,6 @@ def _usable(dtype: _arrays.DType) -> _arrays.DType:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise TypeError(f"JAX would round {dtype} to float32. Turn on jax_enable_x64, or use float32")
     return dtype
-
-
-@cached()
-def _fingerprint(spec: Spec) -> str:
-    """Without the name of an own cell, and without defaults, so that a later field does not change it."""
-    known = spec.__dataclass_fields__
-    fields = {
-        name: value
-        for name, value in plain_fields(spec).items()
-        if (name not in known or value != known[name].default) and (name != "cell" or is_built_in(spec))
-    }
-    return f"cuprnn_spec_{hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]}"
-
-
-def _with_keys(params: Params) -> tuple[list[tuple[Any, Any]], Spec]:
-    """Orbax keeps only arrays and their paths, so an empty branch carries the function in its name."""
-    key = jax.tree_util.GetAttrKey
-    return [(key("flat"), params.flat), (key(_fingerprint(params.spec)), params._empty)], params.spec
-
-
-def _from_branches(spec: Spec, branches: Any) -> Params:
-    params = object.__new__(Params)  # a frozen class's __init__ is slow, and `jit` does this at every call
-    fields = params.__dict__
-    fields["spec"], (fields["flat"], fields["_empty"]) = spec, branches
-    return params
-
-
-jax.tree_util.register_pytree_with_keys(
-    Params, _with_keys, _from_branches, lambda params: ((params.flat, params._empty), params.spec)
-)
 
 
 def _register_with_flax() -> None:

@@ -197,8 +197,7 @@ def checked(
     is_onnx = _onnx.is_exporting()
     dtypes = form.state_dtypes if is_onnx else form.exact_dtypes
     owner = parameters[0] if parameters else None
-    searches = batch_sizes is None and isinstance(x.shape[-3], int) and x.shape[-3] == 1
-    states = _recast(states, dtypes, owner, searches)
+    states = _recast(states, dtypes, owner)
     full = layout.filled(states, parameters, form.size, dtypes, x)
     if lengths is not None:
         lengths = _check_lengths(torch.as_tensor(lengths, device="cpu"), form.size)
@@ -209,7 +208,7 @@ def checked(
         rest = values, batch_sizes, mask, reset, seed, first_step, _private.in_forward_mode()
         results = _general.run(layout.description, *first, *rest)
         count = len(results) - len(full)
-        results = [*results[:count], *_recast(results[count:], form.state_dtypes, owner, searches)]
+        results = [*results[:count], *_recast(results[count:], form.state_dtypes, owner)]
     if module._is_step:
         results = [each.squeeze(0) for each in results]
     return form.to_caller(
@@ -219,12 +218,9 @@ def checked(
     )
 
 
-def _recast(
-    states: Sequence[Any], dtypes: Sequence[torch.dtype], owner: Tensor | None, searches: bool
-) -> list[Any]:
+def _recast(states: Sequence[Any], dtypes: Sequence[torch.dtype], owner: Tensor | None) -> list[Any]:
     return [
-        each if each is None else recast(each, dtypes[slot], owner, slot, searches)
-        for slot, each in enumerate(states)
+        each if each is None else recast(each, dtypes[slot], owner, slot) for slot, each in enumerate(states)
     ]
 
 

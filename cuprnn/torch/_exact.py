@@ -4,9 +4,8 @@ Without them a unit that moves slowly would stick when it is stepped. They go wi
 with every view of it. They count only where they still round to the state, which may be written to.
 
 A tensor that is computed from a state, such as `h * keep`, has another storage. So a module also keeps the
-digits of the states that it returned last, and a row that equals one of those takes them. A single step
-also searches for rows that have moved, as in a beam search; a whole sequence would gain too little for the
-time. A tensor subclass could follow the state instead, but `torch.compile` fails on one.
+digits of the states that it returned last, and a row that equals one of those takes them. A tensor subclass
+could follow the state instead, but `torch.compile` fails on one.
 
 An eager call reads and leaves the digits itself. Any other runs on float32 states between two `recast`s.
 """
@@ -42,9 +41,7 @@ def remember(rounded: Tensor, exact: Tensor, owner: Tensor | None, slot: int) ->
     return rounded
 
 
-def remembered(
-    rounded: Tensor, owner: Tensor | None, slot: int, searches: bool, compares: bool = True
-) -> Tensor:
+def remembered(rounded: Tensor, owner: Tensor | None, slot: int, compares: bool = True) -> Tensor:
     """In float32. Without an `owner`, a computed state gets what the last look with one has found.
 
     Unless it `compares`, the caller does: the result counts only where it rounds to `rounded`.
@@ -53,15 +50,16 @@ def remembered(
     is_captured, own = getattr(storage, _OWN, (False, None))
     exact = _part_of(rounded, own)
     if exact is not None and owner is not None and not is_captured and is_capturing(rounded):
-        # It is a graph's input, which is filled for each replay.
-        exact = _with_last(rounded, exact, owner, slot, searches)
+        exact = _with_last(
+            rounded, exact, owner, slot
+        )  # it is a graph's input, which is filled for each replay
     elif exact is None:
         # What a tensor has taken may be freed before a graph is.
         is_kept = rounded.nbytes == storage.nbytes() and rounded.is_contiguous() and not is_capturing(rounded)
         version, taken = getattr(storage, _TAKEN, (None, None)) if is_kept else (None, None)
         exact, now = _part_of(rounded, taken), _private.version_of(rounded)
         if owner is not None and (now is None or now != version):
-            is_new, exact = exact is None, _with_last(rounded, exact, owner, slot, searches)
+            is_new, exact = exact is None, _with_last(rounded, exact, owner, slot)
             compares &= not is_new
             if is_kept:  # so that another call on it gives the same, and need not look
                 setattr(storage, _TAKEN, (now, exact))
@@ -87,54 +85,21 @@ def reordered(state: Tensor, order: Tensor) -> Tensor:
     return found if exact is None else remember(found, exact.index_select(-2, order), None, 0)
 
 
-def recast(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int, searches: bool) -> Tensor:
+def recast(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) -> Tensor:
     """`tensor.to(dtype)` between float32 and a half type, which loses no digit of a state or its gradient."""
     if tensor.dtype == dtype:
         return tensor
-    owner = None if owner is None else owner.detach()
-    return _recast(tensor, dtype, owner, slot, searches, _private.in_forward_mode())
+    return _recast(tensor, dtype, None if owner is None else owner.detach(), slot, _private.in_forward_mode())
 
 
-def _with_last(
-    rounded: Tensor, exact: Tensor | None, owner: Tensor, slot: int, searches: bool
-) -> Tensor | None:
+def _with_last(rounded: Tensor, exact: Tensor | None, owner: Tensor, slot: int) -> Tensor | None:
     """The module's last digits in the rows that round to those of `rounded`, and `exact` in the others."""
     last = getattr(owner.untyped_storage(), _last_of(owner, slot), None)
-    if last is None:
+    if last is None or not _are_alike(last, rounded):
         return exact
-    rounded, is_alike = rounded.detach(), _are_alike(last, rounded)
-    if is_alike and rounded.is_cpu and torch.equal(last.to(rounded.dtype), rounded):
-        return last
-    if searches and _may_have_moved(rounded, last, is_alike):
-        exact = _where_same(rounded, _matching_rows(rounded, last), exact)
-    # Of equal rows, the one in its own place wins.
-    return _where_same(rounded, last, exact) if is_alike else exact
-
-
-def _may_have_moved(rounded: Tensor, last: Tensor, is_alike: bool) -> bool:
-    if not last.numel() or (last.device, last.shape[-1]) != (rounded.device, rounded.shape[-1]):
-        return False
-    if not is_alike:
-        return not is_capturing(rounded)  # digits of another shape may be freed before a graph is
-    # A row that was reset holds zeros. Only the CPU can look without a wait.
-    return not rounded.is_cpu or bool(rounded.logical_and(last.to(rounded.dtype) != rounded).any())
-
-
-def _where_same(rounded: Tensor, rows: Tensor, others: Tensor | None) -> Tensor:
-    is_same = (rows.to(rounded.dtype) == rounded).all(-1, keepdim=True)
-    return rows.where(is_same, rounded if others is None else others).contiguous()
-
-
-def _matching_rows(rounded: Tensor, exact: Tensor) -> Tensor:
-    """For each row, one of `exact` with its hash, or else any. The host never waits for the answer."""
-    rows = exact.flatten(0, -2)
-    hashes, order = _hashes(rows.to(rounded.dtype)).sort(stable=True)
-    return rows[order[torch.searchsorted(hashes[:-1], _hashes(rounded).contiguous())]]
-
-
-def _hashes(rounded: Tensor) -> Tensor:
-    """The running sum makes the order of a row's bits count, and the cube keeps changes from cancelling."""
-    return rounded.view(torch.int16).cumsum(-1).pow_(3).sum(-1)
+    rounded = rounded.detach()
+    is_same = (last.to(rounded.dtype) == rounded).all(-1, keepdim=True)
+    return last.where(is_same, rounded if exact is None else exact).contiguous()
 
 
 def _part_of(rounded: Tensor, exact: Tensor | None) -> Tensor | None:
@@ -157,34 +122,32 @@ def _are_alike(exact: Tensor | None, other: Tensor) -> bool:
 
 @torch.compiler.allow_in_graph
 def _recast(
-    tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int, searches: bool, forward_mode: bool
+    tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int, forward_mode: bool
 ) -> Tensor:
     run = Recast.apply if forward_mode or _private.in_transform() else torch.ops.cuprnn.recast
-    return run(tensor, dtype, owner, slot, searches)
+    return run(tensor, dtype, owner, slot)
 
 
 class Recast(torch.autograd.Function):
     """`torch.ops.cuprnn.recast` for `torch.func`."""
 
     @staticmethod
-    def forward(
-        tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int, searches: bool
-    ) -> Tensor:
-        return torch.ops.cuprnn.recast(tensor, dtype, owner, slot, searches)
+    def forward(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) -> Tensor:
+        return torch.ops.cuprnn.recast(tensor, dtype, owner, slot)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        tensor, ctx.target, owner, ctx.slot, ctx.searches = inputs
+        tensor, ctx.target, owner, ctx.slot = inputs
         ctx.source = tensor.dtype
         ctx.save_for_backward(owner)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return recast(gradient, ctx.source, ctx.saved_tensors[0], ~ctx.slot, ctx.searches), *[None] * 4
+        return recast(gradient, ctx.source, ctx.saved_tensors[0], ~ctx.slot), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: object) -> Tensor:
-        return recast(tangent, ctx.target, None, 0, False)
+        return recast(tangent, ctx.target, None, 0)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], tensor: Tensor, *others: Any) -> tuple[Tensor, int | None]:
@@ -194,18 +157,15 @@ class Recast(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def _recast_kernel(
-    tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int, searches: bool
-) -> Tensor:
+def _recast_kernel(tensor: Tensor, dtype: torch.dtype, owner: Tensor | None, slot: int) -> Tensor:
     if dtype == torch.float32:
-        return widened(tensor, remembered(tensor, owner, slot, searches, compares=False)).contiguous()
+        return widened(tensor, remembered(tensor, owner, slot, compares=False)).contiguous()
     exact = tensor.detach().clone(memory_format=torch.contiguous_format)  # a graph reuses its buffers
     return remember(exact.to(dtype), exact, owner, slot)
 
 
 def _register() -> None:
-    name = "cuprnn::recast"
-    schema = "(Tensor tensor, ScalarType dtype, Tensor? owner, int slot, bool searches) -> Tensor"
+    name, schema = "cuprnn::recast", "(Tensor tensor, ScalarType dtype, Tensor? owner, int slot) -> Tensor"
     torch.library.define(name, schema, tags=_private.ON_THE_HOST)
     torch.library.impl(name, "CompositeExplicitAutograd", _recast_kernel)
     torch.library.register_fake(name, lambda tensor, dtype, *_: tensor.new_empty(tensor.shape, dtype=dtype))

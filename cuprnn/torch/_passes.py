@@ -115,7 +115,7 @@ class Passes:
         memory, rows = self.memory, batch.rows if self.inputs.packed else batch.padded_steps
         results = [*itertools.starmap(memory.empty, _results(self, rows, batch.size))]
         if self._converts:
-            states = self._as_buffers(states, self._given_slots, self._owner(inputs), batch.steps == 1)
+            states = self._as_buffers(states, self._given_slots, self._owner(inputs))
         written = results[1:] if self.skips_y else results
         saved = self._forward.forward(memory, batch, [*inputs, *states, *written], scalars, tape)
         if self._converts:
@@ -151,10 +151,10 @@ class Passes:
         found = [*itertools.starmap(memory.empty, forms)]
         if self._converts:
             owner, slots = self._owner(inputs), [~slot for slot in self._slots]
-            states = self._as_buffers(states, self._given_slots, None, False)
+            states = self._as_buffers(states, self._given_slots, None)
             first = sum(present[: self.shown])
             passed[first:] = self._as_buffers(
-                passed[first:], [*itertools.compress(slots, present[self.shown :])], owner, batch.steps == 1
+                passed[first:], [*itertools.compress(slots, present[self.shown :])], owner
             )
         prepared.backward(memory, batch, [*inputs, *states, *passed, *found], scalars, saved)
         if self._converts and needs[2]:
@@ -194,7 +194,7 @@ class Passes:
         return inputs[0] if self.inputs.buffers[0] != "x" else None
 
     def _as_buffers(
-        self, states: Sequence[Tensor], slots: Sequence[int], owner: Tensor | None, searches: bool
+        self, states: Sequence[Tensor], slots: Sequence[int], owner: Tensor | None
     ) -> list[Tensor]:
         """States or their gradients as a prepared call takes them. Any given values follow the states."""
         found, exact_h = [], []
@@ -203,9 +203,9 @@ class Passes:
             if is_h and self._wide_h:
                 each, exact_h = each.detach().to(self._dtype), [each]
             elif is_h and self._has_exact:
-                exact_h = [remembered(each, owner, slot, searches, compares=False)]  # the back end does
+                exact_h = [remembered(each, owner, slot, compares=False)]  # the back end does
             elif not is_h and self._widens:
-                each = remembered(each, owner, slot, searches)
+                each = remembered(each, owner, slot)
             found.append(each)
         return [*found, *states[len(slots) :], *exact_h]
 

@@ -115,50 +115,6 @@ def test_through_orbax(tmp_path):
         assert_restored(checkpointer.restore(tmp_path / "saved", blank), tree)
 
 
-class Scaled(Orthogonal):
-    def __init__(self, factor):
-        self.factor = factor
-
-    def step(self, w, x, h):
-        return self.factor * super().step(w, x, h)
-
-
-@pytest.mark.parametrize(
-    "saved, other",
-    [
-        ({"cell": "rnn_tanh"}, {"cell": "rnn_relu"}),
-        ({"cell": "gru", "num_layers": 2}, {"cell": "gru", "bidirectional": True, "merge": "sum"}),
-        ({"cell": Scaled(2)}, {"cell": Scaled(3)}),
-    ],
-)
-def test_orbax_does_not_restore_another_function(saved, other, tmp_path):
-    orbax = pytest.importorskip("orbax.checkpoint")
-    saved, other = (
-        ours.init(jax.random.key(0), input_size=4, hidden_size=4, **each) for each in (saved, other)
-    )
-    cuprnn.save(saved.to_weights(), tmp_path / "w")
-    cuprnn.clear_cache()
-    with orbax.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "saved", saved)
-        checkpointer.wait_until_finished()
-        with pytest.raises(ValueError, match="cuprnn_spec"):
-            checkpointer.restore(tmp_path / "saved", other)
-        cuprnn.clear_cache()
-        same = ours.Params(cuprnn.load(tmp_path / "w").spec, 0 * saved.flat)
-        support.assert_same_bits(checkpointer.restore(tmp_path / "saved", same).flat, saved.flat)
-
-
-def test_an_orbax_checkpoint_of_release_0_1_opens(tmp_path):
-    orbax, params = pytest.importorskip("orbax.checkpoint"), ours.init(jax.random.key(0), "gru", 4, 4)
-    with orbax.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "saved", {"rnn": {"flat": params.flat}})
-        target = {"rnn": ours.Params(params.spec, 0 * params.flat)}
-        found = checkpointer.restore(
-            tmp_path / "saved", orbax.args.PyTreeRestore(target, partial_restore=True)
-        )
-    support.assert_same_bits(found["rnn"].flat, params.flat)
-
-
 def test_a_state_dict_from_orbax_does_not_load_as_another_function(tmp_path):
     orbax, serialization = map(pytest.importorskip, ("orbax.checkpoint", "flax.serialization"))
     saved, other = (ours.init(jax.random.key(0), cell, 4, 4) for cell in ("rnn_tanh", "rnn_relu"))

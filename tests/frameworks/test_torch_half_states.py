@@ -71,55 +71,6 @@ def test_what_a_loop_computes_from_a_state(name, cell, device):
         assert_as_in_float32(cell, device, lambda step: lambda state: step(between(state)), with_gradient)
 
 
-@on_devices
-@each_cell
-@pytest.mark.parametrize("way", ["eager", "vmap", pytest.param("compiled", marks=pytest.mark.slow)])
-def test_rows_that_change_places(way, cell, device):
-    def swapped(step):
-        run = mapped(step) if way == "vmap" else step
-
-        def twice(state):
-            return run(run(state.flip(1)).flip(1))
-
-        torch.compiler.reset()
-        return torch.compile(twice, fullgraph=True, backend="aot_eager") if way == "compiled" else twice
-
-    assert_as_in_float32(cell, device, swapped, with_gradient=True)
-
-
-@on_devices
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
-def test_a_beam_that_drops_and_repeats_rows(kind, dtype, device):
-    from cuprnn.torch._exact import remembered
-
-    module = getattr(ours, kind)(3, 16, 2, device=device, dtype=getattr(torch, dtype)).requires_grad_(False)
-    x = torch.randn(1, 9, 3).to(module.weight_ih_l0)
-    state = module(x)[1]
-    for rows in ([8, 2, 2, 0], [1, 3, 0, 0, 2, 3], [5]):
-        parts = [state] if kind == "GRU" else state
-        chosen = [part[:, rows] for part in parts]
-        _, state = module(x[:, : len(rows)], chosen[0] if kind == "GRU" else chosen)
-        for place, row in enumerate(rows):  # a view has its digits in any case
-            views = [part[:, row : row + 1] for part in parts]
-            assert torch.equal(
-                remembered(chosen[-1], None, 0, False)[:, place], remembered(views[-1], None, 0, False)[:, 0]
-            )
-        assert not torch.equal(remembered(chosen[-1], None, 0, False), chosen[-1].float())
-
-
-@on_devices
-@each_cell
-def test_a_row_beside_one_that_is_reset(cell, device):
-    def results(dtype):
-        step, state = slow_unit(cell, device, dtype)
-        for _ in range(STEPS):
-            state = step(state * state.new_tensor([[1], [0]]))
-        return state.float()
-
-    assert (results(torch.bfloat16) - results(torch.float32)).abs().max() <= 2**-8
-
-
 def packed(step):
     def body(state):
         return step(state, torch.nn.utils.rnn.pack_sequence([keep(state)[:1]] * 2, enforce_sorted=False))
