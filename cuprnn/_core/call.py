@@ -20,13 +20,13 @@ from cuprnn._core.operator import Operator, operator_for
 from cuprnn._core.outputs import Choice, checked_output
 from cuprnn._core.prepared import PreparedCall
 from cuprnn._core.state import (
-    EXACT_H,
     Parts,
     checked_array,
     checked_state,
     exact_h_of,
     full_size,
     parts_of,
+    remember,
     state_type,
 )
 from cuprnn._steps import state_names
@@ -208,11 +208,10 @@ class Call:
 
     def as_state(self, parts: list[Array]) -> Parts:
         """`parts` may end with the exact h."""
-        exact_h, kind = parts.pop() if self.is_exact else None, self.state_type
-        state = _new_tuple(kind, parts if len(parts) == len(kind._fields) else (*parts, None))
-        if exact_h is not None:
-            vars(state)[EXACT_H] = exact_h
-        return state
+        if self.is_exact:
+            remember(parts[0], parts.pop())
+        kind = self.state_type
+        return _new_tuple(kind, parts if len(parts) == len(kind._fields) else (*parts, None))
 
     def checked_dy(self, w: Weights, dy: Any) -> list[Array | None]:
         """The array in `dy`, which must have the form of y; or one for each output that has a name."""

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,24 +17,28 @@ Shape: TypeAlias = tuple[int, ...]
 Parts: TypeAlias = tuple[Array | None, ...]
 """A `State`, or an own cell's named tuple."""
 
-EXACT_H = "exact h"  # no field can have this name
+_EXACT: dict[int, tuple[Array, object]] = {}  # by the id of an h; CuPy's arrays take no attribute
 
 
-class _Parts(NamedTuple):
-    h: Array
-    c: Array | None = None
-
-
-class State(_Parts):
+class State(NamedTuple):
     """A built-in cell's state, or its gradient. An own cell's is a named tuple with that cell's names.
 
-    In a half type, the state that a call returns also remembers the digits that h was rounded by. So pass it
-    on as it is: a slow unit then moves in many short calls as it does in a long one.
+    In a half type, the h that a call returns also remembers the digits that it was rounded by. So a slow unit
+    moves in many short calls as it does in a long one.
 
     Attributes:
         h: (L·D, B, H), or P wide with a projection.
         c: (L·D, B, H) for an LSTM, else `None`. float32 when the weights are a half type.
     """
+
+    h: Array
+    c: Array | None = None
+
+    def __getstate__(self) -> list[Array] | None:
+        return None if (exact_h := exact_h_of(self)) is None else [exact_h]
+
+    def __setstate__(self, kept: list[Array]) -> None:
+        remember(self[0], *kept)
 
 
 def state_type(spec: Spec) -> Any:
@@ -42,15 +47,21 @@ def state_type(spec: Spec) -> Any:
 
 
 def as_state(spec: Spec, parts: Sequence[Array], exact_h: Array | None = None) -> Any:
-    state = state_type(spec)(*parts)
+    remember(parts[0], exact_h)
+    return state_type(spec)(*parts)
+
+
+def remember(h: Array, exact_h: Array | None) -> None:
+    """For as long as `h` lives. The digits count only where they round to it, since it may be written to."""
     if exact_h is not None:
-        vars(state)[EXACT_H] = exact_h
-    return state
+        _EXACT[id(h)] = exact_h, weakref.ref(h, functools.partial(_EXACT.pop, id(h)))
 
 
-def exact_h_of(state: object) -> Array | None:
-    """What `as_state` was given."""
-    return getattr(state, EXACT_H, None)
+def exact_h_of(state: Any) -> Array | None:
+    """What the h of a caller's state remembers. So does a view of all of it, such as `h[0]`."""
+    h = state[0] if isinstance(state, tuple | list) and state else state
+    found = _EXACT.get(id(h)) or _EXACT.get(id(getattr(h, "base", None)))
+    return found[0] if found and found[0].size == h.size else None
 
 
 def named_tuple(title: str, names: Sequence[str], parts: Sequence[Any]) -> Any:
@@ -61,8 +72,11 @@ def named_tuple(title: str, names: Sequence[str], parts: Sequence[Any]) -> Any:
 @functools.cache
 def _named_type(title: str, names: tuple[str, ...]) -> Any:
     made: Any = collections.namedtuple(title, names)  # type: ignore[misc]
-    members = {"__reduce__": lambda self: (named_tuple, (title, names, tuple(self)), vars(self))}
-    return type(title, (made,), members | {"__module__": "cuprnn"})
+    members = {
+        "__reduce__": lambda self: (named_tuple, (title, names, tuple(self)), State.__getstate__(self)),
+        "__setstate__": State.__setstate__,
+    }
+    return type(title, (made,), members | {"__slots__": (), "__module__": "cuprnn"})
 
 
 def checked_array(value: object, name: str, w: Weights, dtype: DType) -> Array:

@@ -13,6 +13,7 @@ from cuprnn._arrays import Array
 from cuprnn._core.given import Values
 from cuprnn._core.in_turn import mapped_state, seed_of_part, split_state
 from cuprnn._core.seeds import Drawn, random_seed
+from cuprnn._core.state import exact_h_of, remember
 from cuprnn._errors import Error, Unsupported
 from cuprnn._steps import has_noise
 from cuprnn.functional import Tape
@@ -325,7 +326,7 @@ class Layer:
 
 def _copied(state: Any) -> Any:
     twin = state._make([None if array is None else array.copy() for array in state])
-    vars(twin).update(vars(state))  # the digits that h was rounded by
+    remember(twin[0], exact_h_of(state))
     return twin
 
 

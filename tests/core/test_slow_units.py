@@ -1,11 +1,14 @@
 """A unit that moves by less than a half type resolves at each step still gets where it is going."""
 
+import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn._core.state import exact_h_of
 from tests.support import (
     COMPILED_CPU,
     CPU,
@@ -101,13 +104,42 @@ def test_where_auto_takes_cudnn(kind, precision, target, auto_takes_cudnn):
     assert_close(y[-1], expected_y(w, x, state, {})[-1], precision)
 
 
+@on(CPU, COMPILED_CPU, FUSED)
+@pytest.mark.parametrize("kind", ["gru", "own"])
+def test_however_the_state_is_passed_on(kind, target):
+    w, x, state, _ = slow(kind, "bfloat16")
+    w, x, state = map(target.put, (w, x[:60], state))
+
+    def last_y(passed):
+        own = state
+        for x_t in x:
+            y, returned = cuprnn.step(w, x_t, own, backend=target.backend)
+            own = passed(returned)
+        return y
+
+    expected = last_y(lambda own: own)
+    assert host(expected).min() > 0.503
+    assert_same_bits(last_y(lambda own: own.h.copy()), state[0])
+    ways = lambda own: own.h, lambda own: own.h[0], lambda own: own._replace(h=own.h), list, copy.deepcopy
+    for passed in (*ways, lambda own: pickle.loads(pickle.dumps(own, 0))):
+        assert_same_bits(last_y(passed), expected)
+
+
+def test_the_digits_are_freed_with_h():
+    w, x, state, _ = slow("gru", "bfloat16")
+    state = cuprnn.infer(w, x[:2], state)[1]
+    digits = weakref.ref(exact_h_of(state))
+    del state
+    assert digits() is None
+
+
 @on(CPU, COMPILED_CPU, GPU_REFERENCE, FUSED)
 def test_a_write_to_h_counts(target):
     w, x, state, _ = slow("gru", "bfloat16")
     w, x, state = map(target.put, (w, x[:9], state))
     state = pickle.loads(pickle.dumps(cuprnn.infer(w, x, state, backend=target.backend)[1]))
     state.h[:, 1] = 0
-    y, plain = (cuprnn.infer(w, x, each, backend=target.backend)[0] for each in (state, tuple(state)))
+    y, plain = (cuprnn.infer(w, x, each, backend=target.backend)[0] for each in (state, state.h.copy()))
     assert_same_bits(y[:, 1], plain[:, 1])
     assert host(y[:, 1]).max() < 0.01
 
