@@ -107,7 +107,7 @@ np.einsum("bi,ij,j->bj", A, B, u)
 np.einsum({"bii->bi"|"...ii"|"ji"|"bij->bj"}, A)
 np.{vecmat|tensordot}(A, B)
 np.{prod|ptp}(A, axis=N, keepdims={True|False})
-np.{argmax|argmin|count_nonzero|argsort}(A, axis=N) * 1.0
+np.{argmax(A,|argmin(A,|count_nonzero(A,|argsort(A, kind="stable",} axis=N) * 1.0
 np.{cumsum|cumprod|sort}(A, axis=N)
 np.{add|multiply|maximum|minimum}.accumulate(A, axis=N)
 np.multiply.reduce(A, axis=N)

@@ -182,6 +182,19 @@ def test_a_remainder_of_a_product_is_exact(target):
     np.testing.assert_array_equal(host(y)[0], expected)
 
 
+@on(CPU, COMPILED_CPU, FUSED)
+def test_a_remainder_of_a_sum_is_exact(target):
+    def sums(w, x, h):
+        a, b = x[:, 0].astype(int), x[:, 1].astype(int)
+        return np.stack([(a + b + 1) % 2, (a + 1013904223) % 1000, (-a - b) % 7, (a + b + 1) // 3], 1)
+
+    x = np.array([[[333, 20], [-7, 5], [2**24, 2**24 - 2]]], "float32")
+    y = cuprnn.infer(target.put(cuprnn.init(Written(sums), 2, 4)), target.put(x), backend=target.backend)[0]
+    expected = sums(None, x[0], None).astype(float)
+    expected[2, 3] = np.nan  # float32 does not hold this dividend
+    np.testing.assert_array_equal(host(y)[0], expected)
+
+
 @pytest.mark.parametrize(
     "index", ["b.argmax(1)", "np.where(k > 0, categorical(np.tile(h, 75)), k)", "np.argsort(-b)[:, 0]"]
 )

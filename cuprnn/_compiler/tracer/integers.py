@@ -18,7 +18,7 @@ _CONGRUENT = (*_SUMS, "multiply", "negative", "concatenate", "where", *graph.VIE
 def dividend(op: str, a: Node, divisor: Node) -> Node:
     """What to divide in place of `a`, so that the result is exact or NaN."""
     sources = graph.below(a, lambda node: node.args if node.op in _CHOICES else _terms_of(node))
-    if all(node.op not in _PRODUCTS for node in sources):
+    if all(node.op not in (*_PRODUCTS, *_SUMS) for node in sources):
         return a
     if op != "remainder" or set(divisor.shape) != {1}:
         return _whole(a)

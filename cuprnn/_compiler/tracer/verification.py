@@ -22,7 +22,7 @@ from cuprnn._errors import TraceError
 _RUNS_IF_CHANGING = 4
 _RUNS_IF_UNSURE = 32
 _MOST_PROBED = 1 << 23  # elements in all of a trace's values. More would slow `init` down
-_SMALL = 192  # many counts of heads and gates divide it
+_SMALL = 24  # many counts of heads and gates divide it
 _NUDGES = 4
 _NUDGE = 1e-6  # above the rounding of float32, which a step may cast to
 _TOLERANCE = 1e-4
