@@ -104,6 +104,7 @@ class Task(NamedTuple):
         rounds_steps: cuDNN may compute in a half type, although it then rounds the states at every step.
         outputs: The states and taps that the last layer shows beside y, which is the first state.
         given: In the cell's order. Compiled code takes their named sizes at run time.
+        shares_gpu: A forward runs beside a backward, so each plans its time loops for half the GPU.
     """
 
     spec: Spec
@@ -121,6 +122,7 @@ class Task(NamedTuple):
     learned: tuple[bool, ...] = ()
     outputs: tuple[str, ...] = ()
     given: tuple[Given, ...] = ()
+    shares_gpu: bool = False
 
     @property
     def members(self) -> int:

@@ -3,7 +3,8 @@
 A piece is an ordinary call of the whole stack, so this serves every back end and every cell.
 
     spacing      where the pieces start, and the size of the tape
-    executable   what a prepared call runs: it holds the memory that the pieces take in turn
+    executable   what a prepared call runs
+    runs         the memory that the pieces take in turn, and their streams
     sweeps       the order of the pieces, and the states between them
     calls        what is run on one piece
     arguments    the caller's buffers, and a piece's share of them

@@ -26,13 +26,15 @@ class Calls:
         forms: Of every buffer that these may name.
     """
 
-    def __init__(self, task: Task, signature: Signature, prepare: Prepare) -> None:
+    def __init__(self, task: Task, signature: Signature, prepare: Prepare, shares_gpu: bool) -> None:
         self._prepare, names, own = prepare, signature.buffers, signature.own
         if signature.truncates:
             names = tuple(dict.fromkeys((*names, "mask")))
             own = tuple(dict.fromkeys((*own, *("mask", "reset") * (task.members > 1))))
         learned = (False,) * len(task.learned)
-        self.task = task._replace(mask="mask" in names, narrow_states=False, learned=learned)
+        self.task = task._replace(
+            mask="mask" in names, narrow_states=False, learned=learned, shares_gpu=shares_gpu
+        )
         plain = Signature((), signature.packed, own, signature.wide_w)
         self.forms = callers_of(self.task, plain._replace(buffers=names))
         self.inputs = [name for name in names if name.startswith(INPUTS) and not name.startswith("initial")]

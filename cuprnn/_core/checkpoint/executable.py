@@ -1,4 +1,4 @@
-"""`Checkpointed`: what a prepared call runs for `checkpoint=`, and the memory that its pieces share."""
+"""`Checkpointed`: what a prepared call runs for `checkpoint=`."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -6,15 +6,14 @@ from typing import Any, cast
 import numpy as np
 
 from cuprnn import backends
-from cuprnn._arrays import Array
 from cuprnn._cache import cached
 from cuprnn._core.checkpoint.calls import Calls, Prepare
-from cuprnn._core.checkpoint.spacing import pieces_of, state_bytes
+from cuprnn._core.checkpoint.runs import Runs
+from cuprnn._core.checkpoint.spacing import pieces_of, spacing_for, state_bytes
 from cuprnn._core.checkpoint.sweeps import Sweeps, sweeps_of
 from cuprnn.backends import seal
 from cuprnn.backends.batch import Batch, Bucket, full_batch
 from cuprnn.backends.interface import Executable, Memory, Saved, Scalars, Signature, Storage, Task
-from cuprnn.backends.memory import memory_on
 from cuprnn.backends.passes import place
 
 
@@ -25,7 +24,9 @@ class Checkpointed:
         self, backend: str, task: Task, signature: Signature, bucket: Bucket, prepare: Prepare
     ) -> None:
         self.backend, self._task, self._signature, self._bucket = backend, task, signature, bucket
-        self._calls = Calls(task, signature, prepare)
+        self._calls = Calls(task, signature, prepare, _shares_gpu(backend, task, signature, bucket))
+        # A truncated piece runs forward twice, and has the states in between only once.
+        self._tapes = 1 + (self._calls.task.shares_gpu and signature.backward and not signature.truncates)
 
     def run(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
@@ -40,13 +41,14 @@ class Checkpointed:
 
     def listing(self) -> str:
         again = "forward again, and then " * self._signature.backward
+        again += "beside the next one's forward, " * (self._tapes > 1)
         return f"for each piece between checkpoints, {again}{self._example().listing()}"
 
     def tape_bytes(self, batch: Batch) -> int:
         return len(pieces_of(batch, self._signature.checkpoint)) * state_bytes(self._task, batch.size)
 
     def workspace_bytes(self, batch: Batch) -> int:
-        return sum(size + place.ALIGNMENT for size in self._piece_bytes(batch))
+        return sum(size + place.ALIGNMENT for sizes in self._piece_bytes(batch) for size in sizes)
 
     def other_bytes(self, batch: Batch) -> int:
         task, pieces, forms = self._task, pieces_of(batch, self._signature.checkpoint), self._calls.forms
@@ -64,30 +66,28 @@ class Checkpointed:
         arrays = dict(zip(signature.buffers, map(memory.array, buffers), strict=True))
         if not isinstance(scalars.seed, int):
             scalars = scalars._replace(seed=memory.array(scalars.seed))
-        scratch, workspace = (memory.array(memory.allocate(size)) for size in self._piece_bytes(batch))
-        reused = _Reused(memory_on(task.device), workspace)
-
-        def run(
-            own: Signature, piece: Batch, parts: Sequence[Array], now: Scalars, saved: Saved | None
-        ) -> Saved:
-            reused.is_free = True
-            return calls.on(own, piece).run(
-                cast(Memory, reused), piece, parts, now, saved or Saved("", [scratch])
-            )
-
-        sweeps = Sweeps(task, signature, calls, run, arrays, batch, scalars, memory.array(tape))
-        (sweeps.backward if signature.backward else sweeps.forward)()
+        tapes, workspaces = (
+            [memory.array(memory.allocate(size)) for size in sizes] for sizes in self._piece_bytes(batch)
+        )
+        runs = Runs(calls, tapes, workspaces)
+        sweeps = Sweeps(task, signature, calls, runs, arrays, batch, scalars, memory.array(tape))
+        try:
+            (sweeps.backward if signature.backward else sweeps.forward)()
+        finally:
+            runs.wait()  # before their memory is given back
         if "seal" in arrays and seal.is_in_pass(self.backend, batch):  # as its own launches would
             seal.launch(signature, task, [*arrays.values()], True, memory.stream())
 
     @cached(16)
-    def _piece_bytes(self, batch: Batch) -> tuple[int, int]:
-        """Of a piece's tape and workspace. The first piece is the largest."""
-        piece = pieces_of(batch, self._signature.checkpoint)[0][1]
-        executables = self._executables(piece)
-        backend = backends.get(executables[0].backend if piece.rows else "reference")
-        tape = backend.tape_bytes(self._calls.task, piece.size, piece.steps, piece.rows)
-        return tape, max(each.workspace_bytes(piece) for each in executables)
+    def _piece_bytes(self, batch: Batch) -> tuple[list[int], list[int]]:
+        """Of the tapes and workspaces for `Runs`. The first piece has the largest tape."""
+        pieces = [piece for _, piece in pieces_of(batch, self._signature.checkpoint)]
+        first, kinds = pieces[0], {piece.bucket: piece for piece in reversed(pieces)}.values()
+        backend = backends.get(self._executables(first)[0].backend if first.rows else "reference")
+        tape = backend.tape_bytes(self._calls.task, first.size, first.steps, first.rows)
+        sizes = ([each.workspace_bytes(piece) for each in self._executables(piece)] for piece in kinds)
+        workspaces = [*map(max, zip(*sizes, strict=True))]
+        return ([tape] * 2, workspaces[::-1]) if self._tapes > 1 else ([tape], [max(workspaces)])
 
     def _executables(self, piece: Batch) -> list[Executable]:
         signatures = [self._calls.forward, *[self._calls.backward] * self._signature.backward]
@@ -98,17 +98,9 @@ class Checkpointed:
         return self._executables(pieces_of(whole, self._signature.checkpoint)[0][1])[-1]
 
 
-class _Reused:
-    """A `Memory` that gives every piece the same workspace. A CUDA graph or XLA would keep each one's own."""
-
-    def __init__(self, memory: Memory, workspace: Array) -> None:
-        self._memory, self._workspace, self.is_free = memory, workspace, True
-
-    def allocate(self, nbytes: int) -> Storage:
-        if not self.is_free or nbytes > len(self._workspace):
-            return self._memory.allocate(nbytes)
-        self.is_free = False
-        return self._workspace
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._memory, name)
+def _shares_gpu(backend: str, task: Task, signature: Signature, bucket: Bucket) -> bool:
+    """Forward and backward must agree. An ensemble's pieces are copies, of which there is one at a time."""
+    steps = spacing_for(signature.checkpoint, bucket.steps)
+    if backend != "fused" or task.members > 1 or not bucket.size or steps >= bucket.steps:
+        return False
+    return bool(cast(Any, backends.get(backend)).gains_by_sharing(task, bucket.size, steps))

@@ -6,9 +6,10 @@ is right, and the same direction of the next layer, so L + 1 of them settle all.
 states that are not settled is overwritten later. The gradient goes the same way, against the directions.
 """
 
+import collections
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from cuprnn import _arrays
@@ -16,6 +17,7 @@ from cuprnn._arrays import Array
 from cuprnn._core.checkpoint import truncation
 from cuprnn._core.checkpoint.arguments import Arguments
 from cuprnn._core.checkpoint.calls import Calls
+from cuprnn._core.checkpoint.runs import Runs
 from cuprnn._core.checkpoint.spacing import carried, pieces_of
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Saved, Scalars, Signature, Task, state_buffer
@@ -23,8 +25,6 @@ from cuprnn.backends.passes.interpreter import LazyDict
 
 States: TypeAlias = dict[int | str, Array]
 """Those of `carried`, or their gradients, each (members, L, D, B, ·). Several have a further first axis."""
-RunPiece: TypeAlias = Callable[[Signature, Batch, Sequence[Array], Scalars, Saved | None], Saved]
-"""Forward takes no `Saved`, and its tape lasts until the next forward."""
 
 
 def sweeps_of(task: Task, pieces: int) -> int:
@@ -35,14 +35,15 @@ class Sweeps:
     """Within `Memory.call`. `arrays` are the caller's buffers by their names, and `tape` is bytes."""
 
     def __init__(
-        self, task: Task, signature: Signature, calls: Calls, run: RunPiece, arrays: Mapping[str, Array],
+        self, task: Task, signature: Signature, calls: Calls, runs: Runs, arrays: Mapping[str, Array],
         batch: Batch, scalars: Scalars, tape: Array,
     ) -> None:  # fmt: skip
-        self._task, self._signature, self._calls, self._run_piece = task, signature, calls, run
+        self._task, self._signature, self._calls, self._runs = task, signature, calls, runs
         self._arrays, self._batch, self._scalars = arrays, batch, scalars
         self._xp, self._pieces = _arrays.namespace_on(task.device), pieces_of(batch, signature.checkpoint)
         self._shape = task.members, task.spec.num_layers, task.spec.directions, batch.size
         self._ways = [1, -1] if task.spec.bidirectional else [-1] if task.spec.reverse else [1]
+        self._sweep_ways = [-way if signature.backward else way for way in self._ways]
         self._checkpoints = self._states(len(self._pieces), tape)
         self._window = None
         if signature.truncates:
@@ -72,6 +73,7 @@ class Sweeps:
         gradients, others = self._states(kept), self._states(3)
         self._load("dfinal", gradients)
         dinitial, self._unused, self._middle = (_at(others, number) for number in range(3))
+        self._tapes = self._again()
         self._sweep(lambda number: _at(gradients, number % kept), dinitial)
         if self._window:
             whole = self._window.whole[:, None, None, :, None]
@@ -90,22 +92,28 @@ class Sweeps:
         """`start_of` gives what a piece starts from, and `result` takes what leaves at either end."""
         run: Callable[[int, States, States, bool], None]
         restart: Callable[[int, States, bool], None]
-        run, restart, ways = self._forward, self._restart, self._ways
+        run, restart = self._forward, self._restart
         if self._signature.backward:
-            run, restart, ways = self._backward, self._restart_gradient, [-way for way in ways]
-        count, spare = len(self._pieces), _at(self._states(1), 0) if len(ways) > 1 else None
+            run, restart = self._backward, self._restart_gradient
+        ways, count = self._sweep_ways, len(self._pieces)
+        spare = _at(self._states(1), 0) if len(ways) > 1 else None
         # Views take CuPy so long that a GPU would wait if all were made first.
         slots = LazyDict[int, States](lambda number: start_of(number) if 0 <= number < count else result)
-        sweeps = sweeps_of(self._task, count)
-        for sweep in range(sweeps):
+        for number, is_last in self._order():
+            ends = spare or slots[number + ways[0]]
+            run(number, slots[number], ends, is_last)
+            if self._task.reset and self._ways[-1] < 0 and 0 <= (neighbour := number + ways[-1]) < count:
+                restart(max(number, neighbour), ends, is_last)
+            for direction, way in enumerate(ways) if ends is spare else ():
+                for index, part in slots[number + way].items():
+                    part[:, :, direction] = ends[index][:, :, direction]
+
+    def _order(self) -> Iterator[tuple[int, bool]]:
+        """The number of each piece in turn, and whether this is the last sweep."""
+        ways, count = self._sweep_ways, len(self._pieces)
+        for sweep in range(sweeps := sweeps_of(self._task, count)):
             for number in range(count)[:: ways[sweep % len(ways)]]:
-                ends, is_last = spare or slots[number + ways[0]], sweep == sweeps - 1
-                run(number, slots[number], ends, is_last)
-                if self._task.reset and self._ways[-1] < 0 and 0 <= (neighbour := number + ways[-1]) < count:
-                    restart(max(number, neighbour), ends, is_last)
-                for direction, way in enumerate(ways) if ends is spare else ():
-                    for index, part in slots[number + way].items():
-                        part[:, :, direction] = ends[index][:, :, direction]
+                yield number, sweep == sweeps - 1
 
     def _forward(self, number: int, initial: States, final: States, is_last: bool) -> None:
         (start, piece), own, shown = self._pieces[number], self._own, self._calls.shown
@@ -115,31 +123,47 @@ class Sweeps:
 
     def _backward(self, number: int, dfinal: States, dinitial: States, is_last: bool) -> None:
         (start, piece), own, calls = self._pieces[number], self._own, self._calls
-        initial = _at(self._checkpoints, number)
-        if self._window and truncation.is_before(
-            self._task, self._batch, start, piece, self._scalars.truncate
-        ):
+        if self._is_cut_off(number):
             for index, part in dinitial.items():
                 part[...] = dfinal[index]
             if "dx" in own.arrays:
                 own.share("dx", start, piece).fill(0)
             return
-        if self._window:
-            self._run_forward(number, self._inputs(self._before, number), initial, self._middle, False)
-            initial = self._middle
-        inputs = self._inputs(own, number)
-        saved = self._run_forward(number, inputs, initial, self._unused, False)
-        buffers = [*inputs, *initial.values(), *dfinal.values(), *dinitial.values()]
+        inputs, saved = next(self._tapes)
+        buffers = [*inputs, *dfinal.values(), *dinitial.values()]
         buffers += [own.read(name, start, piece) for name in calls.cotangents]
         signature = calls.backward if is_last else calls.relay
         results = {"dw": self._dw, **self._shares}
         for name in signature.buffers[len(buffers) :]:
             buffers.append(results[name] if name in results else own.target(name, start, piece))
-        self._run_piece(signature, piece, buffers, self._scalars_at(start), saved)
+        self._runs.backward(signature, piece, buffers, self._scalars_at(start), saved)
         if is_last:
             own.store("dx", start, piece)
             for name, share in self._shares.items():
                 own.arrays[name] += share
+
+    def _again(self) -> Iterator[tuple[list[Array], Saved]]:
+        """What forward reads and keeps, for each piece that backward comes to."""
+        started = collections.deque[tuple[list[Array], Saved]]()
+        for number in (number for number, _ in self._order() if not self._is_cut_off(number)):
+            initial = _at(self._checkpoints, number)
+            if self._window:
+                self._run_forward(number, self._inputs(self._before, number), initial, self._middle, False)
+                initial = self._middle
+            inputs = self._inputs(self._own, number)
+            self._runs.wait()
+            saved = self._run_forward(number, inputs, initial, self._unused, False)
+            started.append(([*inputs, *initial.values()], saved))
+            if len(started) > self._runs.ahead:
+                yield started.popleft()
+        self._runs.wait()
+        yield from started
+
+    def _is_cut_off(self, number: int) -> bool:
+        steps = self._scalars.truncate
+        return bool(self._window) and truncation.is_before(
+            self._task, self._batch, *self._pieces[number], steps
+        )
 
     def _run_forward(
         self, number: int, inputs: Sequence[Array], initial: States, final: States, shows: bool
@@ -149,7 +173,7 @@ class Sweeps:
             own.target(name, start, piece) if shows else own.spare(name, piece) for name in self._calls.shown
         ]
         buffers = [*inputs, *initial.values(), *final.values(), *shown]
-        return self._run_piece(self._calls.forward, piece, buffers, self._scalars_at(start), None)
+        return self._runs.forward(piece, buffers, self._scalars_at(start))
 
     def _inputs(self, arguments: Arguments, number: int) -> list[Array]:
         return [arguments.read(name, *self._pieces[number]) for name in self._calls.inputs]

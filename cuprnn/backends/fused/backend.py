@@ -1,6 +1,8 @@
 """`Fused`: the back end's answers to a prepared call."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from cuprnn import _limits
 from cuprnn._arrays import Array
@@ -30,6 +32,7 @@ from cuprnn.backends.passes import place
 _MOST_ROWS = 2**31 - 1  # the kernels count them in an int
 _MOST_BUFFERS = 150  # that a kernel's arguments have room for
 _WATCHDOG_MICROSECONDS = 1e6
+_MOST_IF_SHARED = 0.92  # of the time, since sharing holds a second tape
 
 
 class Fused:
@@ -67,6 +70,16 @@ class Fused:
         limits = planner.gpu.limits
         ratio = planning.cudnn_ratio(_plans(planner, size), size, task.spec.directions, limits, task.members)
         return ratio >= 1, planning.is_certain(ratio, limits)
+
+    def gains_by_sharing(self, task: Task, size: int, steps: int) -> bool:
+        """Whether pieces of so many steps between checkpoints should take `Task.shares_gpu`."""
+        planner = planner_of(task)
+        if planner.obstacle or any(isinstance(plan, planning.TiledPlan) for plan in _plans(planner, size)):
+            return False
+        if (shared := planner_of(task._replace(shares_gpu=True))).obstacle:
+            return False
+        (forward, backward), halves = (_loop_times(each, size, steps) for each in (planner, shared))
+        return halves[0] + max(halves) + rates.SHARING < _MOST_IF_SHARED * (2 * forward + backward)
 
     def prepare(self, task: Task, signature: Signature, bucket: Bucket) -> Executable:
         planner = planner_of(task)
@@ -114,6 +127,19 @@ def _plans(planner: Planner, size: int) -> list[planning.Plan | planning.TiledPl
     """Of the top layer, for each pass."""
     problems = [(-1, backward, planner.task.mask, size) for backward in planner.passes]
     return [plan for each in problems if (plan := planner.tiled_plan(*each, True) or planner.plan(*each))]
+
+
+def _loop_times(planner: Planner, size: int, steps: int) -> list[float]:
+    """Of all layers' persistent loops, for each pass."""
+
+    def step_time(*problem: Any) -> float:
+        if not (plan := planner.plan(-1, *problem)):
+            return math.inf
+        if planner.chunk(*problem, steps):
+            return planner.wave_plan(*problem).step_time
+        return len(planner.layers) * plan.step_time
+
+    return [steps * step_time(backward, planner.task.mask, size) for backward in planner.passes]
 
 
 def _step_microseconds(planner: Planner, size: int) -> float:

@@ -20,6 +20,7 @@ from cuprnn.backends.interface import Task
 from cuprnn.spec import is_built_in
 
 _LONG = 256  # steps, where a choice must not depend on T
+_TOO_LARGE = "a step needs more registers or shared memory than this GPU's SMs can share out"
 
 
 class Planner:
@@ -42,22 +43,25 @@ class Planner:
         self.has_compiled = False
         self.chains = task.members * task.spec.directions
         self.passes = (False, True) if task.mode == "train" else (False,)
-        self.layers: list[Layer] = []
-        self.obstacle = self._obstacle()
-        if self.obstacle:
-            self.layers = []
+        self.layers, self.obstacle = self._layers()
+        if self.layers and not self._fits():
+            self.layers, self.obstacle = [], _TOO_LARGE
         self.may_overlap = self._may_overlap()
+
+    def loop_limits(self, backward: bool) -> planning.Limits:
+        """What a persistent loop may take of the GPU."""
+        return self.gpu.limits.half(backward) if self.task.shares_gpu else self.gpu.limits
 
     @cached(4096)
     def plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """For the persistent loop, with only the recurrent GEMMs in it."""
-        return planning.best_plan(self.workload(layer, backward, masked), size, self.chains, self.gpu.limits)
+        return self._best_plan(self.workload(layer, backward, masked), size, self.chains)
 
     def one_step_plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """The same with no GEMM in it."""
         workload = self.workload(layer, backward, masked)
         bare = workload._replace(gemms=0, operand_blocks=1, accumulator_blocks=1)
-        return planning.best_plan(bare, size, self.chains, self.gpu.limits)
+        return self._best_plan(bare, size, self.chains)
 
     @cached(4096)
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, unpadded: bool) -> Plan | None:
@@ -68,7 +72,7 @@ class Planner:
             return None
         inputs = width if unpadded else padded(width)
         workload = own.persistent.inside_workload(backward, masked, inputs, own.feeds_inside)
-        return workload and planning.best_plan(workload, size, self.chains, self.gpu.limits)
+        return workload and self._best_plan(workload, size, self.chains)
 
     @cached(4096)
     def inside_if_faster(self, layer: int, size: int, steps: int, unpadded: bool) -> Plan | None:
@@ -83,7 +87,7 @@ class Planner:
     def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan:
         """For a wavefront."""
         alone, layers = self.plan(0, backward, masked, size), len(self.layers)
-        together = planning.best_plan(self.workload(0, backward, masked), size, layers, self.gpu.limits)
+        together = self._best_plan(self.workload(0, backward, masked), size, layers)
         assert alone is not None
         return planning.wave_plan(alone, together, layers)
 
@@ -142,29 +146,30 @@ class Planner:
         sizes = self.task.sizes | {ROWS: 1, SEQUENCES: 1}
         return math.prod(sizes[size] if isinstance(size, str) else size for size in shape)
 
-    def _layers(self) -> list[Layer]:
+    def _best_plan(self, workload: planning.Workload, size: int, chains: int) -> Plan | None:
+        return planning.best_plan(workload, size, chains, self.loop_limits(workload.backward))
+
+    def _layers(self) -> tuple[list[Layer], str | None]:
+        """Or none, and the obstacle."""
         task = self.task
+        if not task.fits_time_loop:
+            return [], "the step is more than a few matrices"
+        if self.precision == "float64":
+            return [], "the persistent loop has no float64"
+        if not self.gpu.limits.has_mma:
+            return [], "the persistent loop needs compute capability 8.0"
         options = task.mask, task.learned, task.narrow_states, not is_built_in(task.spec)
         loops = (task.loop(layer, mask=True) for layer in range(task.spec.num_layers))
-        return [layer_of(loop, self.precision, *options) for loop in loops]
-
-    def _obstacle(self) -> str | None:
-        if not self.task.fits_time_loop:
-            return "the step has tensors, given values or no input"
-        if self.precision == "float64":
-            return "the persistent loop has no float64"
-        if not self.gpu.limits.has_mma:
-            return "the persistent loop needs compute capability 8.0"
         try:
-            self.layers = self._layers()
+            return [layer_of(loop, self.precision, *options) for loop in loops], None
         except Misaligned as error:
-            return str(error)
+            return [], str(error)
+
+    def _fits(self) -> bool:
         passes = [(backward, self.task.mask) for backward in self.passes]
         passes += [(True, True)] * (self.task.mode == "train")  # truncation gives backward a mask
         firsts = {layer: number for number, layer in enumerate(self.layers)}.values()
-        if all(self.plan(number, *each, size=1) for number in firsts for each in passes):
-            return None
-        return "a step needs more registers or shared memory than this GPU's SMs can share out"
+        return all(self.plan(number, *each, size=1) for number in firsts for each in passes)
 
     def _may_overlap(self) -> bool:
         spec, layers = self.task.spec, self.layers

@@ -16,6 +16,7 @@ CUBLAS_CALL = 7.0  # with some of the host's time
 CUBLAS_DEEP_STAGE = 0.05  # 128 bytes of the depth, where the result is a few tiles
 HOST_CUBLAS_CALL = 8.5
 HOST_PASS = 25.0  # a small call, or its backward, if all its kernels are our own
+SHARING = 25.0  # handing a forward to a second stream, and waiting for it
 CUDNN_STEP = 5.0
 CUDNN_HOST_STEP = 25.0  # the least, while its launches set the pace
 

@@ -121,6 +121,11 @@ class Limits(NamedTuple):
             return self.sms
         return cluster * self.clusters[cluster - 2] if cluster - 2 < len(self.clusters) else 0
 
+    def half(self, larger: bool) -> "Limits":
+        """The `larger` half has what is left over."""
+        sms, *clusters = ((count + larger) // 2 for count in (self.sms, *self.clusters))
+        return self._replace(sms=sms, clusters=tuple(clusters))
+
 
 # Where the rates are fitted.
 H100 = Limits(90, 132, 232_448, (66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7))
