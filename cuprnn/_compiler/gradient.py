@@ -20,6 +20,8 @@ _WITHOUT_SLOPE = (
 # Their slope is zero only where they are infinite, and so have been given a gradient of zero.
 _NEVER_FLAT = ("sqrt", "cbrt", "log", "log2", "log10", "log1p")
 
+_Span = tuple[int, int, Node]  # start, stop, gradient
+
 
 def gradients(
     seeds: Iterable[tuple[Node, Node]],
@@ -78,16 +80,32 @@ class _Shares:
                 terms.append(g)
         for axis in {axis for axis, _, _ in slices}:
             spans = [(start, start + g.shape[axis], g) for own, start, g in slices if own == axis]
-            edges = sorted({0, node.shape[axis], *(edge for span in spans for edge in span[:2])})
-            parts = [
-                _sum(
-                    [graph.cut(g, low - a, high - a, axis) for a, b, g in spans if a <= low and high <= b],
-                    graph.resized(node.shape, axis, high - low),
-                )
-                for low, high in itertools.pairwise(edges)
-            ]
-            terms.append(graph.concatenate(parts, axis))
+            layers = _in_layers(spans) if len(node.shape) > 2 else [spans]
+            terms += [_side_by_side(layer, node.shape, axis) for layer in layers]
         return _sum(terms, node.shape)
+
+
+def _in_layers(spans: list[_Span]) -> list[list[_Span]]:
+    """Windows that overlap are kept apart. Cut at every edge, k of them would make k² pieces on each axis."""
+    layers: list[list[_Span]] = []
+    for start, stop, g in (span for span in spans if not graph.is_constant(span[2], 0)):
+        fits = (own for own in layers if all(b <= start or stop <= a or (a, b) == (start, stop) for a, b, _ in own))
+        if (layer := next(fits, None)) is None:
+            layers.append(layer := [])
+        layer.append((start, stop, g))
+    return layers
+
+
+def _side_by_side(spans: list[_Span], shape: graph.Shape, axis: int) -> Node:
+    edges = sorted({0, shape[axis], *(edge for span in spans for edge in span[:2])})
+    parts = [
+        _sum(
+            [graph.cut(g, low - a, high - a, axis) for a, b, g in spans if a <= low and high <= b],
+            graph.resized(shape, axis, high - low),
+        )
+        for low, high in itertools.pairwise(edges)
+    ]
+    return graph.concatenate(parts, axis)
 
 
 def _sum(terms: list[Node], shape: graph.Shape) -> Node:

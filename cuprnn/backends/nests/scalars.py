@@ -1,7 +1,7 @@
 """One element of a value, as a graph of scalars. Views have become the positions of its loads."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, final
 
 from cuprnn._compiler import graph
@@ -101,6 +101,15 @@ class Scalars:
         # Neighbours that must fall on the same side get the same test.
         index, bound = at[axis], parts[half][0]
         index -= constant_of(index) % math.gcd(bound, *terms_of(index).values())
+        return self._choose(sides, index, bound)
+
+    def _choose(self, sides: Sequence[Scalar], index: Number, bound: int) -> Scalar:
+        """A padded sum of padded values adds outside every branch, so that no load waits for another."""
+        for side, (total, other) in enumerate((sides, sides[::-1])):
+            is_zero = other.op == "constant" and other.attribute == 0
+            if is_zero and total.op == "add" and any(arg.op == "choose" for arg in total.args):
+                terms = (self._choose((arg, other)[:: -1 if side else 1], index, bound) for arg in total.args)
+                return self._make("add", tuple(terms))
         return self._make("choose", (*sides, *_needed_by(index)), (index, bound))
 
     def _load(self, place: Place) -> Scalar:

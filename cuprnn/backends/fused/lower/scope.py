@@ -156,7 +156,9 @@ class Scope:
     def most_room(self) -> int:
         planner, backward, (size, most_rows, chunk, *_) = self.planner, self.signature.backward, self.shape
         if planner.obstacle:
-            return min(max(4 * planner.weights_bytes & -256, _LEAST_ROOM), _MOST_ROOM[backward])
+            tape_bytes = planner.scan_tape(0)[1] * self.task.wide_dtype.itemsize * most_rows * backward
+            wanted = max(4 * planner.weights_bytes, tape_bytes // 4)
+            return min(max(wanted & -256, _LEAST_ROOM), _MOST_ROOM[backward])
         taped = (array for array in planner.layers[0].arrays.by_name.values() if array.life == "tape")
         row_bytes = self.task.spec.directions * sum(array.row_bytes for array in taped)
         wanted = row_bytes * (most_rows if backward else chunk * size or most_rows)
