@@ -89,7 +89,11 @@ def _in_layers(spans: list[_Span]) -> list[list[_Span]]:
     """Windows that overlap are kept apart. Cut at every edge, k of them would make k² pieces on each axis."""
     layers: list[list[_Span]] = []
     for start, stop, g in (span for span in spans if not graph.is_constant(span[2], 0)):
-        fits = (own for own in layers if all(b <= start or stop <= a or (a, b) == (start, stop) for a, b, _ in own))
+        fits = (
+            own
+            for own in layers
+            if all(b <= start or stop <= a or (a, b) == (start, stop) for a, b, _ in own)
+        )
         if (layer := next(fits, None)) is None:
             layers.append(layer := [])
         layer.append((start, stop, g))

@@ -116,3 +116,10 @@ def compares_values(roots: Iterable[Node]) -> bool:
         for test in tests
         for arg, other in (test.args, test.args[::-1])
     )
+
+
+@cached(128)
+def is_continuous(cell: Step) -> bool:
+    """Whether rounding otherwise can only change it a little. A sample or a spike may take another path."""
+    jumps = (*COMPARISONS, "sign", "floor", "ceil", "rint", "trunc", "fmod", "arctan2", "where", "take")
+    return not any(node.op in jumps for node in graph.walk(cell.roots))

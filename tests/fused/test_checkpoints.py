@@ -2,8 +2,19 @@
 
 import pytest
 
+import cuprnn
+from cuprnn import cells
+from cuprnn._core.prepared import prepared_for
+from cuprnn._steps import state_names
+from cuprnn.backends.batch import full_batch
+from cuprnn.backends.fused.backend import Fused
+from cuprnn.backends.interface import Signature
 from tests import support
-from tests.core.test_checkpoint import check
+from tests.core.test_checkpoint import BEYOND, PLAIN, SIZES, check
+
+
+def is_beside(case):
+    return "beside the next" in cuprnn.explain(case.w, case.x, case.state, **case.options).passes
 
 
 @pytest.mark.parametrize("checkpoint", [1, 4])
@@ -20,6 +31,7 @@ def test_a_graph_replays_it(lengths):
     case = support.random_case(precision="float32", input_size=64, hidden_size=128, steps=600, size=32)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         case = case.but(lengths=lengths, checkpoint=40).packed().to(support.FUSED)
+        assert is_beside(case)
         first = support.train(case)
         stream.begin_capture()
         captured = support.train(case)
@@ -28,3 +40,27 @@ def test_a_graph_replays_it(lengths):
         support.assert_results_close(
             support.named(*captured), support.named(*support.train(case.but(checkpoint=None))), case
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["deep", "ragged", "last", "reverse", "noise", "both"])
+def test_forward_runs_beside_backward(monkeypatch, name):
+    monkeypatch.setattr(Fused, "gains_by_sharing", lambda *_: True)
+    cuprnn.clear_cache()
+    case = support.random_case("gru", precision="float32", **SIZES, **(PLAIN | BEYOND)[name])
+    assert is_beside(case.but(checkpoint=3).to(support.FUSED))
+    check(case, support.FUSED)
+    cuprnn.clear_cache()
+
+
+@pytest.mark.parametrize(
+    ("cell", "hidden", "size", "expected"),
+    [("lstm", 256, 64, True), ("lstm", 1024, 32, False), (cells.AdaptiveLIF(), 256, 64, False)],
+    ids=["half the GPU", "all of it", "a spike may take another path"],
+)
+def test_when_the_gpu_is_shared(planner_on, cell, hidden, size, expected):
+    spec = cuprnn.Spec(cell, 64, hidden)
+    task = planner_on(spec, "bfloat16", learned=(False,) * len(state_names(spec))).task
+    signature = Signature(("w", "x", "dy", "dw"), backward=True, checkpoint=144)
+    executable = prepared_for(task, signature, "fused", True).on("fused", full_batch(4000, size).bucket)
+    assert executable._calls.task.shares_gpu == expected

@@ -14,8 +14,8 @@ Prepare = Callable[[Task, Signature, Bucket], Executable]
 class Calls:
     """A piece takes and gives every state in full precision, and adds its share of dw to a wide sum.
 
-    Forward is the same call both times, tape and all. Inference might round otherwise, and a cell that
-    samples would then take another path.
+    Unless it `shares_gpu`, forward is the same call both times, tape and all. Inference might round
+    otherwise, and a cell that samples would then take another path.
 
     Attributes:
         inputs: What forward reads, but for the states.

@@ -7,10 +7,12 @@ import numpy as np
 
 from cuprnn import backends
 from cuprnn._cache import cached
+from cuprnn._compiler import precision
 from cuprnn._core.checkpoint.calls import Calls, Prepare
 from cuprnn._core.checkpoint.runs import Runs
 from cuprnn._core.checkpoint.spacing import pieces_of, spacing_for, state_bytes
 from cuprnn._core.checkpoint.sweeps import Sweeps, sweeps_of
+from cuprnn._steps import step_of
 from cuprnn.backends import seal
 from cuprnn.backends.batch import Batch, Bucket, full_batch
 from cuprnn.backends.interface import Executable, Memory, Saved, Scalars, Signature, Storage, Task
@@ -25,8 +27,6 @@ class Checkpointed:
     ) -> None:
         self.backend, self._task, self._signature, self._bucket = backend, task, signature, bucket
         self._calls = Calls(task, signature, prepare, _shares_gpu(backend, task, signature, bucket))
-        # A truncated piece runs forward twice, and has the states in between only once.
-        self._tapes = 1 + (self._calls.task.shares_gpu and signature.backward and not signature.truncates)
 
     def run(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
@@ -41,7 +41,7 @@ class Checkpointed:
 
     def listing(self) -> str:
         again = "forward again, and then " * self._signature.backward
-        again += "beside the next one's forward, " * (self._tapes > 1)
+        again += "beside the next one's forward, " * self._calls.task.shares_gpu
         return f"for each piece between checkpoints, {again}{self._example().listing()}"
 
     def tape_bytes(self, batch: Batch) -> int:
@@ -87,7 +87,7 @@ class Checkpointed:
         tape = backend.tape_bytes(self._calls.task, first.size, first.steps, first.rows)
         sizes = ([each.workspace_bytes(piece) for each in self._executables(piece)] for piece in kinds)
         workspaces = [*map(max, zip(*sizes, strict=True))]
-        return ([tape] * 2, workspaces[::-1]) if self._tapes > 1 else ([tape], [max(workspaces)])
+        return ([tape] * 2, workspaces) if self._calls.task.shares_gpu else ([tape], [max(workspaces)])
 
     def _executables(self, piece: Batch) -> list[Executable]:
         signatures = [self._calls.forward, *[self._calls.backward] * self._signature.backward]
@@ -99,8 +99,15 @@ class Checkpointed:
 
 
 def _shares_gpu(backend: str, task: Task, signature: Signature, bucket: Bucket) -> bool:
-    """Forward and backward must agree. An ensemble's pieces are copies, of which there is one at a time."""
-    steps = spacing_for(signature.checkpoint, bucket.steps)
-    if backend != "fused" or task.members > 1 or not bucket.size or steps >= bucket.steps:
+    """Whether backward runs each piece's forward beside the backward of the piece before."""
+    # An ensemble's inputs, and the states from which a truncated piece goes on, are held for one at a time.
+    if backend != "fused" or not signature.backward or signature.truncates or task.members > 1:
+        return False
+    steps, cells = (
+        spacing_for(signature.checkpoint, bucket.steps),
+        (step_of(task.spec, n) for n in {0, task.spec.num_layers - 1}),
+    )
+    # On half the GPU, forward rounds otherwise than it did the first time.
+    if not (bucket.size and steps < bucket.steps and all(map(precision.is_continuous, cells))):
         return False
     return bool(cast(Any, backends.get(backend)).gains_by_sharing(task, bucket.size, steps))

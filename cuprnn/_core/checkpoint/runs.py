@@ -17,7 +17,7 @@ class Runs:
     """Within `Memory.call`.
 
     Args:
-        tapes, workspaces: Bytes. With two of each, a forward runs on a second stream, beside a backward.
+        tapes, workspaces: Bytes. With two of each, forward takes the first workspace, and a second stream.
 
     Attributes:
         ahead: By how many pieces forward may be ahead of backward.
@@ -26,12 +26,12 @@ class Runs:
     def __init__(self, calls: Calls, tapes: Sequence[Array], workspaces: Sequence[Array]) -> None:
         memory = memory_on(calls.task.device)
         self._calls, self._tapes, self.ahead = calls, itertools.cycle(tapes), len(tapes) - 1
-        self._for_backward = self._for_forward = _Reused(memory, workspaces[0], memory.stream())
+        self._for_backward = self._for_forward = _Reused(memory, workspaces[-1], memory.stream())
         if self.ahead:
             self._first = _arrays.cupy().cuda.get_current_stream()
             self._second = _stream_beside(calls.task.device, self._first.ptr)
             self._event = _arrays.cupy().cuda.Event(disable_timing=True)
-            self._for_forward = _Reused(memory, workspaces[1], self._second.ptr)
+            self._for_forward = _Reused(memory, workspaces[0], self._second.ptr)
 
     def forward(self, piece: Batch, buffers: Sequence[Array], scalars: Scalars) -> Saved:
         """It follows all earlier work. Its tape lasts for `ahead` more, and is ready after `wait`."""

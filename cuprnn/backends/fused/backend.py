@@ -32,7 +32,7 @@ from cuprnn.backends.passes import place
 _MOST_ROWS = 2**31 - 1  # the kernels count them in an int
 _MOST_BUFFERS = 150  # that a kernel's arguments have room for
 _WATCHDOG_MICROSECONDS = 1e6
-_MOST_IF_SHARED = 0.92  # of the time, since sharing holds a second tape
+_MOST_IF_SHARED = 0.9  # of the time, since sharing holds a second tape
 
 
 class Fused:
@@ -78,8 +78,8 @@ class Fused:
             return False
         if (shared := planner_of(task._replace(shares_gpu=True))).obstacle:
             return False
-        (forward, backward), halves = (_loop_times(each, size, steps) for each in (planner, shared))
-        return halves[0] + max(halves) + rates.SHARING < _MOST_IF_SHARED * (2 * forward + backward)
+        in_turn, side_by_side = (_loop_times(each, size, steps) for each in (planner, shared))
+        return max(side_by_side) + rates.SHARING < _MOST_IF_SHARED * sum(in_turn)
 
     def prepare(self, task: Task, signature: Signature, bucket: Bucket) -> Executable:
         planner = planner_of(task)

@@ -33,6 +33,7 @@ class Planner:
         chains: The recurrences of a layer that run side by side: its members and directions.
         passes: Whether each of the task's passes is backward.
         draws: Whether the kernels need the struct `Noise`.
+        loop_limits: What a persistent loop may take of the GPU.
     """
 
     def __init__(self, task: Task) -> None:
@@ -43,25 +44,22 @@ class Planner:
         self.has_compiled = False
         self.chains = task.members * task.spec.directions
         self.passes = (False, True) if task.mode == "train" else (False,)
+        self.loop_limits = self.gpu.limits.half() if task.shares_gpu else self.gpu.limits
         self.layers, self.obstacle = self._layers()
         if self.layers and not self._fits():
             self.layers, self.obstacle = [], _TOO_LARGE
         self.may_overlap = self._may_overlap()
 
-    def loop_limits(self, backward: bool) -> planning.Limits:
-        """What a persistent loop may take of the GPU."""
-        return self.gpu.limits.half(backward) if self.task.shares_gpu else self.gpu.limits
-
     @cached(4096)
     def plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """For the persistent loop, with only the recurrent GEMMs in it."""
-        return self._best_plan(self.workload(layer, backward, masked), size, self.chains)
+        return planning.best_plan(self.workload(layer, backward, masked), size, self.chains, self.loop_limits)
 
     def one_step_plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """The same with no GEMM in it."""
         workload = self.workload(layer, backward, masked)
         bare = workload._replace(gemms=0, operand_blocks=1, accumulator_blocks=1)
-        return self._best_plan(bare, size, self.chains)
+        return planning.best_plan(bare, size, self.chains, self.loop_limits)
 
     @cached(4096)
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, unpadded: bool) -> Plan | None:
@@ -72,7 +70,7 @@ class Planner:
             return None
         inputs = width if unpadded else padded(width)
         workload = own.persistent.inside_workload(backward, masked, inputs, own.feeds_inside)
-        return workload and self._best_plan(workload, size, self.chains)
+        return workload and planning.best_plan(workload, size, self.chains, self.loop_limits)
 
     @cached(4096)
     def inside_if_faster(self, layer: int, size: int, steps: int, unpadded: bool) -> Plan | None:
@@ -87,7 +85,7 @@ class Planner:
     def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan:
         """For a wavefront."""
         alone, layers = self.plan(0, backward, masked, size), len(self.layers)
-        together = self._best_plan(self.workload(0, backward, masked), size, layers)
+        together = planning.best_plan(self.workload(0, backward, masked), size, layers, self.loop_limits)
         assert alone is not None
         return planning.wave_plan(alone, together, layers)
 
@@ -96,14 +94,21 @@ class Planner:
         self, layer: int, backward: bool, masked: bool, size: int, dense: bool, may_take_x: bool = True
     ) -> TiledPlan | None:
         """For the tiled loop, where that should be the faster."""
-        if self.obstacle or self.task.members > 1 or self.task.mode == "trace" or not self.gpu.has_wgmma:
+        task = self.task
+        if (
+            self.obstacle
+            or task.members > 1
+            or task.mode == "trace"
+            or task.shares_gpu
+            or not self.gpu.has_wgmma
+        ):
             return None
         products = tiled_products(self.layers[layer], backward, masked, may_take_x)
         inside = None if backward or not may_take_x else self.inside_if_faster(layer, size, _LONG, False)
         persistent = inside or self.plan(layer, backward, masked, size)
         if not (products and persistent):
             return None
-        sizes = padded(size), self.task.spec.directions
+        sizes = padded(size), task.spec.directions
         return planning.best_tiled_plan(products, *sizes, dense, self.gpu.limits, persistent)
 
     def workload(self, layer: int, backward: bool, masked: bool) -> planning.Workload:
@@ -145,9 +150,6 @@ class Planner:
         """The elements of a row."""
         sizes = self.task.sizes | {ROWS: 1, SEQUENCES: 1}
         return math.prod(sizes[size] if isinstance(size, str) else size for size in shape)
-
-    def _best_plan(self, workload: planning.Workload, size: int, chains: int) -> Plan | None:
-        return planning.best_plan(workload, size, chains, self.loop_limits(workload.backward))
 
     def _layers(self) -> tuple[list[Layer], str | None]:
         """Or none, and the obstacle."""

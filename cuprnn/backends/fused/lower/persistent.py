@@ -76,8 +76,8 @@ class PersistentLaunches:
 
     def other_sources(self) -> list[Source]:
         """Those that other batch sizes would take."""
-        limits = self._scope.planner.loop_limits(self._workload.backward)
-        return list(map(self.source_for, tilings_over_batches(self._workload, self._chains, limits)))
+        tilings = tilings_over_batches(self._workload, self._chains, self._scope.planner.loop_limits)
+        return list(map(self.source_for, tilings))
 
     def launches(self, sites: Sequence[Site], is_first: bool) -> list[Launch]:
         plan, tiling, fields = self.plan, self.plan.tiling, self._fields(sites)

@@ -16,7 +16,7 @@ CUBLAS_CALL = 7.0  # with some of the host's time
 CUBLAS_DEEP_STAGE = 0.05  # 128 bytes of the depth, where the result is a few tiles
 HOST_CUBLAS_CALL = 8.5
 HOST_PASS = 25.0  # a small call, or its backward, if all its kernels are our own
-SHARING = 25.0  # handing a forward to a second stream, and waiting for it
+SHARING = 10.0  # handing a forward to a second stream, and waiting for it
 CUDNN_STEP = 5.0
 CUDNN_HOST_STEP = 25.0  # the least, while its launches set the pace
 
@@ -138,6 +138,7 @@ SCAN_SHUFFLE_LATENCY = 30
 SCAN_INSTRUCTION_LATENCY = 2
 SCAN_SPLIT = 60  # for each part of K whose result a nest has to add
 SCAN_CHUNK_INSTRUCTIONS = 40  # with which a warp starts on a chunk of a GEMM
+SCAN_CHUNK = (0, 450)  # for which the tensor cores idle: if the ring holds all chunks, and if it does not
 SCAN_NEST_INSTRUCTIONS = 8  # with which a thread finds its element
 # And what an SM does in one.
 SCAN_L2_BYTES = 36

@@ -121,10 +121,8 @@ class Limits(NamedTuple):
             return self.sms
         return cluster * self.clusters[cluster - 2] if cluster - 2 < len(self.clusters) else 0
 
-    def half(self, larger: bool) -> "Limits":
-        """The `larger` half has what is left over."""
-        sms, *clusters = ((count + larger) // 2 for count in (self.sms, *self.clusters))
-        return self._replace(sms=sms, clusters=tuple(clusters))
+    def half(self) -> "Limits":
+        return self._replace(sms=self.sms // 2, clusters=tuple(count // 2 for count in self.clusters))
 
 
 # Where the rates are fitted.
