@@ -27,6 +27,7 @@ class Runs:
         memory = memory_on(calls.task.device)
         self._calls, self._tapes, self.ahead = calls, itertools.cycle(tapes), len(tapes) - 1
         self._for_backward = self._for_forward = _Reused(memory, workspaces[-1], memory.stream())
+        self._is_pending = False
         if self.ahead:
             self._first = _arrays.cupy().cuda.get_current_stream()
             self._second = _stream_beside(calls.task.device, self._first.ptr)
@@ -38,6 +39,7 @@ class Runs:
         if self.ahead:
             self._event.record(self._first)
             self._second.wait_event(self._event)
+            self._is_pending = True
         executable, tape = self._calls.on(self._calls.forward, piece), Saved("", [next(self._tapes)])
         return executable.run(self._for_forward.anew(), piece, buffers, scalars, tape)
 
@@ -48,9 +50,10 @@ class Runs:
 
     def wait(self) -> None:
         """Have later work follow every forward. The host goes on."""
-        if self.ahead:
+        if self._is_pending:  # a capture cannot wait for a stream that it has not taken along
             self._event.record(self._second)
             self._first.wait_event(self._event)
+            self._is_pending = False
 
 
 class _Reused:
