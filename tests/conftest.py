@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import cuprnn
+from cuprnn._core.checkpoint.runs import Runs
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -84,8 +85,6 @@ def shared():
 
 @pytest.fixture
 def auto_takes_cudnn(monkeypatch):
-    import cuprnn
-
     monkeypatch.setattr(cuprnn.backends.get("fused"), "against_cudnn", lambda task, size: (False, True))
     cuprnn.clear_cache()
     yield
@@ -97,3 +96,15 @@ def early_graphs(monkeypatch):
     """From a pass's second run on, `fused` launches its kernels as graphs."""
     monkeypatch.setattr("cuprnn.backends.fused.executable.RUNS_BEFORE_GRAPHS", 0)
     cuprnn.clear_cache()
+
+
+@pytest.fixture
+def shares_gpu(monkeypatch):
+    """However short its pieces are, a checkpoint's forward runs beside backward. Some call must have."""
+    forward, aheads = Runs.forward, set()
+    monkeypatch.setattr(Runs, "forward", lambda runs, *rest: aheads.add(runs.ahead) or forward(runs, *rest))
+    monkeypatch.setattr(cuprnn.backends.get("fused"), "gains_by_sharing", lambda *_: True)
+    cuprnn.clear_cache()
+    yield
+    cuprnn.clear_cache()
+    assert 1 in aheads

@@ -53,6 +53,12 @@ def test_checkpoints(cell, settings, device):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_checkpoints_on_two_streams(shares_gpu, device):
+    test_checkpoints("lstm", {"checkpoint": 3}, device)
+
+
 def test_checkpoints_keep_less_for_backward():
     params, x = ours.init(jax.random.key(0), "lstm", 2, 32), jnp.ones((400, 3, 2))
 

@@ -83,6 +83,11 @@ def test_checkpoints(cell, settings, device):
         assert_all_equal(found, played.module(played.inputs[0], **played.options))
 
 
+@pytest.mark.gpu
+def test_checkpoints_on_two_streams(shares_gpu):
+    test_checkpoints("lstm", {"checkpoint": 3}, "cuda")
+
+
 def test_checkpoints_keep_less_for_backward():
     module, x = ours.LSTM(2, 32, output="last"), torch.randn(400, 3, 2)
 

@@ -7,7 +7,6 @@ from cuprnn import cells
 from cuprnn._core.prepared import prepared_for
 from cuprnn._steps import state_names
 from cuprnn.backends.batch import full_batch
-from cuprnn.backends.fused.backend import Fused
 from cuprnn.backends.interface import Signature
 from tests import support
 from tests.core.test_checkpoint import BEYOND, PLAIN, SIZES, check
@@ -44,13 +43,10 @@ def test_a_graph_replays_it(lengths):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["deep", "ragged", "last", "reverse", "noise", "both"])
-def test_forward_runs_beside_backward(monkeypatch, name):
-    monkeypatch.setattr(Fused, "gains_by_sharing", lambda *_: True)
-    cuprnn.clear_cache()
+def test_forward_runs_beside_backward(shares_gpu, name):
     case = support.random_case("gru", precision="float32", **SIZES, **(PLAIN | BEYOND)[name])
     assert is_beside(case.but(checkpoint=3).to(support.FUSED))
     check(case, support.FUSED)
-    cuprnn.clear_cache()
 
 
 @pytest.mark.parametrize(
