@@ -36,7 +36,7 @@ INLINE void loop(const Coords& coords) {
   }
   if (!INTERLEAVED && runs_cell) pass.store_last_state(iteration);
   if (BACKWARD && runs_cell) pass.store_gradients();
-  wait_for_copies<0>();
+  end_copies(), wait_for_copies<0>();
   Roles::sync_peers();
   if (coords.runs_mma) context.finish(iteration);
 }

@@ -238,7 +238,8 @@ struct alignas(8) Mbarrier {
 #endif
   }
 
-  // For what other blocks of the cluster did to shared memory. A plain acquire would also empty L1.
+  // For what other blocks of the cluster did to shared memory. It waits for the thread's own loads too.
+  // A plain acquire would also empty L1.
   INLINE void wait_for_cluster(int phase_parity) {
 #if NVRTC_VERSION >= 1208
     POLL("try_wait.parity.relaxed.cluster.shared.b64");

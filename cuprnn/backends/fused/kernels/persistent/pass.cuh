@@ -13,6 +13,10 @@ struct Step {
 // The cell reads its feeds before the product, and some have accumulators of their own.
 constexpr bool RECEIVES_FIRST = BLOCKS > ACCUMULATOR_BLOCKS;
 
+// An acquire at the cluster's scope waits for every closed group of copies. So the next `fetch` closes a
+// group, when DRAM has had an iteration to answer.
+constexpr bool CLOSES_LATE = STAGES > 1 && !INTERLEAVED;
+
 struct Pass {
   Context& context;
   const Coords& coords = context.coords;
@@ -34,7 +38,7 @@ struct Pass {
   Sums sums;  // if RECEIVES_FIRST
 
   INLINE void run(const Iteration& now, const Stage& arrived, bool was_parked) {
-    wait_for_copies<STAGES - 1>();
+    wait_for_copies<STAGES - 1 - CLOSES_LATE>();
     iteration = now, stage = &arrived;
     before = step_of(false), after = step_of(true);
     if (INTERLEAVED && was_parked)
@@ -45,10 +49,11 @@ struct Pass {
 
   // Starts copying a later iteration's inputs.
   INLINE void fetch(const Iteration& later, Stage& target) const {
+    if (CLOSES_LATE) end_copies();
     EACH(is_after, 2)
       if (has_entry && (is_after ? FETCHES_AFTER : FETCHES_BEFORE)) fetch_step(later, is_after, target);
     context.fetch_rows(later);
-    end_copies();
+    if (!CLOSES_LATE) end_copies();
     // Loads return in order, so a copy that had to go to DRAM would hold up the polling behind it.
     if constexpr (ROUTE == Route::l2) {
       const auto [row, stride] = coords.row(later, later.count - !FETCHES_AFTER);

@@ -98,7 +98,7 @@ struct Multiplier {
 
   // Without turns, a team would take an earlier lap of the ring for its own.
   INLINE void await_turn() {
-    if constexpr (TEAMS > 1) shared.turns[team].wait(turn_phase), turn_phase ^= 1;
+    if constexpr (TEAMS > 1) shared.turns[team].wait_in_block(turn_phase), turn_phase ^= 1;
   }
 
   INLINE void pass_turn() {
@@ -117,7 +117,7 @@ struct Multiplier {
     for (int chunk = first; chunk < end; chunk++) {
       const Word stage = factor_at(shared.stages[0].left) + at.stage * sizeof(shared.stages[0]) / 16;
       const Word left = stage + warp / 4 * (STACK * 64 * LINE / 16), right = stage + ROWS * LINE / 16;
-      shared.full[at.stage].wait(at.phase);
+      CLUSTER > 1 ? shared.full[at.stage].wait(at.phase) : shared.full[at.stage].wait_in_block(at.phase);
       begin_mmas();
       EACH(k, LINE / 32)
         EACH(m, STACK) {
