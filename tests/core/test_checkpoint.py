@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cuprnn
+from cuprnn._core.state import exact_h_of
 from cuprnn.cells import softmax, tap
 from tests import support
 from tests.cells import zoo
@@ -146,7 +147,7 @@ def test_nothing_is_rounded_between_pieces(target, checkpoint):
     def results(case):
         into = target.put(cuprnn.Weights.zeros(case.w.spec, dtype="float32"))
         _, state, dw, _, dstate = support.train(case.to(target), into=into)
-        return [*(getattr(each, "exact h") for each in (state, dstate)), dw.flat]
+        return [exact_h_of(state), exact_h_of(dstate), dw.flat]
 
     h, dh, dw = map(support.relative_error, results(case.but(checkpoint=checkpoint)), results(case))
     assert h < 1e-4 and dh < 1e-4

@@ -30,7 +30,7 @@ WAYS = ("blocks", "slices", "by_row", "spread")
 def way(request, monkeypatch):
     """Forces one way to run the loop, with GEMMs and slices even at small sizes. Gives the loops that ran."""
     kind, loops = blocks.block_loop if request.param in WAYS[:2] else grid.GridLoop, []
-    monkeypatch.setattr(Planner, "_obstacle", lambda self: "a test forces it")
+    monkeypatch.setattr(Planner, "_layers", lambda self: ([], "a test forces it"))
     monkeypatch.setattr(layer, "LOOPS", [lambda *problem: loops.append(kind(*problem)) or loops[-1]])
     monkeypatch.setattr(blocks, "SLICE_ELEMENTS", (1, 1) if request.param == "slices" else (1 << 30,) * 2)
     monkeypatch.setattr(rates, "SCAN_GRID_BARRIER", -1e9 if request.param == "spread" else 1e9)

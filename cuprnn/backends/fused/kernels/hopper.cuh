@@ -17,6 +17,7 @@ template <class Layout> INLINE Layout& aligned_shared_memory() {
 // A phase ends when `count` threads have arrived, and the bytes that they expect are in.
 struct CopyBarrier : TransactionBarrier {
   INLINE void init(int count) { Mbarrier::init(count); }
+  INLINE void wait(int phase_parity) { wait_for_cluster(phase_parity); }  // the cell's loads are under way
   INLINE void wait_in_block(int phase_parity) { Mbarrier::wait(phase_parity); }  // if no peer takes part
 
   // Only for reads that have completed. It releases nothing, which would wait for every load under way.

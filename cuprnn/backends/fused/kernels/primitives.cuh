@@ -238,14 +238,16 @@ struct alignas(8) Mbarrier {
 #endif
   }
 
-  // For what other blocks of the cluster did to shared memory. It waits for the thread's own loads too.
-  // A plain acquire would also empty L1.
-  INLINE void wait_for_cluster(int phase_parity) {
+  // For what other blocks of the cluster did to shared memory. It empties L1.
+  INLINE void wait_for_cluster(int phase_parity) { POLL("try_wait.parity.acquire.cluster.shared.b64"); }
+
+  // The same, but it keeps L1, and waits for the thread's own loads instead.
+  INLINE void wait_keeping_l1(int phase_parity) {
 #if NVRTC_VERSION >= 1208
     POLL("try_wait.parity.relaxed.cluster.shared.b64");
     asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 #else
-    POLL("try_wait.parity.acquire.cluster.shared.b64");
+    wait_for_cluster(phase_parity);
 #endif
   }
 #undef POLL
@@ -254,7 +256,7 @@ struct alignas(8) Mbarrier {
 // Counts the bytes that a cluster's blocks send to this one. A phase ends when all that are expected are in.
 struct TransactionBarrier : Mbarrier {
   INLINE void init() { Mbarrier::init(1); }
-  INLINE void wait(int phase_parity) { wait_for_cluster(phase_parity); }
+  INLINE void wait(int phase_parity) { wait_keeping_l1(phase_parity); }
 
   INLINE void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),

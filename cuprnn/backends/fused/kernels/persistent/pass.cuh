@@ -13,8 +13,8 @@ struct Step {
 // The cell reads its feeds before the product, and some have accumulators of their own.
 constexpr bool RECEIVES_FIRST = BLOCKS > ACCUMULATOR_BLOCKS;
 
-// An acquire at the cluster's scope waits for every closed group of copies. So the next `fetch` closes a
-// group, when DRAM has had an iteration to answer.
+// `wait_keeping_l1` waits for every closed group of copies. So only the next `fetch` closes a group, when
+// DRAM has had an iteration to answer.
 constexpr bool CLOSES_LATE = STAGES > 1 && !INTERLEAVED;
 
 struct Pass {
