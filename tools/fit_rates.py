@@ -86,6 +86,7 @@ def _in_each_precision(layers: Iterable[Layer]) -> list[Layer]:
 # A narrow x keeps the input GEMM's share of a step small. The pairs are H and B.
 _SMALL = (32, 64), (64, 2048), (128, 256), (200, 104), (256, 8), (256, 640), (384, 64), (384, 320)
 _LARGE = (512, 64), (768, 16), (1024, 128), (1024, 192), (1152, 24), (2048, 16)
+_ROUNDS = cells.MGU(), cells.LEM(), cells.HighwayRNN()
 PERSISTENT = [
     *_in_each_precision(Layer("lstm", 8, *pair) for pair in (*_SMALL, *_LARGE)),
     *_in_each_precision(Layer("gru", 8, *pair) for pair in ((96, 16), (384, 128), (640, 256), (1024, 32))),
@@ -93,6 +94,7 @@ PERSISTENT = [
     *(Layer("lstm", 8, *pair, layer_norm=True) for pair in (*_SMALL[2:], (512, 32))),
     *(Layer("lstm", *sizes) for sizes in ((3, 32, 2048), (40, 64, 256), (128, 128, 256), (256, 256, 64))),
     *(Layer(cell, 8, *pair) for cell in (cells.SLSTM(), cells.MinGRU()) for pair in ((128, 64), (512, 1024))),
+    *(Layer(cell, 8, *pair) for cell in _ROUNDS for pair in ((128, 256), (256, 32), (512, 32))),
 ]
 TILED = [
     *(Layer("gru", 128, 128, size, 2) for size in (512, 2048, 8192)),

@@ -118,10 +118,6 @@ def _iteration_time(tiling: Tiling) -> tuple[float, float]:
 
     streamed = tiling.streamed_bytes / 1024
     time += sum(map(gemm_time, tiling.parts)) + rates.STREAMED_MATRIX_KIB * streamed
-    if workload.shapes:
-        staged = tiling.tile_sequences * tiling.units * workload.staged_blocks * workload.itemsize / 1024
-        in_cluster = tiling.route != "l2" and tiling.group_blocks > 1
-        time += rates.ROUNDS_TAPE_KIB * (tape + staged) + rates.CLUSTER_ROUND * workload.gemms * in_cluster
     if workload.heavy:
         time += tiling.teams * _heavy_time(tiling)
     if np.any(tiling.teams > 1):
@@ -172,7 +168,11 @@ def _piped_cost(tiling: Tiling) -> Cost:
 
 def gemm_time(part: Tiling) -> float:
     """Of one of `Tiling.parts`, with its exchanges."""
-    return _mma_time(part) + _operand_time(part) + _accumulator_time(part)
+    time = _mma_time(part) + _operand_time(part) + _accumulator_time(part)
+    if part.workload.shapes:  # the same warps run the cell, so nothing hides these
+        time = time + rates.ROUND_CHUNK * part.chunks * (part.m_tiles + 1)
+        time = time + rates.ROUND_PEER * part.split_k * (part.split_k > 1)
+    return time
 
 
 def _exposed(rate: tuple[float, float, float], tiling: Tiling) -> float:
