@@ -15,7 +15,7 @@ CHOSEN = -1
 """`Signature.checkpoint` for `checkpoint=True`."""
 
 # Each piece repeats every launch, and with this many, x and its gradient take more memory than a piece does.
-_MOST_PIECES = 28
+_MOST_PIECES = 30
 _ALIGNING = 8  # steps; every piece of x is then aligned as x is
 
 
