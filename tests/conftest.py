@@ -7,6 +7,7 @@ import pytest
 
 import cuprnn
 from cuprnn._core.checkpoint.runs import Runs
+from cuprnn.backends.fused.runtime import gpu
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -36,6 +37,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("numprocesses", None):  # the workers inherit it, and have a core each
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if hasattr(config, "workerinput"):  # no core is idle for kernels that may follow
+        gpu.usable_cores = lambda: 1
     if config.getoption("--no-pool"):
         import cupy
 

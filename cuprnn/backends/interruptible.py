@@ -6,6 +6,7 @@ there if the caller is interrupted.
 
 import atexit
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -31,6 +32,10 @@ def side_by_side(calls: Iterable[Callable[[], Result]]) -> list[Result]:
     while wait(outcomes, _POLL_SECONDS).not_done:
         pass
     return [outcome.result() for outcome in outcomes]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _begun(call: Callable[[], Result]) -> Future[Result]:

@@ -16,7 +16,7 @@ from cuprnn.backends import commands, jit
 from cuprnn.backends.cpu.loop_nest import LoopNest
 from cuprnn.backends.cpu.native import kernel, library, moves, scan_kernel, sharing
 from cuprnn.backends.cpu.scan_plan import ScanPlan
-from cuprnn.backends.interruptible import interruptibly
+from cuprnn.backends.interruptible import interruptibly, usable_cores
 from cuprnn.backends.memory import address_of
 from cuprnn.backends.target import LINE
 
@@ -105,7 +105,7 @@ def allowed_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked == "1":
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return min(cores, MOST_THREADS, (asked.isdecimal() and int(asked)) or cores)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from cuprnn import _limits
 from cuprnn._arrays import Array
@@ -132,14 +131,15 @@ def _plans(planner: Planner, size: int) -> list[planning.Plan | planning.TiledPl
 def _loop_times(planner: Planner, size: int, steps: int) -> list[float]:
     """Of all layers' persistent loops, for each pass."""
 
-    def step_time(*problem: Any) -> float:
+    def step_time(backward: bool) -> float:
+        problem = backward, planner.task.mask, size
         if not (plan := planner.plan(-1, *problem)):
             return math.inf
         if planner.chunk(*problem, steps):
             return planner.wave_plan(*problem).step_time
         return len(planner.layers) * plan.step_time
 
-    return [steps * step_time(backward, planner.task.mask, size) for backward in planner.passes]
+    return [steps * step_time(backward) for backward in planner.passes]
 
 
 def _step_microseconds(planner: Planner, size: int) -> float:

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
@@ -18,6 +17,7 @@ from cuprnn.backends.fused.plan import Limits
 from cuprnn.backends.fused.runtime import compiler, cublas, driver
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.launches import GemmForm, GemmLaunch, Kernel, KernelLaunch, Launch
+from cuprnn.backends.interruptible import usable_cores
 
 _LARGEST_CLUSTER, _MOST_NODES, _PER_THREAD = 16, 64, 2
 
@@ -74,8 +74,8 @@ class Gpu:
         sources = self._missing(needed)
         if not sources:
             return
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        sources += [s for s in self._missing(likely()) if s not in sources][: max(0, cores - len(sources))]
+        idle = max(0, usable_cores() - len(sources))
+        sources += [s for s in self._missing(likely()) if s not in sources][:idle]
         cubins = compiler.machine_codes(sources, self.architecture)
         self.enter()
         for source, cubin in zip(sources, cubins, strict=True):
