@@ -5,6 +5,7 @@ import pytest
 import cuprnn
 from cuprnn.cells import GRU
 from cuprnn.convert import FileError, from_torch
+from tests.convert.torch_writers import exported
 from tests.support import assert_same_bits
 
 torch = pytest.importorskip("torch")
@@ -16,6 +17,7 @@ X = (torch.zeros(2, 1, 3),)
 
 
 def export(model, path):
+    exported(torch.nn.Identity())  # it skips where archives have the older form
     model.register_forward_hook(lambda module, x, results: results[0])  # PyTorch stores no named tuple
     torch.export.save(torch.export.export(model, X), path)
 
