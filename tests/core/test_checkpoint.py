@@ -1,6 +1,8 @@
 """`checkpoint=` against the same call without it."""
 
+import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -186,6 +188,18 @@ def test_it_saves_memory_as_explain_says():
         return found
 
     assert peak(case.but(checkpoint=True).to(COMPILED_CPU)) < peak(case.to(COMPILED_CPU)) / 10
+
+
+@everywhere
+def test_backward_leaves_nothing_to_the_garbage_collector(target):
+    case = random_case(precision="float32", **SIZES).but(checkpoint=3).to(target)
+    support.train(case)
+    gc.disable()
+    try:
+        dx = weakref.ref(support.train(case)[3])
+        assert dx() is None
+    finally:
+        gc.enable()
 
 
 def test_a_layer_takes_it():

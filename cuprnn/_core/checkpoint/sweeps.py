@@ -25,6 +25,8 @@ from cuprnn.backends.passes.interpreter import LazyDict
 
 States: TypeAlias = dict[int | str, Array]
 """Those of `carried`, or their gradients, each (members, L, D, B, ·). Several have a further first axis."""
+Rerun: TypeAlias = tuple[list[Array], Saved]
+"""What a piece's second forward has read and kept."""
 
 
 def sweeps_of(task: Task, pieces: int) -> int:
@@ -73,7 +75,6 @@ class Sweeps:
         gradients, others = self._states(kept), self._states(3)
         self._load("dfinal", gradients)
         dinitial, self._unused, self._middle = (_at(others, number) for number in range(3))
-        self._tapes = self._again()
         self._sweep(lambda number: _at(gradients, number % kept), dinitial)
         if self._window:
             whole = self._window.whole[:, None, None, :, None]
@@ -94,7 +95,8 @@ class Sweeps:
         restart: Callable[[int, States, bool], None]
         run, restart = self._forward, self._restart
         if self._signature.backward:
-            run, restart = self._backward, self._restart_gradient
+            # As an attribute, the generator would make a cycle that holds all the pieces' memory.
+            run, restart = functools.partial(self._backward, self._again()), self._restart_gradient
         ways, count = self._sweep_ways, len(self._pieces)
         spare = _at(self._states(1), 0) if len(ways) > 1 else None
         # Views take CuPy so long that a GPU would wait if all were made first.
@@ -121,7 +123,9 @@ class Sweeps:
         for name in shown if is_last else ():
             own.store(name, start, piece)
 
-    def _backward(self, number: int, dfinal: States, dinitial: States, is_last: bool) -> None:
+    def _backward(
+        self, again: Iterator[Rerun], number: int, dfinal: States, dinitial: States, is_last: bool
+    ) -> None:
         (start, piece), own, calls = self._pieces[number], self._own, self._calls
         if self._is_cut_off(number):
             for index, part in dinitial.items():
@@ -129,7 +133,7 @@ class Sweeps:
             if "dx" in own.arrays:
                 own.share("dx", start, piece).fill(0)
             return
-        inputs, saved = next(self._tapes)
+        inputs, saved = next(again)
         buffers = [*inputs, *dfinal.values(), *dinitial.values()]
         buffers += [own.read(name, start, piece) for name in calls.cotangents]
         signature = calls.backward if is_last else calls.relay
@@ -142,9 +146,9 @@ class Sweeps:
             for name, share in self._shares.items():
                 own.arrays[name] += share
 
-    def _again(self) -> Iterator[tuple[list[Array], Saved]]:
-        """What forward reads and keeps, for each piece that backward comes to."""
-        started = collections.deque[tuple[list[Array], Saved]]()
+    def _again(self) -> Iterator[Rerun]:
+        """For each piece that backward comes to."""
+        started = collections.deque[Rerun]()
         for number in (number for number, _ in self._order() if not self._is_cut_off(number)):
             initial = _at(self._checkpoints, number)
             if self._window:
