@@ -70,7 +70,8 @@ def hazards_of(results: Sequence[Node], unseen: Sequence[Node] = (), mixed: Cont
         least[node], args = _least(node, least), _carried(node)
         if _is_singular(node, least) and (node in varying or not node.args):
             unbounded.add(node)
-            edged.update([node] if _is_steep(node, least) else ())
+            if _is_steep(node, least):
+                edged.add(node)
         elif not unbounded.isdisjoint(args) and (node in hidden or node.op not in ("sigmoid", "tanh", "exp")):
             unbounded.add(node)
         if node in unbounded or (

@@ -8,7 +8,7 @@ from cuprnn._compiler.graph import Node
 from cuprnn._compiler.operations import COMPARISONS
 
 _ROUNDINGS = ("floor", "ceil", "rint", "trunc", "fmod")
-_STOPS = ("matmul", "contract", *COMPARISONS)
+_STOPS = (*graph.PRODUCTS, *COMPARISONS)
 
 
 @cached(128)

@@ -9,7 +9,7 @@ from cuprnn._compiler import graph
 from cuprnn._compiler.graph import Node, apply
 
 _BASE = 4096  # float32 holds the product of two such digits
-_PRODUCTS = ("multiply", "power", "prod", "matmul", "contract")
+_PRODUCTS = ("multiply", "power", "prod", *graph.PRODUCTS)
 _SUMS = ("add", "subtract", "sum")
 _CHOICES = ("abs", "max", "maximum", "minimum", "take")
 _CONGRUENT = (*_SUMS, "multiply", "negative", "concatenate", "where", *graph.VIEWS)

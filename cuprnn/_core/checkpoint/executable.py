@@ -103,11 +103,10 @@ def _shares_gpu(backend: str, task: Task, signature: Signature, bucket: Bucket) 
     # An ensemble's inputs, and the states from which a truncated piece goes on, are held for one at a time.
     if backend != "fused" or not signature.backward or signature.truncates or task.members > 1:
         return False
-    steps, cells = (
-        spacing_for(signature.checkpoint, bucket.steps),
-        (step_of(task.spec, n) for n in {0, task.spec.num_layers - 1}),
-    )
+    steps = spacing_for(signature.checkpoint, bucket.steps)
+    if not bucket.size or steps >= bucket.steps:
+        return False
     # On half the GPU, forward rounds otherwise than it did the first time.
-    if not (bucket.size and steps < bucket.steps and all(map(precision.is_continuous, cells))):
+    if not all(precision.is_continuous(step_of(task.spec, n)) for n in {0, task.spec.num_layers - 1}):
         return False
     return bool(cast(Any, backends.get(backend)).gains_by_sharing(task, bucket.size, steps))

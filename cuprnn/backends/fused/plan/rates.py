@@ -138,7 +138,7 @@ SCAN_SHUFFLE_LATENCY = 30
 SCAN_INSTRUCTION_LATENCY = 2
 SCAN_SPLIT = 60  # for each part of K whose result a nest has to add
 SCAN_CHUNK_INSTRUCTIONS = 40  # with which a warp starts on a chunk of a GEMM
-SCAN_CHUNK = (0, 450)  # for which the tensor cores idle: if the ring holds all chunks, and if it does not
+SCAN_CHUNK = 450  # for which the tensor cores idle, unless the ring holds all chunks
 SCAN_NEST_INSTRUCTIONS = 8  # with which a thread finds its element
 # And what an SM does in one.
 SCAN_L2_BYTES = 36

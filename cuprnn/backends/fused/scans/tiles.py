@@ -113,7 +113,7 @@ def _time(own: Tiles, problem: Problem, hardware: Hardware) -> float:
     waits = ceil_div(chunks, own.stages - (own.stages < chunks)) * rates.SCAN_L2_LATENCY
     joining = own.warps_deep * own.rows * own.columns * words / 16 + 2 * rates.SCAN_BLOCK_BARRIER
     overlapped = max(loading, working, waits) + min(loading, working) / chunks + rates.SCAN_L2_LATENCY
-    return waves * (overlapped + joining + chunks * rates.SCAN_CHUNK[own.stages < chunks])
+    return waves * (overlapped + joining + chunks * rates.SCAN_CHUNK * (own.stages < chunks))
 
 
 def _tilings(problem: Problem, blocks: int, hardware: Hardware) -> Iterator[Tiles]:
