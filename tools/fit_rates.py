@@ -177,7 +177,7 @@ def _gemm_time(kernel: str, problem: gemms.GemmProblem, precision: str, limits: 
     if kernel == "grouped":
         return gemms.grouped_time((problem,), (1,), precision, limits)
     if precision == "float32":
-        return rates.LAUNCH + gemms.float32_time(*problem[:3], 1, limits.sms, int(kernel == "float32"))
+        return rates.LAUNCH + gemms.float32_time(problem, precision, limits, int(kernel == "float32"))
     return rates.LAUNCH + gemms.library_time([problem], 0, precision, limits)
 
 

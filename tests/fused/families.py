@@ -27,6 +27,7 @@ class Family(NamedTuple):
     trades_registers: bool = False
     teams: int = 1
     wgmma: bool = False
+    fine: bool = False  # a block's units are no multiple of 8
 
     def suits(self, architecture):
         clusters = self.route == "cluster" or self.split_k > 1
@@ -71,7 +72,7 @@ class Family(NamedTuple):
         }
         if self.warps:
             wanted["warps_m"], wanted["warps_k"] = self.warps
-        matches = np.ones(table.units.size, bool)
+        matches = (table.units % 8 > 0) == self.fine
         for name, value in wanted.items():
             matches &= getattr(table, name) == value
         return matches
@@ -80,7 +81,12 @@ class Family(NamedTuple):
         if self.matrix == "mixed":  # with the shortest pipe, so that it comes round
             held = tiling.chunks // 2
             return replace(
-                tiling, register_chunks=held, shared_chunks=tiling.chunks - held, window=1, operand_stages=2
+                tiling,
+                register_chunks=held,
+                shared_chunks=tiling.chunks - held,
+                split_chunks=0,
+                window=1,
+                operand_stages=2,
             )
         if self.matrix == "registers":
             return tiling
@@ -90,7 +96,7 @@ class Family(NamedTuple):
             return {"register_chunks": 0, "shared_chunks": in_shared, "window": 1}
 
         if not tiling.layouts:
-            return replace(tiling, **moved(tiling))
+            return replace(tiling, split_chunks=0, **moved(tiling))
         pairs = zip(tiling.layouts, tiling.parts, strict=True)
         return replace(tiling, layouts=tuple(layout._replace(**moved(part)) for layout, part in pairs))
 
@@ -131,7 +137,7 @@ class Pair(NamedTuple):
         return self[workload.backward].plan(workload, *problem)
 
 
-# For the half types and 57 ≤ H ≤ 64. In these, one tile's GEMM runs beside another's cell.
+# For 57 ≤ H ≤ 64. In these, one tile's GEMM runs beside another's cell.
 _L2_TEAMS = Family("l2", 2, cell_warps=8, teams=2)
 _PIPED = Family("l2", 2, tile_sequences=16, groups=1, matrix="mixed", cell_warps=4, wgmma=True)
 OVERLAPPING_FAMILIES = {

@@ -134,8 +134,17 @@ template <int N> static void start_mma(float (&sums)[N][4], Word a, Word b, bool
   start_mma(sums, words, b, adds);
 }
 
+template <bool TF32> static void start_wide_mma(float (&sums)[16][4], const Words<4>& a, Word b, bool adds) {
+  if (!adds) memset(sums, 0, sizeof(sums));
+  const int r = thread_index() % 32 / 4, q = thread_index() % 4;
+  for (int n = 0; n < 16; n++) {
+    const Word b0 = host::factor_word<128>(b, 8 * n + r, q), b1 = host::factor_word<128>(b, 8 * n + r, q + 4);
+    (TF32 ? mma_tf32 : mma_bfloat16)(sums[n], a, b0, b1);
+  }
+}
+
 static Word factor_at(const char* tile) { return (tile - host::self->block->shared) / 16; }
 static void begin_mmas() {}
 static void end_mmas() {}
 template <int LATEST> static void wait_for_mmas() { sync_warp(); }
-static void settle(float&) {}
+template <class Value> static void settle(Value&) {}

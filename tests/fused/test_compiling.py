@@ -1,6 +1,7 @@
 """The kernels compile for sm_80 and sm_90 without spilling registers. Needs NVRTC, but no GPU."""
 
 import functools
+import itertools
 import re
 from types import SimpleNamespace
 
@@ -9,11 +10,12 @@ import pytest
 import cuprnn
 from cuprnn.backends.batch import full_batch
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.lower import grouped, moves
+from cuprnn.backends.fused.lower import float32_gemm, grouped, moves
 from cuprnn.backends.fused.plan import H100
 from cuprnn.backends.fused.runtime import compiler
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.gpu import Gpu
+from cuprnn.backends.fused.runtime.launches import GemmForm
 from cuprnn.backends.fused.step import StepKernel
 from cuprnn.diagnostics.bench.shapes import shipped
 from tests.fused.conftest import passes_of
@@ -123,10 +125,12 @@ def test_every_option_at_once(planner_on, spec, limits):
 @on_both
 @pytest.mark.slow
 def test_the_other_kernels(planner_on, limits):
-    for a_along_k, b_along_k in ((True, True), (True, False), (False, False)):
-        registers_used(
-            Source.of("float32_gemm.cu", {"a_along_k": a_along_k, "b_along_k": b_along_k}), limits, "multiply"
-        )
+    card = SimpleNamespace(has_fast_tf32=True, architecture=limits.architecture)
+    forms = itertools.product(("float32", "tf32"), ((False, True), (False, False), (True, False)))
+    for precision, transposed in forms:
+        if kernel := float32_gemm.kernel_for(GemmForm(precision, *transposed, (4, 4, 4), False), card):
+            used = registers_used(kernel.source, limits, "multiply")
+            assert limits is A100 or used == 128  # from which its warps trade
     streaming = planner_on(cuprnn.Spec("lstm", 192, 160, 3), "tf32", limits, mode="infer")
     registers_used(StepKernel(streaming).source, limits, "step")
     registers_used(StepKernel(streaming).mma_source, limits, "step")

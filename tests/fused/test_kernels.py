@@ -8,7 +8,7 @@ from cuprnn.backends.commands import Recorder
 from cuprnn.backends.fused.executable import Launches
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime import compiler
-from tests.fused.families import FAMILIES, OVERLAPPING_FAMILIES
+from tests.fused.families import FAMILIES, OVERLAPPING_FAMILIES, Family
 from tests.support import (
     CPU,
     FUSED,
@@ -69,6 +69,19 @@ def test_family_agrees_with_the_reference(target, force, family, cell, precision
     check(random_case(cell, precision=precision, **{"hidden_size": 48} | RAGGED | settings), target)
 
 
+@pytest.mark.parametrize(
+    ("family", "cell", "precision", "settings"),
+    [
+        (Family("l2", 3, tile_sequences=16, fine=True), "gru", "tf32", {"hidden_size": 29, **EVERY_OPTION}),
+        (Family("l2", 2, 1, 16, cell_warps=4, fine=True), "lstm", "float32", {"hidden_size": 40}),
+        (Family("l2", 4, 2, groups=1, fine=True), "lstm", "float32", {"hidden_size": 46, "reverse": True}),
+    ],
+)
+def test_a_block_may_have_12_or_20_units(target, force, family, cell, precision, settings):
+    force(family)
+    check(random_case(cell, precision=precision, **RAGGED | settings), target)
+
+
 # Enough for four tiles of 16, so that interleaved states also pass through global memory.
 MANY = {"steps": 5, "size": 53, "lengths": [5] * 20 + [4] * 9 + [2] * 18 + [1, 1, 1, 0, 3, 3]}
 
@@ -81,6 +94,9 @@ MANY = {"steps": 5, "size": 53, "lengths": [5] * 20 + [4] * 9 + [2] * 18 + [1, 1
         ("teams-l2", "lstm", "float16", {"reverse": True, **RAGGED}),
         ("piped", "lstm", "bfloat16", {"bidirectional": True, "hidden_size": 59, **MANY}),
         ("piped", "gru", "float16", {**RAGGED, **EVERY_OPTION}),
+        ("teams", "lstm", "tf32", {"hidden_size": 62, **RAGGED}),
+        ("teams-l2", "gru", "float32", {**RAGGED, **EVERY_OPTION}),
+        ("piped", "gru", "tf32", {"hidden_size": 57, **MANY, **EVERY_OPTION}),
     ],
 )
 def test_overlapping_tiles_agree_with_the_reference(target, force, family, cell, precision, settings):

@@ -74,7 +74,8 @@ def assert_runs(plan, sequences, chains, limits):
     tiles = ceil_div(sequences, tiling.tile_sequences)
     assert plan.groups == padded(tiles, tiling.teams) or (tiling.interleaved and 0 < plan.groups < tiles)
     assert tiling.group_blocks * tiling.units >= workload.hidden
-    assert tiling.units % 8 == tiling.tile_sequences % 8 == tiling.group_blocks % tiling.split_k == 0
+    assert tiling.units % max(16 // workload.itemsize, tiling.width) == 0
+    assert tiling.tile_sequences % 8 == tiling.group_blocks % tiling.split_k == 0
     assert tiling.row_lanes * tiling.width >= tiling.units
     assert tiling.teams * tiling.cell_threads <= (32 * tiling.cell_warps or tiling.mma_threads)
     assert not workload.reductions or 32 % tiling.row_lanes == 0

@@ -33,7 +33,7 @@ class Planner:
         chains: The recurrences of a layer that run side by side: its members and directions.
         passes: Whether each of the task's passes is backward.
         draws: Whether the kernels need the struct `Noise`.
-        loop_limits: What a persistent loop may take of the GPU.
+        loop_limits: What a persistent loop may take of the GPU, forward and backward.
     """
 
     def __init__(self, task: Task) -> None:
@@ -44,7 +44,9 @@ class Planner:
         self.has_compiled = False
         self.chains = task.members * task.spec.directions
         self.passes = (False, True) if task.mode == "train" else (False,)
-        self.loop_limits = self.gpu.limits.half() if task.shares_gpu else self.gpu.limits
+        self.loop_limits = [
+            self.gpu.limits.half(each) if task.shares_gpu else self.gpu.limits for each in (False, True)
+        ]
         self.layers, self.obstacle = self._layers()
         if self.layers and not self._fits():
             self.layers, self.obstacle = [], _TOO_LARGE
@@ -53,13 +55,15 @@ class Planner:
     @cached(4096)
     def plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """For the persistent loop, with only the recurrent GEMMs in it."""
-        return planning.best_plan(self.workload(layer, backward, masked), size, self.chains, self.loop_limits)
+        return planning.best_plan(
+            self.workload(layer, backward, masked), size, self.chains, self.loop_limits[backward]
+        )
 
     def one_step_plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """The same with no GEMM in it."""
         workload = self.workload(layer, backward, masked)
         bare = workload._replace(gemms=0, operand_blocks=1, accumulator_blocks=1)
-        return planning.best_plan(bare, size, self.chains, self.loop_limits)
+        return planning.best_plan(bare, size, self.chains, self.loop_limits[backward])
 
     @cached(4096)
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, unpadded: bool) -> Plan | None:
@@ -70,7 +74,7 @@ class Planner:
             return None
         inputs = width if unpadded else padded(width)
         workload = own.persistent.inside_workload(backward, masked, inputs, own.feeds_inside)
-        return workload and planning.best_plan(workload, size, self.chains, self.loop_limits)
+        return workload and planning.best_plan(workload, size, self.chains, self.loop_limits[backward])
 
     @cached(4096)
     def inside_if_faster(self, layer: int, size: int, steps: int, unpadded: bool) -> Plan | None:
@@ -85,7 +89,9 @@ class Planner:
     def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan:
         """For a wavefront."""
         alone, layers = self.plan(0, backward, masked, size), len(self.layers)
-        together = planning.best_plan(self.workload(0, backward, masked), size, layers, self.loop_limits)
+        together = planning.best_plan(
+            self.workload(0, backward, masked), size, layers, self.loop_limits[backward]
+        )
         assert alone is not None
         return planning.wave_plan(alone, together, layers)
 

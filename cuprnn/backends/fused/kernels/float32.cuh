@@ -6,32 +6,47 @@
 
 #include "primitives.cuh"
 
-struct Factor {
-  Word high, correction;
+// A float32's parts. Veltkamp's split is quick, but overflows beyond 4e34.
+struct PlainSplit {
+  float whole, high, low;
+  INLINE PlainSplit(Word word)
+      : whole(float_of(word)), high(fmaf(whole, -8192, whole * 8193)), low(whole - high) {}
 };
 
-// `whole` rounded to 11 bits. Veltkamp's split is the QUICK one, but overflows beyond 4e34.
-template <bool QUICK> INLINE float high_part(float whole) {
-  return QUICK ? fmaf(whole, -8192, whole * 8193) : float_of(bits_of(whole) + 0x1000 & 0xFFFFE000);
-}
+// For one that is split many times, and has been `raised` once by half a unit of its high part. The tensor
+// cores' cutting off then rounds it, and the split takes two instructions.
+struct RaisedSplit {
+  static constexpr Word HIGH_BITS = 0xFFFFE000, HALF_UNIT = 0x1000;
+  float whole, high, low;  // the first two are good to 11 bits
+  INLINE RaisedSplit(Word word)
+      : whole(float_of(word)), high(whole), low(whole - float_of(masked_or(word, HIGH_BITS, HALF_UNIT))) {}
 
-template <bool QUICK> INLINE Factor split_a(Word a) {
-  const float whole = float_of(a), high = high_part<QUICK>(whole);
-  return {bits_of(high), pack_bfloat16(whole - high, high)};
-}
+  static INLINE Word raised(Word word) {
+    const Word high = word + HALF_UNIT & HIGH_BITS;
+    return bits_of(float_of(high | HALF_UNIT) + (float_of(word) - float_of(high)));
+  }
+};
 
-template <bool QUICK> INLINE Factor split_b(Word b) {
-  const float whole = float_of(b), high = high_part<QUICK>(whole);
-  return {bits_of(high), pack_bfloat16(whole, whole - high)};
+// Some words of a factor, for each of the two MMAs.
+template <int N> struct Factors {
+  Words<N> high, correction;
+};
+
+template <class Split, bool OF_A, int N> INLINE Factors<N> split(const Words<N>& words) {
+  Factors<N> factors;
+  EACH(i, N) {
+    const Split own = words[i];
+    factors.high[i] = bits_of(own.high);
+    factors.correction[i] = OF_A ? pack_bfloat16(own.low, own.high) : pack_bfloat16(own.whole, own.low);
+  }
+  return factors;
 }
 
 // Adds a·b[n] to the sum of `sums[n]` and `corrections[n]`, which may be the same. `b(n, i)` gives b's words.
-template <bool QUICK, int N, class B>
-INLINE void mma_float32(float (&sums)[N][4], float (&corrections)[N][4], const Words<4>& a, B b) {
-  Words<4> high, correction;
-  EACH(i, 4) high[i] = split_a<QUICK>(a[i]).high, correction[i] = split_a<QUICK>(a[i]).correction;
-  EACH(n, N)
-    mma_bfloat16(corrections[n], correction, split_b<QUICK>(b(n, 0)).correction,
-                 split_b<QUICK>(b(n, 1)).correction);
-  EACH(n, N) mma_tf32(sums[n], high, split_b<QUICK>(b(n, 0)).high, split_b<QUICK>(b(n, 1)).high);
+template <class Split, int N, class B>
+INLINE void mma_float32(float (&sums)[N][4], float (&corrections)[N][4], const Factors<4>& a, B b) {
+  Factors<2> right[N];
+  EACH(n, N) right[n] = split<Split, false, 2>({b(n, 0), b(n, 1)});
+  EACH(n, N) mma_bfloat16(corrections[n], a.correction, right[n].correction[0], right[n].correction[1]);
+  EACH(n, N) mma_tf32(sums[n], a.high, right[n].high[0], right[n].high[1]);
 }

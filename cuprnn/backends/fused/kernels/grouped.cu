@@ -196,7 +196,8 @@ struct Sums {
               sums[m][n][i] +=
                   load<float>(at<A_ALONG>(a, row(m, i), k)) * load<float>(at<B_ALONG>(b, column(n, i), k));
     } else {
-      EACH(step, DEPTH / MMA_DEPTH) {
+#pragma unroll(HALF ? 4 : 2)  // more would spill
+      for (int step = 0; step < DEPTH / MMA_DEPTH; step++) {
         Words<4> right[2];
         EACH(n, 2) right[n] = fragment<B_ALONG>(b, first_column + 16 * n, step * MMA_DEPTH);
         EACH(m, M_TILES) {

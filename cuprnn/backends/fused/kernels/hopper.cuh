@@ -153,61 +153,82 @@ template <int N> INLINE void store_once(void* target, const Words<N>& w) {
                  "r"(w[3]));
 }
 
+// Of a factor whose lines have 128, 64 or 32 bytes.
+template <int LINE> INLINE unsigned long long descriptor(Word at) {
+  return (LINE == 128 ? 1ull : LINE == 64 ? 2ull : 3ull) << 62 | 8ull * LINE / 16 << 32 | at;
+}
+
 #ifdef BOTH_TEXT  // the tiled loop
 // Four warps start sums (64, N) = a (64, 32 bytes) · b (N, 32 bytes)ᵀ, plus the old sums if it `adds`.
 // Lane 4r + q of warp w holds [16w + 8h + r][8j + 2q + e] in sums[4j + 2h + e].
 // The instruction names each register, so its text and operands come from the generated header.
 template <int N, int PART> INLINE void start_mma(float* sums /* (N / 2,) */, Word a, Word b, bool adds) {
-  constexpr unsigned long long SWIZZLED = 1ull << 62, EIGHT_LINES = 1024ull / 16 << 32;
-#define START(text, operands)   \
-  asm volatile(text             \
-               : operands(sums) \
-               : "l"(SWIZZLED | EIGHT_LINES | a), "l"(SWIZZLED | EIGHT_LINES | b), "r"(int(adds)))
+#define START(text, operands) \
+  asm volatile(text : operands(sums) : "l"(descriptor<128>(a)), "l"(descriptor<128>(b)), "r"(int(adds)))
   if constexpr (PART == X_ALONE) START(X_ALONE_TEXT, X_ALONE_SUMS);
   else if constexpr (PART == BOTH) START(BOTH_TEXT, BOTH_SUMS);
   else START(OPERAND_ALONE_TEXT, OPERAND_ALONE_SUMS);
 #undef START
 }
-#else  // the persistent loop, in the half types
-// A factor whose lines have only 64 or 32 bytes.
-template <int LINE> INLINE unsigned long long descriptor(Word at) {
-  return (LINE == 64 ? 2ull : 3ull) << 62 | 8ull * LINE / 16 << 32 | at;
-}
-
+#else  // the persistent loop
 // The instruction names each register. Spare ones give the factors the same numbers for every N.
 #define TILE(n) "+f"(tile(n)[0]), "+f"(tile(n)[1]), "+f"(tile(n)[2]), "+f"(tile(n)[3])
-#define START_AS(type, columns, rest, factors, ...)                                                    \
-  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %16, 0; wgmma.mma_async.sync.aligned.m64n" columns \
-               "k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7" rest "}, " factors ";}"     \
-               : TILE(0), TILE(1), TILE(2), TILE(3)                                                    \
+#define START_AS(types, columns, rest, factors, ...)                                                         \
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %16, 0; wgmma.mma_async.sync.aligned.m64n" columns types \
+               " {%0, %1, %2, %3, %4, %5, %6, %7" rest "}, " factors ";}"                                    \
+               : TILE(0), TILE(1), TILE(2), TILE(3)                                                          \
                : "r"(int(adds)), __VA_ARGS__)
-#define START_IN(type, ...)                                                           \
-  if constexpr (N == 2) START_AS(type, "16", "", __VA_ARGS__);                        \
-  else if constexpr (N == 3) START_AS(type, "24", ", %8, %9, %10, %11", __VA_ARGS__); \
-  else START_AS(type, "32", ", %8, %9, %10, %11, %12, %13, %14, %15", __VA_ARGS__)
-#define START(...)                                                             \
-  static_assert(N >= 2 && N <= 4);                                             \
-  float spare[4][4];                                                           \
-  const auto tile = [&](int n) { return n < N ? sums[n] : spare[n]; };         \
-  if constexpr (PRECISION == Precision::float16) START_IN("f16", __VA_ARGS__); \
-  else START_IN("bf16", __VA_ARGS__)
+#define START_IN(types, ...)                                                           \
+  if constexpr (N == 2) START_AS(types, "16", "", __VA_ARGS__);                        \
+  else if constexpr (N == 3) START_AS(types, "24", ", %8, %9, %10, %11", __VA_ARGS__); \
+  else START_AS(types, "32", ", %8, %9, %10, %11, %12, %13, %14, %15", __VA_ARGS__)
+// Only the half types could be transposed, and must say that they are not.
+#define START(factors, as_they_lie, ...)                                   \
+  static_assert(N >= 2 && N <= 4);                                         \
+  float spare[4][4];                                                       \
+  const auto tile = [&](int n) { return n < N ? sums[n] : spare[n]; };     \
+  if constexpr (!HALF) START_IN("k8.f32.tf32.tf32", factors, __VA_ARGS__); \
+  else if constexpr (PRECISION == Precision::float16)                      \
+    START_IN("k16.f32.f16.f16", factors as_they_lie, __VA_ARGS__);         \
+  else START_IN("k16.f32.bf16.bf16", factors as_they_lie, __VA_ARGS__)
 
 // Four warps start sums = a · bᵀ, plus the old sums if it `adds`. b has 8N lines of 64 bytes. Each warp holds
 // 16 rows of a and of the sums, as for `mma`.
 template <int N> INLINE void start_mma(float (&sums)[N][4], const Words<4>& a, Word b, bool adds) {
-  START("{%17, %18, %19, %20}, %21, adds, 1, 1, 0", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+  START("{%17, %18, %19, %20}, %21, adds, 1, 1", ", 0", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
         "l"(descriptor<64>(b)));
 }
 
 // The same with a in shared memory, in lines of 32 bytes.
 template <int N> INLINE void start_mma(float (&sums)[N][4], Word a, Word b, bool adds) {
-  START("%17, %18, adds, 1, 1, 0, 0", "l"(descriptor<32>(a)), "l"(descriptor<64>(b)));
+  START("%17, %18, adds, 1, 1", ", 0, 0", "l"(descriptor<32>(a)), "l"(descriptor<64>(b)));
 }
 #undef START
 #undef START_IN
 #undef START_AS
 #undef TILE
 #endif
+
+// The same for 128 lines of b of 128 bytes each, in TF32 or else in bfloat16.
+template <bool TF32> INLINE void start_wide_mma(float (&sums)[16][4], const Words<4>& a, Word b, bool adds) {
+#define TILE(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
+#define TILES(n) TILE(n), TILE(n + 1), TILE(n + 2), TILE(n + 3)
+#define START(types, rest)                                                                              \
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128" types \
+               " {"                                                                                     \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                 \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "       \
+               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "       \
+               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"         \
+               "}, {%64, %65, %66, %67}, %68, adds, 1, 1" rest ";}"                                     \
+               : TILES(0), TILES(4), TILES(8), TILES(12)                                                \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor<128>(b)), "r"(int(adds)))
+  if constexpr (TF32) START("k8.f32.tf32.tf32", "");
+  else START("k16.f32.bf16.bf16", ", 0");
+#undef START
+#undef TILES
+#undef TILE
+}
 
 // Where a factor of `start_mma` lies, in steps of 16 bytes.
 INLINE Word factor_at(const char* tile) { return 1 << 16 | shared_address(tile) % (1 << 18) / 16; }
@@ -222,5 +243,8 @@ template <int LATEST> INLINE void wait_for_mmas() {
 
 // Keeps the compiler from using a sum before the wait.
 INLINE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// And from making a factor between two MMAs, which would then wait for each other.
+INLINE void settle(Word& factor) { asm volatile("" : "+r"(factor)::"memory"); }
 
 #endif

@@ -65,8 +65,18 @@ INLINE float unpack_float16(Word pair, int half) {
 
 INLINE Word round_to_tf32(float value) {
   Word bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));  // it takes three instructions
+#endif
   return bits;
+}
+
+// `word & mask | bits` in one instruction. The compiler spends two on two constants.
+INLINE Word masked_or(Word word, Word mask, Word bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
 }
 
 INLINE float unfused_add(float a, float b) { return __fadd_rn(a, b); }

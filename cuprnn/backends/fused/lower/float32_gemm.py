@@ -1,8 +1,12 @@
-"""True float32 GEMMs on the tensor cores, where that beats cuBLAS's on the plain ones."""
+"""GEMMs on float32 arrays that our own kernels run faster than cuBLAS.
+
+In true float32 it keeps to the plain cores. In TF32 it is slow at sums over the rows, whose factors wgmma
+cannot read as they lie.
+"""
 
 from cuprnn.backends.affine import alignment_of
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.plan import FLOAT32_DEPTH, FLOAT32_TILE, ceil_div
+from cuprnn.backends.fused.plan import FLOAT32_DEPTH, FLOAT32_TILE, GemmProblem, ceil_div, tile_rows
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.gpu import Gpu
 from cuprnn.backends.fused.runtime.launches import (
@@ -15,15 +19,24 @@ from cuprnn.backends.fused.runtime.launches import (
 )
 from cuprnn.backends.fused.runtime.structs import struct
 
-_FILE, _THREADS = "float32_gemm.cu", 256
-_SHARED_BYTES = 3 * 2 * FLOAT32_TILE * FLOAT32_DEPTH * 4
+_ADDING_THREADS, _PANEL_BYTES = 256, FLOAT32_TILE * FLOAT32_DEPTH * 4
+# For each architecture: the file, its threads, and its shared memory.
+_KERNELS = {
+    80: ("float32_gemm.cu", 256, 3 * 2 * _PANEL_BYTES),
+    90: ("wgmma_gemm.cu", 512, 4 * 3 * _PANEL_BYTES + 2048),
+}
 
 
-def source_for(form: GemmForm, gpu: Gpu) -> Source | None:
-    """`None` if it never serves such GEMMs."""
-    if form.precision != "float32" or not gpu.has_fast_tf32 or any(pitch % 4 for pitch in form.pitches):
+def kernel_for(form: GemmForm, gpu: Gpu) -> Kernel | None:
+    """`None` if none ever serves such GEMMs."""
+    sums_rows = form.precision == "tf32" and form.a_transposed and gpu.architecture == 90
+    serves = gpu.has_fast_tf32 and (form.precision == "float32" or sums_rows)
+    if not serves or any(pitch % 4 for pitch in form.pitches):
         return None
-    return Source.of(_FILE, {"a_along_k": not form.a_transposed, "b_along_k": form.b_transposed})
+    file, threads, shared_bytes = _KERNELS[gpu.architecture]
+    settings: dict[str, int | str] = {"a_along_k": not form.a_transposed, "b_along_k": form.b_transposed}
+    settings |= {"precision": form.precision, "rows": tile_rows(form.precision), "shared_bytes": shared_bytes}
+    return Kernel(Source.of(file, settings), "multiply", threads, shared_bytes)
 
 
 def instead_of(gemm: GemmLaunch, gpu: Gpu) -> list[Launch]:
@@ -31,17 +44,20 @@ def instead_of(gemm: GemmLaunch, gpu: Gpu) -> list[Launch]:
     form, count = gemm.form, gemm.matrices
     (m, n, k), (rows, columns, depth) = gemm.shape, gemm.bucket
     widths = m if form.a_transposed else k, k if form.b_transposed else n, n
-    source = source_for(form, gpu)
-    if not source or min(gemm.alignment, alignment_of([each * 4 for each in widths])) < 16:
+    kernel = kernel_for(form, gpu)
+    if not kernel or min(gemm.alignment, alignment_of([each * 4 for each in widths])) < 16:
         return []
-    if not (parts := planning.best_split(rows, columns, depth, count, gpu.limits.sms, gemm.workspace_bytes)):
+    problem = GemmProblem(rows, columns, depth, count)
+    if not (parts := planning.best_split(problem, form.precision, gpu.limits, gemm.workspace_bytes)):
         return []
     fields: dict[str, object] = {"m": m, "n": n, "k": k, "count": count, "parts": parts}
     fields |= {"scale": SCALE_64 if gemm.is_scaled else 1.0, "accumulate": gemm.accumulate}
     fields["partials"] = gemm.workspace if parts > 1 else 0
     for name, start, pitch, stride in zip("abc", gemm.starts, form.pitches, gemm.strides, strict=True):
         fields |= {name: start, f"of_{name}": (pitch, stride // 4)}
-    tiles = count * ceil_div(rows, FLOAT32_TILE) * ceil_div(columns, FLOAT32_TILE)
-    multiply = Kernel(source, "multiply", _THREADS, _SHARED_BYTES), min(gpu.limits.sms, parts * tiles)
-    add = Kernel(source, "add_parts", _THREADS), ceil_div(count * rows * columns, 4 * _THREADS)
-    return [KernelLaunch(*each, struct(_FILE), fields) for each in (multiply, add)[: 1 + (parts > 1)]]
+    multiply = kernel, min(gpu.limits.sms, parts * planning.float32_tiles(problem, form.precision))
+    add_parts = Kernel(kernel.source, "add_parts", _ADDING_THREADS)
+    add = add_parts, ceil_div(count * rows * columns, 4 * _ADDING_THREADS)
+    return [
+        KernelLaunch(*each, struct("gemm/jobs.cuh"), fields) for each in (multiply, add)[: 1 + (parts > 1)]
+    ]

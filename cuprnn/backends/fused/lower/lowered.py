@@ -64,7 +64,8 @@ class Lowered:
             if isinstance(launch, KernelLaunch):
                 yield launch.kernel.source
             elif isinstance(launch, GemmLaunch):  # a larger N may take our own
-                yield from filter(None, [float32_gemm.source_for(launch.form, self.scope.planner.gpu)])
+                own = float32_gemm.kernel_for(launch.form, self.scope.planner.gpu)
+                yield from [own.source] if own else ()
 
     def __str__(self) -> str:
         lines, rows = [self.scope.described.title()], self.scope.shape.most_rows

@@ -76,7 +76,9 @@ class PersistentLaunches:
 
     def other_sources(self) -> list[Source]:
         """Those that other batch sizes would take."""
-        tilings = tilings_over_batches(self._workload, self._chains, self._scope.planner.loop_limits)
+        tilings = tilings_over_batches(
+            self._workload, self._chains, self._scope.planner.loop_limits[self._workload.backward]
+        )
         return list(map(self.source_for, tilings))
 
     def launches(self, sites: Sequence[Site], is_first: bool) -> list[Launch]:

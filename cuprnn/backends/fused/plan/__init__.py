@@ -31,7 +31,9 @@ from cuprnn.backends.fused.plan.gemms import (
     call_time,
     copy_time,
     deep_library_time,
+    float32_tiles,
     library_time,
+    tile_rows,
 )
 from cuprnn.backends.fused.plan.inside import MOST_INPUTS, inside_if_faster, summing_time
 from cuprnn.backends.fused.plan.rates import LAUNCH as LAUNCH_TIME

@@ -15,6 +15,7 @@ from cuprnn.backends.fused.plan.workload import GemmShape, Limits, Workload
 _TILE_SEQUENCES = (8, 16, 24, 32)
 _WIDTHS = (2, 4, 8)
 _MOST_UNITS = 256
+_FINE_UNITS = (12, 20, 28)  # a block has a multiple of 8, but in the 4-byte types these may fill more SMs
 _WARPS = (1, 2, 3, 4, 6, 8, 12)  # along one axis of a GEMM
 _WGMMA_WARPS = [(4, 1), (8, 1), (4, 2)]
 _MOST_TEAM_SPLIT = 8  # beyond it, the accumulators that teams send hold each other up
@@ -76,6 +77,7 @@ def with_matrix(table: Tiling, limits: Limits) -> Tiling:
         window=where(is_wide, wide, where(is_resident, narrow, minimum(narrow, 4))),
         stages=where(is_deep, deep, 1),
         ring_slots=ring_slots,
+        split_chunks=_split_chunks(table, register_room),
     )
     fits = (register_room >= 0) & (shared_room >= 0) & (table.cell_registers <= THREAD_REGISTERS)
     if table.workload.inputs:  # these are never the only way, so none need spill
@@ -155,7 +157,10 @@ def _groups(workload: Workload, route: str, limits: Limits) -> Iterator[_Group]:
     feeds_inside = workload.inputs and not workload.backward
     is_deep = workload.backward or workload.gemms > 1
     splits = (1,) if feeds_inside or not workload.gemms else (1, 2, 4) if is_deep else (1, 2)
-    for blocks, units in {ceil_div(pitch, units): units for units in range(most_units, 0, -8)}.items():
+    sizes = {*range(8, most_units + 1, 8)}
+    if route == "l2" and workload.is_plain and workload.itemsize == 4:
+        sizes |= {units for units in _FINE_UNITS if units < most_units}
+    for blocks, units in {ceil_div(pitch, units): units for units in sorted(sizes, reverse=True)}.items():
         is_cluster = blocks <= limits.resident_blocks(blocks)
         if not (workload.gemms or workload.reductions):
             if route == "block":  # these blocks have nothing to tell each other
@@ -200,9 +205,8 @@ def _gemm_blocks(workload: Workload, route: str, groups: Sequence[_Group], limit
 
 
 def _may_overlap(workload: Workload, limits: Limits) -> bool:
-    """Teams and wgmma need warps that trade registers, and are for a step that is one GEMM and a cell."""
-    is_plain = workload.gemms == 1 and not (workload.inputs or workload.reductions)
-    return limits.architecture == 90 and is_plain and workload.itemsize == 2
+    """Teams and wgmma need warps that trade registers."""
+    return limits.architecture == 90 and workload.is_plain
 
 
 def _overlapping(
@@ -214,18 +218,20 @@ def _overlapping(
         return
     # A kind is: whether it has wgmma; its groups; (warps_m, warps_k); and (sequences, teams, cell warps).
     if route == "l2":
-        layouts = [(1, 4), (1, 8)] if backward else [(1, 4), (2, 2), (2, 4)]
+        layouts = [(1, 4), (1, 8), *[(2, 2), (2, 4)] * (not backward)]
         unsplit = [group for group in groups if group[2] == 1]
-        pairs = [group for group in groups if group[2] <= 1 + backward]
-        kinds = [(False, unsplit, layouts, [(8, 2, 8), (16, 2, 8)])]
-        kinds += [
-            (True, pairs, _WGMMA_WARPS, [(size, 1, warps) for size in (16, 24, 32) for warps in (4, 8)])
-        ]
+        tiles = [(size, 1, warps) for size in (16, 24, 32) for warps in (4, 8)]
+        kinds = [(False, unsplit, layouts, [(8, 2, 4), (8, 2, 8), (8, 3, 8), (16, 2, 8)])]
+        kinds += [(True, groups if backward else unsplit, _WGMMA_WARPS, tiles)]
     else:
         groups = [group for group in groups if group[2] <= _MOST_TEAM_SPLIT]
         kinds = [(False, groups, [(4, 1), (8, 1)], [(8, 2, 8), (8, 3, 8), (16, 2, 8)])]
-        kinds += [(True, groups, _WGMMA_WARPS[:2], [(16, 2, 8), (24, 2, 8)])] * (not backward)
-    for wgmma, own_groups, warps, cells in (kind for kind in kinds if kind[1]):
+        kinds += [(True, groups, _WGMMA_WARPS[:2], [(16, 2, 8), (24, 2, 8)])] * (
+            not backward and workload.itemsize == 2
+        )
+    for wgmma, own_groups, warps, cells in kinds:
+        if not own_groups or (wgmma and workload.precision == "float32"):
+            continue
         columns = _product(own_groups, warps, cells)
         blocks, units, split_k, warps_m, warps_k, sequences, teams, cell_warps = columns
         table = Tiling(workload, route, blocks, units, split_k, sequences, warps_m, warps_k, 0, stages=2)
@@ -241,10 +247,17 @@ def _overlapping(
 def _resident(table: Tiling, limits: Limits) -> Tiling:
     """Those that hold the whole matrix. What shared memory is left goes to wgmma's operand from L2."""
     table = replace(table, window=_window(table, 8), operand_stages=int(not table.courier_threads))
-    held = minimum(table.chunks, _register_room(table, table.window, limits))
-    table = replace(table, register_chunks=held, shared_chunks=table.chunks - held)
+    held = minimum(table.chunks, room := _register_room(table, table.window, limits))
+    table = replace(
+        table,
+        register_chunks=held,
+        shared_chunks=table.chunks - held,
+        split_chunks=_split_chunks(table, room),
+    )
     free = limits.shared_bytes - table.shared_bytes
     fits = (held >= 0) & (free >= 0) & (table.cell_demand <= minimum(THREAD_REGISTERS, table.cell_registers))
+    if table.workload.precision == "float32":  # teams that split the matrix as they go are slow
+        fits &= table.split_chunks == table.chunks
     if table.courier_threads:
         most = maximum(1, minimum(_WINDOW_BYTES, free // _LEAST_STAGES) * table.chunks // table.slice_bytes)
         table = replace(table, window=ceil_div(table.chunks, ceil_div(table.chunks, most)))
@@ -287,7 +300,7 @@ def _narrowest(table: Tiling, threads: int) -> int:
 
 def _covers(table: Tiling, threads: int) -> Any:
     """Whether so many threads can run the cell for a tile. A row reduction stays within a warp."""
-    enough = table.tile_sequences * table.row_lanes <= threads
+    enough = (table.tile_sequences * table.row_lanes <= threads) & (table.units % table.width == 0)
     return enough & (table.row_lanes <= 32) if table.workload.reductions else enough
 
 
@@ -305,6 +318,13 @@ def _register_room(table: Tiling, window: int, limits: Limits) -> int:
         # Code for sm_80 needs more, above all while a tall operand streams through its window.
         free = free - 12 - table.tile_sequences * ((table.route == "l2") & (window < table.chunks))
     return free // (8 * table.m_tiles)
+
+
+def _split_chunks(table: Tiling, register_room: int) -> int:
+    """They take the registers that the whole matrix leaves."""
+    if table.workload.precision != "float32":
+        return 0
+    return minimum(table.chunks, maximum(0, register_room - table.chunks))
 
 
 def _shared_room(table: Tiling, stages: int, limits: Limits) -> int:

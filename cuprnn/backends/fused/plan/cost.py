@@ -122,6 +122,7 @@ def _iteration_time(tiling: Tiling) -> tuple[float, float]:
         time += tiling.teams * _heavy_time(tiling)
     if np.any(tiling.teams > 1):
         time += (tiling.teams - 1) * maximum(rates.TEAM, _team_time(tiling))
+        time = time if tiling.wgmma else maximum(time, tiling.teams * _serving_time(tiling))
     if workload.inputs:
         time += _inside_time(tiling)
     return time, contention + rates.STREAMED_KIB_CONTENTION * streamed
@@ -143,8 +144,14 @@ def _team_time(tiling: Tiling) -> float:
     if tiling.wgmma:
         return time
     read = tiling.slice_bytes * tiling.warps_m / 1024
-    time += rates.TEAM_L2 + rates.TEAM_L2_KIB * read if tiling.route == "l2" else rates.TEAM_SHARED_KIB * read
+    time += (rates.TEAM_L2_KIB if tiling.route == "l2" else rates.TEAM_SHARED_KIB) * read
     return time + rates.EXPOSED_TEAM_MMA * _mma_time(tiling)
+
+
+def _serving_time(tiling: Tiling) -> float:
+    """For which a team keeps the MMA warps from the others, without wgmma."""
+    loading = rates.SERVED_L2 + rates.SERVED_L2_KIB / 1024 * tiling.slice_bytes * tiling.warps_m
+    return rates.SERVED_MMA * _mma_time(tiling) + loading * (tiling.route == "l2")
 
 
 def _piped_cost(tiling: Tiling) -> Cost:
@@ -207,7 +214,8 @@ def _mma_time(tiling: Tiling) -> float:
     mmas = 2 * (1 + corrected) * tiling.m_tiles * tiling.chunks * tiling.n_tiles
     time = rates.WARP * warps + (rates.MMA * warps / 4 + rates.MMA_LATENCY) * mmas
     if corrected:
-        time += rates.FLOAT32_CORRECTION * warps / 4 * tiling.chunks * (2 * tiling.m_tiles + tiling.n_tiles)
+        splits = 2 * tiling.m_tiles * (tiling.chunks - tiling.split_chunks) + tiling.n_tiles * tiling.chunks
+        time += (rates.FLOAT32_CORRECTION * warps / 4 + rates.FLOAT32_CORRECTION_LATENCY) * splits
     return time + rates.SHARED_MATRIX_KIB / 1024 * (tiling.shared_chunks * tiling.chunk_bytes)
 
 
@@ -227,6 +235,7 @@ def _operand_time(tiling: Tiling) -> float:
         _exposed(rates.L2_EXCHANGE, tiling)
         + (_exposed(rates.INTERLEAVING, tiling) if tiling.interleaved else rates.L2_SENDER * tiling.senders)
         + rates.L2_OPERAND_KIB * read
+        + rates.L2_TALL * (tiling.n_tiles - 1) * (tiling.teams == 1) * (not tiling.interleaved)
         + rates.L2_WINDOW * (ceil_div(tiling.chunks, tiling.window) - 1)
         + _exposed(rates.L2_POST_KIB, tiling) * (tiling.tile_sequences * tiling.own_words / 256)
         + _exposed(rates.L2_RAGGED_SECTOR, tiling) * (ends_in_sector * tiling.n_tiles)

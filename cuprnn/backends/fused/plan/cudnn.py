@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cuprnn.backends.fused.plan import rates
 from cuprnn.backends.fused.plan.cost import Plan
-from cuprnn.backends.fused.plan.gemms import FLOAT32_DEPTH, FLOAT32_TILE
+from cuprnn.backends.fused.plan.gemms import FLOAT32_DEPTH, FLOAT32_TILE, stage_time
 from cuprnn.backends.fused.plan.tiled import TiledPlan
 from cuprnn.backends.fused.plan.workload import H100, Limits
 
@@ -63,7 +63,7 @@ def _step_times(
         their_gemm = our_outside = rates.PLAIN_FLOP * flops / speed.plain_cores
         if limits.architecture in (80, 90):
             stages = flops / (2 * FLOAT32_TILE**2 * FLOAT32_DEPTH)
-            our_outside = rates.FLOAT32_STAGE * stages / speed.tensor_cores
+            our_outside = stage_time("float32", limits) * stages / speed.tensor_cores
     gates = byte * 16 * sequences * workload.gates * workload.hidden
     step = max(their_gemm, byte * 4 * matrix) + gates + their_gemm - our_outside
     theirs = members * max(rates.CUDNN_HOST_STEP, rates.CUDNN_STEP + directions * step)

@@ -9,7 +9,7 @@ from cuprnn.backends.fused.plan.arithmetic import ceil_div, padded, soft_maximum
 from cuprnn.backends.fused.plan.workload import LINE, Limits, itemsize_of
 
 _TILE, _LEAST_STAGES, _MOST_PARTS = 64, 4, 64  # of grouped.cu
-FLOAT32_TILE, FLOAT32_DEPTH = 128, 32  # of float32_gemm.cu
+FLOAT32_TILE, FLOAT32_DEPTH = 128, 32  # of gemm/jobs.cuh
 
 
 class GemmProblem(NamedTuple):
@@ -83,22 +83,39 @@ def grouped_time(
     return rates.LAUNCH + soft_maximum(work / limits.sms, latency, rates.DRAM_BYTE * moved, norm=3) + adding
 
 
+def tile_rows(precision: str) -> int:
+    """Of our GEMM on float32 arrays. TF32 needs no second sums, which leaves registers for twice as many."""
+    return FLOAT32_TILE * (2 if precision == "tf32" else 1)
+
+
+def stage_time(precision: str, limits: Limits) -> float:
+    """For a block of that GEMM."""
+    if precision == "tf32":
+        return rates.WGMMA_TF32_STAGE
+    return rates.WGMMA_FLOAT32_STAGE if limits.architecture == 90 else rates.FLOAT32_STAGE
+
+
 @cached(1024)
-def best_split(m: int, n: int, k: int, count: int, sms: int, workspace_bytes: int) -> int:
-    """The quickest split-K for float32_gemm.cu, or 0 if cuBLAS should be quicker."""
-    tiles = count * ceil_div(m, FLOAT32_TILE) * ceil_div(n, FLOAT32_TILE)
-    most = min(ceil_div(k, FLOAT32_DEPTH), workspace_bytes // (4 * count * m * n), 4 * sms // tiles)
-    return min(range(max(1, most) + 1), key=lambda parts: float32_time(m, n, k, count, sms, parts))
+def best_split(problem: GemmProblem, precision: str, limits: Limits, workspace_bytes: int) -> int:
+    """The quickest split-K for that GEMM, or 0 if cuBLAS should be quicker."""
+    most = min(ceil_div(problem.k, FLOAT32_DEPTH), workspace_bytes // problem.part_bytes)
+    most = min(most, 4 * limits.sms // float32_tiles(problem, precision))
+    return min(range(max(1, most) + 1), key=lambda parts: float32_time(problem, precision, limits, parts))
 
 
-def float32_time(m: int, n: int, k: int, count: int, sms: int, parts: int) -> float:
+def float32_time(problem: GemmProblem, precision: str, limits: Limits, parts: int) -> float:
     """Beside its launch, with that split-K. With 0 it is cuBLAS's. A tile's start costs about a stage."""
     if not parts:
-        stages = count * m * n * k / (FLOAT32_TILE**2 * FLOAT32_DEPTH * sms)
-        return rates.FLOAT32_STAGE + rates.FLOAT32_CUBLAS_STAGE * stages
-    tiles = parts * count * ceil_div(m, FLOAT32_TILE) * ceil_div(n, FLOAT32_TILE)
-    adding = rates.FLOAT32_SUM_LAUNCH + 2 * rates.DRAM_BYTE * 4 * FLOAT32_TILE**2 * tiles if parts > 1 else 0
-    return rates.FLOAT32_STAGE * (ceil_div(tiles, sms) * (ceil_div(k, FLOAT32_DEPTH * parts) + 1)) + adding
+        stage = rates.TF32_CUBLAS_STAGE if precision == "tf32" else rates.FLOAT32_CUBLAS_STAGE
+        stages = problem.flops / (2 * FLOAT32_TILE**2 * FLOAT32_DEPTH * limits.sms)
+        return rates.FLOAT32_CUBLAS_START + stage * stages
+    rounds = ceil_div(parts * float32_tiles(problem, precision), limits.sms)
+    adding = rates.FLOAT32_SUM_LAUNCH + 2 * rates.DRAM_BYTE * parts * problem.part_bytes if parts > 1 else 0
+    return stage_time(precision, limits) * rounds * (ceil_div(problem.k, FLOAT32_DEPTH * parts) + 1) + adding
+
+
+def float32_tiles(problem: GemmProblem, precision: str) -> int:
+    return problem.results * ceil_div(problem.m, tile_rows(precision)) * ceil_div(problem.n, FLOAT32_TILE)
 
 
 def library_time(problems: Iterable[GemmProblem], calls: int, precision: str, limits: Limits) -> float:

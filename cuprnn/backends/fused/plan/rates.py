@@ -11,7 +11,7 @@ COPY_BYTE = 1e-6  # read or written by a padded copy, or by a sum of partial res
 HALF_FLOP = 1 / 4.5e6  # of a large GEMM on cuBLAS, for one SM
 TF32_FLOP = 1 / 2.3e6
 PLAIN_FLOP = 1 / 0.34e6  # float32 without tensor cores
-FLOAT32_FLOP = 1 / 0.5e6  # a middle value, where it is open whether cuBLAS or float32_gemm.cu will run
+FLOAT32_FLOP = 1 / 0.8e6  # a middle value, where it is open whether cuBLAS or our own GEMM will run
 CUBLAS_CALL = 7.0  # with some of the host's time
 CUBLAS_DEEP_STAGE = 0.05  # 128 bytes of the depth, where the result is a few tiles
 HOST_CUBLAS_CALL = 8.5
@@ -25,7 +25,8 @@ CUDNN_HOST_STEP = 25.0  # the least, while its launches set the pace
 WARP = 0.00415
 MMA = 0.00157
 MMA_LATENCY = 0.00146
-FLOAT32_CORRECTION = 0.00779  # splitting a fragment into its high and low bits
+FLOAT32_CORRECTION = 0.00625  # splitting a fragment into its high and low bits
+FLOAT32_CORRECTION_LATENCY = 0.00263
 SHARED_MATRIX_KIB = 0.00137
 STREAMED_MATRIX_KIB = 0.00625
 STREAMED_KIB_CONTENTION = 5.07e-5
@@ -34,6 +35,7 @@ BROADCAST_KIB = 0.0378
 BROADCAST_PEER = 0.0144
 L2_OPERAND_KIB = 0.00601
 L2_WINDOW = 0.0602
+L2_TALL = 0.133  # for each further 8 sequences, where no other tile hides the exchange
 L2_SENDER = 0.00346
 PARTIAL_SUMS_KIB = 0.00605
 SCATTER_KIB = 0.0324
@@ -75,11 +77,12 @@ LATE_INPUTS = (0.303, 0.998, 0.0)  # with one stage, they are not copied ahead
 INSIDE_MMA = (0.008, 0.002, 0.0)
 
 # What each further team adds to an iteration, on an H200.
-TEAM = 0.21  # the least
-TEAM_TAPE_KIB = 0.0404
-TEAM_SHARED_KIB = 0.0029
-TEAM_L2 = 0.147
-TEAM_L2_KIB = 0.00512
+TEAM = 0.131  # the least
+TEAM_TAPE_KIB = 0.00864
+TEAM_SHARED_KIB = 0.00227
+TEAM_L2_KIB = 0.00372
+SERVED_L2 = 0.284  # this and the next bound a team's share from below
+SERVED_L2_KIB = 0.00435
 
 # wgmma with its operand through L2, on an H200: an iteration among many, and a step of two tiles.
 PIPED = (0.2, 1.08)
@@ -123,9 +126,13 @@ GROUPED_TILE = 0.92  # its start and its results
 GROUPED_STAGE = 0.37
 GROUPED_STAGE_LATENCY = 0.6
 
-# A block of float32_gemm.cu.
+# A block of float32_gemm.cu, and of wgmma_gemm.cu on an H200.
 FLOAT32_STAGE = 1.38
-FLOAT32_CUBLAS_STAGE = 2.76  # the same work on cuBLAS, at the sizes where the two compete
+WGMMA_FLOAT32_STAGE = 0.95
+WGMMA_TF32_STAGE = 0.93
+FLOAT32_CUBLAS_START = 1.38
+FLOAT32_CUBLAS_STAGE = 2.76  # a tile of 128 by 128 on cuBLAS, at the sizes where the two compete
+TF32_CUBLAS_STAGE = 0.55  # where it sums rows
 FLOAT32_SUM_LAUNCH = 4.14
 
 # A scan, in cycles.
@@ -150,7 +157,8 @@ SCAN_SLOWEST_DOUBLE = 25
 # Factors, which have no unit.
 LONE_TILE_SLOWDOWN = 1.3  # an interleaved tiling has one stage, so a tile that is alone waits for its inputs
 NARROW_PIPED_SLOWDOWN = 1.2  # where a block's part of a slot of the tape is no multiple of 64 bytes
-EXPOSED_TEAM_MMA = 0.347  # the share of its MMAs that the other teams do not hide
+EXPOSED_TEAM_MMA = 0.678  # the share of its MMAs that the other teams do not hide
+SERVED_MMA = 1.06  # its MMAs, where they bound an iteration
 LARGE_SLOWDOWN = 1.26  # of an iteration of the persistent loop, at the sizes of the tiled one
 LARGE_INTERLEAVED_SLOWDOWN = 1.07
 BESIDE_CUDNN_SLOWDOWN = 1.3  # the same in one figure, at the sizes where cuDNN may win

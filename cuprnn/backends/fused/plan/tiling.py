@@ -59,6 +59,7 @@ class Tiling:
         wgmma: Whether it multiplies with wgmma, which reads the operand from shared memory.
         teams: Groups that share the same blocks. Each has its own cell warps, and the MMA warps serve all.
         operand_stages: Windows of the operand that shared memory holds, where wgmma's comes through L2.
+        split_chunks: In float32, those of `register_chunks` that are held split, in twice the registers.
         layouts: For each of the workload's `shapes`. `split_k` is then that of the GEMMs which split at all.
     """
 
@@ -82,6 +83,7 @@ class Tiling:
     wgmma: bool = False
     teams: int = 1
     operand_stages: int = 1
+    split_chunks: int = 0
     layouts: tuple[Layout, ...] = ()
 
     def settings(self) -> dict[str, int | str]:

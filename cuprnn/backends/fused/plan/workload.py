@@ -75,6 +75,11 @@ class Workload(NamedTuple):
         return padded(self.hidden)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether a step is one GEMM and a cell."""
+        return self.gemms == 1 and not (self.inputs or self.reductions)
+
+    @property
     def matrix_blocks(self) -> float:
         """The size of the resident matrices, in squares of H by H."""
         if self.shapes:
@@ -121,8 +126,11 @@ class Limits(NamedTuple):
             return self.sms
         return cluster * self.clusters[cluster - 2] if cluster - 2 < len(self.clusters) else 0
 
-    def half(self) -> "Limits":
-        return self._replace(sms=self.sms // 2, clusters=tuple(count // 2 for count in self.clusters))
+    def half(self, starts_first: bool) -> "Limits":
+        """For one of two kernels that run side by side. The first finds room for clusters anywhere."""
+        sms, counts = self.sms // 2, enumerate(self.clusters, 2)
+        clusters = (min(count, sms // size) if starts_first else count // 2 for size, count in counts)
+        return self._replace(sms=sms, clusters=tuple(clusters))
 
 
 # Where the rates are fitted.

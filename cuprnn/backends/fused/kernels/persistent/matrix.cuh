@@ -6,6 +6,11 @@
 
 using OperandChunk = Words<4>[N_TILES];
 
+// A word of the matrix or of the operand, as the loop multiplies it.
+INLINE Word as_loop_factor(Word word) {
+  return PRECISION == Precision::float32 ? RaisedSplit::raised(word) : as_factor(word);
+}
+
 template <int TILES> INLINE void clear(float (&accumulators)[TILES][N_TILES][4]) {
   EACH(m, TILES)
     EACH(n, N_TILES)
@@ -33,6 +38,7 @@ template <class L> class Matrix {
     for (int i = 0; i < L::SHARED_CHUNKS * L::CHUNK_FRAGMENTS; i++)
       in_shared[i * L::THREADS] = in_global[(HELD + i) * L::THREADS];
     EACH(i, HELD) in_registers[i] = in_global[i * L::THREADS];
+    EACH(i, SPLIT_CHUNKS * L::CHUNK_FRAGMENTS) held_split[i] = split<RaisedSplit, true>(in_registers[i]);
   }
 
   // Starts the accumulators. `read(chunk, operand)` gives the lane's share of x.
@@ -42,9 +48,7 @@ template <class L> class Matrix {
       OperandChunk operand;
       read(chunk, operand);
       EACH(half, 2)
-        EACH(m, L::M_TILES)
-          add_mmas(accumulators[m], accumulators[m], fragment(L::CHUNKS + chunk, 2 * m + half), operand,
-                   2 * half);
+        EACH(m, L::M_TILES) add_mmas(accumulators[m], accumulators[m], L::CHUNKS + chunk, m, half, operand);
     }
   }
 
@@ -60,10 +64,9 @@ template <class L> class Matrix {
         OperandChunk operand;
         read(first + place, place, operand);
         EACH(half, 2)
-          EACH(m, L::M_TILES) {
-            const Words<4> a = fragment(first + place, 2 * m + half);
-            add_mmas(TWO_SUMS && half ? second[m] : accumulators[m], second[m], a, operand, 2 * half);
-          }
+          EACH(m, L::M_TILES)
+            add_mmas(TWO_SUMS && half ? second[m] : accumulators[m], second[m], first + place, m, half,
+                     operand);
       }
     }
     if constexpr (TWO_SUMS || CORRECTED)
@@ -85,16 +88,24 @@ template <class L> class Matrix {
     return in_global[(chunk * L::CHUNK_FRAGMENTS + index) * L::THREADS];
   }
 
-  static INLINE void add_mmas(float (&accumulators)[N_TILES][4], float (&corrections)[N_TILES][4],
-                              const Words<4>& a, const Words<4> (&b)[N_TILES], int word) {
+  INLINE Factors<4> split_fragment(int chunk, int index) const {
+    if (!L::STREAMED && chunk < SPLIT_CHUNKS) return held_split[chunk * L::CHUNK_FRAGMENTS + index];
+    const Words<4> a = fragment(chunk, index);
+    return split<RaisedSplit, true, 4>({opaque(a[0]), opaque(a[1]), opaque(a[2]), opaque(a[3])});
+  }
+
+  INLINE void add_mmas(float (&accumulators)[N_TILES][4], float (&corrections)[N_TILES][4], int chunk, int m,
+                       int half, const OperandChunk& b) const {
     if constexpr (CORRECTED) {
-      const Words<4> fresh = {opaque(a[0]), opaque(a[1]), opaque(a[2]), opaque(a[3])};
-      mma_float32<false>(accumulators, corrections, fresh, [&](int n, int i) { return b[n][word + i]; });
+      const auto word = [&](int n, int i) { return b[n][2 * half + i]; };
+      mma_float32<RaisedSplit>(accumulators, corrections, split_fragment(chunk, 2 * m + half), word);
     } else {
-      EACH(n, N_TILES) mma(accumulators[n], a, b[n][word], b[n][word + 1]);
+      const Words<4> a = fragment(chunk, 2 * m + half);
+      EACH(n, N_TILES) mma(accumulators[n], a, b[n][2 * half], b[n][2 * half + 1]);
     }
   }
 
+  Factors<4> held_split[at_least(1, SPLIT_CHUNKS* L::CHUNK_FRAGMENTS)];
   Words<4> in_registers[at_least(1, HELD)];
   const Words<4>* const in_global;
   Words<4>* const in_shared;  // (SHARED_CHUNKS, CHUNK_FRAGMENTS, THREADS), from this thread's first

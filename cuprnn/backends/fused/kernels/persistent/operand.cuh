@@ -17,7 +17,7 @@ template <class L, class Use> INLINE void for_pieces(const Coords& coords, const
     const Packed packed = pack(operand[block]);
     EACH(part, PACKED_WORDS / PIECE_WORDS) {
       Piece piece;
-      EACH(w, PIECE_WORDS) piece[w] = as_factor(packed[part * PIECE_WORDS + w]);
+      EACH(w, PIECE_WORDS) piece[w] = as_loop_factor(packed[part * PIECE_WORDS + w]);
       use(place / PER_WORD + part * PIECE_WORDS, piece);
     }
   }

@@ -50,7 +50,7 @@ INLINE Words<4> square_of(const Arguments& args, int chain, int rank, int chunk,
       const bool exists = n.unit + down < part.width && k.unit + across < part.depth;
       values[p] = exists ? widen(first[across * part.k_stride + down * part.n_stride]) : 0;
     }
-    fragment[i] = as_factor(pack_word(values));
+    fragment[i] = as_loop_factor(pack_word(values));
   }
   return fragment;
 }

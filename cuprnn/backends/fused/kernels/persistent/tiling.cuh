@@ -12,7 +12,7 @@ constexpr int GROUP_BLOCKS = SET_GROUP_BLOCKS, UNITS = SET_UNITS, SPLIT_K = SET_
               TILE_SEQUENCES = SET_TILE_SEQUENCES;
 constexpr int ROW_LANES = SET_ROW_LANES, STAGES = SET_STAGES, RING_SLOTS = SET_RING_SLOTS;
 constexpr bool INTERLEAVED = SET_INTERLEAVED, WGMMA = SET_WGMMA;
-constexpr int TEAMS = SET_TEAMS, OPERAND_STAGES = SET_OPERAND_STAGES;
+constexpr int TEAMS = SET_TEAMS, OPERAND_STAGES = SET_OPERAND_STAGES, SPLIT_CHUNKS = SET_SPLIT_CHUNKS;
 
 constexpr int CELL_WARPS = SET_CELL_WARPS;
 constexpr bool SPECIALISED = CELL_WARPS > 0;
@@ -142,13 +142,15 @@ using LastLayout = Layout<at_least(1, LOOP_GEMMS) - 1>;
 
 INLINE int tile_count(const Arguments& args) { return ceil_div(args.batch.sequences, TILE_SEQUENCES); }
 
-static_assert(UNITS % 8 == 0 && TILE_SEQUENCES % 8 == 0 && GROUP_BLOCKS * UNITS >= HIDDEN &&
-              GROUP_BLOCKS % SPLIT_K == 0);
+static_assert(UNITS % at_least(4 * PER_WORD, WIDTH) == 0 && TILE_SEQUENCES % 8 == 0 &&
+              GROUP_BLOCKS * UNITS >= HIDDEN && GROUP_BLOCKS % SPLIT_K == 0);
 static_assert(ROW_LANES * WIDTH >= UNITS && OWNERS <= CELL_TEAM && (!SPECIALISED || LOOP_GEMMS == 1));
 static_assert(ROUTE == Route::l2 || !INTERLEAVED);
 static_assert(ROUTE == Route::l2 || !LOOP_GEMMS || SPLIT_K == (ROUTE == Route::block ? GROUP_BLOCKS : 1));
 static_assert(!INTERLEAVED || STAGES <= 2);
 static_assert(TEAMS == 1 || (TEAMS * CELL_THREADS <= 32 * CELL_WARPS && !INTERLEAVED && !SUMS_INSIDE));
-static_assert(!WGMMA || (HALF && SPECIALISED && INTERLEAVED == HAS_COURIERS && !INPUTS));
+static_assert(!WGMMA ||
+              (PRECISION != Precision::float32 && SPECIALISED && INTERLEAVED == HAS_COURIERS && !INPUTS));
+static_assert(!INPUTS || PRECISION != Precision::float32, "x is not raised");
 static_assert(!INPUTS || (LOOP_GEMMS == 1 && !INTERLEAVED && !WAVEFRONT));
 static_assert(!FEEDS_INSIDE || SPLIT_K == 1);
