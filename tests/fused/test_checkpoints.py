@@ -7,9 +7,12 @@ from cuprnn import cells
 from cuprnn._core.prepared import prepared_for
 from cuprnn._steps import state_names
 from cuprnn.backends.batch import full_batch
+from cuprnn.backends.fused.runtime.launches import KernelLaunch
 from cuprnn.backends.interface import Signature
 from tests import support
 from tests.core.test_checkpoint import BEYOND, PLAIN, SIZES, check
+from tests.fused.conftest import passes_of
+from tests.fused.host import HostGpu
 
 
 def is_beside(case):
@@ -60,3 +63,15 @@ def test_when_the_gpu_is_shared(planner_on, cell, hidden, size, expected):
     signature = Signature(("w", "x", "dy", "dw"), backward=True, checkpoint=144)
     executable = prepared_for(task, signature, "fused", True).on("fused", full_batch(4000, size).bucket)
     assert executable._calls.task.shares_gpu == expected
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32", "float32"])
+def test_two_passes_side_by_side_fit_the_gpu(planner_on, monkeypatch, precision):
+    monkeypatch.setattr(HostGpu, "has_fast_tf32", True)
+    planner = planner_on(cuprnn.Spec("lstm", 64, 256), precision, learned=(False, False), shares_gpu=True)
+    forward, backward = (each.lowered.launches for each in passes_of(planner.task, full_batch(136, 64)))
+    blocks = [
+        max(each.blocks for each in launches if isinstance(each, KernelLaunch) and each.kernel.name in names)
+        for launches, names in ((forward, ("multiply", "time_loop")), (backward, ("time_loop",)))
+    ]
+    assert sum(blocks) <= planner.gpu.limits.sms

@@ -38,8 +38,9 @@ def multiplied(target, architecture, a, b, c, transposed, scale=1.0, accumulate=
     gemm = GemmLaunch(
         form, shape, shape, len(a), *places, 16, True, accumulate, memory.address(workspace), WORKSPACE
     )
-    card = SimpleNamespace(has_fast_tf32=True, architecture=architecture, limits=gpu.limits._replace(sms=3))
-    launches = float32_gemm.instead_of(gemm, card)
+    card = SimpleNamespace(has_fast_tf32=True, architecture=architecture)
+    few_sms = gpu.limits._replace(sms=3)  # so that a block has several jobs
+    launches = float32_gemm.instead_of(gemm, card, few_sms)
     assert launches
     commands = CommandList(["stream", "scale_64"], lambda recorder: gpu.record(launches, recorder))
     commands.run([memory.stream(), np.float64(scale).view(np.uint64).item()])
@@ -65,10 +66,8 @@ def test_layouts_edges_and_splits(
     monkeypatch.setattr(planning, "best_split", lambda *_: parts)
     a, b, c = factors(shape, count)
     expected = scale * host(a) @ host(b) + accumulate * c
-    assert (
-        relative_error(multiplied(target, architecture, a, b, c, transposed, scale, accumulate), expected)
-        < BOUND
-    )
+    found = multiplied(target, architecture, a, b, c, transposed, scale, accumulate)
+    assert relative_error(found, expected) < BOUND
 
 
 @pytest.mark.parametrize("parts", [1, 2])
@@ -76,9 +75,8 @@ def test_infinite_and_huge_factors_give_no_nan(target, architecture, monkeypatch
     monkeypatch.setattr(planning, "best_split", lambda *_: parts)
     a, b, c = factors((3, 8, 64))
     a[0, 0, 5], a[0, 1, 7] = -np.inf, 1e36
-    np.testing.assert_allclose(
-        multiplied(target, architecture, a, b, c, (False, True)), a @ b, 1e-5, 1e-4, equal_nan=False
-    )
+    found = multiplied(target, architecture, a, b, c, (False, True))
+    np.testing.assert_allclose(found, a @ b, 1e-5, 1e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize(("shape", "parts", "count"), [((260, 136, 171), 1, 2), ((12, 8, 70), 4, 1)])

@@ -33,6 +33,7 @@ class Planner:
         chains: The recurrences of a layer that run side by side: its members and directions.
         passes: Whether each of the task's passes is backward.
         draws: Whether the kernels need the struct `Noise`.
+        backward_leads: Where the passes share the GPU, forward's loop lets backward's start first.
         loop_limits: What a persistent loop may take of the GPU, forward and backward.
     """
 
@@ -44,9 +45,9 @@ class Planner:
         self.has_compiled = False
         self.chains = task.members * task.spec.directions
         self.passes = (False, True) if task.mode == "train" else (False,)
-        self.loop_limits = [
-            self.gpu.limits.half(each) if task.shares_gpu else self.gpu.limits for each in (False, True)
-        ]
+        self.backward_leads = task.shares_gpu and task.spec.num_layers == task.spec.directions == 1
+        halves = [self.gpu.limits.half(leads) for leads in (False, self.backward_leads)]
+        self.loop_limits = halves if task.shares_gpu else [self.gpu.limits] * 2
         self.layers, self.obstacle = self._layers()
         if self.layers and not self._fits():
             self.layers, self.obstacle = [], _TOO_LARGE
@@ -55,15 +56,13 @@ class Planner:
     @cached(4096)
     def plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """For the persistent loop, with only the recurrent GEMMs in it."""
-        return planning.best_plan(
-            self.workload(layer, backward, masked), size, self.chains, self.loop_limits[backward]
-        )
+        return self._best_plan(self.workload(layer, backward, masked), size, self.chains)
 
     def one_step_plan(self, layer: int, backward: bool, masked: bool, size: int) -> Plan | None:
         """The same with no GEMM in it."""
         workload = self.workload(layer, backward, masked)
         bare = workload._replace(gemms=0, operand_blocks=1, accumulator_blocks=1)
-        return planning.best_plan(bare, size, self.chains, self.loop_limits[backward])
+        return self._best_plan(bare, size, self.chains)
 
     @cached(4096)
     def inside_plan(self, layer: int, backward: bool, masked: bool, size: int, unpadded: bool) -> Plan | None:
@@ -74,7 +73,7 @@ class Planner:
             return None
         inputs = width if unpadded else padded(width)
         workload = own.persistent.inside_workload(backward, masked, inputs, own.feeds_inside)
-        return workload and planning.best_plan(workload, size, self.chains, self.loop_limits[backward])
+        return workload and self._best_plan(workload, size, self.chains)
 
     @cached(4096)
     def inside_if_faster(self, layer: int, size: int, steps: int, unpadded: bool) -> Plan | None:
@@ -83,15 +82,14 @@ class Planner:
         if self.obstacle or not (outside := self.plan(*problem)):
             return None
         inside = self.inside_plan(*problem, unpadded)
+        rows *= 1 + self.task.shares_gpu  # a GEMM outside would hold up the other loop too
         return planning.inside_if_faster(inside, outside, rows, steps, self.gpu.limits)
 
     @cached(4096)
     def wave_plan(self, backward: bool, masked: bool, size: int) -> Plan:
         """For a wavefront."""
         alone, layers = self.plan(0, backward, masked, size), len(self.layers)
-        together = planning.best_plan(
-            self.workload(0, backward, masked), size, layers, self.loop_limits[backward]
-        )
+        together = self._best_plan(self.workload(0, backward, masked), size, layers)
         assert alone is not None
         return planning.wave_plan(alone, together, layers)
 
@@ -156,6 +154,9 @@ class Planner:
         """The elements of a row."""
         sizes = self.task.sizes | {ROWS: 1, SEQUENCES: 1}
         return math.prod(sizes[size] if isinstance(size, str) else size for size in shape)
+
+    def _best_plan(self, workload: planning.Workload, size: int, chains: int) -> Plan | None:
+        return planning.best_plan(workload, size, chains, self.loop_limits[workload.backward])
 
     def _layers(self) -> tuple[list[Layer], str | None]:
         """Or none, and the obstacle."""

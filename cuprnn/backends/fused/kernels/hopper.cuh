@@ -209,14 +209,13 @@ template <int N> INLINE void start_mma(float (&sums)[N][4], Word a, Word b, bool
 #undef TILE
 #endif
 
-// The same for 128 lines of b of 128 bytes each, in TF32 or else in bfloat16.
+// As `start_mma` with a in registers, for a b of 128 lines of 128 bytes. It is in TF32, or else in bfloat16.
 template <bool TF32> INLINE void start_wide_mma(float (&sums)[16][4], const Words<4>& a, Word b, bool adds) {
 #define TILE(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
 #define TILES(n) TILE(n), TILE(n + 1), TILE(n + 2), TILE(n + 3)
 #define START(types, rest)                                                                              \
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128" types \
-               " {"                                                                                     \
-               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                 \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "               \
                "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "       \
                "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "       \
                "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"         \
@@ -244,7 +243,7 @@ template <int LATEST> INLINE void wait_for_mmas() {
 // Keeps the compiler from using a sum before the wait.
 INLINE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
-// And from making a factor between two MMAs, which would then wait for each other.
+// Keeps it from making a factor between two MMAs, which would then wait for each other.
 INLINE void settle(Word& factor) { asm volatile("" : "+r"(factor)::"memory"); }
 
 #endif

@@ -26,6 +26,11 @@ INLINE int block_count() { return gridDim.x; }
 extern __shared__ __align__(1024) char shared_bytes[];
 template <class Layout> INLINE Layout& shared_memory() { return *reinterpret_cast<Layout*>(shared_bytes); }
 
+INLINE void pause_for(Index cycles) {
+  for (const Index end = clock64() + cycles; clock64() < end;) {
+  }
+}
+
 // Numbers.
 
 INLINE Word bits_of(float value) { return __float_as_uint(value); }

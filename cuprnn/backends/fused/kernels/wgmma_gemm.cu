@@ -1,8 +1,7 @@
 // GEMMs on float32 arrays with wgmma, in true float32 or TF32. It needs sm_90a.
 //
-// wgmma reads b from shared memory, and a 32-bit type only along k. So producer warps copy both operands, and
-// then transpose and split b where it lies. Two teams of four warps take a into registers, and multiply in
-// turn.
+// wgmma reads b from shared memory, and a 32-bit type only along k. So producer warps copy both operands,
+// and then transpose and split b in place. Two teams take a into registers, and multiply in turn.
 #include "gemm/jobs.cuh"
 #include "hopper.cuh"
 

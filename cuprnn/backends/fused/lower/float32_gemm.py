@@ -1,12 +1,12 @@
 """GEMMs on float32 arrays that our own kernels run faster than cuBLAS.
 
-In true float32 it keeps to the plain cores. In TF32 it is slow at sums over the rows, whose factors wgmma
+cuBLAS has no tensor cores for true float32. In TF32 it is slow at sums over the rows, whose factors wgmma
 cannot read as they lie.
 """
 
 from cuprnn.backends.affine import alignment_of
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.plan import FLOAT32_DEPTH, FLOAT32_TILE, GemmProblem, ceil_div, tile_rows
+from cuprnn.backends.fused.plan import FLOAT32_DEPTH, FLOAT32_TILE, GemmProblem, Limits, ceil_div, tile_rows
 from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.runtime.gpu import Gpu
 from cuprnn.backends.fused.runtime.launches import (
@@ -39,8 +39,8 @@ def kernel_for(form: GemmForm, gpu: Gpu) -> Kernel | None:
     return Kernel(Source.of(file, settings), "multiply", threads, shared_bytes)
 
 
-def instead_of(gemm: GemmLaunch, gpu: Gpu) -> list[Launch]:
-    """None for what is small, thin or not aligned."""
+def instead_of(gemm: GemmLaunch, gpu: Gpu, limits: Limits) -> list[Launch]:
+    """None for what is small, thin or not aligned. `limits` are what it may take of the GPU."""
     form, count = gemm.form, gemm.matrices
     (m, n, k), (rows, columns, depth) = gemm.shape, gemm.bucket
     widths = m if form.a_transposed else k, k if form.b_transposed else n, n
@@ -48,14 +48,14 @@ def instead_of(gemm: GemmLaunch, gpu: Gpu) -> list[Launch]:
     if not kernel or min(gemm.alignment, alignment_of([each * 4 for each in widths])) < 16:
         return []
     problem = GemmProblem(rows, columns, depth, count)
-    if not (parts := planning.best_split(problem, form.precision, gpu.limits, gemm.workspace_bytes)):
+    if not (parts := planning.best_split(problem, form.precision, limits, gemm.workspace_bytes)):
         return []
     fields: dict[str, object] = {"m": m, "n": n, "k": k, "count": count, "parts": parts}
     fields |= {"scale": SCALE_64 if gemm.is_scaled else 1.0, "accumulate": gemm.accumulate}
     fields["partials"] = gemm.workspace if parts > 1 else 0
     for name, start, pitch, stride in zip("abc", gemm.starts, form.pitches, gemm.strides, strict=True):
         fields |= {name: start, f"of_{name}": (pitch, stride // 4)}
-    multiply = kernel, min(gpu.limits.sms, parts * planning.float32_tiles(problem, form.precision))
+    multiply = kernel, min(limits.sms, parts * planning.float32_tiles(problem, form.precision))
     add_parts = Kernel(kernel.source, "add_parts", _ADDING_THREADS)
     add = add_parts, ceil_div(count * rows * columns, 4 * _ADDING_THREADS)
     return [

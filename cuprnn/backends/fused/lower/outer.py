@@ -121,7 +121,9 @@ def gemm_launches(
         form, shape, most, count, tuple(starts), tuple(strides), scope.alignment(*starts, *strides),
         is_scaled, adds, scope.room(scope.most_room), scope.most_room,
     )  # fmt: skip
-    if own := float32_gemm.instead_of(launch, scope.planner.gpu):
+    # Where forward runs beside backward's loop, its GEMMs keep to their half of the GPU.
+    limits = scope.limits if scope.signature.backward else scope.planner.loop_limits[False]
+    if own := float32_gemm.instead_of(launch, scope.planner.gpu, limits):
         return own
     tiles = ceil_div(most[0], 128) * ceil_div(most[1], 128)
     is_few = count == 2 or 2 < count <= scope.limits.sms // (4 * tiles)

@@ -16,6 +16,7 @@ from cuprnn.backends.fused.runtime.structs import struct
 from cuprnn.backends.fused.unpadded import Gemm
 
 PREPARE_THREADS, _PREPARE_BLOCKS_PER_SM = 256, 8
+_HEAD_START = 16_000  # cycles. Clusters that come after the other loop's blocks may not all find room
 
 
 def prepare_blocks(nbytes: int, limits: Limits) -> int:
@@ -76,10 +77,8 @@ class PersistentLaunches:
 
     def other_sources(self) -> list[Source]:
         """Those that other batch sizes would take."""
-        tilings = tilings_over_batches(
-            self._workload, self._chains, self._scope.planner.loop_limits[self._workload.backward]
-        )
-        return list(map(self.source_for, tilings))
+        limits = self._scope.planner.loop_limits[self._workload.backward]
+        return list(map(self.source_for, tilings_over_batches(self._workload, self._chains, limits)))
 
     def launches(self, sites: Sequence[Site], is_first: bool) -> list[Launch]:
         plan, tiling, fields = self.plan, self.plan.tiling, self._fields(sites)
@@ -136,6 +135,7 @@ class PersistentLaunches:
             "groups": self.plan.groups,
             "wave": WAVE if self._is_wavefront else 0,
             "chunk_steps": scope.shape.chunk,
+            "pause": _HEAD_START * (scope.planner.backward_leads and not backward),
             "weights_stride": scope.planner.weights_bytes,
             **{f"{name}_stride": first[name].member for name in ("derived", "y", "x")},
             "products": first["products"].address if "product" in first.roles else 0,

@@ -18,6 +18,7 @@ from cuprnn.backends.affine import Number, alignment_of, variable
 from cuprnn.backends.fused.layer import Layer
 from cuprnn.backends.fused.loops.interface import Array
 from cuprnn.backends.fused.noise import NOISE
+from cuprnn.backends.fused.plan import FLOAT32_TILE
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime.launches import Launch
 from cuprnn.backends.fused.schedule import Schedule
@@ -162,7 +163,9 @@ class Scope:
         taped = (array for array in planner.layers[0].arrays.by_name.values() if array.life == "tape")
         row_bytes = self.task.spec.directions * sum(array.row_bytes for array in taped)
         wanted = row_bytes * (most_rows if backward else chunk * size or most_rows)
-        wanted //= 1 if backward and planner.precision == "float32" else 8
+        # Our GEMMs in true float32 are slow unless each SM has a tile.
+        for_all_sms = self.limits.sms * 4 * FLOAT32_TILE**2 * (backward and planner.precision == "float32")
+        wanted = max(wanted // 8, min(wanted, for_all_sms))
         if self.schedule.is_unpadded and backward:  # our own GEMMs keep each part's whole result
             wanted = max(wanted, min(_MOST_ROOM[False], planner.weights_bytes * most_rows // 64))
         if chunk and not backward:  # it stays beside the loop's own scratch, and a chunk's GEMM is not deep

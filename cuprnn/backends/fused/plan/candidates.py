@@ -222,16 +222,14 @@ def _overlapping(
         unsplit = [group for group in groups if group[2] == 1]
         tiles = [(size, 1, warps) for size in (16, 24, 32) for warps in (4, 8)]
         kinds = [(False, unsplit, layouts, [(8, 2, 4), (8, 2, 8), (8, 3, 8), (16, 2, 8)])]
-        kinds += [(True, groups if backward else unsplit, _WGMMA_WARPS, tiles)]
+        if workload.precision != "float32":
+            kinds.append((True, groups if backward else unsplit, _WGMMA_WARPS, tiles))
     else:
         groups = [group for group in groups if group[2] <= _MOST_TEAM_SPLIT]
         kinds = [(False, groups, [(4, 1), (8, 1)], [(8, 2, 8), (8, 3, 8), (16, 2, 8)])]
-        kinds += [(True, groups, _WGMMA_WARPS[:2], [(16, 2, 8), (24, 2, 8)])] * (
-            not backward and workload.itemsize == 2
-        )
-    for wgmma, own_groups, warps, cells in kinds:
-        if not own_groups or (wgmma and workload.precision == "float32"):
-            continue
+        if workload.itemsize == 2 and not backward:
+            kinds.append((True, groups, _WGMMA_WARPS[:2], [(16, 2, 8), (24, 2, 8)]))
+    for wgmma, own_groups, warps, cells in (kind for kind in kinds if kind[1]):
         columns = _product(own_groups, warps, cells)
         blocks, units, split_k, warps_m, warps_k, sequences, teams, cell_warps = columns
         table = Tiling(workload, route, blocks, units, split_k, sequences, warps_m, warps_k, 0, stages=2)
@@ -247,13 +245,9 @@ def _overlapping(
 def _resident(table: Tiling, limits: Limits) -> Tiling:
     """Those that hold the whole matrix. What shared memory is left goes to wgmma's operand from L2."""
     table = replace(table, window=_window(table, 8), operand_stages=int(not table.courier_threads))
-    held = minimum(table.chunks, room := _register_room(table, table.window, limits))
-    table = replace(
-        table,
-        register_chunks=held,
-        shared_chunks=table.chunks - held,
-        split_chunks=_split_chunks(table, room),
-    )
+    room = _register_room(table, table.window, limits)
+    held, split = minimum(table.chunks, room), _split_chunks(table, room)
+    table = replace(table, register_chunks=held, shared_chunks=table.chunks - held, split_chunks=split)
     free = limits.shared_bytes - table.shared_bytes
     fits = (held >= 0) & (free >= 0) & (table.cell_demand <= minimum(THREAD_REGISTERS, table.cell_registers))
     if table.workload.precision == "float32":  # teams that split the matrix as they go are slow

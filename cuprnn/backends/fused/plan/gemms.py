@@ -72,9 +72,8 @@ def grouped_time(
     narrow = {16: 0, 8: rates.GROUPED_NARROW_COPY, 4: rates.GROUPED_NARROW_COPY, 2: rates.GROUPED_ODD_COPY}
     for problem, count in zip(problems, parts, strict=True):
         slowdown = 1 + sum(narrow[alignment] for alignment in problem.alignments)
-        stages = ceil_div(problem.stages(itemsize), count) * (
-            rates.GROUPED_PLAIN_SLOWDOWN if precision == "float32" else slowdown
-        )
+        slowdown += rates.GROUPED_CORRECTION * (precision == "float32")
+        stages = ceil_div(problem.stages(itemsize), count) * slowdown
         work += count * problem.tiles * (stages * rates.GROUPED_STAGE + rates.GROUPED_TILE)
         latency = max(latency, stages * rates.GROUPED_STAGE_LATENCY + rates.GROUPED_TILE)
         moved += problem.moved_bytes(itemsize)

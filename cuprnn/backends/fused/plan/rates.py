@@ -132,7 +132,7 @@ WGMMA_FLOAT32_STAGE = 0.95
 WGMMA_TF32_STAGE = 0.93
 FLOAT32_CUBLAS_START = 1.38
 FLOAT32_CUBLAS_STAGE = 2.76  # a tile of 128 by 128 on cuBLAS, at the sizes where the two compete
-TF32_CUBLAS_STAGE = 0.55  # where it sums rows
+TF32_CUBLAS_STAGE = 0.62  # where it sums rows; it takes 0.52 to 0.81
 FLOAT32_SUM_LAUNCH = 4.14
 
 # A scan, in cycles.
@@ -166,6 +166,6 @@ EXPOSED_EPILOGUE = 0.578  # the share that the other team's GEMM does not hide
 EXPOSED_INPUT_GEMM = 0.482  # the share that the wait for h does not hide
 MATRIX_REREADS = 0.845  # from DRAM, where several clusters take the same columns
 TILED_NORM = 3.51  # the higher, the better the tiled loop's three bounds overlap
-GROUPED_PLAIN_SLOWDOWN = 3.5  # in float32
+GROUPED_CORRECTION = 0.8  # what true float32 adds to a stage
 GROUPED_NARROW_COPY = 0.08  # what a factor adds to a stage if it is aligned to only 4 or 8 bytes
 GROUPED_ODD_COPY = 0.5  # and to only 2

@@ -126,10 +126,10 @@ class Limits(NamedTuple):
             return self.sms
         return cluster * self.clusters[cluster - 2] if cluster - 2 < len(self.clusters) else 0
 
-    def half(self, starts_first: bool) -> "Limits":
-        """For one of two kernels that run side by side. The first finds room for clusters anywhere."""
+    def half(self, leads: bool) -> "Limits":
+        """For one of two kernels that run side by side. One that `leads` finds room for clusters anywhere."""
         sms, counts = self.sms // 2, enumerate(self.clusters, 2)
-        clusters = (min(count, sms // size) if starts_first else count // 2 for size, count in counts)
+        clusters = (min(count, sms // size) if leads else count // 2 for size, count in counts)
         return self._replace(sms=sms, clusters=tuple(clusters))
 
 

@@ -48,6 +48,7 @@ struct Arguments {
   Index layer;                // of the first chain
   Index groups, first_chain;  // groups per chain, and this launch's first chain
   Index wave, chunk_steps;    // in a WAVEFRONT: the launch's number, and the steps that a chain takes in one
+  Index pause;                // cycles by which `prepare` holds up the loop
   Index weights_stride, derived_stride, y_stride, x_stride;  // bytes from member to member
   const char* weights;                                       // the flat vector
   const Word* flags;                                         // (E, D, N) of `Flag`

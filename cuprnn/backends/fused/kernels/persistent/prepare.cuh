@@ -100,4 +100,5 @@ KERNEL(prepare, PREPARE_THREADS, Arguments) {
   if constexpr (ROUTE == Route::l2 && REDUCTIONS > 0)
     for (Index i = start; i < args.chains * args.groups * RING_SLOTS * TOTALS_SLOT_WORDS; i += stride)
       args.total_rings[i] = ring::EMPTY;
+  if (args.pause && !start) pause_for(args.pause);
 }
