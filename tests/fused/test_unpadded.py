@@ -138,6 +138,14 @@ def test_a_layer_does_not_write_over_the_x_that_it_reads(target, choose):
     assert loops and all(loop.inputs for loop in loops)
 
 
+def test_infinite_and_huge_inputs_saturate_in_a_float32_gemm(target, choose):
+    _, jobs = choose(True, False)
+    case = random_case("lstm", precision="float32", input_size=37, hidden_size=12)
+    case.x[3, 1, 2], case.x[1, 0, 35] = -np.inf, 1e36
+    assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+    assert jobs
+
+
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 def test_an_infinite_input_saturates_inside_the_loop(target, choose, cell):
     loops, _ = choose(True, True)

@@ -1,5 +1,6 @@
 // Several GEMMs in one launch, on matrices of any alignment, so that none needs a padded copy. It also adds
 // up partial products: its own from split-K, and those of the persistent loop.
+#include "float32.cuh"
 #include "fragments.cuh"
 
 constexpr int TILE = 64, THREADS = 128, STAGES = 4, MOST_JOBS = SET_MOST_JOBS;
@@ -187,23 +188,40 @@ struct Sums {
   INLINE int column(int n, int i) const { return first_column + 8 * n + lane % 4 * 2 + i % 2; }
 
   template <bool A_ALONG, bool B_ALONG> INLINE void add(const char* a, const char* b) {
-    if constexpr (PRECISION == Precision::float32) {
-#pragma unroll 4
-      for (int k = 0; k < DEPTH; k++)
-        EACH(m, M_TILES)
-          EACH(n, 4)
-            EACH(i, 4)
-              sums[m][n][i] +=
-                  load<float>(at<A_ALONG>(a, row(m, i), k)) * load<float>(at<B_ALONG>(b, column(n, i), k));
-    } else {
-#pragma unroll(HALF ? 4 : 2)  // more would spill
-      for (int step = 0; step < DEPTH / MMA_DEPTH; step++) {
-        Words<4> right[2];
-        EACH(n, 2) right[n] = fragment<B_ALONG>(b, first_column + 16 * n, step * MMA_DEPTH);
-        EACH(m, M_TILES) {
-          const Words<4> left = fragment<A_ALONG>(a, first_row + 16 * m, step * MMA_DEPTH);
-          EACH(n, 2) mma_pair(sums[m][2 * n], sums[m][2 * n + 1], left, right[n]);
-        }
+    if constexpr (PRECISION != Precision::float32) return multiply<A_ALONG, B_ALONG>(sums, a, b);
+    // Tensor cores round their sums towards zero. So each stage starts afresh, and is added up out here.
+    float fresh[M_TILES][4][4] = {}, total = 0;
+    multiply<A_ALONG, B_ALONG>(fresh, a, b);
+    for_sums([&](int m, int n, int i) { total += fresh[m][n][i]; });
+    if (total == total) return for_sums([&](int m, int n, int i) { sums[m][n][i] += fresh[m][n][i]; });
+    // The split makes NaN of an infinite or huge factor.
+#pragma unroll 1
+    for (int k = 0; k < DEPTH; k++)
+      for_sums([&](int m, int n, int i) {
+        sums[m][n][i] +=
+            load<float>(at<A_ALONG>(a, row(m, i), k)) * load<float>(at<B_ALONG>(b, column(n, i), k));
+      });
+  }
+
+  template <class Use> static INLINE void for_sums(Use use) {
+    EACH(m, M_TILES)
+      EACH(n, 4)
+        EACH(i, 4) use(m, n, i);
+  }
+
+  template <bool A_ALONG, bool B_ALONG>
+  INLINE void multiply(float (&into)[M_TILES][4][4], const char* a, const char* b) const {
+#pragma unroll(HALF ? 4 : PRECISION == Precision::tf32 ? 2 : 1)  // more would spill
+    for (int step = 0; step < DEPTH / MMA_DEPTH; step++) {
+      Words<4> right[2];
+      EACH(n, 2) right[n] = fragment<B_ALONG>(b, first_column + 16 * n, step * MMA_DEPTH);
+      EACH(m, M_TILES) {
+        const Words<4> left = fragment<A_ALONG>(a, first_row + 16 * m, step * MMA_DEPTH);
+        if constexpr (PRECISION == Precision::float32)
+          mma_float32<PlainSplit>(into[m], into[m], split<PlainSplit, true>(left),
+                                  [&](int n, int i) { return right[n / 2][n % 2 + 2 * i]; });
+        else
+          EACH(n, 2) mma_pair(into[m][2 * n], into[m][2 * n + 1], left, right[n]);
       }
     }
   }
@@ -253,9 +271,8 @@ INLINE void multiply(const Job& job, double scale, Word block, Shared& shared) {
 
   // By way of shared memory, so that neighbouring threads write neighbours.
   sync_block();
-  EACH(m, M_TILES)
-    EACH(n, 4)
-      EACH(i, 4) shared.sums[sums.row(m, i)][sums.column(n, i)] = sums.sums[m][n][i];
+  Sums::for_sums(
+      [&](int m, int n, int i) { shared.sums[sums.row(m, i)][sums.column(n, i)] = sums.sums[m][n][i]; });
   sync_block();
   const Target target(job, scale, start_of(job, job.c, first_term) + part * job.part_bytes);
   const int written = job.c.is_padded ? ceil_div(columns, 8) * 8 : columns;
