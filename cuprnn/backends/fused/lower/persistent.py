@@ -16,7 +16,7 @@ from cuprnn.backends.fused.runtime.structs import struct
 from cuprnn.backends.fused.unpadded import Gemm
 
 PREPARE_THREADS, _PREPARE_BLOCKS_PER_SM = 256, 8
-_HEAD_START = 16_000  # cycles. Clusters that come after the other loop's blocks may not all find room
+_HEAD_START = 9_000  # cycles. Clusters that come after the other loop's blocks may not all find room
 
 
 def prepare_blocks(nbytes: int, limits: Limits) -> int:
