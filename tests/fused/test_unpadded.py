@@ -11,7 +11,17 @@ from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.runtime import gpu as gpus
 from tests.fused.families import FAMILIES
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
-from tests.support import CPU, assert_results_close, check, infer, named, random_case, run, widened
+from tests.support import (
+    CPU,
+    assert_results_close,
+    assert_same_bits,
+    check,
+    infer,
+    named,
+    random_case,
+    run,
+    widened,
+)
 
 
 @pytest.fixture
@@ -143,6 +153,15 @@ def test_infinite_and_huge_inputs_saturate_in_a_float32_gemm(target, choose):
     case = random_case("lstm", precision="float32", input_size=37, hidden_size=12)
     case.x[3, 1, 2], case.x[1, 0, 35] = -np.inf, 1e36
     assert_results_close(named(*infer(case.to(target))), named(*infer(widened(case).to(CPU))), case)
+    assert jobs
+
+
+def test_a_nan_leaves_the_other_rows_of_a_float32_gemm_as_they_are(target, choose):
+    _, jobs = choose(True, False)
+    case = random_case("lstm", precision="float32", input_size=37, hidden_size=12)
+    clean = run(case, target)["y"]
+    case.x[1, 0] = np.nan
+    assert_same_bits(run(case, target)["y"][:, 1:], clean[:, 1:])
     assert jobs
 
 
