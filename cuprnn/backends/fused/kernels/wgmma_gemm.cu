@@ -139,6 +139,7 @@ class Multiplier {
     end_mmas();
     signal(shared.turns[!team]);
     wait_for_mmas<0>();
+    sync_warp();  // lane 0 speaks for the reads of all
     signal(shared.empty[done++ % STAGES]);
     EACH(m, STACK)
       EACH(n, COLUMNS / 8)
