@@ -323,8 +323,8 @@ def _trace(record: Record) -> tuple[Rows, Parts, Trace]:
 
 def _explain_part(record: Record) -> tuple[Rows, None, Explanation]:
     """With a stand-in for y that takes no memory."""
-    call, xp = record.call, record.call.memory.xp
-    return call.to_caller(xp.broadcast_to(xp.zeros((), call.dtype), call.y_shape)), None, explained(record)
+    xp, (shape, dtype, _) = record.call.memory.xp, record.with_own_rows(record.call.shown_results)[0]
+    return record.to_caller(xp.broadcast_to(xp.zeros((), dtype), shape)), None, explained(record)
 
 
 def _check_into(into: Any, w: Weights | Stack, need: Collection[str]) -> None:

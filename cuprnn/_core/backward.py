@@ -1,5 +1,6 @@
 """`Backward`: what `Call` is to forward, and the guard that finds one."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._core import caches
-from cuprnn._core.call import SEQUENCES, Call, as_passed, keys_of, slot_for
+from cuprnn._core.call import Call
 from cuprnn._core.given import summed
+from cuprnn._core.guard import SEQUENCES, as_passed, keys_beside, keys_of, slot_for
 from cuprnn._core.record import Record
 from cuprnn._core.state import checked_state, summed_to
 from cuprnn.backends import merging, seal
@@ -75,7 +77,11 @@ class Backward:
         call, memory, prepared = record.call, record.call.memory, self.prepared
         if not self._is_ready:
             passed = self._made_ready(record, passed)
-        found = memory.reserve(self._results)
+        forms = self._results
+        if call.is_packed and self._needs_x:
+            forms, of_dx = forms.copy(), slice(self._makes_dw, self._makes_dw + 1)
+            forms[of_dx] = record.with_own_rows(forms[of_dx])
+        found = memory.reserve(forms)
         buffers = [*record.buffers, *passed, *exact, *(() if dw is None else (dw._flat,)), *found]
         backend = prepared.backward(memory, record.batch, buffers, scalars, record.saved)
         stream = memory.stream()
@@ -89,7 +95,7 @@ class Backward:
 
         found = memory.arrays(found)
         dw = record.w._like(found.pop(0)) if self._makes_dw else dw
-        dx = call.to_caller(found.pop(0)) if self._needs_x else None
+        dx = record.to_caller(found.pop(0)) if self._needs_x else None
         if self._needs_state and not call.others_are_ready:
             found[: len(call.passed_shapes)] = map(summed_to, found, call.passed_shapes)
         if not call.given_shapes:
@@ -119,7 +125,8 @@ def backward_for(
 
     `flags` are the last arguments of `Backward`.
     """
-    call = record.call
+    call, x = record.call, record.packed
+    keys_for = keys_of if x is None else functools.partial(keys_beside, x, int(call.spec.ensemble > 0))
     passed: list[Array] = []
     exact = call.exact_part(dstate) if call.is_exact else ()
     key = call, len(record.exact), len(exact), need, dstate is None, flags
@@ -131,17 +138,18 @@ def backward_for(
             arrays = *dy, *parts
         else:
             arrays = (*[None] * len(call.output), *parts) if dy is None else ()
-        slot = [] if call.packed else slot_for(*key, *keys_of(arrays, call.device, passed))
-    except AttributeError:  # something is no array
+        slot = slot_for(*key, *keys_for(arrays, call.device, passed))
+    except (AttributeError, IndexError):  # something is no array
         slot = []
     if slot:
         return slot[0], passed, exact
-    dy = call.checked_dy(record.w, dy)
+    dy = call.checked_dy(record.w, dy, x)
     dfinal, passed = checked_state(dstate, "dstate", record.w, call.size, broadcast=False), []
-    keys = keys_of((*dy, *as_passed(dstate, dfinal)), call.device, passed)
+    is_packed = x is not None and call.output != "last"
+    shown = [record.to_caller(each) if is_packed and each is not None else each for each in dy]
+    keys = keys_for((*shown, *as_passed(dstate, dfinal)), call.device, passed)
     backward = Backward(record, dy, dfinal, bool(exact), need, *flags)
-    if not call.packed:
-        slot_for(*key, *keys)[:] = [backward]
+    slot_for(*key, *keys)[:] = [backward]
     return backward, passed, exact
 
 

@@ -1,8 +1,4 @@
-"""`Call`: a call on NumPy or CuPy arrays, checked and prepared once for the forms of its arguments.
-
-A form is an array's class, type, shape, strides and device. The checks depend on nothing else, so a later
-call with the same forms and options passes one guard, `slot_for`, and finds the same `Call`.
-"""
+"""`Call`: a call on NumPy or CuPy arrays, checked and prepared once for all that pass the same guard."""
 
 import operator
 import warnings
@@ -16,6 +12,7 @@ from cuprnn._arguments import check_flag, check_integer
 from cuprnn._arrays import FLOAT32, Array
 from cuprnn._cache import cached
 from cuprnn._core.given import Values, as_buffer, checked_given, checked_values, is_number, shapes_of
+from cuprnn._core.guard import SEQUENCES
 from cuprnn._core.operator import Operator, operator_for
 from cuprnn._core.outputs import Choice, checked_output
 from cuprnn._core.prepared import PreparedCall
@@ -31,7 +28,6 @@ from cuprnn._core.state import (
 )
 from cuprnn._steps import state_names
 from cuprnn.backends import seal
-from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Given, Mode, Signature, given_buffer, output_buffers, state_buffers
 from cuprnn.backends.memory import form_of, memory_on
 from cuprnn.packing._packed import PackedSequence, batch_of_packed
@@ -41,10 +37,7 @@ from cuprnn.weights import Weights
 Rows: TypeAlias = Array | PackedSequence
 """x, y or a gradient of one, in the caller's form."""
 
-SEQUENCES, _BOOL, _new_tuple = (tuple, list), np.dtype(bool), tuple.__new__
-_SCALARS = float, int, np.generic
-_HOST_KEY = operator.attrgetter("__class__", "dtype", "shape", "strides")
-_GPU_KEY = operator.attrgetter("__class__", "dtype", "shape", "strides", "data.device_id")
+_BOOL, _new_tuple = np.dtype(bool), tuple.__new__
 
 
 class Options(NamedTuple):
@@ -66,48 +59,15 @@ class Options(NamedTuple):
     checkpoint: int | bool | None = None
 
 
-@cached(4096, typed=True)
-def slot_for(*key: object) -> list[Any]:
-    """Empty until a call with that key has passed its checks."""
-    return []
-
-
-def keys_of(arrays: Sequence[Array | None], device: str, found: list[Array]) -> list[object]:
-    """What the guard compares of each. Those that are not `None` are added to `found`."""
-    key_of = _HOST_KEY if device == "cpu" else _GPU_KEY
-    keys: list[object] = []
-    for array in arrays:
-        if array is not None:
-            found.append(array)
-            array = key_of(array)
-        keys.append(array)
-    return keys
-
-
-def keys_of_given(given: Values, device: str, found: list[Array]) -> list[object]:
-    """As `keys_of`, with their names. Of a number only the class counts."""
-    key_of = _HOST_KEY if device == "cpu" else _GPU_KEY
-    keys: list[object] = []
-    for name, value in given.items():
-        found.append(value)
-        keys += name, type(value) if isinstance(value, _SCALARS) else key_of(value)
-    return keys
-
-
-def as_passed(state: object, parts: Sequence[Array | None]) -> Sequence[Array | None]:
-    """As many of its checked parts as the caller wrote, so that the guard meets the same key again."""
-    return () if state is None else [*parts, None][: len(state) if isinstance(state, SEQUENCES) else 1]
-
-
 class Call:
-    """Making one does no GPU work. It keeps no array, unless x is packed.
+    """Making one does no GPU work. It keeps no array.
 
     Args:
         x, parts, options: As `as_arrays` gives them.
         is_step: x, mask, reset and y have no axis T.
 
     Attributes:
-        shown_results: The forms of y and the further outputs.
+        shown_results: The forms of y and the further outputs. If x `is_packed`, they are for its first N.
         state_results: Those of the final states and, if that is needed, the exact h.
         results: Those that forward allocates.
         given_shapes, passed_shapes: Of the given values and of the state's parts, as they were passed.
@@ -131,8 +91,7 @@ class Call:
         self.batch_first = check_flag("batch_first", options.batch_first)
         self.output = checked_output(w.spec, options.output)
         self.memory = memory_on(w.device)
-        self.packed = x if isinstance(x, PackedSequence) else None
-        self.packed_batch: Batch | None = None
+        self.is_packed = isinstance(x, PackedSequence)
         x = self._checked_x(w, x)
         states = checked_state(parts, "state", w, self.size)
         both = {"mask": options.mask, "reset": options.reset}
@@ -145,7 +104,7 @@ class Call:
         self._find_results(x)
         self._prepare({"x": x, **flags}, states)
 
-        self.swaps = self.batch_first and not self.packed
+        self.swaps = self.batch_first and not self.is_packed
         lie_in_order = all(each.flags.c_contiguous for each in (x, *flags.values()))
         is_time_first = not (self.swaps or (self.batch_first and flags))
         self.others_are_ready = lie_in_order and is_time_first and self.are_ready(states)
@@ -154,10 +113,10 @@ class Call:
         is_plain = type(w) is Weights and is_built_in(w.spec)
         self.needs_more_checks = not is_plain or bool(options.dropout and w.spec.num_layers == 1)
 
-    def check_again(self, w: Weights, options: Options) -> None:
+    def check_again(self, w: Weights, options: Options, steps: int) -> None:
         check_zoneout_is_given(w, options.zoneout)
         check_unchanged(w.spec)
-        if self.device == "cpu" and self.steps > 1:  # it takes longer than a pass over a mask anyway
+        if self.device == "cpu" and steps > 1:  # it takes longer than a pass over a mask anyway
             check_unchanged(w.spec, whole=True)
         if options.dropout and w.spec.num_layers == 1:
             warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=4)
@@ -190,17 +149,6 @@ class Call:
     def flags_time_first(self, flags: Array) -> Array:
         return flags.swapaxes(-2, -1) if self.batch_first else flags
 
-    def to_caller(self, array: Array) -> Rows:
-        """y or dx in the form that x came in."""
-        return self.time_first(array) if self.packed is None else self.packed._replace(data=array)
-
-    def to_outputs(self, buffers: Sequence[Array]) -> tuple[Rows, ...]:
-        """Those that were asked for by name, from y and the further outputs."""
-        found = tuple(
-            [each.from_buffer(self.time_first(buffers[each.index])) for each in self.operator.outputs]
-        )
-        return found if self.packed is None else tuple(self.packed._replace(data=each) for each in found)
-
     def exact_part(self, state: object) -> tuple[Array, ...]:
         """What a state, or its gradient, remembers of h. One that the batch shares goes without."""
         found = exact_h_of(state)
@@ -213,13 +161,13 @@ class Call:
         kind = self.state_type
         return _new_tuple(kind, parts if len(parts) == len(kind._fields) else (*parts, None))
 
-    def checked_dy(self, w: Weights, dy: Any) -> list[Array | None]:
+    def checked_dy(self, w: Weights, dy: Any, x: PackedSequence | None) -> list[Array | None]:
         """The array in `dy`, which must have the form of y; or one for each output that has a name."""
         outputs = self.operator.outputs
         if dy is None:
             return [None] * max(len(outputs), 1)
         if not outputs:
-            return [self._checked_gradient(w, dy, "", self.y_shape[-1:])]
+            return [self._checked_gradient(w, dy, x, "", self.y_shape[-1:])]
         is_sequence = isinstance(dy, SEQUENCES) and not isinstance(dy, PackedSequence)
         if not is_sequence or len(dy) != len(outputs):
             raise (ValueError if is_sequence else TypeError)(
@@ -227,18 +175,20 @@ class Call:
                 f"got {f'{len(dy)} items' if is_sequence else type(dy).__name__}"
             )
         return [
-            None if each is None else self._checked_gradient(w, each, f"[{index}]", output.shape)
+            None if each is None else self._checked_gradient(w, each, x, f"[{index}]", output.shape)
             for index, (each, output) in enumerate(zip(dy, outputs, strict=True))
         ]
 
-    def _checked_gradient(self, w: Weights, dy: Any, which: str, own: tuple[int, ...]) -> Array:
+    def _checked_gradient(
+        self, w: Weights, dy: Any, x: PackedSequence | None, which: str, own: tuple[int, ...]
+    ) -> Array:
         """`own` is its shape in one row."""
         rows = self.y_shape[:-1]
         if self.output == "last":
             rows = *self.state_shapes[0][:-3], self.size
-        elif self.packed is not None:
-            self._check_packed_alike(dy, self.packed, which)
-            dy = dy.data
+        elif x is not None:
+            _check_packed_alike(dy, x, which)
+            dy, rows = dy.data, (*rows[:-1], x.data.shape[-2])
         elif self.swaps:
             rows = *rows[:-2], rows[-1], rows[-2]
         if _arrays.has_masked_entries(dy):  # a loss leaves those out
@@ -250,7 +200,7 @@ class Call:
 
     def _find_results(self, x: Array) -> None:
         spec, operator = self.spec, self.operator
-        shapes = operator.shapes(self.steps, self.size, x.shape[-2] if self.packed else None)
+        shapes = operator.shapes(self.steps, self.size, x.shape[-2] if self.is_packed else None)
         shown = [each[:-3] + each[-2:] if self.is_step else each for each in (shapes.y, *shapes.outputs)]
         self.y_shape, self.state_shapes, self.is_exact = shown[0], shapes.states, operator.needs_exact_h
         self.dgiven_shapes = dict(zip((each.name for each in operator.given), shapes.dgiven, strict=True))
@@ -264,33 +214,19 @@ class Call:
 
     def _prepare(self, arrays: dict[str, Array], states: Sequence[Array | None]) -> None:
         """`arrays` are x, and the mask and the resets if there are any."""
-        is_packed = self.packed is not None
-        ranks = {"x": 2 if is_packed else 3, "mask": 2, "reset": 2}
+        ranks = {"x": 2 if self.is_packed else 3, "mask": 2, "reset": 2}
         own = tuple(name for name, each in arrays.items() if each.ndim + self.is_step > ranks[name])
         x, *flags = arrays
         names = "w", x, *map(given_buffer, self.given_shapes), *state_buffers("initial", states), *flags
-        found = _prepared(self.operator, Signature(names, is_packed, own), self.has_y)
+        found = _prepared(self.operator, Signature(names, self.is_packed, own), self.has_y)
         self.signatures, self.forward, self.seal_bytes, self.always_read = found
 
-    def _check_packed_alike(self, dy: Rows, x: PackedSequence, which: str) -> None:
-        if not isinstance(dy, PackedSequence):
-            raise TypeError(
-                f"dy{which} must be a PackedSequence, as y{which} is. Use y{which}._replace(data=gradient)"
-            )
-        if all(map(operator.is_, dy[1:], x[1:])):
-            return
-        theirs, ours = self._batch_of(dy, _arrays.as_array(dy.data, "dy")), self.packed_batch
-        assert ours is not None
-        if np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers):
-            return
-        raise ValueError("dy is packed with other lengths or another order than y. Use y._replace(data=...)")
-
-    def _checked_x(self, w: Weights, x: Array) -> Array:
+    def _checked_x(self, w: Weights, x: Rows) -> Array:
         """It settles T and B."""
-        if self.packed is not None:
-            x = checked_array(x.data, "x.data", w, w.dtype)
+        if isinstance(x, PackedSequence):
+            packed, x = x, checked_array(x.data, "x.data", w, w.dtype)
             self._check_x_shape(x, "x.data", "N")
-            batch = self.packed_batch = self._batch_of(self.packed, x)
+            batch = batch_of_packed(packed, x.shape[-2])
             self.steps, self.size = batch.padded_steps, batch.size
         elif self.is_step:
             if w.spec.bidirectional or w.spec.reverse:
@@ -310,9 +246,6 @@ class Call:
         if not self._has_axes(x, axes.count(",") + 2) or x.shape[-1] != width:
             wanted = f"({axes}, input_size = {width}){self._or_each()}"
             raise ValueError(f"{name} must be {wanted}; got {x.shape}{hint}")
-
-    def _batch_of(self, packed: PackedSequence, data: Array) -> Batch:
-        return batch_of_packed(packed, data[0] if self.spec.ensemble and data.ndim > 2 else data)
 
     def _checked_flags(self, w: Weights, flags: Array, name: str) -> Array:
         flags = checked_array(flags, name, w, _BOOL)
@@ -363,11 +296,25 @@ def as_arrays(
         x = _arrays.as_array(x, name)
     elif options.lengths is not None:
         raise ValueError("lengths was given, but a PackedSequence carries its own; leave it out")
+    else:
+        x = x._replace(data=_arrays.as_array(x.data, "x.data"))
     labels = (f"state.{each}" for each in state_names(w.spec))
     parts = list(map(_as_array, parts_of(state, "state", w.spec), labels))
     mask, reset = _as_array(mask, "mask"), _as_array(options.reset, "reset")
     given, output = checked_values(options.given, w) or None, checked_output(w.spec, options.output)
     return x, parts, options._replace(mask=mask, reset=reset, given=given, output=output)
+
+
+def _check_packed_alike(dy: Rows, x: PackedSequence, which: str) -> None:
+    if not isinstance(dy, PackedSequence):
+        raise TypeError(
+            f"dy{which} must be a PackedSequence, as y{which} is. Use y{which}._replace(data=gradient)"
+        )
+    if all(map(operator.is_, dy[1:], x[1:])):
+        return
+    theirs, ours = batch_of_packed(dy), batch_of_packed(x)
+    if not (np.array_equal(theirs.lengths, ours.lengths) and np.array_equal(theirs.callers, ours.callers)):
+        raise ValueError("dy is packed with other lengths or another order than y. Use y._replace(data=...)")
 
 
 def _as_array(value: object, name: str) -> Array | None:

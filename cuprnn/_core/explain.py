@@ -60,7 +60,7 @@ def explained(record: Record) -> Explanation:
     *working, inferring = [
         each.workspace_bytes(batch) + each.other_bytes(batch) for each in (forward, backward, infer)
     ]
-    y_bytes = sum(nbytes for *_, nbytes in call.shown_results)
+    y_bytes = sum(nbytes for *_, nbytes in record.with_own_rows(call.shown_results))
     gradient_bytes = sum(each.nbytes for each in record.inputs[:2])  # dw and dx
     gradient_bytes += sum(map(math.prod, call.dgiven_shapes.values())) * prepared.task.wide_dtype.itemsize
     training = forward.tape_bytes(batch) + max(working) + y_bytes * call.has_y + gradient_bytes

@@ -192,11 +192,17 @@ def _dropped(record: Record, y: Rows, rate: float) -> Rows:
     call, spec, batch = record.call, record.call.spec, record.batch
     if not batch.rows:
         return y
-    values, (seed, first_step, *_), kept = y.data if call.packed else call.time_first(y), record.drawing(), []
+    values, (seed, first_step, *_), kept = (
+        y.data if call.is_packed else call.time_first(y),
+        record.drawing(),
+        [],
+    )
     for member, own in enumerate(values if spec.ensemble else [values]):
         draws = noise.Noise(
             batch, call.device, noise.member_key(seed, member), first_step, Rates(dropout=rate)
         )
-        rows = draws.dropped(spec.num_layers - 1, _arrays.contiguous(own) if call.packed else batch.pack(own))
-        kept.append(rows if call.packed else batch.pad(rows))
-    return call.to_caller(_arrays.namespace(values).stack(kept) if spec.ensemble else kept[0])
+        rows = draws.dropped(
+            spec.num_layers - 1, _arrays.contiguous(own) if call.is_packed else batch.pack(own)
+        )
+        kept.append(rows if call.is_packed else batch.pad(rows))
+    return record.to_caller(_arrays.namespace(values).stack(kept) if spec.ensemble else kept[0])

@@ -3,27 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cuprnn import _arrays
 from cuprnn._arguments import check_seed
 from cuprnn._arrays import Array
-from cuprnn._core.call import (
-    SEQUENCES,
-    Call,
-    Options,
-    Rows,
-    as_arrays,
-    as_passed,
-    check_first_step,
-    keys_of,
-    keys_of_given,
-    slot_for,
-)
+from cuprnn._core.call import Call, Options, Rows, as_arrays, check_first_step
+from cuprnn._core.guard import SEQUENCES, as_passed, keys_beside, keys_of, keys_of_given, slot_for
 from cuprnn._core.seeds import Drawn, random_seed, replayable
 from cuprnn._core.state import Parts
 from cuprnn.backends import merging, seal
 from cuprnn.backends.batch import full_batch
 from cuprnn.backends.interface import Mode, Scalars
-from cuprnn.packing._packed import PackedSequence, batch_of_lengths
+from cuprnn.backends.memory import Form, form_of
+from cuprnn.packing._packed import PackedSequence, batch_of_lengths, batch_of_packed
 from cuprnn.weights import Weights
 
 
@@ -35,6 +25,7 @@ class Record:
 
     Attributes:
         inputs: w and x; then the given values, the states that were passed, the mask and the resets.
+        packed: x, if it is packed.
         buffers: Those, the exact h and the seal's checksums: what backward takes again.
     """
 
@@ -47,6 +38,7 @@ class Record:
         "host_seal",
         "inputs",
         "last",
+        "packed",
         "saved",
         "scalars",
         "seed",
@@ -54,6 +46,7 @@ class Record:
         "w",
     )
     seed: int | Array
+    packed: PackedSequence | None
 
     def __init__(
         self, mode: Mode, w: Weights, x: Rows, state: object, options: Sequence[Any], is_step: bool = False
@@ -61,16 +54,16 @@ class Record:
         try:
             parts = state if state is None or isinstance(state, SEQUENCES) else (state,)
             slot = self._look_up(mode, w, x, parts, options, is_step)
-        except (AttributeError, TypeError):  # something is no array, or cannot be hashed
+        except (AttributeError, IndexError, TypeError, ValueError):  # the checks will say what is wrong
             slot = []
         call = self.call = slot[0] if slot else self._checked(mode, w, x, state, Options(*options), is_step)
         self.w, lengths, seed, first_step = w, options[0], options[3], options[4]
-        if call.needs_more_checks:
-            call.check_again(w, Options(*options))
-        if lengths is None:
-            self.batch = call.packed_batch or full_batch(call.steps, call.size)
-        else:
+        if lengths is not None:
             self.batch = batch_of_lengths(lengths, call.steps, call.size)
+        elif not call.is_packed:
+            self.batch = full_batch(call.steps, call.size)
+        if call.needs_more_checks:
+            call.check_again(w, Options(*options), self.batch.padded_steps)
         self.exact = call.exact_part(state) if call.is_exact else ()
         self.first_step = 0 if first_step == 0 else check_first_step(first_step)
         if seed is None:
@@ -85,7 +78,10 @@ class Record:
         if not call.is_ready:
             inputs[1:] = call.made_ready(inputs[1], inputs[2:])
         scalars = self.scalars = self.drawing() if operator.draws else operator.scalars
-        results = memory.reserve(call.results)
+        forms = call.results
+        if call.is_packed and call.has_y:
+            forms = self.with_own_rows(call.shown_results) + call.state_results
+        results = memory.reserve(forms)
         prepared, buffers = call.forward[len(self.exact)], [*inputs, *self.exact]
         if call.seal_bytes:
             buffers.append(memory.allocate(call.seal_bytes))
@@ -98,10 +94,10 @@ class Record:
                 seal.launch(prepared.signature, prepared.task, buffers + results, True, self.stream)
         y, *states = memory.arrays(results) if call.has_y else list[Array]((None, *memory.arrays(results)))
         if call.output == "all":
-            return call.to_caller(y) if call.swaps or call.packed else y, call.as_state(states)
+            return self.to_caller(y) if call.swaps or call.is_packed else y, call.as_state(states)
         if operator.outputs:
             count = len(call.shown_results) - 1
-            return call.to_outputs([y, *states[:count]]), call.as_state(states[count:])
+            return self._to_outputs([y, *states[:count]]), call.as_state(states[count:])
         tops = [states[0][..., index, :, :] for index in range(-call.spec.directions, 0)]
         self.last = memory.xp.concatenate(tops, axis=-1)  # (B, D·P) the top layer's final h
         return merging.merge(self.last, call.top_merge), call.as_state(states)
@@ -110,6 +106,22 @@ class Record:
         """Those of a call that draws random numbers. The device must be current."""
         self.seed = replayable(self.seed, self.call.device)
         return Scalars(self.seed, self.first_step, self.call.operator.rates)
+
+    def with_own_rows(self, forms: list[Form]) -> list[Form]:
+        """Those of y, an output or dx, for this batch."""
+        if self.packed is None:
+            return forms
+        return [form_of((*shape[:-2], self.batch.rows, shape[-1]), dtype) for shape, dtype, _ in forms]
+
+    def to_caller(self, array: Array) -> Rows:
+        """y or dx in the form that x came in."""
+        return self.call.time_first(array) if self.packed is None else PackedSequence(array, *self.packed[1:])
+
+    def _to_outputs(self, buffers: Sequence[Array]) -> tuple[Rows, ...]:
+        """Those that were asked for by name, from y and the further outputs."""
+        call = self.call
+        found = [each.from_buffer(call.time_first(buffers[each.index])) for each in call.operator.outputs]
+        return tuple(found if self.packed is None else map(self.to_caller, found))
 
     def _look_up(
         self,
@@ -121,7 +133,18 @@ class Record:
         is_step: bool,
     ) -> list[Call]:
         inputs = self.inputs = [w._flat]
-        keys = keys_of((x, *(parts or ()), options[1], options[2]), w._device, inputs)
+        arrays = x, *(parts or ()), options[1], options[2]
+        if isinstance(x, PackedSequence):
+            self.packed, self.batch = x, batch_of_packed(x, x.data.shape[-2])
+            flags_steps = 0 if options[1] is options[2] is None else self.batch.steps
+            keys = [
+                options[0] is None,
+                self.batch.size,
+                flags_steps,
+                *keys_beside(x, x.data.ndim - 2, arrays, w._device, inputs),
+            ]
+        else:
+            self.packed, keys = None, keys_of(arrays, w._device, inputs)
         if options[5] is not None:
             given: list[Array] = []
             keys += keys_of_given(options[5], w._device, given)
@@ -134,10 +157,6 @@ class Record:
     ) -> Call:
         x, parts, options = as_arrays(w, x, state, options, "x_t" if is_step else "x")
         call = Call(mode, w, x, parts, options, is_step)
-        if isinstance(x, PackedSequence):  # its forms seldom come again
-            others = *(options.given or {}).values(), *parts, options.mask, options.reset
-            self.inputs = [w.flat, _arrays.as_array(x.data, "x.data"), *(a for a in others if a is not None)]
-            return call
         slot = self._look_up(mode, w, x, as_passed(state, parts) or None, options, is_step)
         slot[:] = slot or [call]
         return slot[0]

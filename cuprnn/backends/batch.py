@@ -173,18 +173,20 @@ def full_batch(steps: int, size: int) -> Batch:
     return Batch(np.full(size, steps, np.int64), None, steps)
 
 
-def ragged_batch(lengths: np.ndarray, padded_steps: int, order: np.ndarray | None = None) -> Batch:
-    """Sequences of these lengths, in the caller's order. `order` fixes how ties are sorted."""
-    order_bytes = None if order is None else order.astype(np.int64, copy=False).tobytes()
-    return _ragged_batch(lengths.astype(np.int64, copy=False).tobytes(), padded_steps, order_bytes)
+def ragged_batch(lengths: np.ndarray, padded_steps: int) -> Batch:
+    """Sequences of these lengths, in the caller's order."""
+    return _ragged_batch(lengths.astype(np.int64, copy=False).tobytes(), padded_steps)
 
 
 @cached(4)
-def _ragged_batch(length_bytes: bytes, padded_steps: int, order_bytes: bytes | None) -> Batch:
+def _ragged_batch(length_bytes: bytes, padded_steps: int) -> Batch:
     lengths = np.frombuffer(length_bytes, np.int64)
-    order = (-lengths).argsort(kind="stable") if order_bytes is None else np.frombuffer(order_bytes, np.int64)
-    moved = order.tobytes() != _unmoved(len(order))
-    return Batch(lengths[order], order if moved else None, padded_steps)
+    order = (-lengths).argsort(kind="stable")
+    return Batch(lengths[order], None if is_unmoved(order) else order, padded_steps)
+
+
+def is_unmoved(order: np.ndarray) -> bool:
+    return order.tobytes() == _unmoved(len(order))
 
 
 @cached(4)

@@ -45,7 +45,7 @@ def checked(
     if h is not None and h.dtype == _arrays.accumulator(dtype):  # h may be float32
         parts[0] = _stand_in(Like(h.shape, dtype))
     call = Call("train", w, x_like, parts, options._replace(**others), is_step)
-    call.check_again(w, options)
+    call.check_again(w, options, call.steps)
     if call.is_exact and h is not None and h.dtype == dtype and _is_carried(h):
         raise TypeError(
             f"this loop carries h in {dtype}, which would round it at every call, so a slow unit sticks. "

@@ -6,7 +6,8 @@ import numpy as np
 
 from cuprnn import _arrays
 from cuprnn._arrays import Array
-from cuprnn.backends.batch import Batch, ragged_batch
+from cuprnn._cache import cached
+from cuprnn.backends.batch import Batch, is_unmoved, ragged_batch
 
 
 class PackedSequence(NamedTuple):
@@ -53,29 +54,41 @@ def batch_of_lengths(lengths: Any, steps: int, size: int) -> Batch:
     return batch
 
 
-def batch_of_packed(packed: PackedSequence, data: Array, padded_steps: int | None = None) -> Batch:
-    """The layout of `packed`, whose fields may have been put together by hand."""
-    sizes = host_integers(packed.batch_sizes, "batch_sizes")
-    if (sizes < 1).any() or (np.diff(sizes) > 0).any():
+def batch_of_packed(packed: PackedSequence, rows: int | None = None) -> Batch:
+    """The layout of `packed`, whose fields may have been put together by hand. Its data has `rows`."""
+    _, sizes, order, inverse = packed
+    batch = _packed_batch(
+        host_integers(sizes, "batch_sizes").tobytes(),
+        None if order is None else host_integers(order, "sorted_indices").tobytes(),
+        None if inverse is None else host_integers(inverse, "unsorted_indices").tobytes(),
+    )
+    if rows is not None and rows != batch.rows:
+        raise ValueError(f"batch_sizes add up to {batch.rows} rows, but data has {rows}")
+    return batch
+
+
+@cached(4)
+def _packed_batch(size_bytes: bytes, order_bytes: bytes | None, inverse_bytes: bytes | None) -> Batch:
+    """Comparing bytes is much quicker than comparing small arrays."""
+    sizes = np.frombuffer(size_bytes, np.int64)
+    (rising := sizes.copy()).sort()
+    if rising[::-1].tobytes() != size_bytes or (size_bytes and rising.item(0) < 1):
         raise ValueError(f"batch_sizes must be positive and never rise; got {sizes}. Use pack_sequence")
-    if data.shape[:1] != (sizes.sum(),):
-        raise ValueError(f"batch_sizes add up to {sizes.sum()} rows, but data has shape {data.shape}")
-    widest = int(sizes[0]) if len(sizes) else 0
-    order = _order_of(packed, widest)
-    lengths = np.empty(len(order), np.int64)
-    lengths[order] = np.searchsorted(-sizes, -np.arange(len(order)), side="left")
-    return ragged_batch(lengths, len(sizes) if padded_steps is None else padded_steps, order)
+    size, order = sizes.item(0) if size_bytes else 0, None
+    if order_bytes is not None:
+        order, inverse = _permutation("sorted_indices", order_bytes, size)
+        if inverse_bytes not in (None, inverse.tobytes()):
+            raise ValueError("unsorted_indices must be the inverse of sorted_indices")
+    elif inverse_bytes is not None:
+        order = _permutation("unsorted_indices", inverse_bytes, size)[1]
+    lengths = len(sizes) - rising.searchsorted(np.arange(size if order is None else len(order)), "right")
+    return Batch(lengths, None if order is None or is_unmoved(order) else order, len(sizes))
 
 
-def _order_of(packed: PackedSequence, widest: int) -> np.ndarray:
-    orders = []
-    for name in ("sorted_indices", "unsorted_indices"):
-        if getattr(packed, name) is None:
-            continue
-        indices = host_integers(getattr(packed, name), name)
-        if len(indices) < widest or (np.sort(indices) != np.arange(len(indices))).any():
-            raise ValueError(f"{name} must be a permutation of at least {widest} sequences; got {indices}")
-        orders.append(indices if name == "sorted_indices" else np.argsort(indices))
-    if len(orders) == 2 and not np.array_equal(orders[0], orders[1]):
-        raise ValueError("unsorted_indices must be the inverse of sorted_indices")
-    return orders[0] if orders else np.arange(widest)
+def _permutation(name: str, raw: bytes, least: int) -> tuple[np.ndarray, np.ndarray]:
+    """With its inverse."""
+    indices = np.frombuffer(raw, np.int64)
+    inverse = indices.argsort()
+    if len(indices) < least or not is_unmoved(indices[inverse]):
+        raise ValueError(f"{name} must be a permutation of at least {least} sequences; got {indices}")
+    return indices, inverse

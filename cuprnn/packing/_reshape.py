@@ -57,9 +57,9 @@ def pad_packed_sequence(
     if not isinstance(p, PackedSequence):
         raise TypeError(f"p must be a cuprnn.PackedSequence; got {type(p).__name__}")
     data = _arrays.as_array(p.data, "data")
+    batch = batch_of_packed(p, len(data) if data.ndim else 0)
     if total_length is not None:
-        total_length = check_integer("total_length", total_length, len(p.batch_sizes))
-    batch = batch_of_packed(p, data, total_length)
+        batch = Batch(batch.lengths, batch.order, check_integer("total_length", total_length, batch.steps))
     index = batch.position_rows.reshape(batch.padded_steps, batch.size)
     if check_flag("batch_first", batch_first):
         index = index.T

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -298,20 +297,9 @@ def batch_of(x: Tensor, lengths: object, batch_sizes: Tensor | None) -> Batch:
     """Of a time-major or a packed x, or one step."""
     shape = x.shape
     if batch_sizes is not None:
-        return _packed_batch(tuple(batch_sizes.tolist()), shape[-2])
+        return batch_of_packed(PackedSequence(x, batch_sizes.tolist()), shape[-2])
     steps, size = shape[-3] if len(shape) > 2 else 1, shape[-2]
     if lengths is None:
         return full_batch(steps, size)
     lengths = lengths.numpy(force=True) if isinstance(lengths, Tensor) else lengths
     return batch_of_lengths(lengths, steps, size)
-
-
-@cached(4)
-def _packed_batch(sizes: tuple[int, ...], rows: int) -> Batch:
-    """The sequences are in order already, which saves most of `batch_of_packed`'s time."""
-    rising = sorted(sizes)
-    if not (sizes and rising[0] > 0 and sum(sizes) == rows and tuple(rising[::-1]) == sizes):
-        data = np.empty((rows, 0))
-        packed = PackedSequence(data, np.array(sizes, np.int64))
-        return batch_of_packed(packed, data)  # which says what is wrong
-    return Batch(len(sizes) - np.array(rising).searchsorted(np.arange(sizes[0]), "right"), None, len(sizes))

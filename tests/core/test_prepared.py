@@ -21,6 +21,52 @@ def test_a_call_with_known_forms_is_not_checked_again(monkeypatch):
     assert_same_bits(named(*infer(case.to(CPU))), first[1])
 
 
+@pytest.mark.parametrize("settings", [{}, {"ensemble": 2}, {"output": "last"}, {"output": ("h", "c")}])
+def test_a_packed_call_with_new_lengths_is_not_checked_again(monkeypatch, settings):
+    def both(lengths):
+        case = random_case(lengths=lengths, **settings).packed()
+        if settings.get("output") != "last":  # as y is
+            like_x = [
+                case.x._replace(data=dy.data) for dy in (case.dy if "output" in settings else [case.dy])
+            ]
+            case.dy = like_x if "output" in settings else like_x[0]
+        return case, run(case, CPU)
+
+    case, expected = both([2, 6, 1, 6, 3])
+    cuprnn.clear_cache()
+    both([3, 7, 0, 1, 5])
+    monkeypatch.setattr(record, "Call", None)
+    monkeypatch.setattr(backward, "checked_state", None)
+    assert_same_bits(run(case, CPU), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        (lambda x, y: ({"x": x._replace(data=x.data[1:])}, y), "add up to"),
+        (lambda x, y: ({"x": x._replace(data=x.data[:, 1:])}, y), "x.data must be"),
+        (lambda x, y: ({"x": x._replace(data=x.data[0])}, y), "x.data must be"),
+        (lambda x, y: ({"lengths": [3, 1, 2]}, y), "carries its own"),
+        (lambda x, y: ({"x": cuprnn.pack_padded_sequence(np.ones((4, 3, 2)), [4, 1, 1])}, y), "mask must be"),
+        (lambda x, y: ({"x": cuprnn.pack_padded_sequence(np.ones((3, 2, 2)), [3, 3])}, y), "mask must be"),
+        (lambda x, y: ({}, y.data), "must be a PackedSequence"),
+        (lambda x, y: ({}, y._replace(data=y.data[1:])), "dy must have"),
+        (lambda x, y: ({}, y._replace(batch_sizes=np.array([3, 3]))), "other lengths"),
+    ],
+)
+def test_a_good_packed_call_lets_no_bad_one_through(change, error):
+    w, x = (
+        cuprnn.init("gru", 2, 4, dtype="float64"),
+        cuprnn.pack_padded_sequence(np.ones((3, 3, 2)), [3, 1, 2]),
+    )
+    arguments = {"x": x, "mask": np.ones((3, 3), bool)}
+    y, _, tape = cuprnn.forward(w, **arguments)
+    cuprnn.backward(tape, y)
+    changed, dy = change(x, y)
+    with pytest.raises((TypeError, ValueError), match=error):
+        cuprnn.backward(cuprnn.forward(w, **arguments | changed)[2], dy)
+
+
 @pytest.mark.parametrize(
     ("change", "error"),
     [
