@@ -137,10 +137,9 @@ class Multiplier {
     EACH(step, STEPS)
       EACH(m, STACK) start_wide_mma<true>(CORRECTED ? fresh : totals[m], a[m][step].high, b + 2 * step, true);
     end_mmas();
-    signal(shared.turns[!team]);
+    if (thread_index() % 32 == 0) shared.turns[!team].arrive();
     wait_for_mmas<0>();
-    sync_warp();  // lane 0 speaks for the reads of all
-    signal(shared.empty[done++ % STAGES]);
+    shared.empty[done++ % STAGES].arrive();
     EACH(m, STACK)
       EACH(n, COLUMNS / 8)
         EACH(i, 4) {
@@ -162,10 +161,6 @@ class Multiplier {
   }
 
  private:
-  static INLINE void signal(Mbarrier& barrier) {
-    if (thread_index() % 32 == 0) barrier.arrive();
-  }
-
   Shared& shared;
   const int team = warp_index() / 4, first_row = team * 64 * STACK + warp_index() % 4 * 16;
   Word done = 0;  // stages
@@ -183,7 +178,7 @@ INLINE void consume(const Arguments& args, Shared& shared) {
 KERNEL(multiply, TEAM_THREADS + PRODUCERS, Arguments) {
   Shared& shared = aligned_shared_memory<Shared>();
   if (thread_index() == 0) {
-    EACH(stage, STAGES) shared.full[stage].init(PRODUCERS), shared.empty[stage].init(TEAM_THREADS / 32);
+    EACH(stage, STAGES) shared.full[stage].init(PRODUCERS), shared.empty[stage].init(TEAM_THREADS);
     EACH(team, 2) shared.turns[team].init(4);
   }
   sync_block();
