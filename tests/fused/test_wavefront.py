@@ -10,7 +10,7 @@ from cuprnn.backends.fused.planner import Planner
 from tests.fused.conftest import working_bytes
 from tests.fused.families import FAMILIES, OVERLAPPING_FAMILIES
 from tests.fused.test_kernels import EVERY_OPTION, RAGGED
-from tests.support import CPU, assert_results_close, check, named, random_case, run, widened
+from tests.support import CPU, assert_results_close, check, forward, named, random_case, run, widened
 
 # Two whole waves and a short one.
 STACK = {"hidden_size": 48, "num_layers": 3, "steps": 35, "size": 3}
@@ -48,6 +48,22 @@ def in_waves(monkeypatch):
 def test_waves_agree_with_the_reference(target, force, in_waves, family, cell, precision, settings):
     force((FAMILIES | OVERLAPPING_FAMILIES)[family])
     check(random_case(cell, precision=precision, **STACK | settings), target)
+
+
+@pytest.mark.parametrize("backward_chunk", [0, 16])
+@pytest.mark.parametrize(("cell", "precision"), [("lstm", "bfloat16"), ("gru", "float32")])
+def test_a_lower_layers_h_is_taped_once(target, force, monkeypatch, cell, precision, backward_chunk):
+    force(FAMILIES["block"])
+    monkeypatch.setattr(Planner, "chunk", lambda _, backward, *__: backward_chunk if backward else 16)
+    case = random_case(cell, precision=precision, **STACK)
+    check(case, target)
+    assert_results_close(
+        run(case, target, retain=True, truncate=20), run(widened(case), CPU, truncate=20), case
+    )
+    once = forward(case.to(target))[2].nbytes
+    monkeypatch.setattr(Planner, "tapes_h_once", lambda *_: False)
+    cuprnn.clear_cache()
+    assert forward(case.to(target))[2].nbytes - once > case.dy.nbytes
 
 
 def test_every_way_to_call_backward(target, force, in_waves):

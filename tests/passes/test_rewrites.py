@@ -139,6 +139,16 @@ def test_in_callers_y(results, inside, chunk):
     assert inference.count(" y, final") == (2 if inside and not chunk else 3)
 
 
+@pytest.mark.parametrize("inside", [[], [1]])
+@pytest.mark.parametrize(("cell", "settings"), ANY)
+def test_dx_over_x(results, cell, settings, inside):
+    def rewrite(plain):
+        return rewrites.dx_over_x(rewrites.gemms_inside(plain, ["dw_gemm"], inside), [0, 1])
+
+    _, backward, _ = assert_changes_only_the_pass(results, cell, settings, rewrite)
+    assert "\n  x_l1 = dx_gemm" in backward
+
+
 @pytest.mark.parametrize(("cell", "settings"), ANY)
 def test_a_scan_is_a_time_loop_with_its_gemms(results, cell, settings):
     case = random_case(cell, **settings)

@@ -45,13 +45,13 @@ class Checkpointed:
         return f"for each piece between checkpoints, {again}{self._example().listing()}"
 
     def tape_bytes(self, batch: Batch) -> int:
-        return len(pieces_of(batch, self._signature.checkpoint)) * state_bytes(self._task, batch.size)
+        return len(self._pieces(batch)) * state_bytes(self._task, batch.size)
 
     def workspace_bytes(self, batch: Batch) -> int:
         return sum(size + place.ALIGNMENT for sizes in self._piece_bytes(batch) for size in sizes)
 
     def other_bytes(self, batch: Batch) -> int:
-        task, pieces, forms = self._task, pieces_of(batch, self._signature.checkpoint), self._calls.forms
+        task, pieces, forms = self._task, self._pieces(batch), self._calls.forms
         largest, is_backward = pieces[0][1], self._signature.backward
         states = 2 + is_backward * (2 + (len(pieces) if sweeps_of(task, len(pieces)) > 1 else 2))
         shown = largest.steps * batch.size * sum(forms[name].row_bytes for name in self._calls.shown)
@@ -81,7 +81,7 @@ class Checkpointed:
     @cached(16)
     def _piece_bytes(self, batch: Batch) -> tuple[list[int], list[int]]:
         """Of the tapes and workspaces for `Runs`. The first piece has the largest tape."""
-        pieces = [piece for _, piece in pieces_of(batch, self._signature.checkpoint)]
+        pieces = [piece for _, piece in self._pieces(batch)]
         first, kinds = pieces[0], {piece.bucket: piece for piece in reversed(pieces)}.values()
         backend = backends.get(self._executables(first)[0].backend if first.rows else "reference")
         tape = backend.tape_bytes(self._calls.task, first.size, first.steps, first.rows)
@@ -89,13 +89,16 @@ class Checkpointed:
         workspaces = [*map(max, zip(*sizes, strict=True))]
         return ([tape] * 2, workspaces) if self._calls.task.shares_gpu else ([tape], [max(workspaces)])
 
+    def _pieces(self, batch: Batch) -> list[tuple[int, Batch]]:
+        return pieces_of(batch, self._signature.checkpoint, self._task.dtype)
+
     def _executables(self, piece: Batch) -> list[Executable]:
         signatures = [self._calls.forward, *[self._calls.backward] * self._signature.backward]
         return [self._calls.on(each, piece) for each in signatures]
 
     def _example(self) -> Executable:
         whole = full_batch(self._bucket.steps, self._bucket.size)
-        return self._executables(pieces_of(whole, self._signature.checkpoint)[0][1])[-1]
+        return self._executables(self._pieces(whole)[0][1])[-1]
 
 
 def _shares_gpu(backend: str, task: Task, signature: Signature, bucket: Bucket) -> bool:
@@ -103,7 +106,7 @@ def _shares_gpu(backend: str, task: Task, signature: Signature, bucket: Bucket) 
     # An ensemble's inputs, and the states from which a truncated piece goes on, are held for one at a time.
     if backend != "fused" or not signature.backward or signature.truncates or task.members > 1:
         return False
-    steps = spacing_for(signature.checkpoint, bucket.steps)
+    steps = spacing_for(signature.checkpoint, bucket.steps, task.dtype)
     if not bucket.size or steps >= bucket.steps:
         return False
     # On half the GPU, forward rounds otherwise than it did the first time.

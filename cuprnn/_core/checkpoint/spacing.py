@@ -15,7 +15,8 @@ CHOSEN = -1
 """`Signature.checkpoint` for `checkpoint=True`."""
 
 # Each piece repeats every launch, and with this many, x and its gradient take more memory than a piece does.
-_MOST_PIECES = 30
+# Beside a half type's rows, the float32 states and sums weigh more.
+_MOST_PIECES, _MOST_WIDE_PIECES = 30, 27
 _ALIGNING = 8  # steps; every piece of x is then aligned as x is
 
 
@@ -26,18 +27,20 @@ def checked(checkpoint: object) -> int:
     return check_integer("checkpoint", checkpoint, 1)
 
 
-def spacing_for(checkpoint: int, steps: int) -> int:
+def spacing_for(checkpoint: int, steps: int, dtype: DType) -> int:
     """Near the square root of T, the checkpoints and one piece's tape take least together."""
     if checkpoint != CHOSEN:
         return checkpoint
-    least = max(math.isqrt(steps), -(-steps // _MOST_PIECES), 1)
+    least = max(
+        math.isqrt(steps), -(-steps // (_MOST_PIECES if dtype.itemsize == 2 else _MOST_WIDE_PIECES)), 1
+    )
     return least + -least % _ALIGNING
 
 
 @cached(4)
-def pieces_of(batch: Batch, checkpoint: int) -> list[tuple[int, Batch]]:
+def pieces_of(batch: Batch, checkpoint: int, dtype: DType) -> list[tuple[int, Batch]]:
     """With their first steps. They end with the longest sequence, and there is at least one."""
-    spacing = spacing_for(checkpoint, batch.steps)
+    spacing = spacing_for(checkpoint, batch.steps, dtype)
     starts = range(0, batch.steps or 1, spacing)
     pieces = [(start, batch.piece(start, min(start + spacing, batch.steps))) for start in starts]
     # With an order it is not dense, and so avoids the short ways for one step, which round h's gradient.

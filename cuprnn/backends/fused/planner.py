@@ -132,6 +132,23 @@ class Planner:
         plans, wave = [plan or alone for plan in inside], self.wave_plan(backward, masked, size)
         return planning.wavefront_chunk(plans, wave, steps, self.task.dropout, step_bytes)
 
+    def tapes_h_once(self, size: int, steps: int) -> bool:
+        """Whether each lower layer's y is its next step's operand, in a wavefront that can tape it so."""
+        task, spec, first = self.task, self.task.spec, self.layers[0]
+        is_changed = task.mask or task.reset or task.dropout or task.recurrent_dropout or task.zoneout
+        if (
+            task.mode != "train"
+            or spec.num_layers == 1
+            or spec.reverse
+            or is_changed
+            or task.state_sizes[0] % 8
+        ):
+            return False
+        if not all(layer.unpadded and layer.unpadded.product for layer in self.layers):
+            return False
+        # The last step's y takes a further step's slots, which must be less than all steps' y.
+        return steps >= 2 * first.persistent.blocks.slots and self.chunk(False, False, size, steps) > 0
+
     def scan_pass(
         self, layer: int, backward: bool, masked: bool, size: int, unwanted: frozenset[Name] = frozenset()
     ) -> ScanPass:

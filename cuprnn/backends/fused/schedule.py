@@ -8,6 +8,7 @@ from cuprnn._arrays import DType
 from cuprnn._cache import cached
 from cuprnn.backends.batch import Bucket
 from cuprnn.backends.fused import plan as planning
+from cuprnn.backends.fused.layer import is_plain_gemm
 from cuprnn.backends.fused.plan import TiledPlan, padded
 from cuprnn.backends.fused.planner import Planner
 from cuprnn.backends.fused.step import step_kernel_of
@@ -30,6 +31,7 @@ class Shape(NamedTuple):
         chunk: The steps of a wave, or 0 without a wavefront.
         one_step: T is 1. In a `Schedule`: and the recurrent GEMM has left the loop.
         one_launch: Each layer of that step is one launch.
+        y_shift: B, if a lower layer's y may lie in the tape's slot for its operand, one step on. Else 0.
     """
 
     size: int
@@ -40,6 +42,7 @@ class Shape(NamedTuple):
     dense: bool = False
     one_step: bool = False
     one_launch: bool = False
+    y_shift: int = 0
 
 
 class Alignment(NamedTuple):
@@ -90,12 +93,14 @@ class Schedule(NamedTuple):
 def shape_of(planner: Planner, signature: Signature, bucket: Bucket) -> Shape:
     size, chunk, one_step = bucket.size, 0, bucket.dense and bucket.steps == 1
     one_launch = one_step and step_kernel_of(planner).serves_call(size)
+    y_shift = 0
     if bucket.dense and planner.may_overlap:
         masked = planner.task.mask or signature.truncates
         chunk = planner.chunk(signature.backward, masked, size, bucket.steps)
+        y_shift = size * planner.tapes_h_once(size, bucket.steps)
     size = size if chunk or one_launch else padded(size)
     order = bucket.ragged, bucket.in_order, bucket.dense
-    return Shape(size, bucket.most_rows, chunk, *order, one_step, one_launch)
+    return Shape(size, bucket.most_rows, chunk, *order, one_step, one_launch, y_shift)
 
 
 def schedule_of(
@@ -112,6 +117,8 @@ def schedule_of(
     masked = task.mask or signature.truncates
     if shape.one_step and not (unpadded and all(each.product for each in estimates.layers)):
         shape = shape._replace(one_step=False)
+    if unpadded:
+        shape = shape._replace(y_shift=0)
 
     # A loop needs aligned rows. Inference copies any other x, so that the GEMM can still move inside.
     pinned = ["y", "dy"] * (alignment.y < 16) + ["x"] * (alignment.x < 16 and task.mode == "infer")
@@ -119,7 +126,11 @@ def schedule_of(
     # Members, and the batched GEMMs of a wave, need their parameters evenly spaced.
     pinned += ["w"] * (task.members > 1 or (shape.chunk > 0 and not unpadded))
     inside = frozenset[int]()
-    if may_fuse and not (shape.chunk or shape.one_step) and (alignment.x == 16 or "x" in pinned):
+    if (
+        may_fuse
+        and not (shape.chunk or shape.one_step or shape.y_shift)
+        and (alignment.x == 16 or "x" in pinned)
+    ):
         if not signature.backward:
             inside = frozenset(n for n in layers if estimates.feeds_inside(n, unpadded))
         elif "dw" in signature.buffers:
@@ -135,6 +146,9 @@ def schedule_of(
     in_turn = infers_in_waves and planner.wave_plan(False, masked, shape.size).side_by_side == 1
     if in_turn or not shape.chunk:  # the batched GEMMs of a wave need their x in ascending order
         described = rewrites.in_callers_y(described)
+    if not (unpadded or shape.chunk or shape.y_shift or signature.retain):  # grouped.cu runs dx beside dW
+        linear = [n for n in layers if is_plain_gemm(planner.layers[n].dx, "dslots")]
+        described = rewrites.dx_over_x(described, linear)
     if shape.chunk:
         described = rewrites.as_wavefront(described, shape.chunk, task.mode == "train", in_turn)
     return Schedule(described, shape, alignment, unpadded, inside, in_turn)

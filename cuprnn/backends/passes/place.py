@@ -46,10 +46,8 @@ def bytes_of(buffer: Buffer, members: int, size: int = 0, window: int = 0) -> Nu
     return counts[buffer.rows] * (members * buffer.copies * buffer.row_bytes)
 
 
-def tape_of(described: Pass, further: Iterable[Buffer] = ()) -> Placement:
-    """`further` are a back end's own buffers."""
-    buffers = [*described.tape, *further]
-    return in_sequence({each: bytes_of(each, described.task.members) for each in buffers})
+def tape_of(described: Pass) -> Placement:
+    return in_sequence({each: bytes_of(each, described.task.members) for each in described.tape})
 
 
 def most_bytes(tape: Placement, rows: int) -> int:

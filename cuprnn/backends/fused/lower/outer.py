@@ -74,6 +74,7 @@ class _Gemm:
     def __init__(self, site: Site, store: Store) -> None:
         (a, b), c = (store.sources[arg] for arg in store.node.args), store.target
         (m, k), n = store.node.args[0].shape, store.node.width
+        a, b = (_as_bound(site, view) for view in (a, b))
         if _is_transposed(c, n):
             a, b, c, m, n = b.transposed, a.transposed, c.transposed, n, m
         self.site, self._shape = site, (m, n, k)
@@ -186,6 +187,15 @@ def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
     for first in range(0, count, directions):
         own = {**fields, "first_direction": first}
         yield KernelLaunch(kernel, members * directions * blocks, kind_of_struct, own)
+
+
+def _as_bound(site: Site, view: View) -> View:
+    """The rows of an x that lies in the slots of the layer below are as far apart as those."""
+    if view.buffer != "x" or not site.scope.shape.y_shift:
+        return view
+    pitch = site["x"].row_bytes // site.scope.task.dtype.itemsize
+    first, second = (1 if stride == 1 else pitch for stride in view.strides)
+    return view._replace(strides=(first, second))
 
 
 def _is_transposed(view: View, columns: object) -> bool:

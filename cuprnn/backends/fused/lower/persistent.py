@@ -120,7 +120,8 @@ class PersistentLaunches:
             bindings, own_loop = [site[name] for name in names], site.layer.persistent
             extent = extents.get(site.number, sites[0].extent)  # an idle layer's rows are not looked at
             for direction in range(task.spec.directions):
-                listed.append(tuple(each.origin(extent) + each.direction * direction for each in bindings))
+                starts = (each.origin(extent) + each.direction * direction for each in bindings)
+                listed.append((bindings[0].row_bytes // task.dtype.itemsize, *starts))
                 sources.append([site.source(name, direction) for name in own_loop.codes[backward].sources])
         kind = "traced" if task.mode == "trace" else "output"
         further = [first[kind, index] for index in range(len(self._time_loop.blocks.further))]

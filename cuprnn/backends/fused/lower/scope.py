@@ -34,6 +34,8 @@ _COUNTS: dict[str | int, Number] = {POSITIONS: POSITION_COUNT, SEQUENCES: SIZE, 
 _BYTE = np.dtype("uint8")
 WAVES_ROOM = "split-K"
 _LEAST_ROOM, _MOST_ROOM = 1 << 18, {False: 4 << 20, True: 32 << 20}  # for split-K; more if backward
+# A wave's room stays beside the loop's own scratch, and a chunk's GEMM is not deep.
+_WAVES_MOST_ROOM = {False: 2 << 20, True: 8 << 20}
 
 
 class Extent(NamedTuple):
@@ -120,9 +122,7 @@ class Scope:
         self.arrays = {(name, number): each for number in layers for name, each in self._arrays(number)}
         if self.task.mode == "trace":
             self.arrays |= dict(self._traced())
-        taped = (each for each in self.arrays.values() if each.home == "tape")
-        # Those of one name lie evenly spaced, so that a wavefront's GEMMs make one batch.
-        self.tape = place.tape_of(self.described, sorted(taped, key=lambda each: each.name))
+        self.tape = self._place_tape()
 
         lengths, offsets = (TABLES, TABLES + 8 * SIZE) if shape.ragged else (0, 0)
         self.batch = SIZE, STEPS, CAPACITY, lengths, offsets, 0 if shape.in_order else TABLES + 4 * SIZE
@@ -130,6 +130,31 @@ class Scope:
 
     def bind(self, buffer: Buffer) -> Binding:
         return self._bindings.get(buffer) or self._bindings.setdefault(buffer, self._bound(buffer))
+
+    def _place_tape(self) -> place.Placement:
+        """It binds each y that lies in its layer's slots."""
+        shift, loops = (
+            self.shape.y_shift,
+            (op for op in walk(self.described.forward) if op.kind == "time_loop"),
+        )
+        in_slots = {
+            op.writes["y"]: op.layer for op in loops if shift and op.layer < len(self.planner.layers) - 1
+        }
+        # Those of one name lie evenly spaced, so that a wavefront's GEMMs make one batch.
+        own = sorted(
+            (each for each in self.arrays.values() if each.home == "tape"), key=lambda each: each.name
+        )
+        taped = (each for each in (*self.described.tape, *own) if each not in in_slots)
+        sizes = {each: place.bytes_of(each, self.task.members) for each in taped}
+        for slots in (each for (name, _), each in self.arrays.items() if shift and name == "slots"):
+            sizes[slots] += shift * slots.row_bytes
+        tape = place.in_sequence(sizes)
+        for y, number in in_slots.items():
+            slots, time_loop = self.arrays["slots", number], self.planner.layers[number].persistent
+            (slot,) = time_loop.blocks.operand_slots.values()
+            start = shift * slots.row_bytes + slot * time_loop.pitch * self.task.dtype.itemsize
+            self._bindings[y] = Binding(TAPE + tape.offsets[slots] + start, row_bytes=slots.row_bytes)
+        return tape
 
     def _bound(self, buffer: Buffer) -> Binding:
         copy = self._rows(buffer) * buffer.row_bytes
@@ -153,13 +178,18 @@ class Scope:
             return self.scratch(WAVES_ROOM, self.most_room)
         return self.scratch(f"split-K {len(self.sizes)}", nbytes)
 
-    @functools.cached_property
+    @property
     def most_room(self) -> int:
+        most = (_WAVES_MOST_ROOM if self.is_in_wave else _MOST_ROOM)[self.signature.backward]
+        return min(self._wanted_room, most)
+
+    @functools.cached_property
+    def _wanted_room(self) -> int:
         planner, backward, (size, most_rows, chunk, *_) = self.planner, self.signature.backward, self.shape
         if planner.obstacle:
             tape_bytes = planner.scan_tape(0)[1] * self.task.wide_dtype.itemsize * most_rows * backward
             wanted = max(4 * planner.weights_bytes, tape_bytes // 4)
-            return min(max(wanted & -256, _LEAST_ROOM), _MOST_ROOM[backward])
+            return max(wanted & -256, _LEAST_ROOM)
         taped = (array for array in planner.layers[0].arrays.by_name.values() if array.life == "tape")
         row_bytes = self.task.spec.directions * sum(array.row_bytes for array in taped)
         wanted = row_bytes * (most_rows if backward else chunk * size or most_rows)
@@ -168,9 +198,9 @@ class Scope:
         wanted = max(wanted // 8, min(wanted, for_all_sms))
         if self.schedule.is_unpadded and backward:  # our own GEMMs keep each part's whole result
             wanted = max(wanted, min(_MOST_ROOM[False], planner.weights_bytes * most_rows // 64))
-        if chunk and not backward:  # it stays beside the loop's own scratch, and a chunk's GEMM is not deep
-            wanted = min(wanted, _MOST_ROOM[False] // 2)
-        return min(max(wanted & -256, _LEAST_ROOM), _MOST_ROOM[backward])
+        if chunk and not backward:
+            wanted = min(wanted, _WAVES_MOST_ROOM[False])
+        return max(wanted & -256, _LEAST_ROOM)
 
     def alignment(self, *numbers: Number) -> int:
         """The largest power of two up to 16 that divides them all, in every run."""

@@ -16,6 +16,8 @@ from cuprnn.backends.fused.plan.workload import L2_BYTES
 _CHUNK_MULTIPLE = 16  # of every ring's slots, so that a launch finds the rings as the last one left them
 _LEAST_GAIN = 1.15  # for speed
 _MOST_LOSS, _MOST_LOSS_IF_LARGE, _LARGE_BYTES = 1.04, 1.08, 256 << 20  # for memory
+_MOST_SHARE, _MOST_SHARE_IF_LARGE = 0.5, 0.6  # of the feeds that chunks hold; the second allows two halves
+_TIE = 1.005  # within which the shorter chunk wins, for its memory
 
 
 def wave_plan(alone: Plan, together: Plan | None, layers: int) -> Plan:
@@ -47,11 +49,14 @@ def wavefront_chunk(alone: Sequence[Plan], wave: Plan, steps: int, drops: bool, 
         # The GPU's best chunk, unless the host could not launch those quickly enough.
         ideal = max(math.sqrt(overhead * steps / ((layers - 1) * step)), (host - overhead) / step)
         chunk = min(_rounded(ideal), _rounded(ideal) + _CHUNK_MULTIPLE, key=time)
+        if step_bytes and time(shorter := _rounded(chunk - 1)) < _TIE * time(chunk):
+            chunk = shorter
         if _LEAST_GAIN * time(chunk) < in_turn:
             return chunk
     chunk = _rounded(min(L2_BYTES / step_bytes, steps / 4) / layers) if step_bytes else steps
-    while 2 * layers * chunk < steps:
-        if time(chunk) < (_MOST_LOSS_IF_LARGE if steps * step_bytes > _LARGE_BYTES else _MOST_LOSS) * in_turn:
+    feed_bytes = steps * step_bytes
+    while layers * chunk < steps * (_MOST_SHARE_IF_LARGE if 2 * feed_bytes > _LARGE_BYTES else _MOST_SHARE):
+        if time(chunk) < (_MOST_LOSS_IF_LARGE if feed_bytes > _LARGE_BYTES else _MOST_LOSS) * in_turn:
             return chunk
         chunk += _rounded(chunk / 4)
     return 0

@@ -2,6 +2,7 @@
 
 from cuprnn.backends.passes.rewrites.callers_y import in_callers_y
 from cuprnn.backends.passes.rewrites.copies import without_copies
+from cuprnn.backends.passes.rewrites.dx_over_x import dx_over_x
 from cuprnn.backends.passes.rewrites.inside import gemms_inside
 from cuprnn.backends.passes.rewrites.one_launch import as_one_launch
 from cuprnn.backends.passes.rewrites.one_step import recurrent_gemm_outside
@@ -13,6 +14,7 @@ __all__ = [  # noqa: RUF022
     "without_copies",
     "gemms_inside",
     "in_callers_y",
+    "dx_over_x",
     "recurrent_gemm_outside",
     "as_wavefront",
     "as_one_launch",

@@ -25,6 +25,7 @@ constexpr int Y_PITCH = SET_Y_PITCH;
 
 // Only the rows that a launch runs need exist.
 struct Chain {
+  Index y_pitch;        // forward in a WAVEFRONT, where a lower layer's y may lie in its tape
   Real* y;              // (N, D, Y_PITCH), from the chain's direction on; backward: dy, or null
   Real* tape;           // (N, SLOTS, PITCH); forward finds the feeds in it
   Real* dslots;         // like `tape`, and maybe the same: for the GEMMs' factors, or null if none follows

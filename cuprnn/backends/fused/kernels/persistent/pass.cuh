@@ -262,8 +262,8 @@ struct Pass {
   // Where the thread's units of a span lie.
   INLINE char* output(const Span& span, int row) const {
     const int column = span.start + coords.unit;
-    if (!span.shown)
-      return (char*)row_of(chain.y + column, row, (WAVEFRONT ? 1 : int(args.directions)) * Y_PITCH);
+    const int pitch = !WAVEFRONT ? int(args.directions) * Y_PITCH : BACKWARD ? Y_PITCH : int(chain.y_pitch);
+    if (!span.shown) return (char*)row_of(chain.y + column, row, pitch);
     const Further& own = args.further[span.shown - 1];
     const Index first = coords.direction * own.direction + args.member_of(coords.chain) * own.member;
     return row_of(own.values + first + column * sizeof(Element<TRACES>), row, own.row);
