@@ -37,6 +37,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) cuprnn_seal(const Argument
     sum++;
     if (blockIdx.x == 0 || blockIdx.x >= ALWAYS_READ || shift + RUN >= stride || __syncthreads_or(seen)) break;
   }
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");  // it may have started beside the pass's last kernel
+#endif
   unsigned& stored = args.checksums[blockIdx.x * THREADS + threadIdx.x];
   if (!args.changed) {
     stored = sum;

@@ -72,7 +72,7 @@ class HostGpu:
         return self._constants[-1].ctypes.data
 
     def function(self, kernel):
-        source, name, threads, shared_bytes, cluster, cooperative = kernel
+        source, name, threads, shared_bytes, cluster, cooperative, _ = kernel
         assert shared_bytes <= self.limits.shared_bytes
 
         def launch(blocks, arguments):

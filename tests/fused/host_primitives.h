@@ -197,6 +197,7 @@ static Word round_to_tf32(float value) {
   return value != value ? 0x7FFFE000 : (bits_of(value) + 0x1000) & 0xFFFFE000;
 }
 static void pause_for(Index) {}
+static void admit_next_kernel() {}
 static Word masked_or(Word word, Word mask, Word bits) { return word & mask | bits; }
 static float rough_tanh(float x) { return tanhf(x); }
 static float quick_exp2(float x) { return exp2f(x); }

@@ -139,7 +139,8 @@ def test_the_other_kernels(planner_on, limits):
         registers_used(grouped.source_of(precision), limits, "grouped")
     for name in ("move_rows", "join", "truncate_flags"):
         registers_used(moves.source_of("float16"), limits, name)
-    registers_used(odd.layers[0].source, limits, "outer")
+    for stage in (*odd.layers[0].pads, *odd.layers[0].dw_rest):
+        registers_used(stage.source, limits, "outer")
 
 
 def test_a_card_without_mma_gets_a_scan(planner_on):

@@ -13,7 +13,7 @@ pytest.importorskip("cuda.bindings.driver")
 
 CONFIG = struct.Struct("7I2PI")  # grid, block, shared bytes, stream, attributes, their count
 ATTRIBUTE = struct.Struct("I4x3I52x")  # its kind, and the first words of its value
-COOPERATIVE, CLUSTER_DIMENSION = 2, 4
+COOPERATIVE, CLUSTER_DIMENSION, PROGRAMMATIC = 2, 4, 6
 
 
 @pytest.mark.parametrize(
@@ -25,8 +25,12 @@ COOPERATIVE, CLUSTER_DIMENSION = 2, 4
         (3, True, [(COOPERATIVE, 1, 0, 0), (CLUSTER_DIMENSION, 3, 1, 1)]),
     ],
 )
-def test_the_launch_config_in_memory(cluster, cooperative, expected):
-    config = driver.launch_config(Kernel(Source("probe.cu"), "probe", 96, 2048, cluster, cooperative), 12)
+@pytest.mark.parametrize("early", [False, True])
+def test_the_launch_config_in_memory(cluster, cooperative, expected, early):
+    expected = expected + [(PROGRAMMATIC, 1, 0, 0)] * early
+    config = driver.launch_config(
+        Kernel(Source("probe.cu"), "probe", 96, 2048, cluster, cooperative, early), 12
+    )
     # A recording writes each call's stream through this address.
     ctypes.c_uint64.from_address(config.hStream.getPtr()).value = 77
     *fields, attributes, count = CONFIG.unpack(ctypes.string_at(config.getPtr(), CONFIG.size))

@@ -12,7 +12,6 @@ A layer's `unpadded` GEMMs, if it has them, can stand in for `pads`, `feed`, `dx
 import functools
 import itertools
 from collections.abc import Container, Sequence
-from typing import NamedTuple
 
 from cuprnn._cache import cached
 from cuprnn._compiler import graph, step
@@ -22,23 +21,13 @@ from cuprnn._compiler.loop import Loop
 from cuprnn._compiler.options import LIVE
 from cuprnn._compiler.stages import Lowering, Store, View, without_variance
 from cuprnn.backends.fused.codegen.feeds import Feeds, feeds_of
-from cuprnn.backends.fused.codegen.stores import PARTIALS, PER_THREAD, SEQUENCES, SHARED_BYTES, StoreWriter
+from cuprnn.backends.fused.codegen.stores import PARTIALS, SEQUENCES, Stage
 from cuprnn.backends.fused.loops.interface import Arrays, Run
 from cuprnn.backends.fused.loops.persistent import Persistent
 from cuprnn.backends.fused.plan import padded
-from cuprnn.backends.fused.runtime.compiler import Source
 from cuprnn.backends.fused.unpadded import Gemm, unpadded_of
 
 _LARGE_BYTES = 8 << 20
-
-
-class Stage(NamedTuple):
-    """One launch of outer.cu."""
-
-    number: int
-    buffers: list[int]
-    stores: list[Store]
-
 
 Work = list[Stage | Store]
 """In order. A `Store` is a GEMM."""
@@ -68,7 +57,7 @@ class Layer:
         narrow_states: bool,
         wide_tape: bool,
     ) -> None:
-        self.loop, self.arrays, self._writer = loop, Arrays(loop, precision), StoreWriter()
+        self.loop, self.arrays = loop, Arrays(loop, precision)
         self._live, self._learned, self._narrow_states = LIVE if masked else None, learned, narrow_states
         self._x = graph.leaf(("x", "padded"), (ROWS, padded(loop.cell.inputs)))
         known = self.arrays.known | {self._x: View("x", 0, (self._x.width, 1), wide=False)}
@@ -101,14 +90,6 @@ class Layer:
         own = {name: padded(self.arrays.by_name[name].row_bytes, 256) for name in derived if name in before}
         *starts, self.derived_bytes = itertools.accumulate(own.values(), initial=0)
         self.derived = dict(zip(own, starts, strict=True))
-        self.buffers, self.source = self._writer.buffers, None
-        if self.buffers:
-            settings: dict[str, int | str] = {
-                "precision": self.arrays.arithmetic,
-                "shared_bytes": SHARED_BYTES,
-                "per_thread": PER_THREAD,
-            }
-            self.source = Source.of("outer.cu", settings, self._writer.header())
 
     def gemms_for(self, kind: str) -> list[Gemm]:
         """The `unpadded` ones, for an operation of that kind."""
@@ -215,13 +196,13 @@ class Layer:
                 gradients = filter(_is_gradient, stages[-1] if is_large else ())
                 own = [store for store in gradients if _buffers(store) == {gemm.target.buffer}]
                 stages[-1][:] = [store for store in stages[-1] if store not in own]
-                work += [gemm, *([Stage(*self._writer.add_stage(own), own)] if own else [])]
+                work += [gemm, *([Stage(own, self.arrays.arithmetic)] if own else [])]
             others = [store for store in stores if store.kind != "matmul"]
             # A launch that writes dx is repeated for each direction.
             for group in (
                 [s for s in others if (s.target.buffer == "dx") == is_dx] for is_dx in (False, True)
             ):
-                work += [Stage(*self._writer.add_stage(group), group)] if group else []
+                work += [Stage(group, self.arrays.arithmetic)] if group else []
         return work
 
     def _bytes_of(self, view: View) -> int:

@@ -1,107 +1,89 @@
-"""Stages of stores as the structs that `stores.cuh` runs."""
+"""A stage of stores as the structs that outer.cu runs."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Sequence
+from itertools import chain
 
-from cuprnn._compiler import graph, options
-from cuprnn._compiler.graph import ROWS, Name, Node, Size
+from cuprnn._compiler import options
+from cuprnn._compiler.graph import ROWS, Name, Node, Size, kind_of
 from cuprnn._compiler.stages import Store, View
 from cuprnn.backends.fused.codegen import scalar
 from cuprnn.backends.fused.codegen.scalar import Coordinate, Position
+from cuprnn.backends.fused.runtime.compiler import Source
 
 SEQUENCES, PARTIALS = "sequences", "partials"
 RUN_TIME_SIZES = (ROWS, SEQUENCES, PARTIALS)  # a struct gives them as −1, −2 and −3
 
-THREADS, SHARED_BYTES = 256, 26_000  # stores.cuh asserts that it needs no more
-PER_THREAD = 8  # elements of a map, outside a time loop
+THREADS, SHARED_BYTES = 256, 2048
+PER_THREAD = 8  # elements of a map
 
 _I, _J = Coordinate("i"), Coordinate("j")
-_HEAD = "template <class Io> static INLINE"
+_HEAD, _ARGUMENTS = "template <class Io> static INLINE", "const Io& io, Index i, Index j"
+_FLAGS = {options.LIVE: "UNMASKED", options.RESTART: "RESTARTS"}
+_WRITERS = {"dw": "write_gradient", "dx": "write_dx"}
+
+_Places = list[tuple[int, int]]
+"""The fields of a `Place`, for each matrix that a store reads or writes."""
 
 
-class StoreWriter:
-    """Writes one module's stores.
-
-    Args:
-        origin: For a view and a row, C++ for a further distance in its buffer that only `io` knows.
+class Stage:
+    """One launch of outer.cu.
 
     Attributes:
         buffers: In the order of the kernel's table.
     """
 
-    def __init__(self, origin: Callable[[View, str], str | None] = lambda view, row: None) -> None:
-        self.buffers: list[Name] = []
-        self._origin, self._structs, self._count, self._stages = origin, list[str](), 0, 0
-        self._used: dict[int, None] = {}
-
-    def add_stage(self, stores: Iterable[Store]) -> tuple[int, list[int]]:
-        """Returns its number, and those of the buffers that it uses."""
-        self._used = {}
+    def __init__(self, stores: Sequence[Store], precision: str) -> None:
+        self.stores, self.buffers = stores, list[Name]()
+        # Each gate has its own store. As copies of one, they compile sooner and share the instruction cache.
+        alike: dict[tuple[str, ...], list[_Places]] = {}
         for store in stores:
-            members = [f"static constexpr int STAGE = {self._stages};", *self._members(store)]
-            self._structs += [f"struct Store{self._count} {{", *(f"  {line}" for line in members), "};"]
-            self._count += 1
-        self._stages += 1
-        return self._stages - 1, list(self._used)
+            alike.setdefault(self._members(store, places := _Places()), []).append(places)
+        lines = scalar.constants(BUFFERS=len(self.buffers))
+        for number, (members, copies) in enumerate(alike.items()):
+            head, *rest = scalar.table("Place", "place", chain.from_iterable(copies))
+            counts = f"static constexpr int COPIES = {len(copies)}, PLACES = {len(copies[0])};"
+            body = counts, f"static {head}", *rest, *members
+            lines += [f"struct Store{number} {{", *(f"  {line}" for line in body), "};"]
+        each = (f"run(Store{number}{{}});" for number in range(len(alike)))
+        lines += scalar.function("template <class Run> INLINE void for_stores(Run run)", each)
+        settings: dict[str, int | str] = {"shared_bytes": SHARED_BYTES, "per_thread": PER_THREAD}
+        self.source = Source.of("outer.cu", settings | {"precision": precision}, "\n".join([*lines, ""]))
 
-    def index(self, buffer: Name) -> int:
+    def _members(self, store: Store, places: _Places) -> tuple[str, ...]:
+        """It fills `places`."""
+        node, target, kind, at = store.node, store.target, store.kind, (_I, _J)
+        if kind != "map":
+            node, kind = node.args[0], f"{'row' if node.attribute else 'column'}_{kind}"
+        rows, columns = map(_size, node.shape)
+        if kind == "map" and target.strides[0] == 1 < target.strides[1]:  # neighbours write neighbours
+            at, rows, columns = (_J, _I), columns, rows
+        value = scalar.element(node, at, store.sources, functools.partial(self._read, places))
+        writer = f"{_WRITERS.get(kind_of(target.buffer), 'write')}<{str(target.wide).lower()}>"
+        put = f"io.template {writer}({self._place(places, target, at)}, value);"
+        return (
+            f"static constexpr Kind KIND = Kind::{kind};",
+            f"static constexpr int ROWS = {rows}, COLUMNS = {columns};",
+            *scalar.function(f"{_HEAD} Scalar value({_ARGUMENTS})", value),
+            *scalar.function(f"{_HEAD} void put({_ARGUMENTS}, Scalar value)", [put]),
+        )
+
+    def _read(self, places: _Places, node: Node, view: View | None, at: Position) -> str:
+        if view is None:
+            return f"io.flag({self._place(places, View('flags', 0, (1, 0)), at)}, {_FLAGS[node]})"
+        return f"io.template read<{str(view.wide).lower()}>({self._place(places, view, at)})"
+
+    def _place(self, places: _Places, view: View, at: Position) -> str:
+        places.append((self._number_of(view.buffer), view.moved(0, at[0].shift).moved(1, at[1].shift).offset))
+        within = scalar.offset(
+            view._replace(offset=0), (Coordinate(at[0].variable), Coordinate(at[1].variable))
+        )
+        return f"{len(places) - 1}, {within}"
+
+    def _number_of(self, buffer: Name) -> int:
         if buffer not in self.buffers:
             self.buffers.append(buffer)
-        self._used[self.buffers.index(buffer)] = None
         return self.buffers.index(buffer)
-
-    def header(self) -> str:
-        each = (f"run(Store{number}{{}});" for number in range(self._count))
-        lines = scalar.constants(BUFFERS=len(self.buffers), STAGES=self._stages)
-        return "\n".join(
-            [*lines, *self._structs, *scalar.function(f"{_HEAD} void for_stores(Io run)", each), ""]
-        )
-
-    def _members(self, store: Store) -> list[str]:
-        node, target, kind, at = store.node, store.target, store.kind, (_I, _J)
-        if kind == "matmul":
-            values = {"left": node.args[0], "right": node.args[1]}
-            sizes = *node.shape, node.args[0].width
-        elif kind == "map":
-            values, sizes = {"value": node}, (*node.shape, 1)
-            if target.strides[0] == 1 < target.strides[1]:  # neighbouring threads write neighbours
-                at, sizes = (_J, _I), (*node.shape[::-1], 1)
-        else:
-            values, sizes = {"value": node.args[0]}, (*node.args[0].shape, 1)
-            kind = f"{'row' if node.attribute else 'column'}_{kind}"
-        rows, columns, depth = map(_size, sizes)
-        lines = [
-            f"static constexpr Kind KIND = Kind::{kind};",
-            f"static constexpr int ROWS = {rows}, COLUMNS = {columns}, DEPTH = {depth};",
-        ]
-        for name, value in values.items():
-            body = scalar.element(value, at, store.sources, self._read)
-            lines += scalar.function(f"{_HEAD} Scalar {name}(const Io& io, Index i, Index j)", body)
-        put = f"io.template {self._writer(target)}({self._place(target, at)}, value);"
-        return lines + scalar.function(
-            f"{_HEAD} void put(const Io& io, Index i, Index j, Scalar value)", [put]
-        )
-
-    def _read(self, node: Node, view: View | None, at: Position) -> str:
-        if view is not None:
-            return f"io.template read<{str(view.wide).lower()}>({self._place(view, at)})"
-        if node.op in graph.DRAWS:
-            purpose, first_column = node.attribute
-            return f"io.{node.op}({int(purpose)}, {at[0]}, {int(first_column)} + {at[1]})"
-        if node in (options.LIVE, options.RESTART):
-            flag = "UNMASKED" if node is options.LIVE else "RESTARTS"
-            return f"io.flag({self.index('flags')}, {at[0]}, {flag})"
-        return {options.DROPOUT_SCALE: "io.dropout_scale()", options.ZONEOUT: "io.zoneout()"}[node]
-
-    def _place(self, view: View, at: Position) -> str:
-        origin = self._origin(view, str(at[0]))
-        moved = "" if origin is None else f"{origin} + "
-        return f"{self.index(view.buffer)}, {moved}{scalar.offset(view, at)}"
-
-    @staticmethod
-    def _writer(target: View) -> str:
-        kind = target.buffer[0] if isinstance(target.buffer, tuple) else target.buffer
-        name = {"dw": "write_gradient", "dx": "write_dx", "dvector": "add"}.get(str(kind), "write")
-        return f"{name}<{str(target.wide).lower()}>"
 
 
 def _size(size: Size) -> int:

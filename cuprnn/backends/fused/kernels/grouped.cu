@@ -314,6 +314,7 @@ INLINE void add_up(const Job& job, double scale, Word block, Shared& shared) {
 }
 
 CROWDED_KERNEL(grouped, THREADS, 3, Arguments) {
+  admit_next_kernel();
   int number = 0, block = block_index();
   while (block >= args.jobs[number].blocks) block -= args.jobs[number++].blocks;
   const Job& job = args.jobs[number];

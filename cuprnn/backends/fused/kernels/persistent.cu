@@ -34,6 +34,7 @@ INLINE void loop(const Coords& coords) {
     if (!next.exists()) break;
     iteration = next, next = INTERLEAVED ? second : iteration.later(1);
   }
+  admit_next_kernel();
   if (!INTERLEAVED && runs_cell) pass.store_last_state(iteration);
   if (BACKWARD && runs_cell) pass.store_gradients();
   end_copies(), wait_for_copies<0>();

@@ -12,9 +12,28 @@
 
 #define NVRTC_VERSION (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
 
+// A kernel may start while the one before it still runs, and then waits here until that has ended.
+INLINE void await_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called it, the next kernel may start. That takes SMs, so a long one calls it late.
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // It leaves registers for so many blocks on an SM.
-#define CROWDED_KERNEL(name, threads, blocks, Arguments) \
-  extern "C" __global__ void __launch_bounds__(threads, blocks) name(const IN_CONSTANT_MEMORY Arguments args)
+#define CROWDED_KERNEL(name, threads, blocks, Arguments)        \
+  INLINE void name##_body(const Arguments& args);               \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) \
+      name(const IN_CONSTANT_MEMORY Arguments args) {           \
+    await_last_kernel(), name##_body(args);                     \
+  }                                                             \
+  INLINE void name##_body(const Arguments& args)
 #define KERNEL(name, threads, Arguments) CROWDED_KERNEL(name, threads, 1, Arguments)
 
 // Where a thread is.
@@ -144,7 +163,8 @@ template <class Value> INLINE Value* row_of(Value* first, int row, int pitch) {
   return address;
 }
 
-// A load of what no thread of this launch writes. The compiler may move it past stores and barriers.
+// A load of what no thread of this launch writes. The compiler may move it past stores and barriers,
+// and past `await_last_kernel`.
 template <class Value> INLINE Value load_unchanging(const Value* source) { return __ldg(source); }
 INLINE Vector<double, 4> load_unchanging(const Vector<double, 4>* source) { return *source; }
 INLINE Vector<float, 4> load_unchanging(const Vector<float, 4>* source) {

@@ -137,6 +137,7 @@ struct Token {
 };
 
 CROWDED_KERNEL(move_rows, THREADS, 4, Arguments) {
+  admit_next_kernel();
   const int lanes = args.lanes, lane = thread_index() % lanes, tokens = THREADS / lanes;
   const Index per_member = args.steps * args.batch.sequences;
   const int directions = args.backward || args.merge == CONCAT ? args.directions : 1;
@@ -201,6 +202,7 @@ struct Upload {
 
 // Each launch adds its sequences' rows to the offsets.
 KERNEL(upload, THREADS, Upload) {
+  admit_next_kernel();
   const int start = block_index() * THREADS + thread_index();
   if (start < args.count) {
     args.lengths[args.first + start] = args.own_lengths[start];
@@ -226,6 +228,7 @@ struct Join {
 };
 
 KERNEL(join, THREADS, Join) {
+  admit_next_kernel();
   for (int number = 0; number < JOINED; number++) {
     const JoinedPart part = args.parts[number];
     const Index chunks = (part.count + CHUNK - 1) / CHUNK;

@@ -78,6 +78,7 @@ INLINE void run(const Arguments& args, int layer, int sequence, int unit, bool b
 }
 
 KERNEL(step, THREADS, Arguments) {
+  admit_next_kernel();
   const int thread = block_index() * THREADS + thread_index(), threads = block_count() * THREADS;
   // A round takes whole sequences, since a second GEMM needs all of a sequence's units.
   const int together = threads / 32 / SEQUENCE_WARPS, place = thread / 32 / SEQUENCE_WARPS;

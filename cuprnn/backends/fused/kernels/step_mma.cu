@@ -26,44 +26,48 @@ INLINE Words<4> part_of(const Real* line /* (depth,) */, int stride, int first, 
 template <bool IS_FIRST> struct TileIo : StepIo<IS_FIRST> {
   Shared& shared;
 
+  // Sums FIRST and on, for the tile that starts at this sequence and unit. `part(i)` gives each one's matrix.
   // Both factors take the depth in the same shuffled order, so each lane can load 16 bytes at once.
-  template <bool IS_ALIGNED>
-  INLINE void multiply(int number, const char* source, const MatrixBlock& block,
-                       const Real* rows /* (·, depth) */) {
+  template <bool IS_ALIGNED, int FIRST, int COUNT, class Source, class Part>
+  INLINE void multiply(Source source, Part part, const Real* rows /* (·, depth) */) {
     const int lane = thread_index() % 32, warp = thread_index() / 32;
     const int last_row = at_most(SEQUENCES, int(this->args.sequences) - this->sequence) - 1;
-    const bool rows_are_vectors = IS_ALIGNED && block.depth % PART == 0;
-    const bool column_is_vector =
-        rows_are_vectors && block.k_stride == 1 && (block.n_stride | block.offset) % PART == 0;
-    const Real* const column = reinterpret_cast<const Real*>(source) + block.offset +
-                               Index(at_most(block.width - 1, this->unit + lane / 4)) * block.n_stride;
-    float sums[4] = {};
-#pragma unroll 4
-    for (int start = 0; start < block.depth; start += WARPS * CHUNK) {
+    int depth = 0;  // that of all which have any
+    EACH(i, COUNT) depth = at_least(depth, part(i).depth);
+    const bool rows_are_vectors = IS_ALIGNED && depth % PART == 0;
+    float sums[at_least(1, COUNT)][4] = {};
+#pragma unroll(IS_ALIGNED ? at_least(1, 16 / at_least(4, COUNT)) : 1)  // its loads are under way together
+    for (int start = 0; start < (rows ? depth : 0); start += WARPS * CHUNK) {
       const int first = start + warp * CHUNK + lane % 4 * PART;
-      const Words<4> b = part_of(column, block.k_stride, first, block.depth, column_is_vector);
-      Words<4> lines[2] = {};
-      EACH(low, 2) {
-        const Real* const row = rows + at_most(last_row, 8 * low + lane / 4) * block.depth;
-        if (rows) lines[low] = part_of(row, 1, first, block.depth, rows_are_vectors);
-      }
-      EACH(half, 2) {
-        const Words<4> a = {lines[0][2 * half], lines[1][2 * half], lines[0][2 * half + 1],
-                            lines[1][2 * half + 1]};
-        mma(sums, a, b[2 * half], b[2 * half + 1]);
+      Words<4> lines[2];
+      EACH(low, 2)
+        lines[low] =
+            part_of(rows + at_most(last_row, 8 * low + lane / 4) * depth, 1, first, depth, rows_are_vectors);
+      EACH(i, COUNT) {
+        const MatrixBlock block = part(i);
+        if (!block.depth) continue;
+        const bool is_vector =
+            rows_are_vectors && block.k_stride == 1 && (block.n_stride | block.offset) % PART == 0;
+        const Real* const column = reinterpret_cast<const Real*>(source(i)) + block.offset +
+                                   Index(at_most(block.width - 1, this->unit + lane / 4)) * block.n_stride;
+        const Words<4> b = part_of(column, block.k_stride, first, depth, is_vector);
+        EACH(half, 2) {
+          const Words<4> a = {lines[0][2 * half], lines[1][2 * half], lines[0][2 * half + 1],
+                              lines[1][2 * half + 1]};
+          mma(sums[i], a, b[2 * half], b[2 * half + 1]);
+        }
       }
     }
-    EACH(low, 2)
-      shared.sums[number][warp][32 * low + lane] = for_units([&](int u) { return sums[2 * low + u]; });
+    EACH(i, COUNT)
+      EACH(low, 2)
+        shared.sums[FIRST + i][warp][32 * low + lane] =
+            for_units([&](int u) { return sums[i][2 * low + u]; });
   }
 
-  // For the tile that starts at this sequence and unit.
   template <bool IS_ALIGNED> INLINE void multiply_all() {
-    EACH(slot, FEEDS) multiply<IS_ALIGNED>(slot, this->feed_matrix(slot), this->feed(slot), this->x());
-    EACH(block, GEMMS * ACCUMULATOR_BLOCKS) {
-      const MatrixBlock part = matrix_block(block);
-      multiply<IS_ALIGNED>(FEEDS + block, this->parameters.start(part.source), part, this->old_h());
-    }
+    multiply<IS_ALIGNED, 0, FEEDS>([&](int slot) { return this->feed_matrix(slot); }, this->feed, this->x());
+    const auto source = [&](int block) { return this->parameters.start(matrix_block(block).source); };
+    multiply<IS_ALIGNED, FEEDS, GEMMS * ACCUMULATOR_BLOCKS>(source, matrix_block, this->old_h());
   }
 
   INLINE Units total(int number) const {
@@ -101,6 +105,9 @@ template <bool IS_FIRST> INLINE void run(const Arguments& args) {
   io.run(io);
 }
 
-KERNEL(step, THREADS, Arguments) { args.first_layer ? run<false>(args) : run<true>(args); }
+KERNEL(step, THREADS, Arguments) {
+  admit_next_kernel();
+  args.first_layer ? run<false>(args) : run<true>(args);
+}
 
 static_assert(WIDTH == 2, "as an MMA deals out its sums");

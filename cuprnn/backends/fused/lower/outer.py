@@ -9,10 +9,10 @@ from cuprnn._compiler.graph import ROWS, kind_of
 from cuprnn._compiler.stages import Store, View
 from cuprnn.backends.affine import Number, terms_of
 from cuprnn.backends.fused import plan as planning
-from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHARED_BYTES, THREADS
-from cuprnn.backends.fused.layer import Stage, Work
+from cuprnn.backends.fused.codegen.stores import PER_THREAD, RUN_TIME_SIZES, SHARED_BYTES, THREADS, Stage
+from cuprnn.backends.fused.layer import Work
 from cuprnn.backends.fused.lower import float32_gemm, grouped
-from cuprnn.backends.fused.lower.scope import SIZE, SIZES, Binding, Scope, Site, table_of
+from cuprnn.backends.fused.lower.scope import SIZE, SIZES, Scope, Site, table_of
 from cuprnn.backends.fused.plan import ceil_div
 from cuprnn.backends.fused.runtime.launches import (
     SCALE_64,
@@ -28,7 +28,7 @@ from cuprnn.backends.fused.unpadded import Gemm, Spanned
 # cuBLAS does not split a batched GEMM along its depth. Beyond this, a small batch goes one by one.
 _DEEPEST_BATCHED = 4096
 _BLOCKS_PER_SM = 16
-_PER_TASK = {"map": PER_THREAD * THREADS, "rows": THREADS // 32, "columns": 8}  # as in stores.cuh
+_PER_TASK = {"map": PER_THREAD * THREADS, "rows": THREADS // 32, "columns": 8}  # as in outer.cu
 
 
 def launches(sites: Sequence[Site], name: str) -> Iterator[Launch]:
@@ -158,7 +158,7 @@ def _wave(gemms: list[_Gemm]) -> Iterator[Launch]:
 
 def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
     """One launch for every member and direction, unless the directions add up."""
-    scope, layer, signature = site.scope, site.layer, site.scope.signature
+    scope, signature = site.scope, site.scope.signature
     members, count = scope.task.members, scope.task.spec.directions
     # Its tasks: a fixed number, and so many for each row, sequence and row of partial gradients.
     tasks = [0.0] * (1 + len(RUN_TIME_SIZES))
@@ -166,24 +166,22 @@ def _stores(site: Site, stage: Stage) -> Iterator[KernelLaunch]:
         kind = "map" if store.kind == "map" else "rows" if store.node.attribute else "columns"
         sizes = store.node.shape
         which = next((1 + RUN_TIME_SIZES.index(size) for size in sizes if isinstance(size, str)), 0)
-        tasks[which] += math.prod(size for size in sizes if not isinstance(size, str)) / _PER_TASK[kind]
+        fixed = math.prod(size for size in sizes if not isinstance(size, str))
+        tasks[which] += (max(fixed, PER_THREAD) if kind == "map" else fixed) / _PER_TASK[kind]
         tasks[0] += 1
     most = max(1, _BLOCKS_PER_SM * scope.limits.sms // (members * count))
     blocks = min(most, int(tasks[0] + tasks[1] * site.extent.most_rows + tasks[2] * scope.shape.size))
     directions = 1 if stage.stores[0].target.buffer == "dx" else count
-    bindings = [site[name] if i in stage.buffers else Binding() for i, name in enumerate(layer.buffers)]
     fields = {
-        "buffers": table_of(bindings),
+        "buffers": table_of([site[name] for name in stage.buffers]),
         "sizes": [site.extent.rows, SIZE, scope.loops[site.number].partial_rows if signature.backward else 0],
-        "stage": stage.number,
         "directions": directions,
         "blocks": blocks,
     }
     if signature.backward:
         fields |= {"wide_gradients": signature.wide_dw, "accumulate": signature.accumulate, "scale": SCALE_64}
-    assert layer.source is not None
-    kernel = Kernel(layer.source, "outer", THREADS, SHARED_BYTES)
-    kind_of_struct = struct("outer.cu", BUFFERS=len(layer.buffers))
+    kernel = Kernel(stage.source, "outer", THREADS, SHARED_BYTES)
+    kind_of_struct = struct("outer.cu", BUFFERS=len(stage.buffers))
     for first in range(0, count, directions):
         own = {**fields, "first_direction": first}
         yield KernelLaunch(kernel, members * directions * blocks, kind_of_struct, own)

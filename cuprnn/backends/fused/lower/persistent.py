@@ -86,7 +86,7 @@ class PersistentLaunches:
         counts = {"STATES": len(self._scope.task.states), "SOURCES": max(1, len(sources))}
         counts["FURTHER"] = max(1, len(self._time_loop.blocks.further))
         arguments, found = struct("persistent/arguments.cuh", LISTED=self._listed, **counts), list[Launch]()
-        cleared = max(self._sizes[name] for name in ("fragments", "operand_rings", "total_rings"))
+        cleared = max(self._sizes["fragments"] // 2, self._sizes["operand_rings"], self._sizes["total_rings"])
         if is_first and (blocks := prepare_blocks(padded(self._chains * cleared, 256), self._scope.limits)):
             found.append(KernelLaunch(Kernel(source, "prepare", PREPARE_THREADS), blocks, arguments, fields))
         resources = tiling.block_threads, tiling.shared_bytes, tiling.cluster

@@ -70,7 +70,10 @@ class ScanLaunches:
             fields |= {"wide_gradients": signature.wide_dw, "accumulate": signature.accumulate}
             fields["scale"] = SCALE_64
         assert code.source is not None
-        kernel, kind = Kernel(code.source, "outer", THREADS), self._struct(code.outer_buffers)
+        kernel, kind = (
+            Kernel(code.source, "outer", THREADS, starts_early=False),
+            self._struct(code.outer_buffers),
+        )
         for first in range(0, count, directions):
             own = fields | {"directions": directions, "first_direction": first}
             yield KernelLaunch(kernel, scope.task.members * directions * blocks, kind, own)

@@ -65,7 +65,14 @@ class Function:
         cuda, kernel = bindings(), self._kernel
         parameters = _with_sizes(cuda.CUDA_KERNEL_NODE_PARAMS(), kernel, blocks)
         parameters.func, parameters.kernelParams = self._handle, recorder.array(ctypes.addressof(arguments))
-        node = _result(cuda.cuGraphAddKernelNode(graph, after, len(after), parameters), kernel.name)
+        awaited = [] if kernel.starts_early else after
+        node = _result(cuda.cuGraphAddKernelNode(graph, awaited, len(awaited), parameters), kernel.name)
+        if after and kernel.starts_early:
+            edge = cuda.CUgraphEdgeData()
+            edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            add = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)  # 13 renamed it
+            _result(add(graph, after, [node], [edge], 1), kernel.name)
         for name, value in _attributes(kernel, cuda.CUkernelNodeAttrValue).items():
             _result(
                 cuda.cuGraphKernelNodeSetAttribute(node, getattr(cuda.CUkernelNodeAttrID, name), value),
@@ -114,7 +121,13 @@ def record_graph(recorder: Recorder, launches: Sequence[tuple[Function, int, cty
 
 def launch_config(kernel: Kernel, blocks: int) -> Any:
     cuda, attributes = bindings(), []
-    for name, value in _attributes(kernel, cuda.CUlaunchAttributeValue).items():
+    values = _attributes(kernel, cuda.CUlaunchAttributeValue)
+    if kernel.starts_early:
+        values["CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"] = early = (
+            cuda.CUlaunchAttributeValue()
+        )
+        early.programmaticStreamSerializationAllowed = 1
+    for name, value in values.items():
         attributes.append(attribute := cuda.CUlaunchAttribute())
         attribute.id, attribute.value = getattr(cuda.CUlaunchAttributeID, name), value
     config = _with_sizes(cuda.CUlaunchConfig(), kernel, blocks)
@@ -150,6 +163,12 @@ def _attributes(kernel: Kernel, new_value: Callable[[], Any]) -> dict[str, Any]:
     cluster.clusterDim.x, cluster.clusterDim.y, cluster.clusterDim.z = kernel.cluster, 1, 1
     found = {"CU_LAUNCH_ATTRIBUTE_COOPERATIVE": cooperative} if kernel.cooperative else {}
     return found | ({"CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION": cluster} if kernel.cluster > 1 else {})
+
+
+@functools.cache
+def has_dependent_launches() -> bool:
+    """Before 12.3 a graph cannot hold one, and any stream may be captured."""
+    return bool(_result(bindings().cuDriverGetVersion(), "asking for its version") >= 12030)
 
 
 def record_clearing(recorder: Recorder, address: Number, nbytes: Number) -> None:

@@ -56,7 +56,9 @@ class Gpu:
         shared_bytes = attributes["MaxSharedMemoryPerBlockOptin"]
         clusters = tuple(
             # With all the shared memory, each block has an SM to itself.
-            self._function(Kernel(Source("probe.cu"), "probe", 256, shared_bytes, size)).resident_clusters()
+            self._function(
+                Kernel(Source("probe.cu"), "probe", 256, shared_bytes, size, starts_early=False)
+            ).resident_clusters()
             for size in range(2, _LARGEST_CLUSTER + 1)
             if self.architecture >= 90
         )
@@ -124,6 +126,8 @@ class Gpu:
             function.record(recorder, blocks, arguments)
 
     def _function(self, kernel: Kernel) -> driver.Function:
+        if self.architecture < 90 or not driver.has_dependent_launches():
+            kernel = kernel._replace(starts_early=False)
         return driver.Function(self._module(kernel.source), kernel)
 
     def _gemm(self, form: GemmForm) -> cublas.Gemm:

@@ -18,6 +18,7 @@ class Kernel(NamedTuple):
 
     Attributes:
         cooperative: Its blocks wait for each other, so they start all together or the launch fails.
+        starts_early: It may start before the last kernel has ended, since it waits for that itself.
     """
 
     source: Source
@@ -26,6 +27,7 @@ class Kernel(NamedTuple):
     shared_bytes: int = 0
     cluster: int = 1
     cooperative: bool = False
+    starts_early: bool = True
 
 
 class KernelLaunch(NamedTuple):

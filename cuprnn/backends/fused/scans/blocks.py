@@ -75,7 +75,8 @@ class BlockLoop(TimeLoop):
         lists = {"Ahead": listed(ahead), "Levels": listed(levels), "LastLevel": last, **self._ends()}
         macros = {"threads": self._threads, "blocks_per_sm": self._together}
         source = self._setting.source("scan_blocks.cu", self._module, lists, **macros)
-        self.kernel = Kernel(source, "time_loop", self._threads, max(1, own.end) * self._setting.itemsize)
+        shared_bytes = max(1, own.end) * self._setting.itemsize
+        self.kernel = Kernel(source, "time_loop", self._threads, shared_bytes, starts_early=False)
         self.summary = "a block for each sequence" if count == 1 else f"{count} blocks for each sequence"
 
         after, totals = self.program.after, {}

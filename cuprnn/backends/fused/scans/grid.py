@@ -90,7 +90,10 @@ class GridLoop(TimeLoop):
         source = self._setting.source(
             "scan_grid.cu", self._module, lists, **macros, ends_by_row=all(_ends(self._phases))
         )
-        self.kernel = Kernel(source, "time_loop", THREADS, most * self._setting.itemsize, 1, self.blocks > 1)
+        shared_bytes = most * self._setting.itemsize
+        self.kernel = Kernel(
+            source, "time_loop", THREADS, shared_bytes, 1, self.blocks > 1, starts_early=False
+        )
         self.summary = f"all blocks on each step, in {len(phases)} phase{'s' * (len(phases) > 1)}"
 
     def _continued(self, ways: list[list[Phase]], levels: list[list[Nest]]) -> list[list[Phase]]:

@@ -114,6 +114,7 @@ INLINE void store_sums(const Arguments& args, const Job& job, int down, int acro
 
 // A thread takes four neighbours in c.
 KERNEL(add_parts, ADDING_THREADS, Arguments) {
+  admit_next_kernel();
   const Index first = 4 * (Index(block_index()) * ADDING_THREADS + thread_index()), size = args.m * args.n;
   if (first >= args.count * size) return;
   const Index matrix = first / size, within = first % size;

@@ -22,59 +22,97 @@ template <class L, bool OF_OPERAND> INLINE UnitOfBlock locate(int place, int fir
   return {block, rank < ranks ? unit_of(first_rank + rank, own_unit) : HIDDEN};
 }
 
-// For two neighbouring accumulators, and the two words of the operand from `in_chunk` on.
+// Four neighbouring words along the operand, for each of two neighbouring accumulators.
+using Patch = Vector<Words<4>, 2>;
+constexpr int PATCH_DEPTH = 4 * PER_WORD;
+
+// In parts of BYTES, from a matrix whose lines run along the operand.
+template <int BYTES> INLINE Patch load_along(const Real* first, int n_stride) {
+  Patch patch;
+  EACH(down, 2)
+    EACH(part, 16 / BYTES) {
+      const auto words = load<Words<BYTES / 4>>((const char*)(first + down * n_stride) + part * BYTES);
+      EACH(w, BYTES / 4) patch[down][part * BYTES / 4 + w] = words[w];
+    }
+  return patch;
+}
+
+// `pair(k)` gives the elements of both accumulators.
+template <class Pair> INLINE Patch load_across(Pair pair) {
+  Real values[2][PATCH_DEPTH];
+  EACH(k, PATCH_DEPTH) {
+    const Vector<Real, 2> both = pair(k);
+    EACH(down, 2) values[down][k] = both[down];
+  }
+  Patch patch;
+  EACH(down, 2)
+    EACH(w, 4) patch[down][w] = word_of(values[down] + w * PER_WORD);
+  return patch;
+}
+
+// What lies beyond `width` and `depth` is zeros.
+INLINE Patch load_patch(const Real* first, int n_stride, int k_stride, int width, int depth) {
+  const bool is_whole = width >= 2 && depth >= PATCH_DEPTH;
+  const int low_bits = int(Index(first)) | (k_stride == 1 ? n_stride : k_stride) * int(sizeof(Real));
+  if (is_whole && k_stride == 1 && low_bits % 16 == 0) return load_along<16>(first, n_stride);
+  if (is_whole && k_stride == 1 && low_bits % 4 == 0) return load_along<4>(first, n_stride);
+  if (is_whole && n_stride == 1 && low_bits % (2 * sizeof(Real)) == 0)
+    return load_across([&](int k) { return load<Vector<Real, 2>>(first + k * k_stride); });
+  return load_across([&](int k) {
+    Vector<Real, 2> both;
+    EACH(down, 2) both[down] = down < width && k < depth ? first[k * k_stride + down * n_stride] : Real{};
+    return both;
+  });
+}
+
+// For the accumulators that `thread` gets from one of its warp's tiles, and its lane's words of the chunk.
 template <class L>
-INLINE Words<4> square_of(const Arguments& args, int chain, int rank, int chunk, int in_chunk, int tile,
-                          int thread) {
+INLINE Patch patch_of(const Arguments& args, int chain, int rank, int chunk, int tile, int thread) {
   const int warp_k = L::warp_k(thread);
   const bool of_x = FEEDS_INSIDE && chunk >= L::CHUNKS;
   const int deep = WGMMA  ? chunk * L::WARPS_K + warp_k
                    : of_x ? warp_k * L::X_CHUNKS + chunk - L::CHUNKS
                           : warp_k * L::CHUNKS + chunk;
-  const int word = deep * CHUNK_WORDS + in_chunk;
+  const int word = deep * CHUNK_WORDS + thread % 4 * 4;
   // Neighbours on either axis have the same rank and block, so one lookup serves them all.
   const auto n =
       locate<L, false>(L::first_accumulator(thread, tile), rank / L::SPLIT_K * L::SPLIT_K, L::SPLIT_K);
   const auto k = of_x ? UnitOfBlock{0, word * PER_WORD}
                       : locate<L, true>(word * PER_WORD, rank % L::SPLIT_K * L::SENDERS, L::SENDERS);
   const MatrixBlock part = of_x ? feed_block(n.block) : matrix_block(n.block * OPERAND_BLOCKS + k.block);
-  Words<4> fragment = {};
-  if (k.unit >= part.depth || n.unit >= part.width) return fragment;
+  if (k.unit >= part.depth || n.unit >= part.width) return {};
   const char* const start = of_x ? args.chain_at(chain).w : args.parameters_of(chain).start(part.source);
   const Real* const first = reinterpret_cast<const Real*>(start) + part.offset +
                             Index(k.unit) * part.k_stride + Index(n.unit) * part.n_stride;
-  EACH(i, 4) {
-    float values[PER_WORD];
-    EACH(p, PER_WORD) {
-      const int down = i % 2, across = i / 2 * PER_WORD + p;
-      const bool exists = n.unit + down < part.width && k.unit + across < part.depth;
-      values[p] = exists ? widen(first[across * part.k_stride + down * part.n_stride]) : 0;
-    }
-    fragment[i] = as_loop_factor(pack_word(values));
-  }
-  return fragment;
+  return load_patch(first, part.n_stride, part.k_stride, part.width - n.unit, part.depth - k.unit);
 }
 
-// A lane reads four neighbouring words of the operand, but wgmma takes them in their order.
-template <class L>
-INLINE Words<4> fragment_of(const Arguments& args, int chain, int rank, int chunk, int index, int thread) {
-  const auto square = [&](int word) {
-    return square_of<L>(args, chain, rank, chunk, word, index / 2, thread);
-  };
-  if constexpr (!WGMMA) return square(thread % 4 * 4 + index % 2 * 2);
-  const Words<4> left = square(index % 2 * 8 + thread % 4), right = square(index % 2 * 8 + thread % 4 + 4);
-  return {left[0], left[1], right[0], right[1]};
+// As the thread's two `fragments` of a tile, which lie THREADS apart. wgmma takes the operand's words in
+// their order, so there the four lanes of a row trade theirs.
+template <class L> INLINE void store_patch(Words<4>* fragments, int thread, const Patch& patch) {
+  const auto word = [&](int down, int w) { return as_loop_factor(patch[down][w]); };
+  if constexpr (WGMMA) {
+    const int lane = thread % 4;
+    EACH(w, 4)
+      store(&fragments[lane / 2 * L::THREADS + w - lane][lane % 2 * 2], Words<2>{word(0, w), word(1, w)});
+  } else {
+    EACH(half, 2)
+      fragments[half * L::THREADS] = {word(0, 2 * half), word(1, 2 * half), word(0, 2 * half + 1),
+                                      word(1, 2 * half + 1)};
+  }
 }
 
 // That GEMM and the later ones. The thread takes every `stride`th item from `start` on.
 template <int GEMM> INLINE void prepare_gemms(const Arguments& args, Index start, Index stride) {
   using L = Layout<GEMM>;
-  constexpr int PER_BLOCK = L::END_FRAGMENT - L::FIRST_FRAGMENT;
+  constexpr int PER_BLOCK = (L::END_FRAGMENT - L::FIRST_FRAGMENT) / 2;
   for (Index i = start; i < args.chains * GROUP_BLOCKS * PER_BLOCK; i += stride) {
-    const int block = i / PER_BLOCK, within = i % PER_BLOCK, fragment = within / L::THREADS;
-    args.fragments[Index(block) * LastLayout::END_FRAGMENT + L::FIRST_FRAGMENT + within] =
-        fragment_of<L>(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS, fragment / L::CHUNK_FRAGMENTS,
-                       fragment % L::CHUNK_FRAGMENTS, L::FIRST_THREAD + within % L::THREADS);
+    const int block = i / PER_BLOCK, within = i % PER_BLOCK, pair = within / L::THREADS,
+              thread = within % L::THREADS;
+    const Patch patch = patch_of<L>(args, block / GROUP_BLOCKS, block % GROUP_BLOCKS, pair / L::M_TILES,
+                                    pair % L::M_TILES, L::FIRST_THREAD + thread);
+    Words<4>* const own = args.fragments + Index(block) * LastLayout::END_FRAGMENT + L::FIRST_FRAGMENT;
+    store_patch<L>(own + 2 * pair * L::THREADS + thread, thread, patch);
   }
   if constexpr (HAS_COURIERS) {
     const Index slices = args.chains * tile_count(args) * SPLIT_K;
@@ -94,6 +132,7 @@ template <int GEMM> INLINE void prepare_gemms(const Arguments& args, Index start
 }
 
 KERNEL(prepare, PREPARE_THREADS, Arguments) {
+  if (!args.pause) admit_next_kernel();
   const Index start = Index(block_index()) * PREPARE_THREADS + thread_index(),
               stride = Index(block_count()) * PREPARE_THREADS;
   if constexpr (LOOP_GEMMS > 0) prepare_gemms<0>(args, start, stride);

@@ -31,6 +31,7 @@ INLINE Words<4> matrix_part(const Arguments& args, int direction, int column, in
 }
 
 KERNEL(prepare, PREPARE_THREADS, Arguments) {
+  admit_next_kernel();
   const auto spread = [](Index count, auto work) {
     for (Index i = block_index() * PREPARE_THREADS + thread_index(); i < count;
          i += block_count() * PREPARE_THREADS)
