@@ -24,8 +24,7 @@ def with_given_appended(cell: Step) -> Step | None:
     for name, shape in cell.given:
         leaf, width = step.given(name, shape), math.prod(shape)
         columns[leaf], start = graph.reshape(graph.cut(x, start, start + width), leaf.shape), start + width
-    roots, count = as_matrices(graph.rewrite(cell.roots, columns)), len(cell.states)
-    taps = tuple(zip(dict(cell.taps), roots[count:], strict=True))
-    found = cell._replace(inputs=x.width, new_states=tuple(roots[:count]), taps=taps, given=())
+    roots = as_matrices(graph.rewrite(cell.roots, columns))
+    found = cell.with_roots(roots)._replace(inputs=x.width, given=())
     recurrent = graph.dependents(found.new_states, lambda node: step.kind_of(node) == "state")
     return found if not found.has_tensors and any(node.op == "matmul" for node in recurrent) else None

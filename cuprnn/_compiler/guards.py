@@ -28,10 +28,7 @@ def guarded(cell: Step, masked: bool) -> Step:
         new[node] = graph.rebuild(node, [new[arg] for arg in node.args]) if node.args else node
         if not doubtful.isdisjoint(node.args if node.op in graph.PRODUCTS else (node, *node.args)):
             new[node] = _guard(new[node])
-    roots = [new[root] for root in roots]
-    return cell._replace(
-        new_states=tuple(roots[:count]), taps=tuple(zip(dict(cell.taps), roots[count:], strict=True))
-    )
+    return cell.with_roots([new[root] for root in roots])
 
 
 def _guard(node: Node) -> Node:

@@ -60,8 +60,7 @@ class Loop:
         self.vectors: dict[Node, Node] = {}
         self.matrices: dict[Node, Node] = {}
         safe = with_finite_matrices(cell.roots if switches.outputs else cell.new_states)
-        taps = tuple(zip(dict(cell.taps), safe[len(self.states) :], strict=False)) or cell.taps
-        guarded = cell._replace(new_states=tuple(safe[: len(self.states)]), taps=taps)
+        guarded = cell.with_roots([*safe, *cell.roots[len(safe) :]])
         new_states, shown = with_options(guarded, switches)
         roots = precision.keeping_denormals(cell, [*new_states, *shown])
         roots = self._hoist(graph.rewrite(roots, rule=functools.partial(_split_mixed_operand, {})))

@@ -75,9 +75,7 @@ class Scan:
         self._dstates = [
             graph.leaf(("dstate", index), state.shape) for index, state in enumerate(self.states)
         ]
-        roots = with_finite_matrices(cell.roots)
-        taps = tuple(zip(dict(cell.taps), roots[count:], strict=True))
-        safe = cell._replace(new_states=tuple(roots[:count]), taps=taps)
+        safe = cell.with_roots(with_finite_matrices(cell.roots))
         new, shown = with_options(safe, switches._replace(mask=False))
         masked = with_options(safe, switches._replace(mask=True)).new_states
         roots = [*new, *graph.rewrite(masked, {LIVE: graph.constant(0, LIVE.shape)})]

@@ -72,6 +72,12 @@ class Step(NamedTuple):
         """The new states, and then the taps."""
         return [*self.new_states, *(node for _, node in self.taps)]
 
+    def with_roots(self, roots: Sequence[Node]) -> "Step":
+        """The same step with other nodes for its `roots`."""
+        count = len(self.states)
+        taps = tuple(zip(dict(self.taps), roots[count:], strict=True))
+        return self._replace(new_states=tuple(roots[:count]), taps=taps)
+
     @property
     def draws(self) -> bool:
         """Whether it has noise."""

@@ -123,8 +123,8 @@ def _record(cell: Traceable, inputs: int, hidden: int) -> Step:
             results = cell.step(nested_like(declared, w), *rows, **keywords)
         for caught in filter(_was_caught, refusals.get()):
             raise caught
-        roots = [*_new_states(results, states, shapes), *recording.taps.values()]
-        nodes = graph.walk(roots)
+        new_states = tuple(_new_states(results, states, shapes))
+        nodes = graph.walk([*new_states, *recording.taps.values()])
         if any(node.op == "input" and node not in leaves for node in nodes):
             raise TraceError(KEPT)
         if any(len(node.shape) > _limits.VALUE_AXES for node in nodes):
@@ -144,13 +144,10 @@ def _record(cell: Traceable, inputs: int, hidden: int) -> Step:
         raise located(cell, _explained(error, arguments, w), error) from error
     if len(nodes) > _limits.OPERATIONS:
         raise _too_large(cell, f"it has {len(nodes):,} operations, and may have {_limits.OPERATIONS:,}")
-    roots = roots if given else as_matrices(roots)
-    new_states, taps = (
-        tuple(roots[: len(states)]),
-        tuple(zip(recording.taps, roots[len(states) :], strict=True)),
-    )
     shapes = shapes if any(len(shape) != 1 for shape in shapes) else ()
-    return Step(inputs, parameters, states, new_states, taps, given, shapes, size_names)
+    taps = tuple(recording.taps.items())
+    found = Step(inputs, parameters, states, new_states, taps, given, shapes, size_names)
+    return found if given else found.with_roots(as_matrices(found.roots))
 
 
 def _places_in(node: Node) -> int:
