@@ -15,6 +15,7 @@ Element-wise operations broadcast between equally many axes, and comparisons giv
 The other operations are `operations.ELEMENTWISE`, and those that the functions below make.
 """
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
@@ -157,11 +158,9 @@ def size(count: Size) -> Node:
     return _node("size", (), (1, 1), count) if isinstance(count, str) else constant(count)
 
 
-def elements(shape: Shape, guess: int = 64) -> int:
-    """Of one row, for estimates. Any other named size counts as `guess`."""
-    return math.prod(
-        each if isinstance(each, int) else 1 if each in (ROWS, SEQUENCES) else guess for each in shape
-    )
+def elements(shape: Shape) -> int:
+    """Of one row, for estimates. Any other named size counts as 64."""
+    return math.prod(64 if isinstance(each, str) else each for each in shape if each not in (ROWS, SEQUENCES))
 
 
 def is_constant(node: Node, value: float) -> bool:
@@ -258,6 +257,12 @@ def cut(node: Node, start: int, stop: int, axis: int = 1) -> Node:
         )
         return concatenate([cut(*overlap, axis) for overlap in overlaps if overlap[1] < overlap[2]], axis)
     return _node("slice", (node,), shape, (axis, start))
+
+
+def split(node: Node, sizes: Iterable[int], axis: int) -> list[Node]:
+    """Its neighbouring slices of these sizes."""
+    edges = itertools.accumulate(sizes, initial=0)
+    return [cut(node, start, stop, axis) for start, stop in itertools.pairwise(edges)]
 
 
 def concatenate(parts: Iterable[Node], axis: int = 1) -> Node:

@@ -134,7 +134,8 @@ def _split_by_rank(ranks: Ranks, node: Node) -> Node:
         parts = _parts_along(operand, axis, _MOST_VIEWS)
         if len(kinds := sorted({ranks[part] for part in parts})) == 1:
             continue
-        pairs = list(zip(parts, _cut_like(matrix, parts, axis), strict=True))
+        blocks = graph.split(matrix, [part.shape[axis] for part in parts], axis)
+        pairs = list(zip(parts, blocks, strict=True))
         terms = []
         for rank in kinds:
             sides = zip(*(pair for pair in pairs if ranks[pair[0]] == rank), strict=True)
@@ -153,8 +154,8 @@ def _parts_along(node: Node, axis: int, views: int) -> list[Node]:
         found = [_parts_along(arg, axis, views - 1) for arg in node.args]
         if node.attribute == axis:
             return list(itertools.chain(*found))
-        finest = max(found, key=len)
-        cut = [own if len(own) > 1 else _cut_like(own[0], finest, axis) for own in found]
+        finest = [part.shape[axis] for part in max(found, key=len)]
+        cut = [own if len(own) > 1 else graph.split(own[0], finest, axis) for own in found]
         if len({tuple(part.shape[axis] for part in own) for own in cut}) > 1:
             return [node]
         return [graph.concatenate(parts, node.attribute) for parts in zip(*cut, strict=True)]
@@ -168,8 +169,3 @@ def _parts_along(node: Node, axis: int, views: int) -> list[Node]:
         return [node]
     parts = _parts_along(first, inner, views - 1)
     return [graph.rebuild(node, [part], graph.resized(node.shape, axis, part.shape[inner])) for part in parts]
-
-
-def _cut_like(node: Node, parts: Sequence[Node], axis: int) -> list[Node]:
-    edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    return [graph.cut(node, start, stop, axis) for start, stop in itertools.pairwise(edges)]

@@ -144,7 +144,8 @@ class Loop:
                 return node
             # Spread outside the loop, a single column's gradient needs no row reduction inside it.
             if node not in in_loop and node not in of_rows:
-                vector = _leaf_for(graph.broadcast(_as_one_row(node), (1, width)), "vector", self.vectors)
+                (one_row,) = graph.with_sizes([node], {ROWS: 1})
+                vector = _leaf_for(graph.broadcast(one_row, (1, width)), "vector", self.vectors)
                 return graph.broadcast(vector, (ROWS, width))
             if node not in in_loop and (is_feed(node) or (node.width < width and node not in reduced)):
                 return _leaf_for(graph.broadcast(node, (ROWS, width)), "feed", self.feeds)
@@ -174,9 +175,7 @@ class Loop:
         return found
 
 
-@cached(128)
-def loop_of(cell: Step, switches: Switches) -> Loop:
-    return Loop(cell, switches)
+loop_of = cached(128)(Loop)
 
 
 def _has_product(feed: Node) -> bool:
@@ -189,18 +188,6 @@ def _belongs_in_loop(node: Node) -> bool:
 
 def _of_parameters(roots: Iterable[Node]) -> set[Node]:
     return graph.dependents(roots, lambda node: kind_of(node) == "parameter")
-
-
-def _as_one_row(node: Node) -> Node:
-    """A value of the parameters alone, without any broadcast over the rows."""
-    new: dict[Node, Node] = {}
-    for each in graph.walk([node]):
-        args = [new[arg] for arg in each.args]
-        if each.shape[0] == ROWS and each.op in ("broadcast", "constant"):
-            new[each] = graph.broadcast(args[0] if args else graph.constant(each.attribute), (1, each.width))
-        else:
-            new[each] = graph.rebuild(each, args)
-    return new[node]
 
 
 def _leaf_for(value: Node, kind: str, leaves: dict[Node, Node]) -> Node:
@@ -229,8 +216,5 @@ def _split_mixed_operand(in_loop: dict[Node, bool], node: Node) -> Node:
     for is_inside, group in itertools.groupby(operand.args, in_loop.__getitem__):
         own = list(group)
         parts += [graph.concatenate(own)] if is_inside else own
-    edges = itertools.pairwise(itertools.accumulate((part.width for part in parts), initial=0))
-    terms = [
-        graph.matmul(part, graph.cut(matrix, *rows, axis=0)) for part, rows in zip(parts, edges, strict=True)
-    ]
+    terms = list(map(graph.matmul, parts, graph.split(matrix, [part.width for part in parts], 0)))
     return sum(terms[1:], terms[0])
