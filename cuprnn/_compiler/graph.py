@@ -464,9 +464,10 @@ def walk(roots: Iterable[Vertex], leaves: Container[Vertex] = ()) -> list[Vertex
     return list(order)
 
 
-def below(root: Node, through: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """The root, and all that it reaches by the arguments that `through` names."""
-    found, pending = {root}, [root]
+def below(roots: Node | Iterable[Node], through: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The roots, and all that they reach by the nodes that `through` names."""
+    pending = [roots] if isinstance(roots, Node) else list(roots)
+    found = set(pending)
     while pending:
         further = set(through(pending.pop())) - found
         found |= further

@@ -6,7 +6,7 @@ everywhere would slow every cell, so it is left out wherever the slope is finite
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -105,34 +105,26 @@ def hazards_over_steps(
     while further := {before for before, after in earlier.items() if after in mixed} - mixed:
         mixed = _above_products(new, mixed | further) | mixed | further
     hazards = hazards_of(results, [*new, *shown[1:]], mixed)
-    sinks = {node for node in mixed if node.op in graph.PRODUCTS}
+    sinks, origins = {node for node in mixed if node.op in graph.PRODUCTS}, earlier | below
+
+    def finite_with(node: Node) -> Sequence[Node]:
+        return [earlier[node]] if node in earlier else _showing_in(node)
+
+    def steep_with(node: Node) -> Sequence[Node]:
+        return [origins[node]] if node in origins else () if node in sinks else node.args
+
     return hazards._replace(
-        finite=_closure(_finite_with, {shown[0]}, earlier),
-        steep=_closure(lambda roots: set(graph.walk(roots, sinks)), hazards.steep, earlier | below),
+        finite=graph.below(shown[0], finite_with), steep=graph.below(hazards.steep, steep_with)
     )
 
 
-def _closure(
-    reach: Callable[[set[Node]], set[Node]], roots: set[Node], origins: Mapping[Node, Node]
-) -> set[Node]:
-    """What `reach` finds from the roots, going on from each leaf that it meets at that leaf's origin."""
-    found = reach(roots)
-    while further := {origins[leaf] for leaf in origins.keys() & found} - found:
-        found = reach(found | further)
-    return found
-
-
-def _finite_with(results: Iterable[Node]) -> set[Node]:
-    """The nodes whose infinity or NaN would show in a result. Masked rows do not count."""
-    found = set(results)
-    for node in reversed(graph.walk(found)):
-        if node in found and node.op in _SHOW_INFINITY:
-            found.update(node.args)
-        elif node in found and node.op in ("divide", "exact_divide"):
-            found.add(node.args[0])
-        elif node in found and node.op == "where" and kind_of(node.args[0]) == "live":
-            found.add(node.args[1])
-    return found
+def _showing_in(node: Node) -> tuple[Node, ...]:
+    """The arguments whose infinity or NaN would show in it. Masked rows do not count."""
+    if node.op in ("divide", "exact_divide"):
+        return node.args[:1]
+    if node.op == "where" and kind_of(node.args[0]) == "live":
+        return node.args[1:2]
+    return node.args if node.op in _SHOW_INFINITY else ()
 
 
 def _carried(node: Node) -> tuple[Node, ...]:
