@@ -91,15 +91,22 @@ class Lowering:
         """What is in memory after the stages."""
         return {node: view for node, (view, _) in (self._factors | self._stored).items()}
 
-    def store(self, node: Node, target: View, reuse: bool = False) -> int:
-        """Have `node` written to `target`. Returns the first stage that sees it there.
-
-        With `reuse`, later stores may read it there.
-        """
-        ready = self._store(node, target)
-        if reuse:
-            self._stored.setdefault(node, (target, ready))
-        return ready
+    def store(self, node: Node, target: View) -> int:
+        """Have `node` written to `target`. Returns the first stage that sees it there."""
+        is_new = node not in self._stored
+        if is_new and node.op == "concatenate":
+            parts = graph.parts_of(node)
+            return max(self.store(part, target.moved(node.attribute, start)) for start, part in parts)
+        if is_new and node.op == "transpose":
+            return self.store(node.args[0], target.transposed)
+        if is_new and node.op == "matmul":
+            factors = {arg: self._factor(arg) for arg in node.args}
+            sources = {arg: view for arg, (view, _) in factors.items()}
+            stage = max(ready for _, ready in factors.values())
+        else:
+            sources, stage = self._sources(node.args if is_new and node.op in graph.REDUCTIONS else [node])
+        self._stores.append((stage, Store(node, target, sources)))
+        return stage + 1
 
     def factor(self, node: Node) -> View:
         """Where a GEMM can read `node`."""
@@ -110,30 +117,9 @@ class Lowering:
         found = self._view(node)
         return found[0] if found else None
 
-    def view(self, node: Node) -> View:
-        """Where other code can read `node`, without loss."""
-        found = self._view(node)
-        return (found if found and node not in self._factors else self._in_memory(node))[0]
-
     def sources(self, nodes: Iterable[Node]) -> dict[Node, View]:
         """What element-wise code for these nodes reads from memory."""
         return self._sources(nodes)[0]
-
-    def _store(self, node: Node, target: View) -> int:
-        is_new = node not in self._stored
-        if is_new and node.op == "concatenate":
-            parts = graph.parts_of(node)
-            return max(self._store(part, target.moved(node.attribute, start)) for start, part in parts)
-        if is_new and node.op == "transpose":
-            return self._store(node.args[0], target.transposed)
-        if is_new and node.op == "matmul":
-            factors = {arg: self._factor(arg) for arg in node.args}
-            sources = {arg: view for arg, (view, _) in factors.items()}
-            stage = max(ready for _, ready in factors.values())
-        else:
-            sources, stage = self._sources(node.args if is_new and node.op in graph.REDUCTIONS else [node])
-        self._stores.append((stage, Store(node, target, sources)))
-        return stage + 1
 
     def _sources(self, roots: Iterable[Node]) -> tuple[dict[Node, View], int]:
         roots = list(roots)
@@ -144,7 +130,8 @@ class Lowering:
 
     def _in_memory(self, node: Node) -> tuple[View, int]:
         if node not in self._stored:
-            self.store(node, self._allocate(node.shape, True), reuse=True)
+            target = self._allocate(node.shape, True)
+            self._stored[node] = target, self.store(node, target)
         return self._stored[node]
 
     def _factor(self, node: Node) -> tuple[View, int]:
@@ -154,7 +141,9 @@ class Lowering:
             view, ready = self._factor(node.args[0])
             return view.transposed, ready
         target = self._allocate(node.shape, not self._narrow_factors)
-        self._factors[node] = target, self.store(node, target, reuse=target.wide)
+        self._factors[node] = target, self.store(node, target)
+        if target.wide:  # nothing was rounded, so other code may read it too
+            self._stored[node] = self._factors[node]
         return self._factors[node]
 
     def _view(self, node: Node) -> tuple[View, int] | None:
