@@ -12,6 +12,11 @@ _INSTALL_DRIVER = "sudo ubuntu-drivers install  # on Ubuntu; elsewhere, your sys
 _DOCKER = "docker run --gpus all ...  # in Docker, a container needs this flag"
 _NO_FUSED = "The fused kernels cannot run without it, so `auto` takes cuDNN or the slow reference."
 _REPORT = "cuprnn check --json > check.json  # attach this to the report"
+# `Machine.requirements` fills in the names in braces.
+_INSTALL = "pip install {cupy} {cudnn} {bindings}"
+_REINSTALL = [_REMOVE_CUPY, _REMOVE_CUDNN, _INSTALL]
+# The wheels for two CUDA versions write the same files, so all go before one comes back.
+_REINSTALL_CUDNN = [_REMOVE_CUDNN, 'pip install {cudnn} "cuda-pathfinder>=1.7"', _FIND_CUDNN]
 
 
 class Machine(NamedTuple):
@@ -32,70 +37,49 @@ class Machine(NamedTuple):
             return 12
         return self.cupy_cuda or (13 if self.driver_cuda else 12)
 
+    @property
+    def requirements(self) -> dict[str, str]:
+        """What pip has to be asked for here."""
+        return {
+            "cupy": f'"cupy-cuda{self.cuda}x[ctk]>=14" "cuda-pathfinder>=1.7"',
+            "cudnn": f'"nvidia-cudnn-cu{self.cuda}>=9{",<9.11" if self.old_card else ""}"',
+            "bindings": '"cuda-bindings>=12.8,<13"' if self.cuda == 12 else '"cuda-bindings>=13"',
+        }
+
 
 class Diagnosis(NamedTuple):
     cause: str
     repair: list[str]
 
 
-def _cupy(machine: Machine) -> str:
-    return f'"cupy-cuda{machine.cuda}x[ctk]>=14" "cuda-pathfinder>=1.7"'
-
-
-def _cudnn(machine: Machine) -> str:
-    return f'"nvidia-cudnn-cu{machine.cuda}>=9{",<9.11" if machine.old_card else ""}"'
-
-
-def _bindings(machine: Machine) -> str:
-    return '"cuda-bindings>=12.8,<13"' if machine.cuda == 12 else '"cuda-bindings>=13"'
-
-
-def _install(machine: Machine) -> list[str]:
-    return [f"pip install {_cupy(machine)} {_cudnn(machine)} {_bindings(machine)}"]
-
-
-def _install_bindings(machine: Machine) -> list[str]:
-    return [f"pip install {_bindings(machine)}"]
-
-
-def _reinstall(machine: Machine) -> list[str]:
-    return [_REMOVE_CUPY, _REMOVE_CUDNN, *_install(machine)]
-
-
-def _reinstall_cudnn(machine: Machine) -> list[str]:
-    # The wheels for two CUDA versions write the same files, so all go before one comes back.
-    return [_REMOVE_CUDNN, f'pip install {_cudnn(machine)} "cuda-pathfinder>=1.7"', _FIND_CUDNN]
-
-
 def _match_driver(machine: Machine) -> list[str]:
     wheels_too_new = machine.driver_cuda == 12 and machine.cupy_cuda == 13
-    return _reinstall(machine) if wheels_too_new else [_INSTALL_DRIVER, _DOCKER]
+    return _REINSTALL if wheels_too_new else [_INSTALL_DRIVER, _DOCKER]
 
 
 def _match_card(machine: Machine) -> list[str]:
-    if machine.old_card:
-        return _reinstall(machine)
-    return [f"pip install --upgrade --upgrade-strategy eager {_cupy(machine)} {_cudnn(machine)}"]
+    upgrade = "pip install --upgrade --upgrade-strategy eager {cupy} {cudnn}"
+    return _REINSTALL if machine.old_card else [upgrade]
 
 
 # The first pattern found in "probe's name: error, then output" wins, so the particular come first.
 _KNOWN: list[tuple[str, str, list[str] | Callable[[Machine], list[str]]]] = [
-    (r"multiple CuPy packages", "Two CuPy packages have overwritten each other's files.", _reinstall),
-    (r"No module named 'cupy'", "CuPy is not installed.", _install),
+    (r"multiple CuPy packages", "Two CuPy packages have overwritten each other's files.", _REINSTALL),
+    (r"No module named 'cupy'", "CuPy is not installed.", [_INSTALL]),
     (
         r"SUBLIBRARY_VERSION_MISMATCH",
         "Parts of two different cuDNNs are loaded together: see the paths listed.",
-        _reinstall_cudnn,
+        _REINSTALL_CUDNN,
     ),
     (
         r"Could not load library libcublasLt",
         "cuDNN was built for another major version of CUDA than the other libraries.",
-        _reinstall_cudnn,
+        _REINSTALL_CUDNN,
     ),
     (
         r"Unable to load any of \{libcudnn|SUBLIBRARY_LOADING_FAILED",
         "cuDNN cannot find its own parts: it is incomplete, or a stray copy was loaded first.",
-        _reinstall_cudnn,
+        _REINSTALL_CUDNN,
     ),
     (
         r"DRIVER_MISMATCH|SystemDriverMismatch",
@@ -134,11 +118,15 @@ _KNOWN: list[tuple[str, str, list[str] | Callable[[Machine], list[str]]]] = [
     (
         r"failed to load libnvrtc|cannot open source file \"(vector_types|cuda_\w+)\.h|^(NVRTC|cuBLAS):",
         "The CUDA libraries or headers that CuPy needs are missing.",
-        _install,
+        [_INSTALL],
     ),
-    (r"^CuPy:", "The installed CuPy is too old or damaged.", _reinstall),
-    (r"^cuDNN:", "cuDNN is missing, too old or damaged.", _reinstall_cudnn),
-    (r"^cuda-bindings:", f"cuda-bindings is missing, too old or damaged. {_NO_FUSED}", _install_bindings),
+    (r"^CuPy:", "The installed CuPy is too old or damaged.", _REINSTALL),
+    (r"^cuDNN:", "cuDNN is missing, too old or damaged.", _REINSTALL_CUDNN),
+    (
+        r"^cuda-bindings:",
+        f"cuda-bindings is missing, too old or damaged. {_NO_FUSED}",
+        ["pip install {bindings}"],
+    ),
     (
         r"^llvmlite:.*run code that it made",
         f"This system forbids llvmlite to run the code that it makes. {_NO_FUSED}",
@@ -163,8 +151,6 @@ def diagnose(probe: str, text: str, machine: Machine) -> Diagnosis:
     """Explain the failure of `probe`, from its error and whatever it printed."""
     for pattern, cause, repair in _KNOWN:
         if re.search(pattern, f"{probe}: {text}"):
-            return Diagnosis(cause, repair(machine) if callable(repair) else list(repair))
-    return Diagnosis(
-        "This is not a known fault of the installation. Please report it.",
-        [_REPORT],
-    )
+            commands = repair(machine) if callable(repair) else repair
+            return Diagnosis(cause, [each.format(**machine.requirements) for each in commands])
+    return Diagnosis("This is not a known fault of the installation. Please report it.", [_REPORT])
