@@ -38,6 +38,13 @@ class Row(NamedTuple):
     def speed_up(self, name: str, *peers: str) -> float | None:
         return ratio(self.seconds(*peers), self.seconds(name))
 
+    def first_seconds(self, name: str) -> float | None:
+        return self.outcomes[name].first_seconds if name in self.outcomes else None
+
+    def mebibytes(self, name: str) -> float | None:
+        """Its peak memory."""
+        return ratio(self.outcomes[name].peak_bytes, 2**20) if name in self.outcomes else None
+
     def figures(self, wanted: Figures) -> Line:
         return {name: each(self) if callable(each) else self.speed_up(*each) for name, each in wanted.items()}
 

@@ -120,11 +120,7 @@ def _check(bench: Bench, job: Job) -> Verdict:
     return judge({name: relative_error(found[name], expected[name]) for name in found}, lambda _: tolerance)
 
 
-def _first_pass(name: str, row: Row) -> float | None:
-    return row.outcomes[name].first_seconds if name in row.outcomes else None
-
-
 _GAINS: Figures = {"speed-up ×": ("cuprnn", "torch.nn"), "idle's ×": ("idle", "torch.nn")}
-_FIRST = {f"first pass, {name}, s": partial(_first_pass, name) for name in ("torch.nn", "cuprnn")}
+_FIRST = {f"first pass, {name}, s": partial(Row.first_seconds, name=name) for name in ("torch.nn", "cuprnn")}
 _VIEW = View("jobs", "Whole jobs", {**_GAINS, **_FIRST}, _CAPTION, list(_GAINS), settings=False)
 SUITE = Suite(_run, [_VIEW], seconds=math.inf, rows=list(JOBS))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from cuprnn.backends.cudnn.descriptors import Algorithm
@@ -11,17 +11,7 @@ from cuprnn.diagnostics.bench.contenders import direct, own, pytorch
 from cuprnn.diagnostics.bench.harness import Method, measure
 from cuprnn.diagnostics.bench.report import Outcome, Outcomes, Report
 from cuprnn.diagnostics.bench.suites.suite import Measured, Settings, Suite
-from cuprnn.diagnostics.bench.table import (
-    Figures,
-    Line,
-    Row,
-    Table,
-    grouped,
-    mean,
-    ratio,
-    rows_of,
-    table,
-)
+from cuprnn.diagnostics.bench.table import Figures, Line, Row, Table, grouped, mean, ratio, rows_of, table
 from cuprnn.diagnostics.bench.workload import Contender, Workload
 
 # The likeliest winners go first, so that the rest can be cut short.
@@ -76,9 +66,8 @@ def _run(suite: str, settings: Settings) -> Measured:
 def _tables(suite: str, report: Report) -> Iterator[Table]:
     prefix, means = "Extremes, " * (suite == "extremes"), []
     for title, rows in grouped(rows_of(report, suite), lambda row: prefix + row.setting).items():
-        times = [{"shape": row.case.shape.name} | {name: row.time(name) for name in _COLUMNS} for row in rows]
-        yield table(f"{title}: milliseconds", times)
-        yield table(f"{title}: peak MiB", map(_mebibytes, rows))
+        yield table(f"{title}: milliseconds", _by_contender(rows, Row.time))
+        yield table(f"{title}: peak MiB", _by_contender(rows, Row.mebibytes))
         lines = [{"shape": row.case.shape.name, **_best(row), **row.figures(_GAINS)} for row in rows]
         yield table(f"{title}: speed", lines, _SPEED_CAPTION, means=_GAINS)
         means.append({"": title} | {name: mean([line[name] for line in lines]) for name in _GAINS})
@@ -87,9 +76,8 @@ def _tables(suite: str, report: Report) -> Iterator[Table]:
     yield table("Growth with the steps", _growth(rows_of(report, suite)), labels=3)
 
 
-def _mebibytes(row: Row) -> Line:
-    peaks = {name: ratio(outcome.peak_bytes, 2**20) for name, outcome in row.outcomes.items()}
-    return {"shape": row.case.shape.name} | {name: peaks.get(name) for name in _COLUMNS}
+def _by_contender(rows: list[Row], figure: Callable[[Row, str], str | float | None]) -> list[Line]:
+    return [{"shape": row.case.shape.name} | {name: figure(row, name) for name in _COLUMNS} for row in rows]
 
 
 def _best(row: Row) -> Line:

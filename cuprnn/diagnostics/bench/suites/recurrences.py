@@ -94,19 +94,15 @@ def _last(checkpoint: bool | None, workload: Workload) -> Runner:
     return Runner(partial(gradients, checkpoint), check, 0)
 
 
-def _mebibytes(name: str, row: Row) -> float | None:
-    return ratio(row.outcomes[name].peak_bytes if name in row.outcomes else None, 2**20)
-
-
 _GAINS: Figures = {
     "speed-up ×": ("cuprnn", *SCANS),
     "against fla ×": ("cuprnn", "fla"),
-    "first call, s": lambda row: row.outcomes["cuprnn"].first_seconds if "cuprnn" in row.outcomes else None,
+    "first call, s": lambda row: row.first_seconds("cuprnn"),
 }
 _SAVINGS: Figures = {
     "time ×": ("plain", "checkpoint"),
-    **{f"{name}, MiB": partial(_mebibytes, name) for name in ("plain", "checkpoint")},
-    "less memory ×": lambda row: ratio(_mebibytes("plain", row), _mebibytes("checkpoint", row)),
+    **{f"{name}, MiB": partial(Row.mebibytes, name=name) for name in ("plain", "checkpoint")},
+    "less memory ×": lambda row: ratio(row.mebibytes("plain"), row.mebibytes("checkpoint")),
 }
 _CAPTION = (
     "The speed-up is over the fastest of three forms of lax.scan under jax.jit, which run the same step: "
