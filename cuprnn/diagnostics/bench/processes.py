@@ -4,13 +4,11 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from cuprnn import _arrays
 from cuprnn.diagnostics.bench.contenders import own
 from cuprnn.diagnostics.bench.harness import Entrant, Runner
 from cuprnn.diagnostics.bench.report import Case, Outcome, Outcomes
-from cuprnn.diagnostics.bench.shapes import Shape
 from cuprnn.diagnostics.bench.workload import CHECKED_STEPS, Workload
 from cuprnn.diagnostics.check.isolation import Child
 
@@ -37,15 +35,9 @@ def empty_disk_cache() -> Iterator[None]:
 
 
 def in_child(child: Child, function: Callable[..., Outcomes], case: Case, *arguments: object) -> Outcomes:
-    """`function` gets the case as JSON, for `case_of`. If the child dies, that is cuprnn's failure."""
+    """If the child dies, that is cuprnn's failure."""
     reply = child.call(function, case, *arguments)
-    if reply.error:
-        return {"cuprnn": Outcome("failed", reply.summary())}
-    return {name: Outcome(*fields) for name, fields in reply.value.items()}
-
-
-def case_of(fields: list[Any]) -> Case:
-    return Case(fields[0], Shape(*fields[1]), *fields[2:])
+    return {"cuprnn": Outcome("failed", reply.summary())} if reply.error else reply.value
 
 
 def first_calls(case: Case, device: str) -> Outcomes:
@@ -58,9 +50,8 @@ def first_calls(case: Case, device: str) -> Outcomes:
     return outcomes
 
 
-def _first_call(fields: list[Any], device: str) -> Outcomes:
+def _first_call(case: Case, device: str) -> Outcomes:
     """Tracing, planning and compiling count; starting CUDA and drawing the data do not."""
-    case = case_of(fields)
 
     def entry() -> Runner:
         runner = own.functional("auto", Workload(case, device, CHECKED_STEPS))

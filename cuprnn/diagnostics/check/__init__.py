@@ -78,7 +78,7 @@ def run(wanted: Iterable[Probe]) -> Iterator[Outcome]:
                 yield Outcome(probe.name, "skipped", f"needs {' and '.join(missing)}")
                 continue
             reply = child.call(probe.function, *probe.arguments)
-            finding = components.Finding(*reply.value or [reply.error])
+            finding = reply.value or components.Finding("")
             paths = sorted({*finding.paths, *reply.libraries} - seen)
             seen.update(paths)
             if reply.error is not None:

@@ -1,9 +1,8 @@
 """Call functions in a child process, so that an abort or a hang in a CUDA library is only a result."""
 
 import contextlib
-import importlib
-import json
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -48,7 +47,7 @@ class Child:
         self._stop()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Reply:
-        """`function(*arguments)` for an importable function. Arguments and result travel as JSON."""
+        """`function(*arguments)` for an importable function. Arguments and result are pickled."""
         process = self._process or self._start()
         assert process.stdin is not None and process.stdout is not None
         printed_before = self._log.seek(0, os.SEEK_END)
@@ -56,9 +55,11 @@ class Child:
         watchdog.start()
         try:
             with contextlib.suppress(OSError):  # a child that has died is reported below
-                process.stdin.write(_line([function.__module__, function.__name__, arguments]))
-            answer = process.stdout.readline()
-            reply = Reply(*json.loads(answer)) if answer else Reply(error=self._death(process, watchdog))
+                process.stdin.write(pickle.dumps((function, arguments)))
+                process.stdin.flush()
+            reply: Reply = pickle.load(process.stdout)
+        except EOFError:
+            reply = Reply(error=self._death(process, watchdog))
         finally:
             watchdog.cancel()
         self._log.seek(printed_before)
@@ -75,13 +76,12 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            bufsize=0,
         )
         return self._process
 
     def _stop(self) -> None:
         if self._process is not None:
-            with self._process, self._log:
+            with contextlib.suppress(OSError), self._process, self._log:  # a request may be left unsent
                 self._process.kill()
             self._process = None
 
@@ -95,21 +95,17 @@ class Child:
 
 def serve() -> None:
     """The child's side."""
-    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever a library prints must not mix with the replies
-    for request in sys.stdin.buffer:
-        module, name, arguments = json.loads(request)
+    while requests.peek():
         value = error = None
         try:
-            value = getattr(importlib.import_module(module), name)(*arguments)
+            function, arguments = pickle.load(requests)  # this imports the function, which may fail
+            value = function(*arguments)
         except Exception as failure:
             error = f"{type(failure).__name__}: {failure}"
         sys.stdout.flush()
-        replies.write(_line([value, error, _loaded_libraries()]))
-
-
-def _line(message: Any) -> bytes:
-    return f"{json.dumps(message)}\n".encode()
+        replies.write(pickle.dumps(Reply(value, error, _loaded_libraries())))
 
 
 def _loaded_libraries() -> list[str]:

@@ -6,7 +6,6 @@ Libraries read their number of threads when they start, so each number gets a pr
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from cuprnn.diagnostics.bench import processes
 from cuprnn.diagnostics.bench.contenders import onnx_runtime, own, pytorch
@@ -51,9 +50,9 @@ def _cases(settings: Settings, threads: int, one_shape: Shape) -> Iterator[Case]
             yield Case("cpu-cells", shape, precision, mode, option=f"{name}, {option}")
 
 
-def _measured(fields: list[Any], threads: int, seconds: float) -> Outcomes:
+def _measured(case: Case, threads: int, seconds: float) -> Outcomes:
     """Runs in the child."""
-    case, ours = processes.case_of(fields), partial(own.functional, "cpu")
+    ours = partial(own.functional, "cpu")
     if case.suite == "cpu-cells":
         entries = cells.entries_of(case, "cpu", {"cuprnn": ours})
         for peer in cells.peer_of(case):
