@@ -111,7 +111,9 @@ def hazards_over_steps(
         return [earlier[node]] if node in earlier else _showing_in(node)
 
     def steep_with(node: Node) -> Sequence[Node]:
-        return [origins[node]] if node in origins else () if node in sinks else node.args
+        if node in origins:
+            return [origins[node]]
+        return () if node in sinks else node.args
 
     return hazards._replace(
         finite=graph.below(shown[0], finite_with), steep=graph.below(hazards.steep, steep_with)
