@@ -22,7 +22,7 @@ def takes_indices(cell: step.Step) -> bool:
             return (sources[node],)
         return () if node.op in _STOPS else graph.choices(node) or node.args
 
-    reached = graph.below(graph.operation("exact", exact, ()), through)
+    reached = graph.below(exact, through)
     return any(step.kind_of(node) in ("x", "given") for node in reached)
 
 

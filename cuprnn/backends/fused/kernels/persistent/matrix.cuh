@@ -36,8 +36,9 @@ template <class L> class Matrix {
     if (!coords.runs_mma || !L::multiplies(coords.thread)) return;
     // Each thread reads back only what it wrote, so no barrier follows.
     for (int i = 0; i < L::SHARED_CHUNKS * L::CHUNK_FRAGMENTS; i++)
-      in_shared[i * L::THREADS] = in_global[(HELD + i) * L::THREADS];
+      copy_async<16>(in_shared + i * L::THREADS, in_global + (HELD + i) * L::THREADS, true);
     EACH(i, HELD) in_registers[i] = in_global[i * L::THREADS];
+    if constexpr (L::SHARED_CHUNKS > 0) end_copies(), wait_for_copies<0>();
     EACH(i, SPLIT_CHUNKS * L::CHUNK_FRAGMENTS) held_split[i] = split<RaisedSplit, true>(in_registers[i]);
   }
 
