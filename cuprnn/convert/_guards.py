@@ -108,13 +108,13 @@ def check_span(offset: int, nbytes: int, available: int, what: str) -> None:
         )
 
 
-def expansion_limit(stored: int) -> int:
+def _expansion_limit(stored: int) -> int:
     return max(_FREE_SIZE, _MAX_EXPANSION * stored)
 
 
 def check_expansion(nbytes: int, stored: int, what: str) -> None:
     """Refuse to make `nbytes` out of `stored` bytes, where that is far more than weights compress."""
-    if nbytes > expansion_limit(stored):
+    if nbytes > _expansion_limit(stored):
         raise Damaged(
             f"{what} would expand from {format_bytes(stored)} to {format_bytes(nbytes)}; the limit is "
             f"{format_bytes(_FREE_SIZE)} or {_MAX_EXPANSION} times the stored size"
@@ -124,12 +124,16 @@ def check_expansion(nbytes: int, stored: int, what: str) -> None:
 class Expansion:
     """Adds up the bytes that are made from `stored` ones, since views and copies can repeat them at will."""
 
-    def __init__(self, stored: int, what: str) -> None:
-        self.stored, self._what, self._made = stored, what, 0
+    def __init__(self, stored: int) -> None:
+        self.stored, self._made = stored, 0
 
-    def spend(self, nbytes: int) -> None:
+    @property
+    def left(self) -> int:
+        return _expansion_limit(self.stored) - self._made
+
+    def spend(self, nbytes: int, what: str) -> None:
         self._made += nbytes
-        check_expansion(self._made, self.stored, self._what)
+        check_expansion(self._made, self.stored, what)
 
 
 def checked_shape(shape: Any, what: str) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from typing import IO, TypeVar
 
 from cuprnn._errors import format_bytes
 from cuprnn.convert._found import Contents
-from cuprnn.convert._guards import MAX_METADATA, Damaged, check_expansion, check_span, expansion_limit
+from cuprnn.convert._guards import MAX_METADATA, Damaged, Expansion, check_expansion, check_span
 from cuprnn.convert._paths import Location
 
 _T = TypeVar("_T")
@@ -37,9 +37,9 @@ class Source:
         self.is_zip = self.head.startswith(ZIP_STARTS)
         self.size: int = self.file.seek(0, os.SEEK_END)
         self.file.seek(0)
-        self.outermost: Source = outer.outermost if outer else self
+        # All levels share one limit on what is unpacked, so that they cannot multiply it.
+        self.expansion: Expansion = outer.expansion if outer else Expansion(self.size)
         self._depth: int = outer._depth + 1 if outer else 0
-        self._unpacked = 0
 
     def contents(self) -> Contents:
         """What it holds, whatever its format."""
@@ -50,15 +50,6 @@ class Source:
         if self._depth == _MAX_WRAPPERS:
             raise Damaged(f"files nest deeper than the limit of {_MAX_WRAPPERS} levels")
         return Source(path, self._cleanup, self._reader, self)
-
-    @property
-    def allowance(self) -> int:
-        """How much more may be unpacked. All levels share one limit, so that they cannot multiply it."""
-        return expansion_limit(self.outermost.size) - self.outermost._unpacked
-
-    def allow(self, nbytes: int, what: str) -> None:
-        self.outermost._unpacked += nbytes
-        check_expansion(self.outermost._unpacked, self.outermost.size, what)
 
     def keep(self, resource: contextlib.AbstractContextManager[_T]) -> _T:
         """Enter `resource`, and leave it when the file is closed."""
@@ -102,7 +93,7 @@ class Archive:
             check_span(0, member.file_size, member.compress_size, name)
         elif member.compress_type != zipfile.ZIP_DEFLATED:  # zipfile bounds the output of no other method
             raise Damaged(f"{name} is compressed by method {member.compress_type}; only deflate is read")
-        check_expansion(member.file_size, min(member.compress_size, self._source.outermost.size), name)
+        check_expansion(member.file_size, min(member.compress_size, self._source.expansion.stored), name)
         return member.file_size
 
     def open(self, name: str) -> IO[bytes]:

@@ -26,7 +26,7 @@ def read(source: Source) -> Contents:
 
 def _zip_members(source: Source) -> dict[str, Callable[[], bytes]]:
     def read_member(name: str) -> bytes:
-        source.allow(source.zip.size(name), name)
+        source.expansion.spend(source.zip.size(name), name)
         return source.zip.read(name)
 
     Budget(_MAX_MEMBERS).spend(len(source.zip.names))

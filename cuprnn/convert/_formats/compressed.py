@@ -17,8 +17,8 @@ def read(source: Source) -> Contents:
     rest, pieces = source.read_all(), []
     while rest.strip(b"\0"):  # parallel compressors write several streams
         decompressor = _decompressor(rest)
-        pieces.append(decompressor.decompress(rest, source.allowance + 1))
-        source.allow(len(pieces[-1]), "its content")
+        pieces.append(decompressor.decompress(rest, source.expansion.left + 1))
+        source.expansion.spend(len(pieces[-1]), "its content")
         if not decompressor.eof:
             raise Damaged("truncated: the compressed data ends too early")
         rest = decompressor.unused_data

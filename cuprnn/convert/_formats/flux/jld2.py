@@ -36,7 +36,7 @@ def parse(source: Source) -> Julia:
 class _Reader:
     def __init__(self, file: h5py.File, size: int) -> None:
         self._file, self._size = file, size
-        self._budget, self._expansion = Budget(_MAX_OBJECTS), Expansion(size, "its arrays")
+        self._budget, self._expansion = Budget(_MAX_OBJECTS), Expansion(size)
         self._done: dict[object, Julia] = {}
         self._types: dict[object, _Type] = {}
 
@@ -63,7 +63,7 @@ class _Reader:
         datatype = dataset.id.get_type()
         if not dataset.size:
             return None
-        self._expansion.spend(dataset.size * datatype.get_size())
+        self._expansion.spend(dataset.size * datatype.get_size(), "its arrays")
         if datatype.get_class() in (h5t.FLOAT, h5t.INTEGER):
             return self._array(dataset) if dataset.shape and datatype.get_size() <= 8 else None
         dtype = self._readable(datatype, depth)

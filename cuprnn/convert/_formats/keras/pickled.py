@@ -60,7 +60,7 @@ class Finder:
         return None
 
     def _read(self, data: bytes) -> Contents:
-        self._source.allow(len(data), "its models")
+        self._source.expansion.spend(len(data), "its models")
         with within("its Keras model"):
             return self._source.nested(Member.holding(data)).contents()
 

@@ -39,7 +39,7 @@ class Model:
         self.results: dict[tuple[Scope, str], tuple[Scope, str]] = {}  # of functions, by the caller's names
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
         self._budget, self._external = Budget(_MAX_NODES), set[str]()
-        self.expansion = Expansion(source.size, "its constants")  # a few nodes can double a value without end
+        self.expansion = Expansion(source.size)  # a few nodes can double a value without end
         self._visit(Scope(self, proto.graph), 0)
 
     def _visit(self, scope: "Scope", depth: int) -> None:
@@ -70,7 +70,7 @@ class Model:
         if path is not None and path.name not in self._external:
             self._external.add(path.name)
             self.expansion.stored += path.stat().st_size
-        self.expansion.spend(tensor.nbytes_of(proto))
+        self.expansion.spend(tensor.nbytes_of(proto), "its constants")
         return tensor.read(proto, self.source)
 
 
@@ -246,7 +246,7 @@ class Scope:
                         return np.array(sizes, np.int64)
                 raise
         call = operators.Call(inputs, attributes, list(node.output).index(name), len(node.output))
-        return operators.evaluate(node.op_type, call, self._model.expansion.spend)
+        return operators.evaluate(node.op_type, call, self._model.expansion)
 
     def unused_arrays(self) -> Iterator[tuple[str, Stored]]:
         """The stored arrays that no recurrent node took. Constant nodes count unless they hold indices."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from cuprnn.convert._formats.onnx.tensor import Attributes, dtype_for
 from cuprnn.convert._formats.quantisation import dequantised
-from cuprnn.convert._guards import Damaged
+from cuprnn.convert._guards import Damaged, Expansion
 
 
 class Call(NamedTuple):
@@ -36,10 +36,11 @@ class Call(NamedTuple):
         return int(self.attributes.get("axis", default))
 
 
-def evaluate(operator: str, call: Call, allow: Callable[[int], None]) -> np.ndarray:
-    """The operator's result. `allow` hears of its size before it is made."""
+def evaluate(operator: str, call: Call, expansion: Expansion) -> np.ndarray:
+    """The operator's result. Its size is spent before it is made."""
     count = _SIZES[operator](call) if operator in _SIZES else call.x.size
-    allow(max(count, 0) * max(array.itemsize for array in call.inputs if array is not None))
+    itemsize = max(array.itemsize for array in call.inputs if array is not None)
+    expansion.spend(max(count, 0) * itemsize, "its constants")
     with np.errstate(all="ignore"):
         return np.asarray(OPERATORS[operator](call))
 

@@ -36,7 +36,7 @@ class Records:
     """Reads one file's records. Views can repeat a storage at will, so their total size has a limit."""
 
     def __init__(self, file_size: int, budget: Budget) -> None:
-        self._budget, self._expansion = budget, Expansion(file_size, "its tensors")
+        self._budget, self._expansion = budget, Expansion(file_size)
         self.quantised: set[Stored] = set()
 
     def array(self, record: object, container: Container, name: str, depth: int = 0) -> Stored | None:
@@ -114,7 +114,7 @@ class Records:
         check_expansion(math.prod(shape) * dtype.itemsize, nbytes, name)
 
         def read() -> np.ndarray:
-            self._expansion.spend(math.prod(shape) * dtype.itemsize)
+            self._expansion.spend(math.prod(shape) * dtype.itemsize, "its tensors")
             vector = np.frombuffer(container.read(storage.key, start, nbytes) if count else b"", dtype)
             return strided(vector.byteswap() if container.big_endian else vector, shape, strides, name)
 
@@ -134,7 +134,7 @@ class Records:
         """Python 2 wrote bytes as text, and protocol 2 writes a call that encodes text."""
         if isinstance(payload, Inert):
             payload = payload.args[0] if payload.args else b""
-        self._expansion.spend(len(payload))
+        self._expansion.spend(len(payload), "its tensors")
         return payload.encode("latin-1") if isinstance(payload, str) else bytes(memoryview(payload))
 
 

@@ -34,7 +34,7 @@ class Tensor(NamedTuple):
 class Model:
     def __init__(self, data: bytes) -> None:
         self._data, self._root = data, tflite.Model.GetRootAs(data)
-        self._budget, self._expansion = Budget(_MAX_ITEMS), Expansion(len(data), "its tensors")
+        self._budget, self._expansion = Budget(_MAX_ITEMS), Expansion(len(data))
         self._unclaimed: dict[int, tuple[str, Constant]] = {}
         self._claimed: set[int] = set()
         kinds, self._options = (
@@ -104,7 +104,7 @@ class Model:
 
     def _values(self, stored: np.ndarray, scales: tflite.QuantizationParameters | None) -> np.ndarray:
         """Narrow weights are widened to float32, as the interpreter does."""
-        self._expansion.spend(4 * stored.size)
+        self._expansion.spend(4 * stored.size, "its tensors")
         if scales is None:
             return stored.astype("float32") if stored.dtype == "float16" else stored
         shape = [-1 if axis == scales.QuantizedDimension() else 1 for axis in range(stored.ndim)]
