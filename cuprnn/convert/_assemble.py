@@ -97,8 +97,6 @@ def check_shapes(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> None:
 
 def parts_of(w: Weights) -> list[Part]:
     """The inverse of `assemble`, as views of a NumPy copy."""
-    if not isinstance(w, Weights):
-        raise TypeError(f"w must be cuprnn.Weights; got {type(w).__name__}")
     refuse_unless_separable(w.spec, "a stack of separate layers")
     w, parts = w.to("cpu"), []
     for index in range(w.spec.num_layers * w.spec.directions):

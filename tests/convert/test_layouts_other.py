@@ -5,6 +5,7 @@ import pytest
 
 import cuprnn
 from cuprnn.convert import from_arrays, to_arrays
+from cuprnn.convert._layouts import LAYOUTS
 from tests.convert import equations
 from tests.convert.equations import assert_computes, chained, draw
 from tests.support import CELLS
@@ -148,6 +149,12 @@ def test_cudnn_torch_takes_a_bare_weight_and_skips_the_input(random_weights, ass
 def test_wrong_arrays_get_a_clear_error(layout, arrays, error, message):
     with pytest.raises(error, match=message):
         from_arrays(layout, arrays)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_names_an_argument_that_is_no_field(layout, random_weights):
+    with pytest.raises(TypeError, match="'batch_first' is not a field of Spec"):
+        from_arrays(layout, to_arrays(random_weights("lstm"), layout), batch_first=True)
 
 
 def test_layers_of_different_kinds_are_not_one_stack(random_weights):

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from cuprnn._arguments import check_choice
-from cuprnn.convert._select import PLAIN_CELLS, repair
+from cuprnn.convert._select import PLAIN_CELLS, check_fields, repair
 from cuprnn.weights import Weights
 
 LAYOUTS = ("cudnn", "torch", "keras", "onnx", "flax", "dl4j", "cudnn.torch", "torch-rnn", "flux", "tmva")
@@ -22,6 +22,7 @@ def from_arrays(layout: str, /, *arrays: Any, **spec: Any) -> Weights:
         **spec: The fields of `Spec` that the arrays do not show. A plain RNN needs its `cell` or
             `activation`, where its framework offers a choice.
     """
+    check_fields(spec)
     w: Weights = _module(layout).from_arrays(*arrays, **spec)
     if w.spec.cell in PLAIN_CELLS and layout not in _KNOW_THE_CELL and not {"cell", "activation"} & set(spec):
         raise ValueError(f"a plain RNN's arrays do not show its activation. {repair(w.spec, 'cell')}")

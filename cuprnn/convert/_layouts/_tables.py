@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.convert._assemble import Fields, Part, assemble, cell_of
-from cuprnn.convert._select import check_fields
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -58,7 +57,6 @@ def agreed(field: str, values: Sequence[_T]) -> _T:
 
 def stack_of(parts: Sequence[Part], shown: Fields, given: Fields) -> Weights:
     """Weights with the spec that the parts imply, that the layout has `shown`, and the caller has `given`."""
-    check_fields(given)
     first = parts[0]
     rows, hidden_size = first["weight_hh"].shape
     implied = {

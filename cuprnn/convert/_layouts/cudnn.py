@@ -11,7 +11,6 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn._layout import layout_of
 from cuprnn.convert._assemble import refuse_unless, weights_dtype
-from cuprnn.convert._select import check_fields
 from cuprnn.spec import Spec
 from cuprnn.weights import Weights
 
@@ -21,7 +20,6 @@ _HOLDS = ("num_layers", "bidirectional", "proj_size", "skip_input", "cell_clip")
 def from_arrays(flat: Array, /, **fields: Any) -> Weights:
     """A flat buffer shows nothing of its spec: `cell`, `input_size` and `hidden_size` are needed."""
     flat = _arrays.as_array(flat, "flat")
-    check_fields(fields)
     if missing := [name for name in ("cell", "input_size", "hidden_size") if name not in fields]:
         raise TypeError(f"a flat buffer does not show its sizes; pass {', '.join(missing)}")
     spec = Spec(**fields)

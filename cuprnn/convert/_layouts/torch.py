@@ -9,7 +9,6 @@ from cuprnn import _arrays
 from cuprnn._arrays import Array
 from cuprnn.convert._assemble import as_torch, from_named
 from cuprnn.convert._found import Stored
-from cuprnn.convert._select import check_fields
 from cuprnn.convert._state_dict import groups_in, spec_of
 from cuprnn.weights import Weights
 
@@ -20,7 +19,6 @@ def from_arrays(state_dict: Mapping[str, Array], /, **spec: Any) -> Weights:
         raise TypeError(
             f"the torch layout is a mapping from names to arrays; got {type(state_dict).__name__}"
         )
-    check_fields(spec)
     arrays = {name: Stored.of(_arrays.as_array(array, name)) for name, array in state_dict.items()}
     groups = groups_in(arrays)
     if len(groups) != 1:
