@@ -155,16 +155,15 @@ class Scope:
         return self._zeros[name]
 
     def _is_zero(self, name: str, depth: int) -> bool:
+        if outer := self.origin(name):
+            return outer[0].is_zero(outer[1], depth + 1)
         node = self._makers.get(name)
         if name in self._tensors or (node is not None and node.op_type == "Constant"):
             try:
                 return not np.any(np.asarray(self._value(name, depth, False)))
             except NotConstant:
                 return False
-        if node is None:
-            outer = None if name in self._inputs else self._outer
-            return outer is not None and outer.is_zero(self._arguments.get(name, name), depth + 1)
-        if node.domain not in ("", "ai.onnx"):
+        if node is None or node.domain not in ("", "ai.onnx"):
             return False
         if node.op_type == "ConstantOfShape":
             return not self.attributes(node)["value"].any()
@@ -195,9 +194,8 @@ class Scope:
         return value
 
     def _mark_used(self, name: str, one_row: bool) -> None:
-        if name not in self._tensors and name not in self._makers:
-            if name and self._outer:
-                self._outer._mark_used(self._arguments.get(name, name), one_row)
+        if outer := self.origin(name):
+            outer[0]._mark_used(outer[1], one_row)
         elif name not in self._used and (name, one_row) in self._values:
             self._used.add(name)
             for position, source in enumerate(self._makers[name].input if name in self._makers else ()):
@@ -208,20 +206,19 @@ class Scope:
             return None
         if depth > MAX_DEPTH:
             raise NotConstant(f"a chain of nodes longer than the limit of {MAX_DEPTH}")
-        if name in self._tensors or name in self._makers:
-            if (name, one_row) not in self._values:
-                self._values[name, one_row] = self._compute(name, depth, one_row)
-            return self._values[name, one_row]
-        if name in self._inputs:
-            raise NotConstant(f"the input {name!r}")
-        if self._outer is None:
-            raise Damaged(f"nothing defines the value {name!r}")
-        return self._outer._value(self._arguments.get(name, name), depth + 1, one_row)
+        if outer := self.origin(name):
+            return outer[0]._value(outer[1], depth + 1, one_row)
+        if (name, one_row) not in self._values:
+            self._values[name, one_row] = self._compute(name, depth, one_row)
+        return self._values[name, one_row]
 
     def _compute(self, name: str, depth: int, one_row: bool) -> np.ndarray:
         if name in self._tensors:
             return self._model.read(self._tensors[name])
-        node = self._makers[name]
+        if (node := self._makers.get(name)) is None:
+            if name in self._inputs:
+                raise NotConstant(f"the input {name!r}")
+            raise Damaged(f"nothing defines the value {name!r}")
         attributes = self.attributes(node)
         if node.op_type == "Constant":
             if "sparse_value" in attributes:
