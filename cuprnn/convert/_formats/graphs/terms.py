@@ -44,6 +44,14 @@ _FOLDED: dict[str, Callable[[np.ndarray, Any], np.ndarray]] = {
 _FAR = 2**31 - 1  # exporters write this or more for the end of an axis
 
 
+class NotConstant(ValueError):
+    """A value is known only when the model runs. The message names what it depends on."""
+
+
+class Refused(Exception):
+    """An operator looks recurrent, but no `Spec` covers it. The message says why."""
+
+
 class Constant:
     """An array in the file. `claim` says that a layer has taken it."""
 
@@ -96,6 +104,12 @@ class Term:
         if self.op == "constant":
             return np.asarray(self.detail.read())
         return _FOLDED[self.op](self.args[0].value(depth + 1), self.detail)
+
+    def integers(self) -> list[int]:
+        """The values of a term that gives an operator its axes or sizes."""
+        if not self.constant:
+            raise NotConstant(self.op)
+        return [int(n) for n in self.value().ravel()]
 
     def number(self) -> float | None:
         """The value, if it is constant and the same throughout."""

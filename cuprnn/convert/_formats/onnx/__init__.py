@@ -11,12 +11,12 @@ from onnx import ModelProto
 
 from cuprnn.convert._combine import join_stack
 from cuprnn.convert._formats.graphs import cells
-from cuprnn.convert._formats.graphs.terms import Run
+from cuprnn.convert._formats.graphs.terms import NotConstant, Refused, Run
 from cuprnn.convert._formats.graphs.unrolled import read_unrolled
 from cuprnn.convert._formats.graphs.wiring import runs_among, wired
 from cuprnn.convert._formats.onnx import node as nodes
 from cuprnn.convert._formats.onnx import written
-from cuprnn.convert._formats.onnx.graph import Model, NotConstant
+from cuprnn.convert._formats.onnx.graph import Model
 from cuprnn.convert._formats.onnx.terms import Terms
 from cuprnn.convert._found import Contents, Found, Stored, distinct
 from cuprnn.convert._guards import Damaged
@@ -71,7 +71,7 @@ def _read_nodes(model: Model, terms: Terms) -> dict[str, str]:
                 nodes.read(terms.runs[position], node, scope, functools.partial(terms.of, scope))
             except NotConstant as error:
                 skipped[name] = f"its weights depend on {error}"
-            except nodes.Invalid as error:
+            except Refused as error:
                 skipped[name] = str(error)
     return skipped
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, TensorShapeProto
 from onnx.helper import get_attribute_value
 
+from cuprnn.convert._formats.graphs.terms import NotConstant
 from cuprnn.convert._formats.onnx import operators, tensor
 from cuprnn.convert._formats.onnx.tensor import Attributes
 from cuprnn.convert._found import Stored
@@ -21,10 +22,6 @@ _KEEP_ZEROS = {  # the result holds only values of the first input
     *("Identity", "Slice", "Split", "Gather", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Expand", "Tile", "Cast", "CastLike"),
 }
-
-
-class NotConstant(ValueError):
-    """A value is known only when the model runs. The message names what it depends on."""
 
 
 class Model:

@@ -9,9 +9,9 @@ from onnx import NodeProto
 from cuprnn.convert._assemble import Fields, Part, assemble, weights_dtype
 from cuprnn.convert._combine import join_directions
 from cuprnn.convert._formats.graphs.cells import fed_state_notes
-from cuprnn.convert._formats.graphs.terms import Run, Term
+from cuprnn.convert._formats.graphs.terms import NotConstant, Refused, Run, Term
 from cuprnn.convert._formats.onnx.activations import names_in
-from cuprnn.convert._formats.onnx.graph import NotConstant, Scope
+from cuprnn.convert._formats.onnx.graph import Scope
 from cuprnn.convert._formats.onnx.tensor import Attributes
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS, dequantised
 from cuprnn.convert._found import Found
@@ -27,10 +27,6 @@ _OUTPUTS = ("T D B H", "D B H", "D B C"), ("B T D H", "B D H", "B D C")  # by th
 _REVERSED = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}
 _USUAL = {"lstm": ["sigmoid", "tanh", "tanh"], "gru": ["sigmoid", "tanh"], "rnn_tanh": ["tanh"]}
 _SYMMETRIC_GATES = ("sigmoid", "hard_sigmoid_5", "hard_sigmoid_6")  # 1 − f(a) = f(−a)
-
-
-class Invalid(Exception):
-    """An exporter wrote a node that ONNX does not define. The message says how."""
 
 
 def read(run: Run, node: NodeProto, scope: Scope, term_of: Callable[[str], Term]) -> None:
@@ -119,7 +115,7 @@ def _initial_states(
 def _check_width(name: str, width: int, hidden_size: int) -> None:
     """PyTorch exports an LSTM with a projection as a node of that width, and cuts the matrices to fit."""
     if name == "c0" and width > hidden_size:
-        raise Invalid(
+        raise Refused(
             f"its initial c is {width} wide, but its hidden size is {hidden_size}. That is how PyTorch "
             "miswrites an LSTM with proj_size, which ONNX lacks; use the checkpoint"
         )

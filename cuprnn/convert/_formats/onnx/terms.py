@@ -13,6 +13,7 @@ from cuprnn.convert._formats.graphs.terms import (
     ENDLESS,
     RESHAPES,
     Constant,
+    NotConstant,
     Run,
     Term,
     clamped,
@@ -22,7 +23,7 @@ from cuprnn.convert._formats.graphs.terms import (
     squeezed,
 )
 from cuprnn.convert._formats.onnx import operators
-from cuprnn.convert._formats.onnx.graph import Model, NotConstant, Scope
+from cuprnn.convert._formats.onnx.graph import Model, Scope
 from cuprnn.convert._formats.onnx.tensor import Attributes
 from cuprnn.convert._formats.quantisation import dequantised
 from cuprnn.convert._guards import Damaged, check_depth
@@ -165,9 +166,7 @@ def _translated(op: str, args: list[Any], attributes: Attributes, count: int) ->
     def integers(position: int, attribute: str = "") -> list[int]:
         if position >= len(args) or args[position] is None:
             return list(attributes.get(attribute, []))
-        if not args[position].constant:
-            raise NotConstant(op)
-        return [int(n) for n in args[position].value().ravel()]
+        return args[position].integers()
 
     x, axis = args[0], attributes.get("axis", 0)
     match op:

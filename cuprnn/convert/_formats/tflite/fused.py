@@ -7,7 +7,7 @@ import numpy as np
 
 from cuprnn.convert._assemble import Fields, Part, assemble, weights_dtype
 from cuprnn.convert._combine import join_directions
-from cuprnn.convert._formats.graphs.terms import Run, Term
+from cuprnn.convert._formats.graphs.terms import Refused, Run, Term
 from cuprnn.convert._formats.quantisation import ROUNDS_INPUTS
 from cuprnn.convert._formats.tflite.model import Operator
 from cuprnn.convert._found import Found
@@ -29,52 +29,44 @@ _BATCH_FIRST = "the operator takes x as (B, T, I), as batch_first=True does"
 _KEEPS_STATE = "the interpreter carries the state from one call to the next, until its variables are reset"
 
 
-class Refused(Exception):
-    """No `Spec` covers the operator. The message says why."""
-
-
 def read(run: Run, operator: Operator, args: Sequence[Term | None], takes_floats: bool) -> None:
     """Give `run` the operator's layers."""
-    (starts, extras), options = OPERATORS[operator.kind], operator.options
+    starts, extras = OPERATORS[operator.kind]
     is_lstm = operator.kind.endswith("LSTM")
     if not takes_floats:
         raise Refused(QUANTISED)
     if any(args[extras.start : extras.stop]):
         what = "takes a second input" if len(starts) == 2 else "normalises each gate apart"
         raise Refused(f"it {what}, which no Spec covers{_ORIGINAL}")
-    if _option(options, "KernelType") or _option(options, "DiagonalRecurrentTensors"):
+    if operator.option("KernelType") or operator.option("DiagonalRecurrentTensors"):
         raise Refused(f"it is a basic or a diagonal LSTM, which is not read{_ORIGINAL}")
-    time_first = "SEQUENCE" not in operator.kind or _option(options, "TimeMajor")
+    time_first = "SEQUENCE" not in operator.kind or operator.option("TimeMajor")
     notes = (_KEEPS_STATE,) if time_first else (_KEEPS_STATE, _BATCH_FIRST)
     sides = [
-        _side(run.name, args[start : start + (_LSTM_ARRAYS if is_lstm else 3)], options, index == 1, notes)
+        _side(run.name, args[start : start + (_LSTM_ARRAYS if is_lstm else 3)], operator, index == 1, notes)
         for index, start in enumerate(starts)
     ]
     run.layers = sides if len(sides) == 1 else join_directions(run.name, sides[0], sides[1])
     run.x, run.axis, run.directions = args[0], 0 if time_first else 1, len(sides)
-    if len(sides) == 1 or _option(options, "MergeOutputs"):
+    if len(sides) == 1 or operator.option("MergeOutputs"):
         run.layouts = {0: "T B DH" if time_first else "B T DH"}
     if args[0] and "SEQUENCE" not in operator.kind:
         run.x, run.layouts = Term("steps", args[0]), {0: "B H"}
 
 
-def _option(options: object, name: str) -> Any:
-    return getattr(options, name, int)()
-
-
 def _side(
-    name: str, args: Sequence[Term | None], options: object, reverse: bool, notes: tuple[str, ...]
+    name: str, args: Sequence[Term | None], operator: Operator, reverse: bool, notes: tuple[str, ...]
 ) -> Found:
     constants = [arg.constant for arg in args if arg and arg.constant]
     if len(constants) < len(list(filter(None, args))):
         raise Refused(f"its weights are not constants in the file{_ORIGINAL}")
     arrays: list[Any] = [arg and arg.value() for arg in args]
-    code = _option(options, "FusedActivationFunction")
+    code = operator.option("FusedActivationFunction")
     fields: Fields = {"reverse": reverse, "activation": _ACTIVATIONS.get(code)}
     unsupported = {} if code in _ACTIVATIONS else {"activation": f"it is TensorFlow Lite's number {code}"}
     if len(arrays) == _LSTM_ARRAYS:
-        part, fields["cell_clip"] = _lstm_part(arrays), max(_option(options, "CellClip"), 0) or None
-        if "weight_hr" in part and (np.any(arrays[16]) or _option(options, "ProjClip") > 0):
+        part, fields["cell_clip"] = _lstm_part(arrays), max(operator.option("CellClip"), 0) or None
+        if "weight_hr" in part and (np.any(arrays[16]) or operator.option("ProjClip") > 0):
             unsupported["projection"] = "it has a bias or a clip"
         if "weight_hr" in part and len(part["weight_hr"]) >= part["weight_hr"].shape[-1]:
             raise Refused(f"its projection does not narrow h, as proj_size must{_ORIGINAL}")

@@ -8,6 +8,8 @@ from typing import Any
 from cuprnn.convert._formats.graphs import cells
 from cuprnn.convert._formats.graphs.terms import (
     ENDLESS,
+    NotConstant,
+    Refused,
     Run,
     Term,
     clamped,
@@ -31,10 +33,6 @@ _UNCHANGED = ("DEQUANTIZE", "FlexTensorListStack", "FlexTensorListFromTensor")
 _BOUNDS = {"RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO_1": (-1, 1)}
 _FUSED_ACTIVATIONS = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH"}
 _VARIABLES = "its weights are variables, not constants; load the Keras model that it was made from"
-
-
-class _Unknown(Exception):
-    """An operator that no term stands for."""
 
 
 class Graph:
@@ -82,7 +80,7 @@ class Graph:
                     self._loop(run, operator, args, depth)
                 else:
                     fused.read(run, operator, args, tensors[operator.inputs[0]].is_float)
-            except fused.Refused as error:
+            except Refused as error:
                 self.skipped[name] = str(error)
             return [
                 Term("output", *filter(None, args), detail=(run, index))
@@ -91,8 +89,9 @@ class Graph:
         # A cast or a product that gives integers rounds, and so is not what its name says.
         is_float = bool(operator.outputs) and tensors[operator.outputs[0]].is_float
         self.has_integer_products |= operator.kind == "FULLY_CONNECTED" and not is_float
-        with contextlib.suppress(_Unknown):
-            return _translated(operator, args, is_float)
+        with contextlib.suppress(NotConstant):
+            if made := _translated(operator, args, is_float):
+                return made
         return [Term("other", *filter(None, args)) for _ in operator.outputs]
 
     def _loop(self, run: Run, operator: Operator, args: list[Term], depth: int) -> None:
@@ -108,7 +107,7 @@ class Graph:
         if not run.layers and cells.looks_like_a_cell(carried):
             kinds = {inner.kind for inner in self._model.operators(body)}
             causes = {"QUANTIZE": fused.QUANTISED, "READ_VARIABLE": _VARIABLES}
-            raise fused.Refused(next((causes[kind] for kind in causes if kind in kinds), cells.UNKNOWN_LOOP))
+            raise Refused(next((causes[kind] for kind in causes if kind in kinds), cells.UNKNOWN_LOOP))
 
 
 def _describe(term: Term, label: Other, tensor: Tensor, is_new: bool) -> None:
@@ -116,17 +115,12 @@ def _describe(term: Term, label: Other, tensor: Tensor, is_new: bool) -> None:
         term.label, term.shape = label, tensor.shape
 
 
-def _integers(term: Term) -> list[int]:
-    if not term.constant:
-        raise _Unknown
-    return [int(n) for n in term.value().ravel()]
-
-
 def _activated(kind: str, x: Term) -> Term:
     return clamped(x, *map(literal, _BOUNDS[kind])) if kind in _BOUNDS else Term(_UNARY.get(kind, "other"), x)
 
 
 def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Term]:
+    """Empty for an operator that no term stands for."""
     kind, options, count = operator.kind, operator.options, len(operator.outputs)
     match kind, args:
         case _, [x, *_] if kind in _UNCHANGED or (kind == "CAST" and is_float):
@@ -142,10 +136,10 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
         case _, [x, *_] if kind in _UNARY or kind in _BOUNDS:
             return [_activated(kind, x)]
         case _, [a, b] if kind in _BINARY:
-            return [_with_activation(Term(_BINARY[kind], a, b), options)]
+            return [_with_activation(Term(_BINARY[kind], a, b), operator)]
         case "FULLY_CONNECTED", [x, weights, *bias] if is_float:
             terms = [Term("matmul", x, Term("transpose", weights)), *filter(None, bias)]
-            return [_with_activation(functools.reduce(functools.partial(Term, "add"), terms), options)]
+            return [_with_activation(functools.reduce(functools.partial(Term, "add"), terms), operator)]
         case "BATCH_MATMUL", [x, weights] if is_float and not options.AdjX():
             return [Term("matmul", x, Term("transpose", weights) if options.AdjY() else weights)]
         case "FULLY_CONNECTED" | "BATCH_MATMUL", [x, *_]:
@@ -153,49 +147,49 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
         case "SELECT" | "SELECT_V2", [_, _, _]:
             return [Term("select", *args)]
         case "SPLIT", [axis, x]:
-            return pieces(x, _integers(axis)[0], count)
+            return pieces(x, axis.integers()[0], count)
         case "SPLIT_V", [x, sizes, axis]:
-            return pieces(x, _integers(axis)[0], count, _integers(sizes))
+            return pieces(x, axis.integers()[0], count, sizes.integers())
         case "UNPACK", [x]:
-            axis = options.Axis() if options else 0
+            axis = operator.option("Axis")
             return [squeezed(piece, [axis]) for piece in pieces(x, axis, count)]
         case "PACK", _:
-            axis = options.Axis() if options else 0
+            axis = operator.option("Axis")
             parts = [Term("unsqueeze", x, detail=(axis,)) for x in args]
             return parts if len(parts) == 1 else [Term("concat", *parts, detail=axis)]
         case "EXPAND_DIMS", [x, axis]:
-            return [Term("unsqueeze", x, detail=tuple(_integers(axis)))]
+            return [Term("unsqueeze", x, detail=tuple(axis.integers()))]
         case "STRIDED_SLICE", [x, starts, stops, strides]:
-            return [_strided(x, list(zip(*map(_integers, (starts, stops, strides)), strict=True)), options)]
+            cuts = list(zip(starts.integers(), stops.integers(), strides.integers(), strict=True))
+            if options and not (options.EllipsisMask() or options.NewAxisMask() or options.Offset()):
+                return [_strided(x, cuts, options)]
         case "SLICE", [x, starts, sizes]:
-            for axis, (start, size) in enumerate(zip(_integers(starts), _integers(sizes), strict=True)):
+            for axis, (start, size) in enumerate(zip(starts.integers(), sizes.integers(), strict=True)):
                 x = sliced(x, axis, start, ENDLESS if size < 0 else start + size)
             return [x]
         case "GATHER", [x, index]:
-            return [Term("gather", x, index, detail=options.Axis() if options else 0)]
+            return [Term("gather", x, index, detail=operator.option("Axis"))]
         case "FlexTensorListGetItem", [x, index, _]:
             return [Term("gather", x, index, detail=0)]
         case "TRANSPOSE", [x, order]:
-            return [Term("transpose", x, detail=_integers(order))]
+            return [Term("transpose", x, detail=order.integers())]
         case "REVERSE_V2", [x, axes]:
-            return [functools.reduce(lambda term, axis: Term("flip", term, detail=axis), _integers(axes), x)]
+            return [functools.reduce(lambda term, axis: Term("flip", term, detail=axis), axes.integers(), x)]
         case "REVERSE_SEQUENCE", [_, _]:
             return [Term("flip", *args, detail=options.SeqDim())]
         case "CONCATENATION", _:
-            return [_with_activation(Term("concat", *args, detail=options.Axis() if options else 0), options)]
+            return [_with_activation(Term("concat", *args, detail=operator.option("Axis")), operator)]
         case "FILL", [_, value]:
             return [Term("repeat", value)]
-    raise _Unknown
+    return []
 
 
-def _with_activation(x: Term, options: object) -> Term:
-    code = options.FusedActivationFunction() if hasattr(options, "FusedActivationFunction") else 0
+def _with_activation(x: Term, operator: Operator) -> Term:
+    code = operator.option("FusedActivationFunction")
     return _activated(_FUSED_ACTIVATIONS.get(code, ""), x) if code else x
 
 
 def _strided(x: Term, cuts: Sequence[tuple[int, ...]], options: Any) -> Term:
-    if options is None or options.EllipsisMask() or options.NewAxisMask() or options.Offset():
-        raise _Unknown
     dropped = tuple(axis for axis in range(len(cuts)) if options.ShrinkAxisMask() >> axis & 1)
     for axis, (start, stop, stride) in enumerate(cuts):
         if options.BeginMask() >> axis & 1:

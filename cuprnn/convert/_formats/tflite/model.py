@@ -23,6 +23,10 @@ class Operator(NamedTuple):
     outputs: list[int]
     options: Any
 
+    def option(self, name: str) -> Any:
+        """0 where the file leaves the options out, or their kind has no such one."""
+        return getattr(self.options, name, int)()
+
 
 class Tensor(NamedTuple):
     name: str
