@@ -5,7 +5,7 @@ import collections
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -196,8 +196,16 @@ def _layer(
     spec = spec_of({name: array.shape for name, array in parameters.items()}, **module.fields)
     dtype = weights_dtype(*(array.dtype for array in parameters.values()))
     notes = ["its names are home-made; the arrays are taken in PyTorch's gate order"] * group.home_made
-    lookalike = _lookalike(ordered, prefix, group, arrays) if group.home_made else None
-    guesses = _guesses(spec, _stranger(ordered, name, prefix, group), lookalike)
+    stranger = lookalike = None
+    if name and prefix.endswith("."):  # an array that is none of its parameters is a sign of a custom cell
+        members = group.members
+        stranger = next((other for other in _starting_with(prefix, ordered) if other not in members), None)
+    if group.home_made:  # its bias may be there under an unknown name
+        rows = _rows(group, arrays)
+        lookalike = next(
+            (other for other in _starting_with(prefix, ordered) if arrays[other].shape in rows), None
+        )
+    guesses = _guesses(spec, stranger, lookalike)
     if group.home_made and spec.bias != "both":
         guesses.setdefault("cell", _UNKNOWN_ORDER)
     return Found(
@@ -229,22 +237,10 @@ def _guesses(spec: Spec, stranger: str | None, lookalike: str | None) -> dict[st
     return assumed
 
 
-def _stranger(ordered: list[str], name: str, prefix: str, group: Group) -> str | None:
-    """An array of the layer's own module that is none of its parameters: a sign of a custom cell."""
-    if not name or not prefix.endswith("."):
-        return None
-    members, start = group.members, bisect.bisect_left(ordered, prefix)
-    nearby = ordered[start : start + len(members) + 1]
-    return next((other for other in nearby if other.startswith(prefix) and other not in members), None)
-
-
-def _lookalike(ordered: list[str], prefix: str, group: Group, arrays: Mapping[str, Stored]) -> str | None:
-    """An array beside the layer's that may be its bias under an unknown name."""
-    start, shapes = bisect.bisect_left(ordered, prefix), _rows(group, arrays)
-    beside = itertools.takewhile(
-        lambda name: name.startswith(prefix), map(ordered.__getitem__, range(start, len(ordered)))
-    )
-    return next((name for name in beside if arrays[name].shape in shapes), None)
+def _starting_with(prefix: str, ordered: list[str]) -> Iterator[str]:
+    """Found by bisection, since a file may have many layers among many arrays."""
+    rest = (ordered[at] for at in range(bisect.bisect_left(ordered, prefix), len(ordered)))
+    return itertools.takewhile(lambda name: name.startswith(prefix), rest)
 
 
 def _short_names(names: list[str], wrappers: Collection[str]) -> list[str]:
