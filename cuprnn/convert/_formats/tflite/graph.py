@@ -151,10 +151,10 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
         case "SPLIT_V", [x, sizes, axis]:
             return pieces(x, axis.integers()[0], count, sizes.integers())
         case "UNPACK", [x]:
-            axis = operator.option("Axis")
+            axis = options.Axis() if options else 0
             return [squeezed(piece, [axis]) for piece in pieces(x, axis, count)]
         case "PACK", _:
-            axis = operator.option("Axis")
+            axis = options.Axis() if options else 0
             parts = [Term("unsqueeze", x, detail=(axis,)) for x in args]
             return parts if len(parts) == 1 else [Term("concat", *parts, detail=axis)]
         case "EXPAND_DIMS", [x, axis]:
@@ -168,7 +168,7 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
                 x = sliced(x, axis, start, ENDLESS if size < 0 else start + size)
             return [x]
         case "GATHER", [x, index]:
-            return [Term("gather", x, index, detail=operator.option("Axis"))]
+            return [Term("gather", x, index, detail=options.Axis() if options else 0)]
         case "FlexTensorListGetItem", [x, index, _]:
             return [Term("gather", x, index, detail=0)]
         case "TRANSPOSE", [x, order]:
@@ -178,7 +178,8 @@ def _translated(operator: Operator, args: list[Any], is_float: bool) -> list[Ter
         case "REVERSE_SEQUENCE", [_, _]:
             return [Term("flip", *args, detail=options.SeqDim())]
         case "CONCATENATION", _:
-            return [_with_activation(Term("concat", *args, detail=operator.option("Axis")), operator)]
+            axis = options.Axis() if options else 0
+            return [_with_activation(Term("concat", *args, detail=axis), operator)]
         case "FILL", [_, value]:
             return [Term("repeat", value)]
     return []
