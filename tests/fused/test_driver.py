@@ -27,7 +27,7 @@ COOPERATIVE, CLUSTER_DIMENSION, PROGRAMMATIC = 2, 4, 6
 )
 @pytest.mark.parametrize("early", [False, True])
 def test_the_launch_config_in_memory(cluster, cooperative, expected, early):
-    expected = expected + [(PROGRAMMATIC, 1, 0, 0)] * early
+    expected = expected + [(PROGRAMMATIC, 1, 0, 0)] * (early and not cooperative)
     config = driver.launch_config(
         Kernel(Source("probe.cu"), "probe", 96, 2048, cluster, cooperative, early), 12
     )

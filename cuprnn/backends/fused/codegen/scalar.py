@@ -91,7 +91,8 @@ def constants(**values: int) -> list[str]:
 
 
 def table(kind: str, name: str, rows: Iterable[Iterable[int]]) -> list[str]:
-    """A function from an index to a struct. Unlike an array, it also serves a run-time index for free."""
+    """A function from an index to a struct, which takes no memory. So a row starts with what is no constant."""
     fields = (", ".join(str(int(n)) for n in row) for row in rows)
-    cases = [f"if (index == {i}) return {{{own}}};" for i, own in enumerate(fields) if own]
-    return function(f"constexpr {kind} {name}(int index)", [*cases, "return {};"])
+    cases = [f"if (index == {i}) return {{zero + {own}}};" for i, own in enumerate(fields) if own]
+    body = "const int zero = index - index;", *cases, "return {zero};"
+    return function(f"constexpr {kind} {name}(int index)", body)

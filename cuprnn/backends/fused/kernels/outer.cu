@@ -38,9 +38,7 @@ template <class Store> struct Io {
   INLINE Io(const Arguments& args, const BufferIo& buffers, int copy)
       : args(args), direction(buffers.direction) {
     EACH(n, Store::PLACES) {
-      Place own = {};
-      EACH(other, Store::COPIES)  // a table would wait for DRAM
-        if (other == copy) own = Store::place(other * Store::PLACES + n);
+      const Place own = Store::place(copy * Store::PLACES + n);
       starts[n] = buffers.start<char>(own.buffer), offsets[n] = own.offset;
     }
   }

@@ -14,7 +14,6 @@ from cuprnn.backends.passes.ir import POSITIONS, SEQUENCES
 
 _FILE, UPLOADED = "rows.cu", 256
 _THREADS, _CHUNK, _BLOCKS_PER_SM, _JOINED = 256, 8, 16, 32
-_FEW_ROWS = 32  # for each SM
 _ORDERS: dict[str | int, int] = {POSITIONS: 1, SEQUENCES: 2}
 _MERGES = ("concat", "sum", "mean", "mul")
 
@@ -67,7 +66,7 @@ def detach(site: Site) -> list[KernelLaunch]:
         launches.append(_copy(site, start, {role: _rows(site, role) for role in ("source", "target")}))
     for each in task.given:
         if (role := ("dgiven", each.name)) in site.roles:
-            target, lanes = site.bound(role), _lanes_for(each.width, _CHUNK if each.shared else 32)
+            target, lanes = site.bound(role), min(_CHUNK if each.shared else 32, _lanes_for(each.width))
             fields = {
                 "batch": site.scope.batch,
                 "source": (address + start * task.dtype.itemsize, *layout),
@@ -133,16 +132,14 @@ def _rows(site: Site, role: Name) -> tuple[Number, ...]:
     return own.origin(site.extent), pitch, own.member, _ORDERS.get(buffer.rows, 0)
 
 
-def _lanes_for(items: int, most: int) -> int:
-    return min(most, 1 << (items - 1).bit_length())
+def _lanes_for(items: int) -> int:
+    return min(32, 1 << (items - 1).bit_length())
 
 
 def _copy(site: Site, width: int, fields: Mapping[str, object]) -> KernelLaunch:
     """A launch of `move_rows`, which is a plain copy of the extent's rows but for what `fields` say."""
     scope, extent, members = site.scope, site.extent, site.scope.task.members
-    # A thread's chunks wait for each other, so few rows get more threads each.
-    most = _THREADS if members * extent.most_rows <= _FEW_ROWS * scope.limits.sms else 32
-    lanes = _lanes_for(ceil_div(width, _CHUNK), most) if "target" in fields else 1
+    lanes = _lanes_for(ceil_div(width, _CHUNK)) if "target" in fields else 1
     plain: dict[str, object] = {
         "batch": scope.batch,
         "noise": scope.noise,

@@ -65,14 +65,7 @@ class Function:
         cuda, kernel = bindings(), self._kernel
         parameters = _with_sizes(cuda.CUDA_KERNEL_NODE_PARAMS(), kernel, blocks)
         parameters.func, parameters.kernelParams = self._handle, recorder.array(ctypes.addressof(arguments))
-        awaited = [] if kernel.starts_early else after
-        node = _result(cuda.cuGraphAddKernelNode(graph, awaited, len(awaited), parameters), kernel.name)
-        if after and kernel.starts_early:
-            edge = cuda.CUgraphEdgeData()
-            edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-            edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-            add = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)  # 13 renamed it
-            _result(add(graph, after, [node], [edge], 1), kernel.name)
+        node = _result(cuda.cuGraphAddKernelNode(graph, after, len(after), parameters), kernel.name)
         for name, value in _attributes(kernel, cuda.CUkernelNodeAttrValue).items():
             _result(
                 cuda.cuGraphKernelNodeSetAttribute(node, getattr(cuda.CUkernelNodeAttrID, name), value),
@@ -122,7 +115,8 @@ def record_graph(recorder: Recorder, launches: Sequence[tuple[Function, int, cty
 def launch_config(kernel: Kernel, blocks: int) -> Any:
     cuda, attributes = bindings(), []
     values = _attributes(kernel, cuda.CUlaunchAttributeValue)
-    if kernel.starts_early:
+    # Whether an early start keeps the promise of a cooperative launch is not documented.
+    if kernel.starts_early and not kernel.cooperative:
         values["CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"] = early = (
             cuda.CUlaunchAttributeValue()
         )

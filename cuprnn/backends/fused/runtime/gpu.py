@@ -20,6 +20,7 @@ from cuprnn.backends.fused.runtime.launches import GemmForm, GemmLaunch, Kernel,
 from cuprnn.backends.interruptible import usable_cores
 
 _LARGEST_CLUSTER, _MOST_NODES, _PER_THREAD = 16, 64, 2
+_LEAST_NODES = 4  # beside cuBLAS, where a graph cannot start early
 
 
 class Gpu:
@@ -97,7 +98,8 @@ class Gpu:
         """With `as_graphs`, kernels that follow each other are launched as one."""
         for is_kernel, together in itertools.groupby(launches, lambda each: isinstance(each, KernelLaunch)):
             if is_kernel:
-                self._record_kernels(cast(list[KernelLaunch], list(together)), recorder, as_graphs)
+                own = cast(list[KernelLaunch], list(together))
+                self._record_kernels(own, recorder, as_graphs and len(own) >= min(_LEAST_NODES, len(launches)))
                 continue
             for launch in together:
                 if isinstance(launch, GemmLaunch):
