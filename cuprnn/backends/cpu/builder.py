@@ -180,7 +180,14 @@ class Builder:
     ) -> list[Number]:
         """The arguments of `Library.run` for such a call. Each thread may lead `stride` threads."""
         listed = _address_of(recorder, [routine, threads, len(items), *items])
-        return [CALL.mailbox if threads > 1 else 0, stride, threads, self.library.each, listed, threads]
+        return [
+            CALL.mailbox if stride * threads > 1 else 0,
+            stride,
+            threads,
+            self.library.each,
+            listed,
+            threads,
+        ]
 
     def move(
         self, source: Matrix | None, target: Matrix, once: bool = False, **options: "Number | Words"

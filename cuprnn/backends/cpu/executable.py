@@ -45,7 +45,8 @@ class Executable:
     def run(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
     ) -> Saved:
-        lowered = self._lowered[runtime.allowed_threads() if self._may_share else 1, scalars.scale != 1]
+        pool, allowed = runtime.helpers_for(buffers[0]) if self._may_share else (None, 1)
+        lowered = self._lowered[allowed, scalars.scale != 1]
         if not isinstance(scalars.seed, int):
             scalars = scalars._replace(seed=ctypes.c_uint64.from_address(memory.address(scalars.seed)).value)
         if self._trains and not (saved and saved.backend):
@@ -54,7 +55,7 @@ class Executable:
         values = lowered.values(memory.address(saved.buffers[0]) if saved else 0, addresses, batch, scalars)
         workspace = runtime.borrow(lowered.workspace_bytes(batch))
         values[_WORKSPACE] = workspace.address
-        traced = lowered.run(lowered.commands, values, batch, scalars)
+        traced = lowered.run(lowered.commands, values, batch, scalars, pool)
         runtime.give_back(workspace)
         return saved or (Saved("cpu", (), traced) if traced else _NOTHING_SAVED)
 
@@ -144,17 +145,24 @@ class _Lowered:
             found += compute(batch, scalars)
         return found
 
-    def run(self, commands: CommandList, values: list[int], batch: Batch, scalars: Scalars) -> object:
+    def run(
+        self,
+        commands: CommandList,
+        values: list[int],
+        batch: Batch,
+        scalars: Scalars,
+        helpers: runtime.Pool | None = None,
+    ) -> object:
         """Returns what was traced. While another call has the helpers, it works alone."""
         b, pool, run = self._builder, None, None
         if b.threads > 1:
-            pool = runtime.pool()
+            pool = helpers = helpers or runtime.pool()
             while not pool.in_use.acquire(blocking=False):
                 pool = runtime.Pool()
         try:
             if pool:
                 values[_MAILBOX] = pool.address
-                pool.grow(b.threads if pool is runtime.pool() else 1, b.library)
+                pool.grow(b.threads if pool is helpers else 1, b.library)
             if b.has_python:
                 run = Run(b, dict(zip(self._names, values, strict=True)), self._known, batch, scalars)
             commands.run(values, run)

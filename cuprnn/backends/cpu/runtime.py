@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -23,6 +24,7 @@ from cuprnn.backends.target import LINE
 MOST_THREADS = 64
 _KEPT_BYTES_PER_THREAD = 16 << 20
 _HUGE_PAGE = 2 << 20
+_FIRST_PROCESS = os.getpid()
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
 RUN = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT, _COUNT, _ADDRESS, _ADDRESS, _COUNT)
 """The type of `Library.run`."""
@@ -120,32 +122,64 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self._memory = Workspace(MOST_THREADS * sharing.MAILBOX_BYTES, sharing.MAILBOX_BYTES)
-        self._memory.words[:] = 0
-        self.address, self.in_use, self._threads = self._memory.address, threading.Lock(), 1
+        memory = Workspace(MOST_THREADS * sharing.MAILBOX_BYTES, sharing.MAILBOX_BYTES)
+        self._boxes = memory.words[: memory.nbytes // 8].reshape(MOST_THREADS, -1)
+        self._boxes[:] = 0
+        self.address, self.in_use, self._threads = memory.address, threading.Lock(), 1
+        self._fill(slice(None), sched_yield=jit.c_function("sched_yield"))
 
     def grow(self, threads: int, routines: Library) -> None:
         with contextlib.suppress(RuntimeError):  # without a new thread, a leader does its share
             while self._threads < threads:
-                arguments = routines, self._threads * sharing.MAILBOX_BYTES
+                arguments = routines, self._threads
                 threading.Thread(target=self._serve, args=arguments, name="cuprnn", daemon=True).start()
                 self._threads += 1
 
-    def _serve(self, routines: Library, offset: int) -> None:
+    def _serve(self, routines: Library, index: int) -> None:
         names = (f"PyThread_{each}_lock" for each in ("allocate", "acquire", "release"))
         allocate, acquire, release = (commands.address_of(ctypes.pythonapi[name]) for name in names)
         alarm = ctypes.PYFUNCTYPE(_ADDRESS)(allocate)()
         ctypes.PYFUNCTYPE(ctypes.c_int, _ADDRESS, ctypes.c_int)(acquire)(alarm, 1)
-        # A leader may be writing the words before these.
-        own, start = (alarm, acquire, release, jit.c_function("sched_yield")), offset // 8
-        start += sharing.Mailbox._fields.index("alarm")
-        self._memory.words[start : start + len(own)] = own
-        routines.serve(self.address + offset)
+        self._fill(index, alarm=alarm, acquire=acquire, release=release)
+        routines.serve(self.address + index * sharing.MAILBOX_BYTES)
+
+    def _fill(self, boxes: int | slice, **fields: int) -> None:
+        """Word by word, since a leader may be writing the others."""
+        for name, word in fields.items():
+            self._boxes[boxes, sharing.Mailbox._fields.index(name)] = word
+
+
+class _OpenMpPool(Pool):
+    """Its helpers are the threads of the OpenMP runtime that this library is linked to."""
+
+    def __init__(self, linked: ctypes.CDLL) -> None:
+        super().__init__()
+        parallel, number = map(commands.address_of, (linked.GOMP_parallel, linked.omp_get_thread_num))
+        self._fill(0, parallel=parallel, thread_number=number)
+        self._threads = MOST_THREADS
+
+
+def helpers_for(buffer: object) -> tuple[Pool, int]:
+    """Those of a call that has such a buffer, and the most threads that it may use."""
+    torch, allowed = sys.modules.get("torch"), allowed_threads()
+    if torch and isinstance(buffer, getattr(torch, "Tensor", ())):
+        # PyTorch's threads spin for milliseconds after their work, and would keep ours off the cores.
+        return _pool_of(torch._C.__file__), min(allowed, torch.get_num_threads())
+    return pool(), allowed
+
+
+@functools.cache
+def _pool_of(library: str) -> Pool:
+    if os.getpid() == _FIRST_PROCESS:  # after a fork, OpenMP would wait for the parent's threads
+        with contextlib.suppress(OSError, AttributeError):  # not every build has GNU's interface
+            return _OpenMpPool(ctypes.CDLL(library))
+    return pool()
 
 
 pool = functools.cache(Pool)
 if hasattr(os, "register_at_fork"):  # threads do not survive it
     os.register_at_fork(after_in_child=pool.cache_clear)
+    os.register_at_fork(after_in_child=_pool_of.cache_clear)
 
 
 class Workspace:

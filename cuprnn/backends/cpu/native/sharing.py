@@ -3,6 +3,8 @@
 Every thread has a mailbox in one array. A leader posts a range of the work in some that follow its own, does
 the first range, and then takes back any that no helper has begun. So a helper that is late, or has no core,
 holds nothing up. With a stride, it leaves out the mailboxes of those whom each helper leads in turn.
+
+The helpers either `serve` for ever, or are OpenMP's threads for the length of one `run`.
 """
 
 import contextlib
@@ -29,6 +31,8 @@ class Mailbox(NamedTuple):
     acquire: ir.Word = 0  # this and the rest are C functions
     release: ir.Word = 0
     sched_yield: ir.Word = 0
+    parallel: ir.Word = 0  # these two are OpenMP's, if its threads are the helpers
+    thread_number: ir.Word = 0
 
 
 class Team(NamedTuple):
@@ -69,8 +73,16 @@ def define(module: Module, target: Target) -> Function:
 
     share_out = _share_out(module, target)
     run = module.function("run", *(each.type for each in share_out.arguments))
+    words, own = run.local(8 * len(run.arguments)), run.arguments[0]
     with _flushing_denormals(run, target):
-        run.call(share_out, *run.arguments)
+        (parallel,) = run.either(own.differs(0), lambda: [_fields(own).parallel.load(POINTER)], [0])
+        with run.when(parallel.equals(0)):
+            run.call(share_out, *run.arguments)
+        with run.when(parallel.differs(0)):
+            ir.write(words, run.arguments)
+            _write(_fields(own).state, _TAKEN)
+            # It asks for no number of threads, since OpenMP would end those that it leaves out.
+            run.call(parallel, _region(module, target, share_out), words, *[run.value(0, WORD)] * 2)
     _serve(module, target)
     return share_out
 
@@ -126,10 +138,35 @@ def _serve(module: Module, target: Target) -> None:
             with f.when(read(box.state).equals(_POSTED)):
                 _wake(box)
             f.call(box.acquire.load(POINTER), box.alarm.load(POINTER), f.value(1, WORD), result=WORD)
-        with _having_changed(box.state, _POSTED, _TAKEN):
-            f.call(box.work.load(POINTER), box.argument.load(POINTER), box.first.load(), box.last.load())
-            _write(box.state, _IDLE)
+        _take(box)
         for_ever.repeat()
+
+
+def _region(module: Module, target: Target, share_out: Function) -> Function:
+    """What each of OpenMP's threads does with the arguments of `run`. The first one is the caller."""
+    f = module.function("region", POINTER)
+    arguments = [(f.arguments[0] + 8 * i).load(each.type) for i, each in enumerate(share_out.arguments)]
+    own, stride, threads = arguments[:3]
+    first = _fields(own)
+    index = f.call(first.thread_number.load(POINTER), result=WORD).cast("zext", INT)
+    with _flushing_denormals(f, target), f.when(index < stride * threads):
+        with f.when(index.equals(0)):
+            f.call(share_out, *arguments)
+            _write(first.state, _IDLE)
+        box, waiting = _fields(own + index * MAILBOX_BYTES), f.loop(1)
+        waiting.leave_unless(read(first.state).differs(_IDLE))
+        _take(box)
+        _pause(box, waiting.values[0], target)
+        waiting.repeat(waiting.values[0] + 1)
+    return f
+
+
+def _take(box: Mailbox) -> None:
+    with _having_changed(box.state, _POSTED, _TAKEN):
+        box.work.function.call(
+            box.work.load(POINTER), box.argument.load(POINTER), box.first.load(), box.last.load()
+        )
+        _write(box.state, _IDLE)
 
 
 def _wake(box: Mailbox) -> None:
