@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuprnn
-from cuprnn.backends.cpu import division, gradients, loops
+from cuprnn.backends.cpu import division, gradients, loops, time_loop
 from tests.cells.outputs import Tapped
 from tests.cells.zoo import ZOO
 from tests.support import (
@@ -68,6 +68,20 @@ def test_every_tile_and_ways_to_group_the_sequences(precision):
 def test_matrices_deeper_than_a_block_and_those_that_are_used_once(steps, size):
     sizes = {"input_size": 531, "hidden_size": 140, "steps": steps, "size": size}
     check(random_case("lstm", precision="float32", **sizes), COMPILED_CPU)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+@pytest.mark.parametrize("size", [1, 4, 5, 100])
+def test_a_matrix_that_lies_row_by_row_gives_the_bits_of_its_packed_copy(size, precision, fresh, monkeypatch):
+    """Backward's do. Here they are deeper than a block and wider than a slab, and end within a panel."""
+    case = random_case("gru", precision=precision, input_size=277, hidden_size=175, steps=1, size=size)
+    unpacked = check(case, COMPILED_CPU)
+    pays = time_loop._Loop._pays_to_pack
+    monkeypatch.setattr(
+        time_loop._Loop, "_pays_to_pack", lambda self, *rest: self._nest.is_backward or pays(self, *rest)
+    )
+    cuprnn.clear_cache()
+    assert_same_bits(run(case, COMPILED_CPU), unpacked)
 
 
 def test_a_sequence_does_not_depend_on_its_neighbours():

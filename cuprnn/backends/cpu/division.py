@@ -126,7 +126,8 @@ def divide(nest: LoopNest, bucket: Bucket, task: Task, allowed: int, repeats: bo
     steps, loops = (_RUNS_IN_A_WAKING if repeats else 1) * _likely_rows(bucket) / size, members * directions
     parts, team, shares_maps = _over_threads(cost, bucket, steps, loops, threads)
     threads = min(threads, loops * parts * team)
-    most = 24 if 4 * cost.in_loop <= _CACHED_BYTES else 96
+    # A single step has no state to keep in the cache, and each further group reads the matrices again.
+    most = 24 if 4 * cost.in_loop <= _CACHED_BYTES else 96 if bucket.steps > 1 else _CHUNK_ROWS
     group = min(most, math.ceil(size / parts) if bucket.dense else size)
     # A chunk stays in the cache, unless it takes more rows to pay for fetching the matrices.
     row_bytes = nest.chunk.width * nest.layout.itemsize

@@ -1,6 +1,6 @@
 """`gemm(arguments)`: C = A·B, or C += A·B, in tiles whose sums stay in registers.
 
-From packed panels it adds in the same order, whatever the rows and the threads are.
+Except in `_dots`, it adds in the same order, whatever the rows and the threads are.
 """
 
 import itertools
@@ -13,8 +13,10 @@ from cuprnn.backends.target import LINE, Target
 
 _DEPTH = 512  # of a block of k: that much of a panel stays in the first cache
 _BLOCK_BYTES = 160 << 10  # so much of A stays in the second
+_SLAB_PANELS = 16  # memory is slow to give shorter runs of a row
 MOST_TILE_ROWS, _MOST_PANELS = 6, 6  # each takes a register for its address
 MOST_DOT_ROWS, LEAST_DOT_DEPTH = 8, 128  # within these, dot products beat packing
+_MOST_SWEPT_ROWS, _SWEPT = 4, 8  # of A, and the rows of B that are read side by side
 _LEAST_SHARED_WORK = 1 << 11  # rows·k·panels
 
 
@@ -100,15 +102,27 @@ def _columns(module: Module, target: Target, panel: Type, pack_panels: Function)
     address, first_panel, last_panel = f.arguments
     g, table = _read_gemm(address), module.table(f, "tiles", tiles)
     is_unpacked = g.unpacked.differs(0) & g.a_k.equals(panel.itemsize)
-    is_few = is_unpacked & (g.rows <= MOST_DOT_ROWS) & (g.depth >= LEAST_DOT_DEPTH)
-    with f.when(is_few), f.when(packing.read_arguments(g.unpacked).k_stride.equals(panel.itemsize)):
-        f.call(_dots(module, target, panel), address, first_panel, last_panel)
-        f.leave()
+    with f.when(is_unpacked):
+        m, is_deep = packing.read_arguments(g.unpacked), g.depth >= LEAST_DOT_DEPTH
+        with f.when(m.k_stride.differs(panel.itemsize)):
+            is_few = is_deep & (g.rows <= _MOST_SWEPT_ROWS) & m.column_stride.equals(panel.itemsize)
+            swept = is_few.choose((m.columns // panel.lanes).at_most(last_panel), 0).at_least(first_panel)
+            f.call(_sweeps(module, target, panel), address, first_panel, swept)
+            f.call(_slabs(module, f, pack_panels), address, swept, last_panel)
+            f.leave()
+        with f.when(is_deep & (g.rows <= MOST_DOT_ROWS)):
+            f.call(_dots(module, target, panel), address, first_panel, last_panel)
+            f.leave()
     fitting = f.value(_BLOCK_BYTES // panel.itemsize // most_rows)
     # Divisions are slow, and the smallest GEMMs need none.
     (block_rows,) = f.either(
-        g.rows > 8 * most_rows, lambda: [(fitting // g.depth).at_least(8) * most_rows], [g.rows]
+        (g.rows > 8 * most_rows) & (is_unpacked ^ 1),  # each block would pack B anew
+        lambda: [(fitting // g.depth).at_least(8) * most_rows],
+        [g.rows],
     )
+    # A shallow gradient takes the time of its stores, and memory is slow to take those in tall strips.
+    shallow = block_rows.at_most(((g.depth >> 2) + 1) * most_rows)
+    block_rows = g.a_k.equals(panel.itemsize).choose(block_rows, shallow)
     most_panels = f.value(widest[-1])
     for count, most in enumerate(widest[:-1], 1):
         most_panels = g.rows.equals(count).choose(most, most_panels)
@@ -131,12 +145,12 @@ def _columns(module: Module, target: Target, panel: Type, pack_panels: Function)
 
     def next_in_source() -> list[Value]:
         m = packing.read_arguments(g.unpacked)
-        return [m.source + (start + panels) * panel.lanes * m.column_stride]
+        return [m.source + ((start + panels) * panel.lanes * m.column_stride + k * LINE)]
 
     def fetching() -> list[Value]:
         """A block's tiles fetch the B that follows: a panel each, or a half or a quarter if they are many."""
-        (next_strip,) = f.either(is_unpacked, next_in_source, [strip + panels * g.depth * LINE])
-        next_b = (k + depth < g.depth).choose(b + depth * LINE, next_strip)
+        packed = (k + depth < g.depth).choose(b + depth * LINE, strip + panels * g.depth * LINE)
+        (next_b,) = f.either(is_unpacked, next_in_source, [packed])
         halvings = sum((last_row - first_row > (panels * n - 1) * most_rows).choose(1, 0) for n in (2, 4))
         which, pace = number >> halvings, f.value(LINE) >> halvings
         place = which * g.depth * LINE + (number - (which << halvings)) * depth * pace
@@ -153,6 +167,51 @@ def _columns(module: Module, target: Target, panel: Type, pack_panels: Function)
         down.repeat(row + rows, number + 1, provided=row + rows < last_row)
     strips.repeat(left - panels)
     blocks.repeat(last_row, provided=last_row < g.rows)
+    return f
+
+
+def _slabs(module: Module, columns: Function, pack_panels: Function) -> Function:
+    """Some panels of C from a B that lies row by row. It packs a wide slab at a time."""
+    f = module.function("slabs", POINTER, INT, INT)
+    address, first, last = f.arguments
+    own, part = (f.local(8 * len(each._fields)) for each in (GemmArguments, packing.PackArguments))
+    g = _read_gemm(address)
+    m, room = packing.read_arguments(g.unpacked), g.b + first * g.depth * LINE
+    with f.each(0, g.depth, _DEPTH) as k, f.each(first, last, _SLAB_PANELS) as start:
+        depth, stop = (g.depth - k).at_most(_DEPTH), (start + _SLAB_PANELS).at_most(last)
+        ir.write(part, m._replace(source=m.source + k * m.k_stride, depth=depth))
+        f.call(pack_panels, part, start, stop, room)
+        ends = g._replace(a=g.a + k * g.a_k, b=room, unpacked=0, c=g.c + start * LINE)
+        ir.write(own, ends._replace(depth=depth, panels=stop - start, adds=g.adds | k))
+        f.call(columns, own, 0, stop - start)
+    return f
+
+
+def _sweeps(module: Module, target: Target, panel: Type) -> Function:
+    """Some whole panels of C from a B that is read where it lies, row by row. It serves a few rows of A."""
+    f = module.function("sweeps", POINTER, INT, INT)
+    address, first, last = f.arguments
+    g, size = _read_gemm(address), panel.itemsize
+    m, vector = packing.read_arguments(g.unpacked), panel.times(target.vector_bytes // size)
+    # The sums lie where B would have been packed.
+    width, room = (last - first) * LINE, g.b + first * g.depth * LINE
+    with f.when(width > 0), f.each(0, g.depth, _DEPTH) as top:
+        with f.each(0, g.rows * width, target.vector_bytes) as at:
+            (room + at).store(f.value(0, vector))
+        bottom = (top + _DEPTH).at_most(g.depth)
+        for start, stop, count in ((top, bottom & -_SWEPT, _SWEPT), (bottom & -_SWEPT, bottom, 1)):
+            with f.each(start, stop, count) as k, f.each(0, g.rows) as row:
+                a, sums = g.a + (row * g.a_row + k * size), (room + row * width).opaque()
+                factors = [(a + i * size).load(panel.times(0)).spread(vector.lanes) for i in range(count)]
+                lines = [(m.source + ((k + i) * m.k_stride + first * LINE)).opaque() for i in range(count)]
+                with f.each(0, width, target.vector_bytes) as at:
+                    total = (sums + at).load(vector)
+                    for factor, line in zip(factors, lines, strict=True):
+                        total = factor.times_plus((line + at).load(vector), total)
+                    (sums + at).store(total)
+        with f.each(0, g.rows) as row, f.each(0, width, target.vector_bytes) as at:
+            total, place = (room + (row * width + at)).load(vector), g.c + (row * g.c_row + first * LINE + at)
+            place.store((g.adds | top).differs(0).choose(total + place.load(vector), total))
     return f
 
 
