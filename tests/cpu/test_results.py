@@ -121,9 +121,12 @@ def test_large_input_matrices_go_to_blas(cell, fresh, monkeypatch):
     assert_streams(case)
 
 
-def test_gradients_that_are_made_in_dw_itself():
-    """The widths are whole panels."""
-    case = random_case("lstm", precision="float32", input_size=16, hidden_size=32, num_layers=2, steps=70)
+@pytest.mark.parametrize(("inputs", "steps"), [(16, 70), (16, 1), (17, 1)])
+def test_gradients_that_are_made_in_dw_itself(inputs, steps):
+    """That takes widths of whole panels."""
+    case = random_case(
+        "lstm", precision="float32", input_size=inputs, hidden_size=32, num_layers=2, steps=steps
+    )
     first = check(case, COMPILED_CPU)
     into = case.w.copy()
     tape = cuprnn.forward(case.w, case.x, case.state, backend="cpu")[2]

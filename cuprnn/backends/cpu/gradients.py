@@ -30,19 +30,19 @@ class Sums:
         self, b: Builder, nest: LoopNest, dw: Buffer | None, where: tuple[int, int, int], has_rows: Number
     ) -> None:
         self._b, self._nest, self._where, self.has_rows = b, nest, where, has_rows
-        is_plain, size = not (b.scale or b.described.signature.accumulate), b.wide.itemsize
-        self.matrices = [
-            b.parameter(dw, value, *where)
-            if dw and dw.dtype == b.wide and is_plain and value in nest.whole_gradients
-            else b.room(value.shape[0], nest.layout.padded(value.width)).cut(1, 0, value.width)
-            for _, _, value in nest.matrix_gradients
-        ]
+        size = b.wide.itemsize
+        self.matrices: list[Matrix] = []
+        self.arguments: dict[Hashable, Number] = {}
+        for index, (_, _, value) in enumerate(nest.matrix_gradients):
+            if dw and dw.dtype == b.wide and not b.scale and value in nest.whole_gradients:
+                matrix, adds = b.parameter(dw, value, *where), b.described.signature.accumulate
+            else:
+                matrix, adds = b.room(value.shape[0], nest.layout.padded(value.width)), False
+            self.matrices.append(matrix.cut(1, 0, value.width))
+            self.arguments |= {("dmatrix", index): matrix.address, ("adds", index): adds}
         self.vectors = b.room(1, nest.dvectors_width, np.dtype("float64"))
         # Cleared in the arithmetic's type, which saves compiling a routine.
         b.move(None, Matrix(self.vectors.address, b.wide, (1, 8 * nest.dvectors_width // size), (0, size)))
-        self.arguments: dict[Hashable, Number] = {
-            ("dmatrix", i): each.address for i, each in enumerate(self.matrices)
-        }
         self.arguments["dvectors"] = self.vectors.address
 
     def store(self, op: Op) -> None:

@@ -125,7 +125,11 @@ class _Loop(Recurrence):
         for count, scratch in ((1, nest.vectors), (division.group, nest.step), (rows, nest.chunk)):
             found[scratch.name] = b.room(count, scratch.width).address
         if nest.is_backward:
-            self.sums.append(Sums(b, nest, None if part else self._buffers.get("dw"), self._where, has_rows))
+            # Added to what dw holds already, each further chunk would be rounded at that size.
+            is_apart = part or (b.described.signature.accumulate and b.bucket.most_rows > rows)
+            self.sums.append(
+                Sums(b, nest, None if is_apart else self._buffers.get("dw"), self._where, has_rows)
+            )
             found |= self.sums[-1].arguments
         return found
 

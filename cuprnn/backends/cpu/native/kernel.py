@@ -222,6 +222,6 @@ class Writer:
             rows=value.shape[0],
             depth=chunk.size,
             panels=self._panels(columns),
-            adds=chunk.time,
+            adds=chunk.time | self._slot(("adds", index), INT),
             backwards=0,
         )
