@@ -153,6 +153,9 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, divis
         (1024, 16, 16, "16 threads, over units"),
         (512, 32, 16, "16 threads, over units"),
         (16, 4, 16, "1 thread"),
+        (128, 1, 2, "2 threads, over units"),
+        (128, 1, 16, "4 threads, over units"),
+        (96, 1, 16, "1 thread"),
     ],
 )
 def test_the_division_suits_the_layer(hidden, size, allowed, way, monkeypatch):

@@ -30,6 +30,8 @@ _TURN = 1 << 30  # multiply-adds between two looks at Python's signals
 _LOOPS_IN_A_ROW = 16  # about so many run between two such looks of a command list
 _CACHED_BYTES = 256 << 10  # matrices up to this size stay in a core's own cache
 _CHUNK_BYTES, _CHUNK_ROWS = 192 << 10, 256
+_CLEAR_GAIN = 1.05  # twice the threads must be so much faster, since the estimate is rough
+_LEAST_SHARE = 3 << 14  # of a step's GEMMs. A smaller one has too few sums to hide their latency
 # The rest are fitted to 27 shapes on 2 to 16 cores of a Xeon.
 # For matrices of up to so many bytes, fewer rows than these take as long, since reading them sets the time.
 _STREAMING_ROWS = (32 << 10, 1), (1 << 20, 3), (math.inf, 6)
@@ -243,7 +245,8 @@ def _over_threads(
     def time(parts: int, team: int, shares_maps: bool) -> float:
         own = math.ceil(bucket.size / parts) if bucket.dense else bucket.size / parts
         on_maps = min(team, own) if shares_maps else 1
-        step = _streaming(own, cost.in_loop / team) + own * cost.outside / team
+        least = min(_streaming(own, cost.in_loop), _LEAST_SHARE)
+        step = max(_streaming(own, cost.in_loop / team), least) + own * cost.outside / team
         if team > 1:
             # Each thread reads the whole operand, and the products of the rows that it maps.
             foreign = own * (cost.operands + cost.products / on_maps) * (1 - 1 / team)
@@ -259,4 +262,4 @@ def _over_threads(
         for power in range((each // parts).bit_length() + 1)
         for shares_maps in (False, True)
     ]
-    return min(choices, key=lambda choice: time(*choice))
+    return min(choices, key=lambda choice: time(*choice) * _CLEAR_GAIN ** math.log2(choice[0] * choice[1]))
