@@ -153,11 +153,21 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_is_right(three_threads, divis
         (1024, 16, 16, "16 threads, over units"),
         (512, 32, 16, "16 threads, over units"),
         (16, 4, 16, "1 thread"),
-        (128, 1, 2, "2 threads, over units"),
-        (128, 1, 16, "4 threads, over units"),
-        (96, 1, 16, "1 thread"),
     ],
 )
 def test_the_division_suits_the_layer(hidden, size, allowed, way, monkeypatch):
     monkeypatch.setattr(runtime, "allowed_threads", lambda: allowed)
     assert way in cuprnn.explain(cuprnn.init("lstm", 64, hidden), np.zeros((50, size, 64), "float32")).how
+
+
+@pytest.mark.parametrize(
+    ("cell", "hidden", "allowed", "threads"),
+    [("lstm", 128, 2, 2), ("lstm", 128, 8, 4), ("lstm", 128, 16, 4), ("gru", 384, 16, 16)],
+)
+def test_one_sequence_takes_only_threads_that_clearly_gain(
+    cell, hidden, allowed, threads, divisions, monkeypatch
+):
+    monkeypatch.setattr(runtime, "allowed_threads", lambda: allowed)
+    y, _, tape = cuprnn.forward(cuprnn.init(cell, hidden, hidden), np.zeros((300, 1, hidden), "float32"))
+    cuprnn.backward(tape, y)
+    assert [each.threads for each in divisions] == [threads, threads]

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +26,7 @@ MOST_THREADS = 64
 _KEPT_BYTES_PER_THREAD = 16 << 20
 _HUGE_PAGE = 2 << 20
 _FIRST_PROCESS = os.getpid()
+_FORKED = 0x40  # Linux's flag for a process that has run no program of its own
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
 RUN = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT, _COUNT, _ADDRESS, _ADDRESS, _COUNT)
 """The type of `Library.run`."""
@@ -170,8 +172,10 @@ def helpers_for(buffer: object) -> tuple[Pool, int]:
 
 @functools.cache
 def _pool_of(library: str) -> Pool:
-    if os.getpid() == _FIRST_PROCESS:  # after a fork, OpenMP would wait for the parent's threads
-        with contextlib.suppress(OSError, AttributeError):  # not every build has GNU's interface
+    """After a fork, OpenMP would wait for the parent's threads. Linux tells of one before this import."""
+    with contextlib.suppress(OSError, AttributeError):  # not every build has GNU's OpenMP
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        if os.getpid() == _FIRST_PROCESS and not flags & _FORKED:
             return _OpenMpPool(ctypes.CDLL(library))
     return pool()
 

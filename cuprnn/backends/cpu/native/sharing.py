@@ -73,16 +73,15 @@ def define(module: Module, target: Target) -> Function:
 
     share_out = _share_out(module, target)
     run = module.function("run", *(each.type for each in share_out.arguments))
-    words, own = run.local(8 * len(run.arguments)), run.arguments[0]
-    with _flushing_denormals(run, target):
-        (parallel,) = run.either(own.differs(0), lambda: [_fields(own).parallel.load(POINTER)], [0])
-        with run.when(parallel.equals(0)):
-            run.call(share_out, *run.arguments)
-        with run.when(parallel.differs(0)):
-            ir.write(words, run.arguments)
-            _write(_fields(own).state, _TAKEN)
-            # It asks for no number of threads, since OpenMP would end those that it leaves out.
-            run.call(parallel, _region(module, target, share_out), words, *[run.value(0, WORD)] * 2)
+    words, mailbox = run.local(8 * len(run.arguments)), run.arguments[0]
+    (parallel,) = run.either(mailbox.differs(0), lambda: [_fields(mailbox).parallel.load(POINTER)], [0])
+    with run.when(parallel.equals(0)), _flushing_denormals(run, target):
+        run.call(share_out, *run.arguments)
+    with run.when(parallel.differs(0)):  # in the caller's mode, which a new thread would keep
+        ir.write(words, run.arguments)
+        _write(_fields(mailbox).state, _TAKEN)
+        # It asks for no number of threads, since OpenMP would end those that it leaves out.
+        run.call(parallel, _region(module, target, share_out), words, *[run.value(0, WORD)] * 2)
     _serve(module, target)
     return share_out
 
