@@ -14,7 +14,7 @@ from cuprnn._core.call import check_first_step
 from cuprnn.backends.batch import Batch
 from cuprnn.backends.interface import Given, Saved, Scalars, state_buffers
 from cuprnn.torch import _private
-from cuprnn.torch._bundle import bundle_of, no_bundle
+from cuprnn.torch._bundle import Bundle, bundle_of, no_bundle
 from cuprnn.torch._gradients import gradients
 from cuprnn.torch._library import Call
 from cuprnn.torch._memory import dense, is_dense
@@ -188,8 +188,10 @@ class Recurrence(torch.autograd.Function):
             arguments, saved = call.restored(arguments, saved, tensors, is_general)
         if is_general:
             found = _general_backward(call, arguments, cotangents)
-        else:
+        elif bundle is None:
             found = call.passes.backward(arguments, saved, cotangents, call.needs, retain)
+        else:
+            found = _backward_into(bundle, call, arguments, saved, cotangents, retain)
         if not retain:
             ctx.work = None
         if call.wanted:
@@ -202,6 +204,24 @@ class Recurrence(torch.autograd.Function):
 
 
 _attach = _private.bare_apply(Recurrence)
+
+
+def _backward_into(
+    bundle: Bundle,
+    call: EagerCall,
+    arguments: Arguments,
+    saved: Saved,
+    cotangents: Sequence[Any],
+    retain: bool,
+) -> list[Any]:
+    """`Passes.backward`, with dw added to the bundle's total if this backward goes on to the parameters."""
+    run = _private.current_backward()
+    *found, total = call.passes.backward(
+        arguments, saved, cotangents, call.needs, retain, bundle.totals.get(run)
+    )
+    if _private.will_run(bundle.handle.grad_fn):
+        bundle.totals[run] = total
+    return [*found, None]
 
 
 def _general_backward(eager: EagerCall, arguments: Arguments, cotangents: Sequence[Any]) -> list[Any]:

@@ -132,11 +132,12 @@ class Passes:
         cotangents: Sequence[Tensor | None],
         needs: Needs,
         retain: bool,
+        into: Tensor | None = None,
     ) -> list[Tensor]:
-        """Those of dx, the dstates, dgiven and dw that `needs` asks for, from the results' gradients."""
+        """Those of dx, the dstates, dgiven and dw that `needs` asks for. dw is added to `into`, if given."""
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
-                return self.backward(arguments, saved, cotangents, needs, retain)
+                return self.backward(arguments, saved, cotangents, needs, retain, into)
         batch, inputs, states, scalars = arguments
         passed, present = [], []
         if self._drops_y:
@@ -146,8 +147,11 @@ class Passes:
             if each is not None:
                 passed.append(dense(each))
         memory, rows = self.memory, batch.rows if self.inputs.packed else batch.padded_steps
-        prepared, forms = _backward(self, needs, retain, *present), _gradients(self, rows, batch.size, needs)
-        found = [*itertools.starmap(memory.empty, forms)]
+        prepared = _backward(self, needs, retain, into is not None, *present)
+        forms = _gradients(self, rows, batch.size, needs)
+        found = [*itertools.starmap(memory.empty, forms if into is None else forms[:-1])]
+        if into is not None:
+            found.append(into)
         if self._converts:
             owner, slots = self._owner(inputs), [~slot for slot in self._slots]
             states = self._as_buffers(states, self._given_slots, None)
@@ -280,7 +284,7 @@ def _gradients(passes: Passes, rows: int, size: int, needs: Needs) -> list[Strid
 
 
 @cached(1024)
-def _backward(passes: Passes, needs: Needs, retain: bool, *present: bool) -> PreparedCall:
+def _backward(passes: Passes, needs: Needs, retain: bool, adds: bool, *present: bool) -> PreparedCall:
     """`present` says which results have a gradient."""
     if passes.operator.mode != "train":
         raise Unsupported("zoneout has no gradient in eval mode. Call train(), or set zoneout to 0")
@@ -290,7 +294,9 @@ def _backward(passes: Passes, needs: Needs, retain: bool, *present: bool) -> Pre
     names += [f"d{each.buffer}" for each in itertools.compress(passes.operator.given, needs[3:])]
     names += ["dw"] * needs[0]
     # Under autocast the sum over all steps could overflow a half type.
-    return passes._prepared(names, backward=True, wide_dw=passes.inputs.wide_w, retain=retain)
+    return passes._prepared(
+        names, backward=True, wide_dw=passes.inputs.wide_w, retain=retain, accumulate=adds
+    )
 
 
 def batch_of(x: Tensor, lengths: object, batch_sizes: Tensor | None) -> Batch:

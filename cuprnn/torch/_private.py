@@ -16,6 +16,8 @@ _guards = _C._dynamo.guards
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", lambda: False)  # it goes with `torch.jit`
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+current_backward: Callable[[], int] = _C._current_graph_task_id
+will_run: Callable[[object], bool] = _C._will_engine_execute_node  # in the current backward
 is_old_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor  # of `vectorize=True`
 is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 has_no_storage: Callable[[Tensor], bool] = Tensor._is_zerotensor

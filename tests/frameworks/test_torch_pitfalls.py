@@ -42,7 +42,9 @@ def test_backward_in_eval_mode_and_with_frozen_weights(frozen, device):
 
 
 @on_devices
-@pytest.mark.parametrize("way", ["plain", "twice", "frozen", "replaced", "penalty", "checkpoint"])
+@pytest.mark.parametrize(
+    "way", ["plain", "twice", "partly", "failed", "frozen", "replaced", "penalty", "checkpoint"]
+)
 def test_a_loop_over_steps_gives_the_gradients_of_torch_nn(way, device):
     x = torch.randn(5, 1, 2, 3)
 
@@ -61,6 +63,11 @@ def test_a_loop_over_steps_gives_the_gradients_of_torch_nn(way, device):
         loss = loss_of(ys)
         if way == "twice":
             loss.backward(retain_graph=True)
+        if way == "partly":
+            torch.autograd.grad(loss, given, retain_graph=True)
+        if way == "failed":
+            with ys[2].register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+                torch.autograd.grad(loss, parameters, retain_graph=True)
         if way == "penalty":
             loss = sum(
                 each.square().sum() for each in torch.autograd.grad(loss, parameters, create_graph=True)
