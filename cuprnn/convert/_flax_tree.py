@@ -11,7 +11,7 @@ from cuprnn.convert._assemble import assemble, cell_of, weights_dtype
 from cuprnn.convert._clues import with_merges_checked, with_named_direction, with_numbered_neighbours
 from cuprnn.convert._combine import join_directions
 from cuprnn.convert._found import Contents, Found, Stored
-from cuprnn.convert._guards import Budget, check_depth
+from cuprnn.convert._guards import Budget, Damaged, check_depth
 from cuprnn.convert._paths import Parts
 from cuprnn.convert._wiring import Wiring
 from cuprnn.spec import Spec
@@ -40,6 +40,14 @@ _NOT_STORED = "Flax stores only parameters"
 def leaves_of(tree: object) -> dict[Parts, Stored]:
     """The arrays in nested mappings and lists, by path. Boxes around them, as in nnx, are opened."""
     return dict(_walk(tree, (), Budget()))
+
+
+def live_leaves(tree: object) -> dict[Parts, Stored]:
+    """The same for a caller's own tree, where no file is to blame."""
+    try:
+        return leaves_of(tree)
+    except Damaged as error:
+        raise ValueError(f"in the tree of parameters, {error}") from None
 
 
 def _walk(tree: Any, path: Parts, budget: Budget) -> Iterator[tuple[Parts, Stored]]:

@@ -177,6 +177,14 @@ def test_layers_with_something_between_them_are_no_stack():
         from_arrays("flax", variables_of(model))
 
 
+def test_a_tree_that_holds_itself_is_refused():
+    tree = {}
+    tree["cell"] = tree
+    for read in (from_flax, lambda tree: from_arrays("flax", tree)):
+        with pytest.raises(ValueError, match="tree of parameters, values nest deeper"):
+            read(tree)
+
+
 def test_unlike_layers_and_flipped_time_in_a_sequential():
     cells = linen.GRUCell(4), linen.LSTMCell(2)
     model = linen.Sequential([linen.RNN(cell, reverse=True) for cell in cells])

@@ -9,7 +9,7 @@ from cuprnn._arguments import check_choice
 from cuprnn._errors import Unsupported
 from cuprnn.convert._assemble import Part, both_biases, parts_of, refuse_unless, single_bias, summed
 from cuprnn.convert._combine import joined_weights, stacked_spec
-from cuprnn.convert._flax_tree import GATE_NAMES, SIDES, find_layers, leaves_of
+from cuprnn.convert._flax_tree import GATE_NAMES, SIDES, find_layers, live_leaves
 from cuprnn.convert._pick import pick, refuse_skipped
 from cuprnn.spec import Spec
 from cuprnn.stack import parts_in
@@ -23,7 +23,7 @@ def from_arrays(tree: object, /, **spec: Any) -> Weights:
     """Every cell in the tree, as one stack. Activations are Flax's defaults unless given."""
     if not isinstance(tree, Mapping):
         raise TypeError(f"the flax layout is a tree of parameters; got {type(tree).__name__}")
-    contents = find_layers(leaves_of(tree))
+    contents = find_layers(live_leaves(tree))
     refuse_skipped(contents)
     parts = parts_in(pick(contents, range(len(contents.layers)), spec).weights)
     return joined_weights(stacked_spec([part.spec for part in parts]), parts)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from cuprnn._arrays import DType
 from cuprnn._errors import Unsupported
 from cuprnn.convert._assemble import Fields
-from cuprnn.convert._flax_tree import SIDES, find_layers, leaves_of
+from cuprnn.convert._flax_tree import SIDES, find_layers, live_leaves
 from cuprnn.convert._found import Contents, Found, Stored
 from cuprnn.convert._guards import require
 from cuprnn.convert._layouts import to_arrays
@@ -51,7 +51,7 @@ def from_flax(
         AssumptionWarning: Only a module knows its activations and direction; a tree does not.
     """
     module = None if isinstance(source, Mapping) else source
-    leaves = leaves_of(source if module is None else _parameters(module, variables))
+    leaves = live_leaves(source if module is None else _parameters(module, variables))
     contents = find_layers(leaves | _shared_sides(module, leaves), functools.partial(_refine, module))
     w, chosen, _ = pick(contents._replace(layers=_wired(module, contents)), layer, overrides)
     for guess in guesses(chosen):
