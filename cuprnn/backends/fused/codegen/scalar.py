@@ -91,7 +91,7 @@ def constants(**values: int) -> list[str]:
 
 
 def table(kind: str, name: str, rows: Iterable[Iterable[int]]) -> list[str]:
-    """A function from an index to a struct, which takes no memory. So a row starts with what is no constant."""
+    """A function from an index to a struct. Its first field is no constant, which keeps it out of memory."""
     fields = (", ".join(str(int(n)) for n in row) for row in rows)
     cases = [f"if (index == {i}) return {{zero + {own}}};" for i, own in enumerate(fields) if own]
     body = "const int zero = index - index;", *cases, "return {zero};"

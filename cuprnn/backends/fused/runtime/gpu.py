@@ -99,7 +99,9 @@ class Gpu:
         for is_kernel, together in itertools.groupby(launches, lambda each: isinstance(each, KernelLaunch)):
             if is_kernel:
                 own = cast(list[KernelLaunch], list(together))
-                self._record_kernels(own, recorder, as_graphs and len(own) >= min(_LEAST_NODES, len(launches)))
+                self._record_kernels(
+                    own, recorder, as_graphs and len(own) >= min(_LEAST_NODES, len(launches))
+                )
                 continue
             for launch in together:
                 if isinstance(launch, GemmLaunch):
