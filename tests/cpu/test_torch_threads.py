@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the h
 def four_threads(fresh, monkeypatch):
     """However few cores and how little work there is."""
     monkeypatch.setattr(runtime, "allowed_threads", lambda: 4)
+    monkeypatch.setattr(runtime, "usable_cores", lambda: 4)
     for name in ("_THREAD_COST", "_LEAST_THREADED_WORK", "_TRAVEL", "_MOVED_BY_A_THREAD"):
         monkeypatch.setattr(division, name, 1)
     before = torch.get_num_threads()
@@ -44,6 +45,11 @@ def test_they_give_the_bits_of_our_own_helpers(steps, parts, team, four_threads,
     assert all(all(map(torch.equal, each, expected)) for each in found)
 
 
+def test_our_own_helpers_serve_where_both_have_cores(four_threads, monkeypatch):
+    monkeypatch.setattr(runtime, "usable_cores", lambda: 7)
+    assert runtime.helpers_for(torch.ones(1)) == (runtime.pool(), 4)
+
+
 def test_they_keep_their_denormals(four_threads):
     """Those too that the call itself starts."""
     torch.set_num_threads(7)
@@ -66,7 +72,7 @@ torch.ones(1 << 20).sum()
 def call():
     import cuprnn.torch
     from cuprnn.backends.cpu import runtime
-    runtime.allowed_threads = lambda: 2
+    runtime.allowed_threads = runtime.usable_cores = lambda: 2
     with torch.no_grad():
         cuprnn.torch.GRU(32, 64)(torch.ones(20, 24, 32))
 

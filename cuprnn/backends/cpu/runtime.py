@@ -165,8 +165,10 @@ def helpers_for(buffer: object) -> tuple[Pool, int]:
     """Those of a call that has such a buffer, and the most threads that it may use."""
     torch, allowed = sys.modules.get("torch"), allowed_threads()
     if torch and isinstance(buffer, getattr(torch, "Tensor", ())):
+        allowed = min(allowed, theirs := torch.get_num_threads())
         # PyTorch's threads spin for milliseconds after their work, and would keep ours off the cores.
-        return _pool_of(torch._C.__file__), min(allowed, torch.get_num_threads())
+        if allowed > 1 and allowed + theirs - 1 > usable_cores():
+            return _pool_of(torch._C.__file__), allowed
     return pool(), allowed
 
 
