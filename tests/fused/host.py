@@ -59,7 +59,7 @@ class HostGpu:
         pass
 
     def compile(self, needed, likely=tuple):
-        pass
+        likely()  # so that it is lowered for every case
 
     def record(self, launches, recorder, as_graphs=False):
         Gpu.record(self, launches, recorder)

@@ -132,3 +132,21 @@ def test_every_wave_finds_its_buffers_in_the_workspace(planner_on, monkeypatch, 
             used = set(variables_in(lowered.wave(started, ending, last_rows * (ending >= 0), wave == 0)))
             assert used & sizes.keys() <= lowered.known.keys()
         assert lowered.scope.sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shapes", "most"),
+    [
+        ((100, 200), [(steps, 32) for steps in (30, 12, 100, 4)], 1),
+        ((256, 256), [(4000 // size, size) for size in (40, 72, 56, 312, 448, 128, 33, 160, 256)], 2),
+    ],
+)
+def test_changing_batches_seldom_wait_for_the_compiler(planner_on, sizes, shapes, most):
+    planner = planner_on(cuprnn.Spec("lstm", *sizes, 2, bidirectional=True), "tf32")
+    compiled, waits = set(), 0
+    for shape in shapes:
+        for each in passes_of(planner.task, full_batch(*shape)):
+            likely = each.likely_sources()
+            if not compiled.issuperset(each.lowered.sources()):
+                compiled, waits = compiled.union(each.lowered.sources(), likely), waits + 1
+    assert 1 <= waits <= most

@@ -46,7 +46,7 @@ class Launches:
 
     def __init__(self, planner: Planner, signature: Signature, shape: Shape, alignment: Alignment) -> None:
         self._planner, self._signature, self._shape, self._alignment = planner, signature, shape, alignment
-        self.lowered = lowered = Lowered(planner, schedule_of(planner, signature, shape, alignment, True))
+        self.lowered = lowered = Lowered(planner, schedule_of(planner, signature, shape, alignment))
         self._mode, self._has_tables = planner.task.mode, shape.ragged or not shape.in_order
         self._room, self._tape_room = place.line_of(lowered.workspace.end), place.line_of(lowered.tape.end)
         own = NOISE * planner.draws + _BACKWARD * signature.backward
@@ -55,6 +55,7 @@ class Launches:
         # x comes again, since the getter of a single item gives no tuple.
         self._watched = operator.itemgetter(*watched, signature.buffers.index("x"))
         self._has_run = False
+        planner.first_size = planner.first_size or shape.size
 
     def run(
         self, memory: Memory, batch: Batch, buffers: Sequence[Storage], scalars: Scalars, saved: Saved | None
@@ -137,8 +138,7 @@ class Launches:
     def _run_first(
         self, values: list[int], steps: int, uploads: int, memory: Memory, buffers: Sequence[Storage]
     ) -> None:
-        self._planner.gpu.compile(self.lowered.sources(), self._likely_sources)
-        self._planner.has_compiled = True
+        self._planner.gpu.compile(self.lowered.sources(), self.likely_sources)
         # The driver may refuse a kernel at its first launch, when the layers above have added to dw.
         dw = buffers[self._signature.buffers.index("dw")] if self._signature.accumulate else None
         before = None if dw is None else memory.call(lambda: memory.array(dw).copy())
@@ -175,8 +175,8 @@ class Launches:
         record = functools.partial(self._planner.gpu.record, launches, as_graphs=as_graphs)
         return CommandList(self._variables, record, self.lowered.known)
 
-    def _likely_sources(self) -> list[Source]:
-        """Backward follows. Another T may move GEMMs out of the loop, and a B that has changed will again."""
+    def likely_sources(self) -> list[Source]:
+        """Backward follows. Another T may take other GEMMs, and a B that changed will again."""
         planner, signatures = self._planner, [self._signature]
         if self._mode == "train" and not self._signature.backward:
             inputs = [
@@ -186,19 +186,24 @@ class Launches:
             names = *inputs, "dy", "dw", "dx", *dgiven, *state_buffers("dinitial", planner.task.states)
             signatures.append(self._signature._replace(buffers=names, backward=True))
 
-        def lowered(signature: Signature, may_fuse: bool) -> Lowered:
-            return Lowered(planner, schedule_of(planner, signature, self._shape, self._alignment, may_fuse))
-
-        fused, plain = ([lowered(each, may_fuse) for each in signatures] for may_fuse in (True, False))
-        loops = [loop for each in (*plain, *fused) for loop in each.scope.loops.values()]
+        shape, rows = self._shape, self._shape.most_rows
+        is_settled = shape.chunk or shape.one_step or planner.obstacle
+        other_rows = () if is_settled else (4 * rows, most_rows(shape.size))
+        passes = [
+            Lowered(planner, schedule_of(planner, signature, shape._replace(most_rows=each), self._alignment))
+            for each in (rows, *other_rows)
+            for signature in signatures
+        ]
+        loops = [loop for each in passes for loop in each.scope.loops.values()]
         persistent = (loop for loop in loops if isinstance(loop, PersistentLaunches))
         distinct = {loop.source_for(loop.plan.tiling): loop for loop in persistent}
-        others = [loop.other_sources()[::-1] for loop in distinct.values() if planner.has_compiled]
+        size_changes = planner.first_size != shape.size
+        others = [loop.other_sources()[::-1] for loop in distinct.values() if size_changes]
         in_turn = [source for sources in itertools.zip_longest(*others) for source in sources if source]
         common = [moves.source_of(planner.precision)]
         if distinct:
             common.append(grouped.source_of(planner.precision))
-        return [*(source for each in fused for source in each.sources()), *common, *distinct, *in_turn]
+        return [*(source for each in passes for source in each.sources()), *common, *in_turn]
 
     def _traced(self, memory: Memory, saved: Saved, batch: Batch) -> list[list[list[Array]]]:
         task, scope = self._planner.task, self.lowered.scope

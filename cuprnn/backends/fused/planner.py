@@ -42,7 +42,7 @@ class Planner:
         self.precision = "tf32" if task.tf32 else task.dtype.name
         self.weights_bytes = layout_of(task.spec).size * task.dtype.itemsize
         self.draws = task.dropout or task.recurrent_dropout or task.zoneout or has_noise(task.spec)
-        self.has_compiled = False
+        self.first_size = 0  # the B of its first call
         self.chains = task.members * task.spec.directions
         self.passes = (False, True) if task.mode == "train" else (False,)
         self.backward_leads = task.shares_gpu and task.spec.num_layers == task.spec.directions == 1

@@ -103,9 +103,7 @@ def shape_of(planner: Planner, signature: Signature, bucket: Bucket) -> Shape:
     return Shape(size, bucket.most_rows, chunk, *order, one_step, one_launch, y_shift)
 
 
-def schedule_of(
-    planner: Planner, signature: Signature, shape: Shape, alignment: Alignment, may_fuse: bool
-) -> Schedule:
+def schedule_of(planner: Planner, signature: Signature, shape: Shape, alignment: Alignment) -> Schedule:
     task, described = planner.task, _plain(planner, signature, shape.dense, shape.one_launch)
     if shape.one_launch:
         return Schedule(rewrites.as_one_launch(rewrites.without_copies(described)), shape, alignment, True)
@@ -126,11 +124,7 @@ def schedule_of(
     # Members, and the batched GEMMs of a wave, need their parameters evenly spaced.
     pinned += ["w"] * (task.members > 1 or (shape.chunk > 0 and not unpadded))
     inside = frozenset[int]()
-    if (
-        may_fuse
-        and not (shape.chunk or shape.one_step or shape.y_shift)
-        and (alignment.x == 16 or "x" in pinned)
-    ):
+    if not (shape.chunk or shape.one_step or shape.y_shift) and (alignment.x == 16 or "x" in pinned):
         if not signature.backward:
             inside = frozenset(n for n in layers if estimates.feeds_inside(n, unpadded))
         elif "dw" in signature.buffers:

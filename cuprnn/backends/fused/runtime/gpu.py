@@ -77,7 +77,7 @@ class Gpu:
         sources = self._missing(needed)
         if not sources:
             return
-        idle = max(0, usable_cores() - len(sources))
+        idle = max(0, usable_cores() * 4 // 3 - len(sources))  # two short ones take as long as a long one
         sources += [s for s in self._missing(likely()) if s not in sources][:idle]
         cubins = compiler.machine_codes(sources, self.architecture)
         self.enter()
